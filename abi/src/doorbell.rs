@@ -1,0 +1,94 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! Doorbell pages and their status pages. Offsets here count 64-bit words.
+
+use super::limits::LINE_BYTES;
+
+/// The doorbells in the ring at the start of a page.
+pub const RING_ENTRIES: u32 = 256;
+/// The slots for whole WQEs, after the ring.
+pub const PUSH_SLOTS: u32 = 8;
+/// The lines in a push slot.
+pub const PUSH_LINES: usize = 4;
+/// The bits of a queue's running index that a doorbell carries.
+pub const INDEX_MASK: u32 = 0xff_ffff;
+/// The bits of the page's running count that a doorbell carries.
+pub const COUNT_MASK: u32 = 0xfff;
+/// The word of a status page that holds a [`PageState`].
+pub const STATE_WORD: usize = 0;
+/// The word of a status page that counts doorbells taken. It has a cache line of its own.
+pub const TAKEN_WORD: usize = 8;
+/// The device updates [`TAKEN_WORD`] when the count is a multiple of this.
+pub const TAKEN_INTERVAL: u32 = 64;
+
+codes! {
+    /// Why a doorbell rings.
+    enum DoorbellKind: u8 {
+        /// A send queue has WQEs up to the line `index`.
+        SEND = 1,
+        /// The same for one WQE, which is also in this doorbell's push slot.
+        PUSH = 2,
+        /// A QP in the error state has new receives to flush.
+        FLUSH = 3,
+        /// Raise an event when the CQ has an entry at or after `index`.
+        ARM = 4,
+        /// The same, for a solicited or failed entry only.
+        ARM_SOLICITED = 5,
+    }
+
+    /// What the device is doing with a doorbell page.
+    enum PageState: u64 {
+        /// The device is gone, or has failed.
+        DEAD = 0,
+        /// The device polls the page.
+        POLLED = 1,
+        /// The device does not look at the page until it is woken.
+        PARKED = 2,
+    }
+}
+
+/// An entry of a doorbell ring.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Doorbell {
+    /// Why it rings.
+    pub kind: DoorbellKind,
+    /// The QP or CQ.
+    pub queue: u32,
+    /// The queue's running index, modulo 2^24.
+    pub index: u32,
+}
+
+impl Doorbell {
+    /// The word for this doorbell, when `count` others have rung on its page.
+    #[inline]
+    pub fn encode(self, count: u32) -> u64 {
+        u64::from(self.index & INDEX_MASK)
+            | (u64::from(self.queue & INDEX_MASK) << 24)
+            | (u64::from(count & COUNT_MASK) << 48)
+            | (u64::from(self.kind.0) << 60)
+    }
+
+    /// The doorbell in `word`, unless the word is empty or left from another count.
+    #[inline]
+    pub fn decode(word: u64, count: u32) -> Option<Self> {
+        let kind = DoorbellKind((word >> 60) as u8);
+        let current = kind.0 != 0 && ((word >> 48) as u32 ^ count) & COUNT_MASK == 0;
+        current.then_some(Self {
+            kind,
+            queue: (word >> 24) as u32 & INDEX_MASK,
+            index: word as u32 & INDEX_MASK,
+        })
+    }
+}
+
+/// The word of the page that holds the doorbell with this count.
+#[inline]
+pub fn ring_word(count: u32) -> usize {
+    (count % RING_ENTRIES) as usize
+}
+
+/// The first word of the push slot of the doorbell with this count.
+#[inline]
+pub fn push_word(count: u32) -> usize {
+    RING_ENTRIES as usize + (count % PUSH_SLOTS) as usize * PUSH_LINES * LINE_BYTES / 8
+}

@@ -1,0 +1,52 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! Event queues: how the device tells the driver about completions and errors.
+
+use super::limits::PAGE_BYTES;
+
+/// The event queue that takes every event but `COMPLETION`.
+pub const ASYNC_QUEUE: u8 = 0;
+/// The base-2 logarithm of the entries in an event queue.
+pub const LOG_ENTRIES: u8 = 9;
+/// The entries in an event queue. They fill its first page.
+pub const ENTRIES: u32 = 1 << LOG_ENTRIES;
+/// The offset of the word in which the driver counts the events that it has taken.
+pub const CONSUMER_OFFSET: usize = PAGE_BYTES;
+/// The size of an event queue, which is contiguous on the bus.
+pub const QUEUE_BYTES: usize = 2 * PAGE_BYTES;
+
+codes! {
+    /// What happened.
+    enum EventKind: u8 {
+        /// An armed CQ has a new entry.
+        COMPLETION = 1,
+        /// A CQ overran, and takes no more entries.
+        CQ_ERROR = 2,
+        /// A QP failed for a reason that no CQE can carry: a bad index or a failed CQ.
+        QP_FATAL = 3,
+        /// A QP failed on an invalid request from its peer.
+        QP_INVALID_REQUEST = 4,
+        /// A QP failed on a request that its key does not allow.
+        QP_ACCESS_ERROR = 5,
+        /// A QP in RTR took its first packet.
+        QP_ESTABLISHED = 6,
+        /// A QP in SQD has finished the messages that it had begun.
+        SQ_DRAINED = 7,
+        /// The device has stopped; see the `FAULT` register.
+        DEVICE_FATAL = 8,
+    }
+}
+
+layout! {
+    /// An entry of an event queue.
+    struct Event[8] {
+        /// The number of the CQ or QP.
+        object: u32,
+        /// An `EventKind`.
+        kind: EventKind,
+        /// Zero.
+        reserved: [u8; 2],
+        /// 1 on the first pass through the queue, 0 on the second, and so on.
+        phase: u8,
+    }
+}

@@ -1,0 +1,101 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! Numbers and addresses that must not be mixed up.
+
+macro_rules! ids {
+    ($($(#[doc = $doc:literal])+ $name:ident($type:ty);)+) => {$(
+        plain! {
+            $(#[doc = $doc])+
+            #[derive(Hash)]
+            #[repr(transparent)]
+            pub struct $name(pub $type);
+        }
+    )+};
+}
+
+ids! {
+    /// A queue pair, as packets name it.
+    QpNumber(u32);
+    /// A completion queue.
+    CqNumber(u32);
+    /// A protection domain. The driver chooses the number; the device only compares it.
+    PdNumber(u32);
+    /// A page of the doorbell BAR.
+    PageNumber(u32);
+    /// A memory key: an index into the key table, above 8 bits that tell its uses apart.
+    Key(u32);
+    /// A local identifier: a port's address within its subnet.
+    Lid(u16);
+    /// An address on the PCI bus.
+    DmaAddress(u64);
+    /// A packet sequence number. It has 24 bits and wraps, so it has distances but no order.
+    Psn(u32);
+}
+
+impl Key {
+    /// The key for entry `index` of the key table.
+    pub const fn new(index: u32, variant: u8) -> Self {
+        Self((index << 8) | variant as u32)
+    }
+
+    /// Its entry in the key table.
+    #[inline]
+    pub const fn index(self) -> u32 {
+        self.0 >> 8
+    }
+}
+
+impl DmaAddress {
+    /// The address `bytes` further on.
+    #[inline]
+    pub const fn plus(self, bytes: u64) -> Self {
+        Self(self.0.wrapping_add(bytes))
+    }
+}
+
+impl Psn {
+    /// The highest PSN.
+    pub const MAX: u32 = 0xff_ffff;
+
+    /// The PSN `packets` later.
+    #[inline]
+    pub const fn plus(self, packets: u32) -> Self {
+        Self(self.0.wrapping_add(packets) & Self::MAX)
+    }
+
+    /// The PSN before this one.
+    #[inline]
+    pub const fn previous(self) -> Self {
+        self.plus(Self::MAX)
+    }
+
+    /// How many packets lead from `earlier` to this one.
+    #[inline]
+    pub const fn since(self, earlier: Self) -> u32 {
+        self.0.wrapping_sub(earlier.0) & Self::MAX
+    }
+
+    /// Whether this lies in the half of the number space that ends just before `other`.
+    #[inline]
+    pub const fn is_before(self, other: Self) -> bool {
+        self.since(other) > Self::MAX / 2
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Psn;
+
+    #[test]
+    fn psns_compare_across_the_wrap() {
+        let last = Psn(Psn::MAX);
+        assert_eq!(last.plus(3), Psn(2));
+        assert_eq!(Psn(0).previous(), last);
+        assert_eq!(Psn(2).since(last), 3);
+        assert!(last.is_before(Psn(0)));
+        assert!(!Psn(0).is_before(last));
+        assert!(!last.is_before(last));
+        assert!(last.is_before(last.plus(1 << 23)));
+        assert!(!last.is_before(last.plus((1 << 23) + 1)));
+    }
+}

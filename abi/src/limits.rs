@@ -1,0 +1,28 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! Bounds that the layouts themselves set. A device reports its own limits, which may be lower.
+
+/// The size of a doorbell page, a status page and a translation table.
+pub const PAGE_BYTES: usize = 4096;
+/// The unit of a send queue, and the size of a CQE.
+pub const LINE_BYTES: usize = 64;
+/// The size of a piece of context memory that the driver lends to the device.
+pub const CHUNK_BYTES: usize = 32 * 1024;
+/// The most lines in a send WQE.
+pub const MAX_WQE_LINES: usize = 8;
+/// The most entries in a gather or scatter list.
+pub const MAX_SGE: u32 = 16;
+/// The most inline bytes in a send WQE. It leaves room for a datagram's longer header.
+pub const MAX_INLINE: u32 = 444;
+/// The most WQEs in a send or a receive queue.
+pub const MAX_QUEUE_WQES: u32 = 1 << 15;
+/// The most entries in a CQ.
+pub const MAX_CQ_ENTRIES: u32 = 1 << 22;
+/// The longest message.
+pub const MAX_MESSAGE_BYTES: u32 = 1 << 30;
+/// The most READs and atomics in progress on a QP, in each direction.
+pub const MAX_READS: u8 = 16;
+/// QP numbers below this belong to subnet management.
+pub const FIRST_QP: u32 = 2;
+/// Key indices below this are never valid, so that a key of 0 is an error.
+pub const FIRST_KEY: u32 = 1;

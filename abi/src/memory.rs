@@ -1,0 +1,135 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! Access rights, and the tables that describe a buffer's pages to the device.
+
+use super::{ids::DmaAddress, limits::PAGE_BYTES, ring::Words};
+
+/// The bits of a page number that each level of tables resolves.
+pub const TABLE_SHIFT: u32 = 9;
+/// The addresses in one table.
+pub const TABLE_ENTRIES: usize = PAGE_BYTES / 8;
+/// The deepest tree of tables.
+pub const MAX_LEVELS: u8 = 3;
+/// The base-2 logarithms of the page sizes that a translation can use.
+pub const PAGE_SHIFTS: core::ops::RangeInclusive<u8> = 12..=30;
+
+flags! {
+    /// What a key or a QP allows. Local reading is always allowed.
+    enum Access: u8 {
+        /// Receives, and the results of READs and atomics, may land here.
+        LOCAL_WRITE = 1,
+        /// Peers may WRITE. A key needs `LOCAL_WRITE` as well.
+        REMOTE_WRITE = 2,
+        /// Peers may READ.
+        REMOTE_READ = 4,
+        /// Peers may use atomics. A key needs `LOCAL_WRITE` as well.
+        REMOTE_ATOMIC = 8,
+    }
+}
+
+layout! {
+    /// Where a buffer's pages are.
+    struct Translation[16] {
+        /// The top table or, with no levels, the only page.
+        root: DmaAddress,
+        /// Where the buffer begins in its first page.
+        offset: u32,
+        /// The base-2 logarithm of the page size, 12 to 30.
+        page_shift: u8,
+        /// The levels of tables, 0 to 3.
+        levels: u8,
+        /// Zero.
+        reserved: u16,
+    }
+}
+
+/// A page of memory that can serve as a translation table.
+pub trait Table: Words {
+    /// Where the device finds it.
+    fn address(&self) -> DmaAddress;
+}
+
+impl Translation {
+    /// How many tables [`Translation::build`] needs for `pages` pages.
+    pub fn tables_for(pages: usize) -> usize {
+        let (mut entries, mut tables) = (pages, 0);
+        while entries > 1 {
+            entries = entries.div_ceil(TABLE_ENTRIES);
+            tables += entries;
+        }
+        tables
+    }
+
+    /// Fills `tables` with a tree over `count` pages. `None` means too few tables or pages.
+    pub fn build<T: Table>(
+        mut pages: impl Iterator<Item = DmaAddress>,
+        count: usize,
+        page_shift: u8,
+        offset: u32,
+        tables: &[T],
+    ) -> Option<Self> {
+        let mut tree = Self { offset, page_shift, ..Self::default() };
+        if count <= 1 {
+            tree.root = pages.next()?;
+            return Some(tree);
+        }
+        let (mut level, mut spare) = fill_level(tables, count, pages)?;
+        tree.levels = 1;
+        while level.len() > 1 {
+            (level, spare) = fill_level(spare, level.len(), level.iter().map(T::address))?;
+            tree.levels += 1;
+        }
+        tree.root = level.first()?.address();
+        Some(tree)
+    }
+
+    /// Whether the fields are in range and the tree has room for a buffer of `length` bytes.
+    pub fn covers(&self, length: u64) -> bool {
+        if !PAGE_SHIFTS.contains(&self.page_shift) || self.levels > MAX_LEVELS {
+            return false;
+        }
+        let offset = u64::from(self.offset);
+        let page = 1u64 << self.page_shift;
+        let reach = page << (u32::from(self.levels) * TABLE_SHIFT);
+        let root_alignment = if self.levels == 0 { page } else { PAGE_BYTES as u64 };
+        self.reserved == 0
+            && self.root.0 % root_alignment == 0
+            && offset < page
+            && length <= reach - offset
+    }
+}
+
+/// Stores `count` addresses in the first of `tables`. Returns those tables, and the rest.
+fn fill_level<T: Table>(
+    tables: &[T],
+    count: usize,
+    mut addresses: impl Iterator<Item = DmaAddress>,
+) -> Option<(&[T], &[T])> {
+    let (level, spare) = tables.split_at_checked(count.div_ceil(TABLE_ENTRIES))?;
+    for entry in 0..count {
+        level.get(entry / TABLE_ENTRIES)?.store(entry % TABLE_ENTRIES, addresses.next()?.0);
+    }
+    Some((level, spare))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_level_adds_its_tables() {
+        let counts = [1, 2, 512, 513, 512 * 512, 512 * 512 + 1].map(Translation::tables_for);
+        assert_eq!(counts, [0, 1, 1, 3, 513, 516]);
+    }
+
+    #[test]
+    fn a_tree_covers_its_reach_less_its_offset() {
+        let tree = Translation { offset: 8, page_shift: 12, levels: 1, ..Default::default() };
+        assert!(tree.covers(512 * 4096 - 8));
+        assert!(!tree.covers(512 * 4096 - 7));
+        assert!(!Translation { offset: 4096, ..tree }.covers(1));
+        assert!(!Translation { page_shift: 200, ..tree }.covers(1));
+        assert!(!Translation { levels: 4, ..tree }.covers(1));
+        assert!(!Translation { root: DmaAddress(8), ..tree }.covers(1));
+    }
+}

@@ -1,0 +1,78 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! The PCI function: its identity, its BARs and its registers.
+
+use super::limits::PAGE_BYTES;
+
+/// The vendor whose range QEMU lends for experimental devices.
+pub const VENDOR_ID: u16 = 0x1af4;
+/// The device's id within that range.
+pub const DEVICE_ID: u16 = 0x10f7;
+/// Network controller, InfiniBand.
+pub const CLASS_CODE: u32 = 0x02_07_00;
+/// What [`Register::ABI_VERSION`] reads. It changes only if old drivers would stop working.
+pub const DEVICE_ABI_VERSION: u32 = 1;
+
+/// The BAR whose every access traps.
+pub const REGISTER_BAR: u32 = 0;
+/// The size of [`REGISTER_BAR`].
+pub const REGISTER_BAR_BYTES: usize = 4 * PAGE_BYTES;
+/// The BAR of doorbell pages, which the device polls.
+pub const DOORBELL_BAR: u32 = 2;
+/// The pages in [`DOORBELL_BAR`].
+pub const DOORBELL_PAGES: u32 = 1024;
+/// The size of [`DOORBELL_BAR`].
+pub const DOORBELL_BAR_BYTES: usize = DOORBELL_PAGES as usize * PAGE_BYTES;
+/// The MSI-X vectors. Event queue N raises vector N.
+pub const VECTORS: u32 = 16;
+
+codes! {
+    /// Offsets in the register BAR. Registers have 32 bits.
+    enum Register: usize {
+        /// Read: the version of this interface, 1.
+        ABI_VERSION = 0x00,
+        /// Read: a `DeviceState`.
+        STATE = 0x04,
+        /// Read: a `FaultCode`, when the state is `FAILED`.
+        FAULT = 0x08,
+        /// Write 1: forget every object and stop all DMA.
+        RESET = 0x0c,
+        /// Read, write: bits 31:0 of the command queue's address, a multiple of 4096.
+        COMMAND_ADDRESS_LOW = 0x10,
+        /// Read, write: bits 63:32 of that address.
+        COMMAND_ADDRESS_HIGH = 0x14,
+        /// Write 1, in state `READY`: take the command queue and start.
+        START = 0x18,
+        /// Write: the count of commands submitted since the start.
+        COMMAND_DOORBELL = 0x1c,
+        /// Write, 32 or 64 bits: the number of a parked doorbell page. It has a page to itself,
+        /// so that processes can map it.
+        WAKE = 0x1000,
+        /// The MSI-X table.
+        MSIX_TABLE = 0x2000,
+        /// The MSI-X pending bits.
+        MSIX_PENDING = 0x3000,
+    }
+
+    /// What [`Register::STATE`] reads.
+    enum DeviceState: u32 {
+        /// Reset, and waiting for `START`.
+        READY = 1,
+        /// Taking commands.
+        RUNNING = 2,
+        /// Stopped by a fault, until it is reset.
+        FAILED = 3,
+    }
+
+    /// What [`Register::FAULT`] reads.
+    enum FaultCode: u32 {
+        /// There is no fault.
+        NONE = 0,
+        /// The driver gave an address with no usable memory behind it.
+        DMA = 1,
+        /// Context memory did not hold what the device put there.
+        CONTEXT = 2,
+        /// The command queue is misaligned, or its doorbell is more than a queue ahead.
+        COMMAND_QUEUE = 3,
+    }
+}

@@ -1,0 +1,135 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! A queue pair's states and attributes.
+
+use super::{
+    ids::{Lid, Psn, QpNumber},
+    memory::Access,
+};
+
+/// The value of `rnr_retry` that means "for ever".
+pub const RNR_RETRY_FOREVER: u8 = 7;
+
+codes! {
+    /// A QP's state. The values are those of `enum ibv_qp_state`.
+    enum QpState: u8 {
+        /// Empty, and deaf to doorbells and packets.
+        RESET = 0,
+        /// Receives may be posted.
+        INIT = 1,
+        /// Ready to receive.
+        RTR = 2,
+        /// Ready to send.
+        RTS = 3,
+        /// The send queue finishes the messages that it has begun, and begins no more.
+        SQD = 4,
+        /// Every WQE is flushed.
+        ERROR = 6,
+    }
+
+    /// A QP's transport service.
+    enum Transport: u8 {
+        /// Reliable connection.
+        RC = 1,
+    }
+}
+
+flags! {
+    /// The attributes that `MODIFY_QP` sets.
+    enum QpMask: u32 {
+        /// `access`.
+        ACCESS = 0x1,
+        /// `pkey_index`.
+        PKEY_INDEX = 0x2,
+        /// `port`.
+        PORT = 0x4,
+        /// `path`.
+        PATH = 0x8,
+        /// `mtu`.
+        MTU = 0x10,
+        /// `remote_qp`.
+        REMOTE_QP = 0x20,
+        /// `recv_psn`.
+        RECV_PSN = 0x40,
+        /// `send_psn`.
+        SEND_PSN = 0x80,
+        /// `responder_reads`.
+        RESPONDER_READS = 0x100,
+        /// `requester_reads`.
+        REQUESTER_READS = 0x200,
+        /// `rnr_timer`.
+        RNR_TIMER = 0x400,
+        /// `timeout`.
+        TIMEOUT = 0x800,
+        /// `retry`.
+        RETRY = 0x1000,
+        /// `rnr_retry`.
+        RNR_RETRY = 0x2000,
+        /// No attribute: on the way from RTS to SQD, asks for the `SQ_DRAINED` event.
+        DRAIN_EVENT = 0x4000,
+    }
+}
+
+layout! {
+    /// The way to a peer.
+    struct Path[40] {
+        /// With `global`, the peer's GID in network order.
+        gid: [u8; 16],
+        /// With `global`, the flow label: 20 bits.
+        flow_label: u32,
+        /// The peer's LID.
+        lid: Lid,
+        /// The service level, 0 to 15.
+        service_level: u8,
+        /// 1 if packets carry a GRH, and otherwise 0.
+        global: u8,
+        /// With `global`, the index of the source GID.
+        gid_index: u8,
+        /// With `global`, the hop limit.
+        hop_limit: u8,
+        /// With `global`, the traffic class.
+        traffic_class: u8,
+        /// The static rate. It is kept for queries and slows nothing.
+        static_rate: u8,
+        /// Zero. This is room for an Ethernet address.
+        reserved: [u8; 12],
+    }
+
+    /// What `MODIFY_QP` sets and `QUERY_QP` reports.
+    struct QpAttributes[72] {
+        /// A `Path`.
+        path: Path,
+        /// The peer's QP.
+        remote_qp: QpNumber,
+        /// The next PSN that the responder expects.
+        recv_psn: Psn,
+        /// The next PSN that the requester has not yet used.
+        send_psn: Psn,
+        /// The index of the P_Key.
+        pkey_index: u16,
+        /// A `QpState`.
+        state: QpState,
+        /// What peers may do, as `Access` bits.
+        access: Access,
+        /// The port, from 1.
+        port: u8,
+        /// The path MTU is 128 bytes times 2 to this power, 1 to 5.
+        mtu: u8,
+        /// The READs and atomics that the peer may have in progress.
+        responder_reads: u8,
+        /// The READs and atomics that this QP may have in progress. Zero acts as 1.
+        requester_reads: u8,
+        /// The wait that RNR NAKs ask of the peer, in InfiniBand's encoding: 0 to 31.
+        rnr_timer: u8,
+        /// The ACK timeout is 4.096 µs times 2 to this power, up to 31. Zero means none.
+        timeout: u8,
+        /// The retries after a timeout or a sequence error, 0 to 7.
+        retry: u8,
+        /// The retries after an RNR NAK, 0 to 6. With 7 they never end.
+        rnr_retry: u8,
+        /// From `QUERY_QP`: 1 if the QP is in SQD and has not yet drained.
+        draining: u8,
+        /// Zero.
+        reserved: [u8; 7],
+    }
+}

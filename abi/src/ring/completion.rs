@@ -1,0 +1,80 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! Reading and arming a completion queue.
+
+use super::{
+    super::{
+        cqe::{phase_of, CqShape, Cqe},
+        doorbell::{Doorbell, DoorbellKind},
+        ids::CqNumber,
+    },
+    load_value, store_value, Words, WORD_BYTES,
+};
+
+/// Software's side of a CQ.
+///
+/// An entry is software's from when its phase is right until the consumer count passes it.
+pub struct CompletionRing<M> {
+    memory: M,
+    shape: CqShape,
+    number: CqNumber,
+    consumer: u32,
+}
+
+impl<M: Words> CompletionRing<M> {
+    /// A queue in zeroed `memory` of `shape.bytes()`.
+    pub fn new(memory: M, shape: CqShape, number: CqNumber) -> Self {
+        Self { memory, shape, number, consumer: 0 }
+    }
+
+    /// Takes the oldest completion.
+    #[inline]
+    pub fn pop(&mut self) -> Option<Cqe> {
+        if !self.is_written(self.consumer) {
+            return None;
+        }
+        let cqe = load_value(&self.memory, self.shape.entry_offset(self.consumer));
+        self.release(1);
+        Some(cqe)
+    }
+
+    /// The doorbell that asks for an event about entries that have not been taken yet.
+    pub fn arm(&self, solicited_only: bool) -> Doorbell {
+        let kind = if solicited_only { DoorbellKind::ARM_SOLICITED } else { DoorbellKind::ARM };
+        Doorbell { kind, queue: self.number.0, index: self.consumer }
+    }
+
+    /// Removes the entries of a work queue that has been reset or destroyed.
+    pub fn purge(&mut self, tag: u32) {
+        let first = self.consumer;
+        let written = (0..self.shape.entries())
+            .take_while(|&ahead| self.is_written(first.wrapping_add(ahead)))
+            .count() as u32;
+        // The device may be adding entries at the far end, so the survivors move towards it.
+        let mut purged = 0;
+        for index in (0..written).rev().map(|ahead| first.wrapping_add(ahead)) {
+            let mut cqe: Cqe = load_value(&self.memory, self.shape.entry_offset(index));
+            if cqe.tag == tag {
+                purged += 1;
+            } else if purged > 0 {
+                let index = index.wrapping_add(purged);
+                cqe.phase = phase_of(index, self.shape.log_entries);
+                store_value(&self.memory, self.shape.entry_offset(index), &cqe);
+            }
+        }
+        self.release(purged);
+    }
+
+    #[inline]
+    fn is_written(&self, index: u32) -> bool {
+        let last_word = self.shape.entry_offset(index) + size_of::<Cqe>() - WORD_BYTES;
+        let [.., phase] = load_value::<[u8; WORD_BYTES]>(&self.memory, last_word);
+        phase == phase_of(index, self.shape.log_entries)
+    }
+
+    #[inline]
+    fn release(&mut self, entries: u32) {
+        self.consumer = self.consumer.wrapping_add(entries);
+        store_value(&self.memory, self.shape.consumer_offset(), &u64::from(self.consumer));
+    }
+}

@@ -1,0 +1,139 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! Both sides of a doorbell page, together so that a model checker can run one against the other.
+//!
+//! Software stores a doorbell, fences, and loads the page's state. The device stores `PARKED`,
+//! fences, and loads the next doorbell. At least one of them sees the other's store, so no doorbell
+//! is left on a parked page without a wake.
+
+use zerocopy::IntoBytes;
+
+use super::{
+    super::{
+        doorbell::{
+            push_word, ring_word, Doorbell, PageState, COUNT_MASK, RING_ENTRIES, STATE_WORD,
+            TAKEN_INTERVAL, TAKEN_WORD,
+        },
+        ids::PageNumber,
+    },
+    Words,
+};
+
+/// Where `SendHeader::sequence` lies in a WQE's first word.
+const SEQUENCE_SHIFT: usize = 8 * core::mem::offset_of!(super::super::wqe::SendHeader, sequence);
+
+/// The device has been removed, or has failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DeviceGone;
+
+/// Software's side of a doorbell page. It only ever stores to the page.
+pub struct DoorbellWriter<M> {
+    page: M,
+    wake: M,
+    status: M,
+    number: PageNumber,
+    count: u32,
+    /// The last value seen in the status page's count of doorbells taken.
+    taken: u32,
+}
+
+impl<M: Words> DoorbellWriter<M> {
+    /// A writer for a page that has just been opened. `wake` begins with the `WAKE` register.
+    pub fn new(number: PageNumber, page: M, wake: M, status: M) -> Self {
+        Self { page, wake, status, number, count: 0, taken: 0 }
+    }
+
+    /// Whether a doorbell can ring without waiting for the device.
+    #[inline]
+    pub fn has_room(&mut self) -> bool {
+        if self.count.wrapping_sub(self.taken) >= RING_ENTRIES {
+            self.taken = self.status.load(TAKEN_WORD) as u32;
+        }
+        self.count.wrapping_sub(self.taken) < RING_ENTRIES
+    }
+
+    /// Rings `doorbell`. If the ring is full this spins, as a CPU stalls on a busy PCIe link.
+    #[inline]
+    pub fn ring(&mut self, doorbell: Doorbell) -> Result<(), DeviceGone> {
+        self.push(doorbell, &[])
+    }
+
+    /// Writes `wqe` to the doorbell's push slot, and rings.
+    #[inline]
+    pub fn push(&mut self, doorbell: Doorbell, wqe: &[u64]) -> Result<(), DeviceGone> {
+        while !self.has_room() {
+            if self.state() == PageState::DEAD {
+                return Err(DeviceGone);
+            }
+            core::hint::spin_loop();
+        }
+        if let Some((first, rest)) = wqe.split_first() {
+            // The new sequence number goes first: it disowns what the slot held before.
+            let slot = push_word(self.count);
+            self.page.store(slot, first | (u64::from(self.count & COUNT_MASK) << SEQUENCE_SHIFT));
+            for (index, word) in rest.iter().enumerate() {
+                self.page.store(slot + 1 + index, *word);
+            }
+        }
+        self.page.store(ring_word(self.count), doorbell.encode(self.count));
+        self.count = self.count.wrapping_add(1);
+        self.page.fence();
+        match self.state() {
+            PageState::DEAD => return Err(DeviceGone),
+            PageState::PARKED => self.wake.store(0, self.number.0.into()),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn state(&self) -> PageState {
+        PageState(self.status.load(STATE_WORD))
+    }
+}
+
+/// The device's side of a doorbell page.
+#[derive(Default)]
+pub struct DoorbellReader {
+    count: u32,
+}
+
+impl DoorbellReader {
+    /// Takes the next doorbell, if it has rung.
+    #[inline]
+    pub fn pop(&mut self, page: &impl Words, status: &impl Words) -> Option<Doorbell> {
+        let doorbell = self.peek(page)?;
+        self.count = self.count.wrapping_add(1);
+        if self.count % TAKEN_INTERVAL == 0 {
+            status.store(TAKEN_WORD, self.count.into());
+        }
+        Some(doorbell)
+    }
+
+    /// Copies the push slot of the doorbell taken last. False means that it has been overwritten.
+    #[inline]
+    pub fn read_pushed(&self, page: &impl Words, wqe: &mut [u8]) -> bool {
+        let count = self.count.wrapping_sub(1);
+        let slot = push_word(count);
+        for (index, bytes) in wqe.chunks_exact_mut(super::WORD_BYTES).enumerate() {
+            bytes.copy_from_slice(page.load(slot + index).as_bytes());
+        }
+        (page.load(slot) >> SEQUENCE_SHIFT) as u16 == (count & COUNT_MASK) as u16
+    }
+
+    /// Marks the page as parked, unless a doorbell has rung. True means that polling may stop.
+    pub fn park(&self, page: &impl Words, status: &impl Words) -> bool {
+        status.store(STATE_WORD, PageState::PARKED.0);
+        status.fence();
+        let idle = self.peek(page).is_none();
+        if !idle {
+            status.store(STATE_WORD, PageState::POLLED.0);
+        }
+        idle
+    }
+
+    #[inline]
+    fn peek(&self, page: &impl Words) -> Option<Doorbell> {
+        Doorbell::decode(page.load(ring_word(self.count)), self.count)
+    }
+}

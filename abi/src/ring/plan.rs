@@ -1,0 +1,121 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! Sizing a QP's memory from what its user asks for.
+
+use super::{
+    super::{
+        limits::{LINE_BYTES, MAX_INLINE, MAX_QUEUE_WQES, MAX_SGE},
+        wqe::{QpShape, SendOpcode, Sge, INLINE_OFFSET},
+    },
+    work_log, WorkLog, Words,
+};
+
+/// What a QP can hold.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct QpCapacity {
+    /// Send requests in progress.
+    pub send_wqes: u32,
+    /// Receives posted.
+    pub recv_wqes: u32,
+    /// Entries in a gather list.
+    pub send_sges: u32,
+    /// Entries in a scatter list.
+    pub recv_sges: u32,
+    /// Inline bytes.
+    pub inline: u32,
+}
+
+/// The memory of a QP: the buffer that the device sees, then a [`WorkLog`] for each queue.
+#[derive(Clone, Copy, Debug)]
+pub struct QpPlan {
+    /// What the QP really holds, which is at least what was asked for.
+    pub capacity: QpCapacity,
+    /// The part that the device sees.
+    pub shape: QpShape,
+}
+
+impl QpPlan {
+    /// The smallest plan that holds `wanted`, unless that is past a limit.
+    pub fn holding(wanted: QpCapacity) -> Option<Self> {
+        if wanted.send_wqes.max(wanted.recv_wqes) > MAX_QUEUE_WQES
+            || wanted.send_sges.max(wanted.recv_sges) > MAX_SGE
+            || wanted.inline > MAX_INLINE
+        {
+            return None;
+        }
+        let send_sges = wanted.send_sges.max(1);
+        let gather = SendOpcode::FETCH_ADD.sge_offset() + send_sges as usize * size_of::<Sge>();
+        let wqe_lines = gather.max(INLINE_OFFSET + wanted.inline as usize).div_ceil(LINE_BYTES);
+        let capacity = QpCapacity {
+            send_wqes: wanted.send_wqes.next_power_of_two(),
+            recv_wqes: wanted.recv_wqes.next_power_of_two(),
+            send_sges,
+            recv_sges: wanted.recv_sges.next_power_of_two(),
+            inline: MAX_INLINE.min((wqe_lines * LINE_BYTES - INLINE_OFFSET) as u32),
+        };
+        let send_lines = (capacity.send_wqes as usize * wqe_lines).next_power_of_two();
+        let shape = QpShape {
+            log_send_lines: send_lines.ilog2() as u8,
+            log_recv_wqes: capacity.recv_wqes.ilog2() as u8,
+            log_recv_sges: capacity.recv_sges.ilog2() as u8,
+            reserved: 0,
+        };
+        Some(Self { capacity, shape })
+    }
+
+    /// The size of the whole memory.
+    pub fn bytes(&self) -> usize {
+        self.recv_log_offset() + work_log::bytes(self.capacity.recv_wqes)
+    }
+
+    /// The send queue's log in `memory`.
+    pub fn send_log<M: Words>(&self, memory: M) -> WorkLog<M> {
+        WorkLog::new(memory, self.send_log_offset(), self.capacity.send_wqes)
+    }
+
+    /// The receive queue's log in `memory`.
+    pub fn recv_log<M: Words>(&self, memory: M) -> WorkLog<M> {
+        WorkLog::new(memory, self.recv_log_offset(), self.capacity.recv_wqes)
+    }
+
+    fn send_log_offset(&self) -> usize {
+        self.shape.bytes().next_multiple_of(LINE_BYTES)
+    }
+
+    fn recv_log_offset(&self) -> usize {
+        self.send_log_offset() + work_log::bytes(self.capacity.send_wqes)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const LARGEST: QpCapacity = QpCapacity {
+        send_wqes: MAX_QUEUE_WQES,
+        recv_wqes: MAX_QUEUE_WQES,
+        send_sges: MAX_SGE,
+        recv_sges: MAX_SGE,
+        inline: MAX_INLINE,
+    };
+
+    #[test]
+    fn the_largest_capacity_has_a_valid_shape() {
+        let plan = QpPlan::holding(LARGEST).unwrap();
+        assert_eq!(plan.capacity, LARGEST);
+        assert!(plan.shape.is_valid());
+    }
+
+    #[test]
+    fn one_past_any_limit_is_refused() {
+        for wanted in [
+            QpCapacity { send_wqes: MAX_QUEUE_WQES + 1, ..LARGEST },
+            QpCapacity { recv_wqes: MAX_QUEUE_WQES + 1, ..LARGEST },
+            QpCapacity { send_sges: MAX_SGE + 1, ..LARGEST },
+            QpCapacity { recv_sges: MAX_SGE + 1, ..LARGEST },
+            QpCapacity { inline: MAX_INLINE + 1, ..LARGEST },
+        ] {
+            assert!(QpPlan::holding(wanted).is_none(), "{wanted:?}");
+        }
+    }
+}

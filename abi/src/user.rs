@@ -1,0 +1,65 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! What the provider and the Linux driver add to the uverbs commands.
+//!
+//! A structure may grow at its end. The kernel refuses bytes that it does not know unless they are
+//! zero, and zeroes the part of a response that it does not know.
+
+use super::{cqe::CqShape, ids::{CqNumber, PageNumber}, wqe::QpShape};
+
+/// The driver's `uverbs_abi_ver`. It changes only if old providers would stop working.
+pub const USER_ABI_VERSION: u32 = 1;
+
+codes! {
+    /// The pages that a user context can map, by their offset in pages.
+    enum UserPage: usize {
+        /// The context's doorbell page.
+        DOORBELL = 0,
+        /// The page of the `WAKE` register.
+        WAKE = 1,
+        /// The status page, read-only.
+        STATUS = 2,
+    }
+}
+
+layout! {
+    /// The driver's answer to `GET_CONTEXT`.
+    struct ContextResponse[8] {
+        /// The context's doorbell page.
+        page: PageNumber,
+        /// Zero.
+        reserved: u32,
+    }
+
+    /// The provider's part of `CREATE_CQ`.
+    struct CqRequest[16] {
+        /// The buffer's address in the process, a multiple of 64.
+        buffer: u64,
+        /// The base-2 logarithm of its entries.
+        shape: CqShape,
+        /// Zero.
+        reserved: [u8; 7],
+    }
+
+    /// The driver's answer to `CREATE_CQ`.
+    struct CqResponse[8] {
+        /// The number that arming doorbells carry.
+        cq: CqNumber,
+        /// Zero.
+        reserved: u32,
+    }
+
+    /// The provider's part of `CREATE_QP`.
+    struct QpRequest[24] {
+        /// The buffer's address in the process, a multiple of 64.
+        buffer: u64,
+        /// The tag for the send queue's CQEs.
+        send_tag: u32,
+        /// The tag for the receive queue's CQEs.
+        recv_tag: u32,
+        /// A `QpShape`.
+        shape: QpShape,
+        /// Zero.
+        reserved: u32,
+    }
+}

@@ -1,0 +1,181 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! Work queue entries, and the buffer that holds a QP's two queues.
+
+use super::{
+    ids::Key,
+    limits::{LINE_BYTES, MAX_QUEUE_WQES, MAX_SGE, MAX_WQE_LINES},
+};
+
+/// Where a send WQE's inline data begins. This offset gives WQEs the line counts of a ConnectX.
+pub const INLINE_OFFSET: usize = 36;
+
+codes! {
+    /// What a send WQE asks for.
+    enum SendOpcode: u8 {
+        /// SEND.
+        SEND = 1,
+        /// SEND with immediate data.
+        SEND_IMMEDIATE = 2,
+        /// RDMA WRITE.
+        WRITE = 3,
+        /// RDMA WRITE with immediate data.
+        WRITE_IMMEDIATE = 4,
+        /// RDMA READ.
+        READ = 5,
+        /// Atomic compare-and-swap.
+        COMPARE_SWAP = 6,
+        /// Atomic fetch-and-add.
+        FETCH_ADD = 7,
+    }
+}
+
+flags! {
+    /// Options of a send WQE.
+    enum SendFlags: u8 {
+        /// Write a CQE on success too.
+        SIGNALLED = 1,
+        /// Ask for a solicited event at the receiver.
+        SOLICITED = 2,
+        /// Wait for earlier READs and atomics to complete.
+        FENCE = 4,
+        /// The data is in the WQE. Only for SENDs and WRITEs.
+        INLINE = 8,
+    }
+}
+
+layout! {
+    /// The start of every send WQE.
+    struct SendHeader[32] {
+        /// A `SendOpcode`.
+        opcode: SendOpcode,
+        /// `SendFlags`.
+        flags: SendFlags,
+        /// The WQE's size in 64-byte lines, 1 to 8.
+        lines: u8,
+        /// The entries in its gather list; zero with `INLINE`.
+        sge_count: u8,
+        /// In a push slot, the count of the doorbell that announces the WQE. Ignored in the queue.
+        sequence: u16,
+        /// Zero.
+        reserved0: u16,
+        /// Immediate data. Its bytes travel in this order.
+        immediate: [u8; 4],
+        /// The peer's key, for a WRITE, a READ or an atomic.
+        remote_key: Key,
+        /// The address under that key.
+        remote_address: u64,
+        /// The message's length: that of the inline data, or the sum of the gather list.
+        length: u32,
+        /// Zero.
+        reserved1: u32,
+    }
+
+    /// What follows the header of an atomic, before its gather list.
+    struct AtomicOperands[16] {
+        /// The value to store or to add.
+        swap_or_add: u64,
+        /// The value to compare with.
+        compare: u64,
+    }
+
+    /// An entry of a gather or scatter list.
+    struct Sge[16] {
+        /// The address under the key.
+        address: u64,
+        /// The length in bytes. With zero, the address and the key are ignored.
+        length: u32,
+        /// A local key.
+        key: Key,
+    }
+
+    /// The geometry of a QP's buffer.
+    struct QpShape[4] {
+        /// The base-2 logarithm of the send queue's lines, at most 18.
+        log_send_lines: u8,
+        /// The base-2 logarithm of the receive queue's WQEs, at most 15.
+        log_recv_wqes: u8,
+        /// The base-2 logarithm of the scatter entries in each receive WQE, at most 4.
+        log_recv_sges: u8,
+        /// Zero.
+        reserved: u8,
+    }
+}
+
+impl SendOpcode {
+    /// Whether this is a compare-and-swap or a fetch-and-add.
+    #[inline]
+    pub fn is_atomic(self) -> bool {
+        matches!(self, Self::COMPARE_SWAP | Self::FETCH_ADD)
+    }
+
+    /// Whether the responder answers with data: a READ or an atomic.
+    #[inline]
+    pub fn fetches(self) -> bool {
+        self == Self::READ || self.is_atomic()
+    }
+
+    /// Where a WQE with this opcode has its gather list.
+    #[inline]
+    pub fn sge_offset(self) -> usize {
+        size_of::<SendHeader>() + usize::from(self.is_atomic()) * size_of::<AtomicOperands>()
+    }
+}
+
+impl QpShape {
+    /// Whether every field is in range. The other methods rely on that.
+    pub fn is_valid(&self) -> bool {
+        u32::from(self.log_send_lines) <= (MAX_QUEUE_WQES * MAX_WQE_LINES as u32).ilog2()
+            && u32::from(self.log_recv_wqes) <= MAX_QUEUE_WQES.ilog2()
+            && u32::from(self.log_recv_sges) <= MAX_SGE.ilog2()
+            && self.reserved == 0
+    }
+
+    /// The lines in the send queue.
+    #[inline]
+    pub fn send_lines(&self) -> u32 {
+        1 << self.log_send_lines
+    }
+
+    /// The WQEs in the receive queue.
+    #[inline]
+    pub fn recv_wqes(&self) -> u32 {
+        1 << self.log_recv_wqes
+    }
+
+    /// The scatter entries in a receive WQE.
+    #[inline]
+    pub fn recv_sges(&self) -> usize {
+        1 << self.log_recv_sges
+    }
+
+    /// The offset of the send queue's line with this running index.
+    #[inline]
+    pub fn send_line_offset(&self, index: u32) -> usize {
+        (index & (self.send_lines() - 1)) as usize * LINE_BYTES
+    }
+
+    /// The offset of the receive WQE with this running index.
+    #[inline]
+    pub fn recv_wqe_offset(&self, index: u32) -> usize {
+        let slot = (index & (self.recv_wqes() - 1)) as usize;
+        self.error_flag_offset() + LINE_BYTES + slot * self.recv_sges() * size_of::<Sge>()
+    }
+
+    /// The offset of the word in which software counts the receives that it has posted.
+    #[inline]
+    pub fn recv_producer_offset(&self) -> usize {
+        self.send_lines() as usize * LINE_BYTES
+    }
+
+    /// The offset of the word that the device sets when the QP enters the error state.
+    #[inline]
+    pub fn error_flag_offset(&self) -> usize {
+        self.recv_producer_offset() + LINE_BYTES
+    }
+
+    /// The size of the buffer.
+    pub fn bytes(&self) -> usize {
+        self.recv_wqe_offset(0) + self.recv_wqes() as usize * self.recv_sges() * size_of::<Sge>()
+    }
+}

@@ -1,0 +1,126 @@
+//! The command queue: reading entries, choosing a handler, and answering.
+
+mod objects;
+mod query;
+
+use vhca_abi::command::{BODY_BYTES, Command, CommandHeader, ENTRIES, Opcode, Status, entry_offset};
+use zerocopy::IntoBytes;
+
+use crate::{Bus, Time, bus::Purpose, device::Device, fault::Fault};
+
+/// Why a command did not succeed.
+enum Failure {
+    Refused(Status),
+    Fault(Fault),
+}
+
+impl From<Status> for Failure {
+    fn from(status: Status) -> Self {
+        Self::Refused(status)
+    }
+}
+
+impl From<Fault> for Failure {
+    fn from(fault: Fault) -> Self {
+        Self::Fault(fault)
+    }
+}
+
+/// The device, while it runs one command. Each handler is a method.
+struct Executor<'a> {
+    device: &'a mut Device,
+    bus: &'a Bus,
+    now: Time,
+}
+
+type Body = [u8; BODY_BYTES];
+
+impl Device {
+    /// Runs the commands up to the count `submitted`.
+    pub(crate) fn run_commands(&mut self, bus: &Bus, now: Time, submitted: u32) -> Result<(), Fault> {
+        if submitted.wrapping_sub(self.commands_run) > ENTRIES {
+            return Err(Fault::CommandQueue);
+        }
+        // On PCIe a write never passes an earlier one. An old doorbell must not reach a QP that a
+        // later command has reset.
+        self.poll_doorbells(bus, now)?;
+        while self.commands_run != submitted {
+            self.run_command(bus, now)?;
+            self.commands_run = self.commands_run.wrapping_add(1);
+        }
+        Ok(())
+    }
+
+    fn run_command(&mut self, bus: &Bus, now: Time) -> Result<(), Fault> {
+        let entry = self.command_queue.plus(entry_offset(self.commands_run) as u64);
+        let body_address = entry.plus(size_of::<CommandHeader>() as u64);
+        let mut header: CommandHeader = bus.read_value(Purpose::Command, entry)?;
+        let mut body: Body = bus.read_value(Purpose::Command, body_address)?;
+        bus.counters.commands.count();
+
+        let mut executor = Executor { device: self, bus, now };
+        header.status = match require_zero(&header.reserved).and_then(|()| executor.dispatch(header.opcode, &mut body)) {
+            Ok(()) => {
+                bus.write(Purpose::Command, body_address, &body)?;
+                Status::OK
+            }
+            Err(Failure::Refused(status)) => {
+                let (command, cause) = (header.opcode.name().unwrap_or("an unknown command"), status.name());
+                tracing::debug!("{command} failed with {}", cause.unwrap_or_default());
+                bus.counters.errors.commands.count();
+                status
+            }
+            Err(Failure::Fault(fault)) => return Err(fault),
+        };
+        bus.publish(Purpose::Command, entry, header.as_bytes())
+    }
+}
+
+impl Executor<'_> {
+    fn dispatch(&mut self, opcode: Opcode, body: &mut Body) -> Result<(), Failure> {
+        let objects = &self.bus.counters.objects;
+        let created = |()| objects.created.count();
+        let destroyed = |()| objects.destroyed.count();
+        match opcode {
+            Opcode::QUERY_DEVICE => self.call(body, Self::query_device),
+            Opcode::QUERY_PORT => self.call(body, Self::query_port),
+            Opcode::LEND_CHUNK => self.call(body, Self::lend_chunk).map(created),
+            Opcode::RECLAIM_CHUNK => self.call(body, Self::reclaim_chunk).map(destroyed),
+            Opcode::CREATE_EQ => self.call(body, Self::create_eq),
+            Opcode::OPEN_PAGE => self.call(body, Self::open_page).map(created),
+            Opcode::CLOSE_PAGE => self.call(body, Self::close_page).map(destroyed),
+            Opcode::CREATE_KEY => self.call(body, Self::create_key).map(created),
+            Opcode::DESTROY_KEY => self.call(body, Self::destroy_key).map(destroyed),
+            Opcode::CREATE_CQ => self.call(body, Self::create_cq).map(created),
+            Opcode::DESTROY_CQ => self.call(body, Self::destroy_cq).map(destroyed),
+            Opcode::CREATE_QP => self.call(body, Self::create_qp).map(created),
+            Opcode::MODIFY_QP => self.call(body, Self::modify_qp),
+            Opcode::QUERY_QP => self.call(body, Self::query_qp),
+            Opcode::DESTROY_QP => self.call(body, Self::destroy_qp).map(destroyed),
+            _ => Err(Status::BAD_OPCODE.into()),
+        }
+    }
+
+    /// Runs `handler` on the command in `body`, and leaves its reply there.
+    fn call<C: Command>(
+        &mut self,
+        body: &mut Body,
+        handler: impl FnOnce(&mut Self, &C) -> Result<C::Reply, Failure>,
+    ) -> Result<(), Failure> {
+        let (command, rest) = C::read_from_prefix(body).map_err(|_| Status::BAD_PARAMETER)?;
+        require_zero(rest)?;
+        let reply = handler(self, &command)?;
+        body.fill(0);
+        body[..size_of::<C::Reply>()].copy_from_slice(reply.as_bytes());
+        Ok(())
+    }
+}
+
+fn require(condition: bool, otherwise: Status) -> Result<(), Failure> {
+    if condition { Ok(()) } else { Err(otherwise.into()) }
+}
+
+/// Reserved bytes are checked, so that a later device can give them a meaning.
+fn require_zero<T: IntoBytes + zerocopy::Immutable + ?Sized>(reserved: &T) -> Result<(), Failure> {
+    require(reserved.as_bytes().iter().all(|&byte| byte == 0), Status::BAD_PARAMETER)
+}

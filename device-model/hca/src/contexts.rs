@@ -1,0 +1,158 @@
+//! Tables of contexts. They live in memory that the driver lends, behind a write-back cache.
+
+use vhca_abi::{
+    command::{Status, TableInfo},
+    ids::DmaAddress,
+    limits::{CHUNK_BYTES, PAGE_BYTES},
+};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use crate::{
+    bus::{Bus, Purpose},
+    cache::{Directory, Lookup},
+    config::CacheSize,
+    counters::{CacheCounters, Caches},
+    fault::Fault,
+};
+
+/// What the device knows about one object. All zeroes means that there is none.
+pub(crate) trait Context: FromBytes + IntoBytes + Immutable + Copy {
+    /// The size of the table.
+    const ENTRIES: u32;
+
+    fn counters(caches: &Caches) -> &CacheCounters;
+
+    fn exists(&self) -> bool;
+
+    /// Whether the fields that size shifts and loops are in range. The guest can write to context
+    /// memory, so the others may hold anything.
+    fn is_sane(&self) -> bool;
+}
+
+#[derive(Clone, Copy)]
+struct Chunk {
+    address: DmaAddress,
+    objects: u32,
+}
+
+pub(crate) struct ContextTable<T> {
+    chunks: Vec<Option<Chunk>>,
+    directory: Directory<u32>,
+    cached: Vec<T>,
+    dirty: Vec<bool>,
+}
+
+impl<T: Context> ContextTable<T> {
+    const PER_CHUNK: u32 = (CHUNK_BYTES / size_of::<T>()) as u32;
+    pub(crate) const INFO: TableInfo = TableInfo { entries: T::ENTRIES, entries_per_chunk: Self::PER_CHUNK };
+
+    pub(crate) fn new(size: CacheSize) -> Self {
+        Self {
+            chunks: vec![None; T::ENTRIES.div_ceil(Self::PER_CHUNK) as usize],
+            directory: Directory::new(size),
+            cached: vec![T::new_zeroed(); size.entries()],
+            dirty: vec![false; size.entries()],
+        }
+    }
+
+    #[inline]
+    pub(crate) fn get(&mut self, bus: &Bus, number: u32) -> Result<Option<&T>, Fault> {
+        Ok(self.slot(bus, number)?.map(|slot| &self.cached[slot]).filter(|context| context.exists()))
+    }
+
+    #[inline]
+    pub(crate) fn get_mut(&mut self, bus: &Bus, number: u32) -> Result<Option<&mut T>, Fault> {
+        let Some(slot) = self.slot(bus, number)?.filter(|&slot| self.cached[slot].exists()) else {
+            return Ok(None);
+        };
+        self.dirty[slot] = true;
+        Ok(Some(&mut self.cached[slot]))
+    }
+
+    /// Adds an object. The inner error is the command's status.
+    pub(crate) fn insert(&mut self, bus: &Bus, number: u32, context: T) -> Result<Result<(), Status>, Fault> {
+        if number >= T::ENTRIES {
+            return Ok(Err(Status::BAD_PARAMETER));
+        }
+        let Some(slot) = self.slot(bus, number)? else {
+            return Ok(Err(Status::NO_CHUNK));
+        };
+        if self.cached[slot].exists() {
+            return Ok(Err(Status::EXISTS));
+        }
+        (self.cached[slot], self.dirty[slot]) = (context, true);
+        self.count_objects(number, 1);
+        Ok(Ok(()))
+    }
+
+    /// Removes an object that exists.
+    pub(crate) fn remove(&mut self, bus: &Bus, number: u32) -> Result<(), Fault> {
+        self.directory.remove(number as usize, number);
+        self.count_objects(number, -1);
+        bus.write(Purpose::Context, self.address(number).ok_or(Fault::Context)?, T::new_zeroed().as_bytes())
+    }
+
+    pub(crate) fn lend(&mut self, chunk: u32, address: DmaAddress) -> Result<(), Status> {
+        match self.chunks.get_mut(chunk as usize) {
+            Some(Some(_)) => Err(Status::EXISTS),
+            Some(place) if address.0.is_multiple_of(PAGE_BYTES as u64) => {
+                *place = Some(Chunk { address, objects: 0 });
+                Ok(())
+            }
+            _ => Err(Status::BAD_PARAMETER),
+        }
+    }
+
+    pub(crate) fn reclaim(&mut self, chunk: u32) -> Result<(), Status> {
+        let place = self.chunks.get_mut(chunk as usize).ok_or(Status::BAD_PARAMETER)?;
+        if place.ok_or(Status::NO_SUCH_OBJECT)?.objects > 0 {
+            return Err(Status::IN_USE);
+        }
+        *place = None;
+        for number in chunk * Self::PER_CHUNK..(chunk + 1) * Self::PER_CHUNK {
+            self.directory.remove(number as usize, number);
+        }
+        Ok(())
+    }
+
+    /// The slot of the cache that holds `number`, unless its chunk has not been lent.
+    #[inline]
+    fn slot(&mut self, bus: &Bus, number: u32) -> Result<Option<usize>, Fault> {
+        let Some(address) = self.address(number) else {
+            return Ok(None);
+        };
+        match self.directory.lookup(number as usize, number, T::counters(&bus.counters.caches)) {
+            Lookup::Hit(slot) => Ok(Some(slot)),
+            Lookup::Miss { slot, evicted } => self.replace(bus, slot, evicted, address).map(|()| Some(slot)),
+        }
+    }
+
+    #[cold]
+    fn replace(&mut self, bus: &Bus, slot: usize, evicted: Option<u32>, address: DmaAddress) -> Result<(), Fault> {
+        let context = &mut self.cached[slot];
+        if std::mem::take(&mut self.dirty[slot])
+            && let Some(home) = evicted.and_then(|number| Self::address_in(&self.chunks, number))
+        {
+            bus.write(Purpose::Context, home, context.as_bytes())?;
+        }
+        bus.read(Purpose::Context, address, context.as_mut_bytes())?;
+        if context.exists() && !context.is_sane() { Err(Fault::Context) } else { Ok(()) }
+    }
+
+    #[inline]
+    fn address(&self, number: u32) -> Option<DmaAddress> {
+        Self::address_in(&self.chunks, number)
+    }
+
+    #[inline]
+    fn address_in(chunks: &[Option<Chunk>], number: u32) -> Option<DmaAddress> {
+        let chunk = chunks.get((number / Self::PER_CHUNK) as usize)?.as_ref()?;
+        Some(chunk.address.plus(u64::from(number % Self::PER_CHUNK) * size_of::<T>() as u64))
+    }
+
+    fn count_objects(&mut self, number: u32, change: i32) {
+        if let Some(Some(chunk)) = self.chunks.get_mut((number / Self::PER_CHUNK) as usize) {
+            chunk.objects = chunk.objects.saturating_add_signed(change);
+        }
+    }
+}

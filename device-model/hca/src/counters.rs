@@ -1,0 +1,230 @@
+//! What an HCA counts. The field names are those of the `--stats` file, so they never change.
+
+use std::cell::Cell;
+
+use serde::Serialize;
+
+/// A count that only grows. It outlives a reset.
+#[derive(Clone, Debug, Default, Serialize)]
+#[serde(transparent)]
+pub struct Counter(Cell<u64>);
+
+impl Counter {
+    /// The count.
+    pub fn get(&self) -> u64 {
+        self.0.get()
+    }
+
+    /// Adds one.
+    #[inline]
+    pub fn count(&self) {
+        self.add(1);
+    }
+
+    /// Adds `amount`.
+    #[inline]
+    pub fn add(&self, amount: usize) {
+        self.0.set(self.0.get().wrapping_add(amount as u64));
+    }
+}
+
+macro_rules! counters {
+    ($(
+        $(#[doc = $doc:literal])+
+        $name:ident { $($(#[doc = $field_doc:literal])+ $field:ident: $type:ty,)+ }
+    )+) => {$(
+        $(#[doc = $doc])+
+        #[derive(Clone, Debug, Default, Serialize)]
+        pub struct $name { $($(#[doc = $field_doc])+ pub $field: $type,)+ }
+    )+};
+}
+
+counters! {
+    /// All the counters of one HCA.
+    Counters {
+        /// Accesses that leave the guest.
+        trapped: TrappedCounters,
+        /// Doorbells.
+        doorbells: DoorbellCounters,
+        /// DMA, by purpose.
+        dma: DmaCounters,
+        /// Caches.
+        caches: Caches,
+        /// Commands run.
+        commands: Counter,
+        /// MSI-X interrupts raised.
+        interrupts: Counter,
+        /// CQEs written.
+        completions: Counter,
+        /// Traffic on the port.
+        port: PortCounters,
+        /// The reliable transport.
+        transport: TransportCounters,
+        /// Packets dropped, by cause.
+        dropped: DropCounters,
+        /// Errors, by kind.
+        errors: ErrorCounters,
+        /// Objects made and destroyed.
+        objects: ObjectCounters,
+    }
+
+    /// Accesses that leave the guest.
+    TrappedCounters {
+        /// Reads of configuration space and registers.
+        reads: Counter,
+        /// Writes to them.
+        writes: Counter,
+        /// Those writes that were to the wake register.
+        wakes: Counter,
+    }
+
+    /// Doorbells, by kind and fate.
+    DoorbellCounters {
+        /// Announcements of WQEs to fetch.
+        send: Counter,
+        /// WQEs written to the page whole.
+        push: Counter,
+        /// Those that were overwritten before they were read, and so were fetched.
+        push_fallback: Counter,
+        /// Receives posted to a QP in error.
+        flush: Counter,
+        /// CQs armed.
+        arm: Counter,
+        /// Doorbells of no known kind, or for a queue that the page does not own or that is not ready.
+        ignored: Counter,
+        /// Times that a page was parked.
+        parks: Counter,
+    }
+
+    /// DMA, by purpose.
+    DmaCounters {
+        /// The command queue.
+        command: TransferCounters,
+        /// QP, CQ and key contexts.
+        context: TransferCounters,
+        /// Translation tables.
+        translation: TransferCounters,
+        /// Send and receive WQEs.
+        wqe: TransferCounters,
+        /// Message data.
+        payload: TransferCounters,
+        /// CQEs.
+        cqe: TransferCounters,
+        /// Events.
+        event: TransferCounters,
+        /// Queues' indices and flags, and status pages.
+        record: TransferCounters,
+    }
+
+    /// DMA for one purpose.
+    TransferCounters {
+        /// Reads of guest memory.
+        reads: Counter,
+        /// The bytes in them.
+        read_bytes: Counter,
+        /// Writes to guest memory.
+        writes: Counter,
+        /// The bytes in them.
+        write_bytes: Counter,
+    }
+
+    /// The caches.
+    Caches {
+        /// QP contexts.
+        qp: CacheCounters,
+        /// CQ contexts.
+        cq: CacheCounters,
+        /// Key contexts.
+        key: CacheCounters,
+        /// Translations, eight pages to an entry.
+        translation: CacheCounters,
+        /// Lines of send queues.
+        wqe: CacheCounters,
+    }
+
+    /// One cache.
+    CacheCounters {
+        /// Lookups that it answered.
+        hits: Counter,
+        /// Lookups that needed a DMA read.
+        misses: Counter,
+        /// Entries pushed out by others.
+        evictions: Counter,
+    }
+
+    /// Traffic on a port.
+    PortCounters {
+        /// Packets sent.
+        packets_sent: Counter,
+        /// Their bytes, with headers and CRCs.
+        bytes_sent: Counter,
+        /// Packets received.
+        packets_received: Counter,
+        /// Their bytes, with headers and CRCs.
+        bytes_received: Counter,
+    }
+
+    /// The reliable transport.
+    TransportCounters {
+        /// ACKs sent.
+        acks_sent: Counter,
+        /// NAKs sent, other than RNR NAKs.
+        naks_sent: Counter,
+        /// NAKs received, other than RNR NAKs.
+        naks_received: Counter,
+        /// RNR NAKs sent.
+        rnr_naks_sent: Counter,
+        /// RNR NAKs received.
+        rnr_naks_received: Counter,
+        /// Times that a requester waited in vain.
+        timeouts: Counter,
+        /// Request packets sent again.
+        resent_packets: Counter,
+        /// Request packets that had been received before.
+        duplicate_requests: Counter,
+    }
+
+    /// Packets dropped, by cause.
+    DropCounters {
+        /// The device was not running.
+        device_stopped: Counter,
+        /// The QP does not exist, or is not in a state to receive.
+        no_qp: Counter,
+        /// The LID, GID or P_Key is not that of the connection.
+        misaddressed: Counter,
+        /// A request came before its turn, or after one that failed.
+        out_of_sequence: Counter,
+        /// A response was repeated, early, or for nothing that was asked.
+        unexpected_response: Counter,
+    }
+
+    /// Errors, by kind.
+    ErrorCounters {
+        /// Commands that failed.
+        commands: Counter,
+        /// Register accesses with a wrong offset, size or value.
+        registers: Counter,
+        /// QPs that the device put into the error state.
+        failed_qps: Counter,
+        /// CQEs with an error, other than a flush.
+        failed_wqes: Counter,
+        /// CQEs that report a flush.
+        flushed_wqes: Counter,
+        /// Doorbells with an index past the queue's room.
+        bad_indices: Counter,
+        /// CQs that overran.
+        cq_overruns: Counter,
+        /// Times that an event had to wait for room in its queue.
+        event_queue_full: Counter,
+        /// Times that the whole device stopped.
+        faults: Counter,
+    }
+
+    /// Doorbell pages, keys, CQs, QPs and chunks of context memory.
+    ObjectCounters {
+        /// Those made by a command.
+        created: Counter,
+        /// Those destroyed by a command.
+        destroyed: Counter,
+    }
+}

@@ -1,0 +1,120 @@
+//! Completion queues: writing entries, overrun, and arming.
+
+use vhca_abi::{
+    command::CreateCq,
+    cqe::{CqShape, Cqe, CqeFlags, CqeStatus, phase_of},
+    doorbell::INDEX_MASK,
+    event::EventKind,
+    ids::{CqNumber, PageNumber},
+};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
+
+use crate::{
+    bus::{Bus, Purpose},
+    contexts::Context,
+    counters::{CacheCounters, Caches},
+    events::Events,
+    fault::Fault,
+    translation::{Buffer, Translator},
+};
+
+const ARMED_FOR_SOLICITED: u8 = 1;
+const ARMED_FOR_ANY: u8 = 2;
+
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(crate) struct CqContext {
+    buffer: Buffer,
+    number: CqNumber,
+    pub(crate) page: PageNumber,
+    /// The work queues that complete here.
+    pub(crate) users: u32,
+    producer: u32,
+    /// Software's consumer count when it was last read.
+    consumer: u32,
+    /// The entries written after the last solicited one, saturating.
+    since_solicited: u32,
+    shape: CqShape,
+    event_queue: u8,
+    armed: u8,
+    overrun: u8,
+    reserved: [u8; 12],
+}
+
+impl Context for CqContext {
+    const ENTRIES: u32 = 1 << 16;
+
+    fn counters(caches: &Caches) -> &CacheCounters {
+        &caches.cq
+    }
+
+    fn exists(&self) -> bool {
+        self.buffer.id != 0
+    }
+
+    fn is_sane(&self) -> bool {
+        self.shape.is_valid() && self.buffer.holds_queue(self.shape.bytes())
+    }
+}
+
+impl CqContext {
+    pub(crate) fn new(command: &CreateCq, buffer: Buffer) -> Self {
+        Self {
+            buffer,
+            number: command.cq,
+            page: command.page,
+            since_solicited: u32::MAX,
+            shape: command.shape,
+            event_queue: command.event_queue,
+            ..Self::new_zeroed()
+        }
+    }
+
+    /// Adds an entry. Returns false if the CQ has overrun, in which case nothing is overwritten.
+    #[inline]
+    pub(crate) fn push(&mut self, bus: &Bus, translator: &mut Translator, events: &mut Events, mut cqe: Cqe) -> Result<bool, Fault> {
+        if self.overrun != 0 {
+            return Ok(false);
+        }
+        if self.is_full() {
+            self.consumer = bus.read_index(translator.address(bus, &self.buffer, self.shape.consumer_offset())?)?;
+            if self.is_full() {
+                tracing::debug!("CQ {} overran its {} entries", self.number.0, self.shape.entries());
+                bus.counters.errors.cq_overruns.count();
+                self.overrun = 1;
+                events.raise(EventKind::CQ_ERROR, self.number.0);
+                return Ok(false);
+            }
+        }
+        cqe.phase = phase_of(self.producer, self.shape.log_entries);
+        let address = translator.address(bus, &self.buffer, self.shape.entry_offset(self.producer))?;
+        bus.publish(Purpose::Cqe, address, cqe.as_bytes())?;
+        bus.counters.completions.count();
+        self.producer = self.producer.wrapping_add(1);
+
+        let solicited = cqe.flags.contains(CqeFlags::SOLICITED) || cqe.status != CqeStatus::SUCCESS;
+        self.since_solicited = if solicited { 0 } else { self.since_solicited.saturating_add(1) };
+        if self.armed == ARMED_FOR_ANY || (self.armed == ARMED_FOR_SOLICITED && solicited) {
+            self.fire(events);
+        }
+        Ok(true)
+    }
+
+    /// Asks for one event, which comes at once if software has yet to take a fitting entry.
+    pub(crate) fn arm(&mut self, events: &mut Events, consumer: u32, solicited_only: bool) {
+        let unread = self.producer.wrapping_sub(consumer) & INDEX_MASK;
+        self.armed = self.armed.max(if solicited_only { ARMED_FOR_SOLICITED } else { ARMED_FOR_ANY });
+        if unread > if solicited_only { self.since_solicited } else { 0 } {
+            self.fire(events);
+        }
+    }
+
+    fn fire(&mut self, events: &mut Events) {
+        self.armed = 0;
+        events.raise_on(self.event_queue, EventKind::COMPLETION, self.number.0);
+    }
+
+    fn is_full(&self) -> bool {
+        self.producer.wrapping_sub(self.consumer) >= self.shape.entries()
+    }
+}

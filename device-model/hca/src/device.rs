@@ -1,0 +1,147 @@
+//! A running HCA: what it holds between `START` and reset, and which QP each input goes to.
+
+use vhca_abi::{
+    doorbell::{Doorbell, DoorbellKind},
+    event::EventKind,
+    ids::{DmaAddress, PageNumber, QpNumber},
+};
+use vhca_wire::Headers;
+
+use crate::{
+    Burst, Bus, Config, Payload, Time,
+    contexts::ContextTable,
+    cq::CqContext,
+    doorbells::{DoorbellPages, PushSlot},
+    events::Events,
+    fault::Fault,
+    keys::Memory,
+    qp::{Qp, QpContext},
+    scheduler::Scheduler,
+    wqe_cache::WqeCache,
+};
+
+pub(crate) struct Device {
+    pub(crate) command_queue: DmaAddress,
+    pub(crate) commands_run: u32,
+    pub(crate) pages: DoorbellPages,
+    pub(crate) qps: Qps,
+}
+
+/// The QPs, apart from the doorbell pages so that a page can be read while a QP is at work.
+pub(crate) struct Qps {
+    pub(crate) table: ContextTable<QpContext>,
+    pub(crate) units: Units,
+}
+
+/// The parts of the chip that a QP uses.
+pub(crate) struct Units {
+    pub(crate) config: Config,
+    pub(crate) memory: Memory,
+    pub(crate) cqs: ContextTable<CqContext>,
+    pub(crate) wqes: WqeCache,
+    pub(crate) events: Events,
+    pub(crate) scheduler: Scheduler,
+}
+
+impl Device {
+    pub(crate) fn new(config: Config, command_queue: DmaAddress) -> Self {
+        let units = Units {
+            config,
+            memory: Memory::new(config.cache),
+            cqs: ContextTable::new(config.cache),
+            wqes: WqeCache::new(config.cache),
+            events: Events::default(),
+            scheduler: Scheduler::default(),
+        };
+        let qps = Qps { table: ContextTable::new(config.cache), units };
+        Self { command_queue, commands_run: 0, pages: DoorbellPages::new(), qps }
+    }
+
+    pub(crate) fn poll_doorbells(&mut self, bus: &Bus, now: Time) -> Result<bool, Fault> {
+        self.pages.poll(bus, now, |page, doorbell, slot| {
+            let taken = self.qps.take_doorbell(bus, now, page, doorbell, &slot)?;
+            bus.counters.doorbells.ignored.add((!taken).into());
+            Ok(())
+        })
+    }
+
+    pub(crate) fn transmit<'m>(&mut self, bus: &'m Bus, now: Time, burst: &mut Burst<'m>) -> Result<bool, Fault> {
+        let Some((number, turn)) = self.qps.units.scheduler.next_turn() else {
+            return Ok(false);
+        };
+        if let Some(mut qp) = self.qps.get(bus, now, number)? {
+            qp.transmit(turn, burst)?;
+        }
+        for (headers, payload) in burst.packets() {
+            bus.counters.port.packets_sent.count();
+            bus.counters.port.bytes_sent.add(headers.wire_bytes(payload.len()));
+        }
+        Ok(true)
+    }
+
+    pub(crate) fn receive(&mut self, bus: &Bus, now: Time, headers: &Headers, payload: Payload<'_>) -> Result<(), Fault> {
+        match self.qps.get(bus, now, headers.bth.destination)? {
+            Some(mut qp) => qp.receive(headers, payload)?,
+            None => bus.counters.dropped.no_qp.count(),
+        }
+        Ok(())
+    }
+
+    /// Returns the vectors to raise.
+    pub(crate) fn finish_pass(&mut self, bus: &Bus, now: Time) -> Result<u32, Fault> {
+        while let Some(number) = self.qps.units.scheduler.next_expired(now) {
+            if let Some(mut qp) = self.qps.get(bus, now, number)? {
+                qp.expire()?;
+            }
+        }
+        self.qps.units.events.deliver(bus, now)
+    }
+
+    /// The device's last words. Returns the vectors to raise.
+    pub(crate) fn announce_failure(&mut self, bus: &Bus) -> u32 {
+        self.pages.announce_failure(bus);
+        let events = &mut self.qps.units.events;
+        events.raise(EventKind::DEVICE_FATAL, 0);
+        events.deliver(bus, Time::default()).unwrap_or(0)
+    }
+
+    pub(crate) fn has_work(&self) -> bool {
+        self.qps.units.scheduler.has_turns()
+    }
+
+    pub(crate) fn is_polling(&self) -> bool {
+        self.pages.is_polling()
+    }
+
+    pub(crate) fn next_deadline(&self) -> Option<Time> {
+        let units = &self.qps.units;
+        units.scheduler.next_alarm().into_iter().chain(units.events.next_deadline()).min()
+    }
+}
+
+impl Qps {
+    #[inline]
+    pub(crate) fn get<'a, 'm>(&'a mut self, bus: &'m Bus, now: Time, number: QpNumber) -> Result<Option<Qp<'a, 'm>>, Fault> {
+        let Some(context) = self.table.get_mut(bus, number.0)? else {
+            return Ok(None);
+        };
+        Ok(Some(Qp { number, context, units: &mut self.units, bus, now }))
+    }
+
+    /// Returns false for a doorbell that is ignored.
+    #[inline]
+    fn take_doorbell(&mut self, bus: &Bus, now: Time, page: PageNumber, doorbell: Doorbell, slot: &PushSlot<'_>) -> Result<bool, Fault> {
+        if let DoorbellKind::ARM | DoorbellKind::ARM_SOLICITED = doorbell.kind {
+            let Some(cq) = self.units.cqs.get_mut(bus, doorbell.queue)?.filter(|cq| cq.page == page) else {
+                return Ok(false);
+            };
+            bus.counters.doorbells.arm.count();
+            cq.arm(&mut self.units.events, doorbell.index, doorbell.kind == DoorbellKind::ARM_SOLICITED);
+            return Ok(true);
+        }
+        match self.get(bus, now, QpNumber(doorbell.queue))? {
+            Some(mut qp) if qp.context.page == page => qp.take_doorbell(doorbell, slot),
+            _ => Ok(false),
+        }
+    }
+}

@@ -1,0 +1,175 @@
+//! The vhca host channel adapter.
+//!
+//! It does no I/O and has no clock. Register accesses, packets and the time go in; packets,
+//! interrupts and the next deadline come out. Memory is reached only through a [`Bus`].
+//!
+//! Nothing that a guest writes is trusted. A bad WQE fails its QP, a bad command fails that
+//! command, and a bad address or damaged context memory stops this HCA with a [`Fault`].
+//!
+//! Not implemented: transports other than RC, shared receive queues, memory windows, automatic
+//! path migration and subnet management.
+
+#![forbid(unsafe_code)]
+
+mod bus;
+mod cache;
+mod commands;
+mod config;
+mod config_space;
+mod contexts;
+mod counters;
+mod cq;
+mod device;
+mod doorbells;
+mod events;
+mod fault;
+mod keys;
+mod link;
+mod qp;
+mod registers;
+mod scheduler;
+mod time;
+mod translation;
+mod wqe_cache;
+
+use vhca_abi::pci::{DeviceState, FaultCode};
+use vhca_wire::Headers;
+
+pub use self::{
+    bus::{Bus, Direction, Host},
+    config::{CacheSize, CacheSizeError, Config},
+    config_space::CONFIG_SPACE_BYTES,
+    counters::{CacheCounters, Counter, Counters},
+    link::{Burst, Payload},
+    time::Time,
+};
+use self::{config_space::ConfigSpace, device::Device, fault::Fault};
+
+/// One PCI function with one port.
+pub struct Hca {
+    config: Config,
+    config_space: ConfigSpace,
+    command_address: u64,
+    state: State,
+    /// The MSI-X vectors to raise, a bit for each.
+    interrupts: u32,
+}
+
+enum State {
+    Ready,
+    Running(Box<Device>),
+    Failed(FaultCode),
+}
+
+impl Hca {
+    /// An HCA just after power-on. Its caches take no memory until a driver starts it.
+    pub fn new(config: Config) -> Self {
+        Self {
+            config,
+            config_space: ConfigSpace::new(),
+            command_address: 0,
+            state: State::Ready,
+            interrupts: 0,
+        }
+    }
+
+    /// What it was made with.
+    pub fn config(&self) -> &Config {
+        &self.config
+    }
+
+    /// A PCI reset. It does no DMA: the guest may already be using the memory for other things.
+    pub fn reset(&mut self) {
+        *self = Self::new(self.config);
+    }
+
+    /// Takes the doorbells that have rung, and parks idle pages. Returns whether any had rung.
+    pub fn poll_doorbells(&mut self, bus: &Bus, now: Time) -> bool {
+        self.run(bus, |device| device.poll_doorbells(bus, now)).unwrap_or(false)
+    }
+
+    /// Gives one QP its turn on the link. Returns false if none was waiting.
+    ///
+    /// The packets refer to the guest's memory. Deliver or copy all of them before the next call
+    /// that could complete a WQE or deregister a region, other than to deliver these packets.
+    pub fn transmit<'m>(&mut self, bus: &'m Bus, now: Time, burst: &mut Burst<'m>) -> bool {
+        burst.clear();
+        let turn = self.run(bus, |device| device.transmit(bus, now, burst));
+        if turn.is_none() {
+            burst.clear();
+        }
+        turn.unwrap_or(false)
+    }
+
+    /// Takes a packet from the link.
+    pub fn receive(&mut self, bus: &Bus, now: Time, headers: &Headers, payload: Payload<'_>) {
+        let port = &bus.counters.port;
+        port.packets_received.count();
+        port.bytes_received.add(headers.wire_bytes(payload.len()));
+        if self.run(bus, |device| device.receive(bus, now, headers, payload)).is_none() {
+            bus.counters.dropped.device_stopped.count();
+        }
+    }
+
+    /// Acts on the timers that have run out, and writes the events that are waiting.
+    pub fn finish_pass(&mut self, bus: &Bus, now: Time) {
+        self.interrupts |= self.run(bus, |device| device.finish_pass(bus, now)).unwrap_or(0);
+    }
+
+    /// The MSI-X vectors to raise, a bit for each.
+    pub fn take_interrupts(&mut self, bus: &Bus) -> u32 {
+        bus.counters.interrupts.add(self.interrupts.count_ones() as usize);
+        std::mem::take(&mut self.interrupts)
+    }
+
+    /// Whether a QP is waiting for its turn on the link.
+    pub fn has_work(&self) -> bool {
+        self.device().is_some_and(Device::has_work)
+    }
+
+    /// Whether any doorbell page is not parked, so that the HCA must be polled.
+    pub fn is_polling(&self) -> bool {
+        self.device().is_some_and(Device::is_polling)
+    }
+
+    /// When [`Hca::finish_pass`] next has something to do.
+    pub fn next_deadline(&self) -> Option<Time> {
+        self.device()?.next_deadline()
+    }
+
+    fn device(&self) -> Option<&Device> {
+        match &self.state {
+            State::Running(device) if self.config_space.is_bus_master() => Some(device),
+            _ => None,
+        }
+    }
+
+    fn device_state(&self) -> (DeviceState, FaultCode) {
+        match self.state {
+            State::Ready => (DeviceState::READY, FaultCode::NONE),
+            State::Running(_) => (DeviceState::RUNNING, FaultCode::NONE),
+            State::Failed(code) => (DeviceState::FAILED, code),
+        }
+    }
+
+    /// Does `work` if the device is running and may use the bus. A fault stops the device.
+    #[inline]
+    fn run<T>(&mut self, bus: &Bus, work: impl FnOnce(&mut Device) -> Result<T, Fault>) -> Option<T> {
+        match &mut self.state {
+            State::Running(device) if self.config_space.is_bus_master() => {
+                work(device).map_err(|fault| self.fail(bus, fault)).ok()
+            }
+            _ => None,
+        }
+    }
+
+    #[cold]
+    fn fail(&mut self, bus: &Bus, fault: Fault) {
+        tracing::error!("the HCA with LID {} has stopped: {fault}", self.config.lid.0);
+        bus.counters.errors.faults.count();
+        if let State::Running(device) = &mut self.state {
+            self.interrupts |= device.announce_failure(bus);
+        }
+        self.state = State::Failed(fault.code());
+    }
+}

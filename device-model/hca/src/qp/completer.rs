@@ -1,0 +1,209 @@
+//! The completer: takes responses, completes send WQEs, and decides on retries.
+
+use std::time::Duration;
+
+use vhca_abi::{
+    cqe::CqeStatus,
+    event::EventKind,
+    ids::Psn,
+    memory::Access,
+    qp::RNR_RETRY_FOREVER,
+    wqe::SendOpcode,
+};
+use vhca_wire::{Headers, Nak, Operation, RnrTimer, Syndrome};
+use zerocopy::IntoBytes;
+
+use super::{Qp, context::Flag, failure::Stop, requester::WINDOW, send_queue::SendWqe};
+use crate::{Payload, fault::Fault, keys::Refusal, scheduler::Turn};
+
+/// The unit of the ACK timeout, in nanoseconds.
+const TIMEOUT_UNIT: u64 = 4096;
+/// An RNR timer is only a least time. Endless retries double their wait from the shortest timer
+/// up to this many times, to about 5 ms, so that a long wait does not keep a host core busy.
+const RNR_DOUBLINGS: u16 = 9;
+
+impl Qp<'_, '_> {
+    #[inline]
+    pub(super) fn take_response(&mut self, headers: &Headers, payload: Payload<'_>) -> Result<(), Stop> {
+        let psn = headers.bth.psn;
+        let requester = &self.context.requester;
+        if psn.since(requester.unacknowledged.psn) >= requester.in_flight() {
+            self.bus.counters.dropped.unexpected_response.count();
+            return Ok(());
+        }
+        // Every response says that all before it is done. An ACK says so of its own PSN too.
+        let is_ack = matches!(headers.operation, Operation::Acknowledge(aeth) if aeth.syndrome == Syndrome::Ack);
+        if !self.acknowledge(psn.plus(is_ack.into()))? {
+            self.bus.counters.dropped.unexpected_response.count();
+            return if self.context.flags.has(Flag::Resending) { Ok(()) } else { self.retry() };
+        }
+        match headers.operation {
+            Operation::Acknowledge(aeth) => self.take_syndrome(aeth.syndrome),
+            Operation::ReadResponse(position) => self.take_data(false, position.last, payload),
+            Operation::AtomicAcknowledge(original) => self.take_data(true, true, original.as_bytes().into()),
+            _ => Ok(()),
+        }
+    }
+
+    /// Completes the SENDs and WRITEs before `end`. Returns false if a READ or an atomic is in the
+    /// way: only its own response completes that, so the response has been lost.
+    #[inline]
+    fn acknowledge(&mut self, end: Psn) -> Result<bool, Stop> {
+        let before = self.context.requester.unacknowledged.psn;
+        for _ in 0..WINDOW {
+            let oldest = self.context.requester.unacknowledged;
+            if oldest.psn == end || oldest.line == self.context.requester.frontier_line {
+                break;
+            }
+            let header = self.send_header(oldest.line)?;
+            if header.opcode.fetches() {
+                break;
+            }
+            if end.since(oldest.first_psn) < self.context.mtu().packets(header.length) {
+                self.advance_within_wqe(end);
+            } else {
+                self.complete_send(&header, CqeStatus::SUCCESS)?;
+            }
+        }
+        let reached = self.context.requester.unacknowledged.psn;
+        if reached != before {
+            self.note_progress();
+        }
+        Ok(reached == end)
+    }
+
+    /// Takes the next part of the answer to the oldest WQE.
+    #[inline]
+    fn take_data(&mut self, is_atomic: bool, last: bool, payload: Payload<'_>) -> Result<(), Stop> {
+        let (oldest, mtu) = (self.context.requester.unacknowledged, self.context.mtu());
+        if oldest.line == self.context.requester.frontier_line {
+            return Err(Stop::Event(EventKind::QP_FATAL));
+        }
+        let mut wqe = SendWqe::empty();
+        self.read_send_wqe(oldest.line, &mut wqe)?;
+        let header = wqe.header;
+        let (offset, length) = mtu.slice(header.length, oldest.packet());
+        let fits = if is_atomic { header.opcode.is_atomic() } else { header.opcode == SendOpcode::READ };
+        if !fits || payload.len() != length as usize || last != (offset + length == header.length) {
+            return Err(Stop::Send(CqeStatus::BAD_RESPONSE));
+        }
+        let ranges = self.ranges(wqe.list(), Access::LOCAL_WRITE);
+        self.units.memory.scatter(self.bus, ranges, offset, payload, last).map_err(Refusal::fail_send)?;
+        if last {
+            self.complete_send(&header, CqeStatus::SUCCESS)?;
+        } else {
+            self.advance_within_wqe(oldest.psn.plus(1));
+        }
+        self.note_progress();
+        Ok(())
+    }
+
+    #[inline]
+    fn take_syndrome(&mut self, syndrome: Syndrome) -> Result<(), Stop> {
+        let nak = match syndrome {
+            Syndrome::Ack => return Ok(()),
+            Syndrome::ReceiverNotReady(timer) => return self.wait_for_receiver(timer),
+            Syndrome::Nak(nak) => nak,
+        };
+        self.bus.counters.transport.naks_received.count();
+        Err(Stop::Send(match nak {
+            Nak::SequenceError if self.context.flags.has(Flag::RnrWait) => return Ok(()),
+            Nak::SequenceError => return self.retry(),
+            Nak::InvalidRequest => CqeStatus::REMOTE_INVALID_REQUEST,
+            Nak::RemoteAccessError => CqeStatus::REMOTE_ACCESS,
+            Nak::RemoteOperationalError => CqeStatus::REMOTE_OPERATION,
+        }))
+    }
+
+    fn wait_for_receiver(&mut self, timer: RnrTimer) -> Result<(), Stop> {
+        self.bus.counters.transport.rnr_naks_received.count();
+        if self.context.flags.replace(Flag::RnrWait, true) {
+            return Ok(());
+        }
+        let (limit, requester) = (self.context.attributes.rnr_retry, &mut self.context.requester);
+        let mut wait = timer.duration();
+        if limit == RNR_RETRY_FOREVER {
+            wait = wait.max(RnrTimer(1).duration() * (1 << requester.rnr_retries.min(RNR_DOUBLINGS)));
+        } else if requester.rnr_retries >= limit.into() {
+            return Err(Stop::Send(CqeStatus::RNR_RETRY_EXCEEDED));
+        }
+        requester.rnr_retries = requester.rnr_retries.saturating_add(1);
+        // The peer has answered, so the path works.
+        requester.retries = 0;
+        self.go_back();
+        self.units.scheduler.set_timer(self.number, Some(self.now + wait));
+        Ok(())
+    }
+
+    /// Acts on the QP's timer, which is either an RNR wait or the ACK timeout.
+    pub(crate) fn expire(&mut self) -> Result<(), Fault> {
+        if self.context.flags.replace(Flag::RnrWait, false) {
+            self.request_turn(Turn::Full);
+        } else if self.context.requester.in_flight() > 0 {
+            self.bus.counters.transport.timeouts.count();
+            let outcome = self.retry();
+            self.settle(outcome)?;
+        }
+        Ok(())
+    }
+
+    fn retry(&mut self) -> Result<(), Stop> {
+        if self.context.requester.retries >= self.context.attributes.retry.into() {
+            return Err(Stop::Send(CqeStatus::RETRY_EXCEEDED));
+        }
+        self.context.requester.retries += 1;
+        self.go_back();
+        // The timer starts again when the packets have had their turn.
+        self.units.scheduler.set_timer(self.number, None);
+        self.request_turn(Turn::Full);
+        Ok(())
+    }
+
+    fn go_back(&mut self) {
+        let requester = &mut self.context.requester;
+        (requester.next, requester.fetches) = (requester.unacknowledged, 0);
+        self.context.flags.replace(Flag::Resending, true);
+    }
+
+    /// Marks the oldest WQE as answered up to `psn`. A retry need not send that part again.
+    #[inline]
+    fn advance_within_wqe(&mut self, psn: Psn) {
+        let requester = &mut self.context.requester;
+        requester.unacknowledged.psn = psn;
+        if requester.next.line == requester.unacknowledged.line && requester.next.packet() < requester.unacknowledged.packet() {
+            requester.next = requester.unacknowledged;
+        }
+    }
+
+    #[inline]
+    fn note_progress(&mut self) {
+        let context = &mut *self.context;
+        (context.requester.retries, context.requester.rnr_retries) = (0, 0);
+        context.flags.replace(Flag::Resending, false);
+        if context.flags.replace(Flag::Blocked, false) | context.flags.replace(Flag::RnrWait, false) {
+            self.request_turn(Turn::Full);
+        }
+        self.restart_ack_timer();
+        self.check_drained();
+    }
+
+    /// Runs the ACK timeout from now if anything is in flight, and otherwise stops it.
+    #[inline]
+    pub(super) fn restart_ack_timer(&mut self) {
+        let exponent = self.context.attributes.timeout % 32;
+        let waiting = exponent != 0 && self.context.requester.in_flight() > 0;
+        let deadline = waiting.then(|| self.now + Duration::from_nanos(TIMEOUT_UNIT << exponent));
+        self.units.scheduler.set_timer(self.number, deadline);
+    }
+
+    #[inline]
+    pub(super) fn check_drained(&mut self) {
+        let context = &mut *self.context;
+        if context.requester.unacknowledged.line == context.requester.frontier_line
+            && context.flags.replace(Flag::Draining, false)
+            && context.flags.has(Flag::DrainEvent)
+        {
+            self.raise(EventKind::SQ_DRAINED);
+        }
+    }
+}

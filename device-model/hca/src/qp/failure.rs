@@ -1,0 +1,150 @@
+//! How a QP fails: who is told why, and the flush that follows.
+
+use std::sync::atomic::{Ordering, fence};
+
+use vhca_abi::{
+    cqe::{Cqe, CqeOpcode, CqeStatus},
+    event::EventKind,
+    qp::QpState,
+};
+use zerocopy::IntoBytes;
+
+use super::{Qp, context::Flag};
+use crate::{bus::Purpose, fault::Fault, keys::Refusal};
+
+/// What ends a QP's work. Every one but `Fault` puts the QP into the error state.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Stop {
+    /// The oldest send WQE fails with this status.
+    Send(CqeStatus),
+    /// The oldest receive WQE fails with this status.
+    Recv(CqeStatus),
+    /// No WQE is to blame, so software gets this event.
+    Event(EventKind),
+    /// A CQE had no room.
+    CqOverrun,
+    Fault(Fault),
+}
+
+impl From<Fault> for Stop {
+    fn from(fault: Fault) -> Self {
+        Self::Fault(fault)
+    }
+}
+
+impl Refusal {
+    /// The status of the WQE whose own list was refused.
+    pub(super) fn status(self) -> Result<CqeStatus, Fault> {
+        match self {
+            Self::Protection => Ok(CqeStatus::LOCAL_PROTECTION),
+            Self::Length => Ok(CqeStatus::LOCAL_LENGTH),
+            Self::Fault(fault) => Err(fault),
+        }
+    }
+
+    /// The failure of the send WQE whose list was refused.
+    pub(super) fn fail_send(self) -> Stop {
+        self.status().map_or_else(Stop::Fault, Stop::Send)
+    }
+}
+
+impl Qp<'_, '_> {
+    /// Acts on the outcome of a piece of work.
+    #[inline]
+    pub(super) fn settle(&mut self, outcome: Result<(), Stop>) -> Result<(), Fault> {
+        outcome.or_else(|stop| self.fail(stop))
+    }
+
+    #[cold]
+    fn fail(&mut self, stop: Stop) -> Result<(), Fault> {
+        if let Stop::Fault(fault) = stop {
+            return Err(fault);
+        }
+        if self.state() == QpState::ERROR {
+            return Ok(());
+        }
+        tracing::debug!("QP {} of LID {} failed: {}", self.number.0, self.units.config.lid.0, stop.cause());
+        self.bus.counters.errors.failed_qps.count();
+        // Software that sees the CQE, and then posts a receive, must already find the flag set.
+        self.mark_error()?;
+        let reported = match stop {
+            Stop::Send(status) => self.fail_oldest_send(status),
+            Stop::Recv(status) => self.fail_oldest_recv(status),
+            _ => Err(stop),
+        };
+        match reported {
+            Ok(()) => {}
+            Err(Stop::Fault(fault)) => return Err(fault),
+            Err(Stop::Event(kind)) => self.raise(kind),
+            Err(_) => self.raise(EventKind::QP_FATAL),
+        }
+        self.flush()
+    }
+
+    /// Enters the error state because software asked for it.
+    pub(super) fn enter_error(&mut self) -> Result<(), Fault> {
+        self.mark_error()?;
+        self.flush()
+    }
+
+    fn mark_error(&mut self) -> Result<(), Fault> {
+        self.context.attributes.state = QpState::ERROR;
+        self.context.flags.replace(Flag::Draining, false);
+        self.units.scheduler.set_timer(self.number, None);
+        let offset = self.context.shape.error_flag_offset();
+        let flag = self.units.memory.translator.address(self.bus, &self.context.buffer, offset)?;
+        self.bus.publish(Purpose::Record, flag, 1u64.as_bytes())?;
+        // Pairs with the fence in `RecvRing::publish`.
+        fence(Ordering::SeqCst);
+        Ok(())
+    }
+
+    /// Completes every WQE with `FLUSHED`: the send queue's, then the receive queue's.
+    pub(super) fn flush(&mut self) -> Result<(), Fault> {
+        for outcome in [self.flush_sends(), self.flush_recvs()] {
+            if let Err(Stop::Fault(fault)) = outcome {
+                return Err(fault);
+            }
+        }
+        Ok(())
+    }
+
+    fn flush_sends(&mut self) -> Result<(), Stop> {
+        while self.context.requester.unacknowledged.line != self.context.requester.producer {
+            self.fail_oldest_send(CqeStatus::FLUSHED)?;
+        }
+        Ok(())
+    }
+
+    fn flush_recvs(&mut self) -> Result<(), Stop> {
+        // A receive that is posted after this look at the count brings a doorbell of its own.
+        for _ in 0..self.count_recvs()? {
+            self.fail_oldest_recv(CqeStatus::FLUSHED)?;
+        }
+        Ok(())
+    }
+
+    fn fail_oldest_send(&mut self, status: CqeStatus) -> Result<(), Stop> {
+        let oldest = self.context.requester.unacknowledged.line;
+        if oldest == self.context.requester.producer {
+            return Err(Stop::Event(EventKind::QP_FATAL));
+        }
+        let header = self.send_header(oldest)?;
+        self.complete_send(&header, status)
+    }
+
+    fn fail_oldest_recv(&mut self, status: CqeStatus) -> Result<(), Stop> {
+        self.complete_recv(Cqe { opcode: CqeOpcode::RECV, status, ..Cqe::default() })
+    }
+}
+
+impl Stop {
+    fn cause(self) -> &'static str {
+        match self {
+            Self::Send(status) | Self::Recv(status) => status.name(),
+            Self::Event(kind) => kind.name(),
+            Self::CqOverrun | Self::Fault(_) => None,
+        }
+        .unwrap_or("its CQ overran")
+    }
+}

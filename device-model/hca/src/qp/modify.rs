@@ -1,0 +1,133 @@
+//! The QP state machine, as `MODIFY_QP` drives it.
+
+use vhca_abi::{
+    command::Status,
+    ids::Psn,
+    limits::MAX_READS,
+    memory::Access,
+    qp::{Path, QpAttributes, QpMask, QpState},
+};
+use vhca_wire::Mtu;
+
+use super::{
+    PORT, Qp, QpContext,
+    context::{Cursor, Flag},
+};
+use crate::{fault::Fault, scheduler::Turn};
+
+/// The attributes that a transition requires, and the others that it allows.
+fn transition(from: QpState, to: QpState) -> Option<(QpMask, QpMask)> {
+    use {QpMask as M, QpState as S};
+    let binding = M::ACCESS | M::PKEY_INDEX | M::PORT;
+    let retries = M::TIMEOUT | M::RETRY | M::RNR_RETRY | M::REQUESTER_READS;
+    let responder = M::RESPONDER_READS | M::RNR_TIMER;
+    Some(match (from, to) {
+        (_, S::RESET) | (S::INIT | S::RTR | S::RTS | S::SQD | S::ERROR, S::ERROR) => (M::NONE, M::NONE),
+        (S::RESET, S::INIT) => (binding, M::NONE),
+        (S::INIT, S::INIT) => (M::NONE, binding),
+        (S::INIT, S::RTR) => (M::PATH | M::MTU | M::REMOTE_QP | M::RECV_PSN | responder, M::ACCESS | M::PKEY_INDEX),
+        (S::RTR, S::RTS) => (M::SEND_PSN | retries, M::ACCESS | M::RNR_TIMER),
+        (S::RTS | S::SQD, S::RTS) => (M::NONE, M::ACCESS | M::RNR_TIMER),
+        (S::RTS, S::SQD) => (M::NONE, M::DRAIN_EVENT),
+        (S::SQD, S::SQD) => (M::NONE, binding | retries | responder | M::PATH),
+        _ => return None,
+    })
+}
+
+fn is_valid_path(path: &Path) -> bool {
+    let global = path.global == 1 && path.gid_index == 0 && path.flow_label < 1 << 20;
+    path.service_level < 16 && (path.global == 0 || global)
+}
+
+/// Whether each attribute that `mask` selects is in range.
+fn in_range(mask: QpMask, new: &QpAttributes) -> bool {
+    [
+        (QpMask::ACCESS, Access::ALL.contains(new.access)),
+        (QpMask::PKEY_INDEX, new.pkey_index == 0),
+        (QpMask::PORT, new.port == PORT),
+        (QpMask::PATH, is_valid_path(&new.path)),
+        (QpMask::MTU, Mtu::from_code(new.mtu).is_some()),
+        (QpMask::REMOTE_QP, new.remote_qp.0 < 1 << 24),
+        (QpMask::RECV_PSN, new.recv_psn.0 <= Psn::MAX),
+        (QpMask::SEND_PSN, new.send_psn.0 <= Psn::MAX),
+        (QpMask::RESPONDER_READS, new.responder_reads <= MAX_READS),
+        (QpMask::REQUESTER_READS, new.requester_reads <= MAX_READS),
+        (QpMask::RNR_TIMER, new.rnr_timer < 32),
+        (QpMask::TIMEOUT, new.timeout < 32),
+        (QpMask::RETRY, new.retry < 8),
+        (QpMask::RNR_RETRY, new.rnr_retry < 8),
+    ]
+    .into_iter()
+    .all(|(attribute, valid)| valid || !mask.contains(attribute))
+}
+
+impl QpContext {
+    pub(crate) fn check_change(&self, mask: QpMask, new: &QpAttributes) -> Result<(), Status> {
+        let (required, optional) = transition(self.attributes.state, new.state).ok_or(Status::BAD_TRANSITION)?;
+        // The path and the retry rules cannot change under a message.
+        let too_early = new.state == QpState::SQD && self.flags.has(Flag::Draining);
+        if too_early || !mask.contains(required) || !(required | optional).contains(mask) {
+            return Err(Status::BAD_TRANSITION);
+        }
+        if in_range(mask, new) { Ok(()) } else { Err(Status::BAD_PARAMETER) }
+    }
+
+    fn set_attributes(&mut self, mask: QpMask, new: &QpAttributes) {
+        macro_rules! copy {
+            ($($bit:ident => $field:ident,)+) => {$(
+                if mask.contains(QpMask::$bit) {
+                    self.attributes.$field = new.$field;
+                }
+            )+};
+        }
+        copy! {
+            ACCESS => access,
+            PKEY_INDEX => pkey_index,
+            PORT => port,
+            PATH => path,
+            MTU => mtu,
+            REMOTE_QP => remote_qp,
+            RECV_PSN => recv_psn,
+            SEND_PSN => send_psn,
+            RESPONDER_READS => responder_reads,
+            REQUESTER_READS => requester_reads,
+            RNR_TIMER => rnr_timer,
+            TIMEOUT => timeout,
+            RETRY => retry,
+            RNR_RETRY => rnr_retry,
+        }
+        if mask.contains(QpMask::RECV_PSN) {
+            self.responder.expected_psn = new.recv_psn;
+        }
+        if mask.contains(QpMask::SEND_PSN) {
+            let requester = &mut self.requester;
+            let start = Cursor::at(requester.unacknowledged.line, new.send_psn);
+            (requester.unacknowledged, requester.next, requester.frontier_psn) = (start, start, new.send_psn);
+        }
+    }
+}
+
+impl Qp<'_, '_> {
+    /// Makes a change that [`QpContext::check_change`] has passed.
+    pub(crate) fn modify(&mut self, mask: QpMask, new: &QpAttributes) -> Result<(), Fault> {
+        self.context.set_attributes(mask, new);
+        match (std::mem::replace(&mut self.context.attributes.state, new.state), new.state) {
+            (_, QpState::RESET) => {
+                self.units.scheduler.set_timer(self.number, None);
+                self.context.reset(self.units.memory.translator.new_buffer(self.context.buffer.pages));
+            }
+            (_, QpState::ERROR) => self.enter_error()?,
+            (QpState::RTS, QpState::SQD) => {
+                self.context.flags.replace(Flag::Draining, true);
+                self.context.flags.replace(Flag::DrainEvent, mask.contains(QpMask::DRAIN_EVENT));
+                self.check_drained();
+            }
+            (QpState::SQD, QpState::RTS) => {
+                self.context.flags.replace(Flag::Draining, false);
+                self.request_turn(Turn::Full);
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+}

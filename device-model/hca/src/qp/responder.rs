@@ -1,0 +1,229 @@
+//! The responder: checks each request, executes it once, and notes what must be answered.
+
+use vhca_abi::{
+    cqe::{Cqe, CqeFlags, CqeOpcode, CqeStatus},
+    limits::MAX_MESSAGE_BYTES,
+    memory::Access,
+    wqe::Sge,
+};
+use vhca_wire::{AtomicEth, Headers, Operation, Position, Reth};
+use zerocopy::FromZeros;
+
+use super::{
+    Qp,
+    context::{Fetch, Flag, Owed},
+    failure::Stop,
+    recv_queue::ScatterList,
+};
+use crate::{Payload, fault::Fault, keys::Refusal};
+
+/// Why a request in sequence was not executed.
+enum Rejection {
+    NotReady,
+    Invalid,
+    Access,
+    /// The oldest receive cannot take it, and fails with this status.
+    Recv(CqeStatus),
+    Stop(Stop),
+}
+
+impl From<Stop> for Rejection {
+    fn from(stop: Stop) -> Self {
+        Self::Stop(stop)
+    }
+}
+
+impl From<Fault> for Rejection {
+    fn from(fault: Fault) -> Self {
+        Self::Stop(fault.into())
+    }
+}
+
+/// A refusal of the range that the request itself names.
+impl From<Refusal> for Rejection {
+    fn from(refusal: Refusal) -> Self {
+        refusal.status().map_or_else(Self::from, |_| Self::Access)
+    }
+}
+
+#[inline]
+fn valid_if(condition: bool) -> Result<(), Rejection> {
+    if condition { Ok(()) } else { Err(Rejection::Invalid) }
+}
+
+impl Qp<'_, '_> {
+    #[inline]
+    pub(super) fn take_request(&mut self, headers: &Headers, payload: Payload<'_>) -> Result<(), Stop> {
+        let (psn, responder) = (headers.bth.psn, &self.context.responder);
+        let counters = &self.bus.counters;
+        if responder.owed.is_fatal() {
+            counters.dropped.out_of_sequence.count();
+        } else if psn == responder.expected_psn {
+            return self.execute(headers, payload).or_else(|rejection| self.reject(rejection));
+        } else if psn.is_before(responder.expected_psn) {
+            counters.transport.duplicate_requests.count();
+            self.answer_again(headers);
+        } else {
+            counters.dropped.out_of_sequence.count();
+            if !self.context.flags.replace(Flag::InGap, true) {
+                self.owe(Owed::SEQUENCE_NAK);
+            }
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn execute(&mut self, headers: &Headers, payload: Payload<'_>) -> Result<(), Rejection> {
+        if self.context.flags.replace(Flag::InGap, false) && self.context.responder.owed != Owed::NOTHING {
+            // The gap has closed before its NAK left, which would now name the wrong PSN.
+            self.context.responder.owed = Owed::ACK;
+        }
+        match headers.operation {
+            Operation::Send { position, immediate } => self.execute_send(headers, position, immediate, payload),
+            Operation::Write { reth, last, immediate } => self.execute_write(headers, reth, last, immediate, payload),
+            Operation::ReadRequest(reth) if payload.is_empty() => self.execute_read(reth),
+            Operation::Atomic(request) if payload.is_empty() => self.execute_atomic(request),
+            _ => Err(Rejection::Invalid),
+        }
+    }
+
+    #[cold]
+    fn reject(&mut self, rejection: Rejection) -> Result<(), Stop> {
+        let owed = match rejection {
+            Rejection::Stop(stop) => return Err(stop),
+            Rejection::NotReady => Owed::RNR_NAK,
+            Rejection::Invalid => Owed::INVALID_REQUEST,
+            Rejection::Access => Owed::ACCESS_ERROR,
+            Rejection::Recv(status) => {
+                self.context.responder.recv_failure = status;
+                if status == CqeStatus::LOCAL_LENGTH { Owed::INVALID_REQUEST } else { Owed::OPERATIONAL_ERROR }
+            }
+        };
+        self.context.flags.replace(Flag::InGap, true);
+        self.owe(owed);
+        Ok(())
+    }
+
+    #[inline]
+    fn execute_send(&mut self, headers: &Headers, position: Position, immediate: Option<[u8; 4]>, payload: Payload<'_>) -> Result<(), Rejection> {
+        let (offset, end) = self.check_part(Flag::InSend, position, payload)?;
+        if !self.has_recv()? {
+            return Err(Rejection::NotReady);
+        }
+        let mut list = ScatterList::new_zeroed();
+        let list = self.read_recv_wqe(&mut list)?;
+        let ranges = self.ranges(list, Access::LOCAL_WRITE);
+        if let Err(refusal) = self.units.memory.scatter(self.bus, ranges, offset, payload, position.last) {
+            return Err(Rejection::Recv(refusal.status()?));
+        }
+        if position.last {
+            self.complete_message(headers, CqeOpcode::RECV, end, immediate)?;
+        }
+        self.accept_part(Flag::InSend, headers, position, end);
+        Ok(())
+    }
+
+    #[inline]
+    fn execute_write(
+        &mut self,
+        headers: &Headers,
+        reth: Option<Reth>,
+        last: bool,
+        immediate: Option<[u8; 4]>,
+        payload: Payload<'_>,
+    ) -> Result<(), Rejection> {
+        let position = Position { first: reth.is_some(), last };
+        let (offset, end) = self.check_part(Flag::InWrite, position, payload)?;
+        valid_if(self.context.attributes.access.contains(Access::REMOTE_WRITE))?;
+        let responder = &mut self.context.responder;
+        if let Some(reth) = reth {
+            (responder.write_address, responder.write_key, responder.write_length) = (reth.address, reth.key, reth.length);
+        }
+        let target = [Sge { address: responder.write_address, length: responder.write_length, key: responder.write_key }];
+        let length = responder.write_length;
+        valid_if(length <= MAX_MESSAGE_BYTES && if last { end == length } else { end < length })?;
+        let immediate = immediate.filter(|_| last);
+        if immediate.is_some() && !self.has_recv()? {
+            return Err(Rejection::NotReady);
+        }
+        // This checks the whole target, so a WRITE that would run out of its region writes nothing.
+        let ranges = self.ranges(&target, Access::REMOTE_WRITE);
+        self.units.memory.scatter(self.bus, ranges, offset, payload, last)?;
+        if immediate.is_some() {
+            self.complete_message(headers, CqeOpcode::RECV_WRITE, length, immediate)?;
+        }
+        self.accept_part(Flag::InWrite, headers, position, end);
+        Ok(())
+    }
+
+    #[inline]
+    fn execute_read(&mut self, Reth { address, key, length }: Reth) -> Result<(), Rejection> {
+        self.check_fetch(Access::REMOTE_READ)?;
+        valid_if(length <= MAX_MESSAGE_BYTES)?;
+        let source = [Sge { address, length, key }];
+        self.units.memory.check(self.bus, self.ranges(&source, Access::REMOTE_READ))?;
+        let packets = self.context.mtu().packets(length);
+        self.accept_fetch(Fetch { address_or_result: address, key, length, packets, ..Fetch::new_zeroed() });
+        Ok(())
+    }
+
+    fn execute_atomic(&mut self, AtomicEth { address, key, operation }: AtomicEth) -> Result<(), Rejection> {
+        const LENGTH: u32 = size_of::<u64>() as u32;
+        self.check_fetch(Access::REMOTE_ATOMIC)?;
+        valid_if(address.is_multiple_of(LENGTH.into()))?;
+        let target = [Sge { address, length: LENGTH, key }];
+        let original = self.units.memory.atomic(self.bus, self.ranges(&target, Access::REMOTE_ATOMIC), operation)?;
+        self.accept_fetch(Fetch { address_or_result: original, packets: 1, is_atomic: 1, ..Fetch::new_zeroed() });
+        Ok(())
+    }
+
+    /// Checks a packet's place and size in a message of this `kind`. Returns its range there.
+    #[inline]
+    fn check_part(&self, kind: Flag, position: Position, payload: Payload<'_>) -> Result<(u32, u32), Rejection> {
+        let (length, mtu) = (payload.len(), self.context.mtu().bytes() as usize);
+        valid_if(if position.first { self.is_between_messages() } else { self.context.flags.has(kind) })?;
+        valid_if(if position.last { length <= mtu && (position.first || length > 0) } else { length == mtu })?;
+        let offset = if position.first { 0 } else { self.context.responder.received };
+        let end = offset.saturating_add(length as u32);
+        valid_if(end <= MAX_MESSAGE_BYTES)?;
+        Ok((offset, end))
+    }
+
+    #[inline]
+    fn check_fetch(&self, right: Access) -> Result<(), Rejection> {
+        let (attributes, responder) = (&self.context.attributes, &self.context.responder);
+        let in_progress = responder.fetches_taken.wrapping_sub(responder.fetches_answered);
+        valid_if(self.is_between_messages() && attributes.access.contains(right) && in_progress < attributes.responder_reads.into())
+    }
+
+    #[inline]
+    fn is_between_messages(&self) -> bool {
+        !self.context.flags.has(Flag::InSend) && !self.context.flags.has(Flag::InWrite)
+    }
+
+    #[inline]
+    fn accept_part(&mut self, kind: Flag, headers: &Headers, position: Position, end: u32) {
+        self.context.flags.replace(kind, !position.last);
+        let responder = &mut self.context.responder;
+        responder.received = end;
+        responder.expected_psn = responder.expected_psn.plus(1);
+        responder.msn = responder.msn.wrapping_add(position.last.into());
+        if headers.bth.ack_request {
+            self.owe(Owed::ACK);
+        }
+    }
+
+    #[inline]
+    fn complete_message(&mut self, headers: &Headers, opcode: CqeOpcode, length: u32, immediate: Option<[u8; 4]>) -> Result<(), Stop> {
+        self.complete_recv(Cqe {
+            length,
+            immediate: immediate.unwrap_or_default(),
+            source_qp: self.context.attributes.remote_qp,
+            source_lid: headers.lrh.source,
+            service_level: headers.lrh.service_level,
+            opcode,
+            flags: CqeFlags::IMMEDIATE.when(immediate.is_some()) | CqeFlags::SOLICITED.when(headers.bth.solicited),
+            ..Cqe::default()
+        })
+    }
+}

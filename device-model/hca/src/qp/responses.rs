@@ -1,0 +1,148 @@
+//! The responder's answers, in PSN order: READ and atomic responses, then one ACK or NAK.
+
+use vhca_abi::{
+    cqe::CqeStatus,
+    event::EventKind,
+    ids::Psn,
+    limits::MAX_READS,
+    memory::Access,
+    wqe::Sge,
+};
+use vhca_wire::{Aeth, Headers, Nak, Operation, Position, RnrTimer, Syndrome};
+
+use super::{
+    Qp,
+    context::{Fetch, Owed},
+    failure::Stop,
+};
+use crate::{Burst, scheduler::Turn};
+
+const FETCHES: u32 = MAX_READS as u32;
+
+impl<'m> Qp<'_, 'm> {
+    /// Notes an acknowledgement. It replaces an earlier one, which it also covers.
+    #[inline]
+    pub(super) fn owe(&mut self, owed: Owed) {
+        self.context.responder.owed = owed;
+        self.request_turn(Turn::Acknowledge);
+    }
+
+    /// Queues the response to the READ or atomic at the expected PSN.
+    #[inline]
+    pub(super) fn accept_fetch(&mut self, fetch: Fetch) {
+        let responder = &mut self.context.responder;
+        let slot = responder.fetches_taken % FETCHES;
+        responder.fetches[slot as usize] = Fetch { first_psn: responder.expected_psn, ..fetch };
+        responder.unanswered |= 1 << slot;
+        responder.fetches_taken = responder.fetches_taken.wrapping_add(1);
+        responder.expected_psn = responder.expected_psn.plus(fetch.packets);
+        responder.msn = responder.msn.wrapping_add(1);
+        // The response acknowledges all that came before it.
+        responder.owed = Owed::NOTHING;
+        self.request_turn(Turn::Full);
+    }
+
+    /// Answers a duplicate request, without executing it.
+    #[cold]
+    pub(super) fn answer_again(&mut self, headers: &Headers) {
+        let responder = &mut self.context.responder;
+        let is_atomic = match headers.operation {
+            Operation::ReadRequest(_) => false,
+            Operation::Atomic(_) => true,
+            _ if responder.owed == Owed::NOTHING => return self.owe(Owed::ACK),
+            _ => return,
+        };
+        // Newest first: after the PSNs have wrapped, an old entry can have the same one.
+        for age in 1..=FETCHES {
+            let slot = responder.fetches_taken.wrapping_sub(age) % FETCHES;
+            let fetch = &mut responder.fetches[slot as usize];
+            let packet = headers.bth.psn.since(fetch.first_psn);
+            if packet < fetch.packets && is_atomic == (fetch.is_atomic != 0) {
+                (fetch.start, fetch.next) = (packet, packet);
+                responder.unanswered |= 1 << slot;
+                return self.request_turn(Turn::Full);
+            }
+        }
+    }
+
+    /// Sends what is owed, as far as the burst has room.
+    #[inline]
+    pub(super) fn send_responses(&mut self, burst: &mut Burst<'m>) -> Result<(), Stop> {
+        while self.context.responder.unanswered != 0 && burst.has_room() {
+            let responder = &self.context.responder;
+            let oldest_slot = responder.fetches_taken % FETCHES;
+            let skipped = responder.unanswered.rotate_right(oldest_slot).trailing_zeros();
+            self.send_response(responder.fetches_taken.wrapping_sub(FETCHES - skipped), burst)?;
+        }
+        if burst.has_room() { self.send_acknowledgement(burst) } else { Ok(()) }
+    }
+
+    /// Sends the next packet of the fetch with this running index.
+    #[inline]
+    fn send_response(&mut self, index: u32, burst: &mut Burst<'m>) -> Result<(), Stop> {
+        let slot = index % FETCHES;
+        let fetch = self.context.responder.fetches[slot as usize];
+        let psn = fetch.first_psn.plus(fetch.next);
+        let last = fetch.next.saturating_add(1) >= fetch.packets;
+        let operation = if fetch.is_atomic != 0 {
+            Operation::AtomicAcknowledge(fetch.address_or_result)
+        } else {
+            let source = [Sge { address: fetch.address_or_result, length: fetch.length, key: fetch.key }];
+            let (ranges, part) = (self.ranges(&source, Access::REMOTE_READ), self.context.mtu().slice(fetch.length, fetch.next));
+            if let Err(refusal) = self.units.memory.gather(self.bus, ranges, part, burst) {
+                refusal.status()?;
+                self.send_syndrome(psn, Syndrome::Nak(Nak::RemoteAccessError), burst);
+                return Err(Stop::Event(EventKind::QP_ACCESS_ERROR));
+            }
+            Operation::ReadResponse(Position { first: fetch.next == fetch.start, last })
+        };
+        burst.push(self.headers(psn, operation));
+
+        let responder = &mut self.context.responder;
+        responder.fetches[slot as usize].next = fetch.next.saturating_add(1);
+        if last {
+            responder.unanswered &= !(1 << slot);
+            if index == responder.fetches_answered {
+                responder.fetches_answered = index.wrapping_add(1);
+            }
+        }
+        Ok(())
+    }
+
+    /// Sends the ACK or NAK that is owed, unless responses must go before it.
+    #[inline]
+    pub(super) fn send_acknowledgement(&mut self, burst: &mut Burst<'m>) -> Result<(), Stop> {
+        let responder = &mut self.context.responder;
+        if responder.unanswered != 0 {
+            return Ok(());
+        }
+        let (expected, recv_failure) = (responder.expected_psn, responder.recv_failure);
+        let (syndrome, event) = match std::mem::replace(&mut responder.owed, Owed::NOTHING) {
+            Owed::NOTHING => return Ok(()),
+            Owed::ACK => (Syndrome::Ack, None),
+            Owed::SEQUENCE_NAK => (Syndrome::Nak(Nak::SequenceError), None),
+            Owed::RNR_NAK => (Syndrome::ReceiverNotReady(RnrTimer(self.context.attributes.rnr_timer)), None),
+            Owed::INVALID_REQUEST => (Syndrome::Nak(Nak::InvalidRequest), Some(EventKind::QP_INVALID_REQUEST)),
+            Owed::ACCESS_ERROR => (Syndrome::Nak(Nak::RemoteAccessError), Some(EventKind::QP_ACCESS_ERROR)),
+            _ => (Syndrome::Nak(Nak::RemoteOperationalError), Some(EventKind::QP_FATAL)),
+        };
+        self.send_syndrome(if syndrome == Syndrome::Ack { expected.previous() } else { expected }, syndrome, burst);
+        match event {
+            None => Ok(()),
+            Some(kind) if recv_failure == CqeStatus::SUCCESS => Err(Stop::Event(kind)),
+            Some(_) => Err(Stop::Recv(recv_failure)),
+        }
+    }
+
+    #[inline]
+    fn send_syndrome(&mut self, psn: Psn, syndrome: Syndrome, burst: &mut Burst<'m>) {
+        let counters = &self.bus.counters.transport;
+        match syndrome {
+            Syndrome::Ack => counters.acks_sent.count(),
+            Syndrome::ReceiverNotReady(_) => counters.rnr_naks_sent.count(),
+            Syndrome::Nak(_) => counters.naks_sent.count(),
+        }
+        let aeth = Aeth { syndrome, msn: self.context.responder.msn & Psn::MAX };
+        burst.push(self.headers(psn, Operation::Acknowledge(aeth)));
+    }
+}

@@ -1,0 +1,105 @@
+//! Whether an engine with nothing to do spins or naps.
+//!
+//! Spinning answers a doorbell soonest, but only while the engine has a core to itself. If it keeps
+//! a vCPU off a core, the doorbell that it waits for cannot ring until the host's scheduler steps
+//! in, milliseconds later. The engine tells the two cases apart by results: spins that find work
+//! earn credit, spins that find none cost much more, and without credit it naps for a while.
+
+use std::{num::NonZeroU64, time::Duration};
+
+use vhca_hca::Time;
+
+/// A spin this long without work has failed.
+const SPIN_LIMIT: Duration = Duration::from_micros(100);
+const FULL_CREDIT: u32 = 64;
+const FAILED_SPIN_COST: u32 = 16;
+/// How long the engine goes without spinning once its credit is gone.
+const NAP_SPELL: Duration = Duration::from_millis(20);
+const SHORTEST_NAP: Duration = Duration::from_micros(5);
+const LONGEST_NAP: Duration = Duration::from_micros(200);
+/// A nap is this share of the time since the last work, so waking late costs a bounded share too.
+const NAP_DIVISOR: u32 = 16;
+
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum Pace {
+    Spin,
+    Nap(Duration),
+}
+
+#[derive(Default)]
+pub(crate) struct Pacer {
+    last_work: Time,
+    spinning: bool,
+    credit: u32,
+    nap_until: Time,
+}
+
+impl Pacer {
+    /// Notes a pass that found work, and ended at `now`.
+    pub(crate) fn worked(&mut self, now: Time) {
+        if std::mem::take(&mut self.spinning) {
+            self.credit = (self.credit + 1).min(FULL_CREDIT);
+        }
+        self.last_work = now;
+    }
+
+    /// Decides what to do after a pass that found none.
+    pub(crate) fn idle(&mut self, now: Time) -> Pace {
+        let idle = now.since(self.last_work);
+        if idle < SPIN_LIMIT && now >= self.nap_until {
+            self.spinning = true;
+            return Pace::Spin;
+        }
+        if std::mem::take(&mut self.spinning) {
+            self.credit = self.credit.saturating_sub(FAILED_SPIN_COST);
+            if self.credit == 0 {
+                self.nap_until = now + NAP_SPELL;
+            }
+        }
+        Pace::Nap((idle / NAP_DIVISOR).clamp(SHORTEST_NAP, LONGEST_NAP))
+    }
+}
+
+/// Asks the host to end this thread's naps on time. By default they run 50 µs over.
+pub(crate) fn prepare_thread() {
+    if let Err(error) = rustix::thread::set_current_timer_slack(NonZeroU64::new(1)) {
+        tracing::warn!("the engine's naps will be long: cannot set the timer slack: {error}");
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Plays work that comes after each of `gaps`. Returns the share of gaps that began with a spin.
+    fn share_of_spins(gaps: &[u64]) -> f64 {
+        let (mut pacer, mut now, mut spins) = (Pacer::default(), Time::default(), 0);
+        for &gap in gaps.iter().cycle().take(10_000) {
+            pacer.worked(now);
+            spins += u32::from(pacer.idle(now) == Pace::Spin);
+            now = now + Duration::from_micros(gap);
+            pacer.idle(now);
+        }
+        f64::from(spins) / 10_000.0
+    }
+
+    #[test]
+    fn it_spins_through_rare_long_gaps() {
+        let mut gaps = [2; 100];
+        gaps[99] = 500;
+        assert_eq!(share_of_spins(&gaps), 1.0);
+    }
+
+    #[test]
+    fn it_naps_when_every_other_spin_fails() {
+        assert!(share_of_spins(&[2, 150]) < 0.02);
+    }
+
+    #[test]
+    fn naps_grow_with_the_idle_time() {
+        let mut pacer = Pacer::default();
+        let after = |micros| Time::default() + Duration::from_micros(micros);
+        assert_eq!(pacer.idle(after(160)), Pace::Nap(Duration::from_micros(10)));
+        assert_eq!(pacer.idle(after(40_000)), Pace::Nap(LONGEST_NAP));
+    }
+}

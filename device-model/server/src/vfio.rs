@@ -1,0 +1,160 @@
+//! The adapter to the `vfio_user` crate. No other file names it.
+
+use std::{
+    fs::File,
+    io,
+    os::unix::net::UnixListener,
+    panic::{AssertUnwindSafe, catch_unwind},
+    thread,
+    time::Duration,
+};
+
+use vfio_bindings::bindings::vfio::{
+    VFIO_IRQ_INFO_EVENTFD, VFIO_IRQ_SET_DATA_EVENTFD, VFIO_IRQ_SET_DATA_NONE, VFIO_PCI_CONFIG_REGION_INDEX,
+    VFIO_PCI_ERR_IRQ_INDEX, VFIO_PCI_MSIX_IRQ_INDEX, VFIO_PCI_NUM_IRQS, VFIO_PCI_NUM_REGIONS,
+    VFIO_REGION_INFO_FLAG_MMAP, VFIO_REGION_INFO_FLAG_READ, VFIO_REGION_INFO_FLAG_WRITE, vfio_region_info,
+    vfio_region_sparse_mmap_area,
+};
+use vfio_user::{DmaMapFlags, DmaUnmapFlags, IrqInfo, Server, ServerBackend, ServerRegion, SparseArea};
+use vhca_abi::pci::{DOORBELL_BAR, DOORBELL_BAR_BYTES, REGISTER_BAR, REGISTER_BAR_BYTES, VECTORS};
+use vhca_hca::{CONFIG_SPACE_BYTES, Host};
+use vm_memory::Bytes;
+
+use crate::engine::Engine;
+
+/// The protocol's flag. The crate's constant of that name is one bit too high.
+const UNMAP_ALL: u32 = 1 << 1;
+/// Keeps a socket that fails at once, again and again, from taking a core.
+const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(100);
+
+/// Serves HCA `index` to one client after another.
+pub(crate) fn serve(engine: &Engine, index: usize, listener: UnixListener) {
+    let doorbell_fd = engine.inspect(|fabric| fabric.slot(index).1.host.doorbell_fd());
+    let regions = (0..VFIO_PCI_NUM_REGIONS).map(|region| describe_region(region, doorbell_fd)).collect();
+    let irqs = (0..VFIO_PCI_NUM_IRQS).map(describe_irq).collect();
+    let server = Server::from_owned_fd(listener.into(), true, irqs, regions);
+    loop {
+        // The crate panics on a malformed VERSION message, which must end only that connection.
+        let outcome = catch_unwind(AssertUnwindSafe(|| server.run(&mut Function { engine, index })));
+        engine.update(|fabric, _| {
+            let (hca, bus) = fabric.slot(index);
+            hca.reset();
+            bus.host.disconnect();
+        });
+        match outcome {
+            Ok(Ok(())) => continue,
+            Ok(Err(error)) => tracing::debug!("HCA {index} lost its client: {error}"),
+            Err(_) => tracing::warn!("HCA {index} dropped a client that does not speak vfio-user"),
+        }
+        thread::sleep(PAUSE_AFTER_FAILURE);
+    }
+}
+
+fn region_bytes(region: u32) -> usize {
+    match region {
+        REGISTER_BAR => REGISTER_BAR_BYTES,
+        DOORBELL_BAR => DOORBELL_BAR_BYTES,
+        VFIO_PCI_CONFIG_REGION_INDEX => CONFIG_SPACE_BYTES,
+        _ => 0,
+    }
+}
+
+fn describe_region(index: u32, doorbell_fd: std::os::fd::RawFd) -> ServerRegion {
+    let size = region_bytes(index) as u64;
+    let flags = if size == 0 { 0 } else { VFIO_REGION_INFO_FLAG_READ | VFIO_REGION_INFO_FLAG_WRITE };
+    let region_info = vfio_region_info { argsz: size_of::<vfio_region_info>() as u32, index, size, flags, ..Default::default() };
+    let mut region = ServerRegion { region_info, sparse_areas: Vec::new(), mmap_fd: None };
+    if index == DOORBELL_BAR {
+        region.region_info.flags |= VFIO_REGION_INFO_FLAG_MMAP;
+        region.mmap_fd = Some(doorbell_fd);
+        // The crate sends the file only for a region that has a sparse area.
+        region.sparse_areas.push(SparseArea { area: vfio_region_sparse_mmap_area { offset: 0, size } });
+    }
+    region
+}
+
+fn describe_irq(index: u32) -> IrqInfo {
+    let count = match index {
+        VFIO_PCI_MSIX_IRQ_INDEX => VECTORS,
+        // It is never raised, but QEMU warns about a device without it.
+        VFIO_PCI_ERR_IRQ_INDEX => 1,
+        _ => 0,
+    };
+    IrqInfo { index, flags: VFIO_IRQ_INFO_EVENTFD, count }
+}
+
+/// The crate does not check an access against its region's size.
+fn checked_offset(region: u32, offset: u64, length: usize) -> io::Result<usize> {
+    let end = usize::try_from(offset).ok().and_then(|offset| offset.checked_add(length));
+    end.filter(|&end| end <= region_bytes(region)).map(|end| end - length).ok_or(io::ErrorKind::InvalidInput.into())
+}
+
+struct Function<'a> {
+    engine: &'a Engine,
+    index: usize,
+}
+
+impl ServerBackend for Function<'_> {
+    fn region_read(&mut self, region: u32, offset: u64, data: &mut [u8]) -> io::Result<()> {
+        let offset = checked_offset(region, offset, data.len())?;
+        self.engine.inspect(|fabric| {
+            let (hca, bus) = fabric.slot(self.index);
+            match region {
+                REGISTER_BAR => hca.read_register(bus, offset, data),
+                VFIO_PCI_CONFIG_REGION_INDEX => hca.read_config(bus, offset, data),
+                _ => data.fill(0),
+            }
+        });
+        Ok(())
+    }
+
+    fn region_write(&mut self, region: u32, offset: u64, data: &[u8]) -> io::Result<()> {
+        let offset = checked_offset(region, offset, data.len())?;
+        self.engine.update(|fabric, now| {
+            let (hca, bus) = fabric.slot(self.index);
+            match region {
+                REGISTER_BAR => hca.write_register(bus, now, offset, data),
+                VFIO_PCI_CONFIG_REGION_INDEX => hca.write_config(bus, offset, data),
+                // A client that has not mapped the doorbell BAR still works, slowly.
+                _ => {
+                    bus.counters.trapped.writes.count();
+                    bus.host.doorbell_bar().write_slice(data, offset).map_err(io::Error::other)?;
+                }
+            }
+            Ok(())
+        })
+    }
+
+    fn dma_map(&mut self, flags: DmaMapFlags, offset: u64, address: u64, size: u64, file: Option<File>) -> io::Result<()> {
+        let (writable, file) = (flags.contains(DmaMapFlags::WRITE), file.map(|file| (file, offset)));
+        self.engine
+            .inspect(|fabric| fabric.slot(self.index).1.host.map(address, size, writable, file))
+            .inspect_err(|error| tracing::error!("HCA {} cannot map guest memory at {address:#x}: {error}", self.index))
+    }
+
+    /// DMA happens only under the fabric's lock, so none is in flight when this replies.
+    fn dma_unmap(&mut self, flags: DmaUnmapFlags, address: u64, size: u64) -> io::Result<()> {
+        let (address, size) = if flags.bits() & UNMAP_ALL != 0 { (0, u64::MAX) } else { (address, size) };
+        self.engine.inspect(|fabric| fabric.slot(self.index).1.host.unmap(address, size));
+        Ok(())
+    }
+
+    fn reset(&mut self) -> io::Result<()> {
+        self.engine.inspect(|fabric| fabric.slot(self.index).0.reset());
+        Ok(())
+    }
+
+    fn set_irqs(&mut self, index: u32, flags: u32, start: u32, count: u32, eventfds: Vec<File>) -> io::Result<()> {
+        let vectors = match index {
+            VFIO_PCI_MSIX_IRQ_INDEX if flags & VFIO_IRQ_SET_DATA_NONE != 0 && count == 0 => 0..VECTORS,
+            VFIO_PCI_MSIX_IRQ_INDEX if flags & VFIO_IRQ_SET_DATA_EVENTFD != 0 => start..start.saturating_add(count),
+            _ => return Ok(()),
+        };
+        // A vector that comes without an eventfd loses the one that it had.
+        let mut eventfds = eventfds.into_iter();
+        self.engine.inspect(|fabric| {
+            let guest = &mut fabric.slot(self.index).1.host;
+            vectors.into_iter().try_for_each(|vector| guest.set_vector(vector, eventfds.next()))
+        })
+    }
+}

@@ -1,0 +1,105 @@
+//! The headers that get a packet to a port.
+
+use vhca_abi::ids::Lid;
+
+/// Full membership of the default partition.
+pub const DEFAULT_PKEY: u16 = 0xffff;
+
+/// A global identifier: a subnet prefix and a port's GUID, in network order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Gid(pub [u8; 16]);
+
+impl Gid {
+    /// The GID of a port in a subnet with the default prefix.
+    pub fn link_local(guid: u64) -> Self {
+        Self(((0xfe80 << 112) | u128::from(guid)).to_be_bytes())
+    }
+}
+
+/// The local route header.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Lrh {
+    /// The port that the packet is for.
+    pub destination: Lid,
+    /// The port that sent it.
+    pub source: Lid,
+    /// The service level.
+    pub service_level: u8,
+}
+
+/// The global route header.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Grh {
+    /// The port that the packet is for.
+    pub destination: Gid,
+    /// The port that sent it.
+    pub source: Gid,
+    /// The flow label.
+    pub flow_label: u32,
+    /// The traffic class.
+    pub traffic_class: u8,
+    /// The hop limit.
+    pub hop_limit: u8,
+}
+
+/// The most payload in a packet: a power of two from 256 to 4096.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Mtu {
+    shift: u8,
+}
+
+impl Mtu {
+    /// 4096 bytes.
+    pub const MAX: Self = Self { shift: 12 };
+
+    /// The MTU for InfiniBand's codes 1 to 5.
+    #[inline]
+    pub fn from_code(code: u8) -> Option<Self> {
+        (1..=5).contains(&code).then(|| Self { shift: code + 7 })
+    }
+
+    /// Its code.
+    pub fn code(self) -> u8 {
+        self.shift - 7
+    }
+
+    /// Its size.
+    #[inline]
+    pub fn bytes(self) -> u32 {
+        1 << self.shift
+    }
+
+    /// The packets, and so the PSNs, that a message takes. An empty message takes one.
+    #[inline]
+    pub fn packets(self, length: u32) -> u32 {
+        (length.saturating_sub(1) >> self.shift) + 1
+    }
+
+    /// The offset and the length of packet `index` of a message.
+    #[inline]
+    pub fn slice(self, length: u32, index: u32) -> (u32, u32) {
+        let offset = index.saturating_mul(self.bytes()).min(length);
+        (offset, (length - offset).min(self.bytes()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn messages_are_cut_at_the_mtu() {
+        let mtu = Mtu::from_code(1).unwrap();
+        assert_eq!([0, 1, 256, 257, 513].map(|length| mtu.packets(length)), [1, 1, 1, 2, 3]);
+        assert_eq!(mtu.slice(513, 1), (256, 256));
+        assert_eq!(mtu.slice(513, 2), (512, 1));
+        assert_eq!(mtu.slice(513, u32::MAX), (513, 0));
+    }
+
+    #[test]
+    fn only_five_codes_are_mtus() {
+        assert_eq!(Mtu::from_code(0), None);
+        assert_eq!(Mtu::from_code(5), Some(Mtu::MAX));
+        assert_eq!(Mtu::from_code(255), None);
+    }
+}

@@ -1,0 +1,186 @@
+//! The headers that a queue pair reads.
+
+use core::time::Duration;
+
+use vhca_abi::ids::{Key, Psn, QpNumber};
+
+/// The base transport header, apart from its opcode.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Bth {
+    /// The QP that the packet is for.
+    pub destination: QpNumber,
+    /// The packet's sequence number.
+    pub psn: Psn,
+    /// The partition.
+    pub pkey: u16,
+    /// The sender asks for a solicited event.
+    pub solicited: bool,
+    /// The sender asks for an acknowledgement.
+    pub ack_request: bool,
+}
+
+/// Where a packet stands in its message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Position {
+    /// It is a "First" or an "Only" packet.
+    pub first: bool,
+    /// It is a "Last" or an "Only" packet.
+    pub last: bool,
+}
+
+/// A packet's opcode and extended headers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Operation {
+    /// Part of a SEND.
+    Send {
+        /// Which part.
+        position: Position,
+        /// Immediate data, on the last part.
+        immediate: Option<[u8; 4]>,
+    },
+    /// Part of an RDMA WRITE.
+    Write {
+        /// The target, which the first part carries and no other.
+        reth: Option<Reth>,
+        /// Whether this is the last part.
+        last: bool,
+        /// Immediate data, on the last part.
+        immediate: Option<[u8; 4]>,
+    },
+    /// A request for an RDMA READ.
+    ReadRequest(Reth),
+    /// A request for an atomic.
+    Atomic(AtomicEth),
+    /// Part of the answer to a READ. The first and last parts acknowledge what came before.
+    ReadResponse(Position),
+    /// The answer to an atomic: the value that was there before it.
+    AtomicAcknowledge(u64),
+    /// An ACK or a NAK.
+    Acknowledge(Aeth),
+}
+
+impl Operation {
+    /// Whether a requester sends this, rather than a responder.
+    #[inline]
+    pub fn is_request(&self) -> bool {
+        matches!(self, Self::Send { .. } | Self::Write { .. } | Self::ReadRequest(_) | Self::Atomic(_))
+    }
+
+    #[inline]
+    pub(crate) fn extended_header_bytes(&self) -> usize {
+        const IMMEDIATE: usize = 4;
+        const AETH: usize = 4;
+        const RETH: usize = 16;
+        const ATOMIC_ETH: usize = 28;
+        const ATOMIC_ACK_ETH: usize = 8;
+        match self {
+            Self::Send { immediate, .. } => immediate.map_or(0, |_| IMMEDIATE),
+            Self::Write { reth, immediate, .. } => {
+                reth.map_or(0, |_| RETH) + immediate.map_or(0, |_| IMMEDIATE)
+            }
+            Self::ReadRequest(_) => RETH,
+            Self::Atomic(_) => ATOMIC_ETH,
+            Self::ReadResponse(position) => usize::from(position.first || position.last) * AETH,
+            Self::AtomicAcknowledge(_) => AETH + ATOMIC_ACK_ETH,
+            Self::Acknowledge(_) => AETH,
+        }
+    }
+}
+
+/// The RDMA extended transport header: a range of the responder's memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Reth {
+    /// Its address under the key.
+    pub address: u64,
+    /// The responder's key.
+    pub key: Key,
+    /// Its length.
+    pub length: u32,
+}
+
+/// The atomic extended transport header.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct AtomicEth {
+    /// The address of the 8 bytes, under the key.
+    pub address: u64,
+    /// The responder's key.
+    pub key: Key,
+    /// What to do to them.
+    pub operation: AtomicOperation,
+}
+
+/// What an atomic does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum AtomicOperation {
+    /// Stores `swap` if the value is `compare`.
+    CompareSwap {
+        /// The value to look for.
+        compare: u64,
+        /// The value to store.
+        swap: u64,
+    },
+    /// Adds this, wrapping.
+    FetchAdd(u64),
+}
+
+/// The ACK extended transport header. End-to-end credits are not used.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Aeth {
+    /// What the responder says.
+    pub syndrome: Syndrome,
+    /// The messages that it has completed, modulo 2^24.
+    pub msn: u32,
+}
+
+/// What an acknowledgement says about the PSN that it carries.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Syndrome {
+    /// Everything up to and including it is done.
+    Ack,
+    /// Everything before it is done, and it found no receive.
+    ReceiverNotReady(RnrTimer),
+    /// Everything before it is done, and it was refused.
+    Nak(Nak),
+}
+
+/// Why a responder refuses a packet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Nak {
+    /// It never came, but a later one did.
+    SequenceError,
+    /// It breaks a rule of the transport, or needs a right that the QP lacks.
+    InvalidRequest,
+    /// Its key does not allow it.
+    RemoteAccessError,
+    /// The responder failed by itself.
+    RemoteOperationalError,
+}
+
+/// The least time to wait after an RNR NAK, in InfiniBand's 5-bit encoding.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RnrTimer(pub u8);
+
+impl RnrTimer {
+    /// The time that the code stands for.
+    pub fn duration(self) -> Duration {
+        // From code 2 the times alternate between 20 and 30 µs, doubled. Code 0 acts as 32.
+        let micros = match self.0 % 32 {
+            0 => 20 << 15,
+            1 => 10,
+            code if code % 2 == 0 => 20 << (code / 2 - 1),
+            code => 30 << (code / 2 - 1),
+        };
+        Duration::from_micros(micros)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn rnr_codes_have_the_times_that_ib_verbs_names() {
+        let micros = [0, 1, 2, 3, 4, 5, 12, 13, 30, 31].map(|code| RnrTimer(code).duration().as_micros());
+        assert_eq!(micros, [655_360, 10, 20, 30, 40, 60, 640, 960, 327_680, 491_520]);
+    }
+}
