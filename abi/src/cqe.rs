@@ -112,9 +112,9 @@ pub fn phase_of(index: u32, log_entries: u8) -> u8 {
 impl CqShape {
     /// The smallest shape with `entries` entries, if there is one.
     pub fn holding(entries: u32) -> Option<Self> {
-        (1..=MAX_CQ_ENTRIES)
-            .contains(&entries)
-            .then(|| Self { log_entries: entries.next_power_of_two().ilog2() as u8 })
+        (1..=MAX_CQ_ENTRIES).contains(&entries).then(|| Self {
+            log_entries: entries.next_power_of_two().ilog2() as u8,
+        })
     }
 
     /// Whether the size is in range. The other methods rely on that.

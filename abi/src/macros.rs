@@ -5,9 +5,18 @@
 /// Derives what lets a type be read from, and written to, shared memory.
 macro_rules! plain {
     ($item:item) => {
-        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-        #[derive(zerocopy_derive::FromBytes, zerocopy_derive::IntoBytes)]
-        #[derive(zerocopy_derive::Immutable, zerocopy_derive::KnownLayout)]
+        #[derive(
+            Clone,
+            Copy,
+            Debug,
+            Default,
+            PartialEq,
+            Eq,
+            zerocopy_derive::FromBytes,
+            zerocopy_derive::IntoBytes,
+            zerocopy_derive::Immutable,
+            zerocopy_derive::KnownLayout,
+        )]
         $item
     };
 }

@@ -68,7 +68,11 @@ impl Translation {
         offset: u32,
         tables: &[T],
     ) -> Option<Self> {
-        let mut tree = Self { offset, page_shift, ..Self::default() };
+        let mut tree = Self {
+            offset,
+            page_shift,
+            ..Self::default()
+        };
         if count <= 1 {
             tree.root = pages.next()?;
             return Some(tree);
@@ -91,7 +95,11 @@ impl Translation {
         let offset = u64::from(self.offset);
         let page = 1u64 << self.page_shift;
         let reach = page << (u32::from(self.levels) * TABLE_SHIFT);
-        let root_alignment = if self.levels == 0 { page } else { PAGE_BYTES as u64 };
+        let root_alignment = if self.levels == 0 {
+            page
+        } else {
+            PAGE_BYTES as u64
+        };
         self.reserved == 0
             && self.root.0 % root_alignment == 0
             && offset < page
@@ -107,7 +115,9 @@ fn fill_level<T: Table>(
 ) -> Option<(&[T], &[T])> {
     let (level, spare) = tables.split_at_checked(count.div_ceil(TABLE_ENTRIES))?;
     for entry in 0..count {
-        level.get(entry / TABLE_ENTRIES)?.store(entry % TABLE_ENTRIES, addresses.next()?.0);
+        level
+            .get(entry / TABLE_ENTRIES)?
+            .store(entry % TABLE_ENTRIES, addresses.next()?.0);
     }
     Some((level, spare))
 }
@@ -124,12 +134,29 @@ mod tests {
 
     #[test]
     fn a_tree_covers_its_reach_less_its_offset() {
-        let tree = Translation { offset: 8, page_shift: 12, levels: 1, ..Default::default() };
+        let tree = Translation {
+            offset: 8,
+            page_shift: 12,
+            levels: 1,
+            ..Default::default()
+        };
         assert!(tree.covers(512 * 4096 - 8));
         assert!(!tree.covers(512 * 4096 - 7));
-        assert!(!Translation { offset: 4096, ..tree }.covers(1));
-        assert!(!Translation { page_shift: 200, ..tree }.covers(1));
+        assert!(!Translation {
+            offset: 4096,
+            ..tree
+        }
+        .covers(1));
+        assert!(!Translation {
+            page_shift: 200,
+            ..tree
+        }
+        .covers(1));
         assert!(!Translation { levels: 4, ..tree }.covers(1));
-        assert!(!Translation { root: DmaAddress(8), ..tree }.covers(1));
+        assert!(!Translation {
+            root: DmaAddress(8),
+            ..tree
+        }
+        .covers(1));
     }
 }

@@ -5,7 +5,11 @@
 //! A structure may grow at its end. The kernel refuses bytes that it does not know unless they are
 //! zero, and zeroes the part of a response that it does not know.
 
-use super::{cqe::CqShape, ids::{CqNumber, PageNumber}, wqe::QpShape};
+use super::{
+    cqe::CqShape,
+    ids::{CqNumber, PageNumber},
+    wqe::QpShape,
+};
 
 /// The driver's `uverbs_abi_ver`. It changes only if old providers would stop working.
 pub const USER_ABI_VERSION: u32 = 1;

@@ -18,14 +18,20 @@ pub struct CommandRing<M> {
 impl<M: Words> CommandRing<M> {
     /// A queue in the page `memory`, for a device that has just been started.
     pub fn new(memory: M) -> Self {
-        Self { memory, submitted: 0 }
+        Self {
+            memory,
+            submitted: 0,
+        }
     }
 
     /// Writes `command` to the queue. Returns the value for the command doorbell.
     pub fn submit<C: Command>(&mut self, command: &C) -> u32 {
         let entry = entry_offset(self.submitted);
         let body = entry + size_of::<CommandHeader>();
-        let header = CommandHeader { opcode: C::OPCODE, ..Default::default() };
+        let header = CommandHeader {
+            opcode: C::OPCODE,
+            ..Default::default()
+        };
         store_value(&self.memory, entry, &header);
         store_value(&self.memory, body, command);
         for offset in (size_of::<C>()..BODY_BYTES).step_by(WORD_BYTES) {
@@ -40,7 +46,10 @@ impl<M: Words> CommandRing<M> {
         let entry = entry_offset(self.submitted.wrapping_sub(1));
         match load_value::<CommandHeader>(&self.memory, entry).status {
             Status::PENDING => None,
-            Status::OK => Some(Ok(load_value(&self.memory, entry + size_of::<CommandHeader>()))),
+            Status::OK => Some(Ok(load_value(
+                &self.memory,
+                entry + size_of::<CommandHeader>(),
+            ))),
             failure => Some(Err(failure)),
         }
     }

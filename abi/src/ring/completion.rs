@@ -24,7 +24,12 @@ pub struct CompletionRing<M> {
 impl<M: Words> CompletionRing<M> {
     /// A queue in zeroed `memory` of `shape.bytes()`.
     pub fn new(memory: M, shape: CqShape, number: CqNumber) -> Self {
-        Self { memory, shape, number, consumer: 0 }
+        Self {
+            memory,
+            shape,
+            number,
+            consumer: 0,
+        }
     }
 
     /// Takes the oldest completion.
@@ -40,8 +45,16 @@ impl<M: Words> CompletionRing<M> {
 
     /// The doorbell that asks for an event about entries that have not been taken yet.
     pub fn arm(&self, solicited_only: bool) -> Doorbell {
-        let kind = if solicited_only { DoorbellKind::ARM_SOLICITED } else { DoorbellKind::ARM };
-        Doorbell { kind, queue: self.number.0, index: self.consumer }
+        let kind = if solicited_only {
+            DoorbellKind::ARM_SOLICITED
+        } else {
+            DoorbellKind::ARM
+        };
+        Doorbell {
+            kind,
+            queue: self.number.0,
+            index: self.consumer,
+        }
     }
 
     /// Removes the entries of a work queue that has been reset or destroyed.
@@ -75,6 +88,10 @@ impl<M: Words> CompletionRing<M> {
     #[inline]
     fn release(&mut self, entries: u32) {
         self.consumer = self.consumer.wrapping_add(entries);
-        store_value(&self.memory, self.shape.consumer_offset(), &u64::from(self.consumer));
+        store_value(
+            &self.memory,
+            self.shape.consumer_offset(),
+            &u64::from(self.consumer),
+        );
     }
 }

@@ -40,7 +40,14 @@ pub struct DoorbellWriter<M> {
 impl<M: Words> DoorbellWriter<M> {
     /// A writer for a page that has just been opened. `wake` begins with the `WAKE` register.
     pub fn new(number: PageNumber, page: M, wake: M, status: M) -> Self {
-        Self { page, wake, status, number, count: 0, taken: 0 }
+        Self {
+            page,
+            wake,
+            status,
+            number,
+            count: 0,
+            taken: 0,
+        }
     }
 
     /// Whether a doorbell can ring without waiting for the device.
@@ -70,12 +77,16 @@ impl<M: Words> DoorbellWriter<M> {
         if let Some((first, rest)) = wqe.split_first() {
             // The new sequence number goes first: it disowns what the slot held before.
             let slot = push_word(self.count);
-            self.page.store(slot, first | (u64::from(self.count & COUNT_MASK) << SEQUENCE_SHIFT));
+            self.page.store(
+                slot,
+                first | (u64::from(self.count & COUNT_MASK) << SEQUENCE_SHIFT),
+            );
             for (index, word) in rest.iter().enumerate() {
                 self.page.store(slot + 1 + index, *word);
             }
         }
-        self.page.store(ring_word(self.count), doorbell.encode(self.count));
+        self.page
+            .store(ring_word(self.count), doorbell.encode(self.count));
         self.count = self.count.wrapping_add(1);
         self.page.fence();
         match self.state() {

@@ -21,7 +21,10 @@ pub struct EventRing<M> {
 impl<M: Words> EventRing<M> {
     /// A queue in zeroed `memory`.
     pub fn new(memory: M) -> Self {
-        Self { memory, consumer: 0 }
+        Self {
+            memory,
+            consumer: 0,
+        }
     }
 
     /// Takes the oldest event.

@@ -75,7 +75,11 @@ fn store_value<T: IntoBytes + Immutable + ?Sized>(memory: &impl Words, offset: u
 #[inline]
 fn load_value<T: FromBytes + IntoBytes>(memory: &impl Words, offset: usize) -> T {
     let mut value = T::new_zeroed();
-    for (index, bytes) in value.as_mut_bytes().chunks_exact_mut(WORD_BYTES).enumerate() {
+    for (index, bytes) in value
+        .as_mut_bytes()
+        .chunks_exact_mut(WORD_BYTES)
+        .enumerate()
+    {
         bytes.copy_from_slice(memory.load(offset / WORD_BYTES + index).as_bytes());
     }
     value

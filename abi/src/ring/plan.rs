@@ -7,7 +7,7 @@ use super::{
         limits::{LINE_BYTES, MAX_INLINE, MAX_QUEUE_WQES, MAX_SGE},
         wqe::{QpShape, SendOpcode, Sge, INLINE_OFFSET},
     },
-    work_log, WorkLog, Words,
+    work_log, Words, WorkLog,
 };
 
 /// What a QP can hold.
@@ -45,7 +45,9 @@ impl QpPlan {
         }
         let send_sges = wanted.send_sges.max(1);
         let gather = SendOpcode::FETCH_ADD.sge_offset() + send_sges as usize * size_of::<Sge>();
-        let wqe_lines = gather.max(INLINE_OFFSET + wanted.inline as usize).div_ceil(LINE_BYTES);
+        let wqe_lines = gather
+            .max(INLINE_OFFSET + wanted.inline as usize)
+            .div_ceil(LINE_BYTES);
         let capacity = QpCapacity {
             send_wqes: wanted.send_wqes.next_power_of_two(),
             recv_wqes: wanted.recv_wqes.next_power_of_two(),
@@ -109,11 +111,26 @@ mod tests {
     #[test]
     fn one_past_any_limit_is_refused() {
         for wanted in [
-            QpCapacity { send_wqes: MAX_QUEUE_WQES + 1, ..LARGEST },
-            QpCapacity { recv_wqes: MAX_QUEUE_WQES + 1, ..LARGEST },
-            QpCapacity { send_sges: MAX_SGE + 1, ..LARGEST },
-            QpCapacity { recv_sges: MAX_SGE + 1, ..LARGEST },
-            QpCapacity { inline: MAX_INLINE + 1, ..LARGEST },
+            QpCapacity {
+                send_wqes: MAX_QUEUE_WQES + 1,
+                ..LARGEST
+            },
+            QpCapacity {
+                recv_wqes: MAX_QUEUE_WQES + 1,
+                ..LARGEST
+            },
+            QpCapacity {
+                send_sges: MAX_SGE + 1,
+                ..LARGEST
+            },
+            QpCapacity {
+                recv_sges: MAX_SGE + 1,
+                ..LARGEST
+            },
+            QpCapacity {
+                inline: MAX_INLINE + 1,
+                ..LARGEST
+            },
         ] {
             assert!(QpPlan::holding(wanted).is_none(), "{wanted:?}");
         }

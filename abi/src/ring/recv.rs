@@ -24,7 +24,12 @@ pub struct RecvRing<M> {
 impl<M: Words> RecvRing<M> {
     /// The receive queue in zeroed `memory` of `plan.bytes()`.
     pub fn new(memory: M, plan: &QpPlan, number: QpNumber) -> Self {
-        Self { log: plan.recv_log(memory), shape: plan.shape, number, producer: 0 }
+        Self {
+            log: plan.recv_log(memory),
+            shape: plan.shape,
+            number,
+            producer: 0,
+        }
     }
 
     /// Writes a WQE. The device does not see it before [`RecvRing::publish`].
@@ -39,7 +44,11 @@ impl<M: Words> RecvRing<M> {
         let wqe = self.shape.recv_wqe_offset(self.producer);
         store_value(self.log.memory(), wqe, scatter);
         for unused in scatter.len()..self.shape.recv_sges() {
-            store_value(self.log.memory(), wqe + unused * size_of::<Sge>(), &Sge::default());
+            store_value(
+                self.log.memory(),
+                wqe + unused * size_of::<Sge>(),
+                &Sge::default(),
+            );
         }
         self.log.record(self.producer, id);
         self.producer = self.producer.wrapping_add(1);
@@ -54,10 +63,18 @@ impl<M: Words> RecvRing<M> {
     #[must_use]
     pub fn publish(&self) -> Option<Doorbell> {
         let memory = self.log.memory();
-        store_value(memory, self.shape.recv_producer_offset(), &u64::from(self.producer));
+        store_value(
+            memory,
+            self.shape.recv_producer_offset(),
+            &u64::from(self.producer),
+        );
         memory.fence();
         let failed = load_value::<u64>(memory, self.shape.error_flag_offset()) != 0;
-        failed.then_some(Doorbell { kind: DoorbellKind::FLUSH, queue: self.number.0, index: 0 })
+        failed.then_some(Doorbell {
+            kind: DoorbellKind::FLUSH,
+            queue: self.number.0,
+            index: 0,
+        })
     }
 
     /// Empties the queue, once the QP is in RESET.

@@ -105,7 +105,13 @@ impl<M: Words> SendRing<M> {
             }
             end = self.write(end, piece);
         }
-        self.commit(request, SendFlags::INLINE, 0, (end - INLINE_OFFSET) as u32, end);
+        self.commit(
+            request,
+            SendFlags::INLINE,
+            0,
+            (end - INLINE_OFFSET) as u32,
+            end,
+        );
         Ok(())
     }
 
@@ -114,12 +120,17 @@ impl<M: Words> SendRing<M> {
     pub fn ring(&mut self, doorbells: &mut DoorbellWriter<impl Words>) -> Result<(), DeviceGone> {
         let batch = self.next_wqe.wrapping_sub(self.announced);
         self.announced = self.next_wqe;
-        let doorbell = |kind| Doorbell { kind, queue: self.number.0, index: self.next_line };
+        let doorbell = |kind| Doorbell {
+            kind,
+            queue: self.number.0,
+            index: self.next_line,
+        };
         match batch {
             0 => Ok(()),
-            1 if (1..=PUSH_LINES * LINE_WORDS).contains(&self.newest_words) => {
-                doorbells.push(doorbell(DoorbellKind::PUSH), &self.newest[..self.newest_words])
-            }
+            1 if (1..=PUSH_LINES * LINE_WORDS).contains(&self.newest_words) => doorbells.push(
+                doorbell(DoorbellKind::PUSH),
+                &self.newest[..self.newest_words],
+            ),
             _ => doorbells.ring(doorbell(DoorbellKind::SEND)),
         }
     }
@@ -133,7 +144,10 @@ impl<M: Words> SendRing<M> {
     /// The ring has lines for its most WQEs at their largest, so counting WQEs is enough.
     #[inline]
     fn check_room(&self) -> Result<(), PostError> {
-        self.log.has_room_for(self.next_wqe).then_some(()).ok_or(PostError::Full)
+        self.log
+            .has_room_for(self.next_wqe)
+            .then_some(())
+            .ok_or(PostError::Full)
     }
 
     /// Puts `bytes` into the newest WQE, and returns where they end.
@@ -146,7 +160,14 @@ impl<M: Words> SendRing<M> {
 
     /// Adds the header to the newest WQE, of `end` bytes, and copies it to the queue.
     #[inline]
-    fn commit(&mut self, request: &SendRequest, flags: SendFlags, sge_count: u8, length: u32, end: usize) {
+    fn commit(
+        &mut self,
+        request: &SendRequest,
+        flags: SendFlags,
+        sge_count: u8,
+        length: u32,
+        end: usize,
+    ) {
         let header = SendHeader {
             opcode: request.opcode,
             flags: SendFlags(request.flags.0 & !SendFlags::INLINE.0) | flags,

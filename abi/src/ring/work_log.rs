@@ -20,14 +20,19 @@ pub struct WorkLog<M> {
 
 impl<M: Words> WorkLog<M> {
     pub(super) fn new(memory: M, offset: usize, wqes: u32) -> Self {
-        Self { memory, count_word: offset / WORD_BYTES, wqes }
+        Self {
+            memory,
+            count_word: offset / WORD_BYTES,
+            wqes,
+        }
     }
 
     /// Frees the request that a CQE names, and the unsignalled ones before it. Returns its id.
     #[inline]
     pub fn complete(&self, wqe_index: u32) -> u64 {
         let id = self.memory.load(self.id_word(wqe_index));
-        self.memory.store(self.count_word, wqe_index.wrapping_add(1).into());
+        self.memory
+            .store(self.count_word, wqe_index.wrapping_add(1).into());
         id
     }
 

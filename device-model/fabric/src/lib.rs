@@ -55,9 +55,20 @@ impl<H: Host + 'static> Fabric<H> {
         }
         let lids = (1..).take(hosts.len());
         Ok(Self {
-            hcas: lids.map(|lid| Hca::new(Config { guid: GUID_BASE + u64::from(lid), lid: Lid(lid), cache })).collect(),
-            network: Network { switch: Switch::new(hosts.len()), tap: None, delayed: DelayLine::default() },
-            buses: hosts.into_iter().map(|host| Bus { counters: Counters::default(), host }).collect(),
+            hcas: lids
+                .map(|lid| {
+                    Hca::new(Config { guid: GUID_BASE + u64::from(lid), lid: Lid(lid), cache })
+                })
+                .collect(),
+            network: Network {
+                switch: Switch::new(hosts.len()),
+                tap: None,
+                delayed: DelayLine::default(),
+            },
+            buses: hosts
+                .into_iter()
+                .map(|host| Bus { counters: Counters::default(), host })
+                .collect(),
         })
     }
 
@@ -80,7 +91,13 @@ impl<H: Host + 'static> Fabric<H> {
             worked |= hca.poll_doorbells(bus, now);
         }
         while let Some((headers, bytes)) = self.network.delayed.pop_due(now) {
-            self.network.forward(&mut self.hcas, &self.buses, now, &headers, bytes.as_slice().into());
+            self.network.forward(
+                &mut self.hcas,
+                &self.buses,
+                now,
+                &headers,
+                bytes.as_slice().into(),
+            );
             worked = true;
         }
         for _ in 0..ROUNDS_PER_PASS {
@@ -133,7 +150,11 @@ impl<H: Host + 'static> Fabric<H> {
 
     /// A copy of every counter.
     pub fn stats(&self) -> Stats {
-        let hcas = self.hcas.iter().zip(&self.buses).map(|(hca, bus)| HcaStats::new(hca.config(), &bus.counters));
+        let hcas = self
+            .hcas
+            .iter()
+            .zip(&self.buses)
+            .map(|(hca, bus)| HcaStats::new(hca.config(), &bus.counters));
         Stats::new(hcas.collect(), self.network.switch.counters.clone())
     }
 }
@@ -153,7 +174,14 @@ impl Network {
     }
 
     #[inline]
-    fn forward<H: Host + 'static>(&mut self, hcas: &mut [Hca], buses: &[Bus<H>], now: Time, headers: &Headers, payload: Payload<'_>) {
+    fn forward<H: Host + 'static>(
+        &mut self,
+        hcas: &mut [Hca],
+        buses: &[Bus<H>],
+        now: Time,
+        headers: &Headers,
+        payload: Payload<'_>,
+    ) {
         if let Some(port) = self.switch.route(headers) {
             hcas[port].receive(&buses[port], now, headers, payload);
         }

@@ -36,6 +36,10 @@ impl Stats {
 
 impl HcaStats {
     pub(crate) fn new(config: &Config, counters: &Counters) -> Self {
-        Self { guid: format!("{:#018x}", config.guid), lid: config.lid.0, counters: counters.clone() }
+        Self {
+            guid: format!("{:#018x}", config.guid),
+            lid: config.lid.0,
+            counters: counters.clone(),
+        }
     }
 }

@@ -23,7 +23,12 @@ pub enum Direction {
 /// The machine that an HCA is plugged into.
 pub trait Host {
     /// The memory at `address`: `length` bytes, or as many of them as are in one piece.
-    fn memory(&self, address: DmaAddress, length: usize, direction: Direction) -> Option<VolatileSlice<'_>>;
+    fn memory(
+        &self,
+        address: DmaAddress,
+        length: usize,
+        direction: Direction,
+    ) -> Option<VolatileSlice<'_>>;
 
     /// The memory behind the doorbell BAR.
     fn doorbell_bar(&self) -> VolatileSlice<'_>;
@@ -74,7 +79,12 @@ impl Bus {
     }
 
     #[inline]
-    pub(crate) fn read(&self, purpose: Purpose, address: DmaAddress, bytes: &mut [u8]) -> Result<(), Fault> {
+    pub(crate) fn read(
+        &self,
+        purpose: Purpose,
+        address: DmaAddress,
+        bytes: &mut [u8],
+    ) -> Result<(), Fault> {
         let mut done = 0;
         self.access(purpose, Direction::Read, address, bytes.len(), |piece| {
             done += piece.copy_to(&mut bytes[done..]);
@@ -83,13 +93,22 @@ impl Bus {
     }
 
     #[inline]
-    pub(crate) fn read_value<T: FromBytes + IntoBytes>(&self, purpose: Purpose, address: DmaAddress) -> Result<T, Fault> {
+    pub(crate) fn read_value<T: FromBytes + IntoBytes>(
+        &self,
+        purpose: Purpose,
+        address: DmaAddress,
+    ) -> Result<T, Fault> {
         let mut value = T::new_zeroed();
         self.read(purpose, address, value.as_mut_bytes())?;
         Ok(value)
     }
 
-    pub(crate) fn write(&self, purpose: Purpose, address: DmaAddress, bytes: &[u8]) -> Result<(), Fault> {
+    pub(crate) fn write(
+        &self,
+        purpose: Purpose,
+        address: DmaAddress,
+        bytes: &[u8],
+    ) -> Result<(), Fault> {
         let mut done = 0;
         self.access(purpose, Direction::Write, address, bytes.len(), |piece| {
             piece.copy_from(&bytes[done..]);
@@ -100,12 +119,19 @@ impl Bus {
 
     /// Writes aligned words in rising order, so that software can poll the last one.
     #[inline]
-    pub(crate) fn publish(&self, purpose: Purpose, address: DmaAddress, bytes: &[u8]) -> Result<(), Fault> {
+    pub(crate) fn publish(
+        &self,
+        purpose: Purpose,
+        address: DmaAddress,
+        bytes: &[u8],
+    ) -> Result<(), Fault> {
         self.count(purpose, Direction::Write, bytes.len());
         let fault = Fault::Dma(address.0);
         let memory = self.host.memory(address, bytes.len(), Direction::Write).ok_or(fault)?;
         for (index, word) in bytes.as_chunks().0.iter().enumerate() {
-            word_at(&memory, index).ok_or(fault)?.store(u64::from_ne_bytes(*word), Ordering::Release);
+            word_at(&memory, index)
+                .ok_or(fault)?
+                .store(u64::from_ne_bytes(*word), Ordering::Release);
         }
         Ok(())
     }
@@ -118,14 +144,23 @@ impl Bus {
     }
 
     /// Does an atomic of the host's on a word of payload.
-    pub(crate) fn atomic(&self, address: DmaAddress, operation: impl FnOnce(&AtomicU64) -> u64) -> Result<u64, Fault> {
+    pub(crate) fn atomic(
+        &self,
+        address: DmaAddress,
+        operation: impl FnOnce(&AtomicU64) -> u64,
+    ) -> Result<u64, Fault> {
         self.count(Purpose::Payload, Direction::Read, size_of::<u64>());
         self.count(Purpose::Payload, Direction::Write, size_of::<u64>());
         self.with_word(address, Direction::Write, operation)
     }
 
     #[inline]
-    fn with_word<T>(&self, address: DmaAddress, direction: Direction, operation: impl FnOnce(&AtomicU64) -> T) -> Result<T, Fault> {
+    fn with_word<T>(
+        &self,
+        address: DmaAddress,
+        direction: Direction,
+        operation: impl FnOnce(&AtomicU64) -> T,
+    ) -> Result<T, Fault> {
         let fault = Fault::Dma(address.0);
         let memory = self.host.memory(address, size_of::<u64>(), direction).ok_or(fault)?;
         word_at(&memory, 0).map(operation).ok_or(fault)

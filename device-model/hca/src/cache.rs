@@ -22,7 +22,10 @@ struct Slot<K> {
 pub(crate) enum Lookup<K> {
     Hit(usize),
     /// The slot now belongs to the tag, and the caller must fill it.
-    Miss { slot: usize, evicted: Option<K> },
+    Miss {
+        slot: usize,
+        evicted: Option<K>,
+    },
 }
 
 impl<K: Copy + Eq> Directory<K> {
@@ -87,7 +90,8 @@ mod tests {
         assert!(matches!(directory.lookup(0, 5, &counters), Lookup::Miss { evicted: Some(2), .. }));
         directory.remove(0, 4);
         assert!(matches!(directory.lookup(0, 6, &counters), Lookup::Miss { evicted: None, .. }));
-        let counts = [&counters.hits, &counters.misses, &counters.evictions].map(|count| count.get());
+        let counts =
+            [&counters.hits, &counters.misses, &counters.evictions].map(|count| count.get());
         assert_eq!(counts, [1, 6, 1]);
     }
 }

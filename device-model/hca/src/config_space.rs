@@ -1,8 +1,8 @@
 //! PCI configuration space: a type 0 header and an MSI-X capability.
 
 use vhca_abi::pci::{
-    CLASS_CODE, DEVICE_ID, DOORBELL_BAR, DOORBELL_BAR_BYTES, REGISTER_BAR, REGISTER_BAR_BYTES, Register,
-    VECTORS, VENDOR_ID,
+    CLASS_CODE, DEVICE_ID, DOORBELL_BAR, DOORBELL_BAR_BYTES, REGISTER_BAR, REGISTER_BAR_BYTES,
+    Register, VECTORS, VENDOR_ID,
 };
 
 /// The size of configuration space.
@@ -36,7 +36,8 @@ impl ConfigSpace {
         space.define(IDS, ids, 0);
         space.define(COMMAND_AND_STATUS, STATUS_CAPABILITIES, COMMAND_MEMORY | COMMAND_BUS_MASTER);
         space.define(REVISION_AND_CLASS, REVISION | (CLASS_CODE << 8), 0);
-        for (bar, size) in [(REGISTER_BAR, REGISTER_BAR_BYTES), (DOORBELL_BAR, DOORBELL_BAR_BYTES)] {
+        for (bar, size) in [(REGISTER_BAR, REGISTER_BAR_BYTES), (DOORBELL_BAR, DOORBELL_BAR_BYTES)]
+        {
             let offset = FIRST_BAR + 4 * bar as usize;
             space.define(offset, BAR_64_BIT, !(size as u32 - 1));
             space.define(offset + 4, 0, u32::MAX);

@@ -44,7 +44,8 @@ pub(crate) struct ContextTable<T> {
 
 impl<T: Context> ContextTable<T> {
     const PER_CHUNK: u32 = (CHUNK_BYTES / size_of::<T>()) as u32;
-    pub(crate) const INFO: TableInfo = TableInfo { entries: T::ENTRIES, entries_per_chunk: Self::PER_CHUNK };
+    pub(crate) const INFO: TableInfo =
+        TableInfo { entries: T::ENTRIES, entries_per_chunk: Self::PER_CHUNK };
 
     pub(crate) fn new(size: CacheSize) -> Self {
         Self {
@@ -57,7 +58,10 @@ impl<T: Context> ContextTable<T> {
 
     #[inline]
     pub(crate) fn get(&mut self, bus: &Bus, number: u32) -> Result<Option<&T>, Fault> {
-        Ok(self.slot(bus, number)?.map(|slot| &self.cached[slot]).filter(|context| context.exists()))
+        Ok(self
+            .slot(bus, number)?
+            .map(|slot| &self.cached[slot])
+            .filter(|context| context.exists()))
     }
 
     #[inline]
@@ -70,7 +74,12 @@ impl<T: Context> ContextTable<T> {
     }
 
     /// Adds an object. The inner error is the command's status.
-    pub(crate) fn insert(&mut self, bus: &Bus, number: u32, context: T) -> Result<Result<(), Status>, Fault> {
+    pub(crate) fn insert(
+        &mut self,
+        bus: &Bus,
+        number: u32,
+        context: T,
+    ) -> Result<Result<(), Status>, Fault> {
         if number >= T::ENTRIES {
             return Ok(Err(Status::BAD_PARAMETER));
         }
@@ -89,7 +98,11 @@ impl<T: Context> ContextTable<T> {
     pub(crate) fn remove(&mut self, bus: &Bus, number: u32) -> Result<(), Fault> {
         self.directory.remove(number as usize, number);
         self.count_objects(number, -1);
-        bus.write(Purpose::Context, self.address(number).ok_or(Fault::Context)?, T::new_zeroed().as_bytes())
+        bus.write(
+            Purpose::Context,
+            self.address(number).ok_or(Fault::Context)?,
+            T::new_zeroed().as_bytes(),
+        )
     }
 
     pub(crate) fn lend(&mut self, chunk: u32, address: DmaAddress) -> Result<(), Status> {
@@ -123,12 +136,20 @@ impl<T: Context> ContextTable<T> {
         };
         match self.directory.lookup(number as usize, number, T::counters(&bus.counters.caches)) {
             Lookup::Hit(slot) => Ok(Some(slot)),
-            Lookup::Miss { slot, evicted } => self.replace(bus, slot, evicted, address).map(|()| Some(slot)),
+            Lookup::Miss { slot, evicted } => {
+                self.replace(bus, slot, evicted, address).map(|()| Some(slot))
+            }
         }
     }
 
     #[cold]
-    fn replace(&mut self, bus: &Bus, slot: usize, evicted: Option<u32>, address: DmaAddress) -> Result<(), Fault> {
+    fn replace(
+        &mut self,
+        bus: &Bus,
+        slot: usize,
+        evicted: Option<u32>,
+        address: DmaAddress,
+    ) -> Result<(), Fault> {
         let context = &mut self.cached[slot];
         if std::mem::take(&mut self.dirty[slot])
             && let Some(home) = evicted.and_then(|number| Self::address_in(&self.chunks, number))

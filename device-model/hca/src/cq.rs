@@ -72,14 +72,28 @@ impl CqContext {
 
     /// Adds an entry. Returns false if the CQ has overrun, in which case nothing is overwritten.
     #[inline]
-    pub(crate) fn push(&mut self, bus: &Bus, translator: &mut Translator, events: &mut Events, mut cqe: Cqe) -> Result<bool, Fault> {
+    pub(crate) fn push(
+        &mut self,
+        bus: &Bus,
+        translator: &mut Translator,
+        events: &mut Events,
+        mut cqe: Cqe,
+    ) -> Result<bool, Fault> {
         if self.overrun != 0 {
             return Ok(false);
         }
         if self.is_full() {
-            self.consumer = bus.read_index(translator.address(bus, &self.buffer, self.shape.consumer_offset())?)?;
+            self.consumer = bus.read_index(translator.address(
+                bus,
+                &self.buffer,
+                self.shape.consumer_offset(),
+            )?)?;
             if self.is_full() {
-                tracing::debug!("CQ {} overran its {} entries", self.number.0, self.shape.entries());
+                tracing::debug!(
+                    "CQ {} overran its {} entries",
+                    self.number.0,
+                    self.shape.entries()
+                );
                 bus.counters.errors.cq_overruns.count();
                 self.overrun = 1;
                 events.raise(EventKind::CQ_ERROR, self.number.0);
@@ -87,7 +101,8 @@ impl CqContext {
             }
         }
         cqe.phase = phase_of(self.producer, self.shape.log_entries);
-        let address = translator.address(bus, &self.buffer, self.shape.entry_offset(self.producer))?;
+        let address =
+            translator.address(bus, &self.buffer, self.shape.entry_offset(self.producer))?;
         bus.publish(Purpose::Cqe, address, cqe.as_bytes())?;
         bus.counters.completions.count();
         self.producer = self.producer.wrapping_add(1);
@@ -103,7 +118,8 @@ impl CqContext {
     /// Asks for one event, which comes at once if software has yet to take a fitting entry.
     pub(crate) fn arm(&mut self, events: &mut Events, consumer: u32, solicited_only: bool) {
         let unread = self.producer.wrapping_sub(consumer) & INDEX_MASK;
-        self.armed = self.armed.max(if solicited_only { ARMED_FOR_SOLICITED } else { ARMED_FOR_ANY });
+        self.armed =
+            self.armed.max(if solicited_only { ARMED_FOR_SOLICITED } else { ARMED_FOR_ANY });
         if unread > if solicited_only { self.since_solicited } else { 0 } {
             self.fire(events);
         }

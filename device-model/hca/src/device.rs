@@ -65,7 +65,12 @@ impl Device {
         })
     }
 
-    pub(crate) fn transmit<'m>(&mut self, bus: &'m Bus, now: Time, burst: &mut Burst<'m>) -> Result<bool, Fault> {
+    pub(crate) fn transmit<'m>(
+        &mut self,
+        bus: &'m Bus,
+        now: Time,
+        burst: &mut Burst<'m>,
+    ) -> Result<bool, Fault> {
         let Some((number, turn)) = self.qps.units.scheduler.next_turn() else {
             return Ok(false);
         };
@@ -79,7 +84,13 @@ impl Device {
         Ok(true)
     }
 
-    pub(crate) fn receive(&mut self, bus: &Bus, now: Time, headers: &Headers, payload: Payload<'_>) -> Result<(), Fault> {
+    pub(crate) fn receive(
+        &mut self,
+        bus: &Bus,
+        now: Time,
+        headers: &Headers,
+        payload: Payload<'_>,
+    ) -> Result<(), Fault> {
         match self.qps.get(bus, now, headers.bth.destination)? {
             Some(mut qp) => qp.receive(headers, payload)?,
             None => bus.counters.dropped.no_qp.count(),
@@ -121,7 +132,12 @@ impl Device {
 
 impl Qps {
     #[inline]
-    pub(crate) fn get<'a, 'm>(&'a mut self, bus: &'m Bus, now: Time, number: QpNumber) -> Result<Option<Qp<'a, 'm>>, Fault> {
+    pub(crate) fn get<'a, 'm>(
+        &'a mut self,
+        bus: &'m Bus,
+        now: Time,
+        number: QpNumber,
+    ) -> Result<Option<Qp<'a, 'm>>, Fault> {
         let Some(context) = self.table.get_mut(bus, number.0)? else {
             return Ok(None);
         };
@@ -130,13 +146,26 @@ impl Qps {
 
     /// Returns false for a doorbell that is ignored.
     #[inline]
-    fn take_doorbell(&mut self, bus: &Bus, now: Time, page: PageNumber, doorbell: Doorbell, slot: &PushSlot<'_>) -> Result<bool, Fault> {
+    fn take_doorbell(
+        &mut self,
+        bus: &Bus,
+        now: Time,
+        page: PageNumber,
+        doorbell: Doorbell,
+        slot: &PushSlot<'_>,
+    ) -> Result<bool, Fault> {
         if let DoorbellKind::ARM | DoorbellKind::ARM_SOLICITED = doorbell.kind {
-            let Some(cq) = self.units.cqs.get_mut(bus, doorbell.queue)?.filter(|cq| cq.page == page) else {
+            let Some(cq) =
+                self.units.cqs.get_mut(bus, doorbell.queue)?.filter(|cq| cq.page == page)
+            else {
                 return Ok(false);
             };
             bus.counters.doorbells.arm.count();
-            cq.arm(&mut self.units.events, doorbell.index, doorbell.kind == DoorbellKind::ARM_SOLICITED);
+            cq.arm(
+                &mut self.units.events,
+                doorbell.index,
+                doorbell.kind == DoorbellKind::ARM_SOLICITED,
+            );
             return Ok(true);
         }
         match self.get(bus, now, QpNumber(doorbell.queue))? {

@@ -61,7 +61,12 @@ impl DoorbellPages {
     }
 
     /// Opens a page. The inner error is the command's status.
-    pub(crate) fn open(&mut self, bus: &Bus, number: PageNumber, status: DmaAddress) -> Result<Result<(), Status>, Fault> {
+    pub(crate) fn open(
+        &mut self,
+        bus: &Bus,
+        number: PageNumber,
+        status: DmaAddress,
+    ) -> Result<Result<(), Status>, Fault> {
         let place = match self.pages.get_mut(number.0 as usize) {
             Some(Some(_)) => return Ok(Err(Status::EXISTS)),
             Some(place) if status.0.is_multiple_of(PAGE_BYTES as u64) => place,
@@ -71,12 +76,17 @@ impl DoorbellPages {
         (0..PAGE_BYTES / WORD_BYTES).for_each(|word| page.store(word, 0));
         write_status(bus, status, TAKEN_WORD, 0)?;
         write_status(bus, status, STATE_WORD, PageState::PARKED.0)?;
-        *place = Some(Page { reader: DoorbellReader::default(), status, queues: 0, active_at: None });
+        *place =
+            Some(Page { reader: DoorbellReader::default(), status, queues: 0, active_at: None });
         Ok(Ok(()))
     }
 
     /// Closes a page. The inner error is the command's status.
-    pub(crate) fn close(&mut self, bus: &Bus, number: PageNumber) -> Result<Result<(), Status>, Fault> {
+    pub(crate) fn close(
+        &mut self,
+        bus: &Bus,
+        number: PageNumber,
+    ) -> Result<Result<(), Status>, Fault> {
         let status = match self.page(number) {
             None => return Ok(Err(Status::NO_SUCH_OBJECT)),
             Some(page) if page.queues > 0 => return Ok(Err(Status::IN_USE)),
@@ -172,7 +182,10 @@ struct BarPage<'a> {
 impl<'a> BarPage<'a> {
     #[inline]
     fn new(bus: &'a Bus, number: PageNumber) -> Self {
-        Self { bar: bus.host.doorbell_bar(), first_word: number.0 as usize * PAGE_BYTES / WORD_BYTES }
+        Self {
+            bar: bus.host.doorbell_bar(),
+            first_word: number.0 as usize * PAGE_BYTES / WORD_BYTES,
+        }
     }
 }
 
@@ -202,7 +215,8 @@ struct StatusPage<'a> {
 
 impl Words for StatusPage<'_> {
     fn load(&self, index: usize) -> u64 {
-        let word = self.bus.read_value(Purpose::Record, self.address.plus((index * WORD_BYTES) as u64));
+        let word =
+            self.bus.read_value(Purpose::Record, self.address.plus((index * WORD_BYTES) as u64));
         word.map_err(|fault| self.fault.set(Some(fault))).unwrap_or(0)
     }
 

@@ -44,7 +44,13 @@ impl Events {
             Some(Some(_)) => Err(Status::EXISTS),
             Some(place) if address.0.is_multiple_of(PAGE_BYTES as u64) => {
                 let merge_at = ENTRIES as usize;
-                *place = Some(EventQueue { address, producer: 0, consumer: 0, waiting: VecDeque::new(), merge_at });
+                *place = Some(EventQueue {
+                    address,
+                    producer: 0,
+                    consumer: 0,
+                    waiting: VecDeque::new(),
+                    merge_at,
+                });
                 Ok(())
             }
             _ => Err(Status::BAD_PARAMETER),
@@ -103,7 +109,12 @@ impl EventQueue {
                     break;
                 }
             }
-            let event = Event { object, kind, reserved: [0; 2], phase: phase_of(self.producer, LOG_ENTRIES) };
+            let event = Event {
+                object,
+                kind,
+                reserved: [0; 2],
+                phase: phase_of(self.producer, LOG_ENTRIES),
+            };
             let offset = u64::from(self.producer % ENTRIES) * size_of::<Event>() as u64;
             bus.publish(Purpose::Event, self.address.plus(offset), event.as_bytes())?;
             self.producer = self.producer.wrapping_add(1);

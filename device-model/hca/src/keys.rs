@@ -41,7 +41,8 @@ impl KeyContext {
     /// The context that `command` asks for, unless a value in it is wrong.
     pub(crate) fn new(command: &CreateKey, buffer: Buffer) -> Option<Self> {
         let &CreateKey { address, length, key, pd, access, .. } = command;
-        let peers_write = access.contains(Access::REMOTE_WRITE) || access.contains(Access::REMOTE_ATOMIC);
+        let peers_write =
+            access.contains(Access::REMOTE_WRITE) || access.contains(Access::REMOTE_ATOMIC);
         let context = Self { buffer, address, length, key, pd, access, reserved: [0; 15] };
         let valid = context.is_sane()
             && key.index() >= FIRST_KEY
@@ -155,7 +156,12 @@ impl Memory {
     }
 
     /// Does an atomic on the one aligned word in `ranges`. Returns the value that was there.
-    pub(crate) fn atomic(&mut self, bus: &Bus, ranges: Ranges<'_>, operation: AtomicOperation) -> Result<u64, Refusal> {
+    pub(crate) fn atomic(
+        &mut self,
+        bus: &Bus,
+        ranges: Ranges<'_>,
+        operation: AtomicOperation,
+    ) -> Result<u64, Refusal> {
         let mut original = 0;
         self.walk(bus, ranges, 0, size_of::<u64>() as u32, |address, _| {
             original = bus.atomic(address, |word| match operation {
@@ -188,7 +194,13 @@ impl Memory {
             }
             let (buffer, start) = self.open(bus, ranges, sge)?;
             let part = length.min(sge.length - skip);
-            self.translator.walk(bus, &buffer, start + u64::from(skip), part as usize, &mut visit)?;
+            self.translator.walk(
+                bus,
+                &buffer,
+                start + u64::from(skip),
+                part as usize,
+                &mut visit,
+            )?;
             (skip, length) = (0, length - part);
         }
         Ok(())

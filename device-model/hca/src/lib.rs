@@ -154,7 +154,11 @@ impl Hca {
 
     /// Does `work` if the device is running and may use the bus. A fault stops the device.
     #[inline]
-    fn run<T>(&mut self, bus: &Bus, work: impl FnOnce(&mut Device) -> Result<T, Fault>) -> Option<T> {
+    fn run<T>(
+        &mut self,
+        bus: &Bus,
+        work: impl FnOnce(&mut Device) -> Result<T, Fault>,
+    ) -> Option<T> {
         match &mut self.state {
             State::Running(device) if self.config_space.is_bus_master() => {
                 work(device).map_err(|fault| self.fail(bus, fault)).ok()

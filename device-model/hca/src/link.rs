@@ -39,9 +39,15 @@ impl<'m> Burst<'m> {
     pub fn packets(&self) -> impl Iterator<Item = (&Headers, Payload<'_>)> {
         self.packets.iter().map(|(headers, source)| match source {
             Source::Inline(range) => (headers, Payload::from(&self.inline[range.clone()])),
-            Source::Pieces(range, length) => {
-                (headers, Payload { pieces: &self.pieces[range.clone()], bytes: &[], skip: 0, length: *length })
-            }
+            Source::Pieces(range, length) => (
+                headers,
+                Payload {
+                    pieces: &self.pieces[range.clone()],
+                    bytes: &[],
+                    skip: 0,
+                    length: *length,
+                },
+            ),
         })
     }
 

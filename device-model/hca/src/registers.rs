@@ -71,7 +71,10 @@ impl Hca {
 
     fn start(&mut self, bus: &Bus) {
         if self.command_address.is_multiple_of(PAGE_BYTES as u64) {
-            self.state = State::Running(Box::new(Device::new(self.config, DmaAddress(self.command_address))));
+            self.state = State::Running(Box::new(Device::new(
+                self.config,
+                DmaAddress(self.command_address),
+            )));
         } else {
             self.fail(bus, Fault::CommandQueue);
         }
@@ -81,7 +84,9 @@ impl Hca {
 fn refuse(bus: &Bus, offset: usize) {
     // QEMU keeps the MSI-X table itself, but passes on reads of the pending bits.
     if offset < Register::MSIX_TABLE.0 {
-        tracing::debug!("an access to register {offset:#x} has the wrong offset, size or value, or comes at the wrong time");
+        tracing::debug!(
+            "an access to register {offset:#x} has the wrong offset, size or value, or comes at the wrong time"
+        );
         bus.counters.errors.registers.count();
     }
 }

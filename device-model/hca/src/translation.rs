@@ -42,7 +42,11 @@ pub(crate) struct Translator {
 
 impl Translator {
     pub(crate) fn new(size: CacheSize) -> Self {
-        Self { directory: Directory::new(size), groups: vec![Default::default(); size.entries()], last_id: 0 }
+        Self {
+            directory: Directory::new(size),
+            groups: vec![Default::default(); size.entries()],
+            last_id: 0,
+        }
     }
 
     pub(crate) fn new_buffer(&mut self, pages: Translation) -> Buffer {
@@ -52,7 +56,12 @@ impl Translator {
 
     /// The address of `offset` in `buffer`, and the bytes from there to the end of its page.
     #[inline]
-    pub(crate) fn locate(&mut self, bus: &Bus, buffer: &Buffer, offset: u64) -> Result<(DmaAddress, usize), Fault> {
+    pub(crate) fn locate(
+        &mut self,
+        bus: &Bus,
+        buffer: &Buffer,
+        offset: u64,
+    ) -> Result<(DmaAddress, usize), Fault> {
         let position = offset.wrapping_add(buffer.pages.offset.into());
         let page_bytes = 1u64 << buffer.pages.page_shift;
         let page = self.page(bus, buffer, position >> buffer.pages.page_shift)?;
@@ -62,7 +71,12 @@ impl Translator {
 
     /// The address of something that cannot cross a page.
     #[inline]
-    pub(crate) fn address(&mut self, bus: &Bus, buffer: &Buffer, offset: usize) -> Result<DmaAddress, Fault> {
+    pub(crate) fn address(
+        &mut self,
+        bus: &Bus,
+        buffer: &Buffer,
+        offset: usize,
+    ) -> Result<DmaAddress, Fault> {
         Ok(self.locate(bus, buffer, offset as u64)?.0)
     }
 
@@ -93,20 +107,26 @@ impl Translator {
         }
         let group = page / GROUP as u64;
         let hash = spread(buffer.id).wrapping_add(group as usize);
-        let slot = match self.directory.lookup(hash, (buffer.id, group), &bus.counters.caches.translation) {
-            Lookup::Hit(slot) => slot,
-            Lookup::Miss { slot, .. } => {
-                self.groups[slot] = fetch_group(bus, &buffer.pages, group * GROUP as u64)?;
-                slot
-            }
-        };
+        let slot =
+            match self.directory.lookup(hash, (buffer.id, group), &bus.counters.caches.translation)
+            {
+                Lookup::Hit(slot) => slot,
+                Lookup::Miss { slot, .. } => {
+                    self.groups[slot] = fetch_group(bus, &buffer.pages, group * GROUP as u64)?;
+                    slot
+                }
+            };
         Ok(self.groups[slot][page as usize % GROUP])
     }
 }
 
 /// Walks the tables down to the addresses of the pages from `first_page`.
 #[cold]
-fn fetch_group(bus: &Bus, pages: &Translation, first_page: u64) -> Result<[DmaAddress; GROUP], Fault> {
+fn fetch_group(
+    bus: &Bus,
+    pages: &Translation,
+    first_page: u64,
+) -> Result<[DmaAddress; GROUP], Fault> {
     let entry = |table: DmaAddress, level: u8| {
         let index = (first_page >> (u32::from(level) * TABLE_SHIFT)) % TABLE_ENTRIES as u64;
         table.plus(index * size_of::<DmaAddress>() as u64)

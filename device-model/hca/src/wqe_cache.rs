@@ -53,7 +53,11 @@ impl WqeCache {
         bus.counters.caches.wqe.misses.count();
         let (address, page_room) = translator.locate(bus, queue, offset as u64)?;
         let first = self.slot(queue, index);
-        let count = wanted.min(FETCH_LINES).min(page_room / LINE_BYTES).min(self.lines.len() - first).max(1);
+        let count = wanted
+            .min(FETCH_LINES)
+            .min(page_room / LINE_BYTES)
+            .min(self.lines.len() - first)
+            .max(1);
         bus.read(Purpose::Wqe, address, self.lines[first..first + count].as_mut_bytes())?;
         for ahead in 0..count {
             self.claim(bus, first + ahead, (queue.id, index.wrapping_add(ahead as u32)));

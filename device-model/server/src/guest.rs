@@ -41,7 +41,10 @@ pub(crate) struct Guest {
 
 impl Guest {
     pub(crate) fn new() -> io::Result<Self> {
-        let file = File::from(memfd_create("vhca-doorbells", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?);
+        let file = File::from(memfd_create(
+            "vhca-doorbells",
+            MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING,
+        )?);
         file.set_len(DOORBELL_BAR_BYTES as u64)?;
         // QEMU gets this file too. If it could shrink it, the engine would die of SIGBUS.
         fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::SEAL)?;
@@ -61,7 +64,13 @@ impl Guest {
     }
 
     /// Adds a DMA map. One without a file, such as a ROM, is accepted but cannot be reached.
-    pub(crate) fn map(&mut self, start: u64, size: u64, writable: bool, file: Option<(File, u64)>) -> io::Result<()> {
+    pub(crate) fn map(
+        &mut self,
+        start: u64,
+        size: u64,
+        writable: bool,
+        file: Option<(File, u64)>,
+    ) -> io::Result<()> {
         start.checked_add(size).ok_or(io::ErrorKind::InvalidInput)?;
         self.unmap(start, size);
         let Some((file, offset)) = file else {
@@ -69,7 +78,10 @@ impl Guest {
             self.report_private_ram();
             return Ok(());
         };
-        if file.metadata().is_ok_and(|file| file.is_file() && file.len() < offset.saturating_add(size)) {
+        if file
+            .metadata()
+            .is_ok_and(|file| file.is_file() && file.len() < offset.saturating_add(size))
+        {
             return Err(io::Error::other("a DMA map reaches past the end of its file"));
         }
         let memory = map_file(file, offset, size as usize, writable)?;
@@ -109,12 +121,9 @@ impl Guest {
         (self.has_private_ram, self.reported) = (false, false);
     }
 
-    pub(crate) fn problem(&self) -> Option<&'static str> {
-        self.reported.then_some(NOT_SHARED)
-    }
-
     fn report_private_ram(&mut self) {
-        let has_shared_ram = self.maps.iter().any(|map| map.writable && map.memory.size() > DOORBELL_BAR_BYTES);
+        let has_shared_ram =
+            self.maps.iter().any(|map| map.writable && map.memory.size() > DOORBELL_BAR_BYTES);
         if self.has_private_ram && !has_shared_ram && !std::mem::replace(&mut self.reported, true) {
             tracing::error!("{NOT_SHARED}");
         }
@@ -123,11 +132,18 @@ impl Guest {
 
 impl Host for Guest {
     #[inline]
-    fn memory(&self, address: DmaAddress, length: usize, direction: Direction) -> Option<VolatileSlice<'_>> {
+    fn memory(
+        &self,
+        address: DmaAddress,
+        length: usize,
+        direction: Direction,
+    ) -> Option<VolatileSlice<'_>> {
         // Most memory is in the last map: what lies below 1 MiB comes in many small ones.
         let map = match self.maps.last()? {
             last if last.start <= address.0 => last,
-            _ => self.maps.get(self.maps.partition_point(|map| map.start <= address.0).checked_sub(1)?)?,
+            _ => self
+                .maps
+                .get(self.maps.partition_point(|map| map.start <= address.0).checked_sub(1)?)?,
         };
         let offset = (address.0 - map.start) as usize;
         let room = map.memory.size().checked_sub(offset)?;
@@ -144,8 +160,13 @@ impl Host for Guest {
 fn map_file(file: File, offset: u64, size: usize, writable: bool) -> io::Result<MmapRegion> {
     let protection = if writable { ProtFlags::READ | ProtFlags::WRITE } else { ProtFlags::READ };
     let flags = MapFlags::SHARED | MapFlags::NORESERVE;
-    MmapRegion::build(Some(FileOffset::new(file, offset)), size, protection.bits() as i32, flags.bits() as i32)
-        .map_err(io::Error::other)
+    MmapRegion::build(
+        Some(FileOffset::new(file, offset)),
+        size,
+        protection.bits() as i32,
+        flags.bits() as i32,
+    )
+    .map_err(io::Error::other)
 }
 
 #[cfg(test)]
@@ -167,7 +188,8 @@ mod tests {
         let mut guest = Guest::new().unwrap();
         guest.map(0x8000, 0x1000, false, ram(0x1000)).unwrap();
         guest.map(0x1000, 0x2000, true, ram(0x2000)).unwrap();
-        let reads = [0, 0x1000, 0x2fff, 0x3000, 0x8000, u64::MAX].map(|address| reach(&guest, address, Direction::Read));
+        let reads = [0, 0x1000, 0x2fff, 0x3000, 0x8000, u64::MAX]
+            .map(|address| reach(&guest, address, Direction::Read));
         assert_eq!(reads, [0, 0x2000, 1, 0, 0x1000, 0]);
         assert_eq!(reach(&guest, 0x8000, Direction::Write), 0);
     }
@@ -180,7 +202,10 @@ mod tests {
         }
         guest.unmap(0x9000, 0x1000);
         guest.unmap(0, 0x3000);
-        assert_eq!([0x1000, 0x2000, 0x3000].map(|address| reach(&guest, address, Direction::Write)), [0, 0, 0x1000]);
+        assert_eq!(
+            [0x1000, 0x2000, 0x3000].map(|address| reach(&guest, address, Direction::Write)),
+            [0, 0, 0x1000]
+        );
     }
 
     #[test]
@@ -192,8 +217,8 @@ mod tests {
     fn private_ram_is_a_problem_and_a_rom_is_not() {
         let mut guest = Guest::new().unwrap();
         guest.map(0xfffc_0000, 0x4_0000, false, None).unwrap();
-        assert_eq!(guest.problem(), None);
+        assert!(!guest.reported);
         guest.map(0x10_0000, 1 << 30, true, None).unwrap();
-        assert_eq!(guest.problem(), Some(NOT_SHARED));
+        assert!(guest.reported);
     }
 }

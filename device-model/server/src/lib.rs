@@ -40,7 +40,9 @@ impl Server {
         let engine = Arc::new(Engine::new(Fabric::new(guests, cache)?));
         for (index, listener) in listeners.into_iter().enumerate() {
             let engine = Arc::clone(&engine);
-            thread::Builder::new().name(format!("vhca-hca{index}")).spawn(move || vfio::serve(&engine, index, listener))?;
+            thread::Builder::new()
+                .name(format!("vhca-hca{index}"))
+                .spawn(move || vfio::serve(&engine, index, listener))?;
         }
         let runner = Arc::clone(&engine);
         thread::Builder::new().name("vhca-engine".into()).spawn(move || runner.run())?;
@@ -50,10 +52,5 @@ impl Server {
     /// A copy of every counter.
     pub fn stats(&self) -> Stats {
         self.engine.inspect(|fabric| fabric.stats())
-    }
-
-    /// Why a guest cannot use its HCA, if that is known.
-    pub fn problem(&self, index: usize) -> Option<&'static str> {
-        self.engine.inspect(|fabric| fabric.slot(index).1.host.problem())
     }
 }

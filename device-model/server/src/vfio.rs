@@ -10,12 +10,15 @@ use std::{
 };
 
 use vfio_bindings::bindings::vfio::{
-    VFIO_IRQ_INFO_EVENTFD, VFIO_IRQ_SET_DATA_EVENTFD, VFIO_IRQ_SET_DATA_NONE, VFIO_PCI_CONFIG_REGION_INDEX,
-    VFIO_PCI_ERR_IRQ_INDEX, VFIO_PCI_MSIX_IRQ_INDEX, VFIO_PCI_NUM_IRQS, VFIO_PCI_NUM_REGIONS,
-    VFIO_REGION_INFO_FLAG_MMAP, VFIO_REGION_INFO_FLAG_READ, VFIO_REGION_INFO_FLAG_WRITE, vfio_region_info,
+    VFIO_IRQ_INFO_EVENTFD, VFIO_IRQ_SET_DATA_EVENTFD, VFIO_IRQ_SET_DATA_NONE,
+    VFIO_PCI_CONFIG_REGION_INDEX, VFIO_PCI_ERR_IRQ_INDEX, VFIO_PCI_MSIX_IRQ_INDEX,
+    VFIO_PCI_NUM_IRQS, VFIO_PCI_NUM_REGIONS, VFIO_REGION_INFO_FLAG_MMAP,
+    VFIO_REGION_INFO_FLAG_READ, VFIO_REGION_INFO_FLAG_WRITE, vfio_region_info,
     vfio_region_sparse_mmap_area,
 };
-use vfio_user::{DmaMapFlags, DmaUnmapFlags, IrqInfo, Server, ServerBackend, ServerRegion, SparseArea};
+use vfio_user::{
+    DmaMapFlags, DmaUnmapFlags, IrqInfo, Server, ServerBackend, ServerRegion, SparseArea,
+};
 use vhca_abi::pci::{DOORBELL_BAR, DOORBELL_BAR_BYTES, REGISTER_BAR, REGISTER_BAR_BYTES, VECTORS};
 use vhca_hca::{CONFIG_SPACE_BYTES, Host};
 use vm_memory::Bytes;
@@ -30,12 +33,14 @@ const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(100);
 /// Serves HCA `index` to one client after another.
 pub(crate) fn serve(engine: &Engine, index: usize, listener: UnixListener) {
     let doorbell_fd = engine.inspect(|fabric| fabric.slot(index).1.host.doorbell_fd());
-    let regions = (0..VFIO_PCI_NUM_REGIONS).map(|region| describe_region(region, doorbell_fd)).collect();
+    let regions =
+        (0..VFIO_PCI_NUM_REGIONS).map(|region| describe_region(region, doorbell_fd)).collect();
     let irqs = (0..VFIO_PCI_NUM_IRQS).map(describe_irq).collect();
     let server = Server::from_owned_fd(listener.into(), true, irqs, regions);
     loop {
         // The crate panics on a malformed VERSION message, which must end only that connection.
-        let outcome = catch_unwind(AssertUnwindSafe(|| server.run(&mut Function { engine, index })));
+        let outcome =
+            catch_unwind(AssertUnwindSafe(|| server.run(&mut Function { engine, index })));
         engine.update(|fabric, _| {
             let (hca, bus) = fabric.slot(index);
             hca.reset();
@@ -61,14 +66,23 @@ fn region_bytes(region: u32) -> usize {
 
 fn describe_region(index: u32, doorbell_fd: std::os::fd::RawFd) -> ServerRegion {
     let size = region_bytes(index) as u64;
-    let flags = if size == 0 { 0 } else { VFIO_REGION_INFO_FLAG_READ | VFIO_REGION_INFO_FLAG_WRITE };
-    let region_info = vfio_region_info { argsz: size_of::<vfio_region_info>() as u32, index, size, flags, ..Default::default() };
+    let flags =
+        if size == 0 { 0 } else { VFIO_REGION_INFO_FLAG_READ | VFIO_REGION_INFO_FLAG_WRITE };
+    let region_info = vfio_region_info {
+        argsz: size_of::<vfio_region_info>() as u32,
+        index,
+        size,
+        flags,
+        ..Default::default()
+    };
     let mut region = ServerRegion { region_info, sparse_areas: Vec::new(), mmap_fd: None };
     if index == DOORBELL_BAR {
         region.region_info.flags |= VFIO_REGION_INFO_FLAG_MMAP;
         region.mmap_fd = Some(doorbell_fd);
         // The crate sends the file only for a region that has a sparse area.
-        region.sparse_areas.push(SparseArea { area: vfio_region_sparse_mmap_area { offset: 0, size } });
+        region
+            .sparse_areas
+            .push(SparseArea { area: vfio_region_sparse_mmap_area { offset: 0, size } });
     }
     region
 }
@@ -86,7 +100,9 @@ fn describe_irq(index: u32) -> IrqInfo {
 /// The crate does not check an access against its region's size.
 fn checked_offset(region: u32, offset: u64, length: usize) -> io::Result<usize> {
     let end = usize::try_from(offset).ok().and_then(|offset| offset.checked_add(length));
-    end.filter(|&end| end <= region_bytes(region)).map(|end| end - length).ok_or(io::ErrorKind::InvalidInput.into())
+    end.filter(|&end| end <= region_bytes(region))
+        .map(|end| end - length)
+        .ok_or(io::ErrorKind::InvalidInput.into())
 }
 
 struct Function<'a> {
@@ -125,16 +141,30 @@ impl ServerBackend for Function<'_> {
         })
     }
 
-    fn dma_map(&mut self, flags: DmaMapFlags, offset: u64, address: u64, size: u64, file: Option<File>) -> io::Result<()> {
-        let (writable, file) = (flags.contains(DmaMapFlags::WRITE), file.map(|file| (file, offset)));
+    fn dma_map(
+        &mut self,
+        flags: DmaMapFlags,
+        offset: u64,
+        address: u64,
+        size: u64,
+        file: Option<File>,
+    ) -> io::Result<()> {
+        let (writable, file) =
+            (flags.contains(DmaMapFlags::WRITE), file.map(|file| (file, offset)));
         self.engine
             .inspect(|fabric| fabric.slot(self.index).1.host.map(address, size, writable, file))
-            .inspect_err(|error| tracing::error!("HCA {} cannot map guest memory at {address:#x}: {error}", self.index))
+            .inspect_err(|error| {
+                tracing::error!(
+                    "HCA {} cannot map guest memory at {address:#x}: {error}",
+                    self.index
+                )
+            })
     }
 
     /// DMA happens only under the fabric's lock, so none is in flight when this replies.
     fn dma_unmap(&mut self, flags: DmaUnmapFlags, address: u64, size: u64) -> io::Result<()> {
-        let (address, size) = if flags.bits() & UNMAP_ALL != 0 { (0, u64::MAX) } else { (address, size) };
+        let (address, size) =
+            if flags.bits() & UNMAP_ALL != 0 { (0, u64::MAX) } else { (address, size) };
         self.engine.inspect(|fabric| fabric.slot(self.index).1.host.unmap(address, size));
         Ok(())
     }
@@ -144,10 +174,21 @@ impl ServerBackend for Function<'_> {
         Ok(())
     }
 
-    fn set_irqs(&mut self, index: u32, flags: u32, start: u32, count: u32, eventfds: Vec<File>) -> io::Result<()> {
+    fn set_irqs(
+        &mut self,
+        index: u32,
+        flags: u32,
+        start: u32,
+        count: u32,
+        eventfds: Vec<File>,
+    ) -> io::Result<()> {
         let vectors = match index {
-            VFIO_PCI_MSIX_IRQ_INDEX if flags & VFIO_IRQ_SET_DATA_NONE != 0 && count == 0 => 0..VECTORS,
-            VFIO_PCI_MSIX_IRQ_INDEX if flags & VFIO_IRQ_SET_DATA_EVENTFD != 0 => start..start.saturating_add(count),
+            VFIO_PCI_MSIX_IRQ_INDEX if flags & VFIO_IRQ_SET_DATA_NONE != 0 && count == 0 => {
+                0..VECTORS
+            }
+            VFIO_PCI_MSIX_IRQ_INDEX if flags & VFIO_IRQ_SET_DATA_EVENTFD != 0 => {
+                start..start.saturating_add(count)
+            }
             _ => return Ok(()),
         };
         // A vector that comes without an eventfd loses the one that it had.

@@ -63,7 +63,10 @@ impl Operation {
     /// Whether a requester sends this, rather than a responder.
     #[inline]
     pub fn is_request(&self) -> bool {
-        matches!(self, Self::Send { .. } | Self::Write { .. } | Self::ReadRequest(_) | Self::Atomic(_))
+        matches!(
+            self,
+            Self::Send { .. } | Self::Write { .. } | Self::ReadRequest(_) | Self::Atomic(_)
+        )
     }
 
     #[inline]
@@ -180,7 +183,8 @@ mod tests {
 
     #[test]
     fn rnr_codes_have_the_times_that_ib_verbs_names() {
-        let micros = [0, 1, 2, 3, 4, 5, 12, 13, 30, 31].map(|code| RnrTimer(code).duration().as_micros());
+        let micros =
+            [0, 1, 2, 3, 4, 5, 12, 13, 30, 31].map(|code| RnrTimer(code).duration().as_micros());
         assert_eq!(micros, [655_360, 10, 20, 30, 40, 60, 640, 960, 327_680, 491_520]);
     }
 }

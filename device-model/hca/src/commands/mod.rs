@@ -3,7 +3,9 @@
 mod objects;
 mod query;
 
-use vhca_abi::command::{BODY_BYTES, Command, CommandHeader, ENTRIES, Opcode, Status, entry_offset};
+use vhca_abi::command::{
+    BODY_BYTES, Command, CommandHeader, ENTRIES, Opcode, Status, entry_offset,
+};
 use zerocopy::IntoBytes;
 
 use crate::{Bus, Time, bus::Purpose, device::Device, fault::Fault};
@@ -37,7 +39,12 @@ type Body = [u8; BODY_BYTES];
 
 impl Device {
     /// Runs the commands up to the count `submitted`.
-    pub(crate) fn run_commands(&mut self, bus: &Bus, now: Time, submitted: u32) -> Result<(), Fault> {
+    pub(crate) fn run_commands(
+        &mut self,
+        bus: &Bus,
+        now: Time,
+        submitted: u32,
+    ) -> Result<(), Fault> {
         if submitted.wrapping_sub(self.commands_run) > ENTRIES {
             return Err(Fault::CommandQueue);
         }
@@ -59,13 +66,16 @@ impl Device {
         bus.counters.commands.count();
 
         let mut executor = Executor { device: self, bus, now };
-        header.status = match require_zero(&header.reserved).and_then(|()| executor.dispatch(header.opcode, &mut body)) {
+        header.status = match require_zero(&header.reserved)
+            .and_then(|()| executor.dispatch(header.opcode, &mut body))
+        {
             Ok(()) => {
                 bus.write(Purpose::Command, body_address, &body)?;
                 Status::OK
             }
             Err(Failure::Refused(status)) => {
-                let (command, cause) = (header.opcode.name().unwrap_or("an unknown command"), status.name());
+                let (command, cause) =
+                    (header.opcode.name().unwrap_or("an unknown command"), status.name());
                 tracing::debug!("{command} failed with {}", cause.unwrap_or_default());
                 bus.counters.errors.commands.count();
                 status

@@ -2,8 +2,8 @@
 
 use vhca_abi::{
     command::{
-        ClosePage, ContextKind, CreateCq, CreateEq, CreateKey, CreateQp, DestroyCq, DestroyKey, DestroyQp,
-        LendChunk, ModifyQp, OpenPage, ReclaimChunk, Status,
+        ClosePage, ContextKind, CreateCq, CreateEq, CreateKey, CreateQp, DestroyCq, DestroyKey,
+        DestroyQp, LendChunk, ModifyQp, OpenPage, ReclaimChunk, Status,
     },
     ids::CqNumber,
     limits::FIRST_QP,
@@ -14,7 +14,10 @@ use super::{Executor, Failure, require, require_zero};
 use crate::{contexts::Context, cq::CqContext, fault::Fault, keys::KeyContext, qp::QpContext};
 
 impl Executor<'_> {
-    pub(super) fn lend_chunk(&mut self, &LendChunk { table, chunk, address }: &LendChunk) -> Result<(), Failure> {
+    pub(super) fn lend_chunk(
+        &mut self,
+        &LendChunk { table, chunk, address }: &LendChunk,
+    ) -> Result<(), Failure> {
         let qps = &mut self.device.qps;
         Ok(match table {
             ContextKind::QP => qps.table.lend(chunk, address),
@@ -24,7 +27,10 @@ impl Executor<'_> {
         }?)
     }
 
-    pub(super) fn reclaim_chunk(&mut self, &ReclaimChunk { table, chunk }: &ReclaimChunk) -> Result<(), Failure> {
+    pub(super) fn reclaim_chunk(
+        &mut self,
+        &ReclaimChunk { table, chunk }: &ReclaimChunk,
+    ) -> Result<(), Failure> {
         let qps = &mut self.device.qps;
         Ok(match table {
             ContextKind::QP => qps.table.reclaim(chunk),
@@ -53,7 +59,11 @@ impl Executor<'_> {
         require_zero(&command.reserved)?;
         let memory = &mut self.device.qps.units.memory;
         let context = KeyContext::new(command, memory.translator.new_buffer(command.pages));
-        Ok(memory.keys.insert(self.bus, command.key.index(), context.ok_or(Status::BAD_PARAMETER)?)??)
+        Ok(memory.keys.insert(
+            self.bus,
+            command.key.index(),
+            context.ok_or(Status::BAD_PARAMETER)?,
+        )??)
     }
 
     pub(super) fn destroy_key(&mut self, command: &DestroyKey) -> Result<(), Failure> {
@@ -88,8 +98,10 @@ impl Executor<'_> {
     pub(super) fn create_qp(&mut self, command: &CreateQp) -> Result<(), Failure> {
         require_zero(&command.reserved)?;
         let qps = &mut self.device.qps;
-        let context = QpContext::new(command, qps.units.memory.translator.new_buffer(command.pages));
-        let valid = context.is_sane() && command.qp.0 >= FIRST_QP && command.transport == Transport::RC;
+        let context =
+            QpContext::new(command, qps.units.memory.translator.new_buffer(command.pages));
+        let valid =
+            context.is_sane() && command.qp.0 >= FIRST_QP && command.transport == Transport::RC;
         require(valid, Status::BAD_PARAMETER)?;
         require(self.device.pages.is_open(command.page), Status::NO_SUCH_OBJECT)?;
         for cq in context.cqs() {
@@ -103,7 +115,8 @@ impl Executor<'_> {
     pub(super) fn modify_qp(&mut self, command: &ModifyQp) -> Result<(), Failure> {
         require_zero(&command.attributes.reserved)?;
         require_zero(&command.attributes.path.reserved)?;
-        let mut qp = self.device.qps.get(self.bus, self.now, command.qp)?.ok_or(Status::NO_SUCH_OBJECT)?;
+        let mut qp =
+            self.device.qps.get(self.bus, self.now, command.qp)?.ok_or(Status::NO_SUCH_OBJECT)?;
         qp.context.check_change(command.mask, &command.attributes)?;
         Ok(qp.modify(command.mask, &command.attributes)?)
     }
@@ -121,7 +134,8 @@ impl Executor<'_> {
 
     fn count_users(&mut self, cqs: [CqNumber; 2], change: i32) -> Result<(), Fault> {
         for cq in cqs {
-            let context = self.device.qps.units.cqs.get_mut(self.bus, cq.0)?.ok_or(Fault::Context)?;
+            let context =
+                self.device.qps.units.cqs.get_mut(self.bus, cq.0)?.ok_or(Fault::Context)?;
             context.users = context.users.saturating_add_signed(change);
         }
         Ok(())

@@ -3,11 +3,7 @@
 use std::time::Duration;
 
 use vhca_abi::{
-    cqe::CqeStatus,
-    event::EventKind,
-    ids::Psn,
-    memory::Access,
-    qp::RNR_RETRY_FOREVER,
+    cqe::CqeStatus, event::EventKind, ids::Psn, memory::Access, qp::RNR_RETRY_FOREVER,
     wqe::SendOpcode,
 };
 use vhca_wire::{Headers, Nak, Operation, RnrTimer, Syndrome};
@@ -24,7 +20,11 @@ const RNR_DOUBLINGS: u16 = 9;
 
 impl Qp<'_, '_> {
     #[inline]
-    pub(super) fn take_response(&mut self, headers: &Headers, payload: Payload<'_>) -> Result<(), Stop> {
+    pub(super) fn take_response(
+        &mut self,
+        headers: &Headers,
+        payload: Payload<'_>,
+    ) -> Result<(), Stop> {
         let psn = headers.bth.psn;
         let requester = &self.context.requester;
         if psn.since(requester.unacknowledged.psn) >= requester.in_flight() {
@@ -40,7 +40,9 @@ impl Qp<'_, '_> {
         match headers.operation {
             Operation::Acknowledge(aeth) => self.take_syndrome(aeth.syndrome),
             Operation::ReadResponse(position) => self.take_data(false, position.last, payload),
-            Operation::AtomicAcknowledge(original) => self.take_data(true, true, original.as_bytes().into()),
+            Operation::AtomicAcknowledge(original) => {
+                self.take_data(true, true, original.as_bytes().into())
+            }
             _ => Ok(()),
         }
     }
@@ -83,12 +85,16 @@ impl Qp<'_, '_> {
         self.read_send_wqe(oldest.line, &mut wqe)?;
         let header = wqe.header;
         let (offset, length) = mtu.slice(header.length, oldest.packet());
-        let fits = if is_atomic { header.opcode.is_atomic() } else { header.opcode == SendOpcode::READ };
+        let fits =
+            if is_atomic { header.opcode.is_atomic() } else { header.opcode == SendOpcode::READ };
         if !fits || payload.len() != length as usize || last != (offset + length == header.length) {
             return Err(Stop::Send(CqeStatus::BAD_RESPONSE));
         }
         let ranges = self.ranges(wqe.list(), Access::LOCAL_WRITE);
-        self.units.memory.scatter(self.bus, ranges, offset, payload, last).map_err(Refusal::fail_send)?;
+        self.units
+            .memory
+            .scatter(self.bus, ranges, offset, payload, last)
+            .map_err(Refusal::fail_send)?;
         if last {
             self.complete_send(&header, CqeStatus::SUCCESS)?;
         } else {
@@ -123,7 +129,8 @@ impl Qp<'_, '_> {
         let (limit, requester) = (self.context.attributes.rnr_retry, &mut self.context.requester);
         let mut wait = timer.duration();
         if limit == RNR_RETRY_FOREVER {
-            wait = wait.max(RnrTimer(1).duration() * (1 << requester.rnr_retries.min(RNR_DOUBLINGS)));
+            wait =
+                wait.max(RnrTimer(1).duration() * (1 << requester.rnr_retries.min(RNR_DOUBLINGS)));
         } else if requester.rnr_retries >= limit.into() {
             return Err(Stop::Send(CqeStatus::RNR_RETRY_EXCEEDED));
         }
@@ -170,7 +177,9 @@ impl Qp<'_, '_> {
     fn advance_within_wqe(&mut self, psn: Psn) {
         let requester = &mut self.context.requester;
         requester.unacknowledged.psn = psn;
-        if requester.next.line == requester.unacknowledged.line && requester.next.packet() < requester.unacknowledged.packet() {
+        if requester.next.line == requester.unacknowledged.line
+            && requester.next.packet() < requester.unacknowledged.packet()
+        {
             requester.next = requester.unacknowledged;
         }
     }
@@ -180,7 +189,8 @@ impl Qp<'_, '_> {
         let context = &mut *self.context;
         (context.requester.retries, context.requester.rnr_retries) = (0, 0);
         context.flags.replace(Flag::Resending, false);
-        if context.flags.replace(Flag::Blocked, false) | context.flags.replace(Flag::RnrWait, false) {
+        if context.flags.replace(Flag::Blocked, false) | context.flags.replace(Flag::RnrWait, false)
+        {
             self.request_turn(Turn::Full);
         }
         self.restart_ack_timer();

@@ -189,11 +189,13 @@ impl Context for QpContext {
 
     fn is_sane(&self) -> bool {
         let Requester { unacknowledged, next, frontier_line, producer, .. } = self.requester;
-        let [next, frontier, producer] = [next.line, frontier_line, producer].map(|line| line.wrapping_sub(unacknowledged.line));
+        let [next, frontier, producer] =
+            [next.line, frontier_line, producer].map(|line| line.wrapping_sub(unacknowledged.line));
         self.shape.is_valid()
             && self.buffer.holds_queue(self.shape.bytes())
             && [next, frontier, producer, self.shape.send_lines()].is_sorted()
-            && self.responder.recv_producer.wrapping_sub(self.responder.recv_consumer) <= self.shape.recv_wqes()
+            && self.responder.recv_producer.wrapping_sub(self.responder.recv_consumer)
+                <= self.shape.recv_wqes()
     }
 }
 

@@ -63,7 +63,12 @@ impl Qp<'_, '_> {
         if self.state() == QpState::ERROR {
             return Ok(());
         }
-        tracing::debug!("QP {} of LID {} failed: {}", self.number.0, self.units.config.lid.0, stop.cause());
+        tracing::debug!(
+            "QP {} of LID {} failed: {}",
+            self.number.0,
+            self.units.config.lid.0,
+            stop.cause()
+        );
         self.bus.counters.errors.failed_qps.count();
         // Software that sees the CQE, and then posts a receive, must already find the flag set.
         self.mark_error()?;

@@ -25,7 +25,9 @@ use vhca_wire::{Bth, DEFAULT_PKEY, Gid, Grh, Headers, Lrh, Operation};
 
 pub(crate) use self::context::QpContext;
 use self::{context::Flag, failure::Stop};
-use crate::{Burst, Bus, Payload, Time, device::Units, fault::Fault, keys::Ranges, scheduler::Turn};
+use crate::{
+    Burst, Bus, Payload, Time, device::Units, fault::Fault, keys::Ranges, scheduler::Turn,
+};
 
 /// The number of the only port.
 pub(crate) const PORT: u8 = 1;
@@ -94,7 +96,11 @@ impl<'m> Qp<'_, 'm> {
         let (config, attributes) = (&self.units.config, &self.context.attributes);
         let path = &attributes.path;
         Headers {
-            lrh: Lrh { destination: path.lid, source: config.lid, service_level: path.service_level },
+            lrh: Lrh {
+                destination: path.lid,
+                source: config.lid,
+                service_level: path.service_level,
+            },
             grh: (path.global != 0).then(|| Grh {
                 destination: Gid(path.gid),
                 source: config.gid(),
@@ -102,7 +108,13 @@ impl<'m> Qp<'_, 'm> {
                 traffic_class: path.traffic_class,
                 hop_limit: path.hop_limit,
             }),
-            bth: Bth { destination: attributes.remote_qp, psn, pkey: DEFAULT_PKEY, solicited: false, ack_request: false },
+            bth: Bth {
+                destination: attributes.remote_qp,
+                psn,
+                pkey: DEFAULT_PKEY,
+                solicited: false,
+                ack_request: false,
+            },
             operation,
         }
     }
@@ -112,7 +124,12 @@ impl<'m> Qp<'_, 'm> {
     fn write_cqe(&mut self, cq: CqNumber, cqe: Cqe) -> Result<(), Stop> {
         let Units { cqs, memory, events, .. } = self.units;
         let context = cqs.get_mut(self.bus, cq.0)?.ok_or(Fault::Context)?;
-        if !context.push(self.bus, &mut memory.translator, events, Cqe { qp: self.number, ..cqe })? {
+        if !context.push(
+            self.bus,
+            &mut memory.translator,
+            events,
+            Cqe { qp: self.number, ..cqe },
+        )? {
             return Err(Stop::CqOverrun);
         }
         match cqe.status {

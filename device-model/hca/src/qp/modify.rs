@@ -22,10 +22,14 @@ fn transition(from: QpState, to: QpState) -> Option<(QpMask, QpMask)> {
     let retries = M::TIMEOUT | M::RETRY | M::RNR_RETRY | M::REQUESTER_READS;
     let responder = M::RESPONDER_READS | M::RNR_TIMER;
     Some(match (from, to) {
-        (_, S::RESET) | (S::INIT | S::RTR | S::RTS | S::SQD | S::ERROR, S::ERROR) => (M::NONE, M::NONE),
+        (_, S::RESET) | (S::INIT | S::RTR | S::RTS | S::SQD | S::ERROR, S::ERROR) => {
+            (M::NONE, M::NONE)
+        }
         (S::RESET, S::INIT) => (binding, M::NONE),
         (S::INIT, S::INIT) => (M::NONE, binding),
-        (S::INIT, S::RTR) => (M::PATH | M::MTU | M::REMOTE_QP | M::RECV_PSN | responder, M::ACCESS | M::PKEY_INDEX),
+        (S::INIT, S::RTR) => {
+            (M::PATH | M::MTU | M::REMOTE_QP | M::RECV_PSN | responder, M::ACCESS | M::PKEY_INDEX)
+        }
         (S::RTR, S::RTS) => (M::SEND_PSN | retries, M::ACCESS | M::RNR_TIMER),
         (S::RTS | S::SQD, S::RTS) => (M::NONE, M::ACCESS | M::RNR_TIMER),
         (S::RTS, S::SQD) => (M::NONE, M::DRAIN_EVENT),
@@ -63,7 +67,8 @@ fn in_range(mask: QpMask, new: &QpAttributes) -> bool {
 
 impl QpContext {
     pub(crate) fn check_change(&self, mask: QpMask, new: &QpAttributes) -> Result<(), Status> {
-        let (required, optional) = transition(self.attributes.state, new.state).ok_or(Status::BAD_TRANSITION)?;
+        let (required, optional) =
+            transition(self.attributes.state, new.state).ok_or(Status::BAD_TRANSITION)?;
         // The path and the retry rules cannot change under a message.
         let too_early = new.state == QpState::SQD && self.flags.has(Flag::Draining);
         if too_early || !mask.contains(required) || !(required | optional).contains(mask) {
@@ -102,7 +107,8 @@ impl QpContext {
         if mask.contains(QpMask::SEND_PSN) {
             let requester = &mut self.requester;
             let start = Cursor::at(requester.unacknowledged.line, new.send_psn);
-            (requester.unacknowledged, requester.next, requester.frontier_psn) = (start, start, new.send_psn);
+            (requester.unacknowledged, requester.next, requester.frontier_psn) =
+                (start, start, new.send_psn);
         }
     }
 }
@@ -114,7 +120,8 @@ impl Qp<'_, '_> {
         match (std::mem::replace(&mut self.context.attributes.state, new.state), new.state) {
             (_, QpState::RESET) => {
                 self.units.scheduler.set_timer(self.number, None);
-                self.context.reset(self.units.memory.translator.new_buffer(self.context.buffer.pages));
+                self.context
+                    .reset(self.units.memory.translator.new_buffer(self.context.buffer.pages));
             }
             (_, QpState::ERROR) => self.enter_error()?,
             (QpState::RTS, QpState::SQD) => {

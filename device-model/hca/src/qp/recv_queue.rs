@@ -19,7 +19,11 @@ impl Qp<'_, '_> {
     /// Reads software's count, and returns how many receives are posted.
     pub(super) fn count_recvs(&mut self) -> Result<u32, Stop> {
         let shape = self.context.shape;
-        let record = self.units.memory.translator.address(self.bus, &self.context.buffer, shape.recv_producer_offset())?;
+        let record = self.units.memory.translator.address(
+            self.bus,
+            &self.context.buffer,
+            shape.recv_producer_offset(),
+        )?;
         let producer = self.bus.read_index(record)?;
         let posted = producer.wrapping_sub(self.context.responder.recv_consumer);
         if posted > shape.recv_wqes() {
@@ -32,15 +36,24 @@ impl Qp<'_, '_> {
 
     /// Reads the oldest receive into `list`, and returns the part of `list` that it fills.
     #[inline]
-    pub(super) fn read_recv_wqe<'l>(&mut self, list: &'l mut ScatterList) -> Result<&'l [Sge], Fault> {
+    pub(super) fn read_recv_wqe<'l>(
+        &mut self,
+        list: &'l mut ScatterList,
+    ) -> Result<&'l [Sge], Fault> {
         let (bus, shape) = (self.bus, self.context.shape);
         let offset = shape.recv_wqe_offset(self.context.responder.recv_consumer) as u64;
         let list = &mut list[..shape.recv_sges()];
         let (bytes, mut done) = (list.as_mut_bytes(), 0);
-        self.units.memory.translator.walk(bus, &self.context.buffer, offset, bytes.len(), |address, length| {
-            done += length;
-            bus.read(Purpose::Wqe, address, &mut bytes[done - length..done])
-        })?;
+        self.units.memory.translator.walk(
+            bus,
+            &self.context.buffer,
+            offset,
+            bytes.len(),
+            |address, length| {
+                done += length;
+                bus.read(Purpose::Wqe, address, &mut bytes[done - length..done])
+            },
+        )?;
         Ok(list)
     }
 

@@ -107,8 +107,14 @@ impl<'m> Qp<'_, 'm> {
             burst.push(headers);
         }
 
-        let after_wqe = Cursor::at(cursor.line.wrapping_add(header.lines.into()), cursor.first_psn.plus(packets));
-        self.advance(if last { after_wqe } else { Cursor { psn: cursor.psn.plus(1), ..cursor } }, after_wqe.line);
+        let after_wqe = Cursor::at(
+            cursor.line.wrapping_add(header.lines.into()),
+            cursor.first_psn.plus(packets),
+        );
+        self.advance(
+            if last { after_wqe } else { Cursor { psn: cursor.psn.plus(1), ..cursor } },
+            after_wqe.line,
+        );
         Ok(())
     }
 
@@ -140,14 +146,19 @@ fn operation(wqe: &SendWqe, position: Position, offset: u32) -> Operation {
     let reth = Reth { address: address.wrapping_add(offset.into()), key, length: length - offset };
     let atomic = |operation| Operation::Atomic(AtomicEth { address, key, operation });
     match opcode {
-        SendOpcode::WRITE | SendOpcode::WRITE_IMMEDIATE => {
-            Operation::Write { reth: position.first.then_some(reth), last: position.last, immediate }
-        }
+        SendOpcode::WRITE | SendOpcode::WRITE_IMMEDIATE => Operation::Write {
+            reth: position.first.then_some(reth),
+            last: position.last,
+            immediate,
+        },
         SendOpcode::READ => Operation::ReadRequest(reth),
         SendOpcode::FETCH_ADD => atomic(AtomicOperation::FetchAdd(wqe.operands().swap_or_add)),
         SendOpcode::COMPARE_SWAP => {
             let operands = wqe.operands();
-            atomic(AtomicOperation::CompareSwap { compare: operands.compare, swap: operands.swap_or_add })
+            atomic(AtomicOperation::CompareSwap {
+                compare: operands.compare,
+                swap: operands.swap_or_add,
+            })
         }
         _ => Operation::Send { position, immediate },
     }

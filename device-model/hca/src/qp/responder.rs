@@ -53,7 +53,11 @@ fn valid_if(condition: bool) -> Result<(), Rejection> {
 
 impl Qp<'_, '_> {
     #[inline]
-    pub(super) fn take_request(&mut self, headers: &Headers, payload: Payload<'_>) -> Result<(), Stop> {
+    pub(super) fn take_request(
+        &mut self,
+        headers: &Headers,
+        payload: Payload<'_>,
+    ) -> Result<(), Stop> {
         let (psn, responder) = (headers.bth.psn, &self.context.responder);
         let counters = &self.bus.counters;
         if responder.owed.is_fatal() {
@@ -74,13 +78,19 @@ impl Qp<'_, '_> {
 
     #[inline]
     fn execute(&mut self, headers: &Headers, payload: Payload<'_>) -> Result<(), Rejection> {
-        if self.context.flags.replace(Flag::InGap, false) && self.context.responder.owed != Owed::NOTHING {
+        if self.context.flags.replace(Flag::InGap, false)
+            && self.context.responder.owed != Owed::NOTHING
+        {
             // The gap has closed before its NAK left, which would now name the wrong PSN.
             self.context.responder.owed = Owed::ACK;
         }
         match headers.operation {
-            Operation::Send { position, immediate } => self.execute_send(headers, position, immediate, payload),
-            Operation::Write { reth, last, immediate } => self.execute_write(headers, reth, last, immediate, payload),
+            Operation::Send { position, immediate } => {
+                self.execute_send(headers, position, immediate, payload)
+            }
+            Operation::Write { reth, last, immediate } => {
+                self.execute_write(headers, reth, last, immediate, payload)
+            }
             Operation::ReadRequest(reth) if payload.is_empty() => self.execute_read(reth),
             Operation::Atomic(request) if payload.is_empty() => self.execute_atomic(request),
             _ => Err(Rejection::Invalid),
@@ -96,7 +106,11 @@ impl Qp<'_, '_> {
             Rejection::Access => Owed::ACCESS_ERROR,
             Rejection::Recv(status) => {
                 self.context.responder.recv_failure = status;
-                if status == CqeStatus::LOCAL_LENGTH { Owed::INVALID_REQUEST } else { Owed::OPERATIONAL_ERROR }
+                if status == CqeStatus::LOCAL_LENGTH {
+                    Owed::INVALID_REQUEST
+                } else {
+                    Owed::OPERATIONAL_ERROR
+                }
             }
         };
         self.context.flags.replace(Flag::InGap, true);
@@ -105,7 +119,13 @@ impl Qp<'_, '_> {
     }
 
     #[inline]
-    fn execute_send(&mut self, headers: &Headers, position: Position, immediate: Option<[u8; 4]>, payload: Payload<'_>) -> Result<(), Rejection> {
+    fn execute_send(
+        &mut self,
+        headers: &Headers,
+        position: Position,
+        immediate: Option<[u8; 4]>,
+        payload: Payload<'_>,
+    ) -> Result<(), Rejection> {
         let (offset, end) = self.check_part(Flag::InSend, position, payload)?;
         if !self.has_recv()? {
             return Err(Rejection::NotReady);
@@ -113,7 +133,9 @@ impl Qp<'_, '_> {
         let mut list = ScatterList::new_zeroed();
         let list = self.read_recv_wqe(&mut list)?;
         let ranges = self.ranges(list, Access::LOCAL_WRITE);
-        if let Err(refusal) = self.units.memory.scatter(self.bus, ranges, offset, payload, position.last) {
+        if let Err(refusal) =
+            self.units.memory.scatter(self.bus, ranges, offset, payload, position.last)
+        {
             return Err(Rejection::Recv(refusal.status()?));
         }
         if position.last {
@@ -137,9 +159,14 @@ impl Qp<'_, '_> {
         valid_if(self.context.attributes.access.contains(Access::REMOTE_WRITE))?;
         let responder = &mut self.context.responder;
         if let Some(reth) = reth {
-            (responder.write_address, responder.write_key, responder.write_length) = (reth.address, reth.key, reth.length);
+            (responder.write_address, responder.write_key, responder.write_length) =
+                (reth.address, reth.key, reth.length);
         }
-        let target = [Sge { address: responder.write_address, length: responder.write_length, key: responder.write_key }];
+        let target = [Sge {
+            address: responder.write_address,
+            length: responder.write_length,
+            key: responder.write_key,
+        }];
         let length = responder.write_length;
         valid_if(length <= MAX_MESSAGE_BYTES && if last { end == length } else { end < length })?;
         let immediate = immediate.filter(|_| last);
@@ -163,26 +190,57 @@ impl Qp<'_, '_> {
         let source = [Sge { address, length, key }];
         self.units.memory.check(self.bus, self.ranges(&source, Access::REMOTE_READ))?;
         let packets = self.context.mtu().packets(length);
-        self.accept_fetch(Fetch { address_or_result: address, key, length, packets, ..Fetch::new_zeroed() });
+        self.accept_fetch(Fetch {
+            address_or_result: address,
+            key,
+            length,
+            packets,
+            ..Fetch::new_zeroed()
+        });
         Ok(())
     }
 
-    fn execute_atomic(&mut self, AtomicEth { address, key, operation }: AtomicEth) -> Result<(), Rejection> {
+    fn execute_atomic(
+        &mut self,
+        AtomicEth { address, key, operation }: AtomicEth,
+    ) -> Result<(), Rejection> {
         const LENGTH: u32 = size_of::<u64>() as u32;
         self.check_fetch(Access::REMOTE_ATOMIC)?;
         valid_if(address.is_multiple_of(LENGTH.into()))?;
         let target = [Sge { address, length: LENGTH, key }];
-        let original = self.units.memory.atomic(self.bus, self.ranges(&target, Access::REMOTE_ATOMIC), operation)?;
-        self.accept_fetch(Fetch { address_or_result: original, packets: 1, is_atomic: 1, ..Fetch::new_zeroed() });
+        let original = self.units.memory.atomic(
+            self.bus,
+            self.ranges(&target, Access::REMOTE_ATOMIC),
+            operation,
+        )?;
+        self.accept_fetch(Fetch {
+            address_or_result: original,
+            packets: 1,
+            is_atomic: 1,
+            ..Fetch::new_zeroed()
+        });
         Ok(())
     }
 
     /// Checks a packet's place and size in a message of this `kind`. Returns its range there.
     #[inline]
-    fn check_part(&self, kind: Flag, position: Position, payload: Payload<'_>) -> Result<(u32, u32), Rejection> {
+    fn check_part(
+        &self,
+        kind: Flag,
+        position: Position,
+        payload: Payload<'_>,
+    ) -> Result<(u32, u32), Rejection> {
         let (length, mtu) = (payload.len(), self.context.mtu().bytes() as usize);
-        valid_if(if position.first { self.is_between_messages() } else { self.context.flags.has(kind) })?;
-        valid_if(if position.last { length <= mtu && (position.first || length > 0) } else { length == mtu })?;
+        valid_if(if position.first {
+            self.is_between_messages()
+        } else {
+            self.context.flags.has(kind)
+        })?;
+        valid_if(if position.last {
+            length <= mtu && (position.first || length > 0)
+        } else {
+            length == mtu
+        })?;
         let offset = if position.first { 0 } else { self.context.responder.received };
         let end = offset.saturating_add(length as u32);
         valid_if(end <= MAX_MESSAGE_BYTES)?;
@@ -193,7 +251,11 @@ impl Qp<'_, '_> {
     fn check_fetch(&self, right: Access) -> Result<(), Rejection> {
         let (attributes, responder) = (&self.context.attributes, &self.context.responder);
         let in_progress = responder.fetches_taken.wrapping_sub(responder.fetches_answered);
-        valid_if(self.is_between_messages() && attributes.access.contains(right) && in_progress < attributes.responder_reads.into())
+        valid_if(
+            self.is_between_messages()
+                && attributes.access.contains(right)
+                && in_progress < attributes.responder_reads.into(),
+        )
     }
 
     #[inline]
@@ -214,7 +276,13 @@ impl Qp<'_, '_> {
     }
 
     #[inline]
-    fn complete_message(&mut self, headers: &Headers, opcode: CqeOpcode, length: u32, immediate: Option<[u8; 4]>) -> Result<(), Stop> {
+    fn complete_message(
+        &mut self,
+        headers: &Headers,
+        opcode: CqeOpcode,
+        length: u32,
+        immediate: Option<[u8; 4]>,
+    ) -> Result<(), Stop> {
         self.complete_recv(Cqe {
             length,
             immediate: immediate.unwrap_or_default(),
@@ -222,7 +290,8 @@ impl Qp<'_, '_> {
             source_lid: headers.lrh.source,
             service_level: headers.lrh.service_level,
             opcode,
-            flags: CqeFlags::IMMEDIATE.when(immediate.is_some()) | CqeFlags::SOLICITED.when(headers.bth.solicited),
+            flags: CqeFlags::IMMEDIATE.when(immediate.is_some())
+                | CqeFlags::SOLICITED.when(headers.bth.solicited),
             ..Cqe::default()
         })
     }

@@ -1,12 +1,7 @@
 //! The responder's answers, in PSN order: READ and atomic responses, then one ACK or NAK.
 
 use vhca_abi::{
-    cqe::CqeStatus,
-    event::EventKind,
-    ids::Psn,
-    limits::MAX_READS,
-    memory::Access,
-    wqe::Sge,
+    cqe::CqeStatus, event::EventKind, ids::Psn, limits::MAX_READS, memory::Access, wqe::Sge,
 };
 use vhca_wire::{Aeth, Headers, Nak, Operation, Position, RnrTimer, Syndrome};
 
@@ -87,8 +82,12 @@ impl<'m> Qp<'_, 'm> {
         let operation = if fetch.is_atomic != 0 {
             Operation::AtomicAcknowledge(fetch.address_or_result)
         } else {
-            let source = [Sge { address: fetch.address_or_result, length: fetch.length, key: fetch.key }];
-            let (ranges, part) = (self.ranges(&source, Access::REMOTE_READ), self.context.mtu().slice(fetch.length, fetch.next));
+            let source =
+                [Sge { address: fetch.address_or_result, length: fetch.length, key: fetch.key }];
+            let (ranges, part) = (
+                self.ranges(&source, Access::REMOTE_READ),
+                self.context.mtu().slice(fetch.length, fetch.next),
+            );
             if let Err(refusal) = self.units.memory.gather(self.bus, ranges, part, burst) {
                 refusal.status()?;
                 self.send_syndrome(psn, Syndrome::Nak(Nak::RemoteAccessError), burst);
@@ -121,12 +120,22 @@ impl<'m> Qp<'_, 'm> {
             Owed::NOTHING => return Ok(()),
             Owed::ACK => (Syndrome::Ack, None),
             Owed::SEQUENCE_NAK => (Syndrome::Nak(Nak::SequenceError), None),
-            Owed::RNR_NAK => (Syndrome::ReceiverNotReady(RnrTimer(self.context.attributes.rnr_timer)), None),
-            Owed::INVALID_REQUEST => (Syndrome::Nak(Nak::InvalidRequest), Some(EventKind::QP_INVALID_REQUEST)),
-            Owed::ACCESS_ERROR => (Syndrome::Nak(Nak::RemoteAccessError), Some(EventKind::QP_ACCESS_ERROR)),
+            Owed::RNR_NAK => {
+                (Syndrome::ReceiverNotReady(RnrTimer(self.context.attributes.rnr_timer)), None)
+            }
+            Owed::INVALID_REQUEST => {
+                (Syndrome::Nak(Nak::InvalidRequest), Some(EventKind::QP_INVALID_REQUEST))
+            }
+            Owed::ACCESS_ERROR => {
+                (Syndrome::Nak(Nak::RemoteAccessError), Some(EventKind::QP_ACCESS_ERROR))
+            }
             _ => (Syndrome::Nak(Nak::RemoteOperationalError), Some(EventKind::QP_FATAL)),
         };
-        self.send_syndrome(if syndrome == Syndrome::Ack { expected.previous() } else { expected }, syndrome, burst);
+        self.send_syndrome(
+            if syndrome == Syndrome::Ack { expected.previous() } else { expected },
+            syndrome,
+            burst,
+        );
         match event {
             None => Ok(()),
             Some(kind) if recv_failure == CqeStatus::SUCCESS => Err(Stop::Event(kind)),

@@ -28,13 +28,18 @@ impl SendWqe {
     #[inline]
     pub(super) fn list(&self) -> &[Sge] {
         let bytes = &self.lines.as_bytes()[self.header.opcode.sge_offset()..];
-        <[Sge]>::ref_from_prefix_with_elems(bytes, self.header.sge_count.into()).map_or(&[], |(list, _)| list)
+        <[Sge]>::ref_from_prefix_with_elems(bytes, self.header.sge_count.into())
+            .map_or(&[], |(list, _)| list)
     }
 
     /// Part of the inline data.
     #[inline]
     pub(super) fn inline(&self, (offset, length): (u32, u32)) -> &[u8] {
-        self.lines.as_bytes().get(INLINE_OFFSET + offset as usize..).and_then(|rest| rest.get(..length as usize)).unwrap_or_default()
+        self.lines
+            .as_bytes()
+            .get(INLINE_OFFSET + offset as usize..)
+            .and_then(|rest| rest.get(..length as usize))
+            .unwrap_or_default()
     }
 
     pub(super) fn operands(&self) -> AtomicOperands {
@@ -57,7 +62,10 @@ impl SendWqe {
             && u32::from(header.lines) == lines_of(header, announced)
             && end <= usize::from(header.lines) * LINE_BYTES
             && u32::from(header.sge_count) <= MAX_SGE
-            && !(inline && (header.opcode.fetches() || header.sge_count != 0 || header.length > MAX_INLINE));
+            && !(inline
+                && (header.opcode.fetches()
+                    || header.sge_count != 0
+                    || header.length > MAX_INLINE));
         if !well_formed {
             return Err(CqeStatus::LOCAL_QP_OPERATION);
         }
@@ -83,11 +91,18 @@ fn lines_of(header: &SendHeader, available: u32) -> u32 {
 impl Qp<'_, '_> {
     /// Returns false for a doorbell that is ignored.
     #[inline]
-    pub(crate) fn take_doorbell(&mut self, doorbell: Doorbell, slot: &PushSlot<'_>) -> Result<bool, Fault> {
+    pub(crate) fn take_doorbell(
+        &mut self,
+        doorbell: Doorbell,
+        slot: &PushSlot<'_>,
+    ) -> Result<bool, Fault> {
         let counters = &self.bus.counters.doorbells;
         match (doorbell.kind, self.state()) {
             (DoorbellKind::FLUSH, QpState::ERROR) => counters.flush.count(),
-            (DoorbellKind::SEND | DoorbellKind::PUSH, QpState::RTS | QpState::SQD | QpState::ERROR) => {
+            (
+                DoorbellKind::SEND | DoorbellKind::PUSH,
+                QpState::RTS | QpState::SQD | QpState::ERROR,
+            ) => {
                 let outcome = self.announce(doorbell, slot);
                 self.settle(outcome)?;
             }
@@ -107,7 +122,9 @@ impl Qp<'_, '_> {
         let requester = &mut self.context.requester;
         let first = requester.producer;
         let added = doorbell.index.wrapping_sub(first) & INDEX_MASK;
-        if first.wrapping_sub(requester.unacknowledged.line) + added > self.context.shape.send_lines() {
+        if first.wrapping_sub(requester.unacknowledged.line) + added
+            > self.context.shape.send_lines()
+        {
             counters.errors.bad_indices.count();
             return Err(Stop::Event(EventKind::QP_FATAL));
         }
@@ -122,7 +139,12 @@ impl Qp<'_, '_> {
             && slot.read(lines.as_mut_bytes())
         {
             for (ahead, line) in (0..).zip(lines) {
-                self.units.wqes.insert(self.bus, &self.context.buffer, first.wrapping_add(ahead), line);
+                self.units.wqes.insert(
+                    self.bus,
+                    &self.context.buffer,
+                    first.wrapping_add(ahead),
+                    line,
+                );
             }
         } else {
             counters.doorbells.push_fallback.count();
@@ -156,13 +178,21 @@ impl Qp<'_, '_> {
         }
         let announced = self.context.requester.producer.wrapping_sub(index);
         let before_wrap = shape.send_lines() - index % shape.send_lines();
-        let (translator, place) = (&mut self.units.memory.translator, (index, shape.send_line_offset(index)));
-        self.units.wqes.fetch(self.bus, translator, queue, place, announced.min(before_wrap) as usize).copied()
+        let (translator, place) =
+            (&mut self.units.memory.translator, (index, shape.send_line_offset(index)));
+        self.units
+            .wqes
+            .fetch(self.bus, translator, queue, place, announced.min(before_wrap) as usize)
+            .copied()
     }
 
     /// Completes the oldest WQE, whose header this is, and moves every cursor past it.
     #[inline]
-    pub(super) fn complete_send(&mut self, header: &SendHeader, status: CqeStatus) -> Result<(), Stop> {
+    pub(super) fn complete_send(
+        &mut self,
+        header: &SendHeader,
+        status: CqeStatus,
+    ) -> Result<(), Stop> {
         let packets = self.context.mtu().packets(header.length);
         let requester = &mut self.context.requester;
         let oldest = requester.unacknowledged;
@@ -193,7 +223,14 @@ impl Qp<'_, '_> {
             SendOpcode::FETCH_ADD => CqeOpcode::FETCH_ADD,
             _ => CqeOpcode::SEND,
         };
-        let cqe = Cqe { tag: self.context.send_tag, wqe_index, length: header.length, opcode, status, ..Cqe::default() };
+        let cqe = Cqe {
+            tag: self.context.send_tag,
+            wqe_index,
+            length: header.length,
+            opcode,
+            status,
+            ..Cqe::default()
+        };
         self.write_cqe(self.context.send_cq, cqe)
     }
 }

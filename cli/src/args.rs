@@ -1,0 +1,223 @@
+//! The command line. Scripts depend on these spellings.
+
+use std::{ffi::OsString, path::PathBuf, time::Duration};
+
+use clap::{Args, Parser, Subcommand, value_parser};
+use tracing_subscriber::filter::LevelFilter;
+use vhca_hca::CacheSize;
+
+use crate::host::accel::Accel;
+
+/// The management network has addresses for this many.
+const MAX_NODES: i64 = 128;
+const MIN_MEMORY_MIB: u64 = 256;
+
+/// A virtual InfiniBand adapter for QEMU
+#[derive(Parser)]
+#[command(
+    name = "vhca",
+    version,
+    after_help = "Set-up is kept in $VHCA_CACHE, or else in ~/.cache/vhca."
+)]
+pub(crate) struct Cli {
+    #[command(subcommand)]
+    pub(crate) command: Command,
+    /// How much the device model says: error, warn, or debug for each failed command and QP
+    #[arg(
+        long,
+        global = true,
+        env = "VHCA_LOG",
+        default_value = "warn",
+        value_name = "LEVEL",
+        display_order = 100
+    )]
+    pub(crate) log: LevelFilter,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum Command {
+    /// Set up if needed, boot two nodes, run perftest and print a table
+    Demo(DeviceAndAccel),
+    /// Boot, run COMMAND on node0 in this directory, and shut down
+    #[command(
+        after_help = "The exit status is COMMAND's, 124 after a time-out, or 125 if vhca itself fails."
+    )]
+    Run {
+        #[command(flatten)]
+        cluster: ClusterOptions,
+        /// The program and its arguments, which arrive exactly as given
+        #[arg(required = true, trailing_var_arg = true)]
+        command: Vec<OsString>,
+    },
+    /// Boot a cluster and keep it running
+    Up {
+        #[command(flatten)]
+        name: Name,
+        #[command(flatten)]
+        cluster: ClusterOptions,
+        /// Be the process that keeps the cluster
+        #[arg(long, hide = true)]
+        keeper: bool,
+    },
+    /// Open a shell, or run a command, on a node of the running cluster
+    Ssh {
+        #[command(flatten)]
+        name: Name,
+        /// The node, by name or number [default: node0]
+        #[arg(value_parser = parse_node)]
+        node: Option<u8>,
+        /// A command for the node's shell, as with ssh
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        command: Vec<OsString>,
+    },
+    /// Shut the running cluster down
+    Down(Name),
+    /// Run a compiler or make natively, in this directory, against the guest's libraries
+    Build {
+        /// The program and its arguments
+        #[arg(required = true, trailing_var_arg = true)]
+        command: Vec<OsString>,
+    },
+    /// Run the device model alone, for your own QEMU
+    Serve {
+        /// A vfio-user socket to create, one for each HCA
+        #[arg(long, required = true, num_args = 1.., value_name = "PATH")]
+        socket: Vec<PathBuf>,
+        #[command(flatten)]
+        device: DeviceOptions,
+    },
+    /// Install and build what the guests need; other commands do this by themselves
+    Setup {
+        /// The Debian mirror or snapshot to install from [default: mmdebstrap's choice]
+        #[arg(long, env = "VHCA_MIRROR", value_name = "URL")]
+        mirror: Option<String>,
+        /// Also check the driver and the provider with clippy
+        #[arg(long)]
+        lint: bool,
+    },
+    /// Say what is installed, what is missing, and which accelerator will be used
+    Doctor {
+        /// The accelerator that you mean to ask for
+        #[arg(long, env = "VHCA_ACCEL")]
+        accel: Option<Accel>,
+    },
+    /// Delete everything that set-up made
+    Clean,
+    /// Measure vhca, Soft-RoCE in the same guest, and the host's memcpy
+    Bench(DeviceAndAccel),
+}
+
+#[derive(Args)]
+pub(crate) struct Name {
+    /// The cluster's name, to keep several running
+    #[arg(long, env = "VHCA_CLUSTER", default_value = "default", value_parser = parse_name)]
+    pub(crate) name: String,
+}
+
+#[derive(Args, Clone)]
+pub(crate) struct DeviceOptions {
+    /// Keep the device's counters in FILE, as JSON
+    #[arg(long, value_name = "FILE")]
+    pub(crate) stats: Option<PathBuf>,
+    /// The entries in each of an HCA's caches: a power of two
+    #[arg(long, default_value = "4096", value_name = "ENTRIES")]
+    pub(crate) context_cache: CacheSize,
+}
+
+#[derive(Args, Clone)]
+pub(crate) struct DeviceAndAccel {
+    /// How QEMU runs the guests [default: kvm where it works, and otherwise tcg]
+    #[arg(long, env = "VHCA_ACCEL")]
+    pub(crate) accel: Option<Accel>,
+    #[command(flatten)]
+    pub(crate) device: DeviceOptions,
+}
+
+#[derive(Args, Clone)]
+pub(crate) struct ClusterOptions {
+    /// The number of VMs, each with one HCA
+    #[arg(long, default_value_t = 1, value_name = "N", value_parser = value_parser!(u8).range(1..=MAX_NODES))]
+    pub(crate) nodes: u8,
+    /// The vCPUs of each node
+    #[arg(long, default_value_t = 1, value_name = "N", value_parser = value_parser!(u8).range(1..))]
+    pub(crate) cpus: u8,
+    /// The RAM of each node, such as 512M or 4G
+    #[arg(long = "memory", default_value = "2G", value_name = "SIZE", value_parser = parse_memory)]
+    pub(crate) memory_mib: u64,
+    /// Shut down this long after the boot, such as 90s or 10m
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    pub(crate) timeout: Option<Duration>,
+    /// Run as an ordinary user of the guest, not as root
+    #[arg(long)]
+    pub(crate) user: bool,
+    /// Let the guests reach the host's network
+    #[arg(long)]
+    pub(crate) host_network: bool,
+    #[command(flatten)]
+    pub(crate) machine: DeviceAndAccel,
+}
+
+/// Reads a size into MiB. As in QEMU, the units are binary however they are spelt.
+fn parse_memory(text: &str) -> Result<u64, String> {
+    let lower = text.to_ascii_lowercase();
+    let stem = lower.trim_end_matches('b').trim_end_matches('i');
+    let size = stem
+        .ends_with(['k', 'm', 'g', 't'])
+        .then(|| format!("{stem}ib").parse::<bytesize::ByteSize>().ok());
+    match size.flatten().map(|size| size.as_u64() >> 20) {
+        None => Err("give a number and a unit, such as 512M or 4G".into()),
+        Some(..MIN_MEMORY_MIB) => Err(format!("a node needs at least {MIN_MEMORY_MIB}M")),
+        Some(mib) => Ok(mib),
+    }
+}
+
+/// Reads a time. A bare number is seconds.
+fn parse_time(text: &str) -> Result<Duration, String> {
+    let time =
+        humantime::parse_duration(text).or_else(|_| humantime::parse_duration(&format!("{text}s")));
+    time.ok()
+        .filter(|time| !time.is_zero())
+        .ok_or_else(|| "give a time above zero, such as 90s or 10m".into())
+}
+
+fn parse_node(text: &str) -> Result<u8, String> {
+    let number = text.strip_prefix("node").unwrap_or(text).parse();
+    number.map_err(|_| {
+        "nodes are called node0, node1, and so on; a command comes after the node".into()
+    })
+}
+
+fn parse_name(text: &str) -> Result<String, String> {
+    let plain = (1..=64).contains(&text.len())
+        && text.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c));
+    if plain {
+        Ok(text.into())
+    } else {
+        Err("use up to 64 letters, digits, dashes and underscores".into())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_are_binary_in_every_spelling() {
+        for text in ["2G", "2g", "2GB", "2GiB", "2048M", "2 GiB"] {
+            assert_eq!(parse_memory(text), Ok(2048), "{text}");
+        }
+        assert_eq!(parse_memory("1.5G"), Ok(1536));
+        for text in ["", "2", "2048", "G", "-1G", "64M", "2X"] {
+            assert!(parse_memory(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_bare_time_is_seconds() {
+        assert_eq!(parse_time("90"), Ok(Duration::from_secs(90)));
+        assert_eq!(parse_time("2m"), Ok(Duration::from_secs(120)));
+        for text in ["", "0", "-5", "soon"] {
+            assert!(parse_time(text).is_err(), "{text}");
+        }
+    }
+}

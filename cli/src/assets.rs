@@ -1,0 +1,57 @@
+//! The sources and data that the binary carries, by their paths in the repository.
+
+use std::{fs, os::unix::fs::PermissionsExt, path::Path};
+
+use anyhow::{Context, Result};
+use sha2::{Digest, Sha256};
+
+static FILES: &[(&str, &[u8])] = include!(concat!(env!("OUT_DIR"), "/assets.rs"));
+
+/// The text of one file.
+pub(crate) fn text(path: &str) -> Result<&'static str> {
+    let (_, bytes) = FILES
+        .iter()
+        .find(|file| file.0 == path)
+        .with_context(|| format!("this build lacks {path}"))?;
+    Ok(str::from_utf8(bytes)?)
+}
+
+/// Writes the files below `folder` to the same places below `target`.
+pub(crate) fn unpack(folder: &str, target: &Path) -> Result<()> {
+    for (path, bytes) in below(folder) {
+        install(&target.join(path), bytes)?;
+    }
+    Ok(())
+}
+
+/// Writes a file that every user of a guest can read, whatever the umask. Scripts are executable.
+pub(crate) fn install(path: &Path, bytes: &[u8]) -> Result<()> {
+    let write = || {
+        if let Some(folder) = path.parent() {
+            fs::create_dir_all(folder)?;
+            fs::set_permissions(folder, fs::Permissions::from_mode(0o755))?;
+        }
+        fs::write(path, bytes)?;
+        fs::set_permissions(
+            path,
+            fs::Permissions::from_mode(if bytes.starts_with(b"#!") { 0o755 } else { 0o644 }),
+        )
+    };
+    write().with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// A short digest of the files below `folders`, and of `also`.
+pub(crate) fn digest(folders: &[&str], also: &str) -> String {
+    let mut hasher = Sha256::new_with_prefix(also);
+    for (path, bytes) in folders.iter().flat_map(|folder| below(folder)) {
+        hasher.update(format!("\0{} {}\0", path.display(), bytes.len()));
+        hasher.update(bytes);
+    }
+    hasher.finalize().iter().take(8).map(|byte| format!("{byte:02x}")).collect()
+}
+
+fn below(folder: &str) -> impl Iterator<Item = (&'static Path, &'static [u8])> {
+    FILES
+        .iter()
+        .filter_map(move |&(path, bytes)| Some((Path::new(path).strip_prefix(folder).ok()?, bytes)))
+}

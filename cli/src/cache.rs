@@ -1,0 +1,98 @@
+//! The folder that set-up fills, and the locks that let several commands share it.
+
+use std::{
+    env,
+    fs::{self, File, TryLockError},
+    path::{self, Path, PathBuf},
+};
+
+use anyhow::{Context, Result};
+
+use crate::{progress::Progress, signals};
+
+/// What set-up makes in the cache, which is what `clean` deletes. The stamps come first, so that
+/// an interrupted `clean` leaves nothing that looks finished.
+pub(crate) const CONTENTS: [&str; 7] =
+    ["stamps", "built", "scratch", "rdma-core", "kernel", "root", "logs"];
+
+#[derive(Clone)]
+pub(crate) struct Cache {
+    folder: PathBuf,
+}
+
+/// A claim on the cache. It ends when this is dropped or the process dies.
+pub(crate) struct Lock {
+    _file: File,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Claim {
+    /// To run set-up's steps. One process at a time has this.
+    SetUp,
+    /// To run programs from the root. Many can have this.
+    UseRoot,
+    /// To change the root, which nobody may be using.
+    ChangeRoot,
+}
+
+impl Cache {
+    pub(crate) fn locate() -> Result<Self> {
+        let variable =
+            |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+        let folder = variable("VHCA_CACHE")
+            .or_else(|| Some(variable("XDG_CACHE_HOME")?.join("vhca")))
+            .or_else(|| Some(env::home_dir()?.join(".cache/vhca")))
+            .context("there is no home directory; set VHCA_CACHE to a folder for the set-up")?;
+        Ok(Self { folder: path::absolute(folder)? })
+    }
+
+    pub(crate) fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    pub(crate) fn root(&self) -> PathBuf {
+        self.folder.join("root")
+    }
+
+    /// The path of `name` in the cache's folder `parent`, which this creates.
+    pub(crate) fn file_in(&self, parent: &str, name: &str) -> Result<PathBuf> {
+        let parent = self.folder.join(parent);
+        fs::create_dir_all(&parent).with_context(|| {
+            format!("cannot create {}; VHCA_CACHE chooses another folder", parent.display())
+        })?;
+        Ok(parent.join(name))
+    }
+
+    /// Takes a claim, unless another process is in the way.
+    pub(crate) fn try_lock(&self, claim: Claim) -> Result<Option<Lock>> {
+        let path =
+            self.file_in("locks", if matches!(claim, Claim::SetUp) { "setup" } else { "root" })?;
+        let file =
+            File::create(&path).with_context(|| format!("cannot write {}", path.display()))?;
+        match if matches!(claim, Claim::UseRoot) { file.try_lock_shared() } else { file.try_lock() }
+        {
+            Ok(()) => Ok(Some(Lock { _file: file })),
+            Err(TryLockError::WouldBlock) => Ok(None),
+            Err(TryLockError::Error(error)) => {
+                Err(error).with_context(|| format!("cannot lock {}", path.display()))
+            }
+        }
+    }
+
+    /// Takes a claim, and waits for it if need be.
+    pub(crate) fn lock(&self, claim: Claim) -> Result<Lock> {
+        if let Some(lock) = self.try_lock(claim)? {
+            return Ok(lock);
+        }
+        let mut progress = Progress::start(match claim {
+            Claim::SetUp | Claim::UseRoot => "waiting for another vhca's set-up",
+            Claim::ChangeRoot => {
+                "waiting for the running guests to end (see `vhca down`), to update their root"
+            }
+        });
+        signals::wait_for(|| {
+            progress.update(String::new);
+            self.try_lock(claim)
+        })
+    }
+}

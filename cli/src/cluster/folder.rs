@@ -1,0 +1,49 @@
+//! A cluster's private folder, for its sockets, logs and the files that its guests read.
+
+use std::{
+    env,
+    fs::{File, Permissions},
+    os::{
+        fd::AsRawFd,
+        unix::{fs::PermissionsExt, net::UnixListener},
+    },
+    path::{self, Path, PathBuf},
+};
+
+use anyhow::{Context, Result};
+
+use crate::process::Janitor;
+
+/// Where the cluster's sandboxes see the folder.
+pub(super) const IN_SANDBOX: &str = "/run/vhca";
+
+pub(super) struct RunFolder {
+    path: PathBuf,
+    _janitor: Janitor,
+}
+
+impl RunFolder {
+    pub(super) fn create() -> Result<Self> {
+        let parent = path::absolute(env::temp_dir())?;
+        let folder = tempfile::Builder::new()
+            .prefix("vhca-")
+            .permissions(Permissions::from_mode(0o700))
+            .tempdir_in(&parent);
+        let folder = folder.with_context(|| {
+            format!("cannot create a folder in {}; TMPDIR chooses another", parent.display())
+        })?;
+        let janitor = Janitor::new(folder.path())?;
+        Ok(Self { path: folder.keep(), _janitor: janitor })
+    }
+
+    pub(super) fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Creates a socket, however long the folder's path is.
+    pub(super) fn listen(&self, name: &str) -> Result<UnixListener> {
+        let folder = File::open(&self.path)?;
+        UnixListener::bind(format!("/proc/self/fd/{}/{name}", folder.as_raw_fd()))
+            .with_context(|| format!("cannot create a socket in {}", self.path.display()))
+    }
+}

@@ -1,0 +1,201 @@
+//! A running cluster: the device model in this process, and a QEMU for each node.
+
+mod folder;
+mod guest_files;
+mod network;
+mod node;
+pub(crate) mod ssh;
+
+use std::{
+    env,
+    ffi::OsString,
+    fs::{self, File},
+    path::{Path, PathBuf},
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use vhca_server::Server;
+
+use self::{folder::RunFolder, node::Node, ssh::Login};
+use crate::{
+    args::ClusterOptions,
+    cache::Cache,
+    host::{accel::Accel, resources},
+    process::{Process, TimedOut, exit_code},
+    progress::Progress,
+    setup::{Installation, Setup},
+    signals,
+    stats::StatsFile,
+};
+
+/// The name and id of the guest's ordinary user.
+pub(crate) const GUEST_USER: (&str, u32) = ("user", 1000);
+/// A boot may take this long, and more when the nodes outnumber the host's cores.
+const BOOT_PATIENCE: Duration = Duration::from_secs(120);
+/// ssh's own exit status, which a command can have too.
+const SSH_FAILED: u8 = 255;
+
+/// What is settled before any node starts.
+pub(crate) struct Plan {
+    options: ClusterOptions,
+    accel: Accel,
+    /// The folder that the nodes share, if any.
+    workdir: Option<PathBuf>,
+    stats: Option<StatsFile>,
+    installation: Installation,
+}
+
+impl Plan {
+    /// Checks all that can be checked quickly, and then sets up if need be.
+    pub(crate) fn new(
+        cache: &Cache,
+        options: ClusterOptions,
+        workdir: Option<PathBuf>,
+    ) -> Result<Self> {
+        let accel = Accel::choose(options.machine.accel)?;
+        resources::require_memory(options.nodes, options.memory_mib)?;
+        let stats = options.machine.device.stats.as_deref().map(StatsFile::open).transpose()?;
+        Ok(Self { options, accel, workdir, stats, installation: Setup::new(cache, None).ensure()? })
+    }
+}
+
+/// The caller's directory, unless it would hide a part of the guest's own system.
+pub(crate) fn working_directory() -> Result<PathBuf> {
+    let folder = env::current_dir().context("cannot find the current directory")?;
+    let hides = [
+        "/usr/bin",
+        "/usr/sbin",
+        "/usr/lib/x86_64-linux-gnu",
+        "/usr/share",
+        "/etc/ssh",
+        "/var/log",
+        "/run/sshd",
+        "/dev/shm",
+        "/opt/vhca/bin",
+    ];
+    let hides_system = hides.iter().any(|system| Path::new(system).starts_with(&folder));
+    ensure!(
+        !hides_system && !folder.starts_with("/proc") && !folder.starts_with("/sys"),
+        "the guests cannot share {}, since it would hide their own; run vhca in another directory",
+        folder.display()
+    );
+    Ok(folder)
+}
+
+/// Dropping it ends the nodes, and then removes their folder.
+pub(crate) struct Cluster {
+    nodes: Vec<Node>,
+    server: Server,
+    folder: RunFolder,
+    plan: Plan,
+}
+
+impl Cluster {
+    /// Boots the nodes and waits until all are ready. `command` is what [`Cluster::run`] will run.
+    pub(crate) fn boot(plan: Plan, command: &[OsString]) -> Result<Self> {
+        let count = plan.options.nodes;
+        let mut progress = Progress::transient(format_args!("booting with {}", plan.accel.name()));
+        let folder = RunFolder::create()?;
+        guest_files::write(&plan, &folder, command)?;
+        let sockets = (0..count)
+            .map(|node| folder.listen(&format!("node{node}.hca")))
+            .collect::<Result<_>>()?;
+        let server = Server::start(sockets, plan.options.machine.device.context_cache)?;
+        let mut cluster = Self { nodes: Vec::new(), server, folder, plan };
+        for number in 0..count {
+            cluster.nodes.push(Node::start(&cluster.plan, &cluster.folder, number)?);
+        }
+
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let patience = BOOT_PATIENCE * usize::from(count).div_ceil(cores) as u32;
+        let start = Instant::now();
+        signals::wait_for(|| {
+            cluster.tend()?;
+            let Some(late) = cluster.nodes.iter().find(|node| !node.is_ready()) else {
+                return Ok(Some(()));
+            };
+            progress.update(String::new);
+            ensure!(
+                start.elapsed() < patience,
+                late.report(&format!("did not boot within {} s", patience.as_secs()))
+            );
+            Ok(None)
+        })?;
+        Ok(cluster)
+    }
+
+    pub(crate) fn accel(&self) -> Accel {
+        self.plan.accel
+    }
+
+    /// What another process needs to log in.
+    pub(crate) fn login(&self) -> Login {
+        Login {
+            root: self.plan.installation.root.clone(),
+            folder: self.folder.path().into(),
+            nodes: self.plan.options.nodes,
+            as_user: self.plan.options.user,
+        }
+    }
+
+    /// Runs the command given at the boot, with this process's streams. Returns its exit status.
+    pub(crate) fn run(&mut self) -> Result<u8> {
+        let session = Process::foreground(&mut self.login().command(0, &["vhca_run".into()])?)?;
+        self.wait_for(session, self.plan.options.timeout)
+    }
+
+    /// Runs a line of shell on node0, and returns its output. Failing is an error.
+    pub(crate) fn capture(&mut self, script: &str, patience: Duration) -> Result<String> {
+        let path = self.folder.path().join("output");
+        let session = Process::background(
+            &mut self.login().batch(0, &[script.into()])?,
+            &File::create(&path)?,
+        )?;
+        let status = self.wait_for(session, Some(patience));
+        let output = String::from_utf8_lossy(&fs::read(&path)?).into_owned();
+        ensure!(status? == 0, "`{script}` failed on node0:\n{output}");
+        Ok(output)
+    }
+
+    /// Keeps the cluster until a signal, a failure or its time-out.
+    pub(crate) fn keep(&mut self) -> Result<()> {
+        let (start, timeout) = (Instant::now(), self.plan.options.timeout);
+        signals::wait_for(|| {
+            self.tend().map(|()| timeout.filter(|&timeout| start.elapsed() >= timeout).map(drop))
+        })
+    }
+
+    /// Ends the nodes, and writes the final counters even if the work has failed.
+    pub(crate) fn shut_down<T>(mut self, outcome: Result<T>) -> Result<T> {
+        self.nodes.clear();
+        let written = self.plan.stats.as_mut().map_or(Ok(()), |stats| stats.write(&self.server));
+        outcome.and_then(|value| written.map(|()| value))
+    }
+
+    fn wait_for(&mut self, mut session: Process, timeout: Option<Duration>) -> Result<u8> {
+        let start = Instant::now();
+        let status = signals::wait_for(|| {
+            self.tend()?;
+            if let Some(timeout) = timeout.filter(|&timeout| start.elapsed() >= timeout) {
+                let problem = format!("timed out after {}", humantime::format_duration(timeout));
+                bail!(TimedOut(self.nodes[0].report(&problem)));
+            }
+            session.ended()
+        })?;
+        if exit_code(status) == SSH_FAILED {
+            // If a dying QEMU broke the connection, it takes a moment more to be gone.
+            std::thread::sleep(Duration::from_millis(500));
+            self.tend()?;
+        }
+        Ok(exit_code(status))
+    }
+
+    /// Fails if a node has died, and keeps the counters' file current.
+    fn tend(&mut self) -> Result<()> {
+        if let Some(stats) = &mut self.plan.stats {
+            stats.refresh(&self.server);
+        }
+        self.nodes.iter_mut().try_for_each(Node::check)
+    }
+}

@@ -1,0 +1,61 @@
+//! Logging in to a node from the host, with the root's own ssh.
+
+use std::{
+    ffi::OsString,
+    io::{self, IsTerminal},
+    path::PathBuf,
+    process::Command,
+};
+
+use anyhow::{Result, ensure};
+use serde::{Deserialize, Serialize};
+
+use super::{GUEST_USER, folder::IN_SANDBOX, guest_files, network};
+use crate::sandbox::Sandbox;
+
+/// How to reach a cluster's nodes.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Login {
+    pub(super) root: PathBuf,
+    pub(super) folder: PathBuf,
+    pub(super) nodes: u8,
+    pub(super) as_user: bool,
+}
+
+impl Login {
+    /// Runs a line of shell on `node`, or with none a shell. It has a terminal if the caller does.
+    pub(crate) fn command(&self, node: u8, line: &[OsString]) -> Result<Command> {
+        // A terminal would mix the two outputs and rewrite line ends, so all three must be one.
+        let terminal =
+            io::stdin().is_terminal() && io::stdout().is_terminal() && io::stderr().is_terminal();
+        self.ssh(node, line, if terminal { "-t" } else { "-T" })
+    }
+
+    /// The same, with no terminal.
+    pub(super) fn batch(&self, node: u8, line: &[OsString]) -> Result<Command> {
+        self.ssh(node, line, "-T")
+    }
+
+    fn ssh(&self, node: u8, line: &[OsString], terminal: &str) -> Result<Command> {
+        ensure!(
+            node < self.nodes,
+            "the cluster has no node{node}; its last node is node{}",
+            self.nodes - 1
+        );
+        let mut ssh = Sandbox::read_only(&self.root)?
+            .bind(&self.folder, IN_SANDBOX)
+            .inherit(&["TERM"])
+            .run("ssh");
+        ssh.args(["-F", &format!("{IN_SANDBOX}/{}/etc/ssh/ssh_config", guest_files::FOLDER)]);
+        ssh.args([terminal, "-e", "none", "-o", "ControlPath=none", "-o", "BatchMode=yes"]);
+        ssh.args(["-o", &format!("ProxyCommand=nc -U {}", network::ssh_socket(node))]);
+        ssh.args([
+            "-l",
+            if self.as_user { GUEST_USER.0 } else { "root" },
+            "--",
+            &format!("node{node}"),
+        ])
+        .args(line);
+        Ok(ssh)
+    }
+}

@@ -1,0 +1,39 @@
+//! `vhca demo`: stock perftest between two nodes.
+
+use anyhow::Result;
+
+use super::{measure_in, print, table};
+use crate::{
+    args::DeviceAndAccel,
+    cache::Cache,
+    perftest::{Figure, measure},
+    progress::Progress,
+};
+
+const TESTS: [(&str, Figure); 8] = [
+    ("ib_send_lat -s 8", Figure::Latency),
+    ("ib_write_lat -s 8", Figure::Latency),
+    ("ib_read_lat -s 8", Figure::Latency),
+    ("ib_atomic_lat", Figure::Latency),
+    ("ib_write_bw -s 8 -l 16 -n 320000", Figure::Rate),
+    ("ib_send_bw -s 1048576", Figure::Bandwidth),
+    ("ib_write_bw -s 1048576", Figure::Bandwidth),
+    ("ib_read_bw -s 1048576", Figure::Bandwidth),
+];
+
+pub(super) fn run(cache: &Cache, machine: DeviceAndAccel) -> Result<()> {
+    let report = measure_in(cache, (2, 1), machine, |cluster| {
+        let mut progress = Progress::start("running perftest from node0 to node1");
+        let mut rows = vec![["perftest".into(), "result".into()]];
+        for (program, figure) in TESTS {
+            progress.update(|| program.into());
+            rows.push([program.into(), figure.format(measure(cluster, "node1", program, figure)?)]);
+        }
+        Ok(format!(
+            "Two nodes under {}, RC over vhca_0. Latencies are medians.\n\n{}",
+            cluster.accel().name(),
+            table(&rows)
+        ))
+    })?;
+    print(&report)
+}

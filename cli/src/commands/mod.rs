@@ -1,0 +1,146 @@
+//! The subcommands.
+
+mod bench;
+mod demo;
+mod doctor;
+mod kept;
+mod serve;
+
+use std::{
+    ffi::OsString,
+    io::{self, Write},
+    process,
+};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::{
+    args::{ClusterOptions, Command, DeviceAndAccel},
+    cache::{CONTENTS, Cache, Claim},
+    cluster::{self, Cluster, Plan},
+    host::needs,
+    process::{Process, exit_code},
+    progress::say,
+    sandbox::{self, Sandbox},
+    setup::Setup,
+    signals,
+};
+
+/// Runs a subcommand. Returns the exit status.
+pub(crate) fn dispatch(command: Command) -> Result<u8> {
+    let cache = &Cache::locate()?;
+    match command {
+        Command::Run { cluster, command } => return run(cache, cluster, &command),
+        Command::Build { command } => return build(cache, &command),
+        Command::Up { name, cluster, keeper } => {
+            return kept::up(cache, &name.name, cluster, keeper);
+        }
+        Command::Ssh { name, node, command } => {
+            return kept::ssh(cache, &name.name, node.unwrap_or(0), &command);
+        }
+        Command::Doctor { accel } => return doctor::run(cache, accel),
+        Command::Down(name) => kept::down(cache, &name.name)?,
+        Command::Demo(machine) => demo::run(cache, machine)?,
+        Command::Bench(machine) => bench::run(cache, machine)?,
+        Command::Serve { socket, device } => serve::run(&socket, &device)?,
+        Command::Setup { mirror, lint } => setup(cache, mirror, lint)?,
+        Command::Clean => clean(cache)?,
+    }
+    Ok(0)
+}
+
+fn run(cache: &Cache, options: ClusterOptions, command: &[OsString]) -> Result<u8> {
+    let mut cluster =
+        Cluster::boot(Plan::new(cache, options, Some(cluster::working_directory()?))?, command)?;
+    let status = cluster.run();
+    cluster.shut_down(status)
+}
+
+fn build(cache: &Cache, command: &[OsString]) -> Result<u8> {
+    let folder = cluster::working_directory()?;
+    let installation = Setup::new(cache, None).ensure()?;
+    let sandbox = Sandbox::read_only(&installation.root)?.working_in(&folder)?.inherit(&["TERM"]);
+    // A shell reports a missing program as users know it, with the status 127.
+    run_in_foreground(sandbox.run("sh").args(["-c", r#"exec "$@""#, "vhca build"]).args(command))
+}
+
+fn setup(cache: &Cache, mirror: Option<String>, lint: bool) -> Result<()> {
+    let setup = Setup::new(cache, mirror);
+    let kernel = setup.ensure()?.kernel;
+    if lint {
+        setup.lint()?;
+    }
+    say(format_args!("set up in {}, with kernel {kernel}", cache.folder().display()));
+    Ok(())
+}
+
+fn clean(cache: &Cache) -> Result<()> {
+    // Only what set-up makes is deleted, and only from a folder that vhca has used.
+    let contents: Vec<_> = CONTENTS
+        .iter()
+        .map(|name| cache.folder().join(name))
+        .filter(|path| path.exists())
+        .collect();
+    if contents.is_empty() || !cache.folder().join("locks/setup").exists() {
+        say(format_args!("there is no set-up in {}", cache.folder().display()));
+        return Ok(());
+    }
+    let _alone = cache.try_lock(Claim::SetUp)?.context("another vhca is setting up")?;
+    let _unused = cache
+        .try_lock(Claim::ChangeRoot)?
+        .context("guests are running; end them first (see `vhca down`)")?;
+    needs::supply(false)?;
+    let status = run_in_foreground(
+        sandbox::as_confined_root("rm").args(["-rf", "--one-file-system"]).args(contents),
+    )?;
+    ensure!(status == 0, "cannot delete all of {}", cache.folder().display());
+    say(format_args!("deleted the set-up in {}", cache.folder().display()));
+    Ok(())
+}
+
+fn run_in_foreground(command: &mut process::Command) -> Result<u8> {
+    let mut process = Process::foreground(command)?;
+    signals::wait_for(|| process.ended()).map(exit_code)
+}
+
+/// Boots a cluster for one of vhca's own measurements, and runs `work` in it.
+fn measure_in<T>(
+    cache: &Cache,
+    (nodes, cpus): (u8, u8),
+    machine: DeviceAndAccel,
+    work: impl FnOnce(&mut Cluster) -> Result<T>,
+) -> Result<T> {
+    let options = ClusterOptions {
+        nodes,
+        cpus,
+        memory_mib: 1024,
+        timeout: None,
+        user: false,
+        host_network: false,
+        machine,
+    };
+    let mut cluster = Cluster::boot(Plan::new(cache, options, None)?, &[])?;
+    let outcome = work(&mut cluster);
+    cluster.shut_down(outcome)
+}
+
+/// Prints a report. A reader that has gone away is no error.
+fn print(report: &str) -> Result<()> {
+    match io::stdout().write_all(report.as_bytes()) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            Err(error).context("cannot write the report")
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Lays out rows of cells: the first column to the left, and the others to the right.
+fn table<const COLUMNS: usize>(rows: &[[String; COLUMNS]]) -> String {
+    let width =
+        |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let cell = |(column, text): (usize, &String)| match column {
+        0 => format!("{text:<0$}", width(0)),
+        _ => format!("{text:>0$}", width(column) + 3),
+    };
+    rows.iter().map(|row| row.iter().enumerate().map(cell).collect::<String>() + "\n").collect()
+}

@@ -1,0 +1,9 @@
+//! What this machine has, and lacks.
+
+pub(crate) mod accel;
+pub(crate) mod needs;
+pub(crate) mod resources;
+
+pub(crate) fn is_root() -> bool {
+    rustix::process::geteuid().is_root()
+}

@@ -1,0 +1,45 @@
+//! The `vhca` command: set-up, VMs and reports.
+
+mod args;
+mod assets;
+mod cache;
+mod cluster;
+mod commands;
+mod host;
+mod perftest;
+mod process;
+mod progress;
+mod sandbox;
+mod setup;
+mod signals;
+mod stats;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+use crate::{args::Cli, process::TimedOut, signals::Interrupted};
+
+/// As `timeout` and `docker run` do, vhca keeps its own failures apart from the command's.
+const TIMED_OUT: u8 = 124;
+const FAILED: u8 = 125;
+
+fn main() -> ExitCode {
+    let cli = Cli::parse();
+    tracing_subscriber::fmt()
+        .with_writer(std::io::stderr)
+        .with_max_level(cli.log)
+        .without_time()
+        .with_target(false)
+        .init();
+    let outcome = signals::catch()
+        .and_then(|()| process::adopt_orphans())
+        .and_then(|()| commands::dispatch(cli.command));
+    ExitCode::from(outcome.unwrap_or_else(|error| {
+        if let Some(interrupted) = error.downcast_ref::<Interrupted>() {
+            return interrupted.exit_status();
+        }
+        progress::say(format_args!("{error:#}"));
+        if error.is::<TimedOut>() { TIMED_OUT } else { FAILED }
+    }))
+}

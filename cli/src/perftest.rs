@@ -1,0 +1,68 @@
+//! Running one of perftest's programs in a cluster, and reading its table.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+
+use crate::cluster::Cluster;
+
+/// Far more than the slowest measurement takes.
+const PATIENCE: Duration = Duration::from_secs(180);
+
+/// A figure in perftest's table.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Figure {
+    /// The median latency, in microseconds.
+    Latency,
+    /// The mean bandwidth, in MiB a second.
+    Bandwidth,
+    /// Millions of messages a second.
+    Rate,
+}
+
+impl Figure {
+    /// The figure in the last row of a table.
+    fn read(self, output: &str) -> Option<f64> {
+        let column = match self {
+            Self::Latency | Self::Rate => 4,
+            Self::Bandwidth => 3,
+        };
+        let mut rows = output.lines().skip_while(|line| !line.contains("#bytes"));
+        rows.by_ref().filter_map(|row| row.split_whitespace().nth(column)?.parse().ok()).last()
+    }
+
+    pub(crate) fn format(self, value: f64) -> String {
+        match self {
+            Self::Latency => format!("{value:.2} µs"),
+            Self::Bandwidth => format!("{value:.0} MiB/s"),
+            Self::Rate => format!("{value:.3} M/s"),
+        }
+    }
+}
+
+/// Runs `program` as a client on node0 and as a server on `server`.
+pub(crate) fn measure(
+    cluster: &mut Cluster,
+    server: &str,
+    program: &str,
+    figure: Figure,
+) -> Result<f64> {
+    // A virtual CPU has no frequency governor for perftest to worry about.
+    let output = cluster.capture(&format!("vhca-pair {server} {program} -F"), PATIENCE)?;
+    figure.read(&output).with_context(|| format!("`{program}` printed no result:\n{output}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Figure;
+
+    #[test]
+    fn figures_come_from_their_columns() {
+        let bandwidth = " TX depth : 1 2 3\n #bytes #iterations BW peak BW average MsgRate\n 8  1000  0.00  9.50\t\t 1.25\n----\n";
+        assert_eq!(Figure::Bandwidth.read(bandwidth), Some(9.5));
+        assert_eq!(Figure::Rate.read(bandwidth), Some(1.25));
+        let latency = " #bytes #iterations t_min t_max t_typical t_avg\n 8 1000 1.0 90.0 2.5 3.0\n";
+        assert_eq!(Figure::Latency.read(latency), Some(2.5));
+        assert_eq!(Figure::Latency.read("1 2 3 4 5\nFailed to connect"), None);
+    }
+}

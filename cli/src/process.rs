@@ -1,0 +1,130 @@
+//! Child processes that never outlive their owner, and their logs.
+
+use std::{
+    fmt,
+    fs::File,
+    io::{Read, Seek, SeekFrom},
+    os::unix::process::{CommandExt, ExitStatusExt},
+    path::Path,
+    process::{Child, Command, ExitStatus, Stdio},
+};
+
+use anyhow::{Context, Result};
+use rustix::{
+    io::Errno,
+    process::{
+        Pid, Signal, WaitOptions, getpid, kill_process_group, set_child_subreaper, waitpgid,
+    },
+};
+
+/// Something took longer than the user allowed.
+#[derive(Debug)]
+pub(crate) struct TimedOut(pub(crate) String);
+
+impl fmt::Display for TimedOut {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for TimedOut {}
+
+/// Makes this process the parent of its orphaned descendants, so that it can wait for their end.
+pub(crate) fn adopt_orphans() -> Result<()> {
+    Ok(set_child_subreaper(Some(getpid()))?)
+}
+
+/// A child that is killed when this is dropped.
+pub(crate) struct Process {
+    child: Child,
+    leads_group: bool,
+}
+
+impl Process {
+    /// Starts `command` in a group of its own, out of reach of the terminal, writing to `log`.
+    pub(crate) fn background(command: &mut Command, log: &File) -> Result<Self> {
+        command
+            .stdin(Stdio::null())
+            .stdout(log.try_clone()?)
+            .stderr(log.try_clone()?)
+            .process_group(0);
+        Self::spawn(command, true)
+    }
+
+    /// Starts `command` where it can use the terminal.
+    pub(crate) fn foreground(command: &mut Command) -> Result<Self> {
+        Self::spawn(command, false)
+    }
+
+    fn spawn(command: &mut Command, leads_group: bool) -> Result<Self> {
+        let child = command
+            .spawn()
+            .with_context(|| format!("cannot run {}", command.get_program().display()))?;
+        Ok(Self { child, leads_group })
+    }
+
+    /// How it ended, if it has.
+    pub(crate) fn ended(&mut self) -> Result<Option<ExitStatus>> {
+        Ok(self.child.try_wait()?)
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let group = Pid::from_child(&self.child);
+        // Once the leader has been waited for, its number may be another process's.
+        if self.leads_group && matches!(self.child.try_wait(), Ok(None)) {
+            kill_process_group(group, Signal::KILL).ok();
+        }
+        self.child.kill().ok();
+        self.child.wait().ok();
+        while self.leads_group
+            && matches!(waitpgid(group, WaitOptions::empty()), Ok(_) | Err(Errno::INTR))
+        {}
+    }
+}
+
+/// Removes a path when this is dropped or, even by SIGKILL, when vhca dies.
+///
+/// It is a shell that waits for the end of a pipe which only vhca holds.
+pub(crate) struct Janitor(Child);
+
+impl Janitor {
+    pub(crate) fn new(path: &Path) -> Result<Self> {
+        // A process that is dying with vhca may still add a file, hence the second try.
+        const SCRIPT: &str =
+            r#"trap '' HUP INT TERM; read -r _; rm -rf -- "$1" || { sleep 1; rm -rf -- "$1"; }"#;
+        let mut shell = Command::new("/bin/sh");
+        shell
+            .args(["-c", SCRIPT, "janitor"])
+            .arg(std::path::absolute(path)?)
+            .current_dir("/")
+            .process_group(0);
+        Ok(Self(shell.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?))
+    }
+}
+
+impl Drop for Janitor {
+    fn drop(&mut self) {
+        // Waiting closes the pipe first.
+        self.0.wait().ok();
+    }
+}
+
+/// The status that a shell would report.
+pub(crate) fn exit_code(status: ExitStatus) -> u8 {
+    status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8
+}
+
+/// The last `lines` lines of a log, without control characters. It is empty if there is no log.
+pub(crate) fn tail(log: &Path, lines: usize) -> String {
+    const BYTES: u64 = 16 * 1024;
+    let mut bytes = Vec::new();
+    if let Ok(mut file) = File::open(log) {
+        let start = file.metadata().map_or(0, |file| file.len().saturating_sub(BYTES));
+        file.seek(SeekFrom::Start(start)).and_then(|_| file.read_to_end(&mut bytes)).ok();
+    }
+    let text = String::from_utf8_lossy(&bytes).replace(|c: char| c.is_control() && c != '\n', "");
+    let all: Vec<_> = text.lines().filter(|line| !line.trim().is_empty()).collect();
+    all[all.len().saturating_sub(lines)..].join("\n")
+}

@@ -1,0 +1,213 @@
+//! Set-up: a chain of steps, each run only if what it depends on has changed.
+//!
+//! A step's stamp is removed before it runs and written when it has finished, so an interrupted
+//! step runs again. The driver and the provider are kept under a digest of their sources, so that
+//! several versions of vhca can share a cache.
+
+mod components;
+mod debian;
+mod job;
+mod toolchain;
+
+use std::{fs, path::PathBuf};
+
+use anyhow::Result;
+use bytesize::ByteSize;
+
+use self::{
+    components::{Component, DRIVER, PROVIDER},
+    job::Job,
+};
+use crate::{
+    assets,
+    cache::{Cache, Claim, Lock},
+    host::{needs, resources},
+};
+
+/// A finished set-up. The root does not change while this exists.
+pub(crate) struct Installation {
+    pub(crate) root: PathBuf,
+    /// The release of the guests' kernel.
+    pub(crate) kernel: String,
+    pub(crate) driver: PathBuf,
+    pub(crate) provider: PathBuf,
+    _in_use: Lock,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Step {
+    Root,
+    Packages,
+    Kernel,
+    RdmaCore,
+    Driver,
+    Provider,
+}
+
+impl Step {
+    pub(crate) const ALL: [Self; 6] =
+        [Self::Root, Self::Packages, Self::Kernel, Self::RdmaCore, Self::Driver, Self::Provider];
+
+    pub(crate) fn name(self) -> &'static str {
+        self.facts().0
+    }
+
+    /// Its name, its title, and the disk space that it takes at its peak, in MiB.
+    fn facts(self) -> (&'static str, &'static str, u64) {
+        match self {
+            Self::Root => ("root", "making the Debian root", 300),
+            Self::Packages => ("packages", "installing QEMU, the kernel and the tools", 2600),
+            Self::Kernel => ("kernel", "building the kernel's Rust crates", 2200),
+            Self::RdmaCore => ("rdma-core", "preparing rdma-core's headers", 50),
+            Self::Driver => ("driver", "building the driver", 50),
+            Self::Provider => ("provider", "building the provider", 50),
+        }
+    }
+
+    fn component(self) -> Option<&'static Component> {
+        match self {
+            Self::Driver => Some(&DRIVER),
+            Self::Provider => Some(&PROVIDER),
+            _ => None,
+        }
+    }
+}
+
+pub(crate) struct Setup<'a> {
+    cache: &'a Cache,
+    mirror: Option<String>,
+}
+
+impl<'a> Setup<'a> {
+    pub(crate) fn new(cache: &'a Cache, mirror: Option<String>) -> Self {
+        Self {
+            cache,
+            mirror: mirror
+                .or_else(|| std::env::var("VHCA_MIRROR").ok())
+                .filter(|mirror| !mirror.is_empty()),
+        }
+    }
+
+    /// Runs the steps that are not up to date.
+    pub(crate) fn ensure(&self) -> Result<Installation> {
+        loop {
+            needs::supply(self.record(Step::Root).is_none())?;
+            let in_use = self.cache.lock(Claim::UseRoot)?;
+            if Step::ALL.iter().all(|&step| self.record(step).is_some()) {
+                return Ok(Installation {
+                    root: self.cache.root(),
+                    kernel: self.kernel_release(),
+                    driver: self.product(Step::Driver, &DRIVER),
+                    provider: self.product(Step::Provider, &PROVIDER),
+                    _in_use: in_use,
+                });
+            }
+            drop(in_use);
+            let _alone = self.cache.lock(Claim::SetUp)?;
+            let pending = Step::ALL.iter().filter(|&&step| self.record(step).is_none());
+            resources::require_disk(
+                self.cache.folder(),
+                ByteSize::mib(pending.map(|step| step.facts().2).sum()),
+            )?;
+            for (number, step) in (1..).zip(Step::ALL) {
+                if self.record(step).is_none() {
+                    self.run(step, &format!("[{number}/{}] {}", Step::ALL.len(), step.facts().1))?;
+                }
+            }
+        }
+    }
+
+    /// Checks the driver and the provider with clippy.
+    pub(crate) fn lint(&self) -> Result<()> {
+        let _alone = self.cache.lock(Claim::SetUp)?;
+        let mut job =
+            Job::start(self.cache, "lint", "checking the driver and the provider with clippy")?;
+        for component in [&DRIVER, &PROVIDER] {
+            component.build(&mut job, &self.kernel_release(), true)?;
+        }
+        job.finish();
+        Ok(())
+    }
+
+    /// What a step noted when it finished, if it is up to date.
+    pub(crate) fn record(&self, step: Step) -> Option<String> {
+        let key = self.key(step)?;
+        if let Some(component) = step.component() {
+            return self.product(step, component).exists().then_some(key);
+        }
+        let stamp =
+            fs::read_to_string(self.cache.folder().join("stamps").join(step.name())).ok()?;
+        let record = stamp.strip_prefix(&key)?.strip_prefix('\n')?;
+        let other_mirror =
+            step == Step::Root && self.mirror.as_ref().is_some_and(|mirror| mirror != record);
+        (!other_mirror).then(|| record.to_owned())
+    }
+
+    /// A digest of all that a step depends on, once the steps before it are up to date.
+    fn key(&self, step: Step) -> Option<String> {
+        let after = |earlier| Some(format!("{} {}", self.key(Step::Root)?, self.record(earlier)?));
+        Some(match step {
+            Step::Root => debian::Config::load().ok()?.suite,
+            Step::Packages => assets::digest(
+                &[],
+                &format!("{} {:?}", after(Step::Root)?, debian::Config::load().ok()?),
+            ),
+            Step::Kernel | Step::RdmaCore => assets::digest(&[], &after(Step::Packages)?),
+            Step::Driver => assets::digest(DRIVER.sources, &after(Step::Packages)?),
+            Step::Provider => assets::digest(PROVIDER.sources, &after(Step::Packages)?),
+        })
+    }
+
+    fn run(&self, step: Step, title: &str) -> Result<()> {
+        let changes_root = matches!(step, Step::Root | Step::Packages);
+        let _root =
+            self.cache.lock(if changes_root { Claim::ChangeRoot } else { Claim::UseRoot })?;
+        let stamp = self.cache.file_in("stamps", step.name())?;
+        fs::remove_file(&stamp).ok();
+        let mut job = Job::start(self.cache, step.name(), title)?;
+        let record = match step {
+            Step::Root => {
+                fs::remove_file(stamp.with_file_name(Step::Packages.name())).ok();
+                debian::make_root(&mut job, self.mirror.as_deref())?
+            }
+            Step::Packages => debian::install_packages(&mut job)?,
+            Step::Kernel => toolchain::build_kernel_crates(&mut job, &self.kernel_release())?,
+            Step::RdmaCore => toolchain::prepare_rdma_core(&mut job)?,
+            Step::Driver | Step::Provider => String::new(),
+        };
+        let (finished, target) = match step.component() {
+            Some(component) => (
+                component.build(&mut job, &self.kernel_release(), false)?,
+                self.product(step, component),
+            ),
+            None => {
+                let new = stamp.with_extension("new");
+                fs::write(&new, format!("{}\n{record}", self.key(step).unwrap_or_default()))?;
+                (new, stamp)
+            }
+        };
+        // Nothing may look finished after a power cut unless it is on the disk.
+        rustix::fs::syncfs(fs::File::open(&finished)?)?;
+        fs::create_dir_all(self.cache.folder().join("built"))?;
+        fs::rename(finished, target)?;
+        job.finish();
+        Ok(())
+    }
+
+    fn product(&self, step: Step, component: &Component) -> PathBuf {
+        self.cache.folder().join("built").join(format!(
+            "{}-{}",
+            self.key(step).unwrap_or_default(),
+            component.product
+        ))
+    }
+
+    fn kernel_release(&self) -> String {
+        let record = self.record(Step::Packages).unwrap_or_default();
+        record
+            .lines()
+            .find_map(|line| line.strip_prefix(debian::KERNEL_RECORD))
+            .unwrap_or_default()
+            .to_owned()
+    }
+}

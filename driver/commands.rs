@@ -1,0 +1,171 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The registers and the command queue: starting the device, commanding it and stopping it.
+
+use kernel::{
+    device::Bound,
+    io::{poll::read_poll_timeout, Io},
+    pci,
+    prelude::*,
+    sync::{new_mutex, Mutex},
+    time::Delta,
+};
+
+use crate::{
+    abi::{
+        command::{Command, Status},
+        limits::PAGE_BYTES,
+        pci::{
+            DeviceState, FaultCode, Register, DEVICE_ABI_VERSION, REGISTER_BAR, REGISTER_BAR_BYTES,
+        },
+        ring::CommandRing,
+    },
+    doorbells::DoorbellPages,
+    memory::DmaMemory,
+};
+
+/// A command normally ends before its doorbell's write does. This allows for a busy host.
+const TIMEOUT: Delta = Delta::from_secs(30);
+const POLL_INTERVAL: Delta = Delta::from_micros(50);
+
+pub(crate) struct Commands<'bound> {
+    function: &'bound pci::Device<Bound>,
+    registers: pci::Bar<'bound, REGISTER_BAR_BYTES>,
+    queue: Pin<KBox<Mutex<Queue>>>,
+    /// They are here because processes learn from them that the device has been stopped.
+    pub(crate) pages: DoorbellPages<'bound>,
+}
+
+struct Queue {
+    ring: CommandRing<DmaMemory>,
+    stopped: bool,
+}
+
+impl<'bound> Commands<'bound> {
+    /// Resets the device, and starts it with a new command queue.
+    pub(crate) fn start(function: &'bound pci::Device<Bound>) -> Result<Self> {
+        let registers = function.iomap_region_sized::<REGISTER_BAR_BYTES>(REGISTER_BAR, c"vhca")?;
+        let version = registers.try_read32(Register::ABI_VERSION.0)?;
+        if version != DEVICE_ABI_VERSION {
+            dev_err!(
+                function,
+                "the device has ABI {}, and this driver needs {}\n",
+                version,
+                DEVICE_ABI_VERSION
+            );
+            return Err(ENODEV);
+        }
+        let memory = DmaMemory::new(function, PAGE_BYTES)?;
+        let address = memory.address().0;
+        let queue = KBox::pin_init(
+            new_mutex!(Queue {
+                ring: CommandRing::new(memory),
+                stopped: false
+            }),
+            GFP_KERNEL,
+        )?;
+        let this = Self {
+            function,
+            registers,
+            queue,
+            pages: DoorbellPages::new(function)?,
+        };
+        this.reset()?;
+        this.write(Register::COMMAND_ADDRESS_LOW, address as u32)?;
+        this.write(Register::COMMAND_ADDRESS_HIGH, (address >> 32) as u32)?;
+        this.write(Register::START, 1)?;
+        Ok(this)
+    }
+
+    /// Runs a command. After any failure the device has kept nothing that the command named.
+    pub(crate) fn run<C: Command>(&self, command: &C) -> Result<C::Reply> {
+        let mut queue = self.queue.lock();
+        if queue.stopped {
+            return Err(EIO);
+        }
+        match self.exchange(&mut queue.ring, command) {
+            Ok(outcome) => outcome.map_err(errno),
+            Err(error) => {
+                self.stop(&mut queue, C::OPCODE.name(), error);
+                Err(EIO)
+            }
+        }
+    }
+
+    /// Runs a command that takes memory back from the device. The caller frees that memory whatever
+    /// happens, so a device that refuses is stopped.
+    pub(crate) fn release<C: Command>(&self, command: &C) {
+        if let Err(error) = self.run(command) {
+            self.stop(&mut self.queue.lock(), C::OPCODE.name(), error);
+        }
+    }
+
+    fn exchange<C: Command>(
+        &self,
+        ring: &mut CommandRing<DmaMemory>,
+        command: &C,
+    ) -> Result<Result<C::Reply, Status>> {
+        self.write(Register::COMMAND_DOORBELL, ring.submit(command))?;
+        let poll = || match ring.outcome::<C>() {
+            None if self.state()? != DeviceState::RUNNING => Err(EIO),
+            outcome => Ok(outcome),
+        };
+        read_poll_timeout(poll, Option::is_some, POLL_INTERVAL, TIMEOUT)?.ok_or(EIO)
+    }
+
+    /// Ends all DMA, and tells every process that the device is dead.
+    fn stop(&self, queue: &mut Queue, command: Option<&str>, error: Error) {
+        if core::mem::replace(&mut queue.stopped, true) {
+            return;
+        }
+        let fault = self
+            .registers
+            .try_read32(Register::FAULT.0)
+            .ok()
+            .and_then(|code| FaultCode(code).name());
+        let (command, fault) = (command.unwrap_or_default(), fault.unwrap_or("unknown"));
+        dev_err!(
+            self.function,
+            "{} failed with {:?} (device fault: {}); stopping the device\n",
+            command,
+            error,
+            fault
+        );
+        // A device that does not answer a reset is gone, and does no DMA either.
+        self.reset().ok();
+        self.pages.mark_dead();
+    }
+
+    fn reset(&self) -> Result {
+        self.write(Register::RESET, 1)?;
+        // The read does not pass the write, so the reset is over when it returns.
+        (self.state()? == DeviceState::READY)
+            .then_some(())
+            .ok_or(EIO)
+    }
+
+    fn state(&self) -> Result<DeviceState> {
+        self.registers
+            .try_read32(Register::STATE.0)
+            .map(DeviceState)
+    }
+
+    fn write(&self, register: Register, value: u32) -> Result {
+        self.registers.try_write32(value, register.0)
+    }
+}
+
+impl Drop for Commands<'_> {
+    fn drop(&mut self) {
+        self.reset().ok();
+    }
+}
+
+fn errno(status: Status) -> Error {
+    match status {
+        Status::BAD_OPCODE => EOPNOTSUPP,
+        Status::BAD_PARAMETER | Status::BAD_TRANSITION | Status::NO_SUCH_OBJECT => EINVAL,
+        Status::IN_USE => EBUSY,
+        _ => EIO,
+    }
+}

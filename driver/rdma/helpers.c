@@ -1,0 +1,73 @@
+// SPDX-License-Identifier: GPL-2.0
+
+#include <linux/mm.h>
+#include <linux/vmalloc.h>
+
+#include "helpers.h"
+
+struct ib_device *rdma_helper_alloc_device(size_t size, struct device *parent)
+{
+	struct ib_device *device = _ib_alloc_device(size, &init_net);
+
+	if (device)
+		device->dev.parent = parent;
+	return device;
+}
+
+struct ib_udata *rdma_helper_bundle_udata(struct uverbs_attr_bundle *bundle)
+{
+	return &bundle->driver_udata;
+}
+
+struct ib_ucontext *rdma_helper_udata_context(struct ib_udata *udata)
+{
+	return rdma_udata_to_uverbs_attr_bundle(udata)->context;
+}
+
+struct ib_umem *rdma_helper_umem_get(struct ib_device *device, unsigned long address, size_t size,
+				     int access)
+{
+	return ib_umem_get_va(device, address, size, access);
+}
+
+size_t rdma_helper_umem_num_blocks(struct ib_umem *umem, unsigned long page_size)
+{
+	return ib_umem_num_dma_blocks(umem, page_size);
+}
+
+void rdma_helper_block_iter_start(struct ib_block_iter *iter, struct ib_umem *umem,
+				  unsigned long page_size)
+{
+	__rdma_umem_block_iter_start(iter, umem, page_size);
+}
+
+bool rdma_helper_block_iter_next(struct ib_block_iter *iter, u64 *address)
+{
+	if (!__rdma_umem_block_iter_next(iter))
+		return false;
+	*address = rdma_block_iter_dma_address(iter);
+	return true;
+}
+
+unsigned long rdma_helper_vma_pgoff(const struct vm_area_struct *vma)
+{
+	return vma->vm_pgoff;
+}
+
+int rdma_helper_mmap_io(struct ib_ucontext *context, struct vm_area_struct *vma, u64 address)
+{
+	return rdma_user_mmap_io(context, vma, PHYS_PFN(address), PAGE_SIZE,
+				 pgprot_noncached(vma->vm_page_prot), NULL);
+}
+
+int rdma_helper_mmap_read_only(struct ib_ucontext *context, struct vm_area_struct *vma,
+			       const void *page)
+{
+	/* Behind an IOMMU, coherent memory is mapped through the vmalloc area. */
+	unsigned long pfn = is_vmalloc_addr(page) ? vmalloc_to_pfn(page) : PHYS_PFN(__pa(page));
+
+	if (vma->vm_flags & VM_WRITE)
+		return -EPERM;
+	vm_flags_clear(vma, VM_MAYWRITE);
+	return rdma_user_mmap_io(context, vma, pfn, PAGE_SIZE, vma->vm_page_prot, NULL);
+}

@@ -1,0 +1,21 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+/* What bindgen reads: ib_core's headers, and wrappers for their inline functions and macros. */
+
+#include <rdma/ib_umem.h>
+#include <rdma/ib_verbs.h>
+#include <rdma/iter.h>
+#include <rdma/uverbs_ioctl.h>
+
+struct ib_device *rdma_helper_alloc_device(size_t size, struct device *parent);
+struct ib_udata *rdma_helper_bundle_udata(struct uverbs_attr_bundle *bundle);
+struct ib_ucontext *rdma_helper_udata_context(struct ib_udata *udata);
+struct ib_umem *rdma_helper_umem_get(struct ib_device *device, unsigned long address, size_t size,
+				     int access);
+size_t rdma_helper_umem_num_blocks(struct ib_umem *umem, unsigned long page_size);
+void rdma_helper_block_iter_start(struct ib_block_iter *iter, struct ib_umem *umem,
+				  unsigned long page_size);
+bool rdma_helper_block_iter_next(struct ib_block_iter *iter, u64 *address);
+unsigned long rdma_helper_vma_pgoff(const struct vm_area_struct *vma);
+int rdma_helper_mmap_io(struct ib_ucontext *context, struct vm_area_struct *vma, u64 address);
+int rdma_helper_mmap_read_only(struct ib_ucontext *context, struct vm_area_struct *vma,
+			       const void *page);

@@ -1,0 +1,38 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A driver's value behind one of ib_core's structures, in one allocation.
+
+use kernel::types::Opaque;
+
+/// ib_core allocates this, zeroed and of this size, and passes a pointer to `core`.
+#[repr(C)]
+pub(super) struct Object<C, T> {
+    pub(super) core: Opaque<C>,
+    pub(super) data: T,
+}
+
+impl<C, T> Object<C, T> {
+    /// # Safety
+    ///
+    /// `core` must begin an `Object<C, T>` whose data is not initialized.
+    pub(super) unsafe fn init(core: *mut C, data: T) {
+        // SAFETY: The caller promises that the place is there, and holds nothing to drop.
+        unsafe { (&raw mut (*core.cast::<Self>()).data).write(data) };
+    }
+
+    /// # Safety
+    ///
+    /// `core` must begin an `Object<C, T>` whose data is initialized and stays so for `'a`.
+    pub(super) unsafe fn get<'a>(core: *mut C) -> &'a T {
+        // SAFETY: The caller's promise. Nothing makes a mutable reference to the data.
+        unsafe { &(*core.cast::<Self>()).data }
+    }
+
+    /// # Safety
+    ///
+    /// `core` must begin an `Object<C, T>` whose data is initialized and is never used again.
+    pub(super) unsafe fn drop_data(core: *mut C) {
+        // SAFETY: The caller's promise.
+        unsafe { (&raw mut (*core.cast::<Self>()).data).drop_in_place() };
+    }
+}

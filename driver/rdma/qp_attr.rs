@@ -1,0 +1,213 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The attributes of queue pairs.
+
+use kernel::prelude::*;
+
+use super::{bindings as c, Access};
+
+/// A QP's state, as `enum ib_qp_state` numbers it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct QpState(pub(crate) u8);
+
+/// What a QP's queues hold.
+#[derive(Clone, Copy)]
+pub(crate) struct QpCapacity {
+    pub(crate) send_wr: u32,
+    pub(crate) recv_wr: u32,
+    pub(crate) send_sge: u32,
+    pub(crate) recv_sge: u32,
+    pub(crate) inline_data: u32,
+}
+
+/// What a QP is created with.
+#[derive(Clone, Copy)]
+pub(crate) struct QpInit {
+    pub(crate) capacity: QpCapacity,
+    pub(crate) signal_all: bool,
+}
+
+/// The way to a peer.
+#[derive(Clone, Copy)]
+pub(crate) struct PathAttr {
+    pub(crate) lid: u16,
+    pub(crate) service_level: u8,
+    pub(crate) static_rate: u8,
+    pub(crate) global: Option<GlobalRoute>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct GlobalRoute {
+    pub(crate) gid: [u8; 16],
+    pub(crate) gid_index: u8,
+    pub(crate) flow_label: u32,
+    pub(crate) hop_limit: u8,
+    pub(crate) traffic_class: u8,
+}
+
+/// Declares [`QpAttr`], with the plain numbers that need no more than a range check.
+macro_rules! qp_attr {
+    ($($field:ident: $type:ty = $mask:ident,)+) => {
+        /// A QP's attributes, under ib_core's names. In a change, those that stay are `None`.
+        pub(crate) struct QpAttr {
+            pub(crate) state: QpState,
+            pub(crate) draining: bool,
+            pub(crate) access: Option<Access>,
+            pub(crate) path: Option<PathAttr>,
+            $(pub(crate) $field: Option<$type>,)+
+        }
+
+        impl QpAttr {
+            /// The change that `attr` and `mask` ask of a QP in the state `current`.
+            pub(super) fn from_c(attr: &c::ib_qp_attr, mask: u32, current: QpState) -> Result<Self> {
+                let has = |bit| mask & bit != 0;
+                Ok(Self {
+                    state: next_state(attr, mask, current)?,
+                    draining: false,
+                    access: has(c::IB_QP_ACCESS_FLAGS).then(|| Access::from_c(attr.qp_access_flags)).transpose()?,
+                    path: has(c::IB_QP_AV).then(|| PathAttr::from_c(&attr.ah_attr)),
+                    $($field: has(c::$mask).then(|| <$type>::try_from(attr.$field)).transpose()?,)+
+                })
+            }
+
+            pub(super) fn to_c(&self, init: &QpInit) -> c::ib_qp_attr {
+                let port = self.port_num.unwrap_or_default();
+                c::ib_qp_attr {
+                    qp_state: self.state.0.into(),
+                    cur_qp_state: self.state.0.into(),
+                    sq_draining: self.draining.into(),
+                    cap: init.to_c().cap,
+                    qp_access_flags: self.access.map_or(0, Access::to_c),
+                    ah_attr: self.path.map(|path| path.to_c(port)).unwrap_or_default(),
+                    $($field: self.$field.unwrap_or_default().into(),)+
+                    ..Default::default()
+                }
+            }
+        }
+    };
+}
+
+qp_attr! {
+    pkey_index: u16 = IB_QP_PKEY_INDEX,
+    port_num: u8 = IB_QP_PORT,
+    path_mtu: u8 = IB_QP_PATH_MTU,
+    dest_qp_num: u32 = IB_QP_DEST_QPN,
+    rq_psn: u32 = IB_QP_RQ_PSN,
+    sq_psn: u32 = IB_QP_SQ_PSN,
+    max_dest_rd_atomic: u8 = IB_QP_MAX_DEST_RD_ATOMIC,
+    max_rd_atomic: u8 = IB_QP_MAX_QP_RD_ATOMIC,
+    min_rnr_timer: u8 = IB_QP_MIN_RNR_TIMER,
+    timeout: u8 = IB_QP_TIMEOUT,
+    retry_cnt: u8 = IB_QP_RETRY_CNT,
+    rnr_retry: u8 = IB_QP_RNR_RETRY,
+    en_sqd_async_notify: u8 = IB_QP_EN_SQD_ASYNC_NOTIFY,
+}
+
+/// Checks a change against ib_core's table, and against what [`QpAttr`] can express.
+fn next_state(attr: &c::ib_qp_attr, mask: u32, current: QpState) -> Result<QpState> {
+    let has = |bit| mask & bit != 0;
+    let current = u32::from(current.0);
+    let next = if has(c::IB_QP_STATE) {
+        attr.qp_state
+    } else {
+        current
+    };
+    if current.max(next) > c::IB_QPS_ERR
+        || (has(c::IB_QP_CUR_STATE) && attr.cur_qp_state != current)
+    {
+        return Err(EINVAL);
+    }
+    // SAFETY: Both states are within the table that the function indexes with them.
+    if !unsafe { c::ib_modify_qp_is_ok(current, next, c::IB_QPT_RC, mask) } {
+        return Err(EINVAL);
+    }
+    let migrates = has(c::IB_QP_PATH_MIG_STATE) && attr.path_mig_state != c::IB_MIG_MIGRATED;
+    if migrates || has(c::IB_QP_ALT_PATH | c::IB_QP_RATE_LIMIT) {
+        return Err(EOPNOTSUPP);
+    }
+    Ok(QpState(next as u8))
+}
+
+impl QpInit {
+    /// Fails for anything but an RC QP with a receive queue of its own.
+    pub(super) fn from_c(attr: &c::ib_qp_init_attr) -> Result<Self> {
+        if attr.qp_type != c::IB_QPT_RC || attr.create_flags != 0 || !attr.srq.is_null() {
+            return Err(EOPNOTSUPP);
+        }
+        let capacity = QpCapacity {
+            send_wr: attr.cap.max_send_wr,
+            recv_wr: attr.cap.max_recv_wr,
+            send_sge: attr.cap.max_send_sge,
+            recv_sge: attr.cap.max_recv_sge,
+            inline_data: attr.cap.max_inline_data,
+        };
+        Ok(Self {
+            capacity,
+            signal_all: attr.sq_sig_type == c::IB_SIGNAL_ALL_WR,
+        })
+    }
+
+    pub(super) fn to_c(self) -> c::ib_qp_init_attr {
+        c::ib_qp_init_attr {
+            cap: c::ib_qp_cap {
+                max_send_wr: self.capacity.send_wr,
+                max_recv_wr: self.capacity.recv_wr,
+                max_send_sge: self.capacity.send_sge,
+                max_recv_sge: self.capacity.recv_sge,
+                max_inline_data: self.capacity.inline_data,
+                max_rdma_ctxs: 0,
+            },
+            sq_sig_type: if self.signal_all {
+                c::IB_SIGNAL_ALL_WR
+            } else {
+                c::IB_SIGNAL_REQ_WR
+            },
+            qp_type: c::IB_QPT_RC,
+            ..Default::default()
+        }
+    }
+}
+
+impl PathAttr {
+    fn from_c(attr: &c::rdma_ah_attr) -> Self {
+        let global = (u32::from(attr.ah_flags) & c::IB_AH_GRH != 0).then_some(GlobalRoute {
+            // SAFETY: Every member of the union is 16 plain bytes.
+            gid: unsafe { attr.grh.dgid.raw },
+            gid_index: attr.grh.sgid_index,
+            flow_label: attr.grh.flow_label,
+            hop_limit: attr.grh.hop_limit,
+            traffic_class: attr.grh.traffic_class,
+        });
+        // SAFETY: ib_core fills in this member of the union for an InfiniBand port.
+        let lid = unsafe { attr.__bindgen_anon_1.ib.dlid };
+        Self {
+            lid,
+            service_level: attr.sl,
+            static_rate: attr.static_rate,
+            global,
+        }
+    }
+
+    fn to_c(self, port: u8) -> c::rdma_ah_attr {
+        let mut attr = c::rdma_ah_attr {
+            type_: c::RDMA_AH_ATTR_TYPE_IB,
+            sl: self.service_level,
+            static_rate: self.static_rate,
+            port_num: port.into(),
+            ..Default::default()
+        };
+        attr.__bindgen_anon_1.ib = c::ib_ah_attr {
+            dlid: self.lid,
+            src_path_bits: 0,
+        };
+        if let Some(route) = self.global {
+            attr.ah_flags = c::IB_AH_GRH as u8;
+            attr.grh.dgid.raw = route.gid;
+            attr.grh.sgid_index = route.gid_index;
+            attr.grh.flow_label = route.flow_label;
+            attr.grh.hop_limit = route.hop_limit;
+            attr.grh.traffic_class = route.traffic_class;
+        }
+        attr
+    }
+}

@@ -1,0 +1,100 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A device's registration with ib_core.
+
+use core::{marker::PhantomData, ptr::NonNull};
+
+use kernel::{
+    device::{self, Bound},
+    error::to_result,
+    prelude::*,
+    sync::Arc,
+};
+
+use super::{bindings as c, events::Target, object::Object, ops, Device, Events};
+
+/// What lies behind the `ib_device`.
+pub(super) struct Shared<D> {
+    pub(super) device: Arc<D>,
+    pub(super) events: Arc<Events>,
+}
+
+/// An `ib_device`. Dropping it destroys every object that processes still hold.
+///
+/// # Invariants
+///
+/// `ib` begins an `Object<ib_device, Shared<D>>` whose data is initialized.
+pub(super) struct Registration<D: Device> {
+    ib: NonNull<c::ib_device>,
+    registered: bool,
+    _data: PhantomData<Shared<D>>,
+}
+
+// SAFETY: Any task may unregister a device, and `Shared<D>` is `Send`.
+unsafe impl<D: Device> Send for Registration<D> {}
+
+impl<D: Device> Registration<D> {
+    /// # Safety
+    ///
+    /// The result must be dropped while `parent` is still bound and what `D` borrows still lives.
+    pub(super) unsafe fn new(
+        parent: &device::Device<Bound>,
+        module: &'static ThisModule,
+        shared: Shared<D>,
+    ) -> Result<Self> {
+        let attributes = shared.device.attributes();
+        // `Device` is a transparent wrapper, but keeps its accessor to the kernel crate.
+        let parent = core::ptr::from_ref(parent)
+            .cast::<kernel::bindings::device>()
+            .cast_mut();
+        // SAFETY: The size is at least that of an `ib_device`, and `parent` is valid.
+        let ib = unsafe {
+            c::rdma_helper_alloc_device(size_of::<Object<c::ib_device, Shared<D>>>(), parent)
+        };
+        let this = NonNull::new(ib).ok_or(ENOMEM)?;
+        // SAFETY: The allocation is new, and has the size of the whole object.
+        unsafe { Object::init(ib, shared) };
+        // INVARIANT: The data has just been initialized.
+        let mut this = Self {
+            ib: this,
+            registered: false,
+            _data: PhantomData,
+        };
+
+        // SAFETY: Nothing else knows the device yet. ib_core copies the table, whose functions
+        // expect the data that lies behind this device.
+        to_result(unsafe {
+            (*ib).node_type = c::RDMA_NODE_IB_CA as u8;
+            (*ib).node_guid = attributes.guid.to_be();
+            (*ib).phys_port_cnt = 1;
+            (*ib).num_comp_vectors = attributes.completion_vectors.try_into()?;
+            c::ib_set_device_ops(ib, &ops::table::<D>(module));
+            c::ib_register_device(ib, D::NAME.as_char_ptr(), parent)
+        })?;
+        this.registered = true;
+        // SAFETY: `drop` removes the device again before it is freed.
+        unsafe { this.shared().events.add(Target::Device, ib) }?;
+        Ok(this)
+    }
+
+    fn shared(&self) -> &Shared<D> {
+        // SAFETY: The data is initialized by the invariant, until `self` is dropped.
+        unsafe { Object::get(self.ib.as_ptr()) }
+    }
+}
+
+impl<D: Device> Drop for Registration<D> {
+    fn drop(&mut self) {
+        let ib = self.ib.as_ptr();
+        self.shared().events.remove(Target::Device, ib);
+        // SAFETY: The device is ours, by the invariant. Once it is unregistered ib_core calls none
+        // of its functions, so nothing can use the data.
+        unsafe {
+            if self.registered {
+                c::ib_unregister_device(ib);
+            }
+            Object::<_, Shared<D>>::drop_data(ib);
+            c::ib_dealloc_device(ib);
+        }
+    }
+}

@@ -1,0 +1,129 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The process behind a verb: its request, its response, its memory and its mappings.
+
+use core::marker::PhantomData;
+
+use kernel::{dma::Coherent, error::to_result, page::PAGE_SIZE, pci, prelude::*};
+use zerocopy::Immutable;
+
+use super::{bindings as c, Access, Umem};
+
+/// The system call that is running a verb.
+///
+/// # Invariants
+///
+/// For `'a`, `udata` is part of a `uverbs_attr_bundle` and `device` is registered.
+pub(crate) struct Caller<'a> {
+    device: *mut c::ib_device,
+    udata: *mut c::ib_udata,
+    _call: PhantomData<&'a ()>,
+}
+
+impl Caller<'_> {
+    /// Fails if the verb was called from the kernel.
+    ///
+    /// # Safety
+    ///
+    /// The pointers must be those that ib_core passed to the verb that is running.
+    pub(super) unsafe fn new(device: *mut c::ib_device, udata: *mut c::ib_udata) -> Result<Self> {
+        if udata.is_null() {
+            return Err(EOPNOTSUPP);
+        }
+        // INVARIANT: ib_core passes no other `ib_udata` than that of a bundle.
+        Ok(Self {
+            device,
+            udata,
+            _call: PhantomData,
+        })
+    }
+
+    pub(super) fn context(&self) -> *mut c::ib_ucontext {
+        // SAFETY: `udata` is part of a bundle, by the invariant.
+        unsafe { c::rdma_helper_udata_context(self.udata) }
+    }
+
+    /// The provider's part of the command. Any bytes after a `T` must be zero.
+    pub(crate) fn request<T: FromBytes + IntoBytes>(&self) -> Result<T> {
+        let mut request = T::new_zeroed();
+        let bytes = request.as_mut_bytes();
+        // SAFETY: `udata` is valid by the invariant, and any bytes make a valid `T`.
+        to_result(unsafe {
+            c::_ib_copy_validate_udata_in(
+                self.udata,
+                bytes.as_mut_ptr().cast(),
+                bytes.len(),
+                bytes.len(),
+            )
+        })?;
+        Ok(request)
+    }
+
+    /// Answers the provider. Any room that it has after a `T` is zeroed.
+    pub(crate) fn respond<T: IntoBytes + Immutable>(&self, response: &T) -> Result {
+        let bytes = response.as_bytes();
+        // SAFETY: `udata` is valid by the invariant, and `bytes` is initialized throughout.
+        to_result(unsafe { c::_ib_respond_udata(self.udata, bytes.as_ptr().cast(), bytes.len()) })
+    }
+
+    /// Pins memory of the process, which the device will know by the address `iova`. The result
+    /// belongs in the object that the verb is creating.
+    pub(crate) fn pin(
+        &self,
+        start: u64,
+        length: u64,
+        iova: u64,
+        access: Access,
+        page_sizes: u64,
+    ) -> Result<Umem> {
+        // SAFETY: The device is registered by the invariant, and it outlives all of its objects.
+        unsafe { Umem::pin(self.device, start, length, iova, access, page_sizes) }
+    }
+}
+
+/// One page for a process to map. ib_core replaces it with zeroes when the device goes away.
+pub(crate) enum Mapping<'a> {
+    /// A page of a BAR, uncached.
+    Bar {
+        device: &'a pci::Device,
+        bar: u32,
+        offset: usize,
+    },
+    /// The first page of coherent memory, which the context must keep for as long as it lives.
+    ReadOnly(&'a Coherent<[u64]>),
+}
+
+impl Mapping<'_> {
+    /// # Safety
+    ///
+    /// The pointers must be those that ib_core passed to `mmap`, and `self` must come from that
+    /// context.
+    pub(super) unsafe fn insert(
+        self,
+        context: *mut c::ib_ucontext,
+        vma: *mut kernel::bindings::vm_area_struct,
+    ) -> Result {
+        match self {
+            Self::Bar {
+                device,
+                bar,
+                offset,
+            } => {
+                if offset % PAGE_SIZE != 0 || offset as u64 >= device.resource_len(bar)? {
+                    return Err(EINVAL);
+                }
+                let address = device.resource_start(bar)? + offset as u64;
+                // SAFETY: The caller promises the pointers, and the page is the device's own.
+                to_result(unsafe { c::rdma_helper_mmap_io(context, vma, address) })
+            }
+            Self::ReadOnly(memory) if memory.size() >= PAGE_SIZE => {
+                // SAFETY: The caller promises the pointers. The context keeps the page, and ib_core
+                // takes every mapping away before it destroys a context.
+                to_result(unsafe {
+                    c::rdma_helper_mmap_read_only(context, vma, memory.as_ptr().cast())
+                })
+            }
+            Self::ReadOnly(_) => Err(EINVAL),
+        }
+    }
+}

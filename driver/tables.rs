@@ -1,0 +1,172 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Object numbers, and the context memory that the device is lent for them.
+
+use kernel::{
+    bitmap::BitmapVec,
+    prelude::*,
+    sync::{new_mutex, Arc, Mutex},
+};
+
+use crate::{
+    abi::{
+        command::{ContextKind, LendChunk, ReclaimChunk, TableInfo},
+        limits::CHUNK_BYTES,
+    },
+    hca::Hca,
+    memory::DmaMemory,
+};
+
+/// Hands out the numbers of one kind of object. A chunk is lent while any of its numbers is in use.
+///
+/// Numbers go round, so that a late packet or event finds no new object under an old number.
+pub(crate) struct ContextTable {
+    kind: ContextKind,
+    info: TableInfo,
+    first: u32,
+    state: Pin<KBox<Mutex<State>>>,
+}
+
+struct State {
+    chunks: KVVec<Option<KBox<Chunk>>>,
+    in_use: u32,
+    next: u32,
+    lap: u8,
+}
+
+struct Chunk {
+    taken: BitmapVec,
+    _memory: DmaMemory,
+}
+
+/// A number whose context has memory. Dropping it gives the number back.
+pub(crate) struct Entry<'bound> {
+    pub(crate) hca: Arc<Hca<'bound>>,
+    pub(crate) number: u32,
+    /// How often the numbers had gone round, which tells this use of the number from the last.
+    pub(crate) lap: u8,
+    table: TableOf<'bound>,
+}
+
+type TableOf<'bound> = for<'a> fn(&'a Hca<'bound>) -> &'a ContextTable;
+
+impl<'bound> Entry<'bound> {
+    pub(crate) fn new(hca: &Arc<Hca<'bound>>, table: TableOf<'bound>) -> Result<Self> {
+        let (number, lap) = table(hca).take(hca)?;
+        Ok(Self {
+            hca: hca.clone(),
+            number,
+            lap,
+            table,
+        })
+    }
+}
+
+impl Drop for Entry<'_> {
+    fn drop(&mut self) {
+        (self.table)(&self.hca).give_back(&self.hca, self.number);
+    }
+}
+
+impl ContextTable {
+    /// A table of the numbers from `first`.
+    pub(crate) fn new(kind: ContextKind, info: TableInfo, first: u32) -> Result<Self> {
+        if info.entries_per_chunk == 0 || info.entries <= first {
+            return Err(EIO);
+        }
+        let mut chunks = KVVec::new();
+        for _ in 0..info.entries.div_ceil(info.entries_per_chunk) {
+            chunks.push(None, GFP_KERNEL)?;
+        }
+        let state = KBox::pin_init(
+            new_mutex!(State {
+                chunks,
+                in_use: 0,
+                next: first,
+                lap: 0
+            }),
+            GFP_KERNEL,
+        )?;
+        Ok(Self {
+            kind,
+            info,
+            first,
+            state,
+        })
+    }
+
+    pub(crate) fn capacity(&self) -> u32 {
+        self.info.entries - self.first
+    }
+
+    fn take(&self, hca: &Hca<'_>) -> Result<(u32, u8)> {
+        let state = &mut *self.state.lock();
+        if state.in_use == self.capacity() {
+            return Err(ENOMEM);
+        }
+        loop {
+            if state.next >= self.info.entries {
+                (state.next, state.lap) = (self.first, state.lap.wrapping_add(1));
+            }
+            let (index, from) = self.place(state.next);
+            let place = state.chunks.get_mut(index as usize).ok_or(EIO)?;
+            let chunk = match place {
+                Some(chunk) => chunk,
+                None => place.insert(self.lend(hca, index)?),
+            };
+            let first_of_chunk = index * self.info.entries_per_chunk;
+            let free = chunk.taken.next_zero_bit(from).unwrap_or(chunk.taken.len());
+            state.next = first_of_chunk + free as u32;
+            if free < chunk.taken.len() && state.next < self.info.entries {
+                chunk.taken.set_bit(free);
+                state.in_use += 1;
+                state.next += 1;
+                return Ok((state.next - 1, state.lap));
+            }
+        }
+    }
+
+    fn lend(&self, hca: &Hca<'_>, chunk: u32) -> Result<KBox<Chunk>> {
+        let memory = DmaMemory::new(hca.function, CHUNK_BYTES)?;
+        let command = LendChunk {
+            table: self.kind,
+            chunk,
+            address: memory.address(),
+        };
+        let taken = BitmapVec::new(self.info.entries_per_chunk as usize, GFP_KERNEL)?;
+        let chunk = KBox::new(
+            Chunk {
+                taken,
+                _memory: memory,
+            },
+            GFP_KERNEL,
+        )?;
+        hca.commands.run(&command).map(|()| chunk)
+    }
+
+    fn give_back(&self, hca: &Hca<'_>, number: u32) {
+        let state = &mut *self.state.lock();
+        let (index, bit) = self.place(number);
+        let Some(place) = state.chunks.get_mut(index as usize) else {
+            return;
+        };
+        let Some(chunk) = place else { return };
+        chunk.taken.clear_bit(bit);
+        state.in_use -= 1;
+        if chunk.taken.last_bit().is_none() {
+            hca.commands.release(&ReclaimChunk {
+                table: self.kind,
+                chunk: index,
+            });
+            *place = None;
+        }
+    }
+
+    /// A number's chunk, and its place in that chunk.
+    fn place(&self, number: u32) -> (u32, usize) {
+        (
+            number / self.info.entries_per_chunk,
+            (number % self.info.entries_per_chunk) as usize,
+        )
+    }
+}

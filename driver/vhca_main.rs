@@ -1,0 +1,68 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The driver for vhca, a virtual InfiniBand adapter.
+//!
+//! It probes, pins memory, creates queues and passes on events. Processes post and poll without
+//! it. Everything outside [`rdma`] is safe Rust.
+//!
+//! Locks are taken in this order: a context table, the command queue, the doorbell pages. In an
+//! interrupt: an event queue, then [`rdma::Events`].
+
+#![deny(unsafe_code)]
+
+// The driver needs only a part of the contract.
+#[allow(dead_code, unreachable_pub, unused_imports)]
+#[path = "../abi/src/lib.rs"]
+mod abi;
+mod commands;
+mod context;
+mod cq;
+mod doorbells;
+mod events;
+mod hca;
+mod memory;
+mod mr;
+mod pd;
+mod qp;
+#[allow(unsafe_code)]
+mod rdma;
+mod tables;
+
+use kernel::{device::Bound, pci, prelude::*};
+
+use crate::hca::Hca;
+
+struct Vhca;
+
+kernel::pci_device_table!(
+    PCI_TABLE,
+    (),
+    [(
+        pci::DeviceId::from_id(pci::Vendor::REDHAT_QUMRANET, abi::pci::DEVICE_ID as u32),
+        ()
+    )]
+);
+
+impl rdma::Driver for Vhca {
+    type Module = LocalModule;
+    type Device<'bound> = Hca<'bound>;
+
+    const ID_TABLE: pci::IdTable<()> = &PCI_TABLE;
+
+    /// One for asynchronous events, and up to one for each CPU's completions.
+    fn vectors() -> (u32, u32) {
+        (2, abi::pci::VECTORS.min(1 + kernel::cpu::nr_cpu_ids()))
+    }
+
+    fn probe(function: &pci::Device<Bound>, vectors: usize) -> Result<Hca<'_>> {
+        Hca::start(function, vectors)
+    }
+}
+
+kernel::module_pci_driver! {
+    type: rdma::Adapter<Vhca>,
+    name: "vhca",
+    authors: ["The vhca project"],
+    description: "vhca virtual InfiniBand adapter",
+    license: "GPL v2",
+}

@@ -1,0 +1,160 @@
+//! What a kernel driver does: probing, commands, context memory and events.
+
+use std::collections::HashMap;
+
+use vhca_abi::{
+    command::{Command, ContextKind, CreateEq, DeviceInfo, LendChunk, QueryDevice, Status},
+    event::{self, EventKind},
+    ids::PageNumber,
+    limits::{CHUNK_BYTES, FIRST_KEY, FIRST_QP, PAGE_BYTES},
+    pci::Register,
+    ring::{CommandRing, EventRing, Words},
+};
+
+use crate::{Machine, Memory, Sim};
+
+/// The event queue for completions, after the one for asynchronous events.
+pub(crate) const COMPLETION_QUEUE: u8 = 1;
+/// What a stand-in for the wake register holds when nothing has been stored to it.
+const NO_WAKE: u64 = u64::MAX;
+
+pub(crate) struct Driver {
+    commands: CommandRing<Memory>,
+    info: DeviceInfo,
+    event_rings: Vec<EventRing<Memory>>,
+    events: Vec<(EventKind, u32)>,
+    ignores_interrupts: bool,
+    /// The count of objects made, and the chunks lent, for each table. Numbers are not reused.
+    tables: HashMap<ContextKind, (u32, Vec<Memory>)>,
+    /// A stand-in for the wake register for each open page, since plain memory cannot trap.
+    wakes: Vec<Memory>,
+}
+
+impl Driver {
+    pub(crate) fn interrupt(&mut self, vectors: u32) {
+        for (vector, ring) in self.event_rings.iter_mut().enumerate() {
+            if vectors & (1 << vector) != 0 && !self.ignores_interrupts {
+                self.events.extend(
+                    std::iter::from_fn(|| ring.pop()).map(|event| (event.kind, event.object)),
+                );
+            }
+        }
+    }
+
+    pub(crate) fn take_wakes(&mut self) -> Vec<PageNumber> {
+        let stored = self.wakes.iter().filter_map(|wake| {
+            let page = wake.load(0);
+            wake.store(0, NO_WAKE);
+            u32::try_from(page).ok().map(PageNumber)
+        });
+        stored.collect()
+    }
+}
+
+impl Sim {
+    /// Resets a node's device and starts it anew. Its objects are forgotten.
+    pub fn probe(&mut self, node: usize) -> Result<(), Status> {
+        const CONFIG_COMMAND: usize = 4;
+        const MEMORY_AND_BUS_MASTER: u8 = 0b110;
+        let (hca, bus) = self.fabric.slot(node);
+        hca.write_config(bus, CONFIG_COMMAND, &[MEMORY_AND_BUS_MASTER]);
+        let queue = self.machine(node).contiguous(PAGE_BYTES);
+        self.write_register(node, Register::RESET, 1);
+        self.write_register(node, Register::COMMAND_ADDRESS_LOW, queue.address().0 as u32);
+        self.write_register(node, Register::COMMAND_ADDRESS_HIGH, (queue.address().0 >> 32) as u32);
+        self.write_register(node, Register::START, 1);
+        let driver = Driver {
+            commands: CommandRing::new(queue),
+            info: DeviceInfo::default(),
+            event_rings: Vec::new(),
+            events: Vec::new(),
+            ignores_interrupts: false,
+            tables: HashMap::new(),
+            wakes: Vec::new(),
+        };
+        match self.drivers.get_mut(node) {
+            Some(old) => *old = driver,
+            None => self.drivers.push(driver),
+        }
+        self.drivers[node].info = self.command(node, &QueryDevice::default())?;
+        for queue in [event::ASYNC_QUEUE, COMPLETION_QUEUE] {
+            let memory = self.machine(node).contiguous(event::QUEUE_BYTES);
+            self.command(
+                node,
+                &CreateEq { address: memory.address(), queue: queue.into(), reserved: 0 },
+            )?;
+            self.drivers[node].event_rings.push(EventRing::new(memory));
+        }
+        Ok(())
+    }
+
+    /// A node's memory.
+    pub fn machine(&mut self, node: usize) -> &Machine {
+        &self.fabric.slot(node).1.host
+    }
+
+    /// Runs a command. A device that does not answer gives `PENDING`.
+    pub fn command<C: Command>(&mut self, node: usize, command: &C) -> Result<C::Reply, Status> {
+        let submitted = self.drivers[node].commands.submit(command);
+        self.write_register(node, Register::COMMAND_DOORBELL, submitted);
+        self.drivers[node].commands.outcome::<C>().unwrap_or(Err(Status::PENDING))
+    }
+
+    /// Writes a register.
+    pub fn write_register(&mut self, node: usize, register: Register, value: u32) {
+        let (hca, bus) = self.fabric.slot(node);
+        hca.write_register(bus, self.now, register.0, &value.to_le_bytes());
+    }
+
+    /// Reads a register.
+    pub fn read_register(&mut self, node: usize, register: Register) -> u32 {
+        let (hca, bus) = self.fabric.slot(node);
+        let mut value = [0; 4];
+        hca.read_register(bus, register.0, &mut value);
+        u32::from_le_bytes(value)
+    }
+
+    /// The events that interrupts have brought since the last call, each with its object.
+    pub fn take_events(&mut self, node: usize) -> Vec<(EventKind, u32)> {
+        std::mem::take(&mut self.drivers[node].events)
+    }
+
+    /// Stops or resumes reading the event queues, as masking the interrupts would.
+    pub fn mask_interrupts(&mut self, node: usize, masked: bool) {
+        self.drivers[node].ignores_interrupts = masked;
+        self.drivers[node].interrupt(u32::MAX);
+    }
+
+    /// The context memory that has been lent for a table.
+    pub fn chunks(&self, node: usize, table: ContextKind) -> &[Memory] {
+        self.drivers[node].tables.get(&table).map_or(&[], |table| &table.1)
+    }
+
+    /// A new number in a table, whose chunk has been lent.
+    pub fn new_number(&mut self, node: usize, table: ContextKind) -> Result<u32, Status> {
+        let driver = &mut self.drivers[node];
+        let (first, info) = match table {
+            ContextKind::QP => (FIRST_QP, driver.info.qps),
+            ContextKind::CQ => (0, driver.info.cqs),
+            _ => (FIRST_KEY, driver.info.keys),
+        };
+        let (made, chunks) = driver.tables.entry(table).or_default();
+        let (number, lent) = (first + *made, chunks.len() as u32);
+        *made += 1;
+        if number / info.entries_per_chunk == lent {
+            let memory = self.machine(node).contiguous(CHUNK_BYTES);
+            self.command(node, &LendChunk { table, chunk: lent, address: memory.address() })?;
+            self.drivers[node].tables.entry(table).or_default().1.push(memory);
+        }
+        Ok(number)
+    }
+
+    /// The number of a page that has never been open, and its stand-in for the wake register.
+    pub(crate) fn new_page(&mut self, node: usize) -> (PageNumber, Memory) {
+        let wake = self.machine(node).contiguous(PAGE_BYTES);
+        wake.store(0, NO_WAKE);
+        let wakes = &mut self.drivers[node].wakes;
+        wakes.push(wake.clone());
+        (PageNumber(wakes.len() as u32 - 1), wake)
+    }
+}

@@ -1,0 +1,175 @@
+//! A node's RAM, and buffers in it.
+
+use std::{
+    cell::Cell,
+    rc::Rc,
+    sync::atomic::{Ordering, fence},
+};
+
+use vhca_abi::{
+    ids::{DmaAddress, PageNumber},
+    limits::PAGE_BYTES,
+    memory::{Table, Translation},
+    pci::DOORBELL_BAR_BYTES,
+    ring::{WORD_BYTES, Words},
+};
+use vhca_hca::{Direction, Host};
+use vm_memory::{Bytes, MmapRegion, VolatileMemory, VolatileSlice, mmap::MmapRegionError};
+
+/// The host backs only the pages that are touched.
+const RAM_BYTES: usize = 8 << 30;
+
+/// RAM at bus address 0, and the memory behind the doorbell BAR.
+pub struct Machine {
+    ram: Rc<MmapRegion>,
+    bar: Rc<MmapRegion>,
+    /// RAM is handed out once, so it is always zeroed and a stale DMA harms no other buffer.
+    used_pages: Cell<usize>,
+}
+
+impl Machine {
+    pub(crate) fn new() -> Result<Self, MmapRegionError> {
+        let (ram, bar) = (MmapRegion::new(RAM_BYTES)?, MmapRegion::new(DOORBELL_BAR_BYTES)?);
+        Ok(Self { ram: Rc::new(ram), bar: Rc::new(bar), used_pages: Cell::new(1) })
+    }
+
+    /// Zeroed memory that is contiguous on the bus.
+    pub fn contiguous(&self, bytes: usize) -> Memory {
+        Memory { region: Rc::clone(&self.ram), pages: self.take_pages(bytes).collect(), offset: 0 }
+    }
+
+    /// Zeroed memory that begins at `offset` in a page, and whose pages run backwards on the bus.
+    pub fn scattered(&self, bytes: usize, offset: usize) -> Memory {
+        Memory {
+            region: Rc::clone(&self.ram),
+            pages: self.take_pages(offset + bytes).rev().collect(),
+            offset,
+        }
+    }
+
+    /// Builds the tables that describe `memory` to the device.
+    pub fn translate(&self, memory: &Memory) -> Translation {
+        let tables: Vec<_> = (0..Translation::tables_for(memory.pages.len()))
+            .map(|_| self.contiguous(PAGE_BYTES))
+            .collect();
+        let pages = memory.pages.iter().map(|&page| DmaAddress(page as u64));
+        Translation::build(
+            pages,
+            memory.pages.len(),
+            PAGE_BYTES.ilog2() as u8,
+            memory.offset as u32,
+            &tables,
+        )
+        .unwrap_or_default()
+    }
+
+    /// A page of the doorbell BAR.
+    pub fn doorbell_page(&self, page: PageNumber) -> Memory {
+        Memory {
+            region: Rc::clone(&self.bar),
+            pages: Rc::new([page.0 as usize * PAGE_BYTES]),
+            offset: 0,
+        }
+    }
+
+    fn take_pages(&self, bytes: usize) -> impl DoubleEndedIterator<Item = usize> {
+        let first = self.used_pages.get();
+        self.used_pages.set(first + bytes.div_ceil(PAGE_BYTES).max(1));
+        (first..self.used_pages.get()).map(|page| page * PAGE_BYTES)
+    }
+}
+
+impl Host for Machine {
+    fn memory(
+        &self,
+        address: DmaAddress,
+        length: usize,
+        _: Direction,
+    ) -> Option<VolatileSlice<'_>> {
+        self.ram.get_slice(usize::try_from(address.0).ok()?, length).ok()
+    }
+
+    fn doorbell_bar(&self) -> VolatileSlice<'_> {
+        self.bar.as_volatile_slice()
+    }
+}
+
+/// A buffer, as software sees it. Like a slice, it panics if it is used past its end.
+#[derive(Clone)]
+pub struct Memory {
+    region: Rc<MmapRegion>,
+    pages: Rc<[usize]>,
+    offset: usize,
+}
+
+impl Memory {
+    /// A copy of `length` bytes from `offset`.
+    pub fn read(&self, offset: usize, length: usize) -> Vec<u8> {
+        let mut bytes = vec![0; length];
+        self.each_part(offset, length, |part, done| {
+            part.copy_to_volatile_slice((&mut bytes[done..]).into())
+        });
+        bytes
+    }
+
+    /// Stores `bytes` at `offset`.
+    pub fn write(&self, offset: usize, bytes: &[u8]) {
+        self.each_part(offset, bytes.len(), |part, done| part.copy_from(&bytes[done..]));
+    }
+
+    /// Where its first byte is on the bus.
+    pub fn address(&self) -> DmaAddress {
+        DmaAddress(self.place(0) as u64)
+    }
+
+    fn each_part(
+        &self,
+        offset: usize,
+        length: usize,
+        mut visit: impl FnMut(VolatileSlice<'_>, usize),
+    ) {
+        let mut done = 0;
+        while done < length {
+            let place = self.place(offset + done);
+            let part = (length - done).min(PAGE_BYTES - place % PAGE_BYTES);
+            visit(in_ram(self.region.get_slice(place, part)), done);
+            done += part;
+        }
+    }
+
+    fn place(&self, offset: usize) -> usize {
+        let position = self.offset + offset;
+        self.pages[position / PAGE_BYTES] + position % PAGE_BYTES
+    }
+}
+
+#[expect(clippy::expect_used, reason = "it is the caller's bug, as an index past a slice's end is")]
+fn in_ram<T, E: std::fmt::Debug>(access: Result<T, E>) -> T {
+    access.expect("the simulated machine has run out of RAM")
+}
+
+impl Words for Memory {
+    fn load(&self, index: usize) -> u64 {
+        in_ram(
+            self.region.as_volatile_slice().load(self.place(index * WORD_BYTES), Ordering::Acquire),
+        )
+    }
+
+    fn store(&self, index: usize, value: u64) {
+        in_ram(self.region.as_volatile_slice().store(
+            value,
+            self.place(index * WORD_BYTES),
+            Ordering::Release,
+        ));
+    }
+
+    fn fence(&self) {
+        fence(Ordering::SeqCst);
+    }
+}
+
+impl Table for Memory {
+    fn address(&self) -> DmaAddress {
+        self.address()
+    }
+}

@@ -1,0 +1,104 @@
+//! The doorbell page's two races, checked by loom in every order that the memory model allows.
+
+use loom::{
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering, fence},
+    },
+    thread,
+};
+use vhca_abi::{
+    doorbell::{Doorbell, DoorbellKind, PUSH_SLOTS, PageState, STATE_WORD, push_word, ring_word},
+    ids::PageNumber,
+    ring::{DoorbellReader, DoorbellWriter, Words},
+};
+
+const PAGE: PageNumber = PageNumber(7);
+const DOORBELL: Doorbell = Doorbell { kind: DoorbellKind::SEND, queue: 2, index: 1 };
+
+/// Only the words that a test names exist, which keeps the model small.
+#[derive(Clone)]
+struct Model {
+    words: Arc<Vec<(usize, AtomicU64)>>,
+    fences: bool,
+}
+
+impl Model {
+    fn new(words: impl IntoIterator<Item = (usize, u64)>, fences: bool) -> Self {
+        let words = words.into_iter().map(|(index, value)| (index, AtomicU64::new(value)));
+        Self { words: Arc::new(words.collect()), fences }
+    }
+
+    fn word(&self, index: usize) -> Option<&AtomicU64> {
+        self.words.iter().find(|word| word.0 == index).map(|word| &word.1)
+    }
+}
+
+impl Words for Model {
+    fn load(&self, index: usize) -> u64 {
+        self.word(index).unwrap().load(Ordering::Acquire)
+    }
+
+    fn store(&self, index: usize, value: u64) {
+        if let Some(word) = self.word(index) {
+            word.store(value, Ordering::Release);
+        }
+    }
+
+    fn fence(&self) {
+        if self.fences {
+            fence(Ordering::SeqCst);
+        }
+    }
+}
+
+fn ring_while_parking(software_fences: bool) {
+    loom::model(move || {
+        let page = Model::new([(ring_word(0), 0)], software_fences);
+        let status = Model::new([(STATE_WORD, PageState::POLLED.0)], true);
+        let wake = Model::new([(0, 0)], true);
+        let mut writer = DoorbellWriter::new(PAGE, page.clone(), wake.clone(), status.clone());
+        let software = thread::spawn(move || writer.ring(DOORBELL).unwrap());
+        let parked = DoorbellReader::default().park(&page, &status);
+        software.join().unwrap();
+        assert!(
+            !parked || wake.load(0) == u64::from(PAGE.0),
+            "a doorbell was left on a parked page"
+        );
+    });
+}
+
+#[test]
+fn a_doorbell_keeps_its_page_from_parking_or_wakes_it() {
+    ring_while_parking(true);
+}
+
+#[test]
+#[should_panic = "a doorbell was left on a parked page"]
+fn without_the_fence_a_doorbell_is_lost() {
+    ring_while_parking(false);
+}
+
+#[test]
+fn a_torn_push_slot_is_never_taken_for_whole() {
+    const OLD: [u64; 3] = [1, 11, 12];
+    const NEW: [u64; 3] = [2, 21, 22];
+    loom::model(|| {
+        let slot = (0..OLD.len()).map(|word| (push_word(0) + word, 0));
+        let page = Model::new(slot.chain([(ring_word(0), 0)]), true);
+        let status = Model::new([(STATE_WORD, PageState::POLLED.0)], true);
+        let mut writer =
+            DoorbellWriter::new(PAGE, page.clone(), Model::new([], true), status.clone());
+        writer.push(DOORBELL, &OLD).unwrap();
+        (1..PUSH_SLOTS).for_each(|_| writer.ring(DOORBELL).unwrap());
+        let mut reader = DoorbellReader::default();
+        assert_eq!(reader.pop(&page, &status), Some(DOORBELL));
+
+        let software = thread::spawn(move || writer.push(DOORBELL, &NEW).unwrap());
+        let mut seen = [0u64; 3];
+        if reader.read_pushed(&page, zerocopy::IntoBytes::as_mut_bytes(&mut seen)) {
+            assert_eq!(seen, OLD);
+        }
+        software.join().unwrap();
+    });
+}

@@ -1,0 +1,135 @@
+//! CQs, arming and events.
+
+use std::time::Duration;
+
+use vhca_abi::{
+    event::{self, EventKind},
+    qp::QpState,
+    ring::SendRequest,
+    wqe::{SendFlags, SendOpcode},
+};
+use vhca_sim::Settings;
+
+use crate::pair::*;
+
+fn arm(pair: &mut Pair, solicited_only: bool) {
+    pair.sim.ring_doorbell(&pair.b.context, pair.b.cq.ring.arm(solicited_only)).unwrap();
+}
+
+fn send(pair: &mut Pair, flags: SendFlags) {
+    pair.post_recv(1, 0, 8);
+    pair.post_list(
+        SendRequest { flags, ..request(1, SendOpcode::SEND, pair.b.region.sge(0, 0)) },
+        &[],
+    );
+}
+
+fn completion_events(pair: &mut Pair) -> usize {
+    pair.sim.settle();
+    let events = pair.sim.take_events(1);
+    assert!(events.iter().all(|&event| event == (EventKind::COMPLETION, pair.b.cq.number.0)));
+    events.len()
+}
+
+#[test]
+fn each_arming_gives_one_event() {
+    let mut pair = Pair::new();
+    arm(&mut pair, false);
+    assert_eq!(completion_events(&mut pair), 0);
+    (0..3).for_each(|_| send(&mut pair, SendFlags::NONE));
+    assert_eq!(completion_events(&mut pair), 1);
+    assert_eq!(pair.sim.counters(1).interrupts.get(), 1);
+}
+
+#[test]
+fn arming_fires_at_once_only_if_entries_are_waiting() {
+    let mut pair = Pair::new();
+    send(&mut pair, SendFlags::NONE);
+    assert_eq!(completion_events(&mut pair), 0);
+    arm(&mut pair, false);
+    assert_eq!(completion_events(&mut pair), 1);
+    pair.b.cq.drain();
+    arm(&mut pair, false);
+    assert_eq!(completion_events(&mut pair), 0);
+}
+
+#[test]
+fn arming_for_solicited_entries_passes_over_the_others() {
+    let mut pair = Pair::new();
+    send(&mut pair, SendFlags::NONE);
+    pair.sim.settle();
+    arm(&mut pair, true);
+    send(&mut pair, SendFlags::NONE);
+    assert_eq!(completion_events(&mut pair), 0);
+    send(&mut pair, SendFlags::SOLICITED);
+    send(&mut pair, SendFlags::NONE);
+    assert_eq!(completion_events(&mut pair), 1);
+    arm(&mut pair, true);
+    assert_eq!(completion_events(&mut pair), 1, "the solicited entry has not been taken");
+    pair.b.cq.drain();
+    arm(&mut pair, true);
+    assert_eq!(completion_events(&mut pair), 0);
+    pair.post_recv(1, 0, 0);
+    pair.post(1, SendOpcode::SEND, 0, 8);
+    assert_eq!(completion_events(&mut pair), 1, "a failure counts as solicited");
+}
+
+#[test]
+fn an_overrun_overwrites_nothing_and_fails_the_qp() {
+    let mut pair = Pair::new();
+    pair.a.cq = pair.sim.create_cq(&pair.a.context, 4).unwrap();
+    pair.a.qp = pair.sim.create_qp(&pair.a.context, &mut pair.a.cq, CAPACITY).unwrap();
+    pair.b = End::new(&mut pair.sim, 1);
+    pair.sim.connect(&pair.a.qp, &pair.b.qp, Settings::default(), QpState::RTS).unwrap();
+    pair.sim.connect(&pair.b.qp, &pair.a.qp, Settings::default(), QpState::RTS).unwrap();
+    for requests in [4, 4, 6] {
+        (0..requests).for_each(|id| pair.post(id, SendOpcode::WRITE, 0, 8));
+        assert_eq!(pair.settle(), [(0, OK), (1, OK), (2, OK), (3, OK)]);
+    }
+    assert_eq!(
+        pair.sim.take_events(0),
+        [(EventKind::CQ_ERROR, pair.a.cq.number.0), (EventKind::QP_FATAL, pair.a.qp.number.0)]
+    );
+    assert_eq!(pair.states()[0], QpState::ERROR);
+}
+
+#[test]
+fn purging_keeps_the_other_queues_entries_in_order_across_the_wrap() {
+    let mut pair = Pair::new();
+    for round in 0..40 {
+        let ids = round * 10..round * 10 + 10;
+        for id in ids.clone() {
+            pair.sim.post_recv(&mut pair.a.qp, id, &[]).unwrap();
+            pair.b
+                .qp
+                .send
+                .post(&request(0, SendOpcode::SEND, pair.a.region.sge(0, 0)), &[])
+                .unwrap();
+            pair.sim.ring(&mut pair.b.qp).unwrap();
+            pair.post(id + 1000, SendOpcode::WRITE, 0, 8);
+            pair.sim.settle();
+        }
+        pair.b.cq.drain();
+        const SEND_TAG: u32 = 0;
+        pair.a.cq.ring.purge(SEND_TAG);
+        assert_eq!(pair.a.outcomes(), ids.map(|id| (id, OK)).collect::<Vec<_>>());
+        pair.post(7, SendOpcode::WRITE, 0, 8);
+        assert_eq!(pair.settle(), [(7, OK)]);
+    }
+}
+
+#[test]
+fn events_wait_for_room_in_a_full_queue() {
+    let mut pair = Pair::new();
+    send(&mut pair, SendFlags::NONE);
+    pair.sim.settle();
+    pair.sim.mask_interrupts(1, true);
+    for _ in 0..event::ENTRIES + 10 {
+        arm(&mut pair, false);
+        pair.sim.settle();
+    }
+    assert!(pair.sim.counters(1).errors.event_queue_full.get() > 0);
+    pair.sim.mask_interrupts(1, false);
+    pair.sim.run_for(Duration::from_millis(2));
+    assert_eq!(completion_events(&mut pair), event::ENTRIES as usize + 10);
+}

@@ -1,0 +1,166 @@
+//! Two connected QPs, each with a CQ and a region.
+
+use std::{
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use vhca_abi::{
+    cqe::CqeStatus,
+    limits::{MAX_INLINE, MAX_SGE},
+    memory::Access,
+    qp::{QpAttributes, QpState},
+    ring::{QpCapacity, SendRequest},
+    wqe::{AtomicOperands, SendFlags, SendOpcode, Sge},
+};
+use vhca_fabric::Verdict;
+use vhca_hca::CacheSize;
+use vhca_sim::{Context, Cq, Qp, Region, Settings, Sim};
+use vhca_wire::Headers;
+
+pub const REGION: usize = 256 * 1024;
+/// The MTU of the default settings.
+pub const MTU: usize = 1024;
+pub const CAPACITY: QpCapacity = QpCapacity {
+    send_wqes: 64,
+    recv_wqes: 64,
+    send_sges: MAX_SGE,
+    recv_sges: MAX_SGE,
+    inline: MAX_INLINE,
+};
+/// Longer than all the retries of the default settings.
+pub const LONG: Duration = Duration::from_secs(2);
+pub const OK: CqeStatus = CqeStatus::SUCCESS;
+
+pub struct End {
+    pub context: Context,
+    pub cq: Cq,
+    pub qp: Qp,
+    pub region: Region,
+}
+
+impl End {
+    pub fn new(sim: &mut Sim, node: usize) -> Self {
+        let context = sim.open(node).unwrap();
+        let mut cq = sim.create_cq(&context, 256).unwrap();
+        let qp = sim.create_qp(&context, &mut cq, CAPACITY).unwrap();
+        let region = sim.register(&context, REGION, 0, Access::ALL).unwrap();
+        Self { context, cq, qp, region }
+    }
+
+    /// The id and status of each new completion.
+    pub fn outcomes(&mut self) -> Vec<(u64, CqeStatus)> {
+        self.cq.drain().iter().map(|completion| (completion.id, completion.cqe.status)).collect()
+    }
+
+    pub fn word(&self, offset: usize) -> u64 {
+        u64::from_le_bytes(self.region.memory.read(offset, 8).try_into().unwrap())
+    }
+}
+
+/// `a` is the requester, on node 0. `b` is the responder, on the last node.
+pub struct Pair {
+    pub sim: Sim,
+    pub a: End,
+    pub b: End,
+}
+
+pub fn settings(change: impl FnOnce(&mut QpAttributes)) -> Settings {
+    let mut settings = Settings::default();
+    change(&mut settings.0);
+    settings
+}
+
+pub fn connected_ends(sim: &mut Sim, nodes: [usize; 2], settings: Settings) -> (End, End) {
+    let (a, b) = (End::new(sim, nodes[0]), End::new(sim, nodes[1]));
+    sim.connect(&a.qp, &b.qp, settings, QpState::RTS).unwrap();
+    sim.connect(&b.qp, &a.qp, settings, QpState::RTS).unwrap();
+    (a, b)
+}
+
+/// A signalled request for `target`. As an atomic it adds 1, or swaps 0 for 1.
+pub fn request(id: u64, opcode: SendOpcode, target: Sge) -> SendRequest {
+    SendRequest {
+        id,
+        opcode,
+        flags: SendFlags::SIGNALLED,
+        immediate: [1, 2, 3, 4],
+        remote_key: target.key,
+        remote_address: target.address,
+        operands: AtomicOperands { swap_or_add: 1, compare: 0 },
+    }
+}
+
+/// Bytes that are never zero, and do not repeat with any page size or MTU.
+pub fn pattern(seed: usize, length: usize) -> Vec<u8> {
+    (0..length).map(|index| (1 + (index + 7 * seed) % 251) as u8).collect()
+}
+
+impl Pair {
+    pub fn new() -> Self {
+        Self::with(Settings::default())
+    }
+
+    pub fn with(settings: Settings) -> Self {
+        Self::build(2, CacheSize::default().entries(), settings)
+    }
+
+    pub fn build(nodes: usize, cache: usize, settings: Settings) -> Self {
+        let mut sim = Sim::new(nodes, CacheSize::new(cache).unwrap()).unwrap();
+        let (a, b) = connected_ends(&mut sim, [0, nodes - 1], settings);
+        Self { sim, a, b }
+    }
+
+    /// Posts and announces a request between the same places of the two regions.
+    pub fn post(&mut self, id: u64, opcode: SendOpcode, offset: usize, length: usize) {
+        self.post_list(
+            request(id, opcode, self.b.region.sge(offset, length)),
+            &[self.a.region.sge(offset, length)],
+        );
+    }
+
+    pub fn post_list(&mut self, request: SendRequest, list: &[Sge]) {
+        self.a.qp.send.post(&request, list).unwrap();
+        self.sim.ring(&mut self.a.qp).unwrap();
+    }
+
+    pub fn post_recv(&mut self, id: u64, offset: usize, length: usize) {
+        self.sim.post_recv(&mut self.b.qp, id, &[self.b.region.sge(offset, length)]).unwrap();
+    }
+
+    /// The requester's outcomes, once the fabric has nothing to do but wait.
+    pub fn settle(&mut self) -> Vec<(u64, CqeStatus)> {
+        self.sim.settle();
+        self.a.outcomes()
+    }
+
+    /// The requester's outcomes, after `duration`.
+    pub fn after(&mut self, duration: Duration) -> Vec<(u64, CqeStatus)> {
+        self.sim.run_for(duration);
+        self.a.outcomes()
+    }
+
+    pub fn states(&mut self) -> [QpState; 2] {
+        [&self.a.qp, &self.b.qp].map(|qp| self.sim.query(qp).unwrap().state)
+    }
+
+    /// Lets `decide` rule on each packet, given how many came before it. Returns the packets seen.
+    pub fn tap(
+        &mut self,
+        mut decide: impl FnMut(usize, &Headers) -> Verdict + Send + 'static,
+    ) -> Arc<Mutex<Vec<Headers>>> {
+        let seen = Arc::new(Mutex::new(Vec::new()));
+        let log = Arc::clone(&seen);
+        self.sim.fabric.set_tap(Some(Box::new(move |headers: &Headers| {
+            let mut log = log.lock().unwrap();
+            log.push(*headers);
+            decide(log.len() - 1, headers)
+        })));
+        seen
+    }
+
+    /// Loses the packets with these places in the order of sending.
+    pub fn lose(&mut self, places: &'static [usize]) -> Arc<Mutex<Vec<Headers>>> {
+        self.tap(|place, _| if places.contains(&place) { Verdict::Drop } else { Verdict::Pass })
+    }
+}

@@ -1,0 +1,35 @@
+# Builds provider.so against the libibverbs and the glibc of the system that runs make.
+# libibverbs loads it under the name libvhca-rdmav<N>.so, where N is its private ABI version.
+#
+# RDMA_CORE: a configured build folder of that system's rdma-core, for its private headers.
+# KDIR:      a kernel build folder with Rust. zerocopy comes from there, so that the provider needs
+#            nothing but Debian, and shares the driver's version.
+# CLIPPY=1:  lints, and makes every warning an error.
+
+ZEROCOPY := $(KDIR)/source/rust/zerocopy/src/lib.rs
+DERIVE := --extern zerocopy_derive=$(KDIR)/rust/libzerocopy_derive.so
+RUSTFLAGS := --edition=2021 -Copt-level=3 -Ccodegen-units=1 -Cpanic=abort -L. -L$(KDIR)/rust
+LINTED_RUSTC := $(if $(CLIPPY),clippy-driver -Dwarnings,rustc)
+
+provider.so: $(wildcard src/*.rs) bindings.rs libvhca_abi.rlib
+	BINDINGS=$(CURDIR)/bindings.rs $(LINTED_RUSTC) $(RUSTFLAGS) -Clto --crate-type=cdylib \
+		--crate-name=vhca_provider --extern vhca_abi --extern zerocopy -libverbs -o $@ src/lib.rs
+
+libvhca_abi.rlib: $(shell find ../abi/src -name '*.rs') libzerocopy.rlib
+	rustc $(RUSTFLAGS) --crate-type=rlib --crate-name=vhca_abi --extern zerocopy $(DERIVE) \
+		../abi/src/lib.rs
+
+libzerocopy.rlib: $(ZEROCOPY)
+	CARGO_PKG_VERSION=0.8 rustc $(RUSTFLAGS) --crate-type=rlib --crate-name=zerocopy \
+		--cap-lints=allow $<
+
+bindings.rs: bindings.h
+	bindgen $< -o $@ --rust-target 1.85 --with-derive-default --no-layout-tests --no-doc-comments \
+		--no-prepend-enum-name --no-debug '.*' \
+		--allowlist-function '_?verbs_.*|ibv_cmd_.*|ibv_do(nt)?fork_range|m(un)?map|free|__errno_location' \
+		--allowlist-type 'ibv_(send_flags|wc_flags|qp_attr_mask|query_qp_data_in_order_caps)' \
+		--allowlist-var 'VERBS_MATCH_.*|RDMA_DRIVER_.*|PROT_.*|MAP_.*|E(INVAL|IO|NOMEM|OPNOTSUPP)' \
+		--allowlist-type rdma_driver_id -- -I$(RDMA_CORE)/include
+	sed -i 's/pub fn \(verbs_register_driver\)_\([0-9]*\)/#[link_name = "\1_\2"] pub fn \1/' $@
+
+.DELETE_ON_ERROR:

@@ -1,0 +1,124 @@
+//! libibverbs' declarations, and its ways of passing errors, lists and driver data.
+
+use std::{ffi::c_int, io, mem::MaybeUninit, ptr, slice};
+
+/// Generated at build time.
+#[allow(
+    clippy::all,
+    clippy::undocumented_unsafe_blocks,
+    dead_code,
+    nonstandard_style,
+    unsafe_op_in_unsafe_fn
+)]
+pub(crate) mod c {
+    include!(env!("BINDINGS"));
+}
+
+/// A positive error number.
+#[derive(Clone, Copy)]
+pub(crate) struct Errno(pub(crate) c_int);
+
+pub(crate) type Result<T = ()> = std::result::Result<T, Errno>;
+
+impl Errno {
+    pub(crate) const INVALID: Self = Self(c::EINVAL as c_int);
+    pub(crate) const IO: Self = Self(c::EIO as c_int);
+    pub(crate) const NO_MEMORY: Self = Self(c::ENOMEM as c_int);
+    pub(crate) const UNSUPPORTED: Self = Self(c::EOPNOTSUPP as c_int);
+
+    pub(crate) fn last() -> Self {
+        io::Error::last_os_error().raw_os_error().map_or(Self::IO, Self)
+    }
+}
+
+/// Reads the result of an `ibv_cmd_*` function.
+pub(crate) fn check(status: c_int) -> Result {
+    if status == 0 {
+        Ok(())
+    } else {
+        Err(Errno(status))
+    }
+}
+
+/// The result of a verb that returns an error number.
+#[inline]
+pub(crate) fn status(outcome: Result) -> c_int {
+    outcome.map_or_else(|errno| errno.0, |()| 0)
+}
+
+/// The result of a verb that returns an object, or null and sets `errno`.
+pub(crate) fn pointer<T>(outcome: Result<*mut T>) -> *mut T {
+    outcome.unwrap_or_else(|errno| {
+        // SAFETY: The location is this thread's own, and always valid.
+        unsafe { *c::__errno_location() = errno.0 };
+        ptr::null_mut()
+    })
+}
+
+/// A list from C, which may be null if it is empty.
+///
+/// # Safety
+///
+/// Unless `length` is zero or `first` is null, they must describe memory that is valid for `'a`.
+#[inline]
+pub(crate) unsafe fn list<'a, T>(first: *const T, length: usize) -> &'a [T] {
+    if length == 0 || first.is_null() {
+        return &[];
+    }
+    // SAFETY: The caller's promise.
+    unsafe { slice::from_raw_parts(first, length) }
+}
+
+/// One of libibverbs' structures, followed by ours. A pointer to the first is one to the whole.
+#[derive(Default)]
+#[repr(C)]
+pub(crate) struct Extended<C, T> {
+    pub(crate) core: C,
+    pub(crate) data: T,
+}
+
+impl<C, T> Extended<C, T> {
+    /// The pointer and size to give to an `ibv_cmd_*` function.
+    pub(crate) fn raw(&mut self) -> (*mut C, usize) {
+        (ptr::from_mut(self).cast(), size_of::<Self>())
+    }
+
+    /// # Safety
+    ///
+    /// `core` must begin an `Extended<C, T>` whose data nobody changes or drops during `'a`.
+    #[inline]
+    pub(crate) unsafe fn data<'a>(core: *mut C) -> &'a T {
+        // SAFETY: The caller's promise. The reference does not cover `core`, which C may change.
+        unsafe { &(*core.cast::<Self>()).data }
+    }
+}
+
+impl<C: Default, T> Extended<C, T> {
+    /// Allocates an object. `make` fills in its core, and may hand that address to the kernel.
+    pub(crate) fn create(make: impl FnOnce(*mut C) -> Result<T>) -> Result<*mut C> {
+        let object = Box::into_raw(Box::new(Extended {
+            core: C::default(),
+            data: MaybeUninit::<T>::uninit(),
+        }));
+        match make(object.cast()) {
+            Ok(data) => {
+                // SAFETY: The object is live, and nothing reads its data before this returns.
+                unsafe { (*object).data.write(data) };
+                Ok(object.cast())
+            }
+            Err(errno) => {
+                // SAFETY: The pointer came from a box just now, and nobody has kept it.
+                drop(unsafe { Box::from_raw(object) });
+                Err(errno)
+            }
+        }
+    }
+
+    /// # Safety
+    ///
+    /// `core` must come from [`Extended::create`], and must not be used again.
+    pub(crate) unsafe fn destroy(core: *mut C) {
+        // SAFETY: The caller's promise. `MaybeUninit<T>` has the layout of `T`.
+        drop(unsafe { Box::from_raw(core.cast::<Self>()) });
+    }
+}

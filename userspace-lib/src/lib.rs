@@ -1,0 +1,74 @@
+//! The libibverbs provider for vhca.
+//!
+//! Posting and polling work on rings in the process's memory, through `vhca_abi::ring`. They make
+//! no system call and allocate nothing. `queues` has that logic in safe Rust; the files named for
+//! verbs objects are the edge to C.
+//!
+//! Locks are taken in this order: a work queue or a CQ, then the context's doorbell page.
+//!
+//! # Safety
+//!
+//! Every `extern "C"` function has libibverbs' contract: its pointers are valid for the call, the
+//! objects are ones that this provider made, and nothing else uses an object that is destroyed.
+
+#![deny(unsafe_op_in_unsafe_fn)]
+#![warn(
+    missing_docs,
+    clippy::undocumented_unsafe_blocks,
+    clippy::unwrap_used,
+    clippy::expect_used,
+    clippy::panic
+)]
+
+mod context;
+mod cq;
+mod ffi;
+mod memory;
+mod pd;
+mod post;
+mod qp;
+mod queues;
+mod spin;
+
+use std::ptr;
+
+use vhca_abi::{
+    pci::{DEVICE_ID, VENDOR_ID},
+    user::USER_ABI_VERSION,
+};
+
+use crate::ffi::c;
+
+#[used]
+#[link_section = ".init_array"]
+static ON_LOAD: extern "C" fn() = register;
+
+extern "C" fn register() {
+    let ours = c::verbs_match_ent {
+        kind: c::VERBS_MATCH_PCI as u8,
+        vendor: VENDOR_ID,
+        device: DEVICE_ID,
+        ..Default::default()
+    };
+    let ops = c::verbs_device_ops {
+        name: c"vhca".as_ptr(),
+        match_min_abi_version: USER_ABI_VERSION,
+        match_max_abi_version: USER_ABI_VERSION,
+        match_table: Box::leak(Box::new([ours, c::verbs_match_ent::default()])).as_ptr(),
+        alloc_device: Some(alloc_device),
+        uninit_device: Some(uninit_device),
+        alloc_context: Some(context::alloc_context),
+        ..Default::default()
+    };
+    // SAFETY: libibverbs keeps the pointers, and what they point to is never freed.
+    unsafe { c::verbs_register_driver(ptr::from_ref(Box::leak(Box::new(ops)))) };
+}
+
+extern "C" fn alloc_device(_: *mut c::verbs_sysfs_dev) -> *mut c::verbs_device {
+    Box::into_raw(Box::default())
+}
+
+unsafe extern "C" fn uninit_device(device: *mut c::verbs_device) {
+    // SAFETY: `alloc_device` made the pointer from a box, and this is its last use.
+    drop(unsafe { Box::from_raw(device) });
+}

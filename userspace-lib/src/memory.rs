@@ -1,0 +1,147 @@
+//! Memory that is shared with the device: the rings, and the pages that the driver maps.
+
+use std::{
+    ffi::{c_int, c_void},
+    ptr,
+    sync::{
+        atomic::{AtomicU64, Ordering},
+        Arc,
+    },
+};
+
+use vhca_abi::{
+    limits::PAGE_BYTES,
+    ring::{Words, WORD_BYTES},
+    user::UserPage,
+};
+
+use crate::ffi::{c, Errno, Result};
+
+/// A handle to a mapping, which lasts until its last handle is dropped.
+#[derive(Clone)]
+pub(crate) struct Memory {
+    /// A copy of the mapping's bounds, which saves the data path a load.
+    words: *const [AtomicU64],
+    mapping: Arc<Mapping>,
+}
+
+// SAFETY: The memory is reached only through atomics, and the handle keeps it mapped.
+unsafe impl Send for Memory {}
+// SAFETY: As for `Send`.
+unsafe impl Sync for Memory {}
+
+struct Mapping {
+    address: usize,
+    bytes: usize,
+    kept_from_children: bool,
+}
+
+impl Memory {
+    /// Zeroed memory for a ring, in pages of its own.
+    pub(crate) fn ring(bytes: usize) -> Result<Self> {
+        let bytes = bytes.next_multiple_of(PAGE_BYTES);
+        let mut mapping = Mapping::new(
+            bytes,
+            c::PROT_READ | c::PROT_WRITE,
+            c::MAP_PRIVATE | c::MAP_ANONYMOUS,
+            -1,
+            0,
+        )?;
+        // SAFETY: The range is the mapping that was just made.
+        if unsafe { c::ibv_dontfork_range(mapping.start(), bytes) } != 0 {
+            return Err(Errno::NO_MEMORY);
+        }
+        mapping.kept_from_children = true;
+        Ok(mapping.into())
+    }
+
+    /// One of the pages of the context that `command_fd` has.
+    pub(crate) fn page(command_fd: c_int, page: UserPage) -> Result<Self> {
+        let protection = if page == UserPage::STATUS { c::PROT_READ } else { c::PROT_WRITE };
+        Mapping::new(PAGE_BYTES, protection, c::MAP_SHARED, command_fd, page.0 * PAGE_BYTES)
+            .map(Into::into)
+    }
+
+    /// Puts zeroes in place of what is mapped, as the kernel does when a device goes away.
+    pub(crate) fn detach(&self) {
+        let (protection, flags) =
+            (c::PROT_READ | c::PROT_WRITE, c::MAP_PRIVATE | c::MAP_ANONYMOUS | c::MAP_FIXED);
+        // SAFETY: The range is this handle's own mapping, and stays mapped for every handle.
+        unsafe {
+            c::mmap(
+                self.mapping.start(),
+                self.mapping.bytes,
+                protection as c_int,
+                flags as c_int,
+                -1,
+                0,
+            )
+        };
+    }
+
+    pub(crate) fn address(&self) -> u64 {
+        self.words.addr() as u64
+    }
+
+    #[inline]
+    fn word(&self, index: usize) -> &AtomicU64 {
+        // SAFETY: The handle keeps the words mapped, and atomics allow the device's accesses.
+        let words = unsafe { &*self.words };
+        // The rings mask their indices to the size that the memory was made with.
+        &words[index]
+    }
+}
+
+impl Words for Memory {
+    #[inline]
+    fn load(&self, index: usize) -> u64 {
+        self.word(index).load(Ordering::Acquire)
+    }
+
+    #[inline]
+    fn store(&self, index: usize, value: u64) {
+        self.word(index).store(value, Ordering::Release);
+    }
+
+    #[inline]
+    fn fence(&self) {
+        // SAFETY: Every x86-64 CPU has this instruction, and it touches no memory.
+        unsafe { std::arch::x86_64::_mm_mfence() };
+    }
+}
+
+impl From<Mapping> for Memory {
+    fn from(mapping: Mapping) -> Self {
+        let words = ptr::slice_from_raw_parts(mapping.start().cast(), mapping.bytes / WORD_BYTES);
+        Self { words, mapping: Arc::new(mapping) }
+    }
+}
+
+impl Mapping {
+    fn new(bytes: usize, protection: u32, flags: u32, fd: c_int, offset: usize) -> Result<Self> {
+        // SAFETY: The kernel chooses the address, so nothing that exists is replaced.
+        let start = unsafe {
+            c::mmap(ptr::null_mut(), bytes, protection as c_int, flags as c_int, fd, offset as i64)
+        };
+        match start.expose_provenance() {
+            usize::MAX => Err(Errno::last()),
+            address => Ok(Self { address, bytes, kept_from_children: false }),
+        }
+    }
+
+    fn start(&self) -> *mut c_void {
+        ptr::with_exposed_provenance_mut(self.address)
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: The range is this mapping, to which no handle is left.
+        unsafe {
+            if self.kept_from_children {
+                c::ibv_dofork_range(self.start(), self.bytes);
+            }
+            c::munmap(self.start(), self.bytes);
+        }
+    }
+}
