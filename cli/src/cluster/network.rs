@@ -1,17 +1,20 @@
-//! The management network, which carries ssh and the TCP connections of RDMA programs.
+//! The nodes' Ethernet. It needs no rights, and opens no port on the host.
 //!
-//! It is a hub in node0's QEMU. The other nodes join it over Unix sockets, and so does the host,
-//! through QEMU's user-mode stack. It needs no rights and opens no port on the host.
+//! `eth0` leads to QEMU's user-mode stack, through which the host reaches a node's ssh server.
+//! `eth1` is the management network, for ssh and TCP between nodes: a hub in node0's QEMU, which
+//! the others join over Unix sockets. The two are apart because the user-mode stack resets every
+//! TCP connection that it overhears.
 
 use super::folder::IN_SANDBOX;
 use crate::args::ClusterOptions;
 
-/// The addresses of QEMU's user-mode stack.
+/// The addresses that QEMU's user-mode stack expects.
+const GUEST: &str = "10.0.2.15";
 const GATEWAY: &str = "10.0.2.2";
 const NAME_SERVER: &str = "10.0.2.3";
 
 fn address(node: u8) -> String {
-    format!("10.0.2.{}", 100 + u32::from(node))
+    format!("10.0.3.{}", 100 + u32::from(node))
 }
 
 /// The socket, as the sandboxes see it, that leads to a node's ssh server.
@@ -19,22 +22,19 @@ pub(super) fn ssh_socket(node: u8) -> String {
     format!("{IN_SANDBOX}/node{node}.ssh")
 }
 
-/// The values of a node's `-netdev` options. Its card uses the one called `management`.
+/// The values of a node's `-netdev` options, with the ids `host` and `management`.
 pub(super) fn netdevs(options: &ClusterOptions, node: u8) -> Vec<String> {
+    let restrict = if options.host_network { "off" } else { "on" };
+    let forward = format!("unix:{}-{GUEST}:22", ssh_socket(node));
+    let mut netdevs = vec![format!("user,id=host,ipv6=off,restrict={restrict},hostfwd={forward}")];
     let link = |node: u8| format!("addr.type=unix,addr.path={IN_SANDBOX}/node{node}.link");
     if node > 0 {
-        return vec![format!("stream,id=management,{},reconnect-ms=50", link(node))];
+        netdevs.push(format!("stream,id=management,{},reconnect-ms=50", link(node)));
+        return netdevs;
     }
-    let forwards: String = (0..options.nodes)
-        .map(|node| format!(",hostfwd=unix:{}-{}:22", ssh_socket(node), address(node)))
-        .collect();
-    let restrict = if options.host_network { "off" } else { "on" };
-    let mut netdevs = vec![
-        "hubport,id=management,hubid=0".into(),
-        format!("user,id=host,ipv6=off,restrict={restrict}{forwards}"),
-        "hubport,id=host-port,hubid=0,netdev=host".into(),
-    ];
-    for other in 1..options.nodes {
+    netdevs.push("hubport,id=management,hubid=0".into());
+    // QEMU warns about a hub that leads nowhere, so a lone node has one link that stays unused.
+    for other in 1..options.nodes.max(2) {
         netdevs.push(format!("stream,id=link{other},server=on,{}", link(other)));
         netdevs.push(format!("hubport,id=port{other},hubid=0,netdev=link{other}"));
     }
@@ -43,17 +43,18 @@ pub(super) fn netdevs(options: &ClusterOptions, node: u8) -> Vec<String> {
 
 /// The input for `ip -batch` on a node.
 pub(super) fn ip_commands(options: &ClusterOptions, node: u8) -> String {
-    let route = if options.host_network {
-        format!("route add default via {GATEWAY}\n")
-    } else {
-        String::new()
-    };
-    format!("link set lo up\naddress add {}/24 dev eth0\nlink set eth0 up\n{route}", address(node))
+    let mut commands = String::from("link set lo up\n");
+    for (link, address) in [("eth0", GUEST), ("eth1", &address(node))] {
+        commands += &format!("address add {address}/24 dev {link}\nlink set {link} up\n");
+    }
+    if options.host_network {
+        commands += &format!("route add default via {GATEWAY}\n");
+    }
+    commands
 }
 
 pub(super) fn hosts(options: &ClusterOptions) -> String {
-    let nodes: String =
-        (0..options.nodes).map(|node| format!("{} node{node}\n", address(node))).collect();
+    let nodes: String = (0..options.nodes).map(|node| format!("{} node{node}\n", address(node))).collect();
     format!("127.0.0.1 localhost\n::1 localhost\n{nodes}")
 }
 

@@ -145,7 +145,7 @@ fn workdir_server(plan: &Plan, folder: &RunFolder, node: u8) -> Result<Command> 
 fn qemu(plan: &Plan, folder: &RunFolder, node: u8) -> Result<Command> {
     let options = &plan.options;
     let mut sandbox = sandbox(plan, folder)?;
-    if options.host_network && node == 0 {
+    if options.host_network {
         sandbox = sandbox.with_network();
     }
     let (accel, cpu) = match plan.accel {
