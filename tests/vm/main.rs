@@ -1,1 +1,45 @@
-fn main() {}
+//! Stock programs in real QEMU. Many checks share one boot, and any kernel warning fails a check.
+//!
+//! `scripts/test` runs these. The ignored ones are slow, and belong to `scripts/test --all`.
+
+mod cluster;
+mod command_line;
+mod driver;
+mod from_nothing;
+mod host;
+mod programs;
+
+use std::process::ExitCode;
+
+use libtest_mimic::{Arguments, Trial};
+
+/// A trial that fails by panicking.
+fn trial(name: impl Into<String>, check: impl FnOnce() + Send + 'static) -> Trial {
+    Trial::test(name, || {
+        check();
+        Ok(())
+    })
+}
+
+/// A trial for each of these functions, under its name.
+#[macro_export]
+macro_rules! trials {
+    ($group:literal: $($check:ident),+ $(,)?) => {
+        vec![$($crate::trial(concat!($group, "::", stringify!($check)), $check)),+]
+    };
+}
+
+fn main() -> ExitCode {
+    // The guests need the cores, and a child must not lose the thread that started it.
+    let arguments = Arguments { test_threads: Some(1), ..Arguments::from_args() };
+    let trials = [
+        programs::trials(cluster::USUAL_CACHE),
+        driver::trials(),
+        programs::trials(cluster::TINY_CACHE),
+        command_line::trials(),
+        from_nothing::trials(),
+    ];
+    let conclusion = libtest_mimic::run(&arguments, trials.into_iter().flatten().collect());
+    cluster::shut_down();
+    conclusion.exit_code()
+}

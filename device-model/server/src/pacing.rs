@@ -15,10 +15,12 @@ const FULL_CREDIT: u32 = 64;
 const FAILED_SPIN_COST: u32 = 16;
 /// How long the engine goes without spinning once its credit is gone.
 const NAP_SPELL: Duration = Duration::from_millis(20);
-const SHORTEST_NAP: Duration = Duration::from_micros(5);
+/// Falling asleep and waking take several microseconds themselves, so a shorter nap would leave
+/// the vCPU on this core no time at all.
+const SHORTEST_NAP: Duration = Duration::from_micros(8);
+/// Each nap that finds no work is this much longer, which also suits hosts that switch slowly.
+const NAP_GROWTH: Duration = Duration::from_micros(3);
 const LONGEST_NAP: Duration = Duration::from_micros(200);
-/// A nap is this share of the time since the last work, so waking late costs a bounded share too.
-const NAP_DIVISOR: u32 = 16;
 
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Pace {
@@ -32,6 +34,8 @@ pub(crate) struct Pacer {
     spinning: bool,
     credit: u32,
     nap_until: Time,
+    /// The naps since the last work.
+    naps: u32,
 }
 
 impl Pacer {
@@ -40,13 +44,12 @@ impl Pacer {
         if std::mem::take(&mut self.spinning) {
             self.credit = (self.credit + 1).min(FULL_CREDIT);
         }
-        self.last_work = now;
+        (self.last_work, self.naps) = (now, 0);
     }
 
     /// Decides what to do after a pass that found none.
     pub(crate) fn idle(&mut self, now: Time) -> Pace {
-        let idle = now.since(self.last_work);
-        if idle < SPIN_LIMIT && now >= self.nap_until {
+        if now.since(self.last_work) < SPIN_LIMIT && now >= self.nap_until {
             self.spinning = true;
             return Pace::Spin;
         }
@@ -56,7 +59,9 @@ impl Pacer {
                 self.nap_until = now + NAP_SPELL;
             }
         }
-        Pace::Nap((idle / NAP_DIVISOR).clamp(SHORTEST_NAP, LONGEST_NAP))
+        let nap = LONGEST_NAP.min(SHORTEST_NAP + NAP_GROWTH * self.naps);
+        self.naps = self.naps.saturating_add(1);
+        Pace::Nap(nap)
     }
 }
 
@@ -96,10 +101,12 @@ mod tests {
     }
 
     #[test]
-    fn naps_grow_with_the_idle_time() {
-        let mut pacer = Pacer::default();
-        let after = |micros| Time::default() + Duration::from_micros(micros);
-        assert_eq!(pacer.idle(after(160)), Pace::Nap(Duration::from_micros(10)));
-        assert_eq!(pacer.idle(after(40_000)), Pace::Nap(LONGEST_NAP));
+    fn naps_grow_until_there_is_work() {
+        let (mut pacer, now) = (Pacer::default(), Time::default() + SPIN_LIMIT);
+        let naps: Vec<_> = (0..100).map(|_| pacer.idle(now)).collect();
+        assert_eq!(naps[..2], [SHORTEST_NAP, SHORTEST_NAP + NAP_GROWTH].map(Pace::Nap));
+        assert_eq!(naps[99], Pace::Nap(LONGEST_NAP));
+        pacer.worked(now);
+        assert_eq!(pacer.idle(now + SPIN_LIMIT), Pace::Nap(SHORTEST_NAP));
     }
 }

@@ -1,0 +1,158 @@
+/* What the guest's test programs share. They use only stock libibverbs. */
+#pragma once
+
+#include <errno.h>
+#include <infiniband/verbs.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define COUNT(array) (sizeof(array) / sizeof((array)[0]))
+#define ALL_RIGHTS                                                                   \
+	(IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ | \
+	 IBV_ACCESS_REMOTE_ATOMIC)
+
+enum { REGION = 3 << 20, DEPTH = 256, MAX_SGE = 16, MAX_INLINE = 444 };
+
+/* What the program is doing, for the report of a failure. */
+static char doing[128];
+
+#define CHECK(condition)                                                                        \
+	do {                                                                                    \
+		if (!(condition)) {                                                             \
+			fprintf(stderr, "%s:%d: %s failed (%s; errno %d)\n", __FILE__, __LINE__, \
+				#condition, doing, errno);                                      \
+			exit(1);                                                                \
+		}                                                                               \
+	} while (0)
+
+/* What one end tells the other. */
+struct address {
+	uint64_t memory;
+	uint32_t rkey, qp;
+	uint16_t lid;
+};
+
+struct end {
+	struct ibv_context *context;
+	struct ibv_comp_channel *channel;
+	struct ibv_pd *pd;
+	struct ibv_cq *cq;
+	struct ibv_qp *qp;
+	struct ibv_mr *mr;
+	uint8_t *memory;
+	struct address own, peer;
+};
+
+static inline struct ibv_context *open_device(void)
+{
+	struct ibv_device **devices = ibv_get_device_list(NULL);
+	CHECK(devices && devices[0]);
+	struct ibv_context *context = ibv_open_device(devices[0]);
+	ibv_free_device_list(devices);
+	return context;
+}
+
+static inline struct ibv_qp_init_attr usual_qp(struct ibv_cq *cq)
+{
+	return (struct ibv_qp_init_attr){ .send_cq = cq, .recv_cq = cq, .qp_type = IBV_QPT_RC,
+					  .cap = { DEPTH, DEPTH, MAX_SGE, MAX_SGE, MAX_INLINE } };
+}
+
+static inline struct end open_end(void)
+{
+	struct end end = { .context = open_device() };
+	struct ibv_port_attr port;
+	CHECK(end.context && !ibv_query_port(end.context, 1, &port));
+	CHECK((end.channel = ibv_create_comp_channel(end.context)));
+	CHECK((end.pd = ibv_alloc_pd(end.context)));
+	CHECK((end.cq = ibv_create_cq(end.context, 2 * DEPTH, NULL, end.channel,
+				      end.context->num_comp_vectors - 1)));
+	struct ibv_qp_init_attr init = usual_qp(end.cq);
+	CHECK((end.qp = ibv_create_qp(end.pd, &init)));
+	CHECK((end.memory = calloc(1, REGION)));
+	CHECK((end.mr = ibv_reg_mr(end.pd, end.memory, REGION, ALL_RIGHTS)));
+	end.own = (struct address){ (uintptr_t)end.memory, end.mr->rkey, end.qp->qp_num, port.lid };
+	return end;
+}
+
+static inline int enter(struct ibv_qp *qp, enum ibv_qp_state state)
+{
+	return ibv_modify_qp(qp, &(struct ibv_qp_attr){ .qp_state = state }, IBV_QP_STATE);
+}
+
+/* Takes the QP from any state to RTS. Its PSNs wrap within the first few packets. */
+static inline void connect_end(struct end *end, enum ibv_mtu mtu)
+{
+	struct ibv_qp_attr attr = {
+		.qp_state = IBV_QPS_INIT, .port_num = 1, .qp_access_flags = ALL_RIGHTS,
+		.path_mtu = mtu, .dest_qp_num = end->peer.qp, .rq_psn = 0xfffff0, .sq_psn = 0xfffff0,
+		.ah_attr = { .dlid = end->peer.lid, .sl = 3, .port_num = 1 }, .max_rd_atomic = 16,
+		.max_dest_rd_atomic = 16, .min_rnr_timer = 12, .timeout = 18, .retry_cnt = 7,
+		.rnr_retry = 7,
+	};
+	CHECK(!enter(end->qp, IBV_QPS_RESET));
+	CHECK(!ibv_modify_qp(end->qp, &attr,
+			     IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS));
+	attr.qp_state = IBV_QPS_RTR;
+	CHECK(!ibv_modify_qp(end->qp, &attr,
+			     IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN |
+				     IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER));
+	attr.qp_state = IBV_QPS_RTS;
+	CHECK(!ibv_modify_qp(end->qp, &attr,
+			     IBV_QP_STATE | IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT |
+				     IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC));
+}
+
+static inline struct ibv_sge entry(const struct end *end, size_t offset, size_t length)
+{
+	return (struct ibv_sge){ (uintptr_t)end->memory + offset, length, end->mr->lkey };
+}
+
+/* A signalled request for the peer's memory at an offset. As an atomic it adds 1. */
+static inline struct ibv_send_wr request(const struct end *end, enum ibv_wr_opcode opcode,
+					 size_t offset, struct ibv_sge *list, int entries)
+{
+	struct ibv_send_wr wr = { .wr_id = 1, .sg_list = list, .num_sge = entries, .opcode = opcode,
+				  .send_flags = IBV_SEND_SIGNALED };
+	if (opcode == IBV_WR_ATOMIC_FETCH_AND_ADD || opcode == IBV_WR_ATOMIC_CMP_AND_SWP) {
+		wr.wr.atomic.remote_addr = end->peer.memory + offset;
+		wr.wr.atomic.rkey = end->peer.rkey;
+		wr.wr.atomic.compare_add = 1;
+	} else {
+		wr.wr.rdma.remote_addr = end->peer.memory + offset;
+		wr.wr.rdma.rkey = end->peer.rkey;
+	}
+	return wr;
+}
+
+static inline int post(struct end *end, struct ibv_send_wr wr)
+{
+	struct ibv_send_wr *bad = NULL;
+	int error = ibv_post_send(end->qp, &wr, &bad);
+	CHECK(!error || bad == &wr);
+	return error;
+}
+
+static inline int post_recv(struct end *end, uint64_t id, struct ibv_sge *list, int entries)
+{
+	struct ibv_recv_wr wr = { .wr_id = id, .sg_list = list, .num_sge = entries }, *bad = NULL;
+	int error = ibv_post_recv(end->qp, &wr, &bad);
+	CHECK(!error || bad == &wr);
+	return error;
+}
+
+/* Waits for the next completion, which must have this id and status. */
+static inline struct ibv_wc expect(struct end *end, uint64_t id, enum ibv_wc_status status)
+{
+	struct ibv_wc wc;
+	int taken;
+	while (!(taken = ibv_poll_cq(end->cq, 1, &wc)))
+		;
+	CHECK(taken == 1);
+	CHECK(wc.status == status);
+	CHECK(wc.wr_id == id && wc.qp_num == end->qp->qp_num);
+	return wc;
+}

@@ -1,0 +1,188 @@
+//! What `vhca` promises to the scripts that call it.
+
+use std::{
+    ffi::OsStr,
+    fs,
+    io::{BufRead, BufReader, Write},
+    os::unix::{ffi::OsStrExt, fs::MetadataExt, net::UnixStream},
+    path::Path,
+    process::{Child, Command, Stdio},
+};
+
+use libtest_mimic::Trial;
+use rustix::process::Signal;
+use tempfile::TempDir;
+
+use crate::host::{assert_failed, descendants, eventually, signal, succeeded, text, vhca};
+
+pub fn trials() -> Vec<Trial> {
+    crate::trials!("command_line":
+        run_passes_arguments_streams_and_status_through,
+        nodes_share_the_folder_and_nothing_else,
+        two_runs_at_once_do_not_collide,
+        a_timeout_and_a_panic_show_the_console,
+        a_signal_leaves_nothing_behind,
+        a_kept_cluster_goes_up_and_down,
+        bad_input_is_named,
+        build_runs_against_the_guests_libraries,
+        serve_outlives_bad_clients_and_names_unshared_ram,
+        demo_prints_a_table,
+    )
+}
+
+fn folder() -> TempDir {
+    TempDir::with_prefix("a folder, 'quoted' ").unwrap()
+}
+
+fn run(folder: &Path, options: &str, script: &str) -> Command {
+    let mut command = vhca(folder, &format!("run --memory 512M --timeout 5m {options} -- bash -ec"));
+    command.arg(script);
+    command
+}
+
+fn first_line(stream: impl std::io::Read) -> String {
+    BufReader::new(stream).lines().next().unwrap().unwrap()
+}
+
+fn run_passes_arguments_streams_and_status_through() {
+    let folder = folder();
+    let arguments: [&[u8]; 6] = [b"", b"two words", b"$HOME `id` *", b"line\nbreak 'q\"", b"--nodes", b"\xff\xfe"];
+    let script = r#"printf '%s\0' "$@"; cat; echo warning >&2; sleep 1000 & exit 42"#;
+    let mut command = run(folder.path(), "", script);
+    let mut child = command.arg("bash").args(arguments.map(OsStr::from_bytes)).stdin(Stdio::piped()).spawn().unwrap();
+    let input: Vec<u8> = (0..=255).chain(*b"\n~.\r\n").collect();
+    child.stdin.take().unwrap().write_all(&input).unwrap();
+    let output = child.wait_with_output().unwrap();
+    assert_eq!((output.status.code(), text(&output.stderr)), (Some(42), "warning\n".into()));
+    assert_eq!(output.stdout, [arguments.join(&0), vec![0], input].concat());
+}
+
+fn nodes_share_the_folder_and_nothing_else() {
+    let folder = folder();
+    let script = "id -un; pwd; echo 0 >shared; ssh node2 'hostname >>shared; touch /tmp/own'; cat shared; test ! -e /tmp/own
+        ssh node1 ping -qc1 node2 >/dev/null; test -z \"$(ip route show default)\"
+        vhca-pair node2 ibv_rc_pingpong -n 10 | grep -c iters; kill -KILL $$";
+    let output = run(folder.path(), "--user --nodes 3", script).output().unwrap();
+    let path = folder.path().canonicalize().unwrap();
+    assert_eq!(text(&output.stdout), format!("user\n{}\n0\nnode2\n1\n", path.display()), "{}", text(&output.stderr));
+    assert_eq!(output.status.code(), Some(128 + 9));
+    assert_eq!(path.join("shared").metadata().unwrap().uid(), path.metadata().unwrap().uid());
+}
+
+fn two_runs_at_once_do_not_collide() {
+    let folder = folder();
+    let children = [("a", "b"), ("b", "a")].map(|(own, other)| {
+        let script = format!("touch {own}; until test -e {other}; do sleep 0.1; done; vhca-pair node0 ibv_rc_pingpong -e -n 50");
+        run(folder.path(), "", &script).spawn().unwrap()
+    });
+    for child in children {
+        assert!(succeeded(child.wait_with_output().unwrap()).contains("50 iters"));
+    }
+}
+
+fn a_timeout_and_a_panic_show_the_console() {
+    let folder = folder();
+    let mut slow = vhca(folder.path(), "run --timeout 10 --stats stats.json -- sh -c");
+    assert_failed(slow.arg("echo last words >/dev/console; sleep 1000").output().unwrap(), 124, &["timed out after 10s", "last words"]);
+    assert!(fs::read_to_string(folder.path().join("stats.json")).unwrap().contains("\"doorbells\""));
+    let crash = run(folder.path(), "", "echo c >/proc/sysrq-trigger").output().unwrap();
+    assert_failed(crash, 125, &["node0 had a kernel panic", "sysrq triggered crash"]);
+    let mut unbootable = vhca(folder.path(), "run --accel tcg --cpus 255 --memory 256M --timeout 1m -- true");
+    assert_failed(unbootable.output().unwrap(), 125, &["node0 failed to boot", "ends with:"]);
+}
+
+fn a_signal_leaves_nothing_behind() {
+    let is_alive = |process: &u32| fs::read(format!("/proc/{process}/cmdline")).is_ok_and(|line| !line.is_empty());
+    for (kind, status) in [(Signal::INT, Some(130)), (Signal::KILL, None)] {
+        let (folder, temporary) = (folder(), folder());
+        let mut child = run(folder.path(), "", "echo running; sleep 1000").env("TMPDIR", temporary.path()).spawn().unwrap();
+        assert_eq!(first_line(child.stdout.take().unwrap()), "running");
+        let (processes, is_empty) = (descendants(child.id()), || fs::read_dir(temporary.path()).unwrap().count() == 0);
+        assert!(processes.len() > 5 && !is_empty());
+        signal(&child, kind);
+        assert_eq!(child.wait().unwrap().code(), status);
+        eventually("all is gone", || !processes.iter().any(is_alive) && is_empty());
+        assert!(!fs::read_to_string("/proc/self/mountinfo").unwrap().contains("quoted"));
+    }
+}
+
+fn a_kept_cluster_goes_up_and_down() {
+    let folder = folder();
+    let call = |words| vhca(folder.path(), words).env("VHCA_CLUSTER", format!("kept-{}", std::process::id())).output().unwrap();
+    assert_failed(call("ssh node0 true"), 125, &["is not up"]);
+    succeeded(call("up --memory 512M --timeout 5m"));
+    assert_failed(call("up"), 125, &["already up"]);
+    assert_failed(call("clean"), 125, &["guests are running"]);
+    assert_failed(call("ssh node1 true"), 125, &["has no node1"]);
+    assert_eq!(succeeded(call("ssh 0 uname -n")), "node0\n");
+    assert_eq!(call("ssh node0 -- exit 3").status.code(), Some(3));
+    succeeded(call("down"));
+    assert_failed(call("ssh node0 true"), 125, &["is not up"]);
+}
+
+fn bad_input_is_named() {
+    let folder = folder();
+    for (words, status, cause) in [
+        ("run --nodes 0 -- true", 2, "--nodes"),
+        ("run --memory 64M -- true", 2, "at least 256M"),
+        ("run --timeout soon -- true", 2, "such as 90s"),
+        ("run --context-cache 3 -- true", 2, "power of two"),
+        ("run --accel xen -- true", 2, "kvm, tcg"),
+        ("run --no-such-option -- true", 2, "--no-such-option"),
+        ("run --memory 900T -- true", 125, "too little memory"),
+        ("run --stats no/such/folder -- true", 125, "no/such/folder"),
+        ("serve --socket no/such/folder", 125, "no/such/folder"),
+        ("serve --socket twice twice", 125, "in use"),
+        ("build -- no-such-program", 127, "no-such-program"),
+    ] {
+        assert_failed(vhca(folder.path(), words).output().unwrap(), status, &[cause]);
+    }
+    assert_failed(vhca(Path::new("/usr"), "run -- true").output().unwrap(), 125, &["cannot share /usr"]);
+    let without_tools = |words| vhca(folder.path(), words).env("PATH", "/nowhere").output().unwrap();
+    assert_failed(without_tools("run -- true"), 125, &["lacks the package bubblewrap", "apt-get install"]);
+    let doctor = without_tools("doctor");
+    assert!(doctor.status.code() == Some(1) && text(&doctor.stdout).contains("bubblewrap"));
+    assert!(succeeded(vhca(folder.path(), "doctor").output().unwrap()).contains("accelerator"));
+}
+
+fn build_runs_against_the_guests_libraries() {
+    let folder = folder();
+    let script = "pwd; . /etc/os-release; echo $VERSION_CODENAME; test -e /usr/include/infiniband/verbs.h; touch made; ! touch /usr/made";
+    let output = succeeded(vhca(folder.path(), "build -- sh -ec").arg(script).output().unwrap());
+    assert_eq!(output, format!("{}\ntrixie\n", folder.path().canonicalize().unwrap().display()));
+    assert!(folder.path().join("made").exists());
+}
+
+fn serve_outlives_bad_clients_and_names_unshared_ram() {
+    let folder = folder();
+    let (socket, log) = (folder.path().join("hca"), folder.path().join("log"));
+    let mut server = Stopping(vhca(folder.path(), "serve --socket hca").stderr(fs::File::create(&log).unwrap()).spawn().unwrap());
+    let has_said = |words| fs::read_to_string(&log).unwrap().contains(words);
+    eventually("it serves", || has_said("LID 1"));
+    assert_eq!(socket.metadata().unwrap().mode() & 0o077, 0);
+
+    let version_without_end = [&[0, 0, 1, 0, 21][..], &[0; 15], b"x"].concat();
+    UnixStream::connect(&socket).unwrap().write_all(&version_without_end).unwrap();
+    let mut qemu = vhca(folder.path(), "build -- qemu-system-x86_64 -accel tcg -nodefaults -display none -m 256 -device");
+    let _qemu = Stopping(qemu.arg(r#"{"driver":"vfio-user-pci","socket":{"type":"unix","path":"hca"}}"#).spawn().unwrap());
+    eventually("it names the cause", || has_said("RAM is not shared"));
+
+    signal(&server.0, Signal::TERM);
+    assert!(server.0.wait().unwrap().success() && !socket.exists());
+}
+
+fn demo_prints_a_table() {
+    let table = succeeded(vhca(folder().path(), "demo").output().unwrap());
+    let figure = |row: &str| row.split_whitespace().rev().nth(1).unwrap().parse::<f64>().unwrap();
+    assert_eq!(table.lines().filter(|row| row.starts_with("ib_") && figure(row) > 0.0).count(), 8, "{table}");
+}
+
+/// A child that ends with its test.
+struct Stopping(Child);
+
+impl Drop for Stopping {
+    fn drop(&mut self) {
+        self.0.kill().ok();
+        self.0.wait().ok();
+    }
+}

@@ -1,0 +1,126 @@
+//! The driver's life cycle, its limits, and its absence from the data path.
+
+use std::{fs, thread, time::Duration};
+
+use libtest_mimic::Trial;
+
+use crate::{
+    cluster::{Cluster, USUAL_CACHE, count, trial},
+    host::status_field,
+};
+
+const PINNED_PAGES: &str = "awk '/^nr_foll_pin_acquired/ { n += $2 } /^nr_foll_pin_released/ { n -= $2 } END { print n }' /proc/vmstat";
+/// Starts a process with traffic in flight, and waits until it says so.
+const START_TRAFFIC: &str = "coproc BUSY { exec ./check-verbs outlive-device; }; busy=$!; read -r -u \"${BUSY[0]}\"";
+
+type Check = fn(&Cluster);
+
+pub fn trials() -> Vec<Trial> {
+    let checks: [(&str, Check); 9] = [
+        ("devinfo_tells_the_truth", devinfo_tells_the_truth),
+        ("limits_hold", |cluster| assert_eq!(cluster.sh("./check-verbs limits"), "")),
+        ("the_locked_memory_limit_holds", |cluster| assert_eq!(cluster.sh("./check-verbs locked-memory"), "")),
+        ("system_calls_do_not_grow_with_messages", system_calls_do_not_grow_with_messages),
+        ("trapped_accesses_do_not_grow_with_messages", trapped_accesses_do_not_grow_with_messages),
+        ("a_killed_process_leaks_nothing", a_killed_process_leaks_nothing),
+        ("an_unbind_under_traffic_leaks_and_hangs_nothing", an_unbind_under_traffic_leaks_and_hangs_nothing),
+        ("the_module_loads_and_unloads_20_times", the_module_loads_and_unloads_20_times),
+        ("an_idle_device_sleeps_in_little_memory", an_idle_device_sleeps_in_little_memory),
+    ];
+    checks.into_iter().map(|(name, check)| trial(USUAL_CACHE, &format!("driver::{name}"), check)).collect()
+}
+
+fn devinfo_tells_the_truth(cluster: &Cluster) {
+    let words = |script| cluster.sh(script).split_whitespace().collect::<Vec<_>>().join(" ");
+    let (own, other) = (words("ibv_devinfo -v"), words("ssh node1 ibv_devinfo -v"));
+    let facts = [
+        "hca_id: vhca_0 transport: InfiniBand (0) fw_ver: 1.0.0 node_guid: 0276:6863:6100:0001",
+        "vendor_id: 0x1af4 vendor_part_id: 4343",
+        "max_qp: 65536 max_qp_wr: 32768 device_cap_flags: 0x00001800",
+        "max_sge: 16 max_sge_rd: 16 max_cq: 65536 max_cqe: 4194304 max_mr: 1048576",
+        "atomic_cap: ATOMIC_HCA",
+        "max_mw: 0",
+        "max_mcast_grp: 0",
+        "max_ah: 0 max_fmr: 0 max_srq: 0",
+        "state: PORT_ACTIVE (4) max_mtu: 4096 (5) active_mtu: 4096 (5) sm_lid: 0 port_lid: 1 ",
+        "link_layer: InfiniBand max_msg_sz: 0x40000000",
+        "GID[ 0]: fe80:0000:0000:0000:0276:6863:6100:0001",
+    ];
+    facts.iter().for_each(|fact| assert!(own.contains(fact), "no `{fact}` in {own}"));
+    assert!(other.contains("port_lid: 2 ") && other.contains("node_guid: 0276:6863:6100:0002"), "{other}");
+    assert!(cluster.sh("lspci -n -k -d 1af4:10f7").contains("0207: 1af4:10f7"));
+}
+
+fn system_calls_do_not_grow_with_messages(cluster: &Cluster) {
+    for program in ["ib_send_bw", "ib_read_lat"] {
+        let calls = |messages: u32| -> i64 {
+            let run = format!("vhca-pair node1 strace -f -c -U calls -o /tmp/calls {program} -F -s 8 -n {messages} >/dev/null 2>&1");
+            cluster.sh(&format!("{run}; awk '/total/ {{ print $1 }}' /tmp/calls")).trim().parse().unwrap()
+        };
+        // Larger arrays of timestamps take a few more calls to allocate.
+        let (few, many) = (calls(1000), calls(50_000));
+        assert!(few > 0 && many - few < 20, "{program}: {few} calls, and then {many}");
+    }
+}
+
+fn trapped_accesses_do_not_grow_with_messages(cluster: &Cluster) {
+    let mut before = cluster.counters();
+    let [few, many] = [1000, 200_000].map(|messages| {
+        cluster.sh(&format!("vhca-pair node1 ib_write_bw -F -s 8 -N -n {messages}"));
+        let after = cluster.counters();
+        let growth = |path| count(&after, path) - count(&before, path);
+        assert!(growth("doorbells.push") >= messages);
+        let trapped = growth("trapped.reads") + growth("trapped.writes");
+        before = after;
+        trapped
+    });
+    // Each stall of the host that lets the page park costs a wake.
+    assert!(many < few + 20, "{few} trapped accesses, and then {many}");
+}
+
+fn assert_nothing_is_left(cluster: &Cluster) {
+    assert_eq!(cluster.sh(PINNED_PAGES), "0\n");
+    let counters = cluster.counters();
+    assert_eq!(count(&counters, "objects.created"), count(&counters, "objects.destroyed"));
+    assert_eq!(cluster.sh("./check-verbs channel"), "");
+}
+
+fn a_killed_process_leaks_nothing(cluster: &Cluster) {
+    cluster.sh(&format!("for _ in 1 2 3 4 5; do {START_TRAFFIC}; (( $({PINNED_PAGES}) > 0 )); kill -KILL $busy; wait $busy || true; done"));
+    assert_nothing_is_left(cluster);
+}
+
+fn an_unbind_under_traffic_leaks_and_hangs_nothing(cluster: &Cluster) {
+    cluster.sh(&format!(
+        "function=$(basename \"$(readlink /sys/class/infiniband/vhca_0/device)\")
+        for _ in 1 2 3 4 5; do
+            {START_TRAFFIC}
+            echo $function >/sys/bus/pci/drivers/vhca/unbind
+            wait $busy
+            echo $function >/sys/bus/pci/drivers/vhca/bind
+        done"
+    ));
+    assert_nothing_is_left(cluster);
+}
+
+fn the_module_loads_and_unloads_20_times(cluster: &Cluster) {
+    cluster.sh("for _ in $(seq 20); do rmmod vhca; test ! -e /sys/class/infiniband/vhca_0; modprobe vhca; ibv_devinfo -d vhca_0; done");
+    assert_nothing_is_left(cluster);
+}
+
+fn an_idle_device_sleeps_in_little_memory(cluster: &Cluster) {
+    let process = cluster.device_process();
+    let mut threads = fs::read_dir(process.join("task")).unwrap().map(|thread| thread.unwrap().path());
+    let engine = threads.find(|thread| fs::read_to_string(thread.join("comm")).unwrap() == "vhca-engine\n").unwrap();
+    // A process with a connection open, after some traffic, is idle too.
+    cluster.sh(&format!("{START_TRAFFIC}; kill -STOP $busy; echo $busy >busy"));
+    // The last ACK timer, of about a second, must ring first.
+    thread::sleep(Duration::from_secs(4));
+    let activity = || fs::read_to_string(engine.join("schedstat")).unwrap_or_default() + &status_field(&engine, "voluntary_ctxt_switches").to_string();
+    let before = activity();
+    thread::sleep(Duration::from_secs(2));
+    assert_eq!(activity(), before);
+    assert!(fs::read_to_string(engine.join("status")).unwrap().contains("(sleeping)"));
+    assert!(status_field(&process, "RssAnon") < 32 * 1024);
+    cluster.sh("kill -KILL $(<busy)");
+}

@@ -1,0 +1,79 @@
+//! Running the `vhca` command, and looking at the host's processes.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    process::{Child, Command, Output, Stdio},
+    sync::LazyLock,
+    thread,
+    time::{Duration, Instant},
+};
+
+use rustix::process::{Pid, Signal, kill_process};
+
+pub const TOP: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
+
+/// The command, built and set up once.
+static VHCA: LazyLock<PathBuf> = LazyLock::new(|| {
+    assert!(Command::new(format!("{TOP}/scripts/vhca")).arg("setup").status().unwrap().success());
+    Path::new(TOP).join(std::env::var_os("CARGO_TARGET_DIR").unwrap_or("target".into())).join("release/vhca")
+});
+
+/// `vhca` with these words as arguments, to be run in `folder`.
+pub fn vhca(folder: &Path, words: &str) -> Command {
+    let mut command = Command::new(&*VHCA);
+    command.args(words.split_whitespace()).current_dir(folder);
+    command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    command
+}
+
+pub fn text(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes).into_owned()
+}
+
+/// The standard output of a command that must have succeeded.
+pub fn succeeded(output: Output) -> String {
+    assert!(output.status.success(), "{}\n{}{}", output.status, text(&output.stdout), text(&output.stderr));
+    text(&output.stdout)
+}
+
+/// Checks that a command ended with `status`, and said each of `words` on its standard error.
+pub fn assert_failed(output: Output, status: i32, words: &[&str]) {
+    let said = text(&output.stderr);
+    assert_eq!(output.status.code(), Some(status), "{said}");
+    assert!(words.iter().all(|words| said.contains(words)), "expected {words:?} in:\n{said}");
+}
+
+pub fn signal(child: &Child, signal: Signal) {
+    kill_process(Pid::from_child(child), signal).unwrap();
+}
+
+/// Waits for `condition`, for far longer than it should need.
+pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !condition() {
+        assert!(start.elapsed() < Duration::from_secs(300), "gave up waiting until {what}");
+        thread::sleep(Duration::from_millis(50));
+    }
+}
+
+/// The /proc folders of the live processes whose command lines contain `mark`.
+pub fn processes_with(mark: &str) -> Vec<PathBuf> {
+    let folders = fs::read_dir("/proc").unwrap().map(|entry| entry.unwrap().path());
+    folders.filter(|folder| fs::read(folder.join("cmdline")).is_ok_and(|line| text(&line).contains(mark))).collect()
+}
+
+/// The processes below `parent`, at any depth.
+pub fn descendants(parent: u32) -> Vec<u32> {
+    let threads = fs::read_dir(format!("/proc/{parent}/task")).into_iter().flatten();
+    let lists = threads.filter_map(|thread| fs::read_to_string(thread.ok()?.path().join("children")).ok());
+    let children: Vec<u32> = lists.collect::<String>().split_whitespace().map(|id| id.parse().unwrap()).collect();
+    children.iter().flat_map(|&child| descendants(child)).chain(children.clone()).collect()
+}
+
+/// A number from a /proc `status` file.
+pub fn status_field(folder: &Path, name: &str) -> u64 {
+    let status = fs::read_to_string(folder.join("status")).unwrap();
+    let value = status.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':')).unwrap();
+    value.split_whitespace().next().unwrap().parse().unwrap()
+}
