@@ -30,7 +30,7 @@ codes! {
         PUSH = 2,
         /// A QP in the error state has new receives to flush.
         FLUSH = 3,
-        /// Raise an event when the CQ has an entry at or after `index`.
+        /// Raise an event when the CQ has a new entry at or after `index`.
         ARM = 4,
         /// The same, for a solicited or failed entry only.
         ARM_SOLICITED = 5,

@@ -54,6 +54,18 @@ fn arming_fires_at_once_only_if_entries_are_waiting() {
 }
 
 #[test]
+fn arming_before_polling_gives_one_event_for_each_entry() {
+    let mut pair = Pair::new();
+    arm(&mut pair, false);
+    for _ in 0..3 {
+        send(&mut pair, SendFlags::NONE);
+        assert_eq!(completion_events(&mut pair), 1);
+        arm(&mut pair, false);
+        assert_eq!((completion_events(&mut pair), pair.b.cq.drain().len()), (0, 1));
+    }
+}
+
+#[test]
 fn arming_for_solicited_entries_passes_over_the_others() {
     let mut pair = Pair::new();
     send(&mut pair, SendFlags::NONE);
@@ -65,7 +77,14 @@ fn arming_for_solicited_entries_passes_over_the_others() {
     send(&mut pair, SendFlags::NONE);
     assert_eq!(completion_events(&mut pair), 1);
     arm(&mut pair, true);
-    assert_eq!(completion_events(&mut pair), 1, "the solicited entry has not been taken");
+    assert_eq!(completion_events(&mut pair), 0, "the solicited entry has had its event");
+    send(&mut pair, SendFlags::SOLICITED);
+    assert_eq!(completion_events(&mut pair), 1);
+    send(&mut pair, SendFlags::SOLICITED);
+    send(&mut pair, SendFlags::NONE);
+    pair.sim.settle();
+    arm(&mut pair, true);
+    assert_eq!(completion_events(&mut pair), 1, "a new solicited entry is waiting");
     pair.b.cq.drain();
     arm(&mut pair, true);
     assert_eq!(completion_events(&mut pair), 0);
@@ -121,12 +140,12 @@ fn purging_keeps_the_other_queues_entries_in_order_across_the_wrap() {
 #[test]
 fn events_wait_for_room_in_a_full_queue() {
     let mut pair = Pair::new();
-    send(&mut pair, SendFlags::NONE);
-    pair.sim.settle();
     pair.sim.mask_interrupts(1, true);
     for _ in 0..event::ENTRIES + 10 {
         arm(&mut pair, false);
-        pair.sim.settle();
+        pair.post_recv(1, 0, 8);
+        pair.post(1, SendOpcode::SEND, 0, 8);
+        assert_eq!((pair.settle(), pair.b.outcomes()), (vec![(1, OK)], vec![(1, OK)]));
     }
     assert!(pair.sim.counters(1).errors.event_queue_full.get() > 0);
     pair.sim.mask_interrupts(1, false);

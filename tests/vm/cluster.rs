@@ -52,16 +52,23 @@ impl Cluster {
             fs::copy(file.path(), folder.path().join(file.file_name())).unwrap();
         }
         for program in ["check-data", "check-verbs"] {
-            let build = format!("build -- gcc -O2 -Wall -Wextra -Werror -o {program} {program}.c -libverbs");
+            let build = format!(
+                "build -- gcc -O2 -Wall -Wextra -Werror -o {program} {program}.c -libverbs"
+            );
             succeeded(vhca(folder.path(), &build).output().unwrap());
         }
         let name = format!("test-{}-{cache}", std::process::id());
-        let up = format!("up --name {name} --nodes 2 --cpus 2 --memory 1G --timeout 40m --stats stats.json --context-cache {cache}");
+        let up = format!(
+            "up --name {name} --nodes 2 --cpus 2 --memory 1G --timeout 40m --stats stats.json --context-cache {cache}"
+        );
         succeeded(vhca(folder.path(), &up).output().unwrap());
         let cluster = Self { folder, name, cache };
         // The boot has warnings about QEMU's machine, but none may be ours or have a backtrace.
         let boot = cluster.sh(&format!("{KERNEL_WARNINGS}; ssh node1 \"{KERNEL_WARNINGS}\""));
-        assert!(!["vhca", "infiniband", "Call Trace"].iter().any(|sign| boot.contains(sign)), "{boot}");
+        assert!(
+            !["vhca", "infiniband", "Call Trace"].iter().any(|sign| boot.contains(sign)),
+            "{boot}"
+        );
         cluster
     }
 
@@ -73,7 +80,12 @@ impl Cluster {
         // A process that is left behind must not keep ssh's streams open.
         let output = ssh.arg("timeout -k 5 240 bash script >output 2>&1").output().unwrap();
         let printed = text(&fs::read(self.folder.path().join("output")).unwrap_or_default());
-        assert!(output.status.success(), "{}\n{script}\n{printed}{}", output.status, text(&output.stderr));
+        assert!(
+            output.status.success(),
+            "{}\n{script}\n{printed}{}",
+            output.status,
+            text(&output.stderr)
+        );
         printed
     }
 
@@ -84,7 +96,9 @@ impl Cluster {
     /// The counters of node0's HCA, once the file has caught up.
     pub fn counters(&self) -> Value {
         thread::sleep(Duration::from_millis(2500));
-        let stats: Value = serde_json::from_slice(&fs::read(self.folder.path().join("stats.json")).unwrap()).unwrap();
+        let stats: Value =
+            serde_json::from_slice(&fs::read(self.folder.path().join("stats.json")).unwrap())
+                .unwrap();
         stats["hcas"][0].clone()
     }
 

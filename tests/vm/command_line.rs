@@ -35,7 +35,8 @@ fn folder() -> TempDir {
 }
 
 fn run(folder: &Path, options: &str, script: &str) -> Command {
-    let mut command = vhca(folder, &format!("run --memory 512M --timeout 5m {options} -- bash -ec"));
+    let mut command =
+        vhca(folder, &format!("run --memory 512M --timeout 5m {options} -- bash -ec"));
     command.arg(script);
     command
 }
@@ -46,10 +47,16 @@ fn first_line(stream: impl std::io::Read) -> String {
 
 fn run_passes_arguments_streams_and_status_through() {
     let folder = folder();
-    let arguments: [&[u8]; 6] = [b"", b"two words", b"$HOME `id` *", b"line\nbreak 'q\"", b"--nodes", b"\xff\xfe"];
+    let arguments: [&[u8]; 6] =
+        [b"", b"two words", b"$HOME `id` *", b"line\nbreak 'q\"", b"--nodes", b"\xff\xfe"];
     let script = r#"printf '%s\0' "$@"; cat; echo warning >&2; sleep 1000 & exit 42"#;
     let mut command = run(folder.path(), "", script);
-    let mut child = command.arg("bash").args(arguments.map(OsStr::from_bytes)).stdin(Stdio::piped()).spawn().unwrap();
+    let mut child = command
+        .arg("bash")
+        .args(arguments.map(OsStr::from_bytes))
+        .stdin(Stdio::piped())
+        .spawn()
+        .unwrap();
     let input: Vec<u8> = (0..=255).chain(*b"\n~.\r\n").collect();
     child.stdin.take().unwrap().write_all(&input).unwrap();
     let output = child.wait_with_output().unwrap();
@@ -64,7 +71,12 @@ fn nodes_share_the_folder_and_nothing_else() {
         vhca-pair node2 ibv_rc_pingpong -n 10 | grep -c iters; kill -KILL $$";
     let output = run(folder.path(), "--user --nodes 3", script).output().unwrap();
     let path = folder.path().canonicalize().unwrap();
-    assert_eq!(text(&output.stdout), format!("user\n{}\n0\nnode2\n1\n", path.display()), "{}", text(&output.stderr));
+    assert_eq!(
+        text(&output.stdout),
+        format!("user\n{}\n0\nnode2\n1\n", path.display()),
+        "{}",
+        text(&output.stderr)
+    );
     assert_eq!(output.status.code(), Some(128 + 9));
     assert_eq!(path.join("shared").metadata().unwrap().uid(), path.metadata().unwrap().uid());
 }
@@ -83,21 +95,34 @@ fn two_runs_at_once_do_not_collide() {
 fn a_timeout_and_a_panic_show_the_console() {
     let folder = folder();
     let mut slow = vhca(folder.path(), "run --timeout 10 --stats stats.json -- sh -c");
-    assert_failed(slow.arg("echo last words >/dev/console; sleep 1000").output().unwrap(), 124, &["timed out after 10s", "last words"]);
-    assert!(fs::read_to_string(folder.path().join("stats.json")).unwrap().contains("\"doorbells\""));
+    assert_failed(
+        slow.arg("echo last words >/dev/console; sleep 1000").output().unwrap(),
+        124,
+        &["timed out after 10s", "last words"],
+    );
+    assert!(
+        fs::read_to_string(folder.path().join("stats.json")).unwrap().contains("\"doorbells\"")
+    );
     let crash = run(folder.path(), "", "echo c >/proc/sysrq-trigger").output().unwrap();
     assert_failed(crash, 125, &["node0 had a kernel panic", "sysrq triggered crash"]);
-    let mut unbootable = vhca(folder.path(), "run --accel tcg --cpus 255 --memory 256M --timeout 1m -- true");
+    let mut unbootable =
+        vhca(folder.path(), "run --accel tcg --cpus 255 --memory 256M --timeout 1m -- true");
     assert_failed(unbootable.output().unwrap(), 125, &["node0 failed to boot", "ends with:"]);
 }
 
 fn a_signal_leaves_nothing_behind() {
-    let is_alive = |process: &u32| fs::read(format!("/proc/{process}/cmdline")).is_ok_and(|line| !line.is_empty());
+    let is_alive = |process: &u32| {
+        fs::read(format!("/proc/{process}/cmdline")).is_ok_and(|line| !line.is_empty())
+    };
     for (kind, status) in [(Signal::INT, Some(130)), (Signal::KILL, None)] {
         let (folder, temporary) = (folder(), folder());
-        let mut child = run(folder.path(), "", "echo running; sleep 1000").env("TMPDIR", temporary.path()).spawn().unwrap();
+        let mut child = run(folder.path(), "", "echo running; sleep 1000")
+            .env("TMPDIR", temporary.path())
+            .spawn()
+            .unwrap();
         assert_eq!(first_line(child.stdout.take().unwrap()), "running");
-        let (processes, is_empty) = (descendants(child.id()), || fs::read_dir(temporary.path()).unwrap().count() == 0);
+        let (processes, is_empty) =
+            (descendants(child.id()), || fs::read_dir(temporary.path()).unwrap().count() == 0);
         assert!(processes.len() > 5 && !is_empty());
         signal(&child, kind);
         assert_eq!(child.wait().unwrap().code(), status);
@@ -108,7 +133,12 @@ fn a_signal_leaves_nothing_behind() {
 
 fn a_kept_cluster_goes_up_and_down() {
     let folder = folder();
-    let call = |words| vhca(folder.path(), words).env("VHCA_CLUSTER", format!("kept-{}", std::process::id())).output().unwrap();
+    let call = |words| {
+        vhca(folder.path(), words)
+            .env("VHCA_CLUSTER", format!("kept-{}", std::process::id()))
+            .output()
+            .unwrap()
+    };
     assert_failed(call("ssh node0 true"), 125, &["is not up"]);
     succeeded(call("up --memory 512M --timeout 5m"));
     assert_failed(call("up"), 125, &["already up"]);
@@ -137,9 +167,18 @@ fn bad_input_is_named() {
     ] {
         assert_failed(vhca(folder.path(), words).output().unwrap(), status, &[cause]);
     }
-    assert_failed(vhca(Path::new("/usr"), "run -- true").output().unwrap(), 125, &["cannot share /usr"]);
-    let without_tools = |words| vhca(folder.path(), words).env("PATH", "/nowhere").output().unwrap();
-    assert_failed(without_tools("run -- true"), 125, &["lacks the package bubblewrap", "apt-get install"]);
+    assert_failed(
+        vhca(Path::new("/usr"), "run -- true").output().unwrap(),
+        125,
+        &["cannot share /usr"],
+    );
+    let without_tools =
+        |words| vhca(folder.path(), words).env("PATH", "/nowhere").output().unwrap();
+    assert_failed(
+        without_tools("run -- true"),
+        125,
+        &["lacks the package bubblewrap", "apt-get install"],
+    );
     let doctor = without_tools("doctor");
     assert!(doctor.status.code() == Some(1) && text(&doctor.stdout).contains("bubblewrap"));
     assert!(succeeded(vhca(folder.path(), "doctor").output().unwrap()).contains("accelerator"));
@@ -156,15 +195,27 @@ fn build_runs_against_the_guests_libraries() {
 fn serve_outlives_bad_clients_and_names_unshared_ram() {
     let folder = folder();
     let (socket, log) = (folder.path().join("hca"), folder.path().join("log"));
-    let mut server = Stopping(vhca(folder.path(), "serve --socket hca").stderr(fs::File::create(&log).unwrap()).spawn().unwrap());
+    let mut server = Stopping(
+        vhca(folder.path(), "serve --socket hca")
+            .stderr(fs::File::create(&log).unwrap())
+            .spawn()
+            .unwrap(),
+    );
     let has_said = |words| fs::read_to_string(&log).unwrap().contains(words);
     eventually("it serves", || has_said("LID 1"));
     assert_eq!(socket.metadata().unwrap().mode() & 0o077, 0);
 
     let version_without_end = [&[0, 0, 1, 0, 21][..], &[0; 15], b"x"].concat();
     UnixStream::connect(&socket).unwrap().write_all(&version_without_end).unwrap();
-    let mut qemu = vhca(folder.path(), "build -- qemu-system-x86_64 -accel tcg -nodefaults -display none -m 256 -device");
-    let _qemu = Stopping(qemu.arg(r#"{"driver":"vfio-user-pci","socket":{"type":"unix","path":"hca"}}"#).spawn().unwrap());
+    let mut qemu = vhca(
+        folder.path(),
+        "build -- qemu-system-x86_64 -accel tcg -nodefaults -display none -m 256 -device",
+    );
+    let _qemu = Stopping(
+        qemu.arg(r#"{"driver":"vfio-user-pci","socket":{"type":"unix","path":"hca"}}"#)
+            .spawn()
+            .unwrap(),
+    );
     eventually("it names the cause", || has_said("RAM is not shared"));
 
     signal(&server.0, Signal::TERM);
@@ -174,7 +225,11 @@ fn serve_outlives_bad_clients_and_names_unshared_ram() {
 fn demo_prints_a_table() {
     let table = succeeded(vhca(folder().path(), "demo").output().unwrap());
     let figure = |row: &str| row.split_whitespace().rev().nth(1).unwrap().parse::<f64>().unwrap();
-    assert_eq!(table.lines().filter(|row| row.starts_with("ib_") && figure(row) > 0.0).count(), 8, "{table}");
+    assert_eq!(
+        table.lines().filter(|row| row.starts_with("ib_") && figure(row) > 0.0).count(),
+        8,
+        "{table}"
+    );
 }
 
 /// A child that ends with its test.

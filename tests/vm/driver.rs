@@ -11,7 +11,8 @@ use crate::{
 
 const PINNED_PAGES: &str = "awk '/^nr_foll_pin_acquired/ { n += $2 } /^nr_foll_pin_released/ { n -= $2 } END { print n }' /proc/vmstat";
 /// Starts a process with traffic in flight, and waits until it says so.
-const START_TRAFFIC: &str = "coproc BUSY { exec ./check-verbs outlive-device; }; busy=$!; read -r -u \"${BUSY[0]}\"";
+const START_TRAFFIC: &str =
+    "coproc BUSY { exec ./check-verbs outlive-device; }; busy=$!; read -r -u \"${BUSY[0]}\"";
 
 type Check = fn(&Cluster);
 
@@ -19,15 +20,23 @@ pub fn trials() -> Vec<Trial> {
     let checks: [(&str, Check); 9] = [
         ("devinfo_tells_the_truth", devinfo_tells_the_truth),
         ("limits_hold", |cluster| assert_eq!(cluster.sh("./check-verbs limits"), "")),
-        ("the_locked_memory_limit_holds", |cluster| assert_eq!(cluster.sh("./check-verbs locked-memory"), "")),
+        ("the_locked_memory_limit_holds", |cluster| {
+            assert_eq!(cluster.sh("./check-verbs locked-memory"), "")
+        }),
         ("system_calls_do_not_grow_with_messages", system_calls_do_not_grow_with_messages),
         ("trapped_accesses_do_not_grow_with_messages", trapped_accesses_do_not_grow_with_messages),
         ("a_killed_process_leaks_nothing", a_killed_process_leaks_nothing),
-        ("an_unbind_under_traffic_leaks_and_hangs_nothing", an_unbind_under_traffic_leaks_and_hangs_nothing),
+        (
+            "an_unbind_under_traffic_leaks_and_hangs_nothing",
+            an_unbind_under_traffic_leaks_and_hangs_nothing,
+        ),
         ("the_module_loads_and_unloads_20_times", the_module_loads_and_unloads_20_times),
         ("an_idle_device_sleeps_in_little_memory", an_idle_device_sleeps_in_little_memory),
     ];
-    checks.into_iter().map(|(name, check)| trial(USUAL_CACHE, &format!("driver::{name}"), check)).collect()
+    checks
+        .into_iter()
+        .map(|(name, check)| trial(USUAL_CACHE, &format!("driver::{name}"), check))
+        .collect()
 }
 
 fn devinfo_tells_the_truth(cluster: &Cluster) {
@@ -47,15 +56,24 @@ fn devinfo_tells_the_truth(cluster: &Cluster) {
         "GID[ 0]: fe80:0000:0000:0000:0276:6863:6100:0001",
     ];
     facts.iter().for_each(|fact| assert!(own.contains(fact), "no `{fact}` in {own}"));
-    assert!(other.contains("port_lid: 2 ") && other.contains("node_guid: 0276:6863:6100:0002"), "{other}");
+    assert!(
+        other.contains("port_lid: 2 ") && other.contains("node_guid: 0276:6863:6100:0002"),
+        "{other}"
+    );
     assert!(cluster.sh("lspci -n -k -d 1af4:10f7").contains("0207: 1af4:10f7"));
 }
 
 fn system_calls_do_not_grow_with_messages(cluster: &Cluster) {
     for program in ["ib_send_bw", "ib_read_lat"] {
         let calls = |messages: u32| -> i64 {
-            let run = format!("vhca-pair node1 strace -f -c -U calls -o /tmp/calls {program} -F -s 8 -n {messages} >/dev/null 2>&1");
-            cluster.sh(&format!("{run}; awk '/total/ {{ print $1 }}' /tmp/calls")).trim().parse().unwrap()
+            let run = format!(
+                "vhca-pair node1 strace -f -c -U calls -o /tmp/calls {program} -F -s 8 -n {messages} >/dev/null 2>&1"
+            );
+            cluster
+                .sh(&format!("{run}; awk '/total/ {{ print $1 }}' /tmp/calls"))
+                .trim()
+                .parse()
+                .unwrap()
         };
         // Larger arrays of timestamps take a few more calls to allocate.
         let (few, many) = (calls(1000), calls(50_000));
@@ -110,13 +128,19 @@ fn the_module_loads_and_unloads_20_times(cluster: &Cluster) {
 
 fn an_idle_device_sleeps_in_little_memory(cluster: &Cluster) {
     let process = cluster.device_process();
-    let mut threads = fs::read_dir(process.join("task")).unwrap().map(|thread| thread.unwrap().path());
-    let engine = threads.find(|thread| fs::read_to_string(thread.join("comm")).unwrap() == "vhca-engine\n").unwrap();
+    let mut threads =
+        fs::read_dir(process.join("task")).unwrap().map(|thread| thread.unwrap().path());
+    let engine = threads
+        .find(|thread| fs::read_to_string(thread.join("comm")).unwrap() == "vhca-engine\n")
+        .unwrap();
     // A process with a connection open, after some traffic, is idle too.
     cluster.sh(&format!("{START_TRAFFIC}; kill -STOP $busy; echo $busy >busy"));
     // The last ACK timer, of about a second, must ring first.
     thread::sleep(Duration::from_secs(4));
-    let activity = || fs::read_to_string(engine.join("schedstat")).unwrap_or_default() + &status_field(&engine, "voluntary_ctxt_switches").to_string();
+    let activity = || {
+        fs::read_to_string(engine.join("schedstat")).unwrap_or_default()
+            + &status_field(&engine, "voluntary_ctxt_switches").to_string()
+    };
     let before = activity();
     thread::sleep(Duration::from_secs(2));
     assert_eq!(activity(), before);

@@ -22,18 +22,37 @@ pub fn trials() -> Vec<Trial> {
 fn an_installed_command_sets_up_despite_interruptions() {
     let folder = TempDir::with_prefix_in("new user ", env!("CARGO_TARGET_TMPDIR")).unwrap();
     let url = format!("file://{}", Path::new(TOP).canonicalize().unwrap().display());
-    succeeded(Command::new("cargo").args(["install", "--locked", "--git", &url, "vhca", "--root"]).arg(folder.path()).output().unwrap());
+    succeeded(
+        Command::new("cargo")
+            .args(["install", "--locked", "--git", &url, "vhca", "--root"])
+            .arg(folder.path())
+            .output()
+            .unwrap(),
+    );
     let cache = folder.path().join("cache");
     let installed = |word| {
         let mut command = Command::new(folder.path().join("bin/vhca"));
-        command.arg(word).current_dir(folder.path()).env("VHCA_CACHE", &cache).stdout(Stdio::piped()).stderr(Stdio::piped());
+        command
+            .arg(word)
+            .current_dir(folder.path())
+            .env("VHCA_CACHE", &cache)
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped());
         command
     };
 
-    for (step, sign) in [("root", "extracting"), ("packages", "Unpacking libllvm"), ("packages", "Setting up"), ("kernel", "+ tar")] {
+    for (step, sign) in [
+        ("root", "extracting"),
+        ("packages", "Unpacking libllvm"),
+        ("packages", "Setting up"),
+        ("kernel", "+ tar"),
+    ] {
         let mut setup = installed("setup").spawn().unwrap();
         let log = cache.join(format!("logs/{step}.log"));
-        eventually(sign, || fs::read(&log).is_ok_and(|log| text(&log).contains(sign)) || setup.try_wait().unwrap().is_some());
+        eventually(sign, || {
+            fs::read(&log).is_ok_and(|log| text(&log).contains(sign))
+                || setup.try_wait().unwrap().is_some()
+        });
         thread::sleep(Duration::from_millis(200));
         setup.kill().unwrap();
         let output = setup.wait_with_output().unwrap();
@@ -41,7 +60,9 @@ fn an_installed_command_sets_up_despite_interruptions() {
         eventually("its processes are gone", || processes_with(cache.to_str().unwrap()).is_empty());
         fs::remove_file(log).unwrap();
     }
-    let [first, second] = ["demo", "setup"].map(|word| installed(word).spawn().unwrap()).map(|child| child.wait_with_output().unwrap());
+    let [first, second] = ["demo", "setup"]
+        .map(|word| installed(word).spawn().unwrap())
+        .map(|child| child.wait_with_output().unwrap());
     let said = text(&first.stderr) + &text(&second.stderr);
     assert!(succeeded(first).contains("ib_read_bw") && second.status.success(), "{said}");
     assert!(said.contains("waiting for another") && !said.contains("[1/6]"), "{said}");
@@ -53,6 +74,10 @@ fn an_installed_command_sets_up_despite_interruptions() {
 
 fn bench_prints_its_ratios() {
     let report = succeeded(vhca(Path::new(TOP), "bench").output().unwrap());
-    assert_eq!(report.lines().filter(|row| row.starts_with("ib_") && row.ends_with(" x")).count(), 4, "{report}");
+    assert_eq!(
+        report.lines().filter(|row| row.starts_with("ib_") && row.ends_with(" x")).count(),
+        4,
+        "{report}"
+    );
     assert!(report.contains("% of that"), "{report}");
 }

@@ -16,7 +16,9 @@ pub const TOP: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 /// The command, built and set up once.
 static VHCA: LazyLock<PathBuf> = LazyLock::new(|| {
     assert!(Command::new(format!("{TOP}/scripts/vhca")).arg("setup").status().unwrap().success());
-    Path::new(TOP).join(std::env::var_os("CARGO_TARGET_DIR").unwrap_or("target".into())).join("release/vhca")
+    Path::new(TOP)
+        .join(std::env::var_os("CARGO_TARGET_DIR").unwrap_or("target".into()))
+        .join("release/vhca")
 });
 
 /// `vhca` with these words as arguments, to be run in `folder`.
@@ -33,7 +35,13 @@ pub fn text(bytes: &[u8]) -> String {
 
 /// The standard output of a command that must have succeeded.
 pub fn succeeded(output: Output) -> String {
-    assert!(output.status.success(), "{}\n{}{}", output.status, text(&output.stdout), text(&output.stderr));
+    assert!(
+        output.status.success(),
+        "{}\n{}{}",
+        output.status,
+        text(&output.stdout),
+        text(&output.stderr)
+    );
     text(&output.stdout)
 }
 
@@ -60,14 +68,20 @@ pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
 /// The /proc folders of the live processes whose command lines contain `mark`.
 pub fn processes_with(mark: &str) -> Vec<PathBuf> {
     let folders = fs::read_dir("/proc").unwrap().map(|entry| entry.unwrap().path());
-    folders.filter(|folder| fs::read(folder.join("cmdline")).is_ok_and(|line| text(&line).contains(mark))).collect()
+    folders
+        .filter(|folder| {
+            fs::read(folder.join("cmdline")).is_ok_and(|line| text(&line).contains(mark))
+        })
+        .collect()
 }
 
 /// The processes below `parent`, at any depth.
 pub fn descendants(parent: u32) -> Vec<u32> {
     let threads = fs::read_dir(format!("/proc/{parent}/task")).into_iter().flatten();
-    let lists = threads.filter_map(|thread| fs::read_to_string(thread.ok()?.path().join("children")).ok());
-    let children: Vec<u32> = lists.collect::<String>().split_whitespace().map(|id| id.parse().unwrap()).collect();
+    let lists =
+        threads.filter_map(|thread| fs::read_to_string(thread.ok()?.path().join("children")).ok());
+    let children: Vec<u32> =
+        lists.collect::<String>().split_whitespace().map(|id| id.parse().unwrap()).collect();
     children.iter().flat_map(|&child| descendants(child)).chain(children.clone()).collect()
 }
 

@@ -20,17 +20,23 @@ pub fn trials(cache: u32) -> Vec<Trial> {
     let mut trials = Vec::new();
     for (place, server) in [("two_nodes", "node1"), ("loopback", "node0")] {
         trials.push(trial(cache, &format!("{place}::every_byte"), move |cluster| {
-            assert_eq!(cluster.sh(&format!("vhca-pair {server} ./check-data")), "976 cases intact\n");
+            assert_eq!(
+                cluster.sh(&format!("vhca-pair {server} ./check-data")),
+                "982 cases intact\n"
+            );
         }));
         trials.push(trial(cache, &format!("{place}::ibv_rc_pingpong"), move |cluster| {
             for options in ["", "-e", "-g 0", "-m 256 -s 10000"] {
-                let output = cluster.sh(&format!("vhca-pair {server} ibv_rc_pingpong -n 200 {options}"));
+                let output =
+                    cluster.sh(&format!("vhca-pair {server} ibv_rc_pingpong -n 200 {options}"));
                 assert!(output.contains("200 iters in"), "{output}");
             }
         }));
         for (program, options) in PERFTEST {
             trials.push(trial(cache, &format!("{place}::{program}"), move |cluster| {
-                [""].iter().chain(options).for_each(|options| perftest(cluster, server, program, options));
+                [""].iter()
+                    .chain(options)
+                    .for_each(|options| perftest(cluster, server, program, options));
             }));
         }
     }
@@ -44,7 +50,12 @@ pub fn trials(cache: u32) -> Vec<Trial> {
         cluster.sh("vhca-pair node0 ib_write_bw -F -q 8 -s 65536 -n 1000");
         let after = cluster.counters();
         let growth = |path| count(&after, path) - count(&before, path);
-        for path in ["caches.qp.misses", "caches.translation.misses", "dma.context.reads", "dma.context.writes"] {
+        for path in [
+            "caches.qp.misses",
+            "caches.translation.misses",
+            "dma.context.reads",
+            "dma.context.writes",
+        ] {
             assert_eq!(growth(path) > 1000, cache == TINY_CACHE, "{path} grew by {}", growth(path));
         }
         assert!(growth("dma.payload.write_bytes") >= 8 * 1000 * 65536);
@@ -57,7 +68,8 @@ fn perftest(cluster: &Cluster, server: &str, program: &str, options: &str) {
     let (iterations, rows) = if options == "-a" { (16, 23) } else { (320, 1) };
     let output = cluster.sh(&format!("vhca-pair {server} {program} -F -n {iterations} {options}"));
     let is_result = |line: &&str| {
-        let numbers: Vec<f64> = line.split_whitespace().map_while(|word| word.parse().ok()).collect();
+        let numbers: Vec<f64> =
+            line.split_whitespace().map_while(|word| word.parse().ok()).collect();
         numbers.len() >= 5 && numbers[1] >= f64::from(iterations)
     };
     assert_eq!(output.lines().filter(is_result).count(), rows, "{program} {options}\n{output}");

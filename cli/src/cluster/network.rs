@@ -54,7 +54,8 @@ pub(super) fn ip_commands(options: &ClusterOptions, node: u8) -> String {
 }
 
 pub(super) fn hosts(options: &ClusterOptions) -> String {
-    let nodes: String = (0..options.nodes).map(|node| format!("{} node{node}\n", address(node))).collect();
+    let nodes: String =
+        (0..options.nodes).map(|node| format!("{} node{node}\n", address(node))).collect();
     format!("127.0.0.1 localhost\n::1 localhost\n{nodes}")
 }
 

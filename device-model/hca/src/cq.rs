@@ -34,11 +34,13 @@ pub(crate) struct CqContext {
     consumer: u32,
     /// The entries written after the last solicited one, saturating.
     since_solicited: u32,
+    /// The entries written after the last event, saturating.
+    since_event: u32,
     shape: CqShape,
     event_queue: u8,
     armed: u8,
     overrun: u8,
-    reserved: [u8; 12],
+    reserved: [u8; 8],
 }
 
 impl Context for CqContext {
@@ -106,6 +108,7 @@ impl CqContext {
         bus.publish(Purpose::Cqe, address, cqe.as_bytes())?;
         bus.counters.completions.count();
         self.producer = self.producer.wrapping_add(1);
+        self.since_event = self.since_event.saturating_add(1);
 
         let solicited = cqe.flags.contains(CqeFlags::SOLICITED) || cqe.status != CqeStatus::SUCCESS;
         self.since_solicited = if solicited { 0 } else { self.since_solicited.saturating_add(1) };
@@ -115,18 +118,20 @@ impl CqContext {
         Ok(true)
     }
 
-    /// Asks for one event, which comes at once if software has yet to take a fitting entry.
+    /// Asks for one event. It comes at once for a fitting entry that software has not taken,
+    /// since that may have been written while the doorbell was on its way. An entry never brings a
+    /// second event: programs arm again before they poll, and expect an entry for every event.
     pub(crate) fn arm(&mut self, events: &mut Events, consumer: u32, solicited_only: bool) {
         let unread = self.producer.wrapping_sub(consumer) & INDEX_MASK;
         self.armed =
             self.armed.max(if solicited_only { ARMED_FOR_SOLICITED } else { ARMED_FOR_ANY });
-        if unread > if solicited_only { self.since_solicited } else { 0 } {
+        if unread.min(self.since_event) > if solicited_only { self.since_solicited } else { 0 } {
             self.fire(events);
         }
     }
 
     fn fire(&mut self, events: &mut Events) {
-        self.armed = 0;
+        (self.armed, self.since_event) = (0, 0);
         events.raise_on(self.event_queue, EventKind::COMPLETION, self.number.0);
     }
 
