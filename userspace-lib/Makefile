@@ -27,7 +27,7 @@ bindings.rs: bindings.h
 	bindgen $< -o $@ --rust-target 1.85 --with-derive-default --no-layout-tests --no-doc-comments \
 		--no-prepend-enum-name --no-debug '.*' \
 		--allowlist-function '_?verbs_.*|ibv_cmd_.*|ibv_do(nt)?fork_range|m(un)?map|free|__errno_location' \
-		--allowlist-type 'ibv_(send_flags|wc_flags|qp_attr_mask|query_qp_data_in_order_caps)' \
+		--allowlist-type 'ibv_(send_flags|wc_flags|qp_attr_mask)' \
 		--allowlist-var 'VERBS_MATCH_.*|RDMA_DRIVER_.*|PROT_.*|MAP_.*|E(INVAL|IO|NOMEM|OPNOTSUPP)' \
 		--allowlist-type rdma_driver_id -- -I$(RDMA_CORE)/include
 	sed -i 's/pub fn \(verbs_register_driver\)_\([0-9]*\)/#[link_name = "\1_\2"] pub fn \1/' $@

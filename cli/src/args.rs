@@ -56,7 +56,7 @@ pub(crate) enum Command {
         #[command(flatten)]
         cluster: ClusterOptions,
         /// Be the process that keeps the cluster
-        #[arg(long, hide = true)]
+        #[arg(long, env = "VHCA_KEEPER", hide = true)]
         keeper: bool,
     },
     /// Open a shell, or run a command, on a node of the running cluster

@@ -13,8 +13,11 @@ use anyhow::{Context, Result};
 use rustix::{
     io::Errno,
     process::{
-        Pid, Signal, WaitOptions, getpid, kill_process_group, set_child_subreaper, waitpgid,
+        Pid, Signal, WaitOptions, getpgrp, getpid, kill_process_group, set_child_subreaper,
+        waitpgid,
     },
+    stdio::stdin,
+    termios::{OptionalActions, Termios, tcgetattr, tcgetpgrp, tcsetattr},
 };
 
 /// Something took longer than the user allowed.
@@ -38,6 +41,8 @@ pub(crate) fn adopt_orphans() -> Result<()> {
 pub(crate) struct Process {
     child: Child,
     leads_group: bool,
+    /// The terminal's settings before a foreground child could change them.
+    terminal: Option<Termios>,
 }
 
 impl Process {
@@ -57,10 +62,11 @@ impl Process {
     }
 
     fn spawn(command: &mut Command, leads_group: bool) -> Result<Self> {
+        let terminal = tcgetattr(stdin()).ok().filter(|_| !leads_group);
         let child = command
             .spawn()
             .with_context(|| format!("cannot run {}", command.get_program().display()))?;
-        Ok(Self { child, leads_group })
+        Ok(Self { child, leads_group, terminal })
     }
 
     /// How it ended, if it has.
@@ -72,12 +78,20 @@ impl Process {
 impl Drop for Process {
     fn drop(&mut self) {
         let group = Pid::from_child(&self.child);
+        let is_running = matches!(self.child.try_wait(), Ok(None));
         // Once the leader has been waited for, its number may be another process's.
-        if self.leads_group && matches!(self.child.try_wait(), Ok(None)) {
+        if self.leads_group && is_running {
             kill_process_group(group, Signal::KILL).ok();
         }
         self.child.kill().ok();
         self.child.wait().ok();
+        // A killed ssh leaves the terminal raw. Only the terminal's own job may mend that.
+        if let Some(settings) = &self.terminal
+            && is_running
+            && tcgetpgrp(stdin()) == Ok(getpgrp())
+        {
+            tcsetattr(stdin(), OptionalActions::Now, settings).ok();
+        }
         while self.leads_group
             && matches!(waitpgid(group, WaitOptions::empty()), Ok(_) | Err(Errno::INTR))
         {}

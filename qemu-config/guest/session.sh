@@ -4,18 +4,18 @@
 # Runs the command of `vhca run`, whose arguments come in a file so that no shell rewrites them.
 vhca_run() {
     local -a command
-    local status process stderr
+    local status stderr held process name
     mapfile -d '' command </opt/vhca/command
     # The shell's own notice of a killed command is not the command's output.
     exec {stderr}>&2 2>/dev/null
     (exec -- "${command[@]}" 2>&"$stderr" {stderr}>&-)
     status=$?
     # ssh waits for everything that holds its streams, but the run is over when the command is.
-    for process in /proc/[0-9]*; do
-        [[ $process == "/proc/$$" ]] && continue
-        if [[ $process/fd/1 -ef /proc/$$/fd/1 || $process/fd/2 -ef /proc/$$/fd/$stderr ]]; then
-            kill -KILL "${process#/proc/}"
-        fi
+    for held in /proc/[0-9]*/fd/*; do
+        [[ $held -ef /proc/$$/fd/1 || $held -ef /proc/$$/fd/$stderr ]] || continue
+        process=${held%/fd/*}
+        read -r name <"$process/comm"
+        [[ $process == "/proc/$$" || $name == sshd-session ]] || kill -KILL "${process#/proc/}"
     done
     return "$status"
 }

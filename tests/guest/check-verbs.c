@@ -79,7 +79,7 @@ static void errors(void)
 	attr = (struct ibv_qp_attr){ .qp_state = IBV_QPS_SQD, .en_sqd_async_notify = 1 };
 	CHECK(!ibv_modify_qp(a.qp, &attr, IBV_QP_STATE | IBV_QP_EN_SQD_ASYNC_NOTIFY));
 	expect_event(&a, IBV_EVENT_SQ_DRAINED, a.qp);
-	CHECK(!ibv_query_qp(a.qp, &attr, ~0, &init) && attr.qp_state == IBV_QPS_SQD);
+	CHECK(!ibv_query_qp(a.qp, &attr, (IBV_QP_DEST_QPN << 1) - 1, &init) && attr.qp_state == IBV_QPS_SQD);
 	CHECK(attr.dest_qp_num == b.qp->qp_num && attr.path_mtu == IBV_MTU_1024 && attr.timeout == 18);
 	CHECK(attr.ah_attr.dlid == b.own.lid && attr.ah_attr.sl == 3 && init.cap.max_send_wr == DEPTH);
 	CHECK(attr.qp_access_flags == ALL_RIGHTS && attr.sq_psn == 0xfffff0);

@@ -297,3 +297,34 @@ fn a_small_message_does_not_wait_for_a_large_one_on_another_qp() {
     assert_eq!(small.outcomes(), [(1, OK)]);
     assert!(pair.a.outcomes().len() < 2);
 }
+
+#[test]
+fn responses_to_a_peers_reads_do_not_starve_a_qps_own_requests() {
+    // Each turn is sure of its ACK, so no retry is needed however short the timeout is.
+    let mut pair = Pair::with(settings(|qp| (qp.mtu, qp.timeout, qp.retry) = (1, 1, 0)));
+    for id in 0..60 {
+        let read = request(id, SendOpcode::READ, pair.a.region.sge(0, REGION));
+        pair.b.qp.send.post(&read, &[pair.b.region.sge(0, REGION)]).unwrap();
+    }
+    pair.sim.ring(&mut pair.b.qp).unwrap();
+    pair.post(1, SendOpcode::WRITE, 0, 77);
+    pair.post(2, SendOpcode::WRITE, 0, REGION);
+    for _ in 0..40 {
+        pair.sim.step();
+    }
+    assert_eq!(pair.a.outcomes(), [(1, OK), (2, OK)]);
+    assert!(pair.b.outcomes().len() < 10);
+    pair.sim.settle();
+    assert_eq!(pair.b.outcomes().last(), Some(&(59, OK)));
+}
+
+#[test]
+fn acks_for_an_incoming_stream_do_not_starve_the_other_direction() {
+    let mut pair = Pair::new();
+    (0..8).for_each(|id| pair.post(id, SendOpcode::WRITE, 0, REGION));
+    let write = request(1, SendOpcode::WRITE, pair.a.region.sge(0, 8));
+    pair.b.qp.send.post(&write, &[pair.b.region.sge(0, 8)]).unwrap();
+    pair.sim.ring(&mut pair.b.qp).unwrap();
+    pair.sim.step();
+    assert_eq!((pair.a.outcomes(), pair.b.outcomes()), (vec![], vec![(1, OK)]));
+}

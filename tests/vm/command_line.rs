@@ -21,6 +21,7 @@ pub fn trials() -> Vec<Trial> {
         nodes_share_the_folder_and_nothing_else,
         two_runs_at_once_do_not_collide,
         a_timeout_and_a_panic_show_the_console,
+        a_timeout_gives_the_terminal_back,
         a_signal_leaves_nothing_behind,
         a_kept_cluster_goes_up_and_down,
         bad_input_is_named,
@@ -49,7 +50,7 @@ fn run_passes_arguments_streams_and_status_through() {
     let folder = folder();
     let arguments: [&[u8]; 6] =
         [b"", b"two words", b"$HOME `id` *", b"line\nbreak 'q\"", b"--nodes", b"\xff\xfe"];
-    let script = r#"printf '%s\0' "$@"; cat; echo warning >&2; sleep 1000 & exit 42"#;
+    let script = r#"printf '%s\0' "$@"; cat; echo warning >&2; sleep 1000 2>&1 >/dev/null & sleep 1000 & exit 42"#;
     let mut command = run(folder.path(), "", script);
     let mut child = command
         .arg("bash")
@@ -110,6 +111,19 @@ fn a_timeout_and_a_panic_show_the_console() {
     assert_failed(unbootable.output().unwrap(), 125, &["node0 failed to boot", "ends with:"]);
 }
 
+fn a_timeout_gives_the_terminal_back() {
+    let folder = folder();
+    let session = r#"stty -g >before; "$VHCA" run --timeout 10 -- sh -c 'tty >tty; sleep 1000'
+        stty -g >after"#;
+    let mut script = Command::new("script");
+    script.args(["-qc", session, "/dev/null"]).current_dir(folder.path()).env("SHELL", "/bin/sh");
+    script.env("VHCA", vhca(folder.path(), "").get_program());
+    assert!(succeeded(script.output().unwrap()).contains("timed out"));
+    let read = |name| fs::read_to_string(folder.path().join(name)).unwrap();
+    assert!(read("tty").starts_with("/dev/pts/"));
+    assert_eq!(read("before"), read("after"));
+}
+
 fn a_signal_leaves_nothing_behind() {
     let is_alive = |process: &u32| {
         fs::read(format!("/proc/{process}/cmdline")).is_ok_and(|line| !line.is_empty())
@@ -140,7 +154,7 @@ fn a_kept_cluster_goes_up_and_down() {
             .unwrap()
     };
     assert_failed(call("ssh node0 true"), 125, &["is not up"]);
-    succeeded(call("up --memory 512M --timeout 5m"));
+    succeeded(call("up --memory 512M --timeout 5m --"));
     assert_failed(call("up"), 125, &["already up"]);
     assert_failed(call("clean"), 125, &["guests are running"]);
     assert_failed(call("ssh node1 true"), 125, &["has no node1"]);

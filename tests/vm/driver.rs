@@ -134,7 +134,8 @@ fn an_idle_device_sleeps_in_little_memory(cluster: &Cluster) {
         .find(|thread| fs::read_to_string(thread.join("comm")).unwrap() == "vhca-engine\n")
         .unwrap();
     // A process with a connection open, after some traffic, is idle too.
-    cluster.sh(&format!("{START_TRAFFIC}; kill -STOP $busy; echo $busy >busy"));
+    cluster.sh("setsid ./check-verbs outlive-device >said & echo $! >busy
+        until test -s said; do sleep 0.1; done; kill -STOP $!");
     // The last ACK timer, of about a second, must ring first.
     thread::sleep(Duration::from_secs(4));
     let activity = || {

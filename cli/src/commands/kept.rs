@@ -120,7 +120,7 @@ pub(super) fn up(
     let mut keeper = Command::new(env::current_exe()?);
     let mut keeper = keeper
         .args(env::args_os().skip(1))
-        .arg("--keeper")
+        .env("VHCA_KEEPER", "true")
         .stdin(Stdio::null())
         .stdout(Stdio::null())
         .spawn()?;

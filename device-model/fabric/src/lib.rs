@@ -12,7 +12,7 @@ mod switch;
 mod tap;
 
 use vhca_abi::ids::Lid;
-use vhca_hca::{Burst, Bus, CacheSize, Config, Counters, Hca, Host, Payload, Time};
+use vhca_hca::{Burst, Bus, CacheSize, Config, Counters, Hca, Host, Payload, Time, Turn};
 use vhca_wire::Headers;
 
 pub use self::{
@@ -119,15 +119,19 @@ impl<H: Host + 'static> Fabric<H> {
         worked
     }
 
-    /// Gives each HCA one turn.
+    /// Lets each HCA send the ACKs that it owes, and then gives it one full turn. If an ACK used up
+    /// the turn, an HCA that is being sent a stream could never send anything else.
     fn run_round(&mut self, now: Time) {
         let mut burst = Burst::default();
         for (index, bus) in self.buses.iter().enumerate() {
-            if self.hcas[index].transmit(bus, now, &mut burst) {
+            while let Some(turn) = self.hcas[index].transmit(bus, now, &mut burst) {
                 for (headers, payload) in burst.packets() {
                     if self.network.passes_tap(now, headers, payload) {
                         self.network.forward(&mut self.hcas, &self.buses, now, headers, payload);
                     }
+                }
+                if turn == Turn::Full {
+                    break;
                 }
             }
         }

@@ -16,7 +16,7 @@ use crate::{
     fault::Fault,
     keys::Memory,
     qp::{Qp, QpContext},
-    scheduler::Scheduler,
+    scheduler::{Scheduler, Turn},
     wqe_cache::WqeCache,
 };
 
@@ -70,9 +70,9 @@ impl Device {
         bus: &'m Bus,
         now: Time,
         burst: &mut Burst<'m>,
-    ) -> Result<bool, Fault> {
+    ) -> Result<Option<Turn>, Fault> {
         let Some((number, turn)) = self.qps.units.scheduler.next_turn() else {
-            return Ok(false);
+            return Ok(None);
         };
         if let Some(mut qp) = self.qps.get(bus, now, number)? {
             qp.transmit(turn, burst)?;
@@ -81,7 +81,7 @@ impl Device {
             bus.counters.port.packets_sent.count();
             bus.counters.port.bytes_sent.add(headers.wire_bytes(payload.len()));
         }
-        Ok(true)
+        Ok(Some(turn))
     }
 
     pub(crate) fn receive(

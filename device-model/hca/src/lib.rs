@@ -41,6 +41,7 @@ pub use self::{
     config_space::CONFIG_SPACE_BYTES,
     counters::{CacheCounters, Counter, Counters},
     link::{Burst, Payload},
+    scheduler::Turn,
     time::Time,
 };
 use self::{config_space::ConfigSpace, device::Device, fault::Fault};
@@ -88,17 +89,17 @@ impl Hca {
         self.run(bus, |device| device.poll_doorbells(bus, now)).unwrap_or(false)
     }
 
-    /// Gives one QP its turn on the link. Returns false if none was waiting.
+    /// Gives one QP its turn on the link. Returns the kind of turn, if any QP was waiting.
     ///
     /// The packets refer to the guest's memory. Deliver or copy all of them before the next call
     /// that could complete a WQE or deregister a region, other than to deliver these packets.
-    pub fn transmit<'m>(&mut self, bus: &'m Bus, now: Time, burst: &mut Burst<'m>) -> bool {
+    pub fn transmit<'m>(&mut self, bus: &'m Bus, now: Time, burst: &mut Burst<'m>) -> Option<Turn> {
         burst.clear();
         let turn = self.run(bus, |device| device.transmit(bus, now, burst));
         if turn.is_none() {
             burst.clear();
         }
-        turn.unwrap_or(false)
+        turn.flatten()
     }
 
     /// Takes a packet from the link.

@@ -51,8 +51,24 @@ impl<'m> Burst<'m> {
         })
     }
 
-    pub(crate) fn is_empty(&self) -> bool {
-        self.packets.is_empty()
+    pub(crate) fn len(&self) -> usize {
+        self.packets.len()
+    }
+
+    /// Whether at least half of the turn is left.
+    #[inline]
+    pub(crate) fn is_half_empty(&self) -> bool {
+        self.packets.len() < TURN_PACKETS / 2
+            && self.referenced_bytes < TURN_BYTES / 2
+            && self.pieces.len() < PACKET_PIECES
+    }
+
+    /// Makes the newest packet ask for an acknowledgement.
+    #[inline]
+    pub(crate) fn request_ack(&mut self) {
+        if let Some((headers, _)) = self.packets.last_mut() {
+            headers.bth.ack_request = true;
+        }
     }
 
     /// Whether any packet would fit. Check this before each one.

@@ -18,9 +18,10 @@ struct Entry {
 
 /// What a QP may send in its turn.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Turn {
+pub enum Turn {
     /// Only its ACK or NAK, which goes ahead of all other QPs' data.
     Acknowledge,
+    /// Its responses and its requests.
     Full,
 }
 

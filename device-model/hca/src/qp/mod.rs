@@ -52,7 +52,7 @@ impl<'m> Qp<'_, 'm> {
             Turn::Acknowledge => self.send_acknowledgement(burst),
             Turn::Full => self.send_responses(burst).and_then(|()| self.send_requests(burst)),
         };
-        if !burst.has_room() {
+        if !burst.has_room() || self.context.responder.unanswered != 0 {
             self.request_turn(Turn::Full);
         }
         self.settle(outcome)

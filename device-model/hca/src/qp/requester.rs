@@ -19,8 +19,6 @@ use crate::{Burst, keys::Refusal, scheduler::Turn};
 /// No packet is sent this far ahead of the oldest unacknowledged one. With the longest READ on
 /// top, what is in flight stays within half of the PSN space.
 pub(super) const WINDOW: u32 = 1024;
-/// A long message asks for an ACK this often, which keeps the window open.
-const ACK_INTERVAL: u32 = 16;
 
 impl<'m> Qp<'_, 'm> {
     /// Sends as much of the send queue as the burst and the rules allow.
@@ -30,7 +28,13 @@ impl<'m> Qp<'_, 'm> {
             return Ok(());
         }
         let was_idle = self.context.requester.next.psn == self.context.requester.unacknowledged.psn;
+        let responses = burst.len();
         let outcome = self.send_wqes(burst);
+        let has_sent = burst.len() > responses;
+        if has_sent {
+            // The next turn may be further off than the ACK timeout.
+            burst.request_ack();
+        }
         if was_idle {
             self.restart_ack_timer();
         }
@@ -41,14 +45,14 @@ impl<'m> Qp<'_, 'm> {
                 self.context.flags.replace(Flag::Blocked, true);
             }
             // Packets refer to their WQE's memory, so they must be delivered before it fails.
-            Err(Stop::Send(_)) if !burst.is_empty() => self.request_turn(Turn::Full),
+            Err(Stop::Send(_)) if has_sent => self.request_turn(Turn::Full),
             outcome => return outcome,
         }
         Ok(())
     }
 
     #[inline]
-    fn has_request(&self) -> bool {
+    pub(super) fn has_request(&self) -> bool {
         let requester = &self.context.requester;
         let end = match self.state() {
             QpState::RTS => requester.producer,
@@ -95,7 +99,7 @@ impl<'m> Qp<'_, 'm> {
         let position = Position { first: cursor.packet() == 0, last };
         let mut headers = self.headers(cursor.psn, operation(wqe, position, part.0));
         headers.bth.solicited = last && header.flags.contains(SendFlags::SOLICITED);
-        headers.bth.ack_request = last || (cursor.packet() + 1).is_multiple_of(ACK_INTERVAL);
+        headers.bth.ack_request = last;
         if header.opcode.fetches() {
             self.context.requester.fetches += 1;
             burst.push(headers);

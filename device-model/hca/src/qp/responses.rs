@@ -60,10 +60,11 @@ impl<'m> Qp<'_, 'm> {
         }
     }
 
-    /// Sends what is owed, as far as the burst has room.
+    /// Sends what is owed. If the QP has requests of its own, it leaves them half of the turn.
     #[inline]
     pub(super) fn send_responses(&mut self, burst: &mut Burst<'m>) -> Result<(), Stop> {
-        while self.context.responder.unanswered != 0 && burst.has_room() {
+        let may_go_on = if self.has_request() { Burst::is_half_empty } else { Burst::has_room };
+        while self.context.responder.unanswered != 0 && may_go_on(burst) {
             let responder = &self.context.responder;
             let oldest_slot = responder.fetches_taken % FETCHES;
             let skipped = responder.unanswered.rotate_right(oldest_slot).trailing_zeros();
