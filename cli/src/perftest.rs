@@ -2,12 +2,14 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Result, bail};
 
 use crate::cluster::Cluster;
 
 /// Far more than the slowest measurement takes.
 const PATIENCE: Duration = Duration::from_secs(180);
+/// perftest times the CPU's clock after a run. If a busy host spoils that, it prints 0 or "inf".
+const ATTEMPTS: usize = 5;
 
 /// A figure in perftest's table.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -27,8 +29,9 @@ impl Figure {
             Self::Latency | Self::Rate => 4,
             Self::Bandwidth => 3,
         };
-        let mut rows = output.lines().skip_while(|line| !line.contains("#bytes"));
-        rows.by_ref().filter_map(|row| row.split_whitespace().nth(column)?.parse().ok()).last()
+        let rows = output.lines().skip_while(|line| !line.contains("#bytes"));
+        let figures = rows.filter_map(|row| row.split_whitespace().nth(column)?.parse().ok());
+        figures.last().filter(|figure: &f64| figure.is_normal())
     }
 
     pub(crate) fn format(self, value: f64) -> String {
@@ -47,9 +50,15 @@ pub(crate) fn measure(
     program: &str,
     figure: Figure,
 ) -> Result<f64> {
-    // A virtual CPU has no frequency governor for perftest to worry about.
-    let output = cluster.capture(&format!("vhca-pair {server} {program} -F"), PATIENCE)?;
-    figure.read(&output).with_context(|| format!("`{program}` printed no result:\n{output}"))
+    let mut output = String::new();
+    for _ in 0..ATTEMPTS {
+        // A virtual CPU has no frequency governor for perftest to worry about.
+        output = cluster.capture(&format!("vhca-pair {server} {program} -F"), PATIENCE)?;
+        if let Some(value) = figure.read(&output) {
+            return Ok(value);
+        }
+    }
+    bail!("`{program}` gave no usable figure; the host may be too busy:\n{output}")
 }
 
 #[cfg(test)]
@@ -63,6 +72,8 @@ mod tests {
         assert_eq!(Figure::Rate.read(bandwidth), Some(1.25));
         let latency = " #bytes #iterations t_min t_max t_typical t_avg\n 8 1000 1.0 90.0 2.5 3.0\n";
         assert_eq!(Figure::Latency.read(latency), Some(2.5));
+        assert_eq!(Figure::Latency.read(&latency.replace("2.5", "inf")), None);
+        assert_eq!(Figure::Bandwidth.read(&bandwidth.replace("9.50", "0.00")), None);
         assert_eq!(Figure::Latency.read("1 2 3 4 5\nFailed to connect"), None);
     }
 }

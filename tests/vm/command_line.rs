@@ -10,7 +10,7 @@ use std::{
 };
 
 use libtest_mimic::Trial;
-use rustix::process::Signal;
+use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 
 use crate::host::{assert_failed, descendants, eventually, signal, succeeded, text, vhca};
@@ -21,6 +21,7 @@ pub fn trials() -> Vec<Trial> {
         nodes_share_the_folder_and_nothing_else,
         two_runs_at_once_do_not_collide,
         a_timeout_and_a_panic_show_the_console,
+        a_failed_boot_shows_what_qemu_said,
         a_timeout_gives_the_terminal_back,
         a_signal_leaves_nothing_behind,
         a_kept_cluster_goes_up_and_down,
@@ -106,9 +107,23 @@ fn a_timeout_and_a_panic_show_the_console() {
     );
     let crash = run(folder.path(), "", "echo c >/proc/sysrq-trigger").output().unwrap();
     assert_failed(crash, 125, &["node0 had a kernel panic", "sysrq triggered crash"]);
-    let mut unbootable =
-        vhca(folder.path(), "run --accel tcg --cpus 255 --memory 256M --timeout 1m -- true");
-    assert_failed(unbootable.output().unwrap(), 125, &["node0 failed to boot", "ends with:"]);
+}
+
+fn a_failed_boot_shows_what_qemu_said() {
+    let folder = folder();
+    let child = run(folder.path(), "", "true").spawn().unwrap();
+    // QEMU handles signals by the time that it has started its threads.
+    let is_qemu = |process: &u32| {
+        fs::read_to_string(format!("/proc/{process}/status"))
+            .is_ok_and(|status| status.contains("qemu-system"))
+            && fs::read_dir(format!("/proc/{process}/task"))
+                .is_ok_and(|threads| threads.count() > 2)
+    };
+    eventually("QEMU runs", || descendants(child.id()).iter().any(is_qemu));
+    let qemu = descendants(child.id()).into_iter().find(is_qemu).unwrap();
+    kill_process(Pid::from_raw(qemu.cast_signed()).unwrap(), Signal::TERM).unwrap();
+    let said = ["node0 failed to boot", "terminating on signal"];
+    assert_failed(child.wait_with_output().unwrap(), 125, &said);
 }
 
 fn a_timeout_gives_the_terminal_back() {

@@ -80,8 +80,12 @@ pub fn descendants(parent: u32) -> Vec<u32> {
     let threads = fs::read_dir(format!("/proc/{parent}/task")).into_iter().flatten();
     let lists =
         threads.filter_map(|thread| fs::read_to_string(thread.ok()?.path().join("children")).ok());
-    let children: Vec<u32> =
-        lists.collect::<String>().split_whitespace().map(|id| id.parse().unwrap()).collect();
+    let children: Vec<u32> = lists
+        .collect::<Vec<_>>()
+        .join(" ")
+        .split_whitespace()
+        .map(|id| id.parse().unwrap())
+        .collect();
     children.iter().flat_map(|&child| descendants(child)).chain(children.clone()).collect()
 }
 
