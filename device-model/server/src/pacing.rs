@@ -13,8 +13,10 @@ use vhca_hca::Time;
 const SPIN_LIMIT: Duration = Duration::from_micros(100);
 const FULL_CREDIT: u32 = 64;
 const FAILED_SPIN_COST: u32 = 16;
-/// How long the engine goes without spinning once its credit is gone.
-const NAP_SPELL: Duration = Duration::from_millis(20);
+/// How long the engine goes without spinning once its credit is gone. A program that is only slow
+/// to start must not pay for long, so the spell doubles each time that spinning fails again.
+const SHORTEST_SPELL: Duration = Duration::from_micros(250);
+const LONGEST_SPELL: Duration = Duration::from_millis(32);
 /// Falling asleep and waking take several microseconds themselves, so a shorter nap would leave
 /// the vCPU on this core no time at all.
 const SHORTEST_NAP: Duration = Duration::from_micros(8);
@@ -33,6 +35,7 @@ pub(crate) struct Pacer {
     last_work: Time,
     spinning: bool,
     credit: u32,
+    spell: Duration,
     nap_until: Time,
     /// The naps since the last work.
     naps: u32,
@@ -43,6 +46,10 @@ impl Pacer {
     pub(crate) fn worked(&mut self, now: Time) {
         if std::mem::take(&mut self.spinning) {
             self.credit = (self.credit + 1).min(FULL_CREDIT);
+        }
+        let is_new_program = now.since(self.last_work) > LONGEST_SPELL;
+        if self.credit == FULL_CREDIT || is_new_program {
+            self.spell = Duration::ZERO;
         }
         (self.last_work, self.naps) = (now, 0);
     }
@@ -56,7 +63,8 @@ impl Pacer {
         if std::mem::take(&mut self.spinning) {
             self.credit = self.credit.saturating_sub(FAILED_SPIN_COST);
             if self.credit == 0 {
-                self.nap_until = now + NAP_SPELL;
+                self.spell = (self.spell * 2).clamp(SHORTEST_SPELL, LONGEST_SPELL);
+                self.nap_until = now + self.spell;
             }
         }
         let nap = LONGEST_NAP.min(SHORTEST_NAP + NAP_GROWTH * self.naps);
@@ -93,6 +101,13 @@ mod tests {
         let mut gaps = [2; 100];
         gaps[99] = 500;
         assert_eq!(share_of_spins(&gaps), 1.0);
+    }
+
+    #[test]
+    fn a_slow_start_is_soon_forgotten() {
+        let mut gaps = [2; 10_000];
+        gaps[..5].fill(300);
+        assert!(share_of_spins(&gaps) > 0.9);
     }
 
     #[test]
