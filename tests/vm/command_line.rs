@@ -21,7 +21,7 @@ pub fn trials() -> Vec<Trial> {
         nodes_share_the_folder_and_nothing_else,
         two_runs_at_once_do_not_collide,
         a_timeout_and_a_panic_show_the_console,
-        a_failed_boot_shows_what_qemu_said,
+        a_failed_boot_says_how_qemu_ended,
         a_timeout_gives_the_terminal_back,
         a_signal_leaves_nothing_behind,
         a_kept_cluster_goes_up_and_down,
@@ -109,20 +109,17 @@ fn a_timeout_and_a_panic_show_the_console() {
     assert_failed(crash, 125, &["node0 had a kernel panic", "sysrq triggered crash"]);
 }
 
-fn a_failed_boot_shows_what_qemu_said() {
+fn a_failed_boot_says_how_qemu_ended() {
     let folder = folder();
     let child = run(folder.path(), "", "true").spawn().unwrap();
-    // QEMU handles signals by the time that it has started its threads.
     let is_qemu = |process: &u32| {
-        fs::read_to_string(format!("/proc/{process}/status"))
-            .is_ok_and(|status| status.contains("qemu-system"))
-            && fs::read_dir(format!("/proc/{process}/task"))
-                .is_ok_and(|threads| threads.count() > 2)
+        fs::read_to_string(format!("/proc/{process}/comm"))
+            .is_ok_and(|name| name.starts_with("qemu"))
     };
     eventually("QEMU runs", || descendants(child.id()).iter().any(is_qemu));
     let qemu = descendants(child.id()).into_iter().find(is_qemu).unwrap();
-    kill_process(Pid::from_raw(qemu.cast_signed()).unwrap(), Signal::TERM).unwrap();
-    let said = ["node0 failed to boot", "terminating on signal"];
+    kill_process(Pid::from_raw(qemu.cast_signed()).unwrap(), Signal::KILL).unwrap();
+    let said = ["node0 failed to boot", "signal 9 killed its QEMU"];
     assert_failed(child.wait_with_output().unwrap(), 125, &said);
 }
 

@@ -16,7 +16,7 @@ use super::{
 use crate::{
     assets,
     host::accel::Accel,
-    process::{Process, tail},
+    process::{Process, exit_code, tail},
     sandbox::Sandbox,
     signals,
 };
@@ -71,13 +71,19 @@ impl Node {
 
     /// Fails if QEMU has ended.
     pub(super) fn check(&mut self) -> Result<()> {
-        if self.qemu.ended()?.is_none() {
+        let Some(status) = self.qemu.ended()? else {
             return Ok(());
-        }
-        bail!(self.report(match (self.is_ready(), self.console_has("Kernel panic")) {
+        };
+        let problem = match (self.is_ready(), self.console_has("Kernel panic")) {
             (false, _) => "failed to boot",
             (true, true) => "had a kernel panic",
             (true, false) => "has stopped",
+        };
+        // A QEMU that is killed, for lack of memory say, leaves no word in any log.
+        bail!(self.report(&match exit_code(status) {
+            0 => problem.into(),
+            code @ 129.. => format!("{problem}: signal {} killed its QEMU", code - 128),
+            code => format!("{problem}: its QEMU ended with status {code}"),
         }))
     }
 
