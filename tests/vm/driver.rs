@@ -9,7 +9,8 @@ use crate::{
     host::status_field,
 };
 
-const PINNED_PAGES: &str = "awk '/^nr_foll_pin_acquired/ { n += $2 } /^nr_foll_pin_released/ { n -= $2 } END { print n }' /proc/vmstat";
+/// The kernel batches these counts on each CPU, so they must be gathered first.
+const PINNED_PAGES: &str = "echo 1 >/proc/sys/vm/stat_refresh; awk '/^nr_foll_pin_acquired/ { n += $2 } /^nr_foll_pin_released/ { n -= $2 } END { print n }' /proc/vmstat";
 /// Starts a process with traffic in flight, and waits until it says so.
 const START_TRAFFIC: &str =
     "coproc BUSY { exec ./check-verbs outlive-device; }; busy=$!; read -r -u \"${BUSY[0]}\"";
