@@ -7,7 +7,7 @@ use kernel::{
     io::{poll::read_poll_timeout, Io},
     pci,
     prelude::*,
-    sync::{new_mutex, Mutex},
+    sync::{new_mutex, Arc, Mutex},
     time::Delta,
 };
 
@@ -28,9 +28,11 @@ use crate::{
 const TIMEOUT: Delta = Delta::from_secs(30);
 const POLL_INTERVAL: Delta = Delta::from_micros(50);
 
+pub(crate) type Registers<'bound> = pci::Bar<'bound, REGISTER_BAR_BYTES>;
+
 pub(crate) struct Commands<'bound> {
-    function: &'bound pci::Device<Bound>,
-    registers: pci::Bar<'bound, REGISTER_BAR_BYTES>,
+    pub(crate) function: &'bound pci::Device<Bound>,
+    pub(crate) registers: Arc<Registers<'bound>>,
     queue: Pin<KBox<Mutex<Queue>>>,
     /// They are here because processes learn from them that the device has been stopped.
     pub(crate) pages: DoorbellPages<'bound>,
@@ -66,7 +68,7 @@ impl<'bound> Commands<'bound> {
         )?;
         let this = Self {
             function,
-            registers,
+            registers: Arc::new(registers, GFP_KERNEL)?,
             queue,
             pages: DoorbellPages::new(function)?,
         };
@@ -98,6 +100,16 @@ impl<'bound> Commands<'bound> {
         if let Err(error) = self.run(command) {
             self.stop(&mut self.queue.lock(), C::OPCODE.name(), error);
         }
+    }
+
+    /// Like [`Commands::release`], but the device may answer that the object is in use.
+    pub(crate) fn release_unless_busy<C: Command>(&self, command: &C) -> Result {
+        match self.run(command) {
+            Err(error) if error == EBUSY => return Err(error),
+            Err(error) => self.stop(&mut self.queue.lock(), C::OPCODE.name(), error),
+            Ok(_) => {}
+        }
+        Ok(())
     }
 
     fn exchange<C: Command>(
@@ -166,6 +178,7 @@ fn errno(status: Status) -> Error {
         Status::BAD_OPCODE => EOPNOTSUPP,
         Status::BAD_PARAMETER | Status::BAD_TRANSITION | Status::NO_SUCH_OBJECT => EINVAL,
         Status::IN_USE => EBUSY,
+        Status::FULL => ENOMEM,
         _ => EIO,
     }
 }

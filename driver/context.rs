@@ -1,69 +1,74 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A process's context: it owns a doorbell page and that page's status page.
+//! A user context, and the pages that its processes map.
 
-use kernel::{prelude::*, sync::Arc};
+use kernel::{device::Bound, pci, prelude::*, sync::Arc};
 
 use crate::{
     abi::{
-        command::{ClosePage, OpenPage},
         ids::PageNumber,
         limits::PAGE_BYTES,
         pci::{Register, DOORBELL_BAR, REGISTER_BAR},
-        user::{ContextResponse, UserPage},
+        user::UserPage,
     },
+    doorbells::{Owner, Page},
     hca::Hca,
-    memory::DmaMemory,
     rdma::{self, Caller, Mapping},
 };
 
 pub(crate) struct UserContext<'bound> {
     pub(crate) hca: Arc<Hca<'bound>>,
-    pub(crate) page: PageNumber,
-    status: Arc<DmaMemory>,
+    owner: Owner,
+}
+
+pub(crate) enum MappedPage<'bound> {
+    Status(Page<'bound>),
+    Wake(&'bound pci::Device<Bound>),
+    Doorbell(Page<'bound>),
+}
+
+impl<'bound> UserContext<'bound> {
+    /// A doorbell page that this context has open.
+    pub(crate) fn page(&self, number: PageNumber) -> Result<Page<'bound>> {
+        Page::find(&self.hca, &self.owner, number)
+    }
 }
 
 impl<'bound> rdma::Context<Hca<'bound>> for UserContext<'bound> {
     fn create(hca: &Arc<Hca<'bound>>, caller: &Caller<'_>) -> Result<Self> {
         caller.request::<()>()?;
-        let status = Arc::new(DmaMemory::new(hca.function, PAGE_BYTES)?, GFP_KERNEL)?;
-        let page = hca.commands.pages.take(status.clone())?;
-        let opened = hca.commands.run(&OpenPage {
-            status: status.address(),
-            page,
-            reserved: 0,
-        });
-        opened.inspect_err(|_| hca.commands.pages.give_back(page))?;
-        let this = Self {
+        Ok(Self {
             hca: hca.clone(),
-            page,
-            status,
-        };
-        caller.respond(&ContextResponse { page, reserved: 0 })?;
-        Ok(this)
+            owner: Arc::new((), GFP_KERNEL)?,
+        })
     }
 
-    fn mapping(&self, offset: usize) -> Result<Mapping<'_>> {
-        let bar = |bar, offset| Mapping::Bar {
-            device: self.hca.function,
-            bar,
-            offset,
-        };
+    fn map(&self, offset: usize) -> Result<MappedPage<'bound>> {
         match UserPage(offset) {
-            UserPage::DOORBELL => Ok(bar(DOORBELL_BAR, self.page.0 as usize * PAGE_BYTES)),
-            UserPage::WAKE => Ok(bar(REGISTER_BAR, Register::WAKE.0)),
-            UserPage::STATUS => Ok(self.status.read_only_mapping()),
-            _ => Err(EINVAL),
+            UserPage::STATUS => Page::open(&self.hca, &self.owner).map(MappedPage::Status),
+            UserPage::WAKE => Ok(MappedPage::Wake(self.hca.function)),
+            _ => {
+                let number = PageNumber((offset - UserPage::DOORBELLS.0).try_into()?);
+                self.page(number).map(MappedPage::Doorbell)
+            }
         }
     }
 }
 
-impl Drop for UserContext<'_> {
-    fn drop(&mut self) {
-        self.hca.commands.release(&ClosePage {
-            page: self.page,
-            reserved: 0,
-        });
-        self.hca.commands.pages.give_back(self.page);
+impl rdma::Mapped for MappedPage<'_> {
+    fn page(&self) -> Mapping<'_> {
+        match self {
+            Self::Status(page) => page.status.read_only_mapping(),
+            Self::Wake(device) => Mapping::Bar {
+                device,
+                bar: REGISTER_BAR,
+                offset: Register::WAKE.0,
+            },
+            Self::Doorbell(page) => Mapping::Bar {
+                device: page.hca.function,
+                bar: DOORBELL_BAR,
+                offset: page.number.0 as usize * PAGE_BYTES,
+            },
+        }
     }
 }

@@ -1,6 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
 //! The doorbell pages, and the status page that goes with each.
+//!
+//! A context opens as many as it needs: one for each process that shares it, and one for each
+//! thread domain. A page is closed once no queue and no mapping uses it.
 
 use kernel::{
     device::Bound,
@@ -11,59 +14,153 @@ use kernel::{
 
 use crate::{
     abi::{
+        command::{ClosePage, OpenPage},
         doorbell::{PageState, STATE_WORD},
         ids::PageNumber,
         limits::PAGE_BYTES,
         pci::DOORBELL_BAR,
         ring::Words,
     },
+    commands::Commands,
+    hca::Hca,
     memory::DmaMemory,
 };
 
-/// The status page of each doorbell page that is in use, by number.
-type StatusPages = KVec<Option<Arc<DmaMemory>>>;
+pub(crate) type DoorbellBar<'bound> = pci::Bar<'bound>;
+
+/// Tells one context from all others by its address.
+pub(crate) type Owner = Arc<()>;
+
+struct Slot {
+    status: Arc<DmaMemory>,
+    owner: Owner,
+    /// The [`Page`]s for it. There are none while it is being opened or closed.
+    users: usize,
+}
 
 pub(crate) struct DoorbellPages<'bound> {
-    /// Only processes write to the pages, but the BAR must be claimed.
-    _bar: pci::Bar<'bound>,
+    pub(crate) bar: Arc<DoorbellBar<'bound>>,
     count: usize,
-    status: Pin<KBox<Mutex<StatusPages>>>,
+    slots: Pin<KBox<Mutex<KVec<Option<Slot>>>>>,
+}
+
+/// Keeps a doorbell page open.
+pub(crate) struct Page<'bound> {
+    pub(crate) hca: Arc<Hca<'bound>>,
+    pub(crate) number: PageNumber,
+    pub(crate) status: Arc<DmaMemory>,
+}
+
+impl Commands<'_> {
+    /// Opens a page with one user. Returns its number and its status page.
+    pub(crate) fn open_page(&self, owner: &Owner) -> Result<(PageNumber, Arc<DmaMemory>)> {
+        let status = Arc::new(DmaMemory::new(self.function, PAGE_BYTES)?, GFP_KERNEL)?;
+        let page = self.pages.take(Slot {
+            status: status.clone(),
+            owner: owner.clone(),
+            users: 0,
+        })?;
+        let opened = self.run(&OpenPage {
+            status: status.address(),
+            page,
+            reserved: 0,
+        });
+        opened.inspect_err(|_| self.pages.give_back(page))?;
+        self.pages.with(page, |slot| slot.users = 1);
+        Ok((page, status))
+    }
+}
+
+impl<'bound> Page<'bound> {
+    pub(crate) fn open(hca: &Arc<Hca<'bound>>, owner: &Owner) -> Result<Self> {
+        let (number, status) = hca.commands.open_page(owner)?;
+        Ok(Self {
+            hca: hca.clone(),
+            number,
+            status,
+        })
+    }
+
+    /// A page that `owner` has open.
+    pub(crate) fn find(hca: &Arc<Hca<'bound>>, owner: &Owner, number: PageNumber) -> Result<Self> {
+        let share = |slot: &mut Slot| {
+            (slot.users > 0 && Arc::ptr_eq(&slot.owner, owner)).then(|| {
+                slot.users += 1;
+                slot.status.clone()
+            })
+        };
+        let status = hca
+            .commands
+            .pages
+            .with(number, share)
+            .flatten()
+            .ok_or(EINVAL)?;
+        Ok(Self {
+            hca: hca.clone(),
+            number,
+            status,
+        })
+    }
+}
+
+impl Drop for Page<'_> {
+    fn drop(&mut self) {
+        let commands = &self.hca.commands;
+        let leave = |slot: &mut Slot| {
+            slot.users -= 1;
+            slot.users
+        };
+        if commands.pages.with(self.number, leave) == Some(0) {
+            commands.release(&ClosePage {
+                page: self.number,
+                reserved: 0,
+            });
+            commands.pages.give_back(self.number);
+        }
+    }
 }
 
 impl<'bound> DoorbellPages<'bound> {
     pub(crate) fn new(function: &'bound pci::Device<Bound>) -> Result<Self> {
         Ok(Self {
-            _bar: function.iomap_region(DOORBELL_BAR, c"vhca")?,
+            bar: Arc::new(function.iomap_region(DOORBELL_BAR, c"vhca")?, GFP_KERNEL)?,
             count: usize::try_from(function.resource_len(DOORBELL_BAR)?)? / PAGE_BYTES,
-            status: KBox::pin_init(new_mutex!(KVec::new()), GFP_KERNEL)?,
+            slots: KBox::pin_init(new_mutex!(KVec::new()), GFP_KERNEL)?,
         })
     }
 
-    /// Finds a free page to go with `status`.
-    pub(crate) fn take(&self, status: Arc<DmaMemory>) -> Result<PageNumber> {
-        let mut pages = self.status.lock();
-        let number = pages
+    /// Tells every process that the device is dead. A device that has been reset cannot.
+    pub(crate) fn mark_dead(&self) {
+        for slot in self.slots.lock().iter().flatten() {
+            slot.status.store(STATE_WORD, PageState::DEAD.0);
+        }
+    }
+
+    fn take(&self, slot: Slot) -> Result<PageNumber> {
+        let mut slots = self.slots.lock();
+        let number = slots
             .iter()
             .position(Option::is_none)
-            .unwrap_or(pages.len());
-        match pages.get_mut(number) {
-            Some(free) => *free = Some(status),
-            None if number < self.count => pages.push(Some(status), GFP_KERNEL)?,
+            .unwrap_or(slots.len());
+        match slots.get_mut(number) {
+            Some(free) => *free = Some(slot),
+            None if number < self.count => slots.push(Some(slot), GFP_KERNEL)?,
             None => return Err(ENOMEM),
         }
         Ok(PageNumber(number as u32))
     }
 
-    pub(crate) fn give_back(&self, page: PageNumber) {
-        if let Some(status) = self.status.lock().get_mut(page.0 as usize) {
-            *status = None;
+    fn give_back(&self, page: PageNumber) {
+        if let Some(slot) = self.slots.lock().get_mut(page.0 as usize) {
+            *slot = None;
         }
     }
 
-    /// Tells every process that the device is dead. A device that has been reset cannot.
-    pub(crate) fn mark_dead(&self) {
-        for status in self.status.lock().iter().flatten() {
-            status.store(STATE_WORD, PageState::DEAD.0);
-        }
+    fn with<T>(&self, page: PageNumber, change: impl FnOnce(&mut Slot) -> T) -> Option<T> {
+        self.slots
+            .lock()
+            .get_mut(page.0 as usize)?
+            .as_mut()
+            .map(change)
     }
 }

@@ -18,7 +18,7 @@ use crate::{
     },
     commands::Commands,
     memory::DmaMemory,
-    rdma::{Events, QpEvent},
+    rdma::{Events, PortEvent, QpEvent, SrqEvent},
 };
 
 /// The queue of completion vector 0.
@@ -71,6 +71,7 @@ impl EventQueues {
         let mut ring = queue.ring.lock();
         for event in core::iter::from_fn(|| ring.pop()).take(ENTRIES as usize) {
             let qp_event = |kind| events.qp_event(event.object, kind);
+            let port_event = |kind| events.port_event(event.object, kind);
             match event.kind {
                 EventKind::COMPLETION => events.completion(event.object),
                 EventKind::CQ_ERROR => events.cq_error(event.object),
@@ -79,6 +80,16 @@ impl EventQueues {
                 EventKind::QP_ACCESS_ERROR => qp_event(QpEvent::AccessError),
                 EventKind::QP_ESTABLISHED => qp_event(QpEvent::Established),
                 EventKind::SQ_DRAINED => qp_event(QpEvent::SendQueueDrained),
+                EventKind::LAST_WQE => qp_event(QpEvent::LastWqeReached),
+                EventKind::SRQ_LIMIT => events.srq_event(event.object, SrqEvent::LimitReached),
+                EventKind::SRQ_ERROR => events.srq_event(event.object, SrqEvent::Error),
+                EventKind::PORT_ACTIVE => port_event(PortEvent::Active),
+                EventKind::PORT_DOWN => port_event(PortEvent::Down),
+                EventKind::LID_CHANGE => port_event(PortEvent::LidChange),
+                EventKind::GID_CHANGE => port_event(PortEvent::GidChange),
+                EventKind::PKEY_CHANGE => port_event(PortEvent::PkeyChange),
+                EventKind::SM_CHANGE => port_event(PortEvent::SmChange),
+                EventKind::REREGISTER => port_event(PortEvent::Reregister),
                 EventKind::DEVICE_FATAL => events.device_fatal(),
                 // A later device may have more to say.
                 _ => {}

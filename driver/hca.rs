@@ -6,25 +6,36 @@ use kernel::{device::Bound, pci, prelude::*};
 
 use crate::{
     abi::{
-        command::{ContextKind, DeviceInfo, QueryDevice, QueryPort},
-        limits::{FIRST_KEY, FIRST_QP},
+        command::{
+            ClosePage, ContextKind, DeviceCounters, DeviceInfo, ModifyPort, ProcessMad, QueryClock,
+            QueryCounters, QueryDevice, QueryPort,
+        },
+        limits::{FIRST_KEY, FIRST_QP, FIRST_SRQ},
+        mad::{is_for_agent, MAD_BYTES},
         pci::DEVICE_ABI_VERSION,
-        user::USER_ABI_VERSION,
+        qp::Path,
+        ring::{Words, WORD_BYTES},
+        user::{DeviceResponse, USER_ABI_VERSION},
     },
     commands::Commands,
-    context::UserContext,
+    context::{MappedPage, UserContext},
     cq::CompletionQueue,
+    domains::{Domains, Pd, Xrcd, MAX_DOMAINS},
     events::EventQueues,
-    memory::PAGE_SIZES,
+    kverbs::{KernelDoorbell, KernelRegion, MAX_FAST_PAGES},
+    memory::{DmaMemory, PAGE_SIZES},
     mr::Region,
-    pd::{Domain, Domains, MAX_DOMAINS},
+    mw::Window,
     qp::QueuePair,
-    rdma::{self, DeviceAttr, PortAttr},
+    rdma::{self, Caller, CounterName, DeviceAttr, PathAttr, PortAttr},
+    srq::SharedQueue,
     tables::ContextTable,
 };
 
 /// The device is a thread of the host, which may be descheduled. This code stands for 134 ms.
 const ACK_DELAY: u8 = 15;
+/// The device's clock counts nanoseconds.
+const CLOCK_KHZ: u64 = 1_000_000;
 
 pub(crate) struct Hca<'bound> {
     /// Dropping this resets the device, so it comes before all memory that the device uses.
@@ -35,6 +46,8 @@ pub(crate) struct Hca<'bound> {
     pub(crate) qps: ContextTable,
     pub(crate) cqs: ContextTable,
     pub(crate) keys: ContextTable,
+    pub(crate) srqs: ContextTable,
+    pub(crate) doorbell: KernelDoorbell<'bound>,
     events: EventQueues,
 }
 
@@ -43,6 +56,7 @@ impl<'bound> Hca<'bound> {
         let commands = Commands::start(function)?;
         let info = commands.run(&QueryDevice::default())?;
         let hca = Self {
+            doorbell: KernelDoorbell::open(&commands)?,
             commands,
             function,
             info,
@@ -50,6 +64,7 @@ impl<'bound> Hca<'bound> {
             qps: ContextTable::new(ContextKind::QP, info.qps, FIRST_QP)?,
             cqs: ContextTable::new(ContextKind::CQ, info.cqs, 0)?,
             keys: ContextTable::new(ContextKind::KEY, info.keys, FIRST_KEY)?,
+            srqs: ContextTable::new(ContextKind::SRQ, info.srqs, FIRST_SRQ)?,
             events: EventQueues::new(function, vectors)?,
         };
         hca.events.create(&hca.commands)?;
@@ -57,19 +72,50 @@ impl<'bound> Hca<'bound> {
     }
 }
 
+impl Drop for Hca<'_> {
+    fn drop(&mut self) {
+        self.commands.release(&ClosePage {
+            page: self.doorbell.number,
+            reserved: 0,
+        });
+    }
+}
+
+/// Names each field of [`DeviceCounters`], in order, as it is named there.
+macro_rules! counter_names {
+    ($($name:ident)+) => {{
+        let _each_is_named = |DeviceCounters { $($name: _),+ }: DeviceCounters| ();
+        &[$(CounterName::new(kernel::c_str!(stringify!($name)))),+]
+    }};
+}
+
 impl<'bound> rdma::Device for Hca<'bound> {
     const NAME: &'static CStr = c"vhca_%d";
     const USER_ABI_VERSION: u32 = USER_ABI_VERSION;
+    const COUNTERS: &'static [CounterName] = counter_names!(
+        cache_misses wakes timeouts resent_packets duplicate_requests out_of_sequence naks_sent
+        naks_received rnr_naks_sent rnr_naks_received no_receive failed_wqes flushed_wqes cq_overruns
+    );
 
     type Context = UserContext<'bound>;
-    type Pd = Domain<'bound>;
+    type Mapped = MappedPage<'bound>;
+    type Pd = Pd<'bound>;
+    type Xrcd = Xrcd<'bound>;
     type Mr = Region<'bound>;
+    type KernelMr = KernelRegion<'bound>;
+    type Mw = Window<'bound>;
     type Cq = CompletionQueue<'bound>;
+    type Srq = SharedQueue<'bound>;
     type Qp = QueuePair<'bound>;
 
     fn attributes(&self) -> DeviceAttr {
         DeviceAttr {
             guid: self.info.guid,
+            description: zerocopy::transmute!(self.info.description),
+            ports: self.info.ports,
+            max_fast_pages: MAX_FAST_PAGES,
+            max_groups: self.info.max_groups,
+            max_group_qps: self.info.max_group_qps,
             vendor_id: self.function.vendor_id().as_raw().into(),
             part_id: self.function.device_id().into(),
             hardware_version: self.function.revision_id().into(),
@@ -78,15 +124,22 @@ impl<'bound> rdma::Device for Hca<'bound> {
             page_sizes: PAGE_SIZES,
             max_mr_size: self.info.max_region_bytes,
             max_pd: MAX_DOMAINS,
-            max_mr: self.keys.capacity(),
+            max_keys: self.keys.capacity(),
             max_cq: self.cqs.capacity(),
             max_cqe: self.info.max_cq_entries,
             max_qp: self.qps.capacity(),
             max_qp_wr: self.info.max_queue_wqes,
+            max_srq: self.srqs.capacity(),
             max_sge: self.info.max_sge,
             max_rd_atomic: self.info.max_reads.into(),
             ack_delay: ACK_DELAY,
+            clock_khz: CLOCK_KHZ,
         }
+    }
+
+    fn describe(&self, caller: &Caller<'_>) -> Result {
+        let clock = self.commands.run(&QueryClock::default())?.nanoseconds;
+        caller.respond(&DeviceResponse { clock })
     }
 
     fn query_port(&self, port: u32) -> Result<PortAttr> {
@@ -95,12 +148,61 @@ impl<'bound> rdma::Device for Hca<'bound> {
             state: port.state.0,
             lid: port.lid.0,
             gid: port.gid,
-            pkey: port.pkey,
+            pkeys: port.pkeys,
+            physical_state: port.physical_state,
+            lmc: port.lmc,
+            sm_lid: port.sm_lid.0,
+            sm_service_level: port.sm_service_level,
+            subnet_timeout: port.subnet_timeout,
+            capabilities: port.capabilities,
+            pkey_violations: port.pkey_violations.into(),
             mtu: port.mtu,
             max_message: self.info.max_message_bytes,
             width: port.width,
             speed: port.speed.into(),
+            qkey_violations: port.qkey_violations.into(),
         })
+    }
+
+    fn modify_port(&self, port: u32, set: u32, clear: u32) -> Result {
+        self.commands.run(&ModifyPort {
+            port,
+            set,
+            clear,
+            reserved: 0,
+        })
+    }
+
+    fn process_mad(&self, port: u32, mad: &mut [u8; MAD_BYTES]) -> Result<bool> {
+        if !is_for_agent(mad) {
+            return Ok(false);
+        }
+        let mailbox = DmaMemory::new(self.function, MAD_BYTES)?;
+        let words: [u64; MAD_BYTES / WORD_BYTES] = zerocopy::transmute!(*mad);
+        words
+            .into_iter()
+            .enumerate()
+            .for_each(|(index, word)| mailbox.store(index, word));
+        self.commands.run(&ProcessMad {
+            address: mailbox.address(),
+            port,
+            reserved: 0,
+        })?;
+        let words: [u64; MAD_BYTES / WORD_BYTES] =
+            core::array::from_fn(|index| mailbox.load(index));
+        *mad = zerocopy::transmute!(words);
+        Ok(true)
+    }
+
+    fn read_counters(&self, values: &mut [u64]) -> Result {
+        self.commands
+            .run(&QueryCounters::default())?
+            .write_to(values.as_mut_bytes())
+            .map_err(|_| EINVAL)
+    }
+
+    fn check_path(&self, path: PathAttr) -> Result {
+        Path::from(path).is_valid().then_some(()).ok_or(EINVAL)
     }
 
     fn interrupt(&self, vector: usize, events: &rdma::Events) {

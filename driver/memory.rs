@@ -18,7 +18,7 @@ use crate::{
         memory::{Table, Translation, PAGE_SHIFTS},
         ring::{Words, WORD_BYTES},
     },
-    rdma::{Access, Caller, Mapping, Umem},
+    rdma::{Access, Caller, Mapping, Umem, UserRange},
 };
 
 /// The page sizes that a translation can use, a bit for each.
@@ -36,6 +36,15 @@ impl DmaMemory {
             GFP_KERNEL | __GFP_NOWARN,
         )
         .map(Self)
+    }
+
+    /// `count` separate pages.
+    pub(crate) fn pages(function: &pci::Device<Bound>, count: usize) -> Result<KVVec<Self>> {
+        let mut pages = KVVec::with_capacity(count, GFP_KERNEL)?;
+        for _ in 0..count {
+            pages.push(Self::new(function, PAGE_BYTES)?, GFP_KERNEL)?;
+        }
+        Ok(pages)
     }
 
     pub(crate) fn address(&self) -> DmaAddress {
@@ -74,26 +83,20 @@ impl Table for DmaMemory {
 /// Pinned memory of a process, with the tables that describe it to the device.
 pub(crate) struct UserBuffer {
     pub(crate) translation: Translation,
+    pub(crate) is_writable: bool,
     _tables: KVVec<DmaMemory>,
     _umem: Umem,
 }
 
 impl UserBuffer {
-    /// Pins `length` bytes at `start`, which the device will know by the address `iova`.
     pub(crate) fn pin(
         function: &pci::Device<Bound>,
         caller: &Caller<'_>,
-        start: u64,
-        length: u64,
-        iova: u64,
+        range: UserRange,
         access: Access,
     ) -> Result<Self> {
-        let umem = caller.pin(start, length, iova, access, PAGE_SIZES)?;
-        let count = Translation::tables_for(umem.page_count());
-        let mut tables = KVVec::with_capacity(count, GFP_KERNEL)?;
-        for _ in 0..count {
-            tables.push(DmaMemory::new(function, PAGE_BYTES)?, GFP_KERNEL)?;
-        }
+        let umem = caller.pin(range, access, PAGE_SIZES)?;
+        let tables = DmaMemory::pages(function, Translation::tables_for(umem.page_count()))?;
         let (shift, offset) = (
             umem.page_size().ilog2().try_into()?,
             umem.offset().try_into()?,
@@ -108,18 +111,32 @@ impl UserBuffer {
         .ok_or(EINVAL)?;
         Ok(Self {
             translation,
+            is_writable: access.is_writable(),
             _tables: tables,
             _umem: umem,
         })
     }
 
-    /// Pins the buffer of a QP or a CQ.
+    /// Pins the buffer of a QP, a CQ or an SRQ.
     pub(crate) fn pin_queue(
         function: &pci::Device<Bound>,
         caller: &Caller<'_>,
         start: u64,
         bytes: usize,
     ) -> Result<Self> {
-        Self::pin(function, caller, start, bytes as u64, start, Access::LOCAL)
+        let range = UserRange {
+            start,
+            length: bytes as u64,
+            iova: start,
+        };
+        Self::pin(
+            function,
+            caller,
+            range,
+            Access {
+                local_write: true,
+                ..Access::default()
+            },
+        )
     }
 }

@@ -1,77 +1,187 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A queue pair: it owns a number and the process's pinned rings. Its state is the device's.
+//! A queue pair: it owns a number and rings, which are a process's or the kernel's.
+//! Its state is the device's.
 
-use kernel::prelude::*;
+use kernel::{prelude::*, sync::Arc};
 
 use crate::{
     abi::{
-        command::{CreateQp, DestroyQp, ModifyQp, QueryQp},
-        ids::{Lid, Psn, QpNumber},
+        command::{Attach, CreateQp, DestroyQp, Detach, ModifyQp, QueryQp},
+        ids::{Lid, Psn, QKey, QpNumber},
         qp::{Path, QpAttributes, QpMask, QpState, Transport},
         user::QpRequest,
     },
-    context::UserContext,
-    cq::CompletionQueue,
+    domains::Xrcd,
+    doorbells::Page,
     hca::Hca,
+    kverbs::KernelQp,
     memory::UserBuffer,
-    pd::Domain,
-    rdma::{self, Caller, GlobalRoute, PathAttr, QpAttr, QpCapacity, QpInit},
+    rdma::{
+        self, GlobalRoute, PathAttr, QpAttr, QpCapacity, QpInit, QpParents, QpType, QpUser, RecvWr,
+        SendWr,
+    },
     tables::Entry,
 };
 
 pub(crate) struct QueuePair<'bound> {
     number: QpNumber,
     init: QpInit,
+    /// It goes before the number does, which tags its completions.
+    queues: Queues<'bound>,
     entry: Entry<'bound>,
-    _buffer: UserBuffer,
+}
+
+enum Queues<'bound> {
+    /// An XRC target has none.
+    None,
+    Process {
+        _buffer: UserBuffer,
+        _page: Page<'bound>,
+    },
+    Kernel(KernelQp),
+}
+
+impl<'bound> QueuePair<'bound> {
+    /// Creates a QP, once `prepare` has made its queues and completed the command.
+    fn new(
+        hca: &Arc<Hca<'bound>>,
+        init: QpInit,
+        prepare: impl FnOnce(&mut CreateQp) -> Result<Queues<'bound>>,
+    ) -> Result<Self> {
+        let entry = match init.kind {
+            QpType::Subnet => Entry::special_qp(hca, QpNumber::special(init.port, 0)),
+            QpType::General => Entry::special_qp(hca, QpNumber::special(init.port, 1)),
+            _ => Entry::new(hca, |hca| &hca.qps),
+        }?;
+        let transport = match init.kind {
+            QpType::Rc => Transport::RC,
+            QpType::Uc => Transport::UC,
+            QpType::Ud | QpType::Subnet | QpType::General => Transport::UD,
+            QpType::XrcInitiator => Transport::XRC_INITIATOR,
+            QpType::XrcTarget => Transport::XRC_TARGET,
+        };
+        let mut command = CreateQp {
+            qp: QpNumber(entry.number),
+            transport,
+            ..Default::default()
+        };
+        let queues = prepare(&mut command)?;
+        hca.commands.run(&command)?;
+        Ok(Self {
+            number: command.qp,
+            init,
+            queues,
+            entry,
+        })
+    }
+
+    fn of_kernel(&self) -> Result<&KernelQp> {
+        match &self.queues {
+            Queues::Kernel(queues) => Ok(queues),
+            _ => Err(EINVAL),
+        }
+    }
 }
 
 impl<'bound> rdma::Qp<Hca<'bound>> for QueuePair<'bound> {
     fn create(
-        context: &UserContext<'bound>,
-        caller: &Caller<'_>,
-        pd: &Domain<'bound>,
-        send_cq: &CompletionQueue<'bound>,
-        recv_cq: &CompletionQueue<'bound>,
+        parents: QpParents<'_, Hca<'bound>>,
+        user: QpUser<'_, Hca<'bound>>,
         init: QpInit,
     ) -> Result<Self> {
-        let hca = &context.hca;
-        let QpRequest {
-            buffer,
-            send_tag,
-            recv_tag,
-            shape,
-            reserved,
-        } = caller.request()?;
-        if reserved != 0 {
-            return Err(EOPNOTSUPP);
-        }
-        if !shape.is_valid() || !is_within_limits(hca, &init.capacity) {
+        let QpParents {
+            pd,
+            send_cq,
+            recv_cq,
+            srq,
+        } = parents;
+        let hca = &pd.hca;
+        // The device would take a missing CQ for CQ 0, which may be another process's.
+        let has_cqs = recv_cq.is_some() || init.kind == QpType::XrcInitiator;
+        if !has_cqs || !is_within_limits(hca, &init.capacity) {
             return Err(EINVAL);
         }
-        let buffer = UserBuffer::pin_queue(hca.function, caller, buffer, shape.bytes())?;
-        let entry = Entry::new(hca, |hca| &hca.qps)?;
-        let number = QpNumber(entry.number);
-        hca.commands.run(&CreateQp {
-            pages: buffer.translation,
-            qp: number,
-            pd: pd.number,
-            page: context.page,
-            send_cq: send_cq.number,
-            recv_cq: recv_cq.number,
-            send_tag,
-            recv_tag,
-            shape,
-            transport: Transport::RC,
-            ..Default::default()
-        })?;
-        Ok(Self {
-            number,
-            init,
-            entry,
-            _buffer: buffer,
+        Self::new(hca, init, |command| {
+            (command.pd, command.send_cq) = (pd.number(), send_cq.number);
+            command.recv_cq = recv_cq.map(|cq| cq.number).unwrap_or_default();
+            command.srq = srq.map(|srq| srq.number).unwrap_or_default();
+            match user {
+                QpUser::Process(context, caller) => {
+                    let QpRequest {
+                        buffer,
+                        send_tag,
+                        recv_tag,
+                        shape,
+                        page,
+                    } = caller.request()?;
+                    if !shape.is_valid() {
+                        return Err(EINVAL);
+                    }
+                    let (_page, _buffer) = (
+                        context.page(page)?,
+                        UserBuffer::pin_queue(hca.function, caller, buffer, shape.bytes())?,
+                    );
+                    *command = CreateQp {
+                        pages: _buffer.translation,
+                        page,
+                        send_tag,
+                        recv_tag,
+                        shape,
+                        ..*command
+                    };
+                    Ok(Queues::Process { _buffer, _page })
+                }
+                QpUser::Kernel(token) => {
+                    let cqs = [
+                        send_cq.of_kernel()?,
+                        recv_cq.ok_or(EOPNOTSUPP)?.of_kernel()?,
+                    ];
+                    let srq = srq.map(|srq| srq.of_kernel()).transpose()?;
+                    KernelQp::new(hca, command, cqs, srq, token, &init).map(Queues::Kernel)
+                }
+            }
         })
+    }
+
+    fn create_xrc_target(domain: &Xrcd<'bound>, init: QpInit) -> Result<Self> {
+        Self::new(&domain.hca, init, |command| {
+            command.xrc_domain = domain.number();
+            Ok(Queues::None)
+        })
+    }
+
+    fn set_attached(&self, gid: [u8; 16], lid: u16, attached: bool) -> Result {
+        let (commands, attachment) = (
+            &self.entry.hca.commands,
+            Attach {
+                gid,
+                qp: self.number,
+                lid: Lid(lid),
+                reserved: 0,
+            },
+        );
+        if attached {
+            commands.run(&attachment)
+        } else {
+            commands.run(&Detach { attachment })
+        }
+    }
+
+    fn post_sends<'a>(
+        &self,
+        requests: impl Iterator<Item = Result<SendWr<'a, Hca<'bound>>>>,
+    ) -> Result
+    where
+        Hca<'bound>: 'a,
+    {
+        self.of_kernel()?
+            .post_sends(&self.entry.hca.doorbell, requests)
+    }
+
+    fn post_recvs<'a>(&self, requests: impl Iterator<Item = RecvWr<'a>>) -> Result {
+        self.of_kernel()?
+            .post_recvs(&self.entry.hca.doorbell, requests)
     }
 
     fn number(&self) -> u32 {
@@ -81,11 +191,18 @@ impl<'bound> rdma::Qp<Hca<'bound>> for QueuePair<'bound> {
     fn modify(&self, change: &QpAttr) -> Result {
         let mut mask =
             QpMask::DRAIN_EVENT.when(change.en_sqd_async_notify.is_some_and(|wanted| wanted != 0));
+        let state = QpState(change.state.0);
+        // ib_core gives QP0 and QP1 their port when it creates them, and the device wants it in INIT.
+        let port = change.port_num.or(self
+            .number
+            .special_port()
+            .filter(|_| state == QpState::INIT));
         let attributes = QpAttributes {
-            state: QpState(change.state.0),
+            state,
             access: select(&mut mask, QpMask::ACCESS, change.access.map(Into::into)),
             pkey_index: select(&mut mask, QpMask::PKEY_INDEX, change.pkey_index),
-            port: select(&mut mask, QpMask::PORT, change.port_num),
+            port: select(&mut mask, QpMask::PORT, port),
+            qkey: select(&mut mask, QpMask::QKEY, change.qkey.map(QKey)),
             path: select(&mut mask, QpMask::PATH, change.path.map(Into::into)),
             mtu: select(&mut mask, QpMask::MTU, change.path_mtu),
             remote_qp: select(
@@ -111,7 +228,11 @@ impl<'bound> rdma::Qp<Hca<'bound>> for QueuePair<'bound> {
             qp: self.number,
             mask,
             attributes,
-        })
+        })?;
+        if let Queues::Kernel(queues) = &self.queues {
+            queues.enter(state);
+        }
+        Ok(())
     }
 
     fn query(&self) -> Result<(QpAttr, QpInit)> {
@@ -126,6 +247,7 @@ impl<'bound> rdma::Qp<Hca<'bound>> for QueuePair<'bound> {
             path: Some(current.path.into()),
             pkey_index: Some(current.pkey_index),
             port_num: Some(current.port),
+            qkey: Some(current.qkey.0),
             path_mtu: Some(current.mtu),
             dest_qp_num: Some(current.remote_qp.0),
             rq_psn: Some(current.recv_psn.0),
@@ -169,6 +291,7 @@ impl From<PathAttr> for Path {
             lid: Lid(path.lid),
             service_level: path.service_level,
             static_rate: path.static_rate,
+            source_bits: path.source_bits,
             ..Self::default()
         };
         path.global.map_or(
@@ -213,6 +336,7 @@ impl From<Path> for PathAttr {
         });
         Self {
             lid: path.lid.0,
+            source_bits: path.source_bits,
             service_level,
             static_rate,
             global,

@@ -11,6 +11,7 @@ use kernel::{
 use crate::{
     abi::{
         command::{ContextKind, LendChunk, ReclaimChunk, TableInfo},
+        ids::{Key, QpNumber},
         limits::CHUNK_BYTES,
     },
     hca::Hca,
@@ -44,7 +45,7 @@ pub(crate) struct Entry<'bound> {
     pub(crate) hca: Arc<Hca<'bound>>,
     pub(crate) number: u32,
     /// How often the numbers had gone round, which tells this use of the number from the last.
-    pub(crate) lap: u8,
+    lap: u8,
     table: TableOf<'bound>,
 }
 
@@ -58,6 +59,24 @@ impl<'bound> Entry<'bound> {
             number,
             lap,
             table,
+        })
+    }
+
+    /// A new entry of the key table, with its first key.
+    pub(crate) fn key(hca: &Arc<Hca<'bound>>) -> Result<(Self, Key)> {
+        let entry = Self::new(hca, |hca| &hca.keys)?;
+        let key = Key::new(entry.number, entry.lap);
+        Ok((entry, key))
+    }
+
+    /// The entry of a port's QP0 or QP1.
+    pub(crate) fn special_qp(hca: &Arc<Hca<'bound>>, QpNumber(number): QpNumber) -> Result<Self> {
+        hca.qps.take_reserved(hca, number)?;
+        Ok(Self {
+            hca: hca.clone(),
+            number,
+            lap: 0,
+            table: |hca| &hca.qps,
         })
     }
 }
@@ -126,6 +145,25 @@ impl ContextTable {
         }
     }
 
+    /// Takes one of the numbers below `first`, which are all in the first chunk.
+    fn take_reserved(&self, hca: &Hca<'_>, number: u32) -> Result {
+        let state = &mut *self.state.lock();
+        let place = state
+            .chunks
+            .first_mut()
+            .filter(|_| number < self.first.min(self.info.entries_per_chunk))
+            .ok_or(EINVAL)?;
+        let chunk = match place {
+            Some(chunk) => chunk,
+            None => place.insert(self.lend(hca, 0)?),
+        };
+        if chunk.taken.next_zero_bit(number as usize) != Some(number as usize) {
+            return Err(EBUSY);
+        }
+        chunk.taken.set_bit(number as usize);
+        Ok(())
+    }
+
     fn lend(&self, hca: &Hca<'_>, chunk: u32) -> Result<KBox<Chunk>> {
         let memory = DmaMemory::new(hca.function, CHUNK_BYTES)?;
         let command = LendChunk {
@@ -152,7 +190,7 @@ impl ContextTable {
         };
         let Some(chunk) = place else { return };
         chunk.taken.clear_bit(bit);
-        state.in_use -= 1;
+        state.in_use -= u32::from(number >= self.first);
         if chunk.taken.last_bit().is_none() {
             hca.commands.release(&ReclaimChunk {
                 table: self.kind,

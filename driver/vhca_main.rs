@@ -3,10 +3,11 @@
 //! The driver for vhca, a virtual InfiniBand adapter.
 //!
 //! It probes, pins memory, creates queues and passes on events. Processes post and poll without
-//! it. Everything outside [`rdma`] is safe Rust.
+//! it, and the kernel's clients through [`kverbs`]. Everything outside [`rdma`] is safe Rust.
 //!
-//! Locks are taken in this order: a context table, the command queue, the doorbell pages. In an
-//! interrupt: an event queue, then [`rdma::Events`].
+//! Locks are taken in this order: a queue's buffer or a context table, the command queue, the
+//! doorbell pages. In an interrupt: an event queue, then [`rdma::Events`]. On the
+//! kernel's data path: a CQ, a send queue, a receive queue or an SRQ, the doorbell.
 
 #![deny(unsafe_code)]
 
@@ -17,15 +18,18 @@ mod abi;
 mod commands;
 mod context;
 mod cq;
+mod domains;
 mod doorbells;
 mod events;
 mod hca;
+mod kverbs;
 mod memory;
 mod mr;
-mod pd;
+mod mw;
 mod qp;
 #[allow(unsafe_code)]
 mod rdma;
+mod srq;
 mod tables;
 
 use kernel::{device::Bound, pci, prelude::*};

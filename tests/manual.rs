@@ -4,7 +4,7 @@
 use std::{env, fmt::LowerHex, fs};
 
 use vhca_abi::{
-    command::*, cqe::*, doorbell::*, event::*, memory::*, pci::*, qp::*, user::*, wqe::*,
+    command::*, cqe::*, doorbell::*, event::*, memory::*, pci::*, qp::*, srq::*, user::*, wqe::*,
 };
 
 const MANUAL: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../Documentation/hardware.md");
@@ -41,9 +41,13 @@ fn the_manuals_tables_are_those_of_the_abi() {
         layouts: CommandHeader QueryDevice DeviceInfo TableInfo QueryPort PortInfo LendChunk ReclaimChunk CreateEq
             OpenPage ClosePage CreateKey DestroyKey CreateCq DestroyCq CreateQp ModifyQp QueryQp DestroyQp
             Translation Event Cqe QpShape QpAttributes Path SendHeader AtomicOperands Sge
-            ContextResponse CqRequest CqResponse QpRequest;
+            ModifyPort ProcessMad QueryCounters DeviceCounters Attach Detach Registration
+            QueryClock Clock ReplaceKey CreateWindow Binding ResizeCq ModerateCq
+            CreateSrq ModifySrq QuerySrq SrqInfo DestroySrq SrqShape SrqHeader
+            DeviceResponse CqRequest CqResizeRequest CqResponse QpRequest SrqRequest;
         codes: Register DeviceState FaultCode Opcode Status ContextKind PortState Access EventKind CqeOpcode
             CqeStatus CqeFlags QpState QpMask Transport SendOpcode SendFlags DoorbellKind PageState UserPage
+            WindowType SrqMask
     };
     let manual = fs::read_to_string(MANUAL).unwrap();
     let mut parts = manual.split(START);

@@ -9,9 +9,11 @@
 ZEROCOPY := $(KDIR)/source/rust/zerocopy/src/lib.rs
 DERIVE := --extern zerocopy_derive=$(KDIR)/rust/libzerocopy_derive.so
 RUSTFLAGS := --edition=2021 -Copt-level=3 -Ccodegen-units=1 -Cpanic=abort -L. -L$(KDIR)/rust
+# TCG leaves its translated code at every indirect jump, which costs more than a row of compares.
+RUSTFLAGS += -Cllvm-args=--min-jump-table-entries=64
 LINTED_RUSTC := $(if $(CLIPPY),clippy-driver -Dwarnings,rustc)
 
-provider.so: $(wildcard src/*.rs) bindings.rs libvhca_abi.rlib
+provider.so: $(shell find src -name '*.rs') bindings.rs libvhca_abi.rlib
 	BINDINGS=$(CURDIR)/bindings.rs $(LINTED_RUSTC) $(RUSTFLAGS) -Clto --crate-type=cdylib \
 		--crate-name=vhca_provider --extern vhca_abi --extern zerocopy -libverbs -o $@ src/lib.rs
 
@@ -27,8 +29,8 @@ bindings.rs: bindings.h
 	bindgen $< -o $@ --rust-target 1.85 --with-derive-default --no-layout-tests --no-doc-comments \
 		--no-prepend-enum-name --no-debug '.*' \
 		--allowlist-function '_?verbs_.*|ibv_cmd_.*|ibv_do(nt)?fork_range|m(un)?map|free|__errno_location' \
-		--allowlist-type 'ibv_(send_flags|wc_flags|qp_attr_mask)' \
-		--allowlist-var 'VERBS_MATCH_.*|RDMA_DRIVER_.*|PROT_.*|MAP_.*|E(INVAL|IO|NOMEM|OPNOTSUPP)' \
+		--allowlist-type 'ibv_.*|verbs_qp_mask' \
+		--allowlist-var 'IBV_.*|VERBS_MATCH_.*|PROT_.*|MAP_.*|E(BUSY|INVAL|IO|NOENT|NOMEM|OPNOTSUPP)' \
 		--allowlist-type rdma_driver_id -- -I$(RDMA_CORE)/include
 	sed -i 's/pub fn \(verbs_register_driver\)_\([0-9]*\)/#[link_name = "\1_\2"] pub fn \1/' $@
 

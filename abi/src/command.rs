@@ -6,10 +6,11 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::{
     cqe::CqShape,
-    ids::{CqNumber, DmaAddress, Key, Lid, PageNumber, PdNumber, QpNumber},
-    limits::PAGE_BYTES,
-    memory::{Access, Translation},
+    ids::{CqNumber, DmaAddress, Key, Lid, PageNumber, PdNumber, QpNumber, SrqNumber, XrcDomain},
+    limits::{PAGE_BYTES, PKEYS},
+    memory::{Access, Translation, WindowType},
     qp::{QpAttributes, QpMask, Transport},
+    srq::{SrqMask, SrqShape},
     wqe::QpShape,
 };
 
@@ -48,6 +49,14 @@ commands! {
     QUERY_DEVICE = 0x01: QueryDevice => DeviceInfo,
     /// Takes `QueryPort`. Replies with `PortInfo`.
     QUERY_PORT = 0x02: QueryPort => PortInfo,
+    /// Takes `QueryClock`. Replies with `Clock`.
+    QUERY_CLOCK = 0x03: QueryClock => Clock,
+    /// Takes `QueryCounters`. Replies with `DeviceCounters`.
+    QUERY_COUNTERS = 0x04: QueryCounters => DeviceCounters,
+    /// Takes `ModifyPort`.
+    MODIFY_PORT = 0x05: ModifyPort => (),
+    /// Takes `ProcessMad`: has a management agent answer a request, as if it came in on a port.
+    PROCESS_MAD = 0x06: ProcessMad => (),
     /// Takes `LendChunk`: gives the device zeroed memory for part of a context table.
     LEND_CHUNK = 0x10: LendChunk => (),
     /// Takes `ReclaimChunk`: takes back a chunk that holds no object.
@@ -60,12 +69,20 @@ commands! {
     CLOSE_PAGE = 0x31: ClosePage => (),
     /// Takes `CreateKey`: registers a region.
     CREATE_KEY = 0x40: CreateKey => (),
-    /// Takes `DestroyKey`. The device does not touch the region afterwards.
+    /// Takes `DestroyKey`, for a window, or a region to which none is bound.
     DESTROY_KEY = 0x41: DestroyKey => (),
+    /// Takes `ReplaceKey`, for a region to which no window is bound.
+    REPLACE_KEY = 0x42: ReplaceKey => (),
+    /// Takes `CreateWindow`. The window begins unbound.
+    CREATE_WINDOW = 0x43: CreateWindow => (),
     /// Takes `CreateCq`.
     CREATE_CQ = 0x50: CreateCq => (),
-    /// Takes `DestroyCq`, for a CQ that no QP uses.
+    /// Takes `DestroyCq`, for a CQ that no QP or SRQ uses.
     DESTROY_CQ = 0x51: DestroyCq => (),
+    /// Takes `ResizeCq`, for a CQ that has not overrun and whose entries fit.
+    RESIZE_CQ = 0x52: ResizeCq => (),
+    /// Takes `ModerateCq`.
+    MODERATE_CQ = 0x53: ModerateCq => (),
     /// Takes `CreateQp`. The QP begins in RESET.
     CREATE_QP = 0x60: CreateQp => (),
     /// Takes `ModifyQp`. It changes everything or nothing.
@@ -74,6 +91,18 @@ commands! {
     QUERY_QP = 0x62: QueryQp => QpAttributes,
     /// Takes `DestroyQp`, in any state. Nothing is flushed.
     DESTROY_QP = 0x63: DestroyQp => (),
+    /// Takes `Attach`. Attaching a QP again changes nothing.
+    ATTACH = 0x64: Attach => (),
+    /// Takes `Detach`.
+    DETACH = 0x65: Detach => (),
+    /// Takes `CreateSrq`.
+    CREATE_SRQ = 0x70: CreateSrq => (),
+    /// Takes `ModifySrq`. It changes everything or nothing.
+    MODIFY_SRQ = 0x71: ModifySrq => (),
+    /// Takes `QuerySrq`. Replies with `SrqInfo`.
+    QUERY_SRQ = 0x72: QuerySrq => SrqInfo,
+    /// Takes `DestroySrq`, for an SRQ with which no QP was created.
+    DESTROY_SRQ = 0x73: DestroySrq => (),
 }
 
 codes! {
@@ -97,6 +126,8 @@ codes! {
         NO_CHUNK = 7,
         /// The QP cannot make this transition with these attributes.
         BAD_TRANSITION = 8,
+        /// The multicast table, or that group, is full.
+        FULL = 9,
     }
 
     /// A table of contexts.
@@ -107,10 +138,18 @@ codes! {
         CQ = 1,
         /// Key contexts, by key index.
         KEY = 2,
+        /// SRQ contexts, by SRQ number.
+        SRQ = 3,
     }
 
     /// A port's logical state. The values are InfiniBand's.
     enum PortState: u8 {
+        /// It has no link.
+        DOWN = 1,
+        /// It carries only subnet management packets.
+        INIT = 2,
+        /// It also takes data, but sends none.
+        ARMED = 3,
         /// It carries data.
         ACTIVE = 4,
     }
@@ -142,7 +181,7 @@ layout! {
     }
 
     /// The device's identity and limits.
-    struct DeviceInfo[72] {
+    struct DeviceInfo[152] {
         /// The node GUID.
         guid: u64,
         /// The longest region.
@@ -153,6 +192,8 @@ layout! {
         cqs: TableInfo,
         /// A `TableInfo` for keys.
         keys: TableInfo,
+/// A `TableInfo` for SRQs.
+srqs: TableInfo,
         /// The doorbell pages.
         doorbell_pages: u32,
         /// The most WQEs in a work queue.
@@ -165,6 +206,12 @@ layout! {
         max_inline: u32,
         /// The longest message.
         max_message_bytes: u32,
+        /// The most multicast groups.
+        max_groups: u32,
+        /// The most QPs in each.
+        max_group_qps: u32,
+        /// The node description, in two halves: UTF-8, padded with zeroes.
+        description: [[u8; 32]; 2],
         /// The most READs and atomics in progress on a QP, each way.
         max_reads: u8,
         /// The ports.
@@ -181,14 +228,30 @@ layout! {
         reserved: u32,
     }
 
-    /// A port's state and addresses. It has one GID and one P_Key.
-    struct PortInfo[24] {
+    /// A port's state and addresses. It has one GID.
+    struct PortInfo[104] {
         /// The GID, in network order.
         gid: [u8; 16],
-        /// The LID.
+        /// The P_Key table.
+        pkeys: [u16; PKEYS],
+        /// The capability mask.
+        capabilities: u32,
+        /// The base LID.
         lid: Lid,
-        /// The P_Key.
-        pkey: u16,
+        /// The subnet manager's LID.
+        sm_lid: Lid,
+        /// The packets dropped for a wrong P_Key.
+        pkey_violations: u16,
+        /// The datagrams dropped for a wrong Q_Key.
+        qkey_violations: u16,
+        /// The port has 2 to this power LIDs.
+        lmc: u8,
+        /// The service level of the way to the subnet manager.
+        sm_service_level: u8,
+        /// The subnet's timeout, encoded as in `QpAttributes`.
+        subnet_timeout: u8,
+        /// The physical state, in InfiniBand's encoding.
+        physical_state: u8,
         /// A `PortState`.
         state: PortState,
         /// The largest MTU, encoded as in `QpAttributes`.
@@ -197,6 +260,98 @@ layout! {
         width: u8,
         /// The nominal lane speed, as in `enum ib_port_speed`.
         speed: u8,
+        /// Zero.
+        reserved: u32,
+    }
+
+    /// Changes the capabilities that a port reports for software, such as IsSM.
+    struct ModifyPort[16] {
+        /// The port, from 1.
+        port: u32,
+        /// The bits of the capability mask to set.
+        set: u32,
+        /// The bits to clear.
+        clear: u32,
+        /// Zero.
+        reserved: u32,
+    }
+
+    /// Hands a MAD to the device's agents. It fails if the MAD is not for them, or has a wrong M_Key.
+    struct ProcessMad[16] {
+        /// The 256 bytes of the request, which the response replaces.
+        address: DmaAddress,
+        /// The port, from 1.
+        port: u32,
+        /// Zero.
+        reserved: u32,
+    }
+
+    /// Asks for the counters that say why traffic is slow or lost.
+    struct QueryCounters[8] {
+        /// Zero.
+        reserved: u64,
+    }
+
+    /// Counts for the whole device, since power-on.
+    struct DeviceCounters[112] {
+        /// Lookups of contexts, translations and WQEs that needed a DMA read.
+        cache_misses: u64,
+        /// Doorbell pages woken.
+        wakes: u64,
+        /// Times that a requester waited in vain.
+        timeouts: u64,
+        /// Request packets sent again.
+        resent_packets: u64,
+        /// Request packets that had been received before.
+        duplicate_requests: u64,
+        /// Requests that came before their turn.
+        out_of_sequence: u64,
+        /// NAKs sent, other than RNR NAKs.
+        naks_sent: u64,
+        /// NAKs received, other than RNR NAKs.
+        naks_received: u64,
+        /// RNR NAKs sent.
+        rnr_naks_sent: u64,
+        /// RNR NAKs received.
+        rnr_naks_received: u64,
+        /// UC and UD messages that found no receive.
+        no_receive: u64,
+        /// CQEs with an error, other than a flush.
+        failed_wqes: u64,
+        /// CQEs that report a flush.
+        flushed_wqes: u64,
+        /// CQs that overran.
+        cq_overruns: u64,
+    }
+
+    /// Makes a UD QP take a multicast group's packets.
+    struct Attach[24] {
+        /// The group's GID, in network order.
+        gid: [u8; 16],
+        /// The QP.
+        qp: QpNumber,
+        /// The group's LID.
+        lid: Lid,
+        /// Zero.
+        reserved: u16,
+    }
+
+    /// Takes a QP out of a multicast group.
+    struct Detach[24] {
+        /// The `Attach` to undo.
+        attachment: Attach,
+    }
+
+    /// Asks for the time.
+    struct QueryClock[8] {
+        /// Zero.
+        reserved: u64,
+    }
+
+    /// The time by the clock that stamps CQEs.
+    struct Clock[8] {
+        /// Nanoseconds from a start that is the same for the whole fabric.
+        nanoseconds: u64,
     }
 
     /// Lends 32 KiB of context memory.
@@ -263,9 +418,27 @@ layout! {
         reserved: [u8; 7],
     }
 
-    /// Deregisters a region.
+    /// Changes a region in one step, and keeps its key.
+    struct ReplaceKey[48] {
+        /// What the region becomes, as a `CreateKey` with the key that it has.
+        region: CreateKey,
+    }
+
+    /// Creates a memory window.
+    struct CreateWindow[16] {
+        /// Its first key.
+        key: Key,
+        /// Its protection domain.
+        pd: PdNumber,
+        /// A `WindowType`.
+        window_type: WindowType,
+        /// Zero.
+        reserved: [u8; 7],
+    }
+
+    /// Destroys a region or a window.
     struct DestroyKey[8] {
-        /// Its key.
+        /// Its key. Binds change a window's low 8 bits, so those need not match.
         key: Key,
         /// Zero.
         reserved: u32,
@@ -295,11 +468,33 @@ layout! {
         reserved: u32,
     }
 
+    /// Moves a completion queue to a new buffer.
+    struct ResizeCq[24] {
+        /// The zeroed buffer, as a `Translation` whose offset is a multiple of 64.
+        pages: Translation,
+        /// The CQ's number.
+        cq: CqNumber,
+        /// The base-2 logarithm of the new entries, at most 22.
+        shape: CqShape,
+        /// Zero.
+        reserved: [u8; 3],
+    }
+
+    /// Makes a completion queue hold its events back.
+    struct ModerateCq[8] {
+        /// Its number.
+        cq: CqNumber,
+        /// The entries that end the wait early. Zero means that none do.
+        count: u16,
+        /// The longest wait, in microseconds. Zero turns moderation off.
+        period: u16,
+    }
+
     /// Creates a queue pair.
-    struct CreateQp[56] {
+    struct CreateQp[64] {
         /// Its zeroed buffer, as a `Translation` whose offset is a multiple of 64.
         pages: Translation,
-        /// Its number, at least 2.
+        /// Its number. Those below 4 are for QP0 and QP1 of each port, which are privileged and UD.
         qp: QpNumber,
         /// Its protection domain.
         pd: PdNumber,
@@ -313,16 +508,22 @@ layout! {
         send_tag: u32,
         /// What CQEs of its receive queue carry as their tag.
         recv_tag: u32,
+        /// The SRQ that an RC, UC or UD QP uses in place of its receive queue, or zero.
+        srq: SrqNumber,
+        /// The domain of an XRC target, and otherwise zero.
+        xrc_domain: XrcDomain,
         /// A `QpShape`.
         shape: QpShape,
         /// A `Transport`.
         transport: Transport,
-        /// Zero.
-        reserved: [u8; 7],
+/// 1 if it may register memory by bus address, and otherwise 0.
+privileged: u8,
+/// Zero.
+reserved: [u8; 6],
     }
 
     /// Changes a queue pair's state and attributes.
-    struct ModifyQp[80] {
+    struct ModifyQp[72] {
         /// Its number.
         qp: QpNumber,
         /// `QpMask` bits.
@@ -343,6 +544,68 @@ layout! {
     struct DestroyQp[8] {
         /// Its number.
         qp: QpNumber,
+        /// Zero.
+        reserved: u32,
+    }
+
+    /// Creates a shared receive queue.
+    struct CreateSrq[40] {
+        /// Its zeroed buffer, as a `Translation` whose offset is a multiple of 64.
+        pages: Translation,
+        /// Its number, at least 1.
+        srq: SrqNumber,
+        /// The protection domain of its scatter lists, and of XRC requests that name it.
+        pd: PdNumber,
+        /// Its XRC domain, or zero for an SRQ that QPs are created with.
+        xrc_domain: XrcDomain,
+        /// With XRC, the CQ of its receives.
+        cq: CqNumber,
+        /// With XRC, what their CQEs carry as their tag.
+        tag: u32,
+        /// An `SrqShape`.
+        shape: SrqShape,
+        /// Zero.
+        reserved: u16,
+    }
+
+    /// Resizes a shared receive queue, or sets its limit.
+    struct ModifySrq[32] {
+        /// The new buffer. It holds the count, and each waiting WQE at its old running index.
+        pages: Translation,
+        /// The SRQ's number.
+        srq: SrqNumber,
+        /// Raise `SRQ_LIMIT` once, when a receive leaves fewer WQEs than this.
+        limit: u32,
+        /// The new buffer's `SrqShape`.
+        shape: SrqShape,
+        /// `SrqMask` bits.
+        mask: SrqMask,
+        /// Zero.
+        reserved: u32,
+    }
+
+    /// Asks about a shared receive queue.
+    struct QuerySrq[8] {
+        /// Its number.
+        srq: SrqNumber,
+        /// Zero.
+        reserved: u32,
+    }
+
+    /// The state of a shared receive queue.
+    struct SrqInfo[8] {
+        /// Its limit, which is zero once the event has been raised.
+        limit: u32,
+        /// Its `SrqShape`.
+        shape: SrqShape,
+        /// Zero.
+        reserved: u16,
+    }
+
+    /// Destroys a shared receive queue.
+    struct DestroySrq[8] {
+        /// Its number.
+        srq: SrqNumber,
         /// Zero.
         reserved: u32,
     }

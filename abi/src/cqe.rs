@@ -20,6 +20,12 @@ codes! {
         COMPARE_SWAP = 3,
         /// A fetch-and-add.
         FETCH_ADD = 4,
+        /// A bind.
+        BIND = 5,
+        /// A local invalidation.
+        INVALIDATE = 6,
+        /// A fast registration.
+        REGISTER = 7,
         /// A receive, used by a SEND.
         RECV = 128,
         /// A receive, used by an RDMA WRITE with immediate data.
@@ -38,6 +44,8 @@ codes! {
         LOCAL_PROTECTION = 4,
         /// The QP was in the error state.
         FLUSHED = 5,
+        /// A window or a fast region cannot be bound, registered or invalidated like this.
+        WINDOW_ERROR = 6,
         /// The response does not fit the request.
         BAD_RESPONSE = 7,
         /// The request is invalid: a right that the QP lacks, a bad length or a bad alignment.
@@ -60,6 +68,10 @@ flags! {
         IMMEDIATE = 1,
         /// The sender asked for a solicited event.
         SOLICITED = 2,
+        /// The datagram had a GRH, which is in the receive's first 40 bytes.
+        GRH = 4,
+        /// The SEND has invalidated a window, whose key is in `immediate`.
+        INVALIDATED = 8,
     }
 }
 
@@ -70,9 +82,9 @@ layout! {
         qp: QpNumber,
         /// The tag that software gave to that work queue.
         tag: u32,
-        /// How many WQEs the work queue had completed before this one, signalled or not.
+        /// How many WQEs were posted to the work queue or the SRQ before this one.
         wqe_index: u32,
-        /// The message's length.
+        /// The message's length. For a received datagram it includes the 40 bytes for the GRH.
         length: u32,
         /// Immediate data, as the sender wrote it.
         immediate: [u8; 4],
@@ -82,8 +94,18 @@ layout! {
         source_lid: Lid,
         /// For a receive, the service level.
         service_level: u8,
+        /// For a receive, the low bits of the destination LID that the port's LMC leaves free.
+        path_bits: u8,
+        /// For a receive of QP1, the index of the packet's P_Key.
+        pkey_index: u16,
         /// Zero.
-        reserved0: [u8; 29],
+        reserved0: u16,
+        /// For a receive from an SRQ, the `id` of its WQE.
+        id: u64,
+        /// The device's clock when it wrote the entry.
+        timestamp: u64,
+        /// Zero.
+        reserved1: u64,
         /// A `CqeOpcode`.
         opcode: CqeOpcode,
         /// A `CqeStatus`.
@@ -91,7 +113,7 @@ layout! {
         /// `CqeFlags`.
         flags: CqeFlags,
         /// Zero.
-        reserved1: [u8; 4],
+        reserved2: [u8; 4],
         /// 1 on the first pass through the queue, 0 on the second, and so on.
         phase: u8,
     }

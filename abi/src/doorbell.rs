@@ -2,7 +2,7 @@
 
 //! Doorbell pages and their status pages. Offsets here count 64-bit words.
 
-use super::limits::LINE_BYTES;
+use super::{ids::CqNumber, limits::LINE_BYTES};
 
 /// The doorbells in the ring at the start of a page.
 pub const RING_ENTRIES: u32 = 256;
@@ -16,6 +16,8 @@ pub const INDEX_MASK: u32 = 0xff_ffff;
 pub const COUNT_MASK: u32 = 0xfff;
 /// The word of a status page that holds a [`PageState`].
 pub const STATE_WORD: usize = 0;
+/// The word of a status page that holds the number of its doorbell page.
+pub const NUMBER_WORD: usize = 1;
 /// The word of a status page that counts doorbells taken. It has a cache line of its own.
 pub const TAKEN_WORD: usize = 8;
 /// The device updates [`TAKEN_WORD`] when the count is a multiple of this.
@@ -59,6 +61,20 @@ pub struct Doorbell {
 }
 
 impl Doorbell {
+    /// Asks for an event about the entries of a CQ from the running index `consumer`.
+    pub fn arm(cq: CqNumber, consumer: u32, solicited_only: bool) -> Self {
+        let kind = if solicited_only {
+            DoorbellKind::ARM_SOLICITED
+        } else {
+            DoorbellKind::ARM
+        };
+        Self {
+            kind,
+            queue: cq.0,
+            index: consumer,
+        }
+    }
+
     /// The word for this doorbell, when `count` others have rung on its page.
     #[inline]
     pub fn encode(self, count: u32) -> u64 {

@@ -34,13 +34,33 @@ codes! {
         SQ_DRAINED = 7,
         /// The device has stopped; see the `FAULT` register.
         DEVICE_FATAL = 8,
+        /// An SRQ has fewer WQEs than its limit, which is now zero.
+        SRQ_LIMIT = 9,
+        /// An SRQ's count of receives was past its room, and it gives out no more WQEs.
+        SRQ_ERROR = 10,
+        /// A QP that uses an SRQ is in the error state, and has completed its last receive.
+        LAST_WQE = 11,
+        /// A port has become active.
+        PORT_ACTIVE = 12,
+        /// A port is no longer active.
+        PORT_DOWN = 13,
+        /// A port's LID or LMC has changed.
+        LID_CHANGE = 14,
+        /// A port's GID has changed.
+        GID_CHANGE = 15,
+        /// A port's P_Key table has changed.
+        PKEY_CHANGE = 16,
+        /// The way to a port's subnet manager has changed.
+        SM_CHANGE = 17,
+        /// The subnet manager asks a port's software to register with it again.
+        REREGISTER = 18,
     }
 }
 
 layout! {
     /// An entry of an event queue.
     struct Event[8] {
-        /// The number of the CQ or QP.
+        /// The number of the CQ, QP, SRQ or port.
         object: u32,
         /// An `EventKind`.
         kind: EventKind,

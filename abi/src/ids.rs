@@ -2,6 +2,8 @@
 
 //! Numbers and addresses that must not be mixed up.
 
+use super::limits::FIRST_QP;
+
 macro_rules! ids {
     ($($(#[doc = $doc:literal])+ $name:ident($type:ty);)+) => {$(
         plain! {
@@ -18,6 +20,12 @@ ids! {
     QpNumber(u32);
     /// A completion queue.
     CqNumber(u32);
+    /// A shared receive queue.
+    SrqNumber(u32);
+    /// An XRC domain. The driver chooses the number; the device only compares it.
+    XrcDomain(u32);
+    /// What a datagram must carry to be taken by a QP.
+    QKey(u32);
     /// A protection domain. The driver chooses the number; the device only compares it.
     PdNumber(u32);
     /// A page of the doorbell BAR.
@@ -32,6 +40,67 @@ ids! {
     Psn(u32);
 }
 
+impl QpNumber {
+    /// The destination of every multicast packet.
+    pub const MULTICAST: Self = Self(0xff_ffff);
+
+    /// The number in commands, doorbells and CQEs of what packets call QP0 or QP1 of `port`.
+    pub const fn special(port: u8, on_wire: u32) -> Self {
+        Self(2 * (port as u32).saturating_sub(1) + on_wire)
+    }
+
+    /// If this is QP0 or QP1 of a port, that port.
+    #[inline]
+    pub const fn special_port(self) -> Option<u8> {
+        if self.0 < FIRST_QP {
+            Some(self.0 as u8 / 2 + 1)
+        } else {
+            None
+        }
+    }
+
+    /// What packets call this QP.
+    #[inline]
+    pub const fn on_wire(self) -> Self {
+        if self.0 < FIRST_QP {
+            Self(self.0 % 2)
+        } else {
+            self
+        }
+    }
+}
+
+impl Lid {
+    /// Any port takes a subnet management packet with this LID.
+    pub const PERMISSIVE: Self = Self(0xffff);
+    /// The lowest LID of a multicast group.
+    pub const FIRST_MULTICAST: Self = Self(0xc000);
+
+    /// Whether it names a multicast group.
+    #[inline]
+    pub const fn is_multicast(self) -> bool {
+        self.0 >= Self::FIRST_MULTICAST.0 && self.0 != Self::PERMISSIVE.0
+    }
+}
+
+impl SrqNumber {
+    /// No SRQ.
+    pub const NONE: Self = Self(0);
+}
+
+impl XrcDomain {
+    /// No domain.
+    pub const NONE: Self = Self(0);
+}
+
+impl QKey {
+    /// Whether a WQE with this key sends its QP's own in its place. Such keys are privileged.
+    #[inline]
+    pub const fn is_controlled(self) -> bool {
+        self.0 >> 31 != 0
+    }
+}
+
 impl Key {
     /// The key for entry `index` of the key table.
     pub const fn new(index: u32, variant: u8) -> Self {
@@ -42,6 +111,11 @@ impl Key {
     #[inline]
     pub const fn index(self) -> u32 {
         self.0 >> 8
+    }
+
+    /// The key of the same entry with the next variant, as `ibv_inc_rkey` gives it.
+    pub const fn next(self) -> Self {
+        Self::new(self.index(), (self.0 as u8).wrapping_add(1))
     }
 }
 

@@ -12,9 +12,9 @@ pub const CHUNK_BYTES: usize = 32 * 1024;
 pub const MAX_WQE_LINES: usize = 8;
 /// The most entries in a gather or scatter list.
 pub const MAX_SGE: u32 = 16;
-/// The most inline bytes in a send WQE. It leaves room for a datagram's longer header.
+/// The most inline bytes in a send WQE: what is left after a datagram's header.
 pub const MAX_INLINE: u32 = 444;
-/// The most WQEs in a send or a receive queue.
+/// The most WQEs in a send queue, a receive queue or an SRQ.
 pub const MAX_QUEUE_WQES: u32 = 1 << 15;
 /// The most entries in a CQ.
 pub const MAX_CQ_ENTRIES: u32 = 1 << 22;
@@ -22,7 +22,15 @@ pub const MAX_CQ_ENTRIES: u32 = 1 << 22;
 pub const MAX_MESSAGE_BYTES: u32 = 1 << 30;
 /// The most READs and atomics in progress on a QP, in each direction.
 pub const MAX_READS: u8 = 16;
-/// QP numbers below this belong to subnet management.
-pub const FIRST_QP: u32 = 2;
+/// The most ports of an HCA.
+pub const MAX_PORTS: u8 = 2;
+/// The entries in a port's P_Key table.
+pub const PKEYS: usize = 32;
+/// QP numbers below this are QP0 and QP1 of each port in turn.
+pub const FIRST_QP: u32 = 2 * MAX_PORTS as u32;
 /// Key indices below this are never valid, so that a key of 0 is an error.
 pub const FIRST_KEY: u32 = 1;
+/// SRQ numbers below this are never valid, so that 0 can mean "none".
+pub const FIRST_SRQ: u32 = 1;
+/// The room for a global route header at the start of a datagram's receive.
+pub const GRH_BYTES: u32 = 40;

@@ -113,6 +113,15 @@ macro_rules! flags {
             }
         }
 
+        impl core::ops::BitAnd for $name {
+            type Output = Self;
+
+            #[inline]
+            fn bitand(self, other: Self) -> Self {
+                Self(self.0 & other.0)
+            }
+        }
+
         impl core::ops::BitOr for $name {
             type Output = Self;
 

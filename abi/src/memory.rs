@@ -24,6 +24,31 @@ flags! {
         REMOTE_READ = 4,
         /// Peers may use atomics. A key needs `LOCAL_WRITE` as well.
         REMOTE_ATOMIC = 8,
+        /// Windows may be bound to the region.
+        BIND = 16,
+    }
+}
+
+codes! {
+    /// The rules of a memory window. The first two values are those of `enum ibv_mw_type`.
+    enum WindowType: u8 {
+        /// It serves every QP of its domain. Each bind replaces the last.
+        ONE = 1,
+        /// It serves the QP that bound it, and must be invalidated before the next bind.
+        TWO = 2,
+        /// No window, but a region whose pages a `REGISTER` WQE gives, until it is invalidated.
+        FAST = 3,
+    }
+}
+
+impl Access {
+    /// The rights that a window can grant.
+    pub const REMOTE: Self =
+        Self(Self::REMOTE_WRITE.0 | Self::REMOTE_READ.0 | Self::REMOTE_ATOMIC.0);
+
+    /// Whether these rights let a peer change memory.
+    pub const fn lets_peers_write(self) -> bool {
+        self.contains(Self::REMOTE_WRITE) || self.contains(Self::REMOTE_ATOMIC)
     }
 }
 
@@ -34,7 +59,7 @@ layout! {
         root: DmaAddress,
         /// Where the buffer begins in its first page.
         offset: u32,
-        /// The base-2 logarithm of the page size, 12 to 30.
+        /// The base-2 logarithm of the page size, 12 to 30. With 63 and all else zero, an offset is a bus address.
         page_shift: u8,
         /// The levels of tables, 0 to 3.
         levels: u8,
@@ -50,6 +75,17 @@ pub trait Table: Words {
 }
 
 impl Translation {
+    /// All of memory, as one page: an offset is a bus address.
+    pub const IDENTITY: Self = Self {
+        root: DmaAddress(0),
+        offset: 0,
+        page_shift: 63,
+        levels: 0,
+        reserved: 0,
+    };
+    /// The length of [`Translation::IDENTITY`].
+    pub const IDENTITY_BYTES: u64 = 1 << 63;
+
     /// How many tables [`Translation::build`] needs for `pages` pages.
     pub fn tables_for(pages: usize) -> usize {
         let (mut entries, mut tables) = (pages, 0);
@@ -90,7 +126,7 @@ impl Translation {
     /// Whether the fields are in range and the tree has room for a buffer of `length` bytes.
     pub fn covers(&self, length: u64) -> bool {
         if !PAGE_SHIFTS.contains(&self.page_shift) || self.levels > MAX_LEVELS {
-            return false;
+            return *self == Self::IDENTITY && length <= Self::IDENTITY_BYTES;
         }
         let offset = u64::from(self.offset);
         let page = 1u64 << self.page_shift;

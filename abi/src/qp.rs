@@ -3,8 +3,9 @@
 //! A queue pair's states and attributes.
 
 use super::{
-    ids::{Lid, Psn, QpNumber},
+    ids::{Lid, Psn, QKey, QpNumber},
     memory::Access,
+    wqe::SendOpcode,
 };
 
 /// The value of `rnr_retry` that means "for ever".
@@ -23,6 +24,8 @@ codes! {
         RTS = 3,
         /// The send queue finishes the messages that it has begun, and begins no more.
         SQD = 4,
+        /// A send of a UC or UD QP has failed. Sends are flushed, and receives go on.
+        SQE = 5,
         /// Every WQE is flushed.
         ERROR = 6,
     }
@@ -31,6 +34,14 @@ codes! {
     enum Transport: u8 {
         /// Reliable connection.
         RC = 1,
+        /// Unreliable connection.
+        UC = 2,
+        /// Unreliable datagrams.
+        UD = 3,
+        /// The end of an extended reliable connection that sends requests.
+        XRC_INITIATOR = 4,
+        /// The end of one that executes them, with the SRQ that each names.
+        XRC_TARGET = 5,
     }
 }
 
@@ -67,18 +78,18 @@ flags! {
         RNR_RETRY = 0x2000,
         /// No attribute: on the way from RTS to SQD, asks for the `SQ_DRAINED` event.
         DRAIN_EVENT = 0x4000,
+        /// `qkey`.
+        QKEY = 0x8000,
     }
 }
 
 layout! {
     /// The way to a peer.
-    struct Path[40] {
+    struct Path[32] {
         /// With `global`, the peer's GID in network order.
         gid: [u8; 16],
         /// With `global`, the flow label: 20 bits.
         flow_label: u32,
-        /// The peer's LID.
-        lid: Lid,
         /// The service level, 0 to 15.
         service_level: u8,
         /// 1 if packets carry a GRH, and otherwise 0.
@@ -91,12 +102,16 @@ layout! {
         traffic_class: u8,
         /// The static rate. It is kept for queries and slows nothing.
         static_rate: u8,
-        /// Zero. This is room for an Ethernet address.
-        reserved: [u8; 12],
+        /// The peer's LID.
+        lid: Lid,
+        /// The low bits of the source LID, as far as the port's LMC allows.
+        source_bits: u8,
+        /// Zero. With the two fields before it, this is room for an Ethernet address.
+        reserved: [u8; 3],
     }
 
     /// What `MODIFY_QP` sets and `QUERY_QP` reports.
-    struct QpAttributes[72] {
+    struct QpAttributes[64] {
         /// A `Path`.
         path: Path,
         /// The peer's QP.
@@ -105,7 +120,9 @@ layout! {
         recv_psn: Psn,
         /// The next PSN that the requester has not yet used.
         send_psn: Psn,
-        /// The index of the P_Key.
+        /// The Q_Key of a UD QP.
+qkey: QKey,
+/// The index of the P_Key.
         pkey_index: u16,
         /// A `QpState`.
         state: QpState,
@@ -130,6 +147,52 @@ layout! {
         /// From `QUERY_QP`: 1 if the QP is in SQD and has not yet drained.
         draining: u8,
         /// Zero.
-        reserved: [u8; 7],
+        reserved: [u8; 3],
+    }
+}
+
+impl Transport {
+    /// Whether requests are acknowledged and retried.
+    #[inline]
+    pub fn is_reliable(self) -> bool {
+        !matches!(self, Self::UC | Self::UD)
+    }
+
+    /// The attributes that a QP of this transport has.
+    pub fn attributes(self) -> QpMask {
+        use QpMask as M;
+        let common = M::PKEY_INDEX | M::PORT | M::SEND_PSN | M::DRAIN_EVENT;
+        let connected = common | M::ACCESS | M::PATH | M::MTU | M::REMOTE_QP | M::RECV_PSN;
+        let requester = M::TIMEOUT | M::RETRY | M::RNR_RETRY | M::REQUESTER_READS;
+        let responder = M::TIMEOUT | M::RESPONDER_READS | M::RNR_TIMER;
+        match self {
+            Self::UD => common | M::QKEY,
+            Self::UC => connected,
+            Self::XRC_INITIATOR => connected | requester,
+            Self::XRC_TARGET => connected | responder,
+            _ => connected | requester | responder,
+        }
+    }
+
+    /// Whether a send queue of this transport can do `opcode`.
+    #[inline]
+    pub fn allows(self, opcode: SendOpcode) -> bool {
+        let last = match self {
+            Self::RC | Self::XRC_INITIATOR => SendOpcode::REGISTER,
+            Self::UC if opcode.is_local() => return true,
+            Self::UC => SendOpcode::WRITE_IMMEDIATE,
+            Self::UD => SendOpcode::SEND_IMMEDIATE,
+            _ => return false,
+        };
+        (SendOpcode::SEND.0..=last.0).contains(&opcode.0)
+    }
+}
+
+impl Path {
+    /// Whether every field is in range, on a port whose only GID has the index 0.
+    #[inline]
+    pub fn is_valid(&self) -> bool {
+        let global = self.global == 1 && self.gid_index == 0 && self.flow_label < 1 << 20;
+        self.service_level < 16 && (self.global == 0 || global) && self.reserved == [0; 3]
     }
 }

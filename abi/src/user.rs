@@ -8,6 +8,7 @@
 use super::{
     cqe::CqShape,
     ids::{CqNumber, PageNumber},
+    srq::SrqShape,
     wqe::QpShape,
 };
 
@@ -17,27 +18,37 @@ pub const USER_ABI_VERSION: u32 = 1;
 codes! {
     /// The pages that a user context can map, by their offset in pages.
     enum UserPage: usize {
-        /// The context's doorbell page.
-        DOORBELL = 0,
+        /// Opens a new doorbell page, and maps its status page read-only.
+        STATUS = 0,
         /// The page of the `WAKE` register.
         WAKE = 1,
-        /// The status page, read-only.
-        STATUS = 2,
+        /// Doorbell page N, which the context must have opened, is at this offset plus N.
+        DOORBELLS = 2,
     }
 }
 
 layout! {
-    /// The driver's answer to `GET_CONTEXT`.
-    struct ContextResponse[8] {
-        /// The context's doorbell page.
-        page: PageNumber,
-        /// Zero.
-        reserved: u32,
+    /// The driver's answer to the extended `QUERY_DEVICE`.
+    struct DeviceResponse[8] {
+        /// The time by the clock that stamps CQEs, in nanoseconds.
+        clock: u64,
     }
 
     /// The provider's part of `CREATE_CQ`.
     struct CqRequest[16] {
         /// The buffer's address in the process, a multiple of 64.
+        buffer: u64,
+        /// The doorbell page that arms it.
+        page: PageNumber,
+        /// The base-2 logarithm of its entries.
+        shape: CqShape,
+        /// Zero.
+        reserved: [u8; 3],
+    }
+
+    /// The provider's part of `RESIZE_CQ`.
+    struct CqResizeRequest[16] {
+        /// The new buffer's address in the process, a multiple of 64.
         buffer: u64,
         /// The base-2 logarithm of its entries.
         shape: CqShape,
@@ -53,7 +64,7 @@ layout! {
         reserved: u32,
     }
 
-    /// The provider's part of `CREATE_QP`.
+    /// The provider's part of `CREATE_QP`. An XRC target has none.
     struct QpRequest[24] {
         /// The buffer's address in the process, a multiple of 64.
         buffer: u64,
@@ -63,7 +74,19 @@ layout! {
         recv_tag: u32,
         /// A `QpShape`.
         shape: QpShape,
+        /// The doorbell page that rings for it.
+        page: PageNumber,
+    }
+
+    /// The provider's part of `CREATE_SRQ`, and of a `MODIFY_SRQ` that resizes.
+    struct SrqRequest[16] {
+        /// The buffer's address in the process, a multiple of 64.
+        buffer: u64,
+        /// For a new XRC SRQ, the tag for its CQEs.
+        tag: u32,
+        /// An `SrqShape`.
+        shape: SrqShape,
         /// Zero.
-        reserved: u32,
+        reserved: u16,
     }
 }

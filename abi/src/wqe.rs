@@ -5,10 +5,12 @@
 use super::{
     ids::Key,
     limits::{LINE_BYTES, MAX_QUEUE_WQES, MAX_SGE, MAX_WQE_LINES},
+    memory::{Access, Translation, WindowType},
+    qp::Path,
 };
 
-/// Where a send WQE's inline data begins. This offset gives WQEs the line counts of a ConnectX.
-pub const INLINE_OFFSET: usize = 36;
+/// The unused bytes before inline data. They give WQEs the line counts of a ConnectX.
+pub const INLINE_GAP: usize = 4;
 
 codes! {
     /// What a send WQE asks for.
@@ -27,6 +29,14 @@ codes! {
         COMPARE_SWAP = 6,
         /// Atomic fetch-and-add.
         FETCH_ADD = 7,
+        /// SEND, and invalidate a window of the peer's.
+        SEND_INVALIDATE = 8,
+        /// Bind a window. No packet is sent.
+        BIND = 9,
+        /// Invalidate a window of type 2, or a fast region. No packet is sent.
+        INVALIDATE = 10,
+        /// Give a fast region its pages. Only a privileged QP may. No packet is sent.
+        REGISTER = 11,
     }
 }
 
@@ -41,6 +51,8 @@ flags! {
         FENCE = 4,
         /// The data is in the WQE. Only for SENDs and WRITEs.
         INLINE = 8,
+        /// A `Path` follows the header. Every WQE of a UD QP has this, and no other.
+        DATAGRAM = 16,
     }
 }
 
@@ -58,17 +70,17 @@ layout! {
         /// In a push slot, the count of the doorbell that announces the WQE. Ignored in the queue.
         sequence: u16,
         /// Zero.
-        reserved0: u16,
+        reserved: u16,
         /// Immediate data. Its bytes travel in this order.
         immediate: [u8; 4],
-        /// The peer's key, for a WRITE, a READ or an atomic.
+        /// The peer's key. For a datagram its Q_Key, and for a bind or an invalidation the window's.
         remote_key: Key,
-        /// The address under that key.
+        /// The address under the peer's key. For a bind or a registration, the first address. On QP1, the P_Key's index.
         remote_address: u64,
         /// The message's length: that of the inline data, or the sum of the gather list.
         length: u32,
-        /// Zero.
-        reserved1: u32,
+        /// With UD the peer's QP, with XRC the peer's SRQ, and otherwise zero.
+ target: u32,
     }
 
     /// What follows the header of an atomic, before its gather list.
@@ -77,6 +89,34 @@ layout! {
         swap_or_add: u64,
         /// The value to compare with.
         compare: u64,
+    }
+
+    /// What follows the header of a bind.
+    struct Binding[16] {
+        /// The window's length. Zero unbinds a window of type 1.
+        length: u64,
+        /// The region's key.
+        region: Key,
+        /// What peers may do, as the remote `Access` bits.
+        access: Access,
+        /// The `WindowType` that the window must have.
+        window_type: WindowType,
+        /// 1 if peers name the window's first byte by the address 0. Only for type 2.
+        zero_based: u8,
+        /// Zero.
+        reserved: u8,
+    }
+
+    /// What follows the header of a registration.
+    struct Registration[32] {
+        /// The region's pages, as a `Translation`.
+        pages: Translation,
+        /// Its length, which is not zero.
+        length: u64,
+        /// `Access` bits, but not `BIND`.
+        access: Access,
+        /// Zero.
+        reserved: [u8; 7],
     }
 
     /// An entry of a gather or scatter list.
@@ -115,10 +155,25 @@ impl SendOpcode {
         self == Self::READ || self.is_atomic()
     }
 
-    /// Where a WQE with this opcode has its gather list.
+    /// Whether the device does this by itself, with no packet: a bind, an invalidation or a registration.
     #[inline]
-    pub fn sge_offset(self) -> usize {
-        size_of::<SendHeader>() + usize::from(self.is_atomic()) * size_of::<AtomicOperands>()
+    pub fn is_local(self) -> bool {
+        matches!(self, Self::BIND | Self::INVALIDATE | Self::REGISTER)
+    }
+}
+
+impl SendHeader {
+    /// Where the WQE has its gather list, or the gap before its inline data.
+    #[inline]
+    pub fn data_offset(&self) -> usize {
+        let segment = match self.opcode {
+            _ if self.flags.contains(SendFlags::DATAGRAM) => size_of::<Path>(),
+            SendOpcode::COMPARE_SWAP | SendOpcode::FETCH_ADD => size_of::<AtomicOperands>(),
+            SendOpcode::BIND => size_of::<Binding>(),
+            SendOpcode::REGISTER => size_of::<Registration>(),
+            _ => 0,
+        };
+        size_of::<Self>() + segment
     }
 }
 

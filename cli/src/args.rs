@@ -2,9 +2,14 @@
 
 use std::{ffi::OsString, path::PathBuf, time::Duration};
 
-use clap::{Args, Parser, Subcommand, value_parser};
+use clap::{
+    Args, Parser, Subcommand, ValueEnum,
+    builder::{PossibleValuesParser, TypedValueParser},
+    value_parser,
+};
 use tracing_subscriber::filter::LevelFilter;
 use vhca_hca::CacheSize;
+use vhca_server::{Addressing, Dispersion};
 
 use crate::host::accel::Accel;
 
@@ -83,6 +88,12 @@ pub(crate) enum Command {
         /// A vfio-user socket to create, one for each HCA
         #[arg(long, required = true, num_args = 1.., value_name = "PATH")]
         socket: Vec<PathBuf>,
+        /// A topology file, or pair, star or fat-tree [default: one switch]
+        #[arg(long, value_name = "FILE")]
+        topology: Option<PathBuf>,
+        /// Who gives out the LIDs: the fabric (none), or a subnet manager of yours (manual)
+        #[arg(long, default_value = "none", value_parser = PossibleValuesParser::new(["none", "manual"]).try_map(|name| SubnetManager::from_str(&name, false)))]
+        sm: SubnetManager,
         #[command(flatten)]
         device: DeviceOptions,
     },
@@ -91,6 +102,9 @@ pub(crate) enum Command {
         /// The Debian mirror or snapshot to install from [default: mmdebstrap's choice]
         #[arg(long, env = "VHCA_MIRROR", value_name = "URL")]
         mirror: Option<String>,
+        /// Also install these: mpi, storage, or any Debian package
+        #[arg(long, value_name = "NAME,...", value_delimiter = ',', value_parser = parse_package)]
+        with: Vec<String>,
         /// Also check the driver and the provider with clippy
         #[arg(long)]
         lint: bool,
@@ -116,6 +130,9 @@ pub(crate) struct Name {
 
 #[derive(Args, Clone)]
 pub(crate) struct DeviceOptions {
+    /// Have the switches spread RC and XRC packets over equal paths
+    #[arg(long, value_name = "POLICY", value_parser = dispersion_parser())]
+    pub(crate) dispersion: Option<Dispersion>,
     /// Keep the device's counters in FILE, as JSON
     #[arg(long, value_name = "FILE")]
     pub(crate) stats: Option<PathBuf>,
@@ -135,9 +152,15 @@ pub(crate) struct DeviceAndAccel {
 
 #[derive(Args, Clone)]
 pub(crate) struct ClusterOptions {
-    /// The number of VMs, each with one HCA
+    /// The number of VMs, each with one HCA on one switch
     #[arg(long, default_value_t = 1, value_name = "N", value_parser = value_parser!(u8).range(1..=MAX_NODES))]
     pub(crate) nodes: u8,
+    /// A topology file, or pair, star or fat-tree. It says how many VMs there are
+    #[arg(long, value_name = "FILE", conflicts_with = "nodes")]
+    pub(crate) topology: Option<PathBuf>,
+    /// Who manages the subnet
+    #[arg(long, default_value = "opensm")]
+    pub(crate) sm: SubnetManager,
     /// The vCPUs of each node
     #[arg(long, default_value_t = 1, value_name = "N", value_parser = value_parser!(u8).range(1..))]
     pub(crate) cpus: u8,
@@ -155,6 +178,47 @@ pub(crate) struct ClusterOptions {
     pub(crate) host_network: bool,
     #[command(flatten)]
     pub(crate) machine: DeviceAndAccel,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub(crate) enum SubnetManager {
+    /// opensm runs on node0, and IPoIB is up before the command starts
+    Opensm,
+    /// The fabric gives out LIDs and routes, for the quickest boot
+    None,
+    /// The ports wait in INIT for a subnet manager that you start
+    Manual,
+}
+
+impl SubnetManager {
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Opensm => "opensm",
+            Self::None => "none",
+            Self::Manual => "manual",
+        }
+    }
+
+    pub(crate) fn addressing(self) -> Addressing {
+        if self == Self::None { Addressing::Preset } else { Addressing::Managed }
+    }
+}
+
+fn dispersion_parser() -> impl TypedValueParser<Value = Dispersion> {
+    PossibleValuesParser::new(["round-robin", "queue-length"]).map(|name| {
+        if name == "round-robin" { Dispersion::RoundRobin } else { Dispersion::QueueLength }
+    })
+}
+
+/// Keeps out what apt would take for an option, a pattern or a request to remove.
+fn parse_package(name: &str) -> Result<String, String> {
+    let is_plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
+    let is_name = name.starts_with(is_plain)
+        && !name.ends_with('-')
+        && name.chars().all(|c| is_plain(c) || "+-.".contains(c));
+    is_name
+        .then(|| name.into())
+        .ok_or("expected mpi, storage or the name of a Debian package".into())
 }
 
 /// Reads a size into MiB. As in QEMU, the units are binary however they are spelt.

@@ -13,6 +13,7 @@ mod sandbox;
 mod setup;
 mod signals;
 mod stats;
+mod topology;
 
 use std::process::ExitCode;
 

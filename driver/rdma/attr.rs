@@ -1,14 +1,34 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The attributes of devices and ports, and access rights.
+//! The attributes of devices, ports and SRQs, and access rights.
 
 use kernel::prelude::*;
 
 use super::bindings as c;
 
+/// Only the first entry is filled. The rest is room for alias GUIDs, as on any InfiniBand port.
+pub(super) const GID_TABLE_LENGTH: c_int = 8;
+pub(super) const PKEY_TABLE_LENGTH: u16 = 32;
+
+/// The name of one of a driver's counters.
+#[repr(transparent)]
+pub(crate) struct CounterName(c::rdma_stat_desc);
+
+impl CounterName {
+    pub(crate) const fn new(name: &'static CStr) -> Self {
+        Self(c::rdma_stat_desc {
+            name: kernel::str::as_char_ptr_in_const_context(name).cast(),
+            flags: 0,
+            priv_: core::ptr::null(),
+        })
+    }
+}
+
 /// A device's identity and limits. What is not here is reported as unsupported.
 pub(crate) struct DeviceAttr {
     pub(crate) guid: u64,
+    pub(crate) description: [u8; 64],
+    pub(crate) ports: u8,
     pub(crate) vendor_id: u32,
     pub(crate) part_id: u32,
     pub(crate) hardware_version: u32,
@@ -18,15 +38,22 @@ pub(crate) struct DeviceAttr {
     pub(crate) page_sizes: u64,
     pub(crate) max_mr_size: u64,
     pub(crate) max_pd: u32,
-    pub(crate) max_mr: u32,
+    /// Regions and windows together.
+    pub(crate) max_keys: u32,
     pub(crate) max_cq: u32,
     pub(crate) max_cqe: u32,
     pub(crate) max_qp: u32,
     pub(crate) max_qp_wr: u32,
+    pub(crate) max_srq: u32,
     pub(crate) max_sge: u32,
     pub(crate) max_rd_atomic: u32,
+    pub(crate) max_fast_pages: u32,
+    pub(crate) max_groups: u32,
+    pub(crate) max_group_qps: u32,
     /// The longest that an ACK takes is 4.096 µs times 2 to this power.
     pub(crate) ack_delay: u8,
+    /// The rate of the clock that stamps completions.
+    pub(crate) clock_khz: u64,
 }
 
 impl DeviceAttr {
@@ -37,11 +64,23 @@ impl DeviceAttr {
             vendor_part_id: self.part_id,
             hw_ver: self.hardware_version,
             fw_ver: self.firmware_version,
-            device_cap_flags: (c::IB_DEVICE_SYS_IMAGE_GUID | c::IB_DEVICE_RC_RNR_NAK_GEN) as u64,
+            device_cap_flags: (c::IB_DEVICE_BAD_PKEY_CNTR
+                | c::IB_DEVICE_PORT_ACTIVE_EVENT
+                | c::IB_DEVICE_MEM_MGT_EXTENSIONS
+                | c::IB_DEVICE_BAD_QKEY_CNTR
+                | c::IB_DEVICE_SYS_IMAGE_GUID
+                | c::IB_DEVICE_RC_RNR_NAK_GEN
+                | c::IB_DEVICE_SRQ_RESIZE
+                | c::IB_DEVICE_MEM_WINDOW
+                | c::IB_DEVICE_XRC
+                | c::IB_DEVICE_MEM_WINDOW_TYPE_2B) as u64,
             page_size_cap: self.page_sizes,
             max_mr_size: self.max_mr_size,
             max_pd: self.max_pd,
-            max_mr: self.max_mr,
+            max_mr: self.max_keys,
+            max_mw: self.max_keys,
+            // Only memory limits them.
+            max_ah: i32::MAX as u32,
             max_cq: self.max_cq,
             max_cqe: self.max_cqe,
             max_qp: self.max_qp,
@@ -53,79 +92,119 @@ impl DeviceAttr {
             max_qp_init_rd_atom: self.max_rd_atomic,
             max_res_rd_atom: self.max_rd_atomic.saturating_mul(self.max_qp),
             atomic_cap: c::IB_ATOMIC_HCA,
-            max_pkeys: 1,
+            max_srq: self.max_srq,
+            max_srq_wr: self.max_qp_wr,
+            max_srq_sge: self.max_sge,
+            timestamp_mask: u64::MAX,
+            hca_core_clock: self.clock_khz,
+            cq_caps: c::ib_cq_caps {
+                max_cq_moderation_count: u16::MAX,
+                max_cq_moderation_period: u16::MAX,
+            },
+            max_fast_reg_page_list_len: self.max_fast_pages,
+            max_mcast_grp: self.max_groups,
+            max_mcast_qp_attach: self.max_group_qps,
+            max_total_mcast_qp_attach: self.max_groups.saturating_mul(self.max_group_qps),
+            max_pkeys: PKEY_TABLE_LENGTH,
             local_ca_ack_delay: self.ack_delay,
             ..Default::default()
         }
     }
 }
 
-/// A port with one GID, one P_Key and one data lane. Codes are InfiniBand's.
+/// A port with one GID and one data lane. Codes are InfiniBand's.
 pub(crate) struct PortAttr {
     pub(crate) state: u8,
     pub(crate) lid: u16,
     pub(crate) gid: [u8; 16],
-    pub(crate) pkey: u16,
+    pub(crate) pkeys: [u16; PKEY_TABLE_LENGTH as usize],
+    pub(crate) physical_state: u8,
+    pub(crate) lmc: u8,
+    pub(crate) sm_lid: u16,
+    pub(crate) sm_service_level: u8,
+    pub(crate) subnet_timeout: u8,
+    pub(crate) capabilities: u32,
+    pub(crate) pkey_violations: u32,
     pub(crate) mtu: u8,
     pub(crate) max_message: u32,
     pub(crate) width: u8,
     pub(crate) speed: u16,
+    pub(crate) qkey_violations: u32,
 }
 
 impl PortAttr {
     pub(super) fn to_c(&self) -> c::ib_port_attr {
         c::ib_port_attr {
             state: self.state.into(),
-            phys_state: c::IB_PORT_PHYS_STATE_LINK_UP as u8,
+            phys_state: self.physical_state,
+            lmc: self.lmc,
+            sm_lid: self.sm_lid.into(),
+            sm_sl: self.sm_service_level,
+            subnet_timeout: self.subnet_timeout,
+            port_cap_flags: self.capabilities,
+            bad_pkey_cntr: self.pkey_violations,
             lid: self.lid.into(),
-            max_mtu: self.mtu.into(),
+            max_mtu: c::IB_MTU_4096,
             active_mtu: self.mtu.into(),
             max_msg_sz: self.max_message,
             active_width: self.width,
             active_speed: self.speed,
-            gid_tbl_len: 1,
-            pkey_tbl_len: 1,
+            qkey_viol_cntr: self.qkey_violations,
+            gid_tbl_len: GID_TABLE_LENGTH,
+            pkey_tbl_len: PKEY_TABLE_LENGTH,
             max_vl_num: 1,
             ..Default::default()
         }
     }
 }
 
+/// The size and the limit of an SRQ.
+pub(crate) struct SrqAttr {
+    pub(crate) wqes: u32,
+    pub(crate) sges: u32,
+    pub(crate) limit: u32,
+}
+
 /// What a region or a QP allows.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(crate) struct Access {
     pub(crate) local_write: bool,
     pub(crate) remote_write: bool,
     pub(crate) remote_read: bool,
     pub(crate) remote_atomic: bool,
+    pub(crate) bind: bool,
+    /// The region's first byte has the address 0.
+    pub(crate) zero_based: bool,
 }
 
 impl Access {
-    /// For memory that the device writes, and no peer can name.
-    pub(crate) const LOCAL: Self = Self {
-        local_write: true,
-        remote_write: false,
-        remote_read: false,
-        remote_atomic: false,
-    };
-
-    /// Fails for a flag that has a meaning which [`Access`] cannot hold.
+    /// The rights of a region. Fails for a flag that has a meaning which [`Access`] cannot hold.
     pub(super) fn from_c(flags: c_int) -> Result<Self> {
-        let flags = flags as u32;
-        let has = |flag| flags & flag != 0;
-        let access = Self {
-            local_write: has(c::IB_ACCESS_LOCAL_WRITE),
-            remote_write: has(c::IB_ACCESS_REMOTE_WRITE),
-            remote_read: has(c::IB_ACCESS_REMOTE_READ),
-            remote_atomic: has(c::IB_ACCESS_REMOTE_ATOMIC),
-        };
-        // Many programs allow the binding of windows, and never make one.
-        let harmless = c::IB_ACCESS_OPTIONAL | c::IB_ACCESS_HUGETLB | c::IB_ACCESS_MW_BIND;
-        if flags & !harmless == access.to_c() as u32 {
+        let access = Self::known_part(flags);
+        let hints = c::IB_ACCESS_OPTIONAL | c::IB_ACCESS_HUGETLB;
+        if flags as u32 & !hints == access.to_c() as u32 {
             Ok(access)
         } else {
             Err(EOPNOTSUPP)
         }
+    }
+
+    /// The rights of a QP. Programs pass a region's flags for them, and adapters ignore the rest.
+    pub(super) fn known_part(flags: c_int) -> Self {
+        let has = |flag| flags as u32 & flag != 0;
+        Self {
+            local_write: has(c::IB_ACCESS_LOCAL_WRITE),
+            remote_write: has(c::IB_ACCESS_REMOTE_WRITE),
+            remote_read: has(c::IB_ACCESS_REMOTE_READ),
+            remote_atomic: has(c::IB_ACCESS_REMOTE_ATOMIC),
+            bind: has(c::IB_ACCESS_MW_BIND),
+            zero_based: has(c::IB_ZERO_BASED),
+        }
+    }
+
+    /// Whether ib_core pins memory for writing, given these rights.
+    pub(crate) fn is_writable(self) -> bool {
+        self.local_write || self.remote_write || self.remote_atomic || self.bind
     }
 
     pub(super) fn to_c(self) -> c_int {
@@ -134,5 +213,7 @@ impl Access {
             | flag(self.remote_write, c::IB_ACCESS_REMOTE_WRITE)
             | flag(self.remote_read, c::IB_ACCESS_REMOTE_READ)
             | flag(self.remote_atomic, c::IB_ACCESS_REMOTE_ATOMIC)
+            | flag(self.bind, c::IB_ACCESS_MW_BIND)
+            | flag(self.zero_based, c::IB_ZERO_BASED)
     }
 }

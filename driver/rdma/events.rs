@@ -7,7 +7,10 @@ use core::ptr::{self, NonNull};
 use kernel::{
     prelude::*,
     rbtree::{RBTree, RBTreeNode},
-    sync::{new_spinlock_irq, SpinLockIrq},
+    sync::{
+        atomic::{Atomic, Full, Relaxed},
+        new_spinlock_irq, SpinLockIrq,
+    },
 };
 
 use super::bindings as c;
@@ -21,6 +24,45 @@ pub(crate) enum QpEvent {
     AccessError = c::IB_EVENT_QP_ACCESS_ERR,
     Established = c::IB_EVENT_COMM_EST,
     SendQueueDrained = c::IB_EVENT_SQ_DRAINED,
+    LastWqeReached = c::IB_EVENT_QP_LAST_WQE_REACHED,
+}
+
+/// What can happen to an SRQ.
+#[derive(Clone, Copy)]
+#[repr(u32)]
+pub(crate) enum SrqEvent {
+    LimitReached = c::IB_EVENT_SRQ_LIMIT_REACHED,
+    Error = c::IB_EVENT_SRQ_ERR,
+}
+
+/// What can happen to a port.
+#[derive(Clone, Copy)]
+#[repr(u32)]
+pub(crate) enum PortEvent {
+    Down = c::IB_EVENT_PORT_ERR,
+    LidChange = c::IB_EVENT_LID_CHANGE,
+    GidChange = c::IB_EVENT_GID_CHANGE,
+    PkeyChange = c::IB_EVENT_PKEY_CHANGE,
+    SmChange = c::IB_EVENT_SM_CHANGE,
+    Reregister = c::IB_EVENT_CLIENT_REREGISTER,
+    Active = c::IB_EVENT_PORT_ACTIVE,
+}
+
+impl PortEvent {
+    const ALL: [Self; 7] = [
+        Self::Down,
+        Self::LidChange,
+        Self::GidChange,
+        Self::PkeyChange,
+        Self::SmChange,
+        Self::Reregister,
+        Self::Active,
+    ];
+
+    /// Its bit in a set of the events of ports 1 and 2.
+    fn bit(self, port: u32) -> u64 {
+        1 << (32 * (port % 2) + self as u32)
+    }
 }
 
 /// Names an object that can get events.
@@ -29,6 +71,7 @@ pub(super) enum Target {
     Device,
     Cq(u32),
     Qp(u32),
+    Srq(u32),
 }
 
 struct Pointer(NonNull<c_void>);
@@ -46,11 +89,32 @@ unsafe impl Send for Pointer {}
 pub(crate) struct Events {
     #[pin]
     targets: SpinLockIrq<RBTree<Target, Pointer>>,
+    /// The ports' events that came while the device was being registered. ib_core may have read the
+    /// ports before them, and reads them again only after an event.
+    missed: Atomic<u64>,
+}
+
+/// Calls the event handler of a CQ, a QP or an SRQ, whose fields differ only in their names.
+macro_rules! report {
+    ($events:ident, $target:ident($number:ident), $element:ident: $type:ident, $context:ident, $kind:expr) => {
+        // SAFETY: The pointer is to a live object, whose handler takes an event and its context.
+        $events.with(Target::$target($number), |object: *mut c::$type| unsafe {
+            let mut event = c::ib_event {
+                device: (*object).device,
+                event: $kind,
+                ..Default::default()
+            };
+            event.element.$element = object;
+            if let Some(handler) = (*object).event_handler {
+                handler(&mut event, (*object).$context);
+            }
+        })
+    };
 }
 
 impl Events {
     pub(super) fn new() -> impl PinInit<Self> {
-        pin_init!(Self { targets <- new_spinlock_irq!(RBTree::new()) })
+        pin_init!(Self { targets <- new_spinlock_irq!(RBTree::new()), missed: Atomic::new(0) })
     }
 
     /// # Safety
@@ -89,47 +153,61 @@ impl Events {
     }
 
     /// Reports that a CQ has overrun.
-    pub(crate) fn cq_error(&self, cq: u32) {
-        // SAFETY: The pointer is to a live `ib_cq`, whose handler takes an event and its context.
-        self.with(Target::Cq(cq), |cq: *mut c::ib_cq| unsafe {
-            let mut event = c::ib_event {
-                device: (*cq).device,
-                event: c::IB_EVENT_CQ_ERR,
-                ..Default::default()
-            };
-            event.element.cq = cq;
-            if let Some(handler) = (*cq).event_handler {
-                handler(&mut event, (*cq).cq_context);
-            }
-        });
+    pub(crate) fn cq_error(&self, number: u32) {
+        report!(self, Cq(number), cq: ib_cq, cq_context, c::IB_EVENT_CQ_ERR);
     }
 
-    pub(crate) fn qp_event(&self, qp: u32, kind: QpEvent) {
-        // SAFETY: The pointer is to a live `ib_qp`, whose handler takes an event and its context.
-        self.with(Target::Qp(qp), |qp: *mut c::ib_qp| unsafe {
-            let mut event = c::ib_event {
-                device: (*qp).device,
-                event: kind as u32,
-                ..Default::default()
-            };
-            event.element.qp = qp;
-            if let Some(handler) = (*qp).event_handler {
-                handler(&mut event, (*qp).qp_context);
-            }
-        });
+    pub(crate) fn qp_event(&self, number: u32, kind: QpEvent) {
+        report!(self, Qp(number), qp: ib_qp, qp_context, kind as u32);
+    }
+
+    pub(crate) fn srq_event(&self, number: u32, kind: SrqEvent) {
+        report!(self, Srq(number), srq: ib_srq, srq_context, kind as u32);
     }
 
     /// Reports that the whole device has stopped.
     pub(crate) fn device_fatal(&self) {
-        self.with(Target::Device, |device: *mut c::ib_device| {
-            let event = c::ib_event {
-                device,
-                event: c::IB_EVENT_DEVICE_FATAL,
-                ..Default::default()
-            };
-            // SAFETY: The device is registered. The call copies the event, and does not sleep.
-            unsafe { c::ib_dispatch_event(ptr::from_ref(&event)) };
-        });
+        self.dispatch(c::IB_EVENT_DEVICE_FATAL, 0);
+    }
+
+    pub(crate) fn port_event(&self, port: u32, kind: PortEvent) {
+        self.dispatch(kind as u32, port);
+    }
+
+    /// Reports the ports' events that came before the device could get them.
+    pub(super) fn replay_port_events(&self) {
+        let missed = self.missed.xchg(0, Full);
+        for port in 1..=2 {
+            let kinds = PortEvent::ALL
+                .into_iter()
+                .filter(|kind| missed & kind.bit(port) != 0);
+            kinds.for_each(|kind| self.port_event(port, kind));
+        }
+    }
+
+    fn dispatch(&self, kind: u32, port: u32) {
+        let targets = self.targets.lock();
+        let Some(device) = targets.get(&Target::Device) else {
+            let bit = PortEvent::ALL
+                .into_iter()
+                .find(|&known| known as u32 == kind)
+                .map_or(0, |known| known.bit(port));
+            self.missed.store(self.missed.load(Relaxed) | bit, Relaxed);
+            return;
+        };
+        let mut event = c::ib_event {
+            device: device.0.as_ptr().cast(),
+            event: kind,
+            ..Default::default()
+        };
+        event.element.port_num = port;
+        // SAFETY: The device is registered, by the invariant, and has the port if `port` is not above
+        // its count. The call copies the event, and does not sleep.
+        unsafe {
+            if port <= (*event.device).phys_port_cnt {
+                c::ib_dispatch_event(ptr::from_ref(&event));
+            }
+        }
     }
 
     fn with<T>(&self, target: Target, report: impl FnOnce(*mut T)) {

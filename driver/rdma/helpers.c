@@ -54,14 +54,15 @@ unsigned long rdma_helper_vma_pgoff(const struct vm_area_struct *vma)
 	return vma->vm_pgoff;
 }
 
-int rdma_helper_mmap_io(struct ib_ucontext *context, struct vm_area_struct *vma, u64 address)
+int rdma_helper_mmap_io(struct ib_ucontext *context, struct vm_area_struct *vma, u64 address,
+			struct rdma_user_mmap_entry *entry)
 {
 	return rdma_user_mmap_io(context, vma, PHYS_PFN(address), PAGE_SIZE,
-				 pgprot_noncached(vma->vm_page_prot), NULL);
+				 pgprot_noncached(vma->vm_page_prot), entry);
 }
 
 int rdma_helper_mmap_read_only(struct ib_ucontext *context, struct vm_area_struct *vma,
-			       const void *page)
+			       const void *page, struct rdma_user_mmap_entry *entry)
 {
 	/* Behind an IOMMU, coherent memory is mapped through the vmalloc area. */
 	unsigned long pfn = is_vmalloc_addr(page) ? vmalloc_to_pfn(page) : PHYS_PFN(__pa(page));
@@ -69,5 +70,5 @@ int rdma_helper_mmap_read_only(struct ib_ucontext *context, struct vm_area_struc
 	if (vma->vm_flags & VM_WRITE)
 		return -EPERM;
 	vm_flags_clear(vma, VM_MAYWRITE);
-	return rdma_user_mmap_io(context, vma, pfn, PAGE_SIZE, vma->vm_page_prot, NULL);
+	return rdma_user_mmap_io(context, vma, pfn, PAGE_SIZE, vma->vm_page_prot, entry);
 }

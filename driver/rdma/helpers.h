@@ -16,6 +16,7 @@ void rdma_helper_block_iter_start(struct ib_block_iter *iter, struct ib_umem *um
 				  unsigned long page_size);
 bool rdma_helper_block_iter_next(struct ib_block_iter *iter, u64 *address);
 unsigned long rdma_helper_vma_pgoff(const struct vm_area_struct *vma);
-int rdma_helper_mmap_io(struct ib_ucontext *context, struct vm_area_struct *vma, u64 address);
+int rdma_helper_mmap_io(struct ib_ucontext *context, struct vm_area_struct *vma, u64 address,
+			struct rdma_user_mmap_entry *entry);
 int rdma_helper_mmap_read_only(struct ib_ucontext *context, struct vm_area_struct *vma,
-			       const void *page);
+			       const void *page, struct rdma_user_mmap_entry *entry);

@@ -6,8 +6,7 @@
 //! A driver implements [`Driver`] and [`Device`], and a trait for each kind of object. An object is
 //! an ordinary value: ib_core's create calls its constructor, and ib_core's destroy drops it.
 //!
-//! Only user verbs are wrapped. With `post_send`, `post_recv` and `poll_cq` unset, ib_core attaches
-//! no kernel client to the device.
+//! Processes post and poll without the driver. The kernel's own clients do it through [`work`].
 
 mod attr;
 mod bindings;
@@ -20,13 +19,15 @@ mod registration;
 mod umem;
 mod user;
 mod verbs;
+mod work;
 
 pub(crate) use self::{
-    attr::{Access, DeviceAttr, PortAttr},
-    events::{Events, QpEvent},
+    attr::{Access, CounterName, DeviceAttr, PortAttr, SrqAttr},
+    events::{Events, PortEvent, QpEvent, SrqEvent},
     pci::{Adapter, Driver},
-    qp_attr::{GlobalRoute, PathAttr, QpAttr, QpCapacity, QpInit, QpState},
-    umem::Umem,
+    qp_attr::{GlobalRoute, PathAttr, QpAttr, QpCapacity, QpInit, QpState, QpType},
+    umem::{Umem, UserRange},
     user::{Caller, Mapping},
-    verbs::{Context, Cq, Device, Mr, Pd, Qp},
+    verbs::{Context, Cq, Device, Domain, KernelMr, Mapped, Mr, Mw, Qp, QpParents, QpUser, Srq},
+    work::{Completion, Operation, QpToken, RecvWr, Remote, SendWr, Sge},
 };

@@ -24,8 +24,24 @@ impl<C, T> Object<C, T> {
     ///
     /// `core` must begin an `Object<C, T>` whose data is initialized and stays so for `'a`.
     pub(super) unsafe fn get<'a>(core: *mut C) -> &'a T {
-        // SAFETY: The caller's promise. Nothing makes a mutable reference to the data.
+        // SAFETY: The caller's promise. Whoever has a mutable reference has promised that no other is made.
         unsafe { &(*core.cast::<Self>()).data }
+    }
+
+    /// # Safety
+    ///
+    /// `core` must be null, or be as [`Object::get`] needs it.
+    pub(super) unsafe fn try_get<'a>(core: *mut C) -> Option<&'a T> {
+        // SAFETY: The caller's promise.
+        (!core.is_null()).then(|| unsafe { Self::get(core) })
+    }
+
+    /// # Safety
+    ///
+    /// `core` must be as [`Object::get`] needs it, and nothing else may use the data for `'a`.
+    pub(super) unsafe fn get_mut<'a>(core: *mut C) -> &'a mut T {
+        // SAFETY: The caller's promise.
+        unsafe { &mut (*core.cast::<Self>()).data }
     }
 
     /// # Safety

@@ -10,6 +10,19 @@ use super::{bindings as c, Access};
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct QpState(pub(crate) u8);
 
+/// A QP's transport.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(u32)]
+pub(crate) enum QpType {
+    Subnet = c::IB_QPT_SMI,
+    General = c::IB_QPT_GSI,
+    Rc = c::IB_QPT_RC,
+    Uc = c::IB_QPT_UC,
+    Ud = c::IB_QPT_UD,
+    XrcInitiator = c::IB_QPT_XRC_INI,
+    XrcTarget = c::IB_QPT_XRC_TGT,
+}
+
 /// What a QP's queues hold.
 #[derive(Clone, Copy)]
 pub(crate) struct QpCapacity {
@@ -23,6 +36,9 @@ pub(crate) struct QpCapacity {
 /// What a QP is created with.
 #[derive(Clone, Copy)]
 pub(crate) struct QpInit {
+    pub(crate) kind: QpType,
+    /// Only for a QP0 or a QP1.
+    pub(crate) port: u8,
     pub(crate) capacity: QpCapacity,
     pub(crate) signal_all: bool,
 }
@@ -33,6 +49,7 @@ pub(crate) struct PathAttr {
     pub(crate) lid: u16,
     pub(crate) service_level: u8,
     pub(crate) static_rate: u8,
+    pub(crate) source_bits: u8,
     pub(crate) global: Option<GlobalRoute>,
 }
 
@@ -59,12 +76,12 @@ macro_rules! qp_attr {
 
         impl QpAttr {
             /// The change that `attr` and `mask` ask of a QP in the state `current`.
-            pub(super) fn from_c(attr: &c::ib_qp_attr, mask: u32, current: QpState) -> Result<Self> {
+            pub(super) fn from_c(attr: &c::ib_qp_attr, mask: u32, kind: QpType, current: QpState) -> Result<Self> {
                 let has = |bit| mask & bit != 0;
                 Ok(Self {
-                    state: next_state(attr, mask, current)?,
+                    state: next_state(attr, mask, kind, current)?,
                     draining: false,
-                    access: has(c::IB_QP_ACCESS_FLAGS).then(|| Access::from_c(attr.qp_access_flags)).transpose()?,
+                    access: has(c::IB_QP_ACCESS_FLAGS).then(|| Access::known_part(attr.qp_access_flags)),
                     path: has(c::IB_QP_AV).then(|| PathAttr::from_c(&attr.ah_attr)),
                     $($field: has(c::$mask).then(|| <$type>::try_from(attr.$field)).transpose()?,)+
                 })
@@ -90,6 +107,7 @@ macro_rules! qp_attr {
 qp_attr! {
     pkey_index: u16 = IB_QP_PKEY_INDEX,
     port_num: u8 = IB_QP_PORT,
+    qkey: u32 = IB_QP_QKEY,
     path_mtu: u8 = IB_QP_PATH_MTU,
     dest_qp_num: u32 = IB_QP_DEST_QPN,
     rq_psn: u32 = IB_QP_RQ_PSN,
@@ -104,7 +122,7 @@ qp_attr! {
 }
 
 /// Checks a change against ib_core's table, and against what [`QpAttr`] can express.
-fn next_state(attr: &c::ib_qp_attr, mask: u32, current: QpState) -> Result<QpState> {
+fn next_state(attr: &c::ib_qp_attr, mask: u32, kind: QpType, current: QpState) -> Result<QpState> {
     let has = |bit| mask & bit != 0;
     let current = u32::from(current.0);
     let next = if has(c::IB_QP_STATE) {
@@ -117,8 +135,8 @@ fn next_state(attr: &c::ib_qp_attr, mask: u32, current: QpState) -> Result<QpSta
     {
         return Err(EINVAL);
     }
-    // SAFETY: Both states are within the table that the function indexes with them.
-    if !unsafe { c::ib_modify_qp_is_ok(current, next, c::IB_QPT_RC, mask) } {
+    // SAFETY: Both states and the type are within the table that the function indexes with them.
+    if !unsafe { c::ib_modify_qp_is_ok(current, next, kind as u32, mask) } {
         return Err(EINVAL);
     }
     let migrates = has(c::IB_QP_PATH_MIG_STATE) && attr.path_mig_state != c::IB_MIG_MIGRATED;
@@ -129,11 +147,13 @@ fn next_state(attr: &c::ib_qp_attr, mask: u32, current: QpState) -> Result<QpSta
 }
 
 impl QpInit {
-    /// Fails for anything but an RC QP with a receive queue of its own.
+    /// Fails for a type that [`QpType`] lacks, and for any flag.
     pub(super) fn from_c(attr: &c::ib_qp_init_attr) -> Result<Self> {
-        if attr.qp_type != c::IB_QPT_RC || attr.create_flags != 0 || !attr.srq.is_null() {
-            return Err(EOPNOTSUPP);
-        }
+        use QpType::*;
+        let kind = [Subnet, General, Rc, Uc, Ud, XrcInitiator, XrcTarget]
+            .into_iter()
+            .find(|&kind| kind as u32 == attr.qp_type);
+        let kind = kind.filter(|_| attr.create_flags == 0).ok_or(EOPNOTSUPP)?;
         let capacity = QpCapacity {
             send_wr: attr.cap.max_send_wr,
             recv_wr: attr.cap.max_recv_wr,
@@ -142,6 +162,8 @@ impl QpInit {
             inline_data: attr.cap.max_inline_data,
         };
         Ok(Self {
+            kind,
+            port: attr.port_num as u8,
             capacity,
             signal_all: attr.sq_sig_type == c::IB_SIGNAL_ALL_WR,
         })
@@ -162,14 +184,14 @@ impl QpInit {
             } else {
                 c::IB_SIGNAL_REQ_WR
             },
-            qp_type: c::IB_QPT_RC,
+            qp_type: self.kind as u32,
             ..Default::default()
         }
     }
 }
 
 impl PathAttr {
-    fn from_c(attr: &c::rdma_ah_attr) -> Self {
+    pub(super) fn from_c(attr: &c::rdma_ah_attr) -> Self {
         let global = (u32::from(attr.ah_flags) & c::IB_AH_GRH != 0).then_some(GlobalRoute {
             // SAFETY: Every member of the union is 16 plain bytes.
             gid: unsafe { attr.grh.dgid.raw },
@@ -179,16 +201,20 @@ impl PathAttr {
             traffic_class: attr.grh.traffic_class,
         });
         // SAFETY: ib_core fills in this member of the union for an InfiniBand port.
-        let lid = unsafe { attr.__bindgen_anon_1.ib.dlid };
+        let c::ib_ah_attr {
+            dlid: lid,
+            src_path_bits: source_bits,
+        } = unsafe { attr.__bindgen_anon_1.ib };
         Self {
             lid,
+            source_bits,
             service_level: attr.sl,
             static_rate: attr.static_rate,
             global,
         }
     }
 
-    fn to_c(self, port: u8) -> c::rdma_ah_attr {
+    pub(super) fn to_c(self, port: u8) -> c::rdma_ah_attr {
         let mut attr = c::rdma_ah_attr {
             type_: c::RDMA_AH_ATTR_TYPE_IB,
             sl: self.service_level,
@@ -198,7 +224,7 @@ impl PathAttr {
         };
         attr.__bindgen_anon_1.ib = c::ib_ah_attr {
             dlid: self.lid,
-            src_path_bits: 0,
+            src_path_bits: self.source_bits,
         };
         if let Some(route) = self.global {
             attr.ah_flags = c::IB_AH_GRH as u8;

@@ -66,7 +66,8 @@ impl<D: Device> Registration<D> {
         to_result(unsafe {
             (*ib).node_type = c::RDMA_NODE_IB_CA as u8;
             (*ib).node_guid = attributes.guid.to_be();
-            (*ib).phys_port_cnt = 1;
+            (*ib).node_desc = attributes.description;
+            (*ib).phys_port_cnt = attributes.ports.into();
             (*ib).num_comp_vectors = attributes.completion_vectors.try_into()?;
             c::ib_set_device_ops(ib, &ops::table::<D>(module));
             c::ib_register_device(ib, D::NAME.as_char_ptr(), parent)
@@ -74,6 +75,7 @@ impl<D: Device> Registration<D> {
         this.registered = true;
         // SAFETY: `drop` removes the device again before it is freed.
         unsafe { this.shared().events.add(Target::Device, ib) }?;
+        this.shared().events.replay_port_events();
         Ok(this)
     }
 

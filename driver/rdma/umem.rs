@@ -8,6 +8,15 @@ use kernel::{error::from_err_ptr, prelude::*};
 
 use super::{bindings as c, Access};
 
+/// A range of a process's memory.
+#[derive(Clone, Copy)]
+pub(crate) struct UserRange {
+    pub(crate) start: u64,
+    pub(crate) length: u64,
+    /// The address by which the device knows its first byte.
+    pub(crate) iova: u64,
+}
+
 /// Pages that are pinned, mapped for DMA, and charged to the process's locked-memory limit.
 ///
 /// # Invariants
@@ -25,17 +34,18 @@ unsafe impl Send for Umem {}
 unsafe impl Sync for Umem {}
 
 impl Umem {
-    /// Pins a range of the current process, and picks the largest of `page_sizes` that fits it when
-    /// the device knows it by the address `iova`.
+    /// Pins a range of the current process, and picks the largest of `page_sizes` that fits it.
     ///
     /// # Safety
     ///
     /// `device` must be registered, and must outlive the result.
     pub(super) unsafe fn pin(
         device: *mut c::ib_device,
-        start: u64,
-        length: u64,
-        iova: u64,
+        UserRange {
+            start,
+            length,
+            iova,
+        }: UserRange,
         access: Access,
         page_sizes: u64,
     ) -> Result<Self> {

@@ -7,7 +7,7 @@ use core::marker::PhantomData;
 use kernel::{dma::Coherent, error::to_result, page::PAGE_SIZE, pci, prelude::*};
 use zerocopy::Immutable;
 
-use super::{bindings as c, Access, Umem};
+use super::{bindings as c, Access, Umem, UserRange};
 
 /// The system call that is running a verb.
 ///
@@ -66,18 +66,10 @@ impl Caller<'_> {
         to_result(unsafe { c::_ib_respond_udata(self.udata, bytes.as_ptr().cast(), bytes.len()) })
     }
 
-    /// Pins memory of the process, which the device will know by the address `iova`. The result
-    /// belongs in the object that the verb is creating.
-    pub(crate) fn pin(
-        &self,
-        start: u64,
-        length: u64,
-        iova: u64,
-        access: Access,
-        page_sizes: u64,
-    ) -> Result<Umem> {
+    /// Pins memory of the process. The result belongs in the object that the verb is for.
+    pub(crate) fn pin(&self, range: UserRange, access: Access, page_sizes: u64) -> Result<Umem> {
         // SAFETY: The device is registered by the invariant, and it outlives all of its objects.
-        unsafe { Umem::pin(self.device, start, length, iova, access, page_sizes) }
+        unsafe { Umem::pin(self.device, range, access, page_sizes) }
     }
 }
 
@@ -89,19 +81,20 @@ pub(crate) enum Mapping<'a> {
         bar: u32,
         offset: usize,
     },
-    /// The first page of coherent memory, which the context must keep for as long as it lives.
+    /// The first page of coherent memory.
     ReadOnly(&'a Coherent<[u64]>),
 }
 
 impl Mapping<'_> {
     /// # Safety
     ///
-    /// The pointers must be those that ib_core passed to `mmap`, and `self` must come from that
-    /// context.
+    /// The pointers must be those that ib_core passed to `mmap`, and `self` must last as long as
+    /// `entry`, which belongs to that context.
     pub(super) unsafe fn insert(
         self,
         context: *mut c::ib_ucontext,
         vma: *mut kernel::bindings::vm_area_struct,
+        entry: *mut c::rdma_user_mmap_entry,
     ) -> Result {
         match self {
             Self::Bar {
@@ -114,13 +107,12 @@ impl Mapping<'_> {
                 }
                 let address = device.resource_start(bar)? + offset as u64;
                 // SAFETY: The caller promises the pointers, and the page is the device's own.
-                to_result(unsafe { c::rdma_helper_mmap_io(context, vma, address) })
+                to_result(unsafe { c::rdma_helper_mmap_io(context, vma, address, entry) })
             }
             Self::ReadOnly(memory) if memory.size() >= PAGE_SIZE => {
-                // SAFETY: The caller promises the pointers. The context keeps the page, and ib_core
-                // takes every mapping away before it destroys a context.
+                // SAFETY: The caller promises the pointers. The mapping keeps the entry, and so the page.
                 to_result(unsafe {
-                    c::rdma_helper_mmap_read_only(context, vma, memory.as_ptr().cast())
+                    c::rdma_helper_mmap_read_only(context, vma, memory.as_ptr().cast(), entry)
                 })
             }
             Self::ReadOnly(_) => Err(EINVAL),

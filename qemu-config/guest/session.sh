@@ -20,6 +20,13 @@ vhca_run() {
     return "$status"
 }
 
+# A plain mpirun uses every node, and the HCA or nothing. Open MPI takes UCX only for cards that it
+# knows, unless it is told otherwise. UCX's strong fence needs a flush that it has only for mlx5.
+export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 \
+    PRTE_MCA_prte_default_hostfile=/opt/vhca/nodes OMPI_MCA_pml=ucx OMPI_MCA_osc=ucx \
+    OMPI_MCA_btl=self OMPI_MCA_opal_common_ucx_devices=any OMPI_MCA_opal_common_ucx_tls=any \
+    UCX_TLS=^tcp UCX_FENCE_MODE=weak
+
 IFS= read -r -d '' vhca_workdir </opt/vhca/workdir
 cd "$vhca_workdir" || exit
 [[ -v SSH_ORIGINAL_COMMAND ]] || exec bash --login

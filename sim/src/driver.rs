@@ -6,7 +6,7 @@ use vhca_abi::{
     command::{Command, ContextKind, CreateEq, DeviceInfo, LendChunk, QueryDevice, Status},
     event::{self, EventKind},
     ids::PageNumber,
-    limits::{CHUNK_BYTES, FIRST_KEY, FIRST_QP, PAGE_BYTES},
+    limits::{CHUNK_BYTES, FIRST_KEY, FIRST_QP, FIRST_SRQ, PAGE_BYTES},
     pci::Register,
     ring::{CommandRing, EventRing, Words},
 };
@@ -136,6 +136,7 @@ impl Sim {
         let (first, info) = match table {
             ContextKind::QP => (FIRST_QP, driver.info.qps),
             ContextKind::CQ => (0, driver.info.cqs),
+            ContextKind::SRQ => (FIRST_SRQ, driver.info.srqs),
             _ => (FIRST_KEY, driver.info.keys),
         };
         let (made, chunks) = driver.tables.entry(table).or_default();

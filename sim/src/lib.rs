@@ -1,24 +1,33 @@
 //! A driver and verbs over plain memory, with no VM.
 //!
 //! The ring code of `vhca_abi` drives real HCAs and a real fabric. Nothing runs by itself: the
-//! caller moves the fabric on, in virtual time, so every run is repeatable.
+//! caller moves the fabric on, in virtual time, so every run is repeatable. Objects last as long as
+//! the [`Sim`], unless a command destroys them.
 
 #![forbid(unsafe_code)]
 
+mod context;
+mod cq;
 mod driver;
+mod keys;
 mod machine;
-mod verbs;
+mod qp;
+mod srq;
 
 use std::{error::Error, time::Duration};
 
 use vhca_abi::{ids::Lid, pci::Register};
-use vhca_fabric::Fabric;
+use vhca_fabric::{Addressing, Fabric, Topology};
 use vhca_hca::{CacheSize, Counters, Time};
 
 use self::driver::Driver;
 pub use self::{
+    context::Context,
+    cq::{Completion, Cq},
+    keys::Region,
     machine::{Machine, Memory},
-    verbs::{Completion, Context, Cq, Qp, Region, Settings},
+    qp::{Qp, QpHandle, Settings},
+    srq::Srq,
 };
 
 /// The virtual time that a pass of the fabric takes.
@@ -33,15 +42,23 @@ pub struct Sim {
 }
 
 impl Sim {
-    /// A fabric of `nodes` nodes.
+    /// A fabric of `nodes` nodes on one switch. Node N has the LID N + 1.
     pub fn new(nodes: usize, cache: CacheSize) -> Result<Self, Box<dyn Error>> {
-        let machines = (0..nodes).map(|_| Machine::new()).collect::<Result<_, _>>()?;
+        Self::with_topology(&Topology::star(nodes)?, Addressing::Preset, cache)
+    }
+
+    /// Any fabric. Each HCA that has a VM counts as a node here.
+    pub fn with_topology(
+        topology: &Topology,
+        addressing: Addressing,
+        cache: CacheSize,
+    ) -> Result<Self, Box<dyn Error>> {
         let mut sim = Self {
-            fabric: Fabric::new(machines, cache)?,
+            fabric: Fabric::new(topology, addressing, cache, Machine::new)?,
             drivers: Vec::new(),
             now: Time::default(),
         };
-        for node in 0..nodes {
+        for node in 0..topology.hosted().count() {
             sim.probe(node)
                 .map_err(|status| format!("the device refused its driver: {status:?}"))?;
         }
@@ -53,9 +70,9 @@ impl Sim {
         self.now
     }
 
-    /// A node's LID.
+    /// The LID of a node's first port.
     pub fn lid(&mut self, node: usize) -> Lid {
-        self.fabric.slot(node).0.config().lid
+        self.fabric.slot(node).0.node().port(1).lid
     }
 
     /// A node's counters.
@@ -81,16 +98,18 @@ impl Sim {
         while self.step() {}
     }
 
+    /// Moves the clock to the fabric's next deadline, but by `longest` at most. Nothing runs.
+    pub fn sleep(&mut self, longest: Duration) {
+        let end = self.now + longest;
+        self.now = self.fabric.next_deadline().map_or(end, |due| due.min(end)).max(self.now);
+    }
+
     /// Runs for `duration`, with every timer that falls within it.
     pub fn run_for(&mut self, duration: Duration) {
         let end = self.now + duration;
         while self.now < end {
             if !self.step() {
-                self.now = self
-                    .fabric
-                    .next_deadline()
-                    .map_or(end, |deadline| deadline.min(end))
-                    .max(self.now);
+                self.sleep(end.since(self.now));
             }
         }
         self.settle();

@@ -63,6 +63,13 @@ impl Machine {
         .unwrap_or_default()
     }
 
+    /// Zeroed memory for a queue, with its tables.
+    pub fn queue(&self, bytes: usize) -> (Memory, Translation) {
+        let memory = self.scattered(bytes, 0);
+        let pages = self.translate(&memory);
+        (memory, pages)
+    }
+
     /// A page of the doorbell BAR.
     pub fn doorbell_page(&self, page: PageNumber) -> Memory {
         Memory {

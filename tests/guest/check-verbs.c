@@ -1,14 +1,12 @@
 /* Checks of the provider and the driver that one process can make. The argument names the check. */
-#include <poll.h>
 #include <pthread.h>
 #include <stdatomic.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
-#include "common.h"
+#include "pair.h"
 
-static struct end a, b;
 static atomic_long allocations;
 
 /* These take the place of glibc's functions in the provider too. */
@@ -16,34 +14,6 @@ void *__libc_malloc(size_t), *__libc_calloc(size_t, size_t), *__libc_realloc(voi
 void *malloc(size_t size) { allocations++; return __libc_malloc(size); }
 void *calloc(size_t count, size_t size) { allocations++; return __libc_calloc(count, size); }
 void *realloc(void *old, size_t size) { allocations++; return __libc_realloc(old, size); }
-
-static void reconnect(void)
-{
-	connect_end(&a, IBV_MTU_1024);
-	connect_end(&b, IBV_MTU_1024);
-}
-
-static void open_pair(void)
-{
-	a = open_end();
-	b = open_end();
-	a.peer = b.own;
-	b.peer = a.own;
-	reconnect();
-}
-
-static bool is_readable(int fd, int milliseconds)
-{
-	return poll(&(struct pollfd){ .fd = fd, .events = POLLIN }, 1, milliseconds) == 1;
-}
-
-static void expect_event(struct end *end, enum ibv_event_type type, void *object)
-{
-	struct ibv_async_event event;
-	CHECK(!ibv_get_async_event(end->context, &event));
-	CHECK(event.event_type == type && (void *)event.element.qp == object);
-	ibv_ack_async_event(&event);
-}
 
 static void errors(void)
 {
@@ -118,22 +88,27 @@ static void refusals(void)
 	CHECK(ibv_destroy_cq(a.cq) == EBUSY && ibv_dealloc_pd(a.pd) == EBUSY);
 
 	struct ibv_qp_init_attr init = usual_qp(a.cq);
-	init.qp_type = IBV_QPT_UD;
+	init.qp_type = IBV_QPT_RAW_PACKET;
 	CHECK(!ibv_create_qp(a.pd, &init) && errno == EOPNOTSUPP);
 	CHECK(!ibv_reg_mr(a.pd, a.memory, 8, IBV_ACCESS_REMOTE_WRITE) && errno == EINVAL);
 	CHECK(!ibv_reg_mr(a.pd, a.memory, 8, IBV_ACCESS_ON_DEMAND) && errno == EOPNOTSUPP);
 	CHECK(!ibv_reg_mr(a.pd, (void *)4096, 8, 0) && errno == EFAULT);
 	CHECK(!ibv_create_cq(a.context, 1, NULL, NULL, a.context->num_comp_vectors) && errno == EINVAL);
 
-	/* The status page is the third, and only the device may write to it. */
-	void *status = mmap(NULL, 4096, PROT_READ, MAP_SHARED, a.context->cmd_fd, 2 * 4096);
+	/* Only the device may write to a status page, and a doorbell page is only its context's. */
+	uint64_t *status = mmap(NULL, 4096, PROT_READ, MAP_SHARED, a.context->cmd_fd, 0);
 	CHECK(status != MAP_FAILED && mprotect(status, 4096, PROT_WRITE));
-	CHECK(mmap(NULL, 8192, PROT_WRITE, MAP_SHARED, a.context->cmd_fd, 0) == MAP_FAILED);
+	off_t doorbells = (2 + status[1]) * 4096;
+	CHECK(mmap(NULL, 8192, PROT_WRITE, MAP_SHARED, a.context->cmd_fd, doorbells) == MAP_FAILED);
+	CHECK(mmap(NULL, 4096, PROT_WRITE, MAP_SHARED, b.context->cmd_fd, doorbells) == MAP_FAILED);
+	void *page = mmap(NULL, 4096, PROT_WRITE, MAP_SHARED, a.context->cmd_fd, doorbells);
+	CHECK(page != MAP_FAILED && !munmap(status, 4096) && !munmap(page, 4096));
+	CHECK(mmap(NULL, 4096, PROT_WRITE, MAP_SHARED, a.context->cmd_fd, doorbells) == MAP_FAILED);
 }
 
 static void limits(void)
 {
-	static struct ibv_context *contexts[1024];
+	static struct ibv_context *contexts[USER_PAGES];
 	struct ibv_device_attr device;
 
 	for (int round = 0; round < 2; round++) {
@@ -270,17 +245,10 @@ static void outlive_device(void)
 
 int main(int argc, char **argv)
 {
-	const struct { const char *name; void (*run)(void); } checks[] = {
+	const struct check checks[] = {
 		{ "errors", errors }, { "refusals", refusals }, { "limits", limits },
 		{ "channel", channel }, { "threads", threads }, { "no-allocation", no_allocation },
 		{ "locked-memory", locked_memory }, { "outlive-device", outlive_device },
 	};
-	for (size_t i = 0; i < COUNT(checks); i++) {
-		if (argc == 2 && !strcmp(argv[1], checks[i].name)) {
-			checks[i].run();
-			return 0;
-		}
-	}
-	fprintf(stderr, "no such check\n");
-	return 2;
+	return run_check(argc, argv, checks, COUNT(checks));
 }

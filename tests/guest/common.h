@@ -3,18 +3,21 @@
 
 #include <errno.h>
 #include <infiniband/verbs.h>
+#include <poll.h>
 #include <stdbool.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
+/* The driver keeps one doorbell page for kernel clients. */
+#define USER_PAGES 1023
 #define COUNT(array) (sizeof(array) / sizeof((array)[0]))
 #define ALL_RIGHTS                                                                   \
 	(IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ | \
 	 IBV_ACCESS_REMOTE_ATOMIC)
 
-enum { REGION = 3 << 20, DEPTH = 256, MAX_SGE = 16, MAX_INLINE = 444 };
+enum { REGION = 3 << 20, DEPTH = 256, MAX_SGE = 16, MAX_INLINE = 444, QKEY = 0x1234, GRH = 40 };
 
 /* What the program is doing, for the report of a failure. */
 static char doing[128];
@@ -73,7 +76,7 @@ static inline struct end open_end(void)
 	struct ibv_qp_init_attr init = usual_qp(end.cq);
 	CHECK((end.qp = ibv_create_qp(end.pd, &init)));
 	CHECK((end.memory = calloc(1, REGION)));
-	CHECK((end.mr = ibv_reg_mr(end.pd, end.memory, REGION, ALL_RIGHTS)));
+	CHECK((end.mr = ibv_reg_mr(end.pd, end.memory, REGION, ALL_RIGHTS | IBV_ACCESS_MW_BIND)));
 	end.own = (struct address){ (uintptr_t)end.memory, end.mr->rkey, end.qp->qp_num, port.lid };
 	return end;
 }
@@ -91,19 +94,26 @@ static inline void connect_end(struct end *end, enum ibv_mtu mtu)
 		.path_mtu = mtu, .dest_qp_num = end->peer.qp, .rq_psn = 0xfffff0, .sq_psn = 0xfffff0,
 		.ah_attr = { .dlid = end->peer.lid, .sl = 3, .port_num = 1 }, .max_rd_atomic = 16,
 		.max_dest_rd_atomic = 16, .min_rnr_timer = 12, .timeout = 18, .retry_cnt = 7,
-		.rnr_retry = 7,
+		.rnr_retry = 7, .qkey = QKEY,
 	};
+	const int masks[] = {
+		IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS | IBV_QP_QKEY,
+		IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
+			IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER,
+		IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY |
+			IBV_QP_MAX_QP_RD_ATOMIC,
+	};
+	const int reliable = IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER | IBV_QP_TIMEOUT |
+			     IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC;
+	int own = ~IBV_QP_QKEY;
+
+	if (end->qp->qp_type == IBV_QPT_UC)
+		own &= ~reliable;
+	if (end->qp->qp_type == IBV_QPT_UD)
+		own = IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY | IBV_QP_SQ_PSN;
 	CHECK(!enter(end->qp, IBV_QPS_RESET));
-	CHECK(!ibv_modify_qp(end->qp, &attr,
-			     IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS));
-	attr.qp_state = IBV_QPS_RTR;
-	CHECK(!ibv_modify_qp(end->qp, &attr,
-			     IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN |
-				     IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER));
-	attr.qp_state = IBV_QPS_RTS;
-	CHECK(!ibv_modify_qp(end->qp, &attr,
-			     IBV_QP_STATE | IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT |
-				     IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC));
+	for (size_t step = 0; step < COUNT(masks); step++, attr.qp_state++)
+		CHECK(!ibv_modify_qp(end->qp, &attr, IBV_QP_STATE | (masks[step] & own)));
 }
 
 static inline struct ibv_sge entry(const struct end *end, size_t offset, size_t length)

@@ -5,11 +5,12 @@ use vhca_abi::{
     cqe::{CqShape, CqeStatus},
     doorbell::{PageState, STATE_WORD},
     event::EventKind,
-    ids::{CqNumber, DmaAddress, Key, PageNumber, PdNumber, QpNumber},
-    memory::{Access, Translation},
+    ids::{CqNumber, DmaAddress, Key, PageNumber, PdNumber, QpNumber, SrqNumber, XrcDomain},
+    memory::{Access, Translation, WindowType},
     pci::{DeviceState, FaultCode, Register},
     qp::Transport,
     ring::Words,
+    srq::SrqShape,
     wqe::{QpShape, SendOpcode, Sge},
 };
 use vhca_hca::CacheSize;
@@ -38,6 +39,7 @@ type Refusal<C> = (fn(&mut C), Status);
 /// Checks that each change spoils `good`, which then succeeds.
 fn assert_refusals<C: Command + Copy + std::fmt::Debug>(good: C, changes: &[Refusal<C>]) {
     let mut pair = Pair::new();
+    pair.sim.new_number(0, ContextKind::SRQ).unwrap();
     for (change, status) in changes {
         let mut command = good;
         change(&mut command);
@@ -112,7 +114,7 @@ fn a_bad_qp_is_refused() {
         CreateQp { pages: PAGES, qp: QpNumber(9), transport: Transport::RC, ..Default::default() },
         &[
             (|qp| qp.qp = QpNumber(1), Status::BAD_PARAMETER),
-            (|qp| qp.qp = QpNumber(2), Status::EXISTS),
+            (|qp| qp.qp = QpNumber(4), Status::EXISTS),
             (|qp| qp.qp = QpNumber(1 << 24), Status::BAD_PARAMETER),
             (|qp| qp.transport = Transport(9), Status::BAD_PARAMETER),
             (
@@ -125,6 +127,38 @@ fn a_bad_qp_is_refused() {
             ),
             (|qp| qp.recv_cq = CqNumber(u32::MAX), Status::NO_SUCH_OBJECT),
             (|qp| qp.page = PageNumber(u32::MAX), Status::NO_SUCH_OBJECT),
+            (|qp| qp.srq = SrqNumber(1), Status::NO_SUCH_OBJECT),
+            (|qp| qp.xrc_domain = XrcDomain(1), Status::BAD_PARAMETER),
+        ],
+    );
+}
+
+#[test]
+fn a_bad_srq_is_refused() {
+    let shape = SrqShape { log_wqes: 2, sges: 1 };
+    assert_refusals(
+        CreateSrq { pages: PAGES, srq: SrqNumber(9), shape, ..Default::default() },
+        &[
+            (|srq| srq.srq = SrqNumber::NONE, Status::BAD_PARAMETER),
+            (|srq| srq.srq = SrqNumber(5000), Status::NO_CHUNK),
+            (|srq| srq.shape.sges = 0, Status::BAD_PARAMETER),
+            (|srq| srq.shape.sges = 17, Status::BAD_PARAMETER),
+            (|srq| srq.shape.log_wqes = 16, Status::BAD_PARAMETER),
+            (|srq| srq.pages.offset = 8, Status::BAD_PARAMETER),
+            (|srq| (srq.xrc_domain, srq.cq) = (XrcDomain(1), CqNumber(9)), Status::NO_SUCH_OBJECT),
+        ],
+    );
+}
+
+#[test]
+fn a_bad_window_is_refused() {
+    assert_refusals(
+        CreateWindow { key: Key::new(9, 0), window_type: WindowType::ONE, ..Default::default() },
+        &[
+            (|window| window.key = Key::new(0, 1), Status::BAD_PARAMETER),
+            (|window| window.key = Key::new(1, 1), Status::EXISTS),
+            (|window| window.window_type = WindowType(0), Status::BAD_PARAMETER),
+            (|window| window.window_type = WindowType(4), Status::BAD_PARAMETER),
         ],
     );
 }

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use vhca_abi::{
+    command::{ModerateCq, QueryClock, Status},
     event::{self, EventKind},
     qp::QpState,
     ring::SendRequest,
@@ -130,7 +131,9 @@ fn purging_keeps_the_other_queues_entries_in_order_across_the_wrap() {
         }
         pair.b.cq.drain();
         const SEND_TAG: u32 = 0;
-        pair.a.cq.ring.purge(SEND_TAG);
+        let mut purged = 0;
+        pair.a.cq.ring.purge(SEND_TAG, |_| purged += 1);
+        assert_eq!(purged, ids.clone().count());
         assert_eq!(pair.a.outcomes(), ids.map(|id| (id, OK)).collect::<Vec<_>>());
         pair.post(7, SendOpcode::WRITE, 0, 8);
         assert_eq!(pair.settle(), [(7, OK)]);
@@ -151,4 +154,89 @@ fn events_wait_for_room_in_a_full_queue() {
     pair.sim.mask_interrupts(1, false);
     pair.sim.run_for(Duration::from_millis(2));
     assert_eq!(completion_events(&mut pair), event::ENTRIES as usize + 10);
+}
+
+#[test]
+fn resizing_keeps_the_waiting_entries_in_order_wherever_they_lie() {
+    let mut pair = Pair::new();
+    let mut ids = 0..;
+    for (entries, waiting) in [(4, 3), (16, 4), (8, 8), (1, 0), (64, 1), (2, 2)] {
+        let ids: Vec<_> = ids.by_ref().take(waiting).collect();
+        ids.iter().for_each(|&id| pair.post(id, SendOpcode::WRITE, 0, 8));
+        pair.sim.settle();
+        if waiting > 1 {
+            assert_eq!(
+                pair.sim.resize_cq(&mut pair.a.cq, waiting as u32 / 2),
+                Err(Status::BAD_PARAMETER)
+            );
+        }
+        pair.sim.resize_cq(&mut pair.a.cq, entries).unwrap();
+        assert_eq!(pair.a.outcomes(), ids.iter().map(|&id| (id, OK)).collect::<Vec<_>>());
+        for _ in 0..entries + 1 {
+            pair.post(99, SendOpcode::WRITE, 0, 8);
+            assert_eq!(pair.settle(), [(99, OK)]);
+        }
+    }
+    assert_eq!(pair.sim.take_events(0), []);
+}
+
+#[test]
+fn a_cq_stays_armed_through_a_resize() {
+    let mut pair = Pair::new();
+    arm(&mut pair, false);
+    pair.sim.settle();
+    pair.sim.resize_cq(&mut pair.b.cq, 8).unwrap();
+    assert_eq!(completion_events(&mut pair), 0);
+    send(&mut pair, SendFlags::NONE);
+    assert_eq!(completion_events(&mut pair), 1);
+}
+
+fn moderate(pair: &mut Pair, count: u16, period: u16) {
+    pair.sim.command(1, &ModerateCq { cq: pair.b.cq.number, count, period }).unwrap();
+}
+
+#[test]
+fn moderation_holds_an_event_until_its_count_or_its_period() {
+    let mut pair = Pair::new();
+    let after = |pair: &mut Pair, micros| {
+        pair.sim.run_for(Duration::from_micros(micros));
+        completion_events(pair)
+    };
+    moderate(&mut pair, 3, 1000);
+    arm(&mut pair, false);
+    let events = [(); 3].map(|()| {
+        send(&mut pair, SendFlags::NONE);
+        completion_events(&mut pair)
+    });
+    assert_eq!((events, after(&mut pair, 2000)), ([0, 0, 1], 0));
+
+    // The period runs from the first entry, however often software arms.
+    arm(&mut pair, false);
+    assert_eq!(after(&mut pair, 2000), 0);
+    send(&mut pair, SendFlags::NONE);
+    for _ in 0..3 {
+        arm(&mut pair, false);
+        assert_eq!(after(&mut pair, 300), 0);
+    }
+    assert_eq!([after(&mut pair, 150), after(&mut pair, 2000)], [1, 0]);
+
+    arm(&mut pair, false);
+    send(&mut pair, SendFlags::NONE);
+    moderate(&mut pair, 3, 0);
+    assert_eq!(completion_events(&mut pair), 1);
+    arm(&mut pair, false);
+    send(&mut pair, SendFlags::NONE);
+    assert_eq!(completion_events(&mut pair), 1);
+}
+
+#[test]
+fn an_entry_has_the_time_at_which_it_was_written() {
+    let mut pair = Pair::new();
+    let clock = |pair: &mut Pair| pair.sim.command(0, &QueryClock::default()).unwrap().nanoseconds;
+    pair.sim.run_for(LONG);
+    let before = clock(&mut pair);
+    pair.post(1, SendOpcode::WRITE, 0, 8);
+    pair.sim.run_for(LONG);
+    assert_eq!(before, pair.a.cq.drain()[0].cqe.timestamp - 1000);
+    assert!(clock(&mut pair) - before >= LONG.as_nanos() as u64);
 }

@@ -7,7 +7,7 @@ use vhca_abi::{
     limits::{MAX_INLINE, MAX_MESSAGE_BYTES},
     memory::{Access, Translation},
     ring::{PostError, SendRequest},
-    wqe::{AtomicOperands, SendFlags, SendOpcode, Sge},
+    wqe::{SendFlags, SendOpcode, Sge},
 };
 use vhca_sim::Settings;
 use vhca_wire::Operation;
@@ -193,7 +193,7 @@ fn atomics_return_what_was_there() {
     ];
     for (opcode, swap_or_add, compare, before, after) in steps {
         let atomic = SendRequest {
-            operands: AtomicOperands { swap_or_add, compare },
+            segment: operands(swap_or_add, compare),
             ..request(1, opcode, pair.b.region.sge(4088, 8))
         };
         pair.post_list(atomic, &[pair.a.region.sge(4093, 8)]);

@@ -209,6 +209,17 @@ fn a_receive_with_a_bad_key_is_the_responders_fault() {
 }
 
 #[test]
+fn a_receive_may_run_past_its_region_as_long_as_the_message_does_not() {
+    for (length, status) in [(2 * MTU, OK), (2 * MTU + 1, S::LOCAL_PROTECTION)] {
+        let mut pair = Pair::new();
+        pair.post_recv(7, REGION - 2 * MTU, 4 * MTU);
+        pair.post(1, Op::SEND, 0, length);
+        pair.settle();
+        assert_eq!(pair.b.outcomes(), [(7, status)]);
+    }
+}
+
+#[test]
 fn a_key_that_goes_away_in_the_middle_of_a_message_stops_it() {
     for (opcode, node, status) in [
         (Op::READ, 1, S::REMOTE_ACCESS),
@@ -233,7 +244,7 @@ fn a_key_that_goes_away_in_the_middle_of_a_message_stops_it() {
 
 #[test]
 fn a_malformed_wqe_is_an_operation_error() {
-    let damages: [fn(&mut SendHeader); 9] = [
+    let damages: [fn(&mut SendHeader); 12] = [
         |wqe| wqe.opcode = Op(0),
         |wqe| wqe.opcode = Op(200),
         |wqe| wqe.flags = SendFlags(0x80),
@@ -242,7 +253,10 @@ fn a_malformed_wqe_is_an_operation_error() {
         |wqe| wqe.lines = 255,
         |wqe| wqe.sge_count = 3,
         |wqe| wqe.sge_count = 255,
-        |wqe| wqe.reserved1 = 1,
+        |wqe| wqe.reserved = 1,
+        |wqe| wqe.target = 1,
+        |wqe| wqe.flags = SendFlags::DATAGRAM,
+        |wqe| wqe.opcode = Op::INVALIDATE,
     ];
     for damage in damages {
         let mut pair = Pair::new();

@@ -15,7 +15,7 @@ use crate::{commands::Raw, errors::assert_still_serving, pair::*};
 type Damage = (usize, u8, bool);
 
 fn damage(places: usize) -> impl Strategy<Value = Vec<Damage>> {
-    let byte = prop_oneof![any::<u8>(), 0..9u8, Just(0xff)];
+    let byte = prop_oneof![any::<u8>(), 0..11u8, Just(0xff)];
     prop::collection::vec((0..places, byte, prop::bool::weighted(0.2)), 1..40)
 }
 
@@ -74,7 +74,7 @@ proptest! {
 
     #[test]
     fn scribbling_on_context_memory_stops_at_most_that_hca(
-        qps in damage(4000),
+        qps in damage(5000),
         others in damage(192),
         node in 0..2usize,
     ) {
@@ -94,7 +94,7 @@ proptest! {
 
     #[test]
     fn random_commands_stop_at_most_that_hca(
-        commands in prop::collection::vec((0..12usize, prop::collection::vec((0..20usize, prop_oneof![0..5u32, any::<u32>()]), 0..4)), 1..30),
+        commands in prop::collection::vec((0..19usize, prop::collection::vec((0..20usize, prop_oneof![0..5u32, any::<u32>()]), 0..4)), 1..30),
     ) {
         let mut pair = busy_pair(4);
         for (opcode, fields) in commands {
@@ -103,7 +103,7 @@ proptest! {
             macro_rules! run {
                 ($($code:literal)+) => { [$(|sim: &mut vhca_sim::Sim, body| sim.command(0, &Raw::<$code>(body)),)+] };
             }
-            run!(0x10 0x11 0x20 0x30 0x31 0x40 0x41 0x50 0x51 0x60 0x61 0x63)[opcode](&mut pair.sim, body).ok();
+            run!(0x10 0x11 0x20 0x30 0x31 0x40 0x41 0x42 0x43 0x50 0x51 0x52 0x53 0x60 0x61 0x63 0x70 0x71 0x73)[opcode](&mut pair.sim, body).ok();
             pair.sim.step();
         }
         pair.sim.probe(0).unwrap();

@@ -9,13 +9,13 @@ use vhca_abi::{
     cqe::CqeStatus,
     limits::{MAX_INLINE, MAX_SGE},
     memory::Access,
-    qp::{QpAttributes, QpState},
-    ring::{QpCapacity, SendRequest},
+    qp::{QpAttributes, QpMask, QpState, Transport},
+    ring::{QpCapacity, Segment, SendRequest},
     wqe::{AtomicOperands, SendFlags, SendOpcode, Sge},
 };
 use vhca_fabric::Verdict;
 use vhca_hca::CacheSize;
-use vhca_sim::{Context, Cq, Qp, Region, Settings, Sim};
+use vhca_sim::{Context, Cq, Qp, QpHandle, Region, Settings, Sim};
 use vhca_wire::Headers;
 
 pub const REGION: usize = 256 * 1024;
@@ -41,11 +41,20 @@ pub struct End {
 
 impl End {
     pub fn new(sim: &mut Sim, node: usize) -> Self {
+        Self::of(Transport::RC, sim, node)
+    }
+
+    pub fn of(transport: Transport, sim: &mut Sim, node: usize) -> Self {
         let context = sim.open(node).unwrap();
         let mut cq = sim.create_cq(&context, 256).unwrap();
-        let qp = sim.create_qp(&context, &mut cq, CAPACITY).unwrap();
+        let qp = sim.create_qp_of(transport, &context, &mut cq, CAPACITY, None).unwrap();
         let region = sim.register(&context, REGION, 0, Access::ALL).unwrap();
         Self { context, cq, qp, region }
+    }
+
+    pub fn post(&mut self, sim: &mut Sim, request: SendRequest, list: &[Sge]) {
+        self.qp.send.post(&request, list).unwrap();
+        sim.ring(&mut self.qp).unwrap();
     }
 
     /// The id and status of each new completion.
@@ -78,6 +87,10 @@ pub fn connected_ends(sim: &mut Sim, nodes: [usize; 2], settings: Settings) -> (
     (a, b)
 }
 
+pub fn enter(sim: &mut Sim, qp: impl Into<QpHandle>, state: QpState) {
+    sim.modify(qp, state, QpMask::NONE, QpAttributes::default()).unwrap();
+}
+
 /// A signalled request for `target`. As an atomic it adds 1, or swaps 0 for 1.
 pub fn request(id: u64, opcode: SendOpcode, target: Sge) -> SendRequest {
     SendRequest {
@@ -87,8 +100,13 @@ pub fn request(id: u64, opcode: SendOpcode, target: Sge) -> SendRequest {
         immediate: [1, 2, 3, 4],
         remote_key: target.key,
         remote_address: target.address,
-        operands: AtomicOperands { swap_or_add: 1, compare: 0 },
+        target: 0,
+        segment: if opcode.is_atomic() { operands(1, 0) } else { Segment::None },
     }
+}
+
+pub fn operands(swap_or_add: u64, compare: u64) -> Segment {
+    Segment::Atomic(AtomicOperands { swap_or_add, compare })
 }
 
 /// Bytes that are never zero, and do not repeat with any page size or MTU.
@@ -99,6 +117,26 @@ pub fn pattern(seed: usize, length: usize) -> Vec<u8> {
 impl Pair {
     pub fn new() -> Self {
         Self::with(Settings::default())
+    }
+
+    pub fn of(transport: Transport) -> Self {
+        let mut sim = Sim::new(2, CacheSize::default()).unwrap();
+        let [a, b] = [0, 1].map(|node| End::of(transport, &mut sim, node));
+        let mut pair = Self { sim, a, b };
+        pair.connect();
+        pair
+    }
+
+    /// Resets both QPs, and takes them to RTS.
+    pub fn connect(&mut self) {
+        for end in [&mut self.a, &mut self.b] {
+            enter(&mut self.sim, &end.qp, QpState::RESET);
+            end.cq.drain();
+            end.qp.send.reset();
+            end.qp.recv.reset();
+        }
+        self.sim.connect(&self.a.qp, &self.b.qp, Settings::default(), QpState::RTS).unwrap();
+        self.sim.connect(&self.b.qp, &self.a.qp, Settings::default(), QpState::RTS).unwrap();
     }
 
     pub fn with(settings: Settings) -> Self {
@@ -120,8 +158,7 @@ impl Pair {
     }
 
     pub fn post_list(&mut self, request: SendRequest, list: &[Sge]) {
-        self.a.qp.send.post(&request, list).unwrap();
-        self.sim.ring(&mut self.a.qp).unwrap();
+        self.a.post(&mut self.sim, request, list);
     }
 
     pub fn post_recv(&mut self, id: u64, offset: usize, length: usize) {

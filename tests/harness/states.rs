@@ -4,7 +4,7 @@ use vhca_abi::{
     command::{DestroyQp, Status},
     cqe::CqeStatus,
     event::EventKind,
-    ids::{Lid, Psn, QpNumber},
+    ids::{Lid, Psn, QKey, QpNumber},
     qp::{Path, QpAttributes, QpMask as M, QpState as S},
     wqe::SendOpcode,
 };
@@ -53,9 +53,9 @@ fn only_the_specifications_transitions_exist() {
 #[test]
 fn a_value_out_of_range_is_refused() {
     let changes: [fn(&mut QpAttributes); 14] = [
-        |qp| qp.access.0 = 0x10,
+        |qp| qp.access.0 = 0x20,
         |qp| qp.port = 2,
-        |qp| qp.pkey_index = 1,
+        |qp| qp.pkey_index = 32,
         |qp| qp.mtu = 0,
         |qp| qp.mtu = 6,
         |qp| qp.path.service_level = 16,
@@ -82,8 +82,13 @@ fn a_value_out_of_range_is_refused() {
 fn a_query_reports_what_was_set_and_a_refused_change_sets_nothing() {
     let mut pair = Pair::new();
     let path = Path { lid: Lid(2), ..Default::default() };
-    let expected =
-        QpAttributes { state: S::RTS, path, remote_qp: pair.b.qp.number, ..Settings::default().0 };
+    let expected = QpAttributes {
+        state: S::RTS,
+        path,
+        remote_qp: pair.b.qp.number,
+        qkey: QKey(0),
+        ..Settings::default().0
+    };
     let change = QpAttributes { rnr_timer: 1, ..Default::default() };
     assert_eq!(
         pair.sim.modify(&pair.a.qp, S::RTS, M::RNR_TIMER | M::MTU, change),
@@ -183,7 +188,7 @@ fn a_destroyed_qp_stops_in_the_middle_of_a_message() {
 
 #[test]
 fn packets_for_nobody_are_dropped_and_counted() {
-    let right_gid = vhca_wire::Gid::link_local(0x0276_6863_6100_0002).0;
+    let right_gid = 0xfe80_0000_0000_0000_7668_6361_0000_0002_u128.to_be_bytes();
     let global = |gid| Path { lid: Lid(2), global: 1, gid, ..Default::default() };
     for (path, status) in [
         (global(right_gid), OK),
@@ -198,7 +203,7 @@ fn packets_for_nobody_are_dropped_and_counted() {
         enter(&mut pair, S::RTS, M::NONE).unwrap();
         pair.post(1, SendOpcode::WRITE, 0, 8);
         assert_eq!(pair.after(LONG), [(1, status)]);
-        let dropped = pair.sim.fabric.stats().switches[0].no_route.get()
+        let dropped = pair.sim.fabric.stats().switches[0].no_route
             + pair.sim.counters(1).dropped.misaddressed.get();
         assert_eq!(dropped, if status == OK { 0 } else { 8 });
     }

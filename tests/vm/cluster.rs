@@ -1,4 +1,4 @@
-//! The two-node cluster that the checks share. It boots when a check first asks for it.
+//! The cluster that the checks share. It boots when a check first asks for it.
 
 use std::{
     fs,
@@ -17,28 +17,68 @@ use crate::host::{TOP, processes_with, succeeded, text, vhca};
 pub const USUAL_CACHE: u32 = 4096;
 pub const TINY_CACHE: u32 = 4;
 
-/// Prints what the kernel has warned of since the last time. Its notes of the module's taint, and
-/// of a host that is slow to run it, are no warnings of ours.
+/// Prints what the kernel has warned of since the last time. Its notes of the module's taint, of
+/// a host that is slow to run it, and of what Linux's SCSI target lacks, are no warnings of ours.
 const KERNEL_WARNINGS: &str = "dmesg --read-clear --level=emerg,alert,crit,err,warn \
-    | grep -vE 'taints kernel|tainting kernel|hrtimer: interrupt took|sched: DL replenish lagged' || true";
+    | grep -vE 'taints kernel|tainting kernel|hrtimer: interrupt took|sched: DL replenish lagged|MODE SENSE: unimplemented' || true";
+
+/// The kernel batches these counts on each CPU, so they must be gathered first.
+pub const PINNED_PAGES: &str = "echo 1 >/proc/sys/vm/stat_refresh; awk '/^nr_foll_pin_acquired/ { n += $2 } /^nr_foll_pin_released/ { n -= $2 } END { print n }' /proc/vmstat";
 
 static RUNNING: Mutex<Option<Cluster>> = Mutex::new(None);
 
-pub struct Cluster {
-    folder: TempDir,
-    name: String,
-    cache: u32,
+/// What a check needs of its cluster.
+#[derive(Clone, PartialEq)]
+pub struct Shape {
+    pub name: String,
+    /// The options of `vhca up`. A topology file is one of `tests/guest`.
+    pub options: String,
 }
 
-/// A trial on a cluster with caches of this size. After a failure the next trial gets a new one.
+impl Shape {
+    pub fn new(name: &str, options: &str) -> Self {
+        Self { name: name.into(), options: options.into() }
+    }
+
+    /// A trial on a cluster of this shape. After a failure the next trial gets a new one.
+    pub fn trial(&self, name: &str, check: impl FnOnce(&Cluster) + Send + 'static) -> Trial {
+        let shape = self.clone();
+        crate::trial(format!("{}::{name}", self.name), move || {
+            let running = RUNNING.lock().unwrap().take().filter(|cluster| cluster.shape == shape);
+            let cluster = running.unwrap_or_else(|| Cluster::boot(shape, guest_programs()));
+            check(&cluster);
+            cluster.assert_no_warnings();
+            *RUNNING.lock().unwrap() = Some(cluster);
+        })
+    }
+}
+
+pub struct Cluster {
+    pub folder: TempDir,
+    name: String,
+    shape: Shape,
+    /// The objects that the kernel has on node0's device after the boot.
+    kernel_objects: u64,
+}
+
+/// A trial on two nodes with caches of this size. With no subnet manager they can be quite idle.
 pub fn trial(cache: u32, name: &str, check: impl FnOnce(&Cluster) + Send + 'static) -> Trial {
-    crate::trial(format!("cache_{cache}::{name}"), move || {
-        let running = RUNNING.lock().unwrap().take().filter(|cluster| cluster.cache == cache);
-        let cluster = running.unwrap_or_else(|| Cluster::boot(cache));
-        check(&cluster);
-        cluster.assert_no_warnings();
-        *RUNNING.lock().unwrap() = Some(cluster);
-    })
+    let options = format!("--nodes 2 --cpus 2 --sm none --context-cache {cache}");
+    Shape::new(&format!("cache_{cache}"), &options).trial(name, check)
+}
+
+/// A new folder with the files of `tests/guest`, and its programs built.
+pub fn guest_programs() -> TempDir {
+    let folder = TempDir::new().unwrap();
+    for file in fs::read_dir(format!("{TOP}/tests/guest")).unwrap().map(Result::unwrap) {
+        if file.path().is_file() {
+            fs::copy(file.path(), folder.path().join(file.file_name())).unwrap();
+        }
+    }
+    let build =
+        r#"for c in *.c; do gcc -O2 -Wall -Wextra -Werror -o "${c%.c}" "$c" -libverbs; done"#;
+    succeeded(vhca(folder.path(), "build -- sh -ec").arg(build).output().unwrap());
+    folder
 }
 
 pub fn shut_down() {
@@ -46,23 +86,15 @@ pub fn shut_down() {
 }
 
 impl Cluster {
-    fn boot(cache: u32) -> Self {
-        let folder = TempDir::new().unwrap();
-        for file in fs::read_dir(format!("{TOP}/tests/guest")).unwrap().map(Result::unwrap) {
-            fs::copy(file.path(), folder.path().join(file.file_name())).unwrap();
-        }
-        for program in ["check-data", "check-verbs"] {
-            let build = format!(
-                "build -- gcc -O2 -Wall -Wextra -Werror -o {program} {program}.c -libverbs"
-            );
-            succeeded(vhca(folder.path(), &build).output().unwrap());
-        }
-        let name = format!("test-{}-{cache}", std::process::id());
+    pub fn boot(shape: Shape, folder: TempDir) -> Self {
+        let name = format!("test-{}-{}", std::process::id(), shape.name.replace('_', "-"));
         let up = format!(
-            "up --name {name} --nodes 2 --cpus 2 --memory 1G --timeout 40m --stats stats.json --context-cache {cache}"
+            "up --name {name} {} --memory 1G --timeout 40m --stats stats.json",
+            shape.options
         );
         succeeded(vhca(folder.path(), &up).output().unwrap());
-        let cluster = Self { folder, name, cache };
+        let mut cluster = Self { folder, name, shape, kernel_objects: 0 };
+        cluster.kernel_objects = cluster.objects();
         // The boot has warnings about QEMU's machine, but none may be ours or have a backtrace.
         let boot = cluster.sh(&format!("{KERNEL_WARNINGS}; ssh node1 \"{KERNEL_WARNINGS}\""));
         assert!(
@@ -89,22 +121,36 @@ impl Cluster {
         printed
     }
 
-    fn assert_no_warnings(&self) {
+    pub fn assert_no_warnings(&self) {
         assert_eq!(self.sh(&format!("{KERNEL_WARNINGS}; ssh node1 \"{KERNEL_WARNINGS}\"")), "");
     }
 
-    /// The counters of node0's HCA, once the file has caught up.
-    pub fn counters(&self) -> Value {
+    /// Every counter, once the file has caught up.
+    pub fn stats(&self) -> Value {
         thread::sleep(Duration::from_millis(2500));
-        let stats: Value =
-            serde_json::from_slice(&fs::read(self.folder.path().join("stats.json")).unwrap())
-                .unwrap();
-        stats["hcas"][0].clone()
+        serde_json::from_slice(&fs::read(self.folder.path().join("stats.json")).unwrap()).unwrap()
+    }
+
+    /// The counters of node0's HCA.
+    pub fn counters(&self) -> Value {
+        self.stats()["hcas"][0].clone()
+    }
+
+    fn objects(&self) -> u64 {
+        let counters = self.counters();
+        count(&counters, "objects.created") - count(&counters, "objects.destroyed")
+    }
+
+    /// Checks that node0 has no pinned page, and no object on its device but the kernel's own.
+    pub fn assert_nothing_is_left(&self) {
+        assert_eq!(self.sh(PINNED_PAGES), "0\n");
+        assert_eq!(self.objects(), self.kernel_objects);
+        assert_eq!(self.sh("./check-verbs channel"), "");
     }
 
     /// The /proc folder of the process that hosts the device model.
     pub fn device_process(&self) -> PathBuf {
-        processes_with(&format!("\0{}\0--nodes", self.name)).pop().unwrap()
+        processes_with(&format!("\0--name\0{}\0", self.name)).pop().unwrap()
     }
 }
 

@@ -69,7 +69,7 @@ fn run_passes_arguments_streams_and_status_through() {
 fn nodes_share_the_folder_and_nothing_else() {
     let folder = folder();
     let script = "id -un; pwd; echo 0 >shared; ssh node2 'hostname >>shared; touch /tmp/own'; cat shared; test ! -e /tmp/own
-        ssh node1 ping -qc1 node2 >/dev/null; test -z \"$(ip route show default)\"
+        ssh node1 ping -qc1 node2 >/dev/null; ping -qc1 node2-ib >/dev/null; test -z \"$(ip route show default)\"
         vhca-pair node2 ibv_rc_pingpong -n 10 | grep -c iters; kill -KILL $$";
     let output = run(folder.path(), "--user --nodes 3", script).output().unwrap();
     let path = folder.path().canonicalize().unwrap();
@@ -96,7 +96,7 @@ fn two_runs_at_once_do_not_collide() {
 
 fn a_timeout_and_a_panic_show_the_console() {
     let folder = folder();
-    let mut slow = vhca(folder.path(), "run --timeout 10 --stats stats.json -- sh -c");
+    let mut slow = vhca(folder.path(), "run --sm none --timeout 10 --stats stats.json -- sh -c");
     assert_failed(
         slow.arg("echo last words >/dev/console; sleep 1000").output().unwrap(),
         124,
@@ -105,7 +105,7 @@ fn a_timeout_and_a_panic_show_the_console() {
     assert!(
         fs::read_to_string(folder.path().join("stats.json")).unwrap().contains("\"doorbells\"")
     );
-    let crash = run(folder.path(), "", "echo c >/proc/sysrq-trigger").output().unwrap();
+    let crash = run(folder.path(), "--sm none", "echo c >/proc/sysrq-trigger").output().unwrap();
     assert_failed(crash, 125, &["node0 had a kernel panic", "sysrq triggered crash"]);
 }
 
@@ -125,7 +125,7 @@ fn a_failed_boot_says_how_qemu_ended() {
 
 fn a_timeout_gives_the_terminal_back() {
     let folder = folder();
-    let session = r#"stty -g >before; "$VHCA" run --timeout 10 -- sh -c 'tty >tty; sleep 1000'
+    let session = r#"stty -g >before; "$VHCA" run --sm none --timeout 10 -- sh -c 'tty >tty; sleep 1000'
         stty -g >after"#;
     let mut script = Command::new("script");
     script.args(["-qc", session, "/dev/null"]).current_dir(folder.path()).env("SHELL", "/bin/sh");
@@ -142,7 +142,7 @@ fn a_signal_leaves_nothing_behind() {
     };
     for (kind, status) in [(Signal::INT, Some(130)), (Signal::KILL, None)] {
         let (folder, temporary) = (folder(), folder());
-        let mut child = run(folder.path(), "", "echo running; sleep 1000")
+        let mut child = run(folder.path(), "--sm none", "echo running; sleep 1000")
             .env("TMPDIR", temporary.path())
             .spawn()
             .unwrap();
@@ -184,6 +184,13 @@ fn bad_input_is_named() {
         ("run --timeout soon -- true", 2, "such as 90s"),
         ("run --context-cache 3 -- true", 2, "power of two"),
         ("run --accel xen -- true", 2, "kvm, tcg"),
+        ("run --sm mine -- true", 2, "opensm, none, manual"),
+        ("run --nodes 2 --topology pair -- true", 2, "cannot be used with"),
+        ("run --topology ring -- true", 125, "cannot read the topology ring"),
+        ("run --topology /etc/passwd -- true", 125, "/etc/passwd: line 1: "),
+        ("serve --topology pair --socket one", 125, "2 HCAs"),
+        ("setup --with gcc-", 2, "name of a Debian package"),
+        ("setup --with no-such-package", 125, "Unable to locate package no-such-package"),
         ("run --no-such-option -- true", 2, "--no-such-option"),
         ("run --memory 900T -- true", 125, "too little memory"),
         ("run --stats no/such/folder -- true", 125, "no/such/folder"),

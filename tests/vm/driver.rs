@@ -5,12 +5,10 @@ use std::{fs, thread, time::Duration};
 use libtest_mimic::Trial;
 
 use crate::{
-    cluster::{Cluster, USUAL_CACHE, count, trial},
+    cluster::{Cluster, PINNED_PAGES, USUAL_CACHE, count, trial},
     host::status_field,
 };
 
-/// The kernel batches these counts on each CPU, so they must be gathered first.
-const PINNED_PAGES: &str = "echo 1 >/proc/sys/vm/stat_refresh; awk '/^nr_foll_pin_acquired/ { n += $2 } /^nr_foll_pin_released/ { n -= $2 } END { print n }' /proc/vmstat";
 /// Starts a process with traffic in flight, and waits until it says so.
 const START_TRAFFIC: &str =
     "coproc BUSY { exec ./check-verbs outlive-device; }; busy=$!; read -r -u \"${BUSY[0]}\"";
@@ -44,21 +42,23 @@ fn devinfo_tells_the_truth(cluster: &Cluster) {
     let words = |script| cluster.sh(script).split_whitespace().collect::<Vec<_>>().join(" ");
     let (own, other) = (words("ibv_devinfo -v"), words("ssh node1 ibv_devinfo -v"));
     let facts = [
-        "hca_id: vhca_0 transport: InfiniBand (0) fw_ver: 1.0.0 node_guid: 0276:6863:6100:0001",
+        "hca_id: vhca_0 transport: InfiniBand (0) fw_ver: 1.0.0 node_guid: 7668:6361:0000:0001",
         "vendor_id: 0x1af4 vendor_part_id: 4343",
-        "max_qp: 65536 max_qp_wr: 32768 device_cap_flags: 0x00001800",
+        "max_qp: 65536 max_qp_wr: 32768 device_cap_flags: 0x01323c06",
         "max_sge: 16 max_sge_rd: 16 max_cq: 65536 max_cqe: 4194304 max_mr: 1048576",
         "atomic_cap: ATOMIC_HCA",
-        "max_mw: 0",
-        "max_mcast_grp: 0",
-        "max_ah: 0 max_fmr: 0 max_srq: 0",
+        "max_mw: 1048576",
+        "max_mcast_grp: 1024 max_mcast_qp_attach: 256",
+        "max_srq: 65536 max_srq_wr: 32768 max_srq_sge: 16",
+        "completion timestamp_mask: 0xffffffffffffffff hca_core_clock: 1000000kHZ",
+        "max_cq_count: 65535 max_cq_period: 65535 us",
         "state: PORT_ACTIVE (4) max_mtu: 4096 (5) active_mtu: 4096 (5) sm_lid: 0 port_lid: 1 ",
         "link_layer: InfiniBand max_msg_sz: 0x40000000",
-        "GID[ 0]: fe80:0000:0000:0000:0276:6863:6100:0001",
+        "GID[ 0]: fe80:0000:0000:0000:7668:6361:0000:0001",
     ];
     facts.iter().for_each(|fact| assert!(own.contains(fact), "no `{fact}` in {own}"));
     assert!(
-        other.contains("port_lid: 2 ") && other.contains("node_guid: 0276:6863:6100:0002"),
+        other.contains("port_lid: 2 ") && other.contains("node_guid: 7668:6361:0000:0002"),
         "{other}"
     );
     assert!(cluster.sh("lspci -n -k -d 1af4:10f7").contains("0207: 1af4:10f7"));
@@ -97,16 +97,9 @@ fn trapped_accesses_do_not_grow_with_messages(cluster: &Cluster) {
     assert!(many < few + 20, "{few} trapped accesses, and then {many}");
 }
 
-fn assert_nothing_is_left(cluster: &Cluster) {
-    assert_eq!(cluster.sh(PINNED_PAGES), "0\n");
-    let counters = cluster.counters();
-    assert_eq!(count(&counters, "objects.created"), count(&counters, "objects.destroyed"));
-    assert_eq!(cluster.sh("./check-verbs channel"), "");
-}
-
 fn a_killed_process_leaks_nothing(cluster: &Cluster) {
     cluster.sh(&format!("for _ in 1 2 3 4 5; do {START_TRAFFIC}; (( $({PINNED_PAGES}) > 0 )); kill -KILL $busy; wait $busy || true; done"));
-    assert_nothing_is_left(cluster);
+    cluster.assert_nothing_is_left();
 }
 
 fn an_unbind_under_traffic_leaks_and_hangs_nothing(cluster: &Cluster) {
@@ -119,12 +112,12 @@ fn an_unbind_under_traffic_leaks_and_hangs_nothing(cluster: &Cluster) {
             echo $function >/sys/bus/pci/drivers/vhca/bind
         done"
     ));
-    assert_nothing_is_left(cluster);
+    cluster.assert_nothing_is_left();
 }
 
 fn the_module_loads_and_unloads_20_times(cluster: &Cluster) {
     cluster.sh("for _ in $(seq 20); do rmmod vhca; test ! -e /sys/class/infiniband/vhca_0; modprobe vhca; ibv_devinfo -d vhca_0; done");
-    assert_nothing_is_left(cluster);
+    cluster.assert_nothing_is_left();
 }
 
 fn an_idle_device_sleeps_in_little_memory(cluster: &Cluster) {

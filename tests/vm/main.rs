@@ -8,6 +8,11 @@ mod driver;
 mod from_nothing;
 mod host;
 mod programs;
+mod rdma_core;
+mod recipes;
+mod subnet;
+mod topologies;
+mod verbs;
 
 use std::process::ExitCode;
 
@@ -34,8 +39,15 @@ fn main() -> ExitCode {
     let arguments = Arguments { test_threads: Some(1), ..Arguments::from_args() };
     let trials = [
         programs::trials(cluster::USUAL_CACHE),
+        verbs::trials(cluster::USUAL_CACHE),
         driver::trials(),
         programs::trials(cluster::TINY_CACHE),
+        verbs::trials(cluster::TINY_CACHE),
+        verbs::slow_trials(),
+        subnet::trials(),
+        rdma_core::trials(),
+        recipes::trials(),
+        topologies::trials(),
         command_line::trials(),
         from_nothing::trials(),
     ];

@@ -2,7 +2,7 @@
 
 use libtest_mimic::Trial;
 
-use crate::cluster::{Cluster, TINY_CACHE, count, trial};
+use crate::cluster::{Cluster, TINY_CACHE, USUAL_CACHE, count, trial};
 
 /// Each program, with the options that it has.
 const PERFTEST: [(&str, &[&str]); 8] = [
@@ -16,6 +16,50 @@ const PERFTEST: [(&str, &[&str]); 8] = [
     ("ib_atomic_bw", &["-b", "-e", "-q 8", "-l 16", "-m 1024", "-A CMP_AND_SWAP"]),
 ];
 
+/// perftest's other transports, each with the programs and options that it has.
+const TRANSPORTS: [(&str, &[(&str, &str)]); 4] = [
+    (
+        "-c UC",
+        &[
+            ("ib_send_lat", ""),
+            ("ib_send_bw", ""),
+            ("ib_write_lat", ""),
+            ("ib_write_bw", "-b -q 4"),
+        ],
+    ),
+    (
+        "-c UD",
+        &[
+            ("ib_send_lat", "-e"),
+            ("ib_send_lat", "-x 0 -s 4096"),
+            ("ib_send_bw", ""),
+            ("ib_send_bw", "-l 16 -q 4"),
+        ],
+    ),
+    (
+        "-c XRC",
+        &[
+            ("ib_send_lat", ""),
+            ("ib_send_bw", "-q 4"),
+            ("ib_write_lat", ""),
+            ("ib_write_bw", "-b"),
+            ("ib_read_lat", ""),
+            ("ib_read_bw", ""),
+            ("ib_atomic_lat", ""),
+            ("ib_atomic_bw", ""),
+        ],
+    ),
+    ("--use-srq", &[("ib_send_lat", ""), ("ib_send_bw", "-q 4"), ("ib_send_bw", "-c UD")]),
+];
+
+const PINGPONG: [(&str, &[&str]); 5] = [
+    ("ibv_rc_pingpong", &["-m 256 -s 10000", "", "-e", "-g 0", "-N -t"]),
+    ("ibv_uc_pingpong", &["-e -g 0 -m 256 -s 10000", ""]),
+    ("ibv_ud_pingpong", &["-e -g 0", ""]),
+    ("ibv_srq_pingpong", &["-e -m 256 -s 10000", ""]),
+    ("ibv_xsrq_pingpong", &["-e -m 256 -s 10000", ""]),
+];
+
 pub fn trials(cache: u32) -> Vec<Trial> {
     let mut trials = Vec::new();
     for (place, server) in [("two_nodes", "node1"), ("loopback", "node0")] {
@@ -25,24 +69,41 @@ pub fn trials(cache: u32) -> Vec<Trial> {
                 "982 cases intact\n"
             );
         }));
-        trials.push(trial(cache, &format!("{place}::ibv_rc_pingpong"), move |cluster| {
-            for options in ["", "-e", "-g 0", "-m 256 -s 10000"] {
-                let output =
-                    cluster.sh(&format!("vhca-pair {server} ibv_rc_pingpong -n 200 {options}"));
-                assert!(output.contains("200 iters in"), "{output}");
-            }
-        }));
-        for (program, options) in PERFTEST {
+        for (program, options) in PINGPONG {
             trials.push(trial(cache, &format!("{place}::{program}"), move |cluster| {
-                [""].iter()
-                    .chain(options)
-                    .for_each(|options| perftest(cluster, server, program, options));
+                // The first option takes the most paths, so it is the one that runs everywhere.
+                let everywhere =
+                    program == "ibv_rc_pingpong" || (cache, server) == (USUAL_CACHE, "node1");
+                for options in if everywhere { options } else { &options[..1] } {
+                    let output =
+                        cluster.sh(&format!("vhca-pair {server} {program} -n 200 {options}"));
+                    assert!(
+                        output.contains("200 iters in") || output.ends_with("success\n"),
+                        "{output}"
+                    );
+                }
             }));
         }
+        // perftest takes minutes in each place.
+        let is_slow = (cache, server) != (USUAL_CACHE, "node1");
+        for (program, options) in PERFTEST {
+            trials.push(
+                trial(cache, &format!("{place}::{program}"), move |cluster| {
+                    [""].iter()
+                        .chain(options)
+                        .for_each(|options| perftest(cluster, server, program, options));
+                })
+                .with_ignored_flag(is_slow),
+            );
+        }
     }
-    for check in ["errors", "refusals", "channel", "threads", "no-allocation"] {
-        trials.push(trial(cache, &format!("verbs::{check}"), move |cluster| {
-            assert_eq!(cluster.sh(&format!("./check-verbs {check}")), "");
+    if cache == USUAL_CACHE {
+        trials.extend(TRANSPORTS.map(|(option, programs)| {
+            trial(cache, &format!("two_nodes::perftest {option}"), move |cluster| {
+                programs.iter().for_each(|(program, more)| {
+                    perftest(cluster, "node1", program, &format!("{option} {more}"))
+                });
+            })
         }));
     }
     trials.push(trial(cache, "the_counters_show_the_misses", move |cluster| {

@@ -4,48 +4,66 @@ use std::{
     ffi::{c_int, c_void},
     mem::offset_of,
     ptr,
-    sync::Arc,
+    sync::{Arc, Mutex, PoisonError, Weak},
 };
 
-use vhca_abi::user::{ContextResponse, UserPage};
+use vhca_abi::user::DeviceResponse;
 
 use crate::{
-    cq,
-    ffi::{c, check, pointer, Extended, Result},
-    memory::Memory,
-    pd, post, qp,
+    ah, cq, domains,
+    ffi::{c, check, pointer, status, Extended, Result},
+    mr, poll, post, qp,
     queues::Doorbells,
+    spin::Locking,
+    srq,
 };
 
-type Context = Extended<c::verbs_context, Arc<Doorbells>>;
+type Context = Extended<c::verbs_context, Pages>;
+
+/// The doorbell pages that this process has opened in a context.
+pub(crate) struct Pages {
+    /// For the queues that are in no thread domain.
+    pub(crate) common: Arc<Doorbells>,
+    threads: Mutex<Vec<Weak<Doorbells>>>,
+}
+
+impl Pages {
+    pub(crate) fn add_thread(&self, doorbells: &Arc<Doorbells>) {
+        let mut threads = self.threads.lock().unwrap_or_else(PoisonError::into_inner);
+        threads.retain(|thread| thread.strong_count() > 0);
+        threads.push(Arc::downgrade(doorbells));
+    }
+
+    fn close(self) {
+        let threads = self.threads.into_inner().unwrap_or_else(PoisonError::into_inner);
+        threads.iter().filter_map(Weak::upgrade).chain([self.common]).for_each(|page| page.close());
+    }
+}
 
 fn ops() -> c::verbs_context_ops {
-    c::verbs_context_ops {
-        free_context: Some(free_context),
-        query_device_ex: Some(query_device),
-        query_port: Some(query_port),
-        alloc_pd: Some(pd::alloc_pd),
-        dealloc_pd: Some(pd::dealloc_pd),
-        reg_mr: Some(pd::reg_mr),
-        dereg_mr: Some(pd::dereg_mr),
-        create_cq: Some(cq::create_cq),
-        destroy_cq: Some(cq::destroy_cq),
-        poll_cq: Some(cq::poll_cq),
-        req_notify_cq: Some(cq::req_notify_cq),
-        create_qp: Some(qp::create_qp),
-        modify_qp: Some(qp::modify_qp),
-        query_qp: Some(qp::query_qp),
-        destroy_qp: Some(qp::destroy_qp),
-        post_send: Some(post::post_send),
-        post_recv: Some(post::post_recv),
-        ..Default::default()
+    macro_rules! ops {
+        ($($module:ident: $($verb:ident)+;)+) => {
+            c::verbs_context_ops { $($($verb: Some($module::$verb),)+)+ ..Default::default() }
+        };
+    }
+    ops! {
+        self: free_context query_device_ex query_port query_rt_values;
+        domains: alloc_pd dealloc_pd import_pd unimport_pd alloc_td dealloc_td alloc_parent_domain
+            open_xrcd close_xrcd;
+        mr: reg_mr rereg_mr dereg_mr import_mr unimport_mr alloc_mw dealloc_mw;
+        ah: create_ah destroy_ah;
+        cq: create_cq create_cq_ex resize_cq modify_cq destroy_cq req_notify_cq;
+        srq: create_srq create_srq_ex modify_srq query_srq get_srq_num destroy_srq;
+        qp: create_qp create_qp_ex open_qp modify_qp query_qp destroy_qp attach_mcast detach_mcast;
+        post: post_send post_recv post_srq_recv bind_mw;
+        poll: poll_cq;
     }
 }
 
 /// # Safety
 ///
 /// `context` must be one of this provider's, and stay open for `'a`.
-pub(crate) unsafe fn doorbells<'a>(context: *mut c::ibv_context) -> &'a Arc<Doorbells> {
+pub(crate) unsafe fn pages<'a>(context: *mut c::ibv_context) -> &'a Pages {
     // SAFETY: The caller's promise.
     unsafe { Context::data(container(context)) }
 }
@@ -58,6 +76,48 @@ pub(crate) unsafe extern "C" fn alloc_context(
     device: *mut c::ibv_device,
     command_fd: c_int,
     _: *mut c_void,
+) -> *mut c::verbs_context {
+    let attach = |context| {
+        let (mut command, mut response) =
+            (c::ibv_get_context::default(), c::ib_uverbs_get_context_resp::default());
+        let (command_size, response_size) = (size_of_val(&command), size_of_val(&response));
+        // SAFETY: `open` gives an initialized context, and each size is that of its buffer.
+        unsafe {
+            c::ibv_cmd_get_context(
+                context,
+                &mut command,
+                command_size,
+                &mut response,
+                response_size,
+            )
+        }
+    };
+    // SAFETY: The arguments are libibverbs'.
+    unsafe { open(device, command_fd, attach) }
+}
+
+/// The importer gets a doorbell page of its own, so it shares no lock with other processes.
+pub(crate) unsafe extern "C" fn import_context(
+    device: *mut c::ibv_device,
+    command_fd: c_int,
+) -> *mut c::verbs_context {
+    // SAFETY: The arguments are libibverbs', and `open` gives an initialized context.
+    unsafe {
+        open(device, command_fd, |context| {
+            c::ibv_cmd_query_context(&raw mut (*context).context, ptr::null_mut())
+        })
+    }
+}
+
+/// Makes a context, which `attach` ties to one of the kernel's.
+///
+/// # Safety
+///
+/// `command_fd` must be an open command file of `device`.
+unsafe fn open(
+    device: *mut c::ibv_device,
+    command_fd: c_int,
+    attach: impl FnOnce(*mut c::verbs_context) -> c_int,
 ) -> *mut c::verbs_context {
     // SAFETY: The size leaves room for the `verbs_context` at the offset given, which is zero.
     let context = unsafe {
@@ -76,40 +136,16 @@ pub(crate) unsafe extern "C" fn alloc_context(
     // SAFETY: The context is new and nobody else has it. Its data is written before any verb can
     // read it, and on failure there is none to drop.
     pointer(unsafe {
-        open(context.cast(), command_fd)
+        check(attach(context.cast()))
+            .and_then(|()| Doorbells::open(command_fd, Locking::NEEDED))
             .map(|doorbells| {
-                (&raw mut (*context).data).write(Arc::new(doorbells));
+                (&raw mut (*context).data)
+                    .write(Pages { common: Arc::new(doorbells), threads: Mutex::default() });
                 c::verbs_set_ops(context.cast(), &ops());
                 context.cast()
             })
             .inspect_err(|_| release(context.cast()))
     })
-}
-
-/// # Safety
-///
-/// `context` must have been initialized with `command_fd`.
-unsafe fn open(context: *mut c::verbs_context, command_fd: c_int) -> Result<Doorbells> {
-    let mut command = c::ibv_get_context::default();
-    let mut response = Extended::<c::ib_uverbs_get_context_resp, ContextResponse>::default();
-    let (response_at, response_size) = response.raw();
-    // SAFETY: The caller promises the context, and each size is that of its buffer.
-    check(unsafe {
-        c::ibv_cmd_get_context(
-            context,
-            &mut command,
-            size_of_val(&command),
-            response_at,
-            response_size,
-        )
-    })?;
-    let map = |page| Memory::page(command_fd, page);
-    Ok(Doorbells::new(
-        response.data.page,
-        map(UserPage::DOORBELL)?,
-        map(UserPage::WAKE)?,
-        map(UserPage::STATUS)?,
-    ))
 }
 
 /// # Safety
@@ -127,13 +163,12 @@ unsafe extern "C" fn free_context(context: *mut c::ibv_context) {
     let context = container(context);
     // SAFETY: The context is ours, and this is its last use.
     unsafe {
-        let doorbells = (&raw const (*context.cast::<Context>()).data).read();
-        doorbells.close();
+        (&raw const (*context.cast::<Context>()).data).read().close();
         release(context);
     }
 }
 
-unsafe extern "C" fn query_device(
+unsafe extern "C" fn query_device_ex(
     context: *mut c::ibv_context,
     input: *const c::ibv_query_device_ex_input,
     attr: *mut c::ibv_device_attr_ex,
@@ -169,4 +204,41 @@ unsafe extern "C" fn query_port(
     let mut command = c::ibv_query_port::default();
     // SAFETY: The caller's pointers are valid, and the size is that of the command.
     unsafe { c::ibv_cmd_query_port(context, port, attr, &mut command, size_of_val(&command)) }
+}
+
+unsafe extern "C" fn query_rt_values(
+    context: *mut c::ibv_context,
+    values: *mut c::ibv_values_ex,
+) -> c_int {
+    // SAFETY: The caller's pointer is valid.
+    let values = unsafe { &mut *values };
+    values.comp_mask &= c::IBV_VALUES_MASK_RAW_CLOCK;
+    if values.comp_mask == 0 {
+        return 0;
+    }
+    // SAFETY: The caller's context is valid.
+    let clock = unsafe { read_clock(context) };
+    // As with mlx5, all the ticks are in `tv_nsec`.
+    status(clock.map(|ticks| values.raw_clock = c::timespec { tv_sec: 0, tv_nsec: ticks as i64 }))
+}
+
+/// # Safety
+///
+/// `context` must be open.
+unsafe fn read_clock(context: *mut c::ibv_context) -> Result<u64> {
+    let mut attr = c::ibv_device_attr_ex::default();
+    let mut response = Extended::<c::ib_uverbs_ex_query_device_resp, DeviceResponse>::default();
+    let (attr_size, mut response_size) = (size_of_val(&attr), size_of_val(&response));
+    // SAFETY: The caller promises the context, and each size is that of its buffer.
+    check(unsafe {
+        c::ibv_cmd_query_device_any(
+            context,
+            ptr::null(),
+            &mut attr,
+            attr_size,
+            response.raw(),
+            &mut response_size,
+        )
+    })?;
+    Ok(response.data.clock)
 }

@@ -1,21 +1,41 @@
-//! The verbs of completion queues.
+//! The verbs that create, change, arm and destroy completion queues.
 
 use std::{ffi::c_int, sync::Arc};
 
 use vhca_abi::{
-    cqe::{CqShape, Cqe, CqeFlags},
+    cqe::CqShape,
     ring::CompletionRing,
-    user::{CqRequest, CqResponse},
+    user::{CqRequest, CqResizeRequest, CqResponse},
 };
 
 use crate::{
     context,
-    ffi::{c, check, pointer, status, Errno, Extended},
-    memory::Memory,
-    queues::CompletionQueue,
+    domains::Pd,
+    ffi::{c, check, pointer, require, status, Errno, Extended, Result},
+    memory::Resource,
+    poll,
+    queues::{CompletionQueue, Domain},
+    spin::Locking,
 };
 
-pub(crate) type Cq = Extended<c::ibv_cq, Arc<CompletionQueue>>;
+/// An `ibv_cq_ex` begins as an `ibv_cq` does, so every CQ is one.
+pub(crate) type Cq = Extended<c::ibv_cq_ex, Arc<CompletionQueue>>;
+
+const _: () = assert!(size_of::<c::ibv_cq_ex>() == size_of::<c::verbs_cq>());
+
+/// # Safety
+///
+/// `cq` must be null, or valid for `'a`. `context` must be one of this provider's.
+pub(crate) unsafe fn of_context<'a>(
+    cq: *mut c::ibv_cq,
+    context: *mut c::ibv_context,
+) -> Result<&'a Arc<CompletionQueue>> {
+    // SAFETY: The caller's promise. A CQ of our context was made by `create_cq_ex`.
+    unsafe {
+        require(!cq.is_null() && (*cq).context == context, Errno::INVALID)
+            .map(|()| Cq::data(cq.cast()))
+    }
+}
 
 pub(crate) unsafe extern "C" fn create_cq(
     context: *mut c::ibv_context,
@@ -23,74 +43,119 @@ pub(crate) unsafe extern "C" fn create_cq(
     channel: *mut c::ibv_comp_channel,
     vector: c_int,
 ) -> *mut c::ibv_cq {
-    let create = || {
-        let shape = u32::try_from(entries).ok().and_then(CqShape::holding).ok_or(Errno::INVALID)?;
-        let memory = Memory::ring(shape.bytes())?;
-        let request = CqRequest { buffer: memory.address(), shape, ..Default::default() };
-        let mut command = Extended { core: c::ibv_create_cq::default(), data: request };
-        let mut response = Extended::<c::ib_uverbs_create_cq_resp, CqResponse>::default();
-        let ((command_at, command_size), (response_at, response_size)) =
-            (command.raw(), response.raw());
-        // SAFETY: The caller's pointers are valid, and each size is that of its buffer.
-        Cq::create(|cq| unsafe {
-            check(c::ibv_cmd_create_cq(
+    // A negative number becomes one that is too large.
+    let mut attr = c::ibv_cq_init_attr_ex {
+        cqe: entries as u32,
+        channel,
+        comp_vector: vector as u32,
+        ..Default::default()
+    };
+    // SAFETY: The caller's pointers are valid.
+    unsafe { create_cq_ex(context, &mut attr) }.cast()
+}
+
+pub(crate) unsafe extern "C" fn create_cq_ex(
+    context: *mut c::ibv_context,
+    attr: *mut c::ibv_cq_init_attr_ex,
+) -> *mut c::ibv_cq_ex {
+    // SAFETY: The caller's pointer is valid.
+    let attr = unsafe { &*attr };
+    pointer(Cq::create(|cq| {
+        require(attr.wc_flags & !u64::from(poll::FIELDS) == 0, Errno::UNSUPPORTED)?;
+        // SAFETY: The caller's pointers are valid.
+        let (domain, locking) = unsafe { options(context, attr) }?;
+        let shape = CqShape::holding(attr.cqe).ok_or(Errno::INVALID)?;
+        let memory = domain.ring_memory(shape.bytes(), Resource::Cq)?;
+        let mut command = Extended::command(CqRequest {
+            buffer: memory.address(),
+            page: domain.doorbells.number,
+            shape,
+            reserved: [0; 3],
+        });
+        let mut response = Extended::<c::ib_uverbs_ex_create_cq_resp, CqResponse>::default();
+        // SAFETY: The pointers are valid, and each size is that of its buffer.
+        unsafe {
+            check(c::ibv_cmd_create_cq_ex(
                 context,
-                entries,
-                channel,
-                vector,
-                cq,
-                command_at,
-                command_size,
-                response_at,
-                response_size,
+                attr,
+                cq.cast(),
+                command.raw(),
+                size_of_val(&command),
+                response.raw(),
+                size_of_val(&response),
+                0,
             ))?;
-            let ring = CompletionRing::new(memory, shape, response.data.cq);
-            Ok(Arc::new(CompletionQueue::new(Arc::clone(context::doorbells(context)), ring)))
+            poll::install(&mut *cq);
+        }
+        let ring = CompletionRing::new(memory, shape, response.data.cq);
+        Ok(Arc::new(CompletionQueue::new(domain, locking, ring)))
+    }))
+}
+
+/// # Safety
+///
+/// `context` must be ours, and `attr` as `ibv_create_cq_ex` describes.
+unsafe fn options(
+    context: *mut c::ibv_context,
+    attr: &c::ibv_cq_init_attr_ex,
+) -> Result<(Arc<Domain>, Locking)> {
+    let has = |bit| attr.comp_mask & bit != 0;
+    let flags = if has(c::IBV_CQ_INIT_ATTR_MASK_FLAGS) { attr.flags } else { 0 };
+    require(flags & !c::IBV_CREATE_CQ_ATTR_SINGLE_THREADED == 0, Errno::UNSUPPORTED)?;
+    // SAFETY: The caller's promise, which with the flag includes the use by one thread at a time.
+    unsafe {
+        let domain = if has(c::IBV_CQ_INIT_ATTR_MASK_PD) {
+            let parent = attr.parent_domain;
+            require(!parent.is_null() && (*parent).context == context, Errno::INVALID)?;
+            require(Pd::data(parent).protection.is_some(), Errno::INVALID)?;
+            Arc::clone(Pd::data(parent))
+        } else {
+            Domain::plain(&context::pages(context).common)
+        };
+        let locking = if flags == 0 { domain.locking } else { Locking::none() };
+        Ok((domain, locking))
+    }
+}
+
+pub(crate) unsafe extern "C" fn resize_cq(cq: *mut c::ibv_cq, entries: c_int) -> c_int {
+    let resize = || {
+        let shape = CqShape::holding(entries as u32).ok_or(Errno::INVALID)?;
+        // SAFETY: `create_cq_ex` made the CQ.
+        unsafe { Cq::data(cq.cast()) }.resize(shape, |buffer| {
+            let mut command =
+                Extended::command(CqResizeRequest { buffer, shape, reserved: [0; 7] });
+            let mut response = c::ib_uverbs_resize_cq_resp::default();
+            // SAFETY: The CQ is valid, and each size is that of its buffer.
+            check(unsafe {
+                c::ibv_cmd_resize_cq(
+                    cq,
+                    entries,
+                    command.raw(),
+                    size_of_val(&command),
+                    &mut response,
+                    size_of_val(&response),
+                )
+            })
         })
     };
-    pointer(create())
+    status(resize())
+}
+
+pub(crate) unsafe extern "C" fn modify_cq(
+    cq: *mut c::ibv_cq,
+    attr: *mut c::ibv_modify_cq_attr,
+) -> c_int {
+    let mut command = c::ibv_modify_cq::default();
+    // SAFETY: The caller's pointers are valid, and the size is that of the command.
+    unsafe { c::ibv_cmd_modify_cq(cq, attr, &mut command, size_of_val(&command)) }
 }
 
 pub(crate) unsafe extern "C" fn destroy_cq(cq: *mut c::ibv_cq) -> c_int {
-    // SAFETY: `create_cq` made the CQ, and on success this is its last use.
-    status(unsafe { check(c::ibv_cmd_destroy_cq(cq)).map(|()| Cq::destroy(cq)) })
-}
-
-pub(crate) unsafe extern "C" fn poll_cq(
-    cq: *mut c::ibv_cq,
-    most: c_int,
-    completions: *mut c::ibv_wc,
-) -> c_int {
-    // SAFETY: `create_cq` made the CQ.
-    let cq = unsafe { Cq::data(cq) };
-    let taken = cq.poll(usize::try_from(most).unwrap_or(0), |place, id, cqe| {
-        // SAFETY: The caller's array has room for `most` entries, and `place` is below that.
-        unsafe { completions.add(place).write(completion(id, cqe)) };
-    });
-    taken.map_or_else(|errno| -errno.0, |taken| taken as c_int)
+    // SAFETY: `create_cq_ex` made the CQ, and on success this is its last use.
+    status(unsafe { check(c::ibv_cmd_destroy_cq(cq)).map(|()| Cq::destroy(cq.cast())) })
 }
 
 pub(crate) unsafe extern "C" fn req_notify_cq(cq: *mut c::ibv_cq, solicited_only: c_int) -> c_int {
-    // SAFETY: `create_cq` made the CQ.
-    status(unsafe { Cq::data(cq) }.arm(solicited_only != 0))
-}
-
-/// The device's statuses and opcodes have the values of libibverbs'.
-#[inline]
-fn completion(id: u64, cqe: &Cqe) -> c::ibv_wc {
-    c::ibv_wc {
-        wr_id: id,
-        status: cqe.status.0.into(),
-        opcode: cqe.opcode.0.into(),
-        vendor_err: 0,
-        byte_len: cqe.length,
-        __bindgen_anon_1: c::ibv_wc__bindgen_ty_1 { imm_data: u32::from_ne_bytes(cqe.immediate) },
-        qp_num: cqe.qp.0,
-        src_qp: cqe.source_qp.0,
-        wc_flags: if cqe.flags.contains(CqeFlags::IMMEDIATE) { c::IBV_WC_WITH_IMM } else { 0 },
-        pkey_index: 0,
-        slid: cqe.source_lid.0,
-        sl: cqe.service_level,
-        dlid_path_bits: 0,
-    }
+    // SAFETY: `create_cq_ex` made the CQ.
+    status(unsafe { Cq::data(cq.cast()) }.arm(solicited_only != 0))
 }

@@ -15,12 +15,14 @@ pub(crate) mod c {
 }
 
 /// A positive error number.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Errno(pub(crate) c_int);
 
 pub(crate) type Result<T = ()> = std::result::Result<T, Errno>;
 
 impl Errno {
+    pub(crate) const BUSY: Self = Self(c::EBUSY as c_int);
+    pub(crate) const EMPTY: Self = Self(c::ENOENT as c_int);
     pub(crate) const INVALID: Self = Self(c::EINVAL as c_int);
     pub(crate) const IO: Self = Self(c::EIO as c_int);
     pub(crate) const NO_MEMORY: Self = Self(c::ENOMEM as c_int);
@@ -28,6 +30,16 @@ impl Errno {
 
     pub(crate) fn last() -> Self {
         io::Error::last_os_error().raw_os_error().map_or(Self::IO, Self)
+    }
+}
+
+/// Fails with `otherwise` unless `condition` holds.
+#[inline]
+pub(crate) fn require(condition: bool, otherwise: Errno) -> Result {
+    if condition {
+        Ok(())
+    } else {
+        Err(otherwise)
     }
 }
 
@@ -78,9 +90,9 @@ pub(crate) struct Extended<C, T> {
 }
 
 impl<C, T> Extended<C, T> {
-    /// The pointer and size to give to an `ibv_cmd_*` function.
-    pub(crate) fn raw(&mut self) -> (*mut C, usize) {
-        (ptr::from_mut(self).cast(), size_of::<Self>())
+    /// The pointer to give to an `ibv_cmd_*` function.
+    pub(crate) fn raw(&mut self) -> *mut C {
+        ptr::from_mut(self).cast()
     }
 
     /// # Safety
@@ -94,6 +106,11 @@ impl<C, T> Extended<C, T> {
 }
 
 impl<C: Default, T> Extended<C, T> {
+    /// A command, whose core libibverbs fills in.
+    pub(crate) fn command(data: T) -> Self {
+        Self { core: C::default(), data }
+    }
+
     /// Allocates an object. `make` fills in its core, and may hand that address to the kernel.
     pub(crate) fn create(make: impl FnOnce(*mut C) -> Result<T>) -> Result<*mut C> {
         let object = Box::into_raw(Box::new(Extended {

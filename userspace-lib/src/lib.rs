@@ -1,10 +1,10 @@
 //! The libibverbs provider for vhca.
 //!
 //! Posting and polling work on rings in the process's memory, through `vhca_abi::ring`. They make
-//! no system call and allocate nothing. `queues` has that logic in safe Rust; the files named for
-//! verbs objects are the edge to C.
+//! no system call and allocate nothing. `queues` has that logic in safe Rust; the other files are
+//! the edge to C.
 //!
-//! Locks are taken in this order: a work queue or a CQ, then the context's doorbell page.
+//! Locks are taken in this order: a CQ, a work queue, a doorbell page.
 //!
 //! # Safety
 //!
@@ -20,15 +20,20 @@
     clippy::panic
 )]
 
+mod ah;
+mod builder;
 mod context;
 mod cq;
+mod domains;
 mod ffi;
 mod memory;
-mod pd;
+mod mr;
+mod poll;
 mod post;
 mod qp;
 mod queues;
 mod spin;
+mod srq;
 
 use std::ptr;
 
@@ -58,6 +63,7 @@ extern "C" fn register() {
         alloc_device: Some(alloc_device),
         uninit_device: Some(uninit_device),
         alloc_context: Some(context::alloc_context),
+        import_context: Some(context::import_context),
         ..Default::default()
     };
     // SAFETY: libibverbs keeps the pointers, and what they point to is never freed.

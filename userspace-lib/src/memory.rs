@@ -10,12 +10,12 @@ use std::{
 };
 
 use vhca_abi::{
-    limits::PAGE_BYTES,
+    limits::{LINE_BYTES, PAGE_BYTES},
     ring::{Words, WORD_BYTES},
     user::UserPage,
 };
 
-use crate::ffi::{c, Errno, Result};
+use crate::ffi::{c, require, Errno, Result};
 
 /// A handle to a mapping, which lasts until its last handle is dropped.
 #[derive(Clone)]
@@ -34,19 +34,82 @@ struct Mapping {
     address: usize,
     bytes: usize,
     kept_from_children: bool,
+    /// Whom to give it back to, if it was not mapped here.
+    lender: Option<(Allocator, Resource)>,
+}
+
+/// The callbacks of a parent domain.
+#[derive(Clone, Copy)]
+pub(crate) struct Allocator {
+    alloc: unsafe extern "C" fn(*mut c::ibv_pd, *mut c_void, usize, usize, u64) -> *mut c_void,
+    free: unsafe extern "C" fn(*mut c::ibv_pd, *mut c_void, *mut c_void, u64),
+    pd: *mut c::ibv_pd,
+    cookie: *mut c_void,
+}
+
+// SAFETY: The pointers are only handed back to the program, whose callbacks any thread may call.
+unsafe impl Send for Allocator {}
+// SAFETY: As for `Send`.
+unsafe impl Sync for Allocator {}
+
+/// The `resource_type` that an allocator is told.
+#[derive(Clone, Copy)]
+pub(crate) enum Resource {
+    Qp = 1,
+    Cq = 2,
+    Srq = 3,
+}
+
+impl Allocator {
+    /// # Safety
+    ///
+    /// The callbacks must do as `ibv_alloc_parent_domain` describes, and `pd` must outlive all the
+    /// memory that they lend.
+    pub(crate) unsafe fn new(
+        pd: *mut c::ibv_pd,
+        attr: &c::ibv_parent_domain_init_attr,
+    ) -> Result<Self> {
+        let (alloc, free) = attr.alloc.zip(attr.free).ok_or(Errno::INVALID)?;
+        let has_cookie = attr.comp_mask & c::IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT != 0;
+        Ok(Self {
+            alloc,
+            free,
+            pd,
+            cookie: if has_cookie { attr.pd_context } else { ptr::null_mut() },
+        })
+    }
+
+    /// Zeroed memory from the program, unless it leaves this allocation to the provider.
+    fn lend(self, bytes: usize, resource: Resource) -> Result<Option<Mapping>> {
+        const USE_DEFAULT: usize = usize::MAX;
+        // SAFETY: The promise to `new`.
+        let start =
+            unsafe { (self.alloc)(self.pd, self.cookie, bytes, PAGE_BYTES, resource as u64) };
+        let address = match start.expose_provenance() {
+            0 => return Err(Errno::NO_MEMORY),
+            USE_DEFAULT => return Ok(None),
+            address => address,
+        };
+        let mapping =
+            Mapping { address, bytes, kept_from_children: false, lender: Some((self, resource)) };
+        require(address % LINE_BYTES == 0, Errno::INVALID)?;
+        // SAFETY: The program has just lent this many bytes.
+        unsafe { start.cast::<u8>().write_bytes(0, bytes) };
+        Ok(Some(mapping))
+    }
 }
 
 impl Memory {
     /// Zeroed memory for a ring, in pages of its own.
-    pub(crate) fn ring(bytes: usize) -> Result<Self> {
+    pub(crate) fn ring(
+        bytes: usize,
+        allocator: Option<Allocator>,
+        resource: Resource,
+    ) -> Result<Self> {
         let bytes = bytes.next_multiple_of(PAGE_BYTES);
-        let mut mapping = Mapping::new(
-            bytes,
-            c::PROT_READ | c::PROT_WRITE,
-            c::MAP_PRIVATE | c::MAP_ANONYMOUS,
-            -1,
-            0,
-        )?;
+        let (protection, flags) = (c::PROT_READ | c::PROT_WRITE, c::MAP_PRIVATE | c::MAP_ANONYMOUS);
+        let lent = allocator.map_or(Ok(None), |allocator| allocator.lend(bytes, resource))?;
+        let mut mapping = lent.map_or_else(|| Mapping::new(bytes, protection, flags, -1, 0), Ok)?;
         // SAFETY: The range is the mapping that was just made.
         if unsafe { c::ibv_dontfork_range(mapping.start(), bytes) } != 0 {
             return Err(Errno::NO_MEMORY);
@@ -125,7 +188,7 @@ impl Mapping {
         };
         match start.expose_provenance() {
             usize::MAX => Err(Errno::last()),
-            address => Ok(Self { address, bytes, kept_from_children: false }),
+            address => Ok(Self { address, bytes, kept_from_children: false, lender: None }),
         }
     }
 
@@ -136,12 +199,18 @@ impl Mapping {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        // SAFETY: The range is this mapping, to which no handle is left.
+        // SAFETY: The range is this mapping, to which no handle is left. If it was lent, the
+        // promise to `Allocator::new` covers the callback.
         unsafe {
             if self.kept_from_children {
                 c::ibv_dofork_range(self.start(), self.bytes);
             }
-            c::munmap(self.start(), self.bytes);
+            match self.lender {
+                Some((from, resource)) => {
+                    (from.free)(from.pd, from.cookie, self.start(), resource as u64)
+                }
+                None => _ = c::munmap(self.start(), self.bytes),
+            }
         }
     }
 }

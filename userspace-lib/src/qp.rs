@@ -4,95 +4,201 @@ use std::ffi::c_int;
 
 use vhca_abi::{
     ids::QpNumber,
-    qp::QpState,
+    qp::{QpState, Transport},
     ring::{QpCapacity, QpPlan},
     user::QpRequest,
 };
 
 use crate::{
-    cq::Cq,
-    ffi::{c, check, pointer, status, Errno, Extended, Result},
-    memory::Memory,
-    queues::{Attachment, QueuePair},
+    builder, cq,
+    domains::Pd,
+    ffi::{c, check, pointer, require, status, Errno, Extended, Result},
+    queues::{Batch, QueuePair},
+    srq::Srq,
 };
 
-pub(crate) type Qp = Extended<c::ibv_qp, QueuePair>;
+/// An XRC target has no queues.
+type Qp = Extended<c::verbs_qp, Option<QueuePair>>;
+
+/// # Safety
+///
+/// `qp` must be one of this provider's, and not be destroyed during `'a`.
+#[inline]
+pub(crate) unsafe fn queues<'a>(qp: *mut c::ibv_qp) -> Result<&'a QueuePair> {
+    // SAFETY: The caller's promise.
+    unsafe { Qp::data(qp.cast()) }.as_ref().ok_or(Errno::INVALID)
+}
 
 pub(crate) unsafe extern "C" fn create_qp(
     pd: *mut c::ibv_pd,
     attr: *mut c::ibv_qp_init_attr,
 ) -> *mut c::ibv_qp {
-    // SAFETY: The caller's pointer is valid.
-    let attr = unsafe { &mut *attr };
-    let mut create = || {
-        let plan = plan(attr)?;
-        // SAFETY: The PD is valid, and so are the CQs, which `plan` has found not to be null.
-        if unsafe { [(*attr.send_cq).context, (*attr.recv_cq).context] != [(*pd).context; 2] } {
-            return Err(Errno::INVALID);
-        }
-        // SAFETY: The CQs belong to this provider's context, so `create_cq` made them.
-        let (send_cq, recv_cq) = unsafe { (Cq::data(attr.send_cq), Cq::data(attr.recv_cq)) };
-        let memory = Memory::ring(plan.bytes())?;
-        let send = Attachment::new(send_cq, plan.send_log(memory.clone()));
-        let recv = Attachment::new(recv_cq, plan.recv_log(memory.clone()));
-
-        let request = QpRequest {
-            buffer: memory.address(),
-            send_tag: send.tag,
-            recv_tag: recv.tag,
-            shape: plan.shape,
-            reserved: 0,
+    // SAFETY: The caller's pointers are valid.
+    unsafe {
+        let c::ibv_qp_init_attr { qp_context, send_cq, recv_cq, srq, cap, qp_type, sq_sig_all } =
+            *attr;
+        let mut extended = c::ibv_qp_init_attr_ex {
+            qp_context,
+            send_cq,
+            recv_cq,
+            srq,
+            cap,
+            qp_type,
+            sq_sig_all,
+            comp_mask: c::IBV_QP_INIT_ATTR_PD,
+            pd,
+            ..Default::default()
         };
-        let mut command = Extended { core: c::ibv_create_qp::default(), data: request };
-        let (command_at, command_size) = command.raw();
-        let mut response = c::ib_uverbs_create_qp_resp::default();
-        let mut granted = c::ibv_qp_init_attr { cap: capacity(&plan), ..*attr };
-        Qp::create(|qp| {
-            // SAFETY: The pointers are valid, and each size is that of its buffer.
-            let number = unsafe {
-                check(c::ibv_cmd_create_qp(
-                    pd,
-                    qp,
-                    &mut granted,
-                    command_at,
-                    command_size,
-                    &mut response,
-                    size_of_val(&response),
-                ))?;
-                QpNumber((*qp).qp_num)
-            };
+        let qp = create_qp_ex((*pd).context, &mut extended);
+        (*attr).cap = extended.cap;
+        qp
+    }
+}
+
+pub(crate) unsafe extern "C" fn create_qp_ex(
+    context: *mut c::ibv_context,
+    attr: *mut c::ibv_qp_init_attr_ex,
+) -> *mut c::ibv_qp {
+    // SAFETY: The caller's pointers are valid, and `qp` is the new object.
+    pointer(Qp::create(|qp| unsafe { fill(context, qp, &mut *attr) })).cast()
+}
+
+/// # Safety
+///
+/// `context` must be ours, `attr` as `ibv_create_qp_ex` describes, and `qp` a new [`Qp`].
+unsafe fn fill(
+    context: *mut c::ibv_context,
+    qp: *mut c::verbs_qp,
+    attr: &mut c::ibv_qp_init_attr_ex,
+) -> Result<Option<QueuePair>> {
+    let (transport, wanted) = (transport(attr)?, *attr);
+    let has = |bit| wanted.comp_mask & bit != 0;
+    let mut run = |granted: c::ibv_qp_init_attr_ex, request: QpRequest| {
+        let (mut granted, mut command) = (granted, Extended::command(request));
+        let mut response = c::ib_uverbs_ex_create_qp_resp::default();
+        // SAFETY: The caller promises the pointers, and each size is that of its buffer.
+        unsafe {
+            check(c::ibv_cmd_create_qp_ex2(
+                context,
+                qp,
+                &mut granted,
+                command.raw(),
+                size_of_val(&command),
+                &mut response,
+                size_of_val(&response),
+            ))?;
             attr.cap = granted.cap;
-            Ok(QueuePair::new(number, memory, &plan, [send, recv], attr.sq_sig_all != 0))
-        })
+            Ok(QpNumber((*qp.cast::<c::ibv_qp>()).qp_num))
+        }
     };
-    pointer(create())
+    let null = std::ptr::null_mut();
+    if transport == Transport::XRC_TARGET {
+        require(has(c::IBV_QP_INIT_ATTR_XRCD) && !wanted.xrcd.is_null(), Errno::INVALID)?;
+        let bare = c::ibv_qp_init_attr_ex { cap: Default::default(), srq: null, ..wanted };
+        return run(bare, QpRequest::default()).map(|_| None);
+    }
+    let receives = transport != Transport::XRC_INITIATOR;
+    let srq = if receives { wanted.srq } else { null };
+    // SAFETY: The caller promises that each object is null or valid. Those of our context are ours.
+    let (domain, cqs, shared) = unsafe {
+        require(
+            has(c::IBV_QP_INIT_ATTR_PD)
+                && wanted.pd.as_ref().is_some_and(|pd| pd.context == context),
+            Errno::INVALID,
+        )?;
+        require(srq.is_null() || (*srq).context == context, Errno::INVALID)?;
+        let recv_cq = receives.then(|| cq::of_context(wanted.recv_cq, context)).transpose()?;
+        (
+            Pd::data(wanted.pd),
+            (cq::of_context(wanted.send_cq, context)?, recv_cq),
+            (!srq.is_null()).then(|| Srq::data(srq.cast())),
+        )
+    };
+    let (plan, cap) = plan(transport, &wanted.cap, receives && srq.is_null())?;
+    let queues = QueuePair::new(domain, &plan, cqs, shared, wanted.sq_sig_all != 0, |request| {
+        run(c::ibv_qp_init_attr_ex { cap, srq, ..wanted }, request)
+    })?;
+    if has(c::IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) {
+        queues.send.with(|queue| queue.batch = Some(Box::new(Batch::new())));
+        // SAFETY: Nobody else has the QP yet, and a `verbs_qp` begins with an `ibv_qp_ex`.
+        unsafe {
+            builder::install(&mut *qp.cast());
+            (*qp).comp_mask |= c::VERBS_QP_EX;
+        }
+    }
+    Ok(Some(queues))
 }
 
-fn plan(attr: &c::ibv_qp_init_attr) -> Result<QpPlan> {
-    if attr.qp_type != c::IBV_QPT_RC || !attr.srq.is_null() {
-        return Err(Errno::UNSUPPORTED);
-    }
+/// Fails for a type, an option or an operation that the device lacks.
+fn transport(attr: &c::ibv_qp_init_attr_ex) -> Result<Transport> {
+    let transport = match attr.qp_type {
+        c::IBV_QPT_RC => Transport::RC,
+        c::IBV_QPT_UC => Transport::UC,
+        c::IBV_QPT_UD => Transport::UD,
+        c::IBV_QPT_XRC_SEND => Transport::XRC_INITIATOR,
+        c::IBV_QPT_XRC_RECV => Transport::XRC_TARGET,
+        _ => return Err(Errno::UNSUPPORTED),
+    };
+    let has = |bit| attr.comp_mask & bit != 0;
+    let known = c::IBV_QP_INIT_ATTR_PD
+        | c::IBV_QP_INIT_ATTR_XRCD
+        | c::IBV_QP_INIT_ATTR_CREATE_FLAGS
+        | c::IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
+    let supported = !has(!known)
+        && (!has(c::IBV_QP_INIT_ATTR_CREATE_FLAGS) || attr.create_flags == 0)
+        && (!has(c::IBV_QP_INIT_ATTR_SEND_OPS_FLAGS)
+            || attr.send_ops_flags & !builder::operations(transport) == 0);
+    require(supported, Errno::UNSUPPORTED).map(|()| transport)
+}
+
+/// The memory for a QP that holds `wanted`, and what it really holds.
+fn plan(
+    transport: Transport,
+    wanted: &c::ibv_qp_cap,
+    has_recv_queue: bool,
+) -> Result<(QpPlan, c::ibv_qp_cap)> {
+    let of_recv_queue = |number| if has_recv_queue { number } else { 0 };
     let wanted = QpCapacity {
-        send_wqes: attr.cap.max_send_wr,
-        recv_wqes: attr.cap.max_recv_wr,
-        send_sges: attr.cap.max_send_sge,
-        recv_sges: attr.cap.max_recv_sge,
-        inline: attr.cap.max_inline_data,
+        send_wqes: wanted.max_send_wr,
+        recv_wqes: of_recv_queue(wanted.max_recv_wr),
+        send_sges: wanted.max_send_sge,
+        recv_sges: of_recv_queue(wanted.max_recv_sge),
+        inline: wanted.max_inline_data,
     };
-    QpPlan::holding(wanted)
-        .filter(|_| !attr.send_cq.is_null() && !attr.recv_cq.is_null())
-        .ok_or(Errno::INVALID)
+    let plan = QpPlan::holding(transport, wanted).ok_or(Errno::INVALID)?;
+    let granted = c::ibv_qp_cap {
+        max_send_wr: plan.capacity.send_wqes,
+        max_recv_wr: of_recv_queue(plan.capacity.recv_wqes),
+        max_send_sge: plan.capacity.send_sges,
+        max_recv_sge: of_recv_queue(plan.capacity.recv_sges),
+        max_inline_data: plan.capacity.inline,
+    };
+    Ok((plan, granted))
 }
 
-fn capacity(plan: &QpPlan) -> c::ibv_qp_cap {
-    let QpCapacity { send_wqes, recv_wqes, send_sges, recv_sges, inline } = plan.capacity;
-    c::ibv_qp_cap {
-        max_send_wr: send_wqes,
-        max_recv_wr: recv_wqes,
-        max_send_sge: send_sges,
-        max_recv_sge: recv_sges,
-        max_inline_data: inline,
-    }
+pub(crate) unsafe extern "C" fn open_qp(
+    context: *mut c::ibv_context,
+    attr: *mut c::ibv_qp_open_attr,
+) -> *mut c::ibv_qp {
+    let (mut command, mut response) =
+        (c::ibv_open_qp::default(), c::ib_uverbs_create_qp_resp::default());
+    let (size, command_size, response_size) =
+        (size_of::<c::verbs_qp>() as c_int, size_of_val(&command), size_of_val(&response));
+    // SAFETY: The caller's pointers are valid, and each size is that of its buffer.
+    let qp = Qp::create(|qp| unsafe {
+        check(c::ibv_cmd_open_qp(
+            context,
+            qp,
+            size,
+            attr,
+            &mut command,
+            command_size,
+            &mut response,
+            response_size,
+        ))
+        .map(|()| None)
+    });
+    pointer(qp).cast()
 }
 
 pub(crate) unsafe extern "C" fn modify_qp(
@@ -101,11 +207,11 @@ pub(crate) unsafe extern "C" fn modify_qp(
     mask: c_int,
 ) -> c_int {
     let mut command = c::ibv_modify_qp::default();
-    // SAFETY: The caller's pointers are valid, `create_qp` made the QP, and the size is right.
+    // SAFETY: The caller's pointers are valid, the QP is ours, and the size is right.
     unsafe {
         let outcome = c::ibv_cmd_modify_qp(qp, attr, mask, &mut command, size_of_val(&command));
-        if outcome == 0 && mask as u32 & c::IBV_QP_STATE != 0 {
-            Qp::data(qp).enter(QpState((*attr).qp_state as u8));
+        if let (0, true, Ok(queues)) = (outcome, mask as u32 & c::IBV_QP_STATE != 0, queues(qp)) {
+            queues.enter(QpState((*attr).qp_state as u8));
         }
         outcome
     }
@@ -123,6 +229,24 @@ pub(crate) unsafe extern "C" fn query_qp(
 }
 
 pub(crate) unsafe extern "C" fn destroy_qp(qp: *mut c::ibv_qp) -> c_int {
-    // SAFETY: `create_qp` made the QP, and on success this is its last use.
-    status(unsafe { check(c::ibv_cmd_destroy_qp(qp)).map(|()| Qp::destroy(qp)) })
+    // SAFETY: The QP is ours, and on success this is its last use.
+    status(unsafe { check(c::ibv_cmd_destroy_qp(qp)).map(|()| Qp::destroy(qp.cast())) })
+}
+
+pub(crate) unsafe extern "C" fn attach_mcast(
+    qp: *mut c::ibv_qp,
+    gid: *const c::ibv_gid,
+    lid: u16,
+) -> c_int {
+    // SAFETY: The caller's pointers are valid.
+    unsafe { c::ibv_cmd_attach_mcast(qp, gid, lid) }
+}
+
+pub(crate) unsafe extern "C" fn detach_mcast(
+    qp: *mut c::ibv_qp,
+    gid: *const c::ibv_gid,
+    lid: u16,
+) -> c_int {
+    // SAFETY: The caller's pointers are valid.
+    unsafe { c::ibv_cmd_detach_mcast(qp, gid, lid) }
 }

@@ -6,31 +6,71 @@ use std::{
     sync::atomic::{AtomicBool, Ordering},
 };
 
-#[derive(Default)]
+/// Whether a lock has to keep threads apart.
+#[derive(Clone, Copy)]
+pub(crate) struct Locking(bool);
+
+impl Locking {
+    pub(crate) const NEEDED: Self = Self(true);
+
+    /// # Safety
+    ///
+    /// No lock that is made with the result may be used by two threads at once.
+    pub(crate) unsafe fn none() -> Self {
+        Self(false)
+    }
+}
+
 pub(crate) struct SpinLock<T> {
+    locking: Locking,
     locked: AtomicBool,
     value: UnsafeCell<T>,
 }
 
-// SAFETY: `with` gives the value to one thread at a time.
+// SAFETY: One thread at a time gets the value: by the flag, or by the promise of `Locking::none`.
 unsafe impl<T: Send> Sync for SpinLock<T> {}
 
 impl<T> SpinLock<T> {
-    pub(crate) fn new(value: T) -> Self {
-        Self { locked: AtomicBool::new(false), value: UnsafeCell::new(value) }
+    pub(crate) fn new(locking: Locking, value: T) -> Self {
+        Self { locking, locked: AtomicBool::new(false), value: UnsafeCell::new(value) }
     }
 
-    /// Runs `work` with the lock held.
+    /// Runs `work`, which must not use this lock, with the lock held.
     #[inline]
     pub(crate) fn with<R>(&self, work: impl FnOnce(&mut T) -> R) -> R {
-        while self.locked.swap(true, Ordering::Acquire) {
+        self.acquire();
+        // SAFETY: This thread has just acquired the lock.
+        unsafe {
+            let result = self.held(work);
+            self.release();
+            result
+        }
+    }
+
+    /// Takes the lock, for the interfaces of libibverbs that hold it across calls.
+    #[inline]
+    pub(crate) fn acquire(&self) {
+        while self.locking.0 && self.locked.swap(true, Ordering::Acquire) {
             while self.locked.load(Ordering::Relaxed) {
                 hint::spin_loop();
             }
         }
-        // SAFETY: This thread has set the flag, so no other reference to the value exists.
-        let result = work(unsafe { &mut *self.value.get() });
+    }
+
+    /// # Safety
+    ///
+    /// This thread must have acquired the lock, and `work` must not use it.
+    #[inline]
+    pub(crate) unsafe fn held<R>(&self, work: impl FnOnce(&mut T) -> R) -> R {
+        // SAFETY: By the caller's promise no other reference to the value exists.
+        work(unsafe { &mut *self.value.get() })
+    }
+
+    /// # Safety
+    ///
+    /// This thread must have acquired the lock.
+    #[inline]
+    pub(crate) unsafe fn release(&self) {
         self.locked.store(false, Ordering::Release);
-        result
     }
 }

@@ -5,7 +5,7 @@
 use super::{
     super::{
         cqe::{phase_of, CqShape, Cqe},
-        doorbell::{Doorbell, DoorbellKind},
+        doorbell::Doorbell,
         ids::CqNumber,
     },
     load_value, store_value, Words, WORD_BYTES,
@@ -32,6 +32,11 @@ impl<M: Words> CompletionRing<M> {
         }
     }
 
+    /// Its number.
+    pub fn number(&self) -> CqNumber {
+        self.number
+    }
+
     /// Takes the oldest completion.
     #[inline]
     pub fn pop(&mut self) -> Option<Cqe> {
@@ -45,20 +50,23 @@ impl<M: Words> CompletionRing<M> {
 
     /// The doorbell that asks for an event about entries that have not been taken yet.
     pub fn arm(&self, solicited_only: bool) -> Doorbell {
-        let kind = if solicited_only {
-            DoorbellKind::ARM_SOLICITED
-        } else {
-            DoorbellKind::ARM
-        };
-        Doorbell {
-            kind,
-            queue: self.number.0,
-            index: self.consumer,
-        }
+        Doorbell::arm(self.number, self.consumer, solicited_only)
     }
 
-    /// Removes the entries of a work queue that has been reset or destroyed.
-    pub fn purge(&mut self, tag: u32) {
+    /// Whether no completion is waiting.
+    pub fn is_empty(&self) -> bool {
+        !self.is_written(self.consumer)
+    }
+
+    /// The count of entries taken.
+    #[inline]
+    pub fn consumer(&self) -> u32 {
+        self.consumer
+    }
+
+    /// Removes the entries of a work queue that has been reset or destroyed, and shows each to
+    /// `removed`.
+    pub fn purge(&mut self, tag: u32, mut removed: impl FnMut(&Cqe)) {
         let first = self.consumer;
         let written = (0..self.shape.entries())
             .take_while(|&ahead| self.is_written(first.wrapping_add(ahead)))
@@ -68,6 +76,7 @@ impl<M: Words> CompletionRing<M> {
         for index in (0..written).rev().map(|ahead| first.wrapping_add(ahead)) {
             let mut cqe: Cqe = load_value(&self.memory, self.shape.entry_offset(index));
             if cqe.tag == tag {
+                removed(&cqe);
                 purged += 1;
             } else if purged > 0 {
                 let index = index.wrapping_add(purged);

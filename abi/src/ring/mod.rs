@@ -12,6 +12,7 @@ mod event;
 mod plan;
 mod recv;
 mod send;
+mod shared;
 mod work_log;
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -23,9 +24,12 @@ pub use self::{
     event::EventRing,
     plan::{QpCapacity, QpPlan},
     recv::RecvRing,
-    send::{SendRequest, SendRing},
+    send::{Segment, SendRequest, SendRing},
+    shared::{advance_freed, SharedRing},
     work_log::WorkLog,
 };
+
+use super::wqe::Sge;
 
 /// The size of a word.
 pub const WORD_BYTES: usize = 8;
@@ -57,8 +61,10 @@ pub enum PostError {
     TooManyEntries,
     /// There is more inline data than the queue was made for.
     InlineTooLong,
-    /// A READ or an atomic cannot be inline.
+    /// Only a SEND or a WRITE can be inline.
     InlineFetch,
+    /// The QP's transport has no such operation, or the request lacks the segment that it needs.
+    BadOperation,
 }
 
 /// Stores `value`, a whole number of words, in rising order from byte `offset`.
@@ -68,6 +74,15 @@ fn store_value<T: IntoBytes + Immutable + ?Sized>(memory: &impl Words, offset: u
         let mut word = 0u64;
         word.as_mut_bytes().copy_from_slice(bytes);
         memory.store(offset / WORD_BYTES + index, word);
+    }
+}
+
+/// Stores a scatter list, and empty entries after it until there are `entries`.
+#[inline]
+fn store_list(memory: &impl Words, offset: usize, list: &[Sge], entries: usize) {
+    store_value(memory, offset, list);
+    for unused in list.len()..entries {
+        store_value(memory, offset + unused * size_of::<Sge>(), &Sge::default());
     }
 }
 

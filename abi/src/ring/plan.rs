@@ -5,13 +5,14 @@
 use super::{
     super::{
         limits::{LINE_BYTES, MAX_INLINE, MAX_QUEUE_WQES, MAX_SGE},
-        wqe::{QpShape, SendOpcode, Sge, INLINE_OFFSET},
+        qp::{Path, Transport},
+        wqe::{AtomicOperands, QpShape, SendHeader, Sge, INLINE_GAP},
     },
     work_log, Words, WorkLog,
 };
 
 /// What a QP can hold.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct QpCapacity {
     /// Send requests in progress.
     pub send_wqes: u32,
@@ -28,6 +29,8 @@ pub struct QpCapacity {
 /// The memory of a QP: the buffer that the device sees, then a [`WorkLog`] for each queue.
 #[derive(Clone, Copy, Debug)]
 pub struct QpPlan {
+    /// What it is for.
+    pub transport: Transport,
     /// What the QP really holds, which is at least what was asked for.
     pub capacity: QpCapacity,
     /// The part that the device sees.
@@ -36,7 +39,7 @@ pub struct QpPlan {
 
 impl QpPlan {
     /// The smallest plan that holds `wanted`, unless that is past a limit.
-    pub fn holding(wanted: QpCapacity) -> Option<Self> {
+    pub fn holding(transport: Transport, wanted: QpCapacity) -> Option<Self> {
         if wanted.send_wqes.max(wanted.recv_wqes) > MAX_QUEUE_WQES
             || wanted.send_sges.max(wanted.recv_sges) > MAX_SGE
             || wanted.inline > MAX_INLINE
@@ -44,16 +47,21 @@ impl QpPlan {
             return None;
         }
         let send_sges = wanted.send_sges.max(1);
-        let gather = SendOpcode::FETCH_ADD.sge_offset() + send_sges as usize * size_of::<Sge>();
+        let (list_segment, inline_segment) = match transport {
+            Transport::UD => (size_of::<Path>(), size_of::<Path>()),
+            _ => (size_of::<AtomicOperands>(), 0),
+        };
+        let inline_offset = size_of::<SendHeader>() + inline_segment + INLINE_GAP;
+        let gather = size_of::<SendHeader>() + list_segment + send_sges as usize * size_of::<Sge>();
         let wqe_lines = gather
-            .max(INLINE_OFFSET + wanted.inline as usize)
+            .max(inline_offset + wanted.inline as usize)
             .div_ceil(LINE_BYTES);
         let capacity = QpCapacity {
             send_wqes: wanted.send_wqes.next_power_of_two(),
             recv_wqes: wanted.recv_wqes.next_power_of_two(),
             send_sges,
             recv_sges: wanted.recv_sges.next_power_of_two(),
-            inline: MAX_INLINE.min((wqe_lines * LINE_BYTES - INLINE_OFFSET) as u32),
+            inline: MAX_INLINE.min((wqe_lines * LINE_BYTES - inline_offset) as u32),
         };
         let send_lines = (capacity.send_wqes as usize * wqe_lines).next_power_of_two();
         let shape = QpShape {
@@ -62,7 +70,11 @@ impl QpPlan {
             log_recv_sges: capacity.recv_sges.ilog2() as u8,
             reserved: 0,
         };
-        Some(Self { capacity, shape })
+        Some(Self {
+            transport,
+            capacity,
+            shape,
+        })
     }
 
     /// The size of the whole memory.
@@ -103,9 +115,11 @@ mod tests {
 
     #[test]
     fn the_largest_capacity_has_a_valid_shape() {
-        let plan = QpPlan::holding(LARGEST).unwrap();
-        assert_eq!(plan.capacity, LARGEST);
-        assert!(plan.shape.is_valid());
+        for transport in [Transport::RC, Transport::UD] {
+            let plan = QpPlan::holding(transport, LARGEST).unwrap();
+            assert_eq!(plan.capacity, LARGEST);
+            assert!(plan.shape.is_valid());
+        }
     }
 
     #[test]
@@ -132,7 +146,10 @@ mod tests {
                 ..LARGEST
             },
         ] {
-            assert!(QpPlan::holding(wanted).is_none(), "{wanted:?}");
+            assert!(
+                QpPlan::holding(Transport::RC, wanted).is_none(),
+                "{wanted:?}"
+            );
         }
     }
 }

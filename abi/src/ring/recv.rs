@@ -8,7 +8,7 @@ use super::{
         ids::QpNumber,
         wqe::{QpShape, Sge},
     },
-    load_value, store_value, PostError, QpPlan, Words, WorkLog,
+    load_value, store_list, store_value, PostError, QpPlan, Words, WorkLog,
 };
 
 /// Software's side of a receive queue.
@@ -42,14 +42,7 @@ impl<M: Words> RecvRing<M> {
             return Err(PostError::Full);
         }
         let wqe = self.shape.recv_wqe_offset(self.producer);
-        store_value(self.log.memory(), wqe, scatter);
-        for unused in scatter.len()..self.shape.recv_sges() {
-            store_value(
-                self.log.memory(),
-                wqe + unused * size_of::<Sge>(),
-                &Sge::default(),
-            );
-        }
+        store_list(self.log.memory(), wqe, scatter, self.shape.recv_sges());
         self.log.record(self.producer, id);
         self.producer = self.producer.wrapping_add(1);
         Ok(())

@@ -1,6 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
 //! Posting to a send queue.
+//!
+//! The steps of a post are always inlined: a request then stays in registers, and TCG is spared
+//! the returns, which it emulates slowly.
 
 use zerocopy::IntoBytes;
 
@@ -9,21 +12,41 @@ use super::{
         doorbell::{Doorbell, DoorbellKind, PUSH_LINES},
         ids::{Key, QpNumber},
         limits::{LINE_BYTES, MAX_WQE_LINES},
-        wqe::{AtomicOperands, SendFlags, SendHeader, SendOpcode, Sge, INLINE_OFFSET},
+        qp::{Path, Transport},
+        wqe::{
+            AtomicOperands, Binding, Registration, SendFlags, SendHeader, SendOpcode, Sge,
+            INLINE_GAP,
+        },
     },
     DeviceGone, DoorbellWriter, PostError, QpPlan, Words, WorkLog, WORD_BYTES,
 };
 
 const LINE_WORDS: usize = LINE_BYTES / WORD_BYTES;
 
-/// A send request, apart from its data.
+/// What a request has between its header and its data.
+#[derive(Clone, Copy, Debug, Default)]
+pub enum Segment {
+    /// Nothing.
+    #[default]
+    None,
+    /// The operands of an atomic.
+    Atomic(AtomicOperands),
+    /// The way to a datagram's receiver.
+    Datagram(Path),
+    /// What a window is bound to.
+    Bind(Binding),
+    /// The pages of a fast region.
+    Register(Registration),
+}
+
+/// A send request, apart from its data. Its fields are those of [`SendHeader`].
 #[derive(Clone, Copy, Debug, Default)]
 pub struct SendRequest {
     /// What its completion reports.
     pub id: u64,
     /// What to do.
     pub opcode: SendOpcode,
-    /// Its options. The way of posting decides `INLINE`.
+    /// Its options. The way of posting decides `INLINE`, and the segment `DATAGRAM`.
     pub flags: SendFlags,
     /// Immediate data.
     pub immediate: [u8; 4],
@@ -31,8 +54,10 @@ pub struct SendRequest {
     pub remote_key: Key,
     /// The address under that key.
     pub remote_address: u64,
-    /// The operands of an atomic.
-    pub operands: AtomicOperands,
+    /// The peer's QP or SRQ.
+    pub target: u32,
+    /// What else the operation needs.
+    pub segment: Segment,
 }
 
 /// Software's side of a send queue.
@@ -44,8 +69,9 @@ pub struct SendRing<M> {
     number: QpNumber,
     next_line: u32,
     next_wqe: u32,
-    /// `next_wqe` at the last doorbell.
-    announced: u32,
+    /// `next_line` and `next_wqe` at the last doorbell.
+    announced_line: u32,
+    announced_wqe: u32,
     /// The newest WQE, which is built here and then copied to the queue and the push slot.
     newest: [u64; MAX_WQE_LINES * LINE_WORDS],
     newest_words: usize,
@@ -60,28 +86,27 @@ impl<M: Words> SendRing<M> {
             number,
             next_line: 0,
             next_wqe: 0,
-            announced: 0,
+            announced_line: 0,
+            announced_wqe: 0,
             newest: [0; MAX_WQE_LINES * LINE_WORDS],
             newest_words: 0,
         }
     }
 
     /// Writes a WQE with a gather list. The device does not see it before [`SendRing::ring`].
-    #[inline]
+    #[inline(always)]
     pub fn post(&mut self, request: &SendRequest, gather: &[Sge]) -> Result<(), PostError> {
         if gather.len() > self.plan.capacity.send_sges as usize {
             return Err(PostError::TooManyEntries);
         }
-        self.check_room()?;
-        if request.opcode.is_atomic() {
-            self.write(size_of::<SendHeader>(), request.operands.as_bytes());
-        }
-        let (mut end, mut length) = (request.opcode.sge_offset(), 0u32);
+        let mut header = self.begin(request)?;
+        let mut end = header.data_offset();
         for sge in gather {
             end = self.write(end, sge.as_bytes());
-            length = length.saturating_add(sge.length);
+            header.length = header.length.saturating_add(sge.length);
         }
-        self.commit(request, SendFlags::NONE, gather.len() as u8, length, end);
+        header.sge_count = gather.len() as u8;
+        self.commit(request.id, header, end);
         Ok(())
     }
 
@@ -92,34 +117,34 @@ impl<M: Words> SendRing<M> {
         request: &SendRequest,
         pieces: impl Iterator<Item = &'a [u8]>,
     ) -> Result<(), PostError> {
-        if request.opcode.fetches() {
+        if request.opcode.fetches() || request.opcode.is_local() {
             return Err(PostError::InlineFetch);
         }
-        self.check_room()?;
-        // The last WQE is about to be overwritten here, even if this one fails.
-        self.newest_words = 0;
-        let mut end = self.write(size_of::<SendHeader>(), &[0; 4]);
+        let mut header = self.begin(request)?;
+        let start = self.write(header.data_offset(), &[0; INLINE_GAP]);
+        let mut end = start;
         for piece in pieces {
-            if end - INLINE_OFFSET + piece.len() > self.plan.capacity.inline as usize {
+            if piece.len() > self.plan.capacity.inline as usize - (end - start) {
                 return Err(PostError::InlineTooLong);
             }
             end = self.write(end, piece);
         }
-        self.commit(
-            request,
-            SendFlags::INLINE,
-            0,
-            (end - INLINE_OFFSET) as u32,
-            end,
-        );
+        header.flags = header.flags | SendFlags::INLINE;
+        header.length = (end - start) as u32;
+        self.commit(request.id, header, end);
         Ok(())
+    }
+
+    /// Takes back the WQEs that have not been announced.
+    pub fn abandon(&mut self) {
+        (self.next_line, self.next_wqe) = (self.announced_line, self.announced_wqe);
     }
 
     /// Announces the WQEs written since the last call. A lone, short one is pushed whole.
     #[inline]
     pub fn ring(&mut self, doorbells: &mut DoorbellWriter<impl Words>) -> Result<(), DeviceGone> {
-        let batch = self.next_wqe.wrapping_sub(self.announced);
-        self.announced = self.next_wqe;
+        let batch = self.next_wqe.wrapping_sub(self.announced_wqe);
+        (self.announced_line, self.announced_wqe) = (self.next_line, self.next_wqe);
         let doorbell = |kind| Doorbell {
             kind,
             queue: self.number.0,
@@ -137,17 +162,50 @@ impl<M: Words> SendRing<M> {
 
     /// Empties the queue, once the QP is in RESET.
     pub fn reset(&mut self) {
-        (self.next_line, self.next_wqe, self.announced) = (0, 0, 0);
+        (self.announced_line, self.announced_wqe) = (0, 0);
+        self.abandon();
         self.log.reset();
     }
 
-    /// The ring has lines for its most WQEs at their largest, so counting WQEs is enough.
-    #[inline]
-    fn check_room(&self) -> Result<(), PostError> {
-        self.log
-            .has_room_for(self.next_wqe)
-            .then_some(())
-            .ok_or(PostError::Full)
+    /// Starts the newest WQE with the request's segment. Returns its header, as yet without data.
+    #[inline(always)]
+    fn begin(&mut self, request: &SendRequest) -> Result<SendHeader, PostError> {
+        let (opcode, transport) = (request.opcode, self.plan.transport);
+        let is_datagram = transport == Transport::UD;
+        let (fits, segment) = match &request.segment {
+            Segment::None => (
+                !is_datagram
+                    && !opcode.is_atomic()
+                    && !matches!(opcode, SendOpcode::BIND | SendOpcode::REGISTER),
+                &[][..],
+            ),
+            Segment::Atomic(operands) => (opcode.is_atomic(), operands.as_bytes()),
+            Segment::Datagram(path) => (is_datagram, path.as_bytes()),
+            Segment::Bind(binding) => (opcode == SendOpcode::BIND, binding.as_bytes()),
+            Segment::Register(region) => (opcode == SendOpcode::REGISTER, region.as_bytes()),
+        };
+        if !fits || !transport.allows(opcode) {
+            return Err(PostError::BadOperation);
+        }
+        // The ring has lines for its most WQEs at their largest, so counting WQEs is enough.
+        if !self.log.has_room_for(self.next_wqe) {
+            return Err(PostError::Full);
+        }
+        // The last WQE is overwritten here, even if this one fails.
+        self.newest_words = 0;
+        if !segment.is_empty() {
+            self.write(size_of::<SendHeader>(), segment);
+        }
+        let options = SendFlags::SIGNALLED | SendFlags::SOLICITED | SendFlags::FENCE;
+        Ok(SendHeader {
+            opcode,
+            flags: (request.flags & options) | SendFlags::DATAGRAM.when(is_datagram),
+            immediate: request.immediate,
+            remote_key: request.remote_key,
+            remote_address: request.remote_address,
+            target: request.target,
+            ..SendHeader::default()
+        })
     }
 
     /// Puts `bytes` into the newest WQE, and returns where they end.
@@ -159,26 +217,9 @@ impl<M: Words> SendRing<M> {
     }
 
     /// Adds the header to the newest WQE, of `end` bytes, and copies it to the queue.
-    #[inline]
-    fn commit(
-        &mut self,
-        request: &SendRequest,
-        flags: SendFlags,
-        sge_count: u8,
-        length: u32,
-        end: usize,
-    ) {
-        let header = SendHeader {
-            opcode: request.opcode,
-            flags: SendFlags(request.flags.0 & !SendFlags::INLINE.0) | flags,
-            lines: end.div_ceil(LINE_BYTES) as u8,
-            sge_count,
-            immediate: request.immediate,
-            remote_key: request.remote_key,
-            remote_address: request.remote_address,
-            length,
-            ..SendHeader::default()
-        };
+    #[inline(always)]
+    fn commit(&mut self, id: u64, mut header: SendHeader, end: usize) {
+        header.lines = end.div_ceil(LINE_BYTES) as u8;
         self.write(0, header.as_bytes());
         self.newest_words = end.div_ceil(WORD_BYTES);
         for line in self.newest[..self.newest_words].chunks(LINE_WORDS) {
@@ -188,7 +229,7 @@ impl<M: Words> SendRing<M> {
             }
             self.next_line = self.next_line.wrapping_add(1);
         }
-        self.log.record(self.next_wqe, request.id);
+        self.log.record(self.next_wqe, id);
         self.next_wqe = self.next_wqe.wrapping_add(1);
     }
 }

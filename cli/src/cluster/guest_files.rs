@@ -29,7 +29,15 @@ pub(super) fn write(plan: &Plan, folder: &RunFolder, command: &[OsString]) -> Re
 
     install(&guest.join("etc/hosts"), network::hosts(&plan.options).as_bytes())?;
     install(&guest.join("etc/resolv.conf"), network::resolver(&plan.options).as_bytes())?;
+    let slots = |node| format!("node{node} slots={}\n", plan.options.cpus);
+    install(
+        &guest.join("nodes"),
+        (0..plan.options.nodes).map(slots).collect::<String>().as_bytes(),
+    )?;
     for node in 0..plan.options.nodes {
+        let ipoib =
+            format!("address add {}/24 dev ib0\nlink set ib0 up\n", network::ipoib_address(node));
+        install(&guest.join(format!("network/node{node}-ib")), ipoib.as_bytes())?;
         install(
             &guest.join(format!("network/node{node}")),
             network::ip_commands(&plan.options, node).as_bytes(),

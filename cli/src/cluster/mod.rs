@@ -15,11 +15,11 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use vhca_server::Server;
+use vhca_server::{Server, Topology};
 
 use self::{folder::RunFolder, node::Node, ssh::Login};
 use crate::{
-    args::ClusterOptions,
+    args::{ClusterOptions, SubnetManager},
     cache::Cache,
     host::{accel::Accel, resources},
     process::{Process, TimedOut, exit_code},
@@ -27,6 +27,7 @@ use crate::{
     setup::{Installation, Setup},
     signals,
     stats::StatsFile,
+    topology,
 };
 
 /// The name and id of the guest's ordinary user.
@@ -39,6 +40,7 @@ const SSH_FAILED: u8 = 255;
 /// What is settled before any node starts.
 pub(crate) struct Plan {
     options: ClusterOptions,
+    topology: Topology,
     accel: Accel,
     /// The folder that the nodes share, if any.
     workdir: Option<PathBuf>,
@@ -50,13 +52,28 @@ impl Plan {
     /// Checks all that can be checked quickly, and then sets up if need be.
     pub(crate) fn new(
         cache: &Cache,
-        options: ClusterOptions,
+        mut options: ClusterOptions,
         workdir: Option<PathBuf>,
     ) -> Result<Self> {
+        let mut topology = topology::load(options.topology.as_deref(), options.nodes.into())?;
+        if let (SubnetManager::Opensm, Some(hca)) = (options.sm, topology.out_of_reach()) {
+            bail!(
+                "opensm on node0 could not reach port 1 of the HCA `{hca}`; link it, or use --sm none or manual"
+            );
+        }
+        topology.dispersion = options.machine.device.dispersion;
+        options.nodes = topology.nodes();
         let accel = Accel::choose(options.machine.accel)?;
         resources::require_memory(options.nodes, options.memory_mib)?;
         let stats = options.machine.device.stats.as_deref().map(StatsFile::open).transpose()?;
-        Ok(Self { options, accel, workdir, stats, installation: Setup::new(cache, None).ensure()? })
+        Ok(Self {
+            options,
+            topology,
+            accel,
+            workdir,
+            stats,
+            installation: Setup::new(cache, None).ensure()?,
+        })
     }
 }
 
@@ -98,10 +115,15 @@ impl Cluster {
         let mut progress = Progress::transient(format_args!("booting with {}", plan.accel.name()));
         let folder = RunFolder::create()?;
         guest_files::write(&plan, &folder, command)?;
-        let sockets = (0..count)
-            .map(|node| folder.listen(&format!("node{node}.hca")))
+        let sockets = (0..plan.topology.hosted().count())
+            .map(|hca| folder.listen(&format!("hca{hca}")))
             .collect::<Result<_>>()?;
-        let server = Server::start(sockets, plan.options.machine.device.context_cache)?;
+        let server = Server::start(
+            &plan.topology,
+            plan.options.sm.addressing(),
+            sockets,
+            plan.options.machine.device.context_cache,
+        )?;
         let mut cluster = Self { nodes: Vec::new(), server, folder, plan };
         for number in 0..count {
             cluster.nodes.push(Node::start(&cluster.plan, &cluster.folder, number)?);

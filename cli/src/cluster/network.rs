@@ -17,6 +17,10 @@ fn address(node: u8) -> String {
     format!("10.0.3.{}", 100 + u32::from(node))
 }
 
+pub(super) fn ipoib_address(node: u8) -> String {
+    format!("10.0.4.{}", 100 + u32::from(node))
+}
+
 /// The socket, as the sandboxes see it, that leads to a node's ssh server.
 pub(super) fn ssh_socket(node: u8) -> String {
     format!("{IN_SANDBOX}/node{node}.ssh")
@@ -54,8 +58,9 @@ pub(super) fn ip_commands(options: &ClusterOptions, node: u8) -> String {
 }
 
 pub(super) fn hosts(options: &ClusterOptions) -> String {
-    let nodes: String =
-        (0..options.nodes).map(|node| format!("{} node{node}\n", address(node))).collect();
+    let names =
+        |node| format!("{} node{node}\n{} node{node}-ib\n", address(node), ipoib_address(node));
+    let nodes: String = (0..options.nodes).map(names).collect();
     format!("127.0.0.1 localhost\n::1 localhost\n{nodes}")
 }
 

@@ -165,6 +165,7 @@ fn qemu(plan: &Plan, folder: &RunFolder, node: u8) -> Result<Command> {
         ("{node}", node.to_string()),
         ("{node_hex}", format!("{node:02x}")),
         ("{accel}", accel.into()),
+        ("{sm}", options.sm.name().into()),
         ("{cpu}", cpu.into()),
         ("{cpus}", options.cpus.to_string()),
         ("{max_cpus}", options.cpus.max(2).to_string()),
@@ -176,7 +177,13 @@ fn qemu(plan: &Plan, folder: &RunFolder, node: u8) -> Result<Command> {
     {
         let line =
             values.iter().fold(line.to_owned(), |line, (name, value)| line.replace(name, value));
-        command.args(line.splitn(2, ' '));
+        if line.contains("{hca}") {
+            for (hca, _) in plan.topology.hosted().enumerate().filter(|&(_, owner)| owner == node) {
+                command.args(line.replace("{hca}", &hca.to_string()).splitn(2, ' '));
+            }
+        } else {
+            command.args(line.splitn(2, ' '));
+        }
     }
     for netdev in network::netdevs(options, node) {
         command.args(["-netdev", &netdev]);

@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use super::{measure_in, print, table};
 use crate::{
@@ -24,6 +24,8 @@ const RUNS: usize = 3;
 /// link's IPv4 address.
 const START_SOFT_ROCE: &str = "modprobe -a dummy rdma_rxe && ip link add roce mtu 9000 type dummy \
     && ip address add 192.0.2.1/24 dev roce && ip link set roce up && rdma link add rxe0 type rxe netdev roce";
+
+const BUILD_QP_COST: &str = "gcc -O2 -o /tmp/qp-cost /opt/vhca/qp-cost.c -libverbs";
 
 struct Test {
     title: &'static str,
@@ -91,6 +93,9 @@ fn report(cluster: &mut Cluster) -> Result<String> {
         }
     }
     let memcpy = median(|| Ok(memcpy_speed()))?;
+    progress.update(|| "the cost of many QPs".into());
+    cluster.capture(BUILD_QP_COST, Duration::from_secs(120))?;
+    let (few, many) = (qp_cost(cluster, 1000)?, qp_cost(cluster, 10_000)?);
     let caveat = match cluster.accel() {
         Accel::Tcg => {
             "Soft-RoCE runs on the emulated CPU and vhca's device on the host's, so TCG flatters these ratios.\n"
@@ -99,12 +104,22 @@ fn report(cluster: &mut Cluster) -> Result<String> {
     };
     Ok(format!(
         "One node with 2 vCPUs under {}, in loopback. Each figure is the median of {RUNS} runs.\n\n{}\n\
-         The host's memcpy does {}, and 1 MiB ib_write_bw reaches {:.0}% of that.\n{caveat}",
+         The host's memcpy does {}, and 1 MiB ib_write_bw reaches {:.0}% of that.\n\
+         Creating, using and destroying a QP takes {few:.0} µs among 1,000 and {many:.0} µs among 10,000: {:.2} x.\n{caveat}",
         cluster.accel().name(),
         table(&rows),
         Figure::Bandwidth.format(memcpy),
         100.0 * bandwidth / memcpy,
+        many / few,
     ))
+}
+
+/// The microseconds that the whole life of each of `count` QPs takes.
+fn qp_cost(cluster: &mut Cluster, count: u32) -> Result<f64> {
+    median(|| {
+        let output = cluster.capture(&format!("/tmp/qp-cost {count}"), Duration::from_secs(300))?;
+        output.trim().parse().with_context(|| format!("qp-cost printed `{output}`"))
+    })
 }
 
 fn median(mut run: impl FnMut() -> Result<f64>) -> Result<f64> {

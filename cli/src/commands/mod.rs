@@ -15,14 +15,14 @@ use std::{
 use anyhow::{Context, Result, ensure};
 
 use crate::{
-    args::{ClusterOptions, Command, DeviceAndAccel},
+    args::{ClusterOptions, Command, DeviceAndAccel, SubnetManager},
     cache::{CONTENTS, Cache, Claim},
     cluster::{self, Cluster, Plan},
     host::needs,
     process::{Process, exit_code},
     progress::say,
     sandbox::{self, Sandbox},
-    setup::Setup,
+    setup::{Setup, add_packages},
     signals,
 };
 
@@ -42,8 +42,10 @@ pub(crate) fn dispatch(command: Command) -> Result<u8> {
         Command::Down(name) => kept::down(cache, &name.name)?,
         Command::Demo(machine) => demo::run(cache, machine)?,
         Command::Bench(machine) => bench::run(cache, machine)?,
-        Command::Serve { socket, device } => serve::run(&socket, &device)?,
-        Command::Setup { mirror, lint } => setup(cache, mirror, lint)?,
+        Command::Serve { socket, topology, sm, device } => {
+            serve::run(&socket, topology.as_deref(), sm, &device)?
+        }
+        Command::Setup { mirror, with, lint } => setup(cache, mirror, &with, lint)?,
         Command::Clean => clean(cache)?,
     }
     Ok(0)
@@ -64,9 +66,10 @@ fn build(cache: &Cache, command: &[OsString]) -> Result<u8> {
     run_in_foreground(sandbox.run("sh").args(["-c", r#"exec "$@""#, "vhca build"]).args(command))
 }
 
-fn setup(cache: &Cache, mirror: Option<String>, lint: bool) -> Result<()> {
+fn setup(cache: &Cache, mirror: Option<String>, with: &[String], lint: bool) -> Result<()> {
     let setup = Setup::new(cache, mirror);
     let kernel = setup.ensure()?.kernel;
+    add_packages(cache, with)?;
     if lint {
         setup.lint()?;
     }
@@ -112,6 +115,8 @@ fn measure_in<T>(
 ) -> Result<T> {
     let options = ClusterOptions {
         nodes,
+        topology: None,
+        sm: SubnetManager::None,
         cpus,
         memory_mib: 1024,
         timeout: None,

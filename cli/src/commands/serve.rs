@@ -11,14 +11,22 @@ use rustix::fs::Mode;
 use vhca_server::Server;
 
 use crate::{
-    args::DeviceOptions,
+    args::{DeviceOptions, SubnetManager},
     process::Janitor,
     progress::say,
     signals::{self, Interrupted},
     stats::StatsFile,
+    topology,
 };
 
-pub(super) fn run(paths: &[PathBuf], options: &DeviceOptions) -> Result<()> {
+pub(super) fn run(
+    paths: &[PathBuf],
+    topology: Option<&Path>,
+    sm: SubnetManager,
+    options: &DeviceOptions,
+) -> Result<()> {
+    let mut topology = topology::load(topology, paths.len())?;
+    topology.dispersion = options.dispersion;
     let mut stats = options.stats.as_deref().map(StatsFile::open).transpose()?;
     // Whoever can connect becomes a member of the subnet.
     rustix::process::umask(Mode::RWXG | Mode::RWXO);
@@ -29,9 +37,10 @@ pub(super) fn run(paths: &[PathBuf], options: &DeviceOptions) -> Result<()> {
         );
         janitors.push(Janitor::new(path)?);
     }
-    let server = Server::start(listeners, options.context_cache)?;
+    let server = Server::start(&topology, sm.addressing(), listeners, options.context_cache)?;
     for (hca, path) in server.stats().hcas.iter().zip(paths) {
-        say(format_args!("serving the HCA with LID {} on {}", hca.lid, path.display()));
+        let lid = if hca.lid == 0 { String::new() } else { format!(" with LID {}", hca.lid) };
+        say(format_args!("serving the HCA {}{lid} on {}", hca.name, path.display()));
     }
     let ended: Result<()> = signals::wait_for(|| {
         stats.iter_mut().for_each(|stats| stats.refresh(&server));

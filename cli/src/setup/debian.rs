@@ -1,6 +1,6 @@
 //! The Debian root, and the packages in it.
 
-use std::{fs, os::unix::fs::PermissionsExt, process::Command};
+use std::{collections::BTreeMap, fs, os::unix::fs::PermissionsExt, path::Path, process::Command};
 
 use anyhow::{Context, Result};
 use serde::Deserialize;
@@ -25,6 +25,8 @@ const APT_SETTINGS: [&str; 4] = [
 /// The packages that have a kernel release after their name. The source package does not.
 const KERNEL_PARTS: [&str; 3] = ["linux-binary-unsigned-", "linux-modules-", "linux-headers-"];
 
+pub(super) const INSTALL: [&str; 3] = ["install", "--yes", "--no-install-recommends"];
+
 /// `qemu-config/debian.toml`.
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -33,6 +35,7 @@ pub(super) struct Config {
     pub(super) kernel_series: String,
     packages: Vec<String>,
     backports: Vec<String>,
+    pub(super) groups: BTreeMap<String, Vec<String>>,
 }
 
 impl Config {
@@ -90,13 +93,7 @@ pub(super) fn make_root(job: &mut Job<'_>, mirror: Option<&str>) -> Result<Strin
 pub(super) fn install_packages(job: &mut Job<'_>) -> Result<String> {
     let config = Config::load()?;
     let root = job.cache.root();
-    let inside = |program| {
-        Sandbox::writable(&root)
-            .with_network()
-            .env("DEBIAN_FRONTEND", "noninteractive")
-            .run(program)
-    };
-    let install = ["install", "--yes", "--no-install-recommends"];
+    let inside = |program| as_installer(&root, program);
 
     job.run(inside("apt-get").args(["update", "--error-on=any"]))?;
     mend_dpkg(job, &inside)?;
@@ -111,12 +108,12 @@ pub(super) fn install_packages(job: &mut Job<'_>) -> Result<String> {
         )
     })?;
 
-    job.run(inside("apt-get").args(install).args(&config.packages))?;
+    job.run(inside("apt-get").args(INSTALL).args(&config.packages))?;
     let kernel = KERNEL_PARTS.iter().map(|part| format!("{part}{release}")).chain([source]);
     let backports =
         config.backports.iter().map(|package| format!("{package}/{}-backports", config.suite));
     let mut apt = inside("apt-get");
-    apt.args(install).arg(format!("--target-release={}-backports", config.suite));
+    apt.args(INSTALL).arg(format!("--target-release={}-backports", config.suite));
     job.run(apt.args(backports).args(kernel.map(|package| format!("{package}={version}"))))?;
     job.run(inside("apt-get").arg("clean"))?;
 
@@ -145,6 +142,11 @@ pub(super) fn install_packages(job: &mut Job<'_>) -> Result<String> {
     Ok(format!("{KERNEL_RECORD}{release}\nlinux {version}\n{versions}"))
 }
 
+/// A program in the root that may change it, and reach the mirror.
+pub(super) fn as_installer(root: &Path, program: &str) -> Command {
+    Sandbox::writable(root).with_network().env("DEBIAN_FRONTEND", "noninteractive").run(program)
+}
+
 /// Finishes what an interrupted apt left half done.
 fn mend_dpkg(job: &mut Job<'_>, inside: &impl Fn(&'static str) -> Command) -> Result<()> {
     // This fails if a package still lacks another, which the next command then installs.
@@ -160,7 +162,7 @@ fn mend_dpkg(job: &mut Job<'_>, inside: &impl Fn(&'static str) -> Command) -> Re
             half_unpacked,
         ]))?;
     }
-    job.run(inside("apt-get").args(["install", "--yes", "--no-install-recommends", "--fix-broken"]))
+    job.run(inside("apt-get").args(INSTALL).arg("--fix-broken"))
 }
 
 /// The newest release in `apt-cache madison`'s list that has every package, and their version.

@@ -6,6 +6,7 @@
 
 mod components;
 mod debian;
+mod extras;
 mod job;
 mod toolchain;
 
@@ -14,6 +15,7 @@ use std::{fs, path::PathBuf};
 use anyhow::Result;
 use bytesize::ByteSize;
 
+pub(crate) use self::extras::add_packages;
 use self::{
     components::{Component, DRIVER, PROVIDER},
     job::Job,

@@ -1,19 +1,19 @@
 //! A snapshot of a fabric's counters, in the shape of the `--stats` file.
 
 use serde::Serialize;
-use vhca_hca::{Config, Counters};
+use vhca_hca::Counters;
 
-use crate::SwitchCounters;
+use crate::network::Network;
 
 /// Every counter of a fabric.
 #[derive(Clone, Debug, Serialize)]
 pub struct Stats {
     /// The version of this format. Fields are added without changing it.
     pub version: u32,
-    /// The HCAs, in the order of their nodes.
+    /// The HCAs that have a VM, in the topology's order.
     pub hcas: Vec<HcaStats>,
     /// The switches.
-    pub switches: Vec<SwitchCounters>,
+    pub switches: Vec<SwitchStats>,
 }
 
 /// One HCA's identity and counters.
@@ -21,25 +21,76 @@ pub struct Stats {
 pub struct HcaStats {
     /// Its GUID, in hexadecimal.
     pub guid: String,
-    /// Its LID.
+    /// Its first port's LID.
     pub lid: u16,
+    /// Its name.
+    pub name: String,
+    /// The load on its links.
+    pub links: Vec<LinkStats>,
     /// Its counters.
     #[serde(flatten)]
     pub counters: Counters,
 }
 
-impl Stats {
-    pub(crate) fn new(hcas: Vec<HcaStats>, switch: SwitchCounters) -> Self {
-        Self { version: 1, hcas, switches: vec![switch] }
-    }
+/// One switch's identity and counters.
+#[derive(Clone, Debug, Serialize)]
+pub struct SwitchStats {
+    /// Its name.
+    pub name: String,
+    /// The packets that it has passed on.
+    pub forwarded: u64,
+    /// The packets that it has dropped, since it had no port for their LID or they went in circles.
+    pub no_route: u64,
+    /// The load on its links.
+    pub links: Vec<LinkStats>,
 }
 
-impl HcaStats {
-    pub(crate) fn new(config: &Config, counters: &Counters) -> Self {
-        Self {
-            guid: format!("{:#018x}", config.guid),
-            lid: config.lid.0,
+/// What one port has sent on its link.
+#[derive(Clone, Debug, Serialize)]
+pub struct LinkStats {
+    /// The port.
+    pub port: u8,
+    /// The other end, as `name:port`.
+    pub peer: String,
+    /// The packets.
+    pub packets: u64,
+    /// Their bytes, with headers and CRCs.
+    pub bytes: u64,
+}
+
+impl Stats {
+    pub(crate) fn new<'a>(network: &Network, counters: impl Iterator<Item = &'a Counters>) -> Self {
+        let name = |station| network.node(station).description.clone();
+        let links = |station: usize| {
+            let links = network.links(station).map(|(port, peer)| {
+                let (packets, bytes) = network.stations[station].load[usize::from(port)];
+                LinkStats {
+                    port,
+                    peer: format!("{}:{}", name(peer.station), peer.port),
+                    packets,
+                    bytes,
+                }
+            });
+            links.collect()
+        };
+        let hcas = network.hosted.iter().zip(counters).map(|(&station, counters)| HcaStats {
+            guid: format!("{:#018x}", network.node(station).guid),
+            lid: network.node(station).port(1).lid.0,
+            name: name(station),
+            links: links(station),
             counters: counters.clone(),
-        }
+        });
+        let switches = network
+            .stations
+            .iter()
+            .enumerate()
+            .filter(|&(station, _)| network.node(station).tables.is_some());
+        let switches = switches.map(|(station, switch)| SwitchStats {
+            name: name(station),
+            forwarded: switch.forwarded,
+            no_route: switch.no_route,
+            links: links(station),
+        });
+        Self { version: 1, hcas: hcas.collect(), switches: switches.collect() }
     }
 }

@@ -5,6 +5,8 @@ use std::{collections::BTreeMap, time::Duration};
 use vhca_hca::{Payload, Time};
 use vhca_wire::Headers;
 
+use crate::network::End;
+
 /// What happens to a packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {
@@ -33,18 +35,18 @@ impl<F: FnMut(&Headers) -> Verdict + Send> Tap for F {
 /// Packets that arrive later. They own their bytes: their WQEs may be gone by then.
 #[derive(Default)]
 pub(crate) struct DelayLine {
-    packets: BTreeMap<(Time, u64), (Headers, Vec<u8>)>,
+    packets: BTreeMap<(Time, u64), (End, Headers, Vec<u8>)>,
     pushed: u64,
 }
 
 impl DelayLine {
-    pub(crate) fn push(&mut self, due: Time, headers: Headers, payload: Vec<u8>) {
+    pub(crate) fn push(&mut self, due: Time, from: End, headers: Headers, payload: Vec<u8>) {
         self.pushed += 1;
-        self.packets.insert((due, self.pushed), (headers, payload));
+        self.packets.insert((due, self.pushed), (from, headers, payload));
     }
 
     #[inline]
-    pub(crate) fn pop_due(&mut self, now: Time) -> Option<(Headers, Vec<u8>)> {
+    pub(crate) fn pop_due(&mut self, now: Time) -> Option<(End, Headers, Vec<u8>)> {
         self.packets.first_entry().filter(|first| first.key().0 <= now).map(|first| first.remove())
     }
 

@@ -6,7 +6,8 @@ const WAYS: usize = 4;
 
 /// Knows which slot holds what. The data lives with the cache's owner, by slot.
 pub(crate) struct Directory<K> {
-    slots: Vec<Slot<K>>,
+    /// A cache of fewer than `WAYS` entries has one set, and uses only `ways` of it.
+    sets: Vec<[Slot<K>; WAYS]>,
     ways: usize,
     set_mask: usize,
     clock: u64,
@@ -32,7 +33,7 @@ impl<K: Copy + Eq> Directory<K> {
     pub(crate) fn new(size: CacheSize) -> Self {
         let ways = WAYS.min(size.entries());
         Self {
-            slots: vec![Slot { tag: None, last_use: 0 }; size.entries()],
+            sets: vec![[Slot { tag: None, last_use: 0 }; WAYS]; size.entries() / ways],
             ways,
             set_mask: size.entries() / ways - 1,
             clock: 0,
@@ -40,32 +41,38 @@ impl<K: Copy + Eq> Directory<K> {
     }
 
     /// Finds `tag` in the set that `hash` selects, or makes room for it there.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn lookup(&mut self, hash: usize, tag: K, counters: &CacheCounters) -> Lookup<K> {
         self.clock += 1;
-        let first = (hash & self.set_mask) * self.ways;
-        let set = &mut self.slots[first..first + self.ways];
-        if let Some(way) = set.iter().position(|slot| slot.tag == Some(tag)) {
-            counters.hits.count();
-            set[way].last_use = self.clock;
-            return Lookup::Hit(first + way);
+        let set = hash & self.set_mask;
+        for (way, slot) in self.sets[set].iter_mut().enumerate() {
+            if slot.tag == Some(tag) {
+                counters.hits.count();
+                slot.last_use = self.clock;
+                return Lookup::Hit(set * WAYS + way);
+            }
         }
-        counters.misses.count();
-        let way = (0..set.len()).min_by_key(|&way| set[way].last_use).unwrap_or(0);
-        let evicted = set[way].tag.replace(tag);
-        set[way].last_use = self.clock;
-        counters.evictions.add(evicted.is_some().into());
-        Lookup::Miss { slot: first + way, evicted }
+        self.replace(set, tag, counters)
     }
 
     /// Forgets `tag`, if it is there.
     pub(crate) fn remove(&mut self, hash: usize, tag: K) {
-        let first = (hash & self.set_mask) * self.ways;
-        for slot in &mut self.slots[first..first + self.ways] {
+        for slot in &mut self.sets[hash & self.set_mask] {
             if slot.tag == Some(tag) {
                 *slot = Slot { tag: None, last_use: 0 };
             }
         }
+    }
+
+    #[cold]
+    fn replace(&mut self, set: usize, tag: K, counters: &CacheCounters) -> Lookup<K> {
+        counters.misses.count();
+        let slots = &mut self.sets[set];
+        let way = (0..self.ways).min_by_key(|&way| slots[way].last_use).unwrap_or(0);
+        let evicted =
+            std::mem::replace(&mut slots[way], Slot { tag: Some(tag), last_use: self.clock }).tag;
+        counters.evictions.add(evicted.is_some().into());
+        Lookup::Miss { slot: set * WAYS + way, evicted }
     }
 }
 

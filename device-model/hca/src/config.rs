@@ -1,28 +1,8 @@
-//! What an HCA is made with.
+//! The size of an HCA's caches.
 
 use std::str::FromStr;
 
-use vhca_abi::ids::Lid;
-use vhca_wire::Gid;
-
-/// An HCA's identity and the sizes of its caches.
-#[derive(Clone, Copy, Debug)]
-pub struct Config {
-    /// The GUID of the node, and of its port.
-    pub guid: u64,
-    /// The port's LID.
-    pub lid: Lid,
-    /// The entries in each of the QP, CQ, key and translation caches, and the WQE cache's lines.
-    pub cache: CacheSize,
-}
-
-impl Config {
-    pub(crate) fn gid(&self) -> Gid {
-        Gid::link_local(self.guid)
-    }
-}
-
-/// The entries in a cache: a power of two.
+/// The entries in each context and translation cache, and the WQE cache's lines: a power of two.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct CacheSize(usize);
 

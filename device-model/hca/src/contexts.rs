@@ -56,7 +56,7 @@ impl<T: Context> ContextTable<T> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn get(&mut self, bus: &Bus, number: u32) -> Result<Option<&T>, Fault> {
         Ok(self
             .slot(bus, number)?
@@ -64,7 +64,7 @@ impl<T: Context> ContextTable<T> {
             .filter(|context| context.exists()))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn get_mut(&mut self, bus: &Bus, number: u32) -> Result<Option<&mut T>, Fault> {
         let Some(slot) = self.slot(bus, number)?.filter(|&slot| self.cached[slot].exists()) else {
             return Ok(None);
@@ -129,7 +129,7 @@ impl<T: Context> ContextTable<T> {
     }
 
     /// The slot of the cache that holds `number`, unless its chunk has not been lent.
-    #[inline]
+    #[inline(always)]
     fn slot(&mut self, bus: &Bus, number: u32) -> Result<Option<usize>, Fault> {
         let Some(address) = self.address(number) else {
             return Ok(None);

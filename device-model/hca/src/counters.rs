@@ -100,7 +100,7 @@ counters! {
     DmaCounters {
         /// The command queue.
         command: TransferCounters,
-        /// QP, CQ and key contexts.
+        /// QP, CQ, SRQ and key contexts.
         context: TransferCounters,
         /// Translation tables.
         translation: TransferCounters,
@@ -136,6 +136,8 @@ counters! {
         cq: CacheCounters,
         /// Key contexts.
         key: CacheCounters,
+        /// SRQ contexts.
+        srq: CacheCounters,
         /// Translations, eight pages to an entry.
         translation: CacheCounters,
         /// Lines of send queues.
@@ -190,12 +192,24 @@ counters! {
         device_stopped: Counter,
         /// The QP does not exist, or is not in a state to receive.
         no_qp: Counter,
-        /// The LID, GID or P_Key is not that of the connection.
+        /// The LID, GID or port is not that of the connection.
         misaddressed: Counter,
         /// A request came before its turn, or after one that failed.
         out_of_sequence: Counter,
         /// A response was repeated, early, or for nothing that was asked.
         unexpected_response: Counter,
+        /// The packet belongs to another transport than its QP.
+        wrong_transport: Counter,
+        /// A datagram's Q_Key is not that of its QP.
+        wrong_qkey: Counter,
+        /// The packet is not of its QP's partition.
+        wrong_pkey: Counter,
+        /// No QP is attached to the packet's multicast group.
+        no_group: Counter,
+        /// A UC or UD message found no receive.
+        no_receive: Counter,
+        /// A datagram is too long, or a UC message breaks a rule for which RC would send a NAK.
+        invalid_request: Counter,
     }
 
     /// Errors, by kind.
@@ -220,7 +234,7 @@ counters! {
         faults: Counter,
     }
 
-    /// Doorbell pages, keys, CQs, QPs and chunks of context memory.
+    /// Doorbell pages, keys, CQs, SRQs, QPs and chunks of context memory.
     ObjectCounters {
         /// Those made by a command.
         created: Counter,

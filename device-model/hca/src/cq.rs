@@ -1,7 +1,9 @@
-//! Completion queues: writing entries, overrun, and arming.
+//! Completion queues: writing entries, overrun, arming, moderation and resizing.
+
+use std::time::Duration;
 
 use vhca_abi::{
-    command::CreateCq,
+    command::{CreateCq, Status},
     cqe::{CqShape, Cqe, CqeFlags, CqeStatus, phase_of},
     doorbell::INDEX_MASK,
     event::EventKind,
@@ -15,6 +17,7 @@ use crate::{
     counters::{CacheCounters, Caches},
     events::Events,
     fault::Fault,
+    time::Time,
     translation::{Buffer, Translator},
 };
 
@@ -40,7 +43,11 @@ pub(crate) struct CqContext {
     event_queue: u8,
     armed: u8,
     overrun: u8,
-    reserved: [u8; 8],
+    /// The entries that an event which is being held back stands for.
+    held: u16,
+    moderation_count: u16,
+    moderation_micros: u16,
+    reserved: u16,
 }
 
 impl Context for CqContext {
@@ -55,7 +62,9 @@ impl Context for CqContext {
     }
 
     fn is_sane(&self) -> bool {
-        self.shape.is_valid() && self.buffer.holds_queue(self.shape.bytes())
+        self.number.0 < Self::ENTRIES
+            && self.shape.is_valid()
+            && self.buffer.holds_queue(self.shape.bytes())
     }
 }
 
@@ -79,17 +88,14 @@ impl CqContext {
         bus: &Bus,
         translator: &mut Translator,
         events: &mut Events,
+        now: Time,
         mut cqe: Cqe,
     ) -> Result<bool, Fault> {
         if self.overrun != 0 {
             return Ok(false);
         }
         if self.is_full() {
-            self.consumer = bus.read_index(translator.address(
-                bus,
-                &self.buffer,
-                self.shape.consumer_offset(),
-            )?)?;
+            self.consumer = self.read_consumer(bus, translator)?;
             if self.is_full() {
                 tracing::debug!(
                     "CQ {} overran its {} entries",
@@ -103,6 +109,7 @@ impl CqContext {
             }
         }
         cqe.phase = phase_of(self.producer, self.shape.log_entries);
+        cqe.timestamp = now.nanoseconds();
         let address =
             translator.address(bus, &self.buffer, self.shape.entry_offset(self.producer))?;
         bus.publish(Purpose::Cqe, address, cqe.as_bytes())?;
@@ -112,8 +119,11 @@ impl CqContext {
 
         let solicited = cqe.flags.contains(CqeFlags::SOLICITED) || cqe.status != CqeStatus::SUCCESS;
         self.since_solicited = if solicited { 0 } else { self.since_solicited.saturating_add(1) };
-        if self.armed == ARMED_FOR_ANY || (self.armed == ARMED_FOR_SOLICITED && solicited) {
-            self.fire(events);
+        if self.held > 0
+            || self.armed == ARMED_FOR_ANY
+            || (self.armed == ARMED_FOR_SOLICITED && solicited)
+        {
+            self.notify(events, now, self.held.saturating_add(1));
         }
         Ok(true)
     }
@@ -121,17 +131,84 @@ impl CqContext {
     /// Asks for one event. It comes at once for a fitting entry that software has not taken,
     /// since that may have been written while the doorbell was on its way. An entry never brings a
     /// second event: programs arm again before they poll, and expect an entry for every event.
-    pub(crate) fn arm(&mut self, events: &mut Events, consumer: u32, solicited_only: bool) {
+    pub(crate) fn arm(
+        &mut self,
+        events: &mut Events,
+        now: Time,
+        consumer: u32,
+        solicited_only: bool,
+    ) {
         let unread = self.producer.wrapping_sub(consumer) & INDEX_MASK;
         self.armed =
             self.armed.max(if solicited_only { ARMED_FOR_SOLICITED } else { ARMED_FOR_ANY });
-        if unread.min(self.since_event) > if solicited_only { self.since_solicited } else { 0 } {
+        let new = unread.min(self.since_event);
+        if new > if solicited_only { self.since_solicited } else { 0 } {
+            self.notify(events, now, self.held.max(new.try_into().unwrap_or(u16::MAX)));
+        }
+    }
+
+    pub(crate) fn moderate(&mut self, events: &mut Events, count: u16, micros: u16) {
+        self.release_event(events);
+        (self.moderation_count, self.moderation_micros) = (count, micros);
+    }
+
+    /// Raises the event that is being held back, if there is one.
+    pub(crate) fn release_event(&mut self, events: &mut Events) {
+        if self.held > 0 {
             self.fire(events);
         }
     }
 
+    /// Moves the entries that software has not taken to the start of `buffer`, and counts from 0
+    /// again, since a zeroed buffer is empty only on the first pass. The inner error is the
+    /// command's status.
+    pub(crate) fn resize(
+        &mut self,
+        bus: &Bus,
+        translator: &mut Translator,
+        buffer: Buffer,
+        shape: CqShape,
+    ) -> Result<Result<(), Status>, Fault> {
+        let consumer = self.read_consumer(bus, translator)?;
+        let unread = self.producer.wrapping_sub(consumer);
+        let moved = Self { buffer, shape, producer: unread, consumer: 0, ..*self };
+        if !moved.is_sane()
+            || self.overrun != 0
+            || unread > shape.entries().min(self.shape.entries())
+        {
+            return Ok(Err(Status::BAD_PARAMETER));
+        }
+        for index in 0..unread {
+            let offset = self.shape.entry_offset(consumer.wrapping_add(index));
+            let mut cqe: Cqe =
+                bus.read_value(Purpose::Cqe, translator.address(bus, &self.buffer, offset)?)?;
+            cqe.phase = phase_of(index, shape.log_entries);
+            let address = translator.address(bus, &buffer, shape.entry_offset(index))?;
+            bus.publish(Purpose::Cqe, address, cqe.as_bytes())?;
+        }
+        *self = moved;
+        Ok(Ok(()))
+    }
+
+    fn read_consumer(&self, bus: &Bus, translator: &mut Translator) -> Result<u32, Fault> {
+        bus.read_index(translator.address(bus, &self.buffer, self.shape.consumer_offset())?)
+    }
+
+    /// Raises an event that stands for `entries` entries, unless moderation holds it back.
+    fn notify(&mut self, events: &mut Events, now: Time, entries: u16) {
+        if self.moderation_micros == 0 || (1..=entries).contains(&self.moderation_count) {
+            self.fire(events);
+        } else if std::mem::replace(&mut self.held, entries) == 0 {
+            let period = Duration::from_micros(self.moderation_micros.into());
+            events.held.set(self.number.0, Some(now + period));
+        }
+    }
+
     fn fire(&mut self, events: &mut Events) {
-        (self.armed, self.since_event) = (0, 0);
+        if self.held > 0 {
+            events.held.set(self.number.0, None);
+        }
+        (self.armed, self.since_event, self.held) = (0, 0, 0);
         events.raise_on(self.event_queue, EventKind::COMPLETION, self.number.0);
     }
 

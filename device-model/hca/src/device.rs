@@ -3,20 +3,24 @@
 use vhca_abi::{
     doorbell::{Doorbell, DoorbellKind},
     event::EventKind,
-    ids::{DmaAddress, PageNumber, QpNumber},
+    ids::{DmaAddress, Lid, PageNumber, QpNumber},
 };
+use vhca_management::Node;
 use vhca_wire::Headers;
 
 use crate::{
-    Burst, Bus, Config, Payload, Time,
+    Burst, Bus, CacheSize, Payload, Time,
     contexts::ContextTable,
     cq::CqContext,
     doorbells::{DoorbellPages, PushSlot},
     events::Events,
     fault::Fault,
     keys::Memory,
+    multicast::Groups,
     qp::{Qp, QpContext},
     scheduler::{Scheduler, Turn},
+    srq::SrqContext,
+    timers::Timers,
     wqe_cache::WqeCache,
 };
 
@@ -35,25 +39,34 @@ pub(crate) struct Qps {
 
 /// The parts of the chip that a QP uses.
 pub(crate) struct Units {
-    pub(crate) config: Config,
+    pub(crate) node: Node,
+    pub(crate) groups: Groups,
     pub(crate) memory: Memory,
     pub(crate) cqs: ContextTable<CqContext>,
+    pub(crate) srqs: ContextTable<SrqContext>,
     pub(crate) wqes: WqeCache,
     pub(crate) events: Events,
     pub(crate) scheduler: Scheduler,
+    /// Each QP's RNR wait or ACK timeout.
+    pub(crate) timers: Timers,
 }
 
 impl Device {
-    pub(crate) fn new(config: Config, command_queue: DmaAddress) -> Self {
+    pub(crate) fn new(mut node: Node, cache: CacheSize, command_queue: DmaAddress) -> Self {
+        // A driver begins by asking for the ports' states, so what came before is no news.
+        node.take_events(|_, _| {});
         let units = Units {
-            config,
-            memory: Memory::new(config.cache),
-            cqs: ContextTable::new(config.cache),
-            wqes: WqeCache::new(config.cache),
+            node,
+            groups: Groups::default(),
+            memory: Memory::new(cache),
+            cqs: ContextTable::new(cache),
+            srqs: ContextTable::new(cache),
+            wqes: WqeCache::new(cache),
             events: Events::default(),
             scheduler: Scheduler::default(),
+            timers: Timers::default(),
         };
-        let qps = Qps { table: ContextTable::new(config.cache), units };
+        let qps = Qps { table: ContextTable::new(cache), units };
         Self { command_queue, commands_run: 0, pages: DoorbellPages::new(), qps }
     }
 
@@ -75,6 +88,7 @@ impl Device {
             return Ok(None);
         };
         if let Some(mut qp) = self.qps.get(bus, now, number)? {
+            burst.port = qp.port_number();
             qp.transmit(turn, burst)?;
         }
         for (headers, payload) in burst.packets() {
@@ -88,24 +102,72 @@ impl Device {
         &mut self,
         bus: &Bus,
         now: Time,
+        port: u8,
         headers: &Headers,
         payload: Payload<'_>,
     ) -> Result<(), Fault> {
-        match self.qps.get(bus, now, headers.bth.destination)? {
-            Some(mut qp) => qp.receive(headers, payload)?,
-            None => bus.counters.dropped.no_qp.count(),
+        let (own, lid, dropped) =
+            (self.qps.units.node.port(port), headers.lrh.destination, &bus.counters.dropped);
+        let number = match headers.bth.destination {
+            QpNumber::MULTICAST if lid.is_multicast() => {
+                return self.receive_multicast(bus, now, port, headers, payload);
+            }
+            QpNumber(special @ 0..=1) => Some(QpNumber::special(port, special)),
+            number => number.special_port().is_none().then_some(number),
+        };
+        let is_directed = lid == Lid::PERMISSIVE && headers.bth.destination == QpNumber(0);
+        if !(own.has_lid(lid) || is_directed)
+            || headers.grh.is_some_and(|grh| grh.destination != own.gid())
+        {
+            dropped.misaddressed.count();
+            return Ok(());
         }
+        match number.map_or(Ok(None), |number| self.qps.get(bus, now, number))? {
+            Some(mut qp) => qp.receive(port, headers, payload)?,
+            None => dropped.no_qp.count(),
+        }
+        Ok(())
+    }
+
+    fn receive_multicast(
+        &mut self,
+        bus: &Bus,
+        now: Time,
+        port: u8,
+        headers: &Headers,
+        payload: Payload<'_>,
+    ) -> Result<(), Fault> {
+        let mut place = 0;
+        while let Some(grh) = headers.grh
+            && let Some(number) =
+                self.qps.units.groups.member(grh.destination.0, headers.lrh.destination, place)
+        {
+            if let Some(mut qp) = self.qps.get(bus, now, number)?
+                && qp.port_number() == port
+            {
+                qp.receive(port, headers, payload)?;
+            }
+            place += 1;
+        }
+        bus.counters.dropped.no_group.add((place == 0).into());
         Ok(())
     }
 
     /// Returns the vectors to raise.
     pub(crate) fn finish_pass(&mut self, bus: &Bus, now: Time) -> Result<u32, Fault> {
-        while let Some(number) = self.qps.units.scheduler.next_expired(now) {
-            if let Some(mut qp) = self.qps.get(bus, now, number)? {
+        while let Some(number) = self.qps.units.timers.next_expired(now) {
+            if let Some(mut qp) = self.qps.get(bus, now, QpNumber(number))? {
                 qp.expire()?;
             }
         }
-        self.qps.units.events.deliver(bus, now)
+        let Units { cqs, events, node, .. } = &mut self.qps.units;
+        node.take_events(|kind, port| events.raise(kind, port));
+        while let Some(number) = events.held.next_expired(now) {
+            if let Some(cq) = cqs.get_mut(bus, number)? {
+                cq.release_event(events);
+            }
+        }
+        events.deliver(bus, now)
     }
 
     /// The device's last words. Returns the vectors to raise.
@@ -126,7 +188,7 @@ impl Device {
 
     pub(crate) fn next_deadline(&self) -> Option<Time> {
         let units = &self.qps.units;
-        units.scheduler.next_alarm().into_iter().chain(units.events.next_deadline()).min()
+        units.timers.next_alarm().into_iter().chain(units.events.next_deadline()).min()
     }
 }
 
@@ -163,6 +225,7 @@ impl Qps {
             bus.counters.doorbells.arm.count();
             cq.arm(
                 &mut self.units.events,
+                now,
                 doorbell.index,
                 doorbell.kind == DoorbellKind::ARM_SOLICITED,
             );

@@ -8,7 +8,7 @@ use std::{
 
 use vhca_abi::{
     command::Status,
-    doorbell::{Doorbell, PageState, RING_ENTRIES, STATE_WORD, TAKEN_WORD},
+    doorbell::{Doorbell, NUMBER_WORD, PageState, RING_ENTRIES, STATE_WORD, TAKEN_WORD},
     ids::{DmaAddress, PageNumber},
     limits::PAGE_BYTES,
     pci::DOORBELL_PAGES,
@@ -75,6 +75,7 @@ impl DoorbellPages {
         let page = BarPage::new(bus, number);
         (0..PAGE_BYTES / WORD_BYTES).for_each(|word| page.store(word, 0));
         write_status(bus, status, TAKEN_WORD, 0)?;
+        write_status(bus, status, NUMBER_WORD, number.0.into())?;
         write_status(bus, status, STATE_WORD, PageState::PARKED.0)?;
         *place =
             Some(Page { reader: DoorbellReader::default(), status, queues: 0, active_at: None });

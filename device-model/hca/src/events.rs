@@ -16,6 +16,7 @@ use crate::{
     bus::{Bus, Purpose},
     fault::Fault,
     time::Time,
+    timers::Timers,
 };
 
 /// How soon the device looks again at a queue that was full.
@@ -36,6 +37,8 @@ pub(crate) struct Events {
     /// The queues that have events waiting, a bit for each.
     busy: u32,
     last_attempt: Time,
+    /// For each CQ whose event moderation holds back, when that event is due.
+    pub(crate) held: Timers,
 }
 
 impl Events {
@@ -93,7 +96,8 @@ impl Events {
     }
 
     pub(crate) fn next_deadline(&self) -> Option<Time> {
-        (self.busy != 0).then(|| self.last_attempt + FULL_QUEUE_RETRY)
+        let retry = (self.busy != 0).then(|| self.last_attempt + FULL_QUEUE_RETRY);
+        retry.into_iter().chain(self.held.next_alarm()).min()
     }
 }
 

@@ -4,13 +4,13 @@ use std::sync::atomic::Ordering;
 
 use vhca_abi::{
     command::CreateKey,
-    ids::{DmaAddress, Key, PdNumber},
+    ids::{DmaAddress, Key, PdNumber, QpNumber},
     limits::FIRST_KEY,
-    memory::Access,
+    memory::{Access, Translation, WindowType},
     wqe::Sge,
 };
 use vhca_wire::AtomicOperation;
-use zerocopy::{FromBytes, Immutable, IntoBytes};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use crate::{
     bus::{Bus, Direction, Purpose},
@@ -25,34 +25,70 @@ use crate::{
 /// What three levels of tables reach with the smallest pages, wherever in a page a region begins.
 pub(crate) const MAX_REGION_BYTES: u64 = (1 << 39) - 4096;
 
+/// A region or a window. A bound window has a copy of its region's buffer, so using it takes one
+/// lookup. An unbound one has the length 0.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub(crate) struct KeyContext {
-    buffer: Buffer,
-    address: u64,
-    length: u64,
+    pub(crate) buffer: Buffer,
+    /// Where `address` lies in the buffer.
+    pub(crate) start: u64,
+    pub(crate) address: u64,
+    pub(crate) length: u64,
     pub(crate) key: Key,
-    pd: PdNumber,
-    access: Access,
-    reserved: [u8; 15],
+    pub(crate) pd: PdNumber,
+    /// For a region, the windows that are bound to it.
+    pub(crate) windows: u32,
+    /// For a bound window, its region, and the QP that bound it.
+    pub(crate) region: Key,
+    pub(crate) qp: QpNumber,
+    pub(crate) access: Access,
+    /// Zero for a region.
+    pub(crate) window_type: WindowType,
+    pub(crate) reserved: u16,
 }
 
 impl KeyContext {
-    /// The context that `command` asks for, unless a value in it is wrong.
-    pub(crate) fn new(command: &CreateKey, buffer: Buffer) -> Option<Self> {
+    /// The region that `command` asks for, unless a value in it is wrong.
+    pub(crate) fn region(command: &CreateKey, buffer: Buffer) -> Option<Self> {
         let &CreateKey { address, length, key, pd, access, .. } = command;
-        let peers_write =
-            access.contains(Access::REMOTE_WRITE) || access.contains(Access::REMOTE_ATOMIC);
-        let context = Self { buffer, address, length, key, pd, access, reserved: [0; 15] };
-        let valid = context.is_sane()
+        let region = Self { buffer, address, length, key, pd, access, ..Self::new_zeroed() };
+        let valid = buffer.pages.covers(length)
             && key.index() >= FIRST_KEY
-            && length <= MAX_REGION_BYTES
+            && (length <= MAX_REGION_BYTES || buffer.pages == Translation::IDENTITY)
             && address.checked_add(length.saturating_sub(1)).is_some()
-            // An aligned atomic must be aligned on the bus too.
-            && address % 8 == u64::from(buffer.pages.offset % 8)
+            && region.aligns_atomics()
             && Access::ALL.contains(access)
-            && (!peers_write || access.contains(Access::LOCAL_WRITE));
-        valid.then_some(context)
+            && (!access.lets_peers_write() || access.contains(Access::LOCAL_WRITE));
+        valid.then_some(region)
+    }
+
+    #[inline]
+    pub(crate) fn is_region(&self) -> bool {
+        self.window_type == WindowType::default()
+    }
+
+    /// Whether any atomic that it allows is aligned on the bus too.
+    pub(crate) fn aligns_atomics(&self) -> bool {
+        let on_bus = self.start.wrapping_add(self.buffer.pages.offset.into());
+        !self.access.contains(Access::REMOTE_ATOMIC) || self.address % 8 == on_bus % 8
+    }
+
+    /// The offset in the buffer of a range, if it lies within this key's.
+    #[inline]
+    pub(crate) fn offset_of(&self, address: u64, length: u64) -> Option<u64> {
+        let offset = address.wrapping_sub(self.address);
+        (offset <= self.length && length <= self.length - offset)
+            .then(|| self.start.wrapping_add(offset))
+    }
+
+    /// A window has no local key, and one of type 2 serves only one QP.
+    #[inline]
+    fn serves(&self, ranges: Ranges<'_>) -> bool {
+        self.is_region()
+            || self.window_type == WindowType::FAST
+            || (ranges.access & Access::REMOTE != Access::NONE
+                && (self.window_type == WindowType::ONE || self.qp == ranges.qp))
     }
 }
 
@@ -64,11 +100,11 @@ impl Context for KeyContext {
     }
 
     fn exists(&self) -> bool {
-        self.buffer.id != 0
+        self.key.0 != 0
     }
 
     fn is_sane(&self) -> bool {
-        self.buffer.pages.covers(self.length)
+        self.length == 0 || self.buffer.pages.covers(self.start.saturating_add(self.length))
     }
 }
 
@@ -92,8 +128,12 @@ impl From<Fault> for Refusal {
 #[derive(Clone, Copy)]
 pub(crate) struct Ranges<'a> {
     pub(crate) list: &'a [Sge],
+    pub(crate) qp: QpNumber,
     pub(crate) pd: PdNumber,
     pub(crate) access: Access,
+    /// Only the bytes that are used must lie in their region. Adapters treat a receive so, and
+    /// perftest posts receives that run past the end of theirs.
+    pub(crate) may_overhang: bool,
 }
 
 /// The key table, and the translation that comes after it.
@@ -192,8 +232,9 @@ impl Memory {
                 skip -= sge.length;
                 continue;
             }
-            let (buffer, start) = self.open(bus, ranges, sge)?;
             let part = length.min(sge.length - skip);
+            let checked = if ranges.may_overhang { skip + part } else { sge.length };
+            let (buffer, start) = self.open(bus, ranges, &Sge { length: checked, ..*sge })?;
             self.translator.walk(
                 bus,
                 &buffer,
@@ -206,16 +247,17 @@ impl Memory {
         Ok(())
     }
 
-    /// Checks `sge` against its key. Returns the region, and the range's offset in it.
-    #[inline]
+    /// Checks `sge` against its key. Returns the key's buffer, and the range's offset in it.
+    #[inline(always)]
     fn open(&mut self, bus: &Bus, ranges: Ranges<'_>, sge: &Sge) -> Result<(Buffer, u64), Refusal> {
-        let region = self.keys.get(bus, sge.key.index())?.ok_or(Refusal::Protection)?;
-        let offset = sge.address.wrapping_sub(region.address);
-        let allowed = region.key == sge.key
-            && region.pd == ranges.pd
-            && region.access.contains(ranges.access)
-            && offset <= region.length
-            && u64::from(sge.length) <= region.length - offset;
-        if allowed { Ok((region.buffer, offset)) } else { Err(Refusal::Protection) }
+        let context = self.keys.get(bus, sge.key.index())?.ok_or(Refusal::Protection)?;
+        let allowed = context.key == sge.key
+            && context.pd == ranges.pd
+            && context.access.contains(ranges.access)
+            && context.serves(ranges);
+        match context.offset_of(sge.address, sge.length.into()) {
+            Some(offset) if allowed => Ok((context.buffer, offset)),
+            _ => Err(Refusal::Protection),
+        }
     }
 }

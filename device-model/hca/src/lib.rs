@@ -6,8 +6,7 @@
 //! Nothing that a guest writes is trusted. A bad WQE fails its QP, a bad command fails that
 //! command, and a bad address or damaged context memory stops this HCA with a [`Fault`].
 //!
-//! Not implemented: transports other than RC, shared receive queues, memory windows, automatic
-//! path migration and subnet management.
+//! Not implemented: automatic path migration.
 
 #![forbid(unsafe_code)]
 
@@ -25,19 +24,24 @@ mod events;
 mod fault;
 mod keys;
 mod link;
+mod multicast;
 mod qp;
 mod registers;
 mod scheduler;
+mod srq;
 mod time;
+mod timers;
 mod translation;
+mod windows;
 mod wqe_cache;
 
 use vhca_abi::pci::{DeviceState, FaultCode};
+use vhca_management::Node;
 use vhca_wire::Headers;
 
 pub use self::{
     bus::{Bus, Direction, Host},
-    config::{CacheSize, CacheSizeError, Config},
+    config::{CacheSize, CacheSizeError},
     config_space::CONFIG_SPACE_BYTES,
     counters::{CacheCounters, Counter, Counters},
     link::{Burst, Payload},
@@ -46,9 +50,9 @@ pub use self::{
 };
 use self::{config_space::ConfigSpace, device::Device, fault::Fault};
 
-/// One PCI function with one port.
+/// One PCI function.
 pub struct Hca {
-    config: Config,
+    cache: CacheSize,
     config_space: ConfigSpace,
     command_address: u64,
     state: State,
@@ -56,32 +60,53 @@ pub struct Hca {
     interrupts: u32,
 }
 
+/// The ports and their agents outlive every reset, so each state has them.
 enum State {
-    Ready,
+    Ready(Node),
     Running(Box<Device>),
-    Failed(FaultCode),
+    Failed(Node, FaultCode),
 }
 
 impl Hca {
     /// An HCA just after power-on. Its caches take no memory until a driver starts it.
-    pub fn new(config: Config) -> Self {
+    pub fn new(node: Node, cache: CacheSize) -> Self {
         Self {
-            config,
+            cache,
             config_space: ConfigSpace::new(),
             command_address: 0,
-            state: State::Ready,
+            state: State::Ready(node),
             interrupts: 0,
         }
     }
 
-    /// What it was made with.
-    pub fn config(&self) -> &Config {
-        &self.config
+    /// Its ports and agents.
+    #[inline]
+    pub fn node(&self) -> &Node {
+        match &self.state {
+            State::Running(device) => &device.qps.units.node,
+            State::Ready(node) | State::Failed(node, _) => node,
+        }
+    }
+
+    /// Its ports and agents, for the links to change.
+    #[inline]
+    pub fn node_mut(&mut self) -> &mut Node {
+        match &mut self.state {
+            State::Running(device) => &mut device.qps.units.node,
+            State::Ready(node) | State::Failed(node, _) => node,
+        }
     }
 
     /// A PCI reset. It does no DMA: the guest may already be using the memory for other things.
     pub fn reset(&mut self) {
-        *self = Self::new(self.config);
+        *self = Self::new(self.take_node(), self.cache);
+    }
+
+    /// The node for the next state. The services that its ports have announced end with this one.
+    fn take_node(&mut self) -> Node {
+        let mut node = std::mem::take(self.node_mut());
+        (1..=node.port_count()).for_each(|port| node.port_mut(port).clear_capabilities());
+        node
     }
 
     /// Takes the doorbells that have rung, and parks idle pages. Returns whether any had rung.
@@ -102,12 +127,19 @@ impl Hca {
         turn.flatten()
     }
 
-    /// Takes a packet from the link.
-    pub fn receive(&mut self, bus: &Bus, now: Time, headers: &Headers, payload: Payload<'_>) {
-        let port = &bus.counters.port;
-        port.packets_received.count();
-        port.bytes_received.add(headers.wire_bytes(payload.len()));
-        if self.run(bus, |device| device.receive(bus, now, headers, payload)).is_none() {
+    /// Takes a packet that has come in on `port`, and that is not for an agent.
+    pub fn receive(
+        &mut self,
+        bus: &Bus,
+        now: Time,
+        port: u8,
+        headers: &Headers,
+        payload: Payload<'_>,
+    ) {
+        let traffic = &bus.counters.port;
+        traffic.packets_received.count();
+        traffic.bytes_received.add(headers.wire_bytes(payload.len()));
+        if self.run(bus, |device| device.receive(bus, now, port, headers, payload)).is_none() {
             bus.counters.dropped.device_stopped.count();
         }
     }
@@ -147,9 +179,9 @@ impl Hca {
 
     fn device_state(&self) -> (DeviceState, FaultCode) {
         match self.state {
-            State::Ready => (DeviceState::READY, FaultCode::NONE),
+            State::Ready(_) => (DeviceState::READY, FaultCode::NONE),
             State::Running(_) => (DeviceState::RUNNING, FaultCode::NONE),
-            State::Failed(code) => (DeviceState::FAILED, code),
+            State::Failed(_, code) => (DeviceState::FAILED, code),
         }
     }
 
@@ -170,11 +202,11 @@ impl Hca {
 
     #[cold]
     fn fail(&mut self, bus: &Bus, fault: Fault) {
-        tracing::error!("the HCA with LID {} has stopped: {fault}", self.config.lid.0);
+        tracing::error!("{} has stopped: {fault}", self.node().description);
         bus.counters.errors.faults.count();
         if let State::Running(device) = &mut self.state {
             self.interrupts |= device.announce_failure(bus);
         }
-        self.state = State::Failed(fault.code());
+        self.state = State::Failed(self.take_node(), fault.code());
     }
 }

@@ -7,7 +7,11 @@
 use std::{ops::Range, sync::atomic::Ordering};
 
 use arrayvec::ArrayVec;
-use vhca_abi::limits::{MAX_INLINE, MAX_SGE};
+use vhca_abi::{
+    limits::{MAX_INLINE, MAX_SGE},
+    mad::MAD_BYTES,
+};
+use vhca_management::Mad;
 use vhca_wire::Headers;
 use vm_memory::{Bytes, VolatileSlice};
 
@@ -20,6 +24,8 @@ const PACKET_PIECES: usize = 2 * MAX_SGE as usize;
 /// The packets of one QP's turn. This is the link's queue: a sender stops when it is full.
 #[derive(Default)]
 pub struct Burst<'m> {
+    /// The port that they leave by.
+    pub port: u8,
     packets: ArrayVec<(Headers, Source), TURN_PACKETS>,
     pieces: ArrayVec<VolatileSlice<'m>, { 3 * PACKET_PIECES }>,
     inline: ArrayVec<u8, 4096>,
@@ -153,6 +159,13 @@ impl Payload<'_> {
         let mut bytes = vec![0; self.length];
         self.copy_next(bytes.as_mut_slice().into());
         bytes
+    }
+
+    /// The MAD that it holds, if it has the length of one.
+    pub fn to_mad(mut self) -> Option<Mad> {
+        let mut mad = Mad([0; MAD_BYTES]);
+        (self.length == MAD_BYTES).then(|| self.copy_next(mad.0.as_mut_slice().into()))?;
+        Some(mad)
     }
 
     /// Fills `target` with the next bytes.

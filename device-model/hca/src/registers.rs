@@ -48,14 +48,16 @@ impl Hca {
         };
         const LOW: u64 = u32::MAX as u64;
         match (register, value) {
-            (Register::RESET, 1) => (self.state, self.interrupts) = (State::Ready, 0),
+            (Register::RESET, 1) => {
+                (self.state, self.interrupts) = (State::Ready(self.take_node()), 0)
+            }
             (Register::COMMAND_ADDRESS_LOW, _) => {
                 self.command_address = (self.command_address & !LOW) | u64::from(value);
             }
             (Register::COMMAND_ADDRESS_HIGH, _) => {
                 self.command_address = (self.command_address & LOW) | (u64::from(value) << 32);
             }
-            (Register::START, 1) if matches!(self.state, State::Ready) => self.start(bus),
+            (Register::START, 1) if matches!(self.state, State::Ready(_)) => self.start(bus),
             (Register::COMMAND_DOORBELL, _) => {
                 if self.run(bus, |device| device.run_commands(bus, now, value)).is_none() {
                     refuse(bus, offset);
@@ -72,7 +74,8 @@ impl Hca {
     fn start(&mut self, bus: &Bus) {
         if self.command_address.is_multiple_of(PAGE_BYTES as u64) {
             self.state = State::Running(Box::new(Device::new(
-                self.config,
+                self.take_node(),
+                self.cache,
                 DmaAddress(self.command_address),
             )));
         } else {

@@ -1,17 +1,11 @@
-//! Which QP gets the link next, and which QPs' timers run. Idle QPs cost nothing here.
+//! Which QP gets the link next. Idle QPs cost nothing here.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::VecDeque;
 
 use vhca_abi::ids::QpNumber;
 
-use crate::time::Time;
-
 #[derive(Clone, Copy, Default)]
 struct Entry {
-    deadline: Option<Time>,
-    /// The QP's place in `alarms`. It may be earlier than the deadline: every ACK moves a
-    /// deadline on, and an alarm that rings early is cheaper than moving it each time.
-    alarm: Option<Time>,
     in_round: bool,
     acknowledging: bool,
 }
@@ -19,7 +13,8 @@ struct Entry {
 /// What a QP may send in its turn.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Turn {
-    /// Only its ACK or NAK, which goes ahead of all other QPs' data.
+    /// Only its ACK or NAK, which goes ahead of all other QPs' data. A UC or UD QP sends nothing:
+    /// it completes the WQEs whose packets its last turn has delivered.
     Acknowledge,
     /// Its responses and its requests.
     Full,
@@ -31,7 +26,6 @@ pub(crate) struct Scheduler {
     entries: Vec<Entry>,
     acknowledgements: VecDeque<QpNumber>,
     round: VecDeque<QpNumber>,
-    alarms: BTreeSet<(Time, u32)>,
 }
 
 impl Scheduler {
@@ -57,41 +51,6 @@ impl Scheduler {
 
     pub(crate) fn has_turns(&self) -> bool {
         !self.acknowledgements.is_empty() || !self.round.is_empty()
-    }
-
-    /// Starts, moves or stops a QP's one timer.
-    #[inline]
-    pub(crate) fn set_timer(&mut self, qp: QpNumber, deadline: Option<Time>) {
-        let entry = self.entry(qp);
-        entry.deadline = deadline;
-        if let Some(deadline) = deadline
-            && entry.alarm.is_none_or(|alarm| deadline < alarm)
-        {
-            if let Some(alarm) = entry.alarm.replace(deadline) {
-                self.alarms.remove(&(alarm, qp.0));
-            }
-            self.alarms.insert((deadline, qp.0));
-        }
-    }
-
-    /// A QP whose timer has run out. The timer is then stopped.
-    #[inline]
-    pub(crate) fn next_expired(&mut self, now: Time) -> Option<QpNumber> {
-        while self.next_alarm()? <= now {
-            let qp = QpNumber(self.alarms.pop_first()?.1);
-            let entry = self.entry(qp);
-            entry.alarm = None;
-            match entry.deadline.take() {
-                Some(deadline) if deadline <= now => return Some(qp),
-                later => self.set_timer(qp, later),
-            }
-        }
-        None
-    }
-
-    #[inline]
-    pub(crate) fn next_alarm(&self) -> Option<Time> {
-        self.alarms.first().map(|alarm| alarm.0)
     }
 
     #[inline]

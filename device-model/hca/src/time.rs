@@ -7,6 +7,12 @@ use std::{ops::Add, time::Duration};
 pub struct Time(u64);
 
 impl Time {
+    /// The nanoseconds since the start, which is what software sees of the clock.
+    #[inline]
+    pub fn nanoseconds(self) -> u64 {
+        self.0
+    }
+
     /// The time from `earlier` until this, or zero.
     #[inline]
     pub fn since(self, earlier: Self) -> Duration {

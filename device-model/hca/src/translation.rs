@@ -55,7 +55,7 @@ impl Translator {
     }
 
     /// The address of `offset` in `buffer`, and the bytes from there to the end of its page.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn locate(
         &mut self,
         bus: &Bus,
@@ -81,7 +81,7 @@ impl Translator {
     }
 
     /// Hands `visit` the address and length of each page's part of a range.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn walk(
         &mut self,
         bus: &Bus,
@@ -100,7 +100,23 @@ impl Translator {
         Ok(())
     }
 
+    /// Fills `bytes` with a WQE, which may cross a page.
     #[inline]
+    pub(crate) fn read_wqe(
+        &mut self,
+        bus: &Bus,
+        buffer: &Buffer,
+        offset: usize,
+        bytes: &mut [u8],
+    ) -> Result<(), Fault> {
+        let mut done = 0;
+        self.walk(bus, buffer, offset as u64, bytes.len(), |address, length| {
+            done += length;
+            bus.read(Purpose::Wqe, address, &mut bytes[done - length..done])
+        })
+    }
+
+    #[inline(always)]
     fn page(&mut self, bus: &Bus, buffer: &Buffer, page: u64) -> Result<DmaAddress, Fault> {
         if buffer.pages.levels == 0 {
             return Ok(buffer.pages.root);

@@ -11,7 +11,8 @@ mod vfio;
 
 use std::{io, os::unix::net::UnixListener, sync::Arc, thread};
 
-use vhca_fabric::{Fabric, SizeError, Stats};
+pub use vhca_fabric::{Addressing, Dispersion, MAX_FILE_BYTES, Topology};
+use vhca_fabric::{Fabric, Stats};
 use vhca_hca::CacheSize;
 
 use self::{engine::Engine, guest::Guest};
@@ -19,9 +20,9 @@ use self::{engine::Engine, guest::Guest};
 /// Why a server did not start.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    /// There are too few sockets, or too many.
-    #[error(transparent)]
-    Size(#[from] SizeError),
+    /// The sockets are not one for each HCA that has a VM.
+    #[error("the topology has {0} HCAs with a node, and so needs as many sockets")]
+    Sockets(usize),
     /// The host refused memory or a thread.
     #[error("cannot start the device model")]
     Host(#[from] io::Error),
@@ -34,10 +35,17 @@ pub struct Server {
 }
 
 impl Server {
-    /// Starts a fabric with an HCA behind each of `listeners`.
-    pub fn start(listeners: Vec<UnixListener>, cache: CacheSize) -> Result<Self, Error> {
-        let guests = listeners.iter().map(|_| Guest::new()).collect::<io::Result<_>>()?;
-        let engine = Arc::new(Engine::new(Fabric::new(guests, cache)?));
+    /// Starts a fabric. Each of its HCAs that has a VM is served on the next of `listeners`.
+    pub fn start(
+        topology: &Topology,
+        addressing: Addressing,
+        listeners: Vec<UnixListener>,
+        cache: CacheSize,
+    ) -> Result<Self, Error> {
+        if listeners.len() != topology.hosted().count() {
+            return Err(Error::Sockets(topology.hosted().count()));
+        }
+        let engine = Arc::new(Engine::new(Fabric::new(topology, addressing, cache, Guest::new)?));
         for (index, listener) in listeners.into_iter().enumerate() {
             let engine = Arc::clone(&engine);
             thread::Builder::new()

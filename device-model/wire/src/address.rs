@@ -1,6 +1,6 @@
 //! The headers that get a packet to a port.
 
-use vhca_abi::ids::Lid;
+use vhca_abi::{ids::Lid, limits::GRH_BYTES};
 
 /// Full membership of the default partition.
 pub const DEFAULT_PKEY: u16 = 0xffff;
@@ -8,13 +8,6 @@ pub const DEFAULT_PKEY: u16 = 0xffff;
 /// A global identifier: a subnet prefix and a port's GUID, in network order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Gid(pub [u8; 16]);
-
-impl Gid {
-    /// The GID of a port in a subnet with the default prefix.
-    pub fn link_local(guid: u64) -> Self {
-        Self(((0xfe80 << 112) | u128::from(guid)).to_be_bytes())
-    }
-}
 
 /// The local route header.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,6 +33,22 @@ pub struct Grh {
     pub traffic_class: u8,
     /// The hop limit.
     pub hop_limit: u8,
+}
+
+impl Grh {
+    /// Its bytes, in a packet that has `payload_length` more up to and including the ICRC.
+    pub fn encode(&self, payload_length: u16) -> [u8; GRH_BYTES as usize] {
+        const VERSION: u32 = 6;
+        const NEXT_HEADER_BTH: u8 = 0x1b;
+        let class = (VERSION << 28) | (u32::from(self.traffic_class) << 20) | self.flow_label;
+        let mut bytes = [0; GRH_BYTES as usize];
+        bytes[..4].copy_from_slice(&class.to_be_bytes());
+        bytes[4..6].copy_from_slice(&payload_length.to_be_bytes());
+        bytes[6..8].copy_from_slice(&[NEXT_HEADER_BTH, self.hop_limit]);
+        bytes[8..24].copy_from_slice(&self.source.0);
+        bytes[24..].copy_from_slice(&self.destination.0);
+        bytes
+    }
 }
 
 /// The most payload in a packet: a power of two from 256 to 4096.

@@ -1,7 +1,7 @@
 //! The headers of InfiniBand packets, as values.
 //!
-//! Packets that stay in one process never become bytes, so there is no encoder and no CRC here.
-//! Only the RC transport is described.
+//! Packets that stay in one process never become bytes, so there is no CRC here. Only the GRH has
+//! an encoder, since programs get it with a datagram.
 
 #![no_std]
 #![forbid(unsafe_code)]
@@ -9,9 +9,12 @@
 mod address;
 mod transport;
 
+use vhca_abi::limits::GRH_BYTES;
+
 pub use address::{DEFAULT_PKEY, Gid, Grh, Lrh, Mtu};
 pub use transport::{
-    Aeth, AtomicEth, AtomicOperation, Bth, Nak, Operation, Position, Reth, RnrTimer, Syndrome,
+    Aeth, AtomicEth, AtomicOperation, Bth, Deth, Nak, Operation, Position, Reth, RnrTimer, Service,
+    Syndrome,
 };
 
 /// Everything in a packet but its payload.
@@ -23,6 +26,8 @@ pub struct Headers {
     pub grh: Option<Grh>,
     /// The base transport header.
     pub bth: Bth,
+    /// The transport service, with the extended header that goes with it.
+    pub service: Service,
     /// The opcode, with the extended headers that go with it.
     pub operation: Operation,
 }
@@ -31,10 +36,16 @@ impl Headers {
     /// The packet's size on a link, with `payload` bytes, their padding and both CRCs.
     #[inline]
     pub fn wire_bytes(&self, payload: usize) -> usize {
-        const LRH_BTH_AND_CRCS: usize = 8 + 12 + 4 + 2;
-        const GRH: usize = 40;
-        LRH_BTH_AND_CRCS
-            + self.grh.map_or(0, |_| GRH)
+        const LRH_AND_VCRC: usize = 8 + 2;
+        LRH_AND_VCRC + self.grh.map_or(0, |_| GRH_BYTES as usize) + self.transport_bytes(payload)
+    }
+
+    /// The packet's size from its BTH to its ICRC, which a GRH calls the payload length.
+    #[inline]
+    pub fn transport_bytes(&self, payload: usize) -> usize {
+        const BTH_AND_ICRC: usize = 12 + 4;
+        BTH_AND_ICRC
+            + self.service.extended_header_bytes()
             + self.operation.extended_header_bytes()
             + payload.next_multiple_of(4)
     }

@@ -2,7 +2,7 @@
 
 use core::time::Duration;
 
-use vhca_abi::ids::{Key, Psn, QpNumber};
+use vhca_abi::ids::{Key, Psn, QKey, QpNumber, SrqNumber};
 
 /// The base transport header, apart from its opcode.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -17,6 +17,43 @@ pub struct Bth {
     pub solicited: bool,
     /// The sender asks for an acknowledgement.
     pub ack_request: bool,
+}
+
+/// The transport service, which is the top three bits of the opcode.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Service {
+    /// Reliable connection.
+    Rc,
+    /// Unreliable connection.
+    Uc,
+    /// Unreliable datagram.
+    Ud(Deth),
+    /// A request on an extended reliable connection, with the SRQ from its XRCETH.
+    XrcRequest(SrqNumber),
+    /// The answer to one.
+    XrcResponse,
+}
+
+impl Service {
+    #[inline]
+    pub(crate) fn extended_header_bytes(&self) -> usize {
+        const DETH: usize = 8;
+        const XRCETH: usize = 4;
+        match self {
+            Self::Ud(_) => DETH,
+            Self::XrcRequest(_) => XRCETH,
+            Self::Rc | Self::Uc | Self::XrcResponse => 0,
+        }
+    }
+}
+
+/// The datagram extended transport header.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Deth {
+    /// What the receiving QP must have.
+    pub qkey: QKey,
+    /// The QP that sent it.
+    pub source: QpNumber,
 }
 
 /// Where a packet stands in its message.
@@ -37,6 +74,8 @@ pub enum Operation {
         position: Position,
         /// Immediate data, on the last part.
         immediate: Option<[u8; 4]>,
+        /// In its place, the key of a window to invalidate.
+        invalidate: Option<Key>,
     },
     /// Part of an RDMA WRITE.
     Write {
@@ -69,15 +108,28 @@ impl Operation {
         )
     }
 
+    /// Whether this is the first packet of a SEND or a WRITE.
+    #[inline]
+    pub fn begins_message(&self) -> bool {
+        matches!(
+            self,
+            Self::Send { position: Position { first: true, .. }, .. }
+                | Self::Write { reth: Some(_), .. }
+        )
+    }
+
     #[inline]
     pub(crate) fn extended_header_bytes(&self) -> usize {
         const IMMEDIATE: usize = 4;
+        const IETH: usize = 4;
         const AETH: usize = 4;
         const RETH: usize = 16;
         const ATOMIC_ETH: usize = 28;
         const ATOMIC_ACK_ETH: usize = 8;
         match self {
-            Self::Send { immediate, .. } => immediate.map_or(0, |_| IMMEDIATE),
+            Self::Send { immediate, invalidate, .. } => {
+                immediate.map_or(0, |_| IMMEDIATE) + invalidate.map_or(0, |_| IETH)
+            }
             Self::Write { reth, immediate, .. } => {
                 reth.map_or(0, |_| RETH) + immediate.map_or(0, |_| IMMEDIATE)
             }

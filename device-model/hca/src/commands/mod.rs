@@ -1,7 +1,12 @@
 //! The command queue: reading entries, choosing a handler, and answering.
 
-mod objects;
+mod cq;
+mod keys;
+mod ports;
+mod qp;
 mod query;
+mod resources;
+mod srq;
 
 use vhca_abi::command::{
     BODY_BYTES, Command, CommandHeader, ENTRIES, Opcode, Status, entry_offset,
@@ -94,6 +99,10 @@ impl Executor<'_> {
         match opcode {
             Opcode::QUERY_DEVICE => self.call(body, Self::query_device),
             Opcode::QUERY_PORT => self.call(body, Self::query_port),
+            Opcode::QUERY_CLOCK => self.call(body, Self::query_clock),
+            Opcode::QUERY_COUNTERS => self.call(body, Self::query_counters),
+            Opcode::MODIFY_PORT => self.call(body, Self::modify_port),
+            Opcode::PROCESS_MAD => self.call(body, Self::process_mad),
             Opcode::LEND_CHUNK => self.call(body, Self::lend_chunk).map(created),
             Opcode::RECLAIM_CHUNK => self.call(body, Self::reclaim_chunk).map(destroyed),
             Opcode::CREATE_EQ => self.call(body, Self::create_eq),
@@ -101,12 +110,22 @@ impl Executor<'_> {
             Opcode::CLOSE_PAGE => self.call(body, Self::close_page).map(destroyed),
             Opcode::CREATE_KEY => self.call(body, Self::create_key).map(created),
             Opcode::DESTROY_KEY => self.call(body, Self::destroy_key).map(destroyed),
+            Opcode::REPLACE_KEY => self.call(body, Self::replace_key),
+            Opcode::CREATE_WINDOW => self.call(body, Self::create_window).map(created),
             Opcode::CREATE_CQ => self.call(body, Self::create_cq).map(created),
             Opcode::DESTROY_CQ => self.call(body, Self::destroy_cq).map(destroyed),
+            Opcode::RESIZE_CQ => self.call(body, Self::resize_cq),
+            Opcode::MODERATE_CQ => self.call(body, Self::moderate_cq),
             Opcode::CREATE_QP => self.call(body, Self::create_qp).map(created),
             Opcode::MODIFY_QP => self.call(body, Self::modify_qp),
             Opcode::QUERY_QP => self.call(body, Self::query_qp),
             Opcode::DESTROY_QP => self.call(body, Self::destroy_qp).map(destroyed),
+            Opcode::ATTACH => self.call(body, Self::attach),
+            Opcode::DETACH => self.call(body, Self::detach),
+            Opcode::CREATE_SRQ => self.call(body, Self::create_srq).map(created),
+            Opcode::MODIFY_SRQ => self.call(body, Self::modify_srq),
+            Opcode::QUERY_SRQ => self.call(body, Self::query_srq),
+            Opcode::DESTROY_SRQ => self.call(body, Self::destroy_srq).map(destroyed),
             _ => Err(Status::BAD_OPCODE.into()),
         }
     }

@@ -1,33 +1,31 @@
-//! Commands that only ask.
+//! Commands that ask about the device.
 
 use vhca_abi::{
-    command::{DeviceInfo, PortInfo, PortState, QueryDevice, QueryPort, QueryQp, Status},
+    command::{Clock, DeviceCounters, DeviceInfo, QueryClock, QueryCounters, QueryDevice},
     limits, pci,
-    qp::QpAttributes,
 };
-use vhca_wire::{DEFAULT_PKEY, Mtu};
 
-use super::{Executor, Failure, require, require_zero};
+use super::{Executor, Failure, require_zero};
 use crate::{
     contexts::ContextTable,
     cq::CqContext,
     keys::{KeyContext, MAX_REGION_BYTES},
-    qp::{PORT, QpContext},
+    multicast::{MAX_GROUP_QPS, MAX_GROUPS},
+    qp::QpContext,
+    srq::SrqContext,
 };
-
-/// The link calls itself 4X EDR. It is as fast as the host can copy.
-const WIDTH_4X: u8 = 2;
-const SPEED_EDR: u8 = 32;
 
 impl Executor<'_> {
     pub(super) fn query_device(&mut self, command: &QueryDevice) -> Result<DeviceInfo, Failure> {
         require_zero(&command.reserved)?;
+        let node = &self.device.qps.units.node;
         Ok(DeviceInfo {
-            guid: self.device.qps.units.config.guid,
+            guid: node.guid,
             max_region_bytes: MAX_REGION_BYTES,
             qps: ContextTable::<QpContext>::INFO,
             cqs: ContextTable::<CqContext>::INFO,
             keys: ContextTable::<KeyContext>::INFO,
+            srqs: ContextTable::<SrqContext>::INFO,
             doorbell_pages: pci::DOORBELL_PAGES,
             max_queue_wqes: limits::MAX_QUEUE_WQES,
             max_cq_entries: limits::MAX_CQ_ENTRIES,
@@ -35,29 +33,43 @@ impl Executor<'_> {
             max_inline: limits::MAX_INLINE,
             max_message_bytes: limits::MAX_MESSAGE_BYTES,
             max_reads: limits::MAX_READS,
-            ports: 1,
+            max_groups: MAX_GROUPS as u32,
+            max_group_qps: MAX_GROUP_QPS as u32,
+            description: zerocopy::transmute!(node.description_bytes()),
+            ports: node.port_count(),
             reserved: [0; 6],
         })
     }
 
-    pub(super) fn query_port(&mut self, command: &QueryPort) -> Result<PortInfo, Failure> {
+    pub(super) fn query_counters(
+        &mut self,
+        command: &QueryCounters,
+    ) -> Result<DeviceCounters, Failure> {
         require_zero(&command.reserved)?;
-        require(command.port == u32::from(PORT), Status::NO_SUCH_OBJECT)?;
-        let config = &self.device.qps.units.config;
-        Ok(PortInfo {
-            gid: config.gid().0,
-            lid: config.lid,
-            pkey: DEFAULT_PKEY,
-            state: PortState::ACTIVE,
-            mtu: Mtu::MAX.code(),
-            width: WIDTH_4X,
-            speed: SPEED_EDR,
+        let all = &self.bus.counters;
+        let caches = &all.caches;
+        let caches =
+            [&caches.qp, &caches.cq, &caches.srq, &caches.key, &caches.translation, &caches.wqe];
+        Ok(DeviceCounters {
+            cache_misses: caches.iter().map(|cache| cache.misses.get()).sum(),
+            wakes: all.trapped.wakes.get(),
+            timeouts: all.transport.timeouts.get(),
+            resent_packets: all.transport.resent_packets.get(),
+            duplicate_requests: all.transport.duplicate_requests.get(),
+            out_of_sequence: all.dropped.out_of_sequence.get(),
+            naks_sent: all.transport.naks_sent.get(),
+            naks_received: all.transport.naks_received.get(),
+            rnr_naks_sent: all.transport.rnr_naks_sent.get(),
+            rnr_naks_received: all.transport.rnr_naks_received.get(),
+            no_receive: all.dropped.no_receive.get(),
+            failed_wqes: all.errors.failed_wqes.get(),
+            flushed_wqes: all.errors.flushed_wqes.get(),
+            cq_overruns: all.errors.cq_overruns.get(),
         })
     }
 
-    pub(super) fn query_qp(&mut self, command: &QueryQp) -> Result<QpAttributes, Failure> {
+    pub(super) fn query_clock(&mut self, command: &QueryClock) -> Result<Clock, Failure> {
         require_zero(&command.reserved)?;
-        let context = self.device.qps.table.get(self.bus, command.qp.0)?;
-        Ok(context.ok_or(Status::NO_SUCH_OBJECT)?.report())
+        Ok(Clock { nanoseconds: self.now.nanoseconds() })
     }
 }

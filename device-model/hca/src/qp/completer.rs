@@ -50,7 +50,7 @@ impl Qp<'_, '_> {
     /// Completes the SENDs and WRITEs before `end`. Returns false if a READ or an atomic is in the
     /// way: only its own response completes that, so the response has been lost.
     #[inline]
-    fn acknowledge(&mut self, end: Psn) -> Result<bool, Stop> {
+    pub(super) fn acknowledge(&mut self, end: Psn) -> Result<bool, Stop> {
         let before = self.context.requester.unacknowledged.psn;
         for _ in 0..WINDOW {
             let oldest = self.context.requester.unacknowledged;
@@ -138,7 +138,7 @@ impl Qp<'_, '_> {
         // The peer has answered, so the path works.
         requester.retries = 0;
         self.go_back();
-        self.units.scheduler.set_timer(self.number, Some(self.now + wait));
+        self.units.timers.set(self.number.0, Some(self.now + wait));
         Ok(())
     }
 
@@ -161,7 +161,7 @@ impl Qp<'_, '_> {
         self.context.requester.retries += 1;
         self.go_back();
         // The timer starts again when the packets have had their turn.
-        self.units.scheduler.set_timer(self.number, None);
+        self.units.timers.set(self.number.0, None);
         self.request_turn(Turn::Full);
         Ok(())
     }
@@ -203,7 +203,7 @@ impl Qp<'_, '_> {
         let exponent = self.context.attributes.timeout % 32;
         let waiting = exponent != 0 && self.context.requester.in_flight() > 0;
         let deadline = waiting.then(|| self.now + Duration::from_nanos(TIMEOUT_UNIT << exponent));
-        self.units.scheduler.set_timer(self.number, deadline);
+        self.units.timers.set(self.number.0, deadline);
     }
 
     #[inline]

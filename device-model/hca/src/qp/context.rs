@@ -3,9 +3,10 @@
 use vhca_abi::{
     command::CreateQp,
     cqe::CqeStatus,
-    ids::{CqNumber, Key, PageNumber, PdNumber, Psn},
+    ids::{CqNumber, Key, PageNumber, PdNumber, Psn, SrqNumber, XrcDomain},
     limits::{FIRST_QP, MAX_READS},
-    qp::{QpAttributes, QpState},
+    memory::{PAGE_SHIFTS, Translation},
+    qp::{QpAttributes, QpState, Transport},
     wqe::QpShape,
 };
 use vhca_wire::Mtu;
@@ -14,14 +15,18 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 use crate::{
     contexts::Context,
     counters::{CacheCounters, Caches},
-    translation::Buffer,
+    srq::SharedWqe,
+    translation::{Buffer, Translator},
 };
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub(crate) struct QpContext {
     pub(super) buffer: Buffer,
+    /// An XRC target takes this, and `srq`, from its latest request.
     pub(super) pd: PdNumber,
+    pub(super) srq: SrqNumber,
+    pub(super) xrc_domain: XrcDomain,
     pub(crate) page: PageNumber,
     pub(super) send_cq: CqNumber,
     pub(super) recv_cq: CqNumber,
@@ -29,10 +34,20 @@ pub(crate) struct QpContext {
     pub(super) recv_tag: u32,
     pub(super) shape: QpShape,
     pub(super) flags: Flags,
+    pub(crate) transport: Transport,
+    pub(super) privileged: u8,
     /// The PSNs in here are where the connection began.
     pub(super) attributes: QpAttributes,
     pub(super) requester: Requester,
     pub(super) responder: Responder,
+}
+
+/// The objects that must outlive a QP.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Dependencies {
+    pub(crate) page: Option<PageNumber>,
+    pub(crate) cqs: [Option<CqNumber>; 2],
+    pub(crate) srq: Option<SrqNumber>,
 }
 
 /// A place in the send queue.
@@ -88,6 +103,9 @@ pub(super) struct Responder {
     pub(super) fetches_taken: u32,
     /// How many of them have been answered in full at least once.
     pub(super) fetches_answered: u32,
+    /// With `Overtaken`, the highest PSN that came before its turn.
+    pub(super) overtaker: Psn,
+    reserved: u32,
     /// The entries of `fetches` that have packets to send, a bit for each.
     pub(super) unanswered: u16,
     pub(super) owed: Owed,
@@ -95,6 +113,8 @@ pub(super) struct Responder {
     pub(super) recv_failure: CqeStatus,
     /// The latest READs and atomics, kept so that a duplicate can be answered again.
     pub(super) fetches: [Fetch; MAX_READS as usize],
+    /// With `HoldsShared`, the receive that the QP has taken from an SRQ.
+    pub(super) shared: SharedWqe,
 }
 
 /// A READ or an atomic that the responder has taken.
@@ -112,7 +132,8 @@ pub(super) struct Fetch {
     pub(super) start: u32,
     /// The packet to send next.
     pub(super) next: u32,
-    pub(super) is_atomic: u64,
+    pub(super) pd: PdNumber,
+    pub(super) is_atomic: u32,
 }
 
 /// The acknowledgement that the responder has yet to send.
@@ -151,15 +172,21 @@ pub(super) enum Flag {
     Established,
     /// The responder has NAKed the expected PSN, and drops later ones in silence.
     InGap,
+    /// The responder has dropped an early packet, and no NAK has yet told the requester.
+    Overtaken,
     /// The responder is in the middle of a SEND.
     InSend,
     /// The responder is in the middle of a WRITE.
     InWrite,
+    /// The responder has taken a WQE from an SRQ, and has not completed it.
+    HoldsShared,
+    /// The oldest send WQE is a bind or an invalidation, which waits for the start of a turn.
+    LocalDue,
 }
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(transparent)]
-pub(super) struct Flags(u32);
+pub(super) struct Flags(u16);
 
 impl Flags {
     #[inline]
@@ -171,7 +198,7 @@ impl Flags {
     #[inline]
     pub(super) fn replace(&mut self, flag: Flag, value: bool) -> bool {
         let before = self.has(flag);
-        self.0 = (self.0 & !(1 << flag as u32)) | (u32::from(value) << flag as u32);
+        self.0 = (self.0 & !(1 << flag as u32)) | (u16::from(value) << flag as u32);
         before
     }
 }
@@ -200,9 +227,43 @@ impl Context for QpContext {
 }
 
 impl QpContext {
-    pub(crate) fn new(command: &CreateQp, buffer: Buffer) -> Self {
-        let &CreateQp { pd, page, send_cq, recv_cq, send_tag, recv_tag, shape, .. } = command;
-        Self { buffer, pd, page, send_cq, recv_cq, send_tag, recv_tag, shape, ..Self::new_zeroed() }
+    /// The context that `command` asks for, unless a value in it is wrong.
+    pub(crate) fn new(command: &CreateQp, translator: &mut Translator) -> Option<Self> {
+        let &CreateQp { pd, page, srq, xrc_domain, shape, transport, .. } = command;
+        let blank =
+            Self { privileged: command.privileged, transport, xrc_domain, ..Self::new_zeroed() };
+        let (context, valid) = if transport == Transport::XRC_TARGET {
+            // It has no queues, so nothing ever uses this buffer, and no page is its own.
+            let pages = Translation { page_shift: *PAGE_SHIFTS.start(), ..Default::default() };
+            let bare = CreateQp { qp: command.qp, transport, xrc_domain, ..Default::default() };
+            let context =
+                Self { buffer: translator.new_buffer(pages), page: PageNumber(u32::MAX), ..blank };
+            (context, *command == bare && xrc_domain != XrcDomain::NONE)
+        } else {
+            let buffer = translator.new_buffer(command.pages);
+            let context = Self {
+                buffer,
+                pd,
+                page,
+                send_cq: command.send_cq,
+                recv_cq: command.recv_cq,
+                send_tag: command.send_tag,
+                recv_tag: command.recv_tag,
+                srq,
+                shape,
+                ..blank
+            };
+            let may_share = transport != Transport::XRC_INITIATOR;
+            (context, xrc_domain == XrcDomain::NONE && (may_share || srq == SrqNumber::NONE))
+        };
+        let may_have_number =
+            command.qp.0 >= FIRST_QP || (transport == Transport::UD && command.privileged == 1);
+        (valid
+            && transport.name().is_some()
+            && may_have_number
+            && command.privileged <= 1
+            && context.is_sane())
+        .then_some(context)
     }
 
     /// Forgets all but what `CREATE_QP` gave. `buffer` has a new id, which disowns cached WQEs.
@@ -214,8 +275,25 @@ impl QpContext {
         self.responder.zero();
     }
 
-    pub(crate) fn cqs(&self) -> [CqNumber; 2] {
-        [self.send_cq, self.recv_cq]
+    pub(crate) fn dependencies(&self) -> Dependencies {
+        if self.transport == Transport::XRC_TARGET {
+            return Dependencies::default();
+        }
+        let receives = self.transport != Transport::XRC_INITIATOR;
+        Dependencies {
+            page: Some(self.page),
+            cqs: [Some(self.send_cq), receives.then_some(self.recv_cq)],
+            srq: self.uses_srq().then_some(self.srq),
+        }
+    }
+
+    #[inline]
+    pub(super) fn uses_srq(&self) -> bool {
+        self.srq != SrqNumber::NONE || self.transport == Transport::XRC_TARGET
+    }
+
+    pub(super) fn has_recv_queue(&self) -> bool {
+        !self.uses_srq() && self.transport != Transport::XRC_INITIATOR
     }
 
     /// The answer to `QUERY_QP`.
@@ -223,6 +301,11 @@ impl QpContext {
         QpAttributes {
             send_psn: self.requester.frontier_psn,
             recv_psn: self.responder.expected_psn,
+            mtu: if self.transport == Transport::UD {
+                Mtu::MAX.code()
+            } else {
+                self.attributes.mtu
+            },
             draining: self.flags.has(Flag::Draining).into(),
             ..self.attributes
         }
@@ -231,7 +314,7 @@ impl QpContext {
     /// Whether the QP is in a state in which packets flow.
     #[inline]
     pub(super) fn is_connected(&self) -> bool {
-        matches!(self.attributes.state, QpState::RTR | QpState::RTS | QpState::SQD)
+        matches!(self.attributes.state, QpState::RTR | QpState::RTS | QpState::SQD | QpState::SQE)
     }
 
     #[inline]
@@ -241,6 +324,12 @@ impl QpContext {
 }
 
 impl Requester {
+    /// Makes `psn` the next PSN. Nothing may be in flight.
+    pub(super) fn restart_at(&mut self, psn: Psn) {
+        let start = Cursor::at(self.unacknowledged.line, psn);
+        (self.unacknowledged, self.next, self.frontier_psn) = (start, start, psn);
+    }
+
     /// The packets that have been sent, or asked for, and have had no response.
     #[inline]
     pub(super) fn in_flight(&self) -> u32 {

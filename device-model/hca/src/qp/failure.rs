@@ -12,7 +12,8 @@ use zerocopy::IntoBytes;
 use super::{Qp, context::Flag};
 use crate::{bus::Purpose, fault::Fault, keys::Refusal};
 
-/// What ends a QP's work. Every one but `Fault` puts the QP into the error state.
+/// What ends a QP's work. Every one but `Fault` puts the QP into the error state, except that a
+/// failed send stops only the send queue of a UC or UD QP.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Stop {
     /// The oldest send WQE fails with this status.
@@ -64,12 +65,20 @@ impl Qp<'_, '_> {
             return Ok(());
         }
         tracing::debug!(
-            "QP {} of LID {} failed: {}",
+            "QP {} of {} failed: {}",
             self.number.0,
-            self.units.config.lid.0,
+            self.units.node.description,
             stop.cause()
         );
         self.bus.counters.errors.failed_qps.count();
+        if let Stop::Send(status) = stop
+            && !self.is_reliable()
+        {
+            self.context.attributes.state = QpState::SQE;
+            self.context.flags.replace(Flag::Draining, false);
+            let outcome = self.fail_oldest_send(status).and_then(|()| self.flush_sends());
+            return self.settle(outcome);
+        }
         // Software that sees the CQE, and then posts a receive, must already find the flag set.
         self.mark_error()?;
         let reported = match stop {
@@ -83,19 +92,30 @@ impl Qp<'_, '_> {
             Err(Stop::Event(kind)) => self.raise(kind),
             Err(_) => self.raise(EventKind::QP_FATAL),
         }
-        self.flush()
+        self.finish_error()
     }
 
     /// Enters the error state because software asked for it.
     pub(super) fn enter_error(&mut self) -> Result<(), Fault> {
         self.mark_error()?;
-        self.flush()
+        self.finish_error()
+    }
+
+    fn finish_error(&mut self) -> Result<(), Fault> {
+        self.flush()?;
+        if self.context.uses_srq() {
+            self.raise(EventKind::LAST_WQE);
+        }
+        Ok(())
     }
 
     fn mark_error(&mut self) -> Result<(), Fault> {
         self.context.attributes.state = QpState::ERROR;
         self.context.flags.replace(Flag::Draining, false);
-        self.units.scheduler.set_timer(self.number, None);
+        self.units.timers.set(self.number.0, None);
+        if !self.context.has_recv_queue() {
+            return Ok(());
+        }
         let offset = self.context.shape.error_flag_offset();
         let flag = self.units.memory.translator.address(self.bus, &self.context.buffer, offset)?;
         self.bus.publish(Purpose::Record, flag, 1u64.as_bytes())?;
@@ -104,7 +124,8 @@ impl Qp<'_, '_> {
         Ok(())
     }
 
-    /// Completes every WQE with `FLUSHED`: the send queue's, then the receive queue's.
+    /// Completes every WQE with `FLUSHED`: the send queue's, then the receive queue's. Of an
+    /// SRQ's, only one that the QP has begun to fill is flushed.
     pub(super) fn flush(&mut self) -> Result<(), Fault> {
         for outcome in [self.flush_sends(), self.flush_recvs()] {
             if let Err(Stop::Fault(fault)) = outcome {
@@ -114,7 +135,7 @@ impl Qp<'_, '_> {
         Ok(())
     }
 
-    fn flush_sends(&mut self) -> Result<(), Stop> {
+    pub(super) fn flush_sends(&mut self) -> Result<(), Stop> {
         while self.context.requester.unacknowledged.line != self.context.requester.producer {
             self.fail_oldest_send(CqeStatus::FLUSHED)?;
         }
@@ -122,8 +143,13 @@ impl Qp<'_, '_> {
     }
 
     fn flush_recvs(&mut self) -> Result<(), Stop> {
-        // A receive that is posted after this look at the count brings a doorbell of its own.
-        for _ in 0..self.count_recvs()? {
+        let receives = if self.context.has_recv_queue() {
+            // A receive that is posted after this look at the count brings a doorbell of its own.
+            self.count_recvs()?
+        } else {
+            self.context.flags.has(Flag::HoldsShared).into()
+        };
+        for _ in 0..receives {
             self.fail_oldest_recv(CqeStatus::FLUSHED)?;
         }
         Ok(())

@@ -1,36 +1,37 @@
-//! The RC transport, in files named for the specification's roles.
+//! The transports, in files named for the specification's roles.
 //!
 //! The requester sends requests and the completer takes their responses. The responder executes
-//! requests, and `responses` answers them.
+//! requests, and `responses` answers them. RC and XRC use all four. UC and UD have no responses,
+//! and `unreliable` has what they do in their place.
 
 mod completer;
 mod context;
 mod failure;
+mod local;
 mod modify;
 mod recv_queue;
 mod requester;
 mod responder;
 mod responses;
 mod send_queue;
+mod unreliable;
 
 use vhca_abi::{
     cqe::{Cqe, CqeStatus},
     event::EventKind,
-    ids::{CqNumber, Psn, QpNumber},
+    ids::{CqNumber, Lid, Psn, QpNumber},
     memory::Access,
-    qp::QpState,
+    qp::{Path, QpState, Transport},
     wqe::Sge,
 };
-use vhca_wire::{Bth, DEFAULT_PKEY, Gid, Grh, Headers, Lrh, Operation};
+use vhca_management::Port;
+use vhca_wire::{Bth, Gid, Grh, Headers, Lrh, Operation, Service};
 
-pub(crate) use self::context::QpContext;
+pub(crate) use self::context::{Dependencies, QpContext};
 use self::{context::Flag, failure::Stop};
 use crate::{
     Burst, Bus, Payload, Time, device::Units, fault::Fault, keys::Ranges, scheduler::Turn,
 };
-
-/// The number of the only port.
-pub(crate) const PORT: u8 = 1;
 
 /// A QP at work: its cached context, with the rest of the chip.
 pub(crate) struct Qp<'a, 'm> {
@@ -49,8 +50,12 @@ impl<'m> Qp<'_, 'm> {
         }
         // Responses go first: if they fail the QP, no packet yet refers to a WQE that is flushed.
         let outcome = match turn {
-            Turn::Acknowledge => self.send_acknowledgement(burst),
-            Turn::Full => self.send_responses(burst).and_then(|()| self.send_requests(burst)),
+            Turn::Acknowledge if self.is_reliable() => self.send_acknowledgement(burst),
+            Turn::Acknowledge => self.complete_delivered(),
+            Turn::Full => self
+                .run_local_wqes()
+                .and_then(|()| self.send_responses(burst))
+                .and_then(|()| self.send_requests(burst)),
         };
         if !burst.has_room() || self.context.responder.unanswered != 0 {
             self.request_turn(Turn::Full);
@@ -60,61 +65,122 @@ impl<'m> Qp<'_, 'm> {
 
     /// Takes a packet that carries this QP's number.
     #[inline]
-    pub(crate) fn receive(&mut self, headers: &Headers, payload: Payload<'_>) -> Result<(), Fault> {
+    pub(crate) fn receive(
+        &mut self,
+        port: u8,
+        headers: &Headers,
+        payload: Payload<'_>,
+    ) -> Result<(), Fault> {
         let dropped = &self.bus.counters.dropped;
         if !self.context.is_connected() {
             dropped.no_qp.count();
             return Ok(());
         }
-        if !self.is_from_peer(headers) {
+        let is_request = headers.operation.is_request();
+        if !matches!(
+            (self.context.transport, headers.service, is_request),
+            (Transport::RC, Service::Rc, _)
+                | (Transport::UC, Service::Uc, true)
+                | (Transport::UD, Service::Ud(_), true)
+                | (Transport::XRC_TARGET, Service::XrcRequest(_), true)
+                | (Transport::XRC_INITIATOR, Service::XrcResponse, false)
+        ) {
+            dropped.wrong_transport.count();
+            return Ok(());
+        }
+        let is_datagram = self.context.transport == Transport::UD;
+        // The peer may send from any of its port's LIDs. A subnet has one LMC, so ours tells which.
+        let difference = headers.lrh.source.0 ^ self.context.attributes.path.lid.0;
+        let is_from_peer = is_datagram || difference == 0 || difference >> self.port().lmc == 0;
+        if !is_from_peer || port != self.port_number() {
             dropped.misaddressed.count();
             return Ok(());
         }
-        if self.state() == QpState::RTR && !self.context.flags.replace(Flag::Established, true) {
+        if self.pkey_index_of(headers).is_none() {
+            dropped.wrong_pkey.count();
+            let violations = &mut self.units.node.port_mut(port).pkey_violations;
+            *violations = violations.saturating_add(1);
+            return Ok(());
+        }
+        if self.state() == QpState::RTR
+            && !is_datagram
+            && !self.context.flags.replace(Flag::Established, true)
+        {
             self.raise(EventKind::QP_ESTABLISHED);
         }
-        let outcome = if headers.operation.is_request() {
-            self.take_request(headers, payload)
-        } else {
-            self.take_response(headers, payload)
+        let outcome = match headers.service {
+            Service::Ud(deth) => self.take_datagram(headers, deth, payload),
+            Service::Uc => self.take_unreliable(headers, payload),
+            _ if is_request => self.take_request(headers, payload),
+            _ => self.take_response(headers, payload),
         };
         self.settle(outcome)
     }
 
     #[inline]
-    fn is_from_peer(&self, headers: &Headers) -> bool {
-        let config = &self.units.config;
-        headers.lrh.source == self.context.attributes.path.lid
-            && headers.lrh.destination == config.lid
-            && headers.grh.is_none_or(|grh| grh.destination == config.gid())
-            && headers.bth.pkey == DEFAULT_PKEY
+    pub(crate) fn port_number(&self) -> u8 {
+        self.context.attributes.port
     }
 
-    /// The headers of a packet to the peer.
     #[inline]
-    fn headers(&self, psn: Psn, operation: Operation) -> Headers {
-        let (config, attributes) = (&self.units.config, &self.context.attributes);
-        let path = &attributes.path;
+    fn port(&self) -> &Port {
+        self.units.node.port(self.port_number())
+    }
+
+    /// The entry of the P_Key table by which the QP takes a packet. QP0 and QP1 are in every
+    /// partition of their port, and QP0 does not even look.
+    #[inline]
+    fn pkey_index_of(&self, headers: &Headers) -> Option<u16> {
+        let (own, pkey) = (self.context.attributes.pkey_index, headers.bth.pkey);
+        match self.number.on_wire() {
+            QpNumber(0) => Some(0),
+            QpNumber(1) => self.port().find_pkey(pkey),
+            _ => self.port().admits(own, pkey).then_some(own),
+        }
+    }
+
+    /// The headers of a packet to the peer of a connection.
+    #[inline]
+    fn headers(&self, service: Service, psn: Psn, operation: Operation) -> Headers {
+        let attributes = &self.context.attributes;
+        self.headers_to(&attributes.path, attributes.remote_qp, service, psn, operation)
+    }
+
+    #[inline]
+    fn headers_to(
+        &self,
+        path: &Path,
+        destination: QpNumber,
+        service: Service,
+        psn: Psn,
+        operation: Operation,
+    ) -> Headers {
+        let (port, pkey_index) = (self.port(), self.context.attributes.pkey_index);
         Headers {
             lrh: Lrh {
                 destination: path.lid,
-                source: config.lid,
+                source: if path.lid == Lid::PERMISSIVE {
+                    path.lid
+                } else {
+                    port.lid_with(path.source_bits)
+                },
                 service_level: path.service_level,
             },
             grh: (path.global != 0).then(|| Grh {
                 destination: Gid(path.gid),
-                source: config.gid(),
+                source: port.gid(),
                 flow_label: path.flow_label,
                 traffic_class: path.traffic_class,
                 hop_limit: path.hop_limit,
             }),
             bth: Bth {
-                destination: attributes.remote_qp,
+                destination,
                 psn,
-                pkey: DEFAULT_PKEY,
+                pkey: port.pkey(pkey_index),
                 solicited: false,
                 ack_request: false,
             },
+            service,
             operation,
         }
     }
@@ -128,6 +194,7 @@ impl<'m> Qp<'_, 'm> {
             self.bus,
             &mut memory.translator,
             events,
+            self.now,
             Cqe { qp: self.number, ..cqe },
         )? {
             return Err(Stop::CqOverrun);
@@ -142,7 +209,12 @@ impl<'m> Qp<'_, 'm> {
 
     #[inline]
     fn ranges<'l>(&self, list: &'l [Sge], access: Access) -> Ranges<'l> {
-        Ranges { list, pd: self.context.pd, access }
+        Ranges { list, qp: self.number, pd: self.context.pd, access, may_overhang: false }
+    }
+
+    #[inline]
+    fn is_reliable(&self) -> bool {
+        self.context.transport.is_reliable()
     }
 
     #[inline]

@@ -1,55 +1,49 @@
 //! The QP state machine, as `MODIFY_QP` drives it.
 
+use std::ops::RangeInclusive;
+
 use vhca_abi::{
     command::Status,
     ids::Psn,
-    limits::MAX_READS,
+    limits::{MAX_READS, PKEYS},
     memory::Access,
-    qp::{Path, QpAttributes, QpMask, QpState},
+    qp::{QpAttributes, QpMask, QpState},
 };
 use vhca_wire::Mtu;
 
-use super::{
-    PORT, Qp, QpContext,
-    context::{Cursor, Flag},
-};
+use super::{Qp, QpContext, context::Flag};
 use crate::{fault::Fault, scheduler::Turn};
 
-/// The attributes that a transition requires, and the others that it allows.
+/// The attributes that a transition requires, and the others that it allows, of those that the QP has.
 fn transition(from: QpState, to: QpState) -> Option<(QpMask, QpMask)> {
     use {QpMask as M, QpState as S};
-    let binding = M::ACCESS | M::PKEY_INDEX | M::PORT;
+    let rights = M::ACCESS | M::QKEY;
+    let binding = rights | M::PKEY_INDEX | M::PORT;
     let retries = M::TIMEOUT | M::RETRY | M::RNR_RETRY | M::REQUESTER_READS;
     let responder = M::RESPONDER_READS | M::RNR_TIMER;
     Some(match (from, to) {
-        (_, S::RESET) | (S::INIT | S::RTR | S::RTS | S::SQD | S::ERROR, S::ERROR) => {
-            (M::NONE, M::NONE)
-        }
+        (S::RESET, S::ERROR) => return None,
+        (_, S::RESET | S::ERROR) => (M::NONE, M::NONE),
         (S::RESET, S::INIT) => (binding, M::NONE),
         (S::INIT, S::INIT) => (M::NONE, binding),
         (S::INIT, S::RTR) => {
-            (M::PATH | M::MTU | M::REMOTE_QP | M::RECV_PSN | responder, M::ACCESS | M::PKEY_INDEX)
+            (M::PATH | M::MTU | M::REMOTE_QP | M::RECV_PSN | responder, rights | M::PKEY_INDEX)
         }
-        (S::RTR, S::RTS) => (M::SEND_PSN | retries, M::ACCESS | M::RNR_TIMER),
-        (S::RTS | S::SQD, S::RTS) => (M::NONE, M::ACCESS | M::RNR_TIMER),
+        (S::RTR, S::RTS) => (M::SEND_PSN | retries, rights | M::RNR_TIMER),
+        (S::RTS | S::SQD | S::SQE, S::RTS) => (M::NONE, rights | M::RNR_TIMER),
         (S::RTS, S::SQD) => (M::NONE, M::DRAIN_EVENT),
         (S::SQD, S::SQD) => (M::NONE, binding | retries | responder | M::PATH),
         _ => return None,
     })
 }
 
-fn is_valid_path(path: &Path) -> bool {
-    let global = path.global == 1 && path.gid_index == 0 && path.flow_label < 1 << 20;
-    path.service_level < 16 && (path.global == 0 || global)
-}
-
 /// Whether each attribute that `mask` selects is in range.
-fn in_range(mask: QpMask, new: &QpAttributes) -> bool {
+fn in_range(mask: QpMask, new: &QpAttributes, ports: RangeInclusive<u8>) -> bool {
     [
         (QpMask::ACCESS, Access::ALL.contains(new.access)),
-        (QpMask::PKEY_INDEX, new.pkey_index == 0),
-        (QpMask::PORT, new.port == PORT),
-        (QpMask::PATH, is_valid_path(&new.path)),
+        (QpMask::PKEY_INDEX, usize::from(new.pkey_index) < PKEYS),
+        (QpMask::PORT, ports.contains(&new.port)),
+        (QpMask::PATH, new.path.is_valid()),
         (QpMask::MTU, Mtu::from_code(new.mtu).is_some()),
         (QpMask::REMOTE_QP, new.remote_qp.0 < 1 << 24),
         (QpMask::RECV_PSN, new.recv_psn.0 <= Psn::MAX),
@@ -66,15 +60,23 @@ fn in_range(mask: QpMask, new: &QpAttributes) -> bool {
 }
 
 impl QpContext {
-    pub(crate) fn check_change(&self, mask: QpMask, new: &QpAttributes) -> Result<(), Status> {
+    /// `ports` are those that the QP may use.
+    pub(crate) fn check_change(
+        &self,
+        mask: QpMask,
+        new: &QpAttributes,
+        ports: RangeInclusive<u8>,
+    ) -> Result<(), Status> {
         let (required, optional) =
             transition(self.attributes.state, new.state).ok_or(Status::BAD_TRANSITION)?;
+        let own = self.transport.attributes();
+        let (required, optional) = (required & own, optional & own);
         // The path and the retry rules cannot change under a message.
         let too_early = new.state == QpState::SQD && self.flags.has(Flag::Draining);
         if too_early || !mask.contains(required) || !(required | optional).contains(mask) {
             return Err(Status::BAD_TRANSITION);
         }
-        if in_range(mask, new) { Ok(()) } else { Err(Status::BAD_PARAMETER) }
+        if in_range(mask, new, ports) { Ok(()) } else { Err(Status::BAD_PARAMETER) }
     }
 
     fn set_attributes(&mut self, mask: QpMask, new: &QpAttributes) {
@@ -89,6 +91,7 @@ impl QpContext {
             ACCESS => access,
             PKEY_INDEX => pkey_index,
             PORT => port,
+            QKEY => qkey,
             PATH => path,
             MTU => mtu,
             REMOTE_QP => remote_qp,
@@ -105,10 +108,7 @@ impl QpContext {
             self.responder.expected_psn = new.recv_psn;
         }
         if mask.contains(QpMask::SEND_PSN) {
-            let requester = &mut self.requester;
-            let start = Cursor::at(requester.unacknowledged.line, new.send_psn);
-            (requester.unacknowledged, requester.next, requester.frontier_psn) =
-                (start, start, new.send_psn);
+            self.requester.restart_at(new.send_psn);
         }
     }
 }
@@ -119,11 +119,17 @@ impl Qp<'_, '_> {
         self.context.set_attributes(mask, new);
         match (std::mem::replace(&mut self.context.attributes.state, new.state), new.state) {
             (_, QpState::RESET) => {
-                self.units.scheduler.set_timer(self.number, None);
+                self.units.timers.set(self.number.0, None);
                 self.context
                     .reset(self.units.memory.translator.new_buffer(self.context.buffer.pages));
             }
+            (QpState::ERROR, QpState::ERROR) => self.flush()?,
             (_, QpState::ERROR) => self.enter_error()?,
+            (QpState::SQE, QpState::RTS) => {
+                // The flush has moved the cursors past PSNs that were never used.
+                let requester = &mut self.context.requester;
+                requester.restart_at(requester.frontier_psn);
+            }
             (QpState::RTS, QpState::SQD) => {
                 self.context.flags.replace(Flag::Draining, true);
                 self.context.flags.replace(Flag::DrainEvent, mask.contains(QpMask::DRAIN_EVENT));

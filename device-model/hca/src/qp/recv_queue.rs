@@ -1,10 +1,18 @@
-//! The receive queue: finding, reading and completing its WQEs.
+//! Receives, from the QP's own queue or from an SRQ: finding, filling and completing them.
 
-use vhca_abi::{cqe::Cqe, event::EventKind, limits::MAX_SGE, wqe::Sge};
+use vhca_abi::{
+    cqe::Cqe, event::EventKind, ids::PdNumber, limits::MAX_SGE, memory::Access, qp::Transport,
+    wqe::Sge,
+};
 use zerocopy::IntoBytes;
 
-use super::{Qp, failure::Stop};
-use crate::{bus::Purpose, fault::Fault};
+use super::{
+    Qp,
+    context::Flag,
+    failure::Stop,
+    responder::{Rejection, valid_if},
+};
+use crate::{Payload, device::Units, fault::Fault, keys::Ranges};
 
 pub(super) type ScatterList = [Sge; MAX_SGE as usize];
 
@@ -12,8 +20,55 @@ impl Qp<'_, '_> {
     /// Whether a receive is posted. Software's count is read only when the known ones are used up.
     #[inline]
     pub(super) fn has_recv(&mut self) -> Result<bool, Stop> {
+        if self.context.uses_srq() {
+            return Ok(self.find_shared()?.is_some());
+        }
         let responder = &self.context.responder;
         Ok(responder.recv_producer != responder.recv_consumer || self.count_recvs()? > 0)
+    }
+
+    /// Reads the receive for a message that has `length` bytes so far into `list`.
+    #[inline]
+    pub(super) fn take_recv<'l>(
+        &mut self,
+        list: &'l mut ScatterList,
+        length: u32,
+    ) -> Result<Ranges<'l>, Rejection> {
+        let (entries, pd) = if self.context.uses_srq() {
+            let pd = self.find_shared()?.ok_or(Rejection::NotReady)?;
+            let shared = self.context.responder.shared.list();
+            list[..shared.len()].copy_from_slice(shared);
+            (shared.len(), pd)
+        } else if self.has_recv()? {
+            let shape = self.context.shape;
+            let offset = shape.recv_wqe_offset(self.context.responder.recv_consumer);
+            let bytes = list[..shape.recv_sges()].as_mut_bytes();
+            self.units.memory.translator.read_wqe(self.bus, &self.context.buffer, offset, bytes)?;
+            (shape.recv_sges(), self.context.pd)
+        } else {
+            return Err(Rejection::NotReady);
+        };
+        let list = &list[..entries];
+        // Anybody can send a datagram that is too long, so that must not cost a receive.
+        let room = || list.iter().map(|sge| u64::from(sge.length)).sum::<u64>();
+        valid_if(self.context.transport != Transport::UD || u64::from(length) <= room())?;
+        self.hold_shared()?;
+        Ok(Ranges { pd, may_overhang: true, ..self.ranges(list, Access::LOCAL_WRITE) })
+    }
+
+    /// Copies `payload` to `offset` in a receive.
+    #[inline]
+    pub(super) fn fill_recv(
+        &mut self,
+        ranges: Ranges<'_>,
+        offset: u32,
+        payload: Payload<'_>,
+        ends_message: bool,
+    ) -> Result<(), Rejection> {
+        match self.units.memory.scatter(self.bus, ranges, offset, payload, ends_message) {
+            Ok(()) => Ok(()),
+            Err(refusal) => Err(Rejection::Recv(refusal.status()?)),
+        }
     }
 
     /// Reads software's count, and returns how many receives are posted.
@@ -34,32 +89,12 @@ impl Qp<'_, '_> {
         Ok(posted)
     }
 
-    /// Reads the oldest receive into `list`, and returns the part of `list` that it fills.
-    #[inline]
-    pub(super) fn read_recv_wqe<'l>(
-        &mut self,
-        list: &'l mut ScatterList,
-    ) -> Result<&'l [Sge], Fault> {
-        let (bus, shape) = (self.bus, self.context.shape);
-        let offset = shape.recv_wqe_offset(self.context.responder.recv_consumer) as u64;
-        let list = &mut list[..shape.recv_sges()];
-        let (bytes, mut done) = (list.as_mut_bytes(), 0);
-        self.units.memory.translator.walk(
-            bus,
-            &self.context.buffer,
-            offset,
-            bytes.len(),
-            |address, length| {
-                done += length;
-                bus.read(Purpose::Wqe, address, &mut bytes[done - length..done])
-            },
-        )?;
-        Ok(list)
-    }
-
     /// Completes the oldest receive.
     #[inline]
     pub(super) fn complete_recv(&mut self, cqe: Cqe) -> Result<(), Stop> {
+        if self.context.uses_srq() {
+            return self.complete_shared(cqe);
+        }
         let responder = &mut self.context.responder;
         let wqe_index = responder.recv_consumer;
         if wqe_index == responder.recv_producer {
@@ -67,5 +102,49 @@ impl Qp<'_, '_> {
         }
         responder.recv_consumer = wqe_index.wrapping_add(1);
         self.write_cqe(self.context.recv_cq, Cqe { tag: self.context.recv_tag, wqe_index, ..cqe })
+    }
+
+    /// Copies the SRQ's oldest WQE, unless the QP holds one. Returns its domain, if there is a WQE.
+    #[inline]
+    fn find_shared(&mut self) -> Result<Option<PdNumber>, Stop> {
+        let Units { srqs, memory, events, .. } = self.units;
+        let srq = srqs.get_mut(self.bus, self.context.srq.0)?.ok_or(Fault::Context)?;
+        let wqe = &mut self.context.responder.shared;
+        if self.context.flags.has(Flag::HoldsShared)
+            || srq.peek(self.bus, &mut memory.translator, events, wqe)?
+        {
+            Ok(Some(srq.pd))
+        } else if srq.has_failed() {
+            Err(Stop::Event(EventKind::QP_FATAL))
+        } else {
+            Ok(None)
+        }
+    }
+
+    /// Takes the WQE that has just been found out of the SRQ, if the QP uses one.
+    #[inline]
+    fn hold_shared(&mut self) -> Result<(), Fault> {
+        if self.context.uses_srq() && !self.context.flags.replace(Flag::HoldsShared, true) {
+            let Units { srqs, events, .. } = self.units;
+            srqs.get_mut(self.bus, self.context.srq.0)?.ok_or(Fault::Context)?.pop(events);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn complete_shared(&mut self, cqe: Cqe) -> Result<(), Stop> {
+        self.hold_shared()?;
+        self.context.flags.replace(Flag::HoldsShared, false);
+        let wqe = &self.context.responder.shared;
+        let srq = self.units.srqs.get(self.bus, self.context.srq.0)?;
+        // Nothing keeps an XRC SRQ from being destroyed in the middle of a message.
+        let Some(srq) = srq.filter(|srq| srq.serial == wqe.serial) else {
+            return Ok(());
+        };
+        let (cq, tag) = match srq.own_cq() {
+            Some(cq) => (cq, srq.tag),
+            None => (self.context.recv_cq, self.context.recv_tag),
+        };
+        self.write_cqe(cq, Cqe { tag, wqe_index: wqe.index, id: wqe.id(), ..cqe })
     }
 }

@@ -1,12 +1,12 @@
 //! The requester: cuts send WQEs into packets.
 
 use vhca_abi::{
-    ids::Psn,
+    ids::{Psn, QKey, QpNumber, SrqNumber},
     memory::Access,
-    qp::QpState,
-    wqe::{SendFlags, SendHeader, SendOpcode},
+    qp::{QpState, Transport},
+    wqe::{AtomicOperands, SendFlags, SendHeader, SendOpcode},
 };
-use vhca_wire::{AtomicEth, AtomicOperation, Operation, Position, Reth};
+use vhca_wire::{AtomicEth, AtomicOperation, Deth, Headers, Operation, Position, Reth, Service};
 
 use super::{
     Qp,
@@ -31,9 +31,11 @@ impl<'m> Qp<'_, 'm> {
         let responses = burst.len();
         let outcome = self.send_wqes(burst);
         let has_sent = burst.len() > responses;
-        if has_sent {
+        if has_sent && self.is_reliable() {
             // The next turn may be further off than the ACK timeout.
             burst.request_ack();
+        } else if has_sent {
+            self.request_turn(Turn::Acknowledge);
         }
         if was_idle {
             self.restart_ack_timer();
@@ -68,6 +70,10 @@ impl<'m> Qp<'_, 'm> {
         while self.has_request() && burst.has_room() {
             let line = self.context.requester.next.line;
             self.read_send_wqe(line, &mut wqe)?;
+            if wqe.header.opcode.is_local() {
+                self.await_local_wqe();
+                break;
+            }
             while self.context.requester.next.line == line && burst.has_room() {
                 if self.must_wait(&wqe.header) {
                     self.context.flags.replace(Flag::Blocked, true);
@@ -97,9 +103,9 @@ impl<'m> Qp<'_, 'm> {
         let last = header.opcode.fetches() || cursor.packet() + 1 >= packets;
 
         let position = Position { first: cursor.packet() == 0, last };
-        let mut headers = self.headers(cursor.psn, operation(wqe, position, part.0));
+        let mut headers = self.request(wqe, cursor.psn, operation(wqe, position, part.0));
         headers.bth.solicited = last && header.flags.contains(SendFlags::SOLICITED);
-        headers.bth.ack_request = last;
+        headers.bth.ack_request = last && self.is_reliable();
         if header.opcode.fetches() {
             self.context.requester.fetches += 1;
             burst.push(headers);
@@ -120,6 +126,28 @@ impl<'m> Qp<'_, 'm> {
             after_wqe.line,
         );
         Ok(())
+    }
+
+    #[inline]
+    fn request(&self, wqe: &SendWqe, psn: Psn, operation: Operation) -> Headers {
+        let SendHeader { target, remote_key, .. } = wqe.header;
+        let service = match self.context.transport {
+            Transport::UC => Service::Uc,
+            Transport::XRC_INITIATOR => Service::XrcRequest(SrqNumber(target)),
+            Transport::UD => {
+                let qkey = QKey(remote_key.0);
+                let qkey = if qkey.is_controlled() { self.context.attributes.qkey } else { qkey };
+                let service = Service::Ud(Deth { qkey, source: self.number.on_wire() });
+                let mut headers =
+                    self.headers_to(&wqe.segment(), QpNumber(target), service, psn, operation);
+                if self.number.on_wire() == QpNumber(1) {
+                    headers.bth.pkey = self.port().pkey(wqe.header.remote_address as u16);
+                }
+                return headers;
+            }
+            _ => Service::Rc,
+        };
+        self.headers(service, psn, operation)
     }
 
     /// Moves the `next` cursor on, and the frontier with it. The packet's WQE ends at `wqe_end`.
@@ -156,14 +184,19 @@ fn operation(wqe: &SendWqe, position: Position, offset: u32) -> Operation {
             immediate,
         },
         SendOpcode::READ => Operation::ReadRequest(reth),
-        SendOpcode::FETCH_ADD => atomic(AtomicOperation::FetchAdd(wqe.operands().swap_or_add)),
+        SendOpcode::FETCH_ADD => {
+            atomic(AtomicOperation::FetchAdd(wqe.segment::<AtomicOperands>().swap_or_add))
+        }
         SendOpcode::COMPARE_SWAP => {
-            let operands = wqe.operands();
+            let operands: AtomicOperands = wqe.segment();
             atomic(AtomicOperation::CompareSwap {
                 compare: operands.compare,
                 swap: operands.swap_or_add,
             })
         }
-        _ => Operation::Send { position, immediate },
+        _ => {
+            let invalidates = opcode == SendOpcode::SEND_INVALIDATE && position.last;
+            Operation::Send { position, immediate, invalidate: invalidates.then_some(key) }
+        }
     }
 }

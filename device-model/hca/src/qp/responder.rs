@@ -2,11 +2,12 @@
 
 use vhca_abi::{
     cqe::{Cqe, CqeFlags, CqeOpcode, CqeStatus},
+    ids::{Key, Psn, SrqNumber},
     limits::MAX_MESSAGE_BYTES,
     memory::Access,
     wqe::Sge,
 };
-use vhca_wire::{AtomicEth, Headers, Operation, Position, Reth};
+use vhca_wire::{AtomicEth, Headers, Operation, Position, Reth, Service};
 use zerocopy::FromZeros;
 
 use super::{
@@ -18,7 +19,7 @@ use super::{
 use crate::{Payload, fault::Fault, keys::Refusal};
 
 /// Why a request in sequence was not executed.
-enum Rejection {
+pub(super) enum Rejection {
     NotReady,
     Invalid,
     Access,
@@ -47,7 +48,7 @@ impl From<Refusal> for Rejection {
 }
 
 #[inline]
-fn valid_if(condition: bool) -> Result<(), Rejection> {
+pub(super) fn valid_if(condition: bool) -> Result<(), Rejection> {
     if condition { Ok(()) } else { Err(Rejection::Invalid) }
 }
 
@@ -69,24 +70,42 @@ impl Qp<'_, '_> {
             self.answer_again(headers);
         } else {
             counters.dropped.out_of_sequence.count();
-            if !self.context.flags.replace(Flag::InGap, true) {
-                self.owe(Owed::SEQUENCE_NAK);
-            }
+            self.note_gap(psn);
         }
         Ok(())
     }
 
+    #[cold]
+    fn note_gap(&mut self, psn: Psn) {
+        if !self.context.flags.replace(Flag::InGap, true) {
+            self.owe(Owed::SEQUENCE_NAK);
+        }
+        let (flags, responder) = (&mut self.context.flags, &mut self.context.responder);
+        if responder.owed == Owed::SEQUENCE_NAK
+            && (!flags.replace(Flag::Overtaken, true) || responder.overtaker.is_before(psn))
+        {
+            responder.overtaker = psn;
+        }
+    }
+
     #[inline]
-    fn execute(&mut self, headers: &Headers, payload: Payload<'_>) -> Result<(), Rejection> {
+    pub(super) fn execute(
+        &mut self,
+        headers: &Headers,
+        payload: Payload<'_>,
+    ) -> Result<(), Rejection> {
         if self.context.flags.replace(Flag::InGap, false)
             && self.context.responder.owed != Owed::NOTHING
         {
             // The gap has closed before its NAK left, which would now name the wrong PSN.
             self.context.responder.owed = Owed::ACK;
         }
+        if let Service::XrcRequest(srq) = headers.service {
+            self.select_srq(srq)?;
+        }
         match headers.operation {
-            Operation::Send { position, immediate } => {
-                self.execute_send(headers, position, immediate, payload)
+            Operation::Send { position, immediate, invalidate } => {
+                self.execute_send(headers, position, immediate, invalidate, payload)
             }
             Operation::Write { reth, last, immediate } => {
                 self.execute_write(headers, reth, last, immediate, payload)
@@ -95,6 +114,18 @@ impl Qp<'_, '_> {
             Operation::Atomic(request) if payload.is_empty() => self.execute_atomic(request),
             _ => Err(Rejection::Invalid),
         }
+    }
+
+    /// Makes an XRC target work for the SRQ that a request names, and in that SRQ's domain.
+    fn select_srq(&mut self, number: SrqNumber) -> Result<(), Rejection> {
+        let context = &*self.context;
+        let changes_mid_message = !self.is_between_messages() && number != context.srq;
+        let srq = self.units.srqs.get(self.bus, number.0)?.ok_or(Rejection::Invalid)?;
+        let was_replaced =
+            context.flags.has(Flag::HoldsShared) && srq.serial != context.responder.shared.serial;
+        valid_if(srq.xrc_domain == context.xrc_domain && !changes_mid_message && !was_replaced)?;
+        (self.context.srq, self.context.pd) = (number, srq.pd);
+        Ok(())
     }
 
     #[cold]
@@ -106,7 +137,7 @@ impl Qp<'_, '_> {
             Rejection::Access => Owed::ACCESS_ERROR,
             Rejection::Recv(status) => {
                 self.context.responder.recv_failure = status;
-                if status == CqeStatus::LOCAL_LENGTH {
+                if matches!(status, CqeStatus::LOCAL_LENGTH | CqeStatus::REMOTE_INVALID_REQUEST) {
                     Owed::INVALID_REQUEST
                 } else {
                     Owed::OPERATIONAL_ERROR
@@ -124,22 +155,24 @@ impl Qp<'_, '_> {
         headers: &Headers,
         position: Position,
         immediate: Option<[u8; 4]>,
+        invalidate: Option<Key>,
         payload: Payload<'_>,
     ) -> Result<(), Rejection> {
         let (offset, end) = self.check_part(Flag::InSend, position, payload)?;
-        if !self.has_recv()? {
-            return Err(Rejection::NotReady);
-        }
         let mut list = ScatterList::new_zeroed();
-        let list = self.read_recv_wqe(&mut list)?;
-        let ranges = self.ranges(list, Access::LOCAL_WRITE);
-        if let Err(refusal) =
-            self.units.memory.scatter(self.bus, ranges, offset, payload, position.last)
-        {
-            return Err(Rejection::Recv(refusal.status()?));
-        }
+        let ranges = self.take_recv(&mut list, end)?;
+        self.fill_recv(ranges, offset, payload, position.last)?;
         if position.last {
-            self.complete_message(headers, CqeOpcode::RECV, end, immediate)?;
+            let mut cqe = message_cqe(headers, CqeOpcode::RECV, end, immediate);
+            if let Some(key) = invalidate {
+                if let Err(refusal) = self.units.memory.invalidate(self.bus, self.binder(), key) {
+                    refusal.status()?;
+                    return Err(Rejection::Recv(CqeStatus::REMOTE_INVALID_REQUEST));
+                }
+                (cqe.flags, cqe.immediate) =
+                    (cqe.flags | CqeFlags::INVALIDATED, key.0.to_le_bytes());
+            }
+            self.complete_message(cqe)?;
         }
         self.accept_part(Flag::InSend, headers, position, end);
         Ok(())
@@ -177,7 +210,7 @@ impl Qp<'_, '_> {
         let ranges = self.ranges(&target, Access::REMOTE_WRITE);
         self.units.memory.scatter(self.bus, ranges, offset, payload, last)?;
         if immediate.is_some() {
-            self.complete_message(headers, CqeOpcode::RECV_WRITE, length, immediate)?;
+            self.complete_message(message_cqe(headers, CqeOpcode::RECV_WRITE, length, immediate))?;
         }
         self.accept_part(Flag::InWrite, headers, position, end);
         Ok(())
@@ -195,6 +228,7 @@ impl Qp<'_, '_> {
             key,
             length,
             packets,
+            pd: self.context.pd,
             ..Fetch::new_zeroed()
         });
         Ok(())
@@ -259,7 +293,7 @@ impl Qp<'_, '_> {
     }
 
     #[inline]
-    fn is_between_messages(&self) -> bool {
+    pub(super) fn is_between_messages(&self) -> bool {
         !self.context.flags.has(Flag::InSend) && !self.context.flags.has(Flag::InWrite)
     }
 
@@ -270,29 +304,33 @@ impl Qp<'_, '_> {
         responder.received = end;
         responder.expected_psn = responder.expected_psn.plus(1);
         responder.msn = responder.msn.wrapping_add(position.last.into());
-        if headers.bth.ack_request {
+        if headers.bth.ack_request && self.is_reliable() {
             self.owe(Owed::ACK);
         }
     }
 
     #[inline]
-    fn complete_message(
-        &mut self,
-        headers: &Headers,
-        opcode: CqeOpcode,
-        length: u32,
-        immediate: Option<[u8; 4]>,
-    ) -> Result<(), Stop> {
-        self.complete_recv(Cqe {
-            length,
-            immediate: immediate.unwrap_or_default(),
-            source_qp: self.context.attributes.remote_qp,
-            source_lid: headers.lrh.source,
-            service_level: headers.lrh.service_level,
-            opcode,
-            flags: CqeFlags::IMMEDIATE.when(immediate.is_some())
-                | CqeFlags::SOLICITED.when(headers.bth.solicited),
-            ..Cqe::default()
-        })
+    fn complete_message(&mut self, cqe: Cqe) -> Result<(), Stop> {
+        self.complete_recv(Cqe { source_qp: self.context.attributes.remote_qp, ..cqe })
+    }
+}
+
+/// What the last packet of a message says for the CQE of its receive.
+#[inline]
+pub(super) fn message_cqe(
+    headers: &Headers,
+    opcode: CqeOpcode,
+    length: u32,
+    immediate: Option<[u8; 4]>,
+) -> Cqe {
+    Cqe {
+        length,
+        immediate: immediate.unwrap_or_default(),
+        source_lid: headers.lrh.source,
+        service_level: headers.lrh.service_level,
+        opcode,
+        flags: CqeFlags::IMMEDIATE.when(immediate.is_some())
+            | CqeFlags::SOLICITED.when(headers.bth.solicited),
+        ..Cqe::default()
     }
 }

@@ -1,16 +1,17 @@
 //! The responder's answers, in PSN order: READ and atomic responses, then one ACK or NAK.
 
 use vhca_abi::{
-    cqe::CqeStatus, event::EventKind, ids::Psn, limits::MAX_READS, memory::Access, wqe::Sge,
+    cqe::CqeStatus, event::EventKind, ids::Psn, limits::MAX_READS, memory::Access, qp::Transport,
+    wqe::Sge,
 };
-use vhca_wire::{Aeth, Headers, Nak, Operation, Position, RnrTimer, Syndrome};
+use vhca_wire::{Aeth, Headers, Nak, Operation, Position, RnrTimer, Service, Syndrome};
 
 use super::{
     Qp,
-    context::{Fetch, Owed},
+    context::{Fetch, Flag, Owed},
     failure::Stop,
 };
-use crate::{Burst, scheduler::Turn};
+use crate::{Burst, keys::Ranges, scheduler::Turn};
 
 const FETCHES: u32 = MAX_READS as u32;
 
@@ -86,17 +87,16 @@ impl<'m> Qp<'_, 'm> {
             let source =
                 [Sge { address: fetch.address_or_result, length: fetch.length, key: fetch.key }];
             let (ranges, part) = (
-                self.ranges(&source, Access::REMOTE_READ),
+                Ranges { pd: fetch.pd, ..self.ranges(&source, Access::REMOTE_READ) },
                 self.context.mtu().slice(fetch.length, fetch.next),
             );
             if let Err(refusal) = self.units.memory.gather(self.bus, ranges, part, burst) {
                 refusal.status()?;
-                self.send_syndrome(psn, Syndrome::Nak(Nak::RemoteAccessError), burst);
-                return Err(Stop::Event(EventKind::QP_ACCESS_ERROR));
+                return self.refuse_response(index, psn, burst);
             }
             Operation::ReadResponse(Position { first: fetch.next == fetch.start, last })
         };
-        burst.push(self.headers(psn, operation));
+        burst.push(self.response(psn, operation));
 
         let responder = &mut self.context.responder;
         responder.fetches[slot as usize].next = fetch.next.saturating_add(1);
@@ -109,12 +109,33 @@ impl<'m> Qp<'_, 'm> {
         Ok(())
     }
 
+    /// Ends the response to a READ whose key no longer allows it.
+    #[cold]
+    fn refuse_response(&mut self, index: u32, psn: Psn, burst: &mut Burst<'m>) -> Result<(), Stop> {
+        self.send_syndrome(psn, Syndrome::Nak(Nak::RemoteAccessError), burst);
+        let responder = &mut self.context.responder;
+        responder.unanswered &= !(1 << (index % FETCHES));
+        // A repeat may be a late copy of a READ that has completed, whose key software was free to
+        // take away. Only the requester knows: it fails on the NAK if it is still waiting.
+        let is_repeat = (1..=FETCHES).contains(&responder.fetches_answered.wrapping_sub(index));
+        if is_repeat { Ok(()) } else { Err(Stop::Event(EventKind::QP_ACCESS_ERROR)) }
+    }
+
     /// Sends the ACK or NAK that is owed, unless responses must go before it.
     #[inline]
     pub(super) fn send_acknowledgement(&mut self, burst: &mut Burst<'m>) -> Result<(), Stop> {
         let responder = &mut self.context.responder;
         if responder.unanswered != 0 {
             return Ok(());
+        }
+        // A gap can close before its NAK has left. If the packet that showed it is still missing, an
+        // ACK would leave the requester to wait for its timeout.
+        if self.context.flags.replace(Flag::Overtaken, false)
+            && responder.owed == Owed::ACK
+            && !responder.overtaker.is_before(responder.expected_psn)
+        {
+            responder.owed = Owed::SEQUENCE_NAK;
+            self.context.flags.replace(Flag::InGap, true);
         }
         let (expected, recv_failure) = (responder.expected_psn, responder.recv_failure);
         let (syndrome, event) = match std::mem::replace(&mut responder.owed, Owed::NOTHING) {
@@ -153,6 +174,12 @@ impl<'m> Qp<'_, 'm> {
             Syndrome::Nak(_) => counters.naks_sent.count(),
         }
         let aeth = Aeth { syndrome, msn: self.context.responder.msn & Psn::MAX };
-        burst.push(self.headers(psn, Operation::Acknowledge(aeth)));
+        burst.push(self.response(psn, Operation::Acknowledge(aeth)));
+    }
+
+    #[inline]
+    fn response(&self, psn: Psn, operation: Operation) -> Headers {
+        let is_xrc = self.context.transport == Transport::XRC_TARGET;
+        self.headers(if is_xrc { Service::XrcResponse } else { Service::Rc }, psn, operation)
     }
 }

@@ -5,9 +5,10 @@ use vhca_abi::{
     doorbell::{Doorbell, DoorbellKind, INDEX_MASK, PUSH_LINES},
     event::EventKind,
     limits::{LINE_BYTES, MAX_INLINE, MAX_MESSAGE_BYTES, MAX_SGE, MAX_WQE_LINES},
-    qp::QpState,
-    wqe::{AtomicOperands, INLINE_OFFSET, SendFlags, SendHeader, SendOpcode, Sge},
+    qp::{Path, QpState, Transport},
+    wqe::{INLINE_GAP, SendFlags, SendHeader, SendOpcode, Sge},
 };
+use vhca_wire::Mtu;
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::{Qp, context::Cursor, failure::Stop};
@@ -25,9 +26,9 @@ impl SendWqe {
         Self { lines: [[0; LINE_BYTES]; MAX_WQE_LINES], header: SendHeader::default() }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn list(&self) -> &[Sge] {
-        let bytes = &self.lines.as_bytes()[self.header.opcode.sge_offset()..];
+        let bytes = &self.lines.as_bytes()[self.header.data_offset()..];
         <[Sge]>::ref_from_prefix_with_elems(bytes, self.header.sge_count.into())
             .map_or(&[], |(list, _)| list)
     }
@@ -37,40 +38,49 @@ impl SendWqe {
     pub(super) fn inline(&self, (offset, length): (u32, u32)) -> &[u8] {
         self.lines
             .as_bytes()
-            .get(INLINE_OFFSET + offset as usize..)
+            .get(self.header.data_offset() + INLINE_GAP + offset as usize..)
             .and_then(|rest| rest.get(..length as usize))
             .unwrap_or_default()
     }
 
-    pub(super) fn operands(&self) -> AtomicOperands {
+    /// What lies between the header and the data.
+    #[inline]
+    pub(super) fn segment<T: FromBytes + Default>(&self) -> T {
         prefix(&self.lines[0][size_of::<SendHeader>()..])
     }
 
     /// Checks a WQE of which `announced` lines may be in the queue.
     #[inline]
-    fn check(&self, announced: u32) -> Result<(), CqeStatus> {
+    fn check(&self, transport: Transport, announced: u32) -> Result<(), CqeStatus> {
         let header = &self.header;
-        let inline = header.flags.contains(SendFlags::INLINE);
-        let end = if inline {
-            INLINE_OFFSET + header.length as usize
+        let (inline, is_datagram) =
+            (header.flags.contains(SendFlags::INLINE), transport == Transport::UD);
+        let data_bytes = if inline {
+            INLINE_GAP + header.length as usize
         } else {
-            header.opcode.sge_offset() + usize::from(header.sge_count) * size_of::<Sge>()
+            usize::from(header.sge_count) * size_of::<Sge>()
         };
-        let well_formed = (SendOpcode::SEND.0..=SendOpcode::FETCH_ADD.0).contains(&header.opcode.0)
+        let has_target = is_datagram || transport == Transport::XRC_INITIATOR;
+        let well_formed = transport.allows(header.opcode)
             && SendFlags::ALL.contains(header.flags)
-            && (header.reserved0, header.reserved1) == (0, 0)
+            && header.flags.contains(SendFlags::DATAGRAM) == is_datagram
+            && header.reserved == 0
+            && header.target < if has_target { 1 << 24 } else { 1 }
             && u32::from(header.lines) == lines_of(header, announced)
-            && end <= usize::from(header.lines) * LINE_BYTES
+            && header.data_offset() + data_bytes <= usize::from(header.lines) * LINE_BYTES
             && u32::from(header.sge_count) <= MAX_SGE
             && !(inline
                 && (header.opcode.fetches()
                     || header.sge_count != 0
-                    || header.length > MAX_INLINE));
+                    || header.length > MAX_INLINE))
+            && !(header.opcode.is_local() && (inline || header.sge_count != 0))
+            && (!is_datagram || self.segment::<Path>().is_valid());
         if !well_formed {
             return Err(CqeStatus::LOCAL_QP_OPERATION);
         }
+        let longest = if is_datagram { Mtu::MAX.bytes() } else { MAX_MESSAGE_BYTES };
         let listed: u64 = self.list().iter().map(|sge| u64::from(sge.length)).sum();
-        let right_length = header.length <= MAX_MESSAGE_BYTES
+        let right_length = header.length <= longest
             && (inline || listed == u64::from(header.length))
             && (!header.opcode.is_atomic() || header.length as usize == size_of::<u64>());
         if right_length { Ok(()) } else { Err(CqeStatus::LOCAL_LENGTH) }
@@ -101,17 +111,20 @@ impl Qp<'_, '_> {
             (DoorbellKind::FLUSH, QpState::ERROR) => counters.flush.count(),
             (
                 DoorbellKind::SEND | DoorbellKind::PUSH,
-                QpState::RTS | QpState::SQD | QpState::ERROR,
+                QpState::RTS | QpState::SQD | QpState::SQE | QpState::ERROR,
             ) => {
                 let outcome = self.announce(doorbell, slot);
                 self.settle(outcome)?;
             }
             _ => return Ok(false),
         }
-        if self.state() == QpState::ERROR {
-            self.flush()?;
-        } else {
-            self.request_turn(Turn::Full);
+        match self.state() {
+            QpState::ERROR => self.flush()?,
+            QpState::SQE => {
+                let outcome = self.flush_sends();
+                self.settle(outcome)?;
+            }
+            _ => self.request_turn(Turn::Full),
         }
         Ok(true)
     }
@@ -167,10 +180,10 @@ impl Qp<'_, '_> {
         for ahead in 1..lines_of(&wqe.header, announced) {
             wqe.lines[ahead as usize] = self.send_line(line.wrapping_add(ahead))?;
         }
-        wqe.check(announced).map_err(Stop::Send)
+        wqe.check(self.context.transport, announced).map_err(Stop::Send)
     }
 
-    #[inline]
+    #[inline(always)]
     fn send_line(&mut self, index: u32) -> Result<Line, Fault> {
         let (queue, shape) = (&self.context.buffer, &self.context.shape);
         if let Some(line) = self.units.wqes.get(self.bus, queue, index) {
@@ -193,7 +206,8 @@ impl Qp<'_, '_> {
         header: &SendHeader,
         status: CqeStatus,
     ) -> Result<(), Stop> {
-        let packets = self.context.mtu().packets(header.length);
+        let packets =
+            if header.opcode.is_local() { 0 } else { self.context.mtu().packets(header.length) };
         let requester = &mut self.context.requester;
         let oldest = requester.unacknowledged;
         let lines = lines_of(header, requester.producer.wrapping_sub(oldest.line));
@@ -221,6 +235,9 @@ impl Qp<'_, '_> {
             SendOpcode::READ => CqeOpcode::READ,
             SendOpcode::COMPARE_SWAP => CqeOpcode::COMPARE_SWAP,
             SendOpcode::FETCH_ADD => CqeOpcode::FETCH_ADD,
+            SendOpcode::BIND => CqeOpcode::BIND,
+            SendOpcode::REGISTER => CqeOpcode::REGISTER,
+            SendOpcode::INVALIDATE => CqeOpcode::INVALIDATE,
             _ => CqeOpcode::SEND,
         };
         let cqe = Cqe {

@@ -1,0 +1,93 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! Posting to a shared receive queue.
+
+use super::{
+    super::{
+        limits::MAX_QUEUE_WQES,
+        srq::{SrqHeader, SrqShape, PRODUCER_OFFSET},
+        wqe::Sge,
+    },
+    store_list, store_value, PostError, Words, WORD_BYTES,
+};
+
+/// Software's side of an SRQ.
+///
+/// Receives complete in any order and on any CQ, but the device takes its copies of them in order.
+/// So a CQE frees its WQE's place and every earlier one. The owner keeps the count `freed`, which
+/// starts at 0, and moves it with [`advance_freed`].
+pub struct SharedRing<M> {
+    memory: M,
+    shape: SrqShape,
+    producer: u32,
+}
+
+impl<M: Words> SharedRing<M> {
+    /// A queue in zeroed `memory` of `shape.bytes()`.
+    pub fn new(memory: M, shape: SrqShape) -> Self {
+        Self {
+            memory,
+            shape,
+            producer: 0,
+        }
+    }
+
+    /// Its geometry.
+    pub fn shape(&self) -> SrqShape {
+        self.shape
+    }
+
+    /// Writes a WQE. The device does not see it before [`SharedRing::publish`].
+    #[inline]
+    pub fn post(&mut self, id: u64, scatter: &[Sge], freed: u32) -> Result<(), PostError> {
+        let entries = usize::from(self.shape.sges);
+        if scatter.len() > entries {
+            return Err(PostError::TooManyEntries);
+        }
+        if self.producer.wrapping_sub(freed) >= self.shape.wqes() {
+            return Err(PostError::Full);
+        }
+        let wqe = self.shape.wqe_offset(self.producer);
+        store_value(&self.memory, wqe, &SrqHeader { id, reserved: 0 });
+        store_list(&self.memory, wqe + size_of::<SrqHeader>(), scatter, entries);
+        self.producer = self.producer.wrapping_add(1);
+        Ok(())
+    }
+
+    /// Hands the WQEs to the device.
+    #[inline]
+    pub fn publish(&self) {
+        store_value(&self.memory, PRODUCER_OFFSET, &u64::from(self.producer));
+    }
+
+    /// A copy of the queue in zeroed `memory` of `shape.bytes()`, unless its WQEs do not fit.
+    pub fn resized(&self, memory: M, shape: SrqShape, freed: u32) -> Option<Self> {
+        let waiting = self.producer.wrapping_sub(freed);
+        if waiting > shape.wqes() || shape.sges != self.shape.sges {
+            return None;
+        }
+        for index in (0..waiting).map(|ahead| freed.wrapping_add(ahead)) {
+            let [from, to] = [self.shape, shape].map(|shape| shape.wqe_offset(index) / WORD_BYTES);
+            for word in 0..shape.wqe_bytes() / WORD_BYTES {
+                memory.store(to + word, self.memory.load(from + word));
+            }
+        }
+        let copy = Self {
+            memory,
+            shape,
+            producer: self.producer,
+        };
+        copy.publish();
+        Some(copy)
+    }
+}
+
+/// An SRQ's count of freed WQEs, once a CQE with `wqe_index` has been taken.
+#[inline]
+pub fn advance_freed(freed: u32, wqe_index: u32) -> u32 {
+    if wqe_index.wrapping_sub(freed) < MAX_QUEUE_WQES {
+        wqe_index.wrapping_add(1)
+    } else {
+        freed
+    }
+}

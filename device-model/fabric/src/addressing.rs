@@ -1,0 +1,68 @@
+//! The LIDs and routes that a fabric gives itself when it has no subnet manager.
+
+use std::collections::VecDeque;
+
+use vhca_abi::{command::PortState, ids::Lid};
+
+use crate::network::{End, Network};
+
+impl Network {
+    /// Numbers the HCAs' linked ports and then the switches, and routes each by a shortest way.
+    pub(crate) fn preset_addresses(&mut self) {
+        let mut lids = (1..).map(Lid);
+        // By switch: the LIDs that end there, each with its port.
+        let mut ending = vec![Vec::new(); self.stations.len()];
+        for station in 0..self.stations.len() {
+            let links: Vec<_> = self.links(station).collect();
+            links.iter().for_each(|&(port, _)| {
+                self.node_mut(station).port_mut(port).enter(PortState::ACTIVE)
+            });
+            let addressed =
+                if self.is_switch(station) { vec![(0, End { station, port: 0 })] } else { links };
+            for ((port, last_hop), lid) in addressed.into_iter().zip(&mut lids) {
+                self.node_mut(station).port_mut(port).lid = lid;
+                ending[last_hop.station].push((lid, last_hop.port));
+            }
+        }
+        for (last, lids) in ending.iter().enumerate() {
+            if self.is_switch(last) {
+                self.route_to(last, lids);
+            }
+        }
+    }
+
+    fn route_to(&mut self, last: usize, lids: &[(Lid, u8)]) {
+        let mut distances = vec![usize::MAX; self.stations.len()];
+        distances[last] = 0;
+        let mut waiting = VecDeque::from([last]);
+        while let Some(switch) = waiting.pop_front() {
+            let mut nearer = Vec::new();
+            for (port, peer) in self.links(switch).filter(|link| self.is_switch(link.1.station)) {
+                if distances[peer.station] == usize::MAX {
+                    distances[peer.station] = distances[switch] + 1;
+                    waiting.push_back(peer.station);
+                } else if distances[peer.station] < distances[switch] {
+                    nearer.push(port);
+                }
+            }
+            if let Some(tables) = &mut self.node_mut(switch).tables {
+                for &(lid, own_port) in lids {
+                    // The LIDs are spread over equal ways.
+                    let choice = usize::from(lid.0).checked_rem(nearer.len());
+                    tables.set_route(lid, choice.map_or(own_port, |choice| nearer[choice]));
+                }
+            }
+        }
+    }
+
+    fn is_switch(&self, station: usize) -> bool {
+        self.node(station).tables.is_some()
+    }
+
+    /// Each port of a station that has a link, with the other end.
+    pub(crate) fn links(&self, station: usize) -> impl Iterator<Item = (u8, End)> {
+        (0..=u8::MAX)
+            .zip(&self.stations[station].peers)
+            .filter_map(|(port, peer)| Some((port, (*peer)?)))
+    }
+}

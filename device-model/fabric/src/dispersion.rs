@@ -1,0 +1,140 @@
+//! Spreading packets over equal paths, which can change the order in which they arrive.
+//!
+//! Each link has a queue, in a time of its own. It is empty again at the end of every turn, so it
+//! decides only the way and the order of that turn's packets.
+
+use vhca_abi::{command::PortState, ids::Lid};
+use vhca_hca::{Burst, Bus, Host, Time};
+use vhca_management::{Link, Speed, Width};
+use vhca_wire::{Headers, Service};
+
+use crate::network::{End, MAX_HOPS, Network};
+
+/// How a switch chooses among equal paths.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Dispersion {
+    /// Each in turn.
+    RoundRobin,
+    /// The one whose queue is empty first.
+    QueueLength,
+}
+
+/// What a port remembers for dispersion.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Queue {
+    empty_at: u64,
+    /// Its place in the order in which its switch last chose its ports.
+    chosen: u64,
+}
+
+impl Network {
+    /// Delivers a turn's packets in the order in which they reach their last switch.
+    #[cold]
+    pub(crate) fn disperse<H: Host + 'static>(
+        &mut self,
+        buses: &[Bus<H>],
+        now: Time,
+        from: End,
+        burst: &Burst<'_>,
+        policy: Dispersion,
+    ) {
+        let mut arrivals = Vec::new();
+        for (headers, payload) in burst.packets() {
+            if !self.passes_tap(now, from, headers, payload) {
+                continue;
+            }
+            let lid = headers.lrh.destination;
+            // The unreliable transports could not recover from a change of order.
+            let is_reliable = !matches!(headers.service, Service::Uc | Service::Ud(_));
+            if is_reliable
+                && !lid.is_multicast()
+                && headers.bth.destination.0 > 1
+                && self.hops(from, lid).is_some()
+            {
+                let arrival = self.travel(from, headers, payload.len(), policy);
+                arrivals.extend(arrival.map(|(time, to)| (time, to, headers, payload)));
+            } else {
+                self.carry(buses, now, from, headers, payload);
+            }
+        }
+        arrivals.sort_by_key(|arrival| arrival.0);
+        for (time, to, headers, payload) in arrivals {
+            self.queue_clock = time;
+            self.deliver(buses, now, to, headers, payload);
+        }
+    }
+
+    fn travel(
+        &mut self,
+        mut from: End,
+        headers: &Headers,
+        length: usize,
+        policy: Dispersion,
+    ) -> Option<(u64, End)> {
+        let (lid, mut time) = (headers.lrh.destination, self.queue_clock);
+        // Each step leaves fewer hops, so this ends.
+        loop {
+            let to = self.cross(from, headers, length)?;
+            if self.node(to.station).tables.is_none() {
+                return Some((time, to));
+            }
+            let link = self.node(from.station).port(from.port).link;
+            let queue = &mut self.stations[from.station].queues[usize::from(from.port)];
+            time = time.max(queue.empty_at)
+                + headers.wire_bytes(length) as u64 * picoseconds_per_byte(link);
+            queue.empty_at = time;
+            let routed = self.way_out(to, lid)?;
+            from = self.choose(routed, lid, policy).unwrap_or(routed);
+        }
+    }
+
+    /// One of the switch's ports from which the tables need as many hops as from `routed`.
+    fn choose(&mut self, routed: End, lid: Lid, policy: Dispersion) -> Option<End> {
+        let hops = self.hops(routed, lid).filter(|&hops| hops > 1)?;
+        let switch = &self.stations[routed.station];
+        let exits = self.links(routed.station).map(|(port, _)| End { port, ..routed });
+        let exit = exits.filter(|&exit| self.hops(exit, lid) == Some(hops)).min_by_key(|exit| {
+            let queue = switch.queues[usize::from(exit.port)];
+            match policy {
+                Dispersion::RoundRobin => queue.chosen,
+                Dispersion::QueueLength => queue.empty_at,
+            }
+        })?;
+        let switch = &mut self.stations[routed.station];
+        switch.queues[usize::from(exit.port)].chosen = switch.forwarded;
+        Some(exit)
+    }
+
+    /// The active links over which the forwarding tables lead from `exit` to the HCA with `lid`.
+    fn hops(&self, mut exit: End, lid: Lid) -> Option<usize> {
+        if self.node(exit.station).port(exit.port).has_lid(lid) {
+            return None;
+        }
+        for hops in 1..=MAX_HOPS {
+            let is_active = self.node(exit.station).port(exit.port).state == PortState::ACTIVE;
+            let to = self.peer(exit).filter(|_| is_active)?;
+            let node = self.node(to.station);
+            match &node.tables {
+                Some(tables) => exit = End { port: tables.route(lid)?, ..to },
+                None => return node.port(to.port).has_lid(lid).then_some(hops),
+            }
+        }
+        None
+    }
+}
+
+fn picoseconds_per_byte(link: Link) -> u64 {
+    let on_one_lane = match link.speed {
+        Speed::Sdr => 4000,
+        Speed::Ddr => 2000,
+        Speed::Qdr => 1000,
+        Speed::Fdr => 587,
+        Speed::Edr => 320,
+    };
+    on_one_lane
+        / match link.width {
+            Width::X1 => 1,
+            Width::X4 => 4,
+            Width::X12 => 12,
+        }
+}

@@ -1,0 +1,57 @@
+//! Commands for completion queues.
+
+use vhca_abi::{
+    command::{CreateCq, DestroyCq, ModerateCq, ResizeCq, Status},
+    ids::CqNumber,
+};
+
+use super::{Executor, Failure, require, require_zero};
+use crate::{contexts::Context, cq::CqContext, device::Units, fault::Fault};
+
+impl Executor<'_> {
+    pub(super) fn create_cq(&mut self, command: &CreateCq) -> Result<(), Failure> {
+        require_zero(&command.reserved)?;
+        let units = &mut self.device.qps.units;
+        let context = CqContext::new(command, units.memory.translator.new_buffer(command.pages));
+        require(context.is_sane(), Status::BAD_PARAMETER)?;
+        require(units.events.exists(command.event_queue), Status::NO_SUCH_OBJECT)?;
+        require(self.device.pages.is_open(command.page), Status::NO_SUCH_OBJECT)?;
+        units.cqs.insert(self.bus, command.cq.0, context)??;
+        self.device.pages.count_queues(command.page, 1);
+        Ok(())
+    }
+
+    pub(super) fn destroy_cq(&mut self, command: &DestroyCq) -> Result<(), Failure> {
+        require_zero(&command.reserved)?;
+        let cqs = &mut self.device.qps.units.cqs;
+        let context = cqs.get(self.bus, command.cq.0)?.ok_or(Status::NO_SUCH_OBJECT)?;
+        require(context.users == 0, Status::IN_USE)?;
+        self.device.pages.count_queues(context.page, -1);
+        Ok(cqs.remove(self.bus, command.cq.0)?)
+    }
+
+    pub(super) fn resize_cq(&mut self, command: &ResizeCq) -> Result<(), Failure> {
+        require_zero(&command.reserved)?;
+        let Units { cqs, memory, .. } = &mut self.device.qps.units;
+        let context = cqs.get_mut(self.bus, command.cq.0)?.ok_or(Status::NO_SUCH_OBJECT)?;
+        let buffer = memory.translator.new_buffer(command.pages);
+        Ok(context.resize(self.bus, &mut memory.translator, buffer, command.shape)??)
+    }
+
+    pub(super) fn moderate_cq(&mut self, command: &ModerateCq) -> Result<(), Failure> {
+        let Units { cqs, events, .. } = &mut self.device.qps.units;
+        let context = cqs.get_mut(self.bus, command.cq.0)?.ok_or(Status::NO_SUCH_OBJECT)?;
+        context.moderate(events, command.count, command.period);
+        Ok(())
+    }
+
+    pub(super) fn require_cq(&mut self, cq: CqNumber) -> Result<(), Failure> {
+        require(self.device.qps.units.cqs.get(self.bus, cq.0)?.is_some(), Status::NO_SUCH_OBJECT)
+    }
+
+    pub(super) fn count_cq_users(&mut self, cq: CqNumber, change: i32) -> Result<(), Fault> {
+        let context = self.device.qps.units.cqs.get_mut(self.bus, cq.0)?.ok_or(Fault::Context)?;
+        context.users = context.users.saturating_add_signed(change);
+        Ok(())
+    }
+}

@@ -1,0 +1,44 @@
+//! Commands for ports and their agents.
+
+use vhca_abi::command::{ModifyPort, PortInfo, ProcessMad, QueryPort, Status};
+use vhca_management::{Mad, Port};
+
+use super::{Executor, Failure, require, require_zero};
+use crate::bus::Purpose;
+
+impl Executor<'_> {
+    pub(super) fn query_port(&mut self, command: &QueryPort) -> Result<PortInfo, Failure> {
+        require_zero(&command.reserved)?;
+        Ok(self.port(command.port)?.describe())
+    }
+
+    pub(super) fn modify_port(&mut self, command: &ModifyPort) -> Result<(), Failure> {
+        require_zero(&command.reserved)?;
+        self.port(command.port)?;
+        require(
+            self.device.qps.units.node.change_capabilities(
+                command.port as u8,
+                command.set,
+                command.clear,
+            ),
+            Status::BAD_PARAMETER,
+        )
+    }
+
+    pub(super) fn process_mad(&mut self, command: &ProcessMad) -> Result<(), Failure> {
+        require_zero(&command.reserved)?;
+        self.port(command.port)?;
+        let mut mad = Mad(self.bus.read_value(Purpose::Command, command.address)?);
+        require(
+            self.device.qps.units.node.answer(command.port as u8, &mut mad),
+            Status::BAD_PARAMETER,
+        )?;
+        Ok(self.bus.write(Purpose::Command, command.address, &mad.0)?)
+    }
+
+    fn port(&mut self, number: u32) -> Result<&mut Port, Failure> {
+        let node = &mut self.device.qps.units.node;
+        require(node.has_port(number), Status::NO_SUCH_OBJECT)?;
+        Ok(node.port_mut(number as u8))
+    }
+}

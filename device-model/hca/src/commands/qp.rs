@@ -1,0 +1,92 @@
+//! Commands for queue pairs.
+
+use vhca_abi::{
+    command::{Attach, CreateQp, DestroyQp, Detach, ModifyQp, QueryQp, Status},
+    ids::XrcDomain,
+    qp::{QpAttributes, Transport},
+};
+
+use super::{Executor, Failure, require, require_zero};
+use crate::{
+    fault::Fault,
+    qp::{Dependencies, QpContext},
+};
+
+impl Executor<'_> {
+    pub(super) fn create_qp(&mut self, command: &CreateQp) -> Result<(), Failure> {
+        require_zero(&command.reserved)?;
+        let ports = self.device.qps.units.node.port_count();
+        require(command.qp.special_port().is_none_or(|port| port <= ports), Status::BAD_PARAMETER)?;
+        let translator = &mut self.device.qps.units.memory.translator;
+        let context = QpContext::new(command, translator).ok_or(Status::BAD_PARAMETER)?;
+        let dependencies @ Dependencies { page, cqs, srq } = context.dependencies();
+        require(page.is_none_or(|page| self.device.pages.is_open(page)), Status::NO_SUCH_OBJECT)?;
+        for cq in cqs.into_iter().flatten() {
+            self.require_cq(cq)?;
+        }
+        if let Some(srq) = srq {
+            let srq =
+                self.device.qps.units.srqs.get(self.bus, srq.0)?.ok_or(Status::NO_SUCH_OBJECT)?;
+            require(srq.xrc_domain == XrcDomain::NONE, Status::BAD_PARAMETER)?;
+        }
+        self.device.qps.table.insert(self.bus, command.qp.0, context)??;
+        Ok(self.count_users(dependencies, 1)?)
+    }
+
+    pub(super) fn modify_qp(&mut self, command: &ModifyQp) -> Result<(), Failure> {
+        require_zero(&command.attributes.reserved)?;
+        require_zero(&command.attributes.path.reserved)?;
+        let mut qp =
+            self.device.qps.get(self.bus, self.now, command.qp)?.ok_or(Status::NO_SUCH_OBJECT)?;
+        let ports =
+            command.qp.special_port().map_or(1..=qp.units.node.port_count(), |own| own..=own);
+        qp.context.check_change(command.mask, &command.attributes, ports)?;
+        Ok(qp.modify(command.mask, &command.attributes)?)
+    }
+
+    pub(super) fn query_qp(&mut self, command: &QueryQp) -> Result<QpAttributes, Failure> {
+        require_zero(&command.reserved)?;
+        let context = self.device.qps.table.get(self.bus, command.qp.0)?;
+        Ok(context.ok_or(Status::NO_SUCH_OBJECT)?.report())
+    }
+
+    pub(super) fn destroy_qp(&mut self, command: &DestroyQp) -> Result<(), Failure> {
+        require_zero(&command.reserved)?;
+        let qps = &mut self.device.qps;
+        let context = qps.table.get(self.bus, command.qp.0)?.ok_or(Status::NO_SUCH_OBJECT)?;
+        let dependencies = context.dependencies();
+        if context.transport == Transport::UD {
+            qps.units.groups.forget(command.qp);
+        }
+        qps.table.remove(self.bus, command.qp.0)?;
+        qps.units.timers.set(command.qp.0, None);
+        Ok(self.count_users(dependencies, -1)?)
+    }
+
+    pub(super) fn attach(&mut self, command: &Attach) -> Result<(), Failure> {
+        require_zero(&command.reserved)?;
+        let qps = &mut self.device.qps;
+        let context = qps.table.get(self.bus, command.qp.0)?.ok_or(Status::NO_SUCH_OBJECT)?;
+        require(
+            context.transport == Transport::UD && command.qp.special_port().is_none(),
+            Status::BAD_PARAMETER,
+        )?;
+        Ok(qps.units.groups.attach(command)?)
+    }
+
+    pub(super) fn detach(&mut self, Detach { attachment }: &Detach) -> Result<(), Failure> {
+        require_zero(&attachment.reserved)?;
+        Ok(self.device.qps.units.groups.detach(attachment)?)
+    }
+
+    fn count_users(&mut self, dependencies: Dependencies, change: i32) -> Result<(), Fault> {
+        if let Some(page) = dependencies.page {
+            self.device.pages.count_queues(page, change);
+        }
+        if let Some(srq) = dependencies.srq {
+            let srq = self.device.qps.units.srqs.get_mut(self.bus, srq.0)?.ok_or(Fault::Context)?;
+            srq.users = srq.users.saturating_add_signed(change);
+        }
+        dependencies.cqs.into_iter().flatten().try_for_each(|cq| self.count_cq_users(cq, change))
+    }
+}

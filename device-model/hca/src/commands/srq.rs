@@ -1,0 +1,43 @@
+//! Commands for shared receive queues.
+
+use vhca_abi::{
+    command::{CreateSrq, DestroySrq, ModifySrq, QuerySrq, SrqInfo, Status},
+    limits::FIRST_SRQ,
+};
+
+use super::{Executor, Failure, require, require_zero};
+use crate::{contexts::Context, device::Units, srq::SrqContext};
+
+impl Executor<'_> {
+    pub(super) fn create_srq(&mut self, command: &CreateSrq) -> Result<(), Failure> {
+        require_zero(&command.reserved)?;
+        let buffer = self.device.qps.units.memory.translator.new_buffer(command.pages);
+        let context = SrqContext::new(command, buffer);
+        require(context.is_sane() && command.srq.0 >= FIRST_SRQ, Status::BAD_PARAMETER)?;
+        context.own_cq().map_or(Ok(()), |cq| self.require_cq(cq))?;
+        self.device.qps.units.srqs.insert(self.bus, command.srq.0, context)??;
+        Ok(context.own_cq().map_or(Ok(()), |cq| self.count_cq_users(cq, 1))?)
+    }
+
+    pub(super) fn modify_srq(&mut self, command: &ModifySrq) -> Result<(), Failure> {
+        require_zero(&command.reserved)?;
+        let Units { srqs, memory, .. } = &mut self.device.qps.units;
+        let context = srqs.get_mut(self.bus, command.srq.0)?.ok_or(Status::NO_SUCH_OBJECT)?;
+        Ok(context.modify(self.bus, &mut memory.translator, command)??)
+    }
+
+    pub(super) fn query_srq(&mut self, command: &QuerySrq) -> Result<SrqInfo, Failure> {
+        require_zero(&command.reserved)?;
+        let context = self.device.qps.units.srqs.get(self.bus, command.srq.0)?;
+        Ok(context.ok_or(Status::NO_SUCH_OBJECT)?.report())
+    }
+
+    pub(super) fn destroy_srq(&mut self, command: &DestroySrq) -> Result<(), Failure> {
+        require_zero(&command.reserved)?;
+        let srqs = &mut self.device.qps.units.srqs;
+        let context = *srqs.get(self.bus, command.srq.0)?.ok_or(Status::NO_SUCH_OBJECT)?;
+        require(context.users == 0, Status::IN_USE)?;
+        srqs.remove(self.bus, command.srq.0)?;
+        Ok(context.own_cq().map_or(Ok(()), |cq| self.count_cq_users(cq, -1))?)
+    }
+}

@@ -1,0 +1,189 @@
+//! Shared receive queues: giving out WQEs, the limit, and resizing.
+
+use vhca_abi::{
+    command::{CreateSrq, ModifySrq, SrqInfo, Status},
+    event::EventKind,
+    ids::{CqNumber, PdNumber, SrqNumber, XrcDomain},
+    limits::{FIRST_SRQ, MAX_SGE},
+    srq::{PRODUCER_OFFSET, SrqHeader, SrqMask, SrqShape},
+    wqe::Sge,
+};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
+
+use crate::{
+    bus::Bus,
+    contexts::Context,
+    counters::{CacheCounters, Caches},
+    events::Events,
+    fault::Fault,
+    translation::{Buffer, Translator},
+};
+
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(crate) struct SrqContext {
+    buffer: Buffer,
+    /// Tells this SRQ from an earlier one with its number.
+    pub(crate) serial: u64,
+    number: SrqNumber,
+    pub(crate) pd: PdNumber,
+    pub(crate) xrc_domain: XrcDomain,
+    pub(crate) cq: CqNumber,
+    pub(crate) tag: u32,
+    /// The QPs that were created with it.
+    pub(crate) users: u32,
+    consumer: u32,
+    /// Software's count of receives when it was last read.
+    producer: u32,
+    limit: u32,
+    shape: SrqShape,
+    failed: u16,
+}
+
+/// A QP's copy of a WQE. With it the WQE's place is free, however long the message takes.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(crate) struct SharedWqe {
+    pub(crate) serial: u64,
+    pub(crate) index: u32,
+    entries: u32,
+    body: Body,
+}
+
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Body {
+    header: SrqHeader,
+    list: [Sge; MAX_SGE as usize],
+}
+
+impl SharedWqe {
+    #[inline]
+    pub(crate) fn id(&self) -> u64 {
+        self.body.header.id
+    }
+
+    #[inline]
+    pub(crate) fn list(&self) -> &[Sge] {
+        self.body.list.get(..self.entries as usize).unwrap_or_default()
+    }
+}
+
+impl Context for SrqContext {
+    const ENTRIES: u32 = FIRST_SRQ + (1 << 16);
+
+    fn counters(caches: &Caches) -> &CacheCounters {
+        &caches.srq
+    }
+
+    fn exists(&self) -> bool {
+        self.buffer.id != 0
+    }
+
+    fn is_sane(&self) -> bool {
+        self.shape.is_valid()
+            && self.buffer.holds_queue(self.shape.bytes())
+            && self.waiting().max(self.limit) <= self.shape.wqes()
+    }
+}
+
+impl SrqContext {
+    pub(crate) fn new(command: &CreateSrq, buffer: Buffer) -> Self {
+        let &CreateSrq { srq: number, pd, xrc_domain, cq, tag, shape, .. } = command;
+        Self {
+            buffer,
+            serial: buffer.id,
+            number,
+            pd,
+            xrc_domain,
+            cq,
+            tag,
+            shape,
+            ..Self::new_zeroed()
+        }
+    }
+
+    /// The CQ that it completes to, if it has one of its own.
+    pub(crate) fn own_cq(&self) -> Option<CqNumber> {
+        (self.xrc_domain != XrcDomain::NONE).then_some(self.cq)
+    }
+
+    pub(crate) fn has_failed(&self) -> bool {
+        self.failed != 0
+    }
+
+    /// Copies the oldest WQE, and leaves it in the queue. Returns false if there is none.
+    #[inline]
+    pub(crate) fn peek(
+        &mut self,
+        bus: &Bus,
+        translator: &mut Translator,
+        events: &mut Events,
+        wqe: &mut SharedWqe,
+    ) -> Result<bool, Fault> {
+        // The count is read only when the known WQEs are used up, or would seem to pass the limit.
+        if self.waiting() <= self.limit && !self.has_failed() {
+            let producer = self.read_producer(bus, translator)?;
+            if producer.wrapping_sub(self.consumer) > self.shape.wqes() {
+                bus.counters.errors.bad_indices.count();
+                self.failed = 1;
+                events.raise(EventKind::SRQ_ERROR, self.number.0);
+            } else {
+                self.producer = producer;
+            }
+        }
+        if self.waiting() == 0 || self.has_failed() {
+            return Ok(false);
+        }
+        (wqe.serial, wqe.index, wqe.entries) = (self.serial, self.consumer, self.shape.sges.into());
+        let bytes = &mut wqe.body.as_mut_bytes()[..self.shape.wqe_bytes()];
+        translator.read_wqe(bus, &self.buffer, self.shape.wqe_offset(self.consumer), bytes)?;
+        Ok(true)
+    }
+
+    /// Removes the WQE that [`SrqContext::peek`] has just copied.
+    #[inline]
+    pub(crate) fn pop(&mut self, events: &mut Events) {
+        self.consumer = self.consumer.wrapping_add((self.waiting() > 0).into());
+        if self.waiting() < self.limit {
+            self.limit = 0;
+            events.raise(EventKind::SRQ_LIMIT, self.number.0);
+        }
+    }
+
+    /// The inner error is the command's status.
+    pub(crate) fn modify(
+        &mut self,
+        bus: &Bus,
+        translator: &mut Translator,
+        command: &ModifySrq,
+    ) -> Result<Result<(), Status>, Fault> {
+        let mut changed = Self { producer: self.read_producer(bus, translator)?, ..*self };
+        if command.mask.contains(SrqMask::BUFFER) {
+            (changed.buffer, changed.shape) = (translator.new_buffer(command.pages), command.shape);
+        }
+        if command.mask.contains(SrqMask::LIMIT) {
+            changed.limit = command.limit;
+        }
+        if !SrqMask::ALL.contains(command.mask) || !changed.is_sane() || self.has_failed() {
+            return Ok(Err(Status::BAD_PARAMETER));
+        }
+        *self = changed;
+        Ok(Ok(()))
+    }
+
+    /// The answer to `QUERY_SRQ`.
+    pub(crate) fn report(&self) -> SrqInfo {
+        SrqInfo { limit: self.limit, shape: self.shape, reserved: 0 }
+    }
+
+    #[inline]
+    fn waiting(&self) -> u32 {
+        self.producer.wrapping_sub(self.consumer)
+    }
+
+    #[inline]
+    fn read_producer(&self, bus: &Bus, translator: &mut Translator) -> Result<u32, Fault> {
+        bus.read_index(translator.address(bus, &self.buffer, PRODUCER_OFFSET)?)
+    }
+}

@@ -1,0 +1,27 @@
+//! What a subnet manager sees of an HCA or a switch: its ports, its tables and its agents.
+//!
+//! The agents belong to the device, as a real adapter's firmware does. So a node answers before
+//! its driver has loaded, and also if it has no host at all.
+//!
+//! Not implemented: traps for violations, M_Key leases, alias GUIDs, more than one data lane, and
+//! partition enforcement in switches.
+
+#![forbid(unsafe_code)]
+
+mod mad;
+mod node;
+mod performance;
+mod port;
+mod port_info;
+mod routing;
+mod subnet;
+mod tables;
+mod traps;
+
+pub use self::{
+    mad::Mad,
+    node::Node,
+    port::{Link, Port, PortCounters, Speed, Width},
+    routing::{Disposal, Exit, Packet},
+    tables::Tables,
+};

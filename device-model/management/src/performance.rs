@@ -1,0 +1,76 @@
+//! The performance management agent.
+
+use crate::{
+    Node, PortCounters,
+    mad::{Field, Refusal, Request, valid_if},
+    port_info::RESPONSE_EXPONENT,
+};
+
+const CLASS_PORT_INFO: u16 = 0x01;
+const PORT_COUNTERS: u16 = 0x12;
+const PORT_COUNTERS_EXTENDED: u16 = 0x1d;
+
+const PORT_SELECT: Field = Field(8, 8);
+const COUNTER_SELECT: Field = Field(16, 16);
+
+/// A counter: its bit of `COUNTER_SELECT`, its field, and where it is kept.
+type Counter = (u8, Field, fn(&mut PortCounters) -> &mut u64);
+
+/// The links make no errors, so the other counters are always zero.
+const BASIC: [Counter; 7] = [
+    (2, Field(56, 8), |port| &mut port.link_downs),
+    (5, Field(96, 16), |port| &mut port.relay_errors),
+    (6, Field(112, 16), |port| &mut port.discards),
+    (12, Field(192, 32), |port| &mut port.sent_words),
+    (13, Field(224, 32), |port| &mut port.received_words),
+    (14, Field(256, 32), |port| &mut port.sent_packets),
+    (15, Field(288, 32), |port| &mut port.received_packets),
+];
+const EXTENDED: [Counter; 6] = [
+    (0, Field(64, 64), |port| &mut port.sent_words),
+    (1, Field(128, 64), |port| &mut port.received_words),
+    (2, Field(192, 64), |port| &mut port.sent_packets),
+    (3, Field(256, 64), |port| &mut port.received_packets),
+    (6, Field(448, 64), |port| &mut port.sent_multicast),
+    (7, Field(512, 64), |port| &mut port.received_multicast),
+];
+const SENT_UNICAST: Field = Field(320, 64);
+const RECEIVED_UNICAST: Field = Field(384, 64);
+
+impl Node {
+    pub(crate) fn performance_agent(
+        &mut self,
+        request: Request,
+        data: &mut [u8],
+    ) -> Result<(), Refusal> {
+        let counters = match request.attribute {
+            CLASS_PORT_INFO if !request.is_set => {
+                const EXTENDED_WIDTH: u16 = 1 << 9;
+                data.fill(0);
+                data[..2].fill(1);
+                Field(16, 16).set(data, EXTENDED_WIDTH);
+                Field(59, 5).set(data, RESPONSE_EXPONENT);
+                return Ok(());
+            }
+            PORT_COUNTERS => &BASIC[..],
+            PORT_COUNTERS_EXTENDED => &EXTENDED[..],
+            _ => return Err(Refusal::Unsupported),
+        };
+        let (number, selected) = (PORT_SELECT.get(data) as u8, COUNTER_SELECT.get(data));
+        valid_if(self.has_port(number.into()))?;
+        let port = &mut self.port_mut(number).counters;
+        data[4..].fill(0);
+        for &(bit, field, counter) in counters {
+            if request.is_set && (selected >> bit) & 1 == 1 {
+                *counter(port) = 0;
+            }
+            field.saturate(data, *counter(port));
+        }
+        if request.attribute == PORT_COUNTERS_EXTENDED {
+            SENT_UNICAST.set(data, port.sent_packets.saturating_sub(port.sent_multicast));
+            RECEIVED_UNICAST
+                .set(data, port.received_packets.saturating_sub(port.received_multicast));
+        }
+        Ok(())
+    }
+}

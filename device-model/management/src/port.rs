@@ -1,0 +1,185 @@
+//! A port: its link, its state, its addresses and its counters.
+
+use vhca_abi::{command::PortState, event::EventKind, ids::Lid, limits::PKEYS};
+use vhca_wire::{DEFAULT_PKEY, Gid};
+
+const DEFAULT_PREFIX: u64 = 0xfe80 << 48;
+const FULL_MEMBER: u16 = 0x8000;
+
+/// A link's lanes. The values are InfiniBand's.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[expect(missing_docs, reason = "the names are the specification's")]
+pub enum Width {
+    X1 = 1,
+    #[default]
+    X4 = 2,
+    X12 = 8,
+}
+
+/// A lane's speed. The values are those of `enum ib_port_speed`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[expect(missing_docs, reason = "the names are the specification's")]
+pub enum Speed {
+    Sdr = 1,
+    Ddr = 2,
+    Qdr = 4,
+    Fdr = 16,
+    #[default]
+    Edr = 32,
+}
+
+/// What a link calls itself. It is as fast as the host can copy.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Link {
+    /// Its lanes.
+    pub width: Width,
+    /// Their speed.
+    pub speed: Speed,
+}
+
+/// What the performance agent reports, and can reset.
+#[derive(Clone, Debug, Default)]
+pub struct PortCounters {
+    /// The words of 4 bytes sent on the link.
+    pub sent_words: u64,
+    /// The words received.
+    pub received_words: u64,
+    /// The packets sent.
+    pub sent_packets: u64,
+    /// The packets received.
+    pub received_packets: u64,
+    /// Those sent that were multicast.
+    pub sent_multicast: u64,
+    /// Those received that were multicast.
+    pub received_multicast: u64,
+    /// The packets that could not leave, since the link was down or not active.
+    pub discards: u64,
+    /// The packets received for which a switch had no route.
+    pub relay_errors: u64,
+    /// The times that the link went down.
+    pub link_downs: u64,
+}
+
+/// A port of an HCA or a switch. Of a switch's, only port 0 has addresses.
+#[derive(Clone, Debug)]
+pub struct Port {
+    /// Its state.
+    pub state: PortState,
+    /// Its base LID, which is zero until one is assigned.
+    pub lid: Lid,
+    /// It has 2 to this power LIDs.
+    pub lmc: u8,
+    /// Its P_Key table.
+    pub pkeys: [u16; PKEYS],
+    /// Its link.
+    pub link: Link,
+    /// Its counters.
+    pub counters: PortCounters,
+    /// The packets dropped for a wrong P_Key.
+    pub pkey_violations: u16,
+    /// The datagrams dropped for a wrong Q_Key.
+    pub qkey_violations: u16,
+    pub(crate) guid: u64,
+    pub(crate) prefix: u64,
+    pub(crate) capabilities: u32,
+    /// The subnet manager has turned it off.
+    pub(crate) disabled: bool,
+    /// Its link must go down, and come up again if it can.
+    pub(crate) retraining: bool,
+    /// The fields of PortInfo that only management reads.
+    pub(crate) info: [u8; 64],
+    /// What software has not yet been told, with each kind at most once.
+    pub(crate) events: Vec<EventKind>,
+}
+
+impl Port {
+    pub(crate) fn new(guid: u64) -> Self {
+        let mut pkeys = [0; PKEYS];
+        pkeys[0] = DEFAULT_PKEY;
+        let mut port = Self {
+            state: PortState::DOWN,
+            lid: Lid(0),
+            lmc: 0,
+            pkeys,
+            link: Link::default(),
+            counters: PortCounters::default(),
+            pkey_violations: 0,
+            qkey_violations: 0,
+            guid,
+            prefix: DEFAULT_PREFIX,
+            capabilities: 0,
+            disabled: false,
+            retraining: false,
+            info: [0; 64],
+            events: Vec::new(),
+        };
+        port.reset_info();
+        port
+    }
+
+    /// Its GID.
+    #[inline]
+    pub fn gid(&self) -> Gid {
+        Gid(((u128::from(self.prefix) << 64) | u128::from(self.guid)).to_be_bytes())
+    }
+
+    /// Whether `lid` is one of its own.
+    #[inline]
+    pub fn has_lid(&self, lid: Lid) -> bool {
+        self.lid.0 != 0 && (lid.0 ^ self.lid.0) >> self.lmc == 0
+    }
+
+    /// Its LID with these low bits.
+    #[inline]
+    pub fn lid_with(&self, bits: u8) -> Lid {
+        Lid(self.lid.0 | u16::from(self.path_bits(Lid(bits.into()))))
+    }
+
+    /// The bits of `lid` that tell its LIDs apart.
+    #[inline]
+    pub fn path_bits(&self, lid: Lid) -> u8 {
+        (lid.0 & ((1 << self.lmc) - 1)) as u8
+    }
+
+    /// Entry `index` of its P_Key table, or the key of no partition.
+    #[inline]
+    pub fn pkey(&self, index: u16) -> u16 {
+        self.pkeys.get(usize::from(index)).copied().unwrap_or(0)
+    }
+
+    /// Whether entry `index` takes a packet with `pkey`. Two limited members cannot talk.
+    #[inline]
+    pub fn admits(&self, index: u16, pkey: u16) -> bool {
+        let own = self.pkey(index);
+        (own ^ pkey) & !FULL_MEMBER == 0
+            && own & !FULL_MEMBER != 0
+            && (own | pkey) & FULL_MEMBER != 0
+    }
+
+    /// The first entry that takes a packet with `pkey`.
+    pub fn find_pkey(&self, pkey: u16) -> Option<u16> {
+        (0..PKEYS as u16).find(|&index| self.admits(index, pkey))
+    }
+
+    /// Whether it lets its link come up.
+    pub fn is_enabled(&self) -> bool {
+        !self.disabled
+    }
+
+    /// Moves to `state`, and notes that for software.
+    pub fn enter(&mut self, state: PortState) {
+        let before = std::mem::replace(&mut self.state, state);
+        if (before == PortState::ACTIVE) != (state == PortState::ACTIVE) {
+            self.report(if before == PortState::ACTIVE {
+                EventKind::PORT_DOWN
+            } else {
+                EventKind::PORT_ACTIVE
+            });
+        }
+    }
+
+    pub(crate) fn report(&mut self, kind: EventKind) {
+        self.events.retain(|&earlier| earlier != kind);
+        self.events.push(kind);
+    }
+}

@@ -1,0 +1,255 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The two queues of a kernel QP.
+
+use kernel::{
+    prelude::*,
+    sync::{new_spinlock_irq, Arc, SpinLockIrq},
+};
+
+use super::{
+    cq::{Attachment, Source},
+    entries, errno,
+    memory::QueueMemory,
+    KernelCq, KernelDoorbell, KernelSrq,
+};
+use crate::{
+    abi::{
+        command::CreateQp,
+        ids::Key,
+        qp::QpState,
+        ring::{QpCapacity, QpPlan, RecvRing, Segment, SendRequest, SendRing},
+        wqe::{AtomicOperands, Registration, SendFlags, SendOpcode},
+    },
+    hca::Hca,
+    rdma::{Operation, QpInit, QpToken, RecvWr, Remote, SendWr},
+};
+
+/// A ring, and whether the QP's state allows posting to it.
+type Queue<R> = Pin<KBox<SpinLockIrq<(R, bool)>>>;
+
+pub(crate) struct KernelQp {
+    send: Queue<SendRing<QueueMemory>>,
+    /// A QP that uses an SRQ has none.
+    recv: Option<Queue<RecvRing<QueueMemory>>>,
+    attachments: [Attachment; 2],
+    signal_all: bool,
+}
+
+fn queue<R>(ring: R) -> Result<Queue<R>> {
+    let closed = (ring, false);
+    KBox::pin_init(new_spinlock_irq!(closed), GFP_KERNEL)
+}
+
+impl KernelQp {
+    /// Makes the queues for the QP that `command` numbers, and adds them to it.
+    pub(crate) fn new(
+        hca: &Hca<'_>,
+        command: &mut CreateQp,
+        [send_cq, recv_cq]: [&Arc<KernelCq>; 2],
+        srq: Option<&Arc<KernelSrq>>,
+        token: QpToken,
+        init: &QpInit,
+    ) -> Result<Self> {
+        if init.capacity.inline_data > 0 {
+            return Err(EINVAL);
+        }
+        let of_own_queue = |number| if srq.is_none() { number } else { 0 };
+        let wanted = QpCapacity {
+            send_wqes: init.capacity.send_wr,
+            recv_wqes: of_own_queue(init.capacity.recv_wr),
+            send_sges: init.capacity.send_sge,
+            recv_sges: of_own_queue(init.capacity.recv_sge),
+            inline: 0,
+        };
+        let (number, plan) = (
+            command.qp,
+            QpPlan::holding(command.transport, wanted).ok_or(EINVAL)?,
+        );
+        let (memory, pages) = QueueMemory::new(hca.function, plan.bytes())?;
+        let receives = srq.map_or_else(
+            || Source::Log(plan.recv_log(memory.clone())),
+            |srq| Source::Shared(srq.clone()),
+        );
+        let send = Attachment::new(
+            send_cq,
+            2 * number.0,
+            token,
+            Source::Log(plan.send_log(memory.clone())),
+        )?;
+        let recv = Attachment::new(recv_cq, 2 * number.0 + 1, token, receives)?;
+        *command = CreateQp {
+            pages,
+            page: hca.doorbell.number,
+            send_tag: send.tag,
+            recv_tag: recv.tag,
+            shape: plan.shape,
+            privileged: 1,
+            ..*command
+        };
+        Ok(Self {
+            send: queue(SendRing::new(memory.clone(), &plan, number))?,
+            recv: srq
+                .is_none()
+                .then(|| queue(RecvRing::new(memory, &plan, number)))
+                .transpose()?,
+            attachments: [send, recv],
+            signal_all: init.signal_all,
+        })
+    }
+
+    pub(crate) fn post_sends<'a, 'bound: 'a>(
+        &self,
+        doorbell: &KernelDoorbell<'_>,
+        mut requests: impl Iterator<Item = Result<SendWr<'a, Hca<'bound>>>>,
+    ) -> Result {
+        doorbell.check_alive()?;
+        let (ring, true) = &mut *self.send.lock() else {
+            return Err(EINVAL);
+        };
+        let outcome = requests.try_for_each(|wr| {
+            let wr = wr?;
+            let flags = SendFlags::SIGNALLED.when(wr.signalled || self.signal_all)
+                | SendFlags::SOLICITED.when(wr.solicited)
+                | SendFlags::FENCE.when(wr.fence);
+            ring.post(
+                &SendRequest {
+                    id: wr.id,
+                    flags,
+                    ..request(wr.operation)?
+                },
+                entries(wr.list)?,
+            )
+            .map_err(errno)
+        });
+        // The WQEs are posted even if the device has died just now.
+        doorbell.with(|writer| ring.ring(writer)).ok();
+        outcome
+    }
+
+    pub(crate) fn post_recvs<'a>(
+        &self,
+        doorbell: &KernelDoorbell<'_>,
+        mut requests: impl Iterator<Item = RecvWr<'a>>,
+    ) -> Result {
+        doorbell.check_alive()?;
+        let (ring, true) = &mut *self.recv.as_ref().ok_or(EINVAL)?.lock() else {
+            return Err(EINVAL);
+        };
+        let outcome =
+            requests.try_for_each(|wr| ring.post(wr.id, entries(wr.list)?).map_err(errno));
+        if let Some(flush) = ring.publish() {
+            doorbell.ring(flush).ok();
+        }
+        outcome
+    }
+
+    /// Follows the QP into a state that the device has just put it in.
+    pub(crate) fn enter(&self, state: QpState) {
+        let reset = state == QpState::RESET;
+        if reset {
+            self.attachments.iter().for_each(Attachment::purge);
+        }
+        {
+            // The two locks are of one class, so they must not nest.
+            let (ring, open) = &mut *self.send.lock();
+            *open = matches!(state, QpState::RTS | QpState::SQD | QpState::ERROR);
+            if reset {
+                ring.reset();
+            }
+        }
+        if let Some(recv) = &self.recv {
+            let (ring, open) = &mut *recv.lock();
+            *open = !reset;
+            if reset {
+                ring.reset();
+            }
+        }
+    }
+}
+
+fn request(operation: Operation<'_, Hca<'_>>) -> Result<SendRequest> {
+    let to = |opcode, Remote { address, key }| SendRequest {
+        opcode,
+        remote_key: Key(key),
+        remote_address: address,
+        ..Default::default()
+    };
+    let keyed = |opcode, key| to(opcode, Remote { address: 0, key });
+    let atomic = |opcode, at, swap_or_add, compare| SendRequest {
+        segment: Segment::Atomic(AtomicOperands {
+            swap_or_add,
+            compare,
+        }),
+        ..to(opcode, at)
+    };
+    let with = |request, immediate: Option<_>, opcode| {
+        immediate.map_or(request, |immediate| SendRequest {
+            opcode,
+            immediate,
+            ..request
+        })
+    };
+    Ok(match operation {
+        Operation::Send {
+            to: None,
+            immediate,
+        } => with(
+            keyed(SendOpcode::SEND, 0),
+            immediate,
+            SendOpcode::SEND_IMMEDIATE,
+        ),
+        Operation::Send {
+            to: Some(peer),
+            immediate,
+        } => {
+            let request = to(
+                SendOpcode::SEND,
+                Remote {
+                    address: peer.pkey_index.into(),
+                    key: peer.qkey,
+                },
+            );
+            let request = SendRequest {
+                target: peer.qp & 0xff_ffff,
+                segment: Segment::Datagram(peer.path.into()),
+                ..request
+            };
+            with(request, immediate, SendOpcode::SEND_IMMEDIATE)
+        }
+        Operation::SendInvalidate(key) => keyed(SendOpcode::SEND_INVALIDATE, key),
+        Operation::Write {
+            to: target,
+            immediate,
+        } => with(
+            to(SendOpcode::WRITE, target),
+            immediate,
+            SendOpcode::WRITE_IMMEDIATE,
+        ),
+        Operation::Read(source) => to(SendOpcode::READ, source),
+        Operation::CompareSwap { at, compare, swap } => {
+            atomic(SendOpcode::COMPARE_SWAP, at, swap, compare)
+        }
+        Operation::FetchAdd { at, add } => atomic(SendOpcode::FETCH_ADD, at, add, 0),
+        Operation::Invalidate(key) => keyed(SendOpcode::INVALIDATE, key),
+        Operation::Register(fast) => {
+            let pages = fast.region.translation(fast.iova, fast.page_size)?;
+            let region = Registration {
+                pages,
+                length: fast.length,
+                access: fast.access.into(),
+                reserved: [0; 7],
+            };
+            SendRequest {
+                segment: Segment::Register(region),
+                ..to(
+                    SendOpcode::REGISTER,
+                    Remote {
+                        address: fast.iova,
+                        key: fast.key,
+                    },
+                )
+            }
+        }
+    })
+}

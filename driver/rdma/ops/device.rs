@@ -1,0 +1,237 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Questions about the device and its ports, and management.
+
+use kernel::prelude::*;
+
+use super::{
+    super::{
+        attr::{GID_TABLE_LENGTH, PKEY_TABLE_LENGTH},
+        bindings as c, Caller, Device,
+    },
+    shared, status,
+};
+
+const MAD_BYTES: usize = 256;
+
+pub(super) fn install<D: Device>(table: &mut c::ib_device_ops) {
+    table.modify_port = Some(modify_port::<D>);
+    table.process_mad = Some(process_mad::<D>);
+    table.alloc_hw_port_stats = Some(alloc_hw_port_stats::<D>);
+    table.get_hw_stats = Some(get_hw_stats::<D>);
+    table.query_device = Some(query_device::<D>);
+    table.get_dev_fw_str = Some(get_dev_fw_str::<D>);
+    table.query_port = Some(query_port::<D>);
+    table.query_gid = Some(query_gid::<D>);
+    table.query_pkey = Some(query_pkey::<D>);
+    table.get_port_immutable = Some(get_port_immutable);
+}
+
+/// # Safety
+///
+/// See the contract in [`super`].
+unsafe extern "C" fn query_device<D: Device>(
+    device: *mut c::ib_device,
+    attr: *mut c::ib_device_attr,
+    udata: *mut c::ib_udata,
+) -> c_int {
+    // SAFETY: By the contract the pointers are valid, but for `udata`, which may be null. Only a
+    // process has room for a response.
+    status(|| unsafe {
+        let ours = &shared::<D>(device).device;
+        attr.write(ours.attributes().to_c());
+        if udata.is_null() || (*udata).outlen == 0 {
+            return Ok(());
+        }
+        ours.describe(&Caller::new(device, udata)?)
+    })
+}
+
+/// # Safety
+///
+/// See the contract in [`super`].
+unsafe extern "C" fn get_dev_fw_str<D: Device>(device: *mut c::ib_device, text: *mut c_char) {
+    // SAFETY: The pointer is valid, by the contract.
+    let version = unsafe { shared::<D>(device) }
+        .device
+        .attributes()
+        .firmware_version;
+    let [major, minor, patch] = [32, 16, 0].map(|shift| (version >> shift) as u16);
+    if let Ok(own) = kernel::str::CString::try_from_fmt(fmt!("{major}.{minor}.{patch}")) {
+        let bytes = own.to_bytes_with_nul();
+        // SAFETY: `text` has room for `IB_FW_VERSION_NAME_MAX` bytes, which is 32. This is at most 18.
+        unsafe { text.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+    }
+}
+
+/// # Safety
+///
+/// See the contract in [`super`].
+unsafe extern "C" fn query_port<D: Device>(
+    device: *mut c::ib_device,
+    port: u32,
+    attr: *mut c::ib_port_attr,
+) -> c_int {
+    // SAFETY: Both pointers are valid, by the contract.
+    status(|| unsafe {
+        shared::<D>(device)
+            .device
+            .query_port(port)
+            .map(|port| attr.write(port.to_c()))
+    })
+}
+
+/// # Safety
+///
+/// See the contract in [`super`].
+unsafe extern "C" fn query_gid<D: Device>(
+    device: *mut c::ib_device,
+    port: u32,
+    index: c_int,
+    gid: *mut c::ib_gid,
+) -> c_int {
+    if !(0..GID_TABLE_LENGTH).contains(&index) {
+        return EINVAL.to_errno();
+    }
+    // SAFETY: Both pointers are valid, by the contract.
+    status(|| unsafe {
+        shared::<D>(device)
+            .device
+            .query_port(port)
+            .map(|port| (*gid).raw = if index == 0 { port.gid } else { [0; 16] })
+    })
+}
+
+/// # Safety
+///
+/// See the contract in [`super`].
+unsafe extern "C" fn query_pkey<D: Device>(
+    device: *mut c::ib_device,
+    port: u32,
+    index: u16,
+    pkey: *mut u16,
+) -> c_int {
+    if index >= PKEY_TABLE_LENGTH {
+        return EINVAL.to_errno();
+    }
+    // SAFETY: Both pointers are valid, by the contract.
+    status(|| unsafe {
+        shared::<D>(device)
+            .device
+            .query_port(port)
+            .map(|port| pkey.write(port.pkeys[usize::from(index)]))
+    })
+}
+
+/// # Safety
+///
+/// See the contract in [`super`].
+unsafe extern "C" fn get_port_immutable(
+    _: *mut c::ib_device,
+    _port: u32,
+    immutable: *mut c::ib_port_immutable,
+) -> c_int {
+    let port = c::ib_port_immutable {
+        pkey_tbl_len: PKEY_TABLE_LENGTH.into(),
+        gid_tbl_len: GID_TABLE_LENGTH,
+        core_cap_flags: c::RDMA_CORE_PORT_IBA_IB,
+        max_mad_size: MAD_BYTES as u32,
+    };
+    // SAFETY: The pointer is valid, by the contract.
+    unsafe { immutable.write(port) };
+    0
+}
+
+/// # Safety
+///
+/// See the contract in [`super`].
+unsafe extern "C" fn modify_port<D: Device>(
+    device: *mut c::ib_device,
+    port: u32,
+    mask: c_int,
+    change: *mut c::ib_port_modify,
+) -> c_int {
+    if mask != 0 {
+        return EOPNOTSUPP.to_errno();
+    }
+    // SAFETY: Both pointers are valid, by the contract.
+    let (shared, change) = unsafe { (shared::<D>(device), &*change) };
+    status(|| {
+        shared
+            .device
+            .modify_port(port, change.set_port_cap_mask, change.clr_port_cap_mask)
+    })
+}
+
+/// # Safety
+///
+/// See the contract in [`super`].
+unsafe extern "C" fn process_mad<D: Device>(
+    device: *mut c::ib_device,
+    _flags: c_int,
+    port: u32,
+    _: *const c::ib_wc,
+    _: *const c::ib_grh,
+    request: *const c::ib_mad,
+    response: *mut c::ib_mad,
+    _size: *mut usize,
+    _pkey_index: *mut u16,
+) -> c_int {
+    // SAFETY: The pointers are valid, by the contract, and a MAD has this size.
+    let (shared, mut mad) = unsafe {
+        (
+            shared::<D>(device),
+            request.cast::<[u8; MAD_BYTES]>().read(),
+        )
+    };
+    let result = match shared.device.process_mad(port, &mut mad) {
+        Ok(true) => {
+            // SAFETY: As for the request.
+            unsafe { response.cast::<[u8; MAD_BYTES]>().write(mad) };
+            c::IB_MAD_RESULT_SUCCESS | c::IB_MAD_RESULT_REPLY
+        }
+        Ok(false) => c::IB_MAD_RESULT_SUCCESS,
+        Err(_) => c::IB_MAD_RESULT_FAILURE,
+    };
+    result as c_int
+}
+
+/// # Safety
+///
+/// See the contract in [`super`].
+unsafe extern "C" fn alloc_hw_port_stats<D: Device>(
+    _: *mut c::ib_device,
+    _port: u32,
+) -> *mut c::rdma_hw_stats {
+    const LIFESPAN_MS: c_ulong = 10;
+    // SAFETY: The names are descriptors, and last as long as the module.
+    unsafe {
+        c::rdma_alloc_hw_stats_struct(
+            D::COUNTERS.as_ptr().cast(),
+            D::COUNTERS.len() as c_int,
+            LIFESPAN_MS,
+        )
+    }
+}
+
+/// # Safety
+///
+/// See the contract in [`super`].
+unsafe extern "C" fn get_hw_stats<D: Device>(
+    device: *mut c::ib_device,
+    stats: *mut c::rdma_hw_stats,
+    _port: u32,
+    _index: c_int,
+) -> c_int {
+    // SAFETY: `alloc_hw_port_stats` made `stats` with this many values, and ib_core has locked it.
+    let (shared, values) = unsafe {
+        (
+            shared::<D>(device),
+            (*stats).value.as_mut_slice(D::COUNTERS.len()),
+        )
+    };
+    shared
+        .device
+        .read_counters(values)
+        .map_or_else(Error::to_errno, |()| D::COUNTERS.len() as c_int)
+}

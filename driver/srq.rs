@@ -1,0 +1,176 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A shared receive queue: it owns a number and a ring, which is a process's or the kernel's.
+
+use kernel::{
+    prelude::*,
+    sync::{new_mutex, Arc, Mutex},
+};
+
+use crate::{
+    abi::{
+        command::{CreateSrq, DestroySrq, ModifySrq, QuerySrq},
+        ids::SrqNumber,
+        srq::{SrqMask, SrqShape},
+        user::SrqRequest,
+    },
+    cq::CompletionQueue,
+    domains::{Pd, Xrcd},
+    hca::Hca,
+    kverbs::KernelSrq,
+    memory::UserBuffer,
+    rdma::{self, Caller, RecvWr, SrqAttr},
+    tables::Entry,
+};
+
+pub(crate) struct SharedQueue<'bound> {
+    pub(crate) number: SrqNumber,
+    entry: Entry<'bound>,
+    owner: Owner,
+}
+
+enum Owner {
+    Process(Pin<KBox<Mutex<UserBuffer>>>),
+    Kernel(Arc<KernelSrq>),
+}
+
+impl SharedQueue<'_> {
+    pub(crate) fn of_kernel(&self) -> Result<&Arc<KernelSrq>> {
+        match &self.owner {
+            Owner::Kernel(srq) => Ok(srq),
+            Owner::Process(_) => Err(EINVAL),
+        }
+    }
+}
+
+/// Pins the caller's ring, which must have at least `wqes` WQEs of `sges` entries.
+fn pin(
+    hca: &Hca<'_>,
+    caller: &Caller<'_>,
+    wqes: u32,
+    sges: u32,
+) -> Result<(SrqRequest, UserBuffer)> {
+    let request @ SrqRequest {
+        buffer,
+        shape,
+        reserved,
+        ..
+    } = caller.request()?;
+    if reserved != 0 {
+        return Err(EOPNOTSUPP);
+    }
+    let fits = shape.is_valid()
+        && (wqes..=hca.info.max_queue_wqes).contains(&shape.wqes())
+        && (sges..=hca.info.max_sge).contains(&shape.sges.into());
+    if !fits {
+        return Err(EINVAL);
+    }
+    Ok((
+        request,
+        UserBuffer::pin_queue(hca.function, caller, buffer, shape.bytes())?,
+    ))
+}
+
+impl<'bound> rdma::Srq<Hca<'bound>> for SharedQueue<'bound> {
+    fn create(
+        pd: &Pd<'bound>,
+        caller: Option<&Caller<'_>>,
+        xrc: Option<(&Xrcd<'bound>, &CompletionQueue<'bound>)>,
+        wqes: u32,
+        sges: u32,
+    ) -> Result<Self> {
+        let hca = &pd.hca;
+        let (owner, pages, shape, tag) = match caller {
+            Some(caller) => {
+                let (SrqRequest { tag, shape, .. }, buffer) = pin(hca, caller, wqes, sges)?;
+                let pages = buffer.translation;
+                (
+                    Owner::Process(KBox::pin_init(new_mutex!(buffer), GFP_KERNEL)?),
+                    pages,
+                    shape,
+                    tag,
+                )
+            }
+            None if xrc.is_some() => return Err(EOPNOTSUPP),
+            None => {
+                let shape = SrqShape::holding(wqes, sges).ok_or(EINVAL)?;
+                let (srq, pages) = KernelSrq::new(hca, shape)?;
+                (Owner::Kernel(srq), pages, shape, 0)
+            }
+        };
+        let entry = Entry::new(hca, |hca| &hca.srqs)?;
+        let number = SrqNumber(entry.number);
+        let (xrc_domain, cq) = xrc
+            .map(|(domain, cq)| (domain.number(), cq.number))
+            .unwrap_or_default();
+        hca.commands.run(&CreateSrq {
+            pages,
+            srq: number,
+            pd: pd.number(),
+            xrc_domain,
+            cq,
+            tag,
+            shape,
+            reserved: 0,
+        })?;
+        Ok(Self {
+            number,
+            entry,
+            owner,
+        })
+    }
+
+    fn number(&self) -> u32 {
+        self.number.0
+    }
+
+    fn modify(&self, caller: Option<&Caller<'_>>, wqes: Option<u32>, limit: Option<u32>) -> Result {
+        let hca = &self.entry.hca;
+        let mut command = ModifySrq {
+            srq: self.number,
+            limit: limit.unwrap_or_default(),
+            mask: SrqMask::BUFFER.when(wqes.is_some()) | SrqMask::LIMIT.when(limit.is_some()),
+            ..Default::default()
+        };
+        let Some(wqes) = wqes else {
+            return hca.commands.run(&command);
+        };
+        let (Some(caller), Owner::Process(buffer)) = (caller, &self.owner) else {
+            return Err(EOPNOTSUPP);
+        };
+        let (request, new) = pin(hca, caller, wqes, 1)?;
+        (command.pages, command.shape) = (new.translation, request.shape);
+        let mut buffer = buffer.lock();
+        hca.commands.run(&command)?;
+        *buffer = new;
+        Ok(())
+    }
+
+    fn post<'a>(&self, requests: impl Iterator<Item = RecvWr<'a>>) -> Result {
+        self.of_kernel()?.post(requests)
+    }
+
+    fn query(&self) -> Result<SrqAttr> {
+        let info = self.entry.hca.commands.run(&QuerySrq {
+            srq: self.number,
+            reserved: 0,
+        })?;
+        if !info.shape.is_valid() {
+            return Err(EIO);
+        }
+        Ok(SrqAttr {
+            wqes: info.shape.wqes(),
+            sges: info.shape.sges.into(),
+            limit: info.limit,
+        })
+    }
+}
+
+impl Drop for SharedQueue<'_> {
+    fn drop(&mut self) {
+        self.entry.hca.commands.release(&DestroySrq {
+            srq: self.number,
+            reserved: 0,
+        });
+    }
+}

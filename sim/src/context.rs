@@ -1,0 +1,69 @@
+//! Doorbell pages.
+
+use std::{cell::RefCell, rc::Rc};
+
+use vhca_abi::{
+    command::{OpenPage, Status},
+    doorbell::Doorbell,
+    ids::{PageNumber, PdNumber},
+    limits::PAGE_BYTES,
+    ring::{DeviceGone, DoorbellWriter},
+};
+
+use crate::{Memory, Sim};
+
+/// A doorbell page, with a protection domain of its own.
+#[derive(Clone)]
+pub struct Context {
+    /// Its node.
+    pub node: usize,
+    /// Its page.
+    pub page: PageNumber,
+    /// Its status page.
+    pub status: Memory,
+    /// Whether its new QPs may register memory, as a kernel client's do.
+    pub privileged: bool,
+    pub(crate) writer: Rc<RefCell<DoorbellWriter<Memory>>>,
+}
+
+impl Context {
+    /// Its protection domain.
+    pub fn pd(&self) -> PdNumber {
+        PdNumber(self.page.0)
+    }
+}
+
+impl PartialEq for Context {
+    fn eq(&self, other: &Self) -> bool {
+        (self.node, self.page) == (other.node, other.page)
+    }
+}
+
+impl Sim {
+    /// Opens a doorbell page.
+    pub fn open(&mut self, node: usize) -> Result<Context, Status> {
+        let (page, wake) = self.new_page(node);
+        let status = self.machine(node).contiguous(PAGE_BYTES);
+        self.command(node, &OpenPage { status: status.address(), page, reserved: 0 })?;
+        let writer =
+            DoorbellWriter::new(page, self.machine(node).doorbell_page(page), wake, status.clone());
+        Ok(Context { node, page, status, privileged: false, writer: Rc::new(RefCell::new(writer)) })
+    }
+
+    /// Rings any doorbell.
+    pub fn ring_doorbell(
+        &mut self,
+        context: &Context,
+        doorbell: Doorbell,
+    ) -> Result<(), DeviceGone> {
+        self.make_room(context);
+        context.writer.borrow_mut().ring(doorbell)
+    }
+
+    /// A writer would spin on a full ring, and here the device has no thread of its own.
+    pub(crate) fn make_room(&mut self, context: &Context) {
+        if !context.writer.borrow_mut().has_room() {
+            self.step();
+        }
+    }
+}

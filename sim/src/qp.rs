@@ -1,0 +1,192 @@
+//! Queue pairs: creating and connecting them, and posting.
+
+use vhca_abi::{
+    command::{ContextKind, CreateQp, ModifyQp, QueryQp, Status},
+    ids::{Psn, QKey, QpNumber, SrqNumber, XrcDomain},
+    limits::MAX_READS,
+    memory::Access,
+    qp::{Path, QpAttributes, QpMask, QpState, Transport},
+    ring::{DeviceGone, PostError, QpCapacity, QpPlan, RecvRing, SendRing},
+    wqe::Sge,
+};
+
+use crate::{Context, Cq, Memory, Sim, Srq, cq::Source};
+
+/// A queue pair.
+pub struct Qp {
+    /// Its number.
+    pub number: QpNumber,
+    /// Its context.
+    pub context: Context,
+    /// Its send queue. [`Sim::ring`] announces what is posted there.
+    pub send: SendRing<Memory>,
+    /// Its receive queue.
+    pub recv: RecvRing<Memory>,
+    /// The memory of both.
+    pub memory: Memory,
+    /// The layout of that memory.
+    pub plan: QpPlan,
+}
+
+/// What commands need to know of a QP. It is all that there is of an XRC target.
+#[derive(Clone, Copy, Debug)]
+pub struct QpHandle {
+    /// Its node.
+    pub node: usize,
+    /// Its number.
+    pub number: QpNumber,
+    /// Its transport.
+    pub transport: Transport,
+}
+
+/// The attributes of a connection. [`Sim::connect`] fills in the peer.
+#[derive(Clone, Copy)]
+pub struct Settings(pub QpAttributes);
+
+impl Default for Settings {
+    /// Every right, the usual retries, and PSNs that wrap within the first few packets.
+    fn default() -> Self {
+        Self(QpAttributes {
+            access: Access::ALL,
+            port: 1,
+            qkey: QKey(0x1234),
+            mtu: 3,
+            send_psn: Psn(Psn::MAX - 2),
+            recv_psn: Psn(Psn::MAX - 2),
+            responder_reads: MAX_READS,
+            requester_reads: MAX_READS,
+            rnr_timer: 12,
+            timeout: 14,
+            retry: 7,
+            rnr_retry: 7,
+            ..QpAttributes::default()
+        })
+    }
+}
+
+impl From<&Qp> for QpHandle {
+    fn from(qp: &Qp) -> Self {
+        Self { node: qp.context.node, number: qp.number, transport: qp.plan.transport }
+    }
+}
+
+impl Sim {
+    /// Creates an RC QP whose two queues complete to `cq`.
+    pub fn create_qp(
+        &mut self,
+        context: &Context,
+        cq: &mut Cq,
+        capacity: QpCapacity,
+    ) -> Result<Qp, Status> {
+        self.create_qp_of(Transport::RC, context, cq, capacity, None)
+    }
+
+    /// Creates any QP but an XRC target. With `srq`, its receives come from there.
+    pub fn create_qp_of(
+        &mut self,
+        transport: Transport,
+        context: &Context,
+        cq: &mut Cq,
+        capacity: QpCapacity,
+        srq: Option<&Srq>,
+    ) -> Result<Qp, Status> {
+        let plan = QpPlan::holding(transport, capacity).ok_or(Status::BAD_PARAMETER)?;
+        let (memory, pages) = self.machine(context.node).queue(plan.bytes());
+        let receives = srq.map_or_else(|| Source::Log(plan.recv_log(memory.clone())), Srq::source);
+        let command = CreateQp {
+            pages,
+            qp: QpNumber(self.new_number(context.node, ContextKind::QP)?),
+            pd: context.pd(),
+            page: context.page,
+            send_cq: cq.number,
+            recv_cq: cq.number,
+            send_tag: cq.attach(Source::Log(plan.send_log(memory.clone()))),
+            recv_tag: cq.attach(receives),
+            srq: srq.map_or(SrqNumber::NONE, |srq| srq.number),
+            shape: plan.shape,
+            transport,
+            privileged: context.privileged.into(),
+            ..Default::default()
+        };
+        self.command(context.node, &command)?;
+        let (send, recv) = (
+            SendRing::new(memory.clone(), &plan, command.qp),
+            RecvRing::new(memory.clone(), &plan, command.qp),
+        );
+        Ok(Qp { number: command.qp, context: context.clone(), send, recv, memory, plan })
+    }
+
+    /// Creates an XRC target.
+    pub fn create_xrc_target(
+        &mut self,
+        node: usize,
+        xrc_domain: XrcDomain,
+    ) -> Result<QpHandle, Status> {
+        let (number, transport) =
+            (QpNumber(self.new_number(node, ContextKind::QP)?), Transport::XRC_TARGET);
+        self.command(node, &CreateQp { qp: number, transport, xrc_domain, ..Default::default() })?;
+        Ok(QpHandle { node, number, transport })
+    }
+
+    /// Moves a QP to `state`, with the attributes that `mask` selects.
+    pub fn modify(
+        &mut self,
+        qp: impl Into<QpHandle>,
+        state: QpState,
+        mask: QpMask,
+        attributes: QpAttributes,
+    ) -> Result<(), Status> {
+        let QpHandle { node, number, .. } = qp.into();
+        self.command(
+            node,
+            &ModifyQp { qp: number, mask, attributes: QpAttributes { state, ..attributes } },
+        )
+    }
+
+    /// A QP's state and attributes.
+    pub fn query(&mut self, qp: impl Into<QpHandle>) -> Result<QpAttributes, Status> {
+        let QpHandle { node, number, .. } = qp.into();
+        self.command(node, &QueryQp { qp: number, reserved: 0 })
+    }
+
+    /// Takes `qp` from RESET up to the state `until`. Unless it is UD, `peer` is at the other end.
+    pub fn connect(
+        &mut self,
+        qp: impl Into<QpHandle>,
+        peer: impl Into<QpHandle>,
+        Settings(settings): Settings,
+        until: QpState,
+    ) -> Result<(), Status> {
+        use QpMask as M;
+        let (qp, peer) = (qp.into(), peer.into());
+        let path = Path { lid: self.lid(peer.node), ..settings.path };
+        let attributes = QpAttributes { path, remote_qp: peer.number, ..settings };
+        let steps = [
+            (QpState::INIT, M::ACCESS | M::QKEY | M::PKEY_INDEX | M::PORT),
+            (
+                QpState::RTR,
+                M::PATH | M::MTU | M::REMOTE_QP | M::RECV_PSN | M::RESPONDER_READS | M::RNR_TIMER,
+            ),
+            (QpState::RTS, M::SEND_PSN | M::TIMEOUT | M::RETRY | M::RNR_RETRY | M::REQUESTER_READS),
+        ];
+        for (state, mask) in steps.into_iter().filter(|step| step.0.0 <= until.0) {
+            self.modify(qp, state, mask & qp.transport.attributes(), attributes)?;
+        }
+        Ok(())
+    }
+
+    /// Announces what has been posted to a send queue.
+    pub fn ring(&mut self, qp: &mut Qp) -> Result<(), DeviceGone> {
+        self.make_room(&qp.context);
+        qp.send.ring(&mut qp.context.writer.borrow_mut())
+    }
+
+    /// Posts and publishes a receive.
+    pub fn post_recv(&mut self, qp: &mut Qp, id: u64, scatter: &[Sge]) -> Result<(), PostError> {
+        qp.recv.post(id, scatter)?;
+        if let Some(flush) = qp.recv.publish() {
+            self.ring_doorbell(&qp.context, flush).ok();
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,97 @@
+//! Topology files, and the routes that a fabric gives itself.
+
+use vhca_abi::{ids::Lid, wqe::SendOpcode};
+use vhca_fabric::{Addressing, MAX_FILE_BYTES, Topology};
+use vhca_hca::CacheSize;
+use vhca_sim::{Settings, Sim};
+
+use crate::pair::*;
+
+pub const FAT_TREE: &str = include_str!("../../qemu-config/topologies/fat-tree.toml");
+pub const PAIR: &str = include_str!("../../qemu-config/topologies/pair.toml");
+const STAR: &str = include_str!("../../qemu-config/topologies/star.toml");
+
+pub fn fabric(text: &str, addressing: Addressing) -> Sim {
+    let topology = Topology::parse(text.as_bytes()).unwrap();
+    Sim::with_topology(&topology, addressing, CacheSize::default()).unwrap()
+}
+
+pub fn pair_on(text: &str, settings: Settings) -> Pair {
+    let mut sim = fabric(text, Addressing::Preset);
+    let (a, b) = connected_ends(&mut sim, [0, 1], settings);
+    Pair { sim, a, b }
+}
+
+fn problem(bytes: impl AsRef<[u8]>) -> String {
+    Topology::parse(bytes.as_ref()).unwrap_err().to_string()
+}
+
+#[test]
+fn each_shipped_topology_carries_data() {
+    for text in [PAIR, STAR, FAT_TREE] {
+        let mut pair = pair_on(text, Settings::default());
+        pair.a.region.memory.write(0, &pattern(1, 5000));
+        pair.post(1, SendOpcode::WRITE, 0, 5000);
+        assert_eq!(pair.settle(), [(1, OK)]);
+        assert_eq!(pair.b.region.memory.read(0, 5000), pattern(1, 5000));
+        assert_eq!(pair.sim.lid(0), Lid(1));
+        assert_eq!(pair.sim.fabric.stats().hcas[0].links[0].packets, 5);
+    }
+}
+
+#[test]
+fn a_file_from_windows_reads_the_same() {
+    let read = |text: &str| format!("{:?}", Topology::parse(text.as_bytes()).unwrap());
+    let windows = |text: &str| format!("\u{feff}{}", text.replace('\n', "\r\n"));
+    assert_eq!(read(&windows(FAT_TREE)), read(FAT_TREE));
+    let wrong = FAT_TREE.replace("spine1:2", "spine1:3");
+    assert_eq!(problem(windows(&wrong)), problem(wrong));
+}
+
+#[test]
+fn a_mistake_is_named_with_its_line() {
+    for (mistake, said) in [
+        ("[[hca]]\nname = 'a'", "line 6: the name `a` is used twice"),
+        ("[[hca]]\nname = 'b:1'", "line 6: a name has 1 to 64 bytes"),
+        ("ports = 3", "line 5: an HCA's ports must be 1 to 2, not 3"),
+        ("prots = 1", "line 5: unknown field `prots`"),
+        ("ports = 'two'", "line 5: invalid type"),
+        ("[[switch]]\nname = 's'", "line 5: missing field `ports`"),
+        ("[[switch]]\nname = 's'\nports = 255", "line 7: a switch's ports must be 1 to 254"),
+        ("[[hca]]\nname = 'b'\nnode = 2", "no HCA has `node = 1`"),
+        ("[[link]]\nfrom = 'a'\nto = 'b'", "line 7: there is no HCA or switch `b`"),
+        ("[[link]]\nfrom = 'a'\nto = 'a:1'", "line 7: `a:1` already has a link"),
+        ("[[link]]\nfrom = 'a:0'\nto = 'a'", "line 6: there is no `a:0`"),
+        ("[[link]]\nfrom = 'a'\nto = 'a'\nwidth = '2X'", "line 8: a link's width is one of"),
+        ("[[link", "line 5: "),
+    ] {
+        let problem = problem(format!("version = 1\n[[hca]]\nname = 'a'\nnode = 0\n{mistake}"));
+        assert!(problem.starts_with(said), "{mistake}: {problem}");
+    }
+    assert_eq!(problem("version = 2\nnew = 1"), "line 1: this vhca reads version 1, not 2");
+    assert_eq!(problem(""), "the file must begin with `version = 1`");
+    assert!(problem(b"\xff\xfev\0").starts_with("line 1: this is not UTF-8"));
+}
+
+#[test]
+fn the_size_limits_are_exact() {
+    let file = |hcas: usize| {
+        let idle: String = (1..hcas).map(|hca| format!("[[hca]]\nname = 'h{hca}'\n")).collect();
+        format!("version = 1\n[[hca]]\nname = 'a'\nnode = 0\n{idle}")
+    };
+    assert_eq!(Topology::parse(file(4096).as_bytes()).unwrap().nodes(), 1);
+    assert_eq!(problem(file(4097)), "line 8195: a topology has at most 4096 HCAs");
+    assert_eq!(problem(vec![b'#'; MAX_FILE_BYTES + 1]), "a topology has at most 4 MiB");
+}
+
+#[test]
+fn a_vm_that_the_manager_could_not_reach_is_named() {
+    let lost =
+        |text: &str| Topology::parse(text.as_bytes()).unwrap().out_of_reach().map(String::from);
+    let without =
+        |word| FAT_TREE.lines().filter(|line| !line.contains(word)).collect::<Vec<_>>().join("\n");
+    assert_eq!([PAIR, STAR, FAT_TREE, &without("spine0:")].map(lost), [const { None }; 4]);
+    for (word, hca) in [("leaf0:1", "node0"), ("leaf1:1", "node1"), ("to = \"spine", "node1")] {
+        assert_eq!(lost(&without(word)).as_deref(), Some(hca));
+    }
+}

@@ -1,0 +1,77 @@
+//! Random work on many QPs over a bad link, checked against a reference model.
+//!
+//! `SEEDS=10000` runs that many seeds in place of the quick share, and `SEED=N` replays one.
+
+mod heap;
+mod link;
+mod model;
+mod random;
+mod run;
+mod seeds;
+mod tally;
+mod workload;
+mod world;
+
+use vhca_abi::{qp::Transport, wqe::SendOpcode};
+
+use crate::tally::Tally;
+
+/// What the seeds must have made happen, besides every opcode on every transport.
+const EXERCISED: [&str; 22] = [
+    "transport.timeouts",
+    "transport.naks_received",
+    "transport.rnr_naks_received",
+    "transport.duplicate_requests",
+    "dropped.unexpected_response",
+    "dropped.no_receive",
+    "caches.qp.evictions",
+    "caches.cq.evictions",
+    "caches.srq.evictions",
+    "caches.key.evictions",
+    "caches.translation.evictions",
+    "caches.wqe.evictions",
+    "doorbells.push",
+    "doorbells.send",
+    "PSN wraps",
+    "inline WQEs",
+    "needed fences",
+    "accesses through windows",
+    "CQ resizes",
+    "SRQ resizes",
+    "drained send queues",
+    "faultless links",
+];
+
+#[test]
+fn random_work_agrees_with_the_model() {
+    let seeds = seeds::chosen();
+    let tally = seeds::run_all(seeds.clone());
+    println!("seeds {seeds:?}: {tally:#?}");
+    if seeds.count() >= seeds::QUICK {
+        assert_exercised(&tally);
+    }
+}
+
+#[test]
+fn a_seed_gives_the_same_run_each_time() {
+    for seed in seeds::chosen().take(8) {
+        let [first, second] = [seed; 2].map(|seed| seeds::run_all(seed..=seed));
+        assert_eq!(first, second, "seed {seed} does not repeat");
+    }
+}
+
+fn assert_exercised(tally: &Tally) {
+    let mut names = EXERCISED.map(String::from).to_vec();
+    for transport in world::TRANSPORTS {
+        let opcodes = (0..=u8::MAX).map(SendOpcode).filter(|&opcode| transport.allows(opcode));
+        // An XRC target has no send queue, so it cannot bind a window for its peer to invalidate.
+        let possible = opcodes.filter(|&opcode| {
+            (transport, opcode) != (Transport::XRC_INITIATOR, SendOpcode::SEND_INVALIDATE)
+        });
+        // The simulated QPs are those of processes, which may not register.
+        let possible = possible.filter(|&opcode| opcode != SendOpcode::REGISTER);
+        names.extend(possible.map(|opcode| tally::work_name(transport, opcode)));
+    }
+    names.retain(|name| tally.get(name) == 0);
+    assert!(names.is_empty(), "no seed had any of these: {names:?}");
+}

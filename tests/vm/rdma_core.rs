@@ -1,0 +1,36 @@
+//! rdma-core's own test suite.
+
+use std::collections::BTreeSet;
+
+use libtest_mimic::Trial;
+
+use crate::{cluster::Cluster, subnet::managed};
+
+const TESTS: usize = 181;
+const SKIPS: &str = include_str!("rdma-core-skips.txt");
+
+pub fn trials() -> Vec<Trial> {
+    vec![managed().trial("rdma_core::none_fails_and_only_the_listed_tests_skip", run_suite)]
+}
+
+fn run_suite(cluster: &Cluster) {
+    // unittest's own verdict counts. The interpreter can crash after it, as the script explains.
+    let output = cluster.sh("./rdma-core-tests || true");
+    let (reports, verdict) =
+        output.rsplit_once("\nRan ").unwrap_or_else(|| panic!("no result in {output}"));
+    assert!(
+        verdict.starts_with(&format!("{TESTS} tests")) && verdict.contains("\n\nOK"),
+        "{output}"
+    );
+
+    // Each report begins as `test_name (tests.module.Class.test_name)`.
+    let skipped: BTreeSet<_> = reports
+        .split(" (tests.")
+        .filter(|report| report.contains("... skipped "))
+        .filter_map(|report| Some(report.split_once(')')?.0))
+        .collect();
+    let listed: BTreeSet<_> = SKIPS.lines().filter(|line| line.starts_with("test_")).collect();
+    let changed: Vec<_> = skipped.symmetric_difference(&listed).collect();
+    assert!(changed.is_empty(), "these have begun or ceased to skip: {changed:#?}");
+    assert!(verdict.contains(&format!("OK (skipped={})", listed.len())), "{verdict}");
+}

@@ -1,0 +1,77 @@
+//! Every block of `Documentation/recipes.md`: MPI, the libraries under it, and storage.
+
+use std::{fs, path::Path};
+
+use libtest_mimic::Trial;
+
+use crate::{
+    cluster::{self, Cluster, Shape, count},
+    host::{TOP, succeeded, vhca},
+};
+
+const RECIPES: &str = include_str!("../../Documentation/recipes.md");
+const DATA_BYTES: u64 = 8 << 20;
+
+pub fn trials() -> Vec<Trial> {
+    let recipes = RECIPES.split("\n## ").skip(1).map(|section| {
+        let title = section.lines().next().unwrap();
+        let blocks: Vec<_> = section
+            .split("```sh\n")
+            .skip(1)
+            .map(|block| block.split_once("```").unwrap().0)
+            .collect();
+        Shape::new("recipes", "--nodes 3")
+            .trial(title, move |cluster| follow(cluster, title, &blocks))
+    });
+    [crate::trial("recipes::the_packages_install", install)].into_iter().chain(recipes).collect()
+}
+
+fn install() {
+    // The root cannot change under a guest.
+    cluster::shut_down();
+    succeeded(vhca(Path::new("/"), "setup --with mpi,storage").output().unwrap());
+}
+
+fn follow(cluster: &Cluster, title: &str, blocks: &[&str]) {
+    let carried = |cluster: &Cluster| {
+        let counters = cluster.counters();
+        count(&counters, "port.bytes_sent") + count(&counters, "port.bytes_received")
+    };
+    let over_ipoib = || -> u64 {
+        let bytes = cluster.sh("cat /sys/class/net/ib0/statistics/[rt]x_bytes");
+        bytes.lines().map(|line| line.parse::<u64>().unwrap()).sum()
+    };
+    let before = (carried(cluster), over_ipoib());
+    let least = match (title, blocks) {
+        ("MPI", [run]) => {
+            let folder = cluster.folder.path();
+            fs::copy(format!("{TOP}/tests/guest/mpi/check-mpi.c"), folder.join("check-mpi.c"))
+                .unwrap();
+            let build = "build -- mpicc -O2 -Wall -Wextra -Werror -o check-mpi check-mpi.c";
+            succeeded(vhca(folder, build).output().unwrap());
+            assert_eq!(cluster.sh(run), "3 ranks intact\n");
+            // Three steps each move 4 MiB out of a rank, and as much into it.
+            24 << 20
+        }
+        (_, [run]) => {
+            cluster.sh(run);
+            if title == "The connection manager" { 1000 } else { 10 * 65536 }
+        }
+        (_, [serve, connect, disconnect]) => {
+            let place = match title {
+                "NFS" => "/mnt/file",
+                "NVMe over Fabrics" => "/dev/nvme0n1",
+                _ => "/dev/sda",
+            };
+            cluster.sh(&format!(
+                "{serve}{connect}head -c {DATA_BYTES} /dev/urandom | tee {place} | sha256sum >sum; sync {place}
+                {disconnect}{connect}head -c {DATA_BYTES} {place} | sha256sum | cmp - sum
+                {disconnect}"
+            ));
+            2 * DATA_BYTES
+        }
+        _ => panic!("{title} has {} blocks", blocks.len()),
+    };
+    let (all, tcp) = (carried(cluster) - before.0, over_ipoib() - before.1);
+    assert!(all >= least + tcp, "the HCA carried {all} bytes, {tcp} of them for IPoIB");
+}

@@ -1,0 +1,188 @@
+//! Posting with `ibv_wr_*`.
+//!
+//! `wr_start` takes the send queue's lock, and `wr_complete` or `wr_abort` releases it. Every other
+//! function here is called between them, on a QP that [`install`] has been run on.
+
+use std::ffi::{c_int, c_void};
+
+use vhca_abi::{
+    ids::Key,
+    memory::WindowType,
+    qp::Transport,
+    ring::{Segment, SendRequest},
+    wqe::{AtomicOperands, SendOpcode, Sge},
+};
+
+use crate::{
+    ffi::{c, list, status, Errno, Result},
+    post, qp,
+    queues::{Batch, QueuePair, SendQueue},
+};
+
+type QpEx = *mut c::ibv_qp_ex;
+
+/// The `send_ops_flags` that a QP of this transport can have.
+pub(crate) fn operations(transport: Transport) -> u64 {
+    [
+        (c::IBV_QP_EX_WITH_SEND, SendOpcode::SEND),
+        (c::IBV_QP_EX_WITH_SEND_WITH_IMM, SendOpcode::SEND_IMMEDIATE),
+        (c::IBV_QP_EX_WITH_SEND_WITH_INV, SendOpcode::SEND_INVALIDATE),
+        (c::IBV_QP_EX_WITH_RDMA_WRITE, SendOpcode::WRITE),
+        (c::IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM, SendOpcode::WRITE_IMMEDIATE),
+        (c::IBV_QP_EX_WITH_RDMA_READ, SendOpcode::READ),
+        (c::IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP, SendOpcode::COMPARE_SWAP),
+        (c::IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD, SendOpcode::FETCH_ADD),
+        (c::IBV_QP_EX_WITH_BIND_MW, SendOpcode::BIND),
+        (c::IBV_QP_EX_WITH_LOCAL_INV, SendOpcode::INVALIDATE),
+    ]
+    .into_iter()
+    .filter(|&(_, opcode)| transport.allows(opcode))
+    .fold(0, |flags, (flag, _)| flags | u64::from(flag))
+}
+
+pub(crate) fn install(qp: &mut c::ibv_qp_ex) {
+    /// Each of these begins a request, or adds to the one in progress.
+    macro_rules! steps {
+        ($($name:ident($($argument:ident: $type:ty),*) => $step:ident($value:expr);)+) => {$(
+            unsafe extern "C" fn $name(qp: QpEx, $($argument: $type),*) {
+                // SAFETY: The caller holds the lock, and its pointers are valid.
+                unsafe { $step(qp, $value) }
+            }
+            qp.$name = Some($name);
+        )+};
+    }
+    steps! {
+        wr_send() => begin(Ok(operation(SendOpcode::SEND, 0, 0)));
+        wr_send_imm(data: u32) => begin(Ok(with_immediate(SendOpcode::SEND_IMMEDIATE, 0, 0, data)));
+        wr_send_inv(key: u32) => begin(Ok(operation(SendOpcode::SEND_INVALIDATE, key, 0)));
+        wr_local_inv(key: u32) => begin(Ok(operation(SendOpcode::INVALIDATE, key, 0)));
+        wr_rdma_read(key: u32, at: u64) => begin(Ok(operation(SendOpcode::READ, key, at)));
+        wr_rdma_write(key: u32, at: u64) => begin(Ok(operation(SendOpcode::WRITE, key, at)));
+        wr_rdma_write_imm(key: u32, at: u64, data: u32) =>
+            begin(Ok(with_immediate(SendOpcode::WRITE_IMMEDIATE, key, at, data)));
+        wr_atomic_fetch_add(key: u32, at: u64, add: u64) =>
+            begin(Ok(atomic(SendOpcode::FETCH_ADD, key, at, add, 0)));
+        wr_atomic_cmp_swp(key: u32, at: u64, compare: u64, swap: u64) =>
+            begin(Ok(atomic(SendOpcode::COMPARE_SWAP, key, at, swap, compare)));
+        wr_bind_mw(mw: *mut c::ibv_mw, key: u32, info: *const c::ibv_mw_bind_info) =>
+            begin(post::bind_request(mw, WindowType::TWO, key, &*info));
+
+        wr_set_ud_addr(ah: *mut c::ibv_ah, number: u32, qkey: u32) =>
+            amend(|batch| batch.amend(|request| post::address(request, ah, number, qkey)));
+        wr_set_xrc_srqn(number: u32) => amend(|batch| batch.amend(|request| {
+            request.target = number & post::NUMBER_MASK;
+            Ok(())
+        }));
+        wr_set_sge(key: u32, address: u64, length: u32) =>
+            amend(|batch| batch.set_list(&[Sge { address, length, key: Key(key) }]));
+        wr_set_sge_list(count: usize, first: *const c::ibv_sge) =>
+            amend(|batch| batch.set_list(list(first.cast(), count)));
+        wr_set_inline_data(start: *mut c_void, length: usize) =>
+            amend(|batch| batch.set_inline(std::iter::once(list(start.cast(), length))));
+        wr_set_inline_data_list(count: usize, first: *const c::ibv_data_buf) => amend(|batch| {
+            batch.set_inline(list(first, count).iter().map(|one| list(one.addr.cast(), one.length)))
+        });
+    }
+    qp.wr_start = Some(wr_start);
+    qp.wr_complete = Some(wr_complete);
+    qp.wr_abort = Some(wr_abort);
+}
+
+unsafe extern "C" fn wr_start(qp: QpEx) {
+    // SAFETY: The QP is ours.
+    if let Ok(queues) = unsafe { qp::queues(qp.cast()) } {
+        queues.send.acquire();
+    }
+}
+
+unsafe extern "C" fn wr_complete(qp: QpEx) -> c_int {
+    // SAFETY: The caller holds the lock.
+    status(unsafe { finish(qp, Ok(())) })
+}
+
+unsafe extern "C" fn wr_abort(qp: QpEx) {
+    // SAFETY: The caller holds the lock.
+    _ = unsafe { finish(qp, Err(Errno::INVALID)) };
+}
+
+/// Announces the whole batch or, after any error, none of it. Releases the lock.
+///
+/// # Safety
+///
+/// The caller must be between `wr_start` and its end.
+#[inline]
+unsafe fn finish(qp: QpEx, wanted: Result) -> Result {
+    let finish = |queues: &QueuePair, queue: &mut SendQueue| {
+        let posted = queue.batch.as_mut().map_or(Ok(()), |batch| batch.finish(&mut queue.ring));
+        let outcome = wanted.and(queues.check_open(queue)).and(posted);
+        match outcome {
+            Ok(()) => queues.announce(queue),
+            Err(_) => queue.ring.abandon(),
+        }
+        outcome
+    };
+    // SAFETY: The caller's promise.
+    unsafe {
+        let queues = qp::queues(qp.cast())?;
+        let outcome = queues.send.held(|queue| finish(queues, queue));
+        queues.send.release();
+        outcome
+    }
+}
+
+/// # Safety
+///
+/// The caller must be between `wr_start` and its end.
+#[inline]
+unsafe fn begin(qp: QpEx, request: Result<SendRequest>) {
+    // SAFETY: The caller's promise. The lock covers the id and the flags too.
+    unsafe {
+        let Ok(queues) = qp::queues(qp.cast()) else { return };
+        let (id, flags) = ((*qp).wr_id, post::flags(queues, (*qp).wr_flags));
+        queues.send.held(|queue| {
+            if let Some(batch) = &mut queue.batch {
+                batch.begin(
+                    &mut queue.ring,
+                    request.map(|request| SendRequest { id, flags, ..request }),
+                );
+            }
+        });
+    }
+}
+
+/// # Safety
+///
+/// The caller must be between `wr_start` and its end.
+#[inline]
+unsafe fn amend(qp: QpEx, change: impl FnOnce(&mut Batch)) {
+    // SAFETY: The caller's promise.
+    unsafe {
+        if let Ok(queues) = qp::queues(qp.cast()) {
+            queues.send.held(|queue| queue.batch.as_deref_mut().map(change));
+        }
+    }
+}
+
+#[inline]
+fn operation(opcode: SendOpcode, key: u32, remote_address: u64) -> SendRequest {
+    SendRequest { opcode, remote_key: Key(key), remote_address, ..SendRequest::default() }
+}
+
+#[inline]
+fn with_immediate(opcode: SendOpcode, key: u32, address: u64, data: u32) -> SendRequest {
+    SendRequest { immediate: data.to_ne_bytes(), ..operation(opcode, key, address) }
+}
+
+#[inline]
+fn atomic(
+    opcode: SendOpcode,
+    key: u32,
+    address: u64,
+    swap_or_add: u64,
+    compare: u64,
+) -> SendRequest {
+    SendRequest {
+        segment: Segment::Atomic(AtomicOperands { swap_or_add, compare }),
+        ..operation(opcode, key, address)
+    }
+}

@@ -1,0 +1,160 @@
+//! Protection, thread, parent and XRC domains.
+
+use std::{ffi::c_int, sync::Arc};
+
+use crate::{
+    ah, context,
+    ffi::{c, check, pointer, require, status, Errno, Extended, Result},
+    memory::Allocator,
+    queues::{Domain, Doorbells},
+    spin::Locking,
+};
+
+/// A protection domain or a parent domain.
+pub(crate) type Pd = Extended<c::ibv_pd, Arc<Domain>>;
+/// A thread domain has a doorbell page to itself, so that its queues need no lock at all.
+type Td = Extended<c::ibv_td, (Arc<Doorbells>, Locking)>;
+
+pub(crate) unsafe extern "C" fn alloc_pd(context: *mut c::ibv_context) -> *mut c::ibv_pd {
+    let (mut command, mut response) =
+        (c::ibv_alloc_pd::default(), c::ib_uverbs_alloc_pd_resp::default());
+    let (command_size, response_size) = (size_of_val(&command), size_of_val(&response));
+    // SAFETY: The context is ours, and each size is that of its buffer.
+    pointer(Pd::create(|pd| unsafe {
+        check(c::ibv_cmd_alloc_pd(
+            context,
+            pd,
+            &mut command,
+            command_size,
+            &mut response,
+            response_size,
+        ))?;
+        Ok(Domain::plain(&context::pages(context).common))
+    }))
+}
+
+pub(crate) unsafe extern "C" fn dealloc_pd(pd: *mut c::ibv_pd) -> c_int {
+    // SAFETY: This file made the domain, and on success this is its last use.
+    let dealloc = || unsafe {
+        let domain = Pd::data(pd);
+        require(Arc::strong_count(domain) == 1, Errno::BUSY)?;
+        if domain.protection.is_none() {
+            check(c::ibv_cmd_dealloc_pd(pd))?;
+        }
+        Pd::destroy(pd);
+        Ok(())
+    };
+    status(dealloc())
+}
+
+pub(crate) unsafe extern "C" fn import_pd(
+    context: *mut c::ibv_context,
+    handle: u32,
+) -> *mut c::ibv_pd {
+    // SAFETY: The context is ours, and the new PD is whole before it is used.
+    pointer(Pd::create(|pd| unsafe {
+        pd.write(c::ibv_pd { context, handle });
+        // The kernel has no query for a PD. An address handle is the cheapest thing that needs one.
+        let probe = ah::create_ah(pd, &mut c::ibv_ah_attr { port_num: 1, ..Default::default() });
+        require(!probe.is_null(), Errno::last())?;
+        (*probe).context = context;
+        check(ah::destroy_ah(probe))?;
+        Ok(Domain::plain(&context::pages(context).common))
+    }))
+}
+
+pub(crate) unsafe extern "C" fn unimport_pd(pd: *mut c::ibv_pd) {
+    // SAFETY: This file made the domain, and this is its last use.
+    unsafe { Pd::destroy(pd) };
+}
+
+pub(crate) unsafe extern "C" fn alloc_td(
+    context: *mut c::ibv_context,
+    attr: *mut c::ibv_td_init_attr,
+) -> *mut c::ibv_td {
+    // SAFETY: The caller's pointers are valid. A program that makes a thread domain promises that
+    // one thread at a time uses all that is in it.
+    pointer(Td::create(|td| unsafe {
+        require((*attr).comp_mask == 0, Errno::INVALID)?;
+        let locking = Locking::none();
+        let doorbells = Arc::new(Doorbells::open((*context).cmd_fd, locking)?);
+        context::pages(context).add_thread(&doorbells);
+        td.write(c::ibv_td { context });
+        Ok((doorbells, locking))
+    }))
+}
+
+pub(crate) unsafe extern "C" fn dealloc_td(td: *mut c::ibv_td) -> c_int {
+    // SAFETY: `alloc_td` made the domain, and on success this is its last use.
+    status(unsafe {
+        require(Arc::strong_count(&Td::data(td).0) == 1, Errno::BUSY).map(|()| Td::destroy(td))
+    })
+}
+
+pub(crate) unsafe extern "C" fn alloc_parent_domain(
+    context: *mut c::ibv_context,
+    attr: *mut c::ibv_parent_domain_init_attr,
+) -> *mut c::ibv_pd {
+    // SAFETY: The caller's pointers are valid, and `parent` is the new object.
+    pointer(Pd::create(|parent| unsafe { fill_parent(context, parent, &*attr) }.map(Arc::new)))
+}
+
+/// # Safety
+///
+/// `attr` must be as `ibv_alloc_parent_domain` describes, and `parent` must be a new [`Pd`].
+unsafe fn fill_parent(
+    context: *mut c::ibv_context,
+    parent: *mut c::ibv_pd,
+    attr: &c::ibv_parent_domain_init_attr,
+) -> Result<Domain> {
+    let known =
+        c::IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS | c::IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT;
+    require(attr.comp_mask & !known == 0, Errno::INVALID)?;
+    let has_allocator = attr.comp_mask & c::IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS != 0;
+    // SAFETY: The caller promises that each domain is null or valid, and those of this context are
+    // ours. `dealloc_pd` keeps `parent` for as long as a queue has memory from its allocator.
+    unsafe {
+        let pd = attr.pd.as_ref().filter(|pd| pd.context == context).ok_or(Errno::INVALID)?;
+        require(attr.td.as_ref().is_none_or(|td| td.context == context), Errno::INVALID)?;
+        parent.write(*pd);
+        let protection = Pd::data(attr.pd);
+        let (doorbells, locking) = if attr.td.is_null() {
+            (Arc::clone(&protection.doorbells), protection.locking)
+        } else {
+            Td::data(attr.td).clone()
+        };
+        let allocator = has_allocator.then(|| Allocator::new(parent, attr)).transpose()?;
+        Ok(Domain { doorbells, locking, allocator, protection: Some(Arc::clone(protection)) })
+    }
+}
+
+pub(crate) unsafe extern "C" fn open_xrcd(
+    context: *mut c::ibv_context,
+    attr: *mut c::ibv_xrcd_init_attr,
+) -> *mut c::ibv_xrcd {
+    let mut xrcd = Box::<c::verbs_xrcd>::default();
+    let (mut command, mut response) =
+        (c::ibv_open_xrcd::default(), c::ib_uverbs_open_xrcd_resp::default());
+    let (size, command_size, response_size) =
+        (size_of_val(&*xrcd) as c_int, size_of_val(&command), size_of_val(&response));
+    // SAFETY: The caller's pointers are valid, and each size is that of its buffer.
+    let outcome = unsafe {
+        c::ibv_cmd_open_xrcd(
+            context,
+            &mut *xrcd,
+            size,
+            attr,
+            &mut command,
+            command_size,
+            &mut response,
+            response_size,
+        )
+    };
+    pointer(check(outcome).map(|()| Box::into_raw(xrcd).cast()))
+}
+
+pub(crate) unsafe extern "C" fn close_xrcd(xrcd: *mut c::ibv_xrcd) -> c_int {
+    let xrcd = xrcd.cast::<c::verbs_xrcd>();
+    // SAFETY: `open_xrcd` made the pointer from such a box, and on success this is its last use.
+    status(unsafe { check(c::ibv_cmd_close_xrcd(xrcd)).map(|()| drop(Box::from_raw(xrcd))) })
+}

@@ -1,0 +1,108 @@
+//! Memory regions and windows. The provider adds nothing to either.
+
+use std::ffi::{c_int, c_uint, c_void};
+
+use crate::ffi::{c, check, pointer, status};
+
+pub(crate) unsafe extern "C" fn reg_mr(
+    pd: *mut c::ibv_pd,
+    address: *mut c_void,
+    length: usize,
+    iova: u64,
+    access: c_int,
+) -> *mut c::ibv_mr {
+    let mut mr = Box::<c::verbs_mr>::default();
+    let (mut command, mut response) =
+        (c::ibv_reg_mr::default(), c::ib_uverbs_reg_mr_resp::default());
+    let (command_size, response_size) = (size_of_val(&command), size_of_val(&response));
+    // SAFETY: The PD is valid, each size is that of its buffer, and the kernel checks the range.
+    let outcome = unsafe {
+        c::ibv_cmd_reg_mr(
+            pd,
+            address,
+            length,
+            iova,
+            access,
+            &mut *mr,
+            &mut command,
+            command_size,
+            &mut response,
+            response_size,
+        )
+    };
+    pointer(check(outcome).map(|()| Box::into_raw(mr).cast()))
+}
+
+pub(crate) unsafe extern "C" fn dereg_mr(mr: *mut c::verbs_mr) -> c_int {
+    // SAFETY: `reg_mr` or `import_mr` made the pointer from a box, and on success this is its last use.
+    status(unsafe { check(c::ibv_cmd_dereg_mr(mr)).map(|()| drop(Box::from_raw(mr))) })
+}
+
+pub(crate) unsafe extern "C" fn rereg_mr(
+    mr: *mut c::verbs_mr,
+    flags: c_int,
+    pd: *mut c::ibv_pd,
+    address: *mut c_void,
+    length: usize,
+    access: c_int,
+) -> c_int {
+    let (mut command, mut response) =
+        (c::ibv_rereg_mr::default(), c::ib_uverbs_rereg_mr_resp::default());
+    let (command_size, response_size) = (size_of_val(&command), size_of_val(&response));
+    // SAFETY: The objects are valid, each size is that of its buffer, and the kernel checks the range.
+    unsafe {
+        c::ibv_cmd_rereg_mr(
+            mr,
+            flags as u32,
+            address,
+            length,
+            address.addr() as u64,
+            access,
+            pd,
+            &mut command,
+            command_size,
+            &mut response,
+            response_size,
+        )
+    }
+}
+
+pub(crate) unsafe extern "C" fn import_mr(pd: *mut c::ibv_pd, handle: u32) -> *mut c::ibv_mr {
+    let mut mr = Box::<c::verbs_mr>::default();
+    // SAFETY: The PD is valid, and the kernel checks the handle.
+    let outcome = unsafe { c::ibv_cmd_query_mr(pd, &mut *mr, handle) };
+    pointer(check(outcome).map(|()| Box::into_raw(mr).cast()))
+}
+
+pub(crate) unsafe extern "C" fn unimport_mr(mr: *mut c::ibv_mr) {
+    // SAFETY: `reg_mr` or `import_mr` made the pointer from such a box, and this is its last use.
+    drop(unsafe { Box::from_raw(mr.cast::<c::verbs_mr>()) });
+}
+
+pub(crate) unsafe extern "C" fn alloc_mw(
+    pd: *mut c::ibv_pd,
+    window_type: c_uint,
+) -> *mut c::ibv_mw {
+    let mut mw = Box::<c::ibv_mw>::default();
+    let (mut command, mut response) =
+        (c::ibv_alloc_mw::default(), c::ib_uverbs_alloc_mw_resp::default());
+    let (command_size, response_size) = (size_of_val(&command), size_of_val(&response));
+    // SAFETY: The PD is valid, and each size is that of its buffer.
+    let outcome = unsafe {
+        c::ibv_cmd_alloc_mw(
+            pd,
+            window_type,
+            &mut *mw,
+            &mut command,
+            command_size,
+            &mut response,
+            response_size,
+        )
+    };
+    pointer(check(outcome).map(|()| Box::into_raw(mw)))
+}
+
+pub(crate) unsafe extern "C" fn dealloc_mw(mw: *mut c::ibv_mw) -> c_int {
+    // SAFETY: `alloc_mw` made the pointer from a box, and on success this is its last use.
+    status(unsafe { check(c::ibv_cmd_dealloc_mw(mw)).map(|()| drop(Box::from_raw(mw))) })
+}

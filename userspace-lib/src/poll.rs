@@ -1,0 +1,130 @@
+//! Polling, with `ibv_poll_cq` or from `ibv_start_poll` to `ibv_end_poll`.
+//!
+//! The device's statuses and opcodes have the values of libibverbs'.
+
+use std::ffi::{c_int, c_uint};
+
+use vhca_abi::cqe::{Cqe, CqeFlags};
+
+use crate::{
+    cq::Cq,
+    ffi::{c, Errno},
+};
+
+/// What an extended CQ can report.
+pub(crate) const FIELDS: u32 = c::IBV_WC_STANDARD_FLAGS | c::IBV_WC_EX_WITH_COMPLETION_TIMESTAMP;
+
+pub(crate) unsafe extern "C" fn poll_cq(
+    cq: *mut c::ibv_cq,
+    most: c_int,
+    completions: *mut c::ibv_wc,
+) -> c_int {
+    // SAFETY: `create_cq_ex` made the CQ.
+    let cq = unsafe { Cq::data(cq.cast()) };
+    let mut taken = 0;
+    cq.state.with(|state| {
+        while taken < most {
+            let Some((id, cqe)) = cq.next(state) else { break };
+            // SAFETY: The caller's array has room for `most` entries.
+            unsafe { completions.add(taken as usize).write(completion(id, &cqe)) };
+            taken += 1;
+        }
+    });
+    match (taken == 0).then(|| cq.why_empty()) {
+        None | Some(Errno::EMPTY) => taken,
+        Some(failure) => -failure.0,
+    }
+}
+
+#[inline]
+fn completion(id: u64, cqe: &Cqe) -> c::ibv_wc {
+    c::ibv_wc {
+        wr_id: id,
+        status: cqe.status.0.into(),
+        opcode: cqe.opcode.0.into(),
+        vendor_err: 0,
+        byte_len: cqe.length,
+        __bindgen_anon_1: c::ibv_wc__bindgen_ty_1 { imm_data: u32::from_ne_bytes(cqe.immediate) },
+        qp_num: cqe.qp.0,
+        src_qp: cqe.source_qp.0,
+        wc_flags: flags(cqe),
+        pkey_index: cqe.pkey_index,
+        slid: cqe.source_lid.0,
+        sl: cqe.service_level,
+        dlid_path_bits: cqe.path_bits,
+    }
+}
+
+#[inline]
+fn flags(cqe: &Cqe) -> c_uint {
+    let flag = |ours, theirs| if cqe.flags.contains(ours) { theirs } else { 0 };
+    flag(CqeFlags::IMMEDIATE, c::IBV_WC_WITH_IMM)
+        | flag(CqeFlags::GRH, c::IBV_WC_GRH)
+        | flag(CqeFlags::INVALIDATED, c::IBV_WC_WITH_INV)
+}
+
+/// Gives a new CQ the functions of the extended interface.
+pub(crate) fn install(cq: &mut c::ibv_cq_ex) {
+    macro_rules! readers {
+        ($($name:ident: $type:ty = $read:expr;)+) => {$(
+            unsafe extern "C" fn $name(cq: *mut c::ibv_cq_ex) -> $type {
+                let read: fn(&Cqe) -> $type = $read;
+                // SAFETY: The caller has started a poll, so it holds the lock.
+                unsafe { Cq::data(cq).state.held(|state| read(&state.current)) }
+            }
+            cq.$name = Some($name);
+        )+};
+    }
+    readers! {
+        read_opcode: c_uint = |cqe| cqe.opcode.0.into();
+        read_vendor_err: u32 = |_| 0;
+        read_byte_len: u32 = |cqe| cqe.length;
+        read_imm_data: u32 = |cqe| u32::from_ne_bytes(cqe.immediate);
+        read_qp_num: u32 = |cqe| cqe.qp.0;
+        read_src_qp: u32 = |cqe| cqe.source_qp.0;
+        read_wc_flags: c_uint = flags;
+        read_slid: u32 = |cqe| cqe.source_lid.0.into();
+        read_sl: u8 = |cqe| cqe.service_level;
+        read_dlid_path_bits: u8 = |cqe| cqe.path_bits;
+        read_completion_ts: u64 = |cqe| cqe.timestamp;
+    }
+    cq.start_poll = Some(start_poll);
+    cq.next_poll = Some(next_poll);
+    cq.end_poll = Some(end_poll);
+}
+
+unsafe extern "C" fn start_poll(cq: *mut c::ibv_cq_ex, attr: *mut c::ibv_poll_cq_attr) -> c_int {
+    // SAFETY: The caller's pointers are valid, and this takes the lock for the calls that need it.
+    unsafe {
+        if attr.as_ref().is_some_and(|attr| attr.comp_mask != 0) {
+            return Errno::INVALID.0;
+        }
+        Cq::data(cq).state.acquire();
+        let outcome = next_poll(cq);
+        if outcome != 0 {
+            end_poll(cq);
+        }
+        outcome
+    }
+}
+
+#[inline]
+unsafe extern "C" fn next_poll(cq: *mut c::ibv_cq_ex) -> c_int {
+    // SAFETY: The caller has started a poll, so it holds the lock, which covers these two fields.
+    unsafe {
+        let queue = Cq::data(cq);
+        queue.state.held(|state| {
+            let Some((id, cqe)) = queue.next(state) else {
+                return queue.why_empty().0;
+            };
+            ((*cq).wr_id, (*cq).status, state.current) = (id, cqe.status.0.into(), cqe);
+            0
+        })
+    }
+}
+
+#[inline]
+unsafe extern "C" fn end_poll(cq: *mut c::ibv_cq_ex) {
+    // SAFETY: The caller has started a poll, so it holds the lock.
+    unsafe { Cq::data(cq).state.release() };
+}

@@ -1,0 +1,189 @@
+//! A CQ, and the queues that complete to it.
+
+use std::sync::{
+    atomic::{AtomicU32, Ordering},
+    Arc,
+};
+
+use vhca_abi::{
+    cqe::{CqShape, Cqe},
+    doorbell::Doorbell,
+    ids::CqNumber,
+    ring::{CompletionRing, WorkLog},
+};
+
+use super::{shared::Freed, Domain, Doorbells};
+use crate::{
+    ffi::{Errno, Result},
+    memory::{Memory, Resource},
+    spin::{Locking, SpinLock},
+};
+
+pub(crate) struct CompletionQueue {
+    pub(crate) state: SpinLock<Completions>,
+    doorbells: Arc<Doorbells>,
+    number: CqNumber,
+    /// A copy of the ring's count, since programs arm while they hold the lock for polling.
+    consumer: AtomicU32,
+    /// Held to arm, and while a resize makes the counts begin again.
+    counting: SpinLock<()>,
+    /// It has its own lock, since programs create QPs during a poll, or beside one that takes no lock.
+    arrivals: SpinLock<Arrivals>,
+    domain: Arc<Domain>,
+}
+
+pub(crate) struct Completions {
+    /// The entry that was taken last.
+    pub(crate) current: Cqe,
+    ring: CompletionRing<Memory>,
+    /// By the tag that their CQEs carry.
+    sources: Vec<Option<Source>>,
+}
+
+/// The queues that have been attached, and that polling has not yet met.
+#[derive(Default)]
+struct Arrivals {
+    sources: Vec<(u32, Source)>,
+    free_tags: Vec<u32>,
+    tags: usize,
+    /// An empty table with room for every tag, so that polling never allocates.
+    larger_table: Vec<Option<Source>>,
+}
+
+/// A queue that completes to a CQ.
+pub(crate) enum Source {
+    Log(WorkLog<Memory>),
+    Shared(Arc<Freed>),
+}
+
+impl Source {
+    /// Frees the request that `cqe` names, and returns its id.
+    #[inline]
+    fn complete(&self, cqe: &Cqe) -> u64 {
+        match self {
+            Self::Log(log) => log.complete(cqe.wqe_index),
+            Self::Shared(freed) => {
+                freed.advance(cqe.wqe_index);
+                cqe.id
+            }
+        }
+    }
+}
+
+impl CompletionQueue {
+    pub(crate) fn new(domain: Arc<Domain>, locking: Locking, ring: CompletionRing<Memory>) -> Self {
+        let number = ring.number();
+        let state = Completions { current: Cqe::default(), ring, sources: Vec::new() };
+        Self {
+            state: SpinLock::new(locking, state),
+            doorbells: Arc::clone(&domain.doorbells),
+            number,
+            consumer: AtomicU32::new(0),
+            counting: SpinLock::new(Locking::NEEDED, ()),
+            arrivals: SpinLock::new(Locking::NEEDED, Arrivals::default()),
+            domain,
+        }
+    }
+
+    /// Takes the oldest completion from this CQ's `state`, with its request's id.
+    #[inline]
+    pub(crate) fn next(&self, state: &mut Completions) -> Option<(u64, Cqe)> {
+        loop {
+            let cqe = state.ring.pop()?;
+            self.publish(state);
+            for _ in 0..2 {
+                match state.sources.get(cqe.tag as usize) {
+                    Some(Some(source)) => return Some((source.complete(&cqe), cqe)),
+                    _ => self.admit_arrivals(state),
+                }
+            }
+        }
+    }
+
+    /// Why there was no completion. A program that polls a dead device must not spin for ever.
+    #[inline]
+    pub(crate) fn why_empty(&self) -> Errno {
+        self.doorbells.check_alive().err().unwrap_or(Errno::EMPTY)
+    }
+
+    pub(crate) fn arm(&self, solicited_only: bool) -> Result {
+        self.counting.with(|()| {
+            let consumer = self.consumer.load(Ordering::Relaxed);
+            self.doorbells.ring(Doorbell::arm(self.number, consumer, solicited_only))
+        })
+    }
+
+    /// Has `command` move the CQ to the buffer at an address, while nobody polls.
+    pub(crate) fn resize(&self, shape: CqShape, command: impl FnOnce(u64) -> Result) -> Result {
+        let memory = self.domain.ring_memory(shape.bytes(), Resource::Cq)?;
+        let (address, mut ring) =
+            (memory.address(), CompletionRing::new(memory, shape, self.number));
+        self.state.with(|state| {
+            self.counting.with(|()| {
+                command(address)?;
+                std::mem::swap(&mut state.ring, &mut ring);
+                self.publish(state);
+                Ok(())
+            })
+        })
+    }
+
+    #[cold]
+    fn admit_arrivals(&self, state: &mut Completions) {
+        self.arrivals.with(|arrivals| {
+            if arrivals.tags > state.sources.capacity() {
+                arrivals.larger_table.append(&mut state.sources);
+                state.sources = std::mem::take(&mut arrivals.larger_table);
+            }
+            state.sources.resize_with(arrivals.tags, || None);
+            for (tag, source) in arrivals.sources.drain(..) {
+                state.sources[tag as usize] = Some(source);
+            }
+        });
+    }
+
+    #[inline]
+    fn publish(&self, state: &Completions) {
+        self.consumer.store(state.ring.consumer(), Ordering::Relaxed);
+    }
+}
+
+/// A queue's place in a CQ. Dropping it removes that queue's completions.
+pub(crate) struct Attachment {
+    cq: Arc<CompletionQueue>,
+    pub(crate) tag: u32,
+}
+
+impl Attachment {
+    pub(crate) fn new(cq: &Arc<CompletionQueue>, source: Source) -> Self {
+        let tag = cq.arrivals.with(|arrivals| {
+            let tag = arrivals.free_tags.pop().unwrap_or_else(|| {
+                arrivals.tags += 1;
+                arrivals.larger_table.reserve(arrivals.tags.next_power_of_two());
+                arrivals.tags as u32 - 1
+            });
+            arrivals.sources.push((tag, source));
+            tag
+        });
+        Self { cq: Arc::clone(cq), tag }
+    }
+
+    pub(super) fn purge(&self) {
+        self.cq.state.with(|state| {
+            self.cq.admit_arrivals(state);
+            let source = state.sources[self.tag as usize].as_ref();
+            // An SRQ outlives the QP, and must get the places of these receives back.
+            state.ring.purge(self.tag, |cqe| _ = source.map(|source| source.complete(cqe)));
+            self.cq.publish(state);
+        });
+    }
+}
+
+impl Drop for Attachment {
+    fn drop(&mut self) {
+        self.purge();
+        // A log may hold the last handle to a mapping, so it is dropped outside the lock.
+        let _source = self.cq.state.with(|state| state.sources[self.tag as usize].take());
+        self.cq.arrivals.with(|arrivals| arrivals.free_tags.push(self.tag));
+    }
+}

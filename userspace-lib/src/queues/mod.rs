@@ -1,0 +1,67 @@
+//! The state of doorbell pages, CQs, QPs and SRQs, and their locks.
+
+#![forbid(unsafe_code)]
+
+mod batch;
+mod completion;
+mod doorbells;
+mod pair;
+mod shared;
+
+use std::sync::Arc;
+
+use vhca_abi::ring::{DeviceGone, PostError};
+
+pub(crate) use self::{
+    batch::Batch,
+    completion::{Attachment, CompletionQueue, Source},
+    doorbells::Doorbells,
+    pair::{QueuePair, SendQueue},
+    shared::SharedQueue,
+};
+use crate::{
+    ffi::{Errno, Result},
+    memory::{Allocator, Memory, Resource},
+    spin::Locking,
+};
+
+/// What a queue takes from its protection or parent domain. A domain is busy while a queue has it.
+pub(crate) struct Domain {
+    pub(crate) doorbells: Arc<Doorbells>,
+    pub(crate) locking: Locking,
+    pub(crate) allocator: Option<Allocator>,
+    /// For a parent domain, the protection domain that it stands for.
+    pub(crate) protection: Option<Arc<Domain>>,
+}
+
+impl Domain {
+    /// A domain that any thread may use.
+    pub(crate) fn plain(doorbells: &Arc<Doorbells>) -> Arc<Self> {
+        Arc::new(Self {
+            doorbells: Arc::clone(doorbells),
+            locking: Locking::NEEDED,
+            allocator: None,
+            protection: None,
+        })
+    }
+
+    pub(crate) fn ring_memory(&self, bytes: usize, resource: Resource) -> Result<Memory> {
+        Memory::ring(bytes, self.allocator, resource)
+    }
+}
+
+impl From<DeviceGone> for Errno {
+    fn from(_: DeviceGone) -> Self {
+        Self::IO
+    }
+}
+
+impl From<PostError> for Errno {
+    fn from(error: PostError) -> Self {
+        if error == PostError::Full {
+            Self::NO_MEMORY
+        } else {
+            Self::INVALID
+        }
+    }
+}
