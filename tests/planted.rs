@@ -73,10 +73,8 @@ const FAULTS: [Fault; 12] = [
     Fault {
         name: "a retry ignores fences",
         file: "device-model/hca/src/qp/requester.rs",
-        text: "header.flags.contains(SendFlags::FENCE) && requester.fetches > 0",
-        replacement: "header.flags.contains(SendFlags::FENCE)
-            && requester.fetches > 0
-            && !self.context.flags.has(Flag::Resending)",
+        text: "header.flags.contains(SendFlags::FENCE)",
+        replacement: "header.flags.contains(SendFlags::FENCE) && !self.context.flags.has(Flag::Resending)",
     },
     Fault {
         name: "progress stops the ACK timer",
@@ -93,13 +91,13 @@ const FAULTS: [Fault; 12] = [
     Fault {
         name: "a context that is read after it is changed is not written back",
         file: "device-model/hca/src/contexts.rs",
-        text: ".map(|slot| &self.cached[slot])",
-        replacement: ".map(|slot| { self.dirty[slot] = false; &self.cached[slot] })",
+        text: ".map(|entry| &entry.context)",
+        replacement: ".map(|entry| { entry.dirty = false; &entry.context })",
     },
     Fault {
         name: "the end of a pause gives the send queue no turn",
         file: "device-model/hca/src/qp/modify.rs",
-        text: "self.request_turn(Turn::Full);",
+        text: "self.request_turn(Turn::Prompt);",
         replacement: "self.request_turn(Turn::Acknowledge);",
     },
     Fault {

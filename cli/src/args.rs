@@ -117,8 +117,37 @@ pub(crate) enum Command {
     },
     /// Delete everything that set-up made
     Clean,
-    /// Measure vhca, Soft-RoCE in the same guest, and the host's memcpy
-    Bench(DeviceAndAccel),
+    /// Measure vhca, natively and in a guest, beside Soft-RoCE and the host's own limits
+    #[command(
+        after_help = "Run it with nothing else on the machine. A missed target is not an error."
+    )]
+    Bench(BenchOptions),
+}
+
+#[derive(Args)]
+pub(crate) struct BenchOptions {
+    /// Run one part. The native one needs no VM or set-up, and takes seconds
+    #[arg(long, value_name = "PART")]
+    pub(crate) only: Option<BenchPart>,
+    /// Print JSON in place of the tables
+    #[arg(long)]
+    pub(crate) json: bool,
+    /// Also draw the figures in FILE, as SVG
+    #[arg(long, value_name = "FILE")]
+    pub(crate) plot: Option<PathBuf>,
+    /// Be the process whose instructions callgrind counts
+    #[arg(long, hide = true)]
+    pub(crate) counted: bool,
+    #[command(flatten)]
+    pub(crate) machine: DeviceAndAccel,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub(crate) enum BenchPart {
+    /// The ring code on one core and the device on another
+    Native,
+    /// Stock perftest in a VM
+    Guest,
 }
 
 #[derive(Args)]

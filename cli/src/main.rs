@@ -7,6 +7,7 @@ mod cluster;
 mod commands;
 mod host;
 mod perftest;
+mod plot;
 mod process;
 mod progress;
 mod sandbox;

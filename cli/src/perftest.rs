@@ -22,16 +22,27 @@ pub(crate) enum Figure {
     Rate,
 }
 
+/// What one run gave.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Reading {
+    pub(crate) value: f64,
+    /// For a latency, its 99th percentile.
+    pub(crate) p99: Option<f64>,
+}
+
 impl Figure {
     /// The figure in the last row of a table.
-    fn read(self, output: &str) -> Option<f64> {
-        let column = match self {
-            Self::Latency | Self::Rate => 4,
-            Self::Bandwidth => 3,
+    fn read(self, output: &str) -> Option<Reading> {
+        let cell = |column| {
+            let rows = output.lines().skip_while(|line| !line.contains("#bytes"));
+            let cells = rows.filter_map(|row| row.split_whitespace().nth(column)?.parse().ok());
+            cells.last().filter(|cell: &f64| cell.is_normal())
         };
-        let rows = output.lines().skip_while(|line| !line.contains("#bytes"));
-        let figures = rows.filter_map(|row| row.split_whitespace().nth(column)?.parse().ok());
-        figures.last().filter(|figure: &f64| figure.is_normal())
+        Some(match self {
+            Self::Latency => Reading { value: cell(4)?, p99: cell(7) },
+            Self::Bandwidth => Reading { value: cell(3)?, p99: None },
+            Self::Rate => Reading { value: cell(4)?, p99: None },
+        })
     }
 
     pub(crate) fn format(self, value: f64) -> String {
@@ -49,7 +60,7 @@ pub(crate) fn measure(
     server: &str,
     program: &str,
     figure: Figure,
-) -> Result<f64> {
+) -> Result<Reading> {
     let mut output = String::new();
     for _ in 0..ATTEMPTS {
         // A virtual CPU has no frequency governor for perftest to worry about.
@@ -63,15 +74,15 @@ pub(crate) fn measure(
 
 #[cfg(test)]
 mod tests {
-    use super::Figure;
+    use super::{Figure, Reading};
 
     #[test]
     fn figures_come_from_their_columns() {
         let bandwidth = " TX depth : 1 2 3\n #bytes #iterations BW peak BW average MsgRate\n 8  1000  0.00  9.50\t\t 1.25\n----\n";
-        assert_eq!(Figure::Bandwidth.read(bandwidth), Some(9.5));
-        assert_eq!(Figure::Rate.read(bandwidth), Some(1.25));
-        let latency = " #bytes #iterations t_min t_max t_typical t_avg\n 8 1000 1.0 90.0 2.5 3.0\n";
-        assert_eq!(Figure::Latency.read(latency), Some(2.5));
+        assert_eq!(Figure::Bandwidth.read(bandwidth), Some(Reading { value: 9.5, p99: None }));
+        assert_eq!(Figure::Rate.read(bandwidth), Some(Reading { value: 1.25, p99: None }));
+        let latency = " #bytes #iterations t_min t_max t_typical t_avg t_stdev 99% 99.9%\n 8 1000 1.0 90.0 2.5 3.0 0.4 7.5 80.0\n";
+        assert_eq!(Figure::Latency.read(latency), Some(Reading { value: 2.5, p99: Some(7.5) }));
         assert_eq!(Figure::Latency.read(&latency.replace("2.5", "inf")), None);
         assert_eq!(Figure::Bandwidth.read(&bandwidth.replace("9.50", "0.00")), None);
         assert_eq!(Figure::Latency.read("1 2 3 4 5\nFailed to connect"), None);

@@ -10,7 +10,7 @@ use vhca_abi::{
     ring::{DeviceGone, DoorbellWriter},
 };
 
-use crate::{Memory, Sim};
+use crate::{Memory, Sim, driver::WakeRegister};
 
 /// A doorbell page, with a protection domain of its own.
 #[derive(Clone)]
@@ -24,6 +24,7 @@ pub struct Context {
     /// Whether its new QPs may register memory, as a kernel client's do.
     pub privileged: bool,
     pub(crate) writer: Rc<RefCell<DoorbellWriter<Memory>>>,
+    pub(crate) wake: WakeRegister,
 }
 
 impl Context {
@@ -45,9 +46,14 @@ impl Sim {
         let (page, wake) = self.new_page(node);
         let status = self.machine(node).contiguous(PAGE_BYTES);
         self.command(node, &OpenPage { status: status.address(), page, reserved: 0 })?;
-        let writer =
-            DoorbellWriter::new(page, self.machine(node).doorbell_page(page), wake, status.clone());
-        Ok(Context { node, page, status, privileged: false, writer: Rc::new(RefCell::new(writer)) })
+        let writer = DoorbellWriter::new(
+            page,
+            self.machine(node).doorbell_page(page),
+            wake.0.clone(),
+            status.clone(),
+        );
+        let writer = Rc::new(RefCell::new(writer));
+        Ok(Context { node, page, status, privileged: false, writer, wake })
     }
 
     /// Rings any doorbell.

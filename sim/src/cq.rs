@@ -39,19 +39,26 @@ pub struct Completion {
 }
 
 impl Cq {
-    /// Takes every completion.
-    pub fn drain(&mut self) -> Vec<Completion> {
-        let complete = |cqe: Cqe| {
-            let id = match self.sources.get(cqe.tag as usize)? {
-                Source::Log(log) => log.complete(cqe.wqe_index),
-                Source::Shared(freed) => {
+    /// Takes the oldest completion.
+    #[inline]
+    pub fn poll(&mut self) -> Option<Completion> {
+        loop {
+            let cqe = self.ring.pop()?;
+            let id = match self.sources.get(cqe.tag as usize) {
+                Some(Source::Log(log)) => log.complete(cqe.wqe_index),
+                Some(Source::Shared(freed)) => {
                     freed.set(advance_freed(freed.get(), cqe.wqe_index));
                     cqe.id
                 }
+                None => continue,
             };
-            Some(Completion { id, cqe })
-        };
-        std::iter::from_fn(|| self.ring.pop()).filter_map(complete).collect()
+            return Some(Completion { id, cqe });
+        }
+    }
+
+    /// Takes every completion.
+    pub fn drain(&mut self) -> Vec<Completion> {
+        std::iter::from_fn(|| self.poll()).collect()
     }
 
     /// Returns the tag for `source`.

@@ -15,8 +15,22 @@ use crate::{Machine, Memory, Sim};
 
 /// The event queue for completions, after the one for asynchronous events.
 pub(crate) const COMPLETION_QUEUE: u8 = 1;
-/// What a stand-in for the wake register holds when nothing has been stored to it.
-const NO_WAKE: u64 = u64::MAX;
+
+/// A page's stand-in for the wake register, since plain memory cannot trap.
+#[derive(Clone)]
+pub(crate) struct WakeRegister(pub(crate) Memory);
+
+impl WakeRegister {
+    const EMPTY: u64 = u64::MAX;
+
+    /// The page whose number has been stored since the last call.
+    #[inline]
+    pub(crate) fn take(&self) -> Option<PageNumber> {
+        let page = u32::try_from(self.0.load(0)).ok()?;
+        self.0.store(0, Self::EMPTY);
+        Some(PageNumber(page))
+    }
+}
 
 pub(crate) struct Driver {
     commands: CommandRing<Memory>,
@@ -26,8 +40,8 @@ pub(crate) struct Driver {
     ignores_interrupts: bool,
     /// The count of objects made, and the chunks lent, for each table. Numbers are not reused.
     tables: HashMap<ContextKind, (u32, Vec<Memory>)>,
-    /// A stand-in for the wake register for each open page, since plain memory cannot trap.
-    wakes: Vec<Memory>,
+    /// By page.
+    wakes: Vec<WakeRegister>,
 }
 
 impl Driver {
@@ -42,12 +56,7 @@ impl Driver {
     }
 
     pub(crate) fn take_wakes(&mut self) -> Vec<PageNumber> {
-        let stored = self.wakes.iter().filter_map(|wake| {
-            let page = wake.load(0);
-            wake.store(0, NO_WAKE);
-            u32::try_from(page).ok().map(PageNumber)
-        });
-        stored.collect()
+        self.wakes.iter().filter_map(WakeRegister::take).collect()
     }
 }
 
@@ -89,8 +98,8 @@ impl Sim {
     }
 
     /// A node's memory.
-    pub fn machine(&mut self, node: usize) -> &Machine {
-        &self.fabric.slot(node).1.host
+    pub fn machine(&self, node: usize) -> &Machine {
+        &self.machines[node]
     }
 
     /// Runs a command. A device that does not answer gives `PENDING`.
@@ -151,9 +160,9 @@ impl Sim {
     }
 
     /// The number of a page that has never been open, and its stand-in for the wake register.
-    pub(crate) fn new_page(&mut self, node: usize) -> (PageNumber, Memory) {
-        let wake = self.machine(node).contiguous(PAGE_BYTES);
-        wake.store(0, NO_WAKE);
+    pub(crate) fn new_page(&mut self, node: usize) -> (PageNumber, WakeRegister) {
+        let wake = WakeRegister(self.machine(node).contiguous(PAGE_BYTES));
+        wake.0.store(0, WakeRegister::EMPTY);
         let wakes = &mut self.drivers[node].wakes;
         wakes.push(wake.clone());
         (PageNumber(wakes.len() as u32 - 1), wake)

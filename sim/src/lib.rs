@@ -2,7 +2,7 @@
 //!
 //! The ring code of `vhca_abi` drives real HCAs and a real fabric. Nothing runs by itself: the
 //! caller moves the fabric on, in virtual time, so every run is repeatable. Objects last as long as
-//! the [`Sim`], unless a command destroys them.
+//! the [`Sim`], unless a command destroys them. Only [`native`] runs in real time.
 
 #![forbid(unsafe_code)]
 
@@ -11,6 +11,7 @@ mod cq;
 mod driver;
 mod keys;
 mod machine;
+pub mod native;
 mod qp;
 mod srq;
 
@@ -36,7 +37,8 @@ const PASS: Duration = Duration::from_micros(1);
 /// A fabric whose every node has a started driver.
 pub struct Sim {
     /// The devices.
-    pub fabric: Fabric<Machine>,
+    pub fabric: Fabric,
+    machines: Vec<Machine>,
     drivers: Vec<Driver>,
     now: Time,
 }
@@ -53,8 +55,17 @@ impl Sim {
         addressing: Addressing,
         cache: CacheSize,
     ) -> Result<Self, Box<dyn Error>> {
+        let mut machines = Vec::new();
+        let plug = || {
+            Machine::new().map(|machine| {
+                let bus = machine.bus();
+                machines.push(machine);
+                bus
+            })
+        };
         let mut sim = Self {
-            fabric: Fabric::new(topology, addressing, cache, Machine::new)?,
+            fabric: Fabric::new(topology, addressing, cache, plug)?,
+            machines,
             drivers: Vec::new(),
             now: Time::default(),
         };
@@ -87,9 +98,13 @@ impl Sim {
                 self.write_register(node, Register::WAKE, page.0);
             }
         }
+        self.pass()
+    }
+
+    fn pass(&mut self) -> bool {
         self.now = self.now + PASS;
         let drivers = &mut self.drivers;
-        self.fabric.poll(self.now, |node, _, vectors| drivers[node].interrupt(vectors))
+        self.fabric.poll(self.now, |node, vectors| drivers[node].interrupt(vectors))
             || self.fabric.has_work()
     }
 

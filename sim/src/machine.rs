@@ -3,7 +3,10 @@
 use std::{
     cell::Cell,
     rc::Rc,
-    sync::atomic::{Ordering, fence},
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering, fence},
+    },
 };
 
 use vhca_abi::{
@@ -13,16 +16,16 @@ use vhca_abi::{
     pci::DOORBELL_BAR_BYTES,
     ring::{WORD_BYTES, Words},
 };
-use vhca_hca::{Direction, Host};
-use vm_memory::{Bytes, MmapRegion, VolatileMemory, VolatileSlice, mmap::MmapRegionError};
+use vhca_hca::Bus;
+use vm_memory::{MmapRegion, VolatileMemory, VolatileSlice, mmap::MmapRegionError};
 
 /// The host backs only the pages that are touched.
 const RAM_BYTES: usize = 8 << 30;
 
 /// RAM at bus address 0, and the memory behind the doorbell BAR.
 pub struct Machine {
-    ram: Rc<MmapRegion>,
-    bar: Rc<MmapRegion>,
+    ram: Arc<MmapRegion>,
+    bar: Arc<MmapRegion>,
     /// RAM is handed out once, so it is always zeroed and a stale DMA harms no other buffer.
     used_pages: Cell<usize>,
 }
@@ -30,18 +33,24 @@ pub struct Machine {
 impl Machine {
     pub(crate) fn new() -> Result<Self, MmapRegionError> {
         let (ram, bar) = (MmapRegion::new(RAM_BYTES)?, MmapRegion::new(DOORBELL_BAR_BYTES)?);
-        Ok(Self { ram: Rc::new(ram), bar: Rc::new(bar), used_pages: Cell::new(1) })
+        Ok(Self { ram: Arc::new(ram), bar: Arc::new(bar), used_pages: Cell::new(1) })
+    }
+
+    pub(crate) fn bus(&self) -> Bus {
+        let mut bus = Bus::new(Arc::clone(&self.bar));
+        bus.memory.map(0, true, Arc::clone(&self.ram));
+        bus
     }
 
     /// Zeroed memory that is contiguous on the bus.
     pub fn contiguous(&self, bytes: usize) -> Memory {
-        Memory { region: Rc::clone(&self.ram), pages: self.take_pages(bytes).collect(), offset: 0 }
+        Memory { region: Arc::clone(&self.ram), pages: self.take_pages(bytes).collect(), offset: 0 }
     }
 
     /// Zeroed memory that begins at `offset` in a page, and whose pages run backwards on the bus.
     pub fn scattered(&self, bytes: usize, offset: usize) -> Memory {
         Memory {
-            region: Rc::clone(&self.ram),
+            region: Arc::clone(&self.ram),
             pages: self.take_pages(offset + bytes).rev().collect(),
             offset,
         }
@@ -73,7 +82,7 @@ impl Machine {
     /// A page of the doorbell BAR.
     pub fn doorbell_page(&self, page: PageNumber) -> Memory {
         Memory {
-            region: Rc::clone(&self.bar),
+            region: Arc::clone(&self.bar),
             pages: Rc::new([page.0 as usize * PAGE_BYTES]),
             offset: 0,
         }
@@ -86,25 +95,10 @@ impl Machine {
     }
 }
 
-impl Host for Machine {
-    fn memory(
-        &self,
-        address: DmaAddress,
-        length: usize,
-        _: Direction,
-    ) -> Option<VolatileSlice<'_>> {
-        self.ram.get_slice(usize::try_from(address.0).ok()?, length).ok()
-    }
-
-    fn doorbell_bar(&self) -> VolatileSlice<'_> {
-        self.bar.as_volatile_slice()
-    }
-}
-
 /// A buffer, as software sees it. Like a slice, it panics if it is used past its end.
 #[derive(Clone)]
 pub struct Memory {
-    region: Rc<MmapRegion>,
+    region: Arc<MmapRegion>,
     pages: Rc<[usize]>,
     offset: usize,
 }
@@ -144,6 +138,12 @@ impl Memory {
         }
     }
 
+    #[inline]
+    fn word(&self, index: usize) -> &AtomicU64 {
+        in_ram(self.region.get_atomic_ref(self.place(index * WORD_BYTES)))
+    }
+
+    #[inline]
     fn place(&self, offset: usize) -> usize {
         let position = self.offset + offset;
         self.pages[position / PAGE_BYTES] + position % PAGE_BYTES
@@ -156,18 +156,14 @@ fn in_ram<T, E: std::fmt::Debug>(access: Result<T, E>) -> T {
 }
 
 impl Words for Memory {
+    #[inline]
     fn load(&self, index: usize) -> u64 {
-        in_ram(
-            self.region.as_volatile_slice().load(self.place(index * WORD_BYTES), Ordering::Acquire),
-        )
+        self.word(index).load(Ordering::Acquire)
     }
 
+    #[inline]
     fn store(&self, index: usize, value: u64) {
-        in_ram(self.region.as_volatile_slice().store(
-            value,
-            self.place(index * WORD_BYTES),
-            Ordering::Release,
-        ));
+        self.word(index).store(value, Ordering::Release);
     }
 
     fn fence(&self) {

@@ -7,6 +7,7 @@ mod datagrams;
 mod dispersion;
 mod doorbells;
 mod errors;
+mod fairness;
 mod fast_regions;
 mod hostile;
 mod management;

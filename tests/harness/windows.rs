@@ -291,7 +291,9 @@ fn a_stream_of_responses_does_not_starve_a_bind() {
     (0..16).for_each(|id| pair.post(id, Op::READ, 0, REGION));
     pair.sim.step();
     pair.b.post(&mut pair.sim, bind_request(&pair.b.region, key, Type::ONE, |_| {}), &[]);
-    pair.sim.step();
+    for _ in 0..4 {
+        pair.sim.step();
+    }
     assert_eq!(pair.b.outcomes(), [(1, OK)]);
     assert!(pair.a.outcomes().len() < 16);
 }

@@ -143,8 +143,9 @@ impl DoorbellReader {
         idle
     }
 
+    /// The next doorbell, if it has rung. It is not taken.
     #[inline]
-    fn peek(&self, page: &impl Words) -> Option<Doorbell> {
+    pub fn peek(&self, page: &impl Words) -> Option<Doorbell> {
         Doorbell::decode(page.load(ring_word(self.count)), self.count)
     }
 }

@@ -22,12 +22,15 @@ const TESTS: [(&str, Figure); 8] = [
 ];
 
 pub(super) fn run(cache: &Cache, machine: DeviceAndAccel) -> Result<()> {
-    let report = measure_in(cache, (2, 1), machine, |cluster| {
+    let report = measure_in(cache, (2, 1, 1024), machine, |cluster| {
         let mut progress = Progress::start("running perftest from node0 to node1");
         let mut rows = vec![["perftest".into(), "result".into()]];
         for (program, figure) in TESTS {
             progress.update(|| program.into());
-            rows.push([program.into(), figure.format(measure(cluster, "node1", program, figure)?)]);
+            rows.push([
+                program.into(),
+                figure.format(measure(cluster, "node1", program, figure)?.value),
+            ]);
         }
         Ok(format!(
             "Two nodes under {}, RC over vhca_0. Latencies are medians.\n\n{}",

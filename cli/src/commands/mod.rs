@@ -41,7 +41,7 @@ pub(crate) fn dispatch(command: Command) -> Result<u8> {
         Command::Doctor { accel } => return doctor::run(cache, accel),
         Command::Down(name) => kept::down(cache, &name.name)?,
         Command::Demo(machine) => demo::run(cache, machine)?,
-        Command::Bench(machine) => bench::run(cache, machine)?,
+        Command::Bench(options) => bench::run(cache, options)?,
         Command::Serve { socket, topology, sm, device } => {
             serve::run(&socket, topology.as_deref(), sm, &device)?
         }
@@ -109,7 +109,7 @@ fn run_in_foreground(command: &mut process::Command) -> Result<u8> {
 /// Boots a cluster for one of vhca's own measurements, and runs `work` in it.
 fn measure_in<T>(
     cache: &Cache,
-    (nodes, cpus): (u8, u8),
+    (nodes, cpus, memory_mib): (u8, u8, u64),
     machine: DeviceAndAccel,
     work: impl FnOnce(&mut Cluster) -> Result<T>,
 ) -> Result<T> {
@@ -118,7 +118,7 @@ fn measure_in<T>(
         topology: None,
         sm: SubnetManager::None,
         cpus,
-        memory_mib: 1024,
+        memory_mib,
         timeout: None,
         user: false,
         host_network: false,
@@ -147,5 +147,9 @@ fn table<const COLUMNS: usize>(rows: &[[String; COLUMNS]]) -> String {
         0 => format!("{text:<0$}", width(0)),
         _ => format!("{text:>0$}", width(column) + 3),
     };
-    rows.iter().map(|row| row.iter().enumerate().map(cell).collect::<String>() + "\n").collect()
+    rows.iter()
+        .map(|row| {
+            row.iter().enumerate().map(cell).collect::<String>().trim_end().to_owned() + "\n"
+        })
+        .collect()
 }

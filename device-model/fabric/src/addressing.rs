@@ -62,7 +62,7 @@ impl Network {
     /// Each port of a station that has a link, with the other end.
     pub(crate) fn links(&self, station: usize) -> impl Iterator<Item = (u8, End)> {
         (0..=u8::MAX)
-            .zip(&self.stations[station].peers)
+            .zip(self.stations[station].cables.iter().map(|cable| &cable.peer))
             .filter_map(|(port, peer)| Some((port, (*peer)?)))
     }
 }

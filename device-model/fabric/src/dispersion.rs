@@ -4,11 +4,14 @@
 //! decides only the way and the order of that turn's packets.
 
 use vhca_abi::{command::PortState, ids::Lid};
-use vhca_hca::{Burst, Bus, Host, Time};
+use vhca_hca::{Burst, Bus, Time, Train};
 use vhca_management::{Link, Speed, Width};
-use vhca_wire::{Headers, Service};
+use vhca_wire::Service;
 
-use crate::network::{End, MAX_HOPS, Network};
+use crate::{
+    forwarding::{Load, MAX_HOPS},
+    network::{End, Network},
+};
 
 /// How a switch chooses among equal paths.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,19 +33,20 @@ pub(crate) struct Queue {
 impl Network {
     /// Delivers a turn's packets in the order in which they reach their last switch.
     #[cold]
-    pub(crate) fn disperse<H: Host + 'static>(
+    pub(crate) fn disperse(
         &mut self,
-        buses: &[Bus<H>],
+        buses: &[Bus],
         now: Time,
         from: End,
         burst: &Burst<'_>,
         policy: Dispersion,
     ) {
         let mut arrivals = Vec::new();
-        for (headers, payload) in burst.packets() {
-            if !self.passes_tap(now, from, headers, payload) {
+        for packet in burst.trains().flat_map(Train::split) {
+            if !self.passes_tap(now, from, &packet) {
                 continue;
             }
+            let headers = packet.first();
             let lid = headers.lrh.destination;
             // The unreliable transports could not recover from a change of order.
             let is_reliable = !matches!(headers.service, Service::Uc | Service::Ud(_));
@@ -51,40 +55,33 @@ impl Network {
                 && headers.bth.destination.0 > 1
                 && self.hops(from, lid).is_some()
             {
-                let arrival = self.travel(from, headers, payload.len(), policy);
-                arrivals.extend(arrival.map(|(time, to)| (time, to, headers, payload)));
+                let arrival = self.travel(from, Load::of(&packet), policy);
+                arrivals.extend(arrival.map(|(time, to)| (time, to, packet)));
             } else {
-                self.carry(buses, now, from, headers, payload);
+                self.carry(buses, now, from, &packet);
             }
         }
         arrivals.sort_by_key(|arrival| arrival.0);
-        for (time, to, headers, payload) in arrivals {
+        for (time, to, packet) in arrivals {
             self.queue_clock = time;
-            self.deliver(buses, now, to, headers, payload);
+            self.deliver(buses, now, to, &packet);
         }
     }
 
-    fn travel(
-        &mut self,
-        mut from: End,
-        headers: &Headers,
-        length: usize,
-        policy: Dispersion,
-    ) -> Option<(u64, End)> {
-        let (lid, mut time) = (headers.lrh.destination, self.queue_clock);
+    fn travel(&mut self, mut from: End, load: Load, policy: Dispersion) -> Option<(u64, End)> {
+        let mut time = self.queue_clock;
         // Each step leaves fewer hops, so this ends.
         loop {
-            let to = self.cross(from, headers, length)?;
+            let to = self.cross(from, load)?;
             if self.node(to.station).tables.is_none() {
                 return Some((time, to));
             }
             let link = self.node(from.station).port(from.port).link;
-            let queue = &mut self.stations[from.station].queues[usize::from(from.port)];
-            time = time.max(queue.empty_at)
-                + headers.wire_bytes(length) as u64 * picoseconds_per_byte(link);
+            let queue = &mut self.stations[from.station].cables[usize::from(from.port)].queue;
+            time = time.max(queue.empty_at) + load.bytes * picoseconds_per_byte(link);
             queue.empty_at = time;
-            let routed = self.way_out(to, lid)?;
-            from = self.choose(routed, lid, policy).unwrap_or(routed);
+            let routed = self.way_out(to, load)?;
+            from = self.choose(routed, load.lid, policy).unwrap_or(routed);
         }
     }
 
@@ -94,14 +91,14 @@ impl Network {
         let switch = &self.stations[routed.station];
         let exits = self.links(routed.station).map(|(port, _)| End { port, ..routed });
         let exit = exits.filter(|&exit| self.hops(exit, lid) == Some(hops)).min_by_key(|exit| {
-            let queue = switch.queues[usize::from(exit.port)];
+            let queue = switch.cables[usize::from(exit.port)].queue;
             match policy {
                 Dispersion::RoundRobin => queue.chosen,
                 Dispersion::QueueLength => queue.empty_at,
             }
         })?;
         let switch = &mut self.stations[routed.station];
-        switch.queues[usize::from(exit.port)].chosen = switch.forwarded;
+        switch.cables[usize::from(exit.port)].queue.chosen = switch.forwarded;
         Some(exit)
     }
 

@@ -9,14 +9,15 @@
 
 mod addressing;
 mod dispersion;
+mod forwarding;
 mod network;
 mod stats;
 mod tap;
 mod topology;
 
-use vhca_hca::{Burst, Bus, CacheSize, Counters, Hca, Host, Time, Turn};
+use vhca_hca::{Burst, Bus, CacheSize, Hca, Time, Train, Turn};
 
-use self::network::{End, Network};
+use self::network::Network;
 pub use self::{
     dispersion::Dispersion,
     stats::{HcaStats, LinkStats, Stats, SwitchStats},
@@ -24,8 +25,8 @@ pub use self::{
     topology::{MAX_FILE_BYTES, Topology, TopologyError},
 };
 
-/// The turns that each HCA gets in one pass, before doorbells are looked at again.
-const ROUNDS_PER_PASS: usize = 4;
+/// The most prompt turns that each HCA gets in one pass, before doorbells are looked at again.
+const PROMPT_ROUNDS: usize = 8;
 
 /// Who gives the ports their LIDs, and the switches their routes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,36 +37,30 @@ pub enum Addressing {
     Managed,
 }
 
-/// HCAs, the hosts that they are plugged into, and the network between them.
-pub struct Fabric<H> {
-    buses: Vec<Bus<H>>,
+/// HCAs, the buses that they are plugged into, and the network between them.
+pub struct Fabric {
+    buses: Vec<Bus>,
     network: Network,
-    dispersion: Option<Dispersion>,
 }
 
-impl<H: Host + 'static> Fabric<H> {
-    /// A fabric whose HCAs with a VM are each plugged into what `host` makes.
+impl Fabric {
+    /// A fabric whose HCAs with a VM are each plugged into what `bus` makes.
     pub fn new<E>(
         topology: &Topology,
         addressing: Addressing,
         cache: CacheSize,
-        mut host: impl FnMut() -> Result<H, E>,
+        mut bus: impl FnMut() -> Result<Bus, E>,
     ) -> Result<Self, E> {
-        let buses =
-            topology.hosted().map(|_| Ok(Bus { counters: Counters::default(), host: host()? }));
+        let buses = topology.hosted().map(|_| bus());
         let mut network = Network::new(topology, cache);
         if addressing == Addressing::Preset {
             network.preset_addresses();
         }
-        Ok(Self {
-            buses: buses.collect::<Result<_, E>>()?,
-            network,
-            dispersion: topology.dispersion,
-        })
+        Ok(Self { buses: buses.collect::<Result<_, E>>()?, network })
     }
 
     /// HCA `index` and its bus, for register accesses. The index must be one that exists.
-    pub fn slot(&mut self, index: usize) -> (&mut Hca, &mut Bus<H>) {
+    pub fn slot(&mut self, index: usize) -> (&mut Hca, &mut Bus) {
         (&mut self.network.hcas[index], &mut self.buses[index])
     }
 
@@ -76,21 +71,20 @@ impl<H: Host + 'static> Fabric<H> {
 
     /// Does a bounded amount of work. Returns whether a doorbell had rung or a QP had its turn.
     ///
-    /// `interrupt` is called with each HCA's index, its host and a bit for each vector to raise.
-    pub fn poll(&mut self, now: Time, mut interrupt: impl FnMut(usize, &H, u32)) -> bool {
+    /// `interrupt` is called with each HCA's index, and a bit for each vector to raise.
+    pub fn poll(&mut self, now: Time, mut interrupt: impl FnMut(usize, u32)) -> bool {
         let mut worked = false;
         for (hca, bus) in self.network.hcas.iter_mut().zip(&self.buses) {
             worked |= hca.poll_doorbells(bus, now);
         }
         while let Some((from, headers, bytes)) = self.network.delayed.pop_due(now) {
-            self.network.carry(&self.buses, now, from, &headers, bytes.as_slice().into());
+            Train::with_one(headers, &bytes, |train| {
+                self.network.carry(&self.buses, now, from, train)
+            });
             worked = true;
         }
-        for _ in 0..ROUNDS_PER_PASS {
-            if !self.has_work() {
-                break;
-            }
-            self.run_round(now);
+        if self.has_work() {
+            self.give_turns(now);
             worked = true;
         }
         self.network.run_agents(&self.buses, now);
@@ -100,33 +94,49 @@ impl<H: Host + 'static> Fabric<H> {
             hca.finish_pass(bus, now);
             match hca.take_interrupts(bus) {
                 0 => {}
-                vectors => interrupt(index, &bus.host, vectors),
+                vectors => interrupt(index, vectors),
             }
         }
         worked
     }
 
-    /// Lets each HCA send the ACKs that it owes, and then gives it one full turn. If an ACK used up
-    /// the turn, an HCA that is being sent a stream could never send anything else.
-    fn run_round(&mut self, now: Time) {
-        let mut burst = Burst::default();
-        for (index, bus) in self.buses.iter().enumerate() {
-            while let Some(turn) = self.network.hcas[index].transmit(bus, now, &mut burst) {
-                let from = End { station: self.network.hosted[index], port: burst.port };
-                if let Some(policy) = self.dispersion {
-                    self.network.disperse(&self.buses, now, from, &burst, policy);
-                } else {
-                    for (headers, payload) in burst.packets() {
-                        if self.network.passes_tap(now, from, headers, payload) {
-                            self.network.carry(&self.buses, now, from, headers, payload);
-                        }
-                    }
+    /// Gives the prompt turns, and then one bulk turn on each HCA. So a small message and its answer
+    /// wait for at most one turn of each HCA's large ones, and those are never shut out.
+    fn give_turns(&mut self, now: Time) {
+        let (network, buses, mut burst) = (&mut self.network, &self.buses, Burst::default());
+        // Returns whether a QP was waiting, and whether it filled its turn.
+        let mut give = |index: usize, turn: Turn| {
+            if !network.hcas[index].wants(turn) {
+                return None;
+            }
+            network.hcas[index].transmit(&buses[index], now, turn, &mut burst);
+            network.send(buses, now, index, &burst);
+            Some(!burst.has_room())
+        };
+        for _ in 0..PROMPT_ROUNDS {
+            let (mut any, mut filled) = (false, false);
+            for index in 0..buses.len() {
+                // If an ACK used up the turn, an HCA that is being sent a stream could never send
+                // anything else.
+                while give(index, Turn::Acknowledge).is_some() {
+                    any = true;
                 }
-                if turn == Turn::Full {
-                    break;
-                }
+                let outcome = give(index, Turn::Prompt);
+                (any, filled) = (any || outcome.is_some(), filled || outcome == Some(true));
+            }
+            if !any || filled {
+                break;
             }
         }
+        for index in 0..buses.len() {
+            give(index, Turn::Bulk);
+        }
+    }
+
+    /// Returns when a doorbell has rung, or after `looks` looks at every page that is polled.
+    pub fn watch_doorbells(&self, looks: usize) {
+        let hcas = || self.network.hcas.iter().zip(&self.buses);
+        (0..looks).any(|_| hcas().any(|(hca, bus)| hca.has_doorbell(bus)));
     }
 
     /// Whether the next pass has work even if no doorbell rings.

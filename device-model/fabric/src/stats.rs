@@ -3,7 +3,7 @@
 use serde::Serialize;
 use vhca_hca::Counters;
 
-use crate::network::Network;
+use crate::network::{Cable, Network};
 
 /// Every counter of a fabric.
 #[derive(Clone, Debug, Serialize)]
@@ -63,7 +63,8 @@ impl Stats {
         let name = |station| network.node(station).description.clone();
         let links = |station: usize| {
             let links = network.links(station).map(|(port, peer)| {
-                let (packets, bytes) = network.stations[station].load[usize::from(port)];
+                let Cable { packets, bytes, .. } =
+                    network.stations[station].cables[usize::from(port)];
                 LinkStats {
                     port,
                     peer: format!("{}:{}", name(peer.station), peer.port),

@@ -1,45 +1,28 @@
 //! The HCA's only way to the guest's memory. Every access is counted here.
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering},
+};
 
 use vhca_abi::ids::DmaAddress;
-use vm_memory::{VolatileMemory, VolatileSlice};
+use vm_memory::{MmapRegion, VolatileMemory, VolatileSlice};
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::{
+    address_space::{AddressSpace, Direction},
     counters::{Counters, TransferCounters},
     fault::Fault,
 };
 
-/// Which way a DMA moves data.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Direction {
-    /// The device reads memory.
-    Read,
-    /// The device writes memory.
-    Write,
-}
-
-/// The machine that an HCA is plugged into.
-pub trait Host {
-    /// The memory at `address`: `length` bytes, or as many of them as are in one piece.
-    fn memory(
-        &self,
-        address: DmaAddress,
-        length: usize,
-        direction: Direction,
-    ) -> Option<VolatileSlice<'_>>;
-
-    /// The memory behind the doorbell BAR.
-    fn doorbell_bar(&self) -> VolatileSlice<'_>;
-}
-
-/// A host, with the counters of the HCA in it.
-pub struct Bus<H: ?Sized = dyn Host> {
+/// What an HCA is plugged into, with the counters of that HCA.
+pub struct Bus {
     /// What the HCA has done.
     pub counters: Counters,
-    /// The machine.
-    pub host: H,
+    /// What it can reach.
+    pub memory: AddressSpace,
+    /// The memory behind its doorbell BAR.
+    pub doorbells: Arc<MmapRegion>,
 }
 
 /// Why the device uses the bus.
@@ -56,24 +39,50 @@ pub(crate) enum Purpose {
 }
 
 impl Bus {
+    /// A bus with no memory yet.
+    pub fn new(doorbells: Arc<MmapRegion>) -> Self {
+        Self { counters: Counters::default(), memory: AddressSpace::default(), doorbells }
+    }
+
+    /// Payload memory from `address`: `length` bytes, or as many of them as are in one piece.
+    #[inline(always)]
+    pub(crate) fn payload(
+        &self,
+        direction: Direction,
+        address: DmaAddress,
+        length: usize,
+    ) -> Result<VolatileSlice<'_>, Fault> {
+        let piece = self.piece(direction, address, length)?;
+        self.count(Purpose::Payload, direction, piece.len());
+        Ok(piece)
+    }
+
+    #[inline(always)]
+    fn piece(
+        &self,
+        direction: Direction,
+        address: DmaAddress,
+        length: usize,
+    ) -> Result<VolatileSlice<'_>, Fault> {
+        self.memory.piece(address, length, direction).ok_or(Fault::Dma(address.0))
+    }
+
     /// Hands each piece of a range to `visit`, for it to read or write.
     #[inline]
-    pub(crate) fn access<'m>(
-        &'m self,
+    fn access(
+        &self,
         purpose: Purpose,
         direction: Direction,
         mut address: DmaAddress,
         mut length: usize,
-        mut visit: impl FnMut(VolatileSlice<'m>) -> Result<(), Fault>,
+        mut visit: impl FnMut(VolatileSlice<'_>),
     ) -> Result<(), Fault> {
         self.count(purpose, direction, length);
         while length > 0 {
-            let piece = self.host.memory(address, length, direction);
-            let piece = piece.filter(|piece| (1..=length).contains(&piece.len()));
-            let piece = piece.ok_or(Fault::Dma(address.0))?;
+            let piece = self.piece(direction, address, length)?;
             address = address.plus(piece.len() as u64);
             length -= piece.len();
-            visit(piece)?;
+            visit(piece);
         }
         Ok(())
     }
@@ -88,7 +97,6 @@ impl Bus {
         let mut done = 0;
         self.access(purpose, Direction::Read, address, bytes.len(), |piece| {
             done += piece.copy_to(&mut bytes[done..]);
-            Ok(())
         })
     }
 
@@ -113,12 +121,11 @@ impl Bus {
         self.access(purpose, Direction::Write, address, bytes.len(), |piece| {
             piece.copy_from(&bytes[done..]);
             done += piece.len();
-            Ok(())
         })
     }
 
     /// Writes aligned words in rising order, so that software can poll the last one.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn publish(
         &self,
         purpose: Purpose,
@@ -127,7 +134,7 @@ impl Bus {
     ) -> Result<(), Fault> {
         self.count(purpose, Direction::Write, bytes.len());
         let fault = Fault::Dma(address.0);
-        let memory = self.host.memory(address, bytes.len(), Direction::Write).ok_or(fault)?;
+        let memory = self.memory.piece(address, bytes.len(), Direction::Write).ok_or(fault)?;
         for (index, word) in bytes.as_chunks().0.iter().enumerate() {
             word_at(&memory, index)
                 .ok_or(fault)?
@@ -162,11 +169,11 @@ impl Bus {
         operation: impl FnOnce(&AtomicU64) -> T,
     ) -> Result<T, Fault> {
         let fault = Fault::Dma(address.0);
-        let memory = self.host.memory(address, size_of::<u64>(), direction).ok_or(fault)?;
+        let memory = self.memory.piece(address, size_of::<u64>(), direction).ok_or(fault)?;
         word_at(&memory, 0).map(operation).ok_or(fault)
     }
 
-    #[inline]
+    #[inline(always)]
     fn count(&self, purpose: Purpose, direction: Direction, bytes: usize) {
         let dma = &self.counters.dma;
         let counters: &TransferCounters = match purpose {

@@ -4,6 +4,22 @@ use crate::{config::CacheSize, counters::CacheCounters};
 
 const WAYS: usize = 4;
 
+/// What tells a cache's entries apart.
+pub(crate) trait Tag: Copy + Eq {
+    /// Marks an empty slot. It must never be looked up.
+    const NONE: Self;
+}
+
+/// Callers' numbers have 32 bits, so none is `NONE`.
+impl Tag for u64 {
+    const NONE: Self = Self::MAX;
+}
+
+/// A buffer's id, which is never zero, and a place in the buffer.
+impl Tag for (u64, u64) {
+    const NONE: Self = (0, 0);
+}
+
 /// Knows which slot holds what. The data lives with the cache's owner, by slot.
 pub(crate) struct Directory<K> {
     /// A cache of fewer than `WAYS` entries has one set, and uses only `ways` of it.
@@ -11,11 +27,13 @@ pub(crate) struct Directory<K> {
     ways: usize,
     set_mask: usize,
     clock: u64,
+    /// The tag that was looked up last, and its slot.
+    recent: (K, usize),
 }
 
 #[derive(Clone, Copy)]
 struct Slot<K> {
-    tag: Option<K>,
+    tag: K,
     last_use: u64,
 }
 
@@ -29,15 +47,25 @@ pub(crate) enum Lookup<K> {
     },
 }
 
-impl<K: Copy + Eq> Directory<K> {
+impl<K: Tag> Directory<K> {
     pub(crate) fn new(size: CacheSize) -> Self {
         let ways = WAYS.min(size.entries());
         Self {
-            sets: vec![[Slot { tag: None, last_use: 0 }; WAYS]; size.entries() / ways],
+            sets: vec![[Slot { tag: K::NONE, last_use: 0 }; WAYS]; size.entries() / ways],
             ways,
             set_mask: size.entries() / ways - 1,
             clock: 0,
+            recent: (K::NONE, 0),
         }
+    }
+
+    /// The slot of `tag`, if that was looked up last. It is then the most recently used already.
+    #[inline(always)]
+    pub(crate) fn recent(&self, tag: K, counters: &CacheCounters) -> Option<usize> {
+        (self.recent.0 == tag).then(|| {
+            counters.hits.count();
+            self.recent.1
+        })
     }
 
     /// Finds `tag` in the set that `hash` selects, or makes room for it there.
@@ -46,10 +74,11 @@ impl<K: Copy + Eq> Directory<K> {
         self.clock += 1;
         let set = hash & self.set_mask;
         for (way, slot) in self.sets[set].iter_mut().enumerate() {
-            if slot.tag == Some(tag) {
+            if slot.tag == tag {
                 counters.hits.count();
                 slot.last_use = self.clock;
-                return Lookup::Hit(set * WAYS + way);
+                self.recent = (tag, set * WAYS + way);
+                return Lookup::Hit(self.recent.1);
             }
         }
         self.replace(set, tag, counters)
@@ -57,9 +86,10 @@ impl<K: Copy + Eq> Directory<K> {
 
     /// Forgets `tag`, if it is there.
     pub(crate) fn remove(&mut self, hash: usize, tag: K) {
+        self.recent.0 = K::NONE;
         for slot in &mut self.sets[hash & self.set_mask] {
-            if slot.tag == Some(tag) {
-                *slot = Slot { tag: None, last_use: 0 };
+            if slot.tag == tag {
+                *slot = Slot { tag: K::NONE, last_use: 0 };
             }
         }
     }
@@ -69,18 +99,12 @@ impl<K: Copy + Eq> Directory<K> {
         counters.misses.count();
         let slots = &mut self.sets[set];
         let way = (0..self.ways).min_by_key(|&way| slots[way].last_use).unwrap_or(0);
-        let evicted =
-            std::mem::replace(&mut slots[way], Slot { tag: Some(tag), last_use: self.clock }).tag;
+        let old = std::mem::replace(&mut slots[way], Slot { tag, last_use: self.clock });
+        let evicted = (old.tag != K::NONE).then_some(old.tag);
+        self.recent = (tag, set * WAYS + way);
         counters.evictions.add(evicted.is_some().into());
-        Lookup::Miss { slot: set * WAYS + way, evicted }
+        Lookup::Miss { slot: self.recent.1, evicted }
     }
-}
-
-/// Spreads consecutive numbers evenly over a cache of any size.
-#[inline]
-pub(crate) fn spread(number: u64) -> usize {
-    const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
-    (number.wrapping_mul(GOLDEN_RATIO) >> 40) as usize
 }
 
 #[cfg(test)]
@@ -89,7 +113,7 @@ mod tests {
 
     #[test]
     fn the_least_recently_used_tag_is_evicted() {
-        let mut directory = Directory::new(CacheSize::new(4).unwrap());
+        let mut directory = Directory::<u64>::new(CacheSize::new(4).unwrap());
         let counters = CacheCounters::default();
         for tag in [1, 2, 3, 4, 1] {
             directory.lookup(0, tag, &counters);

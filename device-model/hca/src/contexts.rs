@@ -35,11 +35,17 @@ struct Chunk {
     objects: u32,
 }
 
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Cached<T> {
+    dirty: bool,
+    context: T,
+}
+
 pub(crate) struct ContextTable<T> {
     chunks: Vec<Option<Chunk>>,
-    directory: Directory<u32>,
-    cached: Vec<T>,
-    dirty: Vec<bool>,
+    directory: Directory<u64>,
+    cached: Vec<Cached<T>>,
 }
 
 impl<T: Context> ContextTable<T> {
@@ -51,26 +57,22 @@ impl<T: Context> ContextTable<T> {
         Self {
             chunks: vec![None; T::ENTRIES.div_ceil(Self::PER_CHUNK) as usize],
             directory: Directory::new(size),
-            cached: vec![T::new_zeroed(); size.entries()],
-            dirty: vec![false; size.entries()],
+            cached: vec![Cached { dirty: false, context: T::new_zeroed() }; size.entries()],
         }
     }
 
     #[inline(always)]
     pub(crate) fn get(&mut self, bus: &Bus, number: u32) -> Result<Option<&T>, Fault> {
-        Ok(self
-            .slot(bus, number)?
-            .map(|slot| &self.cached[slot])
-            .filter(|context| context.exists()))
+        Ok(self.entry(bus, number)?.map(|entry| &entry.context).filter(|context| context.exists()))
     }
 
     #[inline(always)]
     pub(crate) fn get_mut(&mut self, bus: &Bus, number: u32) -> Result<Option<&mut T>, Fault> {
-        let Some(slot) = self.slot(bus, number)?.filter(|&slot| self.cached[slot].exists()) else {
+        let Some(entry) = self.entry(bus, number)?.filter(|entry| entry.context.exists()) else {
             return Ok(None);
         };
-        self.dirty[slot] = true;
-        Ok(Some(&mut self.cached[slot]))
+        entry.dirty = true;
+        Ok(Some(&mut entry.context))
     }
 
     /// Adds an object. The inner error is the command's status.
@@ -83,20 +85,20 @@ impl<T: Context> ContextTable<T> {
         if number >= T::ENTRIES {
             return Ok(Err(Status::BAD_PARAMETER));
         }
-        let Some(slot) = self.slot(bus, number)? else {
+        let Some(entry) = self.entry(bus, number)? else {
             return Ok(Err(Status::NO_CHUNK));
         };
-        if self.cached[slot].exists() {
+        if entry.context.exists() {
             return Ok(Err(Status::EXISTS));
         }
-        (self.cached[slot], self.dirty[slot]) = (context, true);
+        *entry = Cached { dirty: true, context };
         self.count_objects(number, 1);
         Ok(Ok(()))
     }
 
     /// Removes an object that exists.
     pub(crate) fn remove(&mut self, bus: &Bus, number: u32) -> Result<(), Fault> {
-        self.directory.remove(number as usize, number);
+        self.directory.remove(number as usize, number.into());
         self.count_objects(number, -1);
         bus.write(
             Purpose::Context,
@@ -123,18 +125,31 @@ impl<T: Context> ContextTable<T> {
         }
         *place = None;
         for number in chunk * Self::PER_CHUNK..(chunk + 1) * Self::PER_CHUNK {
-            self.directory.remove(number as usize, number);
+            self.directory.remove(number as usize, number.into());
         }
         Ok(())
     }
 
-    /// The slot of the cache that holds `number`, unless its chunk has not been lent.
+    /// The entry of the cache that holds `number`, unless its chunk has not been lent.
     #[inline(always)]
-    fn slot(&mut self, bus: &Bus, number: u32) -> Result<Option<usize>, Fault> {
+    fn entry(&mut self, bus: &Bus, number: u32) -> Result<Option<&mut Cached<T>>, Fault> {
+        let slot = match self.directory.recent(number.into(), T::counters(&bus.counters.caches)) {
+            None => self.search(bus, number)?,
+            recent => recent,
+        };
+        Ok(slot.map(|slot| &mut self.cached[slot]))
+    }
+
+    #[inline(never)]
+    fn search(&mut self, bus: &Bus, number: u32) -> Result<Option<usize>, Fault> {
         let Some(address) = self.address(number) else {
             return Ok(None);
         };
-        match self.directory.lookup(number as usize, number, T::counters(&bus.counters.caches)) {
+        match self.directory.lookup(
+            number as usize,
+            number.into(),
+            T::counters(&bus.counters.caches),
+        ) {
             Lookup::Hit(slot) => Ok(Some(slot)),
             Lookup::Miss { slot, evicted } => {
                 self.replace(bus, slot, evicted, address).map(|()| Some(slot))
@@ -147,12 +162,13 @@ impl<T: Context> ContextTable<T> {
         &mut self,
         bus: &Bus,
         slot: usize,
-        evicted: Option<u32>,
+        evicted: Option<u64>,
         address: DmaAddress,
     ) -> Result<(), Fault> {
-        let context = &mut self.cached[slot];
-        if std::mem::take(&mut self.dirty[slot])
-            && let Some(home) = evicted.and_then(|number| Self::address_in(&self.chunks, number))
+        let Cached { dirty, context } = &mut self.cached[slot];
+        if std::mem::take(dirty)
+            && let Some(home) =
+                evicted.and_then(|number| Self::address_in(&self.chunks, number as u32))
         {
             bus.write(Purpose::Context, home, context.as_bytes())?;
         }

@@ -6,10 +6,9 @@ use vhca_abi::{
     ids::{DmaAddress, Lid, PageNumber, QpNumber},
 };
 use vhca_management::Node;
-use vhca_wire::Headers;
 
 use crate::{
-    Burst, Bus, CacheSize, Payload, Time,
+    Burst, Bus, CacheSize, Time, Train,
     contexts::ContextTable,
     cq::CqContext,
     doorbells::{DoorbellPages, PushSlot},
@@ -70,7 +69,11 @@ impl Device {
         Self { command_queue, commands_run: 0, pages: DoorbellPages::new(), qps }
     }
 
+    #[inline]
     pub(crate) fn poll_doorbells(&mut self, bus: &Bus, now: Time) -> Result<bool, Fault> {
+        if !self.pages.is_polling() {
+            return Ok(false);
+        }
         self.pages.poll(bus, now, |page, doorbell, slot| {
             let taken = self.qps.take_doorbell(bus, now, page, doorbell, &slot)?;
             bus.counters.doorbells.ignored.add((!taken).into());
@@ -78,39 +81,39 @@ impl Device {
         })
     }
 
+    #[inline]
     pub(crate) fn transmit<'m>(
         &mut self,
         bus: &'m Bus,
         now: Time,
+        turn: Turn,
         burst: &mut Burst<'m>,
-    ) -> Result<Option<Turn>, Fault> {
-        let Some((number, turn)) = self.qps.units.scheduler.next_turn() else {
-            return Ok(None);
-        };
-        if let Some(mut qp) = self.qps.get(bus, now, number)? {
+    ) -> Result<(), Fault> {
+        if let Some(number) = self.qps.units.scheduler.next(turn)
+            && let Some(mut qp) = self.qps.get(bus, now, number)?
+        {
             burst.port = qp.port_number();
             qp.transmit(turn, burst)?;
+            bus.counters.port.packets_sent.add(burst.len());
+            bus.counters.port.bytes_sent.add(burst.wire_bytes());
         }
-        for (headers, payload) in burst.packets() {
-            bus.counters.port.packets_sent.count();
-            bus.counters.port.bytes_sent.add(headers.wire_bytes(payload.len()));
-        }
-        Ok(Some(turn))
+        Ok(())
     }
 
+    #[inline]
     pub(crate) fn receive(
         &mut self,
         bus: &Bus,
         now: Time,
         port: u8,
-        headers: &Headers,
-        payload: Payload<'_>,
+        train: &Train<'_>,
     ) -> Result<(), Fault> {
+        let headers = train.first();
         let (own, lid, dropped) =
             (self.qps.units.node.port(port), headers.lrh.destination, &bus.counters.dropped);
         let number = match headers.bth.destination {
             QpNumber::MULTICAST if lid.is_multicast() => {
-                return self.receive_multicast(bus, now, port, headers, payload);
+                return self.receive_multicast(bus, now, port, train);
             }
             QpNumber(special @ 0..=1) => Some(QpNumber::special(port, special)),
             number => number.special_port().is_none().then_some(number),
@@ -119,24 +122,25 @@ impl Device {
         if !(own.has_lid(lid) || is_directed)
             || headers.grh.is_some_and(|grh| grh.destination != own.gid())
         {
-            dropped.misaddressed.count();
+            dropped.misaddressed.add(train.count());
             return Ok(());
         }
         match number.map_or(Ok(None), |number| self.qps.get(bus, now, number))? {
-            Some(mut qp) => qp.receive(port, headers, payload)?,
-            None => dropped.no_qp.count(),
+            Some(mut qp) => qp.receive(port, train)?,
+            None => dropped.no_qp.add(train.count()),
         }
         Ok(())
     }
 
+    #[cold]
     fn receive_multicast(
         &mut self,
         bus: &Bus,
         now: Time,
         port: u8,
-        headers: &Headers,
-        payload: Payload<'_>,
+        train: &Train<'_>,
     ) -> Result<(), Fault> {
+        let headers = train.first();
         let mut place = 0;
         while let Some(grh) = headers.grh
             && let Some(number) =
@@ -145,15 +149,16 @@ impl Device {
             if let Some(mut qp) = self.qps.get(bus, now, number)?
                 && qp.port_number() == port
             {
-                qp.receive(port, headers, payload)?;
+                qp.receive(port, train)?;
             }
             place += 1;
         }
-        bus.counters.dropped.no_group.add((place == 0).into());
+        bus.counters.dropped.no_group.add(if place == 0 { train.count() } else { 0 });
         Ok(())
     }
 
     /// Returns the vectors to raise.
+    #[inline]
     pub(crate) fn finish_pass(&mut self, bus: &Bus, now: Time) -> Result<u32, Fault> {
         while let Some(number) = self.qps.units.timers.next_expired(now) {
             if let Some(mut qp) = self.qps.get(bus, now, QpNumber(number))? {
@@ -178,10 +183,12 @@ impl Device {
         events.deliver(bus, Time::default()).unwrap_or(0)
     }
 
+    #[inline]
     pub(crate) fn has_work(&self) -> bool {
         self.qps.units.scheduler.has_turns()
     }
 
+    #[inline]
     pub(crate) fn is_polling(&self) -> bool {
         self.pages.is_polling()
     }
@@ -193,7 +200,7 @@ impl Device {
 }
 
 impl Qps {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn get<'a, 'm>(
         &'a mut self,
         bus: &'m Bus,

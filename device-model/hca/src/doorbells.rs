@@ -14,7 +14,7 @@ use vhca_abi::{
     pci::DOORBELL_PAGES,
     ring::{DoorbellReader, WORD_BYTES, Words},
 };
-use vm_memory::VolatileSlice;
+use vm_memory::{VolatileMemory, VolatileSlice};
 use zerocopy::IntoBytes;
 
 use crate::{
@@ -125,6 +125,14 @@ impl DoorbellPages {
         !self.polled.is_empty()
     }
 
+    #[inline]
+    pub(crate) fn has_doorbell(&self, bus: &Bus) -> bool {
+        self.polled.iter().any(|&number| {
+            let page = self.pages.get(number.0 as usize).and_then(Option::as_ref);
+            page.is_some_and(|page| page.reader.peek(&BarPage::new(bus, number)).is_some())
+        })
+    }
+
     /// Hands `take` every doorbell that has rung, up to a ring's worth for each page. Returns
     /// whether there were any.
     #[inline]
@@ -184,7 +192,7 @@ impl<'a> BarPage<'a> {
     #[inline]
     fn new(bus: &'a Bus, number: PageNumber) -> Self {
         Self {
-            bar: bus.host.doorbell_bar(),
+            bar: bus.doorbells.as_volatile_slice(),
             first_word: number.0 as usize * PAGE_BYTES / WORD_BYTES,
         }
     }

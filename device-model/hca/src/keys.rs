@@ -10,15 +10,18 @@ use vhca_abi::{
     wqe::Sge,
 };
 use vhca_wire::AtomicOperation;
+use vm_memory::VolatileSlice;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use crate::{
-    bus::{Bus, Direction, Purpose},
+    address_space::Direction,
+    bus::Bus,
     config::CacheSize,
     contexts::{Context, ContextTable},
     counters::{CacheCounters, Caches},
     fault::Fault,
-    link::{Burst, Payload},
+    link::{Attached, Burst},
+    payload::Payload,
     translation::{Buffer, Translator},
 };
 
@@ -151,48 +154,103 @@ impl Memory {
     #[inline]
     pub(crate) fn check(&mut self, bus: &Bus, ranges: Ranges<'_>) -> Result<(), Refusal> {
         for sge in ranges.list.iter().filter(|sge| sge.length > 0) {
-            self.open(bus, ranges, sge)?;
+            Self::open(&mut self.keys, bus, ranges, sge)?;
         }
         Ok(())
     }
 
-    /// Makes `length` bytes, from `offset` in the ranges, the payload of the burst's next packet.
-    #[inline]
+    /// Attaches `length` bytes, from `offset` in the ranges, for the burst's next packet.
+    #[inline(always)]
     pub(crate) fn gather<'m>(
         &mut self,
         bus: &'m Bus,
         ranges: Ranges<'_>,
         (offset, length): (u32, u32),
         burst: &mut Burst<'m>,
+    ) -> Result<Attached, Refusal> {
+        let attached = burst.begin_payload();
+        if length > 0 {
+            let done = self.gather_piece(bus, ranges, (offset, length), burst)?;
+            if done < length {
+                self.gather_rest(bus, &{ ranges }, (offset + done, length - done), burst)?;
+            }
+        }
+        Ok(attached)
+    }
+
+    /// The loop is kept apart, since most payloads have one piece.
+    #[inline(never)]
+    fn gather_rest<'m>(
+        &mut self,
+        bus: &'m Bus,
+        ranges: &Ranges<'_>,
+        (offset, length): (u32, u32),
+        burst: &mut Burst<'m>,
     ) -> Result<(), Refusal> {
-        self.walk(bus, ranges, offset, length, |address, length| {
-            bus.access(Purpose::Payload, Direction::Read, address, length, |piece| {
-                burst.attach(piece).ok_or(Fault::Dma(address.0))
-            })
-        })
-        .inspect_err(|_| burst.detach())
+        let mut done = 0;
+        while done < length {
+            done += self.gather_piece(bus, *ranges, (offset + done, length - done), burst)?;
+        }
+        Ok(())
+    }
+
+    /// Returns the piece's length.
+    #[inline(always)]
+    fn gather_piece<'m>(
+        &mut self,
+        bus: &'m Bus,
+        ranges: Ranges<'_>,
+        (offset, length): (u32, u32),
+        burst: &mut Burst<'m>,
+    ) -> Result<u32, Refusal> {
+        let (address, part) = self.locate(bus, ranges, offset, length)?;
+        let piece = bus.payload(Direction::Read, address, part)?;
+        burst.attach(piece).ok_or(Fault::Dma(address.0))?;
+        Ok(piece.len() as u32)
     }
 
     /// Copies `payload` to `offset` in the ranges. The end of a message lands after all the rest.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn scatter(
         &mut self,
         bus: &Bus,
         ranges: Ranges<'_>,
         offset: u32,
-        mut payload: Payload<'_>,
+        payload: Payload<'_>,
         ends_message: bool,
     ) -> Result<(), Refusal> {
-        self.walk(bus, ranges, offset, payload.len() as u32, |address, length| {
-            bus.access(Purpose::Payload, Direction::Write, address, length, |target| {
-                if ends_message && target.len() == payload.len() {
-                    payload.copy_last(target);
-                } else {
-                    payload.copy_next(target);
-                }
-                Ok(())
-            })
-        })
+        if payload.is_empty() {
+            return Ok(());
+        }
+        let (address, part) = self.locate(bus, ranges, offset, payload.len() as u32)?;
+        let target = bus.payload(Direction::Write, address, part)?;
+        if target.len() < payload.len() {
+            return self.scatter_pieces(bus, &{ ranges }, offset, (payload, target), ends_message);
+        }
+        payload.deliver(0, target, ends_message);
+        Ok(())
+    }
+
+    /// Copies a payload that does not fit `target`, which is the first piece of the ranges.
+    #[inline(never)]
+    fn scatter_pieces<'m>(
+        &mut self,
+        bus: &'m Bus,
+        ranges: &Ranges<'_>,
+        offset: u32,
+        (payload, mut target): (Payload<'_>, VolatileSlice<'m>),
+        ends_message: bool,
+    ) -> Result<(), Refusal> {
+        let mut done = 0;
+        while done + target.len() < payload.len() {
+            payload.deliver(done, target, false);
+            done += target.len();
+            let (address, part) =
+                self.locate(bus, *ranges, offset + done as u32, (payload.len() - done) as u32)?;
+            target = bus.payload(Direction::Write, address, part)?;
+        }
+        payload.deliver(done, target, ends_message);
+        Ok(())
     }
 
     /// Does an atomic on the one aligned word in `ranges`. Returns the value that was there.
@@ -202,62 +260,57 @@ impl Memory {
         ranges: Ranges<'_>,
         operation: AtomicOperation,
     ) -> Result<u64, Refusal> {
-        let mut original = 0;
-        self.walk(bus, ranges, 0, size_of::<u64>() as u32, |address, _| {
-            original = bus.atomic(address, |word| match operation {
-                AtomicOperation::FetchAdd(add) => word.fetch_add(add, Ordering::SeqCst),
-                AtomicOperation::CompareSwap { compare, swap } => word
-                    .compare_exchange(compare, swap, Ordering::SeqCst, Ordering::SeqCst)
-                    .unwrap_or_else(|found| found),
-            })?;
-            Ok(())
-        })?;
-        Ok(original)
+        let (address, _) = self.locate(bus, ranges, 0, size_of::<u64>() as u32)?;
+        Ok(bus.atomic(address, |word| match operation {
+            AtomicOperation::FetchAdd(add) => word.fetch_add(add, Ordering::SeqCst),
+            AtomicOperation::CompareSwap { compare, swap } => word
+                .compare_exchange(compare, swap, Ordering::SeqCst, Ordering::SeqCst)
+                .unwrap_or_else(|found| found),
+        })?)
     }
 
-    /// Hands `visit` each page's part of `length` bytes, from `skip` in the ranges.
-    #[inline]
-    fn walk(
+    /// The address of `offset` in the ranges, and how many of `length` bytes follow it in one page.
+    #[inline(always)]
+    fn locate(
         &mut self,
         bus: &Bus,
         ranges: Ranges<'_>,
-        mut skip: u32,
-        mut length: u32,
-        mut visit: impl FnMut(DmaAddress, usize) -> Result<(), Fault>,
-    ) -> Result<(), Refusal> {
-        let mut list = ranges.list.iter();
-        while length > 0 {
-            let sge = list.next().ok_or(Refusal::Length)?;
-            if skip >= sge.length {
-                skip -= sge.length;
+        mut offset: u32,
+        length: u32,
+    ) -> Result<(DmaAddress, usize), Refusal> {
+        for sge in ranges.list {
+            if offset >= sge.length {
+                offset -= sge.length;
                 continue;
             }
-            let part = length.min(sge.length - skip);
-            let checked = if ranges.may_overhang { skip + part } else { sge.length };
-            let (buffer, start) = self.open(bus, ranges, &Sge { length: checked, ..*sge })?;
-            self.translator.walk(
-                bus,
-                &buffer,
-                start + u64::from(skip),
-                part as usize,
-                &mut visit,
-            )?;
-            (skip, length) = (0, length - part);
+            let part = length.min(sge.length - offset);
+            let checked = if ranges.may_overhang { offset + part } else { sge.length };
+            let (buffer, start) =
+                Self::open(&mut self.keys, bus, ranges, &Sge { length: checked, ..*sge })?;
+            let (address, room) =
+                self.translator.locate(bus, buffer, start.wrapping_add(offset.into()))?;
+            return Ok((address, room.min(part as usize)));
         }
-        Ok(())
+        Err(Refusal::Length)
     }
 
     /// Checks `sge` against its key. Returns the key's buffer, and the range's offset in it.
     #[inline(always)]
-    fn open(&mut self, bus: &Bus, ranges: Ranges<'_>, sge: &Sge) -> Result<(Buffer, u64), Refusal> {
-        let context = self.keys.get(bus, sge.key.index())?.ok_or(Refusal::Protection)?;
-        let allowed = context.key == sge.key
-            && context.pd == ranges.pd
-            && context.access.contains(ranges.access)
-            && context.serves(ranges);
-        match context.offset_of(sge.address, sge.length.into()) {
-            Some(offset) if allowed => Ok((context.buffer, offset)),
-            _ => Err(Refusal::Protection),
+    fn open<'k>(
+        keys: &'k mut ContextTable<KeyContext>,
+        bus: &Bus,
+        ranges: Ranges<'_>,
+        sge: &Sge,
+    ) -> Result<(&'k Buffer, u64), Refusal> {
+        let context = keys.get(bus, sge.key.index())?.ok_or(Refusal::Protection)?;
+        if context.key != sge.key
+            || context.pd != ranges.pd
+            || !context.access.contains(ranges.access)
+            || !context.serves(ranges)
+        {
+            return Err(Refusal::Protection);
         }
+        let offset = context.offset_of(sge.address, sge.length.into());
+        Ok((&context.buffer, offset.ok_or(Refusal::Protection)?))
     }
 }

@@ -10,6 +10,7 @@
 
 #![forbid(unsafe_code)]
 
+mod address_space;
 mod bus;
 mod cache;
 mod commands;
@@ -25,6 +26,7 @@ mod fault;
 mod keys;
 mod link;
 mod multicast;
+mod payload;
 mod qp;
 mod registers;
 mod scheduler;
@@ -37,14 +39,15 @@ mod wqe_cache;
 
 use vhca_abi::pci::{DeviceState, FaultCode};
 use vhca_management::Node;
-use vhca_wire::Headers;
 
 pub use self::{
-    bus::{Bus, Direction, Host},
+    address_space::AddressSpace,
+    bus::Bus,
     config::{CacheSize, CacheSizeError},
     config_space::CONFIG_SPACE_BYTES,
     counters::{CacheCounters, Counter, Counters},
-    link::{Burst, Payload},
+    link::{Burst, Packet, Train},
+    payload::Payload,
     scheduler::Turn,
     time::Time,
 };
@@ -61,6 +64,8 @@ pub struct Hca {
 }
 
 /// The ports and their agents outlive every reset, so each state has them.
+// A plain tag is quicker to read than one packed into a field.
+#[repr(u8)]
 enum State {
     Ready(Node),
     Running(Box<Device>),
@@ -110,57 +115,67 @@ impl Hca {
     }
 
     /// Takes the doorbells that have rung, and parks idle pages. Returns whether any had rung.
+    #[inline]
     pub fn poll_doorbells(&mut self, bus: &Bus, now: Time) -> bool {
         self.run(bus, |device| device.poll_doorbells(bus, now)).unwrap_or(false)
     }
 
-    /// Gives one QP its turn on the link. Returns the kind of turn, if any QP was waiting.
+    /// Whether a doorbell is waiting on a page that is polled.
+    #[inline]
+    pub fn has_doorbell(&self, bus: &Bus) -> bool {
+        self.device().is_some_and(|device| device.pages.has_doorbell(bus))
+    }
+
+    /// Whether a QP is waiting for this kind of turn.
+    #[inline]
+    pub fn wants(&self, turn: Turn) -> bool {
+        self.device().is_some_and(|device| device.qps.units.scheduler.has(turn))
+    }
+
+    /// Gives this kind of turn on the link to the QP that has waited longest for one.
     ///
     /// The packets refer to the guest's memory. Deliver or copy all of them before the next call
     /// that could complete a WQE or deregister a region, other than to deliver these packets.
-    pub fn transmit<'m>(&mut self, bus: &'m Bus, now: Time, burst: &mut Burst<'m>) -> Option<Turn> {
+    pub fn transmit<'m>(&mut self, bus: &'m Bus, now: Time, turn: Turn, burst: &mut Burst<'m>) {
         burst.clear();
-        let turn = self.run(bus, |device| device.transmit(bus, now, burst));
-        if turn.is_none() {
+        if self.run(bus, |device| device.transmit(bus, now, turn, burst)).is_none() {
             burst.clear();
         }
-        turn.flatten()
     }
 
-    /// Takes a packet that has come in on `port`, and that is not for an agent.
-    pub fn receive(
-        &mut self,
-        bus: &Bus,
-        now: Time,
-        port: u8,
-        headers: &Headers,
-        payload: Payload<'_>,
-    ) {
+    /// Takes packets that have come in on `port`, and that are not for an agent.
+    pub fn receive(&mut self, bus: &Bus, now: Time, port: u8, train: &Train<'_>) {
         let traffic = &bus.counters.port;
-        traffic.packets_received.count();
-        traffic.bytes_received.add(headers.wire_bytes(payload.len()));
-        if self.run(bus, |device| device.receive(bus, now, port, headers, payload)).is_none() {
-            bus.counters.dropped.device_stopped.count();
+        traffic.packets_received.add(train.count());
+        traffic.bytes_received.add(train.wire_bytes());
+        if self.run(bus, |device| device.receive(bus, now, port, train)).is_none() {
+            bus.counters.dropped.device_stopped.add(train.count());
         }
     }
 
     /// Acts on the timers that have run out, and writes the events that are waiting.
+    #[inline]
     pub fn finish_pass(&mut self, bus: &Bus, now: Time) {
         self.interrupts |= self.run(bus, |device| device.finish_pass(bus, now)).unwrap_or(0);
     }
 
     /// The MSI-X vectors to raise, a bit for each.
+    #[inline]
     pub fn take_interrupts(&mut self, bus: &Bus) -> u32 {
-        bus.counters.interrupts.add(self.interrupts.count_ones() as usize);
+        if self.interrupts != 0 {
+            bus.counters.interrupts.add(self.interrupts.count_ones() as usize);
+        }
         std::mem::take(&mut self.interrupts)
     }
 
     /// Whether a QP is waiting for its turn on the link.
+    #[inline]
     pub fn has_work(&self) -> bool {
         self.device().is_some_and(Device::has_work)
     }
 
     /// Whether any doorbell page is not parked, so that the HCA must be polled.
+    #[inline]
     pub fn is_polling(&self) -> bool {
         self.device().is_some_and(Device::is_polling)
     }
@@ -170,6 +185,7 @@ impl Hca {
         self.device()?.next_deadline()
     }
 
+    #[inline]
     fn device(&self) -> Option<&Device> {
         match &self.state {
             State::Running(device) if self.config_space.is_bus_master() => Some(device),
@@ -186,7 +202,7 @@ impl Hca {
     }
 
     /// Does `work` if the device is running and may use the bus. A fault stops the device.
-    #[inline]
+    #[inline(always)]
     fn run<T>(
         &mut self,
         bus: &Bus,

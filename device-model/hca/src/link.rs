@@ -4,215 +4,281 @@
 //! only one. The references borrow the sender's [`Bus`](crate::Bus): no DMA map can change while
 //! one exists.
 
-use std::{ops::Range, sync::atomic::Ordering};
-
 use arrayvec::ArrayVec;
 use vhca_abi::{
+    ids::{Psn, QpNumber},
     limits::{MAX_INLINE, MAX_SGE},
-    mad::MAD_BYTES,
 };
-use vhca_management::Mad;
-use vhca_wire::Headers;
-use vm_memory::{Bytes, VolatileSlice};
+use vhca_wire::{Bth, Grh, Headers, Lrh, Operation, Service};
+use vm_memory::VolatileSlice;
+
+use crate::Payload;
 
 /// One QP's turn on the link ends at whichever of these comes first, so no QP waits long.
 const TURN_PACKETS: usize = 32;
 const TURN_BYTES: usize = 64 * 1024;
+/// What a packet takes from the turn at least. So does each piece of its payload.
+const LEAST_BYTES: usize = TURN_BYTES / TURN_PACKETS;
 /// A packet is at most a page long, so each entry of a gather list gives it at most two pieces.
 const PACKET_PIECES: usize = 2 * MAX_SGE as usize;
 
 /// The packets of one QP's turn. This is the link's queue: a sender stops when it is full.
-#[derive(Default)]
 pub struct Burst<'m> {
     /// The port that they leave by.
     pub port: u8,
-    packets: ArrayVec<(Headers, Source), TURN_PACKETS>,
-    pieces: ArrayVec<VolatileSlice<'m>, { 3 * PACKET_PIECES }>,
-    inline: ArrayVec<u8, 4096>,
-    /// The pieces before this belong to finished packets.
-    sealed_pieces: usize,
-    referenced_bytes: usize,
+    /// One for a connection, and one for each datagram.
+    envelopes: ArrayVec<Envelope, TURN_PACKETS>,
+    packets: ArrayVec<Packet, TURN_PACKETS>,
+    pieces: ArrayVec<VolatileSlice<'m>, { TURN_PACKETS + PACKET_PIECES }>,
+    inline: ArrayVec<u8, { TURN_PACKETS * MAX_INLINE as usize }>,
+    used_bytes: usize,
+    wire_bytes: usize,
 }
 
-enum Source {
-    Pieces(Range<usize>, usize),
-    Inline(Range<usize>),
+/// The part of the headers that all packets of a train have in common.
+#[derive(Clone, Copy)]
+struct Envelope {
+    lrh: Lrh,
+    grh: Option<Grh>,
+    destination: QpNumber,
+    pkey: u16,
+}
+
+/// The rest of a packet's headers, and where its payload is.
+pub struct Packet {
+    psn: Psn,
+    solicited: bool,
+    ack_request: bool,
+    service: Service,
+    operation: Operation,
+    /// Where its payload begins, in the pieces or in the inline bytes.
+    start: u32,
+    /// Zero if the payload is inline, or empty.
+    pieces: u32,
+    length: u32,
+}
+
+/// Where the pieces that have been attached for the next packet begin.
+#[derive(Clone, Copy)]
+pub(crate) struct Attached(u32);
+
+impl Envelope {
+    #[inline(always)]
+    fn of(headers: &Headers) -> Self {
+        let &Headers { lrh, grh, bth: Bth { destination, pkey, .. }, .. } = headers;
+        Self { lrh, grh, destination, pkey }
+    }
+}
+
+impl Packet {
+    #[inline(always)]
+    fn new(headers: &Headers, start: u32, pieces: u32, length: u32) -> Self {
+        let &Headers { bth: Bth { psn, solicited, ack_request, .. }, service, operation, .. } =
+            headers;
+        Self { psn, solicited, ack_request, service, operation, start, pieces, length }
+    }
+}
+
+impl Default for Burst<'_> {
+    #[inline(always)]
+    fn default() -> Self {
+        Self {
+            port: 0,
+            envelopes: ArrayVec::new(),
+            packets: ArrayVec::new(),
+            pieces: ArrayVec::new(),
+            inline: ArrayVec::new(),
+            used_bytes: 0,
+            wire_bytes: 0,
+        }
+    }
 }
 
 impl<'m> Burst<'m> {
-    /// The packets, in the order in which they were sent.
-    #[inline]
-    pub fn packets(&self) -> impl Iterator<Item = (&Headers, Payload<'_>)> {
-        self.packets.iter().map(|(headers, source)| match source {
-            Source::Inline(range) => (headers, Payload::from(&self.inline[range.clone()])),
-            Source::Pieces(range, length) => (
-                headers,
-                Payload {
-                    pieces: &self.pieces[range.clone()],
-                    bytes: &[],
-                    skip: 0,
-                    length: *length,
-                },
-            ),
+    /// The packets, in the order in which they were sent. Those of a connection are one train.
+    #[inline(always)]
+    pub fn trains(&self) -> impl Iterator<Item = Train<'_>> {
+        let Self { envelopes, packets, pieces, inline, wire_bytes, .. } = self;
+        envelopes.iter().enumerate().map(move |(index, envelope)| {
+            let whole = Train { envelope, packets, pieces, inline, wire_bytes: *wire_bytes };
+            if envelopes.len() == 1 { whole } else { whole.only(&packets[index]) }
         })
     }
 
-    pub(crate) fn len(&self) -> usize {
-        self.packets.len()
+    /// Whether the turn has room for another packet. Check this before each one.
+    #[inline]
+    pub fn has_room(&self) -> bool {
+        self.used_bytes < TURN_BYTES
     }
 
     /// Whether at least half of the turn is left.
     #[inline]
     pub(crate) fn is_half_empty(&self) -> bool {
-        self.packets.len() < TURN_PACKETS / 2
-            && self.referenced_bytes < TURN_BYTES / 2
-            && self.pieces.len() < PACKET_PIECES
+        self.used_bytes < TURN_BYTES / 2
+    }
+
+    #[inline]
+    pub(crate) fn len(&self) -> usize {
+        self.packets.len()
+    }
+
+    #[inline]
+    pub(crate) fn wire_bytes(&self) -> usize {
+        self.wire_bytes
     }
 
     /// Makes the newest packet ask for an acknowledgement.
     #[inline]
     pub(crate) fn request_ack(&mut self) {
-        if let Some((headers, _)) = self.packets.last_mut() {
-            headers.bth.ack_request = true;
+        if let Some(packet) = self.packets.last_mut() {
+            packet.ack_request = true;
         }
     }
 
-    /// Whether any packet would fit. Check this before each one.
-    #[inline]
-    pub(crate) fn has_room(&self) -> bool {
-        !self.packets.is_full()
-            && self.referenced_bytes < TURN_BYTES
-            && self.pieces.remaining_capacity() >= PACKET_PIECES
-            && self.inline.remaining_capacity() >= MAX_INLINE as usize
+    /// Begins the payload of the next packet.
+    #[inline(always)]
+    pub(crate) fn begin_payload(&self) -> Attached {
+        Attached(self.pieces.len() as u32)
     }
 
-    /// Adds memory to the payload of the next packet.
-    #[inline]
+    /// Adds memory to it.
+    #[inline(always)]
     pub(crate) fn attach(&mut self, piece: VolatileSlice<'m>) -> Option<()> {
+        self.used_bytes += piece.len().max(LEAST_BYTES);
         self.pieces.try_push(piece).ok()
     }
 
-    /// Drops what has been attached for the next packet.
-    pub(crate) fn detach(&mut self) {
-        self.pieces.truncate(self.sealed_pieces);
+    /// Adds a packet whose payload is the `length` bytes that have been attached.
+    #[inline(always)]
+    pub(crate) fn push_attached(
+        &mut self,
+        headers: Headers,
+        Attached(start): Attached,
+        length: u32,
+    ) {
+        if length == 0 {
+            return self.push(headers);
+        }
+        self.add(&headers, start, self.pieces.len() as u32 - start, length);
     }
 
-    /// Adds a packet with the memory attached since the last one.
-    #[inline]
+    /// Adds a packet with no payload.
+    #[inline(always)]
     pub(crate) fn push(&mut self, headers: Headers) {
-        let range = self.sealed_pieces..self.pieces.len();
-        let length = self.pieces[range.clone()].iter().map(VolatileSlice::len).sum();
-        self.sealed_pieces = range.end;
-        self.referenced_bytes += length;
-        self.packets.push((headers, Source::Pieces(range, length)));
+        self.used_bytes += LEAST_BYTES;
+        self.add(&headers, 0, 0, 0);
     }
 
     /// Adds a packet with a copy of `payload`, which is at most a WQE's inline data.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn push_inline(&mut self, headers: Headers, payload: &[u8]) {
-        let start = self.inline.len();
+        let start = self.inline.len() as u32;
+        self.used_bytes += LEAST_BYTES;
         if self.inline.try_extend_from_slice(payload).is_ok() {
-            self.packets.push((headers, Source::Inline(start..self.inline.len())));
+            self.add(&headers, start, 0, payload.len() as u32);
         }
+    }
+
+    #[inline(always)]
+    fn add(&mut self, headers: &Headers, start: u32, pieces: u32, length: u32) {
+        if self.packets.is_empty() || matches!(headers.service, Service::Ud(_)) {
+            self.envelopes.push(Envelope::of(headers));
+        }
+        self.wire_bytes += headers.wire_bytes(length as usize);
+        self.packets.push(Packet::new(headers, start, pieces, length));
     }
 
     #[inline]
     pub(crate) fn clear(&mut self) {
+        self.envelopes.clear();
         self.packets.clear();
         self.pieces.clear();
         self.inline.clear();
-        (self.sealed_pieces, self.referenced_bytes) = (0, 0);
+        (self.used_bytes, self.wire_bytes) = (0, 0);
     }
 }
 
-/// What is left to read of a packet's payload: either pieces of guest memory, or plain bytes.
+/// One or more packets that follow each other from one QP to another.
+///
+/// They have the same LRH, GRH, P_Key, destination QP and transport, so they are routed and
+/// admitted together.
 #[derive(Clone, Copy)]
-pub struct Payload<'a> {
+pub struct Train<'a> {
+    envelope: &'a Envelope,
+    packets: &'a [Packet],
     pieces: &'a [VolatileSlice<'a>],
-    bytes: &'a [u8],
-    /// The bytes already read from the first piece.
-    skip: usize,
-    length: usize,
+    inline: &'a [u8],
+    wire_bytes: usize,
 }
 
-impl<'a> From<&'a [u8]> for Payload<'a> {
-    #[inline]
-    fn from(bytes: &'a [u8]) -> Self {
-        Self { pieces: &[], bytes, skip: 0, length: bytes.len() }
-    }
-}
-
-impl Payload<'_> {
-    /// Its length.
-    #[inline]
-    pub fn len(&self) -> usize {
-        self.length
+impl<'a> Train<'a> {
+    /// Hands `carry` a train of one packet that is not from a burst.
+    pub fn with_one<T>(headers: Headers, payload: &[u8], carry: impl FnOnce(&Train<'_>) -> T) -> T {
+        carry(&Train {
+            envelope: &Envelope::of(&headers),
+            packets: &[Packet::new(&headers, 0, 0, payload.len() as u32)],
+            pieces: &[],
+            inline: payload,
+            wire_bytes: headers.wire_bytes(payload.len()),
+        })
     }
 
-    /// Whether it has no bytes.
-    pub fn is_empty(&self) -> bool {
-        self.length == 0
+    /// The packets, of which there is at least one.
+    #[inline(always)]
+    pub fn packets(&self) -> &'a [Packet] {
+        self.packets
     }
 
-    /// A copy, for a packet that is to be delivered later.
-    pub fn to_vec(mut self) -> Vec<u8> {
-        let mut bytes = vec![0; self.length];
-        self.copy_next(bytes.as_mut_slice().into());
-        bytes
+    /// The number of packets.
+    #[inline(always)]
+    pub fn count(&self) -> usize {
+        self.packets.len()
     }
 
-    /// The MAD that it holds, if it has the length of one.
-    pub fn to_mad(mut self) -> Option<Mad> {
-        let mut mad = Mad([0; MAD_BYTES]);
-        (self.length == MAD_BYTES).then(|| self.copy_next(mad.0.as_mut_slice().into()))?;
-        Some(mad)
+    /// Their size on a link.
+    #[inline(always)]
+    pub fn wire_bytes(&self) -> usize {
+        self.wire_bytes
     }
 
-    /// Fills `target` with the next bytes.
-    #[inline]
-    pub(crate) fn copy_next(&mut self, mut target: VolatileSlice<'_>) {
-        self.length = self.length.saturating_sub(target.len());
-        if let Some((bytes, rest)) = self.bytes.split_at_checked(target.len()) {
-            target.copy_from(bytes);
-            self.bytes = rest;
-            return;
-        }
-        while let Some((piece, rest)) = self.pieces.split_first()
-            && let Ok(source) = piece.offset(self.skip)
-        {
-            source.copy_to_volatile_slice(target);
-            if source.len() > target.len() {
-                self.skip += target.len();
-                return;
-            }
-            (self.pieces, self.skip) = (rest, 0);
-            match target.offset(source.len()) {
-                Ok(unfilled) if !unfilled.is_empty() => target = unfilled,
-                _ => return,
-            }
+    /// The headers of the first packet.
+    #[inline(always)]
+    pub fn first(&self) -> Headers {
+        self.headers(&self.packets[0])
+    }
+
+    /// The headers of one of its packets.
+    #[inline(always)]
+    pub fn headers(&self, packet: &Packet) -> Headers {
+        let &Envelope { lrh, grh, destination, pkey } = self.envelope;
+        let &Packet { psn, solicited, ack_request, service, operation, .. } = packet;
+        Headers {
+            lrh,
+            grh,
+            bth: Bth { destination, psn, pkey, solicited, ack_request },
+            service,
+            operation,
         }
     }
 
-    /// Like [`Payload::copy_next`], but the end lands last, which `memcpy` does not promise.
-    /// Programs poll the end of a buffer, so an aligned last word also lands in one piece.
-    #[inline]
-    pub(crate) fn copy_last(&mut self, target: VolatileSlice<'_>) {
-        let end = target.ptr_guard().as_ptr().addr() + target.len();
-        let whole_word = target.len() >= size_of::<u64>() && end.is_multiple_of(size_of::<u64>());
-        let tail_bytes = if whole_word { size_of::<u64>() } else { 1 };
-        let Ok((body, tail)) = target.split_at(target.len().saturating_sub(tail_bytes)) else {
-            return;
-        };
-        if !body.is_empty() {
-            self.copy_next(body);
+    /// The payload of one of its packets.
+    #[inline(always)]
+    pub fn payload(&self, packet: &Packet) -> Payload<'a> {
+        let (start, length) = (packet.start as usize, packet.length as usize);
+        match packet.pieces as usize {
+            0 => Payload::from(&self.inline[start..start + length]),
+            count => Payload::in_pieces(&self.pieces[start..start + count], length),
         }
-        let mut word = [0; size_of::<u64>()];
-        self.copy_next((&mut word[..tail_bytes]).into());
-        let stored = if whole_word {
-            tail.store(u64::from_ne_bytes(word), 0, Ordering::Release)
-        } else {
-            tail.store(word[0], 0, Ordering::Release)
-        };
-        debug_assert!(stored.is_ok(), "the tail is aligned and in range");
+    }
+
+    /// Each packet as a train of its own.
+    pub fn split(self) -> impl Iterator<Item = Self> {
+        self.packets.iter().map(move |packet| self.only(packet))
+    }
+
+    #[inline]
+    fn only(self, packet: &'a Packet) -> Self {
+        let wire_bytes = self.headers(packet).wire_bytes(packet.length as usize);
+        Self { packets: std::slice::from_ref(packet), wire_bytes, ..self }
     }
 }

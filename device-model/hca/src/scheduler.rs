@@ -4,71 +4,61 @@ use std::collections::VecDeque;
 
 use vhca_abi::ids::QpNumber;
 
-#[derive(Clone, Copy, Default)]
-struct Entry {
-    in_round: bool,
-    acknowledging: bool,
-}
-
-/// What a QP may send in its turn.
+/// What a QP waits for. Each kind has a queue of its own.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Turn {
-    /// Only its ACK or NAK, which goes ahead of all other QPs' data. A UC or UD QP sends nothing:
-    /// it completes the WQEs whose packets its last turn has delivered.
+    /// To send only its ACK or NAK. A UC or UD QP sends nothing: it completes the WQEs whose
+    /// packets its last turn has delivered.
     Acknowledge,
-    /// Its responses and its requests.
-    Full,
+    /// To send its responses and its requests, when it had nothing left after its last turn.
+    Prompt,
+    /// The same, when its last turn was too short.
+    Bulk,
+}
+
+impl Turn {
+    /// A QP waits for only one of the two kinds that carry data.
+    #[inline]
+    fn mark(self) -> u8 {
+        if self == Self::Acknowledge { 1 } else { 2 }
+    }
 }
 
 #[derive(Default)]
 pub(crate) struct Scheduler {
-    /// By QP number, up to the highest that has been used.
-    entries: Vec<Entry>,
-    acknowledgements: VecDeque<QpNumber>,
-    round: VecDeque<QpNumber>,
+    /// The marks of the turns that each QP waits for, up to the highest number that has been used.
+    waiting: Vec<u8>,
+    queues: [VecDeque<QpNumber>; 3],
 }
 
 impl Scheduler {
-    #[inline]
-    pub(crate) fn request(&mut self, qp: QpNumber, turn: Turn) {
-        if !std::mem::replace(self.queued(qp, turn), true) {
-            match turn {
-                Turn::Acknowledge => self.acknowledgements.push_back(qp),
-                Turn::Full => self.round.push_back(qp),
-            }
-        }
-    }
-
-    #[inline]
-    pub(crate) fn next_turn(&mut self) -> Option<(QpNumber, Turn)> {
-        let (qp, turn) = match self.acknowledgements.pop_front() {
-            Some(qp) => (qp, Turn::Acknowledge),
-            None => (self.round.pop_front()?, Turn::Full),
-        };
-        *self.queued(qp, turn) = false;
-        Some((qp, turn))
-    }
-
-    pub(crate) fn has_turns(&self) -> bool {
-        !self.acknowledgements.is_empty() || !self.round.is_empty()
-    }
-
-    #[inline]
-    fn queued(&mut self, qp: QpNumber, turn: Turn) -> &mut bool {
-        let entry = self.entry(qp);
-        match turn {
-            Turn::Acknowledge => &mut entry.acknowledging,
-            Turn::Full => &mut entry.in_round,
-        }
-    }
-
     /// Callers pass only numbers that the QP table has, which bounds the growth.
     #[inline]
-    fn entry(&mut self, qp: QpNumber) -> &mut Entry {
+    pub(crate) fn request(&mut self, qp: QpNumber, turn: Turn) {
         let index = qp.0 as usize;
-        if index >= self.entries.len() {
-            self.entries.resize(index + 1, Entry::default());
+        if index >= self.waiting.len() {
+            self.waiting.resize(index + 1, 0);
         }
-        &mut self.entries[index]
+        if self.waiting[index] & turn.mark() == 0 {
+            self.waiting[index] |= turn.mark();
+            self.queues[turn as usize].push_back(qp);
+        }
+    }
+
+    #[inline]
+    pub(crate) fn next(&mut self, turn: Turn) -> Option<QpNumber> {
+        let qp = self.queues[turn as usize].pop_front()?;
+        self.waiting[qp.0 as usize] &= !turn.mark();
+        Some(qp)
+    }
+
+    #[inline]
+    pub(crate) fn has(&self, turn: Turn) -> bool {
+        !self.queues[turn as usize].is_empty()
+    }
+
+    #[inline]
+    pub(crate) fn has_turns(&self) -> bool {
+        self.queues.iter().any(|queue| !queue.is_empty())
     }
 }

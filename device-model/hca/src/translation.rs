@@ -9,7 +9,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::{
     bus::{Bus, Purpose},
-    cache::{Directory, Lookup, spread},
+    cache::{Directory, Lookup},
     config::CacheSize,
     fault::Fault,
 };
@@ -28,6 +28,12 @@ pub(crate) struct Buffer {
 }
 
 impl Buffer {
+    /// Where its entries begin in a cache.
+    #[inline(always)]
+    pub(crate) fn hash(&self) -> usize {
+        (self.id >> 40) as usize
+    }
+
     /// Whether it can hold a queue of `bytes`, none of whose lines crosses a page.
     pub(crate) fn holds_queue(&self, bytes: usize) -> bool {
         self.pages.covers(bytes as u64) && (self.pages.offset as usize).is_multiple_of(LINE_BYTES)
@@ -50,7 +56,10 @@ impl Translator {
     }
 
     pub(crate) fn new_buffer(&mut self, pages: Translation) -> Buffer {
-        self.last_id += 1;
+        // The golden ratio, which spreads the hashes evenly over a cache of any size. It is odd, so
+        // no id comes twice.
+        const STEP: u64 = 0x9e37_79b9_7f4a_7c15;
+        self.last_id = self.last_id.wrapping_add(STEP);
         Buffer { pages, id: self.last_id }
     }
 
@@ -80,26 +89,6 @@ impl Translator {
         Ok(self.locate(bus, buffer, offset as u64)?.0)
     }
 
-    /// Hands `visit` the address and length of each page's part of a range.
-    #[inline(always)]
-    pub(crate) fn walk(
-        &mut self,
-        bus: &Bus,
-        buffer: &Buffer,
-        mut offset: u64,
-        mut length: usize,
-        mut visit: impl FnMut(DmaAddress, usize) -> Result<(), Fault>,
-    ) -> Result<(), Fault> {
-        while length > 0 {
-            let (address, room) = self.locate(bus, buffer, offset)?;
-            let part = room.min(length);
-            visit(address, part)?;
-            offset = offset.wrapping_add(part as u64);
-            length -= part;
-        }
-        Ok(())
-    }
-
     /// Fills `bytes` with a WQE, which may cross a page.
     #[inline]
     pub(crate) fn read_wqe(
@@ -110,10 +99,13 @@ impl Translator {
         bytes: &mut [u8],
     ) -> Result<(), Fault> {
         let mut done = 0;
-        self.walk(bus, buffer, offset as u64, bytes.len(), |address, length| {
-            done += length;
-            bus.read(Purpose::Wqe, address, &mut bytes[done - length..done])
-        })
+        while done < bytes.len() {
+            let (address, room) = self.locate(bus, buffer, (offset + done) as u64)?;
+            let end = bytes.len().min(done + room);
+            bus.read(Purpose::Wqe, address, &mut bytes[done..end])?;
+            done = end;
+        }
+        Ok(())
     }
 
     #[inline(always)]
@@ -122,17 +114,24 @@ impl Translator {
             return Ok(buffer.pages.root);
         }
         let group = page / GROUP as u64;
-        let hash = spread(buffer.id).wrapping_add(group as usize);
-        let slot =
-            match self.directory.lookup(hash, (buffer.id, group), &bus.counters.caches.translation)
-            {
-                Lookup::Hit(slot) => slot,
-                Lookup::Miss { slot, .. } => {
-                    self.groups[slot] = fetch_group(bus, &buffer.pages, group * GROUP as u64)?;
-                    slot
-                }
-            };
+        let slot = match self.directory.recent((buffer.id, group), &bus.counters.caches.translation)
+        {
+            Some(slot) => slot,
+            None => self.search(bus, buffer, group)?,
+        };
         Ok(self.groups[slot][page as usize % GROUP])
+    }
+
+    #[inline(never)]
+    fn search(&mut self, bus: &Bus, buffer: &Buffer, group: u64) -> Result<usize, Fault> {
+        let hash = buffer.hash().wrapping_add(group as usize);
+        match self.directory.lookup(hash, (buffer.id, group), &bus.counters.caches.translation) {
+            Lookup::Hit(slot) => Ok(slot),
+            Lookup::Miss { slot, .. } => {
+                self.groups[slot] = fetch_group(bus, &buffer.pages, group * GROUP as u64)?;
+                Ok(slot)
+            }
+        }
     }
 }
 

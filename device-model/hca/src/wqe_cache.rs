@@ -8,7 +8,6 @@ use zerocopy::IntoBytes;
 
 use crate::{
     bus::{Bus, Purpose},
-    cache::spread,
     config::CacheSize,
     fault::Fault,
     translation::{Buffer, Translator},
@@ -33,15 +32,23 @@ impl WqeCache {
         Self { tags: vec![(0, 0); size.entries()], lines: vec![[0; LINE_BYTES]; size.entries()] }
     }
 
-    #[inline]
-    pub(crate) fn get(&self, bus: &Bus, queue: &Buffer, index: u32) -> Option<&Line> {
+    /// The slot that holds line `index`.
+    #[inline(always)]
+    pub(crate) fn find(&self, bus: &Bus, queue: &Buffer, index: u32) -> Option<usize> {
         let slot = self.slot(queue, index);
-        let hit = self.tags[slot] == (queue.id, index);
-        bus.counters.caches.wqe.hits.add(hit.into());
-        hit.then(|| &self.lines[slot])
+        (self.tags[slot] == (queue.id, index)).then(|| {
+            bus.counters.caches.wqe.hits.count();
+            slot
+        })
+    }
+
+    #[inline(always)]
+    pub(crate) fn line(&self, slot: usize) -> &Line {
+        &self.lines[slot]
     }
 
     /// Reads line `index`, which lies at `offset`, with as many of the `wanted` as one DMA can.
+    /// Returns its slot.
     pub(crate) fn fetch(
         &mut self,
         bus: &Bus,
@@ -49,7 +56,7 @@ impl WqeCache {
         queue: &Buffer,
         (index, offset): (u32, usize),
         wanted: usize,
-    ) -> Result<&Line, Fault> {
+    ) -> Result<usize, Fault> {
         bus.counters.caches.wqe.misses.count();
         let (address, page_room) = translator.locate(bus, queue, offset as u64)?;
         let first = self.slot(queue, index);
@@ -59,18 +66,43 @@ impl WqeCache {
             .min(self.lines.len() - first)
             .max(1);
         bus.read(Purpose::Wqe, address, self.lines[first..first + count].as_mut_bytes())?;
-        for ahead in 0..count {
-            self.claim(bus, first + ahead, (queue.id, index.wrapping_add(ahead as u32)));
+        let mut evictions = 0;
+        for (ahead, tag) in (0..).zip(&mut self.tags[first..first + count]) {
+            evictions += usize::from(claim(tag, (queue.id, index.wrapping_add(ahead))));
         }
-        Ok(&self.lines[first])
+        bus.counters.caches.wqe.evictions.add(evictions);
+        Ok(first)
     }
 
     /// Takes a line that came through the doorbell page.
     #[inline]
     pub(crate) fn insert(&mut self, bus: &Bus, queue: &Buffer, index: u32, line: &Line) {
         let slot = self.slot(queue, index);
-        self.claim(bus, slot, (queue.id, index));
+        let evicts = claim(&mut self.tags[slot], (queue.id, index));
+        bus.counters.caches.wqe.evictions.add(evicts.into());
         self.lines[slot] = *line;
+    }
+
+    /// Frees up to `most` lines from `first`, while they are here and `is_done`. Returns how many.
+    #[inline]
+    pub(crate) fn release_while(
+        &mut self,
+        bus: &Bus,
+        queue: &Buffer,
+        (first, most): (u32, u32),
+        is_done: impl Fn(&Line) -> bool,
+    ) -> u32 {
+        let (slot, mut count) = (self.slot(queue, first), 0);
+        for (tag, line) in self.tags[slot..].iter_mut().zip(&self.lines[slot..]).take(most as usize)
+        {
+            if *tag != (queue.id, first.wrapping_add(count)) || !is_done(line) {
+                break;
+            }
+            tag.0 = 0;
+            count += 1;
+        }
+        bus.counters.caches.wqe.hits.add(count as usize);
+        count
     }
 
     /// Frees the slot of a line whose WQE has completed.
@@ -78,18 +110,19 @@ impl WqeCache {
     pub(crate) fn release(&mut self, queue: &Buffer, index: u32) {
         let slot = self.slot(queue, index);
         if self.tags[slot] == (queue.id, index) {
-            self.tags[slot] = (0, 0);
+            self.tags[slot].0 = 0;
         }
     }
 
     #[inline]
-    fn claim(&mut self, bus: &Bus, slot: usize, tag: Tag) {
-        let old = std::mem::replace(&mut self.tags[slot], tag);
-        bus.counters.caches.wqe.evictions.add((old.0 != 0 && old != tag).into());
-    }
-
-    #[inline]
     fn slot(&self, queue: &Buffer, index: u32) -> usize {
-        spread(queue.id).wrapping_add(index as usize) & (self.tags.len() - 1)
+        queue.hash().wrapping_add(index as usize) & (self.tags.len() - 1)
     }
+}
+
+/// Returns whether another line loses the slot.
+#[inline(always)]
+fn claim(slot: &mut Tag, tag: Tag) -> bool {
+    let old = std::mem::replace(slot, tag);
+    old.0 != 0 && old != tag
 }

@@ -110,6 +110,12 @@ impl Node {
         self.has_events = true;
     }
 
+    /// Whether it may have a link to train, or a trap to send.
+    #[inline]
+    pub fn needs_fabric(&self) -> bool {
+        self.is_retraining || !self.traps.is_empty()
+    }
+
     /// A port whose link the subnet manager has asked to be trained again.
     #[inline]
     pub fn next_retraining(&mut self) -> Option<u8> {

@@ -15,7 +15,8 @@ pub use vhca_fabric::{Addressing, Dispersion, MAX_FILE_BYTES, Topology};
 use vhca_fabric::{Fabric, Stats};
 use vhca_hca::CacheSize;
 
-use self::{engine::Engine, guest::Guest};
+pub use self::engine::Engine;
+use self::guest::Vectors;
 
 /// Why a server did not start.
 #[derive(Debug, thiserror::Error)]
@@ -45,12 +46,15 @@ impl Server {
         if listeners.len() != topology.hosted().count() {
             return Err(Error::Sockets(topology.hosted().count()));
         }
-        let engine = Arc::new(Engine::new(Fabric::new(topology, addressing, cache, Guest::new)?));
+        let fabric = Fabric::new(topology, addressing, cache, guest::new_bus)?;
+        let vectors: Arc<[_]> = listeners.iter().map(|_| Vectors::default()).collect();
+        let raised = Arc::clone(&vectors);
+        let engine = Arc::new(Engine::new(fabric, move |hca, bits| raised[hca].raise(bits)));
         for (index, listener) in listeners.into_iter().enumerate() {
-            let engine = Arc::clone(&engine);
+            let (engine, vectors) = (Arc::clone(&engine), Arc::clone(&vectors));
             thread::Builder::new()
                 .name(format!("vhca-hca{index}"))
-                .spawn(move || vfio::serve(&engine, index, listener))?;
+                .spawn(move || vfio::serve(&engine, index, &vectors[index], listener))?;
         }
         let runner = Arc::clone(&engine);
         thread::Builder::new().name("vhca-engine".into()).spawn(move || runner.run())?;

@@ -4,6 +4,9 @@
 //! a vCPU off a core, the doorbell that it waits for cannot ring until the host's scheduler steps
 //! in, milliseconds later. The engine tells the two cases apart by results: spins that find work
 //! earn credit, spins that find none cost much more, and without credit it naps for a while.
+//!
+//! Even then it lingers after the work that a nap has brought. That message often goes to a vCPU on
+//! another core, which answers at once, so a round trip costs one nap and not two.
 
 use std::{num::NonZeroU64, time::Duration};
 
@@ -17,6 +20,7 @@ const FAILED_SPIN_COST: u32 = 16;
 /// to start must not pay for long, so the spell doubles each time that spinning fails again.
 const SHORTEST_SPELL: Duration = Duration::from_micros(250);
 const LONGEST_SPELL: Duration = Duration::from_millis(32);
+const LINGER: Duration = Duration::from_micros(4);
 /// Falling asleep and waking take several microseconds themselves, so a shorter nap would leave
 /// the vCPU on this core no time at all.
 const SHORTEST_NAP: Duration = Duration::from_micros(8);
@@ -39,6 +43,8 @@ pub(crate) struct Pacer {
     nap_until: Time,
     /// The naps since the last work.
     naps: u32,
+    /// The last work came after a nap.
+    was_woken: bool,
 }
 
 impl Pacer {
@@ -51,13 +57,16 @@ impl Pacer {
         if self.credit == FULL_CREDIT || is_new_program {
             self.spell = Duration::ZERO;
         }
-        (self.last_work, self.naps) = (now, 0);
+        (self.last_work, self.was_woken, self.naps) = (now, self.naps > 0, 0);
     }
 
     /// Decides what to do after a pass that found none.
     pub(crate) fn idle(&mut self, now: Time) -> Pace {
         if now.since(self.last_work) < SPIN_LIMIT && now >= self.nap_until {
             self.spinning = true;
+            return Pace::Spin;
+        }
+        if self.was_woken && now.since(self.last_work) < LINGER {
             return Pace::Spin;
         }
         if std::mem::take(&mut self.spinning) {
@@ -89,7 +98,7 @@ mod tests {
         let (mut pacer, mut now, mut spins) = (Pacer::default(), Time::default(), 0);
         for &gap in gaps.iter().cycle().take(10_000) {
             pacer.worked(now);
-            spins += u32::from(pacer.idle(now) == Pace::Spin);
+            spins += u32::from(pacer.idle(now + LINGER) == Pace::Spin);
             now = now + Duration::from_micros(gap);
             pacer.idle(now);
         }
@@ -113,6 +122,19 @@ mod tests {
     #[test]
     fn it_naps_when_every_other_spin_fails() {
         assert!(share_of_spins(&[2, 150]) < 0.02);
+    }
+
+    #[test]
+    fn without_credit_it_lingers_for_an_answer_but_not_after_one() {
+        let now = Time::default() + SPIN_LIMIT;
+        let mut pacer = Pacer { nap_until: now + LONGEST_SPELL, ..Pacer::default() };
+        assert_eq!(pacer.idle(now), Pace::Nap(SHORTEST_NAP));
+        pacer.worked(now);
+        assert_eq!(pacer.idle(now + LINGER / 2), Pace::Spin);
+        pacer.worked(now + LINGER / 2);
+        assert_eq!(pacer.idle(now + LINGER / 2), Pace::Nap(SHORTEST_NAP));
+        pacer.worked(now + LINGER);
+        assert_eq!(pacer.idle(now + LINGER * 2), Pace::Nap(SHORTEST_NAP));
     }
 
     #[test]

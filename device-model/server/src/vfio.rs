@@ -3,8 +3,12 @@
 use std::{
     fs::File,
     io,
-    os::unix::net::UnixListener,
+    os::{
+        fd::{AsRawFd, RawFd},
+        unix::net::UnixListener,
+    },
     panic::{AssertUnwindSafe, catch_unwind},
+    sync::Arc,
     thread,
     time::Duration,
 };
@@ -20,10 +24,13 @@ use vfio_user::{
     DmaMapFlags, DmaUnmapFlags, IrqInfo, Server, ServerBackend, ServerRegion, SparseArea,
 };
 use vhca_abi::pci::{DOORBELL_BAR, DOORBELL_BAR_BYTES, REGISTER_BAR, REGISTER_BAR_BYTES, VECTORS};
-use vhca_hca::{CONFIG_SPACE_BYTES, Host};
-use vm_memory::Bytes;
+use vhca_hca::{AddressSpace, CONFIG_SPACE_BYTES};
+use vm_memory::{Bytes, VolatileMemory};
 
-use crate::engine::Engine;
+use crate::{
+    engine::Engine,
+    guest::{Mapper, Vectors},
+};
 
 /// The protocol's flag. The crate's constant of that name is one bit too high.
 const UNMAP_ALL: u32 = 1 << 1;
@@ -31,21 +38,23 @@ const UNMAP_ALL: u32 = 1 << 1;
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(100);
 
 /// Serves HCA `index` to one client after another.
-pub(crate) fn serve(engine: &Engine, index: usize, listener: UnixListener) {
-    let doorbell_fd = engine.inspect(|fabric| fabric.slot(index).1.host.doorbell_fd());
+pub(crate) fn serve(engine: &Engine, index: usize, vectors: &Vectors, listener: UnixListener) {
+    let doorbells = engine.inspect(|fabric| Arc::clone(&fabric.slot(index).1.doorbells));
+    let doorbell_fd = doorbells.file_offset().map(|place| place.file().as_raw_fd());
     let regions =
         (0..VFIO_PCI_NUM_REGIONS).map(|region| describe_region(region, doorbell_fd)).collect();
     let irqs = (0..VFIO_PCI_NUM_IRQS).map(describe_irq).collect();
     let server = Server::from_owned_fd(listener.into(), true, irqs, regions);
     loop {
+        let mut function = Function { engine, index, vectors, mapper: Mapper::default() };
         // The crate panics on a malformed VERSION message, which must end only that connection.
-        let outcome =
-            catch_unwind(AssertUnwindSafe(|| server.run(&mut Function { engine, index })));
+        let outcome = catch_unwind(AssertUnwindSafe(|| server.run(&mut function)));
         engine.update(|fabric, _| {
             let (hca, bus) = fabric.slot(index);
             hca.reset();
-            bus.host.disconnect();
+            bus.memory = AddressSpace::default();
         });
+        vectors.clear();
         match outcome {
             Ok(Ok(())) => continue,
             Ok(Err(error)) => tracing::debug!("HCA {index} lost its client: {error}"),
@@ -64,7 +73,7 @@ fn region_bytes(region: u32) -> usize {
     }
 }
 
-fn describe_region(index: u32, doorbell_fd: std::os::fd::RawFd) -> ServerRegion {
+fn describe_region(index: u32, doorbell_fd: Option<RawFd>) -> ServerRegion {
     let size = region_bytes(index) as u64;
     let flags =
         if size == 0 { 0 } else { VFIO_REGION_INFO_FLAG_READ | VFIO_REGION_INFO_FLAG_WRITE };
@@ -78,7 +87,7 @@ fn describe_region(index: u32, doorbell_fd: std::os::fd::RawFd) -> ServerRegion 
     let mut region = ServerRegion { region_info, sparse_areas: Vec::new(), mmap_fd: None };
     if index == DOORBELL_BAR {
         region.region_info.flags |= VFIO_REGION_INFO_FLAG_MMAP;
-        region.mmap_fd = Some(doorbell_fd);
+        region.mmap_fd = doorbell_fd;
         // The crate sends the file only for a region that has a sparse area.
         region
             .sparse_areas
@@ -108,6 +117,8 @@ fn checked_offset(region: u32, offset: u64, length: usize) -> io::Result<usize> 
 struct Function<'a> {
     engine: &'a Engine,
     index: usize,
+    vectors: &'a Vectors,
+    mapper: Mapper,
 }
 
 impl ServerBackend for Function<'_> {
@@ -134,7 +145,10 @@ impl ServerBackend for Function<'_> {
                 // A client that has not mapped the doorbell BAR still works, slowly.
                 _ => {
                     bus.counters.trapped.writes.count();
-                    bus.host.doorbell_bar().write_slice(data, offset).map_err(io::Error::other)?;
+                    bus.doorbells
+                        .as_volatile_slice()
+                        .write_slice(data, offset)
+                        .map_err(io::Error::other)?;
                 }
             }
             Ok(())
@@ -152,7 +166,14 @@ impl ServerBackend for Function<'_> {
         let (writable, file) =
             (flags.contains(DmaMapFlags::WRITE), file.map(|file| (file, offset)));
         self.engine
-            .inspect(|fabric| fabric.slot(self.index).1.host.map(address, size, writable, file))
+            .inspect(|fabric| {
+                self.mapper.map(
+                    &mut fabric.slot(self.index).1.memory,
+                    (address, size),
+                    writable,
+                    file,
+                )
+            })
             .inspect_err(|error| {
                 tracing::error!(
                     "HCA {} cannot map guest memory at {address:#x}: {error}",
@@ -165,7 +186,7 @@ impl ServerBackend for Function<'_> {
     fn dma_unmap(&mut self, flags: DmaUnmapFlags, address: u64, size: u64) -> io::Result<()> {
         let (address, size) =
             if flags.bits() & UNMAP_ALL != 0 { (0, u64::MAX) } else { (address, size) };
-        self.engine.inspect(|fabric| fabric.slot(self.index).1.host.unmap(address, size));
+        self.engine.inspect(|fabric| fabric.slot(self.index).1.memory.unmap(address, size));
         Ok(())
     }
 
@@ -193,9 +214,6 @@ impl ServerBackend for Function<'_> {
         };
         // A vector that comes without an eventfd loses the one that it had.
         let mut eventfds = eventfds.into_iter();
-        self.engine.inspect(|fabric| {
-            let guest = &mut fabric.slot(self.index).1.host;
-            vectors.into_iter().try_for_each(|vector| guest.set_vector(vector, eventfds.next()))
-        })
+        vectors.into_iter().try_for_each(|vector| self.vectors.set(vector, eventfds.next()))
     }
 }

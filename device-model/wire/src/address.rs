@@ -67,6 +67,12 @@ impl Mtu {
         (1..=5).contains(&code).then(|| Self { shift: code + 7 })
     }
 
+    /// The same, with the largest MTU for any other code.
+    #[inline]
+    pub fn from_code_or_max(code: u8) -> Self {
+        Self { shift: code.wrapping_sub(1).min(4) + 8 }
+    }
+
     /// Its code.
     pub fn code(self) -> u8 {
         self.shift - 7
@@ -110,5 +116,8 @@ mod tests {
         assert_eq!(Mtu::from_code(0), None);
         assert_eq!(Mtu::from_code(5), Some(Mtu::MAX));
         assert_eq!(Mtu::from_code(255), None);
+        for code in 0..=u8::MAX {
+            assert_eq!(Mtu::from_code_or_max(code), Mtu::from_code(code).unwrap_or(Mtu::MAX));
+        }
     }
 }

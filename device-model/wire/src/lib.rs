@@ -34,19 +34,19 @@ pub struct Headers {
 
 impl Headers {
     /// The packet's size on a link, with `payload` bytes, their padding and both CRCs.
-    #[inline]
+    #[inline(always)]
     pub fn wire_bytes(&self, payload: usize) -> usize {
         const LRH_AND_VCRC: usize = 8 + 2;
         LRH_AND_VCRC + self.grh.map_or(0, |_| GRH_BYTES as usize) + self.transport_bytes(payload)
     }
 
     /// The packet's size from its BTH to its ICRC, which a GRH calls the payload length.
-    #[inline]
+    #[inline(always)]
     pub fn transport_bytes(&self, payload: usize) -> usize {
         const BTH_AND_ICRC: usize = 12 + 4;
         BTH_AND_ICRC
             + self.service.extended_header_bytes()
             + self.operation.extended_header_bytes()
-            + payload.next_multiple_of(4)
+            + ((payload + 3) & !3)
     }
 }

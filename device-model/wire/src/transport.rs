@@ -21,6 +21,7 @@ pub struct Bth {
 
 /// The transport service, which is the top three bits of the opcode.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
 pub enum Service {
     /// Reliable connection.
     Rc,
@@ -35,7 +36,7 @@ pub enum Service {
 }
 
 impl Service {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn extended_header_bytes(&self) -> usize {
         const DETH: usize = 8;
         const XRCETH: usize = 4;
@@ -65,8 +66,15 @@ pub struct Position {
     pub last: bool,
 }
 
+impl Position {
+    /// The whole message is in this packet.
+    pub const ONLY: Self = Self { first: true, last: true };
+}
+
 /// A packet's opcode and extended headers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+// A plain tag is quicker to write and to read than one packed into a field.
+#[repr(u8)]
 pub enum Operation {
     /// Part of a SEND.
     Send {
@@ -118,7 +126,7 @@ impl Operation {
         )
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn extended_header_bytes(&self) -> usize {
         const IMMEDIATE: usize = 4;
         const IETH: usize = 4;

@@ -3,13 +3,23 @@
 use std::time::Duration;
 
 use vhca_abi::{
-    cqe::CqeStatus, event::EventKind, ids::Psn, memory::Access, qp::RNR_RETRY_FOREVER,
-    wqe::SendOpcode,
+    cqe::CqeStatus,
+    event::EventKind,
+    ids::Psn,
+    memory::Access,
+    qp::{RNR_RETRY_FOREVER, Transport},
+    wqe::{SendHeader, SendOpcode, Sge},
 };
 use vhca_wire::{Headers, Nak, Operation, RnrTimer, Syndrome};
 use zerocopy::IntoBytes;
 
-use super::{Qp, context::Flag, failure::Stop, requester::WINDOW, send_queue::SendWqe};
+use super::{
+    Qp,
+    context::Flag,
+    failure::Stop,
+    requester::WINDOW,
+    send_wqe::{SendWqe, ShortWqe},
+};
 use crate::{Payload, fault::Fault, keys::Refusal, scheduler::Turn};
 
 /// The unit of the ACK timeout, in nanoseconds.
@@ -19,7 +29,7 @@ const TIMEOUT_UNIT: u64 = 4096;
 const RNR_DOUBLINGS: u16 = 9;
 
 impl Qp<'_, '_> {
-    #[inline]
+    #[inline(never)]
     pub(super) fn take_response(
         &mut self,
         headers: &Headers,
@@ -33,7 +43,8 @@ impl Qp<'_, '_> {
         }
         // Every response says that all before it is done. An ACK says so of its own PSN too.
         let is_ack = matches!(headers.operation, Operation::Acknowledge(aeth) if aeth.syndrome == Syndrome::Ack);
-        if !self.acknowledge(psn.plus(is_ack.into()))? {
+        let end = psn.plus(is_ack.into());
+        if end != requester.unacknowledged.psn && !self.acknowledge(end)? {
             self.bus.counters.dropped.unexpected_response.count();
             return if self.context.flags.has(Flag::Resending) { Ok(()) } else { self.retry() };
         }
@@ -53,6 +64,7 @@ impl Qp<'_, '_> {
     pub(super) fn acknowledge(&mut self, end: Psn) -> Result<bool, Stop> {
         let before = self.context.requester.unacknowledged.psn;
         for _ in 0..WINDOW {
+            self.complete_silent_sends(end);
             let oldest = self.context.requester.unacknowledged;
             if oldest.psn == end || oldest.line == self.context.requester.frontier_line {
                 break;
@@ -81,22 +93,40 @@ impl Qp<'_, '_> {
         if oldest.line == self.context.requester.frontier_line {
             return Err(Stop::Event(EventKind::QP_FATAL));
         }
+        let line = *self.send_line(oldest.line)?;
+        if self.context.transport == Transport::RC
+            && let Some(wqe) = ShortWqe::parse(&line, mtu)
+        {
+            return self.place_data(&wqe.header, &wqe.list, (is_atomic, last), payload);
+        }
         let mut wqe = SendWqe::empty();
-        self.read_send_wqe(oldest.line, &mut wqe)?;
-        let header = wqe.header;
+        wqe.set_line(0, &line);
+        self.read_rest(oldest.line, &mut wqe)?;
+        self.place_data(&wqe.header, wqe.list(), (is_atomic, last), payload)
+    }
+
+    #[inline(always)]
+    fn place_data(
+        &mut self,
+        header: &SendHeader,
+        list: &[Sge],
+        (is_atomic, last): (bool, bool),
+        payload: Payload<'_>,
+    ) -> Result<(), Stop> {
+        let (oldest, mtu) = (self.context.requester.unacknowledged, self.context.mtu());
         let (offset, length) = mtu.slice(header.length, oldest.packet());
         let fits =
             if is_atomic { header.opcode.is_atomic() } else { header.opcode == SendOpcode::READ };
         if !fits || payload.len() != length as usize || last != (offset + length == header.length) {
             return Err(Stop::Send(CqeStatus::BAD_RESPONSE));
         }
-        let ranges = self.ranges(wqe.list(), Access::LOCAL_WRITE);
+        let ranges = self.ranges(list, Access::LOCAL_WRITE);
         self.units
             .memory
             .scatter(self.bus, ranges, offset, payload, last)
             .map_err(Refusal::fail_send)?;
         if last {
-            self.complete_send(&header, CqeStatus::SUCCESS)?;
+            self.complete_send(header, CqeStatus::SUCCESS)?;
         } else {
             self.advance_within_wqe(oldest.psn.plus(1));
         }
@@ -145,7 +175,7 @@ impl Qp<'_, '_> {
     /// Acts on the QP's timer, which is either an RNR wait or the ACK timeout.
     pub(crate) fn expire(&mut self) -> Result<(), Fault> {
         if self.context.flags.replace(Flag::RnrWait, false) {
-            self.request_turn(Turn::Full);
+            self.request_turn(Turn::Prompt);
         } else if self.context.requester.in_flight() > 0 {
             self.bus.counters.transport.timeouts.count();
             let outcome = self.retry();
@@ -162,7 +192,7 @@ impl Qp<'_, '_> {
         self.go_back();
         // The timer starts again when the packets have had their turn.
         self.units.timers.set(self.number.0, None);
-        self.request_turn(Turn::Full);
+        self.request_turn(Turn::Prompt);
         Ok(())
     }
 
@@ -191,7 +221,7 @@ impl Qp<'_, '_> {
         context.flags.replace(Flag::Resending, false);
         if context.flags.replace(Flag::Blocked, false) | context.flags.replace(Flag::RnrWait, false)
         {
-            self.request_turn(Turn::Full);
+            self.request_turn(Turn::Prompt);
         }
         self.restart_ack_timer();
         self.check_drained();

@@ -319,7 +319,7 @@ impl QpContext {
 
     #[inline]
     pub(super) fn mtu(&self) -> Mtu {
-        Mtu::from_code(self.attributes.mtu).unwrap_or(Mtu::MAX)
+        Mtu::from_code_or_max(self.attributes.mtu)
     }
 }
 

@@ -5,7 +5,7 @@
 
 use vhca_abi::{cqe::CqeStatus, wqe::SendOpcode};
 
-use super::{Qp, context::Flag, failure::Stop, send_queue::SendWqe};
+use super::{Qp, context::Flag, failure::Stop, send_wqe::SendWqe};
 use crate::{scheduler::Turn, windows::Binder};
 
 /// The most that one turn does.
@@ -17,7 +17,7 @@ impl Qp<'_, '_> {
         let requester = &self.context.requester;
         if requester.next.line == requester.unacknowledged.line {
             self.context.flags.replace(Flag::LocalDue, true);
-            self.request_turn(Turn::Full);
+            self.request_turn(Turn::Prompt);
         } else {
             self.context.flags.replace(Flag::Blocked, true);
         }

@@ -14,6 +14,7 @@ mod requester;
 mod responder;
 mod responses;
 mod send_queue;
+mod send_wqe;
 mod unreliable;
 
 use vhca_abi::{
@@ -30,7 +31,7 @@ use vhca_wire::{Bth, Gid, Grh, Headers, Lrh, Operation, Service};
 pub(crate) use self::context::{Dependencies, QpContext};
 use self::{context::Flag, failure::Stop};
 use crate::{
-    Burst, Bus, Payload, Time, device::Units, fault::Fault, keys::Ranges, scheduler::Turn,
+    Burst, Bus, Packet, Time, Train, device::Units, fault::Fault, keys::Ranges, scheduler::Turn,
 };
 
 /// A QP at work: its cached context, with the rest of the chip.
@@ -44,6 +45,7 @@ pub(crate) struct Qp<'a, 'm> {
 
 impl<'m> Qp<'_, 'm> {
     /// Uses a turn on the link.
+    #[inline]
     pub(crate) fn transmit(&mut self, turn: Turn, burst: &mut Burst<'m>) -> Result<(), Fault> {
         if !self.context.is_connected() {
             return Ok(());
@@ -52,69 +54,87 @@ impl<'m> Qp<'_, 'm> {
         let outcome = match turn {
             Turn::Acknowledge if self.is_reliable() => self.send_acknowledgement(burst),
             Turn::Acknowledge => self.complete_delivered(),
-            Turn::Full => self
+            Turn::Prompt | Turn::Bulk => self
                 .run_local_wqes()
                 .and_then(|()| self.send_responses(burst))
                 .and_then(|()| self.send_requests(burst)),
         };
         if !burst.has_room() || self.context.responder.unanswered != 0 {
-            self.request_turn(Turn::Full);
+            self.request_turn(Turn::Bulk);
         }
         self.settle(outcome)
     }
 
-    /// Takes a packet that carries this QP's number.
+    /// Takes packets that carry this QP's number.
     #[inline]
-    pub(crate) fn receive(
-        &mut self,
-        port: u8,
-        headers: &Headers,
-        payload: Payload<'_>,
-    ) -> Result<(), Fault> {
-        let dropped = &self.bus.counters.dropped;
-        if !self.context.is_connected() {
-            dropped.no_qp.count();
+    pub(crate) fn receive(&mut self, port: u8, train: &Train<'_>) -> Result<(), Fault> {
+        if !self.admits(port, train) {
             return Ok(());
         }
-        let is_request = headers.operation.is_request();
-        if !matches!(
-            (self.context.transport, headers.service, is_request),
-            (Transport::RC, Service::Rc, _)
-                | (Transport::UC, Service::Uc, true)
-                | (Transport::UD, Service::Ud(_), true)
-                | (Transport::XRC_TARGET, Service::XrcRequest(_), true)
-                | (Transport::XRC_INITIATOR, Service::XrcResponse, false)
-        ) {
-            dropped.wrong_transport.count();
-            return Ok(());
+        for packet in train.packets() {
+            // An earlier packet may have failed the QP.
+            if self.state() == QpState::ERROR {
+                self.bus.counters.dropped.no_qp.count();
+                continue;
+            }
+            let headers = train.headers(packet);
+            let outcome = match self.as_short_write(&headers) {
+                Some(reth) => self.take_short_write(&headers, reth, train.payload(packet)),
+                None => self.take_packet(train, packet),
+            };
+            self.settle(outcome)?;
         }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn take_packet(&mut self, train: &Train<'_>, packet: &Packet) -> Result<(), Stop> {
+        let (headers, payload) = (&train.headers(packet), train.payload(packet));
+        match headers.service {
+            Service::Ud(deth) => self.take_datagram(headers, deth, payload),
+            Service::Uc => self.take_unreliable(headers, payload),
+            _ if headers.operation.is_request() => self.take_request(headers, payload),
+            _ => self.take_response(headers, payload),
+        }
+    }
+
+    /// Checks what a train's packets have in common, and counts them if they are dropped.
+    #[inline]
+    fn admits(&mut self, port: u8, train: &Train<'_>) -> bool {
+        let (headers, dropped) = (&train.first(), &self.bus.counters.dropped);
+        let is_same_transport = matches!(
+            (self.context.transport, headers.service),
+            (Transport::RC, Service::Rc)
+                | (Transport::UC, Service::Uc)
+                | (Transport::UD, Service::Ud(_))
+                | (Transport::XRC_TARGET, Service::XrcRequest(_))
+                | (Transport::XRC_INITIATOR, Service::XrcResponse)
+        );
         let is_datagram = self.context.transport == Transport::UD;
         // The peer may send from any of its port's LIDs. A subnet has one LMC, so ours tells which.
         let difference = headers.lrh.source.0 ^ self.context.attributes.path.lid.0;
         let is_from_peer = is_datagram || difference == 0 || difference >> self.port().lmc == 0;
-        if !is_from_peer || port != self.port_number() {
-            dropped.misaddressed.count();
-            return Ok(());
-        }
-        if self.pkey_index_of(headers).is_none() {
-            dropped.wrong_pkey.count();
+        let cause = if !self.context.is_connected() {
+            &dropped.no_qp
+        } else if !is_same_transport {
+            &dropped.wrong_transport
+        } else if !is_from_peer || port != self.port_number() {
+            &dropped.misaddressed
+        } else if self.pkey_index_of(headers).is_none() {
             let violations = &mut self.units.node.port_mut(port).pkey_violations;
-            *violations = violations.saturating_add(1);
-            return Ok(());
-        }
-        if self.state() == QpState::RTR
-            && !is_datagram
-            && !self.context.flags.replace(Flag::Established, true)
-        {
-            self.raise(EventKind::QP_ESTABLISHED);
-        }
-        let outcome = match headers.service {
-            Service::Ud(deth) => self.take_datagram(headers, deth, payload),
-            Service::Uc => self.take_unreliable(headers, payload),
-            _ if is_request => self.take_request(headers, payload),
-            _ => self.take_response(headers, payload),
+            *violations = violations.saturating_add(train.count() as u16);
+            &dropped.wrong_pkey
+        } else {
+            if self.state() == QpState::RTR
+                && !is_datagram
+                && !self.context.flags.replace(Flag::Established, true)
+            {
+                self.raise(EventKind::QP_ESTABLISHED);
+            }
+            return true;
         };
-        self.settle(outcome)
+        cause.add(train.count());
+        false
     }
 
     #[inline]
@@ -129,7 +149,7 @@ impl<'m> Qp<'_, 'm> {
 
     /// The entry of the P_Key table by which the QP takes a packet. QP0 and QP1 are in every
     /// partition of their port, and QP0 does not even look.
-    #[inline]
+    #[inline(always)]
     fn pkey_index_of(&self, headers: &Headers) -> Option<u16> {
         let (own, pkey) = (self.context.attributes.pkey_index, headers.bth.pkey);
         match self.number.on_wire() {
@@ -140,13 +160,13 @@ impl<'m> Qp<'_, 'm> {
     }
 
     /// The headers of a packet to the peer of a connection.
-    #[inline]
+    #[inline(always)]
     fn headers(&self, service: Service, psn: Psn, operation: Operation) -> Headers {
         let attributes = &self.context.attributes;
         self.headers_to(&attributes.path, attributes.remote_qp, service, psn, operation)
     }
 
-    #[inline]
+    #[inline(always)]
     fn headers_to(
         &self,
         path: &Path,
@@ -186,7 +206,7 @@ impl<'m> Qp<'_, 'm> {
     }
 
     /// Writes a CQE of this QP's.
-    #[inline]
+    #[inline(never)]
     fn write_cqe(&mut self, cq: CqNumber, cqe: Cqe) -> Result<(), Stop> {
         let Units { cqs, memory, events, .. } = self.units;
         let context = cqs.get_mut(self.bus, cq.0)?.ok_or(Fault::Context)?;

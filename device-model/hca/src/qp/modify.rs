@@ -137,7 +137,7 @@ impl Qp<'_, '_> {
             }
             (QpState::SQD, QpState::RTS) => {
                 self.context.flags.replace(Flag::Draining, false);
-                self.request_turn(Turn::Full);
+                self.request_turn(Turn::Prompt);
             }
             _ => {}
         }

@@ -4,17 +4,19 @@ use vhca_abi::{
     ids::{Psn, QKey, QpNumber, SrqNumber},
     memory::Access,
     qp::{QpState, Transport},
-    wqe::{AtomicOperands, SendFlags, SendHeader, SendOpcode},
+    wqe::{AtomicOperands, SendFlags, SendHeader, SendOpcode, Sge},
 };
-use vhca_wire::{AtomicEth, AtomicOperation, Deth, Headers, Operation, Position, Reth, Service};
+use vhca_wire::{
+    AtomicEth, AtomicOperation, Bth, Deth, Headers, Operation, Position, Reth, Service,
+};
 
 use super::{
     Qp,
     context::{Cursor, Flag},
     failure::Stop,
-    send_queue::SendWqe,
+    send_wqe::{SendWqe, ShortWqe},
 };
-use crate::{Burst, keys::Refusal, scheduler::Turn};
+use crate::{Burst, keys::Refusal, link::Attached, scheduler::Turn, wqe_cache::Line};
 
 /// No packet is sent this far ahead of the oldest unacknowledged one. With the longest READ on
 /// top, what is in flight stays within half of the PSN space.
@@ -47,7 +49,7 @@ impl<'m> Qp<'_, 'm> {
                 self.context.flags.replace(Flag::Blocked, true);
             }
             // Packets refer to their WQE's memory, so they must be delivered before it fails.
-            Err(Stop::Send(_)) if has_sent => self.request_turn(Turn::Full),
+            Err(Stop::Send(_)) if has_sent => self.request_turn(Turn::Prompt),
             outcome => return outcome,
         }
         Ok(())
@@ -55,104 +57,200 @@ impl<'m> Qp<'_, 'm> {
 
     #[inline]
     pub(super) fn has_request(&self) -> bool {
+        self.context.requester.next.line != self.end_of_requests()
+    }
+
+    /// The line up to which the QP may send now.
+    #[inline]
+    fn end_of_requests(&self) -> u32 {
         let requester = &self.context.requester;
-        let end = match self.state() {
+        match self.state() {
+            _ if self.context.flags.has(Flag::RnrWait) => requester.next.line,
             QpState::RTS => requester.producer,
             QpState::SQD => requester.frontier_line,
-            _ => return false,
-        };
-        requester.next.line != end && !self.context.flags.has(Flag::RnrWait)
+            _ => requester.next.line,
+        }
     }
 
-    #[inline]
+    #[inline(never)]
     fn send_wqes(&mut self, burst: &mut Burst<'m>) -> Result<(), Stop> {
-        let mut wqe = SendWqe::empty();
-        while self.has_request() && burst.has_room() {
-            let line = self.context.requester.next.line;
-            self.read_send_wqe(line, &mut wqe)?;
-            if wqe.header.opcode.is_local() {
-                self.await_local_wqe();
+        let (end, mtu) = (self.end_of_requests(), self.context.mtu());
+        let is_rc = self.context.transport == Transport::RC;
+        // Each packet has these headers, with its own PSN, flags and operation.
+        let template = self.headers(Service::Rc, Psn(0), Operation::ReadResponse(Position::ONLY));
+        while self.context.requester.next.line != end && burst.has_room() {
+            let cursor = self.context.requester.next;
+            let line = self.send_line(cursor.line)?;
+            let goes_on = match ShortWqe::parse(line, mtu) {
+                Some(wqe) if is_rc && cursor.psn == cursor.first_psn => {
+                    self.send_short(&wqe, &template, burst)?
+                }
+                _ => {
+                    let line = *line;
+                    self.send_wqe(&line, &template, burst)?
+                }
+            };
+            if !goes_on {
                 break;
             }
-            while self.context.requester.next.line == line && burst.has_room() {
-                if self.must_wait(&wqe.header) {
-                    self.context.flags.replace(Flag::Blocked, true);
-                    return Ok(());
-                }
-                self.send_packet(&wqe, burst)?;
+        }
+        Ok(())
+    }
+
+    /// Returns false if the send queue must wait.
+    #[inline(always)]
+    fn send_short(
+        &mut self,
+        wqe: &ShortWqe,
+        template: &Headers,
+        burst: &mut Burst<'m>,
+    ) -> Result<bool, Stop> {
+        let (header, cursor) = (&wqe.header, self.context.requester.next);
+        if self.blocks(header) {
+            return Ok(false);
+        }
+
+        let stamp = Stamp { template, header, psn: cursor.psn, last: true, is_reliable: true };
+        if header.opcode == SendOpcode::READ {
+            self.context.requester.fetches += 1;
+            burst.push(stamp.on(read_request(header, 0)));
+        } else {
+            let attached = self.gather(&{ wqe.list }, (0, header.length), burst)?;
+            stamp.on_message(
+                true,
+                #[inline(always)]
+                |headers| burst.push_attached(headers, attached, header.length),
+            );
+        }
+        let after = Cursor::at(cursor.line.wrapping_add(1), cursor.psn.plus(1));
+        self.advance(after, after.line);
+        Ok(true)
+    }
+
+    /// Sends what fits of the WQE that begins with `line`. Returns false if the queue must wait.
+    #[inline(never)]
+    fn send_wqe(
+        &mut self,
+        line: &Line,
+        template: &Headers,
+        burst: &mut Burst<'m>,
+    ) -> Result<bool, Stop> {
+        let (mut wqe, first, mtu) =
+            (SendWqe::empty(), self.context.requester.next, self.context.mtu());
+        wqe.set_line(0, line);
+        self.read_rest(first.line, &mut wqe)?;
+        let (header, list) = (&wqe.header, wqe.list());
+        if header.opcode.is_local() {
+            self.await_local_wqe();
+            return Ok(false);
+        }
+        let (template, is_reliable) = (&self.address(&wqe, *template), self.is_reliable());
+        let packets = mtu.packets(header.length);
+        let after =
+            Cursor::at(first.line.wrapping_add(header.lines.into()), first.first_psn.plus(packets));
+        loop {
+            if self.blocks(header) {
+                return Ok(false);
+            }
+            let cursor = self.context.requester.next;
+            let (part, is_first) =
+                (mtu.slice(header.length, cursor.packet()), cursor.packet() == 0);
+            let last = header.opcode.fetches() || cursor.packet() + 1 >= packets;
+            let stamp = Stamp { template, header, psn: cursor.psn, last, is_reliable };
+            if header.opcode.fetches() {
+                self.context.requester.fetches += 1;
+                burst.push(stamp.on(fetch(&wqe, part.0)));
+            } else if header.flags.contains(SendFlags::INLINE) {
+                stamp.on_message(
+                    is_first,
+                    #[inline(always)]
+                    |headers| burst.push_inline(headers, wqe.inline(part)),
+                );
+            } else {
+                let attached = self.gather(list, part, burst)?;
+                stamp.on_message(
+                    is_first,
+                    #[inline(always)]
+                    |headers| burst.push_attached(headers, attached, part.1),
+                );
+            }
+            self.advance(
+                if last { after } else { Cursor { psn: cursor.psn.plus(1), ..cursor } },
+                after.line,
+            );
+            if last || !burst.has_room() {
+                return Ok(true);
             }
         }
-        Ok(())
     }
 
-    #[inline]
-    fn must_wait(&self, header: &SendHeader) -> bool {
+    #[inline(always)]
+    fn gather(
+        &mut self,
+        list: &[Sge],
+        part: (u32, u32),
+        burst: &mut Burst<'m>,
+    ) -> Result<Attached, Stop> {
+        let ranges = self.ranges(list, Access::NONE);
+        self.units.memory.gather(self.bus, ranges, part, burst).map_err(Refusal::fail_send)
+    }
+
+    /// Whether the next packet must wait for a response. If so, the response brings a turn.
+    #[inline(always)]
+    fn blocks(&mut self, header: &SendHeader) -> bool {
         let requester = &self.context.requester;
-        let most_fetches = self.context.attributes.requester_reads.max(1).into();
-        requester.next.psn.since(requester.unacknowledged.psn) >= WINDOW
-            || (header.flags.contains(SendFlags::FENCE) && requester.fetches > 0)
-            || (header.opcode.fetches() && requester.fetches >= most_fetches)
-    }
-
-    /// Sends the packet at the `next` cursor.
-    #[inline]
-    fn send_packet(&mut self, wqe: &SendWqe, burst: &mut Burst<'m>) -> Result<(), Stop> {
-        let (header, mtu, cursor) = (&wqe.header, self.context.mtu(), self.context.requester.next);
-        let packets = mtu.packets(header.length);
-        let part = mtu.slice(header.length, cursor.packet());
-        let last = header.opcode.fetches() || cursor.packet() + 1 >= packets;
-
-        let position = Position { first: cursor.packet() == 0, last };
-        let mut headers = self.request(wqe, cursor.psn, operation(wqe, position, part.0));
-        headers.bth.solicited = last && header.flags.contains(SendFlags::SOLICITED);
-        headers.bth.ack_request = last && self.is_reliable();
-        if header.opcode.fetches() {
-            self.context.requester.fetches += 1;
-            burst.push(headers);
-        } else if header.flags.contains(SendFlags::INLINE) {
-            burst.push_inline(headers, wqe.inline(part));
-        } else {
-            let ranges = self.ranges(wqe.list(), Access::NONE);
-            self.units.memory.gather(self.bus, ranges, part, burst).map_err(Refusal::fail_send)?;
-            burst.push(headers);
+        let most_fetches = || self.context.attributes.requester_reads.into();
+        let must_wait = requester.next.psn.since(requester.unacknowledged.psn) >= WINDOW
+            || (requester.fetches > 0
+                && (header.flags.contains(SendFlags::FENCE)
+                    || (header.opcode.fetches() && requester.fetches >= most_fetches())));
+        if must_wait {
+            self.context.flags.replace(Flag::Blocked, true);
         }
-
-        let after_wqe = Cursor::at(
-            cursor.line.wrapping_add(header.lines.into()),
-            cursor.first_psn.plus(packets),
-        );
-        self.advance(
-            if last { after_wqe } else { Cursor { psn: cursor.psn.plus(1), ..cursor } },
-            after_wqe.line,
-        );
-        Ok(())
+        must_wait
     }
 
+    /// Turns the headers of an RC packet into those of a WQE of this QP's transport.
     #[inline]
-    fn request(&self, wqe: &SendWqe, psn: Psn, operation: Operation) -> Headers {
+    fn address(&self, wqe: &SendWqe, mut headers: Headers) -> Headers {
         let SendHeader { target, remote_key, .. } = wqe.header;
-        let service = match self.context.transport {
-            Transport::UC => Service::Uc,
-            Transport::XRC_INITIATOR => Service::XrcRequest(SrqNumber(target)),
+        match self.context.transport {
+            Transport::UC => headers.service = Service::Uc,
+            Transport::XRC_INITIATOR => headers.service = Service::XrcRequest(SrqNumber(target)),
             Transport::UD => {
                 let qkey = QKey(remote_key.0);
                 let qkey = if qkey.is_controlled() { self.context.attributes.qkey } else { qkey };
                 let service = Service::Ud(Deth { qkey, source: self.number.on_wire() });
-                let mut headers =
-                    self.headers_to(&wqe.segment(), QpNumber(target), service, psn, operation);
+                headers = self.headers_to(
+                    &wqe.segment(),
+                    QpNumber(target),
+                    service,
+                    headers.bth.psn,
+                    headers.operation,
+                );
                 if self.number.on_wire() == QpNumber(1) {
                     headers.bth.pkey = self.port().pkey(wqe.header.remote_address as u16);
                 }
-                return headers;
             }
-            _ => Service::Rc,
-        };
-        self.headers(service, psn, operation)
+            _ => {}
+        }
+        headers
     }
 
     /// Moves the `next` cursor on, and the frontier with it. The packet's WQE ends at `wqe_end`.
-    #[inline]
+    #[inline(always)]
     fn advance(&mut self, to: Cursor, wqe_end: u32) {
+        let requester = &mut self.context.requester;
+        if requester.next.psn == requester.frontier_psn {
+            (requester.next, requester.frontier_psn, requester.frontier_line) =
+                (to, to.psn, wqe_end);
+        } else {
+            self.advance_again(&{ to }, wqe_end);
+        }
+    }
+
+    #[cold]
+    fn advance_again(&mut self, &to: &Cursor, wqe_end: u32) {
         let requester = &mut self.context.requester;
         let oldest = requester.unacknowledged;
         let ahead = |psn: Psn| psn.since(oldest.psn);
@@ -168,35 +266,70 @@ impl<'m> Qp<'_, 'm> {
     }
 }
 
-/// The opcode and extended headers of the packet at `offset` in a checked WQE.
-#[inline]
-fn operation(wqe: &SendWqe, position: Position, offset: u32) -> Operation {
-    let SendHeader { opcode, remote_address: address, remote_key: key, length, .. } = wqe.header;
-    let has_immediate = matches!(opcode, SendOpcode::SEND_IMMEDIATE | SendOpcode::WRITE_IMMEDIATE);
-    let immediate = (has_immediate && position.last).then_some(wqe.header.immediate);
-    // A retried READ asks only for what is still missing.
-    let reth = Reth { address: address.wrapping_add(offset.into()), key, length: length - offset };
-    let atomic = |operation| Operation::Atomic(AtomicEth { address, key, operation });
-    match opcode {
-        SendOpcode::WRITE | SendOpcode::WRITE_IMMEDIATE => Operation::Write {
-            reth: position.first.then_some(reth),
-            last: position.last,
-            immediate,
-        },
-        SendOpcode::READ => Operation::ReadRequest(reth),
-        SendOpcode::FETCH_ADD => {
-            atomic(AtomicOperation::FetchAdd(wqe.segment::<AtomicOperands>().swap_or_add))
-        }
-        SendOpcode::COMPARE_SWAP => {
-            let operands: AtomicOperands = wqe.segment();
-            atomic(AtomicOperation::CompareSwap {
-                compare: operands.compare,
-                swap: operands.swap_or_add,
-            })
-        }
-        _ => {
-            let invalidates = opcode == SendOpcode::SEND_INVALIDATE && position.last;
-            Operation::Send { position, immediate, invalidate: invalidates.then_some(key) }
+/// What a request packet's headers are made from.
+struct Stamp<'a> {
+    template: &'a Headers,
+    header: &'a SendHeader,
+    psn: Psn,
+    /// It is the last packet of its WQE.
+    last: bool,
+    is_reliable: bool,
+}
+
+impl Stamp<'_> {
+    #[inline(always)]
+    fn on(&self, operation: Operation) -> Headers {
+        let bth = Bth {
+            psn: self.psn,
+            solicited: self.last && self.header.flags.contains(SendFlags::SOLICITED),
+            ack_request: self.last && self.is_reliable,
+            ..self.template.bth
+        };
+        Headers { bth, operation, ..*self.template }
+    }
+
+    /// Hands `push` the headers of a part of a SEND or a WRITE. If they were returned, the arms
+    /// would meet, and the compiler would build them a byte at a time.
+    #[inline(always)]
+    fn on_message(&self, first: bool, mut push: impl FnMut(Headers)) {
+        let SendHeader { opcode, remote_address: address, remote_key: key, length, .. } =
+            *self.header;
+        let last = self.last;
+        let has_immediate =
+            matches!(opcode, SendOpcode::SEND_IMMEDIATE | SendOpcode::WRITE_IMMEDIATE);
+        let immediate = (last && has_immediate).then_some(self.header.immediate);
+        if let SendOpcode::WRITE | SendOpcode::WRITE_IMMEDIATE = opcode {
+            let reth = first.then_some(Reth { address, key, length });
+            push(self.on(Operation::Write { reth, last, immediate }));
+        } else {
+            let invalidate = (last && opcode == SendOpcode::SEND_INVALIDATE).then_some(key);
+            push(self.on(Operation::Send {
+                position: Position { first, last },
+                immediate,
+                invalidate,
+            }));
         }
     }
+}
+
+/// A retried READ asks only for what is still missing, from `offset`.
+#[inline(always)]
+fn read_request(header: &SendHeader, offset: u32) -> Operation {
+    let address = header.remote_address.wrapping_add(offset.into());
+    Operation::ReadRequest(Reth { address, key: header.remote_key, length: header.length - offset })
+}
+
+/// The request of a READ or an atomic.
+#[inline(always)]
+fn fetch(wqe: &SendWqe, offset: u32) -> Operation {
+    let SendHeader { opcode, remote_address: address, remote_key: key, .. } = wqe.header;
+    if opcode == SendOpcode::READ {
+        return read_request(&wqe.header, offset);
+    }
+    let AtomicOperands { swap_or_add, compare } = wqe.segment();
+    let operation = match opcode {
+        SendOpcode::FETCH_ADD => AtomicOperation::FetchAdd(swap_or_add),
+        _ => AtomicOperation::CompareSwap { compare, swap: swap_or_add },
+    };
+    Operation::Atomic(AtomicEth { address, key, operation })
 }

@@ -75,6 +75,31 @@ impl Qp<'_, '_> {
         Ok(())
     }
 
+    /// The target of the commonest kind of packet: a whole WRITE on RC, in sequence, with no error
+    /// before it.
+    #[inline(always)]
+    pub(super) fn as_short_write(&self, headers: &Headers) -> Option<Reth> {
+        let Operation::Write { reth, last: true, immediate: None } = headers.operation else {
+            return None;
+        };
+        let is_expected = matches!(headers.service, Service::Rc)
+            && headers.bth.psn == self.context.responder.expected_psn
+            && !self.context.flags.has(Flag::InGap);
+        reth.filter(|_| is_expected)
+    }
+
+    /// What [`Qp::take_request`] does with such a packet, compiled for that case alone.
+    #[inline(always)]
+    pub(super) fn take_short_write(
+        &mut self,
+        headers: &Headers,
+        reth: Reth,
+        payload: Payload<'_>,
+    ) -> Result<(), Stop> {
+        self.execute_write(headers, Some(reth), true, None, payload)
+            .or_else(|rejection| self.reject(rejection))
+    }
+
     #[cold]
     fn note_gap(&mut self, psn: Psn) {
         if !self.context.flags.replace(Flag::InGap, true) {
@@ -88,17 +113,14 @@ impl Qp<'_, '_> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn execute(
         &mut self,
         headers: &Headers,
         payload: Payload<'_>,
     ) -> Result<(), Rejection> {
-        if self.context.flags.replace(Flag::InGap, false)
-            && self.context.responder.owed != Owed::NOTHING
-        {
-            // The gap has closed before its NAK left, which would now name the wrong PSN.
-            self.context.responder.owed = Owed::ACK;
+        if self.context.flags.has(Flag::InGap) {
+            self.close_gap();
         }
         if let Service::XrcRequest(srq) = headers.service {
             self.select_srq(srq)?;
@@ -113,6 +135,15 @@ impl Qp<'_, '_> {
             Operation::ReadRequest(reth) if payload.is_empty() => self.execute_read(reth),
             Operation::Atomic(request) if payload.is_empty() => self.execute_atomic(request),
             _ => Err(Rejection::Invalid),
+        }
+    }
+
+    #[cold]
+    fn close_gap(&mut self) {
+        self.context.flags.replace(Flag::InGap, false);
+        // A NAK that has not left yet would now name the wrong PSN.
+        if self.context.responder.owed != Owed::NOTHING {
+            self.context.responder.owed = Owed::ACK;
         }
     }
 
@@ -149,7 +180,7 @@ impl Qp<'_, '_> {
         Ok(())
     }
 
-    #[inline]
+    #[inline(never)]
     fn execute_send(
         &mut self,
         headers: &Headers,
@@ -178,7 +209,7 @@ impl Qp<'_, '_> {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn execute_write(
         &mut self,
         headers: &Headers,
@@ -257,7 +288,7 @@ impl Qp<'_, '_> {
     }
 
     /// Checks a packet's place and size in a message of this `kind`. Returns its range there.
-    #[inline]
+    #[inline(always)]
     fn check_part(
         &self,
         kind: Flag,
@@ -297,14 +328,14 @@ impl Qp<'_, '_> {
         !self.context.flags.has(Flag::InSend) && !self.context.flags.has(Flag::InWrite)
     }
 
-    #[inline]
+    #[inline(always)]
     fn accept_part(&mut self, kind: Flag, headers: &Headers, position: Position, end: u32) {
         self.context.flags.replace(kind, !position.last);
         let responder = &mut self.context.responder;
         responder.received = end;
         responder.expected_psn = responder.expected_psn.plus(1);
         responder.msn = responder.msn.wrapping_add(position.last.into());
-        if headers.bth.ack_request && self.is_reliable() {
+        if headers.bth.ack_request && responder.owed != Owed::ACK && self.is_reliable() {
             self.owe(Owed::ACK);
         }
     }

@@ -35,7 +35,7 @@ impl<'m> Qp<'_, 'm> {
         responder.msn = responder.msn.wrapping_add(1);
         // The response acknowledges all that came before it.
         responder.owed = Owed::NOTHING;
-        self.request_turn(Turn::Full);
+        self.request_turn(Turn::Prompt);
     }
 
     /// Answers a duplicate request, without executing it.
@@ -56,7 +56,7 @@ impl<'m> Qp<'_, 'm> {
             if packet < fetch.packets && is_atomic == (fetch.is_atomic != 0) {
                 (fetch.start, fetch.next) = (packet, packet);
                 responder.unanswered |= 1 << slot;
-                return self.request_turn(Turn::Full);
+                return self.request_turn(Turn::Prompt);
             }
         }
     }
@@ -64,7 +64,12 @@ impl<'m> Qp<'_, 'm> {
     /// Sends what is owed. If the QP has requests of its own, it leaves them half of the turn.
     #[inline]
     pub(super) fn send_responses(&mut self, burst: &mut Burst<'m>) -> Result<(), Stop> {
-        let may_go_on = if self.has_request() { Burst::is_half_empty } else { Burst::has_room };
+        if self.context.responder.unanswered == 0 && self.context.responder.owed == Owed::NOTHING {
+            return Ok(());
+        }
+        let shares = self.has_request();
+        let may_go_on =
+            |burst: &Burst<'_>| if shares { burst.is_half_empty() } else { burst.has_room() };
         while self.context.responder.unanswered != 0 && may_go_on(burst) {
             let responder = &self.context.responder;
             let oldest_slot = responder.fetches_taken % FETCHES;
@@ -81,8 +86,8 @@ impl<'m> Qp<'_, 'm> {
         let fetch = self.context.responder.fetches[slot as usize];
         let psn = fetch.first_psn.plus(fetch.next);
         let last = fetch.next.saturating_add(1) >= fetch.packets;
-        let operation = if fetch.is_atomic != 0 {
-            Operation::AtomicAcknowledge(fetch.address_or_result)
+        if fetch.is_atomic != 0 {
+            burst.push(self.response(psn, Operation::AtomicAcknowledge(fetch.address_or_result)));
         } else {
             let source =
                 [Sge { address: fetch.address_or_result, length: fetch.length, key: fetch.key }];
@@ -90,13 +95,20 @@ impl<'m> Qp<'_, 'm> {
                 Ranges { pd: fetch.pd, ..self.ranges(&source, Access::REMOTE_READ) },
                 self.context.mtu().slice(fetch.length, fetch.next),
             );
-            if let Err(refusal) = self.units.memory.gather(self.bus, ranges, part, burst) {
-                refusal.status()?;
-                return self.refuse_response(index, psn, burst);
-            }
-            Operation::ReadResponse(Position { first: fetch.next == fetch.start, last })
-        };
-        burst.push(self.response(psn, operation));
+            let attached = match self.units.memory.gather(self.bus, ranges, part, burst) {
+                Ok(attached) => attached,
+                Err(refusal) => {
+                    refusal.status()?;
+                    return self.refuse_response(index, psn, burst);
+                }
+            };
+            let position = Position { first: fetch.next == fetch.start, last };
+            burst.push_attached(
+                self.response(psn, Operation::ReadResponse(position)),
+                attached,
+                part.1,
+            );
+        }
 
         let responder = &mut self.context.responder;
         responder.fetches[slot as usize].next = fetch.next.saturating_add(1);
@@ -177,7 +189,7 @@ impl<'m> Qp<'_, 'm> {
         burst.push(self.response(psn, Operation::Acknowledge(aeth)));
     }
 
-    #[inline]
+    #[inline(always)]
     fn response(&self, psn: Psn, operation: Operation) -> Headers {
         let is_xrc = self.context.transport == Transport::XRC_TARGET;
         self.headers(if is_xrc { Service::XrcResponse } else { Service::Rc }, psn, operation)

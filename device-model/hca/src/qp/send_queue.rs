@@ -1,102 +1,23 @@
-//! The send queue: its doorbells, reading and checking its WQEs, and completing them.
+//! The send queue: its doorbells, reading its WQEs, and completing them.
 
 use vhca_abi::{
     cqe::{Cqe, CqeOpcode, CqeStatus},
     doorbell::{Doorbell, DoorbellKind, INDEX_MASK, PUSH_LINES},
     event::EventKind,
-    limits::{LINE_BYTES, MAX_INLINE, MAX_MESSAGE_BYTES, MAX_SGE, MAX_WQE_LINES},
-    qp::{Path, QpState, Transport},
-    wqe::{INLINE_GAP, SendFlags, SendHeader, SendOpcode, Sge},
+    ids::Psn,
+    limits::LINE_BYTES,
+    qp::QpState,
+    wqe::{SendFlags, SendHeader, SendOpcode},
 };
-use vhca_wire::Mtu;
-use zerocopy::{FromBytes, IntoBytes};
+use zerocopy::IntoBytes;
 
-use super::{Qp, context::Cursor, failure::Stop};
+use super::{
+    Qp,
+    context::Cursor,
+    failure::Stop,
+    send_wqe::{SendWqe, lines_of, prefix},
+};
 use crate::{doorbells::PushSlot, fault::Fault, scheduler::Turn, wqe_cache::Line};
-
-/// A private copy of a send WQE. Its checks hold whatever the guest then does to the queue.
-#[repr(C, align(8))]
-pub(super) struct SendWqe {
-    lines: [Line; MAX_WQE_LINES],
-    pub(super) header: SendHeader,
-}
-
-impl SendWqe {
-    pub(super) fn empty() -> Self {
-        Self { lines: [[0; LINE_BYTES]; MAX_WQE_LINES], header: SendHeader::default() }
-    }
-
-    #[inline(always)]
-    pub(super) fn list(&self) -> &[Sge] {
-        let bytes = &self.lines.as_bytes()[self.header.data_offset()..];
-        <[Sge]>::ref_from_prefix_with_elems(bytes, self.header.sge_count.into())
-            .map_or(&[], |(list, _)| list)
-    }
-
-    /// Part of the inline data.
-    #[inline]
-    pub(super) fn inline(&self, (offset, length): (u32, u32)) -> &[u8] {
-        self.lines
-            .as_bytes()
-            .get(self.header.data_offset() + INLINE_GAP + offset as usize..)
-            .and_then(|rest| rest.get(..length as usize))
-            .unwrap_or_default()
-    }
-
-    /// What lies between the header and the data.
-    #[inline]
-    pub(super) fn segment<T: FromBytes + Default>(&self) -> T {
-        prefix(&self.lines[0][size_of::<SendHeader>()..])
-    }
-
-    /// Checks a WQE of which `announced` lines may be in the queue.
-    #[inline]
-    fn check(&self, transport: Transport, announced: u32) -> Result<(), CqeStatus> {
-        let header = &self.header;
-        let (inline, is_datagram) =
-            (header.flags.contains(SendFlags::INLINE), transport == Transport::UD);
-        let data_bytes = if inline {
-            INLINE_GAP + header.length as usize
-        } else {
-            usize::from(header.sge_count) * size_of::<Sge>()
-        };
-        let has_target = is_datagram || transport == Transport::XRC_INITIATOR;
-        let well_formed = transport.allows(header.opcode)
-            && SendFlags::ALL.contains(header.flags)
-            && header.flags.contains(SendFlags::DATAGRAM) == is_datagram
-            && header.reserved == 0
-            && header.target < if has_target { 1 << 24 } else { 1 }
-            && u32::from(header.lines) == lines_of(header, announced)
-            && header.data_offset() + data_bytes <= usize::from(header.lines) * LINE_BYTES
-            && u32::from(header.sge_count) <= MAX_SGE
-            && !(inline
-                && (header.opcode.fetches()
-                    || header.sge_count != 0
-                    || header.length > MAX_INLINE))
-            && !(header.opcode.is_local() && (inline || header.sge_count != 0))
-            && (!is_datagram || self.segment::<Path>().is_valid());
-        if !well_formed {
-            return Err(CqeStatus::LOCAL_QP_OPERATION);
-        }
-        let longest = if is_datagram { Mtu::MAX.bytes() } else { MAX_MESSAGE_BYTES };
-        let listed: u64 = self.list().iter().map(|sge| u64::from(sge.length)).sum();
-        let right_length = header.length <= longest
-            && (inline || listed == u64::from(header.length))
-            && (!header.opcode.is_atomic() || header.length as usize == size_of::<u64>());
-        if right_length { Ok(()) } else { Err(CqeStatus::LOCAL_LENGTH) }
-    }
-}
-
-#[inline]
-fn prefix<T: FromBytes + Default>(bytes: &[u8]) -> T {
-    T::read_from_prefix(bytes).map(|(value, _)| value).unwrap_or_default()
-}
-
-/// The lines to step over for a WQE, even a malformed one: at least 1, and at most `available`.
-#[inline]
-fn lines_of(header: &SendHeader, available: u32) -> u32 {
-    u32::from(header.lines).min(MAX_WQE_LINES as u32).min(available).max(1)
-}
 
 impl Qp<'_, '_> {
     /// Returns false for a doorbell that is ignored.
@@ -124,7 +45,7 @@ impl Qp<'_, '_> {
                 let outcome = self.flush_sends();
                 self.settle(outcome)?;
             }
-            _ => self.request_turn(Turn::Full),
+            _ => self.request_turn(Turn::Prompt),
         }
         Ok(true)
     }
@@ -166,41 +87,73 @@ impl Qp<'_, '_> {
     }
 
     /// The unchecked header of the WQE at `line`, which a doorbell has announced.
-    #[inline]
+    #[inline(always)]
     pub(super) fn send_header(&mut self, line: u32) -> Result<SendHeader, Fault> {
-        Ok(prefix(&self.send_line(line)?))
+        Ok(prefix(self.send_line(line)?))
     }
 
     /// Reads and checks the WQE at `line`, which a doorbell has announced.
-    #[inline]
     pub(super) fn read_send_wqe(&mut self, line: u32, wqe: &mut SendWqe) -> Result<(), Stop> {
+        wqe.set_line(0, self.send_line(line)?);
+        self.read_rest(line, wqe)
+    }
+
+    /// The same, if `wqe` has its first line already.
+    #[inline]
+    pub(super) fn read_rest(&mut self, line: u32, wqe: &mut SendWqe) -> Result<(), Stop> {
         let announced = self.context.requester.producer.wrapping_sub(line);
-        wqe.lines[0] = self.send_line(line)?;
-        wqe.header = prefix(&wqe.lines[0]);
         for ahead in 1..lines_of(&wqe.header, announced) {
-            wqe.lines[ahead as usize] = self.send_line(line.wrapping_add(ahead))?;
+            wqe.set_line(ahead, self.send_line(line.wrapping_add(ahead))?);
         }
         wqe.check(self.context.transport, announced).map_err(Stop::Send)
     }
 
     #[inline(always)]
-    fn send_line(&mut self, index: u32) -> Result<Line, Fault> {
+    pub(super) fn send_line(&mut self, index: u32) -> Result<&Line, Fault> {
+        let slot = match self.units.wqes.find(self.bus, &self.context.buffer, index) {
+            Some(slot) => slot,
+            None => self.fetch_lines(index)?,
+        };
+        Ok(self.units.wqes.line(slot))
+    }
+
+    #[inline(never)]
+    fn fetch_lines(&mut self, index: u32) -> Result<usize, Fault> {
         let (queue, shape) = (&self.context.buffer, &self.context.shape);
-        if let Some(line) = self.units.wqes.get(self.bus, queue, index) {
-            return Ok(*line);
-        }
         let announced = self.context.requester.producer.wrapping_sub(index);
         let before_wrap = shape.send_lines() - index % shape.send_lines();
         let (translator, place) =
             (&mut self.units.memory.translator, (index, shape.send_line_offset(index)));
-        self.units
-            .wqes
-            .fetch(self.bus, translator, queue, place, announced.min(before_wrap) as usize)
-            .copied()
+        let wanted = announced.min(before_wrap) as usize;
+        self.units.wqes.fetch(self.bus, translator, queue, place, wanted)
+    }
+
+    /// Completes the oldest WQEs before `end` for as long as that takes nothing but counting them:
+    /// they are cached, unsignalled SENDs or WRITEs of one line and one packet.
+    #[inline]
+    pub(super) fn complete_silent_sends(&mut self, end: Psn) {
+        let (mtu, requester) = (self.context.mtu().bytes(), &mut self.context.requester);
+        let oldest = requester.unacknowledged;
+        let most = end.since(oldest.psn).min(requester.next.line.wrapping_sub(oldest.line));
+        if most < 2 || oldest.packet() > 0 {
+            return;
+        }
+        let is_silent = |line: &Line| {
+            let SendHeader { opcode, flags, lines, length, .. } = prefix(line);
+            (SendOpcode::SEND.0..=SendOpcode::WRITE_IMMEDIATE.0).contains(&opcode.0)
+                && !flags.contains(SendFlags::SIGNALLED)
+                && lines == 1
+                && length <= mtu
+        };
+        let queue = &self.context.buffer;
+        let count = self.units.wqes.release_while(self.bus, queue, (oldest.line, most), is_silent);
+        requester.unacknowledged =
+            Cursor::at(oldest.line.wrapping_add(count), oldest.psn.plus(count));
+        requester.completed_wqes = requester.completed_wqes.wrapping_add(count);
     }
 
     /// Completes the oldest WQE, whose header this is, and moves every cursor past it.
-    #[inline]
+    #[inline(always)]
     pub(super) fn complete_send(
         &mut self,
         header: &SendHeader,
@@ -230,7 +183,18 @@ impl Qp<'_, '_> {
         if status == CqeStatus::SUCCESS && !header.flags.contains(SendFlags::SIGNALLED) {
             return Ok(());
         }
-        let opcode = match header.opcode {
+        self.report_send(header.opcode, header.length, wqe_index, status)
+    }
+
+    #[inline(never)]
+    fn report_send(
+        &mut self,
+        opcode: SendOpcode,
+        length: u32,
+        wqe_index: u32,
+        status: CqeStatus,
+    ) -> Result<(), Stop> {
+        let opcode = match opcode {
             SendOpcode::WRITE | SendOpcode::WRITE_IMMEDIATE => CqeOpcode::WRITE,
             SendOpcode::READ => CqeOpcode::READ,
             SendOpcode::COMPARE_SWAP => CqeOpcode::COMPARE_SWAP,
@@ -240,14 +204,8 @@ impl Qp<'_, '_> {
             SendOpcode::INVALIDATE => CqeOpcode::INVALIDATE,
             _ => CqeOpcode::SEND,
         };
-        let cqe = Cqe {
-            tag: self.context.send_tag,
-            wqe_index,
-            length: header.length,
-            opcode,
-            status,
-            ..Cqe::default()
-        };
+        let cqe =
+            Cqe { tag: self.context.send_tag, wqe_index, length, opcode, status, ..Cqe::default() };
         self.write_cqe(self.context.send_cq, cqe)
     }
 }

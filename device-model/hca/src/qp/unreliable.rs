@@ -26,7 +26,7 @@ impl Qp<'_, '_> {
     }
 
     /// Takes a UC packet. A first packet is taken with any PSN, and a gap loses the whole message.
-    #[inline]
+    #[inline(never)]
     pub(super) fn take_unreliable(
         &mut self,
         headers: &Headers,
@@ -51,7 +51,7 @@ impl Qp<'_, '_> {
         .or_else(|rejection| self.drop_message(rejection))
     }
 
-    #[inline]
+    #[inline(never)]
     pub(super) fn take_datagram(
         &mut self,
         headers: &Headers,
@@ -78,8 +78,8 @@ impl Qp<'_, '_> {
         deth: Deth,
         payload: Payload<'_>,
     ) -> Result<(), Rejection> {
-        const ONLY: Position = Position { first: true, last: true };
-        let Operation::Send { position: ONLY, immediate, invalidate: None } = headers.operation
+        let Operation::Send { position: Position::ONLY, immediate, invalidate: None } =
+            headers.operation
         else {
             return Err(Rejection::Invalid);
         };

@@ -1,11 +1,16 @@
 /*
- * For `vhca bench`. Creates COUNT RC QPs, connects them in pairs, does a WRITE on each and destroys
- * them all. Prints the microseconds that this took for each QP.
+ * For `vhca bench`. It prints microseconds.
+ *
+ * cost qps COUNT  creates COUNT RC QPs, connects them in pairs, does a WRITE on each and destroys
+ *                 them all. The time is for one QP.
+ * cost mib SIZE   registers SIZE MiB of small pages that have been written. The time is the least
+ *                 of a few.
  */
 #include <infiniband/verbs.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <time.h>
 
 #define CHECK(condition) ((condition) ? (void)0 : (perror(#condition), exit(1)))
@@ -35,22 +40,15 @@ static void connect_to(struct ibv_qp *qp, const struct ibv_qp *peer, uint16_t li
 		CHECK(!ibv_modify_qp(qp, &attr, IBV_QP_STATE | masks[step]));
 }
 
-int main(int argc, char **argv)
+static double life_of_a_qp(struct ibv_pd *pd, int count)
 {
 	static uint64_t words[2];
-	int count = argc == 2 ? atoi(argv[1]) / 2 * 2 : 0;
-	struct ibv_device **device = ibv_get_device_list(NULL);
-	while (device && *device && strcmp(ibv_get_device_name(*device), "vhca_0"))
-		device++;
-	CHECK(count > 0 && device && *device);
-
-	struct ibv_context *context = ibv_open_device(*device);
+	struct ibv_context *context = pd->context;
 	struct ibv_port_attr port;
-	CHECK(context && !ibv_query_port(context, 1, &port));
-	struct ibv_pd *pd = ibv_alloc_pd(context);
+	CHECK(count % 2 == 0 && !ibv_query_port(context, 1, &port));
 	struct ibv_cq *cq = ibv_create_cq(context, count, NULL, NULL, 0);
 	struct ibv_qp **qps = calloc(count, sizeof(*qps));
-	CHECK(pd && cq && qps);
+	CHECK(cq && qps);
 	struct ibv_mr *mr = ibv_reg_mr(pd, words, sizeof(words), IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE);
 	CHECK(mr);
 	struct ibv_qp_init_attr init = { .send_cq = cq, .recv_cq = cq, .cap = { 16, 16, 1, 1, 0 },
@@ -71,6 +69,35 @@ int main(int argc, char **argv)
 		CHECK((taken = ibv_poll_cq(cq, 1, &wc)) == 0 || (taken == 1 && wc.status == IBV_WC_SUCCESS));
 	for (int i = 0; i < count; i++)
 		CHECK(!ibv_destroy_qp(qps[i]));
-	printf("%.1f\n", (microseconds() - start) / count);
+	return (microseconds() - start) / count;
+}
+
+static double registration(struct ibv_pd *pd, size_t bytes)
+{
+	void *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	CHECK(memory != MAP_FAILED && !madvise(memory, bytes, MADV_NOHUGEPAGE) &&
+	      !madvise(memory, bytes, MADV_POPULATE_WRITE));
+	double least = 0;
+	for (int run = 0; run < 3; run++) {
+		double start = microseconds();
+		struct ibv_mr *mr = ibv_reg_mr(pd, memory, bytes, IBV_ACCESS_LOCAL_WRITE);
+		double time = microseconds() - start;
+		CHECK(mr && !ibv_dereg_mr(mr));
+		least = run == 0 || time < least ? time : least;
+	}
+	return least;
+}
+
+int main(int argc, char **argv)
+{
+	int amount = argc == 3 ? atoi(argv[2]) : 0;
+	struct ibv_device **device = ibv_get_device_list(NULL);
+	while (device && *device && strcmp(ibv_get_device_name(*device), "vhca_0"))
+		device++;
+	CHECK(amount > 0 && device && *device);
+	struct ibv_context *context = ibv_open_device(*device);
+	struct ibv_pd *pd = context ? ibv_alloc_pd(context) : NULL;
+	CHECK(pd);
+	printf("%.1f\n", strcmp(argv[1], "qps") ? registration(pd, (size_t)amount << 20) : life_of_a_qp(pd, amount));
 	return 0;
 }

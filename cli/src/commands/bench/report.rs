@@ -1,0 +1,223 @@
+//! The benchmark's results. The fields are those of `--json`, so they never change.
+
+use std::fs;
+
+use serde::Serialize;
+
+use crate::{commands::table, host::accel::Accel};
+
+#[derive(Serialize)]
+pub(super) struct Report {
+    version: u32,
+    pub(super) cpu: String,
+    pub(super) cores: usize,
+    /// None if no guest ran.
+    pub(super) accelerator: Option<&'static str>,
+    pub(super) measurements: Vec<Measurement>,
+    pub(super) ratios: Vec<Ratio>,
+    /// What a reader must know about the figures.
+    pub(super) notes: Vec<String>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+pub(super) enum Unit {
+    #[serde(rename = "us")]
+    Microseconds,
+    #[serde(rename = "M/s")]
+    MillionsASecond,
+    #[serde(rename = "MiB/s")]
+    MibASecond,
+}
+
+/// Several runs of one thing.
+#[derive(Serialize)]
+pub(super) struct Measurement {
+    id: String,
+    pub(super) title: String,
+    pub(super) unit: Unit,
+    pub(super) median: f64,
+    pub(super) min: f64,
+    pub(super) max: f64,
+    /// For a latency, the median of the runs' 99th percentiles.
+    pub(super) p99: Option<f64>,
+    runs: Vec<f64>,
+}
+
+/// The runs so far.
+#[derive(Default)]
+pub(super) struct Runs {
+    values: Vec<f64>,
+    p99s: Vec<f64>,
+}
+
+/// A figure that has a target. All but the count of instructions are ratios of two medians.
+#[derive(Serialize)]
+pub(super) struct Ratio {
+    id: &'static str,
+    pub(super) title: &'static str,
+    pub(super) value: f64,
+    #[serde(flatten)]
+    pub(super) target: Target,
+    pub(super) met: bool,
+}
+
+#[derive(Clone, Copy, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Target {
+    AtLeast(f64),
+    AtMost(f64),
+}
+
+impl Unit {
+    pub(super) fn symbol(self) -> &'static str {
+        match self {
+            Self::Microseconds => "µs",
+            Self::MillionsASecond => "M/s",
+            Self::MibASecond => "MiB/s",
+        }
+    }
+}
+
+impl Runs {
+    pub(super) fn push(&mut self, value: f64, p99: Option<f64>) {
+        self.values.push(value);
+        self.p99s.extend(p99);
+    }
+
+    pub(super) fn median(&self) -> f64 {
+        percentile(&mut self.values.clone(), 50).unwrap_or(f64::NAN)
+    }
+
+    pub(super) fn p99(&self) -> Option<f64> {
+        percentile(&mut self.p99s.clone(), 50)
+    }
+}
+
+/// The least of `values` that `percent` of them do not exceed.
+pub(super) fn percentile(values: &mut [f64], percent: usize) -> Option<f64> {
+    let rank = (values.len() * percent).div_ceil(100).checked_sub(1)?;
+    Some(*values.select_nth_unstable_by(rank, f64::total_cmp).1)
+}
+
+impl Target {
+    /// How many times better than the target `value` is.
+    pub(super) fn margin(self, value: f64) -> f64 {
+        match self {
+            Self::AtLeast(least) => value / least,
+            Self::AtMost(most) => most / value,
+        }
+    }
+
+    pub(super) fn text(self) -> String {
+        match self {
+            Self::AtLeast(least) => format!("≥ {least}"),
+            Self::AtMost(most) => format!("≤ {most}"),
+        }
+    }
+}
+
+impl Report {
+    pub(super) fn new() -> Self {
+        let info = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+        let model = info.lines().find_map(|line| line.strip_prefix("model name")?.split_once(": "));
+        Self {
+            version: 1,
+            cpu: model.map_or("an unknown CPU", |(_, name)| name.trim()).into(),
+            cores: std::thread::available_parallelism().map_or(1, usize::from),
+            accelerator: None,
+            measurements: Vec::new(),
+            ratios: Vec::new(),
+            notes: Vec::new(),
+        }
+    }
+
+    pub(super) fn ran_under(&mut self, accel: Accel) {
+        self.accelerator = Some(accel.name());
+        if accel == Accel::Tcg {
+            self.notes.push("Soft-RoCE runs on the emulated CPU and vhca's device on the host's, so TCG flatters the ratios to it.".into());
+        }
+    }
+
+    pub(super) fn add(&mut self, id: &str, title: &str, unit: Unit, runs: &Runs) {
+        let values = || runs.values.iter().copied();
+        self.measurements.push(Measurement {
+            id: id.into(),
+            title: title.into(),
+            unit,
+            median: runs.median(),
+            min: values().fold(f64::NAN, f64::min),
+            max: values().fold(f64::NAN, f64::max),
+            p99: runs.p99(),
+            runs: runs.values.clone(),
+        });
+    }
+
+    pub(super) fn judge(
+        &mut self,
+        id: &'static str,
+        title: &'static str,
+        value: f64,
+        target: Target,
+    ) {
+        self.ratios.push(Ratio { id, title, value, target, met: target.margin(value) >= 1.0 });
+    }
+
+    pub(super) fn heading(&self) -> String {
+        let guest = self.accelerator.map(|name| format!(" The guest ran under {name}."));
+        format!("On {} cores of {}.{}", self.cores, self.cpu, guest.unwrap_or_default())
+    }
+
+    pub(super) fn text(&self) -> String {
+        let mut figures = vec![["", "median", "least", "most", "99%", ""].map(String::from)];
+        figures.extend(self.measurements.iter().map(|figure| {
+            let [median, min, max] = [figure.median, figure.min, figure.max].map(rounded);
+            let p99 = figure.p99.map(rounded).unwrap_or_default();
+            [figure.title.clone(), median, min, max, p99, figure.unit.symbol().into()]
+        }));
+        let mut ratios = vec![["", "reached", "target", ""].map(String::from)];
+        ratios.extend(self.ratios.iter().map(|ratio| {
+            let verdict = if ratio.met { "met" } else { "missed" };
+            [ratio.title.into(), rounded(ratio.value), ratio.target.text(), verdict.into()]
+        }));
+        let notes: String = self.notes.iter().map(|note| format!("\n{note}\n")).collect();
+        format!("{}\n\n{}\n{}{notes}", self.heading(), table(&figures), table(&ratios))
+    }
+}
+
+/// At least three significant digits.
+pub(super) fn rounded(value: f64) -> String {
+    let decimals = (2.0 - value.abs().log10().floor()).clamp(0.0, 6.0) as usize;
+    format!("{value:.decimals$}")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn percentiles_are_by_nearest_rank() {
+        let mut values: Vec<_> = (1..=200).rev().map(f64::from).collect();
+        assert_eq!(
+            [50, 99].map(|percent| percentile(&mut values, percent)),
+            [Some(100.0), Some(198.0)]
+        );
+        assert_eq!(percentile(&mut [3.0, 1.0, 2.0], 50), Some(2.0));
+        assert_eq!(percentile(&mut [], 50), None);
+    }
+
+    #[test]
+    fn a_target_is_met_only_from_its_own_side() {
+        let mut report = Report::new();
+        for value in [1.9, 2.0, 2.1, f64::NAN] {
+            report.judge("", "", value, Target::AtLeast(2.0));
+            report.judge("", "", value, Target::AtMost(2.0));
+        }
+        let met: Vec<_> = report.ratios.iter().map(|ratio| ratio.met).collect();
+        assert_eq!(met, [false, true, true, true, true, false, false, false]);
+    }
+
+    #[test]
+    fn figures_keep_three_digits() {
+        assert_eq!([0.031_26, 1.234, 12016.4].map(rounded), ["0.0313", "1.23", "12016"]);
+    }
+}

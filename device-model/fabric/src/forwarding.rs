@@ -1,0 +1,182 @@
+//! Carrying packets from port to port, as the switches' tables say, and counting them on the way.
+
+use vhca_abi::{
+    command::PortState,
+    ids::{Lid, QpNumber},
+};
+use vhca_hca::Train;
+use vhca_management::Node;
+use vhca_wire::Headers;
+
+use crate::network::{Cable, End, Network, Place, Station};
+
+/// Wrong tables can send a packet round in a circle. It is dropped after this many links.
+pub(crate) const MAX_HOPS: usize = 64;
+/// A port's counts of words leave it out.
+const VCRC_BYTES: u64 = 2;
+
+/// What the links and the switches see of a train.
+#[derive(Clone, Copy)]
+pub(crate) struct Load {
+    pub(crate) lid: Lid,
+    is_subnet: bool,
+    packets: u64,
+    pub(crate) bytes: u64,
+}
+
+impl Load {
+    #[inline(always)]
+    pub(crate) fn of(train: &Train<'_>) -> Self {
+        let headers = train.first();
+        Self {
+            lid: headers.lrh.destination,
+            is_subnet: is_subnet(&headers),
+            packets: train.count() as u64,
+            bytes: train.wire_bytes() as u64,
+        }
+    }
+
+    #[inline]
+    fn words(self) -> u64 {
+        (self.bytes - VCRC_BYTES * self.packets) / 4
+    }
+
+    /// Whether a port in `state` carries it, if data needs the state `for_data`.
+    #[inline]
+    fn passes(self, state: PortState, for_data: PortState) -> bool {
+        state.0 >= for_data.0 || (self.is_subnet && state.0 >= PortState::INIT.0)
+    }
+}
+
+/// Whether the packet travels on VL15, which needs no active port.
+#[inline]
+pub(crate) fn is_subnet(headers: &Headers) -> bool {
+    headers.bth.destination == QpNumber(0)
+}
+
+/// A station together with its node, so that a hop looks each up once.
+struct Stop<'a> {
+    node: &'a mut Node,
+    cables: &'a mut [Cable],
+    forwarded: &'a mut u64,
+    no_route: &'a mut u64,
+}
+
+impl Stop<'_> {
+    /// Returns the other end of the link, if the port's state lets the load leave.
+    #[inline(always)]
+    fn send(&mut self, port: u8, load: Load) -> Option<End> {
+        let (cable, port) = (self.cables.get_mut(usize::from(port))?, self.node.port_mut(port));
+        if cable.peer.is_none() || !load.passes(port.state, PortState::ACTIVE) {
+            port.counters.discards += load.packets;
+            return None;
+        }
+        port.counters.sent_packets += load.packets;
+        port.counters.sent_words += load.words();
+        (cable.packets, cable.bytes) = (cable.packets + load.packets, cable.bytes + load.bytes);
+        cable.peer
+    }
+
+    /// Returns `None` if the port's state does not let the load in.
+    #[inline(always)]
+    fn take(&mut self, port: u8, load: Load) -> Option<()> {
+        let port = self.node.port_mut(port);
+        if !load.passes(port.state, PortState::ARMED) {
+            port.counters.discards += load.packets;
+            return None;
+        }
+        port.counters.received_packets += load.packets;
+        port.counters.received_words += load.words();
+        Some(())
+    }
+
+    /// The port by which a switch sends on what has come in on `port`.
+    #[inline(always)]
+    fn relay(&mut self, port: u8, load: Load) -> Option<u8> {
+        let exit = self.node.tables.as_ref()?.route(load.lid);
+        let exit = exit.filter(|&exit| (1..self.cables.len()).contains(&exit.into()));
+        if exit.is_some() {
+            *self.forwarded += load.packets;
+        } else {
+            self.node.port_mut(port).counters.relay_errors += load.packets;
+            *self.no_route += load.packets;
+        }
+        exit
+    }
+}
+
+impl Network {
+    /// The port at which unicast packets end, unless they are lost on the way.
+    #[inline]
+    pub(crate) fn route(&mut self, from: End, load: Load) -> Option<End> {
+        let (mut stop, mut exit) = (self.stop(from.station), from.port);
+        if stop.node.port(exit).has_lid(load.lid) {
+            return Some(from);
+        }
+        for _ in 0..MAX_HOPS {
+            let to = stop.send(exit, load)?;
+            stop = self.stop(to.station);
+            stop.take(to.port, load)?;
+            let node = &*stop.node;
+            if node.tables.is_none()
+                || load.lid == Lid::PERMISSIVE
+                || node.port(0).has_lid(load.lid)
+            {
+                return Some(to);
+            }
+            exit = stop.relay(to.port, load)?;
+        }
+        *stop.no_route += load.packets;
+        None
+    }
+
+    /// Where a switch sends packets that have come in at `at`.
+    pub(crate) fn way_out(&mut self, at: End, load: Load) -> Option<End> {
+        Some(End { port: self.stop(at.station).relay(at.port, load)?, ..at })
+    }
+
+    /// Sends packets over one link, if the states of both ports allow that.
+    pub(crate) fn cross(&mut self, from: End, load: Load) -> Option<End> {
+        let multicast = if load.lid.is_multicast() { load.packets } else { 0 };
+        let to = self.stop(from.station).send(from.port, load)?;
+        self.node_mut(from.station).port_mut(from.port).counters.sent_multicast += multicast;
+        self.stop(to.station).take(to.port, load)?;
+        self.node_mut(to.station).port_mut(to.port).counters.received_multicast += multicast;
+        Some(to)
+    }
+
+    /// The HCAs' ports that get multicast packets: the sender's own, and those that the switches
+    /// copy them to. No switch copies them twice, even if the tables have a loop.
+    #[cold]
+    pub(crate) fn flood(&mut self, from: End, load: Load) -> Vec<End> {
+        let (mut reached, mut exits, mut passed) = (vec![from], vec![from], Vec::new());
+        while let Some(exit) = exits.pop() {
+            let Some(to) = self.cross(exit, load) else { continue };
+            let node = self.node(to.station);
+            match &node.tables {
+                None => reached.push(to),
+                Some(_) if passed.contains(&to.station) => {}
+                Some(tables) => {
+                    passed.push(to.station);
+                    let ports = (1..=node.port_count())
+                        .filter(|&port| port != to.port && tables.floods(load.lid, port));
+                    let before = exits.len();
+                    exits.extend(ports.map(|port| End { port, ..to }));
+                    let copies = (exits.len() - before) as u64;
+                    self.stations[to.station].forwarded += copies * load.packets;
+                }
+            }
+        }
+        reached
+    }
+
+    #[inline(always)]
+    fn stop(&mut self, station: usize) -> Stop<'_> {
+        let Station { place, cables, forwarded, no_route } = &mut self.stations[station];
+        let node = match place {
+            Place::Hosted(index) => self.hcas[*index].node_mut(),
+            Place::Alone(node) => node,
+        };
+        Stop { node, cables, forwarded, no_route }
+    }
+}

@@ -1,0 +1,162 @@
+//! The device's private copies of send WQEs. Their checks hold whatever the guest then does to the
+//! queue.
+
+use vhca_abi::{
+    cqe::CqeStatus,
+    limits::{LINE_BYTES, MAX_INLINE, MAX_MESSAGE_BYTES, MAX_SGE, MAX_WQE_LINES},
+    qp::{Path, Transport},
+    wqe::{INLINE_GAP, SendFlags, SendHeader, SendOpcode, Sge},
+};
+use vhca_wire::Mtu;
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
+
+use crate::wqe_cache::Line;
+
+/// The commonest WQE of an RC QP, which has a quicker way through the device: a SEND, a WRITE or a
+/// READ of one packet, with one entry in its list.
+#[derive(Clone, Copy, Default, FromBytes)]
+#[repr(C)]
+pub(super) struct ShortWqe {
+    pub(super) header: SendHeader,
+    pub(super) list: [Sge; 1],
+}
+
+impl ShortWqe {
+    /// Whatever this takes would pass [`SendWqe::check`].
+    #[inline(always)]
+    pub(super) fn parse(line: &Line, mtu: Mtu) -> Option<Self> {
+        let wqe: Self = prefix(line);
+        let SendHeader { opcode, flags, lines, sge_count, reserved, length, target, .. } =
+            wqe.header;
+        let is_short = (SendOpcode::SEND.0..=SendOpcode::READ.0).contains(&opcode.0)
+            && (SendFlags::SIGNALLED | SendFlags::SOLICITED | SendFlags::FENCE).contains(flags)
+            && [lines, sge_count] == [1, 1]
+            && u32::from(reserved) | target == 0
+            && length <= mtu.bytes()
+            && length == wqe.list[0].length;
+        is_short.then_some(wqe)
+    }
+}
+
+/// Any WQE.
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(super) struct SendWqe {
+    pub(super) header: SendHeader,
+    rest: [u8; MAX_WQE_LINES * LINE_BYTES - size_of::<SendHeader>()],
+}
+
+impl SendWqe {
+    #[inline]
+    pub(super) fn empty() -> Self {
+        Self::new_zeroed()
+    }
+
+    #[inline(always)]
+    pub(super) fn set_line(&mut self, index: u32, line: &Line) {
+        self.as_mut_bytes().as_chunks_mut().0[index as usize] = *line;
+    }
+
+    #[inline(always)]
+    pub(super) fn list(&self) -> &[Sge] {
+        let bytes = &self.as_bytes()[self.header.data_offset()..];
+        <[Sge]>::ref_from_prefix_with_elems(bytes, self.header.sge_count.into())
+            .map_or(&[], |(list, _)| list)
+    }
+
+    /// Part of the inline data.
+    #[inline]
+    pub(super) fn inline(&self, (offset, length): (u32, u32)) -> &[u8] {
+        self.as_bytes()
+            .get(self.header.data_offset() + INLINE_GAP + offset as usize..)
+            .and_then(|rest| rest.get(..length as usize))
+            .unwrap_or_default()
+    }
+
+    /// What lies between the header and the data.
+    #[inline]
+    pub(super) fn segment<T: FromBytes + Default>(&self) -> T {
+        prefix(&self.rest)
+    }
+
+    /// Checks a WQE of which `announced` lines may be in the queue.
+    #[inline]
+    pub(super) fn check(&self, transport: Transport, announced: u32) -> Result<(), CqeStatus> {
+        let header = &self.header;
+        let (inline, is_datagram) =
+            (header.flags.contains(SendFlags::INLINE), transport == Transport::UD);
+        let data_bytes = if inline {
+            INLINE_GAP + header.length as usize
+        } else {
+            usize::from(header.sge_count) * size_of::<Sge>()
+        };
+        let has_target = is_datagram || transport == Transport::XRC_INITIATOR;
+        let well_formed = transport.allows(header.opcode)
+            && SendFlags::ALL.contains(header.flags)
+            && header.flags.contains(SendFlags::DATAGRAM) == is_datagram
+            && header.reserved == 0
+            && header.target < if has_target { 1 << 24 } else { 1 }
+            && u32::from(header.lines) == lines_of(header, announced)
+            && header.data_offset() + data_bytes <= usize::from(header.lines) * LINE_BYTES
+            && u32::from(header.sge_count) <= MAX_SGE
+            && !(inline
+                && (header.opcode.fetches()
+                    || header.sge_count != 0
+                    || header.length > MAX_INLINE))
+            && !(header.opcode.is_local() && (inline || header.sge_count != 0))
+            && (!is_datagram || self.segment::<Path>().is_valid());
+        if !well_formed {
+            return Err(CqeStatus::LOCAL_QP_OPERATION);
+        }
+        let longest = if is_datagram { Mtu::MAX.bytes() } else { MAX_MESSAGE_BYTES };
+        let listed: u64 = self.list().iter().map(|sge| u64::from(sge.length)).sum();
+        let right_length = header.length <= longest
+            && (inline || listed == u64::from(header.length))
+            && (!header.opcode.is_atomic() || header.length as usize == size_of::<u64>());
+        if right_length { Ok(()) } else { Err(CqeStatus::LOCAL_LENGTH) }
+    }
+}
+
+#[inline]
+pub(super) fn prefix<T: FromBytes + Default>(bytes: &[u8]) -> T {
+    T::read_from_prefix(bytes).map(|(value, _)| value).unwrap_or_default()
+}
+
+/// The lines to step over for a WQE, even a malformed one: at least 1, and at most `available`.
+#[inline]
+pub(super) fn lines_of(header: &SendHeader, available: u32) -> u32 {
+    u32::from(header.lines).min(MAX_WQE_LINES as u32).min(available).max(1)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_short_wqe_is_well_formed_whichever_byte_is_changed() {
+        let header = SendHeader {
+            opcode: SendOpcode::WRITE,
+            lines: 1,
+            sge_count: 1,
+            length: 8,
+            ..Default::default()
+        };
+        let mut good = [0; LINE_BYTES];
+        header.write_to_prefix(&mut good).unwrap();
+        Sge { length: 8, ..Default::default() }
+            .write_to_prefix(&mut good[size_of_val(&header)..])
+            .unwrap();
+        assert!(ShortWqe::parse(&good, Mtu::MAX).is_some());
+        for (place, value) in
+            (0..LINE_BYTES).flat_map(|place| (0..=255).map(move |value| (place, value)))
+        {
+            let (mut line, mut wqe) = (good, SendWqe::empty());
+            line[place] = value;
+            wqe.set_line(0, &line);
+            if let Some(short) = ShortWqe::parse(&line, Mtu::MAX) {
+                assert_eq!(wqe.check(Transport::RC, 1), Ok(()), "byte {place} = {value}");
+                assert_eq!(wqe.list(), short.list, "byte {place} = {value}");
+            }
+        }
+    }
+}

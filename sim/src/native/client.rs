@@ -1,0 +1,142 @@
+//! The program that the native benchmark plays: its objects, and how it posts and polls.
+
+use vhca_abi::{
+    cqe::CqeStatus,
+    doorbell::{PageState, STATE_WORD},
+    ids::PageNumber,
+    limits::PAGE_BYTES,
+    memory::Access,
+    qp::QpState,
+    ring::{QpCapacity, SendRequest, Words},
+    wqe::{SendFlags, SendOpcode},
+};
+use vhca_wire::Mtu;
+
+use super::Error;
+use crate::{Context, Cq, Qp, Region, Settings, Sim};
+
+/// The requests that one doorbell announces, as with perftest's `-l 16`.
+pub(super) const BATCH: usize = 16;
+/// The requests that a send queue holds, which is perftest's default.
+pub(super) const DEPTH: usize = 128;
+
+/// What the requester's HCA holds. Each QP has a peer on the other HCA.
+#[derive(Clone, Copy)]
+pub struct Population {
+    /// The QPs that are used.
+    pub active_qps: usize,
+    /// Those that are not, in the same context.
+    pub idle_qps: usize,
+    /// Further contexts, each with a CQ and a QP that is not used.
+    pub idle_contexts: usize,
+    /// The size of the region at each end.
+    pub buffer_bytes: usize,
+}
+
+impl Default for Population {
+    /// A lone QP, and regions of more than one page, so that they need translating.
+    fn default() -> Self {
+        Self { active_qps: 1, idle_qps: 0, idle_contexts: 0, buffer_bytes: 2 * PAGE_BYTES }
+    }
+}
+
+pub(super) struct Client {
+    context: Context,
+    cq: Cq,
+    qps: Vec<Qp>,
+    local: Region,
+    remote: Region,
+    pub(super) buffer_bytes: usize,
+}
+
+impl Client {
+    pub(super) fn new(sim: &mut Sim, population: Population) -> Result<Self, Error> {
+        let Population { active_qps, idle_qps, idle_contexts, buffer_bytes } = population;
+        let (context, peer) = (sim.open(0)?, sim.open(1)?);
+        let (mut cq, mut peer_cq) =
+            (sim.create_cq(&context, DEPTH as u32)?, sim.create_cq(&peer, 1)?);
+        let mut settings = Settings::default();
+        settings.0.mtu = Mtu::MAX.code();
+        let mut connect = |sim: &mut Sim, context: &Context, cq: &mut Cq| {
+            let capacity = QpCapacity { send_wqes: DEPTH as u32, ..QpCapacity::default() };
+            let qp = sim.create_qp(context, cq, capacity)?;
+            let other = sim.create_qp(&peer, &mut peer_cq, capacity)?;
+            sim.connect(&qp, &other, settings, QpState::RTS)?;
+            sim.connect(&other, &qp, settings, QpState::RTS)?;
+            Ok::<_, Error>(qp)
+        };
+        let qps = (0..active_qps).map(|_| connect(sim, &context, &mut cq));
+        let qps = qps.collect::<Result<_, _>>()?;
+        for _ in 0..idle_qps {
+            connect(sim, &context, &mut cq)?;
+        }
+        for _ in 0..idle_contexts {
+            let context = sim.open(0)?;
+            let mut cq = sim.create_cq(&context, 1)?;
+            connect(sim, &context, &mut cq)?;
+        }
+        let [local, remote] = [&context, &peer].map(|context| {
+            let region = sim.register(context, buffer_bytes, 0, Access::ALL)?;
+            // Pages that have never been written are all one page of the host's.
+            region.memory.write(0, &vec![1; buffer_bytes]);
+            Ok::<_, Error>(region)
+        });
+        Ok(Self { context, cq, qps, local: local?, remote: remote?, buffer_bytes })
+    }
+
+    pub(super) fn active(&self) -> usize {
+        self.qps.len()
+    }
+
+    /// Posts `count` requests with one doorbell. Only the last is signalled.
+    #[inline]
+    pub(super) fn post(
+        &mut self,
+        qp: usize,
+        opcode: SendOpcode,
+        bytes: usize,
+        count: usize,
+    ) -> Result<(), Error> {
+        let ring = &mut self.qps[qp].send;
+        for index in 0..count {
+            let target = self.remote.sge(index * bytes, bytes);
+            let request = SendRequest {
+                id: qp as u64,
+                opcode,
+                flags: SendFlags::SIGNALLED.when(index + 1 == count),
+                remote_key: target.key,
+                remote_address: target.address,
+                ..SendRequest::default()
+            };
+            ring.post(&request, &[self.local.sge(index * bytes, bytes)])?;
+        }
+        Ok(ring.ring(&mut self.context.writer.borrow_mut())?)
+    }
+
+    pub(super) fn take_wake(&self) -> Option<PageNumber> {
+        self.context.wake.take()
+    }
+
+    /// The QP of the next completion, if there is one.
+    #[inline]
+    pub(super) fn poll(&mut self) -> Result<Option<usize>, Error> {
+        match self.cq.poll() {
+            Some(done) if done.cqe.status == CqeStatus::SUCCESS => Ok(Some(done.id as usize)),
+            Some(done) => Err(Error::Completion(done.cqe.status)),
+            None if self.context.status.load(STATE_WORD) == PageState::DEAD.0 => {
+                Err(Error::Stopped)
+            }
+            None => Ok(None),
+        }
+    }
+
+    /// Spins until [`Client::poll`] has a completion.
+    #[inline]
+    pub(super) fn wait(&mut self) -> Result<usize, Error> {
+        loop {
+            if let Some(qp) = self.poll()? {
+                return Ok(qp);
+            }
+        }
+    }
+}

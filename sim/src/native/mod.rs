@@ -1,0 +1,228 @@
+//! The native benchmark: the provider's ring code on one core, and the real engine on another.
+//!
+//! Every workload runs over RC from one HCA to another, through a switch.
+
+mod client;
+mod cores;
+
+use std::time::{Duration, Instant};
+
+use vhca_abi::{
+    command::Status,
+    cqe::CqeStatus,
+    memory::Access,
+    pci::Register,
+    ring::{DeviceGone, PostError},
+    wqe::SendOpcode,
+};
+use vhca_hca::CacheSize;
+use vhca_server::Engine;
+
+use self::client::{BATCH, Client, DEPTH};
+pub use self::{
+    client::Population,
+    cores::{Cores, copy_rate},
+};
+use crate::Sim;
+
+/// The size of a small message.
+pub const SMALL: usize = 8;
+
+/// Why there is no figure.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// The two threads would take turns.
+    #[error("the native benchmark needs two cores, and this process may use only one")]
+    OneCore,
+    /// The host refused memory, or a core.
+    #[error("cannot set the native benchmark up: {0}")]
+    Host(String),
+    /// A command failed.
+    #[error("the device refused a command: {0:?}")]
+    Command(Status),
+    /// A post failed.
+    #[error("a request could not be posted: {0:?}")]
+    Post(PostError),
+    /// A request failed.
+    #[error("a request failed: {0:?}")]
+    Completion(CqeStatus),
+    /// The device failed.
+    #[error("the device has stopped")]
+    Stopped,
+}
+
+impl From<Status> for Error {
+    fn from(status: Status) -> Self {
+        Self::Command(status)
+    }
+}
+
+impl From<PostError> for Error {
+    fn from(error: PostError) -> Self {
+        Self::Post(error)
+    }
+}
+
+impl From<DeviceGone> for Error {
+    fn from(_: DeviceGone) -> Self {
+        Self::Stopped
+    }
+}
+
+/// Two HCAs with their QPs, and an engine that runs during each measurement.
+pub struct Bench {
+    engine: Engine,
+    client: Client,
+    cores: Cores,
+}
+
+impl Bench {
+    /// Makes and connects the objects.
+    pub fn new(cores: Cores, cache: CacheSize, population: Population) -> Result<Self, Error> {
+        let mut sim = two_nodes(cache)?;
+        let client = Client::new(&mut sim, population)?;
+        Ok(Self { engine: Engine::new(sim.fabric, |_, _| {}), client, cores })
+    }
+
+    /// The small WRITEs a second, in batches of 16 that go to each active QP in turn.
+    pub fn write_rate(&mut self, duration: Duration) -> Result<f64, Error> {
+        self.stream(duration, SMALL, BATCH, DEPTH / BATCH)
+    }
+
+    /// The bytes a second of WRITEs as large as the buffers.
+    pub fn write_bandwidth(&mut self, duration: Duration) -> Result<f64, Error> {
+        let bytes = self.client.buffer_bytes;
+        Ok(bytes as f64 * self.stream(duration, bytes, 1, DEPTH / BATCH)?)
+    }
+
+    /// The time of each small READ from post to completion. If there is a second active QP, it
+    /// streams WRITEs as large as the buffers meanwhile.
+    pub fn read_latencies(&mut self, duration: Duration) -> Result<Vec<Duration>, Error> {
+        const READER: usize = 0;
+        const WRITER: usize = 1;
+        let bytes = self.client.buffer_bytes;
+        let most_writes = if self.client.active() > WRITER { 2 } else { 0 };
+        // Filled now, so that no page fault falls into a measurement.
+        let mut times = vec![Duration::MAX; duration.as_nanos() as usize / 100];
+        self.run(|client, wake| {
+            let (start, mut writes, mut count) = (Instant::now(), 0, 0);
+            let mut posted = start;
+            while posted < start + duration && count < times.len() {
+                for _ in writes..most_writes {
+                    client.post(WRITER, SendOpcode::WRITE, bytes, 1)?;
+                    writes += 1;
+                }
+                client.post(READER, SendOpcode::READ, SMALL, 1)?;
+                wake(client);
+                while client.wait()? == WRITER {
+                    writes -= 1;
+                }
+                let now = Instant::now();
+                times[count] = now - std::mem::replace(&mut posted, now);
+                count += 1;
+            }
+            times.truncate(count);
+            (0..writes).try_for_each(|_| client.wait().map(drop))
+        })?;
+        Ok(times)
+    }
+
+    /// Keeps `window` batches of WRITEs in progress. Returns the WRITEs a second.
+    fn stream(
+        &mut self,
+        duration: Duration,
+        bytes: usize,
+        batch: usize,
+        window: usize,
+    ) -> Result<f64, Error> {
+        self.run(|client, wake| {
+            let (start, mut posted) = (Instant::now(), 0);
+            let mut qps = (0..client.active()).cycle();
+            while posted == 0 || start.elapsed() < duration {
+                for qp in qps.by_ref().take(window) {
+                    if posted >= window {
+                        client.wait()?;
+                    }
+                    client.post(qp, SendOpcode::WRITE, bytes, batch)?;
+                    wake(client);
+                    posted += 1;
+                }
+            }
+            (0..window.min(posted)).try_for_each(|_| client.wait().map(drop))?;
+            Ok((posted * batch) as f64 / start.elapsed().as_secs_f64())
+        })
+    }
+
+    /// Does `work` while the engine runs. It gets what stands for the trap of the wake register.
+    fn run<T>(
+        &mut self,
+        work: impl FnOnce(&mut Client, &dyn Fn(&Client)) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        let Self { engine, client, cores } = self;
+        let wake = |client: &Client| {
+            if let Some(page) = client.take_wake() {
+                engine.update(|fabric, now| {
+                    let (hca, bus) = fabric.slot(0);
+                    hca.write_register(bus, now, Register::WAKE.0, &page.0.to_le_bytes());
+                });
+            }
+        };
+        let work = || {
+            let outcome = work(client, &wake);
+            engine.stop();
+            outcome
+        };
+        cores.side_by_side(work, || engine.run())?
+    }
+}
+
+/// Small WRITEs in batches of 16, with the device on the caller's thread, so that what it does can
+/// be counted.
+pub struct Lockstep {
+    sim: Sim,
+    client: Client,
+}
+
+impl Lockstep {
+    /// The function in which the device does all of its work, as a pattern for callgrind.
+    pub const DEVICE_FUNCTION: &str = "*::pass_of_the_device";
+
+    /// Makes the objects, and warms the caches.
+    pub fn new(cache: CacheSize) -> Result<Self, Error> {
+        let mut sim = two_nodes(cache)?;
+        let mut client = Client::new(&mut sim, Population::default())?;
+        client.post(0, SendOpcode::WRITE, SMALL, BATCH)?;
+        sim.settle();
+        client.wait()?;
+        Ok(Self { sim, client })
+    }
+
+    /// Completes `batches` batches, one at a time. Returns the WRITEs in them.
+    pub fn run(&mut self, batches: usize) -> Result<usize, Error> {
+        for _ in 0..batches {
+            self.client.post(0, SendOpcode::WRITE, SMALL, BATCH)?;
+            while self.client.poll()?.is_none() {
+                pass_of_the_device(&mut self.sim);
+            }
+        }
+        Ok(batches * BATCH)
+    }
+}
+
+#[inline(never)]
+fn pass_of_the_device(sim: &mut Sim) {
+    sim.pass();
+}
+
+/// The time to describe `bytes` of scattered pages to the device, and to give them a key.
+pub fn registration_time(cache: CacheSize, bytes: usize) -> Result<Duration, Error> {
+    let mut sim = two_nodes(cache)?;
+    let context = sim.open(0)?;
+    let start = Instant::now();
+    sim.register(&context, bytes, 0, Access::ALL)?;
+    Ok(start.elapsed())
+}
+
+fn two_nodes(cache: CacheSize) -> Result<Sim, Error> {
+    Sim::new(2, cache).map_err(|error| Error::Host(error.to_string()))
+}
