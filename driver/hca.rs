@@ -7,7 +7,7 @@ use kernel::{device::Bound, pci, prelude::*};
 use crate::{
     abi::{
         command::{
-            ClosePage, ContextKind, DeviceCounters, DeviceInfo, ModifyPort, ProcessMad, QueryClock,
+            ClosePage, ContextKind, DeviceCounters, DeviceInfo, Features, ModifyPort, ProcessMad, QueryClock,
             QueryCounters, QueryDevice, QueryPort,
         },
         limits::{FIRST_KEY, FIRST_QP, FIRST_SRQ},
@@ -89,6 +89,12 @@ macro_rules! counter_names {
     }};
 }
 
+impl Hca<'_> {
+    pub(crate) fn has_srqs(&self) -> bool {
+        self.info.features.contains(Features::SHARED_QUEUES)
+    }
+}
+
 impl<'bound> rdma::Device for Hca<'bound> {
     const NAME: &'static CStr = c"vhca_%d";
     const USER_ABI_VERSION: u32 = USER_ABI_VERSION;
@@ -129,9 +135,10 @@ impl<'bound> rdma::Device for Hca<'bound> {
             max_cqe: self.info.max_cq_entries,
             max_qp: self.qps.capacity(),
             max_qp_wr: self.info.max_queue_wqes,
-            max_srq: self.srqs.capacity(),
+            max_srq: if self.has_srqs() { self.srqs.capacity() } else { 0 },
             max_sge: self.info.max_sge,
             max_rd_atomic: self.info.max_reads.into(),
+has_atomics: self.info.features.contains(Features::ATOMICS),
             ack_delay: ACK_DELAY,
             clock_khz: CLOCK_KHZ,
         }

@@ -99,9 +99,12 @@ impl<'bound> rdma::Qp<Hca<'bound>> for QueuePair<'bound> {
         let hca = &pd.hca;
         // The device would take a missing CQ for CQ 0, which may be another process's.
         let has_cqs = recv_cq.is_some() || init.kind == QpType::XrcInitiator;
-        if !has_cqs || !is_within_limits(hca, &init.capacity) {
+        if !has_cqs {
             return Err(EINVAL);
         }
+        if init.kind == QpType::XrcInitiator && !hca.has_srqs() {
+ return Err(EOPNOTSUPP);
+}
         Self::new(hca, init, |command| {
             (command.pd, command.send_cq) = (pd.number(), send_cq.number);
             command.recv_cq = recv_cq.map(|cq| cq.number).unwrap_or_default();
@@ -115,7 +118,9 @@ impl<'bound> rdma::Qp<Hca<'bound>> for QueuePair<'bound> {
                         shape,
                         page,
                     } = caller.request()?;
-                    if !shape.is_valid() {
+                    // Kernel clients are held only to the layouts' bounds: the MAD layer never asks
+                    // for a device's limits, and a port is of no use without it.
+                    if !shape.is_valid() || !is_within_limits(hca, &init.capacity) {
                         return Err(EINVAL);
                     }
                     let (_page, _buffer) = (

@@ -80,6 +80,9 @@ impl<'bound> rdma::Srq<Hca<'bound>> for SharedQueue<'bound> {
         sges: u32,
     ) -> Result<Self> {
         let hca = &pd.hca;
+        if !hca.has_srqs() {
+ return Err(EOPNOTSUPP);
+}
         let (owner, pages, shape, tag) = match caller {
             Some(caller) => {
                 let (SrqRequest { tag, shape, .. }, buffer) = pin(hca, caller, wqes, sges)?;

@@ -155,6 +155,16 @@ codes! {
     }
 }
 
+flags! {
+    /// What a device may lack.
+    enum Features: u8 {
+        /// Atomics. Without them a WQE that asks for one fails, and a peer's request is invalid.
+        ATOMICS = 1,
+        /// SRQs, which XRC needs too. Without them `CREATE_SRQ` fails with `BAD_OPCODE`.
+        SHARED_QUEUES = 2,
+    }
+}
+
 layout! {
     /// The start of an entry of the command queue.
     struct CommandHeader[8] {
@@ -192,8 +202,8 @@ layout! {
         cqs: TableInfo,
         /// A `TableInfo` for keys.
         keys: TableInfo,
-/// A `TableInfo` for SRQs.
-srqs: TableInfo,
+        /// A `TableInfo` for SRQs.
+        srqs: TableInfo,
         /// The doorbell pages.
         doorbell_pages: u32,
         /// The most WQEs in a work queue.
@@ -216,8 +226,10 @@ srqs: TableInfo,
         max_reads: u8,
         /// The ports.
         ports: u8,
+        /// The `Features` that it has.
+        features: Features,
         /// Zero.
-        reserved: [u8; 6],
+        reserved: [u8; 5],
     }
 
     /// Asks for a port's state and addresses.

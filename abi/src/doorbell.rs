@@ -18,6 +18,8 @@ pub const COUNT_MASK: u32 = 0xfff;
 pub const STATE_WORD: usize = 0;
 /// The word of a status page that holds the number of its doorbell page.
 pub const NUMBER_WORD: usize = 1;
+/// The word of a status page that holds the device's most inline bytes.
+pub const INLINE_WORD: usize = 2;
 /// The word of a status page that counts doorbells taken. It has a cache line of its own.
 pub const TAKEN_WORD: usize = 8;
 /// The device updates [`TAKEN_WORD`] when the count is a multiple of this.

@@ -80,7 +80,7 @@ layout! {
         /// The message's length: that of the inline data, or the sum of the gather list.
         length: u32,
         /// With UD the peer's QP, with XRC the peer's SRQ, and otherwise zero.
- target: u32,
+        target: u32,
     }
 
     /// What follows the header of an atomic, before its gather list.

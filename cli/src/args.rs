@@ -10,8 +10,9 @@ use clap::{
 use tracing_subscriber::filter::LevelFilter;
 use vhca_hca::CacheSize;
 use vhca_server::{Addressing, Dispersion};
+use vhca_sim::experiments;
 
-use crate::host::accel::Accel;
+use crate::{host::accel::Accel, profile::USUAL_CARD};
 
 /// The management network has addresses for this many.
 const MAX_NODES: i64 = 128;
@@ -50,6 +51,9 @@ pub(crate) enum Command {
     Run {
         #[command(flatten)]
         cluster: ClusterOptions,
+        /// At the end, say what would limit COMMAND on the profile's card (or on cib), and what to change
+        #[arg(long)]
+        advise: bool,
         /// The program and its arguments, which arrive exactly as given
         #[arg(required = true, trailing_var_arg = true)]
         command: Vec<OsString>,
@@ -122,6 +126,27 @@ pub(crate) enum Command {
         after_help = "Run it with nothing else on the machine. A missed target is not an error."
     )]
     Bench(BenchOptions),
+    /// Time a program on a model of a real card, with no VM or set-up
+    Experiment(ExperimentOptions),
+}
+
+#[derive(Args)]
+pub(crate) struct ExperimentOptions {
+    /// The experiment. Without one, all are listed with their settings
+    #[arg(value_parser = PossibleValuesParser::new(experiments::ALL.map(|experiment| experiment.name)))]
+    pub(crate) name: Option<String>,
+    /// The card: cx3, cib, or a profile file
+    #[arg(long, value_name = "NAME", default_value = USUAL_CARD)]
+    pub(crate) profile: PathBuf,
+    /// Fix one of the experiment's settings, such as cores=4, or a key of the profile, such as pcie.lanes=8
+    #[arg(long, value_name = "KEY=VALUE", value_parser = parse_assignment, requires = "name")]
+    pub(crate) set: Vec<(String, String)>,
+    /// Print JSON in place of the table
+    #[arg(long, requires = "name")]
+    pub(crate) json: bool,
+    /// Also draw the figures in FILE, as SVG
+    #[arg(long, value_name = "FILE", requires = "name")]
+    pub(crate) plot: Option<PathBuf>,
 }
 
 #[derive(Args)]
@@ -165,9 +190,12 @@ pub(crate) struct DeviceOptions {
     /// Keep the device's counters in FILE, as JSON
     #[arg(long, value_name = "FILE")]
     pub(crate) stats: Option<PathBuf>,
-    /// The entries in each of an HCA's caches: a power of two
-    #[arg(long, default_value = "4096", value_name = "ENTRIES")]
-    pub(crate) context_cache: CacheSize,
+    /// Take the caches and limits of a card: cx3, cib, or a profile file. Nothing is slowed down
+    #[arg(long, value_name = "NAME")]
+    pub(crate) profile: Option<PathBuf>,
+    /// The entries in each of an HCA's caches: a power of two [default: the profile's, or 4096]
+    #[arg(long, value_name = "ENTRIES")]
+    pub(crate) context_cache: Option<CacheSize>,
 }
 
 #[derive(Args, Clone)]
@@ -271,6 +299,11 @@ fn parse_time(text: &str) -> Result<Duration, String> {
     time.ok()
         .filter(|time| !time.is_zero())
         .ok_or_else(|| "give a time above zero, such as 90s or 10m".into())
+}
+
+fn parse_assignment(text: &str) -> Result<(String, String), String> {
+    let (key, value) = text.split_once('=').ok_or("expected KEY=VALUE, such as cores=4")?;
+    Ok((key.trim().into(), value.trim().into()))
 }
 
 fn parse_node(text: &str) -> Result<u8, String> {

@@ -5,15 +5,18 @@ mod assets;
 mod cache;
 mod cluster;
 mod commands;
+mod device;
 mod host;
 mod perftest;
 mod plot;
 mod process;
+mod profile;
 mod progress;
 mod sandbox;
 mod setup;
 mod signals;
 mod stats;
+mod table;
 mod topology;
 
 use std::process::ExitCode;

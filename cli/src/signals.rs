@@ -72,3 +72,9 @@ pub(crate) fn wait_for<T>(mut attempt: impl FnMut() -> Result<Option<T>>) -> Res
         pause = (pause + pause / 8).min(LONGEST_PAUSE);
     }
 }
+
+/// Waits for a thread's value, or for a signal.
+pub(crate) fn join<T>(thread: thread::JoinHandle<T>) -> Result<T> {
+    wait_for(|| Ok(thread.is_finished().then_some(())))?;
+    thread.join().map_err(|panic| std::panic::resume_unwind(panic))
+}

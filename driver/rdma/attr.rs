@@ -44,9 +44,11 @@ pub(crate) struct DeviceAttr {
     pub(crate) max_cqe: u32,
     pub(crate) max_qp: u32,
     pub(crate) max_qp_wr: u32,
+    /// Zero if there are no SRQs, and so no XRC.
     pub(crate) max_srq: u32,
     pub(crate) max_sge: u32,
     pub(crate) max_rd_atomic: u32,
+    pub(crate) has_atomics: bool,
     pub(crate) max_fast_pages: u32,
     pub(crate) max_groups: u32,
     pub(crate) max_group_qps: u32,
@@ -58,6 +60,7 @@ pub(crate) struct DeviceAttr {
 
 impl DeviceAttr {
     pub(super) fn to_c(&self) -> c::ib_device_attr {
+        let with_srqs = |value: u32| if self.max_srq > 0 { value } else { 0 };
         c::ib_device_attr {
             sys_image_guid: self.guid.to_be(),
             vendor_id: self.vendor_id,
@@ -70,10 +73,8 @@ impl DeviceAttr {
                 | c::IB_DEVICE_BAD_QKEY_CNTR
                 | c::IB_DEVICE_SYS_IMAGE_GUID
                 | c::IB_DEVICE_RC_RNR_NAK_GEN
-                | c::IB_DEVICE_SRQ_RESIZE
                 | c::IB_DEVICE_MEM_WINDOW
-                | c::IB_DEVICE_XRC
-                | c::IB_DEVICE_MEM_WINDOW_TYPE_2B) as u64,
+                | c::IB_DEVICE_MEM_WINDOW_TYPE_2B) as u64 | u64::from(with_srqs((c::IB_DEVICE_SRQ_RESIZE | c::IB_DEVICE_XRC) as u32)),
             page_size_cap: self.page_sizes,
             max_mr_size: self.max_mr_size,
             max_pd: self.max_pd,
@@ -91,10 +92,10 @@ impl DeviceAttr {
             max_qp_rd_atom: self.max_rd_atomic,
             max_qp_init_rd_atom: self.max_rd_atomic,
             max_res_rd_atom: self.max_rd_atomic.saturating_mul(self.max_qp),
-            atomic_cap: c::IB_ATOMIC_HCA,
+            atomic_cap: if self.has_atomics { c::IB_ATOMIC_HCA } else { c::IB_ATOMIC_NONE },
             max_srq: self.max_srq,
-            max_srq_wr: self.max_qp_wr,
-            max_srq_sge: self.max_sge,
+            max_srq_wr: with_srqs(self.max_qp_wr),
+            max_srq_sge: with_srqs(self.max_sge),
             timestamp_mask: u64::MAX,
             hca_core_clock: self.clock_khz,
             cq_caps: c::ib_cq_caps {

@@ -3,7 +3,7 @@
 use vhca_abi::{
     command::{ContextKind, CreateKey, CreateWindow, Status},
     ids::Key,
-    memory::{Access, WindowType},
+    memory::{Access, Translation, WindowType},
     wqe::Sge,
 };
 
@@ -42,13 +42,34 @@ impl Sim {
         let machine = self.machine(context.node);
         let memory = machine.scattered(length, offset);
         let (pages, address) = (machine.translate(&memory), REGION_BASE + offset as u64);
-        let key = Key::new(self.new_number(context.node, ContextKind::KEY)?, 0x5a);
-        let (length, pd) = (length as u64, context.pd());
-        self.command(
-            context.node,
-            &CreateKey { pages, address, length, key, pd, access, ..Default::default() },
-        )?;
+        let key = self.create_key(context, pages, (address, length as u64), access)?;
         Ok(Region { memory, address, key })
+    }
+
+    /// Registers a region whose contents do not matter, so that it may be of any size. Returns a
+    /// list entry for its start.
+    pub(crate) fn register_scratch(
+        &mut self,
+        context: &Context,
+        length: u64,
+        page_shift: u8,
+    ) -> Result<Sge, Status> {
+        let pages = self.machine(context.node).scratch(length, page_shift);
+        let key = self.create_key(context, pages, (REGION_BASE, length), Access::ALL)?;
+        Ok(Sge { address: REGION_BASE, length: 0, key })
+    }
+
+    fn create_key(
+        &mut self,
+        context: &Context,
+        pages: Translation,
+        (address, length): (u64, u64),
+        access: Access,
+    ) -> Result<Key, Status> {
+        let (key, pd) =
+            (Key::new(self.new_number(context.node, ContextKind::KEY)?, 0x5a), context.pd());
+        let command = CreateKey { pages, address, length, key, pd, access, ..Default::default() };
+        self.command(context.node, &command).map(|()| key)
     }
 
     /// Creates a window, and returns its first key.

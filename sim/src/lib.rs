@@ -6,20 +6,23 @@
 
 #![forbid(unsafe_code)]
 
+pub mod advice;
 mod context;
 mod cq;
 mod driver;
+pub mod experiments;
 mod keys;
 mod machine;
 pub mod native;
 mod qp;
 mod srq;
+pub mod timing;
 
 use std::{error::Error, time::Duration};
 
 use vhca_abi::{ids::Lid, pci::Register};
 use vhca_fabric::{Addressing, Fabric, Topology};
-use vhca_hca::{CacheSize, Counters, Time};
+use vhca_hca::{Config, Counters, Time};
 
 use self::driver::Driver;
 pub use self::{
@@ -45,15 +48,15 @@ pub struct Sim {
 
 impl Sim {
     /// A fabric of `nodes` nodes on one switch. Node N has the LID N + 1.
-    pub fn new(nodes: usize, cache: CacheSize) -> Result<Self, Box<dyn Error>> {
-        Self::with_topology(&Topology::star(nodes)?, Addressing::Preset, cache)
+    pub fn new(nodes: usize, config: impl Into<Config>) -> Result<Self, Box<dyn Error>> {
+        Self::with_topology(&Topology::star(nodes)?, Addressing::Preset, config)
     }
 
     /// Any fabric. Each HCA that has a VM counts as a node here.
     pub fn with_topology(
         topology: &Topology,
         addressing: Addressing,
-        cache: CacheSize,
+        config: impl Into<Config>,
     ) -> Result<Self, Box<dyn Error>> {
         let mut machines = Vec::new();
         let plug = || {
@@ -64,7 +67,7 @@ impl Sim {
             })
         };
         let mut sim = Self {
-            fabric: Fabric::new(topology, addressing, cache, plug)?,
+            fabric: Fabric::new(topology, addressing, config.into(), plug)?,
             machines,
             drivers: Vec::new(),
             now: Time::default(),

@@ -21,6 +21,10 @@ use vm_memory::{MmapRegion, VolatileMemory, VolatileSlice, mmap::MmapRegionError
 
 /// The host backs only the pages that are touched.
 const RAM_BYTES: usize = 8 << 30;
+/// The base-2 logarithm of a huge page's size.
+pub(crate) const HUGE_PAGE_SHIFT: u8 = 21;
+/// The huge page at the end of RAM is behind every scratch region.
+const SCRATCH: usize = RAM_BYTES - (1 << HUGE_PAGE_SHIFT);
 
 /// RAM at bus address 0, and the memory behind the doorbell BAR.
 pub struct Machine {
@@ -58,18 +62,26 @@ impl Machine {
 
     /// Builds the tables that describe `memory` to the device.
     pub fn translate(&self, memory: &Memory) -> Translation {
-        let tables: Vec<_> = (0..Translation::tables_for(memory.pages.len()))
-            .map(|_| self.contiguous(PAGE_BYTES))
-            .collect();
-        let pages = memory.pages.iter().map(|&page| DmaAddress(page as u64));
-        Translation::build(
-            pages,
-            memory.pages.len(),
-            PAGE_BYTES.ilog2() as u8,
-            memory.offset as u32,
-            &tables,
-        )
-        .unwrap_or_default()
+        self.tables(memory.pages.iter().copied(), PAGE_BYTES.ilog2() as u8, memory.offset)
+    }
+
+    /// Builds tables for `bytes` in pages of 4 KiB to 2 MiB, all of which are the same memory.
+    pub(crate) fn scratch(&self, bytes: u64, page_shift: u8) -> Translation {
+        let pages = 0..bytes.div_ceil(1 << page_shift).max(1) as usize;
+        self.tables(pages.map(|_| SCRATCH), page_shift, 0)
+    }
+
+    fn tables(
+        &self,
+        pages: impl ExactSizeIterator<Item = usize>,
+        page_shift: u8,
+        offset: usize,
+    ) -> Translation {
+        let count = pages.len();
+        let tables: Vec<_> =
+            (0..Translation::tables_for(count)).map(|_| self.contiguous(PAGE_BYTES)).collect();
+        let pages = pages.map(|page| DmaAddress(page as u64));
+        Translation::build(pages, count, page_shift, offset as u32, &tables).unwrap_or_default()
     }
 
     /// Zeroed memory for a queue, with its tables.

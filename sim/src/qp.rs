@@ -90,17 +90,32 @@ impl Sim {
         capacity: QpCapacity,
         srq: Option<&Srq>,
     ) -> Result<Qp, Status> {
+        self.create_qp_with(transport, context, (cq, None), capacity, srq)
+    }
+
+    /// The same, with a second CQ if the receives are to complete apart.
+    pub(crate) fn create_qp_with(
+        &mut self,
+        transport: Transport,
+        context: &Context,
+        (cq, recv_cq): (&mut Cq, Option<&mut Cq>),
+        capacity: QpCapacity,
+        srq: Option<&Srq>,
+    ) -> Result<Qp, Status> {
         let plan = QpPlan::holding(transport, capacity).ok_or(Status::BAD_PARAMETER)?;
         let (memory, pages) = self.machine(context.node).queue(plan.bytes());
         let receives = srq.map_or_else(|| Source::Log(plan.recv_log(memory.clone())), Srq::source);
+        let (send_cq, send_tag) =
+            (cq.number, cq.attach(Source::Log(plan.send_log(memory.clone()))));
+        let cq = recv_cq.unwrap_or(cq);
         let command = CreateQp {
             pages,
             qp: QpNumber(self.new_number(context.node, ContextKind::QP)?),
             pd: context.pd(),
             page: context.page,
-            send_cq: cq.number,
+            send_cq,
             recv_cq: cq.number,
-            send_tag: cq.attach(Source::Log(plan.send_log(memory.clone()))),
+            send_tag,
             recv_tag: cq.attach(receives),
             srq: srq.map_or(SrqNumber::NONE, |srq| srq.number),
             shape: plan.shape,

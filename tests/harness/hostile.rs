@@ -22,6 +22,9 @@ fn damage(places: usize) -> impl Strategy<Value = Vec<Damage>> {
 /// Puts every kind of request in flight, with more than one turn's worth of data.
 fn busy_pair(cache: usize) -> Pair {
     let mut pair = Pair::build(2, cache, Settings::default());
+    for bus in pair.sim.fabric.buses() {
+        (bus.ledger, bus.recording) = (Some(Box::default()), Some(Box::default()));
+    }
     // With a second connection at work, a cache of one entry writes contexts back all the time.
     let (mut other, peer) = connected_ends(&mut pair.sim, [0, 1], Settings::default());
     for id in 0..14 {

@@ -73,11 +73,14 @@ fn an_installed_command_sets_up_despite_interruptions() {
 }
 
 fn bench_prints_its_ratios() {
-    let report = succeeded(vhca(Path::new(TOP), "bench").output().unwrap());
-    assert_eq!(
-        report.lines().filter(|row| row.starts_with("ib_") && row.ends_with(" x")).count(),
-        4,
-        "{report}"
+    let folder = TempDir::new().unwrap();
+    let json = succeeded(vhca(folder.path(), "bench --json --plot plot.svg").output().unwrap());
+    let report: serde_json::Value = serde_json::from_str(&json).unwrap();
+    let ratios = report["ratios"].as_array().unwrap();
+    assert!(
+        ratios.len() >= 13 && ratios.iter().all(|ratio| ratio["value"].as_f64().unwrap() > 0.0),
+        "{json}"
     );
-    assert!(report.contains("% of that"), "{report}");
+    assert!(report["accelerator"].is_string(), "{json}");
+    assert!(fs::read_to_string(folder.path().join("plot.svg")).unwrap().contains("ib_read_lat"));
 }

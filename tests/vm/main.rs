@@ -7,6 +7,7 @@ mod command_line;
 mod driver;
 mod from_nothing;
 mod host;
+mod model;
 mod programs;
 mod rdma_core;
 mod recipes;
@@ -40,6 +41,7 @@ fn main() -> ExitCode {
     let trials = [
         programs::trials(cluster::USUAL_CACHE),
         verbs::trials(cluster::USUAL_CACHE),
+        model::example_trials(),
         driver::trials(),
         programs::trials(cluster::TINY_CACHE),
         verbs::trials(cluster::TINY_CACHE),
@@ -48,6 +50,7 @@ fn main() -> ExitCode {
         rdma_core::trials(),
         recipes::trials(),
         topologies::trials(),
+        model::trials(),
         command_line::trials(),
         from_nothing::trials(),
     ];

@@ -10,7 +10,7 @@ use vhca_abi::{
 };
 
 use crate::{
-    builder, cq,
+    builder, context, cq,
     domains::Pd,
     ffi::{c, check, pointer, require, status, Errno, Extended, Result},
     queues::{Batch, QueuePair},
@@ -114,7 +114,9 @@ unsafe fn fill(
             (!srq.is_null()).then(|| Srq::data(srq.cast())),
         )
     };
-    let (plan, cap) = plan(transport, &wanted.cap, receives && srq.is_null())?;
+    // SAFETY: The caller promises that the context is ours.
+    let max_inline = unsafe { context::pages(context) }.common.max_inline();
+    let (plan, cap) = plan(transport, &wanted.cap, receives && srq.is_null(), max_inline)?;
     let queues = QueuePair::new(domain, &plan, cqs, shared, wanted.sq_sig_all != 0, |request| {
         run(c::ibv_qp_init_attr_ex { cap, srq, ..wanted }, request)
     })?;
@@ -156,6 +158,7 @@ fn plan(
     transport: Transport,
     wanted: &c::ibv_qp_cap,
     has_recv_queue: bool,
+ max_inline: u32,
 ) -> Result<(QpPlan, c::ibv_qp_cap)> {
     let of_recv_queue = |number| if has_recv_queue { number } else { 0 };
     let wanted = QpCapacity {
@@ -165,7 +168,9 @@ fn plan(
         recv_sges: of_recv_queue(wanted.max_recv_sge),
         inline: wanted.max_inline_data,
     };
-    let plan = QpPlan::holding(transport, wanted).ok_or(Errno::INVALID)?;
+    let mut plan = QpPlan::holding(transport, wanted).ok_or(Errno::INVALID)?;
+    require(wanted.inline <= max_inline, Errno::INVALID)?;
+    plan.capacity.inline = plan.capacity.inline.min(max_inline);
     let granted = c::ibv_qp_cap {
         max_send_wr: plan.capacity.send_wqes,
         max_recv_wr: of_recv_queue(plan.capacity.recv_wqes),

@@ -143,6 +143,16 @@ impl<M: Words> SendRing<M> {
     /// Announces the WQEs written since the last call. A lone, short one is pushed whole.
     #[inline]
     pub fn ring(&mut self, doorbells: &mut DoorbellWriter<impl Words>) -> Result<(), DeviceGone> {
+        match self.take_doorbell() {
+            Some((doorbell, pushed)) => doorbells.push(doorbell, pushed),
+            None => Ok(()),
+        }
+    }
+
+    /// The doorbell that [`SendRing::ring`] would ring, and the words that it would push. The
+    /// caller must do so.
+    #[inline(always)]
+    pub fn take_doorbell(&mut self) -> Option<(Doorbell, &[u64])> {
         let batch = self.next_wqe.wrapping_sub(self.announced_wqe);
         (self.announced_line, self.announced_wqe) = (self.next_line, self.next_wqe);
         let doorbell = |kind| Doorbell {
@@ -151,12 +161,12 @@ impl<M: Words> SendRing<M> {
             index: self.next_line,
         };
         match batch {
-            0 => Ok(()),
-            1 if (1..=PUSH_LINES * LINE_WORDS).contains(&self.newest_words) => doorbells.push(
+            0 => None,
+            1 if (1..=PUSH_LINES * LINE_WORDS).contains(&self.newest_words) => Some((
                 doorbell(DoorbellKind::PUSH),
                 &self.newest[..self.newest_words],
-            ),
-            _ => doorbells.ring(doorbell(DoorbellKind::SEND)),
+            )),
+            _ => Some((doorbell(DoorbellKind::SEND), &[])),
         }
     }
 

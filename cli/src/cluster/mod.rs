@@ -15,19 +15,19 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use vhca_server::{Server, Topology};
+use vhca_server::Server;
 
 use self::{folder::RunFolder, node::Node, ssh::Login};
 use crate::{
     args::{ClusterOptions, SubnetManager},
     cache::Cache,
+    device::DevicePlan,
     host::{accel::Accel, resources},
     process::{Process, TimedOut, exit_code},
     progress::Progress,
     setup::{Installation, Setup},
     signals,
     stats::StatsFile,
-    topology,
 };
 
 /// The name and id of the guest's ordinary user.
@@ -40,7 +40,7 @@ const SSH_FAILED: u8 = 255;
 /// What is settled before any node starts.
 pub(crate) struct Plan {
     options: ClusterOptions,
-    topology: Topology,
+    device: DevicePlan,
     accel: Accel,
     /// The folder that the nodes share, if any.
     workdir: Option<PathBuf>,
@@ -55,20 +55,23 @@ impl Plan {
         mut options: ClusterOptions,
         workdir: Option<PathBuf>,
     ) -> Result<Self> {
-        let mut topology = topology::load(options.topology.as_deref(), options.nodes.into())?;
-        if let (SubnetManager::Opensm, Some(hca)) = (options.sm, topology.out_of_reach()) {
+        let device = DevicePlan::new(
+            &options.machine.device,
+            options.topology.as_deref(),
+            options.nodes.into(),
+        )?;
+        if let (SubnetManager::Opensm, Some(hca)) = (options.sm, device.topology.out_of_reach()) {
             bail!(
                 "opensm on node0 could not reach port 1 of the HCA `{hca}`; link it, or use --sm none or manual"
             );
         }
-        topology.dispersion = options.machine.device.dispersion;
-        options.nodes = topology.nodes();
+        options.nodes = device.topology.nodes();
         let accel = Accel::choose(options.machine.accel)?;
         resources::require_memory(options.nodes, options.memory_mib)?;
         let stats = options.machine.device.stats.as_deref().map(StatsFile::open).transpose()?;
         Ok(Self {
             options,
-            topology,
+            device,
             accel,
             workdir,
             stats,
@@ -115,15 +118,10 @@ impl Cluster {
         let mut progress = Progress::transient(format_args!("booting with {}", plan.accel.name()));
         let folder = RunFolder::create()?;
         guest_files::write(&plan, &folder, command)?;
-        let sockets = (0..plan.topology.hosted().count())
+        let sockets = (0..plan.device.topology.hosted().count())
             .map(|hca| folder.listen(&format!("hca{hca}")))
             .collect::<Result<_>>()?;
-        let server = Server::start(
-            &plan.topology,
-            plan.options.sm.addressing(),
-            sockets,
-            plan.options.machine.device.context_cache,
-        )?;
+        let server = plan.device.start(plan.options.sm.addressing(), sockets)?;
         let mut cluster = Self { nodes: Vec::new(), server, folder, plan };
         for number in 0..count {
             cluster.nodes.push(Node::start(&cluster.plan, &cluster.folder, number)?);
@@ -145,6 +143,10 @@ impl Cluster {
             Ok(None)
         })?;
         Ok(cluster)
+    }
+
+    pub(crate) fn server(&self) -> Server {
+        self.server.clone()
     }
 
     pub(crate) fn accel(&self) -> Accel {

@@ -178,7 +178,9 @@ fn qemu(plan: &Plan, folder: &RunFolder, node: u8) -> Result<Command> {
         let line =
             values.iter().fold(line.to_owned(), |line, (name, value)| line.replace(name, value));
         if line.contains("{hca}") {
-            for (hca, _) in plan.topology.hosted().enumerate().filter(|&(_, owner)| owner == node) {
+            for (hca, _) in
+                plan.device.topology.hosted().enumerate().filter(|&(_, owner)| owner == node)
+            {
                 command.args(line.replace("{hca}", &hca.to_string()).splitn(2, ' '));
             }
         } else {

@@ -2,12 +2,13 @@
 
 use anyhow::Result;
 
-use super::{measure_in, print, table};
+use super::{measure_in, print};
 use crate::{
     args::DeviceAndAccel,
     cache::Cache,
     perftest::{Figure, measure},
     progress::Progress,
+    table::table,
 };
 
 const TESTS: [(&str, Figure); 8] = [

@@ -1,8 +1,10 @@
 //! The subcommands.
 
+mod advice;
 mod bench;
 mod demo;
 mod doctor;
+mod experiment;
 mod kept;
 mod serve;
 
@@ -14,6 +16,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 
+use self::advice::Adviser;
 use crate::{
     args::{ClusterOptions, Command, DeviceAndAccel, SubnetManager},
     cache::{CONTENTS, Cache, Claim},
@@ -30,7 +33,7 @@ use crate::{
 pub(crate) fn dispatch(command: Command) -> Result<u8> {
     let cache = &Cache::locate()?;
     match command {
-        Command::Run { cluster, command } => return run(cache, cluster, &command),
+        Command::Run { cluster, advise, command } => return run(cache, cluster, advise, &command),
         Command::Build { command } => return build(cache, &command),
         Command::Up { name, cluster, keeper } => {
             return kept::up(cache, &name.name, cluster, keeper);
@@ -42,6 +45,7 @@ pub(crate) fn dispatch(command: Command) -> Result<u8> {
         Command::Down(name) => kept::down(cache, &name.name)?,
         Command::Demo(machine) => demo::run(cache, machine)?,
         Command::Bench(options) => bench::run(cache, options)?,
+        Command::Experiment(options) => experiment::run(&options)?,
         Command::Serve { socket, topology, sm, device } => {
             serve::run(&socket, topology.as_deref(), sm, &device)?
         }
@@ -51,11 +55,19 @@ pub(crate) fn dispatch(command: Command) -> Result<u8> {
     Ok(0)
 }
 
-fn run(cache: &Cache, options: ClusterOptions, command: &[OsString]) -> Result<u8> {
+fn run(cache: &Cache, options: ClusterOptions, advise: bool, command: &[OsString]) -> Result<u8> {
+    let adviser = advise.then(|| Adviser::new(&options.machine.device)).transpose()?;
     let mut cluster =
         Cluster::boot(Plan::new(cache, options, Some(cluster::working_directory()?))?, command)?;
+    let server = cluster.server();
+    adviser.iter().for_each(|adviser| adviser.listen(&server));
     let status = cluster.run();
-    cluster.shut_down(status)
+    let status = cluster.shut_down(status);
+    // A server that is ended by its time-out has still shown what it does.
+    if let Some(adviser) = adviser.filter(|_| signals::check().is_ok()) {
+        adviser.report(&server);
+    }
+    status
 }
 
 fn build(cache: &Cache, command: &[OsString]) -> Result<u8> {
@@ -137,19 +149,4 @@ fn print(report: &str) -> Result<()> {
         }
         _ => Ok(()),
     }
-}
-
-/// Lays out rows of cells: the first column to the left, and the others to the right.
-fn table<const COLUMNS: usize>(rows: &[[String; COLUMNS]]) -> String {
-    let width =
-        |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
-    let cell = |(column, text): (usize, &String)| match column {
-        0 => format!("{text:<0$}", width(0)),
-        _ => format!("{text:>0$}", width(column) + 3),
-    };
-    rows.iter()
-        .map(|row| {
-            row.iter().enumerate().map(cell).collect::<String>().trim_end().to_owned() + "\n"
-        })
-        .collect()
 }

@@ -8,15 +8,14 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 use rustix::fs::Mode;
-use vhca_server::Server;
 
 use crate::{
     args::{DeviceOptions, SubnetManager},
+    device::DevicePlan,
     process::Janitor,
     progress::say,
     signals::{self, Interrupted},
     stats::StatsFile,
-    topology,
 };
 
 pub(super) fn run(
@@ -25,8 +24,7 @@ pub(super) fn run(
     sm: SubnetManager,
     options: &DeviceOptions,
 ) -> Result<()> {
-    let mut topology = topology::load(topology, paths.len())?;
-    topology.dispersion = options.dispersion;
+    let device = DevicePlan::new(options, topology, paths.len())?;
     let mut stats = options.stats.as_deref().map(StatsFile::open).transpose()?;
     // Whoever can connect becomes a member of the subnet.
     rustix::process::umask(Mode::RWXG | Mode::RWXO);
@@ -37,7 +35,7 @@ pub(super) fn run(
         );
         janitors.push(Janitor::new(path)?);
     }
-    let server = Server::start(&topology, sm.addressing(), listeners, options.context_cache)?;
+    let server = device.start(sm.addressing(), listeners)?;
     for (hca, path) in server.stats().hcas.iter().zip(paths) {
         let lid = if hca.lid == 0 { String::new() } else { format!(" with LID {}", hca.lid) };
         say(format_args!("serving the HCA {}{lid} on {}", hca.name, path.display()));

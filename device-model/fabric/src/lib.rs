@@ -15,12 +15,13 @@ mod stats;
 mod tap;
 mod topology;
 
-use vhca_hca::{Burst, Bus, CacheSize, Hca, Time, Train, Turn};
+use vhca_abi::ids::Lid;
+use vhca_hca::{Burst, Bus, Config, Hca, Time, Train, Turn};
 
 use self::network::Network;
 pub use self::{
     dispersion::Dispersion,
-    stats::{HcaStats, LinkStats, Stats, SwitchStats},
+    stats::{HcaStats, LinkStats, QpStats, Stats, SwitchStats},
     tap::{Tap, Verdict},
     topology::{MAX_FILE_BYTES, Topology, TopologyError},
 };
@@ -48,11 +49,11 @@ impl Fabric {
     pub fn new<E>(
         topology: &Topology,
         addressing: Addressing,
-        cache: CacheSize,
+        config: Config,
         mut bus: impl FnMut() -> Result<Bus, E>,
     ) -> Result<Self, E> {
         let buses = topology.hosted().map(|_| bus());
-        let mut network = Network::new(topology, cache);
+        let mut network = Network::new(topology, config);
         if addressing == Addressing::Preset {
             network.preset_addresses();
         }
@@ -62,6 +63,17 @@ impl Fabric {
     /// HCA `index` and its bus, for register accesses. The index must be one that exists.
     pub fn slot(&mut self, index: usize) -> (&mut Hca, &mut Bus) {
         (&mut self.network.hcas[index], &mut self.buses[index])
+    }
+
+    /// The buses, in the order of their HCAs.
+    pub fn buses(&mut self) -> &mut [Bus] {
+        &mut self.buses
+    }
+
+    /// The index of the HCA that has a port with `lid`.
+    pub fn owner_of(&self, lid: Lid) -> Option<usize> {
+        let mut nodes = self.network.hcas.iter().map(Hca::node);
+        nodes.position(|node| (1..=node.port_count()).any(|port| node.port(port).has_lid(lid)))
     }
 
     /// Shows every packet to `tap` before the switch gets it.
@@ -161,6 +173,6 @@ impl Fabric {
 
     /// A copy of every counter.
     pub fn stats(&self) -> Stats {
-        Stats::new(&self.network, self.buses.iter().map(|bus| &bus.counters))
+        Stats::new(&self.network, &self.buses)
     }
 }

@@ -1,7 +1,7 @@
 //! The stations and their links, and what becomes of the packets that an HCA or an agent sends.
 
 use vhca_abi::ids::{Lid, QpNumber};
-use vhca_hca::{Burst, Bus, CacheSize, Hca, Payload, Time, Train};
+use vhca_hca::{Burst, Bus, Config, Hca, Payload, Time, Train};
 use vhca_management::{Disposal, Exit, Node, Packet};
 use vhca_wire::{Headers, Service};
 
@@ -65,7 +65,7 @@ pub(crate) struct Network {
 }
 
 impl Network {
-    pub(crate) fn new(topology: &Topology, cache: CacheSize) -> Self {
+    pub(crate) fn new(topology: &Topology, config: Config) -> Self {
         let mut network = Self {
             hcas: Vec::new(),
             hosted: Vec::new(),
@@ -80,7 +80,7 @@ impl Network {
             let node = Node::hca(HCA_GUIDS + number, hca.name.clone(), hca.ports);
             let place = if hca.node.is_some() {
                 network.hosted.push(network.stations.len());
-                network.hcas.push(Hca::new(node, cache));
+                network.hcas.push(Hca::new(node, config));
                 Place::Hosted(network.hcas.len() - 1)
             } else {
                 Place::Alone(node)

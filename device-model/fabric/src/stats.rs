@@ -1,7 +1,7 @@
 //! A snapshot of a fabric's counters, in the shape of the `--stats` file.
 
 use serde::Serialize;
-use vhca_hca::Counters;
+use vhca_hca::{Activity, Bus, Counters, PcieHeaders, Traffic};
 
 use crate::network::{Cable, Network};
 
@@ -30,6 +30,34 @@ pub struct HcaStats {
     /// Its counters.
     #[serde(flatten)]
     pub counters: Counters,
+    /// What they come to on PCIe.
+    pub pcie: Traffic,
+    /// The share of each QP, if its bus has a ledger.
+    pub qps: Vec<QpStats>,
+}
+
+/// What an HCA has done for the QPs that have had one number.
+#[derive(Clone, Debug, Serialize)]
+pub struct QpStats {
+    /// The number.
+    pub qp: u32,
+    /// Their doorbells, DMA and lookups.
+    #[serde(flatten)]
+    pub activity: Activity,
+    /// What those come to on PCIe.
+    pub pcie: Traffic,
+}
+
+impl QpStats {
+    fn all(bus: &Bus, headers: PcieHeaders) -> Vec<Self> {
+        let Some(ledger) = &bus.ledger else { return Vec::new() };
+        let of = |(&qp, activity): (_, &Activity)| Self {
+            qp,
+            activity: activity.clone(),
+            pcie: headers.of_activity(activity),
+        };
+        ledger.borrow().accounts().iter().map(of).collect()
+    }
 }
 
 /// One switch's identity and counters.
@@ -59,7 +87,7 @@ pub struct LinkStats {
 }
 
 impl Stats {
-    pub(crate) fn new<'a>(network: &Network, counters: impl Iterator<Item = &'a Counters>) -> Self {
+    pub(crate) fn new(network: &Network, buses: &[Bus]) -> Self {
         let name = |station| network.node(station).description.clone();
         let links = |station: usize| {
             let links = network.links(station).map(|(port, peer)| {
@@ -74,12 +102,15 @@ impl Stats {
             });
             links.collect()
         };
-        let hcas = network.hosted.iter().zip(counters).map(|(&station, counters)| HcaStats {
+        let hcas = network.hosted.iter().zip(&network.hcas).zip(buses);
+        let hcas = hcas.map(|((&station, hca), bus)| HcaStats {
             guid: format!("{:#018x}", network.node(station).guid),
             lid: network.node(station).port(1).lid.0,
             name: name(station),
             links: links(station),
-            counters: counters.clone(),
+            counters: bus.counters.clone(),
+            pcie: hca.config().pcie.of_hca(&bus.counters),
+            qps: QpStats::all(bus, hca.config().pcie),
         });
         let switches = network
             .stations

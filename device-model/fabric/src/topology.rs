@@ -122,6 +122,11 @@ impl Topology {
         })
     }
 
+    /// Makes every link of this kind.
+    pub fn set_links(&mut self, link: Link) {
+        self.links.iter_mut().for_each(|entry| entry.1 = link);
+    }
+
     /// Reads a topology file.
     pub fn parse(bytes: &[u8]) -> Result<Self, TopologyError> {
         let line = |at: usize| 1 + bytes.iter().take(at).filter(|&&byte| byte == b'\n').count();

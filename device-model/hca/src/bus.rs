@@ -1,8 +1,11 @@
 //! The HCA's only way to the guest's memory. Every access is counted here.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicU64, Ordering},
+use std::{
+    cell::RefCell,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
 };
 
 use vhca_abi::ids::DmaAddress;
@@ -13,6 +16,8 @@ use crate::{
     address_space::{AddressSpace, Direction},
     counters::{Counters, TransferCounters},
     fault::Fault,
+    ledger::Ledger,
+    recording::Recording,
 };
 
 /// What an HCA is plugged into, with the counters of that HCA.
@@ -23,6 +28,10 @@ pub struct Bus {
     pub memory: AddressSpace,
     /// The memory behind its doorbell BAR.
     pub doorbells: Arc<MmapRegion>,
+    /// Each QP's share of the counters, if that is wanted.
+    pub ledger: Option<Box<RefCell<Ledger>>>,
+    /// A sample of the requests, if that is wanted.
+    pub recording: Option<Box<RefCell<Recording>>>,
 }
 
 /// Why the device uses the bus.
@@ -41,7 +50,38 @@ pub(crate) enum Purpose {
 impl Bus {
     /// A bus with no memory yet.
     pub fn new(doorbells: Arc<MmapRegion>) -> Self {
-        Self { counters: Counters::default(), memory: AddressSpace::default(), doorbells }
+        Self {
+            counters: Counters::default(),
+            memory: AddressSpace::default(),
+            doorbells,
+            ledger: None,
+            recording: None,
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn with_ledger(&self, change: impl FnOnce(&mut Ledger, &Counters)) {
+        #[cold]
+        #[inline(never)]
+        fn aside(work: impl FnOnce()) {
+            work();
+        }
+        if let Some(ledger) = &self.ledger {
+            aside(|| change(&mut ledger.borrow_mut(), &self.counters));
+        }
+    }
+
+    /// Ends the work that a QP is charged with.
+    #[inline(always)]
+    pub(crate) fn close_account(&self) {
+        self.with_ledger(Ledger::close);
+    }
+
+    /// Reads for an observer, which is not the device and so is not counted.
+    pub(crate) fn peek<T: FromBytes + IntoBytes>(&self, address: DmaAddress) -> Option<T> {
+        let mut value = T::new_zeroed();
+        let piece = self.memory.piece(address, size_of::<T>(), Direction::Read)?;
+        (piece.copy_to(value.as_mut_bytes()) == size_of::<T>()).then_some(value)
     }
 
     /// Payload memory from `address`: `length` bytes, or as many of them as are in one piece.
@@ -186,12 +226,10 @@ impl Bus {
             Purpose::Event => &dma.event,
             Purpose::Record => &dma.record,
         };
-        let (transfers, volume) = match direction {
-            Direction::Read => (&counters.reads, &counters.read_bytes),
-            Direction::Write => (&counters.writes, &counters.write_bytes),
-        };
-        transfers.count();
-        volume.add(bytes);
+        match direction {
+            Direction::Read => counters.count_read(bytes),
+            Direction::Write => counters.count_write(bytes),
+        }
     }
 }
 

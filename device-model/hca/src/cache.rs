@@ -1,6 +1,6 @@
 //! The tags of a set-associative cache, with least-recently-used replacement.
 
-use crate::{config::CacheSize, counters::CacheCounters};
+use crate::counters::CacheCounters;
 
 const WAYS: usize = 4;
 
@@ -22,10 +22,9 @@ impl Tag for (u64, u64) {
 
 /// Knows which slot holds what. The data lives with the cache's owner, by slot.
 pub(crate) struct Directory<K> {
-    /// A cache of fewer than `WAYS` entries has one set, and uses only `ways` of it.
+    /// The last one has fewer ways, unless `entries` is a multiple of `WAYS`.
     sets: Vec<[Slot<K>; WAYS]>,
-    ways: usize,
-    set_mask: usize,
+    entries: usize,
     clock: u64,
     /// The tag that was looked up last, and its slot.
     recent: (K, usize),
@@ -48,12 +47,11 @@ pub(crate) enum Lookup<K> {
 }
 
 impl<K: Tag> Directory<K> {
-    pub(crate) fn new(size: CacheSize) -> Self {
-        let ways = WAYS.min(size.entries());
+    /// Its slots are numbered from 0 to below `entries`, which is at least 1.
+    pub(crate) fn new(entries: usize) -> Self {
         Self {
-            sets: vec![[Slot { tag: K::NONE, last_use: 0 }; WAYS]; size.entries() / ways],
-            ways,
-            set_mask: size.entries() / ways - 1,
+            sets: vec![[Slot { tag: K::NONE, last_use: 0 }; WAYS]; entries.div_ceil(WAYS)],
+            entries,
             clock: 0,
             recent: (K::NONE, 0),
         }
@@ -72,7 +70,7 @@ impl<K: Tag> Directory<K> {
     #[inline(always)]
     pub(crate) fn lookup(&mut self, hash: usize, tag: K, counters: &CacheCounters) -> Lookup<K> {
         self.clock += 1;
-        let set = hash & self.set_mask;
+        let set = self.set_of(hash);
         for (way, slot) in self.sets[set].iter_mut().enumerate() {
             if slot.tag == tag {
                 counters.hits.count();
@@ -87,18 +85,27 @@ impl<K: Tag> Directory<K> {
     /// Forgets `tag`, if it is there.
     pub(crate) fn remove(&mut self, hash: usize, tag: K) {
         self.recent.0 = K::NONE;
-        for slot in &mut self.sets[hash & self.set_mask] {
+        let set = self.set_of(hash);
+        for slot in &mut self.sets[set] {
             if slot.tag == tag {
                 *slot = Slot { tag: K::NONE, last_use: 0 };
             }
         }
     }
 
+    #[inline(always)]
+    fn set_of(&self, hash: usize) -> usize {
+        let sets = self.sets.len();
+        // The usual sizes are spared a division.
+        if sets & (sets - 1) == 0 { hash & (sets - 1) } else { hash % sets }
+    }
+
     #[cold]
     fn replace(&mut self, set: usize, tag: K, counters: &CacheCounters) -> Lookup<K> {
         counters.misses.count();
         let slots = &mut self.sets[set];
-        let way = (0..self.ways).min_by_key(|&way| slots[way].last_use).unwrap_or(0);
+        let ways = WAYS.min(self.entries - set * WAYS);
+        let way = (0..ways).min_by_key(|&way| slots[way].last_use).unwrap_or(0);
         let old = std::mem::replace(&mut slots[way], Slot { tag, last_use: self.clock });
         let evicted = (old.tag != K::NONE).then_some(old.tag);
         self.recent = (tag, set * WAYS + way);
@@ -113,7 +120,7 @@ mod tests {
 
     #[test]
     fn the_least_recently_used_tag_is_evicted() {
-        let mut directory = Directory::<u64>::new(CacheSize::new(4).unwrap());
+        let mut directory = Directory::<u64>::new(4);
         let counters = CacheCounters::default();
         for tag in [1, 2, 3, 4, 1] {
             directory.lookup(0, tag, &counters);
@@ -124,5 +131,16 @@ mod tests {
         let counts =
             [&counters.hits, &counters.misses, &counters.evictions].map(|count| count.get());
         assert_eq!(counts, [1, 6, 1]);
+    }
+
+    #[test]
+    fn a_cache_of_any_size_uses_exactly_its_slots() {
+        for entries in 1..30 {
+            let (mut directory, counters) = (Directory::new(entries), CacheCounters::default());
+            let slots = (0..200).map(|tag| match directory.lookup(tag, tag as u64, &counters) {
+                Lookup::Hit(slot) | Lookup::Miss { slot, .. } => slot,
+            });
+            assert!(slots.collect::<std::collections::BTreeSet<_>>().into_iter().eq(0..entries));
+        }
     }
 }

@@ -1,8 +1,57 @@
-//! The size of an HCA's caches.
+//! What differs from one HCA to another.
 
 use std::str::FromStr;
 
-/// The entries in each context and translation cache, and the WQE cache's lines: a power of two.
+use vhca_abi::{command::Features, limits};
+
+use crate::pcie::PcieHeaders;
+
+/// How an HCA is built.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Config {
+    /// The sizes of its caches.
+    pub caches: CacheSizes,
+    /// What it offers.
+    pub limits: Limits,
+    /// What its PCIe traffic is counted with.
+    pub pcie: PcieHeaders,
+}
+
+/// The entries in each cache.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct CacheSizes {
+    /// QP contexts.
+    pub qps: usize,
+    /// CQ contexts.
+    pub cqs: usize,
+    /// SRQ contexts.
+    pub srqs: usize,
+    /// Key contexts.
+    pub keys: usize,
+    /// Translations, each of eight pages.
+    pub translations: usize,
+    /// Lines of send queues. It is rounded up to a power of two.
+    pub wqe_lines: usize,
+}
+
+/// What an HCA tells its driver. None may be above that of [`limits`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Limits {
+    /// The WQEs in a queue.
+    pub queue_wqes: u32,
+    /// The entries in a CQ.
+    pub cq_entries: u32,
+    /// The entries in a gather or scatter list.
+    pub sges: u32,
+    /// The inline bytes.
+    pub inline: u32,
+    /// The READs and atomics in progress on a QP, each way.
+    pub reads: u8,
+    /// What else it can do.
+    pub features: Features,
+}
+
+/// One size for all caches: a power of two.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct CacheSize(usize);
 
@@ -12,7 +61,8 @@ pub struct CacheSize(usize);
 pub struct CacheSizeError;
 
 impl CacheSize {
-    const MAX: usize = 1 << 16;
+    /// The most entries.
+    pub const MAX: usize = 1 << 16;
 
     /// A cache of `entries` entries.
     pub fn new(entries: usize) -> Result<Self, CacheSizeError> {
@@ -37,5 +87,36 @@ impl FromStr for CacheSize {
 
     fn from_str(text: &str) -> Result<Self, CacheSizeError> {
         Self::new(text.parse().map_err(|_| CacheSizeError)?)
+    }
+}
+
+impl From<CacheSize> for CacheSizes {
+    fn from(CacheSize(size): CacheSize) -> Self {
+        Self { qps: size, cqs: size, srqs: size, keys: size, translations: size, wqe_lines: size }
+    }
+}
+
+impl From<CacheSize> for Config {
+    fn from(size: CacheSize) -> Self {
+        Self { caches: size.into(), ..Self::default() }
+    }
+}
+
+impl Default for CacheSizes {
+    fn default() -> Self {
+        CacheSize::default().into()
+    }
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            queue_wqes: limits::MAX_QUEUE_WQES,
+            cq_entries: limits::MAX_CQ_ENTRIES,
+            sges: limits::MAX_SGE,
+            inline: limits::MAX_INLINE,
+            reads: limits::MAX_READS,
+            features: Features::ALL,
+        }
     }
 }

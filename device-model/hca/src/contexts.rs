@@ -10,7 +10,6 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use crate::{
     bus::{Bus, Purpose},
     cache::{Directory, Lookup},
-    config::CacheSize,
     counters::{CacheCounters, Caches},
     fault::Fault,
 };
@@ -53,11 +52,12 @@ impl<T: Context> ContextTable<T> {
     pub(crate) const INFO: TableInfo =
         TableInfo { entries: T::ENTRIES, entries_per_chunk: Self::PER_CHUNK };
 
-    pub(crate) fn new(size: CacheSize) -> Self {
+    pub(crate) fn new(entries: usize) -> Self {
+        let entries = entries.max(1);
         Self {
             chunks: vec![None; T::ENTRIES.div_ceil(Self::PER_CHUNK) as usize],
-            directory: Directory::new(size),
-            cached: vec![Cached { dirty: false, context: T::new_zeroed() }; size.entries()],
+            directory: Directory::new(entries),
+            cached: vec![Cached { dirty: false, context: T::new_zeroed() }; entries],
         }
     }
 

@@ -28,6 +28,19 @@ impl Counter {
     }
 }
 
+/// A counter, or a group of them.
+trait Tally {
+    /// Adds what has been counted between `before` and `now`.
+    fn add_change(&self, now: &Self, before: &Self);
+}
+
+impl Tally for Counter {
+    #[inline]
+    fn add_change(&self, now: &Self, before: &Self) {
+        self.0.set(self.get().wrapping_add(now.get().wrapping_sub(before.get())));
+    }
+}
+
 macro_rules! counters {
     ($(
         $(#[doc = $doc:literal])+
@@ -36,6 +49,13 @@ macro_rules! counters {
         $(#[doc = $doc])+
         #[derive(Clone, Debug, Default, Serialize)]
         pub struct $name { $($(#[doc = $field_doc])+ pub $field: $type,)+ }
+
+        impl Tally for $name {
+            #[inline]
+            fn add_change(&self, now: &Self, before: &Self) {
+                $(self.$field.add_change(&now.$field, &before.$field);)+
+            }
+        }
     )+};
 }
 
@@ -68,6 +88,16 @@ counters! {
         objects: ObjectCounters,
     }
 
+    /// The counters that work for a QP can move.
+    Activity {
+        /// Doorbells.
+        doorbells: DoorbellCounters,
+        /// DMA, by purpose.
+        dma: DmaCounters,
+        /// Caches.
+        caches: Caches,
+    }
+
     /// Accesses that leave the guest.
     TrappedCounters {
         /// Reads of configuration space and registers.
@@ -84,6 +114,8 @@ counters! {
         send: Counter,
         /// WQEs written to the page whole.
         push: Counter,
+        /// Their lines.
+        push_lines: Counter,
         /// Those that were overwritten before they were read, and so were fetched.
         push_fallback: Counter,
         /// Receives posted to a QP in error.
@@ -126,6 +158,10 @@ counters! {
         writes: Counter,
         /// The bytes in them.
         write_bytes: Counter,
+        /// The PCIe completions that the reads took, beyond one each.
+        further_completions: Counter,
+        /// The PCIe packets that the writes took, beyond one each.
+        further_writes: Counter,
     }
 
     /// The caches.
@@ -240,5 +276,40 @@ counters! {
         created: Counter,
         /// Those destroyed by a command.
         destroyed: Counter,
+    }
+}
+
+impl Counters {
+    /// A copy of the part that work for a QP can move.
+    pub fn activity(&self) -> Activity {
+        let Self { doorbells, dma, caches, .. } = self;
+        Activity { doorbells: doorbells.clone(), dma: dma.clone(), caches: caches.clone() }
+    }
+}
+
+impl Activity {
+    /// Adds what `counters` have gained since they were as `before`.
+    #[inline]
+    pub fn add_gain(&self, counters: &Counters, before: &Self) {
+        self.doorbells.add_change(&counters.doorbells, &before.doorbells);
+        self.dma.add_change(&counters.dma, &before.dma);
+        self.caches.add_change(&counters.caches, &before.caches);
+    }
+}
+
+impl DmaCounters {
+    /// Each purpose, with its name.
+    pub fn by_purpose(&self) -> [(&'static str, &TransferCounters); 8] {
+        let Self { command, context, translation, wqe, payload, cqe, event, record } = self;
+        [
+            ("command", command),
+            ("context", context),
+            ("translation", translation),
+            ("wqe", wqe),
+            ("payload", payload),
+            ("cqe", cqe),
+            ("event", event),
+            ("record", record),
+        ]
     }
 }

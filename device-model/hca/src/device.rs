@@ -8,13 +8,14 @@ use vhca_abi::{
 use vhca_management::Node;
 
 use crate::{
-    Burst, Bus, CacheSize, Time, Train,
+    Burst, Bus, Config, Limits, Time, Train,
     contexts::ContextTable,
     cq::CqContext,
     doorbells::{DoorbellPages, PushSlot},
     events::Events,
     fault::Fault,
     keys::Memory,
+    ledger::Ledger,
     multicast::Groups,
     qp::{Qp, QpContext},
     scheduler::{Scheduler, Turn},
@@ -39,6 +40,7 @@ pub(crate) struct Qps {
 /// The parts of the chip that a QP uses.
 pub(crate) struct Units {
     pub(crate) node: Node,
+    pub(crate) limits: Limits,
     pub(crate) groups: Groups,
     pub(crate) memory: Memory,
     pub(crate) cqs: ContextTable<CqContext>,
@@ -51,21 +53,23 @@ pub(crate) struct Units {
 }
 
 impl Device {
-    pub(crate) fn new(mut node: Node, cache: CacheSize, command_queue: DmaAddress) -> Self {
+    pub(crate) fn new(mut node: Node, config: &Config, command_queue: DmaAddress) -> Self {
+        let caches = &config.caches;
         // A driver begins by asking for the ports' states, so what came before is no news.
         node.take_events(|_, _| {});
         let units = Units {
             node,
+            limits: config.limits,
             groups: Groups::default(),
-            memory: Memory::new(cache),
-            cqs: ContextTable::new(cache),
-            srqs: ContextTable::new(cache),
-            wqes: WqeCache::new(cache),
+            memory: Memory::new(caches),
+            cqs: ContextTable::new(caches.cqs),
+            srqs: ContextTable::new(caches.srqs),
+            wqes: WqeCache::new(caches.wqe_lines),
             events: Events::default(),
             scheduler: Scheduler::default(),
             timers: Timers::default(),
         };
-        let qps = Qps { table: ContextTable::new(cache), units };
+        let qps = Qps { table: ContextTable::new(caches.qps), units };
         Self { command_queue, commands_run: 0, pages: DoorbellPages::new(), qps }
     }
 
@@ -77,6 +81,7 @@ impl Device {
         self.pages.poll(bus, now, |page, doorbell, slot| {
             let taken = self.qps.take_doorbell(bus, now, page, doorbell, &slot)?;
             bus.counters.doorbells.ignored.add((!taken).into());
+            bus.close_account();
             Ok(())
         })
     }
@@ -89,13 +94,34 @@ impl Device {
         turn: Turn,
         burst: &mut Burst<'m>,
     ) -> Result<(), Fault> {
-        if let Some(number) = self.qps.units.scheduler.next(turn)
-            && let Some(mut qp) = self.qps.get(bus, now, number)?
-        {
+        match self.qps.units.scheduler.next(turn) {
+            Some(number) => self.transmit_by(
+                bus,
+                now,
+                number,
+                burst,
+                #[inline(always)]
+                |qp, burst| qp.transmit(turn, burst),
+            ),
+            None => Ok(()),
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn transmit_by<'m>(
+        &mut self,
+        bus: &'m Bus,
+        now: Time,
+        number: QpNumber,
+        burst: &mut Burst<'m>,
+        fill: impl FnOnce(&mut Qp<'_, 'm>, &mut Burst<'m>) -> Result<(), Fault>,
+    ) -> Result<(), Fault> {
+        if let Some(mut qp) = self.qps.work_for(bus, now, number)? {
             burst.port = qp.port_number();
-            qp.transmit(turn, burst)?;
+            fill(&mut qp, burst)?;
             bus.counters.port.packets_sent.add(burst.len());
             bus.counters.port.bytes_sent.add(burst.wire_bytes());
+            bus.close_account();
         }
         Ok(())
     }
@@ -125,10 +151,11 @@ impl Device {
             dropped.misaddressed.add(train.count());
             return Ok(());
         }
-        match number.map_or(Ok(None), |number| self.qps.get(bus, now, number))? {
+        match number.map_or(Ok(None), |number| self.qps.work_for(bus, now, number))? {
             Some(mut qp) => qp.receive(port, train)?,
             None => dropped.no_qp.add(train.count()),
         }
+        bus.close_account();
         Ok(())
     }
 
@@ -146,11 +173,12 @@ impl Device {
             && let Some(number) =
                 self.qps.units.groups.member(grh.destination.0, headers.lrh.destination, place)
         {
-            if let Some(mut qp) = self.qps.get(bus, now, number)?
+            if let Some(mut qp) = self.qps.work_for(bus, now, number)?
                 && qp.port_number() == port
             {
                 qp.receive(port, train)?;
             }
+            bus.close_account();
             place += 1;
         }
         bus.counters.dropped.no_group.add(if place == 0 { train.count() } else { 0 });
@@ -161,8 +189,9 @@ impl Device {
     #[inline]
     pub(crate) fn finish_pass(&mut self, bus: &Bus, now: Time) -> Result<u32, Fault> {
         while let Some(number) = self.qps.units.timers.next_expired(now) {
-            if let Some(mut qp) = self.qps.get(bus, now, QpNumber(number))? {
+            if let Some(mut qp) = self.qps.work_for(bus, now, QpNumber(number))? {
                 qp.expire()?;
+                bus.close_account();
             }
         }
         let Units { cqs, events, node, .. } = &mut self.qps.units;
@@ -213,6 +242,22 @@ impl Qps {
         Ok(Some(Qp { number, context, units: &mut self.units, bus, now }))
     }
 
+    /// Like [`Qps::get`], and charges the QP with all that happens until [`Bus::close_account`].
+    #[inline(always)]
+    fn work_for<'a, 'm>(
+        &'a mut self,
+        bus: &'m Bus,
+        now: Time,
+        number: QpNumber,
+    ) -> Result<Option<Qp<'a, 'm>>, Fault> {
+        bus.with_ledger(Ledger::open);
+        let qp = self.get(bus, now, number)?;
+        if qp.is_some() {
+            bus.with_ledger(|ledger, _| ledger.assign(number));
+        }
+        Ok(qp)
+    }
+
     /// Returns false for a doorbell that is ignored.
     #[inline]
     fn take_doorbell(
@@ -238,7 +283,7 @@ impl Qps {
             );
             return Ok(true);
         }
-        match self.get(bus, now, QpNumber(doorbell.queue))? {
+        match self.work_for(bus, now, QpNumber(doorbell.queue))? {
             Some(mut qp) if qp.context.page == page => qp.take_doorbell(doorbell, slot),
             _ => Ok(false),
         }

@@ -8,7 +8,9 @@ use std::{
 
 use vhca_abi::{
     command::Status,
-    doorbell::{Doorbell, NUMBER_WORD, PageState, RING_ENTRIES, STATE_WORD, TAKEN_WORD},
+    doorbell::{
+        Doorbell, INLINE_WORD, NUMBER_WORD, PageState, RING_ENTRIES, STATE_WORD, TAKEN_WORD,
+    },
     ids::{DmaAddress, PageNumber},
     limits::PAGE_BYTES,
     pci::DOORBELL_PAGES,
@@ -66,6 +68,7 @@ impl DoorbellPages {
         bus: &Bus,
         number: PageNumber,
         status: DmaAddress,
+        max_inline: u32,
     ) -> Result<Result<(), Status>, Fault> {
         let place = match self.pages.get_mut(number.0 as usize) {
             Some(Some(_)) => return Ok(Err(Status::EXISTS)),
@@ -76,6 +79,7 @@ impl DoorbellPages {
         (0..PAGE_BYTES / WORD_BYTES).for_each(|word| page.store(word, 0));
         write_status(bus, status, TAKEN_WORD, 0)?;
         write_status(bus, status, NUMBER_WORD, number.0.into())?;
+        write_status(bus, status, INLINE_WORD, max_inline.into())?;
         write_status(bus, status, STATE_WORD, PageState::PARKED.0)?;
         *place =
             Some(Page { reader: DoorbellReader::default(), status, queues: 0, active_at: None });

@@ -16,7 +16,7 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 use crate::{
     address_space::Direction,
     bus::Bus,
-    config::CacheSize,
+    config::CacheSizes,
     contexts::{Context, ContextTable},
     counters::{CacheCounters, Caches},
     fault::Fault,
@@ -146,8 +146,11 @@ pub(crate) struct Memory {
 }
 
 impl Memory {
-    pub(crate) fn new(cache: CacheSize) -> Self {
-        Self { keys: ContextTable::new(cache), translator: Translator::new(cache) }
+    pub(crate) fn new(caches: &CacheSizes) -> Self {
+        Self {
+            keys: ContextTable::new(caches.keys),
+            translator: Translator::new(caches.translations),
+        }
     }
 
     /// Checks every range, and moves nothing.

@@ -24,13 +24,17 @@ mod doorbells;
 mod events;
 mod fault;
 mod keys;
+mod ledger;
 mod link;
 mod multicast;
 mod payload;
+mod pcie;
 mod qp;
+mod recording;
 mod registers;
 mod scheduler;
 mod srq;
+mod stepping;
 mod time;
 mod timers;
 mod translation;
@@ -43,19 +47,23 @@ use vhca_management::Node;
 pub use self::{
     address_space::AddressSpace,
     bus::Bus,
-    config::{CacheSize, CacheSizeError},
+    config::{CacheSize, CacheSizeError, CacheSizes, Config, Limits},
     config_space::CONFIG_SPACE_BYTES,
-    counters::{CacheCounters, Counter, Counters},
+    counters::{Activity, CacheCounters, Counter, Counters, TransferCounters},
+    ledger::Ledger,
     link::{Burst, Packet, Train},
     payload::Payload,
+    pcie::{PcieHeaders, Traffic},
+    recording::{RecordedRegion, RecordedRequest, Recording, Sample},
     scheduler::Turn,
+    stepping::Role,
     time::Time,
 };
 use self::{config_space::ConfigSpace, device::Device, fault::Fault};
 
 /// One PCI function.
 pub struct Hca {
-    cache: CacheSize,
+    config: Config,
     config_space: ConfigSpace,
     command_address: u64,
     state: State,
@@ -74,14 +82,24 @@ enum State {
 
 impl Hca {
     /// An HCA just after power-on. Its caches take no memory until a driver starts it.
-    pub fn new(node: Node, cache: CacheSize) -> Self {
+    pub fn new(node: Node, config: Config) -> Self {
         Self {
-            cache,
+            config,
             config_space: ConfigSpace::new(),
             command_address: 0,
             state: State::Ready(node),
             interrupts: 0,
         }
+    }
+
+    /// How it is built.
+    pub fn config(&self) -> &Config {
+        &self.config
+    }
+
+    /// Makes it another kind of HCA, from the next time that a driver starts it.
+    pub fn configure(&mut self, config: Config) {
+        self.config = config;
     }
 
     /// Its ports and agents.
@@ -104,7 +122,7 @@ impl Hca {
 
     /// A PCI reset. It does no DMA: the guest may already be using the memory for other things.
     pub fn reset(&mut self) {
-        *self = Self::new(self.take_node(), self.cache);
+        *self = Self::new(self.take_node(), self.config);
     }
 
     /// The node for the next state. The services that its ports have announced end with this one.
@@ -219,6 +237,7 @@ impl Hca {
     #[cold]
     fn fail(&mut self, bus: &Bus, fault: Fault) {
         tracing::error!("{} has stopped: {fault}", self.node().description);
+        bus.close_account();
         bus.counters.errors.faults.count();
         if let State::Running(device) = &mut self.state {
             self.interrupts |= device.announce_failure(bus);

@@ -75,7 +75,7 @@ impl Hca {
         if self.command_address.is_multiple_of(PAGE_BYTES as u64) {
             self.state = State::Running(Box::new(Device::new(
                 self.take_node(),
-                self.cache,
+                &self.config,
                 DmaAddress(self.command_address),
             )));
         } else {

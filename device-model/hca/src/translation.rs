@@ -10,7 +10,6 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use crate::{
     bus::{Bus, Purpose},
     cache::{Directory, Lookup},
-    config::CacheSize,
     fault::Fault,
 };
 
@@ -34,6 +33,17 @@ impl Buffer {
         (self.id >> 40) as usize
     }
 
+    /// The value at `offset`, for an observer: no cache is used, and nothing is counted.
+    pub(crate) fn peek<T: FromBytes + IntoBytes>(&self, bus: &Bus, offset: usize) -> Option<T> {
+        let position = (offset as u64).wrapping_add(self.pages.offset.into());
+        let mut page = self.pages.root;
+        for level in (0..self.pages.levels).rev() {
+            page = bus.peek(entry(page, level, position >> self.pages.page_shift))?;
+        }
+        let mask = (1 << self.pages.page_shift) - 1;
+        bus.peek(DmaAddress((page.0 & !mask) | (position & mask)))
+    }
+
     /// Whether it can hold a queue of `bytes`, none of whose lines crosses a page.
     pub(crate) fn holds_queue(&self, bytes: usize) -> bool {
         self.pages.covers(bytes as u64) && (self.pages.offset as usize).is_multiple_of(LINE_BYTES)
@@ -47,10 +57,11 @@ pub(crate) struct Translator {
 }
 
 impl Translator {
-    pub(crate) fn new(size: CacheSize) -> Self {
+    pub(crate) fn new(entries: usize) -> Self {
+        let entries = entries.max(1);
         Self {
-            directory: Directory::new(size),
-            groups: vec![Default::default(); size.entries()],
+            directory: Directory::new(entries),
+            groups: vec![Default::default(); entries],
             last_id: 0,
         }
     }
@@ -142,13 +153,15 @@ fn fetch_group(
     pages: &Translation,
     first_page: u64,
 ) -> Result<[DmaAddress; GROUP], Fault> {
-    let entry = |table: DmaAddress, level: u8| {
-        let index = (first_page >> (u32::from(level) * TABLE_SHIFT)) % TABLE_ENTRIES as u64;
-        table.plus(index * size_of::<DmaAddress>() as u64)
-    };
     let mut table = pages.root;
     for level in (1..pages.levels).rev() {
-        table = bus.read_value(Purpose::Translation, entry(table, level))?;
+        table = bus.read_value(Purpose::Translation, entry(table, level, first_page))?;
     }
-    bus.read_value(Purpose::Translation, entry(table, 0))
+    bus.read_value(Purpose::Translation, entry(table, 0, first_page))
+}
+
+/// Where a table at `level` has its entry for `page`.
+fn entry(table: DmaAddress, level: u8, page: u64) -> DmaAddress {
+    let index = (page >> (u32::from(level) * TABLE_SHIFT)) % TABLE_ENTRIES as u64;
+    table.plus(index * size_of::<DmaAddress>() as u64)
 }

@@ -3,12 +3,11 @@
 //! The device keeps nothing else about a request in progress. It reads the WQE to send each packet
 //! and again when the response comes, and either read can miss.
 
-use vhca_abi::limits::LINE_BYTES;
+use vhca_abi::{ids::DmaAddress, limits::LINE_BYTES};
 use zerocopy::IntoBytes;
 
 use crate::{
     bus::{Bus, Purpose},
-    config::CacheSize,
     fault::Fault,
     translation::{Buffer, Translator},
 };
@@ -28,8 +27,9 @@ pub(crate) struct WqeCache {
 }
 
 impl WqeCache {
-    pub(crate) fn new(size: CacheSize) -> Self {
-        Self { tags: vec![(0, 0); size.entries()], lines: vec![[0; LINE_BYTES]; size.entries()] }
+    pub(crate) fn new(lines: usize) -> Self {
+        let lines = lines.next_power_of_two();
+        Self { tags: vec![(0, 0); lines], lines: vec![[0; LINE_BYTES]; lines] }
     }
 
     /// The slot that holds line `index`.
@@ -48,7 +48,7 @@ impl WqeCache {
     }
 
     /// Reads line `index`, which lies at `offset`, with as many of the `wanted` as one DMA can.
-    /// Returns its slot.
+    /// Returns its slot, and their number.
     pub(crate) fn fetch(
         &mut self,
         bus: &Bus,
@@ -56,22 +56,39 @@ impl WqeCache {
         queue: &Buffer,
         (index, offset): (u32, usize),
         wanted: usize,
-    ) -> Result<usize, Fault> {
+    ) -> Result<(usize, usize), Fault> {
         bus.counters.caches.wqe.misses.count();
         let (address, page_room) = translator.locate(bus, queue, offset as u64)?;
         let first = self.slot(queue, index);
-        let count = wanted
-            .min(FETCH_LINES)
-            .min(page_room / LINE_BYTES)
-            .min(self.lines.len() - first)
-            .max(1);
+        let count =
+            wanted.min(FETCH_LINES).min(page_room / LINE_BYTES).min(self.lines.len()).max(1);
+        if first + count > self.lines.len() {
+            return self.fetch_around(bus, queue, (index, address), count).map(|()| (first, count));
+        }
         bus.read(Purpose::Wqe, address, self.lines[first..first + count].as_mut_bytes())?;
         let mut evictions = 0;
         for (ahead, tag) in (0..).zip(&mut self.tags[first..first + count]) {
             evictions += usize::from(claim(tag, (queue.id, index.wrapping_add(ahead))));
         }
         bus.counters.caches.wqe.evictions.add(evictions);
-        Ok(first)
+        Ok((first, count))
+    }
+
+    /// Reads lines whose slots run past the last one.
+    #[cold]
+    fn fetch_around(
+        &mut self,
+        bus: &Bus,
+        queue: &Buffer,
+        (index, address): (u32, DmaAddress),
+        count: usize,
+    ) -> Result<(), Fault> {
+        let mut lines = [[0; LINE_BYTES]; FETCH_LINES];
+        bus.read(Purpose::Wqe, address, lines[..count].as_mut_bytes())?;
+        for (ahead, line) in (0..).zip(&lines[..count]) {
+            self.insert(bus, queue, index.wrapping_add(ahead), line);
+        }
+        Ok(())
     }
 
     /// Takes a line that came through the doorbell page.

@@ -13,7 +13,7 @@ use std::{io, os::unix::net::UnixListener, sync::Arc, thread};
 
 pub use vhca_fabric::{Addressing, Dispersion, MAX_FILE_BYTES, Topology};
 use vhca_fabric::{Fabric, Stats};
-use vhca_hca::CacheSize;
+use vhca_hca::Config;
 
 pub use self::engine::Engine;
 use self::guest::Vectors;
@@ -41,12 +41,12 @@ impl Server {
         topology: &Topology,
         addressing: Addressing,
         listeners: Vec<UnixListener>,
-        cache: CacheSize,
+        config: Config,
     ) -> Result<Self, Error> {
         if listeners.len() != topology.hosted().count() {
             return Err(Error::Sockets(topology.hosted().count()));
         }
-        let fabric = Fabric::new(topology, addressing, cache, guest::new_bus)?;
+        let fabric = Fabric::new(topology, addressing, config, guest::new_bus)?;
         let vectors: Arc<[_]> = listeners.iter().map(|_| Vectors::default()).collect();
         let raised = Arc::clone(&vectors);
         let engine = Arc::new(Engine::new(fabric, move |hca, bits| raised[hca].raise(bits)));
@@ -59,6 +59,11 @@ impl Server {
         let runner = Arc::clone(&engine);
         thread::Builder::new().name("vhca-engine".into()).spawn(move || runner.run())?;
         Ok(Self { engine })
+    }
+
+    /// Does `access`, which must bring the fabric no work, between two of its passes.
+    pub fn inspect<T>(&self, access: impl FnOnce(&mut Fabric) -> T) -> T {
+        self.engine.inspect(access)
     }
 
     /// A copy of every counter.

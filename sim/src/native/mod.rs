@@ -15,7 +15,7 @@ use vhca_abi::{
     ring::{DeviceGone, PostError},
     wqe::SendOpcode,
 };
-use vhca_hca::CacheSize;
+use vhca_hca::Config;
 use vhca_server::Engine;
 
 use self::client::{BATCH, Client, DEPTH};
@@ -78,8 +78,8 @@ pub struct Bench {
 
 impl Bench {
     /// Makes and connects the objects.
-    pub fn new(cores: Cores, cache: CacheSize, population: Population) -> Result<Self, Error> {
-        let mut sim = two_nodes(cache)?;
+    pub fn new(cores: Cores, config: Config, population: Population) -> Result<Self, Error> {
+        let mut sim = two_nodes(config)?;
         let client = Client::new(&mut sim, population)?;
         Ok(Self { engine: Engine::new(sim.fabric, |_, _| {}), client, cores })
     }
@@ -188,8 +188,8 @@ impl Lockstep {
     pub const DEVICE_FUNCTION: &str = "*::pass_of_the_device";
 
     /// Makes the objects, and warms the caches.
-    pub fn new(cache: CacheSize) -> Result<Self, Error> {
-        let mut sim = two_nodes(cache)?;
+    pub fn new(config: Config) -> Result<Self, Error> {
+        let mut sim = two_nodes(config)?;
         let mut client = Client::new(&mut sim, Population::default())?;
         client.post(0, SendOpcode::WRITE, SMALL, BATCH)?;
         sim.settle();
@@ -215,14 +215,14 @@ fn pass_of_the_device(sim: &mut Sim) {
 }
 
 /// The time to describe `bytes` of scattered pages to the device, and to give them a key.
-pub fn registration_time(cache: CacheSize, bytes: usize) -> Result<Duration, Error> {
-    let mut sim = two_nodes(cache)?;
+pub fn registration_time(config: Config, bytes: usize) -> Result<Duration, Error> {
+    let mut sim = two_nodes(config)?;
     let context = sim.open(0)?;
     let start = Instant::now();
     sim.register(&context, bytes, 0, Access::ALL)?;
     Ok(start.elapsed())
 }
 
-fn two_nodes(cache: CacheSize) -> Result<Sim, Error> {
-    Sim::new(2, cache).map_err(|error| Error::Host(error.to_string()))
+fn two_nodes(config: Config) -> Result<Sim, Error> {
+    Sim::new(2, config).map_err(|error| Error::Host(error.to_string()))
 }

@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 
 use vhca_abi::{
-    doorbell::{Doorbell, PageState, NUMBER_WORD, STATE_WORD},
+    doorbell::{Doorbell, PageState, INLINE_WORD, NUMBER_WORD, STATE_WORD},
     ids::PageNumber,
     ring::{DoorbellWriter, Words},
     user::UserPage,
@@ -40,6 +40,10 @@ impl Doorbells {
     pub(crate) fn close(&self) {
         self.pages.iter().for_each(Memory::detach);
     }
+
+    pub(crate) fn max_inline(&self) -> u32 {
+ self.status.load(INLINE_WORD) as u32
+}
 
     #[inline]
     pub(crate) fn check_alive(&self) -> Result {

@@ -18,14 +18,14 @@ use crate::{
 const MIB: usize = 1 << 20;
 
 pub(super) fn run(cache: &Cache, options: BenchOptions) -> Result<()> {
-    let cache_size = options.machine.device.context_cache;
+    let config = options.machine.device.profile_or("default")?.config();
     if options.counted {
-        return native::be_counted(cache_size);
+        return native::be_counted(config);
     }
     let plot = options.plot.as_deref().map(PlotFile::check).transpose()?;
     let mut report = Report::new();
     if options.only != Some(BenchPart::Guest) {
-        native::measure(&mut report, cache_size)?;
+        native::measure(&mut report, config)?;
     }
     if options.only != Some(BenchPart::Native) {
         let work = |cluster: &mut _| guest::measure(&mut report, cluster);

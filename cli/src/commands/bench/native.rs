@@ -3,7 +3,7 @@
 use std::{env, io::ErrorKind, process::Command, time::Duration};
 
 use anyhow::{Context, Result};
-use vhca_hca::CacheSize;
+use vhca_hca::Config;
 use vhca_sim::native::{Bench, Cores, Lockstep, Population, copy_rate, registration_time};
 
 use super::{
@@ -17,7 +17,7 @@ const ROUNDS: usize = 21;
 const RUN: Duration = Duration::from_millis(60);
 const COUNTED_BATCHES: usize = 1000;
 
-pub(super) fn measure(report: &mut Report, cache: CacheSize) -> Result<()> {
+pub(super) fn measure(report: &mut Report, config: Config) -> Result<()> {
     let mut progress = Progress::start("measuring natively");
     let cores = Cores::find()?;
     let parts: [(_, fn(&mut Report, _, _) -> _); 4] = [
@@ -28,10 +28,10 @@ pub(super) fn measure(report: &mut Report, cache: CacheSize) -> Result<()> {
     ];
     for (name, part) in parts {
         progress.update(|| name.into());
-        part(report, cores, cache)?;
+        part(report, cores, config)?;
     }
     progress.update(|| "instructions".into());
-    instructions(report, cache)
+    instructions(report, config)
 }
 
 /// Does `round` again and again, after one whose figures are dropped. It returns one of each.
@@ -49,13 +49,13 @@ fn rounds<const N: usize>(
     Ok(all)
 }
 
-fn rates(report: &mut Report, cores: Cores, cache: CacheSize) -> Result<()> {
+fn rates(report: &mut Report, cores: Cores, config: Config) -> Result<()> {
     let lone = Population::default();
     let mut benches = [
-        Bench::new(cores, cache, lone)?,
-        Bench::new(cores, cache, Population { idle_qps: 10_000, ..lone })?,
-        Bench::new(cores, cache, Population { idle_contexts: 1000, ..lone })?,
-        Bench::new(cores, cache, Population { active_qps: 1000, ..lone })?,
+        Bench::new(cores, config, lone)?,
+        Bench::new(cores, config, Population { idle_qps: 10_000, ..lone })?,
+        Bench::new(cores, config, Population { idle_contexts: 1000, ..lone })?,
+        Bench::new(cores, config, Population { active_qps: 1000, ..lone })?,
     ];
     let [lone, qps, contexts, active] = rounds(|| {
         let mut rates = [(0.0, None); 4];
@@ -78,8 +78,8 @@ fn rates(report: &mut Report, cores: Cores, cache: CacheSize) -> Result<()> {
     Ok(())
 }
 
-fn latency(report: &mut Report, cores: Cores, cache: CacheSize) -> Result<()> {
-    let mut bench = Bench::new(cores, cache, Population::default())?;
+fn latency(report: &mut Report, cores: Cores, config: Config) -> Result<()> {
+    let mut bench = Bench::new(cores, config, Population::default())?;
     let [read, trip] = rounds(|| {
         Ok([summary(&bench.read_latencies(RUN)?), (micros(cores.round_trip(RUN / 2)?), None)])
     })?;
@@ -95,11 +95,11 @@ fn latency(report: &mut Report, cores: Cores, cache: CacheSize) -> Result<()> {
     Ok(())
 }
 
-fn large_messages(report: &mut Report, cores: Cores, cache: CacheSize) -> Result<()> {
+fn large_messages(report: &mut Report, cores: Cores, config: Config) -> Result<()> {
     let lone = Population::default();
-    let mut stream = Bench::new(cores, cache, Population { buffer_bytes: MIB, ..lone })?;
+    let mut stream = Bench::new(cores, config, Population { buffer_bytes: MIB, ..lone })?;
     let mut shared =
-        Bench::new(cores, cache, Population { active_qps: 2, buffer_bytes: 64 * MIB, ..lone })?;
+        Bench::new(cores, config, Population { active_qps: 2, buffer_bytes: 64 * MIB, ..lone })?;
     let [write, copy, read] = rounds(|| {
         Ok([
             (stream.write_bandwidth(RUN)? / MIB as f64, None),
@@ -126,8 +126,8 @@ fn large_messages(report: &mut Report, cores: Cores, cache: CacheSize) -> Result
     Ok(())
 }
 
-fn registration(report: &mut Report, _: Cores, cache: CacheSize) -> Result<()> {
-    let time = |mib| Ok::<_, anyhow::Error>((micros(registration_time(cache, mib * MIB)?), None));
+fn registration(report: &mut Report, _: Cores, config: Config) -> Result<()> {
+    let time = |mib| Ok::<_, anyhow::Error>((micros(registration_time(config, mib * MIB)?), None));
     let [small, large] = rounds(|| Ok([time(100)?, time(1024)?]))?;
     report.add(
         "native.register.100_mib",
@@ -147,12 +147,12 @@ fn registration(report: &mut Report, _: Cores, cache: CacheSize) -> Result<()> {
 }
 
 /// Runs this program again under callgrind, if the host has that.
-fn instructions(report: &mut Report, cache: CacheSize) -> Result<()> {
+fn instructions(report: &mut Report, config: Config) -> Result<()> {
     let mut valgrind = Command::new("valgrind");
     valgrind.args(["--tool=callgrind", "--callgrind-out-file=/dev/null"]);
     valgrind.arg(format!("--toggle-collect={}", Lockstep::DEVICE_FUNCTION));
     valgrind.arg(env::current_exe()?);
-    valgrind.args(["bench", "--counted", "--context-cache", &cache.entries().to_string()]);
+    valgrind.args(["bench", "--counted", "--context-cache", &config.caches.wqe_lines.to_string()]);
     let output = match valgrind.output() {
         Err(error) if error.kind() == ErrorKind::NotFound => {
             report.notes.push("To count instructions too, install valgrind.".into());
@@ -181,8 +181,8 @@ fn instructions(report: &mut Report, cache: CacheSize) -> Result<()> {
 }
 
 /// Does the WRITEs that [`instructions`] counts, and prints their number.
-pub(super) fn be_counted(cache: CacheSize) -> Result<()> {
-    super::print(&Lockstep::new(cache)?.run(COUNTED_BATCHES)?.to_string())
+pub(super) fn be_counted(config: Config) -> Result<()> {
+    super::print(&Lockstep::new(config)?.run(COUNTED_BATCHES)?.to_string())
 }
 
 /// The median and the 99th percentile.

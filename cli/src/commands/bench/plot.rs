@@ -3,7 +3,8 @@
 use anyhow::Result;
 use plotters::{coord::Shift, prelude::*};
 
-use super::report::{Report, Unit, rounded};
+use super::report::{Report, Unit};
+use crate::table::rounded;
 
 const WIDTH: u32 = 900;
 const ROW_HEIGHT: u32 = 20;

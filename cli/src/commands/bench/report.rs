@@ -4,7 +4,10 @@ use std::fs;
 
 use serde::Serialize;
 
-use crate::{commands::table, host::accel::Accel};
+use crate::{
+    host::accel::Accel,
+    table::{rounded, table},
+};
 
 #[derive(Serialize)]
 pub(super) struct Report {
@@ -184,12 +187,6 @@ impl Report {
     }
 }
 
-/// At least three significant digits.
-pub(super) fn rounded(value: f64) -> String {
-    let decimals = (2.0 - value.abs().log10().floor()).clamp(0.0, 6.0) as usize;
-    format!("{value:.decimals$}")
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -214,10 +211,5 @@ mod tests {
         }
         let met: Vec<_> = report.ratios.iter().map(|ratio| ratio.met).collect();
         assert_eq!(met, [false, true, true, true, true, false, false, false]);
-    }
-
-    #[test]
-    fn figures_keep_three_digits() {
-        assert_eq!([0.031_26, 1.234, 12016.4].map(rounded), ["0.0313", "1.23", "12016"]);
     }
 }

@@ -45,6 +45,10 @@ impl Executor<'_> {
     fn region(&mut self, command: &CreateKey) -> Result<KeyContext, Failure> {
         require_zero(&command.reserved)?;
         let buffer = self.device.qps.units.memory.translator.new_buffer(command.pages);
-        Ok(KeyContext::region(command, buffer).ok_or(Status::BAD_PARAMETER)?)
+        let region = KeyContext::region(command, buffer).ok_or(Status::BAD_PARAMETER)?;
+        if let Some(recording) = &self.bus.recording {
+            recording.borrow_mut().add_region(command);
+        }
+        Ok(region)
     }
 }

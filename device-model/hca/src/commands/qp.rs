@@ -40,7 +40,7 @@ impl Executor<'_> {
             self.device.qps.get(self.bus, self.now, command.qp)?.ok_or(Status::NO_SUCH_OBJECT)?;
         let ports =
             command.qp.special_port().map_or(1..=qp.units.node.port_count(), |own| own..=own);
-        qp.context.check_change(command.mask, &command.attributes, ports)?;
+        qp.context.check_change(command.mask, &command.attributes, ports, qp.units.limits.reads)?;
         Ok(qp.modify(command.mask, &command.attributes)?)
     }
 

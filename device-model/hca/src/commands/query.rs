@@ -9,6 +9,7 @@ use super::{Executor, Failure, require_zero};
 use crate::{
     contexts::ContextTable,
     cq::CqContext,
+    device::Units,
     keys::{KeyContext, MAX_REGION_BYTES},
     multicast::{MAX_GROUP_QPS, MAX_GROUPS},
     qp::QpContext,
@@ -18,7 +19,7 @@ use crate::{
 impl Executor<'_> {
     pub(super) fn query_device(&mut self, command: &QueryDevice) -> Result<DeviceInfo, Failure> {
         require_zero(&command.reserved)?;
-        let node = &self.device.qps.units.node;
+        let Units { node, limits: own, .. } = &self.device.qps.units;
         Ok(DeviceInfo {
             guid: node.guid,
             max_region_bytes: MAX_REGION_BYTES,
@@ -27,17 +28,18 @@ impl Executor<'_> {
             keys: ContextTable::<KeyContext>::INFO,
             srqs: ContextTable::<SrqContext>::INFO,
             doorbell_pages: pci::DOORBELL_PAGES,
-            max_queue_wqes: limits::MAX_QUEUE_WQES,
-            max_cq_entries: limits::MAX_CQ_ENTRIES,
-            max_sge: limits::MAX_SGE,
-            max_inline: limits::MAX_INLINE,
+            max_queue_wqes: own.queue_wqes,
+            max_cq_entries: own.cq_entries,
+            max_sge: own.sges,
+            max_inline: own.inline,
             max_message_bytes: limits::MAX_MESSAGE_BYTES,
-            max_reads: limits::MAX_READS,
+            max_reads: own.reads,
             max_groups: MAX_GROUPS as u32,
             max_group_qps: MAX_GROUP_QPS as u32,
             description: zerocopy::transmute!(node.description_bytes()),
             ports: node.port_count(),
-            reserved: [0; 6],
+            features: own.features,
+            reserved: [0; 5],
         })
     }
 

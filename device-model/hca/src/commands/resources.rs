@@ -42,7 +42,12 @@ impl Executor<'_> {
 
     pub(super) fn open_page(&mut self, command: &OpenPage) -> Result<(), Failure> {
         require_zero(&command.reserved)?;
-        Ok(self.device.pages.open(self.bus, command.page, command.status)??)
+        Ok(self.device.pages.open(
+            self.bus,
+            command.page,
+            command.status,
+            self.device.qps.units.limits.inline,
+        )??)
     }
 
     pub(super) fn close_page(&mut self, command: &ClosePage) -> Result<(), Failure> {

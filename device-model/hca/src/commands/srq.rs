@@ -1,7 +1,7 @@
 //! Commands for shared receive queues.
 
 use vhca_abi::{
-    command::{CreateSrq, DestroySrq, ModifySrq, QuerySrq, SrqInfo, Status},
+    command::{CreateSrq, DestroySrq, Features, ModifySrq, QuerySrq, SrqInfo, Status},
     limits::FIRST_SRQ,
 };
 
@@ -11,6 +11,8 @@ use crate::{contexts::Context, device::Units, srq::SrqContext};
 impl Executor<'_> {
     pub(super) fn create_srq(&mut self, command: &CreateSrq) -> Result<(), Failure> {
         require_zero(&command.reserved)?;
+        let features = self.device.qps.units.limits.features;
+        require(features.contains(Features::SHARED_QUEUES), Status::BAD_OPCODE)?;
         let buffer = self.device.qps.units.memory.translator.new_buffer(command.pages);
         let context = SrqContext::new(command, buffer);
         require(context.is_sane() && command.srq.0 >= FIRST_SRQ, Status::BAD_PARAMETER)?;

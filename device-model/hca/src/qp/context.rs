@@ -76,6 +76,9 @@ pub(super) struct Requester {
     pub(super) frontier_psn: Psn,
     /// The line after the last that a doorbell has announced.
     pub(super) producer: u32,
+    /// The lines before this have been in the cache.
+    pub(super) seen_line: u32,
+    reserved: u32,
     pub(super) completed_wqes: u32,
     /// The READs and atomics from `unacknowledged` up to `next`.
     pub(super) fetches: u32,

@@ -9,6 +9,7 @@ mod context;
 mod failure;
 mod local;
 mod modify;
+mod record;
 mod recv_queue;
 mod requester;
 mod responder;
@@ -31,7 +32,8 @@ use vhca_wire::{Bth, Gid, Grh, Headers, Lrh, Operation, Service};
 pub(crate) use self::context::{Dependencies, QpContext};
 use self::{context::Flag, failure::Stop};
 use crate::{
-    Burst, Bus, Packet, Time, Train, device::Units, fault::Fault, keys::Ranges, scheduler::Turn,
+    Burst, Bus, Packet, Role, Time, Train, device::Units, fault::Fault, keys::Ranges,
+    scheduler::Turn,
 };
 
 /// A QP at work: its cached context, with the rest of the chip.
@@ -60,6 +62,23 @@ impl<'m> Qp<'_, 'm> {
                 .and_then(|()| self.send_requests(burst)),
         };
         if !burst.has_room() || self.context.responder.unanswered != 0 {
+            self.request_turn(Turn::Bulk);
+        }
+        self.settle(outcome)
+    }
+
+    /// Does one part of a turn.
+    pub(crate) fn transmit_as(&mut self, role: Role, burst: &mut Burst<'m>) -> Result<(), Fault> {
+        if !self.context.is_connected() {
+            return Ok(());
+        }
+        let outcome = match role {
+            Role::Requester => self.run_local_wqes().and_then(|()| self.send_requests(burst)),
+            Role::Responder => self.send_responses(burst),
+            Role::Completer => self.complete_delivered(),
+        };
+        let has_responses = role == Role::Responder && self.context.responder.unanswered != 0;
+        if has_responses || (role == Role::Requester && !burst.has_room() && self.has_request()) {
             self.request_turn(Turn::Bulk);
         }
         self.settle(outcome)

@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use vhca_abi::{
     command::Status,
     ids::Psn,
-    limits::{MAX_READS, PKEYS},
+    limits::PKEYS,
     memory::Access,
     qp::{QpAttributes, QpMask, QpState},
 };
@@ -38,7 +38,7 @@ fn transition(from: QpState, to: QpState) -> Option<(QpMask, QpMask)> {
 }
 
 /// Whether each attribute that `mask` selects is in range.
-fn in_range(mask: QpMask, new: &QpAttributes, ports: RangeInclusive<u8>) -> bool {
+fn in_range(mask: QpMask, new: &QpAttributes, ports: RangeInclusive<u8>, max_reads: u8) -> bool {
     [
         (QpMask::ACCESS, Access::ALL.contains(new.access)),
         (QpMask::PKEY_INDEX, usize::from(new.pkey_index) < PKEYS),
@@ -48,8 +48,8 @@ fn in_range(mask: QpMask, new: &QpAttributes, ports: RangeInclusive<u8>) -> bool
         (QpMask::REMOTE_QP, new.remote_qp.0 < 1 << 24),
         (QpMask::RECV_PSN, new.recv_psn.0 <= Psn::MAX),
         (QpMask::SEND_PSN, new.send_psn.0 <= Psn::MAX),
-        (QpMask::RESPONDER_READS, new.responder_reads <= MAX_READS),
-        (QpMask::REQUESTER_READS, new.requester_reads <= MAX_READS),
+        (QpMask::RESPONDER_READS, new.responder_reads <= max_reads),
+        (QpMask::REQUESTER_READS, new.requester_reads <= max_reads),
         (QpMask::RNR_TIMER, new.rnr_timer < 32),
         (QpMask::TIMEOUT, new.timeout < 32),
         (QpMask::RETRY, new.retry < 8),
@@ -66,6 +66,7 @@ impl QpContext {
         mask: QpMask,
         new: &QpAttributes,
         ports: RangeInclusive<u8>,
+        max_reads: u8,
     ) -> Result<(), Status> {
         let (required, optional) =
             transition(self.attributes.state, new.state).ok_or(Status::BAD_TRANSITION)?;
@@ -76,7 +77,7 @@ impl QpContext {
         if too_early || !mask.contains(required) || !(required | optional).contains(mask) {
             return Err(Status::BAD_TRANSITION);
         }
-        if in_range(mask, new, ports) { Ok(()) } else { Err(Status::BAD_PARAMETER) }
+        if in_range(mask, new, ports, max_reads) { Ok(()) } else { Err(Status::BAD_PARAMETER) }
     }
 
     fn set_attributes(&mut self, mask: QpMask, new: &QpAttributes) {

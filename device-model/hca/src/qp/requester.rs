@@ -1,6 +1,8 @@
 //! The requester: cuts send WQEs into packets.
 
 use vhca_abi::{
+    command::Features,
+    cqe::CqeStatus,
     ids::{Psn, QKey, QpNumber, SrqNumber},
     memory::Access,
     qp::{QpState, Transport},
@@ -143,6 +145,9 @@ impl<'m> Qp<'_, 'm> {
         if header.opcode.is_local() {
             self.await_local_wqe();
             return Ok(false);
+        }
+        if header.opcode.is_atomic() && !self.units.limits.features.contains(Features::ATOMICS) {
+            return Err(Stop::Send(CqeStatus::LOCAL_QP_OPERATION));
         }
         let (template, is_reliable) = (&self.address(&wqe, *template), self.is_reliable());
         let packets = mtu.packets(header.length);

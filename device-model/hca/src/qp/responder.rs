@@ -1,6 +1,7 @@
 //! The responder: checks each request, executes it once, and notes what must be answered.
 
 use vhca_abi::{
+    command::Features,
     cqe::{Cqe, CqeFlags, CqeOpcode, CqeStatus},
     ids::{Key, Psn, SrqNumber},
     limits::MAX_MESSAGE_BYTES,
@@ -271,6 +272,7 @@ impl Qp<'_, '_> {
     ) -> Result<(), Rejection> {
         const LENGTH: u32 = size_of::<u64>() as u32;
         self.check_fetch(Access::REMOTE_ATOMIC)?;
+        valid_if(self.units.limits.features.contains(Features::ATOMICS))?;
         valid_if(address.is_multiple_of(LENGTH.into()))?;
         let target = [Sge { address, length: LENGTH, key }];
         let original = self.units.memory.atomic(

@@ -12,7 +12,7 @@ use vhca_abi::{
 use zerocopy::IntoBytes;
 
 use super::{
-    Qp,
+    Qp, QpContext,
     context::Cursor,
     failure::Stop,
     send_wqe::{SendWqe, lines_of, prefix},
@@ -56,6 +56,12 @@ impl Qp<'_, '_> {
         let requester = &mut self.context.requester;
         let first = requester.producer;
         let added = doorbell.index.wrapping_sub(first) & INDEX_MASK;
+        if doorbell.kind == DoorbellKind::SEND {
+            counters.doorbells.send.count();
+        } else {
+            counters.doorbells.push.count();
+            counters.doorbells.push_lines.add((added as usize).clamp(1, PUSH_LINES));
+        }
         if first.wrapping_sub(requester.unacknowledged.line) + added
             > self.context.shape.send_lines()
         {
@@ -63,11 +69,12 @@ impl Qp<'_, '_> {
             return Err(Stop::Event(EventKind::QP_FATAL));
         }
         requester.producer = first.wrapping_add(added);
+        if let Some(recording) = &self.bus.recording {
+            self.record(first, &mut recording.borrow_mut());
+        }
         if doorbell.kind == DoorbellKind::SEND {
-            counters.doorbells.send.count();
             return Ok(());
         }
-        counters.doorbells.push.count();
         let mut pushed = [[0; LINE_BYTES]; PUSH_LINES];
         if let Some(lines) = pushed.get_mut(..added as usize)
             && slot.read(lines.as_mut_bytes())
@@ -79,6 +86,10 @@ impl Qp<'_, '_> {
                     first.wrapping_add(ahead),
                     line,
                 );
+            }
+            let requester = &mut self.context.requester;
+            if requester.seen_line == first {
+                requester.seen_line = requester.producer;
             }
         } else {
             counters.doorbells.push_fallback.count();
@@ -117,15 +128,24 @@ impl Qp<'_, '_> {
         Ok(self.units.wqes.line(slot))
     }
 
+    /// New lines are read ahead. One that has been pushed out comes back alone: the cache is too
+    /// small then, and more would only push out others.
     #[inline(never)]
     fn fetch_lines(&mut self, index: u32) -> Result<usize, Fault> {
-        let (queue, shape) = (&self.context.buffer, &self.context.shape);
-        let announced = self.context.requester.producer.wrapping_sub(index);
+        let QpContext { buffer: queue, shape, requester, .. } = self.context;
+        let [announced, unseen] =
+            [index, requester.seen_line].map(|line| requester.producer.wrapping_sub(line));
         let before_wrap = shape.send_lines() - index % shape.send_lines();
+        let is_new = announced <= unseen;
+        let wanted = if is_new { announced.min(before_wrap) } else { 1 };
         let (translator, place) =
             (&mut self.units.memory.translator, (index, shape.send_line_offset(index)));
-        let wanted = announced.min(before_wrap) as usize;
-        self.units.wqes.fetch(self.bus, translator, queue, place, wanted)
+        let (slot, count) =
+            self.units.wqes.fetch(self.bus, translator, queue, place, wanted as usize)?;
+        if is_new {
+            requester.seen_line = index.wrapping_add(count as u32);
+        }
+        Ok(slot)
     }
 
     /// Completes the oldest WQEs before `end` for as long as that takes nothing but counting them:

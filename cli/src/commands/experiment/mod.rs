@@ -1,0 +1,190 @@
+//! `vhca experiment`: programs on the timing model, beside what real cards have done.
+
+mod plot;
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering},
+    },
+    thread,
+};
+
+use anyhow::{Context, Result, anyhow, bail};
+use serde::{Serialize, Serializer, ser::SerializeMap};
+use vhca_profile::Profile;
+use vhca_sim::experiments::{
+    self, Experiment, Outcome, Trial,
+    published::{self, Published, Use},
+};
+
+use super::print;
+use crate::{
+    args::ExperimentOptions,
+    plot::PlotFile,
+    profile,
+    progress::Progress,
+    signals,
+    table::{rounded, table},
+};
+
+/// One variant at one place. Its fields in `--json` never change.
+struct Point {
+    trial: Trial,
+    outcome: Outcome,
+    published: Option<&'static Published>,
+}
+
+pub(super) fn run(options: &ExperimentOptions) -> Result<()> {
+    let Some(experiment) = options.name.as_deref().and_then(Experiment::named) else {
+        return print(&experiments::ALL.iter().map(describe).collect::<Vec<_>>().join("\n"));
+    };
+    let mut profile = profile::load(&options.profile)?;
+    let mut chosen = Vec::new();
+    for (key, value) in &options.set {
+        if key.contains('.') {
+            profile.set(key, value).map_err(|problem| anyhow!(problem))?;
+        } else {
+            chosen.push((key.as_str(), setting(&experiment, key, value)?));
+        }
+    }
+    let plot = options.plot.as_deref().map(PlotFile::check).transpose()?;
+    let points = measure(&experiment, &profile, &experiment.trials(&profile, &chosen))?;
+    let title = format!("{} on {}", experiment.name, options.profile.display());
+    print(&if options.json {
+        serde_json::to_string_pretty(&points)? + "\n"
+    } else {
+        format!("{title}. {}.\n\n{}", experiment.summary, text(&points))
+    })?;
+    plot.map_or(Ok(()), |file| file.write(&plot::draw(&title, &points)?))
+}
+
+fn describe(experiment: &Experiment) -> String {
+    let settings = experiment.settings.iter().map(|setting| {
+        format!(
+            "    {}={}..{}: {}\n",
+            setting.name,
+            setting.range.start(),
+            setting.range.end(),
+            setting.meaning
+        )
+    });
+    format!("{}: {}\n{}", experiment.name, experiment.summary, settings.collect::<String>())
+}
+
+fn setting(experiment: &Experiment, key: &str, text: &str) -> Result<u32> {
+    let Some(setting) = experiment.settings.iter().find(|setting| setting.name == key) else {
+        let names: Vec<_> = experiment.settings.iter().map(|setting| setting.name).collect();
+        bail!(
+            "{} has no setting `{key}`; it has {}, and the profile's keys, such as pcie.lanes",
+            experiment.name,
+            names.join(", ")
+        );
+    };
+    let (least, most) = (setting.range.start(), setting.range.end());
+    let value = text.parse().ok().filter(|value| setting.range.contains(value));
+    value.with_context(|| {
+        format!("`{key}` must be a whole number from {least} to {most}, not `{text}`")
+    })
+}
+
+/// Runs the trials on all cores. Their threads are not waited for, so a signal ends it at once.
+fn measure(experiment: &Experiment, profile: &Profile, trials: &[Trial]) -> Result<Vec<Point>> {
+    let _progress = Progress::transient(format_args!("running {}", experiment.name));
+    let next = Arc::new(AtomicUsize::new(0));
+    let cores = thread::available_parallelism().map_or(1, usize::from).min(trials.len());
+    let workers = (0..cores).map(|_| {
+        let (experiment, profile, trials, next) =
+            (*experiment, *profile, trials.to_vec(), next.clone());
+        thread::Builder::new().spawn(move || {
+            let claims = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
+            let run = |index: usize| {
+                Some((index, experiment.run(&profile, &trials.get(index)?.settings)))
+            };
+            claims.map_while(run).collect::<Vec<_>>()
+        })
+    });
+    let mut results = Vec::new();
+    for worker in workers.collect::<Result<Vec<_>, _>>()? {
+        results.extend(signals::join(worker)?);
+    }
+    results.sort_by_key(|result| result.0);
+    let mut points = Vec::new();
+    for (trial, (_, outcomes)) in trials.iter().zip(results) {
+        points.extend(outcomes?.into_iter().map(|outcome| {
+            let published = published::find(profile, experiment, &trial.settings, outcome.variant);
+            Point { trial: trial.clone(), outcome, published }
+        }));
+    }
+    Ok(points)
+}
+
+fn text(points: &[Point]) -> String {
+    let Some(first) = points.first() else { return String::new() };
+    let has_published = points.iter().any(|point| point.published.is_some());
+    let row = |variant: &str,
+               settings: Vec<String>,
+               mut figures: Vec<String>,
+               published: [String; 2],
+               limit: String| {
+        figures.splice(1..1, published.into_iter().filter(|_| has_published));
+        [vec![variant.into()], settings, figures, vec![limit]].concat()
+    };
+    let mut rows = vec![row(
+        "variant",
+        first.trial.settings.0.iter().map(|setting| setting.0.into()).collect(),
+        first.outcome.figures.iter().map(|figure| figure.0.into()).collect(),
+        ["published".into(), "error".into()],
+        first.outcome.limit.map(|_| "limit".into()).unwrap_or_default(),
+    )];
+    for Point { trial, outcome, published } in points {
+        let published = published.map(|published| {
+            let mark = if published.used == Use::Fitted { "*" } else { " " };
+            let error = (100.0 * (outcome.figures[0].1 / published.value - 1.0)).round() + 0.0;
+            [format!("{}{mark}", published.value), format!("{error:+}%")]
+        });
+        let (main, others) = (rounded(outcome.figures[0].1), outcome.figures[1..].iter());
+        rows.push(row(
+            outcome.variant,
+            trial.settings.0.iter().map(|setting| setting.1.to_string()).collect(),
+            [main].into_iter().chain(others.map(|figure| format!("{:.2}", figure.1))).collect(),
+            published.unwrap_or_default(),
+            outcome.limit.map(|limit| limit.to_string()).unwrap_or_default(),
+        ));
+    }
+    let mut text = table(&rows);
+    if first.outcome.limit.is_some() {
+        text += "\nmops is millions of operations a second. The PCIe transactions are those of one operation.\n";
+    }
+    if points
+        .iter()
+        .any(|point| point.published.is_some_and(|published| published.used == Use::Fitted))
+    {
+        text += "* The profile is fitted to this figure.\n";
+    }
+    text
+}
+
+impl Serialize for Point {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let mut map = serializer.serialize_map(None)?;
+        map.serialize_entry("variant", self.outcome.variant)?;
+        self.trial
+            .settings
+            .0
+            .iter()
+            .try_for_each(|(name, value)| map.serialize_entry(name, value))?;
+        self.outcome
+            .figures
+            .iter()
+            .try_for_each(|(name, value)| map.serialize_entry(name, value))?;
+        if let Some(limit) = self.outcome.limit {
+            map.serialize_entry("limit", limit.name())?;
+        }
+        if let Some(published) = self.published {
+            map.serialize_entry("published", &published.value)?;
+            map.serialize_entry("fitted", &(published.used == Use::Fitted))?;
+        }
+        map.end()
+    }
+}

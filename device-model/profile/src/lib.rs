@@ -1,0 +1,132 @@
+//! A profile describes a card and its host.
+//!
+//! The device takes its caches, its limits and its link's name from one, and runs as fast as ever.
+//! Only the timing model uses the costs.
+
+#![forbid(unsafe_code)]
+
+mod file;
+mod keys;
+
+use vhca_abi::command::Features;
+use vhca_hca::{CacheSizes, Config, PcieHeaders};
+use vhca_management::Speed;
+
+pub use self::{
+    file::{MAX_FILE_BYTES, ProfileError},
+    keys::{Atomics, Caches, Cpu, KEYS, Key, Limits, Link, Pcie, Profile, Units},
+};
+
+/// The profiles that come with vhca, by name.
+pub const SHIPPED: [(&str, &str); 2] = [
+    ("cx3", include_str!("../../../qemu-config/profiles/cx3.toml")),
+    ("cib", include_str!("../../../qemu-config/profiles/cib.toml")),
+];
+
+impl Profile {
+    /// The shipped profile of this name, or the plain device for `default`.
+    pub fn named(name: &str) -> Option<Self> {
+        let shipped = |name| {
+            let (_, text) = SHIPPED.iter().find(|shipped| shipped.0 == name)?;
+            file::read(text.as_bytes(), || Some(Self::blank())).ok()
+        };
+        if name != "default" {
+            return shipped(name);
+        }
+        // The plain device has no costs, but a profile that is built on it may be timed.
+        let Self { link, caches, .. } = shipped("cib")?;
+        let Caches { miss_ns, context_bytes, .. } = caches;
+        Some(Self {
+            link: Link { ports: 1, gbps: 100, ..link },
+            caches: Caches { miss_ns, context_bytes, ..Self::blank().caches },
+            ..shipped("cib")?
+        })
+    }
+
+    /// Reads a profile's file.
+    pub fn parse(bytes: &[u8]) -> Result<Self, ProfileError> {
+        file::read(bytes, || Self::named("default"))
+    }
+
+    /// The device that it describes.
+    pub fn config(&self) -> Config {
+        let Self { caches, limits, .. } = self;
+        Config {
+            caches: CacheSizes {
+                qps: caches.qps as usize,
+                cqs: caches.cqs as usize,
+                srqs: caches.srqs as usize,
+                keys: caches.keys as usize,
+                translations: caches.translations as usize,
+                wqe_lines: caches.wqe_lines as usize,
+            },
+            limits: vhca_hca::Limits {
+                queue_wqes: limits.queue_depth,
+                cq_entries: limits.cq_entries,
+                sges: limits.gather_entries,
+                inline: limits.inline_bytes,
+                reads: limits.reads as u8,
+                features: Features::ATOMICS.when(limits.atomics)
+                    | Features::SHARED_QUEUES.when(limits.shared_queues),
+            },
+            pcie: PcieHeaders::of_generation(self.pcie.generation),
+        }
+    }
+
+    /// Gives every cache one size.
+    pub fn set_caches(&mut self, size: vhca_hca::CacheSize) {
+        let Caches { qps, cqs, srqs, keys, translations, wqe_lines, .. } = &mut self.caches;
+        for entries in [qps, cqs, srqs, keys, translations, wqe_lines] {
+            *entries = size.entries() as u32;
+        }
+    }
+
+    /// The plain device's caches and limits, and zero for all else.
+    fn blank() -> Self {
+        let vhca_hca::Limits { queue_wqes, cq_entries, sges, inline, reads, .. } =
+            Default::default();
+        let limits = Limits {
+            queue_depth: queue_wqes,
+            cq_entries,
+            gather_entries: sges,
+            inline_bytes: inline,
+            reads: reads.into(),
+            atomics: true,
+            shared_queues: true,
+        };
+        let mut profile = Self { limits, ..Self::zero() };
+        profile.set_caches(Default::default());
+        profile
+    }
+}
+
+impl Link {
+    /// What a port calls itself: the fastest 4X link that is no faster than this.
+    pub fn reported(&self) -> vhca_management::Link {
+        let speed = match self.gbps {
+            ..20 => Speed::Sdr,
+            20..40 => Speed::Ddr,
+            40..56 => Speed::Qdr,
+            56..100 => Speed::Fdr,
+            100.. => Speed::Edr,
+        };
+        vhca_management::Link { speed, ..Default::default() }
+    }
+
+    /// What all ports carry each way. Up to QDR ten bits encode eight, and after it 66 encode 64.
+    pub fn bytes_per_ns(&self) -> f64 {
+        let encoding = if self.gbps <= 40 { 8.0 / 10.0 } else { 64.0 / 66.0 };
+        f64::from(self.ports * self.gbps) * encoding / 8.0
+    }
+}
+
+impl Pcie {
+    /// What all lanes carry each way.
+    pub fn bytes_per_ns(&self) -> f64 {
+        let lane = match self.generation {
+            generation @ ..3 => 0.25 * f64::from(generation),
+            generation => f64::from(1 << (generation - 3)) * 128.0 / 130.0,
+        };
+        lane * f64::from(self.lanes)
+    }
+}

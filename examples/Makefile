@@ -1,0 +1,14 @@
+# In this folder: vhca build -- make
+CFLAGS = -O2 -Wall -Wextra -Werror
+LDLIBS = -libverbs
+PROGRAMS = poll-or-block sequencer
+
+all: $(PROGRAMS)
+
+$(PROGRAMS): %: %.c connect.h
+	$(CC) $(CFLAGS) -o $@ $< $(LDLIBS)
+
+clean:
+	rm -f $(PROGRAMS)
+
+.PHONY: all clean

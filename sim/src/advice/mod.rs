@@ -1,0 +1,224 @@
+//! What would limit a program on a real card, and what to change in it.
+//!
+//! The program's recorded requests are played in the timing model, as fast as the card allows. A
+//! piece of advice is a change to those requests, which is played in the same way.
+
+mod changes;
+mod replay;
+
+use std::collections::{HashMap, HashSet};
+
+use vhca_abi::ids::Lid;
+use vhca_fabric::Fabric;
+use vhca_hca::{Activity, Recording, Traffic};
+use vhca_profile::Profile;
+
+use self::{changes::Change, replay::Replay};
+use crate::timing::{Error, Resource};
+
+/// What the HCAs of a fabric have recorded.
+pub struct Recordings {
+    /// By HCA.
+    hcas: Vec<Recording>,
+    /// The HCA that has each LID that a request goes to.
+    owners: HashMap<Lid, usize>,
+}
+
+/// How a program would fare.
+pub struct Report {
+    /// The requests that it has posted.
+    pub requests: u64,
+    /// The doorbell pages that it has posted through, each of which counts as a core.
+    pub cores: usize,
+    /// As it is.
+    pub now: Prediction,
+    /// What to change, with the greatest gain first.
+    pub advice: Vec<Advice>,
+    /// With all of those changes, if there are several.
+    pub together: Option<Prediction>,
+}
+
+/// A program's speed and costs on the card.
+#[derive(Clone)]
+pub struct Prediction {
+    /// Its requests, in millions a second.
+    pub mops: f64,
+    /// Their payload, in MB/s.
+    pub megabytes: f64,
+    /// The busiest resource.
+    pub limit: Resource,
+    /// The share of the time for which that is busy.
+    pub busy: f64,
+    /// What a request costs on PCIe, on all cards together.
+    pub costs: Vec<Cost>,
+    activity: Activity,
+    played: f64,
+}
+
+/// The PCIe traffic for one purpose, for each request.
+#[derive(Clone, Copy)]
+pub struct Cost {
+    /// `mmio`, or a purpose of DMA.
+    pub purpose: &'static str,
+    /// Reads by the card.
+    pub reads: f64,
+    /// Writes, by the CPU for `mmio` and otherwise by the card.
+    pub writes: f64,
+    /// Bytes with headers.
+    pub to_device: f64,
+    /// The same, the other way.
+    pub to_host: f64,
+}
+
+/// One thing to change.
+pub struct Advice {
+    /// Its kind, such as `batch`.
+    pub kind: &'static str,
+    /// What to do.
+    pub action: String,
+    /// What shows the need.
+    pub evidence: String,
+    /// It pays only once the other changes have been made, so `before` and `after` have those.
+    pub needs_the_others: bool,
+    /// Without it.
+    pub before: Prediction,
+    /// With it.
+    pub after: Prediction,
+    /// The counter that it moves, and that counter's count for each request before and after.
+    pub counter: Option<(&'static str, f64, f64)>,
+}
+
+impl Recordings {
+    /// Has every HCA record its requests from now on.
+    pub fn start(fabric: &mut Fabric) {
+        fabric.buses().iter_mut().for_each(|bus| bus.recording = Some(Box::default()));
+    }
+
+    /// Ends the recordings, and takes them.
+    pub fn take(fabric: &mut Fabric) -> Self {
+        let taken = fabric.buses().iter_mut().map(|bus| bus.recording.take());
+        let hcas: Vec<_> =
+            taken.map(|recording| recording.unwrap_or_default().into_inner()).collect();
+        let requests =
+            hcas.iter().flat_map(|hca| hca.pages.values()).flat_map(|page| page.runs()).flatten();
+        let lids: HashSet<_> = requests.map(|request| request.peer.0).collect();
+        let owners =
+            lids.into_iter().filter_map(|lid| Some((lid, fabric.owner_of(lid)?))).collect();
+        Self { hcas, owners }
+    }
+
+    /// The report, unless no request has been recorded that could be played.
+    pub fn advise(&self, profile: &Profile) -> Result<Option<Report>, Error> {
+        let Some(replay) = Replay::of(self, profile) else { return Ok(None) };
+        let now = replay.predict(&[])?;
+        let candidates: Vec<_> =
+            changes::ALL.iter().filter_map(|find| find(&replay.workload, &now)).collect();
+        let all: Vec<_> = candidates.iter().collect();
+        let with_all = (all.len() > 1).then(|| replay.predict(&all)).transpose()?;
+
+        let (mut advice, mut taken) = (Vec::new(), Vec::new());
+        for change in &candidates {
+            let mut outcome = (now.clone(), replay.predict(&[change])?, false);
+            if let Some(with_all) =
+                with_all.as_ref().filter(|_| !change.pays(&outcome.0, &outcome.1))
+            {
+                let others: Vec<_> =
+                    candidates.iter().filter(|other| other.kind != change.kind).collect();
+                outcome = (replay.predict(&others)?, with_all.clone(), true);
+            }
+            let (before, after, needs_the_others) = outcome;
+            if change.pays(&before, &after) {
+                let counter =
+                    change.counter.map(|(name, count)| (name, count(&before), count(&after)));
+                let (action, evidence) = (change.action.clone(), change.evidence.clone());
+                advice.push(Advice {
+                    kind: change.kind,
+                    action,
+                    evidence,
+                    needs_the_others,
+                    before,
+                    after,
+                    counter,
+                });
+                taken.push(change);
+            }
+        }
+        advice.sort_by(|a, b| {
+            a.needs_the_others.cmp(&b.needs_the_others).then(b.gain().total_cmp(&a.gain()))
+        });
+        let together = (taken.len() > 1).then(|| replay.predict(&taken)).transpose()?;
+        Ok(Some(Report {
+            requests: replay.requests,
+            cores: replay.workload.threads.len(),
+            now,
+            advice,
+            together,
+        }))
+    }
+}
+
+impl Advice {
+    /// The rate after, over the rate before.
+    pub fn gain(&self) -> f64 {
+        self.after.mops / self.before.mops
+    }
+}
+
+impl Replay {
+    fn predict(&self, changes: &[&Change]) -> Result<Prediction, Error> {
+        let mut workload = self.workload.clone();
+        changes.iter().for_each(|change| (change.apply)(&mut workload));
+        let measurement = workload.finish()?;
+        let played = measurement.requests.iter().sum::<u64>() as f64;
+        let (headers, activity) = (workload.cards[0].profile.config().pcie, measurement.activity);
+        let cost = |purpose, traffic: Traffic| {
+            let stretch =
+                if matches!(purpose, "payload" | "translation") { self.stretch } else { 1.0 };
+            let each = |count: u64| count as f64 * stretch / played;
+            let (reads, writes) =
+                (each(traffic.dma_reads), each(traffic.dma_writes + traffic.mmio_writes));
+            Cost {
+                purpose,
+                reads,
+                writes,
+                to_device: each(traffic.bytes_to_device),
+                to_host: each(traffic.bytes_to_host),
+            }
+        };
+        let mmio = headers.of_activity(&Activity {
+            doorbells: activity.doorbells.clone(),
+            ..Activity::default()
+        });
+        let dma = activity.dma.by_purpose().map(|(purpose, dma)| cost(purpose, headers.dma(dma)));
+        let costs = [cost("mmio", mmio)].into_iter().chain(dma).collect();
+        let mops = played * 1e3 / measurement.nanoseconds / self.stretch;
+        let (limit, busy) = measurement.limit;
+        Ok(Prediction {
+            mops,
+            megabytes: mops * self.mean_length,
+            limit,
+            busy,
+            costs,
+            activity,
+            played,
+        })
+    }
+}
+
+impl Prediction {
+    /// The sum of its costs.
+    pub fn total(&self) -> Cost {
+        let sum = |part: fn(&Cost) -> f64| self.costs.iter().map(part).sum();
+        Cost {
+            purpose: "all",
+            reads: sum(|cost| cost.reads),
+            writes: sum(|cost| cost.writes),
+            to_device: sum(|cost| cost.to_device),
+            to_host: sum(|cost| cost.to_host),
+        }
+    }
+
+    fn each(&self, counter: &vhca_hca::Counter) -> f64 {
+        counter.get() as f64 / self.played
+    }
+}

@@ -1,0 +1,264 @@
+//! Turning recordings into a workload for the timing model.
+
+use std::collections::{HashMap, HashSet};
+
+use vhca_abi::{
+    ids::{Key, QpNumber},
+    limits::PAGE_BYTES,
+    qp::Transport,
+    wqe::{SendFlags, SendOpcode},
+};
+use vhca_hca::{RecordedRequest, Sample};
+use vhca_profile::Profile;
+
+use super::Recordings;
+use crate::{
+    machine::HUGE_PAGE_SHIFT,
+    timing::{
+        Card,
+        workload::{Place, QpSpec, RegionSpec, Request, SMALL_PAGE_SHIFT, Thread, Workload},
+    },
+};
+
+/// About this many packets are played, twice.
+const PACKETS: u64 = 1 << 15;
+/// A longer message is cut to this, and the figures are stretched to make up for it.
+const MAX_LENGTH: u32 = 1 << 18;
+/// The most signalled requests that a core has in progress.
+const WINDOW: u32 = 128;
+/// The most requests in all send queues together, and the most bytes in all regions.
+const MAX_WQES: u32 = 1 << 19;
+const MAX_REGISTERED: u64 = 256 << 30;
+
+pub(super) struct Replay {
+    pub(super) workload: Workload,
+    /// The requests that the samples stand for.
+    pub(super) requests: u64,
+    pub(super) mean_length: f64,
+    /// The bytes of the real requests, over those of the played ones.
+    pub(super) stretch: f64,
+}
+
+/// A QP's HCA and number.
+type Name = (usize, QpNumber);
+/// What tells QPs apart although their numbers are used again: a connected one has one peer.
+type Identity = (Name, Transport, Option<Name>);
+
+struct Builder<'a> {
+    recordings: &'a Recordings,
+    profile: &'a Profile,
+    workload: Workload,
+    /// The model's node for each HCA.
+    nodes: HashMap<usize, usize>,
+    qps: HashMap<Identity, usize>,
+    /// The QPs that earlier threads send on.
+    taken: HashSet<usize>,
+    /// With the address that each begins at.
+    regions: HashMap<(usize, Key), (usize, u64)>,
+}
+
+impl Replay {
+    pub(super) fn of(recordings: &Recordings, profile: &Profile) -> Option<Self> {
+        let is_playable = |request: &&RecordedRequest| {
+            !request.header.opcode.is_local() && recordings.owners.contains_key(&request.peer.0)
+        };
+        let pages = recordings
+            .hcas
+            .iter()
+            .enumerate()
+            .flat_map(|(hca, recording)| recording.pages.values().map(move |page| (hca, page)));
+        let pages: Vec<_> = pages
+            .filter(|(_, page)| page.runs().iter().flatten().any(|request| is_playable(&request)))
+            .collect();
+        let requests: u64 = pages.iter().map(|(_, page)| page.total).sum();
+        let mean = |of: &dyn Fn(&RecordedRequest) -> u32| {
+            let weighted = pages.iter().map(|(_, page)| {
+                let values = page
+                    .runs()
+                    .iter()
+                    .flatten()
+                    .filter(is_playable)
+                    .map(|request| f64::from(of(request)));
+                page.total as f64 * values.clone().sum::<f64>() / values.count() as f64
+            });
+            weighted.sum::<f64>() / requests as f64
+        };
+        let mean_length = mean(&|request| request.header.length);
+        let played_length = mean(&|request| request.header.length.min(MAX_LENGTH));
+        let packets = mean(&|request| {
+            request.header.length.min(MAX_LENGTH).div_ceil(128 << request.mtu).max(1)
+        });
+
+        let mut builder = Builder {
+            recordings,
+            profile,
+            workload: Workload::default(),
+            nodes: HashMap::new(),
+            qps: HashMap::new(),
+            taken: HashSet::new(),
+            regions: HashMap::new(),
+        };
+        for &(hca, page) in &pages {
+            let quota =
+                (PACKETS as f64 / packets * page.total as f64 / requests as f64).ceil() as u64;
+            builder.add_thread(hca, thinned(page, quota as usize).filter(is_playable), quota);
+        }
+        let stretch = if played_length > 0.0 { mean_length / played_length } else { 1.0 };
+        let workload = builder.finish();
+        (!workload.threads.is_empty()).then_some(Self { workload, requests, mean_length, stretch })
+    }
+}
+
+/// About `wanted` of a sample's requests: the beginnings of its runs, each up to the end of a batch.
+fn thinned(sample: &Sample, wanted: usize) -> impl Iterator<Item = &RecordedRequest> {
+    let kept: usize = sample.runs().iter().map(Vec::len).sum();
+    sample.runs().iter().flat_map(move |run| {
+        let least = (run.len() * wanted).div_ceil(kept).clamp(1, run.len());
+        let rest = run[least - 1..].iter().position(|request| request.ends_batch);
+        &run[..rest.map_or(run.len(), |rest| least + rest)]
+    })
+}
+
+impl Builder<'_> {
+    fn add_thread<'r>(
+        &mut self,
+        hca: usize,
+        recorded: impl Iterator<Item = &'r RecordedRequest>,
+        quota: u64,
+    ) {
+        let mut requests: Vec<Request> = Vec::new();
+        for recorded in recorded {
+            let request = self.request(hca, recorded);
+            // What ended a batch may have been left out.
+            if let Some(last) = requests.last_mut().filter(|last| last.qp != request.qp) {
+                last.ends_batch = true;
+            }
+            requests.push(request);
+        }
+        let Some(last) = requests.last_mut() else { return };
+        last.ends_batch = true;
+        self.taken.extend(requests.iter().map(|request| request.qp));
+        let node = self.node(hca);
+        self.workload.threads.push(Thread {
+            node,
+            requests,
+            window: WINDOW,
+            waits_for_all: false,
+            quota,
+        });
+    }
+
+    fn request(&mut self, hca: usize, recorded: &RecordedRequest) -> Request {
+        let (header, peer_hca) = (recorded.header, self.recordings.owners[&recorded.peer.0]);
+        let [qp, peer] =
+            self.ends((hca, recorded.qp), (peer_hca, recorded.peer.1), recorded.transport);
+        let spec = &mut self.workload.qps[qp];
+        spec.depth = spec.depth.min(recorded.queue_lines / u32::from(header.lines));
+        spec.settings = Some((recorded.mtu, recorded.reads));
+        let length = header.length.min(MAX_LENGTH);
+        let is_inline = header.flags.contains(SendFlags::INLINE);
+        let opcode = if header.opcode == SendOpcode::SEND_INVALIDATE {
+            SendOpcode::SEND
+        } else {
+            header.opcode
+        };
+        let is_send = matches!(opcode, SendOpcode::SEND | SendOpcode::SEND_IMMEDIATE);
+        let local = self.place(hca, recorded.local.key, recorded.local.address, length);
+        let mut remote = if is_send {
+            local
+        } else {
+            self.place(peer_hca, header.remote_key, header.remote_address, length)
+        };
+        if opcode.is_atomic() {
+            remote.offset &= !7;
+        }
+        let is_signalled = header.flags.contains(SendFlags::SIGNALLED);
+        Request {
+            qp,
+            peer,
+            opcode,
+            length,
+            is_signalled,
+            is_inline,
+            local,
+            remote,
+            ends_batch: recorded.ends_batch,
+        }
+    }
+
+    fn ends(&mut self, own: Name, peer: Name, transport: Transport) -> [usize; 2] {
+        let transport =
+            if transport == Transport::XRC_INITIATOR { Transport::RC } else { transport };
+        let is_connected = transport != Transport::UD;
+        let identities = [(own, peer), (peer, own)]
+            .map(|(own, peer)| (own, transport, is_connected.then_some(peer)));
+        // Another process has had these numbers.
+        if self.qps.get(&identities[0]).is_some_and(|qp| self.taken.contains(qp)) {
+            identities[..1 + usize::from(is_connected)]
+                .iter()
+                .for_each(|identity| _ = self.qps.remove(identity));
+        }
+        let ends = identities.map(|identity| {
+            let (node, qps) = (self.node(identity.0.0), &mut self.workload.qps);
+            *self.qps.entry(identity).or_insert_with(|| {
+                qps.push(QpSpec {
+                    node,
+                    transport,
+                    depth: u32::MAX,
+                    peer: qps.len(),
+                    settings: None,
+                });
+                qps.len() - 1
+            })
+        });
+        if is_connected {
+            (self.workload.qps[ends[0]].peer, self.workload.qps[ends[1]].peer) = (ends[1], ends[0]);
+        }
+        ends
+    }
+
+    /// A key that is not a region's, such as a window's, gets a region of one page.
+    fn place(&mut self, hca: usize, key: Key, address: u64, length: u32) -> Place {
+        let (node, recorded) = (self.node(hca), self.recordings.hcas[hca].regions.get(&key));
+        let regions = &mut self.workload.regions;
+        let (region, start) = *self.regions.entry((hca, key)).or_insert_with(|| {
+            let page_shift = recorded
+                .map_or(0, |region| region.page_shift)
+                .clamp(SMALL_PAGE_SHIFT, HUGE_PAGE_SHIFT);
+            let start = recorded.map_or(0, |region| region.address & !(PAGE_BYTES as u64 - 1));
+            let bytes =
+                recorded.map_or(0, |region| region.length.saturating_add(region.address - start));
+            regions.push(RegionSpec { node, bytes: bytes.max(PAGE_BYTES as u64), page_shift });
+            (regions.len() - 1, start)
+        });
+        regions[region].bytes = regions[region].bytes.max(length.into());
+        Place { region, offset: address.wrapping_sub(start) }
+    }
+
+    fn node(&mut self, hca: usize) -> usize {
+        let cards = &mut self.workload.cards;
+        *self.nodes.entry(hca).or_insert_with(|| {
+            cards.push(Card::real(self.profile));
+            cards.len() - 1
+        })
+    }
+
+    /// Bounds the queues and the regions, and brings every request within its regions.
+    fn finish(self) -> Workload {
+        let mut workload = self.workload;
+        let most_wqes = (MAX_WQES / workload.qps.len().max(1) as u32).clamp(1, 4 * WINDOW);
+        workload.qps.iter_mut().for_each(|qp| qp.depth = qp.depth.clamp(1, most_wqes));
+        let most_bytes = (MAX_REGISTERED / workload.regions.len().max(1) as u64)
+            .clamp(MAX_LENGTH.into(), 16 << 30);
+        workload.regions.iter_mut().for_each(|region| {
+            region.bytes = region.bytes.min(most_bytes).next_multiple_of(PAGE_BYTES as u64)
+        });
+        for request in workload.threads.iter_mut().flat_map(|thread| &mut thread.requests) {
+            for place in [&mut request.local, &mut request.remote] {
+                let bytes = workload.regions[place.region].bytes;
+                place.offset = (place.offset % bytes).min(bytes - u64::from(request.length));
+            }
+        }
+        workload
+    }
+}

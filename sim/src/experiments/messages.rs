@@ -1,0 +1,189 @@
+//! The rates of small messages, between one real card and ideal peers.
+
+use vhca_abi::{limits::MAX_INLINE, qp::Transport, wqe::SendOpcode};
+use vhca_profile::Profile;
+
+use super::{CORES, Experiment, Outcome, REQUESTS, Setting, Settings, Sweep, random};
+use crate::timing::{
+    Card, Error,
+    workload::{Place, Request, Thread, Workload},
+};
+
+const BATCH: Setting = Setting::new("batch", "the requests for each doorbell", 1..=1024);
+const QPS: Setting = Setting::new("qps", "the QPs that each core uses in turn", 1..=64);
+const SIZE: Setting = Setting::new("size", "the bytes of payload", 0..=4096);
+/// The most that a UD WQE of two lines holds.
+const TWO_LINES: u32 = 60;
+/// A sender signals one request in this many, and keeps twice as many in progress.
+const SIGNAL_INTERVAL: u32 = 64;
+
+pub(super) const DOORBELL: Experiment = Experiment {
+    name: "doorbell",
+    summary: "UD SENDs, each written to the card or fetched in batches",
+    settings: &[BATCH, CORES, QPS, SIZE],
+    sweeps: |profile| {
+        let sweep = |cores| {
+            Sweep::new(
+                "batch",
+                &[1, 2, 4, 8, 16, 32, 64],
+                &[("cores", cores), ("qps", 1), ("size", TWO_LINES)],
+            )
+        };
+        vec![sweep(1), sweep(profile.cpu.cores)]
+    },
+    run: by_batch,
+};
+
+pub(super) const MULTI_QUEUE: Experiment = Experiment {
+    name: "multi-queue",
+    summary: "One core's batches of UD SENDs, over several QPs",
+    settings: &[QPS, BATCH, CORES, SIZE],
+    sweeps: |_| {
+        vec![Sweep::new(
+            "qps",
+            &[1, 2, 3, 4, 6, 8],
+            &[("cores", 1), ("batch", 16), ("size", TWO_LINES)],
+        )]
+    },
+    run: by_batch,
+};
+
+pub(super) const INLINE: Experiment = Experiment {
+    name: "inline",
+    summary: "UD SENDs, with the payload in the WQE or read by DMA",
+    settings: &[SIZE, BATCH, CORES, QPS],
+    sweeps: |profile| {
+        let sizes = [0, 8, 32, 60, 61, 124, 125, 188, 189, 252, 444];
+        vec![Sweep::new("size", &sizes, &[("cores", profile.cpu.cores), ("batch", 16), ("qps", 1)])]
+    },
+    run: |profile, settings| {
+        let inline =
+            fits_inline(profile, settings).then(|| send("inline", profile, settings, true));
+        inline.into_iter().chain([send("dma", profile, settings, false)]).collect()
+    },
+};
+
+pub(super) const RECV: Experiment = Experiment {
+    name: "recv",
+    summary: "UD receives, with and without a payload",
+    settings: &[SIZE, Setting::new("qps", "the QPs that receive", 1..=1024)],
+    sweeps: |profile| {
+        vec![Sweep::new("size", &[0, 8, 32, 64, 128, 256, 512], &[("qps", 2 * profile.cpu.cores)])]
+    },
+    run: receive,
+};
+
+pub(super) const ATOMICS: Experiment = Experiment {
+    name: "atomics",
+    summary: "Fetch-and-adds from many clients, on adjacent 8-byte counters",
+    settings: &[Setting::new(
+        "counters",
+        "the counters, of which each request picks one at random",
+        1..=1 << 24,
+    )],
+    sweeps: |_| vec![Sweep::new("counters", &[1, 2, 4, 8, 16, 32, 64, 128, 512, 4096], &[])],
+    run: atomics,
+};
+
+fn fits_inline(profile: &Profile, settings: &Settings) -> bool {
+    settings.get("size") <= profile.limits.inline_bytes
+}
+
+fn by_batch(profile: &Profile, settings: &Settings) -> Result<Vec<Outcome>, Error> {
+    let variant = if settings.get("batch") == 1 { "mmio" } else { "doorbell" };
+    Ok(vec![send(variant, profile, settings, fits_inline(profile, settings))?])
+}
+
+fn send(
+    variant: &'static str,
+    profile: &Profile,
+    settings: &Settings,
+    is_inline: bool,
+) -> Result<Outcome, Error> {
+    let cards = [Card::real(profile), Card::ideal(profile)];
+    let [cores, qps, batch, size] =
+        ["cores", "qps", "batch", "size"].map(|name| settings.get(name));
+    let workload = datagrams(cards, (cores, qps, batch), size, is_inline);
+    let measurement = workload.steady(0, REQUESTS.max((2 * cores * batch).into()))?;
+    Ok(Outcome::rate(variant, profile, &measurement, &[0]))
+}
+
+fn receive(profile: &Profile, settings: &Settings) -> Result<Vec<Outcome>, Error> {
+    let (cards, size) = ([Card::ideal(profile), Card::real(profile)], settings.get("size"));
+    let workload = datagrams(cards, (settings.get("qps"), 1, 16), size, size <= MAX_INLINE);
+    let variant = if size == 0 { "header-only" } else { "payload" };
+    Ok(vec![Outcome::rate(variant, profile, &workload.steady(0, REQUESTS)?, &[0])])
+}
+
+/// Cores of the first card send batches to the second, through each of their QPs in turn.
+fn datagrams(
+    cards: [Card; 2],
+    (cores, qps, batch): (u32, u32, u32),
+    length: u32,
+    is_inline: bool,
+) -> Workload {
+    let mut workload = Workload { cards: cards.into(), ..Workload::default() };
+    let local = workload.add_region(0, length.max(1).into());
+    let rounds = SIGNAL_INTERVAL.div_ceil(batch);
+    for _ in 0..cores {
+        let pairs: Vec<_> = (0..qps)
+            .map(|_| workload.add_pair(Transport::UD, [0, 1], 2 * rounds * batch))
+            .collect();
+        let mut requests = Vec::new();
+        for round in 1..=rounds {
+            for &[qp, peer] in &pairs {
+                requests.extend((1..=batch).map(|place| Request {
+                    qp,
+                    peer,
+                    opcode: SendOpcode::SEND_IMMEDIATE,
+                    length,
+                    is_signalled: (round, place) == (rounds, batch),
+                    is_inline,
+                    local,
+                    ends_batch: place == batch,
+                    ..Request::default()
+                }));
+            }
+        }
+        workload.threads.push(Thread {
+            node: 0,
+            requests,
+            window: 2 * qps + 1,
+            ..Thread::default()
+        });
+    }
+    workload
+}
+
+/// Ideal clients on node 0, enough to keep every unit of the card on node 1 busy. Each request is
+/// like `request`, to the place that `target` picks.
+pub(super) fn add_clients(
+    workload: &mut Workload,
+    request: Request,
+    mut target: impl FnMut() -> Place,
+) {
+    const WINDOW: u32 = 16;
+    let clients = (3 * workload.cards[1].profile.units.count).clamp(16, 1024);
+    let local = workload.add_region(0, request.length.max(1).into());
+    for _ in 0..clients {
+        let [qp, peer] = workload.add_pair(Transport::RC, [0, 1], WINDOW);
+        let request = Request { qp, peer, local, is_signalled: true, ends_batch: true, ..request };
+        let requests = (0..2 * REQUESTS / u64::from(clients))
+            .map(|_| Request { remote: target(), ..request })
+            .collect();
+        workload.threads.push(Thread { node: 0, requests, window: WINDOW, ..Thread::default() });
+    }
+}
+
+fn atomics(profile: &Profile, settings: &Settings) -> Result<Vec<Outcome>, Error> {
+    if !profile.limits.atomics {
+        return Err(Error::Lacks("atomics"));
+    }
+    let mut workload =
+        Workload { cards: vec![Card::ideal(profile), Card::real(profile)], ..Workload::default() };
+    let (counters, mut random) = (u64::from(settings.get("counters")), random());
+    let start = workload.add_region(1, 8 * counters);
+    let request = Request { opcode: SendOpcode::FETCH_ADD, length: 8, ..Request::default() };
+    add_clients(&mut workload, request, || Place { offset: 8 * random.u64(..counters), ..start });
+    Ok(vec![Outcome::rate("atomic", profile, &workload.steady(0, REQUESTS)?, &[0])])
+}

@@ -1,0 +1,189 @@
+//! Experiments on the timing model, most of them after published measurements of real cards.
+
+mod caches;
+mod dispersion;
+mod herd;
+mod messages;
+pub mod published;
+mod receive_memory;
+mod rpc;
+mod sequencer;
+mod transfers;
+
+use std::ops::RangeInclusive;
+
+use vhca_profile::Profile;
+
+use crate::timing::{Error, Measurement, Resource};
+
+/// The requests over which a rate is measured.
+const REQUESTS: u64 = 30_000;
+
+/// Every experiment.
+pub const ALL: [Experiment; 14] = [
+    messages::DOORBELL,
+    messages::INLINE,
+    messages::RECV,
+    messages::MULTI_QUEUE,
+    caches::WQE_CACHE,
+    caches::MR_CACHE,
+    caches::QP_SCALING,
+    messages::ATOMICS,
+    sequencer::EXPERIMENT,
+    herd::EXPERIMENT,
+    transfers::LATENCY,
+    transfers::REGISTRATION,
+    receive_memory::EXPERIMENT,
+    dispersion::EXPERIMENT,
+];
+
+/// A program, and what can be varied in it.
+#[derive(Clone, Copy)]
+pub struct Experiment {
+    /// Its name on the command line.
+    pub name: &'static str,
+    /// What it does.
+    pub summary: &'static str,
+    /// What can be set.
+    pub settings: &'static [Setting],
+    sweeps: fn(&Profile) -> Vec<Sweep>,
+    run: fn(&Profile, &Settings) -> Result<Vec<Outcome>, Error>,
+}
+
+/// A number that an experiment takes.
+pub struct Setting {
+    /// Its name.
+    pub name: &'static str,
+    /// What it counts.
+    pub meaning: &'static str,
+    /// The values that it may have.
+    pub range: RangeInclusive<u32>,
+}
+
+/// One setting that goes through its values, while the others stand still.
+struct Sweep {
+    axis: &'static str,
+    values: Vec<u32>,
+    fixed: Vec<(&'static str, u32)>,
+}
+
+/// A value for each of an experiment's settings, in their order.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Settings(pub Vec<(&'static str, u32)>);
+
+/// A place at which an experiment is to be run.
+#[derive(Clone, Debug)]
+pub struct Trial {
+    /// The setting that its sweep varies.
+    pub axis: &'static str,
+    /// All its settings.
+    pub settings: Settings,
+}
+
+/// What one variant of a program has achieved.
+#[derive(Clone, Debug)]
+pub struct Outcome {
+    /// The variant.
+    pub variant: &'static str,
+    /// Its figures, by name. The first is the main one.
+    pub figures: Vec<(&'static str, f64)>,
+    /// For a rate, what limits it.
+    pub limit: Option<Resource>,
+}
+
+impl Experiment {
+    /// The experiment of this name.
+    pub fn named(name: &str) -> Option<Self> {
+        ALL.into_iter().find(|experiment| experiment.name == name)
+    }
+
+    /// The places of its sweeps, with the `chosen` values in place of theirs. Those must be in range.
+    pub fn trials(&self, profile: &Profile, chosen: &[(&str, u32)]) -> Vec<Trial> {
+        let mut trials: Vec<Trial> = Vec::new();
+        for Sweep { axis, values, fixed } in (self.sweeps)(profile) {
+            for value in values {
+                let given: Vec<_> = fixed
+                    .iter()
+                    .copied()
+                    .chain([(axis, value)])
+                    .chain(chosen.iter().copied())
+                    .collect();
+                let latest = |setting: &Setting| {
+                    given
+                        .iter()
+                        .rfind(|given| given.0 == setting.name)
+                        .map(|given| (setting.name, given.1))
+                };
+                let settings = Settings(self.settings.iter().filter_map(latest).collect());
+                if trials.iter().all(|trial| trial.settings != settings) {
+                    trials.push(Trial { axis, settings });
+                }
+            }
+        }
+        trials
+    }
+
+    /// Runs every variant that the settings allow.
+    pub fn run(&self, profile: &Profile, settings: &Settings) -> Result<Vec<Outcome>, Error> {
+        (self.run)(profile, settings)
+    }
+}
+
+impl Setting {
+    const fn new(name: &'static str, meaning: &'static str, range: RangeInclusive<u32>) -> Self {
+        Self { name, meaning, range }
+    }
+}
+
+const CORES: Setting = Setting::new("cores", "the cores that work", 1..=128);
+
+impl Sweep {
+    fn new(axis: &'static str, values: &[u32], fixed: &[(&'static str, u32)]) -> Self {
+        Self { axis, values: values.into(), fixed: fixed.into() }
+    }
+
+    /// From one core to all of them.
+    fn of_cores(profile: &Profile, fixed: &[(&'static str, u32)]) -> Self {
+        let all = profile.cpu.cores;
+        let values = [1, 2, 4, 6, 8, 10, 12, 16, 32, 64].into_iter().filter(|&cores| cores < all);
+        Self { axis: "cores", values: values.chain([all]).collect(), fixed: fixed.into() }
+    }
+}
+
+impl Settings {
+    /// The value of a setting, or 0 if there is no such setting.
+    pub fn get(&self, name: &str) -> u32 {
+        self.0.iter().find(|setting| setting.0 == name).map_or(0, |setting| setting.1)
+    }
+}
+
+impl Outcome {
+    fn new(variant: &'static str, figures: &[(&'static str, f64)]) -> Self {
+        Self { variant, figures: figures.into(), limit: None }
+    }
+
+    /// The mean rate of `nodes`, with what a request costs the cards that are measured.
+    fn rate(
+        variant: &'static str,
+        profile: &Profile,
+        measurement: &Measurement,
+        nodes: &[usize],
+    ) -> Self {
+        let requests = nodes.iter().map(|&node| measurement.requests[node]).sum::<u64>() as f64;
+        let mops =
+            nodes.iter().map(|&node| measurement.mops(node)).sum::<f64>() / nodes.len() as f64;
+        let pcie = profile.config().pcie.of_activity(&measurement.activity);
+        let figures = vec![
+            ("mops", mops),
+            ("mmio_writes", pcie.mmio_writes as f64 / requests),
+            ("dma_reads", pcie.dma_reads as f64 / requests),
+            ("dma_writes", pcie.dma_writes as f64 / requests),
+        ];
+        Self { variant, figures, limit: Some(measurement.limit.0) }
+    }
+}
+
+/// The same numbers in every run.
+fn random() -> fastrand::Rng {
+    fastrand::Rng::with_seed(1)
+}

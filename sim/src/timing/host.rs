@@ -1,0 +1,207 @@
+//! A core of a host, on which a program posts and polls through the real ring code.
+
+use std::{cell::Cell, rc::Rc};
+
+use vhca_abi::{
+    command::DestroyKey,
+    cqe::CqeStatus,
+    ids::{Key, QpNumber},
+    limits::{LINE_BYTES, PAGE_BYTES},
+    ring::{RecvRing, SendRequest, SendRing},
+    wqe::Sge,
+};
+use vhca_hca::Activity;
+
+use super::{
+    Error, World,
+    clock::{Clock, Mailbox},
+    nic::{Job, Nic},
+    resource::Server,
+};
+use crate::{Completion, Cq, Memory, Sim};
+
+/// To pin a page, the kernel reads its entry in the page table, counts a reference, and writes its
+/// address into the card's table.
+const LINES_TO_PIN: usize = 3;
+
+/// What the card has written, and a core can now see.
+#[derive(Clone, Copy)]
+pub(crate) struct Notice {
+    pub(crate) completions: u64,
+    /// Where a peer's WRITE of one packet has landed.
+    pub(crate) written: Option<u64>,
+}
+
+/// How a core takes part.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Duty {
+    /// It polls its CQ.
+    Polls,
+    /// It also polls the memory that peers write to.
+    Watches,
+    /// It is no part of what is measured: it sees each CQE at once, and takes no time.
+    Unseen,
+}
+
+pub(super) struct Inbox {
+    duty: Duty,
+    notices: Mailbox<Notice>,
+    /// When the latest becomes visible. The CQ is in order, so no later one may pass it.
+    last: Cell<f64>,
+}
+
+impl Inbox {
+    pub(super) fn new(duty: Duty) -> Rc<Self> {
+        Rc::new(Self { duty, notices: Mailbox::default(), last: Cell::new(0.0) })
+    }
+
+    pub(super) fn deliver(&self, clock: &Clock, time: f64, notice: Notice) {
+        if notice.completions > 0 || (self.duty == Duty::Watches && notice.written.is_some()) {
+            self.last.set(if self.duty == Duty::Unseen {
+                clock.now()
+            } else {
+                time.max(self.last.get())
+            });
+            self.notices.send(clock, self.last.get(), notice);
+        }
+    }
+}
+
+/// A QP's send queue.
+pub(crate) struct Sender {
+    pub(super) number: QpNumber,
+    pub(super) ring: SendRing<Memory>,
+}
+
+/// Its receive queue.
+pub(crate) type Receiver = RecvRing<Memory>;
+
+/// Where a request's data is.
+#[derive(Clone, Copy)]
+pub(crate) enum Data<'a> {
+    Inline(&'a [u8]),
+    At(Sge),
+}
+
+/// A core with a CQ. What it does adds to a debt of time, which it pays whenever it waits.
+pub(crate) struct Core {
+    pub(super) world: Rc<World>,
+    pub(super) nic: Rc<Nic>,
+    pub(super) cq: Cq,
+    pub(super) inbox: Rc<Inbox>,
+    pub(super) server: Rc<Server>,
+    pub(super) debt: f64,
+}
+
+impl Core {
+    /// Uses lines of memory that are not in this core's own cache.
+    pub(crate) fn touch(&mut self, lines: usize) {
+        self.debt += lines as f64 * f64::from(self.nic.card.profile.cpu.touch_ns);
+    }
+
+    /// Writes a WQE.
+    pub(crate) fn post(
+        &mut self,
+        sender: &mut Sender,
+        request: &SendRequest,
+        data: Data<'_>,
+    ) -> Result<(), Error> {
+        self.debt += f64::from(self.nic.card.profile.cpu.wqe_ns);
+        Ok(match data {
+            Data::Inline([]) | Data::At(Sge { length: 0, .. }) => sender.ring.post(request, &[]),
+            Data::Inline(bytes) => sender.ring.post_inline(request, [bytes].into_iter()),
+            Data::At(sge) => sender.ring.post(request, &[sge]),
+        }?)
+    }
+
+    /// Announces the WQEs that have been written: one by MMIO, or several by a doorbell.
+    pub(crate) async fn ring(&mut self, sender: &mut Sender) -> Result<(), Error> {
+        let qp = sender.number;
+        let Some((doorbell, pushed)) = sender.ring.take_doorbell() else { return Ok(()) };
+        let (card, lines) = (self.nic.card, size_of_val(pushed).div_ceil(LINE_BYTES) as u64);
+        let traffic = card.config().pcie.mmio((lines == 0).into(), lines);
+        let cpu = card.profile.cpu;
+        self.debt += f64::from(cpu.post_ns) + traffic.mmio_writes as f64 * f64::from(cpu.mmio_ns);
+        self.pay().await;
+        let clock = &self.world.clock;
+        let done = self.nic.to_device.carry(clock.now(), traffic.bytes_to_device as f64);
+        let job = Job { qp, doorbell: Some((doorbell, pushed.to_vec())) };
+        self.nic.route(qp)?.unit.jobs.send(clock, done + card.round_trip() / 2.0, job);
+        clock.sleep_until(done - card.round_trip()).await;
+        Ok(())
+    }
+
+    pub(crate) fn post_recv(
+        &mut self,
+        receiver: &mut Receiver,
+        id: u64,
+        room: Sge,
+    ) -> Result<(), Error> {
+        receiver.post(id, &[room])?;
+        // Only a QP that has failed asks for a doorbell.
+        receiver.publish().map_or(Ok(()), |_| Err(Error::Lost))
+    }
+
+    /// Waits for the card to write something.
+    pub(crate) async fn notice(&mut self) -> Notice {
+        self.pay().await;
+        self.inbox.notices.take(&self.world.clock).await
+    }
+
+    /// What the card has written by now, if anything.
+    pub(crate) fn try_notice(&mut self) -> Option<Notice> {
+        self.inbox.notices.try_take(&self.world.clock)
+    }
+
+    /// Takes a completion that a notice has told of.
+    pub(crate) fn completion(&mut self) -> Result<Completion, Error> {
+        self.touch(1);
+        let completion = self.cq.poll().ok_or(Error::Lost)?;
+        match completion.cqe.status {
+            CqeStatus::SUCCESS => Ok(completion),
+            status => Err(Error::Completion(status)),
+        }
+    }
+
+    /// Pins `bytes` and gives them a key. Returns a list entry for all of them.
+    pub(crate) async fn register(&mut self, bytes: u32) -> Result<Sge, Error> {
+        self.touch(LINES_TO_PIN * (bytes as usize).div_ceil(PAGE_BYTES));
+        let context = self.nic.context.clone();
+        let page_shift = PAGE_BYTES.ilog2() as u8;
+        let start =
+            self.command(|sim| sim.register_scratch(&context, bytes.into(), page_shift)).await?;
+        Ok(Sge { length: bytes, ..start })
+    }
+
+    pub(crate) async fn deregister(&mut self, key: Key) -> Result<(), Error> {
+        let node = self.nic.node;
+        Ok(self.command(|sim| sim.command(node, &DestroyKey { key, reserved: 0 })).await?)
+    }
+
+    /// Waits for a command: for its doorbell and its answer, and for each read that it makes.
+    async fn command<T>(&mut self, run: impl FnOnce(&mut Sim) -> T) -> T {
+        let gain = Activity::default();
+        let outcome = {
+            let mut sim = self.world.sim.borrow_mut();
+            let before = sim.counters(self.nic.node).activity();
+            let outcome = run(&mut sim);
+            gain.add_gain(sim.counters(self.nic.node), &before);
+            outcome
+        };
+        let reads = self.nic.card.config().pcie.of_activity(&gain).dma_reads;
+        self.debt += (reads + 1) as f64 * self.nic.card.round_trip();
+        self.pay().await;
+        outcome
+    }
+
+    /// Lets the time pass that this core has used.
+    pub(crate) async fn pay(&mut self) {
+        let debt = std::mem::take(&mut self.debt);
+        let debt = if self.inbox.duty == Duty::Unseen { 0.0 } else { self.nic.card.cost(debt) };
+        self.world.clock.sleep_until(self.server.occupy(self.world.clock.now(), debt)).await;
+    }
+
+    pub(crate) fn now(&self) -> f64 {
+        self.world.clock.now()
+    }
+}

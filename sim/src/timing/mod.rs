@@ -1,0 +1,339 @@
+//! A timing model of real cards, over the real HCA code.
+//!
+//! Programs post through the real rings. Each doorbell and each packet makes the HCA take one step,
+//! in no time. What its counters gain in that step then occupies the card's resources, in virtual
+//! time: a processing unit, PCIe, the link, a lock.
+
+mod card;
+mod clock;
+mod cost;
+mod host;
+mod nic;
+mod player;
+mod resource;
+mod unit;
+pub(crate) mod workload;
+
+use std::{
+    cell::{Cell, RefCell, RefMut},
+    collections::HashMap,
+    pin::Pin,
+    rc::Rc,
+    task::{self, Poll, Waker},
+};
+
+use vhca_abi::{
+    command::Status,
+    cqe::CqeStatus,
+    ids::Lid,
+    memory::Access,
+    qp::{QpState, Transport},
+    ring::{DeviceGone, PostError, QpCapacity},
+    wqe::Sge,
+};
+use vhca_hca::{Activity, CacheSize};
+
+pub use self::resource::Resource;
+pub(crate) use self::{
+    card::Card,
+    host::{Core, Data, Duty, Notice, Receiver, Sender},
+    player::datagram_to,
+};
+use self::{
+    clock::Clock,
+    host::Inbox,
+    nic::{Nic, Route},
+    resource::{Pipe, Server},
+    unit::{Unit, Worker},
+};
+use crate::{Qp, QpHandle, Region, Settings, Sim};
+
+/// A resource limits the rate if it is busy for this share of the time.
+const SATURATED: f64 = 0.8;
+
+/// Why the model has no figure.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// The host refused memory.
+    #[error("cannot set the model up: {0}")]
+    Host(String),
+    /// A command failed.
+    #[error("the modelled device refused a command: {0:?}")]
+    Command(Status),
+    /// A post failed.
+    #[error("a request could not be posted in the model: {0:?}")]
+    Post(PostError),
+    /// A request failed.
+    #[error("a request failed in the model: {0:?}")]
+    Completion(CqeStatus),
+    /// A packet or a completion has gone missing.
+    #[error("the model has come to a halt, or has lost a message")]
+    Lost,
+    /// A program got a wrong answer.
+    #[error("{0}")]
+    WrongAnswer(&'static str),
+    /// The settings ask for too much.
+    #[error("{0}")]
+    TooLarge(&'static str),
+    /// The profile lacks what is needed.
+    #[error("this profile has no {0}")]
+    Lacks(&'static str),
+}
+
+impl From<Status> for Error {
+    fn from(status: Status) -> Self {
+        Self::Command(status)
+    }
+}
+
+impl From<PostError> for Error {
+    fn from(error: PostError) -> Self {
+        Self::Post(error)
+    }
+}
+
+impl From<DeviceGone> for Error {
+    fn from(_: DeviceGone) -> Self {
+        Self::Lost
+    }
+}
+
+/// What all tasks share.
+struct World {
+    clock: Clock,
+    sim: RefCell<Sim>,
+    nics: Vec<Rc<Nic>>,
+    servers: RefCell<Vec<Rc<Server>>>,
+}
+
+impl World {
+    fn nic_of(&self, lid: Lid) -> Result<&Rc<Nic>, Error> {
+        self.nics.get(usize::from(lid.0).wrapping_sub(1)).ok_or(Error::Lost)
+    }
+
+    fn server(&self, nic: &Nic, resource: Resource) -> Rc<Server> {
+        let server = Server::new(resource);
+        self.servers.borrow_mut().extend((!nic.card.is_ideal).then(|| server.clone()));
+        server
+    }
+}
+
+type Task = Pin<Box<dyn Future<Output = Result<(), Error>>>>;
+
+/// Nodes on one switch, and the programs that run on them.
+pub(crate) struct Model {
+    world: Rc<World>,
+    tasks: Vec<Option<Task>>,
+    /// By node and number.
+    units: HashMap<(usize, u32), Rc<Unit>>,
+}
+
+/// A QP, whose two queues can go to two programs.
+pub(crate) struct Endpoint {
+    pub(crate) handle: QpHandle,
+    pub(crate) sender: Sender,
+    pub(crate) receiver: Receiver,
+}
+
+/// What has happened in a stretch of virtual time.
+pub(crate) struct Measurement {
+    pub(crate) nanoseconds: f64,
+    /// The requests of each node that have taken effect.
+    pub(crate) requests: Vec<u64>,
+    /// What the HCAs that are not ideal have done, together.
+    pub(crate) activity: Activity,
+    /// The busiest resource, and its share of the time.
+    pub(crate) limit: (Resource, f64),
+}
+
+impl Measurement {
+    /// A node's rate, in millions a second.
+    pub(crate) fn mops(&self, node: usize) -> f64 {
+        self.requests[node] as f64 * 1e3 / self.nanoseconds
+    }
+}
+
+impl Model {
+    pub(crate) fn new(cards: &[Card]) -> Result<Self, Error> {
+        let host_error = |error: &dyn std::fmt::Display| Error::Host(error.to_string());
+        let least = CacheSize::new(1).map_err(|error| host_error(&error))?;
+        let mut sim = Sim::new(cards.len(), least).map_err(|error| host_error(&error))?;
+        let (mut nics, mut servers) = (Vec::new(), Vec::new());
+        for (node, &card) in cards.iter().enumerate() {
+            sim.fabric.slot(node).0.configure(card.config());
+            sim.probe(node)?;
+            let mut pipe = |resource, bytes_per_ns: f64| {
+                let server = Server::new(resource);
+                servers.push(server.clone());
+                Pipe { server, ns_per_byte: card.cost(1.0 / bytes_per_ns) }
+            };
+            let (pcie, link) = (card.profile.pcie.bytes_per_ns(), card.profile.link.bytes_per_ns());
+            nics.push(Rc::new(Nic {
+                node,
+                card,
+                context: sim.open(node)?,
+                to_device: pipe(Resource::PcieToDevice, pcie),
+                to_host: pipe(Resource::PcieToHost, pcie),
+                link_out: pipe(Resource::Link, link),
+                link_in: pipe(Resource::Link, link),
+                locks: RefCell::default(),
+                routes: RefCell::default(),
+                finished: Cell::new(0),
+            }));
+        }
+        let world =
+            World { clock: Clock::default(), sim: sim.into(), nics, servers: servers.into() };
+        Ok(Self { world: Rc::new(world), tasks: Vec::new(), units: HashMap::new() })
+    }
+
+    /// A core, with a CQ of `entries`.
+    pub(crate) fn core(&mut self, node: usize, entries: u32, duty: Duty) -> Result<Core, Error> {
+        let (world, nic) = (self.world.clone(), self.world.nics[node].clone());
+        let cq = self.sim().create_cq(&nic.context, entries)?;
+        let server = world.server(&nic, Resource::Core);
+        Ok(Core { world, nic, cq, inbox: Inbox::new(duty), server, debt: 0.0 })
+    }
+
+    /// A QP that completes to `core`, or whose receives complete to `receiving`. QPs get the units
+    /// in turn.
+    pub(crate) fn qp(
+        &mut self,
+        transport: Transport,
+        capacity: QpCapacity,
+        core: &mut Core,
+        receiving: Option<&mut Core>,
+    ) -> Result<Endpoint, Error> {
+        let nic = core.nic.clone();
+        let receiver = receiving.as_ref().map_or(&core.inbox, |other| &other.inbox).clone();
+        let cqs = (&mut core.cq, receiving.map(|other| &mut other.cq));
+        let qp = self.sim().create_qp_with(transport, &nic.context, cqs, capacity, None)?;
+        let (handle, Qp { number, send, recv, .. }) = (QpHandle::from(&qp), qp);
+        let units = if nic.card.is_ideal { u32::MAX } else { nic.card.profile.units.count };
+        let route =
+            Route { unit: self.unit(&nic, number.0 % units), sender: core.inbox.clone(), receiver };
+        let mut routes = nic.routes.borrow_mut();
+        routes.resize(number.0 as usize, None);
+        routes.push(Some(route));
+        Ok(Endpoint { handle, sender: Sender { number, ring: send }, receiver: recv })
+    }
+
+    fn unit(&mut self, nic: &Rc<Nic>, number: u32) -> Rc<Unit> {
+        if let Some(unit) = self.units.get(&(nic.node, number)) {
+            return unit.clone();
+        }
+        let unit = Rc::default();
+        self.spawn(Worker::new(&self.world, nic, &unit, Resource::SendUnit).send());
+        self.spawn(Worker::new(&self.world, nic, &unit, Resource::ReceiveUnit).receive());
+        self.units.insert((nic.node, number), unit.clone());
+        unit
+    }
+
+    /// The settings of a connection that uses all that a node's card allows.
+    pub(crate) fn settings(&self, node: usize) -> Settings {
+        let mut settings = Settings::default();
+        settings.0.requester_reads = self.world.nics[node].card.profile.limits.reads as u8;
+        (settings.0.mtu, settings.0.timeout) = (vhca_wire::Mtu::MAX.code(), 0);
+        settings
+    }
+
+    /// Makes `qp` ready. A UD QP is its own peer.
+    pub(crate) fn connect(
+        &mut self,
+        qp: QpHandle,
+        peer: QpHandle,
+        settings: Settings,
+    ) -> Result<(), Error> {
+        Ok(self.sim().connect(qp, peer, settings, QpState::RTS)?)
+    }
+
+    /// Makes two QPs ready, each as the other's peer.
+    pub(crate) fn pair(&mut self, a: QpHandle, b: QpHandle) -> Result<(), Error> {
+        self.connect(a, b, self.settings(a.node))?;
+        self.connect(b, a, self.settings(b.node))
+    }
+
+    /// A region that holds real data.
+    pub(crate) fn region(&mut self, node: usize, bytes: usize) -> Result<Region, Error> {
+        Ok(self.sim().register(&self.world.nics[node].context, bytes, 0, Access::ALL)?)
+    }
+
+    /// The start of a region whose contents do not matter.
+    pub(crate) fn scratch(
+        &mut self,
+        node: usize,
+        bytes: u64,
+        page_shift: u8,
+    ) -> Result<Sge, Error> {
+        Ok(self.sim().register_scratch(&self.world.nics[node].context, bytes, page_shift)?)
+    }
+
+    pub(crate) fn spawn(&mut self, task: impl Future<Output = Result<(), Error>> + 'static) {
+        self.tasks.push(Some(Box::pin(task)));
+        self.world.clock.add_task();
+    }
+
+    /// The steady state: measures `requests` requests of `node`, after half as many.
+    pub(crate) fn steady(&mut self, node: usize, requests: u64) -> Result<Measurement, Error> {
+        self.measure(Some((node, requests / 2)))?;
+        self.measure(Some((node, requests)))
+    }
+
+    /// Runs until a node has finished so many more requests, or else until nothing is left to do.
+    pub(crate) fn measure(&mut self, goal: Option<(usize, u64)>) -> Result<Measurement, Error> {
+        let world = self.world.clone();
+        let finished = || world.nics.iter().map(|nic| nic.finished.get());
+        let (start, earlier) = (world.clock.now(), finished().collect::<Vec<_>>());
+        let before: Vec<_> =
+            (0..world.nics.len()).map(|node| self.sim().counters(node).activity()).collect();
+        world.servers.borrow().iter().for_each(|server| server.busy.set(0.0));
+
+        while goal.is_none_or(|(node, more)| world.nics[node].finished.get() < earlier[node] + more)
+        {
+            match world.clock.advance() {
+                Some(task) => self.poll(task)?,
+                None if goal.is_none() => break,
+                None => return Err(Error::Lost),
+            }
+        }
+
+        let (nanoseconds, activity) = (world.clock.now() - start, Activity::default());
+        for (nic, before) in world.nics.iter().zip(&before) {
+            let mut sim = self.sim();
+            let counters = sim.counters(nic.node);
+            if counters.dropped.no_receive.get() + counters.transport.rnr_naks_sent.get() > 0 {
+                return Err(Error::Lost);
+            }
+            if !nic.card.is_ideal {
+                activity.add_gain(counters, before);
+            }
+        }
+        let requests = finished().zip(earlier).map(|(now, earlier)| now - earlier).collect();
+        Ok(Measurement { nanoseconds, requests, activity, limit: self.limit(nanoseconds) })
+    }
+
+    fn poll(&mut self, task: usize) -> Result<(), Error> {
+        let context = &mut task::Context::from_waker(Waker::noop());
+        if let Some(Poll::Ready(outcome)) =
+            self.tasks[task].as_mut().map(|task| task.as_mut().poll(context))
+        {
+            self.tasks[task] = None;
+            return outcome;
+        }
+        Ok(())
+    }
+
+    fn limit(&self, nanoseconds: f64) -> (Resource, f64) {
+        let servers = self.world.servers.borrow();
+        let shares = servers
+            .iter()
+            .map(|server| (server.resource, (server.busy.get() / nanoseconds).min(1.0)));
+        match shares.max_by(|a, b| a.1.total_cmp(&b.1)) {
+            Some(limit) if limit.1 >= SATURATED => limit,
+            other => (Resource::Latency, other.map_or(0.0, |busiest| busiest.1)),
+        }
+    }
+
+    fn sim(&self) -> RefMut<'_, Sim> {
+        self.world.sim.borrow_mut()
+    }
+}

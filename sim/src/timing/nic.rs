@@ -1,0 +1,145 @@
+//! One node's resources, and the steps of its real HCA.
+
+use std::{
+    cell::{Cell, RefCell},
+    collections::HashMap,
+    rc::Rc,
+};
+
+use vhca_abi::{doorbell::Doorbell, ids::QpNumber, pci::Register, ring::DeviceGone};
+use vhca_hca::{Activity, Burst, Bus, Hca, Role, Time, Train, Turn};
+use vhca_wire::Headers;
+
+use super::{
+    Card, Error, World,
+    clock::Mailbox,
+    cost::Cost,
+    host::Inbox,
+    resource::{Pipe, Server},
+    unit::Unit,
+};
+use crate::Context;
+
+/// The model loses nothing and runs no timer, so the HCAs' own clock stands still.
+const FROZEN: fn() -> Time = Time::default;
+
+pub(super) struct Nic {
+    pub(super) node: usize,
+    pub(super) card: Card,
+    pub(super) context: Context,
+    pub(super) to_device: Pipe,
+    pub(super) to_host: Pipe,
+    pub(super) link_out: Pipe,
+    pub(super) link_in: Pipe,
+    pub(super) locks: RefCell<HashMap<u64, Rc<Server>>>,
+    /// By QP number.
+    pub(super) routes: RefCell<Vec<Option<Route>>>,
+    /// This node's requests that have taken effect.
+    pub(super) finished: Cell<u64>,
+}
+
+/// Who serves a QP, and who hears of it.
+#[derive(Clone)]
+pub(super) struct Route {
+    pub(super) unit: Rc<Unit>,
+    pub(super) sender: Rc<Inbox>,
+    pub(super) receiver: Rc<Inbox>,
+}
+
+/// A packet that owns its payload.
+pub(super) struct Packet {
+    pub(super) headers: Headers,
+    pub(super) payload: Vec<u8>,
+}
+
+/// What the HCA has done in no time, and the model must now find the time for.
+pub(super) struct Step {
+    pub(super) cost: Cost,
+    pub(super) packets: Vec<Packet>,
+    /// The QP has more to send in the same role.
+    pub(super) goes_on: bool,
+    /// A response has let the send queue go on.
+    pub(super) unblocks: bool,
+}
+
+/// What begins a step.
+pub(super) enum Input<'a> {
+    Doorbell(Doorbell, &'a [u64]),
+    Packet(&'a Packet),
+    /// The QP goes on by itself.
+    Turn(Role),
+}
+
+/// Work for the sending half of a unit.
+pub(super) struct Job {
+    pub(super) qp: QpNumber,
+    /// None if a response has unblocked the QP.
+    pub(super) doorbell: Option<(Doorbell, Vec<u64>)>,
+}
+
+pub(super) type Jobs = Mailbox<Job>;
+
+impl Nic {
+    pub(super) fn route(&self, qp: QpNumber) -> Result<Route, Error> {
+        self.routes.borrow().get(qp.0 as usize).cloned().flatten().ok_or(Error::Lost)
+    }
+
+    /// Gives the HCA one input for `qp`, and lets that QP answer it.
+    pub(super) fn step(
+        &self,
+        world: &World,
+        qp: QpNumber,
+        input: Input<'_>,
+    ) -> Result<Step, DeviceGone> {
+        let mut sim = world.sim.borrow_mut();
+        let (hca, bus) = sim.fabric.slot(self.node);
+        let before = bus.counters.activity();
+        let role = match input {
+            Input::Doorbell(doorbell, pushed) => {
+                self.context.writer.borrow_mut().push(doorbell, pushed)?;
+                if let Some(page) = self.context.wake.take() {
+                    hca.write_register(bus, FROZEN(), Register::WAKE.0, &page.0.to_le_bytes());
+                }
+                hca.poll_doorbells(bus, FROZEN());
+                Some(Role::Requester)
+            }
+            Input::Packet(Packet { headers, payload }) => {
+                Train::with_one(*headers, payload, |train| hca.receive(bus, FROZEN(), 1, train));
+                headers.operation.is_request().then_some(Role::Responder)
+            }
+            Input::Turn(role) => Some(role),
+        };
+        let [owes_ack, is_ready] =
+            [Turn::Acknowledge, Turn::Prompt].map(|turn| hca.take_waiting(bus, turn).is_some());
+        let has_turn = is_ready || owes_ack || matches!(input, Input::Turn(_));
+        let packets =
+            role.filter(|_| has_turn).map_or(Vec::new(), |role| transmit(hca, bus, qp, role));
+        if hca.take_waiting(bus, Turn::Acknowledge).is_some() {
+            transmit(hca, bus, qp, Role::Completer);
+        }
+        let goes_on = hca
+            .take_waiting(bus, Turn::Bulk)
+            .or_else(|| hca.take_waiting(bus, Turn::Prompt))
+            .is_some();
+        let gain = Activity::default();
+        gain.add_gain(&bus.counters, &before);
+        Ok(Step {
+            cost: Cost::of(&gain, &self.card),
+            packets,
+            goes_on,
+            unblocks: is_ready && role.is_none(),
+        })
+    }
+}
+
+fn transmit(hca: &mut Hca, bus: &Bus, qp: QpNumber, role: Role) -> Vec<Packet> {
+    let mut burst = Burst::default();
+    hca.transmit_as(bus, FROZEN(), (qp, role), &mut burst);
+    let packets = burst.trains().flat_map(|train| {
+        train.packets().iter().map(move |packet| Packet {
+            headers: train.headers(packet),
+            payload: train.payload(packet).to_vec(),
+        })
+    });
+    packets.collect()
+}

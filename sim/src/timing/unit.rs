@@ -1,0 +1,215 @@
+//! A processing unit. One half takes WQEs and the other packets, and each does one thing at a time.
+
+use std::{cell::Cell, rc::Rc};
+
+use vhca_abi::ids::QpNumber;
+use vhca_hca::{Role, Traffic};
+use vhca_wire::{Operation, Service};
+
+use super::{
+    Error, Resource, World,
+    clock::Mailbox,
+    cost::Cost,
+    host::{Inbox, Notice},
+    nic::{Input, Job, Jobs, Nic, Packet, Step},
+    resource::Server,
+};
+
+/// The link is lossless: UC and UD wait while the unit that they send to has this many packets. RC
+/// is held back by its own window.
+const CREDITS: usize = 128;
+/// How often it then looks again, which is well within the time that those packets take.
+const CREDIT_POLL_NS: f64 = 500.0;
+
+#[derive(Default)]
+pub(super) struct Unit {
+    pub(super) jobs: Jobs,
+    arrivals: Mailbox<Packet>,
+}
+
+/// The task of one half.
+pub(super) struct Worker {
+    world: Rc<World>,
+    nic: Rc<Nic>,
+    unit: Rc<Unit>,
+    server: Rc<Server>,
+    /// When its latest packet arrives. No later one may pass it.
+    last_arrival: Cell<f64>,
+}
+
+impl Worker {
+    pub(super) fn new(world: &Rc<World>, nic: &Rc<Nic>, unit: &Rc<Unit>, half: Resource) -> Self {
+        let server = world.server(nic, half);
+        Self {
+            world: world.clone(),
+            nic: nic.clone(),
+            unit: unit.clone(),
+            server,
+            last_arrival: Cell::new(0.0),
+        }
+    }
+
+    pub(super) async fn send(self) -> Result<(), Error> {
+        let send_ns = self.nic.card.profile.units.send_ns.into();
+        loop {
+            let Job { qp, doorbell } = self.unit.jobs.take(&self.world.clock).await;
+            let mut input = match &doorbell {
+                Some((doorbell, pushed)) => Input::Doorbell(*doorbell, pushed),
+                None => Input::Turn(Role::Requester),
+            };
+            // The reads of one batch are all asked for at once, so only the first is waited for.
+            let mut has_fetched = false;
+            loop {
+                let Step { cost, packets, goes_on, .. } = self.nic.step(&self.world, qp, input)?;
+                self.stall(&cost, cost.has_fetched_wqes && !has_fetched).await;
+                has_fetched |= cost.has_fetched_wqes;
+                self.emit(packets, &cost, send_ns).await?;
+                self.write(&cost, &self.nic.route(qp)?.sender, None).await;
+                if !goes_on {
+                    break;
+                }
+                input = Input::Turn(Role::Requester);
+            }
+        }
+    }
+
+    pub(super) async fn receive(self) -> Result<(), Error> {
+        loop {
+            let packet = self.unit.arrivals.take(&self.world.clock).await;
+            let (qp, operation) = (packet.headers.bth.destination, packet.headers.operation);
+            let route = self.nic.route(qp)?;
+            if let Operation::Atomic(atomic) = operation {
+                self.lock(atomic.address).await;
+            }
+            let mut step = self.nic.step(&self.world, qp, Input::Packet(&packet))?;
+            self.stall(&step.cost, step.cost.has_fetched_wqes).await;
+            self.work(self.nic.card.profile.units.receive_ns.into()).await;
+            let inbox = if operation.is_request() { &route.receiver } else { &route.sender };
+            let written = match operation {
+                Operation::Write { reth: Some(reth), last: true, .. } => Some(reth.address),
+                _ => None,
+            };
+            self.write(&step.cost, inbox, written).await;
+            self.count(&packet)?;
+            if step.unblocks {
+                self.resume(qp);
+            }
+            loop {
+                self.emit(step.packets, &step.cost, 0.0).await?;
+                if !step.goes_on {
+                    break;
+                }
+                step = self.nic.step(&self.world, qp, Input::Turn(Role::Responder))?;
+                self.stall(&step.cost, false).await;
+            }
+        }
+    }
+
+    fn resume(&self, qp: QpNumber) {
+        self.unit.jobs.send(&self.world.clock, self.now(), Job { qp, doorbell: None });
+    }
+
+    /// Counts the request that a packet finishes, for the node that made it.
+    fn count(&self, Packet { headers, .. }: &Packet) -> Result<(), Error> {
+        let requester = match headers.operation {
+            Operation::Send { position, .. } if position.last => {
+                self.world.nic_of(headers.lrh.source)?
+            }
+            Operation::Write { last: true, .. } => self.world.nic_of(headers.lrh.source)?,
+            Operation::ReadResponse(position) if position.last => &self.nic,
+            Operation::AtomicAcknowledge(_) => &self.nic,
+            _ => return Ok(()),
+        };
+        requester.finished.set(requester.finished.get() + 1);
+        Ok(())
+    }
+
+    /// Waits for an address's lock. It stays taken for the round trip, while the unit goes on.
+    async fn lock(&self, address: u64) {
+        let (card, atomics) = (&self.nic.card, self.nic.card.profile.atomics);
+        let lock = self
+            .nic
+            .locks
+            .borrow_mut()
+            .entry(address % u64::from(atomics.locks))
+            .or_insert_with(|| self.world.server(&self.nic, Resource::Lock))
+            .clone();
+        let held = card.cost(card.round_trip());
+        self.world.clock.sleep_until(lock.occupy(self.now(), held) - held).await;
+        self.work(atomics.work_ns.into()).await;
+    }
+
+    /// Waits for the contexts, translations and WQEs that the step has read.
+    async fn stall(&self, cost: &Cost, waits_for_wqes: bool) {
+        if cost.blocking == Traffic::default() {
+            return;
+        }
+        let (card, start) = (&self.nic.card, self.now());
+        let round_trips = cost.translation_reads + f64::from(u8::from(waits_for_wqes));
+        let latency = round_trips * card.round_trip()
+            + cost.context_misses * f64::from(card.profile.caches.miss_ns);
+        let transferred = self.transfer(cost.blocking, 1.0);
+        // The time in PCIe's queue is not the unit's own.
+        let own = cost.blocking.bytes_to_device as f64 * self.nic.to_device.ns_per_byte;
+        self.world.clock.sleep_until(start.max(transferred - own)).await;
+        self.work(own + latency).await;
+    }
+
+    /// Makes packets, each of which takes `packet_ns` and its share of the reads of payload.
+    async fn emit(&self, packets: Vec<Packet>, cost: &Cost, packet_ns: f64) -> Result<(), Error> {
+        let (Self { world, nic, .. }, share) = (self, 1.0 / packets.len() as f64);
+        let (profile, reads) = (&nic.card.profile, cost.payload_reads.dma_reads as f64);
+        let payload_wait = if reads > 0.0 { nic.card.round_trip() } else { 0.0 };
+        for packet in packets {
+            let peer = world.nic_of(packet.headers.lrh.destination)?;
+            let unit = peer.route(packet.headers.bth.destination)?.unit;
+            let is_unreliable = matches!(packet.headers.service, Service::Uc | Service::Ud(_));
+            while is_unreliable && unit.arrivals.len() >= CREDITS {
+                world.clock.sleep_until(self.now() + CREDIT_POLL_NS).await;
+            }
+            self.work(packet_ns + reads * share * f64::from(profile.units.dma_ns)).await;
+            let (now, fetched) = (self.now(), self.transfer(cost.payload_reads, share));
+            let (mut sent, mut latency) = (now, 0.0);
+            if peer.node != nic.node {
+                let bytes = packet.headers.wire_bytes(packet.payload.len()) as f64;
+                sent = nic.link_out.carry(now, bytes).max(peer.link_in.carry(now, bytes));
+                latency = profile.link.latency_ns.into();
+            }
+            let arrival = self.last_arrival.get().max(fetched.max(sent) + payload_wait + latency);
+            self.last_arrival.set(arrival);
+            unit.arrivals.send(&world.clock, arrival, packet);
+            self.keep_pace(fetched.max(sent)).await;
+        }
+        Ok(())
+    }
+
+    /// Writes the step's payload and CQEs, and tells software once it can see them.
+    async fn write(&self, cost: &Cost, inbox: &Inbox, written: Option<u64>) {
+        let (card, writes) = (&self.nic.card, cost.payload_writes + cost.completions);
+        self.work(writes as f64 * f64::from(card.profile.units.dma_ns)).await;
+        let done = self.transfer(cost.posted, 1.0);
+        let notice = Notice { completions: cost.completions, written };
+        inbox.deliver(&self.world.clock, done + card.round_trip() / 2.0, notice);
+        self.keep_pace(done).await;
+    }
+
+    /// Puts a share of `traffic` on PCIe. Returns when it is through.
+    fn transfer(&self, traffic: Traffic, share: f64) -> f64 {
+        let to_host = self.nic.to_host.carry(self.now(), traffic.bytes_to_host as f64 * share);
+        to_host.max(self.nic.to_device.carry(self.now(), traffic.bytes_to_device as f64 * share))
+    }
+
+    /// A card's buffers hold about a round trip's worth, so the unit gets no further ahead.
+    async fn keep_pace(&self, done: f64) {
+        self.world.clock.sleep_until(done - self.nic.card.round_trip()).await;
+    }
+
+    async fn work(&self, nanoseconds: f64) {
+        let end = self.server.occupy(self.now(), self.nic.card.cost(nanoseconds));
+        self.world.clock.sleep_until(end).await;
+    }
+
+    fn now(&self) -> f64 {
+        self.world.clock.now()
+    }
+}

@@ -1,0 +1,262 @@
+//! Programs that only post a fixed list of requests, again and again, as fast as they can.
+
+use std::{cell::RefCell, rc::Rc};
+
+use vhca_abi::{
+    limits::{GRH_BYTES, PAGE_BYTES},
+    qp::Transport,
+    ring::QpCapacity,
+    wqe::{SendOpcode, Sge},
+};
+
+use super::{
+    Card, Duty, Error, Measurement, Model,
+    player::{Queue, RECEIVES, Runner, Sink},
+};
+
+pub(crate) const SMALL_PAGE_SHIFT: u8 = PAGE_BYTES.ilog2() as u8;
+
+/// The device reads software's count each time that it has gone round a CQ.
+const LEAST_CQ_ENTRIES: u32 = 256;
+
+#[derive(Clone, Default)]
+pub(crate) struct Workload {
+    pub(crate) cards: Vec<Card>,
+    pub(crate) qps: Vec<QpSpec>,
+    pub(crate) regions: Vec<RegionSpec>,
+    pub(crate) threads: Vec<Thread>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct QpSpec {
+    pub(crate) node: usize,
+    pub(crate) transport: Transport,
+    /// The requests that its send queue holds. It grows to hold the largest batch.
+    pub(crate) depth: u32,
+    /// Its own index, if it is UD.
+    pub(crate) peer: usize,
+    /// Its MTU's code and its READs in progress, if they are not the most.
+    pub(crate) settings: Option<(u8, u8)>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct RegionSpec {
+    pub(crate) node: usize,
+    pub(crate) bytes: u64,
+    pub(crate) page_shift: u8,
+}
+
+/// A core's program. No other may use its QPs.
+#[derive(Clone, Default)]
+pub(crate) struct Thread {
+    pub(crate) node: usize,
+    /// The last one ends a batch.
+    pub(crate) requests: Vec<Request>,
+    /// The most signalled requests in progress.
+    pub(crate) window: u32,
+    /// With a full window it waits for all of them, and not just for room.
+    pub(crate) waits_for_all: bool,
+    /// Its share of [`Workload::finish`], in requests.
+    pub(crate) quota: u64,
+}
+
+/// The requests of a batch have one QP.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Request {
+    pub(crate) qp: usize,
+    pub(crate) peer: usize,
+    pub(crate) opcode: SendOpcode,
+    pub(crate) length: u32,
+    pub(crate) is_signalled: bool,
+    pub(crate) is_inline: bool,
+    pub(crate) local: Place,
+    pub(crate) remote: Place,
+    pub(crate) ends_batch: bool,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Place {
+    pub(crate) region: usize,
+    pub(crate) offset: u64,
+}
+
+impl Request {
+    fn needs_receive(&self) -> bool {
+        self.opcode != SendOpcode::WRITE && !self.opcode.fetches()
+    }
+}
+
+impl Thread {
+    pub(crate) fn batches(&self) -> impl Iterator<Item = &[Request]> + Clone {
+        self.requests.split_inclusive(|request| request.ends_batch)
+    }
+}
+
+impl Workload {
+    /// Adds a QP on each of two nodes, as each other's peers. Returns their indices.
+    pub(crate) fn add_pair(
+        &mut self,
+        transport: Transport,
+        nodes: [usize; 2],
+        depth: u32,
+    ) -> [usize; 2] {
+        let first = self.qps.len();
+        let peers =
+            if transport == Transport::UD { [first, first + 1] } else { [first + 1, first] };
+        let ends = nodes.into_iter().zip(peers);
+        self.qps.extend(ends.map(|(node, peer)| QpSpec {
+            node,
+            transport,
+            depth,
+            peer,
+            settings: None,
+        }));
+        [first, first + 1]
+    }
+
+    /// Adds a region of small pages, and returns its start.
+    pub(crate) fn add_region(&mut self, node: usize, bytes: u64) -> Place {
+        self.regions.push(RegionSpec { node, bytes, page_shift: SMALL_PAGE_SHIFT });
+        Place { region: self.regions.len() - 1, offset: 0 }
+    }
+
+    /// Lets the threads run for ever, and measures `requests` of those from `node`.
+    pub(crate) fn steady(&self, node: usize, requests: u64) -> Result<Measurement, Error> {
+        let (mut model, runners) = self.build()?;
+        for mut runner in runners {
+            model.spawn(async move { runner.run(u64::MAX).await });
+        }
+        model.steady(node, requests)
+    }
+
+    /// Measures the time that all threads take for their quotas, once the caches are warm.
+    pub(crate) fn finish(&self) -> Result<Measurement, Error> {
+        let (mut model, runners) = self.build()?;
+        let resting = Rc::new(RefCell::new(runners));
+        let mut pass = || {
+            let runners = resting.take();
+            let count = runners.len();
+            for mut runner in runners {
+                let resting = resting.clone();
+                model.spawn(async move {
+                    runner.run(runner.thread.quota).await?;
+                    resting.borrow_mut().push(runner);
+                    Ok(())
+                });
+            }
+            let measurement = model.measure(None)?;
+            if resting.borrow().len() == count { Ok(measurement) } else { Err(Error::Lost) }
+        };
+        pass().and_then(|_| pass())
+    }
+
+    fn build(&self) -> Result<(Model, Vec<Runner>), Error> {
+        let mut model = Model::new(&self.cards)?;
+        let needs = self.needs();
+        let regions = self
+            .regions
+            .iter()
+            .map(|region| model.scratch(region.node, region.bytes, region.page_shift));
+        let regions: Rc<[_]> = regions.collect::<Result<_, _>>()?;
+        let mut sinks = Vec::new();
+        for node in 0..self.cards.len() {
+            let own = needs.iter().zip(&self.qps).filter(|(_, qp)| qp.node == node);
+            let room =
+                GRH_BYTES + own.filter_map(|(need, _)| need.longest_receive).max().unwrap_or(0);
+            let room = Sge { length: room, ..model.scratch(node, room.into(), SMALL_PAGE_SHIFT)? };
+            sinks.push(Sink {
+                core: model.core(node, 4 * RECEIVES, Duty::Unseen)?,
+                receivers: Vec::new(),
+                room,
+            });
+        }
+        let mut runners = Vec::new();
+        for thread in &self.threads {
+            let longest = thread.batches().map(<[_]>::len).max().unwrap_or(0) as u32;
+            let core = model.core(
+                thread.node,
+                thread.window.max(longest + 1).max(LEAST_CQ_ENTRIES),
+                Duty::Polls,
+            )?;
+            let (thread, regions) = (Rc::new(thread.clone()), regions.clone());
+            runners.push(Runner {
+                core,
+                thread,
+                regions,
+                handles: Rc::new([]),
+                queues: Default::default(),
+                signalled: 0,
+            });
+        }
+
+        let mut handles = Vec::new();
+        for (index, (qp, need)) in self.qps.iter().zip(&needs).enumerate() {
+            let (sink, depth) = (&mut sinks[qp.node], qp.depth.max(need.longest_batch));
+            let capacity = QpCapacity {
+                send_wqes: if need.thread.is_some() { depth } else { 1 },
+                recv_wqes: need.longest_receive.map_or(1, |_| RECEIVES),
+                inline: need.inline,
+                ..QpCapacity::default()
+            };
+            let end = match need.thread {
+                Some(thread) => model.qp(
+                    qp.transport,
+                    capacity,
+                    &mut runners[thread].core,
+                    Some(&mut sink.core),
+                )?,
+                None => model.qp(qp.transport, capacity, &mut sink.core, None)?,
+            };
+            if let Some(thread) = need.thread {
+                let queue = Queue {
+                    sender: end.sender,
+                    depth,
+                    longest_batch: need.longest_batch,
+                    in_progress: 0,
+                    unsignalled: 0,
+                };
+                runners[thread].queues.insert(index, queue);
+            }
+            sink.receivers.extend(need.longest_receive.map(|_| end.receiver));
+            handles.push(end.handle);
+        }
+        for (qp, &handle) in self.qps.iter().zip(&handles) {
+            let mut settings = model.settings(qp.node);
+            if let Some((mtu, reads)) = qp.settings {
+                (settings.0.mtu, settings.0.requester_reads) =
+                    (mtu, reads.clamp(1, settings.0.requester_reads));
+            }
+            model.connect(handle, handles[qp.peer], settings)?;
+        }
+        let handles: Rc<[_]> = handles.into();
+        runners.iter_mut().for_each(|runner| runner.handles = handles.clone());
+        sinks.into_iter().for_each(|sink| model.spawn(sink.run()));
+        Ok((model, runners))
+    }
+
+    /// What the threads ask of each QP.
+    fn needs(&self) -> Vec<Need> {
+        let mut needs = vec![Need::default(); self.qps.len()];
+        for (index, thread) in self.threads.iter().enumerate() {
+            for (request, batch) in
+                thread.batches().flat_map(|batch| batch.iter().zip(std::iter::repeat(batch.len())))
+            {
+                let need = &mut needs[request.qp];
+                (need.thread, need.longest_batch) =
+                    (Some(index), need.longest_batch.max(batch as u32));
+                need.inline = need.inline.max(if request.is_inline { request.length } else { 0 });
+                let longest = &mut needs[request.peer].longest_receive;
+                *longest = (*longest).max(request.needs_receive().then_some(request.length));
+            }
+        }
+        needs
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+struct Need {
+    thread: Option<usize>,
+    longest_batch: u32,
+    inline: u32,
+    longest_receive: Option<u32>,
+}

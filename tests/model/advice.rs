@@ -1,0 +1,280 @@
+//! Programs with one flaw each, on the real device, and the advice that they get.
+
+use std::time::Duration;
+
+use proptest::prelude::*;
+use vhca_abi::{
+    command::{ContextKind, CreateKey},
+    ids::{DmaAddress, Key},
+    memory::{Access, Translation},
+    qp::{Path, QpState, Transport},
+    ring::{QpCapacity, Segment, SendRequest},
+    wqe::{SendFlags, SendOpcode, Sge},
+};
+use vhca_profile::Profile;
+use vhca_sim::{
+    Context, Settings, Sim,
+    advice::{Recordings, Report},
+    timing::Resource,
+};
+
+use crate::pair::*;
+
+const REQUESTS: usize = 8192;
+const SPAN: usize = 32 << 20;
+
+#[derive(Clone, Copy)]
+struct Program {
+    profile: &'static str,
+    opcode: SendOpcode,
+    batch: usize,
+    qps: usize,
+    signal_interval: usize,
+    is_inline: bool,
+    /// The words of the target, among which each request picks one.
+    words: usize,
+    has_huge_pages: bool,
+    /// The device gets no pass for this many doorbells.
+    lag: usize,
+}
+
+const GOOD: Program = Program {
+    profile: "cib",
+    opcode: SendOpcode::WRITE,
+    batch: 32,
+    qps: 16,
+    signal_interval: 16,
+    is_inline: true,
+    words: SPAN / 8,
+    has_huge_pages: true,
+    lag: 1,
+};
+
+fn huge_region(sim: &mut Sim, context: &Context) -> Sge {
+    const PAGE: u64 = 2 << 20;
+    let machine = sim.machine(context.node);
+    let start = machine.contiguous(SPAN + PAGE as usize).address().0.next_multiple_of(PAGE);
+    let pages = (0..).map(|page| DmaAddress(start + page * PAGE));
+    let pages = Translation::build(pages, SPAN / PAGE as usize, 21, 0, &[machine.contiguous(4096)])
+        .unwrap();
+    let key = Key::new(sim.new_number(context.node, ContextKind::KEY).unwrap(), 1);
+    let region = CreateKey {
+        pages,
+        address: PAGE,
+        length: SPAN as u64,
+        key,
+        pd: context.pd(),
+        access: Access::ALL,
+        ..Default::default()
+    };
+    sim.command(context.node, &region).unwrap();
+    Sge { address: PAGE, length: 0, key }
+}
+
+impl Program {
+    /// Returns the report, and the counters of both HCAs as JSON.
+    fn run(self) -> (Report, serde_json::Value) {
+        let profile = Profile::named(self.profile).unwrap();
+        let mut sim = Sim::new(2, profile.config()).unwrap();
+        Recordings::start(&mut sim.fabric);
+        let contexts = [0, 1].map(|node| sim.open(node).unwrap());
+        let mut cqs = contexts.each_ref().map(|context| sim.create_cq(context, 1024).unwrap());
+        let source = sim.register(&contexts[0], 8, 0, Access::ALL).unwrap().sge(0, 8);
+        let target = match self.has_huge_pages {
+            true => huge_region(&mut sim, &contexts[1]),
+            false => sim.register(&contexts[1], SPAN, 0, Access::ALL).unwrap().sge(0, 0),
+        };
+        let capacity = QpCapacity { send_wqes: 64, inline: 8, ..Default::default() };
+        let mut qps = Vec::new();
+        for _ in 0..self.qps {
+            let [near, far] = [0, 1]
+                .map(|node| sim.create_qp(&contexts[node], &mut cqs[node], capacity).unwrap());
+            sim.connect(&near, &far, Settings::default(), QpState::RTS).unwrap();
+            sim.connect(&far, &near, Settings::default(), QpState::RTS).unwrap();
+            qps.push((near, 0));
+        }
+        let mut random = fastrand::Rng::with_seed(7);
+        for turn in 1..=REQUESTS / self.batch {
+            let (qp, posted) = &mut qps[turn % self.qps];
+            for _ in 0..self.batch {
+                *posted += 1;
+                let address = target.address + 8 * random.u64(..self.words as u64);
+                let flags = SendFlags::SIGNALLED.when(*posted % self.signal_interval == 0);
+                let request =
+                    SendRequest { flags, ..request(0, self.opcode, Sge { address, ..target }) };
+                match self.is_inline {
+                    true => qp.send.post_inline(&request, [&[0; 8][..]].into_iter()).unwrap(),
+                    false => qp.send.post(&request, &[source]).unwrap(),
+                }
+            }
+            sim.ring(qp).unwrap();
+            if turn % self.lag == 0 {
+                sim.run_for(Duration::from_micros(self.lag as u64));
+                assert!(cqs[0].drain().iter().all(|done| done.cqe.status == OK));
+            }
+        }
+        let report = Recordings::take(&mut sim.fabric).advise(&profile).unwrap().unwrap();
+        (report, serde_json::to_value(sim.fabric.stats().hcas).unwrap())
+    }
+}
+
+fn kinds(report: &Report) -> Vec<&str> {
+    report.advice.iter().map(|advice| advice.kind).collect()
+}
+
+/// The advice comes and goes, and the rate and the device's own counter move as it says.
+fn check(kind: &str, flawed: Program, mended: Program) {
+    let [(flawed, before), (mended, after)] = [flawed, mended].map(Program::run);
+    assert!(
+        kinds(&flawed).contains(&kind) && !kinds(&mended).contains(&kind),
+        "{:?} {:?}",
+        kinds(&flawed),
+        kinds(&mended)
+    );
+    let advice = flawed.advice.iter().find(|advice| advice.kind == kind).unwrap();
+    assert!(
+        (advice.after.mops / mended.now.mops - 1.0).abs() < 0.15,
+        "{} {}",
+        advice.after.mops,
+        mended.now.mops
+    );
+    let Some((path, from, to)) = advice.counter else { return assert!(advice.gain() > 1.5) };
+    let each = |hcas: &serde_json::Value| {
+        let counts = [0, 1].map(|hca| {
+            path.split('.').fold(&hcas[hca], |value, name| &value[name]).as_f64().unwrap()
+        });
+        (counts[0] + counts[1]) / REQUESTS as f64
+    };
+    let saved = each(&before) - each(&after);
+    assert!(
+        (saved / (from - to) - 1.0).abs() < 0.25,
+        "{path} fell by {saved}, not from {from} to {to}"
+    );
+}
+
+#[test]
+fn a_good_program_gets_no_advice() {
+    let (report, _) = GOOD.run();
+    assert_eq!(
+        (kinds(&report), report.requests, report.now.limit),
+        (vec![], REQUESTS as u64, Resource::Core)
+    );
+}
+
+#[test]
+fn batch() {
+    check("batch", Program { batch: 1, ..GOOD }, GOOD);
+}
+
+#[test]
+fn inline() {
+    check("inline", Program { is_inline: false, ..GOOD }, GOOD);
+}
+
+#[test]
+fn signal_less() {
+    check("signal less", Program { signal_interval: 1, ..GOOD }, GOOD);
+}
+
+#[test]
+fn more_qps() {
+    check("use more QPs", Program { qps: 1, ..GOOD }, GOOD);
+}
+
+#[test]
+fn fewer_qps() {
+    let mended = Program { profile: "cx3", batch: 1, qps: 21, ..GOOD };
+    check("use fewer QPs", Program { qps: 256, ..mended }, mended);
+}
+
+#[test]
+fn spread_atomics() {
+    let mended = Program { opcode: SendOpcode::FETCH_ADD, is_inline: false, words: 512, ..GOOD };
+    check("spread atomics", Program { words: 1, ..mended }, mended);
+    // One lock serves every address.
+    let (report, _) = Program { profile: "cx3", words: 1, ..mended }.run();
+    assert!(report.now.limit == Resource::Lock && !kinds(&report).contains(&"spread atomics"));
+}
+
+#[test]
+fn huge_pages() {
+    let mended = Program { profile: "cx3", ..GOOD };
+    check("use huge pages", Program { has_huge_pages: false, ..mended }, mended);
+}
+
+#[test]
+fn the_report_does_not_depend_on_the_timing() {
+    let [(prompt, counters), (late, other_counters)] =
+        [1, 128].map(|lag| Program { batch: 1, lag, ..GOOD }.run());
+    assert_ne!(
+        counters[0]["doorbells"]["push_fallback"],
+        other_counters[0]["doorbells"]["push_fallback"]
+    );
+    let figures =
+        |report: &Report| (report.now.mops, report.now.total().to_device, report.advice[0].gain());
+    assert_eq!(figures(&prompt), figures(&late));
+}
+
+#[test]
+fn a_long_message_has_the_rate_of_the_slowest_pipe() {
+    let mut pair = Pair::with(settings(|qp| qp.mtu = 5));
+    Recordings::start(&mut pair.sim.fabric);
+    let regions = [&pair.a, &pair.b]
+        .map(|end| pair.sim.register(&end.context, 1 << 20, 0, Access::ALL).unwrap());
+    pair.post_list(
+        request(1, SendOpcode::WRITE, regions[1].sge(0, 0)),
+        &[regions[0].sge(0, 1 << 20)],
+    );
+    assert_eq!(pair.settle(), [(1, OK)]);
+    let report = Recordings::take(&mut pair.sim.fabric)
+        .advise(&Profile::named("cx3").unwrap())
+        .unwrap()
+        .unwrap();
+    let pcie = 8.0 * 984.6 * 128.0 / 150.0;
+    assert!(
+        (report.now.megabytes / pcie - 1.0).abs() < 0.02 && report.advice.is_empty(),
+        "{}",
+        report.now.megabytes
+    );
+    assert!((report.now.total().to_device / f64::from(150 << 13) - 1.0).abs() < 0.01);
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: ProptestConfig::default().cases / 32, ..Default::default() })]
+
+    #[test]
+    fn any_requests_can_be_played_even_those_that_fail(
+        posts in prop::collection::vec((0..3usize, 1..=8u8, prop_oneof![0..600u32, 0..1u32 << 30], any::<[bool; 4]>(), any::<u64>()), 1..40),
+        profile in prop::sample::select(vec!["cx3", "cib"]),
+    ) {
+        let mut sim = Sim::new(2, vhca_hca::Config::default()).unwrap();
+        Recordings::start(&mut sim.fabric);
+        let mut pairs = [Transport::RC, Transport::UC, Transport::UD].map(|transport| {
+            let [a, b] = [0, usize::from(transport != Transport::UC)].map(|node| End::of(transport, &mut sim, node));
+            sim.connect(&a.qp, &b.qp, Settings::default(), QpState::RTS).unwrap();
+            sim.connect(&b.qp, &a.qp, Settings::default(), QpState::RTS).unwrap();
+            [a, b]
+        });
+        for (pair, opcode, length, [is_backwards, is_signalled, is_inline, rings], address) in posts {
+            let ([a, b], opcode) = (&mut pairs[pair], SendOpcode(opcode));
+            let (from, to) = if is_backwards { (b, a) } else { (a, b) };
+            let flags = SendFlags::SIGNALLED.when(is_signalled);
+            let mut request = SendRequest { flags, ..request(0, opcode, Sge { address, ..to.region.sge(0, 0) }) };
+            if pair == 2 {
+                let path = Path { lid: sim.lid(to.context.node), ..Path::default() };
+                (request.segment, request.target) = (Segment::Datagram(path), to.qp.number.0);
+            }
+            let length = if opcode.is_atomic() { 8 } else { length as usize };
+            match is_inline {
+                true => from.qp.send.post_inline(&request, [&vec![0; length % 445][..]].into_iter()).ok(),
+                false => from.qp.send.post(&request, &[from.region.sge(0, length)]).ok(),
+            };
+            if rings {
+                sim.ring(&mut from.qp).unwrap();
+                sim.step();
+            }
+        }
+        let report = Recordings::take(&mut sim.fabric).advise(&Profile::named(profile).unwrap()).unwrap();
+        prop_assert!(report.is_none_or(|report| report.now.mops.is_normal()));
+    }
+}

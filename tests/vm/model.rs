@@ -1,0 +1,146 @@
+//! Profiles, advice and experiments as users reach them, and the examples.
+
+use std::{fs, path::Path};
+
+use libtest_mimic::Trial;
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::{
+    cluster::{Shape, count, guest_programs},
+    host::{TOP, assert_failed, succeeded, text, vhca},
+};
+
+/// Each kind of advice, the profile under which it is looked for, and `flaws.c`'s flawed and mended
+/// arguments.
+const FLAWS: [(&str, &str, &str, &str); 7] = [
+    ("batch", "cib", "no-batch", ""),
+    ("inline", "cib", "no-inline", ""),
+    ("signal less", "cib", "signals", ""),
+    ("use more QPs", "cib", "one-qp", ""),
+    ("use fewer QPs", "cx3", "many-qps no-batch", "no-batch"),
+    ("spread atomics", "cib", "one-counter", "many-counters"),
+    ("use huge pages", "cx3", "small-pages", ""),
+];
+
+pub fn trials() -> Vec<Trial> {
+    let mut trials =
+        crate::trials!("model": experiments_print_points, bad_settings_and_profiles_are_named);
+    trials.extend(FLAWS.map(|flaw| {
+        // The harness has all seven. In a guest each takes two boots.
+        crate::trial(format!("model::advice {}", flaw.0), move || a_flaw_gets_its_advice(flaw))
+            .with_ignored_flag(flaw.0 != "use huge pages")
+    }));
+    let weak = Shape::new("weak", "--nodes 2 --profile weak.toml");
+    trials.push(weak.trial("has_its_limits_and_a_subnet", |cluster| {
+        assert_eq!(cluster.sh("./check-weak; ping -c 1 node1-ib >/dev/null"), "");
+    }));
+    trials
+}
+
+/// These share the usual cluster of two nodes.
+pub fn example_trials() -> Vec<Trial> {
+    vec![crate::cluster::trial(crate::cluster::USUAL_CACHE, "the_examples_run", |cluster| {
+        for file in ["Makefile", "connect.h", "sequencer.c", "poll-or-block.c"] {
+            fs::copy(format!("{TOP}/examples/{file}"), cluster.folder.path().join(file)).unwrap();
+        }
+        succeeded(vhca(cluster.folder.path(), "build -- make").output().unwrap());
+        for flags in
+            ["", "--atomic --multi-queue", "--batch", "--batch --multi-queue --header-only"]
+        {
+            let output = cluster.sh(&format!("vhca-pair node1 ./sequencer --windows 50 {flags}"));
+            assert!(output.starts_with("1600 numbers, unique and rising"), "{flags}: {output}");
+        }
+        let before = count(&cluster.stats()["hcas"][1], "interrupts");
+        let output = cluster.sh("vhca-pair node1 ./poll-or-block");
+        let rows: Vec<_> =
+            output.lines().skip(1).map(|row| row.split_whitespace().next().unwrap()).collect();
+        assert_eq!(rows, ["polls", "blocks"]);
+        assert!((1..=1000).contains(&(count(&cluster.stats()["hcas"][1], "interrupts") - before)));
+    })]
+}
+
+fn experiment(folder: &Path, words: &str) -> std::process::Output {
+    // No experiment may need a set-up.
+    vhca(folder, &format!("experiment {words}"))
+        .env("VHCA_CACHE", folder.join("none"))
+        .output()
+        .unwrap()
+}
+
+fn experiments_print_points() {
+    let folder = TempDir::new().unwrap();
+    let points = |words| -> Vec<Value> {
+        serde_json::from_str(&succeeded(experiment(folder.path(), &format!("{words} --json"))))
+            .unwrap()
+    };
+    for (words, key) in [
+        ("qp-scaling --profile cx3 --set qps=77", "qps"),
+        ("atomics --set counters=77", "counters"),
+    ] {
+        let [point] = &points(words)[..] else { panic!("{words}") };
+        assert!(point[key] == 77 && point["mops"].as_f64().unwrap() > 0.0, "{point}");
+    }
+    let variants = |words| {
+        points(words)
+            .iter()
+            .map(|point| point["variant"].as_str().unwrap().to_owned())
+            .collect::<Vec<_>>()
+    };
+    assert_eq!(
+        variants("sequencer --set cores=3"),
+        ["atomic", "plain", "batched", "multi-queue", "header-only"]
+    );
+    assert_eq!(variants("herd --set cores=3"), ["plain", "batched"]);
+    assert_eq!(points("recv --set size=0")[0]["published"], 122.0);
+    assert_eq!(points("recv --set size=0 --set pcie.lanes=4")[0]["published"], Value::Null);
+
+    assert!(succeeded(experiment(folder.path(), "multi-queue --plot plot.svg")).contains("32.2*"));
+    assert!(fs::read_to_string(folder.path().join("plot.svg")).unwrap().contains("published"));
+    assert!(succeeded(experiment(folder.path(), "")).contains("counters=1.."));
+    assert!(!folder.path().join("none").exists());
+}
+
+fn bad_settings_and_profiles_are_named() {
+    let folder = TempDir::new().unwrap();
+    fs::write(folder.path().join("mine.toml"), "version = 1\n[pcie]\nlane = 8\n").unwrap();
+    for (words, said) in [
+        ("atomics --set counters=0", "`counters` must be a whole number from 1"),
+        ("atomics --set qps=1", "no setting `qps`; it has counters"),
+        ("atomics --set pcie.lanes=x", "`pcie.lanes` must be"),
+        ("atomics --set limits.atomics=false", "this profile has no atomics"),
+        ("atomics --profile cx4", "cannot read the profile cx4"),
+        ("atomics --profile mine.toml", "mine.toml: line 3: a profile has no key `pcie.lane`"),
+        ("atomics --plot plot.png", "a plot is SVG"),
+    ] {
+        assert_failed(experiment(folder.path(), words), 125, &[said]);
+    }
+    for words in ["run --profile mine.toml -- true", "bench --profile mine.toml"] {
+        assert_failed(vhca(folder.path(), words).output().unwrap(), 125, &["line 3"]);
+    }
+}
+
+fn a_flaw_gets_its_advice((kind, profile, flawed, mended): (&str, &str, &str, &str)) {
+    let folder = guest_programs();
+    let [(flawed, before), (mended, after)] = [flawed, mended].map(|arguments| {
+        let words = format!("run --sm none --timeout 5m --profile {profile} --advise --stats stats.json -- ./flaws {arguments}");
+        let output = vhca(folder.path(), &words).output().unwrap();
+        let report = text(&output.stderr);
+        assert_eq!(succeeded(output), "");
+        assert!(report.contains("for 32768 requests from 1 core"), "{report}");
+        let stats: Value = serde_json::from_slice(&fs::read(folder.path().join("stats.json")).unwrap()).unwrap();
+        (report, stats["hcas"][0].clone())
+    });
+    let heading = format!("* {kind}:");
+    assert!(flawed.contains(&heading) && !mended.contains(&heading), "{flawed}{mended}");
+
+    let prediction = flawed.split_once(&heading).unwrap().1.lines().nth(2).unwrap();
+    if let Some((_, counter)) = prediction.split_once("; ") {
+        let [path, from, "->", to, ..] = counter.split(' ').collect::<Vec<_>>()[..] else {
+            panic!("{counter}")
+        };
+        let saved = (count(&before, path) as f64 - count(&after, path) as f64) / 32768.0;
+        let predicted = from.parse::<f64>().unwrap() - to.parse::<f64>().unwrap();
+        assert!((0.5..2.0).contains(&(saved / predicted)), "{path} fell by {saved}\n{flawed}");
+    }
+}
