@@ -155,10 +155,7 @@ fn check(kind: &str, flawed: Program, mended: Program) {
 #[test]
 fn a_good_program_gets_no_advice() {
     let (report, _) = GOOD.run();
-    assert_eq!(
-        (kinds(&report), report.requests, report.now.limit),
-        (vec![], REQUESTS as u64, Resource::Core)
-    );
+    assert_eq!((kinds(&report), report.requests, report.cores), (vec![], REQUESTS as u64, 1));
 }
 
 #[test]
@@ -240,7 +237,7 @@ fn a_long_message_has_the_rate_of_the_slowest_pipe() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: ProptestConfig::default().cases / 32, ..Default::default() })]
+    #![proptest_config(ProptestConfig { cases: ProptestConfig::default().cases / 32, failure_persistence: None, ..Default::default() })]
 
     #[test]
     fn any_requests_can_be_played_even_those_that_fail(

@@ -154,7 +154,8 @@ impl Builder<'_> {
             self.ends((hca, recorded.qp), (peer_hca, recorded.peer.1), recorded.transport);
         let spec = &mut self.workload.qps[qp];
         spec.depth = spec.depth.min(recorded.queue_lines / u32::from(header.lines));
-        spec.settings = Some((recorded.mtu, recorded.reads));
+        (spec.mtu, spec.reads) = (Some(recorded.mtu), Some(recorded.reads));
+        self.workload.qps[peer].mtu = Some(recorded.mtu);
         let length = header.length.min(MAX_LENGTH);
         let is_inline = header.flags.contains(SendFlags::INLINE);
         let opcode = if header.opcode == SendOpcode::SEND_INVALIDATE {
@@ -206,7 +207,8 @@ impl Builder<'_> {
                     transport,
                     depth: u32::MAX,
                     peer: qps.len(),
-                    settings: None,
+                    mtu: None,
+                    reads: None,
                 });
                 qps.len() - 1
             })

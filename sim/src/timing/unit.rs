@@ -91,11 +91,15 @@ impl Worker {
             };
             self.write(&step.cost, inbox, written).await;
             self.count(&packet)?;
+            // A response has no WQE to be read, and an ACK comes with taking the packet.
+            let is_fetch = matches!(operation, Operation::ReadRequest(_) | Operation::Atomic(_));
+            let response_ns =
+                if is_fetch { f64::from(self.nic.card.profile.units.send_ns) / 2.0 } else { 0.0 };
             if step.unblocks {
                 self.resume(qp);
             }
             loop {
-                self.emit(step.packets, &step.cost, 0.0).await?;
+                self.emit(step.packets, &step.cost, response_ns).await?;
                 if !step.goes_on {
                     break;
                 }

@@ -35,8 +35,10 @@ pub(crate) struct QpSpec {
     pub(crate) depth: u32,
     /// Its own index, if it is UD.
     pub(crate) peer: usize,
-    /// Its MTU's code and its READs in progress, if they are not the most.
-    pub(crate) settings: Option<(u8, u8)>,
+    /// Its MTU's code, if that is not the largest.
+    pub(crate) mtu: Option<u8>,
+    /// Its READs in progress, if they are not the most.
+    pub(crate) reads: Option<u8>,
 }
 
 #[derive(Clone, Copy)]
@@ -109,7 +111,8 @@ impl Workload {
             transport,
             depth,
             peer,
-            settings: None,
+            mtu: None,
+            reads: None,
         }));
         [first, first + 1]
     }
@@ -222,10 +225,9 @@ impl Workload {
         }
         for (qp, &handle) in self.qps.iter().zip(&handles) {
             let mut settings = model.settings(qp.node);
-            if let Some((mtu, reads)) = qp.settings {
-                (settings.0.mtu, settings.0.requester_reads) =
-                    (mtu, reads.clamp(1, settings.0.requester_reads));
-            }
+            settings.0.mtu = qp.mtu.unwrap_or(settings.0.mtu);
+            settings.0.requester_reads =
+                qp.reads.unwrap_or(u8::MAX).clamp(1, settings.0.requester_reads);
             model.connect(handle, handles[qp.peer], settings)?;
         }
         let handles: Rc<[_]> = handles.into();

@@ -133,6 +133,9 @@ impl Qp<'_, '_> {
     #[inline(never)]
     fn fetch_lines(&mut self, index: u32) -> Result<usize, Fault> {
         let QpContext { buffer: queue, shape, requester, .. } = self.context;
+        if let Some(slot) = self.units.wqes.recall(self.bus, queue, index) {
+            return Ok(slot);
+        }
         let [announced, unseen] =
             [index, requester.seen_line].map(|line| requester.producer.wrapping_sub(line));
         let before_wrap = shape.send_lines() - index % shape.send_lines();
