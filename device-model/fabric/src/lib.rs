@@ -28,6 +28,8 @@ pub use self::{
 
 /// The most prompt turns that each HCA gets in one pass, before doorbells are looked at again.
 const PROMPT_ROUNDS: usize = 8;
+/// After a small message the next is likely to come soon, so this many passes have short bulk turns.
+const SHORT_PASSES: u8 = 3;
 
 /// Who gives the ports their LIDs, and the switches their routes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,6 +44,7 @@ pub enum Addressing {
 pub struct Fabric {
     buses: Vec<Bus>,
     network: Network,
+    short_passes: u8,
 }
 
 impl Fabric {
@@ -57,7 +60,7 @@ impl Fabric {
         if addressing == Addressing::Preset {
             network.preset_addresses();
         }
-        Ok(Self { buses: buses.collect::<Result<_, E>>()?, network })
+        Ok(Self { buses: buses.collect::<Result<_, E>>()?, network, short_passes: 0 })
     }
 
     /// HCA `index` and its bus, for register accesses. The index must be one that exists.
@@ -116,32 +119,31 @@ impl Fabric {
     /// wait for at most one turn of each HCA's large ones, and those are never shut out.
     fn give_turns(&mut self, now: Time) {
         let (network, buses, mut burst) = (&mut self.network, &self.buses, Burst::default());
-        // Returns whether a QP was waiting, and whether it filled its turn.
-        let mut give = |index: usize, turn: Turn| {
-            if !network.hcas[index].wants(turn) {
-                return None;
-            }
-            network.hcas[index].transmit(&buses[index], now, turn, &mut burst);
-            network.send(buses, now, index, &burst);
-            Some(!burst.has_room())
-        };
         for _ in 0..PROMPT_ROUNDS {
             let (mut any, mut filled) = (false, false);
             for index in 0..buses.len() {
                 // If an ACK used up the turn, an HCA that is being sent a stream could never send
                 // anything else.
-                while give(index, Turn::Acknowledge).is_some() {
+                while network.give_turn(buses, now, (index, Turn::Acknowledge), &mut burst) {
                     any = true;
                 }
-                let outcome = give(index, Turn::Prompt);
-                (any, filled) = (any || outcome.is_some(), filled || outcome == Some(true));
+                if network.give_turn(buses, now, (index, Turn::Prompt), &mut burst) {
+                    (any, filled) = (true, filled || !burst.has_room());
+                    if burst.has_room() {
+                        self.short_passes = SHORT_PASSES;
+                    }
+                }
             }
             if !any || filled {
                 break;
             }
         }
+        if self.short_passes > 0 {
+            self.short_passes -= 1;
+            burst.shorten();
+        }
         for index in 0..buses.len() {
-            give(index, Turn::Bulk);
+            network.give_turn(buses, now, (index, Turn::Bulk), &mut burst);
         }
     }
 

@@ -1,7 +1,7 @@
 //! The stations and their links, and what becomes of the packets that an HCA or an agent sends.
 
 use vhca_abi::ids::{Lid, QpNumber};
-use vhca_hca::{Burst, Bus, Config, Hca, Payload, Time, Train};
+use vhca_hca::{Burst, Bus, Config, Hca, Payload, Time, Train, Turn};
 use vhca_management::{Disposal, Exit, Node, Packet};
 use vhca_wire::{Headers, Service};
 
@@ -139,9 +139,26 @@ impl Network {
         self.stations[end.station].cables.get(usize::from(end.port))?.peer
     }
 
+    /// Gives a turn on HCA `index`, and delivers it. Returns false if no QP was waiting for one.
+    #[inline(always)]
+    pub(crate) fn give_turn<'m>(
+        &mut self,
+        buses: &'m [Bus],
+        now: Time,
+        (index, turn): (usize, Turn),
+        burst: &mut Burst<'m>,
+    ) -> bool {
+        let is_wanted = self.hcas[index].wants(turn);
+        if is_wanted {
+            self.hcas[index].transmit(&buses[index], now, turn, burst);
+            self.send(buses, now, index, burst);
+        }
+        is_wanted
+    }
+
     /// Takes the packets of a turn of HCA `index` to where they are going.
     #[inline(never)]
-    pub(crate) fn send(&mut self, buses: &[Bus], now: Time, index: usize, burst: &Burst<'_>) {
+    fn send(&mut self, buses: &[Bus], now: Time, index: usize, burst: &Burst<'_>) {
         let from = End { station: self.hosted[index], port: burst.port };
         if let Some(policy) = self.dispersion {
             return self.disperse(buses, now, from, burst, policy);

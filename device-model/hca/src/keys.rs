@@ -86,12 +86,11 @@ impl KeyContext {
     }
 
     /// A window has no local key, and one of type 2 serves only one QP.
-    #[inline]
-    fn serves(&self, ranges: Ranges<'_>) -> bool {
-        self.is_region()
-            || self.window_type == WindowType::FAST
-            || (ranges.access & Access::REMOTE != Access::NONE
-                && (self.window_type == WindowType::ONE || self.qp == ranges.qp))
+    #[cold]
+    fn window_serves(&self, access: Access, qp: QpNumber) -> bool {
+        self.window_type == WindowType::FAST
+            || (access & Access::REMOTE != Access::NONE
+                && (self.window_type == WindowType::ONE || self.qp == qp))
     }
 }
 
@@ -309,7 +308,7 @@ impl Memory {
         if context.key != sge.key
             || context.pd != ranges.pd
             || !context.access.contains(ranges.access)
-            || !context.serves(ranges)
+            || !(context.is_region() || context.window_serves(ranges.access, ranges.qp))
         {
             return Err(Refusal::Protection);
         }

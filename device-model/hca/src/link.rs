@@ -17,6 +17,8 @@ use crate::Payload;
 /// One QP's turn on the link ends at whichever of these comes first, so no QP waits long.
 const TURN_PACKETS: usize = 32;
 const TURN_BYTES: usize = 64 * 1024;
+/// The bytes of a turn that others are waiting behind.
+const SHORT_TURN_BYTES: usize = 16 * 1024;
 /// What a packet takes from the turn at least. So does each piece of its payload.
 const LEAST_BYTES: usize = TURN_BYTES / TURN_PACKETS;
 /// A packet is at most a page long, so each entry of a gather list gives it at most two pieces.
@@ -32,6 +34,7 @@ pub struct Burst<'m> {
     pieces: ArrayVec<VolatileSlice<'m>, { TURN_PACKETS + PACKET_PIECES }>,
     inline: ArrayVec<u8, { TURN_PACKETS * MAX_INLINE as usize }>,
     used_bytes: usize,
+    turn_bytes: usize,
     wire_bytes: usize,
 }
 
@@ -89,6 +92,7 @@ impl Default for Burst<'_> {
             pieces: ArrayVec::new(),
             inline: ArrayVec::new(),
             used_bytes: 0,
+            turn_bytes: TURN_BYTES,
             wire_bytes: 0,
         }
     }
@@ -105,16 +109,22 @@ impl<'m> Burst<'m> {
         })
     }
 
+    /// Makes the turns from now on short ones.
+    #[inline]
+    pub fn shorten(&mut self) {
+        self.turn_bytes = SHORT_TURN_BYTES;
+    }
+
     /// Whether the turn has room for another packet. Check this before each one.
     #[inline]
     pub fn has_room(&self) -> bool {
-        self.used_bytes < TURN_BYTES
+        self.used_bytes < self.turn_bytes
     }
 
     /// Whether at least half of the turn is left.
     #[inline]
     pub(crate) fn is_half_empty(&self) -> bool {
-        self.used_bytes < TURN_BYTES / 2
+        self.used_bytes < self.turn_bytes / 2
     }
 
     #[inline]

@@ -60,6 +60,8 @@ pub struct Mtu {
 impl Mtu {
     /// 4096 bytes.
     pub const MAX: Self = Self { shift: 12 };
+    /// 256 bytes.
+    pub const MIN: Self = Self { shift: 8 };
 
     /// The MTU for InfiniBand's codes 1 to 5.
     #[inline]

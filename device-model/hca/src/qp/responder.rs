@@ -8,7 +8,7 @@ use vhca_abi::{
     memory::Access,
     wqe::Sge,
 };
-use vhca_wire::{AtomicEth, Headers, Operation, Position, Reth, Service};
+use vhca_wire::{AtomicEth, Headers, Mtu, Operation, Position, Reth, Service};
 use zerocopy::FromZeros;
 
 use super::{
@@ -297,16 +297,17 @@ impl Qp<'_, '_> {
         position: Position,
         payload: Payload<'_>,
     ) -> Result<(u32, u32), Rejection> {
-        let (length, mtu) = (payload.len(), self.context.mtu().bytes() as usize);
+        let (length, mtu) = (payload.len(), || self.context.mtu().bytes() as usize);
         valid_if(if position.first {
             self.is_between_messages()
         } else {
             self.context.flags.has(kind)
         })?;
         valid_if(if position.last {
-            length <= mtu && (position.first || length > 0)
+            (length <= Mtu::MIN.bytes() as usize || length <= mtu())
+                && (position.first || length > 0)
         } else {
-            length == mtu
+            length == mtu()
         })?;
         let offset = if position.first { 0 } else { self.context.responder.received };
         let end = offset.saturating_add(length as u32);
