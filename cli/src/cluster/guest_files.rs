@@ -1,14 +1,26 @@
 //! The files that every node of a cluster sees in /opt/vhca.
 
-use std::{ffi::OsString, fs, os::unix::ffi::OsStrExt};
+use std::{
+    ffi::OsString,
+    fs,
+    os::unix::{
+        ffi::OsStrExt,
+        fs::{PermissionsExt, symlink},
+    },
+};
 
 use anyhow::{Context, Result};
 
 use super::{Plan, folder::RunFolder, network};
-use crate::assets::{self, install};
+use crate::{
+    args::SubnetManager,
+    assets::{self, install},
+};
 
 /// The folder, within the cluster's, that becomes /opt/vhca.
 pub(super) const FOLDER: &str = "guest";
+/// Where the unpacked kernel and modules appear in it.
+pub(super) const BOOT: &str = "boot";
 /// Where the nodes work if they share no folder of the user's.
 const OWN_WORKDIR: &str = "/work";
 
@@ -17,6 +29,17 @@ pub(super) fn write(plan: &Plan, folder: &RunFolder, command: &[OsString]) -> Re
     assets::unpack("qemu-config/guest", &guest)?;
     install(&guest.join("vhca.ko"), &fs::read(&plan.installation.driver)?)?;
     install(&guest.join(provider_name(plan)?), &fs::read(&plan.installation.provider)?)?;
+    // The init copies `dev` and `run` along with `etc`, which spares it five programs.
+    for folder in [BOOT, "dev", "run/lock", "run/sshd"] {
+        let path = guest.join(folder);
+        fs::create_dir_all(&path)?;
+        fs::set_permissions(path, fs::Permissions::from_mode(0o755))?;
+    }
+    for (link, target) in
+        [("fd", "/proc/self/fd"), ("stdin", "fd/0"), ("stdout", "fd/1"), ("stderr", "fd/2")]
+    {
+        symlink(target, guest.join("dev").join(link))?;
+    }
 
     let workdir = plan.workdir.as_deref().unwrap_or(OWN_WORKDIR.as_ref());
     install(&guest.join("workdir"), &[workdir.as_os_str().as_bytes(), b"\0"].concat())?;
@@ -35,13 +58,14 @@ pub(super) fn write(plan: &Plan, folder: &RunFolder, command: &[OsString]) -> Re
         (0..plan.options.nodes).map(slots).collect::<String>().as_bytes(),
     )?;
     for node in 0..plan.options.nodes {
-        let ipoib =
-            format!("address add {}/24 dev ib0\nlink set ib0 up\n", network::ipoib_address(node));
-        install(&guest.join(format!("network/node{node}-ib")), ipoib.as_bytes())?;
-        install(
-            &guest.join(format!("network/node{node}")),
-            network::ip_commands(&plan.options, node).as_bytes(),
-        )?;
+        let mut commands = network::ip_commands(&plan.options, node);
+        if plan.options.sm != SubnetManager::None {
+            commands += &format!(
+                "address add {}/24 dev ib0\nlink set ib0 up\n",
+                network::ipoib_address(node)
+            );
+        }
+        install(&guest.join(format!("network/node{node}")), commands.as_bytes())?;
     }
     Ok(())
 }

@@ -126,7 +126,11 @@ fn virtiofsd(sandbox: Sandbox, socket: &str) -> Command {
 fn root_server(plan: &Plan, folder: &RunFolder, node: u8) -> Result<Command> {
     let sandbox = sandbox(plan, folder)?
         .bind_read_only(&plan.installation.root, SHARED)
-        .bind_read_only(&folder.path().join(guest_files::FOLDER), format!("{SHARED}/opt/vhca"));
+        .bind_read_only(&folder.path().join(guest_files::FOLDER), format!("{SHARED}/opt/vhca"))
+        .bind_read_only(
+            &plan.installation.boot,
+            format!("{SHARED}/opt/vhca/{}", guest_files::BOOT),
+        );
     let mut command = virtiofsd(sandbox, &format!("node{node}.root"));
     command.args(["--readonly", "--cache=always"]);
     Ok(command)
@@ -150,7 +154,8 @@ fn workdir_server(plan: &Plan, folder: &RunFolder, node: u8) -> Result<Command> 
 
 fn qemu(plan: &Plan, folder: &RunFolder, node: u8) -> Result<Command> {
     let options = &plan.options;
-    let mut sandbox = sandbox(plan, folder)?;
+    let boot = format!("{IN_SANDBOX}/{}/{}", guest_files::FOLDER, guest_files::BOOT);
+    let mut sandbox = sandbox(plan, folder)?.bind_read_only(&plan.installation.boot, boot);
     if options.host_network {
         sandbox = sandbox.with_network();
     }
@@ -170,7 +175,6 @@ fn qemu(plan: &Plan, folder: &RunFolder, node: u8) -> Result<Command> {
         ("{cpus}", options.cpus.to_string()),
         ("{max_cpus}", options.cpus.max(2).to_string()),
         ("{memory_mib}", options.memory_mib.to_string()),
-        ("{kernel}", plan.installation.kernel.clone()),
     ];
     let mut command = sandbox.run("qemu-system-x86_64");
     for line in assets::text("qemu-config/node.args")?.lines().filter(|line| line.starts_with('-'))

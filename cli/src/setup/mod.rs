@@ -4,6 +4,7 @@
 //! step runs again. The driver and the provider are kept under a digest of their sources, so that
 //! several versions of vhca can share a cache.
 
+mod boot;
 mod components;
 mod debian;
 mod extras;
@@ -31,6 +32,8 @@ pub(crate) struct Installation {
     pub(crate) root: PathBuf,
     /// The release of the guests' kernel.
     pub(crate) kernel: String,
+    /// That kernel and its first modules, unpacked.
+    pub(crate) boot: PathBuf,
     pub(crate) driver: PathBuf,
     pub(crate) provider: PathBuf,
     _in_use: Lock,
@@ -40,6 +43,7 @@ pub(crate) struct Installation {
 pub(crate) enum Step {
     Root,
     Packages,
+    Boot,
     Kernel,
     RdmaCore,
     Driver,
@@ -47,8 +51,15 @@ pub(crate) enum Step {
 }
 
 impl Step {
-    pub(crate) const ALL: [Self; 6] =
-        [Self::Root, Self::Packages, Self::Kernel, Self::RdmaCore, Self::Driver, Self::Provider];
+    pub(crate) const ALL: [Self; 7] = [
+        Self::Root,
+        Self::Packages,
+        Self::Boot,
+        Self::Kernel,
+        Self::RdmaCore,
+        Self::Driver,
+        Self::Provider,
+    ];
 
     pub(crate) fn name(self) -> &'static str {
         self.facts().0
@@ -59,6 +70,7 @@ impl Step {
         match self {
             Self::Root => ("root", "making the Debian root", 300),
             Self::Packages => ("packages", "installing QEMU, the kernel and the tools", 2600),
+            Self::Boot => ("boot", "unpacking the kernel for a quick boot", 80),
             Self::Kernel => ("kernel", "building the kernel's Rust crates", 2200),
             Self::RdmaCore => ("rdma-core", "preparing rdma-core's headers", 50),
             Self::Driver => ("driver", "building the driver", 50),
@@ -99,6 +111,7 @@ impl<'a> Setup<'a> {
                 return Ok(Installation {
                     root: self.cache.root(),
                     kernel: self.kernel_release(),
+                    boot: self.cache.folder().join(boot::FOLDER),
                     driver: self.product(Step::Driver, &DRIVER),
                     provider: self.product(Step::Provider, &PROVIDER),
                     _in_use: in_use,
@@ -154,6 +167,9 @@ impl<'a> Setup<'a> {
                 &[],
                 &format!("{} {:?}", after(Step::Root)?, debian::Config::load().ok()?),
             ),
+            Step::Boot => {
+                assets::digest(&[], &format!("{} {:?}", after(Step::Packages)?, boot::MODULES))
+            }
             Step::Kernel | Step::RdmaCore => assets::digest(&[], &after(Step::Packages)?),
             Step::Driver => assets::digest(DRIVER.sources, &after(Step::Packages)?),
             Step::Provider => assets::digest(PROVIDER.sources, &after(Step::Packages)?),
@@ -161,7 +177,7 @@ impl<'a> Setup<'a> {
     }
 
     fn run(&self, step: Step, title: &str) -> Result<()> {
-        let changes_root = matches!(step, Step::Root | Step::Packages);
+        let changes_root = matches!(step, Step::Root | Step::Packages | Step::Boot);
         let _root =
             self.cache.lock(if changes_root { Claim::ChangeRoot } else { Claim::UseRoot })?;
         let stamp = self.cache.file_in("stamps", step.name())?;
@@ -173,6 +189,7 @@ impl<'a> Setup<'a> {
                 debian::make_root(&mut job, self.mirror.as_deref())?
             }
             Step::Packages => debian::install_packages(&mut job)?,
+            Step::Boot => boot::unpack(&mut job, &self.kernel_release())?,
             Step::Kernel => toolchain::build_kernel_crates(&mut job, &self.kernel_release())?,
             Step::RdmaCore => toolchain::prepare_rdma_core(&mut job)?,
             Step::Driver | Step::Provider => String::new(),

@@ -1,0 +1,52 @@
+//! The stock kernel and the modules that every boot loads, unpacked. Under TCG a guest would take
+//! seconds to do that itself.
+
+use std::{fs, io};
+
+use anyhow::{Context, Result};
+use ruzstd::decoding::StreamingDecoder;
+
+use super::job::{CACHE, Job};
+
+/// The folder of the cache. It has `vmlinux`, and a tree for `modprobe --dirname`.
+pub(super) const FOLDER: &str = "boot";
+/// Those that the guest's init loads.
+pub(super) const MODULES: [&str; 6] =
+    ["overlay", "virtio_net", "ib_uverbs", "ib_umad", "rdma_ucm", "ib_ipoib"];
+
+pub(super) fn unpack(job: &mut Job<'_>, release: &str) -> Result<String> {
+    let (folder, tree) = (job.fresh_folder(FOLDER)?, format!("lib/modules/{release}"));
+    let (stock, own) = (job.cache.root().join("usr").join(&tree), folder.join(&tree));
+    let image = fs::read(stock.join("vmlinuz.unsigned"))?;
+    let decoder = payload(&image).and_then(|payload| StreamingDecoder::new(payload).ok());
+    let mut decoder =
+        decoder.with_context(|| format!("the kernel {release} is no bzImage with zstd"))?;
+    io::copy(&mut decoder, &mut fs::File::create(folder.join("vmlinux"))?)?;
+
+    fs::create_dir_all(&own)?;
+    let query = ["--set-version", release, "--show-depends", "--all"];
+    let steps = job.output(job.builder("")?.run("modprobe").args(query).args(MODULES))?;
+    let paths = steps.lines().filter_map(|line| line.strip_prefix("insmod ")?.split(' ').next());
+    job.run(job.builder(&format!("{FOLDER}/{tree}"))?.run("cp").args(paths).arg("."))?;
+    job.run(job.builder(&format!("{FOLDER}/{tree}"))?.run("sh").args(["-c", "unxz ./*.xz"]))?;
+    for list in ["modules.order", "modules.builtin", "modules.builtin.modinfo"] {
+        fs::copy(stock.join(list), own.join(list))?;
+    }
+    job.run(job.builder("")?.run("depmod").args([
+        "--basedir",
+        &format!("{CACHE}/{FOLDER}"),
+        release,
+    ]))?;
+    // The guest's root reads them through virtiofsd, whatever the caller's umask is.
+    job.run(job.builder(FOLDER)?.run("chmod").args(["-R", "a+rX", "."]))?;
+    Ok(release.into())
+}
+
+/// The compressed kernel in a bzImage, by the fields of Linux's x86 boot protocol.
+fn payload(image: &[u8]) -> Option<&[u8]> {
+    const SECTOR: usize = 512;
+    const SETUP_SECTORS: usize = 0x1f1;
+    const PAYLOAD_OFFSET: usize = 0x248;
+    let offset = u32::from_le_bytes(*image.get(PAYLOAD_OFFSET..)?.first_chunk()?);
+    image.get((usize::from(image[SETUP_SECTORS]) + 1) * SECTOR + offset as usize..)
+}
