@@ -84,7 +84,8 @@ fn small_messages_do_not_shut_a_large_one_out() {
     let mut others: Vec<_> =
         (0..40).map(|_| connected_ends(&mut pair.sim, [0, 1], Settings::default())).collect();
     pair.post(1, SendOpcode::WRITE, 0, REGION);
-    for id in 0..12 {
+    // A short turn has 16 KiB.
+    for id in 0..(REGION >> 14) as u64 + 4 {
         for (from, to) in &mut others {
             let word = from.region.sge(0, 8);
             from.post(&mut pair.sim, request(id, SendOpcode::WRITE, to.region.sge(0, 8)), &[word]);

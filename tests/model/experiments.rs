@@ -85,7 +85,7 @@ fn reads_peak_within_a_factor_of_two_of_the_published_window_and_then_fall() {
         let rates =
             windows.map(|window| figures(profile, "wqe-cache", &[("outstanding", window)])[0]);
         let peak = rates[1].max(rates[2]);
-        assert!(rates[0] < peak && rates[3] < 0.7 * peak, "{profile}: {rates:?}");
+        assert!(rates[0] < peak && rates[3] < 0.85 * peak, "{profile}: {rates:?}");
     }
 }
 

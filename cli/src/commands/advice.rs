@@ -95,14 +95,14 @@ fn change(before: &Prediction, after: &Prediction) -> String {
     format!("{} -> {} M/s ({percent:+}%)", rounded(before.mops), rounded(after.mops))
 }
 
-fn paragraph(
-    Advice { kind, action, evidence, needs_the_others, before, after, counter }: &Advice,
-) -> String {
+fn paragraph(advice: &Advice) -> String {
+    let Advice { kind, action, evidence, needs_the_others, before, after, counter } = advice;
+    let worth = if advice.is_faster() { "" } else { ", but less work for PCIe" };
     let condition = if *needs_the_others { ", after the other changes" } else { "" };
     let counter = counter
         .map(|(name, before, after)| format!("; {name} {before:.2} -> {after:.2} a request"));
     format!(
-        "\n* {kind}: {action}.\n  Evidence: {evidence}.\n  Predicted{condition}: {}{}.\n",
+        "\n* {kind}: {action}.\n  Evidence: {evidence}.\n  Predicted{condition}: {}{worth}{}.\n",
         change(before, after),
         counter.unwrap_or_default()
     )

@@ -29,7 +29,7 @@ pub use self::{
 /// The most prompt turns that each HCA gets in one pass, before doorbells are looked at again.
 const PROMPT_ROUNDS: usize = 8;
 /// After a small message the next is likely to come soon, so this many passes have short bulk turns.
-const SHORT_PASSES: u8 = 3;
+const SHORT_PASSES: u8 = 64;
 
 /// Who gives the ports their LIDs, and the switches their routes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -129,7 +129,7 @@ impl Fabric {
                 }
                 if network.give_turn(buses, now, (index, Turn::Prompt), &mut burst) {
                     (any, filled) = (true, filled || !burst.has_room());
-                    if burst.has_room() {
+                    if burst.is_small() {
                         self.short_passes = SHORT_PASSES;
                     }
                 }

@@ -95,9 +95,12 @@ impl<K: Tag> Directory<K> {
 
     #[inline(always)]
     fn set_of(&self, hash: usize) -> usize {
-        let sets = self.sets.len();
-        // The usual sizes are spared a division.
-        if sets & (sets - 1) == 0 { hash & (sets - 1) } else { hash % sets }
+        // The usual sizes are spared a division. Either way, as many consecutive hashes fit.
+        if self.entries & (self.entries - 1) == 0 {
+            hash & (self.sets.len() - 1)
+        } else {
+            hash % self.entries / WAYS
+        }
     }
 
     #[cold]
@@ -141,6 +144,9 @@ mod tests {
                 Lookup::Hit(slot) | Lookup::Miss { slot, .. } => slot,
             });
             assert!(slots.collect::<std::collections::BTreeSet<_>>().into_iter().eq(0..entries));
+            let misses = counters.misses.get();
+            (200 - entries..200).for_each(|tag| _ = directory.lookup(tag, tag as u64, &counters));
+            assert_eq!(counters.misses.get(), misses);
         }
     }
 }

@@ -16,11 +16,9 @@ use crate::Payload;
 
 /// One QP's turn on the link ends at whichever of these comes first, so no QP waits long.
 const TURN_PACKETS: usize = 32;
-const TURN_BYTES: usize = 64 * 1024;
+const TURN_BYTES: usize = 128 * 1024;
 /// The bytes of a turn that others are waiting behind.
 const SHORT_TURN_BYTES: usize = 16 * 1024;
-/// What a packet takes from the turn at least. So does each piece of its payload.
-const LEAST_BYTES: usize = TURN_BYTES / TURN_PACKETS;
 /// A packet is at most a page long, so each entry of a gather list gives it at most two pieces.
 const PACKET_PIECES: usize = 2 * MAX_SGE as usize;
 
@@ -35,6 +33,8 @@ pub struct Burst<'m> {
     inline: ArrayVec<u8, { TURN_PACKETS * MAX_INLINE as usize }>,
     used_bytes: usize,
     turn_bytes: usize,
+    /// What a packet takes from the turn at least. So does each piece of its payload.
+    least_bytes: usize,
     wire_bytes: usize,
 }
 
@@ -93,6 +93,7 @@ impl Default for Burst<'_> {
             inline: ArrayVec::new(),
             used_bytes: 0,
             turn_bytes: TURN_BYTES,
+            least_bytes: TURN_BYTES / TURN_PACKETS,
             wire_bytes: 0,
         }
     }
@@ -112,13 +113,20 @@ impl<'m> Burst<'m> {
     /// Makes the turns from now on short ones.
     #[inline]
     pub fn shorten(&mut self) {
-        self.turn_bytes = SHORT_TURN_BYTES;
+        (self.turn_bytes, self.least_bytes) = (SHORT_TURN_BYTES, SHORT_TURN_BYTES / TURN_PACKETS);
     }
 
     /// Whether the turn has room for another packet. Check this before each one.
     #[inline]
     pub fn has_room(&self) -> bool {
         self.used_bytes < self.turn_bytes
+    }
+
+    /// Whether the turn was not filled, and asks for no more than would fit one.
+    #[inline]
+    pub fn is_small(&self) -> bool {
+        let is_long = |packet: &Packet| matches!(packet.operation, Operation::ReadRequest(reth) if reth.length as usize > TURN_BYTES);
+        self.has_room() && !self.packets.last().is_some_and(is_long)
     }
 
     /// Whether at least half of the turn is left.
@@ -154,7 +162,7 @@ impl<'m> Burst<'m> {
     /// Adds memory to it.
     #[inline(always)]
     pub(crate) fn attach(&mut self, piece: VolatileSlice<'m>) -> Option<()> {
-        self.used_bytes += piece.len().max(LEAST_BYTES);
+        self.used_bytes += piece.len().max(self.least_bytes);
         self.pieces.try_push(piece).ok()
     }
 
@@ -175,7 +183,7 @@ impl<'m> Burst<'m> {
     /// Adds a packet with no payload.
     #[inline(always)]
     pub(crate) fn push(&mut self, headers: Headers) {
-        self.used_bytes += LEAST_BYTES;
+        self.used_bytes += self.least_bytes;
         self.add(&headers, 0, 0, 0);
     }
 
@@ -183,7 +191,7 @@ impl<'m> Burst<'m> {
     #[inline(always)]
     pub(crate) fn push_inline(&mut self, headers: Headers, payload: &[u8]) {
         let start = self.inline.len() as u32;
-        self.used_bytes += LEAST_BYTES;
+        self.used_bytes += self.least_bytes;
         if self.inline.try_extend_from_slice(payload).is_ok() {
             self.add(&headers, start, 0, payload.len() as u32);
         }

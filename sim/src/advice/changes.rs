@@ -15,7 +15,7 @@ const SIGNAL_INTERVAL: usize = 16;
 /// Beyond this a WQE's further lines cost about what the DMA read does.
 const INLINE_BYTES: u32 = 128;
 /// A change is worth making if it adds this share to the rate, or saves it of the transactions.
-const LEAST_GAIN: f64 = 0.1;
+pub(super) const LEAST_GAIN: f64 = 0.1;
 /// One that changes a program's design must add this much.
 const LEAST_GAIN_OF_REDESIGN: f64 = 0.2;
 /// The misses for each request from which a cache counts as too small.

@@ -118,34 +118,24 @@ impl Recordings {
 
         let (mut advice, mut taken) = (Vec::new(), Vec::new());
         for change in &candidates {
-            let mut outcome = (now.clone(), replay.predict(&[change])?, false);
+            let mut best = Advice::of(change, now.clone(), replay.predict(&[change])?, false);
+            // Another limit may hide what it is worth.
             if let Some(with_all) =
-                with_all.as_ref().filter(|_| !change.pays(&outcome.0, &outcome.1))
+                with_all.as_ref().filter(|_| !best.as_ref().is_some_and(Advice::is_faster))
             {
                 let others: Vec<_> =
                     candidates.iter().filter(|other| other.kind != change.kind).collect();
-                outcome = (replay.predict(&others)?, with_all.clone(), true);
+                let last = Advice::of(change, replay.predict(&others)?, with_all.clone(), true);
+                best = if best.is_none() || last.as_ref().is_some_and(Advice::is_faster) {
+                    last
+                } else {
+                    best
+                };
             }
-            let (before, after, needs_the_others) = outcome;
-            if change.pays(&before, &after) {
-                let counter =
-                    change.counter.map(|(name, count)| (name, count(&before), count(&after)));
-                let (action, evidence) = (change.action.clone(), change.evidence.clone());
-                advice.push(Advice {
-                    kind: change.kind,
-                    action,
-                    evidence,
-                    needs_the_others,
-                    before,
-                    after,
-                    counter,
-                });
-                taken.push(change);
-            }
+            taken.extend(best.as_ref().map(|_| change));
+            advice.extend(best);
         }
-        advice.sort_by(|a, b| {
-            a.needs_the_others.cmp(&b.needs_the_others).then(b.gain().total_cmp(&a.gain()))
-        });
+        advice.sort_by(|a, b| b.gain().total_cmp(&a.gain()));
         let together = (taken.len() > 1).then(|| replay.predict(&taken)).transpose()?;
         Ok(Some(Report {
             requests: replay.requests,
@@ -158,6 +148,30 @@ impl Recordings {
 }
 
 impl Advice {
+    fn of(
+        change: &Change,
+        before: Prediction,
+        after: Prediction,
+        needs_the_others: bool,
+    ) -> Option<Self> {
+        let counter = change.counter.map(|(name, count)| (name, count(&before), count(&after)));
+        let (action, evidence) = (change.action.clone(), change.evidence.clone());
+        change.pays(&before, &after).then_some(Self {
+            kind: change.kind,
+            action,
+            evidence,
+            needs_the_others,
+            before,
+            after,
+            counter,
+        })
+    }
+
+    /// Whether it is given for the rate. If not, it is for the PCIe transactions that it saves.
+    pub fn is_faster(&self) -> bool {
+        self.gain() >= 1.0 + changes::LEAST_GAIN
+    }
+
     /// The rate after, over the rate before.
     pub fn gain(&self) -> f64 {
         self.after.mops / self.before.mops

@@ -80,6 +80,8 @@ impl Scale {
         match self.is_logarithmic {
             true if place.fract() != 0.0 => String::new(),
             true if has_zero && place == self.zero => "0".into(),
+            true if place >= 20.0 => format!("{}Mi", (place - 20.0).exp2()),
+            true if place >= 13.0 => format!("{}Ki", (place - 10.0).exp2()),
             true => format!("{}", (place.exp2() * 1e3).round() / 1e3),
             false => format!("{}", place as f32),
         }

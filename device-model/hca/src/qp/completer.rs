@@ -6,6 +6,7 @@ use vhca_abi::{
     cqe::CqeStatus,
     event::EventKind,
     ids::Psn,
+    limits::MAX_MESSAGE_BYTES,
     memory::Access,
     qp::{RNR_RETRY_FOREVER, Transport},
     wqe::{SendHeader, SendOpcode, Sge},
@@ -89,13 +90,13 @@ impl Qp<'_, '_> {
     /// Takes the next part of the answer to the oldest WQE.
     #[inline]
     fn take_data(&mut self, is_atomic: bool, last: bool, payload: Payload<'_>) -> Result<(), Stop> {
-        let (oldest, mtu) = (self.context.requester.unacknowledged, self.context.mtu());
+        let oldest = self.context.requester.unacknowledged;
         if oldest.line == self.context.requester.frontier_line {
             return Err(Stop::Event(EventKind::QP_FATAL));
         }
         let line = *self.send_line(oldest.line)?;
         if self.context.transport == Transport::RC
-            && let Some(wqe) = ShortWqe::parse(&line, mtu)
+            && let Some(wqe) = ShortWqe::parse(&line, MAX_MESSAGE_BYTES)
         {
             return self.place_data(&wqe.header, &wqe.list, (is_atomic, last), payload);
         }
@@ -204,7 +205,7 @@ impl Qp<'_, '_> {
 
     /// Marks the oldest WQE as answered up to `psn`. A retry need not send that part again.
     #[inline]
-    fn advance_within_wqe(&mut self, psn: Psn) {
+    pub(super) fn advance_within_wqe(&mut self, psn: Psn) {
         let requester = &mut self.context.requester;
         requester.unacknowledged.psn = psn;
         if requester.next.line == requester.unacknowledged.line
@@ -215,7 +216,7 @@ impl Qp<'_, '_> {
     }
 
     #[inline]
-    fn note_progress(&mut self) {
+    pub(super) fn note_progress(&mut self) {
         let context = &mut *self.context;
         (context.requester.retries, context.requester.rnr_retries) = (0, 0);
         context.flags.replace(Flag::Resending, false);

@@ -8,6 +8,7 @@ mod completer;
 mod context;
 mod failure;
 mod local;
+mod middle;
 mod modify;
 mod record;
 mod recv_queue;
@@ -90,7 +91,8 @@ impl<'m> Qp<'_, 'm> {
         if !self.admits(port, train) {
             return Ok(());
         }
-        for packet in train.packets() {
+        let mut packets = train.packets().iter();
+        while let Some(packet) = packets.next() {
             // An earlier packet may have failed the QP.
             if self.state() == QpState::ERROR {
                 self.bus.counters.dropped.no_qp.count();
@@ -99,7 +101,14 @@ impl<'m> Qp<'_, 'm> {
             let headers = train.headers(packet);
             let outcome = match self.as_short_write(&headers) {
                 Some(reth) => self.take_short_write(&headers, reth, train.payload(packet)),
-                None => self.take_packet(train, packet),
+                None => {
+                    let outcome = self.take_packet(train, packet);
+                    if outcome.is_ok() {
+                        let rest = packets.as_slice();
+                        packets = rest[self.take_middle(train, rest)?..].iter();
+                    }
+                    outcome
+                }
             };
             self.settle(outcome)?;
         }

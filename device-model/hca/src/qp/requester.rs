@@ -14,7 +14,7 @@ use vhca_wire::{
 
 use super::{
     Qp,
-    context::{Cursor, Flag},
+    context::{Cursor, Flag, Requester},
     failure::Stop,
     send_wqe::{SendWqe, ShortWqe},
 };
@@ -83,7 +83,7 @@ impl<'m> Qp<'_, 'm> {
         while self.context.requester.next.line != end && burst.has_room() {
             let cursor = self.context.requester.next;
             let line = self.send_line(cursor.line)?;
-            let goes_on = match ShortWqe::parse(line, mtu) {
+            let goes_on = match ShortWqe::parse(line, mtu.bytes()) {
                 Some(wqe) if is_rc && cursor.psn == cursor.first_psn => {
                     self.send_short(&wqe, &template, burst)?
                 }
@@ -183,10 +183,48 @@ impl<'m> Qp<'_, 'm> {
                 if last { after } else { Cursor { psn: cursor.psn.plus(1), ..cursor } },
                 after.line,
             );
-            if last || !burst.has_room() {
+            if last {
+                return Ok(true);
+            }
+            if !header.flags.contains(SendFlags::INLINE) {
+                self.send_middle(&wqe, template, burst)?;
+            }
+            if !burst.has_room() {
                 return Ok(true);
             }
         }
+    }
+
+    /// Sends what it can of the new packets between a message's first and last, which are alike.
+    #[inline(never)]
+    fn send_middle(
+        &mut self,
+        wqe: &SendWqe,
+        template: &Headers,
+        burst: &mut Burst<'m>,
+    ) -> Result<(), Stop> {
+        let (header, list, mtu) = (&wqe.header, wqe.list(), self.context.mtu());
+        let Requester { next, unacknowledged, frontier_psn, .. } = self.context.requester;
+        if next.psn != frontier_psn {
+            return Ok(());
+        }
+        let in_window = WINDOW.saturating_sub(next.psn.since(unacknowledged.psn));
+        let end = (mtu.packets(header.length) - 1).min(next.packet() + in_window);
+        for packet in next.packet()..end {
+            if !burst.has_room() {
+                break;
+            }
+            let attached = self.gather(list, (packet * mtu.bytes(), mtu.bytes()), burst)?;
+            let psn = next.first_psn.plus(packet);
+            Stamp { template, header, psn, last: false, is_reliable: false }.on_message(
+                false,
+                #[inline(always)]
+                |headers| burst.push_attached(headers, attached, mtu.bytes()),
+            );
+            let requester = &mut self.context.requester;
+            (requester.next.psn, requester.frontier_psn) = (psn.plus(1), psn.plus(1));
+        }
+        Ok(())
     }
 
     #[inline(always)]

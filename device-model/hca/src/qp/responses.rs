@@ -4,7 +4,7 @@ use vhca_abi::{
     cqe::CqeStatus, event::EventKind, ids::Psn, limits::MAX_READS, memory::Access, qp::Transport,
     wqe::Sge,
 };
-use vhca_wire::{Aeth, Headers, Nak, Operation, Position, RnrTimer, Service, Syndrome};
+use vhca_wire::{Aeth, Bth, Headers, Nak, Operation, Position, RnrTimer, Service, Syndrome};
 
 use super::{
     Qp,
@@ -74,9 +74,46 @@ impl<'m> Qp<'_, 'm> {
             let responder = &self.context.responder;
             let oldest_slot = responder.fetches_taken % FETCHES;
             let skipped = responder.unanswered.rotate_right(oldest_slot).trailing_zeros();
-            self.send_response(responder.fetches_taken.wrapping_sub(FETCHES - skipped), burst)?;
+            let index = responder.fetches_taken.wrapping_sub(FETCHES - skipped);
+            let fetch = &responder.fetches[(index % FETCHES) as usize];
+            if fetch.next == fetch.start || !self.send_middle_of_response(index, burst, may_go_on) {
+                self.send_response(index, burst)?;
+            }
         }
         if burst.has_room() { self.send_acknowledgement(burst) } else { Ok(()) }
+    }
+
+    /// Sends packets between the first and the last of a READ's response, which are alike. Returns
+    /// whether it has sent any. It leaves a packet whose memory is refused to [`Qp::send_response`].
+    #[inline(never)]
+    fn send_middle_of_response(
+        &mut self,
+        index: u32,
+        burst: &mut Burst<'m>,
+        may_go_on: impl Fn(&Burst<'_>) -> bool,
+    ) -> bool {
+        let (slot, mtu) = ((index % FETCHES) as usize, self.context.mtu());
+        let fetch = self.context.responder.fetches[slot];
+        let source =
+            [Sge { address: fetch.address_or_result, length: fetch.length, key: fetch.key }];
+        let ranges = Ranges { pd: fetch.pd, ..self.ranges(&source, Access::REMOTE_READ) };
+        let middle = Operation::ReadResponse(Position { first: false, last: false });
+        let (template, mut next) = (self.response(fetch.first_psn, middle), fetch.next);
+        while next < mtu.packets(fetch.length) - 1
+            && may_go_on(burst)
+            && let Ok(attached) =
+                self.units.memory.gather(self.bus, ranges, (next * mtu.bytes(), mtu.bytes()), burst)
+        {
+            let bth = Bth { psn: fetch.first_psn.plus(next), ..template.bth };
+            burst.push_attached(
+                Headers { bth, operation: middle, ..template },
+                attached,
+                mtu.bytes(),
+            );
+            next += 1;
+        }
+        self.context.responder.fetches[slot].next = next;
+        next != fetch.next
     }
 
     /// Sends the next packet of the fetch with this running index.

@@ -13,7 +13,7 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 use crate::wqe_cache::Line;
 
 /// The commonest WQE of an RC QP, which has a quicker way through the device: a SEND, a WRITE or a
-/// READ of one packet, with one entry in its list.
+/// READ with one entry in its list.
 #[derive(Clone, Copy, Default, FromBytes)]
 #[repr(C)]
 pub(super) struct ShortWqe {
@@ -22,9 +22,9 @@ pub(super) struct ShortWqe {
 }
 
 impl ShortWqe {
-    /// Whatever this takes would pass [`SendWqe::check`].
+    /// Takes one of up to `most` bytes. Whatever it takes would pass [`SendWqe::check`].
     #[inline(always)]
-    pub(super) fn parse(line: &Line, mtu: Mtu) -> Option<Self> {
+    pub(super) fn parse(line: &Line, most: u32) -> Option<Self> {
         let wqe: Self = prefix(line);
         let SendHeader { opcode, flags, lines, sge_count, reserved, length, target, .. } =
             wqe.header;
@@ -32,7 +32,7 @@ impl ShortWqe {
             && (SendFlags::SIGNALLED | SendFlags::SOLICITED | SendFlags::FENCE).contains(flags)
             && [lines, sge_count] == [1, 1]
             && u32::from(reserved) | target == 0
-            && length <= mtu.bytes()
+            && length <= most
             && length == wqe.list[0].length;
         is_short.then_some(wqe)
     }
@@ -146,14 +146,14 @@ mod tests {
         Sge { length: 8, ..Default::default() }
             .write_to_prefix(&mut good[size_of_val(&header)..])
             .unwrap();
-        assert!(ShortWqe::parse(&good, Mtu::MAX).is_some());
+        assert!(ShortWqe::parse(&good, MAX_MESSAGE_BYTES).is_some());
         for (place, value) in
             (0..LINE_BYTES).flat_map(|place| (0..=255).map(move |value| (place, value)))
         {
             let (mut line, mut wqe) = (good, SendWqe::empty());
             line[place] = value;
             wqe.set_line(0, &line);
-            if let Some(short) = ShortWqe::parse(&line, Mtu::MAX) {
+            if let Some(short) = ShortWqe::parse(&line, MAX_MESSAGE_BYTES) {
                 assert_eq!(wqe.check(Transport::RC, 1), Ok(()), "byte {place} = {value}");
                 assert_eq!(wqe.list(), short.list, "byte {place} = {value}");
             }
