@@ -55,8 +55,8 @@ impl Xrcd<'_> {
 impl<'bound, const KIND: usize> rdma::Domain<Hca<'bound>> for Domain<'bound, KIND> {
     fn create(hca: &Arc<Hca<'bound>>) -> Result<Self> {
         if KIND == XRC && !hca.has_srqs() {
- return Err(EOPNOTSUPP);
-}
+            return Err(EOPNOTSUPP);
+        }
         let id = hca.domains.0.lock()[KIND]
             .find_unused_id(0)
             .ok_or(ENOMEM)?

@@ -7,8 +7,8 @@ use kernel::{device::Bound, pci, prelude::*};
 use crate::{
     abi::{
         command::{
-            ClosePage, ContextKind, DeviceCounters, DeviceInfo, Features, ModifyPort, ProcessMad, QueryClock,
-            QueryCounters, QueryDevice, QueryPort,
+            ClosePage, ContextKind, DeviceCounters, DeviceInfo, Features, ModifyPort, ProcessMad,
+            QueryClock, QueryCounters, QueryDevice, QueryPort,
         },
         limits::{FIRST_KEY, FIRST_QP, FIRST_SRQ},
         mad::{is_for_agent, MAD_BYTES},
@@ -135,10 +135,14 @@ impl<'bound> rdma::Device for Hca<'bound> {
             max_cqe: self.info.max_cq_entries,
             max_qp: self.qps.capacity(),
             max_qp_wr: self.info.max_queue_wqes,
-            max_srq: if self.has_srqs() { self.srqs.capacity() } else { 0 },
+            max_srq: if self.has_srqs() {
+                self.srqs.capacity()
+            } else {
+                0
+            },
             max_sge: self.info.max_sge,
             max_rd_atomic: self.info.max_reads.into(),
-has_atomics: self.info.features.contains(Features::ATOMICS),
+            has_atomics: self.info.features.contains(Features::ATOMICS),
             ack_delay: ACK_DELAY,
             clock_khz: CLOCK_KHZ,
         }

@@ -103,8 +103,8 @@ impl<'bound> rdma::Qp<Hca<'bound>> for QueuePair<'bound> {
             return Err(EINVAL);
         }
         if init.kind == QpType::XrcInitiator && !hca.has_srqs() {
- return Err(EOPNOTSUPP);
-}
+            return Err(EOPNOTSUPP);
+        }
         Self::new(hca, init, |command| {
             (command.pd, command.send_cq) = (pd.number(), send_cq.number);
             command.recv_cq = recv_cq.map(|cq| cq.number).unwrap_or_default();

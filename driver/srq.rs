@@ -81,8 +81,8 @@ impl<'bound> rdma::Srq<Hca<'bound>> for SharedQueue<'bound> {
     ) -> Result<Self> {
         let hca = &pd.hca;
         if !hca.has_srqs() {
- return Err(EOPNOTSUPP);
-}
+            return Err(EOPNOTSUPP);
+        }
         let (owner, pages, shape, tag) = match caller {
             Some(caller) => {
                 let (SrqRequest { tag, shape, .. }, buffer) = pin(hca, caller, wqes, sges)?;

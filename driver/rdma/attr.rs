@@ -74,7 +74,10 @@ impl DeviceAttr {
                 | c::IB_DEVICE_SYS_IMAGE_GUID
                 | c::IB_DEVICE_RC_RNR_NAK_GEN
                 | c::IB_DEVICE_MEM_WINDOW
-                | c::IB_DEVICE_MEM_WINDOW_TYPE_2B) as u64 | u64::from(with_srqs((c::IB_DEVICE_SRQ_RESIZE | c::IB_DEVICE_XRC) as u32)),
+                | c::IB_DEVICE_MEM_WINDOW_TYPE_2B) as u64
+                | u64::from(with_srqs(
+                    (c::IB_DEVICE_SRQ_RESIZE | c::IB_DEVICE_XRC) as u32,
+                )),
             page_size_cap: self.page_sizes,
             max_mr_size: self.max_mr_size,
             max_pd: self.max_pd,
@@ -92,7 +95,11 @@ impl DeviceAttr {
             max_qp_rd_atom: self.max_rd_atomic,
             max_qp_init_rd_atom: self.max_rd_atomic,
             max_res_rd_atom: self.max_rd_atomic.saturating_mul(self.max_qp),
-            atomic_cap: if self.has_atomics { c::IB_ATOMIC_HCA } else { c::IB_ATOMIC_NONE },
+            atomic_cap: if self.has_atomics {
+                c::IB_ATOMIC_HCA
+            } else {
+                c::IB_ATOMIC_NONE
+            },
             max_srq: self.max_srq,
             max_srq_wr: with_srqs(self.max_qp_wr),
             max_srq_sge: with_srqs(self.max_sge),

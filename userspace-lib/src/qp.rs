@@ -158,7 +158,7 @@ fn plan(
     transport: Transport,
     wanted: &c::ibv_qp_cap,
     has_recv_queue: bool,
- max_inline: u32,
+    max_inline: u32,
 ) -> Result<(QpPlan, c::ibv_qp_cap)> {
     let of_recv_queue = |number| if has_recv_queue { number } else { 0 };
     let wanted = QpCapacity {

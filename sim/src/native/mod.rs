@@ -108,7 +108,7 @@ impl Bench {
             let (start, mut writes, mut count) = (Instant::now(), 0, 0);
             let mut posted = start;
             while posted < start + duration && count < times.len() {
-                for _ in writes..most_writes {
+                while writes < most_writes {
                     client.post(WRITER, SendOpcode::WRITE, bytes, 1)?;
                     writes += 1;
                 }

@@ -42,8 +42,8 @@ impl Doorbells {
     }
 
     pub(crate) fn max_inline(&self) -> u32 {
- self.status.load(INLINE_WORD) as u32
-}
+        self.status.load(INLINE_WORD) as u32
+    }
 
     #[inline]
     pub(crate) fn check_alive(&self) -> Result {
