@@ -18,6 +18,11 @@ use crate::{host::accel::Accel, profile::USUAL_CARD};
 const MAX_NODES: i64 = 128;
 const MIN_MEMORY_MIB: u64 = 256;
 
+/// A mistake in an option that the parser could not know of.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub(crate) struct BadOption(pub(crate) String);
+
 /// A virtual InfiniBand adapter for QEMU
 #[derive(Parser)]
 #[command(

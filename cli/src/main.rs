@@ -23,11 +23,17 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
-use crate::{args::Cli, process::TimedOut, signals::Interrupted};
+use crate::{
+    args::{BadOption, Cli},
+    process::TimedOut,
+    signals::Interrupted,
+};
 
 /// As `timeout` and `docker run` do, vhca keeps its own failures apart from the command's.
 const TIMED_OUT: u8 = 124;
 const FAILED: u8 = 125;
+/// As the parser's own.
+const BAD_OPTION: u8 = 2;
 
 fn main() -> ExitCode {
     let cli = Cli::parse();
@@ -45,6 +51,12 @@ fn main() -> ExitCode {
             return interrupted.exit_status();
         }
         progress::say(format_args!("{error:#}"));
-        if error.is::<TimedOut>() { TIMED_OUT } else { FAILED }
+        if error.is::<TimedOut>() {
+            TIMED_OUT
+        } else if error.is::<BadOption>() {
+            BAD_OPTION
+        } else {
+            FAILED
+        }
     }))
 }

@@ -2,8 +2,10 @@
 
 use proptest::prelude::*;
 use vhca_abi::{
-    command::ContextKind,
+    command::{ContextKind, CreateKey},
     doorbell::{Doorbell, DoorbellKind},
+    ids::Key,
+    memory::{Access, Translation},
     ring::Words,
     wqe::SendOpcode,
 };
@@ -50,6 +52,45 @@ fn inflict(pair: &mut Pair, memory: &Memory, start: usize, damage: &[Damage]) {
         if step {
             pair.sim.step();
         }
+    }
+}
+
+#[test]
+fn a_bad_table_in_the_middle_of_a_long_message_stops_its_hca() {
+    const TABLE_REACH: usize = 2 << 20;
+    for (opcode, node) in [
+        (SendOpcode::WRITE, 0),
+        (SendOpcode::WRITE, 1),
+        (SendOpcode::READ, 0),
+        (SendOpcode::READ, 1),
+    ] {
+        let mut pair = Pair::new();
+        let (machine, context) = (pair.sim.machine(node), [&pair.a, &pair.b][node].context.clone());
+        let [root, table, page] = [(); 3].map(|()| machine.contiguous(4096));
+        (0..512).for_each(|entry| table.store(entry, page.address().0));
+        root.store(0, table.address().0);
+        root.store(1, 1 << 60);
+        let pages =
+            Translation { root: root.address(), page_shift: 12, levels: 2, ..Default::default() };
+        let key = Key::new(pair.sim.new_number(node, ContextKind::KEY).unwrap(), 1);
+        let region = CreateKey {
+            pages,
+            length: 2 * TABLE_REACH as u64,
+            key,
+            pd: context.pd(),
+            access: Access::ALL,
+            ..Default::default()
+        };
+        pair.sim.command(node, &region).unwrap();
+
+        let mut ends = [&pair.a, &pair.b].map(|end| end.region.sge(0, 8 * MTU));
+        (ends[node].key, ends[node].address) = (key, (TABLE_REACH - 4 * MTU) as u64);
+        pair.post_list(request(1, opcode, ends[1]), &[ends[0]]);
+        assert_eq!(
+            (pair.settle(), pair.sim.counters(node).errors.faults.get()),
+            (vec![], 1),
+            "{opcode:?} {node}"
+        );
     }
 }
 

@@ -236,6 +236,39 @@ fn a_long_message_has_the_rate_of_the_slowest_pipe() {
     assert!((report.now.total().to_device / f64::from(150 << 13) - 1.0).abs() < 0.01);
 }
 
+#[test]
+fn one_long_message_misses_the_translations_of_all_its_pages() {
+    let mut pair = Pair::with(settings(|qp| qp.mtu = 5));
+    Recordings::start(&mut pair.sim.fabric);
+    let regions = [&pair.a, &pair.b]
+        .map(|end| pair.sim.register(&end.context, SPAN, 0, Access::ALL).unwrap());
+    pair.post_list(request(1, SendOpcode::WRITE, regions[1].sge(0, 0)), &[regions[0].sge(0, SPAN)]);
+    assert_eq!(pair.settle(), [(1, OK)]);
+    let report = Recordings::take(&mut pair.sim.fabric)
+        .advise(&Profile::named("cx3").unwrap())
+        .unwrap()
+        .unwrap();
+    let walks = report.now.costs.iter().find(|cost| cost.purpose == "translation").unwrap().reads;
+    // Each end walks two levels for every 32 KiB.
+    assert!((walks / (4 * (SPAN >> 15)) as f64 - 1.0).abs() < 0.02, "{walks}");
+}
+
+#[test]
+fn a_phase_of_long_messages_and_one_of_short_ones_keep_their_shares() {
+    let mut pair = Pair::with(settings(|qp| qp.mtu = 5));
+    Recordings::start(&mut pair.sim.fabric);
+    for length in [[REGION; 1000], [0; 1000], [0; 1000]].concat() {
+        pair.post(1, SendOpcode::WRITE, 0, length);
+        assert_eq!(pair.settle(), [(1, OK)]);
+    }
+    let report = Recordings::take(&mut pair.sim.fabric)
+        .advise(&Profile::named("cib").unwrap())
+        .unwrap()
+        .unwrap();
+    let bytes = report.now.total().to_device;
+    assert!((bytes / (REGION * 150 / 128 / 3) as f64 - 1.0).abs() < 0.03, "{bytes}");
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { cases: ProptestConfig::default().cases / 32, failure_persistence: None, ..Default::default() })]
 

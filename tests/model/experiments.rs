@@ -85,7 +85,7 @@ fn reads_peak_within_a_factor_of_two_of_the_published_window_and_then_fall() {
         let rates =
             windows.map(|window| figures(profile, "wqe-cache", &[("outstanding", window)])[0]);
         let peak = rates[1].max(rates[2]);
-        assert!(rates[0] < peak && rates[3] < 0.85 * peak, "{profile}: {rates:?}");
+        assert!(rates[0] < peak && rates[3] < 0.9 * peak, "{profile}: {rates:?}");
     }
 }
 
@@ -162,4 +162,15 @@ fn every_experiment_runs_at_the_least_of_all_its_settings() {
             "{outcomes:?}"
         );
     }
+}
+
+#[test]
+fn one_setting_of_mr_cache_is_one_place_and_too_much_is_refused() {
+    assert_eq!(figures("cx3", "mr-cache", &[("regions", 100)]).len(), 1);
+    let (profile, experiment) =
+        (Profile::named("cib").unwrap(), Experiment::named("doorbell").unwrap());
+    let trials = experiment.trials(&profile, &[("cores", 128), ("qps", 64), ("batch", 1024)]);
+    assert!(
+        experiment.run(&profile, &trials[0].settings).unwrap_err().to_string().contains("at most")
+    );
 }

@@ -108,6 +108,10 @@ fn bad_settings_and_profiles_are_named() {
         ("atomics --set counters=0", "`counters` must be a whole number from 1"),
         ("atomics --set qps=1", "no setting `qps`; it has counters"),
         ("atomics --set pcie.lanes=x", "`pcie.lanes` must be"),
+    ] {
+        assert_failed(experiment(folder.path(), words), 2, &[said]);
+    }
+    for (words, said) in [
         ("atomics --set limits.atomics=false", "this profile has no atomics"),
         ("atomics --profile cx4", "cannot read the profile cx4"),
         ("atomics --profile mine.toml", "mine.toml: line 3: a profile has no key `pcie.lane`"),

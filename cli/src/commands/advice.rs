@@ -50,7 +50,7 @@ impl Adviser {
 
     fn text(&self, Report { requests, cores, now, advice, together }: &Report) -> String {
         let mut rows = vec![
-            ["PCIe for each request", "reads", "writes", "bytes to card", "bytes to host"]
+            ["PCIe a request, both ends", "reads", "writes", "bytes to card", "bytes to host"]
                 .map(String::from),
         ];
         let costs = now.costs.iter().copied().filter(|cost| cost.reads + cost.writes >= NEGLIGIBLE);

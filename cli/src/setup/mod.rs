@@ -13,7 +13,7 @@ mod toolchain;
 
 use std::{fs, path::PathBuf};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use bytesize::ByteSize;
 
 pub(crate) use self::extras::add_packages;
@@ -189,7 +189,9 @@ impl<'a> Setup<'a> {
                 debian::make_root(&mut job, self.mirror.as_deref())?
             }
             Step::Packages => debian::install_packages(&mut job)?,
-            Step::Boot => boot::unpack(&mut job, &self.kernel_release())?,
+            Step::Boot => boot::unpack(&mut job, &self.kernel_release()).with_context(|| {
+                format!("cannot unpack the kernel in {}", self.cache.folder().display())
+            })?,
             Step::Kernel => toolchain::build_kernel_crates(&mut job, &self.kernel_release())?,
             Step::RdmaCore => toolchain::prepare_rdma_core(&mut job)?,
             Step::Driver | Step::Provider => String::new(),

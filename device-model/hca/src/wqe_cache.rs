@@ -94,8 +94,10 @@ impl WqeCache {
         let count =
             wanted.min(FETCH_LINES).min(page_room / LINE_BYTES).min(self.lines.len()).max(1);
         let is_empty = self.room == self.tags.len();
+        // A line that is aside must not come to be here twice.
+        let may_fit = count <= self.room && self.aside.order.is_empty();
         match self.tags.get_mut(first..first + count) {
-            Some(tags) if is_empty || (count <= self.room && tags.iter().all(|tag| tag.0 == 0)) => {
+            Some(tags) if is_empty || (may_fit && tags.iter().all(|tag| tag.0 == 0)) => {
                 bus.read(Purpose::Wqe, address, self.lines[first..first + count].as_mut_bytes())?;
                 for (ahead, tag) in (0..).zip(tags) {
                     *tag = (queue.id, index.wrapping_add(ahead));

@@ -7,11 +7,14 @@ use vhca_abi::{limits::PAGE_BYTES, qp::Transport};
 use super::Prediction;
 use crate::{
     machine::HUGE_PAGE_SHIFT,
-    timing::workload::{QpSpec, Request, Workload},
+    timing::workload::{QpSpec, RegionSpec, Request, Workload},
 };
 
 const BATCH: usize = 32;
 const SIGNAL_INTERVAL: usize = 16;
+const MOST_COPIES: usize = 64;
+/// The memory for which one entry of the translation cache serves, in small pages.
+const TRANSLATION_KIB: u32 = 32;
 /// Beyond this a WQE's further lines cost about what the DMA read does.
 const INLINE_BYTES: u32 = 128;
 /// A change is worth making if it adds this share to the rate, or saves it of the transactions.
@@ -115,7 +118,7 @@ fn inline(workload: &Workload, _: &Prediction) -> Option<Change> {
         action: format!("put payloads of up to {most} bytes into the WQE, with IBV_SEND_INLINE"),
         evidence: format!("{:.0}% of the requests have the card read one by DMA", 100.0 * share),
         counter: Some(("dma.payload.reads", |prediction| {
-            prediction.each(&prediction.activity.dma.payload.reads)
+            prediction.each_whole(&prediction.activity.dma.payload.reads)
         })),
         apply: Box::new(move |workload| {
             requests_mut(workload).for_each(|request| request.is_inline |= could(request))
@@ -163,13 +166,11 @@ fn more_qps(workload: &Workload, _: &Prediction) -> Option<Change> {
         most_on_a_card(workload, senders(workload)),
         workload.cards[0].profile.units.count as usize,
     );
-    let copies = units.div_ceil(count);
+    let copies = units.div_ceil(count).min(MOST_COPIES);
     (copies > 1).then(|| Change {
         kind: "use more QPs",
         action: format!("post to {} in turn, on each card", copies * count),
-        evidence: format!(
-            "one processing unit serves a QP, and a card that has {units} sends on {count}"
-        ),
+        evidence: format!("a QP has one processing unit; the card has {units}, and uses {count}"),
         counter: None,
         apply: Box::new(move |workload| multiply(workload, copies)),
     })
@@ -211,7 +212,7 @@ fn fewer_qps(workload: &Workload, now: &Prediction) -> Option<Change> {
     (misses >= MANY_MISSES).then(|| Change {
         kind: "use fewer QPs",
         action: format!("share connections or use datagrams, so that a card sends on about {most}"),
-        evidence: format!("a card works for at least {count} and caches {cached}"),
+        evidence: format!("at least {count} are in use on a card, which caches {cached}"),
         counter: Some(("caches.qp.misses", |prediction| {
             prediction.each(&prediction.activity.caches.qp.misses)
         })),
@@ -279,20 +280,27 @@ fn spread_atomics(workload: &Workload, _: &Prediction) -> Option<Change> {
 }
 
 fn huge_pages(workload: &Workload, now: &Prediction) -> Option<Change> {
-    let small = workload.regions.iter().filter(|region| {
+    let could = |region: &RegionSpec| {
         region.page_shift < HUGE_PAGE_SHIFT && region.bytes >> HUGE_PAGE_SHIFT > 0
-    });
-    let mib = small.map(|region| region.bytes).sum::<u64>() >> 20;
-    let reach = (u64::from(workload.cards[0].profile.caches.translations) * 8 * PAGE_BYTES as u64)
-        as f64
-        / f64::from(1 << 20);
-    (mib > 0 && now.each(&now.activity.caches.translation.misses) >= MANY_MISSES).then(|| Change {
+    };
+    let misses = |prediction: &Prediction| {
+        prediction.each_whole(&prediction.activity.caches.translation.misses)
+    };
+    let mib = workload
+        .regions
+        .iter()
+        .filter(|region| could(region))
+        .map(|region| region.bytes >> 20)
+        .sum::<u64>();
+    let reach = f64::from(workload.cards[0].profile.caches.translations * TRANSLATION_KIB) / 1024.0;
+    let evidence = format!("{mib} MiB are in smaller ones; the cache covers {reach} MiB of those");
+    (mib > 0 && misses(now) >= MANY_MISSES).then(|| Change {
         kind: "use huge pages",
         action: "put large regions into pages of 2 MiB".into(),
-        evidence: format!("{mib} MiB are in smaller ones, and a card caches translations for {reach:.0} MiB of 4 KiB pages"),
-        counter: Some(("caches.translation.misses", |prediction| prediction.each(&prediction.activity.caches.translation.misses))),
-        apply: Box::new(|workload| {
-            let large = workload.regions.iter_mut().filter(|region| region.bytes >> HUGE_PAGE_SHIFT > 0);
+        evidence,
+        counter: Some(("caches.translation.misses", misses)),
+        apply: Box::new(move |workload| {
+            let large = workload.regions.iter_mut().filter(|region| could(region));
             large.for_each(|region| region.page_shift = HUGE_PAGE_SHIFT);
         }),
     })

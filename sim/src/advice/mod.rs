@@ -32,7 +32,7 @@ pub struct Report {
     pub cores: usize,
     /// As it is.
     pub now: Prediction,
-    /// What to change, with the greatest gain first.
+    /// What to change. What makes it faster by itself comes first.
     pub advice: Vec<Advice>,
     /// With all of those changes, if there are several.
     pub together: Option<Prediction>,
@@ -53,6 +53,7 @@ pub struct Prediction {
     pub costs: Vec<Cost>,
     activity: Activity,
     played: f64,
+    stretch: f64,
 }
 
 /// The PCIe traffic for one purpose, for each request.
@@ -135,7 +136,8 @@ impl Recordings {
             taken.extend(best.as_ref().map(|_| change));
             advice.extend(best);
         }
-        advice.sort_by(|a, b| b.gain().total_cmp(&a.gain()));
+        let rank = |advice: &Advice| (!advice.is_faster(), advice.needs_the_others);
+        advice.sort_by(|a, b| rank(a).cmp(&rank(b)).then(b.gain().total_cmp(&a.gain())));
         let together = (taken.len() > 1).then(|| replay.predict(&taken)).transpose()?;
         Ok(Some(Report {
             requests: replay.requests,
@@ -215,6 +217,7 @@ impl Replay {
             costs,
             activity,
             played,
+            stretch: self.stretch,
         })
     }
 }
@@ -234,5 +237,10 @@ impl Prediction {
 
     fn each(&self, counter: &vhca_hca::Counter) -> f64 {
         counter.get() as f64 / self.played
+    }
+
+    /// The same, for what grows with a message's length.
+    fn each_whole(&self, counter: &vhca_hca::Counter) -> f64 {
+        self.each(counter) * self.stretch
     }
 }

@@ -22,8 +22,10 @@ use crate::{
 
 /// About this many packets are played, twice.
 const PACKETS: u64 = 1 << 15;
-/// A longer message is cut to this, and the figures are stretched to make up for it.
+/// Of a longer message one slice of this size is played, another each time. The figures are
+/// stretched to make up for it.
 const MAX_LENGTH: u32 = 1 << 18;
+const MAX_BATCH: usize = 1024;
 /// The most signalled requests that a core has in progress.
 const WINDOW: u32 = 128;
 /// The most requests in all send queues together, and the most bytes in all regions.
@@ -98,10 +100,16 @@ impl Replay {
             taken: HashSet::new(),
             regions: HashMap::new(),
         };
+        // Small messages keep their order over long stretches, and large ones their mix of sizes.
+        let stride = ((4 * MAX_BATCH) as f64 / packets.powi(2)).max(32.0) as usize;
         for &(hca, page) in &pages {
             let quota =
                 (PACKETS as f64 / packets * page.total as f64 / requests as f64).ceil() as u64;
-            builder.add_thread(hca, thinned(page, quota as usize).filter(is_playable), quota);
+            builder.add_thread(
+                hca,
+                thinned(page, quota as usize, stride).filter(is_playable),
+                quota,
+            );
         }
         let stretch = if played_length > 0.0 { mean_length / played_length } else { 1.0 };
         let workload = builder.finish();
@@ -109,13 +117,26 @@ impl Replay {
     }
 }
 
-/// About `wanted` of a sample's requests: the beginnings of its runs, each up to the end of a batch.
-fn thinned(sample: &Sample, wanted: usize) -> impl Iterator<Item = &RecordedRequest> {
+/// About `wanted` of a sample's requests: from every `stride` of them the first few, up to the end
+/// of a batch.
+fn thinned(
+    sample: &Sample,
+    wanted: usize,
+    stride: usize,
+) -> impl Iterator<Item = &RecordedRequest> {
     let kept: usize = sample.runs().iter().map(Vec::len).sum();
-    sample.runs().iter().flat_map(move |run| {
-        let least = (run.len() * wanted).div_ceil(kept).clamp(1, run.len());
-        let rest = run[least - 1..].iter().position(|request| request.ends_batch);
-        &run[..rest.map_or(run.len(), |rest| least + rest)]
+    let (mut seen, mut taken) = (0, 0);
+    sample.runs().iter().flat_map(move |run| run.chunks(stride)).flat_map(move |piece| {
+        seen += piece.len();
+        let count = match (seen * wanted).div_ceil(kept).saturating_sub(taken).min(piece.len()) {
+            0 => 0,
+            least => piece[least - 1..]
+                .iter()
+                .position(|request| request.ends_batch)
+                .map_or(piece.len(), |rest| least + rest),
+        };
+        taken += count;
+        &piece[..count]
     })
 }
 
@@ -126,13 +147,22 @@ impl Builder<'_> {
         recorded: impl Iterator<Item = &'r RecordedRequest>,
         quota: u64,
     ) {
-        let mut requests: Vec<Request> = Vec::new();
-        for recorded in recorded {
-            let request = self.request(hca, recorded);
-            // What ended a batch may have been left out.
-            if let Some(last) = requests.last_mut().filter(|last| last.qp != request.qp) {
-                last.ends_batch = true;
+        let recorded: Vec<_> = recorded.collect();
+        let is_cut = recorded.iter().any(|request| request.header.length > MAX_LENGTH);
+        let count = recorded.len().max(if is_cut { quota as usize } else { 0 });
+        let (mut requests, mut in_batch) = (Vec::<Request>::new(), 0);
+        for (turn, recorded) in (0..).zip(recorded.iter().cycle().take(count)) {
+            let mut request = self.request(hca, recorded);
+            let slice = u64::from(turn % (recorded.header.length / MAX_LENGTH).max(1) * MAX_LENGTH);
+            for place in [&mut request.local, &mut request.remote] {
+                place.offset = place.offset.wrapping_add(slice);
             }
+            // What ended a batch may have been left out.
+            if let Some(last) = requests.last_mut() {
+                last.ends_batch |= last.qp != request.qp || in_batch == MAX_BATCH;
+                in_batch *= usize::from(!last.ends_batch);
+            }
+            in_batch += 1;
             requests.push(request);
         }
         let Some(last) = requests.last_mut() else { return };

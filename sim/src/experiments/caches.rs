@@ -84,6 +84,9 @@ fn windows(
     (variant, opcode): (&'static str, SendOpcode),
 ) -> Result<Outcome, Error> {
     let [window, cores, length] = ["outstanding", "cores", "size"].map(|name| settings.get(name));
+    if cores * window > 1 << 17 {
+        return Err(Error::TooLarge("cores x outstanding may be 131,072 at most"));
+    }
     let mut workload =
         Workload { cards: vec![Card::real(profile), Card::ideal(profile)], ..Workload::default() };
     let [local, remote] = [0, 1].map(|node| workload.add_region(node, length.into()));
@@ -109,7 +112,7 @@ fn windows(
             quota: 0,
         });
     }
-    let measurement = workload.steady(0, REQUESTS.max((2 * cores * window).into()))?;
+    let measurement = workload.steady(0, REQUESTS.max((6 * cores * window).into()))?;
     Ok(Outcome::rate(variant, profile, &measurement, &[0]))
 }
 

@@ -10,7 +10,6 @@ use vhca_abi::{
     wqe::{SendFlags, SendOpcode},
 };
 use vhca_fabric::{Addressing, Dispersion, Topology};
-use vhca_profile::Profile;
 
 use super::{Experiment, Outcome, Setting, Settings, Sweep, random};
 use crate::{Sim, timing::Error};
@@ -29,13 +28,13 @@ pub(super) const EXPERIMENT: Experiment = Experiment {
         Setting::new("size", "the bytes of the longest WRITE", 1..=1 << 16),
     ],
     sweeps: |_| vec![Sweep::new("flows", &[1, 2, 4, 8, 16], &[("spines", 4), ("size", 1 << 14)])],
-    run: |profile, settings| {
+    run: |_, settings| {
         let variants = [
             ("fixed", None),
             ("round-robin", Some(Dispersion::RoundRobin)),
             ("queue-length", Some(Dispersion::QueueLength)),
         ];
-        variants.into_iter().map(|variant| run(profile, settings, variant)).collect()
+        variants.into_iter().map(|variant| run(settings, variant)).collect()
     },
 };
 
@@ -55,7 +54,6 @@ fn fat_tree(nodes_per_leaf: usize, spines: usize) -> Result<Topology, Error> {
 }
 
 fn run(
-    profile: &Profile,
     settings: &Settings,
     (variant, dispersion): (&'static str, Option<Dispersion>),
 ) -> Result<Outcome, Error> {
@@ -63,9 +61,7 @@ fn run(
     let nodes = 4 * spines;
     let mut topology = fat_tree(nodes, spines)?;
     topology.dispersion = dispersion;
-    let mut config = profile.config();
-    config.limits = Default::default();
-    let mut sim = Sim::with_topology(&topology, Addressing::Preset, config)
+    let mut sim = Sim::with_topology(&topology, Addressing::Preset, vhca_hca::Config::default())
         .map_err(|error| Error::Host(error.to_string()))?;
     let uplinks = |sim: &Sim| {
         sim.fabric.stats().switches[0].links[nodes..]

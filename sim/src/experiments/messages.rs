@@ -103,6 +103,11 @@ fn send(
     let cards = [Card::real(profile), Card::ideal(profile)];
     let [cores, qps, batch, size] =
         ["cores", "qps", "batch", "size"].map(|name| settings.get(name));
+    if cores * qps * batch.max(SIGNAL_INTERVAL) > 1 << 17 {
+        return Err(Error::TooLarge(
+            "cores x qps x batch may be 131,072 at most, and cores x qps 2,048",
+        ));
+    }
     let workload = datagrams(cards, (cores, qps, batch), size, is_inline);
     let measurement = workload.steady(0, REQUESTS.max((2 * cores * batch).into()))?;
     Ok(Outcome::rate(variant, profile, &measurement, &[0]))

@@ -98,9 +98,15 @@ impl Experiment {
     }
 
     /// The places of its sweeps, with the `chosen` values in place of theirs. Those must be in range.
+    /// A value on one sweep's axis leaves out the sweeps along other axes.
     pub fn trials(&self, profile: &Profile, chosen: &[(&str, u32)]) -> Vec<Trial> {
         let mut trials: Vec<Trial> = Vec::new();
-        for Sweep { axis, values, fixed } in (self.sweeps)(profile) {
+        let mut sweeps = (self.sweeps)(profile);
+        let is_chosen = |sweep: &Sweep| chosen.iter().any(|chosen| chosen.0 == sweep.axis);
+        if sweeps.iter().any(is_chosen) {
+            sweeps.retain(is_chosen);
+        }
+        for Sweep { axis, values, fixed } in sweeps {
             for value in values {
                 let given: Vec<_> = fixed
                     .iter()

@@ -28,8 +28,9 @@ const SERVER: usize = 0;
 const CLIENT: usize = 1;
 /// The requests that a client has in progress.
 const WINDOW: usize = 64;
-/// The room for a request, and for an answer.
+/// The room for a request.
 const SLOT: usize = LINE_BYTES;
+const LONGEST_ANSWER: u32 = 32;
 const ANSWER_ROOM: usize = 2 * LINE_BYTES;
 /// One send in this many is signalled.
 const SIGNAL_INTERVAL: u32 = 32;
@@ -243,6 +244,9 @@ pub(super) fn measure<S: Service, C: Caller>(
     mut service: impl FnMut() -> S,
     mut caller: impl FnMut(usize) -> C,
 ) -> Result<Outcome, Error> {
+    if profile.limits.inline_bytes < LONGEST_ANSWER {
+        return Err(Error::Lacks("room for answers of 32 inline bytes"));
+    }
     let mut model = Model::new(&[Card::real(profile), Card::ideal(profile)])?;
     let all_lanes = cores * design.qps;
     let count = CLIENTS.max(all_lanes);
@@ -252,7 +256,7 @@ pub(super) fn measure<S: Service, C: Caller>(
     let capacity = |recv_wqes| QpCapacity {
         send_wqes: SEND_WQES,
         recv_wqes,
-        inline: 60,
+        inline: SLOT as u32,
         ..Default::default()
     };
 

@@ -1,6 +1,10 @@
 //! A processing unit. One half takes WQEs and the other packets, and each does one thing at a time.
 
-use std::{cell::Cell, rc::Rc};
+use std::{
+    cell::{Cell, RefCell},
+    collections::VecDeque,
+    rc::Rc,
+};
 
 use vhca_abi::ids::QpNumber;
 use vhca_hca::{Role, Traffic};
@@ -18,13 +22,15 @@ use super::{
 /// The link is lossless: UC and UD wait while the unit that they send to has this many packets. RC
 /// is held back by its own window.
 const CREDITS: usize = 128;
-/// How often it then looks again, which is well within the time that those packets take.
-const CREDIT_POLL_NS: f64 = 500.0;
+/// Those on their way count too, so a long link has one more for each of this many nanoseconds.
+const LATENCY_PER_CREDIT: usize = 16;
 
 #[derive(Default)]
 pub(super) struct Unit {
     pub(super) jobs: Jobs,
     arrivals: Mailbox<Packet>,
+    /// The senders that wait for a credit, which each gets through its mailbox.
+    waiting: RefCell<VecDeque<Rc<Mailbox<()>>>>,
 }
 
 /// The task of one half.
@@ -76,6 +82,9 @@ impl Worker {
     pub(super) async fn receive(self) -> Result<(), Error> {
         loop {
             let packet = self.unit.arrivals.take(&self.world.clock).await;
+            if let Some(credit) = self.unit.waiting.borrow_mut().pop_front() {
+                credit.send(&self.world.clock, self.now(), ());
+            }
             let (qp, operation) = (packet.headers.bth.destination, packet.headers.operation);
             let route = self.nic.route(qp)?;
             if let Operation::Atomic(atomic) = operation {
@@ -168,8 +177,11 @@ impl Worker {
             let peer = world.nic_of(packet.headers.lrh.destination)?;
             let unit = peer.route(packet.headers.bth.destination)?.unit;
             let is_unreliable = matches!(packet.headers.service, Service::Uc | Service::Ud(_));
-            while is_unreliable && unit.arrivals.len() >= CREDITS {
-                world.clock.sleep_until(self.now() + CREDIT_POLL_NS).await;
+            let credits = CREDITS + profile.link.latency_ns as usize / LATENCY_PER_CREDIT;
+            if is_unreliable && unit.arrivals.len() >= credits {
+                let credit = Rc::default();
+                unit.waiting.borrow_mut().push_back(Rc::clone(&credit));
+                credit.take(&world.clock).await;
             }
             self.work(packet_ns + reads * share * f64::from(profile.units.dma_ns)).await;
             let (now, fetched) = (self.now(), self.transfer(cost.payload_reads, share));

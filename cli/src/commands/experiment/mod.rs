@@ -10,7 +10,7 @@ use std::{
     thread,
 };
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::Result;
 use serde::{Serialize, Serializer, ser::SerializeMap};
 use vhca_profile::Profile;
 use vhca_sim::experiments::{
@@ -20,7 +20,7 @@ use vhca_sim::experiments::{
 
 use super::print;
 use crate::{
-    args::ExperimentOptions,
+    args::{BadOption, ExperimentOptions},
     plot::PlotFile,
     profile,
     progress::Progress,
@@ -42,11 +42,13 @@ pub(super) fn run(options: &ExperimentOptions) -> Result<()> {
     let mut profile = profile::load(&options.profile)?;
     let mut chosen = Vec::new();
     for (key, value) in &options.set {
-        if key.contains('.') {
-            profile.set(key, value).map_err(|problem| anyhow!(problem))?;
-        } else {
-            chosen.push((key.as_str(), setting(&experiment, key, value)?));
-        }
+        let outcome = match key.contains('.') {
+            true => profile.set(key, value),
+            false => {
+                setting(&experiment, key, value).map(|value| chosen.push((key.as_str(), value)))
+            }
+        };
+        outcome.map_err(BadOption)?;
     }
     let plot = options.plot.as_deref().map(PlotFile::check).transpose()?;
     let points = measure(&experiment, &profile, &experiment.trials(&profile, &chosen))?;
@@ -72,18 +74,18 @@ fn describe(experiment: &Experiment) -> String {
     format!("{}: {}\n{}", experiment.name, experiment.summary, settings.collect::<String>())
 }
 
-fn setting(experiment: &Experiment, key: &str, text: &str) -> Result<u32> {
+fn setting(experiment: &Experiment, key: &str, text: &str) -> Result<u32, String> {
     let Some(setting) = experiment.settings.iter().find(|setting| setting.name == key) else {
         let names: Vec<_> = experiment.settings.iter().map(|setting| setting.name).collect();
-        bail!(
+        return Err(format!(
             "{} has no setting `{key}`; it has {}, and the profile's keys, such as pcie.lanes",
             experiment.name,
             names.join(", ")
-        );
+        ));
     };
     let (least, most) = (setting.range.start(), setting.range.end());
     let value = text.parse().ok().filter(|value| setting.range.contains(value));
-    value.with_context(|| {
+    value.ok_or_else(|| {
         format!("`{key}` must be a whole number from {least} to {most}, not `{text}`")
     })
 }
@@ -147,7 +149,12 @@ fn text(points: &[Point]) -> String {
         rows.push(row(
             outcome.variant,
             trial.settings.0.iter().map(|setting| setting.1.to_string()).collect(),
-            [main].into_iter().chain(others.map(|figure| format!("{:.2}", figure.1))).collect(),
+            [main]
+                .into_iter()
+                .chain(others.map(|figure| {
+                    format!("{:.*}", if figure.0 == "receives" { 0 } else { 2 }, figure.1)
+                }))
+                .collect(),
             published.unwrap_or_default(),
             outcome.limit.map(|limit| limit.to_string()).unwrap_or_default(),
         ));

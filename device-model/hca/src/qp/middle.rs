@@ -1,7 +1,7 @@
 //! The packets between the first and the last of a long WRITE or READ, which are most of all packets.
 //!
 //! What holds for a whole run of them is checked once. A packet that is in any way unusual is left
-//! to the responder or the completer.
+//! to the responder or the completer. A fault is not: it leaves a cache unfit for a second try.
 
 use vhca_abi::{
     ids::Psn,
@@ -17,7 +17,7 @@ use super::{
     context::{Flag, Owed},
     send_wqe::ShortWqe,
 };
-use crate::{Packet, Train, fault::Fault};
+use crate::{Packet, Train, fault::Fault, keys::Refusal};
 
 const OF_WRITE: Operation = Operation::Write { reth: None, last: false, immediate: None };
 const OF_READ: Operation = Operation::ReadResponse(Position { first: false, last: false });
@@ -40,7 +40,7 @@ impl Qp<'_, '_> {
     ) -> Result<usize, Fault> {
         match packets.first().map(|packet| train.headers(packet).operation) {
             Some(Operation::Write { reth: None, last: false, .. }) => {
-                Ok(self.take_middle_of_write(train, packets))
+                self.take_middle_of_write(train, packets)
             }
             Some(OF_READ) => self.take_middle_of_read(train, packets),
             _ => Ok(0),
@@ -48,14 +48,18 @@ impl Qp<'_, '_> {
     }
 
     #[inline(never)]
-    fn take_middle_of_write(&mut self, train: &Train<'_>, packets: &[Packet]) -> usize {
+    fn take_middle_of_write(
+        &mut self,
+        train: &Train<'_>,
+        packets: &[Packet],
+    ) -> Result<usize, Fault> {
         let (context, responder) = (&*self.context, &self.context.responder);
         let is_usual = context.transport == Transport::RC
             && context.flags.has(Flag::InWrite)
             && !context.flags.has(Flag::InGap)
             && context.attributes.access.contains(Access::REMOTE_WRITE);
         if !is_usual {
-            return 0;
+            return Ok(0);
         }
         let target = Sge {
             address: responder.write_address,
@@ -68,13 +72,14 @@ impl Qp<'_, '_> {
             target,
             access: Access::REMOTE_WRITE,
         };
-        let count = self.place_run(&run, train, packets, |operation| matches!(operation, OF_WRITE));
+        let count =
+            self.place_run(&run, train, packets, |operation| matches!(operation, OF_WRITE))?;
         self.context.responder.received = run.offset + count as u32 * self.context.mtu().bytes();
         self.context.responder.expected_psn = run.psn.plus(count as u32);
         if packets[..count].iter().any(|packet| train.headers(packet).bth.ack_request) {
             self.owe(Owed::ACK);
         }
-        count
+        Ok(count)
     }
 
     #[inline(never)]
@@ -94,7 +99,8 @@ impl Qp<'_, '_> {
         };
         let (offset, _) = self.context.mtu().slice(wqe.header.length, oldest.packet());
         let run = Run { psn: oldest.psn, offset, target: wqe.list[0], access: Access::LOCAL_WRITE };
-        let count = self.place_run(&run, train, packets, |operation| matches!(operation, OF_READ));
+        let count =
+            self.place_run(&run, train, packets, |operation| matches!(operation, OF_READ))?;
         if count > 0 {
             self.advance_within_wqe(run.psn.plus(count as u32));
             self.note_progress();
@@ -110,7 +116,7 @@ impl Qp<'_, '_> {
         train: &Train<'_>,
         packets: &[Packet],
         is_middle: impl Fn(Operation) -> bool,
-    ) -> usize {
+    ) -> Result<usize, Fault> {
         let (mtu, target) = (self.context.mtu().bytes(), [run.target]);
         let ranges = self.ranges(&target, run.access);
         let room = run.target.length.saturating_sub(run.offset).saturating_sub(1) / mtu;
@@ -119,16 +125,21 @@ impl Qp<'_, '_> {
             let is_next = is_middle(headers.operation)
                 && headers.bth.psn == run.psn.plus(index)
                 && payload.len() == mtu as usize;
-            if !is_next
-                || self
-                    .units
-                    .memory
-                    .scatter(self.bus, ranges, run.offset + index * mtu, payload, false)
-                    .is_err()
-            {
-                return index as usize;
+            if !is_next {
+                return Ok(index as usize);
+            }
+            match self.units.memory.scatter(
+                self.bus,
+                ranges,
+                run.offset + index * mtu,
+                payload,
+                false,
+            ) {
+                Ok(()) => {}
+                Err(Refusal::Fault(fault)) => return Err(fault),
+                Err(_) => return Ok(index as usize),
             }
         }
-        packets.len().min(room as usize)
+        Ok(packets.len().min(room as usize))
     }
 }

@@ -11,7 +11,12 @@ use super::{
     context::{Fetch, Flag, Owed},
     failure::Stop,
 };
-use crate::{Burst, keys::Ranges, scheduler::Turn};
+use crate::{
+    Burst,
+    fault::Fault,
+    keys::{Ranges, Refusal},
+    scheduler::Turn,
+};
 
 const FETCHES: u32 = MAX_READS as u32;
 
@@ -76,7 +81,9 @@ impl<'m> Qp<'_, 'm> {
             let skipped = responder.unanswered.rotate_right(oldest_slot).trailing_zeros();
             let index = responder.fetches_taken.wrapping_sub(FETCHES - skipped);
             let fetch = &responder.fetches[(index % FETCHES) as usize];
-            if fetch.next == fetch.start || !self.send_middle_of_response(index, burst, may_go_on) {
+            if fetch.next == fetch.start
+                || !self.send_middle_of_response(index, burst, may_go_on)?
+            {
                 self.send_response(index, burst)?;
             }
         }
@@ -91,7 +98,7 @@ impl<'m> Qp<'_, 'm> {
         index: u32,
         burst: &mut Burst<'m>,
         may_go_on: impl Fn(&Burst<'_>) -> bool,
-    ) -> bool {
+    ) -> Result<bool, Fault> {
         let (slot, mtu) = ((index % FETCHES) as usize, self.context.mtu());
         let fetch = self.context.responder.fetches[slot];
         let source =
@@ -99,11 +106,13 @@ impl<'m> Qp<'_, 'm> {
         let ranges = Ranges { pd: fetch.pd, ..self.ranges(&source, Access::REMOTE_READ) };
         let middle = Operation::ReadResponse(Position { first: false, last: false });
         let (template, mut next) = (self.response(fetch.first_psn, middle), fetch.next);
-        while next < mtu.packets(fetch.length) - 1
-            && may_go_on(burst)
-            && let Ok(attached) =
-                self.units.memory.gather(self.bus, ranges, (next * mtu.bytes(), mtu.bytes()), burst)
-        {
+        while next < mtu.packets(fetch.length) - 1 && may_go_on(burst) {
+            let part = (next * mtu.bytes(), mtu.bytes());
+            let attached = match self.units.memory.gather(self.bus, ranges, part, burst) {
+                Ok(attached) => attached,
+                Err(Refusal::Fault(fault)) => return Err(fault),
+                Err(_) => break,
+            };
             let bth = Bth { psn: fetch.first_psn.plus(next), ..template.bth };
             burst.push_attached(
                 Headers { bth, operation: middle, ..template },
@@ -113,7 +122,7 @@ impl<'m> Qp<'_, 'm> {
             next += 1;
         }
         self.context.responder.fetches[slot].next = next;
-        next != fetch.next
+        Ok(next != fetch.next)
     }
 
     /// Sends the next packet of the fetch with this running index.

@@ -136,6 +136,7 @@ impl Qp<'_, '_> {
         if let Some(slot) = self.units.wqes.recall(self.bus, queue, index) {
             return Ok(slot);
         }
+        // Indices wrap, so they are compared by how far they lie before the producer.
         let [announced, unseen] =
             [index, requester.seen_line].map(|line| requester.producer.wrapping_sub(line));
         let before_wrap = shape.send_lines() - index % shape.send_lines();
