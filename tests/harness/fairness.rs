@@ -94,3 +94,13 @@ fn small_messages_do_not_shut_a_large_one_out() {
     }
     assert_eq!(pair.a.outcomes(), [(1, OK)]);
 }
+
+#[test]
+fn a_stream_of_long_reads_keeps_its_long_turns_while_more_are_posted() {
+    let mut pair = Pair::with(settings(|qp| (qp.mtu, qp.requester_reads) = (5, 2)));
+    for id in 0..20 {
+        pair.post(id, SendOpcode::READ, 0, REGION);
+        pair.sim.step();
+    }
+    assert!(pair.a.outcomes().len() >= 9);
+}

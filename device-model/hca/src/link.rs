@@ -122,11 +122,11 @@ impl<'m> Burst<'m> {
         self.used_bytes < self.turn_bytes
     }
 
-    /// Whether the turn was not filled, and asks for no more than would fit one.
+    /// Whether the turn has packets, was not filled, and asks for no more than would fit one.
     #[inline]
     pub fn is_small(&self) -> bool {
         let is_long = |packet: &Packet| matches!(packet.operation, Operation::ReadRequest(reth) if reth.length as usize > TURN_BYTES);
-        self.has_room() && !self.packets.last().is_some_and(is_long)
+        self.has_room() && self.packets.last().is_some_and(|packet| !is_long(packet))
     }
 
     /// Whether at least half of the turn is left.
