@@ -177,6 +177,8 @@ fn a_kept_cluster_goes_up_and_down() {
 }
 
 fn bad_input_is_named() {
+    // Adding a package waits until no guest runs.
+    crate::cluster::shut_down();
     let folder = folder();
     for (words, status, cause) in [
         ("run --nodes 0 -- true", 2, "--nodes"),

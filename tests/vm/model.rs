@@ -26,14 +26,14 @@ const FLAWS: [(&str, &str, &str, &str); 7] = [
 pub fn trials() -> Vec<Trial> {
     let mut trials =
         crate::trials!("model": experiments_print_points, bad_settings_and_profiles_are_named);
+    let weak = Shape::new("weak", "--nodes 2 --profile weak.toml");
+    trials.push(weak.trial("has_its_limits_and_a_subnet", |cluster| {
+        assert_eq!(cluster.sh("./check-weak; ping -c 1 node1-ib >/dev/null"), "");
+    }));
     trials.extend(FLAWS.map(|flaw| {
         // The harness has all seven. In a guest each takes two boots.
         crate::trial(format!("model::advice {}", flaw.0), move || a_flaw_gets_its_advice(flaw))
             .with_ignored_flag(flaw.0 != "use huge pages")
-    }));
-    let weak = Shape::new("weak", "--nodes 2 --profile weak.toml");
-    trials.push(weak.trial("has_its_limits_and_a_subnet", |cluster| {
-        assert_eq!(cluster.sh("./check-weak; ping -c 1 node1-ib >/dev/null"), "");
     }));
     trials
 }
@@ -125,6 +125,7 @@ fn bad_settings_and_profiles_are_named() {
 }
 
 fn a_flaw_gets_its_advice((kind, profile, flawed, mended): (&str, &str, &str, &str)) {
+    crate::cluster::shut_down();
     let folder = guest_programs();
     let [(flawed, before), (mended, after)] = [flawed, mended].map(|arguments| {
         let words = format!("run --sm none --timeout 5m --profile {profile} --advise --stats stats.json -- ./flaws {arguments}");
