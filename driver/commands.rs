@@ -25,8 +25,10 @@ use crate::{
 };
 
 /// A command normally ends before its doorbell's write does. This allows for a busy host.
-const TIMEOUT: Delta = Delta::from_secs(30);
+const TIMEOUT: Delta = Delta::from_secs(5);
 const POLL_INTERVAL: Delta = Delta::from_micros(50);
+/// Those above are the kernel's own, and must not reach a process.
+const MAX_ERRNO: u16 = 255;
 
 pub(crate) type Registers<'bound> = pci::Bar<'bound, REGISTER_BAR_BYTES>;
 
@@ -48,6 +50,10 @@ impl<'bound> Commands<'bound> {
     pub(crate) fn start(function: &'bound pci::Device<Bound>) -> Result<Self> {
         let registers = function.iomap_region_sized::<REGISTER_BAR_BYTES>(REGISTER_BAR, c"vhca")?;
         let version = registers.try_read32(Register::ABI_VERSION.0)?;
+        if version == u32::MAX {
+            dev_err!(function, "the device does not answer\n");
+            return Err(ENODEV);
+        }
         if version != DEVICE_ABI_VERSION {
             dev_err!(
                 function,
@@ -88,17 +94,34 @@ impl<'bound> Commands<'bound> {
         match self.exchange(&mut queue.ring, command) {
             Ok(outcome) => outcome.map_err(errno),
             Err(error) => {
-                self.stop(&mut queue, C::OPCODE.name(), error);
+                self.stop_after::<C>(&mut queue, error);
                 Err(EIO)
             }
         }
+    }
+
+    /// Runs a command that must not fail just because the device is dead, and then gives `None`.
+    pub(crate) fn run_if_alive<C: Command>(&self, command: &C) -> Result<Option<C::Reply>> {
+        match self.run(command) {
+            Err(_) if self.queue.lock().stopped => Ok(None),
+            outcome => outcome.map(Some),
+        }
+    }
+
+    /// Whether the device is running. If not, it does no more DMA and every process knows.
+    pub(crate) fn check_alive(&self) -> bool {
+        let mut queue = self.queue.lock();
+        if !queue.stopped && self.state() != Ok(DeviceState::RUNNING) {
+            self.stop(&mut queue, fmt!("the device is not running"));
+        }
+        !queue.stopped
     }
 
     /// Runs a command that takes memory back from the device. The caller frees that memory whatever
     /// happens, so a device that refuses is stopped.
     pub(crate) fn release<C: Command>(&self, command: &C) {
         if let Err(error) = self.run(command) {
-            self.stop(&mut self.queue.lock(), C::OPCODE.name(), error);
+            self.stop_after::<C>(&mut self.queue.lock(), error);
         }
     }
 
@@ -106,7 +129,7 @@ impl<'bound> Commands<'bound> {
     pub(crate) fn release_unless_busy<C: Command>(&self, command: &C) -> Result {
         match self.run(command) {
             Err(error) if error == EBUSY => return Err(error),
-            Err(error) => self.stop(&mut self.queue.lock(), C::OPCODE.name(), error),
+            Err(error) => self.stop_after::<C>(&mut self.queue.lock(), error),
             Ok(_) => {}
         }
         Ok(())
@@ -125,8 +148,19 @@ impl<'bound> Commands<'bound> {
         read_poll_timeout(poll, Option::is_some, POLL_INTERVAL, TIMEOUT)?.ok_or(EIO)
     }
 
+    fn stop_after<C: Command>(&self, queue: &mut Queue, error: Error) {
+        self.stop(
+            queue,
+            fmt!(
+                "{} failed with {:?}",
+                C::OPCODE.name().unwrap_or_default(),
+                error
+            ),
+        );
+    }
+
     /// Ends all DMA, and tells every process that the device is dead.
-    fn stop(&self, queue: &mut Queue, command: Option<&str>, error: Error) {
+    fn stop(&self, queue: &mut Queue, cause: core::fmt::Arguments<'_>) {
         if core::mem::replace(&mut queue.stopped, true) {
             return;
         }
@@ -135,13 +169,11 @@ impl<'bound> Commands<'bound> {
             .try_read32(Register::FAULT.0)
             .ok()
             .and_then(|code| FaultCode(code).name());
-        let (command, fault) = (command.unwrap_or_default(), fault.unwrap_or("unknown"));
         dev_err!(
             self.function,
-            "{} failed with {:?} (device fault: {}); stopping the device\n",
-            command,
-            error,
-            fault
+            "{} (device fault: {}); stopping the device\n",
+            cause,
+            fault.unwrap_or("no answer")
         );
         // A device that does not answer a reset is gone, and does no DMA either.
         self.reset().ok();
@@ -179,6 +211,9 @@ fn errno(status: Status) -> Error {
         Status::BAD_PARAMETER | Status::BAD_TRANSITION | Status::NO_SUCH_OBJECT => EINVAL,
         Status::IN_USE => EBUSY,
         Status::FULL => ENOMEM,
-        _ => EIO,
+        _ => status
+            .errno()
+            .filter(|errno| (1..=MAX_ERRNO).contains(errno))
+            .map_or(EIO, |errno| Error::from_errno(-i32::from(errno))),
     }
 }

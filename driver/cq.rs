@@ -4,7 +4,10 @@
 
 use kernel::{
     prelude::*,
-    sync::{new_mutex, Arc, Mutex},
+    sync::{
+        atomic::{Atomic, Relaxed},
+        new_mutex, Arc, Mutex,
+    },
 };
 
 use crate::{
@@ -35,6 +38,8 @@ enum Owner<'bound> {
     Process {
         ring: Pin<KBox<Mutex<Ring>>>,
         _page: Page<'bound>,
+        /// Not zero once the process has been woken because the device is dead.
+        woken: Atomic<u32>,
     },
     Kernel(Arc<KernelCq>, CqShape),
 }
@@ -122,7 +127,11 @@ impl<'bound> rdma::Cq<Hca<'bound>> for CompletionQueue<'bound> {
             (pages, shape),
             page.number,
             vector,
-            Owner::Process { ring, _page: page },
+            Owner::Process {
+                ring,
+                _page: page,
+                woken: Atomic::new(0),
+            },
         )?;
         caller.respond(&CqResponse {
             cq: this.number,
@@ -145,12 +154,22 @@ impl<'bound> rdma::Cq<Hca<'bound>> for CompletionQueue<'bound> {
     }
 
     fn poll(&self, most: usize, report: impl FnMut(Completion)) -> Result {
-        self.of_kernel().map(|cq| cq.poll(most, report))
+        self.of_kernel()
+            .map(|cq| cq.poll(&self.entry.hca.doorbell, most, report))
     }
 
     fn arm(&self, solicited_only: bool) -> Result<bool> {
-        self.of_kernel()?
-            .arm(&self.entry.hca.doorbell, solicited_only)
+        Ok(self
+            .of_kernel()?
+            .arm(&self.entry.hca.doorbell, solicited_only))
+    }
+
+    fn take_flush_event(&self) -> bool {
+        match &self.owner {
+            // Its provider does the flushing, and only the device knew whether it was armed.
+            Owner::Process { woken, .. } => woken.xchg(1, Relaxed) == 0,
+            Owner::Kernel(cq, _) => cq.take_flush_event(),
+        }
     }
 
     fn number(&self) -> u32 {

@@ -18,7 +18,7 @@ use crate::{
     },
     commands::Commands,
     memory::DmaMemory,
-    rdma::{Events, PortEvent, QpEvent, SrqEvent},
+    rdma::{Events, Health, PortEvent, QpEvent, SrqEvent},
 };
 
 /// The queue of completion vector 0.
@@ -64,9 +64,10 @@ impl EventQueues {
     }
 
     /// Passes on a queue's events. Any that come meanwhile bring an interrupt of their own.
-    pub(crate) fn drain(&self, vector: usize, events: &Events) {
+    pub(crate) fn drain(&self, vector: usize, events: &Events) -> Health {
+        let mut health = Health::Alive;
         let Some(queue) = self.0.get(vector) else {
-            return;
+            return health;
         };
         let mut ring = queue.ring.lock();
         for event in core::iter::from_fn(|| ring.pop()).take(ENTRIES as usize) {
@@ -90,10 +91,13 @@ impl EventQueues {
                 EventKind::PKEY_CHANGE => port_event(PortEvent::PkeyChange),
                 EventKind::SM_CHANGE => port_event(PortEvent::SmChange),
                 EventKind::REREGISTER => port_event(PortEvent::Reregister),
-                EventKind::DEVICE_FATAL => events.device_fatal(),
+                EventKind::PATH_MIGRATED => qp_event(QpEvent::PathMigrated),
+                EventKind::PATH_MIGRATION_ERROR => qp_event(QpEvent::PathMigrationError),
+                EventKind::DEVICE_FATAL => health = Health::Dead,
                 // A later device may have more to say.
                 _ => {}
             }
         }
+        health
     }
 }

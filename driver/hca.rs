@@ -2,15 +2,20 @@
 
 //! One adapter: it owns the command queue, the event queues and the tables of objects.
 
-use kernel::{device::Bound, pci, prelude::*};
+use kernel::{
+    device::Bound,
+    pci,
+    prelude::*,
+    sync::{new_mutex, Mutex},
+};
 
 use crate::{
     abi::{
         command::{
-            ClosePage, ContextKind, DeviceCounters, DeviceInfo, Features, ModifyPort, ProcessMad,
-            QueryClock, QueryCounters, QueryDevice, QueryPort,
+            ClosePage, ContextKind, DeviceCounters, DeviceInfo, Features, ModifyPort, PortInfo,
+            PortState, ProcessMad, QueryClock, QueryCounters, QueryDevice, QueryPort,
         },
-        limits::{FIRST_KEY, FIRST_QP, FIRST_SRQ},
+        limits::{FIRST_KEY, FIRST_QP, FIRST_SRQ, MAX_PORTS},
         mad::{is_for_agent, MAD_BYTES},
         pci::DEVICE_ABI_VERSION,
         qp::Path,
@@ -27,7 +32,7 @@ use crate::{
     mr::Region,
     mw::Window,
     qp::QueuePair,
-    rdma::{self, Caller, CounterName, DeviceAttr, PathAttr, PortAttr},
+    rdma::{self, Caller, CounterName, DeviceAttr, Health, PathAttr, PortAttr},
     srq::SharedQueue,
     tables::ContextTable,
 };
@@ -49,6 +54,8 @@ pub(crate) struct Hca<'bound> {
     pub(crate) srqs: ContextTable,
     pub(crate) doorbell: KernelDoorbell<'bound>,
     events: EventQueues,
+    /// What the device last said of each port.
+    ports: Pin<KBox<Mutex<[PortInfo; MAX_PORTS as usize]>>>,
 }
 
 impl<'bound> Hca<'bound> {
@@ -66,6 +73,7 @@ impl<'bound> Hca<'bound> {
             keys: ContextTable::new(ContextKind::KEY, info.keys, FIRST_KEY)?,
             srqs: ContextTable::new(ContextKind::SRQ, info.srqs, FIRST_SRQ)?,
             events: EventQueues::new(function, vectors)?,
+            ports: KBox::pin_init(new_mutex!([PortInfo::default(); MAX_PORTS as usize]), GFP_KERNEL)?,
         };
         hca.events.create(&hca.commands)?;
         Ok(hca)
@@ -92,6 +100,22 @@ macro_rules! counter_names {
 impl Hca<'_> {
     pub(crate) fn has_srqs(&self) -> bool {
         self.info.features.contains(Features::SHARED_QUEUES)
+    }
+
+    /// The ports of a dead device are down. Its clients still ask, while they take their leave.
+    fn port_info(&self, port: u32) -> Result<PortInfo> {
+        let answer = self
+            .commands
+            .run_if_alive(&QueryPort { port, reserved: 0 })?;
+        let mut ports = self.ports.lock();
+        let known = ports
+            .get_mut((port as usize).wrapping_sub(1))
+            .ok_or(EINVAL)?;
+        *known = answer.unwrap_or(PortInfo {
+            state: PortState::DOWN,
+            ..*known
+        });
+        Ok(*known)
     }
 }
 
@@ -154,7 +178,7 @@ impl<'bound> rdma::Device for Hca<'bound> {
     }
 
     fn query_port(&self, port: u32) -> Result<PortAttr> {
-        let port = self.commands.run(&QueryPort { port, reserved: 0 })?;
+        let port = self.port_info(port)?;
         Ok(PortAttr {
             state: port.state.0,
             lid: port.lid.0,
@@ -176,12 +200,14 @@ impl<'bound> rdma::Device for Hca<'bound> {
     }
 
     fn modify_port(&self, port: u32, set: u32, clear: u32) -> Result {
-        self.commands.run(&ModifyPort {
-            port,
-            set,
-            clear,
-            reserved: 0,
-        })
+        self.commands
+            .run_if_alive(&ModifyPort {
+                port,
+                set,
+                clear,
+                reserved: 0,
+            })
+            .map(drop)
     }
 
     fn process_mad(&self, port: u32, mad: &mut [u8; MAD_BYTES]) -> Result<bool> {
@@ -216,7 +242,15 @@ impl<'bound> rdma::Device for Hca<'bound> {
         Path::from(path).is_valid().then_some(()).ok_or(EINVAL)
     }
 
-    fn interrupt(&self, vector: usize, events: &rdma::Events) {
-        self.events.drain(vector, events);
+    fn interrupt(&self, vector: usize, events: &rdma::Events) -> Health {
+        self.events.drain(vector, events)
+    }
+
+    fn check_health(&self) -> Health {
+        if self.commands.check_alive() {
+            Health::Alive
+        } else {
+            Health::Dead
+        }
     }
 }

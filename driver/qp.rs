@@ -9,7 +9,7 @@ use crate::{
     abi::{
         command::{Attach, CreateQp, DestroyQp, Detach, ModifyQp, QueryQp},
         ids::{Lid, Psn, QKey, QpNumber},
-        qp::{Path, QpAttributes, QpMask, QpState, Transport},
+        qp::{Migration, Path, QpAttributes, QpMask, QpState, Transport},
         user::QpRequest,
     },
     domains::Xrcd,
@@ -169,7 +169,7 @@ impl<'bound> rdma::Qp<Hca<'bound>> for QueuePair<'bound> {
         if attached {
             commands.run(&attachment)
         } else {
-            commands.run(&Detach { attachment })
+            commands.run_if_alive(&Detach { attachment }).map(drop)
         }
     }
 
@@ -202,6 +202,11 @@ impl<'bound> rdma::Qp<Hca<'bound>> for QueuePair<'bound> {
             .number
             .special_port()
             .filter(|_| state == QpState::INIT));
+        let alternate = select(
+            &mut mask,
+            QpMask::ALTERNATE,
+            change.alternate_path.map(Into::into),
+        );
         let attributes = QpAttributes {
             state,
             access: select(&mut mask, QpMask::ACCESS, change.access.map(Into::into)),
@@ -227,13 +232,26 @@ impl<'bound> rdma::Qp<Hca<'bound>> for QueuePair<'bound> {
             timeout: select(&mut mask, QpMask::TIMEOUT, change.timeout),
             retry: select(&mut mask, QpMask::RETRY, change.retry_cnt),
             rnr_retry: select(&mut mask, QpMask::RNR_RETRY, change.rnr_retry),
+            migration: select(
+                &mut mask,
+                QpMask::MIGRATION,
+                change.path_mig_state.map(Migration),
+            ),
+            alternate_path: alternate,
+            alternate_port: change.alt_port_num.unwrap_or_default(),
+            alternate_pkey_index: change.alt_pkey_index.unwrap_or_default(),
+            alternate_timeout: change.alt_timeout.unwrap_or_default(),
             ..Default::default()
         };
-        self.entry.hca.commands.run(&ModifyQp {
+        let answer = self.entry.hca.commands.run_if_alive(&ModifyQp {
             qp: self.number,
             mask,
             attributes,
         })?;
+        // Clients of a dead device must still be able to drain their queues.
+        if answer.is_none() && !matches!(state, QpState::ERROR | QpState::RESET) {
+            return Err(EIO);
+        }
         if let Queues::Kernel(queues) = &self.queues {
             queues.enter(state);
         }
@@ -241,10 +259,14 @@ impl<'bound> rdma::Qp<Hca<'bound>> for QueuePair<'bound> {
     }
 
     fn query(&self) -> Result<(QpAttr, QpInit)> {
-        let current = self.entry.hca.commands.run(&QueryQp {
+        let answer = self.entry.hca.commands.run_if_alive(&QueryQp {
             qp: self.number,
             reserved: 0,
         })?;
+        let current = answer.unwrap_or(QpAttributes {
+            state: QpState::ERROR,
+            ..Default::default()
+        });
         let attr = QpAttr {
             state: rdma::QpState(current.state.0),
             draining: current.draining != 0,
@@ -264,6 +286,11 @@ impl<'bound> rdma::Qp<Hca<'bound>> for QueuePair<'bound> {
             retry_cnt: Some(current.retry),
             rnr_retry: Some(current.rnr_retry),
             en_sqd_async_notify: None,
+            path_mig_state: Some(current.migration.0),
+            alternate_path: Some(current.alternate_path.into()),
+            alt_port_num: Some(current.alternate_port),
+            alt_pkey_index: Some(current.alternate_pkey_index),
+            alt_timeout: Some(current.alternate_timeout),
         };
         Ok((attr, self.init))
     }

@@ -47,7 +47,7 @@ fn the_manuals_tables_are_those_of_the_abi() {
             DeviceResponse CqRequest CqResizeRequest CqResponse QpRequest SrqRequest;
         codes: Register DeviceState FaultCode Opcode Status ContextKind PortState Access EventKind CqeOpcode
             CqeStatus CqeFlags QpState QpMask Transport SendOpcode SendFlags DoorbellKind PageState UserPage
-            WindowType SrqMask Features
+            WindowType SrqMask Features Migration
     };
     let manual = fs::read_to_string(MANUAL).unwrap();
     let mut parts = manual.split(START);

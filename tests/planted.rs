@@ -8,8 +8,17 @@ use std::{
 };
 
 const WORKSPACE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
-const SOURCES: [&str; 8] =
-    ["Cargo.toml", "Cargo.lock", "abi", "cli", "device-model", "qemu-config", "sim", "tests"];
+const SOURCES: [&str; 9] = [
+    "Cargo.toml",
+    "Cargo.lock",
+    "abi",
+    "cli",
+    "device-model",
+    "fuzz",
+    "qemu-config",
+    "sim",
+    "tests",
+];
 
 struct Fault {
     name: &'static str,

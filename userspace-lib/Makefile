@@ -21,11 +21,11 @@ libvhca_abi.rlib: $(shell find ../abi/src -name '*.rs') libzerocopy.rlib
 	rustc $(RUSTFLAGS) --crate-type=rlib --crate-name=vhca_abi --extern zerocopy $(DERIVE) \
 		../abi/src/lib.rs
 
-libzerocopy.rlib: $(ZEROCOPY)
+libzerocopy.rlib: $(ZEROCOPY) Makefile
 	CARGO_PKG_VERSION=0.8 rustc $(RUSTFLAGS) --crate-type=rlib --crate-name=zerocopy \
 		--cap-lints=allow $<
 
-bindings.rs: bindings.h
+bindings.rs: bindings.h Makefile
 	bindgen $< -o $@ --rust-target 1.85 --with-derive-default --no-layout-tests --no-doc-comments \
 		--no-prepend-enum-name --no-debug '.*' \
 		--allowlist-function '_?verbs_.*|ibv_cmd_.*|ibv_do(nt)?fork_range|m(un)?map|free|__errno_location' \

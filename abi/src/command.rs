@@ -41,6 +41,17 @@ macro_rules! commands {
             const OPCODE: Opcode = Opcode::$opcode;
             type Reply = $reply;
         })+
+
+        impl Opcode {
+            /// Writes the command in `body` with the names of its fields.
+            pub fn describe(self, body: &[u8], to: &mut dyn core::fmt::Write) -> core::fmt::Result {
+                match self {
+                    $(Self::$opcode => <$command>::read_from_prefix(body)
+                        .map_or(Ok(()), |(command, _)| write!(to, "{command:?}")),)+
+                    Self(unknown) => write!(to, "the unknown command {unknown:#x}"),
+                }
+            }
+        }
     };
 }
 
@@ -128,6 +139,8 @@ codes! {
         BAD_TRANSITION = 8,
         /// The multicast table, or that group, is full.
         FULL = 9,
+        /// A fault rule has refused it. The bits below this one are the errno that the rule chose.
+        ERRNO = 0x8000,
     }
 
     /// A table of contexts.
@@ -535,7 +548,7 @@ reserved: [u8; 6],
     }
 
     /// Changes a queue pair's state and attributes.
-    struct ModifyQp[72] {
+    struct ModifyQp[112] {
         /// Its number.
         qp: QpNumber,
         /// `QpMask` bits.
@@ -620,6 +633,18 @@ reserved: [u8; 6],
         srq: SrqNumber,
         /// Zero.
         reserved: u32,
+    }
+}
+
+impl Status {
+    /// The refusal that asks the driver to fail with `errno`.
+    pub fn with_errno(errno: u8) -> Self {
+        Self(Self::ERRNO.0 | u16::from(errno))
+    }
+
+    /// The errno that it asks for, if it does.
+    pub fn errno(self) -> Option<u16> {
+        self.0.checked_sub(Self::ERRNO.0)
     }
 }
 

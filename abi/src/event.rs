@@ -54,6 +54,10 @@ codes! {
         SM_CHANGE = 17,
         /// The subnet manager asks a port's software to register with it again.
         REREGISTER = 18,
+        /// A QP has moved to its alternate path.
+        PATH_MIGRATED = 19,
+        /// An armed QP's peer has moved, but not to the QP's alternate path.
+        PATH_MIGRATION_ERROR = 20,
     }
 }
 

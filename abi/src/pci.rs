@@ -74,5 +74,7 @@ codes! {
         CONTEXT = 2,
         /// The command queue is misaligned, or its doorbell is more than a queue ahead.
         COMMAND_QUEUE = 3,
+        /// The device has failed through no mistake of the driver's.
+        INTERNAL = 4,
     }
 }

@@ -30,6 +30,16 @@ codes! {
         ERROR = 6,
     }
 
+    /// How far a QP is from using its alternate path. The values are those of `enum ibv_mig_state`.
+    enum Migration: u8 {
+        /// It stays on its path.
+        MIGRATED = 0,
+        /// It has an alternate path, and waits for a packet which says that its peer has one too.
+        REARM = 1,
+        /// It moves when its retries run out, or when its peer has moved.
+        ARMED = 2,
+    }
+
     /// A QP's transport service.
     enum Transport: u8 {
         /// Reliable connection.
@@ -80,6 +90,10 @@ flags! {
         DRAIN_EVENT = 0x4000,
         /// `qkey`.
         QKEY = 0x8000,
+        /// `alternate_path`, `alternate_port`, `alternate_pkey_index` and `alternate_timeout`.
+        ALTERNATE = 0x1_0000,
+        /// `migration`. `MIGRATED` moves an armed QP at once, and the others need an alternate path.
+        MIGRATION = 0x2_0000,
     }
 }
 
@@ -111,7 +125,7 @@ layout! {
     }
 
     /// What `MODIFY_QP` sets and `QUERY_QP` reports.
-    struct QpAttributes[64] {
+    struct QpAttributes[104] {
         /// A `Path`.
         path: Path,
         /// The peer's QP.
@@ -146,8 +160,18 @@ qkey: QKey,
         rnr_retry: u8,
         /// From `QUERY_QP`: 1 if the QP is in SQD and has not yet drained.
         draining: u8,
+        /// A `Migration`.
+        migration: Migration,
+        /// The port of the alternate path, or zero if there is none.
+        alternate_port: u8,
+        /// The ACK timeout on the alternate path.
+        alternate_timeout: u8,
+        /// The alternate `Path`.
+        alternate_path: Path,
+        /// The index of its P_Key.
+        alternate_pkey_index: u16,
         /// Zero.
-        reserved: [u8; 3],
+        reserved: [u8; 6],
     }
 }
 
@@ -162,7 +186,8 @@ impl Transport {
     pub fn attributes(self) -> QpMask {
         use QpMask as M;
         let common = M::PKEY_INDEX | M::PORT | M::SEND_PSN | M::DRAIN_EVENT;
-        let connected = common | M::ACCESS | M::PATH | M::MTU | M::REMOTE_QP | M::RECV_PSN;
+        let paths = M::PATH | M::ALTERNATE | M::MIGRATION;
+        let connected = common | paths | M::ACCESS | M::MTU | M::REMOTE_QP | M::RECV_PSN;
         let requester = M::TIMEOUT | M::RETRY | M::RNR_RETRY | M::REQUESTER_READS;
         let responder = M::TIMEOUT | M::RESPONDER_READS | M::RNR_TIMER;
         match self {

@@ -50,7 +50,8 @@ pub(crate) fn digest(folders: &[&str], also: &str) -> String {
     hasher.finalize().iter().take(8).map(|byte| format!("{byte:02x}")).collect()
 }
 
-fn below(folder: &str) -> impl Iterator<Item = (&'static Path, &'static [u8])> {
+/// The files below `folder`, by their paths from there.
+pub(crate) fn below(folder: &str) -> impl Iterator<Item = (&'static Path, &'static [u8])> {
     FILES
         .iter()
         .filter_map(move |&(path, bytes)| Some((Path::new(path).strip_prefix(folder).ok()?, bytes)))

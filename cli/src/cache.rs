@@ -13,7 +13,7 @@ use crate::{progress::Progress, signals};
 /// What set-up makes in the cache, which is what `clean` deletes. The stamps come first, so that
 /// an interrupted `clean` leaves nothing that looks finished.
 pub(crate) const CONTENTS: [&str; 8] =
-    ["stamps", "built", "scratch", "rdma-core", "kernel", "boot", "root", "logs"];
+    ["stamps", "built", "work", "rdma-core", "kernel", "boot", "root", "logs"];
 
 #[derive(Clone)]
 pub(crate) struct Cache {

@@ -2,17 +2,41 @@
 
 use std::{os::unix::net::UnixListener, path::Path};
 
-use anyhow::Result;
+use anyhow::{Result, bail};
+use vhca_faults::Rule;
 use vhca_profile::Profile;
 use vhca_server::{Addressing, Server, Topology};
 
-use crate::{args::DeviceOptions, profile, topology};
+use crate::{
+    args::{BadOption, DeviceOptions},
+    observers::{self, Observer, Output},
+    profile,
+    stats::StatsFile,
+    topology,
+};
+
+/// The driver or a process has broken the hardware manual's rules, this many times.
+#[derive(Debug, thiserror::Error)]
+#[error("--strict has made {0} report{s}", s = if *.0 == 1 { "" } else { "s" })]
+pub(crate) struct Breached(pub(crate) u64);
 
 /// A fabric that has been checked, and not started.
 pub(crate) struct DevicePlan {
     pub(crate) topology: Topology,
-    pub(crate) profile: Profile,
-    counts_by_qp: bool,
+    profile: Profile,
+    is_strict: bool,
+    faults: Vec<Rule>,
+    stats: Option<StatsFile>,
+    capture: Option<Output>,
+    traces: Vec<Output>,
+}
+
+/// A running fabric, with the files that it writes.
+pub(crate) struct Device {
+    pub(crate) server: Server,
+    faults: Vec<Rule>,
+    stats: Option<StatsFile>,
+    observers: Vec<Observer>,
 }
 
 impl DeviceOptions {
@@ -35,20 +59,80 @@ impl DevicePlan {
         if name.is_none() {
             topology.set_links(profile.link.reported());
         }
-        Ok(Self { topology, profile, counts_by_qp: options.stats.is_some() })
+        let probes = &options.probes;
+        Ok(Self {
+            topology,
+            profile,
+            is_strict: probes.strict,
+            faults: probes.fault.clone(),
+            stats: options.stats.as_deref().map(StatsFile::open).transpose()?,
+            capture: probes.capture.as_deref().map(Output::open).transpose()?,
+            traces: probes.trace.iter().map(|path| Output::open(path)).collect::<Result<_>>()?,
+        })
     }
 
+    /// Starts the fabric, which takes over the files. Its fault rules are not yet in force.
     pub(crate) fn start(
-        &self,
+        &mut self,
         addressing: Addressing,
         sockets: Vec<UnixListener>,
-    ) -> Result<Server> {
+    ) -> Result<Device> {
         let server = Server::start(&self.topology, addressing, sockets, self.profile.config())?;
-        if self.counts_by_qp {
-            server.inspect(|fabric| {
-                fabric.buses().iter_mut().for_each(|bus| bus.ledger = Some(Box::default()))
-            });
+        server.inspect(|fabric| {
+            for bus in fabric.buses() {
+                bus.ledger = self.stats.is_some().then(Box::default);
+                if self.is_strict {
+                    bus.make_strict();
+                }
+            }
+            let check = |rule: &Rule| {
+                fabric
+                    .check_rule(rule)
+                    .map_err(|error| BadOption(format!("--fault {}: {error}", rule.text)))
+            };
+            self.faults.iter().try_for_each(check)
+        })?;
+        let mut observers = Vec::new();
+        observers.extend(
+            self.capture.take().map(|output| observers::capture(&server, output)).transpose()?,
+        );
+        if !self.traces.is_empty() {
+            observers.push(observers::trace(&server, std::mem::take(&mut self.traces))?);
         }
-        Ok(server)
+        Ok(Device {
+            server,
+            faults: std::mem::take(&mut self.faults),
+            stats: self.stats.take(),
+            observers,
+        })
+    }
+}
+
+impl Device {
+    /// Puts the rules of `--fault` in force.
+    pub(crate) fn inject_faults(&mut self) -> Result<()> {
+        Ok(self.server.update(|fabric, now| {
+            self.faults.drain(..).try_for_each(|rule| fabric.add_rule(now, rule))
+        })?)
+    }
+
+    /// Keeps the counters' file current.
+    pub(crate) fn tend(&mut self) {
+        self.stats.iter_mut().for_each(|stats| stats.refresh(&self.server));
+    }
+
+    /// Has `--strict` take a last look at the guests' memory, which must still be there.
+    pub(crate) fn audit(&self) {
+        self.server.update(|fabric, now| fabric.audit(now));
+    }
+
+    /// Completes the files. Fails if one cannot be written, or if `--strict` has made a report.
+    pub(crate) fn finish(&mut self) -> Result<()> {
+        let stats = self.stats.as_mut().map_or(Ok(()), |stats| stats.write(&self.server));
+        self.observers.iter_mut().map(Observer::finish).fold(stats, Result::and)?;
+        match self.server.inspect(|fabric| fabric.reports().breach_count) {
+            0 => Ok(()),
+            count => bail!(Breached(count)),
+        }
     }
 }

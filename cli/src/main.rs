@@ -5,8 +5,11 @@ mod assets;
 mod cache;
 mod cluster;
 mod commands;
+mod control;
 mod device;
 mod host;
+mod named;
+mod observers;
 mod perftest;
 mod plot;
 mod process;
@@ -22,14 +25,17 @@ mod topology;
 use std::process::ExitCode;
 
 use clap::Parser;
+use tracing_subscriber::filter::LevelFilter;
 
 use crate::{
     args::{BadOption, Cli},
+    device::Breached,
     process::TimedOut,
     signals::Interrupted,
 };
 
 /// As `timeout` and `docker run` do, vhca keeps its own failures apart from the command's.
+const BREACHED: u8 = 123;
 const TIMED_OUT: u8 = 124;
 const FAILED: u8 = 125;
 /// As the parser's own.
@@ -39,7 +45,7 @@ fn main() -> ExitCode {
     let cli = Cli::parse();
     tracing_subscriber::fmt()
         .with_writer(std::io::stderr)
-        .with_max_level(cli.log)
+        .with_max_level(if cli.explain { cli.log.max(LevelFilter::INFO) } else { cli.log })
         .without_time()
         .with_target(false)
         .init();
@@ -53,6 +59,8 @@ fn main() -> ExitCode {
         progress::say(format_args!("{error:#}"));
         if error.is::<TimedOut>() {
             TIMED_OUT
+        } else if error.is::<Breached>() {
+            BREACHED
         } else if error.is::<BadOption>() {
             BAD_OPTION
         } else {

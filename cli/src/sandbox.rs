@@ -48,6 +48,8 @@ pub(crate) struct Sandbox {
     root: PathBuf,
     network: bool,
     folder: PathBuf,
+    /// The folders of the root that have been made able to take mount points.
+    opened: Vec<PathBuf>,
 }
 
 impl Sandbox {
@@ -68,7 +70,7 @@ impl Sandbox {
     fn empty(root: &Path) -> Self {
         let mut command = as_root("bwrap");
         command.args(["--die-with-parent", "--unshare-pid", "--unshare-ipc", "--clearenv"]);
-        Self { command, root: root.into(), network: false, folder: "/".into() }
+        Self { command, root: root.into(), network: false, folder: "/".into(), opened: Vec::new() }
     }
 
     fn with_private_folders(mut self) -> Self {
@@ -97,19 +99,33 @@ impl Sandbox {
     }
 
     /// Shows the host's `folder` at the same path, and starts there.
-    pub(crate) fn working_in(mut self, folder: &Path) -> Result<Self> {
+    pub(crate) fn working_in(self, folder: &Path) -> Result<Self> {
+        Ok(self.with_room_for(folder)?.bind(folder, folder).chdir(folder))
+    }
+
+    /// Shows the host's `folder` at the same path, read-only.
+    pub(crate) fn showing(self, folder: &Path) -> Result<Self> {
+        Ok(self.with_room_for(folder)?.bind_read_only(folder, folder))
+    }
+
+    fn with_room_for(mut self, folder: &Path) -> Result<Self> {
         let in_root =
             |path: &&Path| path.strip_prefix("/").is_ok_and(|path| self.root.join(path).exists());
         let nearest = folder.ancestors().find(in_root).unwrap_or(folder);
         let is_private = PRIVATE.iter().any(|name| folder.starts_with(Path::new("/").join(name)));
-        if nearest != folder && nearest != Path::new("/") && !is_private {
+        if nearest != folder
+            && nearest != Path::new("/")
+            && !is_private
+            && !self.opened.iter().any(|opened| opened == nearest)
+        {
+            self.opened.push(nearest.into());
             // The mount point must be made in a folder of the root, which is read-only.
             self.command.arg("--tmpfs").arg(nearest);
             if nearest != Path::new("/root") {
                 self.mirror(nearest)?;
             }
         }
-        Ok(self.bind(folder, folder).chdir(folder))
+        Ok(self)
     }
 
     pub(crate) fn bind(self, source: &Path, target: impl AsRef<OsStr>) -> Self {

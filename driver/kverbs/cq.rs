@@ -45,6 +45,27 @@ struct State {
     sources: RBTree<u32, (QpToken, Source)>,
     /// A poll has left the ring empty since it was last armed.
     was_drained: bool,
+    /// It has been armed, and no event has been made up for it since.
+    was_armed: bool,
+}
+
+impl State {
+    /// The CQE that flushes a request, in place of a dead device.
+    fn flushed(&self) -> Option<Cqe> {
+        self.sources
+            .iter()
+            .find_map(|(&tag, (_, source))| match source {
+                Source::Log(log) => Some(Cqe {
+                    tag,
+                    ..log.flushed()?
+                }),
+                Source::Shared(_) => None,
+            })
+    }
+
+    fn has_last_words(&self) -> bool {
+        !self.ring.is_empty() || self.flushed().is_some()
+    }
 }
 
 #[pin_data]
@@ -64,6 +85,7 @@ impl KernelCq {
             ring: CompletionRing::new(memory, shape, number),
             sources: RBTree::new(),
             was_drained: false,
+            was_armed: false,
         };
         Ok((
             Arc::pin_init(
@@ -74,15 +96,24 @@ impl KernelCq {
         ))
     }
 
-    pub(crate) fn poll(&self, most: usize, report: impl FnMut(Completion)) {
-        let State {
-            ring,
-            sources,
-            was_drained,
-        } = &mut *self.state.lock();
-        let complete = |cqe: Cqe| {
-            let (qp, source) = sources.get(&cqe.tag)?;
-            Some(Completion {
+    pub(crate) fn poll(
+        &self,
+        doorbell: &KernelDoorbell<'_>,
+        most: usize,
+        report: impl FnMut(Completion),
+    ) {
+        let state = &mut *self.state.lock();
+        // This is read first, since a device may write one more entry before it dies.
+        let is_dead = doorbell.is_dead();
+        let next = || loop {
+            let cqe = state
+                .ring
+                .pop()
+                .or_else(|| is_dead.then(|| state.flushed()).flatten())?;
+            let Some((qp, source)) = state.sources.get(&cqe.tag) else {
+                continue;
+            };
+            return Some(Completion {
                 id: source.complete(&cqe),
                 qp: *qp,
                 status: cqe.status.0,
@@ -97,18 +128,27 @@ impl KernelCq {
                 service_level: cqe.service_level,
                 path_bits: cqe.path_bits,
                 pkey_index: cqe.pkey_index,
-            })
+            });
         };
-        let completions = core::iter::from_fn(|| ring.pop()).filter_map(complete);
-        *was_drained = completions.take(most).map(report).count() < most;
+        state.was_drained = core::iter::from_fn(next).take(most).map(report).count() < most;
     }
 
     /// Returns whether completions may be waiting for which no event will come. Those that came
     /// after the ring was drained do get one, and reporting them makes IPoIB overrun its budget.
-    pub(crate) fn arm(&self, doorbell: &KernelDoorbell<'_>, solicited_only: bool) -> Result<bool> {
+    pub(crate) fn arm(&self, doorbell: &KernelDoorbell<'_>, solicited_only: bool) -> bool {
         let mut state = self.state.lock();
-        doorbell.ring(state.ring.arm(solicited_only))?;
-        Ok(!core::mem::take(&mut state.was_drained) && !state.ring.is_empty())
+        state.was_armed = true;
+        // If the device is dead, the event is made up for it.
+        doorbell.ring(state.ring.arm(solicited_only)).ok();
+        !core::mem::take(&mut state.was_drained) && !state.ring.is_empty()
+    }
+
+    /// Whether a dead device owes it an event.
+    pub(crate) fn take_flush_event(&self) -> bool {
+        let mut state = self.state.lock();
+        let is_owed = state.was_armed && state.has_last_words();
+        state.was_armed &= !is_owed;
+        is_owed
     }
 }
 

@@ -83,10 +83,8 @@ impl<'bound> KernelDoorbell<'bound> {
         })
     }
 
-    pub(super) fn check_alive(&self) -> Result {
-        (self.status.load(STATE_WORD) != PageState::DEAD.0)
-            .then_some(())
-            .ok_or(EIO)
+    pub(super) fn is_dead(&self) -> bool {
+        self.status.load(STATE_WORD) == PageState::DEAD.0
     }
 
     pub(super) fn ring(&self, doorbell: Doorbell) -> Result {

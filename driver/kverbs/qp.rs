@@ -103,10 +103,11 @@ impl KernelQp {
         doorbell: &KernelDoorbell<'_>,
         mut requests: impl Iterator<Item = Result<SendWr<'a, Hca<'bound>>>>,
     ) -> Result {
-        doorbell.check_alive()?;
-        let (ring, true) = &mut *self.send.lock() else {
+        let (ring, open) = &mut *self.send.lock();
+        // The QPs of a dead device are in error, so they take requests, and polling flushes them.
+        if !*open && !doorbell.is_dead() {
             return Err(EINVAL);
-        };
+        }
         let outcome = requests.try_for_each(|wr| {
             let wr = wr?;
             let flags = SendFlags::SIGNALLED.when(wr.signalled || self.signal_all)
@@ -122,8 +123,9 @@ impl KernelQp {
             )
             .map_err(errno)
         });
-        // The WQEs are posted even if the device has died just now.
-        doorbell.with(|writer| ring.ring(writer)).ok();
+        if let Some((bell, pushed)) = ring.take_doorbell() {
+            doorbell.with(|writer| writer.push(bell, pushed)).ok();
+        }
         outcome
     }
 
@@ -132,7 +134,6 @@ impl KernelQp {
         doorbell: &KernelDoorbell<'_>,
         mut requests: impl Iterator<Item = RecvWr<'a>>,
     ) -> Result {
-        doorbell.check_alive()?;
         let (ring, true) = &mut *self.recv.as_ref().ok_or(EINVAL)?.lock() else {
             return Err(EINVAL);
         };

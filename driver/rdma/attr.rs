@@ -68,6 +68,7 @@ impl DeviceAttr {
             hw_ver: self.hardware_version,
             fw_ver: self.firmware_version,
             device_cap_flags: (c::IB_DEVICE_BAD_PKEY_CNTR
+                | c::IB_DEVICE_AUTO_PATH_MIG
                 | c::IB_DEVICE_PORT_ACTIVE_EVENT
                 | c::IB_DEVICE_MEM_MGT_EXTENSIONS
                 | c::IB_DEVICE_BAD_QKEY_CNTR

@@ -13,7 +13,7 @@ use kernel::{
     },
 };
 
-use super::bindings as c;
+use super::{bindings as c, object::Object, Cq, Device};
 
 /// What can happen to a QP.
 #[derive(Clone, Copy)]
@@ -25,6 +25,8 @@ pub(crate) enum QpEvent {
     Established = c::IB_EVENT_COMM_EST,
     SendQueueDrained = c::IB_EVENT_SQ_DRAINED,
     LastWqeReached = c::IB_EVENT_QP_LAST_WQE_REACHED,
+    PathMigrated = c::IB_EVENT_PATH_MIG,
+    PathMigrationError = c::IB_EVENT_PATH_MIG_ERR,
 }
 
 /// What can happen to an SRQ.
@@ -83,7 +85,8 @@ unsafe impl Send for Pointer {}
 ///
 /// # Invariants
 ///
-/// Each entry points to a live structure of ib_core, of the kind that its key names. Handlers run
+/// Each entry points to a live structure of ib_core, of the kind that its key names, and a
+/// CQ's data is initialized. Handlers run
 /// under the lock, so none is running once an entry has been removed.
 #[pin_data]
 pub(crate) struct Events {
@@ -94,22 +97,31 @@ pub(crate) struct Events {
     missed: Atomic<u64>,
 }
 
-/// Calls the event handler of a CQ, a QP or an SRQ, whose fields differ only in their names.
+/// Calls the event handler of a live CQ, QP or SRQ, whose fields differ only in their names.
 macro_rules! report {
-    ($events:ident, $target:ident($number:ident), $element:ident: $type:ident, $context:ident, $kind:expr) => {
-        // SAFETY: The pointer is to a live object, whose handler takes an event and its context.
-        $events.with(Target::$target($number), |object: *mut c::$type| unsafe {
-            let mut event = c::ib_event {
-                device: (*object).device,
-                event: $kind,
-                ..Default::default()
-            };
-            event.element.$element = object;
-            if let Some(handler) = (*object).event_handler {
-                handler(&mut event, (*object).$context);
-            }
-        })
-    };
+    ($object:ident, $element:ident, $context:ident, $kind:expr) => {{
+        let mut event = c::ib_event {
+            device: (*$object).device,
+            event: $kind,
+            ..Default::default()
+        };
+        event.element.$element = $object;
+        if let Some(handler) = (*$object).event_handler {
+            handler(&mut event, (*$object).$context);
+        }
+    }};
+}
+
+/// # Safety
+///
+/// `cq` must be live.
+unsafe fn report_completion(cq: *mut c::ib_cq) {
+    // SAFETY: The caller's promise. The handler takes that CQ and its context.
+    unsafe {
+        if let Some(handler) = (*cq).comp_handler {
+            handler(cq, (*cq).cq_context);
+        }
+    }
 }
 
 impl Events {
@@ -119,7 +131,8 @@ impl Events {
 
     /// # Safety
     ///
-    /// `object` must be of the kind that `target` names, and live until [`Events::remove`].
+    /// `object` must be of the kind that `target` names, and be as the invariant says until
+    /// [`Events::remove`].
     pub(super) unsafe fn add<T>(&self, target: Target, object: *mut T) -> Result {
         let node = RBTreeNode::new(
             target,
@@ -144,30 +157,62 @@ impl Events {
 
     /// Reports that an armed CQ has a new entry.
     pub(crate) fn completion(&self, cq: u32) {
-        // SAFETY: The pointer is to a live `ib_cq`, whose handler takes that CQ and its context.
-        self.with(Target::Cq(cq), |cq: *mut c::ib_cq| unsafe {
-            if let Some(handler) = (*cq).comp_handler {
-                handler(cq, (*cq).cq_context);
-            }
-        });
+        // SAFETY: The pointer is to a live `ib_cq`, by the invariant.
+        self.with(Target::Cq(cq), |cq| unsafe { report_completion(cq) });
     }
 
     /// Reports that a CQ has overrun.
     pub(crate) fn cq_error(&self, number: u32) {
-        report!(self, Cq(number), cq: ib_cq, cq_context, c::IB_EVENT_CQ_ERR);
+        // SAFETY: The pointer is to a live `ib_cq`, by the invariant.
+        self.with(Target::Cq(number), |cq: *mut c::ib_cq| unsafe {
+            report!(cq, cq, cq_context, c::IB_EVENT_CQ_ERR)
+        });
     }
 
     pub(crate) fn qp_event(&self, number: u32, kind: QpEvent) {
-        report!(self, Qp(number), qp: ib_qp, qp_context, kind as u32);
+        // SAFETY: The pointer is to a live `ib_qp`, by the invariant.
+        self.with(Target::Qp(number), |qp: *mut c::ib_qp| unsafe {
+            report!(qp, qp, qp_context, kind as u32)
+        });
     }
 
     pub(crate) fn srq_event(&self, number: u32, kind: SrqEvent) {
-        report!(self, Srq(number), srq: ib_srq, srq_context, kind as u32);
+        // SAFETY: The pointer is to a live `ib_srq`, by the invariant.
+        self.with(Target::Srq(number), |srq: *mut c::ib_srq| unsafe {
+            report!(srq, srq, srq_context, kind as u32)
+        });
     }
 
-    /// Reports that the whole device has stopped.
-    pub(crate) fn device_fatal(&self) {
+    /// Reports that the whole device has stopped, and so that no QP takes more from its SRQ.
+    pub(super) fn device_fatal(&self) {
         self.dispatch(c::IB_EVENT_DEVICE_FATAL, 0);
+        for (target, object) in self.targets.lock().iter() {
+            let qp = object.0.as_ptr().cast::<c::ib_qp>();
+            // SAFETY: A QP's pointer is to a live `ib_qp`, by the invariant.
+            unsafe {
+                if matches!(target, Target::Qp(_)) && !(*qp).srq.is_null() {
+                    report!(qp, qp, qp_context, QpEvent::LastWqeReached as u32);
+                }
+            }
+        }
+    }
+
+    /// Raises the completion events that a dead device owes.
+    ///
+    /// # Safety
+    ///
+    /// The CQs must be `D`'s.
+    pub(super) unsafe fn report_flushes<D: Device>(&self) {
+        for (target, object) in self.targets.lock().iter() {
+            let cq = object.0.as_ptr().cast::<c::ib_cq>();
+            // SAFETY: A CQ's pointer is to a live `ib_cq` with its data, by the invariant.
+            unsafe {
+                if matches!(target, Target::Cq(_)) && Object::<_, D::Cq>::get(cq).take_flush_event()
+                {
+                    report_completion(cq);
+                }
+            }
+        }
     }
 
     pub(crate) fn port_event(&self, port: u32, kind: PortEvent) {

@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 
+#include <linux/kthread.h>
 #include <linux/mm.h>
+#include <linux/module.h>
 #include <linux/vmalloc.h>
 
 #include "helpers.h"
@@ -71,4 +73,44 @@ int rdma_helper_mmap_read_only(struct ib_ucontext *context, struct vm_area_struc
 		return -EPERM;
 	vm_flags_clear(vma, VM_MAYWRITE);
 	return rdma_user_mmap_io(context, vma, pfn, PAGE_SIZE, vma->vm_page_prot, entry);
+}
+
+void rdma_helper_init_work(struct delayed_work *work, work_func_t function)
+{
+	INIT_DELAYED_WORK(work, function);
+}
+
+void rdma_helper_queue_work(struct delayed_work *work, unsigned int milliseconds)
+{
+	queue_delayed_work(system_dfl_wq, work, msecs_to_jiffies(milliseconds));
+}
+
+void rdma_helper_hurry_work(struct delayed_work *work)
+{
+	mod_delayed_work(system_dfl_wq, work, 0);
+}
+
+void rdma_helper_bh_disable(void)
+{
+	local_bh_disable();
+}
+
+void rdma_helper_bh_enable(void)
+{
+	local_bh_enable();
+}
+
+bool rdma_helper_start_module_thread(int (*function)(void *), void *data)
+{
+	if (!try_module_get(THIS_MODULE))
+		return false;
+	if (!IS_ERR(kthread_run(function, data, KBUILD_MODNAME)))
+		return true;
+	module_put(THIS_MODULE);
+	return false;
+}
+
+int rdma_helper_leave_module_thread(void)
+{
+	module_put_and_kthread_exit(0);
 }

@@ -20,3 +20,10 @@ int rdma_helper_mmap_io(struct ib_ucontext *context, struct vm_area_struct *vma,
 			struct rdma_user_mmap_entry *entry);
 int rdma_helper_mmap_read_only(struct ib_ucontext *context, struct vm_area_struct *vma,
 			       const void *page, struct rdma_user_mmap_entry *entry);
+void rdma_helper_init_work(struct delayed_work *work, work_func_t function);
+void rdma_helper_queue_work(struct delayed_work *work, unsigned int milliseconds);
+void rdma_helper_hurry_work(struct delayed_work *work);
+void rdma_helper_bh_disable(void);
+void rdma_helper_bh_enable(void);
+bool rdma_helper_start_module_thread(int (*function)(void *), void *data);
+int rdma_helper_leave_module_thread(void);

@@ -19,6 +19,7 @@ mod registration;
 mod umem;
 mod user;
 mod verbs;
+mod watchdog;
 mod work;
 
 pub(crate) use self::{
@@ -28,6 +29,8 @@ pub(crate) use self::{
     qp_attr::{GlobalRoute, PathAttr, QpAttr, QpCapacity, QpInit, QpState, QpType},
     umem::{Umem, UserRange},
     user::{Caller, Mapping},
-    verbs::{Context, Cq, Device, Domain, KernelMr, Mapped, Mr, Mw, Qp, QpParents, QpUser, Srq},
+    verbs::{
+        Context, Cq, Device, Domain, Health, KernelMr, Mapped, Mr, Mw, Qp, QpParents, QpUser, Srq,
+    },
     work::{Completion, Operation, QpToken, RecvWr, Remote, SendWr, Sge},
 };

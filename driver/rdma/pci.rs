@@ -2,8 +2,8 @@
 
 //! Binding an RDMA driver to a PCI function.
 //!
-//! Interrupt handlers and the `ib_device` borrow from the bound function, so they must never be
-//! leaked. They are made only here, in a value that the driver core drops at the unbind.
+//! Interrupt handlers, the watchdog and the `ib_device` borrow from the bound function, so they must
+//! never be leaked. They are made only here, in a value that the driver core drops at the unbind.
 
 use core::marker::PhantomData;
 
@@ -19,6 +19,7 @@ use kernel::{
 
 use super::{
     registration::{Registration, Shared},
+    watchdog::{Alarm, Watchdog},
     Device, Events,
 };
 
@@ -43,20 +44,25 @@ pub(crate) struct Adapter<T>(PhantomData<T>);
 /// A device in service. The order of the fields is the order of the teardown.
 pub(crate) struct Binding<'bound, D: Device> {
     _registration: Registration<D>,
-    _handlers: KVec<Pin<KBox<irq::Registration<'bound, Handler<D>>>>>,
+    _handlers: KVec<Pin<KBox<irq::Registration<'bound, Handler<'bound, D>>>>>,
+    watchdog: Watchdog<'bound, D>,
     _vectors: Pin<KBox<IrqVectorRegistration<'bound>>>,
 }
 
-struct Handler<D> {
-    shared: Shared<D>,
+impl<D: Device> Drop for Binding<'_, D> {
+    fn drop(&mut self) {
+        self.watchdog.expect_unbind();
+    }
+}
+
+struct Handler<'bound, D> {
+    alarm: Alarm<'bound, D>,
     vector: usize,
 }
 
-impl<D: Device> irq::Handler for Handler<D> {
+impl<D: Device> irq::Handler for Handler<'_, D> {
     fn handle(&self) -> irq::IrqReturn {
-        self.shared
-            .device
-            .interrupt(self.vector, &self.shared.events);
+        self.alarm.interrupt(self.vector);
         irq::IrqReturn::Handled
     }
 }
@@ -94,6 +100,9 @@ impl<T: Driver> pci::Driver for Adapter<T> {
         // local it is declared before them, and in a `Binding` after them.
         let borrowed: &'bound IrqVectorRegistration<'bound> =
             unsafe { &*core::ptr::from_ref(&*vectors) };
+        // SAFETY: The watchdog is dropped here on failure, and otherwise with the `Binding`. Only the
+        // registration below adds objects to the events.
+        let watchdog = unsafe { Watchdog::start(function.as_ref(), shared(), borrowed.len()) }?;
         let mut handlers = KVec::new();
         for vector in 0..borrowed.len() {
             let (request, name) = (
@@ -107,7 +116,7 @@ impl<T: Driver> pci::Driver for Adapter<T> {
                     irq::Flags::TRIGGER_NONE,
                     name,
                     Ok(Handler {
-                        shared: shared(),
+                        alarm: watchdog.alarm(),
                         vector,
                     }),
                 )
@@ -120,6 +129,7 @@ impl<T: Driver> pci::Driver for Adapter<T> {
         Ok(Binding {
             _registration: registration,
             _handlers: handlers,
+            watchdog,
             _vectors: vectors,
         })
     }

@@ -71,6 +71,7 @@ macro_rules! qp_attr {
             pub(crate) draining: bool,
             pub(crate) access: Option<Access>,
             pub(crate) path: Option<PathAttr>,
+            pub(crate) alternate_path: Option<PathAttr>,
             $(pub(crate) $field: Option<$type>,)+
         }
 
@@ -83,12 +84,14 @@ macro_rules! qp_attr {
                     draining: false,
                     access: has(c::IB_QP_ACCESS_FLAGS).then(|| Access::known_part(attr.qp_access_flags)),
                     path: has(c::IB_QP_AV).then(|| PathAttr::from_c(&attr.ah_attr)),
+                    alternate_path: has(c::IB_QP_ALT_PATH).then(|| PathAttr::from_c(&attr.alt_ah_attr)),
                     $($field: has(c::$mask).then(|| <$type>::try_from(attr.$field)).transpose()?,)+
                 })
             }
 
             pub(super) fn to_c(&self, init: &QpInit) -> c::ib_qp_attr {
                 let port = self.port_num.unwrap_or_default();
+                let alternate_port = self.alt_port_num.unwrap_or_default();
                 c::ib_qp_attr {
                     qp_state: self.state.0.into(),
                     cur_qp_state: self.state.0.into(),
@@ -96,6 +99,7 @@ macro_rules! qp_attr {
                     cap: init.to_c().cap,
                     qp_access_flags: self.access.map_or(0, Access::to_c),
                     ah_attr: self.path.map(|path| path.to_c(port)).unwrap_or_default(),
+                    alt_ah_attr: self.alternate_path.map(|path| path.to_c(alternate_port)).unwrap_or_default(),
                     $($field: self.$field.unwrap_or_default().into(),)+
                     ..Default::default()
                 }
@@ -119,6 +123,10 @@ qp_attr! {
     retry_cnt: u8 = IB_QP_RETRY_CNT,
     rnr_retry: u8 = IB_QP_RNR_RETRY,
     en_sqd_async_notify: u8 = IB_QP_EN_SQD_ASYNC_NOTIFY,
+    path_mig_state: u8 = IB_QP_PATH_MIG_STATE,
+    alt_port_num: u8 = IB_QP_ALT_PATH,
+    alt_pkey_index: u16 = IB_QP_ALT_PATH,
+    alt_timeout: u8 = IB_QP_ALT_PATH,
 }
 
 /// Checks a change against ib_core's table, and against what [`QpAttr`] can express.
@@ -139,8 +147,7 @@ fn next_state(attr: &c::ib_qp_attr, mask: u32, kind: QpType, current: QpState) -
     if !unsafe { c::ib_modify_qp_is_ok(current, next, kind as u32, mask) } {
         return Err(EINVAL);
     }
-    let migrates = has(c::IB_QP_PATH_MIG_STATE) && attr.path_mig_state != c::IB_MIG_MIGRATED;
-    if migrates || has(c::IB_QP_ALT_PATH | c::IB_QP_RATE_LIMIT) {
+    if has(c::IB_QP_RATE_LIMIT) {
         return Err(EOPNOTSUPP);
     }
     Ok(QpState(next as u8))

@@ -52,8 +52,19 @@ pub(crate) trait Device: Send + Sync + Sized {
     /// Decides whether an address handle may have this path.
     fn check_path(&self, path: PathAttr) -> Result;
 
-    /// Handles an MSI-X vector, in hard interrupt context.
-    fn interrupt(&self, vector: usize, events: &Events);
+    /// Handles an MSI-X vector, in any context. Returns what its events say of the device.
+    fn interrupt(&self, vector: usize, events: &Events) -> Health;
+
+    /// Asks the device. Once it is found dead, it must do no more DMA, let its QPs enter the error
+    /// state, and flush their requests. It is then unbound and probed again.
+    fn check_health(&self) -> Health;
+}
+
+/// Whether a device works.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Health {
+    Alive,
+    Dead,
 }
 
 /// What a process gets by opening the device.
@@ -131,6 +142,9 @@ pub(crate) trait Cq<D: Device>: Send + Sync + Sized {
 
     /// Asks for an event from a kernel CQ. Returns whether completions are waiting.
     fn arm(&self, solicited_only: bool) -> Result<bool>;
+
+    /// Whether it needs a completion event that its dead device cannot raise. It must not sleep.
+    fn take_flush_event(&self) -> bool;
 
     /// The number by which [`Events`] finds it. No other CQ has it at the same time.
     fn number(&self) -> u32;

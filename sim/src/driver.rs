@@ -3,9 +3,12 @@
 use std::collections::HashMap;
 
 use vhca_abi::{
-    command::{Command, ContextKind, CreateEq, DeviceInfo, LendChunk, QueryDevice, Status},
+    command::{
+        BODY_BYTES, Command, ContextKind, CreateEq, DeviceInfo, LendChunk, Opcode, QueryDevice,
+        Status,
+    },
     event::{self, EventKind},
-    ids::PageNumber,
+    ids::{PageNumber, QpNumber},
     limits::{CHUNK_BYTES, FIRST_KEY, FIRST_QP, FIRST_SRQ, PAGE_BYTES},
     pci::Register,
     ring::{CommandRing, EventRing, Words},
@@ -40,6 +43,7 @@ pub(crate) struct Driver {
     ignores_interrupts: bool,
     /// The count of objects made, and the chunks lent, for each table. Numbers are not reused.
     tables: HashMap<ContextKind, (u32, Vec<Memory>)>,
+    chosen_qp: Option<u32>,
     /// By page.
     wakes: Vec<WakeRegister>,
 }
@@ -79,6 +83,7 @@ impl Sim {
             events: Vec::new(),
             ignores_interrupts: false,
             tables: HashMap::new(),
+            chosen_qp: None,
             wakes: Vec::new(),
         };
         match self.drivers.get_mut(node) {
@@ -107,6 +112,17 @@ impl Sim {
         let submitted = self.drivers[node].commands.submit(command);
         self.write_register(node, Register::COMMAND_DOORBELL, submitted);
         self.drivers[node].commands.outcome::<C>().unwrap_or(Err(Status::PENDING))
+    }
+
+    /// Runs any bytes as a command.
+    pub fn raw_command(&mut self, node: usize, opcode: Opcode, body: &[u8; BODY_BYTES]) {
+        let submitted = self.drivers[node].commands.submit_bytes(opcode, body);
+        self.write_register(node, Register::COMMAND_DOORBELL, submitted);
+    }
+
+    /// Gives the node's next QP a number whose chunk has been lent, such as that of QP0.
+    pub fn choose_next_qp(&mut self, node: usize, number: QpNumber) {
+        self.drivers[node].chosen_qp = Some(number.0);
     }
 
     /// Writes a register.
@@ -142,6 +158,9 @@ impl Sim {
     /// A new number in a table, whose chunk has been lent.
     pub fn new_number(&mut self, node: usize, table: ContextKind) -> Result<u32, Status> {
         let driver = &mut self.drivers[node];
+        if let Some(chosen) = driver.chosen_qp.take_if(|_| table == ContextKind::QP) {
+            return Ok(chosen);
+        }
         let (first, info) = match table {
             ContextKind::QP => (FIRST_QP, driver.info.qps),
             ContextKind::CQ => (0, driver.info.cqs),

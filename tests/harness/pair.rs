@@ -196,6 +196,12 @@ impl Pair {
         seen
     }
 
+    /// Puts a fault rule in force.
+    pub fn inject(&mut self, rule: &str) {
+        let now = self.sim.now();
+        self.sim.fabric.add_rule(now, rule.parse().unwrap()).unwrap();
+    }
+
     /// Loses the packets with these places in the order of sending.
     pub fn lose(&mut self, places: &'static [usize]) -> Arc<Mutex<Vec<Headers>>> {
         self.tap(|place, _| if places.contains(&place) { Verdict::Drop } else { Verdict::Pass })

@@ -21,19 +21,19 @@ pub(crate) unsafe extern "C" fn poll_cq(
 ) -> c_int {
     // SAFETY: `create_cq_ex` made the CQ.
     let cq = unsafe { Cq::data(cq.cast()) };
-    let mut taken = 0;
     cq.state.with(|state| {
-        while taken < most {
-            let Some((id, cqe)) = cq.next(state) else { break };
-            // SAFETY: The caller's array has room for `most` entries.
-            unsafe { completions.add(taken as usize).write(completion(id, &cqe)) };
-            taken += 1;
+        for taken in 0..most {
+            match cq.next(state) {
+                // SAFETY: The caller's array has room for `most` entries.
+                Ok((id, cqe)) => unsafe {
+                    completions.add(taken as usize).write(completion(id, &cqe))
+                },
+                Err(failure) if taken == 0 && failure != Errno::EMPTY => return -failure.0,
+                Err(_) => return taken,
+            }
         }
-    });
-    match (taken == 0).then(|| cq.why_empty()) {
-        None | Some(Errno::EMPTY) => taken,
-        Some(failure) => -failure.0,
-    }
+        most.max(0)
+    })
 }
 
 #[inline]
@@ -114,8 +114,9 @@ unsafe extern "C" fn next_poll(cq: *mut c::ibv_cq_ex) -> c_int {
     unsafe {
         let queue = Cq::data(cq);
         queue.state.held(|state| {
-            let Some((id, cqe)) = queue.next(state) else {
-                return queue.why_empty().0;
+            let (id, cqe) = match queue.next(state) {
+                Ok(completion) => completion,
+                Err(failure) => return failure.0,
             };
             ((*cq).wr_id, (*cq).status, state.current) = (id, cqe.status.0.into(), cqe);
             0

@@ -3,7 +3,7 @@
 //! The command queue, used one command at a time.
 
 use super::{
-    super::command::{entry_offset, Command, CommandHeader, Status, BODY_BYTES},
+    super::command::{entry_offset, Command, CommandHeader, Opcode, Status, BODY_BYTES},
     load_value, store_value, Words, WORD_BYTES,
 };
 
@@ -26,15 +26,20 @@ impl<M: Words> CommandRing<M> {
 
     /// Writes `command` to the queue. Returns the value for the command doorbell.
     pub fn submit<C: Command>(&mut self, command: &C) -> u32 {
+        self.submit_bytes(C::OPCODE, command.as_bytes())
+    }
+
+    /// The same for any `command` of whole words that fits an entry.
+    pub fn submit_bytes(&mut self, opcode: Opcode, command: &[u8]) -> u32 {
         let entry = entry_offset(self.submitted);
         let body = entry + size_of::<CommandHeader>();
         let header = CommandHeader {
-            opcode: C::OPCODE,
+            opcode,
             ..Default::default()
         };
         store_value(&self.memory, entry, &header);
         store_value(&self.memory, body, command);
-        for offset in (size_of::<C>()..BODY_BYTES).step_by(WORD_BYTES) {
+        for offset in (command.len()..BODY_BYTES).step_by(WORD_BYTES) {
             store_value(&self.memory, body + offset, &0u64);
         }
         self.submitted = self.submitted.wrapping_add(1);

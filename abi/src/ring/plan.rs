@@ -4,6 +4,7 @@
 
 use super::{
     super::{
+        cqe::CqeOpcode,
         limits::{LINE_BYTES, MAX_INLINE, MAX_QUEUE_WQES, MAX_SGE},
         qp::{Path, Transport},
         wqe::{AtomicOperands, QpShape, SendHeader, Sge, INLINE_GAP},
@@ -84,12 +85,22 @@ impl QpPlan {
 
     /// The send queue's log in `memory`.
     pub fn send_log<M: Words>(&self, memory: M) -> WorkLog<M> {
-        WorkLog::new(memory, self.send_log_offset(), self.capacity.send_wqes)
+        WorkLog::new(
+            memory,
+            self.send_log_offset(),
+            self.capacity.send_wqes,
+            CqeOpcode::SEND,
+        )
     }
 
     /// The receive queue's log in `memory`.
     pub fn recv_log<M: Words>(&self, memory: M) -> WorkLog<M> {
-        WorkLog::new(memory, self.recv_log_offset(), self.capacity.recv_wqes)
+        WorkLog::new(
+            memory,
+            self.recv_log_offset(),
+            self.capacity.recv_wqes,
+            CqeOpcode::RECV,
+        )
     }
 
     fn send_log_offset(&self) -> usize {

@@ -55,6 +55,7 @@ impl<M: Words> RecvRing<M> {
     #[inline]
     #[must_use]
     pub fn publish(&self) -> Option<Doorbell> {
+        self.log.announce(self.number, self.producer);
         let memory = self.log.memory();
         store_value(
             memory,

@@ -155,6 +155,7 @@ impl<M: Words> SendRing<M> {
     pub fn take_doorbell(&mut self) -> Option<(Doorbell, &[u64])> {
         let batch = self.next_wqe.wrapping_sub(self.announced_wqe);
         (self.announced_line, self.announced_wqe) = (self.next_line, self.next_wqe);
+        self.log.announce(self.number, self.next_wqe);
         let doorbell = |kind| Doorbell {
             kind,
             queue: self.number.0,

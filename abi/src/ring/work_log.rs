@@ -2,28 +2,39 @@
 
 //! What software remembers about the requests in a work queue.
 
-use super::{Words, WORD_BYTES};
+use super::{
+    super::{
+        cqe::{Cqe, CqeOpcode, CqeStatus},
+        ids::QpNumber,
+    },
+    Words, WORD_BYTES,
+};
+
+/// The count of requests completed, and then the count announced beside the QP's number.
+const HEADER_WORDS: usize = 2;
 
 /// The size of a log for `wqes` requests.
 pub(super) fn bytes(wqes: u32) -> usize {
-    (1 + wqes as usize) * WORD_BYTES
+    (HEADER_WORDS + wqes as usize) * WORD_BYTES
 }
 
-/// The ids of a work queue's requests, after a count of those that have completed.
+/// The ids of a work queue's requests, and how many have been announced and completed.
 ///
-/// The poster writes the ids and the poller writes the count, so they need no common lock.
+/// Each word is written by only the poster or only the poller, so they need no common lock.
 pub struct WorkLog<M> {
     memory: M,
     count_word: usize,
     wqes: u32,
+    opcode: CqeOpcode,
 }
 
 impl<M: Words> WorkLog<M> {
-    pub(super) fn new(memory: M, offset: usize, wqes: u32) -> Self {
+    pub(super) fn new(memory: M, offset: usize, wqes: u32, opcode: CqeOpcode) -> Self {
         Self {
             memory,
             count_word: offset / WORD_BYTES,
             wqes,
+            opcode,
         }
     }
 
@@ -34,6 +45,32 @@ impl<M: Words> WorkLog<M> {
         self.memory
             .store(self.count_word, wqe_index.wrapping_add(1).into());
         id
+    }
+
+    /// The CQE that flushes the oldest request, which a dead device can no longer write.
+    pub fn flushed(&self) -> Option<Cqe> {
+        let (wqe_index, announced) = (
+            self.memory.load(self.count_word) as u32,
+            self.memory.load(self.count_word + 1),
+        );
+        (1..=self.wqes)
+            .contains(&(announced as u32).wrapping_sub(wqe_index))
+            .then(|| Cqe {
+                qp: QpNumber((announced >> 32) as u32),
+                wqe_index,
+                opcode: self.opcode,
+                status: CqeStatus::FLUSHED,
+                ..Cqe::default()
+            })
+    }
+
+    /// Notes that the device is being given the requests before `wqe_index`.
+    #[inline]
+    pub(super) fn announce(&self, qp: QpNumber, wqe_index: u32) {
+        self.memory.store(
+            self.count_word + 1,
+            (u64::from(qp.0) << 32) | u64::from(wqe_index),
+        );
     }
 
     #[inline]
@@ -52,11 +89,11 @@ impl<M: Words> WorkLog<M> {
     }
 
     pub(super) fn reset(&self) {
-        self.memory.store(self.count_word, 0);
+        (0..HEADER_WORDS).for_each(|word| self.memory.store(self.count_word + word, 0));
     }
 
     #[inline]
     fn id_word(&self, wqe_index: u32) -> usize {
-        self.count_word + 1 + (wqe_index & (self.wqes - 1)) as usize
+        self.count_word + HEADER_WORDS + (wqe_index & (self.wqes - 1)) as usize
     }
 }

@@ -3,6 +3,7 @@
 use std::{
     env,
     fs::{File, Permissions},
+    io,
     os::{
         fd::AsRawFd,
         unix::{fs::PermissionsExt, net::UnixListener},
@@ -40,10 +41,20 @@ impl RunFolder {
         &self.path
     }
 
-    /// Creates a socket, however long the folder's path is.
     pub(super) fn listen(&self, name: &str) -> Result<UnixListener> {
-        let folder = File::open(&self.path)?;
-        UnixListener::bind(format!("/proc/self/fd/{}/{name}", folder.as_raw_fd()))
+        with_short_path(&self.path.join(name), UnixListener::bind)
             .with_context(|| format!("cannot create a socket in {}", self.path.display()))
     }
+}
+
+/// Hands `open` a name for `path` that fits a socket's address, however long its folder's is.
+pub(crate) fn with_short_path<T>(
+    path: &Path,
+    open: impl FnOnce(PathBuf) -> io::Result<T>,
+) -> io::Result<T> {
+    let folder = File::open(path.parent().unwrap_or(path))?;
+    open(
+        Path::new(&format!("/proc/self/fd/{}", folder.as_raw_fd()))
+            .join(path.file_name().unwrap_or_default()),
+    )
 }

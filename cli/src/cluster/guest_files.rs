@@ -7,14 +7,16 @@ use std::{
         ffi::OsStrExt,
         fs::{PermissionsExt, symlink},
     },
+    path::Path,
 };
 
 use anyhow::{Context, Result};
 
-use super::{Plan, folder::RunFolder, network};
+use super::{Plan, debugger, folder::RunFolder, network};
 use crate::{
     args::SubnetManager,
     assets::{self, install},
+    setup::Built,
 };
 
 /// The folder, within the cluster's, that becomes /opt/vhca.
@@ -27,8 +29,9 @@ const OWN_WORKDIR: &str = "/work";
 pub(super) fn write(plan: &Plan, folder: &RunFolder, command: &[OsString]) -> Result<()> {
     let guest = folder.path().join(FOLDER);
     assets::unpack("qemu-config/guest", &guest)?;
-    install(&guest.join("vhca.ko"), &fs::read(&plan.installation.driver)?)?;
-    install(&guest.join(provider_name(plan)?), &fs::read(&plan.installation.provider)?)?;
+    let installation = &plan.installation;
+    write_components(&installation.root, &guest, [&installation.driver, &installation.provider])?;
+    fs::write(folder.path().join(debugger::SYMBOLS), &installation.driver.with_symbols)?;
     // The init copies `dev` and `run` along with `etc`, which spares it five programs.
     for folder in [BOOT, "dev", "run/lock", "run/sshd"] {
         let path = guest.join(folder);
@@ -70,10 +73,19 @@ pub(super) fn write(plan: &Plan, folder: &RunFolder, command: &[OsString]) -> Re
     Ok(())
 }
 
+/// Puts a driver and a provider into `folder`, under the names that they have in the guest.
+pub(super) fn write_components(
+    root: &Path,
+    folder: &Path,
+    [driver, provider]: [&Built; 2],
+) -> Result<()> {
+    install(&folder.join("vhca.ko"), &driver.stripped)?;
+    install(&folder.join(provider_name(root)?), &provider.stripped)
+}
+
 /// libibverbs looks for a name that ends with its private ABI version, as its own providers' do.
-fn provider_name(plan: &Plan) -> Result<String> {
-    let providers =
-        fs::read_dir(plan.installation.root.join("usr/lib/x86_64-linux-gnu/libibverbs"))?;
+fn provider_name(root: &Path) -> Result<String> {
+    let providers = fs::read_dir(root.join("usr/lib/x86_64-linux-gnu/libibverbs"))?;
     let mut names = providers.filter_map(|entry| entry.ok()?.file_name().into_string().ok());
     let name = names.find_map(|name| Some(format!("libvhca{}", name.strip_prefix("librxe")?)));
     name.context("the root has no Soft-RoCE provider; run `vhca clean`")

@@ -1,9 +1,11 @@
 //! A running cluster: the device model in this process, and a QEMU for each node.
 
-mod folder;
+pub(crate) mod debugger;
+pub(crate) mod folder;
 mod guest_files;
 mod network;
 mod node;
+pub(crate) mod reload;
 pub(crate) mod ssh;
 
 use std::{
@@ -21,19 +23,20 @@ use self::{folder::RunFolder, node::Node, ssh::Login};
 use crate::{
     args::{ClusterOptions, SubnetManager},
     cache::Cache,
-    device::DevicePlan,
+    device::{Device, DevicePlan},
     host::{accel::Accel, resources},
     process::{Process, TimedOut, exit_code},
-    progress::Progress,
-    setup::{Installation, Setup},
+    progress::{Progress, say},
+    setup::{Installation, Setup, Sources},
     signals,
-    stats::StatsFile,
 };
 
 /// The name and id of the guest's ordinary user.
 pub(crate) const GUEST_USER: (&str, u32) = ("user", 1000);
 /// A boot may take this long, and more when the nodes outnumber the host's cores.
 const BOOT_PATIENCE: Duration = Duration::from_secs(120);
+/// A user's kernel may have KASAN and lockdep.
+const DEBUG_KERNEL_SLOWNESS: u32 = 5;
 /// ssh's own exit status, which a command can have too.
 const SSH_FAILED: u8 = 255;
 
@@ -44,7 +47,6 @@ pub(crate) struct Plan {
     accel: Accel,
     /// The folder that the nodes share, if any.
     workdir: Option<PathBuf>,
-    stats: Option<StatsFile>,
     installation: Installation,
 }
 
@@ -68,15 +70,11 @@ impl Plan {
         options.nodes = device.topology.nodes();
         let accel = Accel::choose(options.machine.accel)?;
         resources::require_memory(options.nodes, options.memory_mib)?;
-        let stats = options.machine.device.stats.as_deref().map(StatsFile::open).transpose()?;
-        Ok(Self {
-            options,
-            device,
-            accel,
-            workdir,
-            stats,
-            installation: Setup::new(cache, None).ensure()?,
-        })
+        let guest = &mut options.guest;
+        guest.driver = guest.driver.as_deref().map(Sources::check_driver).transpose()?;
+        guest.kernel = guest.kernel.as_deref().map(std::path::absolute).transpose()?;
+        let installation = Setup::new(cache, None).ensure_for(guest)?;
+        Ok(Self { options, device, accel, workdir, installation })
     }
 }
 
@@ -106,14 +104,14 @@ pub(crate) fn working_directory() -> Result<PathBuf> {
 /// Dropping it ends the nodes, and then removes their folder.
 pub(crate) struct Cluster {
     nodes: Vec<Node>,
-    server: Server,
+    device: Device,
     folder: RunFolder,
     plan: Plan,
 }
 
 impl Cluster {
     /// Boots the nodes and waits until all are ready. `command` is what [`Cluster::run`] will run.
-    pub(crate) fn boot(plan: Plan, command: &[OsString]) -> Result<Self> {
+    pub(crate) fn boot(mut plan: Plan, command: &[OsString]) -> Result<Self> {
         let count = plan.options.nodes;
         let mut progress = Progress::transient(format_args!("booting with {}", plan.accel.name()));
         let folder = RunFolder::create()?;
@@ -121,14 +119,16 @@ impl Cluster {
         let sockets = (0..plan.device.topology.hosted().count())
             .map(|hca| folder.listen(&format!("hca{hca}")))
             .collect::<Result<_>>()?;
-        let server = plan.device.start(plan.options.sm.addressing(), sockets)?;
-        let mut cluster = Self { nodes: Vec::new(), server, folder, plan };
+        let device = plan.device.start(plan.options.sm.addressing(), sockets)?;
+        let mut cluster = Self { nodes: Vec::new(), device, folder, plan };
         for number in 0..count {
             cluster.nodes.push(Node::start(&cluster.plan, &cluster.folder, number)?);
         }
 
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let patience = BOOT_PATIENCE * usize::from(count).div_ceil(cores) as u32;
+        let slowness =
+            if cluster.plan.options.guest.kernel.is_some() { DEBUG_KERNEL_SLOWNESS } else { 1 };
+        let patience = BOOT_PATIENCE * slowness * usize::from(count).div_ceil(cores) as u32;
         let start = Instant::now();
         signals::wait_for(|| {
             cluster.tend()?;
@@ -146,7 +146,7 @@ impl Cluster {
     }
 
     pub(crate) fn server(&self) -> Server {
-        self.server.clone()
+        self.device.server.clone()
     }
 
     pub(crate) fn accel(&self) -> Accel {
@@ -160,11 +160,24 @@ impl Cluster {
             folder: self.folder.path().into(),
             nodes: self.plan.options.nodes,
             as_user: self.plan.options.user,
+            guest: self.plan.options.guest.clone(),
+            boot: self.plan.installation.boot.clone(),
         }
+    }
+
+    /// Puts the rules of `--fault` in force.
+    pub(crate) fn inject_faults(&mut self) -> Result<()> {
+        self.device.inject_faults()
     }
 
     /// Runs the command given at the boot, with this process's streams. Returns its exit status.
     pub(crate) fn run(&mut self) -> Result<u8> {
+        if self.plan.options.guest.gdb {
+            say("waiting for `vhca gdb`, in another terminal");
+            let attached = self.folder.path().join(debugger::ATTACHED);
+            signals::wait_for(|| self.tend().map(|()| attached.exists().then_some(())))?;
+        }
+        self.inject_faults()?;
         let session = Process::foreground(&mut self.login().command(0, &["vhca_run".into()])?)?;
         self.wait_for(session, self.plan.options.timeout)
     }
@@ -190,10 +203,11 @@ impl Cluster {
         })
     }
 
-    /// Ends the nodes, and writes the final counters even if the work has failed.
+    /// Ends the nodes, and completes the device's files even if the work has failed.
     pub(crate) fn shut_down<T>(mut self, outcome: Result<T>) -> Result<T> {
+        self.device.audit();
         self.nodes.clear();
-        let written = self.plan.stats.as_mut().map_or(Ok(()), |stats| stats.write(&self.server));
+        let written = self.device.finish();
         outcome.and_then(|value| written.map(|()| value))
     }
 
@@ -217,9 +231,7 @@ impl Cluster {
 
     /// Fails if a node has died, and keeps the counters' file current.
     fn tend(&mut self) -> Result<()> {
-        if let Some(stats) = &mut self.plan.stats {
-            stats.refresh(&self.server);
-        }
+        self.device.tend();
         self.nodes.iter_mut().try_for_each(Node::check)
     }
 }

@@ -171,14 +171,18 @@ fn qemu(plan: &Plan, folder: &RunFolder, node: u8) -> Result<Command> {
         ("{node_hex}", format!("{node:02x}")),
         ("{accel}", accel.into()),
         ("{sm}", options.sm.name().into()),
+        ("{driver}", if options.guest.driver.is_some() { "own" } else { "vhca" }.into()),
         ("{cpu}", cpu.into()),
         ("{cpus}", options.cpus.to_string()),
         ("{max_cpus}", options.cpus.max(2).to_string()),
         ("{memory_mib}", options.memory_mib.to_string()),
     ];
     let mut command = sandbox.run("qemu-system-x86_64");
-    for line in assets::text("qemu-config/node.args")?.lines().filter(|line| line.starts_with('-'))
-    {
+    let parts = [("iommu: ", options.guest.iommu), ("gdb: ", options.guest.gdb), ("", true)];
+    for line in assets::text("qemu-config/node.args")?.lines() {
+        let mut wanted =
+            parts.iter().filter(|part| part.1).filter_map(|part| line.strip_prefix(part.0));
+        let Some(line) = wanted.find(|line| line.starts_with('-')) else { continue };
         let line =
             values.iter().fold(line.to_owned(), |line, (name, value)| line.replace(name, value));
         if line.contains("{hca}") {

@@ -11,15 +11,19 @@ use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::{GUEST_USER, folder::IN_SANDBOX, guest_files, network};
-use crate::sandbox::Sandbox;
+use crate::{args::tools::GuestOptions, sandbox::Sandbox};
 
 /// How to reach a cluster's nodes.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Login {
     pub(super) root: PathBuf,
     pub(super) folder: PathBuf,
-    pub(super) nodes: u8,
+    pub(crate) nodes: u8,
     pub(super) as_user: bool,
+    /// What the nodes were started with.
+    pub(super) guest: GuestOptions,
+    /// The folder of their kernel.
+    pub(super) boot: PathBuf,
 }
 
 impl Login {
@@ -34,6 +38,11 @@ impl Login {
     /// The same, with no terminal.
     pub(super) fn batch(&self, node: u8, line: &[OsString]) -> Result<Command> {
         self.ssh(node, line, "-T")
+    }
+
+    /// The same, as root.
+    pub(super) fn as_root(&self, node: u8, line: &str) -> Result<Command> {
+        Self { as_user: false, ..self.clone() }.batch(node, &[line.into()])
     }
 
     fn ssh(&self, node: u8, line: &[OsString], terminal: &str) -> Result<Command> {

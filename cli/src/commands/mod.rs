@@ -5,8 +5,11 @@ mod bench;
 mod demo;
 mod doctor;
 mod experiment;
+mod fault;
+mod inspect;
 mod kept;
 mod serve;
+pub(crate) mod top;
 
 use std::{
     ffi::OsString,
@@ -18,10 +21,11 @@ use anyhow::{Context, Result, ensure};
 
 use self::advice::Adviser;
 use crate::{
-    args::{ClusterOptions, Command, DeviceAndAccel, SubnetManager},
+    args::{ClusterOptions, Command, DeviceAndAccel, SubnetManager, tools::GuestOptions},
     cache::{CONTENTS, Cache, Claim},
-    cluster::{self, Cluster, Plan},
+    cluster::{self, Cluster, Plan, debugger, reload},
     host::needs,
+    named::ClusterFile,
     process::{Process, exit_code},
     progress::say,
     sandbox::{self, Sandbox},
@@ -32,8 +36,24 @@ use crate::{
 /// Runs a subcommand. Returns the exit status.
 pub(crate) fn dispatch(command: Command) -> Result<u8> {
     let cache = &Cache::locate()?;
+    let named = |name: Option<String>| name.map(|name| ClusterFile::new(cache, &name)).transpose();
     match command {
-        Command::Run { cluster, advise, command } => return run(cache, cluster, advise, &command),
+        Command::Run { cluster, name, advise, command } => {
+            let name = name.or_else(|| cluster.guest.gdb.then(|| "default".into()));
+            return run(cache, (cluster, named(name)?), advise, &command);
+        }
+        Command::Top(options) => top::run(cache, &options)?,
+        Command::Inspect(options) => inspect::run(cache, options)?,
+        Command::Fault(options) => fault::run(cache, options)?,
+        Command::Reload { name, source } => {
+            reload::reload(cache, &ClusterFile::new(cache, &name.name)?.login()?, source)?
+        }
+        Command::Gdb { name, node, arguments } => debugger::attach(
+            cache,
+            &ClusterFile::new(cache, &name.name)?.login()?,
+            node.unwrap_or(0),
+            &arguments,
+        )?,
         Command::Build { command } => return build(cache, &command),
         Command::Up { name, cluster, keeper } => {
             return kept::up(cache, &name.name, cluster, keeper);
@@ -46,8 +66,8 @@ pub(crate) fn dispatch(command: Command) -> Result<u8> {
         Command::Demo(machine) => demo::run(cache, machine)?,
         Command::Bench(options) => bench::run(cache, options)?,
         Command::Experiment(options) => experiment::run(&options)?,
-        Command::Serve { socket, topology, sm, device } => {
-            serve::run(&socket, topology.as_deref(), sm, &device)?
+        Command::Serve { socket, topology, name, sm, device } => {
+            serve::run(named(name)?, &socket, topology.as_deref(), sm, &device)?
         }
         Command::Setup { mirror, with, lint } => setup(cache, mirror, &with, lint)?,
         Command::Clean => clean(cache)?,
@@ -55,14 +75,22 @@ pub(crate) fn dispatch(command: Command) -> Result<u8> {
     Ok(0)
 }
 
-fn run(cache: &Cache, options: ClusterOptions, advise: bool, command: &[OsString]) -> Result<u8> {
+fn run(
+    cache: &Cache,
+    (options, named): (ClusterOptions, Option<ClusterFile>),
+    advise: bool,
+    command: &[OsString],
+) -> Result<u8> {
+    let _claim = named.as_ref().map(ClusterFile::claim).transpose()?;
     let adviser = advise.then(|| Adviser::new(&options.machine.device)).transpose()?;
     let mut cluster =
         Cluster::boot(Plan::new(cache, options, Some(cluster::working_directory()?))?, command)?;
     let server = cluster.server();
     adviser.iter().for_each(|adviser| adviser.listen(&server));
+    named.iter().try_for_each(|file| file.publish(&server, Some(cluster.login())))?;
     let status = cluster.run();
     let status = cluster.shut_down(status);
+    named.iter().for_each(ClusterFile::forget);
     // A server that is ended by its time-out has still shown what it does.
     if let Some(adviser) = adviser.filter(|_| signals::check().is_ok()) {
         adviser.report(&server);
@@ -134,10 +162,11 @@ fn measure_in<T>(
         timeout: None,
         user: false,
         host_network: false,
+        guest: GuestOptions::default(),
         machine,
     };
     let mut cluster = Cluster::boot(Plan::new(cache, options, None)?, &[])?;
-    let outcome = work(&mut cluster);
+    let outcome = cluster.inject_faults().and_then(|()| work(&mut cluster));
     cluster.shut_down(outcome)
 }
 

@@ -12,20 +12,21 @@ use rustix::fs::Mode;
 use crate::{
     args::{DeviceOptions, SubnetManager},
     device::DevicePlan,
+    named::ClusterFile,
     process::Janitor,
     progress::say,
     signals::{self, Interrupted},
-    stats::StatsFile,
 };
 
 pub(super) fn run(
+    named: Option<ClusterFile>,
     paths: &[PathBuf],
     topology: Option<&Path>,
     sm: SubnetManager,
     options: &DeviceOptions,
 ) -> Result<()> {
-    let device = DevicePlan::new(options, topology, paths.len())?;
-    let mut stats = options.stats.as_deref().map(StatsFile::open).transpose()?;
+    let _claim = named.as_ref().map(ClusterFile::claim).transpose()?;
+    let mut plan = DevicePlan::new(options, topology, paths.len())?;
     // Whoever can connect becomes a member of the subnet.
     rustix::process::umask(Mode::RWXG | Mode::RWXO);
     let (mut listeners, mut janitors) = (Vec::new(), Vec::new());
@@ -35,16 +36,19 @@ pub(super) fn run(
         );
         janitors.push(Janitor::new(path)?);
     }
-    let server = device.start(sm.addressing(), listeners)?;
-    for (hca, path) in server.stats().hcas.iter().zip(paths) {
+    let mut device = plan.start(sm.addressing(), listeners)?;
+    device.inject_faults()?;
+    named.iter().try_for_each(|file| file.publish(&device.server, None))?;
+    for (hca, path) in device.server.stats().hcas.iter().zip(paths) {
         let lid = if hca.lid == 0 { String::new() } else { format!(" with LID {}", hca.lid) };
         say(format_args!("serving the HCA {}{lid} on {}", hca.name, path.display()));
     }
     let ended: Result<()> = signals::wait_for(|| {
-        stats.iter_mut().for_each(|stats| stats.refresh(&server));
+        device.tend();
         Ok(None)
     });
-    stats.map_or(Ok(()), |mut stats| stats.write(&server))?;
+    device.audit();
+    device.finish()?;
     // A signal is the normal way to end a server.
     ended.or_else(|error| if error.is::<Interrupted>() { Ok(()) } else { Err(error) })
 }

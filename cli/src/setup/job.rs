@@ -18,7 +18,7 @@ use crate::{
 };
 
 /// Where a build sees the cache.
-pub(super) const CACHE: &str = "/vhca";
+pub(crate) const CACHE: &str = "/vhca";
 const LINES_ON_FAILURE: usize = 60;
 
 pub(super) struct Job<'a> {

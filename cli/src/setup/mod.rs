@@ -9,6 +9,8 @@ mod components;
 mod debian;
 mod extras;
 mod job;
+mod own_kernel;
+mod sources;
 mod toolchain;
 
 use std::{fs, path::PathBuf};
@@ -16,12 +18,19 @@ use std::{fs, path::PathBuf};
 use anyhow::{Context, Result};
 use bytesize::ByteSize;
 
-pub(crate) use self::extras::add_packages;
 use self::{
-    components::{Component, DRIVER, PROVIDER},
+    components::{Component, Product},
     job::Job,
 };
+pub(crate) use self::{
+    components::{DRIVER, PROVIDER, Recipe},
+    extras::add_packages,
+    job::CACHE,
+    own_kernel::OwnKernel,
+    sources::Sources,
+};
 use crate::{
+    args::tools::GuestOptions,
     assets,
     cache::{Cache, Claim, Lock},
     host::{needs, resources},
@@ -34,9 +43,16 @@ pub(crate) struct Installation {
     pub(crate) kernel: String,
     /// That kernel and its first modules, unpacked.
     pub(crate) boot: PathBuf,
-    pub(crate) driver: PathBuf,
-    pub(crate) provider: PathBuf,
+    pub(crate) driver: Built,
+    pub(crate) provider: Built,
     _in_use: Lock,
+}
+
+/// A component's file.
+pub(crate) struct Built {
+    pub(crate) stripped: Vec<u8>,
+    /// It is empty unless the component has been built for the occasion.
+    pub(crate) with_symbols: Vec<u8>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -112,8 +128,8 @@ impl<'a> Setup<'a> {
                     root: self.cache.root(),
                     kernel: self.kernel_release(),
                     boot: self.cache.folder().join(boot::FOLDER),
-                    driver: self.product(Step::Driver, &DRIVER),
-                    provider: self.product(Step::Provider, &PROVIDER),
+                    driver: self.read_product(Step::Driver, &DRIVER)?,
+                    provider: self.read_product(Step::Provider, &PROVIDER)?,
                     _in_use: in_use,
                 });
             }
@@ -132,13 +148,48 @@ impl<'a> Setup<'a> {
         }
     }
 
+    /// The same, with the user's own kernel or driver in place of ours.
+    pub(crate) fn ensure_for(&self, guest: &GuestOptions) -> Result<Installation> {
+        let kernel = guest.kernel.as_deref().map(OwnKernel::open).transpose()?;
+        let tools =
+            [("kernel", kernel.as_ref().is_some_and(OwnKernel::is_llvm)), ("gdb", guest.gdb)];
+        let tools: Vec<_> = tools.iter().filter(|tool| tool.1).map(|tool| tool.0.into()).collect();
+        if !tools.is_empty() {
+            drop(self.ensure()?);
+            add_packages(self.cache, &tools)?;
+        }
+        let mut installation = self.ensure()?;
+        if let Some(kernel) = &kernel {
+            let rustc = self.record(Step::Kernel).unwrap_or_default();
+            guest.driver.as_ref().map_or_else(|| kernel.require_rust(&rustc), |_| Ok(()))?;
+            let _alone = self.cache.lock(Claim::SetUp)?;
+            installation.boot = kernel.boot_folder(self.cache)?;
+        }
+        if kernel.is_some() || guest.driver.is_some() || guest.gdb {
+            let sources = Sources { checkout: None, driver: guest.driver.clone() };
+            installation.driver =
+                self.build(&DRIVER, &Recipe { sources, kernel: kernel.as_ref(), lint: false })?;
+        }
+        Ok(installation)
+    }
+
+    /// Builds a component with the tools of a finished set-up.
+    pub(crate) fn build(&self, component: &Component, recipe: &Recipe<'_>) -> Result<Built> {
+        let _alone = self.cache.lock(Claim::SetUp)?;
+        let step = if component.product == DRIVER.product { Step::Driver } else { Step::Provider };
+        let mut job = Job::start(self.cache, step.name(), step.facts().1)?;
+        let Product { stripped, with_symbols } = self.make(&mut job, component, recipe)?;
+        job.finish();
+        Ok(Built { stripped: fs::read(stripped)?, with_symbols: fs::read(with_symbols)? })
+    }
+
     /// Checks the driver and the provider with clippy.
     pub(crate) fn lint(&self) -> Result<()> {
         let _alone = self.cache.lock(Claim::SetUp)?;
         let mut job =
             Job::start(self.cache, "lint", "checking the driver and the provider with clippy")?;
         for component in [&DRIVER, &PROVIDER] {
-            component.build(&mut job, &self.kernel_release(), true)?;
+            self.make(&mut job, component, &Recipe { lint: true, ..Recipe::default() })?;
         }
         job.finish();
         Ok(())
@@ -198,7 +249,7 @@ impl<'a> Setup<'a> {
         };
         let (finished, target) = match step.component() {
             Some(component) => (
-                component.build(&mut job, &self.kernel_release(), false)?,
+                self.make(&mut job, component, &Recipe::default())?.stripped,
                 self.product(step, component),
             ),
             None => {
@@ -213,6 +264,21 @@ impl<'a> Setup<'a> {
         fs::rename(finished, target)?;
         job.finish();
         Ok(())
+    }
+
+    fn make(
+        &self,
+        job: &mut Job<'_>,
+        component: &Component,
+        recipe: &Recipe<'_>,
+    ) -> Result<Product> {
+        let toolchain =
+            self.key(Step::Kernel).context("the set-up is out of date; run `vhca setup`")?;
+        component.build(job, (&toolchain, &self.kernel_release()), recipe)
+    }
+
+    fn read_product(&self, step: Step, component: &Component) -> Result<Built> {
+        Ok(Built { stripped: fs::read(self.product(step, component))?, with_symbols: Vec::new() })
     }
 
     fn product(&self, step: Step, component: &Component) -> PathBuf {

@@ -43,7 +43,7 @@ impl Network {
     ) {
         let mut arrivals = Vec::new();
         for packet in burst.trains().flat_map(Train::split) {
-            if !self.passes_tap(now, from, &packet) {
+            if self.is_screened && !self.screen(buses, now, (from, burst.qp), &packet) {
                 continue;
             }
             let headers = packet.first();

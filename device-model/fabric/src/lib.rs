@@ -9,22 +9,28 @@
 
 mod addressing;
 mod dispersion;
+mod faults;
 mod forwarding;
 mod network;
+mod reports;
+mod screening;
 mod stats;
 mod tap;
 mod topology;
 
 use vhca_abi::ids::Lid;
-use vhca_hca::{Burst, Bus, Config, Hca, Time, Train, Turn};
+use vhca_hca::{Burst, Bus, Config, Hca, Step, Time, Turn};
 
-use self::network::Network;
 pub use self::{
     dispersion::Dispersion,
+    faults::RuleStatus,
+    reports::{Report, Reports},
+    screening::Captured,
     stats::{HcaStats, LinkStats, QpStats, Stats, SwitchStats},
     tap::{Tap, Verdict},
     topology::{MAX_FILE_BYTES, Topology, TopologyError},
 };
+use self::{faults::Faults, network::Network};
 
 /// The most prompt turns that each HCA gets in one pass, before doorbells are looked at again.
 const PROMPT_ROUNDS: usize = 8;
@@ -45,6 +51,8 @@ pub struct Fabric {
     buses: Vec<Bus>,
     network: Network,
     short_passes: u8,
+    faults: Faults,
+    reports: Reports,
 }
 
 impl Fabric {
@@ -56,11 +64,17 @@ impl Fabric {
         mut bus: impl FnMut() -> Result<Bus, E>,
     ) -> Result<Self, E> {
         let buses = topology.hosted().map(|_| bus());
-        let mut network = Network::new(topology, config);
+        let mut network = Network::new(topology, addressing, config);
         if addressing == Addressing::Preset {
             network.preset_addresses();
         }
-        Ok(Self { buses: buses.collect::<Result<_, E>>()?, network, short_passes: 0 })
+        Ok(Self {
+            buses: buses.collect::<Result<_, E>>()?,
+            network,
+            short_passes: 0,
+            faults: Faults::default(),
+            reports: Reports::default(),
+        })
     }
 
     /// HCA `index` and its bus, for register accesses. The index must be one that exists.
@@ -82,6 +96,23 @@ impl Fabric {
     /// Shows every packet to `tap` before the switch gets it.
     pub fn set_tap(&mut self, tap: Option<Box<dyn Tap>>) {
         self.network.tap = tap;
+        self.network.choose_way();
+    }
+
+    /// Hands `capture` the bytes of every packet that a port sends.
+    pub fn set_capture(&mut self, capture: Box<dyn FnMut(Captured) + Send>) {
+        self.network.capture = Some(capture);
+        self.network.choose_way();
+    }
+
+    /// Tells `observer` every step of every HCA, with that HCA's index.
+    pub fn set_tracer(&mut self, observer: impl FnMut(usize, Step) + Clone + Send + 'static) {
+        for (index, bus) in self.buses.iter_mut().enumerate() {
+            let mut observer = observer.clone();
+            bus.set_tracer(Box::new(move |step| observer(index, step)));
+        }
+        self.network.is_traced = true;
+        self.network.choose_way();
     }
 
     /// Does a bounded amount of work. Returns whether a doorbell had rung or a QP had its turn.
@@ -89,13 +120,14 @@ impl Fabric {
     /// `interrupt` is called with each HCA's index, and a bit for each vector to raise.
     pub fn poll(&mut self, now: Time, mut interrupt: impl FnMut(usize, u32)) -> bool {
         let mut worked = false;
+        while self.faults.next_due.is_some_and(|due| due <= now) {
+            self.keep_appointment(now);
+        }
         for (hca, bus) in self.network.hcas.iter_mut().zip(&self.buses) {
             worked |= hca.poll_doorbells(bus, now);
         }
-        while let Some((from, headers, bytes)) = self.network.delayed.pop_due(now) {
-            Train::with_one(headers, &bytes, |train| {
-                self.network.carry(&self.buses, now, from, train)
-            });
+        while let Some(packet) = self.network.delayed.pop_due(now) {
+            self.network.send_late(&self.buses, now, &packet);
             worked = true;
         }
         if self.has_work() {
@@ -105,12 +137,17 @@ impl Fabric {
         self.network.run_agents(&self.buses, now);
         // Timers come after the traffic, so that a late pass does not time out a packet whose
         // answer it was about to deliver.
+        let mut has_news = false;
         for (index, (hca, bus)) in self.network.hcas.iter_mut().zip(&self.buses).enumerate() {
             hca.finish_pass(bus, now);
             match hca.take_interrupts(bus) {
                 0 => {}
                 vectors => interrupt(index, vectors),
             }
+            has_news |= bus.journal.has_news();
+        }
+        if has_news {
+            self.gather_incidents(now);
         }
         worked
     }
@@ -163,13 +200,14 @@ impl Fabric {
         self.network.hcas.iter().any(Hca::is_polling)
     }
 
-    /// When a timer or a delayed packet next needs a pass.
+    /// When a timer, a delayed packet or a fault rule next needs a pass.
     pub fn next_deadline(&self) -> Option<Time> {
         self.network
             .hcas
             .iter()
             .filter_map(Hca::next_deadline)
             .chain(self.network.delayed.next_due())
+            .chain(self.faults.next_due)
             .min()
     }
 

@@ -6,9 +6,10 @@ use vhca_management::{Disposal, Exit, Node, Packet};
 use vhca_wire::{Headers, Service};
 
 use crate::{
-    Dispersion, Tap, Topology, Verdict,
+    Addressing, Captured, Dispersion, Tap, Topology,
     dispersion::Queue,
     forwarding::{Load, MAX_HOPS, is_subnet},
+    screening::PacketRule,
     tap::DelayLine,
 };
 
@@ -40,6 +41,8 @@ pub(crate) struct Cable {
     pub(crate) packets: u64,
     pub(crate) bytes: u64,
     pub(crate) queue: Queue,
+    /// A fault rule has pulled it.
+    pub(crate) is_cut: bool,
 }
 
 #[repr(u8)]
@@ -56,6 +59,12 @@ pub(crate) struct Network {
     pub(crate) hosted: Vec<usize>,
     pub(crate) stations: Vec<Station>,
     pub(crate) tap: Option<Box<dyn Tap>>,
+    pub(crate) capture: Option<Box<dyn FnMut(Captured) + Send>>,
+    pub(crate) packet_rules: Vec<PacketRule>,
+    pub(crate) is_traced: bool,
+    /// One of the four above must see each packet by itself.
+    pub(crate) is_screened: bool,
+    pub(crate) addressing: Addressing,
     pub(crate) delayed: DelayLine,
     dispersion: Option<Dispersion>,
     /// The time of the links' queues, at which all of them are empty.
@@ -65,12 +74,17 @@ pub(crate) struct Network {
 }
 
 impl Network {
-    pub(crate) fn new(topology: &Topology, config: Config) -> Self {
+    pub(crate) fn new(topology: &Topology, addressing: Addressing, config: Config) -> Self {
         let mut network = Self {
             hcas: Vec::new(),
             hosted: Vec::new(),
             stations: Vec::new(),
             tap: None,
+            capture: None,
+            packet_rules: Vec::new(),
+            is_traced: false,
+            is_screened: false,
+            addressing,
             delayed: DelayLine::default(),
             dispersion: topology.dispersion,
             queue_clock: 0,
@@ -139,6 +153,11 @@ impl Network {
         self.stations[end.station].cables.get(usize::from(end.port))?.peer
     }
 
+    /// A port, as `name:port`.
+    pub(crate) fn name_of(&self, end: End) -> String {
+        format!("{}:{}", self.node(end.station).description, end.port)
+    }
+
     /// Gives a turn on HCA `index`, and delivers it. Returns false if no QP was waiting for one.
     #[inline(always)]
     pub(crate) fn give_turn<'m>(
@@ -164,34 +183,27 @@ impl Network {
             return self.disperse(buses, now, from, burst, policy);
         }
         for train in burst.trains() {
-            if self.tap.is_none() {
-                self.carry(buses, now, from, &train);
+            if self.is_screened {
+                self.carry_screened(buses, now, (from, burst.qp), train);
             } else {
-                self.carry_tapped(buses, now, from, train);
+                self.carry(buses, now, from, &train);
             }
         }
     }
 
     #[cold]
-    fn carry_tapped(&mut self, buses: &[Bus], now: Time, from: End, train: Train<'_>) {
+    fn carry_screened(
+        &mut self,
+        buses: &[Bus],
+        now: Time,
+        sender: (End, QpNumber),
+        train: Train<'_>,
+    ) {
         for packet in train.split() {
-            if self.passes_tap(now, from, &packet) {
-                self.carry(buses, now, from, &packet);
+            if self.screen(buses, now, sender, &packet) {
+                self.carry(buses, now, sender.0, &packet);
             }
         }
-    }
-
-    /// Returns whether a train of one packet goes on at once.
-    pub(crate) fn passes_tap(&mut self, now: Time, from: End, packet: &Train<'_>) -> bool {
-        let Some(tap) = &mut self.tap else {
-            return true;
-        };
-        let (headers, payload) = (&packet.first(), packet.payload(&packet.packets()[0]));
-        let verdict = tap.inspect(now, headers, payload);
-        if let Verdict::Delay(delay) | Verdict::Duplicate(delay) = verdict {
-            self.delayed.push(now + delay, from, *headers, payload.to_vec());
-        }
-        matches!(verdict, Verdict::Pass | Verdict::Duplicate(_))
     }
 
     /// Takes packets that an HCA sends to every port that they are for.
@@ -244,6 +256,7 @@ impl Network {
             Exit::Port(port) => End { port, ..at },
             Exit::Routed => self.way_out(at, load)?,
         };
+        self.record(exit, || packet.headers.encode(&packet.mad.0), None);
         self.route(exit, load)
     }
 
@@ -298,14 +311,22 @@ impl Network {
     #[cold]
     fn retrain(&mut self, station: usize) {
         while let Some(port) = self.node_mut(station).next_retraining() {
-            let ends = [Some(End { station, port }), self.peer(End { station, port })];
-            let up = ends.iter().all(|end| {
-                end.is_some_and(|end| self.node(end.station).port(end.port).is_enabled())
-            });
-            for end in ends.into_iter().flatten() {
-                self.node_mut(end.station).train(end.port, up);
-                self.retrained.push(end.station);
-            }
+            self.train_link(End { station, port });
         }
+    }
+
+    /// Takes the link at `end` down, and then up if it can be. Returns whether it is up.
+    pub(crate) fn train_link(&mut self, end: End) -> bool {
+        let ends = [Some(end), self.peer(end)];
+        let is_ready = |end: End| {
+            self.node(end.station).port(end.port).is_enabled()
+                && !self.stations[end.station].cables[usize::from(end.port)].is_cut
+        };
+        let up = ends.iter().all(|end| end.is_some_and(is_ready));
+        for end in ends.into_iter().flatten() {
+            self.node_mut(end.station).train(end.port, up);
+            self.retrained.push(end.station);
+        }
+        up
     }
 }

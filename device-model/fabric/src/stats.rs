@@ -93,12 +93,7 @@ impl Stats {
             let links = network.links(station).map(|(port, peer)| {
                 let Cable { packets, bytes, .. } =
                     network.stations[station].cables[usize::from(port)];
-                LinkStats {
-                    port,
-                    peer: format!("{}:{}", name(peer.station), peer.port),
-                    packets,
-                    bytes,
-                }
+                LinkStats { port, peer: network.name_of(peer), packets, bytes }
             });
             links.collect()
         };

@@ -32,22 +32,50 @@ impl<F: FnMut(&Headers) -> Verdict + Send> Tap for F {
     }
 }
 
-/// Packets that arrive later. They own their bytes: their WQEs may be gone by then.
+/// A packet that arrives later. It owns its bytes: its WQE may be gone by then.
+pub(crate) struct Delayed {
+    pub(crate) from: End,
+    pub(crate) headers: Headers,
+    pub(crate) payload: Vec<u8>,
+    /// Why it is late.
+    pub(crate) note: String,
+}
+
 #[derive(Default)]
 pub(crate) struct DelayLine {
-    packets: BTreeMap<(Time, u64), (End, Headers, Vec<u8>)>,
+    packets: BTreeMap<(Time, u64), Delayed>,
     pushed: u64,
+    /// Those that wait for their port's next packet.
+    held: Vec<(End, (Time, u64))>,
 }
 
 impl DelayLine {
-    pub(crate) fn push(&mut self, due: Time, from: End, headers: Headers, payload: Vec<u8>) {
+    pub(crate) fn push(&mut self, due: Time, packet: Delayed) {
         self.pushed += 1;
-        self.packets.insert((due, self.pushed), (from, headers, payload));
+        self.packets.insert((due, self.pushed), packet);
+    }
+
+    /// Keeps a packet until [`DelayLine::release`], or at the latest until `due`.
+    pub(crate) fn hold(&mut self, due: Time, packet: Delayed) {
+        self.held.push((packet.from, (due, self.pushed + 1)));
+        self.push(due, packet);
+    }
+
+    /// Makes the packets due that are held at `from`.
+    pub(crate) fn release(&mut self, now: Time, from: End) {
+        for (_, key) in self.held.extract_if(.., |held| held.0 == from) {
+            if let Some(packet) = self.packets.remove(&key) {
+                self.packets.insert((now, key.1), packet);
+            }
+        }
     }
 
     #[inline]
-    pub(crate) fn pop_due(&mut self, now: Time) -> Option<(End, Headers, Vec<u8>)> {
-        self.packets.first_entry().filter(|first| first.key().0 <= now).map(|first| first.remove())
+    pub(crate) fn pop_due(&mut self, now: Time) -> Option<Delayed> {
+        let (key, packet) =
+            self.packets.first_entry().filter(|first| first.key().0 <= now)?.remove_entry();
+        self.held.retain(|held| held.1 != key);
+        Some(packet)
     }
 
     pub(crate) fn next_due(&self) -> Option<Time> {

@@ -1,6 +1,6 @@
 //! The memory that an HCA can reach by DMA.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, ops::Range, sync::Arc};
 
 use vhca_abi::ids::DmaAddress;
 use vm_memory::{MmapRegion, VolatileMemory, VolatileSlice};
@@ -14,79 +14,91 @@ pub(crate) enum Direction {
     Write,
 }
 
-#[derive(Clone)]
 struct Map {
-    start: u64,
     writable: bool,
     memory: Arc<MmapRegion>,
+    part: Range<usize>,
 }
 
-/// A host's DMA maps.
+/// A host's DMA maps. Behind an IOMMU there is one for each page.
 #[derive(Default)]
 pub struct AddressSpace {
-    /// Sorted by address, and disjoint.
-    maps: Vec<Map>,
-    /// The largest writable one again, which nearly every access is to.
-    ram: Option<Map>,
+    /// By their addresses. They are disjoint.
+    maps: BTreeMap<u64, Map>,
+    /// The largest writable map that is all of its memory, which nearly every access is to.
+    ram: Option<(u64, Arc<MmapRegion>)>,
+    /// Every access is to be looked at, so none may take the short way.
+    is_watched: bool,
 }
 
 impl AddressSpace {
     /// Puts `memory` at `start`, in place of every map that it touches.
     pub fn map(&mut self, start: u64, writable: bool, memory: Arc<MmapRegion>) {
-        self.unmap(start, memory.size() as u64);
-        let place = self.maps.partition_point(|map| map.start < start);
-        self.maps.insert(place, Map { start, writable, memory });
+        let whole = 0..memory.size();
+        self.map_part(start, writable, memory, whole);
         self.find_ram();
+    }
+
+    /// The same for a part of `memory`.
+    pub fn map_part(
+        &mut self,
+        start: u64,
+        writable: bool,
+        memory: Arc<MmapRegion>,
+        part: Range<usize>,
+    ) {
+        self.unmap(start, part.len() as u64);
+        self.maps.insert(start, Map { writable, memory, part });
     }
 
     /// Removes every map that a range touches. There may be many, or none.
     pub fn unmap(&mut self, start: u64, size: u64) {
-        let end = start.saturating_add(size);
-        let ends_before = |map: &Map| map.start.saturating_add(map.memory.size() as u64) <= start;
-        self.maps.retain(|map| map.start >= end || ends_before(map));
-        self.find_ram();
+        while let Some((&last, map)) = self.maps.range(..start.saturating_add(size)).next_back()
+            && last.saturating_add(map.part.len() as u64) > start
+        {
+            self.maps.remove(&last);
+        }
+        if self.ram.as_ref().is_some_and(|ram| !self.maps.contains_key(&ram.0)) {
+            self.find_ram();
+        }
     }
 
     /// The size of the largest writable map.
     pub fn ram_bytes(&self) -> usize {
-        self.ram.as_ref().map_or(0, |ram| ram.memory.size())
+        self.maps.values().filter(|map| map.writable).map(|map| map.part.len()).max().unwrap_or(0)
+    }
+
+    pub(crate) fn set_watched(&mut self, is_watched: bool) {
+        self.is_watched = is_watched;
+        self.find_ram();
+    }
+
+    /// The `length` bytes at `address`, if the short way leads there.
+    #[inline(always)]
+    pub(crate) fn in_ram(&self, address: DmaAddress, length: usize) -> Option<VolatileSlice<'_>> {
+        let (start, ram) = self.ram.as_ref()?;
+        ram.get_slice(address.0.wrapping_sub(*start) as usize, length).ok()
     }
 
     /// The memory at `address`: `length` bytes, or as many of them as are in one map.
-    #[inline(always)]
     pub(crate) fn piece(
         &self,
         address: DmaAddress,
         length: usize,
         direction: Direction,
     ) -> Option<VolatileSlice<'_>> {
-        if let Some(ram) = &self.ram
-            && let Ok(piece) =
-                ram.memory.get_slice(address.0.wrapping_sub(ram.start) as usize, length)
-        {
-            return Some(piece);
-        }
-        self.search(address, length, direction)
-    }
-
-    #[cold]
-    fn search(
-        &self,
-        address: DmaAddress,
-        length: usize,
-        direction: Direction,
-    ) -> Option<VolatileSlice<'_>> {
-        let map =
-            &self.maps[self.maps.partition_point(|map| map.start <= address.0).checked_sub(1)?];
-        let offset = (address.0 - map.start) as usize;
-        let room = map.memory.size().checked_sub(offset).filter(|&room| room > 0)?;
+        let (start, map) = self.maps.range(..=address.0).next_back()?;
+        let offset = (address.0 - start) as usize;
+        let room = map.part.len().checked_sub(offset).filter(|&room| room > 0)?;
         let allowed = map.writable || direction == Direction::Read;
-        map.memory.get_slice(offset, length.min(room)).ok().filter(|_| allowed)
+        map.memory.get_slice(map.part.start + offset, length.min(room)).ok().filter(|_| allowed)
     }
 
     fn find_ram(&mut self) {
-        let writable = self.maps.iter().filter(|map| map.writable);
-        self.ram = writable.max_by_key(|map| map.memory.size()).cloned();
+        let whole =
+            self.maps.iter().filter(|(_, map)| map.writable && map.part.len() == map.memory.size());
+        let largest = whole.max_by_key(|(_, map)| map.part.len()).filter(|_| !self.is_watched);
+        self.ram = largest.map(|(&start, map)| (start, Arc::clone(&map.memory)));
     }
 }
 
@@ -111,6 +123,17 @@ mod tests {
             .map(|address| reach(&space, address, 0x10_0000, Direction::Read));
         assert_eq!(reads, [0, 0x2000, 1, 0, 0x4000, 0]);
         assert_eq!(reach(&space, 0x8000, 8, Direction::Write), 0);
+    }
+
+    #[test]
+    fn a_part_ends_where_it_is_said_to_and_not_with_its_memory() {
+        let (mut space, ram) = (AddressSpace::default(), memory(0x8000));
+        ram.get_ref(0x3010).unwrap().store(7u8);
+        space.map_part(0x1000, true, ram, 0x3000..0x4000);
+        assert_eq!(reach(&space, 0x1010, 0x2000, Direction::Write), 0xff0);
+        let piece = space.piece(DmaAddress(0x1010), 1, Direction::Read).unwrap();
+        assert_eq!(piece.get_ref::<u8>(0).unwrap().load(), 7);
+        assert!(space.in_ram(DmaAddress(0x2000), 1).is_none());
     }
 
     #[test]

@@ -16,8 +16,12 @@ use crate::{
     address_space::{AddressSpace, Direction},
     counters::{Counters, TransferCounters},
     fault::Fault,
+    injection::Injection,
+    journal::Journal,
     ledger::Ledger,
     recording::Recording,
+    strict::Strict,
+    trace::{Step, Tracer},
 };
 
 /// What an HCA is plugged into, with the counters of that HCA.
@@ -32,6 +36,13 @@ pub struct Bus {
     pub ledger: Option<Box<RefCell<Ledger>>>,
     /// A sample of the requests, if that is wanted.
     pub recording: Option<Box<RefCell<Recording>>>,
+    /// What has gone wrong, and why.
+    pub journal: Journal,
+    pub(crate) strict: Option<Box<RefCell<Strict>>>,
+    pub(crate) tracer: Option<Box<RefCell<Tracer>>>,
+    pub(crate) injection: RefCell<Injection>,
+    /// The tracer or a fault rule must see each request as it begins.
+    pub(crate) watches_requests: bool,
 }
 
 /// Why the device uses the bus.
@@ -47,6 +58,29 @@ pub(crate) enum Purpose {
     Record,
 }
 
+impl Purpose {
+    /// As the counters have it.
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Command => "command",
+            Self::Context => "context",
+            Self::Translation => "translation",
+            Self::Wqe => "wqe",
+            Self::Payload => "payload",
+            Self::Cqe => "cqe",
+            Self::Event => "event",
+            Self::Record => "record",
+        }
+    }
+}
+
+/// Does work that is rarely wanted, out of the way of the data path's code.
+#[cold]
+#[inline(never)]
+pub(crate) fn aside<T>(work: impl FnOnce() -> T) -> T {
+    work()
+}
+
 impl Bus {
     /// A bus with no memory yet.
     pub fn new(doorbells: Arc<MmapRegion>) -> Self {
@@ -56,16 +90,16 @@ impl Bus {
             doorbells,
             ledger: None,
             recording: None,
+            journal: Journal::default(),
+            strict: None,
+            tracer: None,
+            injection: RefCell::default(),
+            watches_requests: false,
         }
     }
 
     #[inline(always)]
     pub(crate) fn with_ledger(&self, change: impl FnOnce(&mut Ledger, &Counters)) {
-        #[cold]
-        #[inline(never)]
-        fn aside(work: impl FnOnce()) {
-            work();
-        }
         if let Some(ledger) = &self.ledger {
             aside(|| change(&mut ledger.borrow_mut(), &self.counters));
         }
@@ -77,11 +111,31 @@ impl Bus {
         self.with_ledger(Ledger::close);
     }
 
+    /// Sends accesses and requests the long way if anything must see them, and otherwise the short.
+    pub(crate) fn choose_ways(&mut self) {
+        let (is_traced, injection) = (self.tracer.is_some(), self.injection.get_mut());
+        self.memory.set_watched(is_traced || injection.watches_dma());
+        self.watches_requests = is_traced || injection.watches_requests();
+    }
+
     /// Reads for an observer, which is not the device and so is not counted.
     pub(crate) fn peek<T: FromBytes + IntoBytes>(&self, address: DmaAddress) -> Option<T> {
         let mut value = T::new_zeroed();
-        let piece = self.memory.piece(address, size_of::<T>(), Direction::Read)?;
-        (piece.copy_to(value.as_mut_bytes()) == size_of::<T>()).then_some(value)
+        self.peek_bytes(address, value.as_mut_bytes()).map(|()| value)
+    }
+
+    /// The same, to fill `bytes`.
+    pub(crate) fn peek_bytes(&self, address: DmaAddress, bytes: &mut [u8]) -> Option<()> {
+        let mut done = 0;
+        while done < bytes.len() {
+            let piece = self.memory.piece(
+                address.plus(done as u64),
+                bytes.len() - done,
+                Direction::Read,
+            )?;
+            done += piece.copy_to(&mut bytes[done..]);
+        }
+        Some(())
     }
 
     /// Payload memory from `address`: `length` bytes, or as many of them as are in one piece.
@@ -92,7 +146,7 @@ impl Bus {
         address: DmaAddress,
         length: usize,
     ) -> Result<VolatileSlice<'_>, Fault> {
-        let piece = self.piece(direction, address, length)?;
+        let piece = self.piece(Purpose::Payload, direction, address, length)?;
         self.count(Purpose::Payload, direction, piece.len());
         Ok(piece)
     }
@@ -100,11 +154,50 @@ impl Bus {
     #[inline(always)]
     fn piece(
         &self,
+        purpose: Purpose,
         direction: Direction,
         address: DmaAddress,
         length: usize,
     ) -> Result<VolatileSlice<'_>, Fault> {
-        self.memory.piece(address, length, direction).ok_or(Fault::Dma(address.0))
+        match self.memory.in_ram(address, length) {
+            Some(piece) => Ok(piece),
+            None => self.search(purpose, direction, address, length).ok_or(Fault::Dma(address.0)),
+        }
+    }
+
+    /// The long way to memory.
+    #[cold]
+    #[inline(never)]
+    fn search(
+        &self,
+        purpose: Purpose,
+        direction: Direction,
+        address: DmaAddress,
+        length: usize,
+    ) -> Option<VolatileSlice<'_>> {
+        let is_write = direction == Direction::Write;
+        let piece = self.memory.piece(address, length, direction);
+        let bytes = piece.map_or(length, |piece| piece.len());
+        self.trace(|| Step::Dma { purpose: purpose.name(), is_write, address, bytes });
+        let access = || {
+            format!(
+                "a DMA {} of {bytes} bytes at {:#x} ({})",
+                if is_write { "write" } else { "read" },
+                address.0,
+                purpose.name()
+            )
+        };
+        if let Some(rule) = self.injection.borrow_mut().fails_dma(purpose) {
+            self.journal.note_failed_dma(format!("the rule `{rule}` failed {}", access()), true);
+            return None;
+        }
+        if piece.is_none() {
+            self.journal.note_failed_dma(
+                format!("{} found no memory that the device may use", access()),
+                false,
+            );
+        }
+        piece
     }
 
     /// Hands each piece of a range to `visit`, for it to read or write.
@@ -119,7 +212,7 @@ impl Bus {
     ) -> Result<(), Fault> {
         self.count(purpose, direction, length);
         while length > 0 {
-            let piece = self.piece(direction, address, length)?;
+            let piece = self.piece(purpose, direction, address, length)?;
             address = address.plus(piece.len() as u64);
             length -= piece.len();
             visit(piece);
@@ -174,7 +267,7 @@ impl Bus {
     ) -> Result<(), Fault> {
         self.count(purpose, Direction::Write, bytes.len());
         let fault = Fault::Dma(address.0);
-        let memory = self.memory.piece(address, bytes.len(), Direction::Write).ok_or(fault)?;
+        let memory = self.piece(purpose, Direction::Write, address, bytes.len())?;
         for (index, word) in bytes.as_chunks().0.iter().enumerate() {
             word_at(&memory, index)
                 .ok_or(fault)?
@@ -187,7 +280,9 @@ impl Bus {
     #[inline]
     pub(crate) fn read_index(&self, address: DmaAddress) -> Result<u32, Fault> {
         self.count(Purpose::Record, Direction::Read, size_of::<u64>());
-        self.with_word(address, Direction::Read, |word| word.load(Ordering::Acquire) as u32)
+        self.with_word(Purpose::Record, address, Direction::Read, |word| {
+            word.load(Ordering::Acquire) as u32
+        })
     }
 
     /// Does an atomic of the host's on a word of payload.
@@ -198,18 +293,19 @@ impl Bus {
     ) -> Result<u64, Fault> {
         self.count(Purpose::Payload, Direction::Read, size_of::<u64>());
         self.count(Purpose::Payload, Direction::Write, size_of::<u64>());
-        self.with_word(address, Direction::Write, operation)
+        self.with_word(Purpose::Payload, address, Direction::Write, operation)
     }
 
     #[inline]
     fn with_word<T>(
         &self,
+        purpose: Purpose,
         address: DmaAddress,
         direction: Direction,
         operation: impl FnOnce(&AtomicU64) -> T,
     ) -> Result<T, Fault> {
         let fault = Fault::Dma(address.0);
-        let memory = self.memory.piece(address, size_of::<u64>(), direction).ok_or(fault)?;
+        let memory = self.piece(purpose, direction, address, size_of::<u64>())?;
         word_at(&memory, 0).map(operation).ok_or(fault)
     }
 

@@ -82,6 +82,12 @@ impl<K: Tag> Directory<K> {
         self.replace(set, tag, counters)
     }
 
+    /// The slot of `tag`, if it has one. Nothing changes.
+    pub(crate) fn find(&self, hash: usize, tag: K) -> Option<usize> {
+        let set = self.set_of(hash);
+        self.sets[set].iter().position(|slot| slot.tag == tag).map(|way| set * WAYS + way)
+    }
+
     /// Forgets `tag`, if it is there.
     pub(crate) fn remove(&mut self, hash: usize, tag: K) {
         self.recent.0 = K::NONE;

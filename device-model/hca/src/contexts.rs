@@ -75,6 +75,24 @@ impl<T: Context> ContextTable<T> {
         Ok(Some(&mut entry.context))
     }
 
+    /// An object's context, for an observer: the cache does not change, and nothing is counted.
+    pub(crate) fn peek(&self, bus: &Bus, number: u32) -> Option<T> {
+        let address = self.address(number)?;
+        let cached = self
+            .directory
+            .find(number as usize, number.into())
+            .map(|slot| self.cached[slot].context);
+        cached.or_else(|| bus.peek(address)).filter(|context| context.exists() && context.is_sane())
+    }
+
+    /// The same for every object, with its number.
+    pub(crate) fn peek_all(&self, bus: &Bus) -> impl Iterator<Item = (u32, T)> {
+        let lent = (0..).zip(&self.chunks).filter(|(_, chunk)| chunk.is_some());
+        let numbers =
+            lent.flat_map(|(chunk, _)| chunk * Self::PER_CHUNK..(chunk + 1) * Self::PER_CHUNK);
+        numbers.filter_map(|number| Some((number, self.peek(bus, number)?)))
+    }
+
     /// Adds an object. The inner error is the command's status.
     pub(crate) fn insert(
         &mut self,
@@ -100,11 +118,7 @@ impl<T: Context> ContextTable<T> {
     pub(crate) fn remove(&mut self, bus: &Bus, number: u32) -> Result<(), Fault> {
         self.directory.remove(number as usize, number.into());
         self.count_objects(number, -1);
-        bus.write(
-            Purpose::Context,
-            self.address(number).ok_or(Fault::Context)?,
-            T::new_zeroed().as_bytes(),
-        )
+        write_context(bus, self.address(number).ok_or(Fault::Context)?, T::new_zeroed().as_bytes())
     }
 
     pub(crate) fn lend(&mut self, chunk: u32, address: DmaAddress) -> Result<(), Status> {
@@ -170,8 +184,9 @@ impl<T: Context> ContextTable<T> {
             && let Some(home) =
                 evicted.and_then(|number| Self::address_in(&self.chunks, number as u32))
         {
-            bus.write(Purpose::Context, home, context.as_bytes())?;
+            write_context(bus, home, context.as_bytes())?;
         }
+        bus.with_strict(|strict| strict.shadow.check(bus, address, size_of::<T>()));
         bus.read(Purpose::Context, address, context.as_mut_bytes())?;
         if context.exists() && !context.is_sane() { Err(Fault::Context) } else { Ok(()) }
     }
@@ -192,4 +207,12 @@ impl<T: Context> ContextTable<T> {
             chunk.objects = chunk.objects.saturating_add_signed(change);
         }
     }
+}
+
+fn write_context(bus: &Bus, address: DmaAddress, bytes: &[u8]) -> Result<(), Fault> {
+    bus.with_strict(|strict| {
+        strict.shadow.check(bus, address, bytes.len());
+        strict.shadow.write(address, bytes);
+    });
+    bus.write(Purpose::Context, address, bytes)
 }

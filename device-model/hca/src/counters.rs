@@ -214,6 +214,8 @@ counters! {
         rnr_naks_sent: Counter,
         /// RNR NAKs received.
         rnr_naks_received: Counter,
+        /// QPs that have moved to their alternate path.
+        migrations: Counter,
         /// Times that a requester waited in vain.
         timeouts: Counter,
         /// Request packets sent again.
@@ -294,6 +296,21 @@ impl Activity {
         self.doorbells.add_change(&counters.doorbells, &before.doorbells);
         self.dma.add_change(&counters.dma, &before.dma);
         self.caches.add_change(&counters.caches, &before.caches);
+    }
+}
+
+impl Caches {
+    /// Each cache, with its name.
+    pub fn by_name(&self) -> [(&'static str, &CacheCounters); 6] {
+        let Self { qp, cq, key, srq, translation, wqe } = self;
+        [
+            ("qp", qp),
+            ("cq", cq),
+            ("key", key),
+            ("srq", srq),
+            ("translation", translation),
+            ("wqe", wqe),
+        ]
     }
 }
 

@@ -17,36 +17,37 @@ use crate::{
     counters::{CacheCounters, Caches},
     events::Events,
     fault::Fault,
+    journal::Object,
     time::Time,
     translation::{Buffer, Translator},
 };
 
-const ARMED_FOR_SOLICITED: u8 = 1;
-const ARMED_FOR_ANY: u8 = 2;
+pub(crate) const ARMED_FOR_SOLICITED: u8 = 1;
+pub(crate) const ARMED_FOR_ANY: u8 = 2;
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub(crate) struct CqContext {
-    buffer: Buffer,
+    pub(crate) buffer: Buffer,
     number: CqNumber,
     pub(crate) page: PageNumber,
     /// The work queues that complete here.
     pub(crate) users: u32,
-    producer: u32,
+    pub(crate) producer: u32,
     /// Software's consumer count when it was last read.
     consumer: u32,
     /// The entries written after the last solicited one, saturating.
     since_solicited: u32,
     /// The entries written after the last event, saturating.
     since_event: u32,
-    shape: CqShape,
-    event_queue: u8,
-    armed: u8,
-    overrun: u8,
+    pub(crate) shape: CqShape,
+    pub(crate) event_queue: u8,
+    pub(crate) armed: u8,
+    pub(crate) overrun: u8,
     /// The entries that an event which is being held back stands for.
     held: u16,
-    moderation_count: u16,
-    moderation_micros: u16,
+    pub(crate) moderation_count: u16,
+    pub(crate) moderation_micros: u16,
     reserved: u16,
 }
 
@@ -97,11 +98,7 @@ impl CqContext {
         if self.is_full() {
             self.consumer = self.read_consumer(bus, translator)?;
             if self.is_full() {
-                tracing::debug!(
-                    "CQ {} overran its {} entries",
-                    self.number.0,
-                    self.shape.entries()
-                );
+                self.report_overrun(bus);
                 bus.counters.errors.cq_overruns.count();
                 self.overrun = 1;
                 events.raise(EventKind::CQ_ERROR, self.number.0);
@@ -188,6 +185,15 @@ impl CqContext {
         }
         *self = moved;
         Ok(Ok(()))
+    }
+
+    #[cold]
+    fn report_overrun(&self, bus: &Bus) {
+        let (entries, written, taken) = (self.shape.entries(), self.producer, self.consumer);
+        let text = format!(
+            "it overran its {entries} entries: the device has written {written}, and software has taken {taken}"
+        );
+        bus.journal.error(Object::Cq(self.number.0), text);
     }
 
     fn read_consumer(&self, bus: &Bus, translator: &mut Translator) -> Result<u32, Fault> {

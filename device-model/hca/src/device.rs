@@ -9,24 +9,30 @@ use vhca_management::Node;
 
 use crate::{
     Burst, Bus, Config, Limits, Time, Train,
+    bus::aside,
     contexts::ContextTable,
     cq::CqContext,
     doorbells::{DoorbellPages, PushSlot},
     events::Events,
     fault::Fault,
+    journal::Object,
     keys::Memory,
     ledger::Ledger,
     multicast::Groups,
     qp::{Qp, QpContext},
     scheduler::{Scheduler, Turn},
     srq::SrqContext,
+    strict::StrictRule,
     timers::Timers,
+    trace::Step,
     wqe_cache::WqeCache,
 };
 
 pub(crate) struct Device {
     pub(crate) command_queue: DmaAddress,
     pub(crate) commands_run: u32,
+    /// A fault rule has hung a command, so no more are run.
+    pub(crate) is_hung: bool,
     pub(crate) pages: DoorbellPages,
     pub(crate) qps: Qps,
 }
@@ -70,7 +76,7 @@ impl Device {
             timers: Timers::default(),
         };
         let qps = Qps { table: ContextTable::new(caches.qps), units };
-        Self { command_queue, commands_run: 0, pages: DoorbellPages::new(), qps }
+        Self { command_queue, commands_run: 0, is_hung: false, pages: DoorbellPages::new(), qps }
     }
 
     #[inline]
@@ -79,8 +85,11 @@ impl Device {
             return Ok(false);
         }
         self.pages.poll(bus, now, |page, doorbell, slot| {
+            bus.trace(move || Step::Doorbell(page, doorbell));
             let taken = self.qps.take_doorbell(bus, now, page, doorbell, &slot)?;
-            bus.counters.doorbells.ignored.add((!taken).into());
+            if !taken {
+                self.qps.ignore_doorbell(bus, page, doorbell);
+            }
             bus.close_account();
             Ok(())
         })
@@ -116,9 +125,13 @@ impl Device {
         burst: &mut Burst<'m>,
         fill: impl FnOnce(&mut Qp<'_, 'm>, &mut Burst<'m>) -> Result<(), Fault>,
     ) -> Result<(), Fault> {
+        bus.trace(move || Step::Turn(number));
         if let Some(mut qp) = self.qps.work_for(bus, now, number)? {
-            burst.port = qp.port_number();
+            (burst.port, burst.qp) = (qp.port_number(), number);
             fill(&mut qp, burst)?;
+            if bus.tracer.is_some() {
+                aside(|| burst.trains().for_each(|train| bus.trace_packets(&train, Step::Sent)));
+            }
             bus.counters.port.packets_sent.add(burst.len());
             bus.counters.port.bytes_sent.add(burst.wire_bytes());
             bus.close_account();
@@ -189,6 +202,7 @@ impl Device {
     #[inline]
     pub(crate) fn finish_pass(&mut self, bus: &Bus, now: Time) -> Result<u32, Fault> {
         while let Some(number) = self.qps.units.timers.next_expired(now) {
+            bus.trace(move || Step::Timer(QpNumber(number)));
             if let Some(mut qp) = self.qps.work_for(bus, now, QpNumber(number))? {
                 qp.expire()?;
                 bus.close_account();
@@ -256,6 +270,31 @@ impl Qps {
             bus.with_ledger(|ledger, _| ledger.assign(number));
         }
         Ok(qp)
+    }
+
+    /// A doorbell for a queue that is gone or not ready may only be late, and so is no breach.
+    #[cold]
+    fn ignore_doorbell(&self, bus: &Bus, page: PageNumber, Doorbell { kind, queue, .. }: Doorbell) {
+        bus.counters.doorbells.ignored.count();
+        let (object, owner) = match kind {
+            _ if bus.strict.is_none() => return,
+            DoorbellKind::ARM | DoorbellKind::ARM_SOLICITED => {
+                (Object::Cq(queue), self.units.cqs.peek(bus, queue).map(|cq| cq.page))
+            }
+            _ if kind.name().is_some() => {
+                (Object::Qp(queue), self.table.peek(bus, queue).map(|qp| qp.page))
+            }
+            _ => {
+                return bus.breach(StrictRule::BadDoorbell, Object::Page(page.0), || {
+                    format!("there is no kind of doorbell {}", kind.0)
+                });
+            }
+        };
+        if owner.is_some_and(|owner| owner != page) {
+            bus.breach(StrictRule::BadDoorbell, object, || {
+                format!("page {} rang for it, and it was created with another", page.0)
+            });
+        }
     }
 
     /// Returns false for a doorbell that is ignored.

@@ -1,4 +1,4 @@
-//! A driver's mistakes that stop the whole HCA.
+//! What stops the whole HCA.
 
 use vhca_abi::pci::FaultCode;
 
@@ -11,6 +11,8 @@ pub(crate) enum Fault {
     Context,
     #[error("the command queue is misaligned, or its doorbell is more than a queue ahead")]
     CommandQueue,
+    #[error("a fault rule has failed it")]
+    Ordered,
 }
 
 impl Fault {
@@ -19,6 +21,7 @@ impl Fault {
             Self::Dma(_) => FaultCode::DMA,
             Self::Context => FaultCode::CONTEXT,
             Self::CommandQueue => FaultCode::COMMAND_QUEUE,
+            Self::Ordered => FaultCode::INTERNAL,
         }
     }
 }

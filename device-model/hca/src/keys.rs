@@ -20,6 +20,7 @@ use crate::{
     contexts::{Context, ContextTable},
     counters::{CacheCounters, Caches},
     fault::Fault,
+    inspect::bit_names,
     link::{Attached, Burst},
     payload::Payload,
     translation::{Buffer, Translator},
@@ -49,6 +50,21 @@ pub(crate) struct KeyContext {
     /// Zero for a region.
     pub(crate) window_type: WindowType,
     pub(crate) reserved: u16,
+}
+
+/// What a range must pass.
+#[derive(Clone, Copy)]
+enum Check {
+    Key,
+    Domain,
+    Rights,
+    Window,
+    Range,
+}
+
+/// The names of some rights.
+pub(crate) fn rights(access: Access) -> String {
+    bit_names(Access::CODES, access.0)
 }
 
 impl KeyContext {
@@ -83,6 +99,50 @@ impl KeyContext {
         let offset = address.wrapping_sub(self.address);
         (offset <= self.length && length <= self.length - offset)
             .then(|| self.start.wrapping_add(offset))
+    }
+
+    /// Checks a range that names this entry. Returns its offset in the buffer.
+    #[inline(always)]
+    fn admit(&self, ranges: Ranges<'_>, sge: &Sge) -> Result<u64, Check> {
+        if self.key != sge.key {
+            Err(Check::Key)
+        } else if self.pd != ranges.pd {
+            Err(Check::Domain)
+        } else if !self.access.contains(ranges.access) {
+            Err(Check::Rights)
+        } else if !(self.is_region() || self.window_serves(ranges.access, ranges.qp)) {
+            Err(Check::Window)
+        } else {
+            self.offset_of(sge.address, sge.length.into()).ok_or(Check::Range)
+        }
+    }
+
+    fn explain(&self, failed: Check, ranges: Ranges<'_>, sge: &Sge) -> String {
+        let key = sge.key.0;
+        match failed {
+            Check::Key => {
+                format!("key {key:#x} is stale, since that entry is now {:#x}", self.key.0)
+            }
+            Check::Domain => {
+                format!("key {key:#x} is of PD {}, and the queue of PD {}", self.pd.0, ranges.pd.0)
+            }
+            _ if !self.is_region() && self.length == 0 => {
+                format!("key {key:#x} is not bound to any memory")
+            }
+            Check::Rights => format!(
+                "key {key:#x} lacks {}; it has {}",
+                rights(ranges.access),
+                rights(self.access)
+            ),
+            Check::Window if ranges.access & Access::REMOTE == Access::NONE => {
+                format!("key {key:#x} is a window's, and so is no local key")
+            }
+            Check::Window => format!("the window {key:#x} serves only QP {}", self.qp.0),
+            Check::Range => format!(
+                "{} bytes at {:#x} are not within key {key:#x}, which has {} bytes at {:#x}",
+                sge.length, sge.address, self.length, self.address
+            ),
+        }
     }
 
     /// A window has no local key, and one of type 2 serves only one QP.
@@ -305,14 +365,23 @@ impl Memory {
         sge: &Sge,
     ) -> Result<(&'k Buffer, u64), Refusal> {
         let context = keys.get(bus, sge.key.index())?.ok_or(Refusal::Protection)?;
-        if context.key != sge.key
-            || context.pd != ranges.pd
-            || !context.access.contains(ranges.access)
-            || !(context.is_region() || context.window_serves(ranges.access, ranges.qp))
-        {
-            return Err(Refusal::Protection);
-        }
-        let offset = context.offset_of(sge.address, sge.length.into());
-        Ok((&context.buffer, offset.ok_or(Refusal::Protection)?))
+        Ok((&context.buffer, context.admit(ranges, sge).map_err(|_| Refusal::Protection)?))
+    }
+
+    /// Says which check the first bad range fails, of those that `length` bytes reach.
+    pub(crate) fn explain(&self, bus: &Bus, ranges: Ranges<'_>, mut length: u32) -> Option<String> {
+        ranges.list.iter().find_map(|sge| {
+            let reached = sge.length.min(length);
+            length -= reached;
+            let sge =
+                Sge { length: if ranges.may_overhang { reached } else { sge.length }, ..*sge };
+            match self.keys.peek(bus, sge.key.index()) {
+                _ if sge.length == 0 => None,
+                None => Some(format!("there is no key {:#x}", sge.key.0)),
+                Some(context) => {
+                    Some(context.explain(context.admit(ranges, &sge).err()?, ranges, &sge))
+                }
+            }
+        })
     }
 }

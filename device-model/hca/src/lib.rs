@@ -5,8 +5,6 @@
 //!
 //! Nothing that a guest writes is trusted. A bad WQE fails its QP, a bad command fails that
 //! command, and a bad address or damaged context memory stops this HCA with a [`Fault`].
-//!
-//! Not implemented: automatic path migration.
 
 #![forbid(unsafe_code)]
 
@@ -23,6 +21,9 @@ mod device;
 mod doorbells;
 mod events;
 mod fault;
+mod injection;
+mod inspect;
+mod journal;
 mod keys;
 mod ledger;
 mod link;
@@ -35,8 +36,10 @@ mod registers;
 mod scheduler;
 mod srq;
 mod stepping;
+mod strict;
 mod time;
 mod timers;
+mod trace;
 mod translation;
 mod windows;
 mod wqe_cache;
@@ -50,6 +53,8 @@ pub use self::{
     config::{CacheSize, CacheSizeError, CacheSizes, Config, Limits},
     config_space::CONFIG_SPACE_BYTES,
     counters::{Activity, CacheCounters, Counter, Counters, TransferCounters},
+    inspect::Query,
+    journal::{Incident, Journal, Object, Question},
     ledger::Ledger,
     link::{Burst, Packet, Train},
     payload::Payload,
@@ -57,7 +62,9 @@ pub use self::{
     recording::{RecordedRegion, RecordedRequest, Recording, Sample},
     scheduler::Turn,
     stepping::Role,
+    strict::StrictRule,
     time::Time,
+    trace::Step,
 };
 use self::{config_space::ConfigSpace, device::Device, fault::Fault};
 
@@ -69,6 +76,8 @@ pub struct Hca {
     state: State,
     /// The MSI-X vectors to raise, a bit for each.
     interrupts: u32,
+    /// A fault rule has pulled it out.
+    is_removed: bool,
 }
 
 /// The ports and their agents outlive every reset, so each state has them.
@@ -89,6 +98,7 @@ impl Hca {
             command_address: 0,
             state: State::Ready(node),
             interrupts: 0,
+            is_removed: false,
         }
     }
 
@@ -122,7 +132,7 @@ impl Hca {
 
     /// A PCI reset. It does no DMA: the guest may already be using the memory for other things.
     pub fn reset(&mut self) {
-        *self = Self::new(self.take_node(), self.config);
+        *self = Self { is_removed: self.is_removed, ..Self::new(self.take_node(), self.config) };
     }
 
     /// The node for the next state. The services that its ports have announced end with this one.
@@ -166,6 +176,9 @@ impl Hca {
         let traffic = &bus.counters.port;
         traffic.packets_received.add(train.count());
         traffic.bytes_received.add(train.wire_bytes());
+        if bus.tracer.is_some() {
+            bus.trace_packets(train, Step::Received);
+        }
         if self.run(bus, |device| device.receive(bus, now, port, train)).is_none() {
             bus.counters.dropped.device_stopped.add(train.count());
         }
@@ -180,10 +193,17 @@ impl Hca {
     /// The MSI-X vectors to raise, a bit for each.
     #[inline]
     pub fn take_interrupts(&mut self, bus: &Bus) -> u32 {
-        if self.interrupts != 0 {
-            bus.counters.interrupts.add(self.interrupts.count_ones() as usize);
+        match std::mem::take(&mut self.interrupts) {
+            0 => 0,
+            vectors => bus.pass_interrupts(vectors),
         }
-        std::mem::take(&mut self.interrupts)
+    }
+
+    /// Looks for breaches of the hardware manual that no access has met yet.
+    pub fn audit(&self, bus: &Bus) {
+        if self.device().is_some() {
+            bus.audit();
+        }
     }
 
     /// Whether a QP is waiting for its turn on the link.
@@ -236,11 +256,17 @@ impl Hca {
 
     #[cold]
     fn fail(&mut self, bus: &Bus, fault: Fault) {
-        tracing::error!("{} has stopped: {fault}", self.node().description);
+        let failed_dma = bus.journal.take_failed_dma().filter(|_| matches!(fault, Fault::Dma(_)));
+        if let Some((cause, false)) = &failed_dma {
+            bus.breach(StrictRule::StaleDma, Object::Device, || cause.clone());
+        }
+        let cause = failed_dma.map_or_else(|| fault.to_string(), |(cause, _)| cause);
+        bus.journal.error(Object::Device, format!("it has stopped: {cause}"));
         bus.close_account();
         bus.counters.errors.faults.count();
         if let State::Running(device) = &mut self.state {
             self.interrupts |= device.announce_failure(bus);
+            bus.journal.take_failed_dma();
         }
         self.state = State::Failed(self.take_node(), fault.code());
     }

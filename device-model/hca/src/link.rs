@@ -26,6 +26,8 @@ const PACKET_PIECES: usize = 2 * MAX_SGE as usize;
 pub struct Burst<'m> {
     /// The port that they leave by.
     pub port: u8,
+    /// The QP that sends them.
+    pub qp: QpNumber,
     /// One for a connection, and one for each datagram.
     envelopes: ArrayVec<Envelope, TURN_PACKETS>,
     packets: ArrayVec<Packet, TURN_PACKETS>,
@@ -45,6 +47,7 @@ struct Envelope {
     grh: Option<Grh>,
     destination: QpNumber,
     pkey: u16,
+    migrated: bool,
 }
 
 /// The rest of a packet's headers, and where its payload is.
@@ -68,8 +71,8 @@ pub(crate) struct Attached(u32);
 impl Envelope {
     #[inline(always)]
     fn of(headers: &Headers) -> Self {
-        let &Headers { lrh, grh, bth: Bth { destination, pkey, .. }, .. } = headers;
-        Self { lrh, grh, destination, pkey }
+        let &Headers { lrh, grh, bth: Bth { destination, pkey, migrated, .. }, .. } = headers;
+        Self { lrh, grh, destination, pkey, migrated }
     }
 }
 
@@ -87,6 +90,7 @@ impl Default for Burst<'_> {
     fn default() -> Self {
         Self {
             port: 0,
+            qp: QpNumber(0),
             envelopes: ArrayVec::new(),
             packets: ArrayVec::new(),
             pieces: ArrayVec::new(),
@@ -268,12 +272,12 @@ impl<'a> Train<'a> {
     /// The headers of one of its packets.
     #[inline(always)]
     pub fn headers(&self, packet: &Packet) -> Headers {
-        let &Envelope { lrh, grh, destination, pkey } = self.envelope;
+        let &Envelope { lrh, grh, destination, pkey, migrated } = self.envelope;
         let &Packet { psn, solicited, ack_request, service, operation, .. } = packet;
         Headers {
             lrh,
             grh,
-            bth: Bth { destination, psn, pkey, solicited, ack_request },
+            bth: Bth { destination, psn, pkey, migrated, solicited, ack_request },
             service,
             operation,
         }

@@ -6,24 +6,40 @@ use vhca_abi::{
     pci::{DEVICE_ABI_VERSION, Register},
 };
 
-use crate::{Bus, Hca, State, Time, device::Device, fault::Fault};
+use crate::{
+    Bus, Hca, State, Time,
+    device::Device,
+    fault::Fault,
+    journal::Object,
+    strict::{Strict, StrictRule},
+};
 
 impl Hca {
     /// Reads configuration space.
     pub fn read_config(&self, bus: &Bus, offset: usize, data: &mut [u8]) {
         bus.counters.trapped.reads.count();
-        self.config_space.read(offset, data);
+        if self.is_removed { data.fill(u8::MAX) } else { self.config_space.read(offset, data) }
     }
 
     /// Writes configuration space.
     pub fn write_config(&mut self, bus: &Bus, offset: usize, data: &[u8]) {
         bus.counters.trapped.writes.count();
+        if self.is_removed {
+            return;
+        }
+        let was_running = self.device().is_some();
         self.config_space.write(offset, data);
+        if was_running && self.device().is_none() {
+            bus.check_farewell("turned bus mastering off");
+        }
     }
 
     /// Reads the register BAR. What is not a readable register reads as zero.
     pub fn read_register(&self, bus: &Bus, offset: usize, data: &mut [u8]) {
         bus.counters.trapped.reads.count();
+        if self.is_removed {
+            return data.fill(u8::MAX);
+        }
         data.fill(0);
         let (state, fault) = self.device_state();
         let value = match (Register(offset), data.len()) {
@@ -32,7 +48,7 @@ impl Hca {
             (Register::FAULT, 4) => fault.0,
             (Register::COMMAND_ADDRESS_LOW, 4) => self.command_address as u32,
             (Register::COMMAND_ADDRESS_HIGH, 4) => (self.command_address >> 32) as u32,
-            _ => return refuse(bus, offset),
+            _ => return refuse(bus, offset, format_args!("a read of {} bytes", data.len())),
         };
         data.copy_from_slice(&value.to_le_bytes());
     }
@@ -40,16 +56,22 @@ impl Hca {
     /// Writes the register BAR. Commands have run, and a reset is over, when this returns.
     pub fn write_register(&mut self, bus: &Bus, now: Time, offset: usize, data: &[u8]) {
         bus.counters.trapped.writes.count();
+        if self.is_removed {
+            return;
+        }
         let register = Register(offset);
         let value = match data.split_first_chunk() {
             Some((&low, [])) => u32::from_le_bytes(low),
             Some((&low, [0, 0, 0, 0])) if register == Register::WAKE => u32::from_le_bytes(low),
-            _ => return refuse(bus, offset),
+            _ => return refuse(bus, offset, format_args!("a write of {} bytes", data.len())),
         };
         const LOW: u64 = u32::MAX as u64;
         match (register, value) {
             (Register::RESET, 1) => {
-                (self.state, self.interrupts) = (State::Ready(self.take_node()), 0)
+                if self.device().is_some() {
+                    bus.check_farewell("reset the device");
+                }
+                (self.state, self.interrupts) = (State::Ready(self.take_node()), 0);
             }
             (Register::COMMAND_ADDRESS_LOW, _) => {
                 self.command_address = (self.command_address & !LOW) | u64::from(value);
@@ -59,19 +81,29 @@ impl Hca {
             }
             (Register::START, 1) if matches!(self.state, State::Ready(_)) => self.start(bus),
             (Register::COMMAND_DOORBELL, _) => {
-                if self.run(bus, |device| device.run_commands(bus, now, value)).is_none() {
-                    refuse(bus, offset);
+                match self.run(bus, |device| device.run_commands(bus, now, value)) {
+                    Some(()) => {}
+                    // The driver may not know yet.
+                    None if matches!(self.state, State::Failed(..)) => {
+                        bus.counters.errors.registers.count()
+                    }
+                    None => refuse(
+                        bus,
+                        offset,
+                        format_args!("a command before START, or without bus mastering,"),
+                    ),
                 }
             }
             (Register::WAKE, _) => {
                 bus.counters.trapped.wakes.count();
                 self.run(bus, |device| device.pages.wake(bus, now, PageNumber(value)));
             }
-            _ => refuse(bus, offset),
+            _ => refuse(bus, offset, format_args!("a write of {value:#x}")),
         }
     }
 
     fn start(&mut self, bus: &Bus) {
+        bus.with_strict(|strict| *strict = Strict::default());
         if self.command_address.is_multiple_of(PAGE_BYTES as u64) {
             self.state = State::Running(Box::new(Device::new(
                 self.take_node(),
@@ -84,12 +116,15 @@ impl Hca {
     }
 }
 
-fn refuse(bus: &Bus, offset: usize) {
+fn refuse(bus: &Bus, offset: usize, access: std::fmt::Arguments<'_>) {
     // QEMU keeps the MSI-X table itself, but passes on reads of the pending bits.
     if offset < Register::MSIX_TABLE.0 {
-        tracing::debug!(
-            "an access to register {offset:#x} has the wrong offset, size or value, or comes at the wrong time"
-        );
         bus.counters.errors.registers.count();
+        bus.breach(StrictRule::BadRegister, Object::Register(offset), || {
+            format!(
+                "{access} is not what {} takes now",
+                Register(offset).name().unwrap_or("this offset")
+            )
+        });
     }
 }

@@ -16,13 +16,15 @@ use crate::{
     counters::{CacheCounters, Caches},
     events::Events,
     fault::Fault,
+    journal::Object,
+    strict::StrictRule,
     translation::{Buffer, Translator},
 };
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub(crate) struct SrqContext {
-    buffer: Buffer,
+    pub(crate) buffer: Buffer,
     /// Tells this SRQ from an earlier one with its number.
     pub(crate) serial: u64,
     number: SrqNumber,
@@ -32,11 +34,11 @@ pub(crate) struct SrqContext {
     pub(crate) tag: u32,
     /// The QPs that were created with it.
     pub(crate) users: u32,
-    consumer: u32,
+    pub(crate) consumer: u32,
     /// Software's count of receives when it was last read.
     producer: u32,
-    limit: u32,
-    shape: SrqShape,
+    pub(crate) limit: u32,
+    pub(crate) shape: SrqShape,
     failed: u16,
 }
 
@@ -125,7 +127,7 @@ impl SrqContext {
         if self.waiting() <= self.limit && !self.has_failed() {
             let producer = self.read_producer(bus, translator)?;
             if producer.wrapping_sub(self.consumer) > self.shape.wqes() {
-                bus.counters.errors.bad_indices.count();
+                self.report_bad_count(bus, producer);
                 self.failed = 1;
                 events.raise(EventKind::SRQ_ERROR, self.number.0);
             } else {
@@ -139,6 +141,18 @@ impl SrqContext {
         let bytes = &mut wqe.body.as_mut_bytes()[..self.shape.wqe_bytes()];
         translator.read_wqe(bus, &self.buffer, self.shape.wqe_offset(self.consumer), bytes)?;
         Ok(true)
+    }
+
+    #[cold]
+    fn report_bad_count(&self, bus: &Bus, producer: u32) {
+        bus.counters.errors.bad_indices.count();
+        let (object, room) = (Object::Srq(self.number.0), self.shape.wqes());
+        let text = format!(
+            "its count of receives is {producer} when {} have been taken, and it holds {room}",
+            self.consumer
+        );
+        bus.breach(StrictRule::DoorbellOverrun, object, || text.clone());
+        bus.journal.error(object, text);
     }
 
     /// Removes the WQE that [`SrqContext::peek`] has just copied.

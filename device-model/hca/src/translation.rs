@@ -4,6 +4,7 @@ use vhca_abi::{
     ids::DmaAddress,
     limits::LINE_BYTES,
     memory::{TABLE_ENTRIES, TABLE_SHIFT, Translation},
+    wqe::Sge,
 };
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -42,6 +43,11 @@ impl Buffer {
         }
         let mask = (1 << self.pages.page_shift) - 1;
         bus.peek(DmaAddress((page.0 & !mask) | (position & mask)))
+    }
+
+    /// The same for `count` entries of a list, each of which lies within a page.
+    pub(crate) fn peek_list(&self, bus: &Bus, offset: usize, count: usize) -> Option<Vec<Sge>> {
+        (0..count).map(|entry| self.peek(bus, offset + entry * size_of::<Sge>())).collect()
     }
 
     /// Whether it can hold a queue of `bytes`, none of whose lines crosses a page.

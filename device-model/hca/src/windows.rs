@@ -12,7 +12,7 @@ use zerocopy::FromZeros;
 use crate::{
     bus::Bus,
     fault::Fault,
-    keys::{KeyContext, Memory, Refusal},
+    keys::{KeyContext, Memory, rights},
 };
 
 /// The QP that binds or invalidates a window.
@@ -22,8 +22,25 @@ pub(crate) struct Binder {
     pub(crate) pd: PdNumber,
 }
 
-fn allowed_if(condition: bool) -> Result<(), Refusal> {
-    if condition { Ok(()) } else { Err(Refusal::Protection) }
+/// Why a key cannot be changed.
+pub(crate) enum Denial {
+    Because(String),
+    Fault(Fault),
+}
+
+impl From<Fault> for Denial {
+    fn from(fault: Fault) -> Self {
+        Self::Fault(fault)
+    }
+}
+
+/// Goes on if the condition holds, and otherwise is denied with the reason that follows it.
+macro_rules! require {
+    ($condition:expr, $($reason:tt)+) => {
+        if !$condition {
+            return Err(Denial::Because(format!($($reason)+)));
+        }
+    };
 }
 
 impl KeyContext {
@@ -53,29 +70,48 @@ impl Memory {
         key: Key,
         address: u64,
         binding: &Binding,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), Denial> {
         let &Binding { length, access, window_type, zero_based, .. } = binding;
-        let old = self.context(bus, key)?;
-        allowed_if(old.window_type == window_type && old.pd == binder.pd && binding.reserved == 0)?;
-        allowed_if(match window_type {
-            WindowType::ONE => zero_based == 0,
-            WindowType::TWO => zero_based <= 1 && length > 0 && !old.is_bound(),
-            _ => false,
-        })?;
+        let (old, name) = (self.context(bus, binder, key)?, key.0);
+        require!(
+            old.window_type == window_type,
+            "key {name:#x} is no window of type {}",
+            window_type.0
+        );
+        require!(binding.reserved == 0, "a reserved field is not zero");
+        match window_type {
+            WindowType::ONE => require!(zero_based == 0, "a window of type 1 cannot be zero-based"),
+            WindowType::TWO => {
+                require!(
+                    zero_based <= 1 && length > 0,
+                    "its length is {length}, and zero_based is {zero_based}"
+                );
+                require!(!old.is_bound(), "the window is still bound, as {:#x}", old.key.0);
+            }
+            _ => return Err(Denial::Because(format!("key {name:#x} is no window"))),
+        }
         let mut window = KeyContext { key, ..old.unbound() };
         if length > 0 {
-            let region = self.context(bus, binding.region)?;
-            allowed_if(
-                region.is_region()
-                    && region.key == binding.region
-                    && region.pd == binder.pd
-                    && region.access.contains(Access::BIND)
-                    && Access::REMOTE.contains(access)
-                    && (!access.lets_peers_write() || region.access.contains(Access::LOCAL_WRITE)),
-            )?;
+            let (region, name) = (self.context(bus, binder, binding.region)?, binding.region.0);
+            require!(
+                region.is_region() && region.key == binding.region,
+                "key {name:#x} is stale, or no region's"
+            );
+            require!(Access::REMOTE.contains(access), "a window cannot have {}", rights(access));
+            let needed = Access::BIND | Access::LOCAL_WRITE.when(access.lets_peers_write());
+            require!(
+                region.access.contains(needed),
+                "the region {name:#x} needs {}, and has {}",
+                rights(needed),
+                rights(region.access)
+            );
+            let start = region.offset_of(address, length).ok_or_else(|| {
+                let KeyContext { length: room, address: first, .. } = region;
+                Denial::Because(format!("{length} bytes at {address:#x} are not within the region {name:#x}, which has {room} bytes at {first:#x}"))
+            })?;
             window = KeyContext {
                 buffer: region.buffer,
-                start: region.offset_of(address, length).ok_or(Refusal::Protection)?,
+                start,
                 address: if zero_based == 1 { 0 } else { address },
                 length,
                 region: region.key,
@@ -83,7 +119,10 @@ impl Memory {
                 access,
                 ..window
             };
-            allowed_if(window.aligns_atomics())?;
+            require!(
+                window.aligns_atomics(),
+                "a zero-based window for atomics cannot begin at {address:#x}"
+            );
         }
         Ok(self.change_window(bus, &old, window)?)
     }
@@ -96,36 +135,39 @@ impl Memory {
         key: Key,
         address: u64,
         registration: &Registration,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), Denial> {
         let &Registration { pages, length, access, reserved } = registration;
-        let old = self.context(bus, key)?;
-        allowed_if(old.window_type == WindowType::FAST && old.pd == binder.pd && !old.is_bound())?;
-        allowed_if(length > 0 && !access.contains(Access::BIND) && reserved == [0; 7])?;
+        let old = self.context(bus, binder, key)?;
+        require!(old.window_type == WindowType::FAST, "key {:#x} is no fast region", key.0);
+        require!(!old.is_bound(), "the region is still registered, as {:#x}", old.key.0);
         let command = CreateKey { pages, address, length, key, pd: old.pd, access, reserved };
         let region = KeyContext::region(&command, self.translator.new_buffer(pages))
-            .ok_or(Refusal::Protection)?;
+            .filter(|_| length > 0 && !access.contains(Access::BIND) && reserved == [0; 7])
+            .ok_or_else(|| {
+                Denial::Because(format!("a value is out of range in {registration:?}"))
+            })?;
         Ok(self.change_window(bus, &old, KeyContext { window_type: WindowType::FAST, ..region })?)
     }
 
     /// Unbinds a window of type 2, or a fast region. One that is not bound stays so.
-    pub(crate) fn invalidate(
-        &mut self,
-        bus: &Bus,
-        binder: Binder,
-        key: Key,
-    ) -> Result<(), Refusal> {
-        let window = self.context(bus, key)?;
-        allowed_if(
-            window.pd == binder.pd
-                && match window.window_type {
-                    WindowType::TWO => {
-                        window.key == key && (!window.is_bound() || window.qp == binder.qp)
-                    }
-                    // Software changes the key before it registers, and may then give up.
-                    WindowType::FAST => window.key == key || !window.is_bound(),
-                    _ => false,
-                },
-        )?;
+    pub(crate) fn invalidate(&mut self, bus: &Bus, binder: Binder, key: Key) -> Result<(), Denial> {
+        let (window, name) = (self.context(bus, binder, key)?, key.0);
+        let is_fast = window.window_type == WindowType::FAST;
+        require!(
+            is_fast || window.window_type == WindowType::TWO,
+            "key {name:#x} is neither a window of type 2 nor a fast region"
+        );
+        // Software changes a fast region's key before it registers, and may then give up.
+        require!(
+            window.key == key || (is_fast && !window.is_bound()),
+            "key {name:#x} is stale, since that entry is now {:#x}",
+            window.key.0
+        );
+        require!(
+            is_fast || !window.is_bound() || window.qp == binder.qp,
+            "the window {name:#x} was bound by QP {}",
+            window.qp.0
+        );
         Ok(self.change_window(bus, &window, window.unbound())?)
     }
 
@@ -150,7 +192,18 @@ impl Memory {
         Ok(())
     }
 
-    fn context(&mut self, bus: &Bus, key: Key) -> Result<KeyContext, Refusal> {
-        self.keys.get(bus, key.index())?.copied().ok_or(Refusal::Protection)
+    /// The entry with the index of `key`, which must be of the binder's domain.
+    fn context(&mut self, bus: &Bus, binder: Binder, key: Key) -> Result<KeyContext, Denial> {
+        let context = self.keys.get(bus, key.index())?.copied();
+        let context =
+            context.ok_or_else(|| Denial::Because(format!("there is no key {:#x}", key.0)))?;
+        require!(
+            context.pd == binder.pd,
+            "key {:#x} is of PD {}, and the QP of PD {}",
+            key.0,
+            context.pd.0,
+            binder.pd.0
+        );
+        Ok(context)
     }
 }

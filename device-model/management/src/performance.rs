@@ -16,9 +16,10 @@ const COUNTER_SELECT: Field = Field(16, 16);
 /// A counter: its bit of `COUNTER_SELECT`, its field, and where it is kept.
 type Counter = (u8, Field, fn(&mut PortCounters) -> &mut u64);
 
-/// The links make no errors, so the other counters are always zero.
-const BASIC: [Counter; 7] = [
+/// The other counters are always zero.
+const BASIC: [Counter; 8] = [
     (2, Field(56, 8), |port| &mut port.link_downs),
+    (3, Field(64, 16), |port| &mut port.receive_errors),
     (5, Field(96, 16), |port| &mut port.relay_errors),
     (6, Field(112, 16), |port| &mut port.discards),
     (12, Field(192, 32), |port| &mut port.sent_words),

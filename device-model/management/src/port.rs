@@ -56,6 +56,8 @@ pub struct PortCounters {
     pub discards: u64,
     /// The packets received for which a switch had no route.
     pub relay_errors: u64,
+    /// The packets received with a wrong CRC.
+    pub receive_errors: u64,
     /// The times that the link went down.
     pub link_downs: u64,
 }

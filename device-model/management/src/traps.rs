@@ -69,6 +69,7 @@ impl Node {
                 destination: QpNumber(0),
                 psn: Psn(0),
                 pkey: DEFAULT_PKEY,
+                migrated: true,
                 solicited: false,
                 ack_request: false,
             },

@@ -1,8 +1,10 @@
 //! One QEMU, as its HCA sees it: DMA maps, the doorbell BAR's memory, and interrupts.
 
 use std::{
+    collections::HashMap,
     fs::File,
     io::{self, Write},
+    os::unix::fs::MetadataExt,
     sync::Arc,
 };
 
@@ -35,6 +37,9 @@ pub(crate) fn new_bus() -> io::Result<Bus> {
 pub(crate) struct Mapper {
     has_private_ram: bool,
     reported: bool,
+    /// Whole files, by device, inode and whether they can be written. An IOMMU maps page by page,
+    /// and a process can have far fewer mappings than a guest has pages.
+    files: HashMap<(u64, u64, bool), Arc<MmapRegion>>,
 }
 
 impl Mapper {
@@ -50,22 +55,30 @@ impl Mapper {
         space.unmap(start, size);
         let Some((file, offset)) = file else {
             self.has_private_ram |= writable && size >= RAM_BYTES;
-            let has_shared_ram = space.ram_bytes() > DOORBELL_BAR_BYTES;
             if self.has_private_ram
-                && !has_shared_ram
+                && space.ram_bytes() <= DOORBELL_BAR_BYTES
                 && !std::mem::replace(&mut self.reported, true)
             {
                 tracing::error!("{NOT_SHARED}");
             }
             return Ok(());
         };
-        if file
-            .metadata()
-            .is_ok_and(|file| file.is_file() && file.len() < offset.saturating_add(size))
-        {
+        let facts = file.metadata()?;
+        if facts.is_file() && facts.len() < offset.saturating_add(size) {
             return Err(io::Error::other("a DMA map reaches past the end of its file"));
         }
-        space.map(start, writable, Arc::new(map_file(file, offset, size as usize, writable)?));
+        if size >= RAM_BYTES || !facts.is_file() {
+            space.map(start, writable, Arc::new(map_file(file, offset, size as usize, writable)?));
+            return Ok(());
+        }
+        let (name, part) =
+            ((facts.dev(), facts.ino(), writable), offset as usize..(offset + size) as usize);
+        let whole = match self.files.get(&name).filter(|whole| whole.size() >= part.end) {
+            Some(whole) => Arc::clone(whole),
+            None => Arc::new(map_file(file, 0, facts.len() as usize, writable)?),
+        };
+        self.files.insert(name, Arc::clone(&whole));
+        space.map_part(start, writable, whole, part);
         Ok(())
     }
 }

@@ -13,7 +13,7 @@ use std::{io, os::unix::net::UnixListener, sync::Arc, thread};
 
 pub use vhca_fabric::{Addressing, Dispersion, MAX_FILE_BYTES, Topology};
 use vhca_fabric::{Fabric, Stats};
-use vhca_hca::Config;
+use vhca_hca::{Config, Time};
 
 pub use self::engine::Engine;
 use self::guest::Vectors;
@@ -64,6 +64,11 @@ impl Server {
     /// Does `access`, which must bring the fabric no work, between two of its passes.
     pub fn inspect<T>(&self, access: impl FnOnce(&mut Fabric) -> T) -> T {
         self.engine.inspect(access)
+    }
+
+    /// Does `access` between two passes, and then lets the fabric act on it.
+    pub fn update<T>(&self, access: impl FnOnce(&mut Fabric, Time) -> T) -> T {
+        self.engine.update(access)
     }
 
     /// A copy of every counter.

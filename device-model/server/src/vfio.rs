@@ -24,7 +24,7 @@ use vfio_user::{
     DmaMapFlags, DmaUnmapFlags, IrqInfo, Server, ServerBackend, ServerRegion, SparseArea,
 };
 use vhca_abi::pci::{DOORBELL_BAR, DOORBELL_BAR_BYTES, REGISTER_BAR, REGISTER_BAR_BYTES, VECTORS};
-use vhca_hca::{AddressSpace, CONFIG_SPACE_BYTES};
+use vhca_hca::CONFIG_SPACE_BYTES;
 use vm_memory::{Bytes, VolatileMemory};
 
 use crate::{
@@ -52,7 +52,7 @@ pub(crate) fn serve(engine: &Engine, index: usize, vectors: &Vectors, listener: 
         engine.update(|fabric, _| {
             let (hca, bus) = fabric.slot(index);
             hca.reset();
-            bus.memory = AddressSpace::default();
+            bus.memory.unmap(0, u64::MAX);
         });
         vectors.clear();
         match outcome {

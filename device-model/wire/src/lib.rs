@@ -1,17 +1,23 @@
-//! The headers of InfiniBand packets, as values.
+//! InfiniBand packets.
 //!
-//! Packets that stay in one process never become bytes, so there is no CRC here. Only the GRH has
-//! an encoder, since programs get it with a datagram.
+//! Their headers are values. A packet becomes bytes only where it is captured or damaged.
 
 #![no_std]
 #![forbid(unsafe_code)]
 
+extern crate alloc;
+
 mod address;
+mod checksums;
+mod decode;
+mod encode;
+mod opcode;
 mod transport;
 
 use vhca_abi::limits::GRH_BYTES;
 
 pub use address::{DEFAULT_PKEY, Gid, Grh, Lrh, Mtu};
+pub use decode::DecodeError;
 pub use transport::{
     Aeth, AtomicEth, AtomicOperation, Bth, Deth, Nak, Operation, Position, Reth, RnrTimer, Service,
     Syndrome,

@@ -13,6 +13,8 @@ pub struct Bth {
     pub psn: Psn,
     /// The partition.
     pub pkey: u16,
+    /// The sender has no alternate path to move to, or has just moved. This is the MigReq bit.
+    pub migrated: bool,
     /// The sender asks for a solicited event.
     pub solicited: bool,
     /// The sender asks for an acknowledgement.
@@ -206,7 +208,7 @@ pub enum Syndrome {
     Nak(Nak),
 }
 
-/// Why a responder refuses a packet.
+/// Why a responder refuses a packet, in the order of the codes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Nak {
     /// It never came, but a later one did.

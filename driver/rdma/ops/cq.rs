@@ -83,10 +83,13 @@ unsafe fn finish<D: Device>(shared: &Shared<D>, cq: *mut c::ib_cq, data: D::Cq) 
     // SAFETY: The caller's promise.
     unsafe {
         (*cq).cqe = data.entries().try_into()?;
-        shared.events.add(Target::Cq(data.number()), cq)?;
+        let target = Target::Cq(data.number());
         Object::init(cq, data);
+        shared
+            .events
+            .add(target, cq)
+            .inspect_err(|_| Object::<_, D::Cq>::drop_data(cq))
     }
-    Ok(())
 }
 
 /// # Safety

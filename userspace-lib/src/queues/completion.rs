@@ -38,6 +38,8 @@ pub(crate) struct Completions {
     ring: CompletionRing<Memory>,
     /// By the tag that their CQEs carry.
     sources: Vec<Option<Source>>,
+    /// The source that was last flushed.
+    flushing: usize,
 }
 
 /// The queues that have been attached, and that polling has not yet met.
@@ -73,7 +75,7 @@ impl Source {
 impl CompletionQueue {
     pub(crate) fn new(domain: Arc<Domain>, locking: Locking, ring: CompletionRing<Memory>) -> Self {
         let number = ring.number();
-        let state = Completions { current: Cqe::default(), ring, sources: Vec::new() };
+        let state = Completions { current: Cqe::default(), ring, sources: Vec::new(), flushing: 0 };
         Self {
             state: SpinLock::new(locking, state),
             doorbells: Arc::clone(&domain.doorbells),
@@ -87,7 +89,16 @@ impl CompletionQueue {
 
     /// Takes the oldest completion from this CQ's `state`, with its request's id.
     #[inline]
-    pub(crate) fn next(&self, state: &mut Completions) -> Option<(u64, Cqe)> {
+    pub(crate) fn next(&self, state: &mut Completions) -> Result<(u64, Cqe)> {
+        match self.pop(state) {
+            Some(completion) => Ok(completion),
+            None if self.doorbells.check_alive().is_ok() => Err(Errno::EMPTY),
+            None => self.flush(state),
+        }
+    }
+
+    #[inline]
+    fn pop(&self, state: &mut Completions) -> Option<(u64, Cqe)> {
         loop {
             let cqe = state.ring.pop()?;
             self.publish(state);
@@ -100,10 +111,23 @@ impl CompletionQueue {
         }
     }
 
-    /// Why there was no completion. A program that polls a dead device must not spin for ever.
-    #[inline]
-    pub(crate) fn why_empty(&self) -> Errno {
-        self.doorbells.check_alive().err().unwrap_or(Errno::EMPTY)
+    /// Completes a request in place of a dead device. With none left it fails, so that a program
+    /// does not poll for ever.
+    #[cold]
+    fn flush(&self, state: &mut Completions) -> Result<(u64, Cqe)> {
+        // The device may have written one more entry before it died.
+        if let Some(completion) = self.pop(state) {
+            return Ok(completion);
+        }
+        self.admit_arrivals(state);
+        for tag in (state.flushing..state.sources.len()).chain(0..state.flushing) {
+            let Some(Source::Log(log)) = &state.sources[tag] else { continue };
+            if let Some(cqe) = log.flushed() {
+                state.flushing = tag;
+                return Ok((log.complete(cqe.wqe_index), cqe));
+            }
+        }
+        Err(Errno::IO)
     }
 
     pub(crate) fn arm(&self, solicited_only: bool) -> Result {

@@ -10,6 +10,7 @@ use crate::{contexts::Context, cq::CqContext, device::Units, fault::Fault};
 
 impl Executor<'_> {
     pub(super) fn create_cq(&mut self, command: &CreateCq) -> Result<(), Failure> {
+        require_zero(&command.pages.reserved)?;
         require_zero(&command.reserved)?;
         let units = &mut self.device.qps.units;
         let context = CqContext::new(command, units.memory.translator.new_buffer(command.pages));
@@ -31,6 +32,7 @@ impl Executor<'_> {
     }
 
     pub(super) fn resize_cq(&mut self, command: &ResizeCq) -> Result<(), Failure> {
+        require_zero(&command.pages.reserved)?;
         require_zero(&command.reserved)?;
         let Units { cqs, memory, .. } = &mut self.device.qps.units;
         let context = cqs.get_mut(self.bus, command.cq.0)?.ok_or(Status::NO_SUCH_OBJECT)?;

@@ -43,6 +43,7 @@ impl Executor<'_> {
     }
 
     fn region(&mut self, command: &CreateKey) -> Result<KeyContext, Failure> {
+        require_zero(&command.pages.reserved)?;
         require_zero(&command.reserved)?;
         let buffer = self.device.qps.units.memory.translator.new_buffer(command.pages);
         let region = KeyContext::region(command, buffer).ok_or(Status::BAD_PARAMETER)?;

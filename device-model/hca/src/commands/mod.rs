@@ -13,11 +13,16 @@ use vhca_abi::command::{
 };
 use zerocopy::IntoBytes;
 
-use crate::{Bus, Time, bus::Purpose, device::Device, fault::Fault};
+use crate::{
+    Bus, Time, bus::Purpose, device::Device, fault::Fault, journal::Object, strict::StrictRule,
+    trace::Step,
+};
 
 /// Why a command did not succeed.
 enum Failure {
     Refused(Status),
+    /// It is refused, since a reserved field is not zero.
+    Reserved,
     Fault(Fault),
 }
 
@@ -51,12 +56,15 @@ impl Device {
         submitted: u32,
     ) -> Result<(), Fault> {
         if submitted.wrapping_sub(self.commands_run) > ENTRIES {
+            bus.breach(StrictRule::DoorbellOverrun, Object::Device, || {
+                format!("the command doorbell says {submitted} when {} commands have run, and the queue holds {ENTRIES}", self.commands_run)
+            });
             return Err(Fault::CommandQueue);
         }
         // On PCIe a write never passes an earlier one. An old doorbell must not reach a QP that a
         // later command has reset.
         self.poll_doorbells(bus, now)?;
-        while self.commands_run != submitted {
+        while self.commands_run != submitted && !self.is_hung {
             self.run_command(bus, now)?;
             self.commands_run = self.commands_run.wrapping_add(1);
         }
@@ -70,28 +78,73 @@ impl Device {
         let mut body: Body = bus.read_value(Purpose::Command, body_address)?;
         bus.counters.commands.count();
 
-        let mut executor = Executor { device: self, bus, now };
-        header.status = match require_zero(&header.reserved)
-            .and_then(|()| executor.dispatch(header.opcode, &mut body))
-        {
-            Ok(()) => {
-                bus.write(Purpose::Command, body_address, &body)?;
-                Status::OK
-            }
-            Err(Failure::Refused(status)) => {
-                let (command, cause) =
-                    (header.opcode.name().unwrap_or("an unknown command"), status.name());
-                tracing::debug!("{command} failed with {}", cause.unwrap_or_default());
-                bus.counters.errors.commands.count();
-                status
-            }
-            Err(Failure::Fault(fault)) => return Err(fault),
+        let (opcode, command) = (header.opcode, body);
+        let object = Object::Command(opcode.name().unwrap_or("of no known kind"));
+        bus.trace(|| Step::Command(describe(opcode, &command)));
+
+        let injected = bus.injection.borrow_mut().fails_command(opcode, &command);
+        header.status = match &injected {
+            Some((_, status)) => *status,
+            None => Executor { device: self, bus, now }.execute(&header, &mut body, object)?,
         };
-        bus.publish(Purpose::Command, entry, header.as_bytes())
+        bus.with_strict(|strict| match injected {
+            Some(_) => strict.follow_injected(opcode, &command, header.status),
+            None => strict.follow_command(bus, opcode, &command, header.status),
+        });
+
+        if header.status == Status::OK {
+            bus.write(Purpose::Command, body_address, &body)?;
+        } else {
+            bus.counters.errors.commands.count();
+            let cause = injected.map_or_else(
+                || describe(opcode, &command),
+                |(rule, _)| format!("the rule `{rule}` struck"),
+            );
+            bus.journal.error(object, format!("{}: {cause}", outcome(header.status)));
+        }
+        self.is_hung = header.status == Status::PENDING;
+        bus.publish(Purpose::Command, entry, header.as_bytes())?;
+        bus.trace(|| Step::CommandEnded(header.status));
+        Ok(())
+    }
+}
+
+fn describe(opcode: Opcode, body: &Body) -> String {
+    let mut text = String::new();
+    // Writing to a string cannot fail.
+    opcode.describe(body, &mut text).ok();
+    text
+}
+
+fn outcome(status: Status) -> String {
+    match (status, status.errno()) {
+        (Status::PENDING, _) => "it hangs".into(),
+        (_, Some(errno)) => format!("it failed with errno {errno}"),
+        _ => format!("it failed with {}", status.name().unwrap_or_default()),
     }
 }
 
 impl Executor<'_> {
+    fn execute(
+        &mut self,
+        header: &CommandHeader,
+        body: &mut Body,
+        object: Object,
+    ) -> Result<Status, Fault> {
+        match require_zero(&header.reserved).and_then(|()| self.dispatch(header.opcode, body)) {
+            Ok(()) => Ok(Status::OK),
+            Err(Failure::Refused(status)) => Ok(status),
+            Err(Failure::Fault(fault)) => Err(fault),
+            Err(Failure::Reserved) => {
+                self.bus.breach(StrictRule::ReservedBits, object, || {
+                    let command = describe(header.opcode, body);
+                    format!("a reserved field of its header, of itself, or after its end is not zero: {command}")
+                });
+                Ok(Status::BAD_PARAMETER)
+            }
+        }
+    }
+
     fn dispatch(&mut self, opcode: Opcode, body: &mut Body) -> Result<(), Failure> {
         let objects = &self.bus.counters.objects;
         let created = |()| objects.created.count();
@@ -151,5 +204,5 @@ fn require(condition: bool, otherwise: Status) -> Result<(), Failure> {
 
 /// Reserved bytes are checked, so that a later device can give them a meaning.
 fn require_zero<T: IntoBytes + zerocopy::Immutable + ?Sized>(reserved: &T) -> Result<(), Failure> {
-    require(reserved.as_bytes().iter().all(|&byte| byte == 0), Status::BAD_PARAMETER)
+    if reserved.as_bytes().iter().all(|&byte| byte == 0) { Ok(()) } else { Err(Failure::Reserved) }
 }

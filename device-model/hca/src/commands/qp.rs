@@ -15,6 +15,7 @@ use crate::{
 impl Executor<'_> {
     pub(super) fn create_qp(&mut self, command: &CreateQp) -> Result<(), Failure> {
         require_zero(&command.reserved)?;
+        require_zero(&[command.pages.reserved, command.shape.reserved.into()])?;
         let ports = self.device.qps.units.node.port_count();
         require(command.qp.special_port().is_none_or(|port| port <= ports), Status::BAD_PARAMETER)?;
         let translator = &mut self.device.qps.units.memory.translator;
@@ -30,12 +31,14 @@ impl Executor<'_> {
             require(srq.xrc_domain == XrcDomain::NONE, Status::BAD_PARAMETER)?;
         }
         self.device.qps.table.insert(self.bus, command.qp.0, context)??;
+        self.bus.journal.forget_cause(command.qp);
         Ok(self.count_users(dependencies, 1)?)
     }
 
     pub(super) fn modify_qp(&mut self, command: &ModifyQp) -> Result<(), Failure> {
         require_zero(&command.attributes.reserved)?;
         require_zero(&command.attributes.path.reserved)?;
+        require_zero(&command.attributes.alternate_path.reserved)?;
         let mut qp =
             self.device.qps.get(self.bus, self.now, command.qp)?.ok_or(Status::NO_SUCH_OBJECT)?;
         let ports =
@@ -60,6 +63,7 @@ impl Executor<'_> {
         }
         qps.table.remove(self.bus, command.qp.0)?;
         qps.units.timers.set(command.qp.0, None);
+        self.bus.journal.forget_cause(command.qp);
         Ok(self.count_users(dependencies, -1)?)
     }
 

@@ -49,11 +49,8 @@ impl Executor<'_> {
     ) -> Result<DeviceCounters, Failure> {
         require_zero(&command.reserved)?;
         let all = &self.bus.counters;
-        let caches = &all.caches;
-        let caches =
-            [&caches.qp, &caches.cq, &caches.srq, &caches.key, &caches.translation, &caches.wqe];
         Ok(DeviceCounters {
-            cache_misses: caches.iter().map(|cache| cache.misses.get()).sum(),
+            cache_misses: all.caches.by_name().iter().map(|(_, cache)| cache.misses.get()).sum(),
             wakes: all.trapped.wakes.get(),
             timeouts: all.transport.timeouts.get(),
             resent_packets: all.transport.resent_packets.get(),

@@ -10,6 +10,7 @@ use crate::{contexts::Context, device::Units, srq::SrqContext};
 
 impl Executor<'_> {
     pub(super) fn create_srq(&mut self, command: &CreateSrq) -> Result<(), Failure> {
+        require_zero(&command.pages.reserved)?;
         require_zero(&command.reserved)?;
         let features = self.device.qps.units.limits.features;
         require(features.contains(Features::SHARED_QUEUES), Status::BAD_OPCODE)?;
@@ -22,6 +23,7 @@ impl Executor<'_> {
     }
 
     pub(super) fn modify_srq(&mut self, command: &ModifySrq) -> Result<(), Failure> {
+        require_zero(&command.pages.reserved)?;
         require_zero(&command.reserved)?;
         let Units { srqs, memory, .. } = &mut self.device.qps.units;
         let context = srqs.get_mut(self.bus, command.srq.0)?.ok_or(Status::NO_SUCH_OBJECT)?;

@@ -8,7 +8,7 @@ use vhca_abi::{
     ids::Psn,
     limits::MAX_MESSAGE_BYTES,
     memory::Access,
-    qp::{RNR_RETRY_FOREVER, Transport},
+    qp::{Migration, RNR_RETRY_FOREVER, Transport},
     wqe::{SendHeader, SendOpcode, Sge},
 };
 use vhca_wire::{Headers, Nak, Operation, RnrTimer, Syndrome};
@@ -24,7 +24,7 @@ use super::{
 use crate::{Payload, fault::Fault, keys::Refusal, scheduler::Turn};
 
 /// The unit of the ACK timeout, in nanoseconds.
-const TIMEOUT_UNIT: u64 = 4096;
+pub(super) const TIMEOUT_UNIT: u64 = 4096;
 /// An RNR timer is only a least time. Endless retries double their wait from the shortest timer
 /// up to this many times, to about 5 ms, so that a long wait does not keep a host core busy.
 const RNR_DOUBLINGS: u16 = 9;
@@ -119,7 +119,7 @@ impl Qp<'_, '_> {
         let fits =
             if is_atomic { header.opcode.is_atomic() } else { header.opcode == SendOpcode::READ };
         if !fits || payload.len() != length as usize || last != (offset + length == header.length) {
-            return Err(Stop::Send(CqeStatus::BAD_RESPONSE));
+            return Err(self.refuse_data((is_atomic, last), payload.len(), length));
         }
         let ranges = self.ranges(list, Access::LOCAL_WRITE);
         self.units
@@ -186,10 +186,13 @@ impl Qp<'_, '_> {
     }
 
     fn retry(&mut self) -> Result<(), Stop> {
-        if self.context.requester.retries >= self.context.attributes.retry.into() {
+        if self.context.requester.retries < self.context.attributes.retry.into() {
+            self.context.requester.retries += 1;
+        } else if self.context.attributes.migration == Migration::ARMED {
+            self.migrate();
+        } else {
             return Err(Stop::Send(CqeStatus::RETRY_EXCEEDED));
         }
-        self.context.requester.retries += 1;
         self.go_back();
         // The timer starts again when the packets have had their turn.
         self.units.timers.set(self.number.0, None);

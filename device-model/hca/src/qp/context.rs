@@ -295,6 +295,10 @@ impl QpContext {
         self.srq != SrqNumber::NONE || self.transport == Transport::XRC_TARGET
     }
 
+    pub(crate) fn is_privileged(&self) -> bool {
+        self.privileged != 0
+    }
+
     pub(super) fn has_recv_queue(&self) -> bool {
         !self.uses_srq() && self.transport != Transport::XRC_INITIATOR
     }

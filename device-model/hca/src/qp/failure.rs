@@ -10,7 +10,7 @@ use vhca_abi::{
 use zerocopy::IntoBytes;
 
 use super::{Qp, context::Flag};
-use crate::{bus::Purpose, fault::Fault, keys::Refusal};
+use crate::{bus::Purpose, fault::Fault, journal::Object, keys::Refusal};
 
 /// What ends a QP's work. Every one but `Fault` puts the QP into the error state, except that a
 /// failed send stops only the send queue of a UC or UD QP.
@@ -64,12 +64,7 @@ impl Qp<'_, '_> {
         if self.state() == QpState::ERROR {
             return Ok(());
         }
-        tracing::debug!(
-            "QP {} of {} failed: {}",
-            self.number.0,
-            self.units.node.description,
-            stop.cause()
-        );
+        self.explain_failure(stop);
         self.bus.counters.errors.failed_qps.count();
         if let Stop::Send(status) = stop
             && !self.is_reliable()
@@ -97,8 +92,24 @@ impl Qp<'_, '_> {
 
     /// Enters the error state because software asked for it.
     pub(super) fn enter_error(&mut self) -> Result<(), Fault> {
+        let bus = self.bus;
+        let flushed = || bus.counters.errors.flushed_wqes.get();
+        let before = flushed();
         self.mark_error()?;
-        self.finish_error()
+        self.finish_error()?;
+        if flushed() > before {
+            let text = format!(
+                "software moved it to the error state, which flushed {} requests",
+                flushed() - before
+            );
+            self.bus.journal.error(Object::Qp(self.number.0), text);
+        }
+        Ok(())
+    }
+
+    pub(crate) fn fail_by_rule(&mut self, event: EventKind) -> Result<(), Fault> {
+        self.note_cause("a fault rule raised it".into());
+        self.fail(Stop::Event(event))
     }
 
     fn finish_error(&mut self) -> Result<(), Fault> {
@@ -166,16 +177,5 @@ impl Qp<'_, '_> {
 
     fn fail_oldest_recv(&mut self, status: CqeStatus) -> Result<(), Stop> {
         self.complete_recv(Cqe { opcode: CqeOpcode::RECV, status, ..Cqe::default() })
-    }
-}
-
-impl Stop {
-    fn cause(self) -> &'static str {
-        match self {
-            Self::Send(status) | Self::Recv(status) => status.name(),
-            Self::Event(kind) => kind.name(),
-            Self::CqOverrun | Self::Fault(_) => None,
-        }
-        .unwrap_or("its CQ overran")
     }
 }

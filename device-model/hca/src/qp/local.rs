@@ -6,7 +6,10 @@
 use vhca_abi::{cqe::CqeStatus, wqe::SendOpcode};
 
 use super::{Qp, context::Flag, failure::Stop, send_wqe::SendWqe};
-use crate::{scheduler::Turn, windows::Binder};
+use crate::{
+    scheduler::Turn,
+    windows::{Binder, Denial},
+};
 
 /// The most that one turn does.
 const TURN_WQES: usize = 32;
@@ -55,7 +58,10 @@ impl Qp<'_, '_> {
                     &wqe.segment(),
                 ),
                 SendOpcode::REGISTER if self.context.privileged == 0 => {
-                    return Err(Stop::Send(CqeStatus::LOCAL_QP_OPERATION));
+                    return Err(self.blame_send(
+                        CqeStatus::LOCAL_QP_OPERATION,
+                        "only a privileged QP may register memory".into(),
+                    ));
                 }
                 SendOpcode::REGISTER => memory.register(
                     self.bus,
@@ -67,9 +73,12 @@ impl Qp<'_, '_> {
                 SendOpcode::INVALIDATE => memory.invalidate(self.bus, binder, header.remote_key),
                 _ => break,
             };
-            if let Err(refusal) = outcome {
-                refusal.status()?;
-                return Err(Stop::Send(CqeStatus::WINDOW_ERROR));
+            match outcome {
+                Ok(()) => {}
+                Err(Denial::Because(cause)) => {
+                    return Err(self.blame_send(CqeStatus::WINDOW_ERROR, cause));
+                }
+                Err(Denial::Fault(fault)) => return Err(fault.into()),
             }
             self.complete_send(&header, CqeStatus::SUCCESS)?;
         }

@@ -6,11 +6,13 @@
 
 mod completer;
 mod context;
+mod explain;
 mod failure;
+mod inspect;
 mod local;
 mod middle;
+mod migration;
 mod modify;
-mod record;
 mod recv_queue;
 mod requester;
 mod responder;
@@ -18,13 +20,14 @@ mod responses;
 mod send_queue;
 mod send_wqe;
 mod unreliable;
+mod watch;
 
 use vhca_abi::{
     cqe::{Cqe, CqeStatus},
     event::EventKind,
     ids::{CqNumber, Lid, Psn, QpNumber},
     memory::Access,
-    qp::{Path, QpState, Transport},
+    qp::{Migration, Path, QpState, Transport},
     wqe::Sge,
 };
 use vhca_management::Port;
@@ -34,7 +37,7 @@ pub(crate) use self::context::{Dependencies, QpContext};
 use self::{context::Flag, failure::Stop};
 use crate::{
     Burst, Bus, Packet, Role, Time, Train, device::Units, fault::Fault, keys::Ranges,
-    scheduler::Turn,
+    scheduler::Turn, trace::Step,
 };
 
 /// A QP at work: its cached context, with the rest of the chip.
@@ -88,6 +91,12 @@ impl<'m> Qp<'_, 'm> {
     /// Takes packets that carry this QP's number.
     #[inline]
     pub(crate) fn receive(&mut self, port: u8, train: &Train<'_>) -> Result<(), Fault> {
+        if self.context.attributes.migration != Migration::MIGRATED
+            && !self.follow_peer(port, &train.first())
+        {
+            self.bus.counters.dropped.misaddressed.add(train.count());
+            return Ok(());
+        }
         if !self.admits(port, train) {
             return Ok(());
         }
@@ -139,9 +148,7 @@ impl<'m> Qp<'_, 'm> {
                 | (Transport::XRC_INITIATOR, Service::XrcResponse)
         );
         let is_datagram = self.context.transport == Transport::UD;
-        // The peer may send from any of its port's LIDs. A subnet has one LMC, so ours tells which.
-        let difference = headers.lrh.source.0 ^ self.context.attributes.path.lid.0;
-        let is_from_peer = is_datagram || difference == 0 || difference >> self.port().lmc == 0;
+        let is_from_peer = is_datagram || self.is_from(headers, self.context.attributes.path.lid);
         let cause = if !self.context.is_connected() {
             &dropped.no_qp
         } else if !is_same_transport {
@@ -163,6 +170,13 @@ impl<'m> Qp<'_, 'm> {
         };
         cause.add(train.count());
         false
+    }
+
+    /// The peer may send from any of its port's LIDs. A subnet has one LMC, so ours tells which.
+    #[inline(always)]
+    fn is_from(&self, headers: &Headers, peer: Lid) -> bool {
+        let difference = headers.lrh.source.0 ^ peer.0;
+        difference == 0 || difference >> self.port().lmc == 0
     }
 
     #[inline]
@@ -225,6 +239,7 @@ impl<'m> Qp<'_, 'm> {
                 destination,
                 psn,
                 pkey: port.pkey(pkey_index),
+                migrated: self.context.attributes.migration == Migration::MIGRATED,
                 solicited: false,
                 ack_request: false,
             },
@@ -236,15 +251,11 @@ impl<'m> Qp<'_, 'm> {
     /// Writes a CQE of this QP's.
     #[inline(never)]
     fn write_cqe(&mut self, cq: CqNumber, cqe: Cqe) -> Result<(), Stop> {
+        let cqe = Cqe { qp: self.number, ..cqe };
+        self.bus.trace(move || Step::Completion(cq, cqe));
         let Units { cqs, memory, events, .. } = self.units;
         let context = cqs.get_mut(self.bus, cq.0)?.ok_or(Fault::Context)?;
-        if !context.push(
-            self.bus,
-            &mut memory.translator,
-            events,
-            self.now,
-            Cqe { qp: self.number, ..cqe },
-        )? {
+        if !context.push(self.bus, &mut memory.translator, events, self.now, cqe)? {
             return Err(Stop::CqOverrun);
         }
         match cqe.status {

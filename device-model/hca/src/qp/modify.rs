@@ -7,7 +7,7 @@ use vhca_abi::{
     ids::Psn,
     limits::PKEYS,
     memory::Access,
-    qp::{QpAttributes, QpMask, QpState},
+    qp::{Migration, QpAttributes, QpMask, QpState},
 };
 use vhca_wire::Mtu;
 
@@ -21,18 +21,20 @@ fn transition(from: QpState, to: QpState) -> Option<(QpMask, QpMask)> {
     let binding = rights | M::PKEY_INDEX | M::PORT;
     let retries = M::TIMEOUT | M::RETRY | M::RNR_RETRY | M::REQUESTER_READS;
     let responder = M::RESPONDER_READS | M::RNR_TIMER;
+    let migration = M::ALTERNATE | M::MIGRATION;
     Some(match (from, to) {
         (S::RESET, S::ERROR) => return None,
         (_, S::RESET | S::ERROR) => (M::NONE, M::NONE),
         (S::RESET, S::INIT) => (binding, M::NONE),
         (S::INIT, S::INIT) => (M::NONE, binding),
-        (S::INIT, S::RTR) => {
-            (M::PATH | M::MTU | M::REMOTE_QP | M::RECV_PSN | responder, rights | M::PKEY_INDEX)
-        }
-        (S::RTR, S::RTS) => (M::SEND_PSN | retries, rights | M::RNR_TIMER),
-        (S::RTS | S::SQD | S::SQE, S::RTS) => (M::NONE, rights | M::RNR_TIMER),
+        (S::INIT, S::RTR) => (
+            M::PATH | M::MTU | M::REMOTE_QP | M::RECV_PSN | responder,
+            rights | M::PKEY_INDEX | M::ALTERNATE,
+        ),
+        (S::RTR, S::RTS) => (M::SEND_PSN | retries, rights | M::RNR_TIMER | migration),
+        (S::RTS | S::SQD | S::SQE, S::RTS) => (M::NONE, rights | M::RNR_TIMER | migration),
         (S::RTS, S::SQD) => (M::NONE, M::DRAIN_EVENT),
-        (S::SQD, S::SQD) => (M::NONE, binding | retries | responder | M::PATH),
+        (S::SQD, S::SQD) => (M::NONE, binding | retries | responder | M::PATH | migration),
         _ => return None,
     })
 }
@@ -44,6 +46,12 @@ fn in_range(mask: QpMask, new: &QpAttributes, ports: RangeInclusive<u8>, max_rea
         (QpMask::PKEY_INDEX, usize::from(new.pkey_index) < PKEYS),
         (QpMask::PORT, ports.contains(&new.port)),
         (QpMask::PATH, new.path.is_valid()),
+        (QpMask::ALTERNATE, new.alternate_path.is_valid() && ports.contains(&new.alternate_port)),
+        (
+            QpMask::ALTERNATE,
+            usize::from(new.alternate_pkey_index) < PKEYS && new.alternate_timeout < 32,
+        ),
+        (QpMask::MIGRATION, new.migration.name().is_some()),
         (QpMask::MTU, Mtu::from_code(new.mtu).is_some()),
         (QpMask::REMOTE_QP, new.remote_qp.0 < 1 << 24),
         (QpMask::RECV_PSN, new.recv_psn.0 <= Psn::MAX),
@@ -74,7 +82,14 @@ impl QpContext {
         let (required, optional) = (required & own, optional & own);
         // The path and the retry rules cannot change under a message.
         let too_early = new.state == QpState::SQD && self.flags.has(Flag::Draining);
-        if too_early || !mask.contains(required) || !(required | optional).contains(mask) {
+        let arms = mask.contains(QpMask::MIGRATION) && new.migration != Migration::MIGRATED;
+        let lacks_path =
+            arms && !mask.contains(QpMask::ALTERNATE) && self.attributes.alternate_port == 0;
+        if too_early
+            || lacks_path
+            || !mask.contains(required)
+            || !(required | optional).contains(mask)
+        {
             return Err(Status::BAD_TRANSITION);
         }
         if in_range(mask, new, ports, max_reads) { Ok(()) } else { Err(Status::BAD_PARAMETER) }
@@ -104,6 +119,11 @@ impl QpContext {
             TIMEOUT => timeout,
             RETRY => retry,
             RNR_RETRY => rnr_retry,
+            MIGRATION => migration,
+            ALTERNATE => alternate_path,
+            ALTERNATE => alternate_port,
+            ALTERNATE => alternate_pkey_index,
+            ALTERNATE => alternate_timeout,
         }
         if mask.contains(QpMask::RECV_PSN) {
             self.responder.expected_psn = new.recv_psn;
@@ -117,9 +137,14 @@ impl QpContext {
 impl Qp<'_, '_> {
     /// Makes a change that [`QpContext::check_change`] has passed.
     pub(crate) fn modify(&mut self, mask: QpMask, new: &QpAttributes) -> Result<(), Fault> {
+        let was_armed = self.context.attributes.migration == Migration::ARMED;
         self.context.set_attributes(mask, new);
+        if was_armed && self.context.attributes.migration == Migration::MIGRATED {
+            self.migrate();
+        }
         match (std::mem::replace(&mut self.context.attributes.state, new.state), new.state) {
             (_, QpState::RESET) => {
+                self.bus.journal.forget_cause(self.number);
                 self.units.timers.set(self.number.0, None);
                 self.context
                     .reset(self.units.memory.translator.new_buffer(self.context.buffer.pages));

@@ -10,7 +10,7 @@ use super::{
     Qp,
     context::Flag,
     failure::Stop,
-    responder::{Rejection, valid_if},
+    responder::{Invalid, Rejection, valid_if},
 };
 use crate::{Payload, device::Units, fault::Fault, keys::Ranges};
 
@@ -51,7 +51,10 @@ impl Qp<'_, '_> {
         let list = &list[..entries];
         // Anybody can send a datagram that is too long, so that must not cost a receive.
         let room = || list.iter().map(|sge| u64::from(sge.length)).sum::<u64>();
-        valid_if(self.context.transport != Transport::UD || u64::from(length) <= room())?;
+        valid_if(
+            self.context.transport != Transport::UD || u64::from(length) <= room(),
+            Invalid::TooLong,
+        )?;
         self.hold_shared()?;
         Ok(Ranges { pd, may_overhang: true, ..self.ranges(list, Access::LOCAL_WRITE) })
     }
@@ -82,8 +85,7 @@ impl Qp<'_, '_> {
         let producer = self.bus.read_index(record)?;
         let posted = producer.wrapping_sub(self.context.responder.recv_consumer);
         if posted > shape.recv_wqes() {
-            self.bus.counters.errors.bad_indices.count();
-            return Err(Stop::Event(EventKind::QP_FATAL));
+            return Err(self.refuse_recv_count(producer));
         }
         self.context.responder.recv_producer = producer;
         Ok(posted)
@@ -115,6 +117,10 @@ impl Qp<'_, '_> {
         {
             Ok(Some(srq.pd))
         } else if srq.has_failed() {
+            self.note_cause(format!(
+                "it needs a receive from SRQ {}, which has failed",
+                self.context.srq.0
+            ));
             Err(Stop::Event(EventKind::QP_FATAL))
         } else {
             Ok(None)

@@ -77,14 +77,14 @@ impl<'m> Qp<'_, 'm> {
     #[inline(never)]
     fn send_wqes(&mut self, burst: &mut Burst<'m>) -> Result<(), Stop> {
         let (end, mtu) = (self.end_of_requests(), self.context.mtu());
-        let is_rc = self.context.transport == Transport::RC;
+        let may_be_short = self.context.transport == Transport::RC && !self.bus.watches_requests;
         // Each packet has these headers, with its own PSN, flags and operation.
         let template = self.headers(Service::Rc, Psn(0), Operation::ReadResponse(Position::ONLY));
         while self.context.requester.next.line != end && burst.has_room() {
             let cursor = self.context.requester.next;
             let line = self.send_line(cursor.line)?;
             let goes_on = match ShortWqe::parse(line, mtu.bytes()) {
-                Some(wqe) if is_rc && cursor.psn == cursor.first_psn => {
+                Some(wqe) if may_be_short && cursor.psn == cursor.first_psn => {
                     self.send_short(&wqe, &template, burst)?
                 }
                 _ => {
@@ -147,7 +147,12 @@ impl<'m> Qp<'_, 'm> {
             return Ok(false);
         }
         if header.opcode.is_atomic() && !self.units.limits.features.contains(Features::ATOMICS) {
-            return Err(Stop::Send(CqeStatus::LOCAL_QP_OPERATION));
+            return Err(
+                self.blame_send(CqeStatus::LOCAL_QP_OPERATION, "this card has no atomics".into())
+            );
+        }
+        if self.bus.watches_requests {
+            self.watch_request(header)?;
         }
         let (template, is_reliable) = (&self.address(&wqe, *template), self.is_reliable());
         let packets = mtu.packets(header.length);

@@ -17,16 +17,31 @@ use super::{
     failure::Stop,
     recv_queue::ScatterList,
 };
-use crate::{Payload, fault::Fault, keys::Refusal};
+use crate::{Payload, fault::Fault, keys::Refusal, windows::Denial};
 
 /// Why a request in sequence was not executed.
 pub(super) enum Rejection {
     NotReady,
-    Invalid,
+    Invalid(Invalid),
     Access,
     /// The oldest receive cannot take it, and fails with this status.
     Recv(CqeStatus),
     Stop(Stop),
+}
+
+/// The rule of the transport that a request breaks.
+#[derive(Clone, Copy)]
+pub(super) enum Invalid {
+    Opcode,
+    Order,
+    PayloadSize,
+    TooLong,
+    WriteLength,
+    Rights,
+    TooManyFetches,
+    NoAtomics,
+    Misaligned,
+    Srq,
 }
 
 impl From<Stop> for Rejection {
@@ -49,8 +64,8 @@ impl From<Refusal> for Rejection {
 }
 
 #[inline]
-pub(super) fn valid_if(condition: bool) -> Result<(), Rejection> {
-    if condition { Ok(()) } else { Err(Rejection::Invalid) }
+pub(super) fn valid_if(condition: bool, otherwise: Invalid) -> Result<(), Rejection> {
+    if condition { Ok(()) } else { Err(Rejection::Invalid(otherwise)) }
 }
 
 impl Qp<'_, '_> {
@@ -65,7 +80,9 @@ impl Qp<'_, '_> {
         if responder.owed.is_fatal() {
             counters.dropped.out_of_sequence.count();
         } else if psn == responder.expected_psn {
-            return self.execute(headers, payload).or_else(|rejection| self.reject(rejection));
+            return self
+                .execute(headers, payload)
+                .or_else(|rejection| self.reject(rejection, headers.operation, payload.len()));
         } else if psn.is_before(responder.expected_psn) {
             counters.transport.duplicate_requests.count();
             self.answer_again(headers);
@@ -97,8 +114,13 @@ impl Qp<'_, '_> {
         reth: Reth,
         payload: Payload<'_>,
     ) -> Result<(), Stop> {
-        self.execute_write(headers, Some(reth), true, None, payload)
-            .or_else(|rejection| self.reject(rejection))
+        self.execute_write(headers, Some(reth), true, None, payload).or_else(|rejection| {
+            self.reject(
+                rejection,
+                Operation::Write { reth: Some(reth), last: true, immediate: None },
+                payload.len(),
+            )
+        })
     }
 
     #[cold]
@@ -135,7 +157,7 @@ impl Qp<'_, '_> {
             }
             Operation::ReadRequest(reth) if payload.is_empty() => self.execute_read(reth),
             Operation::Atomic(request) if payload.is_empty() => self.execute_atomic(request),
-            _ => Err(Rejection::Invalid),
+            _ => Err(Rejection::Invalid(Invalid::Opcode)),
         }
     }
 
@@ -152,20 +174,30 @@ impl Qp<'_, '_> {
     fn select_srq(&mut self, number: SrqNumber) -> Result<(), Rejection> {
         let context = &*self.context;
         let changes_mid_message = !self.is_between_messages() && number != context.srq;
-        let srq = self.units.srqs.get(self.bus, number.0)?.ok_or(Rejection::Invalid)?;
+        let srq =
+            self.units.srqs.get(self.bus, number.0)?.ok_or(Rejection::Invalid(Invalid::Srq))?;
         let was_replaced =
             context.flags.has(Flag::HoldsShared) && srq.serial != context.responder.shared.serial;
-        valid_if(srq.xrc_domain == context.xrc_domain && !changes_mid_message && !was_replaced)?;
+        valid_if(
+            srq.xrc_domain == context.xrc_domain && !changes_mid_message && !was_replaced,
+            Invalid::Srq,
+        )?;
         (self.context.srq, self.context.pd) = (number, srq.pd);
         Ok(())
     }
 
     #[cold]
-    fn reject(&mut self, rejection: Rejection) -> Result<(), Stop> {
+    fn reject(
+        &mut self,
+        rejection: Rejection,
+        request: Operation,
+        length: usize,
+    ) -> Result<(), Stop> {
+        self.explain_rejection(&rejection, request, length as u32);
         let owed = match rejection {
             Rejection::Stop(stop) => return Err(stop),
             Rejection::NotReady => Owed::RNR_NAK,
-            Rejection::Invalid => Owed::INVALID_REQUEST,
+            Rejection::Invalid(_) => Owed::INVALID_REQUEST,
             Rejection::Access => Owed::ACCESS_ERROR,
             Rejection::Recv(status) => {
                 self.context.responder.recv_failure = status;
@@ -197,10 +229,7 @@ impl Qp<'_, '_> {
         if position.last {
             let mut cqe = message_cqe(headers, CqeOpcode::RECV, end, immediate);
             if let Some(key) = invalidate {
-                if let Err(refusal) = self.units.memory.invalidate(self.bus, self.binder(), key) {
-                    refusal.status()?;
-                    return Err(Rejection::Recv(CqeStatus::REMOTE_INVALID_REQUEST));
-                }
+                self.invalidate_for_peer(key)?;
                 (cqe.flags, cqe.immediate) =
                     (cqe.flags | CqeFlags::INVALIDATED, key.0.to_le_bytes());
             }
@@ -208,6 +237,16 @@ impl Qp<'_, '_> {
         }
         self.accept_part(Flag::InSend, headers, position, end);
         Ok(())
+    }
+
+    fn invalidate_for_peer(&mut self, key: Key) -> Result<(), Rejection> {
+        self.units.memory.invalidate(self.bus, self.binder(), key).map_err(|denial| match denial {
+            Denial::Fault(fault) => fault.into(),
+            Denial::Because(cause) => {
+                self.note_cause(format!("a SEND cannot invalidate its key, since {cause}"));
+                Rejection::Recv(CqeStatus::REMOTE_INVALID_REQUEST)
+            }
+        })
     }
 
     #[inline(always)]
@@ -221,7 +260,7 @@ impl Qp<'_, '_> {
     ) -> Result<(), Rejection> {
         let position = Position { first: reth.is_some(), last };
         let (offset, end) = self.check_part(Flag::InWrite, position, payload)?;
-        valid_if(self.context.attributes.access.contains(Access::REMOTE_WRITE))?;
+        valid_if(self.context.attributes.access.contains(Access::REMOTE_WRITE), Invalid::Rights)?;
         let responder = &mut self.context.responder;
         if let Some(reth) = reth {
             (responder.write_address, responder.write_key, responder.write_length) =
@@ -233,7 +272,10 @@ impl Qp<'_, '_> {
             key: responder.write_key,
         }];
         let length = responder.write_length;
-        valid_if(length <= MAX_MESSAGE_BYTES && if last { end == length } else { end < length })?;
+        valid_if(
+            length <= MAX_MESSAGE_BYTES && if last { end == length } else { end < length },
+            Invalid::WriteLength,
+        )?;
         let immediate = immediate.filter(|_| last);
         if immediate.is_some() && !self.has_recv()? {
             return Err(Rejection::NotReady);
@@ -251,7 +293,7 @@ impl Qp<'_, '_> {
     #[inline]
     fn execute_read(&mut self, Reth { address, key, length }: Reth) -> Result<(), Rejection> {
         self.check_fetch(Access::REMOTE_READ)?;
-        valid_if(length <= MAX_MESSAGE_BYTES)?;
+        valid_if(length <= MAX_MESSAGE_BYTES, Invalid::TooLong)?;
         let source = [Sge { address, length, key }];
         self.units.memory.check(self.bus, self.ranges(&source, Access::REMOTE_READ))?;
         let packets = self.context.mtu().packets(length);
@@ -272,8 +314,8 @@ impl Qp<'_, '_> {
     ) -> Result<(), Rejection> {
         const LENGTH: u32 = size_of::<u64>() as u32;
         self.check_fetch(Access::REMOTE_ATOMIC)?;
-        valid_if(self.units.limits.features.contains(Features::ATOMICS))?;
-        valid_if(address.is_multiple_of(LENGTH.into()))?;
+        valid_if(self.units.limits.features.contains(Features::ATOMICS), Invalid::NoAtomics)?;
+        valid_if(address.is_multiple_of(LENGTH.into()), Invalid::Misaligned)?;
         let target = [Sge { address, length: LENGTH, key }];
         let original = self.units.memory.atomic(
             self.bus,
@@ -298,20 +340,22 @@ impl Qp<'_, '_> {
         payload: Payload<'_>,
     ) -> Result<(u32, u32), Rejection> {
         let (length, mtu) = (payload.len(), || self.context.mtu().bytes() as usize);
-        valid_if(if position.first {
-            self.is_between_messages()
-        } else {
-            self.context.flags.has(kind)
-        })?;
-        valid_if(if position.last {
-            (length <= Mtu::MIN.bytes() as usize || length <= mtu())
-                && (position.first || length > 0)
-        } else {
-            length == mtu()
-        })?;
+        valid_if(
+            if position.first { self.is_between_messages() } else { self.context.flags.has(kind) },
+            Invalid::Order,
+        )?;
+        valid_if(
+            if position.last {
+                (length <= Mtu::MIN.bytes() as usize || length <= mtu())
+                    && (position.first || length > 0)
+            } else {
+                length == mtu()
+            },
+            Invalid::PayloadSize,
+        )?;
         let offset = if position.first { 0 } else { self.context.responder.received };
         let end = offset.saturating_add(length as u32);
-        valid_if(end <= MAX_MESSAGE_BYTES)?;
+        valid_if(end <= MAX_MESSAGE_BYTES, Invalid::TooLong)?;
         Ok((offset, end))
     }
 
@@ -319,11 +363,9 @@ impl Qp<'_, '_> {
     fn check_fetch(&self, right: Access) -> Result<(), Rejection> {
         let (attributes, responder) = (&self.context.attributes, &self.context.responder);
         let in_progress = responder.fetches_taken.wrapping_sub(responder.fetches_answered);
-        valid_if(
-            self.is_between_messages()
-                && attributes.access.contains(right)
-                && in_progress < attributes.responder_reads.into(),
-        )
+        valid_if(self.is_between_messages(), Invalid::Order)?;
+        valid_if(attributes.access.contains(right), Invalid::Rights)?;
+        valid_if(in_progress < attributes.responder_reads.into(), Invalid::TooManyFetches)
     }
 
     #[inline]

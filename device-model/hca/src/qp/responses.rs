@@ -170,6 +170,7 @@ impl<'m> Qp<'_, 'm> {
     /// Ends the response to a READ whose key no longer allows it.
     #[cold]
     fn refuse_response(&mut self, index: u32, psn: Psn, burst: &mut Burst<'m>) -> Result<(), Stop> {
+        self.explain_lost_key(&self.context.responder.fetches[(index % FETCHES) as usize]);
         self.send_syndrome(psn, Syndrome::Nak(Nak::RemoteAccessError), burst);
         let responder = &mut self.context.responder;
         responder.unanswered &= !(1 << (index % FETCHES));

@@ -3,7 +3,6 @@
 use vhca_abi::{
     cqe::{Cqe, CqeOpcode, CqeStatus},
     doorbell::{Doorbell, DoorbellKind, INDEX_MASK, PUSH_LINES},
-    event::EventKind,
     ids::Psn,
     limits::LINE_BYTES,
     qp::QpState,
@@ -65,12 +64,11 @@ impl Qp<'_, '_> {
         if first.wrapping_sub(requester.unacknowledged.line) + added
             > self.context.shape.send_lines()
         {
-            counters.errors.bad_indices.count();
-            return Err(Stop::Event(EventKind::QP_FATAL));
+            return Err(self.refuse_doorbell(added));
         }
         requester.producer = first.wrapping_add(added);
-        if let Some(recording) = &self.bus.recording {
-            self.record(first, &mut recording.borrow_mut());
+        if self.bus.recording.is_some() || self.bus.watches_requests {
+            self.watch_doorbell(first);
         }
         if doorbell.kind == DoorbellKind::SEND {
             return Ok(());
@@ -116,7 +114,7 @@ impl Qp<'_, '_> {
         for ahead in 1..lines_of(&wqe.header, announced) {
             wqe.set_line(ahead, self.send_line(line.wrapping_add(ahead))?);
         }
-        wqe.check(self.context.transport, announced).map_err(Stop::Send)
+        wqe.check(self.context.transport, announced).map_err(|flaw| Stop::Send(flaw.status()))
     }
 
     #[inline(always)]

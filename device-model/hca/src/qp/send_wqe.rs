@@ -81,40 +81,117 @@ impl SendWqe {
 
     /// Checks a WQE of which `announced` lines may be in the queue.
     #[inline]
-    pub(super) fn check(&self, transport: Transport, announced: u32) -> Result<(), CqeStatus> {
+    pub(super) fn check(&self, transport: Transport, announced: u32) -> Result<(), Flaw> {
+        let require = |condition: bool, flaw| if condition { Ok(()) } else { Err(flaw) };
         let header = &self.header;
         let (inline, is_datagram) =
             (header.flags.contains(SendFlags::INLINE), transport == Transport::UD);
-        let data_bytes = if inline {
-            INLINE_GAP + header.length as usize
-        } else {
-            usize::from(header.sge_count) * size_of::<Sge>()
-        };
         let has_target = is_datagram || transport == Transport::XRC_INITIATOR;
-        let well_formed = transport.allows(header.opcode)
-            && SendFlags::ALL.contains(header.flags)
-            && header.flags.contains(SendFlags::DATAGRAM) == is_datagram
-            && header.reserved == 0
-            && header.target < if has_target { 1 << 24 } else { 1 }
-            && u32::from(header.lines) == lines_of(header, announced)
-            && header.data_offset() + data_bytes <= usize::from(header.lines) * LINE_BYTES
-            && u32::from(header.sge_count) <= MAX_SGE
-            && !(inline
-                && (header.opcode.fetches()
+        require(transport.allows(header.opcode), Flaw::Opcode)?;
+        require(SendFlags::ALL.contains(header.flags) && header.reserved == 0, Flaw::Reserved)?;
+        require(header.flags.contains(SendFlags::DATAGRAM) == is_datagram, Flaw::Datagram)?;
+        require(header.target < if has_target { 1 << 24 } else { 1 }, Flaw::Target)?;
+        require(u32::from(header.lines) == lines_of(header, announced), Flaw::Lines)?;
+        require(u32::from(header.sge_count) <= MAX_SGE, Flaw::Entries)?;
+        require(self.bytes() <= usize::from(header.lines) * LINE_BYTES, Flaw::Size)?;
+        require(
+            !inline
+                || !(header.opcode.fetches()
                     || header.sge_count != 0
-                    || header.length > MAX_INLINE))
-            && !(header.opcode.is_local() && (inline || header.sge_count != 0))
-            && (!is_datagram || self.segment::<Path>().is_valid());
-        if !well_formed {
-            return Err(CqeStatus::LOCAL_QP_OPERATION);
-        }
-        let longest = if is_datagram { Mtu::MAX.bytes() } else { MAX_MESSAGE_BYTES };
-        let listed: u64 = self.list().iter().map(|sge| u64::from(sge.length)).sum();
-        let right_length = header.length <= longest
-            && (inline || listed == u64::from(header.length))
-            && (!header.opcode.is_atomic() || header.length as usize == size_of::<u64>());
-        if right_length { Ok(()) } else { Err(CqeStatus::LOCAL_LENGTH) }
+                    || header.length > MAX_INLINE),
+            Flaw::Inline,
+        )?;
+        require(!(header.opcode.is_local() && (inline || header.sge_count != 0)), Flaw::Data)?;
+        require(!is_datagram || self.segment::<Path>().is_valid(), Flaw::Path)?;
+        require(header.length <= longest(transport), Flaw::TooLong)?;
+        require(inline || self.listed() == u64::from(header.length), Flaw::Sum)?;
+        require(
+            !header.opcode.is_atomic() || header.length as usize == size_of::<u64>(),
+            Flaw::AtomicLength,
+        )
     }
+
+    /// Says what [`SendWqe::check`] has found.
+    pub(super) fn explain(&self, flaw: Flaw, transport: Transport, announced: u32) -> String {
+        let SendHeader { opcode, flags, lines, sge_count, reserved, length, target, .. } =
+            self.header;
+        let name = transport.name().unwrap_or_default();
+        match flaw {
+            Flaw::Opcode => format!("{name} has no opcode {}", opcode.0),
+            Flaw::Reserved => format!(
+                "reserved bits are set: its flags are {:#x}, and its reserved field is {reserved:#x}",
+                flags.0
+            ),
+            Flaw::Datagram => format!(
+                "its flags are {:#x}, and DATAGRAM must be set on UD and only there",
+                flags.0
+            ),
+            Flaw::Target => format!("{name} cannot have the target {target:#x}"),
+            Flaw::Lines => format!(
+                "it says that it has {lines} lines, of the {announced} announced and the {MAX_WQE_LINES} allowed"
+            ),
+            Flaw::Entries => format!("its list has {sge_count} entries, of the {MAX_SGE} allowed"),
+            Flaw::Size => format!("its {} bytes do not fit its {lines} lines", self.bytes()),
+            Flaw::Inline => format!(
+                "only a SEND or a WRITE of up to {MAX_INLINE} bytes, with no list, can be inline"
+            ),
+            Flaw::Data => "it sends nothing, and so may have no data".into(),
+            Flaw::Path => format!("a value is out of range in {:?}", self.segment::<Path>()),
+            Flaw::TooLong => format!("{name} takes at most {} bytes", longest(transport)),
+            Flaw::Sum => {
+                format!("its list has {} bytes, and its header says {length}", self.listed())
+            }
+            Flaw::AtomicLength => "an atomic's list must have 8 bytes".into(),
+        }
+    }
+
+    #[inline]
+    fn bytes(&self) -> usize {
+        let header = &self.header;
+        header.data_offset()
+            + if header.flags.contains(SendFlags::INLINE) {
+                INLINE_GAP + header.length as usize
+            } else {
+                usize::from(header.sge_count) * size_of::<Sge>()
+            }
+    }
+
+    #[inline]
+    fn listed(&self) -> u64 {
+        self.list().iter().map(|sge| u64::from(sge.length)).sum()
+    }
+}
+
+/// The check that a WQE fails.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Flaw {
+    Opcode,
+    Reserved,
+    Datagram,
+    Target,
+    Lines,
+    Entries,
+    Size,
+    Inline,
+    Data,
+    Path,
+    TooLong,
+    Sum,
+    AtomicLength,
+}
+
+impl Flaw {
+    pub(super) fn status(self) -> CqeStatus {
+        match self {
+            Self::TooLong | Self::Sum | Self::AtomicLength => CqeStatus::LOCAL_LENGTH,
+            _ => CqeStatus::LOCAL_QP_OPERATION,
+        }
+    }
+}
+
+#[inline]
+fn longest(transport: Transport) -> u32 {
+    if transport == Transport::UD { Mtu::MAX.bytes() } else { MAX_MESSAGE_BYTES }
 }
 
 #[inline]

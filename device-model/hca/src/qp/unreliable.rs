@@ -13,7 +13,7 @@ use super::{
     context::Flag,
     failure::Stop,
     recv_queue::ScatterList,
-    responder::{Rejection, message_cqe, valid_if},
+    responder::{Invalid, Rejection, message_cqe, valid_if},
 };
 use crate::Payload;
 
@@ -46,9 +46,9 @@ impl Qp<'_, '_> {
             Operation::Send { invalidate: None, .. } | Operation::Write { .. } => {
                 self.execute(headers, payload)
             }
-            _ => Err(Rejection::Invalid),
+            _ => Err(Rejection::Invalid(Invalid::Opcode)),
         }
-        .or_else(|rejection| self.drop_message(rejection))
+        .or_else(|rejection| self.drop_message(rejection, headers, payload))
     }
 
     #[inline(never)]
@@ -68,7 +68,7 @@ impl Qp<'_, '_> {
             return Ok(());
         }
         self.execute_datagram(headers, deth, payload)
-            .or_else(|rejection| self.drop_message(rejection))
+            .or_else(|rejection| self.drop_message(rejection, headers, payload))
     }
 
     #[inline]
@@ -81,9 +81,9 @@ impl Qp<'_, '_> {
         let Operation::Send { position: Position::ONLY, immediate, invalidate: None } =
             headers.operation
         else {
-            return Err(Rejection::Invalid);
+            return Err(Rejection::Invalid(Invalid::Opcode));
         };
-        valid_if(payload.len() <= self.context.mtu().bytes() as usize)?;
+        valid_if(payload.len() <= self.context.mtu().bytes() as usize, Invalid::PayloadSize)?;
         let length = GRH_BYTES + payload.len() as u32;
         let mut list = ScatterList::new_zeroed();
         let ranges = self.take_recv(&mut list, length)?;
@@ -109,13 +109,21 @@ impl Qp<'_, '_> {
 
     /// Only a fault of the receive itself stops the QP.
     #[cold]
-    fn drop_message(&mut self, rejection: Rejection) -> Result<(), Stop> {
+    fn drop_message(
+        &mut self,
+        rejection: Rejection,
+        headers: &Headers,
+        payload: Payload<'_>,
+    ) -> Result<(), Stop> {
         let dropped = &self.bus.counters.dropped;
         match rejection {
             Rejection::Stop(stop) => return Err(stop),
-            Rejection::Recv(status) => return Err(Stop::Recv(status)),
+            Rejection::Recv(status) => {
+                self.explain_rejection(&rejection, headers.operation, payload.len() as u32);
+                return Err(Stop::Recv(status));
+            }
             Rejection::NotReady => dropped.no_receive.count(),
-            Rejection::Invalid | Rejection::Access => dropped.invalid_request.count(),
+            Rejection::Invalid(_) | Rejection::Access => dropped.invalid_request.count(),
         }
         self.abandon_message();
         Ok(())

@@ -1,10 +1,13 @@
 //! The command line. Scripts depend on these spellings.
 
+pub(crate) mod tools;
+mod values;
+
 use std::{ffi::OsString, path::PathBuf, time::Duration};
 
 use clap::{
     Args, Parser, Subcommand, ValueEnum,
-    builder::{PossibleValuesParser, TypedValueParser},
+    builder::{ArgPredicate, PossibleValuesParser, TypedValueParser},
     value_parser,
 };
 use tracing_subscriber::filter::LevelFilter;
@@ -12,11 +15,14 @@ use vhca_hca::CacheSize;
 use vhca_server::{Addressing, Dispersion};
 use vhca_sim::experiments;
 
+use self::{
+    tools::{FaultOptions, GuestOptions, InspectOptions, ProbeOptions, TopOptions},
+    values::*,
+};
 use crate::{host::accel::Accel, profile::USUAL_CARD};
 
 /// The management network has addresses for this many.
 const MAX_NODES: i64 = 128;
-const MIN_MEMORY_MIB: u64 = 256;
 
 /// A mistake in an option that the parser could not know of.
 #[derive(Debug, thiserror::Error)]
@@ -33,7 +39,7 @@ pub(crate) struct BadOption(pub(crate) String);
 pub(crate) struct Cli {
     #[command(subcommand)]
     pub(crate) command: Command,
-    /// How much the device model says: error, warn, or debug for each failed command and QP
+    /// How much the device model says: error, warn, info (as --explain), or debug
     #[arg(
         long,
         global = true,
@@ -43,6 +49,9 @@ pub(crate) struct Cli {
         display_order = 100
     )]
     pub(crate) log: LevelFilter,
+    /// Say why, for each request and command that fails
+    #[arg(long, global = true, display_order = 99)]
+    pub(crate) explain: bool,
 }
 
 #[derive(Subcommand)]
@@ -51,11 +60,14 @@ pub(crate) enum Command {
     Demo(DeviceAndAccel),
     /// Boot, run COMMAND on node0 in this directory, and shut down
     #[command(
-        after_help = "The exit status is COMMAND's, 124 after a time-out, or 125 if vhca itself fails."
+        after_help = "The exit status is COMMAND's, 123 after a report of --strict, 124 after a time-out, or 125 if vhca itself fails."
     )]
     Run {
         #[command(flatten)]
         cluster: ClusterOptions,
+        /// Let `vhca top`, `inspect`, `fault` and `ssh` find the cluster under this name
+        #[arg(long, value_parser = parse_name)]
+        name: Option<String>,
         /// At the end, say what would limit COMMAND on the profile's card (or on cib), and what to change
         #[arg(long)]
         advise: bool,
@@ -86,6 +98,32 @@ pub(crate) enum Command {
     },
     /// Shut the running cluster down
     Down(Name),
+    /// Show the running cluster's rates, cache hits and errors
+    Top(TopOptions),
+    /// Print what a device of the running cluster holds, or why something failed
+    Inspect(InspectOptions),
+    /// Make the running cluster fail; with no rule, list those in force
+    #[command(after_help = tools::RULES)]
+    Fault(FaultOptions),
+    /// Rebuild the driver and the provider, and swap them into the running cluster
+    Reload {
+        #[command(flatten)]
+        name: Name,
+        /// The checkout of vhca to build from [default: this directory if it is one]
+        #[arg(long, env = "VHCA_SOURCE", value_name = "DIR")]
+        source: Option<PathBuf>,
+    },
+    /// Stop a node of a cluster that was started with --gdb, in its driver
+    Gdb {
+        #[command(flatten)]
+        name: Name,
+        /// The node, by name or number [default: node0]
+        #[arg(value_parser = parse_node)]
+        node: Option<u8>,
+        /// More arguments for gdb
+        #[arg(last = true)]
+        arguments: Vec<OsString>,
+    },
     /// Run a compiler or make natively, in this directory, against the guest's libraries
     Build {
         /// The program and its arguments
@@ -100,6 +138,9 @@ pub(crate) enum Command {
         /// A topology file, or pair, star or fat-tree [default: one switch]
         #[arg(long, value_name = "FILE")]
         topology: Option<PathBuf>,
+        /// Let `vhca top`, `inspect` and `fault` find the fabric under this name
+        #[arg(long, value_parser = parse_name)]
+        name: Option<String>,
         /// Who gives out the LIDs: the fabric (none), or a subnet manager of yours (manual)
         #[arg(long, default_value = "none", value_parser = PossibleValuesParser::new(["none", "manual"]).try_map(|name| SubnetManager::from_str(&name, false)))]
         sm: SubnetManager,
@@ -111,7 +152,7 @@ pub(crate) enum Command {
         /// The Debian mirror or snapshot to install from [default: mmdebstrap's choice]
         #[arg(long, env = "VHCA_MIRROR", value_name = "URL")]
         mirror: Option<String>,
-        /// Also install these: mpi, storage, or any Debian package
+        /// Also install these: mpi, storage, debug, kernel, or any Debian package
         #[arg(long, value_name = "NAME,...", value_delimiter = ',', value_parser = parse_package)]
         with: Vec<String>,
         /// Also check the driver and the provider with clippy
@@ -201,6 +242,8 @@ pub(crate) struct DeviceOptions {
     /// The entries in each of an HCA's caches: a power of two [default: the profile's, or 4096]
     #[arg(long, value_name = "ENTRIES")]
     pub(crate) context_cache: Option<CacheSize>,
+    #[command(flatten)]
+    pub(crate) probes: ProbeOptions,
 }
 
 #[derive(Args, Clone)]
@@ -220,8 +263,12 @@ pub(crate) struct ClusterOptions {
     /// A topology file, or pair, star or fat-tree. It says how many VMs there are
     #[arg(long, value_name = "FILE", conflicts_with = "nodes")]
     pub(crate) topology: Option<PathBuf>,
-    /// Who manages the subnet
-    #[arg(long, default_value = "opensm")]
+    /// Who manages the subnet; with --driver the default is none
+    #[arg(
+        long,
+        default_value = "opensm",
+        default_value_if("driver", ArgPredicate::IsPresent, "none")
+    )]
     pub(crate) sm: SubnetManager,
     /// The vCPUs of each node
     #[arg(long, default_value_t = 1, value_name = "N", value_parser = value_parser!(u8).range(1..))]
@@ -240,6 +287,8 @@ pub(crate) struct ClusterOptions {
     pub(crate) host_network: bool,
     #[command(flatten)]
     pub(crate) machine: DeviceAndAccel,
+    #[command(flatten)]
+    pub(crate) guest: GuestOptions,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -263,92 +312,5 @@ impl SubnetManager {
 
     pub(crate) fn addressing(self) -> Addressing {
         if self == Self::None { Addressing::Preset } else { Addressing::Managed }
-    }
-}
-
-fn dispersion_parser() -> impl TypedValueParser<Value = Dispersion> {
-    PossibleValuesParser::new(["round-robin", "queue-length"]).map(|name| {
-        if name == "round-robin" { Dispersion::RoundRobin } else { Dispersion::QueueLength }
-    })
-}
-
-/// Keeps out what apt would take for an option, a pattern or a request to remove.
-fn parse_package(name: &str) -> Result<String, String> {
-    let is_plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
-    let is_name = name.starts_with(is_plain)
-        && !name.ends_with('-')
-        && name.chars().all(|c| is_plain(c) || "+-.".contains(c));
-    is_name
-        .then(|| name.into())
-        .ok_or("expected mpi, storage or the name of a Debian package".into())
-}
-
-/// Reads a size into MiB. As in QEMU, the units are binary however they are spelt.
-fn parse_memory(text: &str) -> Result<u64, String> {
-    let lower = text.to_ascii_lowercase();
-    let stem = lower.trim_end_matches('b').trim_end_matches('i');
-    let size = stem
-        .ends_with(['k', 'm', 'g', 't'])
-        .then(|| format!("{stem}ib").parse::<bytesize::ByteSize>().ok());
-    match size.flatten().map(|size| size.as_u64() >> 20) {
-        None => Err("give a number and a unit, such as 512M or 4G".into()),
-        Some(..MIN_MEMORY_MIB) => Err(format!("a node needs at least {MIN_MEMORY_MIB}M")),
-        Some(mib) => Ok(mib),
-    }
-}
-
-/// Reads a time. A bare number is seconds.
-fn parse_time(text: &str) -> Result<Duration, String> {
-    let time =
-        humantime::parse_duration(text).or_else(|_| humantime::parse_duration(&format!("{text}s")));
-    time.ok()
-        .filter(|time| !time.is_zero())
-        .ok_or_else(|| "give a time above zero, such as 90s or 10m".into())
-}
-
-fn parse_assignment(text: &str) -> Result<(String, String), String> {
-    let (key, value) = text.split_once('=').ok_or("expected KEY=VALUE, such as cores=4")?;
-    Ok((key.trim().into(), value.trim().into()))
-}
-
-fn parse_node(text: &str) -> Result<u8, String> {
-    let number = text.strip_prefix("node").unwrap_or(text).parse();
-    number.map_err(|_| {
-        "nodes are called node0, node1, and so on; a command comes after the node".into()
-    })
-}
-
-fn parse_name(text: &str) -> Result<String, String> {
-    let plain = (1..=64).contains(&text.len())
-        && text.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c));
-    if plain {
-        Ok(text.into())
-    } else {
-        Err("use up to 64 letters, digits, dashes and underscores".into())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn sizes_are_binary_in_every_spelling() {
-        for text in ["2G", "2g", "2GB", "2GiB", "2048M", "2 GiB"] {
-            assert_eq!(parse_memory(text), Ok(2048), "{text}");
-        }
-        assert_eq!(parse_memory("1.5G"), Ok(1536));
-        for text in ["", "2", "2048", "G", "-1G", "64M", "2X"] {
-            assert!(parse_memory(text).is_err(), "{text}");
-        }
-    }
-
-    #[test]
-    fn a_bare_time_is_seconds() {
-        assert_eq!(parse_time("90"), Ok(Duration::from_secs(90)));
-        assert_eq!(parse_time("2m"), Ok(Duration::from_secs(120)));
-        for text in ["", "0", "-5", "soon"] {
-            assert!(parse_time(text).is_err(), "{text}");
-        }
     }
 }

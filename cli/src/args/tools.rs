@@ -1,0 +1,141 @@
+//! The options of the tools for developing and breaking things.
+
+use std::{path::PathBuf, time::Duration};
+
+use clap::{Args, Subcommand, builder::FalseyValueParser, value_parser};
+use serde::{Deserialize, Serialize};
+use vhca_faults::Rule;
+
+use super::{
+    Name,
+    values::{parse_name, parse_number, parse_time},
+};
+
+pub(super) const RULES: &str = "\
+Packets:  drop=2%  duplicate=1%  delay=5%,by=1ms  reorder=5%  corrupt=1%[,crc=good]
+          chosen by link=NAME[:PORT], from=HCA, to=HCA, qp=N, opcode=write
+Links:    link-down=node1[,for=2s]  link-up=node1
+Devices:  fail-command[=CREATE_CQ]  hang-command  lose-interrupt  fail-dma[=wqe]  fatal  remove
+Verbs:    fail-registration=ENOMEM  fail-qp=EIO  fail-request=REM_ACCESS_ERR  event=QP_FATAL
+          chosen by hca=NAME
+When:     nth=N, after=N, every=N, count=N, chance=P%, seed=N
+          for link-down, link-up, fatal, remove and event: at=TIME, every=TIME, count=N";
+
+#[derive(Args, Clone)]
+pub(crate) struct ProbeOptions {
+    /// Write every packet to FILE, for Wireshark
+    #[arg(long, value_name = "FILE")]
+    pub(crate) capture: Option<PathBuf>,
+    /// Write every step of the devices to FILE: for Perfetto if it ends with .json, or else as text. Can be repeated
+    #[arg(long, value_name = "FILE")]
+    pub(crate) trace: Vec<PathBuf>,
+    /// Hold the driver to the hardware manual, and fail if it breaks a rule
+    #[arg(long, env = "VHCA_STRICT", value_parser = FalseyValueParser::new())]
+    pub(crate) strict: bool,
+    /// A fault to inject once the boot is over, such as drop=2%; see `vhca fault --help`. Can be repeated
+    #[arg(long, value_name = "RULE")]
+    pub(crate) fault: Vec<Rule>,
+}
+
+#[derive(Args, Clone, Default, Serialize, Deserialize)]
+pub(crate) struct GuestOptions {
+    /// Build the kernel module in DIR, and load it in place of vhca's driver
+    #[arg(long, value_name = "DIR")]
+    pub(crate) driver: Option<PathBuf>,
+    /// Boot the kernel that has been built in DIR
+    #[arg(long, env = "VHCA_KERNEL", value_name = "DIR")]
+    pub(crate) kernel: Option<PathBuf>,
+    /// Put the HCAs behind QEMU's IOMMU
+    #[arg(long, env = "VHCA_IOMMU", value_parser = FalseyValueParser::new())]
+    pub(crate) iommu: bool,
+    /// Let `vhca gdb` stop the nodes. COMMAND waits for it
+    #[arg(long)]
+    pub(crate) gdb: bool,
+}
+
+#[derive(Args)]
+pub(crate) struct TopOptions {
+    #[command(flatten)]
+    pub(crate) name: Name,
+    /// The time between two views
+    #[arg(long, default_value = "1s", value_name = "TIME", value_parser = parse_time)]
+    pub(crate) interval: Duration,
+    /// End after this many views
+    #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..))]
+    pub(crate) count: Option<u64>,
+}
+
+#[derive(Args)]
+pub(crate) struct FaultOptions {
+    #[command(flatten)]
+    pub(crate) name: Name,
+    /// The rules to add
+    #[arg(value_name = "RULE")]
+    pub(crate) rules: Vec<Rule>,
+    /// First remove every rule, bring the links up and put the HCAs back
+    #[arg(long)]
+    pub(crate) clear: bool,
+    /// Print the rules in force as JSON
+    #[arg(long)]
+    pub(crate) json: bool,
+}
+
+#[derive(Args)]
+pub(crate) struct InspectOptions {
+    /// The cluster's name
+    #[arg(long, global = true, env = "VHCA_CLUSTER", default_value = "default", value_parser = parse_name)]
+    pub(crate) name: String,
+    /// The HCA, such as node1 [default: the first; for errors and breaches, all]
+    #[arg(long, global = true, value_name = "NAME")]
+    pub(crate) hca: Option<String>,
+    /// Print JSON
+    #[arg(long, global = true)]
+    pub(crate) json: bool,
+    /// Without one, the device and its ports are shown
+    #[command(subcommand)]
+    pub(crate) subject: Option<Subject>,
+}
+
+#[derive(Subcommand, Clone, Copy)]
+pub(crate) enum Subject {
+    /// Every QP, or one in full, or one of its WQEs
+    #[command(visible_alias = "qps")]
+    Qp {
+        /// Its number
+        #[arg(value_parser = parse_number)]
+        number: Option<u32>,
+        /// The WQE that begins at this line of its send queue
+        #[arg(long, value_name = "LINE", requires = "number", value_parser = parse_number)]
+        send: Option<u32>,
+        /// The receive that was posted after this many others
+        #[arg(long, value_name = "INDEX", requires = "number", conflicts_with = "send", value_parser = parse_number)]
+        recv: Option<u32>,
+    },
+    /// Every CQ, or one, or one of its completions
+    #[command(visible_alias = "cqs")]
+    Cq(Queue),
+    /// Every SRQ, or one, or one of its receives
+    #[command(visible_alias = "srqs")]
+    Srq(Queue),
+    /// Every region and window, or one
+    #[command(visible_alias = "regions")]
+    Region {
+        /// Its local or remote key
+        #[arg(value_parser = parse_number)]
+        key: Option<u32>,
+    },
+    /// Why the latest requests and commands failed
+    Errors,
+    /// What --strict has reported
+    Breaches,
+}
+
+#[derive(Args, Clone, Copy)]
+pub(crate) struct Queue {
+    /// Its number
+    #[arg(value_parser = parse_number)]
+    pub(crate) number: Option<u32>,
+    /// The entry that came after this many others
+    #[arg(long, value_name = "INDEX", requires = "number", value_parser = parse_number)]
+    pub(crate) entry: Option<u32>,
+}

@@ -1,0 +1,66 @@
+//! `vhca gdb`: the root's gdb, on a node's QEMU, with the symbols of the driver that is loaded.
+
+use std::{
+    ffi::OsString,
+    os::unix::process::CommandExt,
+    process::{Command, Stdio},
+};
+
+use anyhow::{Context, Result, ensure};
+
+use super::{folder::IN_SANDBOX, ssh::Login, working_directory};
+use crate::{cache::Cache, sandbox::Sandbox, setup::CACHE};
+
+/// The driver with its symbols, in the cluster's folder.
+pub(super) const SYMBOLS: &str = "symbols.ko";
+/// gdb makes this file there when it has set its breakpoint.
+pub(super) const ATTACHED: &str = "attached";
+/// Every command of vhca's driver passes through this function.
+const FIRST_STOP: &str = "vhca::commands::Commands::write";
+
+const LIST_SECTIONS: &str =
+    r#"cd "/sys/module/$(modinfo -F name /opt/vhca/vhca.ko)/sections" && grep -H '' .[a-z]*"#;
+
+/// Becomes gdb, and so returns only on failure.
+pub(crate) fn attach(cache: &Cache, login: &Login, node: u8, arguments: &[OsString]) -> Result<()> {
+    ensure!(login.guest.gdb, "the cluster was not started with --gdb");
+    let listed = login.as_root(node, LIST_SECTIONS)?.stdin(Stdio::null()).output()?;
+    ensure!(
+        listed.status.success(),
+        "node{node} has no driver loaded: {}",
+        String::from_utf8_lossy(&listed.stderr).trim()
+    );
+    let sections: String = String::from_utf8_lossy(&listed.stdout)
+        .lines()
+        .map(|line| format!(" -s {}", line.replace(':', " ")))
+        .collect();
+
+    let is_ours = login.guest.driver.is_none();
+    let steps = [
+        Some("set confirm off".into()),
+        Some(format!("add-symbol-file {IN_SANDBOX}/{SYMBOLS}{sections}")),
+        Some(format!("target remote {IN_SANDBOX}/node{node}.gdb")),
+        is_ours.then(|| format!("tbreak {FIRST_STOP}")),
+        Some(format!("shell touch {IN_SANDBOX}/{ATTACHED}")),
+        is_ours.then(|| "echo Running until the driver's next command, or Ctrl-C.\\n".into()),
+        is_ours.then(|| "continue".into()),
+    ];
+    let mut gdb = Sandbox::read_only(&login.root)?
+        .working_in(&working_directory()?)?
+        .bind(&login.folder, IN_SANDBOX)
+        .bind_read_only(cache.folder(), CACHE)
+        .bind_read_only(&login.boot.join("vmlinux"), "/run/vmlinux")
+        .inherit(&["TERM"])
+        .run("gdb");
+    gdb.args(["-quiet", "/run/vmlinux"])
+        .args(steps.into_iter().flatten().flat_map(|step: String| ["-ex".into(), step]))
+        .args(arguments);
+
+    // Ctrl-C is for gdb alone, and must not end its sandbox.
+    let mut shell = Command::new("sh");
+    shell
+        .args(["-c", r#"trap '' INT; exec "$@""#, "vhca gdb"])
+        .arg(gdb.get_program())
+        .args(gdb.get_args());
+    Err(shell.exec()).context("cannot run gdb")
+}

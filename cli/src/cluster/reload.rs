@@ -1,0 +1,68 @@
+//! `vhca reload`: a new driver and provider for nodes that are running.
+
+use std::{
+    env,
+    fs::{self, File},
+    path::PathBuf,
+    time::Instant,
+};
+
+use anyhow::{Result, ensure};
+
+use super::{debugger, guest_files, ssh::Login};
+use crate::{
+    cache::Cache,
+    process::{Process, tail},
+    progress::{Progress, say},
+    setup::{DRIVER, OwnKernel, PROVIDER, Recipe, Setup, Sources},
+    signals,
+};
+
+const LINES_ON_FAILURE: usize = 30;
+
+/// Nothing changes on the nodes unless both have been built.
+pub(crate) fn reload(cache: &Cache, login: &Login, source: Option<PathBuf>) -> Result<()> {
+    let start = Instant::now();
+    if let Some(source) = &source {
+        ensure!(Sources::is_checkout(source), "{} is no checkout of vhca", source.display());
+    }
+    let checkout = source.or(env::current_dir().ok().filter(|here| Sources::is_checkout(here)));
+    if checkout.is_none() && login.guest.driver.is_none() {
+        say(
+            "this is no checkout of vhca, so the sources are those that this command was built from; see --source",
+        );
+    }
+    let kernel = login.guest.kernel.as_deref().map(OwnKernel::open).transpose()?;
+    let sources = Sources { checkout, driver: login.guest.driver.clone() };
+    let (setup, recipe) =
+        (Setup::new(cache, None), Recipe { sources, kernel: kernel.as_ref(), lint: false });
+    let (driver, provider) = (setup.build(&DRIVER, &recipe)?, setup.build(&PROVIDER, &recipe)?);
+
+    // The guests cache what they have read, so the files need a folder that they have never seen.
+    let folder = tempfile::Builder::new()
+        .prefix("reload-")
+        .tempdir_in(login.folder.join(guest_files::FOLDER))?;
+    guest_files::write_components(&login.root, folder.path(), [&driver, &provider])?;
+    fs::write(login.folder.join(debugger::SYMBOLS), &driver.with_symbols)?;
+    let name = folder.path().file_name().unwrap_or_default().display();
+
+    let progress = Progress::transient("swapping them in");
+    let log = |node| folder.path().join(format!("node{node}.log"));
+    let swap = |node| {
+        Process::background(
+            &mut login.as_root(node, &format!("/opt/vhca/reload /opt/vhca/{name}"))?,
+            &File::create(log(node))?,
+        )
+    };
+    for (node, mut swap) in (0..).zip((0..login.nodes).map(swap).collect::<Result<Vec<_>>>()?) {
+        let status = signals::wait_for(|| swap.ended())?;
+        ensure!(
+            status.success(),
+            "the reload failed on node{node}:\n{}",
+            tail(&log(node), LINES_ON_FAILURE)
+        );
+    }
+    drop(progress);
+    say(format_args!("reloaded in {} s", start.elapsed().as_secs()));
+    Ok(())
+}

@@ -1,0 +1,25 @@
+//! `vhca fault`: changing and listing the rules of a running cluster.
+
+use anyhow::Result;
+use serde_json::Value;
+
+use super::{inspect::format_value, print};
+use crate::{
+    args::{BadOption, tools::FaultOptions},
+    cache::Cache,
+    control::Request,
+    named::ClusterFile,
+};
+
+pub(super) fn run(cache: &Cache, options: FaultOptions) -> Result<()> {
+    let FaultOptions { name, rules, clear, json } = options;
+    let is_listing = rules.is_empty() && !clear;
+    let request = Request::Faults { clear, add: rules.into_iter().map(|rule| rule.text).collect() };
+    let in_force: Value =
+        ClusterFile::new(cache, &name.name)?.connect()?.try_ask(&request)?.map_err(BadOption)?;
+    match (json, is_listing) {
+        (true, _) => print(&format!("{in_force:#}\n")),
+        (false, true) => print(&format_value(&in_force, 0)),
+        (false, false) => Ok(()),
+    }
+}

@@ -1,0 +1,215 @@
+//! `vhca top`: a running cluster's rates, from the growth of its counters.
+
+use std::{
+    collections::BTreeMap,
+    io::{self, IsTerminal, Write},
+    time::Instant,
+};
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+use vhca_fabric::Fabric;
+use vhca_hca::{Activity, Bus, Time};
+
+use crate::{
+    args::tools::TopOptions,
+    cache::Cache,
+    control::Request,
+    named::ClusterFile,
+    signals::{self, Interrupted},
+    table::{rounded, table},
+};
+
+const SHOWN_QPS: usize = 16;
+const SHOWN_ERRORS: usize = 3;
+const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
+
+/// Counts for each row of a table, in the order of its columns.
+type Rows = Vec<(String, Vec<u64>)>;
+
+/// The counters of a fabric at one moment.
+#[derive(Serialize, Deserialize, Default)]
+pub(crate) struct Sample {
+    nanoseconds: u64,
+    ports: Rows,
+    qps: Rows,
+    /// The hits and the misses of each cache.
+    caches: Rows,
+    errors: Rows,
+    latest: Vec<String>,
+}
+
+impl Sample {
+    pub(crate) fn take(fabric: &mut Fabric, now: Time) -> Self {
+        let mut sample = Self { nanoseconds: now.nanoseconds(), ..Self::default() };
+        for index in 0..fabric.buses().len() {
+            let (hca, bus) = fabric.slot(index);
+            let (node, name) = (hca.node(), &hca.node().description);
+            for number in 1..=node.port_count() {
+                let (state, port) = (
+                    node.port(number).state.name().unwrap_or_default(),
+                    &node.port(number).counters,
+                );
+                let counts = vec![
+                    port.sent_packets,
+                    4 * port.sent_words,
+                    port.received_packets,
+                    4 * port.received_words,
+                ];
+                sample.ports.push((
+                    format!(
+                        "{name}:{number}{}",
+                        if state == "ACTIVE" { String::new() } else { format!(" ({state})") }
+                    ),
+                    counts,
+                ));
+            }
+            sample.add_device(name, bus);
+        }
+        let errors = &fabric.reports().errors;
+        let latest = errors.range(errors.len().saturating_sub(SHOWN_ERRORS)..);
+        sample.latest = latest
+            .map(|report| format!("{}: {}: {}", report.hca, report.object, report.text))
+            .collect();
+        sample
+    }
+
+    fn add_device(&mut self, name: &str, Bus { counters, ledger, .. }: &Bus) {
+        let (port, transport, errors) = (&counters.port, &counters.transport, &counters.errors);
+        let traffic =
+            [&port.packets_sent, &port.bytes_sent, &port.packets_received, &port.bytes_received];
+        self.ports.push((format!("{name} with loopback"), traffic.map(|count| count.get()).into()));
+        let caches =
+            counters.caches.by_name().map(|(_, cache)| [cache.hits.get(), cache.misses.get()]);
+        self.caches.push((name.into(), caches.concat()));
+        let errors = [
+            &transport.resent_packets,
+            &transport.timeouts,
+            &transport.naks_received,
+            &transport.rnr_naks_received,
+            &errors.failed_wqes,
+            &errors.flushed_wqes,
+            &errors.commands,
+            &errors.faults,
+        ];
+        self.errors.push((name.into(), errors.map(|count| count.get()).into()));
+        for (qp, Activity { doorbells, dma, caches }) in
+            ledger.iter().flat_map(|ledger| ledger.borrow().accounts().clone())
+        {
+            let counts = vec![
+                doorbells.send.get() + doorbells.push.get(),
+                dma.payload.read_bytes.get(),
+                dma.cqe.writes.get(),
+                dma.payload.write_bytes.get(),
+                caches.by_name().iter().map(|(_, cache)| cache.misses.get()).sum(),
+            ];
+            self.qps.push((format!("{name} QP {qp}"), counts));
+        }
+    }
+
+    fn view_since(&self, before: &Self) -> String {
+        let seconds = (self.nanoseconds - before.nanoseconds).max(1) as f64 / 1e9;
+        // The second and the fourth column count bytes.
+        let rates = |counts: &[u64]| -> Vec<String> {
+            let units = [1.0, 1e6, 1.0, 1e6, 1.0];
+            counts
+                .iter()
+                .zip(units)
+                .map(|(&count, unit)| rounded(count as f64 / unit / seconds))
+                .collect()
+        };
+        let share = |pair: &[u64]| match pair[0] + pair[1] {
+            0 => "-".into(),
+            all => format!("{:.1}%", 100.0 * pair[0] as f64 / all as f64),
+        };
+        let mut qps = growth(&self.qps, &before.qps);
+        qps.retain(|(_, counts)| counts.iter().any(|&count| count > 0));
+        qps.sort_by_key(|(_, counts)| std::cmp::Reverse(counts.iter().sum::<u64>()));
+        let busy = format!("busiest of {} active QPs", qps.len());
+        qps.truncate(SHOWN_QPS);
+
+        let errors = [
+            "errors in all",
+            "resent",
+            "timeouts",
+            "NAKs",
+            "RNR NAKs",
+            "failed",
+            "flushed",
+            "commands",
+            "fatal",
+        ];
+        let tables = [
+            section(
+                &["port", "packets/s out", "MB/s out", "packets/s in", "MB/s in"],
+                &growth(&self.ports, &before.ports),
+                rates,
+            ),
+            section(
+                &[&busy, "doorbells/s", "MB/s out", "CQEs/s", "MB/s in", "misses/s"],
+                &qps,
+                rates,
+            ),
+            section(
+                &["cache hits", "qp", "cq", "key", "srq", "translation", "wqe"],
+                &growth(&self.caches, &before.caches),
+                |counts| counts.chunks(2).map(share).collect(),
+            ),
+            section(&errors, &self.errors, |counts| counts.iter().map(u64::to_string).collect()),
+        ];
+        tables.join("\n")
+            + &self.latest.iter().map(|error| format!("{error}\n")).collect::<String>()
+    }
+}
+
+fn growth(now: &Rows, before: &Rows) -> Rows {
+    // A port's state follows its name, and may have changed.
+    let stem = |name: &str| name.rsplit_once(" (").map_or(name, |(stem, _)| stem).to_owned();
+    let before: BTreeMap<_, _> = before.iter().map(|(name, counts)| (stem(name), counts)).collect();
+    let row = |(name, counts): &(String, Vec<u64>)| {
+        let old = before.get(&stem(name));
+        let growth = counts
+            .iter()
+            .enumerate()
+            .map(|(column, count)| count.saturating_sub(old.map_or(0, |old| old[column])));
+        (name.clone(), growth.collect())
+    };
+    now.iter().map(row).collect()
+}
+
+fn section(titles: &[&str], rows: &Rows, cells: impl Fn(&[u64]) -> Vec<String>) -> String {
+    let rows = rows.iter().map(|(name, counts)| [vec![name.clone()], cells(counts)].concat());
+    table(
+        &[titles.iter().map(|&title| title.into()).collect::<Vec<String>>()]
+            .into_iter()
+            .chain(rows)
+            .collect::<Vec<_>>(),
+    )
+}
+
+pub(super) fn run(cache: &Cache, options: &TopOptions) -> Result<()> {
+    let mut client = ClusterFile::new(cache, &options.name.name)?.connect()?;
+    let mut before: Sample = client.ask(&Request::Sample)?;
+    let is_live = io::stdout().is_terminal() && options.count != Some(1);
+    for view in 0..options.count.unwrap_or(u64::MAX) {
+        let start = Instant::now();
+        match signals::wait_for(|| Ok((start.elapsed() >= options.interval).then_some(()))) {
+            Err(error) if error.is::<Interrupted>() => break,
+            waited => waited?,
+        }
+        let now: Sample = client.ask(&Request::Sample)?;
+        let lead = if is_live {
+            CLEAR_SCREEN
+        } else if view > 0 {
+            "\n"
+        } else {
+            ""
+        };
+        // The reader has gone.
+        if write!(io::stdout(), "{lead}{}", now.view_since(&before)).is_err() {
+            break;
+        }
+        before = now;
+    }
+    Ok(())
+}

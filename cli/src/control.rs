@@ -1,0 +1,168 @@
+//! The socket by which `vhca top`, `inspect` and `fault` reach a running fabric.
+//!
+//! Each request and each answer is a line of JSON. Both ends are vhca, so the format can change.
+
+use std::{
+    io::{BufRead, BufReader, Read, Write},
+    os::unix::net::{UnixListener, UnixStream},
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering},
+    },
+    thread,
+};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde_json::{Value, json};
+use vhca_fabric::{Fabric, Report};
+use vhca_faults::{Rule, RuleError};
+use vhca_hca::{Query, Time};
+use vhca_server::Server;
+
+use crate::commands::top::Sample;
+
+const MAX_REQUEST_BYTES: u64 = 1 << 20;
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Request {
+    /// The HCAs count for each QP from the first of these until the connection ends.
+    Sample,
+    Inspect {
+        hca: Option<String>,
+        query: Query,
+    },
+    Reports {
+        hca: Option<String>,
+        breaches: bool,
+    },
+    /// All of it is done, or none. The answer lists the rules in force.
+    Faults {
+        clear: bool,
+        add: Vec<String>,
+    },
+}
+
+type Answer = Result<Value, String>;
+
+/// Answers clients for as long as the process lives.
+pub(crate) fn serve(server: Server, listener: UnixListener) -> Result<()> {
+    // Accounts that `--stats` has asked for count as a user that never leaves.
+    let has_ledgers =
+        server.inspect(|fabric| fabric.buses().iter().any(|bus| bus.ledger.is_some()));
+    let samplers = Arc::new(AtomicUsize::new(has_ledgers.into()));
+    let accept = move || {
+        for stream in listener.incoming().map_while(Result::ok) {
+            let mut session = Session {
+                server: server.clone(),
+                samplers: Arc::clone(&samplers),
+                is_sampling: false,
+            };
+            thread::Builder::new().spawn(move || session.run(&stream)).ok();
+        }
+    };
+    thread::Builder::new().name("vhca-control".into()).spawn(accept)?;
+    Ok(())
+}
+
+struct Session {
+    server: Server,
+    samplers: Arc<AtomicUsize>,
+    is_sampling: bool,
+}
+
+impl Session {
+    fn run(&mut self, mut stream: &UnixStream) -> Result<()> {
+        let (mut requests, mut line) = (BufReader::new(stream), String::new());
+        while (&mut requests).take(MAX_REQUEST_BYTES).read_line(&mut line)? > 0 {
+            let request = serde_json::from_str(&std::mem::take(&mut line));
+            let answer = request
+                .map_err(|_| "the cluster was started by another version of vhca".into())
+                .and_then(|request| self.answer(request));
+            stream.write_all((serde_json::to_string(&answer)? + "\n").as_bytes())?;
+        }
+        Ok(())
+    }
+
+    fn answer(&mut self, request: Request) -> Answer {
+        self.server.clone().update(|fabric, now| match request {
+            Request::Sample => {
+                if !std::mem::replace(&mut self.is_sampling, true)
+                    && self.samplers.fetch_add(1, Ordering::Relaxed) == 0
+                {
+                    fabric.buses().iter_mut().for_each(|bus| bus.ledger = Some(Box::default()));
+                }
+                Ok(json!(Sample::take(fabric, now)))
+            }
+            Request::Inspect { hca, query } => fabric.inspect(hca.as_deref(), query),
+            Request::Reports { hca, breaches } => {
+                fabric.inspect(hca.as_deref(), Query::Device)?;
+                fabric.audit(now);
+                let reports = fabric.reports();
+                let all: Vec<&Report> = if breaches {
+                    reports.breaches.iter().collect()
+                } else {
+                    reports.errors.iter().collect()
+                };
+                Ok(all
+                    .into_iter()
+                    .filter(|report| hca.as_ref().is_none_or(|hca| *hca == report.hca))
+                    .map(|report| json!(report))
+                    .collect())
+            }
+            Request::Faults { clear, add } => {
+                change_rules(fabric, now, clear, &add).map_err(|error| error.to_string())
+            }
+        })
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        self.server.inspect(|fabric| {
+            if self.is_sampling && self.samplers.fetch_sub(1, Ordering::Relaxed) == 1 {
+                fabric.buses().iter_mut().for_each(|bus| bus.ledger = None);
+            }
+        });
+    }
+}
+
+fn change_rules(
+    fabric: &mut Fabric,
+    now: Time,
+    clear: bool,
+    add: &[String],
+) -> Result<Value, RuleError> {
+    let rules = add.iter().map(|text| text.parse()).collect::<Result<Vec<Rule>, _>>()?;
+    rules.iter().try_for_each(|rule| fabric.check_rule(rule))?;
+    if clear {
+        fabric.clear_rules();
+    }
+    rules.into_iter().try_for_each(|rule| fabric.add_rule(now, rule))?;
+    Ok(json!(fabric.rules()))
+}
+
+/// A connection to a running fabric.
+pub(crate) struct Client(BufReader<UnixStream>);
+
+impl Client {
+    pub(crate) fn new(stream: UnixStream) -> Self {
+        Self(BufReader::new(stream))
+    }
+
+    /// The inner error is the fabric's refusal.
+    pub(crate) fn try_ask<T: DeserializeOwned>(
+        &mut self,
+        request: &Request,
+    ) -> Result<Result<T, String>> {
+        const ENDED: &str = "the cluster has ended";
+        let mut line = serde_json::to_string(request)? + "\n";
+        self.0.get_ref().write_all(std::mem::take(&mut line).as_bytes()).context(ENDED)?;
+        ensure!(self.0.read_line(&mut line).context(ENDED)? > 0, ENDED);
+        Ok(serde_json::from_str(&line)?)
+    }
+
+    pub(crate) fn ask<T: DeserializeOwned>(&mut self, request: &Request) -> Result<T> {
+        self.try_ask(request)?.map_err(|refusal| anyhow!(refusal))
+    }
+}

@@ -1,0 +1,149 @@
+//! How other commands find a running cluster by its name.
+//!
+//! Its process holds a lock on the cluster's file for as long as it lives, so the file is believed
+//! only while it is locked.
+
+use std::{
+    fs::{self, File, TryLockError},
+    os::unix::{
+        fs::PermissionsExt,
+        net::{UnixListener, UnixStream},
+    },
+    path::PathBuf,
+    thread,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, bail};
+use rustix::process::getpid;
+use serde::{Deserialize, Serialize};
+use vhca_server::Server;
+
+use crate::{
+    cache::Cache,
+    cluster::{folder::with_short_path, ssh::Login},
+    control::{self, Client},
+    process::tail,
+    signals,
+};
+
+/// What the cluster's file holds.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Record {
+    pub(crate) keeper: i32,
+    /// The nodes have booted.
+    #[serde(default)]
+    pub(crate) is_ready: bool,
+    /// A fabric of `vhca serve` has none.
+    login: Option<Login>,
+}
+
+pub(crate) struct ClusterFile {
+    name: String,
+    path: PathBuf,
+}
+
+impl ClusterFile {
+    pub(crate) fn new(cache: &Cache, name: &str) -> Result<Self> {
+        Ok(Self { name: name.into(), path: cache.file_in("clusters", name)? })
+    }
+
+    pub(crate) fn log(&self) -> PathBuf {
+        self.path.with_extension("log")
+    }
+
+    fn open(&self) -> Result<File> {
+        let file = File::options().create(true).append(true).open(&self.path);
+        file.with_context(|| format!("cannot write {}", self.path.display()))
+    }
+
+    fn is_kept(&self) -> Result<bool> {
+        Ok(self.path.exists()
+            && matches!(self.open()?.try_lock_shared(), Err(TryLockError::WouldBlock)))
+    }
+
+    /// Becomes the keeper, until the returned file is closed.
+    pub(crate) fn claim(&self) -> Result<File> {
+        let file = self.open()?;
+        // Whoever asks if the cluster is kept holds the lock for an instant.
+        for _ in 0..10 {
+            if file.try_lock().is_ok() {
+                file.set_len(0)?;
+                fs::remove_file(self.log()).ok();
+                self.write(false, None)?;
+                return Ok(file);
+            }
+            thread::sleep(Duration::from_millis(10));
+        }
+        bail!(
+            "the cluster \"{}\" is already up; `vhca down` ends it, and --name starts another",
+            self.name
+        )
+    }
+
+    /// Lets other commands use the cluster that this process has claimed.
+    pub(crate) fn publish(&self, server: &Server, login: Option<Login>) -> Result<()> {
+        let socket = self.socket();
+        fs::remove_file(&socket).ok();
+        let listener = with_short_path(&socket, UnixListener::bind)
+            .with_context(|| format!("cannot create {}", socket.display()))?;
+        fs::set_permissions(&socket, fs::Permissions::from_mode(0o600))?;
+        control::serve(server.clone(), listener)?;
+        self.write(true, login)
+    }
+
+    /// The way to the nodes, once they have booted.
+    pub(crate) fn login(&self) -> Result<Login> {
+        self.ready()?.login.with_context(|| {
+            format!("\"{}\" is a fabric of `vhca serve`, and has no nodes of vhca's", self.name)
+        })
+    }
+
+    /// A connection to the fabric, once the nodes have booted.
+    pub(crate) fn connect(&self) -> Result<Client> {
+        self.ready()?;
+        Ok(Client::new(
+            with_short_path(&self.socket(), UnixStream::connect).with_context(|| self.not_up())?,
+        ))
+    }
+
+    pub(crate) fn forget(&self) {
+        [self.log(), self.socket()].iter().for_each(|path| _ = fs::remove_file(path));
+    }
+
+    fn ready(&self) -> Result<Record> {
+        self.wait_for(|record| record.is_ready.then_some(record))?.with_context(|| self.not_up())
+    }
+
+    fn socket(&self) -> PathBuf {
+        self.path.with_extension("control")
+    }
+
+    fn write(&self, is_ready: bool, login: Option<Login>) -> Result<()> {
+        Ok(fs::write(
+            &self.path,
+            serde_json::to_vec(&Record { keeper: getpid().as_raw_pid(), is_ready, login })?,
+        )?)
+    }
+
+    pub(crate) fn read(&self) -> Option<Record> {
+        serde_json::from_slice(&fs::read(&self.path).ok()?).ok()
+    }
+
+    /// Waits until `select` finds what it wants in the record. `None` means that there is no keeper.
+    pub(crate) fn wait_for<T>(&self, select: impl Fn(Record) -> Option<T>) -> Result<Option<T>> {
+        signals::wait_for(|| {
+            Ok(if self.is_kept()? { self.read().and_then(&select).map(Some) } else { Some(None) })
+        })
+    }
+
+    pub(crate) fn not_up(&self) -> String {
+        let last_words = tail(&self.log(), 80);
+        let reason = if last_words.is_empty() {
+            String::new()
+        } else {
+            format!("\nIt ended with:\n{last_words}")
+        };
+        format!("the cluster \"{}\" is not up; `vhca up` starts it{reason}", self.name)
+    }
+}

@@ -1,0 +1,80 @@
+//! `--capture`: pcapng, with an interface for each port that sends.
+
+use std::{
+    collections::HashMap,
+    fs::File,
+    io::{self, BufWriter, Write},
+    time::{Duration, SystemTime},
+};
+
+use anyhow::Result;
+use pcap_file::{
+    DataLink,
+    pcapng::{
+        PcapNgWriter,
+        blocks::{
+            enhanced_packet::{EnhancedPacketBlock, EnhancedPacketOption},
+            interface_description::{InterfaceDescriptionBlock, InterfaceDescriptionOption},
+            opt_common::CommonOption,
+        },
+    },
+};
+use vhca_fabric::Captured;
+use vhca_server::Server;
+
+use super::{Observer, Output, Sink};
+
+/// Writes every packet of `server`'s fabric to `output`.
+pub(crate) fn capture(server: &Server, output: Output) -> Result<Observer> {
+    let name = output.path.clone();
+    let mut sink = Capture { file: PcapNgWriter::new(output.begin()?)?, ports: HashMap::new() };
+    // Wireshark refuses a file with no interface.
+    sink.interface(format!("{}:1", server.stats().hcas.first().map_or("", |hca| &hca.name)))?;
+    let (observer, sender) = Observer::start(sink, name)?;
+    let send = move |packet| {
+        _ = sender.send(Some((SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(), packet)))
+    };
+    server.inspect(|fabric| fabric.set_capture(Box::new(send)));
+    Ok(observer)
+}
+
+struct Capture {
+    file: PcapNgWriter<BufWriter<File>>,
+    ports: HashMap<String, u32>,
+}
+
+impl Capture {
+    fn interface(&mut self, port: String) -> io::Result<u32> {
+        if let Some(&known) = self.ports.get(&port) {
+            return Ok(known);
+        }
+        let options = vec![InterfaceDescriptionOption::IfName(port.as_str().into())];
+        let block =
+            InterfaceDescriptionBlock { linktype: DataLink::INFINIBAND, snaplen: 0, options };
+        self.file.write_pcapng_block(block).map_err(io::Error::other)?;
+        let id = self.ports.len() as u32;
+        self.ports.insert(port, id);
+        Ok(id)
+    }
+}
+
+impl Sink for Capture {
+    type Item = (Duration, Captured);
+
+    fn write(&mut self, (timestamp, Captured { port, bytes, note }): Self::Item) -> io::Result<()> {
+        let comment =
+            note.map(|note| EnhancedPacketOption::Common(CommonOption::Comment(note.into())));
+        let block = EnhancedPacketBlock {
+            interface_id: self.interface(port)?,
+            timestamp,
+            original_len: bytes.len() as u32,
+            data: bytes.into(),
+            options: comment.into_iter().collect(),
+        };
+        self.file.write_pcapng_block(block).map(drop).map_err(io::Error::other)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.file.get_mut().flush()
+    }
+}

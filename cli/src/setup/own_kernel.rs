@@ -1,0 +1,117 @@
+//! A kernel that the user has built.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, ensure};
+
+use super::job::{CACHE, Job};
+use crate::{assets, cache::Cache, sandbox::Sandbox};
+
+/// A node has no initramfs, so it needs these before it can load a module.
+const BUILT_IN: [&str; 5] = ["PVH", "VIRTIO_PCI", "VIRTIO_FS", "SERIAL_8250_CONSOLE", "MODULES"];
+const NEEDED: [&str; 4] = ["OVERLAY_FS", "VIRTIO_NET", "PCI_MSI", "INFINIBAND_USER_ACCESS"];
+/// Names the build that a boot folder was made from.
+const STAMP: &str = "stamp";
+
+pub(crate) struct OwnKernel {
+    pub(super) build: PathBuf,
+    source: PathBuf,
+    config: String,
+}
+
+impl OwnKernel {
+    /// Checks that the kernel in the folder `build` can run a node.
+    pub(crate) fn open(build: &Path) -> Result<Self> {
+        let build = build
+            .canonicalize()
+            .with_context(|| format!("cannot find the kernel's folder {}", build.display()))?;
+        for file in [".config", "vmlinux", "Module.symvers"] {
+            ensure!(
+                build.join(file).exists(),
+                "{} has no {file}; --kernel needs the folder in which `make vmlinux modules` has run",
+                build.display()
+            );
+        }
+        let source = build.join("source").canonicalize().unwrap_or(build.clone());
+        let kernel = Self { config: fs::read_to_string(build.join(".config"))?, build, source };
+        let missing = BUILT_IN
+            .iter()
+            .filter(|name| kernel.setting(name) != Some("y"))
+            .chain(NEEDED.iter().filter(|name| kernel.setting(name).is_none()));
+        let missing: Vec<_> = missing.map(|name| format!("CONFIG_{name}=y")).collect();
+        ensure!(
+            missing.is_empty(),
+            "the kernel in {} lacks {}",
+            kernel.build.display(),
+            missing.join(", ")
+        );
+        Ok(kernel)
+    }
+
+    pub(super) fn is_llvm(&self) -> bool {
+        self.setting("CC_IS_CLANG").is_some()
+    }
+
+    /// Checks that vhca's driver can be built for it with the compiler that says `rustc`.
+    pub(super) fn require_rust(&self, rustc: &str) -> Result<()> {
+        let folder = self.build.display();
+        ensure!(
+            self.setting("RUST").is_some(),
+            "the kernel in {folder} lacks CONFIG_RUST=y; with gcc, KASAN turns that off, so build it with LLVM=1"
+        );
+        let own = self.setting("RUSTC_VERSION_TEXT").unwrap_or(rustc);
+        ensure!(
+            own == rustc,
+            "the kernel in {folder} was built with {own}, and the driver would be with {rustc}; build it under `vhca build`"
+        );
+        Ok(())
+    }
+
+    /// The variables with which it was built.
+    pub(super) fn variables(&self) -> Option<&'static str> {
+        self.is_llvm().then_some("LLVM=1")
+    }
+
+    /// Its build names its folders by their paths on the host.
+    pub(super) fn shown_in(&self, sandbox: Sandbox) -> Result<Sandbox> {
+        sandbox.showing(&self.source)?.showing(&self.build)
+    }
+
+    /// A folder with its `vmlinux`, and a tree for `modprobe --dirname`.
+    pub(super) fn boot_folder(&self, cache: &Cache) -> Result<PathBuf> {
+        let name = format!("work/kernel-{}", assets::digest(&[], &self.build.to_string_lossy()));
+        let folder = cache.folder().join(&name);
+        let times = ["vmlinux", "modules.order", "Module.symvers"]
+            .map(|file| fs::metadata(self.build.join(file)).and_then(|file| file.modified()).ok());
+        let stamp = format!("{times:?}");
+        if fs::read_to_string(folder.join(STAMP)).is_ok_and(|old| old == stamp) {
+            return Ok(folder);
+        }
+        let mut job = Job::start(cache, "own-kernel", "installing the kernel's modules")?;
+        fs::create_dir_all(&folder)?;
+        job.fresh_folder(&name)?;
+        fs::copy(self.build.join("vmlinux"), folder.join("vmlinux"))?;
+        let mut make = self.shown_in(job.builder(&name)?)?.run("make");
+        make.arg("-C").arg(&self.build).args(self.variables());
+        job.run(make.args([
+            &format!("INSTALL_MOD_PATH={CACHE}/{name}"),
+            "INSTALL_MOD_STRIP=1",
+            "modules_install",
+        ]))?;
+        job.run(job.builder(&name)?.run("chmod").args(["-R", "a+rX", "."]))?;
+        fs::write(folder.join(STAMP), stamp)?;
+        job.finish();
+        Ok(folder)
+    }
+
+    fn setting(&self, name: &str) -> Option<&str> {
+        let value = self
+            .config
+            .lines()
+            .find_map(|line| line.strip_prefix("CONFIG_")?.strip_prefix(name)?.strip_prefix('='));
+        value.map(|value| value.trim_matches('"'))
+    }
+}

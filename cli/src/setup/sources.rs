@@ -1,0 +1,102 @@
+//! Where the sources of the driver and the provider come from.
+
+use std::{
+    collections::BTreeMap,
+    fs,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, ensure};
+use bytesize::ByteSize;
+
+use crate::assets;
+
+/// More than this is no module's source, but some folder above it.
+const MAX_BYTES: usize = 64 << 20;
+/// What kbuild makes. Left in, it would pass for up to date.
+const BUILT: [&str; 9] =
+    [".o", ".ko", ".mod", ".mod.c", ".rmeta", ".rlib", ".so", "modules.order", "Module.symvers"];
+
+/// With neither folder, they are those that this command carries.
+#[derive(Default)]
+pub(crate) struct Sources {
+    /// A checkout of vhca.
+    pub(crate) checkout: Option<PathBuf>,
+    /// Someone else's driver.
+    pub(crate) driver: Option<PathBuf>,
+}
+
+impl Sources {
+    /// Whether `folder` is a checkout of vhca.
+    pub(crate) fn is_checkout(folder: &Path) -> bool {
+        ["driver/Kbuild", "userspace-lib/Makefile", "abi/src/lib.rs"]
+            .iter()
+            .all(|file| folder.join(file).exists())
+    }
+
+    /// The whole path of a folder for `--driver`.
+    pub(crate) fn check_driver(folder: &Path) -> Result<PathBuf> {
+        let folder = folder
+            .canonicalize()
+            .with_context(|| format!("cannot find the driver's folder {}", folder.display()))?;
+        let has_rules = ["Kbuild", "Makefile"].iter().any(|file| folder.join(file).exists());
+        ensure!(
+            has_rules,
+            "{} has no Kbuild or Makefile, with a line such as `obj-m := mine.o`",
+            folder.display()
+        );
+        Ok(folder)
+    }
+
+    /// The files of `folders`, by their paths in a checkout.
+    pub(super) fn read(&self, folders: &[&str]) -> Result<BTreeMap<PathBuf, Vec<u8>>> {
+        let mut files = BTreeMap::new();
+        let foreign = self.driver.as_ref().filter(|_| folders.contains(&"driver"));
+        for &folder in folders {
+            // A driver that began as a copy of ours looks for the contract beside itself.
+            let own = foreign.map(|driver| {
+                if folder == "driver" { driver.clone() } else { driver.join("..").join(folder) }
+            });
+            match own
+                .filter(|own| own.exists())
+                .or(self.checkout.as_ref().map(|checkout| checkout.join(folder)))
+            {
+                Some(source) => collect(&source, folder.as_ref(), &mut files, &mut 0)
+                    .with_context(|| format!("cannot read {}", source.display()))?,
+                None => files.extend(
+                    assets::below(folder)
+                        .map(|(path, bytes)| (Path::new(folder).join(path), bytes.into())),
+                ),
+            }
+        }
+        Ok(files)
+    }
+}
+
+fn collect(
+    source: &Path,
+    place: &Path,
+    files: &mut BTreeMap<PathBuf, Vec<u8>>,
+    bytes: &mut usize,
+) -> Result<()> {
+    for entry in fs::read_dir(source)? {
+        let entry = entry?;
+        let (path, name) = (entry.path(), entry.file_name());
+        let text = name.to_string_lossy();
+        if text.starts_with('.') || BUILT.iter().any(|ending| text.ends_with(ending)) {
+            continue;
+        }
+        if entry.file_type()?.is_dir() {
+            collect(&path, &place.join(name), files, bytes)?;
+        } else if path.is_file() {
+            *bytes += fs::metadata(&path)?.len() as usize;
+            ensure!(
+                *bytes <= MAX_BYTES,
+                "it has more than {} of sources",
+                ByteSize(MAX_BYTES as u64)
+            );
+            files.insert(place.join(name), fs::read(path)?);
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,218 @@
+//! A fabric's fault rules: adding them, and running those that go by the clock.
+
+use serde::Serialize;
+use vhca_abi::command::PortState;
+use vhca_faults::{Action, Rule, RuleError, Schedule, TimedFault};
+use vhca_hca::Time;
+
+use crate::{
+    Addressing, Fabric,
+    network::{End, Network},
+};
+
+/// A rule that is in force.
+#[derive(Clone, Debug, Serialize)]
+pub struct RuleStatus {
+    /// As it was written.
+    pub rule: String,
+    /// How often it has struck.
+    pub strikes: u64,
+}
+
+#[derive(Default)]
+pub(crate) struct Faults {
+    /// Each rule, with its strikes if it goes by the clock.
+    rules: Vec<(Rule, u64)>,
+    appointments: Vec<Appointment>,
+    /// The earliest of them.
+    pub(crate) next_due: Option<Time>,
+}
+
+struct Appointment {
+    due: Time,
+    rule: usize,
+    undoes: bool,
+}
+
+impl Fabric {
+    /// Fails if a name in `rule` is not in this fabric.
+    pub fn check_rule(&self, rule: &Rule) -> Result<(), RuleError> {
+        match &rule.action {
+            Action::Packet(fault, filter, trigger) => {
+                self.network.packet_rule(&rule.text, *fault, filter, trigger.clone()).map(drop)
+            }
+            Action::Timed(TimedFault::Link { place, .. }, _) => {
+                self.network.find_links(place).map(drop)
+            }
+            _ => self.hcas_of(rule).map(drop),
+        }
+    }
+
+    /// Puts a rule in force. One that goes by the clock first strikes in the next pass.
+    pub fn add_rule(&mut self, now: Time, mut rule: Rule) -> Result<(), RuleError> {
+        self.check_rule(&rule)?;
+        let hcas = self.hcas_of(&rule)?;
+        match &mut rule.action {
+            Action::Packet(fault, filter, trigger) => {
+                let own = self.network.packet_rule(&rule.text, *fault, filter, trigger.fork())?;
+                self.network.packet_rules.push(own);
+                self.network.choose_way();
+            }
+            Action::Device(fault, trigger) => {
+                hcas.into_iter().for_each(|hca| {
+                    self.buses[hca].add_fault(rule.text.clone(), *fault, trigger.fork())
+                });
+            }
+            Action::Timed(_, schedule) => {
+                self.faults.book(now + schedule.at, self.faults.rules.len(), false)
+            }
+        }
+        self.faults.rules.push((rule, 0));
+        Ok(())
+    }
+
+    /// Removes every rule, brings the links that they took down up, and puts the HCAs back.
+    pub fn clear_rules(&mut self) {
+        self.faults = Faults::default();
+        self.network.packet_rules.clear();
+        self.network.choose_way();
+        for (hca, bus) in self.network.hcas.iter_mut().zip(&mut self.buses) {
+            bus.clear_faults();
+            hca.set_removed(false);
+        }
+        for station in 0..self.network.stations.len() {
+            self.network
+                .ends_of(station)
+                .into_iter()
+                .for_each(|end| self.network.set_cut(end, false));
+        }
+    }
+
+    /// The rules in force, in the order in which they were added.
+    pub fn rules(&self) -> Vec<RuleStatus> {
+        let status = |(rule, strikes): &(Rule, u64)| RuleStatus {
+            rule: rule.text.clone(),
+            strikes: match &rule.action {
+                Action::Packet(.., trigger) | Action::Device(_, trigger) => trigger.total(),
+                Action::Timed(..) => *strikes,
+            },
+        };
+        self.faults.rules.iter().map(status).collect()
+    }
+
+    /// Runs the earliest appointment, which is due.
+    #[cold]
+    pub(crate) fn keep_appointment(&mut self, now: Time) {
+        let Some(Appointment { due, rule: index, undoes }) = self.faults.take_next() else {
+            return;
+        };
+        let (rule, strikes) = &mut self.faults.rules[index];
+        *strikes += u64::from(!undoes);
+        let (rule, strikes) = (rule.clone(), *strikes);
+        let Action::Timed(fault, Schedule { every, count, lasts, .. }) = &rule.action else {
+            return;
+        };
+        if !undoes {
+            lasts.iter().for_each(|&lasts| self.faults.book(now + lasts, index, true));
+            if strikes < *count {
+                self.faults.book(due.max(now) + *every, index, false);
+            }
+        }
+
+        if let TimedFault::Link { place, up } = fault {
+            let ends = self.network.find_links(place).unwrap_or_default();
+            return ends.into_iter().for_each(|end| self.network.set_cut(end, !(*up || undoes)));
+        }
+        for index in self.hcas_of(&rule).unwrap_or_default() {
+            let (hca, bus) = (&mut self.network.hcas[index], &self.buses[index]);
+            match *fault {
+                TimedFault::Event(kind, object) => hca.raise_by_rule(bus, now, kind, object),
+                TimedFault::Remove => {
+                    hca.set_removed(!undoes);
+                    let ends = self.network.ends_of(self.network.hosted[index]);
+                    ends.into_iter().for_each(|end| self.network.set_cut(end, !undoes));
+                }
+                _ => hca.fail_by_rule(bus),
+            }
+        }
+    }
+
+    fn hcas_of(&self, rule: &Rule) -> Result<Vec<usize>, RuleError> {
+        rule.hca.as_ref().map_or_else(
+            || Ok((0..self.buses.len()).collect()),
+            |name| Ok(vec![self.network.find_hca(name)?]),
+        )
+    }
+}
+
+impl Faults {
+    fn book(&mut self, due: Time, rule: usize, undoes: bool) {
+        let place = self.appointments.partition_point(|earlier| earlier.due <= due);
+        self.appointments.insert(place, Appointment { due, rule, undoes });
+        self.next_due = Some(self.appointments[0].due);
+    }
+
+    fn take_next(&mut self) -> Option<Appointment> {
+        self.next_due = self.appointments.get(1).map(|next| next.due);
+        (!self.appointments.is_empty()).then(|| self.appointments.remove(0))
+    }
+}
+
+impl Network {
+    /// The index of the HCA with this name, which must have a host.
+    pub(crate) fn find_hca(&self, name: &str) -> Result<usize, RuleError> {
+        let names = || self.hcas.iter().map(|hca| hca.node().description.as_str());
+        names().position(|own| own == name).ok_or_else(|| {
+            RuleError::new(
+                name,
+                format!("no node has an HCA of this name; there are {}", some_of(names())),
+            )
+        })
+    }
+
+    /// The port that `name:port` names, or each linked port of `name`.
+    pub(crate) fn find_links(&self, place: &str) -> Result<Vec<End>, RuleError> {
+        let (name, port) =
+            place.split_once(':').map_or((place, None), |(name, port)| (name, Some(port)));
+        let names =
+            || (0..self.stations.len()).map(|station| self.node(station).description.as_str());
+        let station = names().position(|own| own == name);
+        let station = station.ok_or_else(|| {
+            RuleError::new(
+                place,
+                format!("there is no HCA or switch of this name; there are {}", some_of(names())),
+            )
+        })?;
+        let mut ends = self.ends_of(station);
+        ends.retain(|end| port.is_none_or(|port| port.parse() == Ok(end.port)));
+        if ends.is_empty() { Err(RuleError::new(place, "no link ends there")) } else { Ok(ends) }
+    }
+
+    fn ends_of(&self, station: usize) -> Vec<End> {
+        self.links(station).map(|(port, _)| End { station, port }).collect()
+    }
+
+    /// Pulls a cable, or plugs it in again.
+    fn set_cut(&mut self, end: End, is_cut: bool) {
+        let ends = [Some(end), self.peer(end)].into_iter().flatten();
+        let mut has_changed = false;
+        for end in ends.clone() {
+            has_changed |= std::mem::replace(
+                &mut self.stations[end.station].cables[usize::from(end.port)].is_cut,
+                is_cut,
+            ) != is_cut;
+        }
+        if has_changed && self.train_link(end) && self.addressing == Addressing::Preset {
+            ends.for_each(|end| {
+                self.node_mut(end.station).port_mut(end.port).enter(PortState::ACTIVE)
+            });
+        }
+    }
+}
+
+fn some_of<'a>(names: impl Iterator<Item = &'a str>) -> String {
+    const MOST: usize = 10;
+    let mut names: Vec<_> = names.take(MOST + 1).collect();
+    names.get_mut(MOST).into_iter().for_each(|last| *last = "and more");
+    names.join(", ")
+}

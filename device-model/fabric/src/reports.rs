@@ -1,0 +1,149 @@
+//! The HCAs' incidents, gathered, and completed with what only the fabric knows.
+
+use std::collections::VecDeque;
+
+use serde::Serialize;
+use serde_json::Value;
+use vhca_abi::command::PortState;
+use vhca_hca::{Incident, Object, Query, Question, Step, Time};
+
+use crate::{Fabric, network::End};
+
+/// Of errors the latest are kept, and of breaches the first, which tend to cause the others.
+const KEPT: usize = 1000;
+/// A driver that is badly wrong must not fill the terminal.
+const LOGGED_BREACHES: u64 = 20;
+
+/// An error, or a breach of the hardware manual. The field names are those of `vhca inspect`.
+#[derive(Clone, Debug, Serialize)]
+pub struct Report {
+    /// When, by the device's clock.
+    pub seconds: f64,
+    /// On which HCA.
+    pub hca: String,
+    /// For a breach, its rule.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rule: Option<&'static str>,
+    /// What it is about.
+    pub object: String,
+    /// What happened, and why.
+    pub text: String,
+}
+
+/// What has gone wrong in a fabric.
+#[derive(Default)]
+pub struct Reports {
+    /// The latest errors.
+    pub errors: VecDeque<Report>,
+    /// The first breaches.
+    pub breaches: Vec<Report>,
+    /// The breaches in all.
+    pub breach_count: u64,
+}
+
+impl Fabric {
+    /// What has gone wrong up to the last pass.
+    pub fn reports(&self) -> &Reports {
+        &self.reports
+    }
+
+    /// Looks for breaches that no access has met yet.
+    pub fn audit(&mut self, now: Time) {
+        self.network.hcas.iter().zip(&self.buses).for_each(|(hca, bus)| hca.audit(bus));
+        self.gather_incidents(now);
+    }
+
+    /// Answers a query about the HCA of this name, or the first. A failure comes with its cause.
+    pub fn inspect(&self, name: Option<&str>, query: Query) -> Result<Value, String> {
+        let index = name
+            .map_or(Ok(0), |name| self.network.find_hca(name))
+            .map_err(|error| error.to_string())?;
+        let hca = &self.network.hcas[index];
+        let name = &hca.node().description;
+        let mut answer = hca
+            .inspect(&self.buses[index], query)
+            .map_err(|problem| format!("{name}: {problem}"))?;
+        let has_failed = answer.get("failed") == Some(&true.into())
+            || answer.get("state").is_some_and(|state| state == "ERROR" || state == "SQE");
+        if let Some(qp) = answer.get("qp").and_then(Value::as_u64).filter(|_| has_failed) {
+            let object = Object::Qp(qp as u32).to_string();
+            let report = self
+                .reports
+                .errors
+                .iter()
+                .rfind(|report| (&report.hca, &report.object) == (name, &object));
+            answer["cause"] = report
+                .map_or(
+                    "software moved the QP to the error state, or it failed long ago",
+                    |report| &report.text,
+                )
+                .into();
+        }
+        Ok(answer)
+    }
+
+    #[cold]
+    pub(crate) fn gather_incidents(&mut self, now: Time) {
+        for index in 0..self.buses.len() {
+            for Incident { rule, object, mut text, question } in
+                self.buses[index].journal.take_news()
+            {
+                if let Some(question) = question {
+                    text = format!("{text}: {}", self.answer(index, &question));
+                }
+                let hca = self.network.hcas[index].node().description.clone();
+                let line = format!(
+                    "{}{object}: {text}",
+                    rule.map(|rule| format!("strict rule {}: ", rule.name())).unwrap_or_default()
+                );
+                self.reports.breach_count += u64::from(rule.is_some());
+                match (rule, object) {
+                    (Some(_), _) if self.reports.breach_count > LOGGED_BREACHES => {}
+                    (Some(_), _) | (_, Object::Device) => tracing::error!("{hca}: {line}"),
+                    _ => tracing::info!("{hca}: {line}"),
+                }
+                self.buses[index].trace(|| Step::Note(line));
+                let seconds = now.since(Time::default()).as_micros() as f64 / 1e6;
+                self.reports.keep(Report {
+                    seconds,
+                    hca,
+                    rule: rule.map(|rule| rule.name()),
+                    object: object.to_string(),
+                    text,
+                });
+            }
+        }
+    }
+
+    /// Why a request of HCA `index` was refused, or not answered.
+    fn answer(&self, index: usize, question: &Question) -> String {
+        let (network, lid) = (&self.network, question.to.0);
+        let Some(peer) = self.owner_of(lid) else { return "no HCA of a node has that LID".into() };
+        let from = End { station: network.hosted[index], port: question.port };
+        let mut ends = network.way(from, lid).flatten();
+        let down =
+            ends.find(|end| network.node(end.station).port(end.port).state != PortState::ACTIVE);
+        match down.filter(|_| !question.was_refused) {
+            Some(end) => format!("the link at {} is not active", network.name_of(end)),
+            None => network.hcas[peer].answer(&self.buses[peer], question).unwrap_or_else(|| {
+                if question.was_refused {
+                    "it has since been reset"
+                } else {
+                    "the packets or their answers were lost on the way"
+                }
+                .into()
+            }),
+        }
+    }
+}
+
+impl Reports {
+    fn keep(&mut self, report: Report) {
+        if report.rule.is_none() {
+            self.errors.drain(..self.errors.len().saturating_sub(KEPT - 1));
+            self.errors.push_back(report);
+        } else if self.breaches.len() < KEPT {
+            self.breaches.push(report);
+        }
+    }
+}

@@ -1,0 +1,224 @@
+//! What stands between a sender and its link: the tap, the fault rules and the capture.
+
+use std::time::Duration;
+
+use vhca_abi::ids::{Lid, QpNumber};
+use vhca_faults::{PacketFault, PacketFilter, PacketKind, RuleError, Trigger};
+use vhca_hca::{Bus, Step, Time, Train};
+use vhca_wire::Headers;
+
+use crate::{
+    Verdict,
+    forwarding::MAX_HOPS,
+    network::{End, Network, Place},
+    tap::Delayed,
+};
+
+/// A reordered packet goes on after this long, if no other comes to pass it.
+const LONGEST_HOLD: Duration = Duration::from_millis(1);
+/// A packet ends with its CRCs.
+const CRC_BYTES: usize = 6;
+
+/// A packet as it leaves a port.
+pub struct Captured {
+    /// That port, as `name:port`.
+    pub port: String,
+    /// The packet, from its LRH to its VCRC.
+    pub bytes: Vec<u8>,
+    /// What a fault rule has done to it.
+    pub note: Option<String>,
+}
+
+/// A rule for packets, with its names looked up.
+pub(crate) struct PacketRule {
+    text: String,
+    fault: PacketFault,
+    trigger: Trigger,
+    links: Option<Vec<End>>,
+    from: Option<usize>,
+    to: Option<usize>,
+    qp: Option<QpNumber>,
+    kind: Option<PacketKind>,
+}
+
+impl Network {
+    pub(crate) fn packet_rule(
+        &self,
+        text: &str,
+        fault: PacketFault,
+        filter: &PacketFilter,
+        trigger: Trigger,
+    ) -> Result<PacketRule, RuleError> {
+        let hca = |name: &Option<String>| {
+            name.as_ref().map(|name| Ok(self.hosted[self.find_hca(name)?])).transpose()
+        };
+        let links = filter.link.as_ref().map(|place| self.find_links(place)).transpose()?;
+        let (from, to) = (hca(&filter.from)?, hca(&filter.to)?);
+        Ok(PacketRule {
+            text: text.into(),
+            fault,
+            trigger,
+            links,
+            from,
+            to,
+            qp: filter.qp,
+            kind: filter.kind,
+        })
+    }
+
+    /// Makes packets pass one by one through [`Network::screen`] if anything must see them.
+    pub(crate) fn choose_way(&mut self) {
+        self.is_screened = self.tap.is_some()
+            || self.capture.is_some()
+            || self.is_traced
+            || !self.packet_rules.is_empty();
+    }
+
+    /// Returns whether a train of one packet, which the QP `sender` has sent, goes on at once.
+    #[cold]
+    pub(crate) fn screen(
+        &mut self,
+        buses: &[Bus],
+        now: Time,
+        (from, sender): (End, QpNumber),
+        packet: &Train<'_>,
+    ) -> bool {
+        let (headers, payload) = (packet.first(), packet.payload(&packet.packets()[0]));
+        let tapped = match self.tap.as_mut().map(|tap| tap.inspect(now, &headers, payload)) {
+            None | Some(Verdict::Pass) => None,
+            Some(Verdict::Drop) => Some(PacketFault::Drop),
+            Some(Verdict::Delay(delay)) => Some(PacketFault::Delay(delay)),
+            Some(Verdict::Duplicate(delay)) => Some(PacketFault::Duplicate(delay)),
+        };
+        let struck = self.strike(from, sender, &headers);
+        let Some((fault, rule)) =
+            tapped.map(|fault| (fault, "tap".into())).or(struck.map(|rule| {
+                let rule = &self.packet_rules[rule];
+                (rule.fault, rule.text.clone())
+            }))
+        else {
+            self.record(from, || headers.encode(&payload.to_vec()), None);
+            self.delayed.release(now, from);
+            return true;
+        };
+
+        let note = format!("struck by the rule `{rule}`");
+        if let Place::Hosted(index) = self.stations[from.station].place {
+            buses[index].trace(|| {
+                Step::Note(format!(
+                    "{} with PSN {} is {note}",
+                    headers.operation, headers.bth.psn.0
+                ))
+            });
+        }
+        let late = Delayed { from, headers, payload: payload.to_vec(), note };
+        match fault {
+            PacketFault::Drop => {
+                self.record(from, || headers.encode(&late.payload), Some(&late.note))
+            }
+            PacketFault::Delay(delay) => self.delayed.push(now + delay, late),
+            PacketFault::Reorder => self.delayed.hold(now + LONGEST_HOLD, late),
+            PacketFault::Duplicate(delay) => {
+                self.record(from, || headers.encode(&late.payload), None);
+                self.delayed.push(now + delay, late);
+            }
+            PacketFault::Corrupt { is_silent } => {
+                let bit =
+                    struck.map_or(0, |rule| self.packet_rules[rule].trigger.choose(usize::MAX));
+                self.corrupt(buses, now, late, (bit, is_silent));
+            }
+        }
+        matches!(fault, PacketFault::Duplicate(_))
+    }
+
+    /// Sends a packet whose time has come.
+    #[cold]
+    pub(crate) fn send_late(&mut self, buses: &[Bus], now: Time, packet: &Delayed) {
+        self.record(packet.from, || packet.headers.encode(&packet.payload), Some(&packet.note));
+        Train::with_one(packet.headers, &packet.payload, |train| {
+            self.carry(buses, now, packet.from, train)
+        });
+    }
+
+    /// Shows a packet to the capture, if there is one.
+    pub(crate) fn record(
+        &mut self,
+        from: End,
+        bytes: impl FnOnce() -> Vec<u8>,
+        note: Option<&str>,
+    ) {
+        if let Some(mut capture) = self.capture.take() {
+            capture(Captured {
+                port: self.name_of(from),
+                bytes: bytes(),
+                note: note.map(Into::into),
+            });
+            self.capture = Some(capture);
+        }
+    }
+
+    /// Flips a bit of the payload or, if there is none, of the ICRC.
+    fn corrupt(
+        &mut self,
+        buses: &[Bus],
+        now: Time,
+        mut packet: Delayed,
+        (bit, is_silent): (usize, bool),
+    ) {
+        let (length, mask) = (packet.payload.len(), 1 << (bit % 8));
+        let place = (bit / 8).checked_rem(length);
+        if is_silent {
+            place.into_iter().for_each(|place| packet.payload[place] ^= mask);
+            return self.send_late(buses, now, &packet);
+        }
+        let mut bytes = packet.headers.encode(&packet.payload);
+        let payload_start = bytes.len() - CRC_BYTES - length.next_multiple_of(4);
+        bytes[payload_start + place.unwrap_or(0)] ^= mask;
+        // The first port that takes it finds the VCRC wrong.
+        let is_loopback = self
+            .node(packet.from.station)
+            .port(packet.from.port)
+            .has_lid(packet.headers.lrh.destination);
+        let first = self.peer(packet.from).filter(|_| !is_loopback).unwrap_or(packet.from);
+        self.node_mut(first.station).port_mut(first.port).counters.receive_errors += 1;
+        self.record(packet.from, || bytes, Some(&packet.note));
+    }
+
+    /// Shows a packet to each rule that looks at it. Returns the first that strikes.
+    fn strike(&mut self, from: End, sender: QpNumber, headers: &Headers) -> Option<usize> {
+        let mut first = None;
+        for index in 0..self.packet_rules.len() {
+            if self.concerns(&self.packet_rules[index], from, sender, headers)
+                && self.packet_rules[index].trigger.strikes()
+            {
+                first = first.or(Some(index));
+            }
+        }
+        first
+    }
+
+    fn concerns(&self, rule: &PacketRule, from: End, sender: QpNumber, headers: &Headers) -> bool {
+        let (lid, receiver) = (headers.lrh.destination, headers.bth.destination);
+        let has_lid = |station| {
+            (1..=self.node(station).port_count())
+                .any(|port| self.node(station).port(port).has_lid(lid))
+        };
+        rule.qp.map_or(receiver.0 > 1, |qp| qp == receiver || qp == sender.on_wire())
+            && rule.kind.is_none_or(|kind| kind == PacketKind::of(headers.operation))
+            && rule.from.is_none_or(|station| station == from.station)
+            && rule.to.is_none_or(has_lid)
+            && rule.links.as_ref().is_none_or(|ends| {
+                self.way(from, lid).any(|link| link.iter().any(|end| ends.contains(end)))
+            })
+    }
+
+    /// The links over which the forwarding tables lead from `from` to `lid`.
+    pub(crate) fn way(&self, from: End, lid: Lid) -> impl Iterator<Item = [End; 2]> {
+        let link = |exit| Some([exit, self.peer(exit)?]);
+        let first = link(from).filter(|_| !self.node(from.station).port(from.port).has_lid(lid));
+        let next = move |&[_, to]: &[End; 2]| {
+            link(End { port: self.node(to.station).tables.as_ref()?.route(lid)?, ..to })
+        };
+        std::iter::successors(first, next).take(MAX_HOPS)
+    }
+}

@@ -1,0 +1,155 @@
+//! Rules that make a fabric fail on demand, such as `drop=2%,link=node1`.
+//!
+//! This crate reads a rule, and decides when it strikes. The HCA and the fabric do the striking.
+
+#![forbid(unsafe_code)]
+
+mod names;
+mod parse;
+mod trigger;
+mod words;
+
+use std::time::Duration;
+
+use vhca_abi::{
+    command::{Opcode, Status},
+    cqe::CqeStatus,
+    event::EventKind,
+    ids::QpNumber,
+};
+use vhca_wire::{Operation, Syndrome};
+
+pub use self::{
+    names::{event_name, status_name},
+    trigger::{Schedule, Trigger},
+    words::RuleError,
+};
+
+/// A rule that has been read. The names in it have not yet been looked for in a fabric.
+#[derive(Clone, Debug)]
+pub struct Rule {
+    /// As it was written.
+    pub text: String,
+    /// The HCA that it is for, if not all.
+    pub hca: Option<String>,
+    /// What it does, and when.
+    pub action: Action,
+}
+
+/// What a rule does, and when.
+#[derive(Clone, Debug)]
+pub enum Action {
+    /// It strikes packets.
+    Packet(PacketFault, PacketFilter, Trigger),
+    /// It strikes something that an HCA does.
+    Device(DeviceFault, Trigger),
+    /// It happens by the clock.
+    Timed(TimedFault, Schedule),
+}
+
+/// What happens to a packet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PacketFault {
+    /// It is lost.
+    Drop,
+    /// It arrives again this much later.
+    Duplicate(Duration),
+    /// It arrives this much later.
+    Delay(Duration),
+    /// It arrives after its port's next packet.
+    Reorder,
+    /// A bit of it is flipped.
+    Corrupt {
+        /// That happens before its CRCs are made, so it is delivered.
+        is_silent: bool,
+    },
+}
+
+/// The packets that a rule looks at. What is `None` does not matter.
+#[derive(Clone, Debug, Default)]
+pub struct PacketFilter {
+    /// A link on their way, as `name` or `name:port`.
+    pub link: Option<String>,
+    /// The HCA that sends them.
+    pub from: Option<String>,
+    /// The HCA that they are for.
+    pub to: Option<String>,
+    /// The QP at either end. Without it, packets for QP0 and QP1 are spared.
+    pub qp: Option<QpNumber>,
+    /// Their kind.
+    pub kind: Option<PacketKind>,
+}
+
+/// A packet's opcode, whatever its service and its place in a message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[expect(missing_docs, reason = "the names are the specification's")]
+pub enum PacketKind {
+    Send,
+    Write,
+    Read,
+    ReadResponse,
+    Atomic,
+    AtomicResponse,
+    Ack,
+    Nak,
+}
+
+impl PacketKind {
+    /// The kind of a packet.
+    pub fn of(operation: Operation) -> Self {
+        match operation {
+            Operation::Send { .. } => Self::Send,
+            Operation::Write { .. } => Self::Write,
+            Operation::ReadRequest(_) => Self::Read,
+            Operation::ReadResponse(_) => Self::ReadResponse,
+            Operation::Atomic(_) => Self::Atomic,
+            Operation::AtomicAcknowledge(_) => Self::AtomicResponse,
+            Operation::Acknowledge(aeth) if aeth.syndrome == Syndrome::Ack => Self::Ack,
+            Operation::Acknowledge(_) => Self::Nak,
+        }
+    }
+}
+
+/// What goes wrong in an HCA.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DeviceFault {
+    /// A command ends with this status, and does nothing. With `PENDING` it never ends.
+    Command(Commands, Status),
+    /// An interrupt is not raised, on this vector or on any.
+    LoseInterrupt(Option<u32>),
+    /// A DMA fails, for the purpose of this name or for any.
+    FailDma(Option<&'static str>),
+    /// A send request fails, on this QP or on any of a process.
+    FailRequest(Option<QpNumber>, CqeStatus),
+}
+
+/// The commands that a rule looks at.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Commands {
+    /// All.
+    All,
+    /// Those with this opcode.
+    Only(Opcode),
+    /// Those that register a process's memory.
+    Registrations,
+    /// Those that create a process's QP.
+    QpCreations,
+}
+
+/// What happens at a certain time.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum TimedFault {
+    /// The link at `name:port`, or all of `name`'s, go down or come up.
+    Link {
+        /// Where.
+        place: String,
+        /// Which way.
+        up: bool,
+    },
+    /// The device fails.
+    Fatal,
+    /// The device is pulled out.
+    Remove,
+    /// The device raises an event, for this object or for all those of processes.
+    Event(EventKind, Option<u32>),
+}

@@ -1,0 +1,85 @@
+//! The names that libibverbs and libc have for what rules can choose.
+
+use vhca_abi::{cqe::CqeStatus, event::EventKind};
+
+/// `enum ibv_wc_status`, from 1, without `IBV_WC_`.
+pub(crate) const STATUSES: [&str; 21] = [
+    "LOC_LEN_ERR",
+    "LOC_QP_OP_ERR",
+    "LOC_EEC_OP_ERR",
+    "LOC_PROT_ERR",
+    "WR_FLUSH_ERR",
+    "MW_BIND_ERR",
+    "BAD_RESP_ERR",
+    "LOC_ACCESS_ERR",
+    "REM_INV_REQ_ERR",
+    "REM_ACCESS_ERR",
+    "REM_OP_ERR",
+    "RETRY_EXC_ERR",
+    "RNR_RETRY_EXC_ERR",
+    "LOC_RDD_VIOL_ERR",
+    "REM_INV_RD_REQ_ERR",
+    "REM_ABORT_ERR",
+    "INV_EECN_ERR",
+    "INV_EEC_STATE_ERR",
+    "FATAL_ERR",
+    "RESP_TIMEOUT_ERR",
+    "GENERAL_ERR",
+];
+
+/// `enum ibv_event_type` without `IBV_EVENT_`, each with the key that names its object.
+pub(crate) const EVENTS: [(&str, (EventKind, &str)); 19] = [
+    ("CQ_ERR", (EventKind::CQ_ERROR, "cq")),
+    ("QP_FATAL", (EventKind::QP_FATAL, "qp")),
+    ("QP_REQ_ERR", (EventKind::QP_INVALID_REQUEST, "qp")),
+    ("QP_ACCESS_ERR", (EventKind::QP_ACCESS_ERROR, "qp")),
+    ("COMM_EST", (EventKind::QP_ESTABLISHED, "qp")),
+    ("SQ_DRAINED", (EventKind::SQ_DRAINED, "qp")),
+    ("PATH_MIG", (EventKind::PATH_MIGRATED, "qp")),
+    ("PATH_MIG_ERR", (EventKind::PATH_MIGRATION_ERROR, "qp")),
+    ("QP_LAST_WQE_REACHED", (EventKind::LAST_WQE, "qp")),
+    ("SRQ_ERR", (EventKind::SRQ_ERROR, "srq")),
+    ("SRQ_LIMIT_REACHED", (EventKind::SRQ_LIMIT, "srq")),
+    ("PORT_ACTIVE", (EventKind::PORT_ACTIVE, "port")),
+    ("PORT_ERR", (EventKind::PORT_DOWN, "port")),
+    ("LID_CHANGE", (EventKind::LID_CHANGE, "port")),
+    ("GID_CHANGE", (EventKind::GID_CHANGE, "port")),
+    ("PKEY_CHANGE", (EventKind::PKEY_CHANGE, "port")),
+    ("SM_CHANGE", (EventKind::SM_CHANGE, "port")),
+    ("CLIENT_REREGISTER", (EventKind::REREGISTER, "port")),
+    ("DEVICE_FATAL", (EventKind::DEVICE_FATAL, "")),
+];
+
+/// Those that a verb is likely to fail with. Any other can be given as a number.
+pub(crate) const ERRNOS: [(&str, u8); 15] = [
+    ("EPERM", 1),
+    ("ENOENT", 2),
+    ("EINTR", 4),
+    ("EIO", 5),
+    ("EAGAIN", 11),
+    ("ENOMEM", 12),
+    ("EACCES", 13),
+    ("EFAULT", 14),
+    ("EBUSY", 16),
+    ("ENODEV", 19),
+    ("EINVAL", 22),
+    ("ENOSPC", 28),
+    ("ENOSYS", 38),
+    ("EOPNOTSUPP", 95),
+    ("ETIMEDOUT", 110),
+];
+
+/// What libibverbs calls a status.
+pub fn status_name(status: CqeStatus) -> String {
+    match usize::from(status.0).checked_sub(1).map(|index| STATUSES.get(index)) {
+        None => "IBV_WC_SUCCESS".into(),
+        Some(Some(name)) => format!("IBV_WC_{name}"),
+        Some(None) => format!("the status {}", status.0),
+    }
+}
+
+/// What libibverbs calls an event.
+pub fn event_name(kind: EventKind) -> String {
+    let known = EVENTS.iter().find(|event| event.1.0 == kind);
+    known.map_or_else(|| format!("the event {}", kind.0), |event| format!("IBV_EVENT_{}", event.0))
+}

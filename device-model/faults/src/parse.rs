@@ -1,0 +1,273 @@
+//! Reading a rule.
+
+use std::{str::FromStr, time::Duration};
+
+use fastrand::Rng;
+use vhca_abi::{
+    command::{Opcode, Status},
+    cqe::CqeStatus,
+    event::EventKind,
+    ids::QpNumber,
+    limits::MAX_PORTS,
+    pci::VECTORS,
+};
+
+use crate::{
+    Action, Commands, DeviceFault, PacketFault, PacketFilter, PacketKind, Rule, RuleError,
+    Schedule, TimedFault, Trigger,
+    names::{ERRNOS, EVENTS, STATUSES},
+    words::{self, Options, Result, Word},
+};
+
+const ACTIONS: &str = "drop, duplicate, delay, reorder, corrupt, link-down, link-up, fail-command, \
+    hang-command, lose-interrupt, fail-dma, fatal, remove, fail-registration, fail-qp, fail-request, event";
+const PURPOSES: [&str; 8] =
+    ["command", "context", "translation", "wqe", "payload", "cqe", "event", "record"];
+const PACKET_KINDS: [(&str, PacketKind); 8] = [
+    ("send", PacketKind::Send),
+    ("write", PacketKind::Write),
+    ("read", PacketKind::Read),
+    ("read-response", PacketKind::ReadResponse),
+    ("atomic", PacketKind::Atomic),
+    ("atomic-response", PacketKind::AtomicResponse),
+    ("ack", PacketKind::Ack),
+    ("nak", PacketKind::Nak),
+];
+const USUAL_DELAY: Duration = Duration::from_millis(1);
+/// Any less, and a rule could keep the device from all other work.
+const SHORTEST_PERIOD: Duration = Duration::from_millis(1);
+
+impl FromStr for Rule {
+    type Err = RuleError;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let (word, mut options) = words::split(text)?;
+        let action = action(word, &mut options)?;
+        let hca = match action {
+            Action::Packet(..) | Action::Timed(TimedFault::Link { .. }, _) => None,
+            _ => options.take("hca", Word::name)?,
+        };
+        options.finish(word.key)?;
+        Ok(Self { text: text.trim().into(), hca, action })
+    }
+}
+
+fn action(word: Word<'_>, options: &mut Options<'_>) -> Result<Action> {
+    let by = |options: &mut Options<'_>| options.take("by", Word::time);
+    match word.key {
+        "drop" => on_packets(PacketFault::Drop, word, options),
+        "duplicate" => {
+            on_packets(PacketFault::Duplicate(by(options)?.unwrap_or_default()), word, options)
+        }
+        "delay" => {
+            on_packets(PacketFault::Delay(by(options)?.unwrap_or(USUAL_DELAY)), word, options)
+        }
+        "reorder" => on_packets(PacketFault::Reorder, word, options),
+        "corrupt" => {
+            let is_silent =
+                options.take("crc", |word| word.one_of("", [("bad", false), ("good", true)]))?;
+            on_packets(
+                PacketFault::Corrupt { is_silent: is_silent.unwrap_or(false) },
+                word,
+                options,
+            )
+        }
+        "link-down" | "link-up" => {
+            let up = word.key == "link-up";
+            Ok(Action::Timed(TimedFault::Link { place: word.name()?, up }, schedule(options, !up)?))
+        }
+        "fatal" => word
+            .bare()
+            .and_then(|()| Ok(Action::Timed(TimedFault::Fatal, schedule(options, false)?))),
+        "remove" => word
+            .bare()
+            .and_then(|()| Ok(Action::Timed(TimedFault::Remove, schedule(options, true)?))),
+        "event" => Ok(Action::Timed(event(word, options)?, schedule(options, false)?)),
+        _ => Ok(Action::Device(device_fault(word, options)?, trigger(word, None, options)?)),
+    }
+}
+
+fn on_packets(fault: PacketFault, word: Word<'_>, options: &mut Options<'_>) -> Result<Action> {
+    let filter = PacketFilter {
+        link: options.take("link", Word::name)?,
+        from: options.take("from", Word::name)?,
+        to: options.take("to", Word::name)?,
+        qp: options.take("qp", object)?.map(QpNumber),
+        kind: options.take("opcode", |word| word.one_of("", PACKET_KINDS))?,
+    };
+    Ok(Action::Packet(fault, filter, trigger(word, word.optional(Word::chance)?, options)?))
+}
+
+fn device_fault(word: Word<'_>, options: &mut Options<'_>) -> Result<DeviceFault> {
+    let commands = || {
+        let opcodes = Opcode::CODES.iter().map(|code| (code.0, Commands::Only(Opcode(code.1))));
+        Ok(word.optional(|word| word.one_of("", opcodes))?.unwrap_or(Commands::All))
+    };
+    let out_of_memory = Status::with_errno(12);
+    Ok(match word.key {
+        "fail-command" => DeviceFault::Command(
+            commands()?,
+            options.take("status", refusal)?.unwrap_or(Status::BAD_PARAMETER),
+        ),
+        "hang-command" => DeviceFault::Command(commands()?, Status::PENDING),
+        "fail-registration" => DeviceFault::Command(
+            Commands::Registrations,
+            word.optional(errno)?.unwrap_or(out_of_memory),
+        ),
+        "fail-qp" => DeviceFault::Command(
+            Commands::QpCreations,
+            word.optional(errno)?.unwrap_or(out_of_memory),
+        ),
+        "lose-interrupt" => {
+            let vector = word.optional(|word| {
+                word.number(0..=u64::from(VECTORS) - 1).map_err(|_| {
+                    word.wrong(format!(
+                        "expected a vector below {VECTORS}; a share is given as chance=10%"
+                    ))
+                })
+            })?;
+            DeviceFault::LoseInterrupt(vector.map(|vector| vector as u32))
+        }
+        "fail-dma" => DeviceFault::FailDma(
+            word.optional(|word| word.one_of("", PURPOSES.map(|name| (name, name))))?,
+        ),
+        "fail-request" => {
+            let status = word.one_of("IBV_WC_", STATUSES.into_iter().zip((1..).map(CqeStatus)))?;
+            DeviceFault::FailRequest(options.take("qp", object)?.map(QpNumber), status)
+        }
+        _ => return Err(word.wrong(format!("a rule begins with one of {ACTIONS}"))),
+    })
+}
+
+fn event(word: Word<'_>, options: &mut Options<'_>) -> Result<TimedFault> {
+    Ok(match word.one_of("IBV_EVENT_", EVENTS)? {
+        (EventKind::DEVICE_FATAL, _) => TimedFault::Fatal,
+        (kind, "port") => {
+            let port = options.take("port", |word| word.number(1..=MAX_PORTS.into()))?;
+            TimedFault::Event(kind, Some(port.unwrap_or(1) as u32))
+        }
+        (kind, key) => TimedFault::Event(kind, options.take(key, object)?),
+    })
+}
+
+fn trigger(action: Word<'_>, chance: Option<f64>, options: &mut Options<'_>) -> Result<Trigger> {
+    let chance = match chance {
+        None => options.take("chance", Word::chance)?,
+        given => given,
+    };
+    let after = options.take("after", |word| word.number(0..=u64::MAX))?;
+    let (every, count) = (options.take("every", positive)?, options.take("count", positive)?);
+    let nth = options.take("nth", |word| match after.or(every).or(count) {
+        None => positive(word),
+        Some(_) => Err(word.wrong("`nth` cannot go with after, every or count")),
+    })?;
+    // Two actions with one seed must not strike the same packets.
+    let seed = options.take("seed", |word| word.number(0..=u64::MAX))?.unwrap_or(1);
+    let seed =
+        action.key.bytes().fold(seed, |seed, byte| seed.wrapping_mul(31).wrapping_add(byte.into()));
+    Ok(Trigger {
+        chance: chance.unwrap_or(1.0),
+        after: nth.map(|nth| nth - 1).or(after).unwrap_or(0),
+        every: every.unwrap_or(1),
+        count: nth.map(|_| 1).or(count).unwrap_or(u64::MAX),
+        random: Rng::with_seed(seed),
+        seen: 0,
+        strikes: Default::default(),
+    })
+}
+
+fn schedule(options: &mut Options<'_>, can_be_undone: bool) -> Result<Schedule> {
+    let at = options.take("at", Word::time)?.unwrap_or_default();
+    let lasts = if can_be_undone { options.take("for", Word::time)? } else { None };
+    let every = options.take("every", |word| match word.time()? {
+        period if period < SHORTEST_PERIOD => Err(word.wrong("it must be at least 1ms")),
+        period if lasts >= Some(period) => Err(word.wrong("it must be longer than `for`")),
+        period => Ok(period),
+    })?;
+    let count = options.take("count", |word| match every {
+        Some(_) => positive(word),
+        None => Err(word.wrong("`count` needs `every`, such as every=2s")),
+    })?;
+    let count = count.unwrap_or(if every.is_some() { u64::MAX } else { 1 });
+    Ok(Schedule { at, every: every.unwrap_or_default(), count, lasts })
+}
+
+fn positive(word: Word<'_>) -> Result<u64> {
+    word.number(1..=u64::MAX)
+}
+
+fn object(word: Word<'_>) -> Result<u32> {
+    word.number(0..=0xff_ffff).map(|number| number as u32)
+}
+
+fn errno(word: Word<'_>) -> Result<Status> {
+    let number = word.number(1..=u8::MAX.into()).map(|number| number as u8);
+    number.or_else(|_| word.one_of("", ERRNOS)).map(Status::with_errno)
+}
+
+/// A status of the device's, or an errno.
+fn refusal(word: Word<'_>) -> Result<Status> {
+    let own = Status::CODES.iter().map(|code| (code.0, Status(code.1)));
+    let own = own.filter(|code| !matches!(code.1, Status::PENDING | Status::OK | Status::ERRNO));
+    errno(word).or_else(|_| {
+        word.one_of("", own.chain(ERRNOS.map(|(name, errno)| (name, Status::with_errno(errno)))))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn struck(rule: &str) -> Vec<u32> {
+        let Action::Packet(_, _, mut trigger) = rule.parse::<Rule>().unwrap().action else {
+            panic!("{rule}")
+        };
+        (1..=1000).filter(|_| trigger.strikes()).collect()
+    }
+
+    #[test]
+    fn counts_pick_their_occasions() {
+        assert_eq!(struck("drop,nth=7"), [7]);
+        assert_eq!(struck("drop, after=10, every=5, count=3"), [15, 20, 25]);
+        assert_eq!(struck("drop=0%"), []);
+        assert_eq!(struck("drop").len(), 1000);
+    }
+
+    #[test]
+    fn a_seed_repeats_its_choices_and_no_others() {
+        assert!((70..130).contains(&struck("drop=10%").len()));
+        assert_eq!(struck("drop=10%,seed=5"), struck("drop,chance=10%,seed=5"));
+        assert_ne!(struck("drop=10%,seed=5"), struck("drop=10%,seed=6"));
+        assert_ne!(struck("drop=10%"), struck("delay=10%"));
+    }
+
+    #[test]
+    fn a_bad_rule_is_refused_by_its_wrong_part() {
+        for (rule, said) in [
+            (" ", "a rule is needed"),
+            ("dorp=2%", "`dorp=2%`: a rule begins with one of drop,"),
+            ("drop=2", "`drop=2`: expected a share"),
+            ("drop=101%", "`drop=101%`: expected a share"),
+            ("drop=NaN%", "`drop=NaN%`: expected a share"),
+            ("drop=2%,lnk=a", "`lnk=a`: `drop` has no such option; it has link, from,"),
+            ("drop,qp=1,qp=2", "`qp=2`: `qp` is given twice"),
+            ("drop,opcode=ping", "`opcode=ping`: expected one of send,"),
+            ("drop,nth=0", "`nth=0`: expected a whole number from 1"),
+            ("drop,nth=2,every=3", "`nth=2`: `nth` cannot go with"),
+            ("delay,by=5", "`by=5`: expected a time with its unit"),
+            ("link-down", "`link-down`: expected a name"),
+            ("link-down=a,for=2s,every=1s", "`every=1s`: it must be longer"),
+            ("fatal=1", "`fatal=1`: `fatal` takes no value"),
+            ("fatal,count=2", "`count=2`: `count` needs `every`"),
+            ("fatal,every=0s", "`every=0s`: it must be at least"),
+            ("fail-command=MAKE_QP", "`fail-command=MAKE_QP`: expected one of QUERY_DEVICE,"),
+            ("fail-command,status=OK", "`status=OK`: expected one of BAD_OPCODE,"),
+            ("fail-qp=EWHAT", "`fail-qp=EWHAT`: expected one of EPERM,"),
+            ("fail-request=SUCCESS", "expected one of LOC_LEN_ERR,"),
+            ("event=CQ_ERR,qp=4", "`qp=4`: `event` has no such option; it has cq,"),
+        ] {
+            let error = rule.parse::<Rule>().unwrap_err().to_string();
+            assert!(error.contains(said), "{rule}: {error}");
+        }
+    }
+}

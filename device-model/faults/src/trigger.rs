@@ -1,0 +1,67 @@
+//! When a rule strikes.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+    time::Duration,
+};
+
+use fastrand::Rng;
+
+/// Picks from the occasions that a rule looks at. The same seed picks the same ones.
+#[derive(Clone, Debug)]
+pub struct Trigger {
+    pub(crate) chance: f64,
+    /// The occasions that pass before the first is considered.
+    pub(crate) after: u64,
+    pub(crate) every: u64,
+    pub(crate) count: u64,
+    pub(crate) random: Rng,
+    pub(crate) seen: u64,
+    /// The strikes of this trigger and of its copies.
+    pub(crate) strikes: Arc<AtomicU64>,
+}
+
+impl Trigger {
+    /// Counts an occasion, and says whether the rule strikes it.
+    pub fn strikes(&mut self) -> bool {
+        self.seen += 1;
+        let strikes = self.count > 0
+            && self.seen > self.after
+            && (self.seen - self.after).is_multiple_of(self.every)
+            && self.random.f64() < self.chance;
+        self.count -= u64::from(strikes);
+        self.strikes.fetch_add(strikes.into(), Ordering::Relaxed);
+        strikes
+    }
+
+    /// One of the numbers below `end`, which is not zero.
+    pub fn choose(&mut self, end: usize) -> usize {
+        self.random.usize(..end)
+    }
+
+    /// A copy that counts and chooses by itself.
+    pub fn fork(&mut self) -> Self {
+        Self { random: self.random.fork(), ..self.clone() }
+    }
+
+    /// How often it and its copies have struck.
+    pub fn total(&self) -> u64 {
+        self.strikes.load(Ordering::Relaxed)
+    }
+}
+
+/// The times of a rule that goes by the clock, from when it is added.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Schedule {
+    /// The first.
+    pub at: Duration,
+    /// From each to the next.
+    pub every: Duration,
+    /// How many there are.
+    pub count: u64,
+    /// After this long it is undone.
+    pub lasts: Option<Duration>,
+}

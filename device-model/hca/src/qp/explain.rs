@@ -1,0 +1,344 @@
+//! Saying why a QP fails: which check, on which side, with what values.
+//!
+//! The data path only reports that a check has failed. The values are looked up here, afterwards.
+
+use std::time::Duration;
+
+use vhca_abi::{
+    cqe::CqeStatus,
+    event::EventKind,
+    limits::{GRH_BYTES, MAX_MESSAGE_BYTES},
+    memory::Access,
+    qp::Transport,
+    wqe::Sge,
+};
+use vhca_faults::{event_name, status_name};
+use vhca_wire::{AtomicEth, Operation, Reth};
+
+use super::{
+    Qp, QpContext,
+    completer::TIMEOUT_UNIT,
+    context::{Fetch, Flag},
+    failure::Stop,
+    responder::{Invalid, Rejection},
+    send_wqe::{Flaw, SendWqe},
+};
+use crate::{
+    Bus, Hca,
+    journal::{Incident, Object, Question},
+    keys::{Ranges, rights},
+    strict::StrictRule,
+};
+
+/// Software may rewrite a WQE or replace a key after the device has taken its copy.
+const CHANGED: &str = "what failed has changed since";
+
+impl Qp<'_, '_> {
+    /// Notes why the QP is about to fail, with no send to blame.
+    pub(super) fn note_cause(&self, cause: String) {
+        self.bus.journal.note_cause(self.number, None, cause);
+    }
+
+    /// The failure of a send, for a cause that cannot be looked up afterwards.
+    #[cold]
+    pub(super) fn blame_send(&self, status: CqeStatus, cause: String) -> Stop {
+        self.bus.journal.note_cause(self.number, Some(status), cause);
+        Stop::Send(status)
+    }
+
+    #[cold]
+    pub(super) fn refuse_data(
+        &self,
+        (is_atomic, last): (bool, bool),
+        got: usize,
+        due: u32,
+    ) -> Stop {
+        let kind = if is_atomic {
+            "an atomic's response"
+        } else if last {
+            "a READ's last response"
+        } else {
+            "a READ's response"
+        };
+        self.blame_send(
+            CqeStatus::BAD_RESPONSE,
+            format!("{kind} of {got} bytes does not fit it, with {due} bytes due"),
+        )
+    }
+
+    #[cold]
+    pub(super) fn refuse_doorbell(&self, added: u32) -> Stop {
+        let (requester, room) = (&self.context.requester, self.context.shape.send_lines());
+        let busy = requester.producer.wrapping_sub(requester.unacknowledged.line);
+        self.refuse_index(format!(
+            "a doorbell adds {added} lines to the {busy} in use, and the send queue has {room}"
+        ))
+    }
+
+    #[cold]
+    pub(super) fn refuse_recv_count(&self, count: u32) -> Stop {
+        let (taken, room) = (self.context.responder.recv_consumer, self.context.shape.recv_wqes());
+        self.refuse_index(format!("its count of receives is {count} when {taken} have been taken, and the queue holds {room}"))
+    }
+
+    fn refuse_index(&self, cause: String) -> Stop {
+        self.bus.counters.errors.bad_indices.count();
+        self.bus.breach(StrictRule::DoorbellOverrun, Object::Qp(self.number.0), || cause.clone());
+        self.note_cause(cause);
+        Stop::Event(EventKind::QP_FATAL)
+    }
+
+    /// Reports the failure that the QP is about to act on.
+    pub(super) fn explain_failure(&self, stop: Stop) {
+        let noted = || {
+            self.bus
+                .journal
+                .cause(self.number, None)
+                .unwrap_or("its peer answered a request that it had not made".into())
+        };
+        let (text, question) = match stop {
+            Stop::Send(status) => self.explain_send(status),
+            Stop::Recv(status) => {
+                (format!("a receive failed with {}: {}", status_name(status), noted()), None)
+            }
+            Stop::Event(kind) => {
+                (format!("it failed with {}: {}", event_name(kind), noted()), None)
+            }
+            Stop::CqOverrun | Stop::Fault(_) => {
+                ("it failed, since a CQ of its had overrun".into(), None)
+            }
+        };
+        self.bus.journal.add(Incident {
+            rule: None,
+            object: Object::Qp(self.number.0),
+            text,
+            question,
+        });
+    }
+
+    fn explain_send(&self, status: CqeStatus) -> (String, Option<Question>) {
+        let (requester, attributes) = (&self.context.requester, &self.context.attributes);
+        let oldest = self.context.peek_send_wqes(self.bus, requester.unacknowledged.line).next();
+        let (_, announced, wqe) = oldest.unwrap_or((0, 0, SendWqe::empty()));
+        let ask = |was_refused| {
+            Some(Question {
+                from: (self.port().lid_with(attributes.path.source_bits), self.number),
+                to: (attributes.path.lid, attributes.remote_qp),
+                port: self.port_number(),
+                psn: requester.unacknowledged.psn,
+                was_refused,
+            })
+        };
+        let peer = format!(
+            "the responder, QP {} at LID {},",
+            attributes.remote_qp.0, attributes.path.lid.0
+        );
+        let (cause, question) = match (self.bus.journal.cause(self.number, Some(status)), status) {
+            (Some(cause), _) => (format!("on the requester's side, {cause}"), None),
+            (
+                _,
+                CqeStatus::REMOTE_INVALID_REQUEST
+                | CqeStatus::REMOTE_ACCESS
+                | CqeStatus::REMOTE_OPERATION,
+            ) => (format!("{peer} refused it"), ask(true)),
+            (_, CqeStatus::RNR_RETRY_EXCEEDED) => (
+                format!("{peer} had no receive posted, and rnr_retry is {}", attributes.rnr_retry),
+                None,
+            ),
+            (_, CqeStatus::RETRY_EXCEEDED) => {
+                let timeout = Duration::from_nanos(TIMEOUT_UNIT << (attributes.timeout % 32));
+                let (psn, retries) = (requester.unacknowledged.psn.0, attributes.retry);
+                (
+                    format!(
+                        "{peer} did not acknowledge PSN {psn} in {retries} retries with a timeout of {timeout:.1?}"
+                    ),
+                    ask(false),
+                )
+            }
+            _ => (format!("on the requester's side, {}", self.explain_wqe(&wqe, announced)), None),
+        };
+        let (opcode, length) =
+            (wqe.header.opcode.name().unwrap_or("no known opcode"), wqe.header.length);
+        (
+            format!(
+                "request {} ({opcode}, {length} bytes) failed with {}: {cause}",
+                requester.completed_wqes,
+                status_name(status)
+            ),
+            question,
+        )
+    }
+
+    fn explain_wqe(&self, wqe: &SendWqe, announced: u32) -> String {
+        let transport = self.context.transport;
+        let Err(flaw) = wqe.check(transport, announced) else {
+            return self.explain_keys(
+                self.ranges(wqe.list(), Access::LOCAL_WRITE.when(wqe.header.opcode.fetches())),
+                u32::MAX,
+            );
+        };
+        let cause = wqe.explain(flaw, transport, announced);
+        if flaw == Flaw::Reserved {
+            let index = self.context.requester.completed_wqes;
+            self.bus.breach(StrictRule::ReservedBits, Object::Qp(self.number.0), || {
+                format!("in request {index}, {cause}")
+            });
+        }
+        cause
+    }
+
+    fn explain_keys(&self, ranges: Ranges<'_>, length: u32) -> String {
+        self.units.memory.explain(self.bus, ranges, length).unwrap_or(CHANGED.into())
+    }
+
+    /// Notes why a packet with `length` bytes of payload is refused.
+    pub(super) fn explain_rejection(&self, rejection: &Rejection, request: Operation, length: u32) {
+        let responder = &self.context.responder;
+        let range = |Reth { address, key, length }| Sge { address, length, key };
+        let (target, right) = match request {
+            Operation::ReadRequest(reth) => (range(reth), Access::REMOTE_READ),
+            Operation::Atomic(AtomicEth { address, key, .. }) => {
+                (Sge { address, length: 8, key }, Access::REMOTE_ATOMIC)
+            }
+            Operation::Write { reth: Some(reth), .. } => (range(reth), Access::REMOTE_WRITE),
+            _ => (
+                Sge {
+                    address: responder.write_address,
+                    length: responder.write_length,
+                    key: responder.write_key,
+                },
+                Access::REMOTE_WRITE,
+            ),
+        };
+        let before = match self.context.transport {
+            Transport::UD => GRH_BYTES,
+            _ if request.begins_message() => 0,
+            _ => responder.received,
+        };
+        let end = before.saturating_add(length);
+        self.note_cause(match *rejection {
+            // The first needs no cause, and the others have noted theirs.
+            Rejection::NotReady
+            | Rejection::Stop(_)
+            | Rejection::Recv(CqeStatus::REMOTE_INVALID_REQUEST) => return,
+            Rejection::Access => self.explain_keys(self.ranges(&[target], right), u32::MAX),
+            Rejection::Recv(status) => self.explain_recv(status, end),
+            Rejection::Invalid(rule) => {
+                let attributes = &self.context.attributes;
+                match rule {
+                    Invalid::Opcode => {
+                        format!("`{request}` with {length} bytes of payload is no request")
+                    }
+                    Invalid::Order if self.is_between_messages() => {
+                        format!("`{request}` came when no message had begun")
+                    }
+                    Invalid::Order => format!("`{request}` came in the middle of another message"),
+                    Invalid::PayloadSize => format!(
+                        "`{request}` has {length} bytes, and the responder's MTU is {}",
+                        self.context.mtu().bytes()
+                    ),
+                    Invalid::TooLong => {
+                        format!("the message is longer than {MAX_MESSAGE_BYTES} bytes")
+                    }
+                    Invalid::WriteLength => format!(
+                        "`{request}` brings the WRITE to {end} bytes, and it was to have {}",
+                        target.length
+                    ),
+                    Invalid::Rights => format!(
+                        "the responder's QP lacks {}; it has {}",
+                        rights(right),
+                        rights(attributes.access)
+                    ),
+                    Invalid::TooManyFetches => format!(
+                        "it is one more READ or atomic than max_dest_rd_atomic, which is {}",
+                        attributes.responder_reads
+                    ),
+                    Invalid::NoAtomics => "the responder's card has no atomics".into(),
+                    Invalid::Misaligned => format!(
+                        "the address {:#x} of an atomic is not a multiple of 8",
+                        target.address
+                    ),
+                    Invalid::Srq => format!(
+                        "it names an SRQ that is not in XRC domain {}, or not that of its message",
+                        self.context.xrc_domain.0
+                    ),
+                }
+            }
+        });
+    }
+
+    /// Notes why a READ that was taken cannot be answered.
+    pub(super) fn explain_lost_key(&self, fetch: &Fetch) {
+        let source =
+            [Sge { address: fetch.address_or_result, length: fetch.length, key: fetch.key }];
+        let ranges = Ranges { pd: fetch.pd, ..self.ranges(&source, Access::REMOTE_READ) };
+        self.note_cause(format!(
+            "while the READ was being answered, {}",
+            self.explain_keys(ranges, u32::MAX)
+        ));
+    }
+
+    /// Why the oldest receive cannot take the first `length` bytes of a message.
+    fn explain_recv(&self, status: CqeStatus, length: u32) -> String {
+        let context = &*self.context;
+        let (list, pd) = if context.flags.has(Flag::HoldsShared) {
+            let pd = self.units.srqs.peek(self.bus, context.srq.0).map(|srq| srq.pd);
+            (context.responder.shared.list().to_vec(), pd.unwrap_or_default())
+        } else {
+            (
+                context
+                    .peek_recv_wqe(self.bus, context.responder.recv_consumer)
+                    .unwrap_or_default(),
+                context.pd,
+            )
+        };
+        if status == CqeStatus::LOCAL_LENGTH {
+            let room: u64 = list.iter().map(|sge| u64::from(sge.length)).sum();
+            return format!(
+                "the message has at least {length} bytes, and the receive has room for {room}"
+            );
+        }
+        let ranges = Ranges { pd, may_overhang: true, ..self.ranges(&list, Access::LOCAL_WRITE) };
+        format!("in the receive, {}", self.explain_keys(ranges, length))
+    }
+}
+
+impl QpContext {
+    /// Why it might not have answered.
+    fn explain_silence(&self, question: &Question) -> Option<String> {
+        let (attributes, (lid, qp)) = (&self.attributes, question.from);
+        let (peer_lid, peer, expected) =
+            (attributes.path.lid.0, attributes.remote_qp, self.responder.expected_psn);
+        Some(if !self.is_connected() {
+            format!("that QP is in {}", attributes.state.name().unwrap_or_default())
+        } else if !self.transport.is_reliable() {
+            format!("that QP is {}", self.transport.name().unwrap_or_default())
+        } else if (peer_lid, peer) != (lid.0, qp) {
+            format!(
+                "that QP is connected to QP {} at LID {peer_lid}, and this is QP {} at LID {}",
+                peer.0, qp.0, lid.0
+            )
+        } else if expected.is_before(question.psn)
+            || (expected == attributes.recv_psn && expected != question.psn)
+        {
+            format!("that QP expects PSN {}", expected.0)
+        } else {
+            return None;
+        })
+    }
+}
+
+impl Hca {
+    /// This side's part of why a peer's request has failed, if it knows of one.
+    pub fn answer(&self, bus: &Bus, question: &Question) -> Option<String> {
+        let qp = question.to.1;
+        if question.was_refused {
+            return bus.journal.cause(qp, None);
+        }
+        match self.device().map(|device| device.qps.table.peek(bus, qp.0)) {
+            None => Some("its device is not running".into()),
+            Some(None) => Some("there is no such QP".into()),
+            Some(Some(context)) => context.explain_silence(question),
+        }
+    }
+}

@@ -1,0 +1,63 @@
+//! Automatic path migration. The MigReq bit of each packet tells a QP how far its peer is.
+
+use vhca_abi::{
+    event::EventKind,
+    qp::{Migration, Path, QpAttributes, QpState},
+};
+use vhca_wire::Headers;
+
+use super::Qp;
+use crate::trace::Step;
+
+impl Qp<'_, '_> {
+    /// Acts on a packet for a QP that has an alternate path. Returns false if it must be dropped.
+    #[cold]
+    pub(super) fn follow_peer(&mut self, port: u8, headers: &Headers) -> bool {
+        let attributes = self.context.attributes;
+        let is_on = |own_port, path: Path| {
+            self.context.is_connected() && port == own_port && self.is_from(headers, path.lid)
+        };
+        match (attributes.migration, headers.bth.migrated) {
+            (Migration::REARM, false)
+                if attributes.state != QpState::RTR && is_on(attributes.port, attributes.path) =>
+            {
+                self.context.attributes.migration = Migration::ARMED;
+            }
+            (Migration::ARMED, true)
+                if is_on(attributes.alternate_port, attributes.alternate_path) =>
+            {
+                self.migrate()
+            }
+            (Migration::ARMED, true) if self.context.is_connected() => {
+                self.raise(EventKind::PATH_MIGRATION_ERROR);
+                return false;
+            }
+            _ => {}
+        }
+        true
+    }
+
+    /// Makes the alternate path the only one.
+    #[cold]
+    pub(super) fn migrate(&mut self) {
+        let old = self.context.attributes;
+        self.context.attributes = QpAttributes {
+            path: old.alternate_path,
+            port: old.alternate_port,
+            pkey_index: old.alternate_pkey_index,
+            timeout: old.alternate_timeout,
+            migration: Migration::MIGRATED,
+            alternate_port: 0,
+            ..old
+        };
+        self.context.requester.retries = 0;
+        self.bus.counters.transport.migrations.count();
+        self.bus.trace(|| {
+            Step::Note(format!(
+                "QP {} moves to port {} and LID {}",
+                self.number.0, old.alternate_port, old.alternate_path.lid.0
+            ))
+        });
+        self.raise(EventKind::PATH_MIGRATED);
+    }
+}

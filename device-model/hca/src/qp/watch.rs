@@ -1,0 +1,109 @@
+//! Showing requests to a recording, a tracer and the fault rules. No cache or counter changes.
+
+use vhca_abi::{
+    ids::QpNumber,
+    qp::{Path, Transport},
+    wqe::SendHeader,
+};
+
+use super::{
+    Qp, QpContext,
+    failure::Stop,
+    send_wqe::{SendWqe, lines_of},
+};
+use crate::{Bus, recording::RecordedRequest, trace::Step};
+
+impl QpContext {
+    /// The unchecked WQE at the line `first`, which may have up to `most` lines.
+    pub(super) fn peek_send_wqe(&self, bus: &Bus, first: u32, most: u32) -> Option<SendWqe> {
+        let line =
+            |ahead| self.buffer.peek(bus, self.shape.send_line_offset(first.wrapping_add(ahead)));
+        let mut wqe = SendWqe::empty();
+        wqe.set_line(0, &line(0)?);
+        for ahead in 1..lines_of(&wqe.header, most) {
+            wqe.set_line(ahead, &line(ahead)?);
+        }
+        Some(wqe)
+    }
+
+    /// The announced WQEs from the line `first`, each with its line and the lines left from there.
+    pub(super) fn peek_send_wqes(
+        &self,
+        bus: &Bus,
+        mut first: u32,
+    ) -> impl Iterator<Item = (u32, u32, SendWqe)> {
+        std::iter::from_fn(move || {
+            let (line, left) = (first, self.requester.producer.wrapping_sub(first));
+            let wqe = (left > 0).then(|| self.peek_send_wqe(bus, line, left))??;
+            first = line.wrapping_add(lines_of(&wqe.header, left));
+            Some((line, left, wqe))
+        })
+    }
+}
+
+impl Qp<'_, '_> {
+    /// Shows the WQEs that a doorbell has announced, from the line `first`.
+    #[cold]
+    pub(super) fn watch_doorbell(&self, first: u32) {
+        let (context, qp) = (&*self.context, self.number);
+        let wqes = || context.peek_send_wqes(self.bus, first);
+        if let Some(tracer) = &self.bus.tracer {
+            for (line, _, wqe) in wqes() {
+                let index = tracer.borrow_mut().next_index(qp, context.buffer.id);
+                self.bus.trace(|| Step::Posted { qp, index, line, header: wqe.header });
+            }
+        }
+        if let Some(recording) = self.bus.recording.as_ref().filter(|_| !context.is_privileged()) {
+            for (_, left, wqe) in
+                wqes().take_while(|(_, left, wqe)| wqe.check(context.transport, *left).is_ok())
+            {
+                recording.borrow_mut().add_request(
+                    context.page,
+                    self.recorded(&wqe, left == u32::from(wqe.header.lines)),
+                );
+            }
+        }
+    }
+
+    /// Shows the request that the requester is taking up. A rule may fail it before it has begun.
+    #[cold]
+    pub(super) fn watch_request(&mut self, header: &SendHeader) -> Result<(), Stop> {
+        let (context, qp) = (&*self.context, self.number);
+        let (line, first_psn) = (context.requester.next.line, context.requester.next.first_psn);
+        self.bus.trace(|| Step::Begun {
+            qp,
+            line,
+            first_psn,
+            packets: context.mtu().packets(header.length),
+        });
+        if line != context.requester.frontier_line {
+            return Ok(());
+        }
+        let verdict = self.bus.injection.borrow_mut().fails_request(
+            qp,
+            context.is_privileged(),
+            (context.buffer.id, line),
+        );
+        verdict.map_or(Ok(()), |(rule, status)| {
+            Err(self.blame_send(status, format!("the rule `{rule}` struck")))
+        })
+    }
+
+    fn recorded(&self, wqe: &SendWqe, ends_batch: bool) -> RecordedRequest {
+        let (context, attributes) = (&*self.context, &self.context.attributes);
+        RecordedRequest {
+            qp: self.number,
+            transport: context.transport,
+            queue_lines: context.shape.send_lines(),
+            mtu: context.mtu().code(),
+            reads: attributes.requester_reads,
+            peer: match context.transport {
+                Transport::UD => (wqe.segment::<Path>().lid, QpNumber(wqe.header.target)),
+                _ => (attributes.path.lid, attributes.remote_qp),
+            },
+            header: wqe.header,
+            local: wqe.list().first().copied().unwrap_or_default(),
+            ends_batch,
+        }
+    }
+}

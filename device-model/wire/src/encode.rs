@@ -1,0 +1,122 @@
+//! A packet's bytes, from its LRH to its VCRC.
+
+use alloc::vec::Vec;
+
+use vhca_abi::ids::QpNumber;
+
+use crate::{
+    Aeth, AtomicEth, AtomicOperation, Headers, Operation, Reth, Service, Syndrome,
+    checksums::{self, VCRC_BYTES},
+};
+
+/// What the LRH says comes next.
+pub(crate) const NEXT_IS_BTH: u8 = 2;
+pub(crate) const NEXT_IS_GRH: u8 = 3;
+const MANAGEMENT_LANE: u8 = 15;
+
+pub(crate) const SOLICITED: u8 = 0x80;
+pub(crate) const MIGRATED: u8 = 0x40;
+pub(crate) const ACK_REQUEST: u32 = 1 << 31;
+pub(crate) const LOW_24: u32 = 0xff_ffff;
+
+/// An ACK with no count of credits.
+const ACK: u8 = 0x1f;
+pub(crate) const RNR_NAK: u8 = 0x20;
+pub(crate) const NAK: u8 = 0x60;
+
+/// A response to a READ or an atomic does not keep its MSN, which no requester needs.
+const IMPLIED_ACK: Aeth = Aeth { syndrome: Syndrome::Ack, msn: 0 };
+
+impl Headers {
+    /// The whole packet, with `payload`.
+    pub fn encode(&self, payload: &[u8]) -> Vec<u8> {
+        let Self { lrh, grh, bth, .. } = self;
+        let (length, padding) = (self.wire_bytes(payload.len()), payload.len().wrapping_neg() % 4);
+        let mut bytes = Vec::with_capacity(length);
+
+        let lane = if bth.destination == QpNumber(0) { MANAGEMENT_LANE } else { 0 };
+        bytes.extend([
+            lane << 4,
+            (lrh.service_level << 4) | grh.map_or(NEXT_IS_BTH, |_| NEXT_IS_GRH),
+        ]);
+        let words = ((length - VCRC_BYTES) / 4) as u16;
+        bytes.extend([lrh.destination.0, words, lrh.source.0].map(u16::to_be_bytes).as_flattened());
+        if let Some(grh) = grh {
+            bytes.extend(grh.encode(self.transport_bytes(payload.len()) as u16));
+        }
+
+        let flags = (u8::from(bth.solicited) * SOLICITED) | (u8::from(bth.migrated) * MIGRATED);
+        bytes.extend([self.opcode(), flags | ((padding as u8) << 4)]);
+        bytes.extend(bth.pkey.to_be_bytes());
+        put_words(
+            &mut bytes,
+            [
+                bth.destination.0 & LOW_24,
+                (u32::from(bth.ack_request) * ACK_REQUEST) | (bth.psn.0 & LOW_24),
+            ],
+        );
+        match self.service {
+            Service::Ud(deth) => put_words(&mut bytes, [deth.qkey.0, deth.source.0 & LOW_24]),
+            Service::XrcRequest(srq) => put_words(&mut bytes, [srq.0 & LOW_24]),
+            Service::Rc | Service::Uc | Service::XrcResponse => {}
+        }
+        put_operation(&mut bytes, self.operation);
+
+        bytes.extend(payload);
+        bytes.extend(&[0; 3][..padding]);
+        bytes.extend(checksums::invariant(&bytes, grh.is_some()));
+        bytes.extend(checksums::variant(&bytes));
+        bytes
+    }
+}
+
+fn put_operation(bytes: &mut Vec<u8>, operation: Operation) {
+    match operation {
+        Operation::Send { immediate, invalidate, .. } => {
+            bytes.extend(
+                invalidate.map(|key| key.0.to_be_bytes()).or(immediate).into_iter().flatten(),
+            );
+        }
+        Operation::Write { reth, immediate, .. } => {
+            reth.into_iter().for_each(|reth| put_reth(bytes, reth));
+            bytes.extend(immediate.into_iter().flatten());
+        }
+        Operation::ReadRequest(reth) => put_reth(bytes, reth),
+        Operation::Atomic(AtomicEth { address, key, operation }) => {
+            bytes.extend(address.to_be_bytes());
+            put_words(bytes, [key.0]);
+            let operands = match operation {
+                AtomicOperation::CompareSwap { compare, swap } => [swap, compare],
+                AtomicOperation::FetchAdd(add) => [add, 0],
+            };
+            bytes.extend(operands.map(u64::to_be_bytes).as_flattened());
+        }
+        Operation::ReadResponse(position) if position.first || position.last => {
+            put_aeth(bytes, IMPLIED_ACK)
+        }
+        Operation::ReadResponse(_) => {}
+        Operation::AtomicAcknowledge(original) => {
+            put_aeth(bytes, IMPLIED_ACK);
+            bytes.extend(original.to_be_bytes());
+        }
+        Operation::Acknowledge(aeth) => put_aeth(bytes, aeth),
+    }
+}
+
+fn put_reth(bytes: &mut Vec<u8>, reth: Reth) {
+    bytes.extend(reth.address.to_be_bytes());
+    put_words(bytes, [reth.key.0, reth.length]);
+}
+
+fn put_aeth(bytes: &mut Vec<u8>, aeth: Aeth) {
+    let syndrome = match aeth.syndrome {
+        Syndrome::Ack => ACK,
+        Syndrome::ReceiverNotReady(timer) => RNR_NAK | (timer.0 % 32),
+        Syndrome::Nak(nak) => NAK | nak as u8,
+    };
+    put_words(bytes, [(u32::from(syndrome) << 24) | (aeth.msn & LOW_24)]);
+}
+
+fn put_words<const N: usize>(bytes: &mut Vec<u8>, words: [u32; N]) {
+    bytes.extend(words.map(u32::to_be_bytes).as_flattened());
+}

@@ -1,0 +1,45 @@
+# shellcheck shell=bash
+# Loading the driver, and what rests on it. These need the VHCA_ variables of process 1.
+
+load_driver() {
+    local needed
+    if [[ $VHCA_DRIVER == own ]]; then
+        IFS=, read -r -a needed <<<"$(modinfo -F depends /opt/vhca/vhca.ko)"
+        ((${#needed[@]} == 0)) || modprobe --all "${needed[@]}"
+    fi
+    insmod /opt/vhca/vhca.ko
+    if [[ $VHCA_DRIVER == vhca && ! -e /sys/class/infiniband/vhca_0 ]]; then
+        echo "vhca: the driver did not bring up the device"
+        return 1
+    fi
+}
+
+start_opensm() {
+    [[ $VHCA_SM/$VHCA_NODE != opensm/0 ]] || opensm --daemon --pidfile /run/opensm.pid >/dev/null
+}
+
+# It cannot open a device again, and spins once its own has gone.
+stop_opensm() {
+    local id name
+    if read -r id </run/opensm.pid && read -r name <"/proc/$id/comm" && [[ $name == opensm ]]; then
+        kill -KILL "$id"
+    fi
+    : >/run/opensm.pid
+} 2>/dev/null
+
+# A device that has been reset, or whose driver has been loaded again, comes back with a new ib0.
+restore_subnet_after_resets() {
+    local known index
+    set +e
+    trap - ERR
+    read -r known </sys/class/net/ib0/ifindex
+    ip -oneline monitor link | while read -r; do
+        read -r index 2>/dev/null </sys/class/net/ib0/ifindex || index=
+        [[ $index != "$known" ]] || continue
+        known=$index
+        stop_opensm
+        [[ -n $index ]] || continue
+        start_opensm
+        grep ib0 "/opt/vhca/network/node$VHCA_NODE" | ip -batch -
+    done
+}

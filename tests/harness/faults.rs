@@ -1,0 +1,267 @@
+//! Fault rules, and the capture that shows what they do to packets.
+
+use std::{
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use vhca_abi::{
+    command::{PortState, QueryClock, QueryPort, Status},
+    cqe::{CqeOpcode, CqeStatus},
+    event::EventKind,
+    memory::Access,
+    pci::{DeviceState, FaultCode, Register},
+    qp::QpState,
+    wqe::SendOpcode as Op,
+};
+use vhca_fabric::Captured;
+use vhca_sim::Settings;
+use vhca_wire::{DecodeError, Headers};
+
+use crate::{
+    errors::assert_still_serving,
+    pair::*,
+    topologies::{FAT_TREE, pair_on},
+};
+
+fn capture(pair: &mut Pair) -> Arc<Mutex<Vec<Captured>>> {
+    let packets = Arc::new(Mutex::new(Vec::new()));
+    let own = Arc::clone(&packets);
+    pair.sim.fabric.set_capture(Box::new(move |packet| own.lock().unwrap().push(packet)));
+    packets
+}
+
+/// Writes 100 packets and reads them back, under `rule`. Returns what was sent, and the strikes.
+fn transfer(mut pair: Pair, rule: &str) -> (Vec<Captured>, u64) {
+    const LENGTH: usize = 100 * MTU;
+    let packets = capture(&mut pair);
+    pair.inject(rule);
+    pair.a.region.memory.write(0, &pattern(1, LENGTH));
+    pair.post(1, Op::WRITE, 0, LENGTH);
+    pair.post_list(
+        request(2, Op::READ, pair.b.region.sge(0, LENGTH)),
+        &[pair.a.region.sge(LENGTH, LENGTH)],
+    );
+    assert_eq!(pair.after(LONG * 5), [(1, OK), (2, OK)], "{rule}");
+    assert_eq!(
+        pair.a.region.memory.read(LENGTH, LENGTH) == pattern(1, LENGTH),
+        !rule.contains("crc=good"),
+        "{rule}"
+    );
+    (std::mem::take(&mut packets.lock().unwrap()), pair.sim.fabric.rules()[0].strikes)
+}
+
+#[test]
+fn data_survives_each_fault_of_packets_in_loopback_too_and_a_seed_repeats_it() {
+    for action in ["drop", "duplicate", "delay", "reorder", "corrupt"] {
+        for nodes in [1, 2] {
+            let run = |seed| {
+                let (packets, strikes) = transfer(
+                    Pair::build(nodes, 4096, Settings::default()),
+                    &format!("{action}=5%,seed={seed}"),
+                );
+                assert!(
+                    strikes > 0 && packets.len() > 205,
+                    "{action}: {strikes} strikes, {} packets",
+                    packets.len()
+                );
+                assert_eq!(
+                    packets.iter().filter(|packet| packet.note.is_some()).count() as u64,
+                    strikes,
+                    "{action}"
+                );
+                packets.into_iter().map(|packet| packet.bytes).collect::<Vec<_>>()
+            };
+            assert!(run(1) == run(1) && run(1) != run(2), "{action}");
+        }
+    }
+}
+
+#[test]
+fn corruption_shows_in_the_crc_unless_it_is_asked_not_to() {
+    let wrong = |rule| {
+        let packets = transfer(Pair::new(), rule).0;
+        packets
+            .iter()
+            .filter(|packet| Headers::decode(&packet.bytes) == Err(DecodeError::Checksum))
+            .count()
+    };
+    assert_eq!(
+        ["corrupt,nth=7", "corrupt,opcode=ack,nth=1", "corrupt,nth=7,crc=good", "drop,nth=7"]
+            .map(wrong),
+        [1, 1, 0, 0]
+    );
+    let mut pair = Pair::new();
+    pair.inject("corrupt,nth=1");
+    pair.post(1, Op::WRITE, 0, 8);
+    assert_eq!(
+        (pair.after(LONG), pair.sim.counters(0).transport.timeouts.get()),
+        (vec![(1, OK)], 1)
+    );
+}
+
+#[test]
+fn a_reordered_packet_follows_the_next() {
+    let packets = transfer(Pair::new(), "reorder,nth=3").0;
+    let psns: Vec<_> = packets
+        .iter()
+        .filter(|packet| packet.port == "node0:1")
+        .map(|packet| Headers::decode(&packet.bytes).unwrap().0.bth.psn.0)
+        .collect();
+    assert_eq!(psns[..3], [0xff_fffd, 0xff_fffe, 0]);
+}
+
+#[test]
+fn a_filter_picks_its_packets() {
+    let strikes = |filter: &str| {
+        transfer(pair_on(FAT_TREE, Settings::default()), &format!("corrupt,crc=good,{filter}"))
+    };
+    let count = |filter: &str| {
+        transfer(pair_on(FAT_TREE, Settings::default()), &format!("duplicate,by=1h,{filter}")).1
+    };
+    assert_eq!(strikes("opcode=write").1, 100);
+    assert_eq!(
+        ["opcode=read", "opcode=read-response", "from=node0", "to=node1", "opcode=nak"].map(count),
+        [1, 100, 101, 101, 0]
+    );
+    let all = count("qp=4");
+    assert_eq!(["qp=5", "link=idle0", "link=node1:1", "link=leaf0"].map(count), [0, 0, all, all]);
+    assert_eq!(count("link=spine0") + count("link=spine1"), all);
+}
+
+#[test]
+fn a_name_that_is_not_in_the_fabric_is_refused() {
+    let pair = Pair::new();
+    for (rule, said) in [
+        ("drop,from=node7", "`node7`: no node has an HCA of this name; there are node0, node1"),
+        ("fatal,hca=switch", "`switch`: no node has an HCA"),
+        ("link-down=node0:2", "`node0:2`: no link ends there"),
+        (
+            "drop,link=leaf",
+            "`leaf`: there is no HCA or switch of this name; there are node0, node1, switch",
+        ),
+    ] {
+        let error = pair.sim.fabric.check_rule(&rule.parse().unwrap()).unwrap_err().to_string();
+        assert!(error.starts_with(said), "{error}");
+    }
+}
+
+#[test]
+fn a_link_flaps_by_the_clock_and_a_request_waits_it_out() {
+    let mut pair = Pair::new();
+    pair.inject("link-down=switch:2,at=10ms,for=100ms,every=1s,count=2");
+    pair.sim.run_for(Duration::from_millis(20));
+    assert_eq!(
+        pair.sim.command(1, &QueryPort { port: 1, reserved: 0 }).unwrap().state,
+        PortState::DOWN
+    );
+    pair.post(1, Op::WRITE, 0, 8);
+    assert_eq!(pair.after(LONG * 2), [(1, OK)]);
+    let flap = [(EventKind::PORT_DOWN, 1), (EventKind::PORT_ACTIVE, 1)];
+    assert_eq!(
+        (pair.sim.take_events(1), pair.sim.fabric.rules()[0].strikes),
+        ([flap, flap].concat(), 2)
+    );
+}
+
+#[test]
+fn commands_fail_and_hang_as_they_are_told() {
+    let mut pair = Pair::new();
+    pair.inject("fail-command=QUERY_CLOCK,nth=2,status=FULL,hca=node0");
+    pair.inject("fail-registration=EPERM,nth=2");
+    pair.inject("fail-qp=28");
+    let clocks = [0, 1, 1, 0, 0].map(|node| pair.sim.command(node, &QueryClock::default()).err());
+    assert_eq!(clocks, [None, None, None, Some(Status::FULL), None]);
+    let regions = [(); 3].map(|()| {
+        pair.sim.register(&pair.a.context, 8, 0, Access::NONE).err().and_then(Status::errno)
+    });
+    assert_eq!(regions, [None, Some(1), None]);
+    assert_eq!(
+        pair.sim.create_qp(&pair.a.context, &mut pair.a.cq, CAPACITY).err(),
+        Some(Status::with_errno(28))
+    );
+    pair.a.context.privileged = true;
+    assert!(pair.sim.create_qp(&pair.a.context, &mut pair.a.cq, CAPACITY).is_ok());
+
+    pair.sim.fabric.clear_rules();
+    pair.inject("hang-command,nth=1,hca=node0");
+    assert_eq!(
+        [(); 2].map(|()| pair.sim.command(0, &QueryClock::default())),
+        [Err(Status::PENDING); 2]
+    );
+    pair.sim.probe(0).unwrap();
+    assert_still_serving(&mut pair);
+}
+
+#[test]
+fn a_request_ends_with_the_chosen_status_in_its_turn_and_sends_nothing() {
+    let mut pair = Pair::new();
+    pair.inject("fail-request=IBV_WC_GENERAL_ERR,nth=2");
+    pair.a.region.memory.write(0, &[7; 24]);
+    (0..3).for_each(|id| pair.post(id, Op::WRITE, 8 * id as usize, 8));
+    assert_eq!(pair.settle(), [(0, OK), (1, CqeStatus(21)), (2, CqeStatus::FLUSHED)]);
+    assert_eq!(
+        (pair.b.word(0) != 0, pair.b.word(8), pair.sim.fabric.rules()[0].strikes),
+        (true, 0, 1)
+    );
+}
+
+#[test]
+fn events_are_raised_and_a_fatal_one_fails_its_qp() {
+    let mut pair = Pair::new();
+    [
+        "event=LID_CHANGE,hca=node0",
+        "event=CQ_ERR,hca=node0",
+        "event=ibv_event_qp_fatal,qp=4,hca=node0",
+    ]
+    .into_iter()
+    .for_each(|rule| pair.inject(rule));
+    pair.sim.settle();
+    assert_eq!(
+        pair.sim.take_events(0),
+        [(EventKind::LID_CHANGE, 1), (EventKind::CQ_ERROR, 0), (EventKind::QP_FATAL, 4)]
+    );
+    assert_eq!((pair.states(), pair.sim.take_events(1)), ([QpState::ERROR, QpState::RTS], vec![]));
+}
+
+#[test]
+fn a_lost_interrupt_leaves_its_event_in_the_queue() {
+    let mut pair = Pair::new();
+    pair.inject("lose-interrupt=1,nth=1");
+    pair.sim.ring_doorbell(&pair.a.context, pair.a.cq.ring.arm(false)).unwrap();
+    pair.post(1, Op::WRITE, 0, 8);
+    assert_eq!((pair.settle(), pair.sim.take_events(0)), (vec![(1, OK)], vec![]));
+    pair.sim.mask_interrupts(0, false);
+    assert_eq!(pair.sim.take_events(0), [(EventKind::COMPLETION, 0)]);
+}
+
+#[test]
+fn a_device_fails_or_goes_and_its_logs_say_what_to_flush() {
+    let gone = (DeviceState(u32::MAX), FaultCode(u32::MAX));
+    for (rule, registers) in [
+        ("fatal", (DeviceState::FAILED, FaultCode::INTERNAL)),
+        ("fail-dma=payload", (DeviceState::FAILED, FaultCode::DMA)),
+        ("remove", gone),
+    ] {
+        let mut pair = Pair::new();
+        pair.post(1, Op::WRITE, 0, 8);
+        assert_eq!(pair.settle(), [(1, OK)]);
+        (2..4).for_each(|id| pair.post(id, Op::WRITE, 0, 8));
+        pair.inject(&format!("{rule},hca=node0"));
+        assert_eq!(pair.settle(), []);
+        assert_eq!(
+            [Register::STATE, Register::FAULT].map(|register| pair.sim.read_register(0, register)),
+            [registers.0.0, registers.1.0]
+        );
+
+        let log = pair.a.qp.plan.send_log(pair.a.qp.memory.clone());
+        let flushed = std::iter::from_fn(|| {
+            log.flushed().map(|cqe| (log.complete(cqe.wqe_index), cqe.qp.0, cqe.opcode))
+        });
+        assert_eq!(flushed.collect::<Vec<_>>(), [(2, 4, CqeOpcode::SEND), (3, 4, CqeOpcode::SEND)]);
+
+        pair.sim.fabric.clear_rules();
+        pair.sim.probe(0).unwrap();
+        assert_still_serving(&mut pair);
+    }
+}
