@@ -1,7 +1,7 @@
 # In this folder: vhca build -- make
 CFLAGS = -O2 -Wall -Wextra -Werror
 LDLIBS = -libverbs
-PROGRAMS = poll-or-block sequencer
+PROGRAMS = overrun poll-or-block sequencer
 
 all: $(PROGRAMS)
 

@@ -86,6 +86,13 @@ static inline int enter(struct ibv_qp *qp, enum ibv_qp_state state)
 	return ibv_modify_qp(qp, &(struct ibv_qp_attr){ .qp_state = state }, IBV_QP_STATE);
 }
 
+/* About a second, unless packets are going to be lost. */
+static inline uint8_t ack_timeout(void)
+{
+	const char *exponent = getenv("ACK_TIMEOUT");
+	return exponent ? atoi(exponent) : 18;
+}
+
 /* Takes the QP from any state to RTS. Its PSNs wrap within the first few packets. */
 static inline void connect_end(struct end *end, enum ibv_mtu mtu)
 {
@@ -93,7 +100,7 @@ static inline void connect_end(struct end *end, enum ibv_mtu mtu)
 		.qp_state = IBV_QPS_INIT, .port_num = 1, .qp_access_flags = ALL_RIGHTS,
 		.path_mtu = mtu, .dest_qp_num = end->peer.qp, .rq_psn = 0xfffff0, .sq_psn = 0xfffff0,
 		.ah_attr = { .dlid = end->peer.lid, .sl = 3, .port_num = 1 }, .max_rd_atomic = 16,
-		.max_dest_rd_atomic = 16, .min_rnr_timer = 12, .timeout = 18, .retry_cnt = 7,
+		.max_dest_rd_atomic = 16, .min_rnr_timer = 12, .timeout = ack_timeout(), .retry_cnt = 7,
 		.rnr_retry = 7, .qkey = QKEY,
 	};
 	const int masks[] = {

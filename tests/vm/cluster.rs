@@ -55,7 +55,7 @@ impl Shape {
 
 pub struct Cluster {
     pub folder: TempDir,
-    name: String,
+    pub name: String,
     shape: Shape,
     /// The objects that the kernel has on node0's device after the boot.
     kernel_objects: u64,
@@ -121,7 +121,22 @@ impl Cluster {
         printed
     }
 
+    /// Runs a subcommand of vhca on this cluster. It must succeed.
+    pub fn vhca(&self, words: &str) -> String {
+        succeeded(vhca(self.folder.path(), words).env("VHCA_CLUSTER", &self.name).output().unwrap())
+    }
+
+    /// Forgets the kernels' messages about faults, as long as none is a warning of a bug.
+    pub fn forgive_faults(&self) {
+        let log = self.sh("dmesg --read-clear; ssh node1 dmesg --read-clear");
+        assert!(
+            !["Call Trace", "WARNING", "BUG", "DMA-API"].iter().any(|sign| log.contains(sign)),
+            "{log}"
+        );
+    }
+
     pub fn assert_no_warnings(&self) {
+        assert_eq!(self.vhca("inspect breaches"), "none\n");
         assert_eq!(self.sh(&format!("{KERNEL_WARNINGS}; ssh node1 \"{KERNEL_WARNINGS}\"")), "");
     }
 
@@ -136,7 +151,7 @@ impl Cluster {
         self.stats()["hcas"][0].clone()
     }
 
-    fn objects(&self) -> u64 {
+    pub fn objects(&self) -> u64 {
         let counters = self.counters();
         count(&counters, "objects.created") - count(&counters, "objects.destroyed")
     }

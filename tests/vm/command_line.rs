@@ -6,14 +6,16 @@ use std::{
     io::{BufRead, BufReader, Write},
     os::unix::{ffi::OsStrExt, fs::MetadataExt, net::UnixStream},
     path::Path,
-    process::{Child, Command, Stdio},
+    process::{Command, Stdio},
 };
 
 use libtest_mimic::Trial;
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 
-use crate::host::{assert_failed, descendants, eventually, signal, succeeded, text, vhca};
+use crate::host::{
+    Stopping, assert_failed, descendants, eventually, signal, succeeded, text, vhca,
+};
 
 pub fn trials() -> Vec<Trial> {
     crate::trials!("command_line":
@@ -197,6 +199,12 @@ fn bad_input_is_named() {
         ("run --memory 900T -- true", 125, "too little memory"),
         ("run --stats no/such/folder -- true", 125, "no/such/folder"),
         ("serve --socket no/such/folder", 125, "no/such/folder"),
+        ("run --fault drop=2 -- true", 2, "`drop=2`: expected a share"),
+        ("run --fault fatal,hca=node1 -- true", 2, "`node1`: no node has an HCA of this name"),
+        ("run --capture no/such/file -- true", 125, "cannot write no/such/file"),
+        ("run --driver . -- true", 125, "has no Kbuild or Makefile"),
+        ("run --kernel . -- true", 125, "has no .config"),
+        ("top --name nobody", 125, "is not up"),
         ("serve --socket twice twice", 125, "in use"),
         ("build -- no-such-program", 127, "no-such-program"),
     ] {
@@ -265,14 +273,4 @@ fn demo_prints_a_table() {
         8,
         "{table}"
     );
-}
-
-/// A child that ends with its test.
-struct Stopping(Child);
-
-impl Drop for Stopping {
-    fn drop(&mut self) {
-        self.0.kill().ok();
-        self.0.wait().ok();
-    }
 }

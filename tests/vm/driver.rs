@@ -44,7 +44,7 @@ fn devinfo_tells_the_truth(cluster: &Cluster) {
     let facts = [
         "hca_id: vhca_0 transport: InfiniBand (0) fw_ver: 1.0.0 node_guid: 7668:6361:0000:0001",
         "vendor_id: 0x1af4 vendor_part_id: 4343",
-        "max_qp: 65536 max_qp_wr: 32768 device_cap_flags: 0x01323c06",
+        "max_qp: 65536 max_qp_wr: 32768 device_cap_flags: 0x01323c16",
         "max_sge: 16 max_sge_rd: 16 max_cq: 65536 max_cqe: 4194304 max_mr: 1048576",
         "atomic_cap: ATOMIC_HCA",
         "max_mw: 1048576",

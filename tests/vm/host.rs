@@ -21,12 +21,27 @@ static VHCA: LazyLock<PathBuf> = LazyLock::new(|| {
         .join("release/vhca")
 });
 
-/// `vhca` with these words as arguments, to be run in `folder`.
+/// `vhca` with these words as arguments, to be run in `folder`. Every device is strict.
 pub fn vhca(folder: &Path, words: &str) -> Command {
     let mut command = Command::new(&*VHCA);
-    command.args(words.split_whitespace()).current_dir(folder);
+    command.args(words.split_whitespace()).current_dir(folder).env("VHCA_STRICT", "1");
     command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
     command
+}
+
+/// Adds packages to the root. If any is new, no guest may be running.
+pub fn install(groups: &str) {
+    succeeded(vhca(Path::new("/"), &format!("setup --with {groups}")).output().unwrap());
+}
+
+/// A child that ends with its test.
+pub struct Stopping(pub Child);
+
+impl Drop for Stopping {
+    fn drop(&mut self) {
+        self.0.kill().ok();
+        self.0.wait().ok();
+    }
 }
 
 pub fn text(bytes: &[u8]) -> String {

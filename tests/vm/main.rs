@@ -5,14 +5,19 @@
 mod cluster;
 mod command_line;
 mod driver;
+mod edit_loop;
+mod faults;
 mod from_nothing;
 mod host;
 mod model;
+mod observing;
 mod programs;
 mod rdma_core;
 mod recipes;
+mod recovery;
 mod subnet;
 mod topologies;
+mod tutorial;
 mod verbs;
 
 use std::process::ExitCode;
@@ -25,6 +30,11 @@ fn trial(name: impl Into<String>, check: impl FnOnce() + Send + 'static) -> Tria
         check();
         Ok(())
     })
+}
+
+/// Leaves `trials` to `scripts/test --all`.
+fn slow(trials: impl IntoIterator<Item = Trial>) -> impl Iterator<Item = Trial> {
+    trials.into_iter().map(|trial| trial.with_ignored_flag(true))
 }
 
 /// A trial for each of these functions, under its name.
@@ -49,6 +59,11 @@ fn main() -> ExitCode {
         subnet::trials(),
         rdma_core::trials(),
         recipes::trials(),
+        observing::trials(),
+        faults::trials(),
+        recovery::trials(),
+        edit_loop::trials(),
+        tutorial::trials(),
         topologies::trials(),
         model::trials(),
         command_line::trials(),

@@ -1,35 +1,38 @@
 //! Every block of `Documentation/recipes.md`: MPI, the libraries under it, and storage.
 
-use std::{fs, path::Path};
+use std::fs;
 
 use libtest_mimic::Trial;
 
 use crate::{
     cluster::{self, Cluster, Shape, count},
-    host::{TOP, succeeded, vhca},
+    host::{self, TOP, succeeded, vhca},
 };
 
 const RECIPES: &str = include_str!("../../Documentation/recipes.md");
 const DATA_BYTES: u64 = 8 << 20;
 
 pub fn trials() -> Vec<Trial> {
-    let recipes = RECIPES.split("\n## ").skip(1).map(|section| {
-        let title = section.lines().next().unwrap();
-        let blocks: Vec<_> = section
-            .split("```sh\n")
-            .skip(1)
-            .map(|block| block.split_once("```").unwrap().0)
-            .collect();
+    let recipes = sections().map(|(title, blocks)| {
         Shape::new("recipes", "--nodes 3")
             .trial(title, move |cluster| follow(cluster, title, &blocks))
     });
     [crate::trial("recipes::the_packages_install", install)].into_iter().chain(recipes).collect()
 }
 
+/// Each recipe's title and blocks.
+pub fn sections() -> impl Iterator<Item = (&'static str, Vec<&'static str>)> {
+    RECIPES.split("\n## ").skip(1).map(|section| {
+        let blocks =
+            section.split("```sh\n").skip(1).map(|block| block.split_once("```").unwrap().0);
+        (section.lines().next().unwrap(), blocks.collect())
+    })
+}
+
 fn install() {
     // The root cannot change under a guest.
     cluster::shut_down();
-    succeeded(vhca(Path::new("/"), "setup --with mpi,storage").output().unwrap());
+    host::install("mpi,storage");
 }
 
 fn follow(cluster: &Cluster, title: &str, blocks: &[&str]) {

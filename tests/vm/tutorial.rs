@@ -1,0 +1,87 @@
+//! `Documentation/tutorial.md`, followed in a copy of the source.
+
+use std::{
+    fs,
+    io::Write,
+    path::Path,
+    process::{Command, Stdio},
+};
+
+use libtest_mimic::Trial;
+use tempfile::TempDir;
+
+use crate::{
+    cluster,
+    host::{TOP, succeeded, text},
+    slow, trials,
+};
+
+const TUTORIAL: &str = include_str!("../../Documentation/tutorial.md");
+
+pub fn trials() -> Vec<Trial> {
+    trials!("tutorial": its_changes_apply)
+        .into_iter()
+        .chain(slow(trials!("tutorial": it_goes_as_it_says)))
+        .collect()
+}
+
+fn its_changes_apply() {
+    follow(|_, _| String::new(), |_, _| {});
+}
+
+fn it_goes_as_it_says() {
+    cluster::shut_down();
+    let name = format!("test-{}-tutorial", std::process::id());
+    let run = |top: &Path, script: &str| {
+        let mut shell = Command::new("bash");
+        shell
+            .args(["-ec", &format!("exec 2>&1; trap 'scripts/vhca down' ERR\n{script}")])
+            .current_dir(top)
+            .stdin(Stdio::null());
+        shell
+            .env("VHCA_CLUSTER", &name)
+            .env("CARGO_TARGET_DIR", concat!(env!("CARGO_TARGET_TMPDIR"), "/tutorial"));
+        succeeded(shell.output().unwrap())
+    };
+    // Three dots stand for what differs from run to run.
+    follow(run, |printed, shown| {
+        let words = |text: &str| text.split_whitespace().collect::<Vec<_>>().join(" ");
+        for part in shown.lines().flat_map(|line| line.split("...")) {
+            assert!(words(printed).contains(&words(part)), "no `{part}` in:\n{printed}");
+        }
+    });
+}
+
+/// Applies each diff, hands each script to `run`, and the text after it to `compare`.
+fn follow(run: impl Fn(&Path, &str) -> String, compare: impl Fn(&str, &str)) {
+    let copy = TempDir::new().unwrap();
+    let tracked = fs::read_dir(TOP)
+        .unwrap()
+        .map(|entry| entry.unwrap().path())
+        .filter(|path| !path.ends_with("target") && !path.ends_with(".git"));
+    assert!(
+        Command::new("cp").arg("-r").args(tracked).arg(copy.path()).status().unwrap().success()
+    );
+    let (mut printed, mut diffs) = (String::new(), 0);
+    for (kind, block) in
+        TUTORIAL.split("```").skip(1).step_by(2).map(|block| block.split_once('\n').unwrap())
+    {
+        match kind {
+            "sh" => printed = run(copy.path(), block),
+            "text" => compare(&printed, block),
+            _ => {
+                let mut git = Command::new("git");
+                git.args(["apply", "--recount", "--unidiff-zero", "-p0"])
+                    .current_dir(copy.path())
+                    .stdin(Stdio::piped())
+                    .stderr(Stdio::piped());
+                let git = git.spawn().unwrap();
+                git.stdin.as_ref().unwrap().write_all(block.as_bytes()).unwrap();
+                let output = git.wait_with_output().unwrap();
+                assert!(output.status.success(), "{block}{}", text(&output.stderr));
+                diffs += 1;
+            }
+        }
+    }
+    assert_eq!(diffs, 5);
+}
