@@ -56,7 +56,7 @@ fn check_capture(folder: &Path, total: impl Fn(&str) -> usize) {
     let packets: Vec<Vec<_>> = table.lines().map(|line| line.split('\t').collect()).collect();
     let malformed: Vec<_> =
         packets.iter().filter(|packet| !packet[0].is_empty() || packet[1].is_empty()).collect();
-    assert!(malformed.is_empty(), "{malformed:?}");
+    assert!(malformed.is_empty(), "{} such as {:?}", malformed.len(), malformed[0]);
     let number =
         |test: &dyn Fn(&[&str]) -> bool| packets.iter().filter(|packet| test(packet)).count();
 

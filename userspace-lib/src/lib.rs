@@ -35,7 +35,10 @@ mod queues;
 mod spin;
 mod srq;
 
-use std::ptr;
+use std::{
+    ptr,
+    sync::{Mutex, PoisonError},
+};
 
 use vhca_abi::{
     pci::{DEVICE_ID, VENDOR_ID},
@@ -47,6 +50,9 @@ use crate::ffi::c;
 #[used]
 #[link_section = ".init_array"]
 static ON_LOAD: extern "C" fn() = register;
+
+/// The devices' addresses. libibverbs points only into their middle, which valgrind takes for a leak.
+static DEVICES: Mutex<Vec<usize>> = Mutex::new(Vec::new());
 
 extern "C" fn register() {
     let ours = c::verbs_match_ent {
@@ -71,10 +77,13 @@ extern "C" fn register() {
 }
 
 extern "C" fn alloc_device(_: *mut c::verbs_sysfs_dev) -> *mut c::verbs_device {
-    Box::into_raw(Box::default())
+    let device = Box::<c::verbs_device>::into_raw(Box::default());
+    DEVICES.lock().unwrap_or_else(PoisonError::into_inner).push(device.addr());
+    device
 }
 
 unsafe extern "C" fn uninit_device(device: *mut c::verbs_device) {
+    DEVICES.lock().unwrap_or_else(PoisonError::into_inner).retain(|&known| known != device.addr());
     // SAFETY: `alloc_device` made the pointer from a box, and this is its last use.
     drop(unsafe { Box::from_raw(device) });
 }

@@ -49,8 +49,7 @@ impl Capture {
             return Ok(known);
         }
         let options = vec![InterfaceDescriptionOption::IfName(port.as_str().into())];
-        let block =
-            InterfaceDescriptionBlock { linktype: DataLink::INFINIBAND, snaplen: 0, options };
+        let block = InterfaceDescriptionBlock { linktype: DataLink::ERF, snaplen: 0, options };
         self.file.write_pcapng_block(block).map_err(io::Error::other)?;
         let id = self.ports.len() as u32;
         self.ports.insert(port, id);
@@ -64,11 +63,12 @@ impl Sink for Capture {
     fn write(&mut self, (timestamp, Captured { port, bytes, note }): Self::Item) -> io::Result<()> {
         let comment =
             note.map(|note| EnhancedPacketOption::Common(CommonOption::Comment(note.into())));
+        let record = erf_record(timestamp, &bytes);
         let block = EnhancedPacketBlock {
             interface_id: self.interface(port)?,
             timestamp,
-            original_len: bytes.len() as u32,
-            data: bytes.into(),
+            original_len: record.len() as u32,
+            data: record.into(),
             options: comment.into_iter().collect(),
         };
         self.file.write_pcapng_block(block).map(drop).map_err(io::Error::other)
@@ -77,4 +77,17 @@ impl Sink for Capture {
     fn flush(&mut self) -> io::Result<()> {
         self.file.get_mut().flush()
     }
+}
+
+/// Wireshark takes InfiniBand only within a record of Endace's format, as ibdump writes it.
+fn erf_record(time: Duration, packet: &[u8]) -> Vec<u8> {
+    const HEADER_BYTES: usize = 16;
+    const INFINIBAND: u8 = 21;
+    const VARYING_LENGTH: u8 = 1 << 2;
+    let fixed_point =
+        (time.as_secs() << 32) | ((u64::from(time.subsec_nanos()) << 32) / 1_000_000_000);
+    let [whole, lost, on_wire] =
+        [HEADER_BYTES + packet.len(), 0, packet.len()].map(|count| (count as u16).to_be_bytes());
+    [&fixed_point.to_le_bytes()[..], &[INFINIBAND, VARYING_LENGTH], &whole, &lost, &on_wire, packet]
+        .concat()
 }

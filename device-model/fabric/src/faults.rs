@@ -80,12 +80,9 @@ impl Fabric {
             bus.clear_faults();
             hca.set_removed(false);
         }
-        for station in 0..self.network.stations.len() {
-            self.network
-                .ends_of(station)
-                .into_iter()
-                .for_each(|end| self.network.set_cut(end, false));
-        }
+        let mut cut: Vec<_> = self.network.cut.iter().copied().collect();
+        cut.sort_by_key(|end| (end.station, end.port));
+        cut.into_iter().for_each(|end| self.network.set_cut(end, false));
     }
 
     /// The rules in force, in the order in which they were added.
@@ -197,10 +194,7 @@ impl Network {
         let ends = [Some(end), self.peer(end)].into_iter().flatten();
         let mut has_changed = false;
         for end in ends.clone() {
-            has_changed |= std::mem::replace(
-                &mut self.stations[end.station].cables[usize::from(end.port)].is_cut,
-                is_cut,
-            ) != is_cut;
+            has_changed |= if is_cut { self.cut.insert(end) } else { self.cut.remove(&end) };
         }
         if has_changed && self.train_link(end) && self.addressing == Addressing::Preset {
             ends.for_each(|end| {

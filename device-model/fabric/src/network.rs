@@ -1,5 +1,7 @@
 //! The stations and their links, and what becomes of the packets that an HCA or an agent sends.
 
+use std::collections::HashSet;
+
 use vhca_abi::ids::{Lid, QpNumber};
 use vhca_hca::{Burst, Bus, Config, Hca, Payload, Time, Train, Turn};
 use vhca_management::{Disposal, Exit, Node, Packet};
@@ -41,8 +43,6 @@ pub(crate) struct Cable {
     pub(crate) packets: u64,
     pub(crate) bytes: u64,
     pub(crate) queue: Queue,
-    /// A fault rule has pulled it.
-    pub(crate) is_cut: bool,
 }
 
 #[repr(u8)]
@@ -64,6 +64,8 @@ pub(crate) struct Network {
     pub(crate) is_traced: bool,
     /// One of the four above must see each packet by itself.
     pub(crate) is_screened: bool,
+    /// Both ends of each cable that a fault rule has pulled.
+    pub(crate) cut: HashSet<End>,
     pub(crate) addressing: Addressing,
     pub(crate) delayed: DelayLine,
     dispersion: Option<Dispersion>,
@@ -84,6 +86,7 @@ impl Network {
             packet_rules: Vec::new(),
             is_traced: false,
             is_screened: false,
+            cut: HashSet::new(),
             addressing,
             delayed: DelayLine::default(),
             dispersion: topology.dispersion,
@@ -319,8 +322,7 @@ impl Network {
     pub(crate) fn train_link(&mut self, end: End) -> bool {
         let ends = [Some(end), self.peer(end)];
         let is_ready = |end: End| {
-            self.node(end.station).port(end.port).is_enabled()
-                && !self.stations[end.station].cables[usize::from(end.port)].is_cut
+            self.node(end.station).port(end.port).is_enabled() && !self.cut.contains(&end)
         };
         let up = ends.iter().all(|end| end.is_some_and(is_ready));
         for end in ends.into_iter().flatten() {

@@ -180,6 +180,15 @@ pub(crate) enum Refusal {
     Fault(Fault),
 }
 
+impl Refusal {
+    /// `Protection`, made where the data path's code does not have to prepare for it.
+    #[cold]
+    #[inline(never)]
+    fn rarely() -> Self {
+        std::hint::black_box(Self::Protection)
+    }
+}
+
 impl From<Fault> for Refusal {
     fn from(fault: Fault) -> Self {
         Self::Fault(fault)
@@ -364,8 +373,8 @@ impl Memory {
         ranges: Ranges<'_>,
         sge: &Sge,
     ) -> Result<(&'k Buffer, u64), Refusal> {
-        let context = keys.get(bus, sge.key.index())?.ok_or(Refusal::Protection)?;
-        Ok((&context.buffer, context.admit(ranges, sge).map_err(|_| Refusal::Protection)?))
+        let context = keys.get(bus, sge.key.index())?.ok_or_else(Refusal::rarely)?;
+        Ok((&context.buffer, context.admit(ranges, sge).map_err(|_| Refusal::rarely())?))
     }
 
     /// Says which check the first bad range fails, of those that `length` bytes reach.

@@ -109,7 +109,9 @@ impl<'m> Qp<'_, 'm> {
             }
             let headers = train.headers(packet);
             let outcome = match self.as_short_write(&headers) {
-                Some(reth) => self.take_short_write(&headers, reth, train.payload(packet)),
+                Some(reth) => self
+                    .take_short_write(&headers, reth, train.payload(packet))
+                    .or_else(|rejection| self.reject_packet(rejection, train, packet)),
                 None => {
                     let outcome = self.take_packet(train, packet);
                     if outcome.is_ok() {

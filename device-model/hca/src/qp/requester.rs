@@ -33,7 +33,11 @@ impl<'m> Qp<'_, 'm> {
         }
         let was_idle = self.context.requester.next.psn == self.context.requester.unacknowledged.psn;
         let responses = burst.len();
-        let outcome = self.send_wqes(burst);
+        let outcome = if self.context.transport == Transport::RC && !self.bus.watches_requests {
+            self.send_wqes::<true>(burst)
+        } else {
+            self.send_wqes::<false>(burst)
+        };
         let has_sent = burst.len() > responses;
         if has_sent && self.is_reliable() {
             // The next turn may be further off than the ACK timeout.
@@ -74,17 +78,17 @@ impl<'m> Qp<'_, 'm> {
         }
     }
 
+    /// It is compiled twice, so that the loop for short WQEs need not ask if it may take them.
     #[inline(never)]
-    fn send_wqes(&mut self, burst: &mut Burst<'m>) -> Result<(), Stop> {
+    fn send_wqes<const MAY_BE_SHORT: bool>(&mut self, burst: &mut Burst<'m>) -> Result<(), Stop> {
         let (end, mtu) = (self.end_of_requests(), self.context.mtu());
-        let may_be_short = self.context.transport == Transport::RC && !self.bus.watches_requests;
         // Each packet has these headers, with its own PSN, flags and operation.
         let template = self.headers(Service::Rc, Psn(0), Operation::ReadResponse(Position::ONLY));
         while self.context.requester.next.line != end && burst.has_room() {
             let cursor = self.context.requester.next;
             let line = self.send_line(cursor.line)?;
             let goes_on = match ShortWqe::parse(line, mtu.bytes()) {
-                Some(wqe) if may_be_short && cursor.psn == cursor.first_psn => {
+                Some(wqe) if MAY_BE_SHORT && cursor.psn == cursor.first_psn => {
                     self.send_short(&wqe, &template, burst)?
                 }
                 _ => {

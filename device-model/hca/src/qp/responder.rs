@@ -17,7 +17,7 @@ use super::{
     failure::Stop,
     recv_queue::ScatterList,
 };
-use crate::{Payload, fault::Fault, keys::Refusal, windows::Denial};
+use crate::{Packet, Payload, Train, fault::Fault, keys::Refusal, windows::Denial};
 
 /// Why a request in sequence was not executed.
 pub(super) enum Rejection {
@@ -113,14 +113,20 @@ impl Qp<'_, '_> {
         headers: &Headers,
         reth: Reth,
         payload: Payload<'_>,
+    ) -> Result<(), Rejection> {
+        self.execute_write(headers, Some(reth), true, None, payload)
+    }
+
+    /// Refuses a packet whose headers the caller has not kept.
+    #[cold]
+    #[inline(never)]
+    pub(super) fn reject_packet(
+        &mut self,
+        rejection: Rejection,
+        train: &Train<'_>,
+        packet: &Packet,
     ) -> Result<(), Stop> {
-        self.execute_write(headers, Some(reth), true, None, payload).or_else(|rejection| {
-            self.reject(
-                rejection,
-                Operation::Write { reth: Some(reth), last: true, immediate: None },
-                payload.len(),
-            )
-        })
+        self.reject(rejection, train.headers(packet).operation, train.payload(packet).len())
     }
 
     #[cold]
