@@ -201,7 +201,7 @@ fn scribbling() {
         "{}",
         String::from_utf8_lossy(&output.stderr)
     );
-    assert_failed(output, 123, &["strict rule bad-doorbell", "--strict has made"]);
+    assert_failed(output, 123, &["node0: strict rule ", "--strict has made"]);
 }
 
 /// Under `vhca run` QEMU ends with the device, so this starts its own.

@@ -16,10 +16,9 @@ pub(super) const SYMBOLS: &str = "symbols.ko";
 /// gdb makes this file there when it has set its breakpoint.
 pub(super) const ATTACHED: &str = "attached";
 /// Every command of vhca's driver passes through this function.
-const FIRST_STOP: &str = "vhca::commands::Commands::write";
+const FIRST_STOP: &str = "vhca_main::commands::Commands::write";
 
-const LIST_SECTIONS: &str =
-    r#"cd "/sys/module/$(modinfo -F name /opt/vhca/vhca.ko)/sections" && grep -H '' .[a-z]*"#;
+const LIST_SECTIONS: &str = r#"cd "/sys/module/$(modinfo -F name /opt/vhca/vhca.ko)/sections" && grep -H '' $(ls -A | grep -E '^.(text|data|rodata|bss)')"#;
 
 /// Becomes gdb, and so returns only on failure.
 pub(crate) fn attach(cache: &Cache, login: &Login, node: u8, arguments: &[OsString]) -> Result<()> {
