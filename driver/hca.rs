@@ -73,7 +73,10 @@ impl<'bound> Hca<'bound> {
             keys: ContextTable::new(ContextKind::KEY, info.keys, FIRST_KEY)?,
             srqs: ContextTable::new(ContextKind::SRQ, info.srqs, FIRST_SRQ)?,
             events: EventQueues::new(function, vectors)?,
-            ports: KBox::pin_init(new_mutex!([PortInfo::default(); MAX_PORTS as usize]), GFP_KERNEL)?,
+            ports: KBox::pin_init(
+                new_mutex!([PortInfo::default(); MAX_PORTS as usize]),
+                GFP_KERNEL,
+            )?,
         };
         hca.events.create(&hca.commands)?;
         Ok(hca)

@@ -52,6 +52,11 @@ impl ClusterFile {
         self.path.with_extension("log")
     }
 
+    /// Where a keeper says why its files are not whole.
+    pub(crate) fn failure(&self) -> PathBuf {
+        self.path.with_extension("failure")
+    }
+
     fn open(&self) -> Result<File> {
         let file = File::options().create(true).append(true).open(&self.path);
         file.with_context(|| format!("cannot write {}", self.path.display()))
@@ -69,7 +74,7 @@ impl ClusterFile {
         for _ in 0..10 {
             if file.try_lock().is_ok() {
                 file.set_len(0)?;
-                fs::remove_file(self.log()).ok();
+                self.forget();
                 self.write(false, None)?;
                 return Ok(file);
             }
@@ -108,7 +113,9 @@ impl ClusterFile {
     }
 
     pub(crate) fn forget(&self) {
-        [self.log(), self.socket()].iter().for_each(|path| _ = fs::remove_file(path));
+        [self.log(), self.failure(), self.socket()]
+            .iter()
+            .for_each(|path| _ = fs::remove_file(path));
     }
 
     fn ready(&self) -> Result<Record> {

@@ -126,6 +126,7 @@ impl<T: Driver> pci::Driver for Adapter<T> {
         let (parent, module) = (function.as_ref(), this_module::<T::Module>());
         // SAFETY: The driver core drops the `Binding` before `'bound` ends.
         let registration = unsafe { Registration::new(parent, module, shared()) }?;
+        watchdog.finish_probe()?;
         Ok(Binding {
             _registration: registration,
             _handlers: handlers,

@@ -13,6 +13,7 @@ use kernel::{
         atomic::{Atomic, Relaxed},
         Arc,
     },
+    time::{delay::fsleep, Delta},
     types::Opaque,
 };
 
@@ -21,9 +22,13 @@ use super::{bindings as c, object::Object, registration::Shared, Device, Health}
 const CHECK_INTERVAL_MS: c_uint = 1000;
 const FLUSH_INTERVAL_MS: c_uint = 4;
 
-const WATCHING: u32 = 0;
-const UNBINDING: u32 = 1;
-const DEAD: u32 = 2;
+/// The unbind discards the events that programs have not read by then.
+const GRACE_MS: i64 = 200;
+
+const PROBING: u32 = 0;
+const WATCHING: u32 = 1;
+const UNBINDING: u32 = 2;
+const DEAD: u32 = 3;
 
 struct State<'bound, D> {
     shared: Shared<D>,
@@ -71,7 +76,7 @@ impl<'bound, D: Device> Watchdog<'bound, D> {
             shared,
             parent,
             vectors,
-            phase: Atomic::new(WATCHING),
+            phase: Atomic::new(PROBING),
         };
         let object = Arc::new(
             Object {
@@ -91,6 +96,16 @@ impl<'bound, D: Device> Watchdog<'bound, D> {
 
     pub(super) fn alarm(&self) -> Alarm<'bound, D> {
         Alarm(self.0 .0.clone())
+    }
+
+    /// From now on a failure brings a new probe. One before fails this probe, or a lasting fault
+    /// would never let the probes end.
+    pub(super) fn finish_probe(&self) -> Result {
+        let phase = &self.0 .0.data.phase;
+        phase
+            .cmpxchg(PROBING, WATCHING, Relaxed)
+            .map(drop)
+            .map_err(|_| EIO)
     }
 
     /// From now on a failure brings no new probe.
@@ -161,6 +176,7 @@ fn probe_again(parent: &device::Device<Bound>) {
     ///
     /// The thread must own a reference to `device`, and one to this module.
     unsafe extern "C" fn run(device: *mut c_void) -> c_int {
+        fsleep(Delta::from_millis(GRACE_MS));
         // SAFETY: The caller's promise. The probe reports its own failure.
         unsafe {
             c::device_reprobe(device.cast());

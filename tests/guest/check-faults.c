@@ -35,7 +35,7 @@ static void flushed(void)
 	CHECK(!post_recv(&a, 3, &word, 1) && !ibv_req_notify_cq(a.cq, 0));
 	say_ready();
 
-	CHECK(!ibv_get_cq_event(a.channel, &cq, &context));
+	CHECK(!ibv_get_cq_event(a.channel, &cq, &context) && !ibv_req_notify_cq(a.cq, 0));
 	for (uint64_t id = 1; id <= 3; id++)
 		expect(&a, id, IBV_WC_WR_FLUSH_ERR);
 	CHECK(ibv_poll_cq(a.cq, 1, &wc) == -EIO && post(&a, send) == EIO);

@@ -221,3 +221,15 @@ fn a_malformed_wqe_a_bind_an_overrun_and_a_flush_are_explained() {
         &["node1: QP 4: software moved it to the error state, which flushed 2 requests"],
     );
 }
+
+#[test]
+fn a_spent_rule_is_not_blamed_for_a_later_mistake() {
+    let mistake = |pair: &mut Pair| {
+        pair.inject("fail-request=LOC_PROT_ERR,nth=1");
+        write(pair, |_, _| {});
+        pair.sim.settle();
+        enter(&mut pair.sim, &pair.a.qp, QpState::RTS);
+        write(pair, |local, _| local.key = Key(0x999));
+    };
+    assert_says(Pair::of(Transport::UC), mistake, &["there is no key 0x999"]);
+}

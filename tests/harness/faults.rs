@@ -11,7 +11,7 @@ use vhca_abi::{
     event::EventKind,
     memory::Access,
     pci::{DeviceState, FaultCode, Register},
-    qp::QpState,
+    qp::{QpState, Transport},
     wqe::SendOpcode as Op,
 };
 use vhca_fabric::Captured;
@@ -264,4 +264,27 @@ fn a_device_fails_or_goes_and_its_logs_say_what_to_flush() {
         pair.sim.probe(0).unwrap();
         assert_still_serving(&mut pair);
     }
+}
+
+#[test]
+fn a_cleared_rule_takes_its_packets_with_it() {
+    let mut pair = Pair::of(Transport::UC);
+    pair.inject("delay,by=1s");
+    pair.post(1, Op::WRITE, 0, 8);
+    pair.sim.settle();
+    pair.sim.fabric.clear_rules();
+    pair.sim.run_for(LONG);
+    assert_eq!(pair.sim.counters(1).port.packets_received.get(), 0);
+}
+
+#[test]
+fn a_spent_rule_does_not_strike_the_same_place_after_a_reset() {
+    let mut pair = Pair::new();
+    pair.inject("fail-request=GENERAL_ERR,nth=1");
+    pair.post(1, Op::WRITE, 0, 8);
+    assert_ne!(pair.settle(), [(1, OK)]);
+    pair.sim.probe(0).unwrap();
+    (pair.a, pair.b) = connected_ends(&mut pair.sim, [0, 1], Default::default());
+    pair.post(2, Op::WRITE, 0, 8);
+    assert_eq!(pair.settle(), [(2, OK)]);
 }

@@ -61,3 +61,14 @@ fn objects_and_entries_are_decoded_from_the_cache_and_from_memory() {
         assert_eq!(counted(&pair), before);
     }
 }
+
+#[test]
+fn a_qp_is_not_blamed_for_what_came_before_its_reset() {
+    let mut pair = Pair::new();
+    pair.post(1, Op::WRITE, REGION - 4, 8);
+    pair.sim.settle();
+    pair.connect();
+    enter(&mut pair.sim, &pair.a.qp, vhca_abi::qp::QpState::ERROR);
+    let qp = pair.sim.fabric.inspect(None, Query::Qp(Some(4))).unwrap();
+    assert!(qp["cause"].as_str().unwrap().starts_with("software moved"), "{qp}");
+}

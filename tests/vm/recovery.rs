@@ -4,6 +4,7 @@ use std::fs;
 
 use libtest_mimic::Trial;
 use rustix::process::Signal;
+use serde_json::Value;
 
 use crate::{
     cluster::{self, Cluster, PINNED_PAGES, Shape, USUAL_CACHE, count, guest_programs},
@@ -29,7 +30,7 @@ pub fn trials() -> Vec<Trial> {
         }),
         shape().trial("a_removed_device_flushes_and_can_return", removal),
         shape().trial("fifty_resets_under_traffic_leave_a_working_device", fifty_resets),
-        Shape::new("probing", "--nodes 2 --sm none")
+        Shape::new("probing", "--nodes 2 --sm none --iommu")
             .trial("each_command_of_a_probe_and_of_each_creation_can_fail", each_command),
         crate::trial("recovery::a_guest_outlives_its_device_process", device_process_dies),
     ];
@@ -85,9 +86,12 @@ fn removal(cluster: &Cluster) {
 
 fn fifty_resets(cluster: &Cluster) {
     cluster.sh("rm -f enough; ssh node1 ping -f node0-ib >/dev/null 2>&1 </dev/null &
-        (until test -e enough; do ./check-verbs outlive-device || sleep 0.1; done) >/dev/null 2>&1 </dev/null &");
+        (until test -e enough; do ./check-verbs outlive-device >traffic || sleep 0.1; done) >/dev/null 2>&1 </dev/null &");
     for _ in 0..50 {
-        let before = sh(cluster, "await_subnet; cat /sys/class/net/ib0/ifindex");
+        let before = sh(
+            cluster,
+            "await_subnet; until grep -qs busy traffic; do sleep 0.05; done; cat /sys/class/net/ib0/ifindex",
+        );
         cluster.vhca("fault fatal,hca=node0");
         await_probe(cluster, "node0", &before);
     }
@@ -173,16 +177,26 @@ fn each_command(cluster: &Cluster) {
     // What ib_core's clients make counts as a part of the probe.
     let unload = "until rmmod vhca; do sleep 0.1; done";
     cluster.sh(&format!("modprobe --all ib_umad rdma_ucm ib_ipoib; {unload}"));
-    let slabs = || {
-        cluster.sh("echo 2 >/proc/sys/vm/drop_caches; grep -c vhca /proc/vmallocinfo /proc/interrupts /proc/iomem || true")
+    let held = || {
+        let device: Value = serde_json::from_str(&cluster.vhca("inspect --json")).unwrap();
+        (
+            count(&device, "dma_maps"),
+            cluster.sh("grep -c vhca /proc/vmallocinfo /proc/interrupts /proc/iomem || true"),
+        )
     };
-    let before = slabs();
+    let before = held();
     let probes =
         (1..).map_while(|nth| strikes("modprobe vhca", nth).map(|_| cluster.sh(unload))).count();
     assert!(probes > 30, "{probes}");
     cluster.sh(unload);
-    assert_eq!(slabs(), before);
+    assert_eq!(held(), before);
+
+    // A fault that lasts must not keep the driver probing.
+    cluster.vhca("fault fail-dma=context,hca=node0");
+    cluster.sh(&format!("modprobe vhca; sleep 3; {unload}"));
+    cluster.vhca("fault --clear");
     cluster.sh("modprobe vhca; ./check-verbs channel");
+    assert!(held().0 > before.0);
     cluster.forgive_faults();
 }
 

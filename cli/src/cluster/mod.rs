@@ -207,8 +207,13 @@ impl Cluster {
     pub(crate) fn shut_down<T>(mut self, outcome: Result<T>) -> Result<T> {
         self.device.audit();
         self.nodes.clear();
-        let written = self.device.finish();
-        outcome.and_then(|value| written.map(|()| value))
+        match (outcome, self.device.finish()) {
+            (Err(first), Err(second)) => {
+                say(format_args!("{second:#}"));
+                Err(first)
+            }
+            (outcome, written) => outcome.and_then(|value| written.map(|()| value)),
+        }
     }
 
     fn wait_for(&mut self, mut session: Process, timeout: Option<Duration>) -> Result<u8> {

@@ -3,7 +3,7 @@
 use std::{
     env,
     ffi::OsString,
-    fs::File,
+    fs::{self, File},
     io::{self, Write},
     process::{Command, Stdio},
 };
@@ -73,7 +73,11 @@ fn keep(cache: &Cache, file: &ClusterFile, options: ClusterOptions) -> Result<()
     cluster.inject_faults()?;
     file.publish(&cluster.server(), Some(cluster.login()))?;
     let outcome = cluster.keep().inspect(|()| say("its --timeout passed"));
-    cluster.shut_down(outcome)
+    let written = cluster.shut_down(Ok(()));
+    if let Some(error) = written.as_ref().err().filter(|error| !error.is::<Breached>()) {
+        fs::write(file.failure(), format!("{error:#}")).ok();
+    }
+    outcome.and(written)
 }
 
 pub(super) fn ssh(cache: &Cache, name: &str, node: u8, line: &[OsString]) -> Result<u8> {
@@ -96,10 +100,12 @@ pub(super) fn down(cache: &Cache, name: &str) -> Result<()> {
         None => say(file.not_up()),
     }
     file.wait_for(|_| None::<()>)?;
+    let failure = fs::read_to_string(file.failure());
     file.forget();
     if !breaches.is_empty() {
         format_reports(&breaches).lines().for_each(say);
+        failure.into_iter().for_each(say);
         bail!(Breached(breaches.len() as u64));
     }
-    Ok(())
+    failure.map_or(Ok(()), |failure| bail!(failure))
 }

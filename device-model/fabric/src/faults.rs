@@ -71,10 +71,12 @@ impl Fabric {
         Ok(())
     }
 
-    /// Removes every rule, brings the links that they took down up, and puts the HCAs back.
+    /// Removes every rule, loses the packets that they hold, brings the links that they took down up,
+    /// and puts the HCAs back.
     pub fn clear_rules(&mut self) {
         self.faults = Faults::default();
         self.network.packet_rules.clear();
+        self.network.delayed = Default::default();
         self.network.choose_way();
         for (hca, bus) in self.network.hcas.iter_mut().zip(&mut self.buses) {
             bus.clear_faults();

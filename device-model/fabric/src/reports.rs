@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use serde::Serialize;
 use serde_json::Value;
-use vhca_abi::command::PortState;
+use vhca_abi::{command::PortState, ids::QpNumber};
 use vhca_hca::{Incident, Object, Query, Question, Step, Time};
 
 use crate::{Fabric, network::End};
@@ -71,7 +71,8 @@ impl Fabric {
                 .reports
                 .errors
                 .iter()
-                .rfind(|report| (&report.hca, &report.object) == (name, &object));
+                .rfind(|report| (&report.hca, &report.object) == (name, &object))
+                .filter(|_| self.buses[index].journal.has_failed(QpNumber(qp as u32)));
             answer["cause"] = report
                 .map_or(
                     "software moved the QP to the error state, or it failed long ago",

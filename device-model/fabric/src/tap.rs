@@ -7,6 +7,9 @@ use vhca_wire::Headers;
 
 use crate::network::End;
 
+/// A packet that would be delayed beside this many is lost. They take up to 280 MiB.
+const MOST_DELAYED: usize = 1 << 16;
+
 /// What happens to a packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {
@@ -52,13 +55,17 @@ pub(crate) struct DelayLine {
 impl DelayLine {
     pub(crate) fn push(&mut self, due: Time, packet: Delayed) {
         self.pushed += 1;
-        self.packets.insert((due, self.pushed), packet);
+        if self.packets.len() < MOST_DELAYED {
+            self.packets.insert((due, self.pushed), packet);
+        }
     }
 
     /// Keeps a packet until [`DelayLine::release`], or at the latest until `due`.
     pub(crate) fn hold(&mut self, due: Time, packet: Delayed) {
-        self.held.push((packet.from, (due, self.pushed + 1)));
-        self.push(due, packet);
+        if self.packets.len() < MOST_DELAYED {
+            self.held.push((packet.from, (due, self.pushed + 1)));
+            self.push(due, packet);
+        }
     }
 
     /// Makes the packets due that are held at `from`.

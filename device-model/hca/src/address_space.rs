@@ -63,6 +63,10 @@ impl AddressSpace {
         }
     }
 
+    pub(crate) fn map_count(&self) -> usize {
+        self.maps.len()
+    }
+
     /// The size of the largest writable map.
     pub fn ram_bytes(&self) -> usize {
         self.maps.values().filter(|map| map.writable).map(|map| map.part.len()).max().unwrap_or(0)

@@ -26,6 +26,10 @@ pub(crate) struct Injection {
 }
 
 impl Injection {
+    pub(crate) fn forget_qps(&mut self) {
+        self.judged.clear();
+    }
+
     pub(crate) fn watches_dma(&self) -> bool {
         self.rules.iter().any(|rule| matches!(rule.1, DeviceFault::FailDma(_)))
     }

@@ -52,12 +52,12 @@ impl Hca {
     pub fn inspect(&self, bus: &Bus, query: Query) -> Result<Value, String> {
         match (query, self.device()) {
             (_, Some(device)) => inspect(self, &device.qps, bus, query),
-            (Query::Device, None) => Ok(self.describe()),
+            (Query::Device, None) => Ok(self.describe(bus)),
             (_, None) => Err("it is not running".into()),
         }
     }
 
-    fn describe(&self) -> Value {
+    fn describe(&self, bus: &Bus) -> Value {
         let ((state, fault), node) = (self.device_state(), self.node());
         let ports = (1..=node.port_count()).map(|number| {
             let port = node.port(number);
@@ -68,6 +68,7 @@ impl Hca {
             "guid": hex(node.guid),
             "state": if self.is_removed { Some("REMOVED") } else { state.name() },
             "fault": fault.name(),
+            "dma_maps": bus.memory.map_count(),
             "ports": ports.collect::<Vec<_>>(),
         })
     }
@@ -86,7 +87,7 @@ fn inspect(
     let entry =
         |entry: Option<Value>| entry.ok_or("that queue is not there, or cannot be read".to_owned());
     Ok(match query {
-        Query::Device => hca.describe(),
+        Query::Device => hca.describe(bus),
         Query::Qp(None) => qps.peek_all(bus).map(|(number, qp)| qp.summary(number)).collect(),
         Query::Qp(Some(number)) => {
             qp(number).map(|qp| merge(qp.summary(number), qp.details(bus)))?

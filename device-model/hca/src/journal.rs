@@ -2,7 +2,7 @@
 
 use std::{
     cell::{Cell, RefCell},
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     fmt,
 };
 
@@ -82,6 +82,8 @@ pub struct Journal {
     news: RefCell<Vec<Incident>>,
     /// Why a QP is about to fail, with the status of the send that is to blame, if one is.
     causes: RefCell<HashMap<QpNumber, (Option<CqeStatus>, String)>>,
+    /// The QPs that have had an error since their last reset. Their numbers are used again.
+    failed: RefCell<HashSet<QpNumber>>,
     /// The last DMA that failed, and whether a fault rule made it.
     failed_dma: Cell<Option<(String, bool)>>,
 }
@@ -99,7 +101,15 @@ impl Journal {
         self.news.take()
     }
 
+    /// Whether the latest error of this QP number is one of the QP that has it now.
+    pub fn has_failed(&self, qp: QpNumber) -> bool {
+        self.failed.borrow().contains(&qp)
+    }
+
     pub(crate) fn add(&self, incident: Incident) {
+        if let (None, Object::Qp(qp)) = (incident.rule, incident.object) {
+            self.failed.borrow_mut().insert(QpNumber(qp));
+        }
         let mut news = self.news.borrow_mut();
         if news.len() < MAX_NEWS {
             news.push(incident);
@@ -121,6 +131,7 @@ impl Journal {
 
     pub(crate) fn forget_cause(&self, qp: QpNumber) {
         self.causes.borrow_mut().remove(&qp);
+        self.failed.borrow_mut().remove(&qp);
     }
 
     pub(crate) fn note_failed_dma(&self, cause: String, is_injected: bool) {

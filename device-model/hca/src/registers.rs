@@ -104,6 +104,9 @@ impl Hca {
 
     fn start(&mut self, bus: &Bus) {
         bus.with_strict(|strict| *strict = Strict::default());
+        // These tell QPs apart by the ids of their buffers, which now begin again.
+        bus.injection.borrow_mut().forget_qps();
+        bus.tracer.iter().for_each(|tracer| tracer.borrow_mut().forget_qps());
         if self.command_address.is_multiple_of(PAGE_BYTES as u64) {
             self.state = State::Running(Box::new(Device::new(
                 self.take_node(),

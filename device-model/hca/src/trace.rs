@@ -69,6 +69,10 @@ impl Tracer {
         (self.observer)(step);
     }
 
+    pub(crate) fn forget_qps(&mut self) {
+        self.posted.clear();
+    }
+
     /// The count of a QP's next request. A reset gives the QP a new `buffer`, and starts from 0.
     pub(crate) fn next_index(&mut self, qp: QpNumber, buffer: u64) -> u32 {
         let count =

@@ -130,10 +130,11 @@ impl CompletionQueue {
         Err(Errno::IO)
     }
 
+    /// It succeeds on a dead device too: programs arm before they poll, and have flushes to get.
     pub(crate) fn arm(&self, solicited_only: bool) -> Result {
         self.counting.with(|()| {
             let consumer = self.consumer.load(Ordering::Relaxed);
-            self.doorbells.ring(Doorbell::arm(self.number, consumer, solicited_only))
+            self.doorbells.ring(Doorbell::arm(self.number, consumer, solicited_only)).or(Ok(()))
         })
     }
 

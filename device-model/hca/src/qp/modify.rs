@@ -152,6 +152,7 @@ impl Qp<'_, '_> {
             (QpState::ERROR, QpState::ERROR) => self.flush()?,
             (_, QpState::ERROR) => self.enter_error()?,
             (QpState::SQE, QpState::RTS) => {
+                self.bus.journal.forget_cause(self.number);
                 // The flush has moved the cursors past PSNs that were never used.
                 let requester = &mut self.context.requester;
                 requester.restart_at(requester.frontier_psn);
