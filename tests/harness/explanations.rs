@@ -135,7 +135,8 @@ fn a_receive_says_what_it_lacks() {
 
 #[test]
 fn silence_is_traced_to_its_cause() {
-    let cases: [(fn(&mut Pair), &str); 6] = [
+    type Mistake = fn(&mut Pair);
+    let cases: [(Mistake, &str); 6] = [
         (|pair| enter(&mut pair.sim, &pair.b.qp, QpState::RESET), "that QP is in RESET"),
         (|pair| pair.inject("link-down=node1"), "the link at switch:2 is not active"),
         (|pair| pair.inject("drop"), "the packets or their answers were lost on the way"),

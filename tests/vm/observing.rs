@@ -17,7 +17,7 @@ pub fn trials() -> Vec<Trial> {
     trials!("observing": a_lossy_run_is_captured_and_traced_whole)
 }
 
-const TRAFFIC: &str = "for test in 'write_bw -s 20000' 'read_bw -s 20000' 'send_lat -e -s 64' atomic_lat 'send_bw -c XRC -x 0'; do
+const TRAFFIC: &str = "for test in 'write_bw -s 20000' 'read_bw -s 20000' 'send_lat -e -s 64' atomic_lat 'send_bw -x 0'; do
         vhca-pair node1 ib_$test -F -n 100 -u 12
     done; touch done; sleep 1000";
 

@@ -24,6 +24,7 @@ const MSIX_ID: u32 = 0x11;
 const MSIX_MASK_AND_ENABLE: u32 = 3 << 30;
 const REVISION: u32 = 1;
 
+#[derive(Clone)]
 pub(crate) struct ConfigSpace {
     bytes: [u8; CONFIG_SPACE_BYTES],
     writable: [u8; CONFIG_SPACE_BYTES],

@@ -144,8 +144,10 @@ impl Hca {
     /// Pulls it out, or puts it back. While it is out it reads as all ones, and does nothing.
     pub fn set_removed(&mut self, is_removed: bool) {
         if self.is_removed != is_removed {
+            // Linux does not enable again a function that it has never seen go.
+            let config_space = self.config_space.clone();
             self.reset();
-            self.is_removed = is_removed;
+            (self.is_removed, self.config_space) = (is_removed, config_space);
         }
     }
 
