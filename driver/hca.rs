@@ -12,15 +12,16 @@ use kernel::{
 use crate::{
     abi::{
         command::{
-            ClosePage, ContextKind, DeviceCounters, DeviceInfo, Features, ModifyPort, PortInfo,
-            PortState, ProcessMad, QueryClock, QueryCounters, QueryDevice, QueryPort,
+            ClosePage, ContextKind, DeviceCounters, DeviceInfo, Features, LinkLayer, ModifyPort,
+            PortInfo, PortState, ProcessMad, QueryClock, QueryCounters, QueryDevice, QueryPort,
+            SetGid,
         },
-        limits::{FIRST_KEY, FIRST_QP, FIRST_SRQ, MAX_PORTS},
+        limits::{FIRST_KEY, FIRST_QP, FIRST_SRQ, GIDS, MAX_PORTS},
         mad::{is_for_agent, MAD_BYTES},
         pci::DEVICE_ABI_VERSION,
         qp::Path,
         ring::{Words, WORD_BYTES},
-        user::{DeviceResponse, USER_ABI_VERSION},
+        user::{AhResponse, DeviceResponse, USER_ABI_VERSION},
     },
     commands::Commands,
     context::{MappedPage, UserContext},
@@ -146,6 +147,8 @@ impl<'bound> rdma::Device for Hca<'bound> {
             guid: self.info.guid,
             description: zerocopy::transmute!(self.info.description),
             ports: self.info.ports,
+            is_ethernet: self.info.link_layer == LinkLayer::ETHERNET,
+            ethernet_gids: GIDS as u16,
             max_fast_pages: MAX_FAST_PAGES,
             max_groups: self.info.max_groups,
             max_group_qps: self.info.max_group_qps,
@@ -186,6 +189,7 @@ impl<'bound> rdma::Device for Hca<'bound> {
             state: port.state.0,
             lid: port.lid.0,
             gid: port.gid,
+            mac: port.mac.0,
             pkeys: port.pkeys,
             physical_state: port.physical_state,
             lmc: port.lmc,
@@ -200,6 +204,18 @@ impl<'bound> rdma::Device for Hca<'bound> {
             speed: port.speed.into(),
             qkey_violations: port.qkey_violations.into(),
         })
+    }
+
+    fn set_gid(&self, port: u32, index: u16, entry: Option<([u8; 16], u16)>) -> Result {
+        let (gid, vlan) = entry.unwrap_or_default();
+        self.commands
+            .run_if_alive(&SetGid {
+                gid,
+                port,
+                index,
+                vlan,
+            })
+            .map(drop)
     }
 
     fn modify_port(&self, port: u32, set: u32, clear: u32) -> Result {
@@ -241,8 +257,12 @@ impl<'bound> rdma::Device for Hca<'bound> {
             .map_err(|_| EINVAL)
     }
 
-    fn check_path(&self, path: PathAttr) -> Result {
-        Path::from(path).is_valid().then_some(()).ok_or(EINVAL)
+    fn check_path(&self, path: PathAttr, caller: Option<&Caller<'_>>) -> Result {
+        let path = Path::from(path);
+        if !path.is_valid(self.info.link_layer) {
+            return Err(EINVAL);
+        }
+        caller.map_or(Ok(()), |caller| caller.respond(&AhResponse { path }))
     }
 
     fn interrupt(&self, vector: usize, events: &rdma::Events) -> Health {

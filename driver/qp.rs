@@ -9,7 +9,7 @@ use crate::{
     abi::{
         command::{Attach, CreateQp, DestroyQp, Detach, ModifyQp, QueryQp},
         ids::{Lid, Psn, QKey, QpNumber},
-        qp::{Migration, Path, QpAttributes, QpMask, QpState, Transport},
+        qp::{Migration, QpAttributes, QpMask, QpState, Transport},
         user::QpRequest,
     },
     domains::Xrcd,
@@ -17,10 +17,7 @@ use crate::{
     hca::Hca,
     kverbs::KernelQp,
     memory::UserBuffer,
-    rdma::{
-        self, GlobalRoute, PathAttr, QpAttr, QpCapacity, QpInit, QpParents, QpType, QpUser, RecvWr,
-        SendWr,
-    },
+    rdma::{self, QpAttr, QpCapacity, QpInit, QpParents, QpType, QpUser, RecvWr, SendWr},
     tables::Entry,
 };
 
@@ -315,63 +312,4 @@ fn is_within_limits(hca: &Hca<'_>, capacity: &QpCapacity) -> bool {
 fn select<T: Default>(mask: &mut QpMask, bit: QpMask, value: Option<T>) -> T {
     *mask = *mask | bit.when(value.is_some());
     value.unwrap_or_default()
-}
-
-impl From<PathAttr> for Path {
-    fn from(path: PathAttr) -> Self {
-        let local = Self {
-            lid: Lid(path.lid),
-            service_level: path.service_level,
-            static_rate: path.static_rate,
-            source_bits: path.source_bits,
-            ..Self::default()
-        };
-        path.global.map_or(
-            local,
-            |GlobalRoute {
-                 gid,
-                 gid_index,
-                 flow_label,
-                 hop_limit,
-                 traffic_class,
-             }| Self {
-                global: 1,
-                gid,
-                gid_index,
-                flow_label,
-                hop_limit,
-                traffic_class,
-                ..local
-            },
-        )
-    }
-}
-
-impl From<Path> for PathAttr {
-    fn from(path: Path) -> Self {
-        let Path {
-            gid,
-            gid_index,
-            flow_label,
-            hop_limit,
-            traffic_class,
-            service_level,
-            static_rate,
-            ..
-        } = path;
-        let global = (path.global != 0).then_some(GlobalRoute {
-            gid,
-            gid_index,
-            flow_label,
-            hop_limit,
-            traffic_class,
-        });
-        Self {
-            lid: path.lid.0,
-            source_bits: path.source_bits,
-            service_level,
-            static_rate,
-            global,
-        }
-    }
 }

@@ -26,6 +26,7 @@ mod kverbs;
 mod memory;
 mod mr;
 mod mw;
+mod path;
 mod qp;
 #[allow(unsafe_code)]
 mod rdma;

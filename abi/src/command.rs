@@ -6,7 +6,9 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::{
     cqe::CqShape,
-    ids::{CqNumber, DmaAddress, Key, Lid, PageNumber, PdNumber, QpNumber, SrqNumber, XrcDomain},
+    ids::{
+        CqNumber, DmaAddress, Key, Lid, Mac, PageNumber, PdNumber, QpNumber, SrqNumber, XrcDomain,
+    },
     limits::{PAGE_BYTES, PKEYS},
     memory::{Access, Translation, WindowType},
     qp::{QpAttributes, QpMask, Transport},
@@ -68,6 +70,8 @@ commands! {
     MODIFY_PORT = 0x05: ModifyPort => (),
     /// Takes `ProcessMad`: has a management agent answer a request, as if it came in on a port.
     PROCESS_MAD = 0x06: ProcessMad => (),
+    /// Takes `SetGid`, on Ethernet.
+    SET_GID = 0x07: SetGid => (),
     /// Takes `LendChunk`: gives the device zeroed memory for part of a context table.
     LEND_CHUNK = 0x10: LendChunk => (),
     /// Takes `ReclaimChunk`: takes back a chunk that holds no object.
@@ -153,6 +157,14 @@ codes! {
         KEY = 2,
         /// SRQ contexts, by SRQ number.
         SRQ = 3,
+    }
+
+    /// What the ports are plugged into.
+    enum LinkLayer: u8 {
+        /// InfiniBand.
+        INFINIBAND = 0,
+        /// Ethernet, over which packets travel as RoCEv2.
+        ETHERNET = 1,
     }
 
     /// A port's logical state. The values are InfiniBand's.
@@ -241,8 +253,10 @@ layout! {
         ports: u8,
         /// The `Features` that it has.
         features: Features,
+        /// The `LinkLayer` of its ports.
+        link_layer: LinkLayer,
         /// Zero.
-        reserved: [u8; 5],
+        reserved: [u8; 4],
     }
 
     /// Asks for a port's state and addresses.
@@ -253,9 +267,9 @@ layout! {
         reserved: u32,
     }
 
-    /// A port's state and addresses. It has one GID.
-    struct PortInfo[104] {
-        /// The GID, in network order.
+    /// A port's state and addresses.
+    struct PortInfo[112] {
+        /// On InfiniBand its only GID, in network order.
         gid: [u8; 16],
         /// The P_Key table.
         pkeys: [u16; PKEYS],
@@ -285,8 +299,22 @@ layout! {
         width: u8,
         /// The nominal lane speed, as in `enum ib_port_speed`.
         speed: u8,
+        /// On Ethernet its address, which its partner has too.
+        mac: Mac,
         /// Zero.
-        reserved: u32,
+        reserved: [u8; 6],
+    }
+
+    /// Writes an entry of an Ethernet port's GID table. A reset empties the table.
+    struct SetGid[24] {
+        /// An IPv6 address, or an IPv4 address mapped to one. Zero empties the entry.
+        gid: [u8; 16],
+        /// The port, from 1.
+        port: u32,
+        /// The entry, below 64.
+        index: u16,
+        /// The id of its VLAN. From 4095 up, its frames have no tag.
+        vlan: u16,
     }
 
     /// Changes the capabilities that a port reports for software, such as IsSM.
@@ -355,7 +383,7 @@ layout! {
         gid: [u8; 16],
         /// The QP.
         qp: QpNumber,
-        /// The group's LID.
+        /// The group's LID, which Ethernet ignores.
         lid: Lid,
         /// Zero.
         reserved: u16,

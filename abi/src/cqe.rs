@@ -68,10 +68,12 @@ flags! {
         IMMEDIATE = 1,
         /// The sender asked for a solicited event.
         SOLICITED = 2,
-        /// The datagram had a GRH, which is in the receive's first 40 bytes.
+        /// The datagram had a GRH or an IP header, which ends at the receive's 40th byte.
         GRH = 4,
         /// The SEND has invalidated a window, whose key is in `immediate`.
         INVALIDATED = 8,
+        /// `vlan` is valid.
+        VLAN = 16,
     }
 }
 
@@ -90,7 +92,7 @@ layout! {
         immediate: [u8; 4],
         /// For a receive, the sending QP.
         source_qp: QpNumber,
-        /// For a receive, the sending port.
+        /// For a receive on InfiniBand, the sending port.
         source_lid: Lid,
         /// For a receive, the service level.
         service_level: u8,
@@ -98,14 +100,14 @@ layout! {
         path_bits: u8,
         /// For a receive of QP1, the index of the packet's P_Key.
         pkey_index: u16,
-        /// Zero.
-        reserved0: u16,
+        /// For a datagram, the id in its VLAN tag.
+        vlan: u16,
         /// For a receive from an SRQ, the `id` of its WQE.
         id: u64,
         /// The device's clock when it wrote the entry.
         timestamp: u64,
         /// Zero.
-        reserved1: u64,
+        reserved0: u64,
         /// A `CqeOpcode`.
         opcode: CqeOpcode,
         /// A `CqeStatus`.
@@ -113,7 +115,7 @@ layout! {
         /// `CqeFlags`.
         flags: CqeFlags,
         /// Zero.
-        reserved2: [u8; 4],
+        reserved1: [u8; 4],
         /// 1 on the first pass through the queue, 0 on the second, and so on.
         phase: u8,
     }

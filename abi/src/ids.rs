@@ -34,6 +34,8 @@ ids! {
     Key(u32);
     /// A local identifier: a port's address within its subnet.
     Lid(u16);
+    /// An Ethernet address.
+    Mac([u8; 6]);
     /// An address on the PCI bus.
     DmaAddress(u64);
     /// A packet sequence number. It has 24 bits and wraps, so it has distances but no order.
@@ -80,6 +82,21 @@ impl Lid {
     #[inline]
     pub const fn is_multicast(self) -> bool {
         self.0 >= Self::FIRST_MULTICAST.0 && self.0 != Self::PERMISSIVE.0
+    }
+}
+
+impl Mac {
+    /// Whether it names a group, or everybody.
+    #[inline]
+    pub const fn is_multicast(self) -> bool {
+        self.0[0] & 1 != 0
+    }
+}
+
+impl core::fmt::Display for Mac {
+    fn fmt(&self, to: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
+        let [a, b, c, d, e, f] = self.0;
+        write!(to, "{a:02x}:{b:02x}:{c:02x}:{d:02x}:{e:02x}:{f:02x}")
     }
 }
 

@@ -26,6 +26,10 @@ pub const MAX_READS: u8 = 16;
 pub const MAX_PORTS: u8 = 2;
 /// The entries in a port's P_Key table.
 pub const PKEYS: usize = 32;
+/// The entries in the GID table of an Ethernet port.
+pub const GIDS: usize = 64;
+/// VLAN ids from this one up stand for no tag.
+pub const NO_VLAN: u16 = 0xfff;
 /// QP numbers below this are QP0 and QP1 of each port in turn.
 pub const FIRST_QP: u32 = 2 * MAX_PORTS as u32;
 /// Key indices below this are never valid, so that a key of 0 is an error.

@@ -3,7 +3,9 @@
 //! A queue pair's states and attributes.
 
 use super::{
-    ids::{Lid, Psn, QKey, QpNumber},
+    command::LinkLayer,
+    ids::{Lid, Mac, Psn, QKey, QpNumber},
+    limits::GIDS,
     memory::Access,
     wqe::SendOpcode,
 };
@@ -106,7 +108,7 @@ layout! {
         flow_label: u32,
         /// The service level, 0 to 15.
         service_level: u8,
-        /// 1 if packets carry a GRH, and otherwise 0.
+        /// On InfiniBand 1 if packets carry a GRH, and otherwise 0. On Ethernet 2.
         global: u8,
         /// With `global`, the index of the source GID.
         gid_index: u8,
@@ -120,8 +122,8 @@ layout! {
         lid: Lid,
         /// The low bits of the source LID, as far as the port's LMC allows.
         source_bits: u8,
-        /// Zero. With the two fields before it, this is room for an Ethernet address.
-        reserved: [u8; 3],
+        /// On Ethernet the next hop's MAC address, which begins in the two fields before. Otherwise zero.
+        mac_end: [u8; 3],
     }
 
     /// What `MODIFY_QP` sets and `QUERY_QP` reports.
@@ -214,10 +216,37 @@ impl Transport {
 }
 
 impl Path {
-    /// Whether every field is in range, on a port whose only GID has the index 0.
+    /// The value of `global` on Ethernet.
+    pub const ETHERNET: u8 = 2;
+
+    /// The same way on Ethernet, with `mac` as its next hop.
+    pub fn through(self, Mac([a, b, source_bits, mac_end @ ..]): Mac) -> Self {
+        Self {
+            global: Self::ETHERNET,
+            lid: Lid(u16::from_le_bytes([a, b])),
+            source_bits,
+            mac_end,
+            ..self
+        }
+    }
+
+    /// On Ethernet, its next hop.
     #[inline]
-    pub fn is_valid(&self) -> bool {
-        let global = self.global == 1 && self.gid_index == 0 && self.flow_label < 1 << 20;
-        self.service_level < 16 && (self.global == 0 || global) && self.reserved == [0; 3]
+    pub fn mac(&self) -> Option<Mac> {
+        let ([a, b], [d, e, f]) = (self.lid.0.to_le_bytes(), self.mac_end);
+        (self.global == Self::ETHERNET).then_some(Mac([a, b, self.source_bits, d, e, f]))
+    }
+
+    /// Whether every field is in range, for a port on this kind of link.
+    #[inline]
+    pub fn is_valid(&self, link: LinkLayer) -> bool {
+        let has_label = self.flow_label < 1 << 20;
+        let fits = if link == LinkLayer::ETHERNET {
+            self.global == Self::ETHERNET && usize::from(self.gid_index) < GIDS && has_label
+        } else {
+            let global = self.global == 1 && self.gid_index == 0 && has_label;
+            (self.global == 0 || global) && self.mac_end == [0; 3]
+        };
+        fits && self.service_level < 16
     }
 }

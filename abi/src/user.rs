@@ -8,6 +8,7 @@
 use super::{
     cqe::CqShape,
     ids::{CqNumber, PageNumber},
+    qp::Path,
     srq::SrqShape,
     wqe::QpShape,
 };
@@ -32,6 +33,12 @@ layout! {
     struct DeviceResponse[8] {
         /// The time by the clock that stamps CQEs, in nanoseconds.
         clock: u64,
+    }
+
+    /// The driver's answer to `CREATE_AH`.
+    struct AhResponse[32] {
+        /// The `Path` for the WQEs that use it.
+        path: Path,
     }
 
     /// The provider's part of `CREATE_CQ`.

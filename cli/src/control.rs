@@ -28,6 +28,7 @@ const MAX_REQUEST_BYTES: u64 = 1 << 20;
 pub(crate) enum Request {
     /// The HCAs count for each QP from the first of these until the connection ends.
     Sample,
+    Hosts,
     Inspect {
         hca: Option<String>,
         query: Query,
@@ -94,9 +95,11 @@ impl Session {
                 }
                 Ok(json!(Sample::take(fabric, now)))
             }
+            Request::Hosts => Ok(json!(fabric.hosts())),
             Request::Inspect { hca, query } => fabric.inspect(hca.as_deref(), query),
             Request::Reports { hca, breaches } => {
-                fabric.inspect(hca.as_deref(), Query::Device)?;
+                hca.iter()
+                    .try_for_each(|hca| fabric.inspect(Some(hca), Query::Device).map(drop))?;
                 fabric.audit(now);
                 let reports = fabric.reports();
                 let all: Vec<&Report> = if breaches {

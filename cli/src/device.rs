@@ -1,14 +1,16 @@
 //! The device model that the options describe.
 
-use std::{os::unix::net::UnixListener, path::Path};
+use std::{net::UdpSocket, os::unix::net::UnixListener};
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use vhca_faults::Rule;
+use vhca_hca::Config;
 use vhca_profile::Profile;
-use vhca_server::{Addressing, Server, Topology};
+use vhca_server::{Addressing, Server, TapDevice, Topology};
 
 use crate::{
-    args::{BadOption, DeviceOptions},
+    args::{BadOption, DeviceOptions, FabricOptions},
+    hosts,
     observers::{self, Observer, Output},
     profile,
     stats::StatsFile,
@@ -23,7 +25,10 @@ pub(crate) struct Breached(pub(crate) u64);
 /// A fabric that has been checked, and not started.
 pub(crate) struct DevicePlan {
     pub(crate) topology: Topology,
-    profile: Profile,
+    config: Config,
+    /// This host's, if the topology has several.
+    socket: Option<UdpSocket>,
+    uplink: Option<TapDevice>,
     is_strict: bool,
     faults: Vec<Rule>,
     stats: Option<StatsFile>,
@@ -48,21 +53,36 @@ impl DeviceOptions {
         }
         Ok(profile)
     }
+
+    /// How the HCAs are built.
+    pub(crate) fn config(&self) -> Result<Config> {
+        Ok(Config { link_layer: self.link_layer(), ..self.profile_or("default")?.config() })
+    }
 }
 
 impl DevicePlan {
-    /// Without a topology's `name` it is one switch with `nodes` HCAs.
-    pub(crate) fn new(options: &DeviceOptions, name: Option<&Path>, nodes: usize) -> Result<Self> {
-        let (mut topology, profile) =
-            (topology::load(name, nodes)?, options.profile_or("default")?);
+    /// Without a topology it is one switch with `nodes` HCAs.
+    pub(crate) fn new(
+        options: &DeviceOptions,
+        fabric: &FabricOptions,
+        nodes: usize,
+    ) -> Result<Self> {
+        let mut topology = topology::load(fabric.topology.as_deref(), nodes)?;
         topology.dispersion = options.dispersion;
-        if name.is_none() {
-            topology.set_links(profile.link.reported());
+        if fabric.topology.is_none() {
+            topology.set_links(options.profile_or("default")?.link.reported());
         }
+        let open_tap = |name: &str| {
+            TapDevice::open(name).with_context(|| {
+                format!("cannot open the TAP device {name}; `ip tuntap add {name} mode tap user USER` makes one")
+            })
+        };
         let probes = &options.probes;
         Ok(Self {
+            config: options.config()?,
+            socket: hosts::take_place(&mut topology, fabric.host.as_deref())?,
+            uplink: fabric.uplink.as_deref().map(open_tap).transpose()?,
             topology,
-            profile,
             is_strict: probes.strict,
             faults: probes.fault.clone(),
             stats: options.stats.as_deref().map(StatsFile::open).transpose()?,
@@ -77,7 +97,7 @@ impl DevicePlan {
         addressing: Addressing,
         sockets: Vec<UnixListener>,
     ) -> Result<Device> {
-        let server = Server::start(&self.topology, addressing, sockets, self.profile.config())?;
+        let server = Server::start(&self.topology, addressing, sockets, self.config)?;
         server.inspect(|fabric| {
             for bus in fabric.buses() {
                 bus.ledger = self.stats.is_some().then(Box::default);
@@ -94,11 +114,20 @@ impl DevicePlan {
         })?;
         let mut observers = Vec::new();
         observers.extend(
-            self.capture.take().map(|output| observers::capture(&server, output)).transpose()?,
+            self.capture
+                .take()
+                .map(|output| observers::capture(&server, output, self.config.link_layer))
+                .transpose()?,
         );
         if !self.traces.is_empty() {
             observers.push(observers::trace(&server, std::mem::take(&mut self.traces))?);
         }
+        self.uplink.take().map(|tap| server.plug_tap(tap)).transpose()?;
+        self.socket
+            .take()
+            .map(|socket| server.join_hosts(socket))
+            .transpose()
+            .context("cannot use this host's socket")?;
         Ok(Device {
             server,
             faults: std::mem::take(&mut self.faults),
@@ -134,5 +163,11 @@ impl Device {
             0 => Ok(()),
             count => bail!(Breached(count)),
         }
+    }
+}
+
+impl Drop for Device {
+    fn drop(&mut self) {
+        hosts::take_leave(&self.server);
     }
 }

@@ -8,6 +8,7 @@ mod commands;
 mod control;
 mod device;
 mod host;
+mod hosts;
 mod named;
 mod observers;
 mod perftest;

@@ -123,6 +123,7 @@ impl KernelCq {
                 has_immediate: cqe.flags.contains(CqeFlags::IMMEDIATE),
                 has_invalidated: cqe.flags.contains(CqeFlags::INVALIDATED),
                 has_grh: cqe.flags.contains(CqeFlags::GRH),
+                vlan: cqe.flags.contains(CqeFlags::VLAN).then_some(cqe.vlan),
                 source_qp: cqe.source_qp.0,
                 source_lid: cqe.source_lid.0,
                 service_level: cqe.service_level,

@@ -4,11 +4,12 @@
 
 use kernel::prelude::*;
 
-use super::bindings as c;
+use super::{bindings as c, partners::Partner};
 
-/// Only the first entry is filled. The rest is room for alias GUIDs, as on any InfiniBand port.
+/// On InfiniBand only the first entry is filled. The rest is room for alias GUIDs, as on any port.
 pub(super) const GID_TABLE_LENGTH: c_int = 8;
 pub(super) const PKEY_TABLE_LENGTH: u16 = 32;
+pub(super) const MAD_BYTES: usize = 256;
 
 /// The name of one of a driver's counters.
 #[repr(transparent)]
@@ -29,6 +30,10 @@ pub(crate) struct DeviceAttr {
     pub(crate) guid: u64,
     pub(crate) description: [u8; 64],
     pub(crate) ports: u8,
+    /// Its ports speak RoCEv2.
+    pub(crate) is_ethernet: bool,
+    /// The entries in the GID table of such a port.
+    pub(crate) ethernet_gids: u16,
     pub(crate) vendor_id: u32,
     pub(crate) part_id: u32,
     pub(crate) hardware_version: u32,
@@ -59,8 +64,36 @@ pub(crate) struct DeviceAttr {
 }
 
 impl DeviceAttr {
+    pub(super) fn port_to_c(&self) -> c::ib_port_immutable {
+        let (core_cap_flags, gid_tbl_len, pkeys) = if self.is_ethernet {
+            (
+                c::RDMA_CORE_PORT_IBA_ROCE_UDP_ENCAP,
+                self.ethernet_gids.into(),
+                1,
+            )
+        } else {
+            (
+                c::RDMA_CORE_PORT_IBA_IB,
+                GID_TABLE_LENGTH,
+                PKEY_TABLE_LENGTH,
+            )
+        };
+        c::ib_port_immutable {
+            pkey_tbl_len: pkeys.into(),
+            gid_tbl_len,
+            core_cap_flags,
+            max_mad_size: MAD_BYTES as u32,
+        }
+    }
+
     pub(super) fn to_c(&self) -> c::ib_device_attr {
         let with_srqs = |value: u32| if self.max_srq > 0 { value } else { 0 };
+        // ib_core takes no alternate path on Ethernet.
+        let migration = if self.is_ethernet {
+            0
+        } else {
+            c::IB_DEVICE_AUTO_PATH_MIG
+        };
         c::ib_device_attr {
             sys_image_guid: self.guid.to_be(),
             vendor_id: self.vendor_id,
@@ -68,7 +101,7 @@ impl DeviceAttr {
             hw_ver: self.hardware_version,
             fw_ver: self.firmware_version,
             device_cap_flags: (c::IB_DEVICE_BAD_PKEY_CNTR
-                | c::IB_DEVICE_AUTO_PATH_MIG
+                | migration
                 | c::IB_DEVICE_PORT_ACTIVE_EVENT
                 | c::IB_DEVICE_MEM_MGT_EXTENSIONS
                 | c::IB_DEVICE_BAD_QKEY_CNTR
@@ -114,18 +147,19 @@ impl DeviceAttr {
             max_mcast_grp: self.max_groups,
             max_mcast_qp_attach: self.max_group_qps,
             max_total_mcast_qp_attach: self.max_groups.saturating_mul(self.max_group_qps),
-            max_pkeys: PKEY_TABLE_LENGTH,
+            max_pkeys: self.port_to_c().pkey_tbl_len as u16,
             local_ca_ack_delay: self.ack_delay,
             ..Default::default()
         }
     }
 }
 
-/// A port with one GID and one data lane. Codes are InfiniBand's.
+/// A port with one data lane. Codes are InfiniBand's.
 pub(crate) struct PortAttr {
     pub(crate) state: u8,
     pub(crate) lid: u16,
     pub(crate) gid: [u8; 16],
+    pub(crate) mac: [u8; 6],
     pub(crate) pkeys: [u16; PKEY_TABLE_LENGTH as usize],
     pub(crate) physical_state: u8,
     pub(crate) lmc: u8,
@@ -142,8 +176,20 @@ pub(crate) struct PortAttr {
 }
 
 impl PortAttr {
-    pub(super) fn to_c(&self) -> c::ib_port_attr {
-        c::ib_port_attr {
+    /// An Ethernet port works only as far as its interface does.
+    pub(super) fn limit_to(&mut self, partner: Option<Partner>) {
+        if !partner.as_ref().is_some_and(Partner::is_up) {
+            self.state = c::IB_PORT_DOWN as u8;
+            self.physical_state = c::IB_PORT_PHYS_STATE_DISABLED as u8;
+        }
+        if let Some(partner) = partner {
+            self.mtu = self.mtu.min(partner.mtu().max(c::IB_MTU_256) as u8);
+        }
+    }
+
+    pub(super) fn to_c(&self, device: &DeviceAttr) -> c::ib_port_attr {
+        let tables = device.port_to_c();
+        let mut attr = c::ib_port_attr {
             state: self.state.into(),
             phys_state: self.physical_state,
             lmc: self.lmc,
@@ -159,11 +205,13 @@ impl PortAttr {
             active_width: self.width,
             active_speed: self.speed,
             qkey_viol_cntr: self.qkey_violations,
-            gid_tbl_len: GID_TABLE_LENGTH,
-            pkey_tbl_len: PKEY_TABLE_LENGTH,
+            gid_tbl_len: tables.gid_tbl_len,
+            pkey_tbl_len: tables.pkey_tbl_len as u16,
             max_vl_num: 1,
             ..Default::default()
-        }
+        };
+        attr.set_ip_gids(device.is_ethernet.into());
+        attr
     }
 }
 

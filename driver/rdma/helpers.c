@@ -4,6 +4,7 @@
 #include <linux/mm.h>
 #include <linux/module.h>
 #include <linux/vmalloc.h>
+#include <rdma/ib_addr.h>
 
 #include "helpers.h"
 
@@ -73,6 +74,31 @@ int rdma_helper_mmap_read_only(struct ib_ucontext *context, struct vm_area_struc
 		return -EPERM;
 	vm_flags_clear(vma, VM_MAYWRITE);
 	return rdma_user_mmap_io(context, vma, pfn, PAGE_SIZE, vma->vm_page_prot, entry);
+}
+
+struct net_device *rdma_helper_notifier_netdev(void *info)
+{
+	return netdev_notifier_info_to_dev(info);
+}
+
+const u8 *rdma_helper_netdev_permanent_address(const struct net_device *netdev)
+{
+	return netdev->perm_addr;
+}
+
+enum ib_port_state rdma_helper_netdev_state(struct net_device *netdev)
+{
+	return ib_get_curr_port_state(netdev);
+}
+
+enum ib_mtu rdma_helper_netdev_mtu(const struct net_device *netdev)
+{
+	return iboe_get_mtu(READ_ONCE(netdev->mtu));
+}
+
+void rdma_helper_netdev_put(struct net_device *netdev)
+{
+	dev_put(netdev);
 }
 
 void rdma_helper_init_work(struct delayed_work *work, work_func_t function)

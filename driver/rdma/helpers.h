@@ -1,6 +1,7 @@
 /* SPDX-License-Identifier: GPL-2.0 */
 /* What bindgen reads: ib_core's headers, and wrappers for their inline functions and macros. */
 
+#include <rdma/ib_cache.h>
 #include <rdma/ib_umem.h>
 #include <rdma/ib_verbs.h>
 #include <rdma/iter.h>
@@ -20,6 +21,11 @@ int rdma_helper_mmap_io(struct ib_ucontext *context, struct vm_area_struct *vma,
 			struct rdma_user_mmap_entry *entry);
 int rdma_helper_mmap_read_only(struct ib_ucontext *context, struct vm_area_struct *vma,
 			       const void *page, struct rdma_user_mmap_entry *entry);
+struct net_device *rdma_helper_notifier_netdev(void *info);
+const u8 *rdma_helper_netdev_permanent_address(const struct net_device *netdev);
+enum ib_port_state rdma_helper_netdev_state(struct net_device *netdev);
+enum ib_mtu rdma_helper_netdev_mtu(const struct net_device *netdev);
+void rdma_helper_netdev_put(struct net_device *netdev);
 void rdma_helper_init_work(struct delayed_work *work, work_func_t function);
 void rdma_helper_queue_work(struct delayed_work *work, unsigned int milliseconds);
 void rdma_helper_hurry_work(struct delayed_work *work);

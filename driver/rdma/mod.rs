@@ -13,6 +13,7 @@ mod bindings;
 mod events;
 mod object;
 mod ops;
+mod partners;
 mod pci;
 mod qp_attr;
 mod registration;

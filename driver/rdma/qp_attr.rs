@@ -51,6 +51,8 @@ pub(crate) struct PathAttr {
     pub(crate) static_rate: u8,
     pub(crate) source_bits: u8,
     pub(crate) global: Option<GlobalRoute>,
+    /// On Ethernet the next hop, in place of the LID and the source bits.
+    pub(crate) mac: Option<[u8; 6]>,
 }
 
 #[derive(Clone, Copy)]
@@ -207,17 +209,20 @@ impl PathAttr {
             hop_limit: attr.grh.hop_limit,
             traffic_class: attr.grh.traffic_class,
         });
-        // SAFETY: ib_core fills in this member of the union for an InfiniBand port.
-        let c::ib_ah_attr {
-            dlid: lid,
-            src_path_bits: source_bits,
-        } = unsafe { attr.__bindgen_anon_1.ib };
+        // SAFETY: The union's members are plain bytes, and the type says which has been filled in.
+        let (lid, source_bits, mac) = unsafe {
+            match (attr.type_, &attr.__bindgen_anon_1) {
+                (c::RDMA_AH_ATTR_TYPE_ROCE, link) => (0, 0, Some(link.roce.dmac)),
+                (_, link) => (link.ib.dlid, link.ib.src_path_bits, None),
+            }
+        };
         Self {
             lid,
             source_bits,
             service_level: attr.sl,
             static_rate: attr.static_rate,
             global,
+            mac,
         }
     }
 
@@ -233,6 +238,10 @@ impl PathAttr {
             dlid: self.lid,
             src_path_bits: self.source_bits,
         };
+        if let Some(dmac) = self.mac {
+            attr.type_ = c::RDMA_AH_ATTR_TYPE_ROCE;
+            attr.__bindgen_anon_1.roce = c::roce_ah_attr { dmac };
+        }
         if let Some(route) = self.global {
             attr.ah_flags = c::IB_AH_GRH as u8;
             attr.grh.dgid.raw = route.gid;

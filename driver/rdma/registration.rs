@@ -11,7 +11,9 @@ use kernel::{
     sync::Arc,
 };
 
-use super::{bindings as c, events::Target, object::Object, ops, Device, Events};
+use super::{
+    bindings as c, events::Target, object::Object, ops, partners::Partners, Device, Events,
+};
 
 /// What lies behind the `ib_device`.
 pub(super) struct Shared<D> {
@@ -27,6 +29,7 @@ pub(super) struct Shared<D> {
 pub(super) struct Registration<D: Device> {
     ib: NonNull<c::ib_device>,
     registered: bool,
+    partners: Option<Partners>,
     _data: PhantomData<Shared<D>>,
 }
 
@@ -58,20 +61,33 @@ impl<D: Device> Registration<D> {
         let mut this = Self {
             ib: this,
             registered: false,
+            partners: None,
             _data: PhantomData,
         };
 
         // SAFETY: Nothing else knows the device yet. ib_core copies the table, whose functions
         // expect the data that lies behind this device.
-        to_result(unsafe {
+        unsafe {
             (*ib).node_type = c::RDMA_NODE_IB_CA as u8;
             (*ib).node_guid = attributes.guid.to_be();
             (*ib).node_desc = attributes.description;
             (*ib).phys_port_cnt = attributes.ports.into();
             (*ib).num_comp_vectors = attributes.completion_vectors.try_into()?;
             c::ib_set_device_ops(ib, &ops::table::<D>(module));
-            c::ib_register_device(ib, D::NAME.as_char_ptr(), parent)
-        })?;
+        }
+        if attributes.is_ethernet {
+            let mut addresses = KVec::new();
+            for port in 1..=attributes.ports {
+                addresses.push(
+                    this.shared().device.query_port(port.into())?.mac,
+                    GFP_KERNEL,
+                )?;
+            }
+            // SAFETY: The device has these ports, and `drop` frees it after the partners.
+            this.partners = Some(unsafe { Partners::watch(ib, addresses) }?);
+        }
+        // SAFETY: The device is complete, and the caller promises that `parent` outlives it.
+        to_result(unsafe { c::ib_register_device(ib, D::NAME.as_char_ptr(), parent) })?;
         this.registered = true;
         // SAFETY: `drop` removes the device again before it is freed.
         unsafe { this.shared().events.add(Target::Device, ib) }?;
@@ -95,6 +111,7 @@ impl<D: Device> Drop for Registration<D> {
             if self.registered {
                 c::ib_unregister_device(ib);
             }
+            self.partners = None;
             Object::<_, Shared<D>>::drop_data(ib);
             c::ib_dealloc_device(ib);
         }

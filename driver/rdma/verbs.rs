@@ -4,7 +4,7 @@
 //!
 //! ib_core destroys an object only after those made from it, and all of them before the device is
 //! unregistered. Every method may sleep, except [`Device::interrupt`] and those that post, poll, arm,
-//! map or check a path.
+//! map or check the kernel's paths.
 
 use kernel::{prelude::*, sync::Arc};
 
@@ -13,7 +13,7 @@ use super::{
     QpAttr, QpInit, QpToken, RecvWr, SendWr, SrqAttr, UserRange,
 };
 
-/// An InfiniBand channel adapter.
+/// A channel adapter, on InfiniBand or on Ethernet.
 pub(crate) trait Device: Send + Sync + Sized {
     /// The name, in which ib_core replaces `%d` with a number.
     const NAME: &'static CStr;
@@ -40,6 +40,9 @@ pub(crate) trait Device: Send + Sync + Sized {
 
     fn query_port(&self, port: u32) -> Result<PortAttr>;
 
+    /// Gives an entry of an Ethernet port's GID table an address and a VLAN, or empties it.
+    fn set_gid(&self, port: u32, index: u16, entry: Option<([u8; 16], u16)>) -> Result;
+
     /// Changes the port's capability mask.
     fn modify_port(&self, port: u32, set: u32, clear: u32) -> Result;
 
@@ -49,8 +52,8 @@ pub(crate) trait Device: Send + Sync + Sized {
     /// Fills in a value for each of [`Device::COUNTERS`].
     fn read_counters(&self, values: &mut [u64]) -> Result;
 
-    /// Decides whether an address handle may have this path.
-    fn check_path(&self, path: PathAttr) -> Result;
+    /// Decides whether an address handle may have this path, and answers the process that asks.
+    fn check_path(&self, path: PathAttr, caller: Option<&Caller<'_>>) -> Result;
 
     /// Handles an MSI-X vector, in any context. Returns what its events say of the device.
     fn interrupt(&self, vector: usize, events: &Events) -> Health;

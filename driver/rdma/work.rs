@@ -279,6 +279,7 @@ pub(crate) struct Completion {
     pub(crate) has_immediate: bool,
     pub(crate) has_invalidated: bool,
     pub(crate) has_grh: bool,
+    pub(crate) vlan: Option<u16>,
     pub(crate) source_qp: u32,
     pub(crate) source_lid: u16,
     pub(crate) service_level: u8,
@@ -303,7 +304,9 @@ impl Completion {
             slid: self.source_lid.into(),
             wc_flags: flag(self.has_immediate, c::IB_WC_WITH_IMM)
                 | flag(self.has_invalidated, c::IB_WC_WITH_INVALIDATE)
-                | flag(self.has_grh, c::IB_WC_GRH),
+                | flag(self.has_grh, c::IB_WC_GRH)
+                | flag(self.vlan.is_some(), c::IB_WC_WITH_VLAN),
+            vlan_id: self.vlan.unwrap_or(0),
             pkey_index: self.pkey_index,
             sl: self.service_level,
             dlid_path_bits: self.path_bits,

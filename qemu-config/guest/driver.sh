@@ -3,7 +3,10 @@
 
 load_driver() {
     local needed
-    if [[ $VHCA_DRIVER == own ]]; then
+    if [[ $VHCA_DRIVER == rxe ]]; then
+        modprobe rdma_rxe && rdma link add rxe0 type rxe netdev roce0
+        return
+    elif [[ $VHCA_DRIVER == own ]]; then
         IFS=, read -r -a needed <<<"$(modinfo -F depends /opt/vhca/vhca.ko)"
         ((${#needed[@]} == 0)) || modprobe --all "${needed[@]}"
     fi

@@ -18,9 +18,15 @@ mod qp;
 mod srq;
 pub mod timing;
 
-use std::{error::Error, time::Duration};
+use std::{error::Error, net::Ipv4Addr, time::Duration};
 
-use vhca_abi::{ids::Lid, pci::Register};
+use vhca_abi::{
+    command::{LinkLayer, SetGid, Status},
+    ids::Lid,
+    limits::NO_VLAN,
+    pci::Register,
+    qp::Path,
+};
 use vhca_fabric::{Addressing, Fabric, Topology};
 use vhca_hca::{Config, Counters, Time};
 
@@ -74,6 +80,7 @@ impl Sim {
         };
         for node in 0..topology.hosted().count() {
             sim.probe(node)
+                .and_then(|_| sim.give_address(node))
                 .map_err(|status| format!("the device refused its driver: {status:?}"))?;
         }
         Ok(sim)
@@ -87,6 +94,25 @@ impl Sim {
     /// The LID of a node's first port.
     pub fn lid(&mut self, node: usize) -> Lid {
         self.fabric.slot(node).0.node().port(1).lid
+    }
+
+    /// `path`, made to lead to the port with this LID or nickname.
+    pub fn path_to(&mut self, lid: Lid, path: Path) -> Path {
+        if self.is_ethernet() {
+            Path { gid: gid_of(lid), ..path }.through(vhca_wire::mac_of(lid))
+        } else {
+            Path { lid, ..path }
+        }
+    }
+
+    fn is_ethernet(&mut self) -> bool {
+        self.fabric.slot(0).0.config().link_layer == LinkLayer::ETHERNET
+    }
+
+    /// On Ethernet, fills the first entry of the GID table of a node's first port.
+    fn give_address(&mut self, node: usize) -> Result<(), Status> {
+        let entry = SetGid { gid: gid_of(self.lid(node)), port: 1, index: 0, vlan: NO_VLAN };
+        if self.is_ethernet() { self.command(node, &entry) } else { Ok(()) }
     }
 
     /// A node's counters.
@@ -132,4 +158,10 @@ impl Sim {
         }
         self.settle();
     }
+}
+
+/// The IPv4 address of the port with this nickname.
+fn gid_of(nickname: Lid) -> [u8; 16] {
+    let [high, low] = nickname.0.to_be_bytes();
+    Ipv4Addr::new(10, 0, high, low).to_ipv6_mapped().octets()
 }

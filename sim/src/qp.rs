@@ -5,7 +5,7 @@ use vhca_abi::{
     ids::{Psn, QKey, QpNumber, SrqNumber, XrcDomain},
     limits::MAX_READS,
     memory::Access,
-    qp::{Path, QpAttributes, QpMask, QpState, Transport},
+    qp::{QpAttributes, QpMask, QpState, Transport},
     ring::{DeviceGone, PostError, QpCapacity, QpPlan, RecvRing, SendRing},
     wqe::Sge,
 };
@@ -172,10 +172,21 @@ impl Sim {
         Settings(settings): Settings,
         until: QpState,
     ) -> Result<(), Status> {
+        let peer = peer.into();
+        let lid = self.lid(peer.node);
+        let path = self.path_to(lid, settings.path);
+        self.bring_up(qp, QpAttributes { path, remote_qp: peer.number, ..settings }, until)
+    }
+
+    /// The same, with attributes that name the peer.
+    pub fn bring_up(
+        &mut self,
+        qp: impl Into<QpHandle>,
+        attributes: QpAttributes,
+        until: QpState,
+    ) -> Result<(), Status> {
         use QpMask as M;
-        let (qp, peer) = (qp.into(), peer.into());
-        let path = Path { lid: self.lid(peer.node), ..settings.path };
-        let attributes = QpAttributes { path, remote_qp: peer.number, ..settings };
+        let qp = qp.into();
         let steps = [
             (QpState::INIT, M::ACCESS | M::QKEY | M::PKEY_INDEX | M::PORT),
             (

@@ -36,6 +36,8 @@ struct address {
 	uint64_t memory;
 	uint32_t rkey, qp;
 	uint16_t lid;
+	/* On Ethernet. */
+	union ibv_gid gid;
 };
 
 struct end {
@@ -47,6 +49,7 @@ struct end {
 	struct ibv_mr *mr;
 	uint8_t *memory;
 	struct address own, peer;
+	bool is_roce;
 };
 
 static inline struct ibv_context *open_device(void)
@@ -64,6 +67,13 @@ static inline struct ibv_qp_init_attr usual_qp(struct ibv_cq *cq)
 					  .cap = { DEPTH, DEPTH, MAX_SGE, MAX_SGE, MAX_INLINE } };
 }
 
+/* On RoCE the second GID is the node's IPv4 address. */
+static inline uint8_t gid_index(void)
+{
+	const char *index = getenv("GID_INDEX");
+	return index ? atoi(index) : 1;
+}
+
 static inline struct end open_end(void)
 {
 	struct end end = { .context = open_device() };
@@ -77,7 +87,9 @@ static inline struct end open_end(void)
 	CHECK((end.qp = ibv_create_qp(end.pd, &init)));
 	CHECK((end.memory = calloc(1, REGION)));
 	CHECK((end.mr = ibv_reg_mr(end.pd, end.memory, REGION, ALL_RIGHTS | IBV_ACCESS_MW_BIND)));
-	end.own = (struct address){ (uintptr_t)end.memory, end.mr->rkey, end.qp->qp_num, port.lid };
+	end.own = (struct address){ (uintptr_t)end.memory, end.mr->rkey, end.qp->qp_num, port.lid, { { 0 } } };
+	end.is_roce = port.link_layer == IBV_LINK_LAYER_ETHERNET;
+	CHECK(!end.is_roce || !ibv_query_gid(end.context, 1, gid_index(), &end.own.gid));
 	return end;
 }
 
@@ -114,6 +126,9 @@ static inline void connect_end(struct end *end, enum ibv_mtu mtu)
 			     IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC;
 	int own = ~IBV_QP_QKEY;
 
+	attr.ah_attr.is_global = end->is_roce;
+	if (end->is_roce)
+		attr.ah_attr.grh = (struct ibv_global_route){ end->peer.gid, 0, gid_index(), 64, 0 };
 	if (end->qp->qp_type == IBV_QPT_UC)
 		own &= ~reliable;
 	if (end->qp->qp_type == IBV_QPT_UD)

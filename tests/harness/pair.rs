@@ -7,6 +7,7 @@ use std::{
 
 use vhca_abi::{
     cqe::CqeStatus,
+    ids::{Lid, QpNumber},
     limits::{MAX_INLINE, MAX_SGE},
     memory::Access,
     qp::{QpAttributes, QpMask, QpState, Transport},
@@ -60,6 +61,33 @@ impl End {
     /// The id and status of each new completion.
     pub fn outcomes(&mut self) -> Vec<(u64, CqeStatus)> {
         self.cq.drain().iter().map(|completion| (completion.id, completion.cqe.status)).collect()
+    }
+
+    /// Connects to a QP that need not be in `sim`.
+    pub fn connect_to(&self, sim: &mut Sim, lid: u16, remote_qp: QpNumber) {
+        let Settings(usual) = Settings::default();
+        let path = sim.path_to(Lid(lid), usual.path);
+        sim.bring_up(&self.qp, QpAttributes { path, remote_qp, ..usual }, QpState::RTS).unwrap();
+    }
+
+    /// Posts WRITEs of the whole region to `peer`, and then a READ of its first half into the second.
+    pub fn stream_to(&mut self, sim: &mut Sim, peer: &Self, writes: u64) {
+        self.region.memory.write(0, &pattern(1, REGION));
+        for id in 0..writes {
+            self.post(
+                sim,
+                request(id, SendOpcode::WRITE, peer.region.sge(0, REGION)),
+                &[self.region.sge(0, REGION)],
+            );
+        }
+        let read = request(writes, SendOpcode::READ, peer.region.sge(0, REGION / 2));
+        self.post(sim, read, &[self.region.sge(REGION / 2, REGION / 2)]);
+    }
+
+    pub fn assert_streamed(&mut self, peer: &Self, writes: u64) {
+        assert_eq!(self.outcomes(), (0..=writes).map(|id| (id, OK)).collect::<Vec<_>>());
+        assert!(peer.region.memory.read(0, REGION) == pattern(1, REGION));
+        assert!(self.region.memory.read(REGION / 2, REGION / 2) == pattern(1, REGION / 2));
     }
 
     pub fn word(&self, offset: usize) -> u64 {

@@ -11,6 +11,8 @@ pub const FAT_TREE: &str = include_str!("../../qemu-config/topologies/fat-tree.t
 pub const PAIR: &str = include_str!("../../qemu-config/topologies/pair.toml");
 const STAR: &str = include_str!("../../qemu-config/topologies/star.toml");
 
+const HOST: &str = "[[host]]\nname = 'x'\naddress = '127.0.0.1:1'\n";
+
 pub fn fabric(text: &str, addressing: Addressing) -> Sim {
     let topology = Topology::parse(text.as_bytes()).unwrap();
     Sim::with_topology(&topology, addressing, CacheSize::default()).unwrap()
@@ -63,6 +65,26 @@ fn a_mistake_is_named_with_its_line() {
         ("[[link]]\nfrom = 'a'\nto = 'a:1'", "line 7: `a:1` already has a link"),
         ("[[link]]\nfrom = 'a:0'\nto = 'a'", "line 6: there is no `a:0`"),
         ("[[link]]\nfrom = 'a'\nto = 'a'\nwidth = '2X'", "line 8: a link's width is one of"),
+        ("host = 'x'", "line 5: there is no host `x`"),
+        ("[[host]]\nname = 'x'\naddress = 'x:1'", "line 7: `x:1` is not one machine's IP address"),
+        ("[[host]]\nname = 'x'\naddress = '0.0.0.0:1'", "line 7: `0.0.0.0:1` is not one machine's"),
+        ("[[host]]\nname = 'x'\naddress = '[::1]:0'", "line 7: `[::1]:0` is not one machine's"),
+        (&format!("{HOST}{HOST}"), "line 9: there are two hosts `x`"),
+        (
+            &format!("{HOST}{}", HOST.replace("'x'", "'y'")),
+            "line 10: the host `x` has this address too",
+        ),
+        (
+            &format!("{HOST}[[host]]\nname = 'y'\naddress = '[::1]:1'"),
+            "line 10: the host `x` has the other version",
+        ),
+        (
+            &format!(
+                "{HOST}{}[[hca]]\nname = 'b'\nnode = 0\nhost = 'y'",
+                HOST.replace("'x'", "'y'").replace(":1", ":2")
+            ),
+            "line 13: node 0 already has an HCA on the host `x`",
+        ),
         ("[[link", "line 5: "),
     ] {
         let problem = problem(format!("version = 1\n[[hca]]\nname = 'a'\nnode = 0\n{mistake}"));

@@ -11,6 +11,7 @@ use clap::{
     value_parser,
 };
 use tracing_subscriber::filter::LevelFilter;
+use vhca_abi::command::LinkLayer;
 use vhca_hca::CacheSize;
 use vhca_server::{Addressing, Dispersion};
 use vhca_sim::experiments;
@@ -89,7 +90,7 @@ pub(crate) enum Command {
     Ssh {
         #[command(flatten)]
         name: Name,
-        /// The node, by name or number [default: node0]
+        /// The node, by name or number [default: the first]
         #[arg(value_parser = parse_node)]
         node: Option<u8>,
         /// A command for the node's shell, as with ssh
@@ -117,7 +118,7 @@ pub(crate) enum Command {
     Gdb {
         #[command(flatten)]
         name: Name,
-        /// The node, by name or number [default: node0]
+        /// The node, by name or number [default: the first]
         #[arg(value_parser = parse_node)]
         node: Option<u8>,
         /// More arguments for gdb
@@ -131,22 +132,7 @@ pub(crate) enum Command {
         command: Vec<OsString>,
     },
     /// Run the device model alone, for your own QEMU
-    Serve {
-        /// A vfio-user socket to create, one for each HCA
-        #[arg(long, required = true, num_args = 1.., value_name = "PATH")]
-        socket: Vec<PathBuf>,
-        /// A topology file, or pair, star or fat-tree [default: one switch]
-        #[arg(long, value_name = "FILE")]
-        topology: Option<PathBuf>,
-        /// Let `vhca top`, `inspect` and `fault` find the fabric under this name
-        #[arg(long, value_parser = parse_name)]
-        name: Option<String>,
-        /// Who gives out the LIDs: the fabric (none), or a subnet manager of yours (manual)
-        #[arg(long, default_value = "none", value_parser = PossibleValuesParser::new(["none", "manual"]).try_map(|name| SubnetManager::from_str(&name, false)))]
-        sm: SubnetManager,
-        #[command(flatten)]
-        device: DeviceOptions,
-    },
+    Serve(ServeOptions),
     /// Install and build what the guests need; other commands do this by themselves
     Setup {
         /// The Debian mirror or snapshot to install from [default: mmdebstrap's choice]
@@ -174,6 +160,47 @@ pub(crate) enum Command {
     Bench(BenchOptions),
     /// Time a program on a model of a real card, with no VM or set-up
     Experiment(ExperimentOptions),
+}
+
+#[derive(Args)]
+pub(crate) struct ServeOptions {
+    /// A vfio-user socket to create, one for each HCA
+    #[arg(long, required_unless_present = "topology", num_args = 1.., value_name = "PATH")]
+    pub(crate) socket: Vec<PathBuf>,
+    /// A socket to create for QEMU's `stream` network devices. Implies --link roce
+    #[arg(long, value_name = "PATH")]
+    pub(crate) ethernet: Option<PathBuf>,
+    /// Let `vhca top`, `inspect` and `fault` find the fabric under this name
+    #[arg(long, value_parser = parse_name)]
+    pub(crate) name: Option<String>,
+    /// Who gives out the LIDs: the fabric (none), or a subnet manager of yours (manual)
+    #[arg(long, default_value = "none", value_parser = PossibleValuesParser::new(["none", "manual"]).try_map(|name| SubnetManager::from_str(&name, false)))]
+    pub(crate) sm: SubnetManager,
+    #[command(flatten)]
+    pub(crate) fabric: FabricOptions,
+    #[command(flatten)]
+    pub(crate) device: DeviceOptions,
+}
+
+#[derive(Args, Clone, Default)]
+pub(crate) struct FabricOptions {
+    /// A topology file, or pair, star or fat-tree. It says how many VMs there are [default: one switch]
+    #[arg(long, value_name = "FILE")]
+    pub(crate) topology: Option<PathBuf>,
+    /// Which of the topology's hosts this is [default: the one whose address is this machine's]
+    #[arg(long, value_name = "NAME", requires = "topology")]
+    pub(crate) host: Option<String>,
+    /// Join the Ethernet to this TAP device of the host's. Implies --link roce
+    #[arg(long, value_name = "TAP")]
+    pub(crate) uplink: Option<String>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub(crate) enum Link {
+    /// InfiniBand
+    Ib,
+    /// RoCEv2, on Ethernet
+    Roce,
 }
 
 #[derive(Args)]
@@ -219,6 +246,10 @@ pub(crate) enum BenchPart {
     Native,
     /// Stock perftest in a VM
     Guest,
+    /// The same on RoCE, beside InfiniBand
+    Roce,
+    /// Two VMs with a link over UDP between them, beside iperf3
+    Hosts,
 }
 
 #[derive(Args)]
@@ -230,6 +261,9 @@ pub(crate) struct Name {
 
 #[derive(Args, Clone)]
 pub(crate) struct DeviceOptions {
+    /// What the ports are plugged into [default: ib]
+    #[arg(long)]
+    pub(crate) link: Option<Link>,
     /// Have the switches spread RC and XRC packets over equal paths
     #[arg(long, value_name = "POLICY", value_parser = dispersion_parser())]
     pub(crate) dispersion: Option<Dispersion>,
@@ -258,16 +292,23 @@ pub(crate) struct DeviceAndAccel {
 #[derive(Args, Clone)]
 pub(crate) struct ClusterOptions {
     /// The number of VMs, each with one HCA on one switch
-    #[arg(long, default_value_t = 1, value_name = "N", value_parser = value_parser!(u8).range(1..=MAX_NODES))]
+    #[arg(long, default_value_t = 1, value_name = "N", conflicts_with = "topology", value_parser = value_parser!(u8).range(1..=MAX_NODES))]
     pub(crate) nodes: u8,
-    /// A topology file, or pair, star or fat-tree. It says how many VMs there are
-    #[arg(long, value_name = "FILE", conflicts_with = "nodes")]
-    pub(crate) topology: Option<PathBuf>,
-    /// Who manages the subnet; with --driver the default is none
+    #[command(flatten)]
+    pub(crate) fabric: FabricOptions,
+    /// Give these nodes stock Soft-RoCE, as rxe0, in place of the HCA. Implies --link roce
+    #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = parse_listed_node)]
+    pub(crate) rxe_nodes: Vec<u8>,
+    /// Who manages the subnet; with --driver or on RoCE the default is none
     #[arg(
         long,
         default_value = "opensm",
-        default_value_if("driver", ArgPredicate::IsPresent, "none")
+        default_value_ifs([
+            ("driver", ArgPredicate::IsPresent, "none"),
+            ("link", "roce".into(), "none"),
+            ("rxe_nodes", ArgPredicate::IsPresent, "none"),
+            ("uplink", ArgPredicate::IsPresent, "none"),
+        ])
     )]
     pub(crate) sm: SubnetManager,
     /// The vCPUs of each node
@@ -299,6 +340,32 @@ pub(crate) enum SubnetManager {
     None,
     /// The ports wait in INIT for a subnet manager that you start
     Manual,
+}
+
+impl DeviceOptions {
+    pub(crate) fn link_layer(&self) -> LinkLayer {
+        if self.link == Some(Link::Roce) { LinkLayer::ETHERNET } else { LinkLayer::INFINIBAND }
+    }
+
+    /// Chooses RoCE if one of the `implying` options has been given.
+    pub(crate) fn settle_link(
+        &mut self,
+        sm: SubnetManager,
+        implying: [(&str, bool); 2],
+    ) -> Result<(), BadOption> {
+        if let Some((option, _)) = implying.iter().find(|option| option.1)
+            && self.link.replace(Link::Roce) == Some(Link::Ib)
+        {
+            return Err(BadOption(format!("{option} is for --link roce, not ib")));
+        }
+        if self.link == Some(Link::Roce) && sm != SubnetManager::None {
+            return Err(BadOption(format!(
+                "--sm {} is for InfiniBand: RoCE has no subnet manager",
+                sm.name()
+            )));
+        }
+        Ok(())
+    }
 }
 
 impl SubnetManager {

@@ -128,6 +128,8 @@ pub(crate) enum Subject {
     Errors,
     /// What --strict has reported
     Breaches,
+    /// The topology's other hosts
+    Hosts,
 }
 
 #[derive(Args, Clone, Copy)]

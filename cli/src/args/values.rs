@@ -66,6 +66,10 @@ pub(super) fn parse_node(text: &str) -> Result<u8, String> {
     })
 }
 
+pub(super) fn parse_listed_node(text: &str) -> Result<u8, String> {
+    parse_node(text.trim()).map_err(|_| "expected the numbers of nodes, such as 1 or 1,2".into())
+}
+
 pub(super) fn parse_name(text: &str) -> Result<String, String> {
     let plain = (1..=64).contains(&text.len())
         && text.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c));

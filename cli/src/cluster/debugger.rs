@@ -21,7 +21,13 @@ const FIRST_STOP: &str = "vhca_main::commands::Commands::write";
 const LIST_SECTIONS: &str = r#"cd "/sys/module/$(modinfo -F name /opt/vhca/vhca.ko)/sections" && grep -H '' $(ls -A | grep -E '^.(text|data|rodata|bss)')"#;
 
 /// Becomes gdb, and so returns only on failure.
-pub(crate) fn attach(cache: &Cache, login: &Login, node: u8, arguments: &[OsString]) -> Result<()> {
+pub(crate) fn attach(
+    cache: &Cache,
+    login: &Login,
+    node: Option<u8>,
+    arguments: &[OsString],
+) -> Result<()> {
+    let node = login.choose(node);
     ensure!(login.guest.gdb, "the cluster was not started with --gdb");
     let listed = login.as_root(node, LIST_SECTIONS)?.stdin(Stdio::null()).output()?;
     ensure!(

@@ -14,7 +14,6 @@ use anyhow::{Context, Result};
 
 use super::{Plan, debugger, folder::RunFolder, network};
 use crate::{
-    args::SubnetManager,
     assets::{self, install},
     setup::Built,
 };
@@ -61,13 +60,7 @@ pub(super) fn write(plan: &Plan, folder: &RunFolder, command: &[OsString]) -> Re
         (0..plan.options.nodes).map(slots).collect::<String>().as_bytes(),
     )?;
     for node in 0..plan.options.nodes {
-        let mut commands = network::ip_commands(&plan.options, node);
-        if plan.options.sm != SubnetManager::None {
-            commands += &format!(
-                "address add {}/24 dev ib0\nlink set ib0 up\n",
-                network::ipoib_address(node)
-            );
-        }
+        let commands = network::ip_commands(plan, node);
         install(&guest.join(format!("network/node{node}")), commands.as_bytes())?;
     }
     Ok(())

@@ -17,14 +17,15 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use vhca_server::Server;
+use vhca_server::{Lan, Phase, Server};
 
 use self::{folder::RunFolder, node::Node, ssh::Login};
 use crate::{
-    args::{ClusterOptions, SubnetManager},
+    args::{BadOption, ClusterOptions, Link, SubnetManager},
     cache::Cache,
     device::{Device, DevicePlan},
     host::{accel::Accel, resources},
+    hosts,
     process::{Process, TimedOut, exit_code},
     progress::{Progress, say},
     setup::{Installation, Setup, Sources},
@@ -37,6 +38,10 @@ pub(crate) const GUEST_USER: (&str, u32) = ("user", 1000);
 const BOOT_PATIENCE: Duration = Duration::from_secs(120);
 /// A user's kernel may have KASAN and lockdep.
 const DEBUG_KERNEL_SLOWNESS: u32 = 5;
+/// The other hosts may take this long to start and boot.
+const HOST_PATIENCE: Duration = Duration::from_secs(600);
+/// A host that has not answered after this long is named.
+const HOST_NOTICE: Duration = Duration::from_secs(5);
 /// ssh's own exit status, which a command can have too.
 const SSH_FAILED: u8 = 255;
 
@@ -57,24 +62,37 @@ impl Plan {
         mut options: ClusterOptions,
         workdir: Option<PathBuf>,
     ) -> Result<Self> {
-        let device = DevicePlan::new(
-            &options.machine.device,
-            options.topology.as_deref(),
-            options.nodes.into(),
-        )?;
+        let implying = [
+            ("--rxe-nodes", !options.rxe_nodes.is_empty()),
+            ("--uplink", options.fabric.uplink.is_some()),
+        ];
+        options.machine.device.settle_link(options.sm, implying)?;
+        let mut device =
+            DevicePlan::new(&options.machine.device, &options.fabric, options.nodes.into())?;
         if let (SubnetManager::Opensm, Some(hca)) = (options.sm, device.topology.out_of_reach()) {
             bail!(
                 "opensm on node0 could not reach port 1 of the HCA `{hca}`; link it, or use --sm none or manual"
             );
         }
         options.nodes = device.topology.nodes();
+        if let Some(node) = options.rxe_nodes.iter().find(|&&node| node >= options.nodes) {
+            let last = options.nodes - 1;
+            bail!(BadOption(format!(
+                "--rxe-nodes: there is no node{node}, since the last is node{last}; see --nodes"
+            )));
+        }
+        device.topology.set_foreign_nodes(&options.rxe_nodes);
         let accel = Accel::choose(options.machine.accel)?;
-        resources::require_memory(options.nodes, options.memory_mib)?;
+        resources::require_memory(device.topology.own_nodes().len() as u8, options.memory_mib)?;
         let guest = &mut options.guest;
         guest.driver = guest.driver.as_deref().map(Sources::check_driver).transpose()?;
         guest.kernel = guest.kernel.as_deref().map(std::path::absolute).transpose()?;
         let installation = Setup::new(cache, None).ensure_for(guest)?;
         Ok(Self { options, device, accel, workdir, installation })
+    }
+
+    fn is_roce(&self) -> bool {
+        self.options.machine.device.link == Some(Link::Roce)
     }
 }
 
@@ -112,7 +130,6 @@ pub(crate) struct Cluster {
 impl Cluster {
     /// Boots the nodes and waits until all are ready. `command` is what [`Cluster::run`] will run.
     pub(crate) fn boot(mut plan: Plan, command: &[OsString]) -> Result<Self> {
-        let count = plan.options.nodes;
         let mut progress = Progress::transient(format_args!("booting with {}", plan.accel.name()));
         let folder = RunFolder::create()?;
         guest_files::write(&plan, &folder, command)?;
@@ -120,29 +137,59 @@ impl Cluster {
             .map(|hca| folder.listen(&format!("hca{hca}")))
             .collect::<Result<_>>()?;
         let device = plan.device.start(plan.options.sm.addressing(), sockets)?;
+        device.server.serve_ethernet(Lan::Management, folder.listen(network::MANAGEMENT)?)?;
+        if plan.is_roce() {
+            device.server.serve_ethernet(Lan::Data, folder.listen(network::DATA)?)?;
+        }
         let mut cluster = Self { nodes: Vec::new(), device, folder, plan };
-        for number in 0..count {
+        for number in cluster.plan.device.topology.own_nodes() {
             cluster.nodes.push(Node::start(&cluster.plan, &cluster.folder, number)?);
         }
+        cluster.await_boot(&mut progress, false)?;
+        cluster.device.server.update(|fabric, _| fabric.set_phase(Phase::Ready));
+        Ok(cluster)
+    }
 
+    /// Waits for this host's nodes, which may need the other hosts, and perhaps for those too.
+    pub(crate) fn await_boot(&mut self, progress: &mut Progress, with_hosts: bool) -> Result<()> {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let slowness =
-            if cluster.plan.options.guest.kernel.is_some() { DEBUG_KERNEL_SLOWNESS } else { 1 };
-        let patience = BOOT_PATIENCE * slowness * usize::from(count).div_ceil(cores) as u32;
-        let start = Instant::now();
+            if self.plan.options.guest.kernel.is_some() { DEBUG_KERNEL_SLOWNESS } else { 1 };
+        let patience = BOOT_PATIENCE * slowness * self.nodes.len().div_ceil(cores).max(1) as u32;
+        let (start, mut has_said) = (Instant::now(), false);
+        let mut hosts_ready = start;
         signals::wait_for(|| {
-            cluster.tend()?;
-            let Some(late) = cluster.nodes.iter().find(|node| !node.is_ready()) else {
-                return Ok(Some(()));
-            };
-            progress.update(String::new);
-            ensure!(
-                start.elapsed() < patience,
-                late.report(&format!("did not boot within {} s", patience.as_secs()))
+            self.tend()?;
+            let (unready, late) = (
+                hosts::unready(&self.device.server)?,
+                self.nodes.iter().find(|node| !node.is_ready()),
             );
+            if late.is_none() && (unready.is_empty() || !with_hosts) {
+                return Ok(Some(()));
+            }
+            progress.update(|| hosts::describe(&unready));
+            if unready.is_empty() {
+                if let Some(late) = late.filter(|_| hosts_ready.elapsed() >= patience) {
+                    bail!(late.report(&format!("did not boot within {} s", patience.as_secs())));
+                }
+                return Ok(None);
+            }
+            hosts_ready = Instant::now();
+            let waited = start.elapsed();
+            ensure!(
+                waited < patience + HOST_PATIENCE,
+                "after {} s {}",
+                waited.as_secs(),
+                hosts::describe(&unready)
+            );
+            if waited > HOST_NOTICE
+                && unready.iter().any(|host| host.phase.is_none())
+                && !std::mem::replace(&mut has_said, true)
+            {
+                say(format_args!("waiting: {}", hosts::describe(&unready)));
+            }
             Ok(None)
-        })?;
-        Ok(cluster)
+        })
     }
 
     pub(crate) fn server(&self) -> Server {
@@ -158,7 +205,7 @@ impl Cluster {
         Login {
             root: self.plan.installation.root.clone(),
             folder: self.folder.path().into(),
-            nodes: self.plan.options.nodes,
+            nodes: self.plan.device.topology.own_nodes(),
             as_user: self.plan.options.user,
             guest: self.plan.options.guest.clone(),
             boot: self.plan.installation.boot.clone(),
@@ -171,7 +218,13 @@ impl Cluster {
     }
 
     /// Runs the command given at the boot, with this process's streams. Returns its exit status.
+    /// A host without node0 only stays until the one with it has finished.
     pub(crate) fn run(&mut self) -> Result<u8> {
+        let topology = &self.plan.device.topology;
+        if let Some(leader) = topology.host_of(0).filter(|_| !topology.own_nodes().contains(&0)) {
+            return self.follow(&leader.name.clone()).map(|()| 0);
+        }
+        self.await_boot(&mut Progress::transient("waiting for the other hosts"), true)?;
         if self.plan.options.guest.gdb {
             say("waiting for `vhca gdb`, in another terminal");
             let attached = self.folder.path().join(debugger::ATTACHED);
@@ -180,6 +233,21 @@ impl Cluster {
         self.inject_faults()?;
         let session = Process::foreground(&mut self.login().command(0, &["vhca_run".into()])?)?;
         self.wait_for(session, self.plan.options.timeout)
+    }
+
+    fn follow(&mut self, leader: &str) -> Result<()> {
+        self.inject_faults()?;
+        let (start, timeout) = (Instant::now(), self.plan.options.timeout);
+        signals::wait_for(|| {
+            self.tend()?;
+            if let Some(timeout) = timeout.filter(|&timeout| start.elapsed() >= timeout) {
+                bail!(TimedOut(format!(
+                    "the host {leader} has not finished after {}",
+                    humantime::format_duration(timeout)
+                )));
+            }
+            Ok(hosts::has_finished(&self.device.server, leader).then_some(()))
+        })
     }
 
     /// Runs a line of shell on node0, and returns its output. Failing is an error.

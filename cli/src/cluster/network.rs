@@ -1,13 +1,20 @@
 //! The nodes' Ethernet. It needs no rights, and opens no port on the host.
 //!
 //! `eth0` leads to QEMU's user-mode stack, through which the host reaches a node's ssh server.
-//! `eth1` is the management network, for ssh and TCP between nodes: a hub in node0's QEMU, which
-//! the others join over Unix sockets. The two are apart because the user-mode stack resets every
-//! TCP connection that it overhears.
+//! `eth1` is the management network, for ssh and TCP between nodes. The two are apart because the
+//! user-mode stack resets every TCP connection that it overhears. On RoCE each port has a partner
+//! too. These and `eth1` are on the fabric's switches, by way of Unix sockets.
 
-use super::folder::IN_SANDBOX;
-use crate::args::ClusterOptions;
+use vhca_abi::ids::Mac;
 
+use super::{Plan, folder::IN_SANDBOX};
+use crate::args::{ClusterOptions, SubnetManager};
+
+/// The switches' sockets.
+pub(super) const MANAGEMENT: &str = "management";
+pub(super) const DATA: &str = "ethernet";
+/// It has room for the largest MTU of RDMA, with every header.
+const PARTNER_MTU: u32 = 4200;
 /// The addresses that QEMU's user-mode stack expects.
 const GUEST: &str = "10.0.2.15";
 const GATEWAY: &str = "10.0.2.2";
@@ -17,7 +24,8 @@ fn address(node: u8) -> String {
     format!("10.0.3.{}", 100 + u32::from(node))
 }
 
-pub(super) fn ipoib_address(node: u8) -> String {
+/// That of `ib0`, or of the first partner.
+fn rdma_address(node: u8) -> String {
     format!("10.0.4.{}", 100 + u32::from(node))
 }
 
@@ -26,32 +34,45 @@ pub(super) fn ssh_socket(node: u8) -> String {
     format!("{IN_SANDBOX}/node{node}.ssh")
 }
 
-/// The values of a node's `-netdev` options, with the ids `host` and `management`.
-pub(super) fn netdevs(options: &ClusterOptions, node: u8) -> Vec<String> {
-    let restrict = if options.host_network { "off" } else { "on" };
+/// QEMU's arguments for the backends `host` and `management`, and for the ports' partners.
+pub(super) fn qemu_arguments(plan: &Plan, node: u8) -> Vec<String> {
+    let restrict = if plan.options.host_network { "off" } else { "on" };
     let forward = format!("unix:{}-{GUEST}:22", ssh_socket(node));
-    let mut netdevs = vec![format!("user,id=host,ipv6=off,restrict={restrict},hostfwd={forward}")];
-    let link = |node: u8| format!("addr.type=unix,addr.path={IN_SANDBOX}/node{node}.link");
-    if node > 0 {
-        netdevs.push(format!("stream,id=management,{},reconnect-ms=50", link(node)));
-        return netdevs;
+    let stream =
+        |id: &str, socket| format!("stream,id={id},addr.type=unix,addr.path={IN_SANDBOX}/{socket}");
+    let mut arguments = vec![
+        ("-netdev", format!("user,id=host,ipv6=off,restrict={restrict},hostfwd={forward}")),
+        ("-netdev", stream("management", MANAGEMENT)),
+    ];
+    for (index, mac) in partners(plan, node) {
+        arguments.push(("-netdev", stream(&format!("roce{index}"), DATA)));
+        arguments
+            .push(("-device", format!("virtio-net-pci,netdev=roce{index},mac={mac},romfile=")));
     }
-    netdevs.push("hubport,id=management,hubid=0".into());
-    // QEMU warns about a hub that leads nowhere, so a lone node has one link that stays unused.
-    for other in 1..options.nodes.max(2) {
-        netdevs.push(format!("stream,id=link{other},server=on,{}", link(other)));
-        netdevs.push(format!("hubport,id=port{other},hubid=0,netdev=link{other}"));
-    }
-    netdevs
+    arguments.into_iter().flat_map(|(option, value)| [option.into(), value]).collect()
+}
+
+fn partners(plan: &Plan, node: u8) -> impl Iterator<Item = (usize, Mac)> {
+    plan.device.topology.macs_of(node).enumerate().filter(|_| plan.is_roce())
 }
 
 /// The input for `ip -batch` on a node.
-pub(super) fn ip_commands(options: &ClusterOptions, node: u8) -> String {
+pub(super) fn ip_commands(plan: &Plan, node: u8) -> String {
     let mut commands = String::from("link set lo up\n");
-    for (link, address) in [("eth0", GUEST), ("eth1", &address(node))] {
+    let mut links = vec![("eth0", GUEST.into()), ("eth1", address(node))];
+    for (index, _) in partners(plan, node) {
+        commands +=
+            &format!("link set eth{} name roce{index} mtu {PARTNER_MTU} up\n", links.len() + index);
+    }
+    if plan.is_roce() {
+        links.push(("roce0", rdma_address(node)));
+    } else if plan.options.sm != SubnetManager::None {
+        links.push(("ib0", rdma_address(node)));
+    }
+    for (link, address) in links {
         commands += &format!("address add {address}/24 dev {link}\nlink set {link} up\n");
     }
-    if options.host_network {
+    if plan.options.host_network {
         commands += &format!("route add default via {GATEWAY}\n");
     }
     commands
@@ -59,7 +80,7 @@ pub(super) fn ip_commands(options: &ClusterOptions, node: u8) -> String {
 
 pub(super) fn hosts(options: &ClusterOptions) -> String {
     let names =
-        |node| format!("{} node{node}\n{} node{node}-ib\n", address(node), ipoib_address(node));
+        |node| format!("{} node{node}\n{} node{node}-ib\n", address(node), rdma_address(node));
     let nodes: String = (0..options.nodes).map(names).collect();
     format!("127.0.0.1 localhost\n::1 localhost\n{nodes}")
 }

@@ -166,12 +166,18 @@ fn qemu(plan: &Plan, folder: &RunFolder, node: u8) -> Result<Command> {
         }
         Accel::Tcg => ("tcg,thread=multi", "max,la57=off"),
     };
+    let driver = match options.guest.driver {
+        _ if options.rxe_nodes.contains(&node) => "rxe",
+        Some(_) => "own",
+        None => "vhca",
+    };
     let values = [
         ("{node}", node.to_string()),
         ("{node_hex}", format!("{node:02x}")),
         ("{accel}", accel.into()),
         ("{sm}", options.sm.name().into()),
-        ("{driver}", if options.guest.driver.is_some() { "own" } else { "vhca" }.into()),
+        ("{link}", if plan.is_roce() { "roce" } else { "ib" }.into()),
+        ("{driver}", driver.into()),
         ("{cpu}", cpu.into()),
         ("{cpus}", options.cpus.to_string()),
         ("{max_cpus}", options.cpus.max(2).to_string()),
@@ -195,8 +201,6 @@ fn qemu(plan: &Plan, folder: &RunFolder, node: u8) -> Result<Command> {
             command.args(line.splitn(2, ' '));
         }
     }
-    for netdev in network::netdevs(options, node) {
-        command.args(["-netdev", &netdev]);
-    }
+    command.args(network::qemu_arguments(plan, node));
     Ok(command)
 }

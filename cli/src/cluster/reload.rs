@@ -54,7 +54,12 @@ pub(crate) fn reload(cache: &Cache, login: &Login, source: Option<PathBuf>) -> R
             &File::create(log(node))?,
         )
     };
-    for (node, mut swap) in (0..).zip((0..login.nodes).map(swap).collect::<Result<Vec<_>>>()?) {
+    for (node, mut swap) in login
+        .nodes
+        .iter()
+        .copied()
+        .zip(login.nodes.iter().copied().map(swap).collect::<Result<Vec<_>>>()?)
+    {
         let status = signals::wait_for(|| swap.ended())?;
         ensure!(
             status.success(),

@@ -18,7 +18,8 @@ use crate::{args::tools::GuestOptions, sandbox::Sandbox};
 pub(crate) struct Login {
     pub(super) root: PathBuf,
     pub(super) folder: PathBuf,
-    pub(crate) nodes: u8,
+    /// Those on this host.
+    pub(super) nodes: Vec<u8>,
     pub(super) as_user: bool,
     /// What the nodes were started with.
     pub(super) guest: GuestOptions,
@@ -27,6 +28,22 @@ pub(crate) struct Login {
 }
 
 impl Login {
+    /// `node`, or without one the first.
+    pub(crate) fn choose(&self, node: Option<u8>) -> u8 {
+        node.or(self.nodes.first().copied()).unwrap_or(0)
+    }
+
+    /// The nodes, for a message.
+    pub(crate) fn names(&self) -> String {
+        match self.nodes[..] {
+            [] => "no nodes".into(),
+            [first, .., last] if usize::from(last - first) + 1 == self.nodes.len() => {
+                format!("node{first} to node{last}")
+            }
+            _ => self.nodes.iter().map(|node| format!("node{node}")).collect::<Vec<_>>().join(", "),
+        }
+    }
+
     /// Runs a line of shell on `node`, or with none a shell. It has a terminal if the caller does.
     pub(crate) fn command(&self, node: u8, line: &[OsString]) -> Result<Command> {
         // A terminal would mix the two outputs and rewrite line ends, so all three must be one.
@@ -47,9 +64,9 @@ impl Login {
 
     fn ssh(&self, node: u8, line: &[OsString], terminal: &str) -> Result<Command> {
         ensure!(
-            node < self.nodes,
-            "the cluster has no node{node}; its last node is node{}",
-            self.nodes - 1
+            self.nodes.contains(&node),
+            "the cluster has no node{node} on this host; it has {}",
+            self.names()
         );
         let mut ssh = Sandbox::read_only(&self.root)?
             .bind(&self.folder, IN_SANDBOX)

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::{measure_in, print};
+use super::{measure_in, plain_cluster, print};
 use crate::{
     args::DeviceAndAccel,
     cache::Cache,
@@ -23,7 +23,7 @@ const TESTS: [(&str, Figure); 8] = [
 ];
 
 pub(super) fn run(cache: &Cache, machine: DeviceAndAccel) -> Result<()> {
-    let report = measure_in(cache, (2, 1, 1024), machine, |cluster| {
+    let report = measure_in(cache, plain_cluster((2, 1, 1024), machine), |cluster| {
         let mut progress = Progress::start("running perftest from node0 to node1");
         let mut rows = vec![["perftest".into(), "result".into()]];
         for (program, figure) in TESTS {

@@ -19,6 +19,7 @@ pub(super) fn run(
 ) -> Result<()> {
     let request = match query(subject) {
         Some(query) => Request::Inspect { hca, query },
+        None if matches!(subject, Some(Subject::Hosts)) => Request::Hosts,
         None => Request::Reports { hca, breaches: matches!(subject, Some(Subject::Breaches)) },
     };
     let answer: Value = ClusterFile::new(cache, &name)?.connect()?.ask(&request)?;
@@ -43,7 +44,7 @@ fn query(subject: Option<Subject>) -> Option<Query> {
         }
         Some(Subject::Srq(queue)) => Query::Srq(queue.number),
         Some(Subject::Region { key }) => Query::Key(key),
-        Some(Subject::Errors | Subject::Breaches) => return None,
+        Some(Subject::Errors | Subject::Breaches | Subject::Hosts) => return None,
     })
 }
 

@@ -63,9 +63,10 @@ fn keep(cache: &Cache, file: &ClusterFile, options: ClusterOptions) -> Result<()
     let _claim = file.claim()?;
     let mut cluster =
         Cluster::boot(Plan::new(cache, options, Some(cluster::working_directory()?))?, &[])?;
-    let nodes = cluster.login().nodes;
-    let others = if nodes > 1 { format!(" to node{}", nodes - 1) } else { String::new() };
-    say(format_args!("up: node0{others}. `vhca ssh` logs in, and `vhca down` shuts down."));
+    say(format_args!(
+        "up: {}. `vhca ssh` logs in, and `vhca down` shuts down.",
+        cluster.login().names()
+    ));
 
     io::stderr().flush()?;
     rustix::stdio::dup2_stderr(File::create(file.log())?)?;
@@ -80,10 +81,10 @@ fn keep(cache: &Cache, file: &ClusterFile, options: ClusterOptions) -> Result<()
     outcome.and(written)
 }
 
-pub(super) fn ssh(cache: &Cache, name: &str, node: u8, line: &[OsString]) -> Result<u8> {
+pub(super) fn ssh(cache: &Cache, name: &str, node: Option<u8>, line: &[OsString]) -> Result<u8> {
     let login = ClusterFile::new(cache, name)?.login()?;
     let line = line.strip_prefix(&["--".into()]).unwrap_or(line);
-    run_in_foreground(&mut login.command(node, line)?)
+    run_in_foreground(&mut login.command(login.choose(node), line)?)
 }
 
 pub(super) fn down(cache: &Cache, name: &str) -> Result<()> {

@@ -21,7 +21,9 @@ use anyhow::{Context, Result, ensure};
 
 use self::advice::Adviser;
 use crate::{
-    args::{ClusterOptions, Command, DeviceAndAccel, SubnetManager, tools::GuestOptions},
+    args::{
+        ClusterOptions, Command, DeviceAndAccel, FabricOptions, SubnetManager, tools::GuestOptions,
+    },
     cache::{CONTENTS, Cache, Claim},
     cluster::{self, Cluster, Plan, debugger, reload},
     host::needs,
@@ -51,7 +53,7 @@ pub(crate) fn dispatch(command: Command) -> Result<u8> {
         Command::Gdb { name, node, arguments } => debugger::attach(
             cache,
             &ClusterFile::new(cache, &name.name)?.login()?,
-            node.unwrap_or(0),
+            node,
             &arguments,
         )?,
         Command::Build { command } => return build(cache, &command),
@@ -59,16 +61,14 @@ pub(crate) fn dispatch(command: Command) -> Result<u8> {
             return kept::up(cache, &name.name, cluster, keeper);
         }
         Command::Ssh { name, node, command } => {
-            return kept::ssh(cache, &name.name, node.unwrap_or(0), &command);
+            return kept::ssh(cache, &name.name, node, &command);
         }
         Command::Doctor { accel } => return doctor::run(cache, accel),
         Command::Down(name) => kept::down(cache, &name.name)?,
         Command::Demo(machine) => demo::run(cache, machine)?,
         Command::Bench(options) => bench::run(cache, options)?,
         Command::Experiment(options) => experiment::run(&options)?,
-        Command::Serve { socket, topology, name, sm, device } => {
-            serve::run(named(name)?, &socket, topology.as_deref(), sm, &device)?
-        }
+        Command::Serve(options) => serve::run(named(options.name.clone())?, options)?,
         Command::Setup { mirror, with, lint } => setup(cache, mirror, &with, lint)?,
         Command::Clean => clean(cache)?,
     }
@@ -146,16 +146,15 @@ fn run_in_foreground(command: &mut process::Command) -> Result<u8> {
     signals::wait_for(|| process.ended()).map(exit_code)
 }
 
-/// Boots a cluster for one of vhca's own measurements, and runs `work` in it.
-fn measure_in<T>(
-    cache: &Cache,
+/// The options of a cluster for one of vhca's own measurements.
+fn plain_cluster(
     (nodes, cpus, memory_mib): (u8, u8, u64),
     machine: DeviceAndAccel,
-    work: impl FnOnce(&mut Cluster) -> Result<T>,
-) -> Result<T> {
-    let options = ClusterOptions {
+) -> ClusterOptions {
+    ClusterOptions {
         nodes,
-        topology: None,
+        fabric: FabricOptions::default(),
+        rxe_nodes: Vec::new(),
         sm: SubnetManager::None,
         cpus,
         memory_mib,
@@ -164,7 +163,15 @@ fn measure_in<T>(
         host_network: false,
         guest: GuestOptions::default(),
         machine,
-    };
+    }
+}
+
+/// Boots a cluster, and runs `work` in it.
+fn measure_in<T>(
+    cache: &Cache,
+    options: ClusterOptions,
+    work: impl FnOnce(&mut Cluster) -> Result<T>,
+) -> Result<T> {
     let mut cluster = Cluster::boot(Plan::new(cache, options, None)?, &[])?;
     let outcome = cluster.inject_faults().and_then(|()| work(&mut cluster));
     cluster.shut_down(outcome)

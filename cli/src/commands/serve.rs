@@ -8,9 +8,10 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 use rustix::fs::Mode;
+use vhca_server::{Lan, Phase};
 
 use crate::{
-    args::{DeviceOptions, SubnetManager},
+    args::ServeOptions,
     device::DevicePlan,
     named::ClusterFile,
     process::Janitor,
@@ -18,30 +19,35 @@ use crate::{
     signals::{self, Interrupted},
 };
 
-pub(super) fn run(
-    named: Option<ClusterFile>,
-    paths: &[PathBuf],
-    topology: Option<&Path>,
-    sm: SubnetManager,
-    options: &DeviceOptions,
-) -> Result<()> {
+pub(super) fn run(named: Option<ClusterFile>, mut options: ServeOptions) -> Result<()> {
     let _claim = named.as_ref().map(ClusterFile::claim).transpose()?;
-    let mut plan = DevicePlan::new(options, topology, paths.len())?;
+    let implying =
+        [("--ethernet", options.ethernet.is_some()), ("--uplink", options.fabric.uplink.is_some())];
+    options.device.settle_link(options.sm, implying)?;
+    let mut plan = DevicePlan::new(&options.device, &options.fabric, options.socket.len())?;
     // Whoever can connect becomes a member of the subnet.
     rustix::process::umask(Mode::RWXG | Mode::RWXO);
-    let (mut listeners, mut janitors) = (Vec::new(), Vec::new());
-    for path in paths {
-        listeners.push(
-            listen(path).with_context(|| format!("cannot create the socket {}", path.display()))?,
-        );
+    let mut janitors = Vec::new();
+    let mut create = |path: &PathBuf| -> Result<_> {
+        let listener =
+            listen(path).with_context(|| format!("cannot create the socket {}", path.display()))?;
         janitors.push(Janitor::new(path)?);
-    }
-    let mut device = plan.start(sm.addressing(), listeners)?;
+        Ok(listener)
+    };
+    let listeners = options.socket.iter().map(&mut create).collect::<Result<_>>()?;
+    let ethernet = options.ethernet.as_ref().map(create).transpose()?;
+    let mut device = plan.start(options.sm.addressing(), listeners)?;
+    ethernet.map(|listener| device.server.serve_ethernet(Lan::Data, listener)).transpose()?;
+    device.server.update(|fabric, _| fabric.set_phase(Phase::Ready));
     device.inject_faults()?;
     named.iter().try_for_each(|file| file.publish(&device.server, None))?;
-    for (hca, path) in device.server.stats().hcas.iter().zip(paths) {
-        let lid = if hca.lid == 0 { String::new() } else { format!(" with LID {}", hca.lid) };
-        say(format_args!("serving the HCA {}{lid} on {}", hca.name, path.display()));
+    for (hca, path) in device.server.stats().hcas.iter().zip(&options.socket) {
+        let address = match (&hca.mac, hca.lid) {
+            (Some(mac), _) => format!(" with the MAC address {mac}"),
+            (None, 0) => String::new(),
+            (None, lid) => format!(" with LID {lid}"),
+        };
+        say(format_args!("serving the HCA {}{address} on {}", hca.name, path.display()));
     }
     let ended: Result<()> = signals::wait_for(|| {
         device.tend();

@@ -19,15 +19,20 @@ use pcap_file::{
         },
     },
 };
+use vhca_abi::command::LinkLayer;
 use vhca_fabric::Captured;
 use vhca_server::Server;
 
 use super::{Observer, Output, Sink};
 
 /// Writes every packet of `server`'s fabric to `output`.
-pub(crate) fn capture(server: &Server, output: Output) -> Result<Observer> {
+pub(crate) fn capture(server: &Server, output: Output, link_layer: LinkLayer) -> Result<Observer> {
     let name = output.path.clone();
-    let mut sink = Capture { file: PcapNgWriter::new(output.begin()?)?, ports: HashMap::new() };
+    let mut sink = Capture {
+        file: PcapNgWriter::new(output.begin()?)?,
+        ports: HashMap::new(),
+        is_ethernet: link_layer == LinkLayer::ETHERNET,
+    };
     // Wireshark refuses a file with no interface.
     sink.interface(format!("{}:1", server.stats().hcas.first().map_or("", |hca| &hca.name)))?;
     let (observer, sender) = Observer::start(sink, name)?;
@@ -41,6 +46,7 @@ pub(crate) fn capture(server: &Server, output: Output) -> Result<Observer> {
 struct Capture {
     file: PcapNgWriter<BufWriter<File>>,
     ports: HashMap<String, u32>,
+    is_ethernet: bool,
 }
 
 impl Capture {
@@ -49,7 +55,8 @@ impl Capture {
             return Ok(known);
         }
         let options = vec![InterfaceDescriptionOption::IfName(port.as_str().into())];
-        let block = InterfaceDescriptionBlock { linktype: DataLink::ERF, snaplen: 0, options };
+        let linktype = if self.is_ethernet { DataLink::ETHERNET } else { DataLink::ERF };
+        let block = InterfaceDescriptionBlock { linktype, snaplen: 0, options };
         self.file.write_pcapng_block(block).map_err(io::Error::other)?;
         let id = self.ports.len() as u32;
         self.ports.insert(port, id);
@@ -63,7 +70,7 @@ impl Sink for Capture {
     fn write(&mut self, (timestamp, Captured { port, bytes, note }): Self::Item) -> io::Result<()> {
         let comment =
             note.map(|note| EnhancedPacketOption::Common(CommonOption::Comment(note.into())));
-        let record = erf_record(timestamp, &bytes);
+        let record = if self.is_ethernet { bytes } else { erf_record(timestamp, &bytes) };
         let block = EnhancedPacketBlock {
             interface_id: self.interface(port)?,
             timestamp,

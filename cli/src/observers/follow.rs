@@ -232,11 +232,11 @@ fn describe(step: &Step) -> Option<(&'static str, String)> {
             ),
         ),
         Step::Sent(headers, bytes) => {
-            let (bth, lid) = (headers.bth, headers.lrh.destination.0);
+            let (bth, [_, destination]) = (headers.bth, ends(headers));
             (
                 "sent",
                 format!(
-                    "{}, PSN {}, {bytes} bytes, to QP {} at LID {lid}",
+                    "{}, PSN {}, {bytes} bytes, to QP {} at {destination}",
                     headers.operation, bth.psn.0, bth.destination.0
                 ),
             )
@@ -244,8 +244,10 @@ fn describe(step: &Step) -> Option<(&'static str, String)> {
         Step::Received(headers, bytes) => (
             "received",
             format!(
-                "{}, PSN {}, {bytes} bytes, from LID {}",
-                headers.operation, headers.bth.psn.0, headers.lrh.source.0
+                "{}, PSN {}, {bytes} bytes, from {}",
+                headers.operation,
+                headers.bth.psn.0,
+                ends(headers)[0]
             ),
         ),
         Step::Completion(cq, cqe) => (
@@ -262,4 +264,12 @@ fn describe(step: &Step) -> Option<(&'static str, String)> {
         Step::Interrupt(vector) => ("interrupt", format!("vector {vector}")),
         Step::Note(text) => ("note", text.clone()),
     })
+}
+
+/// What users call a packet's source and its destination.
+fn ends(headers: &vhca_wire::Headers) -> [String; 2] {
+    match headers.grh.filter(|grh| grh.ethernet.is_some()) {
+        Some(grh) => [grh.source, grh.destination].map(|gid| gid.ip().to_string()),
+        None => [headers.lrh.source, headers.lrh.destination].map(|lid| format!("LID {}", lid.0)),
+    }
 }

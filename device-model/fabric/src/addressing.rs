@@ -8,6 +8,7 @@ use crate::network::{End, Network};
 
 impl Network {
     /// Numbers the HCAs' linked ports and then the switches, and routes each by a shortest way.
+    /// On Ethernet every port of an HCA needs an address, and no switch does.
     pub(crate) fn preset_addresses(&mut self) {
         let mut lids = (1..).map(Lid);
         // By switch: the LIDs that end there, each with its port.
@@ -17,11 +18,22 @@ impl Network {
             links.iter().for_each(|&(port, _)| {
                 self.node_mut(station).port_mut(port).enter(PortState::ACTIVE)
             });
-            let addressed =
-                if self.is_switch(station) { vec![(0, End { station, port: 0 })] } else { links };
+            let addressed: Vec<_> = match (self.is_switch(station), self.is_ethernet()) {
+                (true, false) => vec![(0, Some(End { station, port: 0 }))],
+                (false, true) if station != self.beyond().station => {
+                    let ports =
+                        (1..=self.node(station).port_count()).map(|port| End { station, port });
+                    self.nicknamed.extend(ports.clone());
+                    ports.map(|end| (end.port, self.peer(end))).collect()
+                }
+                (_, true) => Vec::new(),
+                (false, false) => {
+                    links.into_iter().map(|(port, peer)| (port, Some(peer))).collect()
+                }
+            };
             for ((port, last_hop), lid) in addressed.into_iter().zip(&mut lids) {
                 self.node_mut(station).port_mut(port).lid = lid;
-                ending[last_hop.station].push((lid, last_hop.port));
+                last_hop.into_iter().for_each(|hop| ending[hop.station].push((lid, hop.port)));
             }
         }
         for (last, lids) in ending.iter().enumerate() {

@@ -11,6 +11,7 @@ use vhca_wire::Service;
 use crate::{
     forwarding::{Load, MAX_HOPS},
     network::{End, Network},
+    screening::Sender,
 };
 
 /// How a switch chooses among equal paths.
@@ -43,7 +44,9 @@ impl Network {
     ) {
         let mut arrivals = Vec::new();
         for packet in burst.trains().flat_map(Train::split) {
-            if self.is_screened && !self.screen(buses, now, (from, burst.qp), &packet) {
+            if self.is_screened
+                && !self.screen(buses, now, Sender { from, qp: burst.qp, frame: None }, &packet)
+            {
                 continue;
             }
             let headers = packet.first();
@@ -64,7 +67,7 @@ impl Network {
         arrivals.sort_by_key(|arrival| arrival.0);
         for (time, to, packet) in arrivals {
             self.queue_clock = time;
-            self.deliver(buses, now, to, &packet);
+            self.deliver(buses, now, [from, to], &packet);
         }
     }
 

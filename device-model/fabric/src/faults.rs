@@ -1,13 +1,12 @@
 //! A fabric's fault rules: adding them, and running those that go by the clock.
 
 use serde::Serialize;
-use vhca_abi::command::PortState;
 use vhca_faults::{Action, Rule, RuleError, Schedule, TimedFault};
 use vhca_hca::Time;
 
 use crate::{
-    Addressing, Fabric,
-    network::{End, Network},
+    Fabric,
+    network::{End, Network, Place},
 };
 
 /// A rule that is in force.
@@ -169,12 +168,29 @@ impl Network {
         })
     }
 
+    /// The station of the HCA with this name, which on Ethernet need not be one of ours.
+    pub(crate) fn find_end_station(
+        &self,
+        name: &str,
+        may_be_away: bool,
+    ) -> Result<usize, RuleError> {
+        let is_other = |&station: &usize| match &self.stations[station].place {
+            Place::Away(node, _) => may_be_away && node.description == name,
+            Place::Alone(node) => {
+                self.is_ethernet() && node.tables.is_none() && node.description == name
+            }
+            Place::Hosted(_) => false,
+        };
+        let other = (0..self.beyond().station).find(is_other);
+        other.map_or_else(|| Ok(self.hosted[self.find_hca(name)?]), Ok)
+    }
+
     /// The port that `name:port` names, or each linked port of `name`.
     pub(crate) fn find_links(&self, place: &str) -> Result<Vec<End>, RuleError> {
         let (name, port) =
             place.split_once(':').map_or((place, None), |(name, port)| (name, Some(port)));
         let names =
-            || (0..self.stations.len()).map(|station| self.node(station).description.as_str());
+            || (0..self.beyond().station).map(|station| self.node(station).description.as_str());
         let station = names().position(|own| own == name);
         let station = station.ok_or_else(|| {
             RuleError::new(
@@ -184,10 +200,18 @@ impl Network {
         })?;
         let mut ends = self.ends_of(station);
         ends.retain(|end| port.is_none_or(|port| port.parse() == Ok(end.port)));
-        if ends.is_empty() { Err(RuleError::new(place, "no link ends there")) } else { Ok(ends) }
+        if ends.is_empty() {
+            return Err(RuleError::new(place, "no link ends there"));
+        }
+        ends.retain(|&end| !self.own_ends(end).is_empty());
+        if ends.is_empty() {
+            Err(RuleError::new(place, "no link from there ends on this host"))
+        } else {
+            Ok(ends)
+        }
     }
 
-    fn ends_of(&self, station: usize) -> Vec<End> {
+    pub(crate) fn ends_of(&self, station: usize) -> Vec<End> {
         self.links(station).map(|(port, _)| End { station, port }).collect()
     }
 
@@ -195,13 +219,11 @@ impl Network {
     fn set_cut(&mut self, end: End, is_cut: bool) {
         let ends = [Some(end), self.peer(end)].into_iter().flatten();
         let mut has_changed = false;
-        for end in ends.clone() {
+        for end in ends {
             has_changed |= if is_cut { self.cut.insert(end) } else { self.cut.remove(&end) };
         }
-        if has_changed && self.train_link(end) && self.addressing == Addressing::Preset {
-            ends.for_each(|end| {
-                self.node_mut(end.station).port_mut(end.port).enter(PortState::ACTIVE)
-            });
+        if has_changed {
+            self.replug(end);
         }
     }
 }

@@ -6,7 +6,7 @@ use vhca_abi::{
 };
 use vhca_hca::Train;
 use vhca_management::Node;
-use vhca_wire::Headers;
+use vhca_wire::{FOREIGN, Headers};
 
 use crate::network::{Cable, End, Network, Place, Station};
 
@@ -52,6 +52,12 @@ impl Load {
 #[inline]
 pub(crate) fn is_subnet(headers: &Headers) -> bool {
     headers.bth.destination == QpNumber(0)
+}
+
+/// Whether unicast packets that have come in to `node` go no further.
+#[inline(always)]
+pub(crate) fn ends_at(node: &Node, load: Load) -> bool {
+    node.tables.is_none() || load.lid == Lid::PERMISSIVE || node.port(0).has_lid(load.lid)
 }
 
 /// A station together with its node, so that a hop looks each up once.
@@ -117,11 +123,7 @@ impl Network {
             let to = stop.send(exit, load)?;
             stop = self.stop(to.station);
             stop.take(to.port, load)?;
-            let node = &*stop.node;
-            if node.tables.is_none()
-                || load.lid == Lid::PERMISSIVE
-                || node.port(0).has_lid(load.lid)
-            {
+            if ends_at(stop.node, load) {
                 return Some(to);
             }
             exit = stop.relay(to.port, load)?;
@@ -137,33 +139,50 @@ impl Network {
 
     /// Sends packets over one link, if the states of both ports allow that.
     pub(crate) fn cross(&mut self, from: End, load: Load) -> Option<End> {
-        let multicast = if load.lid.is_multicast() { load.packets } else { 0 };
+        self.leave(from, load).filter(|&to| self.admit(to, load))
+    }
+
+    /// Sends packets out of a port. Returns the other end of its link, if they could leave.
+    pub(crate) fn leave(&mut self, from: End, load: Load) -> Option<End> {
         let to = self.stop(from.station).send(from.port, load)?;
-        self.node_mut(from.station).port_mut(from.port).counters.sent_multicast += multicast;
-        self.stop(to.station).take(to.port, load)?;
-        self.node_mut(to.station).port_mut(to.port).counters.received_multicast += multicast;
+        self.node_mut(from.station).port_mut(from.port).counters.sent_multicast +=
+            self.multicast(load);
         Some(to)
     }
 
-    /// The HCAs' ports that get multicast packets: the sender's own, and those that the switches
-    /// copy them to. No switch copies them twice, even if the tables have a loop.
+    /// Lets packets in at a port, if its state allows that.
+    pub(crate) fn admit(&mut self, to: End, load: Load) -> bool {
+        let is_in = self.stop(to.station).take(to.port, load).is_some();
+        let multicast = self.multicast(load) * u64::from(is_in);
+        self.node_mut(to.station).port_mut(to.port).counters.received_multicast += multicast;
+        is_in
+    }
+
+    fn multicast(&self, load: Load) -> u64 {
+        let is_group = load.lid.is_multicast() && !(self.is_ethernet() && load.lid == FOREIGN);
+        if is_group { load.packets } else { 0 }
+    }
+
+    /// The ports at which multicast packets end that have come in at `first`. No switch copies them
+    /// twice, even if the tables have a loop.
     #[cold]
-    pub(crate) fn flood(&mut self, from: End, load: Load) -> Vec<End> {
-        let (mut reached, mut exits, mut passed) = (vec![from], vec![from], Vec::new());
-        while let Some(exit) = exits.pop() {
-            let Some(to) = self.cross(exit, load) else { continue };
-            let node = self.node(to.station);
+    pub(crate) fn flood(&mut self, first: Option<End>, load: Load) -> Vec<End> {
+        let (mut reached, mut entries, mut passed) =
+            (Vec::new(), Vec::from_iter(first), Vec::new());
+        while let Some(at) = entries.pop() {
+            let node = self.node(at.station);
             match &node.tables {
-                None => reached.push(to),
-                Some(_) if passed.contains(&to.station) => {}
+                None => reached.push(at),
+                Some(_) if passed.contains(&at.station) => {}
                 Some(tables) => {
-                    passed.push(to.station);
-                    let ports = (1..=node.port_count())
-                        .filter(|&port| port != to.port && tables.floods(load.lid, port));
-                    let before = exits.len();
-                    exits.extend(ports.map(|port| End { port, ..to }));
-                    let copies = (exits.len() - before) as u64;
-                    self.stations[to.station].forwarded += copies * load.packets;
+                    passed.push(at.station);
+                    let ports: Vec<_> = (1..=node.port_count())
+                        .filter(|&port| port != at.port && tables.floods(load.lid, port))
+                        .collect();
+                    self.stations[at.station].forwarded += ports.len() as u64 * load.packets;
+                    entries.extend(
+                        ports.into_iter().filter_map(|port| self.cross(End { port, ..at }, load)),
+                    );
                 }
             }
         }
@@ -175,7 +194,7 @@ impl Network {
         let Station { place, cables, forwarded, no_route } = &mut self.stations[station];
         let node = match place {
             Place::Hosted(index) => self.hcas[*index].node_mut(),
-            Place::Alone(node) => node,
+            Place::Alone(node) | Place::Away(node, _) => node,
         };
         Stop { node, cables, forwarded, no_route }
     }

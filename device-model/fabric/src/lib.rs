@@ -3,6 +3,8 @@
 //! Each QP's turn is delivered whole before anything else happens. That makes the links lossless,
 //! and no packet that refers to a sender's memory is ever left waiting.
 //!
+//! A packet that leaves the process is copied, and waits in `outside`.
+//!
 //! Not implemented: routers.
 
 #![forbid(unsafe_code)]
@@ -12,6 +14,7 @@ mod dispersion;
 mod faults;
 mod forwarding;
 mod network;
+mod outside;
 mod reports;
 mod screening;
 mod stats;
@@ -24,11 +27,12 @@ use vhca_hca::{Burst, Bus, Config, Hca, Step, Time, Turn};
 pub use self::{
     dispersion::Dispersion,
     faults::RuleStatus,
+    outside::{Batch, Dropped, HostStatus, Lan, MAX_FRAME_BYTES, Phase, Plug, Uplink},
     reports::{Report, Reports},
     screening::Captured,
     stats::{HcaStats, LinkStats, QpStats, Stats, SwitchStats},
     tap::{Tap, Verdict},
-    topology::{MAX_FILE_BYTES, Topology, TopologyError},
+    topology::{Host, MAX_FILE_BYTES, Topology, TopologyError},
 };
 use self::{faults::Faults, network::Network};
 
@@ -56,7 +60,8 @@ pub struct Fabric {
 }
 
 impl Fabric {
-    /// A fabric whose HCAs with a VM are each plugged into what `bus` makes.
+    /// A fabric whose HCAs with a VM are each plugged into what `bus` makes. On Ethernet its
+    /// addresses are always preset.
     pub fn new<E>(
         topology: &Topology,
         addressing: Addressing,
@@ -64,10 +69,7 @@ impl Fabric {
         mut bus: impl FnMut() -> Result<Bus, E>,
     ) -> Result<Self, E> {
         let buses = topology.hosted().map(|_| bus());
-        let mut network = Network::new(topology, addressing, config);
-        if addressing == Addressing::Preset {
-            network.preset_addresses();
-        }
+        let network = Network::new(topology, addressing, config);
         Ok(Self {
             buses: buses.collect::<Result<_, E>>()?,
             network,
@@ -149,6 +151,9 @@ impl Fabric {
         if has_news {
             self.gather_incidents(now);
         }
+        if self.network.outside.needs_tending() {
+            self.network.tend_outside(now);
+        }
         worked
     }
 
@@ -200,7 +205,7 @@ impl Fabric {
         self.network.hcas.iter().any(Hca::is_polling)
     }
 
-    /// When a timer, a delayed packet or a fault rule next needs a pass.
+    /// When a timer, a delayed packet, a fault rule or another host next needs a pass.
     pub fn next_deadline(&self) -> Option<Time> {
         self.network
             .hcas
@@ -208,6 +213,7 @@ impl Fabric {
             .filter_map(Hca::next_deadline)
             .chain(self.network.delayed.next_due())
             .chain(self.faults.next_due)
+            .chain(self.network.outside.next_deadline())
             .min()
     }
 

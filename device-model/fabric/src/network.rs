@@ -2,7 +2,10 @@
 
 use std::collections::HashSet;
 
-use vhca_abi::ids::{Lid, QpNumber};
+use vhca_abi::{
+    command::{LinkLayer, PortState},
+    ids::{Lid, QpNumber},
+};
 use vhca_hca::{Burst, Bus, Config, Hca, Payload, Time, Train, Turn};
 use vhca_management::{Disposal, Exit, Node, Packet};
 use vhca_wire::{Headers, Service};
@@ -10,8 +13,9 @@ use vhca_wire::{Headers, Service};
 use crate::{
     Addressing, Captured, Dispersion, Tap, Topology,
     dispersion::Queue,
-    forwarding::{Load, MAX_HOPS, is_subnet},
-    screening::PacketRule,
+    forwarding::{Load, MAX_HOPS, ends_at, is_subnet},
+    outside::{Hosts, Outside},
+    screening::{PacketRule, Sender},
     tap::DelayLine,
 };
 
@@ -20,7 +24,8 @@ use crate::{
 const HCA_GUIDS: u64 = 0x7668_6361_0000_0000;
 const SWITCH_GUIDS: u64 = HCA_GUIDS + (1 << 20);
 
-/// A port of a station. The stations are the topology's HCAs, and then its switches.
+/// A port of a station. The stations are the topology's HCAs, then its switches, and last one that
+/// stands for all that is outside it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct End {
     pub(crate) station: usize,
@@ -49,8 +54,11 @@ pub(crate) struct Cable {
 pub(crate) enum Place {
     /// The index of an HCA that has a host.
     Hosted(usize),
-    /// A switch, or an HCA that only answers management.
+    /// A switch, or an HCA that only answers management, or whose VM has a device of its own.
     Alone(Node),
+    /// A stand-in for a station on another host, with the trunk that leads there. It has no tables,
+    /// and its ports take everything.
+    Away(Node, usize),
 }
 
 pub(crate) struct Network {
@@ -67,6 +75,10 @@ pub(crate) struct Network {
     /// Both ends of each cable that a fault rule has pulled.
     pub(crate) cut: HashSet<End>,
     pub(crate) addressing: Addressing,
+    pub(crate) link_layer: LinkLayer,
+    /// On Ethernet, the ports by their nicknames from 1.
+    pub(crate) nicknamed: Vec<End>,
+    pub(crate) outside: Outside,
     pub(crate) delayed: DelayLine,
     dispersion: Option<Dispersion>,
     /// The time of the links' queues, at which all of them are empty.
@@ -87,7 +99,14 @@ impl Network {
             is_traced: false,
             is_screened: false,
             cut: HashSet::new(),
-            addressing,
+            addressing: if config.link_layer == LinkLayer::ETHERNET {
+                Addressing::Preset
+            } else {
+                addressing
+            },
+            link_layer: config.link_layer,
+            nicknamed: Vec::new(),
+            outside: Outside::default(),
             delayed: DelayLine::default(),
             dispersion: topology.dispersion,
             queue_clock: 0,
@@ -95,7 +114,7 @@ impl Network {
         };
         for (number, hca) in (1..).zip(&topology.hcas) {
             let node = Node::hca(HCA_GUIDS + number, hca.name.clone(), hca.ports);
-            let place = if hca.node.is_some() {
+            let place = if topology.is_hosted(hca) {
                 network.hosted.push(network.stations.len());
                 network.hcas.push(Hca::new(node, config));
                 Place::Hosted(network.hcas.len() - 1)
@@ -114,6 +133,7 @@ impl Network {
                 switch.ports,
             );
         }
+        network.add(Place::Alone(Node::hca(0, "outside".into(), 1)), 1);
         for &([a, b], link) in &topology.links {
             for (end, peer) in [(a, b), (b, a)] {
                 network.stations[end.station].cables[usize::from(end.port)].peer = Some(peer);
@@ -122,7 +142,32 @@ impl Network {
                 node.train(end.port, true);
             }
         }
+        if network.addressing == Addressing::Preset {
+            network.preset_addresses();
+        }
+        network.leave_to_other_hosts(topology);
         network
+    }
+
+    /// Puts stand-ins in the places of the other hosts' stations, with the links to them down.
+    fn leave_to_other_hosts(&mut self, topology: &Topology) {
+        self.outside.hosts = Hosts::new(topology);
+        let trunks: Vec<_> =
+            topology.members().map(|member| Hosts::trunk_to(topology, member.host)).collect();
+        for (station, trunk) in
+            trunks.iter().enumerate().filter_map(|(station, trunk)| Some((station, (*trunk)?)))
+        {
+            let mut node = std::mem::take(self.node_mut(station));
+            node.tables = None;
+            (1..=node.port_count()).for_each(|port| node.port_mut(port).state = PortState::ACTIVE);
+            self.stations[station].place = Place::Away(node, trunk);
+        }
+        for (own, far) in topology.links.iter().flat_map(|&([a, b], _)| [(a, b), (b, a)]) {
+            if let (None, Some(trunk)) = (trunks[own.station], trunks[far.station]) {
+                self.outside.hosts.add_link(trunk, own, far);
+                self.node_mut(own.station).port_mut(own.port).enter(PortState::DOWN);
+            }
+        }
     }
 
     fn add(&mut self, place: Place, ports: u8) {
@@ -139,7 +184,7 @@ impl Network {
     pub(crate) fn node(&self, station: usize) -> &Node {
         match &self.stations[station].place {
             Place::Hosted(index) => self.hcas[*index].node(),
-            Place::Alone(node) => node,
+            Place::Alone(node) | Place::Away(node, _) => node,
         }
     }
 
@@ -147,13 +192,18 @@ impl Network {
     pub(crate) fn node_mut(&mut self, station: usize) -> &mut Node {
         match &mut self.stations[station].place {
             Place::Hosted(index) => self.hcas[*index].node_mut(),
-            Place::Alone(node) => node,
+            Place::Alone(node) | Place::Away(node, _) => node,
         }
     }
 
     #[inline]
     pub(crate) fn peer(&self, end: End) -> Option<End> {
         self.stations[end.station].cables.get(usize::from(end.port))?.peer
+    }
+
+    /// The port that stands for all that is outside the topology.
+    pub(crate) fn beyond(&self) -> End {
+        End { station: self.stations.len() - 1, port: 1 }
     }
 
     /// A port, as `name:port`.
@@ -199,12 +249,12 @@ impl Network {
         &mut self,
         buses: &[Bus],
         now: Time,
-        sender: (End, QpNumber),
+        (from, qp): (End, QpNumber),
         train: Train<'_>,
     ) {
         for packet in train.split() {
-            if self.screen(buses, now, sender, &packet) {
-                self.carry(buses, now, sender.0, &packet);
+            if self.screen(buses, now, Sender { from, qp, frame: None }, &packet) {
+                self.carry(buses, now, from, &packet);
             }
         }
     }
@@ -212,18 +262,56 @@ impl Network {
     /// Takes packets that an HCA sends to every port that they are for.
     #[inline(always)]
     pub(crate) fn carry(&mut self, buses: &[Bus], now: Time, from: End, train: &Train<'_>) {
-        let headers = train.first();
-        if headers.lrh.destination.is_multicast() {
-            for to in self.flood(from, Load::of(train)) {
-                self.deliver(buses, now, to, train);
+        let load = Load::of(train);
+        if load.lid.is_multicast() {
+            self.carry_to_many(buses, now, from, train);
+        } else if let Some(to) = self.route(from, load) {
+            self.finish(buses, now, [from, to], train);
+        }
+    }
+
+    #[cold]
+    fn carry_to_many(&mut self, buses: &[Bus], now: Time, from: End, train: &Train<'_>) {
+        if self.is_ethernet() {
+            return self.broadcast(buses, now, from, train);
+        }
+        let first = self.cross(from, Load::of(train));
+        for to in [from].into_iter().chain(self.flood(first, Load::of(train))) {
+            self.deliver(buses, now, [from, to], train);
+        }
+    }
+
+    /// Takes packets on that have come from another host, over the link from `far` to `at`.
+    pub(crate) fn carry_on(
+        &mut self,
+        buses: &[Bus],
+        now: Time,
+        [far, at]: [End; 2],
+        train: &Train<'_>,
+    ) {
+        let load = Load::of(train);
+        if !self.admit(at, load) {
+            return;
+        }
+        if load.lid.is_multicast() {
+            for to in self.flood(Some(at), load) {
+                self.deliver(buses, now, [far, to], train);
             }
-        } else if let Some(to) = self.route(from, Load::of(train)) {
-            if headers.bth.destination.0 > 1 {
-                return self.deliver(buses, now, to, train);
-            }
-            for packet in train.packets() {
-                self.manage(buses, now, to, train.headers(packet), train.payload(packet));
-            }
+        } else if ends_at(self.node(at.station), load) {
+            self.finish(buses, now, [far, at], train);
+        } else if let Some(to) = self.way_out(at, load).and_then(|exit| self.route(exit, load)) {
+            self.finish(buses, now, [far, to], train);
+        }
+    }
+
+    /// Hands unicast packets to the port at the end of their route, or to its agents.
+    #[inline(always)]
+    fn finish(&mut self, buses: &[Bus], now: Time, [from, to]: [End; 2], train: &Train<'_>) {
+        if train.first().bth.destination.0 > 1 || self.is_ethernet() {
+            return self.deliver(buses, now, [from, to], train);
+        }
+        for packet in train.packets() {
+            self.manage(buses, now, to, train.headers(packet), train.payload(packet));
         }
     }
 
@@ -263,10 +351,19 @@ impl Network {
         self.route(exit, load)
     }
 
-    #[inline]
-    pub(crate) fn deliver(&mut self, buses: &[Bus], now: Time, to: End, train: &Train<'_>) {
-        if let Place::Hosted(index) = self.stations[to.station].place {
-            self.hcas[index].receive(&buses[index], now, to.port, train);
+    #[inline(always)]
+    pub(crate) fn deliver(
+        &mut self,
+        buses: &[Bus],
+        now: Time,
+        [from, to]: [End; 2],
+        train: &Train<'_>,
+    ) {
+        match self.stations[to.station].place {
+            Place::Hosted(index) => self.hcas[index].receive(&buses[index], now, to.port, train),
+            Place::Away(_, trunk) => self.send_away(now, [from, to], trunk, train),
+            Place::Alone(_) if self.is_ethernet() => self.send_frames(now, from, train),
+            Place::Alone(_) => {}
         }
     }
 
@@ -283,20 +380,23 @@ impl Network {
         // Only QP0 may speak to QP0, or any process could manage the subnet.
         let may_pass = matches!(headers.service, Service::Ud(deth) if is_subnet(&headers) == (deth.source == QpNumber(0)));
         let Some(mut mad) = payload.to_mad().filter(|_| may_pass) else { return };
+        // As on VL15, these are never held.
+        let nobody = self.beyond();
         // There and back by a directed route takes a step at each switch.
         for _ in 0..=2 * MAX_HOPS {
+            let is_away = self.is_away(at);
             let node = self.node_mut(at.station);
             let lid = headers.lrh.destination;
             let is_addressed = node.port(node.addressed_port(at.port)).has_lid(lid)
                 || (lid == Lid::PERMISSIVE && is_subnet(&headers));
-            let packet = match if is_addressed {
+            let packet = match if is_addressed && !is_away {
                 node.take_mad(at.port, &headers, mad)
             } else {
                 Disposal::ForSoftware
             } {
                 Disposal::ForSoftware => {
                     return Train::with_one(headers, &mad.0, |train| {
-                        self.deliver(buses, now, at, train)
+                        self.deliver(buses, now, [nobody, at], train)
                     });
                 }
                 Disposal::Dropped => return,
@@ -319,16 +419,41 @@ impl Network {
     }
 
     /// Takes the link at `end` down, and then up if it can be. Returns whether it is up.
-    pub(crate) fn train_link(&mut self, end: End) -> bool {
+    fn train_link(&mut self, end: End) -> bool {
         let ends = [Some(end), self.peer(end)];
-        let is_ready = |end: End| {
-            self.node(end.station).port(end.port).is_enabled() && !self.cut.contains(&end)
-        };
-        let up = ends.iter().all(|end| end.is_some_and(is_ready));
+        let mut up = ends[1].is_some();
         for end in ends.into_iter().flatten() {
+            up &= match self.stations[end.station].place {
+                Place::Away(_, trunk) => self.outside.hosts.train(trunk, end),
+                _ => self.lets_link_up(end),
+            };
+        }
+        for end in self.own_ends(end) {
             self.node_mut(end.station).train(end.port, up);
             self.retrained.push(end.station);
         }
         up
+    }
+
+    /// Trains a link as if its cable had just been plugged in.
+    pub(crate) fn replug(&mut self, end: End) {
+        if self.train_link(end) && self.addressing == Addressing::Preset {
+            for end in self.own_ends(end) {
+                self.node_mut(end.station).port_mut(end.port).enter(PortState::ACTIVE);
+            }
+        }
+    }
+
+    pub(crate) fn lets_link_up(&self, end: End) -> bool {
+        self.node(end.station).port(end.port).is_enabled() && !self.cut.contains(&end)
+    }
+
+    /// The ends of the link at `end` that are on this host.
+    pub(crate) fn own_ends(&self, end: End) -> Vec<End> {
+        [Some(end), self.peer(end)]
+            .into_iter()
+            .flatten()
+            .filter(|&end| !self.is_away(end))
+            .collect()
     }
 }

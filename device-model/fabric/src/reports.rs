@@ -58,7 +58,7 @@ impl Fabric {
         let index = name
             .map_or(Ok(0), |name| self.network.find_hca(name))
             .map_err(|error| error.to_string())?;
-        let hca = &self.network.hcas[index];
+        let hca = self.network.hcas.get(index).ok_or("this process runs no HCA")?;
         let name = &hca.node().description;
         let mut answer = hca
             .inspect(&self.buses[index], query)
@@ -119,21 +119,25 @@ impl Fabric {
     /// Why a request of HCA `index` was refused, or not answered.
     fn answer(&self, index: usize, question: &Question) -> String {
         let (network, lid) = (&self.network, question.to.0);
-        let Some(peer) = self.owner_of(lid) else { return "no HCA of a node has that LID".into() };
         let from = End { station: network.hosted[index], port: question.port };
         let mut ends = network.way(from, lid).flatten();
         let down =
             ends.find(|end| network.node(end.station).port(end.port).state != PortState::ACTIVE);
-        match down.filter(|_| !question.was_refused) {
-            Some(end) => format!("the link at {} is not active", network.name_of(end)),
-            None => network.hcas[peer].answer(&self.buses[peer], question).unwrap_or_else(|| {
-                if question.was_refused {
-                    "it has since been reset"
-                } else {
-                    "the packets or their answers were lost on the way"
-                }
-                .into()
-            }),
+        let is_closed = !network.is_ethernet() && self.hosts().is_empty();
+        match (self.owner_of(lid), down.filter(|_| !question.was_refused)) {
+            (None, _) if is_closed => "no HCA of a node has that LID".into(),
+            (_, Some(end)) => format!("the link at {} is not active", network.name_of(end)),
+            (None, _) => "its side is not known, since this process does not run that HCA".into(),
+            (Some(peer), _) => {
+                network.hcas[peer].answer(&self.buses[peer], question).unwrap_or_else(|| {
+                    if question.was_refused {
+                        "it has since been reset"
+                    } else {
+                        "the packets or their answers were lost on the way"
+                    }
+                    .into()
+                })
+            }
         }
     }
 }

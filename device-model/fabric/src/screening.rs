@@ -16,14 +16,23 @@ use crate::{
 
 /// A reordered packet goes on after this long, if no other comes to pass it.
 const LONGEST_HOLD: Duration = Duration::from_millis(1);
-/// A packet ends with its CRCs.
-const CRC_BYTES: usize = 6;
+const ICRC_BYTES: usize = 4;
+const VCRC_BYTES: usize = 2;
+
+/// Where a packet comes from.
+#[derive(Clone, Copy)]
+pub(crate) struct Sender<'a> {
+    pub(crate) from: End,
+    pub(crate) qp: QpNumber,
+    /// Its bytes, if it has come from the Ethernet switch.
+    pub(crate) frame: Option<&'a [u8]>,
+}
 
 /// A packet as it leaves a port.
 pub struct Captured {
     /// That port, as `name:port`.
     pub port: String,
-    /// The packet, from its LRH to its VCRC.
+    /// The packet from its LRH to its VCRC, or an Ethernet frame without its FCS.
     pub bytes: Vec<u8>,
     /// What a fault rule has done to it.
     pub note: Option<String>,
@@ -49,11 +58,11 @@ impl Network {
         filter: &PacketFilter,
         trigger: Trigger,
     ) -> Result<PacketRule, RuleError> {
-        let hca = |name: &Option<String>| {
-            name.as_ref().map(|name| Ok(self.hosted[self.find_hca(name)?])).transpose()
+        let hca = |name: &Option<String>, may_be_away| {
+            name.as_ref().map(|name| self.find_end_station(name, may_be_away)).transpose()
         };
         let links = filter.link.as_ref().map(|place| self.find_links(place)).transpose()?;
-        let (from, to) = (hca(&filter.from)?, hca(&filter.to)?);
+        let (from, to) = (hca(&filter.from, false)?, hca(&filter.to, true)?);
         Ok(PacketRule {
             text: text.into(),
             fault,
@@ -74,16 +83,17 @@ impl Network {
             || !self.packet_rules.is_empty();
     }
 
-    /// Returns whether a train of one packet, which the QP `sender` has sent, goes on at once.
+    /// Returns whether a train of one packet goes on at once.
     #[cold]
     pub(crate) fn screen(
         &mut self,
         buses: &[Bus],
         now: Time,
-        (from, sender): (End, QpNumber),
+        Sender { from, qp: sender, frame }: Sender<'_>,
         packet: &Train<'_>,
     ) -> bool {
         let (headers, payload) = (packet.first(), packet.payload(&packet.packets()[0]));
+        let bytes = || frame.map_or_else(|| headers.encode(&payload.to_vec()), Vec::from);
         let tapped = match self.tap.as_mut().map(|tap| tap.inspect(now, &headers, payload)) {
             None | Some(Verdict::Pass) => None,
             Some(Verdict::Drop) => Some(PacketFault::Drop),
@@ -97,7 +107,7 @@ impl Network {
                 (rule.fault, rule.text.clone())
             }))
         else {
-            self.record(from, || headers.encode(&payload.to_vec()), None);
+            self.record(from, bytes, None);
             self.delayed.release(now, from);
             return true;
         };
@@ -111,15 +121,14 @@ impl Network {
                 ))
             });
         }
-        let late = Delayed { from, headers, payload: payload.to_vec(), note };
+        let late =
+            Delayed { from, headers, is_foreign: frame.is_some(), payload: payload.to_vec(), note };
         match fault {
-            PacketFault::Drop => {
-                self.record(from, || headers.encode(&late.payload), Some(&late.note))
-            }
+            PacketFault::Drop => self.record(from, bytes, Some(&late.note)),
             PacketFault::Delay(delay) => self.delayed.push(now + delay, late),
             PacketFault::Reorder => self.delayed.hold(now + LONGEST_HOLD, late),
             PacketFault::Duplicate(delay) => {
-                self.record(from, || headers.encode(&late.payload), None);
+                self.record(from, bytes, None);
                 self.delayed.push(now + delay, late);
             }
             PacketFault::Corrupt { is_silent } => {
@@ -136,7 +145,11 @@ impl Network {
     pub(crate) fn send_late(&mut self, buses: &[Bus], now: Time, packet: &Delayed) {
         self.record(packet.from, || packet.headers.encode(&packet.payload), Some(&packet.note));
         Train::with_one(packet.headers, &packet.payload, |train| {
-            self.carry(buses, now, packet.from, train)
+            if packet.is_foreign {
+                self.deliver_foreign(buses, now, train)
+            } else {
+                self.carry(buses, now, packet.from, train)
+            }
         });
     }
 
@@ -172,14 +185,18 @@ impl Network {
             return self.send_late(buses, now, &packet);
         }
         let mut bytes = packet.headers.encode(&packet.payload);
-        let payload_start = bytes.len() - CRC_BYTES - length.next_multiple_of(4);
+        let crcs = packet.headers.ethernet().map_or(ICRC_BYTES + VCRC_BYTES, |_| ICRC_BYTES);
+        let payload_start = bytes.len() - crcs - length.next_multiple_of(4);
         bytes[payload_start + place.unwrap_or(0)] ^= mask;
-        // The first port that takes it finds the VCRC wrong.
+        // The first port that takes it finds its CRC wrong.
         let is_loopback = self
             .node(packet.from.station)
             .port(packet.from.port)
             .has_lid(packet.headers.lrh.destination);
-        let first = self.peer(packet.from).filter(|_| !is_loopback).unwrap_or(packet.from);
+        let first = self
+            .peer(packet.from)
+            .filter(|&peer| !is_loopback && !self.is_away(peer))
+            .unwrap_or(packet.from);
         self.node_mut(first.station).port_mut(first.port).counters.receive_errors += 1;
         self.record(packet.from, || bytes, Some(&packet.note));
     }

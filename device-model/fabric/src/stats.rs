@@ -3,7 +3,10 @@
 use serde::Serialize;
 use vhca_hca::{Activity, Bus, Counters, PcieHeaders, Traffic};
 
-use crate::network::{Cable, Network};
+use crate::{
+    Dropped, HostStatus,
+    network::{Cable, Network},
+};
 
 /// Every counter of a fabric.
 #[derive(Clone, Debug, Serialize)]
@@ -14,6 +17,10 @@ pub struct Stats {
     pub hcas: Vec<HcaStats>,
     /// The switches.
     pub switches: Vec<SwitchStats>,
+    /// The other hosts.
+    pub hosts: Vec<HostStatus>,
+    /// What has been lost to or from them, or network devices.
+    pub dropped: Dropped,
 }
 
 /// One HCA's identity and counters.
@@ -21,8 +28,11 @@ pub struct Stats {
 pub struct HcaStats {
     /// Its GUID, in hexadecimal.
     pub guid: String,
-    /// Its first port's LID.
+    /// Its first port's LID, which is zero on Ethernet.
     pub lid: u16,
+    /// On Ethernet, its first port's address.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mac: Option<String>,
     /// Its name.
     pub name: String,
     /// The load on its links.
@@ -100,7 +110,8 @@ impl Stats {
         let hcas = network.hosted.iter().zip(&network.hcas).zip(buses);
         let hcas = hcas.map(|((&station, hca), bus)| HcaStats {
             guid: format!("{:#018x}", network.node(station).guid),
-            lid: network.node(station).port(1).lid.0,
+            lid: if network.is_ethernet() { 0 } else { network.node(station).port(1).lid.0 },
+            mac: network.is_ethernet().then(|| network.node(station).port(1).mac().to_string()),
             name: name(station),
             links: links(station),
             counters: bus.counters.clone(),
@@ -118,6 +129,12 @@ impl Stats {
             no_route: switch.no_route,
             links: links(station),
         });
-        Self { version: 1, hcas: hcas.collect(), switches: switches.collect() }
+        Self {
+            version: 1,
+            hcas: hcas.collect(),
+            switches: switches.collect(),
+            hosts: network.outside.hosts.statuses(),
+            dropped: network.outside.dropped,
+        }
     }
 }

@@ -39,6 +39,8 @@ impl<F: FnMut(&Headers) -> Verdict + Send> Tap for F {
 pub(crate) struct Delayed {
     pub(crate) from: End,
     pub(crate) headers: Headers,
+    /// It has come from the Ethernet switch.
+    pub(crate) is_foreign: bool,
     pub(crate) payload: Vec<u8>,
     /// Why it is late.
     pub(crate) note: String,

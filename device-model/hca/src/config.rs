@@ -2,7 +2,10 @@
 
 use std::str::FromStr;
 
-use vhca_abi::{command::Features, limits};
+use vhca_abi::{
+    command::{Features, LinkLayer},
+    limits,
+};
 
 use crate::pcie::PcieHeaders;
 
@@ -15,6 +18,8 @@ pub struct Config {
     pub limits: Limits,
     /// What its PCIe traffic is counted with.
     pub pcie: PcieHeaders,
+    /// What its ports are plugged into.
+    pub link_layer: LinkLayer,
 }
 
 /// The entries in each cache.

@@ -1,6 +1,7 @@
 //! A running HCA: what it holds between `START` and reset, and which QP each input goes to.
 
 use vhca_abi::{
+    command::LinkLayer,
     doorbell::{Doorbell, DoorbellKind},
     event::EventKind,
     ids::{DmaAddress, Lid, PageNumber, QpNumber},
@@ -47,6 +48,7 @@ pub(crate) struct Qps {
 pub(crate) struct Units {
     pub(crate) node: Node,
     pub(crate) limits: Limits,
+    pub(crate) link_layer: LinkLayer,
     pub(crate) groups: Groups,
     pub(crate) memory: Memory,
     pub(crate) cqs: ContextTable<CqContext>,
@@ -66,6 +68,7 @@ impl Device {
         let units = Units {
             node,
             limits: config.limits,
+            link_layer: config.link_layer,
             groups: Groups::default(),
             memory: Memory::new(caches),
             cqs: ContextTable::new(caches.cqs),
@@ -159,7 +162,7 @@ impl Device {
         };
         let is_directed = lid == Lid::PERMISSIVE && headers.bth.destination == QpNumber(0);
         if !(own.has_lid(lid) || is_directed)
-            || headers.grh.is_some_and(|grh| grh.destination != own.gid())
+            || headers.grh.as_ref().is_some_and(|grh| !own.has_gid(grh))
         {
             dropped.misaddressed.add(train.count());
             return Ok(());

@@ -7,6 +7,7 @@ use std::fmt::LowerHex;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use vhca_abi::{
+    command::LinkLayer,
     cqe::{Cqe, CqeFlags, CqeStatus, phase_of},
     ids::Key,
     memory::WindowType,
@@ -61,7 +62,11 @@ impl Hca {
         let ((state, fault), node) = (self.device_state(), self.node());
         let ports = (1..=node.port_count()).map(|number| {
             let port = node.port(number);
-            json!({ "port": number, "state": port.state.name(), "lid": port.lid.0 })
+            if self.config.link_layer == LinkLayer::INFINIBAND {
+                return json!({ "port": number, "state": port.state.name(), "lid": port.lid.0 });
+            }
+            let gids = port.gids().map(|(index, gid, vlan)| json!({ "index": index, "ip": gid.ip().to_string(), "vlan": vlan }));
+            json!({ "port": number, "state": port.state.name(), "mac": port.mac().to_string(), "gids": gids.collect::<Vec<_>>() })
         });
         json!({
             "hca": node.description,

@@ -135,10 +135,13 @@ impl Hca {
         *self = Self { is_removed: self.is_removed, ..Self::new(self.take_node(), self.config) };
     }
 
-    /// The node for the next state. The services that its ports have announced end with this one.
+    /// The node for the next state. What software has given its ports ends with this one.
     fn take_node(&mut self) -> Node {
         let mut node = std::mem::take(self.node_mut());
-        (1..=node.port_count()).for_each(|port| node.port_mut(port).clear_capabilities());
+        for port in 1..=node.port_count() {
+            node.port_mut(port).clear_capabilities();
+            node.port_mut(port).clear_gids();
+        }
         node
     }
 
@@ -158,6 +161,13 @@ impl Hca {
     #[inline]
     pub fn wants(&self, turn: Turn) -> bool {
         self.device().is_some_and(|device| device.qps.units.scheduler.has(turn))
+    }
+
+    /// Makes its QPs wait for a link's flow control, or go on. They still acknowledge.
+    pub fn hold(&mut self, is_held: bool) {
+        if let State::Running(device) = &mut self.state {
+            device.qps.units.scheduler.is_held = is_held;
+        }
     }
 
     /// Gives this kind of turn on the link to the QP that has waited longest for one.

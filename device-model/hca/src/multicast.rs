@@ -15,9 +15,6 @@ pub(crate) struct Groups(BTreeMap<([u8; 16], u16), Vec<QpNumber>>);
 
 impl Groups {
     pub(crate) fn attach(&mut self, &Attach { gid, lid, qp, .. }: &Attach) -> Result<(), Status> {
-        if gid[0] != 0xff || !lid.is_multicast() {
-            return Err(Status::BAD_PARAMETER);
-        }
         match self.0.get(&(gid, lid.0)) {
             Some(members) if members.contains(&qp) => return Ok(()),
             Some(members) if members.len() >= MAX_GROUP_QPS => return Err(Status::FULL),

@@ -51,8 +51,13 @@ impl<'a> Payload<'a> {
     /// A copy, for a packet that is to be delivered later.
     pub fn to_vec(self) -> Vec<u8> {
         let mut bytes = vec![0; self.length];
-        self.copy(0, bytes.as_mut_slice().into());
+        self.copy_to(&mut bytes);
         bytes
+    }
+
+    /// Fills `bytes`, which are as many as it has.
+    pub fn copy_to(self, bytes: &mut [u8]) {
+        self.copy(0, bytes.into());
     }
 
     /// The MAD that it holds, if it has the length of one.

@@ -29,6 +29,8 @@ pub(crate) struct Scheduler {
     /// The marks of the turns that each QP waits for, up to the highest number that has been used.
     waiting: Vec<u8>,
     queues: [VecDeque<QpNumber>; 3],
+    /// The link takes no more data for now.
+    pub(crate) is_held: bool,
 }
 
 impl Scheduler {
@@ -54,11 +56,11 @@ impl Scheduler {
 
     #[inline]
     pub(crate) fn has(&self, turn: Turn) -> bool {
-        !self.queues[turn as usize].is_empty()
+        !self.queues[turn as usize].is_empty() && (turn == Turn::Acknowledge || !self.is_held)
     }
 
     #[inline]
     pub(crate) fn has_turns(&self) -> bool {
-        self.queues.iter().any(|queue| !queue.is_empty())
+        self.has(Turn::Acknowledge) || self.has(Turn::Prompt) || self.has(Turn::Bulk)
     }
 }

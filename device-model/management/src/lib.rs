@@ -8,6 +8,7 @@
 
 #![forbid(unsafe_code)]
 
+mod ethernet;
 mod mad;
 mod node;
 mod performance;

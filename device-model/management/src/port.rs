@@ -67,7 +67,7 @@ pub struct PortCounters {
 pub struct Port {
     /// Its state.
     pub state: PortState,
-    /// Its base LID, which is zero until one is assigned.
+    /// Its base LID, which is zero until one is assigned. On Ethernet, its nickname.
     pub lid: Lid,
     /// It has 2 to this power LIDs.
     pub lmc: u8,
@@ -83,6 +83,8 @@ pub struct Port {
     pub qkey_violations: u16,
     pub(crate) guid: u64,
     pub(crate) prefix: u64,
+    /// On Ethernet its addresses, each with its VLAN, up to the last entry that has been written.
+    pub(crate) gids: Vec<(Gid, u16)>,
     pub(crate) capabilities: u32,
     /// The subnet manager has turned it off.
     pub(crate) disabled: bool,
@@ -109,6 +111,7 @@ impl Port {
             qkey_violations: 0,
             guid,
             prefix: DEFAULT_PREFIX,
+            gids: Vec::new(),
             capabilities: 0,
             disabled: false,
             retraining: false,
@@ -119,7 +122,7 @@ impl Port {
         port
     }
 
-    /// Its GID.
+    /// Its GID on InfiniBand.
     #[inline]
     pub fn gid(&self) -> Gid {
         Gid(((u128::from(self.prefix) << 64) | u128::from(self.guid)).to_be_bytes())

@@ -79,7 +79,34 @@ impl Port {
             mtu: NEIGHBOUR_MTU.get(&self.info) as u8,
             width: self.link.width as u8,
             speed: self.link.speed as u8,
-            reserved: 0,
+            ..PortInfo::default()
+        }
+    }
+
+    /// The same for a port on Ethernet, which has nothing that a manager would set.
+    pub fn describe_on_ethernet(&self) -> PortInfo {
+        let PortInfo {
+            pkeys,
+            pkey_violations,
+            qkey_violations,
+            physical_state,
+            state,
+            width,
+            speed,
+            ..
+        } = self.describe();
+        PortInfo {
+            pkeys,
+            capabilities: self.capabilities,
+            pkey_violations,
+            qkey_violations,
+            physical_state,
+            state,
+            mtu: vhca_wire::Mtu::MAX.code(),
+            width,
+            speed,
+            mac: self.mac(),
+            ..PortInfo::default()
         }
     }
 

@@ -70,6 +70,7 @@ impl Profile {
                     | Features::SHARED_QUEUES.when(limits.shared_queues),
             },
             pcie: PcieHeaders::of_generation(self.pcie.generation),
+            ..Config::default()
         }
     }
 

@@ -95,6 +95,18 @@ impl Engine {
         result
     }
 
+    /// Like [`Engine::update`] for traffic, of which there is too much to wake the engine in vain.
+    pub(crate) fn feed<T>(&self, access: impl FnOnce(&mut Fabric, Time) -> T) -> T {
+        let mut fabric = self.fabric.lock();
+        let (now, deadline) = (self.now(), fabric.next_deadline());
+        let result = access(&mut fabric, now);
+        self.poll(&mut fabric, now);
+        if fabric.has_work() || fabric.next_deadline() != deadline {
+            self.changed.notify_one();
+        }
+        result
+    }
+
     /// Does `access`, which brings the engine no work, between two passes.
     pub fn inspect<T>(&self, access: impl FnOnce(&mut Fabric) -> T) -> T {
         access(&mut self.fabric.lock())

@@ -2,21 +2,24 @@
 //! sockets, threads and a clock.
 //!
 //! Each HCA has a thread that answers its QEMU's trapped accesses. One more thread, the engine,
-//! polls the doorbell pages and moves the packets. They share the fabric under one lock.
+//! polls the doorbell pages and moves the packets. Network devices and the other hosts have threads
+//! that read for them. All share the fabric under one lock.
 
 mod engine;
+mod ethernet;
 mod guest;
 mod pacing;
+mod udp;
 mod vfio;
 
-use std::{io, os::unix::net::UnixListener, sync::Arc, thread};
+use std::{io, net::UdpSocket, os::unix::net::UnixListener, sync::Arc, thread};
 
-pub use vhca_fabric::{Addressing, Dispersion, MAX_FILE_BYTES, Topology};
+pub use vhca_fabric::{Addressing, Dispersion, Lan, MAX_FILE_BYTES, Phase, Topology};
 use vhca_fabric::{Fabric, Stats};
 use vhca_hca::{Config, Time};
 
-pub use self::engine::Engine;
 use self::guest::Vectors;
+pub use self::{engine::Engine, ethernet::TapDevice};
 
 /// Why a server did not start.
 #[derive(Debug, thiserror::Error)]
@@ -59,6 +62,21 @@ impl Server {
         let runner = Arc::clone(&engine);
         thread::Builder::new().name("vhca-engine".into()).spawn(move || runner.run())?;
         Ok(Self { engine })
+    }
+
+    /// Plugs each of QEMU's `stream` network devices that connects to `listener` into a LAN.
+    pub fn serve_ethernet(&self, lan: Lan, listener: UnixListener) -> io::Result<()> {
+        ethernet::serve(&self.engine, lan, listener)
+    }
+
+    /// Joins the LAN that RoCE runs on to a network of the host's.
+    pub fn plug_tap(&self, tap: TapDevice) -> io::Result<()> {
+        ethernet::plug(&self.engine, Lan::Data, tap)
+    }
+
+    /// Speaks to the topology's other hosts through `socket`, which has this one's address.
+    pub fn join_hosts(&self, socket: UdpSocket) -> io::Result<()> {
+        udp::join(&self.engine, socket)
     }
 
     /// Does `access`, which must bring the fabric no work, between two of its passes.

@@ -1,13 +1,25 @@
 //! The headers that get a packet to a port.
 
+use core::net::{IpAddr, Ipv6Addr};
+
 use vhca_abi::{ids::Lid, limits::GRH_BYTES};
+
+use crate::{Ethernet, frame};
 
 /// Full membership of the default partition.
 pub const DEFAULT_PKEY: u16 = 0xffff;
 
-/// A global identifier: a subnet prefix and a port's GUID, in network order.
+/// A global identifier: a subnet prefix and a port's GUID or an IP address, in network order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Gid(pub [u8; 16]);
+
+impl Gid {
+    /// The address that it stands for on Ethernet.
+    #[inline]
+    pub fn ip(self) -> IpAddr {
+        Ipv6Addr::from(self.0).to_canonical()
+    }
+}
 
 /// The local route header.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,7 +32,7 @@ pub struct Lrh {
     pub service_level: u8,
 }
 
-/// The global route header.
+/// The global route header, or on Ethernet the IP header.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Grh {
     /// The port that the packet is for.
@@ -33,18 +45,30 @@ pub struct Grh {
     pub traffic_class: u8,
     /// The hop limit.
     pub hop_limit: u8,
+    /// On Ethernet, what comes before it.
+    pub ethernet: Option<Ethernet>,
 }
 
 impl Grh {
-    /// Its bytes, in a packet that has `payload_length` more up to and including the ICRC.
-    pub fn encode(&self, payload_length: u16) -> [u8; GRH_BYTES as usize] {
+    /// Its bytes, in a packet that has `transport_length` from its BTH to its ICRC. As in a
+    /// datagram's receive, an IPv4 header is at their end.
+    pub fn encode(&self, transport_length: u16) -> [u8; GRH_BYTES as usize] {
         const VERSION: u32 = 6;
         const NEXT_HEADER_BTH: u8 = 0x1b;
+        let (payload_length, next) = match self.ethernet {
+            None => (transport_length, NEXT_HEADER_BTH),
+            Some(_) => (transport_length + frame::UDP_BYTES as u16, frame::PROTOCOL_UDP),
+        };
+        if self.is_ipv4() {
+            let mut bytes = [0; GRH_BYTES as usize];
+            bytes[frame::IPV4_BYTES..].copy_from_slice(&self.ipv4_header(payload_length));
+            return bytes;
+        }
         let class = (VERSION << 28) | (u32::from(self.traffic_class) << 20) | self.flow_label;
         let mut bytes = [0; GRH_BYTES as usize];
         bytes[..4].copy_from_slice(&class.to_be_bytes());
         bytes[4..6].copy_from_slice(&payload_length.to_be_bytes());
-        bytes[6..8].copy_from_slice(&[NEXT_HEADER_BTH, self.hop_limit]);
+        bytes[6..8].copy_from_slice(&[next, self.hop_limit]);
         bytes[8..24].copy_from_slice(&self.source.0);
         bytes[24..].copy_from_slice(&self.destination.0);
         bytes

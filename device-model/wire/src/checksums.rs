@@ -1,13 +1,24 @@
-//! The two CRCs at the end of a packet.
+//! The CRCs at the end of a packet, and IPv4's checksum.
 
-use crc::{Algorithm, CRC_32_ISO_HDLC, Crc, Table};
+use crc::{Algorithm, Crc, Table};
 use vhca_abi::limits::GRH_BYTES;
+
+use crate::frame::{IPV4_BYTES, UDP_BYTES};
 
 pub(crate) const LRH_BYTES: usize = 8;
 pub(crate) const ICRC_BYTES: usize = 4;
 pub(crate) const VCRC_BYTES: usize = 2;
+const GRH: usize = GRH_BYTES as usize;
+/// The BTH up to its reserved byte, in which switches mark congestion.
+const BTH_MASK: [u8; 5] = [0, 0, 0, 0, 0xff];
+/// The traffic class, the flow label and the hop limit.
+const GRH_MASK: [u8; 8] = [0x0f, 0xff, 0xff, 0xff, 0, 0, 0, 0xff];
+/// The type of service, the time to live and the checksum.
+const IPV4_MASK: [u8; 12] = [0, 0xff, 0, 0, 0, 0, 0, 0, 0xff, 0, 0xff, 0xff];
+const UDP_MASK: [u8; UDP_BYTES] = [0, 0, 0, 0, 0, 0, 0xff, 0xff];
+const LRH_MASK: [u8; LRH_BYTES] = [0xff; LRH_BYTES];
+const VIRTUAL_LANE: [u8; 1] = [0xf0];
 
-static INVARIANT: Crc<u32, Table<16>> = Crc::<u32, Table<16>>::new(&CRC_32_ISO_HDLC);
 static VARIANT: Crc<u16, Table<16>> = Crc::<u16, Table<16>>::new(&Algorithm {
     width: 16,
     poly: 0x100b,
@@ -22,28 +33,39 @@ static VARIANT: Crc<u16, Table<16>> = Crc::<u16, Table<16>>::new(&Algorithm {
 
 /// The ICRC that follows `packet`. What switches and routers may change counts as all ones.
 pub(crate) fn invariant(packet: &[u8], has_grh: bool) -> [u8; ICRC_BYTES] {
-    const RESERVED_IN_BTH: usize = 4;
-    const LONGEST: usize = LRH_BYTES + GRH_BYTES as usize + RESERVED_IN_BTH + 1;
-    let mut start = [0; LONGEST];
-    let length = if has_grh { LONGEST } else { LONGEST - GRH_BYTES as usize };
-    let (own, rest) = packet.split_at(length.min(packet.len()));
-    start[..own.len()].copy_from_slice(own);
     if has_grh {
-        let (lrh, grh) = start.split_at_mut(LRH_BYTES);
-        lrh.fill(0xff);
-        // The traffic class, the flow label and the hop limit.
-        grh[0] |= 0x0f;
-        grh[1..4].fill(0xff);
-        grh[7] = 0xff;
+        masked(&[], packet, &[(0, &LRH_MASK), (LRH_BYTES, &GRH_MASK), (LRH_BYTES + GRH, &BTH_MASK)])
     } else {
-        // The virtual lane.
-        start[0] |= 0xf0;
+        masked(&[], packet, &[(0, &VIRTUAL_LANE), (LRH_BYTES, &BTH_MASK)])
     }
-    start[length - 1] = 0xff;
-    let mut digest = INVARIANT.digest();
-    digest.update(&start[..length]);
-    digest.update(rest);
-    digest.finalize().to_le_bytes()
+}
+
+/// The same for a RoCE packet, from its IP header. It counts as if it had an LRH.
+pub(crate) fn invariant_on_ethernet(packet: &[u8], is_ipv4: bool) -> [u8; ICRC_BYTES] {
+    let (ip, udp): (&[u8], _) = if is_ipv4 { (&IPV4_MASK, IPV4_BYTES) } else { (&GRH_MASK, GRH) };
+    masked(&LRH_MASK, packet, &[(0, ip), (udp, &UDP_MASK), (udp + UDP_BYTES, &BTH_MASK)])
+}
+
+/// The CRC-32 of `prefix` and `packet`, with each mask's bits set at its place in that.
+fn masked(prefix: &[u8], packet: &[u8], masks: &[(usize, &[u8])]) -> [u8; ICRC_BYTES] {
+    let mut start = [0; 64];
+    let (own, rest) = packet.split_at(start.len().min(packet.len()));
+    start[..own.len()].copy_from_slice(own);
+    for &(place, mask) in masks {
+        start[place..].iter_mut().zip(mask).for_each(|(byte, mask)| *byte |= mask);
+    }
+    let mut crc = crc32fast::Hasher::new();
+    [prefix, &start[..own.len()], rest].into_iter().for_each(|part| crc.update(part));
+    crc.finalize().to_le_bytes()
+}
+
+/// What makes the ones' complement sum of an IPv4 header right. It is zero if that already is.
+pub(crate) fn internet(header: &[u8; IPV4_BYTES]) -> u16 {
+    let halves = header.as_chunks().0.iter().map(|&half| u16::from_be_bytes(half));
+    !halves.fold(0u16, |sum, half| {
+        let (sum, carry) = sum.overflowing_add(half);
+        sum + u16::from(carry)
+    })
 }
 
 /// The VCRC that follows `packet`, which ends with its ICRC.

@@ -13,7 +13,7 @@ use crate::{
 /// Why bytes are not a packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum DecodeError {
-    /// The ICRC or the VCRC is wrong.
+    /// A CRC or a checksum is wrong.
     Checksum,
     /// They are not as many as the headers say, or more than any MTU allows.
     Length,
@@ -22,13 +22,21 @@ pub enum DecodeError {
 }
 
 impl Headers {
-    /// The headers and the payload of a whole packet.
+    /// The headers and the payload of a whole InfiniBand packet.
     pub fn decode(packet: &[u8]) -> Result<(Self, &[u8]), DecodeError> {
         let (covered, &vcrc) =
             packet.split_last_chunk::<VCRC_BYTES>().ok_or(DecodeError::Length)?;
-        let (body, &icrc) = covered.split_last_chunk::<ICRC_BYTES>().ok_or(DecodeError::Length)?;
+        if vcrc != checksums::variant(covered) {
+            return Err(DecodeError::Checksum);
+        }
+        Self::decode_invariant(covered)
+    }
+
+    /// The same for a packet that ends with its ICRC.
+    pub fn decode_invariant(packet: &[u8]) -> Result<(Self, &[u8]), DecodeError> {
+        let (body, &icrc) = packet.split_last_chunk::<ICRC_BYTES>().ok_or(DecodeError::Length)?;
         let has_grh = body.get(1).is_some_and(|byte| byte & 3 == NEXT_IS_GRH);
-        if vcrc != checksums::variant(covered) || icrc != checksums::invariant(body, has_grh) {
+        if icrc != checksums::invariant(body, has_grh) {
             return Err(DecodeError::Checksum);
         }
         Self::decode_unchecked(body)
@@ -42,10 +50,23 @@ impl Headers {
         let lrh = Lrh { destination, source, service_level: level_and_next >> 4 };
         let grh = match level_and_next & 3 {
             NEXT_IS_BTH => None,
-            NEXT_IS_GRH => Some(rest.grh()?),
+            NEXT_IS_GRH => Some(rest.grh()?.0),
             _ => return Err(DecodeError::Value),
         };
+        rest.transport(lrh, grh)
+    }
+}
 
+pub(crate) struct Reader<'a>(pub(crate) &'a [u8]);
+
+impl<'a> Reader<'a> {
+    /// Reads all from the BTH up to the ICRC.
+    pub(crate) fn transport(
+        self,
+        lrh: Lrh,
+        grh: Option<Grh>,
+    ) -> Result<(Headers, &'a [u8]), DecodeError> {
+        let mut rest = self;
         let ([opcode, flags], pkey, destination, sequence) =
             (rest.bytes()?, rest.half()?, rest.word()?, rest.word()?);
         let bth = Bth {
@@ -70,28 +91,24 @@ impl Headers {
             XRC => Service::XrcRequest(SrqNumber(rest.word()? & LOW_24)),
             _ => return Err(DecodeError::Value),
         };
-        let headers = Self { lrh, grh, bth, service, operation: rest.operation(operation)? };
+        let headers = Headers { lrh, grh, bth, service, operation: rest.operation(operation)? };
 
         let length = rest.0.len().checked_sub(usize::from((flags >> 4) & 3));
         let length = length.filter(|&length| length <= Mtu::MAX.bytes() as usize);
         Ok((headers, &rest.0[..length.ok_or(DecodeError::Length)?]))
     }
-}
 
-struct Reader<'a>(&'a [u8]);
-
-impl Reader<'_> {
-    fn bytes<const N: usize>(&mut self) -> Result<[u8; N], DecodeError> {
+    pub(crate) fn bytes<const N: usize>(&mut self) -> Result<[u8; N], DecodeError> {
         let (&first, rest) = self.0.split_first_chunk().ok_or(DecodeError::Length)?;
         self.0 = rest;
         Ok(first)
     }
 
-    fn half(&mut self) -> Result<u16, DecodeError> {
+    pub(crate) fn half(&mut self) -> Result<u16, DecodeError> {
         self.bytes().map(u16::from_be_bytes)
     }
 
-    fn word(&mut self) -> Result<u32, DecodeError> {
+    pub(crate) fn word(&mut self) -> Result<u32, DecodeError> {
         self.bytes().map(u32::from_be_bytes)
     }
 
@@ -99,15 +116,18 @@ impl Reader<'_> {
         self.bytes().map(u64::from_be_bytes)
     }
 
-    fn grh(&mut self) -> Result<Grh, DecodeError> {
-        let (class, [.., hop_limit]) = (self.word()?, self.bytes::<4>()?);
-        Ok(Grh {
+    /// A GRH or an IPv6 header, and the length of what follows it.
+    pub(crate) fn grh(&mut self) -> Result<(Grh, u16), DecodeError> {
+        let (class, length, [_, hop_limit]) = (self.word()?, self.half()?, self.bytes()?);
+        let grh = Grh {
             source: Gid(self.bytes()?),
             destination: Gid(self.bytes()?),
             flow_label: class & 0xf_ffff,
             traffic_class: (class >> 20) as u8,
             hop_limit,
-        })
+            ethernet: None,
+        };
+        Ok((grh, length))
     }
 
     fn reth(&mut self) -> Result<Reth, DecodeError> {

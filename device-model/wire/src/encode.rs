@@ -1,4 +1,4 @@
-//! A packet's bytes, from its LRH to its VCRC.
+//! A packet's bytes.
 
 use alloc::vec::Vec;
 
@@ -30,43 +30,66 @@ const IMPLIED_ACK: Aeth = Aeth { syndrome: Syndrome::Ack, msn: 0 };
 impl Headers {
     /// The whole packet, with `payload`.
     pub fn encode(&self, payload: &[u8]) -> Vec<u8> {
-        let Self { lrh, grh, bth, .. } = self;
-        let (length, padding) = (self.wire_bytes(payload.len()), payload.len().wrapping_neg() % 4);
-        let mut bytes = Vec::with_capacity(length);
+        let mut bytes = Vec::with_capacity(self.wire_bytes(payload.len()));
+        self.append(&mut bytes, payload.len(), |room| room.copy_from_slice(payload));
+        if self.ethernet().is_none() {
+            bytes.extend(checksums::variant(&bytes));
+        }
+        bytes
+    }
 
+    /// Appends the packet up to its ICRC. `fill` writes its payload, of `length` bytes.
+    pub fn append(&self, bytes: &mut Vec<u8>, length: usize, fill: impl FnOnce(&mut [u8])) {
+        let roce = self.grh.as_ref().zip(self.ethernet());
+        let covered = match roce {
+            Some((grh, ethernet)) => self.put_frame_start(bytes, grh, ethernet, length),
+            None => self.put_route(bytes, length),
+        };
+        let padding = length.wrapping_neg() % 4;
+        self.put_transport(bytes, padding);
+        let start = bytes.len();
+        bytes.resize(start + length + padding, 0);
+        fill(&mut bytes[start..start + length]);
+        bytes.extend(match roce {
+            Some((grh, _)) => checksums::invariant_on_ethernet(&bytes[covered..], grh.is_ipv4()),
+            None => checksums::invariant(&bytes[covered..], self.grh.is_some()),
+        });
+    }
+
+    /// Appends the LRH and the GRH. Returns where they begin.
+    fn put_route(&self, bytes: &mut Vec<u8>, payload: usize) -> usize {
+        let (Self { lrh, grh, bth, .. }, start) = (self, bytes.len());
         let lane = if bth.destination == QpNumber(0) { MANAGEMENT_LANE } else { 0 };
         bytes.extend([
             lane << 4,
             (lrh.service_level << 4) | grh.map_or(NEXT_IS_BTH, |_| NEXT_IS_GRH),
         ]);
-        let words = ((length - VCRC_BYTES) / 4) as u16;
+        let words = ((self.wire_bytes(payload) - VCRC_BYTES) / 4) as u16;
         bytes.extend([lrh.destination.0, words, lrh.source.0].map(u16::to_be_bytes).as_flattened());
         if let Some(grh) = grh {
-            bytes.extend(grh.encode(self.transport_bytes(payload.len()) as u16));
+            bytes.extend(grh.encode(self.transport_bytes(payload) as u16));
         }
+        start
+    }
 
+    fn put_transport(&self, bytes: &mut Vec<u8>, padding: usize) {
+        let bth = self.bth;
         let flags = (u8::from(bth.solicited) * SOLICITED) | (u8::from(bth.migrated) * MIGRATED);
         bytes.extend([self.opcode(), flags | ((padding as u8) << 4)]);
         bytes.extend(bth.pkey.to_be_bytes());
         put_words(
-            &mut bytes,
+            bytes,
             [
                 bth.destination.0 & LOW_24,
                 (u32::from(bth.ack_request) * ACK_REQUEST) | (bth.psn.0 & LOW_24),
             ],
         );
         match self.service {
-            Service::Ud(deth) => put_words(&mut bytes, [deth.qkey.0, deth.source.0 & LOW_24]),
-            Service::XrcRequest(srq) => put_words(&mut bytes, [srq.0 & LOW_24]),
+            Service::Ud(deth) => put_words(bytes, [deth.qkey.0, deth.source.0 & LOW_24]),
+            Service::XrcRequest(srq) => put_words(bytes, [srq.0 & LOW_24]),
             Service::Rc | Service::Uc | Service::XrcResponse => {}
         }
-        put_operation(&mut bytes, self.operation);
-
-        bytes.extend(payload);
-        bytes.extend(&[0; 3][..padding]);
-        bytes.extend(checksums::invariant(&bytes, grh.is_some()));
-        bytes.extend(checksums::variant(&bytes));
-        bytes
+        put_operation(bytes, self.operation);
     }
 }
 

@@ -1,6 +1,7 @@
-//! InfiniBand packets.
+//! InfiniBand and RoCEv2 packets.
 //!
-//! Their headers are values. A packet becomes bytes only where it is captured or damaged.
+//! Their headers are values. A packet becomes bytes only where it is captured, is damaged or leaves
+//! the process.
 
 #![no_std]
 #![forbid(unsafe_code)]
@@ -11,6 +12,8 @@ mod address;
 mod checksums;
 mod decode;
 mod encode;
+mod ethernet;
+mod frame;
 mod opcode;
 mod transport;
 
@@ -18,6 +21,8 @@ use vhca_abi::limits::GRH_BYTES;
 
 pub use address::{DEFAULT_PKEY, Gid, Grh, Lrh, Mtu};
 pub use decode::DecodeError;
+pub use ethernet::{Ethernet, FOREIGN, mac_of, nickname, peer_lid, peer_name};
+pub use frame::is_roce;
 pub use transport::{
     Aeth, AtomicEth, AtomicOperation, Bth, Deth, Nak, Operation, Position, Reth, RnrTimer, Service,
     Syndrome,
@@ -26,9 +31,9 @@ pub use transport::{
 /// Everything in a packet but its payload.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Headers {
-    /// The local route header.
+    /// The local route header. On Ethernet it is not sent, and has the [`nickname`]s of the ends.
     pub lrh: Lrh,
-    /// The global route header, if there is one.
+    /// The global route header or the IP header, if there is one.
     pub grh: Option<Grh>,
     /// The base transport header.
     pub bth: Bth,
@@ -39,11 +44,22 @@ pub struct Headers {
 }
 
 impl Headers {
-    /// The packet's size on a link, with `payload` bytes, their padding and both CRCs.
+    /// The packet's size on a link, with `payload` bytes, their padding and the CRCs, but
+    /// for Ethernet's own.
     #[inline(always)]
     pub fn wire_bytes(&self, payload: usize) -> usize {
         const LRH_AND_VCRC: usize = 8 + 2;
-        LRH_AND_VCRC + self.grh.map_or(0, |_| GRH_BYTES as usize) + self.transport_bytes(payload)
+        let outer = match &self.grh {
+            None => LRH_AND_VCRC,
+            Some(grh) => grh.frame_bytes().unwrap_or(LRH_AND_VCRC + GRH_BYTES as usize),
+        };
+        outer + self.transport_bytes(payload)
+    }
+
+    /// Its Ethernet header, if it is RoCE.
+    #[inline(always)]
+    pub fn ethernet(&self) -> Option<Ethernet> {
+        self.grh.as_ref()?.ethernet
     }
 
     /// The packet's size from its BTH to its ICRC, which a GRH calls the payload length.

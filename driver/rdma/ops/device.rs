@@ -2,17 +2,17 @@
 
 //! Questions about the device and its ports, and management.
 
-use kernel::prelude::*;
+use kernel::{error::to_result, prelude::*};
 
 use super::{
     super::{
-        attr::{GID_TABLE_LENGTH, PKEY_TABLE_LENGTH},
-        bindings as c, Caller, Device,
+        attr::{GID_TABLE_LENGTH, MAD_BYTES, PKEY_TABLE_LENGTH},
+        bindings as c,
+        partners::Partner,
+        Caller, Device,
     },
     shared, status,
 };
-
-const MAD_BYTES: usize = 256;
 
 pub(super) fn install<D: Device>(table: &mut c::ib_device_ops) {
     table.modify_port = Some(modify_port::<D>);
@@ -24,7 +24,10 @@ pub(super) fn install<D: Device>(table: &mut c::ib_device_ops) {
     table.query_port = Some(query_port::<D>);
     table.query_gid = Some(query_gid::<D>);
     table.query_pkey = Some(query_pkey::<D>);
-    table.get_port_immutable = Some(get_port_immutable);
+    table.get_port_immutable = Some(get_port_immutable::<D>);
+    table.get_link_layer = Some(get_link_layer::<D>);
+    table.add_gid = Some(add_gid::<D>);
+    table.del_gid = Some(del_gid::<D>);
 }
 
 /// # Safety
@@ -74,10 +77,13 @@ unsafe extern "C" fn query_port<D: Device>(
 ) -> c_int {
     // SAFETY: Both pointers are valid, by the contract.
     status(|| unsafe {
-        shared::<D>(device)
-            .device
-            .query_port(port)
-            .map(|port| attr.write(port.to_c()))
+        let ours = &shared::<D>(device).device;
+        let (whole, mut own) = (ours.attributes(), ours.query_port(port)?);
+        if whole.is_ethernet {
+            own.limit_to(Partner::of(device, port));
+        }
+        attr.write(own.to_c(&whole));
+        Ok(())
     })
 }
 
@@ -126,20 +132,64 @@ unsafe extern "C" fn query_pkey<D: Device>(
 /// # Safety
 ///
 /// See the contract in [`super`].
-unsafe extern "C" fn get_port_immutable(
-    _: *mut c::ib_device,
+unsafe extern "C" fn get_port_immutable<D: Device>(
+    device: *mut c::ib_device,
     _port: u32,
     immutable: *mut c::ib_port_immutable,
 ) -> c_int {
-    let port = c::ib_port_immutable {
-        pkey_tbl_len: PKEY_TABLE_LENGTH.into(),
-        gid_tbl_len: GID_TABLE_LENGTH,
-        core_cap_flags: c::RDMA_CORE_PORT_IBA_IB,
-        max_mad_size: MAD_BYTES as u32,
-    };
-    // SAFETY: The pointer is valid, by the contract.
-    unsafe { immutable.write(port) };
+    // SAFETY: Both pointers are valid, by the contract.
+    unsafe { immutable.write(shared::<D>(device).device.attributes().port_to_c()) };
     0
+}
+
+/// # Safety
+///
+/// See the contract in [`super`].
+unsafe extern "C" fn get_link_layer<D: Device>(
+    device: *mut c::ib_device,
+    _port: u32,
+) -> c::rdma_link_layer {
+    // SAFETY: The pointer is valid, by the contract.
+    if unsafe { shared::<D>(device) }
+        .device
+        .attributes()
+        .is_ethernet
+    {
+        c::IB_LINK_LAYER_ETHERNET
+    } else {
+        c::IB_LINK_LAYER_INFINIBAND
+    }
+}
+
+/// # Safety
+///
+/// See the contract in [`super`].
+unsafe extern "C" fn add_gid<D: Device>(attr: *const c::ib_gid_attr, _: *mut *mut c_void) -> c_int {
+    let mut vlan = 0;
+    // SAFETY: The pointer is valid by the contract, and every member of a GID is 16 plain bytes.
+    status(|| unsafe {
+        to_result(c::rdma_read_gid_l2_fields(
+            attr,
+            &mut vlan,
+            core::ptr::null_mut(),
+        ))?;
+        let entry = Some(((*attr).gid.raw, vlan));
+        shared::<D>((*attr).device)
+            .device
+            .set_gid((*attr).port_num, (*attr).index, entry)
+    })
+}
+
+/// # Safety
+///
+/// See the contract in [`super`].
+unsafe extern "C" fn del_gid<D: Device>(attr: *const c::ib_gid_attr, _: *mut *mut c_void) -> c_int {
+    // SAFETY: The pointer is valid, by the contract.
+    status(|| unsafe {
+        shared::<D>((*attr).device)
+            .device
+            .set_gid((*attr).port_num, (*attr).index, None)
+    })
 }
 
 /// # Safety

@@ -5,7 +5,7 @@
 use kernel::prelude::*;
 
 use super::{
-    super::{bindings as c, object::Object, work::AhData, Device, Domain, PathAttr},
+    super::{bindings as c, object::Object, work::AhData, Caller, Device, Domain, PathAttr},
     shared, status,
 };
 
@@ -67,13 +67,20 @@ unsafe extern "C" fn dealloc_xrcd<D: Device>(xrcd: *mut c::ib_xrcd, _: *mut c::i
 unsafe extern "C" fn create_ah<D: Device>(
     ah: *mut c::ib_ah,
     attr: *mut c::rdma_ah_init_attr,
-    _: *mut c::ib_udata,
+    udata: *mut c::ib_udata,
 ) -> c_int {
-    // SAFETY: By the contract the pointers are valid, and the handle's device is ours.
-    let (shared, attr) = unsafe { (shared::<D>((*ah).device), &*(*attr).ah_attr) };
+    // SAFETY: By the contract the pointers are valid, and the handle's device is ours. Only the
+    // kernel passes no `udata`.
+    let (shared, attr, caller) = unsafe {
+        (
+            shared::<D>((*ah).device),
+            &*(*attr).ah_attr,
+            Caller::new((*ah).device, udata).ok(),
+        )
+    };
     let data: AhData = (PathAttr::from_c(attr), attr.port_num as u8);
     status(|| {
-        shared.device.check_path(data.0)?;
+        shared.device.check_path(data.0, caller.as_ref())?;
         // SAFETY: By the contract the handle is new, and has room for the data.
         unsafe { Object::init(ah, data) };
         Ok(())

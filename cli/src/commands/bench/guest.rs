@@ -15,7 +15,7 @@ use crate::{
     progress::Progress,
 };
 
-const RUNS: usize = 5;
+pub(super) const RUNS: usize = 5;
 /// For the slow measurements of costs.
 const FEW_RUNS: usize = 3;
 const PATIENCE: Duration = Duration::from_secs(300);
@@ -24,19 +24,19 @@ const PATIENCE: Duration = Duration::from_secs(300);
 const START_SOFT_ROCE: &str = "modprobe -a dummy rdma_rxe && ip link add roce mtu 9000 type dummy \
     && ip address add 192.0.2.1/24 dev roce && ip link set roce up && rdma link add rxe0 type rxe netdev roce";
 
-struct Test {
-    id: &'static str,
-    title: &'static str,
-    program: &'static str,
-    figure: Figure,
+pub(super) struct Test {
+    pub(super) id: &'static str,
+    pub(super) title: &'static str,
+    pub(super) program: &'static str,
+    pub(super) figure: Figure,
     /// The iterations for vhca and for Soft-RoCE, so that each runs for under a second.
-    iterations: [u32; 2],
+    pub(super) iterations: [u32; 2],
     /// What it is judged by: a bandwidth against `memcpy`, and the others against Soft-RoCE.
     ratio: &'static str,
     least: f64,
 }
 
-const TESTS: [Test; 5] = [
+pub(super) const TESTS: [Test; 5] = [
     Test {
         id: "guest.read_latency",
         title: "ib_read_lat, 8 B",
@@ -131,11 +131,14 @@ fn run(
             runs.push(reading.value, reading.p99);
         }
     }
-    let (unit, ratio) = match test.figure {
-        Figure::Latency => (Unit::Microseconds, theirs.median() / ours.median()),
-        Figure::Rate => (Unit::MillionsASecond, ours.median() / theirs.median()),
-        Figure::Bandwidth => (Unit::MibASecond, ours.median() / memcpy.median()),
-    };
+    let (unit, ratio) = (
+        Unit::from(test.figure),
+        match test.figure {
+            Figure::Latency => theirs.median() / ours.median(),
+            Figure::Rate => ours.median() / theirs.median(),
+            Figure::Bandwidth => ours.median() / memcpy.median(),
+        },
+    );
     let Test { id, title, .. } = *test;
     report.add(id, &format!("{title}, vhca"), unit, &ours);
     report.add(&format!("{id}.soft_roce"), &format!("{title}, Soft-RoCE"), unit, &theirs);

@@ -6,6 +6,7 @@ use serde::Serialize;
 
 use crate::{
     host::accel::Accel,
+    perftest::Figure,
     table::{rounded, table},
 };
 
@@ -56,8 +57,8 @@ pub(super) struct Runs {
 /// A figure that has a target. All but the count of instructions are ratios of two medians.
 #[derive(Serialize)]
 pub(super) struct Ratio {
-    id: &'static str,
-    pub(super) title: &'static str,
+    id: String,
+    pub(super) title: String,
     pub(super) value: f64,
     #[serde(flatten)]
     pub(super) target: Target,
@@ -77,6 +78,16 @@ impl Unit {
             Self::Microseconds => "µs",
             Self::MillionsASecond => "M/s",
             Self::MibASecond => "MiB/s",
+        }
+    }
+}
+
+impl From<Figure> for Unit {
+    fn from(figure: Figure) -> Self {
+        match figure {
+            Figure::Latency => Self::Microseconds,
+            Figure::Rate => Self::MillionsASecond,
+            Figure::Bandwidth => Self::MibASecond,
         }
     }
 }
@@ -155,14 +166,14 @@ impl Report {
         });
     }
 
-    pub(super) fn judge(
-        &mut self,
-        id: &'static str,
-        title: &'static str,
-        value: f64,
-        target: Target,
-    ) {
-        self.ratios.push(Ratio { id, title, value, target, met: target.margin(value) >= 1.0 });
+    pub(super) fn judge(&mut self, id: &str, title: &str, value: f64, target: Target) {
+        self.ratios.push(Ratio {
+            id: id.into(),
+            title: title.into(),
+            value,
+            target,
+            met: target.margin(value) >= 1.0,
+        });
     }
 
     pub(super) fn heading(&self) -> String {
@@ -180,7 +191,7 @@ impl Report {
         let mut ratios = vec![["", "reached", "target", ""].map(String::from)];
         ratios.extend(self.ratios.iter().map(|ratio| {
             let verdict = if ratio.met { "met" } else { "missed" };
-            [ratio.title.into(), rounded(ratio.value), ratio.target.text(), verdict.into()]
+            [ratio.title.clone(), rounded(ratio.value), ratio.target.text(), verdict.into()]
         }));
         let notes: String = self.notes.iter().map(|note| format!("\n{note}\n")).collect();
         format!("{}\n\n{}\n{}{notes}", self.heading(), table(&figures), table(&ratios))

@@ -156,6 +156,7 @@ impl Executor<'_> {
             Opcode::QUERY_COUNTERS => self.call(body, Self::query_counters),
             Opcode::MODIFY_PORT => self.call(body, Self::modify_port),
             Opcode::PROCESS_MAD => self.call(body, Self::process_mad),
+            Opcode::SET_GID => self.call(body, Self::set_gid),
             Opcode::LEND_CHUNK => self.call(body, Self::lend_chunk).map(created),
             Opcode::RECLAIM_CHUNK => self.call(body, Self::reclaim_chunk).map(destroyed),
             Opcode::CREATE_EQ => self.call(body, Self::create_eq),

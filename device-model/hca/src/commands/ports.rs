@@ -1,7 +1,8 @@
 //! Commands for ports and their agents.
 
-use vhca_abi::command::{ModifyPort, PortInfo, ProcessMad, QueryPort, Status};
+use vhca_abi::command::{LinkLayer, ModifyPort, PortInfo, ProcessMad, QueryPort, SetGid, Status};
 use vhca_management::{Mad, Port};
+use vhca_wire::Gid;
 
 use super::{Executor, Failure, require, require_zero};
 use crate::bus::Purpose;
@@ -9,7 +10,17 @@ use crate::bus::Purpose;
 impl Executor<'_> {
     pub(super) fn query_port(&mut self, command: &QueryPort) -> Result<PortInfo, Failure> {
         require_zero(&command.reserved)?;
-        Ok(self.port(command.port)?.describe())
+        let describe =
+            if self.is_on_ethernet() { Port::describe_on_ethernet } else { Port::describe };
+        Ok(describe(self.port(command.port)?))
+    }
+
+    pub(super) fn set_gid(
+        &mut self,
+        &SetGid { gid, port, index, vlan }: &SetGid,
+    ) -> Result<(), Failure> {
+        require(self.is_on_ethernet(), Status::BAD_OPCODE)?;
+        require(self.port(port)?.set_gid(index.into(), Gid(gid), vlan), Status::BAD_PARAMETER)
     }
 
     pub(super) fn modify_port(&mut self, command: &ModifyPort) -> Result<(), Failure> {
@@ -34,6 +45,10 @@ impl Executor<'_> {
             Status::BAD_PARAMETER,
         )?;
         Ok(self.bus.write(Purpose::Command, command.address, &mad.0)?)
+    }
+
+    fn is_on_ethernet(&self) -> bool {
+        self.device.qps.units.link_layer == LinkLayer::ETHERNET
     }
 
     fn port(&mut self, number: u32) -> Result<&mut Port, Failure> {

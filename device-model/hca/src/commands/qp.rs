@@ -1,10 +1,11 @@
 //! Commands for queue pairs.
 
 use vhca_abi::{
-    command::{Attach, CreateQp, DestroyQp, Detach, ModifyQp, QueryQp, Status},
-    ids::XrcDomain,
+    command::{Attach, CreateQp, DestroyQp, Detach, LinkLayer, ModifyQp, QueryQp, Status},
+    ids::{Lid, XrcDomain},
     qp::{QpAttributes, Transport},
 };
+use vhca_wire::Gid;
 
 use super::{Executor, Failure, require, require_zero};
 use crate::{
@@ -37,13 +38,15 @@ impl Executor<'_> {
 
     pub(super) fn modify_qp(&mut self, command: &ModifyQp) -> Result<(), Failure> {
         require_zero(&command.attributes.reserved)?;
-        require_zero(&command.attributes.path.reserved)?;
-        require_zero(&command.attributes.alternate_path.reserved)?;
+        if self.device.qps.units.link_layer == LinkLayer::INFINIBAND {
+            require_zero(&command.attributes.path.mac_end)?;
+            require_zero(&command.attributes.alternate_path.mac_end)?;
+        }
         let mut qp =
             self.device.qps.get(self.bus, self.now, command.qp)?.ok_or(Status::NO_SUCH_OBJECT)?;
         let ports =
             command.qp.special_port().map_or(1..=qp.units.node.port_count(), |own| own..=own);
-        qp.context.check_change(command.mask, &command.attributes, ports, qp.units.limits.reads)?;
+        qp.context.check_change(command.mask, &command.attributes, ports, qp.units)?;
         Ok(qp.modify(command.mask, &command.attributes)?)
     }
 
@@ -68,7 +71,7 @@ impl Executor<'_> {
     }
 
     pub(super) fn attach(&mut self, command: &Attach) -> Result<(), Failure> {
-        require_zero(&command.reserved)?;
+        let command = &self.check_group(command)?;
         let qps = &mut self.device.qps;
         let context = qps.table.get(self.bus, command.qp.0)?.ok_or(Status::NO_SUCH_OBJECT)?;
         require(
@@ -79,8 +82,19 @@ impl Executor<'_> {
     }
 
     pub(super) fn detach(&mut self, Detach { attachment }: &Detach) -> Result<(), Failure> {
+        let attachment = self.check_group(attachment)?;
+        Ok(self.device.qps.units.groups.detach(&attachment)?)
+    }
+
+    /// Returns the attachment with the LID that its group's packets have.
+    fn check_group(&self, attachment: &Attach) -> Result<Attach, Failure> {
         require_zero(&attachment.reserved)?;
-        Ok(self.device.qps.units.groups.detach(attachment)?)
+        let (is_group, lid) = match self.device.qps.units.link_layer {
+            LinkLayer::ETHERNET => (Gid(attachment.gid).ip().is_multicast(), Lid::FIRST_MULTICAST),
+            _ => (attachment.gid[0] == 0xff, attachment.lid),
+        };
+        require(is_group && lid.is_multicast(), Status::BAD_PARAMETER)?;
+        Ok(Attach { lid, ..*attachment })
     }
 
     fn count_users(&mut self, dependencies: Dependencies, change: i32) -> Result<(), Fault> {

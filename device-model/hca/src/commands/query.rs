@@ -19,7 +19,7 @@ use crate::{
 impl Executor<'_> {
     pub(super) fn query_device(&mut self, command: &QueryDevice) -> Result<DeviceInfo, Failure> {
         require_zero(&command.reserved)?;
-        let Units { node, limits: own, .. } = &self.device.qps.units;
+        let Units { node, limits: own, link_layer, .. } = &self.device.qps.units;
         Ok(DeviceInfo {
             guid: node.guid,
             max_region_bytes: MAX_REGION_BYTES,
@@ -39,7 +39,8 @@ impl Executor<'_> {
             description: zerocopy::transmute!(node.description_bytes()),
             ports: node.port_count(),
             features: own.features,
-            reserved: [0; 5],
+            link_layer: *link_layer,
+            reserved: [0; 4],
         })
     }
 

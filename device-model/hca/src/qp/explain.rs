@@ -13,7 +13,7 @@ use vhca_abi::{
     wqe::Sge,
 };
 use vhca_faults::{event_name, status_name};
-use vhca_wire::{AtomicEth, Operation, Reth};
+use vhca_wire::{AtomicEth, Operation, Reth, peer_lid, peer_name};
 
 use super::{
     Qp, QpContext,
@@ -123,15 +123,16 @@ impl Qp<'_, '_> {
         let ask = |was_refused| {
             Some(Question {
                 from: (self.port().lid_with(attributes.path.source_bits), self.number),
-                to: (attributes.path.lid, attributes.remote_qp),
+                to: (peer_lid(&attributes.path), attributes.remote_qp),
                 port: self.port_number(),
                 psn: requester.unacknowledged.psn,
                 was_refused,
             })
         };
         let peer = format!(
-            "the responder, QP {} at LID {},",
-            attributes.remote_qp.0, attributes.path.lid.0
+            "the responder, QP {} at {},",
+            attributes.remote_qp.0,
+            peer_name(&attributes.path)
         );
         let (cause, question) = match (self.bus.journal.cause(self.number, Some(status)), status) {
             (Some(cause), _) => (format!("on the requester's side, {cause}"), None),
@@ -307,16 +308,19 @@ impl QpContext {
     /// Why it might not have answered.
     fn explain_silence(&self, question: &Question) -> Option<String> {
         let (attributes, (lid, qp)) = (&self.attributes, question.from);
-        let (peer_lid, peer, expected) =
-            (attributes.path.lid.0, attributes.remote_qp, self.responder.expected_psn);
+        let (path, peer, expected) =
+            (&attributes.path, attributes.remote_qp, self.responder.expected_psn);
         Some(if !self.is_connected() {
             format!("that QP is in {}", attributes.state.name().unwrap_or_default())
         } else if !self.transport.is_reliable() {
             format!("that QP is {}", self.transport.name().unwrap_or_default())
-        } else if (peer_lid, peer) != (lid.0, qp) {
+        } else if (peer_lid(path), peer) != (lid, qp) {
+            let own = path.mac().map_or_else(|| format!(" at LID {}", lid.0), |_| String::new());
             format!(
-                "that QP is connected to QP {} at LID {peer_lid}, and this is QP {} at LID {}",
-                peer.0, qp.0, lid.0
+                "that QP is connected to QP {} at {}, and this is QP {}{own}",
+                peer.0,
+                peer_name(path),
+                qp.0
             )
         } else if expected.is_before(question.psn)
             || (expected == attributes.recv_psn && expected != question.psn)

@@ -31,7 +31,7 @@ impl QpContext {
             "state": attributes.state.name(),
             "owner": if self.is_privileged() { "kernel" } else { "process" },
             "port": attributes.port,
-            "peer_lid": attributes.path.lid.0,
+            "peer_lid": attributes.path.mac().map_or(attributes.path.lid.0, |_| 0),
             "peer_qp": attributes.remote_qp.0,
             "completed_sends": self.requester.completed_wqes,
         })
@@ -145,6 +145,10 @@ fn segment(wqe: &SendWqe) -> Value {
 }
 
 fn path(path: &Path) -> Value {
+    if let Some(mac) = path.mac() {
+        let ip = vhca_wire::peer_name(path);
+        return json!({ "ip": ip, "mac": mac.to_string(), "gid_index": path.gid_index, "service_level": path.service_level });
+    }
     json!({
         "lid": path.lid.0,
         "service_level": path.service_level,

@@ -15,7 +15,7 @@ impl Qp<'_, '_> {
     pub(super) fn follow_peer(&mut self, port: u8, headers: &Headers) -> bool {
         let attributes = self.context.attributes;
         let is_on = |own_port, path: Path| {
-            self.context.is_connected() && port == own_port && self.is_from(headers, path.lid)
+            self.context.is_connected() && port == own_port && self.is_from(headers, &path)
         };
         match (attributes.migration, headers.bth.migrated) {
             (Migration::REARM, false)

@@ -150,7 +150,7 @@ impl<'m> Qp<'_, 'm> {
                 | (Transport::XRC_INITIATOR, Service::XrcResponse)
         );
         let is_datagram = self.context.transport == Transport::UD;
-        let is_from_peer = is_datagram || self.is_from(headers, self.context.attributes.path.lid);
+        let is_from_peer = is_datagram || self.is_from(headers, &self.context.attributes.path);
         let cause = if !self.context.is_connected() {
             &dropped.no_qp
         } else if !is_same_transport {
@@ -176,8 +176,11 @@ impl<'m> Qp<'_, 'm> {
 
     /// The peer may send from any of its port's LIDs. A subnet has one LMC, so ours tells which.
     #[inline(always)]
-    fn is_from(&self, headers: &Headers, peer: Lid) -> bool {
-        let difference = headers.lrh.source.0 ^ peer.0;
+    fn is_from(&self, headers: &Headers, peer: &Path) -> bool {
+        if let Some(Grh { ethernet: Some(_), source, .. }) = &headers.grh {
+            return source.0 == peer.gid;
+        }
+        let difference = headers.lrh.source.0 ^ peer.lid.0;
         difference == 0 || difference >> self.port().lmc == 0
     }
 
@@ -220,23 +223,33 @@ impl<'m> Qp<'_, 'm> {
         operation: Operation,
     ) -> Headers {
         let (port, pkey_index) = (self.port(), self.context.attributes.pkey_index);
-        Headers {
-            lrh: Lrh {
-                destination: path.lid,
-                source: if path.lid == Lid::PERMISSIVE {
-                    path.lid
-                } else {
-                    port.lid_with(path.source_bits)
-                },
-                service_level: path.service_level,
+        let mut lrh = Lrh {
+            destination: path.lid,
+            source: if path.lid == Lid::PERMISSIVE {
+                path.lid
+            } else {
+                port.lid_with(path.source_bits)
             },
-            grh: (path.global != 0).then(|| Grh {
+            service_level: path.service_level,
+        };
+        let grh = (path.global != 0).then(|| match path.mac() {
+            Some(next_hop) => {
+                let grh;
+                (lrh, grh) = port.route_through(path, next_hop);
+                grh
+            }
+            None => Grh {
                 destination: Gid(path.gid),
                 source: port.gid(),
                 flow_label: path.flow_label,
                 traffic_class: path.traffic_class,
                 hop_limit: path.hop_limit,
-            }),
+                ethernet: None,
+            },
+        });
+        Headers {
+            lrh,
+            grh,
             bth: Bth {
                 destination,
                 psn,

@@ -12,7 +12,7 @@ use vhca_abi::{
 use vhca_wire::Mtu;
 
 use super::{Qp, QpContext, context::Flag};
-use crate::{fault::Fault, scheduler::Turn};
+use crate::{device::Units, fault::Fault, scheduler::Turn};
 
 /// The attributes that a transition requires, and the others that it allows, of those that the QP has.
 fn transition(from: QpState, to: QpState) -> Option<(QpMask, QpMask)> {
@@ -40,13 +40,17 @@ fn transition(from: QpState, to: QpState) -> Option<(QpMask, QpMask)> {
 }
 
 /// Whether each attribute that `mask` selects is in range.
-fn in_range(mask: QpMask, new: &QpAttributes, ports: RangeInclusive<u8>, max_reads: u8) -> bool {
+fn in_range(mask: QpMask, new: &QpAttributes, ports: RangeInclusive<u8>, units: &Units) -> bool {
+    let (link, max_reads) = (units.link_layer, units.limits.reads);
     [
         (QpMask::ACCESS, Access::ALL.contains(new.access)),
         (QpMask::PKEY_INDEX, usize::from(new.pkey_index) < PKEYS),
         (QpMask::PORT, ports.contains(&new.port)),
-        (QpMask::PATH, new.path.is_valid()),
-        (QpMask::ALTERNATE, new.alternate_path.is_valid() && ports.contains(&new.alternate_port)),
+        (QpMask::PATH, new.path.is_valid(link)),
+        (
+            QpMask::ALTERNATE,
+            new.alternate_path.is_valid(link) && ports.contains(&new.alternate_port),
+        ),
         (
             QpMask::ALTERNATE,
             usize::from(new.alternate_pkey_index) < PKEYS && new.alternate_timeout < 32,
@@ -74,7 +78,7 @@ impl QpContext {
         mask: QpMask,
         new: &QpAttributes,
         ports: RangeInclusive<u8>,
-        max_reads: u8,
+        units: &Units,
     ) -> Result<(), Status> {
         let (required, optional) =
             transition(self.attributes.state, new.state).ok_or(Status::BAD_TRANSITION)?;
@@ -92,7 +96,7 @@ impl QpContext {
         {
             return Err(Status::BAD_TRANSITION);
         }
-        if in_range(mask, new, ports, max_reads) { Ok(()) } else { Err(Status::BAD_PARAMETER) }
+        if in_range(mask, new, ports, units) { Ok(()) } else { Err(Status::BAD_PARAMETER) }
     }
 
     fn set_attributes(&mut self, mask: QpMask, new: &QpAttributes) {

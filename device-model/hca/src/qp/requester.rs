@@ -5,7 +5,7 @@ use vhca_abi::{
     cqe::CqeStatus,
     ids::{Psn, QKey, QpNumber, SrqNumber},
     memory::Access,
-    qp::{QpState, Transport},
+    qp::{Path, QpState, Transport},
     wqe::{AtomicOperands, SendFlags, SendHeader, SendOpcode, Sge},
 };
 use vhca_wire::{
@@ -154,6 +154,12 @@ impl<'m> Qp<'_, 'm> {
             return Err(
                 self.blame_send(CqeStatus::LOCAL_QP_OPERATION, "this card has no atomics".into())
             );
+        }
+        if self.context.transport == Transport::UD
+            && !wqe.segment::<Path>().is_valid(self.units.link_layer)
+        {
+            let cause = "its path is for another kind of link".into();
+            return Err(self.blame_send(CqeStatus::LOCAL_QP_OPERATION, cause));
         }
         if self.bus.watches_requests {
             self.watch_request(header)?;

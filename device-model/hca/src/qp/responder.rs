@@ -3,7 +3,7 @@
 use vhca_abi::{
     command::Features,
     cqe::{Cqe, CqeFlags, CqeOpcode, CqeStatus},
-    ids::{Key, Psn, SrqNumber},
+    ids::{Key, Lid, Psn, SrqNumber},
     limits::MAX_MESSAGE_BYTES,
     memory::Access,
     wqe::Sge,
@@ -408,7 +408,7 @@ pub(super) fn message_cqe(
     Cqe {
         length,
         immediate: immediate.unwrap_or_default(),
-        source_lid: headers.lrh.source,
+        source_lid: if headers.ethernet().is_some() { Lid(0) } else { headers.lrh.source },
         service_level: headers.lrh.service_level,
         opcode,
         flags: CqeFlags::IMMEDIATE.when(immediate.is_some())

@@ -2,6 +2,7 @@
 //! queue.
 
 use vhca_abi::{
+    command::LinkLayer,
     cqe::CqeStatus,
     limits::{LINE_BYTES, MAX_INLINE, MAX_MESSAGE_BYTES, MAX_SGE, MAX_WQE_LINES},
     qp::{Path, Transport},
@@ -102,7 +103,11 @@ impl SendWqe {
             Flaw::Inline,
         )?;
         require(!(header.opcode.is_local() && (inline || header.sge_count != 0)), Flaw::Data)?;
-        require(!is_datagram || self.segment::<Path>().is_valid(), Flaw::Path)?;
+        let suits = |link| self.segment::<Path>().is_valid(link);
+        require(
+            !is_datagram || suits(LinkLayer::INFINIBAND) || suits(LinkLayer::ETHERNET),
+            Flaw::Path,
+        )?;
         require(header.length <= longest(transport), Flaw::TooLong)?;
         require(inline || self.listed() == u64::from(header.length), Flaw::Sum)?;
         require(

@@ -3,7 +3,7 @@
 use vhca_abi::{
     cqe::{Cqe, CqeFlags, CqeOpcode},
     ids::QpNumber,
-    limits::GRH_BYTES,
+    limits::{GRH_BYTES, NO_VLAN},
 };
 use vhca_wire::{Deth, Headers, Operation, Position};
 use zerocopy::FromZeros;
@@ -93,7 +93,10 @@ impl Qp<'_, '_> {
         }
         self.fill_recv(ranges, GRH_BYTES, payload, true)?;
         let cqe = message_cqe(headers, CqeOpcode::RECV, length, immediate);
-        let flags = cqe.flags | CqeFlags::GRH.when(headers.grh.is_some());
+        let vlan = headers.ethernet().map(|ethernet| ethernet.vlan).filter(|&vlan| vlan < NO_VLAN);
+        let flags = cqe.flags
+            | CqeFlags::GRH.when(headers.grh.is_some())
+            | CqeFlags::VLAN.when(vlan.is_some());
         let (path_bits, pkey_index) = (
             self.port().path_bits(headers.lrh.destination),
             self.pkey_index_of(headers).unwrap_or(0),
@@ -103,6 +106,7 @@ impl Qp<'_, '_> {
             flags,
             path_bits,
             pkey_index,
+            vlan: vlan.unwrap_or(0),
             ..cqe
         })?)
     }

@@ -5,6 +5,7 @@ use vhca_abi::{
     qp::{Path, Transport},
     wqe::SendHeader,
 };
+use vhca_wire::peer_lid;
 
 use super::{
     Qp, QpContext,
@@ -98,8 +99,8 @@ impl Qp<'_, '_> {
             mtu: context.mtu().code(),
             reads: attributes.requester_reads,
             peer: match context.transport {
-                Transport::UD => (wqe.segment::<Path>().lid, QpNumber(wqe.header.target)),
-                _ => (attributes.path.lid, attributes.remote_qp),
+                Transport::UD => (peer_lid(&wqe.segment::<Path>()), QpNumber(wqe.header.target)),
+                _ => (peer_lid(&attributes.path), attributes.remote_qp),
             },
             header: wqe.header,
             local: wqe.list().first().copied().unwrap_or_default(),

@@ -1,52 +1,24 @@
-//! What a fabric is made of, and the file that describes it.
+//! Reading a topology file.
 
-use std::{
-    collections::{HashMap, HashSet},
-    ops::Range,
-};
+use std::{collections::HashMap, net::SocketAddr, ops::Range};
 
 use serde::Deserialize;
 use toml::Spanned;
 use vhca_abi::limits::MAX_PORTS;
 use vhca_management::{Link, Speed, Width};
 
-use crate::{Dispersion, network::End};
+use super::{Host, MAX_FILE_BYTES, MAX_SWITCH_PORTS, Member, Topology};
+use crate::network::End;
 
-/// The longest topology file.
-pub const MAX_FILE_BYTES: usize = 4 << 20;
 const VERSION: i64 = 1;
 const MAX_HCAS: usize = 4096;
 const MAX_SWITCHES: usize = 512;
-const MAX_SWITCH_PORTS: u8 = 254;
+const MAX_HOSTS: usize = 128;
+/// Their states fit one datagram that no network need cut up.
+const MAX_SHARED_LINKS: usize = 1000;
 const MAX_NODES: u8 = 128;
 const MAX_NODE_HCAS: usize = 8;
 const MAX_NAME_BYTES: usize = 64;
-
-/// HCAs, switches and links that have been checked.
-#[derive(Clone, Debug)]
-pub struct Topology {
-    /// How the switches spread packets over equal paths, if they do.
-    pub dispersion: Option<Dispersion>,
-    pub(crate) hcas: Vec<Member>,
-    pub(crate) switches: Vec<Member>,
-    pub(crate) links: Vec<([End; 2], Link)>,
-}
-
-#[derive(Clone, Debug)]
-pub(crate) struct Member {
-    pub(crate) name: String,
-    pub(crate) ports: u8,
-    /// The VM that an HCA is plugged into.
-    pub(crate) node: Option<u8>,
-}
-
-/// What is wrong with a topology.
-#[derive(Debug, thiserror::Error)]
-#[error("{}{problem}", line.map(|line| format!("line {line}: ")).unwrap_or_default())]
-pub struct TopologyError {
-    line: Option<usize>,
-    problem: String,
-}
 
 /// Read first, so that a later format is named as such, whatever else it has.
 #[derive(Deserialize)]
@@ -60,6 +32,8 @@ struct File {
     #[serde(rename = "version")]
     _version: i64,
     #[serde(default)]
+    host: Vec<Spanned<HostEntry>>,
+    #[serde(default)]
     hca: Vec<Spanned<HcaEntry>>,
     #[serde(default)]
     switch: Vec<Spanned<SwitchEntry>>,
@@ -69,10 +43,18 @@ struct File {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
+struct HostEntry {
+    name: Spanned<String>,
+    address: Spanned<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
 struct HcaEntry {
     name: Spanned<String>,
     ports: Option<Spanned<i64>>,
     node: Option<Spanned<i64>>,
+    host: Option<Spanned<String>>,
 }
 
 #[derive(Deserialize)]
@@ -80,6 +62,7 @@ struct HcaEntry {
 struct SwitchEntry {
     name: Spanned<String>,
     ports: Spanned<i64>,
+    host: Option<Spanned<String>>,
 }
 
 #[derive(Deserialize)]
@@ -92,85 +75,13 @@ struct LinkEntry {
 }
 
 /// A problem, with its place in the text.
-type Flaw = (Option<Range<usize>>, String);
+pub(super) type Flaw = (Option<Range<usize>>, String);
 
 fn flaw<T, V>(at: &Spanned<V>, problem: String) -> Result<T, Flaw> {
     Err((Some(at.span()), problem))
 }
 
-impl Topology {
-    /// One switch, with an HCA for each of `nodes` VMs.
-    pub fn star(nodes: usize) -> Result<Self, TopologyError> {
-        let Some(ports) =
-            u8::try_from(nodes).ok().filter(|ports| (1..=MAX_SWITCH_PORTS).contains(ports))
-        else {
-            return Err(TopologyError {
-                line: None,
-                problem: format!("a switch takes 1 to {MAX_SWITCH_PORTS} HCAs, not {nodes}"),
-            });
-        };
-        let link = |port: u8| {
-            [End { station: usize::from(port - 1), port: 1 }, End { station: nodes, port }]
-        };
-        Ok(Self {
-            dispersion: None,
-            hcas: (0..ports)
-                .map(|node| Member { name: format!("node{node}"), ports: 1, node: Some(node) })
-                .collect(),
-            switches: vec![Member { name: "switch".into(), ports, node: None }],
-            links: (1..=ports).map(|port| (link(port), Link::default())).collect(),
-        })
-    }
-
-    /// Makes every link of this kind.
-    pub fn set_links(&mut self, link: Link) {
-        self.links.iter_mut().for_each(|entry| entry.1 = link);
-    }
-
-    /// Reads a topology file.
-    pub fn parse(bytes: &[u8]) -> Result<Self, TopologyError> {
-        let line = |at: usize| 1 + bytes.iter().take(at).filter(|&&byte| byte == b'\n').count();
-        read(bytes).map_err(|(place, problem)| TopologyError {
-            line: place.map(|place| line(place.start)),
-            problem,
-        })
-    }
-
-    /// For each HCA that has a VM, that VM's number.
-    pub fn hosted(&self) -> impl Iterator<Item = u8> {
-        self.hcas.iter().filter_map(|hca| hca.node)
-    }
-
-    /// The name of a VM's first HCA whose first port has no way to that of node 0, if there is one.
-    pub fn out_of_reach(&self) -> Option<&str> {
-        let peers: HashMap<_, _> =
-            self.links.iter().flat_map(|&([a, b], _)| [(a, b), (b, a)]).collect();
-        let first_port = |node| {
-            Some(End { station: self.hcas.iter().position(|hca| hca.node == Some(node))?, port: 1 })
-        };
-        let (mut reached, mut exits) = (HashSet::new(), Vec::from_iter(first_port(0)));
-        while let Some(exit) = exits.pop() {
-            let Some(&to) = peers.get(&exit) else { continue };
-            if reached.insert(exit) {
-                exits.push(to);
-                let switch =
-                    to.station.checked_sub(self.hcas.len()).map(|switch| &self.switches[switch]);
-                exits.extend(
-                    (1..=switch.map_or(0, |switch| switch.ports)).map(|port| End { port, ..to }),
-                );
-            }
-        }
-        let lost = (0..self.nodes()).filter_map(first_port).find(|port| !reached.contains(port))?;
-        Some(&self.hcas[lost.station].name)
-    }
-
-    /// The number of VMs.
-    pub fn nodes(&self) -> u8 {
-        self.hosted().max().map_or(0, |last| last + 1)
-    }
-}
-
-fn read(bytes: &[u8]) -> Result<Topology, Flaw> {
+pub(super) fn read(bytes: &[u8]) -> Result<Topology, Flaw> {
     if bytes.len() > MAX_FILE_BYTES {
         return Err((None, format!("a topology has at most {} MiB", MAX_FILE_BYTES >> 20)));
     }
@@ -198,7 +109,11 @@ fn read(bytes: &[u8]) -> Result<Topology, Flaw> {
     if let Some(extra) = file.switch.get(MAX_SWITCHES) {
         return flaw(extra, format!("a topology has at most {MAX_SWITCHES} switches"));
     }
+    if let Some(extra) = file.host.get(MAX_HOSTS) {
+        return flaw(extra, format!("a topology has at most {MAX_HOSTS} hosts"));
+    }
     let mut reader = Reader::default();
+    file.host.iter().try_for_each(|host| reader.host(host.get_ref()))?;
     let hcas = file.hca.iter().map(|hca| reader.hca(hca.get_ref())).collect::<Result<_, _>>()?;
     let switches = file
         .switch
@@ -206,7 +121,15 @@ fn read(bytes: &[u8]) -> Result<Topology, Flaw> {
         .map(|switch| reader.switch(switch.get_ref()))
         .collect::<Result<_, _>>()?;
     let links = file.link.iter().map(|link| reader.link(link)).collect::<Result<_, _>>()?;
-    let topology = Topology { dispersion: None, hcas, switches, links };
+    let topology = Topology {
+        dispersion: None,
+        hcas,
+        switches,
+        links,
+        hosts: reader.hosts,
+        own_host: 0,
+        foreign_nodes: Vec::new(),
+    };
     match (0..topology.nodes().max(1)).find(|node| !reader.node_hcas.contains_key(node)) {
         Some(node) => {
             Err((None, format!("no HCA has `node = {node}`; the VMs are numbered from 0")))
@@ -219,19 +142,65 @@ fn read(bytes: &[u8]) -> Result<Topology, Flaw> {
 struct Reader<'a> {
     /// Each name's station, and which of its ports have a link.
     stations: HashMap<&'a str, (usize, Vec<bool>)>,
-    node_hcas: HashMap<u8, usize>,
+    /// The host of each station.
+    places: Vec<usize>,
+    /// Each VM's host, and the number of its HCAs.
+    node_hcas: HashMap<u8, (usize, usize)>,
+    hosts: Vec<Host>,
+    /// The number of links between each two hosts.
+    shared_links: HashMap<[usize; 2], usize>,
 }
 
 impl<'a> Reader<'a> {
+    fn host(&mut self, HostEntry { name, address: written }: &HostEntry) -> Result<(), Flaw> {
+        check_name(name)?;
+        let is_usable = |address: &SocketAddr| {
+            address.port() != 0 && !address.ip().is_unspecified() && !address.ip().is_multicast()
+        };
+        let Some(address) = written.get_ref().parse().ok().filter(is_usable) else {
+            let examples = "such as 192.0.2.1:4800 or [2001:db8::1]:4800";
+            return flaw(
+                written,
+                format!(
+                    "`{}` is not one machine's IP address with a port, {examples}",
+                    written.get_ref()
+                ),
+            );
+        };
+        for other in &self.hosts {
+            if other.name == *name.get_ref() {
+                return flaw(name, format!("there are two hosts `{}`", other.name));
+            } else if other.address == address {
+                return flaw(written, format!("the host `{}` has this address too", other.name));
+            } else if other.address.is_ipv4() != address.is_ipv4() {
+                return flaw(
+                    written,
+                    format!("the host `{}` has the other version of IP", other.name),
+                );
+            }
+        }
+        self.hosts.push(Host { name: name.get_ref().clone(), address });
+        Ok(())
+    }
+
     fn hca(&mut self, entry: &'a HcaEntry) -> Result<Member, Flaw> {
         let ports = entry
             .ports
             .as_ref()
             .map_or(Ok(1), |ports| number(ports, "an HCA's ports", 1, MAX_PORTS))?;
-        let mut hca = self.member(&entry.name, ports)?;
+        let mut hca = self.member(&entry.name, ports, entry.host.as_ref())?;
         if let Some(written) = &entry.node {
             let node = *hca.node.insert(number(written, "a node's number", 0, MAX_NODES - 1)?);
-            let hcas = self.node_hcas.entry(node).or_default();
+            let (host, hcas) = self.node_hcas.entry(node).or_insert((hca.host, 0));
+            if *host != hca.host {
+                return flaw(
+                    written,
+                    format!(
+                        "node {node} already has an HCA on the host `{}`",
+                        self.hosts[*host].name
+                    ),
+                );
+            }
             *hcas += 1;
             if *hcas > MAX_NODE_HCAS {
                 return flaw(written, format!("a node has at most {MAX_NODE_HCAS} HCAs"));
@@ -241,26 +210,31 @@ impl<'a> Reader<'a> {
     }
 
     fn switch(&mut self, entry: &'a SwitchEntry) -> Result<Member, Flaw> {
-        self.member(&entry.name, number(&entry.ports, "a switch's ports", 1, MAX_SWITCH_PORTS)?)
+        self.member(
+            &entry.name,
+            number(&entry.ports, "a switch's ports", 1, MAX_SWITCH_PORTS)?,
+            entry.host.as_ref(),
+        )
     }
 
-    fn member(&mut self, written: &'a Spanned<String>, ports: u8) -> Result<Member, Flaw> {
-        let name = written.get_ref();
-        if !(1..=MAX_NAME_BYTES).contains(&name.len())
-            || name.contains(|c: char| c == ':' || c.is_control())
-        {
-            return flaw(
-                written,
-                format!(
-                    "a name has 1 to {MAX_NAME_BYTES} bytes, and no colon or control character"
-                ),
-            );
-        }
+    fn member(
+        &mut self,
+        written: &'a Spanned<String>,
+        ports: u8,
+        host: Option<&Spanned<String>>,
+    ) -> Result<Member, Flaw> {
+        check_name(written)?;
+        let find = |host: &Spanned<String>| {
+            let index = self.hosts.iter().position(|known| known.name == *host.get_ref());
+            index.map_or_else(|| flaw(host, format!("there is no host `{}`", host.get_ref())), Ok)
+        };
+        let (name, host) = (written.get_ref(), host.map_or(Ok(0), find)?);
+        self.places.push(host);
         let station = (self.stations.len(), vec![false; ports.into()]);
         if self.stations.insert(name, station).is_some() {
             return flaw(written, format!("the name `{name}` is used twice"));
         }
-        Ok(Member { name: name.clone(), ports, node: None })
+        Ok(Member { name: name.clone(), ports, node: None, host })
     }
 
     fn link(&mut self, entry: &LinkEntry) -> Result<([End; 2], Link), Flaw> {
@@ -276,7 +250,17 @@ impl<'a> Reader<'a> {
             width: choose(entry.width.as_ref(), "width", &widths)?,
             speed: choose(entry.speed.as_ref(), "speed", &speeds)?,
         };
-        Ok(([self.end(&entry.from)?, self.end(&entry.to)?], link))
+        let ends = [self.end(&entry.from)?, self.end(&entry.to)?];
+        let [a, b] = ends.map(|end| self.places[end.station]);
+        let shared = self.shared_links.entry([a.min(b), a.max(b)]).or_default();
+        *shared += usize::from(a != b);
+        if *shared > MAX_SHARED_LINKS {
+            return flaw(
+                &entry.from,
+                format!("two hosts have at most {MAX_SHARED_LINKS} links between them"),
+            );
+        }
+        Ok((ends, link))
     }
 
     /// Reads `name:port`, or `name` for its first port without a link.
@@ -306,6 +290,19 @@ impl<'a> Reader<'a> {
             ),
         }
     }
+}
+
+fn check_name(written: &Spanned<String>) -> Result<(), Flaw> {
+    let name = written.get_ref();
+    if (1..=MAX_NAME_BYTES).contains(&name.len())
+        && !name.contains(|c: char| c == ':' || c.is_control())
+    {
+        return Ok(());
+    }
+    flaw(
+        written,
+        format!("a name has 1 to {MAX_NAME_BYTES} bytes, and no colon or control character"),
+    )
 }
 
 fn number(written: &Spanned<i64>, what: &str, least: u8, most: u8) -> Result<u8, Flaw> {

@@ -1,0 +1,104 @@
+//! A link between two hosts beside iperf3. Both run over this machine's loopback interface.
+
+use std::{
+    fs::{self, File},
+    net::{Ipv4Addr, UdpSocket},
+    path::Path,
+};
+
+use anyhow::{Context, Result};
+use serde_json::Value;
+
+use super::{
+    MIB,
+    guest::RUNS,
+    measure_in, plain_cluster,
+    report::{Report, Runs, Target, Unit},
+};
+use crate::{
+    args::{DeviceAndAccel, FabricOptions},
+    cache::Cache,
+    cluster::Cluster,
+    perftest::{self, Figure},
+    process::{Process, tail},
+    progress::Progress,
+    sandbox::Sandbox,
+    setup::{Setup, add_packages},
+    signals,
+};
+
+const WRITES: &str = "ib_write_bw -s 1048576 -n 2000";
+/// What a packet in the middle of a WRITE comes to on InfiniBand.
+const DATAGRAM_BYTES: usize = 4160;
+
+pub(super) fn measure(report: &mut Report, cache: &Cache, machine: &DeviceAndAccel) -> Result<()> {
+    let root = Setup::new(cache, None).ensure()?.root;
+    add_packages(cache, &["iperf3".into()])?;
+    let folder = tempfile::tempdir()?;
+    let path = folder.path().join("hosts.toml");
+    fs::write(&path, topology()?)?;
+    let host = |name: &str| {
+        let mut options = plain_cluster((2, 1, 1024), machine.clone());
+        options.fabric =
+            FabricOptions { topology: Some(path.clone()), host: Some(name.into()), uplink: None };
+        options
+    };
+    let mut work = |cluster: &mut Cluster| {
+        let mut progress = Progress::start("measuring a link over UDP, and iperf3");
+        cluster.await_boot(&mut progress, true)?;
+        report.accelerator = Some(cluster.accel().name());
+        let (mut ours, mut theirs) = (Runs::default(), Runs::default());
+        for _ in 0..RUNS {
+            ours.push(perftest::measure(cluster, "node1", WRITES, Figure::Bandwidth)?.value, None);
+            theirs.push(iperf3(&root, &folder.path().join("iperf3"))?, None);
+        }
+        report.add(
+            "hosts.write_bandwidth",
+            "ib_write_bw, 1 MiB, over UDP",
+            Unit::MibASecond,
+            &ours,
+        );
+        report.add("hosts.iperf3", "iperf3 over UDP, beside it", Unit::MibASecond, &theirs);
+        let ratio = ours.median() / theirs.median();
+        report.judge(
+            "hosts.write_bandwidth",
+            "ib_write_bw, 1 MiB, over UDP / iperf3",
+            ratio,
+            Target::AtLeast(0.5),
+        );
+        Ok(())
+    };
+    measure_in(cache, host("b"), |_| measure_in(cache, host("a"), &mut work))
+}
+
+fn topology() -> Result<String> {
+    let sockets =
+        [UdpSocket::bind((Ipv4Addr::LOCALHOST, 0))?, UdpSocket::bind((Ipv4Addr::LOCALHOST, 0))?];
+    Ok(format!(
+        "version = 1
+        host = [{{ name = 'a', address = '{}' }}, {{ name = 'b', address = '{}' }}]
+        hca = [{{ name = 'node0', node = 0, host = 'a' }}, {{ name = 'node1', node = 1, host = 'b' }}]
+        link = [{{ from = 'node0', to = 'node1' }}]",
+        sockets[0].local_addr()?,
+        sockets[1].local_addr()?
+    ))
+}
+
+/// The MiB a second that arrive. The sandbox has a loopback interface of its own.
+fn iperf3(root: &Path, log: &Path) -> Result<f64> {
+    let script = format!(
+        "iperf3 --server --one-off --bind 127.0.0.1 >/dev/null &
+        until ss -ltn | grep -q :5201; do kill -0 $! || exit; done
+        iperf3 --client 127.0.0.1 --udp --bitrate 0 --length {DATAGRAM_BYTES} --time 2 --json"
+    );
+    let mut run = Process::background(
+        Sandbox::read_only(root)?.run("sh").args(["-c", &script]),
+        &File::create(log)?,
+    )?;
+    signals::wait_for(|| run.ended())?;
+    let results: Value = serde_json::from_slice(&fs::read(log)?).unwrap_or_default();
+    let bits = results["end"]["sum_received"]["bits_per_second"].as_f64();
+    Ok(bits.with_context(|| format!("iperf3 gave no figure:\n{}", tail(log, 20)))?
+        / 8.0
+        / MIB as f64)
+}

@@ -1,0 +1,66 @@
+//! RoCE beside InfiniBand: the guest's tests in two clusters, which take turns.
+
+use anyhow::Result;
+
+use super::{
+    ONE_NODE,
+    guest::TESTS,
+    measure_in, plain_cluster,
+    report::{Report, Runs, Target},
+};
+use crate::{
+    args::{DeviceAndAccel, Link},
+    cache::Cache,
+    cluster::Cluster,
+    perftest::{self, Figure},
+    progress::Progress,
+};
+
+/// The difference is small beside a guest's noise.
+const RUNS: usize = 9;
+
+pub(super) fn measure(report: &mut Report, cache: &Cache, machine: &DeviceAndAccel) -> Result<()> {
+    let on = |link| {
+        let mut machine = machine.clone();
+        machine.device.link = Some(link);
+        plain_cluster(ONE_NODE, machine)
+    };
+    measure_in(cache, on(Link::Ib), |ib| {
+        measure_in(cache, on(Link::Roce), |roce| compare(report, [ib, roce]))
+    })
+}
+
+fn compare(report: &mut Report, mut clusters: [&mut Cluster; 2]) -> Result<()> {
+    let mut progress = Progress::start("measuring RoCE and InfiniBand in two guests");
+    report.accelerator = Some(clusters[0].accel().name());
+    for test in &TESTS {
+        let (program, mut all) = (
+            format!("{} -n {}", test.program, test.iterations[0]),
+            [Runs::default(), Runs::default()],
+        );
+        for _ in 0..RUNS {
+            for (cluster, runs) in clusters.iter_mut().zip(&mut all) {
+                progress.update(|| program.clone());
+                let reading = perftest::measure(cluster, "node0", &program, test.figure)?;
+                runs.push(reading.value, reading.p99);
+            }
+        }
+        let ([ib, roce], id, title) = (all, test.id.replace("guest", "roce"), test.title);
+        report.add(&id, &format!("{title}, RoCE"), test.figure.into(), &roce);
+        report.add(
+            &format!("{id}.infiniband"),
+            &format!("{title}, InfiniBand beside it"),
+            test.figure.into(),
+            &ib,
+        );
+        let target =
+            if test.figure == Figure::Latency { Target::AtMost(1.1) } else { Target::AtLeast(0.9) };
+        report.judge(
+            &id,
+            &format!("{title}, RoCE / InfiniBand"),
+            roce.median() / ib.median(),
+            target,
+        );
+    }
+    Ok(())
+}

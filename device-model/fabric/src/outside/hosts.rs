@@ -1,0 +1,361 @@
+//! A fabric's part on one of several hosts.
+//!
+//! Every host knows the whole topology, and runs only its own stations. A packet that reaches
+//! another's goes there in a datagram, and on from the port where it would have come in.
+
+use std::{collections::HashMap, net::SocketAddr, num::NonZeroU32, time::Duration};
+
+use serde::Serialize;
+use vhca_hca::{Bus, Time, Train};
+use vhca_wire::Headers;
+use zerocopy::FromBytes;
+
+use super::{
+    Batch, Exit, Lan, Origin, Phase,
+    datagram::{Header, Hello, Kind},
+    trunk::{LEAST_WINDOW, READY, SharedLink, Trunk},
+};
+use crate::{
+    Addressing, Fabric, Topology,
+    network::{End, Network, Place},
+};
+
+const HEARTBEAT: Duration = Duration::from_millis(100);
+/// A host that is silent for this many is lost.
+const LONGEST_SILENCE: u32 = 30;
+/// A larger window would only make a packet wait longer.
+const LARGEST_WINDOW: usize = 4 << 20;
+/// Wrong tables can send a packet round the hosts in a circle.
+const MAX_CROSSINGS: u8 = 16;
+
+type Transmit = dyn FnMut(SocketAddr, Batch<'_>) + Send;
+
+/// The way to the other hosts.
+pub struct Uplink {
+    /// A number that the host's last process did not have.
+    pub run: NonZeroU32,
+    /// The bytes that the socket can buffer, by Linux's count.
+    pub buffer_bytes: usize,
+    /// Sends datagrams. It may lose them, and must not wait.
+    pub send: Box<Transmit>,
+}
+
+/// What is known of another host. The field names are those of `--stats`.
+#[derive(Clone, Debug, Serialize)]
+pub struct HostStatus {
+    /// Its name.
+    pub name: String,
+    /// Its address.
+    pub address: SocketAddr,
+    /// How far it is, unless it is out of reach.
+    pub phase: Option<Phase>,
+    /// The datagrams that have gone to it.
+    pub datagrams_sent: u64,
+    /// Those that have come from it.
+    pub datagrams_received: u64,
+    /// Why it is refused, if it is.
+    pub refusal: Option<String>,
+}
+
+#[derive(Default)]
+pub(crate) struct Hosts {
+    pub(super) trunks: Vec<Trunk>,
+    /// For the far end of each link that leaves this host, its place in its trunk.
+    places: HashMap<End, u16>,
+    pub(super) uplink: Option<(Uplink, Hello)>,
+    pub(super) next_beat: Time,
+    digest: u32,
+}
+
+impl Hosts {
+    pub(crate) fn new(topology: &Topology) -> Self {
+        let others = topology.hosts.iter().enumerate().filter(|host| host.0 != topology.own_host);
+        let trunks = others.map(|(_, host)| Trunk::new(host.clone())).collect();
+        Self { trunks, digest: topology.digest(), ..Self::default() }
+    }
+
+    /// The trunk that leads to the host with this index, unless that is this one.
+    pub(crate) fn trunk_to(topology: &Topology, host: usize) -> Option<usize> {
+        (host != topology.own_host).then(|| host - usize::from(host > topology.own_host))
+    }
+
+    pub(crate) fn add_link(&mut self, trunk: usize, own: End, far: End) {
+        let links = &mut self.trunks[trunk].links;
+        self.places.insert(far, links.len() as u16);
+        links.push(SharedLink { own, far, trainings: 0, far_state: 0 });
+    }
+
+    /// Notes that this host is training the link to `far`. Returns whether that end is ready.
+    pub(crate) fn train(&mut self, trunk: usize, far: End) -> bool {
+        let trunk = &mut self.trunks[trunk];
+        trunk.must_greet = true;
+        self.places.get(&far).is_some_and(|&place| {
+            let link = &mut trunk.links[usize::from(place)];
+            link.trainings = (link.trainings + 1) % READY;
+            link.far_state & READY != 0
+        })
+    }
+
+    pub(super) fn flush(&mut self, now: Time) {
+        let Some((uplink, _)) = &mut self.uplink else { return };
+        for trunk in self.trunks.iter_mut().filter(|trunk| !trunk.outbox.is_empty()) {
+            let address = trunk.host.address;
+            trunk.flush(now, uplink.run.get(), |batch| (uplink.send)(address, batch));
+        }
+    }
+
+    pub(super) fn return_credit(&mut self) {
+        let Some((uplink, hello)) = &mut self.uplink else { return };
+        for trunk in self.trunks.iter_mut().filter(|trunk| trunk.owes_credit(hello.window.get())) {
+            uplink.notify(trunk, None);
+        }
+    }
+
+    pub(crate) fn statuses(&self) -> Vec<HostStatus> {
+        let status = |trunk: &Trunk| HostStatus {
+            name: trunk.host.name.clone(),
+            address: trunk.host.address,
+            phase: trunk.phase,
+            datagrams_sent: trunk.datagrams_sent,
+            datagrams_received: trunk.datagrams_received,
+            refusal: trunk.refusal.clone(),
+        };
+        self.trunks.iter().map(status).collect()
+    }
+}
+
+impl Uplink {
+    fn notify(&mut self, trunk: &mut Trunk, hello: Option<(&Hello, &[u8])>) {
+        let bytes = trunk.notice(self.run.get(), hello);
+        (self.send)(trunk.host.address, Batch { bytes: &bytes, lengths: &[bytes.len()] });
+    }
+}
+
+impl Fabric {
+    /// Begins to speak to the topology's other hosts.
+    pub fn join_hosts(&mut self, uplink: Uplink) {
+        let (network, version) = (&mut self.network, env!("CARGO_PKG_VERSION").as_bytes());
+        let hosts = &mut network.outside.hosts;
+        // Linux frees a quarter of a socket's buffer only late.
+        let share = uplink.buffer_bytes / 4 * 3 / hosts.trunks.len().max(1);
+        let hello = Hello {
+            release: std::array::from_fn(|index| version.get(index).copied().unwrap_or(0)),
+            topology: hosts.digest.into(),
+            window: (share.min(LARGEST_WINDOW) as u32).max(LEAST_WINDOW).into(),
+            link_layer: network.link_layer.0,
+            is_managed: (network.addressing == Addressing::Managed).into(),
+            phase: Phase::Booting as u8,
+        };
+        hosts.uplink = Some((uplink, hello));
+    }
+
+    /// Tells the other hosts how far this one is.
+    pub fn set_phase(&mut self, phase: Phase) {
+        let hosts = &mut self.network.outside.hosts;
+        hosts.uplink.iter_mut().for_each(|(_, hello)| hello.phase = phase as u8);
+        hosts.trunks.iter_mut().for_each(|trunk| trunk.must_greet = true);
+    }
+
+    /// The other hosts.
+    pub fn hosts(&self) -> Vec<HostStatus> {
+        self.network.outside.hosts.statuses()
+    }
+
+    /// Takes a datagram that has come from `sender`. It may be anything.
+    pub fn take_datagram(&mut self, now: Time, sender: SocketAddr, datagram: &[u8]) {
+        let outside = &mut self.network.outside;
+        let is_sender = |trunk: &Trunk| {
+            (trunk.host.address.ip(), trunk.host.address.port()) == (sender.ip(), sender.port())
+        };
+        let Some(trunk) = outside.hosts.trunks.iter().position(is_sender) else {
+            outside.dropped.misaddressed += 1;
+            return;
+        };
+        let is_sound = match Header::open(datagram) {
+            Ok((header, body)) if header.kind == Kind::HELLO => {
+                self.network.take_hello(trunk, &header, body)
+            }
+            Ok((header, body)) => self.network.take_load(&self.buses, now, trunk, (&header, body)),
+            Err(unreadable) => {
+                unreadable.refusal().map(|refusal| self.network.refuse(trunk, refusal))
+            }
+        };
+        self.network.outside.dropped.damaged += u64::from(is_sound.is_none());
+    }
+}
+
+impl Network {
+    #[inline]
+    pub(crate) fn is_away(&self, end: End) -> bool {
+        matches!(self.stations[end.station].place, Place::Away(..))
+    }
+
+    /// Sends packets that have come from `from` over the link that ends at `far`.
+    #[cold]
+    pub(crate) fn send_away(
+        &mut self,
+        now: Time,
+        [from, far]: [End; 2],
+        trunk: usize,
+        train: &Train<'_>,
+    ) {
+        let (origin, Some(&link)) = (self.origin(from), self.outside.hosts.places.get(&far)) else {
+            return;
+        };
+        for packet in train.packets() {
+            let (headers, payload) = (train.headers(packet), train.payload(packet));
+            let write = |bytes: &mut Vec<u8>| {
+                headers.append(bytes, payload.len(), |room| payload.copy_to(room))
+            };
+            self.send_to_host(now, (origin, trunk), (Kind::PACKET, link), write);
+        }
+    }
+
+    pub(super) fn send_to_host(
+        &mut self,
+        now: Time,
+        (origin, index): (Option<Origin>, usize),
+        (kind, link): (Kind, u16),
+        body: impl FnOnce(&mut Vec<u8>),
+    ) {
+        let (trunk, dropped) = (&mut self.outside.hosts.trunks[index], &mut self.outside.dropped);
+        let header = Header::new(kind, link, self.outside.crossings + 1);
+        if !trunk.is_up() {
+            dropped.link_down += 1;
+        } else if !trunk.outbox.push(now, origin, |bytes| header.append(bytes, body)) {
+            dropped.overflow += 1;
+        }
+        self.hold_if_congested(now, origin, Exit::Trunk(index));
+    }
+
+    /// Finds the hosts that are lost, and greets all that should be.
+    pub(super) fn watch_trunks(&mut self, now: Time) {
+        let is_beat = now >= self.outside.hosts.next_beat;
+        if is_beat {
+            self.outside.hosts.next_beat = now + HEARTBEAT;
+        }
+        for index in 0..self.outside.hosts.trunks.len() {
+            let trunk = &mut self.outside.hosts.trunks[index];
+            trunk.silence = trunk.silence.saturating_add(is_beat.into());
+            if trunk.silence > LONGEST_SILENCE {
+                self.lose(index);
+            }
+            if std::mem::take(&mut self.outside.hosts.trunks[index].must_greet) || is_beat {
+                self.greet(index);
+            }
+        }
+    }
+
+    fn greet(&mut self, index: usize) {
+        let state =
+            |link: &SharedLink| (READY * u8::from(self.lets_link_up(link.own))) | link.trainings;
+        let states: Vec<_> = self.outside.hosts.trunks[index].links.iter().map(state).collect();
+        let Hosts { trunks, uplink: Some((uplink, hello)), .. } = &mut self.outside.hosts else {
+            return;
+        };
+        uplink.notify(&mut trunks[index], Some((hello, &states)));
+    }
+
+    /// `None` means that it is damaged.
+    fn take_hello(&mut self, index: usize, header: &Header, body: &[u8]) -> Option<()> {
+        let (hello, states) = Hello::read_from_prefix(body).ok()?;
+        let (uplink, own) = self.outside.hosts.uplink.as_ref()?;
+        let (own_run, trunk) = (uplink.run.get(), &mut self.outside.hosts.trunks[index]);
+        if let Some(refusal) = own.refusal(&hello) {
+            self.refuse(index, refusal);
+            return Some(());
+        }
+        (states.len() == trunk.links.len()).then_some(())?;
+        if trunk.meet(header, &hello) {
+            self.lose(index);
+        }
+        let trunk = &mut self.outside.hosts.trunks[index];
+        if !trunk.hear(own_run, header) {
+            return Some(());
+        }
+        if trunk.phase.replace(hello.phase()).is_none() {
+            tracing::info!("the host {} is in reach", trunk.host.name);
+            trunk.must_greet = true;
+        }
+        for (place, &state) in states.iter().enumerate() {
+            let link = &mut self.outside.hosts.trunks[index].links[place];
+            if std::mem::replace(&mut link.far_state, state) != state {
+                let (own, trainings) = (link.own, link.trainings);
+                self.replug(own);
+                // The other end began this training, and must not hear of it as a new one.
+                self.outside.hosts.trunks[index].links[place].trainings = trainings;
+            }
+        }
+        Some(())
+    }
+
+    /// Takes any datagram but a hello. `None` means that it is damaged.
+    fn take_load(
+        &mut self,
+        buses: &[Bus],
+        now: Time,
+        index: usize,
+        (header, body): (&Header, &[u8]),
+    ) -> Option<()> {
+        let own_run = self.outside.hosts.uplink.as_ref()?.0.run.get();
+        let trunk = &mut self.outside.hosts.trunks[index];
+        if !trunk.is_up() || !trunk.hear(own_run, header) {
+            self.outside.dropped.link_down += 1;
+            return Some(());
+        }
+        match header.kind {
+            Kind::CREDIT => {}
+            Kind::DATA_FRAME => self.take_frame(buses, now, (Lan::Data, Exit::Trunk(index)), body),
+            Kind::MANAGEMENT_FRAME => {
+                self.take_frame(buses, now, (Lan::Management, Exit::Trunk(index)), body)
+            }
+            Kind::PACKET => {
+                let link = trunk
+                    .links
+                    .get(usize::from(header.link.get()))
+                    .map(|link| [link.far, link.own]);
+                let decode = if self.is_ethernet() {
+                    Headers::decode_frame
+                } else {
+                    Headers::decode_invariant
+                };
+                let (headers, payload) = decode(body).ok()?;
+                let Some(link) = link.filter(|_| header.crossings.get() <= MAX_CROSSINGS.into())
+                else {
+                    self.outside.dropped.misaddressed += 1;
+                    return Some(());
+                };
+                self.outside.crossings = header.crossings.get() as u8;
+                Train::with_one(headers, payload, |train| self.carry_on(buses, now, link, train));
+                self.outside.crossings = 0;
+            }
+            _ => return None,
+        }
+        Some(())
+    }
+
+    fn refuse(&mut self, index: usize, refusal: String) {
+        self.lose(index);
+        let trunk = &mut self.outside.hosts.trunks[index];
+        if trunk.refusal.as_ref() != Some(&refusal) {
+            tracing::warn!("the host {} is refused: {refusal}", trunk.host.name);
+            (trunk.refusal, trunk.must_greet) = (Some(refusal), true);
+        }
+    }
+
+    /// Takes a trunk's links down, if they are up.
+    fn lose(&mut self, index: usize) {
+        let trunk = &mut self.outside.hosts.trunks[index];
+        match trunk.phase.take() {
+            None => return,
+            Some(Phase::Finished) => {}
+            Some(_) => {
+                tracing::warn!("the host {} is lost, and its links are down", trunk.host.name)
+            }
+        }
+        trunk.outbox = Default::default();
+        trunk.links.iter_mut().for_each(|link| link.far_state = 0);
+        let ends: Vec<_> = trunk.links.iter().map(|link| link.own).collect();
+        ends.into_iter().for_each(|end| self.replug(end));
+    }
+}

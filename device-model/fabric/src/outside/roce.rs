@@ -1,0 +1,103 @@
+//! RoCE between our HCAs and anything else. Between two of ours a packet never becomes a frame.
+
+use vhca_abi::{
+    command::{LinkLayer, PortState},
+    ids::{Lid, Mac},
+};
+use vhca_hca::{Bus, Time, Train};
+use vhca_wire::{FOREIGN, Headers, Service, nickname};
+
+use super::Lan;
+use crate::{
+    forwarding::Load,
+    network::{End, Network, Place},
+    screening::Sender,
+};
+
+impl Network {
+    #[inline]
+    pub(crate) fn is_ethernet(&self) -> bool {
+        self.link_layer == LinkLayer::ETHERNET
+    }
+
+    /// The port of the topology that has this nickname.
+    fn port_named(&self, nickname: Lid) -> Option<End> {
+        self.nicknamed.get(usize::from(nickname.0).checked_sub(1)?).copied()
+    }
+
+    /// The port on this host that has this address.
+    pub(super) fn own_port(&self, mac: Mac) -> Option<End> {
+        self.port_named(nickname(mac)).filter(|end| !self.is_away(*end))
+    }
+
+    /// The port that captures and rules take a frame to come from.
+    pub(super) fn sender_of(&self, source: Mac) -> End {
+        self.port_named(nickname(source)).unwrap_or(self.beyond())
+    }
+
+    /// Takes a frame for RoCE's UDP port to the HCAs that it is for.
+    pub(super) fn take_roce(&mut self, buses: &[Bus], now: Time, from: End, frame: &[u8]) {
+        let Ok((headers, payload)) = Headers::decode_frame(frame) else {
+            self.outside.dropped.damaged += 1;
+            let destination = frame.first_chunk().and_then(|&mac| self.own_port(Mac(mac)));
+            destination.into_iter().for_each(|to| {
+                self.node_mut(to.station).port_mut(to.port).counters.receive_errors += 1
+            });
+            return self.record(from, || frame.into(), None);
+        };
+        // Only a datagram names the QP that has sent it.
+        let qp = if let Service::Ud(deth) = headers.service {
+            deth.source
+        } else {
+            headers.bth.destination
+        };
+        Train::with_one(headers, payload, |train| {
+            if !self.is_screened
+                || self.screen(buses, now, Sender { from, qp, frame: Some(frame) }, train)
+            {
+                self.deliver_foreign(buses, now, train);
+            }
+        });
+    }
+
+    /// Hands packets from the Ethernet switch straight to the ports that they are for.
+    pub(crate) fn deliver_foreign(&mut self, buses: &[Bus], now: Time, train: &Train<'_>) {
+        let load = Load::of(train);
+        let ports = match self.port_named(load.lid) {
+            Some(port) => vec![port],
+            None => self.hosted.iter().flat_map(|&station| self.ends_of(station)).collect(),
+        };
+        for to in ports {
+            if let Place::Hosted(index) = self.stations[to.station].place
+                && self.node(to.station).port(to.port).state == PortState::ACTIVE
+                && self.admit(to, load)
+            {
+                self.hcas[index].receive(&buses[index], now, to.port, train);
+            }
+        }
+    }
+
+    /// Carries packets that are for a group, or for a station that is not in the topology.
+    #[cold]
+    pub(crate) fn broadcast(&mut self, buses: &[Bus], now: Time, from: End, train: &Train<'_>) {
+        let load = Load::of(train);
+        if self.leave(from, load).is_some() {
+            self.send_frames(now, from, train);
+            if load.lid != FOREIGN {
+                self.deliver_foreign(buses, now, train);
+            }
+        }
+    }
+
+    /// Gives packets to the Ethernet switch.
+    #[cold]
+    pub(crate) fn send_frames(&mut self, now: Time, from: End, train: &Train<'_>) {
+        let mut frame = Vec::new();
+        for packet in train.packets() {
+            let payload = train.payload(packet);
+            frame.clear();
+            train.headers(packet).append(&mut frame, payload.len(), |room| payload.copy_to(room));
+            self.switch_frame(now, (Lan::Data, None), self.origin(from), &frame);
+        }
+    }
+}

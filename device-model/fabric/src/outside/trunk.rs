@@ -1,0 +1,153 @@
+//! All that passes between this host and one other: their links, and the two LANs.
+//!
+//! Each side may have as much on the way as the other's socket can buffer, so a datagram is never
+//! lost for being early.
+
+use vhca_hca::Time;
+use zerocopy::IntoBytes;
+
+use super::{
+    Batch, Phase,
+    datagram::{Header, Hello, Kind},
+    outbox::Outbox,
+};
+use crate::{network::End, topology::Host};
+
+/// It has room for several of the longest datagrams, so a quarter is in use before a sender stops.
+pub(super) const LEAST_WINDOW: u32 = 64 << 10;
+/// In the byte for a link's end, the bit which says that it lets the link come up. The others
+/// count the times that it has trained the link.
+pub(super) const READY: u8 = 0x80;
+
+pub(super) struct SharedLink {
+    pub(super) own: End,
+    pub(super) far: End,
+    pub(super) trainings: u8,
+    /// What the other host last said of its end.
+    pub(super) far_state: u8,
+}
+
+pub(super) struct Trunk {
+    pub(super) host: Host,
+    pub(super) links: Vec<SharedLink>,
+    pub(super) outbox: Outbox,
+    /// The number that the other process has drawn.
+    far_run: u32,
+    /// Its phase, while each hears the other.
+    pub(super) phase: Option<Phase>,
+    pub(super) refusal: Option<String>,
+    /// This host's heartbeats since it last heard the other. A host that has itself been stopped
+    /// for a while thus blames nobody.
+    pub(super) silence: u32,
+    pub(super) must_greet: bool,
+    /// It gets no credit for now.
+    pub(super) is_held: bool,
+    window: u64,
+    sent: u64,
+    acknowledged: u64,
+    taken: u64,
+    credited: u64,
+    pub(super) datagrams_sent: u64,
+    pub(super) datagrams_received: u64,
+}
+
+/// About what Linux charges a socket for a datagram.
+fn cost(datagram: &[u8]) -> u64 {
+    2 * datagram.len() as u64 + 1024
+}
+
+impl Trunk {
+    pub(super) fn new(host: Host) -> Self {
+        Self {
+            host,
+            links: Vec::new(),
+            outbox: Outbox::default(),
+            far_run: 0,
+            phase: None,
+            refusal: None,
+            silence: 0,
+            must_greet: true,
+            is_held: false,
+            window: 0,
+            sent: 0,
+            acknowledged: 0,
+            taken: 0,
+            credited: 0,
+            datagrams_sent: 0,
+            datagrams_received: 0,
+        }
+    }
+
+    pub(super) fn is_up(&self) -> bool {
+        self.phase.is_some()
+    }
+
+    /// Notes a hello that has not been refused. Returns whether it is from a new process.
+    pub(super) fn meet(&mut self, header: &Header, hello: &Hello) -> bool {
+        let is_new =
+            std::mem::replace(&mut self.far_run, header.runs[0].get()) != header.runs[0].get();
+        if is_new {
+            (self.sent, self.acknowledged, self.taken, self.credited) = (0, 0, 0, 0);
+        }
+        (self.window, self.refusal) = (hello.window.get().max(LEAST_WINDOW).into(), None);
+        self.must_greet |= is_new;
+        is_new
+    }
+
+    /// Takes a header's counts. Returns false unless it is from and for the processes that run now.
+    pub(super) fn hear(&mut self, own_run: u32, header: &Header) -> bool {
+        let is_current = header.runs == [self.far_run, own_run];
+        if is_current {
+            self.taken = self.taken.max(header.sent.get());
+            self.acknowledged = self.acknowledged.max(header.taken.get()).min(self.sent);
+            (self.silence, self.datagrams_received) = (0, self.datagrams_received + 1);
+        }
+        is_current
+    }
+
+    /// Sends as much of the outbox as the other host has room for.
+    pub(super) fn flush(&mut self, now: Time, own_run: u32, send: impl FnOnce(Batch<'_>)) {
+        let mut outbox = std::mem::take(&mut self.outbox);
+        let admit = |datagram: &mut [u8]| {
+            let fits = self.sent - self.acknowledged + cost(datagram) <= self.window;
+            if fits {
+                self.sent += cost(datagram);
+                self.seal(own_run, datagram);
+            }
+            fits
+        };
+        outbox.take(now, admit, send);
+        self.outbox = outbox;
+    }
+
+    /// Whether the other host should hear of the room that this one has made.
+    pub(super) fn owes_credit(&self, own_window: u32) -> bool {
+        !self.is_held && self.taken - self.credited >= u64::from(own_window / 4)
+    }
+
+    /// A datagram that does not wait for credit: a hello, with the links' states, or mere credit.
+    pub(super) fn notice(&mut self, own_run: u32, hello: Option<(&Hello, &[u8])>) -> Vec<u8> {
+        let mut datagram = Vec::new();
+        Header::new(hello.map_or(Kind::CREDIT, |_| Kind::HELLO), 0, 0).append(
+            &mut datagram,
+            |bytes| {
+                bytes.extend(
+                    hello.iter().flat_map(|(hello, links)| hello.as_bytes().iter().chain(*links)),
+                );
+            },
+        );
+        self.seal(own_run, &mut datagram);
+        datagram
+    }
+
+    fn seal(&mut self, own_run: u32, datagram: &mut [u8]) {
+        if !self.is_held {
+            self.credited = self.taken;
+        }
+        self.datagrams_sent += 1;
+        Header::seal(datagram, |header| {
+            header.runs = [own_run, self.far_run].map(Into::into);
+            (header.sent, header.taken) = (self.sent.into(), self.credited.into());
+        });
+    }
+}

@@ -1,0 +1,192 @@
+//! What a fabric is made of.
+
+mod file;
+
+use std::{
+    collections::{HashMap, HashSet},
+    net::SocketAddr,
+};
+
+use vhca_abi::ids::{Lid, Mac};
+use vhca_management::Link;
+use vhca_wire::mac_of;
+
+use crate::{Dispersion, network::End};
+
+/// The longest topology file.
+pub const MAX_FILE_BYTES: usize = 4 << 20;
+const MAX_SWITCH_PORTS: u8 = 254;
+
+/// HCAs, switches and links that have been checked.
+#[derive(Clone, Debug)]
+pub struct Topology {
+    /// How the switches spread packets over equal paths, if they do.
+    pub dispersion: Option<Dispersion>,
+    pub(crate) hcas: Vec<Member>,
+    pub(crate) switches: Vec<Member>,
+    pub(crate) links: Vec<([End; 2], Link)>,
+    /// There are none if all is on one machine.
+    pub(crate) hosts: Vec<Host>,
+    /// The host that this process plays.
+    pub(crate) own_host: usize,
+    /// The VMs whose HCAs are stood in for by their own software.
+    foreign_nodes: Vec<u8>,
+}
+
+/// A machine that has a part of the fabric.
+#[derive(Clone, Debug)]
+pub struct Host {
+    /// Its name.
+    pub name: String,
+    /// Where it listens, and sends from.
+    pub address: SocketAddr,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Member {
+    pub(crate) name: String,
+    pub(crate) ports: u8,
+    /// The VM that an HCA is plugged into.
+    pub(crate) node: Option<u8>,
+    pub(crate) host: usize,
+}
+
+/// What is wrong with a topology.
+#[derive(Debug, thiserror::Error)]
+#[error("{}{problem}", line.map(|line| format!("line {line}: ")).unwrap_or_default())]
+pub struct TopologyError {
+    line: Option<usize>,
+    problem: String,
+}
+
+impl Topology {
+    /// One switch, with an HCA for each of `nodes` VMs.
+    pub fn star(nodes: usize) -> Result<Self, TopologyError> {
+        let Some(ports) =
+            u8::try_from(nodes).ok().filter(|ports| (1..=MAX_SWITCH_PORTS).contains(ports))
+        else {
+            return Err(TopologyError {
+                line: None,
+                problem: format!("a switch takes 1 to {MAX_SWITCH_PORTS} HCAs, not {nodes}"),
+            });
+        };
+        let link = |port: u8| {
+            [End { station: usize::from(port - 1), port: 1 }, End { station: nodes, port }]
+        };
+        Ok(Self {
+            dispersion: None,
+            hcas: (0..ports)
+                .map(|node| Member {
+                    name: format!("node{node}"),
+                    ports: 1,
+                    node: Some(node),
+                    host: 0,
+                })
+                .collect(),
+            switches: vec![Member { name: "switch".into(), ports, node: None, host: 0 }],
+            links: (1..=ports).map(|port| (link(port), Link::default())).collect(),
+            hosts: Vec::new(),
+            own_host: 0,
+            foreign_nodes: Vec::new(),
+        })
+    }
+
+    /// Makes every link of this kind.
+    pub fn set_links(&mut self, link: Link) {
+        self.links.iter_mut().for_each(|entry| entry.1 = link);
+    }
+
+    /// Reads a topology file.
+    pub fn parse(bytes: &[u8]) -> Result<Self, TopologyError> {
+        let line = |at: usize| 1 + bytes.iter().take(at).filter(|&&byte| byte == b'\n').count();
+        file::read(bytes).map_err(|(place, problem)| TopologyError {
+            line: place.map(|place| line(place.start)),
+            problem,
+        })
+    }
+
+    /// For each HCA that this process runs for a VM, that VM's number.
+    pub fn hosted(&self) -> impl Iterator<Item = u8> {
+        self.hcas.iter().filter(|hca| self.is_hosted(hca)).filter_map(|hca| hca.node)
+    }
+
+    pub(crate) fn is_hosted(&self, hca: &Member) -> bool {
+        hca.host == self.own_host
+            && hca.node.is_some_and(|node| !self.foreign_nodes.contains(&node))
+    }
+
+    /// Leaves the ports of these VMs to RoCE devices that are not ours.
+    pub fn set_foreign_nodes(&mut self, nodes: &[u8]) {
+        self.foreign_nodes = nodes.into();
+    }
+
+    /// On Ethernet, the addresses of a VM's ports.
+    pub fn macs_of(&self, node: u8) -> impl Iterator<Item = Mac> {
+        let owners =
+            self.hcas.iter().flat_map(|hca| std::iter::repeat_n(hca.node, hca.ports.into()));
+        (1..).zip(owners).filter(move |port| port.1 == Some(node)).map(|port| mac_of(Lid(port.0)))
+    }
+
+    /// The machines that it spans.
+    pub fn hosts(&self) -> &[Host] {
+        &self.hosts
+    }
+
+    /// Makes this process play the host with this index.
+    pub fn set_own_host(&mut self, host: usize) {
+        self.own_host = host;
+    }
+
+    /// The host that has a VM, if there are hosts.
+    pub fn host_of(&self, node: u8) -> Option<&Host> {
+        self.hosts.get(self.hcas.iter().find(|hca| hca.node == Some(node))?.host)
+    }
+
+    /// The VMs of this process's host.
+    pub fn own_nodes(&self) -> Vec<u8> {
+        let is_own = |&node: &u8| {
+            self.hcas.iter().any(|hca| (hca.node, hca.host) == (Some(node), self.own_host))
+        };
+        (0..self.nodes()).filter(is_own).collect()
+    }
+
+    /// The HCAs and then the switches, as the stations are numbered.
+    pub(crate) fn members(&self) -> impl Iterator<Item = &Member> {
+        self.hcas.iter().chain(&self.switches)
+    }
+
+    /// What all hosts must agree on. How the file is laid out is not a part of it.
+    pub(crate) fn digest(&self) -> u32 {
+        crc32fast::hash(
+            format!("{:?}", (&self.hosts, &self.hcas, &self.switches, &self.links)).as_bytes(),
+        )
+    }
+
+    /// The name of a VM's first HCA whose first port has no way to that of node 0, if there is one.
+    pub fn out_of_reach(&self) -> Option<&str> {
+        let peers: HashMap<_, _> =
+            self.links.iter().flat_map(|&([a, b], _)| [(a, b), (b, a)]).collect();
+        let first_port = |node| {
+            Some(End { station: self.hcas.iter().position(|hca| hca.node == Some(node))?, port: 1 })
+        };
+        let (mut reached, mut exits) = (HashSet::new(), Vec::from_iter(first_port(0)));
+        while let Some(exit) = exits.pop() {
+            let Some(&to) = peers.get(&exit) else { continue };
+            if reached.insert(exit) {
+                exits.push(to);
+                let switch =
+                    to.station.checked_sub(self.hcas.len()).map(|switch| &self.switches[switch]);
+                exits.extend(
+                    (1..=switch.map_or(0, |switch| switch.ports)).map(|port| End { port, ..to }),
+                );
+            }
+        }
+        let lost = (0..self.nodes()).filter_map(first_port).find(|port| !reached.contains(port))?;
+        Some(&self.hcas[lost.station].name)
+    }
+
+    /// The number of VMs, on all hosts.
+    pub fn nodes(&self) -> u8 {
+        self.hcas.iter().filter_map(|hca| hca.node).max().map_or(0, |last| last + 1)
+    }
+}

@@ -1,0 +1,158 @@
+//! The socket to the other hosts. Datagrams of one size cross the kernel together, both ways.
+
+use std::{
+    collections::HashMap,
+    io::{self, IoSlice, IoSliceMut},
+    net::{SocketAddr, UdpSocket},
+    num::NonZeroU32,
+    os::fd::AsRawFd,
+    sync::Arc,
+    thread,
+};
+
+use nix::{
+    errno::Errno,
+    sys::socket::{
+        ControlMessage, ControlMessageOwned, MsgFlags, MultiHeaders, SockaddrStorage, getsockopt,
+        recvmsg, sendmmsg, sendmsg, setsockopt, sockopt,
+    },
+};
+use vhca_fabric::{Batch, Uplink};
+
+use crate::Engine;
+
+/// Linux gives an ordinary user no more than `net.core.rmem_max` and `wmem_max`.
+const WANTED_BUFFER_BYTES: usize = 16 << 20;
+/// What Linux takes in one send with segmentation offload.
+const MOST_SEGMENTS: usize = 64;
+const MOST_SEGMENTED_BYTES: usize = 65_000;
+/// The reads whose datagrams the fabric gets at once.
+const READS: usize = 4;
+const READ_BYTES: usize = 1 << 16;
+
+pub(crate) fn join(engine: &Arc<Engine>, socket: UdpSocket) -> io::Result<()> {
+    setsockopt(&socket, sockopt::RcvBufForce, &WANTED_BUFFER_BYTES)
+        .or_else(|_| setsockopt(&socket, sockopt::RcvBuf, &WANTED_BUFFER_BYTES))?;
+    setsockopt(&socket, sockopt::SndBufForce, &WANTED_BUFFER_BYTES)
+        .or_else(|_| setsockopt(&socket, sockopt::SndBuf, &WANTED_BUFFER_BYTES))?;
+    let buffer_bytes =
+        getsockopt(&socket, sockopt::RcvBuf)?.min(getsockopt(&socket, sockopt::SndBuf)?);
+    // Without it the datagrams only come one by one.
+    setsockopt(&socket, sockopt::UdpGroSegment, &true).ok();
+    // What has come since the socket was bound is out of date.
+    while receive(&socket, &mut [0; 1], MsgFlags::MSG_DONTWAIT).is_ok() {}
+
+    let mut sender = Sender { socket: socket.try_clone()?, too_long: HashMap::new() };
+    let run = NonZeroU32::MIN.saturating_add(fastrand::u32(..));
+    let send = Box::new(move |to, batch: Batch<'_>| sender.send(to, batch));
+    engine.update(|fabric, _| fabric.join_hosts(Uplink { run, buffer_bytes, send }));
+    let engine = Arc::clone(engine);
+    thread::Builder::new().name("vhca-hosts".into()).spawn(move || read(&engine, &socket)).map(drop)
+}
+
+/// Datagrams from one sender, all but the last of one size.
+struct Arrival {
+    sender: SocketAddr,
+    bytes: usize,
+    each: usize,
+}
+
+fn read(engine: &Engine, socket: &UdpSocket) {
+    let (mut buffers, mut arrivals) = (vec![0; READS * READ_BYTES], Vec::new());
+    loop {
+        for buffer in buffers.chunks_mut(READ_BYTES) {
+            let flags =
+                if arrivals.is_empty() { MsgFlags::empty() } else { MsgFlags::MSG_DONTWAIT };
+            match receive(socket, buffer, flags) {
+                Ok(arrival) => arrivals.push(arrival),
+                Err(_) => break,
+            }
+        }
+        engine.feed(|fabric, now| {
+            for (Arrival { sender, bytes, each }, buffer) in
+                arrivals.drain(..).zip(buffers.chunks(READ_BYTES))
+            {
+                let datagrams =
+                    buffer[..bytes].chunks(each.max(1)).chain((bytes == 0).then_some(&[][..]));
+                datagrams.for_each(|datagram| fabric.take_datagram(now, sender, datagram));
+            }
+        });
+    }
+}
+
+fn receive(socket: &UdpSocket, buffer: &mut [u8], flags: MsgFlags) -> nix::Result<Arrival> {
+    let (mut buffers, mut control) = ([IoSliceMut::new(buffer)], [0; 64]);
+    let message =
+        recvmsg::<SockaddrStorage>(socket.as_raw_fd(), &mut buffers, Some(&mut control), flags)?;
+    let each = message.cmsgs()?.find_map(|control| match control {
+        ControlMessageOwned::UdpGroSegments(size) => usize::try_from(size).ok(),
+        _ => None,
+    });
+    let sender = message.address.and_then(|address| {
+        address
+            .as_sockaddr_in()
+            .map(|&four| four.into())
+            .or(address.as_sockaddr_in6().map(|&six| six.into()))
+    });
+    Ok(Arrival {
+        sender: sender.ok_or(Errno::EAFNOSUPPORT)?,
+        bytes: message.bytes,
+        each: each.unwrap_or(message.bytes),
+    })
+}
+
+struct Sender {
+    socket: UdpSocket,
+    /// For each host, the shortest datagram that could not be offloaded, since IP must cut it up.
+    too_long: HashMap<SocketAddr, usize>,
+}
+
+impl Sender {
+    /// What the kernel refuses is lost, as it might be further on.
+    fn send(&mut self, to: SocketAddr, Batch { mut bytes, mut lengths }: Batch<'_>) {
+        while let Some(&each) = lengths.first() {
+            let most = MOST_SEGMENTS.min(MOST_SEGMENTED_BYTES / each.max(1)).max(1);
+            let alike = lengths.iter().take(most).take_while(|&&length| length == each).count();
+            let count = alike
+                + usize::from(alike < most && lengths.get(alike).is_some_and(|&last| last < each));
+            let (own, run);
+            (own, lengths) = lengths.split_at(count);
+            (run, bytes) = bytes.split_at(own.iter().sum());
+            let may_offload = count > 1 && self.too_long.get(&to).is_none_or(|&least| each < least);
+            match may_offload.then(|| self.send_segmented(to, run, each as u16)) {
+                Some(Err(Errno::EINVAL | Errno::EMSGSIZE | Errno::EIO)) => {
+                    _ = self.too_long.insert(to, each)
+                }
+                Some(_) => continue,
+                None => {}
+            }
+            self.send_each(to, Batch { bytes: run, lengths: own }).ok();
+        }
+    }
+
+    fn send_segmented(&self, to: SocketAddr, bytes: &[u8], each: u16) -> nix::Result<usize> {
+        let (control, to) = ([ControlMessage::UdpGsoSegments(&each)], SockaddrStorage::from(to));
+        sendmsg(
+            self.socket.as_raw_fd(),
+            &[IoSlice::new(bytes)],
+            &control,
+            MsgFlags::MSG_DONTWAIT,
+            Some(&to),
+        )
+    }
+
+    fn send_each(&self, to: SocketAddr, batch: Batch<'_>) -> nix::Result<()> {
+        let datagrams: Vec<_> = batch.iter().map(|datagram| [IoSlice::new(datagram)]).collect();
+        let addresses = vec![Some(SockaddrStorage::from(to)); datagrams.len()];
+        let mut headers = MultiHeaders::preallocate(datagrams.len(), None);
+        sendmmsg(
+            self.socket.as_raw_fd(),
+            &mut headers,
+            &datagrams,
+            addresses,
+            [],
+            MsgFlags::MSG_DONTWAIT,
+        )
+        .map(drop)
+    }
+}

@@ -1,0 +1,240 @@
+//! A fabric on three hosts, whose datagrams the test carries. The switch is on the middle one.
+
+use std::{
+    collections::VecDeque,
+    net::SocketAddr,
+    num::NonZeroU32,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use vhca_abi::command::PortState;
+use vhca_fabric::{Addressing, Batch, Lan, Phase, Topology, Uplink};
+use vhca_hca::Config;
+use vhca_sim::Sim;
+
+use crate::{pair::*, roce::roce};
+
+const FILE: &str = "version = 1
+    host = [{ name = 'a', address = '192.0.2.0:1' }, { name = 'b', address = '192.0.2.1:1' }, { name = 'c', address = '192.0.2.2:1' }]
+    hca = [{ name = 'n0', node = 0 }, { name = 'n1', node = 1, host = 'b' }, { name = 'n2', node = 2, host = 'c' }]
+    switch = [{ name = 's', ports = 3, host = 'b' }]
+    link = [{ from = 'n0', to = 's' }, { from = 'n1', to = 's' }, { from = 'n2', to = 's' }]";
+/// What Linux gives an ordinary user.
+const BUFFER_BYTES: usize = 416 << 10;
+const TICK: Duration = Duration::from_millis(1);
+
+/// What waits in each host's socket, with its sender.
+type Sockets = Arc<Mutex<[VecDeque<(usize, Vec<u8>)>; 3]>>;
+
+struct Hosts {
+    sims: Vec<Sim>,
+    sockets: Sockets,
+    runs: u32,
+    /// The datagrams that each host reads in a tick.
+    paces: [usize; 3],
+    fullest: usize,
+}
+
+fn address(host: usize) -> SocketAddr {
+    ([192, 0, 2, host as u8], 1).into()
+}
+
+impl Hosts {
+    fn new(config: Config) -> Self {
+        let mut hosts = Self {
+            sims: Vec::new(),
+            sockets: Sockets::default(),
+            runs: 0,
+            paces: [usize::MAX; 3],
+            fullest: 0,
+        };
+        hosts.sims = (0..3).map(|host| hosts.start(host, FILE, config)).collect();
+        assert_eq!(hosts.ports(), [PortState::DOWN, PortState::ACTIVE, PortState::DOWN]);
+        hosts.run(10);
+        assert_eq!(hosts.ports(), [PortState::ACTIVE; 3]);
+        hosts
+    }
+
+    fn start(&mut self, host: usize, file: &str, config: Config) -> Sim {
+        let mut topology = Topology::parse(file.as_bytes()).unwrap();
+        topology.set_own_host(host);
+        let mut sim = Sim::with_topology(&topology, Addressing::Preset, config).unwrap();
+        let sockets = Arc::clone(&self.sockets);
+        let send = move |to, batch: Batch<'_>| {
+            let to = (0..3).position(|host| address(host) == to).unwrap();
+            sockets.lock().unwrap()[to]
+                .extend(batch.iter().map(|datagram| (host, datagram.into())));
+        };
+        self.runs += 1;
+        sim.fabric.join_hosts(Uplink {
+            run: NonZeroU32::new(self.runs).unwrap(),
+            buffer_bytes: BUFFER_BYTES,
+            send: Box::new(send),
+        });
+        sim
+    }
+
+    fn run(&mut self, ticks: usize) {
+        self.run_with(ticks, |_, _| true);
+    }
+
+    /// `passes` sees each datagram's sender and receiver.
+    fn run_with(&mut self, ticks: usize, mut passes: impl FnMut(usize, usize) -> bool) {
+        for host in (0..3).cycle().take(3 * ticks) {
+            let arrived: Vec<_> = {
+                let socket = &mut self.sockets.lock().unwrap()[host];
+                self.fullest =
+                    self.fullest.max(socket.iter().map(|waiting| 2 * waiting.1.len() + 1024).sum());
+                socket.drain(..socket.len().min(self.paces[host])).collect()
+            };
+            let sim = &mut self.sims[host];
+            let now = sim.now();
+            for (sender, datagram) in arrived.iter().filter(|datagram| passes(datagram.0, host)) {
+                sim.fabric.take_datagram(now, address(*sender), datagram);
+            }
+            sim.run_for(TICK);
+        }
+    }
+
+    fn ports(&mut self) -> [PortState; 3] {
+        [0, 1, 2].map(|host| self.sims[host].fabric.slot(0).0.node().port(1).state)
+    }
+
+    /// Streams from the first host to the last, while `run` runs.
+    fn assert_carries(&mut self, writes: u64, run: impl FnOnce(&mut Self)) {
+        let [mut a, c] = [0, 2].map(|host| End::new(&mut self.sims[host], 0));
+        a.connect_to(&mut self.sims[0], 3, c.qp.number);
+        c.connect_to(&mut self.sims[2], 1, a.qp.number);
+        a.stream_to(&mut self.sims[0], &c, writes);
+        run(self);
+        a.assert_streamed(&c, writes);
+    }
+}
+
+#[test]
+fn a_slow_host_holds_the_sender_through_the_one_between_and_nothing_is_sent_twice() {
+    for config in [Config::default(), roce()] {
+        let mut hosts = Hosts::new(config);
+        hosts.paces[2] = 10;
+        hosts.assert_carries(20, |hosts| hosts.run(1000));
+        assert!(hosts.fullest <= BUFFER_BYTES, "{}", hosts.fullest);
+        assert_eq!(hosts.sims[0].counters(0).transport.resent_packets.get(), 0);
+        assert!(hosts.sims[1].fabric.stats().switches[0].forwarded > 20 * 256);
+    }
+}
+
+#[test]
+fn lost_datagrams_cost_no_credit_for_good() {
+    let (mut hosts, mut random) = (Hosts::new(Config::default()), fastrand::Rng::with_seed(1));
+    hosts.assert_carries(2, |hosts| hosts.run_with(5000, |_, _| random.u8(..100) > 0));
+    assert!(hosts.sims[0].counters(0).transport.resent_packets.get() > 0);
+}
+
+#[test]
+fn a_lost_host_takes_its_link_down_and_brings_it_back() {
+    let mut hosts = Hosts::new(Config::default());
+    hosts.run_with(3500, |from, to| from != 2 && to != 2);
+    assert_eq!(hosts.ports(), [PortState::ACTIVE, PortState::ACTIVE, PortState::DOWN]);
+    assert_eq!(
+        hosts.sims[0].fabric.hosts().iter().map(|host| host.phase).collect::<Vec<_>>(),
+        [Some(Phase::Booting), None]
+    );
+    hosts.run(200);
+    hosts.assert_carries(1, |hosts| hosts.run(100));
+
+    // A new process counts from zero, and the others have had no time to miss the old one.
+    for host in [2, 1, 0] {
+        hosts.sims[host] = hosts.start(host, FILE, Config::default());
+        hosts.run(200);
+        hosts.assert_carries(1, |hosts| hosts.run(100));
+    }
+}
+
+#[test]
+fn a_rule_at_one_end_takes_the_link_down_at_both() {
+    let mut hosts = Hosts::new(Config::default());
+    let now = hosts.sims[1].now();
+    hosts.sims[1].fabric.add_rule(now, "link-down=n2,for=20ms".parse().unwrap()).unwrap();
+    hosts.run(10);
+    assert_eq!(hosts.ports()[2], PortState::DOWN);
+    hosts.run(20);
+    hosts.assert_carries(1, |hosts| hosts.run(100));
+    let refusal = hosts.sims[0].fabric.check_rule(&"link-down=n2".parse().unwrap()).unwrap_err();
+    assert!(refusal.to_string().contains("no link from there ends on this host"));
+}
+
+#[test]
+fn hosts_that_differ_refuse_each_other_until_they_agree() {
+    let other_file = FILE.replace("ports = 3", "ports = 4");
+    for (file, config, cause) in [
+        (&*other_file, Config::default(), "another topology file"),
+        (FILE, roce(), "another --link"),
+    ] {
+        let mut hosts = Hosts::new(Config::default());
+        hosts.sims[2] = hosts.start(2, file, config);
+        hosts.run(10);
+        for (host, other) in [(1, 1), (2, 1)] {
+            assert!(
+                hosts.sims[host].fabric.hosts()[other].refusal.as_ref().unwrap().contains(cause)
+            );
+        }
+        assert_eq!(hosts.ports()[2], PortState::DOWN);
+
+        hosts.sims[2] = hosts.start(2, &format!("# The same.\r\n{FILE}"), Config::default());
+        hosts.run(10);
+        assert_eq!(
+            (hosts.ports()[2], &hosts.sims[1].fabric.hosts()[1].refusal),
+            (PortState::ACTIVE, &None)
+        );
+    }
+}
+
+#[test]
+fn another_version_is_named_and_strangers_and_damage_are_counted() {
+    let mut hosts = Hosts::new(Config::default());
+    hosts.sims[0].run_for(100 * TICK);
+    let hello = hosts.sockets.lock().unwrap()[1].pop_back().unwrap().1;
+    let (now, fabric) = (hosts.sims[1].now(), &mut hosts.sims[1].fabric);
+    fabric.take_datagram(now, address(9), &hello);
+    fabric.take_datagram(now, SocketAddr::new(address(0).ip(), 2), &hello);
+    for place in 0..hello.len() {
+        let mut flipped = hello.clone();
+        flipped[place] ^= 1;
+        [&hello[..place], &flipped]
+            .iter()
+            .for_each(|bytes| fabric.take_datagram(now, address(0), bytes));
+    }
+    let dropped = fabric.stats().dropped;
+    assert_eq!((dropped.misaddressed, dropped.damaged), (2, 2 * hello.len() as u64));
+    assert!(fabric.hosts()[0].phase.is_some());
+
+    let release = hello
+        .windows(5)
+        .position(|bytes| bytes == &env!("CARGO_PKG_VERSION").as_bytes()[..5])
+        .unwrap();
+    for (place, said) in
+        [(4, "whose links speak protocol 57, not 1"), (release, "it runs version 9.")]
+    {
+        let mut other = hello[..hello.len() - 4].to_vec();
+        other[place] = b'9';
+        other.extend(crc32fast::hash(&other).to_be_bytes());
+        fabric.take_datagram(now, address(0), &other);
+        assert!(fabric.hosts()[0].refusal.as_ref().unwrap().contains(said));
+    }
+}
+
+#[test]
+fn a_broadcast_reaches_the_devices_of_each_host_once() {
+    let mut hosts = Hosts::new(Config::default());
+    let plugs =
+        [0, 1, 2].map(|host| hosts.sims[host].fabric.plug(Lan::Management, Box::new(|| {})));
+    let now = hosts.sims[0].now();
+    hosts.sims[0].fabric.take_frame(now, plugs[0], [[0xff; 6], [2; 6], [0; 6]].as_flattened());
+    hosts.run(10);
+    let mut copies = [0; 3];
+    for (host, sim) in hosts.sims.iter_mut().enumerate() {
+        sim.fabric.give_frames(now, plugs[host], |batch| copies[host] = batch.lengths.len());
+    }
+    assert_eq!(copies, [0, 1, 1]);
+}
