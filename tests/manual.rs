@@ -44,10 +44,10 @@ fn the_manuals_tables_are_those_of_the_abi() {
             ModifyPort ProcessMad QueryCounters DeviceCounters Attach Detach Registration
             QueryClock Clock ReplaceKey CreateWindow Binding ResizeCq ModerateCq
             CreateSrq ModifySrq QuerySrq SrqInfo DestroySrq SrqShape SrqHeader
-            DeviceResponse CqRequest CqResizeRequest CqResponse QpRequest SrqRequest;
+            SetGid AhResponse DeviceResponse CqRequest CqResizeRequest CqResponse QpRequest SrqRequest;
         codes: Register DeviceState FaultCode Opcode Status ContextKind PortState Access EventKind CqeOpcode
             CqeStatus CqeFlags QpState QpMask Transport SendOpcode SendFlags DoorbellKind PageState UserPage
-            WindowType SrqMask Features Migration
+            WindowType SrqMask Features Migration LinkLayer
     };
     let manual = fs::read_to_string(MANUAL).unwrap();
     let mut parts = manual.split(START);

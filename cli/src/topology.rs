@@ -21,7 +21,7 @@ pub(crate) fn load(name: Option<&Path>, nodes: usize) -> Result<Topology> {
                 .and_then(|file| file.take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes));
             read.with_context(|| {
                 format!(
-                    "cannot read the topology {} (pair, star and fat-tree are built in)",
+                    "cannot read the topology {} (pair, star, fat-tree and three-hosts are built in)",
                     path.display()
                 )
             })?;

@@ -2,6 +2,7 @@
 
 use std::{
     fs,
+    io::Read,
     path::{Path, PathBuf},
     process::{Child, Command, Output, Stdio},
     sync::LazyLock,
@@ -36,6 +37,16 @@ pub fn install(groups: &str) {
 
 /// A child that ends with its test.
 pub struct Stopping(pub Child);
+
+impl Stopping {
+    /// Waits for its end. It must print less than a pipe holds to its standard error.
+    pub fn output(&mut self) -> Output {
+        let (mut stdout, mut stderr) = (Vec::new(), Vec::new());
+        self.0.stdout.take().unwrap().read_to_end(&mut stdout).unwrap();
+        self.0.stderr.take().unwrap().read_to_end(&mut stderr).unwrap();
+        Output { status: self.0.wait().unwrap(), stdout, stderr }
+    }
+}
 
 impl Drop for Stopping {
     fn drop(&mut self) {

@@ -9,12 +9,14 @@ mod edit_loop;
 mod faults;
 mod from_nothing;
 mod host;
+mod hosts;
 mod model;
 mod observing;
 mod programs;
 mod rdma_core;
 mod recipes;
 mod recovery;
+mod roce;
 mod subnet;
 mod topologies;
 mod tutorial;
@@ -59,6 +61,8 @@ fn main() -> ExitCode {
         subnet::trials(),
         rdma_core::trials(),
         recipes::trials(),
+        roce::trials(),
+        hosts::trials(),
         observing::trials(),
         faults::trials(),
         recovery::trials(),

@@ -128,10 +128,15 @@ fn perftest(cluster: &Cluster, server: &str, program: &str, options: &str) {
     // `-a` goes through the 23 sizes from 2 bytes to 8 MiB.
     let (iterations, rows) = if options == "-a" { (16, 23) } else { (320, 1) };
     let output = cluster.sh(&format!("vhca-pair {server} {program} -F -n {iterations} {options}"));
+    assert_eq!(results(&output, iterations), rows, "{program} {options}\n{output}");
+}
+
+/// The rows of perftest's table that have at least so many iterations.
+pub fn results(output: &str, iterations: u32) -> usize {
     let is_result = |line: &&str| {
         let numbers: Vec<f64> =
             line.split_whitespace().map_while(|word| word.parse().ok()).collect();
         numbers.len() >= 5 && numbers[1] >= f64::from(iterations)
     };
-    assert_eq!(output.lines().filter(is_result).count(), rows, "{program} {options}\n{output}");
+    output.lines().filter(is_result).count()
 }

@@ -7,13 +7,16 @@ use libtest_mimic::Trial;
 use crate::{cluster::Cluster, subnet::managed};
 
 const TESTS: usize = 181;
-const SKIPS: &str = include_str!("rdma-core-skips.txt");
+pub const NAME: &str = "rdma_core::none_fails_and_only_the_listed_tests_skip";
+const SKIPS: &str = include_str!("rdma-core-skips/both.txt");
+const INFINIBAND_SKIPS: &str = include_str!("rdma-core-skips/ib.txt");
+pub const ROCE_SKIPS: &str = include_str!("rdma-core-skips/roce.txt");
 
 pub fn trials() -> Vec<Trial> {
-    vec![managed().trial("rdma_core::none_fails_and_only_the_listed_tests_skip", run_suite)]
+    vec![managed().trial(NAME, |cluster| run_suite(cluster, INFINIBAND_SKIPS))]
 }
 
-fn run_suite(cluster: &Cluster) {
+pub fn run_suite(cluster: &Cluster, own_skips: &str) {
     // unittest's own verdict counts. The interpreter can crash after it, as the script explains.
     let output = cluster.sh("./rdma-core-tests || true");
     let (reports, verdict) =
@@ -29,7 +32,8 @@ fn run_suite(cluster: &Cluster) {
         .filter(|report| report.contains("... skipped "))
         .filter_map(|report| Some(report.split_once(')')?.0))
         .collect();
-    let listed: BTreeSet<_> = SKIPS.lines().filter(|line| line.starts_with("test_")).collect();
+    let listed: BTreeSet<_> =
+        SKIPS.lines().chain(own_skips.lines()).filter(|line| line.starts_with("test_")).collect();
     let changed: Vec<_> = skipped.symmetric_difference(&listed).collect();
     assert!(changed.is_empty(), "these have begun or ceased to skip: {changed:#?}");
     assert!(verdict.contains(&format!("OK (skipped={})", listed.len())), "{verdict}");

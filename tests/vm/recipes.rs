@@ -1,6 +1,6 @@
 //! Every block of `Documentation/recipes.md`: MPI, the libraries under it, and storage.
 
-use std::fs;
+use std::{fmt::Display, fs, path::Path};
 
 use libtest_mimic::Trial;
 
@@ -47,11 +47,7 @@ fn follow(cluster: &Cluster, title: &str, blocks: &[&str]) {
     let before = (carried(cluster), over_ipoib());
     let least = match (title, blocks) {
         ("MPI", [run]) => {
-            let folder = cluster.folder.path();
-            fs::copy(format!("{TOP}/tests/guest/mpi/check-mpi.c"), folder.join("check-mpi.c"))
-                .unwrap();
-            let build = "build -- mpicc -O2 -Wall -Wextra -Werror -o check-mpi check-mpi.c";
-            succeeded(vhca(folder, build).output().unwrap());
+            build_mpi_check(cluster.folder.path());
             assert_eq!(cluster.sh(run), "3 ranks intact\n");
             // Three steps each move 4 MiB out of a rank, and as much into it.
             24 << 20
@@ -60,21 +56,33 @@ fn follow(cluster: &Cluster, title: &str, blocks: &[&str]) {
             cluster.sh(run);
             if title == "The connection manager" { 1000 } else { 10 * 65536 }
         }
-        (_, [serve, connect, disconnect]) => {
+        (_, [_, _, _]) => {
             let place = match title {
                 "NFS" => "/mnt/file",
                 "NVMe over Fabrics" => "/dev/nvme0n1",
                 _ => "/dev/sda",
             };
-            cluster.sh(&format!(
-                "{serve}{connect}head -c {DATA_BYTES} /dev/urandom | tee {place} | sha256sum >sum; sync {place}
-                {disconnect}{connect}head -c {DATA_BYTES} {place} | sha256sum | cmp - sum
-                {disconnect}"
-            ));
+            cluster.sh(&write_and_read_back(blocks, place));
             2 * DATA_BYTES
         }
         _ => panic!("{title} has {} blocks", blocks.len()),
     };
     let (all, tcp) = (carried(cluster) - before.0, over_ipoib() - before.1);
     assert!(all >= least + tcp, "the HCA carried {all} bytes, {tcp} of them for IPoIB");
+}
+
+pub fn build_mpi_check(folder: &Path) {
+    fs::copy(format!("{TOP}/tests/guest/mpi/check-mpi.c"), folder.join("check-mpi.c")).unwrap();
+    let build = "build -- mpicc -O2 -Wall -Wextra -Werror -o check-mpi check-mpi.c";
+    succeeded(vhca(folder, build).output().unwrap());
+}
+
+/// A script that uses the storage of a recipe, which appears at `place`.
+pub fn write_and_read_back(blocks: &[impl Display], place: &str) -> String {
+    let [serve, connect, disconnect] = blocks else { panic!("{} blocks", blocks.len()) };
+    format!(
+        "{serve}{connect}head -c {DATA_BYTES} /dev/urandom | tee {place} | sha256sum >sum; sync {place}
+        {disconnect}{connect}head -c {DATA_BYTES} {place} | sha256sum | cmp - sum
+        {disconnect}"
+    )
 }

@@ -29,7 +29,8 @@ pub fn trials() -> Vec<Trial> {
             recovers(cluster, "node1", "fail-dma,nth=1")
         }),
         shape().trial("a_removed_device_flushes_and_can_return", removal),
-        Shape::new("resets", "--nodes 2").trial("fifty_resets_under_traffic_leave_a_working_device", fifty_resets),
+        Shape::new("resets", "--nodes 2")
+            .trial("fifty_resets_under_traffic_leave_a_working_device", fifty_resets),
         Shape::new("probing", "--nodes 2 --sm none --iommu")
             .trial("each_command_of_a_probe_and_of_each_creation_can_fail", each_command),
         crate::trial("recovery::a_guest_outlives_its_device_process", device_process_dies),

@@ -115,7 +115,7 @@ fn port_counters(cluster: &Cluster) {
     assert!(failures() > before);
 }
 
-fn mckey(cluster: &Cluster) {
+pub fn mckey(cluster: &Cluster) {
     assert_says(
         cluster,
         "ssh node1 stdbuf -oL mckey -m 239.1.1.1 -b 10.0.4.101 >receiver &

@@ -184,7 +184,7 @@ pub(crate) struct ServeOptions {
 
 #[derive(Args, Clone, Default)]
 pub(crate) struct FabricOptions {
-    /// A topology file, or pair, star or fat-tree. It says how many VMs there are [default: one switch]
+    /// A topology file, or pair, star, fat-tree or three-hosts. It says how many VMs there are [default: one switch]
     #[arg(long, value_name = "FILE")]
     pub(crate) topology: Option<PathBuf>,
     /// Which of the topology's hosts this is [default: the one whose address is this machine's]
