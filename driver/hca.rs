@@ -172,6 +172,7 @@ impl<'bound> rdma::Device for Hca<'bound> {
             },
             max_sge: self.info.max_sge,
             max_rd_atomic: self.info.max_reads.into(),
+            max_init_rd_atomic: self.info.max_requested_reads.into(),
             has_atomics: self.info.features.contains(Features::ATOMICS),
             ack_delay: ACK_DELAY,
             clock_khz: CLOCK_KHZ,

@@ -247,7 +247,7 @@ layout! {
         max_group_qps: u32,
         /// The node description, in two halves: UTF-8, padded with zeroes.
         description: [[u8; 32]; 2],
-        /// The most READs and atomics in progress on a QP, each way.
+        /// The most READs and atomics that a QP's peer may have in progress.
         max_reads: u8,
         /// The ports.
         ports: u8,
@@ -255,8 +255,10 @@ layout! {
         features: Features,
         /// The `LinkLayer` of its ports.
         link_layer: LinkLayer,
+        /// The most READs and atomics that a QP itself may have in progress.
+        max_requested_reads: u8,
         /// Zero.
-        reserved: [u8; 4],
+        reserved: [u8; 3],
     }
 
     /// Asks for a port's state and addresses.

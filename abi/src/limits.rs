@@ -20,8 +20,10 @@ pub const MAX_QUEUE_WQES: u32 = 1 << 15;
 pub const MAX_CQ_ENTRIES: u32 = 1 << 22;
 /// The longest message.
 pub const MAX_MESSAGE_BYTES: u32 = 1 << 30;
-/// The most READs and atomics in progress on a QP, in each direction.
+/// The most READs and atomics that a QP's peer may have in progress.
 pub const MAX_READS: u8 = 16;
+/// The most that a QP itself may. perftest asks for as many as its peer takes, and Soft-RoCE takes these.
+pub const MAX_REQUESTED_READS: u8 = 128;
 /// The most ports of an HCA.
 pub const MAX_PORTS: u8 = 2;
 /// The entries in a port's P_Key table.

@@ -53,6 +53,7 @@ pub(crate) struct DeviceAttr {
     pub(crate) max_srq: u32,
     pub(crate) max_sge: u32,
     pub(crate) max_rd_atomic: u32,
+    pub(crate) max_init_rd_atomic: u32,
     pub(crate) has_atomics: bool,
     pub(crate) max_fast_pages: u32,
     pub(crate) max_groups: u32,
@@ -127,7 +128,7 @@ impl DeviceAttr {
             max_recv_sge: self.max_sge,
             max_sge_rd: self.max_sge,
             max_qp_rd_atom: self.max_rd_atomic,
-            max_qp_init_rd_atom: self.max_rd_atomic,
+            max_qp_init_rd_atom: self.max_init_rd_atomic,
             max_res_rd_atom: self.max_rd_atomic.saturating_mul(self.max_qp),
             atomic_cap: if self.has_atomics {
                 c::IB_ATOMIC_HCA

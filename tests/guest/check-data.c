@@ -106,7 +106,11 @@ static void check_move(struct end *end, enum ibv_wr_opcode opcode, enum shape sh
 	if (!is_requester && (is_send || has_immediate)) {
 		struct ibv_wc wc = expect(end, cases, IBV_WC_SUCCESS);
 		CHECK(wc.opcode == (is_send ? IBV_WC_RECV : IBV_WC_RECV_RDMA_WITH_IMM));
-		CHECK(wc.byte_len == length && wc.slid == end->peer.lid && wc.sl == 3);
+		CHECK(wc.byte_len == length);
+		CHECK(end->is_roce || (wc.slid == end->peer.lid && wc.sl == 3));
+		/* Soft-RoCE reports the IP header of a connection's packets too. */
+		if (end->is_roce)
+			wc.wc_flags &= ~IBV_WC_GRH;
 		CHECK(wc.wc_flags == (has_immediate ? IBV_WC_WITH_IMM : 0));
 		CHECK(!has_immediate || ntohl(wc.imm_data) == cases);
 	}

@@ -38,7 +38,7 @@ int main(int, char **argv)
 		CHECK(pair[0] && pair[1]);
 		for (int side = 0; side < 2; side++) {
 			end.qp = pair[side];
-			end.peer = (struct address){ (uintptr_t)target, region->rkey, pair[!side]->qp_num, end.own.lid };
+			end.peer = (struct address){ (uintptr_t)target, region->rkey, pair[!side]->qp_num, end.own.lid, end.own.gid };
 			connect_end(&end, IBV_MTU_4096);
 		}
 		senders[index] = pair[0];

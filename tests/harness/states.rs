@@ -62,7 +62,7 @@ fn a_value_out_of_range_is_refused() {
         |qp| (qp.path.global, qp.path.gid_index) = (1, 1),
         |qp| qp.recv_psn = Psn(1 << 24),
         |qp| qp.responder_reads = 17,
-        |qp| qp.requester_reads = 17,
+        |qp| qp.requester_reads = 129,
         |qp| qp.rnr_timer = 32,
         |qp| qp.timeout = 32,
         |qp| qp.retry = 8,

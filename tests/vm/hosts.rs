@@ -195,9 +195,7 @@ fn assert_carried_without_loss(folder: &Path) {
 fn a_tap_device_joins_the_ethernet() {
     let (namespace, folder) = (Namespace::new("tap"), TempDir::new().unwrap());
     namespace.ip("tuntap add uplink mode tap; link set uplink up mtu 4200; address add 10.0.4.1/24 dev uplink");
-    let run = vhca(
-        folder.path(),
-        "run --uplink uplink --timeout 5m -- ping -c 3 -i 0.2 -w 60 -s 4000 10.0.4.1",
-    );
+    let mut run = vhca(folder.path(), "run --uplink uplink --timeout 5m -- sh -ec");
+    run.arg("ping -c 3 -i 0.2 -w 60 -s 4000 10.0.4.1; ssh node0 true; ! ssh -o BatchMode=yes node0-ib true");
     assert!(succeeded(namespace.around(&run).output().unwrap()).contains(" 3 received"));
 }

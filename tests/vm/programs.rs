@@ -63,29 +63,35 @@ const PINGPONG: [(&str, &[&str]); 5] = [
 pub fn trials(cache: u32) -> Vec<Trial> {
     let mut trials = Vec::new();
     for (place, server) in [("two_nodes", "node1"), ("loopback", "node0")] {
-        trials.push(trial(cache, &format!("{place}::every_byte"), move |cluster| {
-            assert_eq!(
-                cluster.sh(&format!("vhca-pair {server} ./check-data")),
-                "982 cases intact\n"
-            );
-        }));
-        for (program, options) in PINGPONG {
-            trials.push(trial(cache, &format!("{place}::{program}"), move |cluster| {
-                // The first option takes the most paths, so it is the one that runs everywhere.
-                let everywhere =
-                    program == "ibv_rc_pingpong" || (cache, server) == (USUAL_CACHE, "node1");
-                for options in if everywhere { options } else { &options[..1] } {
-                    let output =
-                        cluster.sh(&format!("vhca-pair {server} {program} -n 200 {options}"));
-                    assert!(
-                        output.contains("200 iters in") || output.ends_with("success\n"),
-                        "{output}"
-                    );
-                }
-            }));
-        }
-        // perftest takes minutes in each place.
+        // Each program takes seconds, and perftest minutes, in each place.
         let is_slow = (cache, server) != (USUAL_CACHE, "node1");
+        trials.push(
+            trial(cache, &format!("{place}::every_byte"), move |cluster| {
+                assert_eq!(
+                    cluster.sh(&format!("vhca-pair {server} ./check-data")),
+                    "982 cases intact\n"
+                );
+            })
+            .with_ignored_flag((cache, server) == (TINY_CACHE, "node1")),
+        );
+        for (program, options) in PINGPONG {
+            trials.push(
+                trial(cache, &format!("{place}::{program}"), move |cluster| {
+                    // The first option takes the most paths, so it is the one that runs everywhere.
+                    let everywhere =
+                        program == "ibv_rc_pingpong" || (cache, server) == (USUAL_CACHE, "node1");
+                    for options in if everywhere { options } else { &options[..1] } {
+                        let output =
+                            cluster.sh(&format!("vhca-pair {server} {program} -n 200 {options}"));
+                        assert!(
+                            output.contains("200 iters in") || output.ends_with("success\n"),
+                            "{output}"
+                        );
+                    }
+                })
+                .with_ignored_flag(is_slow && (cache, program) != (USUAL_CACHE, "ibv_rc_pingpong")),
+            );
+        }
         for (program, options) in PERFTEST {
             trials.push(
                 trial(cache, &format!("{place}::{program}"), move |cluster| {

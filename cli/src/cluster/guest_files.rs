@@ -3,6 +3,7 @@
 use std::{
     ffi::OsString,
     fs,
+    io::Write,
     os::unix::{
         ffi::OsStrExt,
         fs::{PermissionsExt, symlink},
@@ -54,6 +55,18 @@ pub(super) fn write(plan: &Plan, folder: &RunFolder, command: &[OsString]) -> Re
 
     install(&guest.join("etc/hosts"), network::hosts(&plan.options).as_bytes())?;
     install(&guest.join("etc/resolv.conf"), network::resolver(&plan.options).as_bytes())?;
+    // Any host of the fabric may have an uplink, and a login needs no password.
+    if plan.options.fabric.uplink.is_some()
+        || (plan.is_roce() && !plan.device.topology.hosts().is_empty())
+    {
+        let mut config =
+            fs::File::options().append(true).open(guest.join("etc/ssh/sshd_config"))?;
+        writeln!(
+            config,
+            "AllowUsers {}",
+            network::TRUSTED.map(|network| format!("*@{network}")).join(" ")
+        )?;
+    }
     let slots = |node| format!("node{node} slots={}\n", plan.options.cpus);
     install(
         &guest.join("nodes"),

@@ -19,6 +19,8 @@ const PARTNER_MTU: u32 = 4200;
 const GUEST: &str = "10.0.2.15";
 const GATEWAY: &str = "10.0.2.2";
 const NAME_SERVER: &str = "10.0.2.3";
+/// The node itself, the host, and the management network.
+pub(super) const TRUSTED: [&str; 3] = ["127.0.0.0/8", "10.0.2.0/24", "10.0.3.0/24"];
 
 fn address(node: u8) -> String {
     format!("10.0.3.{}", 100 + u32::from(node))

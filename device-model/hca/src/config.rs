@@ -50,7 +50,7 @@ pub struct Limits {
     pub sges: u32,
     /// The inline bytes.
     pub inline: u32,
-    /// The READs and atomics in progress on a QP, each way.
+    /// The READs and atomics that a QP's peer may have in progress.
     pub reads: u8,
     /// What else it can do.
     pub features: Features,
@@ -110,6 +110,13 @@ impl From<CacheSize> for Config {
 impl Default for CacheSizes {
     fn default() -> Self {
         CacheSize::default().into()
+    }
+}
+
+impl Limits {
+    /// The READs and atomics that a QP itself may have in progress. A weaker card is so both ways.
+    pub(crate) fn requested_reads(&self) -> u8 {
+        if self.reads < limits::MAX_READS { self.reads } else { limits::MAX_REQUESTED_READS }
     }
 }
 

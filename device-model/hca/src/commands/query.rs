@@ -40,7 +40,8 @@ impl Executor<'_> {
             ports: node.port_count(),
             features: own.features,
             link_layer: *link_layer,
-            reserved: [0; 4],
+            max_requested_reads: own.requested_reads(),
+            reserved: [0; 3],
         })
     }
 

@@ -41,7 +41,7 @@ fn transition(from: QpState, to: QpState) -> Option<(QpMask, QpMask)> {
 
 /// Whether each attribute that `mask` selects is in range.
 fn in_range(mask: QpMask, new: &QpAttributes, ports: RangeInclusive<u8>, units: &Units) -> bool {
-    let (link, max_reads) = (units.link_layer, units.limits.reads);
+    let (link, limits) = (units.link_layer, units.limits);
     [
         (QpMask::ACCESS, Access::ALL.contains(new.access)),
         (QpMask::PKEY_INDEX, usize::from(new.pkey_index) < PKEYS),
@@ -60,8 +60,8 @@ fn in_range(mask: QpMask, new: &QpAttributes, ports: RangeInclusive<u8>, units: 
         (QpMask::REMOTE_QP, new.remote_qp.0 < 1 << 24),
         (QpMask::RECV_PSN, new.recv_psn.0 <= Psn::MAX),
         (QpMask::SEND_PSN, new.send_psn.0 <= Psn::MAX),
-        (QpMask::RESPONDER_READS, new.responder_reads <= max_reads),
-        (QpMask::REQUESTER_READS, new.requester_reads <= max_reads),
+        (QpMask::RESPONDER_READS, new.responder_reads <= limits.reads),
+        (QpMask::REQUESTER_READS, new.requester_reads <= limits.requested_reads()),
         (QpMask::RNR_TIMER, new.rnr_timer < 32),
         (QpMask::TIMEOUT, new.timeout < 32),
         (QpMask::RETRY, new.retry < 8),
