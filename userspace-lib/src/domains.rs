@@ -3,9 +3,10 @@
 use std::{ffi::c_int, sync::Arc};
 
 use crate::{
-    ah, context,
+    context,
     ffi::{c, check, pointer, require, status, Errno, Extended, Result},
     memory::Allocator,
+    mr,
     queues::{Domain, Doorbells},
     spin::Locking,
 };
@@ -54,11 +55,10 @@ pub(crate) unsafe extern "C" fn import_pd(
     // SAFETY: The context is ours, and the new PD is whole before it is used.
     pointer(Pd::create(|pd| unsafe {
         pd.write(c::ibv_pd { context, handle });
-        // The kernel has no query for a PD. An address handle is the cheapest thing that needs one.
-        let probe = ah::create_ah(pd, &mut c::ibv_ah_attr { port_num: 1, ..Default::default() });
+        // The kernel has no query for a PD. A window needs one, and nothing else.
+        let probe = mr::alloc_mw(pd, c::IBV_MW_TYPE_1);
         require(!probe.is_null(), Errno::last())?;
-        (*probe).context = context;
-        check(ah::destroy_ah(probe))?;
+        check(mr::dealloc_mw(probe))?;
         Ok(Domain::plain(&context::pages(context).common))
     }))
 }
