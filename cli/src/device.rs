@@ -105,6 +105,8 @@ impl DevicePlan {
                     bus.make_strict();
                 }
             }
+            // Every host is given the same rules.
+            self.faults.retain(|rule| !fabric.is_for_another_host(rule));
             let check = |rule: &Rule| {
                 fabric
                     .check_rule(rule)

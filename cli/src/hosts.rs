@@ -70,14 +70,18 @@ pub(crate) fn unready(server: &Server) -> Result<Vec<HostStatus>> {
     {
         bail!("cannot join the host {} at {}: {refusal}", host.name, host.address);
     }
-    hosts.retain(|host| host.phase.is_none_or(|phase| phase == Phase::Booting));
+    hosts.retain(|host| host.phase != Some(Phase::Ready));
     Ok(hosts)
 }
 
 /// Says what is the matter with each.
 pub(crate) fn describe(unready: &[HostStatus]) -> String {
     let one = |host: &HostStatus| {
-        let state = if host.phase.is_some() { "is booting" } else { "does not answer" };
+        let state = match host.phase {
+            None => "does not answer",
+            Some(Phase::Finished) => "has ended",
+            Some(_) => "is booting",
+        };
         format!("the host {} at {} {state}", host.name, host.address)
     };
     unready.iter().map(one).collect::<Vec<_>>().join(", and ")

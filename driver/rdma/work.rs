@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 
 //! Work requests and completions of the kernel's own clients.
+//!
+//! iSER keeps requests and their lists in packed structures, so none is taken to be aligned.
 
 use core::marker::PhantomData;
 
@@ -13,7 +15,7 @@ pub(super) type AhData = (PathAttr, u8);
 
 /// An entry of a gather or scatter list, laid out as `struct ib_sge`.
 #[derive(zerocopy_derive::IntoBytes, zerocopy_derive::Immutable)]
-#[repr(C)]
+#[repr(C, packed)]
 pub(crate) struct Sge {
     address: u64,
     length: u32,
@@ -110,10 +112,10 @@ impl<'a, W> WrList<'a, W> {
         }
     }
 
-    fn step(&mut self, next_of: fn(&W) -> *const W) -> Option<(*const W, &'a W)> {
-        // SAFETY: The invariant.
-        let wr = unsafe { self.next.as_ref() }?;
-        (self.blamed, self.next) = (self.next, next_of(wr));
+    fn step(&mut self, next_of: fn(&W) -> *const W) -> Option<(*const W, W)> {
+        // SAFETY: The invariant. A request is plain data.
+        let wr = (!self.next.is_null()).then(|| unsafe { self.next.read_unaligned() })?;
+        (self.blamed, self.next) = (self.next, next_of(&wr));
         Some((self.blamed, wr))
     }
 }
@@ -183,14 +185,15 @@ unsafe fn operation<'a, D: Device>(
 ) -> Result<Operation<'a, D>> {
     // SAFETY: The caller's promise. Both members of `ex` are 4 plain bytes.
     unsafe {
-        let (opcode, extra) = ((*wr).opcode, (*wr).ex.invalidate_rkey);
+        let start = wr.read_unaligned();
+        let (opcode, extra) = (start.opcode, start.ex.invalidate_rkey);
         let immediate = matches!(
             opcode,
             c::IB_WR_SEND_WITH_IMM | c::IB_WR_RDMA_WRITE_WITH_IMM
         )
         .then_some(extra.to_ne_bytes());
         let remote = || {
-            let wr = &*wr.cast::<c::ib_rdma_wr>();
+            let wr = wr.cast::<c::ib_rdma_wr>().read_unaligned();
             Remote {
                 address: wr.remote_addr,
                 key: wr.rkey,
@@ -198,7 +201,7 @@ unsafe fn operation<'a, D: Device>(
         };
         Ok(match opcode {
             c::IB_WR_SEND | c::IB_WR_SEND_WITH_IMM if is_datagram => {
-                let wr = &*wr.cast::<c::ib_ud_wr>();
+                let wr = wr.cast::<c::ib_ud_wr>().read_unaligned();
                 let &(path, _): &AhData = Object::try_get(wr.ah).ok_or(EINVAL)?;
                 let to = Destination {
                     path,
@@ -222,7 +225,7 @@ unsafe fn operation<'a, D: Device>(
             },
             c::IB_WR_RDMA_READ => Operation::Read(remote()),
             c::IB_WR_ATOMIC_CMP_AND_SWP | c::IB_WR_ATOMIC_FETCH_AND_ADD => {
-                let wr = &*wr.cast::<c::ib_atomic_wr>();
+                let wr = wr.cast::<c::ib_atomic_wr>().read_unaligned();
                 let at = Remote {
                     address: wr.remote_addr,
                     key: wr.rkey,
@@ -243,7 +246,7 @@ unsafe fn operation<'a, D: Device>(
             c::IB_WR_REG_MR => {
                 let c::ib_reg_wr {
                     mr, key, access, ..
-                } = *wr.cast();
+                } = wr.cast::<c::ib_reg_wr>().read_unaligned();
                 if mr.is_null() || (*mr).type_ != c::IB_MR_TYPE_MEM_REG {
                     return Err(EINVAL);
                 }

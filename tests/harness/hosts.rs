@@ -42,6 +42,14 @@ fn address(host: usize) -> SocketAddr {
 
 impl Hosts {
     fn new(config: Config) -> Self {
+        let mut hosts = Self::of(FILE, config);
+        assert_eq!(hosts.ports(), [PortState::DOWN, PortState::ACTIVE, PortState::DOWN]);
+        hosts.run(10);
+        assert_eq!(hosts.ports(), [PortState::ACTIVE; 3]);
+        hosts
+    }
+
+    fn of(file: &str, config: Config) -> Self {
         let mut hosts = Self {
             sims: Vec::new(),
             sockets: Sockets::default(),
@@ -49,10 +57,7 @@ impl Hosts {
             paces: [usize::MAX; 3],
             fullest: 0,
         };
-        hosts.sims = (0..3).map(|host| hosts.start(host, FILE, config)).collect();
-        assert_eq!(hosts.ports(), [PortState::DOWN, PortState::ACTIVE, PortState::DOWN]);
-        hosts.run(10);
-        assert_eq!(hosts.ports(), [PortState::ACTIVE; 3]);
+        hosts.sims = (0..3).map(|host| hosts.start(host, file, config)).collect();
         hosts
     }
 
@@ -113,7 +118,7 @@ impl Hosts {
 }
 
 #[test]
-fn a_slow_host_holds_the_sender_through_the_one_between_and_nothing_is_sent_twice() {
+fn a_slow_host_behind_another_loses_nothing_and_nothing_is_sent_twice() {
     for config in [Config::default(), roce()] {
         let mut hosts = Hosts::new(config);
         hosts.paces[2] = 10;
@@ -122,6 +127,32 @@ fn a_slow_host_holds_the_sender_through_the_one_between_and_nothing_is_sent_twic
         assert_eq!(hosts.sims[0].counters(0).transport.resent_packets.get(), 0);
         assert!(hosts.sims[1].fabric.stats().switches[0].forwarded > 20 * 256);
     }
+}
+
+#[test]
+fn hosts_that_forward_for_each_other_do_not_wait_in_a_circle() {
+    // Each HCA's switch is on the other's host.
+    let (start, _) = FILE.split_once("switch =").unwrap();
+    let file = format!(
+        "{start}switch = [{{ name = 's', ports = 2, host = 'c' }}, {{ name = 't', ports = 3 }}]
+        link = [{{ from = 'n0', to = 's' }}, {{ from = 's', to = 't' }}, {{ from = 'n1', to = 't' }}, {{ from = 'n2', to = 't' }}]"
+    );
+    let mut hosts = Hosts::of(&file, Config::default());
+    hosts.run(10);
+    hosts.assert_carries(20, |hosts| hosts.run(400));
+    assert_eq!(hosts.sims[0].counters(0).transport.timeouts.get(), 0);
+}
+
+#[test]
+fn a_host_that_has_finished_is_remembered_until_it_starts_again() {
+    let mut hosts = Hosts::new(Config::default());
+    hosts.sims[0].fabric.set_phase(Phase::Finished);
+    hosts.run(2);
+    hosts.run_with(3500, |from, _| from != 0);
+    assert_eq!(hosts.sims[1].fabric.hosts()[0].phase, Some(Phase::Finished));
+    hosts.sims[0] = hosts.start(0, FILE, Config::default());
+    hosts.run(10);
+    assert_eq!(hosts.sims[1].fabric.hosts()[0].phase, Some(Phase::Booting));
 }
 
 #[test]
@@ -161,7 +192,13 @@ fn a_rule_at_one_end_takes_the_link_down_at_both() {
     hosts.run(20);
     hosts.assert_carries(1, |hosts| hosts.run(100));
     let refusal = hosts.sims[0].fabric.check_rule(&"link-down=n2".parse().unwrap()).unwrap_err();
-    assert!(refusal.to_string().contains("no link from there ends on this host"));
+    assert!(refusal.to_string().contains("it is on another host"));
+    let is_elsewhere =
+        |rule: &str| hosts.sims[0].fabric.is_for_another_host(&rule.parse().unwrap());
+    assert_eq!(
+        ["fatal,hca=n2", "drop,from=n1", "drop,to=n2", "fatal,hca=n9"].map(is_elsewhere),
+        [true, true, false, false]
+    );
 }
 
 #[test]

@@ -18,9 +18,9 @@ pub const USUAL_CACHE: u32 = 4096;
 pub const TINY_CACHE: u32 = 4;
 
 /// Prints what the kernel has warned of since the last time. Its notes of the module's taint, of
-/// a host that is slow to run it, and of what Linux's SCSI target lacks, are no warnings of ours.
+/// a host that is slow to run it, and of what Linux's SCSI target lacks or does not log, are no warnings of ours.
 const KERNEL_WARNINGS: &str = "dmesg --read-clear --level=emerg,alert,crit,err,warn \
-    | grep -vE 'taints kernel|tainting kernel|hrtimer: interrupt took|sched: DL replenish lagged|MODE SENSE: unimplemented' || true";
+    | grep -vE 'taints kernel|tainting kernel|hrtimer: interrupt took|sched: DL replenish lagged|MODE SENSE: unimplemented|srpt_recv_done: [0-9]+ callbacks suppressed' || true";
 
 /// The kernel batches these counts on each CPU, so they must be gathered first.
 pub const PINNED_PAGES: &str = "echo 1 >/proc/sys/vm/stat_refresh; awk '/^nr_foll_pin_acquired/ { n += $2 } /^nr_foll_pin_released/ { n -= $2 } END { print n }' /proc/vmstat";

@@ -125,6 +125,7 @@ pub(crate) struct Cluster {
     device: Device,
     folder: RunFolder,
     plan: Plan,
+    has_command: bool,
 }
 
 impl Cluster {
@@ -141,7 +142,8 @@ impl Cluster {
         if plan.is_roce() {
             device.server.serve_ethernet(Lan::Data, folder.listen(network::DATA)?)?;
         }
-        let mut cluster = Self { nodes: Vec::new(), device, folder, plan };
+        let mut cluster =
+            Self { nodes: Vec::new(), device, folder, plan, has_command: !command.is_empty() };
         for number in cluster.plan.device.topology.own_nodes() {
             cluster.nodes.push(Node::start(&cluster.plan, &cluster.folder, number)?);
         }
@@ -166,6 +168,14 @@ impl Cluster {
             );
             if late.is_none() && (unready.is_empty() || !with_hosts) {
                 return Ok(Some(()));
+            }
+            // Under `vhca up` it may yet be started again.
+            if let Some(host) = unready
+                .iter()
+                .find(|host| host.phase == Some(Phase::Finished))
+                .filter(|_| with_hosts || self.has_command)
+            {
+                bail!("the host {} has ended before all were ready", host.name);
             }
             progress.update(|| hosts::describe(&unready));
             if unready.is_empty() {
@@ -236,11 +246,21 @@ impl Cluster {
     }
 
     fn follow(&mut self, leader: &str) -> Result<()> {
-        self.inject_faults()?;
-        let (start, timeout) = (Instant::now(), self.plan.options.timeout);
+        let (booted, mut start, timeout) = (Instant::now(), None, self.plan.options.timeout);
         signals::wait_for(|| {
             self.tend()?;
-            if let Some(timeout) = timeout.filter(|&timeout| start.elapsed() >= timeout) {
+            // The command begins when all are ready.
+            if start.is_none()
+                && hosts::unready(&self.device.server).is_ok_and(|hosts| hosts.is_empty())
+            {
+                start = Some(Instant::now());
+                self.inject_faults()?;
+            }
+            let limit = timeout.map(|timeout| {
+                start.map_or((booted, timeout + HOST_PATIENCE), |start| (start, timeout))
+            });
+            if let Some((_, timeout)) = limit.filter(|(since, timeout)| since.elapsed() >= *timeout)
+            {
                 bail!(TimedOut(format!(
                     "the host {leader} has not finished after {}",
                     humantime::format_duration(timeout)

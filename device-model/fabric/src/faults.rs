@@ -5,9 +5,11 @@ use vhca_faults::{Action, Rule, RuleError, Schedule, TimedFault};
 use vhca_hca::Time;
 
 use crate::{
-    Fabric,
+    Addressing, Fabric,
     network::{End, Network, Place},
 };
+
+const ELSEWHERE: &str = "it is on another host";
 
 /// A rule that is in force.
 #[derive(Clone, Debug, Serialize)]
@@ -45,6 +47,16 @@ impl Fabric {
             }
             _ => self.hcas_of(rule).map(drop),
         }
+    }
+
+    /// Whether `rule` names what only another host can make fail.
+    pub fn is_for_another_host(&self, rule: &Rule) -> bool {
+        // Its sender would have to know the LID that a manager has given out elsewhere.
+        let names_receiver =
+            matches!(&rule.action, Action::Packet(_, filter, _) if filter.to.is_some());
+        let is_hopeless = names_receiver && self.network.addressing == Addressing::Managed;
+        !is_hopeless
+            && self.check_rule(rule).is_err_and(|error| error.to_string().contains(ELSEWHERE))
     }
 
     /// Puts a rule in force. One that goes by the clock first strikes in the next pass.
@@ -159,6 +171,11 @@ impl Faults {
 impl Network {
     /// The index of the HCA with this name, which must have a host.
     pub(crate) fn find_hca(&self, name: &str) -> Result<usize, RuleError> {
+        if self.stations.iter().any(
+            |station| matches!(&station.place, Place::Away(node, _) if node.description == name),
+        ) {
+            return Err(RuleError::new(name, ELSEWHERE));
+        }
         let names = || self.hcas.iter().map(|hca| hca.node().description.as_str());
         names().position(|own| own == name).ok_or_else(|| {
             RuleError::new(
@@ -175,7 +192,10 @@ impl Network {
         may_be_away: bool,
     ) -> Result<usize, RuleError> {
         let is_other = |&station: &usize| match &self.stations[station].place {
-            Place::Away(node, _) => may_be_away && node.description == name,
+            // Only preset LIDs are known here.
+            Place::Away(node, _) => {
+                may_be_away && self.addressing == Addressing::Preset && node.description == name
+            }
             Place::Alone(node) => {
                 self.is_ethernet() && node.tables.is_none() && node.description == name
             }
@@ -204,11 +224,7 @@ impl Network {
             return Err(RuleError::new(place, "no link ends there"));
         }
         ends.retain(|&end| !self.own_ends(end).is_empty());
-        if ends.is_empty() {
-            Err(RuleError::new(place, "no link from there ends on this host"))
-        } else {
-            Ok(ends)
-        }
+        if ends.is_empty() { Err(RuleError::new(place, ELSEWHERE)) } else { Ok(ends) }
     }
 
     pub(crate) fn ends_of(&self, station: usize) -> Vec<End> {

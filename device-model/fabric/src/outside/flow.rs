@@ -3,7 +3,7 @@
 
 use vhca_hca::Time;
 
-use super::{Exit, Outside, outbox::Outbox};
+use super::{Exit, Outside};
 use crate::network::{End, Network, Place};
 
 /// A sender that can be held.
@@ -20,11 +20,14 @@ pub(super) struct Wait {
 }
 
 impl Outside {
-    fn outbox(&self, exit: Exit) -> Option<&Outbox> {
-        match exit {
-            Exit::Plug(plug) => self.bridge.devices.get(&plug).map(|device| &device.outbox),
-            Exit::Trunk(trunk) => Some(&self.hosts.trunks[trunk].outbox),
-        }
+    fn end_of(&self, Wait { origin, exit }: Wait, now: Time) -> Option<Time> {
+        let outbox = match exit {
+            Exit::Plug(plug) => &self.bridge.devices.get(&plug)?.outbox,
+            // It would wait for credit from the host that it gives none.
+            Exit::Trunk(trunk) if origin == Origin::Trunk(trunk) => return None,
+            Exit::Trunk(trunk) => &self.hosts.trunks[trunk].outbox,
+        };
+        outbox.holds_until(now, origin)
     }
 
     /// Whether [`Network::tend_outside`] has anything to look at.
@@ -35,10 +38,7 @@ impl Outside {
 
     /// When a hold ends, or the other hosts must be greeted.
     pub(crate) fn next_deadline(&self) -> Option<Time> {
-        let ends = self
-            .waits
-            .iter()
-            .filter_map(|wait| self.outbox(wait.exit)?.holds_until(Time::default()));
+        let ends = self.waits.iter().filter_map(|&wait| self.end_of(wait, Time::default()));
         ends.chain(self.hosts.uplink.is_some().then_some(self.hosts.next_beat)).min()
     }
 }
@@ -56,7 +56,7 @@ impl Network {
     /// Holds `origin` if what it has just sent to `exit` was too much.
     pub(super) fn hold_if_congested(&mut self, now: Time, origin: Option<Origin>, exit: Exit) {
         if let Some(origin) = origin
-            && self.outside.outbox(exit).and_then(|outbox| outbox.holds_until(now)).is_some()
+            && self.outside.end_of(Wait { origin, exit }, now).is_some()
             && !self.outside.waits.contains(&Wait { origin, exit })
         {
             self.outside.waits.push(Wait { origin, exit });
@@ -71,9 +71,7 @@ impl Network {
         self.outside.hosts.flush(now);
         let mut waits = std::mem::take(&mut self.outside.waits);
         waits.iter().for_each(|wait| self.hold(wait.origin, false));
-        waits.retain(|wait| {
-            self.outside.outbox(wait.exit).and_then(|outbox| outbox.holds_until(now)).is_some()
-        });
+        waits.retain(|&wait| self.outside.end_of(wait, now).is_some());
         waits.iter().for_each(|wait| self.hold(wait.origin, true));
         self.outside.waits = waits;
         self.outside.hosts.return_credit();

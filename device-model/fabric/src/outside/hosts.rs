@@ -17,6 +17,7 @@ use super::{
 };
 use crate::{
     Addressing, Fabric, Topology,
+    forwarding::MAX_HOPS,
     network::{End, Network, Place},
 };
 
@@ -25,8 +26,9 @@ const HEARTBEAT: Duration = Duration::from_millis(100);
 const LONGEST_SILENCE: u32 = 30;
 /// A larger window would only make a packet wait longer.
 const LARGEST_WINDOW: usize = 4 << 20;
-/// Wrong tables can send a packet round the hosts in a circle.
-const MAX_CROSSINGS: u8 = 16;
+/// Wrong tables can send a packet round the hosts in a circle. An agent's answer goes on counting
+/// from its request, so this is the longest route there and back.
+const MAX_CROSSINGS: u8 = 2 * MAX_HOPS as u8;
 
 type Transmit = dyn FnMut(SocketAddr, Batch<'_>) + Send;
 
@@ -47,7 +49,7 @@ pub struct HostStatus {
     pub name: String,
     /// Its address.
     pub address: SocketAddr,
-    /// How far it is, unless it is out of reach.
+    /// How far it is, unless it is out of reach and has not said that it has finished.
     pub phase: Option<Phase>,
     /// The datagrams that have gone to it.
     pub datagrams_sent: u64,
@@ -105,8 +107,8 @@ impl Hosts {
     }
 
     pub(super) fn return_credit(&mut self) {
-        let Some((uplink, hello)) = &mut self.uplink else { return };
-        for trunk in self.trunks.iter_mut().filter(|trunk| trunk.owes_credit(hello.window.get())) {
+        let Some((uplink, _)) = &mut self.uplink else { return };
+        for trunk in self.trunks.iter_mut().filter(|trunk| trunk.owes_credit()) {
             uplink.notify(trunk, None);
         }
     }
@@ -115,7 +117,7 @@ impl Hosts {
         let status = |trunk: &Trunk| HostStatus {
             name: trunk.host.name.clone(),
             address: trunk.host.address,
-            phase: trunk.phase,
+            phase: trunk.phase.or(trunk.has_finished.then_some(Phase::Finished)),
             datagrams_sent: trunk.datagrams_sent,
             datagrams_received: trunk.datagrams_received,
             refusal: trunk.refusal.clone(),
@@ -266,13 +268,14 @@ impl Network {
             return Some(());
         }
         (states.len() == trunk.links.len()).then_some(())?;
-        if trunk.meet(header, &hello) {
+        if trunk.meet(header, [own, &hello]) {
             self.lose(index);
         }
         let trunk = &mut self.outside.hosts.trunks[index];
         if !trunk.hear(own_run, header) {
             return Some(());
         }
+        trunk.has_finished = hello.phase() == Phase::Finished;
         if trunk.phase.replace(hello.phase()).is_none() {
             tracing::info!("the host {} is in reach", trunk.host.name);
             trunk.must_greet = true;

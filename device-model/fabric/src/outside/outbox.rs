@@ -1,16 +1,19 @@
 //! Bytes that wait to leave the process.
 
-use std::time::Duration;
+use std::{collections::VecDeque, time::Duration};
 
 use vhca_hca::Time;
 
 use super::Origin;
 
-/// With more than this waiting, the senders are held.
+/// With more than this waiting, HCAs are held.
 const CONGESTED_BYTES: usize = 64 << 10;
+/// The same for other hosts. Hosts that forward for each other would wait in a circle, so this is
+/// more than the HCAs' own limits usually let them have on the way.
+const CONGESTED_TRANSIT_BYTES: usize = 16 << 20;
 /// Room for a turn of each of the most HCAs that can be held.
 const MOST_BYTES: usize = 32 << 20;
-/// The same for those who cannot be held.
+/// Those who cannot be held may have this much waiting, whatever the others have.
 const MOST_UNHELD_BYTES: usize = 1 << 20;
 /// A receiver that takes nothing for this long holds nobody up. What else is sent to it is lost.
 const LONGEST_STALL: Duration = Duration::from_millis(250);
@@ -39,6 +42,11 @@ pub(super) struct Outbox {
     start: usize,
     lengths: Vec<usize>,
     last_progress: Time,
+    /// Where each of those ends that cannot be held, in a count of all bytes so far, with its length.
+    unheld: VecDeque<(u64, usize)>,
+    unheld_bytes: usize,
+    /// The bytes that have left.
+    taken: u64,
 }
 
 impl Outbox {
@@ -49,12 +57,8 @@ impl Outbox {
         origin: Option<Origin>,
         write: impl FnOnce(&mut Vec<u8>),
     ) -> bool {
-        let most = match origin {
-            _ if now >= self.stalls_at() => CONGESTED_BYTES,
-            Some(_) => MOST_BYTES,
-            None => MOST_UNHELD_BYTES,
-        };
-        if self.backlog() > most {
+        let most = if now >= self.stalls_at() { CONGESTED_BYTES } else { MOST_BYTES };
+        if self.backlog() > most || (origin.is_none() && self.unheld_bytes > MOST_UNHELD_BYTES) {
             return false;
         }
         if self.is_empty() {
@@ -65,7 +69,12 @@ impl Outbox {
         }
         let before = self.bytes.len();
         write(&mut self.bytes);
-        self.lengths.push(self.bytes.len() - before);
+        let length = self.bytes.len() - before;
+        self.lengths.push(length);
+        if origin.is_none() {
+            self.unheld.push_back((self.taken + self.backlog() as u64, length));
+            self.unheld_bytes += length;
+        }
         true
     }
 
@@ -85,7 +94,10 @@ impl Outbox {
         if count > 0 {
             send(Batch { bytes: &self.bytes[self.start..end], lengths: &self.lengths[..count] });
             self.lengths.drain(..count);
+            self.taken += (end - self.start) as u64;
             (self.start, self.last_progress) = (end, now);
+            let gone = self.unheld.partition_point(|&(end, _)| end <= self.taken);
+            self.unheld_bytes -= self.unheld.drain(..gone).map(|(_, length)| length).sum::<usize>();
         }
     }
 
@@ -93,9 +105,14 @@ impl Outbox {
         self.lengths.is_empty()
     }
 
-    /// If its senders must wait, the latest time until which they must.
-    pub(super) fn holds_until(&self, now: Time) -> Option<Time> {
-        Some(self.stalls_at()).filter(|&end| self.backlog() > CONGESTED_BYTES && now < end)
+    /// If `origin` must wait, the latest time until which it must.
+    pub(super) fn holds_until(&self, now: Time, origin: Origin) -> Option<Time> {
+        let most = if matches!(origin, Origin::Hca(_)) {
+            CONGESTED_BYTES
+        } else {
+            CONGESTED_TRANSIT_BYTES
+        };
+        Some(self.stalls_at()).filter(|&end| self.backlog() > most && now < end)
     }
 
     fn stalls_at(&self) -> Time {

@@ -36,6 +36,8 @@ pub(super) struct Trunk {
     /// Its phase, while each hears the other.
     pub(super) phase: Option<Phase>,
     pub(super) refusal: Option<String>,
+    /// Its latest process has said that it is shutting down.
+    pub(super) has_finished: bool,
     /// This host's heartbeats since it last heard the other. A host that has itself been stopped
     /// for a while thus blames nobody.
     pub(super) silence: u32,
@@ -65,6 +67,7 @@ impl Trunk {
             far_run: 0,
             phase: None,
             refusal: None,
+            has_finished: false,
             silence: 0,
             must_greet: true,
             is_held: false,
@@ -83,13 +86,15 @@ impl Trunk {
     }
 
     /// Notes a hello that has not been refused. Returns whether it is from a new process.
-    pub(super) fn meet(&mut self, header: &Header, hello: &Hello) -> bool {
+    pub(super) fn meet(&mut self, header: &Header, [own, hello]: [&Hello; 2]) -> bool {
         let is_new =
             std::mem::replace(&mut self.far_run, header.runs[0].get()) != header.runs[0].get();
         if is_new {
             (self.sent, self.acknowledged, self.taken, self.credited) = (0, 0, 0, 0);
         }
-        (self.window, self.refusal) = (hello.window.get().max(LEAST_WINDOW).into(), None);
+        // This host's socket must hold what has not yet left, too.
+        self.window = hello.window.get().min(own.window.get()).max(LEAST_WINDOW).into();
+        (self.refusal, self.has_finished) = (None, self.has_finished && !is_new);
         self.must_greet |= is_new;
         is_new
     }
@@ -121,8 +126,8 @@ impl Trunk {
     }
 
     /// Whether the other host should hear of the room that this one has made.
-    pub(super) fn owes_credit(&self, own_window: u32) -> bool {
-        !self.is_held && self.taken - self.credited >= u64::from(own_window / 4)
+    pub(super) fn owes_credit(&self) -> bool {
+        !self.is_held && self.taken - self.credited > self.window / 4
     }
 
     /// A datagram that does not wait for credit: a hello, with the links' states, or mere credit.

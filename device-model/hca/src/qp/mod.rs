@@ -33,8 +33,11 @@ use vhca_abi::{
 use vhca_management::Port;
 use vhca_wire::{Bth, Gid, Grh, Headers, Lrh, Operation, Service};
 
-pub(crate) use self::context::{Dependencies, QpContext};
 use self::{context::Flag, failure::Stop};
+pub(crate) use self::{
+    context::{Dependencies, QpContext},
+    requester::window_on,
+};
 use crate::{
     Burst, Bus, Packet, Role, Time, Train, device::Units, fault::Fault, keys::Ranges,
     scheduler::Turn, trace::Step,

@@ -1,7 +1,7 @@
 //! The requester: cuts send WQEs into packets.
 
 use vhca_abi::{
-    command::Features,
+    command::{Features, LinkLayer},
     cqe::CqeStatus,
     ids::{Psn, QKey, QpNumber, SrqNumber},
     memory::Access,
@@ -23,6 +23,14 @@ use crate::{Burst, keys::Refusal, link::Attached, scheduler::Turn, wqe_cache::Li
 /// No packet is sent this far ahead of the oldest unacknowledged one. With the longest READ on
 /// top, what is in flight stays within half of the PSN space.
 pub(super) const WINDOW: u32 = 1024;
+/// The same on Ethernet. Soft-RoCE queues all that comes, and after a loss would need longer than all
+/// the retries to work through a larger one.
+const ETHERNET_WINDOW: u32 = 128;
+
+/// The window of the QPs on this kind of link.
+pub(crate) fn window_on(link: LinkLayer) -> u32 {
+    if link == LinkLayer::ETHERNET { ETHERNET_WINDOW } else { WINDOW }
+}
 
 impl<'m> Qp<'_, 'm> {
     /// Sends as much of the send queue as the burst and the rules allow.
@@ -223,7 +231,7 @@ impl<'m> Qp<'_, 'm> {
         if next.psn != frontier_psn {
             return Ok(());
         }
-        let in_window = WINDOW.saturating_sub(next.psn.since(unacknowledged.psn));
+        let in_window = self.units.window.saturating_sub(next.psn.since(unacknowledged.psn));
         let end = (mtu.packets(header.length) - 1).min(next.packet() + in_window);
         for packet in next.packet()..end {
             if !burst.has_room() {
@@ -258,7 +266,7 @@ impl<'m> Qp<'_, 'm> {
     fn blocks(&mut self, header: &SendHeader) -> bool {
         let requester = &self.context.requester;
         let most_fetches = || self.context.attributes.requester_reads.into();
-        let must_wait = requester.next.psn.since(requester.unacknowledged.psn) >= WINDOW
+        let must_wait = requester.next.psn.since(requester.unacknowledged.psn) >= self.units.window
             || (requester.fetches > 0
                 && (header.flags.contains(SendFlags::FENCE)
                     || (header.opcode.fetches() && requester.fetches >= most_fetches())));
