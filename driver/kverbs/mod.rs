@@ -20,7 +20,7 @@ pub(crate) use self::{
     srq::KernelSrq,
 };
 use crate::{
-    abi::{ring::PostError, wqe::Sge},
+    abi::{limits::MAX_SGE, ring::PostError, wqe::Sge},
     rdma,
 };
 
@@ -32,7 +32,12 @@ fn errno(error: PostError) -> Error {
     }
 }
 
+/// Room for an aligned copy of a client's list.
+type List = [Sge; MAX_SGE as usize];
+
 /// The device's entries are laid out as ib_core's.
-fn entries(list: &[rdma::Sge]) -> Result<&[Sge]> {
-    <[Sge]>::ref_from_bytes(list.as_bytes()).map_err(|_| EINVAL)
+fn entries<'a>(list: &[rdma::Sge], room: &'a mut List) -> Result<&'a [Sge]> {
+    let copy = room.get_mut(..list.len()).ok_or(EINVAL)?;
+    list.write_to(copy.as_mut_bytes()).map_err(|_| EINVAL)?;
+    Ok(copy)
 }

@@ -11,7 +11,7 @@ use super::{
     cq::{Attachment, Source},
     entries, errno,
     memory::QueueMemory,
-    KernelCq, KernelDoorbell, KernelSrq,
+    KernelCq, KernelDoorbell, KernelSrq, List,
 };
 use crate::{
     abi::{
@@ -119,7 +119,7 @@ impl KernelQp {
                     flags,
                     ..request(wr.operation)?
                 },
-                entries(wr.list)?,
+                entries(wr.list, &mut List::default())?,
             )
             .map_err(errno)
         });
@@ -137,8 +137,10 @@ impl KernelQp {
         let (ring, true) = &mut *self.recv.as_ref().ok_or(EINVAL)?.lock() else {
             return Err(EINVAL);
         };
-        let outcome =
-            requests.try_for_each(|wr| ring.post(wr.id, entries(wr.list)?).map_err(errno));
+        let outcome = requests.try_for_each(|wr| {
+            ring.post(wr.id, entries(wr.list, &mut List::default())?)
+                .map_err(errno)
+        });
         if let Some(flush) = ring.publish() {
             doorbell.ring(flush).ok();
         }

@@ -7,7 +7,7 @@ use kernel::{
     sync::{new_spinlock_irq, Arc, SpinLockIrq},
 };
 
-use super::{entries, errno, memory::QueueMemory};
+use super::{entries, errno, memory::QueueMemory, List};
 use crate::{
     abi::{
         memory::Translation,
@@ -47,8 +47,10 @@ impl KernelSrq {
 
     pub(crate) fn post<'a>(&self, mut requests: impl Iterator<Item = RecvWr<'a>>) -> Result {
         let State { ring, freed } = &mut *self.state.lock();
-        let outcome =
-            requests.try_for_each(|wr| ring.post(wr.id, entries(wr.list)?, *freed).map_err(errno));
+        let outcome = requests.try_for_each(|wr| {
+            ring.post(wr.id, entries(wr.list, &mut List::default())?, *freed)
+                .map_err(errno)
+        });
         ring.publish();
         outcome
     }
