@@ -193,6 +193,7 @@ impl Cluster {
                 hosts::describe(&unready)
             );
             if waited > HOST_NOTICE
+                && (with_hosts || self.plan.options.sm == SubnetManager::Opensm)
                 && unready.iter().any(|host| host.phase.is_none())
                 && !std::mem::replace(&mut has_said, true)
             {

@@ -37,6 +37,8 @@ pub struct Burst<'m> {
     turn_bytes: usize,
     /// What a packet takes from the turn at least. So does each piece of its payload.
     least_bytes: usize,
+    /// What the latest envelope adds to each of its packets.
+    outer_bytes: usize,
     wire_bytes: usize,
 }
 
@@ -98,6 +100,7 @@ impl Default for Burst<'_> {
             used_bytes: 0,
             turn_bytes: TURN_BYTES,
             least_bytes: TURN_BYTES / TURN_PACKETS,
+            outer_bytes: 0,
             wire_bytes: 0,
         }
     }
@@ -205,9 +208,20 @@ impl<'m> Burst<'m> {
     fn add(&mut self, headers: &Headers, start: u32, pieces: u32, length: u32) {
         if self.packets.is_empty() || matches!(headers.service, Service::Ud(_)) {
             self.envelopes.push(Envelope::of(headers));
+            self.outer_bytes = Headers::outer_bytes(None);
+            if headers.grh.is_some() {
+                self.measure_envelope();
+            }
         }
-        self.wire_bytes += headers.wire_bytes(length as usize);
+        self.wire_bytes += self.outer_bytes + headers.transport_bytes(length as usize);
         self.packets.push(Packet::new(headers, start, pieces, length));
+    }
+
+    /// It is out of line, so that a loop over packets need not keep the addresses at hand.
+    #[inline(never)]
+    fn measure_envelope(&mut self) {
+        self.outer_bytes =
+            Headers::outer_bytes(self.envelopes.last().and_then(|last| last.grh.as_ref()));
     }
 
     #[inline]

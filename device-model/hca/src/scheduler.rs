@@ -61,6 +61,7 @@ impl Scheduler {
 
     #[inline]
     pub(crate) fn has_turns(&self) -> bool {
-        self.has(Turn::Acknowledge) || self.has(Turn::Prompt) || self.has(Turn::Bulk)
+        self.queues.iter().any(|queue| !queue.is_empty())
+            && (!self.is_held || self.has(Turn::Acknowledge))
     }
 }

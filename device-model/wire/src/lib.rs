@@ -48,12 +48,16 @@ impl Headers {
     /// for Ethernet's own.
     #[inline(always)]
     pub fn wire_bytes(&self, payload: usize) -> usize {
+        Self::outer_bytes(self.grh.as_ref()) + self.transport_bytes(payload)
+    }
+
+    /// What a packet with this GRH has before its BTH and after its ICRC.
+    #[inline(always)]
+    pub fn outer_bytes(grh: Option<&Grh>) -> usize {
         const LRH_AND_VCRC: usize = 8 + 2;
-        let outer = match &self.grh {
-            None => LRH_AND_VCRC,
-            Some(grh) => grh.frame_bytes().unwrap_or(LRH_AND_VCRC + GRH_BYTES as usize),
-        };
-        outer + self.transport_bytes(payload)
+        grh.map_or(LRH_AND_VCRC, |grh| {
+            grh.frame_bytes().unwrap_or(LRH_AND_VCRC + GRH_BYTES as usize)
+        })
     }
 
     /// Its Ethernet header, if it is RoCE.
