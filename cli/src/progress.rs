@@ -45,7 +45,14 @@ impl Progress {
             spinner.enable_steady_tick(Duration::from_millis(200));
             spinner
         });
-        Self { title, spinner, start: Instant::now(), beats: 0 }
+        let mut progress = Self::unannounced(title);
+        progress.spinner = spinner;
+        progress
+    }
+
+    /// A step beside another, which has the terminal's line.
+    pub(crate) fn unannounced(title: impl Display) -> Self {
+        Self { title: title.to_string(), spinner: None, start: Instant::now(), beats: 0 }
     }
 
     /// Shows what the step is doing now.

@@ -14,7 +14,7 @@ use crate::{
     cache::Cache,
     process::{Process, tail},
     progress::{Progress, say},
-    setup::{DRIVER, OwnKernel, PROVIDER, Recipe, Setup, Sources},
+    setup::{OwnKernel, Recipe, Setup, Sources},
     signals,
 };
 
@@ -36,7 +36,7 @@ pub(crate) fn reload(cache: &Cache, login: &Login, source: Option<PathBuf>) -> R
     let sources = Sources { checkout, driver: login.guest.driver.clone() };
     let (setup, recipe) =
         (Setup::new(cache, None), Recipe { sources, kernel: kernel.as_ref(), lint: false });
-    let (driver, provider) = (setup.build(&DRIVER, &recipe)?, setup.build(&PROVIDER, &recipe)?);
+    let [driver, provider] = setup.build_both(&recipe)?;
 
     // The guests cache what they have read, so the files need a folder that they have never seen.
     let folder = tempfile::Builder::new()

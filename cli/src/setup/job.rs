@@ -31,10 +31,19 @@ pub(super) struct Job<'a> {
 
 impl<'a> Job<'a> {
     pub(super) fn start(cache: &'a Cache, name: &str, title: &str) -> Result<Self> {
+        Self::with(Progress::start(title), cache, name, title)
+    }
+
+    /// A job that runs while another shows its progress.
+    pub(super) fn beside(cache: &'a Cache, name: &str, title: &str) -> Result<Self> {
+        Self::with(Progress::unannounced(title), cache, name, title)
+    }
+
+    fn with(progress: Progress, cache: &'a Cache, name: &str, title: &str) -> Result<Self> {
         let log_path = cache.file_in("logs", &format!("{name}.log"))?;
         let log = File::create(&log_path)
             .with_context(|| format!("cannot write {}", log_path.display()))?;
-        Ok(Self { cache, title: title.into(), log, log_path, progress: Progress::start(title) })
+        Ok(Self { cache, title: title.into(), log, log_path, progress })
     }
 
     /// Runs `command` to its end, with its output in the log.

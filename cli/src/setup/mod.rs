@@ -13,21 +13,17 @@ mod own_kernel;
 mod sources;
 mod toolchain;
 
-use std::{fs, path::PathBuf};
+use std::{fs, path::PathBuf, thread};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use bytesize::ByteSize;
 
-use self::{
-    components::{Component, Product},
-    job::Job,
-};
 pub(crate) use self::{
-    components::{DRIVER, PROVIDER, Recipe},
-    extras::add_packages,
-    job::CACHE,
-    own_kernel::OwnKernel,
-    sources::Sources,
+    components::Recipe, extras::add_packages, job::CACHE, own_kernel::OwnKernel, sources::Sources,
+};
+use self::{
+    components::{Component, DRIVER, PROVIDER, Product},
+    job::Job,
 };
 use crate::{
     args::tools::GuestOptions,
@@ -168,16 +164,32 @@ impl<'a> Setup<'a> {
         if kernel.is_some() || guest.driver.is_some() || guest.gdb {
             let sources = Sources { checkout: None, driver: guest.driver.clone() };
             installation.driver =
-                self.build(&DRIVER, &Recipe { sources, kernel: kernel.as_ref(), lint: false })?;
+                self.build_driver(&Recipe { sources, kernel: kernel.as_ref(), lint: false })?;
         }
         Ok(installation)
     }
 
-    /// Builds a component with the tools of a finished set-up.
-    pub(crate) fn build(&self, component: &Component, recipe: &Recipe<'_>) -> Result<Built> {
+    /// Builds the driver with the tools of a finished set-up.
+    fn build_driver(&self, recipe: &Recipe<'_>) -> Result<Built> {
         let _alone = self.cache.lock(Claim::SetUp)?;
-        let step = if component.product == DRIVER.product { Step::Driver } else { Step::Provider };
-        let mut job = Job::start(self.cache, step.name(), step.facts().1)?;
+        let (name, title, _) = Step::Driver.facts();
+        self.build(Job::start(self.cache, name, title)?, &DRIVER, recipe)
+    }
+
+    /// Builds the driver and the provider side by side, since neither keeps two cores busy.
+    pub(crate) fn build_both(&self, recipe: &Recipe<'_>) -> Result<[Built; 2]> {
+        let _alone = self.cache.lock(Claim::SetUp)?;
+        let [driver, provider] = [Step::Driver, Step::Provider].map(Step::facts);
+        let driver = Job::start(self.cache, driver.0, driver.1)?;
+        let provider = Job::beside(self.cache, provider.0, provider.1)?;
+        thread::scope(|scope| {
+            let provider = scope.spawn(|| self.build(provider, &PROVIDER, recipe));
+            let driver = self.build(driver, &DRIVER, recipe)?;
+            Ok([driver, provider.join().map_err(|_| anyhow!("the provider's build panicked"))??])
+        })
+    }
+
+    fn build(&self, mut job: Job<'_>, component: &Component, recipe: &Recipe<'_>) -> Result<Built> {
         let Product { stripped, with_symbols } = self.make(&mut job, component, recipe)?;
         job.finish();
         Ok(Built { stripped: fs::read(stripped)?, with_symbols: fs::read(with_symbols)? })
