@@ -4,6 +4,7 @@
 #![forbid(unsafe_code)]
 #![expect(clippy::unwrap_used, reason = "a panic is how a target reports a find")]
 
+mod outside;
 mod scene;
 
 use arbitrary::{Result, Unstructured};
@@ -19,6 +20,7 @@ use vhca_hca::Train;
 use vhca_sim::Memory;
 use vhca_wire::Headers;
 
+pub use self::outside::{datagrams, frames};
 use self::scene::Scene;
 
 /// Accesses to the registers and to configuration space.
@@ -203,7 +205,8 @@ mod tests {
 
     #[test]
     fn each_target_takes_random_input() {
-        for target in [registers, commands, wqes, contexts, packets, mads, rules] {
+        for target in [registers, commands, wqes, contexts, packets, mads, rules, frames, datagrams]
+        {
             for seed in 0..100 {
                 let mut input = vec![0; 4 * seed];
                 fastrand::Rng::with_seed(seed as u64).fill(&mut input);

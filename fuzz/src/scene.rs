@@ -8,7 +8,8 @@ use std::{
 use arbitrary::{Result, Unstructured};
 use vhca_abi::{
     command::{
-        BODY_BYTES, Command, CreateCq, CreateKey, CreateQp, CreateSrq, ModifyQp, Opcode, ResizeCq,
+        BODY_BYTES, Command, CreateCq, CreateKey, CreateQp, CreateSrq, LinkLayer, ModifyQp, Opcode,
+        ResizeCq,
     },
     cqe::{CqShape, CqeStatus},
     ids::{CqNumber, Key, Lid, QKey, QpNumber, SrqNumber},
@@ -19,7 +20,7 @@ use vhca_abi::{
     wqe::{AtomicOperands, SendFlags, SendOpcode},
 };
 use vhca_fabric::Verdict;
-use vhca_hca::{CacheSize, Payload, Query, Time};
+use vhca_hca::{CacheSize, Config, Payload, Query, Time};
 use vhca_sim::{Context, Cq, Qp, Region, Settings, Sim, Srq};
 use vhca_wire::Headers;
 
@@ -63,8 +64,12 @@ impl vhca_fabric::Tap for Watcher {
 impl Scene {
     /// The bits of `variety` choose the size of the caches, and whether the checks and the tracer run.
     pub(crate) fn new(variety: u8) -> Self {
-        let mut sim =
-            Sim::new(2, CacheSize::new(if variety & 1 == 0 { 1 } else { 16 }).unwrap()).unwrap();
+        Self::on(LinkLayer::INFINIBAND, variety)
+    }
+
+    pub(crate) fn on(link_layer: LinkLayer, variety: u8) -> Self {
+        let caches = CacheSize::new(if variety & 1 == 0 { 1 } else { 16 }).unwrap();
+        let mut sim = Sim::new(2, Config { link_layer, ..caches.into() }).unwrap();
         if variety & 2 != 0 {
             sim.fabric.buses().iter_mut().for_each(|bus| bus.make_strict());
             sim.fabric.set_tracer(|_, _| {});
@@ -87,7 +92,7 @@ impl Scene {
                 for _ in 0..2 {
                     let [own, peer] = &mut pair;
                     sim.post_recv(&mut own.qp, 0, &[own.region.sge(0, REGION_BYTES)]).unwrap();
-                    own.post(opcode, peer);
+                    own.post(&mut sim, opcode, peer);
                     pair.reverse();
                 }
             }
@@ -100,10 +105,18 @@ impl Scene {
     /// Makes moves for as long as the input lasts, with some of the fabric's work between them.
     pub(crate) fn play(
         input: &[u8],
+        make_move: impl FnMut(&mut Self, &mut Unstructured<'_>) -> Result<()>,
+    ) -> Self {
+        Self::play_on(LinkLayer::INFINIBAND, input, make_move)
+    }
+
+    pub(crate) fn play_on(
+        link_layer: LinkLayer,
+        input: &[u8],
         mut make_move: impl FnMut(&mut Self, &mut Unstructured<'_>) -> Result<()>,
     ) -> Self {
         let mut input = Unstructured::new(input);
-        let mut scene = Self::new(input.arbitrary().unwrap_or(0));
+        let mut scene = Self::on(link_layer, input.arbitrary().unwrap_or(0));
         for _ in 0..MAX_MOVES {
             if input.is_empty() || make_move(&mut scene, &mut input).is_err() {
                 break;
@@ -148,7 +161,7 @@ impl Scene {
         });
         connect(sim, &pair);
         let [own, peer] = &mut pair;
-        own.post(SendOpcode::READ, peer);
+        own.post(sim, SendOpcode::READ, peer);
         sim.ring(&mut own.qp).unwrap();
         (0..8).for_each(|_| _ = sim.step());
         assert_eq!(own.cq.poll().map(|completion| completion.cqe.status), Some(CqeStatus::SUCCESS));
@@ -252,7 +265,7 @@ impl End {
         end
     }
 
-    fn post(&mut self, opcode: SendOpcode, peer: &Self) {
+    fn post(&mut self, sim: &mut Sim, opcode: SendOpcode, peer: &Self) {
         let (length, is_datagram) =
             (if opcode.is_atomic() { 8 } else { 700 }, self.qp.plan.transport == Transport::UD);
         let request = SendRequest {
@@ -266,10 +279,9 @@ impl End {
             remote_address: peer.region.address,
             target: if is_datagram { peer.qp.number.0 } else { 0 },
             segment: match opcode {
-                _ if is_datagram => Segment::Datagram(Path {
-                    lid: Lid(1 + peer.context.node as u16),
-                    ..Path::default()
-                }),
+                _ if is_datagram => Segment::Datagram(
+                    sim.path_to(Lid(1 + peer.context.node as u16), Path::default()),
+                ),
                 _ if opcode.is_atomic() => Segment::Atomic(AtomicOperands::default()),
                 _ => Segment::None,
             },

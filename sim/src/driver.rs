@@ -99,7 +99,7 @@ impl Sim {
             )?;
             self.drivers[node].event_rings.push(EventRing::new(memory));
         }
-        Ok(())
+        self.give_address(node)
     }
 
     /// A node's memory.

@@ -80,7 +80,6 @@ impl Sim {
         };
         for node in 0..topology.hosted().count() {
             sim.probe(node)
-                .and_then(|_| sim.give_address(node))
                 .map_err(|status| format!("the device refused its driver: {status:?}"))?;
         }
         Ok(sim)

@@ -151,7 +151,7 @@ profile! {
         cq_entries: u32 = PowerOfTwo(1..=MAX_CQ_ENTRIES),
         /// The most entries in a gather or scatter list.
         gather_entries: u32 = PowerOfTwo(1..=MAX_SGE),
-        /// The most READs and atomics in progress on a QP.
+        /// The most READs and atomics in progress on a QP, each way. With 16, a QP may have 128 of its own.
         reads: u32 = Number(1..=MAX_READS as u32),
         /// Whether it has atomics.
         atomics: bool = Switch,
