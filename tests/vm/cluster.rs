@@ -135,6 +135,21 @@ impl Cluster {
         );
     }
 
+    /// Forgets node1's one report with all of `signs`, if it has that and no other warning.
+    pub fn forgive_report(&self, signs: &[&str]) {
+        let log = self.sh(&format!("ssh node1 \"{KERNEL_WARNINGS}\""));
+        let lines: Vec<_> = log.lines().collect();
+        let [first, .., last] = lines[..] else { return assert_eq!(log, "") };
+        let is_one = first.contains("cut here") && log.matches("cut here").count() == 1;
+        let is_known = signs.iter().all(|sign| log.contains(sign));
+        assert!(is_one && last.contains("end trace") && is_known, "{log}");
+        // DMA debugging falls silent after its first report.
+        self.sh(
+            "ssh node1 'mountpoint -q /sys/kernel/debug || mount -t debugfs none /sys/kernel/debug
+            echo 1 >/sys/kernel/debug/dma-api/num_errors'",
+        );
+    }
+
     pub fn assert_no_warnings(&self) {
         assert_eq!(self.vhca("inspect breaches"), "none\n");
         assert_eq!(self.sh(&format!("{KERNEL_WARNINGS}; ssh node1 \"{KERNEL_WARNINGS}\"")), "");

@@ -109,7 +109,7 @@ fn gdb_stops_in_the_driver_with_symbols() {
         .output()
         .unwrap(),
     );
-    for fact in ["Temporary breakpoint 1", "commands.rs:", "hca.rs:", "try_write32"] {
+    for fact in ["Temporary breakpoint 1", "commands.rs:", "Commands::run<", "try_write32"] {
         assert!(session.contains(fact), "no `{fact}` in {session}");
     }
     assert!(run.0.wait().unwrap().success());

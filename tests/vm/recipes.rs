@@ -63,6 +63,9 @@ fn follow(cluster: &Cluster, title: &str, blocks: &[&str]) {
                 _ => "/dev/sda",
             };
             cluster.sh(&write_and_read_back(blocks, place));
+            if title == "iSER" {
+                cluster.forgive_report(&["sync DMA memory it has not allocated", "[ib_isert]"]);
+            }
             2 * DATA_BYTES
         }
         _ => panic!("{title} has {} blocks", blocks.len()),

@@ -71,7 +71,7 @@ fn follow(run: impl Fn(&Path, &str) -> String, compare: impl Fn(&str, &str)) {
             "text" => compare(&printed, block),
             _ => {
                 let mut git = Command::new("git");
-                git.args(["apply", "--recount", "--unidiff-zero", "-p0"])
+                git.args(["apply", "--unidiff-zero", "-p0"])
                     .current_dir(copy.path())
                     .stdin(Stdio::piped())
                     .stderr(Stdio::piped());
