@@ -166,14 +166,21 @@ fn each_command(cluster: &Cluster) {
     };
     // A command that gives memory back cannot fail without a reset, so the device may be away.
     let settle = "until test -e /sys/class/infiniband/vhca_0 && test \"$(./check-faults objects 2>&1)\" = 0; do sleep 0.1; done";
-    let mut failures = 0;
+    let objects = || {
+        ["qp", "cq", "srq", "region"].map(|kind| {
+            let listed = cluster.vhca(&format!("inspect --json {kind}"));
+            serde_json::from_str::<Vec<Value>>(&listed).unwrap().len()
+        })
+    };
+    let (mut failures, kernels_own) = (0, objects());
     for said in (1..).map_while(|nth| strikes("./check-faults objects", nth)) {
         failures += u32::from(said != "0\n");
         cluster.sh(settle);
+        eventually("nothing is left on the device", || objects() == kernels_own);
     }
     assert!(failures >= 8, "{failures}");
     cluster.forgive_faults();
-    cluster.assert_nothing_is_left();
+    assert_eq!(cluster.sh(PINNED_PAGES), "0\n");
 
     // What ib_core's clients make counts as a part of the probe.
     let unload = "until rmmod vhca; do sleep 0.1; done";
