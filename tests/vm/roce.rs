@@ -19,6 +19,8 @@ const BOTH_WAYS: [(&str, &str); 2] = [("node0", "node2"), ("node2", "node0")];
 const BANDWIDTHS: [&str; 4] =
     ["send_bw -s 10000", "write_bw -s 10000", "read_bw -s 10000", "atomic_bw"];
 const LATENCIES: [&str; 4] = ["send_lat", "write_lat", "read_lat", "atomic_lat"];
+/// Soft-RoCE answers only when the host runs its guest, which can take longer than the usual retries.
+const PATIENT: &str = "-u 18";
 const INTACT: &str = "982 cases intact\n";
 
 pub fn trials() -> Vec<Trial> {
@@ -28,7 +30,9 @@ pub fn trials() -> Vec<Trial> {
         shape.trial("our_own_hcas_carry_every_byte_and_multicast", among_ourselves),
         shape.trial("vlans_ipv6_and_unknown_addresses_work_with_soft_roce", addresses),
         shape.trial("rping_and_the_ping_pongs_work_with_soft_roce", ping_pongs),
-        shape.trial("perftest_works_with_soft_roce", |cluster| perftest(cluster, &BANDWIDTHS, "")),
+        shape.trial("perftest_works_with_soft_roce", |cluster| {
+            perftest(cluster, &BANDWIDTHS, PATIENT)
+        }),
         shape.trial("a_port_follows_its_partner_and_outlives_a_reset", partner),
     ];
     let rare = [
@@ -36,7 +40,7 @@ pub fn trials() -> Vec<Trial> {
             perftest(cluster, &BANDWIDTHS, "-R")
         }),
         shape.trial("perftests_latencies_work_with_soft_roce", |cluster| {
-            ["", "-R"].iter().for_each(|options| perftest(cluster, &LATENCIES, options))
+            [PATIENT, "-R"].iter().for_each(|options| perftest(cluster, &LATENCIES, options))
         }),
         shape.trial("every_byte_crosses_to_and_from_soft_roce", |cluster| every_byte(cluster, "")),
         shape.trial("soft_roce_and_we_survive_a_loss_of_1_percent", loss),
