@@ -120,9 +120,14 @@ impl<'bound> Commands<'bound> {
     /// Runs a command that takes memory back from the device. The caller frees that memory whatever
     /// happens, so a device that refuses is stopped.
     pub(crate) fn release<C: Command>(&self, command: &C) {
-        if let Err(error) = self.run(command) {
-            self.stop_after::<C>(&mut self.queue.lock(), error);
-        }
+        self.insist(command);
+    }
+
+    /// Runs a command without which the device cannot go on. One that refuses is stopped.
+    pub(crate) fn insist<C: Command>(&self, command: &C) -> Option<C::Reply> {
+        self.run(command)
+            .inspect_err(|&error| self.stop_after::<C>(&mut self.queue.lock(), error))
+            .ok()
     }
 
     /// Like [`Commands::release`], but the device may answer that the object is in use.

@@ -8,9 +8,10 @@ use crate::{
     abi::{
         ids::PageNumber,
         limits::PAGE_BYTES,
-        pci::{Register, DOORBELL_BAR, REGISTER_BAR},
+        pci::{Register, DEVICE_MEMORY_OFFSET, DOORBELL_BAR, REGISTER_BAR},
         user::UserPage,
     },
+    device_memory::{Block, Blocks},
     doorbells::{Owner, Page},
     hca::Hca,
     rdma::{self, Caller, Mapping},
@@ -18,6 +19,7 @@ use crate::{
 
 pub(crate) struct UserContext<'bound> {
     pub(crate) hca: Arc<Hca<'bound>>,
+    pub(crate) blocks: Blocks<'bound>,
     owner: Owner,
 }
 
@@ -25,6 +27,8 @@ pub(crate) enum MappedPage<'bound> {
     Status(Page<'bound>),
     Wake(&'bound pci::Device<Bound>),
     Doorbell(Page<'bound>),
+    BlockLength(Arc<Block<'bound>>),
+    Block(Arc<Block<'bound>>),
 }
 
 impl<'bound> UserContext<'bound> {
@@ -39,6 +43,7 @@ impl<'bound> rdma::Context<Hca<'bound>> for UserContext<'bound> {
         caller.request::<()>()?;
         Ok(Self {
             hca: hca.clone(),
+            blocks: Blocks::new()?,
             owner: Arc::new((), GFP_KERNEL)?,
         })
     }
@@ -47,6 +52,15 @@ impl<'bound> rdma::Context<Hca<'bound>> for UserContext<'bound> {
         match UserPage(offset) {
             UserPage::STATUS => Page::open(&self.hca, &self.owner).map(MappedPage::Status),
             UserPage::WAKE => Ok(MappedPage::Wake(self.hca.function)),
+            _ if offset >= UserPage::DEVICE_MEMORY.0 => {
+                let place = offset - UserPage::DEVICE_MEMORY.0;
+                let kind = if place % 2 == 0 {
+                    MappedPage::BlockLength
+                } else {
+                    MappedPage::Block
+                };
+                self.blocks.find((place / 2).try_into()?).map(kind)
+            }
             _ => {
                 let number = PageNumber((offset - UserPage::DOORBELLS.0).try_into()?);
                 self.page(number).map(MappedPage::Doorbell)
@@ -63,11 +77,20 @@ impl rdma::Mapped for MappedPage<'_> {
                 device,
                 bar: REGISTER_BAR,
                 offset: Register::WAKE.0,
+                bytes: PAGE_BYTES,
             },
             Self::Doorbell(page) => Mapping::Bar {
                 device: page.hca.function,
                 bar: DOORBELL_BAR,
                 offset: page.number.0 as usize * PAGE_BYTES,
+                bytes: PAGE_BYTES,
+            },
+            Self::BlockLength(block) => block.length.read_only_mapping(),
+            Self::Block(block) => Mapping::Bar {
+                device: block.hca.function,
+                bar: DOORBELL_BAR,
+                offset: DEVICE_MEMORY_OFFSET + block.bytes.start,
+                bytes: block.bytes.len(),
             },
         }
     }

@@ -18,7 +18,7 @@ use crate::{
         doorbell::{PageState, STATE_WORD},
         ids::PageNumber,
         limits::PAGE_BYTES,
-        pci::DOORBELL_BAR,
+        pci::{DOORBELL_BAR, DOORBELL_PAGES},
         ring::Words,
     },
     commands::Commands,
@@ -40,8 +40,8 @@ struct Slot {
 
 pub(crate) struct DoorbellPages<'bound> {
     pub(crate) bar: Arc<DoorbellBar<'bound>>,
-    count: usize,
-    slots: Pin<KBox<Mutex<KVec<Option<Slot>>>>>,
+    /// Memory reclaim can wait for this lock, so it has all its room from the start.
+    slots: Pin<KBox<Mutex<KVVec<Option<Slot>>>>>,
 }
 
 /// Keeps a doorbell page open.
@@ -122,10 +122,11 @@ impl Drop for Page<'_> {
 
 impl<'bound> DoorbellPages<'bound> {
     pub(crate) fn new(function: &'bound pci::Device<Bound>) -> Result<Self> {
+        let mut slots = KVVec::new();
+        (0..DOORBELL_PAGES).try_for_each(|_| slots.push(None, GFP_KERNEL))?;
         Ok(Self {
             bar: Arc::new(function.iomap_region(DOORBELL_BAR, c"vhca")?, GFP_KERNEL)?,
-            count: usize::try_from(function.resource_len(DOORBELL_BAR)?)? / PAGE_BYTES,
-            slots: KBox::pin_init(new_mutex!(KVec::new()), GFP_KERNEL)?,
+            slots: KBox::pin_init(new_mutex!(slots), GFP_KERNEL)?,
         })
     }
 
@@ -138,15 +139,8 @@ impl<'bound> DoorbellPages<'bound> {
 
     fn take(&self, slot: Slot) -> Result<PageNumber> {
         let mut slots = self.slots.lock();
-        let number = slots
-            .iter()
-            .position(Option::is_none)
-            .unwrap_or(slots.len());
-        match slots.get_mut(number) {
-            Some(free) => *free = Some(slot),
-            None if number < self.count => slots.push(Some(slot), GFP_KERNEL)?,
-            None => return Err(ENOMEM),
-        }
+        let number = slots.iter().position(Option::is_none).ok_or(ENOMEM)?;
+        slots[number] = Some(slot);
         Ok(PageNumber(number as u32))
     }
 

@@ -18,7 +18,7 @@ use crate::{
     },
     commands::Commands,
     memory::DmaMemory,
-    rdma::{Events, Health, PortEvent, QpEvent, SrqEvent},
+    rdma::{Events, Health, PortEvent, QpEvent, SrqEvent, Workers},
 };
 
 /// The queue of completion vector 0.
@@ -64,7 +64,7 @@ impl EventQueues {
     }
 
     /// Passes on a queue's events. Any that come meanwhile bring an interrupt of their own.
-    pub(crate) fn drain(&self, vector: usize, events: &Events) -> Health {
+    pub(crate) fn drain(&self, vector: usize, events: &Events, workers: &Workers) -> Health {
         let mut health = Health::Alive;
         let Some(queue) = self.0.get(vector) else {
             return health;
@@ -93,6 +93,7 @@ impl EventQueues {
                 EventKind::REREGISTER => port_event(PortEvent::Reregister),
                 EventKind::PATH_MIGRATED => qp_event(QpEvent::PathMigrated),
                 EventKind::PATH_MIGRATION_ERROR => qp_event(QpEvent::PathMigrationError),
+                EventKind::PAGE_FAULT => workers.wake(),
                 EventKind::DEVICE_FATAL => health = Health::Dead,
                 // A later device may have more to say.
                 _ => {}

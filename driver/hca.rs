@@ -16,9 +16,9 @@ use crate::{
             PortInfo, PortState, ProcessMad, QueryClock, QueryCounters, QueryDevice, QueryPort,
             SetGid,
         },
-        limits::{FIRST_KEY, FIRST_QP, FIRST_SRQ, GIDS, MAX_PORTS},
+        limits::{FIRST_KEY, FIRST_QP, FIRST_SRQ, GIDS, MAX_PORTS, MAX_RENDEZVOUS_BYTES, MAX_TAGS},
         mad::{is_for_agent, MAD_BYTES},
-        pci::DEVICE_ABI_VERSION,
+        pci::{DEVICE_ABI_VERSION, DEVICE_MEMORY_BYTES},
         qp::Path,
         ring::{Words, WORD_BYTES},
         user::{AhResponse, DeviceResponse, USER_ABI_VERSION},
@@ -26,8 +26,10 @@ use crate::{
     commands::Commands,
     context::{MappedPage, UserContext},
     cq::CompletionQueue,
+    device_memory::{DeviceMemory, Pool},
     domains::{Domains, Pd, Xrcd, MAX_DOMAINS},
     events::EventQueues,
+    faults::Faults,
     kverbs::{KernelDoorbell, KernelRegion, MAX_FAST_PAGES},
     memory::{DmaMemory, PAGE_SIZES},
     mr::Region,
@@ -54,6 +56,8 @@ pub(crate) struct Hca<'bound> {
     pub(crate) keys: ContextTable,
     pub(crate) srqs: ContextTable,
     pub(crate) doorbell: KernelDoorbell<'bound>,
+    pub(crate) device_memory: Pool,
+    pub(crate) faults: Faults<'bound>,
     events: EventQueues,
     /// What the device last said of each port.
     ports: Pin<KBox<Mutex<[PortInfo; MAX_PORTS as usize]>>>,
@@ -69,6 +73,8 @@ impl<'bound> Hca<'bound> {
             function,
             info,
             domains: Domains::new()?,
+            device_memory: Pool::new()?,
+            faults: Faults::new()?,
             qps: ContextTable::new(ContextKind::QP, info.qps, FIRST_QP)?,
             cqs: ContextTable::new(ContextKind::CQ, info.cqs, 0)?,
             keys: ContextTable::new(ContextKind::KEY, info.keys, FIRST_KEY)?,
@@ -129,6 +135,7 @@ impl<'bound> rdma::Device for Hca<'bound> {
     const COUNTERS: &'static [CounterName] = counter_names!(
         cache_misses wakes timeouts resent_packets duplicate_requests out_of_sequence naks_sent
         naks_received rnr_naks_sent rnr_naks_received no_receive failed_wqes flushed_wqes cq_overruns
+        page_faults page_invalidations
     );
 
     type Context = UserContext<'bound>;
@@ -136,6 +143,7 @@ impl<'bound> rdma::Device for Hca<'bound> {
     type Pd = Pd<'bound>;
     type Xrcd = Xrcd<'bound>;
     type Mr = Region<'bound>;
+    type Dm = DeviceMemory<'bound>;
     type KernelMr = KernelRegion<'bound>;
     type Mw = Window<'bound>;
     type Cq = CompletionQueue<'bound>;
@@ -152,6 +160,9 @@ impl<'bound> rdma::Device for Hca<'bound> {
             max_fast_pages: MAX_FAST_PAGES,
             max_groups: self.info.max_groups,
             max_group_qps: self.info.max_group_qps,
+            max_tags: MAX_TAGS,
+            max_rendezvous_bytes: MAX_RENDEZVOUS_BYTES,
+            device_memory_bytes: DEVICE_MEMORY_BYTES as u64,
             vendor_id: self.function.vendor_id().as_raw().into(),
             part_id: self.function.device_id().into(),
             hardware_version: self.function.revision_id().into(),
@@ -266,8 +277,12 @@ impl<'bound> rdma::Device for Hca<'bound> {
         caller.map_or(Ok(()), |caller| caller.respond(&AhResponse { path }))
     }
 
-    fn interrupt(&self, vector: usize, events: &rdma::Events) -> Health {
-        self.events.drain(vector, events)
+    fn interrupt(&self, vector: usize, events: &rdma::Events, workers: &rdma::Workers) -> Health {
+        self.events.drain(vector, events, workers)
+    }
+
+    fn work(&self) {
+        self.faults.serve(&self.commands);
     }
 
     fn check_health(&self) -> Health {

@@ -80,7 +80,7 @@ impl Table for DmaMemory {
     }
 }
 
-/// Pinned memory of a process, with the tables that describe it to the device.
+/// Pinned memory of a process or of a dma-buf, with the tables that describe it to the device.
 pub(crate) struct UserBuffer {
     pub(crate) translation: Translation,
     pub(crate) is_writable: bool,
@@ -92,10 +92,11 @@ impl UserBuffer {
     pub(crate) fn pin(
         function: &pci::Device<Bound>,
         caller: &Caller<'_>,
+        dmabuf: Option<c_int>,
         range: UserRange,
         access: Access,
     ) -> Result<Self> {
-        let umem = caller.pin(range, access, PAGE_SIZES)?;
+        let umem = caller.pin(dmabuf, range, access, PAGE_SIZES)?;
         let tables = DmaMemory::pages(function, Translation::tables_for(umem.page_count()))?;
         let (shift, offset) = (
             umem.page_size().ilog2().try_into()?,
@@ -132,6 +133,7 @@ impl UserBuffer {
         Self::pin(
             function,
             caller,
+            None,
             range,
             Access {
                 local_write: true,

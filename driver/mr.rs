@@ -1,19 +1,21 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A memory region: it owns a key and the pinned pages behind it.
+//! A memory region: it owns a key, and keeps the memory behind it.
 
-use kernel::prelude::*;
+use kernel::{prelude::*, sync::Arc};
 
 use crate::{
     abi::{
         command::{CreateKey, DestroyKey, ReplaceKey},
         ids::Key,
-        memory::Access,
+        memory::{Access, Translation, MAX_PAGED_BYTES},
     },
+    device_memory::Block,
     domains::Pd,
     hca::Hca,
     memory::UserBuffer,
-    rdma::{self, Caller, UserRange},
+    paged::PagedMemory,
+    rdma::{self, Caller, Demand, Sge, Source, UserRange, Workers},
     tables::Entry,
 };
 
@@ -22,31 +24,67 @@ pub(crate) struct Region<'bound> {
     range: UserRange,
     access: rdma::Access,
     registered: bool,
+    backing: Backing<'bound>,
     entry: Entry<'bound>,
-    buffer: UserBuffer,
+}
+
+enum Backing<'bound> {
+    Pinned(UserBuffer),
+    Paged(Arc<PagedMemory<'bound>>),
+    Device(Arc<Block<'bound>>),
+}
+
+impl Backing<'_> {
+    fn translation(&self, range: UserRange) -> Translation {
+        match self {
+            Self::Pinned(buffer) => buffer.translation,
+            Self::Paged(memory) => memory.translation,
+            // ib_core has checked the range.
+            Self::Device(block) => {
+                Translation::on_device((block.bytes.start as u64 + range.start) as u32)
+            }
+        }
+    }
 }
 
 fn pin(
     hca: &Hca<'_>,
     caller: &Caller<'_>,
+    dmabuf: Option<c_int>,
     range: UserRange,
     access: rdma::Access,
 ) -> Result<UserBuffer> {
     if !(1..=hca.info.max_region_bytes).contains(&range.length) {
         return Err(EINVAL);
     }
-    UserBuffer::pin(hca.function, caller, range, access)
+    UserBuffer::pin(hca.function, caller, dmabuf, range, access)
+}
+
+/// Gives an implicit region, which is asked for as all that there could be, the length that it can have.
+fn paged_range(range: UserRange) -> Result<UserRange> {
+    let is_implicit = (range.start, range.iova, range.length) == (0, 0, u64::MAX);
+    let length = if is_implicit {
+        MAX_PAGED_BYTES
+    } else {
+        range.length
+    };
+    let fits = length > 0
+        && range
+            .start
+            .checked_add(length)
+            .is_some_and(|end| end <= MAX_PAGED_BYTES);
+    fits.then_some(UserRange { length, ..range }).ok_or(EINVAL)
 }
 
 fn describe(
     key: Key,
     pd: &Pd<'_>,
-    buffer: &UserBuffer,
+    pages: Translation,
     range: UserRange,
     access: rdma::Access,
 ) -> CreateKey {
     CreateKey {
-        pages: buffer.translation,
+        pages,
         address: if access.zero_based { 0 } else { range.iova },
         length: range.length,
         key,
@@ -60,23 +98,57 @@ impl<'bound> rdma::Mr<Hca<'bound>> for Region<'bound> {
     fn register(
         pd: &Pd<'bound>,
         caller: &Caller<'_>,
-        range: UserRange,
+        source: Source<'_, Hca<'bound>>,
+        mut range: UserRange,
         access: rdma::Access,
     ) -> Result<Self> {
         caller.request::<()>()?;
-        let buffer = pin(&pd.hca, caller, range, access)?;
-        let (entry, key) = Entry::key(&pd.hca)?;
-        pd.hca
-            .commands
-            .run(&describe(key, pd, &buffer, range, access))?;
-        Ok(Self {
+        let (hca, (entry, key)) = (&pd.hca, Entry::key(&pd.hca)?);
+        let backing = match (source, access.on_demand) {
+            (Source::Process, false) => Backing::Pinned(pin(hca, caller, None, range, access)?),
+            (Source::DmaBuf(file), false) => {
+                Backing::Pinned(pin(hca, caller, Some(file), range, access)?)
+            }
+            (Source::Device(memory), false) => Backing::Device(memory.block.clone()),
+            (Source::Process, true) => {
+                range = paged_range(range)?;
+                let place = (
+                    range.start..range.start + range.length,
+                    if access.zero_based { 0 } else { range.iova },
+                );
+                let memory = PagedMemory::new(hca, caller, (key, pd.number()), place, access)?;
+                let memory = Arc::new(memory, GFP_KERNEL)?;
+                hca.faults.add(key, &memory)?;
+                Backing::Paged(memory)
+            }
+            (_, true) => return Err(EINVAL),
+        };
+        let mut region = Self {
             key,
             range,
             access,
-            registered: true,
+            registered: false,
+            backing,
             entry,
-            buffer,
-        })
+        };
+        hca.commands.run(&describe(
+            key,
+            pd,
+            region.backing.translation(range),
+            range,
+            access,
+        ))?;
+        region.registered = true;
+        Ok(region)
+    }
+
+    fn prefetch(
+        pd: &Pd<'bound>,
+        ranges: &[Sge],
+        demand: Demand,
+        workers: Option<&Workers>,
+    ) -> Result {
+        pd.hca.faults.prefetch(pd.number(), ranges, demand, workers)
     }
 
     fn reregister(
@@ -91,25 +163,28 @@ impl<'bound> rdma::Mr<Hca<'bound>> for Region<'bound> {
             new_range.unwrap_or(self.range),
             access.unwrap_or(self.access),
         );
+        let (Backing::Pinned(old), false) = (&mut self.backing, access.on_demand) else {
+            return Err(EOPNOTSUPP);
+        };
         // Pages that were pinned for reading may be shared with a file or another process, and
         // pinning the range again might find other pages there.
-        if new_range.is_none() && access.is_writable() && !self.buffer.is_writable {
+        if new_range.is_none() && access.is_writable() && !old.is_writable {
             return Err(EACCES);
         }
         let buffer = new_range
-            .map(|range| pin(&pd.hca, caller, range, access))
+            .map(|range| pin(&pd.hca, caller, None, range, access))
             .transpose()?;
         let region = describe(
             self.key,
             pd,
-            buffer.as_ref().unwrap_or(&self.buffer),
+            buffer.as_ref().unwrap_or(old).translation,
             range,
             access,
         );
         pd.hca.commands.run(&ReplaceKey { region })?;
         (self.range, self.access) = (range, access);
         if let Some(buffer) = buffer {
-            self.buffer = buffer;
+            *old = buffer;
         }
         Ok(())
     }
@@ -136,6 +211,9 @@ impl Drop for Region<'_> {
                 reserved: 0,
             });
         }
+        if let Backing::Paged(_) = self.backing {
+            self.entry.hca.faults.remove(self.key);
+        }
     }
 }
 
@@ -146,6 +224,7 @@ impl From<rdma::Access> for Access {
             | Self::REMOTE_READ.when(access.remote_read)
             | Self::REMOTE_ATOMIC.when(access.remote_atomic)
             | Self::BIND.when(access.bind)
+            | Self::FLUSH.when(access.flush)
     }
 }
 
@@ -157,7 +236,8 @@ impl From<Access> for rdma::Access {
             remote_read: access.contains(Access::REMOTE_READ),
             remote_atomic: access.contains(Access::REMOTE_ATOMIC),
             bind: access.contains(Access::BIND),
-            zero_based: false,
+            flush: access.contains(Access::FLUSH),
+            ..Self::default()
         }
     }
 }

@@ -12,14 +12,15 @@ use crate::{
         command::{CreateSrq, DestroySrq, ModifySrq, QuerySrq},
         ids::SrqNumber,
         srq::{SrqMask, SrqShape},
-        user::SrqRequest,
+        tags::TagShape,
+        user::{SrqRequest, SrqResponse},
     },
-    cq::CompletionQueue,
-    domains::{Pd, Xrcd},
+    domains::Pd,
+    doorbells::Page,
     hca::Hca,
     kverbs::KernelSrq,
     memory::UserBuffer,
-    rdma::{self, Caller, RecvWr, SrqAttr},
+    rdma::{self, Caller, RecvWr, SrqAttr, SrqKind},
     tables::Entry,
 };
 
@@ -27,6 +28,8 @@ pub(crate) struct SharedQueue<'bound> {
     pub(crate) number: SrqNumber,
     entry: Entry<'bound>,
     owner: Owner,
+    /// It rings for the list of tags.
+    _page: Option<Page<'bound>>,
 }
 
 enum Owner {
@@ -53,13 +56,16 @@ fn pin(
     let request @ SrqRequest {
         buffer,
         shape,
+        tags,
         reserved,
+        reserved_end,
         ..
     } = caller.request()?;
-    if reserved != 0 {
+    if reserved != 0 || reserved_end != 0 {
         return Err(EOPNOTSUPP);
     }
     let fits = shape.is_valid()
+        && tags.is_valid()
         && (wqes..=hca.info.max_queue_wqes).contains(&shape.wqes())
         && (sges..=hca.info.max_sge).contains(&shape.sges.into());
     if !fits {
@@ -67,7 +73,7 @@ fn pin(
     }
     Ok((
         request,
-        UserBuffer::pin_queue(hca.function, caller, buffer, shape.bytes())?,
+        UserBuffer::pin_queue(hca.function, caller, buffer, tags.bytes(shape))?,
     ))
 }
 
@@ -75,7 +81,7 @@ impl<'bound> rdma::Srq<Hca<'bound>> for SharedQueue<'bound> {
     fn create(
         pd: &Pd<'bound>,
         caller: Option<&Caller<'_>>,
-        xrc: Option<(&Xrcd<'bound>, &CompletionQueue<'bound>)>,
+        kind: SrqKind<'_, Hca<'bound>>,
         wqes: u32,
         sges: u32,
     ) -> Result<Self> {
@@ -83,43 +89,80 @@ impl<'bound> rdma::Srq<Hca<'bound>> for SharedQueue<'bound> {
         if !hca.has_srqs() {
             return Err(EOPNOTSUPP);
         }
-        let (owner, pages, shape, tag) = match caller {
-            Some(caller) => {
-                let (SrqRequest { tag, shape, .. }, buffer) = pin(hca, caller, wqes, sges)?;
+        let (owner, pages, request) = match (caller, &kind) {
+            (Some(caller), _) => {
+                let (request, buffer) = pin(hca, caller, wqes, sges)?;
                 let pages = buffer.translation;
                 (
                     Owner::Process(KBox::pin_init(new_mutex!(buffer), GFP_KERNEL)?),
                     pages,
-                    shape,
-                    tag,
+                    request,
                 )
             }
-            None if xrc.is_some() => return Err(EOPNOTSUPP),
-            None => {
+            (None, SrqKind::Basic) => {
                 let shape = SrqShape::holding(wqes, sges).ok_or(EINVAL)?;
                 let (srq, pages) = KernelSrq::new(hca, shape)?;
-                (Owner::Kernel(srq), pages, shape, 0)
+                (
+                    Owner::Kernel(srq),
+                    pages,
+                    SrqRequest {
+                        shape,
+                        ..Default::default()
+                    },
+                )
             }
+            (None, _) => return Err(EOPNOTSUPP),
         };
         let entry = Entry::new(hca, |hca| &hca.srqs)?;
-        let number = SrqNumber(entry.number);
-        let (xrc_domain, cq) = xrc
-            .map(|(domain, cq)| (domain.number(), cq.number))
-            .unwrap_or_default();
-        hca.commands.run(&CreateSrq {
+        let (
+            number,
+            SrqRequest {
+                tag,
+                shape,
+                tags,
+                page,
+                list_tag,
+                ..
+            },
+        ) = (SrqNumber(entry.number), request);
+        let mut command = CreateSrq {
             pages,
             srq: number,
             pd: pd.number(),
-            xrc_domain,
-            cq,
             tag,
             shape,
-            reserved: 0,
+            ..Default::default()
+        };
+        let _page = match kind {
+            SrqKind::Matching(context, cq, wanted) if wanted.max(1) <= tags.tags.into() => {
+                command = CreateSrq {
+                    cq: cq.number,
+                    tags,
+                    page,
+                    list_tag,
+                    ..command
+                };
+                Some(context.page(page)?)
+            }
+            SrqKind::Xrc(domain, cq) if tags == TagShape::default() => {
+                (command.xrc_domain, command.cq) = (domain.number(), cq.number);
+                None
+            }
+            SrqKind::Basic if tags == TagShape::default() => None,
+            _ => return Err(EINVAL),
+        };
+        caller.map_or(Ok(()), |caller| {
+            caller.respond(&SrqResponse {
+                srq: number,
+                reserved: 0,
+            })
         })?;
+        hca.commands.run(&command)?;
         Ok(Self {
             number,
             entry,
             owner,
+            _page,
         })
     }
 

@@ -5,8 +5,9 @@
 //! It probes, pins memory, creates queues and passes on events. Processes post and poll without
 //! it, and the kernel's clients through [`kverbs`]. Everything outside [`rdma`] is safe Rust.
 //!
-//! Locks are taken in this order: a queue's buffer or a context table, the command queue, the
-//! doorbell pages. In an interrupt: an event queue, then [`rdma::Events`]. On the
+//! Locks are taken in this order: a queue's buffer, a context table or a paged region's tree, then
+//! a chunk of such a region, memory reclaim, the command queue, the doorbell pages.
+//! In an interrupt: an event queue, then [`rdma::Events`]. On the
 //! kernel's data path: a CQ, a send queue, a receive queue or an SRQ, the doorbell.
 
 #![deny(unsafe_code)]
@@ -18,14 +19,17 @@ mod abi;
 mod commands;
 mod context;
 mod cq;
+mod device_memory;
 mod domains;
 mod doorbells;
 mod events;
+mod faults;
 mod hca;
 mod kverbs;
 mod memory;
 mod mr;
 mod mw;
+mod paged;
 mod path;
 mod qp;
 #[allow(unsafe_code)]

@@ -4,7 +4,8 @@
 use std::{env, fmt::LowerHex, fs};
 
 use vhca_abi::{
-    command::*, cqe::*, doorbell::*, event::*, memory::*, pci::*, qp::*, srq::*, user::*, wqe::*,
+    command::*, cqe::*, doorbell::*, event::*, memory::*, pci::*, qp::*, srq::*, tags::*, user::*,
+    wqe::*,
 };
 
 const MANUAL: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../Documentation/hardware.md");
@@ -44,10 +45,12 @@ fn the_manuals_tables_are_those_of_the_abi() {
             ModifyPort ProcessMad QueryCounters DeviceCounters Attach Detach Registration
             QueryClock Clock ReplaceKey CreateWindow Binding ResizeCq ModerateCq
             CreateSrq ModifySrq QuerySrq SrqInfo DestroySrq SrqShape SrqHeader
-            SetGid AhResponse DeviceResponse CqRequest CqResizeRequest CqResponse QpRequest SrqRequest;
+            SetGid AhResponse DeviceResponse CqRequest CqResizeRequest CqResponse QpRequest SrqRequest
+            SrqResponse FlushScope TakeFault PageFault ResolveFault InvalidatePages ClearMemory TagShape
+            TagOperation TagRecord;
         codes: Register DeviceState FaultCode Opcode Status ContextKind PortState Access EventKind CqeOpcode
             CqeStatus CqeFlags QpState QpMask Transport SendOpcode SendFlags DoorbellKind PageState UserPage
-            WindowType SrqMask Features Migration LinkLayer
+            WindowType SrqMask Features Migration LinkLayer PageRights TagOpcode TagFlags
     };
     let manual = fs::read_to_string(MANUAL).unwrap();
     let mut parts = manual.split(START);

@@ -15,8 +15,13 @@ fn a_stream_of_small_writes_allocates_nothing() {
 
 #[test]
 fn every_workload_completes_on_the_real_engine() {
-    let population =
-        Population { active_qps: 2, idle_qps: 3, idle_contexts: 3, buffer_bytes: 1 << 20 };
+    let population = Population {
+        active_qps: 2,
+        idle_qps: 3,
+        idle_contexts: 3,
+        buffer_bytes: 1 << 20,
+        is_paged: false,
+    };
     let mut bench =
         Bench::new(Cores::find().unwrap(), CacheSize::new(4).unwrap().into(), population).unwrap();
     let duration = Duration::from_millis(60);

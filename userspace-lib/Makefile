@@ -30,7 +30,7 @@ bindings.rs: bindings.h Makefile
 		--no-prepend-enum-name --no-debug '.*' \
 		--allowlist-function '_?verbs_.*|ibv_cmd_.*|ibv_do(nt)?fork_range|m(un)?map|free|__errno_location' \
 		--allowlist-type 'ibv_.*|verbs_qp_mask' \
-		--allowlist-var 'IBV_.*|VERBS_MATCH_.*|PROT_.*|MAP_.*|E(BUSY|INVAL|IO|NOENT|NOMEM|OPNOTSUPP)' \
+		--allowlist-var 'IBV_.*|VERBS_MATCH_.*|PROT_.*|MAP_.*|E(BUSY|FAULT|INVAL|IO|NOENT|NOMEM|OPNOTSUPP)' \
 		--allowlist-type rdma_driver_id -- -I$(RDMA_CORE)/include
 	sed -i 's/pub fn \(verbs_register_driver\)_\([0-9]*\)/#[link_name = "\1_\2"] pub fn \1/' $@
 

@@ -13,6 +13,7 @@ use super::{
     memory::{Access, Translation, WindowType},
     qp::{QpAttributes, QpMask, Transport},
     srq::{SrqMask, SrqShape},
+    tags::TagShape,
     wqe::QpShape,
 };
 
@@ -90,6 +91,14 @@ commands! {
     REPLACE_KEY = 0x42: ReplaceKey => (),
     /// Takes `CreateWindow`. The window begins unbound.
     CREATE_WINDOW = 0x43: CreateWindow => (),
+    /// Takes `TakeFault`. Replies with the oldest `PageFault` that has not been taken.
+    TAKE_FAULT = 0x44: TakeFault => PageFault,
+    /// Takes `ResolveFault`. One whose QP has been reset or destroyed is ignored.
+    RESOLVE_FAULT = 0x45: ResolveFault => (),
+    /// Takes `InvalidatePages`. When it ends, the device has stopped using their old entries.
+    INVALIDATE_PAGES = 0x46: InvalidatePages => (),
+    /// Takes `ClearMemory`: fills a part of device memory with zeroes.
+    CLEAR_MEMORY = 0x47: ClearMemory => (),
     /// Takes `CreateCq`.
     CREATE_CQ = 0x50: CreateCq => (),
     /// Takes `DestroyCq`, for a CQ that no QP or SRQ uses.
@@ -141,7 +150,7 @@ codes! {
         NO_CHUNK = 7,
         /// The QP cannot make this transition with these attributes.
         BAD_TRANSITION = 8,
-        /// The multicast table, or that group, is full.
+        /// The multicast table or that group is full, or 256 SRQs match tags already.
         FULL = 9,
         /// A fault rule has refused it. The bits below this one are the errno that the rule chose.
         ERRNO = 0x8000,
@@ -348,7 +357,7 @@ layout! {
     }
 
     /// Counts for the whole device, since power-on.
-    struct DeviceCounters[112] {
+    struct DeviceCounters[128] {
         /// Lookups of contexts, translations and WQEs that needed a DMA read.
         cache_misses: u64,
         /// Doorbell pages woken.
@@ -377,6 +386,10 @@ layout! {
         flushed_wqes: u64,
         /// CQs that overran.
         cq_overruns: u64,
+        /// Page faults reported.
+        page_faults: u64,
+        /// `INVALIDATE_PAGES` commands.
+        page_invalidations: u64,
     }
 
     /// Makes a UD QP take a multicast group's packets.
@@ -499,6 +512,62 @@ layout! {
         reserved: u32,
     }
 
+    /// Asks for a page fault.
+    struct TakeFault[8] {
+        /// Zero.
+        reserved: u64,
+    }
+
+    /// A page that a QP waits for. It is all zero if no fault is left.
+    struct PageFault[32] {
+        /// The page's place in its region's tables.
+        page: u64,
+        /// The pages from there that the request is likely to need. Only the first must be mapped.
+        pages: u32,
+        /// The region, also if the QP came through a window.
+        key: Key,
+        /// The QP.
+        qp: QpNumber,
+        /// Tells this fault from the QP's others.
+        serial: u32,
+        /// 1 if the device must write to the page, and otherwise 0.
+        write: u8,
+        /// Zero.
+        reserved: [u8; 7],
+    }
+
+    /// Lets the QP of a page fault try again.
+    struct ResolveFault[16] {
+        /// The fault's QP.
+        qp: QpNumber,
+        /// The fault's `serial`.
+        serial: u32,
+        /// 1 if the page cannot be mapped like that, which fails the request. Otherwise 0.
+        refused: u8,
+        /// Zero.
+        reserved: [u8; 7],
+    }
+
+    /// Says that entries of a paged region's tables have been cleared.
+    struct InvalidatePages[24] {
+        /// The first page's place in the tables.
+        page: u64,
+        /// The pages.
+        pages: u64,
+        /// The region. Any key that is no paged region's is ignored.
+        key: Key,
+        /// Zero.
+        reserved: u32,
+    }
+
+    /// Clears device memory for its next owner.
+    struct ClearMemory[8] {
+        /// Where the part begins in device memory.
+        offset: u32,
+        /// Its length.
+        length: u32,
+    }
+
     /// Creates a completion queue.
     struct CreateCq[32] {
         /// Its zeroed buffer, as a `Translation` whose offset is a multiple of 64.
@@ -604,7 +673,7 @@ reserved: [u8; 6],
     }
 
     /// Creates a shared receive queue.
-    struct CreateSrq[40] {
+    struct CreateSrq[56] {
         /// Its zeroed buffer, as a `Translation` whose offset is a multiple of 64.
         pages: Translation,
         /// Its number, at least 1.
@@ -613,14 +682,22 @@ reserved: [u8; 6],
         pd: PdNumber,
         /// Its XRC domain, or zero for an SRQ that QPs are created with.
         xrc_domain: XrcDomain,
-        /// With XRC, the CQ of its receives.
+        /// With XRC or tag matching, the CQ of its receives.
         cq: CqNumber,
-        /// With XRC, what their CQEs carry as their tag.
+        /// What their CQEs then carry as their tag.
         tag: u32,
         /// An `SrqShape`.
         shape: SrqShape,
         /// Zero.
         reserved: u16,
+        /// A `TagShape`.
+        tags: TagShape,
+        /// With tag matching, the doorbell page that may ring for its list.
+        page: PageNumber,
+        /// With tag matching, what CQEs about its list and the tags' buffers carry as their tag.
+        list_tag: u32,
+        /// Zero.
+        reserved_end: u32,
     }
 
     /// Resizes a shared receive queue, or sets its limit.

@@ -26,10 +26,24 @@ codes! {
         INVALIDATE = 6,
         /// A fast registration.
         REGISTER = 7,
+        /// A FLUSH.
+        FLUSH = 8,
+        /// An atomic WRITE.
+        ATOMIC_WRITE = 9,
         /// A receive, used by a SEND.
         RECV = 128,
         /// A receive, used by an RDMA WRITE with immediate data.
         RECV_WRITE = 129,
+        /// The addition of a tag.
+        TAG_ADD = 130,
+        /// The removal of a tag.
+        TAG_DELETE = 131,
+        /// A report of software's count of unexpected messages.
+        TAG_SYNC = 132,
+        /// A message with a tag. It was unexpected, unless `MATCHED` or `DATA_VALID` is set.
+        TAG_RECV = 133,
+        /// A SEND without a tag, to an SRQ that matches.
+        UNTAGGED_RECV = 134,
     }
 
     /// How a WQE ended. The values are those of `enum ibv_wc_status`.
@@ -56,8 +70,12 @@ codes! {
         REMOTE_OPERATION = 11,
         /// The responder did not answer.
         RETRY_EXCEEDED = 12,
-        /// The responder had no receive posted.
+        /// The responder had no receive posted, or no page mapped.
         RNR_RETRY_EXCEEDED = 13,
+        /// The tag to remove is not in the list, the list is full, or the operation is malformed.
+        TAG_ERROR = 22,
+        /// The tag has matched, but software must carry out the rendezvous. The QP goes on.
+        RENDEZVOUS_INCOMPLETE = 23,
     }
 }
 
@@ -74,6 +92,12 @@ flags! {
         INVALIDATED = 8,
         /// `vlan` is valid.
         VLAN = 16,
+        /// A message has taken a tag from the list. One CQE says so for each such tag.
+        MATCHED = 32,
+        /// All of that message's data is in place.
+        DATA_VALID = 64,
+        /// Software's count of unexpected messages is behind, so new tags do not match yet.
+        SYNC_NEEDED = 128,
     }
 }
 
@@ -102,20 +126,20 @@ layout! {
         pkey_index: u16,
         /// For a datagram, the id in its VLAN tag.
         vlan: u16,
-        /// For a receive from an SRQ, the `id` of its WQE.
+        /// For a receive from an SRQ the `id` of its WQE, and for a tag or an operation on one its id.
         id: u64,
         /// The device's clock when it wrote the entry.
         timestamp: u64,
-        /// Zero.
-        reserved0: u64,
+        /// With `MATCHED`, the message's tag.
+        message_tag: u64,
         /// A `CqeOpcode`.
         opcode: CqeOpcode,
         /// A `CqeStatus`.
         status: CqeStatus,
         /// `CqeFlags`.
         flags: CqeFlags,
-        /// Zero.
-        reserved1: [u8; 4],
+        /// With `MATCHED`, the sender's own word of the message's header, in network order.
+        message_context: [u8; 4],
         /// 1 on the first pass through the queue, 0 on the second, and so on.
         phase: u8,
     }

@@ -38,6 +38,8 @@ codes! {
         ARM = 4,
         /// The same, for a solicited or failed entry only.
         ARM_SOLICITED = 5,
+        /// An SRQ has operations on its tags, up to the count `index`.
+        TAGS = 6,
     }
 
     /// What the device is doing with a doorbell page.
@@ -56,7 +58,7 @@ codes! {
 pub struct Doorbell {
     /// Why it rings.
     pub kind: DoorbellKind,
-    /// The QP or CQ.
+    /// The QP, CQ or SRQ.
     pub queue: u32,
     /// The queue's running index, modulo 2^24.
     pub index: u32,

@@ -58,6 +58,8 @@ codes! {
         PATH_MIGRATED = 19,
         /// An armed QP's peer has moved, but not to the QP's alternate path.
         PATH_MIGRATION_ERROR = 20,
+        /// A QP waits for a page. `TAKE_FAULT` says which.
+        PAGE_FAULT = 21,
     }
 }
 

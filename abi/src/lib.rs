@@ -26,5 +26,6 @@ pub mod pci;
 pub mod qp;
 pub mod ring;
 pub mod srq;
+pub mod tags;
 pub mod user;
 pub mod wqe;

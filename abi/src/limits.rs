@@ -40,3 +40,7 @@ pub const FIRST_KEY: u32 = 1;
 pub const FIRST_SRQ: u32 = 1;
 /// The room for a global route header at the start of a datagram's receive.
 pub const GRH_BYTES: u32 = 40;
+/// The most tags in an SRQ's list, and the most operations on it that can wait.
+pub const MAX_TAGS: u32 = 1024;
+/// The longest message that asks for a rendezvous which the device can carry out.
+pub const MAX_RENDEZVOUS_BYTES: u32 = 64;

@@ -2,7 +2,12 @@
 
 //! Access rights, and the tables that describe a buffer's pages to the device.
 
-use super::{ids::DmaAddress, limits::PAGE_BYTES, ring::Words};
+use super::{
+    ids::DmaAddress,
+    limits::PAGE_BYTES,
+    pci::{DEVICE_MEMORY, DEVICE_MEMORY_BYTES},
+    ring::Words,
+};
 
 /// The bits of a page number that each level of tables resolves.
 pub const TABLE_SHIFT: u32 = 9;
@@ -10,6 +15,10 @@ pub const TABLE_SHIFT: u32 = 9;
 pub const TABLE_ENTRIES: usize = PAGE_BYTES / 8;
 /// The deepest tree of tables.
 pub const MAX_LEVELS: u8 = 3;
+/// The same for a paged region, which can be a whole address space.
+pub const MAX_PAGED_LEVELS: u8 = 4;
+/// The bytes that the deepest tree of a paged region reaches.
+pub const MAX_PAGED_BYTES: u64 = (PAGE_BYTES as u64) << (MAX_PAGED_LEVELS as u32 * TABLE_SHIFT);
 /// The base-2 logarithms of the page sizes that a translation can use.
 pub const PAGE_SHIFTS: core::ops::RangeInclusive<u8> = 12..=30;
 
@@ -26,6 +35,18 @@ flags! {
         REMOTE_ATOMIC = 8,
         /// Windows may be bound to the region.
         BIND = 16,
+        /// Peers may FLUSH, so that what they have written is visible.
+        FLUSH = 32,
+    }
+}
+
+flags! {
+    /// The low bits of an entry in a paged region's last level of tables.
+    enum PageRights: u64 {
+        /// The page is present, and the device may read it.
+        READ = 1,
+        /// The device may also write to it.
+        WRITE = 2,
     }
 }
 
@@ -61,10 +82,12 @@ layout! {
         offset: u32,
         /// The base-2 logarithm of the page size, 12 to 30. With 63 and all else zero, an offset is a bus address.
         page_shift: u8,
-        /// The levels of tables, 0 to 3.
+        /// The levels of tables, 0 to 3. If it is paged, 1 to 4.
         levels: u8,
+        /// 1 for a region whose pages come and go, and otherwise 0. Its pages have 4096 bytes, and its `offset` may pass the first.
+        paged: u8,
         /// Zero.
-        reserved: u16,
+        reserved: u8,
     }
 }
 
@@ -81,10 +104,36 @@ impl Translation {
         offset: 0,
         page_shift: 63,
         levels: 0,
+        paged: 0,
         reserved: 0,
     };
     /// The length of [`Translation::IDENTITY`].
     pub const IDENTITY_BYTES: u64 = 1 << 63;
+
+    /// Device memory from `offset`.
+    pub fn on_device(offset: u32) -> Self {
+        Self {
+            root: DEVICE_MEMORY,
+            offset,
+            page_shift: DEVICE_MEMORY_BYTES.ilog2() as u8,
+            ..Self::default()
+        }
+    }
+
+    /// The lowest tree under `root` for a paged region of `length` bytes from `offset`.
+    pub fn paged(root: DmaAddress, offset: u32, length: u64) -> Option<Self> {
+        let with = |levels| Self {
+            root,
+            offset,
+            page_shift: *PAGE_SHIFTS.start(),
+            levels,
+            paged: 1,
+            reserved: 0,
+        };
+        (1..=MAX_PAGED_LEVELS)
+            .map(with)
+            .find(|tree| tree.covers(length))
+    }
 
     /// How many tables [`Translation::build`] needs for `pages` pages.
     pub fn tables_for(pages: usize) -> usize {
@@ -125,7 +174,15 @@ impl Translation {
 
     /// Whether the fields are in range and the tree has room for a buffer of `length` bytes.
     pub fn covers(&self, length: u64) -> bool {
-        if !PAGE_SHIFTS.contains(&self.page_shift) || self.levels > MAX_LEVELS {
+        let is_in_range = match self.paged {
+            0 => PAGE_SHIFTS.contains(&self.page_shift) && self.levels <= MAX_LEVELS,
+            1 => {
+                self.page_shift == *PAGE_SHIFTS.start()
+                    && (1..=MAX_PAGED_LEVELS).contains(&self.levels)
+            }
+            _ => false,
+        };
+        if !is_in_range {
             return *self == Self::IDENTITY && length <= Self::IDENTITY_BYTES;
         }
         let offset = u64::from(self.offset);
@@ -138,7 +195,7 @@ impl Translation {
         };
         self.reserved == 0
             && self.root.0 % root_alignment == 0
-            && offset < page
+            && offset < if self.paged == 0 { page } else { reach }
             && length <= reach - offset
     }
 }

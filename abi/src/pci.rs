@@ -2,7 +2,7 @@
 
 //! The PCI function: its identity, its BARs and its registers.
 
-use super::limits::PAGE_BYTES;
+use super::{ids::DmaAddress, limits::PAGE_BYTES};
 
 /// The vendor whose range QEMU lends for experimental devices.
 pub const VENDOR_ID: u16 = 0x1af4;
@@ -17,12 +17,18 @@ pub const DEVICE_ABI_VERSION: u32 = 1;
 pub const REGISTER_BAR: u32 = 0;
 /// The size of [`REGISTER_BAR`].
 pub const REGISTER_BAR_BYTES: usize = 4 * PAGE_BYTES;
-/// The BAR of doorbell pages, which the device polls.
+/// The BAR that is memory: the doorbell pages, which the device polls, and then device memory.
 pub const DOORBELL_BAR: u32 = 2;
 /// The pages in [`DOORBELL_BAR`].
 pub const DOORBELL_PAGES: u32 = 1024;
+/// Where device memory begins in [`DOORBELL_BAR`].
+pub const DEVICE_MEMORY_OFFSET: usize = DOORBELL_PAGES as usize * PAGE_BYTES;
+/// The size of device memory.
+pub const DEVICE_MEMORY_BYTES: usize = 4 << 20;
+/// The address by which a region's translation names device memory. It is on no bus.
+pub const DEVICE_MEMORY: DmaAddress = DmaAddress(0xffff_ffff_0000_0000);
 /// The size of [`DOORBELL_BAR`].
-pub const DOORBELL_BAR_BYTES: usize = DOORBELL_PAGES as usize * PAGE_BYTES;
+pub const DOORBELL_BAR_BYTES: usize = DEVICE_MEMORY_OFFSET + DEVICE_MEMORY_BYTES;
 /// The MSI-X vectors. Event queue N raises vector N.
 pub const VECTORS: u32 = 16;
 

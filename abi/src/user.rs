@@ -7,9 +7,10 @@
 
 use super::{
     cqe::CqShape,
-    ids::{CqNumber, PageNumber},
+    ids::{CqNumber, PageNumber, SrqNumber},
     qp::Path,
     srq::SrqShape,
+    tags::TagShape,
     wqe::QpShape,
 };
 
@@ -25,6 +26,8 @@ codes! {
         WAKE = 1,
         /// Doorbell page N, which the context must have opened, is at this offset plus N.
         DOORBELLS = 2,
+        /// For the device memory with the handle N, a read-only page whose first word is its length is at this offset plus 2 N. The memory itself is at the next.
+        DEVICE_MEMORY = 0x10_0000,
     }
 }
 
@@ -86,14 +89,30 @@ layout! {
     }
 
     /// The provider's part of `CREATE_SRQ`, and of a `MODIFY_SRQ` that resizes.
-    struct SrqRequest[16] {
+    struct SrqRequest[32] {
         /// The buffer's address in the process, a multiple of 64.
         buffer: u64,
-        /// For a new XRC SRQ, the tag for its CQEs.
+        /// For a new SRQ with a CQ of its own, the tag for its CQEs.
         tag: u32,
         /// An `SrqShape`.
         shape: SrqShape,
         /// Zero.
         reserved: u16,
+        /// A `TagShape`.
+        tags: TagShape,
+        /// With tag matching, the doorbell page that rings for its list.
+        page: PageNumber,
+        /// With tag matching, the tag for CQEs about its list.
+        list_tag: u32,
+        /// Zero.
+        reserved_end: u32,
+    }
+
+    /// The driver's answer to `CREATE_SRQ`.
+    struct SrqResponse[8] {
+        /// The number that doorbells carry.
+        srq: SrqNumber,
+        /// Zero.
+        reserved: u32,
     }
 }

@@ -29,14 +29,18 @@ codes! {
         COMPARE_SWAP = 6,
         /// Atomic fetch-and-add.
         FETCH_ADD = 7,
+        /// FLUSH: make earlier WRITEs visible at the peer.
+        FLUSH = 8,
+        /// A WRITE of 8 aligned bytes that land in one piece.
+        ATOMIC_WRITE = 9,
         /// SEND, and invalidate a window of the peer's.
-        SEND_INVALIDATE = 8,
+        SEND_INVALIDATE = 10,
         /// Bind a window. No packet is sent.
-        BIND = 9,
+        BIND = 11,
         /// Invalidate a window of type 2, or a fast region. No packet is sent.
-        INVALIDATE = 10,
+        INVALIDATE = 12,
         /// Give a fast region its pages. Only a privileged QP may. No packet is sent.
-        REGISTER = 11,
+        REGISTER = 13,
     }
 }
 
@@ -83,12 +87,24 @@ layout! {
         target: u32,
     }
 
-    /// What follows the header of an atomic, before its gather list.
+    /// What follows the header of an atomic, before its gather list, or that of an atomic WRITE.
     struct AtomicOperands[16] {
         /// The value to store or to add.
         swap_or_add: u64,
         /// The value to compare with.
         compare: u64,
+    }
+
+    /// What follows the header of a FLUSH.
+    struct FlushScope[16] {
+        /// The length of the range at `remote_address`.
+        length: u32,
+        /// A bit for visibility, and one for persistence, as in `enum ibv_placement_type`.
+        placement: u8,
+        /// 1 for the whole region, and 0 for the range.
+        whole: u8,
+        /// Zero.
+        reserved: [u8; 10],
     }
 
     /// What follows the header of a bind.
@@ -149,10 +165,16 @@ impl SendOpcode {
         matches!(self, Self::COMPARE_SWAP | Self::FETCH_ADD)
     }
 
-    /// Whether the responder answers with data: a READ or an atomic.
+    /// Whether only a response of its own completes it: a READ, an atomic, a FLUSH or an atomic WRITE.
     #[inline]
     pub fn fetches(self) -> bool {
-        self == Self::READ || self.is_atomic()
+        (Self::READ.0..=Self::ATOMIC_WRITE.0).contains(&self.0)
+    }
+
+    /// Whether it has a list, or inline data.
+    #[inline]
+    pub fn has_data(self) -> bool {
+        !self.is_local() && !matches!(self, Self::FLUSH | Self::ATOMIC_WRITE)
     }
 
     /// Whether the device does this by itself, with no packet: a bind, an invalidation or a registration.
@@ -168,7 +190,10 @@ impl SendHeader {
     pub fn data_offset(&self) -> usize {
         let segment = match self.opcode {
             _ if self.flags.contains(SendFlags::DATAGRAM) => size_of::<Path>(),
-            SendOpcode::COMPARE_SWAP | SendOpcode::FETCH_ADD => size_of::<AtomicOperands>(),
+            SendOpcode::COMPARE_SWAP | SendOpcode::FETCH_ADD | SendOpcode::ATOMIC_WRITE => {
+                size_of::<AtomicOperands>()
+            }
+            SendOpcode::FLUSH => size_of::<FlushScope>(),
             SendOpcode::BIND => size_of::<Binding>(),
             SendOpcode::REGISTER => size_of::<Registration>(),
             _ => 0,

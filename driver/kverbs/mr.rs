@@ -39,6 +39,7 @@ impl KernelRegion<'_> {
             .ok_or(EINVAL)?;
         let offset = iova as u32 & (page_size - 1);
         Ok(Translation {
+            paged: 0,
             root: table.address(),
             offset,
             page_shift: page_size.ilog2() as u8,

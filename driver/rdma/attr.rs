@@ -58,6 +58,10 @@ pub(crate) struct DeviceAttr {
     pub(crate) max_fast_pages: u32,
     pub(crate) max_groups: u32,
     pub(crate) max_group_qps: u32,
+    /// Those of an SRQ's list, and the operations on it that can wait.
+    pub(crate) max_tags: u32,
+    pub(crate) max_rendezvous_bytes: u32,
+    pub(crate) device_memory_bytes: u64,
     /// The longest that an ACK takes is 4.096 µs times 2 to this power.
     pub(crate) ack_delay: u8,
     /// The rate of the clock that stamps completions.
@@ -87,6 +91,29 @@ impl DeviceAttr {
         }
     }
 
+    /// Whatever a transport can do, it can do on paged memory.
+    fn paging_to_c(&self) -> c::ib_odp_caps {
+        let when = |condition: bool, bits: u32| if condition { bits } else { 0 };
+        let datagram = c::IB_ODP_SUPPORT_SEND
+            | c::IB_ODP_SUPPORT_RECV
+            | when(self.max_srq > 0, c::IB_ODP_SUPPORT_SRQ_RECV);
+        let reliable = datagram
+            | c::IB_ODP_SUPPORT_WRITE
+            | c::IB_ODP_SUPPORT_READ
+            | c::IB_ODP_SUPPORT_FLUSH
+            | c::IB_ODP_SUPPORT_ATOMIC_WRITE
+            | when(self.has_atomics, c::IB_ODP_SUPPORT_ATOMIC);
+        c::ib_odp_caps {
+            general_caps: (c::IB_ODP_SUPPORT | c::IB_ODP_SUPPORT_IMPLICIT).into(),
+            per_transport_caps: c::ib_odp_caps__bindgen_ty_1 {
+                rc_odp_caps: reliable,
+                uc_odp_caps: datagram | c::IB_ODP_SUPPORT_WRITE,
+                ud_odp_caps: datagram,
+                xrc_odp_caps: when(self.max_srq > 0, reliable),
+            },
+        }
+    }
+
     pub(super) fn to_c(&self) -> c::ib_device_attr {
         let with_srqs = |value: u32| if self.max_srq > 0 { value } else { 0 };
         // ib_core takes no alternate path on Ethernet.
@@ -110,9 +137,20 @@ impl DeviceAttr {
                 | c::IB_DEVICE_RC_RNR_NAK_GEN
                 | c::IB_DEVICE_MEM_WINDOW
                 | c::IB_DEVICE_MEM_WINDOW_TYPE_2B) as u64
+                | (c::IB_DEVICE_FLUSH_GLOBAL | c::IB_DEVICE_ATOMIC_WRITE) as u64
                 | u64::from(with_srqs(
                     (c::IB_DEVICE_SRQ_RESIZE | c::IB_DEVICE_XRC) as u32,
                 )),
+            kernel_cap_flags: c::IBK_ON_DEMAND_PAGING.into(),
+            odp_caps: self.paging_to_c(),
+            tm_caps: c::ib_tm_caps {
+                max_rndv_hdr_size: with_srqs(self.max_rendezvous_bytes),
+                max_num_tags: with_srqs(self.max_tags),
+                flags: with_srqs(c::IB_TM_CAP_RNDV_RC),
+                max_ops: with_srqs(self.max_tags),
+                max_sge: with_srqs(1),
+            },
+            max_dm_size: self.device_memory_bytes,
             page_size_cap: self.page_sizes,
             max_mr_size: self.max_mr_size,
             max_pd: self.max_pd,
@@ -231,6 +269,10 @@ pub(crate) struct Access {
     pub(crate) remote_read: bool,
     pub(crate) remote_atomic: bool,
     pub(crate) bind: bool,
+    /// Peers may FLUSH for visibility.
+    pub(crate) flush: bool,
+    /// The region's pages are not pinned.
+    pub(crate) on_demand: bool,
     /// The region's first byte has the address 0.
     pub(crate) zero_based: bool,
 }
@@ -256,6 +298,8 @@ impl Access {
             remote_read: has(c::IB_ACCESS_REMOTE_READ),
             remote_atomic: has(c::IB_ACCESS_REMOTE_ATOMIC),
             bind: has(c::IB_ACCESS_MW_BIND),
+            flush: has(c::IB_ACCESS_FLUSH_GLOBAL),
+            on_demand: has(c::IB_ACCESS_ON_DEMAND),
             zero_based: has(c::IB_ZERO_BASED),
         }
     }
@@ -272,6 +316,8 @@ impl Access {
             | flag(self.remote_read, c::IB_ACCESS_REMOTE_READ)
             | flag(self.remote_atomic, c::IB_ACCESS_REMOTE_ATOMIC)
             | flag(self.bind, c::IB_ACCESS_MW_BIND)
+            | flag(self.flush, c::IB_ACCESS_FLUSH_GLOBAL)
+            | flag(self.on_demand, c::IB_ACCESS_ON_DEMAND)
             | flag(self.zero_based, c::IB_ZERO_BASED)
     }
 }

@@ -5,6 +5,7 @@
 #include <linux/module.h>
 #include <linux/vmalloc.h>
 #include <rdma/ib_addr.h>
+#include <rdma/ib_user_ioctl_cmds.h>
 
 #include "helpers.h"
 
@@ -33,6 +34,11 @@ struct ib_umem *rdma_helper_umem_get(struct ib_device *device, unsigned long add
 	return ib_umem_get_va(device, address, size, access);
 }
 
+u64 rdma_helper_umem_start(struct ib_umem *umem)
+{
+	return ib_umem_start_dma_addr(umem);
+}
+
 size_t rdma_helper_umem_num_blocks(struct ib_umem *umem, unsigned long page_size)
 {
 	return ib_umem_num_dma_blocks(umem, page_size);
@@ -52,15 +58,20 @@ bool rdma_helper_block_iter_next(struct ib_block_iter *iter, u64 *address)
 	return true;
 }
 
+u32 rdma_helper_dm_handle(struct uverbs_attr_bundle *bundle)
+{
+	return uverbs_attr_get_uobject(bundle, UVERBS_ATTR_ALLOC_DM_HANDLE)->id;
+}
+
 unsigned long rdma_helper_vma_pgoff(const struct vm_area_struct *vma)
 {
 	return vma->vm_pgoff;
 }
 
 int rdma_helper_mmap_io(struct ib_ucontext *context, struct vm_area_struct *vma, u64 address,
-			struct rdma_user_mmap_entry *entry)
+			size_t size, struct rdma_user_mmap_entry *entry)
 {
-	return rdma_user_mmap_io(context, vma, PHYS_PFN(address), PAGE_SIZE,
+	return rdma_user_mmap_io(context, vma, PHYS_PFN(address), size,
 				 pgprot_noncached(vma->vm_page_prot), entry);
 }
 

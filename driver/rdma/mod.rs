@@ -13,6 +13,7 @@ mod bindings;
 mod events;
 mod object;
 mod ops;
+mod paging;
 mod partners;
 mod pci;
 mod qp_attr;
@@ -22,16 +23,20 @@ mod user;
 mod verbs;
 mod watchdog;
 mod work;
+mod workers;
 
 pub(crate) use self::{
     attr::{Access, CounterName, DeviceAttr, PortAttr, SrqAttr},
     events::{Events, PortEvent, QpEvent, SrqEvent},
+    paging::{AddressSpace, Demand, Mirror, Revoke},
     pci::{Adapter, Driver},
     qp_attr::{GlobalRoute, PathAttr, QpAttr, QpCapacity, QpInit, QpState, QpType},
     umem::{Umem, UserRange},
     user::{Caller, Mapping},
     verbs::{
-        Context, Cq, Device, Domain, Health, KernelMr, Mapped, Mr, Mw, Qp, QpParents, QpUser, Srq,
+        Context, Cq, Device, DeviceMemory, Domain, Health, KernelMr, Mapped, Mr, Mw, Qp, QpParents,
+        QpUser, Source, Srq, SrqKind,
     },
     work::{Completion, Operation, QpToken, RecvWr, Remote, SendWr, Sge},
+    workers::Workers,
 };

@@ -20,6 +20,7 @@ use kernel::{
 use super::{
     registration::{Registration, Shared},
     watchdog::{Alarm, Watchdog},
+    workers::Shift,
     Device, Events,
 };
 
@@ -46,6 +47,7 @@ pub(crate) struct Binding<'bound, D: Device> {
     _registration: Registration<D>,
     _handlers: KVec<Pin<KBox<irq::Registration<'bound, Handler<'bound, D>>>>>,
     watchdog: Watchdog<'bound, D>,
+    _shift: Shift<D>,
     _vectors: Pin<KBox<IrqVectorRegistration<'bound>>>,
 }
 
@@ -91,7 +93,10 @@ impl<T: Driver> pci::Driver for Adapter<T> {
         )?;
         let device = Arc::new(T::probe(function, vectors.len())?, GFP_KERNEL)?;
         let events = Arc::pin_init(Events::new(), GFP_KERNEL)?;
+        // SAFETY: It is dropped here on failure, and otherwise with the `Binding`.
+        let shift = unsafe { Shift::start(&device) }?;
         let shared = || Shared {
+            workers: shift.workers.clone(),
             device: device.clone(),
             events: events.clone(),
         };
@@ -131,6 +136,7 @@ impl<T: Driver> pci::Driver for Adapter<T> {
             _registration: registration,
             _handlers: handlers,
             watchdog,
+            _shift: shift,
             _vectors: vectors,
         })
     }

@@ -12,13 +12,14 @@ use kernel::{
 };
 
 use super::{
-    bindings as c, events::Target, object::Object, ops, partners::Partners, Device, Events,
+    bindings as c, events::Target, object::Object, ops, partners::Partners, Device, Events, Workers,
 };
 
 /// What lies behind the `ib_device`.
 pub(super) struct Shared<D> {
     pub(super) device: Arc<D>,
     pub(super) events: Arc<Events>,
+    pub(super) workers: Arc<Workers>,
 }
 
 /// An `ib_device`. Dropping it destroys every object that processes still hold.
@@ -111,6 +112,8 @@ impl<D: Device> Drop for Registration<D> {
             if self.registered {
                 c::ib_unregister_device(ib);
             }
+            // A worker may hold the last reference to a region's memory, which needs the `ib_device`.
+            self.shared().workers.stop();
             self.partners = None;
             Object::<_, Shared<D>>::drop_data(ib);
             c::ib_dealloc_device(ib);

@@ -4,7 +4,7 @@
 
 use core::ptr::NonNull;
 
-use kernel::{error::from_err_ptr, prelude::*};
+use kernel::{error::from_err_ptr, page::PAGE_SIZE, prelude::*};
 
 use super::{bindings as c, Access};
 
@@ -21,7 +21,7 @@ pub(crate) struct UserRange {
 ///
 /// # Invariants
 ///
-/// `umem` came from `ib_umem_get_va` and is owned by this value.
+/// `umem` came from `ib_umem_get_va` or `ib_umem_dmabuf_get_pinned`, and is owned by this value.
 pub(crate) struct Umem {
     umem: NonNull<c::ib_umem>,
     page_size: usize,
@@ -34,13 +34,14 @@ unsafe impl Send for Umem {}
 unsafe impl Sync for Umem {}
 
 impl Umem {
-    /// Pins a range of the current process, and picks the largest of `page_sizes` that fits it.
+    /// Pins a range of the current process or of its `dmabuf`, and picks the largest of `page_sizes` that fits it.
     ///
     /// # Safety
     ///
     /// `device` must be registered, and must outlive the result.
     pub(super) unsafe fn pin(
         device: *mut c::ib_device,
+        dmabuf: Option<c_int>,
         UserRange {
             start,
             length,
@@ -49,9 +50,16 @@ impl Umem {
         access: Access,
         page_sizes: u64,
     ) -> Result<Self> {
-        // SAFETY: The caller promises the device. ib_core checks the range.
+        let (start, length, access) = (start.try_into()?, length.try_into()?, access.to_c());
+        // SAFETY: The caller promises the device. ib_core checks the range, and a dma-buf's
+        // structure begins with its `ib_umem`.
         let umem = from_err_ptr(unsafe {
-            c::rdma_helper_umem_get(device, start.try_into()?, length.try_into()?, access.to_c())
+            match dmabuf {
+                None => c::rdma_helper_umem_get(device, start, length, access),
+                Some(file) => {
+                    c::ib_umem_dmabuf_get_pinned(device, start, length, file, access).cast()
+                }
+            }
         })?;
         // INVARIANT: The pointer is new, and dropping `this` releases it.
         let mut this = Self {
@@ -59,6 +67,11 @@ impl Umem {
             page_size: 0,
             offset: 0,
         };
+        // The device adds an offset of its own, so only the bus need be aligned to a large page. Behind
+        // an IOMMU, the process's addresses would often allow none.
+        // SAFETY: `umem` is valid, and has at least one page.
+        let on_bus = unsafe { c::rdma_helper_umem_start(umem) };
+        let iova = on_bus - on_bus % PAGE_SIZE as u64 + iova % PAGE_SIZE as u64;
         // SAFETY: `umem` is valid, and nobody else has it yet.
         this.page_size = unsafe { c::ib_umem_find_best_pgsz(umem, page_sizes.try_into()?, iova) };
         this.offset = usize::try_from(iova)?

@@ -7,7 +7,7 @@ use core::marker::PhantomData;
 use kernel::{dma::Coherent, error::to_result, page::PAGE_SIZE, pci, prelude::*};
 use zerocopy::Immutable;
 
-use super::{bindings as c, Access, Umem, UserRange};
+use super::{bindings as c, Access, AddressSpace, Umem, UserRange};
 
 /// The system call that is running a verb.
 ///
@@ -66,20 +66,34 @@ impl Caller<'_> {
         to_result(unsafe { c::_ib_respond_udata(self.udata, bytes.as_ptr().cast(), bytes.len()) })
     }
 
-    /// Pins memory of the process. The result belongs in the object that the verb is for.
-    pub(crate) fn pin(&self, range: UserRange, access: Access, page_sizes: u64) -> Result<Umem> {
+    /// Pins memory of the process, or of its `dmabuf`. The result belongs in the object that the
+    /// verb is for.
+    pub(crate) fn pin(
+        &self,
+        dmabuf: Option<c_int>,
+        range: UserRange,
+        access: Access,
+        page_sizes: u64,
+    ) -> Result<Umem> {
         // SAFETY: The device is registered by the invariant, and it outlives all of its objects.
-        unsafe { Umem::pin(self.device, range, access, page_sizes) }
+        unsafe { Umem::pin(self.device, dmabuf, range, access, page_sizes) }
+    }
+
+    /// The process's address space. It belongs in the same place, and workers may borrow it.
+    pub(crate) fn address_space(&self, access: Access) -> Result<AddressSpace> {
+        // SAFETY: The device is registered by the invariant, and it outlives its objects and workers.
+        unsafe { AddressSpace::current(self.device, access) }
     }
 }
 
-/// One page for a process to map. ib_core replaces it with zeroes when the device goes away.
+/// Memory for a process to map. ib_core replaces it with zeroes when the device goes away.
 pub(crate) enum Mapping<'a> {
-    /// A page of a BAR, uncached.
+    /// Pages of a BAR, uncached.
     Bar {
         device: &'a pci::Device,
         bar: u32,
         offset: usize,
+        bytes: usize,
     },
     /// The first page of coherent memory.
     ReadOnly(&'a Coherent<[u64]>),
@@ -101,13 +115,16 @@ impl Mapping<'_> {
                 device,
                 bar,
                 offset,
+                bytes,
             } => {
-                if offset % PAGE_SIZE != 0 || offset as u64 >= device.resource_len(bar)? {
+                if (offset | bytes) % PAGE_SIZE != 0
+                    || offset.saturating_add(bytes) as u64 > device.resource_len(bar)?
+                {
                     return Err(EINVAL);
                 }
                 let address = device.resource_start(bar)? + offset as u64;
-                // SAFETY: The caller promises the pointers, and the page is the device's own.
-                to_result(unsafe { c::rdma_helper_mmap_io(context, vma, address, entry) })
+                // SAFETY: The caller promises the pointers, and the pages are the device's own.
+                to_result(unsafe { c::rdma_helper_mmap_io(context, vma, address, bytes, entry) })
             }
             Self::ReadOnly(memory) if memory.size() >= PAGE_SIZE => {
                 // SAFETY: The caller promises the pointers. The mapping keeps the entry, and so the page.

@@ -9,8 +9,8 @@
 use kernel::{prelude::*, sync::Arc};
 
 use super::{
-    Access, Caller, Completion, CounterName, DeviceAttr, Events, Mapping, PathAttr, PortAttr,
-    QpAttr, QpInit, QpToken, RecvWr, SendWr, SrqAttr, UserRange,
+    Access, Caller, Completion, CounterName, Demand, DeviceAttr, Events, Mapping, PathAttr,
+    PortAttr, QpAttr, QpInit, QpToken, RecvWr, SendWr, Sge, SrqAttr, UserRange, Workers,
 };
 
 /// A channel adapter, on InfiniBand or on Ethernet.
@@ -27,6 +27,7 @@ pub(crate) trait Device: Send + Sync + Sized {
     type Pd: Domain<Self>;
     type Xrcd: Domain<Self>;
     type Mr: Mr<Self>;
+    type Dm: DeviceMemory<Self>;
     type KernelMr: KernelMr<Self>;
     type Mw: Mw<Self>;
     type Cq: Cq<Self>;
@@ -56,7 +57,10 @@ pub(crate) trait Device: Send + Sync + Sized {
     fn check_path(&self, path: PathAttr, caller: Option<&Caller<'_>>) -> Result;
 
     /// Handles an MSI-X vector, in any context. Returns what its events say of the device.
-    fn interrupt(&self, vector: usize, events: &Events) -> Health;
+    fn interrupt(&self, vector: usize, events: &Events, workers: &Workers) -> Health;
+
+    /// Does the work that [`Workers::wake`] was called for. Several calls may run at once.
+    fn work(&self);
 
     /// Asks the device. Once it is found dead, it must do no more DMA, let its QPs enter the error
     /// state, and flush their requests. It is then unbound and probed again.
@@ -88,9 +92,34 @@ pub(crate) trait Domain<D: Device>: Send + Sync + Sized {
     fn create(device: &Arc<D>) -> Result<Self>;
 }
 
+/// A part of the device's own memory.
+pub(crate) trait DeviceMemory<D: Device>: Send + Sync + Sized {
+    /// The context's processes know it by `handle`.
+    fn allocate(context: &D::Context, handle: u32, length: u64, log_alignment: u32)
+        -> Result<Self>;
+}
+
+/// What the `start` of a region's range is a place in.
+pub(crate) enum Source<'a, D: Device> {
+    /// The memory of the process.
+    Process,
+    /// The dma-buf behind this file descriptor.
+    DmaBuf(c_int),
+    Device(&'a D::Dm),
+}
+
 /// A memory region.
 pub(crate) trait Mr<D: Device>: Send + Sync + Sized {
-    fn register(pd: &D::Pd, caller: &Caller<'_>, range: UserRange, access: Access) -> Result<Self>;
+    fn register(
+        pd: &D::Pd,
+        caller: &Caller<'_>,
+        source: Source<'_, D>,
+        range: UserRange,
+        access: Access,
+    ) -> Result<Self>;
+
+    /// Maps ranges of paged regions. With `workers` it need only check them, and leave the rest to those.
+    fn prefetch(pd: &D::Pd, ranges: &[Sge], demand: Demand, workers: Option<&Workers>) -> Result;
 
     /// Moves the region to `pd`, and changes what else is given. It keeps its key, and on failure
     /// all the rest.
@@ -160,13 +189,21 @@ pub(crate) trait Cq<D: Device>: Send + Sync + Sized {
     fn moderate(&self, count: u16, micros: u16) -> Result;
 }
 
+/// Where an SRQ's receives come from, and complete.
+pub(crate) enum SrqKind<'a, D: Device> {
+    Basic,
+    Xrc(&'a D::Xrcd, &'a D::Cq),
+    /// It has a list of up to this many tags.
+    Matching(&'a D::Context, &'a D::Cq, u32),
+}
+
 /// A shared receive queue.
 pub(crate) trait Srq<D: Device>: Send + Sync + Sized {
     /// Without a caller it is the kernel's.
     fn create(
         pd: &D::Pd,
         caller: Option<&Caller<'_>>,
-        xrc: Option<(&D::Xrcd, &D::Cq)>,
+        kind: SrqKind<'_, D>,
         wqes: u32,
         sges: u32,
     ) -> Result<Self>;

@@ -52,8 +52,12 @@ unsafe impl<D: Device> Sync for Alarm<'_, D> {}
 impl<D: Device> Alarm<'_, D> {
     /// Handles a vector's events, and has the device looked at if they say that it is dead.
     pub(super) fn interrupt(&self, vector: usize) {
-        let Shared { device, events } = &self.0.data.shared;
-        if device.interrupt(vector, events) == Health::Dead {
+        let Shared {
+            device,
+            events,
+            workers,
+        } = &self.0.data.shared;
+        if device.interrupt(vector, events, workers) == Health::Dead {
             // SAFETY: The work is initialized. It runs only until its `Watchdog` is dropped.
             unsafe { c::rdma_helper_hurry_work(self.0.core.get()) };
         }
@@ -133,12 +137,16 @@ unsafe extern "C" fn watch<D: Device>(work: *mut c::work_struct) {
         vectors,
         phase,
     } = unsafe { Object::<_, State<'_, D>>::get(work) };
-    let Shared { device, events } = shared;
+    let Shared {
+        device,
+        events,
+        workers,
+    } = shared;
     let interval = match device.check_health() {
         Health::Alive => {
             // This makes up for a lost interrupt.
             as_if_interrupted(|| {
-                (0..*vectors).for_each(|vector| _ = device.interrupt(vector, events))
+                (0..*vectors).for_each(|vector| _ = device.interrupt(vector, events, workers))
             });
             CHECK_INTERVAL_MS
         }

@@ -17,9 +17,9 @@ pub(super) type AhData = (PathAttr, u8);
 #[derive(zerocopy_derive::IntoBytes, zerocopy_derive::Immutable)]
 #[repr(C, packed)]
 pub(crate) struct Sge {
-    address: u64,
-    length: u32,
-    key: u32,
+    pub(crate) address: u64,
+    pub(crate) length: u32,
+    pub(crate) key: u32,
 }
 
 const _: () = assert!(size_of::<Sge>() == size_of::<c::ib_sge>());

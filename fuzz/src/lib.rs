@@ -76,7 +76,7 @@ pub fn wqes(input: &[u8]) {
                 PAGE_BYTES,
                 input,
             )?,
-            2 => scribble(&scene.srq.memory, 512, input)?,
+            2 => scribble(&scene.srq.memory, 640, input)?,
             _ => scribble(&queue, end.qp.plan.shape.bytes(), input)?,
         }
         Ok(())

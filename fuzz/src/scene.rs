@@ -17,12 +17,13 @@ use vhca_abi::{
     qp::{Path, QpAttributes, QpMask, QpState, Transport},
     ring::{QpCapacity, Segment, SendRequest},
     srq::SrqShape,
+    tags::{TagOpcode, TagOperation, TagShape},
     wqe::{AtomicOperands, SendFlags, SendOpcode},
 };
 use vhca_fabric::Verdict;
 use vhca_hca::{CacheSize, Config, Payload, Query, Time};
-use vhca_sim::{Context, Cq, Qp, Region, Settings, Sim, Srq};
-use vhca_wire::Headers;
+use vhca_sim::{Context, Cq, PagedRegion, Qp, Region, Settings, Sim, Srq};
+use vhca_wire::{Headers, RendezvousHeader, Reth, TagHeader, TagKind};
 
 pub(crate) const MAX_MOVES: usize = 64;
 const REGION_BYTES: usize = 8192;
@@ -43,8 +44,9 @@ pub(crate) struct Scene {
     pub(crate) sim: Sim,
     /// For each transport, the end on node 0 and then that on node 1.
     pub(crate) ends: Vec<End>,
-    /// The UC end on node 0 takes its receives from here.
+    /// The UC end on node 0 takes its receives from here, or else a QP that matches tags does.
     pub(crate) srq: Srq,
+    paged: Vec<PagedRegion>,
     /// Node 0's QP0 and QP1.
     special: Vec<End>,
     for_node_0: Packets,
@@ -62,7 +64,8 @@ impl vhca_fabric::Tap for Watcher {
 }
 
 impl Scene {
-    /// The bits of `variety` choose the size of the caches, and whether the checks and the tracer run.
+    /// The bits of `variety` choose the size of the caches, whether the checks and the tracer run,
+    /// and whether node 0 has paged memory and matches tags.
     pub(crate) fn new(variety: u8) -> Self {
         Self::on(LinkLayer::INFINIBAND, variety)
     }
@@ -78,7 +81,7 @@ impl Scene {
         sim.fabric.set_tap(Some(Box::new(Watcher(Arc::clone(&for_node_0)))));
         let context = sim.open(0).unwrap();
         let mut srq = sim.create_srq(&context, 8, 2, None).unwrap();
-        let mut ends = Vec::new();
+        let (mut ends, mut paged) = (Vec::new(), Vec::new());
         for transport in [Transport::RC, Transport::UC, Transport::UD] {
             let shared = (transport == Transport::UC).then_some(&srq);
             let other = sim.open(1).unwrap();
@@ -87,6 +90,10 @@ impl Scene {
                 End::new(&mut sim, &other, transport, None),
             ];
             connect(&mut sim, &pair);
+            if variety & 4 != 0 {
+                paged.push(sim.register_paged(&context, REGION_BYTES, 0, Access::ALL).unwrap());
+                pair[0].region = paged[paged.len() - 1].region.clone();
+            }
             for opcode in (1..=7).map(SendOpcode).filter(|&opcode| transport.allows(opcode)) {
                 srq.post(0, &[pair[0].region.sge(0, REGION_BYTES)]).ok();
                 for _ in 0..2 {
@@ -99,7 +106,10 @@ impl Scene {
             pair.iter_mut().for_each(|end| sim.ring(&mut end.qp).unwrap());
             ends.extend(pair);
         }
-        Self { sim, ends, srq, special: Vec::new(), for_node_0 }
+        if variety & 8 != 0 {
+            srq = match_tags(&mut sim, &context, &mut ends);
+        }
+        Self { sim, ends, srq, paged, special: Vec::new(), for_node_0 }
     }
 
     /// Makes moves for as long as the input lasts, with some of the fabric's work between them.
@@ -141,6 +151,11 @@ impl Scene {
     /// A damaged length can describe hours of work, so the passes are counted.
     pub(crate) fn run(&mut self, passes: usize) {
         for _ in 0..passes {
+            if let (false, Ok(Some(fault))) = (self.paged.is_empty(), self.sim.take_fault(0)) {
+                let region = self.paged.iter().find(|paged| paged.region.key == fault.key);
+                region.inspect(|paged| paged.serve(&fault));
+                self.sim.resolve(0, &fault, region.is_none()).ok();
+            }
             if !self.sim.step() {
                 self.sim.sleep(Duration::from_millis(100));
             }
@@ -237,6 +252,41 @@ impl Scene {
         end.qp.send.post(&request, &[end.region.sge(0, mad.len())]).ok();
         self.sim.ring(&mut end.qp).unwrap();
     }
+}
+
+/// Adds a pair whose end on node 0 matches tags, with each kind of message on its way there.
+fn match_tags(sim: &mut Sim, context: &Context, ends: &mut Vec<End>) -> Srq {
+    let (mut cq, shape) = (sim.create_cq(context, 16).unwrap(), TagShape::holding(2, 2).unwrap());
+    let (mut srq, mut tags) = sim.create_matching_srq(context, (8, 2), shape, &mut cq).unwrap();
+    let other = sim.open(1).unwrap();
+    let mut pair = [
+        End::new(sim, context, Transport::RC, Some(&srq)),
+        End::new(sim, &other, Transport::RC, None),
+    ];
+    connect(sim, &pair);
+    let [own, peer] = &mut pair;
+    let (buffer, source) = (own.region.sge(0, REGION_BYTES), peer.region.sge(0, 700));
+    srq.post(0, &[buffer]).unwrap();
+    sim.post_recv(&mut peer.qp, 0, &[source]).unwrap();
+    for (tag, kind, length) in
+        [(0, TagKind::Eager, 700), (1, TagKind::Rendezvous, 32), (2, TagKind::Eager, 700)]
+    {
+        let addition =
+            TagOperation { opcode: TagOpcode::ADD, tag, mask: 3, buffer, ..Default::default() };
+        sim.post_tag(&mut tags, addition).ok();
+        let offer = RendezvousHeader(Reth {
+            address: source.address,
+            key: source.key,
+            length: source.length,
+        });
+        let (header, place) = (TagHeader { kind, context: [0; 4], tag }, 1024 * (1 + tag as usize));
+        peer.region.memory.write(place, &[header.encode(), offer.encode()].concat());
+        let request = SendRequest { opcode: SendOpcode::SEND, ..Default::default() };
+        peer.qp.send.post(&request, &[peer.region.sge(place, length)]).unwrap();
+    }
+    sim.ring(&mut peer.qp).unwrap();
+    ends.extend(pair);
+    srq
 }
 
 fn connect(sim: &mut Sim, [a, b]: &[End; 2]) {

@@ -4,7 +4,7 @@ use std::{cell::Cell, rc::Rc};
 
 use vhca_abi::{
     command::{ContextKind, CreateCq, ResizeCq, Status},
-    cqe::{CqShape, Cqe},
+    cqe::{CqShape, Cqe, CqeFlags},
     ids::CqNumber,
     ring::{CompletionRing, WorkLog, advance_freed},
 };
@@ -27,6 +27,8 @@ pub(crate) enum Source {
     Log(WorkLog<Memory>),
     /// An SRQ's count of freed WQEs.
     Shared(Rc<Cell<u32>>),
+    /// A list's count of the tags that are known to have matched.
+    Tags(Rc<Cell<u32>>),
 }
 
 /// A CQE, with the id of its request.
@@ -48,6 +50,12 @@ impl Cq {
                 Some(Source::Log(log)) => log.complete(cqe.wqe_index),
                 Some(Source::Shared(freed)) => {
                     freed.set(advance_freed(freed.get(), cqe.wqe_index));
+                    cqe.id
+                }
+                Some(Source::Tags(matched)) => {
+                    matched.set(
+                        matched.get().wrapping_add(cqe.flags.contains(CqeFlags::MATCHED).into()),
+                    );
                     cqe.id
                 }
                 None => continue,

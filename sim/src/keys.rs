@@ -10,7 +10,7 @@ use vhca_abi::{
 use crate::{Context, Memory, Sim};
 
 /// Where a region's first page seems to be.
-const REGION_BASE: u64 = 0x7f00_0000_0000;
+pub(crate) const REGION_BASE: u64 = 0x7f00_0000_0000;
 
 /// Registered memory.
 #[derive(Clone)]
@@ -46,6 +46,20 @@ impl Sim {
         Ok(Region { memory, address, key })
     }
 
+    /// Registers `length` bytes of device memory from `offset`, which begins a page. Its first address is 0.
+    pub fn register_on_device(
+        &mut self,
+        context: &Context,
+        offset: u32,
+        length: usize,
+        access: Access,
+    ) -> Result<Region, Status> {
+        let key =
+            self.create_key(context, Translation::on_device(offset), (0, length as u64), access)?;
+        let memory = self.machine(context.node).device_memory(offset as usize, length);
+        Ok(Region { memory, address: 0, key })
+    }
+
     /// Registers a region whose contents do not matter, so that it may be of any size. Returns a
     /// list entry for its start.
     pub(crate) fn register_scratch(
@@ -59,7 +73,7 @@ impl Sim {
         Ok(Sge { address: REGION_BASE, length: 0, key })
     }
 
-    fn create_key(
+    pub(crate) fn create_key(
         &mut self,
         context: &Context,
         pages: Translation,

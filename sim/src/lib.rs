@@ -14,6 +14,7 @@ pub mod experiments;
 mod keys;
 mod machine;
 pub mod native;
+mod paging;
 mod qp;
 mod srq;
 pub mod timing;
@@ -36,8 +37,9 @@ pub use self::{
     cq::{Completion, Cq},
     keys::Region,
     machine::{Machine, Memory},
+    paging::PagedRegion,
     qp::{Qp, QpHandle, Settings},
-    srq::Srq,
+    srq::{Srq, Tags},
 };
 
 /// The virtual time that a pass of the fabric takes.

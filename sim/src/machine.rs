@@ -13,7 +13,7 @@ use vhca_abi::{
     ids::{DmaAddress, PageNumber},
     limits::PAGE_BYTES,
     memory::{Table, Translation},
-    pci::DOORBELL_BAR_BYTES,
+    pci::{DEVICE_MEMORY_OFFSET, DOORBELL_BAR_BYTES},
     ring::{WORD_BYTES, Words},
 };
 use vhca_hca::Bus;
@@ -48,21 +48,25 @@ impl Machine {
 
     /// Zeroed memory that is contiguous on the bus.
     pub fn contiguous(&self, bytes: usize) -> Memory {
-        Memory { region: Arc::clone(&self.ram), pages: self.take_pages(bytes).collect(), offset: 0 }
+        Memory {
+            region: Arc::clone(&self.ram),
+            pages: self.take_pages(bytes).map(Cell::new).collect(),
+            offset: 0,
+        }
     }
 
     /// Zeroed memory that begins at `offset` in a page, and whose pages run backwards on the bus.
     pub fn scattered(&self, bytes: usize, offset: usize) -> Memory {
         Memory {
             region: Arc::clone(&self.ram),
-            pages: self.take_pages(offset + bytes).rev().collect(),
+            pages: self.take_pages(offset + bytes).rev().map(Cell::new).collect(),
             offset,
         }
     }
 
     /// Builds the tables that describe `memory` to the device.
     pub fn translate(&self, memory: &Memory) -> Translation {
-        self.tables(memory.pages.iter().copied(), PAGE_BYTES.ilog2() as u8, memory.offset)
+        self.tables(memory.pages.iter().map(Cell::get), PAGE_BYTES.ilog2() as u8, memory.offset)
     }
 
     /// Builds tables for `bytes` in pages of 4 KiB to 2 MiB, all of which are the same memory.
@@ -95,9 +99,25 @@ impl Machine {
     pub fn doorbell_page(&self, page: PageNumber) -> Memory {
         Memory {
             region: Arc::clone(&self.bar),
-            pages: Rc::new([page.0 as usize * PAGE_BYTES]),
+            pages: Rc::new([Cell::new(page.0 as usize * PAGE_BYTES)]),
             offset: 0,
         }
+    }
+
+    /// Whole pages of device memory.
+    pub(crate) fn device_memory(&self, offset: usize, bytes: usize) -> Memory {
+        let start = DEVICE_MEMORY_OFFSET + offset;
+        let pages = (start..start + bytes).step_by(PAGE_BYTES).map(Cell::new).collect();
+        Memory { region: Arc::clone(&self.bar), pages, offset: 0 }
+    }
+
+    /// Moves one of the pages of `memory` elsewhere, and leaves other bytes in its old place.
+    pub(crate) fn move_page(&self, memory: &Memory, page: usize) {
+        let new = self.contiguous(PAGE_BYTES);
+        let old = Memory { pages: Rc::new([memory.pages[page].clone()]), ..new.clone() };
+        new.write(0, &old.read(0, PAGE_BYTES));
+        old.write(0, &[0xdd; PAGE_BYTES]);
+        memory.pages[page].set(new.pages[0].get());
     }
 
     fn take_pages(&self, bytes: usize) -> impl DoubleEndedIterator<Item = usize> {
@@ -111,7 +131,7 @@ impl Machine {
 #[derive(Clone)]
 pub struct Memory {
     region: Arc<MmapRegion>,
-    pages: Rc<[usize]>,
+    pages: Rc<[Cell<usize>]>,
     offset: usize,
 }
 
@@ -133,6 +153,11 @@ impl Memory {
     /// Where its first byte is on the bus.
     pub fn address(&self) -> DmaAddress {
         DmaAddress(self.place(0) as u64)
+    }
+
+    /// Where each of its pages is on the bus.
+    pub(crate) fn pages(&self) -> impl ExactSizeIterator<Item = DmaAddress> {
+        self.pages.iter().map(|page| DmaAddress(page.get() as u64))
     }
 
     fn each_part(
@@ -158,7 +183,7 @@ impl Memory {
     #[inline]
     fn place(&self, offset: usize) -> usize {
         let position = self.offset + offset;
-        self.pages[position / PAGE_BYTES] + position % PAGE_BYTES
+        self.pages[position / PAGE_BYTES].get() + position % PAGE_BYTES
     }
 }
 

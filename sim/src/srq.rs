@@ -4,9 +4,11 @@ use std::{cell::Cell, rc::Rc};
 
 use vhca_abi::{
     command::{ContextKind, CreateSrq, ModifySrq, Status},
+    doorbell::Doorbell,
     ids::{SrqNumber, XrcDomain},
-    ring::{PostError, SharedRing},
+    ring::{PostError, SharedRing, TagRing},
     srq::{SrqMask, SrqShape},
+    tags::{TagOperation, TagShape},
     wqe::Sge,
 };
 
@@ -36,7 +38,69 @@ impl Srq {
     }
 }
 
+/// The list of an SRQ that matches tags.
+pub struct Tags {
+    context: Context,
+    ring: TagRing<Memory>,
+    matched: Rc<Cell<u32>>,
+}
+
+impl Tags {
+    /// Writes an operation, and returns its handle. The device sees it after [`Tags::doorbell`].
+    pub fn post(&mut self, operation: TagOperation) -> Result<u32, PostError> {
+        self.ring.post(operation, self.matched.get())
+    }
+
+    /// The doorbell that announces every operation so far.
+    pub fn doorbell(&self) -> Doorbell {
+        self.ring.doorbell()
+    }
+}
+
 impl Sim {
+    /// Creates an SRQ of at least `wqes` WQEs that matches tags, and completes to `cq`.
+    pub fn create_matching_srq(
+        &mut self,
+        context: &Context,
+        (wqes, sges): (u32, u32),
+        tags: TagShape,
+        cq: &mut Cq,
+    ) -> Result<(Srq, Tags), Status> {
+        let shape = SrqShape::holding(wqes, sges).ok_or(Status::BAD_PARAMETER)?;
+        let (srq, plain) = self.plan_srq(context, shape, tags.bytes(shape))?;
+        let (ring, matched) =
+            (TagRing::new(srq.memory.clone(), shape, tags, srq.number), Rc::default());
+        let (tag, list_tag) =
+            (cq.attach(srq.source()), cq.attach(Source::Tags(Rc::clone(&matched))));
+        self.command(
+            context.node,
+            &CreateSrq { cq: cq.number, tag, tags, page: context.page, list_tag, ..plain },
+        )?;
+        Ok((srq, Tags { context: context.clone(), ring, matched }))
+    }
+
+    /// Posts and announces an operation on a list of tags. Returns its handle.
+    pub fn post_tag(&mut self, tags: &mut Tags, operation: TagOperation) -> Result<u32, PostError> {
+        let handle = tags.post(operation)?;
+        self.ring_doorbell(&tags.context, tags.doorbell()).ok();
+        Ok(handle)
+    }
+
+    /// An SRQ in a buffer of `bytes`, and the command for a plain one.
+    fn plan_srq(
+        &mut self,
+        context: &Context,
+        shape: SrqShape,
+        bytes: usize,
+    ) -> Result<(Srq, CreateSrq), Status> {
+        let (node, (memory, pages)) = (context.node, self.machine(context.node).queue(bytes));
+        let number = SrqNumber(self.new_number(node, ContextKind::SRQ)?);
+        let ring = SharedRing::new(memory.clone(), shape);
+        let command =
+            CreateSrq { pages, srq: number, pd: context.pd(), shape, ..Default::default() };
+        Ok((Srq { number, memory, node, ring, freed: Rc::default() }, command))
+    }
+
     /// Creates an SRQ of at least `wqes` WQEs. With `xrc` it belongs to that domain and CQ.
     pub fn create_srq(
         &mut self,
@@ -45,19 +109,13 @@ impl Sim {
         sges: u32,
         xrc: Option<(XrcDomain, &mut Cq)>,
     ) -> Result<Srq, Status> {
-        let (node, shape) =
-            (context.node, SrqShape::holding(wqes, sges).ok_or(Status::BAD_PARAMETER)?);
-        let (memory, pages) = self.machine(node).queue(shape.bytes());
-        let number = SrqNumber(self.new_number(node, ContextKind::SRQ)?);
-        let ring = SharedRing::new(memory.clone(), shape);
-        let srq = Srq { number, memory, node, ring, freed: Rc::default() };
-        let mut command =
-            CreateSrq { pages, srq: number, pd: context.pd(), shape, ..Default::default() };
+        let shape = SrqShape::holding(wqes, sges).ok_or(Status::BAD_PARAMETER)?;
+        let (srq, mut command) = self.plan_srq(context, shape, shape.bytes())?;
         if let Some((domain, cq)) = xrc {
             (command.xrc_domain, command.cq, command.tag) =
                 (domain, cq.number, cq.attach(srq.source()));
         }
-        self.command(node, &command).map(|()| srq)
+        self.command(context.node, &command).map(|()| srq)
     }
 
     /// Gives an SRQ room for at least `wqes` WQEs.

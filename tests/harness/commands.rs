@@ -19,8 +19,14 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::{errors::assert_still_serving, pair::*};
 
-const PAGES: Translation =
-    Translation { root: DmaAddress(1 << 32), offset: 0, page_shift: 21, levels: 0, reserved: 0 };
+const PAGES: Translation = Translation {
+    root: DmaAddress(1 << 32),
+    offset: 0,
+    page_shift: 21,
+    levels: 0,
+    paged: 0,
+    reserved: 0,
+};
 const NOWHERE: DmaAddress = DmaAddress(1 << 60);
 
 /// Any opcode, with any body.

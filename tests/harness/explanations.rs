@@ -98,7 +98,7 @@ fn the_requester_gives_the_responders_reason() {
         with(|qp| qp.rnr_retry = 2),
         |pair| pair.post(1, Op::SEND, 0, 8),
         &[
-            "IBV_WC_RNR_RETRY_EXC_ERR: the responder, QP 4 at LID 2, had no receive posted, and rnr_retry is 2",
+            "IBV_WC_RNR_RETRY_EXC_ERR: the responder, QP 4 at LID 2, had no receive posted or no page mapped, and rnr_retry is 2",
         ],
     );
 }

@@ -224,6 +224,12 @@ impl Pair {
         seen
     }
 
+    /// The latest sentence about an error on a node.
+    pub fn last_error(&mut self, node: usize) -> String {
+        let (errors, hca) = (&self.sim.fabric.reports().errors, format!("node{node}"));
+        errors.iter().rfind(|error| error.hca == hca).unwrap().text.clone()
+    }
+
     /// Puts a fault rule in force.
     pub fn inject(&mut self, rule: &str) {
         let now = self.sim.now();

@@ -53,7 +53,7 @@ fn only_the_specifications_transitions_exist() {
 #[test]
 fn a_value_out_of_range_is_refused() {
     let changes: [fn(&mut QpAttributes); 14] = [
-        |qp| qp.access.0 = 0x20,
+        |qp| qp.access.0 = 0x40,
         |qp| qp.port = 2,
         |qp| qp.pkey_index = 32,
         |qp| qp.mtu = 0,

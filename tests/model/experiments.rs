@@ -165,6 +165,40 @@ fn every_experiment_runs_at_the_least_of_all_its_settings() {
 }
 
 #[test]
+fn a_fault_costs_more_than_a_prefetch_and_present_pages_cost_nothing() {
+    let [pin, fault, prefetch, present] = figures("cib", "paging", &[("size", 1 << 16)])[..] else {
+        panic!()
+    };
+    assert!(
+        present < prefetch && prefetch < pin && pin < fault,
+        "{pin} {fault} {prefetch} {present}"
+    );
+    let later = figures("cib", "paging", &[("size", 1 << 16), ("wake", 110)]);
+    assert!((later[1] - fault - 100.0).abs() < 0.1 && later[3] == present, "{later:?}");
+}
+
+#[test]
+fn each_posted_tag_costs_whoever_searches_the_list() {
+    let [short, long] = [1, 1001].map(|posted| figures("cib", "matching", &[("posted", posted)]));
+    // A core touches a line in 16 ns, and the card compares in 8.
+    assert!(
+        (long[0] - short[0] - 16.0).abs() < 0.1 && (long[1] - short[1] - 8.0).abs() < 0.1,
+        "{short:?} {long:?}"
+    );
+}
+
+#[test]
+fn atomics_on_device_memory_wait_for_no_round_trip() {
+    let outcomes = run_on(&Profile::named("cib").unwrap(), "device-atomics", &[("counters", 1)]);
+    let [host, device] = [0, 1].map(|variant| &outcomes[variant].figures);
+    assert!(device[0].1 > 4.0 * host[0].1, "{outcomes:?}");
+    assert!(
+        host[2].1 > 0.99 && device[2..] == [("dma_reads", 0.0), ("dma_writes", 0.0)],
+        "{outcomes:?}"
+    );
+}
+
+#[test]
 fn one_setting_of_mr_cache_is_one_place_and_too_much_is_refused() {
     assert_eq!(figures("cx3", "mr-cache", &[("regions", 100)]).len(), 1);
     let (profile, experiment) =

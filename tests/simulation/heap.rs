@@ -9,7 +9,7 @@ use fastrand::Rng;
 use vhca_abi::{memory::Access, wqe::Sge};
 use vhca_sim::{Context, Region, Sim};
 
-use crate::random::Draw;
+use crate::{kernel::Kernel, random::Draw};
 
 const REGION_BYTES: usize = 48 * 1024;
 /// The places that are tried before another region is registered.
@@ -47,12 +47,14 @@ struct Tracked {
 
 pub struct Heap {
     regions: Vec<Tracked>,
+    pub kernel: Kernel,
+    has_paging: bool,
     rng: Rng,
 }
 
 impl Heap {
-    pub fn new(rng: Rng) -> Self {
-        Self { regions: Vec::new(), rng }
+    pub fn new(mut rng: Rng, has_paging: bool) -> Self {
+        Self { regions: Vec::new(), kernel: Kernel::new(rng.fork()), has_paging, rng }
     }
 
     /// A free span at a random address that is a multiple of `alignment`.
@@ -129,6 +131,12 @@ impl Heap {
         }
     }
 
+    /// Puts `bytes` at the start of a span, as software.
+    pub fn write(&mut self, span: Span, bytes: &[u8]) {
+        self.regions[span.region].region.memory.write(span.offset, bytes);
+        self.expect(&[span], bytes);
+    }
+
     /// Accepts each byte of the list that one of `messages` has in the same place.
     pub fn tolerate(&mut self, list: &[Span], messages: &[&[u8]]) {
         let (actual, mut expected) = (self.actual(list), self.expected(list));
@@ -158,8 +166,7 @@ impl Heap {
         self.check(list);
         for &span in list {
             let bytes = self.rng.bytes(span.length);
-            self.regions[span.region].region.memory.write(span.offset, &bytes);
-            self.expect(&[span], &bytes);
+            self.write(span, &bytes);
         }
     }
 
@@ -178,7 +185,14 @@ impl Heap {
     }
 
     fn register(&mut self, sim: &mut Sim, owner: &Context, length: usize) {
-        let region = sim.register(owner, length, self.rng.usize(..4096), Access::ALL).unwrap();
+        let offset = self.rng.usize(..4096);
+        let region = if self.has_paging && !self.rng.one_in(4) {
+            let paged = sim.register_paged(owner, length, offset, Access::ALL).unwrap();
+            self.kernel.regions.push((owner.node, paged.clone()));
+            paged.region
+        } else {
+            sim.register(owner, length, offset, Access::ALL).unwrap()
+        };
         let expected = self.rng.bytes(length);
         region.memory.write(0, &expected);
         self.regions.push(Tracked {

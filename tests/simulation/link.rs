@@ -29,12 +29,15 @@ pub struct Faults {
     lost: u32,
     repeated: u32,
     delayed: u32,
+    /// Pages come and go, so UC and UD packets can be lost while they wait for one.
+    pub has_paging: bool,
 }
 
 impl Faults {
     pub fn random(rng: &mut Rng) -> Self {
         let [lost, repeated, delayed] = [(); 3].map(|()| rng.pick(&[0, 10, 40, 150]));
-        if rng.one_in(8) { Self::default() } else { Self { lost, repeated, delayed } }
+        let has_paging = rng.one_in(3);
+        if rng.one_in(8) { Self::default() } else { Self { lost, repeated, delayed, has_paging } }
     }
 
     pub fn any(self) -> bool {
@@ -74,7 +77,7 @@ impl Link {
     }
 
     fn draw(&mut self) -> Verdict {
-        let Faults { lost, repeated, delayed } = self.faults;
+        let Faults { lost, repeated, delayed, .. } = self.faults;
         match self.rng.u32(..1000) {
             draw if draw < lost => Verdict::Drop,
             draw if draw < lost + repeated => Verdict::Duplicate(self.rng.duration()),

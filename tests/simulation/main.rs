@@ -3,7 +3,9 @@
 //! `SEEDS=10000` runs that many seeds in place of the quick share, and `SEED=N` replays one.
 
 mod heap;
+mod kernel;
 mod link;
+mod matching;
 mod model;
 mod random;
 mod run;
@@ -17,7 +19,7 @@ use vhca_abi::{qp::Transport, wqe::SendOpcode};
 use crate::tally::Tally;
 
 /// What the seeds must have made happen, besides every opcode on every transport.
-const EXERCISED: [&str; 22] = [
+const EXERCISED: [&str; 24] = [
     "transport.timeouts",
     "transport.naks_received",
     "transport.rnr_naks_received",
@@ -32,6 +34,8 @@ const EXERCISED: [&str; 22] = [
     "caches.wqe.evictions",
     "doorbells.push",
     "doorbells.send",
+    "paging.faults",
+    "paging.invalidations",
     "PSN wraps",
     "inline WQEs",
     "needed fences",
@@ -45,7 +49,7 @@ const EXERCISED: [&str; 22] = [
 #[test]
 fn random_work_agrees_with_the_model() {
     let seeds = seeds::chosen();
-    let tally = seeds::run_all(seeds.clone());
+    let tally = seeds::run_all(seeds.clone(), run::run);
     println!("seeds {seeds:?}: {tally:#?}");
     if seeds.count() >= seeds::QUICK {
         assert_exercised(&tally);
@@ -53,9 +57,17 @@ fn random_work_agrees_with_the_model() {
 }
 
 #[test]
+fn tags_match_as_in_mpi() {
+    let seeds = seeds::chosen();
+    let tally = seeds::run_all(seeds.clone(), matching::run);
+    let missing = matching::EXERCISED.iter().find(|name| tally.get(name) == 0);
+    assert!(seeds.count() < seeds::QUICK || missing.is_none(), "no seed had {missing:?}");
+}
+
+#[test]
 fn a_seed_gives_the_same_run_each_time() {
     for seed in seeds::chosen().take(8) {
-        let [first, second] = [seed; 2].map(|seed| seeds::run_all(seed..=seed));
+        let [first, second] = [seed; 2].map(|seed| seeds::run_all(seed..=seed, run::run));
         assert_eq!(first, second, "seed {seed} does not repeat");
     }
 }

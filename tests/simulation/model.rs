@@ -116,6 +116,7 @@ impl Model {
             let old = u64::from_le_bytes(old.try_into().unwrap());
             let new = match opcode {
                 Op::FETCH_ADD => old.wrapping_add(operands.swap_or_add),
+                Op::ATOMIC_WRITE => operands.swap_or_add,
                 _ if old == operands.compare => operands.swap_or_add,
                 _ => old,
             };
@@ -283,6 +284,8 @@ fn completes_as(opcode: Op) -> CqeOpcode {
         Op::READ => CqeOpcode::READ,
         Op::COMPARE_SWAP => CqeOpcode::COMPARE_SWAP,
         Op::FETCH_ADD => CqeOpcode::FETCH_ADD,
+        Op::FLUSH => CqeOpcode::FLUSH,
+        Op::ATOMIC_WRITE => CqeOpcode::ATOMIC_WRITE,
         Op::BIND => CqeOpcode::BIND,
         Op::INVALIDATE => CqeOpcode::INVALIDATE,
         _ => CqeOpcode::SEND,

@@ -20,7 +20,7 @@ use crate::{
 };
 
 /// A run that goes this many passes without a send completing has stalled.
-const PATIENCE: u32 = 50_000;
+pub const PATIENCE: u32 = 50_000;
 
 /// Panics if the device and the model disagree.
 pub fn run(seed: u64) -> Tally {
@@ -62,6 +62,7 @@ impl World {
                 self.sim.sleep(8 * self.rng.duration());
             }
             self.disturb();
+            self.model.heap.kernel.act(&mut self.sim);
             self.take_events();
             let has_completed = self.rng.one_in(polls) && self.poll();
             fruitless_passes = if has_completed { 0 } else { fruitless_passes + 1 };
@@ -72,9 +73,10 @@ impl World {
     /// Lets late packets arrive and every timer run out.
     fn empty_the_link(&mut self) {
         for _ in 0..PATIENCE {
-            if !self.sim.step() {
+            let is_busy = self.sim.step();
+            self.take_events();
+            if !is_busy && !self.model.heap.kernel.answer(&mut self.sim) {
                 if self.sim.fabric.next_deadline().is_none() {
-                    self.take_events();
                     self.poll();
                     return;
                 }
@@ -145,10 +147,14 @@ impl World {
         }
     }
 
-    /// The only event of a correct run is one that a pause has asked for.
+    /// The only events of a correct run are page faults, and those that a pause has asked for.
     fn take_events(&mut self) {
         for node in 0..self.nodes {
             for (kind, object) in self.sim.take_events(node) {
+                if kind == EventKind::PAGE_FAULT {
+                    self.model.heap.kernel.take_faults(&mut self.sim, node);
+                    continue;
+                }
                 let name = kind.name().unwrap_or("an unknown event");
                 assert!(kind == EventKind::SQ_DRAINED, "{name} for {object} on node {node}");
                 let sender = self.sender_at(node, object);

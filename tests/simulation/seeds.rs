@@ -2,7 +2,7 @@
 
 use std::{env, ops::RangeInclusive, panic, sync::Mutex, thread};
 
-use crate::{run, tally::Tally};
+use crate::tally::Tally;
 
 /// The seeds in the quick share.
 pub const QUICK: usize = 1000;
@@ -21,12 +21,12 @@ fn number_in(variable: &str) -> Option<u64> {
 }
 
 /// Panics with the lowest seed that fails.
-pub fn run_all(seeds: RangeInclusive<u64>) -> Tally {
+pub fn run_all(seeds: RangeInclusive<u64>, run: fn(u64) -> Tally) -> Tally {
     let (waiting, failed, total) = (Mutex::new(seeds), Mutex::new(Vec::new()), Mutex::default());
     let next = || waiting.lock().unwrap().next().filter(|_| failed.lock().unwrap().is_empty());
     let work = || {
         while let Some(seed) = next() {
-            match panic::catch_unwind(|| run::run(seed)) {
+            match panic::catch_unwind(|| run(seed)) {
                 Ok(tally) => Tally::merge(&mut total.lock().unwrap(), tally),
                 Err(_) => failed.lock().unwrap().push(seed),
             }

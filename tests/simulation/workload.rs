@@ -5,7 +5,7 @@ use vhca_abi::{
     memory::{Access, WindowType},
     qp::Transport,
     ring::{Segment, SendRequest},
-    wqe::{AtomicOperands, Binding, SendFlags, SendOpcode as Op},
+    wqe::{AtomicOperands, Binding, FlushScope, SendFlags, SendOpcode as Op},
 };
 use vhca_sim::Settings;
 
@@ -104,6 +104,7 @@ impl World {
                 self.draft_invalidation(&mut draft, self.senders[sender].peer?)?;
                 self.draft_send(&mut draft);
             }
+            Op::FLUSH => self.draft_flush(&mut draft),
             _ => self.draft_access(&mut draft),
         }
         Some(draft)
@@ -129,16 +130,26 @@ impl World {
         self.take_local(draft, length);
     }
 
+    fn draft_flush(&mut self, draft: &mut Draft) {
+        let sge = self.model.heap.sge(self.routes[draft.route].scratch);
+        (draft.request.remote_address, draft.request.remote_key) = (sge.address, sge.key);
+        let (length, whole) = (sge.length, self.rng.bool().into());
+        draft.request.segment =
+            Segment::Flush(FlushScope { length, placement: 1, whole, reserved: [0; 10] });
+    }
+
     /// A WRITE, a READ or an atomic.
     fn draft_access(&mut self, draft: &mut Draft) {
         let opcode = draft.request.opcode;
         let remote = self.choose_remote(draft);
-        self.take_local(draft, remote.length);
+        if opcode.has_data() {
+            self.take_local(draft, remote.length);
+        }
         draft.remote = Some(remote);
         if opcode != Op::READ {
             self.fence_reads(draft, remote);
         }
-        if opcode.is_atomic() {
+        if is_on_a_word(opcode) {
             let present =
                 u64::from_le_bytes(self.model.heap.expected(&[remote]).try_into().unwrap());
             let (swap_or_add, compare) =
@@ -150,7 +161,7 @@ impl World {
     /// Aims at the peer's window, at the route's scratch memory, or at a span of its own.
     fn choose_remote(&mut self, draft: &mut Draft) -> Span {
         let (sender, channel) = (&self.senders[draft.sender], &self.model.channels[draft.route]);
-        let (mtu, is_atomic) = (sender.mtu, draft.request.opcode.is_atomic());
+        let (mtu, is_atomic) = (sender.mtu, is_on_a_word(draft.request.opcode));
         let window = sender.peer.filter(|&peer| self.is_window_settled(peer)).and_then(|peer| {
             let window = &self.senders[peer].window;
             window.bound.map(|(span, address)| (span, address, window.key))
@@ -320,4 +331,8 @@ impl World {
 
 fn uses_receive(opcode: Op) -> bool {
     matches!(opcode, Op::SEND | Op::SEND_IMMEDIATE | Op::SEND_INVALIDATE | Op::WRITE_IMMEDIATE)
+}
+
+fn is_on_a_word(opcode: Op) -> bool {
+    opcode.is_atomic() || opcode == Op::ATOMIC_WRITE
 }

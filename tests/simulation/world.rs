@@ -118,13 +118,14 @@ impl World {
         let (nodes, cache) = (rng.usize(1..=3), rng.pick(&[1, 1, 2, 2, 4, 4, 8, 512]));
         let mut sim = Sim::new(nodes, CacheSize::new(cache).unwrap()).unwrap();
         let processes = (0..nodes + rng.usize(..3)).map(|n| sim.open(n % nodes).unwrap()).collect();
+        let faults = Faults::random(&mut rng);
         let model = Model {
-            heap: Heap::new(rng.fork()),
+            heap: Heap::new(rng.fork(), faults.has_paging),
             senders: Vec::new(),
             inboxes: Vec::new(),
             channels: Vec::new(),
             unreliable_writes: Vec::new(),
-            faults: Faults::random(&mut rng),
+            faults,
         };
         let mut world = Self {
             rng,

@@ -16,8 +16,8 @@ const PERFTEST: [(&str, &[&str]); 8] = [
     ("ib_atomic_bw", &["-b", "-e", "-q 8", "-l 16", "-m 1024", "-A CMP_AND_SWAP"]),
 ];
 
-/// perftest's other transports, each with the programs and options that it has.
-const TRANSPORTS: [(&str, &[(&str, &str)]); 4] = [
+/// perftest's other transports and modes, each with the programs and options that it has.
+const TRANSPORTS: [(&str, &[(&str, &str)]); 5] = [
     (
         "-c UC",
         &[
@@ -50,10 +50,23 @@ const TRANSPORTS: [(&str, &[(&str, &str)]); 4] = [
         ],
     ),
     ("--use-srq", &[("ib_send_lat", ""), ("ib_send_bw", "-q 4"), ("ib_send_bw", "-c UD")]),
+    (
+        "--odp",
+        &[
+            ("ib_send_lat", "-c UD"),
+            ("ib_send_bw", "-c XRC"),
+            ("ib_write_bw", ""),
+            ("ib_read_bw", ""),
+            ("ib_atomic_lat", ""),
+        ],
+    ),
 ];
 
 const PINGPONG: [(&str, &[&str]); 5] = [
-    ("ibv_rc_pingpong", &["-m 256 -s 10000", "", "-e", "-g 0", "-N -t"]),
+    (
+        "ibv_rc_pingpong",
+        &["-m 256 -s 10000", "", "-e", "-g 0", "-N -t", "-o -c", "-o -O -P -c", "-j -c"],
+    ),
     ("ibv_uc_pingpong", &["-e -g 0 -m 256 -s 10000", ""]),
     ("ibv_ud_pingpong", &["-e -g 0", ""]),
     ("ibv_srq_pingpong", &["-e -m 256 -s 10000", ""]),

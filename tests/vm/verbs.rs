@@ -8,11 +8,14 @@ use crate::{
 };
 
 /// Each program, with its checks. They run with both sizes of cache.
-const CHECKS: [(&str, &[&str]); 4] = [
+const CHECKS: [(&str, &[&str]); 7] = [
     ("verbs", &["errors", "refusals", "channel", "threads", "no-allocation"]),
     ("memory", &["windows", "addresses", "reregistration", "fork"]),
     ("transports", &["unreliable", "datagrams", "shared", "xrc"]),
     ("extended", &["batches", "timestamps", "resizing", "moderation", "domains", "importing"]),
+    ("paging", &["errors", "prefetch", "implicit", "unreliable"]),
+    ("tags", &["rendezvous", "full-list"]),
+    ("backing", &["device-memory", "dmabuf"]),
 ];
 /// These take longer, and run once.
 const LARGE_CHECKS: [(&str, &[&str]); 4] = [
@@ -35,7 +38,17 @@ pub fn trials(cache: u32) -> Vec<Trial> {
         .then(|| trial(cache, "memory::huge-pages", huge_pages_need_few_translations));
     // No check cleans up, so the driver has had to take down objects that hold one another.
     let leaks = trial(cache, "verbs::nothing_is_left", Cluster::assert_nothing_is_left);
-    checks.chain(huge_pages).chain([leaks]).collect()
+    let stress = (cache == USUAL_CACHE).then(|| trial(cache, "paging::stress", stress));
+    checks.chain(huge_pages).chain(stress).chain([leaks]).collect()
+}
+
+fn stress(cluster: &Cluster) {
+    let swapped =
+        cluster.sh("modprobe brd rd_nr=1 rd_size=16384; mkswap --quiet /dev/ram0; swapon /dev/ram0
+        ./check-paging stress
+        swapoff /dev/ram0; rmmod brd; awk '/^pswpout/ { print $2 }' /proc/vmstat");
+    assert!(swapped.trim().parse::<u64>().unwrap() > 100, "{swapped}");
+    assert!(count(&cluster.counters(), "paging.invalidations") > 100);
 }
 
 fn huge_pages_need_few_translations(cluster: &Cluster) {

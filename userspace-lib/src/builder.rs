@@ -10,7 +10,7 @@ use vhca_abi::{
     memory::WindowType,
     qp::Transport,
     ring::{Segment, SendRequest},
-    wqe::{AtomicOperands, SendOpcode, Sge},
+    wqe::{AtomicOperands, FlushScope, SendOpcode, Sge},
 };
 
 use crate::{
@@ -33,6 +33,8 @@ pub(crate) fn operations(transport: Transport) -> u64 {
         (c::IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP, SendOpcode::COMPARE_SWAP),
         (c::IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD, SendOpcode::FETCH_ADD),
         (c::IBV_QP_EX_WITH_BIND_MW, SendOpcode::BIND),
+        (c::IBV_QP_EX_WITH_FLUSH, SendOpcode::FLUSH),
+        (c::IBV_QP_EX_WITH_ATOMIC_WRITE, SendOpcode::ATOMIC_WRITE),
         (c::IBV_QP_EX_WITH_LOCAL_INV, SendOpcode::INVALIDATE),
     ]
     .into_iter()
@@ -64,6 +66,10 @@ pub(crate) fn install(qp: &mut c::ibv_qp_ex) {
             begin(Ok(atomic(SendOpcode::FETCH_ADD, key, at, add, 0)));
         wr_atomic_cmp_swp(key: u32, at: u64, compare: u64, swap: u64) =>
             begin(Ok(atomic(SendOpcode::COMPARE_SWAP, key, at, swap, compare)));
+        wr_atomic_write(key: u32, at: u64, value: *const c_void) =>
+            begin(Ok(atomic(SendOpcode::ATOMIC_WRITE, key, at, value.cast::<u64>().read_unaligned(), 0)));
+        wr_flush(key: u32, at: u64, length: usize, placement: u8, level: u8) =>
+            begin(flush(key, at, length, placement, level));
         wr_bind_mw(mw: *mut c::ibv_mw, key: u32, info: *const c::ibv_mw_bind_info) =>
             begin(post::bind_request(mw, WindowType::TWO, key, &*info));
 
@@ -185,4 +191,10 @@ fn atomic(
         segment: Segment::Atomic(AtomicOperands { swap_or_add, compare }),
         ..operation(opcode, key, address)
     }
+}
+
+fn flush(key: u32, address: u64, length: usize, placement: u8, whole: u8) -> Result<SendRequest> {
+    let length = if whole == 0 { length.try_into().map_err(|_| Errno::INVALID)? } else { 0 };
+    let scope = FlushScope { length, placement, whole, reserved: [0; 10] };
+    Ok(SendRequest { segment: Segment::Flush(scope), ..operation(SendOpcode::FLUSH, key, address) })
 }

@@ -10,7 +10,7 @@ use std::{
 use vhca_abi::user::DeviceResponse;
 
 use crate::{
-    ah, cq, domains,
+    ah, cq, device_memory, domains,
     ffi::{c, check, pointer, status, Extended, Result},
     mr, poll, post, qp,
     queues::Doorbells,
@@ -50,12 +50,13 @@ fn ops() -> c::verbs_context_ops {
         self: free_context query_device_ex query_port query_rt_values;
         domains: alloc_pd dealloc_pd import_pd unimport_pd alloc_td dealloc_td alloc_parent_domain
             open_xrcd close_xrcd;
-        mr: reg_mr rereg_mr dereg_mr import_mr unimport_mr alloc_mw dealloc_mw;
+        mr: reg_mr reg_dmabuf_mr rereg_mr dereg_mr import_mr unimport_mr advise_mr alloc_mw dealloc_mw;
+        device_memory: alloc_dm free_dm import_dm unimport_dm reg_dm_mr;
         ah: create_ah destroy_ah;
         cq: create_cq create_cq_ex resize_cq modify_cq destroy_cq req_notify_cq;
         srq: create_srq create_srq_ex modify_srq query_srq get_srq_num destroy_srq;
         qp: create_qp create_qp_ex open_qp modify_qp query_qp destroy_qp attach_mcast detach_mcast;
-        post: post_send post_recv post_srq_recv bind_mw;
+        post: post_send post_recv post_srq_recv post_srq_ops bind_mw;
         poll: poll_cq;
     }
 }

@@ -23,6 +23,7 @@ pub(crate) type Result<T = ()> = std::result::Result<T, Errno>;
 impl Errno {
     pub(crate) const BUSY: Self = Self(c::EBUSY as c_int);
     pub(crate) const EMPTY: Self = Self(c::ENOENT as c_int);
+    pub(crate) const FAULT: Self = Self(c::EFAULT as c_int);
     pub(crate) const INVALID: Self = Self(c::EINVAL as c_int);
     pub(crate) const IO: Self = Self(c::EIO as c_int);
     pub(crate) const NO_MEMORY: Self = Self(c::ENOMEM as c_int);

@@ -24,6 +24,7 @@ mod ah;
 mod builder;
 mod context;
 mod cq;
+mod device_memory;
 mod domains;
 mod ffi;
 mod memory;

@@ -4,7 +4,7 @@ use std::{
     ffi::{c_int, c_void},
     ptr,
     sync::{
-        atomic::{AtomicU64, Ordering},
+        atomic::{AtomicU32, AtomicU64, Ordering},
         Arc,
     },
 };
@@ -121,8 +121,25 @@ impl Memory {
     /// One of the pages of the context that `command_fd` has.
     pub(crate) fn page(command_fd: c_int, page: UserPage) -> Result<Self> {
         let protection = if page == UserPage::STATUS { c::PROT_READ } else { c::PROT_WRITE };
-        Mapping::new(PAGE_BYTES, protection, c::MAP_SHARED, command_fd, page.0 * PAGE_BYTES)
+        Self::mapped(command_fd, page, PAGE_BYTES, protection)
+    }
+
+    /// The pages from there that hold `bytes`.
+    pub(crate) fn mapped(
+        command_fd: c_int,
+        page: UserPage,
+        bytes: usize,
+        protection: u32,
+    ) -> Result<Self> {
+        let bytes = bytes.next_multiple_of(PAGE_BYTES);
+        Mapping::new(bytes, protection, c::MAP_SHARED, command_fd, page.0 * PAGE_BYTES)
             .map(Into::into)
+    }
+
+    /// For memory that is never used as whole words.
+    pub(crate) fn half_words(&self) -> &[AtomicU32] {
+        // SAFETY: The handle keeps the words mapped, and atomics allow the device's accesses.
+        unsafe { std::slice::from_raw_parts(self.words.cast(), 2 * self.words.len()) }
     }
 
     /// Puts zeroes in place of what is mapped, as the kernel does when a device goes away.

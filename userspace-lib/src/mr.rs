@@ -1,6 +1,9 @@
 //! Memory regions and windows. The provider adds nothing to either.
 
-use std::ffi::{c_int, c_uint, c_void};
+use std::{
+    ffi::{c_int, c_uint, c_void},
+    ptr,
+};
 
 use crate::ffi::{c, check, pointer, status};
 
@@ -11,30 +14,59 @@ pub(crate) unsafe extern "C" fn reg_mr(
     iova: u64,
     access: c_int,
 ) -> *mut c::ibv_mr {
-    let mut mr = Box::<c::verbs_mr>::default();
     let (mut command, mut response) =
         (c::ibv_reg_mr::default(), c::ib_uverbs_reg_mr_resp::default());
     let (command_size, response_size) = (size_of_val(&command), size_of_val(&response));
     // SAFETY: The PD is valid, each size is that of its buffer, and the kernel checks the range.
-    let outcome = unsafe {
+    new_region(|mr| unsafe {
         c::ibv_cmd_reg_mr(
             pd,
             address,
             length,
             iova,
             access,
-            &mut *mr,
+            mr,
             &mut command,
             command_size,
             &mut response,
             response_size,
         )
-    };
-    pointer(check(outcome).map(|()| Box::into_raw(mr).cast()))
+    })
+}
+
+pub(crate) unsafe extern "C" fn reg_dmabuf_mr(
+    pd: *mut c::ibv_pd,
+    offset: u64,
+    length: usize,
+    iova: u64,
+    file: c_int,
+    access: c_int,
+) -> *mut c::ibv_mr {
+    // SAFETY: The PD is valid, and the kernel checks the rest.
+    new_region(|mr| unsafe {
+        c::ibv_cmd_reg_dmabuf_mr(pd, offset, length, iova, file, access, mr, ptr::null_mut())
+    })
+}
+
+/// A region that `command` fills in, and [`dereg_mr`] frees.
+pub(crate) fn new_region(command: impl FnOnce(&mut c::verbs_mr) -> c_int) -> *mut c::ibv_mr {
+    let mut mr = Box::<c::verbs_mr>::default();
+    pointer(check(command(&mut mr)).map(|()| Box::into_raw(mr).cast()))
+}
+
+pub(crate) unsafe extern "C" fn advise_mr(
+    pd: *mut c::ibv_pd,
+    advice: c_uint,
+    flags: u32,
+    list: *mut c::ibv_sge,
+    entries: u32,
+) -> c_int {
+    // SAFETY: The caller's pointers are valid.
+    unsafe { c::ibv_cmd_advise_mr(pd, advice, flags, list, entries) }
 }
 
 pub(crate) unsafe extern "C" fn dereg_mr(mr: *mut c::verbs_mr) -> c_int {
-    // SAFETY: `reg_mr` or `import_mr` made the pointer from a box, and on success this is its last use.
+    // SAFETY: `new_region` made the pointer from a box, and on success this is its last use.
     status(unsafe { check(c::ibv_cmd_dereg_mr(mr)).map(|()| drop(Box::from_raw(mr))) })
 }
 
@@ -68,14 +100,12 @@ pub(crate) unsafe extern "C" fn rereg_mr(
 }
 
 pub(crate) unsafe extern "C" fn import_mr(pd: *mut c::ibv_pd, handle: u32) -> *mut c::ibv_mr {
-    let mut mr = Box::<c::verbs_mr>::default();
     // SAFETY: The PD is valid, and the kernel checks the handle.
-    let outcome = unsafe { c::ibv_cmd_query_mr(pd, &mut *mr, handle) };
-    pointer(check(outcome).map(|()| Box::into_raw(mr).cast()))
+    new_region(|mr| unsafe { c::ibv_cmd_query_mr(pd, mr, handle) })
 }
 
 pub(crate) unsafe extern "C" fn unimport_mr(mr: *mut c::ibv_mr) {
-    // SAFETY: `reg_mr` or `import_mr` made the pointer from such a box, and this is its last use.
+    // SAFETY: `new_region` made the pointer from such a box, and this is its last use.
     drop(unsafe { Box::from_raw(mr.cast::<c::verbs_mr>()) });
 }
 

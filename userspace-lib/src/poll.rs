@@ -12,7 +12,8 @@ use crate::{
 };
 
 /// What an extended CQ can report.
-pub(crate) const FIELDS: u32 = c::IBV_WC_STANDARD_FLAGS | c::IBV_WC_EX_WITH_COMPLETION_TIMESTAMP;
+pub(crate) const FIELDS: u32 =
+    c::IBV_WC_STANDARD_FLAGS | c::IBV_WC_EX_WITH_COMPLETION_TIMESTAMP | c::IBV_WC_EX_WITH_TM_INFO;
 
 pub(crate) unsafe extern "C" fn poll_cq(
     cq: *mut c::ibv_cq,
@@ -61,6 +62,9 @@ fn flags(cqe: &Cqe) -> c_uint {
     flag(CqeFlags::IMMEDIATE, c::IBV_WC_WITH_IMM)
         | flag(CqeFlags::GRH, c::IBV_WC_GRH)
         | flag(CqeFlags::INVALIDATED, c::IBV_WC_WITH_INV)
+        | flag(CqeFlags::MATCHED, c::IBV_WC_TM_MATCH)
+        | flag(CqeFlags::DATA_VALID, c::IBV_WC_TM_DATA_VALID)
+        | flag(CqeFlags::SYNC_NEEDED, c::IBV_WC_TM_SYNC_REQ)
 }
 
 /// Gives a new CQ the functions of the extended interface.
@@ -88,9 +92,19 @@ pub(crate) fn install(cq: &mut c::ibv_cq_ex) {
         read_dlid_path_bits: u8 = |cqe| cqe.path_bits;
         read_completion_ts: u64 = |cqe| cqe.timestamp;
     }
+    cq.read_tm_info = Some(read_tm_info);
     cq.start_poll = Some(start_poll);
     cq.next_poll = Some(next_poll);
     cq.end_poll = Some(end_poll);
+}
+
+unsafe extern "C" fn read_tm_info(cq: *mut c::ibv_cq_ex, info: *mut c::ibv_wc_tm_info) {
+    let read = |cqe: &Cqe| c::ibv_wc_tm_info {
+        tag: cqe.message_tag,
+        priv_: u32::from_be_bytes(cqe.message_context),
+    };
+    // SAFETY: The caller has started a poll, so it holds the lock, and its pointer is valid.
+    unsafe { info.write(Cq::data(cq).state.held(|state| read(&state.current))) };
 }
 
 unsafe extern "C" fn start_poll(cq: *mut c::ibv_cq_ex, attr: *mut c::ibv_poll_cq_attr) -> c_int {

@@ -11,6 +11,7 @@ use vhca_abi::{
     memory::{Access, WindowType},
     qp::Transport,
     ring::{Segment, SendRequest},
+    tags::{TagFlags, TagOpcode, TagOperation},
     wqe::{AtomicOperands, Binding, SendFlags, SendOpcode, Sge},
 };
 
@@ -114,6 +115,57 @@ pub(crate) unsafe extern "C" fn post_srq_recv(
         Srq::data(srq.cast())
             .post(|post| post_each(&mut next, post))
             .inspect_err(|_| report(bad, next))
+    })
+}
+
+pub(crate) unsafe extern "C" fn post_srq_ops(
+    srq: *mut c::ibv_srq,
+    mut next: *mut c::ibv_ops_wr,
+    bad: *mut *mut c::ibv_ops_wr,
+) -> c_int {
+    // SAFETY: The SRQ is ours, and the caller's list and its place for a failed request are valid.
+    status(unsafe {
+        let outcome = Srq::data(srq.cast()).post_operations(|post| {
+            while let Some(wr) = next.as_mut() {
+                wr.tm.handle = post(tag_operation(wr)?)?;
+                next = wr.next;
+            }
+            Ok(())
+        });
+        outcome.inspect_err(|_| report(bad, next))
+    })
+}
+
+/// # Safety
+///
+/// If `wr` adds a tag, its list must be valid.
+unsafe fn tag_operation(wr: &c::ibv_ops_wr) -> Result<TagOperation> {
+    let has = |flag| wr.flags as u32 & flag != 0;
+    let common = TagOperation {
+        id: wr.wr_id,
+        flags: TagFlags::SIGNALLED.when(has(c::IBV_OPS_SIGNALED))
+            | TagFlags::SYNC.when(has(c::IBV_OPS_TM_SYNC)),
+        unexpected: wr.tm.unexpected_cnt,
+        handle: wr.tm.handle,
+        ..TagOperation::default()
+    };
+    let add = &wr.tm.add;
+    Ok(match wr.opcode {
+        c::IBV_WR_TAG_SYNC => TagOperation { opcode: TagOpcode::SYNC, ..common },
+        c::IBV_WR_TAG_DEL => TagOperation { opcode: TagOpcode::DELETE, ..common },
+        c::IBV_WR_TAG_ADD if add.num_sge <= 1 => TagOperation {
+            opcode: TagOpcode::ADD,
+            recv_id: add.recv_wr_id,
+            tag: add.tag,
+            mask: add.mask,
+            // SAFETY: The caller's promise.
+            buffer: unsafe { entries(add.sg_list, add.num_sge) }?
+                .first()
+                .copied()
+                .unwrap_or_default(),
+            ..common
+        },
+        _ => return Err(Errno::INVALID),
     })
 }
 

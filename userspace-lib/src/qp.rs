@@ -6,6 +6,7 @@ use vhca_abi::{
     ids::QpNumber,
     qp::{QpState, Transport},
     ring::{QpCapacity, QpPlan},
+    tags::RENDEZVOUS_WQES,
     user::QpRequest,
 };
 
@@ -116,7 +117,13 @@ unsafe fn fill(
     };
     // SAFETY: The caller promises that the context is ours.
     let max_inline = unsafe { context::pages(context) }.common.max_inline();
-    let (plan, cap) = plan(transport, &wanted.cap, receives && srq.is_null(), max_inline)?;
+    let (plan, cap) = if shared.is_some_and(|srq| srq.matches_tags()) {
+        require(wanted.cap.max_send_wr == 0, Errno::INVALID)?;
+        let own = QpCapacity { send_wqes: RENDEZVOUS_WQES, ..QpCapacity::default() };
+        (QpPlan::holding(transport, own).ok_or(Errno::INVALID)?, c::ibv_qp_cap::default())
+    } else {
+        plan(transport, &wanted.cap, receives && srq.is_null(), max_inline)?
+    };
     let queues = QueuePair::new(domain, &plan, cqs, shared, wanted.sq_sig_all != 0, |request| {
         run(c::ibv_qp_init_attr_ex { cap, srq, ..wanted }, request)
     })?;

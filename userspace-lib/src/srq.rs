@@ -2,7 +2,11 @@
 
 use std::ffi::c_int;
 
-use vhca_abi::{srq::SrqShape, user::SrqRequest};
+use vhca_abi::{
+    srq::SrqShape,
+    tags::TagShape,
+    user::{SrqRequest, SrqResponse},
+};
 
 use crate::{
     cq,
@@ -46,32 +50,39 @@ pub(crate) unsafe extern "C" fn create_srq_ex(
             has(c::IBV_SRQ_INIT_ATTR_PD) && !pd.is_null() && (*pd).context == context,
             Errno::INVALID,
         )?;
-        let cq = match has(c::IBV_SRQ_INIT_ATTR_TYPE).then(|| (*init).srq_type) {
-            None | Some(c::IBV_SRQT_BASIC) => None,
+        let (cq, tags) = match has(c::IBV_SRQ_INIT_ATTR_TYPE).then(|| (*init).srq_type) {
+            None | Some(c::IBV_SRQT_BASIC) => (None, TagShape::default()),
             Some(c::IBV_SRQT_XRC) => {
                 require(
                     has(c::IBV_SRQ_INIT_ATTR_XRCD | c::IBV_SRQ_INIT_ATTR_CQ)
                         && !(*init).xrcd.is_null(),
                     Errno::INVALID,
                 )?;
-                Some(cq::of_context((*init).cq, context)?)
+                (Some(cq::of_context((*init).cq, context)?), TagShape::default())
+            }
+            Some(c::IBV_SRQT_TM) => {
+                require(has(c::IBV_SRQ_INIT_ATTR_TM | c::IBV_SRQ_INIT_ATTR_CQ), Errno::INVALID)?;
+                let c::ibv_tm_cap { max_num_tags, max_ops } = (*init).tm_cap;
+                let tags = TagShape::holding(max_num_tags, max_ops).ok_or(Errno::INVALID)?;
+                (Some(cq::of_context((*init).cq, context)?), tags)
             }
             Some(_) => return Err(Errno::UNSUPPORTED),
         };
         let shape = SrqShape::holding(attr.max_wr, attr.max_sge).ok_or(Errno::INVALID)?;
-        let (queue, request) = SharedQueue::new(Pd::data(pd), shape, cq)?;
-        let (mut command, mut response) =
-            (Extended::command(request), c::ib_uverbs_create_srq_resp::default());
-        check(c::ibv_cmd_create_srq_ex(
-            context,
-            srq,
-            init,
-            command.raw(),
-            size_of_val(&command),
-            &mut response,
-            size_of_val(&response),
-        ))?;
-        Ok(queue)
+        SharedQueue::new(Pd::data(pd), (shape, tags), cq, |request| {
+            let mut command = Extended::command(request);
+            let mut response = Extended::<c::ib_uverbs_create_srq_resp, SrqResponse>::default();
+            check(c::ibv_cmd_create_srq_ex(
+                context,
+                srq,
+                init,
+                command.raw(),
+                size_of_val(&command),
+                response.raw(),
+                size_of_val(&response),
+            ))
+            .map(|()| response.data.srq)
+        })
     });
     pointer(srq).cast()
 }

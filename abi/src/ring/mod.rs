@@ -13,6 +13,7 @@ mod plan;
 mod recv;
 mod send;
 mod shared;
+mod tags;
 mod work_log;
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -26,6 +27,7 @@ pub use self::{
     recv::RecvRing,
     send::{Segment, SendRequest, SendRing},
     shared::{advance_freed, SharedRing},
+    tags::TagRing,
     work_log::WorkLog,
 };
 

@@ -14,8 +14,8 @@ use super::{
         limits::{LINE_BYTES, MAX_WQE_LINES},
         qp::{Path, Transport},
         wqe::{
-            AtomicOperands, Binding, Registration, SendFlags, SendHeader, SendOpcode, Sge,
-            INLINE_GAP,
+            AtomicOperands, Binding, FlushScope, Registration, SendFlags, SendHeader, SendOpcode,
+            Sge, INLINE_GAP,
         },
     },
     DeviceGone, DoorbellWriter, PostError, QpPlan, Words, WorkLog, WORD_BYTES,
@@ -29,8 +29,10 @@ pub enum Segment {
     /// Nothing.
     #[default]
     None,
-    /// The operands of an atomic.
+    /// The operands of an atomic, or the value of an atomic WRITE.
     Atomic(AtomicOperands),
+    /// What a FLUSH covers.
+    Flush(FlushScope),
     /// The way to a datagram's receiver.
     Datagram(Path),
     /// What a window is bound to.
@@ -186,11 +188,15 @@ impl<M: Words> SendRing<M> {
         let (fits, segment) = match &request.segment {
             Segment::None => (
                 !is_datagram
-                    && !opcode.is_atomic()
-                    && !matches!(opcode, SendOpcode::BIND | SendOpcode::REGISTER),
+                    && (opcode.0 <= SendOpcode::READ.0
+                        || matches!(opcode, SendOpcode::SEND_INVALIDATE | SendOpcode::INVALIDATE)),
                 &[][..],
             ),
-            Segment::Atomic(operands) => (opcode.is_atomic(), operands.as_bytes()),
+            Segment::Atomic(operands) => (
+                opcode.is_atomic() || opcode == SendOpcode::ATOMIC_WRITE,
+                operands.as_bytes(),
+            ),
+            Segment::Flush(scope) => (opcode == SendOpcode::FLUSH, scope.as_bytes()),
             Segment::Datagram(path) => (is_datagram, path.as_bytes()),
             Segment::Bind(binding) => (opcode == SendOpcode::BIND, binding.as_bytes()),
             Segment::Register(region) => (opcode == SendOpcode::REGISTER, region.as_bytes()),

@@ -100,9 +100,9 @@ impl PacketKind {
         match operation {
             Operation::Send { .. } => Self::Send,
             Operation::Write { .. } => Self::Write,
-            Operation::ReadRequest(_) => Self::Read,
+            Operation::ReadRequest(_) | Operation::Flush(..) => Self::Read,
             Operation::ReadResponse(_) => Self::ReadResponse,
-            Operation::Atomic(_) => Self::Atomic,
+            Operation::Atomic(_) | Operation::AtomicWrite(_) => Self::Atomic,
             Operation::AtomicAcknowledge(_) => Self::AtomicResponse,
             Operation::Acknowledge(aeth) if aeth.syndrome == Syndrome::Ack => Self::Ack,
             Operation::Acknowledge(_) => Self::Nak,

@@ -3,7 +3,7 @@
 use vhca_abi::{cqe::CqeStatus, event::EventKind};
 
 /// `enum ibv_wc_status`, from 1, without `IBV_WC_`.
-pub(crate) const STATUSES: [&str; 21] = [
+pub(crate) const STATUSES: [&str; 23] = [
     "LOC_LEN_ERR",
     "LOC_QP_OP_ERR",
     "LOC_EEC_OP_ERR",
@@ -25,6 +25,8 @@ pub(crate) const STATUSES: [&str; 21] = [
     "FATAL_ERR",
     "RESP_TIMEOUT_ERR",
     "GENERAL_ERR",
+    "TM_ERR",
+    "TM_RNDV_INCOMPLETE",
 ];
 
 /// `enum ibv_event_type` without `IBV_EVENT_`, each with the key that names its object.

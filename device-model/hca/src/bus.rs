@@ -8,7 +8,10 @@ use std::{
     },
 };
 
-use vhca_abi::ids::DmaAddress;
+use vhca_abi::{
+    ids::DmaAddress,
+    pci::{DEVICE_MEMORY, DEVICE_MEMORY_BYTES, DEVICE_MEMORY_OFFSET},
+};
 use vm_memory::{MmapRegion, VolatileMemory, VolatileSlice};
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -30,7 +33,7 @@ pub struct Bus {
     pub counters: Counters,
     /// What it can reach.
     pub memory: AddressSpace,
-    /// The memory behind its doorbell BAR.
+    /// The memory behind its doorbell BAR, with device memory.
     pub doorbells: Arc<MmapRegion>,
     /// Each QP's share of the counters, if that is wanted.
     pub ledger: Option<Box<RefCell<Ledger>>>,
@@ -146,9 +149,51 @@ impl Bus {
         address: DmaAddress,
         length: usize,
     ) -> Result<VolatileSlice<'_>, Fault> {
-        let piece = self.piece(Purpose::Payload, direction, address, length)?;
+        match self.memory.in_ram(address, length) {
+            Some(piece) => {
+                self.count(Purpose::Payload, direction, length);
+                Ok(piece)
+            }
+            None => self.search_payload(direction, address, length).ok_or(Fault::Dma(address.0)),
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn search_payload(
+        &self,
+        direction: Direction,
+        address: DmaAddress,
+        length: usize,
+    ) -> Option<VolatileSlice<'_>> {
+        if let Some(piece) = self.device_memory(address, length) {
+            self.count_on_device(direction, length);
+            return Some(piece);
+        }
+        let piece = self.search(Purpose::Payload, direction, address, length)?;
         self.count(Purpose::Payload, direction, piece.len());
-        Ok(piece)
+        Some(piece)
+    }
+
+    /// The `length` bytes at `address`, if they are all in device memory.
+    pub(crate) fn device_memory(
+        &self,
+        address: DmaAddress,
+        length: usize,
+    ) -> Option<VolatileSlice<'_>> {
+        let offset = address.0.checked_sub(DEVICE_MEMORY.0)? as usize;
+        let whole = self.doorbells.get_slice(DEVICE_MEMORY_OFFSET, DEVICE_MEMORY_BYTES).ok()?;
+        whole.subslice(offset, length).ok()
+    }
+
+    fn count_on_device(&self, direction: Direction, length: usize) {
+        let counters = &self.counters.device_memory;
+        let (accesses, bytes) = match direction {
+            Direction::Read => (&counters.reads, &counters.read_bytes),
+            Direction::Write => (&counters.writes, &counters.write_bytes),
+        };
+        accesses.count();
+        bytes.add(length);
     }
 
     #[inline(always)]
@@ -285,12 +330,31 @@ impl Bus {
         })
     }
 
+    /// Reads aligned words of a table that software may be changing. None is torn.
+    pub(crate) fn read_entries<const N: usize>(
+        &self,
+        address: DmaAddress,
+    ) -> Result<[u64; N], Fault> {
+        let (mut entries, bytes) = ([0; N], N * size_of::<u64>());
+        self.count(Purpose::Translation, Direction::Read, bytes);
+        let memory = self.piece(Purpose::Translation, Direction::Read, address, bytes)?;
+        for (index, entry) in entries.iter_mut().enumerate() {
+            *entry = word_at(&memory, index).ok_or(Fault::Dma(address.0))?.load(Ordering::Acquire);
+        }
+        Ok(entries)
+    }
+
     /// Does an atomic of the host's on a word of payload.
     pub(crate) fn atomic(
         &self,
         address: DmaAddress,
         operation: impl FnOnce(&AtomicU64) -> u64,
     ) -> Result<u64, Fault> {
+        if let Some(memory) = self.device_memory(address, size_of::<u64>()) {
+            self.count_on_device(Direction::Read, size_of::<u64>());
+            self.count_on_device(Direction::Write, size_of::<u64>());
+            return word_at(&memory, 0).map(operation).ok_or(Fault::Dma(address.0));
+        }
         self.count(Purpose::Payload, Direction::Read, size_of::<u64>());
         self.count(Purpose::Payload, Direction::Write, size_of::<u64>());
         self.with_word(Purpose::Payload, address, Direction::Write, operation)

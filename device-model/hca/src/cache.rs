@@ -99,6 +99,14 @@ impl<K: Tag> Directory<K> {
         }
     }
 
+    /// Forgets every tag that `is_stale`.
+    pub(crate) fn remove_all(&mut self, is_stale: impl Fn(K) -> bool) {
+        self.recent.0 = K::NONE;
+        for slot in self.sets.iter_mut().flatten().filter(|slot| is_stale(slot.tag)) {
+            *slot = Slot { tag: K::NONE, last_use: 0 };
+        }
+    }
+
     #[inline(always)]
     fn set_of(&self, hash: usize) -> usize {
         // The usual sizes are spared a division. Either way, as many consecutive hashes fit.

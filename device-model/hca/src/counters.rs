@@ -80,6 +80,12 @@ counters! {
         port: PortCounters,
         /// The reliable transport.
         transport: TransportCounters,
+        /// Paged regions.
+        paging: PagingCounters,
+        /// Tag matching.
+        tags: TagCounters,
+        /// Message data in device memory, which takes no DMA.
+        device_memory: DeviceMemoryCounters,
         /// Packets dropped, by cause.
         dropped: DropCounters,
         /// Errors, by kind.
@@ -122,6 +128,8 @@ counters! {
         flush: Counter,
         /// CQs armed.
         arm: Counter,
+        /// Announcements of operations on tags.
+        tags: Counter,
         /// Doorbells of no known kind, or for a queue that the page does not own or that is not ready.
         ignored: Counter,
         /// Times that a page was parked.
@@ -224,6 +232,44 @@ counters! {
         duplicate_requests: Counter,
     }
 
+    /// Paged regions.
+    PagingCounters {
+        /// Page faults reported to the driver.
+        faults: Counter,
+        /// Those that it refused.
+        refused: Counter,
+        /// Times that it took pages away.
+        invalidations: Counter,
+        /// The pages in those ranges.
+        invalidated_pages: Counter,
+    }
+
+    /// Tag matching.
+    TagCounters {
+        /// Operations on lists.
+        operations: Counter,
+        /// Tags that messages were compared with.
+        compared: Counter,
+        /// Messages that found their tag.
+        matched: Counter,
+        /// Those whose data the device then fetched.
+        rendezvous: Counter,
+        /// Messages with a tag that found none.
+        unexpected: Counter,
+    }
+
+    /// Message data in device memory.
+    DeviceMemoryCounters {
+        /// Reads by the device.
+        reads: Counter,
+        /// The bytes in them.
+        read_bytes: Counter,
+        /// Writes by the device.
+        writes: Counter,
+        /// The bytes in them.
+        write_bytes: Counter,
+    }
+
     /// Packets dropped, by cause.
     DropCounters {
         /// The device was not running.
@@ -246,6 +292,8 @@ counters! {
         no_group: Counter,
         /// A UC or UD message found no receive.
         no_receive: Counter,
+        /// A UC or UD packet had to wait for a page, and too many were waiting.
+        page_fault: Counter,
         /// A datagram is too long, or a UC message breaks a rule for which RC would send a NAK.
         invalid_request: Counter,
     }

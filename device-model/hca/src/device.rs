@@ -4,7 +4,7 @@ use vhca_abi::{
     command::LinkLayer,
     doorbell::{Doorbell, DoorbellKind},
     event::EventKind,
-    ids::{DmaAddress, Lid, PageNumber, QpNumber},
+    ids::{DmaAddress, Lid, PageNumber, QpNumber, SrqNumber},
 };
 use vhca_management::Node;
 
@@ -20,10 +20,12 @@ use crate::{
     keys::Memory,
     ledger::Ledger,
     multicast::Groups,
+    paging::Paging,
     qp::{Qp, QpContext, window_on},
     scheduler::{Scheduler, Turn},
     srq::SrqContext,
     strict::StrictRule,
+    tags::TagLists,
     timers::Timers,
     trace::Step,
     wqe_cache::WqeCache,
@@ -53,8 +55,10 @@ pub(crate) struct Units {
     pub(crate) window: u32,
     pub(crate) groups: Groups,
     pub(crate) memory: Memory,
+    pub(crate) paging: Paging,
     pub(crate) cqs: ContextTable<CqContext>,
     pub(crate) srqs: ContextTable<SrqContext>,
+    pub(crate) tags: TagLists,
     pub(crate) wqes: WqeCache,
     pub(crate) events: Events,
     pub(crate) scheduler: Scheduler,
@@ -74,8 +78,10 @@ impl Device {
             window: window_on(config.link_layer),
             groups: Groups::default(),
             memory: Memory::new(caches),
+            paging: Paging::default(),
             cqs: ContextTable::new(caches.cqs),
             srqs: ContextTable::new(caches.srqs),
+            tags: TagLists::default(),
             wqes: WqeCache::new(caches.wqe_lines),
             events: Events::default(),
             scheduler: Scheduler::default(),
@@ -287,6 +293,7 @@ impl Qps {
             DoorbellKind::ARM | DoorbellKind::ARM_SOLICITED => {
                 (Object::Cq(queue), self.units.cqs.peek(bus, queue).map(|cq| cq.page))
             }
+            DoorbellKind::TAGS => (Object::Srq(queue), self.units.tags.page(SrqNumber(queue))),
             _ if kind.name().is_some() => {
                 (Object::Qp(queue), self.table.peek(bus, queue).map(|qp| qp.page))
             }
@@ -313,24 +320,37 @@ impl Qps {
         doorbell: Doorbell,
         slot: &PushSlot<'_>,
     ) -> Result<bool, Fault> {
-        if let DoorbellKind::ARM | DoorbellKind::ARM_SOLICITED = doorbell.kind {
-            let Some(cq) =
-                self.units.cqs.get_mut(bus, doorbell.queue)?.filter(|cq| cq.page == page)
-            else {
-                return Ok(false);
-            };
-            bus.counters.doorbells.arm.count();
-            cq.arm(
-                &mut self.units.events,
-                now,
-                doorbell.index,
-                doorbell.kind == DoorbellKind::ARM_SOLICITED,
-            );
-            return Ok(true);
+        if doorbell.kind.0 >= DoorbellKind::ARM.0 {
+            return self.units.take_doorbell(bus, now, page, doorbell);
         }
         match self.work_for(bus, now, QpNumber(doorbell.queue))? {
             Some(mut qp) if qp.context.page == page => qp.take_doorbell(doorbell, slot),
             _ => Ok(false),
         }
+    }
+}
+
+impl Units {
+    /// Takes a doorbell that is for no QP. Returns false if it is ignored.
+    #[inline(never)]
+    fn take_doorbell(
+        &mut self,
+        bus: &Bus,
+        now: Time,
+        page: PageNumber,
+        doorbell: Doorbell,
+    ) -> Result<bool, Fault> {
+        let solicited_only = match doorbell.kind {
+            DoorbellKind::ARM => false,
+            DoorbellKind::ARM_SOLICITED => true,
+            DoorbellKind::TAGS => return self.run_tag_operations(bus, now, page, doorbell),
+            _ => return Ok(false),
+        };
+        let Some(cq) = self.cqs.get_mut(bus, doorbell.queue)?.filter(|cq| cq.page == page) else {
+            return Ok(false);
+        };
+        bus.counters.doorbells.arm.count();
+        cq.arm(&mut self.events, now, doorbell.index, solicited_only);
+        Ok(true)
     }
 }

@@ -32,7 +32,7 @@ const PARK_AFTER: Duration = Duration::from_millis(50);
 struct Page {
     reader: DoorbellReader,
     status: DmaAddress,
-    /// The QPs and CQs that it rings for.
+    /// The queues that it rings for.
     queues: u32,
     /// When it last rang, unless it is parked.
     active_at: Option<Time>,

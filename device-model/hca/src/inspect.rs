@@ -11,6 +11,7 @@ use vhca_abi::{
     cqe::{Cqe, CqeFlags, CqeStatus, phase_of},
     ids::Key,
     memory::WindowType,
+    pci::DEVICE_MEMORY,
     srq::{PRODUCER_OFFSET, SrqHeader},
     wqe::Sge,
 };
@@ -85,7 +86,7 @@ fn inspect(
     bus: &Bus,
     query: Query,
 ) -> Result<Value, String> {
-    let Units { cqs, srqs, memory, .. } = units;
+    let Units { cqs, srqs, tags, memory, .. } = units;
     let qp = |number| qps.peek(bus, number).ok_or(format!("it has no QP {number}"));
     let cq = |number| cqs.peek(bus, number).ok_or(format!("it has no CQ {number}"));
     let srq = |number| srqs.peek(bus, number).ok_or(format!("it has no SRQ {number}"));
@@ -107,7 +108,9 @@ fn inspect(
         Query::Srq(None) => {
             srqs.peek_all(bus).map(|(number, srq)| describe_srq(bus, number, &srq)).collect()
         }
-        Query::Srq(Some(number)) => describe_srq(bus, number, &srq(number)?),
+        Query::Srq(Some(number)) => {
+            merge(describe_srq(bus, number, &srq(number)?), tags.describe(number))
+        }
         Query::SharedRecv(number, index) => entry(describe_shared(bus, &srq(number)?, index))?,
         Query::Key(None) => memory.keys.peek_all(bus).map(|(_, key)| describe_key(&key)).collect(),
         Query::Key(Some(key)) => match memory.keys.peek(bus, Key(key).index()) {
@@ -197,6 +200,8 @@ fn describe_key(key: &KeyContext) -> Value {
             WindowType::ONE => "window 1",
             WindowType::TWO => "window 2",
             WindowType::FAST => "fast region",
+            _ if key.buffer.pages.paged != 0 => "paged region",
+            _ if key.buffer.pages.root == DEVICE_MEMORY => "device region",
             _ => "region",
         },
         "pd": key.pd.0,

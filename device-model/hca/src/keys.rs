@@ -3,10 +3,10 @@
 use std::sync::atomic::Ordering;
 
 use vhca_abi::{
-    command::CreateKey,
+    command::{CreateKey, PageFault},
     ids::{DmaAddress, Key, PdNumber, QpNumber},
-    limits::FIRST_KEY,
-    memory::{Access, Translation, WindowType},
+    limits::{FIRST_KEY, PAGE_BYTES},
+    memory::{Access, PageRights, Translation, WindowType},
     wqe::Sge,
 };
 use vhca_wire::AtomicOperation;
@@ -74,7 +74,9 @@ impl KeyContext {
         let region = Self { buffer, address, length, key, pd, access, ..Self::new_zeroed() };
         let valid = buffer.pages.covers(length)
             && key.index() >= FIRST_KEY
-            && (length <= MAX_REGION_BYTES || buffer.pages == Translation::IDENTITY)
+            && (length <= MAX_REGION_BYTES
+                || buffer.pages.paged != 0
+                || buffer.pages == Translation::IDENTITY)
             && address.checked_add(length.saturating_sub(1)).is_some()
             && region.aligns_atomics()
             && Access::ALL.contains(access)
@@ -85,6 +87,12 @@ impl KeyContext {
     #[inline]
     pub(crate) fn is_region(&self) -> bool {
         self.window_type == WindowType::default()
+    }
+
+    /// The address under a paged region's key of the page at this place in its tables.
+    pub(crate) fn address_of_page(&self, page: u64) -> u64 {
+        let first = self.address.wrapping_sub(self.buffer.pages.offset.into());
+        first.wrapping_add(page.wrapping_mul(PAGE_BYTES as u64))
     }
 
     /// Whether any atomic that it allows is aligned on the bus too.
@@ -177,6 +185,8 @@ pub(crate) enum Refusal {
     Protection,
     /// The list ends before the data does.
     Length,
+    /// A page is not there. [`Memory::absent`] says which.
+    Absent,
     Fault(Fault),
 }
 
@@ -211,6 +221,8 @@ pub(crate) struct Ranges<'a> {
 pub(crate) struct Memory {
     pub(crate) keys: ContextTable<KeyContext>,
     pub(crate) translator: Translator,
+    /// The page that was last found absent.
+    pub(crate) absent: PageFault,
 }
 
 impl Memory {
@@ -218,6 +230,7 @@ impl Memory {
         Self {
             keys: ContextTable::new(caches.keys),
             translator: Translator::new(caches.translations),
+            absent: PageFault::default(),
         }
     }
 
@@ -274,7 +287,7 @@ impl Memory {
         (offset, length): (u32, u32),
         burst: &mut Burst<'m>,
     ) -> Result<u32, Refusal> {
-        let (address, part) = self.locate(bus, ranges, offset, length)?;
+        let (address, part) = self.locate(bus, ranges, (offset, length), PageRights::READ)?;
         let piece = bus.payload(Direction::Read, address, part)?;
         burst.attach(piece).ok_or(Fault::Dma(address.0))?;
         Ok(piece.len() as u32)
@@ -293,7 +306,8 @@ impl Memory {
         if payload.is_empty() {
             return Ok(());
         }
-        let (address, part) = self.locate(bus, ranges, offset, payload.len() as u32)?;
+        let (address, part) =
+            self.locate(bus, ranges, (offset, payload.len() as u32), PageRights::WRITE)?;
         let target = bus.payload(Direction::Write, address, part)?;
         if target.len() < payload.len() {
             return self.scatter_pieces(bus, &{ ranges }, offset, (payload, target), ends_message);
@@ -316,12 +330,32 @@ impl Memory {
         while done + target.len() < payload.len() {
             payload.deliver(done, target, false);
             done += target.len();
-            let (address, part) =
-                self.locate(bus, *ranges, offset + done as u32, (payload.len() - done) as u32)?;
+            let (address, part) = self.locate(
+                bus,
+                *ranges,
+                (offset + done as u32, (payload.len() - done) as u32),
+                PageRights::WRITE,
+            )?;
             target = bus.payload(Direction::Write, address, part)?;
         }
         payload.deliver(done, target, ends_message);
         Ok(())
+    }
+
+    /// Stores the 8 bytes of `payload` in one piece. Returns false if they are not aligned in memory.
+    pub(crate) fn store(
+        &mut self,
+        bus: &Bus,
+        ranges: Ranges<'_>,
+        payload: Payload<'_>,
+    ) -> Result<bool, Refusal> {
+        let (address, _) =
+            self.locate(bus, ranges, (0, payload.len() as u32), PageRights::WRITE)?;
+        let is_aligned = address.0.is_multiple_of(payload.len() as u64);
+        if is_aligned {
+            payload.deliver(0, bus.payload(Direction::Write, address, payload.len())?, true);
+        }
+        Ok(is_aligned)
     }
 
     /// Does an atomic on the one aligned word in `ranges`. Returns the value that was there.
@@ -331,7 +365,8 @@ impl Memory {
         ranges: Ranges<'_>,
         operation: AtomicOperation,
     ) -> Result<u64, Refusal> {
-        let (address, _) = self.locate(bus, ranges, 0, size_of::<u64>() as u32)?;
+        let (address, _) =
+            self.locate(bus, ranges, (0, size_of::<u64>() as u32), PageRights::WRITE)?;
         Ok(bus.atomic(address, |word| match operation {
             AtomicOperation::FetchAdd(add) => word.fetch_add(add, Ordering::SeqCst),
             AtomicOperation::CompareSwap { compare, swap } => word
@@ -346,8 +381,8 @@ impl Memory {
         &mut self,
         bus: &Bus,
         ranges: Ranges<'_>,
-        mut offset: u32,
-        length: u32,
+        (mut offset, length): (u32, u32),
+        needed: PageRights,
     ) -> Result<(DmaAddress, usize), Refusal> {
         for sge in ranges.list {
             if offset >= sge.length {
@@ -358,11 +393,54 @@ impl Memory {
             let checked = if ranges.may_overhang { offset + part } else { sge.length };
             let (buffer, start) =
                 Self::open(&mut self.keys, bus, ranges, &Sge { length: checked, ..*sge })?;
+            let position = start.wrapping_add(offset.into());
             let (address, room) =
-                self.translator.locate(bus, buffer, start.wrapping_add(offset.into()))?;
+                match self.translator.locate_with(bus, buffer, position, needed)? {
+                    Some(place) => place,
+                    None => {
+                        // How long a SEND is shows only at its end, so each fault asks for as much again.
+                        let ahead = if ranges.may_overhang { checked } else { checked - offset };
+                        self.look_again(bus, sge.key, (position, ahead), needed)?
+                    }
+                };
             return Ok((address, room.min(part as usize)));
         }
         Err(Refusal::Length)
+    }
+
+    /// The driver does not say when it adds a page, so the tables may know more than the cache.
+    #[cold]
+    #[inline(never)]
+    fn look_again(
+        &mut self,
+        bus: &Bus,
+        key: Key,
+        (position, ahead): (u64, u32),
+        needed: PageRights,
+    ) -> Result<(DmaAddress, usize), Refusal> {
+        let context = self.keys.get(bus, key.index())?.ok_or(Fault::Context)?;
+        let (buffer, page) = (&context.buffer, context.buffer.page_of(position));
+        self.translator.invalidate(buffer, page..page.saturating_add(1));
+        if let Some(place) = self.translator.locate_with(bus, buffer, position, needed)? {
+            return Ok(place);
+        }
+        let within = position.wrapping_add(buffer.pages.offset.into()) % PAGE_BYTES as u64;
+        self.absent = PageFault {
+            page,
+            pages: (within + u64::from(ahead)).div_ceil(PAGE_BYTES as u64) as u32,
+            key: if context.is_region() { key } else { context.region },
+            write: (needed == PageRights::WRITE).into(),
+            ..PageFault::default()
+        };
+        Err(Refusal::Absent)
+    }
+
+    /// Checks every range, even an empty one, and moves nothing.
+    pub(crate) fn check_all(&mut self, bus: &Bus, ranges: Ranges<'_>) -> Result<(), Refusal> {
+        ranges
+            .list
+            .iter()
+            .try_for_each(|sge| Self::open(&mut self.keys, bus, ranges, sge).map(drop))
     }
 
     /// Checks `sge` against its key. Returns the key's buffer, and the range's offset in it.
@@ -384,13 +462,15 @@ impl Memory {
             length -= reached;
             let sge =
                 Sge { length: if ranges.may_overhang { reached } else { sge.length }, ..*sge };
-            match self.keys.peek(bus, sge.key.index()) {
-                _ if sge.length == 0 => None,
-                None => Some(format!("there is no key {:#x}", sge.key.0)),
-                Some(context) => {
-                    Some(context.explain(context.admit(ranges, &sge).err()?, ranges, &sge))
-                }
-            }
+            self.explain_entry(bus, ranges, &sge).filter(|_| sge.length > 0)
         })
+    }
+
+    /// Says which check one range fails.
+    pub(crate) fn explain_entry(&self, bus: &Bus, ranges: Ranges<'_>, sge: &Sge) -> Option<String> {
+        match self.keys.peek(bus, sge.key.index()) {
+            None => Some(format!("there is no key {:#x}", sge.key.0)),
+            Some(context) => Some(context.explain(context.admit(ranges, sge).err()?, ranges, sge)),
+        }
     }
 }

@@ -89,7 +89,13 @@ impl PcieHeaders {
 
     /// Doorbells and DMA.
     pub fn of_activity(self, Activity { doorbells, dma, .. }: &Activity) -> Traffic {
-        let short = [&doorbells.send, &doorbells.flush, &doorbells.arm, &doorbells.ignored];
+        let short = [
+            &doorbells.send,
+            &doorbells.flush,
+            &doorbells.arm,
+            &doorbells.tags,
+            &doorbells.ignored,
+        ];
         let mmio = self.mmio(short.iter().map(|kind| kind.get()).sum(), doorbells.push_lines.get());
         dma.by_purpose().iter().fold(mmio, |sum, (_, dma)| sum + self.dma(dma))
     }

@@ -6,8 +6,10 @@ use vhca_abi::{
     ids::{CqNumber, PdNumber, SrqNumber, XrcDomain},
     limits::{FIRST_SRQ, MAX_SGE},
     srq::{PRODUCER_OFFSET, SrqHeader, SrqMask, SrqShape},
+    tags::TagOperation,
     wqe::Sge,
 };
+use vhca_wire::TagHeader;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use crate::{
@@ -39,7 +41,9 @@ pub(crate) struct SrqContext {
     producer: u32,
     pub(crate) limit: u32,
     pub(crate) shape: SrqShape,
-    failed: u16,
+    failed: u8,
+    /// It has a list of tags, on chip.
+    matches: u8,
 }
 
 /// A QP's copy of a WQE. With it the WQE's place is free, however long the message takes.
@@ -49,7 +53,34 @@ pub(crate) struct SharedWqe {
     pub(crate) serial: u64,
     pub(crate) index: u32,
     entries: u32,
+    /// What tag matching has made of the message.
+    pub(crate) purpose: Use,
+    /// A CQE has said that it has matched.
+    pub(crate) is_announced: u16,
+    pub(crate) message_context: [u8; 4],
+    pub(crate) message_tag: u64,
     body: Body,
+}
+
+/// What a receive is used for.
+#[derive(Clone, Copy, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(transparent)]
+pub(crate) struct Use(u16);
+
+impl Use {
+    /// A message that is not matched, as any is on an ordinary SRQ.
+    pub(crate) const PLAIN: Self = Self(0);
+    pub(crate) const UNTAGGED: Self = Self(1);
+    pub(crate) const UNEXPECTED: Self = Self(2);
+    pub(crate) const EAGER: Self = Self(3);
+    pub(crate) const RENDEZVOUS: Self = Self(4);
+    /// A request for a rendezvous that is left to software.
+    pub(crate) const INCOMPLETE: Self = Self(5);
+
+    /// Whether the receive is a tag's buffer.
+    pub(crate) fn has_matched(self) -> bool {
+        self.0 >= Self::EAGER.0
+    }
 }
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
@@ -60,6 +91,25 @@ struct Body {
 }
 
 impl SharedWqe {
+    /// The buffer of a tag in the list of the SRQ with this `serial`.
+    pub(crate) fn of_tag(
+        serial: u64,
+        purpose: Use,
+        tag: &TagOperation,
+        message: &TagHeader,
+    ) -> Self {
+        let mut wqe = Self {
+            serial,
+            entries: 1,
+            purpose,
+            message_context: message.context,
+            message_tag: message.tag,
+            ..Self::new_zeroed()
+        };
+        (wqe.body.header.id, wqe.body.list[0]) = (tag.recv_id, tag.buffer);
+        wqe
+    }
+
     #[inline]
     pub(crate) fn id(&self) -> u64 {
         self.body.header.id
@@ -101,13 +151,18 @@ impl SrqContext {
             cq,
             tag,
             shape,
+            matches: command.tags.matches().into(),
             ..Self::new_zeroed()
         }
     }
 
     /// The CQ that it completes to, if it has one of its own.
     pub(crate) fn own_cq(&self) -> Option<CqNumber> {
-        (self.xrc_domain != XrcDomain::NONE).then_some(self.cq)
+        (self.xrc_domain != XrcDomain::NONE || self.matches_tags()).then_some(self.cq)
+    }
+
+    pub(crate) fn matches_tags(&self) -> bool {
+        self.matches != 0
     }
 
     pub(crate) fn has_failed(&self) -> bool {
@@ -127,9 +182,8 @@ impl SrqContext {
         if self.waiting() <= self.limit && !self.has_failed() {
             let producer = self.read_producer(bus, translator)?;
             if producer.wrapping_sub(self.consumer) > self.shape.wqes() {
-                self.report_bad_count(bus, producer);
-                self.failed = 1;
-                events.raise(EventKind::SRQ_ERROR, self.number.0);
+                let (taken, room) = (self.consumer, self.shape.wqes());
+                self.fail(bus, events, format!("its count of receives is {producer} when {taken} have been taken, and it holds {room}"));
             } else {
                 self.producer = producer;
             }
@@ -138,21 +192,21 @@ impl SrqContext {
             return Ok(false);
         }
         (wqe.serial, wqe.index, wqe.entries) = (self.serial, self.consumer, self.shape.sges.into());
+        wqe.purpose = Use::PLAIN;
         let bytes = &mut wqe.body.as_mut_bytes()[..self.shape.wqe_bytes()];
         translator.read_wqe(bus, &self.buffer, self.shape.wqe_offset(self.consumer), bytes)?;
         Ok(true)
     }
 
+    /// Stops the SRQ, since software has counted past a queue's room.
     #[cold]
-    fn report_bad_count(&self, bus: &Bus, producer: u32) {
+    pub(crate) fn fail(&mut self, bus: &Bus, events: &mut Events, cause: String) {
+        let object = Object::Srq(self.number.0);
         bus.counters.errors.bad_indices.count();
-        let (object, room) = (Object::Srq(self.number.0), self.shape.wqes());
-        let text = format!(
-            "its count of receives is {producer} when {} have been taken, and it holds {room}",
-            self.consumer
-        );
-        bus.breach(StrictRule::DoorbellOverrun, object, || text.clone());
-        bus.journal.error(object, text);
+        bus.breach(StrictRule::DoorbellOverrun, object, || cause.clone());
+        bus.journal.error(object, cause);
+        self.failed = 1;
+        events.raise(EventKind::SRQ_ERROR, self.number.0);
     }
 
     /// Removes the WQE that [`SrqContext::peek`] has just copied.
@@ -179,7 +233,8 @@ impl SrqContext {
         if command.mask.contains(SrqMask::LIMIT) {
             changed.limit = command.limit;
         }
-        if !SrqMask::ALL.contains(command.mask) || !changed.is_sane() || self.has_failed() {
+        let allowed = if self.matches_tags() { SrqMask::LIMIT } else { SrqMask::ALL };
+        if !allowed.contains(command.mask) || !changed.is_sane() || self.has_failed() {
             return Ok(Err(Status::BAD_PARAMETER));
         }
         *self = changed;

@@ -1,9 +1,11 @@
 //! From an offset in a buffer to a bus address, through the driver's tables and a cache.
 
+use std::ops::Range;
+
 use vhca_abi::{
     ids::DmaAddress,
     limits::LINE_BYTES,
-    memory::{TABLE_ENTRIES, TABLE_SHIFT, Translation},
+    memory::{PageRights, TABLE_ENTRIES, TABLE_SHIFT, Translation},
     wqe::Sge,
 };
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -34,6 +36,20 @@ impl Buffer {
         (self.id >> 40) as usize
     }
 
+    /// The place in the tables of the page that has `offset`.
+    #[inline(always)]
+    pub(crate) fn page_of(&self, offset: u64) -> u64 {
+        offset.wrapping_add(self.pages.offset.into()) >> self.pages.page_shift
+    }
+
+    /// The address of `offset`, which is in `page`, and the bytes from there to that page's end.
+    #[inline(always)]
+    fn place(&self, page: DmaAddress, offset: u64) -> (DmaAddress, usize) {
+        let page_bytes = 1u64 << self.pages.page_shift;
+        let within = offset.wrapping_add(self.pages.offset.into()) & (page_bytes - 1);
+        (DmaAddress((page.0 & !(page_bytes - 1)) | within), (page_bytes - within) as usize)
+    }
+
     /// The value at `offset`, for an observer: no cache is used, and nothing is counted.
     pub(crate) fn peek<T: FromBytes + IntoBytes>(&self, bus: &Bus, offset: usize) -> Option<T> {
         let position = (offset as u64).wrapping_add(self.pages.offset.into());
@@ -52,12 +68,15 @@ impl Buffer {
 
     /// Whether it can hold a queue of `bytes`, none of whose lines crosses a page.
     pub(crate) fn holds_queue(&self, bytes: usize) -> bool {
-        self.pages.covers(bytes as u64) && (self.pages.offset as usize).is_multiple_of(LINE_BYTES)
+        self.pages.covers(bytes as u64)
+            && self.pages.paged == 0
+            && (self.pages.offset as usize).is_multiple_of(LINE_BYTES)
     }
 }
 
 pub(crate) struct Translator {
     directory: Directory<(u64, u64)>,
+    /// The low bits of each address are the [`PageRights`] that its page lacks.
     groups: Vec<[DmaAddress; GROUP]>,
     last_id: u64,
 }
@@ -88,11 +107,33 @@ impl Translator {
         buffer: &Buffer,
         offset: u64,
     ) -> Result<(DmaAddress, usize), Fault> {
-        let position = offset.wrapping_add(buffer.pages.offset.into());
-        let page_bytes = 1u64 << buffer.pages.page_shift;
-        let page = self.page(bus, buffer, position >> buffer.pages.page_shift)?;
-        let within = position & (page_bytes - 1);
-        Ok((DmaAddress((page.0 & !(page_bytes - 1)) | within), (page_bytes - within) as usize))
+        Ok(buffer.place(self.page(bus, buffer, buffer.page_of(offset))?, offset))
+    }
+
+    /// The same, unless the cache says that the page lacks a right.
+    #[inline(always)]
+    pub(crate) fn locate_with(
+        &mut self,
+        bus: &Bus,
+        buffer: &Buffer,
+        offset: u64,
+        needed: PageRights,
+    ) -> Result<Option<(DmaAddress, usize)>, Fault> {
+        let page = self.page(bus, buffer, buffer.page_of(offset))?;
+        Ok((page.0 & needed.0 == 0).then(|| buffer.place(page, offset)))
+    }
+
+    /// Forgets what it knows of some pages of a buffer.
+    pub(crate) fn invalidate(&mut self, buffer: &Buffer, pages: Range<u64>) {
+        let groups = pages.start / GROUP as u64..pages.end.div_ceil(GROUP as u64);
+        if groups.end - groups.start > self.groups.len() as u64 {
+            return self
+                .directory
+                .remove_all(|(id, group)| id == buffer.id && groups.contains(&group));
+        }
+        for group in groups {
+            self.directory.remove(buffer.hash().wrapping_add(group as usize), (buffer.id, group));
+        }
     }
 
     /// The address of something that cannot cross a page.
@@ -159,11 +200,16 @@ fn fetch_group(
     pages: &Translation,
     first_page: u64,
 ) -> Result<[DmaAddress; GROUP], Fault> {
-    let mut table = pages.root;
+    let (mut table, rights) = (pages.root, PageRights::ALL.0);
     for level in (1..pages.levels).rev() {
-        table = bus.read_value(Purpose::Translation, entry(table, level, first_page))?;
+        [table] = bus.read_entries(entry(table, level, first_page))?.map(DmaAddress);
+        if pages.paged != 0 && table.0 == 0 {
+            return Ok([DmaAddress(rights); GROUP]);
+        }
     }
-    bus.read_value(Purpose::Translation, entry(table, 0, first_page))
+    let cached =
+        |entry| DmaAddress(if pages.paged == 0 { entry & !rights } else { entry ^ rights });
+    Ok(bus.read_entries(entry(table, 0, first_page))?.map(cached))
 }
 
 /// Where a table at `level` has its entry for `page`.

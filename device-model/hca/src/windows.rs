@@ -142,7 +142,12 @@ impl Memory {
         require!(!old.is_bound(), "the region is still registered, as {:#x}", old.key.0);
         let command = CreateKey { pages, address, length, key, pd: old.pd, access, reserved };
         let region = KeyContext::region(&command, self.translator.new_buffer(pages))
-            .filter(|_| length > 0 && !access.contains(Access::BIND) && reserved == [0; 7])
+            .filter(|_| {
+                length > 0
+                    && pages.paged == 0
+                    && !access.contains(Access::BIND)
+                    && reserved == [0; 7]
+            })
             .ok_or_else(|| {
                 Denial::Because(format!("a value is out of range in {registration:?}"))
             })?;

@@ -106,7 +106,7 @@ impl Mtu {
 
     /// Its size.
     #[inline]
-    pub fn bytes(self) -> u32 {
+    pub const fn bytes(self) -> u32 {
         1 << self.shift
     }
 

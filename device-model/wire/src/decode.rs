@@ -3,7 +3,7 @@
 use vhca_abi::ids::{Key, Lid, Psn, QKey, QpNumber, SrqNumber};
 
 use crate::{
-    Aeth, AtomicEth, AtomicOperation, Bth, Deth, Gid, Grh, Headers, Lrh, Mtu, Nak, Operation,
+    Aeth, AtomicEth, AtomicOperation, Bth, Deth, Feth, Gid, Grh, Headers, Lrh, Mtu, Nak, Operation,
     Position, Reth, RnrTimer, Service, Syndrome,
     checksums::{self, ICRC_BYTES, VCRC_BYTES},
     encode::{ACK_REQUEST, LOW_24, MIGRATED, NAK, NEXT_IS_BTH, NEXT_IS_GRH, RNR_NAK, SOLICITED},
@@ -130,7 +130,7 @@ impl<'a> Reader<'a> {
         Ok((grh, length))
     }
 
-    fn reth(&mut self) -> Result<Reth, DecodeError> {
+    pub(crate) fn reth(&mut self) -> Result<Reth, DecodeError> {
         Ok(Reth { address: self.long()?, key: Key(self.word()?), length: self.word()? })
     }
 
@@ -166,6 +166,14 @@ impl<'a> Reader<'a> {
                 }
             }
             READ_REQUEST => Operation::ReadRequest(self.reth()?),
+            FLUSH => {
+                let [.., bits] = self.bytes::<4>()?;
+                Operation::Flush(
+                    Feth { placement: bits & 0xf, selectivity: (bits >> 4) & 3 },
+                    self.reth()?,
+                )
+            }
+            ATOMIC_WRITE => Operation::AtomicWrite(self.reth()?),
             READ_RESPONSE..ACKNOWLEDGE => {
                 let rank = code - READ_RESPONSE;
                 (rank != 1).then(|| self.aeth()).transpose()?;
@@ -218,6 +226,6 @@ mod tests {
             packet[place] ^= 4;
             assert_eq!(Headers::decode(&packet), Err(DecodeError::Checksum));
         }
-        assert_eq!(known, 2 * 4 * 23);
+        assert_eq!(known, 2 * 4 * 25);
     }
 }

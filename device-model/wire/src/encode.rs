@@ -104,7 +104,11 @@ fn put_operation(bytes: &mut Vec<u8>, operation: Operation) {
             reth.into_iter().for_each(|reth| put_reth(bytes, reth));
             bytes.extend(immediate.into_iter().flatten());
         }
-        Operation::ReadRequest(reth) => put_reth(bytes, reth),
+        Operation::ReadRequest(reth) | Operation::AtomicWrite(reth) => put_reth(bytes, reth),
+        Operation::Flush(feth, reth) => {
+            bytes.extend([0, 0, 0, (feth.placement & 0xf) | ((feth.selectivity & 3) << 4)]);
+            put_reth(bytes, reth);
+        }
         Operation::Atomic(AtomicEth { address, key, operation }) => {
             bytes.extend(address.to_be_bytes());
             put_words(bytes, [key.0]);

@@ -15,6 +15,7 @@ mod encode;
 mod ethernet;
 mod frame;
 mod opcode;
+mod tags;
 mod transport;
 
 use vhca_abi::limits::GRH_BYTES;
@@ -23,9 +24,10 @@ pub use address::{DEFAULT_PKEY, Gid, Grh, Lrh, Mtu};
 pub use decode::DecodeError;
 pub use ethernet::{Ethernet, FOREIGN, mac_of, nickname, peer_lid, peer_name};
 pub use frame::is_roce;
+pub use tags::{RendezvousHeader, TagHeader, TagKind};
 pub use transport::{
-    Aeth, AtomicEth, AtomicOperation, Bth, Deth, Nak, Operation, Position, Reth, RnrTimer, Service,
-    Syndrome,
+    Aeth, AtomicEth, AtomicOperation, Bth, Deth, Feth, Nak, Operation, Position, Reth, RnrTimer,
+    Service, Syndrome,
 };
 
 /// Everything in a packet but its payload.

@@ -23,6 +23,8 @@ pub(crate) const COMPARE_SWAP: u8 = 0x13;
 pub(crate) const FETCH_ADD: u8 = 0x14;
 pub(crate) const SEND_LAST_INVALIDATE: u8 = 0x16;
 pub(crate) const SEND_ONLY_INVALIDATE: u8 = 0x17;
+pub(crate) const FLUSH: u8 = 0x1c;
+pub(crate) const ATOMIC_WRITE: u8 = 0x1d;
 
 impl Position {
     /// Its place in the row of a READ's responses.
@@ -69,6 +71,8 @@ impl Headers {
                     WRITE + Position { first: reth.is_some(), last }.rank_with(immediate.is_some())
                 }
                 Operation::ReadRequest(_) => READ_REQUEST,
+                Operation::Flush(..) => FLUSH,
+                Operation::AtomicWrite(_) => ATOMIC_WRITE,
                 Operation::ReadResponse(position) => READ_RESPONSE + position.rank(),
                 Operation::Acknowledge(_) => ACKNOWLEDGE,
                 Operation::AtomicAcknowledge(_) => ATOMIC_ACKNOWLEDGE,
@@ -89,6 +93,8 @@ impl fmt::Display for Operation {
             }
             Self::ReadRequest(_) => to.write_str("READ request"),
             Self::Atomic(_) => to.write_str("atomic request"),
+            Self::Flush(..) => to.write_str("FLUSH"),
+            Self::AtomicWrite(_) => to.write_str("atomic WRITE"),
             Self::ReadResponse(position) => write!(to, "READ response {}", position.name()),
             Self::AtomicAcknowledge(_) => to.write_str("atomic response"),
             Self::Acknowledge(aeth) => match aeth.syndrome {

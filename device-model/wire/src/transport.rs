@@ -100,6 +100,10 @@ pub enum Operation {
     ReadRequest(Reth),
     /// A request for an atomic.
     Atomic(AtomicEth),
+    /// A request to make what has been written visible or persistent. An empty READ response answers it.
+    Flush(Feth, Reth),
+    /// A request to store its 8 bytes of payload in one piece. It is answered in the same way.
+    AtomicWrite(Reth),
     /// Part of the answer to a READ. The first and last parts acknowledge what came before.
     ReadResponse(Position),
     /// The answer to an atomic: the value that was there before it.
@@ -112,10 +116,7 @@ impl Operation {
     /// Whether a requester sends this, rather than a responder.
     #[inline]
     pub fn is_request(&self) -> bool {
-        matches!(
-            self,
-            Self::Send { .. } | Self::Write { .. } | Self::ReadRequest(_) | Self::Atomic(_)
-        )
+        !matches!(self, Self::ReadResponse(_) | Self::AtomicAcknowledge(_) | Self::Acknowledge(_))
     }
 
     /// Whether this is the first packet of a SEND or a WRITE.
@@ -133,6 +134,7 @@ impl Operation {
         const IMMEDIATE: usize = 4;
         const IETH: usize = 4;
         const AETH: usize = 4;
+        const FETH: usize = 4;
         const RETH: usize = 16;
         const ATOMIC_ETH: usize = 28;
         const ATOMIC_ACK_ETH: usize = 8;
@@ -143,7 +145,8 @@ impl Operation {
             Self::Write { reth, immediate, .. } => {
                 reth.map_or(0, |_| RETH) + immediate.map_or(0, |_| IMMEDIATE)
             }
-            Self::ReadRequest(_) => RETH,
+            Self::ReadRequest(_) | Self::AtomicWrite(_) => RETH,
+            Self::Flush(..) => FETH + RETH,
             Self::Atomic(_) => ATOMIC_ETH,
             Self::ReadResponse(position) => usize::from(position.first || position.last) * AETH,
             Self::AtomicAcknowledge(_) => AETH + ATOMIC_ACK_ETH,
@@ -161,6 +164,22 @@ pub struct Reth {
     pub key: Key,
     /// Its length.
     pub length: u32,
+}
+
+/// The flush extended transport header.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Feth {
+    /// What is asked for, in 4 bits.
+    pub placement: u8,
+    /// 0 for the RETH's range, and 1 for its whole region. It has 2 bits.
+    pub selectivity: u8,
+}
+
+impl Feth {
+    /// The bit of `placement` that asks for visibility.
+    pub const VISIBLE: u8 = 1;
+    /// The one that asks for persistence.
+    pub const PERSISTENT: u8 = 2;
 }
 
 /// The atomic extended transport header.

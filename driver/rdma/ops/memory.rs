@@ -10,8 +10,11 @@ use kernel::{
 };
 
 use super::{
-    super::{bindings as c, object::Object, Access, Caller, Device, KernelMr, Mr, Mw, UserRange},
-    status,
+    super::{
+        bindings as c, object::Object, Access, Caller, Demand, Device, KernelMr, Mr, Mw, Sge,
+        Source, UserRange,
+    },
+    shared, status,
 };
 
 /// What lies behind a region of the kernel's. It begins with the driver's value.
@@ -22,7 +25,7 @@ struct Kernel<D: Device> {
     pages: Atomic<usize>,
 }
 
-/// A region is the one object that the driver allocates.
+/// ib_core leaves it to the driver to allocate a region.
 fn allocate<T>(key: u32, kind: c::ib_mr_type, data: T) -> Result<*mut c::ib_mr> {
     let core = Opaque::new(c::ib_mr {
         lkey: key,
@@ -53,6 +56,9 @@ pub(super) fn install<D: Device>(table: &mut c::ib_device_ops) {
     table.map_mr_sg = Some(map_mr_sg::<D>);
     table.size_ib_mw = size_of::<Object<c::ib_mw, D::Mw>>();
     table.reg_user_mr = Some(reg_user_mr::<D>);
+    table.reg_user_mr_dmabuf = Some(reg_user_mr_dmabuf::<D>);
+    table.reg_dm_mr = Some(reg_dm_mr::<D>);
+    table.advise_mr = Some(advise_mr::<D>);
     table.rereg_user_mr = Some(rereg_user_mr::<D>);
     table.dereg_mr = Some(dereg_mr::<D>);
     table.alloc_mw = Some(alloc_mw::<D>);
@@ -71,30 +77,138 @@ unsafe extern "C" fn reg_user_mr<D: Device>(
     handle: *mut c::ib_dmah,
     udata: *mut c::ib_udata,
 ) -> *mut c::ib_mr {
-    let register = || {
-        if !handle.is_null() {
-            return Err(EOPNOTSUPP);
-        }
-        // SAFETY: By the contract the pointers are valid, and the PD's data is initialized.
-        let (domain, caller) = unsafe {
-            (
-                Object::<_, D::Pd>::get(pd),
-                Caller::new((*pd).device, udata)?,
-            )
-        };
-        let data = D::Mr::register(
-            domain,
-            &caller,
+    if !handle.is_null() {
+        return EOPNOTSUPP.to_ptr();
+    }
+    // SAFETY: The pointers are those of this verb.
+    unsafe {
+        register::<D>(
+            pd,
+            udata,
+            Source::Process,
             UserRange {
                 start,
                 length,
                 iova,
             },
-            Access::from_c(access)?,
-        )?;
-        allocate(data.key(), c::IB_MR_TYPE_USER, data)
+            access,
+        )
+    }
+}
+
+/// # Safety
+///
+/// See the contract in [`super`].
+unsafe extern "C" fn reg_user_mr_dmabuf<D: Device>(
+    pd: *mut c::ib_pd,
+    start: u64,
+    length: u64,
+    iova: u64,
+    file: c_int,
+    access: c_int,
+    handle: *mut c::ib_dmah,
+    bundle: *mut c::uverbs_attr_bundle,
+) -> *mut c::ib_mr {
+    if !handle.is_null() {
+        return EOPNOTSUPP.to_ptr();
+    }
+    let range = UserRange {
+        start,
+        length,
+        iova,
+    };
+    // SAFETY: The pointers are those of this verb.
+    unsafe {
+        register::<D>(
+            pd,
+            c::rdma_helper_bundle_udata(bundle),
+            Source::DmaBuf(file),
+            range,
+            access,
+        )
+    }
+}
+
+/// # Safety
+///
+/// See the contract in [`super`].
+unsafe extern "C" fn reg_dm_mr<D: Device>(
+    pd: *mut c::ib_pd,
+    dm: *mut c::ib_dm,
+    attr: *mut c::ib_dm_mr_attr,
+    bundle: *mut c::uverbs_attr_bundle,
+) -> *mut c::ib_mr {
+    // SAFETY: The pointers are those of this verb, and by the contract the memory's data is initialized.
+    unsafe {
+        let range = UserRange {
+            start: (*attr).offset,
+            length: (*attr).length,
+            iova: 0,
+        };
+        let (source, access) = (
+            Source::Device(Object::get(dm)),
+            (*attr).access_flags as c_int,
+        );
+        register::<D>(
+            pd,
+            c::rdma_helper_bundle_udata(bundle),
+            source,
+            range,
+            access,
+        )
+    }
+}
+
+/// # Safety
+///
+/// The pointers must be those of the verb that is running.
+unsafe fn register<D: Device>(
+    pd: *mut c::ib_pd,
+    udata: *mut c::ib_udata,
+    source: Source<'_, D>,
+    range: UserRange,
+    access: c_int,
+) -> *mut c::ib_mr {
+    let register = || {
+        // SAFETY: By the contract the pointers are valid, and the PD's data is initialized.
+        let (domain, caller) = unsafe { (Object::get(pd), Caller::new((*pd).device, udata)?) };
+        let data = D::Mr::register(domain, &caller, source, range, Access::from_c(access)?)?;
+        let mr = allocate(data.key(), c::IB_MR_TYPE_USER, data)?;
+        // SAFETY: The region is new. ib_core sets these itself only for a process's own memory.
+        unsafe { ((*mr).iova, (*mr).length) = (range.iova, range.length) };
+        Ok(mr)
     };
     register().unwrap_or_else(Error::to_ptr)
+}
+
+/// # Safety
+///
+/// See the contract in [`super`].
+unsafe extern "C" fn advise_mr<D: Device>(
+    pd: *mut c::ib_pd,
+    advice: c::ib_uverbs_advise_mr_advice,
+    flags: u32,
+    list: *mut c::ib_sge,
+    entries: u32,
+    _: *mut c::uverbs_attr_bundle,
+) -> c_int {
+    let demand = match advice {
+        c::IB_UVERBS_ADVISE_MR_ADVICE_PREFETCH => Demand::Read,
+        c::IB_UVERBS_ADVISE_MR_ADVICE_PREFETCH_WRITE => Demand::Write,
+        c::IB_UVERBS_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT => Demand::Present,
+        _ => return EOPNOTSUPP.to_errno(),
+    };
+    // SAFETY: By the contract the pointers are valid, and the PD's data is initialized. The list is
+    // ib_core's copy, and an `Sge` has the layout of its entries.
+    let (domain, workers, ranges) = unsafe {
+        (
+            Object::get(pd),
+            &*shared::<D>((*pd).device).workers,
+            core::slice::from_raw_parts(list.cast::<Sge>(), entries as usize),
+        )
+    };
+    let may_wait = flags & c::IB_UVERBS_ADVISE_MR_FLAG_FLUSH == 0;
+    status(|| D::Mr::prefetch(domain, ranges, demand, may_wait.then_some(workers)))
 }
 
 /// # Safety
@@ -141,7 +255,7 @@ unsafe extern "C" fn rereg_user_mr<D: Device>(
 unsafe extern "C" fn dereg_mr<D: Device>(mr: *mut c::ib_mr, _: *mut c::ib_udata) -> c_int {
     // SAFETY: The region is valid, and its type says what `allocate` put behind it.
     unsafe {
-        if (*mr).type_ != c::IB_MR_TYPE_USER {
+        if !matches!((*mr).type_, c::IB_MR_TYPE_USER | c::IB_MR_TYPE_DM) {
             drop(KBox::from_raw(mr.cast::<Object<c::ib_mr, Kernel<D>>>()));
             return 0;
         }

@@ -10,6 +10,7 @@
 mod context;
 mod cq;
 mod device;
+mod device_memory;
 mod domains;
 mod memory;
 mod qp;
@@ -32,6 +33,7 @@ pub(super) fn table<D: Device>(module: &'static ThisModule) -> c::ib_device_ops 
     context::install::<D>(&mut table);
     cq::install::<D>(&mut table);
     device::install::<D>(&mut table);
+    device_memory::install::<D>(&mut table);
     domains::install::<D>(&mut table);
     memory::install::<D>(&mut table);
     qp::install::<D>(&mut table);

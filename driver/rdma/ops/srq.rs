@@ -7,6 +7,7 @@ use kernel::prelude::*;
 use super::{
     super::{
         bindings as c, events::Target, object::Object, work::WrList, Caller, Device, Srq, SrqAttr,
+        SrqKind,
     },
     posted, shared, status,
 };
@@ -33,20 +34,27 @@ unsafe extern "C" fn create_srq<D: Device>(
         let (device, pd, init) = unsafe { ((*srq).device, Object::get((*srq).pd), &mut *init) };
         // SAFETY: The pointers are those of this verb.
         let caller = unsafe { Caller::new(device, udata) }.ok();
-        let xrc = match init.srq_type {
-            c::IB_SRQT_BASIC => None,
-            // SAFETY: The type selects this member of the union. Each object is null or exists, and
-            // ib_core keeps it from being destroyed during the call.
-            c::IB_SRQT_XRC => Some(unsafe {
-                let domain = Object::try_get(init.ext.__bindgen_anon_1.xrc.xrcd);
-                domain.zip(Object::try_get(init.ext.cq)).ok_or(EINVAL)?
-            }),
-            _ => return Err(EOPNOTSUPP),
+        // SAFETY: The type selects the member of the union. Each object is null or exists, and
+        // ib_core keeps it from being destroyed during the call.
+        let kind = unsafe {
+            match (init.srq_type, &caller) {
+                (c::IB_SRQT_BASIC, _) => SrqKind::Basic,
+                (c::IB_SRQT_XRC, _) => SrqKind::Xrc(
+                    Object::try_get(init.ext.__bindgen_anon_1.xrc.xrcd).ok_or(EINVAL)?,
+                    Object::try_get(init.ext.cq).ok_or(EINVAL)?,
+                ),
+                (c::IB_SRQT_TM, Some(caller)) => SrqKind::Matching(
+                    Object::get(caller.context()),
+                    Object::try_get(init.ext.cq).ok_or(EINVAL)?,
+                    init.ext.__bindgen_anon_1.tag_matching.max_num_tags,
+                ),
+                _ => return Err(EOPNOTSUPP),
+            }
         };
         let data = D::Srq::create(
             pd,
             caller.as_ref(),
-            xrc,
+            kind,
             init.attr.max_wr,
             init.attr.max_sge,
         )?;

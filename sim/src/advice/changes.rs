@@ -281,7 +281,8 @@ fn spread_atomics(workload: &Workload, _: &Prediction) -> Option<Change> {
 
 fn huge_pages(workload: &Workload, now: &Prediction) -> Option<Change> {
     let could = |region: &RegionSpec| {
-        region.page_shift < HUGE_PAGE_SHIFT && region.bytes >> HUGE_PAGE_SHIFT > 0
+        region.page_shift.is_some_and(|shift| shift < HUGE_PAGE_SHIFT)
+            && region.bytes >> HUGE_PAGE_SHIFT > 0
     };
     let misses = |prediction: &Prediction| {
         prediction.each_whole(&prediction.activity.caches.translation.misses)
@@ -301,7 +302,7 @@ fn huge_pages(workload: &Workload, now: &Prediction) -> Option<Change> {
         counter: Some(("caches.translation.misses", misses)),
         apply: Box::new(move |workload| {
             let large = workload.regions.iter_mut().filter(|region| could(region));
-            large.for_each(|region| region.page_shift = HUGE_PAGE_SHIFT);
+            large.for_each(|region| region.page_shift = Some(HUGE_PAGE_SHIFT));
         }),
     })
 }

@@ -260,7 +260,11 @@ impl Builder<'_> {
             let start = recorded.map_or(0, |region| region.address & !(PAGE_BYTES as u64 - 1));
             let bytes =
                 recorded.map_or(0, |region| region.length.saturating_add(region.address - start));
-            regions.push(RegionSpec { node, bytes: bytes.max(PAGE_BYTES as u64), page_shift });
+            regions.push(RegionSpec {
+                node,
+                bytes: bytes.max(PAGE_BYTES as u64),
+                page_shift: Some(page_shift),
+            });
             (regions.len() - 1, start)
         });
         regions[region].bytes = regions[region].bytes.max(length.into());

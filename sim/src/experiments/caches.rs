@@ -128,7 +128,7 @@ fn regions(
     }
     let mut workload = Workload {
         cards: vec![Card::ideal(profile), Card::real(profile)],
-        regions: vec![RegionSpec { node: 1, bytes, page_shift }; count as usize],
+        regions: vec![RegionSpec { node: 1, bytes, page_shift: Some(page_shift) }; count as usize],
         ..Workload::default()
     };
     let request = Request { opcode: SendOpcode::WRITE, length, ..Request::default() };

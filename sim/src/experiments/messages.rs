@@ -82,7 +82,24 @@ pub(super) const ATOMICS: Experiment = Experiment {
         1..=1 << 24,
     )],
     sweeps: |_| vec![Sweep::new("counters", &[1, 2, 4, 8, 16, 32, 64, 128, 512, 4096], &[])],
-    run: atomics,
+    run: |profile, settings| Ok(vec![atomics(profile, settings, "atomic", false)?]),
+};
+
+pub(super) const DEVICE_ATOMICS: Experiment = Experiment {
+    name: "device-atomics",
+    summary: "Fetch-and-adds from many clients, on counters in host memory or in device memory",
+    settings: &[Setting::new(
+        "counters",
+        "the counters, of which each request picks one at random",
+        1..=1 << 19,
+    )],
+    run: |profile, settings| {
+        Ok(vec![
+            atomics(profile, settings, "host", false)?,
+            atomics(profile, settings, "device", true)?,
+        ])
+    },
+    ..ATOMICS
 };
 
 fn fits_inline(profile: &Profile, settings: &Settings) -> bool {
@@ -180,7 +197,12 @@ pub(super) fn add_clients(
     }
 }
 
-fn atomics(profile: &Profile, settings: &Settings) -> Result<Vec<Outcome>, Error> {
+fn atomics(
+    profile: &Profile,
+    settings: &Settings,
+    variant: &'static str,
+    is_on_device: bool,
+) -> Result<Outcome, Error> {
     if !profile.limits.atomics {
         return Err(Error::Lacks("atomics"));
     }
@@ -188,7 +210,8 @@ fn atomics(profile: &Profile, settings: &Settings) -> Result<Vec<Outcome>, Error
         Workload { cards: vec![Card::ideal(profile), Card::real(profile)], ..Workload::default() };
     let (counters, mut random) = (u64::from(settings.get("counters")), random());
     let start = workload.add_region(1, 8 * counters);
+    workload.regions[start.region].page_shift.take_if(|_| is_on_device);
     let request = Request { opcode: SendOpcode::FETCH_ADD, length: 8, ..Request::default() };
     add_clients(&mut workload, request, || Place { offset: 8 * random.u64(..counters), ..start });
-    Ok(vec![Outcome::rate("atomic", profile, &workload.steady(0, REQUESTS)?, &[0])])
+    Ok(Outcome::rate(variant, profile, &workload.steady(0, REQUESTS)?, &[0]))
 }

@@ -3,7 +3,9 @@
 mod caches;
 mod dispersion;
 mod herd;
+mod matching;
 mod messages;
+mod paging;
 pub mod published;
 mod receive_memory;
 mod rpc;
@@ -20,7 +22,7 @@ use crate::timing::{Error, Measurement, Resource};
 const REQUESTS: u64 = 30_000;
 
 /// Every experiment.
-pub const ALL: [Experiment; 14] = [
+pub const ALL: [Experiment; 17] = [
     messages::DOORBELL,
     messages::INLINE,
     messages::RECV,
@@ -29,10 +31,13 @@ pub const ALL: [Experiment; 14] = [
     caches::MR_CACHE,
     caches::QP_SCALING,
     messages::ATOMICS,
+    messages::DEVICE_ATOMICS,
     sequencer::EXPERIMENT,
     herd::EXPERIMENT,
     transfers::LATENCY,
     transfers::REGISTRATION,
+    paging::EXPERIMENT,
+    matching::EXPERIMENT,
     receive_memory::EXPERIMENT,
     dispersion::EXPERIMENT,
 ];

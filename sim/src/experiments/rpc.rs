@@ -136,7 +136,7 @@ impl<S: Service> Server<S> {
         }
     }
 
-    fn absorb(&mut self, Notice { completions, written }: Notice) -> Result<(), Error> {
+    fn absorb(&mut self, Notice { completions, written, .. }: Notice) -> Result<(), Error> {
         if let Some(address) = written {
             let offset = (address - self.slots.address) as usize;
             let client = offset / (WINDOW * SLOT);

@@ -1,7 +1,5 @@
 //! The time of one transfer between two real cards that have nothing else to do.
 
-use std::{cell::Cell, rc::Rc};
-
 use vhca_abi::{
     cqe::CqeOpcode,
     limits::LINE_BYTES,
@@ -86,19 +84,15 @@ fn time(profile: &Profile, length: u32, way: Way) -> Result<f64, Error> {
     };
     let (mut from, mut to) = (side(0)?, side(1)?);
     model.pair(from.end.handle, to.end.handle)?;
-    let elapsed = Rc::new(Cell::new(None));
-    let result = elapsed.clone();
     // The two sides take turns, so one task can play both.
-    model.spawn(async move {
+    model.finish(async move {
+        let mut start = 0.0;
         for _ in 0..3 {
-            let start = from.core.now();
+            start = from.core.now();
             transfer(&mut from, &mut to, way, inline).await?;
-            result.set(Some(from.core.now() - start));
         }
-        Ok(())
-    });
-    model.measure(None)?;
-    elapsed.get().ok_or(Error::Lost)
+        Ok(from.core.now() - start)
+    })
 }
 
 async fn transfer(from: &mut Side, to: &mut Side, way: Way, inline: u32) -> Result<(), Error> {

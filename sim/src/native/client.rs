@@ -5,7 +5,7 @@ use vhca_abi::{
     doorbell::{PageState, STATE_WORD},
     ids::PageNumber,
     limits::PAGE_BYTES,
-    memory::Access,
+    memory::{Access, PageRights},
     qp::QpState,
     ring::{QpCapacity, SendRequest, Words},
     wqe::{SendFlags, SendOpcode},
@@ -31,12 +31,20 @@ pub struct Population {
     pub idle_contexts: usize,
     /// The size of the region at each end.
     pub buffer_bytes: usize,
+    /// Whether those are paged, with every page present.
+    pub is_paged: bool,
 }
 
 impl Default for Population {
     /// A lone QP, and regions of more than one page, so that they need translating.
     fn default() -> Self {
-        Self { active_qps: 1, idle_qps: 0, idle_contexts: 0, buffer_bytes: 2 * PAGE_BYTES }
+        Self {
+            active_qps: 1,
+            idle_qps: 0,
+            idle_contexts: 0,
+            buffer_bytes: 2 * PAGE_BYTES,
+            is_paged: false,
+        }
     }
 }
 
@@ -51,7 +59,7 @@ pub(super) struct Client {
 
 impl Client {
     pub(super) fn new(sim: &mut Sim, population: Population) -> Result<Self, Error> {
-        let Population { active_qps, idle_qps, idle_contexts, buffer_bytes } = population;
+        let Population { active_qps, idle_qps, idle_contexts, buffer_bytes, is_paged } = population;
         let (context, peer) = (sim.open(0)?, sim.open(1)?);
         let (mut cq, mut peer_cq) =
             (sim.create_cq(&context, DEPTH as u32)?, sim.create_cq(&peer, 1)?);
@@ -76,7 +84,13 @@ impl Client {
             connect(sim, &context, &mut cq)?;
         }
         let [local, remote] = [&context, &peer].map(|context| {
-            let region = sim.register(context, buffer_bytes, 0, Access::ALL)?;
+            let region = if is_paged {
+                let paged = sim.register_paged(context, buffer_bytes, 0, Access::ALL)?;
+                paged.map(0..paged.pages(), PageRights::ALL);
+                paged.region
+            } else {
+                sim.register(context, buffer_bytes, 0, Access::ALL)?
+            };
             // Pages that have never been written are all one page of the host's.
             region.memory.write(0, &vec![1; buffer_bytes]);
             Ok::<_, Error>(region)

@@ -10,15 +10,17 @@ pub(crate) struct Card {
     /// It stands for as many real machines as it takes to keep the others busy. Nothing on it takes
     /// any time but the way over PCIe and the network.
     pub(crate) is_ideal: bool,
+    /// What comparing a message with one tag takes. No profile has it, since no card publishes it.
+    pub(crate) compare_ns: u32,
 }
 
 impl Card {
     pub(crate) fn real(profile: &Profile) -> Self {
-        Self { profile: *profile, is_ideal: false }
+        Self { profile: *profile, is_ideal: false, compare_ns: 0 }
     }
 
     pub(crate) fn ideal(profile: &Profile) -> Self {
-        Self { profile: *profile, is_ideal: true }
+        Self { profile: *profile, is_ideal: true, compare_ns: 0 }
     }
 
     /// The model's own queues are not held to the limits that a program's are.

@@ -7,7 +7,9 @@ use vhca_abi::{
     cqe::CqeStatus,
     ids::{Key, QpNumber},
     limits::{LINE_BYTES, PAGE_BYTES},
+    memory::{Access, PageRights, TABLE_ENTRIES},
     ring::{RecvRing, SendRequest, SendRing},
+    tags::TagOperation,
     wqe::Sge,
 };
 use vhca_hca::Activity;
@@ -18,18 +20,20 @@ use super::{
     nic::{Job, Nic},
     resource::Server,
 };
-use crate::{Completion, Cq, Memory, Sim};
+use crate::{Completion, Cq, Memory, PagedRegion, Sim, Tags};
 
 /// To pin a page, the kernel reads its entry in the page table, counts a reference, and writes its
 /// address into the card's table.
 const LINES_TO_PIN: usize = 3;
 
 /// What the card has written, and a core can now see.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(crate) struct Notice {
     pub(crate) completions: u64,
     /// Where a peer's WRITE of one packet has landed.
     pub(crate) written: Option<u64>,
+    /// A send queue waits for a page.
+    pub(crate) is_fault: bool,
 }
 
 /// How a core takes part.
@@ -56,7 +60,10 @@ impl Inbox {
     }
 
     pub(super) fn deliver(&self, clock: &Clock, time: f64, notice: Notice) {
-        if notice.completions > 0 || (self.duty == Duty::Watches && notice.written.is_some()) {
+        if notice.completions > 0
+            || notice.is_fault
+            || (self.duty == Duty::Watches && notice.written.is_some())
+        {
             self.last.set(if self.duty == Duty::Unseen {
                 clock.now()
             } else {
@@ -171,6 +178,49 @@ impl Core {
         let start =
             self.command(|sim| sim.register_scratch(&context, bytes.into(), page_shift)).await?;
         Ok(Sge { length: bytes, ..start })
+    }
+
+    /// Gives `bytes` a key, and pins nothing.
+    pub(crate) async fn register_paged(&mut self, bytes: u32) -> Result<PagedRegion, Error> {
+        let context = self.nic.context.clone();
+        Ok(self.command(|sim| sim.register_paged(&context, bytes as usize, 0, Access::ALL)).await?)
+    }
+
+    /// Maps all of a region. That takes no command.
+    pub(crate) fn prefetch(&mut self, paged: &PagedRegion) {
+        self.touch(LINES_TO_PIN * paged.pages());
+        paged.map(0..paged.pages(), PageRights::ALL);
+    }
+
+    /// Does what the driver does for a fault, which is for one table at most, from `wake_ns` after the interrupt.
+    pub(crate) async fn serve_fault(
+        &mut self,
+        paged: &PagedRegion,
+        wake_ns: f64,
+    ) -> Result<(), Error> {
+        let node = self.nic.node;
+        self.debt += wake_ns;
+        let mut fault = self.command(|sim| sim.take_fault(node)).await?.ok_or(Error::Lost)?;
+        fault.pages = fault.pages.min((TABLE_ENTRIES - fault.page as usize % TABLE_ENTRIES) as u32);
+        self.touch(LINES_TO_PIN * fault.pages as usize);
+        paged.serve(&fault);
+        self.command(|sim| sim.resolve(node, &fault, false)).await?;
+        let job = Job { qp: fault.qp, doorbell: None };
+        self.nic.route(fault.qp)?.unit.jobs.send(&self.world.clock, self.now(), job);
+        Ok(())
+    }
+
+    /// Adds a tag. The card takes it in at once, so this is for what is done ahead of the messages.
+    pub(crate) fn add_tag(
+        &mut self,
+        tags: &mut Tags,
+        operation: TagOperation,
+    ) -> Result<(), Error> {
+        let cpu = self.nic.card.profile.cpu;
+        self.debt += f64::from(cpu.wqe_ns + cpu.post_ns + cpu.mmio_ns);
+        tags.post(operation)?;
+        self.nic.ring(&mut self.world.sim.borrow_mut(), tags.doorbell(), &[])?;
+        Ok(())
     }
 
     pub(crate) async fn deregister(&mut self, key: Key) -> Result<(), Error> {

@@ -29,6 +29,7 @@ use vhca_abi::{
     memory::Access,
     qp::{QpState, Transport},
     ring::{DeviceGone, PostError, QpCapacity},
+    tags::{RENDEZVOUS_WQES, TagShape},
     wqe::Sge,
 };
 use vhca_hca::{Activity, CacheSize};
@@ -46,7 +47,7 @@ use self::{
     resource::{Pipe, Server},
     unit::{Unit, Worker},
 };
-use crate::{Qp, QpHandle, Region, Settings, Sim};
+use crate::{Qp, QpHandle, Region, Settings, Sim, Srq, Tags};
 
 /// A resource limits the rate if it is busy for this share of the time.
 const SATURATED: f64 = 0.8;
@@ -203,10 +204,32 @@ impl Model {
         core: &mut Core,
         receiving: Option<&mut Core>,
     ) -> Result<Endpoint, Error> {
+        self.qp_with(transport, capacity, (core, receiving), None)
+    }
+
+    /// An RC QP whose SRQ matches tags. All completes to `core`.
+    pub(crate) fn matching_qp(
+        &mut self,
+        shape: TagShape,
+        core: &mut Core,
+    ) -> Result<(Endpoint, Tags), Error> {
+        let (srq, tags) =
+            self.sim().create_matching_srq(&core.nic.context, (1, 1), shape, &mut core.cq)?;
+        let capacity = QpCapacity { send_wqes: RENDEZVOUS_WQES, ..QpCapacity::default() };
+        Ok((self.qp_with(Transport::RC, capacity, (core, None), Some(&srq))?, tags))
+    }
+
+    fn qp_with(
+        &mut self,
+        transport: Transport,
+        capacity: QpCapacity,
+        (core, receiving): (&mut Core, Option<&mut Core>),
+        srq: Option<&Srq>,
+    ) -> Result<Endpoint, Error> {
         let nic = core.nic.clone();
         let receiver = receiving.as_ref().map_or(&core.inbox, |other| &other.inbox).clone();
         let cqs = (&mut core.cq, receiving.map(|other| &mut other.cq));
-        let qp = self.sim().create_qp_with(transport, &nic.context, cqs, capacity, None)?;
+        let qp = self.sim().create_qp_with(transport, &nic.context, cqs, capacity, srq)?;
         let (handle, Qp { number, send, recv, .. }) = (QpHandle::from(&qp), qp);
         let units = if nic.card.is_ideal { u32::MAX } else { nic.card.profile.units.count };
         let route =
@@ -267,9 +290,27 @@ impl Model {
         Ok(self.sim().register_scratch(&self.world.nics[node].context, bytes, page_shift)?)
     }
 
+    /// The start of a region in device memory.
+    pub(crate) fn on_device(&mut self, node: usize, bytes: u64) -> Result<Sge, Error> {
+        let context = &self.world.nics[node].context;
+        Ok(self.sim().register_on_device(context, 0, bytes as usize, Access::ALL)?.sge(0, 0))
+    }
+
     pub(crate) fn spawn(&mut self, task: impl Future<Output = Result<(), Error>> + 'static) {
         self.tasks.push(Some(Box::pin(task)));
         self.world.clock.add_task();
+    }
+
+    /// Runs a task, and all that follows from it, to the end.
+    pub(crate) fn finish<T: 'static>(
+        &mut self,
+        task: impl Future<Output = Result<T, Error>> + 'static,
+    ) -> Result<T, Error> {
+        let result = Rc::new(Cell::new(None));
+        let place = result.clone();
+        self.spawn(async move { task.await.map(|value| place.set(Some(value))) });
+        self.measure(None)?;
+        result.take().ok_or(Error::Lost)
     }
 
     /// The steady state: measures `requests` requests of `node`, after half as many.

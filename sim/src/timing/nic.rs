@@ -18,7 +18,7 @@ use super::{
     resource::{Pipe, Server},
     unit::Unit,
 };
-use crate::Context;
+use crate::{Context, Sim};
 
 /// The model loses nothing and runs no timer, so the HCAs' own clock stands still.
 const FROZEN: fn() -> Time = Time::default;
@@ -60,6 +60,9 @@ pub(super) struct Step {
     pub(super) goes_on: bool,
     /// A response has let the send queue go on.
     pub(super) unblocks: bool,
+    /// The QP waits for a page.
+    pub(super) has_faulted: bool,
+    pub(super) compared_tags: u64,
 }
 
 /// What begins a step.
@@ -84,6 +87,22 @@ impl Nic {
         self.routes.borrow().get(qp.0 as usize).cloned().flatten().ok_or(Error::Lost)
     }
 
+    /// Rings a doorbell, and has the HCA take it.
+    pub(super) fn ring(
+        &self,
+        sim: &mut Sim,
+        doorbell: Doorbell,
+        pushed: &[u64],
+    ) -> Result<(), DeviceGone> {
+        let (hca, bus) = sim.fabric.slot(self.node);
+        self.context.writer.borrow_mut().push(doorbell, pushed)?;
+        if let Some(page) = self.context.wake.take() {
+            hca.write_register(bus, FROZEN(), Register::WAKE.0, &page.0.to_le_bytes());
+        }
+        hca.poll_doorbells(bus, FROZEN());
+        Ok(())
+    }
+
     /// Gives the HCA one input for `qp`, and lets that QP answer it.
     pub(super) fn step(
         &self,
@@ -92,17 +111,15 @@ impl Nic {
         input: Input<'_>,
     ) -> Result<Step, DeviceGone> {
         let mut sim = world.sim.borrow_mut();
+        let counters = sim.counters(self.node);
+        let (before, faults, compared) =
+            (counters.activity(), counters.paging.faults.get(), counters.tags.compared.get());
+        if let Input::Doorbell(doorbell, pushed) = input {
+            self.ring(&mut sim, doorbell, pushed)?;
+        }
         let (hca, bus) = sim.fabric.slot(self.node);
-        let before = bus.counters.activity();
         let role = match input {
-            Input::Doorbell(doorbell, pushed) => {
-                self.context.writer.borrow_mut().push(doorbell, pushed)?;
-                if let Some(page) = self.context.wake.take() {
-                    hca.write_register(bus, FROZEN(), Register::WAKE.0, &page.0.to_le_bytes());
-                }
-                hca.poll_doorbells(bus, FROZEN());
-                Some(Role::Requester)
-            }
+            Input::Doorbell(..) => Some(Role::Requester),
             Input::Packet(Packet { headers, payload }) => {
                 Train::with_one(*headers, payload, |train| hca.receive(bus, FROZEN(), 1, train));
                 headers.operation.is_request().then_some(Role::Responder)
@@ -128,6 +145,8 @@ impl Nic {
             packets,
             goes_on,
             unblocks: is_ready && role.is_none(),
+            has_faulted: bus.counters.paging.faults.get() > faults,
+            compared_tags: bus.counters.tags.compared.get() - compared,
         })
     }
 }

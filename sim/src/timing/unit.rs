@@ -66,11 +66,19 @@ impl Worker {
             // The reads of one batch are all asked for at once, so only the first is waited for.
             let mut has_fetched = false;
             loop {
-                let Step { cost, packets, goes_on, .. } = self.nic.step(&self.world, qp, input)?;
+                let Step { cost, packets, goes_on, has_faulted, .. } =
+                    self.nic.step(&self.world, qp, input)?;
                 self.stall(&cost, cost.has_fetched_wqes && !has_fetched).await;
                 has_fetched |= cost.has_fetched_wqes;
                 self.emit(packets, &cost, send_ns).await?;
                 self.write(&cost, &self.nic.route(qp)?.sender, None).await;
+                if has_faulted {
+                    let (notice, seen) = (
+                        Notice { is_fault: true, ..Notice::default() },
+                        self.now() + self.nic.card.round_trip() / 2.0,
+                    );
+                    self.nic.route(qp)?.sender.deliver(&self.world.clock, seen, notice);
+                }
                 if !goes_on {
                     break;
                 }
@@ -87,12 +95,13 @@ impl Worker {
             }
             let (qp, operation) = (packet.headers.bth.destination, packet.headers.operation);
             let route = self.nic.route(qp)?;
-            if let Operation::Atomic(atomic) = operation {
-                self.lock(atomic.address).await;
-            }
             let mut step = self.nic.step(&self.world, qp, Input::Packet(&packet))?;
+            if let Operation::Atomic(atomic) = operation {
+                self.lock(atomic.address, step.cost.payload_writes > 0).await;
+            }
             self.stall(&step.cost, step.cost.has_fetched_wqes).await;
-            self.work(self.nic.card.profile.units.receive_ns.into()).await;
+            let search = step.compared_tags as f64 * f64::from(self.nic.card.compare_ns);
+            self.work(f64::from(self.nic.card.profile.units.receive_ns) + search).await;
             let inbox = if operation.is_request() { &route.receiver } else { &route.sender };
             let written = match operation {
                 Operation::Write { reth: Some(reth), last: true, .. } => Some(reth.address),
@@ -137,8 +146,8 @@ impl Worker {
         Ok(())
     }
 
-    /// Waits for an address's lock. It stays taken for the round trip, while the unit goes on.
-    async fn lock(&self, address: u64) {
+    /// Waits for an address's lock. On host memory it stays taken for the round trip, while the unit goes on.
+    async fn lock(&self, address: u64, is_on_host: bool) {
         let (card, atomics) = (&self.nic.card, self.nic.card.profile.atomics);
         let lock = self
             .nic
@@ -147,7 +156,7 @@ impl Worker {
             .entry(address % u64::from(atomics.locks))
             .or_insert_with(|| self.world.server(&self.nic, Resource::Lock))
             .clone();
-        let held = card.cost(card.round_trip());
+        let held = card.cost(if is_on_host { card.round_trip() } else { atomics.work_ns.into() });
         self.world.clock.sleep_until(lock.occupy(self.now(), held) - held).await;
         self.work(atomics.work_ns.into()).await;
     }
@@ -204,7 +213,7 @@ impl Worker {
         let (card, writes) = (&self.nic.card, cost.payload_writes + cost.completions);
         self.work(writes as f64 * f64::from(card.profile.units.dma_ns)).await;
         let done = self.transfer(cost.posted, 1.0);
-        let notice = Notice { completions: cost.completions, written };
+        let notice = Notice { completions: cost.completions, written, is_fault: false };
         inbox.deliver(&self.world.clock, done + card.round_trip() / 2.0, notice);
         self.keep_pace(done).await;
     }

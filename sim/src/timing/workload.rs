@@ -45,7 +45,8 @@ pub(crate) struct QpSpec {
 pub(crate) struct RegionSpec {
     pub(crate) node: usize,
     pub(crate) bytes: u64,
-    pub(crate) page_shift: u8,
+    /// Without it, the region is in device memory.
+    pub(crate) page_shift: Option<u8>,
 }
 
 /// A core's program. No other may use its QPs.
@@ -119,7 +120,7 @@ impl Workload {
 
     /// Adds a region of small pages, and returns its start.
     pub(crate) fn add_region(&mut self, node: usize, bytes: u64) -> Place {
-        self.regions.push(RegionSpec { node, bytes, page_shift: SMALL_PAGE_SHIFT });
+        self.regions.push(RegionSpec { node, bytes, page_shift: Some(SMALL_PAGE_SHIFT) });
         Place { region: self.regions.len() - 1, offset: 0 }
     }
 
@@ -156,10 +157,11 @@ impl Workload {
     fn build(&self) -> Result<(Model, Vec<Runner>), Error> {
         let mut model = Model::new(&self.cards)?;
         let needs = self.needs();
-        let regions = self
-            .regions
-            .iter()
-            .map(|region| model.scratch(region.node, region.bytes, region.page_shift));
+        let regions =
+            self.regions.iter().map(|&RegionSpec { node, bytes, page_shift }| match page_shift {
+                Some(page_shift) => model.scratch(node, bytes, page_shift),
+                None => model.on_device(node, bytes),
+            });
         let regions: Rc<[_]> = regions.collect::<Result<_, _>>()?;
         let mut sinks = Vec::new();
         for node in 0..self.cards.len() {

@@ -6,7 +6,7 @@ use std::sync::{
 };
 
 use vhca_abi::{
-    cqe::{CqShape, Cqe},
+    cqe::{CqShape, Cqe, CqeFlags},
     doorbell::Doorbell,
     ids::CqNumber,
     ring::{CompletionRing, WorkLog},
@@ -56,6 +56,8 @@ struct Arrivals {
 pub(crate) enum Source {
     Log(WorkLog<Memory>),
     Shared(Arc<Freed>),
+    /// A list of tags, with the count of those that are known to have matched.
+    Tags(Arc<AtomicU32>),
 }
 
 impl Source {
@@ -66,6 +68,10 @@ impl Source {
             Self::Log(log) => log.complete(cqe.wqe_index),
             Self::Shared(freed) => {
                 freed.advance(cqe.wqe_index);
+                cqe.id
+            }
+            Self::Tags(matched) => {
+                matched.fetch_add(cqe.flags.contains(CqeFlags::MATCHED).into(), Ordering::Relaxed);
                 cqe.id
             }
         }

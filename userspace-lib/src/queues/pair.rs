@@ -23,6 +23,8 @@ pub(crate) struct QueuePair {
     pub(crate) send: SpinLock<SendQueue>,
     /// A QP that uses an SRQ, or only sends, has none.
     recv: Option<SpinLock<RecvQueue>>,
+    /// With an SRQ that matches tags, the send queue is the device's.
+    may_send: bool,
     doorbells: Arc<Doorbells>,
     attachments: [Option<Attachment>; 2],
     _domain: Arc<Domain>,
@@ -75,6 +77,7 @@ impl QueuePair {
             signal_all,
             send: SpinLock::new(domain.locking, send_queue),
             recv: recv_queue.map(|queue| SpinLock::new(domain.locking, queue)),
+            may_send: !srq.is_some_and(SharedQueue::matches_tags),
             doorbells: Arc::clone(&domain.doorbells),
             attachments: [Some(send), recv],
             _domain: Arc::clone(domain),
@@ -130,7 +133,8 @@ impl QueuePair {
             self.attachments.iter().flatten().for_each(Attachment::purge);
         }
         self.send.with(|queue| {
-            queue.open = matches!(state, QpState::RTS | QpState::SQD | QpState::ERROR);
+            queue.open =
+                self.may_send && matches!(state, QpState::RTS | QpState::SQD | QpState::ERROR);
             if reset {
                 queue.ring.reset();
             }

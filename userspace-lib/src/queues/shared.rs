@@ -6,15 +6,17 @@ use std::sync::{
 };
 
 use vhca_abi::{
-    ring::{advance_freed, SharedRing},
+    ids::SrqNumber,
+    ring::{advance_freed, SharedRing, TagRing},
     srq::SrqShape,
+    tags::{TagOperation, TagShape},
     user::SrqRequest,
     wqe::Sge,
 };
 
 use super::{Attachment, CompletionQueue, Domain, Source};
 use crate::{
-    ffi::{Errno, Result},
+    ffi::{require, Errno, Result},
     memory::{Memory, Resource},
     spin::SpinLock,
 };
@@ -40,25 +42,63 @@ impl Freed {
 pub(crate) struct SharedQueue {
     ring: SpinLock<SharedRing<Memory>>,
     freed: Arc<Freed>,
-    /// An XRC SRQ has a CQ of its own.
+    tags: Option<Tags>,
+    /// With XRC or tag matching it has a CQ of its own.
     _attachment: Option<Attachment>,
     domain: Arc<Domain>,
 }
 
+struct Tags {
+    ring: SpinLock<TagRing<Memory>>,
+    matched: Arc<AtomicU32>,
+    _attachment: Attachment,
+}
+
 impl SharedQueue {
-    /// Returns the queue, and what the driver must be told of it.
+    /// Makes the queue, and has `command` create its SRQ.
     pub(crate) fn new(
         domain: &Arc<Domain>,
-        shape: SrqShape,
+        (shape, tags): (SrqShape, TagShape),
         cq: Option<&Arc<CompletionQueue>>,
-    ) -> Result<(Self, SrqRequest)> {
-        let memory = domain.ring_memory(shape.bytes(), Resource::Srq)?;
-        let freed = Arc::<Freed>::default();
-        let attachment = cq.map(|cq| Attachment::new(cq, Source::Shared(Arc::clone(&freed))));
-        let tag = attachment.as_ref().map_or(0, |attachment| attachment.tag);
-        let request = SrqRequest { buffer: memory.address(), tag, shape, reserved: 0 };
+        command: impl FnOnce(SrqRequest) -> Result<SrqNumber>,
+    ) -> Result<Self> {
+        let memory = domain.ring_memory(tags.bytes(shape), Resource::Srq)?;
+        let (freed, matched) = (Arc::<Freed>::default(), Arc::<AtomicU32>::default());
+        let receives = cq.map(|cq| Attachment::new(cq, Source::Shared(Arc::clone(&freed))));
+        let list = cq
+            .filter(|_| tags.matches())
+            .map(|cq| Attachment::new(cq, Source::Tags(Arc::clone(&matched))));
+        let [tag, list_tag] = [&receives, &list].map(|own| own.as_ref().map_or(0, |own| own.tag));
+        let (buffer, page) = (memory.address(), domain.doorbells.number);
+        let number =
+            command(SrqRequest { buffer, tag, shape, tags, page, list_tag, ..Default::default() })?;
+        let tags = list.map(|_attachment| Tags {
+            ring: SpinLock::new(domain.locking, TagRing::new(memory.clone(), shape, tags, number)),
+            matched,
+            _attachment,
+        });
         let ring = SpinLock::new(domain.locking, SharedRing::new(memory, shape));
-        Ok((Self { ring, freed, _attachment: attachment, domain: Arc::clone(domain) }, request))
+        Ok(Self { ring, freed, tags, _attachment: receives, domain: Arc::clone(domain) })
+    }
+
+    pub(crate) fn matches_tags(&self) -> bool {
+        self.tags.is_some()
+    }
+
+    /// Lets `post` add operations on the list of tags, and announces them even if it then fails.
+    pub(crate) fn post_operations(
+        &self,
+        post: impl FnOnce(&mut dyn FnMut(TagOperation) -> Result<u32>) -> Result,
+    ) -> Result {
+        self.domain.doorbells.check_alive()?;
+        let Tags { ring, matched, .. } = self.tags.as_ref().ok_or(Errno::INVALID)?;
+        ring.with(|ring| {
+            let outcome =
+                post(&mut |operation| Ok(ring.post(operation, matched.load(Ordering::Relaxed))?));
+            // They are posted even if the device has died just now. Polling reports that.
+            self.domain.doorbells.ring(ring.doorbell()).ok();
+            outcome
+        })
     }
 
     pub(crate) fn source(&self) -> Source {
@@ -86,6 +126,7 @@ impl SharedQueue {
         wqes: u32,
         command: impl FnOnce(SrqRequest) -> Result,
     ) -> Result<u32> {
+        require(!self.matches_tags(), Errno::UNSUPPORTED)?;
         let sges = self.ring.with(|ring| ring.shape().sges);
         let shape = SrqShape::holding(wqes, sges.into()).ok_or(Errno::INVALID)?;
         let memory = self.domain.ring_memory(shape.bytes(), Resource::Srq)?;

@@ -20,10 +20,11 @@ const COUNTED_BATCHES: usize = 1000;
 pub(super) fn measure(report: &mut Report, config: Config) -> Result<()> {
     let mut progress = Progress::start("measuring natively");
     let cores = Cores::find()?;
-    let parts: [(_, fn(&mut Report, _, _) -> _); 4] = [
+    let parts: [(_, fn(&mut Report, _, _) -> _); 5] = [
         ("rates", rates),
         ("latency", latency),
         ("large messages", large_messages),
+        ("paging", paging),
         ("registration", registration),
     ];
     for (name, part) in parts {
@@ -122,6 +123,37 @@ fn large_messages(report: &mut Report, cores: Cores, config: Config) -> Result<(
         "READ beside WRITEs, 99% / a 64 KiB copy",
         copies,
         Target::AtMost(10.0),
+    );
+    Ok(())
+}
+
+fn paging(report: &mut Report, cores: Cores, config: Config) -> Result<()> {
+    let bench = |is_paged| {
+        Bench::new(
+            cores,
+            config,
+            Population { buffer_bytes: MIB, is_paged, ..Population::default() },
+        )
+    };
+    let (mut pinned, mut paged) = (bench(false)?, bench(true)?);
+    let [pinned_rate, rate, pinned_bandwidth, bandwidth] = rounds(|| {
+        let rates = [
+            pinned.write_rate(RUN)?,
+            paged.write_rate(RUN)?,
+            pinned.write_bandwidth(RUN)?,
+            paged.write_bandwidth(RUN)?,
+        ];
+        Ok(rates.map(|rate| (rate, None)))
+    })?;
+    let mut judge = |id, title, paged: Runs, pinned: Runs| {
+        report.judge(id, title, paged.median() / pinned.median(), Target::AtLeast(0.9))
+    };
+    judge("native.paged.write_rate", "paged / pinned, 8 B WRITE", rate, pinned_rate);
+    judge(
+        "native.paged.write_bandwidth",
+        "paged / pinned, 1 MiB WRITE",
+        bandwidth,
+        pinned_bandwidth,
     );
     Ok(())
 }

@@ -1,6 +1,9 @@
-//! Commands for regions and windows.
+//! Commands for regions, windows and device memory.
 
-use vhca_abi::command::{CreateKey, CreateWindow, DestroyKey, ReplaceKey, Status};
+use vhca_abi::{
+    command::{ClearMemory, CreateKey, CreateWindow, DestroyKey, ReplaceKey, Status},
+    pci::DEVICE_MEMORY,
+};
 
 use super::{Executor, Failure, require, require_zero};
 use crate::keys::KeyContext;
@@ -40,6 +43,15 @@ impl Executor<'_> {
         require(context.windows == 0, Status::IN_USE)?;
         memory.count_window(self.bus, &context, -1)?;
         Ok(memory.keys.remove(self.bus, command.key.index())?)
+    }
+
+    pub(super) fn clear_memory(
+        &mut self,
+        &ClearMemory { offset, length }: &ClearMemory,
+    ) -> Result<(), Failure> {
+        let part = self.bus.device_memory(DEVICE_MEMORY.plus(offset.into()), length as usize);
+        part.ok_or(Status::BAD_PARAMETER)?.copy_from(&vec![0u8; length as usize]);
+        Ok(())
     }
 
     fn region(&mut self, command: &CreateKey) -> Result<KeyContext, Failure> {

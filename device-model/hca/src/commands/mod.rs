@@ -2,6 +2,7 @@
 
 mod cq;
 mod keys;
+mod paging;
 mod ports;
 mod qp;
 mod query;
@@ -166,6 +167,10 @@ impl Executor<'_> {
             Opcode::DESTROY_KEY => self.call(body, Self::destroy_key).map(destroyed),
             Opcode::REPLACE_KEY => self.call(body, Self::replace_key),
             Opcode::CREATE_WINDOW => self.call(body, Self::create_window).map(created),
+            Opcode::TAKE_FAULT => self.call(body, Self::take_fault),
+            Opcode::RESOLVE_FAULT => self.call(body, Self::resolve_fault),
+            Opcode::INVALIDATE_PAGES => self.call(body, Self::invalidate_pages),
+            Opcode::CLEAR_MEMORY => self.call(body, Self::clear_memory),
             Opcode::CREATE_CQ => self.call(body, Self::create_cq).map(created),
             Opcode::DESTROY_CQ => self.call(body, Self::destroy_cq).map(destroyed),
             Opcode::RESIZE_CQ => self.call(body, Self::resize_cq),

@@ -16,13 +16,15 @@ use crate::{
 impl Executor<'_> {
     pub(super) fn create_qp(&mut self, command: &CreateQp) -> Result<(), Failure> {
         require_zero(&command.reserved)?;
-        require_zero(&[command.pages.reserved, command.shape.reserved.into()])?;
+        require_zero(&[command.pages.reserved, command.shape.reserved])?;
         let ports = self.device.qps.units.node.port_count();
         require(command.qp.special_port().is_none_or(|port| port <= ports), Status::BAD_PARAMETER)?;
         let translator = &mut self.device.qps.units.memory.translator;
-        let context = QpContext::new(command, translator).ok_or(Status::BAD_PARAMETER)?;
-        let dependencies @ Dependencies { page, cqs, srq } = context.dependencies();
-        require(page.is_none_or(|page| self.device.pages.is_open(page)), Status::NO_SUCH_OBJECT)?;
+        let mut context = QpContext::new(command, translator).ok_or(Status::BAD_PARAMETER)?;
+        let Dependencies { cqs, srq, .. } = context.dependencies();
+        let has_page =
+            command.transport == Transport::XRC_TARGET || self.device.pages.is_open(command.page);
+        require(has_page, Status::NO_SUCH_OBJECT)?;
         for cq in cqs.into_iter().flatten() {
             self.require_cq(cq)?;
         }
@@ -30,10 +32,13 @@ impl Executor<'_> {
             let srq =
                 self.device.qps.units.srqs.get(self.bus, srq.0)?.ok_or(Status::NO_SUCH_OBJECT)?;
             require(srq.xrc_domain == XrcDomain::NONE, Status::BAD_PARAMETER)?;
+            if srq.matches_tags() {
+                context = context.for_tags(srq.pd).ok_or(Status::BAD_PARAMETER)?;
+            }
         }
         self.device.qps.table.insert(self.bus, command.qp.0, context)??;
         self.bus.journal.forget_cause(command.qp);
-        Ok(self.count_users(dependencies, 1)?)
+        Ok(self.count_users(context.dependencies(), 1)?)
     }
 
     pub(super) fn modify_qp(&mut self, command: &ModifyQp) -> Result<(), Failure> {
@@ -59,14 +64,13 @@ impl Executor<'_> {
     pub(super) fn destroy_qp(&mut self, command: &DestroyQp) -> Result<(), Failure> {
         require_zero(&command.reserved)?;
         let qps = &mut self.device.qps;
-        let context = qps.table.get(self.bus, command.qp.0)?.ok_or(Status::NO_SUCH_OBJECT)?;
-        let dependencies = context.dependencies();
-        if context.transport == Transport::UD {
-            qps.units.groups.forget(command.qp);
+        let mut qp = qps.get(self.bus, self.now, command.qp)?.ok_or(Status::NO_SUCH_OBJECT)?;
+        let dependencies = qp.context.dependencies();
+        if qp.context.transport == Transport::UD {
+            qp.units.groups.forget(command.qp);
         }
+        qp.let_go();
         qps.table.remove(self.bus, command.qp.0)?;
-        qps.units.timers.set(command.qp.0, None);
-        self.bus.journal.forget_cause(command.qp);
         Ok(self.count_users(dependencies, -1)?)
     }
 

@@ -66,6 +66,8 @@ impl Executor<'_> {
             failed_wqes: all.errors.failed_wqes.get(),
             flushed_wqes: all.errors.flushed_wqes.get(),
             cq_overruns: all.errors.cq_overruns.get(),
+            page_faults: all.paging.faults.get(),
+            page_invalidations: all.paging.invalidations.get(),
         })
     }
 

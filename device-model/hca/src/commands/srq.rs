@@ -2,6 +2,7 @@
 
 use vhca_abi::{
     command::{CreateSrq, DestroySrq, Features, ModifySrq, QuerySrq, SrqInfo, Status},
+    ids::XrcDomain,
     limits::FIRST_SRQ,
 };
 
@@ -11,14 +12,29 @@ use crate::{contexts::Context, device::Units, srq::SrqContext};
 impl Executor<'_> {
     pub(super) fn create_srq(&mut self, command: &CreateSrq) -> Result<(), Failure> {
         require_zero(&command.pages.reserved)?;
-        require_zero(&command.reserved)?;
+        require_zero(&[
+            command.reserved.into(),
+            command.tags.reserved.into(),
+            command.reserved_end,
+        ])?;
         let features = self.device.qps.units.limits.features;
         require(features.contains(Features::SHARED_QUEUES), Status::BAD_OPCODE)?;
         let buffer = self.device.qps.units.memory.translator.new_buffer(command.pages);
         let context = SrqContext::new(command, buffer);
         require(context.is_sane() && command.srq.0 >= FIRST_SRQ, Status::BAD_PARAMETER)?;
         context.own_cq().map_or(Ok(()), |cq| self.require_cq(cq))?;
+        require(command.tags.is_valid(), Status::BAD_PARAMETER)?;
+        if context.matches_tags() {
+            let fits = buffer.holds_queue(command.tags.bytes(command.shape));
+            require(fits && command.xrc_domain == XrcDomain::NONE, Status::BAD_PARAMETER)?;
+            require(self.device.pages.is_open(command.page), Status::NO_SUCH_OBJECT)?;
+            self.device.qps.units.tags.require_room()?;
+        }
         self.device.qps.units.srqs.insert(self.bus, command.srq.0, context)??;
+        if context.matches_tags() {
+            self.device.qps.units.tags.create(command);
+            self.device.pages.count_queues(command.page, 1);
+        }
         Ok(context.own_cq().map_or(Ok(()), |cq| self.count_cq_users(cq, 1))?)
     }
 
@@ -42,6 +58,9 @@ impl Executor<'_> {
         let context = *srqs.get(self.bus, command.srq.0)?.ok_or(Status::NO_SUCH_OBJECT)?;
         require(context.users == 0, Status::IN_USE)?;
         srqs.remove(self.bus, command.srq.0)?;
+        if let Some(list) = self.device.qps.units.tags.destroy(command.srq) {
+            self.device.pages.count_queues(list.page, -1);
+        }
         Ok(context.own_cq().map_or(Ok(()), |cq| self.count_cq_users(cq, -1))?)
     }
 }

@@ -9,7 +9,7 @@ use vhca_abi::{
     limits::MAX_MESSAGE_BYTES,
     memory::Access,
     qp::{Migration, RNR_RETRY_FOREVER, Transport},
-    wqe::{SendHeader, SendOpcode, Sge},
+    wqe::{SendHeader, Sge},
 };
 use vhca_wire::{Headers, Nak, Operation, RnrTimer, Syndrome};
 use zerocopy::IntoBytes;
@@ -21,7 +21,7 @@ use super::{
     requester::WINDOW,
     send_wqe::{SendWqe, ShortWqe},
 };
-use crate::{Payload, fault::Fault, keys::Refusal, scheduler::Turn};
+use crate::{Payload, fault::Fault, keys::Refusal, paging::Side, scheduler::Turn};
 
 /// The unit of the ACK timeout, in nanoseconds.
 pub(super) const TIMEOUT_UNIT: u64 = 4096;
@@ -116,22 +116,29 @@ impl Qp<'_, '_> {
     ) -> Result<(), Stop> {
         let (oldest, mtu) = (self.context.requester.unacknowledged, self.context.mtu());
         let (offset, length) = mtu.slice(header.length, oldest.packet());
-        let fits =
-            if is_atomic { header.opcode.is_atomic() } else { header.opcode == SendOpcode::READ };
+        let fits = header.opcode.fetches() && is_atomic == header.opcode.is_atomic();
         if !fits || payload.len() != length as usize || last != (offset + length == header.length) {
             return Err(self.refuse_data((is_atomic, last), payload.len(), length));
         }
         let ranges = self.ranges(list, Access::LOCAL_WRITE);
-        self.units
-            .memory
-            .scatter(self.bus, ranges, offset, payload, last)
-            .map_err(Refusal::fail_send)?;
+        if let Err(refusal) = self.units.memory.scatter(self.bus, ranges, offset, payload, last) {
+            return self.drop_data(refusal);
+        }
         if last {
             self.complete_send(header, CqeStatus::SUCCESS)?;
         } else {
             self.advance_within_wqe(oldest.psn.plus(1));
         }
         self.note_progress();
+        Ok(())
+    }
+
+    /// A response whose page is absent is asked for again, once the page has come.
+    #[cold]
+    fn drop_data(&mut self, refusal: Refusal) -> Result<(), Stop> {
+        let Refusal::Absent = refusal else { return Err(refusal.fail_send()) };
+        self.await_requester_page(Side::Completer, self.context.requester.unacknowledged.psn)?;
+        self.go_back();
         Ok(())
     }
 
@@ -177,6 +184,9 @@ impl Qp<'_, '_> {
     pub(crate) fn expire(&mut self) -> Result<(), Fault> {
         if self.context.flags.replace(Flag::RnrWait, false) {
             self.request_turn(Turn::Prompt);
+        } else if self.context.flags.has(Flag::PageWait) {
+            // The silence may be our own, so it costs no retry.
+            self.go_back();
         } else if self.context.requester.in_flight() > 0 {
             self.bus.counters.transport.timeouts.count();
             let outcome = self.retry();

@@ -19,6 +19,9 @@ use crate::{
     translation::{Buffer, Translator},
 };
 
+/// The page of a QP that software cannot post to.
+const NO_PAGE: PageNumber = PageNumber(u32::MAX);
+
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub(crate) struct QpContext {
@@ -108,7 +111,9 @@ pub(super) struct Responder {
     pub(super) fetches_answered: u32,
     /// With `Overtaken`, the highest PSN that came before its turn.
     pub(super) overtaker: Psn,
-    reserved: u32,
+    reserved: u16,
+    /// What would be in `unanswered`, while the oldest of them waits for a page.
+    pub(super) stalled: u16,
     /// The entries of `fetches` that have packets to send, a bit for each.
     pub(super) unanswered: u16,
     pub(super) owed: Owed,
@@ -185,6 +190,10 @@ pub(super) enum Flag {
     HoldsShared,
     /// The oldest send WQE is a bind or an invalidation, which waits for the start of a turn.
     LocalDue,
+    /// The requester waits for a page.
+    PageWait,
+    /// UC or UD packets wait on chip for a page.
+    Holding,
 }
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
@@ -239,8 +248,7 @@ impl QpContext {
             // It has no queues, so nothing ever uses this buffer, and no page is its own.
             let pages = Translation { page_shift: *PAGE_SHIFTS.start(), ..Default::default() };
             let bare = CreateQp { qp: command.qp, transport, xrc_domain, ..Default::default() };
-            let context =
-                Self { buffer: translator.new_buffer(pages), page: PageNumber(u32::MAX), ..blank };
+            let context = Self { buffer: translator.new_buffer(pages), page: NO_PAGE, ..blank };
             (context, *command == bare && xrc_domain != XrcDomain::NONE)
         } else {
             let buffer = translator.new_buffer(command.pages);
@@ -284,7 +292,7 @@ impl QpContext {
         }
         let receives = self.transport != Transport::XRC_INITIATOR;
         Dependencies {
-            page: Some(self.page),
+            page: (!self.matches_tags()).then_some(self.page),
             cqs: [Some(self.send_cq), receives.then_some(self.recv_cq)],
             srq: self.uses_srq().then_some(self.srq),
         }
@@ -293,6 +301,20 @@ impl QpContext {
     #[inline]
     pub(super) fn uses_srq(&self) -> bool {
         self.srq != SrqNumber::NONE || self.transport == Transport::XRC_TARGET
+    }
+
+    /// Whether its SRQ matches tags. The send queue is then the device's, for rendezvous.
+    #[inline]
+    pub(super) fn matches_tags(&self) -> bool {
+        self.page == NO_PAGE && self.transport == Transport::RC
+    }
+
+    /// Makes it a QP of an SRQ that matches tags, with the domain `pd`, if it can be one.
+    pub(crate) fn for_tags(self, pd: PdNumber) -> Option<Self> {
+        let fits = self.transport == Transport::RC
+            && self.pd == pd
+            && self.shape.send_lines() >= super::rendezvous::LINES;
+        fits.then_some(Self { page: NO_PAGE, ..self })
     }
 
     pub(crate) fn is_privileged(&self) -> bool {
@@ -341,6 +363,17 @@ impl Requester {
     #[inline]
     pub(super) fn in_flight(&self) -> u32 {
         self.frontier_psn.since(self.unacknowledged.psn)
+    }
+}
+
+impl Responder {
+    /// Keeps every response back, behind one that waits for a page.
+    pub(super) fn stall(&mut self) {
+        self.stalled |= std::mem::take(&mut self.unanswered);
+    }
+
+    pub(super) fn unstall(&mut self) {
+        self.unanswered |= std::mem::take(&mut self.stalled);
     }
 }
 

@@ -104,7 +104,7 @@ impl Qp<'_, '_> {
             Stop::Event(kind) => {
                 (format!("it failed with {}: {}", event_name(kind), noted()), None)
             }
-            Stop::CqOverrun | Stop::Fault(_) => {
+            Stop::CqOverrun | Stop::Absent | Stop::Fault(_) => {
                 ("it failed, since a CQ of its had overrun".into(), None)
             }
         };
@@ -143,7 +143,10 @@ impl Qp<'_, '_> {
                 | CqeStatus::REMOTE_OPERATION,
             ) => (format!("{peer} refused it"), ask(true)),
             (_, CqeStatus::RNR_RETRY_EXCEEDED) => (
-                format!("{peer} had no receive posted, and rnr_retry is {}", attributes.rnr_retry),
+                format!(
+                    "{peer} had no receive posted or no page mapped, and rnr_retry is {}",
+                    attributes.rnr_retry
+                ),
                 None,
             ),
             (_, CqeStatus::RETRY_EXCEEDED) => {
@@ -201,7 +204,10 @@ impl Qp<'_, '_> {
             Operation::Atomic(AtomicEth { address, key, .. }) => {
                 (Sge { address, length: 8, key }, Access::REMOTE_ATOMIC)
             }
-            Operation::Write { reth: Some(reth), .. } => (range(reth), Access::REMOTE_WRITE),
+            Operation::Flush(_, reth) => (range(reth), Access::FLUSH),
+            Operation::Write { reth: Some(reth), .. } | Operation::AtomicWrite(reth) => {
+                (range(reth), Access::REMOTE_WRITE)
+            }
             _ => (
                 Sge {
                     address: responder.write_address,
@@ -221,6 +227,7 @@ impl Qp<'_, '_> {
             // The first needs no cause, and the others have noted theirs.
             Rejection::NotReady
             | Rejection::Stop(_)
+            | Rejection::Flush
             | Rejection::Recv(CqeStatus::REMOTE_INVALID_REQUEST) => return,
             Rejection::Access => self.explain_keys(self.ranges(&[target], right), u32::MAX),
             Rejection::Recv(status) => self.explain_recv(status, end),

@@ -24,6 +24,8 @@ pub(super) enum Stop {
     Event(EventKind),
     /// A CQE had no room.
     CqOverrun,
+    /// A page is not there. Whoever moves data acts on this, so it fails no QP.
+    Absent,
     Fault(Fault),
 }
 
@@ -35,17 +37,18 @@ impl From<Fault> for Stop {
 
 impl Refusal {
     /// The status of the WQE whose own list was refused.
-    pub(super) fn status(self) -> Result<CqeStatus, Fault> {
+    pub(super) fn status(self) -> Result<CqeStatus, Stop> {
         match self {
             Self::Protection => Ok(CqeStatus::LOCAL_PROTECTION),
             Self::Length => Ok(CqeStatus::LOCAL_LENGTH),
-            Self::Fault(fault) => Err(fault),
+            Self::Absent => Err(Stop::Absent),
+            Self::Fault(fault) => Err(fault.into()),
         }
     }
 
     /// The failure of the send WQE whose list was refused.
     pub(super) fn fail_send(self) -> Stop {
-        self.status().map_or_else(Stop::Fault, Stop::Send)
+        self.status().map_or_else(|stop| stop, Stop::Send)
     }
 }
 

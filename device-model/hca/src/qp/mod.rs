@@ -10,10 +10,13 @@ mod explain;
 mod failure;
 mod inspect;
 mod local;
+mod matching;
 mod middle;
 mod migration;
 mod modify;
+mod paging;
 mod recv_queue;
+mod rendezvous;
 mod requester;
 mod responder;
 mod responses;
@@ -39,7 +42,7 @@ pub(crate) use self::{
     requester::window_on,
 };
 use crate::{
-    Burst, Bus, Packet, Role, Time, Train, device::Units, fault::Fault, keys::Ranges,
+    Burst, Bus, Packet, Payload, Role, Time, Train, device::Units, fault::Fault, keys::Ranges,
     scheduler::Turn, trace::Step,
 };
 
@@ -131,8 +134,16 @@ impl<'m> Qp<'_, 'm> {
 
     #[inline(never)]
     fn take_packet(&mut self, train: &Train<'_>, packet: &Packet) -> Result<(), Stop> {
-        let (headers, payload) = (&train.headers(packet), train.payload(packet));
+        self.dispatch(&train.headers(packet), train.payload(packet))
+    }
+
+    #[inline(always)]
+    fn dispatch(&mut self, headers: &Headers, payload: Payload<'_>) -> Result<(), Stop> {
         match headers.service {
+            Service::Ud(_) | Service::Uc if self.context.flags.has(Flag::Holding) => {
+                self.hold_packet(headers, payload);
+                Ok(())
+            }
             Service::Ud(deth) => self.take_datagram(headers, deth, payload),
             Service::Uc => self.take_unreliable(headers, payload),
             _ if headers.operation.is_request() => self.take_request(headers, payload),

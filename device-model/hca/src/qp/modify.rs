@@ -139,6 +139,14 @@ impl QpContext {
 }
 
 impl Qp<'_, '_> {
+    /// Gives up what the QP has on chip, before it is reset or destroyed.
+    pub(crate) fn let_go(&mut self) {
+        self.bus.journal.forget_cause(self.number);
+        self.units.timers.set(self.number.0, None);
+        self.units.paging.forget(self.number);
+        self.abandon_with_tags();
+    }
+
     /// Makes a change that [`QpContext::check_change`] has passed.
     pub(crate) fn modify(&mut self, mask: QpMask, new: &QpAttributes) -> Result<(), Fault> {
         let was_armed = self.context.attributes.migration == Migration::ARMED;
@@ -148,8 +156,7 @@ impl Qp<'_, '_> {
         }
         match (std::mem::replace(&mut self.context.attributes.state, new.state), new.state) {
             (_, QpState::RESET) => {
-                self.bus.journal.forget_cause(self.number);
-                self.units.timers.set(self.number.0, None);
+                self.let_go();
                 self.context
                     .reset(self.units.memory.translator.new_buffer(self.context.buffer.pages));
             }

@@ -4,7 +4,7 @@ use vhca_abi::{
     cqe::Cqe, event::EventKind, ids::PdNumber, limits::MAX_SGE, memory::Access, qp::Transport,
     wqe::Sge,
 };
-use zerocopy::IntoBytes;
+use zerocopy::{FromZeros, IntoBytes};
 
 use super::{
     Qp,
@@ -57,6 +57,19 @@ impl Qp<'_, '_> {
         )?;
         self.hold_shared()?;
         Ok(Ranges { pd, may_overhang: true, ..self.ranges(list, Access::LOCAL_WRITE) })
+    }
+
+    /// Copies a part of a SEND to `offset` in its receive.
+    #[inline]
+    pub(super) fn place_in_recv(
+        &mut self,
+        offset: u32,
+        payload: Payload<'_>,
+        ends_message: bool,
+    ) -> Result<(), Rejection> {
+        let mut list = ScatterList::new_zeroed();
+        let ranges = self.take_recv(&mut list, offset + payload.len() as u32)?;
+        self.fill_recv(ranges, offset, payload, ends_message)
     }
 
     /// Copies `payload` to `offset` in a receive.
@@ -129,7 +142,7 @@ impl Qp<'_, '_> {
 
     /// Takes the WQE that has just been found out of the SRQ, if the QP uses one.
     #[inline]
-    fn hold_shared(&mut self) -> Result<(), Fault> {
+    pub(super) fn hold_shared(&mut self) -> Result<(), Fault> {
         if self.context.uses_srq() && !self.context.flags.replace(Flag::HoldsShared, true) {
             let Units { srqs, events, .. } = self.units;
             srqs.get_mut(self.bus, self.context.srq.0)?.ok_or(Fault::Context)?.pop(events);
@@ -151,6 +164,8 @@ impl Qp<'_, '_> {
             Some(cq) => (cq, srq.tag),
             None => (self.context.recv_cq, self.context.recv_tag),
         };
-        self.write_cqe(cq, Cqe { tag, wqe_index: wqe.index, id: wqe.id(), ..cqe })
+        let cqe = Cqe { tag, wqe_index: wqe.index, id: wqe.id(), ..cqe };
+        let cqe = if self.context.matches_tags() { self.finish_with_tags(cqe)? } else { cqe };
+        self.write_cqe(cq, cqe)
     }
 }

@@ -6,10 +6,10 @@ use vhca_abi::{
     ids::{Psn, QKey, QpNumber, SrqNumber},
     memory::Access,
     qp::{Path, QpState, Transport},
-    wqe::{AtomicOperands, SendFlags, SendHeader, SendOpcode, Sge},
+    wqe::{AtomicOperands, FlushScope, SendFlags, SendHeader, SendOpcode, Sge},
 };
 use vhca_wire::{
-    AtomicEth, AtomicOperation, Bth, Deth, Headers, Operation, Position, Reth, Service,
+    AtomicEth, AtomicOperation, Bth, Deth, Feth, Headers, Operation, Position, Reth, Service,
 };
 
 use super::{
@@ -18,7 +18,7 @@ use super::{
     failure::Stop,
     send_wqe::{SendWqe, ShortWqe},
 };
-use crate::{Burst, keys::Refusal, link::Attached, scheduler::Turn, wqe_cache::Line};
+use crate::{Burst, keys::Refusal, link::Attached, paging::Side, scheduler::Turn, wqe_cache::Line};
 
 /// No packet is sent this far ahead of the oldest unacknowledged one. With the longest READ on
 /// top, what is in flight stays within half of the PSN space.
@@ -45,6 +45,12 @@ impl<'m> Qp<'_, 'm> {
             self.send_wqes::<true>(burst)
         } else {
             self.send_wqes::<false>(burst)
+        };
+        let outcome = match outcome {
+            Err(Stop::Absent) => {
+                self.await_requester_page(Side::Requester, self.context.requester.next.psn)
+            }
+            outcome => outcome,
         };
         let has_sent = burst.len() > responses;
         if has_sent && self.is_reliable() {
@@ -79,7 +85,9 @@ impl<'m> Qp<'_, 'm> {
     fn end_of_requests(&self) -> u32 {
         let requester = &self.context.requester;
         match self.state() {
-            _ if self.context.flags.has(Flag::RnrWait) => requester.next.line,
+            _ if self.context.flags.has(Flag::RnrWait) | self.context.flags.has(Flag::PageWait) => {
+                requester.next.line
+            }
             QpState::RTS => requester.producer,
             QpState::SQD => requester.frontier_line,
             _ => requester.next.line,
@@ -187,7 +195,15 @@ impl<'m> Qp<'_, 'm> {
             let stamp = Stamp { template, header, psn: cursor.psn, last, is_reliable };
             if header.opcode.fetches() {
                 self.context.requester.fetches += 1;
-                burst.push(stamp.on(fetch(&wqe, part.0)));
+                let headers = stamp.on(fetch(&wqe, part.0));
+                if header.opcode == SendOpcode::ATOMIC_WRITE {
+                    burst.push_inline(
+                        headers,
+                        &wqe.segment::<AtomicOperands>().swap_or_add.to_le_bytes(),
+                    );
+                } else {
+                    burst.push(headers);
+                }
             } else if header.flags.contains(SendFlags::INLINE) {
                 stamp.on_message(
                     is_first,
@@ -385,12 +401,23 @@ fn read_request(header: &SendHeader, offset: u32) -> Operation {
     Operation::ReadRequest(Reth { address, key: header.remote_key, length: header.length - offset })
 }
 
-/// The request of a READ or an atomic.
+/// The request of a WQE that fetches.
 #[inline(always)]
 fn fetch(wqe: &SendWqe, offset: u32) -> Operation {
     let SendHeader { opcode, remote_address: address, remote_key: key, .. } = wqe.header;
-    if opcode == SendOpcode::READ {
-        return read_request(&wqe.header, offset);
+    match opcode {
+        SendOpcode::READ => return read_request(&wqe.header, offset),
+        SendOpcode::ATOMIC_WRITE => {
+            return Operation::AtomicWrite(Reth { address, key, length: size_of::<u64>() as u32 });
+        }
+        SendOpcode::FLUSH => {
+            let FlushScope { length, placement, whole: selectivity, .. } = wqe.segment();
+            return Operation::Flush(
+                Feth { placement, selectivity },
+                Reth { address, key, length },
+            );
+        }
+        _ => {}
     }
     let AtomicOperands { swap_or_add, compare } = wqe.segment();
     let operation = match opcode {

@@ -1,5 +1,7 @@
 //! The responder: checks each request, executes it once, and notes what must be answered.
 
+use std::sync::atomic::{Ordering, fence};
+
 use vhca_abi::{
     command::Features,
     cqe::{Cqe, CqeFlags, CqeOpcode, CqeStatus},
@@ -8,14 +10,13 @@ use vhca_abi::{
     memory::Access,
     wqe::Sge,
 };
-use vhca_wire::{AtomicEth, Headers, Mtu, Operation, Position, Reth, Service};
+use vhca_wire::{AtomicEth, Feth, Headers, Mtu, Operation, Position, Reth, Service};
 use zerocopy::FromZeros;
 
 use super::{
     Qp,
     context::{Fetch, Flag, Owed},
     failure::Stop,
-    recv_queue::ScatterList,
 };
 use crate::{Packet, Payload, Train, fault::Fault, keys::Refusal, windows::Denial};
 
@@ -24,6 +25,8 @@ pub(super) enum Rejection {
     NotReady,
     Invalid(Invalid),
     Access,
+    /// The same for a FLUSH, whose cause has been noted.
+    Flush,
     /// The oldest receive cannot take it, and fails with this status.
     Recv(CqeStatus),
     Stop(Stop),
@@ -163,6 +166,8 @@ impl Qp<'_, '_> {
             }
             Operation::ReadRequest(reth) if payload.is_empty() => self.execute_read(reth),
             Operation::Atomic(request) if payload.is_empty() => self.execute_atomic(request),
+            Operation::Flush(feth, reth) if payload.is_empty() => self.execute_flush(feth, reth),
+            Operation::AtomicWrite(reth) => self.execute_atomic_write(reth, payload),
             _ => Err(Rejection::Invalid(Invalid::Opcode)),
         }
     }
@@ -200,11 +205,15 @@ impl Qp<'_, '_> {
         length: usize,
     ) -> Result<(), Stop> {
         self.explain_rejection(&rejection, request, length as u32);
+        let rejection = match rejection {
+            Rejection::Stop(Stop::Absent) => self.await_responder_page(request),
+            other => other,
+        };
         let owed = match rejection {
             Rejection::Stop(stop) => return Err(stop),
             Rejection::NotReady => Owed::RNR_NAK,
             Rejection::Invalid(_) => Owed::INVALID_REQUEST,
-            Rejection::Access => Owed::ACCESS_ERROR,
+            Rejection::Access | Rejection::Flush => Owed::ACCESS_ERROR,
             Rejection::Recv(status) => {
                 self.context.responder.recv_failure = status;
                 if matches!(status, CqeStatus::LOCAL_LENGTH | CqeStatus::REMOTE_INVALID_REQUEST) {
@@ -229,9 +238,11 @@ impl Qp<'_, '_> {
         payload: Payload<'_>,
     ) -> Result<(), Rejection> {
         let (offset, end) = self.check_part(Flag::InSend, position, payload)?;
-        let mut list = ScatterList::new_zeroed();
-        let ranges = self.take_recv(&mut list, end)?;
-        self.fill_recv(ranges, offset, payload, position.last)?;
+        let rendezvous = if self.context.matches_tags() {
+            self.place_with_tags(headers, position, offset, payload)?
+        } else {
+            self.place_in_recv(offset, payload, position.last).map(|()| None)?
+        };
         if position.last {
             let mut cqe = message_cqe(headers, CqeOpcode::RECV, end, immediate);
             if let Some(key) = invalidate {
@@ -242,7 +253,7 @@ impl Qp<'_, '_> {
             self.complete_message(cqe)?;
         }
         self.accept_part(Flag::InSend, headers, position, end);
-        Ok(())
+        Ok(rendezvous.map_or(Ok(()), |rendezvous| self.start_rendezvous(&rendezvous))?)
     }
 
     fn invalidate_for_peer(&mut self, key: Key) -> Result<(), Rejection> {
@@ -334,6 +345,56 @@ impl Qp<'_, '_> {
             is_atomic: 1,
             ..Fetch::new_zeroed()
         });
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn execute_atomic_write(
+        &mut self,
+        Reth { address, key, length }: Reth,
+        payload: Payload<'_>,
+    ) -> Result<(), Rejection> {
+        const LENGTH: usize = size_of::<u64>();
+        self.check_fetch(Access::REMOTE_WRITE)?;
+        valid_if(length as usize == LENGTH && payload.len() == LENGTH, Invalid::WriteLength)?;
+        valid_if(address.is_multiple_of(LENGTH as u64), Invalid::Misaligned)?;
+        let target = [Sge { address, length, key }];
+        self.units
+            .memory
+            .store(self.bus, self.ranges(&target, Access::REMOTE_WRITE), payload)?
+            .then_some(())
+            .ok_or(Rejection::Invalid(Invalid::Misaligned))?;
+        self.accept_fetch(Fetch { packets: 1, ..Fetch::new_zeroed() });
+        Ok(())
+    }
+
+    /// Earlier WRITEs are in memory already, so there is little to do but check.
+    #[inline(never)]
+    fn execute_flush(
+        &mut self,
+        feth: Feth,
+        Reth { address, key, length }: Reth,
+    ) -> Result<(), Rejection> {
+        if feth.placement & Feth::PERSISTENT != 0 {
+            self.note_cause("the FLUSH asks for persistence, which no region has".into());
+            return Err(Rejection::Flush);
+        }
+        valid_if(feth.placement == Feth::VISIBLE && feth.selectivity <= 1, Invalid::Opcode)?;
+        self.check_fetch(Access::FLUSH)?;
+        let mut range = [Sge { address, length, key }];
+        if feth.selectivity == 1 {
+            let region = self.units.memory.keys.get(self.bus, key.index())?;
+            range = [Sge { address: region.map_or(0, |region| region.address), length: 0, key }];
+        }
+        let ranges = self.ranges(&range, Access::FLUSH);
+        if let Err(refusal) = self.units.memory.check_all(self.bus, ranges) {
+            refusal.status()?;
+            let cause = self.units.memory.explain_entry(self.bus, ranges, &range[0]);
+            self.note_cause(cause.unwrap_or_default());
+            return Err(Rejection::Flush);
+        }
+        fence(Ordering::SeqCst);
+        self.accept_fetch(Fetch { packets: 1, ..Fetch::new_zeroed() });
         Ok(())
     }
 

@@ -15,6 +15,7 @@ use crate::{
     Burst,
     fault::Fault,
     keys::{Ranges, Refusal},
+    paging::Side,
     scheduler::Turn,
 };
 
@@ -48,7 +49,7 @@ impl<'m> Qp<'_, 'm> {
     pub(super) fn answer_again(&mut self, headers: &Headers) {
         let responder = &mut self.context.responder;
         let is_atomic = match headers.operation {
-            Operation::ReadRequest(_) => false,
+            Operation::ReadRequest(_) | Operation::Flush(..) | Operation::AtomicWrite(_) => false,
             Operation::Atomic(_) => true,
             _ if responder.owed == Owed::NOTHING => return self.owe(Owed::ACK),
             _ => return,
@@ -61,6 +62,7 @@ impl<'m> Qp<'_, 'm> {
             if packet < fetch.packets && is_atomic == (fetch.is_atomic != 0) {
                 (fetch.start, fetch.next) = (packet, packet);
                 responder.unanswered |= 1 << slot;
+                responder.unstall();
                 return self.request_turn(Turn::Prompt);
             }
         }
@@ -71,6 +73,9 @@ impl<'m> Qp<'_, 'm> {
     pub(super) fn send_responses(&mut self, burst: &mut Burst<'m>) -> Result<(), Stop> {
         if self.context.responder.unanswered == 0 && self.context.responder.owed == Owed::NOTHING {
             return Ok(());
+        }
+        if self.context.responder.stalled != 0 {
+            self.context.responder.stall();
         }
         let shares = self.has_request();
         let may_go_on =
@@ -143,8 +148,10 @@ impl<'m> Qp<'_, 'm> {
             );
             let attached = match self.units.memory.gather(self.bus, ranges, part, burst) {
                 Ok(attached) => attached,
+                Err(Refusal::Absent) => return self.delay_response(index, psn, burst),
                 Err(refusal) => {
                     refusal.status()?;
+                    self.explain_lost_key(&fetch);
                     return self.refuse_response(index, psn, burst);
                 }
             };
@@ -167,10 +174,25 @@ impl<'m> Qp<'_, 'm> {
         Ok(())
     }
 
+    /// Keeps a READ's response back until its page has come. Only one that has not begun may be NAKed.
+    #[cold]
+    fn delay_response(&mut self, index: u32, psn: Psn, burst: &mut Burst<'m>) -> Result<(), Stop> {
+        if let Err(cause) = self.await_page(Side::Responses, psn) {
+            self.note_cause(cause);
+            return self.refuse_response(index, psn, burst);
+        }
+        self.context.responder.stall();
+        let fetch = &self.context.responder.fetches[(index % FETCHES) as usize];
+        if fetch.next == fetch.start {
+            let timer = RnrTimer(self.context.attributes.rnr_timer);
+            self.send_syndrome(psn, Syndrome::ReceiverNotReady(timer), burst);
+        }
+        Ok(())
+    }
+
     /// Ends the response to a READ whose key no longer allows it.
     #[cold]
     fn refuse_response(&mut self, index: u32, psn: Psn, burst: &mut Burst<'m>) -> Result<(), Stop> {
-        self.explain_lost_key(&self.context.responder.fetches[(index % FETCHES) as usize]);
         self.send_syndrome(psn, Syndrome::Nak(Nak::RemoteAccessError), burst);
         let responder = &mut self.context.responder;
         responder.unanswered &= !(1 << (index % FETCHES));
@@ -184,7 +206,7 @@ impl<'m> Qp<'_, 'm> {
     #[inline]
     pub(super) fn send_acknowledgement(&mut self, burst: &mut Burst<'m>) -> Result<(), Stop> {
         let responder = &mut self.context.responder;
-        if responder.unanswered != 0 {
+        if responder.unanswered | responder.stalled != 0 {
             return Ok(());
         }
         // A gap can close before its NAK has left. If the packet that showed it is still missing, an

@@ -216,7 +216,12 @@ impl Qp<'_, '_> {
         wqe_index: u32,
         status: CqeStatus,
     ) -> Result<(), Stop> {
+        if self.context.matches_tags() {
+            return self.report_rendezvous(length, wqe_index, status);
+        }
         let opcode = match opcode {
+            SendOpcode::FLUSH => CqeOpcode::FLUSH,
+            SendOpcode::ATOMIC_WRITE => CqeOpcode::ATOMIC_WRITE,
             SendOpcode::WRITE | SendOpcode::WRITE_IMMEDIATE => CqeOpcode::WRITE,
             SendOpcode::READ => CqeOpcode::READ,
             SendOpcode::COMPARE_SWAP => CqeOpcode::COMPARE_SWAP,

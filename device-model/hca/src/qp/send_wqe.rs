@@ -6,7 +6,7 @@ use vhca_abi::{
     cqe::CqeStatus,
     limits::{LINE_BYTES, MAX_INLINE, MAX_MESSAGE_BYTES, MAX_SGE, MAX_WQE_LINES},
     qp::{Path, Transport},
-    wqe::{INLINE_GAP, SendFlags, SendHeader, SendOpcode, Sge},
+    wqe::{FlushScope, INLINE_GAP, SendFlags, SendHeader, SendOpcode, Sge},
 };
 use vhca_wire::Mtu;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
@@ -102,7 +102,11 @@ impl SendWqe {
                     || header.length > MAX_INLINE),
             Flaw::Inline,
         )?;
-        require(!(header.opcode.is_local() && (inline || header.sge_count != 0)), Flaw::Data)?;
+        require(header.opcode.has_data() || !(inline || header.sge_count != 0), Flaw::Data)?;
+        let is_sound = |scope: FlushScope| {
+            (1..=3).contains(&scope.placement) && scope.whole <= 1 && scope.reserved == [0; 10]
+        };
+        require(header.opcode != SendOpcode::FLUSH || is_sound(self.segment()), Flaw::Scope)?;
         let suits = |link| self.segment::<Path>().is_valid(link);
         require(
             !is_datagram || suits(LinkLayer::INFINIBAND) || suits(LinkLayer::ETHERNET),
@@ -140,7 +144,8 @@ impl SendWqe {
             Flaw::Inline => format!(
                 "only a SEND or a WRITE of up to {MAX_INLINE} bytes, with no list, can be inline"
             ),
-            Flaw::Data => "it sends nothing, and so may have no data".into(),
+            Flaw::Data => "its kind may have no list and no inline data".into(),
+            Flaw::Scope => format!("a value is out of range in {:?}", self.segment::<FlushScope>()),
             Flaw::Path => format!("a value is out of range in {:?}", self.segment::<Path>()),
             Flaw::TooLong => format!("{name} takes at most {} bytes", longest(transport)),
             Flaw::Sum => {
@@ -179,6 +184,7 @@ pub(super) enum Flaw {
     Size,
     Inline,
     Data,
+    Scope,
     Path,
     TooLong,
     Sum,

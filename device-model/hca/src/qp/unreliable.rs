@@ -119,15 +119,27 @@ impl Qp<'_, '_> {
         headers: &Headers,
         payload: Payload<'_>,
     ) -> Result<(), Stop> {
+        if let Rejection::Recv(_) = rejection {
+            self.explain_rejection(&rejection, headers.operation, payload.len() as u32);
+        }
+        let rejection = match rejection {
+            Rejection::Stop(Stop::Absent) => match self.await_responder_page(headers.operation) {
+                Rejection::NotReady => {
+                    self.hold_packet(headers, payload);
+                    return Ok(());
+                }
+                refused => refused,
+            },
+            other => other,
+        };
         let dropped = &self.bus.counters.dropped;
         match rejection {
             Rejection::Stop(stop) => return Err(stop),
-            Rejection::Recv(status) => {
-                self.explain_rejection(&rejection, headers.operation, payload.len() as u32);
-                return Err(Stop::Recv(status));
-            }
+            Rejection::Recv(status) => return Err(Stop::Recv(status)),
             Rejection::NotReady => dropped.no_receive.count(),
-            Rejection::Invalid(_) | Rejection::Access => dropped.invalid_request.count(),
+            Rejection::Invalid(_) | Rejection::Access | Rejection::Flush => {
+                dropped.invalid_request.count()
+            }
         }
         self.abandon_message();
         Ok(())

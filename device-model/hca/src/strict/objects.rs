@@ -74,7 +74,7 @@ impl Strict {
             (Some(Effect::Sets(object, pages)), Status::OK) => {
                 self.objects.remove(bus, object);
                 let table = pages
-                    .filter(|pages| pages.levels > 0)
+                    .filter(|pages| pages.levels > 0 && pages.paged == 0)
                     .map(|pages| (pages.root, digest(bus, pages.root)));
                 self.objects.0.insert(object, table);
             }

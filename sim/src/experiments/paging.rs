@@ -1,0 +1,122 @@
+//! What it costs to send from memory that is pinned, or that is paged.
+
+use vhca_abi::{
+    qp::Transport,
+    ring::{QpCapacity, SendRequest},
+    wqe::{SendFlags, SendOpcode, Sge},
+};
+use vhca_profile::Profile;
+
+use super::{Experiment, Outcome, Setting, Settings, Sweep};
+use crate::{
+    PagedRegion,
+    timing::{Card, Core, Data, Duty, Error, Model, Sender, workload::SMALL_PAGE_SHIFT},
+};
+
+pub(super) const EXPERIMENT: Experiment = Experiment {
+    name: "paging",
+    summary: "A WRITE from a buffer that is pinned for it, or is paged and faults, is prefetched or is present",
+    settings: &[
+        Setting::new("size", "the bytes of the message", 1..=1 << 26),
+        Setting::new(
+            "wake",
+            "the microseconds from an interrupt to the driver's thread",
+            0..=10_000,
+        ),
+    ],
+    sweeps: |_| {
+        let sizes: Vec<_> = (6..=12).map(|power| 1 << (2 * power)).collect();
+        vec![Sweep::new("size", &sizes, &[("wake", 10)])]
+    },
+    run: |profile, settings| {
+        WAYS.iter()
+            .map(|&(variant, way)| {
+                Ok(Outcome::new(variant, &[("us", time(profile, settings, way)? / 1e3)]))
+            })
+            .collect()
+    },
+};
+
+const WAYS: [(&str, Way); 4] = [
+    ("pin", Way::Pin),
+    ("fault", Way::Fault),
+    ("prefetch", Way::Prefetch),
+    ("present", Way::Present),
+];
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Way {
+    Pin,
+    Fault,
+    Prefetch,
+    Present,
+}
+
+struct Writer {
+    core: Core,
+    sender: Sender,
+    target: Sge,
+    wake_ns: f64,
+}
+
+/// The nanoseconds from the wish to send a buffer, which is new to the card, until it is free again.
+fn time(profile: &Profile, settings: &Settings, way: Way) -> Result<f64, Error> {
+    let (mut model, length) = (Model::new(&[Card::real(profile); 2])?, settings.get("size"));
+    let capacity = QpCapacity { send_wqes: 4, ..QpCapacity::default() };
+    let (mut core, mut idle) = (model.core(0, 8, Duty::Polls)?, model.core(1, 8, Duty::Polls)?);
+    let (end, peer) = (
+        model.qp(Transport::RC, capacity, &mut core, None)?,
+        model.qp(Transport::RC, capacity, &mut idle, None)?,
+    );
+    model.pair(end.handle, peer.handle)?;
+    let target = Sge { length, ..model.scratch(1, length.into(), SMALL_PAGE_SHIFT)? };
+    let mut writer =
+        Writer { core, sender: end.sender, target, wake_ns: 1e3 * f64::from(settings.get("wake")) };
+    model.finish(async move {
+        // The first time warms the caches.
+        writer.time(way).await?;
+        writer.time(way).await
+    })
+}
+
+impl Writer {
+    async fn time(&mut self, way: Way) -> Result<f64, Error> {
+        let length = self.target.length;
+        // A paged region is registered once, for all the buffers that there will be.
+        let paged = self.core.register_paged(length).await?;
+        if way == Way::Present {
+            self.core.prefetch(&paged);
+        }
+        self.core.pay().await;
+        let start = self.core.now();
+        if way == Way::Pin {
+            let source = self.core.register(length).await?;
+            self.write(source, &paged).await?;
+            self.core.deregister(source.key).await?;
+        } else {
+            if way == Way::Prefetch {
+                self.core.prefetch(&paged);
+            }
+            self.write(paged.region.sge(0, length as usize), &paged).await?;
+        }
+        Ok(self.core.now() - start)
+    }
+
+    async fn write(&mut self, source: Sge, paged: &PagedRegion) -> Result<(), Error> {
+        let request = SendRequest {
+            opcode: SendOpcode::WRITE,
+            flags: SendFlags::SIGNALLED,
+            remote_key: self.target.key,
+            remote_address: self.target.address,
+            ..SendRequest::default()
+        };
+        self.core.post(&mut self.sender, &request, Data::At(source))?;
+        self.core.ring(&mut self.sender).await?;
+        while self.core.notice().await.is_fault {
+            self.core.serve_fault(paged, self.wake_ns).await?;
+        }
+        self.core.completion()?;
+        self.core.pay().await;
+        Ok(())
+    }
+}

@@ -1,0 +1,51 @@
+//! A kernel that takes pages away at random, and is slow to answer faults.
+
+use fastrand::Rng;
+use vhca_abi::command::PageFault;
+use vhca_sim::{PagedRegion, Sim};
+
+use crate::random::Draw;
+
+pub struct Kernel {
+    /// Each with its node.
+    pub regions: Vec<(usize, PagedRegion)>,
+    taken: Vec<(usize, PageFault)>,
+    rng: Rng,
+}
+
+impl Kernel {
+    pub fn new(rng: Rng) -> Self {
+        Self { regions: Vec::new(), taken: Vec::new(), rng }
+    }
+
+    /// Takes a node's faults, which an event has told of.
+    pub fn take_faults(&mut self, sim: &mut Sim, node: usize) {
+        while let Some(fault) = sim.take_fault(node).unwrap() {
+            self.taken.push((node, fault));
+        }
+    }
+
+    /// Answers any one fault, at times with only its first page. Returns whether there was one.
+    pub fn answer(&mut self, sim: &mut Sim) -> bool {
+        let Some(index) = self.rng.choice(0..self.taken.len()) else { return false };
+        let (node, mut fault) = self.taken.swap_remove(index);
+        fault.pages = self.rng.pick(&[1, fault.pages]);
+        let is_meant = |own: &&(usize, PagedRegion)| (own.0, own.1.region.key) == (node, fault.key);
+        self.regions.iter().find(is_meant).expect("a fault on no paged region").1.serve(&fault);
+        sim.resolve(node, &fault, false).unwrap();
+        true
+    }
+
+    /// What it does between two passes.
+    pub fn act(&mut self, sim: &mut Sim) {
+        if self.rng.one_in(3) {
+            self.answer(sim);
+        }
+        if self.rng.one_in(12)
+            && let Some((_, paged)) = self.rng.choice(&self.regions)
+        {
+            let first = self.rng.usize(..paged.pages());
+            sim.evict(paged, first..paged.pages().min(first + self.rng.usize(1..10))).unwrap();
+        }
+    }
+}
