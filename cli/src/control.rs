@@ -137,7 +137,9 @@ fn change_rules(
     add: &[String],
 ) -> Result<Value, RuleError> {
     let rules = add.iter().map(|text| text.parse()).collect::<Result<Vec<Rule>, _>>()?;
-    rules.iter().try_for_each(|rule| fabric.check_rule(rule))?;
+    rules
+        .iter()
+        .try_for_each(|rule| fabric.check_rule(rule).and_then(|()| fabric.check_object(rule)))?;
     if clear {
         fabric.clear_rules();
     }

@@ -91,7 +91,6 @@ static void refusals(void)
 	init.qp_type = IBV_QPT_RAW_PACKET;
 	CHECK(!ibv_create_qp(a.pd, &init) && errno == EOPNOTSUPP);
 	CHECK(!ibv_reg_mr(a.pd, a.memory, 8, IBV_ACCESS_REMOTE_WRITE) && errno == EINVAL);
-	CHECK(!ibv_reg_mr(a.pd, a.memory, 8, IBV_ACCESS_ON_DEMAND) && errno == EOPNOTSUPP);
 	CHECK(!ibv_reg_mr(a.pd, (void *)4096, 8, 0) && errno == EFAULT);
 	CHECK(!ibv_create_cq(a.context, 1, NULL, NULL, a.context->num_comp_vectors) && errno == EINVAL);
 

@@ -147,6 +147,15 @@ fn a_name_that_is_not_in_the_fabric_is_refused() {
 }
 
 #[test]
+fn an_event_at_once_needs_its_object() {
+    let pair = Pair::new();
+    let passes = |rule: &str| pair.sim.fabric.check_object(&rule.parse().unwrap()).is_ok();
+    let sound = ["event=QP_FATAL,qp=4", "event=CQ_ERR,cq=0", "event=QP_FATAL,qp=999,at=1s"];
+    let wrong = ["event=QP_FATAL,qp=999", "event=SRQ_ERR,srq=9", "event=PORT_ERR,port=2"];
+    assert_eq!((sound.map(passes), wrong.map(passes)), ([true; 3], [false; 3]));
+}
+
+#[test]
 fn a_link_flaps_by_the_clock_and_a_request_waits_it_out() {
     let mut pair = Pair::new();
     pair.inject("link-down=switch:2,at=10ms,for=100ms,every=1s,count=2");

@@ -41,5 +41,6 @@ fn a_flush_needs_its_right_and_its_range_and_cannot_ask_for_persistence() {
         pair.post_list(SendRequest { segment, ..request(1, Op::FLUSH, region.sge(0, 0)) }, &[]);
         assert_eq!(pair.settle(), [(1, status)], "{cause}");
         assert!(status == OK || pair.last_error(1).contains(cause), "{cause}");
+        assert!(status == OK || pair.last_error(0).contains(&format!("(FLUSH, {length} bytes)")));
     }
 }

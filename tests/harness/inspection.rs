@@ -38,6 +38,10 @@ fn objects_and_entries_are_decoded_from_the_cache_and_from_memory() {
             ["/opcode", "/flags"].map(|path| at("node0", Query::Send(4, 1), path)),
             ["WRITE", "SIGNALLED"]
         );
+        assert_eq!(
+            [1, 99].map(|line| at("node0", Query::Send(4, line), "/announced")),
+            [true, false]
+        );
         assert_eq!(at("node1", Query::Recv(4, 0), "/list/0/length"), 40);
         assert_eq!(at("node0", Query::SharedRecv(1, 0), "/id"), "0x77");
         assert_eq!(at("node0", Query::Srq(None), "/0/posted"), 1);

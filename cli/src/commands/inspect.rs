@@ -67,6 +67,9 @@ pub(super) fn format_value(value: &Value, depth: usize) -> String {
     let indent = "  ".repeat(depth);
     match value {
         Value::Array(rows) if rows.is_empty() => format!("{indent}none\n"),
+        Value::Array(rows) if rows.iter().any(has_list) => {
+            rows.iter().map(|row| format_value(row, depth)).collect()
+        }
         Value::Array(rows) => {
             let rows: Vec<_> = rows.iter().filter_map(Value::as_object).collect();
             let titles = rows.first().map(|row| row.keys().cloned().collect::<Vec<_>>());
@@ -91,10 +94,30 @@ pub(super) fn format_value(value: &Value, depth: usize) -> String {
     }
 }
 
+/// A table has no room for a list in a cell.
+fn has_list(row: &Value) -> bool {
+    row.as_object().is_some_and(|fields| fields.values().any(Value::is_array))
+}
+
 fn plain(value: &Value) -> String {
     match value {
         Value::String(text) => text.clone(),
         Value::Null => "-".into(),
         _ => value.to_string(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_list_in_a_row_gets_a_table_of_its_own() {
+        let ports = serde_json::json!([{ "port": 1, "gids": [{ "ip": "10.0.4.100" }] }]);
+        let shown = format_value(&ports, 0);
+        assert_eq!(
+            shown.split_whitespace().collect::<Vec<_>>(),
+            ["port", "1", "gids", "ip", "10.0.4.100"]
+        );
     }
 }

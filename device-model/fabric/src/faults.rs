@@ -49,6 +49,22 @@ impl Fabric {
         }
     }
 
+    /// Fails if `rule` would at once raise an event for an object that no HCA has.
+    pub fn check_object(&self, rule: &Rule) -> Result<(), RuleError> {
+        let Action::Timed(TimedFault::Event(kind, Some(object)), schedule) = &rule.action else {
+            return Ok(());
+        };
+        let has_it =
+            |hca: usize| self.network.hcas[hca].has_object(&self.buses[hca], *kind, *object);
+        if !schedule.at.is_zero()
+            || schedule.count > 1
+            || self.hcas_of(rule)?.into_iter().any(has_it)
+        {
+            return Ok(());
+        }
+        Err(RuleError::new(&rule.text, "there is no object of that number now; `at=TIME` waits"))
+    }
+
     /// Whether `rule` names what only another host can make fail.
     pub fn is_for_another_host(&self, rule: &Rule) -> bool {
         // Its sender would have to know the LID that a manager has given out elsewhere.
@@ -178,9 +194,12 @@ impl Network {
         }
         let names = || self.hcas.iter().map(|hca| hca.node().description.as_str());
         names().position(|own| own == name).ok_or_else(|| {
+            let is_partial =
+                self.stations.iter().any(|station| matches!(station.place, Place::Away(..)));
+            let here = if is_partial { "on this host " } else { "" };
             RuleError::new(
                 name,
-                format!("no node has an HCA of this name; there are {}", some_of(names())),
+                format!("no node has an HCA of this name; {here}there are {}", some_of(names())),
             )
         })
     }

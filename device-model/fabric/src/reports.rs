@@ -127,7 +127,9 @@ impl Fabric {
         match (self.owner_of(lid), down.filter(|_| !question.was_refused)) {
             (None, _) if is_closed => "no HCA of a node has that LID".into(),
             (_, Some(end)) => format!("the link at {} is not active", network.name_of(end)),
-            (None, _) => "its side is not known, since this process does not run that HCA".into(),
+            (None, _) => {
+                "its side is not known, since it is another device, or on another host".into()
+            }
             (Some(peer), _) => {
                 network.hcas[peer].answer(&self.buses[peer], question).unwrap_or_else(|| {
                     if question.was_refused {

@@ -20,7 +20,7 @@ use vhca_abi::{
 use vhca_wire::{Operation, Syndrome};
 
 pub use self::{
-    names::{event_name, status_name},
+    names::{event_name, event_object, status_name},
     trigger::{Schedule, Trigger},
     words::RuleError,
 };

@@ -85,3 +85,8 @@ pub fn event_name(kind: EventKind) -> String {
     let known = EVENTS.iter().find(|event| event.1.0 == kind);
     known.map_or_else(|| format!("the event {}", kind.0), |event| format!("IBV_EVENT_{}", event.0))
 }
+
+/// The key with which a rule names an event's object, such as `qp`.
+pub fn event_object(kind: EventKind) -> &'static str {
+    EVENTS.iter().find(|event| event.1.0 == kind).map_or("", |event| event.1.1)
+}

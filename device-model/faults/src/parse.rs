@@ -151,10 +151,11 @@ fn event(word: Word<'_>, options: &mut Options<'_>) -> Result<TimedFault> {
 }
 
 fn trigger(action: Word<'_>, chance: Option<f64>, options: &mut Options<'_>) -> Result<Trigger> {
-    let chance = match chance {
-        None => options.take("chance", Word::chance)?,
-        given => given,
-    };
+    let option = options.take("chance", |word| match chance {
+        None => word.chance(),
+        Some(_) => Err(word.wrong("the share is given twice")),
+    })?;
+    let chance = chance.or(option);
     let after = options.take("after", |word| word.number(0..=u64::MAX))?;
     let (every, count) = (options.take("every", positive)?, options.take("count", positive)?);
     let nth = options.take("nth", |word| match after.or(every).or(count) {
@@ -251,6 +252,7 @@ mod tests {
             ("drop=NaN%", "`drop=NaN%`: expected a share"),
             ("drop=2%,lnk=a", "`lnk=a`: `drop` has no such option; it has link, from,"),
             ("drop,qp=1,qp=2", "`qp=2`: `qp` is given twice"),
+            ("drop=1%,chance=5%", "`chance=5%`: the share is given twice"),
             ("drop,opcode=ping", "`opcode=ping`: expected one of send,"),
             ("drop,nth=0", "`nth=0`: expected a whole number from 1"),
             ("drop,nth=2,every=3", "`nth=2`: `nth` cannot go with"),

@@ -10,10 +10,10 @@ use vhca_abi::{
     memory::Translation,
     pci::VECTORS,
 };
-use vhca_faults::{Commands, DeviceFault, Trigger};
+use vhca_faults::{Commands, DeviceFault, Trigger, event_object};
 use zerocopy::FromBytes;
 
-use crate::{Bus, Hca, Time, bus::Purpose, device::Device, fault::Fault, trace::Step};
+use crate::{Bus, Hca, Query, Time, bus::Purpose, device::Device, fault::Fault, trace::Step};
 
 /// A WQE: its queue's buffer, and its first line.
 type Place = (u64, u32);
@@ -149,6 +149,17 @@ impl Hca {
             self.reset();
             (self.is_removed, self.config_space) = (is_removed, config_space);
         }
+    }
+
+    /// Whether it has the object of that number to which an event of `kind` would belong.
+    pub fn has_object(&self, bus: &Bus, kind: EventKind, object: u32) -> bool {
+        let query = match event_object(kind) {
+            "qp" => Query::Qp(Some(object)),
+            "cq" => Query::Cq(Some(object)),
+            "srq" => Query::Srq(Some(object)),
+            _ => return object <= self.node().port_count().into(),
+        };
+        self.inspect(bus, query).is_ok()
     }
 
     /// Raises an event for `object`, or for each that it fits among processes' QPs and their queues.

@@ -25,7 +25,9 @@ pub use self::{engine::Engine, ethernet::TapDevice};
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     /// The sockets are not one for each HCA that has a VM.
-    #[error("the topology has {0} HCAs with a node, and so needs as many sockets")]
+    #[error(
+        "the topology needs a socket for each HCA with a node on this host, of which it has {0}"
+    )]
     Sockets(usize),
     /// The host refused memory or a thread.
     #[error("cannot start the device model")]

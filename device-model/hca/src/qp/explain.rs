@@ -162,7 +162,7 @@ impl Qp<'_, '_> {
             _ => (format!("on the requester's side, {}", self.explain_wqe(&wqe, announced)), None),
         };
         let (opcode, length) =
-            (wqe.header.opcode.name().unwrap_or("no known opcode"), wqe.header.length);
+            (wqe.header.opcode.name().unwrap_or("no known opcode"), wqe.extent());
         (
             format!(
                 "request {} ({opcode}, {length} bytes) failed with {}: {cause}",

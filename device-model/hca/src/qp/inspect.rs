@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use vhca_abi::{
     ids::SrqNumber,
     qp::{Path, Transport},
-    wqe::{AtomicOperands, Binding, Registration, SendFlags, SendOpcode, Sge},
+    wqe::{AtomicOperands, Binding, FlushScope, Registration, SendFlags, SendOpcode, Sge},
 };
 
 use super::{QpContext, send_wqe::SendWqe};
@@ -45,7 +45,7 @@ impl QpContext {
         let sends = (requester.completed_wqes..=u32::MAX)
             .zip(self.peek_send_wqes(bus, requester.unacknowledged.line));
         let sends: Vec<_> = sends.take(SHOWN).map(|(index, (line, _, wqe))| {
-            json!({ "request": index, "line": line, "opcode": wqe.header.opcode.name(), "length": wqe.header.length })
+            json!({ "request": index, "line": line, "opcode": wqe.header.opcode.name(), "length": wqe.extent() })
         }).collect();
         let posted = self
             .has_recv_queue()
@@ -100,9 +100,12 @@ impl QpContext {
         let wqe = (self.transport != Transport::XRC_TARGET)
             .then(|| self.peek_send_wqe(bus, line, u32::MAX))??;
         let header = wqe.header;
+        let age = self.requester.producer.wrapping_sub(line);
+        let is_announced = (1..=self.shape.send_lines()).contains(&age);
         let is_inline = header.flags.contains(SendFlags::INLINE);
         Some(json!({
             "line": line,
+            "announced": is_announced,
             "opcode": header.opcode.name(),
             "flags": bit_names(SendFlags::CODES, header.flags.0),
             "lines": header.lines,
@@ -114,7 +117,7 @@ impl QpContext {
             "segment": segment(&wqe),
             "list": list(wqe.list()),
             "inline": is_inline.then(|| wqe.inline((0, header.length)).iter().map(|byte| format!("{byte:02x}")).collect::<String>()),
-            "flaw": wqe.check(self.transport, u32::MAX).err().map(|flaw| wqe.explain(flaw, self.transport, header.lines.into())),
+            "flaw": wqe.check(self.transport, u32::MAX).err().filter(|_| is_announced).map(|flaw| wqe.explain(flaw, self.transport, header.lines.into())),
         }))
     }
 
@@ -128,9 +131,13 @@ impl QpContext {
 fn segment(wqe: &SendWqe) -> Value {
     match wqe.header.opcode {
         _ if wqe.header.flags.contains(SendFlags::DATAGRAM) => path(&wqe.segment()),
-        SendOpcode::COMPARE_SWAP | SendOpcode::FETCH_ADD => {
+        SendOpcode::COMPARE_SWAP | SendOpcode::FETCH_ADD | SendOpcode::ATOMIC_WRITE => {
             let AtomicOperands { swap_or_add, compare } = wqe.segment();
             json!({ "swap_or_add": hex(swap_or_add), "compare": hex(compare) })
+        }
+        SendOpcode::FLUSH => {
+            let FlushScope { length, placement, whole, .. } = wqe.segment();
+            json!({ "length": length, "placement": placement, "whole": whole != 0 })
         }
         SendOpcode::BIND => {
             let Binding { length, region, access, window_type, .. } = wqe.segment();

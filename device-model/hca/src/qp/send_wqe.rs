@@ -80,6 +80,15 @@ impl SendWqe {
         prefix(&self.rest)
     }
 
+    /// The bytes that it moves or acts on, also if it has no list.
+    pub(super) fn extent(&self) -> u32 {
+        match self.header.opcode {
+            SendOpcode::FLUSH => self.segment::<FlushScope>().length,
+            SendOpcode::ATOMIC_WRITE => size_of::<u64>() as u32,
+            _ => self.header.length,
+        }
+    }
+
     /// Checks a WQE of which `announced` lines may be in the queue.
     #[inline]
     pub(super) fn check(&self, transport: Transport, announced: u32) -> Result<(), Flaw> {

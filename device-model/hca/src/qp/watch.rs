@@ -51,7 +51,8 @@ impl Qp<'_, '_> {
         if let Some(tracer) = &self.bus.tracer {
             for (line, _, wqe) in wqes() {
                 let index = tracer.borrow_mut().next_index(qp, context.buffer.id);
-                self.bus.trace(|| Step::Posted { qp, index, line, header: wqe.header });
+                let header = SendHeader { length: wqe.extent(), ..wqe.header };
+                self.bus.trace(|| Step::Posted { qp, index, line, header });
             }
         }
         if let Some(recording) = self.bus.recording.as_ref().filter(|_| !context.is_privileged()) {
