@@ -89,7 +89,7 @@ mod tests {
         assert_eq!(after_writing_ones(0x00), 0x10f7_1af4);
         assert_eq!(after_writing_ones(0x08), 0x0207_0001);
         assert_eq!(after_writing_ones(0x10), 0xffff_c004);
-        assert_eq!(after_writing_ones(0x18), 0xffc0_0004);
+        assert_eq!(after_writing_ones(0x18), 0xff80_0004);
     }
 
     #[test]
