@@ -26,7 +26,7 @@ pub use self::{engine::Engine, ethernet::TapDevice};
 pub enum Error {
     /// The sockets are not one for each HCA that has a VM.
     #[error(
-        "the topology needs a socket for each HCA with a node on this host, of which it has {0}"
+        "the topology has {0} HCA{s} with a node on this host, and needs a socket for each", s = if *.0 == 1 { "" } else { "s" }
     )]
     Sockets(usize),
     /// The host refused memory or a thread.
