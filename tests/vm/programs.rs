@@ -130,13 +130,16 @@ pub fn trials(cache: u32) -> Vec<Trial> {
         cluster.sh("vhca-pair node0 ib_write_bw -F -q 8 -s 65536 -n 1000");
         let after = cluster.counters();
         let growth = |path| count(&after, path) - count(&before, path);
+        // An IOMMU makes the region one large page.
+        let has_tables = cluster.sh("ls /sys/class/iommu").is_empty();
         for path in [
             "caches.qp.misses",
             "caches.translation.misses",
             "dma.context.reads",
             "dma.context.writes",
         ] {
-            assert_eq!(growth(path) > 1000, cache == TINY_CACHE, "{path} grew by {}", growth(path));
+            let misses = cache == TINY_CACHE && (has_tables || !path.contains("translation"));
+            assert_eq!(growth(path) > 1000, misses, "{path} grew by {}", growth(path));
         }
         assert!(growth("dma.payload.write_bytes") >= 8 * 1000 * 65536);
     }));
