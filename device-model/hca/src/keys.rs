@@ -217,6 +217,17 @@ pub(crate) struct Ranges<'a> {
     pub(crate) may_overhang: bool,
 }
 
+/// An access to a page that the cache knows no right for.
+struct Lack {
+    key: Key,
+    /// Its place in the key's buffer.
+    position: u64,
+    /// The bytes that are wanted now.
+    part: u32,
+    /// Those that will be.
+    ahead: u32,
+}
+
 /// The key table, and the translation that comes after it.
 pub(crate) struct Memory {
     pub(crate) keys: ContextTable<KeyContext>,
@@ -254,7 +265,8 @@ impl Memory {
     ) -> Result<Attached, Refusal> {
         let attached = burst.begin_payload();
         if length > 0 {
-            let done = self.gather_piece(bus, ranges, (offset, length), burst)?;
+            let place = self.find(bus, ranges, (offset, length), PageRights::READ)?;
+            let done = place.map_or(Ok(0), |place| attach(bus, place, burst))?;
             if done < length {
                 self.gather_rest(bus, &{ ranges }, (offset + done, length - done), burst)?;
             }
@@ -262,7 +274,7 @@ impl Memory {
         Ok(attached)
     }
 
-    /// The loop is kept apart, since most payloads have one piece.
+    /// The loop is kept apart, since most payloads have one piece, in a page that is present.
     #[inline(never)]
     fn gather_rest<'m>(
         &mut self,
@@ -273,24 +285,11 @@ impl Memory {
     ) -> Result<(), Refusal> {
         let mut done = 0;
         while done < length {
-            done += self.gather_piece(bus, *ranges, (offset + done, length - done), burst)?;
+            let place =
+                self.locate(bus, *ranges, (offset + done, length - done), PageRights::READ)?;
+            done += attach(bus, place, burst)?;
         }
         Ok(())
-    }
-
-    /// Returns the piece's length.
-    #[inline(always)]
-    fn gather_piece<'m>(
-        &mut self,
-        bus: &'m Bus,
-        ranges: Ranges<'_>,
-        (offset, length): (u32, u32),
-        burst: &mut Burst<'m>,
-    ) -> Result<u32, Refusal> {
-        let (address, part) = self.locate(bus, ranges, (offset, length), PageRights::READ)?;
-        let piece = bus.payload(Direction::Read, address, part)?;
-        burst.attach(piece).ok_or(Fault::Dma(address.0))?;
-        Ok(piece.len() as u32)
     }
 
     /// Copies `payload` to `offset` in the ranges. The end of a message lands after all the rest.
@@ -306,9 +305,11 @@ impl Memory {
         if payload.is_empty() {
             return Ok(());
         }
-        let (address, part) =
-            self.locate(bus, ranges, (offset, payload.len() as u32), PageRights::WRITE)?;
-        let target = bus.payload(Direction::Write, address, part)?;
+        let target =
+            match self.find(bus, ranges, (offset, payload.len() as u32), PageRights::WRITE)? {
+                Ok((address, part)) => bus.payload(Direction::Write, address, part)?,
+                Err(_) => VolatileSlice::from(&mut [][..]),
+            };
         if target.len() < payload.len() {
             return self.scatter_pieces(bus, &{ ranges }, offset, (payload, target), ends_message);
         }
@@ -316,7 +317,7 @@ impl Memory {
         Ok(())
     }
 
-    /// Copies a payload that does not fit `target`, which is the first piece of the ranges.
+    /// Copies a payload that does not fit `target`, which is the first piece of the ranges, or empty.
     #[inline(never)]
     fn scatter_pieces<'m>(
         &mut self,
@@ -381,9 +382,21 @@ impl Memory {
         &mut self,
         bus: &Bus,
         ranges: Ranges<'_>,
-        (mut offset, length): (u32, u32),
+        part: (u32, u32),
         needed: PageRights,
     ) -> Result<(DmaAddress, usize), Refusal> {
+        self.find(bus, ranges, part, needed)?.or_else(|lack| self.look_again(bus, lack, needed))
+    }
+
+    /// The same, unless the cache says that the page lacks the right.
+    #[inline(always)]
+    fn find(
+        &mut self,
+        bus: &Bus,
+        ranges: Ranges<'_>,
+        (mut offset, length): (u32, u32),
+        needed: PageRights,
+    ) -> Result<Result<(DmaAddress, usize), Lack>, Refusal> {
         for sge in ranges.list {
             if offset >= sge.length {
                 offset -= sge.length;
@@ -394,16 +407,11 @@ impl Memory {
             let (buffer, start) =
                 Self::open(&mut self.keys, bus, ranges, &Sge { length: checked, ..*sge })?;
             let position = start.wrapping_add(offset.into());
-            let (address, room) =
-                match self.translator.locate_with(bus, buffer, position, needed)? {
-                    Some(place) => place,
-                    None => {
-                        // How long a SEND is shows only at its end, so each fault asks for as much again.
-                        let ahead = if ranges.may_overhang { checked } else { checked - offset };
-                        self.look_again(bus, sge.key, (position, ahead), needed)?
-                    }
-                };
-            return Ok((address, room.min(part as usize)));
+            let place = self.translator.locate_with(bus, buffer, position, needed)?;
+            // How long a SEND is shows only at its end, so each fault asks for as much again.
+            let ahead = if ranges.may_overhang { checked } else { checked - offset };
+            let lack = Lack { key: sge.key, position, part, ahead };
+            return Ok(place.map(|(address, room)| (address, room.min(part as usize))).ok_or(lack));
         }
         Err(Refusal::Length)
     }
@@ -414,15 +422,14 @@ impl Memory {
     fn look_again(
         &mut self,
         bus: &Bus,
-        key: Key,
-        (position, ahead): (u64, u32),
+        Lack { key, position, part, ahead }: Lack,
         needed: PageRights,
     ) -> Result<(DmaAddress, usize), Refusal> {
         let context = self.keys.get(bus, key.index())?.ok_or(Fault::Context)?;
         let (buffer, page) = (&context.buffer, context.buffer.page_of(position));
         self.translator.invalidate(buffer, page..page.saturating_add(1));
-        if let Some(place) = self.translator.locate_with(bus, buffer, position, needed)? {
-            return Ok(place);
+        if let Some((address, room)) = self.translator.locate_with(bus, buffer, position, needed)? {
+            return Ok((address, room.min(part as usize)));
         }
         let within = position.wrapping_add(buffer.pages.offset.into()) % PAGE_BYTES as u64;
         self.absent = PageFault {
@@ -473,4 +480,16 @@ impl Memory {
             Some(context) => Some(context.explain(context.admit(ranges, sge).err()?, ranges, sge)),
         }
     }
+}
+
+/// Adds memory to the payload of the burst's next packet. Returns how much of it there is in one piece.
+#[inline(always)]
+fn attach<'m>(
+    bus: &'m Bus,
+    (address, length): (DmaAddress, usize),
+    burst: &mut Burst<'m>,
+) -> Result<u32, Fault> {
+    let piece = bus.payload(Direction::Read, address, length)?;
+    burst.attach(piece).ok_or(Fault::Dma(address.0))?;
+    Ok(piece.len() as u32)
 }

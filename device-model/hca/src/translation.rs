@@ -42,12 +42,12 @@ impl Buffer {
         offset.wrapping_add(self.pages.offset.into()) >> self.pages.page_shift
     }
 
-    /// The address of `offset`, which is in `page`, and the bytes from there to that page's end.
+    /// The address of `offset`, which is in the aligned `page`, and the bytes from there to that page's end.
     #[inline(always)]
     fn place(&self, page: DmaAddress, offset: u64) -> (DmaAddress, usize) {
         let page_bytes = 1u64 << self.pages.page_shift;
         let within = offset.wrapping_add(self.pages.offset.into()) & (page_bytes - 1);
-        (DmaAddress((page.0 & !(page_bytes - 1)) | within), (page_bytes - within) as usize)
+        (DmaAddress((page.0 & !PageRights::ALL.0) | within), (page_bytes - within) as usize)
     }
 
     /// The value at `offset`, for an observer: no cache is used, and nothing is counted.
@@ -169,7 +169,7 @@ impl Translator {
     #[inline(always)]
     fn page(&mut self, bus: &Bus, buffer: &Buffer, page: u64) -> Result<DmaAddress, Fault> {
         if buffer.pages.levels == 0 {
-            return Ok(buffer.pages.root);
+            return Ok(DmaAddress(buffer.pages.root.0 & page_mask(&buffer.pages)));
         }
         let group = page / GROUP as u64;
         let slot = match self.directory.recent((buffer.id, group), &bus.counters.caches.translation)
@@ -207,9 +207,16 @@ fn fetch_group(
             return Ok([DmaAddress(rights); GROUP]);
         }
     }
-    let cached =
-        |entry| DmaAddress(if pages.paged == 0 { entry & !rights } else { entry ^ rights });
+    let cached = |entry: u64| {
+        DmaAddress((entry & page_mask(pages)) | if pages.paged == 0 { 0 } else { !entry & rights })
+    };
     Ok(bus.read_entries(entry(table, 0, first_page))?.map(cached))
+}
+
+/// The bits that the address of a page has.
+#[inline(always)]
+fn page_mask(pages: &Translation) -> u64 {
+    u64::MAX << pages.page_shift
 }
 
 /// Where a table at `level` has its entry for `page`.

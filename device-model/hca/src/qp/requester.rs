@@ -380,8 +380,10 @@ impl Stamp<'_> {
         let has_immediate =
             matches!(opcode, SendOpcode::SEND_IMMEDIATE | SendOpcode::WRITE_IMMEDIATE);
         let immediate = (last && has_immediate).then_some(self.header.immediate);
-        if let SendOpcode::WRITE | SendOpcode::WRITE_IMMEDIATE = opcode {
-            let reth = first.then_some(Reth { address, key, length });
+        let reth = first.then_some(Reth { address, key, length });
+        if opcode == SendOpcode::WRITE {
+            push(self.on(Operation::Write { reth, last, immediate: None }));
+        } else if opcode == SendOpcode::WRITE_IMMEDIATE {
             push(self.on(Operation::Write { reth, last, immediate }));
         } else {
             let invalidate = (last && opcode == SendOpcode::SEND_INVALIDATE).then_some(key);

@@ -279,16 +279,16 @@ impl Qp<'_, '_> {
         let (offset, end) = self.check_part(Flag::InWrite, position, payload)?;
         valid_if(self.context.attributes.access.contains(Access::REMOTE_WRITE), Invalid::Rights)?;
         let responder = &mut self.context.responder;
-        if let Some(reth) = reth {
-            (responder.write_address, responder.write_key, responder.write_length) =
-                (reth.address, reth.key, reth.length);
-        }
-        let target = [Sge {
+        let Reth { address, key, length } = reth.unwrap_or(Reth {
             address: responder.write_address,
-            length: responder.write_length,
             key: responder.write_key,
-        }];
-        let length = responder.write_length;
+            length: responder.write_length,
+        });
+        if !last {
+            (responder.write_address, responder.write_key, responder.write_length) =
+                (address, key, length);
+        }
+        let target = [Sge { address, length, key }];
         valid_if(
             length <= MAX_MESSAGE_BYTES && if last { end == length } else { end < length },
             Invalid::WriteLength,

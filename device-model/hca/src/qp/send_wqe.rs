@@ -27,14 +27,16 @@ impl ShortWqe {
     #[inline(always)]
     pub(super) fn parse(line: &Line, most: u32) -> Option<Self> {
         let wqe: Self = prefix(line);
-        let SendHeader { opcode, flags, lines, sge_count, reserved, length, target, .. } =
-            wqe.header;
-        let is_short = (SendOpcode::SEND.0..=SendOpcode::READ.0).contains(&opcode.0)
-            && (SendFlags::SIGNALLED | SendFlags::SOLICITED | SendFlags::FENCE).contains(flags)
-            && [lines, sge_count] == [1, 1]
-            && u32::from(reserved) | target == 0
-            && length <= most
-            && length == wqe.list[0].length;
+        // The header's first word has the flags, the lines, the entries and the reserved field.
+        const FLAGS: u8 = SendFlags::SIGNALLED.0 | SendFlags::SOLICITED.0 | SendFlags::FENCE.0;
+        const FIXED: u64 = u64::from_le_bytes([0, !FLAGS, !0, !0, 0, 0, !0, !0]);
+        const USUAL: u64 = u64::from_le_bytes([0, 0, 1, 1, 0, 0, 0, 0]);
+        // Its last has the length, and above that the target, which must be zero.
+        let [first, _, _, last]: [u64; 4] = prefix(line);
+        let is_short = (SendOpcode::SEND.0..=SendOpcode::READ.0).contains(&wqe.header.opcode.0)
+            && first & FIXED == USUAL
+            && last <= most.into()
+            && wqe.header.length == wqe.list[0].length;
         is_short.then_some(wqe)
     }
 }
