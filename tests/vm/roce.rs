@@ -19,8 +19,9 @@ const BOTH_WAYS: [(&str, &str); 2] = [("node0", "node2"), ("node2", "node0")];
 const BANDWIDTHS: [&str; 4] =
     ["send_bw -s 10000", "write_bw -s 10000", "read_bw -s 10000", "atomic_bw"];
 const LATENCIES: [&str; 4] = ["send_lat", "write_lat", "read_lat", "atomic_lat"];
-/// Soft-RoCE answers only when the host runs its guest, which can take longer than the usual retries.
-const PATIENT: &str = "-u 18";
+/// An ACK timeout. Soft-RoCE answers only when the host runs its guest, and only after the rest of a
+/// READ. On a busy host either outlasts the usual retries.
+const PATIENCE: u8 = 17;
 const INTACT: &str = "982 cases intact\n";
 
 pub fn trials() -> Vec<Trial> {
@@ -30,9 +31,7 @@ pub fn trials() -> Vec<Trial> {
         shape.trial("our_own_hcas_carry_every_byte_and_multicast", among_ourselves),
         shape.trial("vlans_ipv6_and_unknown_addresses_work_with_soft_roce", addresses),
         shape.trial("rping_and_the_ping_pongs_work_with_soft_roce", ping_pongs),
-        shape.trial("perftest_works_with_soft_roce", |cluster| {
-            perftest(cluster, &BANDWIDTHS, PATIENT)
-        }),
+        shape.trial("perftest_works_with_soft_roce", |cluster| perftest(cluster, &BANDWIDTHS, "")),
         shape.trial("a_port_follows_its_partner_and_outlives_a_reset", partner),
     ];
     let rare = [
@@ -40,7 +39,7 @@ pub fn trials() -> Vec<Trial> {
             perftest(cluster, &BANDWIDTHS, "-R")
         }),
         shape.trial("perftests_latencies_work_with_soft_roce", |cluster| {
-            [PATIENT, "-R"].iter().for_each(|options| perftest(cluster, &LATENCIES, options))
+            ["", "-R"].iter().for_each(|options| perftest(cluster, &LATENCIES, options))
         }),
         shape.trial("every_byte_crosses_to_and_from_soft_roce", |cluster| every_byte(cluster, "")),
         shape.trial("soft_roce_and_we_survive_a_loss_of_1_percent", loss),
@@ -63,7 +62,7 @@ fn perftest(cluster: &Cluster, programs: &[&str], options: &str) {
     for (program, way @ (from, to)) in
         programs.iter().flat_map(|program| BOTH_WAYS.map(|way| (program, way)))
     {
-        let command = format!("ib_{program} -F -n 200 {options}");
+        let command = format!("ib_{program} -F -n 200 -u {PATIENCE} {options}");
         let output = match options {
             "-R" => by_rdma_cm(cluster, way, &command, &format!("{command} {to}-ib")),
             _ => cluster.sh(&format!("ssh {from} vhca-pair {to} {command}")),
@@ -167,7 +166,7 @@ fn partner(cluster: &Cluster) {
 fn loss(cluster: &Cluster) {
     cluster.vhca("fault drop=1%");
     perftest(cluster, &BANDWIDTHS, "");
-    every_byte(cluster, "ACK_TIMEOUT=14");
+    every_byte(cluster, &format!("ACK_TIMEOUT={PATIENCE}"));
     let rules: Value = serde_json::from_str(&cluster.vhca("fault --json")).unwrap();
     assert!(count(&rules[0], "strikes") > 1000);
     cluster.vhca("fault --clear");
