@@ -10,6 +10,7 @@ mod faults;
 mod from_nothing;
 mod host;
 mod hosts;
+mod library;
 mod model;
 mod observing;
 mod programs;
@@ -17,6 +18,7 @@ mod rdma_core;
 mod recipes;
 mod recovery;
 mod roce;
+mod shipping;
 mod subnet;
 mod topologies;
 mod tutorial;
@@ -70,7 +72,9 @@ fn main() -> ExitCode {
         tutorial::trials(),
         topologies::trials(),
         model::trials(),
+        library::trials(),
         command_line::trials(),
+        shipping::trials(),
         from_nothing::trials(),
     ];
     let conclusion = libtest_mimic::run(&arguments, trials.into_iter().flatten().collect());

@@ -70,7 +70,7 @@ pub(crate) enum Command {
         #[arg(long, value_parser = parse_name)]
         name: Option<String>,
         /// At the end, say what would limit COMMAND on the profile's card (or on cib), and what to change
-        #[arg(long)]
+        #[arg(long, conflicts_with = "server")]
         advise: bool,
         /// The program and its arguments, which arrive exactly as given
         #[arg(required = true, trailing_var_arg = true)]
@@ -127,6 +127,9 @@ pub(crate) enum Command {
     },
     /// Run a compiler or make natively, in this directory, against the guest's libraries
     Build {
+        /// Let COMMAND reach the host's network
+        #[arg(long)]
+        host_network: bool,
         /// The program and its arguments
         #[arg(required = true, trailing_var_arg = true)]
         command: Vec<OsString>,
@@ -160,6 +163,14 @@ pub(crate) enum Command {
     Bench(BenchOptions),
     /// Time a program on a model of a real card, with no VM or set-up
     Experiment(ExperimentOptions),
+    /// Print the script with which a shell completes vhca's commands
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
+    /// Write the man pages, for a package
+    #[command(hide = true)]
+    Man { folder: PathBuf },
 }
 
 #[derive(Args)]
@@ -299,12 +310,21 @@ pub(crate) struct ClusterOptions {
     /// Give these nodes stock Soft-RoCE, as rxe0, in place of the HCA. Implies --link roce
     #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = parse_listed_node)]
     pub(crate) rxe_nodes: Vec<u8>,
-    /// Who manages the subnet; with --driver or on RoCE the default is none
+    /// Plug the nodes into a vfio-user server of yours, in place of vhca's device: a socket for each HCA
+    #[arg(
+        long,
+        value_name = "SOCKET,...",
+        value_delimiter = ',',
+        conflicts_with_all = ["rxe_nodes", "link", "uplink", "host", "dispersion", "stats", "profile", "context_cache", "capture", "trace", "fault", "strict"]
+    )]
+    pub(crate) server: Vec<PathBuf>,
+    /// Who manages the subnet; with --driver, with --server or on RoCE the default is none
     #[arg(
         long,
         default_value = "opensm",
         default_value_ifs([
             ("driver", ArgPredicate::IsPresent, "none"),
+            ("server", ArgPredicate::IsPresent, "none"),
             ("link", "roce".into(), "none"),
             ("rxe_nodes", ArgPredicate::IsPresent, "none"),
             ("uplink", ArgPredicate::IsPresent, "none"),

@@ -12,6 +12,7 @@ use std::{
     env,
     ffi::OsString,
     fs::{self, File},
+    os::unix::fs::FileTypeExt,
     path::{Path, PathBuf},
     time::{Duration, Instant},
 };
@@ -82,6 +83,7 @@ impl Plan {
             )));
         }
         device.topology.set_foreign_nodes(&options.rxe_nodes);
+        check_server(&options.server, device.topology.hosted().count())?;
         let accel = Accel::choose(options.machine.accel)?;
         resources::require_memory(device.topology.own_nodes().len() as u8, options.memory_mib)?;
         let guest = &mut options.guest;
@@ -94,6 +96,21 @@ impl Plan {
     fn is_roce(&self) -> bool {
         self.options.machine.device.link == Some(Link::Roce)
     }
+}
+
+/// The sockets of `--server` must be there, one for each HCA.
+fn check_server(sockets: &[PathBuf], hcas: usize) -> Result<()> {
+    if !sockets.is_empty() && sockets.len() != hcas {
+        bail!(BadOption(format!(
+            "--server needs a socket for each HCA, which is {hcas}; see --nodes"
+        )));
+    }
+    for socket in sockets {
+        let facts = fs::metadata(socket)
+            .with_context(|| format!("cannot find the socket {}", socket.display()))?;
+        ensure!(facts.file_type().is_socket(), "{} is no socket", socket.display());
+    }
+    Ok(())
 }
 
 /// The caller's directory, unless it would hide a part of the guest's own system.

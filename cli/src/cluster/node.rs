@@ -156,6 +156,9 @@ fn qemu(plan: &Plan, folder: &RunFolder, node: u8) -> Result<Command> {
     let options = &plan.options;
     let boot = format!("{IN_SANDBOX}/{}/{}", guest_files::FOLDER, guest_files::BOOT);
     let mut sandbox = sandbox(plan, folder)?.bind_read_only(&plan.installation.boot, boot);
+    for (hca, socket) in options.server.iter().enumerate() {
+        sandbox = sandbox.bind(&socket.canonicalize()?, format!("{IN_SANDBOX}/hca{hca}"));
+    }
     if options.host_network {
         sandbox = sandbox.with_network();
     }

@@ -6,6 +6,7 @@ mod demo;
 mod doctor;
 mod experiment;
 mod fault;
+mod help;
 mod inspect;
 mod kept;
 mod serve;
@@ -56,7 +57,7 @@ pub(crate) fn dispatch(command: Command) -> Result<u8> {
             node,
             &arguments,
         )?,
-        Command::Build { command } => return build(cache, &command),
+        Command::Build { host_network, command } => return build(cache, host_network, &command),
         Command::Up { name, cluster, keeper } => {
             return kept::up(cache, &name.name, cluster, keeper);
         }
@@ -70,6 +71,8 @@ pub(crate) fn dispatch(command: Command) -> Result<u8> {
         Command::Experiment(options) => experiment::run(&options)?,
         Command::Serve(options) => serve::run(named(options.name.clone())?, options)?,
         Command::Setup { mirror, with, lint } => setup(cache, mirror, &with, lint)?,
+        Command::Completions { shell } => help::print_completions(shell)?,
+        Command::Man { folder } => help::write_man_pages(&folder)?,
         Command::Clean => clean(cache)?,
     }
     Ok(0)
@@ -98,10 +101,11 @@ fn run(
     status
 }
 
-fn build(cache: &Cache, command: &[OsString]) -> Result<u8> {
+fn build(cache: &Cache, host_network: bool, command: &[OsString]) -> Result<u8> {
     let folder = cluster::working_directory()?;
     let installation = Setup::new(cache, None).ensure()?;
     let sandbox = Sandbox::read_only(&installation.root)?.working_in(&folder)?.inherit(&["TERM"]);
+    let sandbox = if host_network { sandbox.with_network() } else { sandbox };
     // A shell reports a missing program as users know it, with the status 127.
     run_in_foreground(sandbox.run("sh").args(["-c", r#"exec "$@""#, "vhca build"]).args(command))
 }
@@ -155,6 +159,7 @@ fn plain_cluster(
         nodes,
         fabric: FabricOptions::default(),
         rxe_nodes: Vec::new(),
+        server: Vec::new(),
         sm: SubnetManager::None,
         cpus,
         memory_mib,

@@ -53,7 +53,8 @@ impl AddressSpace {
 
     /// Removes every map that a range touches. There may be many, or none.
     pub fn unmap(&mut self, start: u64, size: u64) {
-        while let Some((&last, map)) = self.maps.range(..start.saturating_add(size)).next_back()
+        while size > 0
+            && let Some((&last, map)) = self.maps.range(..start.saturating_add(size)).next_back()
             && last.saturating_add(map.part.len() as u64) > start
         {
             self.maps.remove(&last);
@@ -147,6 +148,7 @@ mod tests {
             space.map(start, true, memory(size));
         }
         space.unmap(0x9000, 0x1000);
+        space.unmap(0x4800, 0);
         space.unmap(0, 0x3000);
         let writes =
             [0x1000, 0x2000, 0x4000].map(|address| reach(&space, address, 8, Direction::Write));

@@ -6,7 +6,7 @@ use vhca_abi::pci::{
 };
 
 /// The size of configuration space.
-pub const CONFIG_SPACE_BYTES: usize = 256;
+pub(crate) const CONFIG_SPACE_BYTES: usize = 256;
 
 const IDS: usize = 0x00;
 const COMMAND_AND_STATUS: usize = 0x04;

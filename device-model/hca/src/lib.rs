@@ -33,6 +33,7 @@ mod payload;
 mod pcie;
 mod qp;
 mod recording;
+mod regions;
 mod registers;
 mod scheduler;
 mod srq;
@@ -53,7 +54,6 @@ pub use self::{
     address_space::AddressSpace,
     bus::Bus,
     config::{CacheSize, CacheSizeError, CacheSizes, Config, Limits},
-    config_space::CONFIG_SPACE_BYTES,
     counters::{Activity, CacheCounters, Counter, Counters, TransferCounters},
     inspect::Query,
     journal::{Incident, Journal, Object, Question},
@@ -62,6 +62,7 @@ pub use self::{
     payload::Payload,
     pcie::{PcieHeaders, Traffic},
     recording::{RecordedRegion, RecordedRequest, Recording, Sample},
+    regions::{OutOfRegion, Region},
     scheduler::Turn,
     stepping::Role,
     strict::StrictRule,

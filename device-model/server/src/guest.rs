@@ -23,7 +23,7 @@ const NOT_SHARED: &str = "the guest's RAM is not shared with the device: \
 const RAM_BYTES: u64 = 32 << 20;
 
 /// A bus whose doorbell BAR is a file that QEMU can map.
-pub(crate) fn new_bus() -> io::Result<Bus> {
+pub fn new_bus() -> io::Result<Bus> {
     let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
     let file = File::from(memfd_create("vhca-doorbells", flags)?);
     file.set_len(DOORBELL_BAR_BYTES as u64)?;

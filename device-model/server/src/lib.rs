@@ -19,7 +19,7 @@ use vhca_fabric::{Fabric, Stats};
 use vhca_hca::{Config, Time};
 
 use self::guest::Vectors;
-pub use self::{engine::Engine, ethernet::TapDevice};
+pub use self::{engine::Engine, ethernet::TapDevice, guest::new_bus};
 
 /// Why a server did not start.
 #[derive(Debug, thiserror::Error)]
@@ -51,7 +51,7 @@ impl Server {
         if listeners.len() != topology.hosted().count() {
             return Err(Error::Sockets(topology.hosted().count()));
         }
-        let fabric = Fabric::new(topology, addressing, config, guest::new_bus)?;
+        let fabric = Fabric::new(topology, addressing, config, new_bus)?;
         let vectors: Arc<[_]> = listeners.iter().map(|_| Vectors::default()).collect();
         let raised = Arc::clone(&vectors);
         let engine = Arc::new(Engine::new(fabric, move |hca, bits| raised[hca].raise(bits)));

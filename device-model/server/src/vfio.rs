@@ -15,17 +15,15 @@ use std::{
 
 use vfio_bindings::bindings::vfio::{
     VFIO_IRQ_INFO_EVENTFD, VFIO_IRQ_SET_DATA_EVENTFD, VFIO_IRQ_SET_DATA_NONE,
-    VFIO_PCI_CONFIG_REGION_INDEX, VFIO_PCI_ERR_IRQ_INDEX, VFIO_PCI_MSIX_IRQ_INDEX,
-    VFIO_PCI_NUM_IRQS, VFIO_PCI_NUM_REGIONS, VFIO_REGION_INFO_FLAG_MMAP,
-    VFIO_REGION_INFO_FLAG_READ, VFIO_REGION_INFO_FLAG_WRITE, vfio_region_info,
-    vfio_region_sparse_mmap_area,
+    VFIO_PCI_ERR_IRQ_INDEX, VFIO_PCI_MSIX_IRQ_INDEX, VFIO_PCI_NUM_IRQS, VFIO_PCI_NUM_REGIONS,
+    VFIO_REGION_INFO_FLAG_MMAP, VFIO_REGION_INFO_FLAG_READ, VFIO_REGION_INFO_FLAG_WRITE,
+    vfio_region_info, vfio_region_sparse_mmap_area,
 };
 use vfio_user::{
     DmaMapFlags, DmaUnmapFlags, IrqInfo, Server, ServerBackend, ServerRegion, SparseArea,
 };
-use vhca_abi::pci::{DOORBELL_BAR, DOORBELL_BAR_BYTES, REGISTER_BAR, REGISTER_BAR_BYTES, VECTORS};
-use vhca_hca::CONFIG_SPACE_BYTES;
-use vm_memory::{Bytes, VolatileMemory};
+use vhca_abi::pci::{DOORBELL_BAR, VECTORS};
+use vhca_hca::Region;
 
 use crate::{
     engine::Engine,
@@ -64,17 +62,8 @@ pub(crate) fn serve(engine: &Engine, index: usize, vectors: &Vectors, listener: 
     }
 }
 
-fn region_bytes(region: u32) -> usize {
-    match region {
-        REGISTER_BAR => REGISTER_BAR_BYTES,
-        DOORBELL_BAR => DOORBELL_BAR_BYTES,
-        VFIO_PCI_CONFIG_REGION_INDEX => CONFIG_SPACE_BYTES,
-        _ => 0,
-    }
-}
-
 fn describe_region(index: u32, doorbell_fd: Option<RawFd>) -> ServerRegion {
-    let size = region_bytes(index) as u64;
+    let size = Region::from_index(index).map_or(0, Region::bytes) as u64;
     let flags =
         if size == 0 { 0 } else { VFIO_REGION_INFO_FLAG_READ | VFIO_REGION_INFO_FLAG_WRITE };
     let region_info = vfio_region_info {
@@ -106,12 +95,8 @@ fn describe_irq(index: u32) -> IrqInfo {
     IrqInfo { index, flags: VFIO_IRQ_INFO_EVENTFD, count }
 }
 
-/// The crate does not check an access against its region's size.
-fn checked_offset(region: u32, offset: u64, length: usize) -> io::Result<usize> {
-    let end = usize::try_from(offset).ok().and_then(|offset| offset.checked_add(length));
-    end.filter(|&end| end <= region_bytes(region))
-        .map(|end| end - length)
-        .ok_or(io::ErrorKind::InvalidInput.into())
+fn find_region(index: u32) -> io::Result<Region> {
+    Region::from_index(index).ok_or(io::ErrorKind::InvalidInput.into())
 }
 
 struct Function<'a> {
@@ -123,35 +108,18 @@ struct Function<'a> {
 
 impl ServerBackend for Function<'_> {
     fn region_read(&mut self, region: u32, offset: u64, data: &mut [u8]) -> io::Result<()> {
-        let offset = checked_offset(region, offset, data.len())?;
+        let region = find_region(region)?;
         self.engine.inspect(|fabric| {
             let (hca, bus) = fabric.slot(self.index);
-            match region {
-                REGISTER_BAR => hca.read_register(bus, offset, data),
-                VFIO_PCI_CONFIG_REGION_INDEX => hca.read_config(bus, offset, data),
-                _ => data.fill(0),
-            }
-        });
-        Ok(())
+            hca.read(bus, region, offset, data).map_err(io::Error::other)
+        })
     }
 
     fn region_write(&mut self, region: u32, offset: u64, data: &[u8]) -> io::Result<()> {
-        let offset = checked_offset(region, offset, data.len())?;
+        let region = find_region(region)?;
         self.engine.update(|fabric, now| {
             let (hca, bus) = fabric.slot(self.index);
-            match region {
-                REGISTER_BAR => hca.write_register(bus, now, offset, data),
-                VFIO_PCI_CONFIG_REGION_INDEX => hca.write_config(bus, offset, data),
-                // A client that has not mapped the doorbell BAR still works, slowly.
-                _ => {
-                    bus.counters.trapped.writes.count();
-                    bus.doorbells
-                        .as_volatile_slice()
-                        .write_slice(data, offset)
-                        .map_err(io::Error::other)?;
-                }
-            }
-            Ok(())
+            hca.write(bus, now, region, offset, data).map_err(io::Error::other)
         })
     }
 

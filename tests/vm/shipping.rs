@@ -1,0 +1,55 @@
+//! What people take away: the Debian package, and the example of a project.
+
+use std::{env, fs, process::Command};
+
+use libtest_mimic::Trial;
+use tempfile::TempDir;
+
+use crate::{
+    host::{TOP, succeeded, vhca},
+    slow, trials,
+};
+
+pub fn trials() -> Vec<Trial> {
+    slow(trials!("shipping": the_package_runs_the_demo, the_example_project_passes_its_tests))
+        .collect()
+}
+
+fn the_package_runs_the_demo() {
+    let folder = TempDir::with_prefix("new user ").unwrap();
+    let run =
+        |command: &mut Command| succeeded(command.current_dir(folder.path()).output().unwrap());
+    let package = run(Command::new(format!("{TOP}/scripts/package")).arg("built here"));
+    let fields = run(Command::new("dpkg-deb").args(["--field", package.trim_end(), "Depends"]));
+    assert!(fields.contains("bubblewrap") && fields.contains("libc6 (>= 2."), "{fields}");
+    run(Command::new("dpkg-deb").args(["--extract", package.trim_end(), "root"]));
+    let usr = folder.path().join("root/usr");
+    for file in [
+        "share/man/man1/vhca-run.1.gz",
+        "share/zsh/vendor-completions/_vhca",
+        "share/doc/vhca/Documentation/commands.md",
+        "include/vhca.h",
+        "lib/libvhca.so",
+    ] {
+        assert!(fs::metadata(usr.join(file)).unwrap().len() > 0, "{file}");
+    }
+    let complete = "source root/usr/share/bash-completion/completions/vhca
+        COMP_WORDS=(vhca run --topo) COMP_CWORD=2; _vhca vhca --topo run; echo ${COMPREPLY[@]}";
+    assert_eq!(run(Command::new("bash").args(["-c", complete])), "--topology\n");
+    assert!(run(Command::new(usr.join("bin/vhca")).arg("demo")).contains("ib_read_bw"));
+}
+
+fn the_example_project_passes_its_tests() {
+    let folder = TempDir::new().unwrap();
+    for file in ["Makefile", "transfer.c"] {
+        fs::copy(format!("{TOP}/examples/project/{file}"), folder.path().join(file)).unwrap();
+    }
+    let command = vhca(folder.path(), "");
+    let own = std::path::Path::new(command.get_program()).parent().unwrap();
+    let path = format!("{}:{}", own.display(), env::var("PATH").unwrap());
+    let mut make = Command::new("make");
+    let printed =
+        succeeded(make.arg("test").current_dir(folder.path()).env("PATH", path).output().unwrap());
+    assert_eq!(printed.matches("the copy is intact").count(), 2, "{printed}");
+    assert!(printed.contains("cannot register the memory: Cannot allocate memory"), "{printed}");
+}
