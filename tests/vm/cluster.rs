@@ -81,6 +81,11 @@ pub fn guest_programs() -> TempDir {
     folder
 }
 
+/// The minutes after which something has hung. KASAN and lockdep make a guest several times slower.
+fn patience(minutes: u32) -> u32 {
+    if std::env::var_os("VHCA_KERNEL").is_some() { 4 * minutes } else { minutes }
+}
+
 pub fn shut_down() {
     RUNNING.lock().unwrap().take();
 }
@@ -89,8 +94,9 @@ impl Cluster {
     pub fn boot(shape: Shape, folder: TempDir) -> Self {
         let name = format!("test-{}-{}", std::process::id(), shape.name.replace('_', "-"));
         let up = format!(
-            "up --name {name} {} --memory 1G --timeout 40m --stats stats.json",
-            shape.options
+            "up --name {name} {} --memory 1G --timeout {}m --stats stats.json",
+            shape.options,
+            patience(40)
         );
         succeeded(vhca(folder.path(), &up).output().unwrap());
         let mut cluster = Self { folder, name, shape, kernel_objects: 0 };
@@ -110,7 +116,10 @@ impl Cluster {
         fs::write(file, format!("set -euo pipefail\n{script}\n")).unwrap();
         let mut ssh = vhca(self.folder.path(), &format!("ssh --name {} node0", self.name));
         // A process that is left behind must not keep ssh's streams open.
-        let output = ssh.arg("timeout -k 5 240 bash script >output 2>&1").output().unwrap();
+        let output = ssh
+            .arg(format!("timeout -k 5 {}m bash script >output 2>&1", patience(6)))
+            .output()
+            .unwrap();
         let printed = text(&fs::read(self.folder.path().join("output")).unwrap_or_default());
         assert!(
             output.status.success(),
