@@ -144,12 +144,12 @@ impl Cluster {
         );
     }
 
-    /// Forgets node1's one report with all of `signs`, if it has that and no other warning.
+    /// Forgets node1's one report with all of `signs`, of which it begins with the first.
     pub fn forgive_report(&self, signs: &[&str]) {
         let log = self.sh(&format!("ssh node1 \"{KERNEL_WARNINGS}\""));
         let lines: Vec<_> = log.lines().collect();
         let [first, .., last] = lines[..] else { return assert_eq!(log, "") };
-        let is_one = first.contains("cut here") && log.matches("cut here").count() == 1;
+        let is_one = first.contains(signs[0]) && log.matches("WARNING:").count() == 1;
         let is_known = signs.iter().all(|sign| log.contains(sign));
         assert!(is_one && last.contains("end trace") && is_known, "{log}");
         // DMA debugging falls silent after its first report.

@@ -191,7 +191,9 @@ fn capture() {
     host::install("debug,storage");
     let folder = TempDir::new().unwrap();
     let run = "run --nodes 2 --rxe-nodes 1 --memory 1G --timeout 10m --fault drop=1% --capture wire.pcapng -- sh -ec";
-    let traffic = "vhca-pair node1 ib_write_bw -F -n 100 -s 20000; vhca-pair node1 ib_read_bw -F -n 100 -s 20000 -x 0";
+    let options = format!("-F -n 100 -s 20000 -u {PATIENCE}");
+    let traffic =
+        format!("vhca-pair node1 ib_write_bw {options}; vhca-pair node1 ib_read_bw {options} -x 0");
     succeeded(vhca(folder.path(), run).arg(traffic).output().unwrap());
     let tshark = "build -- tshark -r wire.pcapng -o ip.check_checksum:TRUE -T fields -e frame.interface_name -e frame.protocols -e ip.checksum.status -e frame.comment";
     let table = succeeded(vhca(folder.path(), tshark).output().unwrap());
