@@ -27,7 +27,9 @@ pub(crate) fn unpack(folder: &str, target: &Path) -> Result<()> {
 /// Writes a file that every user of a guest can read, whatever the umask. Scripts are executable.
 pub(crate) fn install(path: &Path, bytes: &[u8]) -> Result<()> {
     let write = || {
-        if let Some(folder) = path.parent() {
+        let missing = |folder: &&Path| !folder.as_os_str().is_empty() && !folder.exists();
+        for folder in path.ancestors().skip(1).take_while(missing).collect::<Vec<_>>().iter().rev()
+        {
             fs::create_dir_all(folder)?;
             fs::set_permissions(folder, fs::Permissions::from_mode(0o755))?;
         }

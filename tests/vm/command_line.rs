@@ -28,6 +28,7 @@ pub fn trials() -> Vec<Trial> {
         a_signal_leaves_nothing_behind,
         a_kept_cluster_goes_up_and_down,
         bad_input_is_named,
+        a_full_disk_is_named,
         build_runs_against_the_guests_libraries,
         serve_outlives_bad_clients_and_names_unshared_ram,
         demo_prints_a_table,
@@ -239,6 +240,24 @@ fn bad_input_is_named() {
     assert!(succeeded(vhca(folder.path(), "doctor").output().unwrap()).contains("accelerator"));
 }
 
+fn a_full_disk_is_named() {
+    let folder = folder();
+    let fill = r#"mount -t tmpfs -o size=4k full "$PWD" && cd "$PWD" && echo >filler && exec "$@""#;
+    for (variable, words, cause) in [
+        ("VHCA_CACHE", "setup", "too little disk space"),
+        ("TMPDIR", "run -- true", "No space left"),
+        ("NOTHING", "bundle here", "No space left"),
+    ] {
+        let command = vhca(folder.path(), words);
+        let mut full = Command::new("unshare");
+        full.arg("--mount")
+            .args((!rustix::process::getuid().is_root()).then_some("--map-root-user"));
+        full.args(["sh", "-c", fill, "sh"]).arg(command.get_program()).args(command.get_args());
+        full.current_dir(folder.path()).env(variable, folder.path());
+        assert_failed(full.output().unwrap(), 125, &[cause]);
+    }
+}
+
 fn build_runs_against_the_guests_libraries() {
     let folder = folder();
     let script = "pwd; . /etc/os-release; echo $VERSION_CODENAME; test -e /usr/include/infiniband/verbs.h; touch made; ! touch /usr/made";
@@ -259,6 +278,10 @@ fn serve_outlives_bad_clients_and_names_unshared_ram() {
     let has_said = |words| fs::read_to_string(&log).unwrap().contains(words);
     eventually("it serves", || has_said("LID 1"));
     assert_eq!(socket.metadata().unwrap().mode() & 0o077, 0);
+    let printed = first_line(server.0.stdout.as_mut().unwrap());
+    let words = Command::new("sh").arg("-c").arg(format!("printf '%s\\n' {printed}")).output();
+    let device = succeeded(words.unwrap()).lines().last().unwrap().parse::<serde_json::Value>();
+    assert_eq!(device.unwrap()["socket"]["path"].as_str(), socket.canonicalize().unwrap().to_str());
 
     let version_without_end = [&[0, 0, 1, 0, 21][..], &[0; 15], b"x"].concat();
     UnixStream::connect(&socket).unwrap().write_all(&version_without_end).unwrap();

@@ -13,8 +13,7 @@ use crate::{
 };
 
 pub fn trials() -> Vec<Trial> {
-    let rare =
-        trials!("edit_loop": gdb_stops_in_the_driver_with_symbols, a_driver_in_rust_is_loaded);
+    let rare = trials!("edit_loop": gdb_stops_in_the_driver_with_symbols, a_driver_in_rust_is_loaded, a_driver_of_another_abi_is_refused);
     let reload = shape().trial("a_reload_brings_the_subnet_back", reload);
     let usual = trials!("edit_loop": a_driver_in_c_is_loaded_reloaded_and_held_to_the_manual);
     slow([reload]).chain(usual).chain(slow(rare)).collect()
@@ -86,6 +85,21 @@ fn a_driver_in_rust_is_loaded() {
             .output()
             .unwrap();
     assert!(succeeded(devices).contains("mine_0"));
+}
+
+fn a_driver_of_another_abi_is_refused() {
+    for (file, cause) in [
+        ("pci", "the device has ABI 1, and this driver needs 2"),
+        ("user", "does not support the kernel ABI of 2"),
+    ] {
+        let folder = copy_of(&["driver", "abi"]);
+        let path = folder.path().join(format!("abi/src/{file}.rs"));
+        let source = fs::read_to_string(&path).unwrap();
+        fs::write(path, source.replace("ABI_VERSION: u32 = 1", "ABI_VERSION: u32 = 2")).unwrap();
+        let mut run = vhca(folder.path(), "run --timeout 5m --driver driver -- sh -c");
+        let printed = succeeded(run.arg("! ibv_devinfo 2>&1 && dmesg").output().unwrap());
+        assert!(printed.contains(cause), "{printed}");
+    }
 }
 
 fn gdb_stops_in_the_driver_with_symbols() {

@@ -45,7 +45,7 @@ fn an_installed_command_sets_up_despite_interruptions() {
         ("root", "extracting"),
         ("packages", "Unpacking libllvm"),
         ("packages", "Setting up"),
-        ("kernel", "+ tar"),
+        ("kernel", "unpacking"),
     ] {
         let mut setup = installed("setup").spawn().unwrap();
         let log = cache.join(format!("logs/{step}.log"));

@@ -4,6 +4,7 @@
 
 mod cluster;
 mod command_line;
+mod docs;
 mod driver;
 mod edit_loop;
 mod faults;
@@ -13,6 +14,7 @@ mod hosts;
 mod library;
 mod model;
 mod observing;
+mod own_vm;
 mod programs;
 mod rdma_core;
 mod recipes;
@@ -75,6 +77,8 @@ fn main() -> ExitCode {
         library::trials(),
         command_line::trials(),
         shipping::trials(),
+        own_vm::trials(),
+        docs::trials(),
         from_nothing::trials(),
     ];
     let conclusion = libtest_mimic::run(&arguments, trials.into_iter().flatten().collect());

@@ -19,10 +19,13 @@ fn the_package_runs_the_demo() {
     let folder = TempDir::with_prefix("new user ").unwrap();
     let run =
         |command: &mut Command| succeeded(command.current_dir(folder.path()).output().unwrap());
-    let package = run(Command::new(format!("{TOP}/scripts/package")).arg("built here"));
-    let fields = run(Command::new("dpkg-deb").args(["--field", package.trim_end(), "Depends"]));
+    let paths = run(Command::new(format!("{TOP}/scripts/package")).arg("built here"));
+    let (package, bundle) = paths.trim_end().split_once('\n').unwrap();
+    let listing = run(Command::new("tar").args(["-tf", bundle]));
+    assert!(["/install\n", "/vhca.ko\n", "/GPL-2.0\n"].iter().all(|file| listing.contains(file)));
+    let fields = run(Command::new("dpkg-deb").args(["--field", package, "Depends"]));
     assert!(fields.contains("bubblewrap") && fields.contains("libc6 (>= 2."), "{fields}");
-    run(Command::new("dpkg-deb").args(["--extract", package.trim_end(), "root"]));
+    run(Command::new("dpkg-deb").args(["--extract", package, "root"]));
     let usr = folder.path().join("root/usr");
     for file in [
         "share/man/man1/vhca-run.1.gz",

@@ -10,7 +10,7 @@ use vhca_abi::{
     memory::WindowType,
     qp::Transport,
     ring::{Segment, SendRequest},
-    wqe::{AtomicOperands, FlushScope, SendOpcode, Sge},
+    wqe::{AtomicOperands, SendOpcode, Sge},
 };
 
 use crate::{
@@ -33,7 +33,9 @@ pub(crate) fn operations(transport: Transport) -> u64 {
         (c::IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP, SendOpcode::COMPARE_SWAP),
         (c::IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD, SendOpcode::FETCH_ADD),
         (c::IBV_QP_EX_WITH_BIND_MW, SendOpcode::BIND),
+        #[cfg(flush)]
         (c::IBV_QP_EX_WITH_FLUSH, SendOpcode::FLUSH),
+        #[cfg(atomic_write)]
         (c::IBV_QP_EX_WITH_ATOMIC_WRITE, SendOpcode::ATOMIC_WRITE),
         (c::IBV_QP_EX_WITH_LOCAL_INV, SendOpcode::INVALIDATE),
     ]
@@ -45,12 +47,15 @@ pub(crate) fn operations(transport: Transport) -> u64 {
 pub(crate) fn install(qp: &mut c::ibv_qp_ex) {
     /// Each of these begins a request, or adds to the one in progress.
     macro_rules! steps {
-        ($($name:ident($($argument:ident: $type:ty),*) => $step:ident($value:expr);)+) => {$(
-            unsafe extern "C" fn $name(qp: QpEx, $($argument: $type),*) {
-                // SAFETY: The caller holds the lock, and its pointers are valid.
-                unsafe { $step(qp, $value) }
+        ($($(#[$when:meta])? $name:ident($($argument:ident: $type:ty),*) => $step:ident($value:expr);)+) => {$(
+            $(#[$when])?
+            {
+                unsafe extern "C" fn $name(qp: QpEx, $($argument: $type),*) {
+                    // SAFETY: The caller holds the lock, and its pointers are valid.
+                    unsafe { $step(qp, $value) }
+                }
+                qp.$name = Some($name);
             }
-            qp.$name = Some($name);
         )+};
     }
     steps! {
@@ -66,8 +71,10 @@ pub(crate) fn install(qp: &mut c::ibv_qp_ex) {
             begin(Ok(atomic(SendOpcode::FETCH_ADD, key, at, add, 0)));
         wr_atomic_cmp_swp(key: u32, at: u64, compare: u64, swap: u64) =>
             begin(Ok(atomic(SendOpcode::COMPARE_SWAP, key, at, swap, compare)));
+        #[cfg(atomic_write)]
         wr_atomic_write(key: u32, at: u64, value: *const c_void) =>
             begin(Ok(atomic(SendOpcode::ATOMIC_WRITE, key, at, value.cast::<u64>().read_unaligned(), 0)));
+        #[cfg(flush)]
         wr_flush(key: u32, at: u64, length: usize, placement: u8, level: u8) =>
             begin(flush(key, at, length, placement, level));
         wr_bind_mw(mw: *mut c::ibv_mw, key: u32, info: *const c::ibv_mw_bind_info) =>
@@ -193,8 +200,9 @@ fn atomic(
     }
 }
 
+#[cfg(flush)]
 fn flush(key: u32, address: u64, length: usize, placement: u8, whole: u8) -> Result<SendRequest> {
     let length = if whole == 0 { length.try_into().map_err(|_| Errno::INVALID)? } else { 0 };
-    let scope = FlushScope { length, placement, whole, reserved: [0; 10] };
+    let scope = vhca_abi::wqe::FlushScope { length, placement, whole, reserved: [0; 10] };
     Ok(SendRequest { segment: Segment::Flush(scope), ..operation(SendOpcode::FLUSH, key, address) })
 }

@@ -42,8 +42,8 @@ impl Pages {
 
 fn ops() -> c::verbs_context_ops {
     macro_rules! ops {
-        ($($module:ident: $($verb:ident)+;)+) => {
-            c::verbs_context_ops { $($($verb: Some($module::$verb),)+)+ ..Default::default() }
+        ($($module:ident: $($(#[$when:meta])? $verb:ident)+;)+) => {
+            c::verbs_context_ops { $($($(#[$when])? $verb: Some($module::$verb),)+)+ ..Default::default() }
         };
     }
     ops! {
@@ -51,7 +51,7 @@ fn ops() -> c::verbs_context_ops {
         domains: alloc_pd dealloc_pd import_pd unimport_pd alloc_td dealloc_td alloc_parent_domain
             open_xrcd close_xrcd;
         mr: reg_mr reg_dmabuf_mr rereg_mr dereg_mr import_mr unimport_mr advise_mr alloc_mw dealloc_mw;
-        device_memory: alloc_dm free_dm import_dm unimport_dm reg_dm_mr;
+        device_memory: alloc_dm free_dm reg_dm_mr #[cfg(import_dm)] import_dm #[cfg(import_dm)] unimport_dm;
         ah: create_ah destroy_ah;
         cq: create_cq create_cq_ex resize_cq modify_cq destroy_cq req_notify_cq;
         srq: create_srq create_srq_ex modify_srq query_srq get_srq_num destroy_srq;
@@ -88,6 +88,8 @@ pub(crate) unsafe extern "C" fn alloc_context(
                 context,
                 &mut command,
                 command_size,
+                #[cfg(context_files)]
+                ptr::null_mut(),
                 &mut response,
                 response_size,
             )

@@ -78,6 +78,8 @@ pub(crate) unsafe extern "C" fn create_cq_ex(
             check(c::ibv_cmd_create_cq_ex(
                 context,
                 attr,
+                #[cfg(cq_provider_attr)]
+                std::ptr::null_mut(),
                 cq.cast(),
                 command.raw(),
                 size_of_val(&command),

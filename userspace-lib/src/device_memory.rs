@@ -36,7 +36,11 @@ impl Block {
             context,
             memcpy_to_dm,
             memcpy_from_dm,
+            #[cfg(not(import_dm))]
+            comp_mask: 0,
+            #[cfg(import_dm)]
             comp_mask: c::IBV_DM_MASK_HANDLE,
+            #[cfg(import_dm)]
             handle,
         };
         // SAFETY: The caller's promise.
@@ -74,6 +78,7 @@ pub(crate) unsafe extern "C" fn alloc_dm(
     pointer(dm).cast()
 }
 
+#[cfg(import_dm)]
 pub(crate) unsafe extern "C" fn import_dm(
     context: *mut c::ibv_context,
     handle: u32,

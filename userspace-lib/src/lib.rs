@@ -33,6 +33,7 @@ mod poll;
 mod post;
 mod qp;
 mod queues;
+mod release;
 mod spin;
 mod srq;
 
@@ -56,6 +57,9 @@ static ON_LOAD: extern "C" fn() = register;
 static DEVICES: Mutex<Vec<usize>> = Mutex::new(Vec::new());
 
 extern "C" fn register() {
+    if !release::check() {
+        return;
+    }
     let ours = c::verbs_match_ent {
         kind: c::VERBS_MATCH_PCI as u8,
         vendor: VENDOR_ID,

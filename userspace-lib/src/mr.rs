@@ -1,9 +1,6 @@
 //! Memory regions and windows. The provider adds nothing to either.
 
-use std::{
-    ffi::{c_int, c_uint, c_void},
-    ptr,
-};
+use std::ffi::{c_int, c_uint, c_void};
 
 use crate::ffi::{c, check, pointer, status};
 
@@ -44,7 +41,17 @@ pub(crate) unsafe extern "C" fn reg_dmabuf_mr(
 ) -> *mut c::ibv_mr {
     // SAFETY: The PD is valid, and the kernel checks the rest.
     new_region(|mr| unsafe {
-        c::ibv_cmd_reg_dmabuf_mr(pd, offset, length, iova, file, access, mr, ptr::null_mut())
+        c::ibv_cmd_reg_dmabuf_mr(
+            pd,
+            offset,
+            length,
+            iova,
+            file,
+            access,
+            mr,
+            #[cfg(dmabuf_driver_attrs)]
+            std::ptr::null_mut(),
+        )
     })
 }
 

@@ -87,6 +87,8 @@ unsafe fn fill(
                 size_of_val(&command),
                 &mut response,
                 size_of_val(&response),
+                #[cfg(qp_driver_attrs)]
+                std::ptr::null_mut(),
             ))?;
             attr.cap = granted.cap;
             Ok(QpNumber((*qp.cast::<c::ibv_qp>()).qp_num))

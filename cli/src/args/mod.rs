@@ -134,8 +134,23 @@ pub(crate) enum Command {
         #[arg(required = true, trailing_var_arg = true)]
         command: Vec<OsString>,
     },
-    /// Run the device model alone, for your own QEMU
+    /// Run the device model alone, and print the arguments for your own QEMU
     Serve(ServeOptions),
+    /// Write the driver, the provider and their installer to a folder, for your own guest
+    Bundle {
+        /// The folder, which is made if need be
+        folder: PathBuf,
+    },
+    /// Build the provider for the rdma-core of a container image, or of any root file system
+    Provider {
+        /// The root file system, unpacked
+        root: PathBuf,
+        /// Where to write the files, as they lie below / [default: ROOT]
+        folder: Option<PathBuf>,
+        /// The source of that rdma-core, as an archive or a folder [default: ROOT's apt fetches it]
+        #[arg(long, value_name = "PATH")]
+        source: Option<PathBuf>,
+    },
     /// Install and build what the guests need; other commands do this by themselves
     Setup {
         /// The Debian mirror or snapshot to install from [default: mmdebstrap's choice]
@@ -181,6 +196,9 @@ pub(crate) struct ServeOptions {
     /// A socket to create for QEMU's `stream` network devices. Implies --link roce
     #[arg(long, value_name = "PATH")]
     pub(crate) ethernet: Option<PathBuf>,
+    /// The guest's RAM in the printed arguments, such as 512M or 4G
+    #[arg(long = "memory", default_value = "2G", value_name = "SIZE", value_parser = parse_memory)]
+    pub(crate) memory_mib: u64,
     /// Let `vhca top`, `inspect` and `fault` find the fabric under this name
     #[arg(long, value_parser = parse_name)]
     pub(crate) name: Option<String>,

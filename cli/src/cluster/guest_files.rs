@@ -11,12 +11,12 @@ use std::{
     path::Path,
 };
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
 use super::{Plan, debugger, folder::RunFolder, network};
 use crate::{
     assets::{self, install},
-    setup::Built,
+    setup::{Built, Interface},
 };
 
 /// The folder, within the cluster's, that becomes /opt/vhca.
@@ -30,7 +30,11 @@ pub(super) fn write(plan: &Plan, folder: &RunFolder, command: &[OsString]) -> Re
     let guest = folder.path().join(FOLDER);
     assets::unpack("qemu-config/guest", &guest)?;
     let installation = &plan.installation;
-    write_components(&installation.root, &guest, [&installation.driver, &installation.provider])?;
+    write_components(
+        &installation.interface,
+        &guest,
+        [&installation.driver, &installation.provider],
+    )?;
     fs::write(folder.path().join(debugger::SYMBOLS), &installation.driver.with_symbols)?;
     // The init copies `dev` and `run` along with `etc`, which spares it five programs.
     for folder in [BOOT, "dev", "run/lock", "run/sshd"] {
@@ -81,18 +85,10 @@ pub(super) fn write(plan: &Plan, folder: &RunFolder, command: &[OsString]) -> Re
 
 /// Puts a driver and a provider into `folder`, under the names that they have in the guest.
 pub(super) fn write_components(
-    root: &Path,
+    interface: &Interface,
     folder: &Path,
     [driver, provider]: [&Built; 2],
 ) -> Result<()> {
     install(&folder.join("vhca.ko"), &driver.stripped)?;
-    install(&folder.join(provider_name(root)?), &provider.stripped)
-}
-
-/// libibverbs looks for a name that ends with its private ABI version, as its own providers' do.
-fn provider_name(root: &Path) -> Result<String> {
-    let providers = fs::read_dir(root.join("usr/lib/x86_64-linux-gnu/libibverbs"))?;
-    let mut names = providers.filter_map(|entry| entry.ok()?.file_name().into_string().ok());
-    let name = names.find_map(|name| Some(format!("libvhca{}", name.strip_prefix("librxe")?)));
-    name.context("the root has no Soft-RoCE provider; run `vhca clean`")
+    install(&folder.join(&interface.provider_file), &provider.stripped)
 }

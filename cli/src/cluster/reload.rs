@@ -14,7 +14,7 @@ use crate::{
     cache::Cache,
     process::{Process, tail},
     progress::{Progress, say},
-    setup::{OwnKernel, Recipe, Setup, Sources},
+    setup::{Interface, OwnKernel, Recipe, Setup, Sources},
     signals,
 };
 
@@ -35,14 +35,14 @@ pub(crate) fn reload(cache: &Cache, login: &Login, source: Option<PathBuf>) -> R
     let kernel = login.guest.kernel.as_deref().map(OwnKernel::open).transpose()?;
     let sources = Sources { checkout, driver: login.guest.driver.clone() };
     let (setup, recipe) =
-        (Setup::new(cache, None), Recipe { sources, kernel: kernel.as_ref(), lint: false });
+        (Setup::new(cache, None), Recipe { sources, kernel: kernel.as_ref(), ..Recipe::default() });
     let [driver, provider] = setup.build_both(&recipe)?;
 
     // The guests cache what they have read, so the files need a folder that they have never seen.
     let folder = tempfile::Builder::new()
         .prefix("reload-")
         .tempdir_in(login.folder.join(guest_files::FOLDER))?;
-    guest_files::write_components(&login.root, folder.path(), [&driver, &provider])?;
+    guest_files::write_components(&Interface::stock(cache)?, folder.path(), [&driver, &provider])?;
     fs::write(login.folder.join(debugger::SYMBOLS), &driver.with_symbols)?;
     let name = folder.path().file_name().unwrap_or_default().display();
 

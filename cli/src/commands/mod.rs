@@ -2,6 +2,7 @@
 
 mod advice;
 mod bench;
+mod bundle;
 mod demo;
 mod doctor;
 mod experiment;
@@ -32,7 +33,7 @@ use crate::{
     process::{Process, exit_code},
     progress::say,
     sandbox::{self, Sandbox},
-    setup::{Setup, add_packages},
+    setup::{OwnRoot, Setup, add_packages},
     signals,
 };
 
@@ -70,6 +71,11 @@ pub(crate) fn dispatch(command: Command) -> Result<u8> {
         Command::Bench(options) => bench::run(cache, options)?,
         Command::Experiment(options) => experiment::run(&options)?,
         Command::Serve(options) => serve::run(named(options.name.clone())?, options)?,
+        Command::Bundle { folder } => bundle::write_bundle(cache, &folder)?,
+        Command::Provider { root, folder, source } => {
+            let own = OwnRoot::open(&root, source.as_deref())?;
+            bundle::write_provider(cache, &own, &folder.unwrap_or(root))?
+        }
         Command::Setup { mirror, with, lint } => setup(cache, mirror, &with, lint)?,
         Command::Completions { shell } => help::print_completions(shell)?,
         Command::Man { folder } => help::write_man_pages(&folder)?,

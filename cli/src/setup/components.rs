@@ -13,6 +13,7 @@ use anyhow::{Context, Result, bail};
 use super::{
     job::{CACHE, Job, all_cores},
     own_kernel::OwnKernel,
+    own_root, rdma_core,
     sources::Sources,
     toolchain::kernel_variables,
 };
@@ -40,6 +41,8 @@ pub(crate) struct Recipe<'a> {
     pub(crate) sources: Sources,
     /// Without it, the stock kernel.
     pub(crate) kernel: Option<&'a OwnKernel>,
+    /// The provider is for the root that has been prepared, and not for the stock one.
+    pub(crate) is_for_own_root: bool,
     pub(crate) lint: bool,
 }
 
@@ -63,8 +66,9 @@ impl Component {
             recipe.kernel.filter(|_| is_driver),
             recipe.sources.driver.as_ref().filter(|_| is_driver),
         );
+        let rdma_core = if recipe.is_for_own_root { own_root::FOLDER } else { rdma_core::FOLDER };
         let variety = format!(
-            "{toolchain} {:?} {foreign:?} {}",
+            "{toolchain} {:?} {foreign:?} {} {rdma_core}",
             kernel.map(|kernel| &kernel.build),
             recipe.lint
         );
@@ -98,9 +102,12 @@ impl Component {
             ]),
             None => make.args([
                 format!("KDIR={}", headers.display()),
-                format!("RDMA_CORE={CACHE}/rdma-core/build"),
+                format!("RDMA_CORE={CACHE}/{rdma_core}/build"),
             ]),
         };
+        make.args(
+            recipe.is_for_own_root.then(|| format!("LIBRARIES={CACHE}/{rdma_core}/libraries")),
+        );
         let made = job.run(&mut make);
         signals::check()?;
         fs::remove_file(top.join(UNFINISHED))?;

@@ -10,6 +10,8 @@ mod debian;
 mod extras;
 mod job;
 mod own_kernel;
+mod own_root;
+mod rdma_core;
 mod sources;
 mod toolchain;
 
@@ -19,7 +21,8 @@ use anyhow::{Context, Result, anyhow};
 use bytesize::ByteSize;
 
 pub(crate) use self::{
-    components::Recipe, extras::add_packages, job::CACHE, own_kernel::OwnKernel, sources::Sources,
+    components::Recipe, extras::add_packages, job::CACHE, own_kernel::OwnKernel, own_root::OwnRoot,
+    rdma_core::Interface, sources::Sources,
 };
 use self::{
     components::{Component, DRIVER, PROVIDER, Product},
@@ -41,6 +44,7 @@ pub(crate) struct Installation {
     pub(crate) boot: PathBuf,
     pub(crate) driver: Built,
     pub(crate) provider: Built,
+    pub(crate) interface: Interface,
     _in_use: Lock,
 }
 
@@ -99,6 +103,11 @@ impl Step {
     }
 }
 
+/// The series of Linux that the driver is written for.
+pub(crate) fn kernel_series() -> Result<String> {
+    Ok(debian::Config::load()?.kernel_series)
+}
+
 pub(crate) struct Setup<'a> {
     cache: &'a Cache,
     mirror: Option<String>,
@@ -126,6 +135,7 @@ impl<'a> Setup<'a> {
                     boot: self.cache.folder().join(boot::FOLDER),
                     driver: self.read_product(Step::Driver, &DRIVER)?,
                     provider: self.read_product(Step::Provider, &PROVIDER)?,
+                    interface: Interface::stock(self.cache)?,
                     _in_use: in_use,
                 });
             }
@@ -163,8 +173,11 @@ impl<'a> Setup<'a> {
         }
         if kernel.is_some() || guest.driver.is_some() || guest.gdb {
             let sources = Sources { checkout: None, driver: guest.driver.clone() };
-            installation.driver =
-                self.build_driver(&Recipe { sources, kernel: kernel.as_ref(), lint: false })?;
+            installation.driver = self.build_driver(&Recipe {
+                sources,
+                kernel: kernel.as_ref(),
+                ..Recipe::default()
+            })?;
         }
         Ok(installation)
     }
@@ -174,6 +187,15 @@ impl<'a> Setup<'a> {
         let _alone = self.cache.lock(Claim::SetUp)?;
         let (name, title, _) = Step::Driver.facts();
         self.build(Job::start(self.cache, name, title)?, &DRIVER, recipe)
+    }
+
+    /// Builds the provider for the user's own root, with the tools of a finished set-up.
+    pub(crate) fn build_provider_for(&self, root: &OwnRoot) -> Result<(Built, Interface)> {
+        let _alone = self.cache.lock(Claim::SetUp)?;
+        let mut job = Job::start(self.cache, "own-root", Step::Provider.facts().1)?;
+        let interface = root.prepare(&mut job)?;
+        let recipe = Recipe { is_for_own_root: true, ..Recipe::default() };
+        Ok((self.build(job, &PROVIDER, &recipe)?, interface))
     }
 
     /// Builds the driver and the provider side by side, since neither keeps two cores busy.
@@ -256,7 +278,7 @@ impl<'a> Setup<'a> {
                 format!("cannot unpack the kernel in {}", self.cache.folder().display())
             })?,
             Step::Kernel => toolchain::build_kernel_crates(&mut job, &self.kernel_release())?,
-            Step::RdmaCore => toolchain::prepare_rdma_core(&mut job)?,
+            Step::RdmaCore => rdma_core::prepare_stock(&mut job)?,
             Step::Driver | Step::Provider => String::new(),
         };
         let (finished, target) = match step.component() {

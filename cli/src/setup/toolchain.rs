@@ -1,13 +1,11 @@
-//! What Debian's binary packages lack for building the driver and the provider.
+//! What Debian's kernel packages lack for building the driver.
 
 use std::fs;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
-use super::{
-    debian::Config,
-    job::{CACHE, Job, all_cores},
-};
+use super::{debian::Config, job::Job};
+use crate::assets;
 
 /// The variables that make a kernel build agree with the stock kernel of this release.
 pub(super) fn kernel_variables(job: &Job<'_>, release: &str) -> Result<[String; 2]> {
@@ -27,67 +25,15 @@ fn stock_setting(job: &Job<'_>, release: &str, name: &str) -> Result<String> {
         .into())
 }
 
-/// Rebuilds the metadata of the kernel's Rust crates, which the headers package leaves out.
+/// Rebuilds the kernel's Rust crates, as the guest bundle does. Returns the compiler's version.
 pub(super) fn build_kernel_crates(job: &mut Job<'_>, release: &str) -> Result<String> {
-    // Symbol names hold a hash of the compiler's version, so any other would not link.
-    let wanted = stock_setting(job, release, "CONFIG_RUSTC_VERSION_TEXT")?;
-    let found = job.output(job.builder("")?.run("rustc").arg("--version"))?;
-    ensure!(
-        found.trim() == wanted,
-        "the kernel {release} was built with {wanted}, but the root has {}",
-        found.trim()
-    );
-
-    let folder = job.fresh_folder("kernel")?;
-    fs::create_dir(folder.join("source"))?;
-    fs::create_dir(folder.join("build"))?;
-    let archive = format!("/usr/src/linux-source-{}.tar.xz", Config::load()?.kernel_series);
-    job.run(job.builder("kernel/source")?.run("tar").args([
-        "-xf",
-        &archive,
-        "--strip-components=1",
-        "--no-same-owner",
+    let script = assets::text("qemu-config/bundle/prepare-kernel")?;
+    assets::install(&job.fresh_folder("kernel")?.join("prepare"), script.as_bytes())?;
+    job.run(job.builder("kernel")?.run("sh").args([
+        "prepare",
+        &format!("/usr/src/linux-headers-{release}"),
+        &format!("/usr/src/linux-source-{}.tar.xz", Config::load()?.kernel_series),
+        ".",
     ]))?;
-
-    let headers = job.cache.root().join(format!("usr/src/linux-headers-{release}"));
-    fs::copy(headers.join(".config"), folder.join("build/.config"))?;
-    let mut make = job.builder("kernel/source")?.run("make");
-    make.args([all_cores(), format!("O={CACHE}/kernel/build")])
-        .args(kernel_variables(job, release)?);
-    job.run(make.args(["olddefconfig", "modules_prepare"]))?;
-    fs::copy(headers.join("Module.symvers"), folder.join("build/Module.symvers"))?;
-    Ok(wanted)
-}
-
-/// Gets the headers that a provider needs, which only rdma-core's source has.
-pub(super) fn prepare_rdma_core(job: &mut Job<'_>) -> Result<String> {
-    let folder = job.fresh_folder("rdma-core")?;
-    let version = job.output(job.builder("")?.run("dpkg-query").args([
-        "--show",
-        "--showformat=${source:Version}",
-        "rdma-core",
-    ]))?;
-    let download = ["source", "--tar-only", "--download-only", &format!("rdma-core={version}")];
-    job.run(job.builder("rdma-core")?.with_network().run("apt-get").args(download))?;
-    let mut names =
-        fs::read_dir(&folder)?.filter_map(|entry| entry.ok()?.file_name().into_string().ok());
-    let archive = names
-        .find(|name| name.contains(".orig.tar"))
-        .context("apt fetched no source for rdma-core")?;
-
-    fs::create_dir(folder.join("source"))?;
-    let unpack = ["-xf", &archive, "--directory=source", "--strip-components=1", "--no-same-owner"];
-    job.run(job.builder("rdma-core")?.run("tar").args(unpack))?;
-    let configure = [
-        "-S",
-        "source",
-        "-B",
-        "build",
-        "-DNO_MAN_PAGES=1",
-        "-DNO_PYVERBS=1",
-        "-DENABLE_RESOLVE_NEIGH=0",
-    ];
-    job.run(job.builder("rdma-core")?.run("cmake").args(configure))?;
-    job.run(job.builder("rdma-core/build")?.run("make").arg("kern-abi"))?;
-    Ok(version)
+    stock_setting(job, release, "CONFIG_RUSTC_VERSION_TEXT")
 }

@@ -1,5 +1,7 @@
 //! `vhca serve`: the device model alone.
 
+mod qemu;
+
 use std::{
     fs, io,
     os::unix::{fs::FileTypeExt, net::UnixListener},
@@ -25,6 +27,7 @@ pub(super) fn run(named: Option<ClusterFile>, mut options: ServeOptions) -> Resu
         [("--ethernet", options.ethernet.is_some()), ("--uplink", options.fabric.uplink.is_some())];
     options.device.settle_link(options.sm, implying)?;
     let mut plan = DevicePlan::new(&options.device, &options.fabric, options.socket.len())?;
+    let arguments = qemu::arguments(&options, &plan.topology)?;
     // Whoever can connect becomes a member of the subnet.
     rustix::process::umask(Mode::RWXG | Mode::RWXO);
     let mut janitors = Vec::new();
@@ -49,6 +52,8 @@ pub(super) fn run(named: Option<ClusterFile>, mut options: ServeOptions) -> Resu
         };
         say(format_args!("serving the HCA {}{address} on {}", hca.name, path.display()));
     }
+    say("give each guest's QEMU one of these lines, and at least -smp 1,maxcpus=2");
+    super::print(&arguments)?;
     let ended: Result<()> = signals::wait_for(|| {
         device.tend();
         Ok(None)

@@ -1,0 +1,61 @@
+//! The arguments that plug a QEMU of the user's into `vhca serve`.
+
+use std::{
+    collections::BTreeSet,
+    path::{self, Path},
+};
+
+use anyhow::{Context, Result};
+use serde_json::json;
+use vhca_server::Topology;
+
+use crate::args::ServeOptions;
+
+/// A line for each node, quoted for a shell.
+pub(super) fn arguments(options: &ServeOptions, topology: &Topology) -> Result<String> {
+    let mut lines = String::new();
+    for node in topology.hosted().collect::<BTreeSet<_>>() {
+        let size = format!("{}M", options.memory_mib);
+        let mut arguments = vec![
+            ("-machine", "q35,memory-backend=vhca-ram".into()),
+            ("-object", format!("memory-backend-memfd,id=vhca-ram,size={size},share=on")),
+            ("-m", size),
+        ];
+        let sockets = topology.hosted().zip(&options.socket).filter(|hca| hca.0 == node);
+        for (index, (_, socket)) in sockets.enumerate() {
+            // A device can be unplugged only from a port of its own.
+            let port = format!("vhca-port{index}");
+            arguments
+                .push(("-device", format!("pcie-root-port,id={port},chassis={}", 200 + index)));
+            let socket = json!({"type": "unix", "path": whole(socket)?});
+            let device = format!(
+                r#"{{"driver":"vfio-user-pci","id":"vhca{index}","bus":"{port}","socket":{socket}}}"#
+            );
+            arguments.push(("-device", device));
+        }
+        if let Some(switch) = &options.ethernet {
+            let path = whole(switch)?.replace(',', ",,");
+            for (index, mac) in topology.macs_of(node).enumerate() {
+                let id = format!("vhca-roce{index}");
+                arguments
+                    .push(("-netdev", format!("stream,id={id},addr.type=unix,addr.path={path}")));
+                arguments.push(("-device", format!("virtio-net-pci,netdev={id},mac={mac}")));
+            }
+        }
+        let words = arguments.iter().map(|(option, value)| format!("{option} {}", quoted(value)));
+        lines += &(words.collect::<Vec<_>>().join(" ") + "\n");
+    }
+    Ok(lines)
+}
+
+fn whole(socket: &Path) -> Result<String> {
+    let path = path::absolute(socket)?.into_os_string().into_string().ok();
+    path.with_context(|| format!("QEMU needs a path in UTF-8, and {} is not", socket.display()))
+}
+
+fn quoted(word: &str) -> String {
+    if word.chars().all(|letter| letter.is_ascii_alphanumeric() || "-_,.:=/".contains(letter)) {
+        return word.into();
+    }
+    format!("'{}'", word.replace('\'', r"'\''"))
+}

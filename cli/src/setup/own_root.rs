@@ -1,0 +1,136 @@
+//! A root file system of the user's, such as a container image, that needs a provider of its own.
+
+use std::{
+    fs,
+    os::fd::AsRawFd,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, ensure};
+use rustix::fs::{Mode, OFlags, ResolveFlags, openat2};
+
+use super::{
+    job::Job,
+    rdma_core::{self, Interface},
+};
+
+/// The cache's folder with that root's headers in `build`, and its libraries in `libraries`.
+pub(super) const FOLDER: &str = "work/own-root";
+const OLDEST_RDMA_CORE: u32 = 34;
+/// Before this, the threads that Rust's library uses were not in libc.
+const OLDEST_GLIBC: &str = "2.34";
+const LIBRARY_FOLDERS: [&str; 5] =
+    ["usr/local/lib", "usr/lib/x86_64-linux-gnu", "lib/x86_64-linux-gnu", "usr/lib64", "usr/lib"];
+/// A root without development files has no script of this name for the linker.
+const LIBC_SCRIPT: &str = "GROUP ( libc.so.6 libc_nonshared.a AS_NEEDED ( ld-linux-x86-64.so.2 ) )";
+
+pub(crate) struct OwnRoot {
+    folder: PathBuf,
+    source: Option<PathBuf>,
+    libibverbs: PathBuf,
+    libc: PathBuf,
+    /// That of its rdma-core.
+    release: u32,
+}
+
+impl OwnRoot {
+    /// Checks that a provider can be built for it. Without `source` its apt must supply that.
+    pub(crate) fn open(folder: &Path, source: Option<&Path>) -> Result<Self> {
+        let find = |path: &Path| {
+            path.canonicalize().with_context(|| format!("cannot find {}", path.display()))
+        };
+        let (folder, source) = (find(folder)?, source.map(find).transpose()?);
+        let name = folder.display();
+        ensure!(folder.is_dir(), "{name} is no folder; unpack the root file system first");
+        let library = |file| {
+            LIBRARY_FOLDERS.iter().find_map(|place| resolve(&folder, &format!("{place}/{file}")))
+        };
+        let libibverbs = library("libibverbs.so.1").with_context(|| {
+            format!("{name} has no libibverbs.so.1 for x86-64; install rdma-core in it")
+        })?;
+        let release = release_of(&libibverbs).with_context(|| {
+            format!("the name of {} does not tell its release of rdma-core", libibverbs.display())
+        })?;
+        ensure!(
+            release >= OLDEST_RDMA_CORE,
+            "{name} has rdma-core {release}, and vhca needs {OLDEST_RDMA_CORE} or later"
+        );
+        let libc =
+            library("libc.so.6").filter(|libc| has_version(libc, OLDEST_GLIBC)).with_context(
+                || format!("{name} lacks glibc {OLDEST_GLIBC} or later, which vhca needs"),
+            )?;
+        ensure!(
+            source.is_some() || resolve(&folder, "usr/bin/apt-get").is_some(),
+            "{name} has no apt to fetch the source of rdma-core {release} with; give that with --source"
+        );
+        Ok(Self { folder, source, libibverbs, libc, release })
+    }
+
+    /// Fills [`FOLDER`].
+    pub(super) fn prepare(&self, job: &mut Job<'_>) -> Result<Interface> {
+        let (libraries, release) = (job.fresh_folder(FOLDER)?.join("libraries"), self.release);
+        fs::create_dir(&libraries)?;
+        fs::copy(&self.libibverbs, libraries.join("libibverbs.so"))?;
+        fs::copy(&self.libc, libraries.join("libc.so.6"))?;
+        fs::write(libraries.join("libc.so"), LIBC_SCRIPT)?;
+        let source = match &self.source {
+            Some(source) => source.clone(),
+            None => rdma_core::download(job, &self.folder, FOLDER).with_context(|| {
+                format!("cannot fetch the source of rdma-core {release}; give it with --source")
+            })?,
+        };
+        rdma_core::configure(job, &source, FOLDER)?;
+        let interface = Interface::read(job.cache, FOLDER)?;
+        ensure!(
+            interface.release == release,
+            "{} has rdma-core {release}, and the source is that of {}",
+            self.folder.display(),
+            interface.release
+        );
+        Ok(interface)
+    }
+}
+
+/// Where `path` leads for a program whose root is `root`.
+fn resolve(root: &Path, path: &str) -> Option<PathBuf> {
+    let root = fs::File::open(root).ok()?;
+    let file = openat2(root, path, OFlags::PATH, Mode::empty(), ResolveFlags::IN_ROOT).ok()?;
+    fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd())).ok()
+}
+
+/// The file is `libibverbs.so.1.N.RELEASE.PATCH`.
+fn release_of(libibverbs: &Path) -> Option<u32> {
+    libibverbs.file_name()?.to_str()?.split('.').nth(4)?.parse().ok()
+}
+
+fn has_version(libc: &Path, version: &str) -> bool {
+    let name = format!("GLIBC_{version}\0");
+    fs::read(libc).is_ok_and(|libc| libc.windows(name.len()).any(|bytes| bytes == name.as_bytes()))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::symlink;
+
+    use super::*;
+
+    fn problem(release: &str, libc: &str) -> String {
+        let root = tempfile::tempdir().unwrap();
+        let (libraries, file) =
+            (root.path().join("usr/lib64"), format!("libibverbs.so.1.9.{release}"));
+        fs::create_dir_all(&libraries).unwrap();
+        fs::write(libraries.join(&file), "").unwrap();
+        fs::write(libraries.join("libc.so.6"), libc).unwrap();
+        // Such a link must not lead to the host's library.
+        symlink(format!("/usr/lib64/{file}"), libraries.join("libibverbs.so.1")).unwrap();
+        OwnRoot::open(root.path(), None).err().unwrap().to_string()
+    }
+
+    #[test]
+    fn a_root_that_will_not_do_is_told_what_it_needs() {
+        assert!(problem("28.0", "").ends_with("has rdma-core 28, and vhca needs 34 or later"));
+        assert!(problem("48.0", "GLIBC_2.28\0").contains("lacks glibc 2.34"));
+        assert!(problem("48.0", "GLIBC_2.34\0").contains("source of rdma-core 48"));
+        assert!(problem("so", "").contains("does not tell its release"));
+    }
+}
