@@ -77,7 +77,7 @@ impl<'bound> Faults<'bound> {
                         }
                         outcome => outcome.is_err().into(),
                     };
-                    commands.release(&ResolveFault {
+                    commands.insist(&ResolveFault {
                         qp: fault.qp,
                         serial: fault.serial,
                         refused,

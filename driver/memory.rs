@@ -56,7 +56,7 @@ impl DmaMemory {
     }
 }
 
-/// The indices come from the driver's own counts, never from the device or a process.
+/// Every caller masks its index to the memory's size.
 impl Words for DmaMemory {
     fn load(&self, index: usize) -> u64 {
         let word = io_read!(self.0, [panic: index]);

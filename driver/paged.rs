@@ -141,6 +141,7 @@ impl<'bound> PagedMemory<'bound> {
             .addresses
             .end
             .checked_sub(start)
+            .filter(|&room| room > 0)
             .ok_or(EFAULT)?
             .min(CHUNK - start % CHUNK);
         let mut pages = u64::from(pages).min(room.div_ceil(PAGE)).max(1);

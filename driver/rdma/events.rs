@@ -246,10 +246,11 @@ impl Events {
             ..Default::default()
         };
         event.element.port_num = port;
-        // SAFETY: The device is registered, by the invariant, and has the port if `port` is not above
-        // its count. The call copies the event, and does not sleep.
+        // SAFETY: The device is registered, by the invariant, and an event for a port names one that
+        // it has. The call copies the event, and does not sleep.
         unsafe {
-            if port <= (*event.device).phys_port_cnt {
+            let has_port = (1..=(*event.device).phys_port_cnt).contains(&port);
+            if has_port || kind == c::IB_EVENT_DEVICE_FATAL {
                 c::ib_dispatch_event(ptr::from_ref(&event));
             }
         }

@@ -63,11 +63,6 @@ u32 rdma_helper_dm_handle(struct uverbs_attr_bundle *bundle)
 	return uverbs_attr_get_uobject(bundle, UVERBS_ATTR_ALLOC_DM_HANDLE)->id;
 }
 
-unsigned long rdma_helper_vma_pgoff(const struct vm_area_struct *vma)
-{
-	return vma->vm_pgoff;
-}
-
 int rdma_helper_mmap_io(struct ib_ucontext *context, struct vm_area_struct *vma, u64 address,
 			size_t size, struct rdma_user_mmap_entry *entry)
 {

@@ -31,7 +31,6 @@ int rdma_helper_odp_map_page(struct ib_umem_odp *odp, size_t index, u64 *address
 void rdma_helper_odp_unlock(struct ib_umem_odp *odp);
 void rdma_helper_odp_release_child(struct ib_umem_odp *odp);
 
-unsigned long rdma_helper_vma_pgoff(const struct vm_area_struct *vma);
 int rdma_helper_mmap_io(struct ib_ucontext *context, struct vm_area_struct *vma, u64 address,
 			size_t size, struct rdma_user_mmap_entry *entry);
 int rdma_helper_mmap_read_only(struct ib_ucontext *context, struct vm_area_struct *vma,

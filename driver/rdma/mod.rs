@@ -1,16 +1,18 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Safe wrappers over ib_core. All of the module's FFI and `unsafe` is here, and nothing here
-//! knows the device.
+//! Safe wrappers over ib_core. All of the module's FFI and `unsafe` is here. Nothing here
+//! knows the device's layouts, but it offers a fixed set of features, which every [`Device`] must have.
 //!
 //! A driver implements [`Driver`] and [`Device`], and a trait for each kind of object. An object is
 //! an ordinary value: ib_core's create calls its constructor, and ib_core's destroy drops it.
 //!
 //! Processes post and poll without the driver. The kernel's own clients do it through [`work`].
 
+mod access;
 mod attr;
 mod bindings;
 mod events;
+mod mapping;
 mod object;
 mod ops;
 mod paging;
@@ -26,13 +28,15 @@ mod work;
 mod workers;
 
 pub(crate) use self::{
-    attr::{Access, CounterName, DeviceAttr, PortAttr, SrqAttr},
+    access::Access,
+    attr::{CounterName, DeviceAttr, PortAttr, SrqAttr},
     events::{Events, PortEvent, QpEvent, SrqEvent},
+    mapping::Mapping,
     paging::{AddressSpace, Demand, Mirror, Revoke},
     pci::{Adapter, Driver},
     qp_attr::{GlobalRoute, PathAttr, QpAttr, QpCapacity, QpInit, QpState, QpType},
     umem::{Umem, UserRange},
-    user::{Caller, Mapping},
+    user::Caller,
     verbs::{
         Context, Cq, Device, DeviceMemory, Domain, Health, KernelMr, Mapped, Mr, Mw, Qp, QpParents,
         QpUser, Source, Srq, SrqKind,

@@ -4,7 +4,8 @@
 
 use kernel::types::Opaque;
 
-/// ib_core allocates this, zeroed and of this size, and passes a pointer to `core`.
+/// ib_core passes a pointer to `core`. It allocates this, zeroed, if the table gives it the size.
+/// Otherwise this is a box or an `Arc` of ours.
 #[repr(C)]
 pub(super) struct Object<C, T> {
     pub(super) core: Opaque<C>,

@@ -4,7 +4,7 @@
 //!
 //! ib_core destroys an object only after those made from it, and all of them before the device is
 //! unregistered. Every method may sleep, except [`Device::interrupt`] and those that post, poll, arm,
-//! map or check the kernel's paths.
+//! set a kernel region's pages or check the kernel's paths.
 
 use kernel::{prelude::*, sync::Arc};
 
@@ -172,7 +172,8 @@ pub(crate) trait Cq<D: Device>: Send + Sync + Sized {
     /// Hands up to `most` completions of a kernel CQ to `report`.
     fn poll(&self, most: usize, report: impl FnMut(Completion)) -> Result;
 
-    /// Asks for an event from a kernel CQ. Returns whether completions are waiting.
+    /// Asks for an event from a kernel CQ. Returns whether completions may be waiting for which
+    /// none will come.
     fn arm(&self, solicited_only: bool) -> Result<bool>;
 
     /// Whether it needs a completion event that its dead device cannot raise. It must not sleep.

@@ -6,7 +6,7 @@
 
 use core::marker::PhantomData;
 
-use kernel::prelude::*;
+use kernel::{prelude::*, sync::atomic::Atomic};
 
 use super::{bindings as c, object::Object, Access, Device, PathAttr};
 
@@ -252,7 +252,7 @@ unsafe fn operation<'a, D: Device>(
                 }
                 let (iova, length, page_size) = ((*mr).iova, (*mr).length, (*mr).page_size);
                 Operation::Register(Registration {
-                    region: Object::get(mr),
+                    region: &Object::<_, KernelRegion<_>>::get(mr).region,
                     key,
                     access: Access::from_c(access)?,
                     iova,
@@ -319,4 +319,11 @@ impl Completion {
         wc.ex.invalidate_rkey = u32::from_ne_bytes(self.extra);
         wc
     }
+}
+
+/// What lies behind a region of the kernel's.
+pub(super) struct KernelRegion<R> {
+    pub(super) region: R,
+    /// The pages set so far by the `map_mr_sg` that is running.
+    pub(super) pages: Atomic<usize>,
 }

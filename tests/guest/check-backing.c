@@ -44,6 +44,12 @@ static void device_memory(void)
 	/* The next owner of the page sees nothing of the last. */
 	CHECK(!ibv_dereg_mr(mr) && !ibv_free_dm(dm) && (dm = allocate(&a, PAGE)));
 	CHECK(!ibv_memcpy_from_dm(&word, dm, 16, 8) && word == 0);
+
+	/* Closing a context frees what the program has not. */
+	CHECK(!ibv_free_dm(dm));
+	struct ibv_context *other = open_device();
+	CHECK(ibv_alloc_dm(other, &(struct ibv_alloc_dm_attr){ .length = PAGE }) && !allocate(&a, PAGE));
+	CHECK(!ibv_close_device(other) && allocate(&a, PAGE));
 }
 
 static void dmabuf(void)

@@ -124,6 +124,9 @@ static void timestamps(void)
 	CHECK(!ibv_req_notify_cq(b.cq, 0) && !ibv_next_poll(cq) && cq->wr_id == 6);
 	uint64_t second = ibv_wc_read_completion_ts(cq);
 	struct ibv_qp_init_attr accepted = usual_qp(b.cq);
+	b.pd->handle += 1000;
+	CHECK(!ibv_create_qp(b.pd, &accepted) && errno == EINVAL);
+	b.pd->handle -= 1000;
 	CHECK(ibv_create_qp(b.pd, &accepted) && ibv_next_poll(cq) == ENOENT);
 	ibv_end_poll(cq);
 	CHECK(before <= first && (second - first) / device.hca_core_clock >= 19 && second <= device_clock());

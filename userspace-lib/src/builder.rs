@@ -15,8 +15,9 @@ use vhca_abi::{
 
 use crate::{
     ffi::{c, list, status, Errno, Result},
-    post, qp,
+    qp,
     queues::{Batch, QueuePair, SendQueue},
+    request,
 };
 
 type QpEx = *mut c::ibv_qp_ex;
@@ -78,12 +79,12 @@ pub(crate) fn install(qp: &mut c::ibv_qp_ex) {
         wr_flush(key: u32, at: u64, length: usize, placement: u8, level: u8) =>
             begin(flush(key, at, length, placement, level));
         wr_bind_mw(mw: *mut c::ibv_mw, key: u32, info: *const c::ibv_mw_bind_info) =>
-            begin(post::bind_request(mw, WindowType::TWO, key, &*info));
+            begin(request::bind_request(mw, WindowType::TWO, key, &*info));
 
         wr_set_ud_addr(ah: *mut c::ibv_ah, number: u32, qkey: u32) =>
-            amend(|batch| batch.amend(|request| post::address(request, ah, number, qkey)));
+            amend(|batch| batch.amend(|request| request::address(request, ah, number, qkey)));
         wr_set_xrc_srqn(number: u32) => amend(|batch| batch.amend(|request| {
-            request.target = number & post::NUMBER_MASK;
+            request.target = number & request::NUMBER_MASK;
             Ok(())
         }));
         wr_set_sge(key: u32, address: u64, length: u32) =>
@@ -151,7 +152,7 @@ unsafe fn begin(qp: QpEx, request: Result<SendRequest>) {
     // SAFETY: The caller's promise. The lock covers the id and the flags too.
     unsafe {
         let Ok(queues) = qp::queues(qp.cast()) else { return };
-        let (id, flags) = ((*qp).wr_id, post::flags(queues, (*qp).wr_flags));
+        let (id, flags) = ((*qp).wr_id, request::flags(queues, (*qp).wr_flags));
         queues.send.held(|queue| {
             if let Some(batch) = &mut queue.batch {
                 batch.begin(

@@ -1,44 +1,20 @@
-//! Opening and closing the device, and asking about it.
+//! Opening and closing the device.
 
 use std::{
     ffi::{c_int, c_void},
-    mem::offset_of,
     ptr,
-    sync::{Arc, Mutex, PoisonError, Weak},
 };
-
-use vhca_abi::user::DeviceResponse;
 
 use crate::{
     ah, cq, device_memory, domains,
-    ffi::{c, check, pointer, status, Extended, Result},
-    mr, poll, post, qp,
+    ffi::{c, check, pointer},
+    mr,
+    pages::{container, Context, Pages},
+    poll, post, qp, query,
     queues::Doorbells,
     spin::Locking,
     srq,
 };
-
-type Context = Extended<c::verbs_context, Pages>;
-
-/// The doorbell pages that this process has opened in a context.
-pub(crate) struct Pages {
-    /// For the queues that are in no thread domain.
-    pub(crate) common: Arc<Doorbells>,
-    threads: Mutex<Vec<Weak<Doorbells>>>,
-}
-
-impl Pages {
-    pub(crate) fn add_thread(&self, doorbells: &Arc<Doorbells>) {
-        let mut threads = self.threads.lock().unwrap_or_else(PoisonError::into_inner);
-        threads.retain(|thread| thread.strong_count() > 0);
-        threads.push(Arc::downgrade(doorbells));
-    }
-
-    fn close(self) {
-        let threads = self.threads.into_inner().unwrap_or_else(PoisonError::into_inner);
-        threads.iter().filter_map(Weak::upgrade).chain([self.common]).for_each(|page| page.close());
-    }
-}
 
 fn ops() -> c::verbs_context_ops {
     macro_rules! ops {
@@ -47,7 +23,8 @@ fn ops() -> c::verbs_context_ops {
         };
     }
     ops! {
-        self: free_context query_device_ex query_port query_rt_values;
+        self: free_context;
+        query: query_device_ex query_port query_rt_values;
         domains: alloc_pd dealloc_pd import_pd unimport_pd alloc_td dealloc_td alloc_parent_domain
             open_xrcd close_xrcd;
         mr: reg_mr reg_dmabuf_mr rereg_mr dereg_mr import_mr unimport_mr advise_mr alloc_mw dealloc_mw;
@@ -59,18 +36,6 @@ fn ops() -> c::verbs_context_ops {
         post: post_send post_recv post_srq_recv post_srq_ops bind_mw;
         poll: poll_cq;
     }
-}
-
-/// # Safety
-///
-/// `context` must be one of this provider's, and stay open for `'a`.
-pub(crate) unsafe fn pages<'a>(context: *mut c::ibv_context) -> &'a Pages {
-    // SAFETY: The caller's promise.
-    unsafe { Context::data(container(context)) }
-}
-
-fn container(context: *mut c::ibv_context) -> *mut c::verbs_context {
-    context.wrapping_byte_sub(offset_of!(c::verbs_context, context)).cast()
 }
 
 pub(crate) unsafe extern "C" fn alloc_context(
@@ -142,8 +107,7 @@ unsafe fn open(
         check(attach(context.cast()))
             .and_then(|()| Doorbells::open(command_fd, Locking::NEEDED))
             .map(|doorbells| {
-                (&raw mut (*context).data)
-                    .write(Pages { common: Arc::new(doorbells), threads: Mutex::default() });
+                (&raw mut (*context).data).write(Pages::new(doorbells));
                 c::verbs_set_ops(context.cast(), &ops());
                 context.cast()
             })
@@ -169,79 +133,4 @@ unsafe extern "C" fn free_context(context: *mut c::ibv_context) {
         (&raw const (*context.cast::<Context>()).data).read().close();
         release(context);
     }
-}
-
-unsafe extern "C" fn query_device_ex(
-    context: *mut c::ibv_context,
-    input: *const c::ibv_query_device_ex_input,
-    attr: *mut c::ibv_device_attr_ex,
-    attr_size: usize,
-) -> c_int {
-    let mut response = c::ib_uverbs_ex_query_device_resp::default();
-    // SAFETY: The caller's pointers are valid, and the size is that of the response.
-    let status = unsafe {
-        c::ibv_cmd_query_device_any(
-            context,
-            input,
-            attr,
-            attr_size,
-            &mut response,
-            &mut size_of_val(&response),
-        )
-    };
-    if status == 0 {
-        let version = response.base.fw_ver;
-        let text = format!("{}.{}.{}", version >> 32, (version >> 16) & 0xffff, version & 0xffff);
-        // SAFETY: The call has checked that `attr` holds at least `orig_attr`, and has zeroed it.
-        let field = unsafe { &mut (*attr).orig_attr.fw_ver };
-        field.iter_mut().zip(text.bytes()).for_each(|(to, byte)| *to = byte as _);
-    }
-    status
-}
-
-unsafe extern "C" fn query_port(
-    context: *mut c::ibv_context,
-    port: u8,
-    attr: *mut c::ibv_port_attr,
-) -> c_int {
-    let mut command = c::ibv_query_port::default();
-    // SAFETY: The caller's pointers are valid, and the size is that of the command.
-    unsafe { c::ibv_cmd_query_port(context, port, attr, &mut command, size_of_val(&command)) }
-}
-
-unsafe extern "C" fn query_rt_values(
-    context: *mut c::ibv_context,
-    values: *mut c::ibv_values_ex,
-) -> c_int {
-    // SAFETY: The caller's pointer is valid.
-    let values = unsafe { &mut *values };
-    values.comp_mask &= c::IBV_VALUES_MASK_RAW_CLOCK;
-    if values.comp_mask == 0 {
-        return 0;
-    }
-    // SAFETY: The caller's context is valid.
-    let clock = unsafe { read_clock(context) };
-    // As with mlx5, all the ticks are in `tv_nsec`.
-    status(clock.map(|ticks| values.raw_clock = c::timespec { tv_sec: 0, tv_nsec: ticks as i64 }))
-}
-
-/// # Safety
-///
-/// `context` must be open.
-unsafe fn read_clock(context: *mut c::ibv_context) -> Result<u64> {
-    let mut attr = c::ibv_device_attr_ex::default();
-    let mut response = Extended::<c::ib_uverbs_ex_query_device_resp, DeviceResponse>::default();
-    let (attr_size, mut response_size) = (size_of_val(&attr), size_of_val(&response));
-    // SAFETY: The caller promises the context, and each size is that of its buffer.
-    check(unsafe {
-        c::ibv_cmd_query_device_any(
-            context,
-            ptr::null(),
-            &mut attr,
-            attr_size,
-            response.raw(),
-            &mut response_size,
-        )
-    })?;
-    Ok(response.data.clock)
 }

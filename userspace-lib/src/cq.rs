@@ -9,11 +9,10 @@ use vhca_abi::{
 };
 
 use crate::{
-    context,
     domains::Pd,
     ffi::{c, check, pointer, require, status, Errno, Extended, Result},
     memory::Resource,
-    poll,
+    pages, poll,
     queues::{CompletionQueue, Domain},
     spin::Locking,
 };
@@ -112,7 +111,7 @@ unsafe fn options(
             require(Pd::data(parent).protection.is_some(), Errno::INVALID)?;
             Arc::clone(Pd::data(parent))
         } else {
-            Domain::plain(&context::pages(context).common)
+            Domain::plain(&pages::of(context).common)
         };
         let locking = if flags == 0 { domain.locking } else { Locking::none() };
         Ok((domain, locking))

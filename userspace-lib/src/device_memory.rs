@@ -3,7 +3,10 @@
 use std::{
     ffi::{c_int, c_uint, c_void},
     ptr,
-    sync::atomic::{fence, AtomicU32, Ordering},
+    sync::{
+        atomic::{fence, AtomicU32, Ordering},
+        Arc,
+    },
 };
 
 use vhca_abi::{ring::Words, user::UserPage};
@@ -11,7 +14,7 @@ use vhca_abi::{ring::Words, user::UserPage};
 use crate::{
     ffi::{c, check, pointer, require, status, Errno, Extended, Result},
     memory::Memory,
-    mr,
+    mr, pages,
 };
 
 /// Offsets and lengths are multiples of this, as on a card.
@@ -20,7 +23,7 @@ const UNIT: usize = size_of::<u32>();
 type Dm = Extended<c::verbs_dm, Block>;
 
 struct Block {
-    memory: Memory,
+    memory: Arc<Memory>,
     length: usize,
 }
 
@@ -53,6 +56,9 @@ impl Block {
             Memory::mapped(command_fd, UserPage(page), UNIT, c::PROT_READ)?.load(0) as usize;
         let memory =
             Memory::mapped(command_fd, UserPage(page + 1), length, c::PROT_READ | c::PROT_WRITE)?;
+        let memory = Arc::new(memory);
+        // SAFETY: The caller's promise.
+        unsafe { pages::of(context) }.add_block(&memory);
         Ok(Self { memory, length })
     }
 

@@ -3,10 +3,9 @@
 use std::{ffi::c_int, sync::Arc};
 
 use crate::{
-    context,
     ffi::{c, check, pointer, require, status, Errno, Extended, Result},
     memory::Allocator,
-    mr,
+    mr, pages,
     queues::{Domain, Doorbells},
     spin::Locking,
 };
@@ -30,7 +29,7 @@ pub(crate) unsafe extern "C" fn alloc_pd(context: *mut c::ibv_context) -> *mut c
             &mut response,
             response_size,
         ))?;
-        Ok(Domain::plain(&context::pages(context).common))
+        Ok(Domain::plain(&pages::of(context).common))
     }))
 }
 
@@ -59,7 +58,7 @@ pub(crate) unsafe extern "C" fn import_pd(
         let probe = mr::alloc_mw(pd, c::IBV_MW_TYPE_1);
         require(!probe.is_null(), Errno::last())?;
         check(mr::dealloc_mw(probe))?;
-        Ok(Domain::plain(&context::pages(context).common))
+        Ok(Domain::plain(&pages::of(context).common))
     }))
 }
 
@@ -78,7 +77,7 @@ pub(crate) unsafe extern "C" fn alloc_td(
         require((*attr).comp_mask == 0, Errno::INVALID)?;
         let locking = Locking::none();
         let doorbells = Arc::new(Doorbells::open((*context).cmd_fd, locking)?);
-        context::pages(context).add_thread(&doorbells);
+        pages::of(context).add_thread(&doorbells);
         td.write(c::ibv_td { context });
         Ok((doorbells, locking))
     }))

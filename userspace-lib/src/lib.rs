@@ -29,11 +29,14 @@ mod domains;
 mod ffi;
 mod memory;
 mod mr;
+mod pages;
 mod poll;
 mod post;
 mod qp;
+mod query;
 mod queues;
 mod release;
+mod request;
 mod spin;
 mod srq;
 

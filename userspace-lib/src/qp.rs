@@ -11,9 +11,10 @@ use vhca_abi::{
 };
 
 use crate::{
-    builder, context, cq,
+    builder, cq,
     domains::Pd,
     ffi::{c, check, pointer, require, status, Errno, Extended, Result},
+    pages,
     queues::{Batch, QueuePair},
     srq::Srq,
 };
@@ -118,7 +119,7 @@ unsafe fn fill(
         )
     };
     // SAFETY: The caller promises that the context is ours.
-    let max_inline = unsafe { context::pages(context) }.common.max_inline();
+    let max_inline = unsafe { pages::of(context) }.common.max_inline();
     let (plan, cap) = if shared.is_some_and(|srq| srq.matches_tags()) {
         require(wanted.cap.max_send_wr == 0, Errno::INVALID)?;
         let own = QpCapacity { send_wqes: RENDEZVOUS_WQES, ..QpCapacity::default() };

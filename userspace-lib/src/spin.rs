@@ -15,7 +15,8 @@ impl Locking {
 
     /// # Safety
     ///
-    /// No lock that is made with the result may be used by two threads at once.
+    /// No lock that is made with the result may be used by two threads at once, or be taken again
+    /// while it is held.
     pub(crate) unsafe fn none() -> Self {
         Self(false)
     }

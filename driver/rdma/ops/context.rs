@@ -70,12 +70,7 @@ unsafe extern "C" fn mmap<D: Device>(
 ) -> c_int {
     status(|| {
         // SAFETY: By the contract the pointers are valid, and the data is initialized.
-        let (ours, offset) = unsafe {
-            (
-                Object::<_, D::Context>::get(context),
-                c::rdma_helper_vma_pgoff(vma),
-            )
-        };
+        let (ours, offset) = unsafe { (Object::<_, D::Context>::get(context), (*vma).vm_pgoff) };
         let data = ours.map(offset)?;
         let core = Opaque::new(c::rdma_user_mmap_entry::default());
         let object = KBox::new(Entry::<D> { core, data }, GFP_KERNEL)?;

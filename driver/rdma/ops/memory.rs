@@ -2,31 +2,18 @@
 
 //! Memory regions and windows.
 
-use kernel::{
-    bindings::scatterlist,
-    prelude::*,
-    sync::atomic::{Atomic, Relaxed},
-    types::Opaque,
-};
+use kernel::{prelude::*, types::Opaque};
 
 use super::{
     super::{
-        bindings as c, object::Object, Access, Caller, Demand, Device, KernelMr, Mr, Mw, Sge,
-        Source, UserRange,
+        bindings as c, object::Object, work::KernelRegion, Access, Caller, Demand, Device, Mr, Mw,
+        Sge, Source, UserRange,
     },
     shared, status,
 };
 
-/// What lies behind a region of the kernel's. It begins with the driver's value.
-#[repr(C)]
-struct Kernel<D: Device> {
-    region: D::KernelMr,
-    /// The pages set so far by the `map_mr_sg` that is running.
-    pages: Atomic<usize>,
-}
-
 /// ib_core leaves it to the driver to allocate a region.
-fn allocate<T>(key: u32, kind: c::ib_mr_type, data: T) -> Result<*mut c::ib_mr> {
+pub(super) fn allocate<T>(key: u32, kind: c::ib_mr_type, data: T) -> Result<*mut c::ib_mr> {
     let core = Opaque::new(c::ib_mr {
         lkey: key,
         rkey: key,
@@ -36,24 +23,7 @@ fn allocate<T>(key: u32, kind: c::ib_mr_type, data: T) -> Result<*mut c::ib_mr> 
     Ok(KBox::into_raw(KBox::new(Object { core, data }, GFP_KERNEL)?).cast())
 }
 
-fn allocate_kernel<D: Device>(kind: c::ib_mr_type, region: Result<D::KernelMr>) -> *mut c::ib_mr {
-    let allocate = |region: D::KernelMr| {
-        allocate(
-            region.key(),
-            kind,
-            Kernel::<D> {
-                region,
-                pages: Atomic::new(0),
-            },
-        )
-    };
-    region.and_then(allocate).unwrap_or_else(Error::to_ptr)
-}
-
 pub(super) fn install<D: Device>(table: &mut c::ib_device_ops) {
-    table.get_dma_mr = Some(get_dma_mr::<D>);
-    table.alloc_mr = Some(alloc_mr::<D>);
-    table.map_mr_sg = Some(map_mr_sg::<D>);
     table.size_ib_mw = size_of::<Object<c::ib_mw, D::Mw>>();
     table.reg_user_mr = Some(reg_user_mr::<D>);
     table.reg_user_mr_dmabuf = Some(reg_user_mr_dmabuf::<D>);
@@ -256,7 +226,9 @@ unsafe extern "C" fn dereg_mr<D: Device>(mr: *mut c::ib_mr, _: *mut c::ib_udata)
     // SAFETY: The region is valid, and its type says what `allocate` put behind it.
     unsafe {
         if !matches!((*mr).type_, c::IB_MR_TYPE_USER | c::IB_MR_TYPE_DM) {
-            drop(KBox::from_raw(mr.cast::<Object<c::ib_mr, Kernel<D>>>()));
+            drop(KBox::from_raw(
+                mr.cast::<Object<c::ib_mr, KernelRegion<D::KernelMr>>>(),
+            ));
             return 0;
         }
     }
@@ -289,56 +261,4 @@ unsafe extern "C" fn dealloc_mw<D: Device>(mw: *mut c::ib_mw) -> c_int {
     // SAFETY: By the contract the data is initialized, and this is its last use.
     unsafe { Object::<_, D::Mw>::drop_data(mw) };
     0
-}
-
-/// # Safety
-///
-/// See the contract in [`super`].
-unsafe extern "C" fn get_dma_mr<D: Device>(pd: *mut c::ib_pd, access: c_int) -> *mut c::ib_mr {
-    // SAFETY: By the contract the PD's data is initialized.
-    let pd = unsafe { Object::get(pd) };
-    allocate_kernel::<D>(
-        c::IB_MR_TYPE_DMA,
-        Access::from_c(access).and_then(|access| D::KernelMr::whole(pd, access)),
-    )
-}
-
-/// # Safety
-///
-/// See the contract in [`super`].
-unsafe extern "C" fn alloc_mr<D: Device>(
-    pd: *mut c::ib_pd,
-    kind: c::ib_mr_type,
-    pages: u32,
-) -> *mut c::ib_mr {
-    if kind != c::IB_MR_TYPE_MEM_REG {
-        return EINVAL.to_ptr();
-    }
-    // SAFETY: By the contract the PD's data is initialized.
-    allocate_kernel::<D>(kind, D::KernelMr::fast(unsafe { Object::get(pd) }, pages))
-}
-
-/// # Safety
-///
-/// See the contract in [`super`].
-unsafe extern "C" fn map_mr_sg<D: Device>(
-    mr: *mut c::ib_mr,
-    list: *mut scatterlist,
-    entries: c_int,
-    offset: *mut c_uint,
-) -> c_int {
-    // SAFETY: By the contract the pointers are valid, and only the kernel's regions are mapped.
-    unsafe {
-        Object::<_, Kernel<D>>::get(mr).pages.store(0, Relaxed);
-        c::ib_sg_to_pages(mr, list, entries, offset, Some(set_page::<D>))
-    }
-}
-
-/// # Safety
-///
-/// See the contract in [`super`].
-unsafe extern "C" fn set_page<D: Device>(mr: *mut c::ib_mr, address: u64) -> c_int {
-    // SAFETY: This is the region that `map_mr_sg` was given.
-    let Kernel { region, pages } = unsafe { Object::<_, Kernel<D>>::get(mr) };
-    status(|| region.set_page(pages.fetch_add(1, Relaxed), address))
 }

@@ -3,15 +3,16 @@
 //! The functions that ib_core calls, in a file for each kind of object.
 //!
 //! All of them have the same contract. ib_core calls them only through [`table`], for a device with
-//! a `Shared<D>` behind it. It passes pointers that are valid for the call, to objects that it has
-//! allocated with the table's sizes. An object's data is initialized if its create has succeeded
-//! and its destroy has not been called, and ib_core runs no other verb on it beside a destroy.
+//! a `Shared<D>` behind it. It passes pointers that are valid for the call, each to the core of an
+//! [`Object`]. An object's data is initialized if its create has succeeded and its destroy has not
+//! been called, and ib_core runs no other verb on it beside a destroy.
 
 mod context;
 mod cq;
 mod device;
 mod device_memory;
 mod domains;
+mod kernel_mr;
 mod memory;
 mod qp;
 mod srq;
@@ -35,6 +36,7 @@ pub(super) fn table<D: Device>(module: &'static ThisModule) -> c::ib_device_ops 
     device::install::<D>(&mut table);
     device_memory::install::<D>(&mut table);
     domains::install::<D>(&mut table);
+    kernel_mr::install::<D>(&mut table);
     memory::install::<D>(&mut table);
     qp::install::<D>(&mut table);
     srq::install::<D>(&mut table);

@@ -179,33 +179,48 @@ impl CompletionQueue {
     }
 }
 
-/// A queue's place in a CQ. Dropping it removes that queue's completions.
-pub(crate) struct Attachment {
+/// The number that a queue's CQEs will carry. It can be taken and dropped during a poll.
+pub(crate) struct Tag {
     cq: Arc<CompletionQueue>,
-    pub(crate) tag: u32,
+    pub(crate) number: u32,
 }
 
-impl Attachment {
-    pub(crate) fn new(cq: &Arc<CompletionQueue>, source: Source) -> Self {
-        let tag = cq.arrivals.with(|arrivals| {
-            let tag = arrivals.free_tags.pop().unwrap_or_else(|| {
+impl Tag {
+    pub(crate) fn reserve(cq: &Arc<CompletionQueue>) -> Self {
+        let number = cq.arrivals.with(|arrivals| {
+            arrivals.free_tags.pop().unwrap_or_else(|| {
                 arrivals.tags += 1;
                 arrivals.larger_table.reserve(arrivals.tags.next_power_of_two());
                 arrivals.tags as u32 - 1
-            });
-            arrivals.sources.push((tag, source));
-            tag
+            })
         });
-        Self { cq: Arc::clone(cq), tag }
+        Self { cq: Arc::clone(cq), number }
     }
 
+    pub(crate) fn attach(self, source: Source) -> Attachment {
+        self.cq.arrivals.with(|arrivals| arrivals.sources.push((self.number, source)));
+        Attachment(self)
+    }
+}
+
+impl Drop for Tag {
+    fn drop(&mut self) {
+        self.cq.arrivals.with(|arrivals| arrivals.free_tags.push(self.number));
+    }
+}
+
+/// A queue's place in a CQ. Dropping it removes that queue's completions.
+pub(crate) struct Attachment(Tag);
+
+impl Attachment {
     pub(super) fn purge(&self) {
-        self.cq.state.with(|state| {
-            self.cq.admit_arrivals(state);
-            let source = state.sources[self.tag as usize].as_ref();
+        let Tag { cq, number } = &self.0;
+        cq.state.with(|state| {
+            cq.admit_arrivals(state);
+            let source = state.sources[*number as usize].as_ref();
             // An SRQ outlives the QP, and must get the places of these receives back.
-            state.ring.purge(self.tag, |cqe| _ = source.map(|source| source.complete(cqe)));
-            self.cq.publish(state);
+            state.ring.purge(*number, |cqe| _ = source.map(|source| source.complete(cqe)));
+            cq.publish(state);
         });
     }
 }
@@ -214,7 +229,6 @@ impl Drop for Attachment {
     fn drop(&mut self) {
         self.purge();
         // A log may hold the last handle to a mapping, so it is dropped outside the lock.
-        let _source = self.cq.state.with(|state| state.sources[self.tag as usize].take());
-        self.cq.arrivals.with(|arrivals| arrivals.free_tags.push(self.tag));
+        let _source = self.0.cq.state.with(|state| state.sources[self.0.number as usize].take());
     }
 }

@@ -14,7 +14,7 @@ use vhca_abi::ring::{DeviceGone, PostError};
 
 pub(crate) use self::{
     batch::Batch,
-    completion::{Attachment, CompletionQueue, Source},
+    completion::{Attachment, CompletionQueue, Source, Tag},
     doorbells::Doorbells,
     pair::{QueuePair, SendQueue},
     shared::SharedQueue,

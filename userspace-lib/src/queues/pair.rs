@@ -10,7 +10,7 @@ use vhca_abi::{
     wqe::Sge,
 };
 
-use super::{Attachment, Batch, CompletionQueue, Domain, Doorbells, SharedQueue, Source};
+use super::{Attachment, Batch, CompletionQueue, Domain, Doorbells, SharedQueue, Source, Tag};
 use crate::{
     ffi::{require, Errno, Result},
     memory::{Memory, Resource},
@@ -56,15 +56,16 @@ impl QueuePair {
         let memory = domain.ring_memory(plan.bytes(), Resource::Qp)?;
         let receives =
             || srq.map_or_else(|| Source::Log(plan.recv_log(memory.clone())), SharedQueue::source);
-        let send = Attachment::new(send_cq, Source::Log(plan.send_log(memory.clone())));
-        let recv = recv_cq.map(|cq| Attachment::new(cq, receives()));
+        let (send, recv) = (Tag::reserve(send_cq), recv_cq.map(Tag::reserve));
         let number = command(QpRequest {
             buffer: memory.address(),
-            send_tag: send.tag,
-            recv_tag: recv.as_ref().map_or(0, |recv| recv.tag),
+            send_tag: send.number,
+            recv_tag: recv.as_ref().map_or(0, |recv| recv.number),
             shape: plan.shape,
             page: domain.doorbells.number,
         })?;
+        let send = send.attach(Source::Log(plan.send_log(memory.clone())));
+        let recv = recv.map(|recv| recv.attach(receives()));
         let send_queue = SendQueue {
             ring: SendRing::new(memory.clone(), plan, number),
             batch: None,

@@ -14,7 +14,7 @@ use vhca_abi::{
     wqe::Sge,
 };
 
-use super::{Attachment, CompletionQueue, Domain, Source};
+use super::{Attachment, CompletionQueue, Domain, Source, Tag};
 use crate::{
     ffi::{require, Errno, Result},
     memory::{Memory, Resource},
@@ -64,14 +64,14 @@ impl SharedQueue {
     ) -> Result<Self> {
         let memory = domain.ring_memory(tags.bytes(shape), Resource::Srq)?;
         let (freed, matched) = (Arc::<Freed>::default(), Arc::<AtomicU32>::default());
-        let receives = cq.map(|cq| Attachment::new(cq, Source::Shared(Arc::clone(&freed))));
-        let list = cq
-            .filter(|_| tags.matches())
-            .map(|cq| Attachment::new(cq, Source::Tags(Arc::clone(&matched))));
-        let [tag, list_tag] = [&receives, &list].map(|own| own.as_ref().map_or(0, |own| own.tag));
+        let [receives, list] = [cq, cq.filter(|_| tags.matches())].map(|cq| cq.map(Tag::reserve));
+        let [tag, list_tag] =
+            [&receives, &list].map(|own| own.as_ref().map_or(0, |own| own.number));
         let (buffer, page) = (memory.address(), domain.doorbells.number);
         let number =
             command(SrqRequest { buffer, tag, shape, tags, page, list_tag, ..Default::default() })?;
+        let receives = receives.map(|tag| tag.attach(Source::Shared(Arc::clone(&freed))));
+        let list = list.map(|tag| tag.attach(Source::Tags(Arc::clone(&matched))));
         let tags = list.map(|_attachment| Tags {
             ring: SpinLock::new(domain.locking, TagRing::new(memory.clone(), shape, tags, number)),
             matched,

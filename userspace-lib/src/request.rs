@@ -1,0 +1,161 @@
+//! Reading libibverbs' send requests.
+
+use std::ffi::{c_int, c_uint};
+
+use vhca_abi::{
+    ids::Key,
+    memory::{Access, WindowType},
+    qp::Transport,
+    ring::{Segment, SendRequest},
+    wqe::{AtomicOperands, Binding, SendFlags, SendOpcode, Sge},
+};
+
+use crate::{
+    ah::Ah,
+    ffi::{c, list, require, Errno, Result},
+    queues::QueuePair,
+};
+
+/// QP and SRQ numbers have 24 bits, and adapters ignore the rest.
+pub(crate) const NUMBER_MASK: u32 = 0xff_ffff;
+
+/// # Safety
+///
+/// If `count` is positive, `first` must be null or point to that many entries for `'a`.
+#[inline]
+pub(crate) unsafe fn entries<'a>(first: *const c::ibv_sge, count: c_int) -> Result<&'a [Sge]> {
+    let count = usize::try_from(count).map_err(|_| Errno::INVALID)?;
+    // SAFETY: The caller's promise. The two types have one layout, and take any bytes.
+    let entries = unsafe { list(first.cast(), count) };
+    if entries.len() == count {
+        Ok(entries)
+    } else {
+        Err(Errno::INVALID)
+    }
+}
+
+#[inline]
+pub(crate) fn flags(qp: &QueuePair, send_flags: c_uint) -> SendFlags {
+    let has = |flag| send_flags & flag != 0;
+    SendFlags::SIGNALLED.when(qp.signal_all || has(c::IBV_SEND_SIGNALED))
+        | SendFlags::SOLICITED.when(has(c::IBV_SEND_SOLICITED))
+        | SendFlags::FENCE.when(has(c::IBV_SEND_FENCE))
+}
+
+/// # Safety
+///
+/// `wr` must have the members of its unions filled in that its opcode and the QP's type select.
+#[inline]
+pub(crate) unsafe fn request(qp: &QueuePair, wr: &c::ibv_send_wr) -> Result<SendRequest> {
+    let opcode = match wr.opcode {
+        c::IBV_WR_SEND => SendOpcode::SEND,
+        c::IBV_WR_SEND_WITH_IMM => SendOpcode::SEND_IMMEDIATE,
+        c::IBV_WR_SEND_WITH_INV => SendOpcode::SEND_INVALIDATE,
+        c::IBV_WR_RDMA_WRITE => SendOpcode::WRITE,
+        c::IBV_WR_RDMA_WRITE_WITH_IMM => SendOpcode::WRITE_IMMEDIATE,
+        c::IBV_WR_RDMA_READ => SendOpcode::READ,
+        c::IBV_WR_ATOMIC_CMP_AND_SWP => SendOpcode::COMPARE_SWAP,
+        c::IBV_WR_ATOMIC_FETCH_AND_ADD => SendOpcode::FETCH_ADD,
+        c::IBV_WR_BIND_MW => SendOpcode::BIND,
+        c::IBV_WR_LOCAL_INV => SendOpcode::INVALIDATE,
+        _ => return Err(Errno::INVALID),
+    };
+    let (id, flags) = (wr.wr_id, flags(qp, wr.send_flags));
+    let mut request = SendRequest { id, opcode, flags, ..SendRequest::default() };
+
+    // SAFETY: The caller's promise.
+    unsafe {
+        if matches!(opcode, SendOpcode::SEND_IMMEDIATE | SendOpcode::WRITE_IMMEDIATE) {
+            request.immediate = wr.__bindgen_anon_1.imm_data.to_ne_bytes();
+        }
+        match opcode {
+            SendOpcode::SEND | SendOpcode::SEND_IMMEDIATE if qp.transport == Transport::UD => {
+                address(&mut request, wr.wr.ud.ah, wr.wr.ud.remote_qpn, wr.wr.ud.remote_qkey)?;
+            }
+            SendOpcode::SEND | SendOpcode::SEND_IMMEDIATE => {}
+            SendOpcode::SEND_INVALIDATE | SendOpcode::INVALIDATE => {
+                request.remote_key = Key(wr.__bindgen_anon_1.invalidate_rkey)
+            }
+            SendOpcode::BIND => {
+                let bind = &wr.__bindgen_anon_2.bind_mw;
+                request = SendRequest {
+                    id,
+                    flags,
+                    ..bind_request(bind.mw, WindowType::TWO, bind.rkey, &bind.bind_info)?
+                };
+            }
+            SendOpcode::COMPARE_SWAP | SendOpcode::FETCH_ADD => {
+                let atomic = &wr.wr.atomic;
+                (request.remote_address, request.remote_key) =
+                    (atomic.remote_addr, Key(atomic.rkey));
+                request.segment = Segment::Atomic(match opcode {
+                    SendOpcode::FETCH_ADD => {
+                        AtomicOperands { swap_or_add: atomic.compare_add, compare: 0 }
+                    }
+                    _ => AtomicOperands { swap_or_add: atomic.swap, compare: atomic.compare_add },
+                });
+            }
+            _ => {
+                (request.remote_address, request.remote_key) =
+                    (wr.wr.rdma.remote_addr, Key(wr.wr.rdma.rkey))
+            }
+        }
+        if qp.transport == Transport::XRC_INITIATOR && !opcode.is_local() {
+            request.target = wr.qp_type.xrc.remote_srqn & NUMBER_MASK;
+        }
+    }
+    Ok(request)
+}
+
+/// Makes `request` a datagram.
+///
+/// # Safety
+///
+/// `ah` must be null, or one of this provider's.
+#[inline]
+pub(crate) unsafe fn address(
+    request: &mut SendRequest,
+    ah: *mut c::ibv_ah,
+    qp: u32,
+    qkey: u32,
+) -> Result {
+    require(!ah.is_null(), Errno::INVALID)?;
+    // SAFETY: The caller's promise.
+    request.segment = Segment::Datagram(*unsafe { Ah::data(ah) });
+    (request.target, request.remote_key) = (qp & NUMBER_MASK, Key(qkey));
+    Ok(())
+}
+
+/// A bind of `mw`, which must have `window_type`. Only the low 8 bits of `key` are the caller's.
+///
+/// # Safety
+///
+/// `mw` and the region in `info` must each be null or valid.
+pub(crate) unsafe fn bind_request(
+    mw: *const c::ibv_mw,
+    window_type: WindowType,
+    key: u32,
+    info: &c::ibv_mw_bind_info,
+) -> Result<SendRequest> {
+    // SAFETY: The caller's promise.
+    let (mw, mr) = unsafe { (mw.as_ref(), info.mr.as_ref()) };
+    let mw = mw.filter(|mw| mw.type_ == window_type.0.into()).ok_or(Errno::INVALID)?;
+    let has = |flag| info.mw_access_flags & flag != 0;
+    let binding = Binding {
+        length: info.length,
+        region: Key(mr.map_or(0, |mr| mr.lkey)),
+        access: Access::REMOTE_WRITE.when(has(c::IBV_ACCESS_REMOTE_WRITE))
+            | Access::REMOTE_READ.when(has(c::IBV_ACCESS_REMOTE_READ))
+            | Access::REMOTE_ATOMIC.when(has(c::IBV_ACCESS_REMOTE_ATOMIC)),
+        window_type,
+        zero_based: has(c::IBV_ACCESS_ZERO_BASED).into(),
+        reserved: 0,
+    };
+    Ok(SendRequest {
+        opcode: SendOpcode::BIND,
+        remote_key: Key::new(Key(mw.rkey).index(), key as u8),
+        remote_address: info.addr,
+        segment: Segment::Bind(binding),
+        ..SendRequest::default()
+    })
+}
