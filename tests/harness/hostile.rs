@@ -6,7 +6,8 @@ use vhca_abi::{
     doorbell::{Doorbell, DoorbellKind},
     ids::Key,
     memory::{Access, Translation},
-    ring::Words,
+    qp::QpState,
+    ring::{SendRequest, Words},
     wqe::SendOpcode,
 };
 use vhca_sim::{Memory, Settings};
@@ -92,6 +93,27 @@ fn a_bad_table_in_the_middle_of_a_long_message_stops_its_hca() {
             "{opcode:?} {node}"
         );
     }
+}
+
+#[test]
+fn a_wqe_that_grows_while_its_queue_drains_lets_nothing_unannounced_out() {
+    // The same addresses and keys are valid in each pair.
+    let [mut pair, mut draft] = [(); 2].map(|()| Pair::build(2, 1, Settings::default()));
+    let empty = [draft.a.region.sge(0, 0); 3];
+    draft.post_list(request(1, SendOpcode::WRITE, draft.b.region.sge(0, 0)), &empty);
+    let add = request(2, SendOpcode::FETCH_ADD, draft.b.region.sge(0, 8));
+    draft.post_list(SendRequest { segment: operands(1, 0), ..add }, &[draft.a.region.sge(0, 8)]);
+
+    pair.post(1, SendOpcode::SEND, 0, 8);
+    pair.sim.step();
+    enter(&mut pair.sim, &pair.a.qp, QpState::SQD);
+    pair.post(2, SendOpcode::SEND, 0, 8);
+    pair.sim.step();
+    let before = pair.b.word(0);
+    (0..4 * 8).for_each(|word| pair.a.qp.memory.store(word, draft.a.qp.memory.load(word)));
+    pair.sim.run_for(LONG);
+    assert_eq!(pair.b.word(0), before);
+    assert_still_serving(&mut pair);
 }
 
 proptest! {

@@ -4,12 +4,7 @@ use serde::Serialize;
 use vhca_faults::{Action, Rule, RuleError, Schedule, TimedFault};
 use vhca_hca::Time;
 
-use crate::{
-    Addressing, Fabric,
-    network::{End, Network, Place},
-};
-
-const ELSEWHERE: &str = "it is on another host";
+use crate::{Addressing, Fabric};
 
 /// A rule that is in force.
 #[derive(Clone, Debug, Serialize)]
@@ -71,8 +66,7 @@ impl Fabric {
         let names_receiver =
             matches!(&rule.action, Action::Packet(_, filter, _) if filter.to.is_some());
         let is_hopeless = names_receiver && self.network.addressing == Addressing::Managed;
-        !is_hopeless
-            && self.check_rule(rule).is_err_and(|error| error.to_string().contains(ELSEWHERE))
+        !is_hopeless && self.check_rule(rule).is_err_and(|error| error.is_elsewhere())
     }
 
     /// Puts a rule in force. One that goes by the clock first strikes in the next pass.
@@ -182,90 +176,4 @@ impl Faults {
         self.next_due = self.appointments.get(1).map(|next| next.due);
         (!self.appointments.is_empty()).then(|| self.appointments.remove(0))
     }
-}
-
-impl Network {
-    /// The index of the HCA with this name, which must have a host.
-    pub(crate) fn find_hca(&self, name: &str) -> Result<usize, RuleError> {
-        if self.stations.iter().any(
-            |station| matches!(&station.place, Place::Away(node, _) if node.description == name),
-        ) {
-            return Err(RuleError::new(name, ELSEWHERE));
-        }
-        let names = || self.hcas.iter().map(|hca| hca.node().description.as_str());
-        names().position(|own| own == name).ok_or_else(|| {
-            let is_partial =
-                self.stations.iter().any(|station| matches!(station.place, Place::Away(..)));
-            let here = if is_partial { "on this host " } else { "" };
-            RuleError::new(
-                name,
-                format!("no node has an HCA of this name; {here}there are {}", some_of(names())),
-            )
-        })
-    }
-
-    /// The station of the HCA with this name, which on Ethernet need not be one of ours.
-    pub(crate) fn find_end_station(
-        &self,
-        name: &str,
-        may_be_away: bool,
-    ) -> Result<usize, RuleError> {
-        let is_other = |&station: &usize| match &self.stations[station].place {
-            // Only preset LIDs are known here.
-            Place::Away(node, _) => {
-                may_be_away && self.addressing == Addressing::Preset && node.description == name
-            }
-            Place::Alone(node) => {
-                self.is_ethernet() && node.tables.is_none() && node.description == name
-            }
-            Place::Hosted(_) => false,
-        };
-        let other = (0..self.beyond().station).find(is_other);
-        other.map_or_else(|| Ok(self.hosted[self.find_hca(name)?]), Ok)
-    }
-
-    /// The port that `name:port` names, or each linked port of `name`.
-    pub(crate) fn find_links(&self, place: &str) -> Result<Vec<End>, RuleError> {
-        let (name, port) =
-            place.split_once(':').map_or((place, None), |(name, port)| (name, Some(port)));
-        let names =
-            || (0..self.beyond().station).map(|station| self.node(station).description.as_str());
-        let station = names().position(|own| own == name);
-        let station = station.ok_or_else(|| {
-            RuleError::new(
-                place,
-                format!("there is no HCA or switch of this name; there are {}", some_of(names())),
-            )
-        })?;
-        let mut ends = self.ends_of(station);
-        ends.retain(|end| port.is_none_or(|port| port.parse() == Ok(end.port)));
-        if ends.is_empty() {
-            return Err(RuleError::new(place, "no link ends there"));
-        }
-        ends.retain(|&end| !self.own_ends(end).is_empty());
-        if ends.is_empty() { Err(RuleError::new(place, ELSEWHERE)) } else { Ok(ends) }
-    }
-
-    pub(crate) fn ends_of(&self, station: usize) -> Vec<End> {
-        self.links(station).map(|(port, _)| End { station, port }).collect()
-    }
-
-    /// Pulls a cable, or plugs it in again.
-    fn set_cut(&mut self, end: End, is_cut: bool) {
-        let ends = [Some(end), self.peer(end)].into_iter().flatten();
-        let mut has_changed = false;
-        for end in ends {
-            has_changed |= if is_cut { self.cut.insert(end) } else { self.cut.remove(&end) };
-        }
-        if has_changed {
-            self.replug(end);
-        }
-    }
-}
-
-fn some_of<'a>(names: impl Iterator<Item = &'a str>) -> String {
-    const MOST: usize = 10;
-    let mut names: Vec<_> = names.take(MOST + 1).collect();
-    names.get_mut(MOST).into_iter().for_each(|last| *last = "and more");
-    names.join(", ")
 }

@@ -10,9 +10,12 @@
 #![forbid(unsafe_code)]
 
 mod addressing;
+mod agents;
+mod delivery;
 mod dispersion;
 mod faults;
 mod forwarding;
+mod names;
 mod network;
 mod outside;
 mod reports;
@@ -20,6 +23,7 @@ mod screening;
 mod stats;
 mod tap;
 mod topology;
+mod training;
 
 use vhca_abi::ids::Lid;
 use vhca_hca::{Burst, Bus, Config, Hca, Step, Time, Turn};

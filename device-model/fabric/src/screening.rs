@@ -100,7 +100,7 @@ impl Network {
             Some(Verdict::Delay(delay)) => Some(PacketFault::Delay(delay)),
             Some(Verdict::Duplicate(delay)) => Some(PacketFault::Duplicate(delay)),
         };
-        let struck = self.strike(from, sender, &headers);
+        let struck = self.strike(from, sender, &headers, !payload.is_empty());
         let Some((fault, rule)) =
             tapped.map(|fault| (fault, "tap".into())).or(struck.map(|rule| {
                 let rule = &self.packet_rules[rule];
@@ -202,10 +202,19 @@ impl Network {
     }
 
     /// Shows a packet to each rule that looks at it. Returns the first that strikes.
-    fn strike(&mut self, from: End, sender: QpNumber, headers: &Headers) -> Option<usize> {
+    fn strike(
+        &mut self,
+        from: End,
+        sender: QpNumber,
+        headers: &Headers,
+        has_payload: bool,
+    ) -> Option<usize> {
         let mut first = None;
         for index in 0..self.packet_rules.len() {
-            if self.concerns(&self.packet_rules[index], from, sender, headers)
+            let needs_payload =
+                matches!(self.packet_rules[index].fault, PacketFault::Corrupt { is_silent: true });
+            if (has_payload || !needs_payload)
+                && self.concerns(&self.packet_rules[index], from, sender, headers)
                 && self.packet_rules[index].trigger.strikes()
             {
                 first = first.or(Some(index));

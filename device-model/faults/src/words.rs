@@ -2,6 +2,8 @@
 
 use std::{fmt::Display, ops::RangeInclusive, time::Duration};
 
+const ELSEWHERE: &str = "it is on another host";
+
 /// What is wrong with a rule.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("`{part}`: {problem}")]
@@ -14,6 +16,16 @@ impl RuleError {
     /// `part` is the piece of the rule that is to blame.
     pub fn new(part: impl Display, problem: impl Display) -> Self {
         Self { part: part.to_string(), problem: problem.to_string() }
+    }
+
+    /// `part` names what only another host can make fail.
+    pub fn elsewhere(part: impl Display) -> Self {
+        Self::new(part, ELSEWHERE)
+    }
+
+    /// Whether this came from [`RuleError::elsewhere`].
+    pub fn is_elsewhere(&self) -> bool {
+        self.problem == ELSEWHERE
     }
 }
 

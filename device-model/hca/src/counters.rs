@@ -304,13 +304,13 @@ counters! {
         commands: Counter,
         /// Register accesses with a wrong offset, size or value.
         registers: Counter,
-        /// QPs that the device put into the error state.
+        /// QPs that the device put into the error state, or into SQE.
         failed_qps: Counter,
         /// CQEs with an error, other than a flush.
         failed_wqes: Counter,
         /// CQEs that report a flush.
         flushed_wqes: Counter,
-        /// Doorbells with an index past the queue's room.
+        /// Indices past the room of a send queue, a receive queue or an SRQ.
         bad_indices: Counter,
         /// CQs that overran.
         cq_overruns: Counter,

@@ -1,7 +1,6 @@
 //! A running HCA: what it holds between `START` and reset, and which QP each input goes to.
 
 use vhca_abi::{
-    command::LinkLayer,
     doorbell::{Doorbell, DoorbellKind},
     event::EventKind,
     ids::{DmaAddress, Lid, PageNumber, QpNumber, SrqNumber},
@@ -9,26 +8,18 @@ use vhca_abi::{
 use vhca_management::Node;
 
 use crate::{
-    Burst, Bus, Config, Limits, Time, Train,
+    Burst, Bus, Config, Time, Train,
     bus::aside,
     contexts::ContextTable,
-    cq::CqContext,
     doorbells::{DoorbellPages, PushSlot},
-    events::Events,
     fault::Fault,
     journal::Object,
-    keys::Memory,
     ledger::Ledger,
-    multicast::Groups,
-    paging::Paging,
     qp::{Qp, QpContext, window_on},
-    scheduler::{Scheduler, Turn},
-    srq::SrqContext,
+    scheduler::Turn,
     strict::StrictRule,
-    tags::TagLists,
-    timers::Timers,
     trace::Step,
-    wqe_cache::WqeCache,
+    units::Units,
 };
 
 pub(crate) struct Device {
@@ -46,48 +37,12 @@ pub(crate) struct Qps {
     pub(crate) units: Units,
 }
 
-/// The parts of the chip that a QP uses.
-pub(crate) struct Units {
-    pub(crate) node: Node,
-    pub(crate) limits: Limits,
-    pub(crate) link_layer: LinkLayer,
-    /// The packets that a QP may send ahead of its oldest without an answer.
-    pub(crate) window: u32,
-    pub(crate) groups: Groups,
-    pub(crate) memory: Memory,
-    pub(crate) paging: Paging,
-    pub(crate) cqs: ContextTable<CqContext>,
-    pub(crate) srqs: ContextTable<SrqContext>,
-    pub(crate) tags: TagLists,
-    pub(crate) wqes: WqeCache,
-    pub(crate) events: Events,
-    pub(crate) scheduler: Scheduler,
-    /// Each QP's RNR wait or ACK timeout.
-    pub(crate) timers: Timers,
-}
-
 impl Device {
     pub(crate) fn new(mut node: Node, config: &Config, command_queue: DmaAddress) -> Self {
-        let caches = &config.caches;
         // A driver begins by asking for the ports' states, so what came before is no news.
         node.take_events(|_, _| {});
-        let units = Units {
-            node,
-            limits: config.limits,
-            link_layer: config.link_layer,
-            window: window_on(config.link_layer),
-            groups: Groups::default(),
-            memory: Memory::new(caches),
-            paging: Paging::default(),
-            cqs: ContextTable::new(caches.cqs),
-            srqs: ContextTable::new(caches.srqs),
-            tags: TagLists::default(),
-            wqes: WqeCache::new(caches.wqe_lines),
-            events: Events::default(),
-            scheduler: Scheduler::default(),
-            timers: Timers::default(),
-        };
-        let qps = Qps { table: ContextTable::new(caches.qps), units };
+        let units = Units::new(node, config, window_on(config.link_layer));
+        let qps = Qps { table: ContextTable::new(config.caches.qps), units };
         Self { command_queue, commands_run: 0, is_hung: false, pages: DoorbellPages::new(), qps }
     }
 

@@ -2,8 +2,6 @@
 //!
 //! The field names are those of `vhca inspect --json`, so they never change.
 
-use std::fmt::LowerHex;
-
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use vhca_abi::{
@@ -20,9 +18,11 @@ use vhca_faults::status_name;
 use crate::{
     Bus, Hca,
     cq::{ARMED_FOR_ANY, ARMED_FOR_SOLICITED, CqContext},
-    device::{Qps, Units},
+    device::Qps,
     keys::{KeyContext, rights},
+    names::{bit_names, hex},
     srq::SrqContext,
+    units::Units,
 };
 
 /// What an observer can ask for. With no number it gets a list of all, and with an entry's
@@ -228,14 +228,4 @@ pub(crate) fn list(entries: &[Sge]) -> Value {
         |sge| json!({ "address": hex(sge.address), "length": sge.length, "key": hex(sge.key.0) }),
     )
     .collect()
-}
-
-pub(crate) fn hex(number: impl LowerHex) -> String {
-    format!("{number:#x}")
-}
-
-/// The names of the bits that are set.
-pub(crate) fn bit_names(codes: &[(&str, u8, &str)], bits: u8) -> String {
-    let names: Vec<_> = codes.iter().filter(|code| bits & code.1 != 0).map(|code| code.0).collect();
-    if names.is_empty() { "none".into() } else { names.join("|") }
 }

@@ -1,29 +1,19 @@
-//! Memory protection: every byte of payload passes a key check here.
-
-use std::sync::atomic::Ordering;
+//! Memory protection: what a key allows.
 
 use vhca_abi::{
-    command::{CreateKey, PageFault},
-    ids::{DmaAddress, Key, PdNumber, QpNumber},
+    command::CreateKey,
+    ids::{Key, PdNumber, QpNumber},
     limits::{FIRST_KEY, PAGE_BYTES},
-    memory::{Access, PageRights, Translation, WindowType},
+    memory::{Access, Translation, WindowType},
     wqe::Sge,
 };
-use vhca_wire::AtomicOperation;
-use vm_memory::VolatileSlice;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use crate::{
-    address_space::Direction,
-    bus::Bus,
-    config::CacheSizes,
-    contexts::{Context, ContextTable},
+    contexts::Context,
     counters::{CacheCounters, Caches},
-    fault::Fault,
-    inspect::bit_names,
-    link::{Attached, Burst},
-    payload::Payload,
-    translation::{Buffer, Translator},
+    names::bit_names,
+    translation::Buffer,
 };
 
 /// What three levels of tables reach with the smallest pages, wherever in a page a region begins.
@@ -54,7 +44,7 @@ pub(crate) struct KeyContext {
 
 /// What a range must pass.
 #[derive(Clone, Copy)]
-enum Check {
+pub(crate) enum Check {
     Key,
     Domain,
     Rights,
@@ -111,7 +101,7 @@ impl KeyContext {
 
     /// Checks a range that names this entry. Returns its offset in the buffer.
     #[inline(always)]
-    fn admit(&self, ranges: Ranges<'_>, sge: &Sge) -> Result<u64, Check> {
+    pub(crate) fn admit(&self, ranges: Ranges<'_>, sge: &Sge) -> Result<u64, Check> {
         if self.key != sge.key {
             Err(Check::Key)
         } else if self.pd != ranges.pd {
@@ -125,7 +115,7 @@ impl KeyContext {
         }
     }
 
-    fn explain(&self, failed: Check, ranges: Ranges<'_>, sge: &Sge) -> String {
+    pub(crate) fn explain(&self, failed: Check, ranges: Ranges<'_>, sge: &Sge) -> String {
         let key = sge.key.0;
         match failed {
             Check::Key => {
@@ -178,33 +168,6 @@ impl Context for KeyContext {
     }
 }
 
-/// Why data was not moved.
-#[derive(Clone, Copy)]
-pub(crate) enum Refusal {
-    /// A key is unknown, of another domain, without the right, or too small for the range.
-    Protection,
-    /// The list ends before the data does.
-    Length,
-    /// A page is not there. [`Memory::absent`] says which.
-    Absent,
-    Fault(Fault),
-}
-
-impl Refusal {
-    /// `Protection`, made where the data path's code does not have to prepare for it.
-    #[cold]
-    #[inline(never)]
-    fn rarely() -> Self {
-        std::hint::black_box(Self::Protection)
-    }
-}
-
-impl From<Fault> for Refusal {
-    fn from(fault: Fault) -> Self {
-        Self::Fault(fault)
-    }
-}
-
 /// A list of ranges, and the rights under which a QP uses them.
 #[derive(Clone, Copy)]
 pub(crate) struct Ranges<'a> {
@@ -215,281 +178,4 @@ pub(crate) struct Ranges<'a> {
     /// Only the bytes that are used must lie in their region. Adapters treat a receive so, and
     /// perftest posts receives that run past the end of theirs.
     pub(crate) may_overhang: bool,
-}
-
-/// An access to a page that the cache knows no right for.
-struct Lack {
-    key: Key,
-    /// Its place in the key's buffer.
-    position: u64,
-    /// The bytes that are wanted now.
-    part: u32,
-    /// Those that will be.
-    ahead: u32,
-}
-
-/// The key table, and the translation that comes after it.
-pub(crate) struct Memory {
-    pub(crate) keys: ContextTable<KeyContext>,
-    pub(crate) translator: Translator,
-    /// The page that was last found absent.
-    pub(crate) absent: PageFault,
-}
-
-impl Memory {
-    pub(crate) fn new(caches: &CacheSizes) -> Self {
-        Self {
-            keys: ContextTable::new(caches.keys),
-            translator: Translator::new(caches.translations),
-            absent: PageFault::default(),
-        }
-    }
-
-    /// Checks every range, and moves nothing.
-    #[inline]
-    pub(crate) fn check(&mut self, bus: &Bus, ranges: Ranges<'_>) -> Result<(), Refusal> {
-        for sge in ranges.list.iter().filter(|sge| sge.length > 0) {
-            Self::open(&mut self.keys, bus, ranges, sge)?;
-        }
-        Ok(())
-    }
-
-    /// Attaches `length` bytes, from `offset` in the ranges, for the burst's next packet.
-    #[inline(always)]
-    pub(crate) fn gather<'m>(
-        &mut self,
-        bus: &'m Bus,
-        ranges: Ranges<'_>,
-        (offset, length): (u32, u32),
-        burst: &mut Burst<'m>,
-    ) -> Result<Attached, Refusal> {
-        let attached = burst.begin_payload();
-        if length > 0 {
-            let place = self.find(bus, ranges, (offset, length), PageRights::READ)?;
-            let done = place.map_or(Ok(0), |place| attach(bus, place, burst))?;
-            if done < length {
-                self.gather_rest(bus, &{ ranges }, (offset + done, length - done), burst)?;
-            }
-        }
-        Ok(attached)
-    }
-
-    /// The loop is kept apart, since most payloads have one piece, in a page that is present.
-    #[inline(never)]
-    fn gather_rest<'m>(
-        &mut self,
-        bus: &'m Bus,
-        ranges: &Ranges<'_>,
-        (offset, length): (u32, u32),
-        burst: &mut Burst<'m>,
-    ) -> Result<(), Refusal> {
-        let mut done = 0;
-        while done < length {
-            let place =
-                self.locate(bus, *ranges, (offset + done, length - done), PageRights::READ)?;
-            done += attach(bus, place, burst)?;
-        }
-        Ok(())
-    }
-
-    /// Copies `payload` to `offset` in the ranges. The end of a message lands after all the rest.
-    #[inline(always)]
-    pub(crate) fn scatter(
-        &mut self,
-        bus: &Bus,
-        ranges: Ranges<'_>,
-        offset: u32,
-        payload: Payload<'_>,
-        ends_message: bool,
-    ) -> Result<(), Refusal> {
-        if payload.is_empty() {
-            return Ok(());
-        }
-        let target =
-            match self.find(bus, ranges, (offset, payload.len() as u32), PageRights::WRITE)? {
-                Ok((address, part)) => bus.payload(Direction::Write, address, part)?,
-                Err(_) => VolatileSlice::from(&mut [][..]),
-            };
-        if target.len() < payload.len() {
-            return self.scatter_pieces(bus, &{ ranges }, offset, (payload, target), ends_message);
-        }
-        payload.deliver(0, target, ends_message);
-        Ok(())
-    }
-
-    /// Copies a payload that does not fit `target`, which is the first piece of the ranges, or empty.
-    #[inline(never)]
-    fn scatter_pieces<'m>(
-        &mut self,
-        bus: &'m Bus,
-        ranges: &Ranges<'_>,
-        offset: u32,
-        (payload, mut target): (Payload<'_>, VolatileSlice<'m>),
-        ends_message: bool,
-    ) -> Result<(), Refusal> {
-        let mut done = 0;
-        while done + target.len() < payload.len() {
-            payload.deliver(done, target, false);
-            done += target.len();
-            let (address, part) = self.locate(
-                bus,
-                *ranges,
-                (offset + done as u32, (payload.len() - done) as u32),
-                PageRights::WRITE,
-            )?;
-            target = bus.payload(Direction::Write, address, part)?;
-        }
-        payload.deliver(done, target, ends_message);
-        Ok(())
-    }
-
-    /// Stores the 8 bytes of `payload` in one piece. Returns false if they are not aligned in memory.
-    pub(crate) fn store(
-        &mut self,
-        bus: &Bus,
-        ranges: Ranges<'_>,
-        payload: Payload<'_>,
-    ) -> Result<bool, Refusal> {
-        let (address, _) =
-            self.locate(bus, ranges, (0, payload.len() as u32), PageRights::WRITE)?;
-        let is_aligned = address.0.is_multiple_of(payload.len() as u64);
-        if is_aligned {
-            payload.deliver(0, bus.payload(Direction::Write, address, payload.len())?, true);
-        }
-        Ok(is_aligned)
-    }
-
-    /// Does an atomic on the one aligned word in `ranges`. Returns the value that was there.
-    pub(crate) fn atomic(
-        &mut self,
-        bus: &Bus,
-        ranges: Ranges<'_>,
-        operation: AtomicOperation,
-    ) -> Result<u64, Refusal> {
-        let (address, _) =
-            self.locate(bus, ranges, (0, size_of::<u64>() as u32), PageRights::WRITE)?;
-        Ok(bus.atomic(address, |word| match operation {
-            AtomicOperation::FetchAdd(add) => word.fetch_add(add, Ordering::SeqCst),
-            AtomicOperation::CompareSwap { compare, swap } => word
-                .compare_exchange(compare, swap, Ordering::SeqCst, Ordering::SeqCst)
-                .unwrap_or_else(|found| found),
-        })?)
-    }
-
-    /// The address of `offset` in the ranges, and how many of `length` bytes follow it in one page.
-    #[inline(always)]
-    fn locate(
-        &mut self,
-        bus: &Bus,
-        ranges: Ranges<'_>,
-        part: (u32, u32),
-        needed: PageRights,
-    ) -> Result<(DmaAddress, usize), Refusal> {
-        self.find(bus, ranges, part, needed)?.or_else(|lack| self.look_again(bus, lack, needed))
-    }
-
-    /// The same, unless the cache says that the page lacks the right.
-    #[inline(always)]
-    fn find(
-        &mut self,
-        bus: &Bus,
-        ranges: Ranges<'_>,
-        (mut offset, length): (u32, u32),
-        needed: PageRights,
-    ) -> Result<Result<(DmaAddress, usize), Lack>, Refusal> {
-        for sge in ranges.list {
-            if offset >= sge.length {
-                offset -= sge.length;
-                continue;
-            }
-            let part = length.min(sge.length - offset);
-            let checked = if ranges.may_overhang { offset + part } else { sge.length };
-            let (buffer, start) =
-                Self::open(&mut self.keys, bus, ranges, &Sge { length: checked, ..*sge })?;
-            let position = start.wrapping_add(offset.into());
-            let place = self.translator.locate_with(bus, buffer, position, needed)?;
-            // How long a SEND is shows only at its end, so each fault asks for as much again.
-            let ahead = if ranges.may_overhang { checked } else { checked - offset };
-            let lack = Lack { key: sge.key, position, part, ahead };
-            return Ok(place.map(|(address, room)| (address, room.min(part as usize))).ok_or(lack));
-        }
-        Err(Refusal::Length)
-    }
-
-    /// The driver does not say when it adds a page, so the tables may know more than the cache.
-    #[cold]
-    #[inline(never)]
-    fn look_again(
-        &mut self,
-        bus: &Bus,
-        Lack { key, position, part, ahead }: Lack,
-        needed: PageRights,
-    ) -> Result<(DmaAddress, usize), Refusal> {
-        let context = self.keys.get(bus, key.index())?.ok_or(Fault::Context)?;
-        let (buffer, page) = (&context.buffer, context.buffer.page_of(position));
-        self.translator.invalidate(buffer, page..page.saturating_add(1));
-        if let Some((address, room)) = self.translator.locate_with(bus, buffer, position, needed)? {
-            return Ok((address, room.min(part as usize)));
-        }
-        let within = position.wrapping_add(buffer.pages.offset.into()) % PAGE_BYTES as u64;
-        self.absent = PageFault {
-            page,
-            pages: (within + u64::from(ahead)).div_ceil(PAGE_BYTES as u64) as u32,
-            key: if context.is_region() { key } else { context.region },
-            write: (needed == PageRights::WRITE).into(),
-            ..PageFault::default()
-        };
-        Err(Refusal::Absent)
-    }
-
-    /// Checks every range, even an empty one, and moves nothing.
-    pub(crate) fn check_all(&mut self, bus: &Bus, ranges: Ranges<'_>) -> Result<(), Refusal> {
-        ranges
-            .list
-            .iter()
-            .try_for_each(|sge| Self::open(&mut self.keys, bus, ranges, sge).map(drop))
-    }
-
-    /// Checks `sge` against its key. Returns the key's buffer, and the range's offset in it.
-    #[inline(always)]
-    fn open<'k>(
-        keys: &'k mut ContextTable<KeyContext>,
-        bus: &Bus,
-        ranges: Ranges<'_>,
-        sge: &Sge,
-    ) -> Result<(&'k Buffer, u64), Refusal> {
-        let context = keys.get(bus, sge.key.index())?.ok_or_else(Refusal::rarely)?;
-        Ok((&context.buffer, context.admit(ranges, sge).map_err(|_| Refusal::rarely())?))
-    }
-
-    /// Says which check the first bad range fails, of those that `length` bytes reach.
-    pub(crate) fn explain(&self, bus: &Bus, ranges: Ranges<'_>, mut length: u32) -> Option<String> {
-        ranges.list.iter().find_map(|sge| {
-            let reached = sge.length.min(length);
-            length -= reached;
-            let sge =
-                Sge { length: if ranges.may_overhang { reached } else { sge.length }, ..*sge };
-            self.explain_entry(bus, ranges, &sge).filter(|_| sge.length > 0)
-        })
-    }
-
-    /// Says which check one range fails.
-    pub(crate) fn explain_entry(&self, bus: &Bus, ranges: Ranges<'_>, sge: &Sge) -> Option<String> {
-        match self.keys.peek(bus, sge.key.index()) {
-            None => Some(format!("there is no key {:#x}", sge.key.0)),
-            Some(context) => Some(context.explain(context.admit(ranges, sge).err()?, ranges, sge)),
-        }
-    }
-}
-
-/// Adds memory to the payload of the burst's next packet. Returns how much of it there is in one piece.
-#[inline(always)]
-fn attach<'m>(
-    bus: &'m Bus,
-    (address, length): (DmaAddress, usize),
-    burst: &mut Burst<'m>,
-) -> Result<u32, Fault> {
-    let piece = bus.payload(Direction::Read, address, length)?;
-    burst.attach(piece).ok_or(Fault::Dma(address.0))?;
-    Ok(piece.len() as u32)
 }

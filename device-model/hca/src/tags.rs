@@ -12,7 +12,7 @@ use vhca_abi::{
 };
 use zerocopy::IntoBytes;
 
-use crate::{Bus, Time, bus::Purpose, device::Units, fault::Fault, inspect::hex, trace::Step};
+use crate::{Bus, Time, bus::Purpose, fault::Fault, names::hex, trace::Step, units::Units};
 
 /// This bounds the host's memory that a guest can fill with tags.
 const MAX_LISTS: usize = 256;

@@ -12,7 +12,8 @@ use zerocopy::FromZeros;
 use crate::{
     bus::Bus,
     fault::Fault,
-    keys::{KeyContext, Memory, rights},
+    keys::{KeyContext, rights},
+    memory::Memory,
 };
 
 /// The QP that binds or invalidates a window.

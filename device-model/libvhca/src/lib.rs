@@ -110,7 +110,8 @@ pub unsafe extern "C" fn vhca_fabric_new(
             if has_flag(flags, VHCA_MANAGED)? { Addressing::Managed } else { Addressing::Preset };
         required(fabric, "the place for the fabric")?;
         // SAFETY: By the contract each is NULL or a string.
-        let model = unsafe { Model::new(hcas, text(topology), text(profile), addressing)? };
+        let (topology, profile) = unsafe { (text(topology), text(profile)) };
+        let model = Model::new(hcas, topology, profile, addressing)?;
         // SAFETY: It is not NULL, and so by the contract can be written.
         unsafe { fabric.write(Box::into_raw(Box::new(Handle(Mutex::new(model))))) };
         Ok(0)

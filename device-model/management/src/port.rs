@@ -52,7 +52,7 @@ pub struct PortCounters {
     pub sent_multicast: u64,
     /// Those received that were multicast.
     pub received_multicast: u64,
-    /// The packets that could not leave, since the link was down or not active.
+    /// The packets that could not leave or enter, since the link was down or not active.
     pub discards: u64,
     /// The packets received for which a switch had no route.
     pub relay_errors: u64,

@@ -25,6 +25,17 @@ pub struct Engine {
     stopping: AtomicBool,
 }
 
+/// After a panic the fabric is half changed. With the process gone, guests get errors and do not hang.
+struct AbortOnPanic;
+
+impl Drop for AbortOnPanic {
+    fn drop(&mut self) {
+        if thread::panicking() {
+            std::process::abort();
+        }
+    }
+}
+
 impl Engine {
     /// `interrupt` is called with an HCA's index, and a bit for each vector to raise.
     pub fn new(fabric: Fabric, interrupt: impl Fn(usize, u32) + Send + Sync + 'static) -> Self {
@@ -39,6 +50,7 @@ impl Engine {
 
     /// Runs the fabric on this thread, until [`Engine::stop`].
     pub fn run(&self) {
+        let _guard = AbortOnPanic;
         pacing::prepare_thread();
         let mut pacer = Pacer::default();
         let mut fabric = self.fabric.lock();
@@ -84,6 +96,7 @@ impl Engine {
 
     /// Does `access` between two passes, and then lets the engine see what it has changed.
     pub fn update<T>(&self, access: impl FnOnce(&mut Fabric, Time) -> T) -> T {
+        let _guard = AbortOnPanic;
         let mut fabric = self.fabric.lock();
         let now = self.now();
         // A real card has long sent a WQE by the time that a command could destroy its QP.
@@ -97,6 +110,7 @@ impl Engine {
 
     /// Like [`Engine::update`] for traffic, of which there is too much to wake the engine in vain.
     pub(crate) fn feed<T>(&self, access: impl FnOnce(&mut Fabric, Time) -> T) -> T {
+        let _guard = AbortOnPanic;
         let mut fabric = self.fabric.lock();
         let (now, deadline) = (self.now(), fabric.next_deadline());
         let result = access(&mut fabric, now);
@@ -109,6 +123,7 @@ impl Engine {
 
     /// Does `access`, which brings the engine no work, between two passes.
     pub fn inspect<T>(&self, access: impl FnOnce(&mut Fabric) -> T) -> T {
+        let _guard = AbortOnPanic;
         access(&mut self.fabric.lock())
     }
 

@@ -6,7 +6,7 @@ use vhca_abi::{
 };
 
 use super::{Executor, Failure, require, require_zero};
-use crate::{contexts::Context, cq::CqContext, device::Units, fault::Fault};
+use crate::{contexts::Context, cq::CqContext, fault::Fault, units::Units};
 
 impl Executor<'_> {
     pub(super) fn create_cq(&mut self, command: &CreateCq) -> Result<(), Failure> {

@@ -9,11 +9,11 @@ use super::{Executor, Failure, require_zero};
 use crate::{
     contexts::ContextTable,
     cq::CqContext,
-    device::Units,
     keys::{KeyContext, MAX_REGION_BYTES},
     multicast::{MAX_GROUP_QPS, MAX_GROUPS},
     qp::QpContext,
     srq::SrqContext,
+    units::Units,
 };
 
 impl Executor<'_> {

@@ -7,7 +7,7 @@ use vhca_abi::{
 };
 
 use super::{Executor, Failure, require, require_zero};
-use crate::{contexts::Context, device::Units, srq::SrqContext};
+use crate::{contexts::Context, srq::SrqContext, units::Units};
 
 impl Executor<'_> {
     pub(super) fn create_srq(&mut self, command: &CreateSrq) -> Result<(), Failure> {

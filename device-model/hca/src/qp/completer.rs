@@ -21,7 +21,7 @@ use super::{
     requester::WINDOW,
     send_wqe::{SendWqe, ShortWqe},
 };
-use crate::{Payload, fault::Fault, keys::Refusal, paging::Side, scheduler::Turn};
+use crate::{Payload, fault::Fault, memory::Refusal, paging::Side, scheduler::Turn};
 
 /// The unit of the ACK timeout, in nanoseconds.
 pub(super) const TIMEOUT_UNIT: u64 = 4096;

@@ -10,10 +10,10 @@ use vhca_abi::{
 use zerocopy::IntoBytes;
 
 use super::{Qp, context::Flag};
-use crate::{bus::Purpose, fault::Fault, journal::Object, keys::Refusal};
+use crate::{bus::Purpose, fault::Fault, journal::Object, memory::Refusal};
 
-/// What ends a QP's work. Every one but `Fault` puts the QP into the error state, except that a
-/// failed send stops only the send queue of a UC or UD QP.
+/// What ends a QP's work. Every one but `Absent` and `Fault` puts the QP into the error state, except
+/// that a failed send stops only the send queue of a UC or UD QP.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Stop {
     /// The oldest send WQE fails with this status.

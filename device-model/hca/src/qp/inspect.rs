@@ -10,8 +10,9 @@ use vhca_abi::{
 use super::{QpContext, send_wqe::SendWqe};
 use crate::{
     Bus,
-    inspect::{bit_names, hex, list},
+    inspect::list,
     keys::rights,
+    names::{bit_names, hex},
 };
 
 /// The most WQEs of each queue that are shown with their QP.

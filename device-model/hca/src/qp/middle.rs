@@ -17,7 +17,7 @@ use super::{
     context::{Flag, Owed},
     send_wqe::ShortWqe,
 };
-use crate::{Packet, Train, fault::Fault, keys::Refusal};
+use crate::{Packet, Train, fault::Fault, memory::Refusal};
 
 const OF_WRITE: Operation = Operation::Write { reth: None, last: false, immediate: None };
 const OF_READ: Operation = Operation::ReadResponse(Position { first: false, last: false });

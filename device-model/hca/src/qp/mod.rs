@@ -42,8 +42,8 @@ pub(crate) use self::{
     requester::window_on,
 };
 use crate::{
-    Burst, Bus, Packet, Payload, Role, Time, Train, device::Units, fault::Fault, keys::Ranges,
-    scheduler::Turn, trace::Step,
+    Burst, Bus, Packet, Payload, Role, Time, Train, fault::Fault, keys::Ranges, scheduler::Turn,
+    trace::Step, units::Units,
 };
 
 /// A QP at work: its cached context, with the rest of the chip.

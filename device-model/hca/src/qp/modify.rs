@@ -12,7 +12,7 @@ use vhca_abi::{
 use vhca_wire::Mtu;
 
 use super::{Qp, QpContext, context::Flag};
-use crate::{device::Units, fault::Fault, scheduler::Turn};
+use crate::{fault::Fault, scheduler::Turn, units::Units};
 
 /// The attributes that a transition requires, and the others that it allows, of those that the QP has.
 fn transition(from: QpState, to: QpState) -> Option<(QpMask, QpMask)> {

@@ -12,7 +12,7 @@ use super::{
     failure::Stop,
     responder::{Invalid, Rejection, valid_if},
 };
-use crate::{Payload, device::Units, fault::Fault, keys::Ranges};
+use crate::{Payload, fault::Fault, keys::Ranges, units::Units};
 
 pub(super) type ScatterList = [Sge; MAX_SGE as usize];
 

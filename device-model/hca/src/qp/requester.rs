@@ -18,7 +18,9 @@ use super::{
     failure::Stop,
     send_wqe::{SendWqe, ShortWqe},
 };
-use crate::{Burst, keys::Refusal, link::Attached, paging::Side, scheduler::Turn, wqe_cache::Line};
+use crate::{
+    Burst, link::Attached, memory::Refusal, paging::Side, scheduler::Turn, wqe_cache::Line,
+};
 
 /// No packet is sent this far ahead of the oldest unacknowledged one. With the longest READ on
 /// top, what is in flight stays within half of the PSN space.
@@ -100,7 +102,8 @@ impl<'m> Qp<'_, 'm> {
         let (end, mtu) = (self.end_of_requests(), self.context.mtu());
         // Each packet has these headers, with its own PSN, flags and operation.
         let template = self.headers(Service::Rc, Psn(0), Operation::ReadResponse(Position::ONLY));
-        while self.context.requester.next.line != end && burst.has_room() {
+        // A WQE that has been rewritten since it was first sent can reach past the end.
+        while (end.wrapping_sub(self.context.requester.next.line) as i32) > 0 && burst.has_room() {
             let cursor = self.context.requester.next;
             let line = self.send_line(cursor.line)?;
             let goes_on = match ShortWqe::parse(line, mtu.bytes()) {

@@ -18,7 +18,7 @@ use super::{
     context::{Fetch, Flag, Owed},
     failure::Stop,
 };
-use crate::{Packet, Payload, Train, fault::Fault, keys::Refusal, windows::Denial};
+use crate::{Packet, Payload, Train, fault::Fault, memory::Refusal, windows::Denial};
 
 /// Why a request in sequence was not executed.
 pub(super) enum Rejection {

@@ -11,13 +11,7 @@ use super::{
     context::{Fetch, Flag, Owed},
     failure::Stop,
 };
-use crate::{
-    Burst,
-    fault::Fault,
-    keys::{Ranges, Refusal},
-    paging::Side,
-    scheduler::Turn,
-};
+use crate::{Burst, fault::Fault, keys::Ranges, memory::Refusal, paging::Side, scheduler::Turn};
 
 const FETCHES: u32 = MAX_READS as u32;
 

@@ -1,0 +1,93 @@
+//! The stations' management agents: what reaches them, and what they send.
+
+use vhca_abi::ids::{Lid, QpNumber};
+use vhca_hca::{Bus, Payload, Time, Train};
+use vhca_management::{Disposal, Exit, Packet};
+use vhca_wire::{Headers, Service};
+
+use crate::{
+    forwarding::{Load, MAX_HOPS, is_subnet},
+    network::{End, Network},
+};
+
+impl Network {
+    /// Acts on what hosts have asked of their own links, and sends the traps that are waiting.
+    #[inline]
+    pub(crate) fn run_agents(&mut self, buses: &[Bus], now: Time) {
+        for index in 0..self.hosted.len() {
+            if !self.hcas[index].node().needs_fabric() {
+                continue;
+            }
+
+            self.retrain(self.hosted[index]);
+            self.send_traps(buses, now, self.hosted[index]);
+        }
+        while let Some(station) = self.retrained.pop() {
+            self.send_traps(buses, now, station);
+        }
+    }
+
+    #[cold]
+    fn send_traps(&mut self, buses: &[Bus], now: Time, station: usize) {
+        while let Some(trap) = self.node_mut(station).next_trap() {
+            if let Some(to) = self.send_own(End { station, port: 0 }, &trap) {
+                self.manage(buses, now, to, trap.headers, trap.mad.0.as_slice().into());
+            }
+        }
+    }
+
+    /// The port at which a packet ends that the agents of `at` have made.
+    fn send_own(&mut self, at: End, packet: &Packet) -> Option<End> {
+        let load = Train::with_one(packet.headers, &packet.mad.0, Load::of);
+        let exit = match packet.exit {
+            Exit::Port(port) => End { port, ..at },
+            Exit::Routed => self.way_out(at, load)?,
+        };
+        self.record(exit, || packet.headers.encode(&packet.mad.0), None);
+        self.route(exit, load)
+    }
+
+    /// Follows a packet for QP0 or QP1, and whatever the agents send in its place.
+    #[cold]
+    pub(crate) fn manage(
+        &mut self,
+        buses: &[Bus],
+        now: Time,
+        mut at: End,
+        mut headers: Headers,
+        payload: Payload<'_>,
+    ) {
+        // Only QP0 may speak to QP0, or any process could manage the subnet.
+        let may_pass = matches!(headers.service, Service::Ud(deth) if is_subnet(&headers) == (deth.source == QpNumber(0)));
+        let Some(mut mad) = payload.to_mad().filter(|_| may_pass) else { return };
+        // As on VL15, these are never held.
+        let nobody = self.beyond();
+        // There and back by a directed route takes a step at each switch.
+        for _ in 0..=2 * MAX_HOPS {
+            let is_away = self.is_away(at);
+            let node = self.node_mut(at.station);
+            let lid = headers.lrh.destination;
+            let is_addressed = node.port(node.addressed_port(at.port)).has_lid(lid)
+                || (lid == Lid::PERMISSIVE && is_subnet(&headers));
+            let packet = match if is_addressed && !is_away {
+                node.take_mad(at.port, &headers, mad)
+            } else {
+                Disposal::ForSoftware
+            } {
+                Disposal::ForSoftware => {
+                    return Train::with_one(headers, &mad.0, |train| {
+                        self.deliver(buses, now, [nobody, at], train)
+                    });
+                }
+                Disposal::Dropped => return,
+                Disposal::Send(packet) => packet,
+            };
+            (headers, mad) = (packet.headers, packet.mad);
+            let next = self.send_own(at, &packet);
+            // The answer has left, so the link that it used may now go down.
+            self.retrain(at.station);
+            let Some(next) = next else { return };
+            at = next;
+        }
+    }
+}

@@ -1,0 +1,78 @@
+//! Finding the HCAs, stations and links that a user names.
+
+use vhca_faults::RuleError;
+
+use crate::{
+    Addressing,
+    network::{End, Network, Place},
+};
+
+impl Network {
+    /// The index of the HCA with this name, which must have a host.
+    pub(crate) fn find_hca(&self, name: &str) -> Result<usize, RuleError> {
+        if self.stations.iter().any(
+            |station| matches!(&station.place, Place::Away(node, _) if node.description == name),
+        ) {
+            return Err(RuleError::elsewhere(name));
+        }
+        let names = || self.hcas.iter().map(|hca| hca.node().description.as_str());
+        names().position(|own| own == name).ok_or_else(|| {
+            let is_partial =
+                self.stations.iter().any(|station| matches!(station.place, Place::Away(..)));
+            let here = if is_partial { "on this host " } else { "" };
+            RuleError::new(
+                name,
+                format!("no node has an HCA of this name; {here}there are {}", some_of(names())),
+            )
+        })
+    }
+
+    /// The station of the HCA with this name, which on Ethernet need not be one of ours.
+    pub(crate) fn find_end_station(
+        &self,
+        name: &str,
+        may_be_away: bool,
+    ) -> Result<usize, RuleError> {
+        let is_other = |&station: &usize| match &self.stations[station].place {
+            // Only preset LIDs are known here.
+            Place::Away(node, _) => {
+                may_be_away && self.addressing == Addressing::Preset && node.description == name
+            }
+            Place::Alone(node) => {
+                self.is_ethernet() && node.tables.is_none() && node.description == name
+            }
+            Place::Hosted(_) => false,
+        };
+        let other = (0..self.beyond().station).find(is_other);
+        other.map_or_else(|| Ok(self.hosted[self.find_hca(name)?]), Ok)
+    }
+
+    /// The port that `name:port` names, or each linked port of `name`.
+    pub(crate) fn find_links(&self, place: &str) -> Result<Vec<End>, RuleError> {
+        let (name, port) =
+            place.split_once(':').map_or((place, None), |(name, port)| (name, Some(port)));
+        let names =
+            || (0..self.beyond().station).map(|station| self.node(station).description.as_str());
+        let station = names().position(|own| own == name);
+        let station = station.ok_or_else(|| {
+            RuleError::new(
+                place,
+                format!("there is no HCA or switch of this name; there are {}", some_of(names())),
+            )
+        })?;
+        let mut ends = self.ends_of(station);
+        ends.retain(|end| port.is_none_or(|port| port.parse() == Ok(end.port)));
+        if ends.is_empty() {
+            return Err(RuleError::new(place, "no link ends there"));
+        }
+        ends.retain(|&end| !self.own_ends(end).is_empty());
+        if ends.is_empty() { Err(RuleError::elsewhere(place)) } else { Ok(ends) }
+    }
+}
+
+fn some_of<'a>(names: impl Iterator<Item = &'a str>) -> String {
+    const MOST: usize = 10;
+    let mut names: Vec<_> = names.take(MOST + 1).collect();
+    names.get_mut(MOST).into_iter().for_each(|last| *last = "and more");
+    names.join(", ")
+}

@@ -1,0 +1,68 @@
+//! Links that come up and go down.
+
+use vhca_abi::command::PortState;
+
+use crate::{
+    Addressing,
+    network::{End, Network, Place},
+};
+
+impl Network {
+    #[cold]
+    pub(crate) fn retrain(&mut self, station: usize) {
+        while let Some(port) = self.node_mut(station).next_retraining() {
+            self.train_link(End { station, port });
+        }
+    }
+
+    /// Takes the link at `end` down, and then up if it can be. Returns whether it is up.
+    pub(crate) fn train_link(&mut self, end: End) -> bool {
+        let ends = [Some(end), self.peer(end)];
+        let mut up = ends[1].is_some();
+        for end in ends.into_iter().flatten() {
+            up &= match self.stations[end.station].place {
+                Place::Away(_, trunk) => self.outside.hosts.train(trunk, end),
+                _ => self.lets_link_up(end),
+            };
+        }
+        for end in self.own_ends(end) {
+            self.node_mut(end.station).train(end.port, up);
+            self.retrained.push(end.station);
+        }
+        up
+    }
+
+    /// Pulls a cable, or plugs it in again.
+    pub(crate) fn set_cut(&mut self, end: End, is_cut: bool) {
+        let ends = [Some(end), self.peer(end)].into_iter().flatten();
+        let mut has_changed = false;
+        for end in ends {
+            has_changed |= if is_cut { self.cut.insert(end) } else { self.cut.remove(&end) };
+        }
+        if has_changed {
+            self.replug(end);
+        }
+    }
+
+    /// Trains a link as if its cable had just been plugged in.
+    pub(crate) fn replug(&mut self, end: End) {
+        if self.train_link(end) && self.addressing == Addressing::Preset {
+            for end in self.own_ends(end) {
+                self.node_mut(end.station).port_mut(end.port).enter(PortState::ACTIVE);
+            }
+        }
+    }
+
+    pub(crate) fn lets_link_up(&self, end: End) -> bool {
+        self.node(end.station).port(end.port).is_enabled() && !self.cut.contains(&end)
+    }
+
+    /// The ends of the link at `end` that are on this host.
+    pub(crate) fn own_ends(&self, end: End) -> Vec<End> {
+        [Some(end), self.peer(end)]
+            .into_iter()
+            .flatten()
+            .filter(|&end| !self.is_away(end))
+            .collect()
+    }
+}
