@@ -7,7 +7,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-const FOLDERS: [&str; 4] = ["abi/src", "driver", "qemu-config", "userspace-lib"];
+const FOLDERS: [&str; 5] = ["LICENSES", "abi/src", "driver", "qemu-config", "userspace-lib"];
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let top = Path::new(&env::var("CARGO_MANIFEST_DIR")?).join("..").canonicalize()?;

@@ -6,7 +6,7 @@ use std::{
     path::{self, Path, PathBuf},
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use crate::{progress::Progress, signals};
 
@@ -25,6 +25,7 @@ pub(crate) struct Lock {
     _file: File,
 }
 
+/// A user of the root may wait for `SetUp`, so nobody who has that may wait for `ChangeRoot`.
 #[derive(Clone, Copy)]
 pub(crate) enum Claim {
     /// To run set-up's steps. One process at a time has this.
@@ -63,8 +64,42 @@ impl Cache {
         Ok(parent.join(name))
     }
 
+    /// Whether set-up has ever begun here.
+    pub(crate) fn is_used(&self) -> bool {
+        self.folder.join("locks/setup").exists()
+    }
+
+    /// Set-up replaces folders, so it must not begin among someone else's.
+    fn check_ownership(&self) -> Result<()> {
+        // In this order, another vhca that begins meanwhile is not taken for someone else.
+        let taken = CONTENTS.iter().find(|name| self.folder.join(name).symlink_metadata().is_ok());
+        ensure!(
+            taken.is_none() || self.is_used(),
+            "{} has a `{}` that is not vhca's; name a new folder in VHCA_CACHE",
+            self.folder.display(),
+            taken.unwrap_or(&"")
+        );
+        Ok(())
+    }
+
+    /// Takes `ChangeRoot` and `SetUp`, and waits for neither while it has the other. It gives up
+    /// when they are no longer wanted: another vhca may do the work, and then use the root for long.
+    pub(crate) fn lock_all(&self, is_wanted: impl Fn() -> bool) -> Result<Option<[Lock; 2]>> {
+        loop {
+            let Some(root) = self.lock_while(Claim::ChangeRoot, &is_wanted)? else {
+                return Ok(None);
+            };
+            if let Some(setup) = self.try_lock(Claim::SetUp)? {
+                return Ok(Some([root, setup]));
+            }
+            drop(root);
+            drop(self.lock(Claim::SetUp)?);
+        }
+    }
+
     /// Takes a claim, unless another process is in the way.
     pub(crate) fn try_lock(&self, claim: Claim) -> Result<Option<Lock>> {
+        self.check_ownership()?;
         let path =
             self.file_in("locks", if matches!(claim, Claim::SetUp) { "setup" } else { "root" })?;
         let file =
@@ -81,8 +116,12 @@ impl Cache {
 
     /// Takes a claim, and waits for it if need be.
     pub(crate) fn lock(&self, claim: Claim) -> Result<Lock> {
+        self.lock_while(claim, || true)?.context("cannot lock the set-up")
+    }
+
+    fn lock_while(&self, claim: Claim, is_wanted: impl Fn() -> bool) -> Result<Option<Lock>> {
         if let Some(lock) = self.try_lock(claim)? {
-            return Ok(lock);
+            return Ok(Some(lock));
         }
         let mut progress = Progress::start(match claim {
             Claim::SetUp | Claim::UseRoot => "waiting for another vhca's set-up",
@@ -92,7 +131,7 @@ impl Cache {
         });
         signals::wait_for(|| {
             progress.update(String::new);
-            self.try_lock(claim)
+            Ok(if is_wanted() { self.try_lock(claim)?.map(Some) } else { Some(None) })
         })
     }
 }

@@ -32,7 +32,6 @@ use crate::{
 pub(crate) struct Record {
     pub(crate) keeper: i32,
     /// The nodes have booted.
-    #[serde(default)]
     pub(crate) is_ready: bool,
     /// A fabric of `vhca serve` has none.
     login: Option<Login>,
@@ -106,7 +105,12 @@ impl ClusterFile {
 
     /// A connection to the fabric, once the nodes have booted.
     pub(crate) fn connect(&self) -> Result<Client> {
-        self.ready()?;
+        if self.ready()?.login.is_some_and(|login| login.has_own_server) {
+            bail!(
+                "the devices of \"{}\" are those of --server, which vhca cannot see into",
+                self.name
+            );
+        }
         Ok(Client::new(
             with_short_path(&self.socket(), UnixStream::connect).with_context(|| self.not_up())?,
         ))

@@ -1,7 +1,6 @@
 //! Child processes that never outlive their owner, and their logs.
 
 use std::{
-    fmt,
     fs::File,
     io::{Read, Seek, SeekFrom},
     os::unix::process::{CommandExt, ExitStatusExt},
@@ -21,16 +20,9 @@ use rustix::{
 };
 
 /// Something took longer than the user allowed.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
 pub(crate) struct TimedOut(pub(crate) String);
-
-impl fmt::Display for TimedOut {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(&self.0)
-    }
-}
-
-impl std::error::Error for TimedOut {}
 
 /// Makes this process the parent of its orphaned descendants, so that it can wait for their end.
 pub(crate) fn adopt_orphans() -> Result<()> {

@@ -1,9 +1,11 @@
 //! Finding the profile that `--profile` names.
 
-use std::{fs::File, io::Read, path::Path};
+use std::path::Path;
 
 use anyhow::{Context, Result};
 use vhca_profile::{MAX_FILE_BYTES, Profile};
+
+use crate::files;
 
 /// The card that is timed when none is named, since the plain device is no real card.
 pub(crate) const USUAL_CARD: &str = "cib";
@@ -13,14 +15,8 @@ pub(crate) fn load(path: &Path) -> Result<Profile> {
     if let Some(shipped) = path.to_str().and_then(Profile::named).filter(|_| !path.is_file()) {
         return Ok(shipped);
     }
-    let mut bytes = Vec::new();
-    File::open(path)
-        .and_then(|file| file.take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes))
-        .with_context(|| {
-            format!(
-                "cannot read the profile {} (default, cx3 and cib are built in)",
-                path.display()
-            )
-        })?;
+    let bytes = files::read_up_to(path, MAX_FILE_BYTES).with_context(|| {
+        format!("cannot read the profile {} (default, cx3 and cib are built in)", path.display())
+    })?;
     Profile::parse(&bytes).with_context(|| path.display().to_string())
 }

@@ -83,12 +83,19 @@ impl Sandbox {
 
     /// Binds each entry of the root's `folder` in its place.
     fn mirror(&mut self, folder: &Path) -> Result<()> {
+        self.mirror_without(folder, None)
+    }
+
+    fn mirror_without(&mut self, folder: &Path, left_out: Option<&Path>) -> Result<()> {
         let source = self.root.join(folder.strip_prefix("/")?);
         for entry in
             fs::read_dir(&source).with_context(|| format!("cannot read {}", source.display()))?
         {
             let entry = entry?;
             let place = folder.join(entry.file_name());
+            if left_out == Some(&place) {
+                continue;
+            }
             if let Ok(target) = fs::read_link(entry.path()) {
                 self.command.arg("--symlink").arg(target).arg(place);
             } else if !PRIVATE.iter().any(|name| place == Path::new("/").join(name)) {
@@ -167,14 +174,21 @@ impl Sandbox {
     pub(crate) fn with_network(mut self) -> Self {
         self.network = true;
         let files = ["/etc/resolv.conf", "/etc/hosts", "/etc/ssl/certs/ca-certificates.crt"];
-        let usable =
-            |root: &Path, file: &str| Path::new(file).exists() && root.join(&file[1..]).exists();
-        for file in files {
-            if usable(&self.root, file) {
+        for file in files.into_iter().filter(|file| Path::new(file).exists()) {
+            if self.root.join(&file[1..]).symlink_metadata().is_ok_and(|facts| facts.is_file()) {
                 self = self.bind_read_only(Path::new(file), file);
             }
         }
         self.inherit(&["http_proxy", "https_proxy", "no_proxy"])
+    }
+
+    /// For a root of the user's, whose programs get no privilege. Its `resolv.conf` is often a link
+    /// into `/run` or missing, so the host's takes its place.
+    pub(crate) fn for_foreign_root(mut self) -> Result<Self> {
+        let resolver = Path::new("/etc/resolv.conf");
+        self.command.args(["--cap-drop", "ALL", "--new-session", "--tmpfs", "/etc"]);
+        self.mirror_without(Path::new("/etc"), Some(resolver))?;
+        Ok(self.mount("--ro-bind-try", resolver, resolver))
     }
 
     /// The command that runs `program` in it.

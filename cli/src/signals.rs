@@ -1,7 +1,6 @@
 //! Ctrl-C and its kin become an error, so that everything is cleaned up on the way out.
 
 use std::{
-    fmt,
     sync::{
         Arc, LazyLock,
         atomic::{AtomicUsize, Ordering},
@@ -16,7 +15,8 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 static CAUGHT: LazyLock<Arc<AtomicUsize>> = LazyLock::new(Arc::default);
 
 /// vhca was asked to stop by this signal.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("interrupted by signal {0}")]
 pub(crate) struct Interrupted(u8);
 
 impl Interrupted {
@@ -25,14 +25,6 @@ impl Interrupted {
         128 + self.0
     }
 }
-
-impl fmt::Display for Interrupted {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "interrupted by signal {}", self.0)
-    }
-}
-
-impl std::error::Error for Interrupted {}
 
 pub(crate) fn catch() -> Result<()> {
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();

@@ -12,6 +12,8 @@ use serde::Serialize;
 use sha2::{Digest, Sha256};
 use vhca_server::Server;
 
+use crate::files;
+
 const REFRESH: Duration = Duration::from_secs(1);
 /// A large file is refreshed less often: in this many times the time that it takes.
 const LEAST_PAUSE: u32 = 5;
@@ -34,8 +36,7 @@ impl StatsFile {
             .append(true)
             .open(path)
             .with_context(|| cannot_write(path))?;
-        let is_regular =
-            file.metadata()?.is_file() && !path.starts_with("/dev") && !path.starts_with("/proc");
+        let is_regular = files::is_replaceable(path, &file)?;
         let path = if is_regular { path.canonicalize()? } else { path.into() };
         Ok(Self { path, file, is_regular, written: Vec::new(), due: Instant::now() + REFRESH })
     }

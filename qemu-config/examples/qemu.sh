@@ -16,6 +16,5 @@ if grep -qwE 'vmx|svm' /proc/cpuinfo && [ -w /dev/kvm ]; then accel=kvm; fi
 exec qemu-system-x86_64 -accel $accel -cpu max -smp 2 \
     -m 2G -machine q35,memory-backend=vhca-ram \
     -object memory-backend-memfd,id=vhca-ram,size=2G,share=on \
-    -device pcie-root-port,id=vhca-port0,chassis=200 \
-    -device '{"driver":"vfio-user-pci","id":"vhca0","bus":"vhca-port0","socket":{"type":"unix","path":"'"$socket"'"}}' \
+    -device '{"driver":"vfio-user-pci","id":"vhca0","socket":{"type":"unix","path":"'"$socket"'"}}' \
     "$@"

@@ -228,6 +228,13 @@ fn bad_input_is_named() {
         125,
         &["cannot share /usr"],
     );
+    fs::create_dir(folder.path().join("kernel")).unwrap();
+    let mut misplaced = vhca(folder.path(), "setup");
+    assert_failed(
+        misplaced.env("VHCA_CACHE", ".").output().unwrap(),
+        125,
+        &["`kernel` that is not vhca's"],
+    );
     let without_tools =
         |words| vhca(folder.path(), words).env("PATH", "/nowhere").output().unwrap();
     assert_failed(

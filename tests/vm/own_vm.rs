@@ -24,7 +24,7 @@ const PERFTEST: &str = "ib_write_bw -n 100 >/dev/null &
 pub fn trials() -> Vec<Trial> {
     let usual = trials!("own_vm": the_bundle_says_what_a_kernel_lacks);
     let rare = trials!("own_vm":
-        a_debian_vm_keeps_its_hca_through_reboots_and_unplugging,
+        a_debian_vm_keeps_its_hca_through_reboots_and_takes_another,
         the_bundle_builds_the_driver,
         the_libvirt_example_fits_the_schema,
         a_container_with_another_rdma_core_runs_perftest,
@@ -183,7 +183,7 @@ impl Vm {
     }
 }
 
-fn a_debian_vm_keeps_its_hca_through_reboots_and_unplugging() {
+fn a_debian_vm_keeps_its_hca_through_reboots_and_takes_another() {
     install("e2fsprogs");
     let (folder, release) = with_bundle();
     let folder = folder.path();
@@ -210,20 +210,34 @@ fn a_debian_vm_keeps_its_hca_through_reboots_and_unplugging() {
     );
     succeeded(vhca(folder, "build -- mke2fs -q -t ext4 -d root.tar disk 3G").output().unwrap());
 
-    let mut server = Stopping(vhca(folder, "serve --memory 1G --socket hca").spawn().unwrap());
+    let mut server =
+        Stopping(vhca(folder, "serve --memory 1G --socket hca second").spawn().unwrap());
     let mut printed = String::new();
     BufReader::new(server.0.stdout.as_mut().unwrap()).read_line(&mut printed).unwrap();
-    let mut vm =
-        Vm::start(folder, &format!("qemu-system-x86_64 -accel tcg -smp 2 {}", printed.trim()));
+    let mut vm = Vm::start(
+        folder,
+        &format!(
+            "qemu-system-x86_64 -accel tcg -smp 2 {} -device pcie-root-port,id=spare",
+            printed.trim()
+        ),
+    );
     vm.run("/root/bundle/install");
     vm.check_hca();
     vm.run("systemctl start vhca; test -S /run/vhca/hca0; systemctl stop vhca; ! systemctl is-failed vhca");
 
+    // QEMU must refuse this, since it would abort.
     writeln!(vm.monitor, "device_del vhca0").unwrap();
-    vm.run("timeout 120 sh -c 'while grep -qs 0x10f7 /sys/bus/pci/devices/*/device; do sleep 1; done'; sleep 2");
-    let device = "vfio-user-pci,id=vhca0,bus=vhca-port0,socket.type=unix,socket.path=hca";
-    writeln!(vm.monitor, "device_add {device}").unwrap();
+    vm.run("echo 1 | tee /sys/class/infiniband/*/device/remove; test -z \"$(ls /sys/class/infiniband)\"");
+    vm.run("echo 1 >/sys/bus/pci/rescan");
     vm.check_hca();
+
+    writeln!(vm.monitor, "device_add vfio-user-pci,bus=spare,socket.type=unix,socket.path=second")
+        .unwrap();
+    vm.run("timeout 120 sh -c 'until [ $(ibv_devinfo | grep -c PORT_ACTIVE) = 2 ]; do sleep 1; done'; udevadm settle");
+    let between = PERFTEST.replace("100 >", "100 -d $1 >").replace("100 127", "100 -d $2 127");
+    assert!(
+        vm.run(&format!("set -- $(ls /sys/class/infiniband); {between}")).contains("BW average")
+    );
 
     writeln!(vm.shell.get_mut(), "reboot").unwrap();
     vm.wait_for_boot();

@@ -1,29 +1,27 @@
 //! The command line. Scripts depend on these spellings.
 
+mod cluster;
+mod measure;
 pub(crate) mod tools;
 mod values;
 
-use std::{ffi::OsString, path::PathBuf, time::Duration};
+use std::{ffi::OsString, path::PathBuf};
 
 use clap::{
     Args, Parser, Subcommand, ValueEnum,
-    builder::{ArgPredicate, PossibleValuesParser, TypedValueParser},
-    value_parser,
+    builder::{PossibleValuesParser, TypedValueParser},
 };
 use tracing_subscriber::filter::LevelFilter;
-use vhca_abi::command::LinkLayer;
-use vhca_hca::CacheSize;
-use vhca_server::{Addressing, Dispersion};
-use vhca_sim::experiments;
 
+pub(crate) use self::{cluster::*, measure::*};
 use self::{
-    tools::{FaultOptions, GuestOptions, InspectOptions, ProbeOptions, TopOptions},
+    tools::{FaultOptions, InspectOptions, TopOptions},
     values::*,
 };
-use crate::{host::accel::Accel, profile::USUAL_CARD};
+use crate::host::accel::Accel;
 
-/// The management network has addresses for this many.
-const MAX_NODES: i64 = 128;
+const CLUSTER_VARIABLE: &str = "VHCA_CLUSTER";
+const USUAL_CLUSTER: &str = "default";
 
 /// A mistake in an option that the parser could not know of.
 #[derive(Debug, thiserror::Error)]
@@ -35,7 +33,7 @@ pub(crate) struct BadOption(pub(crate) String);
 #[command(
     name = "vhca",
     version,
-    after_help = "Set-up is kept in $VHCA_CACHE, or else in ~/.cache/vhca."
+    after_help = "Set-up is kept in $VHCA_CACHE, or else in vhca under $XDG_CACHE_HOME or ~/.cache."
 )]
 pub(crate) struct Cli {
     #[command(subcommand)]
@@ -211,211 +209,17 @@ pub(crate) struct ServeOptions {
     pub(crate) device: DeviceOptions,
 }
 
-#[derive(Args, Clone, Default)]
-pub(crate) struct FabricOptions {
-    /// A topology file, or pair, star, fat-tree or three-hosts. It says how many VMs there are [default: one switch]
-    #[arg(long, value_name = "FILE")]
-    pub(crate) topology: Option<PathBuf>,
-    /// Which of the topology's hosts this is [default: the one whose address is this machine's]
-    #[arg(long, value_name = "NAME", requires = "topology")]
-    pub(crate) host: Option<String>,
-    /// Join the Ethernet to this TAP device of the host's. Implies --link roce
-    #[arg(long, value_name = "TAP")]
-    pub(crate) uplink: Option<String>,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
-pub(crate) enum Link {
-    /// InfiniBand
-    Ib,
-    /// RoCEv2, on Ethernet
-    Roce,
-}
-
-#[derive(Args)]
-pub(crate) struct ExperimentOptions {
-    /// The experiment. Without one, all are listed with their settings
-    #[arg(value_parser = PossibleValuesParser::new(experiments::ALL.map(|experiment| experiment.name)))]
-    pub(crate) name: Option<String>,
-    /// The card: cx3, cib, or a profile file
-    #[arg(long, value_name = "NAME", default_value = USUAL_CARD)]
-    pub(crate) profile: PathBuf,
-    /// Fix one of the experiment's settings, such as cores=4, or a key of the profile, such as pcie.lanes=8
-    #[arg(long, value_name = "KEY=VALUE", value_parser = parse_assignment, requires = "name")]
-    pub(crate) set: Vec<(String, String)>,
-    /// Print JSON in place of the table
-    #[arg(long, requires = "name")]
-    pub(crate) json: bool,
-    /// Also draw the figures in FILE, as SVG
-    #[arg(long, value_name = "FILE", requires = "name")]
-    pub(crate) plot: Option<PathBuf>,
-}
-
-#[derive(Args)]
-pub(crate) struct BenchOptions {
-    /// Run one part. The native one needs no VM or set-up, and takes seconds
-    #[arg(long, value_name = "PART")]
-    pub(crate) only: Option<BenchPart>,
-    /// Print JSON in place of the tables
-    #[arg(long)]
-    pub(crate) json: bool,
-    /// Also draw the figures in FILE, as SVG
-    #[arg(long, value_name = "FILE")]
-    pub(crate) plot: Option<PathBuf>,
-    /// Be the process whose instructions callgrind counts
-    #[arg(long, hide = true)]
-    pub(crate) counted: bool,
-    #[command(flatten)]
-    pub(crate) machine: DeviceAndAccel,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
-pub(crate) enum BenchPart {
-    /// The ring code on one core and the device on another
-    Native,
-    /// Stock perftest in a VM
-    Guest,
-    /// The same on RoCE, beside InfiniBand
-    Roce,
-    /// Two VMs with a link over UDP between them, beside iperf3
-    Hosts,
-}
-
 #[derive(Args)]
 pub(crate) struct Name {
     /// The cluster's name, to keep several running
-    #[arg(long, env = "VHCA_CLUSTER", default_value = "default", value_parser = parse_name)]
+    #[arg(long, env = CLUSTER_VARIABLE, default_value = USUAL_CLUSTER, value_parser = parse_name)]
     pub(crate) name: String,
 }
 
-#[derive(Args, Clone)]
-pub(crate) struct DeviceOptions {
-    /// What the ports are plugged into [default: ib]
-    #[arg(long)]
-    pub(crate) link: Option<Link>,
-    /// Have the switches spread RC and XRC packets over equal paths
-    #[arg(long, value_name = "POLICY", value_parser = dispersion_parser())]
-    pub(crate) dispersion: Option<Dispersion>,
-    /// Keep the device's counters in FILE, as JSON
-    #[arg(long, value_name = "FILE")]
-    pub(crate) stats: Option<PathBuf>,
-    /// Take the caches and limits of a card: cx3, cib, or a profile file. Nothing is slowed down
-    #[arg(long, value_name = "NAME")]
-    pub(crate) profile: Option<PathBuf>,
-    /// The entries in each of an HCA's caches: a power of two [default: the profile's, or 4096]
-    #[arg(long, value_name = "ENTRIES")]
-    pub(crate) context_cache: Option<CacheSize>,
-    #[command(flatten)]
-    pub(crate) probes: ProbeOptions,
-}
-
-#[derive(Args, Clone)]
-pub(crate) struct DeviceAndAccel {
-    /// How QEMU runs the guests [default: kvm where it works, and otherwise tcg]
-    #[arg(long, env = "VHCA_ACCEL")]
-    pub(crate) accel: Option<Accel>,
-    #[command(flatten)]
-    pub(crate) device: DeviceOptions,
-}
-
-#[derive(Args, Clone)]
-pub(crate) struct ClusterOptions {
-    /// The number of VMs, each with one HCA on one switch
-    #[arg(long, default_value_t = 1, value_name = "N", conflicts_with = "topology", value_parser = value_parser!(u8).range(1..=MAX_NODES))]
-    pub(crate) nodes: u8,
-    #[command(flatten)]
-    pub(crate) fabric: FabricOptions,
-    /// Give these nodes stock Soft-RoCE, as rxe0, in place of the HCA. Implies --link roce
-    #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = parse_listed_node)]
-    pub(crate) rxe_nodes: Vec<u8>,
-    /// Plug the nodes into a vfio-user server of yours, in place of vhca's device: a socket for each HCA
-    #[arg(
-        long,
-        value_name = "SOCKET,...",
-        value_delimiter = ',',
-        conflicts_with_all = ["rxe_nodes", "link", "uplink", "host", "dispersion", "stats", "profile", "context_cache", "capture", "trace", "fault", "strict"]
-    )]
-    pub(crate) server: Vec<PathBuf>,
-    /// Who manages the subnet; with --driver, with --server or on RoCE the default is none
-    #[arg(
-        long,
-        default_value = "opensm",
-        default_value_ifs([
-            ("driver", ArgPredicate::IsPresent, "none"),
-            ("server", ArgPredicate::IsPresent, "none"),
-            ("link", "roce".into(), "none"),
-            ("rxe_nodes", ArgPredicate::IsPresent, "none"),
-            ("uplink", ArgPredicate::IsPresent, "none"),
-        ])
-    )]
-    pub(crate) sm: SubnetManager,
-    /// The vCPUs of each node
-    #[arg(long, default_value_t = 1, value_name = "N", value_parser = value_parser!(u8).range(1..))]
-    pub(crate) cpus: u8,
-    /// The RAM of each node, such as 512M or 4G
-    #[arg(long = "memory", default_value = "2G", value_name = "SIZE", value_parser = parse_memory)]
-    pub(crate) memory_mib: u64,
-    /// Shut down this long after the boot, such as 90s or 10m
-    #[arg(long, value_name = "TIME", value_parser = parse_time)]
-    pub(crate) timeout: Option<Duration>,
-    /// Run as an ordinary user of the guest, not as root
-    #[arg(long)]
-    pub(crate) user: bool,
-    /// Let the guests reach the host's network
-    #[arg(long)]
-    pub(crate) host_network: bool,
-    #[command(flatten)]
-    pub(crate) machine: DeviceAndAccel,
-    #[command(flatten)]
-    pub(crate) guest: GuestOptions,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
-pub(crate) enum SubnetManager {
-    /// opensm runs on node0, and IPoIB is up before the command starts
-    Opensm,
-    /// The fabric gives out LIDs and routes, for the quickest boot
-    None,
-    /// The ports wait in INIT for a subnet manager that you start
-    Manual,
-}
-
-impl DeviceOptions {
-    pub(crate) fn link_layer(&self) -> LinkLayer {
-        if self.link == Some(Link::Roce) { LinkLayer::ETHERNET } else { LinkLayer::INFINIBAND }
-    }
-
-    /// Chooses RoCE if one of the `implying` options has been given.
-    pub(crate) fn settle_link(
-        &mut self,
-        sm: SubnetManager,
-        implying: [(&str, bool); 2],
-    ) -> Result<(), BadOption> {
-        if let Some((option, _)) = implying.iter().find(|option| option.1)
-            && self.link.replace(Link::Roce) == Some(Link::Ib)
-        {
-            return Err(BadOption(format!("{option} is for --link roce, not ib")));
-        }
-        if self.link == Some(Link::Roce) && sm != SubnetManager::None {
-            return Err(BadOption(format!(
-                "--sm {} is for InfiniBand: RoCE has no subnet manager",
-                sm.name()
-            )));
-        }
-        Ok(())
-    }
-}
-
-impl SubnetManager {
-    pub(crate) fn name(self) -> &'static str {
-        match self {
-            Self::Opensm => "opensm",
-            Self::None => "none",
-            Self::Manual => "manual",
-        }
-    }
-
-    pub(crate) fn addressing(self) -> Addressing {
-        if self == Self::None { Addressing::Preset } else { Addressing::Managed }
+impl Name {
+    /// The one that the commands take if none is given.
+    pub(crate) fn usual() -> String {
+        let chosen = std::env::var(CLUSTER_VARIABLE).ok().and_then(|name| parse_name(&name).ok());
+        chosen.unwrap_or(USUAL_CLUSTER.into())
     }
 }

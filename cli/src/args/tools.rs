@@ -83,7 +83,7 @@ pub(crate) struct FaultOptions {
 #[derive(Args)]
 pub(crate) struct InspectOptions {
     /// The cluster's name
-    #[arg(long, global = true, env = "VHCA_CLUSTER", default_value = "default", value_parser = parse_name)]
+    #[arg(long, global = true, env = super::CLUSTER_VARIABLE, default_value = super::USUAL_CLUSTER, value_parser = parse_name)]
     pub(crate) name: String,
     /// The HCA, such as node1 [default: the first; for errors and breaches, all]
     #[arg(long, global = true, value_name = "NAME")]

@@ -5,36 +5,31 @@ pub(crate) mod folder;
 mod guest_files;
 mod network;
 mod node;
+mod plan;
 pub(crate) mod reload;
 pub(crate) mod ssh;
 
 use std::{
-    env,
     ffi::OsString,
     fs::{self, File},
-    os::unix::fs::FileTypeExt,
-    path::{Path, PathBuf},
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use vhca_server::{Lan, Phase, Server};
 
+pub(crate) use self::plan::{Plan, working_directory};
 use self::{folder::RunFolder, node::Node, ssh::Login};
 use crate::{
-    args::{BadOption, ClusterOptions, Link, SubnetManager},
-    cache::Cache,
-    device::{Device, DevicePlan},
+    args::SubnetManager,
+    device::Device,
     host::{accel::Accel, resources},
     hosts,
     process::{Process, TimedOut, exit_code},
     progress::{Progress, say},
-    setup::{Installation, Setup, Sources},
     signals,
 };
 
-/// The name and id of the guest's ordinary user.
-pub(crate) const GUEST_USER: (&str, u32) = ("user", 1000);
 /// A boot may take this long, and more when the nodes outnumber the host's cores.
 const BOOT_PATIENCE: Duration = Duration::from_secs(120);
 /// A user's kernel may have KASAN and lockdep.
@@ -45,96 +40,6 @@ const HOST_PATIENCE: Duration = Duration::from_secs(600);
 const HOST_NOTICE: Duration = Duration::from_secs(5);
 /// ssh's own exit status, which a command can have too.
 const SSH_FAILED: u8 = 255;
-
-/// What is settled before any node starts.
-pub(crate) struct Plan {
-    options: ClusterOptions,
-    device: DevicePlan,
-    accel: Accel,
-    /// The folder that the nodes share, if any.
-    workdir: Option<PathBuf>,
-    installation: Installation,
-}
-
-impl Plan {
-    /// Checks all that can be checked quickly, and then sets up if need be.
-    pub(crate) fn new(
-        cache: &Cache,
-        mut options: ClusterOptions,
-        workdir: Option<PathBuf>,
-    ) -> Result<Self> {
-        let implying = [
-            ("--rxe-nodes", !options.rxe_nodes.is_empty()),
-            ("--uplink", options.fabric.uplink.is_some()),
-        ];
-        options.machine.device.settle_link(options.sm, implying)?;
-        let mut device =
-            DevicePlan::new(&options.machine.device, &options.fabric, options.nodes.into())?;
-        if let (SubnetManager::Opensm, Some(hca)) = (options.sm, device.topology.out_of_reach()) {
-            bail!(
-                "opensm on node0 could not reach port 1 of the HCA `{hca}`; link it, or use --sm none or manual"
-            );
-        }
-        options.nodes = device.topology.nodes();
-        if let Some(node) = options.rxe_nodes.iter().find(|&&node| node >= options.nodes) {
-            let last = options.nodes - 1;
-            bail!(BadOption(format!(
-                "--rxe-nodes: there is no node{node}, since the last is node{last}; see --nodes"
-            )));
-        }
-        device.topology.set_foreign_nodes(&options.rxe_nodes);
-        check_server(&options.server, device.topology.hosted().count())?;
-        let accel = Accel::choose(options.machine.accel)?;
-        resources::require_memory(device.topology.own_nodes().len() as u8, options.memory_mib)?;
-        let guest = &mut options.guest;
-        guest.driver = guest.driver.as_deref().map(Sources::check_driver).transpose()?;
-        guest.kernel = guest.kernel.as_deref().map(std::path::absolute).transpose()?;
-        let installation = Setup::new(cache, None).ensure_for(guest)?;
-        Ok(Self { options, device, accel, workdir, installation })
-    }
-
-    fn is_roce(&self) -> bool {
-        self.options.machine.device.link == Some(Link::Roce)
-    }
-}
-
-/// The sockets of `--server` must be there, one for each HCA.
-fn check_server(sockets: &[PathBuf], hcas: usize) -> Result<()> {
-    if !sockets.is_empty() && sockets.len() != hcas {
-        bail!(BadOption(format!(
-            "--server needs a socket for each HCA, which is {hcas}; see --nodes"
-        )));
-    }
-    for socket in sockets {
-        let facts = fs::metadata(socket)
-            .with_context(|| format!("cannot find the socket {}", socket.display()))?;
-        ensure!(facts.file_type().is_socket(), "{} is no socket", socket.display());
-    }
-    Ok(())
-}
-
-/// The caller's directory, unless it would hide a part of the guest's own system.
-pub(crate) fn working_directory() -> Result<PathBuf> {
-    let folder = env::current_dir().context("cannot find the current directory")?;
-    let hides = [
-        "/usr/bin",
-        "/usr/sbin",
-        "/usr/lib/x86_64-linux-gnu",
-        "/usr/share",
-        "/etc/ssh",
-        "/var/log",
-        "/run/sshd",
-        "/dev/shm",
-        "/opt/vhca/bin",
-    ];
-    let hides_system = hides.iter().any(|system| Path::new(system).starts_with(&folder));
-    ensure!(
-        !hides_system && !folder.starts_with("/proc") && !folder.starts_with("/sys"),
-        "the guests cannot share {}, since it would hide their own; run vhca in another directory",
-        folder.display()
-    );
-    Ok(folder)
-}
 
 /// Dropping it ends the nodes, and then removes their folder.
 pub(crate) struct Cluster {
@@ -171,10 +76,10 @@ impl Cluster {
 
     /// Waits for this host's nodes, which may need the other hosts, and perhaps for those too.
     pub(crate) fn await_boot(&mut self, progress: &mut Progress, with_hosts: bool) -> Result<()> {
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let slowness =
             if self.plan.options.guest.kernel.is_some() { DEBUG_KERNEL_SLOWNESS } else { 1 };
-        let patience = BOOT_PATIENCE * slowness * self.nodes.len().div_ceil(cores).max(1) as u32;
+        let patience =
+            BOOT_PATIENCE * slowness * self.nodes.len().div_ceil(resources::cores()).max(1) as u32;
         let (start, mut has_said) = (Instant::now(), false);
         let mut hosts_ready = start;
         signals::wait_for(|| {
@@ -237,6 +142,7 @@ impl Cluster {
             as_user: self.plan.options.user,
             guest: self.plan.options.guest.clone(),
             boot: self.plan.installation.boot.clone(),
+            has_own_server: !self.plan.options.server.is_empty(),
         }
     }
 
@@ -275,7 +181,9 @@ impl Cluster {
                 self.inject_faults()?;
             }
             let limit = timeout.map(|timeout| {
-                start.map_or((booted, timeout + HOST_PATIENCE), |start| (start, timeout))
+                start.map_or((booted, timeout.saturating_add(HOST_PATIENCE)), |start| {
+                    (start, timeout)
+                })
             });
             if let Some((_, timeout)) = limit.filter(|(since, timeout)| since.elapsed() >= *timeout)
             {

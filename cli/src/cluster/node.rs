@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Result, bail, ensure};
 
 use super::{
-    GUEST_USER, Plan,
+    Plan,
     folder::{IN_SANDBOX, RunFolder},
     guest_files, network,
 };
@@ -18,6 +18,7 @@ use crate::{
     host::accel::Accel,
     process::{Process, exit_code, tail},
     sandbox::Sandbox,
+    setup::GUEST_USER,
     signals,
 };
 

@@ -10,13 +10,15 @@ use std::{
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::{GUEST_USER, folder::IN_SANDBOX, guest_files, network};
-use crate::{args::tools::GuestOptions, sandbox::Sandbox};
+use super::{folder::IN_SANDBOX, guest_files, network};
+use crate::{args::tools::GuestOptions, sandbox::Sandbox, setup::GUEST_USER};
 
 /// How to reach a cluster's nodes.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Login {
     pub(super) root: PathBuf,
+    /// The nodes are plugged into the user's server, and not into this process's fabric.
+    pub(crate) has_own_server: bool,
     pub(super) folder: PathBuf,
     /// Those on this host.
     pub(super) nodes: Vec<u8>,

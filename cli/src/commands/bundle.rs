@@ -2,7 +2,7 @@
 
 use std::{fs, path::Path};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use crate::{
     assets::{self, install},
@@ -26,12 +26,16 @@ pub(super) fn write_bundle(cache: &Cache, folder: &Path) -> Result<()> {
     let installation = Setup::new(cache, None).ensure()?;
     install(&folder.join(SERIES_FILE), format!("{}\n", setup::kernel_series()?).as_bytes())?;
     // A module from an earlier bundle would pass for one of these sources.
-    fs::remove_dir_all(folder.join("modules")).ok();
+    let modules = folder.join("modules");
+    if modules.exists() {
+        fs::remove_dir_all(&modules)
+            .with_context(|| format!("cannot delete {}", modules.display()))?;
+    }
     assets::unpack("qemu-config/bundle", folder)?;
-    for sources in ["driver", "abi/src"] {
+    for sources in ["LICENSES", "driver", "abi/src"] {
         assets::unpack(sources, &folder.join(sources))?;
     }
-    let module = folder.join("modules").join(&installation.kernel).join("vhca.ko");
+    let module = modules.join(&installation.kernel).join("vhca.ko");
     install(&module, &installation.driver.stripped)?;
     install_provider(&folder.join("files"), &installation.provider, &installation.interface)?;
     say(format_args!(

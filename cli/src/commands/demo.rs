@@ -2,11 +2,14 @@
 
 use anyhow::Result;
 
-use super::{measure_in, plain_cluster, print};
+use super::{
+    measure::{measure_in, plain_cluster},
+    print,
+};
 use crate::{
     args::DeviceAndAccel,
     cache::Cache,
-    perftest::{Figure, measure},
+    commands::perftest::{Figure, measure},
     progress::Progress,
     table::table,
 };

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use serde_json::Value;
 
-use super::{inspect::format_value, print};
+use super::{format::format_value, print};
 use crate::{
     args::{BadOption, tools::FaultOptions},
     cache::Cache,

@@ -12,7 +12,7 @@ use anyhow::{Context, Result, bail};
 use rustix::process::{Pid, Signal, kill_process, set_parent_process_death_signal};
 use serde_json::Value;
 
-use super::{inspect::format_reports, run_in_foreground};
+use super::{format::format_reports, run_in_foreground};
 use crate::{
     args::ClusterOptions,
     cache::Cache,

@@ -2,6 +2,8 @@
 //!
 //! Each request and each answer is a line of JSON. Both ends are vhca, so the format can change.
 
+pub(crate) mod sample;
+
 use std::{
     io::{BufRead, BufReader, Read, Write},
     os::unix::net::{UnixListener, UnixStream},
@@ -20,7 +22,7 @@ use vhca_faults::{Rule, RuleError};
 use vhca_hca::{Query, Time};
 use vhca_server::Server;
 
-use crate::commands::top::Sample;
+use self::sample::Sample;
 
 const MAX_REQUEST_BYTES: u64 = 1 << 20;
 

@@ -1,9 +1,13 @@
-//! Memory and disk space, checked before the work that needs them.
+//! Cores, memory and disk space, checked before the work that needs them.
 
 use std::{fs, path::Path};
 
 use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
+
+pub(crate) fn cores() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
+}
 
 /// The memory that new processes can have, within the limits of this process's cgroup.
 pub(crate) fn available_memory() -> Result<ByteSize> {

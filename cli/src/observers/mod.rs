@@ -2,6 +2,7 @@
 //! wait for that if they must, so nothing is left out.
 
 mod capture;
+mod describe;
 mod follow;
 mod perfetto;
 mod trace;
@@ -18,6 +19,7 @@ use std::{
 use anyhow::{Context, Result};
 
 pub(crate) use self::{capture::capture, trace::trace};
+use crate::files;
 
 const BACKLOG: usize = 16 * 1024;
 /// After this long with nothing to write, a file is brought up to date.
@@ -36,7 +38,7 @@ impl Output {
     }
 
     fn begin(self) -> Result<BufWriter<File>> {
-        if self.file.metadata()?.is_file() && !self.path.starts_with("/dev") {
+        if files::is_replaceable(&self.path, &self.file)? {
             self.file.set_len(0).with_context(|| cannot_write(&self.path))?;
         }
         Ok(BufWriter::with_capacity(1 << 16, self.file))

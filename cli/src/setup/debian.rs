@@ -8,11 +8,12 @@ use serde::Deserialize;
 use super::job::Job;
 use crate::{
     assets,
-    cluster::GUEST_USER,
     host::needs::KEYRING,
     sandbox::{self, Sandbox},
 };
 
+/// The name and id of the guest's ordinary user.
+pub(crate) const GUEST_USER: (&str, u32) = ("user", 1000);
 /// What precedes the kernel's release in the record of the packages.
 pub(super) const KERNEL_RECORD: &str = "kernel ";
 /// The host's settings that decide whether a mirror can be reached and believed.

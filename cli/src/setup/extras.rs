@@ -9,7 +9,7 @@ use super::{
     debian::{Config, INSTALL, as_installer},
     job::Job,
 };
-use crate::cache::{Cache, Claim, Lock};
+use crate::cache::Cache;
 
 /// Installs those of these groups and packages that a finished root lacks.
 pub(crate) fn add_packages(cache: &Cache, names: &[String]) -> Result<()> {
@@ -22,7 +22,7 @@ pub(crate) fn add_packages(cache: &Cache, names: &[String]) -> Result<()> {
     if missing.is_empty() {
         return Ok(());
     }
-    let _locks = lock_all(cache)?;
+    let _locks = cache.lock_all(|| true)?;
     let mut job = Job::start(cache, "extras", &format!("installing {}", names.join(", ")))?;
     let install = |options: &[&str]| {
         let mut apt = as_installer(&root, "apt-get");
@@ -44,18 +44,6 @@ pub(crate) fn add_packages(cache: &Cache, names: &[String]) -> Result<()> {
     fs::rename(aside, stamp)?;
     job.finish();
     Ok(())
-}
-
-/// Waits for neither lock while it holds the other: a user of the root may be about to build.
-fn lock_all(cache: &Cache) -> Result<[Lock; 2]> {
-    loop {
-        let root = cache.lock(Claim::ChangeRoot)?;
-        if let Some(setup) = cache.try_lock(Claim::SetUp)? {
-            return Ok([root, setup]);
-        }
-        drop(root);
-        drop(cache.lock(Claim::SetUp)?);
-    }
 }
 
 fn is_installed(root: &Path, package: &str) -> bool {

@@ -11,6 +11,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::{
     cache::Cache,
+    host::resources,
     process::{Process, tail},
     progress::Progress,
     sandbox::{self, Sandbox},
@@ -107,5 +108,5 @@ impl<'a> Job<'a> {
 
 /// The option that makes `make` use every core.
 pub(super) fn all_cores() -> String {
-    format!("-j{}", std::thread::available_parallelism().map_or(1, usize::from))
+    format!("-j{}", resources::cores())
 }

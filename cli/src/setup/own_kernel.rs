@@ -7,7 +7,10 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 
-use super::job::{CACHE, Job};
+use super::{
+    job::{CACHE, Job},
+    toolchain,
+};
 use crate::{assets, cache::Cache, sandbox::Sandbox};
 
 /// A node has no initramfs, so it needs these before it can load a module.
@@ -108,10 +111,6 @@ impl OwnKernel {
     }
 
     fn setting(&self, name: &str) -> Option<&str> {
-        let value = self
-            .config
-            .lines()
-            .find_map(|line| line.strip_prefix("CONFIG_")?.strip_prefix(name)?.strip_prefix('='));
-        value.map(|value| value.trim_matches('"'))
+        toolchain::setting(&self.config, name)
     }
 }

@@ -13,6 +13,7 @@ use super::{
     job::Job,
     rdma_core::{self, Interface},
 };
+use crate::sandbox::Sandbox;
 
 /// The cache's folder with that root's headers in `build`, and its libraries in `libraries`.
 pub(super) const FOLDER: &str = "work/own-root";
@@ -75,7 +76,12 @@ impl OwnRoot {
         fs::write(libraries.join("libc.so"), LIBC_SCRIPT)?;
         let source = match &self.source {
             Some(source) => source.clone(),
-            None => rdma_core::download(job, &self.folder, FOLDER).with_context(|| {
+            None => rdma_core::download(
+                job,
+                Sandbox::read_only(&self.folder)?.for_foreign_root()?,
+                FOLDER,
+            )
+            .with_context(|| {
                 format!("cannot fetch the source of rdma-core {release}; give it with --source")
             })?,
         };

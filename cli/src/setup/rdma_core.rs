@@ -61,19 +61,19 @@ impl Interface {
 /// The set-up's step. Returns the version.
 pub(super) fn prepare_stock(job: &mut Job<'_>) -> Result<String> {
     job.fresh_folder(FOLDER)?;
-    let archive = download(job, &job.cache.root(), FOLDER)?;
+    let archive = download(job, Sandbox::read_only(&job.cache.root())?, FOLDER)?;
     configure(job, &archive, FOLDER)?;
     let query = ["--show", "--showformat=${source:Version}", "rdma-core"];
     job.output(job.builder("")?.run("dpkg-query").args(query))
 }
 
 /// Has the apt of `root` fetch the source of its rdma-core into the cache's `folder`.
-pub(super) fn download(job: &mut Job<'_>, root: &Path, folder: &str) -> Result<PathBuf> {
+pub(super) fn download(job: &mut Job<'_>, root: Sandbox, folder: &str) -> Result<PathBuf> {
     let folder = job.cache.folder().join(folder);
     // These are the host's settings for reaching a mirror.
     fs::copy(job.cache.root().join("etc/apt/apt.conf.d/99mmdebstrap"), folder.join("apt.conf"))?;
     fs::write(folder.join("download"), DOWNLOAD)?;
-    let sandbox = Sandbox::read_only(root)?.bind(&folder, CACHE).chdir(CACHE).with_network();
+    let sandbox = root.bind(&folder, CACHE).chdir(CACHE).with_network();
     job.run(sandbox.run("sh").args(["-e", "download"]))?;
     let mut files = fs::read_dir(&folder)?.filter_map(|entry| Some(entry.ok()?.path()));
     files

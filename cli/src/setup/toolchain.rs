@@ -7,9 +7,11 @@ use anyhow::{Context, Result};
 use super::{debian::Config, job::Job};
 use crate::assets;
 
+pub(super) const SCRIPT: &str = "qemu-config/bundle/prepare-kernel";
+
 /// The variables that make a kernel build agree with the stock kernel of this release.
 pub(super) fn kernel_variables(job: &Job<'_>, release: &str) -> Result<[String; 2]> {
-    let compiler = stock_setting(job, release, "CONFIG_CC_VERSION_TEXT")?;
+    let compiler = stock_setting(job, release, "CC_VERSION_TEXT")?;
     let compiler = compiler.split_whitespace().next().unwrap_or_default();
     Ok([format!("CC={compiler}"), format!("KERNELRELEASE={release}")])
 }
@@ -18,16 +20,20 @@ fn stock_setting(job: &Job<'_>, release: &str, name: &str) -> Result<String> {
     let config = fs::read_to_string(
         job.cache.root().join(format!("usr/src/linux-headers-{release}/.config")),
     )?;
-    let value = config.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix('='));
-    Ok(value
-        .with_context(|| format!("the kernel {release} has no {name}"))?
-        .trim_matches('"')
+    Ok(setting(&config, name)
+        .with_context(|| format!("the kernel {release} has no CONFIG_{name}"))?
         .into())
+}
+
+/// The value of `CONFIG_name` in a kernel's configuration.
+pub(super) fn setting<'a>(config: &'a str, name: &str) -> Option<&'a str> {
+    let value = |line: &'a str| line.strip_prefix("CONFIG_")?.strip_prefix(name)?.strip_prefix('=');
+    config.lines().find_map(value).map(|value| value.trim_matches('"'))
 }
 
 /// Rebuilds the kernel's Rust crates, as the guest bundle does. Returns the compiler's version.
 pub(super) fn build_kernel_crates(job: &mut Job<'_>, release: &str) -> Result<String> {
-    let script = assets::text("qemu-config/bundle/prepare-kernel")?;
+    let script = assets::text(SCRIPT)?;
     assets::install(&job.fresh_folder("kernel")?.join("prepare"), script.as_bytes())?;
     job.run(job.builder("kernel")?.run("sh").args([
         "prepare",
@@ -35,5 +41,5 @@ pub(super) fn build_kernel_crates(job: &mut Job<'_>, release: &str) -> Result<St
         &format!("/usr/src/linux-source-{}.tar.xz", Config::load()?.kernel_series),
         ".",
     ]))?;
-    stock_setting(job, release, "CONFIG_RUSTC_VERSION_TEXT")
+    stock_setting(job, release, "RUSTC_VERSION_TEXT")
 }

@@ -62,7 +62,7 @@ struct Builder<'a> {
 impl Replay {
     pub(super) fn of(recordings: &Recordings, profile: &Profile) -> Option<Self> {
         let is_playable = |request: &&RecordedRequest| {
-            !request.header.opcode.is_local() && recordings.owners.contains_key(&request.peer.0)
+            request.header.opcode.has_data() && recordings.owners.contains_key(&request.peer.0)
         };
         let pages = recordings
             .hcas

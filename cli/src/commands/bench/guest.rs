@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     cluster::Cluster,
-    perftest::{self, Figure},
+    commands::perftest::{self, Figure},
     progress::Progress,
 };
 

@@ -19,7 +19,7 @@ use crate::{
     args::{DeviceAndAccel, FabricOptions},
     cache::Cache,
     cluster::Cluster,
-    perftest::{self, Figure},
+    commands::perftest::{self, Figure},
     process::{Process, tail},
     progress::Progress,
     sandbox::Sandbox,

@@ -10,7 +10,10 @@ mod roce;
 use anyhow::Result;
 
 use self::report::Report;
-use super::{measure_in, plain_cluster, print};
+use super::{
+    measure::{measure_in, plain_cluster},
+    print,
+};
 use crate::{
     args::{BenchOptions, BenchPart},
     cache::Cache,

@@ -32,6 +32,7 @@ pub(super) fn draw(report: &Report) -> Result<String> {
     let mut panels = vec![targets(report)];
     let units = [Unit::Microseconds, Unit::MillionsASecond, Unit::MibASecond];
     panels.extend(units.map(|unit| figures(report, unit)));
+    panels.retain(|panel| !panel.rows.is_empty());
     let height = |panel: &Panel| FRAME_HEIGHT + ROW_HEIGHT * panel.rows.len() as u32;
     let mut svg = String::new();
     {

@@ -5,8 +5,9 @@ use std::fs;
 use serde::Serialize;
 
 use crate::{
+    commands::perftest::Figure,
     host::accel::Accel,
-    perftest::Figure,
+    host::resources,
     table::{rounded, table},
 };
 
@@ -137,7 +138,7 @@ impl Report {
         Self {
             version: 1,
             cpu: model.map_or("an unknown CPU", |(_, name)| name.trim()).into(),
-            cores: std::thread::available_parallelism().map_or(1, usize::from),
+            cores: resources::cores(),
             accelerator: None,
             measurements: Vec::new(),
             ratios: Vec::new(),

@@ -12,7 +12,7 @@ use crate::{
     args::{DeviceAndAccel, Link},
     cache::Cache,
     cluster::Cluster,
-    perftest::{self, Figure},
+    commands::perftest::{self, Figure},
     progress::Progress,
 };
 

@@ -21,6 +21,7 @@ use vhca_sim::experiments::{
 use super::print;
 use crate::{
     args::{BadOption, ExperimentOptions},
+    host::resources,
     plot::PlotFile,
     profile,
     progress::Progress,
@@ -94,7 +95,7 @@ fn setting(experiment: &Experiment, key: &str, text: &str) -> Result<u32, String
 fn measure(experiment: &Experiment, profile: &Profile, trials: &[Trial]) -> Result<Vec<Point>> {
     let _progress = Progress::transient(format_args!("running {}", experiment.name));
     let next = Arc::new(AtomicUsize::new(0));
-    let cores = thread::available_parallelism().map_or(1, usize::from).min(trials.len());
+    let cores = resources::cores().min(trials.len());
     let workers = (0..cores).map(|_| {
         let (experiment, profile, trials, next) =
             (*experiment, *profile, trials.to_vec(), next.clone());

@@ -23,14 +23,10 @@ pub(super) fn arguments(options: &ServeOptions, topology: &Topology) -> Result<S
         ];
         let sockets = topology.hosted().zip(&options.socket).filter(|hca| hca.0 == node);
         for (index, (_, socket)) in sockets.enumerate() {
-            // A device can be unplugged only from a port of its own.
-            let port = format!("vhca-port{index}");
-            arguments
-                .push(("-device", format!("pcie-root-port,id={port},chassis={}", 200 + index)));
+            // On the root bus `device_del` is refused. Elsewhere it would abort QEMU 11.1.
             let socket = json!({"type": "unix", "path": whole(socket)?});
-            let device = format!(
-                r#"{{"driver":"vfio-user-pci","id":"vhca{index}","bus":"{port}","socket":{socket}}}"#
-            );
+            let device =
+                format!(r#"{{"driver":"vfio-user-pci","id":"vhca{index}","socket":{socket}}}"#);
             arguments.push(("-device", device));
         }
         if let Some(switch) = &options.ethernet {

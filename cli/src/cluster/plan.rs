@@ -1,0 +1,110 @@
+//! What is settled before any node starts.
+
+use std::{
+    env, fs,
+    os::unix::fs::FileTypeExt,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, bail, ensure};
+
+use crate::{
+    args::{BadOption, ClusterOptions, Link, SubnetManager},
+    cache::Cache,
+    device::DevicePlan,
+    host::{accel::Accel, resources},
+    setup::{Installation, Setup, Sources},
+};
+
+pub(crate) struct Plan {
+    pub(super) options: ClusterOptions,
+    pub(super) device: DevicePlan,
+    pub(super) accel: Accel,
+    /// The folder that the nodes share, if any.
+    pub(super) workdir: Option<PathBuf>,
+    pub(super) installation: Installation,
+}
+
+impl Plan {
+    /// Checks all that can be checked quickly, and then sets up if need be.
+    pub(crate) fn new(
+        cache: &Cache,
+        mut options: ClusterOptions,
+        workdir: Option<PathBuf>,
+    ) -> Result<Self> {
+        let implying = [
+            ("--rxe-nodes", !options.rxe_nodes.is_empty()),
+            ("--uplink", options.fabric.uplink.is_some()),
+        ];
+        options.machine.device.settle_link(options.sm, implying)?;
+        let mut device =
+            DevicePlan::new(&options.machine.device, &options.fabric, options.nodes.into())?;
+        if let (SubnetManager::Opensm, Some(hca)) = (options.sm, device.topology.out_of_reach()) {
+            bail!(
+                "opensm on node0 could not reach port 1 of the HCA `{hca}`; link it, or use --sm none or manual"
+            );
+        }
+        options.nodes = device.topology.nodes();
+        if let Some(node) = options.rxe_nodes.iter().find(|&&node| node >= options.nodes) {
+            let last = options.nodes - 1;
+            bail!(BadOption(format!(
+                "--rxe-nodes: there is no node{node}, since the last is node{last}; see --nodes"
+            )));
+        }
+        device.topology.set_foreign_nodes(&options.rxe_nodes);
+        check_server(&options.server, device.topology.hosted().count())?;
+        let accel = Accel::choose(options.machine.accel)?;
+        resources::require_memory(device.topology.own_nodes().len() as u8, options.memory_mib)?;
+        let guest = &mut options.guest;
+        guest.driver = guest.driver.as_deref().map(Sources::check_driver).transpose()?;
+        guest.kernel = guest.kernel.as_deref().map(std::path::absolute).transpose()?;
+        let installation = Setup::new(cache, None).ensure_for(
+            guest.kernel.as_deref(),
+            guest.driver.as_deref(),
+            guest.gdb,
+        )?;
+        Ok(Self { options, device, accel, workdir, installation })
+    }
+
+    pub(super) fn is_roce(&self) -> bool {
+        self.options.machine.device.link == Some(Link::Roce)
+    }
+}
+
+/// The sockets of `--server` must be there, one for each HCA.
+fn check_server(sockets: &[PathBuf], hcas: usize) -> Result<()> {
+    if !sockets.is_empty() && sockets.len() != hcas {
+        bail!(BadOption(format!(
+            "--server needs a socket for each HCA, which is {hcas}; see --nodes"
+        )));
+    }
+    for socket in sockets {
+        let facts = fs::metadata(socket)
+            .with_context(|| format!("cannot find the socket {}", socket.display()))?;
+        ensure!(facts.file_type().is_socket(), "{} is no socket", socket.display());
+    }
+    Ok(())
+}
+
+/// The caller's directory, unless it would hide a part of the guest's own system.
+pub(crate) fn working_directory() -> Result<PathBuf> {
+    let folder = env::current_dir().context("cannot find the current directory")?;
+    let hides = [
+        "/usr/bin",
+        "/usr/sbin",
+        "/usr/lib/x86_64-linux-gnu",
+        "/usr/share",
+        "/etc/ssh",
+        "/var/log",
+        "/run/sshd",
+        "/dev/shm",
+        "/opt/vhca/bin",
+    ];
+    let hides_system = hides.iter().any(|system| Path::new(system).starts_with(&folder));
+    ensure!(
+        !hides_system && !folder.starts_with("/proc") && !folder.starts_with("/sys"),
+        "the guests cannot share {}, since it would hide their own; run vhca in another directory",
+        folder.display()
+    );
+    Ok(folder)
+}

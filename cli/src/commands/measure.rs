@@ -1,0 +1,41 @@
+//! The clusters of vhca's own measurements.
+
+use anyhow::Result;
+
+use crate::{
+    args::{ClusterOptions, DeviceAndAccel, FabricOptions, SubnetManager, tools::GuestOptions},
+    cache::Cache,
+    cluster::{Cluster, Plan},
+};
+
+/// The options of a cluster for one of vhca's own measurements.
+pub(super) fn plain_cluster(
+    (nodes, cpus, memory_mib): (u8, u8, u64),
+    machine: DeviceAndAccel,
+) -> ClusterOptions {
+    ClusterOptions {
+        nodes,
+        fabric: FabricOptions::default(),
+        rxe_nodes: Vec::new(),
+        server: Vec::new(),
+        sm: SubnetManager::None,
+        cpus,
+        memory_mib,
+        timeout: None,
+        user: false,
+        host_network: false,
+        guest: GuestOptions::default(),
+        machine,
+    }
+}
+
+/// Boots a cluster, and runs `work` in it.
+pub(super) fn measure_in<T>(
+    cache: &Cache,
+    options: ClusterOptions,
+    work: impl FnOnce(&mut Cluster) -> Result<T>,
+) -> Result<T> {
+    let mut cluster = Cluster::boot(Plan::new(cache, options, None)?, &[])?;
+    let outcome = cluster.inject_faults().and_then(|()| work(&mut cluster));
+    cluster.shut_down(outcome)
+}
