@@ -102,8 +102,7 @@ impl<'m> Qp<'_, 'm> {
         let (end, mtu) = (self.end_of_requests(), self.context.mtu());
         // Each packet has these headers, with its own PSN, flags and operation.
         let template = self.headers(Service::Rc, Psn(0), Operation::ReadResponse(Position::ONLY));
-        // A WQE that has been rewritten since it was first sent can reach past the end.
-        while (end.wrapping_sub(self.context.requester.next.line) as i32) > 0 && burst.has_room() {
+        while self.context.requester.next.line != end && burst.has_room() {
             let cursor = self.context.requester.next;
             let line = self.send_line(cursor.line)?;
             let goes_on = match ShortWqe::parse(line, mtu.bytes()) {
@@ -112,7 +111,9 @@ impl<'m> Qp<'_, 'm> {
                 }
                 _ => {
                     let line = *line;
+                    // A WQE that has been rewritten since it was first sent can reach past the end.
                     self.send_wqe(&line, &template, burst)?
+                        && end.wrapping_sub(self.context.requester.next.line) as i32 > 0
                 }
             };
             if !goes_on {
