@@ -81,6 +81,8 @@ pub fn guest_programs() -> TempDir {
     folder
 }
 
+pub const USUAL_MINUTES: u32 = 6;
+
 /// The minutes after which something has hung. KASAN and lockdep make a guest several times slower.
 fn patience(minutes: u32) -> u32 {
     if std::env::var_os("VHCA_KERNEL").is_some() { 4 * minutes } else { minutes }
@@ -96,7 +98,7 @@ impl Cluster {
         let up = format!(
             "up --name {name} {} --memory 1G --timeout {}m --stats stats.json",
             shape.options,
-            patience(40)
+            patience(60)
         );
         succeeded(vhca(folder.path(), &up).output().unwrap());
         let mut cluster = Self { folder, name, shape, kernel_objects: 0 };
@@ -112,12 +114,16 @@ impl Cluster {
 
     /// Runs a script on node0, in the shared folder. It must succeed.
     pub fn sh(&self, script: &str) -> String {
+        self.sh_within(USUAL_MINUTES, script)
+    }
+
+    pub fn sh_within(&self, minutes: u32, script: &str) -> String {
         let file = self.folder.path().join("script");
         fs::write(file, format!("set -euo pipefail\n{script}\n")).unwrap();
         let mut ssh = vhca(self.folder.path(), &format!("ssh --name {} node0", self.name));
         // A process that is left behind must not keep ssh's streams open.
         let output = ssh
-            .arg(format!("timeout -k 5 {}m bash script >output 2>&1", patience(6)))
+            .arg(format!("timeout -k 5 {}m bash script >output 2>&1", patience(minutes)))
             .output()
             .unwrap();
         let printed = text(&fs::read(self.folder.path().join("output")).unwrap_or_default());

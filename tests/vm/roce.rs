@@ -41,7 +41,9 @@ pub fn trials() -> Vec<Trial> {
         shape.trial("perftests_latencies_work_with_soft_roce", |cluster| {
             ["", "-R"].iter().for_each(|options| perftest(cluster, &LATENCIES, options))
         }),
-        shape.trial("every_byte_crosses_to_and_from_soft_roce", |cluster| every_byte(cluster, "")),
+        shape.trial("every_byte_crosses_to_and_from_soft_roce", |cluster| {
+            every_byte(cluster, "", cluster::USUAL_MINUTES)
+        }),
         shape.trial("soft_roce_and_we_survive_a_loss_of_1_percent", loss),
         shape.trial("nvme_over_fabrics_works_with_soft_roce", storage),
         shape
@@ -71,10 +73,13 @@ fn perftest(cluster: &Cluster, programs: &[&str], options: &str) {
     }
 }
 
-fn every_byte(cluster: &Cluster, settings: &str) {
+fn every_byte(cluster: &Cluster, settings: &str, minutes: u32) {
     for (from, to) in BOTH_WAYS {
         assert_eq!(
-            cluster.sh(&format!("ssh {from} vhca-pair {to} env {settings} ./check-data")),
+            cluster.sh_within(
+                minutes,
+                &format!("ssh {from} vhca-pair {to} env {settings} ./check-data")
+            ),
             INTACT
         );
     }
@@ -166,7 +171,8 @@ fn partner(cluster: &Cluster) {
 fn loss(cluster: &Cluster) {
     cluster.vhca("fault drop=1%");
     perftest(cluster, &BANDWIDTHS, "");
-    every_byte(cluster, &format!("ACK_TIMEOUT={PATIENCE}"));
+    // Soft-RoCE finds each gap in the response to a READ only by its timeout.
+    every_byte(cluster, &format!("ACK_TIMEOUT={PATIENCE}"), 25);
     let rules: Value = serde_json::from_str(&cluster.vhca("fault --json")).unwrap();
     assert!(count(&rules[0], "strikes") > 1000);
     cluster.vhca("fault --clear");
