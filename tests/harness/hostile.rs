@@ -3,6 +3,7 @@
 use proptest::prelude::*;
 use vhca_abi::{
     command::{ContextKind, CreateKey},
+    cqe::CqeStatus,
     doorbell::{Doorbell, DoorbellKind},
     ids::Key,
     memory::{Access, Translation},
@@ -111,7 +112,7 @@ fn a_wqe_that_grows_while_its_queue_drains_lets_nothing_unannounced_out() {
     pair.sim.step();
     let before = pair.b.word(0);
     (0..4 * 8).for_each(|word| pair.a.qp.memory.store(word, draft.a.qp.memory.load(word)));
-    pair.sim.run_for(LONG);
+    assert_eq!(pair.after(LONG)[0], (1, CqeStatus::LOCAL_QP_OPERATION));
     assert_eq!(pair.b.word(0), before);
     assert_still_serving(&mut pair);
 }

@@ -111,9 +111,7 @@ impl<'m> Qp<'_, 'm> {
                 }
                 _ => {
                     let line = *line;
-                    // A WQE that has been rewritten since it was first sent can reach past the end.
                     self.send_wqe(&line, &template, burst)?
-                        && end.wrapping_sub(self.context.requester.next.line) as i32 > 0
                 }
             };
             if !goes_on {
@@ -174,6 +172,11 @@ impl<'m> Qp<'_, 'm> {
             return Err(
                 self.blame_send(CqeStatus::LOCAL_QP_OPERATION, "this card has no atomics".into())
             );
+        }
+        // In SQD the queue ends at a WQE's end, which the caller must not step over.
+        if u32::from(header.lines) > self.end_of_requests().wrapping_sub(first.line) {
+            let cause = "the WQE has grown since it was first sent".into();
+            return Err(self.blame_send(CqeStatus::LOCAL_QP_OPERATION, cause));
         }
         if self.context.transport == Transport::UD
             && !wqe.segment::<Path>().is_valid(self.units.link_layer)
