@@ -2,7 +2,7 @@
 
 use std::{
     fs,
-    io::{BufRead, BufReader, Write},
+    io::{BufRead, BufReader, Read, Write},
     os::unix::net::UnixStream,
     path::Path,
     process::{Command, Stdio},
@@ -11,6 +11,7 @@ use std::{
 
 use libtest_mimic::Trial;
 use rustix::process::Signal;
+use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::{
@@ -122,7 +123,7 @@ fn a_container_with_another_rdma_core_runs_perftest() {
 struct Vm {
     _qemu: Stopping,
     shell: BufReader<UnixStream>,
-    monitor: UnixStream,
+    monitor: BufReader<UnixStream>,
 }
 
 impl Vm {
@@ -132,7 +133,7 @@ impl Vm {
             "exec {qemu} -display none -nic none -kernel vmlinuz -initrd initrd \
              -append 'root=/dev/vda rw console=ttyS0 systemd.debug_shell=ttyS1 mitigations=off' \
              -drive file=disk,format=raw,if=virtio,cache=unsafe -serial file:console \
-             -serial unix:shell,server,nowait -monitor unix:monitor,server,nowait"
+             -serial unix:shell,server,nowait -qmp unix:monitor,server,nowait"
         );
         let mut command = vhca(folder, "build -- sh -c");
         let qemu = Stopping(command.arg(line).stderr(Stdio::inherit()).spawn().unwrap());
@@ -147,9 +148,21 @@ impl Vm {
             });
             stream.unwrap()
         });
-        let mut vm = Self { _qemu: qemu, shell: BufReader::new(shell), monitor };
+        let mut vm =
+            Self { _qemu: qemu, shell: BufReader::new(shell), monitor: BufReader::new(monitor) };
+        vm.tell_qemu("qmp_capabilities", json!({})).unwrap();
         vm.wait_for_boot();
         vm
+    }
+
+    fn tell_qemu(&mut self, command: &str, arguments: Value) -> Result<(), String> {
+        writeln!(self.monitor.get_mut(), "{}", json!({"execute": command, "arguments": arguments}))
+            .unwrap();
+        let mut lines = self.monitor.by_ref().lines().map(Result::unwrap);
+        let answer = lines
+            .find(|line| line.starts_with(r#"{"return""#) || line.starts_with(r#"{"error""#))
+            .unwrap();
+        if answer.starts_with(r#"{"return""#) { Ok(()) } else { Err(answer) }
     }
 
     fn wait_for_boot(&mut self) {
@@ -217,7 +230,7 @@ fn a_debian_vm_keeps_its_hca_through_reboots_and_takes_another() {
     let mut vm = Vm::start(
         folder,
         &format!(
-            "qemu-system-x86_64 -accel tcg -smp 2 {} -device pcie-root-port,id=spare",
+            "qemu-system-x86_64 -accel tcg -smp 2 {} -device pcie-root-port,id=spare,mem-reserve=16M",
             printed.trim()
         ),
     );
@@ -226,13 +239,17 @@ fn a_debian_vm_keeps_its_hca_through_reboots_and_takes_another() {
     vm.run("systemctl start vhca; test -S /run/vhca/hca0; systemctl stop vhca; ! systemctl is-failed vhca");
 
     // QEMU must refuse this, since it would abort.
-    writeln!(vm.monitor, "device_del vhca0").unwrap();
+    assert!(vm.tell_qemu("device_del", json!({"id": "vhca0"})).unwrap_err().contains("hotplug"));
     vm.run("echo 1 | tee /sys/class/infiniband/*/device/remove; test -z \"$(ls /sys/class/infiniband)\"");
     vm.run("echo 1 >/sys/bus/pci/rescan");
     vm.check_hca();
 
-    writeln!(vm.monitor, "device_add vfio-user-pci,bus=spare,socket.type=unix,socket.path=second")
-        .unwrap();
+    let socket = json!({"type": "unix", "path": "second"});
+    vm.tell_qemu(
+        "device_add",
+        json!({"driver": "vfio-user-pci", "bus": "spare", "socket": socket}),
+    )
+    .unwrap();
     vm.run("timeout 120 sh -c 'until [ $(ibv_devinfo | grep -c PORT_ACTIVE) = 2 ]; do sleep 1; done'; udevadm settle");
     let between = PERFTEST.replace("100 >", "100 -d $1 >").replace("100 127", "100 -d $2 127");
     assert!(
