@@ -125,7 +125,7 @@ static void timestamps(void)
 	uint64_t second = ibv_wc_read_completion_ts(cq);
 	struct ibv_qp_init_attr accepted = usual_qp(b.cq);
 	b.pd->handle += 1000;
-	CHECK(!ibv_create_qp(b.pd, &accepted) && errno == EINVAL);
+	CHECK(!ibv_create_qp(b.pd, &accepted) && errno == ENOENT);
 	b.pd->handle -= 1000;
 	CHECK(ibv_create_qp(b.pd, &accepted) && ibv_next_poll(cq) == ENOENT);
 	ibv_end_poll(cq);

@@ -121,7 +121,7 @@ fn a_container_with_another_rdma_core_runs_perftest() {
 
 /// A running VM, with a root shell on its second serial port.
 struct Vm {
-    _qemu: Stopping,
+    qemu: Stopping,
     shell: BufReader<UnixStream>,
     monitor: BufReader<UnixStream>,
 }
@@ -148,8 +148,7 @@ impl Vm {
             });
             stream.unwrap()
         });
-        let mut vm =
-            Self { _qemu: qemu, shell: BufReader::new(shell), monitor: BufReader::new(monitor) };
+        let mut vm = Self { qemu, shell: BufReader::new(shell), monitor: BufReader::new(monitor) };
         vm.tell_qemu("qmp_capabilities", json!({})).unwrap();
         vm.wait_for_boot();
         vm
@@ -260,8 +259,8 @@ fn a_debian_vm_keeps_its_hca_through_reboots_and_takes_another() {
     vm.wait_for_boot();
     vm.check_hca();
 
-    vm.run("sync");
-    drop(vm);
+    writeln!(vm.shell.get_mut(), "poweroff").unwrap();
+    eventually("QEMU has ended", || vm.qemu.0.try_wait().unwrap().is_some());
     Vm::start(folder, "./qemu.sh hca").check_hca();
     signal(&server.0, Signal::TERM);
     succeeded(server.output());

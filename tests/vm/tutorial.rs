@@ -29,17 +29,23 @@ fn its_changes_apply() {
     follow(|_, _| String::new(), |_, _| {});
 }
 
+/// The name of a cluster, which ends with the test.
+struct Kept(String);
+
+impl Drop for Kept {
+    fn drop(&mut self) {
+        crate::host::vhca(Path::new("/"), "down --name").arg(&self.0).output().unwrap();
+    }
+}
+
 fn it_goes_as_it_says() {
     cluster::shut_down();
-    let name = format!("test-{}-tutorial", std::process::id());
+    let name = Kept(format!("test-{}-tutorial", std::process::id()));
     let run = |top: &Path, script: &str| {
         let mut shell = Command::new("bash");
+        shell.args(["-ec", &format!("exec 2>&1\n{script}")]).current_dir(top).stdin(Stdio::null());
         shell
-            .args(["-ec", &format!("exec 2>&1; trap 'scripts/vhca down' ERR\n{script}")])
-            .current_dir(top)
-            .stdin(Stdio::null());
-        shell
-            .env("VHCA_CLUSTER", &name)
+            .env("VHCA_CLUSTER", &name.0)
             .env("CARGO_TARGET_DIR", concat!(env!("CARGO_TARGET_TMPDIR"), "/tutorial"));
         succeeded(shell.output().unwrap())
     };
