@@ -56,6 +56,8 @@ fn run_passes_arguments_streams_and_status_through() {
         [b"", b"two words", b"$HOME `id` *", b"line\nbreak 'q\"", b"--nodes", b"\xff\xfe"];
     let script = r#"printf '%s\0' "$@"; cat; echo warning >&2; sleep 1000 2>&1 >/dev/null & sleep 1000 & exit 42"#;
     let mut command = run(folder.path(), "", script);
+    // With a kernel of the user's, vhca also says that it builds the driver.
+    command.env_remove("VHCA_KERNEL");
     let mut child = command
         .arg("bash")
         .args(arguments.map(OsStr::from_bytes))

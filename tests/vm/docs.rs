@@ -20,8 +20,6 @@ const OWN_TESTS: [&str; 2] = ["recipes.md", "tutorial.md"];
 /// A command with one of these needs a second terminal, or something that the reader brings.
 const NEEDS_MORE: [&str; 7] =
     ["gdb", "--kernel", "--uplink", "--server", "--driver", "vhca serve", "vhca provider"];
-/// This one shows a failure.
-const FAILS: &str = "fail-registration";
 
 pub fn trials() -> Vec<Trial> {
     let has_commands = |page: &PathBuf| {
@@ -67,13 +65,7 @@ fn follow(page: &Path) {
         "trap 'vhca down || true' EXIT; cp -r \"$VHCA_SOURCE/examples\" .; cp examples/project/transfer.c app.c
         vhca build -- gcc -o app app.c -libverbs\n",
     );
-    for command in commands(page) {
-        script += &if command.contains(FAILS) {
-            format!("if {command}; then exit 1; fi\n")
-        } else {
-            format!("{command}\n")
-        };
-    }
+    script += &commands(page).join("\n");
     let program = PathBuf::from(vhca(folder.path(), "").get_program());
     let path = format!("{}:{}", program.parent().unwrap().display(), env::var("PATH").unwrap());
     let mut bash = Command::new("timeout");

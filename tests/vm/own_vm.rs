@@ -20,7 +20,7 @@ use crate::{
 };
 
 const PERFTEST: &str = "ib_write_bw -n 100 >/dev/null &
-    until grep -q ':4853 ' /proc/net/tcp*; do sleep 0.2; done; ib_write_bw -n 100 127.0.0.1 && wait $!";
+    until grep -q ':4853 [0:]* 0A' /proc/net/tcp*; do sleep 0.2; done; ib_write_bw -n 100 127.0.0.1 && wait $!";
 
 pub fn trials() -> Vec<Trial> {
     let usual = trials!("own_vm": the_bundle_says_what_a_kernel_lacks);
