@@ -210,8 +210,17 @@ fn objects_left() {
     });
     assert_reported("objects-left: QP 4: the driver turned bus mastering off", |pair| {
         let (hca, bus) = pair.sim.fabric.slot(0);
-        hca.write_config(bus, 4, &[0]);
+        hca.write_config(bus, 4, &[2]);
     });
+}
+
+#[test]
+fn a_machine_that_restarts_is_no_breach() {
+    let mut pair = checked(1);
+    let (hca, bus) = pair.sim.fabric.slot(0);
+    hca.write_config(bus, 4, &[0]);
+    pair.sim.probe(0).unwrap();
+    assert_eq!(breaches(&mut pair), [""; 0]);
 }
 
 #[test]

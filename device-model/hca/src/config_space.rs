@@ -67,6 +67,10 @@ impl ConfigSpace {
         u32::from(self.bytes[COMMAND_AND_STATUS]) & COMMAND_BUS_MASTER != 0
     }
 
+    pub(crate) fn decodes_memory(&self) -> bool {
+        u32::from(self.bytes[COMMAND_AND_STATUS]) & COMMAND_MEMORY != 0
+    }
+
     fn define(&mut self, offset: usize, value: u32, writable: u32) {
         self.bytes[offset..offset + 4].copy_from_slice(&value.to_le_bytes());
         self.writable[offset..offset + 4].copy_from_slice(&writable.to_le_bytes());

@@ -7,11 +7,7 @@ use vhca_abi::{
 };
 
 use crate::{
-    Bus, Hca, State, Time,
-    device::Device,
-    fault::Fault,
-    journal::Object,
-    strict::{Strict, StrictRule},
+    Bus, Hca, State, Time, device::Device, fault::Fault, journal::Object, strict::StrictRule,
 };
 
 impl Hca {
@@ -30,7 +26,12 @@ impl Hca {
         let was_running = self.device().is_some();
         self.config_space.write(offset, data);
         if was_running && self.device().is_none() {
-            bus.check_farewell("turned bus mastering off");
+            // QEMU turns the BARs off too when the machine restarts, which is no driver's doing.
+            if self.config_space.decodes_memory() {
+                bus.check_farewell("turned bus mastering off");
+            } else {
+                bus.forget_driver();
+            }
         }
     }
 
@@ -103,7 +104,7 @@ impl Hca {
     }
 
     fn start(&mut self, bus: &Bus) {
-        bus.with_strict(|strict| *strict = Strict::default());
+        bus.forget_driver();
         // These tell QPs apart by the ids of their buffers, which now begin again.
         bus.injection.borrow_mut().forget_qps();
         bus.tracer.iter().for_each(|tracer| tracer.borrow_mut().forget_qps());

@@ -89,6 +89,11 @@ impl Bus {
         });
     }
 
+    /// The driver is gone, with no chance to clean up.
+    pub(crate) fn forget_driver(&self) {
+        self.with_strict(|strict| *strict = Strict::default());
+    }
+
     /// The driver is letting go of a running device, in the way that `how` says.
     pub(crate) fn check_farewell(&self, how: &str) {
         self.audit();
