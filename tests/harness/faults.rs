@@ -101,6 +101,16 @@ fn corruption_shows_in_the_crc_unless_it_is_asked_not_to() {
 }
 
 #[test]
+fn silent_corruption_passes_over_packets_with_no_payload() {
+    let mut pair = Pair::new();
+    pair.inject("corrupt,crc=good");
+    pair.post(1, Op::WRITE, 0, 0);
+    assert_eq!((pair.settle(), pair.sim.fabric.rules()[0].strikes), (vec![(1, OK)], 0));
+    pair.post(2, Op::WRITE, 0, 8);
+    assert_eq!((pair.settle(), pair.sim.fabric.rules()[0].strikes), (vec![(2, OK)], 1));
+}
+
+#[test]
 fn a_reordered_packet_follows_the_next() {
     let packets = transfer(Pair::new(), "reorder,nth=3").0;
     let psns: Vec<_> = packets

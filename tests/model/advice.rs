@@ -269,6 +269,17 @@ fn a_phase_of_long_messages_and_one_of_short_ones_keep_their_shares() {
     assert!((bytes / (REGION * 150 / 128 / 3) as f64 - 1.0).abs() < 0.03, "{bytes}");
 }
 
+#[test]
+fn an_atomic_write_is_not_played() {
+    let mut pair = Pair::new();
+    Recordings::start(&mut pair.sim.fabric);
+    let usual = request(1, SendOpcode::ATOMIC_WRITE, pair.b.region.sge(0, 8));
+    pair.post_list(SendRequest { segment: operands(1, 0), ..usual }, &[]);
+    assert_eq!(pair.settle(), [(1, OK)]);
+    let report = Recordings::take(&mut pair.sim.fabric).advise(&Profile::named("cib").unwrap());
+    assert!(report.unwrap().is_none());
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { cases: ProptestConfig::default().cases / 32, failure_persistence: None, ..Default::default() })]
 
