@@ -10,6 +10,7 @@ pub mod advice;
 mod context;
 mod cq;
 mod driver;
+mod error;
 pub mod experiments;
 mod keys;
 mod machine;
@@ -19,7 +20,7 @@ mod qp;
 mod srq;
 pub mod timing;
 
-use std::{error::Error, net::Ipv4Addr, time::Duration};
+use std::{net::Ipv4Addr, time::Duration};
 
 use vhca_abi::{
     command::{LinkLayer, SetGid, Status},
@@ -35,6 +36,7 @@ use self::driver::Driver;
 pub use self::{
     context::Context,
     cq::{Completion, Cq},
+    error::Error,
     keys::Region,
     machine::{Machine, Memory},
     paging::PagedRegion,
@@ -56,7 +58,10 @@ pub struct Sim {
 
 impl Sim {
     /// A fabric of `nodes` nodes on one switch. Node N has the LID N + 1.
-    pub fn new(nodes: usize, config: impl Into<Config>) -> Result<Self, Box<dyn Error>> {
+    pub fn new(
+        nodes: usize,
+        config: impl Into<Config>,
+    ) -> Result<Self, Box<dyn std::error::Error>> {
         Self::with_topology(&Topology::star(nodes)?, Addressing::Preset, config)
     }
 
@@ -65,7 +70,7 @@ impl Sim {
         topology: &Topology,
         addressing: Addressing,
         config: impl Into<Config>,
-    ) -> Result<Self, Box<dyn Error>> {
+    ) -> Result<Self, Box<dyn std::error::Error>> {
         let mut machines = Vec::new();
         let plug = || {
             Machine::new().map(|machine| {

@@ -68,8 +68,17 @@ fn perftest_runs_through_libvfio_user() {
     };
     assert_failed(run("--server a,b").arg("true").output().unwrap(), 2, &["a socket for each HCA"]);
     assert_failed(run("--server server").arg("true").output().unwrap(), 125, &["is no socket"]);
-    let perftest = "for test in write_bw read_bw 'send_lat -e'; do vhca-pair node1 ib_$test -F -s 4096 -n 200; done";
-    let printed = succeeded(run("--nodes 2 --server a,b").arg(perftest).output().unwrap());
+    let perftest = "touch up
+        for test in write_bw read_bw 'send_lat -e'; do vhca-pair node1 ib_$test -F -s 4096 -n 200; done
+        until test -e asked; do sleep 0.1; done";
+    let name = format!("--name test-{}-served", std::process::id());
+    let mut cluster = run(&format!("{name} --nodes 2 --server a,b"));
+    let mut cluster = Stopping(cluster.arg(perftest).spawn().unwrap());
+    eventually("it is up", || folder.path().join("up").exists());
+    let refusal = vhca(folder.path(), &format!("inspect {name} qps")).output().unwrap();
+    assert_failed(refusal, 125, &["those of --server"]);
+    fs::write(folder.path().join("asked"), "").unwrap();
+    let printed = succeeded(cluster.output());
     let results =
         printed.lines().filter(|line| line.split_whitespace().take(2).eq(["4096", "200"]));
     assert_eq!(results.count(), 3, "{printed}");

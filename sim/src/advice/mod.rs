@@ -14,7 +14,7 @@ use vhca_hca::{Activity, Recording, Traffic};
 use vhca_profile::Profile;
 
 use self::{changes::Change, replay::Replay};
-use crate::timing::{Error, Resource};
+use crate::{Error, timing::Resource};
 
 /// What the HCAs of a fabric have recorded.
 pub struct Recordings {

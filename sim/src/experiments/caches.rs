@@ -7,9 +7,10 @@ use super::{
     CORES, Experiment, Outcome, REQUESTS, Setting, Settings, Sweep, messages::add_clients, random,
 };
 use crate::{
+    Error,
     machine::HUGE_PAGE_SHIFT,
     timing::{
-        Card, Error,
+        Card,
         workload::{Place, RegionSpec, Request, SMALL_PAGE_SHIFT, Thread, Workload},
     },
 };

@@ -12,7 +12,7 @@ use vhca_abi::{
 use vhca_fabric::{Addressing, Dispersion, Topology};
 
 use super::{Experiment, Outcome, Setting, Settings, Sweep, random};
-use crate::{Sim, timing::Error};
+use crate::{Error, Sim};
 
 /// Each flow's WRITEs, of random lengths up to `size`.
 const MESSAGES: usize = 32;
@@ -50,7 +50,7 @@ fn fat_tree(nodes_per_leaf: usize, spines: usize) -> Result<Topology, Error> {
         text.extend((0..spines).map(|spine| link(format!("leaf{leaf}"), format!("spine{spine}"))));
     }
     text.extend((0..spines).map(|spine| format!("[[switch]]\nname = 'spine{spine}'\nports = 2\n")));
-    Topology::parse(text.as_bytes()).map_err(|error| Error::Host(error.to_string()))
+    Topology::parse(text.as_bytes()).map_err(Error::host)
 }
 
 fn run(
@@ -62,7 +62,7 @@ fn run(
     let mut topology = fat_tree(nodes, spines)?;
     topology.dispersion = dispersion;
     let mut sim = Sim::with_topology(&topology, Addressing::Preset, vhca_hca::Config::default())
-        .map_err(|error| Error::Host(error.to_string()))?;
+        .map_err(Error::host)?;
     let uplinks = |sim: &Sim| {
         sim.fabric.stats().switches[0].links[nodes..]
             .iter()

@@ -10,7 +10,7 @@ use super::{
     CORES, Experiment, Outcome, Settings, Sweep,
     rpc::{self, Caller, Design, Service},
 };
-use crate::timing::{Core, Error};
+use crate::{Error, timing::Core};
 
 const KEY_BYTES: usize = 16;
 const VALUE_BYTES: usize = 32;

@@ -12,7 +12,10 @@ use vhca_profile::Profile;
 use vhca_wire::{TagHeader, TagKind};
 
 use super::{Experiment, Outcome, Setting, Settings, Sweep};
-use crate::timing::{Card, Data, Duty, Error, Model};
+use crate::{
+    Error,
+    timing::{Card, Data, Duty, Model},
+};
 
 pub(super) const EXPERIMENT: Experiment = Experiment {
     name: "matching",

@@ -4,9 +4,12 @@ use vhca_abi::{limits::MAX_INLINE, qp::Transport, wqe::SendOpcode};
 use vhca_profile::Profile;
 
 use super::{CORES, Experiment, Outcome, REQUESTS, Setting, Settings, Sweep, random};
-use crate::timing::{
-    Card, Error,
-    workload::{Place, Request, Thread, Workload},
+use crate::{
+    Error,
+    timing::{
+        Card,
+        workload::{Place, Request, Thread, Workload},
+    },
 };
 
 const BATCH: Setting = Setting::new("batch", "the requests for each doorbell", 1..=1024);

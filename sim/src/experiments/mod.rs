@@ -16,7 +16,10 @@ use std::ops::RangeInclusive;
 
 use vhca_profile::Profile;
 
-use crate::timing::{Error, Measurement, Resource};
+use crate::{
+    Error,
+    timing::{Measurement, Resource},
+};
 
 /// The requests over which a rate is measured.
 const REQUESTS: u64 = 30_000;

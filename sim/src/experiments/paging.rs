@@ -9,8 +9,8 @@ use vhca_profile::Profile;
 
 use super::{Experiment, Outcome, Setting, Settings, Sweep};
 use crate::{
-    PagedRegion,
-    timing::{Card, Core, Data, Duty, Error, Model, Sender, workload::SMALL_PAGE_SHIFT},
+    Error, PagedRegion,
+    timing::{Card, Core, Data, Duty, Model, Sender, workload::SMALL_PAGE_SHIFT},
 };
 
 pub(super) const EXPERIMENT: Experiment = Experiment {

@@ -11,7 +11,7 @@ use vhca_abi::{
 use vhca_profile::Profile;
 
 use super::{Experiment, Outcome, Setting, Settings, Sweep};
-use crate::{Sim, timing::Error};
+use crate::{Error, Sim};
 
 pub(super) const EXPERIMENT: Experiment = Experiment {
     name: "srq",
@@ -58,8 +58,7 @@ fn attempt(
     depth: u32,
 ) -> Result<Option<(u32, usize)>, Error> {
     let [peers, active, burst] = ["peers", "active", "burst"].map(|name| settings.get(name));
-    let mut sim =
-        Sim::new(2, vhca_hca::Config::default()).map_err(|error| Error::Host(error.to_string()))?;
+    let mut sim = Sim::new(2, vhca_hca::Config::default()).map_err(Error::host)?;
     let (sender, receiver) = (sim.open(0)?, sim.open(1)?);
     let (mut sent, mut received) =
         (sim.create_cq(&sender, 1)?, sim.create_cq(&receiver, active * burst)?);

@@ -16,8 +16,8 @@ use vhca_profile::Profile;
 
 use super::{Outcome, REQUESTS, Setting};
 use crate::{
-    QpHandle, Region,
-    timing::{Card, Core, Data, Duty, Endpoint, Error, Model, Notice, datagram_to},
+    Error, QpHandle, Region,
+    timing::{Card, Core, Data, Duty, Endpoint, Model, Notice, datagram_to},
 };
 
 pub(super) const BATCH: Setting =

@@ -18,8 +18,8 @@ use super::{
     rpc::{self, Caller, Design, Service},
 };
 use crate::{
-    Region,
-    timing::{Card, Core, Data, Duty, Error, Model, Sender},
+    Error, Region,
+    timing::{Card, Core, Data, Duty, Model, Sender},
 };
 
 /// The atomics that a client has in progress.

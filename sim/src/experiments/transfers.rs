@@ -10,7 +10,10 @@ use vhca_abi::{
 use vhca_profile::Profile;
 
 use super::{Experiment, Outcome, Setting, Settings, Sweep};
-use crate::timing::{Card, Core, Data, Duty, Endpoint, Error, Model, workload::SMALL_PAGE_SHIFT};
+use crate::{
+    Error,
+    timing::{Card, Core, Data, Duty, Endpoint, Model, workload::SMALL_PAGE_SHIFT},
+};
 
 /// The most that a WQE which is written to the card whole can hold.
 const PUSHED_INLINE: u32 = 220;

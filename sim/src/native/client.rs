@@ -12,8 +12,7 @@ use vhca_abi::{
 };
 use vhca_wire::Mtu;
 
-use super::Error;
-use crate::{Context, Cq, Qp, Region, Settings, Sim};
+use crate::{Context, Cq, Error, Qp, Region, Settings, Sim};
 
 /// The requests that one doorbell announces, as with perftest's `-l 16`.
 pub(super) const BATCH: usize = 16;

@@ -13,7 +13,7 @@ use std::{
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use vhca_abi::limits::PAGE_BYTES;
 
-use super::Error;
+use crate::Error;
 
 /// The first two cores that this process may use.
 #[derive(Clone, Copy)]
@@ -25,7 +25,7 @@ pub struct Cores {
 impl Cores {
     /// Finds them.
     pub fn find() -> Result<Self, Error> {
-        let allowed = sched_getaffinity(None).map_err(host_error)?;
+        let allowed = sched_getaffinity(None).map_err(Error::host)?;
         let mut cores = (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core));
         let (first, second) = cores.next().zip(cores.next()).ok_or(Error::OneCore)?;
         Ok(Self { allowed, pair: [first, second] })
@@ -77,14 +77,14 @@ impl Cores {
                 started.wait();
                 beside();
             });
-            other.map_err(host_error)?;
+            other.map_err(Error::host)?;
             let pinned = pin(self.pair[0]);
             started.wait();
             // `beside` ends only when `here` tells it to, so that must run in any case.
             let value = here();
             pinned.map(|()| value)
         });
-        sched_setaffinity(None, &self.allowed).map_err(host_error)?;
+        sched_setaffinity(None, &self.allowed).map_err(Error::host)?;
         outcome
     }
 }
@@ -92,11 +92,7 @@ impl Cores {
 fn pin(core: usize) -> Result<(), Error> {
     let mut set = CpuSet::new();
     set.set(core);
-    sched_setaffinity(None, &set).map_err(host_error)
-}
-
-fn host_error(error: impl ToString) -> Error {
-    Error::Host(error.to_string())
+    sched_setaffinity(None, &set).map_err(Error::host)
 }
 
 /// The bytes a second at which one thread copies the same cached MiB, a page at a time.

@@ -7,14 +7,7 @@ mod cores;
 
 use std::time::{Duration, Instant};
 
-use vhca_abi::{
-    command::Status,
-    cqe::CqeStatus,
-    memory::Access,
-    pci::Register,
-    ring::{DeviceGone, PostError},
-    wqe::SendOpcode,
-};
+use vhca_abi::{memory::Access, pci::Register, wqe::SendOpcode};
 use vhca_hca::Config;
 use vhca_server::Engine;
 
@@ -23,51 +16,10 @@ pub use self::{
     client::Population,
     cores::{Cores, copy_rate},
 };
-use crate::Sim;
+use crate::{Error, Sim};
 
 /// The size of a small message.
 pub const SMALL: usize = 8;
-
-/// Why there is no figure.
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    /// The two threads would take turns.
-    #[error("the native benchmark needs two cores, and this process may use only one")]
-    OneCore,
-    /// The host refused memory, or a core.
-    #[error("cannot set the native benchmark up: {0}")]
-    Host(String),
-    /// A command failed.
-    #[error("the device refused a command: {0:?}")]
-    Command(Status),
-    /// A post failed.
-    #[error("a request could not be posted: {0:?}")]
-    Post(PostError),
-    /// A request failed.
-    #[error("a request failed: {0:?}")]
-    Completion(CqeStatus),
-    /// The device failed.
-    #[error("the device has stopped")]
-    Stopped,
-}
-
-impl From<Status> for Error {
-    fn from(status: Status) -> Self {
-        Self::Command(status)
-    }
-}
-
-impl From<PostError> for Error {
-    fn from(error: PostError) -> Self {
-        Self::Post(error)
-    }
-}
-
-impl From<DeviceGone> for Error {
-    fn from(_: DeviceGone) -> Self {
-        Self::Stopped
-    }
-}
 
 /// Two HCAs with their QPs, and an engine that runs during each measurement.
 pub struct Bench {
@@ -224,5 +176,5 @@ pub fn registration_time(config: Config, bytes: usize) -> Result<Duration, Error
 }
 
 fn two_nodes(config: Config) -> Result<Sim, Error> {
-    Sim::new(2, config).map_err(|error| Error::Host(error.to_string()))
+    Sim::new(2, config).map_err(Error::host)
 }

@@ -15,12 +15,12 @@ use vhca_abi::{
 use vhca_hca::Activity;
 
 use super::{
-    Error, World,
+    World,
     clock::{Clock, Mailbox},
     nic::{Job, Nic},
     resource::Server,
 };
-use crate::{Completion, Cq, Memory, PagedRegion, Sim, Tags};
+use crate::{Completion, Cq, Error, Memory, PagedRegion, Sim, Tags};
 
 /// To pin a page, the kernel reads its entry in the page table, counts a reference, and writes its
 /// address into the card's table.

@@ -23,12 +23,10 @@ use std::{
 };
 
 use vhca_abi::{
-    command::Status,
-    cqe::CqeStatus,
     ids::Lid,
     memory::Access,
     qp::{QpState, Transport},
-    ring::{DeviceGone, PostError, QpCapacity},
+    ring::QpCapacity,
     tags::{RENDEZVOUS_WQES, TagShape},
     wqe::Sge,
 };
@@ -47,57 +45,10 @@ use self::{
     resource::{Pipe, Server},
     unit::{Unit, Worker},
 };
-use crate::{Qp, QpHandle, Region, Settings, Sim, Srq, Tags};
+use crate::{Error, Qp, QpHandle, Region, Settings, Sim, Srq, Tags};
 
 /// A resource limits the rate if it is busy for this share of the time.
 const SATURATED: f64 = 0.8;
-
-/// Why the model has no figure.
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    /// The host refused memory.
-    #[error("cannot set the model up: {0}")]
-    Host(String),
-    /// A command failed.
-    #[error("the modelled device refused a command: {0:?}")]
-    Command(Status),
-    /// A post failed.
-    #[error("a request could not be posted in the model: {0:?}")]
-    Post(PostError),
-    /// A request failed.
-    #[error("a request failed in the model: {0:?}")]
-    Completion(CqeStatus),
-    /// A packet or a completion has gone missing.
-    #[error("the model has come to a halt, or has lost a message")]
-    Lost,
-    /// A program got a wrong answer.
-    #[error("{0}")]
-    WrongAnswer(&'static str),
-    /// The settings ask for too much.
-    #[error("{0}")]
-    TooLarge(&'static str),
-    /// The profile lacks what is needed.
-    #[error("this profile has no {0}")]
-    Lacks(&'static str),
-}
-
-impl From<Status> for Error {
-    fn from(status: Status) -> Self {
-        Self::Command(status)
-    }
-}
-
-impl From<PostError> for Error {
-    fn from(error: PostError) -> Self {
-        Self::Post(error)
-    }
-}
-
-impl From<DeviceGone> for Error {
-    fn from(_: DeviceGone) -> Self {
-        Self::Lost
-    }
-}
 
 /// What all tasks share.
 struct World {
@@ -156,9 +107,8 @@ impl Measurement {
 
 impl Model {
     pub(crate) fn new(cards: &[Card]) -> Result<Self, Error> {
-        let host_error = |error: &dyn std::fmt::Display| Error::Host(error.to_string());
-        let least = CacheSize::new(1).map_err(|error| host_error(&error))?;
-        let mut sim = Sim::new(cards.len(), least).map_err(|error| host_error(&error))?;
+        let least = CacheSize::new(1).map_err(Error::host)?;
+        let mut sim = Sim::new(cards.len(), least).map_err(Error::host)?;
         let (mut nics, mut servers) = (Vec::new(), Vec::new());
         for (node, &card) in cards.iter().enumerate() {
             sim.fabric.slot(node).0.configure(card.config());

@@ -11,14 +11,14 @@ use vhca_hca::{Activity, Burst, Bus, Hca, Role, Time, Train, Turn};
 use vhca_wire::Headers;
 
 use super::{
-    Card, Error, World,
+    Card, World,
     clock::Mailbox,
     cost::Cost,
     host::Inbox,
     resource::{Pipe, Server},
     unit::Unit,
 };
-use crate::{Context, Sim};
+use crate::{Context, Error, Sim};
 
 /// The model loses nothing and runs no timer, so the HCAs' own clock stands still.
 const FROZEN: fn() -> Time = Time::default;

@@ -11,10 +11,10 @@ use vhca_abi::{
 };
 
 use super::{
-    Core, Data, Error, Receiver, Sender,
+    Core, Data, Receiver, Sender,
     workload::{Place, Request, Thread},
 };
-use crate::{QpHandle, Settings};
+use crate::{Error, QpHandle, Settings};
 
 /// The receives that a QP has posted. Each is posted again as soon as it has completed.
 pub(super) const RECEIVES: u32 = 256;

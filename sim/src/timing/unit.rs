@@ -11,13 +11,14 @@ use vhca_hca::{Role, Traffic};
 use vhca_wire::{Operation, Service};
 
 use super::{
-    Error, Resource, World,
+    Resource, World,
     clock::Mailbox,
     cost::Cost,
     host::{Inbox, Notice},
     nic::{Input, Job, Jobs, Nic, Packet, Step},
     resource::Server,
 };
+use crate::Error;
 
 /// The link is lossless: UC and UD wait while the unit that they send to has this many packets. RC
 /// is held back by its own window.

@@ -10,9 +10,10 @@ use vhca_abi::{
 };
 
 use super::{
-    Card, Duty, Error, Measurement, Model,
+    Card, Duty, Measurement, Model,
     player::{Queue, RECEIVES, Runner, Sink},
 };
+use crate::Error;
 
 pub(crate) const SMALL_PAGE_SHIFT: u8 = PAGE_BYTES.ilog2() as u8;
 

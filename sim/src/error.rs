@@ -1,0 +1,68 @@
+//! What the native benchmark and the timing model fail with.
+
+use std::fmt::Display;
+
+use vhca_abi::{
+    command::Status,
+    cqe::CqeStatus,
+    ring::{DeviceGone, PostError},
+};
+
+/// Why there is no figure.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// The two threads of the native benchmark would take turns.
+    #[error("the native benchmark needs two cores, and this process may use only one")]
+    OneCore,
+    /// The host refused memory, or a core.
+    #[error("cannot set the measurement up: {0}")]
+    Host(String),
+    /// A command failed.
+    #[error("the device refused a command: {0:?}")]
+    Command(Status),
+    /// A post failed.
+    #[error("a request could not be posted: {0:?}")]
+    Post(PostError),
+    /// A request failed.
+    #[error("a request failed: {0:?}")]
+    Completion(CqeStatus),
+    /// The device failed.
+    #[error("the device has stopped")]
+    Stopped,
+    /// A packet or a completion has gone missing.
+    #[error("the model has come to a halt, or has lost a message")]
+    Lost,
+    /// A program got a wrong answer.
+    #[error("{0}")]
+    WrongAnswer(&'static str),
+    /// The settings ask for too much.
+    #[error("{0}")]
+    TooLarge(&'static str),
+    /// The profile lacks what is needed.
+    #[error("this profile has no {0}")]
+    Lacks(&'static str),
+}
+
+impl Error {
+    pub(crate) fn host(cause: impl Display) -> Self {
+        Self::Host(cause.to_string())
+    }
+}
+
+impl From<Status> for Error {
+    fn from(status: Status) -> Self {
+        Self::Command(status)
+    }
+}
+
+impl From<PostError> for Error {
+    fn from(error: PostError) -> Self {
+        Self::Post(error)
+    }
+}
+
+impl From<DeviceGone> for Error {
+    fn from(_: DeviceGone) -> Self {
+        Self::Stopped
+    }
+}
