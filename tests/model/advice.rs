@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use proptest::prelude::*;
+use proptest::{prelude::*, test_runner::TestRunner};
 use vhca_abi::{
     command::{ContextKind, CreateKey},
     ids::{DmaAddress, Key},
@@ -280,34 +280,42 @@ fn an_atomic_write_is_not_played() {
     assert!(report.unwrap().is_none());
 }
 
-proptest! {
-    #![proptest_config(ProptestConfig { cases: ProptestConfig::default().cases / 32, failure_persistence: None, ..Default::default() })]
-
-    #[test]
-    fn any_requests_can_be_played_even_those_that_fail(
-        posts in prop::collection::vec((0..3usize, 1..=8u8, prop_oneof![0..600u32, 0..1u32 << 30], any::<[bool; 4]>(), any::<u64>()), 1..40),
-        profile in prop::sample::select(vec!["cx3", "cib"]),
-    ) {
+#[test]
+fn any_requests_can_be_played_even_those_that_fail() {
+    // A case takes seconds, and `proptest!` would put all of PROPTEST_CASES back.
+    let cases = (ProptestConfig::default().cases / 128).max(8);
+    let config = ProptestConfig { cases, failure_persistence: None, ..Default::default() };
+    let length = prop_oneof![0..600u32, 0..1u32 << 30];
+    let post = (0..3usize, 1..=8u8, length, any::<[bool; 4]>(), any::<u64>());
+    let inputs = (prop::collection::vec(post, 1..40), prop::sample::select(vec!["cx3", "cib"]));
+    let outcome = TestRunner::new(config).run(&inputs, |(posts, profile)| {
         let mut sim = Sim::new(2, vhca_hca::Config::default()).unwrap();
         Recordings::start(&mut sim.fabric);
         let mut pairs = [Transport::RC, Transport::UC, Transport::UD].map(|transport| {
-            let [a, b] = [0, usize::from(transport != Transport::UC)].map(|node| End::of(transport, &mut sim, node));
+            let [a, b] = [0, usize::from(transport != Transport::UC)]
+                .map(|node| End::of(transport, &mut sim, node));
             sim.connect(&a.qp, &b.qp, Settings::default(), QpState::RTS).unwrap();
             sim.connect(&b.qp, &a.qp, Settings::default(), QpState::RTS).unwrap();
             [a, b]
         });
-        for (pair, opcode, length, [is_backwards, is_signalled, is_inline, rings], address) in posts {
+        for (pair, opcode, length, [is_backwards, is_signalled, is_inline, rings], address) in posts
+        {
             let ([a, b], opcode) = (&mut pairs[pair], SendOpcode(opcode));
             let (from, to) = if is_backwards { (b, a) } else { (a, b) };
             let flags = SendFlags::SIGNALLED.when(is_signalled);
-            let mut request = SendRequest { flags, ..request(0, opcode, Sge { address, ..to.region.sge(0, 0) }) };
+            let mut request =
+                SendRequest { flags, ..request(0, opcode, Sge { address, ..to.region.sge(0, 0) }) };
             if pair == 2 {
                 let path = Path { lid: sim.lid(to.context.node), ..Path::default() };
                 (request.segment, request.target) = (Segment::Datagram(path), to.qp.number.0);
             }
             let length = if opcode.is_atomic() { 8 } else { length as usize };
             match is_inline {
-                true => from.qp.send.post_inline(&request, [&vec![0; length % 445][..]].into_iter()).ok(),
+                true => from
+                    .qp
+                    .send
+                    .post_inline(&request, [&vec![0; length % 445][..]].into_iter())
+                    .ok(),
                 false => from.qp.send.post(&request, &[from.region.sge(0, length)]).ok(),
             };
             if rings {
@@ -315,7 +323,10 @@ proptest! {
                 sim.step();
             }
         }
-        let report = Recordings::take(&mut sim.fabric).advise(&Profile::named(profile).unwrap()).unwrap();
+        let report =
+            Recordings::take(&mut sim.fabric).advise(&Profile::named(profile).unwrap()).unwrap();
         prop_assert!(report.is_none_or(|report| report.now.mops.is_normal()));
-    }
+        Ok(())
+    });
+    outcome.unwrap();
 }
