@@ -3,7 +3,10 @@
 use std::{
     fs::File,
     io::{Read, Seek, SeekFrom},
-    os::unix::process::{CommandExt, ExitStatusExt},
+    os::unix::{
+        fs::MetadataExt,
+        process::{CommandExt, ExitStatusExt},
+    },
     path::Path,
     process::{Child, Command, ExitStatus, Stdio},
 };
@@ -96,13 +99,26 @@ impl Drop for Process {
 pub(crate) struct Janitor(Child);
 
 impl Janitor {
-    pub(crate) fn new(path: &Path) -> Result<Self> {
+    /// For a private folder, with all that is in it.
+    pub(crate) fn of_folder(path: &Path) -> Result<Self> {
         // A process that is dying with vhca may still add a file, hence the second try.
-        const SCRIPT: &str =
-            r#"trap '' HUP INT TERM; read -r _; rm -rf -- "$1" || { sleep 1; rm -rf -- "$1"; }"#;
+        Self::start(r#"rm -rf -- "$1" || { sleep 1; rm -rf -- "$1"; }"#, path)
+    }
+
+    /// For a file at a path of the user's. Whatever has taken its place by then stays.
+    pub(crate) fn of_file(path: &Path) -> Result<Self> {
+        let file = path.symlink_metadata()?;
+        let identity = format!("{}:{}", file.dev(), file.ino());
+        Self::start(
+            &format!(r#"[ "$(stat -c %d:%i -- "$1")" = {identity} ] && rm -f -- "$1""#),
+            path,
+        )
+    }
+
+    fn start(removal: &str, path: &Path) -> Result<Self> {
         let mut shell = Command::new("/bin/sh");
         shell
-            .args(["-c", SCRIPT, "janitor"])
+            .args(["-c", &format!("trap '' HUP INT TERM; read -r _; {removal}"), "janitor"])
             .arg(std::path::absolute(path)?)
             .current_dir("/")
             .process_group(0);

@@ -31,6 +31,8 @@ pub fn trials() -> Vec<Trial> {
         a_full_disk_is_named,
         build_runs_against_the_guests_libraries,
         serve_outlives_bad_clients_and_names_unshared_ram,
+        serve_takes_and_removes_only_its_own_sockets,
+        serve_prints_a_path_that_fits_an_address,
         demo_prints_a_table,
     )
 }
@@ -195,7 +197,7 @@ fn bad_input_is_named() {
         ("run --nodes 2 --topology pair -- true", 2, "cannot be used with"),
         ("run --topology ring -- true", 125, "cannot read the topology ring"),
         ("run --topology /etc/passwd -- true", 125, "/etc/passwd: line 1: "),
-        ("serve --topology pair --socket one", 125, "2 HCAs"),
+        ("serve --topology pair --socket one", 2, "2 HCAs"),
         ("setup --with gcc-", 2, "name of a Debian package"),
         ("setup --with no-such-package", 125, "Unable to locate package no-such-package"),
         ("run --no-such-option -- true", 2, "--no-such-option"),
@@ -220,7 +222,7 @@ fn bad_input_is_named() {
         ("run --fault drop=200% -- true", 2, "`drop=200%`: expected a share"),
         ("run --server a --strict -- true", 2, "cannot be used with"),
         ("top --name nobody", 125, "is not up"),
-        ("serve --socket twice twice", 125, "in use"),
+        ("serve --socket twice twice", 2, "twice is named twice"),
         ("build -- no-such-program", 127, "no-such-program"),
     ] {
         assert_failed(vhca(folder.path(), words).output().unwrap(), status, &[cause]);
@@ -307,6 +309,38 @@ fn serve_outlives_bad_clients_and_names_unshared_ram() {
 
     signal(&server.0, Signal::TERM);
     assert!(server.0.wait().unwrap().success() && !socket.exists());
+}
+
+/// A server that has made its sockets, and the first line of its arguments for QEMU.
+fn serve(folder: &Path, sockets: &str) -> (Stopping, String) {
+    let mut server = Stopping(vhca(folder, &format!("serve --socket {sockets}")).spawn().unwrap());
+    let printed = first_line(server.0.stdout.as_mut().unwrap());
+    (server, printed)
+}
+
+fn serve_takes_and_removes_only_its_own_sockets() {
+    let folder = folder();
+    let [kept, taken, replaced] = ["a", "b", "c"].map(|name| folder.path().join(name));
+    let (mut first, _) = serve(folder.path(), "a b c");
+    assert_failed(vhca(folder.path(), "serve --socket a").output().unwrap(), 125, &["in use"]);
+    assert!(kept.exists());
+
+    fs::remove_file(&taken).unwrap();
+    let _second = serve(folder.path(), "b");
+    fs::remove_file(&replaced).unwrap();
+    fs::create_dir_all(replaced.join("notes")).unwrap();
+    signal(&first.0, Signal::TERM);
+    assert!(first.0.wait().unwrap().success());
+    assert_eq!(
+        [kept, taken, replaced.join("notes")].map(|path| path.exists()),
+        [false, true, true]
+    );
+}
+
+fn serve_prints_a_path_that_fits_an_address() {
+    let folder = TempDir::with_prefix("deep".repeat(27)).unwrap();
+    let (_server, printed) = serve(folder.path(), "hca");
+    assert!(printed.contains(r#""path":"hca""#), "{printed}");
 }
 
 fn demo_prints_a_table() {

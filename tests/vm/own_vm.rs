@@ -72,7 +72,9 @@ fn the_bundle_says_what_a_kernel_lacks() {
             &[cause],
         );
     }
-    assert_failed(vhca(folder.path(), "bundle .").output().unwrap(), 125, &["has other files"]);
+    assert_failed(vhca(folder.path(), "bundle bundle").output().unwrap(), 125, &["is not empty"]);
+    let help = Command::new(folder.path().join("bundle/build-driver")).arg("--help").output();
+    assert_failed(help.unwrap(), 2, &["usage: build-driver"]);
     assert_failed(vhca(folder.path(), "provider .").output().unwrap(), 125, &["no libibverbs"]);
 }
 
@@ -216,7 +218,8 @@ fn a_debian_vm_keeps_its_hca_through_reboots_and_takes_another() {
             &format!("--customize-hook=download /boot/vmlinuz-{release} vmlinuz"),
             &format!("--customize-hook=download /boot/initrd.img-{release} initrd"),
             "--customize-hook=copy-in bundle /root",
-            "--customize-hook=copy-in vhca /usr/bin",
+            r#"--customize-hook=mkdir -p "$1"/root/.cargo/bin"#,
+            "--customize-hook=copy-in vhca /root/.cargo/bin",
             "--customize-hook=copy-in vhca.service /etc/systemd/system",
         ],
     );

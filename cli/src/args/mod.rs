@@ -136,7 +136,7 @@ pub(crate) enum Command {
     Serve(ServeOptions),
     /// Write the driver, the provider and their installer to a folder, for your own guest
     Bundle {
-        /// The folder, which is made if need be
+        /// A new or empty folder
         folder: PathBuf,
     },
     /// Build the provider for the rdma-core of a container image, or of any root file system
@@ -197,7 +197,7 @@ pub(crate) struct ServeOptions {
     /// The guest's RAM in the printed arguments, such as 512M or 4G
     #[arg(long = "memory", default_value = "2G", value_name = "SIZE", value_parser = parse_memory)]
     pub(crate) memory_mib: u64,
-    /// Let `vhca top`, `inspect` and `fault` find the fabric under this name
+    /// Let `vhca top`, `inspect`, `fault` and `down` find the fabric under this name
     #[arg(long, value_parser = parse_name)]
     pub(crate) name: Option<String>,
     /// Who gives out the LIDs: the fabric (none), or a subnet manager of yours (manual)

@@ -33,7 +33,7 @@ impl RunFolder {
         let folder = folder.with_context(|| {
             format!("cannot create a folder in {}; TMPDIR chooses another", parent.display())
         })?;
-        let janitor = Janitor::new(folder.path())?;
+        let janitor = Janitor::of_folder(folder.path())?;
         Ok(Self { path: folder.keep(), _janitor: janitor })
     }
 

@@ -92,7 +92,8 @@ pub(super) fn configure(job: &mut Job<'_>, source: &Path, folder: &str) -> Resul
         job.run(sandbox.run("cp").args(["-R", "/given/.", "source"]))?;
     } else {
         let options = ["--directory=source", "--strip-components=1", "--no-same-owner"];
-        job.run(sandbox.run("tar").args(["-xf", "/given"]).args(options))?;
+        job.run(sandbox.run("tar").args(["-xf", "/given"]).args(options))
+            .with_context(|| format!("cannot unpack {} as a tar archive", source.display()))?;
     }
     ensure!(
         unpacked.join("libibverbs/driver.h").exists(),

@@ -3,6 +3,7 @@
 mod qemu;
 
 use std::{
+    collections::HashSet,
     fs, io,
     os::unix::{fs::FileTypeExt, net::UnixListener},
     path::{Path, PathBuf},
@@ -10,10 +11,11 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 use rustix::fs::Mode;
+use vhca_abi::command::LinkLayer;
 use vhca_server::{Lan, Phase};
 
 use crate::{
-    args::ServeOptions,
+    args::{BadOption, ServeOptions},
     device::DevicePlan,
     named::ClusterFile,
     process::Janitor,
@@ -27,6 +29,7 @@ pub(super) fn run(named: Option<ClusterFile>, mut options: ServeOptions) -> Resu
         [("--ethernet", options.ethernet.is_some()), ("--uplink", options.fabric.uplink.is_some())];
     options.device.settle_link(options.sm, implying)?;
     let mut plan = DevicePlan::new(&options.device, &options.fabric, options.socket.len())?;
+    check_sockets(&options, plan.topology.hosted().count())?;
     let arguments = qemu::arguments(&options, &plan.topology)?;
     // Whoever can connect becomes a member of the subnet.
     rustix::process::umask(Mode::RWXG | Mode::RWXO);
@@ -34,7 +37,7 @@ pub(super) fn run(named: Option<ClusterFile>, mut options: ServeOptions) -> Resu
     let mut create = |path: &PathBuf| -> Result<_> {
         let listener =
             listen(path).with_context(|| format!("cannot create the socket {}", path.display()))?;
-        janitors.push(Janitor::new(path)?);
+        janitors.push(Janitor::of_file(path)?);
         Ok(listener)
     };
     let listeners = options.socket.iter().map(&mut create).collect::<Result<_>>()?;
@@ -52,6 +55,9 @@ pub(super) fn run(named: Option<ClusterFile>, mut options: ServeOptions) -> Resu
         };
         say(format_args!("serving the HCA {}{address} on {}", hca.name, path.display()));
     }
+    if options.device.link_layer() == LinkLayer::ETHERNET && options.ethernet.is_none() {
+        say("without --ethernet the guests' network devices cannot join this fabric");
+    }
     say("give each guest's QEMU one of these lines, and at least -smp 1,maxcpus=2");
     super::print(&arguments)?;
     let ended: Result<()> = signals::wait_for(|| {
@@ -62,6 +68,20 @@ pub(super) fn run(named: Option<ClusterFile>, mut options: ServeOptions) -> Resu
     device.finish()?;
     // A signal is the normal way to end a server.
     ended.or_else(|error| if error.is::<Interrupted>() { Ok(()) } else { Err(error) })
+}
+
+fn check_sockets(options: &ServeOptions, hcas: usize) -> Result<(), BadOption> {
+    if options.socket.len() != hcas {
+        let given = options.socket.len();
+        return Err(BadOption(format!(
+            "the topology has {hcas} HCAs for guests, and --socket names {given}"
+        )));
+    }
+    let mut seen = HashSet::new();
+    match options.socket.iter().chain(&options.ethernet).find(|path| !seen.insert(*path)) {
+        Some(path) => Err(BadOption(format!("the socket {} is named twice", path.display()))),
+        None => Ok(()),
+    }
 }
 
 fn listen(path: &Path) -> Result<UnixListener> {

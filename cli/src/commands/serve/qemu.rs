@@ -2,6 +2,7 @@
 
 use std::{
     collections::BTreeSet,
+    os::unix::net::SocketAddr,
     path::{self, Path},
 };
 
@@ -9,7 +10,7 @@ use anyhow::{Context, Result};
 use serde_json::json;
 use vhca_server::Topology;
 
-use crate::args::ServeOptions;
+use crate::{args::ServeOptions, progress::say};
 
 /// A line for each node, quoted for a shell.
 pub(super) fn arguments(options: &ServeOptions, topology: &Topology) -> Result<String> {
@@ -24,13 +25,13 @@ pub(super) fn arguments(options: &ServeOptions, topology: &Topology) -> Result<S
         let sockets = topology.hosted().zip(&options.socket).filter(|hca| hca.0 == node);
         for (index, (_, socket)) in sockets.enumerate() {
             // On the root bus `device_del` is refused. Elsewhere it would abort QEMU 11.1.
-            let socket = json!({"type": "unix", "path": whole(socket)?});
+            let socket = json!({"type": "unix", "path": path_for_qemu(socket)?});
             let device =
                 format!(r#"{{"driver":"vfio-user-pci","id":"vhca{index}","socket":{socket}}}"#);
             arguments.push(("-device", device));
         }
         if let Some(switch) = &options.ethernet {
-            let path = whole(switch)?.replace(',', ",,");
+            let path = path_for_qemu(switch)?.replace(',', ",,");
             for (index, mac) in topology.macs_of(node).enumerate() {
                 let id = format!("vhca-roce{index}");
                 arguments
@@ -44,8 +45,17 @@ pub(super) fn arguments(options: &ServeOptions, topology: &Topology) -> Result<S
     Ok(lines)
 }
 
-fn whole(socket: &Path) -> Result<String> {
-    let path = path::absolute(socket)?.into_os_string().into_string().ok();
+/// The socket's absolute path, unless that is too long for an address.
+fn path_for_qemu(socket: &Path) -> Result<String> {
+    let mut path = path::absolute(socket)?;
+    if socket.is_relative() && SocketAddr::from_pathname(&path).is_err() {
+        say(format_args!(
+            "{} is too long for a socket, so start QEMU in this folder",
+            path.display()
+        ));
+        path = socket.into();
+    }
+    let path = path.into_os_string().into_string().ok();
     path.with_context(|| format!("QEMU needs a path in UTF-8, and {} is not", socket.display()))
 }
 
