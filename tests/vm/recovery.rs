@@ -134,14 +134,25 @@ while not os.path.exists("enough"):
 
     cluster.vhca("fault link-down=node0,for=1s");
     sh(cluster, &format!("sleep 1; await_subnet; {progress}"));
-    let before = probes(cluster, "node0");
-    cluster.vhca("fault fatal,hca=node0");
-    await_probe(cluster, "node0", &before);
-    // Linux deletes the controllers of a device that has gone.
+    let reset = || {
+        let before = probes(cluster, "node0");
+        cluster.vhca("fault fatal,hca=node0");
+        await_probe(cluster, "node0", &before);
+    };
+    // Linux deletes a controller with its device, unless error recovery closed its queues first.
+    let controller = "/sys/class/nvme/nvme0";
+    reset();
+    sh(cluster, &format!("await_subnet; test -e {controller} || {{ {connect} }}; {progress}"));
+
+    // With no link, error recovery is first, and finds no route for new queues.
+    cluster.vhca("fault link-down=node0");
+    cluster.sh(&format!("until grep connecting {controller}/state; do sleep 0.1; done"));
+    reset();
+    cluster.vhca("fault link-up=node0");
     sh(
         cluster,
         &format!(
-            "await_subnet; {connect}{progress}; touch enough; while pgrep -f writer.py; do sleep 0.1; done; {disconnect}"
+            "await_subnet; {progress}; touch enough; while pgrep -f writer.py; do sleep 0.1; done; {disconnect}"
         ),
     );
 
