@@ -11,6 +11,7 @@ use crate::{
     host::{TOP, assert_failed, succeeded, text, vhca},
 };
 
+const HUGE_PAGES: &str = "use huge pages";
 /// Each kind of advice, the profile under which it is looked for, and `flaws.c`'s flawed and mended
 /// arguments.
 const FLAWS: [(&str, &str, &str, &str); 7] = [
@@ -20,7 +21,7 @@ const FLAWS: [(&str, &str, &str, &str); 7] = [
     ("use more QPs", "cib", "one-qp", ""),
     ("use fewer QPs", "cx3", "many-qps no-batch", "no-batch"),
     ("spread atomics", "cib", "one-counter", "many-counters"),
-    ("use huge pages", "cx3", "small-pages", ""),
+    (HUGE_PAGES, "cx3", "small-pages", ""),
 ];
 
 pub fn trials() -> Vec<Trial> {
@@ -33,8 +34,9 @@ pub fn trials() -> Vec<Trial> {
     trials.extend(FLAWS.map(|flaw| {
         // The harness has all seven. In a guest each takes two boots.
         crate::trial(format!("model::advice {}", flaw.0), move || a_flaw_gets_its_advice(flaw))
-            .with_ignored_flag(flaw.0 != "use huge pages")
+            .with_ignored_flag(flaw.0 != HUGE_PAGES)
     }));
+    trials.extend(crate::slow(crate::trials!("model": small_pages_are_no_flaw_behind_an_iommu)));
     trials
 }
 
@@ -129,7 +131,12 @@ fn a_flaw_gets_its_advice((kind, profile, flawed, mended): (&str, &str, &str, &s
     let folder = guest_programs();
     let [(flawed, before), (mended, after)] = [flawed, mended].map(|arguments| {
         let words = format!("run --sm none --timeout 5m --profile {profile} --advise --stats stats.json -- ./flaws {arguments}");
-        let output = vhca(folder.path(), &words).output().unwrap();
+        let mut command = vhca(folder.path(), &words);
+        if kind == HUGE_PAGES {
+            // An IOMMU would mend the flaw; see the next test.
+            command.env_remove("VHCA_IOMMU");
+        }
+        let output = command.output().unwrap();
         let report = text(&output.stderr);
         assert_eq!(succeeded(output), "");
         assert!(report.contains("for 32768 requests from 1 core"), "{report}");
@@ -148,4 +155,14 @@ fn a_flaw_gets_its_advice((kind, profile, flawed, mended): (&str, &str, &str, &s
         let predicted = from.parse::<f64>().unwrap() - to.parse::<f64>().unwrap();
         assert!((0.5..2.0).contains(&(saved / predicted)), "{path} fell by {saved}\n{flawed}");
     }
+}
+
+/// The region is then contiguous on the bus, whatever its pages.
+fn small_pages_are_no_flaw_behind_an_iommu() {
+    crate::cluster::shut_down();
+    let words = "run --sm none --timeout 5m --profile cx3 --iommu --advise -- ./flaws small-pages";
+    let output = vhca(guest_programs().path(), words).output().unwrap();
+    let report = text(&output.stderr);
+    succeeded(output);
+    assert!(report.contains("for 32768 requests") && !report.contains(HUGE_PAGES), "{report}");
 }
