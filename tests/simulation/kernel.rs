@@ -7,6 +7,8 @@ use vhca_sim::{PagedRegion, Sim};
 use crate::random::Draw;
 
 pub struct Kernel {
+    /// It takes no pages while this is set.
+    pub relents: bool,
     /// Each with its node.
     pub regions: Vec<(usize, PagedRegion)>,
     taken: Vec<(usize, PageFault)>,
@@ -15,7 +17,7 @@ pub struct Kernel {
 
 impl Kernel {
     pub fn new(rng: Rng) -> Self {
-        Self { regions: Vec::new(), taken: Vec::new(), rng }
+        Self { relents: false, regions: Vec::new(), taken: Vec::new(), rng }
     }
 
     /// Takes a node's faults, which an event has told of.
@@ -41,7 +43,8 @@ impl Kernel {
         if self.rng.one_in(3) {
             self.answer(sim);
         }
-        if self.rng.one_in(12)
+        if !self.relents
+            && self.rng.one_in(12)
             && let Some((_, paged)) = self.rng.choice(&self.regions)
         {
             let first = self.rng.usize(..paged.pages());

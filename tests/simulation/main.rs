@@ -56,6 +56,12 @@ fn random_work_agrees_with_the_model() {
     }
 }
 
+/// In this seed a receive is scattered over most of the only paged region.
+#[test]
+fn a_packet_on_many_pages_arrives_when_thrashing_ends() {
+    assert!(run::run(2585).get("paging.faults") > 300);
+}
+
 #[test]
 fn tags_match_as_in_mpi() {
     let seeds = seeds::chosen();

@@ -21,6 +21,9 @@ use crate::{
 
 /// A run that goes this many passes without a send completing has stalled.
 pub const PATIENCE: u32 = 50_000;
+/// After this many, the kernel leaves the pages alone. A packet needs all its pages at once and
+/// faults on one entry at a time, so a long list can lose them as fast as they come.
+const THRASHING: u32 = 5_000;
 
 /// Panics if the device and the model disagree.
 pub fn run(seed: u64) -> Tally {
@@ -62,6 +65,7 @@ impl World {
                 self.sim.sleep(8 * self.rng.duration());
             }
             self.disturb();
+            self.model.heap.kernel.relents = fruitless_passes >= THRASHING;
             self.model.heap.kernel.act(&mut self.sim);
             self.take_events();
             let has_completed = self.rng.one_in(polls) && self.poll();
