@@ -12,8 +12,9 @@ use crate::{
         user::UserPage,
     },
     device_memory::{Block, Blocks},
-    doorbells::{Owner, Page},
+    doorbells::Owner,
     hca::Hca,
+    page::Page,
     rdma::{self, Caller, Mapping},
 };
 

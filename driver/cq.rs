@@ -19,11 +19,11 @@ use crate::{
         user::{CqRequest, CqResizeRequest, CqResponse},
     },
     context::UserContext,
-    doorbells::Page,
     events,
     hca::Hca,
     kverbs::KernelCq,
     memory::UserBuffer,
+    page::Page,
     rdma::{self, Caller, Completion},
     tables::Entry,
 };

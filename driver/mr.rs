@@ -6,26 +6,24 @@ use kernel::{prelude::*, sync::Arc};
 
 use crate::{
     abi::{
-        command::{CreateKey, DestroyKey, ReplaceKey},
+        command::{CreateKey, ReplaceKey},
         ids::Key,
         memory::{Access, Translation, MAX_PAGED_BYTES},
     },
     device_memory::Block,
     domains::Pd,
     hca::Hca,
+    key::KeyEntry,
     memory::UserBuffer,
     paged::PagedMemory,
     rdma::{self, Caller, Demand, Sge, Source, UserRange, Workers},
-    tables::Entry,
 };
 
 pub(crate) struct Region<'bound> {
-    key: Key,
     range: UserRange,
     access: rdma::Access,
-    registered: bool,
     backing: Backing<'bound>,
-    entry: Entry<'bound>,
+    entry: KeyEntry<'bound>,
 }
 
 enum Backing<'bound> {
@@ -103,7 +101,8 @@ impl<'bound> rdma::Mr<Hca<'bound>> for Region<'bound> {
         access: rdma::Access,
     ) -> Result<Self> {
         caller.request::<()>()?;
-        let (hca, (entry, key)) = (&pd.hca, Entry::key(&pd.hca)?);
+        let (hca, entry) = (&pd.hca, KeyEntry::reserve(&pd.hca)?);
+        let key = entry.key();
         let backing = match (source, access.on_demand) {
             (Source::Process, false) => Backing::Pinned(pin(hca, caller, None, range, access)?),
             (Source::DmaBuf(file), false) => {
@@ -123,22 +122,14 @@ impl<'bound> rdma::Mr<Hca<'bound>> for Region<'bound> {
             }
             (_, true) => return Err(EINVAL),
         };
+        let command = describe(key, pd, backing.translation(range), range, access);
         let mut region = Self {
-            key,
             range,
             access,
-            registered: false,
             backing,
             entry,
         };
-        hca.commands.run(&describe(
-            key,
-            pd,
-            region.backing.translation(range),
-            range,
-            access,
-        ))?;
-        region.registered = true;
+        region.entry.create(&command)?;
         Ok(region)
     }
 
@@ -175,7 +166,7 @@ impl<'bound> rdma::Mr<Hca<'bound>> for Region<'bound> {
             .map(|range| pin(&pd.hca, caller, None, range, access))
             .transpose()?;
         let region = describe(
-            self.key,
+            self.entry.key(),
             pd,
             buffer.as_ref().unwrap_or(old).translation,
             range,
@@ -190,29 +181,20 @@ impl<'bound> rdma::Mr<Hca<'bound>> for Region<'bound> {
     }
 
     fn deregister(&mut self) -> Result {
-        self.entry.hca.commands.release_unless_busy(&DestroyKey {
-            key: self.key,
-            reserved: 0,
-        })?;
-        self.registered = false;
-        Ok(())
+        self.entry.try_destroy()
     }
 
     fn key(&self) -> u32 {
-        self.key.0
+        self.entry.key().0
     }
 }
 
 impl Drop for Region<'_> {
     fn drop(&mut self) {
-        if self.registered {
-            self.entry.hca.commands.release(&DestroyKey {
-                key: self.key,
-                reserved: 0,
-            });
-        }
+        // The device must let go of the memory before the driver does.
+        self.entry.destroy();
         if let Backing::Paged(_) = self.backing {
-            self.entry.hca.faults.remove(self.key);
+            self.entry.hca().faults.remove(self.entry.key());
         }
     }
 }

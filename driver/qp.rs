@@ -13,10 +13,10 @@ use crate::{
         user::QpRequest,
     },
     domains::Xrcd,
-    doorbells::Page,
     hca::Hca,
     kverbs::KernelQp,
     memory::UserBuffer,
+    page::Page,
     rdma::{self, QpAttr, QpCapacity, QpInit, QpParents, QpType, QpUser, RecvWr, SendWr},
     tables::Entry,
 };

@@ -16,10 +16,10 @@ use crate::{
         user::{SrqRequest, SrqResponse},
     },
     domains::Pd,
-    doorbells::Page,
     hca::Hca,
     kverbs::KernelSrq,
     memory::UserBuffer,
+    page::Page,
     rdma::{self, Caller, RecvWr, SrqAttr, SrqKind},
     tables::Entry,
 };

@@ -11,7 +11,7 @@ use kernel::{
 use crate::{
     abi::{
         command::{ContextKind, LendChunk, ReclaimChunk, TableInfo},
-        ids::{Key, QpNumber},
+        ids::QpNumber,
         limits::CHUNK_BYTES,
     },
     hca::Hca,
@@ -45,7 +45,7 @@ pub(crate) struct Entry<'bound> {
     pub(crate) hca: Arc<Hca<'bound>>,
     pub(crate) number: u32,
     /// How often the numbers had gone round, which tells this use of the number from the last.
-    lap: u8,
+    pub(crate) lap: u8,
     table: TableOf<'bound>,
 }
 
@@ -60,13 +60,6 @@ impl<'bound> Entry<'bound> {
             lap,
             table,
         })
-    }
-
-    /// A new entry of the key table, with its first key.
-    pub(crate) fn key(hca: &Arc<Hca<'bound>>) -> Result<(Self, Key)> {
-        let entry = Self::new(hca, |hca| &hca.keys)?;
-        let key = Key::new(entry.number, entry.lap);
-        Ok((entry, key))
     }
 
     /// The entry of a port's QP0 or QP1.

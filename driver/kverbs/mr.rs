@@ -6,25 +6,24 @@ use kernel::prelude::*;
 
 use crate::{
     abi::{
-        command::{CreateKey, CreateWindow, DestroyKey},
-        ids::Key,
+        command::CreateKey,
         limits::PAGE_BYTES,
         memory::{Translation, WindowType, TABLE_ENTRIES},
         ring::Words,
     },
     domains::Pd,
     hca::Hca,
+    key::KeyEntry,
     memory::DmaMemory,
     rdma,
-    tables::Entry,
 };
 
 /// A fast region has one table.
 pub(crate) const MAX_FAST_PAGES: u32 = TABLE_ENTRIES as u32;
 
 pub(crate) struct KernelRegion<'bound> {
-    key: Key,
-    entry: Entry<'bound>,
+    /// Dropped first, so that the device has let go of the table.
+    entry: KeyEntry<'bound>,
     /// A fast region's table, and the pages that it may hold.
     table: Option<(DmaMemory, usize)>,
 }
@@ -51,21 +50,17 @@ impl KernelRegion<'_> {
 
 impl<'bound> rdma::KernelMr<Hca<'bound>> for KernelRegion<'bound> {
     fn whole(pd: &Pd<'bound>, access: rdma::Access) -> Result<Self> {
-        let (entry, key) = Entry::key(&pd.hca)?;
+        let mut entry = KeyEntry::reserve(&pd.hca)?;
         let (pages, length) = (Translation::IDENTITY, Translation::IDENTITY_BYTES);
-        pd.hca.commands.run(&CreateKey {
+        entry.create(&CreateKey {
             pages,
             length,
-            key,
+            key: entry.key(),
             pd: pd.number(),
             access: access.into(),
             ..Default::default()
         })?;
-        Ok(Self {
-            key,
-            entry,
-            table: None,
-        })
+        Ok(Self { entry, table: None })
     }
 
     fn fast(pd: &Pd<'bound>, pages: u32) -> Result<Self> {
@@ -73,15 +68,8 @@ impl<'bound> rdma::KernelMr<Hca<'bound>> for KernelRegion<'bound> {
             return Err(EINVAL);
         }
         let table = DmaMemory::new(pd.hca.function, PAGE_BYTES)?;
-        let (entry, key) = Entry::key(&pd.hca)?;
-        pd.hca.commands.run(&CreateWindow {
-            key,
-            pd: pd.number(),
-            window_type: WindowType::FAST,
-            reserved: [0; 7],
-        })?;
+        let entry = KeyEntry::window(pd, WindowType::FAST)?;
         Ok(Self {
-            key,
             entry,
             table: Some((table, pages as usize)),
         })
@@ -98,15 +86,6 @@ impl<'bound> rdma::KernelMr<Hca<'bound>> for KernelRegion<'bound> {
     }
 
     fn key(&self) -> u32 {
-        self.key.0
-    }
-}
-
-impl Drop for KernelRegion<'_> {
-    fn drop(&mut self) {
-        self.entry.hca.commands.release(&DestroyKey {
-            key: self.key,
-            reserved: 0,
-        });
+        self.entry.key().0
     }
 }
