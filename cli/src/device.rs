@@ -3,13 +3,15 @@
 use std::{net::UdpSocket, os::unix::net::UnixListener};
 
 use anyhow::{Context, Result, bail};
+use tracing_subscriber::filter::LevelFilter;
+use vhca_fabric::{Addressing, Topology};
 use vhca_faults::Rule;
 use vhca_hca::Config;
 use vhca_profile::Profile;
-use vhca_server::{Addressing, Server, TapDevice, Topology};
+use vhca_server::{Server, TapDevice};
 
 use crate::{
-    args::{BadOption, DeviceOptions, FabricOptions},
+    args::{BadOption, DeviceOptions, FabricOptions, tools::ProbeOptions},
     hosts,
     observers::{self, Observer, Output},
     profile,
@@ -60,6 +62,19 @@ impl DeviceOptions {
     }
 }
 
+impl ProbeOptions {
+    /// Prints what the device model says. A process's later fabrics keep the first one's level.
+    fn start_log(&self) {
+        tracing_subscriber::fmt()
+            .with_writer(std::io::stderr)
+            .with_max_level(if self.explain { self.log.max(LevelFilter::INFO) } else { self.log })
+            .without_time()
+            .with_target(false)
+            .try_init()
+            .ok();
+    }
+}
+
 impl DevicePlan {
     /// Without a topology it is one switch with `nodes` HCAs.
     pub(crate) fn new(
@@ -78,6 +93,7 @@ impl DevicePlan {
             })
         };
         let probes = &options.probes;
+        probes.start_log();
         Ok(Self {
             config: options.config()?,
             socket: hosts::take_place(&mut topology, fabric.host.as_deref())?,

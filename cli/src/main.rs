@@ -26,7 +26,6 @@ mod topology;
 use std::process::ExitCode;
 
 use clap::Parser;
-use tracing_subscriber::filter::LevelFilter;
 
 use crate::{
     args::{BadOption, Cli},
@@ -44,12 +43,6 @@ const BAD_OPTION: u8 = 2;
 
 fn main() -> ExitCode {
     let cli = Cli::parse();
-    tracing_subscriber::fmt()
-        .with_writer(std::io::stderr)
-        .with_max_level(if cli.explain { cli.log.max(LevelFilter::INFO) } else { cli.log })
-        .without_time()
-        .with_target(false)
-        .init();
     let outcome = signals::catch()
         .and_then(|()| process::adopt_orphans())
         .and_then(|()| commands::dispatch(cli.command));

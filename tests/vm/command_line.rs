@@ -221,6 +221,8 @@ fn bad_input_is_named() {
         ("run --fault dorp=2% -- true", 2, "a rule begins with one of drop,"),
         ("run --fault drop=200% -- true", 2, "`drop=200%`: expected a share"),
         ("run --server a --strict -- true", 2, "cannot be used with"),
+        ("run --server a --explain -- true", 2, "cannot be used with"),
+        ("doctor --explain", 2, "unexpected argument '--explain'"),
         ("top --name nobody", 125, "is not up"),
         ("serve --socket twice twice", 2, "twice is named twice"),
         ("build -- no-such-program", 127, "no-such-program"),

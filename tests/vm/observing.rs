@@ -1,4 +1,4 @@
-//! The capture and the traces of a run that loses packets, and is ended by Ctrl-C.
+//! What a run tells of itself: explanations, the capture and the traces.
 
 use std::{collections::HashSet, fs, path::Path};
 
@@ -9,12 +9,25 @@ use tempfile::TempDir;
 
 use crate::{
     cluster::{self, count},
-    host::{self, Stopping, eventually, signal, succeeded, vhca},
+    host::{self, Stopping, eventually, signal, succeeded, text, vhca},
     trials,
 };
 
 pub fn trials() -> Vec<Trial> {
-    trials!("observing": a_lossy_run_is_captured_and_traced_whole)
+    trials!("observing": a_failure_is_explained_only_if_asked, a_lossy_run_is_captured_and_traced_whole)
+}
+
+fn a_failure_is_explained_only_if_asked() {
+    let folder = TempDir::new().unwrap();
+    for option in ["--explain", ""] {
+        let run = format!(
+            "run --sm none --memory 1G --timeout 5m --fault fail-qp=EIO {option} -- ibv_rc_pingpong"
+        );
+        let output = vhca(folder.path(), &run).output().unwrap();
+        let said = text(&output.stderr);
+        assert!(said.contains("Couldn't create QP"), "{said}");
+        assert_eq!(said.contains("the rule `fail-qp=EIO`"), !option.is_empty(), "{said}");
+    }
 }
 
 const TRAFFIC: &str = "for test in 'write_bw -s 20000' 'read_bw -s 20000' 'send_lat -e -s 64' atomic_lat 'send_bw -x 0'; do

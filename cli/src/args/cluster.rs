@@ -4,8 +4,8 @@ use std::{path::PathBuf, time::Duration};
 
 use clap::{Args, ValueEnum, builder::ArgPredicate, value_parser};
 use vhca_abi::command::LinkLayer;
+use vhca_fabric::{Addressing, Dispersion};
 use vhca_hca::CacheSize;
-use vhca_server::{Addressing, Dispersion};
 
 use super::{
     BadOption,
@@ -83,7 +83,7 @@ pub(crate) struct ClusterOptions {
         long,
         value_name = "SOCKET,...",
         value_delimiter = ',',
-        conflicts_with_all = ["rxe_nodes", "link", "uplink", "host", "dispersion", "stats", "profile", "context_cache", "capture", "trace", "fault", "strict"]
+        conflicts_with_all = ["rxe_nodes", "link", "uplink", "host", "dispersion", "stats", "profile", "context_cache", "explain", "capture", "trace", "fault", "strict"]
     )]
     pub(crate) server: Vec<PathBuf>,
     /// Who manages the subnet; with --driver, with --server or on RoCE the default is none

@@ -11,7 +11,6 @@ use clap::{
     Args, Parser, Subcommand, ValueEnum,
     builder::{PossibleValuesParser, TypedValueParser},
 };
-use tracing_subscriber::filter::LevelFilter;
 
 pub(crate) use self::{cluster::*, measure::*};
 use self::{
@@ -38,19 +37,6 @@ pub(crate) struct BadOption(pub(crate) String);
 pub(crate) struct Cli {
     #[command(subcommand)]
     pub(crate) command: Command,
-    /// How much the device model says: error, warn, info (as --explain), or debug
-    #[arg(
-        long,
-        global = true,
-        env = "VHCA_LOG",
-        default_value = "warn",
-        value_name = "LEVEL",
-        display_order = 100
-    )]
-    pub(crate) log: LevelFilter,
-    /// Say why, for each request and command that fails
-    #[arg(long, global = true, display_order = 99)]
-    pub(crate) explain: bool,
 }
 
 #[derive(Subcommand)]

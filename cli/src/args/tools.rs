@@ -4,6 +4,7 @@ use std::{path::PathBuf, time::Duration};
 
 use clap::{Args, Subcommand, builder::FalseyValueParser, value_parser};
 use serde::{Deserialize, Serialize};
+use tracing_subscriber::filter::LevelFilter;
 use vhca_faults::Rule;
 
 use super::{
@@ -23,6 +24,12 @@ When:     nth=N, after=N, every=N, count=N, chance=P%, seed=N
 
 #[derive(Args, Clone)]
 pub(crate) struct ProbeOptions {
+    /// Say why, for each request and command that fails
+    #[arg(long)]
+    pub(crate) explain: bool,
+    /// How much the device model says: error, warn, info (as --explain), or debug
+    #[arg(long, env = "VHCA_LOG", default_value = "warn", value_name = "LEVEL")]
+    pub(crate) log: LevelFilter,
     /// Write every packet to FILE, for Wireshark
     #[arg(long, value_name = "FILE")]
     pub(crate) capture: Option<PathBuf>,

@@ -9,7 +9,10 @@ use super::{
     print,
 };
 use crate::{
-    args::tools::{InspectOptions, Queue, Subject},
+    args::{
+        BadOption,
+        tools::{InspectOptions, Queue, Subject},
+    },
     cache::Cache,
     control::Request,
     named::ClusterFile,
@@ -24,7 +27,8 @@ pub(super) fn run(
         None if matches!(subject, Some(Subject::Hosts)) => Request::Hosts,
         None => Request::Reports { hca, breaches: matches!(subject, Some(Subject::Breaches)) },
     };
-    let answer: Value = ClusterFile::new(cache, &name)?.connect()?.ask(&request)?;
+    let answer: Value =
+        ClusterFile::new(cache, &name)?.connect()?.try_ask(&request)?.map_err(BadOption)?;
     print(&match (&request, answer.as_array()) {
         _ if json => format!("{answer:#}\n"),
         (Request::Reports { .. }, Some(reports)) if !reports.is_empty() => format_reports(reports),
