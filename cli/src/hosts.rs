@@ -8,8 +8,8 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
-use vhca_fabric::{Host, HostStatus};
-use vhca_server::{Phase, Server, Topology};
+use vhca_fabric::{Host, HostStatus, Phase, Topology};
+use vhca_server::Server;
 
 use crate::args::BadOption;
 

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use vhca_server::{MAX_FILE_BYTES, Topology};
+use vhca_fabric::{MAX_FILE_BYTES, Topology};
 
 use crate::{assets, files};
 

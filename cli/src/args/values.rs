@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use vhca_server::Dispersion;
+use vhca_fabric::Dispersion;
 
 const MIN_MEMORY_MIB: u64 = 256;
 

@@ -16,7 +16,8 @@ use std::{
 };
 
 use anyhow::{Result, bail, ensure};
-use vhca_server::{Lan, Phase, Server};
+use vhca_fabric::{Lan, Phase};
+use vhca_server::Server;
 
 pub(crate) use self::plan::{Plan, working_directory};
 use self::{folder::RunFolder, node::Node, ssh::Login};

@@ -44,7 +44,8 @@ pub(super) fn describe(step: &Step) -> Option<(&'static str, String)> {
         Step::Dma { purpose, is_write, address, bytes } => (
             "dma",
             format!(
-                "{purpose}: {} {bytes} bytes at {:#x}",
+                "{}: {} {bytes} bytes at {:#x}",
+                purpose.name(),
                 if *is_write { "write" } else { "read" },
                 address.0
             ),

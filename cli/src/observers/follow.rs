@@ -13,6 +13,7 @@ use vhca_abi::{
     ids::{Lid, Psn, QpNumber},
     limits::MAX_QUEUE_WQES,
 };
+use vhca_faults::Purpose;
 use vhca_hca::Step;
 
 use super::describe::describe;
@@ -155,8 +156,8 @@ impl Follower {
                 Some(request)
             }
             // In a turn, a WQE is fetched for the request that begins next.
-            Step::Dma { purpose: "wqe", .. } if work.is_turn => None,
-            Step::Dma { purpose: "event", .. } => self.completed.get(&hca).copied(),
+            Step::Dma { purpose: Purpose::Wqe, .. } if work.is_turn => None,
+            Step::Dma { purpose: Purpose::Event, .. } => self.completed.get(&hca).copied(),
             Step::Interrupt(vector) => self.completed.remove(&hca).filter(|_| vector > 0),
             Step::Command(_) => self.completed.remove(&hca).and(None),
             _ => work.request,

@@ -36,7 +36,7 @@ pub use self::{
     screening::Captured,
     stats::{HcaStats, LinkStats, QpStats, Stats, SwitchStats},
     tap::{Tap, Verdict},
-    topology::{Host, MAX_FILE_BYTES, Topology, TopologyError},
+    topology::{Host, MAX_FILE_BYTES, Topology},
 };
 use self::{faults::Faults, network::Network};
 

@@ -6,6 +6,7 @@
 
 mod names;
 mod parse;
+mod purpose;
 mod trigger;
 mod words;
 
@@ -20,7 +21,8 @@ use vhca_abi::{
 use vhca_wire::{Operation, Syndrome};
 
 pub use self::{
-    names::{event_name, event_object, status_name},
+    names::{EventObject, event_name, event_object, status_name},
+    purpose::Purpose,
     trigger::{Schedule, Trigger},
     words::RuleError,
 };
@@ -117,8 +119,8 @@ pub enum DeviceFault {
     Command(Commands, Status),
     /// An interrupt is not raised, on this vector or on any.
     LoseInterrupt(Option<u32>),
-    /// A DMA fails, for the purpose of this name or for any.
-    FailDma(Option<&'static str>),
+    /// A DMA fails, for this purpose or for any.
+    FailDma(Option<Purpose>),
     /// A send request fails, on this QP or on any of a process.
     FailRequest(Option<QpNumber>, CqeStatus),
 }

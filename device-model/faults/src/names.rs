@@ -29,27 +29,38 @@ pub(crate) const STATUSES: [&str; 23] = [
     "TM_RNDV_INCOMPLETE",
 ];
 
-/// `enum ibv_event_type` without `IBV_EVENT_`, each with the key that names its object.
-pub(crate) const EVENTS: [(&str, (EventKind, &str)); 19] = [
-    ("CQ_ERR", (EventKind::CQ_ERROR, "cq")),
-    ("QP_FATAL", (EventKind::QP_FATAL, "qp")),
-    ("QP_REQ_ERR", (EventKind::QP_INVALID_REQUEST, "qp")),
-    ("QP_ACCESS_ERR", (EventKind::QP_ACCESS_ERROR, "qp")),
-    ("COMM_EST", (EventKind::QP_ESTABLISHED, "qp")),
-    ("SQ_DRAINED", (EventKind::SQ_DRAINED, "qp")),
-    ("PATH_MIG", (EventKind::PATH_MIGRATED, "qp")),
-    ("PATH_MIG_ERR", (EventKind::PATH_MIGRATION_ERROR, "qp")),
-    ("QP_LAST_WQE_REACHED", (EventKind::LAST_WQE, "qp")),
-    ("SRQ_ERR", (EventKind::SRQ_ERROR, "srq")),
-    ("SRQ_LIMIT_REACHED", (EventKind::SRQ_LIMIT, "srq")),
-    ("PORT_ACTIVE", (EventKind::PORT_ACTIVE, "port")),
-    ("PORT_ERR", (EventKind::PORT_DOWN, "port")),
-    ("LID_CHANGE", (EventKind::LID_CHANGE, "port")),
-    ("GID_CHANGE", (EventKind::GID_CHANGE, "port")),
-    ("PKEY_CHANGE", (EventKind::PKEY_CHANGE, "port")),
-    ("SM_CHANGE", (EventKind::SM_CHANGE, "port")),
-    ("CLIENT_REREGISTER", (EventKind::REREGISTER, "port")),
-    ("DEVICE_FATAL", (EventKind::DEVICE_FATAL, "")),
+/// The kind of object to which an event belongs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[expect(missing_docs, reason = "the names are libibverbs'")]
+pub enum EventObject {
+    Qp,
+    Cq,
+    Srq,
+    Port,
+    Device,
+}
+
+/// `enum ibv_event_type` without `IBV_EVENT_`.
+pub(crate) const EVENTS: [(&str, (EventKind, EventObject)); 19] = [
+    ("CQ_ERR", (EventKind::CQ_ERROR, EventObject::Cq)),
+    ("QP_FATAL", (EventKind::QP_FATAL, EventObject::Qp)),
+    ("QP_REQ_ERR", (EventKind::QP_INVALID_REQUEST, EventObject::Qp)),
+    ("QP_ACCESS_ERR", (EventKind::QP_ACCESS_ERROR, EventObject::Qp)),
+    ("COMM_EST", (EventKind::QP_ESTABLISHED, EventObject::Qp)),
+    ("SQ_DRAINED", (EventKind::SQ_DRAINED, EventObject::Qp)),
+    ("PATH_MIG", (EventKind::PATH_MIGRATED, EventObject::Qp)),
+    ("PATH_MIG_ERR", (EventKind::PATH_MIGRATION_ERROR, EventObject::Qp)),
+    ("QP_LAST_WQE_REACHED", (EventKind::LAST_WQE, EventObject::Qp)),
+    ("SRQ_ERR", (EventKind::SRQ_ERROR, EventObject::Srq)),
+    ("SRQ_LIMIT_REACHED", (EventKind::SRQ_LIMIT, EventObject::Srq)),
+    ("PORT_ACTIVE", (EventKind::PORT_ACTIVE, EventObject::Port)),
+    ("PORT_ERR", (EventKind::PORT_DOWN, EventObject::Port)),
+    ("LID_CHANGE", (EventKind::LID_CHANGE, EventObject::Port)),
+    ("GID_CHANGE", (EventKind::GID_CHANGE, EventObject::Port)),
+    ("PKEY_CHANGE", (EventKind::PKEY_CHANGE, EventObject::Port)),
+    ("SM_CHANGE", (EventKind::SM_CHANGE, EventObject::Port)),
+    ("CLIENT_REREGISTER", (EventKind::REREGISTER, EventObject::Port)),
+    ("DEVICE_FATAL", (EventKind::DEVICE_FATAL, EventObject::Device)),
 ];
 
 /// Those that a verb is likely to fail with. Any other can be given as a number.
@@ -86,7 +97,7 @@ pub fn event_name(kind: EventKind) -> String {
     known.map_or_else(|| format!("the event {}", kind.0), |event| format!("IBV_EVENT_{}", event.0))
 }
 
-/// The key with which a rule names an event's object, such as `qp`.
-pub fn event_object(kind: EventKind) -> &'static str {
-    EVENTS.iter().find(|event| event.1.0 == kind).map_or("", |event| event.1.1)
+/// What an event belongs to.
+pub fn event_object(kind: EventKind) -> EventObject {
+    EVENTS.iter().find(|event| event.1.0 == kind).map_or(EventObject::Device, |event| event.1.1)
 }

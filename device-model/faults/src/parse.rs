@@ -6,23 +6,20 @@ use fastrand::Rng;
 use vhca_abi::{
     command::{Opcode, Status},
     cqe::CqeStatus,
-    event::EventKind,
     ids::QpNumber,
     limits::MAX_PORTS,
     pci::VECTORS,
 };
 
 use crate::{
-    Action, Commands, DeviceFault, PacketFault, PacketFilter, PacketKind, Rule, RuleError,
-    Schedule, TimedFault, Trigger,
+    Action, Commands, DeviceFault, EventObject, PacketFault, PacketFilter, PacketKind, Purpose,
+    Rule, RuleError, Schedule, TimedFault, Trigger,
     names::{ERRNOS, EVENTS, STATUSES},
     words::{self, Options, Result, Word},
 };
 
 const ACTIONS: &str = "drop, duplicate, delay, reorder, corrupt, link-down, link-up, fail-command, \
     hang-command, lose-interrupt, fail-dma, fatal, remove, fail-registration, fail-qp, fail-request, event";
-const PURPOSES: [&str; 8] =
-    ["command", "context", "translation", "wqe", "payload", "cqe", "event", "record"];
 const PACKET_KINDS: [(&str, PacketKind); 8] = [
     ("send", PacketKind::Send),
     ("write", PacketKind::Write),
@@ -128,9 +125,9 @@ fn device_fault(word: Word<'_>, options: &mut Options<'_>) -> Result<DeviceFault
             })?;
             DeviceFault::LoseInterrupt(vector.map(|vector| vector as u32))
         }
-        "fail-dma" => DeviceFault::FailDma(
-            word.optional(|word| word.one_of("", PURPOSES.map(|name| (name, name))))?,
-        ),
+        "fail-dma" => DeviceFault::FailDma(word.optional(|word| {
+            word.one_of("", Purpose::ALL.map(|purpose| (purpose.name(), purpose)))
+        })?),
         "fail-request" => {
             let status = word.one_of("IBV_WC_", STATUSES.into_iter().zip((1..).map(CqeStatus)))?;
             DeviceFault::FailRequest(options.take("qp", object)?.map(QpNumber), status)
@@ -140,14 +137,18 @@ fn device_fault(word: Word<'_>, options: &mut Options<'_>) -> Result<DeviceFault
 }
 
 fn event(word: Word<'_>, options: &mut Options<'_>) -> Result<TimedFault> {
-    Ok(match word.one_of("IBV_EVENT_", EVENTS)? {
-        (EventKind::DEVICE_FATAL, _) => TimedFault::Fatal,
-        (kind, "port") => {
+    let (kind, owner) = word.one_of("IBV_EVENT_", EVENTS)?;
+    let number = match owner {
+        EventObject::Device => return Ok(TimedFault::Fatal),
+        EventObject::Port => {
             let port = options.take("port", |word| word.number(1..=MAX_PORTS.into()))?;
-            TimedFault::Event(kind, Some(port.unwrap_or(1) as u32))
+            Some(port.unwrap_or(1) as u32)
         }
-        (kind, key) => TimedFault::Event(kind, options.take(key, object)?),
-    })
+        EventObject::Qp => options.take("qp", object)?,
+        EventObject::Cq => options.take("cq", object)?,
+        EventObject::Srq => options.take("srq", object)?,
+    };
+    Ok(TimedFault::Event(kind, number))
 }
 
 fn trigger(action: Word<'_>, chance: Option<f64>, options: &mut Options<'_>) -> Result<Trigger> {
@@ -202,17 +203,26 @@ fn object(word: Word<'_>) -> Result<u32> {
 }
 
 fn errno(word: Word<'_>) -> Result<Status> {
-    let number = word.number(1..=u8::MAX.into()).map(|number| number as u8);
-    number.or_else(|_| word.one_of("", ERRNOS)).map(Status::with_errno)
+    status_or_errno(word, [])
 }
 
-/// A status of the device's, or an errno.
 fn refusal(word: Word<'_>) -> Result<Status> {
     let own = Status::CODES.iter().map(|code| (code.0, Status(code.1)));
     let own = own.filter(|code| !matches!(code.1, Status::PENDING | Status::OK | Status::ERRNO));
-    errno(word).or_else(|_| {
-        word.one_of("", own.chain(ERRNOS.map(|(name, errno)| (name, Status::with_errno(errno)))))
-    })
+    status_or_errno(word, own)
+}
+
+fn status_or_errno(
+    word: Word<'_>,
+    statuses: impl IntoIterator<Item = (&'static str, Status)>,
+) -> Result<Status> {
+    let errnos = ERRNOS.map(|(name, errno)| (name, Status::with_errno(errno)));
+    match word.number(1..=u8::MAX.into()) {
+        Ok(number) => Ok(Status::with_errno(number as u8)),
+        Err(_) => word
+            .one_of("", statuses.into_iter().chain(errnos))
+            .map_err(|error| error.or("an errno from 1 to 255")),
+    }
 }
 
 #[cfg(test)]
@@ -265,6 +275,8 @@ mod tests {
             ("fail-command=MAKE_QP", "`fail-command=MAKE_QP`: expected one of QUERY_DEVICE,"),
             ("fail-command,status=OK", "`status=OK`: expected one of BAD_OPCODE,"),
             ("fail-qp=EWHAT", "`fail-qp=EWHAT`: expected one of EPERM,"),
+            ("fail-qp=256", "ETIMEDOUT, or an errno from 1 to 255"),
+            ("fail-dma=rings", "expected one of command, context,"),
             ("fail-request=SUCCESS", "expected one of LOC_LEN_ERR,"),
             ("event=CQ_ERR,qp=4", "`qp=4`: `event` has no such option; it has cq,"),
         ] {

@@ -27,6 +27,11 @@ impl RuleError {
     pub fn is_elsewhere(&self) -> bool {
         self.problem == ELSEWHERE
     }
+
+    /// Names one more thing that would have done.
+    pub(crate) fn or(self, alternative: &str) -> Self {
+        Self { problem: format!("{}, or {alternative}", self.problem), ..self }
+    }
 }
 
 pub(crate) type Result<T> = std::result::Result<T, RuleError>;

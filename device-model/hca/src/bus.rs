@@ -12,12 +12,13 @@ use vhca_abi::{
     ids::DmaAddress,
     pci::{DEVICE_MEMORY, DEVICE_MEMORY_BYTES, DEVICE_MEMORY_OFFSET},
 };
+use vhca_faults::Purpose;
 use vm_memory::{MmapRegion, VolatileMemory, VolatileSlice};
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::{
     address_space::{AddressSpace, Direction},
-    counters::{Counters, TransferCounters},
+    counters::Counters,
     fault::Fault,
     injection::Injection,
     journal::Journal,
@@ -46,35 +47,6 @@ pub struct Bus {
     pub(crate) injection: RefCell<Injection>,
     /// The tracer or a fault rule must see each request as it begins.
     pub(crate) watches_requests: bool,
-}
-
-/// Why the device uses the bus.
-#[derive(Clone, Copy)]
-pub(crate) enum Purpose {
-    Command,
-    Context,
-    Translation,
-    Wqe,
-    Payload,
-    Cqe,
-    Event,
-    Record,
-}
-
-impl Purpose {
-    /// As the counters have it.
-    pub(crate) fn name(self) -> &'static str {
-        match self {
-            Self::Command => "command",
-            Self::Context => "context",
-            Self::Translation => "translation",
-            Self::Wqe => "wqe",
-            Self::Payload => "payload",
-            Self::Cqe => "cqe",
-            Self::Event => "event",
-            Self::Record => "record",
-        }
-    }
 }
 
 /// Does work that is rarely wanted, out of the way of the data path's code.
@@ -223,7 +195,7 @@ impl Bus {
         let is_write = direction == Direction::Write;
         let piece = self.memory.piece(address, length, direction);
         let bytes = piece.map_or(length, |piece| piece.len());
-        self.trace(|| Step::Dma { purpose: purpose.name(), is_write, address, bytes });
+        self.trace(|| Step::Dma { purpose, is_write, address, bytes });
         let access = || {
             format!(
                 "a DMA {} of {bytes} bytes at {:#x} ({})",
@@ -375,17 +347,7 @@ impl Bus {
 
     #[inline(always)]
     fn count(&self, purpose: Purpose, direction: Direction, bytes: usize) {
-        let dma = &self.counters.dma;
-        let counters: &TransferCounters = match purpose {
-            Purpose::Command => &dma.command,
-            Purpose::Context => &dma.context,
-            Purpose::Translation => &dma.translation,
-            Purpose::Wqe => &dma.wqe,
-            Purpose::Payload => &dma.payload,
-            Purpose::Cqe => &dma.cqe,
-            Purpose::Event => &dma.event,
-            Purpose::Record => &dma.record,
-        };
+        let counters = self.counters.dma.of(purpose);
         match direction {
             Direction::Read => counters.count_read(bytes),
             Direction::Write => counters.count_write(bytes),

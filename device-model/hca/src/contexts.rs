@@ -5,10 +5,11 @@ use vhca_abi::{
     ids::DmaAddress,
     limits::{CHUNK_BYTES, PAGE_BYTES},
 };
+use vhca_faults::Purpose;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::{
-    bus::{Bus, Purpose},
+    bus::Bus,
     cache::{Directory, Lookup},
     counters::{CacheCounters, Caches},
     fault::Fault,

@@ -3,6 +3,7 @@
 use std::cell::Cell;
 
 use serde::Serialize;
+use vhca_faults::Purpose;
 
 /// A count that only grows. It outlives a reset.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -365,16 +366,20 @@ impl Caches {
 impl DmaCounters {
     /// Each purpose, with its name.
     pub fn by_purpose(&self) -> [(&'static str, &TransferCounters); 8] {
-        let Self { command, context, translation, wqe, payload, cqe, event, record } = self;
-        [
-            ("command", command),
-            ("context", context),
-            ("translation", translation),
-            ("wqe", wqe),
-            ("payload", payload),
-            ("cqe", cqe),
-            ("event", event),
-            ("record", record),
-        ]
+        Purpose::ALL.map(|purpose| (purpose.name(), self.of(purpose)))
+    }
+
+    #[inline(always)]
+    pub(crate) fn of(&self, purpose: Purpose) -> &TransferCounters {
+        match purpose {
+            Purpose::Command => &self.command,
+            Purpose::Context => &self.context,
+            Purpose::Translation => &self.translation,
+            Purpose::Wqe => &self.wqe,
+            Purpose::Payload => &self.payload,
+            Purpose::Cqe => &self.cqe,
+            Purpose::Event => &self.event,
+            Purpose::Record => &self.record,
+        }
     }
 }

@@ -9,10 +9,11 @@ use vhca_abi::{
     event::EventKind,
     ids::{CqNumber, PageNumber},
 };
+use vhca_faults::Purpose;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use crate::{
-    bus::{Bus, Purpose},
+    bus::Bus,
     contexts::Context,
     counters::{CacheCounters, Caches},
     events::Events,

@@ -16,11 +16,12 @@ use vhca_abi::{
     pci::DOORBELL_PAGES,
     ring::{DoorbellReader, WORD_BYTES, Words},
 };
+use vhca_faults::Purpose;
 use vm_memory::{VolatileMemory, VolatileSlice};
 use zerocopy::IntoBytes;
 
 use crate::{
-    bus::{Bus, Purpose, word_at},
+    bus::{Bus, word_at},
     fault::Fault,
     time::Time,
 };

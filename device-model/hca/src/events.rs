@@ -10,14 +10,10 @@ use vhca_abi::{
     limits::PAGE_BYTES,
     pci::VECTORS,
 };
+use vhca_faults::Purpose;
 use zerocopy::IntoBytes;
 
-use crate::{
-    bus::{Bus, Purpose},
-    fault::Fault,
-    time::Time,
-    timers::Timers,
-};
+use crate::{bus::Bus, fault::Fault, time::Time, timers::Timers};
 
 /// How soon the device looks again at a queue that was full.
 const FULL_QUEUE_RETRY: Duration = Duration::from_millis(1);

@@ -9,10 +9,10 @@ use vhca_abi::{
     memory::Translation,
     pci::VECTORS,
 };
-use vhca_faults::{Commands, DeviceFault, Trigger};
+use vhca_faults::{Commands, DeviceFault, Purpose, Trigger};
 use zerocopy::FromBytes;
 
-use crate::{Bus, bus::Purpose, trace::Step};
+use crate::{Bus, trace::Step};
 
 /// A WQE: its queue's buffer, and its first line.
 type Place = (u64, u32);
@@ -38,7 +38,7 @@ impl Injection {
     }
 
     pub(crate) fn fails_dma(&mut self, purpose: Purpose) -> Option<String> {
-        let applies = |fault| matches!(fault, DeviceFault::FailDma(name) if name.is_none_or(|name| name == purpose.name()));
+        let applies = |fault| matches!(fault, DeviceFault::FailDma(only) if only.is_none_or(|only| only == purpose));
         self.strike(|fault| applies(fault).then_some(())).map(|strike| strike.0)
     }
 

@@ -10,9 +10,10 @@ use vhca_abi::{
     ids::{PageNumber, SrqNumber},
     tags::{TagFlags, TagOpcode, TagOperation, TagRecord, TagShape},
 };
+use vhca_faults::Purpose;
 use zerocopy::IntoBytes;
 
-use crate::{Bus, Time, bus::Purpose, fault::Fault, names::hex, trace::Step, units::Units};
+use crate::{Bus, Time, fault::Fault, names::hex, trace::Step, units::Units};
 
 /// This bounds the host's memory that a guest can fill with tags.
 const MAX_LISTS: usize = 256;

@@ -1,7 +1,7 @@
 //! What the fault rules that go by the clock do to an HCA.
 
 use vhca_abi::{event::EventKind, ids::QpNumber};
-use vhca_faults::event_object;
+use vhca_faults::{EventObject, event_object};
 
 use crate::{Bus, Hca, Query, Time, device::Device, fault::Fault};
 
@@ -24,10 +24,11 @@ impl Hca {
     /// Whether it has the object of that number to which an event of `kind` would belong.
     pub fn has_object(&self, bus: &Bus, kind: EventKind, object: u32) -> bool {
         let query = match event_object(kind) {
-            "qp" => Query::Qp(Some(object)),
-            "cq" => Query::Cq(Some(object)),
-            "srq" => Query::Srq(Some(object)),
-            _ => return object <= self.node().port_count().into(),
+            EventObject::Qp => Query::Qp(Some(object)),
+            EventObject::Cq => Query::Cq(Some(object)),
+            EventObject::Srq => Query::Srq(Some(object)),
+            EventObject::Port => return object <= self.node().port_count().into(),
+            EventObject::Device => return true,
         };
         self.inspect(bus, query).is_ok()
     }
@@ -47,13 +48,9 @@ impl Device {
         let mut objects = Vec::new();
         for (number, qp) in self.qps.table.peek_all(bus).filter(|(_, qp)| !qp.is_privileged()) {
             let uses = qp.dependencies();
-            match kind {
-                EventKind::CQ_ERROR => {
-                    objects.extend(uses.cqs.into_iter().flatten().map(|cq| cq.0))
-                }
-                EventKind::SRQ_ERROR | EventKind::SRQ_LIMIT => {
-                    objects.extend(uses.srq.map(|srq| srq.0))
-                }
+            match event_object(kind) {
+                EventObject::Cq => objects.extend(uses.cqs.into_iter().flatten().map(|cq| cq.0)),
+                EventObject::Srq => objects.extend(uses.srq.map(|srq| srq.0)),
                 _ => objects.push(number),
             }
         }

@@ -9,6 +9,7 @@ use vhca_abi::{
     ids::{CqNumber, DmaAddress, PageNumber, Psn, QpNumber},
     wqe::SendHeader,
 };
+use vhca_faults::Purpose;
 use vhca_wire::Headers;
 
 use crate::{Bus, Train, bus::aside, counters::Caches};
@@ -34,7 +35,7 @@ pub enum Step {
     /// It has looked in a cache since the last step.
     Lookups { cache: &'static str, hits: u64, misses: u64 },
     /// It reads or writes memory.
-    Dma { purpose: &'static str, is_write: bool, address: DmaAddress, bytes: usize },
+    Dma { purpose: Purpose, is_write: bool, address: DmaAddress, bytes: usize },
     /// It sends a packet with this much payload.
     Sent(Headers, usize),
     /// It takes one.

@@ -8,10 +8,11 @@ use vhca_abi::{
     memory::{PageRights, TABLE_ENTRIES, TABLE_SHIFT, Translation},
     wqe::Sge,
 };
+use vhca_faults::Purpose;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::{
-    bus::{Bus, Purpose},
+    bus::Bus,
     cache::{Directory, Lookup},
     fault::Fault,
 };

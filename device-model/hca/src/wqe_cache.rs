@@ -6,10 +6,11 @@
 use std::collections::{BTreeMap, HashMap};
 
 use vhca_abi::{ids::DmaAddress, limits::LINE_BYTES};
+use vhca_faults::Purpose;
 use zerocopy::IntoBytes;
 
 use crate::{
-    bus::{Bus, Purpose},
+    bus::Bus,
     fault::Fault,
     translation::{Buffer, Translator},
 };

@@ -1,62 +1,23 @@
 //! A profile's file.
 
-use std::ops::Range;
-
-use toml::{
-    Spanned,
-    de::{DeTable, DeValue},
-};
+use vhca_format::{Document, FileError, Flaw, Format, spelling};
 
 use crate::{Profile, keys::is_table};
 
 /// The longest file.
 pub const MAX_FILE_BYTES: usize = 1 << 20;
-const VERSION: &str = "1";
-
-/// What is wrong with a profile.
-#[derive(Debug, thiserror::Error)]
-#[error("{}{problem}", line.map(|line| format!("line {line}: ")).unwrap_or_default())]
-pub struct ProfileError {
-    line: Option<usize>,
-    problem: String,
-}
-
-/// A problem, with its place in the text.
-type Flaw = (Option<Range<usize>>, String);
+const FORMAT: Format = Format { name: "profile", version: 1, max_bytes: MAX_FILE_BYTES };
 
 /// `plain` makes what a file without `base` begins from.
-pub(crate) fn read(bytes: &[u8], plain: fn() -> Option<Profile>) -> Result<Profile, ProfileError> {
-    let line = |at: usize| 1 + bytes.iter().take(at).filter(|&&byte| byte == b'\n').count();
-    let locate = |(place, problem): Flaw| ProfileError {
-        line: place.map(|place| line(place.start)),
-        problem,
-    };
-    decode(bytes).and_then(|text| interpret(text, plain)).map_err(locate)
+pub(crate) fn read(bytes: &[u8], plain: fn() -> Option<Profile>) -> Result<Profile, FileError> {
+    FORMAT.read(bytes, |document| interpret(document, plain))
 }
 
-fn decode(bytes: &[u8]) -> Result<&str, Flaw> {
-    if bytes.len() > MAX_FILE_BYTES {
-        return Err((None, format!("a profile has at most {} MiB", MAX_FILE_BYTES >> 20)));
-    }
-    str::from_utf8(bytes).map_err(|error| {
-        (Some(error.valid_up_to()..bytes.len()), "this is not UTF-8; save the file as that".into())
-    })
-}
-
-fn interpret(text: &str, plain: fn() -> Option<Profile>) -> Result<Profile, Flaw> {
-    let top = DeTable::parse(text).map_err(|error| (error.span(), error.message().to_owned()))?;
+fn interpret(
+    Document { text, top }: Document<'_>,
+    plain: fn() -> Option<Profile>,
+) -> Result<Profile, Flaw> {
     let mut top = top.into_inner();
-    // The version comes first, so that a later format is named as such, whatever else it has.
-    let Some(version) = top.remove("version") else {
-        return Err((None, format!("the file must begin with `version = {VERSION}`")));
-    };
-    let written = spelling(text, &version);
-    if written != VERSION {
-        return Err((
-            Some(version.span()),
-            format!("this vhca reads version {VERSION}, not {written}"),
-        ));
-    }
     let base = top.remove("base");
     let profile = match &base {
         Some(base) => base.get_ref().as_str().and_then(Profile::named),
@@ -80,16 +41,4 @@ fn interpret(text: &str, plain: fn() -> Option<Profile>) -> Result<Profile, Flaw
         profile.set(&name, &spelling(text, value)).map_err(|problem| (Some(place), problem))?;
     }
     Ok(profile)
-}
-
-/// An integer in decimal, and the start of anything else as it is written.
-fn spelling(text: &str, value: &Spanned<DeValue<'_>>) -> String {
-    let integer = value.get_ref().as_integer();
-    match integer.and_then(|integer| i64::from_str_radix(integer.as_str(), integer.radix()).ok()) {
-        Some(integer) => integer.to_string(),
-        None => {
-            let written = text.get(value.span()).unwrap_or_default();
-            written.chars().take_while(|c| !c.is_control()).take(40).collect()
-        }
-    }
 }

@@ -9,11 +9,12 @@ mod file;
 mod keys;
 
 use vhca_abi::command::Features;
+use vhca_format::FileError;
 use vhca_hca::{CacheSizes, Config, PcieHeaders};
 use vhca_management::Speed;
 
 pub use self::{
-    file::{MAX_FILE_BYTES, ProfileError},
+    file::MAX_FILE_BYTES,
     keys::{Atomics, Caches, Cpu, KEYS, Key, Limits, Link, Pcie, Profile, Units},
 };
 
@@ -44,7 +45,7 @@ impl Profile {
     }
 
     /// Reads a profile's file.
-    pub fn parse(bytes: &[u8]) -> Result<Self, ProfileError> {
+    pub fn parse(bytes: &[u8]) -> Result<Self, FileError> {
         file::read(bytes, || Self::named("default"))
     }
 

@@ -14,8 +14,7 @@ mod vfio;
 
 use std::{io, net::UdpSocket, os::unix::net::UnixListener, sync::Arc, thread};
 
-pub use vhca_fabric::{Addressing, Dispersion, Lan, MAX_FILE_BYTES, Phase, Topology};
-use vhca_fabric::{Fabric, Stats};
+use vhca_fabric::{Addressing, Fabric, Lan, Stats, Topology};
 use vhca_hca::{Config, Time};
 
 use self::guest::Vectors;

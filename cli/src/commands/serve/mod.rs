@@ -12,7 +12,7 @@ use std::{
 use anyhow::{Context, Result, bail};
 use rustix::fs::Mode;
 use vhca_abi::command::LinkLayer;
-use vhca_server::{Lan, Phase};
+use vhca_fabric::{Lan, Phase};
 
 use crate::{
     args::{BadOption, ServeOptions},

@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use serde_json::json;
-use vhca_server::Topology;
+use vhca_fabric::Topology;
 
 use crate::{args::ServeOptions, progress::say};
 

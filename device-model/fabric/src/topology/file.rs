@@ -1,16 +1,17 @@
 //! Reading a topology file.
 
-use std::{collections::HashMap, net::SocketAddr, ops::Range};
+use std::{collections::HashMap, net::SocketAddr};
 
 use serde::Deserialize;
-use toml::Spanned;
+use toml::{Spanned, de::Deserializer};
 use vhca_abi::limits::MAX_PORTS;
+use vhca_format::{Document, FileError, Flaw, Format, toml_flaw};
 use vhca_management::{Link, Speed, Width};
 
 use super::{Host, MAX_FILE_BYTES, MAX_SWITCH_PORTS, Member, Topology};
 use crate::network::End;
 
-const VERSION: i64 = 1;
+const FORMAT: Format = Format { name: "topology", version: 1, max_bytes: MAX_FILE_BYTES };
 const MAX_HCAS: usize = 4096;
 const MAX_SWITCHES: usize = 512;
 const MAX_HOSTS: usize = 128;
@@ -20,17 +21,9 @@ const MAX_NODES: u8 = 128;
 const MAX_NODE_HCAS: usize = 8;
 const MAX_NAME_BYTES: usize = 64;
 
-/// Read first, so that a later format is named as such, whatever else it has.
-#[derive(Deserialize)]
-struct Header {
-    version: Option<Spanned<i64>>,
-}
-
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct File {
-    #[serde(rename = "version")]
-    _version: i64,
     #[serde(default)]
     host: Vec<Spanned<HostEntry>>,
     #[serde(default)]
@@ -74,35 +67,16 @@ struct LinkEntry {
     speed: Option<Spanned<String>>,
 }
 
-/// A problem, with its place in the text.
-pub(super) type Flaw = (Option<Range<usize>>, String);
-
 fn flaw<T, V>(at: &Spanned<V>, problem: String) -> Result<T, Flaw> {
     Err((Some(at.span()), problem))
 }
 
-pub(super) fn read(bytes: &[u8]) -> Result<Topology, Flaw> {
-    if bytes.len() > MAX_FILE_BYTES {
-        return Err((None, format!("a topology has at most {} MiB", MAX_FILE_BYTES >> 20)));
-    }
-    let text = str::from_utf8(bytes).map_err(|error| {
-        (
-            Some(error.valid_up_to()..bytes.len()),
-            "this is not UTF-8; save the file as that".to_owned(),
-        )
-    })?;
-    let syntax = |error: toml::de::Error| (error.span(), error.message().to_owned());
-    match toml::from_str::<Header>(text).map_err(syntax)?.version {
-        None => return Err((None, format!("the file must begin with `version = {VERSION}`"))),
-        Some(version) if *version.get_ref() != VERSION => {
-            return flaw(
-                &version,
-                format!("this vhca reads version {VERSION}, not {}", version.get_ref()),
-            );
-        }
-        Some(_) => {}
-    }
-    let file: File = toml::from_str(text).map_err(syntax)?;
+pub(super) fn read(bytes: &[u8]) -> Result<Topology, FileError> {
+    FORMAT.read(bytes, interpret)
+}
+
+fn interpret(document: Document<'_>) -> Result<Topology, Flaw> {
+    let file = File::deserialize(Deserializer::from(document.top)).map_err(toml_flaw)?;
     if let Some(extra) = file.hca.get(MAX_HCAS) {
         return flaw(extra, format!("a topology has at most {MAX_HCAS} HCAs"));
     }

@@ -8,6 +8,7 @@ use std::{
 };
 
 use vhca_abi::ids::{Lid, Mac};
+use vhca_format::FileError;
 use vhca_management::Link;
 use vhca_wire::mac_of;
 
@@ -51,24 +52,15 @@ pub(crate) struct Member {
     pub(crate) host: usize,
 }
 
-/// What is wrong with a topology.
-#[derive(Debug, thiserror::Error)]
-#[error("{}{problem}", line.map(|line| format!("line {line}: ")).unwrap_or_default())]
-pub struct TopologyError {
-    line: Option<usize>,
-    problem: String,
-}
-
 impl Topology {
     /// One switch, with an HCA for each of `nodes` VMs.
-    pub fn star(nodes: usize) -> Result<Self, TopologyError> {
+    pub fn star(nodes: usize) -> Result<Self, FileError> {
         let Some(ports) =
             u8::try_from(nodes).ok().filter(|ports| (1..=MAX_SWITCH_PORTS).contains(ports))
         else {
-            return Err(TopologyError {
-                line: None,
-                problem: format!("a switch takes 1 to {MAX_SWITCH_PORTS} HCAs, not {nodes}"),
-            });
+            return Err(FileError::new(format!(
+                "a switch takes 1 to {MAX_SWITCH_PORTS} HCAs, not {nodes}"
+            )));
         };
         let link = |port: u8| {
             [End { station: usize::from(port - 1), port: 1 }, End { station: nodes, port }]
@@ -97,12 +89,8 @@ impl Topology {
     }
 
     /// Reads a topology file.
-    pub fn parse(bytes: &[u8]) -> Result<Self, TopologyError> {
-        let line = |at: usize| 1 + bytes.iter().take(at).filter(|&&byte| byte == b'\n').count();
-        file::read(bytes).map_err(|(place, problem)| TopologyError {
-            line: place.map(|place| line(place.start)),
-            problem,
-        })
+    pub fn parse(bytes: &[u8]) -> Result<Self, FileError> {
+        file::read(bytes)
     }
 
     /// For each HCA that this process runs for a VM, that VM's number.

@@ -12,11 +12,11 @@ mod srq;
 use vhca_abi::command::{
     BODY_BYTES, Command, CommandHeader, ENTRIES, Opcode, Status, entry_offset,
 };
+use vhca_faults::Purpose;
 use zerocopy::IntoBytes;
 
 use crate::{
-    Bus, Time, bus::Purpose, device::Device, fault::Fault, journal::Object, strict::StrictRule,
-    trace::Step,
+    Bus, Time, device::Device, fault::Fault, journal::Object, strict::StrictRule, trace::Step,
 };
 
 /// Why a command did not succeed.

@@ -1,11 +1,11 @@
 //! Commands for ports and their agents.
 
 use vhca_abi::command::{LinkLayer, ModifyPort, PortInfo, ProcessMad, QueryPort, SetGid, Status};
+use vhca_faults::Purpose;
 use vhca_management::{Mad, Port};
 use vhca_wire::Gid;
 
 use super::{Executor, Failure, require, require_zero};
-use crate::bus::Purpose;
 
 impl Executor<'_> {
     pub(super) fn query_port(&mut self, command: &QueryPort) -> Result<PortInfo, Failure> {

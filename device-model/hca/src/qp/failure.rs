@@ -7,10 +7,11 @@ use vhca_abi::{
     event::EventKind,
     qp::QpState,
 };
+use vhca_faults::Purpose;
 use zerocopy::IntoBytes;
 
 use super::{Qp, context::Flag};
-use crate::{bus::Purpose, fault::Fault, journal::Object, memory::Refusal};
+use crate::{fault::Fault, journal::Object, memory::Refusal};
 
 /// What ends a QP's work. Every one but `Absent` and `Fault` puts the QP into the error state, except
 /// that a failed send stops only the send queue of a UC or UD QP.

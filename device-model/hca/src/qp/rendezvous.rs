@@ -10,11 +10,12 @@ use vhca_abi::{
     qp::QpState,
     wqe::{INLINE_GAP, SendFlags, SendHeader, SendOpcode, Sge},
 };
+use vhca_faults::Purpose;
 use vhca_wire::{RendezvousHeader, TagHeader, TagKind};
 use zerocopy::IntoBytes;
 
 use super::{Qp, failure::Stop};
-use crate::{bus::Purpose, fault::Fault, scheduler::Turn};
+use crate::{fault::Fault, scheduler::Turn};
 
 /// One for the READ and the rest for the SEND, so that a READ's line is twice its index.
 pub(super) const LINES: u32 = 4;

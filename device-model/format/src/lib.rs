@@ -1,0 +1,101 @@
+//! What the files that users write have in common: TOML in UTF-8, a limit, a version, and errors
+//! that name their line.
+
+#![forbid(unsafe_code)]
+
+use std::ops::Range;
+
+use toml::{
+    Spanned,
+    de::{DeTable, DeValue},
+};
+
+/// A kind of file.
+pub struct Format {
+    /// What it is called, such as "profile".
+    pub name: &'static str,
+    /// The version that is read.
+    pub version: u32,
+    /// The longest file, in whole MiB.
+    pub max_bytes: usize,
+}
+
+/// A file of the right version.
+pub struct Document<'a> {
+    /// As it was written.
+    pub text: &'a str,
+    /// Its keys, all but `version`.
+    pub top: Spanned<DeTable<'a>>,
+}
+
+/// A problem, with its place in the text.
+pub type Flaw = (Option<Range<usize>>, String);
+
+/// What is wrong with a file.
+#[derive(Debug, thiserror::Error)]
+#[error("{}{problem}", line.map(|line| format!("line {line}: ")).unwrap_or_default())]
+pub struct FileError {
+    line: Option<usize>,
+    problem: String,
+}
+
+impl FileError {
+    /// A problem that is on no one line.
+    pub fn new(problem: String) -> Self {
+        Self { line: None, problem }
+    }
+}
+
+impl Format {
+    /// Checks a file, and has `interpret` make sense of its keys.
+    pub fn read<T>(
+        &self,
+        bytes: &[u8],
+        interpret: impl FnOnce(Document<'_>) -> Result<T, Flaw>,
+    ) -> Result<T, FileError> {
+        let line = |at: usize| 1 + bytes.iter().take(at).filter(|&&byte| byte == b'\n').count();
+        self.open(bytes).and_then(interpret).map_err(|(place, problem)| FileError {
+            line: place.map(|place| line(place.start)),
+            problem,
+        })
+    }
+
+    fn open<'a>(&self, bytes: &'a [u8]) -> Result<Document<'a>, Flaw> {
+        let Self { name, version, max_bytes } = *self;
+        if bytes.len() > max_bytes {
+            return Err((None, format!("a {name} has at most {} MiB", max_bytes >> 20)));
+        }
+        let text = str::from_utf8(bytes).map_err(|error| {
+            let place = error.valid_up_to()..bytes.len();
+            (Some(place), "this is not UTF-8; save the file as that".to_owned())
+        })?;
+        let mut top = DeTable::parse(text).map_err(toml_flaw)?;
+        // The version comes first, so that a later format is named as such, whatever else it has.
+        let Some(value) = top.get_mut().remove("version") else {
+            return Err((None, format!("the file must begin with `version = {version}`")));
+        };
+        let written = spelling(text, &value);
+        if written != version.to_string() {
+            let problem = format!("this vhca reads version {version}, not {written}");
+            return Err((Some(value.span()), problem));
+        }
+        Ok(Document { text, top })
+    }
+}
+
+/// What the TOML reader has found wrong.
+pub fn toml_flaw(error: toml::de::Error) -> Flaw {
+    (error.span(), error.message().to_owned())
+}
+
+/// An integer in decimal, and the start of anything else as it is written.
+pub fn spelling(text: &str, value: &Spanned<DeValue<'_>>) -> String {
+    let integer = value.get_ref().as_integer();
+    match integer.and_then(|integer| i64::from_str_radix(integer.as_str(), integer.radix()).ok()) {
+        Some(integer) => integer.to_string(),
+        None => {
+            let written = text.get(value.span()).unwrap_or_default();
+            written.chars().take_while(|c| !c.is_control()).take(40).collect()
+        }
+    }
+}
