@@ -3,7 +3,6 @@
 use std::{net::UdpSocket, os::unix::net::UnixListener};
 
 use anyhow::{Context, Result, bail};
-use tracing_subscriber::filter::LevelFilter;
 use vhca_fabric::{Addressing, Topology};
 use vhca_faults::Rule;
 use vhca_hca::Config;
@@ -11,7 +10,7 @@ use vhca_profile::Profile;
 use vhca_server::{Server, TapDevice};
 
 use crate::{
-    args::{BadOption, DeviceOptions, FabricOptions, tools::ProbeOptions},
+    args::{BadOption, DeviceOptions, FabricOptions},
     hosts,
     observers::{self, Observer, Output},
     profile,
@@ -62,19 +61,6 @@ impl DeviceOptions {
     }
 }
 
-impl ProbeOptions {
-    /// Prints what the device model says. A process's later fabrics keep the first one's level.
-    fn start_log(&self) {
-        tracing_subscriber::fmt()
-            .with_writer(std::io::stderr)
-            .with_max_level(if self.explain { self.log.max(LevelFilter::INFO) } else { self.log })
-            .without_time()
-            .with_target(false)
-            .try_init()
-            .ok();
-    }
-}
-
 impl DevicePlan {
     /// Without a topology it is one switch with `nodes` HCAs.
     pub(crate) fn new(
@@ -93,7 +79,6 @@ impl DevicePlan {
             })
         };
         let probes = &options.probes;
-        probes.start_log();
         Ok(Self {
             config: options.config()?,
             socket: hosts::take_place(&mut topology, fabric.host.as_deref())?,

@@ -43,6 +43,12 @@ const BAD_OPTION: u8 = 2;
 
 fn main() -> ExitCode {
     let cli = Cli::parse();
+    tracing_subscriber::fmt()
+        .with_writer(std::io::stderr)
+        .with_max_level(cli.command.log_level())
+        .without_time()
+        .with_target(false)
+        .init();
     let outcome = signals::catch()
         .and_then(|()| process::adopt_orphans())
         .and_then(|()| commands::dispatch(cli.command));

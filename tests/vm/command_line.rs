@@ -220,14 +220,15 @@ fn bad_input_is_named() {
         ("run --profile cx9 -- true", 125, "cannot read the profile cx9"),
         ("run --fault dorp=2% -- true", 2, "a rule begins with one of drop,"),
         ("run --fault drop=200% -- true", 2, "`drop=200%`: expected a share"),
-        ("run --server a --strict -- true", 2, "cannot be used with"),
-        ("run --server a --explain -- true", 2, "cannot be used with"),
+        ("run --server a --strict -- true", 2, "cannot be used with '--strict'"),
+        ("run --server a --explain -- true", 2, "cannot be used with '--explain'"),
         ("doctor --explain", 2, "unexpected argument '--explain'"),
         ("top --name nobody", 125, "is not up"),
         ("serve --socket twice twice", 2, "twice is named twice"),
         ("build -- no-such-program", 127, "no-such-program"),
     ] {
-        assert_failed(vhca(folder.path(), words).output().unwrap(), status, &[cause]);
+        let output = vhca(folder.path(), words).env_remove("VHCA_STRICT").output().unwrap();
+        assert_failed(output, status, &[cause]);
     }
     assert_failed(
         vhca(Path::new("/usr"), "run -- true").output().unwrap(),

@@ -11,6 +11,7 @@ use clap::{
     Args, Parser, Subcommand, ValueEnum,
     builder::{PossibleValuesParser, TypedValueParser},
 };
+use tracing_subscriber::filter::LevelFilter;
 
 pub(crate) use self::{cluster::*, measure::*};
 use self::{
@@ -170,6 +171,19 @@ pub(crate) enum Command {
     /// Write the man pages, for a package
     #[command(hide = true)]
     Man { folder: PathBuf },
+}
+
+impl Command {
+    /// How much the device model says.
+    pub(crate) fn log_level(&self) -> LevelFilter {
+        let DeviceOptions { probes, .. } = match self {
+            Self::Run { cluster, .. } | Self::Up { cluster, .. } => &cluster.machine.device,
+            Self::Demo(machine) | Self::Bench(BenchOptions { machine, .. }) => &machine.device,
+            Self::Serve(options) => &options.device,
+            _ => return LevelFilter::WARN,
+        };
+        if probes.explain { probes.log.max(LevelFilter::INFO) } else { probes.log }
+    }
 }
 
 #[derive(Args)]

@@ -25,6 +25,7 @@ use vhca_server::Server;
 use self::sample::Sample;
 
 const MAX_REQUEST_BYTES: u64 = 1 << 20;
+const OTHER_VERSION: &str = "the cluster was started by another version of vhca";
 
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Request {
@@ -79,9 +80,8 @@ impl Session {
         let (mut requests, mut line) = (BufReader::new(stream), String::new());
         while (&mut requests).take(MAX_REQUEST_BYTES).read_line(&mut line)? > 0 {
             let request = serde_json::from_str(&std::mem::take(&mut line));
-            let answer = request
-                .map_err(|_| "the cluster was started by another version of vhca".into())
-                .and_then(|request| self.answer(request));
+            let answer =
+                request.map_err(|_| OTHER_VERSION.into()).and_then(|request| self.answer(request));
             stream.write_all((serde_json::to_string(&answer)? + "\n").as_bytes())?;
         }
         Ok(())
@@ -166,7 +166,10 @@ impl Client {
         let mut line = serde_json::to_string(request)? + "\n";
         self.0.get_ref().write_all(std::mem::take(&mut line).as_bytes()).context(ENDED)?;
         ensure!(self.0.read_line(&mut line).context(ENDED)? > 0, ENDED);
-        Ok(serde_json::from_str(&line)?)
+        match serde_json::from_str(&line)? {
+            Err(refusal) if refusal == OTHER_VERSION => Err(anyhow!(OTHER_VERSION)),
+            answer => Ok(answer),
+        }
     }
 
     pub(crate) fn ask<T: DeserializeOwned>(&mut self, request: &Request) -> Result<T> {
