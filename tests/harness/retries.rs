@@ -130,6 +130,25 @@ fn progress_reloads_the_retries() {
 }
 
 #[test]
+fn a_retry_waits_while_the_peer_ends_its_first_response() {
+    const PACKETS: u32 = 12;
+    let length = PACKETS as usize * MTU;
+    let mut pair = Pair::with(settings(|qp| qp.retry = 2));
+    pair.b.region.memory.write(0, &pattern(1, length));
+    // The READ is packet 0, and the first part of its response is lost.
+    let seen = pair.tap(|place, headers| match (place as u32, headers.operation) {
+        (_, Operation::ReadRequest(_)) => Verdict::Pass,
+        (1, _) => Verdict::Drop,
+        (place @ ..=PACKETS, _) => Verdict::Delay(TIMEOUT / 2 * (place - 1)),
+        _ => Verdict::Delay(TIMEOUT / 2 * (PACKETS - 1)),
+    });
+    pair.post(1, SendOpcode::READ, 0, length);
+    assert_eq!(pair.after(TIMEOUT * PACKETS), [(1, OK)]);
+    assert!(pair.a.region.memory.read(0, length) == pattern(1, length));
+    assert_eq!(seen.lock().unwrap().len(), 2 * (1 + PACKETS as usize));
+}
+
+#[test]
 fn endless_rnr_retries_are_sparse_and_end_when_a_receive_is_posted() {
     for opcode in [SendOpcode::SEND, SendOpcode::WRITE_IMMEDIATE] {
         let mut pair = Pair::with(settings(|qp| qp.rnr_timer = 1));

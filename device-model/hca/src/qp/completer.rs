@@ -46,8 +46,7 @@ impl Qp<'_, '_> {
         let is_ack = matches!(headers.operation, Operation::Acknowledge(aeth) if aeth.syndrome == Syndrome::Ack);
         let end = psn.plus(is_ack.into());
         if end != requester.unacknowledged.psn && !self.acknowledge(end)? {
-            self.bus.counters.dropped.unexpected_response.count();
-            return if self.context.flags.has(Flag::Resending) { Ok(()) } else { self.retry() };
+            return self.drop_past_gap(headers.operation);
         }
         match headers.operation {
             Operation::Acknowledge(aeth) => self.take_syndrome(aeth.syndrome),
@@ -57,6 +56,23 @@ impl Qp<'_, '_> {
             }
             _ => Ok(()),
         }
+    }
+
+    /// The first response past a gap brings a retry.
+    #[cold]
+    fn drop_past_gap(&mut self, operation: Operation) -> Result<(), Stop> {
+        self.bus.counters.dropped.unexpected_response.count();
+        if !self.context.flags.has(Flag::Resending) {
+            return self.retry();
+        }
+        // Soft-RoCE ends a READ's response before it takes up the retry. It would answer each
+        // further retry in full too, until later requests ran out of theirs behind that backlog.
+        let requester = &self.context.requester;
+        let has_resent = requester.next.psn != requester.unacknowledged.psn;
+        if has_resent && matches!(operation, Operation::ReadResponse(_)) {
+            self.restart_ack_timer();
+        }
+        Ok(())
     }
 
     /// Completes the SENDs and WRITEs before `end`. Returns false if a READ or an atomic is in the
