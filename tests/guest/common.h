@@ -184,6 +184,8 @@ static inline struct ibv_wc expect(struct end *end, uint64_t id, enum ibv_wc_sta
 	while (!(taken = ibv_poll_cq(end->cq, 1, &wc)))
 		;
 	CHECK(taken == 1);
+	if (wc.status != status)
+		fprintf(stderr, "request %lu ended with: %s\n", wc.wr_id, ibv_wc_status_str(wc.status));
 	CHECK(wc.status == status);
 	CHECK(wc.wr_id == id && wc.qp_num == end->qp->qp_num);
 	return wc;

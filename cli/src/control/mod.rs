@@ -176,3 +176,20 @@ impl Client {
         self.try_ask(request)?.map_err(|refusal| anyhow!(refusal))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn answered(refusal: &str) -> Result<Result<(), String>> {
+        let (ours, mut theirs) = UnixStream::pair().unwrap();
+        writeln!(theirs, "{}", serde_json::json!({"Err": refusal})).unwrap();
+        Client::new(ours).try_ask(&Request::Sample)
+    }
+
+    #[test]
+    fn another_version_is_a_failure_and_no_refusal() {
+        assert_eq!(answered(OTHER_VERSION).unwrap_err().to_string(), OTHER_VERSION);
+        assert_eq!(answered("there is no such QP").unwrap(), Err("there is no such QP".into()));
+    }
+}
