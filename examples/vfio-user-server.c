@@ -4,7 +4,9 @@
 #include <err.h>
 #include <errno.h>
 #include <poll.h>
+#include <signal.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/stat.h>
@@ -23,6 +25,20 @@ static struct function {
 	vfu_ctx_t *context;
 	bool is_attached;
 } functions[MAX_HCAS];
+static volatile sig_atomic_t is_stopping;
+
+static void stop(int number)
+{
+	(void)number;
+	is_stopping = true;
+}
+
+/* Without this the sockets would stay, and be in the way of the next start. */
+static void destroy_all(void)
+{
+	for (int hca = 0; hca < MAX_HCAS; hca++)
+		vfu_destroy_ctx(functions[hca].context);
+}
 
 static int must(int result)
 {
@@ -113,16 +129,25 @@ static void serve(struct function *function)
 int main(int argc, char **argv)
 {
 	uint32_t count = argc - 1;
+	sigset_t stops, while_waiting;
 
-	if (count < 1 || count > MAX_HCAS)
+	if (count < 1 || count > MAX_HCAS || argv[1][0] == '-')
 		errx(2, "usage: %s SOCKET... (up to %d)", argv[0], MAX_HCAS);
 	umask(077);
 	prctl(PR_SET_TIMERSLACK, 1);
+	/* Blocked outside ppoll(), so that none comes just before a long wait. */
+	sigemptyset(&stops);
+	sigaddset(&stops, SIGINT);
+	sigaddset(&stops, SIGTERM);
+	sigprocmask(SIG_BLOCK, &stops, &while_waiting);
+	signal(SIGINT, stop);
+	signal(SIGTERM, stop);
+	atexit(destroy_all);
 	must(vhca_fabric_new(count, NULL, NULL, 0, &fabric));
 	for (uint32_t hca = 0; hca < count; hca++)
 		create(hca, argv[1 + hca]);
 
-	for (;;) {
+	while (!is_stopping) {
 		struct pollfd sockets[MAX_HCAS];
 		struct vhca_pass pass;
 		uint64_t now = now_ns();
@@ -140,7 +165,8 @@ int main(int argc, char **argv)
 		uint64_t wait = pass.worked || pass.deadline_ns <= now ? 0 : pass.deadline_ns - now;
 		if (pass.is_watching && wait > NAP_NS)
 			wait = NAP_NS;
-		ppoll(sockets, count, &(struct timespec){ wait / SECOND_NS, wait % SECOND_NS }, NULL);
+		ppoll(sockets, count, &(struct timespec){ wait / SECOND_NS, wait % SECOND_NS },
+		      &while_waiting);
 		for (uint32_t hca = 0; hca < count; hca++)
 			if (sockets[hca].revents)
 				serve(&functions[hca]);

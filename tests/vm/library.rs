@@ -49,7 +49,10 @@ fn perftest_runs_through_libvfio_user() {
     build(BUILD_LIBVFIO_USER);
     build(
         "compile -o server share/doc/vhca/examples/vfio-user-server.c -Ilibvfio-user/include libvfio-user/*.o \
-            -ljson-c $(pkg-config --cflags --libs vhca)",
+            -ljson-c $(pkg-config --cflags --libs vhca)
+        LD_LIBRARY_PATH=lib ./server socket &
+        timeout 60 sh -c 'until test -S socket; do sleep 0.1; done'
+        kill $!; wait $!; test ! -e socket",
     );
 
     let folder = TempDir::new().unwrap();

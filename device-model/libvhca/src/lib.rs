@@ -239,7 +239,7 @@ pub extern "C" fn vhca_dma_unmap(
     })
 }
 
-/// Resets an HCA as PCI does. Its maps stay.
+/// Resets an HCA as PCI does. Its maps stay. Call vhca_poll() afterwards.
 #[unsafe(no_mangle)]
 pub extern "C" fn vhca_reset(fabric: Option<&Handle>, hca: u32) -> c_int {
     enter(fabric, |model| {
@@ -279,7 +279,8 @@ pub extern "C" fn vhca_take_interrupts(fabric: Option<&Handle>, hca: u32) -> c_i
     enter(fabric, |model| Ok(std::mem::take(model.interrupts(hca)?) as c_int))
 }
 
-/// Puts a fault rule in force, such as "drop=2%", at the time `now_ns`.
+/// Puts a fault rule in force, such as "drop=2%", at the time `now_ns`. Call vhca_poll()
+/// afterwards.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn vhca_add_fault(
     fabric: Option<&Handle>,
@@ -295,7 +296,8 @@ pub unsafe extern "C" fn vhca_add_fault(
     })
 }
 
-/// Removes every fault rule, and repairs the links and the HCAs that they have taken away.
+/// Removes every fault rule, and repairs the links and the HCAs that they have taken away. Call
+/// vhca_poll() afterwards.
 #[unsafe(no_mangle)]
 pub extern "C" fn vhca_clear_faults(fabric: Option<&Handle>) -> c_int {
     enter(fabric, |model| {
