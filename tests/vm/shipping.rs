@@ -6,13 +6,28 @@ use libtest_mimic::Trial;
 use tempfile::TempDir;
 
 use crate::{
-    host::{TOP, succeeded, vhca},
+    host::{TOP, assert_failed, succeeded, vhca},
     slow, trials,
 };
 
 pub fn trials() -> Vec<Trial> {
-    slow(trials!("shipping": the_package_runs_the_demo, the_example_project_passes_its_tests))
-        .collect()
+    let usual = trials!("shipping": the_scripts_refuse_a_bad_folder_before_they_build);
+    let rare = trials!("shipping": the_package_runs_the_demo, the_example_project_passes_its_tests);
+    usual.into_iter().chain(slow(rare)).collect()
+}
+
+fn the_scripts_refuse_a_bad_folder_before_they_build() {
+    let folder = TempDir::new().unwrap();
+    for script in ["install", "package"] {
+        for (place, status, cause) in
+            [("--help", 2, "usage:"), ("/dev/null/below", 1, "Not a directory")]
+        {
+            let mut command = Command::new(format!("{TOP}/scripts/{script}"));
+            command.arg(place).current_dir(folder.path()).env("LC_ALL", "C");
+            assert_failed(command.output().unwrap(), status, &[cause]);
+        }
+    }
+    assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 0);
 }
 
 fn the_package_runs_the_demo() {
