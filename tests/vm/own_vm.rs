@@ -72,6 +72,13 @@ fn the_bundle_says_what_a_kernel_lacks() {
             &[cause],
         );
     }
+    let series = fs::read_to_string(folder.path().join("bundle/driver/kernel-series")).unwrap();
+    let other = format!("{}.999", series.trim());
+    let config = format!("# Linux/x86 {other} Kernel Configuration\nCONFIG_RUST=y\n");
+    fs::write(folder.path().join(".config"), config).unwrap();
+    let build = format!("build -- env KDIR=. TMPDIR=/tmp bundle/build-driver {other}");
+    let cause = format!("is Linux {other}, and linux-source");
+    assert_failed(vhca(folder.path(), &build).output().unwrap(), 1, &[&cause]);
     assert_failed(vhca(folder.path(), "bundle bundle").output().unwrap(), 125, &["is not empty"]);
     let help = Command::new(folder.path().join("bundle/build-driver")).arg("--help").output();
     assert_failed(help.unwrap(), 2, &["usage: build-driver"]);
