@@ -3,6 +3,7 @@
 use std::{
     fs,
     path::{self, Path},
+    process,
 };
 
 use anyhow::{Context, Result, bail, ensure};
@@ -10,24 +11,25 @@ use rustix::{
     fs::{Access, access},
     io::Errno,
 };
+use tempfile::TempPath;
 
 use crate::{
     assets::{self, install},
     cache::Cache,
     progress::say,
-    setup::{self, Built, Interface, OwnRoot, Setup},
+    setup::{self, Built, Interface, OwnRoot, Setup, USUAL_SETTINGS},
 };
 
 /// Below a root.
 const PROVIDER_FOLDER: &str = "usr/local/lib/vhca";
-const SETTING_FILE: &str = "etc/libibverbs.d/vhca.driver";
+const SETTING_FILE: &str = "vhca.driver";
 
 pub(super) fn write_bundle(cache: &Cache, folder: &Path) -> Result<()> {
-    let is_empty = fs::read_dir(folder).map_or(true, |mut entries| entries.next().is_none());
-    // Even an earlier bundle may hold the user's own modules and provider.
-    ensure!(is_empty, "{} is not empty; name a new folder for the bundle", folder.display());
     check_place(folder, "files")?;
+    make_empty(folder)?;
     let installation = Setup::new(cache, None).ensure()?;
+    // The set-up may have taken many minutes.
+    make_empty(folder)?;
     install(
         &folder.join("driver/kernel-series"),
         format!("{}\n", setup::kernel_series()?).as_bytes(),
@@ -38,7 +40,8 @@ pub(super) fn write_bundle(cache: &Cache, folder: &Path) -> Result<()> {
     }
     let module = folder.join("modules").join(&installation.kernel).join("vhca.ko");
     install(&module, &installation.driver.stripped)?;
-    install_provider(&folder.join("files"), &installation.provider, &installation.interface)?;
+    let (provider, interface) = (&installation.provider, &installation.interface);
+    install_provider(&folder.join("files"), USUAL_SETTINGS, provider, interface)?;
     say(format_args!(
         "{} has the driver for {}, and the provider for rdma-core {}; run its `install` in the guest",
         folder.display(),
@@ -50,11 +53,12 @@ pub(super) fn write_bundle(cache: &Cache, folder: &Path) -> Result<()> {
 
 pub(super) fn write_provider(cache: &Cache, root: &OwnRoot, folder: &Path) -> Result<()> {
     // The build takes a minute, so a place that will not do is named first.
-    [PROVIDER_FOLDER, SETTING_FILE].iter().try_for_each(|path| check_place(folder, path))?;
+    let settings = root.settings();
+    [PROVIDER_FOLDER, &settings].iter().try_for_each(|path| check_place(folder, path))?;
     let setup = Setup::new(cache, None);
     let _in_use = setup.ensure()?;
     let (provider, interface) = setup.build_provider_for(root)?;
-    install_provider(folder, &provider, &interface)?;
+    install_provider(folder, &settings, &provider, &interface)?;
     say(format_args!(
         "the provider for rdma-core {} is in {}",
         interface.release,
@@ -63,17 +67,41 @@ pub(super) fn write_provider(cache: &Cache, root: &OwnRoot, folder: &Path) -> Re
     Ok(())
 }
 
+/// Refuses a folder with anything in it: even an earlier bundle may hold the user's own modules.
+fn make_empty(folder: &Path) -> Result<()> {
+    let entries = fs::create_dir_all(folder).and_then(|()| fs::read_dir(folder));
+    let mut entries = entries.with_context(|| format!("cannot write {}", folder.display()))?;
+    ensure!(
+        entries.next().is_none(),
+        "{} is not empty; name a new folder for the bundle",
+        folder.display()
+    );
+    Ok(())
+}
+
 /// Writes the files that libibverbs needs, as they lie below `/`.
-fn install_provider(top: &Path, provider: &Built, interface: &Interface) -> Result<()> {
+fn install_provider(
+    top: &Path,
+    settings: &str,
+    provider: &Built,
+    interface: &Interface,
+) -> Result<()> {
     let (setting, release) =
         (format!("driver /{PROVIDER_FOLDER}/libvhca\n"), format!("{}\n", interface.release));
     let files = [
         (format!("{PROVIDER_FOLDER}/{}", interface.provider_file), &provider.stripped[..]),
         (format!("{PROVIDER_FOLDER}/rdma-core-release"), release.as_bytes()),
-        (SETTING_FILE.into(), setting.as_bytes()),
+        (format!("{settings}/{SETTING_FILE}"), setting.as_bytes()),
     ];
     files.iter().try_for_each(|(file, _)| check_place(top, file))?;
-    files.iter().try_for_each(|(file, bytes)| install(&top.join(file), bytes))
+    files.iter().try_for_each(|(file, bytes)| replace(&top.join(file), bytes))
+}
+
+/// A program that has the old file mapped keeps it, and so does a full disk.
+fn replace(path: &Path, bytes: &[u8]) -> Result<()> {
+    let new = TempPath::try_from_path(path.with_extension(format!("new{}", process::id())))?;
+    install(&new, bytes)?;
+    new.persist(path).with_context(|| format!("cannot write {}", path.display()))
 }
 
 /// Checks that `path` can be written below `top`, and stays there.
@@ -92,6 +120,27 @@ fn check_place(top: &Path, path: &str) -> Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_full_folder_is_refused_by_any_path() {
+        let top = tempfile::tempdir().unwrap();
+        make_empty(&top.path().join("guest")).unwrap();
+        fs::write(top.path().join("guest/own"), "").unwrap();
+        let problem = make_empty(&top.path().join("missing/../guest")).unwrap_err();
+        assert!(problem.to_string().contains("is not empty"));
+    }
+
+    #[test]
+    fn a_replaced_file_stays_whole_for_those_who_have_it_open() {
+        let top = tempfile::tempdir().unwrap();
+        let path = top.path().join("library.so");
+        replace(&path, b"old").unwrap();
+        let old = fs::File::open(&path).unwrap();
+        replace(&path, b"new").unwrap();
+        assert_eq!(std::io::read_to_string(old).unwrap(), "old");
+        assert_eq!(fs::read(&path).unwrap(), b"new");
+        assert_eq!(fs::read_dir(top.path()).unwrap().count(), 1);
+    }
 
     #[test]
     fn a_place_behind_a_file_or_a_link_is_refused() {

@@ -19,8 +19,15 @@ use anyhow::Result;
 
 use self::components::{DRIVER, PROVIDER};
 pub(crate) use self::{
-    components::Recipe, debian::GUEST_USER, extras::add_packages, job::CACHE,
-    own_kernel::OwnKernel, own_root::OwnRoot, rdma_core::Interface, sources::Sources, steps::Step,
+    components::Recipe,
+    debian::GUEST_USER,
+    extras::add_packages,
+    job::CACHE,
+    own_kernel::OwnKernel,
+    own_root::{OwnRoot, USUAL_SETTINGS},
+    rdma_core::Interface,
+    sources::Sources,
+    steps::Step,
 };
 use crate::{
     cache::{Cache, Claim, Lock},

@@ -3,7 +3,7 @@
 use std::{
     fs,
     os::fd::AsRawFd,
-    path::{Path, PathBuf},
+    path::{Component, Path, PathBuf},
 };
 
 use anyhow::{Context, Result, ensure};
@@ -17,6 +17,8 @@ use crate::sandbox::Sandbox;
 
 /// The cache's folder with that root's headers in `build`, and its libraries in `libraries`.
 pub(super) const FOLDER: &str = "work/own-root";
+/// Below a root, where a distribution's libibverbs reads which providers there are.
+pub(crate) const USUAL_SETTINGS: &str = "etc/libibverbs.d";
 const OLDEST_RDMA_CORE: u32 = 34;
 /// Before this, the threads that Rust's library uses were not in libc.
 const OLDEST_GLIBC: &str = "2.34";
@@ -67,6 +69,11 @@ impl OwnRoot {
         Ok(Self { folder, source, libibverbs, libc, release })
     }
 
+    /// Its counterpart of [`USUAL_SETTINGS`], which depends on how its libibverbs was built.
+    pub(crate) fn settings(&self) -> String {
+        settings_of(&fs::read(&self.libibverbs).unwrap_or_default()).into()
+    }
+
     /// Fills [`FOLDER`].
     pub(super) fn prepare(&self, job: &mut Job<'_>) -> Result<Interface> {
         let (libraries, release) = (job.fresh_folder(FOLDER)?.join("libraries"), self.release);
@@ -109,6 +116,17 @@ fn release_of(libibverbs: &Path) -> Option<u32> {
     libibverbs.file_name()?.to_str()?.split('.').nth(4)?.parse().ok()
 }
 
+fn settings_of(libibverbs: &[u8]) -> &str {
+    let strings =
+        libibverbs.split(|&byte| byte == 0).filter_map(|bytes| str::from_utf8(bytes).ok());
+    let mut paths = strings.filter_map(|string| string.strip_prefix('/'));
+    let stays_below =
+        |path: &str| Path::new(path).components().all(|part| matches!(part, Component::Normal(_)));
+    paths
+        .find(|path| path.ends_with("/libibverbs.d") && stays_below(path))
+        .unwrap_or(USUAL_SETTINGS)
+}
+
 fn has_version(libc: &Path, version: &str) -> bool {
     let name = format!("GLIBC_{version}\0");
     fs::read(libc).is_ok_and(|libc| libc.windows(name.len()).any(|bytes| bytes == name.as_bytes()))
@@ -130,6 +148,15 @@ mod tests {
         // Such a link must not lead to the host's library.
         symlink(format!("/usr/lib64/{file}"), libraries.join("libibverbs.so.1")).unwrap();
         OwnRoot::open(root.path(), None).err().unwrap().to_string()
+    }
+
+    #[test]
+    fn the_setting_goes_where_the_library_reads_it() {
+        let own = b"\x7fELF\0/dev/infiniband\0/usr/local/etc/libibverbs.d\0";
+        assert_eq!(settings_of(own), "usr/local/etc/libibverbs.d");
+        for other in ["", "/../libibverbs.d\0", "//host/libibverbs.d\0"] {
+            assert_eq!(settings_of(other.as_bytes()), USUAL_SETTINGS);
+        }
     }
 
     #[test]
