@@ -11,6 +11,7 @@
 #include <sys/prctl.h>
 #include <sys/stat.h>
 #include <time.h>
+#include <unistd.h>
 
 #include <libvfio-user.h>
 #include <vhca.h>
@@ -23,6 +24,7 @@
 static struct vhca_fabric *fabric;
 static struct function {
 	vfu_ctx_t *context;
+	const char *socket;
 	bool is_attached;
 } functions[MAX_HCAS];
 static volatile sig_atomic_t is_stopping;
@@ -33,11 +35,11 @@ static void stop(int number)
 	is_stopping = true;
 }
 
-/* Without this the sockets would stay, and be in the way of the next start. */
-static void destroy_all(void)
+/* libvfio-user leaves them, and they would be in the way of the next start. */
+static void remove_sockets(void)
 {
-	for (int hca = 0; hca < MAX_HCAS; hca++)
-		vfu_destroy_ctx(functions[hca].context);
+	for (int hca = 0; hca < MAX_HCAS && functions[hca].socket; hca++)
+		unlink(functions[hca].socket);
 }
 
 static int must(int result)
@@ -115,6 +117,7 @@ static void create(uint32_t hca, const char *socket)
 	    vfu_setup_device_nr_irqs(context, VFU_DEV_ERR_IRQ, 1) || vfu_realize_ctx(context))
 		err(1, "cannot serve on %s", socket);
 	functions[hca].context = context;
+	functions[hca].socket = socket;
 }
 
 /* Takes a client or one of its messages. A client that goes makes room for the next. */
@@ -142,7 +145,7 @@ int main(int argc, char **argv)
 	sigprocmask(SIG_BLOCK, &stops, &while_waiting);
 	signal(SIGINT, stop);
 	signal(SIGTERM, stop);
-	atexit(destroy_all);
+	atexit(remove_sockets);
 	must(vhca_fabric_new(count, NULL, NULL, 0, &fabric));
 	for (uint32_t hca = 0; hca < count; hca++)
 		create(hca, argv[1 + hca]);
