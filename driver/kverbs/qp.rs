@@ -22,7 +22,7 @@ use crate::{
         wqe::{AtomicOperands, Registration, SendFlags, SendOpcode},
     },
     hca::Hca,
-    rdma::{Operation, QpInit, QpToken, RecvWr, Remote, SendWr},
+    rdma::{Operation, QpInit, QpToken, QpType, RecvWr, Remote, SendWr},
 };
 
 /// A ring, and whether the QP's state allows posting to it.
@@ -34,6 +34,7 @@ pub(crate) struct KernelQp {
     recv: Option<Queue<RecvRing<QueueMemory>>>,
     attachments: [Attachment; 2],
     signal_all: bool,
+    is_management: bool,
 }
 
 fn queue<R>(ring: R) -> Result<Queue<R>> {
@@ -95,6 +96,7 @@ impl KernelQp {
                 .transpose()?,
             attachments: [send, recv],
             signal_all: init.signal_all,
+            is_management: matches!(init.kind, QpType::Subnet | QpType::General),
         })
     }
 
@@ -103,8 +105,12 @@ impl KernelQp {
         doorbell: &KernelDoorbell<'_>,
         mut requests: impl Iterator<Item = Result<SendWr<'a, Hca<'bound>>>>,
     ) -> Result {
+        // ib_mad waits for an answer even to a flushed request, and the unbind waits for ib_mad.
+        if self.is_management && doorbell.is_dead() {
+            return Err(EIO);
+        }
         let (ring, open) = &mut *self.send.lock();
-        // The QPs of a dead device are in error, so they take requests, and polling flushes them.
+        // Other QPs of a dead device are in error, so they take requests, and polling flushes them.
         if !*open && !doorbell.is_dead() {
             return Err(EINVAL);
         }

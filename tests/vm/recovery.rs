@@ -18,9 +18,7 @@ const HELPERS: &str = "await_subnet() { until ping -c 1 -W 1 node1-ib && sminfo 
 
 pub fn trials() -> Vec<Trial> {
     let usual = [
-        shape().trial("a_fatal_error_flushes_and_the_subnet_returns", |cluster| {
-            recovers(cluster, "node0", "fatal")
-        }),
+        shape().trial("a_fatal_error_flushes_and_the_subnet_returns", fatal_error),
         shape().trial("storage_loses_no_acknowledged_write", storage),
     ];
     let rare = [
@@ -65,6 +63,21 @@ fn recovers(cluster: &Cluster, node: &str, rule: &str) {
     with_fault(cluster, node, "flushed", &format!("{rule},hca={node}"));
     await_probe(cluster, node, &before);
     assert_works(cluster);
+}
+
+/// The unbind leaves the multicast groups, and must not wait for answers that cannot come.
+fn fatal_error(cluster: &Cluster) {
+    const RETRIES_OF_A_QUERY: usize = 10;
+    const EVENT: &str = "/sys/kernel/tracing/events/ib_mad/ib_mad_send_done_handler";
+    cluster.sh(&format!(
+        "mount -t tracefs tracefs /sys/kernel/tracing
+        echo 'method == 0x15 && wc_status != 0' >{EVENT}/filter; echo 1 >{EVENT}/enable"
+    ));
+    recovers(cluster, "node0", "fatal");
+    let trace = cluster.sh(&format!(
+        "echo 0 >{EVENT}/enable; cat /sys/kernel/tracing/trace; umount /sys/kernel/tracing"
+    ));
+    assert!(trace.matches("SEND WC").count() < RETRIES_OF_A_QUERY, "{trace}");
 }
 
 fn hung_command(cluster: &Cluster) {
