@@ -14,12 +14,13 @@ use rustix::process::{Pid, Signal, kill_process};
 
 pub const TOP: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 
-/// The command, built and set up once.
+/// The command, built and set up once. `VHCA` names another build, such as an installed one.
 static VHCA: LazyLock<PathBuf> = LazyLock::new(|| {
-    assert!(Command::new(format!("{TOP}/scripts/vhca")).arg("setup").status().unwrap().success());
-    Path::new(TOP)
-        .join(std::env::var_os("CARGO_TARGET_DIR").unwrap_or("target".into()))
-        .join("release/vhca")
+    let named = std::env::var_os("VHCA").map(PathBuf::from);
+    let setup = named.clone().unwrap_or(format!("{TOP}/scripts/vhca").into());
+    assert!(Command::new(setup).arg("setup").status().unwrap().success());
+    let target = std::env::var_os("CARGO_TARGET_DIR").unwrap_or("target".into());
+    named.unwrap_or(Path::new(TOP).join(target).join("release/vhca"))
 });
 
 /// `vhca` with these words as arguments, to be run in `folder`. Every device is strict.
