@@ -1,0 +1,135 @@
+//! A node's root file system, which is read-only.
+//!
+//! The tree does not change while a guest runs. So the guest may cache all of it, and the server
+//! can know each inode by its path and keep no descriptor.
+
+use std::{
+    collections::HashMap,
+    io,
+    os::fd::OwnedFd,
+    path::{Path, PathBuf},
+};
+
+use fuse_abi::linux::{fuse_opcode::*, *};
+use rustix::{
+    fs::{CWD, FileType, Mode, OFlags, open, readlink},
+    io::{Errno, Result},
+};
+
+use crate::{
+    attributes::{Identity, InodeNumbers, file_type, status},
+    fuse::{self, FileSystem, Reply, Request, reply},
+};
+
+/// The seconds for which the guest may cache a name or attributes.
+const FOR_EVER: u64 = u32::MAX as u64;
+
+struct Inode {
+    /// The path in the guest.
+    place: PathBuf,
+    /// The path on the host.
+    source: PathBuf,
+    file_type: FileType,
+    device: u64,
+}
+
+/// A read-only tree that is put together from folders of the host.
+pub struct Root {
+    mounts: HashMap<PathBuf, PathBuf>,
+    /// A node id is one more than its index. The guest can make no more than the tree has files.
+    inodes: Vec<Inode>,
+    ids: HashMap<PathBuf, u64>,
+    numbers: InodeNumbers,
+}
+
+impl Root {
+    /// `mounts` has the host's folder for `/`, and for any other folder of the guest.
+    pub fn new(mounts: impl IntoIterator<Item = (PathBuf, PathBuf)>) -> io::Result<Self> {
+        let resolve = |(place, source): (PathBuf, PathBuf)| Ok((place, source.canonicalize()?));
+        let mut root = Self {
+            mounts: mounts.into_iter().map(resolve).collect::<io::Result<_>>()?,
+            inodes: Vec::new(),
+            ids: HashMap::new(),
+            numbers: InodeNumbers::default(),
+        };
+        root.enter("/".into(), Path::new(""))?;
+        Ok(root)
+    }
+
+    /// The inode `id`, which must be of this type. The host would follow a symlink.
+    fn inode(&self, id: u64, file_type: Option<FileType>) -> Result<&Inode> {
+        let inode = self.inodes.get(id.wrapping_sub(FUSE_ROOT_ID) as usize).ok_or(Errno::STALE)?;
+        let fits = file_type.is_none_or(|wanted| wanted == inode.file_type);
+        fits.then_some(inode).ok_or(Errno::INVAL)
+    }
+
+    fn open(&self, id: u64, file_type: FileType) -> Result<OwnedFd> {
+        let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        open(&self.inode(id, Some(file_type))?.source, flags, Mode::empty())
+    }
+
+    fn enter(&mut self, place: PathBuf, source: &Path) -> Result<fuse_entry_out> {
+        let source = self.mounts.get(&place).map_or(source, PathBuf::as_path);
+        let status = status(CWD, source)?;
+        let next = FUSE_ROOT_ID + self.inodes.len() as u64;
+        let nodeid = *self.ids.entry(place.clone()).or_insert(next);
+        if nodeid == next {
+            let device = Identity::of(&status).device;
+            self.inodes.push(Inode {
+                place,
+                source: source.into(),
+                file_type: file_type(&status),
+                device,
+            });
+        }
+        Ok(fuse_entry_out {
+            nodeid,
+            entry_valid: FOR_EVER,
+            attr_valid: FOR_EVER,
+            attr: self.numbers.attributes(&status),
+            ..Default::default()
+        })
+    }
+}
+
+impl FileSystem for Root {
+    fn execute(&mut self, mut request: Request<'_>) -> Reply {
+        let id = request.header.nodeid;
+        match request.opcode()? {
+            FUSE_INIT => fuse::init(request.take()?, FUSE_CACHE_SYMLINKS, 0),
+            FUSE_LOOKUP => {
+                let name = request.take_name()?;
+                let parent = self.inode(id, Some(FileType::Directory))?;
+                match self.enter(parent.place.join(name), &parent.source.join(name)) {
+                    // An entry with no node id lets the guest cache that the name is missing.
+                    Err(Errno::NOENT) => {
+                        reply(fuse_entry_out { entry_valid: FOR_EVER, ..Default::default() })
+                    }
+                    entry => reply(entry?),
+                }
+            }
+            FUSE_GETATTR => {
+                let status = status(CWD, &self.inode(id, None)?.source)?;
+                let attr = self.numbers.attributes(&status);
+                reply(fuse_attr_out { attr_valid: FOR_EVER, attr, ..Default::default() })
+            }
+            FUSE_READLINK => {
+                let link = self.inode(id, Some(FileType::Symlink))?;
+                Ok(readlink(&link.source, Vec::new())?.into_bytes())
+            }
+            FUSE_READ => fuse::read(self.open(id, FileType::RegularFile)?, request.take()?),
+            FUSE_READDIR => {
+                let device = self.inode(id, None)?.device;
+                let folder = self.open(id, FileType::Directory)?;
+                fuse::read_folder(folder, request.take()?, |_, inode| {
+                    Some(self.numbers.number(Identity { device, inode }))
+                })
+            }
+            FUSE_STATFS => fuse::statfs(self.open(FUSE_ROOT_ID, FileType::Directory)?),
+            FUSE_SETATTR | FUSE_SYMLINK | FUSE_MKNOD | FUSE_MKDIR | FUSE_UNLINK | FUSE_RMDIR
+            | FUSE_RENAME | FUSE_RENAME2 | FUSE_LINK | FUSE_WRITE | FUSE_CREATE => Err(Errno::ROFS),
+            // After this answer to OPEN or OPENDIR, the guest opens files without asking.
+            _ => Err(Errno::NOSYS),
+        }
+    }
+}
