@@ -74,8 +74,8 @@ impl Login {
             .bind(&self.folder, IN_SANDBOX)
             .inherit(&["TERM"])
             .run("ssh");
-        ssh.args(["-F", &format!("{IN_SANDBOX}/{}/etc/ssh/ssh_config", guest_files::FOLDER)]);
-        ssh.args([terminal, "-e", "none", "-o", "ControlPath=none", "-o", "BatchMode=yes"]);
+        ssh.args(["-F", &format!("{IN_SANDBOX}/{}/etc/ssh/any_node", guest_files::FOLDER)]);
+        ssh.args([terminal, "-e", "none", "-o", "BatchMode=yes"]);
         ssh.args(["-o", &format!("ProxyCommand=nc -U {}", network::ssh_socket(node))]);
         ssh.args([
             "-l",
