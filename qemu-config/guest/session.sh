@@ -4,18 +4,26 @@
 # Runs the command of `vhca run`, whose arguments come in a file so that no shell rewrites them.
 vhca_run() {
     local -a command
-    local status stderr held process name
+    local status stderr held name
     mapfile -d '' command </opt/vhca/command
+    # vhca passes a signal to the whole session, and this shell must outlive the command.
+    trap : HUP INT TERM
     # The shell's own notice of a killed command is not the command's output.
     exec {stderr}>&2 2>/dev/null
+    echo "$$ running" >/run/vhca-command
     (exec -- "${command[@]}" 2>&"$stderr" {stderr}>&-)
     status=$?
+    echo "$$ $status" >/run/vhca-command
     # ssh waits for everything that holds its streams, but the run is over when the command is.
     for held in /proc/[0-9]*/fd/*; do
+        [[ $held != /proc/$$/* ]] || continue
         [[ $held -ef /proc/$$/fd/1 || $held -ef /proc/$$/fd/$stderr ]] || continue
-        process=${held%/fd/*}
-        read -r name <"$process/comm"
-        [[ $process == "/proc/$$" || $name == sshd-session ]] || kill -KILL "${process#/proc/}"
+        read -r name <"${held%/fd/*}/comm"
+        [[ $name != sshd-session ]] || continue
+        # shellcheck source=qemu-config/guest/leftovers.sh
+        . /opt/vhca/leftovers.sh
+        end_leftovers "$stderr"
+        break
     done
     return "$status"
 }
