@@ -11,9 +11,13 @@ use vhca_server::{Server, TapDevice};
 
 use crate::{
     args::{BadOption, DeviceOptions, FabricOptions},
+    files::Output,
+    host::limits,
     hosts,
-    observers::{self, Observer, Output},
+    observers::{self, Observer},
     profile,
+    progress::say,
+    signals::Deferral,
     stats::StatsFile,
     topology,
 };
@@ -43,6 +47,8 @@ pub(crate) struct Device {
     faults: Vec<Rule>,
     stats: Option<StatsFile>,
     observers: Vec<Observer>,
+    /// The files must be completed after a signal too.
+    _deferral: Deferral,
 }
 
 impl DeviceOptions {
@@ -73,6 +79,7 @@ impl DevicePlan {
         if fabric.topology.is_none() {
             topology.set_links(options.profile_or("default")?.link.reported());
         }
+        limits::require_files(topology.hosted().count())?;
         let open_tap = |name: &str| {
             TapDevice::open(name).with_context(|| {
                 format!("cannot open the TAP device {name}; `ip tuntap add {name} mode tap user USER` makes one")
@@ -136,6 +143,7 @@ impl DevicePlan {
             faults: std::mem::take(&mut self.faults),
             stats: self.stats.take(),
             observers,
+            _deferral: Deferral::new(),
         })
     }
 }
@@ -146,6 +154,15 @@ impl Device {
         Ok(self.server.update(|fabric, now| {
             self.faults.drain(..).try_for_each(|rule| fabric.add_rule(now, rule))
         })?)
+    }
+
+    /// Names the rules that have never fired, since a test that counts on one has shown nothing.
+    pub(crate) fn report_unfired_rules(&self) {
+        let (rules, hosts) = self.server.inspect(|fabric| (fabric.rules(), fabric.hosts()));
+        let place = if hosts.is_empty() { "" } else { " on this host" };
+        for rule in rules.iter().filter(|rule| rule.strikes == 0) {
+            say(format_args!("the fault rule `{}` never fired{place}", rule.rule));
+        }
     }
 
     /// Keeps the counters' file current.

@@ -44,7 +44,9 @@ const BAD_OPTION: u8 = 2;
 fn main() -> ExitCode {
     let cli = Cli::parse();
     tracing_subscriber::fmt()
-        .with_writer(std::io::stderr)
+        .with_writer(|| files::Stderr)
+        // The report of a failed write would go to standard error too, and panic there.
+        .log_internal_errors(false)
         .with_max_level(cli.command.log_level())
         .without_time()
         .with_target(false)

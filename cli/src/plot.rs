@@ -1,37 +1,27 @@
 //! The file of `--plot`.
 
-use std::{
-    fs,
-    path::{Path, PathBuf},
-};
+use std::{io::Write, path::Path};
 
 use anyhow::{Context, Result, ensure};
 
-pub(crate) struct PlotFile(PathBuf);
+use crate::files::Output;
+
+pub(crate) struct PlotFile(Output);
 
 impl PlotFile {
-    /// Fails before any work is done if the plot could not be written. It changes nothing.
+    /// Fails before any work is done if the plot could not be written.
     pub(crate) fn check(path: &Path) -> Result<Self> {
-        let file = Self(path.into());
         let is_svg = path.extension().is_none_or(|extension| extension.eq_ignore_ascii_case("svg"));
-        ensure!(is_svg, "{}: a plot is SVG, so end its name with .svg", file.cannot_write());
-        let existed = path.symlink_metadata().is_ok();
-        fs::File::options()
-            .create(true)
-            .append(true)
-            .open(path)
-            .with_context(|| file.cannot_write())?;
-        if !existed {
-            fs::remove_file(path).with_context(|| file.cannot_write())?;
-        }
-        Ok(file)
+        ensure!(is_svg, "{}: a plot is SVG, so end its name with .svg", cannot_write(path));
+        Output::open(path).map(Self)
     }
 
-    pub(crate) fn write(&self, svg: &str) -> Result<()> {
-        fs::write(&self.0, svg).with_context(|| self.cannot_write())
+    pub(crate) fn write(mut self, svg: &str) -> Result<()> {
+        let written = self.0.replace(|file| file.write_all(svg.as_bytes()));
+        written.with_context(|| cannot_write(self.0.path()))
     }
+}
 
-    fn cannot_write(&self) -> String {
-        format!("cannot write the plot to {}", self.0.display())
-    }
+fn cannot_write(path: &Path) -> String {
+    format!("cannot write the plot to {}", path.display())
 }

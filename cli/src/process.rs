@@ -43,12 +43,14 @@ pub(crate) struct Process {
 impl Process {
     /// Starts `command` in a group of its own, out of reach of the terminal, writing to `log`.
     pub(crate) fn background(command: &mut Command, log: &File) -> Result<Self> {
-        command
-            .stdin(Stdio::null())
-            .stdout(log.try_clone()?)
-            .stderr(log.try_clone()?)
-            .process_group(0);
-        Self::spawn(command, true)
+        Self::detached(
+            command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log.try_clone()?),
+        )
+    }
+
+    /// The same, with the streams that `command` has.
+    pub(crate) fn detached(command: &mut Command) -> Result<Self> {
+        Self::spawn(command.process_group(0), true)
     }
 
     /// Starts `command` where it can use the terminal.
@@ -62,6 +64,10 @@ impl Process {
             .spawn()
             .with_context(|| format!("cannot run {}", command.get_program().display()))?;
         Ok(Self { child, leads_group, terminal })
+    }
+
+    pub(crate) fn id(&self) -> u32 {
+        self.child.id()
     }
 
     /// How it ended, if it has.

@@ -8,12 +8,14 @@ use std::{
 
 use indicatif::{ProgressBar, ProgressStyle};
 
+use crate::files::Stderr;
+
 /// How often a long step says that it is still at work, where there is no spinner.
 const HEARTBEAT: Duration = Duration::from_secs(30);
 
 pub(crate) fn say(message: impl Display) {
     // With standard error closed there is nobody left to tell.
-    writeln!(io::stderr(), "vhca: {message}").ok();
+    Stderr.write_all(format!("vhca: {message}\n").as_bytes()).ok();
 }
 
 /// A step that is under way.

@@ -1,23 +1,38 @@
-//! Ctrl-C and its kin become an error, so that everything is cleaned up on the way out.
+//! Ctrl-C and its kin.
+//!
+//! Where there is something to finish, such as a guest's command or a trace, the signal becomes an
+//! error and vhca cleans up on its way out. Anywhere else it ends vhca, whatever that is blocked in.
 
 use std::{
     sync::{
         Arc, LazyLock,
-        atomic::{AtomicUsize, Ordering},
+        atomic::{AtomicBool, AtomicUsize, Ordering},
     },
     thread,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use anyhow::Result;
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::{
+    consts::{SIGHUP, SIGINT, SIGTERM, SIGXCPU, SIGXFSZ},
+    iterator::Signals,
+};
+
+/// `timeout` signals both its child and its group, which is one request to stop.
+const ECHO: Duration = Duration::from_millis(500);
+/// How long vhca may take to return from `main` when it has nothing to finish.
+const UNWINDING: Duration = Duration::from_millis(300);
+/// How long it may still take to complete its files after a second signal.
+const HURRIED_END: Duration = Duration::from_secs(5);
 
 static CAUGHT: LazyLock<Arc<AtomicUsize>> = LazyLock::new(Arc::default);
+static IS_REPEATED: AtomicBool = AtomicBool::new(false);
+static DEFERRALS: AtomicUsize = AtomicUsize::new(0);
 
 /// vhca was asked to stop by this signal.
 #[derive(Debug, thiserror::Error)]
 #[error("interrupted by signal {0}")]
-pub(crate) struct Interrupted(u8);
+pub(crate) struct Interrupted(pub(crate) u8);
 
 impl Interrupted {
     /// What a shell reports for a process that the signal killed.
@@ -26,18 +41,56 @@ impl Interrupted {
     }
 }
 
+/// While one of these exists, a signal waits for [`check`] and does not end the process.
+pub(crate) struct Deferral(());
+
+impl Deferral {
+    pub(crate) fn new() -> Self {
+        DEFERRALS.fetch_add(1, Ordering::SeqCst);
+        Self(())
+    }
+}
+
+impl Drop for Deferral {
+    fn drop(&mut self) {
+        DEFERRALS.fetch_sub(1, Ordering::SeqCst);
+    }
+}
+
 pub(crate) fn catch() -> Result<()> {
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
     let ignored = status
         .lines()
         .find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
-    for signal in [SIGINT, SIGTERM, SIGHUP] {
-        let under_nohup = signal == SIGHUP && ignored.unwrap_or(0) & (1 << (SIGHUP - 1)) != 0;
-        if !under_nohup {
-            signal_hook::flag::register_usize(signal, Arc::clone(&CAUGHT), signal as usize)?;
+    let under_nohup = ignored.unwrap_or(0) & (1 << (SIGHUP - 1)) != 0;
+    let mut wanted = vec![SIGINT, SIGTERM, SIGXCPU];
+    wanted.extend((!under_nohup).then_some(SIGHUP));
+    for &signal in &wanted {
+        signal_hook::flag::register_usize(signal, Arc::clone(&CAUGHT), signal as usize)?;
+    }
+    // A write past `ulimit -f` then fails with EFBIG, and the error names the file.
+    signal_hook::flag::register(SIGXFSZ, Arc::default())?;
+    let signals = Signals::new(wanted)?;
+    thread::Builder::new().name("vhca-signals".into()).spawn(|| enforce(signals))?;
+    Ok(())
+}
+
+/// Ends the process after a signal, unless it is cleaning up.
+fn enforce(mut signals: Signals) {
+    let Some(signal) = signals.forever().next() else { return };
+    let first = Instant::now();
+    let mut deadline = first + UNWINDING;
+    while Instant::now() < deadline {
+        thread::sleep(UNWINDING / 10);
+        let is_repeat = signals.pending().count() > 0 && first.elapsed() > ECHO;
+        if is_repeat && !IS_REPEATED.swap(true, Ordering::SeqCst) {
+            deadline = Instant::now() + HURRIED_END;
+        } else if DEFERRALS.load(Ordering::SeqCst) > 0 && !IS_REPEATED.load(Ordering::SeqCst) {
+            deadline = Instant::now() + UNWINDING;
         }
     }
-    Ok(())
+    // The sandboxes die with vhca, and the janitors remove its sockets and folders.
+    signal_hook::low_level::exit(128 + signal);
 }
 
 /// Fails if a signal has come.
@@ -48,10 +101,23 @@ pub(crate) fn check() -> Result<()> {
     }
 }
 
-/// Calls `attempt` until it gives a value or an error, or a signal comes. The pauses grow, so a
-/// short wait ends promptly and a long one costs next to nothing.
-pub(crate) fn wait_for<T>(mut attempt: impl FnMut() -> Result<Option<T>>) -> Result<T> {
+/// Calls `attempt` until it gives a value or an error, or a signal comes.
+pub(crate) fn wait_for<T>(attempt: impl FnMut() -> Result<Option<T>>) -> Result<T> {
+    poll(attempt, check)
+}
+
+/// The same for a step of the clean-up, which only a second signal cuts short.
+pub(crate) fn wait_for_clean_up<T>(attempt: impl FnMut() -> Result<Option<T>>) -> Result<T> {
+    poll(attempt, || if IS_REPEATED.load(Ordering::SeqCst) { check() } else { Ok(()) })
+}
+
+/// The pauses grow, so a short wait ends promptly and a long one costs next to nothing.
+fn poll<T>(
+    mut attempt: impl FnMut() -> Result<Option<T>>,
+    check: impl Fn() -> Result<()>,
+) -> Result<T> {
     const LONGEST_PAUSE: Duration = Duration::from_millis(50);
+    let _deferral = Deferral::new();
     let mut pause = Duration::from_millis(2);
     loop {
         let outcome = attempt();

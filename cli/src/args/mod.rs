@@ -171,6 +171,15 @@ pub(crate) enum Command {
     /// Write the man pages, for a package
     #[command(hide = true)]
     Man { folder: PathBuf },
+    /// Be one of a node's file servers
+    #[command(hide = true, subcommand)]
+    ServeFiles(FileServer),
+}
+
+#[derive(Subcommand)]
+pub(crate) enum FileServer {
+    Root { root: PathBuf, boot: PathBuf },
+    Shared { node: u8, owner: u32, folder: PathBuf, private: Vec<PathBuf> },
 }
 
 impl Command {

@@ -137,6 +137,8 @@ pub(crate) enum Subject {
     Breaches,
     /// The topology's other hosts
     Hosts,
+    /// Every counter of the fabric, as --stats has them
+    Counters,
 }
 
 #[derive(Args, Clone, Copy)]

@@ -2,7 +2,7 @@
 
 use std::{
     env,
-    fs::{File, Permissions},
+    fs::{self, File, Permissions},
     io,
     os::{
         fd::AsRawFd,
@@ -17,6 +17,8 @@ use crate::process::Janitor;
 
 /// Where the cluster's sandboxes see the folder.
 pub(super) const IN_SANDBOX: &str = "/run/vhca";
+/// The start of every such folder's name, by which the file servers hide them from guests.
+pub(super) const PREFIX: &str = "vhca-cluster-";
 
 pub(super) struct RunFolder {
     path: PathBuf,
@@ -27,7 +29,7 @@ impl RunFolder {
     pub(super) fn create() -> Result<Self> {
         let parent = path::absolute(env::temp_dir())?;
         let folder = tempfile::Builder::new()
-            .prefix("vhca-")
+            .prefix(PREFIX)
             .permissions(Permissions::from_mode(0o700))
             .tempdir_in(&parent);
         let folder = folder.with_context(|| {
@@ -44,6 +46,13 @@ impl RunFolder {
     pub(super) fn listen(&self, name: &str) -> Result<UnixListener> {
         with_short_path(&self.path.join(name), UnixListener::bind)
             .with_context(|| format!("cannot create a socket in {}", self.path.display()))
+    }
+}
+
+impl Drop for RunFolder {
+    fn drop(&mut self) {
+        // Someone may have killed the janitor.
+        fs::remove_dir_all(&self.path).ok();
     }
 }
 

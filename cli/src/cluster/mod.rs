@@ -1,12 +1,19 @@
 //! A running cluster: the device model in this process, and a QEMU for each node.
 
+mod agent;
+mod boot;
+mod clock;
+mod command;
 pub(crate) mod debugger;
+pub(crate) mod file_servers;
 pub(crate) mod folder;
 mod guest_files;
 mod network;
 mod node;
 mod plan;
+mod qemu;
 pub(crate) mod reload;
+mod session;
 pub(crate) mod ssh;
 
 use std::{
@@ -19,28 +26,25 @@ use anyhow::{Result, bail, ensure};
 use vhca_fabric::{Lan, Phase};
 use vhca_server::Server;
 
-pub(crate) use self::plan::{Plan, working_directory};
-use self::{folder::RunFolder, node::Node, ssh::Login};
+use self::{agent::Answer, folder::RunFolder, node::Node, ssh::Login};
+pub(crate) use self::{
+    file_servers::private_paths,
+    plan::{Plan, working_directory},
+    session::Session,
+};
 use crate::{
-    args::SubnetManager,
     device::Device,
-    host::{accel::Accel, resources},
+    host::accel::Accel,
     hosts,
     process::{Process, TimedOut, exit_code},
     progress::{Progress, say},
     signals,
 };
 
-/// A boot may take this long, and more when the nodes outnumber the host's cores.
-const BOOT_PATIENCE: Duration = Duration::from_secs(120);
-/// A user's kernel may have KASAN and lockdep.
-const DEBUG_KERNEL_SLOWNESS: u32 = 5;
-/// The other hosts may take this long to start and boot.
+/// Another host may take this long to start, or be silent for this long during its boot.
 const HOST_PATIENCE: Duration = Duration::from_secs(600);
-/// A host that has not answered after this long is named.
-const HOST_NOTICE: Duration = Duration::from_secs(5);
-/// ssh's own exit status, which a command can have too.
-const SSH_FAILED: u8 = 255;
+/// A node that is shutting down says every second that it is still at work.
+const SHUTDOWN_SILENCE: Duration = Duration::from_secs(10);
 
 /// Dropping it ends the nodes, and then removes their folder.
 pub(crate) struct Cluster {
@@ -73,57 +77,6 @@ impl Cluster {
         cluster.await_boot(&mut progress, false)?;
         cluster.device.server.update(|fabric, _| fabric.set_phase(Phase::Ready));
         Ok(cluster)
-    }
-
-    /// Waits for this host's nodes, which may need the other hosts, and perhaps for those too.
-    pub(crate) fn await_boot(&mut self, progress: &mut Progress, with_hosts: bool) -> Result<()> {
-        let slowness =
-            if self.plan.options.guest.kernel.is_some() { DEBUG_KERNEL_SLOWNESS } else { 1 };
-        let patience =
-            BOOT_PATIENCE * slowness * self.nodes.len().div_ceil(resources::cores()).max(1) as u32;
-        let (start, mut has_said) = (Instant::now(), false);
-        let mut hosts_ready = start;
-        signals::wait_for(|| {
-            self.tend()?;
-            let (unready, late) = (
-                hosts::unready(&self.device.server)?,
-                self.nodes.iter().find(|node| !node.is_ready()),
-            );
-            if late.is_none() && (unready.is_empty() || !with_hosts) {
-                return Ok(Some(()));
-            }
-            // Under `vhca up` it may yet be started again.
-            if let Some(host) = unready
-                .iter()
-                .find(|host| host.phase == Some(Phase::Finished))
-                .filter(|_| with_hosts || self.has_command)
-            {
-                bail!("the host {} has ended before all were ready", host.name);
-            }
-            progress.update(|| hosts::describe(&unready));
-            if unready.is_empty() {
-                if let Some(late) = late.filter(|_| hosts_ready.elapsed() >= patience) {
-                    bail!(late.report(&format!("did not boot within {} s", patience.as_secs())));
-                }
-                return Ok(None);
-            }
-            hosts_ready = Instant::now();
-            let waited = start.elapsed();
-            ensure!(
-                waited < patience + HOST_PATIENCE,
-                "after {} s {}",
-                waited.as_secs(),
-                hosts::describe(&unready)
-            );
-            if waited > HOST_NOTICE
-                && (with_hosts || self.plan.options.sm == SubnetManager::Opensm)
-                && unready.iter().any(|host| host.phase.is_none())
-                && !std::mem::replace(&mut has_said, true)
-            {
-                say(format_args!("waiting: {}", hosts::describe(&unready)));
-            }
-            Ok(None)
-        })
     }
 
     pub(crate) fn server(&self) -> Server {
@@ -166,8 +119,7 @@ impl Cluster {
             signals::wait_for(|| self.tend().map(|()| attached.exists().then_some(())))?;
         }
         self.inject_faults()?;
-        let session = Process::foreground(&mut self.login().command(0, &["vhca_run".into()])?)?;
-        self.wait_for(session, self.plan.options.timeout)
+        self.run_command()
     }
 
     fn follow(&mut self, leader: &str) -> Result<()> {
@@ -200,11 +152,11 @@ impl Cluster {
     /// Runs a line of shell on node0, and returns its output. Failing is an error.
     pub(crate) fn capture(&mut self, script: &str, patience: Duration) -> Result<String> {
         let path = self.folder.path().join("output");
-        let session = Process::background(
+        let mut session = Process::background(
             &mut self.login().batch(0, &[script.into()])?,
             &File::create(&path)?,
         )?;
-        let status = self.wait_for(session, Some(patience));
+        let status = self.wait_within(Some(patience), || Ok(session.ended()?.map(exit_code)));
         let output = String::from_utf8_lossy(&fs::read(&path)?).into_owned();
         ensure!(status? == 0, "`{script}` failed on node0:\n{output}");
         Ok(output)
@@ -220,6 +172,8 @@ impl Cluster {
 
     /// Ends the nodes, and completes the device's files even if the work has failed.
     pub(crate) fn shut_down<T>(mut self, outcome: Result<T>) -> Result<T> {
+        self.device.report_unfired_rules();
+        self.finish_nodes();
         self.device.audit();
         self.nodes.clear();
         match (outcome, self.device.finish()) {
@@ -231,22 +185,29 @@ impl Cluster {
         }
     }
 
-    fn wait_for(&mut self, mut session: Process, timeout: Option<Duration>) -> Result<u8> {
-        let start = Instant::now();
-        let status = signals::wait_for(|| {
-            self.tend()?;
-            if let Some(timeout) = timeout.filter(|&timeout| start.elapsed() >= timeout) {
-                let problem = format!("timed out after {}", humantime::format_duration(timeout));
-                bail!(TimedOut(self.nodes[0].report(&problem)));
-            }
-            session.ended()
-        })?;
-        if exit_code(status) == SSH_FAILED {
-            // If a dying QEMU broke the connection, it takes a moment more to be gone.
-            std::thread::sleep(Duration::from_millis(500));
-            self.tend()?;
+    /// Has each node end its processes and write back what they have stored in the shared folder.
+    fn finish_nodes(&mut self) {
+        let mut busy: Vec<_> = self.nodes.iter_mut().collect();
+        busy.iter_mut().for_each(|node| node.ask("finish"));
+        let finished = signals::wait_for_clean_up(|| {
+            busy.retain_mut(|node| {
+                if node.check().is_err() || node.answer() == Some(Answer::Finished) {
+                    return false;
+                }
+                let is_hung = node.silence() > SHUTDOWN_SILENCE;
+                if is_hung {
+                    say(format_args!(
+                        "node{} does not answer, so it has not written its mapped files back",
+                        node.number
+                    ));
+                }
+                !is_hung
+            });
+            Ok(busy.is_empty().then_some(()))
+        });
+        if finished.is_err() {
+            say("a second signal has ended the nodes before they wrote their mapped files back");
         }
-        Ok(exit_code(status))
     }
 
     /// Fails if a node has died, and keeps the counters' file current.

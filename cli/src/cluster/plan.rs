@@ -7,12 +7,14 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
+use bytesize::ByteSize;
 
 use crate::{
     args::{BadOption, ClusterOptions, Link, SubnetManager},
-    cache::Cache,
+    cache::{CONTENTS, Cache},
     device::DevicePlan,
-    host::{accel::Accel, resources},
+    files::limit_patience,
+    host::{accel::Accel, limits, resources},
     setup::{Installation, Setup, Sources},
 };
 
@@ -37,6 +39,8 @@ impl Plan {
             ("--uplink", options.fabric.uplink.is_some()),
         ];
         options.machine.device.settle_link(options.sm, implying)?;
+        options.timeout.into_iter().for_each(limit_patience);
+        workdir.iter().try_for_each(|folder| check_outside_cache(folder, cache))?;
         let mut device =
             DevicePlan::new(&options.machine.device, &options.fabric, options.nodes.into())?;
         if let (SubnetManager::Opensm, Some(hca)) = (options.sm, device.topology.out_of_reach()) {
@@ -55,6 +59,7 @@ impl Plan {
         check_server(&options.server, device.topology.hosted().count())?;
         let accel = Accel::choose(options.machine.accel)?;
         resources::require_memory(device.topology.own_nodes().len() as u8, options.memory_mib)?;
+        limits::require_ram(device.topology.hosted().count(), ByteSize::mib(options.memory_mib))?;
         let guest = &mut options.guest;
         guest.driver = guest.driver.as_deref().map(Sources::check_driver).transpose()?;
         guest.kernel = guest.kernel.as_deref().map(std::path::absolute).transpose()?;
@@ -69,6 +74,18 @@ impl Plan {
     pub(super) fn is_roce(&self) -> bool {
         self.options.machine.device.link == Some(Link::Roce)
     }
+}
+
+/// The file servers hide the cache below the shared folder, but not a folder that is a part of it.
+fn check_outside_cache(folder: &Path, cache: &Cache) -> Result<()> {
+    let Ok(cache) = cache.folder().canonicalize() else { return Ok(()) };
+    let mut parts = CONTENTS.iter().chain(&["clusters", "locks"]);
+    ensure!(
+        folder != cache && !parts.any(|part| folder.starts_with(cache.join(part))),
+        "the guests cannot share {}, since it holds vhca's set-up; run vhca in another directory",
+        folder.display()
+    );
+    Ok(())
 }
 
 /// The sockets of `--server` must be there, one for each HCA.

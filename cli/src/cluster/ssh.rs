@@ -1,11 +1,6 @@
 //! Logging in to a node from the host, with the root's own ssh.
 
-use std::{
-    ffi::OsString,
-    io::{self, IsTerminal},
-    path::PathBuf,
-    process::Command,
-};
+use std::{ffi::OsString, path::PathBuf, process::Command};
 
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
@@ -46,12 +41,9 @@ impl Login {
         }
     }
 
-    /// Runs a line of shell on `node`, or with none a shell. It has a terminal if the caller does.
-    pub(crate) fn command(&self, node: u8, line: &[OsString]) -> Result<Command> {
-        // A terminal would mix the two outputs and rewrite line ends, so all three must be one.
-        let terminal =
-            io::stdin().is_terminal() && io::stdout().is_terminal() && io::stderr().is_terminal();
-        self.ssh(node, line, if terminal { "-t" } else { "-T" })
+    /// Runs a line of shell on `node`, or with none a shell, in a terminal.
+    pub(super) fn with_terminal(&self, node: u8, line: &[OsString]) -> Result<Command> {
+        self.ssh(node, line, "-t")
     }
 
     /// The same, with no terminal.

@@ -40,7 +40,8 @@ impl Adviser {
     /// A failure is only told, so that the command's exit status stands.
     pub(super) fn report(&self, server: &Server) {
         let (recordings, profile) = (server.inspect(Recordings::take), self.profile);
-        let report = signals::join(thread::spawn(move || recordings.advise(&profile)));
+        let worker = thread::Builder::new().spawn(move || recordings.advise(&profile));
+        let report = worker.map_err(Into::into).and_then(signals::join);
         match report.and_then(|report| Ok(report?)) {
             Ok(Some(report)) => say(format_args!("{}", self.text(&report).trim_end())),
             Ok(None) => say(format_args!("no advice: no process posted a request to another QP")),

@@ -9,14 +9,20 @@ use crate::{
     cache::Cache,
     control::Request,
     named::ClusterFile,
+    progress::say,
 };
 
 pub(super) fn run(cache: &Cache, options: FaultOptions) -> Result<()> {
     let FaultOptions { name, rules, clear, json } = options;
     let is_listing = rules.is_empty() && !clear;
+    let mut client = ClusterFile::new(cache, &name.name)?.connect()?;
+    let list = Request::Faults { clear: false, add: Vec::new() };
+    let cleared: Vec<Value> = if clear { client.ask(&list)? } else { Vec::new() };
     let request = Request::Faults { clear, add: rules.into_iter().map(|rule| rule.text).collect() };
-    let in_force: Value =
-        ClusterFile::new(cache, &name.name)?.connect()?.try_ask(&request)?.map_err(BadOption)?;
+    let in_force: Value = client.try_ask(&request)?.map_err(BadOption)?;
+    for rule in cleared.iter().filter(|rule| rule["strikes"] == 0) {
+        say(format_args!("the fault rule `{}` never fired", rule["rule"].as_str().unwrap_or("")));
+    }
     match (json, is_listing) {
         (true, _) => print(&format!("{in_force:#}\n")),
         (false, true) => print(&format_value(&in_force, 0)),

@@ -25,6 +25,7 @@ pub(super) fn run(
     let request = match query(subject) {
         Some(query) => Request::Inspect { hca, query },
         None if matches!(subject, Some(Subject::Hosts)) => Request::Hosts,
+        None if matches!(subject, Some(Subject::Counters)) => Request::Counters,
         None => Request::Reports { hca, breaches: matches!(subject, Some(Subject::Breaches)) },
     };
     let answer: Value =
@@ -50,6 +51,8 @@ fn query(subject: Option<Subject>) -> Option<Query> {
         }
         Some(Subject::Srq(queue)) => Query::Srq(queue.number),
         Some(Subject::Region { key }) => Query::Key(key),
-        Some(Subject::Errors | Subject::Breaches | Subject::Hosts) => return None,
+        Some(Subject::Errors | Subject::Breaches | Subject::Hosts | Subject::Counters) => {
+            return None;
+        }
     })
 }

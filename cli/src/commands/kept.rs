@@ -12,15 +12,15 @@ use anyhow::{Context, Result, bail};
 use rustix::process::{Pid, Signal, kill_process, set_parent_process_death_signal};
 use serde_json::Value;
 
-use super::{format::format_reports, run_in_foreground};
+use super::format::format_reports;
 use crate::{
     args::ClusterOptions,
     cache::Cache,
-    cluster::{self, Cluster, Plan},
+    cluster::{self, Cluster, Plan, Session},
     control::Request,
     device::Breached,
     named::ClusterFile,
-    process::exit_code,
+    process::{exit_code, tail},
     progress::say,
     signals,
 };
@@ -43,6 +43,7 @@ pub(super) fn up(
         .stdout(Stdio::null())
         .spawn()?;
     let id = keeper.id();
+    let _deferral = signals::Deferral::new();
     let outcome = signals::wait_for(|| {
         let ready = file
             .read()
@@ -84,7 +85,7 @@ fn keep(cache: &Cache, file: &ClusterFile, options: ClusterOptions) -> Result<()
 pub(super) fn ssh(cache: &Cache, name: &str, node: Option<u8>, line: &[OsString]) -> Result<u8> {
     let login = ClusterFile::new(cache, name)?.login()?;
     let line = line.strip_prefix(&["--".into()]).unwrap_or(line);
-    run_in_foreground(&mut login.command(login.choose(node), line)?)
+    Session::start(&login, login.choose(node), line)?.wait()
 }
 
 pub(super) fn down(cache: &Cache, name: &str) -> Result<()> {
@@ -94,13 +95,14 @@ pub(super) fn down(cache: &Cache, name: &str) -> Result<()> {
     let breaches =
         is_ready.then(|| file.connect()?.ask(&Request::Reports { hca: None, breaches: true }));
     let breaches: Vec<Value> = breaches.and_then(Result::ok).unwrap_or_default();
-    match file.wait_for(|record| Pid::from_raw(record.keeper.max(0)))? {
-        Some(keeper) => {
-            kill_process(keeper, Signal::TERM).context("cannot signal the cluster's process")?
-        }
-        None => say(file.not_up()),
+    if let Some(keeper) = file.wait_for(|record| Pid::from_raw(record.keeper.max(0)))? {
+        kill_process(keeper, Signal::TERM).context("cannot signal the cluster's process")?;
+        file.wait_for(|_| None::<()>)?;
+        let log = tail(&file.log(), usize::MAX);
+        log.lines().filter_map(|line| line.strip_prefix("vhca: ")).for_each(say);
+    } else {
+        say(file.not_up());
     }
-    file.wait_for(|_| None::<()>)?;
     let failure = fs::read_to_string(file.failure());
     file.forget();
     if !breaches.is_empty() {

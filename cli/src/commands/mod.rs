@@ -28,7 +28,8 @@ use anyhow::{Context, Result};
 use crate::{
     args::{Command, Name},
     cache::Cache,
-    cluster::{debugger, reload},
+    cluster::{debugger, file_servers, reload},
+    files::Stream,
     named::ClusterFile,
     process::{Process, exit_code},
     setup::OwnRoot,
@@ -79,6 +80,7 @@ pub(crate) fn dispatch(command: Command) -> Result<u8> {
         Command::Setup { mirror, with, lint } => setup::setup(cache, mirror, &with, lint)?,
         Command::Completions { shell } => help::print_completions(shell)?,
         Command::Man { folder } => help::write_man_pages(&folder)?,
+        Command::ServeFiles(server) => file_servers::serve(server)?,
         Command::Clean => setup::clean(cache)?,
     }
     Ok(0)
@@ -91,7 +93,7 @@ fn run_in_foreground(command: &mut process::Command) -> Result<u8> {
 
 /// Prints a report. A reader that has gone away is no error.
 fn print(report: &str) -> Result<()> {
-    match io::stdout().write_all(report.as_bytes()) {
+    match Stream::new(io::stdout()).write_all(report.as_bytes()) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
             Err(error).context("cannot write the report")
         }

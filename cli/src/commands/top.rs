@@ -6,7 +6,7 @@ use std::{
     time::Instant,
 };
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use crate::{
     args::tools::TopOptions,
@@ -15,6 +15,7 @@ use crate::{
         Request,
         sample::{Rows, Sample},
     },
+    files::Stream,
     named::ClusterFile,
     signals::{self, Interrupted},
     table::{rounded, table},
@@ -122,9 +123,10 @@ pub(super) fn run(cache: &Cache, options: &TopOptions) -> Result<()> {
         } else {
             ""
         };
-        // The reader has gone.
-        if write!(io::stdout(), "{lead}{}", now.view_since(&before)).is_err() {
-            break;
+        let view = format!("{lead}{}", now.view_since(&before));
+        match Stream::new(io::stdout()).write_all(view.as_bytes()) {
+            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => break,
+            written => written.context("cannot write the view")?,
         }
         before = now;
     }

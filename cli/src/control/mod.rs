@@ -12,6 +12,7 @@ use std::{
         atomic::{AtomicUsize, Ordering},
     },
     thread,
+    time::Duration,
 };
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -32,6 +33,7 @@ pub(crate) enum Request {
     /// The HCAs count for each QP from the first of these until the connection ends.
     Sample,
     Hosts,
+    Counters,
     Inspect {
         hca: Option<String>,
         query: Query,
@@ -56,7 +58,12 @@ pub(crate) fn serve(server: Server, listener: UnixListener) -> Result<()> {
         server.inspect(|fabric| fabric.buses().iter().any(|bus| bus.ledger.is_some()));
     let samplers = Arc::new(AtomicUsize::new(has_ledgers.into()));
     let accept = move || {
-        for stream in listener.incoming().map_while(Result::ok) {
+        for stream in listener.incoming() {
+            // A lack of descriptors passes when another client ends.
+            let Ok(stream) = stream else {
+                thread::sleep(Duration::from_millis(100));
+                continue;
+            };
             let mut session = Session {
                 server: server.clone(),
                 samplers: Arc::clone(&samplers),
@@ -98,6 +105,7 @@ impl Session {
                 Ok(json!(Sample::take(fabric, now)))
             }
             Request::Hosts => Ok(json!(fabric.hosts())),
+            Request::Counters => Ok(json!(fabric.stats())),
             Request::Inspect { hca, query } => fabric.inspect(hca.as_deref(), query),
             Request::Reports { hca, breaches } => {
                 hca.iter()

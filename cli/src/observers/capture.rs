@@ -2,8 +2,7 @@
 
 use std::{
     collections::HashMap,
-    fs::File,
-    io::{self, BufWriter, Write},
+    io::{self, Write},
     time::{Duration, SystemTime},
 };
 
@@ -23,13 +22,13 @@ use vhca_abi::command::LinkLayer;
 use vhca_fabric::Captured;
 use vhca_server::Server;
 
-use super::{Observer, Output, Sink};
+use super::{Observer, Output, Sink, Writer, begin};
 
 /// Writes every packet of `server`'s fabric to `output`.
 pub(crate) fn capture(server: &Server, output: Output, link_layer: LinkLayer) -> Result<Observer> {
-    let name = output.path.clone();
+    let name = output.path().to_owned();
     let mut sink = Capture {
-        file: PcapNgWriter::new(output.begin()?)?,
+        file: PcapNgWriter::new(begin(output)?)?,
         ports: HashMap::new(),
         is_ethernet: link_layer == LinkLayer::ETHERNET,
     };
@@ -44,7 +43,7 @@ pub(crate) fn capture(server: &Server, output: Output, link_layer: LinkLayer) ->
 }
 
 struct Capture {
-    file: PcapNgWriter<BufWriter<File>>,
+    file: PcapNgWriter<Writer>,
     ports: HashMap<String, u32>,
     is_ethernet: bool,
 }

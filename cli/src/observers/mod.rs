@@ -8,8 +8,7 @@ mod perfetto;
 mod trace;
 
 use std::{
-    fs::File,
-    io::{self, BufWriter},
+    io,
     path::{Path, PathBuf},
     sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender},
     thread,
@@ -19,30 +18,15 @@ use std::{
 use anyhow::{Context, Result};
 
 pub(crate) use self::{capture::capture, trace::trace};
-use crate::files;
+use crate::files::{Output, Writer};
 
 const BACKLOG: usize = 16 * 1024;
 /// After this long with nothing to write, a file is brought up to date.
 const PAUSE: Duration = Duration::from_millis(100);
 
-/// A file that can be written. What it holds stays until the devices start.
-pub(crate) struct Output {
-    path: PathBuf,
-    file: File,
-}
-
-impl Output {
-    pub(crate) fn open(path: &Path) -> Result<Self> {
-        let file = File::options().create(true).append(true).open(path);
-        Ok(Self { file: file.with_context(|| cannot_write(path))?, path: path.into() })
-    }
-
-    fn begin(self) -> Result<BufWriter<File>> {
-        if files::is_replaceable(&self.path, &self.file)? {
-            self.file.set_len(0).with_context(|| cannot_write(&self.path))?;
-        }
-        Ok(BufWriter::with_capacity(1 << 16, self.file))
-    }
+/// Empties `output`. The writer outlives it, and keeps its lock.
+fn begin(mut output: Output) -> Result<Writer> {
+    output.begin().with_context(|| cannot_write(output.path()))
 }
 
 /// What turns items into a file's contents.

@@ -5,14 +5,13 @@
 
 use std::{
     collections::{BTreeMap, HashSet},
-    fs::File,
-    io::{self, BufWriter, Write},
+    io::{self, Write},
     time::Duration,
 };
 
 use serde_json::{Value, json};
 
-use super::follow::Line;
+use super::{Writer, follow::Line};
 
 /// A request's span is written once this many later ones have begun.
 const MAX_OPEN: usize = 1 << 16;
@@ -26,7 +25,7 @@ struct Span {
 }
 
 pub(super) struct Perfetto {
-    file: BufWriter<File>,
+    file: Writer,
     separator: char,
     threads: HashSet<(usize, u32)>,
     spans: BTreeMap<u64, Span>,
@@ -35,7 +34,7 @@ pub(super) struct Perfetto {
 }
 
 impl Perfetto {
-    pub(super) fn new(file: BufWriter<File>, hcas: &[String]) -> io::Result<Self> {
+    pub(super) fn new(file: Writer, hcas: &[String]) -> io::Result<Self> {
         let mut this = Self {
             file,
             separator: '[',

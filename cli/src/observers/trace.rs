@@ -1,8 +1,7 @@
 //! `--trace`: the devices' steps, as text or for Perfetto.
 
 use std::{
-    fs::File,
-    io::{self, BufWriter, Write},
+    io::{self, Write},
     time::{Duration, Instant},
 };
 
@@ -11,7 +10,7 @@ use vhca_hca::Step;
 use vhca_server::Server;
 
 use super::{
-    Observer, Output, Sink,
+    Observer, Output, Sink, Writer, begin,
     follow::{Follower, Line, Request},
     perfetto::Perfetto,
 };
@@ -19,10 +18,10 @@ use super::{
 /// Writes every step of `server`'s HCAs to each of `outputs`.
 pub(crate) fn trace(server: &Server, outputs: Vec<Output>) -> Result<Observer> {
     let hcas: Vec<_> = server.stats().hcas.into_iter().map(|hca| hca.name).collect();
-    let names: Vec<_> = outputs.iter().map(|output| output.path.display().to_string()).collect();
+    let names: Vec<_> = outputs.iter().map(|output| output.path().display().to_string()).collect();
     let open = |output: Output| {
-        let is_json = output.path.extension().is_some_and(|extension| extension == "json");
-        let file = output.begin()?;
+        let is_json = output.path().extension().is_some_and(|extension| extension == "json");
+        let file = begin(output)?;
         Ok(if is_json {
             Format::Perfetto(Box::new(Perfetto::new(file, &hcas)?))
         } else {
@@ -42,7 +41,7 @@ pub(crate) fn trace(server: &Server, outputs: Vec<Output>) -> Result<Observer> {
 }
 
 enum Format {
-    Text(BufWriter<File>),
+    Text(Writer),
     Perfetto(Box<Perfetto>),
 }
 

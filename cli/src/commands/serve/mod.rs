@@ -64,6 +64,7 @@ pub(super) fn run(named: Option<ClusterFile>, mut options: ServeOptions) -> Resu
         device.tend();
         Ok(None)
     });
+    device.report_unfired_rules();
     device.audit();
     device.finish()?;
     // A signal is the normal way to end a server.

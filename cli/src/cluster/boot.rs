@@ -1,0 +1,159 @@
+//! Waiting for the nodes to boot, for as long as they make progress.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail, ensure};
+use vhca_fabric::Phase;
+use vhca_server::Server;
+
+use super::{Cluster, HOST_PATIENCE, node::Node};
+use crate::{
+    args::SubnetManager,
+    hosts,
+    progress::{Progress, say},
+    signals,
+};
+
+/// A boot has hung when a guest has had this much time and shown no progress.
+const LONGEST_SILENCE: Duration = Duration::from_secs(120);
+/// A guest that prints or sends for ever is given this many times as long in all.
+const MOST_SILENCES: u32 = 15;
+/// A user's kernel may have KASAN and lockdep.
+const DEBUG_KERNEL_SLOWNESS: u32 = 5;
+/// A host that has not answered after this long is named.
+const HOST_NOTICE: Duration = Duration::from_secs(5);
+/// opensm's light sweeps send fewer packets than this for each switch in one silence.
+const IDLE_PACKETS: u64 = 50;
+
+/// What shows that a boot goes on: output on a console, or opensm at work on the subnet.
+#[derive(Default)]
+struct Signs {
+    console_bytes: u64,
+    packets: u64,
+}
+
+/// Judges a boot by the clock of the first node that is late.
+struct Watch {
+    patience: Duration,
+    signs: Signs,
+    /// The node whose clock was last read, and what that showed.
+    reading: Option<(u8, Duration)>,
+    silence: Duration,
+    total: Duration,
+}
+
+impl Watch {
+    fn new(patience: Duration) -> Self {
+        let zero = Duration::ZERO;
+        Self { patience, signs: Signs::default(), reading: None, silence: zero, total: zero }
+    }
+
+    /// Counts time, and says what the matter is if the boot has hung. Of the packets, up to
+    /// `idle_packets` are no sign.
+    fn count(&mut self, time: Duration, signs: Signs, idle_packets: u64) -> Option<String> {
+        self.silence += time;
+        self.total += time;
+        if signs.console_bytes > self.signs.console_bytes
+            || signs.packets > self.signs.packets + idle_packets
+        {
+            self.signs = signs;
+            self.silence = Duration::ZERO;
+        }
+        if self.silence >= self.patience {
+            return Some(format!(
+                "has made no progress with its boot for {} s",
+                self.silence.as_secs()
+            ));
+        }
+        (self.total >= self.patience * MOST_SILENCES)
+            .then(|| format!("has not booted after {} s", self.total.as_secs()))
+    }
+
+    fn check(&mut self, nodes: &mut [Node], server: &Server) -> Result<()> {
+        let Some(late) = nodes.iter().position(|node| !node.is_ready()) else { return Ok(()) };
+        let (number, now) = (nodes[late].number, nodes[late].time());
+        let before = self.reading.replace((number, now)).filter(|reading| reading.0 == number);
+        let Some((_, before)) = before.filter(|reading| reading.1 < now) else { return Ok(()) };
+        let stats = server.stats();
+        let signs = Signs {
+            console_bytes: nodes.iter().map(Node::console_bytes).sum(),
+            packets: stats.hcas.iter().map(|hca| hca.counters.port.packets_sent.get()).sum(),
+        };
+        let idle_packets = IDLE_PACKETS * (stats.switches.len() + stats.hcas.len() + 2) as u64;
+        match self.count(now - before, signs, idle_packets) {
+            Some(problem) => bail!(nodes[late].report(&problem)),
+            None => Ok(()),
+        }
+    }
+}
+
+impl Cluster {
+    /// Waits for this host's nodes, which may need the other hosts, and perhaps for those too.
+    pub(crate) fn await_boot(&mut self, progress: &mut Progress, with_hosts: bool) -> Result<()> {
+        let slowness =
+            if self.plan.options.guest.kernel.is_some() { DEBUG_KERNEL_SLOWNESS } else { 1 };
+        let mut watch = Watch::new(LONGEST_SILENCE * slowness);
+        let mut last_heard = Instant::now();
+        let mut has_said = false;
+        signals::wait_for(|| {
+            self.tend()?;
+            let unready = hosts::unready(&self.device.server)?;
+            if self.nodes.iter().all(Node::is_ready) && (unready.is_empty() || !with_hosts) {
+                return Ok(Some(()));
+            }
+            // Under `vhca up` it may yet be started again.
+            if let Some(host) = unready
+                .iter()
+                .find(|host| host.phase == Some(Phase::Finished))
+                .filter(|_| with_hosts || self.has_command)
+            {
+                bail!("the host {} has ended before all were ready", host.name);
+            }
+            progress.update(|| hosts::describe(&unready));
+            // A host that is booting judges its own nodes, and says when it gives up.
+            if unready.iter().all(|host| host.phase == Some(Phase::Booting)) {
+                last_heard = Instant::now();
+                // The other nodes may wait for opensm, so their hosts go by the one with node0.
+                if unready.is_empty() || self.nodes.first().is_some_and(|node| node.number == 0) {
+                    watch.check(&mut self.nodes, &self.device.server)?;
+                }
+                return Ok(None);
+            }
+            let waited = last_heard.elapsed();
+            ensure!(
+                waited < HOST_PATIENCE,
+                "after {} s {}",
+                waited.as_secs(),
+                hosts::describe(&unready)
+            );
+            if waited > HOST_NOTICE
+                && (with_hosts || self.plan.options.sm == SubnetManager::Opensm)
+                && unready.iter().any(|host| host.phase.is_none())
+                && !std::mem::replace(&mut has_said, true)
+            {
+                say(format_args!("waiting: {}", hosts::describe(&unready)));
+            }
+            Ok(None)
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The second in which a boot is given up, if each brings so much console output and traffic.
+    fn given_up(bytes: u64, packets: u64) -> u64 {
+        let mut watch = Watch::new(LONGEST_SILENCE);
+        let signs = |second| Signs { console_bytes: second * bytes, packets: second * packets };
+        (1..)
+            .find(|&second| watch.count(Duration::from_secs(1), signs(second), 200).is_some())
+            .unwrap()
+    }
+
+    #[test]
+    fn the_limit_follows_progress_but_not_for_ever() {
+        assert_eq!([given_up(0, 0), given_up(0, 1)], [120, 120]);
+        assert_eq!([given_up(1, 0), given_up(0, 10)], [1800, 1800]);
+    }
+}

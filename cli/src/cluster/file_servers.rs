@@ -1,0 +1,86 @@
+//! The two processes that serve a node's files. Each is this program again.
+
+use std::{
+    env,
+    ffi::OsString,
+    fs::{self, File},
+    io,
+    os::fd::{AsFd, AsRawFd, OwnedFd},
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use anyhow::{Context, Result};
+use rustix::process::{Signal, set_parent_process_death_signal};
+use vhca_file_server::{Private, Root, SharedFolder};
+
+use super::{
+    Plan,
+    folder::{self, RunFolder},
+    guest_files,
+};
+use crate::{args::FileServer, cache::Cache, process::Process, sandbox, setup::GUEST_USER};
+
+/// What a guest must not reach, even if the user shares a folder above it.
+pub(crate) fn private_paths() -> Result<Vec<PathBuf>> {
+    Ok(Cache::locate().map(|cache| cache.folder().into()).into_iter().collect())
+}
+
+/// Starts the server of the node's root, and that of the shared folder.
+pub(super) fn start(plan: &Plan, folder: &RunFolder, node: u8, log: &File) -> Result<[Process; 2]> {
+    // The path of this program may have been given to a newer build. The duplicate is inherited.
+    let program = rustix::io::dup(File::open("/proc/self/exe")?)?;
+    let path = format!("/proc/self/fd/{}", program.as_raw_fd());
+    let start = |mut command: Command, socket: &str, arguments: Vec<OsString>| {
+        let listener = folder.listen(&format!("node{node}.{socket}"))?;
+        command.arg("serve-files").args(arguments).current_dir(folder.path());
+        Process::detached(
+            command
+                .stdin(OwnedFd::from(listener))
+                .stdout(log.try_clone()?)
+                .stderr(log.try_clone()?),
+        )
+    };
+
+    let installation = &plan.installation;
+    let root = vec!["root".into(), (&installation.root).into(), (&installation.boot).into()];
+
+    let workdir = plan.workdir.clone().unwrap_or_else(|| folder.path().join("work"));
+    fs::create_dir_all(&workdir)?;
+    let owner = if plan.options.user { GUEST_USER.1 } else { 0 };
+    let mut shared = vec!["shared".into(), node.to_string().into(), owner.to_string().into()];
+    shared.push(workdir.into());
+    for path in private_paths()? {
+        shared.push(std::path::absolute(path)?.into());
+    }
+    // Some of the root's files belong to subordinate ids. The shared folder is served as the user.
+    Ok([start(sandbox::as_root(&path), "root", root)?, start(Command::new(&path), "work", shared)?])
+}
+
+/// Is one of those processes. It runs in the cluster's folder, and QEMU connects to its stdin.
+pub(crate) fn serve(server: FileServer) -> Result<()> {
+    set_parent_process_death_signal(Some(Signal::KILL))?;
+    rustix::thread::set_name(c"vhca-files")?;
+    let listener = io::stdin().as_fd().try_clone_to_owned()?.into();
+    match server {
+        FileServer::Root { root, boot } => {
+            let guest = Path::new("/opt/vhca");
+            let mounts = [
+                ("/".into(), root),
+                (guest.into(), guest_files::FOLDER.into()),
+                (guest.join(guest_files::BOOT), boot),
+            ];
+            let root = Root::new(mounts).context("cannot open the guests' root")?;
+            Ok(vhca_file_server::serve(root, listener, PathBuf::new())?)
+        }
+        FileServer::Shared { node, owner, folder, private: paths } => {
+            let mut private = Private::default();
+            paths.iter().try_for_each(|path| private.hide(path))?;
+            // Other clusters have their folders beside this one's.
+            private.hide_prefix(&env::current_dir()?.join(".."), folder::PREFIX)?;
+            let shared = SharedFolder::new(&folder, owner, private)
+                .with_context(|| format!("cannot share {}", folder.display()))?;
+            Ok(vhca_file_server::serve(shared, listener, format!("node{node}.locks").into())?)
+        }
+    }
+}

@@ -1,0 +1,232 @@
+//! A file that an option such as `--stats` or `--trace` names.
+//!
+//! It is opened before any work is done, and its path is not used again, since a guest can change
+//! the shared folder. A lock keeps other writers out, on other hosts too.
+
+use std::{
+    env,
+    ffi::OsString,
+    fs::{File, Metadata, TryLockError},
+    io::{self, BufWriter, Write},
+    os::{
+        fd::{AsFd, OwnedFd},
+        unix::fs::FileTypeExt,
+    },
+    path::{Path, PathBuf},
+    time::Instant,
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use rustix::{
+    fs::{AtFlags, CWD, Mode, OFlags, ResolveFlags, openat, openat2, renameat, statat, unlinkat},
+    io::Errno,
+};
+use vhca_file_server::Resolution;
+
+use super::{Stream, identity, input_name, stream::patience};
+use crate::{args::BadOption, cluster::private_paths, progress::say, signals};
+
+const BUFFER_BYTES: usize = 1 << 16;
+const ATTEMPTS: usize = 10;
+const APPEND: OFlags = OFlags::WRONLY
+    .union(OFlags::APPEND)
+    .union(OFlags::NOFOLLOW)
+    .union(OFlags::NONBLOCK)
+    .union(OFlags::CLOEXEC);
+
+pub(crate) type Writer = BufWriter<Stream<File>>;
+
+/// What an output holds stays until it is first written.
+pub(crate) struct Output {
+    path: PathBuf,
+    file: File,
+    /// Only a regular file has one. A name for an open stream may lead to a log, and has none.
+    entry: Option<Entry>,
+    /// vhca has created the file and written nothing, so it must not leave it behind.
+    is_unused: bool,
+}
+
+/// A name in a folder.
+struct Entry {
+    folder: OwnedFd,
+    name: OsString,
+}
+
+impl Entry {
+    fn leads_to(&self, file: &File) -> bool {
+        let named = statat(&self.folder, &self.name, AtFlags::SYMLINK_NOFOLLOW);
+        named.is_ok_and(|named| {
+            file.metadata().is_ok_and(|file| identity(&file) == (named.st_dev, named.st_ino))
+        })
+    }
+
+    fn create(&self, name: &OsString) -> rustix::io::Result<File> {
+        let flags = APPEND | OFlags::CREATE | OFlags::EXCL;
+        openat(&self.folder, name, flags, Mode::from_raw_mode(0o666)).map(File::from)
+    }
+
+    /// Opens the file, and says whether it is new. For a FIFO this waits for a reader.
+    fn open(&self, path: &Path) -> Result<(File, bool)> {
+        match self.create(&self.name) {
+            Err(Errno::EXIST) => {}
+            created => return Ok((created?, true)),
+        }
+        let mut waiting_since = None;
+        signals::wait_for(|| match openat(&self.folder, &self.name, APPEND, Mode::empty()) {
+            Err(Errno::NXIO) if path.metadata()?.file_type().is_fifo() => {
+                let since = waiting_since.get_or_insert_with(|| {
+                    say(format_args!("waiting for a reader of {}", path.display()));
+                    Instant::now()
+                });
+                ensure!(since.elapsed() < patience(), "no process has opened the FIFO to read it");
+                Ok(None)
+            }
+            opened => Ok(Some((opened?.into(), false))),
+        })
+    }
+}
+
+impl Output {
+    pub(crate) fn open(path: &Path) -> Result<Self> {
+        Self::claim(path).with_context(|| format!("cannot write {}", path.display()))
+    }
+
+    fn claim(path: &Path) -> Result<Self> {
+        let resolution = Resolution::of(path)?;
+        check_links(&resolution)?;
+        // A name such as /dev/stdout leads through /proc, and several writers may share it.
+        if resolution.links.iter().any(|link| link.starts_with("/proc")) {
+            let file = File::options().append(true).open(path)?;
+            return Ok(Self { path: path.into(), file, entry: None, is_unused: false });
+        }
+        // Another vhca may replace the file after this one has opened it, and unlock the old one.
+        for _ in 0..ATTEMPTS {
+            if let Some(output) = Self::lock(path, &resolution.target)? {
+                return Ok(output);
+            }
+        }
+        bail!("another process keeps replacing it")
+    }
+
+    fn lock(path: &Path, target: &Path) -> Result<Option<Self>> {
+        let (Some(folder), Some(name)) = (target.parent(), target.file_name()) else {
+            bail!(io::Error::from(Errno::ISDIR));
+        };
+        let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+        let folder = openat2(CWD, folder, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)?;
+        let entry = Entry { folder, name: name.into() };
+        let (file, is_unused) = entry.open(path)?;
+        let facts = file.metadata()?;
+        if facts.is_file() {
+            check_other_uses(&facts)?;
+        }
+        // /dev/null and terminals have many writers. A file system may have no locks at all.
+        if !facts.file_type().is_char_device()
+            && matches!(file.try_lock(), Err(TryLockError::WouldBlock))
+        {
+            bail!("another option or another vhca is writing to it; give each a file of its own");
+        }
+        if !entry.leads_to(&file) {
+            return Ok(None);
+        }
+        let entry = facts.is_file().then_some(entry);
+        Ok(Some(Self { path: path.into(), file, entry, is_unused }))
+    }
+
+    pub(crate) fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub(crate) fn is_replaceable(&self) -> bool {
+        self.entry.is_some()
+    }
+
+    /// Whether someone has removed the file, or put another in its place.
+    pub(crate) fn is_displaced(&self) -> bool {
+        self.entry.as_ref().is_some_and(|entry| !entry.leads_to(&self.file))
+    }
+
+    /// Empties a regular file. The writer holds the lock too.
+    pub(crate) fn begin(&mut self) -> io::Result<Writer> {
+        self.is_unused = false;
+        if self.is_replaceable() {
+            self.file.set_len(0)?;
+        }
+        writer(&self.file)
+    }
+
+    /// Gives the file new contents. Where its folder allows, a reader sees the old or the new, whole.
+    pub(crate) fn replace(
+        &mut self,
+        write: impl Fn(&mut Writer) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let fill = |mut writer: Writer| write(&mut writer).and_then(|()| writer.flush());
+        let temporary = OsString::from(format!(".vhca-{:016x}", fastrand::u64(..)));
+        if let Some(entry) = &self.entry
+            && let Ok(new) = entry.create(&temporary)
+        {
+            new.try_lock().ok();
+            new.set_permissions(self.file.metadata()?.permissions()).ok();
+            let filled = writer(&new).and_then(fill);
+            let Entry { folder, name } = entry;
+            if filled.is_ok() && renameat(folder, &temporary, folder, name).is_ok() {
+                self.file = new;
+                self.is_unused = false;
+                return Ok(());
+            }
+            unlinkat(folder, &temporary, AtFlags::empty()).ok();
+            filled?;
+        }
+        fill(self.begin()?)
+    }
+}
+
+impl Drop for Output {
+    fn drop(&mut self) {
+        if let Some(entry) = &self.entry
+            && self.is_unused
+            && entry.leads_to(&self.file)
+        {
+            unlinkat(&entry.folder, &entry.name, AtFlags::empty()).ok();
+        }
+    }
+}
+
+fn writer(file: &File) -> io::Result<Writer> {
+    Ok(BufWriter::with_capacity(BUFFER_BYTES, Stream::new(file.try_clone()?)))
+}
+
+/// A guest of an earlier run may have made any symlink in the working directory. Such a link must
+/// not lead an output to where that guest could not write.
+fn check_links(resolution: &Resolution) -> Result<()> {
+    let Ok(shared) = env::current_dir() else { return Ok(()) };
+    let Some(link) = resolution.links.iter().find(|link| link.starts_with(&shared)) else {
+        return Ok(());
+    };
+    let target = &resolution.target;
+    let is_private =
+        |path: &PathBuf| Resolution::of(path).is_ok_and(|it| target.starts_with(it.target));
+    ensure!(
+        target.starts_with(&shared) && !private_paths()?.iter().any(is_private),
+        "the symlink {} leads out of the shared folder, where a guest could have made it; \
+         if you mean {}, name that",
+        link.display(),
+        target.display()
+    );
+    Ok(())
+}
+
+fn check_other_uses(file: &Metadata) -> Result<()> {
+    if let Some(input) = input_name(file) {
+        bail!(BadOption(format!("it is the input {}; name another file", input.display())));
+    }
+    let streams =
+        [io::stdout().as_fd().try_clone_to_owned(), io::stderr().as_fd().try_clone_to_owned()];
+    for stream in streams.into_iter().flatten() {
+        ensure!(
+            identity(&File::from(stream).metadata()?) != identity(file),
+            "standard output or standard error goes there too; name another file"
+        );
+    }
+    Ok(())
+}
