@@ -10,45 +10,42 @@ use std::{
 };
 
 use libtest_mimic::Trial;
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::Signal;
 use tempfile::TempDir;
 
-use crate::host::{
-    Stopping, assert_failed, descendants, eventually, signal, succeeded, text, vhca,
-};
+use crate::host::{Stopping, assert_failed, eventually, signal, succeeded, text, vhca};
 
 pub fn trials() -> Vec<Trial> {
-    crate::trials!("command_line":
-        run_passes_arguments_streams_and_status_through,
-        nodes_share_the_folder_and_nothing_else,
-        two_runs_at_once_do_not_collide,
-        a_timeout_and_a_panic_show_the_console,
-        a_failed_boot_says_how_qemu_ended,
-        a_timeout_gives_the_terminal_back,
-        a_signal_leaves_nothing_behind,
-        a_kept_cluster_goes_up_and_down,
+    let quick = crate::trials!("command_line":
         bad_input_is_named,
         a_full_disk_is_named,
         build_runs_against_the_guests_libraries,
         serve_outlives_bad_clients_and_names_unshared_ram,
         serve_takes_and_removes_only_its_own_sockets,
         serve_prints_a_path_that_fits_an_address,
+    );
+    let booting = crate::trials!("command_line":
+        run_passes_arguments_streams_and_status_through,
+        nodes_share_the_folder_and_nothing_else,
+        two_runs_at_once_do_not_collide,
+        a_kept_cluster_goes_up_and_down,
         demo_prints_a_table,
-    )
+    );
+    crate::without_vm(quick).into_iter().chain(booting).collect()
 }
 
-fn folder() -> TempDir {
+pub fn folder() -> TempDir {
     TempDir::with_prefix("a folder, 'quoted' ").unwrap()
 }
 
-fn run(folder: &Path, options: &str, script: &str) -> Command {
+pub fn run(folder: &Path, options: &str, script: &str) -> Command {
     let mut command =
         vhca(folder, &format!("run --memory 512M --timeout 5m {options} -- bash -ec"));
     command.arg(script);
     command
 }
 
-fn first_line(stream: impl std::io::Read) -> String {
+pub fn first_line(stream: impl std::io::Read) -> String {
     BufReader::new(stream).lines().next().unwrap().unwrap()
 }
 
@@ -101,69 +98,6 @@ fn two_runs_at_once_do_not_collide() {
     }
 }
 
-fn a_timeout_and_a_panic_show_the_console() {
-    let folder = folder();
-    let mut slow = vhca(folder.path(), "run --sm none --timeout 10 --stats stats.json -- sh -c");
-    assert_failed(
-        slow.arg("echo last words >/dev/console; sleep 1000").output().unwrap(),
-        124,
-        &["timed out after 10s", "last words"],
-    );
-    assert!(
-        fs::read_to_string(folder.path().join("stats.json")).unwrap().contains("\"doorbells\"")
-    );
-    let crash = run(folder.path(), "--sm none", "echo c >/proc/sysrq-trigger").output().unwrap();
-    assert_failed(crash, 125, &["node0 had a kernel panic", "sysrq triggered crash"]);
-}
-
-fn a_failed_boot_says_how_qemu_ended() {
-    let folder = folder();
-    let child = run(folder.path(), "", "true").spawn().unwrap();
-    let is_qemu = |process: &u32| {
-        fs::read_to_string(format!("/proc/{process}/comm"))
-            .is_ok_and(|name| name.starts_with("qemu"))
-    };
-    eventually("QEMU runs", || descendants(child.id()).iter().any(is_qemu));
-    let qemu = descendants(child.id()).into_iter().find(is_qemu).unwrap();
-    kill_process(Pid::from_raw(qemu.cast_signed()).unwrap(), Signal::KILL).unwrap();
-    let said = ["node0 failed to boot", "signal 9 killed its QEMU"];
-    assert_failed(child.wait_with_output().unwrap(), 125, &said);
-}
-
-fn a_timeout_gives_the_terminal_back() {
-    let folder = folder();
-    let session = r#"stty -g >before; "$VHCA" run --sm none --timeout 10 -- sh -c 'tty >tty; sleep 1000'
-        stty -g >after"#;
-    let mut script = Command::new("script");
-    script.args(["-qc", session, "/dev/null"]).current_dir(folder.path()).env("SHELL", "/bin/sh");
-    script.env("VHCA", vhca(folder.path(), "").get_program());
-    assert!(succeeded(script.output().unwrap()).contains("timed out"));
-    let read = |name| fs::read_to_string(folder.path().join(name)).unwrap();
-    assert!(read("tty").starts_with("/dev/pts/"));
-    assert_eq!(read("before"), read("after"));
-}
-
-fn a_signal_leaves_nothing_behind() {
-    let is_alive = |process: &u32| {
-        fs::read(format!("/proc/{process}/cmdline")).is_ok_and(|line| !line.is_empty())
-    };
-    for (kind, status) in [(Signal::INT, Some(130)), (Signal::KILL, None)] {
-        let (folder, temporary) = (folder(), folder());
-        let mut child = run(folder.path(), "--sm none", "echo running; sleep 1000")
-            .env("TMPDIR", temporary.path())
-            .spawn()
-            .unwrap();
-        assert_eq!(first_line(child.stdout.take().unwrap()), "running");
-        let (processes, is_empty) =
-            (descendants(child.id()), || fs::read_dir(temporary.path()).unwrap().count() == 0);
-        assert!(processes.len() > 5 && !is_empty());
-        signal(&child, kind);
-        assert_eq!(child.wait().unwrap().code(), status);
-        eventually("all is gone", || !processes.iter().any(is_alive) && is_empty());
-        assert!(!fs::read_to_string("/proc/self/mountinfo").unwrap().contains("quoted"));
-    }
-}
-
 fn a_kept_cluster_goes_up_and_down() {
     let folder = folder();
     let call = |words| {
@@ -173,13 +107,17 @@ fn a_kept_cluster_goes_up_and_down() {
             .unwrap()
     };
     assert_failed(call("ssh node0 true"), 125, &["is not up"]);
-    succeeded(call("up --memory 512M --timeout 5m --"));
+    succeeded(call("up --memory 512M --timeout 5m --fault drop,qp=999 --"));
     assert_failed(call("up"), 125, &["already up"]);
     assert_failed(call("clean"), 125, &["guests are running"]);
     assert_failed(call("ssh node1 true"), 125, &["has no node1"]);
     assert_eq!(succeeded(call("ssh 0 uname -n")), "node0\n");
     assert_eq!(call("ssh node0 -- exit 3").status.code(), Some(3));
-    succeeded(call("down"));
+    let mut full =
+        vhca(folder.path(), &format!("ssh --name kept-{} 0 echo lost", std::process::id()));
+    let output = full.stdout(fs::File::create("/dev/full").unwrap()).output().unwrap();
+    assert_failed(output, 125, &["cannot write the command's output: No space left"]);
+    assert_failed(call("down"), 0, &["the fault rule `drop,qp=999` never fired"]);
     assert_failed(call("ssh node0 true"), 125, &["is not up"]);
 }
 
@@ -315,7 +253,7 @@ fn serve_outlives_bad_clients_and_names_unshared_ram() {
 }
 
 /// A server that has made its sockets, and the first line of its arguments for QEMU.
-fn serve(folder: &Path, sockets: &str) -> (Stopping, String) {
+pub fn serve(folder: &Path, sockets: &str) -> (Stopping, String) {
     let mut server = Stopping(vhca(folder, &format!("serve --socket {sockets}")).spawn().unwrap());
     let printed = first_line(server.0.stdout.as_mut().unwrap());
     (server, printed)

@@ -28,7 +28,10 @@ pub fn trials() -> Vec<Trial> {
     let pages = pages().into_iter().filter(has_commands).map(|page| {
         trial(format!("docs::{}", page.file_name().unwrap().display()), move || follow(&page))
     });
-    [trial("docs::every_link_leads_somewhere", links)].into_iter().chain(slow(pages)).collect()
+    crate::without_vm(vec![trial("docs::every_link_leads_somewhere", links)])
+        .into_iter()
+        .chain(slow(pages))
+        .collect()
 }
 
 fn pages() -> Vec<PathBuf> {

@@ -4,8 +4,8 @@ use libtest_mimic::Trial;
 use serde_json::Value;
 
 use crate::{
-    cluster::{self, Cluster, Shape, count},
-    host::{self, assert_failed, succeeded, vhca},
+    cluster::{Cluster, Shape, count},
+    host::{assert_failed, succeeded, vhca},
 };
 
 pub fn shape() -> Shape {
@@ -13,12 +13,7 @@ pub fn shape() -> Shape {
 }
 
 pub fn trials() -> Vec<Trial> {
-    let install = || {
-        cluster::shut_down();
-        host::install("debug,storage");
-    };
     vec![
-        crate::trial("faults::the_packages_install", install),
         shape().trial("every_byte_survives_a_loss_of_2_percent", loss),
         shape().trial("verbs_fail_as_they_are_told_and_inspect_says_why", verbs),
         shape().trial("a_lost_interrupt_is_made_up_for", lost_interrupt),

@@ -31,6 +31,23 @@ pub fn vhca(folder: &Path, words: &str) -> Command {
     command
 }
 
+/// `inner`, started by the program and arguments of `wrapper`.
+pub fn within(wrapper: &[&str], inner: &Command) -> Command {
+    let mut outer = Command::new(wrapper[0]);
+    outer.args(&wrapper[1..]).arg(inner.get_program()).args(inner.get_args());
+    outer.envs(inner.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    outer.current_dir(inner.get_current_dir().unwrap());
+    outer.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    outer
+}
+
+/// The folder of the set-up.
+pub fn cache() -> PathBuf {
+    let facts = succeeded(vhca(Path::new("/"), "doctor").output().unwrap());
+    let cache = facts.lines().find_map(|line| line.strip_prefix("cache")).unwrap();
+    cache.trim().rsplit_once(", with ").unwrap().0.into()
+}
+
 /// Adds packages to the root. If any is new, no guest may be running.
 pub fn install(groups: &str) {
     succeeded(vhca(Path::new("/"), &format!("setup --with {groups}")).output().unwrap());
@@ -114,6 +131,13 @@ pub fn descendants(parent: u32) -> Vec<u32> {
         .map(|id| id.parse().unwrap())
         .collect();
     children.iter().flat_map(|&child| descendants(child)).chain(children.clone()).collect()
+}
+
+/// Tells whether a process's name begins with `name`.
+pub fn named(name: &str) -> impl Fn(&u32) -> bool {
+    move |process| {
+        fs::read_to_string(format!("/proc/{process}/comm")).is_ok_and(|own| own.starts_with(name))
+    }
 }
 
 /// A number from a /proc `status` file.

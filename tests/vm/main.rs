@@ -1,46 +1,57 @@
 //! Stock programs in real QEMU. Many checks share one boot, and any kernel warning fails a check.
 //!
-//! `scripts/test` runs these. The ignored ones are slow, and belong to `scripts/test --all`.
+//! `scripts/test` runs these. The ignored ones are slow, and each belongs to a shard.
 
 mod cluster;
 mod command_line;
 mod docs;
 mod driver;
 mod edit_loop;
+mod ending;
 mod faults;
+mod files;
 mod from_nothing;
 mod host;
 mod hosts;
 mod library;
 mod model;
 mod observing;
+mod outputs;
 mod own_vm;
 mod programs;
 mod rdma_core;
 mod recipes;
 mod recovery;
 mod roce;
+mod shell;
 mod shipping;
 mod subnet;
 mod topologies;
 mod tutorial;
 mod verbs;
 
-use std::process::ExitCode;
+use std::{process::ExitCode, time::Instant};
 
 use libtest_mimic::{Arguments, Trial};
 
-/// A trial that fails by panicking.
+/// A trial that fails by panicking. It prints the time that it took.
 fn trial(name: impl Into<String>, check: impl FnOnce() + Send + 'static) -> Trial {
     Trial::test(name, || {
+        let start = Instant::now();
         check();
+        print!("{:.1} s ", start.elapsed().as_secs_f64());
         Ok(())
     })
 }
 
-/// Leaves `trials` to `scripts/test --all`.
+/// Leaves `trials` to their shard.
 fn slow(trials: impl IntoIterator<Item = Trial>) -> impl Iterator<Item = Trial> {
     trials.into_iter().map(|trial| trial.with_ignored_flag(true))
+}
+
+/// Marks `trials` as part of `scripts/test --quick`.
+fn without_vm(trials: Vec<Trial>) -> Vec<Trial> {
+    trials.into_iter().map(|trial| trial.with_kind("no-vm")).collect()
 }
 
 /// A trial for each of these functions, under its name.
@@ -54,34 +65,43 @@ macro_rules! trials {
 fn main() -> ExitCode {
     // The guests need the cores, and a child must not lose the thread that started it.
     let arguments = Arguments { test_threads: Some(1), ..Arguments::from_args() };
-    let trials = [
-        programs::trials(cluster::USUAL_CACHE),
-        verbs::trials(cluster::USUAL_CACHE),
-        model::example_trials(),
-        driver::trials(),
-        programs::trials(cluster::TINY_CACHE),
-        verbs::trials(cluster::TINY_CACHE),
-        verbs::slow_trials(),
-        subnet::trials(),
-        rdma_core::trials(),
-        recipes::trials(),
-        roce::trials(),
-        hosts::trials(),
-        observing::trials(),
-        faults::trials(),
-        recovery::trials(),
-        edit_loop::trials(),
-        tutorial::trials(),
-        topologies::trials(),
-        model::trials(),
-        library::trials(),
-        command_line::trials(),
-        shipping::trials(),
-        own_vm::trials(),
-        docs::trials(),
-        from_nothing::trials(),
+    // Each group comes with the shard of its slow trials. Those that share a cluster are neighbours.
+    let groups = [
+        ("perftest", files::shared_trials()),
+        ("perftest", programs::trials(cluster::USUAL_CACHE)),
+        ("perftest", verbs::trials(cluster::USUAL_CACHE)),
+        ("perftest", model::example_trials()),
+        ("perftest", driver::trials()),
+        ("perftest", programs::trials(cluster::TINY_CACHE)),
+        ("perftest", verbs::trials(cluster::TINY_CACHE)),
+        ("limits", verbs::slow_trials()),
+        ("roce", subnet::trials()),
+        ("roce", rdma_core::trials()),
+        ("roce", recipes::trials()),
+        ("roce", roce::trials()),
+        ("recovery", faults::trials()),
+        ("recovery", recovery::trials()),
+        ("tools", edit_loop::trials()),
+        ("tools", tutorial::trials()),
+        ("tools", model::trials()),
+        ("tools", observing::trials()),
+        ("tools", library::trials()),
+        ("host", hosts::trials()),
+        ("host", topologies::trials()),
+        ("host", command_line::trials()),
+        ("host", outputs::trials()),
+        ("host", files::trials()),
+        ("host", ending::trials()),
+        ("machines", shipping::trials()),
+        ("machines", own_vm::trials()),
+        ("manual", docs::trials()),
+        ("setup", from_nothing::trials()),
     ];
-    let conclusion = libtest_mimic::run(&arguments, trials.into_iter().flatten().collect());
+    let trials = groups.into_iter().flat_map(|(shard, trials)| {
+        let assign = move |it: Trial| if it.has_ignored_flag() { it.with_kind(shard) } else { it };
+        trials.into_iter().map(assign)
+    });
+    let conclusion = libtest_mimic::run(&arguments, trials.collect());
     cluster::shut_down();
     conclusion.exit_code()
 }

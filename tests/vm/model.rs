@@ -25,8 +25,9 @@ const FLAWS: [(&str, &str, &str, &str); 7] = [
 ];
 
 pub fn trials() -> Vec<Trial> {
-    let mut trials =
-        crate::trials!("model": experiments_print_points, bad_settings_and_profiles_are_named);
+    let mut trials = crate::without_vm(
+        crate::trials!("model": experiments_print_points, bad_settings_and_profiles_are_named),
+    );
     let weak = Shape::new("weak", "--nodes 2 --profile weak.toml");
     trials.push(weak.trial("has_its_limits_and_a_subnet", |cluster| {
         assert_eq!(cluster.sh("./check-weak; ping -c 1 node1-ib >/dev/null"), "");

@@ -23,7 +23,7 @@ const PERFTEST: &str = "ib_write_bw -n 100 >/dev/null &
     until grep -q ':4853 [0:]* 0A' /proc/net/tcp*; do sleep 0.2; done; ib_write_bw -n 100 127.0.0.1 && wait $!";
 
 pub fn trials() -> Vec<Trial> {
-    let usual = trials!("own_vm": the_bundle_says_what_a_kernel_lacks);
+    let usual = crate::without_vm(trials!("own_vm": the_bundle_says_what_a_kernel_lacks));
     let rare = trials!("own_vm":
         a_debian_vm_keeps_its_hca_through_reboots_and_takes_another,
         the_bundle_builds_the_driver,

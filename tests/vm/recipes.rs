@@ -5,8 +5,8 @@ use std::{fmt::Display, fs, path::Path};
 use libtest_mimic::Trial;
 
 use crate::{
-    cluster::{self, Cluster, Shape, count},
-    host::{self, TOP, succeeded, vhca},
+    cluster::{Cluster, Shape, count},
+    host::{TOP, succeeded, vhca},
 };
 
 const RECIPES: &str = include_str!("../../Documentation/recipes.md");
@@ -17,7 +17,7 @@ pub fn trials() -> Vec<Trial> {
         Shape::new("recipes", "--nodes 3")
             .trial(title, move |cluster| follow(cluster, title, &blocks))
     });
-    [crate::trial("recipes::the_packages_install", install)].into_iter().chain(recipes).collect()
+    recipes.collect()
 }
 
 /// Each recipe's title and blocks.
@@ -27,12 +27,6 @@ pub fn sections() -> impl Iterator<Item = (&'static str, Vec<&'static str>)> {
             section.split("```sh\n").skip(1).map(|block| block.split_once("```").unwrap().0);
         (section.lines().next().unwrap(), blocks.collect())
     })
-}
-
-fn install() {
-    // The root cannot change under a guest.
-    cluster::shut_down();
-    host::install("mpi,storage");
 }
 
 fn follow(cluster: &Cluster, title: &str, blocks: &[&str]) {

@@ -11,7 +11,8 @@ use crate::{
 };
 
 pub fn trials() -> Vec<Trial> {
-    let usual = trials!("shipping": the_scripts_refuse_a_bad_folder_before_they_build);
+    let usual =
+        crate::without_vm(trials!("shipping": the_scripts_refuse_a_bad_folder_before_they_build));
     let rare = trials!("shipping": the_package_runs_the_demo, the_example_project_passes_its_tests);
     usual.into_iter().chain(slow(rare)).collect()
 }

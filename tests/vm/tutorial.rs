@@ -19,7 +19,7 @@ use crate::{
 const TUTORIAL: &str = include_str!("../../Documentation/tutorial.md");
 
 pub fn trials() -> Vec<Trial> {
-    trials!("tutorial": its_changes_apply)
+    crate::without_vm(trials!("tutorial": its_changes_apply))
         .into_iter()
         .chain(slow(trials!("tutorial": it_goes_as_it_says)))
         .collect()
