@@ -8,6 +8,7 @@
 mod engine;
 mod ethernet;
 mod guest;
+mod mapping;
 mod pacing;
 mod udp;
 mod vfio;
