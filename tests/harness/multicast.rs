@@ -1,7 +1,7 @@
 //! Multicast groups. With no subnet manager the switch copies nothing, so these use one cable.
 
 use vhca_abi::{
-    command::{Attach, Detach, Status},
+    command::{Attach, DestroyQp, Detach, Status},
     ids::{Lid, QpNumber},
     qp::{Path, QpState, Transport},
     ring::{Segment, SendRequest},
@@ -76,4 +76,24 @@ fn only_a_ud_qp_joins_and_only_a_multicast_address() {
         let outcome = sim.command(0, &Attach { lid: Lid(right.lid.0 + group), ..right });
         assert_eq!(outcome, if group < 1024 { Ok(()) } else { Err(Status::FULL) });
     }
+}
+
+#[test]
+fn a_process_that_fills_the_table_leaves_room_for_the_kernel() {
+    let mut sim = fabric(PAIR, Addressing::Preset);
+    let mut end = member(&mut sim, 0);
+    let in_group =
+        |end: &End, group| Attach { lid: Lid(Lid::FIRST_MULTICAST.0 + group), ..attachment(end) };
+    for group in 0..1024 {
+        sim.command(0, &in_group(&end, group)).unwrap();
+    }
+    let hog = end.qp.number;
+    end.context.privileged = true;
+    end.qp = sim.create_qp_of(Transport::UD, &end.context, &mut end.cq, CAPACITY, None).unwrap();
+    assert_eq!(sim.command(0, &in_group(&end, 1024)), Ok(()));
+
+    let other = member(&mut sim, 0);
+    assert_eq!(sim.command(0, &in_group(&other, 1025)), Err(Status::FULL));
+    sim.command(0, &DestroyQp { qp: hog, reserved: 0 }).unwrap();
+    assert_eq!(sim.command(0, &in_group(&other, 1025)), Ok(()));
 }

@@ -1,6 +1,6 @@
 //! The page faults that QPs wait for, and the UC and UD packets that wait with them.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 
 use vhca_abi::{
     command::{PageFault, ResolveFault},
@@ -40,6 +40,8 @@ struct Record {
     /// The packet that has needed the page.
     psn: Psn,
     is_refused: bool,
+    /// Its key in `untaken`. Unlike its serial number, this never wraps.
+    arrival: u64,
 }
 
 pub(crate) type HeldPacket = (Headers, Vec<u8>);
@@ -47,8 +49,9 @@ pub(crate) type HeldPacket = (Headers, Vec<u8>);
 #[derive(Default)]
 pub(crate) struct Paging {
     records: BTreeMap<(u32, Side), Record>,
-    untaken: VecDeque<PageFault>,
-    last_serial: u32,
+    /// The faults that the driver has yet to take, in the order of their arrival.
+    untaken: BTreeMap<u64, PageFault>,
+    arrivals: u64,
     held: BTreeMap<u32, Vec<HeldPacket>>,
     held_count: usize,
 }
@@ -70,17 +73,19 @@ impl Paging {
                 Verdict::Fail
             }
             _ => {
-                self.last_serial = self.last_serial.wrapping_add(1);
-                let fault = PageFault { qp, serial: self.last_serial, ..absent };
-                self.records.insert((qp.0, side), Record { fault, psn, is_refused: false });
-                self.untaken.push_back(fault);
+                self.arrivals += 1;
+                let arrival = self.arrivals;
+                let fault = PageFault { qp, serial: arrival as u32, ..absent };
+                self.records
+                    .insert((qp.0, side), Record { fault, psn, is_refused: false, arrival });
+                self.untaken.insert(arrival, fault);
                 Verdict::Report
             }
         }
     }
 
     pub(crate) fn take(&mut self) -> Option<PageFault> {
-        self.untaken.pop_front()
+        self.untaken.pop_first().map(|(_, fault)| fault)
     }
 
     /// Returns the side that was waiting, if one was.
@@ -94,10 +99,10 @@ impl Paging {
             .map(|(&(_, side), record)| (side, record))
             .find(|(_, record)| record.fault.serial == serial && !record.is_refused)?;
         record.is_refused = refused != 0;
+        self.untaken.remove(&record.arrival);
         if refused == 0 {
             self.records.remove(&(qp.0, side));
         }
-        self.untaken.retain(|fault| fault.serial != serial);
         Some(side)
     }
 
@@ -121,8 +126,8 @@ impl Paging {
     pub(crate) fn forget(&mut self, qp: QpNumber) {
         self.release(qp);
         for side in Side::ALL {
-            if self.records.remove(&(qp.0, side)).is_some() {
-                self.untaken.retain(|fault| fault.qp != qp);
+            if let Some(record) = self.records.remove(&(qp.0, side)) {
+                self.untaken.remove(&record.arrival);
             }
         }
     }

@@ -82,7 +82,7 @@ impl Executor<'_> {
             context.transport == Transport::UD && command.qp.special_port().is_none(),
             Status::BAD_PARAMETER,
         )?;
-        Ok(qps.units.groups.attach(command)?)
+        Ok(qps.units.groups.attach(command, context.is_privileged())?)
     }
 
     pub(super) fn detach(&mut self, Detach { attachment }: &Detach) -> Result<(), Failure> {

@@ -1,6 +1,6 @@
 //! A copy of what the device has put in context memory, by which others' writes are found.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, btree_map::Entry};
 
 use vhca_abi::{
     command::{ContextKind, LendChunk, ReclaimChunk},
@@ -18,25 +18,30 @@ struct Chunk {
     bytes: Vec<u8>,
 }
 
-/// By the chunks' addresses.
 #[derive(Default)]
-pub(crate) struct Shadow(BTreeMap<u64, Chunk>);
+pub(crate) struct Shadow {
+    /// By their addresses.
+    chunks: BTreeMap<u64, Chunk>,
+    /// The address of each chunk, by its table and number.
+    addresses: BTreeMap<(u32, u32), u64>,
+}
 
 impl Shadow {
     pub(super) fn lend(&mut self, bus: &Bus, loan: LendChunk) {
         let mut chunk = Chunk { loan, bytes: vec![0; CHUNK_BYTES] };
         chunk.check(bus, 0, CHUNK_BYTES);
-        self.0.insert(loan.address.0, chunk);
+        self.chunks.insert(loan.address.0, chunk);
+        self.addresses.insert((loan.table.0, loan.chunk), loan.address.0);
     }
 
     pub(super) fn reclaim(&mut self, bus: &Bus, ReclaimChunk { table, chunk }: ReclaimChunk) {
-        self.0.retain(|_, lent| {
-            let stays = (lent.loan.table, lent.loan.chunk) != (table, chunk);
-            if !stays {
-                lent.check(bus, 0, CHUNK_BYTES);
-            }
-            stays
-        });
+        // A driver may have lent the same memory again as another chunk, which then stays.
+        if let Some(address) = self.addresses.remove(&(table.0, chunk))
+            && let Entry::Occupied(lent) = self.chunks.entry(address)
+            && (lent.get().loan.table, lent.get().loan.chunk) == (table, chunk)
+        {
+            lent.remove().check(bus, 0, CHUNK_BYTES);
+        }
     }
 
     /// Checks a context that the device is about to read or write.
@@ -54,11 +59,11 @@ impl Shadow {
     }
 
     pub(super) fn check_all(&mut self, bus: &Bus) {
-        self.0.values_mut().for_each(|chunk| chunk.check(bus, 0, CHUNK_BYTES));
+        self.chunks.values_mut().for_each(|chunk| chunk.check(bus, 0, CHUNK_BYTES));
     }
 
     fn find(&mut self, address: DmaAddress, length: usize) -> Option<(&mut Chunk, usize)> {
-        let (start, chunk) = self.0.range_mut(..=address.0).next_back()?;
+        let (start, chunk) = self.chunks.range_mut(..=address.0).next_back()?;
         let offset = (address.0 - start) as usize;
         (offset <= CHUNK_BYTES - length).then_some((chunk, offset))
     }
