@@ -34,10 +34,29 @@ const USUAL_DELAY: Duration = Duration::from_millis(1);
 /// Any less, and a rule could keep the device from all other work.
 const SHORTEST_PERIOD: Duration = Duration::from_millis(1);
 
+/// A capture copies the rule into a comment on each packet that it strikes.
+const MAX_RULE_BYTES: usize = 1024;
+
+/// The rule as traces, captures and reports quote it, where a line break would begin a new record.
+fn one_line(text: &str) -> Result<String> {
+    let line = text.trim().replace(|c: char| c.is_control() && c.is_whitespace(), " ");
+    let start = || line.escape_debug().take(40).collect::<String>();
+    if line.len() > MAX_RULE_BYTES {
+        let problem =
+            format!("a rule has at most {MAX_RULE_BYTES} bytes, and this has {}", line.len());
+        return Err(RuleError::new(start() + "...", problem));
+    }
+    if line.contains(char::is_control) {
+        return Err(RuleError::new(start(), "a rule has no control character"));
+    }
+    Ok(line)
+}
+
 impl FromStr for Rule {
     type Err = RuleError;
 
     fn from_str(text: &str) -> Result<Self> {
+        let text = &one_line(text)?;
         let (word, mut options) = words::split(text)?;
         let action = action(word, &mut options)?;
         let hca = match action {
@@ -45,7 +64,7 @@ impl FromStr for Rule {
             _ => options.take("hca", Word::name)?,
         };
         options.finish(word.key)?;
-        Ok(Self { text: text.trim().into(), hca, action })
+        Ok(Self { text: text.clone(), hca, action })
     }
 }
 
@@ -253,9 +272,19 @@ mod tests {
     }
 
     #[test]
+    fn a_rule_of_several_lines_is_quoted_on_one() {
+        assert_eq!("drop,\r\n\tnth=7\n".parse::<Rule>().unwrap().text, "drop,   nth=7");
+    }
+
+    #[test]
     fn a_bad_rule_is_refused_by_its_wrong_part() {
         for (rule, said) in [
             (" ", "a rule is needed"),
+            (&format!("drop{}", ",".repeat(1021)), "a rule has at most 1024 bytes"),
+            ("drop,from=\x1b", "a rule has no control character"),
+            ("drop,nth=18446744073709551616", "from 1 to 18446744073709551615"),
+            ("fatal,at=600years", "a time is at most 500 years"),
+            ("fatal,at=99999999999999999999s", "at most 500 years"),
             ("dorp=2%", "`dorp=2%`: a rule begins with one of drop,"),
             ("drop=2", "`drop=2`: expected a share"),
             ("drop=101%", "`drop=101%`: expected a share"),

@@ -1,8 +1,11 @@
 //! The parts of a rule: `KEY` or `KEY=VALUE`, between commas.
 
-use std::{fmt::Display, ops::RangeInclusive, time::Duration};
+use std::{fmt::Display, num::IntErrorKind, ops::RangeInclusive, time::Duration};
 
 const ELSEWHERE: &str = "it is on another host";
+/// The device's clock counts nanoseconds in 64 bits, which is 584 years.
+const MAX_YEARS: u64 = 500;
+const YEAR_SECONDS: u64 = 31_557_600;
 
 /// What is wrong with a rule.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -51,7 +54,13 @@ pub(crate) struct Options<'a> {
 
 /// The action, and the other words.
 pub(crate) fn split(rule: &str) -> Result<(Word<'_>, Options<'_>)> {
-    let mut words = rule.split(',').map(str::trim).filter(|text| !text.is_empty()).map(|text| {
+    let mut rest = Some(rule);
+    let texts = std::iter::from_fn(|| {
+        let (text, tail) = first_word(rest?);
+        rest = tail;
+        Some(text.trim())
+    });
+    let mut words = texts.filter(|text| !text.is_empty()).map(|text| {
         let (key, value) =
             text.split_once('=').map_or((text, None), |(key, value)| (key, Some(value.trim())));
         Word { text, key: key.trim(), value }
@@ -59,6 +68,33 @@ pub(crate) fn split(rule: &str) -> Result<(Word<'_>, Options<'_>)> {
     let action =
         words.next().ok_or_else(|| RuleError::new(rule, "a rule is needed, such as drop=2%"))?;
     Ok((action, Options { left: words.collect(), asked: Vec::new() }))
+}
+
+/// Splits `text` at its first comma that is not within a quoted value.
+fn first_word(text: &str) -> (&str, Option<&str>) {
+    let value = text.split_once('=').filter(|(key, _)| !key.contains(',')).map(|(_, value)| value);
+    let after_quotes = value.and_then(|value| unquote(value.trim_start())).map(|(_, rest)| rest);
+    let from = after_quotes.map_or(0, |rest| text.len() - rest.len());
+    match text[from..].find(',') {
+        Some(comma) => (&text[..from + comma], Some(&text[from + comma + 1..])),
+        None => (text, None),
+    }
+}
+
+/// Reads a value in double quotes that ends its word, and returns it with the text after it. As in
+/// CSV, a quote within it is doubled.
+fn unquote(text: &str) -> Option<(String, &str)> {
+    let (mut value, mut rest) = (String::new(), text.strip_prefix('"')?);
+    loop {
+        let (piece, after) = rest.split_once('"')?;
+        value += piece;
+        let Some(more) = after.strip_prefix('"') else {
+            let ends_word = matches!(after.trim_start().chars().next(), None | Some(','));
+            return ends_word.then_some((value, after));
+        };
+        value.push('"');
+        rest = more;
+    }
 }
 
 impl<'a> Options<'a> {
@@ -102,7 +138,7 @@ impl<'a> Word<'a> {
 
     pub(crate) fn name(self) -> Result<String> {
         let name = self.value.filter(|name| !name.is_empty());
-        name.map(Into::into)
+        name.map(|name| unquote(name).map_or_else(|| name.into(), |(name, _)| name))
             .ok_or_else(|| self.wrong(format!("expected a name, as in {}=node1", self.key)))
     }
 
@@ -112,9 +148,13 @@ impl<'a> Word<'a> {
         let number = text
             .strip_prefix("0x")
             .map_or_else(|| text.parse(), |digits| u64::from_str_radix(digits, 16));
+        let is_too_large =
+            number.as_ref().is_err_and(|error| *error.kind() == IntErrorKind::PosOverflow);
         number.ok().filter(|number| range.contains(number)).ok_or_else(|| {
             self.wrong(match range.into_inner() {
-                (least, u64::MAX) => format!("expected a whole number from {least}"),
+                (least, u64::MAX) if !is_too_large => {
+                    format!("expected a whole number from {least}")
+                }
                 (least, most) => format!("expected a whole number from {least} to {most}"),
             })
         })
@@ -130,8 +170,15 @@ impl<'a> Word<'a> {
     }
 
     pub(crate) fn time(self) -> Result<Duration> {
-        humantime::parse_duration(self.value.unwrap_or_default())
-            .map_err(|_| self.wrong("expected a time with its unit, such as 50us, 10ms or 2s"))
+        match humantime::parse_duration(self.value.unwrap_or_default()) {
+            Ok(time) if time.as_secs() <= MAX_YEARS * YEAR_SECONDS => Ok(time),
+            Ok(_) => Err(self.wrong(format!("a time is at most {MAX_YEARS} years"))),
+            Err(humantime::DurationError::NumberOverflow) => {
+                Err(self
+                    .wrong(format!("a time is whole nanoseconds, and at most {MAX_YEARS} years")))
+            }
+            Err(_) => Err(self.wrong("expected a time with its unit, such as 50us, 10ms or 2s")),
+        }
     }
 
     /// One of `choices`, in any case, with or without `prefix`.
