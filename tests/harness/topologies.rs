@@ -54,7 +54,12 @@ fn a_file_from_windows_reads_the_same() {
 fn a_mistake_is_named_with_its_line() {
     for (mistake, said) in [
         ("[[hca]]\nname = 'a'", "line 6: the name `a` is used twice"),
-        ("[[hca]]\nname = 'b:1'", "line 6: a name has 1 to 64 bytes"),
+        ("[[hca]]\nname = 'b:1'", "line 6: a name has no colon"),
+        ("[[hca]]\nname = \"b\\n\"", "line 6: a name has no control character, and this has '\\n'"),
+        (
+            &format!("[[hca]]\nname = '{}'", "é".repeat(33)),
+            "line 6: a name has 1 to 64 bytes, and this has 66",
+        ),
         ("ports = 3", "line 5: an HCA's ports must be 1 to 2, not 3"),
         ("prots = 1", "line 5: unknown field `prots`"),
         ("ports = 'two'", "line 5: invalid type"),
@@ -104,6 +109,37 @@ fn the_size_limits_are_exact() {
     assert_eq!(Topology::parse(file(4096).as_bytes()).unwrap().nodes(), 1);
     assert_eq!(problem(file(4097)), "line 8195: a topology has at most 4096 HCAs");
     assert_eq!(problem(vec![b'#'; MAX_FILE_BYTES + 1]), "a topology has at most 4 MiB");
+}
+
+#[test]
+fn the_longest_route_carries_data_and_a_longer_one_is_refused() {
+    let chain = |switches: usize| {
+        let link = |from: &str, to: &str| format!("[[link]]\nfrom = '{from}'\nto = '{to}'\n");
+        let mut text =
+            "version = 1\nhca = [{ name = 's0', node = 0 }, { name = 'b', node = 1 }]\n".to_owned();
+        for switch in 1..=switches {
+            text += &format!("[[switch]]\nname = 's{switch}'\nports = 2\n");
+            text += &link(&format!("s{}", switch - 1), &format!("s{switch}"));
+        }
+        text + &link(&format!("s{switches}"), "b")
+    };
+    let mut pair = pair_on(&chain(62), Settings::default());
+    pair.post(1, SendOpcode::WRITE, 0, 8);
+    assert_eq!(pair.settle(), [(1, OK)]);
+    assert_eq!(
+        problem(chain(63)),
+        "a route has at most 63 links, and the shortest from `s0` to `b` has 64"
+    );
+}
+
+#[test]
+fn a_rule_can_name_an_hca_of_any_name() {
+    let names = "hca = [{ name = ' a, \"b\"=c ', node = 0 }, { name = '\"d', node = 1 }]";
+    let text = format!("version = 1\n{names}\nlink = [{{ from = ' a, \"b\"=c ', to = '\"d' }}]");
+    let sim = fabric(&text, Addressing::Preset);
+    for rule in [r#"drop, from=" a, ""b""=c " ,to="d"#, r#"link-down=" a, ""b""=c :1",for=1s"#] {
+        sim.fabric.check_rule(&rule.parse().unwrap()).unwrap();
+    }
 }
 
 #[test]

@@ -8,7 +8,7 @@ use vhca_abi::limits::MAX_PORTS;
 use vhca_format::{Document, FileError, Flaw, Format, toml_flaw};
 use vhca_management::{Link, Speed, Width};
 
-use super::{Host, MAX_FILE_BYTES, MAX_SWITCH_PORTS, Member, Topology};
+use super::{Host, MAX_FILE_BYTES, MAX_SWITCH_PORTS, Member, Topology, reach::MAX_ROUTE_LINKS};
 use crate::network::End;
 
 const FORMAT: Format = Format { name: "topology", version: 1, max_bytes: MAX_FILE_BYTES };
@@ -104,6 +104,12 @@ fn interpret(document: Document<'_>) -> Result<Topology, Flaw> {
         own_host: 0,
         foreign_nodes: Vec::new(),
     };
+    if let Some(([first, second], links)) = topology.overlong_route() {
+        let problem = format!(
+            "a route has at most {MAX_ROUTE_LINKS} links, and the shortest from `{first}` to `{second}` has {links}"
+        );
+        return Err((None, problem));
+    }
     match (0..topology.nodes().max(1)).find(|node| !reader.node_hcas.contains_key(node)) {
         Some(node) => {
             Err((None, format!("no HCA has `node = {node}`; the VMs are numbered from 0")))
@@ -268,15 +274,20 @@ impl<'a> Reader<'a> {
 
 fn check_name(written: &Spanned<String>) -> Result<(), Flaw> {
     let name = written.get_ref();
-    if (1..=MAX_NAME_BYTES).contains(&name.len())
-        && !name.contains(|c: char| c == ':' || c.is_control())
-    {
-        return Ok(());
+    if !(1..=MAX_NAME_BYTES).contains(&name.len()) {
+        let length = name.len();
+        return flaw(
+            written,
+            format!("a name has 1 to {MAX_NAME_BYTES} bytes, and this has {length}"),
+        );
     }
-    flaw(
-        written,
-        format!("a name has 1 to {MAX_NAME_BYTES} bytes, and no colon or control character"),
-    )
+    match name.chars().find(|&c| c == ':' || c.is_control()) {
+        Some(':') => flaw(written, "a name has no colon, since that begins a port's number".into()),
+        Some(control) => {
+            flaw(written, format!("a name has no control character, and this has {control:?}"))
+        }
+        None => Ok(()),
+    }
 }
 
 fn number(written: &Spanned<i64>, what: &str, least: u8, most: u8) -> Result<u8, Flaw> {

@@ -1,11 +1,9 @@
 //! What a fabric is made of.
 
 mod file;
+mod reach;
 
-use std::{
-    collections::{HashMap, HashSet},
-    net::SocketAddr,
-};
+use std::net::SocketAddr;
 
 use vhca_abi::ids::{Lid, Mac};
 use vhca_format::FileError;
@@ -148,29 +146,6 @@ impl Topology {
         crc32fast::hash(
             format!("{:?}", (&self.hosts, &self.hcas, &self.switches, &self.links)).as_bytes(),
         )
-    }
-
-    /// The name of a VM's first HCA whose first port has no way to that of node 0, if there is one.
-    pub fn out_of_reach(&self) -> Option<&str> {
-        let peers: HashMap<_, _> =
-            self.links.iter().flat_map(|&([a, b], _)| [(a, b), (b, a)]).collect();
-        let first_port = |node| {
-            Some(End { station: self.hcas.iter().position(|hca| hca.node == Some(node))?, port: 1 })
-        };
-        let (mut reached, mut exits) = (HashSet::new(), Vec::from_iter(first_port(0)));
-        while let Some(exit) = exits.pop() {
-            let Some(&to) = peers.get(&exit) else { continue };
-            if reached.insert(exit) {
-                exits.push(to);
-                let switch =
-                    to.station.checked_sub(self.hcas.len()).map(|switch| &self.switches[switch]);
-                exits.extend(
-                    (1..=switch.map_or(0, |switch| switch.ports)).map(|port| End { port, ..to }),
-                );
-            }
-        }
-        let lost = (0..self.nodes()).filter_map(first_port).find(|port| !reached.contains(port))?;
-        Some(&self.hcas[lost.station].name)
     }
 
     /// The number of VMs, on all hosts.
