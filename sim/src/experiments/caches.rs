@@ -22,7 +22,15 @@ const MAX_REGISTERED: u64 = 64 << 30;
 pub(super) const WQE_CACHE: Experiment = Experiment {
     name: "wqe-cache",
     summary: "Each core posts a window of RC requests one by one, and waits for all of them",
-    settings: &[Setting::new("outstanding", "the requests in a window", 1..=8192), CORES, SIZE],
+    settings: &[
+        Setting::new(
+            "outstanding",
+            "the requests in a window; cores x outstanding is at most 131,072",
+            1..=8192,
+        ),
+        CORES,
+        SIZE,
+    ],
     sweeps: |profile| {
         let windows: Vec<_> = (0..=11).map(|power| 1 << power).collect();
         vec![Sweep::new("outstanding", &windows, &[("cores", profile.cpu.cores), ("size", 16)])]
@@ -38,7 +46,11 @@ pub(super) const MR_CACHE: Experiment = Experiment {
     summary: "WRITEs from many clients, to random places in the card's regions",
     settings: &[
         Setting::new("regions", "the regions", 1..=100_000),
-        Setting::new("kib", "the size of each, in KiB", 4..=1 << 24),
+        Setting::new(
+            "kib",
+            "the size of each, in KiB; together they have at most 64 GiB",
+            4..=1 << 24,
+        ),
         SIZE,
     ],
     sweeps: |_| {

@@ -12,8 +12,16 @@ use crate::{
     },
 };
 
-const BATCH: Setting = Setting::new("batch", "the requests for each doorbell", 1..=1024);
-const QPS: Setting = Setting::new("qps", "the QPs that each core uses in turn", 1..=64);
+const BATCH: Setting = Setting::new(
+    "batch",
+    "the requests for each doorbell; cores x qps x batch is at most 131,072",
+    1..=1024,
+);
+const QPS: Setting = Setting::new(
+    "qps",
+    "the QPs that each core uses in turn; cores x qps is at most 2,048",
+    1..=64,
+);
 const SIZE: Setting = Setting::new("size", "the bytes of payload", 0..=4096);
 /// The most that a UD WQE of two lines holds.
 const TWO_LINES: u32 = 60;
@@ -123,10 +131,11 @@ fn send(
     let cards = [Card::real(profile), Card::ideal(profile)];
     let [cores, qps, batch, size] =
         ["cores", "qps", "batch", "size"].map(|name| settings.get(name));
-    if cores * qps * batch.max(SIGNAL_INTERVAL) > 1 << 17 {
-        return Err(Error::TooLarge(
-            "cores x qps x batch may be 131,072 at most, and cores x qps 2,048",
-        ));
+    if cores * qps * SIGNAL_INTERVAL > 1 << 17 {
+        return Err(Error::TooLarge("cores x qps may be 2,048 at most"));
+    }
+    if cores * qps * batch > 1 << 17 {
+        return Err(Error::TooLarge("cores x qps x batch may be 131,072 at most"));
     }
     let workload = datagrams(cards, (cores, qps, batch), size, is_inline);
     let measurement = workload.steady(0, REQUESTS.max((2 * cores * batch).into()))?;

@@ -3,6 +3,7 @@
 mod plot;
 
 use std::{
+    io::{self, Write},
     sync::{
         Arc,
         atomic::{AtomicUsize, Ordering},
@@ -10,9 +11,10 @@ use std::{
     thread,
 };
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use serde::{Serialize, Serializer, ser::SerializeMap};
 use vhca_profile::Profile;
+use vhca_sim::Error;
 use vhca_sim::experiments::{
     self, Experiment, Outcome, Trial,
     published::{self, Published, Use},
@@ -102,7 +104,12 @@ fn measure(experiment: &Experiment, profile: &Profile, trials: &[Trial]) -> Resu
         thread::Builder::new().spawn(move || {
             let claims = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
             let run = |index: usize| {
-                Some((index, experiment.run(&profile, &trials.get(index)?.settings)))
+                let outcomes = experiment.run(&profile, &trials.get(index)?.settings);
+                if outcomes.as_ref().is_err_and(|error| !matches!(error, Error::TooLarge(_))) {
+                    // The experiment has failed, so no worker begins another trial.
+                    next.store(trials.len(), Ordering::Relaxed);
+                }
+                Some((index, outcomes))
             };
             claims.map_while(run).collect::<Vec<_>>()
         })
@@ -113,11 +120,23 @@ fn measure(experiment: &Experiment, profile: &Profile, trials: &[Trial]) -> Resu
     }
     results.sort_by_key(|result| result.0);
     let mut points = Vec::new();
-    for (trial, (_, outcomes)) in trials.iter().zip(results) {
-        points.extend(outcomes?.into_iter().map(|outcome| {
-            let published = published::find(profile, experiment, &trial.settings, outcome.variant);
-            Point { trial: trial.clone(), outcome, published }
-        }));
+    let mut limit = None;
+    for (index, outcomes) in results {
+        let trial = &trials[index];
+        match outcomes {
+            Err(Error::TooLarge(text)) => limit = Some(text),
+            outcomes => points.extend(outcomes?.into_iter().map(|outcome| {
+                let published =
+                    published::find(profile, experiment, &trial.settings, outcome.variant);
+                Point { trial: trial.clone(), outcome, published }
+            })),
+        }
+    }
+    // The user has not chosen a sweep's values, so those past a limit are no reason to fail.
+    match limit {
+        Some(limit) if points.is_empty() => bail!(limit),
+        Some(limit) => _ = writeln!(io::stderr(), "vhca: the sweep ends early, since {limit}"),
+        None => {}
     }
     Ok(points)
 }

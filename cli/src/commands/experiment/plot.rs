@@ -19,6 +19,9 @@ const COLOURS: [RGBColor; 6] = [
 ];
 
 pub(super) fn draw(title: &str, points: &[Point]) -> Result<String> {
+    // The title has a file's name. plotters escapes markup, but XML has no way to hold these.
+    let is_forbidden = |c: char| c.is_control() || matches!(c, '\u{fffe}' | '\u{ffff}');
+    let title = &title.replace(is_forbidden, "\u{fffd}");
     let panels = grouped(points.iter(), |point| point.trial.axis);
     let mut svg = String::new();
     {
