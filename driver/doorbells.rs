@@ -7,6 +7,7 @@ use kernel::{
     pci,
     prelude::*,
     sync::{new_mutex, Arc, Mutex},
+    task::Pid,
 };
 
 use crate::{
@@ -21,6 +22,11 @@ use crate::{
 
 pub(crate) type DoorbellBar<'bound> = pci::Bar<'bound>;
 
+/// The last this many UARs go only to a process and a context that have less than a fair share.
+/// So no one process can keep the others from opening the device.
+const RESERVED_UARS: usize = 256;
+const FAIR_SHARE: usize = 8;
+
 /// Tells one context from all others by its address.
 pub(crate) type Owner = Arc<()>;
 
@@ -29,6 +35,8 @@ struct Slot {
     owner: Owner,
     /// There are none while it is being opened or closed.
     users: usize,
+    /// The thread group that opened it.
+    process: Pid,
 }
 
 pub(crate) struct DoorbellPages<'bound> {
@@ -58,10 +66,20 @@ impl<'bound> DoorbellPages<'bound> {
     pub(crate) fn take(&self, owner: &Owner, status: &Arc<DmaMemory>) -> Result<PageNumber> {
         let mut slots = self.slots.lock();
         let number = slots.iter().position(Option::is_none).ok_or(ENOMEM)?;
+        let process = current!().tgid();
+        let taken = slots.iter().flatten();
+        // The context counts too, since the queues of a child that has exited keep their UAR.
+        let held = taken
+            .clone()
+            .filter(|slot| slot.process == process || Arc::ptr_eq(&slot.owner, owner));
+        if slots.len() - taken.count() <= RESERVED_UARS && held.count() >= FAIR_SHARE {
+            return Err(ENOMEM);
+        }
         slots[number] = Some(Slot {
             status: status.clone(),
             owner: owner.clone(),
             users: 0,
+            process,
         });
         Ok(PageNumber(number as u32))
     }

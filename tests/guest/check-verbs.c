@@ -107,7 +107,7 @@ static void refusals(void)
 
 static void limits(void)
 {
-	static struct ibv_context *contexts[USER_PAGES];
+	static struct ibv_context *contexts[PROCESS_PAGES];
 	struct ibv_device_attr device;
 
 	for (int round = 0; round < 2; round++) {

@@ -12,6 +12,8 @@
 
 /* The driver keeps one doorbell page for kernel clients. */
 #define USER_PAGES 1023
+/* One process can have this many of them. */
+#define PROCESS_PAGES (USER_PAGES - 256)
 #define COUNT(array) (sizeof(array) / sizeof((array)[0]))
 #define ALL_RIGHTS                                                                   \
 	(IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ | \
