@@ -215,9 +215,8 @@ static void domains(void)
 	bool refuse = true;
 	open_pair();
 	struct ibv_td_init_attr td_init = { 0 };
-	while ((many[count] = ibv_alloc_td(a.context, &td_init)))
-		count++;
-	CHECK(count == COUNT(many) - 2 && errno == ENOMEM);
+	for (; count < COUNT(many); count++)
+		CHECK((many[count] = ibv_alloc_td(a.context, &td_init)));
 	while (count)
 		CHECK(!ibv_dealloc_td(many[--count]));
 

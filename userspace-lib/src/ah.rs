@@ -22,5 +22,5 @@ pub(crate) unsafe extern "C" fn create_ah(
 
 pub(crate) unsafe extern "C" fn destroy_ah(ah: *mut c::ibv_ah) -> c_int {
     // SAFETY: `create_ah` made the handle, and on success this is its last use.
-    status(unsafe { check(c::ibv_cmd_destroy_ah(ah)).map(|()| Ah::destroy(ah)) })
+    status(unsafe { Ah::destroy(ah, |_| check(c::ibv_cmd_destroy_ah(ah))) })
 }

@@ -157,7 +157,7 @@ unsafe fn begin(qp: QpEx, request: Result<SendRequest>) {
             if let Some(batch) = &mut queue.batch {
                 batch.begin(
                     &mut queue.ring,
-                    request.map(|request| SendRequest { id, flags, ..request }),
+                    request.and_then(|request| Ok(SendRequest { id, flags: flags?, ..request })),
                 );
             }
         });

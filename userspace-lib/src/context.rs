@@ -10,10 +10,7 @@ use crate::{
     ffi::{c, check, pointer},
     mr,
     pages::{container, Context, Pages},
-    poll, post, qp, query,
-    queues::Doorbells,
-    spin::Locking,
-    srq,
+    poll, post, qp, query, srq,
 };
 
 fn ops() -> c::verbs_context_ops {
@@ -105,9 +102,9 @@ unsafe fn open(
     // read it, and on failure there is none to drop.
     pointer(unsafe {
         check(attach(context.cast()))
-            .and_then(|()| Doorbells::open(command_fd, Locking::NEEDED))
-            .map(|doorbells| {
-                (&raw mut (*context).data).write(Pages::new(doorbells));
+            .and_then(|()| Pages::open(command_fd))
+            .map(|pages| {
+                (&raw mut (*context).data).write(pages);
                 c::verbs_set_ops(context.cast(), &ops());
                 context.cast()
             })

@@ -4,7 +4,6 @@ use std::{ffi::c_int, sync::Arc};
 
 use vhca_abi::{
     cqe::CqShape,
-    ring::CompletionRing,
     user::{CqRequest, CqResizeRequest, CqResponse},
 };
 
@@ -31,8 +30,8 @@ pub(crate) unsafe fn of_context<'a>(
 ) -> Result<&'a Arc<CompletionQueue>> {
     // SAFETY: The caller's promise. A CQ of our context was made by `create_cq_ex`.
     unsafe {
-        require(!cq.is_null() && (*cq).context == context, Errno::INVALID)
-            .map(|()| Cq::data(cq.cast()))
+        require(!cq.is_null() && (*cq).context == context, Errno::INVALID)?;
+        Cq::own(cq.cast())
     }
 }
 
@@ -64,10 +63,12 @@ pub(crate) unsafe extern "C" fn create_cq_ex(
         // SAFETY: The caller's pointers are valid.
         let (domain, locking) = unsafe { options(context, attr) }?;
         let shape = CqShape::holding(attr.cqe).ok_or(Errno::INVALID)?;
+        // SAFETY: The context is ours.
+        let doorbells = unsafe { pages::of(context) }.doorbells(&domain)?;
         let memory = domain.ring_memory(shape.bytes(), Resource::Cq)?;
         let mut command = Extended::command(CqRequest {
             buffer: memory.address(),
-            page: domain.doorbells.number,
+            page: doorbells.number,
             shape,
             reserved: [0; 3],
         });
@@ -88,8 +89,14 @@ pub(crate) unsafe extern "C" fn create_cq_ex(
             ))?;
             poll::install(&mut *cq);
         }
-        let ring = CompletionRing::new(memory, shape, response.data.cq);
-        Ok(Arc::new(CompletionQueue::new(domain, locking, ring)))
+        Ok(Arc::new(CompletionQueue::new(
+            domain,
+            doorbells,
+            locking,
+            memory,
+            shape,
+            response.data.cq,
+        )))
     }))
 }
 
@@ -111,9 +118,9 @@ unsafe fn options(
             require(Pd::data(parent).protection.is_some(), Errno::INVALID)?;
             Arc::clone(Pd::data(parent))
         } else {
-            Domain::plain(&pages::of(context).common)
+            Domain::plain()
         };
-        let locking = if flags == 0 { domain.locking } else { Locking::none() };
+        let locking = if flags == 0 { domain.locking() } else { Locking::none() };
         Ok((domain, locking))
     }
 }
@@ -122,7 +129,7 @@ pub(crate) unsafe extern "C" fn resize_cq(cq: *mut c::ibv_cq, entries: c_int) ->
     let resize = || {
         let shape = CqShape::holding(entries as u32).ok_or(Errno::INVALID)?;
         // SAFETY: `create_cq_ex` made the CQ.
-        unsafe { Cq::data(cq.cast()) }.resize(shape, |buffer| {
+        unsafe { Cq::own(cq.cast()) }?.resize(shape, |buffer| {
             let mut command =
                 Extended::command(CqResizeRequest { buffer, shape, reserved: [0; 7] });
             let mut response = c::ib_uverbs_resize_cq_resp::default();
@@ -147,16 +154,19 @@ pub(crate) unsafe extern "C" fn modify_cq(
     attr: *mut c::ibv_modify_cq_attr,
 ) -> c_int {
     let mut command = c::ibv_modify_cq::default();
-    // SAFETY: The caller's pointers are valid, and the size is that of the command.
-    unsafe { c::ibv_cmd_modify_cq(cq, attr, &mut command, size_of_val(&command)) }
+    // SAFETY: `create_cq_ex` made the CQ.
+    status(unsafe { Cq::own(cq.cast()) }.and_then(|_| {
+        // SAFETY: The caller's pointers are valid, and the size is that of the command.
+        check(unsafe { c::ibv_cmd_modify_cq(cq, attr, &mut command, size_of_val(&command)) })
+    }))
 }
 
 pub(crate) unsafe extern "C" fn destroy_cq(cq: *mut c::ibv_cq) -> c_int {
     // SAFETY: `create_cq_ex` made the CQ, and on success this is its last use.
-    status(unsafe { check(c::ibv_cmd_destroy_cq(cq)).map(|()| Cq::destroy(cq.cast())) })
+    status(unsafe { Cq::destroy(cq.cast(), |_| check(c::ibv_cmd_destroy_cq(cq))) })
 }
 
 pub(crate) unsafe extern "C" fn req_notify_cq(cq: *mut c::ibv_cq, solicited_only: c_int) -> c_int {
     // SAFETY: `create_cq_ex` made the CQ.
-    status(unsafe { Cq::data(cq.cast()) }.arm(solicited_only != 0))
+    status(unsafe { Cq::own(cq.cast()) }.and_then(|cq| cq.arm(solicited_only != 0)))
 }

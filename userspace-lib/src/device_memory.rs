@@ -58,7 +58,7 @@ impl Block {
             Memory::mapped(command_fd, UserPage(page + 1), length, c::PROT_READ | c::PROT_WRITE)?;
         let memory = Arc::new(memory);
         // SAFETY: The caller's promise.
-        unsafe { pages::of(context) }.add_block(&memory);
+        unsafe { pages::of(context) }.add_block(&memory)?;
         Ok(Self { memory, length })
     }
 
@@ -95,12 +95,13 @@ pub(crate) unsafe extern "C" fn import_dm(
 
 pub(crate) unsafe extern "C" fn free_dm(dm: *mut c::ibv_dm) -> c_int {
     // SAFETY: The object is ours, and on success this is its last use.
-    status(unsafe { check(c::ibv_cmd_free_dm(dm.cast())).map(|()| unimport_dm(dm)) })
+    status(unsafe { Dm::destroy(dm.cast(), |_| check(c::ibv_cmd_free_dm(dm.cast()))) })
 }
 
+#[cfg(import_dm)]
 pub(crate) unsafe extern "C" fn unimport_dm(dm: *mut c::ibv_dm) {
     // SAFETY: The object is ours, and this is its last use.
-    unsafe { Dm::destroy(dm.cast()) };
+    _ = unsafe { Dm::destroy(dm.cast(), |_| Ok(())) };
 }
 
 pub(crate) unsafe extern "C" fn reg_dm_mr(

@@ -6,14 +6,15 @@ use crate::{
     ffi::{c, check, pointer, require, status, Errno, Extended, Result},
     memory::Allocator,
     mr, pages,
-    queues::{Domain, Doorbells},
+    process::Process,
+    queues::{Domain, ThreadDomain},
     spin::Locking,
 };
 
 /// A protection domain or a parent domain.
 pub(crate) type Pd = Extended<c::ibv_pd, Arc<Domain>>;
-/// A thread domain has a doorbell page to itself, so that its queues need no lock at all.
-type Td = Extended<c::ibv_td, (Arc<Doorbells>, Locking)>;
+type Td = Extended<c::ibv_td, Arc<ThreadDomain>>;
+type Xrcd = Extended<c::verbs_xrcd, ()>;
 
 pub(crate) unsafe extern "C" fn alloc_pd(context: *mut c::ibv_context) -> *mut c::ibv_pd {
     let (mut command, mut response) =
@@ -29,22 +30,21 @@ pub(crate) unsafe extern "C" fn alloc_pd(context: *mut c::ibv_context) -> *mut c
             &mut response,
             response_size,
         ))?;
-        Ok(Domain::plain(&pages::of(context).common))
+        Ok(Domain::plain())
     }))
 }
 
 pub(crate) unsafe extern "C" fn dealloc_pd(pd: *mut c::ibv_pd) -> c_int {
-    // SAFETY: This file made the domain, and on success this is its last use.
-    let dealloc = || unsafe {
-        let domain = Pd::data(pd);
+    let dealloc = |domain: &Arc<Domain>| {
         require(Arc::strong_count(domain) == 1, Errno::BUSY)?;
-        if domain.protection.is_none() {
-            check(c::ibv_cmd_dealloc_pd(pd))?;
+        match domain.protection {
+            // SAFETY: The caller's PD is valid.
+            None => check(unsafe { c::ibv_cmd_dealloc_pd(pd) }),
+            Some(_) => Ok(()),
         }
-        Pd::destroy(pd);
-        Ok(())
     };
-    status(dealloc())
+    // SAFETY: This file made the domain, and on success this is its last use.
+    status(unsafe { Pd::destroy(pd, dealloc) })
 }
 
 pub(crate) unsafe extern "C" fn import_pd(
@@ -58,13 +58,13 @@ pub(crate) unsafe extern "C" fn import_pd(
         let probe = mr::alloc_mw(pd, c::IBV_MW_TYPE_1);
         require(!probe.is_null(), Errno::last())?;
         check(mr::dealloc_mw(probe))?;
-        Ok(Domain::plain(&pages::of(context).common))
+        Ok(Domain::plain())
     }))
 }
 
 pub(crate) unsafe extern "C" fn unimport_pd(pd: *mut c::ibv_pd) {
     // SAFETY: This file made the domain, and this is its last use.
-    unsafe { Pd::destroy(pd) };
+    _ = unsafe { Pd::destroy(pd, |_| Ok(())) };
 }
 
 pub(crate) unsafe extern "C" fn alloc_td(
@@ -76,17 +76,16 @@ pub(crate) unsafe extern "C" fn alloc_td(
     pointer(Td::create(|td| unsafe {
         require((*attr).comp_mask == 0, Errno::INVALID)?;
         let locking = Locking::none();
-        let doorbells = Arc::new(Doorbells::open((*context).cmd_fd, locking)?);
-        pages::of(context).add_thread(&doorbells);
+        let dedicated = pages::of(context).dedicate(locking)?;
         td.write(c::ibv_td { context });
-        Ok((doorbells, locking))
+        Ok(Arc::new(ThreadDomain { creator: Process::current()?, dedicated, locking }))
     }))
 }
 
 pub(crate) unsafe extern "C" fn dealloc_td(td: *mut c::ibv_td) -> c_int {
     // SAFETY: `alloc_td` made the domain, and on success this is its last use.
     status(unsafe {
-        require(Arc::strong_count(&Td::data(td).0) == 1, Errno::BUSY).map(|()| Td::destroy(td))
+        Td::destroy(td, |thread| require(Arc::strong_count(thread) == 1, Errno::BUSY))
     })
 }
 
@@ -117,13 +116,10 @@ unsafe fn fill_parent(
         require(attr.td.as_ref().is_none_or(|td| td.context == context), Errno::INVALID)?;
         parent.write(*pd);
         let protection = Pd::data(attr.pd);
-        let (doorbells, locking) = if attr.td.is_null() {
-            (Arc::clone(&protection.doorbells), protection.locking)
-        } else {
-            Td::data(attr.td).clone()
-        };
+        let thread = (!attr.td.is_null()).then(|| Td::data(attr.td));
+        let thread = thread.or(protection.thread.as_ref()).cloned();
         let allocator = has_allocator.then(|| Allocator::new(parent, attr)).transpose()?;
-        Ok(Domain { doorbells, locking, allocator, protection: Some(Arc::clone(protection)) })
+        Ok(Domain { thread, allocator, protection: Some(Arc::clone(protection)) })
     }
 }
 
@@ -131,29 +127,28 @@ pub(crate) unsafe extern "C" fn open_xrcd(
     context: *mut c::ibv_context,
     attr: *mut c::ibv_xrcd_init_attr,
 ) -> *mut c::ibv_xrcd {
-    let mut xrcd = Box::<c::verbs_xrcd>::default();
     let (mut command, mut response) =
         (c::ibv_open_xrcd::default(), c::ib_uverbs_open_xrcd_resp::default());
     let (size, command_size, response_size) =
-        (size_of_val(&*xrcd) as c_int, size_of_val(&command), size_of_val(&response));
+        (size_of::<c::verbs_xrcd>() as c_int, size_of_val(&command), size_of_val(&response));
     // SAFETY: The caller's pointers are valid, and each size is that of its buffer.
-    let outcome = unsafe {
-        c::ibv_cmd_open_xrcd(
+    let xrcd = Xrcd::create(|xrcd| unsafe {
+        check(c::ibv_cmd_open_xrcd(
             context,
-            &mut *xrcd,
+            xrcd,
             size,
             attr,
             &mut command,
             command_size,
             &mut response,
             response_size,
-        )
-    };
-    pointer(check(outcome).map(|()| Box::into_raw(xrcd).cast()))
+        ))
+    });
+    pointer(xrcd).cast()
 }
 
 pub(crate) unsafe extern "C" fn close_xrcd(xrcd: *mut c::ibv_xrcd) -> c_int {
     let xrcd = xrcd.cast::<c::verbs_xrcd>();
-    // SAFETY: `open_xrcd` made the pointer from such a box, and on success this is its last use.
-    status(unsafe { check(c::ibv_cmd_close_xrcd(xrcd)).map(|()| drop(Box::from_raw(xrcd))) })
+    // SAFETY: `open_xrcd` made the domain, and on success this is its last use.
+    status(unsafe { Xrcd::destroy(xrcd, |()| check(c::ibv_cmd_close_xrcd(xrcd))) })
 }

@@ -2,6 +2,8 @@
 
 use std::{ffi::c_int, io, mem::MaybeUninit, ptr, slice};
 
+use crate::process::Process;
+
 /// Generated at build time.
 #[allow(
     clippy::all,
@@ -24,6 +26,7 @@ impl Errno {
     pub(crate) const BUSY: Self = Self(c::EBUSY as c_int);
     pub(crate) const EMPTY: Self = Self(c::ENOENT as c_int);
     pub(crate) const FAULT: Self = Self(c::EFAULT as c_int);
+    pub(crate) const INHERITED: Self = Self(c::EPERM as c_int);
     pub(crate) const INVALID: Self = Self(c::EINVAL as c_int);
     pub(crate) const IO: Self = Self(c::EIO as c_int);
     pub(crate) const NO_MEMORY: Self = Self(c::ENOMEM as c_int);
@@ -31,6 +34,12 @@ impl Errno {
 
     pub(crate) fn last() -> Self {
         io::Error::last_os_error().raw_os_error().map_or(Self::IO, Self)
+    }
+
+    /// Puts it into `errno`.
+    pub(crate) fn set(self) {
+        // SAFETY: The location is this thread's own, and always valid.
+        unsafe { *c::__errno_location() = self.0 };
     }
 }
 
@@ -62,8 +71,7 @@ pub(crate) fn status(outcome: Result) -> c_int {
 /// The result of a verb that returns an object, or null and sets `errno`.
 pub(crate) fn pointer<T>(outcome: Result<*mut T>) -> *mut T {
     outcome.unwrap_or_else(|errno| {
-        // SAFETY: The location is this thread's own, and always valid.
-        unsafe { *c::__errno_location() = errno.0 };
+        errno.set();
         ptr::null_mut()
     })
 }
@@ -106,6 +114,13 @@ impl<C, T> Extended<C, T> {
     }
 }
 
+/// What [`Extended::create`] allocates. A pointer to the core is one to the whole.
+#[repr(C)]
+struct Created<C, T> {
+    object: Extended<C, T>,
+    creator: Process,
+}
+
 impl<C: Default, T> Extended<C, T> {
     /// A command, whose core libibverbs fills in.
     pub(crate) fn command(data: T) -> Self {
@@ -114,29 +129,50 @@ impl<C: Default, T> Extended<C, T> {
 
     /// Allocates an object. `make` fills in its core, and may hand that address to the kernel.
     pub(crate) fn create(make: impl FnOnce(*mut C) -> Result<T>) -> Result<*mut C> {
-        let object = Box::into_raw(Box::new(Extended {
-            core: C::default(),
-            data: MaybeUninit::<T>::uninit(),
-        }));
-        match make(object.cast()) {
+        let object = Extended { core: C::default(), data: MaybeUninit::<T>::uninit() };
+        let created = Box::into_raw(Box::new(Created { object, creator: Process::current()? }));
+        match make(created.cast()) {
             Ok(data) => {
                 // SAFETY: The object is live, and nothing reads its data before this returns.
-                unsafe { (*object).data.write(data) };
-                Ok(object.cast())
+                unsafe { (*created).object.data.write(data) };
+                Ok(created.cast())
             }
             Err(errno) => {
                 // SAFETY: The pointer came from a box just now, and nobody has kept it.
-                drop(unsafe { Box::from_raw(object) });
+                drop(unsafe { Box::from_raw(created) });
                 Err(errno)
             }
         }
     }
 
+    /// The data of an object that this process has created, and not inherited through `fork`.
+    ///
     /// # Safety
     ///
-    /// `core` must come from [`Extended::create`], and must not be used again.
-    pub(crate) unsafe fn destroy(core: *mut C) {
-        // SAFETY: The caller's promise. `MaybeUninit<T>` has the layout of `T`.
-        drop(unsafe { Box::from_raw(core.cast::<Self>()) });
+    /// `core` must come from [`Extended::create`], and must not be destroyed during `'a`.
+    #[inline]
+    pub(crate) unsafe fn own<'a>(core: *mut C) -> Result<&'a T> {
+        // SAFETY: `create` allocated a `Created` there. `MaybeUninit<T>` has the layout of `T`.
+        let creator = unsafe { (*core.cast::<Created<C, T>>()).creator };
+        // SAFETY: `create` has initialized the data, and the caller keeps it from being dropped.
+        require(creator.is_current(), Errno::INHERITED).map(|()| unsafe { Self::data(core) })
+    }
+
+    /// Frees an object, once `command` has destroyed the kernel's part of it.
+    ///
+    /// An inherited object is only forgotten. The parent still uses the kernel's part, and the
+    /// child's copy may be locked or, after `ibv_fork_init`, have no rings mapped.
+    ///
+    /// # Safety
+    ///
+    /// `core` must come from [`Extended::create`]. On success it must not be used again.
+    pub(crate) unsafe fn destroy(core: *mut C, command: impl FnOnce(&T) -> Result) -> Result {
+        // SAFETY: The caller promises the object, and the borrow ends before it is freed.
+        if let Ok(data) = unsafe { Self::own(core) } {
+            command(data)?;
+            // SAFETY: `create` made the pointer from such a box, and this is its last use.
+            drop(unsafe { Box::from_raw(core.cast::<Created<C, T>>()) });
+        }
+        Ok(())
     }
 }

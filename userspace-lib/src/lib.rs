@@ -4,7 +4,8 @@
 //! no system call and allocate nothing. `queues` has that logic in safe Rust; the other files are
 //! the edge to C.
 //!
-//! Locks are taken in this order: a CQ, a work queue, a doorbell page.
+//! Locks are taken in this order: a CQ, a work queue, a doorbell page. None of an object that was
+//! inherited through `fork` is ever taken, since a thread of the parent may have held it.
 //!
 //! # Safety
 //!
@@ -32,6 +33,7 @@ mod mr;
 mod pages;
 mod poll;
 mod post;
+mod process;
 mod qp;
 mod query;
 mod queues;

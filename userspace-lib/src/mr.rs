@@ -2,7 +2,10 @@
 
 use std::ffi::{c_int, c_uint, c_void};
 
-use crate::ffi::{c, check, pointer, status};
+use crate::ffi::{c, check, pointer, status, Extended};
+
+type Mr = Extended<c::verbs_mr, ()>;
+pub(crate) type Mw = Extended<c::ibv_mw, ()>;
 
 pub(crate) unsafe extern "C" fn reg_mr(
     pd: *mut c::ibv_pd,
@@ -56,9 +59,8 @@ pub(crate) unsafe extern "C" fn reg_dmabuf_mr(
 }
 
 /// A region that `command` fills in, and [`dereg_mr`] frees.
-pub(crate) fn new_region(command: impl FnOnce(&mut c::verbs_mr) -> c_int) -> *mut c::ibv_mr {
-    let mut mr = Box::<c::verbs_mr>::default();
-    pointer(check(command(&mut mr)).map(|()| Box::into_raw(mr).cast()))
+pub(crate) fn new_region(command: impl FnOnce(*mut c::verbs_mr) -> c_int) -> *mut c::ibv_mr {
+    pointer(Mr::create(|mr| check(command(mr)))).cast()
 }
 
 pub(crate) unsafe extern "C" fn advise_mr(
@@ -73,8 +75,8 @@ pub(crate) unsafe extern "C" fn advise_mr(
 }
 
 pub(crate) unsafe extern "C" fn dereg_mr(mr: *mut c::verbs_mr) -> c_int {
-    // SAFETY: `new_region` made the pointer from a box, and on success this is its last use.
-    status(unsafe { check(c::ibv_cmd_dereg_mr(mr)).map(|()| drop(Box::from_raw(mr))) })
+    // SAFETY: `new_region` made the MR, and on success this is its last use.
+    status(unsafe { Mr::destroy(mr, |()| check(c::ibv_cmd_dereg_mr(mr))) })
 }
 
 pub(crate) unsafe extern "C" fn rereg_mr(
@@ -85,6 +87,11 @@ pub(crate) unsafe extern "C" fn rereg_mr(
     length: usize,
     access: c_int,
 ) -> c_int {
+    // SAFETY: `new_region` made the MR.
+    if let Err(errno) = unsafe { Mr::own(mr) } {
+        errno.set();
+        return errno.0;
+    }
     let (mut command, mut response) =
         (c::ibv_rereg_mr::default(), c::ib_uverbs_rereg_mr_resp::default());
     let (command_size, response_size) = (size_of_val(&command), size_of_val(&response));
@@ -112,34 +119,32 @@ pub(crate) unsafe extern "C" fn import_mr(pd: *mut c::ibv_pd, handle: u32) -> *m
 }
 
 pub(crate) unsafe extern "C" fn unimport_mr(mr: *mut c::ibv_mr) {
-    // SAFETY: `new_region` made the pointer from such a box, and this is its last use.
-    drop(unsafe { Box::from_raw(mr.cast::<c::verbs_mr>()) });
+    // SAFETY: `new_region` made the MR, and this is its last use.
+    _ = unsafe { Mr::destroy(mr.cast(), |()| Ok(())) };
 }
 
 pub(crate) unsafe extern "C" fn alloc_mw(
     pd: *mut c::ibv_pd,
     window_type: c_uint,
 ) -> *mut c::ibv_mw {
-    let mut mw = Box::<c::ibv_mw>::default();
     let (mut command, mut response) =
         (c::ibv_alloc_mw::default(), c::ib_uverbs_alloc_mw_resp::default());
     let (command_size, response_size) = (size_of_val(&command), size_of_val(&response));
     // SAFETY: The PD is valid, and each size is that of its buffer.
-    let outcome = unsafe {
-        c::ibv_cmd_alloc_mw(
+    pointer(Mw::create(|mw| unsafe {
+        check(c::ibv_cmd_alloc_mw(
             pd,
             window_type,
-            &mut *mw,
+            mw,
             &mut command,
             command_size,
             &mut response,
             response_size,
-        )
-    };
-    pointer(check(outcome).map(|()| Box::into_raw(mw)))
+        ))
+    }))
 }
 
 pub(crate) unsafe extern "C" fn dealloc_mw(mw: *mut c::ibv_mw) -> c_int {
-    // SAFETY: `alloc_mw` made the pointer from a box, and on success this is its last use.
-    status(unsafe { check(c::ibv_cmd_dealloc_mw(mw)).map(|()| drop(Box::from_raw(mw))) })
+    // SAFETY: `alloc_mw` made the MW, and on success this is its last use.
+    status(unsafe { Mw::destroy(mw, |()| check(c::ibv_cmd_dealloc_mw(mw))) })
 }

@@ -1,54 +1,99 @@
-//! What the provider keeps behind a context.
+//! What the provider keeps behind a context: the UARs and the device memory that it has mapped.
 
 use std::{
+    ffi::c_int,
     mem::offset_of,
-    sync::{Arc, Mutex, PoisonError, Weak},
+    sync::{Arc, Mutex, MutexGuard, PoisonError, Weak},
 };
 
 use crate::{
-    ffi::{c, Extended},
+    ffi::{c, Errno, Extended, Result},
     memory::Memory,
-    queues::Doorbells,
+    process::PerProcess,
+    queues::{Domain, Doorbells},
+    spin::Locking,
 };
+
+/// The most thread domains of a context that have a UAR to themselves, in one process.
+const DEDICATED_UARS: usize = 128;
 
 pub(crate) type Context = Extended<c::verbs_context, Pages>;
 
-/// The doorbell pages and the device memory that this process has mapped in a context.
 pub(crate) struct Pages {
-    /// For the queues that are in no thread domain.
-    pub(crate) common: Arc<Doorbells>,
-    threads: Mutex<Vec<Weak<Doorbells>>>,
+    command_fd: c_int,
+    /// A UAR's count of doorbells is in the memory of one process, so a child needs its own UAR.
+    mappings: PerProcess<Mappings>,
+}
+
+struct Mappings {
+    /// For the queues that have no dedicated UAR.
+    common: Arc<Doorbells>,
+    dedicated: Mutex<Vec<Weak<Doorbells>>>,
     blocks: Mutex<Vec<Weak<Memory>>>,
 }
 
 impl Pages {
-    pub(crate) fn new(common: Doorbells) -> Self {
-        Self { common: Arc::new(common), threads: Mutex::default(), blocks: Mutex::default() }
+    pub(crate) fn open(command_fd: c_int) -> Result<Self> {
+        let pages = Self { command_fd, mappings: PerProcess::new() };
+        pages.own()?;
+        Ok(pages)
     }
 
-    pub(crate) fn add_thread(&self, doorbells: &Arc<Doorbells>) {
-        remember(&self.threads, doorbells);
+    /// The UAR for a queue that this process creates in `domain`.
+    pub(crate) fn doorbells(&self, domain: &Domain) -> Result<Arc<Doorbells>> {
+        match domain.thread.as_ref().and_then(|thread| thread.doorbells()) {
+            Some(dedicated) => Ok(Arc::clone(dedicated)),
+            None => Ok(Arc::clone(&self.own()?.common)),
+        }
     }
 
-    pub(crate) fn add_block(&self, memory: &Arc<Memory>) {
-        remember(&self.blocks, memory);
+    /// A UAR for a new thread domain, unless the context has its share or the device has few left.
+    pub(crate) fn dedicate(&self, locking: Locking) -> Result<Option<Arc<Doorbells>>> {
+        let mut dedicated = pruned(&self.own()?.dedicated);
+        if dedicated.len() >= DEDICATED_UARS {
+            return Ok(None);
+        }
+        let doorbells = match Doorbells::open(self.command_fd, locking) {
+            Err(Errno::NO_MEMORY) => return Ok(None),
+            opened => Arc::new(opened?),
+        };
+        dedicated.push(Arc::downgrade(&doorbells));
+        Ok(Some(doorbells))
     }
 
+    pub(crate) fn add_block(&self, memory: &Arc<Memory>) -> Result {
+        pruned(&self.own()?.blocks).push(Arc::downgrade(memory));
+        Ok(())
+    }
+
+    /// Unmaps all from this process, even what it has inherited or not destroyed.
     pub(crate) fn close(self) {
-        living(self.threads).chain([self.common]).for_each(|page| page.close());
-        living(self.blocks).for_each(|block| block.detach());
+        for mappings in self.mappings.all() {
+            mappings.common.close();
+            for_each_living(&mappings.dedicated, Doorbells::close);
+            for_each_living(&mappings.blocks, Memory::detach);
+        }
+    }
+
+    fn own(&self) -> Result<&Mappings> {
+        self.mappings.get(|| {
+            let common = Arc::new(Doorbells::open(self.command_fd, Locking::NEEDED)?);
+            Ok(Mappings { common, dedicated: Mutex::default(), blocks: Mutex::default() })
+        })
     }
 }
 
-fn remember<T>(list: &Mutex<Vec<Weak<T>>>, item: &Arc<T>) {
+fn pruned<T>(list: &Mutex<Vec<Weak<T>>>) -> MutexGuard<'_, Vec<Weak<T>>> {
     let mut list = list.lock().unwrap_or_else(PoisonError::into_inner);
     list.retain(|item| item.strong_count() > 0);
-    list.push(Arc::downgrade(item));
+    list
 }
 
-fn living<T>(list: Mutex<Vec<Weak<T>>>) -> impl Iterator<Item = Arc<T>> {
-    let list = list.into_inner().unwrap_or_else(PoisonError::into_inner);
-    list.into_iter().filter_map(|item| item.upgrade())
+/// Skips a list that is locked, which only a thread of an ancestor can have left it.
+fn for_each_living<T>(list: &Mutex<Vec<Weak<T>>>, visit: impl Fn(&T)) {
+    if let Ok(list) = list.try_lock() {
+        list.iter().filter_map(Weak::upgrade).for_each(|item| visit(&item));
+    }
 }
 
 /// # Safety

@@ -21,7 +21,7 @@ pub(crate) unsafe extern "C" fn poll_cq(
     completions: *mut c::ibv_wc,
 ) -> c_int {
     // SAFETY: `create_cq_ex` made the CQ.
-    let cq = unsafe { Cq::data(cq.cast()) };
+    let Ok(cq) = (unsafe { Cq::own(cq.cast()) }) else { return -Errno::INHERITED.0 };
     cq.state.with(|state| {
         for taken in 0..most {
             match cq.next(state) {
@@ -113,7 +113,8 @@ unsafe extern "C" fn start_poll(cq: *mut c::ibv_cq_ex, attr: *mut c::ibv_poll_cq
         if attr.as_ref().is_some_and(|attr| attr.comp_mask != 0) {
             return Errno::INVALID.0;
         }
-        Cq::data(cq).state.acquire();
+        let Ok(queue) = Cq::own(cq) else { return Errno::INHERITED.0 };
+        queue.state.acquire();
         let outcome = next_poll(cq);
         if outcome != 0 {
             end_poll(cq);

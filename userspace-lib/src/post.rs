@@ -13,7 +13,7 @@ use vhca_abi::{
 };
 
 use crate::{
-    ffi::{c, list, status, Errno, Result},
+    ffi::{c, list, require, status, Errno, Result},
     qp,
     request::{bind_request, entries, flags, request},
     srq::Srq,
@@ -75,7 +75,7 @@ pub(crate) unsafe extern "C" fn bind_mw(
         let (qp, bind) = (qp::queues(qp)?, &*bind);
         let request = SendRequest {
             id: bind.wr_id,
-            flags: flags(qp, bind.send_flags),
+            flags: flags(qp, bind.send_flags)?,
             ..bind_request(mw, WindowType::ONE, Key((*mw).rkey).next().0, &bind.bind_info)?
         };
         qp.post_sends(|ring| Ok(ring.post(&request, &[])?))?;
@@ -105,8 +105,8 @@ pub(crate) unsafe extern "C" fn post_srq_recv(
 ) -> c_int {
     // SAFETY: The SRQ is ours, and the caller's list and its place for a failed request are valid.
     status(unsafe {
-        Srq::data(srq.cast())
-            .post(|post| post_each(&mut next, post))
+        Srq::own(srq.cast())
+            .and_then(|srq| srq.post(|post| post_each(&mut next, post)))
             .inspect_err(|_| report(bad, next))
     })
 }
@@ -118,12 +118,14 @@ pub(crate) unsafe extern "C" fn post_srq_ops(
 ) -> c_int {
     // SAFETY: The SRQ is ours, and the caller's list and its place for a failed request are valid.
     status(unsafe {
-        let outcome = Srq::data(srq.cast()).post_operations(|post| {
-            while let Some(wr) = next.as_mut() {
-                wr.tm.handle = post(tag_operation(wr)?)?;
-                next = wr.next;
-            }
-            Ok(())
+        let outcome = Srq::own(srq.cast()).and_then(|srq| {
+            srq.post_operations(|post| {
+                while let Some(wr) = next.as_mut() {
+                    wr.tm.handle = post(tag_operation(wr)?)?;
+                    next = wr.next;
+                }
+                Ok(())
+            })
         });
         outcome.inspect_err(|_| report(bad, next))
     })
@@ -134,6 +136,7 @@ pub(crate) unsafe extern "C" fn post_srq_ops(
 /// If `wr` adds a tag, its list must be valid.
 unsafe fn tag_operation(wr: &c::ibv_ops_wr) -> Result<TagOperation> {
     let has = |flag| wr.flags as u32 & flag != 0;
+    require(!has(!(c::IBV_OPS_SIGNALED | c::IBV_OPS_TM_SYNC)), Errno::INVALID)?;
     let common = TagOperation {
         id: wr.wr_id,
         flags: TagFlags::SIGNALLED.when(has(c::IBV_OPS_SIGNALED))

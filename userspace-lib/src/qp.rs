@@ -28,7 +28,7 @@ type Qp = Extended<c::verbs_qp, Option<QueuePair>>;
 #[inline]
 pub(crate) unsafe fn queues<'a>(qp: *mut c::ibv_qp) -> Result<&'a QueuePair> {
     // SAFETY: The caller's promise.
-    unsafe { Qp::data(qp.cast()) }.as_ref().ok_or(Errno::INVALID)
+    unsafe { Qp::own(qp.cast()) }?.as_ref().ok_or(Errno::INVALID)
 }
 
 pub(crate) unsafe extern "C" fn create_qp(
@@ -115,19 +115,20 @@ unsafe fn fill(
         (
             Pd::data(wanted.pd),
             (cq::of_context(wanted.send_cq, context)?, recv_cq),
-            (!srq.is_null()).then(|| Srq::data(srq.cast())),
+            (!srq.is_null()).then(|| Srq::own(srq.cast())).transpose()?,
         )
     };
     // SAFETY: The caller promises that the context is ours.
-    let max_inline = unsafe { pages::of(context) }.common.max_inline();
+    let doorbells = unsafe { pages::of(context) }.doorbells(domain)?;
     let (plan, cap) = if shared.is_some_and(|srq| srq.matches_tags()) {
         require(wanted.cap.max_send_wr == 0, Errno::INVALID)?;
         let own = QpCapacity { send_wqes: RENDEZVOUS_WQES, ..QpCapacity::default() };
         (QpPlan::holding(transport, own).ok_or(Errno::INVALID)?, c::ibv_qp_cap::default())
     } else {
-        plan(transport, &wanted.cap, receives && srq.is_null(), max_inline)?
+        plan(transport, &wanted.cap, receives && srq.is_null(), doorbells.max_inline())?
     };
-    let queues = QueuePair::new(domain, &plan, cqs, shared, wanted.sq_sig_all != 0, |request| {
+    let signal_all = wanted.sq_sig_all != 0;
+    let queues = QueuePair::new(domain, doorbells, &plan, cqs, shared, signal_all, |request| {
         run(c::ibv_qp_init_attr_ex { cap, srq, ..wanted }, request)
     })?;
     if has(c::IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) {
@@ -221,15 +222,20 @@ pub(crate) unsafe extern "C" fn modify_qp(
     attr: *mut c::ibv_qp_attr,
     mask: c_int,
 ) -> c_int {
-    let mut command = c::ibv_modify_qp::default();
-    // SAFETY: The caller's pointers are valid, the QP is ours, and the size is right.
-    unsafe {
-        let outcome = c::ibv_cmd_modify_qp(qp, attr, mask, &mut command, size_of_val(&command));
-        if let (0, true, Ok(queues)) = (outcome, mask as u32 & c::IBV_QP_STATE != 0, queues(qp)) {
-            queues.enter(QpState((*attr).qp_state as u8));
+    let modify = || {
+        // SAFETY: The QP is ours.
+        let queues = unsafe { Qp::own(qp.cast()) }?;
+        let mut command = c::ibv_modify_qp::default();
+        let size = size_of_val(&command);
+        // SAFETY: The caller's pointers are valid, and the size is that of the command.
+        check(unsafe { c::ibv_cmd_modify_qp(qp, attr, mask, &mut command, size) })?;
+        if let Some(queues) = queues.as_ref().filter(|_| mask as u32 & c::IBV_QP_STATE != 0) {
+            // SAFETY: The caller's attributes are valid, and the mask selects this one.
+            queues.enter(QpState(unsafe { (*attr).qp_state } as u8));
         }
-        outcome
-    }
+        Ok(())
+    };
+    status(modify())
 }
 
 pub(crate) unsafe extern "C" fn query_qp(
@@ -245,7 +251,7 @@ pub(crate) unsafe extern "C" fn query_qp(
 
 pub(crate) unsafe extern "C" fn destroy_qp(qp: *mut c::ibv_qp) -> c_int {
     // SAFETY: The QP is ours, and on success this is its last use.
-    status(unsafe { check(c::ibv_cmd_destroy_qp(qp)).map(|()| Qp::destroy(qp.cast())) })
+    status(unsafe { Qp::destroy(qp.cast(), |_| check(c::ibv_cmd_destroy_qp(qp))) })
 }
 
 pub(crate) unsafe extern "C" fn attach_mcast(
@@ -253,8 +259,8 @@ pub(crate) unsafe extern "C" fn attach_mcast(
     gid: *const c::ibv_gid,
     lid: u16,
 ) -> c_int {
-    // SAFETY: The caller's pointers are valid.
-    unsafe { c::ibv_cmd_attach_mcast(qp, gid, lid) }
+    // SAFETY: The caller's pointers are valid, and the QP is ours.
+    status(unsafe { Qp::own(qp.cast()).and_then(|_| check(c::ibv_cmd_attach_mcast(qp, gid, lid))) })
 }
 
 pub(crate) unsafe extern "C" fn detach_mcast(
@@ -262,6 +268,6 @@ pub(crate) unsafe extern "C" fn detach_mcast(
     gid: *const c::ibv_gid,
     lid: u16,
 ) -> c_int {
-    // SAFETY: The caller's pointers are valid.
-    unsafe { c::ibv_cmd_detach_mcast(qp, gid, lid) }
+    // SAFETY: The caller's pointers are valid, and the QP is ours.
+    status(unsafe { Qp::own(qp.cast()).and_then(|_| check(c::ibv_cmd_detach_mcast(qp, gid, lid))) })
 }

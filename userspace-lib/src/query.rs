@@ -4,7 +4,7 @@ use std::{ffi::c_int, ptr};
 
 use vhca_abi::user::DeviceResponse;
 
-use crate::ffi::{c, check, status, Extended, Result};
+use crate::ffi::{c, check, status, Errno, Extended, Result};
 
 pub(crate) unsafe extern "C" fn query_device_ex(
     context: *mut c::ibv_context,
@@ -50,7 +50,9 @@ pub(crate) unsafe extern "C" fn query_rt_values(
 ) -> c_int {
     // SAFETY: The caller's pointer is valid.
     let values = unsafe { &mut *values };
-    values.comp_mask &= c::IBV_VALUES_MASK_RAW_CLOCK;
+    if values.comp_mask & !c::IBV_VALUES_MASK_RAW_CLOCK != 0 {
+        return Errno::INVALID.0;
+    }
     if values.comp_mask == 0 {
         return 0;
     }

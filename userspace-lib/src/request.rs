@@ -13,6 +13,7 @@ use vhca_abi::{
 use crate::{
     ah::Ah,
     ffi::{c, list, require, Errno, Result},
+    mr::Mw,
     queues::QueuePair,
 };
 
@@ -35,11 +36,14 @@ pub(crate) unsafe fn entries<'a>(first: *const c::ibv_sge, count: c_int) -> Resu
 }
 
 #[inline]
-pub(crate) fn flags(qp: &QueuePair, send_flags: c_uint) -> SendFlags {
+pub(crate) fn flags(qp: &QueuePair, send_flags: c_uint) -> Result<SendFlags> {
+    const KNOWN: c_uint =
+        c::IBV_SEND_SIGNALED | c::IBV_SEND_SOLICITED | c::IBV_SEND_FENCE | c::IBV_SEND_INLINE;
     let has = |flag| send_flags & flag != 0;
-    SendFlags::SIGNALLED.when(qp.signal_all || has(c::IBV_SEND_SIGNALED))
+    require(!has(!KNOWN), Errno::INVALID)?;
+    Ok(SendFlags::SIGNALLED.when(qp.signal_all || has(c::IBV_SEND_SIGNALED))
         | SendFlags::SOLICITED.when(has(c::IBV_SEND_SOLICITED))
-        | SendFlags::FENCE.when(has(c::IBV_SEND_FENCE))
+        | SendFlags::FENCE.when(has(c::IBV_SEND_FENCE)))
 }
 
 /// # Safety
@@ -60,7 +64,7 @@ pub(crate) unsafe fn request(qp: &QueuePair, wr: &c::ibv_send_wr) -> Result<Send
         c::IBV_WR_LOCAL_INV => SendOpcode::INVALIDATE,
         _ => return Err(Errno::INVALID),
     };
-    let (id, flags) = (wr.wr_id, flags(qp, wr.send_flags));
+    let (id, flags) = (wr.wr_id, flags(qp, wr.send_flags)?);
     let mut request = SendRequest { id, opcode, flags, ..SendRequest::default() };
 
     // SAFETY: The caller's promise.
@@ -137,6 +141,19 @@ pub(crate) unsafe fn bind_request(
     key: u32,
     info: &c::ibv_mw_bind_info,
 ) -> Result<SendRequest> {
+    // Programs pass the flags of their MR here, so those that mean nothing for an MW are allowed.
+    const KNOWN: c_uint = c::IBV_ACCESS_LOCAL_WRITE
+        | c::IBV_ACCESS_REMOTE_WRITE
+        | c::IBV_ACCESS_REMOTE_READ
+        | c::IBV_ACCESS_REMOTE_ATOMIC
+        | c::IBV_ACCESS_MW_BIND
+        | c::IBV_ACCESS_ZERO_BASED
+        | c::IBV_ACCESS_ON_DEMAND
+        | c::IBV_ACCESS_HUGETLB
+        | c::IBV_ACCESS_RELAXED_ORDERING;
+    require(!mw.is_null() && info.mw_access_flags & !KNOWN == 0, Errno::INVALID)?;
+    // SAFETY: The MW is not null, so the caller promises that `alloc_mw` made it.
+    unsafe { Mw::own(mw.cast_mut()) }?;
     // SAFETY: The caller's promise.
     let (mw, mr) = unsafe { (mw.as_ref(), info.mr.as_ref()) };
     let mw = mw.filter(|mw| mw.type_ == window_type.0.into()).ok_or(Errno::INVALID)?;

@@ -12,6 +12,7 @@ use crate::{
     cq,
     domains::Pd,
     ffi::{c, check, pointer, require, status, Errno, Extended},
+    pages,
     queues::SharedQueue,
 };
 
@@ -69,7 +70,9 @@ pub(crate) unsafe extern "C" fn create_srq_ex(
             Some(_) => return Err(Errno::UNSUPPORTED),
         };
         let shape = SrqShape::holding(attr.max_wr, attr.max_sge).ok_or(Errno::INVALID)?;
-        SharedQueue::new(Pd::data(pd), (shape, tags), cq, |request| {
+        let domain = Pd::data(pd);
+        let doorbells = pages::of(context).doorbells(domain)?;
+        SharedQueue::new(domain, doorbells, (shape, tags), cq, |request| {
             let mut command = Extended::command(request);
             let mut response = Extended::<c::ib_uverbs_create_srq_resp, SrqResponse>::default();
             check(c::ibv_cmd_create_srq_ex(
@@ -99,13 +102,14 @@ pub(crate) unsafe extern "C" fn modify_srq(
             c::ibv_cmd_modify_srq(srq, attr, mask, command.raw(), size_of_val(&command))
         })
     };
-    if mask as u32 & c::IBV_SRQ_MAX_WR == 0 {
-        return status(run(SrqRequest::default()));
-    }
-    // SAFETY: The caller's pointers are valid, and `create_srq_ex` made the SRQ.
-    status(unsafe {
-        Srq::data(srq.cast()).resize((*attr).max_wr, run).map(|wqes| (*attr).max_wr = wqes)
-    })
+    // SAFETY: `create_srq_ex` made the SRQ.
+    status(unsafe { Srq::own(srq.cast()) }.and_then(|queue| {
+        if mask as u32 & c::IBV_SRQ_MAX_WR == 0 {
+            return run(SrqRequest::default());
+        }
+        // SAFETY: The caller's attributes are valid, and the mask selects this one.
+        unsafe { queue.resize((*attr).max_wr, run).map(|wqes| (*attr).max_wr = wqes) }
+    }))
 }
 
 pub(crate) unsafe extern "C" fn query_srq(
@@ -128,5 +132,5 @@ pub(crate) unsafe extern "C" fn get_srq_num(srq: *mut c::ibv_srq, number: *mut u
 
 pub(crate) unsafe extern "C" fn destroy_srq(srq: *mut c::ibv_srq) -> c_int {
     // SAFETY: `create_srq_ex` made the SRQ, and on success this is its last use.
-    status(unsafe { check(c::ibv_cmd_destroy_srq(srq)).map(|()| Srq::destroy(srq.cast())) })
+    status(unsafe { Srq::destroy(srq.cast(), |_| check(c::ibv_cmd_destroy_srq(srq))) })
 }

@@ -12,18 +12,21 @@ use vhca_abi::{
     ring::{CompletionRing, WorkLog},
 };
 
-use super::{shared::Freed, Domain, Doorbells};
+use super::{backlog::Backlog, shared::Freed, Domain, Doorbells};
 use crate::{
-    ffi::{Errno, Result},
+    ffi::{require, Errno, Result},
     memory::{Memory, Resource},
     spin::{Locking, SpinLock},
 };
+
+/// A purge of a CQ up to this size moves the CQEs within the ring. A larger CQ uses its backlog.
+const SHORT_RING: usize = 256;
 
 pub(crate) struct CompletionQueue {
     pub(crate) state: SpinLock<Completions>,
     doorbells: Arc<Doorbells>,
     number: CqNumber,
-    /// A copy of the ring's count, since programs arm while they hold the lock for polling.
+    /// The count of CQEs that the program has taken. It is not in `state`, since programs arm while they hold the lock for polling.
     consumer: AtomicU32,
     /// Held to arm, and while a resize makes the counts begin again.
     counting: SpinLock<()>,
@@ -36,6 +39,9 @@ pub(crate) struct Completions {
     /// The entry that was taken last.
     pub(crate) current: Cqe,
     ring: CompletionRing<Memory>,
+    capacity: usize,
+    /// These come before the CQEs in the ring.
+    backlog: Backlog,
     /// By the tag that their CQEs carry.
     sources: Vec<Option<Source>>,
     /// The source that was last flushed.
@@ -79,12 +85,25 @@ impl Source {
 }
 
 impl CompletionQueue {
-    pub(crate) fn new(domain: Arc<Domain>, locking: Locking, ring: CompletionRing<Memory>) -> Self {
-        let number = ring.number();
-        let state = Completions { current: Cqe::default(), ring, sources: Vec::new(), flushing: 0 };
+    pub(crate) fn new(
+        domain: Arc<Domain>,
+        doorbells: Arc<Doorbells>,
+        locking: Locking,
+        memory: Memory,
+        shape: CqShape,
+        number: CqNumber,
+    ) -> Self {
+        let state = Completions {
+            current: Cqe::default(),
+            ring: CompletionRing::new(memory, shape, number),
+            capacity: shape.entries() as usize,
+            backlog: Backlog::default(),
+            sources: Vec::new(),
+            flushing: 0,
+        };
         Self {
             state: SpinLock::new(locking, state),
-            doorbells: Arc::clone(&domain.doorbells),
+            doorbells,
             number,
             consumer: AtomicU32::new(0),
             counting: SpinLock::new(Locking::NEEDED, ()),
@@ -106,7 +125,8 @@ impl CompletionQueue {
     #[inline]
     fn pop(&self, state: &mut Completions) -> Option<(u64, Cqe)> {
         loop {
-            let cqe = state.ring.pop()?;
+            let cqe =
+                if state.backlog.len() == 0 { state.ring.pop() } else { state.backlog.pop() }?;
             self.publish(state);
             for _ in 0..2 {
                 match state.sources.get(cqe.tag as usize) {
@@ -151,8 +171,10 @@ impl CompletionQueue {
             (memory.address(), CompletionRing::new(memory, shape, self.number));
         self.state.with(|state| {
             self.counting.with(|()| {
+                require(state.backlog.len() <= shape.entries() as usize, Errno::INVALID)?;
                 command(address)?;
                 std::mem::swap(&mut state.ring, &mut ring);
+                state.capacity = shape.entries() as usize;
                 self.publish(state);
                 Ok(())
             })
@@ -175,7 +197,8 @@ impl CompletionQueue {
 
     #[inline]
     fn publish(&self, state: &Completions) {
-        self.consumer.store(state.ring.consumer(), Ordering::Relaxed);
+        let taken = state.ring.consumer().wrapping_sub(state.backlog.len() as u32);
+        self.consumer.store(taken, Ordering::Relaxed);
     }
 }
 
@@ -217,9 +240,17 @@ impl Attachment {
         let Tag { cq, number } = &self.0;
         cq.state.with(|state| {
             cq.admit_arrivals(state);
-            let source = state.sources[*number as usize].as_ref();
+            let Completions { ring, capacity, backlog, sources, .. } = state;
+            let source = sources[*number as usize].as_ref();
             // An SRQ outlives the QP, and must get the places of these receives back.
-            state.ring.purge(*number, |cqe| _ = source.map(|source| source.complete(cqe)));
+            let removed = |cqe: &Cqe| _ = source.map(|source| source.complete(cqe));
+            if *capacity > SHORT_RING {
+                // A CQ that nobody polls must still overrun in the end, so the backlog is bounded.
+                let room = capacity.saturating_sub(backlog.len());
+                std::iter::from_fn(|| ring.pop()).take(room).for_each(|cqe| backlog.push(cqe));
+            }
+            backlog.purge(*number, removed);
+            ring.purge(*number, removed);
             cq.publish(state);
         });
     }

@@ -1,4 +1,4 @@
-//! A doorbell page. A context has one, and so has each thread domain.
+//! A UAR. Each process has one for each context, and a thread domain may have another.
 
 use std::ffi::c_int;
 

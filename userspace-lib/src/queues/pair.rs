@@ -47,6 +47,7 @@ impl QueuePair {
     /// Makes the queues, and has `command` create their QP.
     pub(crate) fn new(
         domain: &Arc<Domain>,
+        doorbells: Arc<Doorbells>,
         plan: &QpPlan,
         (send_cq, recv_cq): (&Arc<CompletionQueue>, Option<&Arc<CompletionQueue>>),
         srq: Option<&SharedQueue>,
@@ -62,7 +63,7 @@ impl QueuePair {
             send_tag: send.number,
             recv_tag: recv.as_ref().map_or(0, |recv| recv.number),
             shape: plan.shape,
-            page: domain.doorbells.number,
+            page: doorbells.number,
         })?;
         let send = send.attach(Source::Log(plan.send_log(memory.clone())));
         let recv = recv.map(|recv| recv.attach(receives()));
@@ -76,10 +77,10 @@ impl QueuePair {
         Ok(Self {
             transport: plan.transport,
             signal_all,
-            send: SpinLock::new(domain.locking, send_queue),
-            recv: recv_queue.map(|queue| SpinLock::new(domain.locking, queue)),
+            send: SpinLock::new(domain.locking(), send_queue),
+            recv: recv_queue.map(|queue| SpinLock::new(domain.locking(), queue)),
             may_send: !srq.is_some_and(SharedQueue::matches_tags),
-            doorbells: Arc::clone(&domain.doorbells),
+            doorbells,
             attachments: [Some(send), recv],
             _domain: Arc::clone(domain),
         })

@@ -14,7 +14,7 @@ use vhca_abi::{
     wqe::Sge,
 };
 
-use super::{Attachment, CompletionQueue, Domain, Source, Tag};
+use super::{Attachment, CompletionQueue, Domain, Doorbells, Source, Tag};
 use crate::{
     ffi::{require, Errno, Result},
     memory::{Memory, Resource},
@@ -45,6 +45,7 @@ pub(crate) struct SharedQueue {
     tags: Option<Tags>,
     /// With XRC or tag matching it has a CQ of its own.
     _attachment: Option<Attachment>,
+    doorbells: Arc<Doorbells>,
     domain: Arc<Domain>,
 }
 
@@ -58,6 +59,7 @@ impl SharedQueue {
     /// Makes the queue, and has `command` create its SRQ.
     pub(crate) fn new(
         domain: &Arc<Domain>,
+        doorbells: Arc<Doorbells>,
         (shape, tags): (SrqShape, TagShape),
         cq: Option<&Arc<CompletionQueue>>,
         command: impl FnOnce(SrqRequest) -> Result<SrqNumber>,
@@ -67,18 +69,22 @@ impl SharedQueue {
         let [receives, list] = [cq, cq.filter(|_| tags.matches())].map(|cq| cq.map(Tag::reserve));
         let [tag, list_tag] =
             [&receives, &list].map(|own| own.as_ref().map_or(0, |own| own.number));
-        let (buffer, page) = (memory.address(), domain.doorbells.number);
+        let buffer = memory.address();
+        let page = if tags.matches() { doorbells.number } else { Default::default() };
         let number =
             command(SrqRequest { buffer, tag, shape, tags, page, list_tag, ..Default::default() })?;
         let receives = receives.map(|tag| tag.attach(Source::Shared(Arc::clone(&freed))));
         let list = list.map(|tag| tag.attach(Source::Tags(Arc::clone(&matched))));
         let tags = list.map(|_attachment| Tags {
-            ring: SpinLock::new(domain.locking, TagRing::new(memory.clone(), shape, tags, number)),
+            ring: SpinLock::new(
+                domain.locking(),
+                TagRing::new(memory.clone(), shape, tags, number),
+            ),
             matched,
             _attachment,
         });
-        let ring = SpinLock::new(domain.locking, SharedRing::new(memory, shape));
-        Ok(Self { ring, freed, tags, _attachment: receives, domain: Arc::clone(domain) })
+        let ring = SpinLock::new(domain.locking(), SharedRing::new(memory, shape));
+        Ok(Self { ring, freed, tags, _attachment: receives, doorbells, domain: Arc::clone(domain) })
     }
 
     pub(crate) fn matches_tags(&self) -> bool {
@@ -90,13 +96,13 @@ impl SharedQueue {
         &self,
         post: impl FnOnce(&mut dyn FnMut(TagOperation) -> Result<u32>) -> Result,
     ) -> Result {
-        self.domain.doorbells.check_alive()?;
+        self.doorbells.check_alive()?;
         let Tags { ring, matched, .. } = self.tags.as_ref().ok_or(Errno::INVALID)?;
         ring.with(|ring| {
             let outcome =
                 post(&mut |operation| Ok(ring.post(operation, matched.load(Ordering::Relaxed))?));
             // They are posted even if the device has died just now. Polling reports that.
-            self.domain.doorbells.ring(ring.doorbell()).ok();
+            self.doorbells.ring(ring.doorbell()).ok();
             outcome
         })
     }
@@ -111,7 +117,7 @@ impl SharedQueue {
         &self,
         post: impl FnOnce(&mut dyn FnMut(u64, &[Sge]) -> Result) -> Result,
     ) -> Result {
-        self.domain.doorbells.check_alive()?;
+        self.doorbells.check_alive()?;
         self.ring.with(|ring| {
             let outcome = post(&mut |id, scatter| Ok(ring.post(id, scatter, self.freed.get())?));
             ring.publish();

@@ -1,0 +1,115 @@
+//! Telling a process from the children that it forks.
+//!
+//! A child gets copies of its parent's rings, counts and locks, but the device goes on using the
+//! parent's. So each object records its creator, and the provider touches it in no other process.
+//! The mark is a page that the kernel zeroes in a child. Unlike `pthread_atfork` that also covers
+//! `_Fork` and `clone`, and unlike `getpid` it takes no system call to read.
+
+use std::{
+    ffi::c_int,
+    iter, ptr,
+    sync::atomic::{AtomicBool, AtomicPtr, Ordering},
+};
+
+use vhca_abi::limits::PAGE_BYTES;
+
+use crate::ffi::{c, require, Errno, Result};
+
+/// This process, or one of its ancestors.
+#[derive(Clone, Copy)]
+pub(crate) struct Process(&'static AtomicBool);
+
+/// The mark of the last process in this line of descent that needed one.
+static NEWEST: AtomicPtr<AtomicBool> = AtomicPtr::new(ptr::null_mut());
+
+impl Process {
+    pub(crate) fn current() -> Result<Self> {
+        let newest = NEWEST.load(Ordering::Acquire);
+        // SAFETY: `NEWEST` is null or comes from `new_mark`, whose pages are never unmapped.
+        let known = unsafe { newest.as_ref() }.map(Self);
+        if let Some(process) = known.filter(|process| process.is_current()) {
+            return Ok(process);
+        }
+        // Threads that race here make a mark each, and each mark is as good as the others.
+        let mark = new_mark()?;
+        NEWEST.store(ptr::from_ref(mark).cast_mut(), Ordering::Release);
+        Ok(Self(mark))
+    }
+
+    #[inline]
+    pub(crate) fn is_current(self) -> bool {
+        self.0.load(Ordering::Relaxed)
+    }
+}
+
+fn new_mark() -> Result<&'static AtomicBool> {
+    let protection = (c::PROT_READ | c::PROT_WRITE) as c_int;
+    let flags = (c::MAP_PRIVATE | c::MAP_ANONYMOUS) as c_int;
+    // SAFETY: The kernel chooses the address, so nothing that exists is replaced.
+    let page = unsafe { c::mmap(ptr::null_mut(), PAGE_BYTES, protection, flags, -1, 0) };
+    require(page.addr() != usize::MAX, Errno::NO_MEMORY)?;
+    // SAFETY: The range is the page that was just mapped.
+    if unsafe { c::madvise(page, PAGE_BYTES, c::MADV_WIPEONFORK as c_int) } != 0 {
+        let errno = Errno::last();
+        // SAFETY: Nothing refers to the page.
+        unsafe { c::munmap(page, PAGE_BYTES) };
+        return Err(errno);
+    }
+    // SAFETY: The page stays mapped for ever, and holds zeroes, which is `false`.
+    let mark = unsafe { &*page.cast::<AtomicBool>() };
+    mark.store(true, Ordering::Relaxed);
+    Ok(mark)
+}
+
+/// A value that each process makes for itself. It has no lock, which a child could inherit held.
+pub(crate) struct PerProcess<T>(AtomicPtr<Generation<T>>);
+
+struct Generation<T> {
+    process: Process,
+    value: T,
+    /// The value of the nearest ancestor that made one, or null.
+    older: *mut Generation<T>,
+}
+
+impl<T: Sync> PerProcess<T> {
+    pub(crate) fn new() -> Self {
+        Self(AtomicPtr::new(ptr::null_mut()))
+    }
+
+    /// This process's value, which `make` supplies the first time.
+    pub(crate) fn get(&self, make: impl Fn() -> Result<T>) -> Result<&T> {
+        loop {
+            let older = self.0.load(Ordering::Acquire);
+            // SAFETY: The pointer is null or comes from a box that only `drop` frees.
+            if let Some(own) = unsafe { older.as_ref() }.filter(|own| own.process.is_current()) {
+                return Ok(&own.value);
+            }
+            let own = Generation { process: Process::current()?, value: make()?, older };
+            let own = Box::into_raw(Box::new(own));
+            if self.0.compare_exchange(older, own, Ordering::Release, Ordering::Relaxed).is_err() {
+                // SAFETY: Another thread was first, so nobody has seen this box.
+                drop(unsafe { Box::from_raw(own) });
+            }
+        }
+    }
+
+    /// The values of this process and of its ancestors.
+    pub(crate) fn all(&self) -> impl Iterator<Item = &T> {
+        // SAFETY: Each pointer of the list is null or comes from a box that only `drop` frees.
+        let follow = |pointer: *mut Generation<T>| unsafe { pointer.as_ref() };
+        iter::successors(follow(self.0.load(Ordering::Acquire)), move |newer| follow(newer.older))
+            .map(|generation| &generation.value)
+    }
+}
+
+/// An ancestor's value is leaked, since a thread may have been changing it at the fork.
+impl<T> Drop for PerProcess<T> {
+    fn drop(&mut self) {
+        let newest = *self.0.get_mut();
+        // SAFETY: The pointer is null or comes from a box that is still allocated.
+        if unsafe { newest.as_ref() }.is_some_and(|newest| newest.process.is_current()) {
+            // SAFETY: `get` made the pointer from a box, and nothing borrows it any more.
+            drop(unsafe { Box::from_raw(newest) });
+        }
+    }
+}
