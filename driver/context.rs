@@ -41,7 +41,7 @@ impl<'bound> UserContext<'bound> {
 
 impl<'bound> rdma::Context<Hca<'bound>> for UserContext<'bound> {
     fn create(hca: &Arc<Hca<'bound>>, caller: &Caller<'_>) -> Result<Self> {
-        caller.request::<()>()?;
+        caller.exchange_nothing()?;
         Ok(Self {
             hca: hca.clone(),
             blocks: Blocks::new()?,

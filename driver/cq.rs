@@ -193,6 +193,7 @@ impl<'bound> rdma::Cq<Hca<'bound>> for CompletionQueue<'bound> {
         if reserved != [0; 7] {
             return Err(EOPNOTSUPP);
         }
+        caller.respond(&())?;
         let new = Ring::pin(hca, caller, buffer, shape, entries)?;
         let Owner::Process { ring, .. } = &self.owner else {
             return Err(EINVAL);

@@ -100,7 +100,7 @@ impl<'bound> rdma::Mr<Hca<'bound>> for Region<'bound> {
         mut range: UserRange,
         access: rdma::Access,
     ) -> Result<Self> {
-        caller.request::<()>()?;
+        caller.exchange_nothing()?;
         let (hca, entry) = (&pd.hca, KeyEntry::reserve(&pd.hca)?);
         let key = entry.key();
         let backing = match (source, access.on_demand) {
@@ -149,7 +149,7 @@ impl<'bound> rdma::Mr<Hca<'bound>> for Region<'bound> {
         new_range: Option<UserRange>,
         access: Option<rdma::Access>,
     ) -> Result {
-        caller.request::<()>()?;
+        caller.exchange_nothing()?;
         let (range, access) = (
             new_range.unwrap_or(self.range),
             access.unwrap_or(self.access),

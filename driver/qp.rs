@@ -115,6 +115,10 @@ impl<'bound> rdma::Qp<Hca<'bound>> for QueuePair<'bound> {
                         shape,
                         page,
                     } = caller.request()?;
+                    if shape.reserved != Default::default() {
+                        return Err(EOPNOTSUPP);
+                    }
+                    caller.respond(&())?;
                     // Kernel clients are held only to the layouts' bounds: the MAD layer never asks
                     // for a device's limits, and a port is of no use without it.
                     if !shape.is_valid() || !is_within_limits(hca, &init.capacity) {

@@ -12,7 +12,6 @@ use crate::{
         command::{CreateSrq, DestroySrq, ModifySrq, QuerySrq},
         ids::SrqNumber,
         srq::{SrqMask, SrqShape},
-        tags::TagShape,
         user::{SrqRequest, SrqResponse},
     },
     domains::Pd,
@@ -46,6 +45,15 @@ impl SharedQueue<'_> {
     }
 }
 
+/// A field that is reserved, or means nothing for this kind of request, must be zero.
+fn require_unused<T: Default + PartialEq>(field: T) -> Result {
+    (field == T::default()).then_some(()).ok_or(EOPNOTSUPP)
+}
+
+fn require_no_list(request: &SrqRequest) -> Result {
+    require_unused((request.tags, request.page, request.list_tag))
+}
+
 /// Pins the caller's ring, which must have at least `wqes` WQEs of `sges` entries.
 fn pin(
     hca: &Hca<'_>,
@@ -61,9 +69,7 @@ fn pin(
         reserved_end,
         ..
     } = caller.request()?;
-    if reserved != 0 || reserved_end != 0 {
-        return Err(EOPNOTSUPP);
-    }
+    require_unused((reserved, reserved_end))?;
     let fits = shape.is_valid()
         && tags.is_valid()
         && (wqes..=hca.info.max_queue_wqes).contains(&shape.wqes())
@@ -144,12 +150,17 @@ impl<'bound> rdma::Srq<Hca<'bound>> for SharedQueue<'bound> {
                 };
                 Some(context.page(page)?)
             }
-            SrqKind::Xrc(domain, cq) if tags == TagShape::default() => {
+            SrqKind::Xrc(domain, cq) => {
+                require_no_list(&request)?;
                 (command.xrc_domain, command.cq) = (domain.number(), cq.number);
                 None
             }
-            SrqKind::Basic if tags == TagShape::default() => None,
-            _ => return Err(EINVAL),
+            SrqKind::Basic => {
+                require_unused(tag)?;
+                require_no_list(&request)?;
+                None
+            }
+            SrqKind::Matching(..) => return Err(EINVAL),
         };
         caller.map_or(Ok(()), |caller| {
             caller.respond(&SrqResponse {
@@ -179,12 +190,16 @@ impl<'bound> rdma::Srq<Hca<'bound>> for SharedQueue<'bound> {
             ..Default::default()
         };
         let Some(wqes) = wqes else {
+            caller.map_or(Ok(()), Caller::exchange_nothing)?;
             return hca.commands.run(&command);
         };
         let (Some(caller), Owner::Process(buffer)) = (caller, &self.owner) else {
             return Err(EOPNOTSUPP);
         };
         let (request, new) = pin(hca, caller, wqes, 1)?;
+        require_unused(request.tag)?;
+        require_no_list(&request)?;
+        caller.respond(&())?;
         (command.pages, command.shape) = (new.translation, request.shape);
         let mut buffer = buffer.lock();
         hca.commands.run(&command)?;

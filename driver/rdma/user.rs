@@ -20,6 +20,19 @@ pub(crate) struct Caller<'a> {
     _call: PhantomData<&'a ()>,
 }
 
+/// [`Caller::exchange_nothing`], for a verb that the kernel calls too.
+///
+/// # Safety
+///
+/// The pointers must be those that ib_core passed to the verb that is running.
+pub(super) unsafe fn exchange_nothing(
+    device: *mut c::ib_device,
+    udata: *mut c::ib_udata,
+) -> Result {
+    // SAFETY: The caller passes the pointers of the running verb, as `new` requires.
+    unsafe { Caller::new(device, udata) }.map_or(Ok(()), |caller| caller.exchange_nothing())
+}
+
 impl Caller<'_> {
     /// Fails if the verb was called from the kernel.
     ///
@@ -64,6 +77,13 @@ impl Caller<'_> {
         let bytes = response.as_bytes();
         // SAFETY: `udata` is valid by the invariant, and `bytes` is initialized throughout.
         to_result(unsafe { c::_ib_respond_udata(self.udata, bytes.as_ptr().cast(), bytes.len()) })
+    }
+
+    /// For a verb with no request and no response of the driver's: refuses any input that is not
+    /// zero, and zeroes any room for output.
+    pub(crate) fn exchange_nothing(&self) -> Result {
+        self.request::<()>()?;
+        self.respond(&())
     }
 
     /// Pins memory of the process, or of its `dmabuf`. The result belongs in the object that the

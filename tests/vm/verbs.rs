@@ -17,8 +17,11 @@ const CHECKS: [(&str, &[&str]); 7] = [
     ("tags", &["rendezvous", "full-list"]),
     ("backing", &["device-memory", "dmabuf"]),
 ];
-/// These take longer, and run once.
-const LARGE_CHECKS: [(&str, &[&str]); 4] = [
+/// These run once, since they take longer or do not depend on the caches.
+const LARGE_CHECKS: [(&str, &[&str]); 7] = [
+    ("fork", &["new-queues", "inherited-objects", "held-locks", "daemon"]),
+    ("sharing", &["thread-domains", "contexts", "purging"]),
+    ("unknown", &["udata", "flags"]),
     ("memory", &["longest-message", "largest-region"]),
     ("transports", &["rounds"]),
     ("counts", &["pds"]),

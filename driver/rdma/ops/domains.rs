@@ -5,7 +5,10 @@
 use kernel::prelude::*;
 
 use super::{
-    super::{bindings as c, object::Object, work::AhData, Caller, Device, Domain, PathAttr},
+    super::{
+        bindings as c, object::Object, user::exchange_nothing, work::AhData, Caller, Device,
+        Domain, PathAttr,
+    },
     shared, status,
 };
 
@@ -26,9 +29,10 @@ pub(super) fn install<D: Device>(table: &mut c::ib_device_ops) {
 /// # Safety
 ///
 /// See the contract in [`super`].
-unsafe extern "C" fn alloc_pd<D: Device>(pd: *mut c::ib_pd, _: *mut c::ib_udata) -> c_int {
+unsafe extern "C" fn alloc_pd<D: Device>(pd: *mut c::ib_pd, udata: *mut c::ib_udata) -> c_int {
     // SAFETY: By the contract the PD is new, has room for the data, and names our device.
     status(|| unsafe {
+        exchange_nothing((*pd).device, udata)?;
         D::Pd::create(&shared::<D>((*pd).device).device).map(|data| Object::init(pd, data))
     })
 }
@@ -45,9 +49,13 @@ unsafe extern "C" fn dealloc_pd<D: Device>(pd: *mut c::ib_pd, _: *mut c::ib_udat
 /// # Safety
 ///
 /// See the contract in [`super`].
-unsafe extern "C" fn alloc_xrcd<D: Device>(xrcd: *mut c::ib_xrcd, _: *mut c::ib_udata) -> c_int {
+unsafe extern "C" fn alloc_xrcd<D: Device>(
+    xrcd: *mut c::ib_xrcd,
+    udata: *mut c::ib_udata,
+) -> c_int {
     // SAFETY: By the contract the domain is new, has room for the data, and names our device.
     status(|| unsafe {
+        exchange_nothing((*xrcd).device, udata)?;
         D::Xrcd::create(&shared::<D>((*xrcd).device).device).map(|data| Object::init(xrcd, data))
     })
 }
@@ -80,6 +88,7 @@ unsafe extern "C" fn create_ah<D: Device>(
     };
     let data: AhData = (PathAttr::from_c(attr), attr.port_num as u8);
     status(|| {
+        caller.as_ref().map_or(Ok(()), Caller::request::<()>)?;
         shared.device.check_path(data.0, caller.as_ref())?;
         // SAFETY: By the contract the handle is new, and has room for the data.
         unsafe { Object::init(ah, data) };

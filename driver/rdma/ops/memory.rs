@@ -6,8 +6,8 @@ use kernel::{prelude::*, types::Opaque};
 
 use super::{
     super::{
-        bindings as c, object::Object, work::KernelRegion, Access, Caller, Demand, Device, Mr, Mw,
-        Sge, Source, UserRange,
+        bindings as c, object::Object, user::exchange_nothing, work::KernelRegion, Access, Caller,
+        Demand, Device, Mr, Mw, Sge, Source, UserRange,
     },
     shared, status,
 };
@@ -244,9 +244,10 @@ unsafe extern "C" fn dereg_mr<D: Device>(mr: *mut c::ib_mr, _: *mut c::ib_udata)
 /// # Safety
 ///
 /// See the contract in [`super`].
-unsafe extern "C" fn alloc_mw<D: Device>(mw: *mut c::ib_mw, _: *mut c::ib_udata) -> c_int {
+unsafe extern "C" fn alloc_mw<D: Device>(mw: *mut c::ib_mw, udata: *mut c::ib_udata) -> c_int {
     // SAFETY: By the contract the window is new and has room for the data, and its PD exists.
     status(|| unsafe {
+        exchange_nothing((*mw).device, udata)?;
         let data = D::Mw::create(Object::get((*mw).pd), (*mw).type_.try_into()?)?;
         (*mw).rkey = data.key();
         Object::init(mw, data);

@@ -6,8 +6,8 @@ use kernel::prelude::*;
 
 use super::{
     super::{
-        bindings as c, events::Target, object::Object, work::WrList, Caller, Device, Qp, QpAttr,
-        QpInit, QpParents, QpToken, QpType, QpUser,
+        bindings as c, events::Target, object::Object, user::exchange_nothing, work::WrList,
+        Caller, Device, Qp, QpAttr, QpInit, QpParents, QpToken, QpType, QpUser,
     },
     posted, shared, status,
 };
@@ -40,6 +40,7 @@ unsafe extern "C" fn create_qp<D: Device>(
         // the call. It creates an XRC target as if for the kernel, since processes share that.
         let data = unsafe {
             if init.kind == QpType::XrcTarget {
+                exchange_nothing(device, udata)?;
                 D::Qp::create_xrc_target(Object::try_get(attr.xrcd).ok_or(EINVAL)?, init)?
             } else {
                 let caller = Caller::new(device, udata).ok();
@@ -80,12 +81,18 @@ unsafe extern "C" fn modify_qp<D: Device>(
     qp: *mut c::ib_qp,
     attr: *mut c::ib_qp_attr,
     mask: c_int,
-    _: *mut c::ib_udata,
+    udata: *mut c::ib_udata,
 ) -> c_int {
     // SAFETY: By the contract the pointers are valid, and the data is initialized.
-    let (qp, attr) = unsafe { (Object::<_, D::Qp>::get(qp), &*attr) };
-    // The device is asked for the state, since it can put a QP into error by itself.
+    let (device, qp, attr) = unsafe { ((*qp).device, Object::<_, D::Qp>::get(qp), &*attr) };
     status(|| {
+        // SAFETY: `udata` is this verb's, and `device` is that of its QP.
+        unsafe { exchange_nothing(device, udata) }?;
+        let has_access = mask as u32 & c::IB_QP_ACCESS_FLAGS != 0;
+        if has_access && attr.qp_access_flags as u32 & !c::IB_ACCESS_SUPPORTED != 0 {
+            return Err(EOPNOTSUPP);
+        }
+        // The device is asked for the state, since it can put a QP into error by itself.
         let (current, init) = qp.query()?;
         qp.modify(&QpAttr::from_c(
             attr,
