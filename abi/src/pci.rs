@@ -51,6 +51,8 @@ codes! {
         START = 0x18,
         /// Write: the count of commands submitted since the start.
         COMMAND_DOORBELL = 0x1c,
+        /// Write 1: the same as `RESET`, for a machine that is going down and so may leave objects.
+        SHUTDOWN = 0x20,
         /// Write, 32 or 64 bits: the number of a parked doorbell page. It has a page to itself,
         /// so that processes can map it.
         WAKE = 0x1000,
@@ -82,5 +84,7 @@ codes! {
         COMMAND_QUEUE = 3,
         /// The device has failed through no mistake of the driver's.
         INTERNAL = 4,
+        /// Bus mastering or memory space was turned off while the device ran.
+        DISABLED = 5,
     }
 }

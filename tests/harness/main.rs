@@ -21,6 +21,7 @@ mod migration;
 mod multicast;
 mod paging;
 mod pair;
+mod pci;
 mod retries;
 mod roce;
 mod shared;

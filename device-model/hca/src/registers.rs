@@ -3,7 +3,7 @@
 use vhca_abi::{
     ids::{DmaAddress, PageNumber},
     limits::PAGE_BYTES,
-    pci::{DEVICE_ABI_VERSION, Register},
+    pci::{DEVICE_ABI_VERSION, FaultCode, Register},
 };
 
 use crate::{
@@ -23,16 +23,31 @@ impl Hca {
         if self.is_removed {
             return;
         }
-        let was_running = self.device().is_some();
+        let was_master = self.config_space.is_bus_master();
+        let was_decoding = self.config_space.decodes_memory();
         self.config_space.write(offset, data);
-        if was_running && self.device().is_none() {
-            // QEMU turns the BARs off too when the machine restarts, which is no driver's doing.
-            if self.config_space.decodes_memory() {
-                bus.check_farewell("turned bus mastering off");
-            } else {
-                bus.forget_driver();
-            }
+        let has_lost_master = was_master && !self.config_space.is_bus_master();
+        // Without memory space doorbells are lost, and a UAR's ring cannot go on past a gap.
+        if has_lost_master || (was_decoding && !self.config_space.decodes_memory()) {
+            self.disable(bus);
         }
+    }
+
+    /// Stops for good, with no DMA. Whoever turns bus mastering on again may be another kernel, which
+    /// uses the old one's queues and MRs for other things.
+    fn disable(&mut self, bus: &Bus) {
+        // An MSI-X message is a DMA write too.
+        self.interrupts = 0;
+        if !matches!(self.state, State::Running(_)) {
+            return;
+        }
+        // QEMU turns the BARs off too when the machine restarts, which is no driver's doing.
+        if self.config_space.decodes_memory() {
+            bus.check_farewell("turned bus mastering off");
+        } else {
+            bus.forget_driver();
+        }
+        self.state = State::Failed(self.take_node(), FaultCode::DISABLED);
     }
 
     /// Reads the register BAR. What is not a readable register reads as zero.
@@ -68,8 +83,10 @@ impl Hca {
         };
         const LOW: u64 = u32::MAX as u64;
         match (register, value) {
-            (Register::RESET, 1) => {
-                if self.device().is_some() {
+            (Register::RESET | Register::SHUTDOWN, 1) => {
+                if register == Register::SHUTDOWN {
+                    bus.forget_driver();
+                } else if self.device().is_some() {
                     bus.check_farewell("reset the device");
                 }
                 (self.state, self.interrupts) = (State::Ready(self.take_node()), 0);
