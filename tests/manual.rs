@@ -45,7 +45,7 @@ fn the_manuals_tables_are_those_of_the_abi() {
             ModifyPort ProcessMad QueryCounters DeviceCounters Attach Detach Registration
             QueryClock Clock ReplaceKey CreateWindow Binding ResizeCq ModerateCq
             CreateSrq ModifySrq QuerySrq SrqInfo DestroySrq SrqShape SrqHeader
-            SetGid AhResponse DeviceResponse CqRequest CqResizeRequest CqResponse QpRequest SrqRequest
+            SetGid SetNetdev AhResponse DeviceResponse CqRequest CqResizeRequest CqResponse QpRequest SrqRequest
             SrqResponse FlushScope TakeFault PageFault ResolveFault InvalidatePages ClearMemory TagShape
             TagOperation TagRecord;
         codes: Register DeviceState FaultCode Opcode Status ContextKind PortState Access EventKind CqeOpcode

@@ -73,6 +73,8 @@ commands! {
     PROCESS_MAD = 0x06: ProcessMad => (),
     /// Takes `SetGid`, on Ethernet.
     SET_GID = 0x07: SetGid => (),
+    /// Takes `SetNetdev`, on Ethernet.
+    SET_NETDEV = 0x08: SetNetdev => (),
     /// Takes `LendChunk`: gives the device zeroed memory for part of a context table.
     LEND_CHUNK = 0x10: LendChunk => (),
     /// Takes `ReclaimChunk`: takes back a chunk that holds no object.
@@ -266,8 +268,10 @@ layout! {
         link_layer: LinkLayer,
         /// The most READs and atomics that a QP itself may have in progress.
         max_requested_reads: u8,
-        /// Zero.
-        reserved: [u8; 3],
+        /// The entries in each port's P_Key table, 1 to 32.
+        pkeys: u8,
+        /// The entries in each port's GID table. On InfiniBand only the first is filled.
+        gids: u16,
     }
 
     /// Asks for a port's state and addresses.
@@ -310,7 +314,7 @@ layout! {
         width: u8,
         /// The nominal lane speed, as in `enum ib_port_speed`.
         speed: u8,
-        /// On Ethernet its address, which its partner has too.
+        /// On Ethernet its permanent address, which its netdev has too.
         mac: Mac,
         /// Zero.
         reserved: [u8; 6],
@@ -322,10 +326,25 @@ layout! {
         gid: [u8; 16],
         /// The port, from 1.
         port: u32,
-        /// The entry, below 64.
+        /// The entry, below `gids`.
         index: u16,
         /// The id of its VLAN. From 4095 up, its frames have no tag.
         vlan: u16,
+    }
+
+    /// Tells an Ethernet port the state of its netdev. After a reset that counts as up, with the
+    /// permanent address and the largest MTU.
+    struct SetNetdev[16] {
+        /// The port, from 1.
+        port: u32,
+        /// The unicast address with which the port sends and receives. Zero stands for the permanent one.
+        mac: Mac,
+        /// 1 if the netdev is up, and 0 if it is down or missing.
+        up: u8,
+        /// The largest MTU whose packets fit the netdev's frames, encoded as in `QpAttributes`.
+        mtu: u8,
+        /// Zero.
+        reserved: u32,
     }
 
     /// Changes the capabilities that a port reports for software, such as IsSM.

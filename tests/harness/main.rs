@@ -19,6 +19,7 @@ mod inspection;
 mod management;
 mod migration;
 mod multicast;
+mod netdev;
 mod paging;
 mod pair;
 mod pci;

@@ -30,7 +30,7 @@ fn gid(address: &str) -> [u8; 16] {
     address.parse::<Ipv6Addr>().unwrap().octets()
 }
 
-fn ends(transport: Transport) -> Pair {
+pub fn ends(transport: Transport) -> Pair {
     let mut sim = Sim::new(2, roce()).unwrap();
     let [a, b] = [0, 1].map(|node| End::of(transport, &mut sim, node));
     let mut pair = Pair { sim, a, b };
@@ -38,7 +38,7 @@ fn ends(transport: Transport) -> Pair {
     pair
 }
 
-fn capture(sim: &mut Sim) -> Arc<Mutex<Vec<Captured>>> {
+pub fn capture(sim: &mut Sim) -> Arc<Mutex<Vec<Captured>>> {
     let all = Arc::new(Mutex::new(Vec::new()));
     let log = Arc::clone(&all);
     sim.fabric.set_capture(Box::new(move |packet| log.lock().unwrap().push(packet)));
@@ -153,21 +153,21 @@ fn a_path_for_the_other_kind_of_link_is_refused() {
     assert_eq!(Pair::new().sim.command(0, &entry), Err(Status::BAD_OPCODE));
 }
 
-fn frames_for(sim: &mut Sim, plug: Plug) -> Vec<Vec<u8>> {
+pub fn frames_for(sim: &mut Sim, plug: Plug) -> Vec<Vec<u8>> {
     let (now, mut frames) = (sim.now(), Vec::new());
     assert!(sim.fabric.give_frames(now, plug, |batch| frames.extend(batch.iter().map(Vec::from))));
     frames
 }
 
 /// One of two fabrics, to each of which the other's node is a foreign device.
-struct Side {
-    sim: Sim,
+pub struct Side {
+    pub sim: Sim,
     plug: Plug,
-    end: End,
+    pub end: End,
 }
 
 impl Side {
-    fn both() -> [Self; 2] {
+    pub fn both() -> [Self; 2] {
         [0, 1].map(|node| {
             let mut topology = Topology::star(2).unwrap();
             topology.set_foreign_nodes(&[1 - node]);
@@ -189,7 +189,7 @@ impl Side {
     }
 
     /// Runs for 5 ms, and then passes its frames on. Returns their bytes.
-    fn pass_to(&mut self, other: &mut Self) -> usize {
+    pub fn pass_to(&mut self, other: &mut Self) -> usize {
         self.sim.run_for(Duration::from_millis(5));
         frames_for(&mut self.sim, self.plug)
             .iter()

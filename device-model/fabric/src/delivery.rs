@@ -35,27 +35,32 @@ impl Network {
             return self.disperse(buses, now, from, burst, policy);
         }
         for train in burst.trains() {
-            if self.is_screened {
-                self.carry_screened(buses, now, (from, burst.qp), train);
+            if self.has_egress_hooks {
+                self.carry_hooked(buses, now, (from, burst.qp), train);
             } else {
                 self.carry(buses, now, from, &train);
             }
         }
     }
 
-    #[cold]
-    fn carry_screened(
+    #[inline(never)]
+    pub(crate) fn carry_hooked(
         &mut self,
         buses: &[Bus],
         now: Time,
         (from, qp): (End, QpNumber),
         train: Train<'_>,
     ) {
-        for packet in train.split() {
-            if self.screen(buses, now, Sender { from, qp, frame: None }, &packet) {
-                self.carry(buses, now, from, &packet);
+        self.pass_egress(from, train, &mut |network, train| {
+            if !network.is_screened {
+                return network.carry(buses, now, from, &train);
             }
-        }
+            for packet in train.split() {
+                if network.screen(buses, now, Sender { from, qp, frame: None }, &packet) {
+                    network.carry(buses, now, from, &packet);
+                }
+            }
+        });
     }
 
     /// Takes packets that an HCA sends to every port that they are for.

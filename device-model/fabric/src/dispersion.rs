@@ -44,6 +44,10 @@ impl Network {
     ) {
         let mut arrivals = Vec::new();
         for packet in burst.trains().flat_map(Train::split) {
+            if self.is_ethernet() && !self.passes_unchanged(from, &packet) {
+                self.carry_hooked(buses, now, (from, burst.qp), packet);
+                continue;
+            }
             if self.is_screened
                 && !self.screen(buses, now, Sender { from, qp: burst.qp, frame: None }, &packet)
             {

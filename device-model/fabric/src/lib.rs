@@ -13,6 +13,7 @@ mod addressing;
 mod agents;
 mod delivery;
 mod dispersion;
+mod egress;
 mod faults;
 mod forwarding;
 mod names;

@@ -67,6 +67,8 @@ pub(crate) struct Network {
     pub(crate) is_traced: bool,
     /// One of the four above must see each packet by itself.
     pub(crate) is_screened: bool,
+    /// Packets are screened, or must pass the checks of an Ethernet port.
+    pub(crate) has_egress_hooks: bool,
     /// Both ends of each cable that a fault rule has pulled.
     pub(crate) cut: HashSet<End>,
     pub(crate) addressing: Addressing,
@@ -93,6 +95,7 @@ impl Network {
             packet_rules: Vec::new(),
             is_traced: false,
             is_screened: false,
+            has_egress_hooks: config.link_layer == LinkLayer::ETHERNET,
             cut: HashSet::new(),
             addressing: if config.link_layer == LinkLayer::ETHERNET {
                 Addressing::Preset

@@ -116,6 +116,26 @@ impl Fabric {
         }
     }
 
+    /// Names the netdev, at either end, that keeps a request or its answer from passing.
+    fn blame_netdev(&self, from: End, question: &Question) -> Option<String> {
+        let network = &self.network;
+        let port = |end: End| network.node(end.station).port(end.port);
+        let to = network.nicknamed.iter().copied().find(|&end| port(end).has_lid(question.to.0));
+        [Some(from), to].into_iter().flatten().filter(|_| !question.was_refused).find_map(|end| {
+            let (netdev, name) = (port(end).netdev(), network.name_of(end));
+            if !netdev.is_up {
+                return Some(format!("the netdev of {name} is down, or missing"));
+            }
+            (netdev.mtu.bytes() < question.longest_payload).then(|| {
+                format!(
+                    "its packets have up to {} bytes of payload, and the active MTU of {name} is {}",
+                    question.longest_payload,
+                    netdev.mtu.bytes()
+                )
+            })
+        })
+    }
+
     /// Why a request of HCA `index` was refused, or not answered.
     fn answer(&self, index: usize, question: &Question) -> String {
         let (network, lid) = (&self.network, question.to.0);
@@ -123,6 +143,9 @@ impl Fabric {
         let mut ends = network.way(from, lid).flatten();
         let down =
             ends.find(|end| network.node(end.station).port(end.port).state != PortState::ACTIVE);
+        if let Some(cause) = self.blame_netdev(from, question) {
+            return cause;
+        }
         let is_closed = !network.is_ethernet() && self.hosts().is_empty();
         match (self.owner_of(lid), down.filter(|_| !question.was_refused)) {
             (None, _) if is_closed => "no HCA of a node has that LID".into(),

@@ -81,6 +81,7 @@ impl Network {
             || self.capture.is_some()
             || self.is_traced
             || !self.packet_rules.is_empty();
+        self.has_egress_hooks = self.is_screened || self.is_ethernet();
     }
 
     /// Returns whether a train of one packet goes on at once.

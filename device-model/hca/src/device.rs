@@ -125,17 +125,45 @@ impl Device {
             number => number.special_port().is_none().then_some(number),
         };
         let is_directed = lid == Lid::PERMISSIVE && headers.bth.destination == QpNumber(0);
-        if !(own.has_lid(lid) || is_directed)
-            || headers.grh.as_ref().is_some_and(|grh| !own.has_gid(grh))
-        {
+        if !(own.has_lid(lid) || is_directed) {
             dropped.misaddressed.add(train.count());
             return Ok(());
+        }
+        if let Some(grh) = &headers.grh {
+            if !own.has_gid(grh) {
+                dropped.misaddressed.add(train.count());
+                return Ok(());
+            }
+            if grh.ethernet.is_some() && !own.carries(train.longest_payload()) {
+                return self.receive_what_fits(bus, now, port, train);
+            }
         }
         match number.map_or(Ok(None), |number| self.qps.work_for(bus, now, number))? {
             Some(mut qp) => qp.receive(port, train)?,
             None => dropped.no_qp.add(train.count()),
         }
         bus.close_account();
+        Ok(())
+    }
+
+    /// Discards the packets that an Ethernet port's state or MTU keeps out, and takes the others.
+    #[cold]
+    #[inline(never)]
+    fn receive_what_fits(
+        &mut self,
+        bus: &Bus,
+        now: Time,
+        port: u8,
+        train: &Train<'_>,
+    ) -> Result<(), Fault> {
+        for packet in train.split() {
+            let own = self.qps.units.node.port_mut(port);
+            if !own.carries(packet.longest_payload()) {
+                own.counters.discards += 1;
+            } else {
+                self.receive(bus, now, port, &packet)?;
+            }
+        }
         Ok(())
     }
 
@@ -148,6 +176,16 @@ impl Device {
         train: &Train<'_>,
     ) -> Result<(), Fault> {
         let headers = train.first();
+        if let Some(ethernet) = headers.ethernet() {
+            let own = self.qps.units.node.port(port);
+            if !own.is_on_vlan(ethernet.vlan) {
+                bus.counters.dropped.misaddressed.add(train.count());
+                return Ok(());
+            }
+            if !own.carries(train.longest_payload()) {
+                return self.receive_what_fits(bus, now, port, train);
+            }
+        }
         let mut place = 0;
         while let Some(grh) = headers.grh
             && let Some(number) =

@@ -67,7 +67,7 @@ impl Hca {
                 return json!({ "port": number, "state": port.state.name(), "lid": port.lid.0 });
             }
             let gids = port.gids().map(|(index, gid, vlan)| json!({ "index": index, "ip": gid.ip().to_string(), "vlan": vlan }));
-            json!({ "port": number, "state": port.state.name(), "mac": port.mac().to_string(), "gids": gids.collect::<Vec<_>>() })
+            json!({ "port": number, "state": port.reported_state().name(), "mac": port.mac().to_string(), "mtu": port.netdev().mtu.bytes(), "gids": gids.collect::<Vec<_>>() })
         });
         json!({
             "hca": node.description,

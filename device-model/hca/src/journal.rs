@@ -71,6 +71,8 @@ pub struct Question {
     pub port: u8,
     /// The oldest packet with no response.
     pub psn: Psn,
+    /// The payload bytes of the longest packet of the request, or of its response.
+    pub longest_payload: u32,
     /// The responder sent a NAK, rather than nothing.
     pub was_refused: bool,
 }

@@ -147,7 +147,7 @@ impl Hca {
         let mut node = std::mem::take(self.node_mut());
         for port in 1..=node.port_count() {
             node.port_mut(port).clear_capabilities();
-            node.port_mut(port).clear_gids();
+            node.port_mut(port).reset_ethernet();
         }
         node
     }

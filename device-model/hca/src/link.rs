@@ -6,7 +6,7 @@
 
 use arrayvec::ArrayVec;
 use vhca_abi::{
-    ids::{Psn, QpNumber},
+    ids::{Lid, Psn, QpNumber},
     limits::{MAX_INLINE, MAX_SGE},
 };
 use vhca_wire::{Bth, Grh, Headers, Lrh, Operation, Service};
@@ -305,6 +305,17 @@ impl<'a> Train<'a> {
             0 => Payload::from(&self.inline[start..start + length]),
             count => Payload::in_pieces(&self.pieces[start..start + count], length),
         }
+    }
+
+    /// The payload bytes of its longest packet.
+    pub fn longest_payload(&self) -> usize {
+        self.packets.iter().map(|packet| packet.length as usize).max().unwrap_or(0)
+    }
+
+    /// Hands `carry` the same packets, routed to the Ethernet port with this nickname.
+    pub fn with_nickname(&self, destination: Lid, carry: impl FnOnce(Train<'_>)) {
+        let lrh = Lrh { destination, ..self.envelope.lrh };
+        carry(Train { envelope: &Envelope { lrh, ..*self.envelope }, ..*self });
     }
 
     /// Each packet as a train of its own.

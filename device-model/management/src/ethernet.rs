@@ -1,20 +1,52 @@
 //! A port on Ethernet. Its host fills its GID table, and no manager is involved.
 
 use vhca_abi::{
+    command::PortState,
     ids::{Lid, Mac},
     limits::{GIDS, NO_VLAN},
     qp::Path,
 };
-use vhca_wire::{Ethernet, Gid, Grh, Lrh, mac_of, nickname};
+use vhca_wire::{Ethernet, Gid, Grh, Lrh, Mtu, mac_of, nickname};
 
 use crate::Port;
 
 const EMPTY: (Gid, u16) = (Gid([0; 16]), NO_VLAN);
 
+/// What the driver has said of a port's netdev. The default restricts nothing.
+#[derive(Clone, Copy, Debug)]
+pub struct Netdev {
+    /// It exists, and is up.
+    pub is_up: bool,
+    /// The address that replaces the port's permanent one.
+    pub mac: Option<Mac>,
+    /// The largest MTU whose packets fit its frames.
+    pub mtu: Mtu,
+}
+
+impl Default for Netdev {
+    fn default() -> Self {
+        Self { is_up: true, mac: None, mtu: Mtu::MAX }
+    }
+}
+
 impl Port {
-    /// Its address, if it is on Ethernet.
+    /// The address with which it sends and receives, if it is on Ethernet.
+    #[inline]
     pub fn mac(&self) -> Mac {
-        mac_of(self.lid)
+        self.netdev.mac.unwrap_or(mac_of(self.lid))
+    }
+
+    /// What it knows of its netdev.
+    #[inline]
+    pub fn netdev(&self) -> &Netdev {
+        &self.netdev
+    }
+
+    /// Whether a RoCE packet with this much payload may leave or enter.
+    #[inline]
+    pub fn carries(&self, payload_bytes: usize) -> bool {
+        self.reported_state() == PortState::ACTIVE
+            && payload_bytes <= self.netdev.mtu.bytes() as usize
     }
 
     /// Writes an entry of its GID table. Returns false if there is no such entry.
@@ -32,9 +64,15 @@ impl Port {
         entries.map(|(index, &(gid, vlan))| (index, gid, (vlan < NO_VLAN).then_some(vlan)))
     }
 
-    /// Empties its GID table.
-    pub fn clear_gids(&mut self) {
+    /// Empties its GID table, and forgets its netdev.
+    pub fn reset_ethernet(&mut self) {
         self.gids.clear();
+        self.netdev = Netdev::default();
+    }
+
+    /// Whether it takes multicast with this VLAN id. Frames with no tag need no GID.
+    pub fn is_on_vlan(&self, vlan: u16) -> bool {
+        vlan >= NO_VLAN || self.gids().any(|(_, _, own)| own == Some(vlan))
     }
 
     /// Whether a packet with this header is addressed to it.
@@ -42,8 +80,10 @@ impl Port {
     pub fn has_gid(&self, grh: &Grh) -> bool {
         match grh.ethernet {
             None => grh.destination == self.gid(),
-            Some(Ethernet { vlan, .. }) => {
-                grh.destination != EMPTY.0 && self.gids.contains(&(grh.destination, vlan))
+            Some(Ethernet { destination, vlan, .. }) => {
+                destination == self.mac()
+                    && grh.destination != EMPTY.0
+                    && self.gids.contains(&(grh.destination, vlan))
             }
         }
     }

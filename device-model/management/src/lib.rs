@@ -20,6 +20,7 @@ mod tables;
 mod traps;
 
 pub use self::{
+    ethernet::Netdev,
     mad::Mad,
     node::Node,
     port::{Link, Port, PortCounters, Speed, Width},

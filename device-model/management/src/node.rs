@@ -6,7 +6,7 @@ use vhca_abi::{
     mad::{CLASS_PERFORMANCE, is_for_agent},
 };
 
-use crate::{Mad, Port, Tables, traps::Trap};
+use crate::{Mad, Netdev, Port, Tables, traps::Trap};
 
 /// What an HCA adds to its GUID for each port after the first.
 const PORT_GUID_STEP: u64 = 1 << 16;
@@ -90,6 +90,12 @@ impl Node {
             self.raise(port, Trap::CapabilityChange);
         }
         allowed
+    }
+
+    /// Makes an Ethernet port follow its netdev.
+    pub fn set_netdev(&mut self, port: u8, netdev: Netdev) {
+        self.port_mut(port).change_state(|port| port.netdev = netdev);
+        self.has_events = true;
     }
 
     /// Its description, as management reports it.

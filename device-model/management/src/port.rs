@@ -3,6 +3,8 @@
 use vhca_abi::{command::PortState, event::EventKind, ids::Lid, limits::PKEYS};
 use vhca_wire::{DEFAULT_PKEY, Gid};
 
+use crate::Netdev;
+
 const DEFAULT_PREFIX: u64 = 0xfe80 << 48;
 const FULL_MEMBER: u16 = 0x8000;
 
@@ -52,7 +54,8 @@ pub struct PortCounters {
     pub sent_multicast: u64,
     /// Those received that were multicast.
     pub received_multicast: u64,
-    /// The packets that could not leave or enter, since the link was down or not active.
+    /// The packets that could not leave or enter, since the port was not active. On Ethernet
+    /// also those longer than its MTU, or sent from an empty entry of its GID table.
     pub discards: u64,
     /// The packets received for which a switch had no route.
     pub relay_errors: u64,
@@ -85,6 +88,7 @@ pub struct Port {
     pub(crate) prefix: u64,
     /// On Ethernet its addresses, each with its VLAN, up to the last entry that has been written.
     pub(crate) gids: Vec<(Gid, u16)>,
+    pub(crate) netdev: Netdev,
     pub(crate) capabilities: u32,
     /// The subnet manager has turned it off.
     pub(crate) disabled: bool,
@@ -112,6 +116,7 @@ impl Port {
             guid,
             prefix: DEFAULT_PREFIX,
             gids: Vec::new(),
+            netdev: Netdev::default(),
             capabilities: 0,
             disabled: false,
             retraining: false,
@@ -173,13 +178,22 @@ impl Port {
 
     /// Moves to `state`, and notes that for software.
     pub fn enter(&mut self, state: PortState) {
-        let before = std::mem::replace(&mut self.state, state);
-        if (before == PortState::ACTIVE) != (state == PortState::ACTIVE) {
-            self.report(if before == PortState::ACTIVE {
-                EventKind::PORT_DOWN
-            } else {
-                EventKind::PORT_ACTIVE
-            });
+        self.change_state(|port| port.state = state);
+    }
+
+    /// The state that software sees. On Ethernet, `state` is that of the link alone, which carries
+    /// the netdev's own frames too.
+    #[inline]
+    pub fn reported_state(&self) -> PortState {
+        if self.netdev.is_up { self.state } else { PortState::DOWN }
+    }
+
+    /// Applies `change`, and notes for software if the port has become, or is no longer, active.
+    pub(crate) fn change_state(&mut self, change: impl FnOnce(&mut Self)) {
+        let was_active = self.reported_state() == PortState::ACTIVE;
+        change(self);
+        if was_active != (self.reported_state() == PortState::ACTIVE) {
+            self.report(if was_active { EventKind::PORT_DOWN } else { EventKind::PORT_ACTIVE });
         }
     }
 

@@ -5,7 +5,7 @@ use vhca_abi::{
     event::EventKind,
     ids::Lid,
 };
-use vhca_wire::Mtu;
+use vhca_wire::{Mtu, mac_of};
 
 use crate::{
     Port, Speed,
@@ -71,11 +71,11 @@ impl Port {
             sm_service_level: SM_SERVICE_LEVEL.get(&self.info) as u8,
             subnet_timeout: SUBNET_TIMEOUT.get(&self.info) as u8,
             physical_state: match self.state {
-                _ if self.disabled => DISABLED,
+                _ if self.disabled || !self.netdev.is_up => DISABLED,
                 PortState::DOWN => POLLING,
                 _ => LINK_UP,
             },
-            state: self.state,
+            state: self.reported_state(),
             mtu: NEIGHBOUR_MTU.get(&self.info) as u8,
             width: self.link.width as u8,
             speed: self.link.speed as u8,
@@ -102,10 +102,10 @@ impl Port {
             qkey_violations,
             physical_state,
             state,
-            mtu: vhca_wire::Mtu::MAX.code(),
+            mtu: self.netdev.mtu.code(),
             width,
             speed,
-            mac: self.mac(),
+            mac: mac_of(self.lid),
             ..PortInfo::default()
         }
     }

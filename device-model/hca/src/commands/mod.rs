@@ -158,6 +158,7 @@ impl Executor<'_> {
             Opcode::MODIFY_PORT => self.call(body, Self::modify_port),
             Opcode::PROCESS_MAD => self.call(body, Self::process_mad),
             Opcode::SET_GID => self.call(body, Self::set_gid),
+            Opcode::SET_NETDEV => self.call(body, Self::set_netdev),
             Opcode::LEND_CHUNK => self.call(body, Self::lend_chunk).map(created),
             Opcode::RECLAIM_CHUNK => self.call(body, Self::reclaim_chunk).map(destroyed),
             Opcode::CREATE_EQ => self.call(body, Self::create_eq),

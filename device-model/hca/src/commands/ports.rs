@@ -1,9 +1,12 @@
 //! Commands for ports and their agents.
 
-use vhca_abi::command::{LinkLayer, ModifyPort, PortInfo, ProcessMad, QueryPort, SetGid, Status};
+use vhca_abi::{
+    command::{LinkLayer, ModifyPort, PortInfo, ProcessMad, QueryPort, SetGid, SetNetdev, Status},
+    ids::Mac,
+};
 use vhca_faults::Purpose;
-use vhca_management::{Mad, Port};
-use vhca_wire::Gid;
+use vhca_management::{Mad, Netdev, Port};
+use vhca_wire::{Gid, Mtu};
 
 use super::{Executor, Failure, require, require_zero};
 
@@ -21,6 +24,20 @@ impl Executor<'_> {
     ) -> Result<(), Failure> {
         require(self.is_on_ethernet(), Status::BAD_OPCODE)?;
         require(self.port(port)?.set_gid(index.into(), Gid(gid), vlan), Status::BAD_PARAMETER)
+    }
+
+    pub(super) fn set_netdev(&mut self, command: &SetNetdev) -> Result<(), Failure> {
+        require(self.is_on_ethernet(), Status::BAD_OPCODE)?;
+        require_zero(&command.reserved)?;
+        self.port(command.port)?;
+        require(command.up <= 1 && !command.mac.is_multicast(), Status::BAD_PARAMETER)?;
+        let netdev = Netdev {
+            is_up: command.up == 1,
+            mac: Some(command.mac).filter(|&mac| mac != Mac::default()),
+            mtu: Mtu::from_code(command.mtu).ok_or(Status::BAD_PARAMETER)?,
+        };
+        self.device.qps.units.node.set_netdev(command.port as u8, netdev);
+        Ok(())
     }
 
     pub(super) fn modify_port(&mut self, command: &ModifyPort) -> Result<(), Failure> {
@@ -47,7 +64,7 @@ impl Executor<'_> {
         Ok(self.bus.write(Purpose::Command, command.address, &mad.0)?)
     }
 
-    fn is_on_ethernet(&self) -> bool {
+    pub(super) fn is_on_ethernet(&self) -> bool {
         self.device.qps.units.link_layer == LinkLayer::ETHERNET
     }
 

@@ -16,10 +16,14 @@ use crate::{
     units::Units,
 };
 
+/// The entries after the first are room for alias GUIDs, as on any port.
+const INFINIBAND_GIDS: u16 = 8;
+
 impl Executor<'_> {
     pub(super) fn query_device(&mut self, command: &QueryDevice) -> Result<DeviceInfo, Failure> {
         require_zero(&command.reserved)?;
         let Units { node, limits: own, link_layer, .. } = &self.device.qps.units;
+        let is_ethernet = self.is_on_ethernet();
         Ok(DeviceInfo {
             guid: node.guid,
             max_region_bytes: MAX_REGION_BYTES,
@@ -41,7 +45,8 @@ impl Executor<'_> {
             features: own.features,
             link_layer: *link_layer,
             max_requested_reads: own.requested_reads(),
-            reserved: [0; 3],
+            pkeys: if is_ethernet { 1 } else { limits::PKEYS as u8 },
+            gids: if is_ethernet { limits::GIDS as u16 } else { INFINIBAND_GIDS },
         })
     }
 

@@ -126,6 +126,7 @@ impl Qp<'_, '_> {
                 to: (peer_lid(&attributes.path), attributes.remote_qp),
                 port: self.port_number(),
                 psn: requester.unacknowledged.psn,
+                longest_payload: wqe.header.length.min(self.context.mtu().bytes()),
                 was_refused,
             })
         };

@@ -184,6 +184,9 @@ impl<'m> Qp<'_, 'm> {
             let cause = "its path is for another kind of link".into();
             return Err(self.blame_send(CqeStatus::LOCAL_QP_OPERATION, cause));
         }
+        if self.context.transport == Transport::UD {
+            self.check_datagram_length(header.length)?;
+        }
         if self.bus.watches_requests {
             self.watch_request(header)?;
         }
@@ -239,6 +242,17 @@ impl<'m> Qp<'_, 'm> {
                 return Ok(true);
             }
         }
+    }
+
+    /// A datagram is one packet, so it must fit the MTU of the port's netdev.
+    #[inline]
+    fn check_datagram_length(&mut self, length: u32) -> Result<(), Stop> {
+        let most = self.port().netdev().mtu.bytes();
+        if length <= most {
+            return Ok(());
+        }
+        let cause = format!("the datagram has {length} bytes, and the port's active MTU is {most}");
+        Err(self.blame_send(CqeStatus::LOCAL_LENGTH, cause))
     }
 
     /// Sends what it can of the new packets between a message's first and last, which are alike.
