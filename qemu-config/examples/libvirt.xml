@@ -30,6 +30,6 @@
   <!-- libvirt has no element for vfio-user, and knows nothing of this slot. -->
   <qemu:commandline>
     <qemu:arg value='-device'/>
-    <qemu:arg value='{"driver":"vfio-user-pci","bus":"pcie.0","addr":"0x10","socket":{"type":"unix","path":"/run/user/1000/vhca/hca0"}}'/>
+    <qemu:arg value='{"driver":"vfio-user-pci","bus":"pcie.0","addr":"0x10","x-msg-timeout":2147483647,"socket":{"type":"unix","path":"/run/user/1000/vhca/hca0"}}'/>
   </qemu:commandline>
 </domain>

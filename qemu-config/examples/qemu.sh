@@ -13,8 +13,9 @@ shift
 accel=tcg
 if grep -qwE 'vmx|svm' /proc/cpuinfo && [ -w /dev/kvm ]; then accel=kvm; fi
 
+# With the default x-msg-timeout, QEMU drops the HCA for good if the server is stopped for 5 s.
 exec qemu-system-x86_64 -accel $accel -cpu max -smp 2 \
     -m 2G -machine q35,memory-backend=vhca-ram \
     -object memory-backend-memfd,id=vhca-ram,size=2G,share=on \
-    -device '{"driver":"vfio-user-pci","id":"vhca0","socket":{"type":"unix","path":"'"$socket"'"}}' \
+    -device '{"driver":"vfio-user-pci","id":"vhca0","x-msg-timeout":2147483647,"socket":{"type":"unix","path":"'"$socket"'"}}' \
     "$@"

@@ -12,6 +12,10 @@ use vhca_fabric::Topology;
 
 use crate::{args::ServeOptions, progress::say};
 
+/// The longest that QEMU takes. It drops a device for good if one reply is late, although the server
+/// may only have been stopped for a while.
+const REPLY_TIMEOUT_MS: i32 = i32::MAX;
+
 /// A line for each node, quoted for a shell.
 pub(super) fn arguments(options: &ServeOptions, topology: &Topology) -> Result<String> {
     let mut lines = String::new();
@@ -26,8 +30,9 @@ pub(super) fn arguments(options: &ServeOptions, topology: &Topology) -> Result<S
         for (index, (_, socket)) in sockets.enumerate() {
             // On the root bus `device_del` is refused. Elsewhere it would abort QEMU 11.1.
             let socket = json!({"type": "unix", "path": path_for_qemu(socket)?});
-            let device =
-                format!(r#"{{"driver":"vfio-user-pci","id":"vhca{index}","socket":{socket}}}"#);
+            let device = format!(
+                r#"{{"driver":"vfio-user-pci","id":"vhca{index}","x-msg-timeout":{REPLY_TIMEOUT_MS},"socket":{socket}}}"#
+            );
             arguments.push(("-device", device));
         }
         if let Some(switch) = &options.ethernet {
