@@ -4,11 +4,11 @@
 
 use kernel::{
     device::Bound,
-    io::{poll::read_poll_timeout, Io},
+    io::Io,
     pci,
     prelude::*,
     sync::{new_mutex, Arc, Mutex},
-    time::Delta,
+    time::{delay::fsleep, Delta, Instant, Monotonic},
 };
 
 use crate::{
@@ -22,11 +22,16 @@ use crate::{
     },
     doorbells::DoorbellPages,
     memory::DmaMemory,
+    rdma,
 };
 
-/// A command normally ends before its doorbell's write does. This allows for a busy host.
+/// A command normally ends before its doorbell's write does. One that a running device leaves pending
+/// for this long has hung.
 const TIMEOUT: Delta = Delta::from_secs(5);
 const POLL_INTERVAL: Delta = Delta::from_micros(50);
+/// A poll counts towards the timeout with at most this. It takes longer only if the guest or the
+/// device's process has been stopped, and then the command has had no chance to run.
+const LONGEST_POLL: Delta = Delta::from_millis(100);
 /// Those above are the kernel's own, and must not reach a process.
 const MAX_ERRNO: u16 = 255;
 
@@ -78,7 +83,9 @@ impl<'bound> Commands<'bound> {
             queue,
             pages: DoorbellPages::new(function)?,
         };
-        this.reset()?;
+        // An earlier kernel may have left it running, with queues in memory that is now ours.
+        this.reset(Register::RESET)?;
+        rdma::set_bus_master(function, true);
         this.write(Register::COMMAND_ADDRESS_LOW, address as u32)?;
         this.write(Register::COMMAND_ADDRESS_HIGH, (address >> 32) as u32)?;
         this.write(Register::START, 1)?;
@@ -89,13 +96,13 @@ impl<'bound> Commands<'bound> {
     pub(crate) fn run<C: Command>(&self, command: &C) -> Result<C::Reply> {
         let mut queue = self.queue.lock();
         if queue.stopped {
-            return Err(EIO);
+            return Err(dead_device_error());
         }
         match self.exchange(&mut queue.ring, command) {
             Ok(outcome) => outcome.map_err(errno),
             Err(error) => {
                 self.stop_after::<C>(&mut queue, error);
-                Err(EIO)
+                Err(dead_device_error())
             }
         }
     }
@@ -146,11 +153,21 @@ impl<'bound> Commands<'bound> {
         command: &C,
     ) -> Result<Result<C::Reply, Status>> {
         self.write(Register::COMMAND_DOORBELL, ring.submit(command))?;
-        let poll = || match ring.outcome::<C>() {
-            None if self.state()? != DeviceState::RUNNING => Err(EIO),
-            outcome => Ok(outcome),
-        };
-        read_poll_timeout(poll, Option::is_some, POLL_INTERVAL, TIMEOUT)?.ok_or(EIO)
+        let mut waited = Delta::ZERO;
+        loop {
+            if let Some(outcome) = ring.outcome::<C>() {
+                return Ok(outcome);
+            }
+            if waited > TIMEOUT {
+                return Err(ETIMEDOUT);
+            }
+            let start = Instant::<Monotonic>::now();
+            if self.state()? != DeviceState::RUNNING {
+                return Err(EIO);
+            }
+            fsleep(POLL_INTERVAL);
+            waited += start.elapsed().min(LONGEST_POLL);
+        }
     }
 
     fn stop_after<C: Command>(&self, queue: &mut Queue, error: Error) {
@@ -180,13 +197,26 @@ impl<'bound> Commands<'bound> {
             cause,
             fault.unwrap_or("no answer")
         );
-        // A device that does not answer a reset is gone, and does no DMA either.
-        self.reset().ok();
+        self.end_dma(Register::RESET);
+    }
+
+    /// Stops the device with its objects in place, because the machine is going down.
+    pub(crate) fn shut_down(&self) {
+        let mut queue = self.queue.lock();
+        queue.stopped = true;
+        self.end_dma(Register::SHUTDOWN);
+    }
+
+    fn end_dma(&self, reset: Register) {
+        // The reset fails if the device is gone, or if its registers are not decoded.
+        self.reset(reset).ok();
+        rdma::set_bus_master(self.function, false);
         self.pages.mark_dead();
     }
 
-    fn reset(&self) -> Result {
-        self.write(Register::RESET, 1)?;
+    /// `register` is `RESET` or `SHUTDOWN`.
+    fn reset(&self, register: Register) -> Result {
+        self.write(register, 1)?;
         // The read does not pass the write, so the reset is over when it returns.
         (self.state()? == DeviceState::READY)
             .then_some(())
@@ -206,7 +236,18 @@ impl<'bound> Commands<'bound> {
 
 impl Drop for Commands<'_> {
     fn drop(&mut self) {
-        self.reset().ok();
+        self.end_dma(Register::RESET);
+    }
+}
+
+/// How a verb fails because the device is dead. Processes get `EIO`. The kernel's own threads get an
+/// error that counts as temporary: if `EIO` ends an attempt to reconnect, SunRPC fails every request
+/// that is waiting, even on a hard NFS mount.
+pub(crate) fn dead_device_error() -> Error {
+    if current!().mm().is_some() {
+        EIO
+    } else {
+        ECONNABORTED
     }
 }
 

@@ -14,9 +14,10 @@ use crate::{
         command::{
             ClosePage, ContextKind, DeviceCounters, DeviceInfo, Features, LinkLayer, ModifyPort,
             PortInfo, PortState, ProcessMad, QueryClock, QueryCounters, QueryDevice, QueryPort,
-            SetGid,
+            SetGid, SetNetdev,
         },
-        limits::{FIRST_KEY, FIRST_QP, FIRST_SRQ, GIDS, MAX_PORTS, MAX_RENDEZVOUS_BYTES, MAX_TAGS},
+        ids::Mac,
+        limits::{FIRST_KEY, FIRST_QP, FIRST_SRQ, MAX_PORTS, MAX_RENDEZVOUS_BYTES, MAX_TAGS},
         mad::{is_for_agent, MAD_BYTES},
         pci::{DEVICE_ABI_VERSION, DEVICE_MEMORY_BYTES},
         qp::Path,
@@ -35,7 +36,7 @@ use crate::{
     mr::Region,
     mw::Window,
     qp::QueuePair,
-    rdma::{self, Caller, CounterName, DeviceAttr, Health, PathAttr, PortAttr},
+    rdma::{self, Caller, CounterName, DeviceAttr, Health, NetdevAttr, PathAttr, PortAttr},
     srq::SharedQueue,
     tables::ContextTable,
 };
@@ -44,6 +45,12 @@ use crate::{
 const ACK_DELAY: u8 = 15;
 /// The device's clock counts nanoseconds.
 const CLOCK_KHZ: u64 = 1_000_000;
+/// A port without a netdev is down, and has its permanent address and the MTU of 4096 bytes.
+const NO_NETDEV: NetdevAttr = NetdevAttr {
+    is_up: false,
+    mac: [0; 6],
+    mtu: 5,
+};
 
 pub(crate) struct Hca<'bound> {
     /// Dropping this resets the device, so it comes before all memory that the device uses.
@@ -67,6 +74,13 @@ impl<'bound> Hca<'bound> {
     pub(crate) fn start(function: &'bound pci::Device<Bound>, vectors: usize) -> Result<Self> {
         let commands = Commands::start(function)?;
         let info = commands.run(&QueryDevice::default())?;
+        if info.gids == 0 || info.pkeys == 0 {
+            dev_err!(
+                function,
+                "the device is older than this driver: update vhca on the host\n"
+            );
+            return Err(ENODEV);
+        }
         let hca = Self {
             doorbell: KernelDoorbell::open(&commands)?,
             commands,
@@ -156,7 +170,8 @@ impl<'bound> rdma::Device for Hca<'bound> {
             description: zerocopy::transmute!(self.info.description),
             ports: self.info.ports,
             is_ethernet: self.info.link_layer == LinkLayer::ETHERNET,
-            ethernet_gids: GIDS as u16,
+            gids: self.info.gids,
+            pkeys: self.info.pkeys.into(),
             max_fast_pages: MAX_FAST_PAGES,
             max_groups: self.info.max_groups,
             max_group_qps: self.info.max_group_qps,
@@ -230,6 +245,18 @@ impl<'bound> rdma::Device for Hca<'bound> {
             .map(drop)
     }
 
+    fn set_netdev(&self, port: u32, netdev: Option<NetdevAttr>) {
+        let NetdevAttr { is_up, mac, mtu } = netdev.unwrap_or(NO_NETDEV);
+        // A device that refuses would go on sending through a port that should be down.
+        self.commands.insist(&SetNetdev {
+            port,
+            mac: Mac(mac),
+            up: is_up.into(),
+            mtu,
+            reserved: 0,
+        });
+    }
+
     fn modify_port(&self, port: u32, set: u32, clear: u32) -> Result {
         self.commands
             .run_if_alive(&ModifyPort {
@@ -291,5 +318,9 @@ impl<'bound> rdma::Device for Hca<'bound> {
         } else {
             Health::Dead
         }
+    }
+
+    fn shut_down(&self) {
+        self.commands.shut_down();
     }
 }

@@ -70,10 +70,10 @@ impl rdma::Driver for Vhca {
     }
 }
 
-kernel::module_pci_driver! {
-    type: rdma::Adapter<Vhca>,
+kernel::module_driver!(<T>, rdma::Adapter<T>, {
+    type: Vhca,
     name: "vhca",
     authors: ["The vhca project"],
     description: "vhca virtual InfiniBand adapter",
     license: "GPL v2",
-}
+});

@@ -17,16 +17,17 @@ use crate::{
     abi::{
         command::CreateQp,
         ids::Key,
-        qp::QpState,
+        qp::{Path, QpState, Transport},
         ring::{QpCapacity, QpPlan, RecvRing, Segment, SendRequest, SendRing},
         wqe::{AtomicOperands, Registration, SendFlags, SendOpcode},
     },
+    commands::dead_device_error,
     hca::Hca,
     rdma::{Operation, QpInit, QpToken, QpType, RecvWr, Remote, SendWr},
 };
 
-/// A ring, and whether the QP's state allows posting to it.
-type Queue<R> = Pin<KBox<SpinLockIrq<(R, bool)>>>;
+/// A ring, and the state that its QP was last modified to.
+type Queue<R> = Pin<KBox<SpinLockIrq<(R, QpState)>>>;
 
 pub(crate) struct KernelQp {
     send: Queue<SendRing<QueueMemory>>,
@@ -34,11 +35,12 @@ pub(crate) struct KernelQp {
     recv: Option<Queue<RecvRing<QueueMemory>>>,
     attachments: [Attachment; 2],
     signal_all: bool,
+    is_datagram: bool,
     is_management: bool,
 }
 
 fn queue<R>(ring: R) -> Result<Queue<R>> {
-    let closed = (ring, false);
+    let closed = (ring, QpState::RESET);
     KBox::pin_init(new_spinlock_irq!(closed), GFP_KERNEL)
 }
 
@@ -96,6 +98,7 @@ impl KernelQp {
                 .transpose()?,
             attachments: [send, recv],
             signal_all: init.signal_all,
+            is_datagram: command.transport == Transport::UD,
             is_management: matches!(init.kind, QpType::Subnet | QpType::General),
         })
     }
@@ -105,17 +108,22 @@ impl KernelQp {
         doorbell: &KernelDoorbell<'_>,
         mut requests: impl Iterator<Item = Result<SendWr<'a, Hca<'bound>>>>,
     ) -> Result {
-        // ib_mad waits for an answer even to a flushed request, and the unbind waits for ib_mad.
-        if self.is_management && doorbell.is_dead() {
-            return Err(EIO);
-        }
-        let (ring, open) = &mut *self.send.lock();
-        // Other QPs of a dead device are in error, so they take requests, and polling flushes them.
-        if !*open && !doorbell.is_dead() {
+        let (ring, state) = &mut *self.send.lock();
+        // The QPs of a dead device are in error, so they take requests, and polling flushes them.
+        let is_dead = doorbell.is_dead();
+        let will_flush = is_dead || *state == QpState::ERROR;
+        if !will_flush && !matches!(*state, QpState::RTS | QpState::SQD) {
             return Err(EINVAL);
         }
         let outcome = requests.try_for_each(|wr| {
             let wr = wr?;
+            if is_dead && self.is_management && !dead_device_takes(&wr.operation) {
+                return Err(dead_device_error());
+            }
+            let request = match wr.operation {
+                Operation::Write { .. } if self.is_datagram && will_flush => flushed_datagram(),
+                operation => request(operation)?,
+            };
             let flags = SendFlags::SIGNALLED.when(wr.signalled || self.signal_all)
                 | SendFlags::SOLICITED.when(wr.solicited)
                 | SendFlags::FENCE.when(wr.fence);
@@ -123,7 +131,7 @@ impl KernelQp {
                 &SendRequest {
                     id: wr.id,
                     flags,
-                    ..request(wr.operation)?
+                    ..request
                 },
                 entries(wr.list, &mut List::default())?,
             )
@@ -140,9 +148,10 @@ impl KernelQp {
         doorbell: &KernelDoorbell<'_>,
         mut requests: impl Iterator<Item = RecvWr<'a>>,
     ) -> Result {
-        let (ring, true) = &mut *self.recv.as_ref().ok_or(EINVAL)?.lock() else {
+        let (ring, state) = &mut *self.recv.as_ref().ok_or(EINVAL)?.lock();
+        if *state == QpState::RESET {
             return Err(EINVAL);
-        };
+        }
         let outcome = requests.try_for_each(|wr| {
             ring.post(wr.id, entries(wr.list, &mut List::default())?)
                 .map_err(errno)
@@ -161,19 +170,39 @@ impl KernelQp {
         }
         {
             // The two locks are of one class, so they must not nest.
-            let (ring, open) = &mut *self.send.lock();
-            *open = matches!(state, QpState::RTS | QpState::SQD | QpState::ERROR);
+            let (ring, known) = &mut *self.send.lock();
+            *known = state;
             if reset {
                 ring.reset();
             }
         }
         if let Some(recv) = &self.recv {
-            let (ring, open) = &mut *recv.lock();
-            *open = !reset;
+            let (ring, known) = &mut *recv.lock();
+            *known = state;
             if reset {
                 ring.reset();
             }
         }
+    }
+}
+
+/// Whether a management QP of a dead device takes this MAD, or fails its post at once.
+///
+/// ib_mad waits for the response even to a flushed MAD, and retries it, and recovery waits for
+/// ib_mad's clients. So a dead device refuses MADs. But if the first post of a DREQ fails, ib_cm never
+/// reports the disconnection, for which NFS/RDMA then waits for ever. ib_cm gives each message an AH of
+/// its own, so this takes the first MAD of an AH. Its retry is refused, and ib_cm reports a timeout.
+fn dead_device_takes(operation: &Operation<'_, Hca<'_>>) -> bool {
+    matches!(operation, Operation::Send { to: Some(peer), .. } if peer.is_first_use)
+}
+
+/// What a UD QP in the error state gets in place of a request that UD does not have. `ib_drain_sq`
+/// posts an RDMA WRITE whatever the QP's type, and needs only its flush.
+fn flushed_datagram() -> SendRequest {
+    SendRequest {
+        opcode: SendOpcode::SEND,
+        segment: Segment::Datagram(Path::default()),
+        ..Default::default()
     }
 }
 

@@ -4,11 +4,10 @@
 
 use kernel::prelude::*;
 
-use super::{bindings as c, partners::Partner};
+use super::bindings as c;
 
-/// On InfiniBand only the first entry is filled. The rest is room for alias GUIDs, as on any port.
-pub(super) const GID_TABLE_LENGTH: c_int = 8;
-pub(super) const PKEY_TABLE_LENGTH: u16 = 32;
+/// The most entries of a P_Key table that a [`PortAttr`] holds.
+const MAX_PKEYS: usize = 32;
 pub(super) const MAD_BYTES: usize = 256;
 
 /// The name of one of a driver's counters.
@@ -32,8 +31,10 @@ pub(crate) struct DeviceAttr {
     pub(crate) ports: u8,
     /// Its ports speak RoCEv2.
     pub(crate) is_ethernet: bool,
-    /// The entries in the GID table of such a port.
-    pub(crate) ethernet_gids: u16,
+    /// The entries in each port's GID table. On InfiniBand only the first is filled.
+    pub(crate) gids: u16,
+    /// The entries in each port's P_Key table.
+    pub(crate) pkeys: u16,
     pub(crate) vendor_id: u32,
     pub(crate) part_id: u32,
     pub(crate) hardware_version: u32,
@@ -70,22 +71,14 @@ pub(crate) struct DeviceAttr {
 
 impl DeviceAttr {
     pub(super) fn port_to_c(&self) -> c::ib_port_immutable {
-        let (core_cap_flags, gid_tbl_len, pkeys) = if self.is_ethernet {
-            (
-                c::RDMA_CORE_PORT_IBA_ROCE_UDP_ENCAP,
-                self.ethernet_gids.into(),
-                1,
-            )
+        let core_cap_flags = if self.is_ethernet {
+            c::RDMA_CORE_PORT_IBA_ROCE_UDP_ENCAP
         } else {
-            (
-                c::RDMA_CORE_PORT_IBA_IB,
-                GID_TABLE_LENGTH,
-                PKEY_TABLE_LENGTH,
-            )
+            c::RDMA_CORE_PORT_IBA_IB
         };
         c::ib_port_immutable {
-            pkey_tbl_len: pkeys.into(),
-            gid_tbl_len,
+            pkey_tbl_len: self.pkeys.into(),
+            gid_tbl_len: self.gids.into(),
             core_cap_flags,
             max_mad_size: MAD_BYTES as u32,
         }
@@ -186,7 +179,7 @@ impl DeviceAttr {
             max_mcast_grp: self.max_groups,
             max_mcast_qp_attach: self.max_group_qps,
             max_total_mcast_qp_attach: self.max_groups.saturating_mul(self.max_group_qps),
-            max_pkeys: self.port_to_c().pkey_tbl_len as u16,
+            max_pkeys: self.pkeys,
             local_ca_ack_delay: self.ack_delay,
             ..Default::default()
         }
@@ -198,8 +191,9 @@ pub(crate) struct PortAttr {
     pub(crate) state: u8,
     pub(crate) lid: u16,
     pub(crate) gid: [u8; 16],
+    /// On Ethernet, the permanent address by which its netdev is found.
     pub(crate) mac: [u8; 6],
-    pub(crate) pkeys: [u16; PKEY_TABLE_LENGTH as usize],
+    pub(crate) pkeys: [u16; MAX_PKEYS],
     pub(crate) physical_state: u8,
     pub(crate) lmc: u8,
     pub(crate) sm_lid: u16,
@@ -215,19 +209,7 @@ pub(crate) struct PortAttr {
 }
 
 impl PortAttr {
-    /// An Ethernet port works only as far as its interface does.
-    pub(super) fn limit_to(&mut self, partner: Option<Partner>) {
-        if !partner.as_ref().is_some_and(Partner::is_up) {
-            self.state = c::IB_PORT_DOWN as u8;
-            self.physical_state = c::IB_PORT_PHYS_STATE_DISABLED as u8;
-        }
-        if let Some(partner) = partner {
-            self.mtu = self.mtu.min(partner.mtu().max(c::IB_MTU_256) as u8);
-        }
-    }
-
     pub(super) fn to_c(&self, device: &DeviceAttr) -> c::ib_port_attr {
-        let tables = device.port_to_c();
         let mut attr = c::ib_port_attr {
             state: self.state.into(),
             phys_state: self.physical_state,
@@ -244,14 +226,23 @@ impl PortAttr {
             active_width: self.width,
             active_speed: self.speed,
             qkey_viol_cntr: self.qkey_violations,
-            gid_tbl_len: tables.gid_tbl_len,
-            pkey_tbl_len: tables.pkey_tbl_len as u16,
+            gid_tbl_len: device.gids.into(),
+            pkey_tbl_len: device.pkeys,
             max_vl_num: 1,
             ..Default::default()
         };
         attr.set_ip_gids(device.is_ethernet.into());
         attr
     }
+}
+
+/// The state of an Ethernet port's netdev.
+pub(crate) struct NetdevAttr {
+    /// It is running, and has a carrier.
+    pub(crate) is_up: bool,
+    pub(crate) mac: [u8; 6],
+    /// InfiniBand's code for the largest MTU whose packets fit its frames, or else for the smallest.
+    pub(crate) mtu: u8,
 }
 
 /// The size and the limit of an SRQ.

@@ -92,6 +92,11 @@ const u8 *rdma_helper_netdev_permanent_address(const struct net_device *netdev)
 	return netdev->perm_addr;
 }
 
+const u8 *rdma_helper_netdev_address(const struct net_device *netdev)
+{
+	return netdev->dev_addr;
+}
+
 enum ib_port_state rdma_helper_netdev_state(struct net_device *netdev)
 {
 	return ib_get_curr_port_state(netdev);
@@ -120,6 +125,21 @@ void rdma_helper_queue_work(struct delayed_work *work, unsigned int milliseconds
 void rdma_helper_hurry_work(struct delayed_work *work)
 {
 	mod_delayed_work(system_dfl_wq, work, 0);
+}
+
+void rdma_helper_device_lock(struct device *device)
+{
+	device_lock(device);
+}
+
+bool rdma_helper_device_trylock(struct device *device)
+{
+	return device_trylock(device);
+}
+
+void rdma_helper_device_unlock(struct device *device)
+{
+	device_unlock(device);
 }
 
 void rdma_helper_bh_disable(void)

@@ -37,12 +37,16 @@ int rdma_helper_mmap_read_only(struct ib_ucontext *context, struct vm_area_struc
 			       const void *page, struct rdma_user_mmap_entry *entry);
 struct net_device *rdma_helper_notifier_netdev(void *info);
 const u8 *rdma_helper_netdev_permanent_address(const struct net_device *netdev);
+const u8 *rdma_helper_netdev_address(const struct net_device *netdev);
 enum ib_port_state rdma_helper_netdev_state(struct net_device *netdev);
 enum ib_mtu rdma_helper_netdev_mtu(const struct net_device *netdev);
 void rdma_helper_netdev_put(struct net_device *netdev);
 void rdma_helper_init_work(struct delayed_work *work, work_func_t function);
 void rdma_helper_queue_work(struct delayed_work *work, unsigned int milliseconds);
 void rdma_helper_hurry_work(struct delayed_work *work);
+void rdma_helper_device_lock(struct device *device);
+bool rdma_helper_device_trylock(struct device *device);
+void rdma_helper_device_unlock(struct device *device);
 void rdma_helper_bh_disable(void);
 void rdma_helper_bh_enable(void);
 bool rdma_helper_start_module_thread(int (*function)(void *), void *data);

@@ -19,6 +19,7 @@ mod paging;
 mod partners;
 mod pci;
 mod qp_attr;
+mod recovery;
 mod registration;
 mod umem;
 mod user;
@@ -29,11 +30,11 @@ mod workers;
 
 pub(crate) use self::{
     access::Access,
-    attr::{CounterName, DeviceAttr, PortAttr, SrqAttr},
+    attr::{CounterName, DeviceAttr, NetdevAttr, PortAttr, SrqAttr},
     events::{Events, PortEvent, QpEvent, SrqEvent},
     mapping::Mapping,
     paging::{AddressSpace, Demand, Mirror, Revoke},
-    pci::{Adapter, Driver},
+    pci::{set_bus_master, Adapter, Driver},
     qp_attr::{GlobalRoute, PathAttr, QpAttr, QpCapacity, QpInit, QpState, QpType},
     umem::{Umem, UserRange},
     user::Caller,

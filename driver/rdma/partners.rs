@@ -3,13 +3,13 @@
 //! Pairing each Ethernet port with the network interface that has its address.
 //!
 //! Another driver owns that interface. ib_core fills the port's GID table from it, and finds
-//! neighbours through it.
+//! neighbours through it. The device is told of every change to its state, MTU and MAC address.
 
 use core::ptr::{self, NonNull};
 
 use kernel::{bindings::net_device, error::to_result, prelude::*, types::Opaque};
 
-use super::{bindings as c, object::Object};
+use super::{bindings as c, object::Object, registration::Shared, Device, NetdevAttr};
 
 struct Ports {
     device: *mut c::ib_device,
@@ -27,13 +27,20 @@ pub(super) struct Partners(Pin<KBox<Object<c::notifier_block, Ports>>>);
 impl Partners {
     /// # Safety
     ///
-    /// `device` must have a port for each address, and stay allocated until the result is dropped.
-    pub(super) unsafe fn watch(
+    /// `device` must have a port for each address, and stay allocated with a `Shared<D>` behind it
+    /// until the result is dropped.
+    pub(super) unsafe fn watch<D: Device>(
         device: *mut c::ib_device,
         addresses: KVec<[u8; 6]>,
     ) -> Result<Self> {
+        // SAFETY: The caller's promise.
+        let shared = unsafe { Object::<_, Shared<D>>::get(device) };
+        // A port whose netdev does not exist gets no event.
+        for (port, _) in (1..).zip(&addresses) {
+            shared.device.set_netdev(port, None);
+        }
         let core = Opaque::new(c::notifier_block {
-            notifier_call: Some(notify),
+            notifier_call: Some(notify::<D>),
             ..Default::default()
         });
         let object = KBox::pin(
@@ -59,8 +66,8 @@ impl Drop for Partners {
 
 /// # Safety
 ///
-/// `block` must be that of [`Partners`], and `info` that of an interface's event.
-unsafe extern "C" fn notify(
+/// `block` must be that of [`Partners`] for `D`, and `info` that of an interface's event.
+unsafe extern "C" fn notify<D: Device>(
     block: *mut c::notifier_block,
     event: c_ulong,
     info: *mut c_void,
@@ -79,19 +86,27 @@ unsafe extern "C" fn notify(
     let Some((port, _)) = (1..).zip(&ports.addresses).find(|port| *port.1 == address) else {
         return DONE;
     };
-    // SAFETY: The device is allocated and has that port, by the invariant. Notifiers take turns.
-    unsafe {
-        let current = Partner::of(ports.device, port).map(|partner| partner.0.as_ptr());
-        match event as u32 {
-            c::NETDEV_REGISTER if current.is_none() => {
-                c::ib_device_set_netdev(ports.device, interface, port)
-            }
-            c::NETDEV_UNREGISTER if current == Some(interface) => {
-                c::ib_device_set_netdev(ports.device, ptr::null_mut(), port)
-            }
-            _ => 0,
-        };
-    }
+    // SAFETY: The device is allocated, by the invariant.
+    let current = unsafe { Partner::of(ports.device, port) };
+    let current = current.map(|partner| partner.0.as_ptr());
+    let partner = match event as u32 {
+        c::NETDEV_REGISTER if current.is_none() => interface,
+        _ if current != Some(interface) => return DONE,
+        c::NETDEV_UNREGISTER => ptr::null_mut(),
+        c::NETDEV_UP
+        | c::NETDEV_DOWN
+        | c::NETDEV_CHANGE
+        | c::NETDEV_CHANGEMTU
+        | c::NETDEV_CHANGEADDR => interface,
+        _ => return DONE,
+    };
+    // SAFETY: The device is allocated and has that port, by the invariant. The interface lives for the call.
+    unsafe { c::ib_device_set_netdev(ports.device, partner, port) };
+    // SAFETY: The device is allocated, by the invariant.
+    let attributes = unsafe { Partner::of(ports.device, port) }.map(|partner| partner.attributes());
+    // SAFETY: The promise to `Partners::watch`.
+    let shared = unsafe { Object::<_, Shared<D>>::get(ports.device) };
+    shared.device.set_netdev(port, attributes);
     DONE
 }
 
@@ -100,27 +115,35 @@ unsafe extern "C" fn notify(
 /// # Invariants
 ///
 /// It owns a reference to the interface.
-pub(super) struct Partner(NonNull<net_device>);
+struct Partner(NonNull<net_device>);
 
 impl Partner {
     /// # Safety
     ///
     /// `device` must be allocated.
-    pub(super) unsafe fn of(device: *mut c::ib_device, port: u32) -> Option<Self> {
+    unsafe fn of(device: *mut c::ib_device, port: u32) -> Option<Self> {
         // SAFETY: The caller's promise.
         // INVARIANT: The call takes a reference.
         NonNull::new(unsafe { c::ib_device_get_netdev(device, port) }).map(Self)
     }
 
-    pub(super) fn is_up(&self) -> bool {
-        // SAFETY: The invariant.
-        unsafe { c::rdma_helper_netdev_state(self.0.as_ptr()) == c::IB_PORT_ACTIVE }
-    }
-
-    /// The code of the largest MTU whose packets fit its frames, or zero.
-    pub(super) fn mtu(&self) -> c::ib_mtu {
-        // SAFETY: The invariant.
-        unsafe { c::rdma_helper_netdev_mtu(self.0.as_ptr()) }
+    fn attributes(&self) -> NetdevAttr {
+        let netdev = self.0.as_ptr();
+        // SAFETY: The interface is alive, by the invariant.
+        let state = unsafe { c::rdma_helper_netdev_state(netdev) };
+        // SAFETY: The interface is alive, by the invariant.
+        let mtu = unsafe { c::rdma_helper_netdev_mtu(netdev) };
+        // SAFETY: The interface is alive, and every interface has room for an Ethernet address.
+        let mac = unsafe {
+            c::rdma_helper_netdev_address(netdev)
+                .cast::<[u8; 6]>()
+                .read()
+        };
+        NetdevAttr {
+            is_up: state == c::IB_PORT_ACTIVE,
+            mac,
+            mtu: mtu.max(c::IB_MTU_256) as u8,
+        }
     }
 }
 

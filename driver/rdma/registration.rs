@@ -84,8 +84,8 @@ impl<D: Device> Registration<D> {
                     GFP_KERNEL,
                 )?;
             }
-            // SAFETY: The device has these ports, and `drop` frees it after the partners.
-            this.partners = Some(unsafe { Partners::watch(ib, addresses) }?);
+            // SAFETY: The device has these ports, and `drop` frees it and its data after the partners.
+            this.partners = Some(unsafe { Partners::watch::<D>(ib, addresses) }?);
         }
         // SAFETY: The device is complete, and the caller promises that `parent` outlives it.
         to_result(unsafe { c::ib_register_device(ib, D::NAME.as_char_ptr(), parent) })?;

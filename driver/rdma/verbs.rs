@@ -9,8 +9,8 @@
 use kernel::{prelude::*, sync::Arc};
 
 use super::{
-    Access, Caller, Completion, CounterName, Demand, DeviceAttr, Events, Mapping, PathAttr,
-    PortAttr, QpAttr, QpInit, QpToken, RecvWr, SendWr, Sge, SrqAttr, UserRange, Workers,
+    Access, Caller, Completion, CounterName, Demand, DeviceAttr, Events, Mapping, NetdevAttr,
+    PathAttr, PortAttr, QpAttr, QpInit, QpToken, RecvWr, SendWr, Sge, SrqAttr, UserRange, Workers,
 };
 
 /// A channel adapter, on InfiniBand or on Ethernet.
@@ -44,6 +44,10 @@ pub(crate) trait Device: Send + Sync + Sized {
     /// Gives an entry of an Ethernet port's GID table an address and a VLAN, or empties it.
     fn set_gid(&self, port: u32, index: u16, entry: Option<([u8; 16], u16)>) -> Result;
 
+    /// Makes an Ethernet port follow its netdev, in what it does and what it reports. The device
+    /// raises the port's events. It is called under the RTNL lock.
+    fn set_netdev(&self, port: u32, netdev: Option<NetdevAttr>);
+
     /// Changes the port's capability mask.
     fn modify_port(&self, port: u32, set: u32, clear: u32) -> Result;
 
@@ -63,8 +67,11 @@ pub(crate) trait Device: Send + Sync + Sized {
     fn work(&self);
 
     /// Asks the device. Once it is found dead, it must do no more DMA, let its QPs enter the error
-    /// state, and flush their requests. It is then unbound and probed again.
+    /// state, and flush their requests. It is then dropped and probed again.
     fn check_health(&self) -> Health;
+
+    /// Ends all DMA, because the machine is going down. The device then counts as dead.
+    fn shut_down(&self);
 }
 
 /// Whether a device works.

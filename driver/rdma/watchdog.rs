@@ -1,38 +1,34 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Noticing that a device has failed, and bringing it back.
+//! Noticing that a device has failed.
 //!
-//! A device that is gone raises no interrupt, so it is also asked at intervals. A dead one is
-//! unbound and probed again, which resets it. Until the unbind is over, its clients get the events
-//! that they need to drain their queues.
+//! A device that is gone raises no interrupt, so it is also asked at intervals. A dead one is handed
+//! to [`Recovery`]. Until that has unregistered it, its clients get the events that they need to
+//! drain their queues.
 
 use kernel::{
-    device::{self, Bound},
     prelude::*,
     sync::{
         atomic::{Atomic, Relaxed},
         Arc,
     },
-    time::{delay::fsleep, Delta},
     types::Opaque,
 };
 
-use super::{bindings as c, object::Object, registration::Shared, Device, Health};
+use super::{
+    bindings as c, object::Object, recovery::Recovery, registration::Shared, Device, Health,
+};
 
 const CHECK_INTERVAL_MS: c_uint = 1000;
 const FLUSH_INTERVAL_MS: c_uint = 4;
 
-/// The unbind discards the events that programs have not read by then.
-const GRACE_MS: i64 = 200;
-
 const PROBING: u32 = 0;
 const WATCHING: u32 = 1;
-const UNBINDING: u32 = 2;
-const DEAD: u32 = 3;
+const DEAD: u32 = 2;
 
-struct State<'bound, D> {
+struct State<D> {
     shared: Shared<D>,
-    parent: &'bound device::Device<Bound>,
+    recovery: Recovery,
     vectors: usize,
     phase: Atomic<u32>,
 }
@@ -42,14 +38,14 @@ struct State<'bound, D> {
 /// # Invariants
 ///
 /// The work is initialized, and its function is [`watch`] for this `D`.
-pub(super) struct Alarm<'bound, D>(Arc<Object<c::delayed_work, State<'bound, D>>>);
+pub(super) struct Alarm<D>(Arc<Object<c::delayed_work, State<D>>>);
 
-// SAFETY: Any task may queue a work, and the state is `Send` and `Sync`.
-unsafe impl<D: Device> Send for Alarm<'_, D> {}
+// SAFETY: Any task may queue a work, such as that of `recovery`. The rest is `Send` and `Sync`.
+unsafe impl<D: Device> Send for Alarm<D> {}
 // SAFETY: As for `Send`.
-unsafe impl<D: Device> Sync for Alarm<'_, D> {}
+unsafe impl<D: Device> Sync for Alarm<D> {}
 
-impl<D: Device> Alarm<'_, D> {
+impl<D: Device> Alarm<D> {
     /// Handles a vector's events, and has the device looked at if they say that it is dead.
     pub(super) fn interrupt(&self, vector: usize) {
         let Shared {
@@ -65,20 +61,21 @@ impl<D: Device> Alarm<'_, D> {
 }
 
 /// Watches a device until it is dropped.
-pub(super) struct Watchdog<'bound, D: Device>(Alarm<'bound, D>);
+pub(super) struct Watchdog<D: Device>(Alarm<D>);
 
-impl<'bound, D: Device> Watchdog<'bound, D> {
+impl<D: Device> Watchdog<D> {
     /// # Safety
     ///
-    /// The result must be dropped before `'bound` ends. `shared`'s events must be for `D`'s objects.
+    /// The result must be dropped while what `D` borrows still lives. `shared`'s events must be for
+    /// `D`'s objects.
     pub(super) unsafe fn start(
-        parent: &'bound device::Device<Bound>,
         shared: Shared<D>,
         vectors: usize,
+        recovery: Recovery,
     ) -> Result<Self> {
         let data = State {
             shared,
-            parent,
+            recovery,
             vectors,
             phase: Atomic::new(PROBING),
         };
@@ -98,12 +95,12 @@ impl<'bound, D: Device> Watchdog<'bound, D> {
         Ok(Self(Alarm(object)))
     }
 
-    pub(super) fn alarm(&self) -> Alarm<'bound, D> {
+    pub(super) fn alarm(&self) -> Alarm<D> {
         Alarm(self.0 .0.clone())
     }
 
-    /// From now on a failure brings a new probe. One before fails this probe, or a lasting fault
-    /// would never let the probes end.
+    /// From now on a failure brings a recovery. An earlier one fails the probe, since recovering
+    /// instead would loop for ever on a permanent error.
     pub(super) fn finish_probe(&self) -> Result {
         let phase = &self.0 .0.data.phase;
         phase
@@ -111,14 +108,9 @@ impl<'bound, D: Device> Watchdog<'bound, D> {
             .map(drop)
             .map_err(|_| EIO)
     }
-
-    /// From now on a failure brings no new probe.
-    pub(super) fn expect_unbind(&self) {
-        let _ = self.0 .0.data.phase.cmpxchg(WATCHING, UNBINDING, Relaxed);
-    }
 }
 
-impl<D: Device> Drop for Watchdog<'_, D> {
+impl<D: Device> Drop for Watchdog<D> {
     fn drop(&mut self) {
         // SAFETY: The work is initialized, by the invariant.
         unsafe { c::disable_delayed_work_sync(self.0 .0.core.get()) };
@@ -133,10 +125,10 @@ unsafe extern "C" fn watch<D: Device>(work: *mut c::work_struct) {
     // SAFETY: A delayed work begins with its work, and the watchdog's drop waits for this call.
     let State {
         shared,
-        parent,
+        recovery,
         vectors,
         phase,
-    } = unsafe { Object::<_, State<'_, D>>::get(work) };
+    } = unsafe { Object::<_, State<D>>::get(work) };
     let Shared {
         device,
         events,
@@ -160,7 +152,7 @@ unsafe extern "C" fn watch<D: Device>(work: *mut c::work_struct) {
                 unsafe { events.report_flushes::<D>() };
             });
             if before == WATCHING {
-                probe_again(parent);
+                recovery.request();
             }
             FLUSH_INTERVAL_MS
         }
@@ -176,32 +168,4 @@ fn as_if_interrupted(report: impl FnOnce()) {
     report();
     // SAFETY: As above.
     unsafe { c::rdma_helper_bh_enable() };
-}
-
-/// The unbind waits for the watchdog, so it needs a thread of its own.
-fn probe_again(parent: &device::Device<Bound>) {
-    /// # Safety
-    ///
-    /// The thread must own a reference to `device`, and one to this module.
-    unsafe extern "C" fn run(device: *mut c_void) -> c_int {
-        fsleep(Delta::from_millis(GRACE_MS));
-        // SAFETY: The caller's promise. The probe reports its own failure.
-        unsafe {
-            c::device_reprobe(device.cast());
-            kernel::bindings::put_device(device.cast());
-            c::rdma_helper_leave_module_thread()
-        }
-    }
-
-    let raw = core::ptr::from_ref(parent)
-        .cast::<kernel::bindings::device>()
-        .cast_mut();
-    // SAFETY: `Device` is a transparent wrapper. The thread gets its references, if it starts.
-    unsafe {
-        kernel::bindings::get_device(raw);
-        if !c::rdma_helper_start_module_thread(Some(run), raw.cast()) {
-            kernel::bindings::put_device(raw);
-            dev_err!(parent, "cannot probe the device again\n");
-        }
-    }
 }

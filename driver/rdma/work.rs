@@ -4,7 +4,10 @@
 //!
 //! iSER keeps requests and their lists in packed structures, so none is taken to be aligned.
 
-use core::marker::PhantomData;
+use core::{
+    marker::PhantomData,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+};
 
 use kernel::{prelude::*, sync::atomic::Atomic};
 
@@ -12,6 +15,14 @@ use super::{bindings as c, object::Object, Access, Device, PathAttr};
 
 /// What an address handle holds: a path, and the port that it begins at.
 pub(super) type AhData = (PathAttr, u8);
+
+/// The allocation of an address handle, which ib_core makes zeroed.
+#[repr(C)]
+pub(super) struct Ah {
+    object: Object<c::ib_ah, AhData>,
+    /// A request has named it.
+    was_used: AtomicBool,
+}
 
 /// An entry of a gather or scatter list, laid out as `struct ib_sge`.
 #[derive(zerocopy_derive::IntoBytes, zerocopy_derive::Immutable)]
@@ -38,6 +49,8 @@ pub(crate) struct Destination {
     pub(crate) qkey: u32,
     /// Only for QP1.
     pub(crate) pkey_index: u16,
+    /// No earlier request has named its address handle.
+    pub(crate) is_first_use: bool,
 }
 
 /// What a fast region has been mapped to.
@@ -203,7 +216,9 @@ unsafe fn operation<'a, D: Device>(
             c::IB_WR_SEND | c::IB_WR_SEND_WITH_IMM if is_datagram => {
                 let wr = wr.cast::<c::ib_ud_wr>().read_unaligned();
                 let &(path, _): &AhData = Object::try_get(wr.ah).ok_or(EINVAL)?;
+                let was_used = &(*wr.ah.cast::<Ah>()).was_used;
                 let to = Destination {
+                    is_first_use: !was_used.load(Relaxed) && !was_used.swap(true, Relaxed),
                     path,
                     qp: wr.remote_qpn,
                     qkey: wr.remote_qkey,

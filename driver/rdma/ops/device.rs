@@ -5,12 +5,7 @@
 use kernel::{error::to_result, prelude::*};
 
 use super::{
-    super::{
-        attr::{GID_TABLE_LENGTH, MAD_BYTES, PKEY_TABLE_LENGTH},
-        bindings as c,
-        partners::Partner,
-        Caller, Device,
-    },
+    super::{attr::MAD_BYTES, bindings as c, Caller, Device},
     shared, status,
 };
 
@@ -28,6 +23,16 @@ pub(super) fn install<D: Device>(table: &mut c::ib_device_ops) {
     table.get_link_layer = Some(get_link_layer::<D>);
     table.add_gid = Some(add_gid::<D>);
     table.del_gid = Some(del_gid::<D>);
+    table.report_port_event = Some(report_port_event);
+}
+
+/// Without this, ib_core reports a port as active when its netdev comes up, even if it has no link.
+/// The device knows both, and raises the events itself.
+extern "C" fn report_port_event(
+    _: *mut c::ib_device,
+    _: *mut kernel::bindings::net_device,
+    _event: c_ulong,
+) {
 }
 
 /// # Safety
@@ -78,11 +83,7 @@ unsafe extern "C" fn query_port<D: Device>(
     // SAFETY: Both pointers are valid, by the contract.
     status(|| unsafe {
         let ours = &shared::<D>(device).device;
-        let (whole, mut own) = (ours.attributes(), ours.query_port(port)?);
-        if whole.is_ethernet {
-            own.limit_to(Partner::of(device, port));
-        }
-        attr.write(own.to_c(&whole));
+        attr.write(ours.query_port(port)?.to_c(&ours.attributes()));
         Ok(())
     })
 }
@@ -96,15 +97,17 @@ unsafe extern "C" fn query_gid<D: Device>(
     index: c_int,
     gid: *mut c::ib_gid,
 ) -> c_int {
-    if !(0..GID_TABLE_LENGTH).contains(&index) {
-        return EINVAL.to_errno();
-    }
-    // SAFETY: Both pointers are valid, by the contract.
-    status(|| unsafe {
-        shared::<D>(device)
-            .device
-            .query_port(port)
-            .map(|port| (*gid).raw = if index == 0 { port.gid } else { [0; 16] })
+    // SAFETY: The pointer is valid, by the contract.
+    let ours = &unsafe { shared::<D>(device) }.device;
+    status(|| {
+        let raw = match index {
+            0 => ours.query_port(port)?.gid,
+            1.. if index < ours.attributes().gids.into() => [0; 16],
+            _ => return Err(EINVAL),
+        };
+        // SAFETY: The pointer is valid, by the contract.
+        unsafe { (*gid).raw = raw };
+        Ok(())
     })
 }
 
@@ -117,15 +120,17 @@ unsafe extern "C" fn query_pkey<D: Device>(
     index: u16,
     pkey: *mut u16,
 ) -> c_int {
-    if index >= PKEY_TABLE_LENGTH {
+    // SAFETY: The pointer is valid, by the contract.
+    let ours = &unsafe { shared::<D>(device) }.device;
+    if index >= ours.attributes().pkeys {
         return EINVAL.to_errno();
     }
-    // SAFETY: Both pointers are valid, by the contract.
-    status(|| unsafe {
-        shared::<D>(device)
-            .device
-            .query_port(port)
-            .map(|port| pkey.write(port.pkeys[usize::from(index)]))
+    status(|| {
+        let table = ours.query_port(port)?.pkeys;
+        let entry = *table.get(usize::from(index)).ok_or(EINVAL)?;
+        // SAFETY: The pointer is valid, by the contract.
+        unsafe { pkey.write(entry) };
+        Ok(())
     })
 }
 

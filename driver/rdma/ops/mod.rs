@@ -19,7 +19,7 @@ mod srq;
 
 use kernel::{error::from_result, prelude::*};
 
-use super::{bindings as c, object::Object, registration::Shared, Device};
+use super::{bindings as c, object::Object, registration::Shared, work::Ah, Device};
 
 pub(super) fn table<D: Device>(module: &'static ThisModule) -> c::ib_device_ops {
     let mut table = c::ib_device_ops {
@@ -40,6 +40,8 @@ pub(super) fn table<D: Device>(module: &'static ThisModule) -> c::ib_device_ops 
     memory::install::<D>(&mut table);
     qp::install::<D>(&mut table);
     srq::install::<D>(&mut table);
+    // The kernel's data path keeps a flag behind each address handle's data.
+    table.size_ib_ah = size_of::<Ah>();
     table
 }
 
