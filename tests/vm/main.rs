@@ -4,6 +4,7 @@
 
 mod cluster;
 mod command_line;
+mod disturbances;
 mod docs;
 mod driver;
 mod edit_loop;
@@ -15,6 +16,7 @@ mod host;
 mod hosts;
 mod library;
 mod model;
+mod netdev;
 mod observing;
 mod outputs;
 mod own_vm;
@@ -79,8 +81,11 @@ fn main() -> ExitCode {
         ("roce", rdma_core::trials()),
         ("roce", recipes::trials()),
         ("roce", roce::trials()),
+        ("roce", netdev::trials()),
         ("recovery", faults::trials()),
+        ("recovery", disturbances::trials()),
         ("recovery", recovery::trials()),
+        ("races", disturbances::slow_trials()),
         ("tools", edit_loop::trials()),
         ("tools", tutorial::trials()),
         ("tools", model::trials()),

@@ -38,11 +38,11 @@ pub fn trials() -> Vec<Trial> {
     usual.into_iter().chain(slow(rare)).chain([scribbling]).collect()
 }
 
-fn sh(cluster: &Cluster, script: &str) -> String {
+pub fn sh(cluster: &Cluster, script: &str) -> String {
     cluster.sh(&format!("{HELPERS}\n{script}"))
 }
 
-fn assert_works(cluster: &Cluster) {
+pub fn assert_works(cluster: &Cluster) {
     assert!(sh(cluster, "await_subnet; vhca-pair node1 ib_write_bw -F -n 320").contains(" 320 "));
     assert_eq!(cluster.sh(PINNED_PAGES), "0\n");
     cluster.vhca("fault --clear");
@@ -50,11 +50,11 @@ fn assert_works(cluster: &Cluster) {
 }
 
 /// The index of a node's ib0, which is new after each probe.
-fn probes(cluster: &Cluster, node: &str) -> String {
+pub fn probes(cluster: &Cluster, node: &str) -> String {
     cluster.sh(&format!("until ssh {node} cat /sys/class/net/ib0/ifindex 2>/dev/null; do :; done"))
 }
 
-fn await_probe(cluster: &Cluster, node: &str, before: &str) {
+pub fn await_probe(cluster: &Cluster, node: &str, before: &str) {
     eventually("the device is probed again", || probes(cluster, node) != before);
 }
 

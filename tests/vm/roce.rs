@@ -24,8 +24,12 @@ const LATENCIES: [&str; 4] = ["send_lat", "write_lat", "read_lat", "atomic_lat"]
 const PATIENCE: u8 = 17;
 const INTACT: &str = "982 cases intact\n";
 
+pub fn shape() -> Shape {
+    Shape::new("roce", "--nodes 3 --rxe-nodes 2")
+}
+
 pub fn trials() -> Vec<Trial> {
-    let shape = Shape::new("roce", "--nodes 3 --rxe-nodes 2");
+    let shape = shape();
     let usual = [
         crate::trial("roce::tshark_decodes_a_lossy_capture", capture),
         shape.trial("our_own_hcas_carry_every_byte_and_multicast", among_ourselves),
@@ -93,7 +97,7 @@ fn among_ourselves(cluster: &Cluster) {
     assert!(count(&links[1], "bytes") > 50 << 20 && count(&links[2], "bytes") == 0, "{links}");
 }
 
-fn rping(cluster: &Cluster, way: (&str, &str), address: &str) {
+pub fn rping(cluster: &Cluster, way: (&str, &str), address: &str) {
     let output = by_rdma_cm(
         cluster,
         way,
