@@ -3,7 +3,7 @@
 use std::{net::UdpSocket, os::unix::net::UnixListener};
 
 use anyhow::{Context, Result, bail};
-use vhca_fabric::{Addressing, Topology};
+use vhca_fabric::{Addressing, Key, Topology};
 use vhca_faults::Rule;
 use vhca_hca::Config;
 use vhca_profile::Profile;
@@ -13,7 +13,7 @@ use crate::{
     args::{BadOption, DeviceOptions, FabricOptions},
     files::Output,
     host::limits,
-    hosts,
+    hosts, key,
     observers::{self, Observer},
     profile,
     progress::say,
@@ -31,8 +31,8 @@ pub(crate) struct Breached(pub(crate) u64);
 pub(crate) struct DevicePlan {
     pub(crate) topology: Topology,
     config: Config,
-    /// This host's, if the topology has several.
-    socket: Option<UdpSocket>,
+    /// This host's, and the key of its links, if the topology has several.
+    socket: Option<(UdpSocket, Key)>,
     uplink: Option<TapDevice>,
     is_strict: bool,
     faults: Vec<Rule>,
@@ -88,7 +88,9 @@ impl DevicePlan {
         let probes = &options.probes;
         Ok(Self {
             config: options.config()?,
-            socket: hosts::take_place(&mut topology, fabric.host.as_deref())?,
+            socket: hosts::take_place(&mut topology, fabric.host.as_deref())?
+                .map(|socket| key::load(fabric.key_file.as_deref()).map(|key| (socket, key)))
+                .transpose()?,
             uplink: fabric.uplink.as_deref().map(open_tap).transpose()?,
             topology,
             is_strict: probes.strict,
@@ -135,7 +137,7 @@ impl DevicePlan {
         self.uplink.take().map(|tap| server.plug_tap(tap)).transpose()?;
         self.socket
             .take()
-            .map(|socket| server.join_hosts(socket))
+            .map(|(socket, key)| server.join_hosts(socket, key))
             .transpose()
             .context("cannot use this host's socket")?;
         Ok(Device {

@@ -82,7 +82,8 @@ pub(crate) fn describe(unready: &[HostStatus]) -> String {
             Some(Phase::Finished) => "has ended",
             Some(_) => "is booting",
         };
-        format!("the host {} at {} {state}", host.name, host.address)
+        let hint = host.hint.as_ref().map(|hint| format!(" ({hint})")).unwrap_or_default();
+        format!("the host {} at {} {state}{hint}", host.name, host.address)
     };
     unready.iter().map(one).collect::<Vec<_>>().join(", and ")
 }

@@ -10,6 +10,7 @@ mod device;
 mod files;
 mod host;
 mod hosts;
+mod key;
 mod named;
 mod observers;
 mod plot;

@@ -1,16 +1,15 @@
-//! What comes from outside the process as bytes. The checksums are made right again after the
-//! damage, or hardly any input would get past them.
+//! What comes from outside the process as bytes. Checksums and authentication tags are made right
+//! again after the damage, or hardly any input would get past them.
 
 use std::{
     net::SocketAddr,
-    num::NonZeroU32,
     sync::mpsc::{self, Receiver},
     time::Duration,
 };
 
 use arbitrary::{Result, Unstructured};
 use vhca_abi::command::{LinkLayer, PortState};
-use vhca_fabric::{Addressing, Batch, Lan, Topology, Uplink};
+use vhca_fabric::{Addressing, Batch, Cipher, Dropped, Key, Lan, Opened, Topology, Uplink};
 use vhca_hca::Config;
 use vhca_sim::Sim;
 
@@ -43,20 +42,37 @@ pub fn frames(input: &[u8]) {
 
 /// The datagrams between two hosts. Their link must come back once one of them has restarted.
 pub fn datagrams(input: &[u8]) {
+    exchange_datagrams(input);
+}
+
+/// Returns what the second host has dropped.
+fn exchange_datagrams(input: &[u8]) -> Dropped {
     let input = &mut Unstructured::new(input);
     let link_layer = *input.choose(&[LinkLayer::INFINIBAND, LinkLayer::ETHERNET]).unwrap();
     let mut hosts = [0, 1].map(|index| Host::start(index, 1, link_layer));
     let packets = Scene::on(link_layer, 0).sample_packets();
+    // Packets reach their parser only over a link that is up.
+    carry(&mut hosts, input.int_in_range(0..=7).unwrap_or(0).min(1) * 6);
     let mut make_move = || -> Result<()> {
         let sender = input.int_in_range(0..=1)?;
         for mut datagram in hosts[sender].run() {
+            let mut cipher = Cipher::new(&key(), address(sender), address(1 - sender));
+            let opened = cipher.open(&mut datagram);
+            // The notice for a host of another version is not sealed.
+            let Ok(Opened { sender: run, number, message }) = opened else { continue };
+            let mut message = message.to_vec();
             if input.ratio(1, 2)? {
                 let (sample, length) = *input.choose(&packets)?;
-                datagram = as_packet(&datagram, &sample.encode(&vec![1; length]), link_layer);
+                message = as_packet(&message, &sample.encode(&vec![1; length]), link_layer);
             }
-            damage(&mut datagram, input)?;
-            if let Some((covered, crc)) = datagram.split_last_chunk_mut() {
-                *crc = crc32fast::hash(covered).to_be_bytes();
+            damage(&mut message, input)?;
+            datagram.clear();
+            Cipher::frame(&mut datagram, |bytes| bytes.extend(message));
+            cipher.seal(run, number, &mut datagram);
+            if input.ratio(1, 8)? {
+                let mut forgery = datagram.clone();
+                damage(&mut forgery, input)?;
+                hosts[1 - sender].take(sender, &forgery);
             }
             hosts[1 - sender].take(sender, &datagram);
         }
@@ -65,12 +81,26 @@ pub fn datagrams(input: &[u8]) {
     (0..MAX_MOVES).try_for_each(|_| make_move()).ok();
 
     hosts[0] = Host::start(0, 2, link_layer);
-    for sender in [0, 1].repeat(40) {
-        hosts[sender].run().iter().for_each(|datagram| hosts[1 - sender].take(sender, datagram));
-    }
+    carry(&mut hosts, 40);
     for host in &mut hosts {
         assert_eq!(host.sim.fabric.slot(0).0.node().port(1).state, PortState::ACTIVE);
     }
+    hosts[1].sim.fabric.stats().dropped
+}
+
+/// Carries the datagrams unharmed for some heartbeats.
+fn carry(hosts: &mut [Host; 2], heartbeats: usize) {
+    for sender in [0, 1].repeat(heartbeats) {
+        hosts[sender].run().iter().for_each(|datagram| hosts[1 - sender].take(sender, datagram));
+    }
+}
+
+fn key() -> Key {
+    Key::new(&[1; Key::BYTES], String::new())
+}
+
+fn address(host: usize) -> SocketAddr {
+    ([192, 0, 2, host as u8], 1).into()
 }
 
 struct Host {
@@ -79,7 +109,7 @@ struct Host {
 }
 
 impl Host {
-    fn start(index: usize, run: u32, link_layer: LinkLayer) -> Self {
+    fn start(index: usize, run: u8, link_layer: LinkLayer) -> Self {
         let mut topology = Topology::parse(TWO_HOSTS.as_bytes()).unwrap();
         topology.set_own_host(index);
         let config = Config { link_layer, ..Config::default() };
@@ -88,8 +118,12 @@ impl Host {
         let send = move |_, batch: Batch<'_>| {
             batch.iter().for_each(|datagram| _ = socket.send(datagram.into()));
         };
-        let run = NonZeroU32::new(run).unwrap();
-        sim.fabric.join_hosts(Uplink { run, buffer_bytes: 1 << 20, send: Box::new(send) });
+        sim.fabric.join_hosts(Uplink {
+            key: key(),
+            run: [run; 16],
+            buffer_bytes: 1 << 20,
+            send: Box::new(send),
+        });
         Self { sim, sent }
     }
 
@@ -100,19 +134,16 @@ impl Host {
     }
 
     fn take(&mut self, sender: usize, datagram: &[u8]) {
-        let (now, address) = (self.sim.now(), SocketAddr::from(([192, 0, 2, sender as u8], 1)));
-        self.sim.fabric.take_datagram(now, address, datagram);
+        let now = self.sim.now();
+        self.sim.fabric.take_datagram(now, address(sender), &mut datagram.to_vec());
     }
 }
 
-/// A datagram with the header of `model`, that carries `packet`.
+/// A message with the header of `model`, that carries `packet`.
 fn as_packet(model: &[u8], packet: &[u8], link_layer: LinkLayer) -> Vec<u8> {
-    let (header_bytes, kind_place, packet_kind) = (36, 5, 3);
+    let (header_bytes, packet_kind) = (39, 3);
     let vcrc_bytes = if link_layer == LinkLayer::ETHERNET { 0 } else { 2 };
-    let mut datagram =
-        [&model[..header_bytes], &packet[..packet.len() - vcrc_bytes], &[0; 4]].concat();
-    datagram[kind_place] = packet_kind;
-    datagram
+    [&[packet_kind], &model[1..header_bytes], &packet[..packet.len() - vcrc_bytes]].concat()
 }
 
 fn damage(bytes: &mut Vec<u8>, input: &mut Unstructured<'_>) -> Result<()> {
@@ -153,4 +184,14 @@ fn resealing_leaves_a_sound_frame_as_it_is() {
     *frame.last_mut().unwrap() ^= 1;
     reseal_frame(&mut frame).unwrap();
     assert_eq!(frame, sound);
+}
+
+#[test]
+fn damaged_datagrams_get_past_the_cipher_to_the_packet_parser() {
+    let mut random = fastrand::Rng::with_seed(1);
+    // Only a packet that has been decoded can be counted as for no link.
+    assert!((0..50).any(|_| {
+        let input: Vec<_> = (0..2000).map(|_| random.u8(..)).collect();
+        exchange_datagrams(&input).misaddressed > 0
+    }));
 }

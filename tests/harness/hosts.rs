@@ -1,15 +1,14 @@
 //! A fabric on three hosts, whose datagrams the test carries. The switch is on the middle one.
 
 use std::{
-    collections::VecDeque,
+    collections::{HashSet, VecDeque},
     net::SocketAddr,
-    num::NonZeroU32,
     sync::{Arc, Mutex},
     time::Duration,
 };
 
 use vhca_abi::command::PortState;
-use vhca_fabric::{Addressing, Batch, Lan, Phase, Topology, Uplink};
+use vhca_fabric::{Addressing, Batch, Cipher, Dropped, Key, Lan, Phase, Topology, Uplink};
 use vhca_hca::Config;
 use vhca_sim::Sim;
 
@@ -30,7 +29,11 @@ type Sockets = Arc<Mutex<[VecDeque<(usize, Vec<u8>)>; 3]>>;
 struct Hosts {
     sims: Vec<Sim>,
     sockets: Sockets,
-    runs: u32,
+    runs: u8,
+    /// The byte that the key of the next process is made of.
+    secret: u8,
+    /// Every datagram that has been read, with its sender and receiver.
+    recorded: Vec<(usize, usize, Vec<u8>)>,
     /// The datagrams that each host reads in a tick.
     paces: [usize; 3],
     fullest: usize,
@@ -38,6 +41,10 @@ struct Hosts {
 
 fn address(host: usize) -> SocketAddr {
     ([192, 0, 2, host as u8], 1).into()
+}
+
+fn key(secret: u8) -> Key {
+    Key::new(&[secret; Key::BYTES], "the key file".into())
 }
 
 impl Hosts {
@@ -54,6 +61,8 @@ impl Hosts {
             sims: Vec::new(),
             sockets: Sockets::default(),
             runs: 0,
+            secret: 1,
+            recorded: Vec::new(),
             paces: [usize::MAX; 3],
             fullest: 0,
         };
@@ -73,7 +82,8 @@ impl Hosts {
         };
         self.runs += 1;
         sim.fabric.join_hosts(Uplink {
-            run: NonZeroU32::new(self.runs).unwrap(),
+            key: key(self.secret),
+            run: [self.runs; 16],
             buffer_bytes: BUFFER_BYTES,
             send: Box::new(send),
         });
@@ -93,13 +103,45 @@ impl Hosts {
                     self.fullest.max(socket.iter().map(|waiting| 2 * waiting.1.len() + 1024).sum());
                 socket.drain(..socket.len().min(self.paces[host])).collect()
             };
-            let sim = &mut self.sims[host];
-            let now = sim.now();
-            for (sender, datagram) in arrived.iter().filter(|datagram| passes(datagram.0, host)) {
-                sim.fabric.take_datagram(now, address(*sender), datagram);
+            for (sender, datagram) in arrived {
+                if passes(sender, host) {
+                    self.deliver(sender, host, &datagram);
+                }
+                self.recorded.push((sender, host, datagram));
             }
-            sim.run_for(TICK);
+            self.sims[host].run_for(TICK);
         }
+    }
+
+    fn deliver(&mut self, sender: usize, host: usize, datagram: &[u8]) {
+        let now = self.sims[host].now();
+        self.sims[host].fabric.take_datagram(now, address(sender), &mut datagram.to_vec());
+    }
+
+    fn dropped(&self, host: usize) -> Dropped {
+        self.sims[host].fabric.stats().dropped
+    }
+
+    /// The next hello from the first host to the second, which does not get it.
+    fn intercept_hello(&mut self) -> Vec<u8> {
+        self.run(2);
+        self.sims[0].run_for(100 * TICK);
+        self.sockets.lock().unwrap()[1].pop_back().unwrap().1
+    }
+
+    /// Delivers what the first host has sent the second. Each must be counted, and change nothing.
+    fn assert_ignores(&mut self, recording: &[(usize, usize, Vec<u8>)]) {
+        let state = |hosts: &Self| {
+            let stats = hosts.sims[1].fabric.stats();
+            (stats.hosts[0].phase, stats.hosts[0].datagrams_received, stats.switches[0].forwarded)
+        };
+        let before = state(self);
+        for (_, _, datagram) in recording.iter().filter(|entry| (entry.0, entry.1) == (0, 1)) {
+            let replayed = self.dropped(1).replayed;
+            self.deliver(0, 1, datagram);
+            assert_eq!((state(self), self.dropped(1).replayed), (before, replayed + 1));
+        }
+        self.assert_carries(1, |hosts| hosts.run(100));
     }
 
     fn ports(&mut self) -> [PortState; 3] {
@@ -228,37 +270,163 @@ fn hosts_that_differ_refuse_each_other_until_they_agree() {
 }
 
 #[test]
-fn another_version_is_named_and_strangers_and_damage_are_counted() {
+fn strangers_and_changed_datagrams_are_counted_and_take_no_link_down() {
     let mut hosts = Hosts::new(Config::default());
-    hosts.sims[0].run_for(100 * TICK);
-    let hello = hosts.sockets.lock().unwrap()[1].pop_back().unwrap().1;
+    let hello = hosts.intercept_hello();
     let (now, fabric) = (hosts.sims[1].now(), &mut hosts.sims[1].fabric);
-    fabric.take_datagram(now, address(9), &hello);
-    fabric.take_datagram(now, SocketAddr::new(address(0).ip(), 2), &hello);
+    fabric.take_datagram(now, address(9), &mut hello.clone());
+    fabric.take_datagram(now, SocketAddr::new(address(0).ip(), 2), &mut hello.clone());
     for place in 0..hello.len() {
         let mut flipped = hello.clone();
         flipped[place] ^= 1;
-        [&hello[..place], &flipped]
-            .iter()
-            .for_each(|bytes| fabric.take_datagram(now, address(0), bytes));
+        hosts.deliver(0, 1, &hello[..place]);
+        hosts.deliver(0, 1, &flipped);
     }
-    let dropped = fabric.stats().dropped;
-    assert_eq!((dropped.misaddressed, dropped.damaged), (2, 2 * hello.len() as u64));
-    assert!(fabric.hosts()[0].phase.is_some());
+    hosts.deliver(0, 1, &released_datagram());
+    let dropped = hosts.dropped(1);
+    assert_eq!((dropped.misaddressed, dropped.replayed), (2, 0));
+    assert_eq!(dropped.damaged + dropped.unauthenticated, 2 * hello.len() as u64 + 1);
+    let status = hosts.sims[1].fabric.hosts().remove(0);
+    assert_eq!((status.phase, status.refusal, status.hint), (Some(Phase::Booting), None, None));
 
-    let release = hello
-        .windows(5)
-        .position(|bytes| bytes == &env!("CARGO_PKG_VERSION").as_bytes()[..5])
-        .unwrap();
-    for (place, said) in
-        [(4, "whose links speak protocol 57, not 1"), (release, "it runs version 9.")]
-    {
-        let mut other = hello[..hello.len() - 4].to_vec();
-        other[place] = b'9';
-        other.extend(crc32fast::hash(&other).to_be_bytes());
-        fabric.take_datagram(now, address(0), &other);
-        assert!(fabric.hosts()[0].refusal.as_ref().unwrap().contains(said));
+    // The forgeries have not used up the number of the real one.
+    hosts.deliver(0, 1, &hello);
+    assert_eq!(hosts.sims[1].fabric.hosts()[0].datagrams_received, status.datagrams_received + 1);
+}
+
+/// A datagram as version 1 of the protocol frames it.
+fn released_datagram() -> Vec<u8> {
+    let mut datagram = [&b"vhca\x01\x01"[..], &[0; 57]].concat();
+    datagram.extend(crc32fast::hash(&datagram).to_be_bytes());
+    datagram
+}
+
+#[test]
+fn another_release_with_the_key_is_refused() {
+    let mut hosts = Hosts::new(Config::default());
+    let mut hello = hosts.intercept_hello();
+    let mut cipher = Cipher::new(&key(1), address(0), address(1));
+    let opened = cipher.open(&mut hello).unwrap();
+    let release = &env!("CARGO_PKG_VERSION").as_bytes()[..5];
+    let mut message = opened.message.to_vec();
+    let place = message.windows(5).position(|bytes| bytes == release).unwrap();
+    message[place] = b'9';
+    let mut other = Vec::new();
+    Cipher::frame(&mut other, |bytes| bytes.extend(message));
+    cipher.seal(opened.sender, opened.number, &mut other);
+    hosts.deliver(0, 1, &other);
+    let refusal = hosts.sims[1].fabric.hosts().remove(0).refusal;
+    assert!(refusal.unwrap().contains("it runs version 9."));
+}
+
+#[test]
+fn another_key_or_protocol_is_hinted_at_until_the_host_is_heard() {
+    let mut hosts = Hosts::new(Config::default());
+    hosts.secret = 2;
+    hosts.sims[0] = hosts.start(0, FILE, Config::default());
+    hosts.run(3500);
+    for host in [0, 1] {
+        let status = hosts.sims[host].fabric.hosts().remove(0);
+        assert_eq!((status.phase, status.refusal), (None, None));
+        assert!(status.hint.unwrap().contains("another key"));
+        assert!(hosts.dropped(host).unauthenticated >= 30);
     }
+    hosts.deliver(0, 1, &released_datagram());
+    let status = hosts.sims[1].fabric.hosts().remove(0);
+    assert!(status.refusal.is_none() && status.hint.unwrap().contains("protocol 1, not 2"));
+
+    hosts.secret = 1;
+    hosts.sims[0] = hosts.start(0, FILE, Config::default());
+    hosts.run(200);
+    assert_eq!(hosts.sims[1].fabric.hosts()[0].hint, None);
+    hosts.assert_carries(1, |hosts| hosts.run(100));
+}
+
+#[test]
+fn a_recording_is_ignored_also_after_either_host_has_restarted() {
+    for restarted in [&[][..], &[0], &[1], &[0, 1]] {
+        let mut hosts = Hosts::new(Config::default());
+        hosts.assert_carries(1, |hosts| hosts.run(100));
+        hosts.sims[0].fabric.set_phase(Phase::Finished);
+        hosts.run(2);
+        assert_eq!([0, 1, 2].map(|host| hosts.dropped(host).replayed), [0; 3]);
+        let recording = std::mem::take(&mut hosts.recorded);
+        for &host in restarted {
+            hosts.sims[host] = hosts.start(host, FILE, Config::default());
+        }
+        hosts.run(200);
+        hosts.assert_ignores(&recording);
+    }
+}
+
+#[test]
+fn a_recording_brings_no_link_up() {
+    let mut hosts = Hosts::new(Config::default());
+    hosts.assert_carries(1, |hosts| hosts.run(100));
+    hosts.sims[1] = hosts.start(1, FILE, Config::default());
+    hosts.sims[1].run_for(1000 * TICK);
+    for (sender, host, datagram) in std::mem::take(&mut hosts.recorded) {
+        hosts.deliver(sender, host, &datagram);
+    }
+    let statuses = hosts.sims[1].fabric.hosts();
+    assert!(statuses.iter().all(|host| host.phase.is_none() && host.datagrams_received == 0));
+}
+
+#[test]
+fn what_was_held_back_from_a_process_that_has_ended_does_not_displace_the_present_one() {
+    let mut hosts = Hosts::of(FILE, Config::default());
+    hosts.run_with(300, |from, _| from != 0);
+    let held_back = std::mem::take(&mut hosts.recorded);
+    hosts.sims[0] = hosts.start(0, FILE, Config::default());
+    hosts.run(200);
+    hosts.assert_ignores(&held_back);
+}
+
+#[test]
+fn a_hello_that_has_been_overtaken_is_dropped_and_packets_are_not() {
+    let mut hosts = Hosts::new(Config::default());
+    let hello = hosts.intercept_hello();
+    hosts.assert_carries(1, |hosts| {
+        hosts.sims[0].run_for(TICK);
+        hosts.sockets.lock().unwrap()[1].make_contiguous().reverse();
+        hosts.run(1000);
+    });
+    assert_eq!(hosts.dropped(1).replayed, 0);
+    hosts.assert_ignores(&[(0, 1, hello)]);
+}
+
+#[test]
+fn a_datagram_opens_only_on_its_own_route() {
+    let mut hosts = Hosts::new(Config::default());
+    let hello = hosts.intercept_hello();
+    for (sender, host) in [(1, 0), (0, 2), (2, 1), (1, 2)] {
+        let before = hosts.dropped(host).unauthenticated;
+        hosts.deliver(sender, host, &hello);
+        assert_eq!(hosts.dropped(host).unauthenticated, before + 1);
+    }
+}
+
+#[test]
+fn nothing_crosses_in_the_clear_and_no_nonce_repeats() {
+    let (mut hosts, secret) = (Hosts::new(Config::default()), b"a password that a guest sends");
+    for restarted in [1, 0, 1] {
+        let (now, fabric) = (hosts.sims[0].now(), &mut hosts.sims[0].fabric);
+        let plug = fabric.plug(Lan::Management, Box::new(|| {}));
+        fabric.take_frame(now, plug, &[&[0xff; 6][..], &[2; 8], secret].concat());
+        hosts.run(10);
+        hosts.sims[restarted] = hosts.start(restarted, FILE, Config::default());
+        hosts.run(200);
+    }
+    let has_secret = |bytes: &[u8]| bytes.windows(secret.len()).any(|part| part == secret);
+    let (mut nonces, mut carried) = (HashSet::new(), 0);
+    for (sender, host, mut datagram) in hosts.recorded {
+        assert!(!has_secret(&datagram));
+        let mut cipher = Cipher::new(&key(1), address(sender), address(host));
+        let opened = cipher.open(&mut datagram).unwrap();
+        assert!(nonces.insert((opened.sender, host, opened.number)));
+        carried += usize::from(has_secret(opened.message));
+    }
+    assert!(carried >= 3);
 }
 
 #[test]

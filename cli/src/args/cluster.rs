@@ -28,6 +28,9 @@ pub(crate) struct FabricOptions {
     /// Join the Ethernet to this TAP device of the host's. Implies --link roce
     #[arg(long, value_name = "TAP")]
     pub(crate) uplink: Option<String>,
+    /// The hosts' key file, in place of the user's.
+    #[arg(skip)]
+    pub(crate) key_file: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]

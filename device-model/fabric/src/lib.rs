@@ -32,7 +32,10 @@ use vhca_hca::{Burst, Bus, Config, Hca, Step, Time, Turn};
 pub use self::{
     dispersion::Dispersion,
     faults::RuleStatus,
-    outside::{Batch, Dropped, HostStatus, Lan, MAX_FRAME_BYTES, Phase, Plug, Uplink},
+    outside::{
+        Batch, Cipher, Dropped, HostStatus, Key, Lan, MAX_FRAME_BYTES, Opened, Phase, Plug, Run,
+        Unreadable, Uplink,
+    },
     reports::{Report, Reports},
     screening::Captured,
     stats::{HcaStats, LinkStats, QpStats, Stats, SwitchStats},

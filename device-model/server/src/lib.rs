@@ -15,7 +15,7 @@ mod vfio;
 
 use std::{io, net::UdpSocket, os::unix::net::UnixListener, sync::Arc, thread};
 
-use vhca_fabric::{Addressing, Fabric, Lan, Stats, Topology};
+use vhca_fabric::{Addressing, Fabric, Key, Lan, Stats, Topology};
 use vhca_hca::{Config, Time};
 
 use self::guest::Vectors;
@@ -77,8 +77,8 @@ impl Server {
     }
 
     /// Speaks to the topology's other hosts through `socket`, which has this one's address.
-    pub fn join_hosts(&self, socket: UdpSocket) -> io::Result<()> {
-        udp::join(&self.engine, socket)
+    pub fn join_hosts(&self, socket: UdpSocket, key: Key) -> io::Result<()> {
+        udp::join(&self.engine, socket, key)
     }
 
     /// Does `access`, which must bring the fabric no work, between two of its passes.

@@ -4,7 +4,6 @@ use std::{
     collections::HashMap,
     io::{self, IoSlice, IoSliceMut},
     net::{SocketAddr, UdpSocket},
-    num::NonZeroU32,
     os::fd::AsRawFd,
     sync::Arc,
     thread,
@@ -17,7 +16,8 @@ use nix::{
         recvmsg, sendmmsg, sendmsg, setsockopt, sockopt,
     },
 };
-use vhca_fabric::{Batch, Uplink};
+use ring::rand::{self, SystemRandom};
+use vhca_fabric::{Batch, Key, Uplink};
 
 use crate::Engine;
 
@@ -30,7 +30,7 @@ const MOST_SEGMENTED_BYTES: usize = 65_000;
 const READS: usize = 4;
 const READ_BYTES: usize = 1 << 16;
 
-pub(crate) fn join(engine: &Arc<Engine>, socket: UdpSocket) -> io::Result<()> {
+pub(crate) fn join(engine: &Arc<Engine>, socket: UdpSocket, key: Key) -> io::Result<()> {
     setsockopt(&socket, sockopt::RcvBufForce, &WANTED_BUFFER_BYTES)
         .or_else(|_| setsockopt(&socket, sockopt::RcvBuf, &WANTED_BUFFER_BYTES))?;
     setsockopt(&socket, sockopt::SndBufForce, &WANTED_BUFFER_BYTES)
@@ -43,9 +43,11 @@ pub(crate) fn join(engine: &Arc<Engine>, socket: UdpSocket) -> io::Result<()> {
     while receive(&socket, &mut [0; 1], MsgFlags::MSG_DONTWAIT).is_ok() {}
 
     let mut sender = Sender { socket: socket.try_clone()?, too_long: HashMap::new() };
-    let run = NonZeroU32::MIN.saturating_add(fastrand::u32(..));
+    let run = rand::generate(&SystemRandom::new())
+        .map_err(|_| io::Error::other("the system gives no random numbers"))?
+        .expose();
     let send = Box::new(move |to, batch: Batch<'_>| sender.send(to, batch));
-    engine.update(|fabric, _| fabric.join_hosts(Uplink { run, buffer_bytes, send }));
+    engine.update(|fabric, _| fabric.join_hosts(Uplink { key, run, buffer_bytes, send }));
     let engine = Arc::clone(engine);
     thread::Builder::new().name("vhca-hosts".into()).spawn(move || read(&engine, &socket)).map(drop)
 }
@@ -70,10 +72,11 @@ fn read(engine: &Engine, socket: &UdpSocket) {
         }
         engine.feed(|fabric, now| {
             for (Arrival { sender, bytes, each }, buffer) in
-                arrivals.drain(..).zip(buffers.chunks(READ_BYTES))
+                arrivals.drain(..).zip(buffers.chunks_mut(READ_BYTES))
             {
-                let datagrams =
-                    buffer[..bytes].chunks(each.max(1)).chain((bytes == 0).then_some(&[][..]));
+                let datagrams = buffer[..bytes]
+                    .chunks_mut(each.max(1))
+                    .chain((bytes == 0).then_some(&mut [][..]));
                 datagrams.for_each(|datagram| fabric.take_datagram(now, sender, datagram));
             }
         });

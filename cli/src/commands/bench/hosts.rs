@@ -20,6 +20,7 @@ use crate::{
     cache::Cache,
     cluster::Cluster,
     commands::perftest::{self, Figure},
+    key,
     process::{Process, tail},
     progress::Progress,
     sandbox::Sandbox,
@@ -29,7 +30,7 @@ use crate::{
 
 const WRITES: &str = "ib_write_bw -s 1048576 -n 2000";
 /// What a packet in the middle of a WRITE comes to on InfiniBand.
-const DATAGRAM_BYTES: usize = 4160;
+const DATAGRAM_BYTES: usize = 4196;
 
 pub(super) fn measure(report: &mut Report, cache: &Cache, machine: &DeviceAndAccel) -> Result<()> {
     let root = Setup::new(cache, None).ensure()?.root;
@@ -37,10 +38,15 @@ pub(super) fn measure(report: &mut Report, cache: &Cache, machine: &DeviceAndAcc
     let folder = tempfile::tempdir()?;
     let path = folder.path().join("hosts.toml");
     fs::write(&path, topology()?)?;
+    key::create(&folder.path().join("key"))?;
     let host = |name: &str| {
         let mut options = plain_cluster((2, 1, 1024), machine.clone());
-        options.fabric =
-            FabricOptions { topology: Some(path.clone()), host: Some(name.into()), uplink: None };
+        options.fabric = FabricOptions {
+            topology: Some(path.clone()),
+            host: Some(name.into()),
+            uplink: None,
+            key_file: Some(folder.path().join("key")),
+        };
         options
     };
     let mut work = |cluster: &mut Cluster| {

@@ -1,7 +1,4 @@
-//! What hosts send each other: a header, a body, and a CRC-32 of both. Numbers are big-endian.
-//!
-//! The first five bytes and the CRC are the same in every version, so that any two can tell that
-//! they differ.
+//! What hosts send each other: a header and a body, which a [`Cipher`] seals. Numbers are big-endian.
 
 use serde::Serialize;
 use zerocopy::{
@@ -9,9 +6,7 @@ use zerocopy::{
     network_endian::{U16, U32, U64},
 };
 
-const MAGIC: [u8; 4] = *b"vhca";
-const VERSION: u8 = 1;
-const CRC_BYTES: usize = 4;
+use super::cipher::{Cipher, ENVELOPE_BYTES, Run};
 
 /// What a datagram's body is.
 #[derive(Clone, Copy, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
@@ -27,20 +22,20 @@ impl Kind {
     pub(super) const PACKET: Self = Self(3);
     pub(super) const DATA_FRAME: Self = Self(4);
     pub(super) const MANAGEMENT_FRAME: Self = Self(5);
+    /// The number of a datagram that has come from the receiver, to prove that the sender is alive.
+    pub(super) const ANSWER: Self = Self(6);
 }
 
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub(super) struct Header {
-    magic: [u8; 4],
-    version: u8,
     pub(super) kind: Kind,
     /// For a packet, its link's place among those that the two hosts share.
     pub(super) link: U16,
     /// For a packet, the hosts that it has left.
     pub(super) crossings: U32,
-    /// The numbers that the sender's and the receiver's processes have drawn.
-    pub(super) runs: [U32; 2],
+    /// The process that it is for.
+    pub(super) receiver: Run,
     /// The cost of all that the sender has sent, with this.
     pub(super) sent: U64,
     /// How much of the receiver's it is done with. What was lost counts once anything later has come.
@@ -74,57 +69,22 @@ pub enum Phase {
     Finished,
 }
 
-/// Why bytes are no datagram of ours.
-pub(super) enum Unreadable {
-    Damaged,
-    Version(u8),
-}
-
 impl Header {
     pub(super) fn new(kind: Kind, link: u16, crossings: u8) -> Self {
-        Self {
-            magic: MAGIC,
-            version: VERSION,
-            kind,
-            link: link.into(),
-            crossings: u32::from(crossings).into(),
-            ..Self::default()
-        }
+        Self { kind, link: link.into(), crossings: u32::from(crossings).into(), ..Self::default() }
     }
 
     /// Appends a datagram that is still to be sealed.
     pub(super) fn append(&self, bytes: &mut Vec<u8>, body: impl FnOnce(&mut Vec<u8>)) {
-        bytes.extend(self.as_bytes());
-        body(bytes);
-        bytes.extend([0; CRC_BYTES]);
+        Cipher::frame(bytes, |bytes| {
+            bytes.extend(self.as_bytes());
+            body(bytes);
+        });
     }
 
-    /// Lets `stamp` complete a datagram's header, and writes its CRC.
-    pub(super) fn seal(datagram: &mut [u8], stamp: impl FnOnce(&mut Self)) {
-        if let Some((covered, crc)) = datagram.split_last_chunk_mut() {
-            Self::mut_from_prefix(covered).map(|(header, _)| stamp(header)).ok();
-            *crc = crc32fast::hash(covered).to_be_bytes();
-        }
-    }
-
-    /// A datagram's header and body.
-    pub(super) fn open(datagram: &[u8]) -> Result<(Self, &[u8]), Unreadable> {
-        let (covered, &crc) = datagram.split_last_chunk().ok_or(Unreadable::Damaged)?;
-        match covered.strip_prefix(&MAGIC).filter(|_| crc == crc32fast::hash(covered).to_be_bytes())
-        {
-            Some([VERSION, ..]) => Self::read_from_prefix(covered).map_err(|_| Unreadable::Damaged),
-            Some(&[other, ..]) => Err(Unreadable::Version(other)),
-            _ => Err(Unreadable::Damaged),
-        }
-    }
-}
-
-impl Unreadable {
-    pub(super) fn refusal(&self) -> Option<String> {
-        let Self::Version(other) = self else { return None };
-        Some(format!(
-            "it runs another version of vhca, whose links speak protocol {other}, not {VERSION}"
-        ))
+    /// The header of a datagram that is still to be sealed.
+    pub(super) fn of(datagram: &mut [u8]) -> Option<&mut Self> {
+        Some(Self::mut_from_prefix(datagram.get_mut(ENVELOPE_BYTES..)?).ok()?.0)
     }
 }
 

@@ -3,7 +3,7 @@
 //! Every host knows the whole topology, and runs only its own stations. A packet that reaches
 //! another's goes there in a datagram, and on from the port where it would have come in.
 
-use std::{collections::HashMap, net::SocketAddr, num::NonZeroU32, time::Duration};
+use std::{collections::HashMap, mem::discriminant, net::SocketAddr, time::Duration};
 
 use serde::Serialize;
 use vhca_hca::{Bus, Time, Train};
@@ -12,7 +12,9 @@ use zerocopy::FromBytes;
 
 use super::{
     Batch, Exit, Lan, Origin, Phase,
+    cipher::{self, Key, Opened, Run, Unreadable},
     datagram::{Header, Hello, Kind},
+    session::{NOBODY, Session},
     trunk::{LEAST_WINDOW, READY, SharedLink, Trunk},
 };
 use crate::{
@@ -34,8 +36,10 @@ type Transmit = dyn FnMut(SocketAddr, Batch<'_>) + Send;
 
 /// The way to the other hosts.
 pub struct Uplink {
-    /// A number that the host's last process did not have.
-    pub run: NonZeroU32,
+    /// What seals and opens the datagrams.
+    pub key: Key,
+    /// Random bytes that no other process has had with this key. The nonces are unique only then.
+    pub run: Run,
     /// The bytes that the socket can buffer, by Linux's count.
     pub buffer_bytes: usize,
     /// Sends datagrams. It may lose them, and must not wait.
@@ -57,6 +61,8 @@ pub struct HostStatus {
     pub datagrams_received: u64,
     /// Why it is refused, if it is.
     pub refusal: Option<String>,
+    /// The likely reason why it is out of reach, by datagrams that could not be authenticated.
+    pub hint: Option<String>,
 }
 
 #[derive(Default)]
@@ -67,13 +73,15 @@ pub(crate) struct Hosts {
     pub(super) uplink: Option<(Uplink, Hello)>,
     pub(super) next_beat: Time,
     digest: u32,
+    own_address: Option<SocketAddr>,
 }
 
 impl Hosts {
     pub(crate) fn new(topology: &Topology) -> Self {
         let others = topology.hosts.iter().enumerate().filter(|host| host.0 != topology.own_host);
         let trunks = others.map(|(_, host)| Trunk::new(host.clone())).collect();
-        Self { trunks, digest: topology.digest(), ..Self::default() }
+        let own_address = topology.hosts.get(topology.own_host).map(|host| host.address);
+        Self { trunks, digest: topology.digest(), own_address, ..Self::default() }
     }
 
     /// The trunk that leads to the host with this index, unless that is this one.
@@ -102,7 +110,7 @@ impl Hosts {
         let Some((uplink, _)) = &mut self.uplink else { return };
         for trunk in self.trunks.iter_mut().filter(|trunk| !trunk.outbox.is_empty()) {
             let address = trunk.host.address;
-            trunk.flush(now, uplink.run.get(), |batch| (uplink.send)(address, batch));
+            trunk.flush(now, |batch| (uplink.send)(address, batch));
         }
     }
 
@@ -121,15 +129,56 @@ impl Hosts {
             datagrams_sent: trunk.datagrams_sent,
             datagrams_received: trunk.datagrams_received,
             refusal: trunk.refusal.clone(),
+            hint: trunk
+                .doubts
+                .last()
+                .zip(self.uplink.as_ref())
+                .map(|(&doubt, (uplink, _))| uplink.explain(doubt)),
         };
         self.trunks.iter().map(status).collect()
+    }
+
+    /// Notes a datagram from a trunk's address that did not open. Anyone can send one, so all that
+    /// it leads to is a hint, which is logged once for each kind while the host is out of reach.
+    fn doubt(&mut self, index: usize, doubt: Unreadable) {
+        let trunk = &mut self.trunks[index];
+        let Some((uplink, _)) = self.uplink.as_ref().filter(|_| !trunk.is_up()) else { return };
+        let known = trunk.doubts.len();
+        trunk.doubts.retain(|old| discriminant(old) != discriminant(&doubt));
+        if trunk.doubts.len() == known {
+            tracing::warn!("the host {} cannot join: {}", trunk.host.name, uplink.explain(doubt));
+        }
+        trunk.doubts.push(doubt);
+    }
+
+    fn answer(&mut self, index: usize, question: &Opened<'_>) {
+        let (trunk, Some((uplink, _))) = (&mut self.trunks[index], &mut self.uplink) else {
+            return;
+        };
+        uplink.send_one(trunk.host.address, &trunk.answer(question));
     }
 }
 
 impl Uplink {
     fn notify(&mut self, trunk: &mut Trunk, hello: Option<(&Hello, &[u8])>) {
-        let bytes = trunk.notice(self.run.get(), hello);
-        (self.send)(trunk.host.address, Batch { bytes: &bytes, lengths: &[bytes.len()] });
+        self.send_one(trunk.host.address, &trunk.notice(hello));
+    }
+
+    fn send_one(&mut self, to: SocketAddr, bytes: &[u8]) {
+        (self.send)(to, Batch { bytes, lengths: &[bytes.len()] });
+    }
+
+    fn explain(&self, doubt: Unreadable) -> String {
+        match doubt {
+            Unreadable::Version(other) => format!(
+                "it probably runs another version of vhca, whose links speak protocol {other}, not {}; install the same on every host",
+                cipher::VERSION
+            ),
+            _ => format!(
+                "its datagrams fail authentication, so it probably has another key; every host needs the same as in {}",
+                self.key.origin
+            ),
+        }
     }
 }
 
@@ -148,6 +197,10 @@ impl Fabric {
             is_managed: (network.addressing == Addressing::Managed).into(),
             phase: Phase::Booting as u8,
         };
+        for trunk in &mut hosts.trunks {
+            let session = |own| Session::new(&uplink.key, uplink.run, own, trunk.host.address);
+            trunk.session = hosts.own_address.map(session);
+        }
         hosts.uplink = Some((uplink, hello));
     }
 
@@ -163,8 +216,8 @@ impl Fabric {
         self.network.outside.hosts.statuses()
     }
 
-    /// Takes a datagram that has come from `sender`. It may be anything.
-    pub fn take_datagram(&mut self, now: Time, sender: SocketAddr, datagram: &[u8]) {
+    /// Takes a datagram that has come from `sender`. It may be anything, and is decrypted in place.
+    pub fn take_datagram(&mut self, now: Time, sender: SocketAddr, datagram: &mut [u8]) {
         let outside = &mut self.network.outside;
         let is_sender = |trunk: &Trunk| {
             (trunk.host.address.ip(), trunk.host.address.port()) == (sender.ip(), sender.port())
@@ -173,16 +226,21 @@ impl Fabric {
             outside.dropped.misaddressed += 1;
             return;
         };
-        let is_sound = match Header::open(datagram) {
-            Ok((header, body)) if header.kind == Kind::HELLO => {
-                self.network.take_hello(trunk, &header, body)
-            }
-            Ok((header, body)) => self.network.take_load(&self.buses, now, trunk, (&header, body)),
-            Err(unreadable) => {
-                unreadable.refusal().map(|refusal| self.network.refuse(trunk, refusal))
-            }
+        let Some(session) = &mut outside.hosts.trunks[trunk].session else {
+            outside.dropped.link_down += 1;
+            return;
         };
-        self.network.outside.dropped.damaged += u64::from(is_sound.is_none());
+        match session.open(datagram) {
+            Ok(opened) => {
+                let is_sound = self.network.take_message(&self.buses, now, trunk, &opened);
+                self.network.outside.dropped.damaged += u64::from(is_sound.is_none());
+            }
+            Err(Unreadable::Damaged) => outside.dropped.damaged += 1,
+            Err(doubt) => {
+                outside.dropped.unauthenticated += 1;
+                outside.hosts.doubt(trunk, doubt);
+            }
+        }
     }
 }
 
@@ -255,26 +313,66 @@ impl Network {
         let Hosts { trunks, uplink: Some((uplink, hello)), .. } = &mut self.outside.hosts else {
             return;
         };
-        uplink.notify(&mut trunks[index], Some((hello, &states)));
+        let trunk = &mut trunks[index];
+        uplink.notify(trunk, Some((hello, &states)));
+        if let Some(Unreadable::Version(_)) = trunk.doubts.last() {
+            uplink.send_one(trunk.host.address, &cipher::version_notice());
+        }
+    }
+
+    /// Takes an authentic datagram, unless it is a replay. `None` means that it is damaged.
+    fn take_message(
+        &mut self,
+        buses: &[Bus],
+        now: Time,
+        index: usize,
+        opened: &Opened<'_>,
+    ) -> Option<()> {
+        let (header, body) = Header::read_from_prefix(opened.message).ok()?;
+        let trunk = &mut self.outside.hosts.trunks[index];
+        let was_up = trunk.is_up();
+        let session = trunk.session.as_mut()?;
+        let is_met = opened.sender == session.far_run;
+        let is_for_us = header.receiver == session.own_run;
+        let is_taken = if is_met && !session.admit(opened.number, header.kind == Kind::HELLO) {
+            false
+        } else if header.kind == Kind::HELLO && !is_for_us {
+            self.outside.hosts.answer(index, opened);
+            // A process's first hello cannot be told from a recording, but is expected only now.
+            is_met || (!was_up && header.receiver == NOBODY)
+        } else if header.kind == Kind::ANSWER && is_for_us && !is_met {
+            let is_fresh = session.meet(opened, u64::from_be_bytes(body.try_into().ok()?));
+            if is_fresh {
+                self.lose(index);
+                self.outside.hosts.trunks[index].restart();
+                self.outside.hosts.answer(index, opened);
+            }
+            is_fresh
+        } else if is_met && is_for_us {
+            return match header.kind {
+                Kind::ANSWER => Some(()),
+                Kind::HELLO => self.take_hello(index, &header, body),
+                _ => self.take_load(buses, now, index, (&header, body)),
+            };
+        } else {
+            false
+        };
+        self.outside.dropped.replayed += u64::from(!is_taken);
+        Some(())
     }
 
     /// `None` means that it is damaged.
     fn take_hello(&mut self, index: usize, header: &Header, body: &[u8]) -> Option<()> {
         let (hello, states) = Hello::read_from_prefix(body).ok()?;
-        let (uplink, own) = self.outside.hosts.uplink.as_ref()?;
-        let (own_run, trunk) = (uplink.run.get(), &mut self.outside.hosts.trunks[index]);
+        let (_, own) = self.outside.hosts.uplink.as_ref()?;
+        let trunk = &mut self.outside.hosts.trunks[index];
         if let Some(refusal) = own.refusal(&hello) {
             self.refuse(index, refusal);
             return Some(());
         }
         (states.len() == trunk.links.len()).then_some(())?;
-        if trunk.meet(header, [own, &hello]) {
-            self.lose(index);
-        }
-        let trunk = &mut self.outside.hosts.trunks[index];
-        if !trunk.hear(own_run, header) {
-            return Some(());
-        }
+        trunk.agree(own, &hello);
+        trunk.hear(header);
         trunk.has_finished = hello.phase() == Phase::Finished;
         if trunk.phase.replace(hello.phase()).is_none() {
             tracing::info!("the host {} is in reach", trunk.host.name);
@@ -292,7 +390,7 @@ impl Network {
         Some(())
     }
 
-    /// Takes any datagram but a hello. `None` means that it is damaged.
+    /// Takes any datagram but a hello or an answer. `None` means that it is damaged.
     fn take_load(
         &mut self,
         buses: &[Bus],
@@ -300,12 +398,12 @@ impl Network {
         index: usize,
         (header, body): (&Header, &[u8]),
     ) -> Option<()> {
-        let own_run = self.outside.hosts.uplink.as_ref()?.0.run.get();
         let trunk = &mut self.outside.hosts.trunks[index];
-        if !trunk.is_up() || !trunk.hear(own_run, header) {
+        if !trunk.is_up() {
             self.outside.dropped.link_down += 1;
             return Some(());
         }
+        trunk.hear(header);
         match header.kind {
             Kind::CREDIT => {}
             Kind::DATA_FRAME => self.take_frame(buses, now, (Lan::Data, Exit::Trunk(index)), body),

@@ -2,11 +2,13 @@
 //! switch, and to other hosts. This does no I/O either: its owner moves the bytes.
 
 mod bridge;
+mod cipher;
 mod datagram;
 mod flow;
 mod hosts;
 mod outbox;
 mod roce;
+mod session;
 mod trunk;
 
 use serde::Serialize;
@@ -18,6 +20,7 @@ use self::{
 };
 pub use self::{
     bridge::{Lan, MAX_FRAME_BYTES, Plug},
+    cipher::{Cipher, Key, Opened, Run, Unreadable},
     datagram::Phase,
     hosts::{HostStatus, Uplink},
     outbox::Batch,
@@ -44,6 +47,10 @@ pub struct Dropped {
     pub link_down: u64,
     /// Those for a receiver that was too far behind.
     pub overflow: u64,
+    /// The datagrams that had been changed, or were not sealed with the key for this route.
+    pub unauthenticated: u64,
+    /// The authentic datagrams that had an old number, or were not between the present processes.
+    pub replayed: u64,
 }
 
 /// A way out of the process.

@@ -8,8 +8,10 @@ use zerocopy::IntoBytes;
 
 use super::{
     Batch, Phase,
+    cipher::{Opened, Unreadable},
     datagram::{Header, Hello, Kind},
     outbox::Outbox,
+    session::Session,
 };
 use crate::{network::End, topology::Host};
 
@@ -31,8 +33,10 @@ pub(super) struct Trunk {
     pub(super) host: Host,
     pub(super) links: Vec<SharedLink>,
     pub(super) outbox: Outbox,
-    /// The number that the other process has drawn.
-    far_run: u32,
+    /// There is none until this host has joined the others.
+    pub(super) session: Option<Session>,
+    /// What has come from its address and did not open, since it was last heard. The latest is last.
+    pub(super) doubts: Vec<Unreadable>,
     /// Its phase, while each hears the other.
     pub(super) phase: Option<Phase>,
     pub(super) refusal: Option<String>,
@@ -64,7 +68,8 @@ impl Trunk {
             host,
             links: Vec::new(),
             outbox: Outbox::default(),
-            far_run: 0,
+            session: None,
+            doubts: Vec::new(),
             phase: None,
             refusal: None,
             has_finished: false,
@@ -85,39 +90,36 @@ impl Trunk {
         self.phase.is_some()
     }
 
-    /// Notes a hello that has not been refused. Returns whether it is from a new process.
-    pub(super) fn meet(&mut self, header: &Header, [own, hello]: [&Hello; 2]) -> bool {
-        let is_new =
-            std::mem::replace(&mut self.far_run, header.runs[0].get()) != header.runs[0].get();
-        if is_new {
-            (self.sent, self.acknowledged, self.taken, self.credited) = (0, 0, 0, 0);
-        }
-        // This host's socket must hold what has not yet left, too.
-        self.window = hello.window.get().min(own.window.get()).max(LEAST_WINDOW).into();
-        (self.refusal, self.has_finished) = (None, self.has_finished && !is_new);
-        self.must_greet |= is_new;
-        is_new
+    /// Begins afresh with a process that has just been met.
+    pub(super) fn restart(&mut self) {
+        (self.sent, self.acknowledged, self.taken, self.credited) = (0, 0, 0, 0);
+        (self.refusal, self.has_finished, self.must_greet) = (None, false, true);
+        self.doubts.clear();
     }
 
-    /// Takes a header's counts. Returns false unless it is from and for the processes that run now.
-    pub(super) fn hear(&mut self, own_run: u32, header: &Header) -> bool {
-        let is_current = header.runs == [self.far_run, own_run];
-        if is_current {
-            self.taken = self.taken.max(header.sent.get());
-            self.acknowledged = self.acknowledged.max(header.taken.get()).min(self.sent);
-            (self.silence, self.datagrams_received) = (0, self.datagrams_received + 1);
-        }
-        is_current
+    /// Notes a hello that has not been refused.
+    pub(super) fn agree(&mut self, own: &Hello, hello: &Hello) {
+        // This host's socket must hold what has not yet left, too.
+        self.window = hello.window.get().min(own.window.get()).max(LEAST_WINDOW).into();
+        self.refusal = None;
+        self.doubts.clear();
+    }
+
+    /// Takes the counts of a header that is from and for the processes that run now.
+    pub(super) fn hear(&mut self, header: &Header) {
+        self.taken = self.taken.max(header.sent.get());
+        self.acknowledged = self.acknowledged.max(header.taken.get()).min(self.sent);
+        (self.silence, self.datagrams_received) = (0, self.datagrams_received + 1);
     }
 
     /// Sends as much of the outbox as the other host has room for.
-    pub(super) fn flush(&mut self, now: Time, own_run: u32, send: impl FnOnce(Batch<'_>)) {
+    pub(super) fn flush(&mut self, now: Time, send: impl FnOnce(Batch<'_>)) {
         let mut outbox = std::mem::take(&mut self.outbox);
         let admit = |datagram: &mut [u8]| {
             let fits = self.sent - self.acknowledged + cost(datagram) <= self.window;
             if fits {
                 self.sent += cost(datagram);
-                self.seal(own_run, datagram);
+                self.seal(datagram);
             }
             fits
         };
@@ -131,7 +133,7 @@ impl Trunk {
     }
 
     /// A datagram that does not wait for credit: a hello, with the links' states, or mere credit.
-    pub(super) fn notice(&mut self, own_run: u32, hello: Option<(&Hello, &[u8])>) -> Vec<u8> {
+    pub(super) fn notice(&mut self, hello: Option<(&Hello, &[u8])>) -> Vec<u8> {
         let mut datagram = Vec::new();
         Header::new(hello.map_or(Kind::CREDIT, |_| Kind::HELLO), 0, 0).append(
             &mut datagram,
@@ -141,18 +143,30 @@ impl Trunk {
                 );
             },
         );
-        self.seal(own_run, &mut datagram);
+        self.seal(&mut datagram);
         datagram
     }
 
-    fn seal(&mut self, own_run: u32, datagram: &mut [u8]) {
+    /// The datagram that proves to the sender of `question` that this process is alive.
+    pub(super) fn answer(&mut self, question: &Opened<'_>) -> Vec<u8> {
+        let header = Header { receiver: question.sender, ..Header::new(Kind::ANSWER, 0, 0) };
+        let mut datagram = Vec::new();
+        header.append(&mut datagram, |bytes| bytes.extend(question.number.to_be_bytes()));
+        self.datagrams_sent += 1;
+        self.session.iter_mut().for_each(|session| session.seal(&mut datagram));
+        datagram
+    }
+
+    fn seal(&mut self, datagram: &mut [u8]) {
         if !self.is_held {
             self.credited = self.taken;
         }
         self.datagrams_sent += 1;
-        Header::seal(datagram, |header| {
-            header.runs = [own_run, self.far_run].map(Into::into);
-            (header.sent, header.taken) = (self.sent.into(), self.credited.into());
-        });
+        let (Some(session), Some(header)) = (&mut self.session, Header::of(datagram)) else {
+            return datagram.fill(0);
+        };
+        header.receiver = session.far_run;
+        (header.sent, header.taken) = (self.sent.into(), self.credited.into());
+        session.seal(datagram);
     }
 }
