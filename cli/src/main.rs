@@ -44,6 +44,7 @@ const BAD_OPTION: u8 = 2;
 
 fn main() -> ExitCode {
     let cli = Cli::parse();
+    host::needs::set_consent(cli.yes);
     tracing_subscriber::fmt()
         .with_writer(|| files::Stderr)
         // The report of a failed write would go to standard error too, and panic there.

@@ -38,6 +38,9 @@ pub(crate) struct BadOption(pub(crate) String);
 pub(crate) struct Cli {
     #[command(subcommand)]
     pub(crate) command: Command,
+    /// If the set-up needs host packages or subordinate ids, supply them with sudo without asking
+    #[arg(long, global = true, display_order = 900)]
+    pub(crate) yes: bool,
 }
 
 #[derive(Subcommand)]

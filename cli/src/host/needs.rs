@@ -1,25 +1,31 @@
 //! The host packages and rights that vhca needs, and the one command that supplies them.
+//!
+//! vhca never changes a security setting. It only says what an administrator could do about one.
 
 use std::{
-    env, fs, io,
+    env, fs,
+    io::{self, IsTerminal, Write},
     path::Path,
     process::{Command, Stdio},
+    sync::atomic::{AtomicBool, Ordering},
+    thread,
 };
 
 use anyhow::{Context, Result, bail, ensure};
 
 use super::is_root;
-use crate::{progress::say, sandbox};
+use crate::{progress::say, sandbox, signals};
 
 /// Debian's signing keys, which Ubuntu does not install by default.
 pub(crate) const KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
 const SUBORDINATE_IDS: u64 = 65536;
-/// Kernel settings that keep ordinary users from making namespaces: the path, and the bad and
-/// good values.
-const NAMESPACE_LIMITS: [(&str, &str, &str); 2] = [
-    ("kernel/apparmor_restrict_unprivileged_userns", "1", "0"),
-    ("kernel/unprivileged_userns_clone", "0", "1"),
-];
+
+/// The user has passed `--yes`.
+static HAS_CONSENT: AtomicBool = AtomicBool::new(false);
+
+pub(crate) fn set_consent(has_consent: bool) {
+    HAS_CONSENT.store(has_consent, Ordering::Relaxed);
+}
 
 /// What the host lacks.
 #[derive(Default)]
@@ -69,17 +75,6 @@ impl Missing {
                 self.rights.push((format!("a range of ids in {file}"), command));
             }
         }
-        for (path, bad, good) in NAMESPACE_LIMITS {
-            if fs::read_to_string(Path::new("/proc/sys").join(path))
-                .is_ok_and(|value| value.trim() == bad)
-            {
-                let name = path.replace('/', ".");
-                self.rights.push((
-                    format!("user namespaces, which {name} limits"),
-                    format!("sysctl -w {name}={good}"),
-                ));
-            }
-        }
     }
 
     pub(crate) fn is_empty(&self) -> bool {
@@ -115,19 +110,19 @@ impl Missing {
     }
 }
 
-/// Supplies what the host lacks if that needs no password, and otherwise says how to.
+/// Supplies what the host lacks, as root or with the user's consent, and otherwise says how to.
 pub(crate) fn supply(to_make_root: bool) -> Result<()> {
     ensure!(cfg!(target_arch = "x86_64"), "vhca's guests need an x86-64 host");
     let missing = Missing::find(to_make_root);
     if !missing.is_empty() {
-        let sudo_works = || {
-            Command::new("sudo")
-                .args(["-n", "true"])
-                .output()
-                .is_ok_and(|sudo| sudo.status.success())
-        };
-        if !is_installed("apt-get") || !(is_root() || sudo_works()) {
-            bail!(missing.advice());
+        let can_install = missing.packages.is_empty() || is_installed("apt-get");
+        ensure!(can_install && (is_root() || is_installed("sudo")), missing.advice());
+        let has_terminal = io::stdin().is_terminal() && io::stderr().is_terminal();
+        if !is_root() && !HAS_CONSENT.load(Ordering::Relaxed) {
+            ensure!(has_terminal, "{}\nWith --yes, vhca runs that itself.", missing.advice());
+            if !ask(&missing)? {
+                bail!("nothing has been installed, and the set-up cannot go on without it");
+            }
         }
         say(format_args!(
             "this machine lacks {}; running as root: {}",
@@ -135,12 +130,23 @@ pub(crate) fn supply(to_make_root: bool) -> Result<()> {
             missing.remedy()
         ));
         let mut shell = Command::new(if is_root() { "env" } else { "sudo" });
+        // Without a terminal nobody could type a password.
+        shell.args((!is_root() && !has_terminal).then_some("-n"));
         shell.args(["env", "DEBIAN_FRONTEND=noninteractive", "sh", "-c", &missing.remedy()]);
         shell.stdin(Stdio::null()).stdout(io::stderr()).status()?;
+        signals::check()?;
         let still_missing = Missing::find(to_make_root);
         ensure!(still_missing.is_empty(), still_missing.advice());
     }
     check_namespaces()
+}
+
+fn ask(missing: &Missing) -> Result<bool> {
+    write!(io::stderr(), "vhca: {}\nShall vhca run that now? [y/N] ", missing.advice())?;
+    // Ctrl-C does not end a read, so the read has a thread of its own.
+    let answer = signals::join(thread::spawn(|| io::stdin().lines().next()))?;
+    let answer = answer.transpose()?.unwrap_or_default();
+    Ok(matches!(&*answer.trim().to_lowercase(), "y" | "yes"))
 }
 
 /// Tries what every sandbox does. Containers often forbid it.
@@ -159,10 +165,32 @@ pub(crate) fn check_namespaces() -> Result<()> {
     let trial = trial.stdin(Stdio::null()).output().context("cannot run bwrap")?;
     ensure!(
         trial.status.success(),
-        "cannot make namespaces: {}\nA container must be privileged, and an ordinary user needs util-linux 2.38 or later.",
-        String::from_utf8_lossy(&trial.stderr).trim()
+        "cannot make namespaces: {}\n{}",
+        String::from_utf8_lossy(&trial.stderr).trim(),
+        namespace_advice(|name| {
+            let value = fs::read_to_string(Path::new("/proc/sys/kernel").join(name));
+            value.ok().filter(|_| !is_root())?.trim().parse().ok()
+        })
     );
     Ok(())
+}
+
+/// `setting` reads one of the kernel's settings, if it binds this user.
+fn namespace_advice(setting: impl Fn(&str) -> Option<u32>) -> String {
+    if setting("apparmor_restrict_unprivileged_userns") == Some(1) {
+        let program = env::current_exe().unwrap_or("/usr/local/bin/vhca".into());
+        format!(
+            "AppArmor lets only programs with a profile use them. An administrator can give one to vhca alone, \
+             best at a path that only root can write. Put this in /etc/apparmor.d/vhca:\n  \
+             abi <abi/4.0>,\n  profile vhca {program:?} flags=(unconfined) {{\n    userns,\n  }}\n\
+             and run:\n  sudo apparmor_parser -r /etc/apparmor.d/vhca"
+        )
+    } else if setting("unprivileged_userns_clone") == Some(0) {
+        "This machine forbids them to ordinary users (kernel.unprivileged_userns_clone); ask its administrator, or run vhca as root.".into()
+    } else {
+        "A container must be privileged, and an ordinary user needs util-linux 2.38 or later."
+            .into()
+    }
 }
 
 fn is_installed(program: &str) -> bool {
@@ -198,6 +226,13 @@ mod tests {
             Some(200_010)
         );
         assert_eq!(range_to_add("1000:100000:65536\n", &["ann", "1000"]), None);
+    }
+
+    #[test]
+    fn a_restriction_gets_advice_that_does_not_lift_it_for_all() {
+        let apparmor = namespace_advice(|_| Some(1));
+        assert!(apparmor.contains("userns,") && apparmor.contains("apparmor_parser"));
+        assert!(!apparmor.contains("sysctl") && !namespace_advice(|_| Some(0)).contains("sysctl"));
     }
 
     #[test]
