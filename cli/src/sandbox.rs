@@ -2,21 +2,26 @@
 //!
 //! An ordinary user does this as root of a user namespace that also maps their subordinate ids, so
 //! the root's files have the right owners. A sandbox dies with vhca, and its mounts with it.
+//!
+//! A sandbox's variables are its command's environment, since every user can read the arguments.
 
 use std::{
+    env,
     ffi::OsStr,
     fs,
     path::{Path, PathBuf},
     process::Command,
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use crate::host;
 
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin";
 /// The folders that each sandbox has of its own.
 const PRIVATE: [&str; 4] = ["dev", "proc", "run", "tmp"];
+/// The variables that name a proxy, perhaps with a password.
+pub(crate) const PROXIES: [&str; 2] = ["http_proxy", "https_proxy"];
 
 /// A command for a program of the host, run with root's rights over the cache.
 pub(crate) fn as_root(program: &str) -> Command {
@@ -41,6 +46,12 @@ pub(crate) fn as_confined_root(program: &str) -> Command {
         program,
     ]);
     command
+}
+
+/// Appends a sandbox's `command` to the arguments of `wrapper`, which gets its environment.
+pub(crate) fn wrap<'a>(wrapper: &'a mut Command, command: &Command) -> &'a mut Command {
+    let variables = command.get_envs().filter_map(|(name, value)| Some((name, value?)));
+    wrapper.env_clear().envs(variables).arg(command.get_program()).args(command.get_args())
 }
 
 pub(crate) struct Sandbox {
@@ -69,7 +80,9 @@ impl Sandbox {
 
     fn empty(root: &Path) -> Self {
         let mut command = as_root("bwrap");
-        command.args(["--die-with-parent", "--unshare-pid", "--unshare-ipc", "--clearenv"]);
+        command.args(["--die-with-parent", "--unshare-pid", "--unshare-ipc"]);
+        // The host's PATH is for finding bubblewrap, which then sets the sandbox's.
+        command.env_clear().envs(env::var_os("PATH").map(|path| ("PATH", path)));
         Self { command, root: root.into(), network: false, folder: "/".into(), opened: Vec::new() }
     }
 
@@ -93,12 +106,13 @@ impl Sandbox {
         {
             let entry = entry?;
             let place = folder.join(entry.file_name());
-            if left_out == Some(&place) {
+            let is_private = PRIVATE.iter().any(|name| place == Path::new("/").join(name));
+            if is_private || left_out == Some(&place) {
                 continue;
             }
             if let Ok(target) = fs::read_link(entry.path()) {
                 self.command.arg("--symlink").arg(target).arg(place);
-            } else if !PRIVATE.iter().any(|name| place == Path::new("/").join(name)) {
+            } else {
                 self.command.arg("--ro-bind").arg(entry.path()).arg(place);
             }
         }
@@ -158,13 +172,17 @@ impl Sandbox {
     }
 
     pub(crate) fn env(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
-        self.command.args(["--setenv", name]).arg(value);
+        if name == "PATH" {
+            self.command.args(["--setenv", name]).arg(value);
+        } else {
+            self.command.env(name, value);
+        }
         self
     }
 
     /// Passes on those of the caller's variables that are set.
     pub(crate) fn inherit(self, names: &[&str]) -> Self {
-        names.iter().fold(self, |sandbox, name| match std::env::var_os(name) {
+        names.iter().fold(self, |sandbox, name| match env::var_os(name) {
             Some(value) => sandbox.env(name, value),
             None => sandbox,
         })
@@ -175,20 +193,31 @@ impl Sandbox {
         self.network = true;
         let files = ["/etc/resolv.conf", "/etc/hosts", "/etc/ssl/certs/ca-certificates.crt"];
         for file in files.into_iter().filter(|file| Path::new(file).exists()) {
-            if self.root.join(&file[1..]).symlink_metadata().is_ok_and(|facts| facts.is_file()) {
+            // A link on the way would choose where bubblewrap makes the mount point.
+            let place = self.root.canonicalize().unwrap_or_default().join(&file[1..]);
+            if place.canonicalize().is_ok_and(|real| real == place && real.is_file()) {
                 self = self.bind_read_only(Path::new(file), file);
             }
         }
-        self.inherit(&["http_proxy", "https_proxy", "no_proxy"])
+        self.inherit(&PROXIES).inherit(&["no_proxy"])
+    }
+
+    /// Leaves its programs no capability, and no way to type into the caller's terminal.
+    pub(crate) fn unprivileged(mut self) -> Self {
+        self.command.args(["--cap-drop", "ALL", "--new-session"]);
+        self
     }
 
     /// For a root of the user's, whose programs get no privilege. Its `resolv.conf` is often a link
     /// into `/run` or missing, so the host's takes its place.
     pub(crate) fn for_foreign_root(mut self) -> Result<Self> {
         let resolver = Path::new("/etc/resolv.conf");
-        self.command.args(["--cap-drop", "ALL", "--new-session", "--tmpfs", "/etc"]);
+        // The host would follow a link, and so show a folder of its own.
+        let etc = self.root.join("etc");
+        ensure!(!etc.is_symlink(), "{} is a link, and must be a folder", etc.display());
+        self.command.args(["--tmpfs", "/etc"]);
         self.mirror_without(Path::new("/etc"), Some(resolver))?;
-        Ok(self.mount("--ro-bind-try", resolver, resolver))
+        Ok(self.mount("--ro-bind-try", resolver, resolver).unprivileged())
     }
 
     /// The command that runs `program` in it.

@@ -9,7 +9,11 @@ use std::{
 use anyhow::{Context, Result, ensure};
 
 use super::{folder::IN_SANDBOX, ssh::Login, working_directory};
-use crate::{cache::Cache, sandbox::Sandbox, setup::CACHE};
+use crate::{
+    cache::Cache,
+    sandbox::{self, Sandbox},
+    setup::CACHE,
+};
 
 /// The driver with its symbols, in the cluster's folder.
 pub(super) const SYMBOLS: &str = "symbols.ko";
@@ -63,9 +67,6 @@ pub(crate) fn attach(
 
     // Ctrl-C is for gdb alone, and must not end its sandbox.
     let mut shell = Command::new("sh");
-    shell
-        .args(["-c", r#"trap '' INT; exec "$@""#, "vhca gdb"])
-        .arg(gdb.get_program())
-        .args(gdb.get_args());
-    Err(shell.exec()).context("cannot run gdb")
+    shell.args(["-c", r#"trap '' INT; exec "$@""#, "vhca gdb"]);
+    Err(sandbox::wrap(&mut shell, &gdb).exec()).context("cannot run gdb")
 }
