@@ -2,7 +2,7 @@
 
 use std::{
     fs,
-    path::{self, Path},
+    path::{self, Path, PathBuf},
     process,
 };
 
@@ -94,14 +94,22 @@ fn install_provider(
         (format!("{settings}/{SETTING_FILE}"), setting.as_bytes()),
     ];
     files.iter().try_for_each(|(file, _)| check_place(top, file))?;
-    files.iter().try_for_each(|(file, bytes)| replace(&top.join(file), bytes))
+    replace(&files.map(|(file, bytes)| (top.join(file), bytes)))
 }
 
-/// A program that has the old file mapped keeps it, and so does a full disk.
-fn replace(path: &Path, bytes: &[u8]) -> Result<()> {
-    let new = TempPath::try_from_path(path.with_extension(format!("new{}", process::id())))?;
-    install(&new, bytes)?;
-    new.persist(path).with_context(|| format!("cannot write {}", path.display()))
+/// A program that has an old file mapped keeps it, and a full disk leaves all the old files.
+fn replace(files: &[(PathBuf, &[u8])]) -> Result<()> {
+    let write = |(path, bytes): &(PathBuf, &[u8])| -> Result<_> {
+        let new = TempPath::try_from_path(path.with_extension(format!("new{}", process::id())))?;
+        // An image may have a link of this name.
+        fs::remove_file(&new).ok();
+        install(&new, bytes)?;
+        Ok(new)
+    };
+    let written: Vec<_> = files.iter().map(write).collect::<Result<_>>()?;
+    written.into_iter().zip(files).try_for_each(|(new, (path, _))| {
+        new.persist(path).with_context(|| format!("cannot write {}", path.display()))
+    })
 }
 
 /// Checks that `path` can be written below `top`, and stays there.
@@ -134,9 +142,9 @@ mod tests {
     fn a_replaced_file_stays_whole_for_those_who_have_it_open() {
         let top = tempfile::tempdir().unwrap();
         let path = top.path().join("library.so");
-        replace(&path, b"old").unwrap();
+        replace(&[(path.clone(), b"old")]).unwrap();
         let old = fs::File::open(&path).unwrap();
-        replace(&path, b"new").unwrap();
+        replace(&[(path.clone(), b"new")]).unwrap();
         assert_eq!(std::io::read_to_string(old).unwrap(), "old");
         assert_eq!(fs::read(&path).unwrap(), b"new");
         assert_eq!(fs::read_dir(top.path()).unwrap().count(), 1);
