@@ -3,21 +3,29 @@
 use std::{
     env,
     fs::{self, File, TryLockError},
+    os::unix::fs::PermissionsExt,
     path::{self, Path, PathBuf},
+    process::{Command, Stdio},
 };
 
 use anyhow::{Context, Result, ensure};
 
-use crate::{progress::Progress, signals};
+use crate::{progress::Progress, sandbox, signals};
 
+/// The folder in which set-up builds beside the old results.
+pub(crate) const STAGE: &str = "setup.new";
+/// Its name from when all in it is finished, until all has been moved into place.
+pub(crate) const COMMITTED: &str = "setup.swap";
 /// What set-up makes in the cache, which is what `clean` deletes. The stamps come first, so that
 /// an interrupted `clean` leaves nothing that looks finished.
-pub(crate) const CONTENTS: [&str; 8] =
-    ["stamps", "built", "work", "rdma-core", "kernel", "boot", "root", "logs"];
+pub(crate) const CONTENTS: [&str; 10] =
+    ["stamps", COMMITTED, STAGE, "built", "work", "rdma-core", "kernel", "boot", "root", "logs"];
 
 #[derive(Clone)]
 pub(crate) struct Cache {
     folder: PathBuf,
+    /// What is in the stage hides the old result of the same name.
+    sees_stage: bool,
 }
 
 /// A claim on the cache. It ends when this is dropped or the process dies.
@@ -44,7 +52,16 @@ impl Cache {
             .or_else(|| Some(variable("XDG_CACHE_HOME")?.join("vhca")))
             .or_else(|| Some(env::home_dir()?.join(".cache/vhca")))
             .context("there is no home directory; set VHCA_CACHE to a folder for the set-up")?;
-        Ok(Self { folder: path::absolute(folder)? })
+        Ok(Self::at(path::absolute(folder)?))
+    }
+
+    pub(crate) fn at(folder: PathBuf) -> Self {
+        Self { folder, sees_stage: false }
+    }
+
+    /// The cache as it will be once the stage has been committed.
+    pub(crate) fn with_stage(&self) -> Self {
+        Self { sees_stage: true, ..self.clone() }
     }
 
     pub(crate) fn folder(&self) -> &Path {
@@ -52,7 +69,22 @@ impl Cache {
     }
 
     pub(crate) fn root(&self) -> PathBuf {
-        self.folder.join("root")
+        self.path("root")
+    }
+
+    /// Where the result or the stamp `name` is.
+    pub(crate) fn path(&self, name: &str) -> PathBuf {
+        let staged = self.folder.join(STAGE).join(name);
+        if self.sees_stage && staged.exists() { staged } else { self.folder.join(name) }
+    }
+
+    /// Makes the folder for builds. Other users are kept out, since a Makefile that root has run
+    /// could leave a set-uid program there.
+    pub(crate) fn work_folder(&self) -> Result<PathBuf> {
+        let folder = self.file_in("work", "")?;
+        fs::set_permissions(&folder, fs::Permissions::from_mode(0o700))
+            .with_context(|| format!("cannot make {} private", folder.display()))?;
+        Ok(folder)
     }
 
     /// The path of `name` in the cache's folder `parent`, which this creates.
@@ -134,4 +166,28 @@ impl Cache {
             Ok(if is_wanted() { self.try_lock(claim)?.map(Some) } else { Some(None) })
         })
     }
+}
+
+/// Deletes a folder of the cache, if it is there. It works after Ctrl-C too, to clean up.
+pub(crate) fn remove(folder: &Path) -> Result<()> {
+    if folder.symlink_metadata().is_err() {
+        return Ok(());
+    }
+    if run_rm(Command::new("setpriv").args(["--pdeathsig", "KILL", "rm"]), folder).is_ok() {
+        return Ok(());
+    }
+    // An ordinary user's root has files of their subordinate ids, which only a namespace can delete.
+    run_rm(&mut sandbox::as_confined_root("rm"), folder)
+}
+
+fn run_rm(rm: &mut Command, folder: &Path) -> Result<()> {
+    rm.args(["-rf", "--one-file-system"]).arg(folder).stdin(Stdio::null());
+    let removal = rm.output().context("cannot run rm")?;
+    ensure!(
+        removal.status.success(),
+        "cannot delete {}: {}",
+        folder.display(),
+        String::from_utf8_lossy(&removal.stderr).trim()
+    );
+    Ok(())
 }

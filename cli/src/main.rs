@@ -6,6 +6,7 @@ mod cache;
 mod cluster;
 mod commands;
 mod control;
+mod credentials;
 mod device;
 mod files;
 mod host;

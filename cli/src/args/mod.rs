@@ -142,7 +142,7 @@ pub(crate) enum Command {
     /// Install and build what the guests need; other commands do this by themselves
     Setup {
         /// The Debian mirror or snapshot to install from [default: mmdebstrap's choice]
-        #[arg(long, env = "VHCA_MIRROR", value_name = "URL")]
+        #[arg(long, env = "VHCA_MIRROR", hide_env_values = true, value_name = "URL")]
         mirror: Option<String>,
         /// Also install these: mpi, storage, debug, kernel, or any Debian package
         #[arg(long, value_name = "NAME,...", value_delimiter = ',', value_parser = parse_package)]

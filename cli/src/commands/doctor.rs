@@ -7,6 +7,7 @@ use anyhow::Result;
 use super::print;
 use crate::{
     cache::Cache,
+    credentials::redact,
     host::{
         accel::{self, Accel},
         needs::{self, Missing},
@@ -45,7 +46,7 @@ pub(super) fn run(cache: &Cache, wanted: Option<Accel>) -> Result<u8> {
     for step in Step::ALL {
         let state = setup
             .record(step)
-            .map(|record| format!("ready: {}", record.trim().replace('\n', ", ")));
+            .map(|record| format!("ready: {}", redact(record.trim()).replace('\n', ", ")));
         facts.push((step.name(), state.unwrap_or("to be set up".into())));
     }
     let mut report = String::new();

@@ -32,7 +32,7 @@ use crate::{
     files::Stream,
     named::ClusterFile,
     process::{Process, exit_code},
-    setup::OwnRoot,
+    setup::{OwnRoot, Setup},
     signals,
 };
 
@@ -61,6 +61,10 @@ pub(crate) fn dispatch(command: Command) -> Result<u8> {
             return run::build(cache, host_network, &command);
         }
         Command::Up { name, cluster, keeper } => {
+            // The keeper has no terminal at which to ask.
+            if !keeper {
+                Setup::new(cache, None).supply_host()?;
+            }
             return kept::up(cache, &name.name, cluster, keeper);
         }
         Command::Ssh { name, node, command } => {

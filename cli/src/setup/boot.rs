@@ -15,7 +15,7 @@ pub(super) const MODULES: [&str; 6] =
     ["overlay", "virtio_net", "ib_uverbs", "ib_umad", "rdma_ucm", "ib_ipoib"];
 
 pub(super) fn unpack(job: &mut Job<'_>, release: &str) -> Result<String> {
-    let (folder, tree) = (job.fresh_folder(FOLDER)?, format!("lib/modules/{release}"));
+    let (folder, tree) = (job.new_folder(FOLDER)?, format!("lib/modules/{release}"));
     let (stock, own) = (job.cache.root().join("usr").join(&tree), folder.join(&tree));
     let image = fs::read(stock.join("vmlinuz.unsigned"))?;
     let decoder = payload(&image).and_then(|payload| StreamingDecoder::new(payload).ok());
@@ -25,20 +25,20 @@ pub(super) fn unpack(job: &mut Job<'_>, release: &str) -> Result<String> {
 
     fs::create_dir_all(&own)?;
     let query = ["--set-version", release, "--show-depends", "--all"];
-    let steps = job.output(job.builder("")?.run("modprobe").args(query).args(MODULES))?;
+    let steps = job.output(job.sandbox()?.run("modprobe").args(query).args(MODULES))?;
     let paths = steps.lines().filter_map(|line| line.strip_prefix("insmod ")?.split(' ').next());
-    job.run(job.builder(&format!("{FOLDER}/{tree}"))?.run("cp").args(paths).arg("."))?;
-    job.run(job.builder(&format!("{FOLDER}/{tree}"))?.run("sh").args(["-c", "unxz ./*.xz"]))?;
+    job.run(job.builder(&[], &format!("{FOLDER}/{tree}"))?.run("cp").args(paths).arg("."))?;
+    job.run(job.builder(&[], &format!("{FOLDER}/{tree}"))?.run("sh").args(["-c", "unxz ./*.xz"]))?;
     for list in ["modules.order", "modules.builtin", "modules.builtin.modinfo"] {
         fs::copy(stock.join(list), own.join(list))?;
     }
-    job.run(job.builder("")?.run("depmod").args([
+    job.run(job.builder(&[], FOLDER)?.run("depmod").args([
         "--basedir",
         &format!("{CACHE}/{FOLDER}"),
         release,
     ]))?;
     // The guest's root reads them through virtiofsd, whatever the caller's umask is.
-    job.run(job.builder(FOLDER)?.run("chmod").args(["-R", "a+rX", "."]))?;
+    job.run(job.builder(&[], FOLDER)?.run("chmod").args(["-R", "a+rX", "."]))?;
     Ok(release.into())
 }
 

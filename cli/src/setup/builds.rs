@@ -1,13 +1,14 @@
 //! Building the driver and the provider with the tools of a finished set-up.
 
-use std::{fs, thread};
+use std::thread;
 
 use anyhow::{Context, Result, anyhow};
 
 use super::{
     Built, Interface, OwnRoot, Recipe, Setup, Step,
-    components::{Component, DRIVER, PROVIDER, Product},
+    components::{Component, DRIVER, PROVIDER},
     job::Job,
+    stage::Stage,
 };
 use crate::cache::Claim;
 
@@ -22,10 +23,13 @@ impl Setup<'_> {
     /// Builds the provider for the user's own root, with the tools of a finished set-up.
     pub(crate) fn build_provider_for(&self, root: &OwnRoot) -> Result<(Built, Interface)> {
         let _alone = self.cache.lock(Claim::SetUp)?;
-        let mut job = Job::start(self.cache, "own-root", Step::Provider.facts().1)?;
+        let stage = Stage::begin(self.cache)?;
+        let mut job = Job::start(&stage.cache, "own-root", Step::Provider.facts().1)?;
         let interface = root.prepare(&mut job)?;
         let recipe = Recipe { is_for_own_root: true, ..Recipe::default() };
-        Ok((self.build(job, &PROVIDER, &recipe)?, interface))
+        let provider = self.build(job, &PROVIDER, &recipe)?;
+        stage.commit()?;
+        Ok((provider, interface))
     }
 
     /// Builds the driver and the provider side by side, since neither keeps two cores busy.
@@ -42,9 +46,9 @@ impl Setup<'_> {
     }
 
     fn build(&self, mut job: Job<'_>, component: &Component, recipe: &Recipe<'_>) -> Result<Built> {
-        let Product { stripped, with_symbols } = self.make(&mut job, component, recipe)?;
+        let built = self.make(&mut job, component, recipe)?;
         job.finish();
-        Ok(Built { stripped: fs::read(stripped)?, with_symbols: fs::read(with_symbols)? })
+        Ok(built)
     }
 
     /// Checks the driver and the provider with clippy.
@@ -64,7 +68,7 @@ impl Setup<'_> {
         job: &mut Job<'_>,
         component: &Component,
         recipe: &Recipe<'_>,
-    ) -> Result<Product> {
+    ) -> Result<Built> {
         let toolchain =
             self.key(Step::Kernel).context("the set-up is out of date; run `vhca setup`")?;
         component.build(job, (&toolchain, &self.kernel_release()), recipe)

@@ -1,6 +1,7 @@
 //! Building the parts of vhca that run in the guest.
 //!
 //! Each has a folder in the cache that is kept, so that a change costs only what depends on it.
+//! The Makefile may be anyone's, so it can write only to the folder that it is in.
 
 use std::{
     collections::BTreeMap,
@@ -11,16 +12,22 @@ use std::{
 use anyhow::{Context, Result, bail};
 
 use super::{
+    Built,
     job::{CACHE, Job, all_cores},
     own_kernel::OwnKernel,
     own_root, rdma_core,
+    scratch::Scratch,
     sources::Sources,
-    toolchain::kernel_variables,
+    toolchain::{self, kernel_variables},
 };
-use crate::{assets, signals};
+use crate::{assets, cache, signals};
 
 /// While this file exists, a build may have left a file half written.
 const UNFINISHED: &str = "unfinished";
+/// While this file exists, the folder has what the Makefile of some checkout has left there.
+const OF_CHECKOUT: &str = "checkout";
+/// The product without its symbols, for the guest, which reads the whole file at every boot.
+const STRIPPED: &str = ".stripped";
 /// The sources that the folder had at the last build.
 const LIST: &str = "sources";
 
@@ -46,13 +53,6 @@ pub(crate) struct Recipe<'a> {
     pub(crate) lint: bool,
 }
 
-/// The files that a build has made. They stay as they are while set-up is locked.
-pub(super) struct Product {
-    /// For the guest, which reads the whole file at every boot.
-    pub(super) stripped: PathBuf,
-    pub(super) with_symbols: PathBuf,
-}
-
 impl Component {
     /// `toolchain` names the versions of the packages, of which the stock kernel has `release`.
     pub(super) fn build(
@@ -60,7 +60,7 @@ impl Component {
         job: &mut Job<'_>,
         (toolchain, release): (&str, &str),
         recipe: &Recipe<'_>,
-    ) -> Result<Product> {
+    ) -> Result<Built> {
         let is_driver = self.product == DRIVER.product;
         let (kernel, foreign) = (
             recipe.kernel.filter(|_| is_driver),
@@ -73,18 +73,16 @@ impl Component {
             recipe.lint
         );
         let name = format!("work/{}-{}", self.sources[0], assets::digest(&[], &variety));
-        let (top, place) = (job.cache.folder().join(&name), format!("{name}/{}", self.sources[0]));
-        fs::create_dir_all(&top)?;
-        if top.join(UNFINISHED).exists() {
-            job.fresh_folder(&name)?;
-        }
+        let place = format!("{name}/{}", self.sources[0]);
+        job.cache.work_folder()?;
+        let top = prepare_folder(job.cache.path(&name), recipe)?;
         let files = recipe.sources.read(self.sources)?;
-        fs::write(top.join(UNFINISHED), "")?;
+        top.write(UNFINISHED, b"")?;
         synchronize(&top, &files)?;
 
-        let sandbox = kernel
-            .iter()
-            .try_fold(job.builder(&place)?, |sandbox, kernel| kernel.shown_in(sandbox))?;
+        let builder = job.builder(&[toolchain::FOLDER, rdma_core, &name], &place)?;
+        let sandbox =
+            kernel.iter().try_fold(builder, |sandbox, kernel| kernel.shown_in(sandbox))?;
         let (mut make, stock) =
             (sandbox.run("make"), PathBuf::from(format!("{CACHE}/kernel/build")));
         let headers = kernel.map_or(&stock, |kernel| &kernel.build);
@@ -110,44 +108,58 @@ impl Component {
         );
         let made = job.run(&mut make);
         signals::check()?;
-        fs::remove_file(top.join(UNFINISHED))?;
+        top.remove(UNFINISHED);
         made?;
 
-        let folder = job.cache.folder().join(&place);
+        let folder = Scratch(job.cache.path(&place));
         let product =
             foreign.map_or(Ok(self.product.into()), |source| only_module(&folder, source))?;
-        job.run(
-            job.builder(&place)?
-                .run("strip")
-                .args(["--strip-debug", "-o", "../stripped"])
-                .arg(&product),
-        )?;
-        Ok(Product { stripped: top.join("stripped"), with_symbols: folder.join(product) })
+        let product = product.strip_prefix(format!("{CACHE}/{place}")).unwrap_or(&product);
+        let with_symbols = folder.read(product)?;
+        folder.remove(STRIPPED);
+        let mut strip = job.builder(&[], &place)?.run("strip");
+        job.run(strip.args(["--strip-debug", "-o", STRIPPED]).arg(Path::new(".").join(product)))?;
+        Ok(Built { stripped: folder.read(STRIPPED)?, with_symbols })
     }
+}
+
+/// Empties the folder `top` if what an earlier build has left there must not get into this one.
+fn prepare_folder(top: PathBuf, recipe: &Recipe<'_>) -> Result<Scratch> {
+    let is_of_checkout = recipe.sources.checkout.is_some();
+    if top.join(UNFINISHED).exists()
+        || recipe.is_for_own_root
+        || (top.join(OF_CHECKOUT).exists() && !is_of_checkout)
+    {
+        cache::remove(&top)?;
+    }
+    fs::create_dir_all(&top).with_context(|| format!("cannot create {}", top.display()))?;
+    let top = Scratch(top);
+    if is_of_checkout {
+        top.write(OF_CHECKOUT, b"")?;
+    }
+    Ok(top)
 }
 
 /// Makes `top` hold `files`. Those that are the same keep their times.
-fn synchronize(top: &Path, files: &BTreeMap<PathBuf, Vec<u8>>) -> Result<()> {
-    for old in fs::read_to_string(top.join(LIST)).unwrap_or_default().lines() {
+fn synchronize(top: &Scratch, files: &BTreeMap<PathBuf, Vec<u8>>) -> Result<()> {
+    for old in String::from_utf8_lossy(&top.read(LIST).unwrap_or_default()).lines() {
         if !files.contains_key(Path::new(old)) {
-            fs::remove_file(top.join(old)).ok();
+            top.remove(old);
         }
     }
     for (path, bytes) in files {
-        if fs::read(top.join(path)).ok().as_ref() != Some(bytes) {
-            assets::install(&top.join(path), bytes)?;
+        if top.read(path).ok().as_ref() != Some(bytes) {
+            top.write(path, bytes)?;
         }
     }
-    Ok(fs::write(
-        top.join(LIST),
-        files.keys().map(|path| format!("{}\n", path.display())).collect::<String>(),
-    )?)
+    let list: String = files.keys().map(|path| format!("{}\n", path.display())).collect();
+    top.write(LIST, list.as_bytes())
 }
 
 /// The module that kbuild has made in `folder`, from the user's `source`.
-fn only_module(folder: &Path, source: &Path) -> Result<PathBuf> {
-    let order =
-        fs::read_to_string(folder.join("modules.order")).context("kbuild has listed no modules")?;
+fn only_module(folder: &Scratch, source: &Path) -> Result<PathBuf> {
+    let order = folder.read("modules.order").context("kbuild has listed no modules")?;
+    let order = String::from_utf8_lossy(&order);
     match order.lines().collect::<Vec<_>>()[..] {
         [object] => Ok(Path::new(object).with_extension("ko")),
         ref all => bail!(

@@ -1,13 +1,14 @@
 //! The Debian root, and the packages in it.
 
-use std::{collections::BTreeMap, fs, os::unix::fs::PermissionsExt, path::Path, process::Command};
+use std::{collections::BTreeMap, fs, path::PathBuf, process::Command};
 
 use anyhow::{Context, Result};
 use serde::Deserialize;
 
-use super::job::Job;
+use super::{Step, apt::Access, job::Job, stage};
 use crate::{
     assets,
+    cache::{Cache, STAGE},
     host::needs::KEYRING,
     sandbox::{self, Sandbox},
 };
@@ -16,17 +17,20 @@ use crate::{
 pub(crate) const GUEST_USER: (&str, u32) = ("user", 1000);
 /// What precedes the kernel's release in the record of the packages.
 pub(super) const KERNEL_RECORD: &str = "kernel ";
-/// The host's settings that decide whether a mirror can be reached and believed.
-const APT_SETTINGS: [&str; 4] = [
-    "Acquire::Check-Valid-Until",
-    "Acquire::Check-Date",
-    "Acquire::http::Proxy",
-    "Acquire::https::Proxy",
-];
 /// The packages that have a kernel release after their name. The source package does not.
 const KERNEL_PARTS: [&str; 3] = ["linux-binary-unsigned-", "linux-modules-", "linux-headers-"];
 
 pub(super) const INSTALL: [&str; 3] = ["install", "--yes", "--no-install-recommends"];
+
+/// Copies the root `$1` to the empty folder `$2`. dpkg replaces its own files below /usr by
+/// renaming, and never writes to them, so the two roots can share those. They are nearly all of it.
+const COPY_ROOT: &str = r#"cd "$1"; export LC_ALL=C
+find . -mindepth 1 -maxdepth 1 ! -name usr -exec cp -a --reflink=auto -t "$2" {} +
+cp -a --link usr "$2"
+cat var/lib/dpkg/info/*.list | sed 's|^/||' | sort -u >"$2/owned"
+find usr -type f | sort | comm -23 - "$2/owned" |
+    xargs -r -d '\n' cp -a --reflink=auto --remove-destination --parents -t "$2"
+rm "$2/owned""#;
 
 /// `qemu-config/debian.toml`.
 #[derive(Debug, Deserialize)]
@@ -49,9 +53,8 @@ impl Config {
 /// Makes a minimal root. Returns its mirror.
 pub(super) fn make_root(job: &mut Job<'_>, mirror: Option<&str>) -> Result<String> {
     let suite = Config::load()?.suite;
-    let root = job.fresh_folder("root")?;
-    fs::set_permissions(&root, fs::Permissions::from_mode(0o755))?;
-    let mut mmdebstrap = sandbox::as_confined_root("mmdebstrap");
+    let root = job.new_folder("root")?;
+    let mut mmdebstrap = Access::of_host()?.mmdebstrap(&stage::temporary_folder(job.cache, "apt")?);
     mmdebstrap.args([
         "--mode=root",
         "--variant=apt",
@@ -59,18 +62,7 @@ pub(super) fn make_root(job: &mut Job<'_>, mirror: Option<&str>) -> Result<Strin
         "--keyring",
         KEYRING,
     ]);
-    // The cache may be in a folder that apt's own user cannot enter.
-    let own =
-        ["APT::Sandbox::User \"root\"", "Acquire::Retries \"3\"", "Acquire::Languages \"none\""];
-    let hosts = Command::new("apt-config")
-        .arg("dump")
-        .args(APT_SETTINGS)
-        .output()
-        .context("cannot run apt-config")?;
-    for setting in String::from_utf8_lossy(&hosts.stdout).lines().chain(own) {
-        mmdebstrap.arg(format!("--aptopt={setting}"));
-    }
-    // An interrupted step is run again, so dpkg need not wait for the disk.
+    // The stage is synced before it is committed, so dpkg need not wait for the disk.
     mmdebstrap.arg("--dpkgopt=force-unsafe-io");
     job.run(mmdebstrap.arg(&suite).arg(&root).args(mirror))?;
 
@@ -93,8 +85,8 @@ pub(super) fn make_root(job: &mut Job<'_>, mirror: Option<&str>) -> Result<Strin
 /// Installs the packages and makes the guest's accounts. Returns the versions that matter.
 pub(super) fn install_packages(job: &mut Job<'_>) -> Result<String> {
     let config = Config::load()?;
-    let root = job.cache.root();
-    let inside = |program| as_installer(&root, program);
+    let installer = Installer::new(job)?;
+    let inside = |program| installer.run(program);
 
     job.run(inside("apt-get").args(["update", "--error-on=any"]))?;
     mend_dpkg(job, &inside)?;
@@ -143,12 +135,51 @@ pub(super) fn install_packages(job: &mut Job<'_>) -> Result<String> {
     Ok(format!("{KERNEL_RECORD}{release}\nlinux {version}\n{versions}"))
 }
 
-/// A program in the root that may change it, and reach the mirror.
-pub(super) fn as_installer(root: &Path, program: &str) -> Command {
-    Sandbox::writable(root).with_network().env("DEBIAN_FRONTEND", "noninteractive").run(program)
+/// Runs programs that change the staged root.
+pub(super) struct Installer {
+    root: PathBuf,
+    access: Access,
+    /// Where a first set-up keeps apt's downloads, so that a second try need not fetch them again.
+    archives: Option<PathBuf>,
 }
 
-/// Finishes what an interrupted apt left half done.
+impl Installer {
+    /// Stages a copy of the root, unless a new one is there.
+    pub(super) fn new(job: &mut Job<'_>) -> Result<Self> {
+        let (access, old) = (Access::of_host()?, job.cache.root());
+        if !old.starts_with(job.cache.folder().join(STAGE)) {
+            let new = job.new_folder("root")?;
+            job.run(
+                sandbox::as_confined_root("sh").args(["-ec", COPY_ROOT, "sh"]).args([old, new]),
+            )?;
+        }
+        let archives = (!Step::Packages.has_result(job.cache)).then(|| archives(job.cache));
+        Ok(Self { root: job.cache.root(), access, archives: archives.transpose()? })
+    }
+
+    /// Only `apt-get` reaches the mirror.
+    pub(super) fn run(&self, program: &str) -> Command {
+        let sandbox = Sandbox::writable(&self.root).env("DEBIAN_FRONTEND", "noninteractive");
+        if program != "apt-get" {
+            return sandbox.run(program);
+        }
+        let sandbox = match &self.archives {
+            Some(archives) => sandbox.bind(archives, "/var/cache/apt/archives"),
+            None => sandbox,
+        };
+        let mut apt = self.access.run(sandbox, program);
+        apt.args(["-c", "/run/apt.conf"]);
+        apt
+    }
+}
+
+fn archives(cache: &Cache) -> Result<PathBuf> {
+    let folder = cache.work_folder()?.join("archives");
+    fs::create_dir_all(&folder).with_context(|| format!("cannot create {}", folder.display()))?;
+    Ok(folder)
+}
+
+/// Finishes what an interrupted apt left half done. Version 0.1.0 ran it in the root itself.
 fn mend_dpkg(job: &mut Job<'_>, inside: &impl Fn(&'static str) -> Command) -> Result<()> {
     // This fails if a package still lacks another, which the next command then installs.
     job.run(inside("dpkg").args(["--configure", "--pending"])).ok();

@@ -1,13 +1,13 @@
 //! Packages that a user adds to the root.
 
-use std::{fs, path::Path};
+use std::path::Path;
 
 use anyhow::{Context, Result};
 
 use super::{
-    Step,
-    debian::{Config, INSTALL, as_installer},
+    debian::{Config, INSTALL, Installer},
     job::Job,
+    stage::Stage,
 };
 use crate::cache::Cache;
 
@@ -23,25 +23,16 @@ pub(crate) fn add_packages(cache: &Cache, names: &[String]) -> Result<()> {
         return Ok(());
     }
     let _locks = cache.lock_all(|| true)?;
-    let mut job = Job::start(cache, "extras", &format!("installing {}", names.join(", ")))?;
-    let install = |options: &[&str]| {
-        let mut apt = as_installer(&root, "apt-get");
-        // Without the second option apt takes an unknown name for a regular expression.
-        apt.args(INSTALL).args(["--no-remove", "-oAPT::Cmd::Pattern-Only=true"]);
-        apt.args(options).args(&missing);
-        apt
-    };
-    job.run(as_installer(&root, "apt-get").args(["update", "--error-on=any"]))?;
-    job.run(&mut install(&["--download-only"]))
-        .with_context(|| format!("cannot add {}", names.join(", ")))?;
-    // If dpkg is interrupted, the step for the packages runs again and mends the root.
-    let stamp = cache.file_in("stamps", Step::Packages.name())?;
-    let aside = stamp.with_extension("new");
-    fs::rename(&stamp, &aside)?;
-    job.run(&mut install(&[]))?;
-    job.run(as_installer(&root, "apt-get").arg("clean"))?;
-    rustix::fs::syncfs(fs::File::open(&aside)?)?;
-    fs::rename(aside, stamp)?;
+    let stage = Stage::begin(cache)?;
+    let mut job = Job::start(&stage.cache, "extras", &format!("installing {}", names.join(", ")))?;
+    let installer = Installer::new(&mut job)?;
+    let mut install = installer.run("apt-get");
+    // Without the second option apt takes an unknown name for a regular expression.
+    install.args(INSTALL).args(["--no-remove", "-oAPT::Cmd::Pattern-Only=true"]).args(&missing);
+    job.run(installer.run("apt-get").args(["update", "--error-on=any"]))?;
+    job.run(&mut install).with_context(|| format!("cannot add {}", names.join(", ")))?;
+    job.run(installer.run("apt-get").arg("clean"))?;
+    stage.commit()?;
     job.finish();
     Ok(())
 }

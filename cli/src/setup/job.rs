@@ -7,14 +7,16 @@ use std::{
     process::{Command, Stdio},
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
+use super::{apt::MIRROR_VARIABLE, stage};
 use crate::{
     cache::Cache,
+    credentials::redact,
     host::resources,
     process::{Process, tail},
     progress::Progress,
-    sandbox::{self, Sandbox},
+    sandbox::Sandbox,
     signals,
 };
 
@@ -42,7 +44,8 @@ impl<'a> Job<'a> {
 
     fn with(progress: Progress, cache: &'a Cache, name: &str, title: &str) -> Result<Self> {
         let log_path = cache.file_in("logs", &format!("{name}.log"))?;
-        let log = File::create(&log_path)
+        let log = fs::write(&log_path, "")
+            .and_then(|()| File::options().append(true).open(&log_path))
             .with_context(|| format!("cannot write {}", log_path.display()))?;
         Ok(Self { cache, title: title.into(), log, log_path, progress })
     }
@@ -53,20 +56,38 @@ impl<'a> Job<'a> {
             command.get_args().map(|argument| argument.to_string_lossy()).collect();
         let in_sandbox =
             arguments.split(|argument| argument == "--").next_back().unwrap_or_default();
-        writeln!(self.log, "+ {}", in_sandbox.join(" "))?;
+        writeln!(self.log, "+ {}", redact(&in_sandbox.join(" ")))?;
         let mut process = Process::background(command, &self.log)?;
         let status = signals::wait_for(|| {
-            self.progress.update(|| tail(&self.log_path, 1));
+            self.progress.update(|| redact(&tail(&self.log_path, 1)));
             process.ended()
-        })?;
-        ensure!(
-            status.success(),
-            "{} failed. The log, {}, ends with:\n{}",
+        });
+        drop(process);
+        self.redact_log();
+        if status?.success() {
+            return Ok(());
+        }
+        let end = tail(&self.log_path, LINES_ON_FAILURE);
+        let hint = if end.contains("401  Unauthorized") {
+            format!("\nThe set-up keeps no password. Give the mirror with it in {MIRROR_VARIABLE}.")
+        } else {
+            String::new()
+        };
+        bail!(
+            "{} failed. The log, {}, ends with:\n{end}{hint}",
             self.title,
-            self.log_path.display(),
-            tail(&self.log_path, LINES_ON_FAILURE)
-        );
-        Ok(())
+            self.log_path.display()
+        )
+    }
+
+    /// apt leaves credentials out of its messages, but a program that it starts may not.
+    fn redact_log(&self) {
+        let bytes = fs::read(&self.log_path).unwrap_or_default();
+        let text = String::from_utf8_lossy(&bytes);
+        let public = redact(&text);
+        if public != text {
+            fs::write(&self.log_path, public).ok();
+        }
     }
 
     /// Runs a quick `command`, and returns what it prints.
@@ -77,28 +98,30 @@ impl<'a> Job<'a> {
             output.status.success(),
             "{} failed: {}",
             self.title,
-            String::from_utf8_lossy(&output.stderr).trim()
+            redact(String::from_utf8_lossy(&output.stderr).trim())
         );
         Ok(String::from_utf8_lossy(&output.stdout).into_owned())
     }
 
-    /// Makes `name` an empty folder of the cache, and returns its path.
-    pub(super) fn fresh_folder(&mut self, name: &str) -> Result<PathBuf> {
-        let folder = self.cache.folder().join(name);
-        if folder.exists() {
-            self.run(
-                sandbox::as_confined_root("rm").args(["-rf", "--one-file-system"]).arg(&folder),
-            )?;
-        }
-        fs::create_dir(&folder).with_context(|| format!("cannot create {}", folder.display()))?;
-        Ok(folder)
+    /// Makes the empty folder in which the cache's `name` is built anew, and returns its path.
+    pub(super) fn new_folder(&self, name: &str) -> Result<PathBuf> {
+        stage::new_folder(self.cache, name)
     }
 
-    /// A sandbox that can write to the cache, and starts in the cache's `folder`.
-    pub(super) fn builder(&self, folder: &str) -> Result<Sandbox> {
-        Ok(Sandbox::read_only(&self.cache.root())?
-            .bind(self.cache.folder(), CACHE)
-            .chdir(format!("{CACHE}/{folder}")))
+    /// A sandbox with the root's tools. It has no capability, no network and nothing of the host's.
+    pub(super) fn sandbox(&self) -> Result<Sandbox> {
+        Ok(Sandbox::read_only(&self.cache.root())?.unprivileged())
+    }
+
+    /// The same, which can read the cache's folders `inputs`. It starts in the cache's folder
+    /// `scratch`, and can write only there. The host must use that through a `Scratch` afterwards,
+    /// unless all that has run is Debian's.
+    pub(super) fn builder(&self, inputs: &[&str], scratch: &str) -> Result<Sandbox> {
+        let inside = |name| format!("{CACHE}/{name}");
+        let sandbox = inputs.iter().fold(self.sandbox()?, |sandbox, name| {
+            sandbox.bind_read_only(&self.cache.path(name), inside(*name))
+        });
+        Ok(sandbox.bind(&self.cache.path(scratch), inside(scratch)).chdir(inside(scratch)))
     }
 
     pub(super) fn finish(self) {

@@ -1,5 +1,6 @@
 //! Set-up: the Debian root, and the driver and the provider that are built in it.
 
+mod apt;
 mod boot;
 mod builds;
 mod components;
@@ -9,7 +10,10 @@ mod job;
 mod own_kernel;
 mod own_root;
 mod rdma_core;
+mod scratch;
+mod scrub;
 mod sources;
+mod stage;
 mod steps;
 mod toolchain;
 
@@ -19,6 +23,7 @@ use anyhow::Result;
 
 use self::components::{DRIVER, PROVIDER};
 pub(crate) use self::{
+    apt::MIRROR_VARIABLE,
     components::Recipe,
     debian::GUEST_USER,
     extras::add_packages,
@@ -31,6 +36,7 @@ pub(crate) use self::{
 };
 use crate::{
     cache::{Cache, Claim, Lock},
+    credentials,
     host::needs,
 };
 
@@ -61,6 +67,7 @@ pub(crate) fn kernel_series() -> Result<String> {
 
 pub(crate) struct Setup<'a> {
     cache: &'a Cache,
+    /// Without its password, which apt gets from the environment.
     mirror: Option<String>,
 }
 
@@ -69,16 +76,24 @@ impl<'a> Setup<'a> {
         Self {
             cache,
             mirror: mirror
-                .or_else(|| std::env::var("VHCA_MIRROR").ok())
-                .filter(|mirror| !mirror.is_empty()),
+                .or_else(|| std::env::var(MIRROR_VARIABLE).ok())
+                .filter(|mirror| !mirror.is_empty())
+                .map(|mirror| credentials::strip(&mirror)),
         }
+    }
+
+    /// Sees to the packages and the rights that the host needs for the next steps.
+    pub(crate) fn supply_host(&self) -> Result<()> {
+        needs::supply(self.record(Step::Root).is_none())
     }
 
     /// Runs the steps that are not up to date.
     pub(crate) fn ensure(&self) -> Result<Installation> {
         loop {
-            needs::supply(self.record(Step::Root).is_none())?;
+            self.supply_host()?;
             let in_use = self.cache.lock(Claim::UseRoot)?;
+            stage::recover(self.cache)?;
+            scrub::scrub(self.cache)?;
             if Step::ALL.iter().all(|&step| self.record(step).is_some()) {
                 return Ok(Installation {
                     root: self.cache.root(),

@@ -2,6 +2,7 @@
 
 use std::{
     fs,
+    os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
 };
 
@@ -9,6 +10,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::{
     job::{CACHE, Job},
+    stage::Stage,
     toolchain,
 };
 use crate::{assets, cache::Cache, sandbox::Sandbox};
@@ -38,7 +40,10 @@ impl OwnKernel {
                 build.display()
             );
         }
-        let source = build.join("source").canonicalize().unwrap_or(build.clone());
+        // The Makefiles get to read where this link leads, so that must not be just any folder.
+        let source = build.join("source").canonicalize().ok();
+        let source =
+            source.filter(|source| source.join("Kconfig").exists()).unwrap_or(build.clone());
         let kernel = Self { config: fs::read_to_string(build.join(".config"))?, build, source };
         let missing = BUILT_IN
             .iter()
@@ -93,19 +98,22 @@ impl OwnKernel {
         if fs::read_to_string(folder.join(STAMP)).is_ok_and(|old| old == stamp) {
             return Ok(folder);
         }
-        let mut job = Job::start(cache, "own-kernel", "installing the kernel's modules")?;
-        fs::create_dir_all(&folder)?;
-        job.fresh_folder(&name)?;
-        fs::copy(self.build.join("vmlinux"), folder.join("vmlinux"))?;
-        let mut make = self.shown_in(job.builder(&name)?)?.run("make");
+        let stage = Stage::begin(cache)?;
+        let mut job = Job::start(&stage.cache, "own-kernel", "installing the kernel's modules")?;
+        let (new, modules) = (job.new_folder(&name)?, format!("{name}/lib"));
+        job.new_folder(&modules)?;
+        fs::copy(self.build.join("vmlinux"), new.join("vmlinux"))?;
+        fs::set_permissions(new.join("vmlinux"), fs::Permissions::from_mode(0o644))?;
+        let mut make = self.shown_in(job.builder(&[], &modules)?)?.run("make");
         make.arg("-C").arg(&self.build).args(self.variables());
         job.run(make.args([
             &format!("INSTALL_MOD_PATH={CACHE}/{name}"),
             "INSTALL_MOD_STRIP=1",
             "modules_install",
         ]))?;
-        job.run(job.builder(&name)?.run("chmod").args(["-R", "a+rX", "."]))?;
-        fs::write(folder.join(STAMP), stamp)?;
+        job.run(job.builder(&[], &modules)?.run("chmod").args(["-R", "a+rX", "."]))?;
+        fs::write(new.join(STAMP), stamp)?;
+        stage.commit()?;
         job.finish();
         Ok(folder)
     }

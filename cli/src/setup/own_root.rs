@@ -13,7 +13,6 @@ use super::{
     job::Job,
     rdma_core::{self, Interface},
 };
-use crate::sandbox::Sandbox;
 
 /// The cache's folder with that root's headers in `build`, and its libraries in `libraries`.
 pub(super) const FOLDER: &str = "work/own-root";
@@ -76,23 +75,18 @@ impl OwnRoot {
 
     /// Fills [`FOLDER`].
     pub(super) fn prepare(&self, job: &mut Job<'_>) -> Result<Interface> {
-        let (libraries, release) = (job.fresh_folder(FOLDER)?.join("libraries"), self.release);
+        let (libraries, release) = (job.new_folder(FOLDER)?.join("libraries"), self.release);
         fs::create_dir(&libraries)?;
         fs::copy(&self.libibverbs, libraries.join("libibverbs.so"))?;
         fs::copy(&self.libc, libraries.join("libc.so.6"))?;
         fs::write(libraries.join("libc.so"), LIBC_SCRIPT)?;
-        let source = match &self.source {
-            Some(source) => source.clone(),
-            None => rdma_core::download(
-                job,
-                Sandbox::read_only(&self.folder)?.for_foreign_root()?,
-                FOLDER,
-            )
-            .with_context(|| {
+        match &self.source {
+            Some(source) => rdma_core::unpack_given(job, source, FOLDER)?,
+            None => rdma_core::fetch(job, Some(&self.folder), FOLDER).with_context(|| {
                 format!("cannot fetch the source of rdma-core {release}; give it with --source")
             })?,
-        };
-        rdma_core::configure(job, &source, FOLDER)?;
+        }
+        rdma_core::configure(job, FOLDER)?;
         let interface = Interface::read(job.cache, FOLDER)?;
         ensure!(
             interface.release == release,
@@ -104,11 +98,11 @@ impl OwnRoot {
     }
 }
 
-/// Where `path` leads for a program whose root is `root`.
+/// The regular file to which `path` leads for a program whose root is `root`.
 fn resolve(root: &Path, path: &str) -> Option<PathBuf> {
     let root = fs::File::open(root).ok()?;
     let file = openat2(root, path, OFlags::PATH, Mode::empty(), ResolveFlags::IN_ROOT).ok()?;
-    fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd())).ok()
+    fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd())).ok().filter(|path| path.is_file())
 }
 
 /// The file is `libibverbs.so.1.N.RELEASE.PATCH`.

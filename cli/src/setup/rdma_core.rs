@@ -1,29 +1,30 @@
 //! The headers that a provider needs, which only rdma-core's source has.
 
-use std::{
-    fs,
-    path::{Path, PathBuf},
-};
+use std::{fs, path::Path};
 
 use anyhow::{Context, Result, ensure};
 
-use super::job::{CACHE, Job};
+use super::{apt::Access, job::Job, scratch::Scratch, stage};
 use crate::{cache::Cache, sandbox::Sandbox};
 
 /// The cache's folder for the root's own rdma-core.
 pub(super) const FOLDER: &str = "rdma-core";
-/// Fetches the source of a root's libibverbs into this folder, and leaves the root as it is.
-const DOWNLOAD: &str = r#"
-mkdir -p apt/sources apt/lists/partial
-for list in /etc/apt/sources.list /etc/apt/sources.list.d/*; do
-    [ ! -f "$list" ] || sed '/^deb-src/d; s/^deb[[:space:]]/deb-src /; s/^Types:.*/Types: deb-src/' "$list" >"apt/sources/${list##*/}"
+/// Fetches into this folder the source of the libibverbs of the root at `$1`, by that root's
+/// sources and keys. `$1` is empty for the root that the script runs in.
+const DOWNLOAD: &str = r#"mkdir -p /tmp/apt/sources /tmp/apt/lists/partial
+for list in "$1"/etc/apt/sources.list "$1"/etc/apt/sources.list.d/*; do
+    [ ! -f "$list" ] || sed -E "/^deb-src/d; s/^deb[[:space:]]/deb-src /; s/^Types:.*/Types: deb-src/
+        s#(signed-by(=|:[[:space:]]*))/#\1$1/#I" "$list" >"/tmp/apt/sources/${list##*/}"
 done
-apt="apt-get -c apt.conf -o Dir::Etc::SourceList=/dev/null -o Dir::Etc::SourceParts=$PWD/apt/sources"
-apt="$apt -o Dir::State::Lists=$PWD/apt/lists -o Dir::Cache=$PWD/apt"
+apt="apt-get -c /run/apt.conf -o Dir::Etc::SourceList=/dev/null -o Dir::Etc::SourceParts=/tmp/apt/sources"
+apt="$apt -o Dir::State::Lists=/tmp/apt/lists -o Dir::Cache=/tmp/apt"
+[ -z "$1" ] || apt="$apt -o Dir::Etc::Trusted=$1/etc/apt/trusted.gpg -o Dir::Etc::TrustedParts=$1/etc/apt/trusted.gpg.d -o Dir::Etc::netrcparts=$1/etc/apt/auth.conf.d"
 $apt update || true
-$apt source --tar-only --download-only "rdma-core=$(dpkg-query --show --showformat='${source:Version}' libibverbs1:amd64)"
-rm -r apt
-"#;
+version=$(dpkg-query --admindir="$1/var/lib/dpkg" --show --showformat='${source:Version}' libibverbs1:amd64)
+$apt source --tar-only --download-only "rdma-core=$version""#;
+/// Where a sandbox has the download, or the source that the user has given. Each has its own /run.
+const GIVEN: &str = "/run/given";
+const IMAGE: &str = "/run/image";
 
 /// What a provider is built for.
 pub(crate) struct Interface {
@@ -41,17 +42,22 @@ impl Interface {
 
     /// That of the source that has been configured in the cache's `folder`.
     pub(super) fn read(cache: &Cache, folder: &str) -> Result<Self> {
-        let path = cache.folder().join(folder).join("build/include/config.h");
-        let header =
-            fs::read_to_string(&path).with_context(|| format!("cannot read {}", path.display()))?;
+        let header = Scratch(cache.path(folder)).read("build/include/config.h")?;
+        let header = String::from_utf8_lossy(&header);
         let string = |name: &str| {
             let mut lines = header.lines().filter_map(|line| line.strip_prefix("#define "));
             lines.find_map(|line| line.strip_prefix(name)?.split('"').nth(1))
         };
+        // The source chooses the suffix, which must not lead the provider's file to another folder.
+        let is_plain =
+            |suffix: &&str| suffix.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
         let parse = || {
             Some(Self {
                 release: string("PACKAGE_VERSION")?.split('.').next()?.parse().ok()?,
-                provider_file: format!("libvhca{}", string("VERBS_PROVIDER_SUFFIX")?),
+                provider_file: format!(
+                    "libvhca{}",
+                    string("VERBS_PROVIDER_SUFFIX").filter(is_plain)?
+                ),
             })
         };
         parse().context("the source is not rdma-core's")
@@ -60,47 +66,82 @@ impl Interface {
 
 /// The set-up's step. Returns the version.
 pub(super) fn prepare_stock(job: &mut Job<'_>) -> Result<String> {
-    job.fresh_folder(FOLDER)?;
-    let archive = download(job, Sandbox::read_only(&job.cache.root())?, FOLDER)?;
-    configure(job, &archive, FOLDER)?;
+    job.new_folder(FOLDER)?;
+    fetch(job, None, FOLDER)?;
+    configure(job, FOLDER)?;
     let query = ["--show", "--showformat=${source:Version}", "rdma-core"];
-    job.output(job.builder("")?.run("dpkg-query").args(query))
+    job.output(job.sandbox()?.run("dpkg-query").args(query))
 }
 
-/// Has the apt of `root` fetch the source of its rdma-core into the cache's `folder`.
-pub(super) fn download(job: &mut Job<'_>, root: Sandbox, folder: &str) -> Result<PathBuf> {
-    let folder = job.cache.folder().join(folder);
-    // These are the host's settings for reaching a mirror.
-    fs::copy(job.cache.root().join("etc/apt/apt.conf.d/99mmdebstrap"), folder.join("apt.conf"))?;
-    fs::write(folder.join("download"), DOWNLOAD)?;
-    let sandbox = root.bind(&folder, CACHE).chdir(CACHE).with_network();
-    job.run(sandbox.run("sh").args(["-e", "download"]))?;
-    let mut files = fs::read_dir(&folder)?.filter_map(|entry| Some(entry.ok()?.path()));
-    files
-        .find(|file| {
-            file.file_name().is_some_and(|name| name.to_string_lossy().contains(".orig.tar"))
-        })
-        .context("apt fetched no source for rdma-core")
+/// Fetches the source of the rdma-core of `image`, or of the root, into the cache's `folder`.
+pub(super) fn fetch(job: &mut Job<'_>, image: Option<&Path>, folder: &str) -> Result<()> {
+    let downloads = stage::temporary_folder(job.cache, "download")?;
+    let access = if image.is_some() { Access::without_mirror() } else { Access::of_host()? };
+    let (sandbox, root) = match image {
+        None => (job.sandbox()?, ""),
+        // An image's programs must not learn the proxy's password, so our apt does their work.
+        Some(image) if access.has_secret() => (job.sandbox()?.bind_read_only(image, IMAGE), IMAGE),
+        Some(image) => (Sandbox::read_only(image)?.for_foreign_root()?, ""),
+    };
+    let mut download = access.run(sandbox.bind(&downloads, GIVEN).chdir(GIVEN), "sh");
+    job.run(download.args(["-ec", DOWNLOAD, "sh", root]))?;
+    let mut names =
+        fs::read_dir(&downloads)?.filter_map(|entry| entry.ok()?.file_name().into_string().ok());
+    let name = names
+        .find(|name| name.contains(".orig.tar") && !name.ends_with(".asc"))
+        .context("apt fetched no source for rdma-core")?;
+    // The archive may be a link, so only the sandbox looks it up.
+    let sandbox = job.builder(&[], folder)?.bind_read_only(&downloads, GIVEN);
+    untar(job, sandbox, &format!("{GIVEN}/{name}"))
 }
 
-/// Completes the headers of `source`, an archive or a folder, in `build` in the cache's `folder`.
-pub(super) fn configure(job: &mut Job<'_>, source: &Path, folder: &str) -> Result<()> {
-    let unpacked = job.cache.folder().join(folder).join("source");
-    fs::create_dir(&unpacked)?;
-    let sandbox = job.builder(folder)?.bind_read_only(source, "/given");
+/// Copies the user's `source`, an archive or a folder, into the cache's `folder`.
+pub(super) fn unpack_given(job: &mut Job<'_>, source: &Path, folder: &str) -> Result<()> {
+    let sandbox = job.builder(&[], folder)?.bind_read_only(source, GIVEN);
     if source.is_dir() {
-        job.run(sandbox.run("cp").args(["-R", "/given/.", "source"]))?;
+        job.run(sandbox.run("cp").args(["-R", &format!("{GIVEN}/."), "source"]))?;
     } else {
-        let options = ["--directory=source", "--strip-components=1", "--no-same-owner"];
-        job.run(sandbox.run("tar").args(["-xf", "/given"]).args(options))
+        untar(job, sandbox, GIVEN)
             .with_context(|| format!("cannot unpack {} as a tar archive", source.display()))?;
     }
     ensure!(
-        unpacked.join("libibverbs/driver.h").exists(),
+        Scratch(job.cache.path(folder)).read("source/libibverbs/driver.h").is_ok(),
         "{} is not rdma-core's source: it has no libibverbs/driver.h",
         source.display()
     );
+    Ok(())
+}
+
+fn untar(job: &mut Job<'_>, sandbox: Sandbox, archive: &str) -> Result<()> {
+    let script = r#"mkdir source; tar -xf "$1" -C source --strip-components=1 --no-same-owner --no-same-permissions"#;
+    job.run(sandbox.run("sh").args(["-ec", script, "sh", archive]))
+}
+
+/// Completes the headers of the source in the cache's `folder`, in `build` beside it.
+pub(super) fn configure(job: &mut Job<'_>, folder: &str) -> Result<()> {
     let options = ["-DNO_MAN_PAGES=1", "-DNO_PYVERBS=1", "-DENABLE_RESOLVE_NEIGH=0"];
-    job.run(job.builder(folder)?.run("cmake").args(["-S", "source", "-B", "build"]).args(options))?;
-    job.run(job.builder(&format!("{folder}/build"))?.run("make").arg("kern-abi"))
+    let mut cmake = job.builder(&[], folder)?.run("cmake");
+    job.run(cmake.args(["-S", "source", "-B", "build"]).args(options))?;
+    job.run(job.builder(&[], folder)?.run("make").args(["-C", "build", "kern-abi"]))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_source_cannot_choose_the_providers_folder() {
+        let top = tempfile::tempdir().unwrap();
+        let file = |suffix| {
+            let header = format!(
+                "#define PACKAGE_VERSION \"56.1\"\n#define VERBS_PROVIDER_SUFFIX \"{suffix}\"\n"
+            );
+            Scratch(top.path().into())
+                .write("x/build/include/config.h", header.as_bytes())
+                .unwrap();
+            Interface::read(&Cache::at(top.path().into()), "x").ok().map(|it| it.provider_file)
+        };
+        assert_eq!(file("-rdmav34.so").unwrap(), "libvhca-rdmav34.so");
+        assert_eq!(file("/../../outside"), None);
+    }
 }

@@ -3,6 +3,7 @@
 use std::{
     collections::BTreeMap,
     fs,
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
 };
 
@@ -54,15 +55,18 @@ impl Sources {
         let foreign = self.driver.as_ref().filter(|_| folders.contains(&"driver"));
         for &folder in folders {
             // A driver that began as a copy of ours looks for the contract beside itself.
-            let own = foreign.map(|driver| {
-                if folder == "driver" { driver.clone() } else { driver.join("..").join(folder) }
+            let own = foreign.map(|driver| match folder {
+                "driver" => driver.clone(),
+                _ => driver.parent().unwrap_or(driver).join(folder),
             });
-            match own
-                .filter(|own| own.exists())
-                .or(self.checkout.as_ref().map(|checkout| checkout.join(folder)))
-            {
-                Some(source) => collect(&source, folder.as_ref(), &mut files, &mut 0)
-                    .with_context(|| format!("cannot read {}", source.display()))?,
+            let checkout = self.checkout.as_ref().map(|checkout| {
+                (checkout.join(folder), checkout.canonicalize().unwrap_or(checkout.clone()))
+            });
+            match own.filter(|own| own.exists()).map(|own| (own.clone(), own)).or(checkout) {
+                Some((source, tree)) => {
+                    collect(&tree, &source, folder.as_ref(), &mut files, &mut 0)
+                        .with_context(|| format!("cannot read {}", source.display()))?
+                }
                 None => files.extend(
                     assets::below(folder)
                         .map(|(path, bytes)| (Path::new(folder).join(path), bytes.into())),
@@ -73,7 +77,24 @@ impl Sources {
     }
 }
 
+/// A link could hand a Makefile any file of the user's. So one that leads out of the `tree` that the
+/// user has named must lead to a file that everyone can read.
+fn check_link(tree: &Path, path: &Path) -> Result<PathBuf> {
+    let real = path.canonicalize()?;
+    let allows = |path: &Path, bit| fs::metadata(path).is_ok_and(|facts| facts.mode() & bit != 0);
+    let is_public = || allows(&real, 0o004) && real.ancestors().skip(1).all(|up| allows(up, 0o001));
+    ensure!(
+        real.starts_with(tree) || is_public(),
+        "{} leads out of {} to the private file {}; copy that in if the build needs it",
+        path.display(),
+        tree.display(),
+        real.display()
+    );
+    Ok(real)
+}
+
 fn collect(
+    tree: &Path,
     source: &Path,
     place: &Path,
     files: &mut BTreeMap<PathBuf, Vec<u8>>,
@@ -87,8 +108,9 @@ fn collect(
             continue;
         }
         if entry.file_type()?.is_dir() {
-            collect(&path, &place.join(name), files, bytes)?;
+            collect(tree, &path, &place.join(name), files, bytes)?;
         } else if path.is_file() {
+            let path = check_link(tree, &path)?;
             *bytes += fs::metadata(&path)?.len() as usize;
             ensure!(
                 *bytes <= MAX_BYTES,
@@ -99,4 +121,27 @@ fn collect(
         }
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::{PermissionsExt, symlink};
+
+    use super::*;
+
+    #[test]
+    fn a_link_brings_in_no_private_file() {
+        let top = tempfile::tempdir().unwrap();
+        let (secret, driver) = (top.path().join("secret"), top.path().join("driver"));
+        assets::install(&driver.join("Kbuild"), b"obj-m := mine.o").unwrap();
+        symlink("Kbuild", driver.join("inside")).unwrap();
+        let sources = Sources { checkout: None, driver: Sources::check_driver(&driver).ok() };
+        assert_eq!(sources.read(&["driver"]).unwrap().len(), 2);
+
+        fs::write(&secret, "").unwrap();
+        fs::set_permissions(&secret, fs::Permissions::from_mode(0o600)).unwrap();
+        symlink(secret, driver.join("outside")).unwrap();
+        let problem = sources.read(&["driver"]).unwrap_err();
+        assert!(format!("{problem:#}").contains("private file"));
+    }
 }

@@ -1,10 +1,10 @@
 //! The chain of steps, each run only if what it depends on has changed.
 //!
-//! A step's stamp is removed before it runs and written when it has finished, so an interrupted
-//! step runs again. The driver and the provider are kept under a digest of their sources, so that
-//! several versions of vhca can share a cache.
+//! Steps build on the [stage](super::stage), which is committed when the last has finished. So a
+//! set-up that worked is never left with a new root and an old kernel. The driver and the provider
+//! are kept under a digest of their sources, so that several versions of vhca can share a cache.
 
-use std::{fs, path::PathBuf};
+use std::{fs, io::Write, path::PathBuf};
 
 use anyhow::{Context, Result};
 use bytesize::ByteSize;
@@ -14,9 +14,16 @@ use super::{
     components::{Component, DRIVER, PROVIDER},
     debian,
     job::Job,
-    rdma_core, toolchain,
+    rdma_core,
+    stage::{self, Stage},
+    toolchain,
 };
-use crate::{assets, cache::Claim, host::resources};
+use crate::{
+    assets,
+    cache::{Cache, Claim},
+    credentials,
+    host::resources,
+};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Step {
@@ -57,6 +64,12 @@ impl Step {
         }
     }
 
+    /// Whether the cache has a result of it, up to date or not, apart from the stage.
+    pub(super) fn has_result(self, cache: &Cache) -> bool {
+        fs::metadata(cache.folder().join("stamps").join(self.name()))
+            .is_ok_and(|stamp| stamp.len() > 0)
+    }
+
     fn component(self) -> Option<&'static Component> {
         match self {
             Self::Driver => Some(&DRIVER),
@@ -73,11 +86,10 @@ impl Setup<'_> {
         if let Some(component) = step.component() {
             return self.product(step, component).exists().then_some(key);
         }
-        let stamp =
-            fs::read_to_string(self.cache.folder().join("stamps").join(step.name())).ok()?;
+        let stamp = fs::read_to_string(self.cache.path(&format!("stamps/{}", step.name()))).ok()?;
         let record = stamp.strip_prefix(&key)?.strip_prefix('\n')?;
-        let other_mirror =
-            step == Step::Root && self.mirror.as_ref().is_some_and(|mirror| mirror != record);
+        let other_mirror = step == Step::Root
+            && self.mirror.as_ref().is_some_and(|mirror| *mirror != credentials::redact(record));
         (!other_mirror).then(|| record.to_owned())
     }
 
@@ -114,29 +126,37 @@ impl Setup<'_> {
             locks
         } else {
             let locks = [self.cache.lock(Claim::UseRoot)?, self.cache.lock(Claim::SetUp)?];
+            stage::settle(self.cache)?;
             if changes_root() {
                 return Ok(());
             }
             locks
         };
+        let stage = Stage::begin(self.cache)?;
+        let staged = Setup { cache: &stage.cache, mirror: self.mirror.clone() };
         let pending = Step::ALL.into_iter().filter(|&step| self.is_pending(step));
         let needed = ByteSize::mib(pending.map(|step| step.facts().2).sum());
         resources::require_disk(self.cache.folder(), needed)?;
+        let mut replaces = false;
         for (number, step) in (1..).zip(Step::ALL) {
-            if self.is_pending(step) {
-                self.run(step, &format!("[{number}/{}] {}", Step::ALL.len(), step.facts().1))?;
+            if staged.is_pending(step) {
+                let title = format!("[{number}/{}] {}", Step::ALL.len(), step.facts().1);
+                staged.run(&stage, step, &title)?;
+                // A first set-up has nothing to lose, so it keeps each step in case the next fails.
+                replaces |= step.has_result(self.cache);
+                if !replaces {
+                    stage.commit()?;
+                }
             }
         }
-        Ok(())
+        stage.commit()
     }
 
-    fn run(&self, step: Step, title: &str) -> Result<()> {
-        let stamp = self.cache.file_in("stamps", step.name())?;
-        fs::remove_file(&stamp).ok();
+    fn run(&self, stage: &Stage, step: Step, title: &str) -> Result<()> {
         let mut job = Job::start(self.cache, step.name(), title)?;
         let record = match step {
             Step::Root => {
-                fs::remove_file(stamp.with_file_name(Step::Packages.name())).ok();
+                stage.stamp(Step::Packages, "")?;
                 debian::make_root(&mut job, self.mirror.as_deref())?
             }
             Step::Packages => debian::install_packages(&mut job)?,
@@ -147,23 +167,30 @@ impl Setup<'_> {
             Step::RdmaCore => rdma_core::prepare_stock(&mut job)?,
             Step::Driver | Step::Provider => String::new(),
         };
-        let (finished, target) = match step.component() {
-            Some(component) => (
-                self.make(&mut job, component, &Recipe::default())?.stripped,
-                self.product(step, component),
-            ),
-            None => {
-                let new = stamp.with_extension("new");
-                fs::write(&new, format!("{}\n{record}", self.key(step).unwrap_or_default()))?;
-                (new, stamp)
+        match step.component() {
+            Some(component) => {
+                let built = self.make(&mut job, component, &Recipe::default())?;
+                self.keep(self.product(step, component), &built.stripped)
+                    .with_context(|| format!("cannot write {} to the cache", component.product))?;
             }
-        };
-        // Nothing may look finished after a power cut unless it is on the disk.
-        rustix::fs::syncfs(fs::File::open(&finished)?)?;
-        fs::create_dir_all(self.cache.folder().join("built"))?;
-        fs::rename(finished, target)?;
+            None => self.stamp(stage, step, &record)?,
+        }
         job.finish();
         Ok(())
+    }
+
+    /// Notes on the stage that `step` is up to date.
+    pub(super) fn stamp(&self, stage: &Stage, step: Step, record: &str) -> Result<()> {
+        stage.stamp(step, &format!("{}\n{record}", self.key(step).unwrap_or_default()))
+    }
+
+    /// A product has a name of its own, so it displaces nothing and needs no stage.
+    fn keep(&self, product: PathBuf, bytes: &[u8]) -> Result<()> {
+        let new = self.cache.file_in("built", "new")?;
+        let mut file = fs::File::create(&new)?;
+        file.write_all(bytes)?;
+        file.sync_all()?;
+        Ok(fs::rename(new, product)?)
     }
 
     pub(super) fn read_product(&self, step: Step, component: &Component) -> Result<Built> {

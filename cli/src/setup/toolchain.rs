@@ -7,6 +7,8 @@ use anyhow::{Context, Result};
 use super::{debian::Config, job::Job};
 use crate::assets;
 
+/// The cache's folder for the kernel's source and its crates.
+pub(super) const FOLDER: &str = "kernel";
 pub(super) const SCRIPT: &str = "qemu-config/bundle/prepare-kernel";
 
 /// The variables that make a kernel build agree with the stock kernel of this release.
@@ -34,8 +36,8 @@ pub(super) fn setting<'a>(config: &'a str, name: &str) -> Option<&'a str> {
 /// Rebuilds the kernel's Rust crates, as the guest bundle does. Returns the compiler's version.
 pub(super) fn build_kernel_crates(job: &mut Job<'_>, release: &str) -> Result<String> {
     let script = assets::text(SCRIPT)?;
-    assets::install(&job.fresh_folder("kernel")?.join("prepare"), script.as_bytes())?;
-    job.run(job.builder("kernel")?.run("sh").args([
+    assets::install(&job.new_folder(FOLDER)?.join("prepare"), script.as_bytes())?;
+    job.run(job.builder(&[], FOLDER)?.run("sh").args([
         "prepare",
         &format!("/usr/src/linux-headers-{release}"),
         &format!("/usr/src/linux-source-{}.tar.xz", Config::load()?.kernel_series),
