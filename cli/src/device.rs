@@ -79,7 +79,7 @@ impl DevicePlan {
         if fabric.topology.is_none() {
             topology.set_links(options.profile_or("default")?.link.reported());
         }
-        limits::require_files(topology.hosted().count())?;
+        limits::require_files(topology.hosted().count(), topology.hosts().len())?;
         let open_tap = |name: &str| {
             TapDevice::open(name).with_context(|| {
                 format!("cannot open the TAP device {name}; `ip tuntap add {name} mode tap user USER` makes one")

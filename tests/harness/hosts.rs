@@ -36,6 +36,7 @@ struct Hosts {
     recorded: Vec<(usize, usize, Vec<u8>)>,
     /// The datagrams that each host reads in a tick.
     paces: [usize; 3],
+    /// The most that one sender has had in a receiver's socket.
     fullest: usize,
 }
 
@@ -99,8 +100,10 @@ impl Hosts {
         for host in (0..3).cycle().take(3 * ticks) {
             let arrived: Vec<_> = {
                 let socket = &mut self.sockets.lock().unwrap()[host];
-                self.fullest =
-                    self.fullest.max(socket.iter().map(|waiting| 2 * waiting.1.len() + 1024).sum());
+                for sender in 0..3 {
+                    let own = socket.iter().filter(|waiting| waiting.0 == sender);
+                    self.fullest = self.fullest.max(own.map(|it| 2 * it.1.len() + 1024).sum());
+                }
                 socket.drain(..socket.len().min(self.paces[host])).collect()
             };
             for (sender, datagram) in arrived {

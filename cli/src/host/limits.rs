@@ -11,12 +11,13 @@ const FILES_PER_HCA: u64 = 32;
 /// QEMU's address space beside the guest's RAM, most of which is TCG's code buffer.
 const OWN_ADDRESS_SPACE: ByteSize = ByteSize::gib(2);
 
-/// Raises the soft limit on open files, and checks that the hard one allows for `hcas`.
-pub(crate) fn require_files(hcas: usize) -> Result<()> {
+/// Raises the soft limit on open files, and checks that the hard one allows for `hcas` and for a
+/// socket to each of `hosts`.
+pub(crate) fn require_files(hcas: usize, hosts: usize) -> Result<()> {
     let maximum = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).ok();
     let allowed = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-    let needed = OWN_FILES + FILES_PER_HCA * hcas as u64;
+    let needed = OWN_FILES + FILES_PER_HCA * hcas as u64 + hosts as u64;
     ensure!(
         needed <= allowed,
         "the limit on open files (ulimit -n) is {allowed}, and this fabric needs {needed}"

@@ -1,4 +1,7 @@
-//! The socket to the other hosts. Datagrams of one size cross the kernel together, both ways.
+//! The sockets to the other hosts. Datagrams of one size cross the kernel together, both ways.
+//!
+//! Each peer has a connected socket on this host's one port. An ordinary user's buffers are small,
+//! and so no peer or stranger can fill the buffer that another has been promised.
 
 use std::{
     collections::HashMap,
@@ -12,8 +15,9 @@ use std::{
 use nix::{
     errno::Errno,
     sys::socket::{
-        ControlMessage, ControlMessageOwned, MsgFlags, MultiHeaders, SockaddrStorage, getsockopt,
-        recvmsg, sendmmsg, sendmsg, setsockopt, sockopt,
+        AddressFamily, ControlMessage, ControlMessageOwned, MsgFlags, MultiHeaders, SockFlag,
+        SockType, SockaddrStorage, bind, getsockopt, recvmsg, sendmmsg, sendmsg, setsockopt,
+        socket, sockopt,
     },
 };
 use ring::rand::{self, SystemRandom};
@@ -30,26 +34,58 @@ const MOST_SEGMENTED_BYTES: usize = 65_000;
 const READS: usize = 4;
 const READ_BYTES: usize = 1 << 16;
 
-pub(crate) fn join(engine: &Arc<Engine>, socket: UdpSocket, key: Key) -> io::Result<()> {
-    setsockopt(&socket, sockopt::RcvBufForce, &WANTED_BUFFER_BYTES)
-        .or_else(|_| setsockopt(&socket, sockopt::RcvBuf, &WANTED_BUFFER_BYTES))?;
-    setsockopt(&socket, sockopt::SndBufForce, &WANTED_BUFFER_BYTES)
-        .or_else(|_| setsockopt(&socket, sockopt::SndBuf, &WANTED_BUFFER_BYTES))?;
-    let buffer_bytes =
-        getsockopt(&socket, sockopt::RcvBuf)?.min(getsockopt(&socket, sockopt::SndBuf)?);
-    // Without it the datagrams only come one by one.
-    setsockopt(&socket, sockopt::UdpGroSegment, &true).ok();
-    // What has come since the socket was bound is out of date.
-    while receive(&socket, &mut [0; 1], MsgFlags::MSG_DONTWAIT).is_ok() {}
+pub(crate) fn join(engine: &Arc<Engine>, listener: UdpSocket, key: Key) -> io::Result<()> {
+    // The listener was bound without this option, so a second vhca still finds the address in use.
+    setsockopt(&listener, sockopt::ReusePort, &true)?;
+    let mut peers = HashMap::new();
+    let mut buffer_bytes = usize::MAX;
+    for host in engine.inspect(|fabric| fabric.hosts()) {
+        let socket = open_beside(&listener)?;
+        buffer_bytes = buffer_bytes.min(enlarge_buffers(&socket)?);
+        // There may be no route yet. The listener then takes this peer's datagrams.
+        let socket =
+            if socket.connect(host.address).is_ok() { socket } else { listener.try_clone()? };
+        peers.insert(host.address, Peer { socket: Arc::new(socket), too_long: usize::MAX });
+    }
+    enlarge_buffers(&listener)?;
+    // What has come since the listener was bound is out of date.
+    while receive(&listener, &mut [0; 1], MsgFlags::MSG_DONTWAIT).is_ok() {}
 
-    let mut sender = Sender { socket: socket.try_clone()?, too_long: HashMap::new() };
+    let mut sockets = vec![Arc::new(listener)];
+    sockets.extend(peers.values().map(|peer| Arc::clone(&peer.socket)));
     let run = rand::generate(&SystemRandom::new())
         .map_err(|_| io::Error::other("the system gives no random numbers"))?
         .expose();
-    let send = Box::new(move |to, batch: Batch<'_>| sender.send(to, batch));
+    let send = Box::new(move |to, batch: Batch<'_>| {
+        peers.get_mut(&to).into_iter().for_each(|peer| peer.send(to, batch));
+    });
     engine.update(|fabric, _| fabric.join_hosts(Uplink { key, run, buffer_bytes, send }));
-    let engine = Arc::clone(engine);
-    thread::Builder::new().name("vhca-hosts".into()).spawn(move || read(&engine, &socket)).map(drop)
+    for socket in sockets {
+        let engine = Arc::clone(engine);
+        thread::Builder::new().name("vhca-hosts".into()).spawn(move || read(&engine, &socket))?;
+    }
+    Ok(())
+}
+
+/// Another socket with the address of `listener`.
+fn open_beside(listener: &UdpSocket) -> io::Result<UdpSocket> {
+    let address = listener.local_addr()?;
+    let family = if address.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 };
+    let new = socket(family, SockType::Datagram, SockFlag::SOCK_CLOEXEC, None)?;
+    setsockopt(&new, sockopt::ReusePort, &true)?;
+    bind(new.as_raw_fd(), &SockaddrStorage::from(address))?;
+    Ok(new.into())
+}
+
+/// Returns the bytes that the smaller buffer holds, by Linux's count.
+fn enlarge_buffers(socket: &UdpSocket) -> nix::Result<usize> {
+    setsockopt(socket, sockopt::RcvBufForce, &WANTED_BUFFER_BYTES)
+        .or_else(|_| setsockopt(socket, sockopt::RcvBuf, &WANTED_BUFFER_BYTES))?;
+    setsockopt(socket, sockopt::SndBufForce, &WANTED_BUFFER_BYTES)
+        .or_else(|_| setsockopt(socket, sockopt::SndBuf, &WANTED_BUFFER_BYTES))?;
+    // Without it the datagrams only come one by one.
+    setsockopt(socket, sockopt::UdpGroSegment, &true).ok();
+    Ok(getsockopt(socket, sockopt::RcvBuf)?.min(getsockopt(socket, sockopt::SndBuf)?))
 }
 
 /// Datagrams from one sender, all but the last of one size.
@@ -104,13 +140,13 @@ fn receive(socket: &UdpSocket, buffer: &mut [u8], flags: MsgFlags) -> nix::Resul
     })
 }
 
-struct Sender {
-    socket: UdpSocket,
-    /// For each host, the shortest datagram that could not be offloaded, since IP must cut it up.
-    too_long: HashMap<SocketAddr, usize>,
+struct Peer {
+    socket: Arc<UdpSocket>,
+    /// The shortest datagram that could not be offloaded, since IP must cut it up.
+    too_long: usize,
 }
 
-impl Sender {
+impl Peer {
     /// What the kernel refuses is lost, as it might be further on.
     fn send(&mut self, to: SocketAddr, Batch { mut bytes, mut lengths }: Batch<'_>) {
         while let Some(&each) = lengths.first() {
@@ -121,11 +157,9 @@ impl Sender {
             let (own, run);
             (own, lengths) = lengths.split_at(count);
             (run, bytes) = bytes.split_at(own.iter().sum());
-            let may_offload = count > 1 && self.too_long.get(&to).is_none_or(|&least| each < least);
+            let may_offload = count > 1 && each < self.too_long;
             match may_offload.then(|| self.send_segmented(to, run, each as u16)) {
-                Some(Err(Errno::EINVAL | Errno::EMSGSIZE | Errno::EIO)) => {
-                    _ = self.too_long.insert(to, each)
-                }
+                Some(Err(Errno::EINVAL | Errno::EMSGSIZE | Errno::EIO)) => self.too_long = each,
                 Some(_) => continue,
                 None => {}
             }

@@ -40,7 +40,7 @@ pub struct Uplink {
     pub key: Key,
     /// Random bytes that no other process has had with this key. The nonces are unique only then.
     pub run: Run,
-    /// The bytes that the socket can buffer, by Linux's count.
+    /// The bytes that the socket to each host can buffer, by Linux's count.
     pub buffer_bytes: usize,
     /// Sends datagrams. It may lose them, and must not wait.
     pub send: Box<Transmit>,
@@ -188,7 +188,7 @@ impl Fabric {
         let (network, version) = (&mut self.network, env!("CARGO_PKG_VERSION").as_bytes());
         let hosts = &mut network.outside.hosts;
         // Linux frees a quarter of a socket's buffer only late.
-        let share = uplink.buffer_bytes / 4 * 3 / hosts.trunks.len().max(1);
+        let share = uplink.buffer_bytes / 4 * 3;
         let hello = Hello {
             release: std::array::from_fn(|index| version.get(index).copied().unwrap_or(0)),
             topology: hosts.digest.into(),
