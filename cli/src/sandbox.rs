@@ -13,15 +13,13 @@ use std::{
     process::Command,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
 use crate::host;
 
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin";
 /// The folders that each sandbox has of its own.
 const PRIVATE: [&str; 4] = ["dev", "proc", "run", "tmp"];
-/// The variables that name a proxy, perhaps with a password.
-pub(crate) const PROXIES: [&str; 2] = ["http_proxy", "https_proxy"];
 
 /// A command for a program of the host, run with root's rights over the cache.
 pub(crate) fn as_root(program: &str) -> Command {
@@ -96,10 +94,6 @@ impl Sandbox {
 
     /// Binds each entry of the root's `folder` in its place.
     fn mirror(&mut self, folder: &Path) -> Result<()> {
-        self.mirror_without(folder, None)
-    }
-
-    fn mirror_without(&mut self, folder: &Path, left_out: Option<&Path>) -> Result<()> {
         let source = self.root.join(folder.strip_prefix("/")?);
         for entry in
             fs::read_dir(&source).with_context(|| format!("cannot read {}", source.display()))?
@@ -107,7 +101,7 @@ impl Sandbox {
             let entry = entry?;
             let place = folder.join(entry.file_name());
             let is_private = PRIVATE.iter().any(|name| place == Path::new("/").join(name));
-            if is_private || left_out == Some(&place) {
+            if is_private {
                 continue;
             }
             if let Ok(target) = fs::read_link(entry.path()) {
@@ -199,25 +193,13 @@ impl Sandbox {
                 self = self.bind_read_only(Path::new(file), file);
             }
         }
-        self.inherit(&PROXIES).inherit(&["no_proxy"])
+        self.inherit(&["http_proxy", "https_proxy", "no_proxy"])
     }
 
     /// Leaves its programs no capability, and no way to type into the caller's terminal.
     pub(crate) fn unprivileged(mut self) -> Self {
         self.command.args(["--cap-drop", "ALL", "--new-session"]);
         self
-    }
-
-    /// For a root of the user's, whose programs get no privilege. Its `resolv.conf` is often a link
-    /// into `/run` or missing, so the host's takes its place.
-    pub(crate) fn for_foreign_root(mut self) -> Result<Self> {
-        let resolver = Path::new("/etc/resolv.conf");
-        // The host would follow a link, and so show a folder of its own.
-        let etc = self.root.join("etc");
-        ensure!(!etc.is_symlink(), "{} is a link, and must be a folder", etc.display());
-        self.command.args(["--tmpfs", "/etc"]);
-        self.mirror_without(Path::new("/etc"), Some(resolver))?;
-        Ok(self.mount("--ro-bind-try", resolver, resolver).unprivileged())
     }
 
     /// The command that runs `program` in it.

@@ -10,7 +10,7 @@ use percent_encoding::percent_decode_str;
 
 use crate::{
     credentials::{self, Login},
-    sandbox::{self, PROXIES, Sandbox},
+    sandbox::{self, Sandbox},
 };
 
 /// The variable that names a mirror. It is the only place where a mirror's password is kept.
@@ -54,14 +54,6 @@ impl Access {
         let dump = String::from_utf8_lossy(&dump);
         let settings = dump.lines().chain(OWN_SETTINGS).map(String::from).collect();
         Self { settings, login: String::new() }
-    }
-
-    /// Whether apt is given any password.
-    pub(super) fn has_secret(&self) -> bool {
-        let mut proxies = PROXIES.iter().filter_map(|name| env::var_os(name));
-        !self.login.is_empty()
-            || self.settings.iter().any(|setting| is_secret(setting))
-            || proxies.any(|proxy| Login::of(&proxy.to_string_lossy()).is_some())
     }
 
     /// Runs `program` in `sandbox`, with the network. Its apt must be given `-c /run/apt.conf`.

@@ -36,7 +36,7 @@ pub(crate) struct OwnRoot {
 }
 
 impl OwnRoot {
-    /// Checks that a provider can be built for it. Without `source` its apt must supply that.
+    /// Checks that a provider can be built for it. Without `source`, its apt sources must have that.
     pub(crate) fn open(folder: &Path, source: Option<&Path>) -> Result<Self> {
         let find = |path: &Path| {
             path.canonicalize().with_context(|| format!("cannot find {}", path.display()))
@@ -62,7 +62,7 @@ impl OwnRoot {
                 || format!("{name} lacks glibc {OLDEST_GLIBC} or later, which vhca needs"),
             )?;
         ensure!(
-            source.is_some() || resolve(&folder, "usr/bin/apt-get").is_some(),
+            source.is_some() || resolve(&folder, "var/lib/dpkg/status").is_some(),
             "{name} has no apt to fetch the source of rdma-core {release} with; give that with --source"
         );
         Ok(Self { folder, source, libibverbs, libc, release })

@@ -14,11 +14,12 @@ pub(super) const FOLDER: &str = "rdma-core";
 const DOWNLOAD: &str = r#"mkdir -p /tmp/apt/sources /tmp/apt/lists/partial
 for list in "$1"/etc/apt/sources.list "$1"/etc/apt/sources.list.d/*; do
     [ ! -f "$list" ] || sed -E "/^deb-src/d; s/^deb[[:space:]]/deb-src /; s/^Types:.*/Types: deb-src/
-        s#(signed-by(=|:[[:space:]]*))/#\1$1/#I" "$list" >"/tmp/apt/sources/${list##*/}"
+        s#(signed-by(=|:[[:space:]]*)\"?)/#\1$1/#I" "$list" >"/tmp/apt/sources/${list##*/}"
 done
 apt="apt-get -c /run/apt.conf -o Dir::Etc::SourceList=/dev/null -o Dir::Etc::SourceParts=/tmp/apt/sources"
 apt="$apt -o Dir::State::Lists=/tmp/apt/lists -o Dir::Cache=/tmp/apt"
-[ -z "$1" ] || apt="$apt -o Dir::Etc::Trusted=$1/etc/apt/trusted.gpg -o Dir::Etc::TrustedParts=$1/etc/apt/trusted.gpg.d -o Dir::Etc::netrcparts=$1/etc/apt/auth.conf.d"
+[ -z "$1" ] || apt="$apt -o Dir::Etc::Trusted=$1/etc/apt/trusted.gpg -o Dir::Etc::TrustedParts=$1/etc/apt/trusted.gpg.d
+    -o Dir::Etc::netrcparts=$1/etc/apt/auth.conf.d -o Acquire::https::CAInfo=$1/etc/ssl/certs/ca-certificates.crt"
 $apt update || true
 version=$(dpkg-query --admindir="$1/var/lib/dpkg" --show --showformat='${source:Version}' libibverbs1:amd64)
 $apt source --tar-only --download-only "rdma-core=$version""#;
@@ -76,12 +77,12 @@ pub(super) fn prepare_stock(job: &mut Job<'_>) -> Result<String> {
 /// Fetches the source of the rdma-core of `image`, or of the root, into the cache's `folder`.
 pub(super) fn fetch(job: &mut Job<'_>, image: Option<&Path>, folder: &str) -> Result<()> {
     let downloads = stage::temporary_folder(job.cache, "download")?;
-    let access = if image.is_some() { Access::without_mirror() } else { Access::of_host()? };
-    let (sandbox, root) = match image {
-        None => (job.sandbox()?, ""),
-        // An image's programs must not learn the proxy's password, so our apt does their work.
-        Some(image) if access.has_secret() => (job.sandbox()?.bind_read_only(image, IMAGE), IMAGE),
-        Some(image) => (Sandbox::read_only(image)?.for_foreign_root()?, ""),
+    // No program of an image runs, since it would have the host's network and the proxy's password.
+    let (access, sandbox, root) = match image {
+        None => (Access::of_host()?, job.sandbox()?, ""),
+        Some(image) => {
+            (Access::without_mirror(), job.sandbox()?.bind_read_only(image, IMAGE), IMAGE)
+        }
     };
     let mut download = access.run(sandbox.bind(&downloads, GIVEN).chdir(GIVEN), "sh");
     job.run(download.args(["-ec", DOWNLOAD, "sh", root]))?;
