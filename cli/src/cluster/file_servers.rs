@@ -19,11 +19,12 @@ use super::{
     folder::{self, RunFolder},
     guest_files,
 };
-use crate::{args::FileServer, cache::Cache, process::Process, sandbox, setup::GUEST_USER};
+use crate::{args::FileServer, cache::Cache, key, process::Process, sandbox, setup::GUEST_USER};
 
 /// What a guest must not reach, even if the user shares a folder above it.
-pub(crate) fn private_paths() -> Result<Vec<PathBuf>> {
-    Ok(Cache::locate().map(|cache| cache.folder().into()).into_iter().collect())
+pub(crate) fn private_paths() -> Vec<PathBuf> {
+    let cache = Cache::locate().map(|cache| cache.folder().into());
+    [cache, key::path()].into_iter().flatten().collect()
 }
 
 /// Starts the server of the node's root, and that of the shared folder.
@@ -50,9 +51,7 @@ pub(super) fn start(plan: &Plan, folder: &RunFolder, node: u8, log: &File) -> Re
     let owner = if plan.options.user { GUEST_USER.1 } else { 0 };
     let mut shared = vec!["shared".into(), node.to_string().into(), owner.to_string().into()];
     shared.push(workdir.into());
-    for path in private_paths()? {
-        shared.push(std::path::absolute(path)?.into());
-    }
+    shared.extend(private_paths().into_iter().map(OsString::from));
     // Some of the root's files belong to subordinate ids. The shared folder is served as the user.
     Ok([start(sandbox::as_root(&path), "root", root)?, start(Command::new(&path), "work", shared)?])
 }

@@ -15,6 +15,7 @@ pub(super) fn command(plan: &Plan, folder: &RunFolder, node: u8) -> Result<Comma
     let options = &plan.options;
     let boot = format!("{IN_SANDBOX}/{}/{}", guest_files::FOLDER, guest_files::BOOT);
     let mut sandbox = Sandbox::read_only(&plan.installation.root)?
+        .unprivileged()
         .bind(folder.path(), IN_SANDBOX)
         .bind_read_only(&plan.installation.boot, boot);
     for (hca, socket) in options.server.iter().enumerate() {

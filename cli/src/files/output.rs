@@ -207,7 +207,7 @@ fn check_links(resolution: &Resolution) -> Result<()> {
     let is_private =
         |path: &PathBuf| Resolution::of(path).is_ok_and(|it| target.starts_with(it.target));
     ensure!(
-        target.starts_with(&shared) && !private_paths()?.iter().any(is_private),
+        target.starts_with(&shared) && !private_paths().iter().any(is_private),
         "the symlink {} leads out of the shared folder, where a guest could have made it; \
          if you mean {}, name that",
         link.display(),
