@@ -58,7 +58,7 @@ pub(super) fn run(named: Option<ClusterFile>, mut options: ServeOptions) -> Resu
     if options.device.link_layer() == LinkLayer::ETHERNET && options.ethernet.is_none() {
         say("without --ethernet the guests' network devices cannot join this fabric");
     }
-    say("give each guest's QEMU one of these lines, and at least -smp 1,maxcpus=2");
+    say("give each guest's QEMU one of these lines");
     super::print(&arguments)?;
     let ended: Result<()> = signals::wait_for(|| {
         device.tend();
