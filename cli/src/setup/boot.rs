@@ -37,7 +37,7 @@ pub(super) fn unpack(job: &mut Job<'_>, release: &str) -> Result<String> {
         &format!("{CACHE}/{FOLDER}"),
         release,
     ]))?;
-    // The guest's root reads them through virtiofsd, whatever the caller's umask is.
+    // The guest's root must be able to read them, whatever the caller's umask is.
     job.run(job.builder(&[], FOLDER)?.run("chmod").args(["-R", "a+rX", "."]))?;
     Ok(release.into())
 }

@@ -179,7 +179,7 @@ fn archives(cache: &Cache) -> Result<PathBuf> {
     Ok(folder)
 }
 
-/// Finishes what an interrupted apt left half done. Version 0.1.0 ran it in the root itself.
+/// Finishes what an interrupted apt left half done.
 fn mend_dpkg(job: &mut Job<'_>, inside: &impl Fn(&'static str) -> Command) -> Result<()> {
     // This fails if a package still lacks another, which the next command then installs.
     job.run(inside("dpkg").args(["--configure", "--pending"])).ok();
