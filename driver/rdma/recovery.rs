@@ -27,10 +27,12 @@ const GRACE_MS: c_uint = 200;
 /// How soon recovery asks again for a device lock that is taken.
 const LOCK_RETRY_MS: c_uint = 20;
 
+/// It is empty after a recovery that has failed.
+type Slot<'bound, D> = Mutex<Option<Instance<'bound, D>>>;
+
 struct State<'bound, T: Driver> {
     function: &'bound pci::Device<Bound>,
-    /// There is none after a recovery that has failed.
-    instance: Pin<KBox<Mutex<Option<Instance<'bound, T::Device<'bound>>>>>>,
+    instance: Pin<KBox<Slot<'bound, T::Device<'bound>>>>,
     release: Arc<Release>,
 }
 
