@@ -103,7 +103,21 @@ impl Node {
                 _ => self.answer = Some(answer),
             }
         }
-        if let Some(status) = self.qemu.ended()? {
+        let qemu = self.qemu.ended()?;
+        let mut lost = None;
+        let names = ["the server of its root", "the server of its shared folder"];
+        for (server, name) in self.file_servers.iter_mut().zip(names) {
+            // Unless a signal has killed it, a server that ends with QEMU has only followed it.
+            let end = server.ended()?.filter(|status| qemu.is_none() || exit_code(*status) > 128);
+            lost = lost.or(end.map(|status| describe_end(name, status)));
+        }
+        if let Some(lost) = lost
+            && (qemu.is_some()
+                || self.file_server_ended.get_or_insert_with(Instant::now).elapsed() > QEMU_EXIT)
+        {
+            bail!(self.report(&format!("has lost its files: {lost}")));
+        }
+        if let Some(status) = qemu {
             let has_panicked = tail(&self.console, usize::MAX).contains("Kernel panic");
             let problem = match (self.is_ready, has_panicked) {
                 (false, _) => "failed to boot",
@@ -114,14 +128,6 @@ impl Node {
                 true => problem.into(),
                 false => format!("{problem}: {}", describe_end("its QEMU", status)),
             }));
-        }
-        let names = ["the server of its root", "the server of its shared folder"];
-        for (index, name) in names.into_iter().enumerate() {
-            if let Some(status) = self.file_servers[index].ended()?
-                && self.file_server_ended.get_or_insert_with(Instant::now).elapsed() > QEMU_EXIT
-            {
-                bail!(self.report(&format!("has lost its files: {}", describe_end(name, status))));
-            }
         }
         Ok(())
     }
