@@ -7,9 +7,9 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
 use crate::{
-    cluster::{self, Cluster, Shape},
+    cluster::{Cluster, Shape},
     faults::shape,
-    host::{self, TOP, eventually, succeeded, vhca},
+    host::{TOP, eventually, succeeded, vhca},
     recipes,
     recovery::{assert_works, await_probe, probes, sh},
     slow,
@@ -44,10 +44,6 @@ pub fn slow_trials() -> Vec<Trial> {
         races.trial("a_device_without_memory_space_returns", |cluster| disable(cluster, "0:2")),
         races.trial("an_administrator_may_race_recovery_at_any_time", races_with_recovery),
         races.trial("a_device_whose_recovery_fails_can_be_bound_again", failed_recovery),
-        crate::trial("clients::the_packages_install", || {
-            cluster::shut_down();
-            host::install("storage,fio,kexec-tools");
-        }),
     ];
     for title in ["NFS", "NVMe over Fabrics", "SRP", "iSER"] {
         let name = title.split(' ').next().unwrap().to_lowercase();

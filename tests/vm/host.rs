@@ -27,6 +27,7 @@ static VHCA: LazyLock<PathBuf> = LazyLock::new(|| {
 pub fn vhca(folder: &Path, words: &str) -> Command {
     let mut command = Command::new(&*VHCA);
     command.args(words.split_whitespace()).current_dir(folder).env("VHCA_STRICT", "1");
+    command.env("VHCA_KEY_FILE", concat!(env!("CARGO_TARGET_TMPDIR"), "/key"));
     command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
     command
 }

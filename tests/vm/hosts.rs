@@ -3,6 +3,7 @@
 use std::{
     fs,
     net::UdpSocket,
+    os::unix::fs::{MetadataExt, PermissionsExt},
     path::Path,
     process::{Child, Command, Stdio},
 };
@@ -14,8 +15,9 @@ use tempfile::TempDir;
 
 use crate::{
     cluster::{self, count},
+    command_line::{first_line, run},
     host::{self, Stopping, TOP, assert_failed, eventually, signal, succeeded, vhca},
-    recipes, slow, trials,
+    recipes, slow, trials, without_vm,
 };
 
 const SCRIPT: &str = r#"mpirun ./check-mpi
@@ -25,10 +27,15 @@ const SCRIPT: &str = r#"mpirun ./check-mpi
     mpirun ./check-mpi; exit 7"#;
 
 pub fn trials() -> Vec<Trial> {
-    let usual = trials!("hosts": hosts_that_differ_refuse_each_other, three_hosts_on_loopback_run_mpi_and_one_returns);
-    let rare =
-        trials!("hosts": three_namespaces_run_mpi_and_one_returns, a_tap_device_joins_the_ethernet);
-    usual.into_iter().chain(slow(rare)).collect()
+    let quick =
+        trials!("hosts": only_a_host_with_the_key_joins, hosts_that_differ_refuse_each_other);
+    let usual = trials!("hosts": two_hosts_carry_every_byte);
+    let rare = trials!("hosts":
+        three_hosts_on_loopback_run_mpi_and_one_returns,
+        three_namespaces_run_mpi_and_one_returns,
+        a_tap_device_joins_the_ethernet,
+    );
+    without_vm(quick).into_iter().chain(usual).chain(slow(rare)).collect()
 }
 
 /// A network namespace, which ends with the test.
@@ -90,6 +97,45 @@ fn free_addresses() -> [String; 3] {
         .map(|socket| socket.local_addr().unwrap().to_string())
 }
 
+/// a and b share a home directory, in which neither finds a key. c has another.
+fn only_a_host_with_the_key_joins() {
+    let folder = TempDir::new().unwrap();
+    fs::write(folder.path().join("hosts.toml"), topology(&free_addresses())).unwrap();
+    let name = |host| format!("test-{}-key-{host}", std::process::id());
+    let command = |host, home| {
+        let words = format!("serve --topology hosts.toml --host {host} --socket {host}.sock");
+        let mut server = vhca(folder.path(), &words);
+        server.args(["--name", &name(host)]).env_remove("VHCA_KEY_FILE");
+        server.env("XDG_CONFIG_HOME", folder.path().join(home));
+        server
+    };
+    let mut servers = [("a", "home"), ("b", "home"), ("c", "other")]
+        .map(|(host, home)| Stopping(command(host, home).spawn().unwrap()));
+    servers.iter_mut().for_each(|server| _ = first_line(server.0.stdout.as_mut().unwrap()));
+    let counters = || -> Value {
+        let mut inspect =
+            vhca(folder.path(), &format!("inspect counters --json --name {}", name("a")));
+        serde_json::from_str(&succeeded(inspect.output().unwrap())).unwrap()
+    };
+    eventually("b has joined, and c has tried", || {
+        let counters = counters();
+        counters["hosts"][0]["phase"] == "ready" && count(&counters, "dropped.unauthenticated") > 2
+    });
+    let stranger = counters()["hosts"][1].take();
+    assert!(stranger["phase"].is_null() && stranger["hint"].to_string().contains("another key"));
+    assert_failed(
+        command("a", "home").env("VHCA_CACHE", folder.path()).output().unwrap(),
+        125,
+        &["in use"],
+    );
+
+    drop(servers);
+    let key = folder.path().join("home/vhca/key");
+    assert_eq!(key.metadata().unwrap().mode() & 0o777, 0o600);
+    fs::set_permissions(key, fs::Permissions::from_mode(0o644)).unwrap();
+    assert_failed(command("a", "home").output().unwrap(), 125, &["chmod 600"]);
+}
+
 fn hosts_that_differ_refuse_each_other() {
     let (folder, text) = (TempDir::new().unwrap(), topology(&free_addresses()));
     fs::write(folder.path().join("a.toml"), &text).unwrap();
@@ -110,6 +156,23 @@ fn hosts_that_differ_refuse_each_other() {
             &[&refusal, "it has another topology file"],
         );
     }
+}
+
+fn two_hosts_carry_every_byte() {
+    cluster::shut_down();
+    let (folder, [a, b, _]) = (cluster::guest_programs(), free_addresses());
+    let topology = format!(
+        "version = 1
+        host = [{{ name = 'a', address = '{a}' }}, {{ name = 'b', address = '{b}' }}]
+        hca = [{{ name = 'x', node = 0, host = 'a' }}, {{ name = 'y', node = 1, host = 'b' }}]
+        link = [{{ from = 'x', to = 'y' }}]"
+    );
+    fs::write(folder.path().join("hosts.toml"), topology).unwrap();
+    let mut hosts = ["a", "b"].map(|host| {
+        let options = format!("--topology hosts.toml --host {host} --sm none");
+        Stopping(run(folder.path(), &options, "vhca-pair node1 ./check-data").spawn().unwrap())
+    });
+    assert_eq!(hosts.each_mut().map(|host| succeeded(host.output())), ["982 cases intact\n", ""]);
 }
 
 fn three_hosts_on_loopback_run_mpi_and_one_returns() {

@@ -130,14 +130,15 @@ fn a_signal_ends_every_wait() {
     let name = format!("test-{}-stopped", std::process::id());
     let (server, _) = serve(folder.path(), &format!("a --name {name}"));
     signal(&server.0, Signal::STOP);
-    assert!(Command::new("mkfifo").arg(folder.path().join("fifo")).status().unwrap().success());
+    let mut fifos = Command::new("mkfifo");
+    succeeded(fifos.args(["unread", "unwritten"]).current_dir(folder.path()).output().unwrap());
     let waits = [
         "inspect",
         "top",
         "fault",
         "down",
-        "serve --socket b --capture fifo",
-        "serve --socket c --topology fifo",
+        "serve --socket b --capture unread",
+        "serve --socket c --topology unwritten",
     ];
     let children = waits.map(|words| {
         let mut command = vhca(folder.path(), words);
