@@ -24,14 +24,14 @@ pub fn trials() -> Vec<Trial> {
         serve_takes_and_removes_only_its_own_sockets,
         serve_prints_a_path_that_fits_an_address,
     );
-    let booting = crate::trials!("command_line":
+    let light = crate::trials!("command_line":
         run_passes_arguments_streams_and_status_through,
-        nodes_share_the_folder_and_nothing_else,
-        two_runs_at_once_do_not_collide,
         a_kept_cluster_goes_up_and_down,
-        demo_prints_a_table,
     );
-    crate::without_vm(quick).into_iter().chain(booting).collect()
+    let usual = crate::trials!("command_line": nodes_share_the_folder_and_nothing_else, demo_prints_a_table);
+    let rare = crate::trials!("command_line": two_runs_at_once_do_not_collide);
+    let groups = [crate::without_vm(quick), crate::on_one_core(light), usual];
+    groups.into_iter().flatten().chain(crate::slow(rare)).collect()
 }
 
 pub fn folder() -> TempDir {

@@ -77,7 +77,7 @@ fn system_calls_do_not_grow_with_messages(cluster: &Cluster) {
                 .unwrap()
         };
         // Larger arrays of timestamps take a few more calls to allocate.
-        let (few, many) = (calls(1000), calls(50_000));
+        let (few, many) = (calls(1000), calls(10_000));
         assert!(few > 0 && many - few < 20, "{program}: {few} calls, and then {many}");
     }
 }

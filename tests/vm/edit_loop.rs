@@ -15,7 +15,9 @@ use crate::{
 pub fn trials() -> Vec<Trial> {
     let rare = trials!("edit_loop": gdb_stops_in_the_driver_with_symbols, a_driver_in_rust_is_loaded, a_driver_of_another_abi_is_refused);
     let reload = shape().trial("a_reload_brings_the_subnet_back", reload);
-    let usual = trials!("edit_loop": a_driver_in_c_is_loaded_reloaded_and_held_to_the_manual);
+    let usual = crate::on_one_core(
+        trials!("edit_loop": a_driver_in_c_is_loaded_reloaded_and_held_to_the_manual),
+    );
     slow([reload]).chain(usual).chain(slow(rare)).collect()
 }
 

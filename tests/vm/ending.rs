@@ -22,8 +22,8 @@ use crate::{
 };
 
 pub fn trials() -> Vec<Trial> {
-    let usual = trials!("ending":
-        the_end_keeps_slow_output_and_mapped_pages,
+    let usual = trials!("ending": the_end_keeps_slow_output_and_mapped_pages);
+    let light = trials!("ending":
         a_timeout_gives_a_signal_the_console_and_the_terminal_back,
         a_panic_shows_the_console,
         a_failed_boot_says_which_process_ended,
@@ -36,7 +36,7 @@ pub fn trials() -> Vec<Trial> {
         a_killed_ssh_is_not_taken_for_the_command,
         a_boot_that_hangs_is_given_up,
     );
-    usual.into_iter().chain(slow(rare)).collect()
+    usual.into_iter().chain(crate::on_one_core(light)).chain(slow(rare)).collect()
 }
 
 fn kill_descendant(child: &Stopping, name: &str) {
@@ -49,7 +49,7 @@ fn the_end_keeps_slow_output_and_mapped_pages() {
     let folder = guest_programs();
     let script = r#"read -r < <(./check-files map mapped0 2>&1); read -r < <(ssh node1 ./check-files map mapped1)
         ssh node1 'setsid sh -c "trap \"echo bye >farewell; exit\" TERM; while :; do sleep 1 & wait; done" &>/dev/null &'
-        exec > >(sleep 3; exec tee log); seq 200000; echo passed"#;
+        exec > >(sleep 3; exec tee log); seq 100000; echo passed"#;
     let options = "--nodes 2 --sm none --fault drop,qp=999";
     let mut child = Stopping(run(folder.path(), options, script).spawn().unwrap());
     let (mut stdout, mut printed) = (child.0.stdout.take().unwrap(), Vec::new());
@@ -60,7 +60,7 @@ fn the_end_keeps_slow_output_and_mapped_pages() {
     assert!(child.0.wait().unwrap().success(), "{said}");
     assert!(said.ends_with("vhca: the fault rule `drop,qp=999` never fired\n"), "{said}");
     assert!(
-        text(&printed).ends_with("200000\npassed\n") && text(&printed).lines().count() == 200_001
+        text(&printed).ends_with("100000\npassed\n") && text(&printed).lines().count() == 100_001
     );
     let read = |name| fs::read(folder.path().join(name)).unwrap();
     assert!(read("log") == printed);

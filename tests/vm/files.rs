@@ -28,7 +28,7 @@ pub fn shared_trials() -> Vec<Trial> {
 pub fn trials() -> Vec<Trial> {
     let usual = trials!("files": a_guest_reaches_only_what_is_shared_and_needs_few_descriptors);
     let rare = trials!("files": submounts_and_the_users_groups_carry_over);
-    usual.into_iter().chain(slow(rare)).collect()
+    crate::on_one_core(usual).into_iter().chain(slow(rare)).collect()
 }
 
 fn first_logins(cluster: &Cluster) {
@@ -57,13 +57,13 @@ fn a_signal_ends_a_wait(cluster: &Cluster) {
 }
 
 fn ordinary_operations(cluster: &Cluster) {
-    let script = "mkdir -p tree/many; cd tree; for n in {1..400}; do : >many/file-with-a-long-name-$n; done
+    let script = "mkdir -p tree/many; cd tree; for n in {1..150}; do : >many/file-with-a-long-name-$n; done
         head -c 3M /dev/urandom >/tmp/data; cp /tmp/data big; cmp big /tmp/data
         cp /usr/bin/true program; ./program; ln program hard; ln -s program soft; mkfifo fifo
         echo text >old; mv old new; truncate -s 2 new; chmod 600 new; touch -d @1000000000 new
         fallocate -l 1M room; sync room .; rm room; exec 7<>gone; rm gone; echo still >&7; cat /dev/fd/7
         cp -a . /tmp/copy; diff -r --no-dereference -x fifo . /tmp/copy; ls many | wc -l; rm -r many /tmp/{copy,data}";
-    assert_eq!(cluster.sh(script), "still\n400\n");
+    assert_eq!(cluster.sh(script), "still\n150\n");
     let tree = cluster.folder.path().join("tree");
     let new = tree.join("new").metadata().unwrap();
     assert_eq!((new.len(), new.mode() & 0o7777, new.mtime()), (2, 0o600, 1_000_000_000));

@@ -1,4 +1,4 @@
-//! The slow checks: what a new user goes through, and the benchmark.
+//! What a new user goes through.
 
 use std::{
     fs,
@@ -11,11 +11,11 @@ use std::{
 use libtest_mimic::Trial;
 use tempfile::TempDir;
 
-use crate::host::{TOP, eventually, processes_with, succeeded, text, vhca};
+use crate::host::{TOP, eventually, processes_with, succeeded, text};
 
 pub fn trials() -> Vec<Trial> {
-    let trials = crate::trials!("slow": an_installed_command_sets_up_despite_interruptions, bench_prints_its_ratios);
-    trials.into_iter().map(|trial| trial.with_ignored_flag(true)).collect()
+    crate::slow(crate::trials!("slow": an_installed_command_sets_up_despite_interruptions))
+        .collect()
 }
 
 /// This installs the last commit, not the working tree.
@@ -70,17 +70,4 @@ fn an_installed_command_sets_up_despite_interruptions() {
 
     succeeded(installed("clean").output().unwrap());
     assert!(!cache.join("root").exists());
-}
-
-fn bench_prints_its_ratios() {
-    let folder = TempDir::new().unwrap();
-    let json = succeeded(vhca(folder.path(), "bench --json --plot plot.svg").output().unwrap());
-    let report: serde_json::Value = serde_json::from_str(&json).unwrap();
-    let ratios = report["ratios"].as_array().unwrap();
-    assert!(
-        ratios.len() >= 13 && ratios.iter().all(|ratio| ratio["value"].as_f64().unwrap() > 0.0),
-        "{json}"
-    );
-    assert!(report["accelerator"].is_string(), "{json}");
-    assert!(fs::read_to_string(folder.path().join("plot.svg")).unwrap().contains("ib_read_lat"));
 }

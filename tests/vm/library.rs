@@ -23,7 +23,9 @@ static PREFIX: LazyLock<&Path> = LazyLock::new(|| {
 });
 
 pub fn trials() -> Vec<Trial> {
-    crate::trials!("library": a_program_drives_it_and_is_refused_bad_input, perftest_runs_through_libvfio_user)
+    let usual = crate::trials!("library": a_program_drives_it_and_is_refused_bad_input);
+    let rare = crate::trials!("library": perftest_runs_through_libvfio_user);
+    usual.into_iter().chain(crate::slow(rare)).collect()
 }
 
 fn build(script: &str) {

@@ -2,6 +2,7 @@
 //!
 //! `scripts/test` runs these. The ignored ones are slow, and each belongs to a shard.
 
+mod bench;
 mod cluster;
 mod command_line;
 mod disturbances;
@@ -25,6 +26,7 @@ mod rdma_core;
 mod recipes;
 mod recovery;
 mod roce;
+mod set_up;
 mod shell;
 mod shipping;
 mod subnet;
@@ -56,6 +58,11 @@ fn without_vm(trials: Vec<Trial>) -> Vec<Trial> {
     trials.into_iter().map(|trial| trial.with_kind("no-vm")).collect()
 }
 
+/// Marks `trials` as ones that boot a single vCPU and wait for nothing else, so two can run at once.
+fn on_one_core(trials: Vec<Trial>) -> Vec<Trial> {
+    trials.into_iter().map(|trial| trial.with_kind("one-core")).collect()
+}
+
 /// A trial for each of these functions, under its name.
 #[macro_export]
 macro_rules! trials {
@@ -65,8 +72,10 @@ macro_rules! trials {
 }
 
 fn main() -> ExitCode {
-    // The guests need the cores, and a child must not lose the thread that started it.
-    let arguments = Arguments { test_threads: Some(1), ..Arguments::from_args() };
+    let mut arguments = Arguments::from_args();
+    // The guests need the cores.
+    arguments.test_threads =
+        Some(if arguments.filter.as_deref() == Some("[one-core]") { 2 } else { 1 });
     // Each group comes with the shard of its slow trials. Those that share a cluster are neighbours.
     let groups = [
         ("perftest", files::shared_trials()),
@@ -77,9 +86,9 @@ fn main() -> ExitCode {
         ("perftest", programs::trials(cluster::TINY_CACHE)),
         ("perftest", verbs::trials(cluster::TINY_CACHE)),
         ("limits", verbs::slow_trials()),
-        ("roce", subnet::trials()),
-        ("roce", rdma_core::trials()),
-        ("roce", recipes::trials()),
+        ("subnet", subnet::trials()),
+        ("subnet", rdma_core::trials()),
+        ("subnet", recipes::trials()),
         ("roce", roce::trials()),
         ("roce", netdev::trials()),
         ("recovery", faults::trials()),
@@ -91,16 +100,18 @@ fn main() -> ExitCode {
         ("tools", model::trials()),
         ("tools", observing::trials()),
         ("tools", library::trials()),
-        ("host", hosts::trials()),
-        ("host", topologies::trials()),
+        ("subnet", hosts::trials()),
+        ("subnet", topologies::trials()),
         ("host", command_line::trials()),
         ("host", outputs::trials()),
         ("host", files::trials()),
         ("host", ending::trials()),
+        ("setup", set_up::trials()),
         ("machines", shipping::trials()),
         ("machines", own_vm::trials()),
         ("manual", docs::trials()),
         ("setup", from_nothing::trials()),
+        ("bench", bench::trials()),
     ];
     let trials = groups.into_iter().flat_map(|(shard, trials)| {
         let assign = move |it: Trial| if it.has_ignored_flag() { it.with_kind(shard) } else { it };

@@ -29,14 +29,20 @@ pub fn trials() -> Vec<Trial> {
         crate::trials!("model": experiments_print_points, bad_settings_and_profiles_are_named),
     );
     let weak = Shape::new("weak", "--nodes 2 --profile weak.toml");
-    trials.push(weak.trial("has_its_limits_and_a_subnet", |cluster| {
+    trials.extend(crate::slow([weak.trial("has_its_limits_and_a_subnet", |cluster| {
         assert_eq!(cluster.sh("./check-weak; ping -c 1 node1-ib >/dev/null"), "");
-    }));
-    trials.extend(FLAWS.map(|flaw| {
-        // The harness has all seven. In a guest each takes two boots.
-        crate::trial(format!("model::advice {}", flaw.0), move || a_flaw_gets_its_advice(flaw))
-            .with_ignored_flag(flaw.0 != HUGE_PAGES)
-    }));
+    })]));
+    trials.extend(crate::on_one_core(
+        FLAWS
+            .map(|flaw| {
+                // The harness has all seven. In a guest each takes two boots.
+                crate::trial(format!("model::advice {}", flaw.0), move || {
+                    a_flaw_gets_its_advice(flaw)
+                })
+                .with_ignored_flag(flaw.0 != HUGE_PAGES)
+            })
+            .into(),
+    ));
     trials.extend(crate::slow(crate::trials!("model": small_pages_are_no_flaw_behind_an_iommu)));
     trials
 }

@@ -14,7 +14,11 @@ use crate::{
 };
 
 pub fn trials() -> Vec<Trial> {
-    trials!("observing": a_failure_is_explained_only_if_asked, a_lossy_run_is_captured_and_traced_whole)
+    let light = crate::on_one_core(trials!("observing": a_failure_is_explained_only_if_asked));
+    [light, trials!("observing": a_lossy_run_is_captured_and_traced_whole)]
+        .into_iter()
+        .flatten()
+        .collect()
 }
 
 fn a_failure_is_explained_only_if_asked() {

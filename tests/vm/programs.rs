@@ -16,6 +16,26 @@ const PERFTEST: [(&str, &[&str]); 8] = [
     ("ib_atomic_bw", &["-b", "-e", "-q 8", "-l 16", "-m 1024", "-A CMP_AND_SWAP"]),
 ];
 
+/// These have every program, transport and option but `-a`, which takes 10 s for each program.
+/// The shard has the options one by one.
+const MIXED_PERFTEST: [(&str, &str); 15] = [
+    ("ib_send_lat", "-e -m 256 -s 1000"),
+    ("ib_write_lat", "-m 512 -s 2000"),
+    ("ib_read_lat", "-e -m 1024 -s 3000"),
+    ("ib_atomic_lat", "-A CMP_AND_SWAP"),
+    ("ib_send_bw", "-b -q 8 -l 16 -m 2048"),
+    ("ib_write_bw", "-b -q 8 -l 16 -m 256"),
+    ("ib_read_bw", "-e -q 8 -l 16 -m 512"),
+    ("ib_atomic_bw", "-b -q 8 -l 16"),
+    ("ib_write_bw", "-c UC -b -q 4"),
+    ("ib_send_lat", "-c UD -x 0 -s 4096"),
+    ("ib_send_bw", "-c XRC -q 4"),
+    ("ib_read_bw", "-c XRC"),
+    ("ib_send_bw", "--use-srq -c UD"),
+    ("ib_write_bw", "--odp"),
+    ("ib_atomic_lat", "--odp"),
+];
+
 /// perftest's other transports and modes, each with the programs and options that it has.
 const TRANSPORTS: [(&str, &[(&str, &str)]); 5] = [
     (
@@ -112,18 +132,23 @@ pub fn trials(cache: u32) -> Vec<Trial> {
                         .chain(options)
                         .for_each(|options| perftest(cluster, server, program, options));
                 })
-                .with_ignored_flag(is_slow),
+                .with_ignored_flag(true),
             );
         }
     }
     if cache == USUAL_CACHE {
-        trials.extend(TRANSPORTS.map(|(option, programs)| {
+        trials.push(trial(cache, "two_nodes::perftest", |cluster| {
+            for (program, options) in MIXED_PERFTEST {
+                perftest(cluster, "node1", program, options);
+            }
+        }));
+        trials.extend(crate::slow(TRANSPORTS.map(|(option, programs)| {
             trial(cache, &format!("two_nodes::perftest {option}"), move |cluster| {
                 programs.iter().for_each(|(program, more)| {
                     perftest(cluster, "node1", program, &format!("{option} {more}"))
                 });
             })
-        }));
+        })));
     }
     trials.push(trial(cache, "the_counters_show_the_misses", move |cluster| {
         let before = cluster.counters();

@@ -10,12 +10,15 @@ use crate::{
 };
 
 const RECIPES: &str = include_str!("../../Documentation/recipes.md");
+/// MPI runs on UCX too, and NVMe over Fabrics uses the same verbs as the SCSI transports.
+const SLOW: [&str; 3] = ["UCX", "SRP", "iSER"];
 const DATA_BYTES: u64 = 8 << 20;
 
 pub fn trials() -> Vec<Trial> {
     let recipes = sections().map(|(title, blocks)| {
         Shape::new("recipes", "--nodes 3")
             .trial(title, move |cluster| follow(cluster, title, &blocks))
+            .with_ignored_flag(SLOW.contains(&title))
     });
     recipes.collect()
 }

@@ -17,11 +17,9 @@ use crate::{
 const HELPERS: &str = "await_subnet() { until ping -c 1 -W 1 node1-ib && sminfo | grep MASTER; do sleep 0.2; done >/dev/null 2>&1; }";
 
 pub fn trials() -> Vec<Trial> {
-    let usual = [
-        shape().trial("a_fatal_error_flushes_and_the_subnet_returns", fatal_error),
-        shape().trial("storage_loses_no_acknowledged_write", storage),
-    ];
+    let usual = [shape().trial("a_fatal_error_flushes_and_the_subnet_returns", fatal_error)];
     let rare = [
+        shape().trial("storage_loses_no_acknowledged_write", storage),
         shape().trial("a_hung_command_brings_a_reset", hung_command),
         shape().trial("a_failed_dma_brings_a_reset", |cluster| {
             recovers(cluster, "node1", "fail-dma,nth=1")

@@ -31,7 +31,6 @@ pub fn shape() -> Shape {
 pub fn trials() -> Vec<Trial> {
     let shape = shape();
     let usual = [
-        crate::trial("roce::tshark_decodes_a_lossy_capture", capture),
         shape.trial("our_own_hcas_carry_every_byte_and_multicast", among_ourselves),
         shape.trial("vlans_ipv6_and_unknown_addresses_work_with_soft_roce", addresses),
         shape.trial("rping_and_the_ping_pongs_work_with_soft_roce", ping_pongs),
@@ -53,7 +52,8 @@ pub fn trials() -> Vec<Trial> {
         shape
             .trial(rdma_core::NAME, |cluster| rdma_core::run_suite(cluster, rdma_core::ROCE_SKIPS)),
     ];
-    usual.into_iter().chain(slow(rare)).collect()
+    let capture = crate::trial("roce::tshark_decodes_a_lossy_capture", capture);
+    slow([capture]).chain(usual).chain(slow(rare)).collect()
 }
 
 /// Runs a program that connects by rdma_cm, with `server` as its server's arguments.

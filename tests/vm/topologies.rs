@@ -14,7 +14,7 @@ use crate::{
 pub fn trials() -> Vec<Trial> {
     let dispersed =
         Shape::new("dispersed", "--topology fat-tree --sm none --dispersion round-robin");
-    vec![
+    crate::slow([
         Shape::new("manual", "--topology two-ports.toml --sm manual").trial(
             "the_users_manager_rules",
             |cluster| {
@@ -32,7 +32,8 @@ pub fn trials() -> Vec<Trial> {
         ),
         dispersed.trial("data_is_intact_on_every_equal_path", dispersion),
         crate::trial("large::opensm_brings_up_648_hcas", large_fat_tree),
-    ]
+    ])
+    .collect()
 }
 
 /// The packets that the first switch has sent on these two ports.
