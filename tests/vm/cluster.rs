@@ -171,6 +171,12 @@ impl Cluster {
         printed
     }
 
+    /// Takes note that node1 runs a new kernel.
+    pub fn reconnect_to_node1(&self) {
+        self.shells.borrow_mut()[1] = Shell::open(&self.name, "node1");
+        self.kernel_objects.set(self.objects_of_both());
+    }
+
     /// What a command prints on node0 and on node1.
     fn on_both(&self, command: &str) -> [String; 2] {
         let mut shells = self.shells.borrow_mut();

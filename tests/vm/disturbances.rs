@@ -157,7 +157,7 @@ fn drain(cluster: &Cluster) {
 /// The device of each end fails in turn while fio writes. NFS goes on, and the others may fail fio.
 fn storage(cluster: &Cluster, title: &str) {
     let (_, blocks) = recipes::sections().find(|recipe| recipe.0 == title).unwrap();
-    let [serve, connect, _] = blocks[..] else { panic!("{blocks:?}") };
+    let [serve, connect, disconnect] = blocks[..] else { panic!("{blocks:?}") };
     let place = match title {
         "NFS" => "/mnt/file",
         "NVMe over Fabrics" => "/dev/nvme0n1",
@@ -182,6 +182,8 @@ fn storage(cluster: &Cluster, title: &str) {
         }
         sh(cluster, "await_subnet");
     }
+    // A block device's writes may wait for a reconnection. The controller may also have gone.
+    cluster.sh(&format!("({disconnect}) || true; while pgrep -x fio; do sleep 0.2; done"));
     cluster.forgive_faults();
 }
 
@@ -201,4 +203,5 @@ fn kexec(cluster: &Cluster) {
     eventually("the new kernel starts the device", || state() == "RUNNING");
     cluster.sh("pkill -x ssh || true
         until timeout 10 ssh node1 ./check-verbs channel; do sleep 1; done; ssh node1 dmesg --clear");
+    cluster.reconnect_to_node1();
 }
