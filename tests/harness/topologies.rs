@@ -61,6 +61,8 @@ fn a_mistake_is_named_with_its_line() {
             "line 6: a name has 1 to 64 bytes, and this has 66",
         ),
         ("ports = 3", "line 5: an HCA's ports must be 1 to 2, not 3"),
+        ("ports =\u{a0}2", "line 5: this line has a no-break space"),
+        ("```", "line 5: this line is a Markdown fence"),
         ("prots = 1", "line 5: unknown field `prots`"),
         ("ports = 'two'", "line 5: invalid type"),
         ("[[switch]]\nname = 's'", "line 5: missing field `ports`"),

@@ -69,7 +69,7 @@ impl Format {
             let place = error.valid_up_to()..bytes.len();
             (Some(place), "this is not UTF-8; save the file as that".to_owned())
         })?;
-        let mut top = DeTable::parse(text).map_err(toml_flaw)?;
+        let mut top = DeTable::parse(text).map_err(|error| syntax_flaw(text, error))?;
         // The version comes first, so that a later format is named as such, whatever else it has.
         let Some(value) = top.get_mut().remove("version") else {
             return Err((None, format!("the file must begin with `version = {version}`")));
@@ -86,6 +86,19 @@ impl Format {
 /// What the TOML reader has found wrong.
 pub fn toml_flaw(error: toml::de::Error) -> Flaw {
     (error.span(), error.message().to_owned())
+}
+
+/// The same, but it names what pasting from a web page has left on the line, if that is the cause.
+fn syntax_flaw(text: &str, error: toml::de::Error) -> Flaw {
+    let (place, problem) = toml_flaw(error);
+    let before = place.as_ref().and_then(|place| text.get(..place.start)).unwrap_or_default();
+    let line = text[before.rfind('\n').map_or(0, |end| end + 1)..].lines().next().unwrap_or("");
+    let cause = match line {
+        _ if line.contains('\u{a0}') => "this line has a no-break space; type a plain one",
+        _ if line.starts_with("```") => "this line is a Markdown fence; delete it",
+        _ => return (place, problem),
+    };
+    (place, cause.into())
 }
 
 /// An integer in decimal, and the start of anything else as it is written.
