@@ -13,6 +13,7 @@ use ring::rand::{self, SystemRandom};
 use rustix::fs::{Mode, OFlags};
 use tempfile::NamedTempFile;
 use vhca_fabric::Key;
+use vhca_file_server::TEMPORARY_PREFIX;
 
 use crate::progress::say;
 
@@ -50,7 +51,7 @@ pub(crate) fn create(path: &Path) -> Result<bool> {
     let write = || {
         let folder = path.parent().unwrap_or(path);
         DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
-        let mut new = NamedTempFile::with_prefix_in(".key", folder)?;
+        let mut new = NamedTempFile::with_prefix_in(TEMPORARY_PREFIX, folder)?;
         writeln!(new, "{digits}")?;
         new.as_file().sync_all()?;
         // The name appears with the whole key or not at all. On NFS this is link(2), which is atomic.

@@ -20,6 +20,6 @@ mod transport;
 pub use self::{
     path::Resolution,
     root::Root,
-    shared::{Private, SharedFolder},
+    shared::{Private, SharedFolder, TEMPORARY_PREFIX},
     transport::serve,
 };

@@ -9,9 +9,9 @@ use std::{
 use libtest_mimic::Trial;
 
 use crate::{
-    cluster::{Cluster, USUAL_CACHE, trial},
+    cluster::{Cluster, USUAL_CACHE, guest_programs, trial},
     command_line::{folder, run},
-    host::{eventually, succeeded, within},
+    host::{assert_failed, eventually, succeeded, within},
     slow, trials,
 };
 
@@ -20,6 +20,11 @@ pub fn shared_trials() -> Vec<Trial> {
     vec![
         trial(USUAL_CACHE, "files::first_logins_at_once_print_no_warning", first_logins),
         trial(USUAL_CACHE, "files::locks_hold_across_nodes", locks_hold),
+        trial(USUAL_CACHE, "files::two_nodes_stores_to_one_mapped_page_are_kept", |cluster| {
+            let script =
+                "ssh node1 ./check-files store 1 & ./check-files store 0; wait $!; head -c 2 page";
+            assert_eq!(cluster.sh(script), "01");
+        }),
         trial(USUAL_CACHE, "files::a_signal_ends_a_wait_for_a_lock", a_signal_ends_a_wait),
         trial(USUAL_CACHE, "files::ordinary_operations_reach_the_host", ordinary_operations),
     ]
@@ -27,7 +32,7 @@ pub fn shared_trials() -> Vec<Trial> {
 
 pub fn trials() -> Vec<Trial> {
     let usual = trials!("files": a_guest_reaches_only_what_is_shared_and_needs_few_descriptors);
-    let rare = trials!("files": submounts_and_the_users_groups_carry_over);
+    let rare = trials!("files": submounts_and_the_users_groups_carry_over, an_update_that_is_lost_between_mappings_fails_the_run);
     crate::on_one_core(usual).into_iter().chain(slow(rare)).collect()
 }
 
@@ -92,6 +97,12 @@ fn a_guest_reaches_only_what_is_shared_and_needs_few_descriptors() {
     assert_eq!(path("file").metadata().unwrap().mode() & 0o7777, 0o755);
     assert!(path("old/stats.json").exists() && !path("null").exists());
     assert_eq!(fs::read_dir(outside.path()).unwrap().count(), 0);
+}
+
+fn an_update_that_is_lost_between_mappings_fails_the_run() {
+    let script = "ssh node1 ./check-files store 7 & ./check-files store 7; wait $!";
+    let output = run(guest_programs().path(), "--nodes 2 --sm none", script).output().unwrap();
+    assert_failed(output, 125, &["an update is lost", "byte 7 of /"]);
 }
 
 /// This needs root, to mount and to choose groups.

@@ -10,7 +10,7 @@ use std::{
     process::Command,
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use rustix::process::{Signal, set_parent_process_death_signal};
 use vhca_file_server::{Private, Root, SharedFolder};
 
@@ -19,7 +19,17 @@ use super::{
     folder::{self, RunFolder},
     guest_files,
 };
-use crate::{args::FileServer, cache::Cache, key, process::Process, sandbox, setup::GUEST_USER};
+use crate::{
+    args::FileServer,
+    cache::Cache,
+    key,
+    process::{Process, tail},
+    sandbox,
+    setup::GUEST_USER,
+};
+
+/// In the cluster's folder, where the servers describe an update that was lost.
+const CONFLICTS: &str = "conflicts";
 
 /// What a guest must not reach, even if the user shares a folder above it.
 pub(crate) fn private_paths() -> Vec<PathBuf> {
@@ -56,6 +66,17 @@ pub(super) fn start(plan: &Plan, folder: &RunFolder, node: u8, log: &File) -> Re
     Ok([start(sandbox::as_root(&path), "root", root)?, start(Command::new(&path), "work", shared)?])
 }
 
+/// Fails if an update has been lost between a node's mapping and another writer.
+pub(super) fn check_conflicts(folder: &RunFolder) -> Result<()> {
+    let place = tail(&folder.path().join(CONFLICTS), 1);
+    ensure!(
+        place.is_empty(),
+        "an update is lost, since a node has changed {place} through a mapping and another writer has too. \
+         Nodes share no memory, so use read and write there, and for SQLite no WAL"
+    );
+    Ok(())
+}
+
 /// Is one of those processes. It runs in the cluster's folder, and QEMU connects to its stdin.
 pub(crate) fn serve(server: FileServer) -> Result<()> {
     set_parent_process_death_signal(Some(Signal::KILL))?;
@@ -77,7 +98,8 @@ pub(crate) fn serve(server: FileServer) -> Result<()> {
             paths.iter().try_for_each(|path| private.hide(path))?;
             // Other clusters have their folders beside this one's.
             private.hide_prefix(&env::current_dir()?.join(".."), folder::PREFIX)?;
-            let shared = SharedFolder::new(&folder, owner, private)
+            let conflicts = File::options().create(true).append(true).open(CONFLICTS)?;
+            let shared = SharedFolder::new(&folder, owner, private, conflicts)
                 .with_context(|| format!("cannot share {}", folder.display()))?;
             Ok(vhca_file_server::serve(shared, listener, format!("node{node}.locks").into())?)
         }

@@ -110,7 +110,7 @@ impl SharedFolder {
             created => {
                 let file = created?;
                 let entry = self.enter(parent, open(path_of(&file), BY_PATH, Mode::empty())?)?;
-                (entry, self.handles.add(file))
+                (entry, self.add_handle(entry.nodeid, file, new.flags))
             }
         };
         Ok([entry.as_bytes(), handle.as_bytes()].concat())

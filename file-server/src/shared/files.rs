@@ -1,19 +1,24 @@
 //! Open files, their data and their attributes.
 
-use std::{collections::HashMap, io::IoSlice, os::fd::OwnedFd};
+use std::{
+    collections::HashMap,
+    fs,
+    io::{IoSlice, Write},
+    os::fd::OwnedFd,
+};
 
 use fuse_abi::linux::*;
 use rustix::{
     fs::{
-        AtFlags, CWD, FallocateFlags, FileType, Mode, OFlags, Timespec, Timestamps, UTIME_NOW,
-        UTIME_OMIT, chmod, fallocate, ftruncate, openat, utimensat,
+        AtFlags, CWD, FallocateFlags, FileType, FlockOperation, Mode, OFlags, Timespec, Timestamps,
+        UTIME_NOW, UTIME_OMIT, chmod, fallocate, flock, ftruncate, openat, utimensat,
     },
-    io::{Errno, ReadWriteFlags, Result, fcntl_dupfd_cloexec, pwritev2},
+    io::{Errno, ReadWriteFlags, Result, fcntl_dupfd_cloexec, pwrite, pwritev2},
 };
 
 use super::{SharedFolder, inodes::path_of};
 use crate::{
-    attributes::Identity,
+    attributes::{Identity, status},
     fuse::{self, Reply, empty, reply},
 };
 
@@ -65,7 +70,19 @@ pub(super) fn without_set_id(mode: u32) -> Mode {
 
 impl SharedFolder {
     pub(super) fn open(&mut self, id: u64, flags: u32) -> Result<fuse_open_out> {
-        Ok(self.handles.add(self.inodes.get(id)?.open(host_flags(flags))?))
+        let file = self.inodes.get(id)?.open(host_flags(flags))?;
+        Ok(self.add_handle(id, file, flags))
+    }
+
+    pub(super) fn add_handle(&mut self, id: u64, file: OwnedFd, flags: u32) -> fuse_open_out {
+        let (handle, flags) = (self.handles.add(file), host_flags(flags));
+        if flags.contains(OFlags::TRUNC) {
+            self.mapped.forget(id);
+        }
+        if flags.contains(OFlags::RDWR) {
+            self.mapped.open(id, handle.fh);
+        }
+        handle
     }
 
     pub(super) fn open_folder(&mut self, id: u64) -> Result<fuse_open_out> {
@@ -81,24 +98,62 @@ impl SharedFolder {
         })
     }
 
-    pub(super) fn write(&self, range: fuse_write_in, data: &[u8]) -> Reply {
-        // Only the host knows the end of a file that other nodes append to. A mapped page that is
-        // written back keeps its place, whichever handle it comes through.
-        let appends = OFlags::from_bits_retain(range.flags).contains(OFlags::APPEND)
-            && range.write_flags & FUSE_WRITE_CACHE == 0;
-        let flags = if appends { ReadWriteFlags::APPEND } else { ReadWriteFlags::empty() };
-        let file = self.handles.get(range.fh)?;
-        let size = pwritev2(file, &[IoSlice::new(data)], range.offset, flags)? as u32;
-        reply(fuse_write_out { size, padding: 0 })
+    pub(super) fn read(&mut self, id: u64, range: fuse_read_in) -> Reply {
+        let data = fuse::read(self.handles.get(range.fh)?, range)?;
+        // Only a read for the page cache is made for no process.
+        if range.read_flags & FUSE_READ_LOCKOWNER == 0 {
+            self.mapped.remember(id, range.offset, &data);
+        }
+        Ok(data)
     }
 
-    pub(super) fn allocate(&self, range: fuse_fallocate_in) -> Reply {
+    pub(super) fn write(&mut self, id: u64, range: fuse_write_in, data: &[u8]) -> Reply {
+        // No other node may write between the read and the write of a merge.
+        let is_mapped = range.write_flags & FUSE_WRITE_CACHE != 0;
+        let turn =
+            if is_mapped { FlockOperation::LockExclusive } else { FlockOperation::LockShared };
+        flock(&self.conflicts, turn).ok();
+        let written = if is_mapped {
+            self.write_back(id, range, data)
+        } else {
+            self.write_through(range, data)
+        };
+        flock(&self.conflicts, FlockOperation::Unlock).ok();
+        reply(fuse_write_out { size: written? as u32, padding: 0 })
+    }
+
+    fn write_through(&self, range: fuse_write_in, data: &[u8]) -> Result<usize> {
+        // Only the host knows the end of a file that other nodes append to.
+        let appends = OFlags::from_bits_retain(range.flags).contains(OFlags::APPEND);
+        let flags = if appends { ReadWriteFlags::APPEND } else { ReadWriteFlags::empty() };
+        pwritev2(self.handles.get(range.fh)?, &[IoSlice::new(data)], range.offset, flags)
+    }
+
+    fn write_back(&mut self, id: u64, range: fuse_write_in, dirty: &[u8]) -> Result<usize> {
+        let file = self.handles.get(range.fh)?;
+        let same = fuse_read_in { offset: range.offset, size: range.size, ..Default::default() };
+        let mut stored = fuse::read(file, same)?;
+        stored.resize(dirty.len(), 0);
+        let conflict = self.mapped.merge(id, range.offset, dirty, &mut stored);
+        let written = pwrite(file, &stored, range.offset)?;
+        let Some(offset) = conflict else { return Ok(written) };
+        if self.conflicts.metadata().is_ok_and(|facts| facts.len() == 0) {
+            let path = fs::read_link(path_of(file)).unwrap_or_default();
+            writeln!(self.conflicts, "byte {offset} of {}", path.display()).ok();
+        }
+        Err(Errno::IO)
+    }
+
+    pub(super) fn allocate(&mut self, id: u64, range: fuse_fallocate_in) -> Reply {
         let mode = FallocateFlags::from_bits_retain(range.mode);
+        if mode.intersects(FallocateFlags::PUNCH_HOLE | FallocateFlags::ZERO_RANGE) {
+            self.mapped.forget(id);
+        }
         empty(fallocate(self.handles.get(range.fh)?, mode, range.offset, range.length))
     }
 
     /// Changes of the owner succeed and do nothing, since every file seems to be the command's.
-    pub(super) fn set_attributes(&self, id: u64, new: fuse_setattr_in) -> Result<()> {
+    pub(super) fn set_attributes(&mut self, id: u64, new: fuse_setattr_in) -> Result<()> {
         let inode = self.inodes.get(id)?;
         let has = |field: u32| new.valid & field != 0;
         if has(FATTR_MODE) {
@@ -110,6 +165,9 @@ impl SharedFolder {
                 _ => return Err(Errno::PERM),
             };
             chmod(path_of(inode), mode)?;
+        }
+        if has(FATTR_SIZE) && new.size < status(inode, "")?.stx_size {
+            self.mapped.forget(id);
         }
         if has(FATTR_SIZE) && has(FATTR_FH) {
             ftruncate(self.handles.get(new.fh)?, new.size)?;

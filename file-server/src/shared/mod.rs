@@ -1,17 +1,18 @@
 //! The folder that the nodes share with each other and with the host.
 //!
-//! The guest caches no name, attribute or data, so everyone sees the others' writes at once. The
-//! server acts as the user who started vhca, with that user's groups.
+//! The guest caches no name, attribute or unmapped data, so everyone sees the others' writes at once.
+//! The server acts as the user who started vhca, with that user's groups.
 
 mod entries;
 mod files;
 mod inodes;
 mod locks;
+mod mapped;
 mod private;
 #[cfg(test)]
 mod tests;
 
-use std::{io, path::Path};
+use std::{fs::File, io, path::Path};
 
 use fuse_abi::linux::{fuse_opcode::*, *};
 use rustix::{
@@ -20,8 +21,8 @@ use rustix::{
     thread::{CapabilitySet, capabilities, set_capabilities},
 };
 
-pub use self::private::Private;
-use self::{files::Handles, inodes::Inodes, locks::Locks};
+pub use self::private::{Private, TEMPORARY_PREFIX};
+use self::{files::Handles, inodes::Inodes, locks::Locks, mapped::MappedPages};
 use crate::{
     attributes::{InodeNumbers, status},
     fuse::{self, FileSystem, Reply, Request, empty, reply},
@@ -32,6 +33,9 @@ pub struct SharedFolder {
     inodes: Inodes,
     handles: Handles,
     locks: Locks,
+    mapped: MappedPages,
+    /// All servers of a cluster lock this to write, and append a line to it for a conflict.
+    conflicts: File,
     numbers: InodeNumbers,
     private: Private,
     /// The user and group that every file seems to have.
@@ -40,11 +44,12 @@ pub struct SharedFolder {
 
 impl SharedFolder {
     /// Shares `folder`, but for what is `private`. In the guest, every file belongs to `owner`.
+    /// The first update that is lost between mappings is described in `conflicts`.
     ///
     /// This clears the process's umask, since the guest has applied its own, and drops the calling
     /// thread's capabilities other than those for access to files. Without `CAP_FSETID`, Linux clears
     /// the set-uid bit of a file that the guest writes to.
-    pub fn new(folder: &Path, owner: u32, private: Private) -> io::Result<Self> {
+    pub fn new(folder: &Path, owner: u32, private: Private, conflicts: File) -> io::Result<Self> {
         rustix::process::umask(Mode::empty());
         let mut sets = capabilities(None)?;
         sets.permitted &= CapabilitySet::DAC_OVERRIDE | CapabilitySet::FOWNER;
@@ -55,6 +60,8 @@ impl SharedFolder {
             inodes: Inodes::new(folder)?,
             handles: Handles::default(),
             locks: Locks::default(),
+            mapped: MappedPages::default(),
+            conflicts,
             numbers: InodeNumbers::default(),
             private,
             owner,
@@ -75,6 +82,7 @@ impl SharedFolder {
         self.inodes.forget_all();
         self.handles = Handles::default();
         self.locks = Locks::default();
+        self.mapped = MappedPages::default();
         let flags = FUSE_POSIX_LOCKS | FUSE_FLOCK_LOCKS | FUSE_ATOMIC_O_TRUNC | FUSE_BIG_WRITES;
         fuse::init(offer, flags, FUSE_DIRECT_IO_ALLOW_MMAP)
     }
@@ -125,16 +133,13 @@ impl FileSystem for SharedFolder {
 
             FUSE_OPEN => reply(self.open(id, request.take::<fuse_open_in>()?.flags)?),
             FUSE_OPENDIR => reply(self.open_folder(id)?),
-            FUSE_READ => {
-                let range: fuse_read_in = request.take()?;
-                fuse::read(self.handles.get(range.fh)?, range)
-            }
+            FUSE_READ => self.read(id, request.take()?),
             FUSE_READDIR => self.read_folder(id, request.take()?),
             FUSE_WRITE => {
                 let range: fuse_write_in = request.take()?;
-                self.write(range, request.take_bytes(range.size as usize)?)
+                self.write(id, range, request.take_bytes(range.size as usize)?)
             }
-            FUSE_FALLOCATE => self.allocate(request.take()?),
+            FUSE_FALLOCATE => self.allocate(id, request.take()?),
             FUSE_FSYNC | FUSE_FSYNCDIR => {
                 let fuse_fsync_in { fh, fsync_flags, .. } = request.take()?;
                 let sync = if fsync_flags & FUSE_FSYNC_FDATASYNC == 0 { fsync } else { fdatasync };
@@ -149,6 +154,7 @@ impl FileSystem for SharedFolder {
             FUSE_RELEASE | FUSE_RELEASEDIR => {
                 let fuse_release_in { fh, .. } = request.take()?;
                 self.locks.release_handle(id, fh);
+                self.mapped.close(id, fh);
                 empty(self.handles.close(fh))
             }
 

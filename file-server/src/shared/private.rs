@@ -18,6 +18,9 @@ use crate::{
     attributes::{Identity, status},
 };
 
+/// The start of the name of a file that vhca is about to rename. These are hidden in every folder.
+pub const TEMPORARY_PREFIX: &str = ".vhca-tmp-";
+
 /// A name in a folder.
 type Entry = (Identity, OsString);
 
@@ -41,10 +44,11 @@ fn entry(path: &Path) -> Option<Entry> {
 }
 
 impl Private {
-    /// Hides `path`. If it does not exist, the guest cannot create it.
+    /// Hides `path`. If it does not exist, this hides the first missing folder on its way, since
+    /// another vhca may create them all while the guest runs.
     pub fn hide(&mut self, path: &Path) -> io::Result<()> {
         let target = self.pin(path)?;
-        self.hidden_entries.extend(entry(&target));
+        self.hidden_entries.extend(target.ancestors().find_map(entry));
         self.hidden_files.extend(identity(&target));
         Ok(())
     }
@@ -66,7 +70,8 @@ impl Private {
         let is_prefix = |(parent, prefix): &Entry| {
             *parent == folder && name.as_bytes().starts_with(prefix.as_bytes())
         };
-        self.hidden_prefixes.iter().any(is_prefix)
+        name.as_bytes().starts_with(TEMPORARY_PREFIX.as_bytes())
+            || self.hidden_prefixes.iter().any(is_prefix)
             || self.hidden_entries.contains(&(folder, name.into()))
     }
 

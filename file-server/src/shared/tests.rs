@@ -44,7 +44,11 @@ struct Open(u64, u64);
 
 impl Guest {
     fn new(folder: &Path) -> Self {
-        Self(SharedFolder::new(folder, 0, Private::default()).unwrap())
+        Self::hiding(folder, Private::default())
+    }
+
+    fn hiding(folder: &Path, private: Private) -> Self {
+        Self(SharedFolder::new(folder, 0, private, tempfile::tempfile().unwrap()).unwrap())
     }
 
     fn create(&mut self, name: &str, mode: u32) -> Result<Open, Errno> {
@@ -159,6 +163,26 @@ fn appends_of_two_nodes_are_both_kept_and_a_mapped_page_keeps_its_place() {
 }
 
 #[test]
+fn stores_to_one_mapped_page_are_merged_unless_they_conflict() {
+    let (folder, [(mut a, at_a), (mut b, at_b)]) = two_nodes();
+    let path = folder.path().join("file");
+    fs::write(&path, "one two").unwrap();
+    a.read(at_a.0, at_a.1).unwrap();
+    b.read(at_b.0, at_b.1).unwrap();
+    a.write(at_a, 0, FUSE_WRITE_CACHE, "ONE two");
+    b.write(at_b, 0, FUSE_WRITE_CACHE, "one TWO");
+    a.write(at_a, 0, FUSE_WRITE_CACHE, "111 two");
+    assert_eq!(fs::read_to_string(&path).unwrap(), "111 TWO");
+
+    // Both have added to a counter, so its new value is the same and is wrong.
+    let write =
+        fuse_write_in { fh: at_a.1, size: 7, write_flags: FUSE_WRITE_CACHE, ..Default::default() };
+    assert_eq!(a.call(FUSE_WRITE, at_a.0, write, "111 tWo"), Err(Errno::IO));
+    let conflicts = fs::read_to_string(inodes::path_of(&a.0.conflicts)).unwrap();
+    assert!(conflicts.starts_with("byte 5 of /") && conflicts.ends_with("/file\n"), "{conflicts}");
+}
+
+#[test]
 fn no_set_id_file_or_device_node_is_left() {
     let folder = TempDir::new().unwrap();
     let mode = |name| folder.path().join(name).metadata().unwrap().mode() & 0o7777;
@@ -234,7 +258,7 @@ fn private_files_cannot_be_seen_made_or_moved() {
     private.hide(&path("link/cache")).unwrap();
     private.hide(&path("config/key")).unwrap();
     private.hide_prefix(home.path(), "run-").unwrap();
-    let mut guest = Guest(SharedFolder::new(home.path(), 0, private).unwrap());
+    let mut guest = Guest::hiding(home.path(), private);
 
     let disk = guest.look_up(TOP, "disk").unwrap();
     assert_eq!(guest.look_up(disk, "cache"), Err(Errno::NOENT));
@@ -247,6 +271,12 @@ fn private_files_cannot_be_seen_made_or_moved() {
     assert_eq!(guest.call(FUSE_RMDIR, disk, (), "cache"), Err(Errno::PERM));
     assert_eq!(guest.call(FUSE_SYMLINK, TOP, (), "config\0other"), Err(Errno::PERM));
     guest.call(FUSE_RENAME, TOP, TOP, "other\0moved").unwrap();
+
+    fs::create_dir(path("config")).unwrap();
+    fs::write(path(".vhca-tmp-key"), "").unwrap();
+    for made_since in ["config", ".vhca-tmp-key"] {
+        assert_eq!(guest.look_up(TOP, made_since), Err(Errno::NOENT));
+    }
 }
 
 #[test]
