@@ -22,6 +22,7 @@ const TOPOLOGY: &str = "version = 1\nhca = [{ name = 'a', node = 0 }]\n";
 pub fn trials() -> Vec<Trial> {
     without_vm(crate::trials!("outputs":
         a_file_has_one_writer,
+        an_output_that_is_deleted_or_changed_fails_the_run,
         no_output_replaces_an_input,
         a_symlink_of_the_shared_folder_leads_no_output_out_of_it,
         a_closed_or_unread_stderr_stops_nothing,
@@ -68,6 +69,21 @@ fn a_file_has_one_writer() {
     let output = redirected.stdout(File::create(path("log")).unwrap()).output().unwrap();
     assert_failed(output, 125, &["standard output or standard error goes there too"]);
     serve(folder.path(), "b --capture /dev/null --trace /dev/null --stats /dev/stdout");
+    let twice = vhca(folder.path(), "serve --socket a --capture /dev/fd/3 --stats /dev/fd/3");
+    let output = within(&["sh", "-c", r#"exec "$@" 3>mixed"#, "sh"], &twice).output().unwrap();
+    assert_failed(output, 125, &["is writing to it"]);
+}
+
+fn an_output_that_is_deleted_or_changed_fails_the_run() {
+    let folder = folder();
+    let [(mut deleted, _), (mut changed, _)] =
+        ["a --trace steps", "b --capture wire"].map(|words| serve(folder.path(), words));
+    fs::remove_file(folder.path().join("steps")).unwrap();
+    fs::write(folder.path().join("wire"), "text").unwrap();
+    for (server, cause) in [(&mut deleted, "has deleted it"), (&mut changed, "has changed it")] {
+        signal(&server.0, Signal::TERM);
+        assert_failed(server.output(), 125, &[cause]);
+    }
 }
 
 fn no_output_replaces_an_input() {
@@ -83,6 +99,13 @@ fn no_output_replaces_an_input() {
     ] {
         assert_failed(refusal(folder.path(), options), 2, &["it is the input"]);
     }
+    let mut run = vhca(folder.path(), "run --stats card -- ./card");
+    assert_failed(run.output().unwrap(), 2, &["it is the input ./card"]);
+    let mut run = vhca(folder.path(), "run --trace card -- cat");
+    run.stdin(File::open(path("card")).unwrap());
+    assert_failed(run.output().unwrap(), 2, &["it is the input /dev/stdin"]);
+    let mut server = vhca(folder.path(), "serve --socket a --stats card");
+    assert_failed(server.env("VHCA_KEY_FILE", path("card")).output().unwrap(), 2, &["the input"]);
     let plot = vhca(folder.path(), "experiment atomics --profile card --plot card").output();
     assert_failed(plot.unwrap(), 2, &["it is the input card"]);
     assert_eq!(fs::read_to_string(path("fabric")).unwrap(), TOPOLOGY);
@@ -99,7 +122,12 @@ fn a_symlink_of_the_shared_folder_leads_no_output_out_of_it() {
     for options in ["--stats file", "--trace folder/new", "--capture private/new"] {
         let mut server = vhca(shared.path(), &format!("serve --socket a {options}"));
         let output = server.env("VHCA_CACHE", shared.path().join("cache")).output().unwrap();
-        assert_failed(output, 125, &["leads out of the shared folder"]);
+        assert_failed(output, 125, &["leads out of its folder"]);
+    }
+    let absolute = shared.path().join("file");
+    for name in ["../file".as_ref(), "../folder/new".as_ref(), absolute.as_path()] {
+        let mut server = vhca(&shared.path().join("cache"), "serve --socket a --stats");
+        assert_failed(server.arg(name).output().unwrap(), 125, &["leads out of its folder"]);
     }
     assert_eq!(fs::read_to_string(outside.path().join("file")).unwrap(), "precious");
     assert_eq!(fs::read_dir(outside.path()).unwrap().count(), 1);

@@ -9,6 +9,7 @@ use crate::{
     args::ClusterOptions,
     cache::Cache,
     cluster::{self, Cluster, Plan},
+    files,
     named::ClusterFile,
     sandbox::Sandbox,
     setup::Setup,
@@ -22,6 +23,7 @@ pub(super) fn run(
     command: &[OsString],
 ) -> Result<u8> {
     let _claim = named.as_ref().map(ClusterFile::claim).transpose()?;
+    command.first().into_iter().for_each(|program| files::protect(program.as_ref()));
     let adviser = advise.then(|| Adviser::new(&options.machine.device)).transpose()?;
     let mut cluster =
         Cluster::boot(Plan::new(cache, options, Some(cluster::working_directory()?))?, command)?;

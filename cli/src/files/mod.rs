@@ -2,6 +2,7 @@
 
 mod output;
 mod stream;
+mod writer;
 
 use std::{
     fs::{File, Metadata},
@@ -12,31 +13,36 @@ use std::{
 };
 
 pub(crate) use self::{
-    output::{Output, Writer},
+    output::Output,
     stream::{Stderr, Stream, limit_patience},
+    writer::Writer,
 };
 
 /// A file's device and inode.
 type Identity = (u64, u64);
 
-/// The files that have been read, which no output may replace.
+/// The files that vhca or its command reads, which no output may replace.
 static INPUTS: Mutex<Vec<(Identity, PathBuf)>> = Mutex::new(Vec::new());
 
 pub(crate) fn identity(file: &Metadata) -> Identity {
     (file.dev(), file.ino())
 }
 
+/// Keeps outputs off the file at `path`, if there is one.
+pub(crate) fn protect(path: &Path) {
+    let input = path.metadata().map(|file| (identity(&file), path.into()));
+    INPUTS.lock().unwrap_or_else(PoisonError::into_inner).extend(input);
+}
+
 /// Reads at most one byte more than `limit`, so that an endless file ends too.
 pub(crate) fn read_up_to(path: &Path, limit: usize) -> io::Result<Vec<u8>> {
-    let file = File::open(path)?;
-    let input = (identity(&file.metadata()?), path.into());
-    INPUTS.lock().unwrap_or_else(PoisonError::into_inner).push(input);
+    protect(path);
     let mut bytes = Vec::new();
-    file.take(limit as u64 + 1).read_to_end(&mut bytes)?;
+    File::open(path)?.take(limit as u64 + 1).read_to_end(&mut bytes)?;
     Ok(bytes)
 }
 
-/// The name under which `file` has been read, if it has.
+/// The name under which `file` is an input, if it is one.
 fn input_name(file: &Metadata) -> Option<PathBuf> {
     let inputs = INPUTS.lock().unwrap_or_else(PoisonError::into_inner);
     inputs.iter().find(|input| input.0 == identity(file)).map(|input| input.1.clone())

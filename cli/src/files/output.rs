@@ -7,7 +7,7 @@ use std::{
     env,
     ffi::OsString,
     fs::{File, Metadata, TryLockError},
-    io::{self, BufWriter, Write},
+    io::{self, Write},
     os::{
         fd::{AsFd, OwnedFd},
         unix::fs::FileTypeExt,
@@ -21,20 +21,17 @@ use rustix::{
     fs::{AtFlags, CWD, Mode, OFlags, ResolveFlags, openat, openat2, renameat, statat, unlinkat},
     io::Errno,
 };
-use vhca_file_server::Resolution;
+use vhca_file_server::{Resolution, TEMPORARY_PREFIX};
 
-use super::{Stream, identity, input_name, stream::patience};
-use crate::{args::BadOption, cluster::private_paths, progress::say, signals};
+use super::{Writer, identity, input_name, protect, stream::patience};
+use crate::{args::BadOption, cluster::private_paths, key, progress::say, signals};
 
-const BUFFER_BYTES: usize = 1 << 16;
 const ATTEMPTS: usize = 10;
 const APPEND: OFlags = OFlags::WRONLY
     .union(OFlags::APPEND)
     .union(OFlags::NOFOLLOW)
     .union(OFlags::NONBLOCK)
     .union(OFlags::CLOEXEC);
-
-pub(crate) type Writer = BufWriter<Stream<File>>;
 
 /// What an output holds stays until it is first written.
 pub(crate) struct Output {
@@ -93,10 +90,16 @@ impl Output {
 
     fn claim(path: &Path) -> Result<Self> {
         let resolution = Resolution::of(path)?;
-        check_links(&resolution)?;
-        // A name such as /dev/stdout leads through /proc, and several writers may share it.
+        check_links(path, &resolution)?;
+        protect("/dev/stdin".as_ref());
+        key::path().iter().for_each(|key| protect(key));
+        // A name such as /dev/stdout leads through /proc.
         if resolution.links.iter().any(|link| link.starts_with("/proc")) {
-            let file = File::options().append(true).open(path)?;
+            // A standard stream is shared, with its offset, so that no writer overwrites another.
+            let file = standard_stream(&path.metadata()?).map_or_else(
+                || File::options().append(true).open(path).map_err(Into::into).and_then(take),
+                Ok,
+            )?;
             return Ok(Self { path: path.into(), file, entry: None, is_unused: false });
         }
         // Another vhca may replace the file after this one has opened it, and unlock the old one.
@@ -116,16 +119,7 @@ impl Output {
         let folder = openat2(CWD, folder, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)?;
         let entry = Entry { folder, name: name.into() };
         let (file, is_unused) = entry.open(path)?;
-        let facts = file.metadata()?;
-        if facts.is_file() {
-            check_other_uses(&facts)?;
-        }
-        // /dev/null and terminals have many writers. A file system may have no locks at all.
-        if !facts.file_type().is_char_device()
-            && matches!(file.try_lock(), Err(TryLockError::WouldBlock))
-        {
-            bail!("another option or another vhca is writing to it; give each a file of its own");
-        }
+        let (facts, file) = (file.metadata()?, take(file)?);
         if !entry.leads_to(&file) {
             return Ok(None);
         }
@@ -152,7 +146,7 @@ impl Output {
         if self.is_replaceable() {
             self.file.set_len(0)?;
         }
-        writer(&self.file)
+        Writer::new(&self.file, self.is_replaceable())
     }
 
     /// Gives the file new contents. Where its folder allows, a reader sees the old or the new, whole.
@@ -161,13 +155,13 @@ impl Output {
         write: impl Fn(&mut Writer) -> io::Result<()>,
     ) -> io::Result<()> {
         let fill = |mut writer: Writer| write(&mut writer).and_then(|()| writer.flush());
-        let temporary = OsString::from(format!(".vhca-{:016x}", fastrand::u64(..)));
+        let temporary = OsString::from(format!("{TEMPORARY_PREFIX}{:016x}", fastrand::u64(..)));
         if let Some(entry) = &self.entry
             && let Ok(new) = entry.create(&temporary)
         {
             new.try_lock().ok();
             new.set_permissions(self.file.metadata()?.permissions()).ok();
-            let filled = writer(&new).and_then(fill);
+            let filled = Writer::new(&new, true).and_then(fill);
             let Entry { folder, name } = entry;
             if filled.is_ok() && renameat(folder, &temporary, folder, name).is_ok() {
                 self.file = new;
@@ -192,40 +186,58 @@ impl Drop for Output {
     }
 }
 
-fn writer(file: &File) -> io::Result<Writer> {
-    Ok(BufWriter::with_capacity(BUFFER_BYTES, Stream::new(file.try_clone()?)))
-}
-
-/// A guest of an earlier run may have made any symlink in the working directory. Such a link must
-/// not lead an output to where that guest could not write.
-fn check_links(resolution: &Resolution) -> Result<()> {
-    let Ok(shared) = env::current_dir() else { return Ok(()) };
-    let Some(link) = resolution.links.iter().find(|link| link.starts_with(&shared)) else {
-        return Ok(());
-    };
-    let target = &resolution.target;
-    let is_private =
-        |path: &PathBuf| Resolution::of(path).is_ok_and(|it| target.starts_with(it.target));
-    ensure!(
-        target.starts_with(&shared) && !private_paths().iter().any(is_private),
-        "the symlink {} leads out of the shared folder, where a guest could have made it; \
-         if you mean {}, name that",
-        link.display(),
-        target.display()
-    );
-    Ok(())
-}
-
-fn check_other_uses(file: &Metadata) -> Result<()> {
-    if let Some(input) = input_name(file) {
-        bail!(BadOption(format!("it is the input {}; name another file", input.display())));
+/// Locks a file that has been opened as an output, unless it has another use.
+fn take(file: File) -> Result<File> {
+    let facts = file.metadata()?;
+    if facts.is_file() {
+        if let Some(input) = input_name(&facts) {
+            bail!(BadOption(format!("it is the input {}; name another file", input.display())));
+        }
+        ensure!(
+            standard_stream(&facts).is_none(),
+            "standard output or standard error goes there too; name another file"
+        );
     }
+    // /dev/null and terminals have many writers. A file system may have no locks at all.
+    ensure!(
+        facts.file_type().is_char_device()
+            || !matches!(file.try_lock(), Err(TryLockError::WouldBlock)),
+        "another option or another vhca is writing to it; give each a file of its own"
+    );
+    Ok(file)
+}
+
+/// Standard output or standard error, if one of them goes to `file`.
+fn standard_stream(file: &Metadata) -> Option<File> {
     let streams =
         [io::stdout().as_fd().try_clone_to_owned(), io::stderr().as_fd().try_clone_to_owned()];
-    for stream in streams.into_iter().flatten() {
+    let mut streams = streams.into_iter().flatten().map(File::from);
+    streams.find(|stream| stream.metadata().is_ok_and(|own| identity(&own) == identity(file)))
+}
+
+/// A guest of an earlier run may have made a symlink in the working directory, or in any folder that
+/// was one then. Such a link must not lead an output to where that guest could not write.
+fn check_links(path: &Path, resolution: &Resolution) -> Result<()> {
+    let target = &resolution.target;
+    let is_private = private_paths()
+        .iter()
+        .any(|private| Resolution::of(private).is_ok_and(|it| target.starts_with(it.target)));
+    let current = env::current_dir().ok();
+    for link in &resolution.links {
+        let parent = link.parent().unwrap_or(link);
+        let folder = match current.as_deref().filter(|current| link.starts_with(current)) {
+            _ if parent == "/dev" || parent.starts_with("/proc") => continue,
+            Some(current) => current,
+            // The folders of an absolute path are often links, as to a scratch file system.
+            None if path.is_absolute() && !path.is_symlink() => continue,
+            None => parent,
+        };
         ensure!(
-            identity(&File::from(stream).metadata()?) != identity(file),
-            "standard output or standard error goes there too; name another file"
+            target.starts_with(folder) && !is_private,
+            "the symlink {} leads out of its folder, and a guest could have made it; \
+             if you mean {}, name that",
+            link.display(),
+            target.display()
         );
     }
     Ok(())
