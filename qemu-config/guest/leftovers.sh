@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Ends the processes that still hold the session's output when the command of `vhca run` has ended.
+# Ends the filters, and the holders of the session's output, that the command of `vhca run` has left.
 #
 # A filter, such as the `tee` of `exec > >(tee log)`, may still have output to pass on. It ends by
 # itself once its input closes, so the other processes are ended first, and it gets time.
@@ -13,9 +13,9 @@ is_output() {
 }
 
 holds_output() {
-    local held
-    for held in "/proc/$1/fd/"*; do
-        ! is_output "$held" || return 0
+    local file
+    for file in "/proc/$1/fd/"*; do
+        ! is_output "$file" || return 0
     done
     return 1
 }
@@ -73,14 +73,14 @@ end_leftovers() {
     local -a filters others holders
     local -i now last step elapsed=0 worked=0 idle=0
     last=$((${EPOCHREALTIME/[.,]/} / 100000))
-    while find_leftovers && ((${#holders[@]})); do
+    while find_leftovers && ((${#holders[@]} + ${#filters[@]})); do
         now=$((${EPOCHREALTIME/[.,]/} / 100000))
         step=$((now - last > 0 && now - last < 10 ? now - last : 1))
-        last=now elapsed+=step is_stalled=
+        last=$now elapsed+=$step is_stalled=
         for process in "${!filters[@]}"; do
             ! is_writing_output "$process" || is_stalled=yes
         done
-        [[ -n $is_stalled ]] || worked+=step idle+=step
+        [[ -n $is_stalled ]] || worked+=$step idle+=$step
         [[ $work == "$last_work" ]] || idle=0
         last_work=$work
 
@@ -92,8 +92,8 @@ end_leftovers() {
         fi
         if ((idle >= LONGEST_IDLE || worked >= LONGEST_WORK)); then
             ((${#filters[@]} == 0)) || echo "vhca: the command has ended, and these processes" \
-                "that it left on its output did not, so they were killed: ${filters[*]}" >&"$stderr"
-            kill -KILL "${holders[@]}"
+                "that it left reading a pipe did not, so they were killed: ${filters[*]}" >&"$stderr"
+            kill -KILL "${holders[@]}" "${!filters[@]}"
             return
         fi
         sleep 0.1

@@ -17,9 +17,13 @@ vhca_run() {
     # ssh waits for everything that holds its streams, but the run is over when the command is.
     for held in /proc/[0-9]*/fd/*; do
         [[ $held != /proc/$$/* ]] || continue
-        [[ $held -ef /proc/$$/fd/1 || $held -ef /proc/$$/fd/$stderr ]] || continue
-        read -r name <"${held%/fd/*}/comm"
-        [[ $name != sshd-session ]] || continue
+        if [[ $held -ef /proc/$$/fd/1 || $held -ef /proc/$$/fd/$stderr ]]; then
+            read -r name <"${held%/fd/*}/comm"
+            [[ $name != sshd-session ]] || continue
+        else
+            # A filter of this session may write to a file.
+            [[ $held == */fd/0 && -p $held && $(<"${held%/fd/0}/stat") == *" $$ "* ]] || continue
+        fi
         # shellcheck source=qemu-config/guest/leftovers.sh
         . /opt/vhca/leftovers.sh
         end_leftovers "$stderr"
