@@ -14,7 +14,7 @@ use std::{
 
 use anyhow::Result;
 use signal_hook::{
-    consts::{SIGHUP, SIGINT, SIGTERM, SIGXCPU, SIGXFSZ},
+    consts::{SIGCONT, SIGHUP, SIGINT, SIGTERM, SIGXCPU, SIGXFSZ},
     iterator::Signals,
 };
 
@@ -26,6 +26,7 @@ const UNWINDING: Duration = Duration::from_millis(300);
 const HURRIED_END: Duration = Duration::from_secs(5);
 
 static CAUGHT: LazyLock<Arc<AtomicUsize>> = LazyLock::new(Arc::default);
+static WAS_STOPPED: LazyLock<Arc<AtomicBool>> = LazyLock::new(Arc::default);
 static IS_REPEATED: AtomicBool = AtomicBool::new(false);
 static DEFERRALS: AtomicUsize = AtomicUsize::new(0);
 
@@ -57,6 +58,30 @@ impl Drop for Deferral {
     }
 }
 
+/// Counts real time, less that in which vhca was stopped. Only one may be read at a time.
+pub(crate) struct Stopwatch {
+    last_reading: Instant,
+    elapsed: Duration,
+}
+
+impl Stopwatch {
+    pub(crate) fn start() -> Self {
+        Self { last_reading: Instant::now(), elapsed: Duration::ZERO }
+    }
+
+    pub(crate) fn elapsed(&mut self) -> Duration {
+        let gap = std::mem::replace(&mut self.last_reading, Instant::now()).elapsed();
+        if gap > ECHO {
+            // Another thread may be running the handler of SIGCONT.
+            thread::sleep(ECHO / 10);
+        }
+        if !WAS_STOPPED.swap(false, Ordering::SeqCst) {
+            self.elapsed += gap;
+        }
+        self.elapsed
+    }
+}
+
 pub(crate) fn catch() -> Result<()> {
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
     let ignored = status
@@ -70,6 +95,7 @@ pub(crate) fn catch() -> Result<()> {
     }
     // A write past `ulimit -f` then fails with EFBIG, and the error names the file.
     signal_hook::flag::register(SIGXFSZ, Arc::default())?;
+    signal_hook::flag::register(SIGCONT, Arc::clone(&WAS_STOPPED))?;
     let signals = Signals::new(wanted)?;
     thread::Builder::new().name("vhca-signals".into()).spawn(|| enforce(signals))?;
     Ok(())

@@ -4,7 +4,7 @@ use std::{
     fs::{self, File},
     io::{BufRead, BufReader, Read},
     os::unix::process::CommandExt,
-    process::Command,
+    process::{Command, Stdio},
     thread,
     time::Duration,
 };
@@ -17,6 +17,7 @@ use crate::{
     command_line::{first_line, folder, run},
     host::{
         Stopping, assert_failed, descendants, eventually, named, signal, succeeded, text, vhca,
+        within,
     },
     slow, trials,
 };
@@ -35,6 +36,10 @@ pub fn trials() -> Vec<Trial> {
         a_filter_that_never_ends_is_named,
         a_killed_ssh_is_not_taken_for_the_command,
         a_boot_that_hangs_is_given_up,
+        a_stop_and_a_slow_reader_do_not_time_a_command_out,
+        a_run_in_the_background_of_a_terminal_is_not_stopped,
+        a_node_that_cannot_write_back_fails_the_run,
+        down_ends_a_cluster_whose_trace_is_not_read,
     );
     usual.into_iter().chain(crate::on_one_core(light)).chain(slow(rare)).collect()
 }
@@ -49,6 +54,7 @@ fn the_end_keeps_slow_output_and_mapped_pages() {
     let folder = guest_programs();
     let script = r#"read -r < <(./check-files map mapped0 2>&1); read -r < <(ssh node1 ./check-files map mapped1)
         ssh node1 'setsid sh -c "trap \"echo bye >farewell; exit\" TERM; while :; do sleep 1 & wait; done" &>/dev/null &'
+        echo late > >(exec >filtered 2>&1; sleep 1; cat)
         exec > >(sleep 3; exec tee log); seq 100000; echo passed"#;
     let options = "--nodes 2 --sm none --fault drop,qp=999";
     let mut child = Stopping(run(folder.path(), options, script).spawn().unwrap());
@@ -65,7 +71,7 @@ fn the_end_keeps_slow_output_and_mapped_pages() {
     let read = |name| fs::read(folder.path().join(name)).unwrap();
     assert!(read("log") == printed);
     assert!(read("mapped0") == [b'x'; 8192] && read("mapped1") == [b'x'; 8192]);
-    assert_eq!(read("farewell"), b"bye\n");
+    assert_eq!([read("farewell"), read("filtered")], [&b"bye\n"[..], b"late\n"]);
 }
 
 fn a_timeout_gives_a_signal_the_console_and_the_terminal_back() {
@@ -174,4 +180,64 @@ fn a_boot_that_hangs_is_given_up() {
     let qemu = descendants(child.0.id()).into_iter().find(named("qemu")).unwrap();
     kill_process(Pid::from_raw(qemu.cast_signed()).unwrap(), Signal::STOP).unwrap();
     assert_failed(child.output(), 125, &["node0 has made no progress with its boot for 12"]);
+}
+
+fn a_stop_and_a_slow_reader_do_not_time_a_command_out() {
+    let folder = folder();
+    let mut command = vhca(folder.path(), "run --sm none --memory 512M --timeout 10 -- sh -c");
+    command.arg("touch started; until test -e go; do sleep 0.1; done; seq 100000");
+    let mut child = Stopping(command.spawn().unwrap());
+    eventually("it runs", || folder.path().join("started").exists());
+    signal(&child.0, Signal::STOP);
+    thread::sleep(Duration::from_secs(11));
+    signal(&child.0, Signal::CONT);
+    fs::write(folder.path().join("go"), "").unwrap();
+    let (stdout, mut printed) = (child.0.stdout.as_mut().unwrap(), Vec::new());
+    while stdout.take(4096).read_to_end(&mut printed).unwrap() > 0 {
+        thread::sleep(Duration::from_millis(200));
+    }
+    succeeded(child.output());
+    assert_eq!(text(&printed).lines().count(), 100_000);
+}
+
+/// `timeout` puts its child into a process group that is not the terminal's.
+fn a_run_in_the_background_of_a_terminal_is_not_stopped() {
+    let folder = folder();
+    let run = r#"timeout -s KILL 300 "$VHCA" run --sm none --memory 512M -- echo"#;
+    let mut script = Command::new("script");
+    script.args(["-qec", &format!("{run} first >log && {run} second && cat log"), "/dev/null"]);
+    script.current_dir(folder.path()).env("SHELL", "/bin/sh");
+    script.env("VHCA", vhca(folder.path(), "").get_program());
+    let shown = succeeded(script.output().unwrap());
+    assert!(shown.contains("first") && shown.contains("second"), "{shown}");
+}
+
+fn a_node_that_cannot_write_back_fails_the_run() {
+    let folder = folder();
+    let script = "ssh node1 stty -F /dev/ttyS1 -cread";
+    let output = run(folder.path(), "--nodes 2 --sm none", script).output().unwrap();
+    assert_failed(output, 125, &["node1 does not answer"]);
+}
+
+fn down_ends_a_cluster_whose_trace_is_not_read() {
+    let folder = folder();
+    let fifo = folder.path().join("fifo");
+    assert!(Command::new("mkfifo").arg(&fifo).status().unwrap().success());
+    let name = format!("--name test-{}-unread", std::process::id());
+    let mut reader = Command::new("cat");
+    let reader = Stopping(reader.arg(fifo).stdout(Stdio::null()).spawn().unwrap());
+    let up =
+        format!("up {name} --sm none --memory 512M --timeout 10m --trace fifo --stats /dev/stdout");
+    let counters = File::create(folder.path().join("counters")).unwrap();
+    succeeded(vhca(folder.path(), &up).stdout(counters).output().unwrap());
+    signal(&reader.0, Signal::STOP);
+    let traffic = format!("ssh {name} 0 vhca-pair node0 ib_write_bw -D 1000");
+    let _traffic = Stopping(vhca(folder.path(), &traffic).spawn().unwrap());
+    eventually("the fabric waits", || {
+        let inspect = vhca(folder.path(), &format!("inspect {name}"));
+        within(&["timeout", "2"], &inspect).output().unwrap().status.code() == Some(124)
+    });
+    let down = vhca(folder.path(), &format!("down {name}"));
+    assert_failed(within(&["timeout", "120"], &down).output().unwrap(), 125, &["took nothing"]);
+    assert!(fs::read_to_string(folder.path().join("counters")).unwrap().contains("doorbells"));
 }

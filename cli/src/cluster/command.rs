@@ -1,16 +1,16 @@
 //! The command of `vhca run`, from its start to its end by a time-out or a signal.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, bail};
 use rustix::process::Signal;
 
-use super::{Cluster, agent::Answer, session::Session};
+use super::{Cluster, agent::Answer, node::Node, session::Session};
 use crate::{
     files::limit_patience,
     process::TimedOut,
     progress::say,
-    signals::{self, Interrupted},
+    signals::{self, Interrupted, Stopwatch},
 };
 
 /// The time that a command gets after a signal, to write its report and end.
@@ -30,12 +30,14 @@ impl Cluster {
                 _ => Signal::TERM.as_raw(),
             },
         };
-        limit_patience(Duration::ZERO);
-        if let Some(error) = self.stop_command(&mut session, signal).err()
-            && !error.is::<Interrupted>()
-        {
-            say(format_args!("{error:#}"));
+        match stop_command(&mut self.nodes[0], &mut session, signal) {
+            Ok(Some(status)) if outcome.as_ref().is_err_and(|error| error.is::<TimedOut>()) => {
+                return self.confirm(status);
+            }
+            Err(error) if !error.is::<Interrupted>() => say(format_args!("{error:#}")),
+            _ => {}
         }
+        limit_patience(Duration::ZERO);
         outcome
     }
 
@@ -45,7 +47,7 @@ impl Cluster {
         timeout: Option<Duration>,
         mut ended: impl FnMut() -> Result<Option<u8>>,
     ) -> Result<u8> {
-        let start = Instant::now();
+        let mut start = Stopwatch::start();
         signals::wait_for(|| {
             self.tend()?;
             if let Some(timeout) = timeout.filter(|&timeout| start.elapsed() >= timeout) {
@@ -61,34 +63,61 @@ impl Cluster {
         if status <= 128 {
             return Ok(status);
         }
-        self.nodes[0].ask("status");
-        let answer = signals::wait_for(|| {
-            self.tend()?;
-            let node = &mut self.nodes[0];
-            Ok(node.answer().map(Some).or((node.silence() > GRACE).then_some(None)))
-        })?;
+        let answer = request(&mut self.nodes[0], "status")?;
         if answer != Some(Answer::Ended(status)) {
+            self.tend()?;
             let problem =
                 format!("lost the command's ssh session, which ended with status {status}");
             bail!(self.nodes[0].report(&problem));
         }
         Ok(status)
     }
+}
 
-    /// Gives the command a signal, and waits a while for its end and its last output.
-    fn stop_command(&mut self, session: &mut Session, signal: i32) -> Result<()> {
-        let node = &mut self.nodes[0];
-        node.ask(&format!("signal {signal}"));
-        signals::wait_for_clean_up(|| {
-            // The failure of a node has been reported already.
-            let is_over = node.check().is_err() || node.answer() == Some(Answer::NoCommand);
-            if is_over || session.ended()?.is_some() {
-                return Ok(Some(()));
-            }
-            if node.silence() < GRACE {
-                return Ok(None);
-            }
-            Err(anyhow!("the command has not ended {} s after signal {signal}", GRACE.as_secs()))
-        })
+/// The answer of the node's init. There is none if the node has hung or failed.
+fn request(node: &mut Node, request: &str) -> Result<Option<Answer>> {
+    node.ask(request);
+    signals::wait_for_clean_up(|| {
+        let is_over = node.check().is_err() || node.answer().is_some() || node.silence() > GRACE;
+        Ok(is_over.then(|| node.answer()))
+    })
+}
+
+/// Gives the command a signal, and waits a while for its end and its last output. Returns its
+/// status if it had ended by itself, and only its output was still on the way.
+fn stop_command(node: &mut Node, session: &mut Session, signal: i32) -> Result<Option<u8>> {
+    match request(node, &format!("signal {signal}"))? {
+        Some(Answer::Ended(_)) => return await_session(node, session, true),
+        Some(Answer::Running) => limit_patience(Duration::ZERO),
+        _ => return Ok(None),
     }
+    if await_session(node, session, false)?.is_none() {
+        match request(node, "status")? {
+            Some(Answer::Ended(_)) => _ = await_session(node, session, true)?,
+            Some(_) => {
+                bail!("the command has not ended {} s after signal {signal}", GRACE.as_secs())
+            }
+            None => {}
+        }
+    }
+    Ok(None)
+}
+
+/// Waits for the session's end for the grace period, which with `follows_output` begins again
+/// whenever output has been passed on.
+fn await_session(
+    node: &mut Node,
+    session: &mut Session,
+    follows_output: bool,
+) -> Result<Option<u8>> {
+    let (mut since, mut relayed) = (node.time(), session.relayed());
+    signals::wait_for_clean_up(|| {
+        if follows_output && std::mem::replace(&mut relayed, session.relayed()) != relayed {
+            since = node.time();
+        }
+        let status = session.ended()?;
+        // The failure of a node is reported elsewhere.
+        let is_over = status.is_some() || node.check().is_err() || node.time() - since > GRACE;
+        Ok(is_over.then_some(status))
+    })
 }

@@ -19,10 +19,10 @@ pub(crate) mod ssh;
 use std::{
     ffi::OsString,
     fs::{self, File},
-    time::{Duration, Instant},
+    time::Duration,
 };
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use vhca_fabric::{Lan, Phase};
 use vhca_server::Server;
 
@@ -38,13 +38,13 @@ use crate::{
     hosts,
     process::{Process, TimedOut, exit_code},
     progress::{Progress, say},
-    signals,
+    signals::{self, Stopwatch},
 };
 
 /// Another host may take this long to start, or be silent for this long during its boot.
 const HOST_PATIENCE: Duration = Duration::from_secs(600);
 /// A node that is shutting down says every second that it is still at work.
-const SHUTDOWN_SILENCE: Duration = Duration::from_secs(10);
+const SHUTDOWN_SILENCE: Duration = Duration::from_secs(20);
 
 /// Dropping it ends the nodes, and then removes their folder.
 pub(crate) struct Cluster {
@@ -123,23 +123,18 @@ impl Cluster {
     }
 
     fn follow(&mut self, leader: &str) -> Result<()> {
-        let (booted, mut start, timeout) = (Instant::now(), None, self.plan.options.timeout);
+        let (mut stopwatch, mut has_begun) = (Stopwatch::start(), false);
         signals::wait_for(|| {
             self.tend()?;
             // The command begins when all are ready.
-            if start.is_none()
-                && hosts::unready(&self.device.server).is_ok_and(|hosts| hosts.is_empty())
+            if !has_begun && hosts::unready(&self.device.server).is_ok_and(|hosts| hosts.is_empty())
             {
-                start = Some(Instant::now());
+                (stopwatch, has_begun) = (Stopwatch::start(), true);
                 self.inject_faults()?;
             }
-            let limit = timeout.map(|timeout| {
-                start.map_or((booted, timeout.saturating_add(HOST_PATIENCE)), |start| {
-                    (start, timeout)
-                })
-            });
-            if let Some((_, timeout)) = limit.filter(|(since, timeout)| since.elapsed() >= *timeout)
-            {
+            let margin = if has_begun { Duration::ZERO } else { HOST_PATIENCE };
+            let timeout = self.plan.options.timeout.map(|timeout| timeout.saturating_add(margin));
+            if let Some(timeout) = timeout.filter(|&timeout| stopwatch.elapsed() >= timeout) {
                 bail!(TimedOut(format!(
                     "the host {leader} has not finished after {}",
                     humantime::format_duration(timeout)
@@ -164,7 +159,7 @@ impl Cluster {
 
     /// Keeps the cluster until a signal, a failure or its time-out.
     pub(crate) fn keep(&mut self) -> Result<()> {
-        let (start, timeout) = (Instant::now(), self.plan.options.timeout);
+        let (mut start, timeout) = (Stopwatch::start(), self.plan.options.timeout);
         signals::wait_for(|| {
             self.tend().map(|()| timeout.filter(|&timeout| start.elapsed() >= timeout).map(drop))
         })
@@ -173,40 +168,34 @@ impl Cluster {
     /// Ends the nodes, and completes the device's files even if the work has failed.
     pub(crate) fn shut_down<T>(mut self, outcome: Result<T>) -> Result<T> {
         self.device.report_unfired_rules();
-        self.finish_nodes();
+        let finished = self.finish_nodes();
         self.device.audit();
         self.nodes.clear();
-        match (outcome, self.device.finish()) {
+        let steps = [finished, file_servers::check_conflicts(&self.folder), self.device.finish()];
+        steps.into_iter().fold(outcome, |outcome, step| match (outcome, step) {
             (Err(first), Err(second)) => {
                 say(format_args!("{second:#}"));
                 Err(first)
             }
-            (outcome, written) => outcome.and_then(|value| written.map(|()| value)),
-        }
+            (outcome, step) => outcome.and_then(|value| step.map(|()| value)),
+        })
     }
 
     /// Has each node end its processes and write back what they have stored in the shared folder.
-    fn finish_nodes(&mut self) {
+    fn finish_nodes(&mut self) -> Result<()> {
         let mut busy: Vec<_> = self.nodes.iter_mut().collect();
         busy.iter_mut().for_each(|node| node.ask("finish"));
-        let finished = signals::wait_for_clean_up(|| {
-            busy.retain_mut(|node| {
-                if node.check().is_err() || node.answer() == Some(Answer::Finished) {
-                    return false;
-                }
-                let is_hung = node.silence() > SHUTDOWN_SILENCE;
-                if is_hung {
-                    say(format_args!(
-                        "node{} does not answer, so it has not written its mapped files back",
-                        node.number
-                    ));
-                }
-                !is_hung
-            });
-            Ok(busy.is_empty().then_some(()))
-        });
-        if finished.is_err() {
-            say("a second signal has ended the nodes before they wrote their mapped files back");
+        signals::wait_for_clean_up(|| {
+            busy.retain_mut(|node| node.check().is_ok() && node.answer() != Some(Answer::Finished));
+            Ok(busy.iter_mut().all(|node| node.silence() > SHUTDOWN_SILENCE).then_some(()))
+        })
+        .context("a second signal has ended the nodes before they wrote their mapped files back")?;
+        match busy.first() {
+            Some(hung) => bail!(
+                "node{} does not answer, so it has not written its mapped files back",
+                hung.number
+            ),
+            None => Ok(()),
         }
     }
 

@@ -5,11 +5,21 @@ use std::{
     fs::File,
     io::{self, IsTerminal, PipeReader, Read, Write},
     os::fd::AsFd,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering},
+    },
     thread::{self, JoinHandle},
+    time::Duration,
 };
 
 use anyhow::{Context, Result};
-use rustix::event::{PollFd, PollFlags, poll};
+use rustix::{
+    event::{PollFd, PollFlags, poll},
+    io::{Errno, retry_on_intr},
+    process::getpgrp,
+    termios::tcgetpgrp,
+};
 
 use super::ssh::Login;
 use crate::{
@@ -19,6 +29,10 @@ use crate::{
 };
 
 const BUFFER_BYTES: usize = 1 << 16;
+/// A slow reader's progress shows in steps of this size.
+const RELAY_BYTES: usize = 4096;
+/// How often a job in the background looks whether it has been brought to the foreground.
+const BACKGROUND_PAUSE: Duration = Duration::from_millis(100);
 
 /// Without a terminal, the streams pass through vhca and ssh has a process group of its own. A signal
 /// to vhca's group then leaves the way open for the command's last output, and vhca sees a full disk,
@@ -26,30 +40,40 @@ const BUFFER_BYTES: usize = 1 << 16;
 pub(crate) struct Session {
     ssh: Process,
     relays: Vec<JoinHandle<io::Result<()>>>,
+    relayed: Arc<AtomicUsize>,
 }
 
 impl Session {
     /// Runs a line of shell on `node`, or with none a shell. It has a terminal if the caller does.
     pub(crate) fn start(login: &Login, node: u8, line: &[OsString]) -> Result<Self> {
+        let relayed = Arc::<AtomicUsize>::default();
         // A terminal would mix the two outputs and rewrite line ends, so all three must be one.
-        if io::stdin().is_terminal() && io::stdout().is_terminal() && io::stderr().is_terminal() {
+        let is_terminal =
+            io::stdin().is_terminal() && io::stdout().is_terminal() && io::stderr().is_terminal();
+        if is_terminal && !is_in_background() {
             let ssh = Process::foreground(&mut login.with_terminal(node, line)?)?;
-            return Ok(Self { ssh, relays: Vec::new() });
+            return Ok(Self { ssh, relays: Vec::new(), relayed });
         }
         let mut ssh = login.batch(node, line)?;
         let (stdin, to_ssh) = io::pipe()?;
         spawn(move || feed(to_ssh))?;
         let (from_ssh, stderr) = io::pipe()?;
-        let mut relays = vec![spawn(move || relay(from_ssh, Stderr))?];
+        let mut relays = vec![relay(from_ssh, Stderr, &relayed)?];
         // After `2>&1` one pipe keeps the two outputs in order.
         let stdout = if is_same_file(io::stdout(), io::stderr())? {
             stderr.try_clone()?
         } else {
             let (from_ssh, stdout) = io::pipe()?;
-            relays.push(spawn(move || relay(from_ssh, Stream::new(io::stdout())))?);
+            relays.push(relay(from_ssh, Stream::new(io::stdout()), &relayed)?);
             stdout
         };
-        Ok(Self { ssh: Process::detached(ssh.stdin(stdin).stdout(stdout).stderr(stderr))?, relays })
+        let ssh = Process::detached(ssh.stdin(stdin).stdout(stdout).stderr(stderr))?;
+        Ok(Self { ssh, relays, relayed })
+    }
+
+    /// The bytes of output that have been passed on.
+    pub(super) fn relayed(&self) -> usize {
+        self.relayed.load(Ordering::Relaxed)
     }
 
     /// ssh's exit status, once it has ended and all its output has been passed on.
@@ -79,25 +103,43 @@ fn is_same_file(one: impl AsFd, other: impl AsFd) -> io::Result<bool> {
     Ok(identity(&one?) == identity(&other?))
 }
 
+/// Whether using the terminal would stop this process, as after `&` or under `timeout` in a script.
+fn is_in_background() -> bool {
+    tcgetpgrp(io::stdin()).is_ok_and(|foreground| foreground != getpgrp())
+}
+
 /// Passes standard input on. `io::copy` would splice, and hold the pipe's lock while it waits.
 fn feed(mut to: impl Write) -> io::Result<()> {
     let mut buffer = vec![0; BUFFER_BYTES];
     loop {
-        match io::stdin().read(&mut buffer) {
+        retry_on_intr(|| poll(&mut [PollFd::new(&io::stdin(), PollFlags::IN)], None))?;
+        if is_in_background() {
+            thread::sleep(BACKGROUND_PAUSE);
+            continue;
+        }
+        match rustix::io::read(io::stdin(), &mut buffer[..]) {
             Ok(0) => return Ok(()),
-            Ok(length) => to.write_all(&buffer[..length])?,
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                poll(&mut [PollFd::new(&io::stdin(), PollFlags::IN)], None).ok();
-            }
-            Err(error) => return Err(error),
+            Err(Errno::AGAIN | Errno::INTR) => {}
+            length => to.write_all(&buffer[..length?])?,
         }
     }
 }
 
 /// A reader that has gone is no error: closing `from` gives the command its own SIGPIPE.
-fn relay(mut from: PipeReader, mut to: impl Write) -> io::Result<()> {
-    match io::copy(&mut from, &mut to) {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error),
-        _ => Ok(()),
-    }
+fn relay(
+    mut from: PipeReader,
+    mut to: impl Write + Send + 'static,
+    relayed: &Arc<AtomicUsize>,
+) -> Result<JoinHandle<io::Result<()>>> {
+    let (relayed, mut buffer) = (Arc::clone(relayed), [0; RELAY_BYTES]);
+    spawn(move || {
+        loop {
+            let length = from.read(&mut buffer)?;
+            match to.write_all(&buffer[..length]) {
+                Err(error) if error.kind() == io::ErrorKind::BrokenPipe => return Ok(()),
+                Ok(()) if length > 0 => relayed.fetch_add(length, Ordering::Relaxed),
+                written => return written,
+            };
+        }
+    })
 }

@@ -6,6 +6,9 @@ use std::{
     fs::{self, File},
     io::{self, Write},
     process::{Command, Stdio},
+    sync::mpsc,
+    thread,
+    time::Duration,
 };
 
 use anyhow::{Context, Result, bail};
@@ -25,6 +28,9 @@ use crate::{
     signals,
 };
 
+/// How long `vhca down` waits for the fabric's reports before it sends its signal.
+const ANSWER_TIME: Duration = Duration::from_secs(2);
+
 pub(super) fn up(
     cache: &Cache,
     name: &str,
@@ -36,11 +42,11 @@ pub(super) fn up(
         return keep(cache, &file, options).map(|()| 0);
     }
     let mut keeper = Command::new(env::current_exe()?);
+    // It has standard output until it has opened its files, one of which may be /dev/stdout.
     let mut keeper = keeper
         .args(env::args_os().skip(1))
         .env("VHCA_KEEPER", "true")
         .stdin(Stdio::null())
-        .stdout(Stdio::null())
         .spawn()?;
     let id = keeper.id();
     let _deferral = signals::Deferral::new();
@@ -70,6 +76,7 @@ fn keep(cache: &Cache, file: &ClusterFile, options: ClusterOptions) -> Result<()
     ));
 
     io::stderr().flush()?;
+    rustix::stdio::dup2_stdout(File::options().write(true).open("/dev/null")?)?;
     rustix::stdio::dup2_stderr(File::create(file.log())?)?;
     set_parent_process_death_signal(None)?;
     cluster.inject_faults()?;
@@ -92,9 +99,15 @@ pub(super) fn down(cache: &Cache, name: &str) -> Result<()> {
     let file = ClusterFile::new(cache, name)?;
     // The keeper's own report goes to its log, which nobody would read.
     let is_ready = file.wait_for(|record| Some(record.is_ready))? == Some(true);
-    let breaches =
-        is_ready.then(|| file.connect()?.ask(&Request::Reports { hca: None, breaches: true }));
-    let breaches: Vec<Value> = breaches.and_then(Result::ok).unwrap_or_default();
+    let (sender, answer) = mpsc::channel();
+    if let Some(mut client) = is_ready.then(|| file.connect().ok()).flatten() {
+        let request = Request::Reports { hca: None, breaches: true };
+        thread::Builder::new().spawn(move || sender.send(client.ask::<Vec<Value>>(&request)))?;
+    } else {
+        drop(sender);
+    }
+    // A fabric that waits for the reader of a trace answers only after the signal.
+    let early_answer = answer.recv_timeout(ANSWER_TIME);
     if let Some(keeper) = file.wait_for(|record| Pid::from_raw(record.keeper.max(0)))? {
         kill_process(keeper, Signal::TERM).context("cannot signal the cluster's process")?;
         file.wait_for(|_| None::<()>)?;
@@ -103,6 +116,8 @@ pub(super) fn down(cache: &Cache, name: &str) -> Result<()> {
     } else {
         say(file.not_up());
     }
+    let breaches =
+        early_answer.or_else(|_| answer.recv()).ok().and_then(Result::ok).unwrap_or_default();
     let failure = fs::read_to_string(file.failure());
     file.forget();
     if !breaches.is_empty() {
