@@ -17,11 +17,24 @@ pub const TOP: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 /// The command, built and set up once. `VHCA` names another build, such as an installed one.
 static VHCA: LazyLock<PathBuf> = LazyLock::new(|| {
     let named = std::env::var_os("VHCA").map(PathBuf::from);
-    let setup = named.clone().unwrap_or(format!("{TOP}/scripts/vhca").into());
-    assert!(Command::new(setup).arg("setup").status().unwrap().success());
+    let mut command = named.as_ref().map_or_else(|| script("vhca"), Command::new);
+    assert!(command.arg("setup").status().unwrap().success());
     let target = std::env::var_os("CARGO_TARGET_DIR").unwrap_or("target".into());
     named.unwrap_or(Path::new(TOP).join(target).join("release/vhca"))
 });
+
+/// One of `scripts/`. The variables that describe this crate are removed, since `ring` is built
+/// again whenever they change.
+pub fn script(name: &str) -> Command {
+    let mut command = Command::new(format!("{TOP}/scripts/{name}"));
+    for (name, _) in std::env::vars_os() {
+        let is_of_crate = |start| name.to_string_lossy().starts_with(start);
+        if ["CARGO_PKG_", "CARGO_MANIFEST_"].into_iter().any(is_of_crate) {
+            command.env_remove(name);
+        }
+    }
+    command
+}
 
 /// `vhca` with these words as arguments, to be run in `folder`. Every device is strict.
 pub fn vhca(folder: &Path, words: &str) -> Command {

@@ -1,11 +1,11 @@
 //! The C interface, as `scripts/install` puts it in place.
 
-use std::{fs, path::Path, process::Command, sync::LazyLock};
+use std::{fs, path::Path, sync::LazyLock};
 
 use libtest_mimic::Trial;
 use tempfile::TempDir;
 
-use crate::host::{Stopping, TOP, assert_failed, eventually, install, succeeded, vhca};
+use crate::host::{Stopping, TOP, assert_failed, eventually, install, script, succeeded, vhca};
 
 const INSTALLED: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/installed");
 const COMPILE: &str =
@@ -18,7 +18,7 @@ const BUILD_LIBVFIO_USER: &str = "
 
 static PREFIX: LazyLock<&Path> = LazyLock::new(|| {
     fs::remove_dir_all(INSTALLED).ok();
-    succeeded(Command::new(format!("{TOP}/scripts/install")).arg(INSTALLED).output().unwrap());
+    succeeded(script("install").arg(INSTALLED).output().unwrap());
     Path::new(INSTALLED)
 });
 

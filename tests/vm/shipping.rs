@@ -23,7 +23,7 @@ fn the_scripts_refuse_a_bad_folder_before_they_build() {
         for (place, status, cause) in
             [("--help", 2, "usage:"), ("/dev/null/below", 1, "Not a directory")]
         {
-            let mut command = Command::new(format!("{TOP}/scripts/{script}"));
+            let mut command = crate::host::script(script);
             command.arg(place).current_dir(folder.path()).env("LC_ALL", "C");
             assert_failed(command.output().unwrap(), status, &[cause]);
         }
@@ -35,7 +35,7 @@ fn the_package_runs_the_demo() {
     let folder = TempDir::with_prefix("new user ").unwrap();
     let run =
         |command: &mut Command| succeeded(command.current_dir(folder.path()).output().unwrap());
-    let paths = run(Command::new(format!("{TOP}/scripts/package")).arg("built here"));
+    let paths = run(crate::host::script("package").arg("built here"));
     let (package, bundle) = paths.trim_end().split_once('\n').unwrap();
     let listing = run(Command::new("tar").args(["-tf", bundle]));
     assert!(["/install\n", "/vhca.ko\n", "/GPL-2.0\n"].iter().all(|file| listing.contains(file)));
