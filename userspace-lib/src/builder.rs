@@ -153,11 +153,12 @@ unsafe fn begin(qp: QpEx, request: Result<SendRequest>) {
     unsafe {
         let Ok(queues) = qp::queues(qp.cast()) else { return };
         let (id, flags) = ((*qp).wr_id, request::flags(queues, (*qp).wr_flags));
+        let request = request::check_flags((*qp).wr_flags).and(request);
         queues.send.held(|queue| {
             if let Some(batch) = &mut queue.batch {
                 batch.begin(
                     &mut queue.ring,
-                    request.and_then(|request| Ok(SendRequest { id, flags: flags?, ..request })),
+                    request.map(|request| SendRequest { id, flags, ..request }),
                 );
             }
         });

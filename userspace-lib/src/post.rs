@@ -15,7 +15,7 @@ use vhca_abi::{
 use crate::{
     ffi::{c, list, require, status, Errno, Result},
     qp,
-    request::{bind_request, entries, flags, request},
+    request::{bind_request, check_flags, entries, flags, request},
     srq::Srq,
 };
 
@@ -75,7 +75,7 @@ pub(crate) unsafe extern "C" fn bind_mw(
         let (qp, bind) = (qp::queues(qp)?, &*bind);
         let request = SendRequest {
             id: bind.wr_id,
-            flags: flags(qp, bind.send_flags)?,
+            flags: check_flags(bind.send_flags).map(|()| flags(qp, bind.send_flags))?,
             ..bind_request(mw, WindowType::ONE, Key((*mw).rkey).next().0, &bind.bind_info)?
         };
         qp.post_sends(|ring| Ok(ring.post(&request, &[])?))?;

@@ -36,14 +36,18 @@ pub(crate) unsafe fn entries<'a>(first: *const c::ibv_sge, count: c_int) -> Resu
 }
 
 #[inline]
-pub(crate) fn flags(qp: &QueuePair, send_flags: c_uint) -> Result<SendFlags> {
+pub(crate) fn check_flags(send_flags: c_uint) -> Result {
     const KNOWN: c_uint =
         c::IBV_SEND_SIGNALED | c::IBV_SEND_SOLICITED | c::IBV_SEND_FENCE | c::IBV_SEND_INLINE;
+    require(send_flags & !KNOWN == 0, Errno::INVALID)
+}
+
+#[inline]
+pub(crate) fn flags(qp: &QueuePair, send_flags: c_uint) -> SendFlags {
     let has = |flag| send_flags & flag != 0;
-    require(!has(!KNOWN), Errno::INVALID)?;
-    Ok(SendFlags::SIGNALLED.when(qp.signal_all || has(c::IBV_SEND_SIGNALED))
+    SendFlags::SIGNALLED.when(qp.signal_all || has(c::IBV_SEND_SIGNALED))
         | SendFlags::SOLICITED.when(has(c::IBV_SEND_SOLICITED))
-        | SendFlags::FENCE.when(has(c::IBV_SEND_FENCE)))
+        | SendFlags::FENCE.when(has(c::IBV_SEND_FENCE))
 }
 
 /// # Safety
@@ -51,6 +55,7 @@ pub(crate) fn flags(qp: &QueuePair, send_flags: c_uint) -> Result<SendFlags> {
 /// `wr` must have the members of its unions filled in that its opcode and the QP's type select.
 #[inline]
 pub(crate) unsafe fn request(qp: &QueuePair, wr: &c::ibv_send_wr) -> Result<SendRequest> {
+    check_flags(wr.send_flags)?;
     let opcode = match wr.opcode {
         c::IBV_WR_SEND => SendOpcode::SEND,
         c::IBV_WR_SEND_WITH_IMM => SendOpcode::SEND_IMMEDIATE,
@@ -64,7 +69,7 @@ pub(crate) unsafe fn request(qp: &QueuePair, wr: &c::ibv_send_wr) -> Result<Send
         c::IBV_WR_LOCAL_INV => SendOpcode::INVALIDATE,
         _ => return Err(Errno::INVALID),
     };
-    let (id, flags) = (wr.wr_id, flags(qp, wr.send_flags)?);
+    let (id, flags) = (wr.wr_id, flags(qp, wr.send_flags));
     let mut request = SendRequest { id, opcode, flags, ..SendRequest::default() };
 
     // SAFETY: The caller's promise.

@@ -38,7 +38,7 @@ impl<M: Words> CompletionRing<M> {
     }
 
     /// Takes the oldest completion.
-    #[inline]
+    #[inline(always)]
     pub fn pop(&mut self) -> Option<Cqe> {
         if !self.is_written(self.consumer) {
             return None;

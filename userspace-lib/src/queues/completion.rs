@@ -124,9 +124,28 @@ impl CompletionQueue {
 
     #[inline]
     fn pop(&self, state: &mut Completions) -> Option<(u64, Cqe)> {
+        if state.backlog.len() > 0 {
+            if let Some(completion) = self.pop_backlog(state) {
+                return Some(completion);
+            }
+        }
+        self.pop_from(state, |state| state.ring.pop())
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn pop_backlog(&self, state: &mut Completions) -> Option<(u64, Cqe)> {
+        self.pop_from(state, |state| state.backlog.pop())
+    }
+
+    #[inline]
+    fn pop_from(
+        &self,
+        state: &mut Completions,
+        take: impl Fn(&mut Completions) -> Option<Cqe>,
+    ) -> Option<(u64, Cqe)> {
         loop {
-            let cqe =
-                if state.backlog.len() == 0 { state.ring.pop() } else { state.backlog.pop() }?;
+            let cqe = take(state)?;
             self.publish(state);
             for _ in 0..2 {
                 match state.sources.get(cqe.tag as usize) {
