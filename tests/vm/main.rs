@@ -83,8 +83,9 @@ fn main() -> ExitCode {
         ("perftest", verbs::trials(cluster::USUAL_CACHE)),
         ("perftest", model::example_trials()),
         ("perftest", driver::trials()),
-        ("perftest", programs::trials(cluster::TINY_CACHE)),
-        ("perftest", verbs::trials(cluster::TINY_CACHE)),
+        // The harness and the simulation have tiny caches too.
+        ("perftest", slow(programs::trials(cluster::TINY_CACHE)).collect()),
+        ("perftest", slow(verbs::trials(cluster::TINY_CACHE)).collect()),
         ("limits", verbs::slow_trials()),
         ("subnet", subnet::trials()),
         ("subnet", rdma_core::trials()),

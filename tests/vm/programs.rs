@@ -98,15 +98,12 @@ pub fn trials(cache: u32) -> Vec<Trial> {
     for (place, server) in [("two_nodes", "node1"), ("loopback", "node0")] {
         // Each program takes seconds, and perftest minutes, in each place.
         let is_slow = (cache, server) != (USUAL_CACHE, "node1");
-        trials.push(
-            trial(cache, &format!("{place}::every_byte"), move |cluster| {
-                assert_eq!(
-                    cluster.sh(&format!("vhca-pair {server} ./check-data")),
-                    "982 cases intact\n"
-                );
-            })
-            .with_ignored_flag((cache, server) == (TINY_CACHE, "node1")),
-        );
+        trials.push(trial(cache, &format!("{place}::every_byte"), move |cluster| {
+            assert_eq!(
+                cluster.sh(&format!("vhca-pair {server} ./check-data")),
+                "982 cases intact\n"
+            );
+        }));
         for (program, options) in PINGPONG {
             trials.push(
                 trial(cache, &format!("{place}::{program}"), move |cluster| {
@@ -122,7 +119,7 @@ pub fn trials(cache: u32) -> Vec<Trial> {
                         );
                     }
                 })
-                .with_ignored_flag(is_slow && (cache, program) != (USUAL_CACHE, "ibv_rc_pingpong")),
+                .with_ignored_flag(is_slow && program != "ibv_rc_pingpong"),
             );
         }
         for (program, options) in PERFTEST {

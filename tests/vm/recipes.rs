@@ -10,8 +10,8 @@ use crate::{
 };
 
 const RECIPES: &str = include_str!("../../Documentation/recipes.md");
-/// MPI runs on UCX too, and NVMe over Fabrics uses the same verbs as the SCSI transports.
-const SLOW: [&str; 3] = ["UCX", "SRP", "iSER"];
+/// MPI runs on UCX too, and NVMe over Fabrics uses the same verbs as the other storage clients.
+const SLOW: [&str; 4] = ["UCX", "NFS", "SRP", "iSER"];
 const DATA_BYTES: u64 = 8 << 20;
 
 pub fn trials() -> Vec<Trial> {

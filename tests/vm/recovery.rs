@@ -33,7 +33,7 @@ pub fn trials() -> Vec<Trial> {
     ];
     let scribbling =
         crate::trial("recovery::a_process_that_scribbles_disturbs_no_other", scribbling);
-    usual.into_iter().chain(slow(rare)).chain([scribbling]).collect()
+    usual.into_iter().chain(slow(rare)).chain(slow([scribbling])).collect()
 }
 
 pub fn sh(cluster: &Cluster, script: &str) -> String {

@@ -34,10 +34,10 @@ pub fn trials() -> Vec<Trial> {
         shape.trial("our_own_hcas_carry_every_byte_and_multicast", among_ourselves),
         shape.trial("vlans_ipv6_and_unknown_addresses_work_with_soft_roce", addresses),
         shape.trial("rping_and_the_ping_pongs_work_with_soft_roce", ping_pongs),
-        shape.trial("perftest_works_with_soft_roce", |cluster| perftest(cluster, &BANDWIDTHS, "")),
         shape.trial("a_port_follows_its_partner_and_outlives_a_reset", partner),
     ];
     let rare = [
+        shape.trial("perftest_works_with_soft_roce", |cluster| perftest(cluster, &BANDWIDTHS, "")),
         shape.trial("perftest_works_with_soft_roce_by_rdma_cm", |cluster| {
             perftest(cluster, &BANDWIDTHS, "-R")
         }),
