@@ -74,8 +74,12 @@ macro_rules! trials {
 fn main() -> ExitCode {
     let mut arguments = Arguments::from_args();
     // The guests need the cores.
-    arguments.test_threads =
-        Some(if arguments.filter.as_deref() == Some("[one-core]") { 2 } else { 1 });
+    arguments.test_threads = Some(1);
+    if arguments.filter.as_deref() == Some("[one-core]") {
+        // The root cannot change while the other thread has a guest.
+        host::install(cluster::PACKAGES);
+        arguments.test_threads = Some(2);
+    }
     // Each group comes with the shard of its slow trials. Those that share a cluster are neighbours.
     let groups = [
         ("perftest", files::shared_trials()),
