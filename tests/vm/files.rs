@@ -37,8 +37,11 @@ pub fn trials() -> Vec<Trial> {
 }
 
 fn first_logins(cluster: &Cluster) {
-    let script =
-        "ssh -O exit node0 2>/dev/null || true; for _ in 1 2 3; do ssh node0 true & done; wait
+    // The later rounds find the claim of a master that is gone or is still exiting.
+    let script = "for _ in 1 2 3; do
+            ssh -O exit node0 2>/dev/null || true
+            for _ in 1 2 3; do ssh node0 true & done; wait
+        done
         ssh -O check node0 2>/dev/null";
     assert_eq!(cluster.sh(script), "");
 }
