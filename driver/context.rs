@@ -15,7 +15,7 @@ use crate::{
     doorbells::Owner,
     hca::Hca,
     page::Page,
-    rdma::{self, Caller, Mapping},
+    rdma::{self, Caching, Caller, Mapping},
 };
 
 pub(crate) struct UserContext<'bound> {
@@ -79,12 +79,14 @@ impl rdma::Mapped for MappedPage<'_> {
                 bar: REGISTER_BAR,
                 offset: Register::WAKE.0,
                 bytes: PAGE_BYTES,
+                caching: Caching::Uncached,
             },
             Self::Doorbell(page) => Mapping::Bar {
                 device: page.hca.function,
                 bar: DOORBELL_BAR,
                 offset: page.number.0 as usize * PAGE_BYTES,
                 bytes: PAGE_BYTES,
+                caching: Caching::WriteCombining,
             },
             Self::BlockLength(block) => block.length.read_only_mapping(),
             Self::Block(block) => Mapping::Bar {
@@ -92,6 +94,7 @@ impl rdma::Mapped for MappedPage<'_> {
                 bar: DOORBELL_BAR,
                 offset: DEVICE_MEMORY_OFFSET + block.bytes.start,
                 bytes: block.bytes.len(),
+                caching: Caching::WriteCombining,
             },
         }
     }

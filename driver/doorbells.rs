@@ -18,9 +18,8 @@ use crate::{
         ring::Words,
     },
     memory::DmaMemory,
+    rdma::WriteCombiningBar,
 };
-
-pub(crate) type DoorbellBar<'bound> = pci::Bar<'bound>;
 
 /// The last this many UARs go only to a process and a context that have less than a fair share.
 /// So no one process can keep the others from opening the device.
@@ -40,7 +39,7 @@ struct Slot {
 }
 
 pub(crate) struct DoorbellPages<'bound> {
-    pub(crate) bar: Arc<DoorbellBar<'bound>>,
+    pub(crate) bar: Arc<WriteCombiningBar<'bound>>,
     /// Memory reclaim can wait for this lock, so it has all its room from the start.
     slots: Pin<KBox<Mutex<KVVec<Option<Slot>>>>>,
 }
@@ -50,7 +49,10 @@ impl<'bound> DoorbellPages<'bound> {
         let mut slots = KVVec::new();
         (0..DOORBELL_PAGES).try_for_each(|_| slots.push(None, GFP_KERNEL))?;
         Ok(Self {
-            bar: Arc::new(function.iomap_region(DOORBELL_BAR, c"vhca")?, GFP_KERNEL)?,
+            bar: Arc::new(
+                WriteCombiningBar::new(function, DOORBELL_BAR, c"vhca")?,
+                GFP_KERNEL,
+            )?,
             slots: KBox::pin_init(new_mutex!(slots), GFP_KERNEL)?,
         })
     }

@@ -1,5 +1,7 @@
 //! The doorbell page's two races, checked by loom in every order that the memory model allows.
 
+use std::{cell::RefCell, rc::Rc};
+
 use loom::{
     sync::{
         Arc,
@@ -101,4 +103,44 @@ fn a_torn_push_slot_is_never_taken_for_whole() {
         }
         software.join().unwrap();
     });
+}
+
+/// Write-combining memory, which makes stores visible only at a fence, and then in any order.
+#[derive(Clone, Default)]
+struct WriteCombining {
+    /// The words stored between each two fences.
+    bursts: Rc<RefCell<Vec<Vec<usize>>>>,
+}
+
+impl Words for WriteCombining {
+    fn load(&self, _: usize) -> u64 {
+        PageState::POLLED.0
+    }
+
+    fn store(&self, index: usize, _: u64) {
+        self.bursts.borrow_mut().last_mut().unwrap().push(index);
+    }
+
+    fn fence(&self) {
+        self.store_fence();
+    }
+
+    fn store_fence(&self) {
+        self.bursts.borrow_mut().push(Vec::new());
+    }
+}
+
+#[test]
+fn a_push_through_write_combining_memory_keeps_its_order() {
+    const IN_QUEUE: usize = usize::MAX;
+    let page = WriteCombining::default();
+    page.store_fence();
+    let mut writer = DoorbellWriter::new(PAGE, page.clone(), page.clone(), page.clone());
+    writer.push(DOORBELL, &[1, 2, 3]).unwrap();
+    page.store(IN_QUEUE, 0);
+    writer.ring(DOORBELL).unwrap();
+    let slot = push_word(0);
+    let bursts: [&[usize]; 6] =
+        [&[slot], &[slot + 1, slot + 2], &[ring_word(0)], &[IN_QUEUE], &[ring_word(1)], &[]];
+    assert_eq!(*page.bursts.borrow(), bursts);
 }

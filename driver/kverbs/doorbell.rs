@@ -6,7 +6,7 @@ use kernel::{
     io::Io,
     prelude::*,
     sync::{
-        barrier::{mb, Full},
+        barrier::{mb, Full, Write},
         new_spinlock_irq, Arc, SpinLockIrq,
     },
 };
@@ -20,13 +20,13 @@ use crate::{
         ring::{DeviceGone, DoorbellWriter, Words, WORD_BYTES},
     },
     commands::{Commands, Registers},
-    doorbells::DoorbellBar,
     memory::DmaMemory,
+    rdma::WriteCombiningBar,
 };
 
 /// One of the three places that ringing touches.
 pub(super) enum Place<'bound> {
-    Page(Arc<DoorbellBar<'bound>>, PageNumber),
+    Page(Arc<WriteCombiningBar<'bound>>, PageNumber),
     Wake(Arc<Registers<'bound>>),
     Status(Arc<DmaMemory>),
 }
@@ -44,7 +44,7 @@ impl Words for Place<'_> {
         // Both offsets are within their BARs, so neither write fails.
         let _ = match self {
             Self::Page(bar, page) => {
-                bar.try_write64(value, page.0 as usize * PAGE_BYTES + index * WORD_BYTES)
+                bar.store(page.0 as usize * PAGE_BYTES / WORD_BYTES + index, value)
             }
             Self::Wake(registers) => registers.try_write64(value, Register::WAKE.0),
             Self::Status(_) => Ok(()),
@@ -53,6 +53,10 @@ impl Words for Place<'_> {
 
     fn fence(&self) {
         mb(Full);
+    }
+
+    fn store_fence(&self) {
+        mb(Write);
     }
 }
 

@@ -64,10 +64,12 @@ u32 rdma_helper_dm_handle(struct uverbs_attr_bundle *bundle)
 }
 
 int rdma_helper_mmap_io(struct ib_ucontext *context, struct vm_area_struct *vma, u64 address,
-			size_t size, struct rdma_user_mmap_entry *entry)
+			size_t size, bool write_combine, struct rdma_user_mmap_entry *entry)
 {
-	return rdma_user_mmap_io(context, vma, PHYS_PFN(address), size,
-				 pgprot_noncached(vma->vm_page_prot), entry);
+	pgprot_t prot = write_combine ? pgprot_writecombine(vma->vm_page_prot) :
+					pgprot_noncached(vma->vm_page_prot);
+
+	return rdma_user_mmap_io(context, vma, PHYS_PFN(address), size, prot, entry);
 }
 
 int rdma_helper_mmap_read_only(struct ib_ucontext *context, struct vm_area_struct *vma,

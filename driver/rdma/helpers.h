@@ -32,7 +32,7 @@ void rdma_helper_odp_unlock(struct ib_umem_odp *odp);
 void rdma_helper_odp_release_child(struct ib_umem_odp *odp);
 
 int rdma_helper_mmap_io(struct ib_ucontext *context, struct vm_area_struct *vma, u64 address,
-			size_t size, struct rdma_user_mmap_entry *entry);
+			size_t size, bool write_combine, struct rdma_user_mmap_entry *entry);
 int rdma_helper_mmap_read_only(struct ib_ucontext *context, struct vm_area_struct *vma,
 			       const void *page, struct rdma_user_mmap_entry *entry);
 struct net_device *rdma_helper_notifier_netdev(void *info);

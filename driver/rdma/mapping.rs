@@ -6,14 +6,23 @@ use kernel::{dma::Coherent, error::to_result, page::PAGE_SIZE, pci, prelude::*};
 
 use super::bindings as c;
 
+/// The memory type with which a process maps a BAR.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Caching {
+    Uncached,
+    /// The kernel must have the BAR as a [`WriteCombiningBar`](super::WriteCombiningBar), or not at all.
+    WriteCombining,
+}
+
 /// Memory for a process to map. ib_core replaces it with zeroes when the device goes away.
 pub(crate) enum Mapping<'a> {
-    /// Pages of a BAR, uncached.
+    /// Pages of a BAR.
     Bar {
         device: &'a pci::Device,
         bar: u32,
         offset: usize,
         bytes: usize,
+        caching: Caching,
     },
     /// The first page of coherent memory.
     ReadOnly(&'a Coherent<[u64]>),
@@ -36,6 +45,7 @@ impl Mapping<'_> {
                 bar,
                 offset,
                 bytes,
+                caching,
             } => {
                 if (offset | bytes) % PAGE_SIZE != 0
                     || offset.saturating_add(bytes) as u64 > device.resource_len(bar)?
@@ -43,8 +53,11 @@ impl Mapping<'_> {
                     return Err(EINVAL);
                 }
                 let address = device.resource_start(bar)? + offset as u64;
+                let combine = caching == Caching::WriteCombining;
                 // SAFETY: The caller promises the pointers, and the pages are the device's own.
-                to_result(unsafe { c::rdma_helper_mmap_io(context, vma, address, bytes, entry) })
+                to_result(unsafe {
+                    c::rdma_helper_mmap_io(context, vma, address, bytes, combine, entry)
+                })
             }
             Self::ReadOnly(memory) if memory.size() >= PAGE_SIZE => {
                 // SAFETY: The caller promises the pointers. The mapping keeps the entry, and so the page.

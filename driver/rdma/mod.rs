@@ -27,12 +27,13 @@ mod verbs;
 mod watchdog;
 mod work;
 mod workers;
+mod write_combining;
 
 pub(crate) use self::{
     access::Access,
     attr::{CounterName, DeviceAttr, NetdevAttr, PortAttr, SrqAttr},
     events::{Events, PortEvent, QpEvent, SrqEvent},
-    mapping::Mapping,
+    mapping::{Caching, Mapping},
     paging::{AddressSpace, Demand, Mirror, Revoke},
     pci::{set_bus_master, Adapter, Driver},
     qp_attr::{GlobalRoute, PathAttr, QpAttr, QpCapacity, QpInit, QpState, QpType},
@@ -44,4 +45,5 @@ pub(crate) use self::{
     },
     work::{Completion, Operation, QpToken, RecvWr, Remote, SendWr, Sge},
     workers::Workers,
+    write_combining::WriteCombiningBar,
 };

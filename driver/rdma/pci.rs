@@ -50,7 +50,7 @@ pub(crate) trait Driver: 'static {
 pub(crate) struct Adapter<T>(PhantomData<T>);
 
 /// `Device` is a transparent wrapper, but keeps its accessor to the kernel crate.
-fn as_raw(function: &pci::Device<Bound>) -> *mut pci_dev {
+pub(super) fn as_raw(function: &pci::Device<Bound>) -> *mut pci_dev {
     core::ptr::from_ref(function).cast_mut().cast()
 }
 

@@ -24,6 +24,7 @@ pub fn trials() -> Vec<Trial> {
         }),
         ("system_calls_do_not_grow_with_messages", system_calls_do_not_grow_with_messages),
         ("trapped_accesses_do_not_grow_with_messages", trapped_accesses_do_not_grow_with_messages),
+        ("uars_are_write_combining", uars_are_write_combining),
         ("a_killed_process_leaks_nothing", a_killed_process_leaks_nothing),
         (
             "an_unbind_under_traffic_leaks_and_hangs_nothing",
@@ -36,6 +37,16 @@ pub fn trials() -> Vec<Trial> {
         .into_iter()
         .map(|(name, check)| trial(USUAL_CACHE, &format!("driver::{name}"), check))
         .collect()
+}
+
+/// The PAT lists the kernel's mapping of the BAR, and each of a process, with the type that it got.
+fn uars_are_write_combining(cluster: &Cluster) {
+    let script = "ibv_rc_pingpong >/dev/null & until ss -ltn | grep -q :18515; do sleep 0.1; done
+        start=$(sed -n '3s/ .*//p' /sys/class/infiniband/vhca_0/device/resource)
+        grep \"\\[mem ${start%?????}\" /sys/kernel/debug/x86/pat_memtype_list; kill $!; wait $! || true";
+    let mappings = cluster.sh(script);
+    assert!(mappings.lines().count() >= 2, "{mappings}");
+    assert!(mappings.lines().all(|line| line.ends_with("write-combining")), "{mappings}");
 }
 
 fn devinfo_tells_the_truth(cluster: &Cluster) {

@@ -4,7 +4,7 @@ use std::{
     ffi::{c_int, c_uint, c_void},
     ptr,
     sync::{
-        atomic::{fence, AtomicU32, Ordering},
+        atomic::{AtomicU32, Ordering},
         Arc,
     },
 };
@@ -124,14 +124,15 @@ unsafe extern "C" fn copy_to(
     length: usize,
 ) -> c_int {
     // SAFETY: The object is ours.
-    let part = unsafe { Dm::data(dm.cast()) }.part(offset, length);
-    status(part.map(|part| {
+    let block = unsafe { Dm::data(dm.cast()) };
+    status(block.part(offset, length).map(|part| {
         for (index, word) in part.iter().enumerate() {
             // SAFETY: The caller has `length` bytes there.
             let value = unsafe { from.cast::<u32>().add(index).read_unaligned() };
             word.store(value, Ordering::Relaxed);
         }
-        fence(Ordering::Release);
+        // The mapping is write-combining, and the data must be there before the caller posts a WQE.
+        block.memory.store_fence();
     }))
 }
 
@@ -142,8 +143,10 @@ unsafe extern "C" fn copy_from(
     length: usize,
 ) -> c_int {
     // SAFETY: The object is ours.
-    let part = unsafe { Dm::data(dm.cast()) }.part(offset, length);
-    status(part.map(|part| {
+    let block = unsafe { Dm::data(dm.cast()) };
+    status(block.part(offset, length).map(|part| {
+        // A load from write-combining memory could otherwise pass the load of the CQE before it.
+        block.memory.fence();
         for (index, word) in part.iter().enumerate() {
             // SAFETY: The caller has room for `length` bytes there.
             unsafe { to.cast::<u32>().add(index).write_unaligned(word.load(Ordering::Acquire)) };

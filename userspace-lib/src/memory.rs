@@ -188,6 +188,12 @@ impl Words for Memory {
         // SAFETY: Every x86-64 CPU has this instruction, and it touches no memory.
         unsafe { std::arch::x86_64::_mm_mfence() };
     }
+
+    #[inline]
+    fn store_fence(&self) {
+        // SAFETY: Every x86-64 CPU has this instruction, and it touches no memory.
+        unsafe { std::arch::x86_64::_mm_sfence() };
+    }
 }
 
 impl From<Mapping> for Memory {

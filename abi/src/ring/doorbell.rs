@@ -81,10 +81,13 @@ impl<M: Words> DoorbellWriter<M> {
                 slot,
                 first | (u64::from(self.count & COUNT_MASK) << SEQUENCE_SHIFT),
             );
+            self.page.store_fence();
             for (index, word) in rest.iter().enumerate() {
                 self.page.store(slot + 1 + index, *word);
             }
         }
+        // The UAR is write-combining, so the doorbell could otherwise pass the WQE that it announces.
+        self.page.store_fence();
         self.page
             .store(ring_word(self.count), doorbell.encode(self.count));
         self.count = self.count.wrapping_add(1);

@@ -52,6 +52,12 @@ pub trait Words {
     /// In a guest this must be a real `mfence`. With one possible vCPU, QEMU's TCG drops the
     /// ordering of the locked instructions that compilers use for a full fence.
     fn fence(&self);
+
+    /// Orders every earlier store, to any memory, before every later one to this memory.
+    ///
+    /// Only a write-combining mapping needs this, since release ordering does not hold there.
+    #[inline]
+    fn store_fence(&self) {}
 }
 
 /// Why a work request was not posted.
