@@ -7,13 +7,15 @@ use sha2::{Digest, Sha256};
 
 static FILES: &[(&str, &[u8])] = include!(concat!(env!("OUT_DIR"), "/assets.rs"));
 
+/// One file.
+pub(crate) fn bytes(path: &str) -> Result<&'static [u8]> {
+    let file = FILES.iter().find(|file| file.0 == path);
+    Ok(file.with_context(|| format!("this build lacks {path}"))?.1)
+}
+
 /// The text of one file.
 pub(crate) fn text(path: &str) -> Result<&'static str> {
-    let (_, bytes) = FILES
-        .iter()
-        .find(|file| file.0 == path)
-        .with_context(|| format!("this build lacks {path}"))?;
-    Ok(str::from_utf8(bytes)?)
+    Ok(str::from_utf8(bytes(path)?)?)
 }
 
 /// Writes the files below `folder` to the same places below `target`.

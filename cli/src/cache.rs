@@ -3,6 +3,7 @@
 use std::{
     env,
     fs::{self, File, TryLockError},
+    io::ErrorKind,
     os::unix::fs::PermissionsExt,
     path::{self, Path, PathBuf},
     process::{Command, Stdio},
@@ -10,7 +11,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 
-use crate::{progress::Progress, sandbox, signals};
+use crate::{progress::Progress, signals};
 
 /// The folder in which set-up builds beside the old results.
 pub(crate) const STAGE: &str = "setup.new";
@@ -18,8 +19,19 @@ pub(crate) const STAGE: &str = "setup.new";
 pub(crate) const COMMITTED: &str = "setup.swap";
 /// What set-up makes in the cache, which is what `clean` deletes. The stamps come first, so that
 /// an interrupted `clean` leaves nothing that looks finished.
-pub(crate) const CONTENTS: [&str; 10] =
-    ["stamps", COMMITTED, STAGE, "built", "work", "rdma-core", "kernel", "boot", "root", "logs"];
+pub(crate) const CONTENTS: [&str; 11] = [
+    "stamps",
+    COMMITTED,
+    STAGE,
+    "built",
+    "work",
+    "rdma-core",
+    "kernel",
+    "boot",
+    "root",
+    "apt",
+    "logs",
+];
 
 #[derive(Clone)]
 pub(crate) struct Cache {
@@ -173,21 +185,18 @@ pub(crate) fn remove(folder: &Path) -> Result<()> {
     if folder.symlink_metadata().is_err() {
         return Ok(());
     }
-    if run_rm(Command::new("setpriv").args(["--pdeathsig", "KILL", "rm"]), folder).is_ok() {
+    if fs::remove_dir_all(folder).is_ok() {
         return Ok(());
     }
-    // An ordinary user's root has files of their subordinate ids, which only a namespace can delete.
-    run_rm(&mut sandbox::as_confined_root("rm"), folder)
-}
-
-fn run_rm(rm: &mut Command, folder: &Path) -> Result<()> {
-    rm.args(["-rf", "--one-file-system"]).arg(folder).stdin(Stdio::null());
-    let removal = rm.output().context("cannot run rm")?;
-    ensure!(
-        removal.status.success(),
-        "cannot delete {}: {}",
-        folder.display(),
-        String::from_utf8_lossy(&removal.stderr).trim()
-    );
-    Ok(())
+    // A build may have closed a folder to its own user, and the root of an earlier vhca has files of
+    // the user's subordinate ids. These two commands deal with one case each, where they can run.
+    let quietly = |command: &mut Command| command.arg(folder).stdin(Stdio::null()).output().ok();
+    quietly(Command::new("chmod").args(["-R", "u+rwX", "--"]));
+    quietly(Command::new("unshare").args(["--map-auto", "--map-root-user", "rm", "-rf", "--"]));
+    match fs::remove_dir_all(folder) {
+        Err(error) if error.kind() != ErrorKind::NotFound => {
+            Err(error).with_context(|| format!("cannot delete {}", folder.display()))
+        }
+        _ => Ok(()),
+    }
 }

@@ -1,6 +1,7 @@
 //! Child processes that never outlive their owner, and their logs.
 
 use std::{
+    ffi::{OsStr, OsString},
     fs::File,
     io::{Read, Seek, SeekFrom},
     os::unix::{
@@ -11,12 +12,12 @@ use std::{
     process::{Child, Command, ExitStatus, Stdio},
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use rustix::{
     io::Errno,
     process::{
-        Pid, Signal, WaitOptions, getpgrp, getpid, kill_process_group, set_child_subreaper,
-        waitpgid,
+        Pid, Signal, WaitOptions, getpgrp, getpid, getppid, kill_process_group,
+        set_child_subreaper, set_parent_process_death_signal, waitpgid,
     },
     stdio::stdin,
     termios::{OptionalActions, Termios, tcgetattr, tcgetpgrp, tcsetattr},
@@ -30,6 +31,28 @@ pub(crate) struct TimedOut(pub(crate) String);
 /// Makes this process the parent of its orphaned descendants, so that it can wait for their end.
 pub(crate) fn adopt_orphans() -> Result<()> {
     Ok(set_child_subreaper(Some(getpid()))?)
+}
+
+/// A command for this program, even if a newer build has taken its path.
+pub(crate) fn own_program() -> Command {
+    let mut command = Command::new("/proc/self/exe");
+    command.arg0("vhca");
+    command
+}
+
+/// A command for a `program` that has no sandbox, and that must still die when vhca does.
+pub(crate) fn tethered(program: impl AsRef<OsStr>) -> Command {
+    let mut command = own_program();
+    command.args(["tether", &std::process::id().to_string(), "--"]).arg(program);
+    command
+}
+
+/// Becomes the program of [`tethered`], and so returns only on failure.
+pub(crate) fn tether(parent: i32, program: &OsStr, arguments: &[OsString]) -> Result<()> {
+    set_parent_process_death_signal(Some(Signal::KILL))?;
+    ensure!(getppid() == Pid::from_raw(parent.max(0)), "the parent process has ended");
+    Err(Command::new(program).args(arguments).exec())
+        .with_context(|| format!("cannot run {}", program.display()))
 }
 
 /// A child that is killed when this is dropped.

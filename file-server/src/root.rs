@@ -5,14 +5,15 @@
 
 use std::{
     collections::HashMap,
+    ffi::OsStr,
     io,
-    os::fd::OwnedFd,
+    os::{fd::OwnedFd, unix::ffi::OsStrExt},
     path::{Path, PathBuf},
 };
 
 use fuse_abi::linux::{fuse_opcode::*, *};
 use rustix::{
-    fs::{CWD, FileType, Mode, OFlags, open, readlink},
+    fs::{CWD, FileType, Mode, OFlags, Statx, open, readlink},
     io::{Errno, Result},
 };
 
@@ -40,17 +41,24 @@ pub struct Root {
     inodes: Vec<Inode>,
     ids: HashMap<PathBuf, u64>,
     numbers: InodeNumbers,
+    /// The user and the group of each file that does not belong to root, by its path in the guest.
+    owners: HashMap<PathBuf, (u32, u32)>,
 }
 
 impl Root {
-    /// `mounts` has the host's folder for `/`, and for any other folder of the guest.
-    pub fn new(mounts: impl IntoIterator<Item = (PathBuf, PathBuf)>) -> io::Result<Self> {
+    /// `mounts` has the host's folder for `/`, and for any other folder of the guest. Whoever
+    /// owns a file on the host, it belongs to root unless `owners` has a line `UID:GID PATH` for it.
+    pub fn new(
+        mounts: impl IntoIterator<Item = (PathBuf, PathBuf)>,
+        owners: &[u8],
+    ) -> io::Result<Self> {
         let resolve = |(place, source): (PathBuf, PathBuf)| Ok((place, source.canonicalize()?));
         let mut root = Self {
             mounts: mounts.into_iter().map(resolve).collect::<io::Result<_>>()?,
             inodes: Vec::new(),
             ids: HashMap::new(),
             numbers: InodeNumbers::default(),
+            owners: owners.split(|&byte| byte == b'\n').filter_map(parse_owner).collect(),
         };
         root.enter("/".into(), Path::new(""))?;
         Ok(root)
@@ -66,6 +74,11 @@ impl Root {
     fn open(&self, id: u64, file_type: FileType) -> Result<OwnedFd> {
         let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
         open(&self.inode(id, Some(file_type))?.source, flags, Mode::empty())
+    }
+
+    fn attributes(&mut self, id: u64, status: &Statx) -> Result<fuse_attr> {
+        let (uid, gid) = self.owners.get(&self.inode(id, None)?.place).copied().unwrap_or_default();
+        Ok(fuse_attr { uid, gid, ..self.numbers.attributes(status) })
     }
 
     fn enter(&mut self, place: PathBuf, source: &Path) -> Result<fuse_entry_out> {
@@ -86,10 +99,16 @@ impl Root {
             nodeid,
             entry_valid: FOR_EVER,
             attr_valid: FOR_EVER,
-            attr: self.numbers.attributes(&status),
+            attr: self.attributes(nodeid, &status)?,
             ..Default::default()
         })
     }
+}
+
+fn parse_owner(line: &[u8]) -> Option<(PathBuf, (u32, u32))> {
+    let mut fields = line.splitn(2, |&byte| byte == b' ');
+    let (user, group) = str::from_utf8(fields.next()?).ok()?.split_once(':')?;
+    Some((OsStr::from_bytes(fields.next()?).into(), (user.parse().ok()?, group.parse().ok()?)))
 }
 
 impl FileSystem for Root {
@@ -110,7 +129,7 @@ impl FileSystem for Root {
             }
             FUSE_GETATTR => {
                 let status = status(CWD, &self.inode(id, None)?.source)?;
-                let attr = self.numbers.attributes(&status);
+                let attr = self.attributes(id, &status)?;
                 reply(fuse_attr_out { attr_valid: FOR_EVER, attr, ..Default::default() })
             }
             FUSE_READLINK => {

@@ -46,6 +46,17 @@ has_ended() {
     ! kill -0 "$1" 2>/dev/null
 }
 
+# The kernel batches these counts on each CPU, so they are gathered first.
+has_no_dirty_pages() {
+    local counts
+    echo 1 >/proc/sys/vm/stat_refresh && read -r -d '' counts </proc/meminfo
+    [[ $counts == *Dirty:* && ! $counts =~ (Dirty|Writeback[A-Za-z]*):\ +[1-9] ]]
+}
+
+is_written_back() {
+    has_ended "$1" || has_no_dirty_pages
+}
+
 # Ends every process, and writes back the pages of the shared folder $1 that they have mapped.
 finish() {
     stop_opensm
@@ -58,8 +69,9 @@ finish() {
         sync &
         await 60 has_ended $!
     fi
+    has_no_dirty_pages && return
     sync --file-system "$1" &
-    await 3600 has_ended $!
+    await 3600 is_written_back $!
 }
 
 # cli/src/cluster/agent.rs makes the requests. session.sh records the command of `vhca run`.

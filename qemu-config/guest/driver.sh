@@ -10,11 +10,16 @@ load_driver() {
         IFS=, read -r -a needed <<<"$(modinfo -F depends /opt/vhca/vhca.ko)"
         ((${#needed[@]} == 0)) || modprobe --all "${needed[@]}"
     fi
-    insmod /opt/vhca/vhca.ko
+    busybox insmod /opt/vhca/vhca.ko
     if [[ $VHCA_DRIVER == vhca && ! -e /sys/class/infiniband/vhca_0 ]]; then
         echo "vhca: the driver did not bring up the device"
         return 1
     fi
+}
+
+# $1 is ethernet or ipoib. cli/src/cluster/network.rs writes the commands.
+configure_network() {
+    busybox sh -e "/opt/vhca/network/node$VHCA_NODE.$1"
 }
 
 start_opensm() {
@@ -36,13 +41,13 @@ restore_subnet_after_resets() {
     set +e
     trap - ERR
     read -r known </sys/class/net/ib0/ifindex
-    ip -oneline monitor link | while read -r; do
+    busybox uevent | while read -r; do
         read -r index 2>/dev/null </sys/class/net/ib0/ifindex || index=
         [[ $index != "$known" ]] || continue
         known=$index
         stop_opensm
         [[ -n $index ]] || continue
         start_opensm
-        grep ib0 "/opt/vhca/network/node$VHCA_NODE" | ip -batch -
+        configure_network ipoib
     done
 }

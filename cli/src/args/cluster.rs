@@ -71,6 +71,15 @@ pub(crate) struct DeviceAndAccel {
     pub(crate) device: DeviceOptions,
 }
 
+impl DeviceAndAccel {
+    /// What a command gets that is given none of these options.
+    pub(crate) fn usual() -> Result<Self, clap::Error> {
+        let matches =
+            Self::augment_args(clap::Command::new("vhca")).try_get_matches_from(["vhca"])?;
+        clap::FromArgMatches::from_arg_matches(&matches)
+    }
+}
+
 #[derive(Args, Clone)]
 pub(crate) struct ClusterOptions {
     /// The number of VMs, each with one HCA on one switch

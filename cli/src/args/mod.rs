@@ -38,7 +38,7 @@ pub(crate) struct BadOption(pub(crate) String);
 pub(crate) struct Cli {
     #[command(subcommand)]
     pub(crate) command: Command,
-    /// If the set-up needs host packages or subordinate ids, supply them with sudo without asking
+    /// If the set-up needs host packages, install them with sudo without asking
     #[arg(long, global = true, display_order = 900)]
     pub(crate) yes: bool,
 }
@@ -140,17 +140,7 @@ pub(crate) enum Command {
         source: Option<PathBuf>,
     },
     /// Install and build what the guests need; other commands do this by themselves
-    Setup {
-        /// The Debian mirror or snapshot to install from [default: mmdebstrap's choice]
-        #[arg(long, env = "VHCA_MIRROR", hide_env_values = true, value_name = "URL")]
-        mirror: Option<String>,
-        /// Also install these: mpi, storage, debug, kernel, or any Debian package
-        #[arg(long, value_name = "NAME,...", value_delimiter = ',', value_parser = parse_package)]
-        with: Vec<String>,
-        /// Also check the driver and the provider with clippy
-        #[arg(long)]
-        lint: bool,
-    },
+    Setup(SetupOptions),
     /// Say what is installed, what is missing, and which accelerator will be used
     Doctor {
         /// The accelerator that you mean to ask for
@@ -177,6 +167,31 @@ pub(crate) enum Command {
     /// Be one of a node's file servers
     #[command(hide = true, subcommand)]
     ServeFiles(FileServer),
+    /// Become PROGRAM, which then dies with PARENT
+    #[command(hide = true)]
+    Tether { parent: i32, program: OsString, arguments: Vec<OsString> },
+}
+
+#[derive(Args)]
+pub(crate) struct SetupOptions {
+    /// The Debian mirror to install from, from now on [default: Debian's]
+    #[arg(long, env = "VHCA_MIRROR", hide_env_values = true, value_name = "URL")]
+    pub(crate) mirror: Option<String>,
+    /// Also install these: mpi, storage, debug, driver, kernel, or any Debian package
+    #[arg(long, value_name = "NAME,...", value_delimiter = ',', value_parser = parse_package)]
+    pub(crate) with: Vec<String>,
+    /// Take the set-up from an archive of --export, which may be a URL
+    #[arg(long, value_name = "FILE")]
+    pub(crate) import: Option<OsString>,
+    /// Write all that a run needs to one archive, for another machine
+    #[arg(long, value_name = "FILE")]
+    pub(crate) export: Option<PathBuf>,
+    /// Move to the mirror's newest packages, unless the driver then fails to build or boot
+    #[arg(long)]
+    pub(crate) update: bool,
+    /// Also check the driver and the provider with clippy
+    #[arg(long)]
+    pub(crate) lint: bool,
 }
 
 #[derive(Subcommand)]

@@ -19,9 +19,9 @@ pub(super) fn parse_package(name: &str) -> Result<String, String> {
     let is_name = name.starts_with(is_plain)
         && !name.ends_with('-')
         && name.chars().all(|c| is_plain(c) || "+-.".contains(c));
-    is_name
-        .then(|| name.into())
-        .ok_or("expected mpi, storage, debug, kernel or the name of a Debian package".into())
+    is_name.then(|| name.into()).ok_or(
+        "expected mpi, storage, debug, driver, kernel or the name of a Debian package".into(),
+    )
 }
 
 /// Reads a size into MiB. As in QEMU, the units are binary however they are spelt.

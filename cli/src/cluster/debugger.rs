@@ -8,10 +8,10 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 
-use super::{folder::IN_SANDBOX, ssh::Login, working_directory};
+use super::{ssh::Login, working_directory};
 use crate::{
     cache::Cache,
-    sandbox::{self, Sandbox},
+    sandbox::{self, CLUSTER_FOLDER, Sandbox},
     setup::CACHE,
 };
 
@@ -47,16 +47,16 @@ pub(crate) fn attach(
     let is_ours = login.guest.driver.is_none();
     let steps = [
         Some("set confirm off".into()),
-        Some(format!("add-symbol-file {IN_SANDBOX}/{SYMBOLS}{sections}")),
-        Some(format!("target remote {IN_SANDBOX}/node{node}.gdb")),
+        Some(format!("add-symbol-file {CLUSTER_FOLDER}/{SYMBOLS}{sections}")),
+        Some(format!("target remote {CLUSTER_FOLDER}/node{node}.gdb")),
         is_ours.then(|| format!("tbreak {FIRST_STOP}")),
-        Some(format!("shell touch {IN_SANDBOX}/{ATTACHED}")),
+        Some(format!("shell touch {CLUSTER_FOLDER}/{ATTACHED}")),
         is_ours.then(|| "echo Running until the driver's next command, or Ctrl-C.\\n".into()),
         is_ours.then(|| "continue".into()),
     ];
     let mut gdb = Sandbox::read_only(&login.root)?
         .working_in(&working_directory()?)?
-        .bind(&login.folder, IN_SANDBOX)
+        .bind(&login.folder, CLUSTER_FOLDER)
         .bind_read_only(cache.folder(), CACHE)
         .bind_read_only(&login.boot.join("vmlinux"), "/run/vmlinux")
         .inherit(&["TERM"])

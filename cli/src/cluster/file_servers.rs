@@ -5,9 +5,8 @@ use std::{
     ffi::OsString,
     fs::{self, File},
     io,
-    os::fd::{AsFd, AsRawFd, OwnedFd},
+    os::fd::{AsFd, OwnedFd},
     path::{Path, PathBuf},
-    process::Command,
 };
 
 use anyhow::{Context, Result, ensure};
@@ -23,9 +22,8 @@ use crate::{
     args::FileServer,
     cache::Cache,
     key,
-    process::{Process, tail},
-    sandbox,
-    setup::GUEST_USER,
+    process::{Process, own_program, tail},
+    setup::{GUEST_USER, OWNERS},
 };
 
 /// In the cluster's folder, where the servers describe an update that was lost.
@@ -39,10 +37,8 @@ pub(crate) fn private_paths() -> Vec<PathBuf> {
 
 /// Starts the server of the node's root, and that of the shared folder.
 pub(super) fn start(plan: &Plan, folder: &RunFolder, node: u8, log: &File) -> Result<[Process; 2]> {
-    // The path of this program may have been given to a newer build. The duplicate is inherited.
-    let program = rustix::io::dup(File::open("/proc/self/exe")?)?;
-    let path = format!("/proc/self/fd/{}", program.as_raw_fd());
-    let start = |mut command: Command, socket: &str, arguments: Vec<OsString>| {
+    let start = |socket: &str, arguments: Vec<OsString>| {
+        let mut command = own_program();
         let listener = folder.listen(&format!("node{node}.{socket}"))?;
         command.arg("serve-files").args(arguments).current_dir(folder.path());
         Process::detached(
@@ -62,8 +58,7 @@ pub(super) fn start(plan: &Plan, folder: &RunFolder, node: u8, log: &File) -> Re
     let mut shared = vec!["shared".into(), node.to_string().into(), owner.to_string().into()];
     shared.push(workdir.into());
     shared.extend(private_paths().into_iter().map(OsString::from));
-    // Some of the root's files belong to subordinate ids. The shared folder is served as the user.
-    Ok([start(sandbox::as_root(&path), "root", root)?, start(Command::new(&path), "work", shared)?])
+    Ok([start("root", root)?, start("work", shared)?])
 }
 
 /// Fails if an update has been lost between a node's mapping and another writer.
@@ -85,12 +80,14 @@ pub(crate) fn serve(server: FileServer) -> Result<()> {
     match server {
         FileServer::Root { root, boot } => {
             let guest = Path::new("/opt/vhca");
+            let owners = fs::read(root.join(OWNERS))
+                .context("cannot read the owners of the root's files")?;
             let mounts = [
                 ("/".into(), root),
                 (guest.into(), guest_files::FOLDER.into()),
                 (guest.join(guest_files::BOOT), boot),
             ];
-            let root = Root::new(mounts).context("cannot open the guests' root")?;
+            let root = Root::new(mounts, &owners).context("cannot open the guests' root")?;
             Ok(vhca_file_server::serve(root, listener, PathBuf::new())?)
         }
         FileServer::Shared { node, owner, folder, private: paths } => {

@@ -15,8 +15,6 @@ use anyhow::{Context, Result};
 
 use crate::process::Janitor;
 
-/// Where the cluster's sandboxes see the folder.
-pub(super) const IN_SANDBOX: &str = "/run/vhca";
 /// The start of every such folder's name, by which the file servers hide them from guests.
 pub(super) const PREFIX: &str = "vhca-cluster-";
 
@@ -44,6 +42,8 @@ impl RunFolder {
     }
 
     pub(super) fn listen(&self, name: &str) -> Result<UnixListener> {
+        // A node that is started again has left its sockets.
+        fs::remove_file(self.path.join(name)).ok();
         with_short_path(&self.path.join(name), UnixListener::bind)
             .with_context(|| format!("cannot create a socket in {}", self.path.display()))
     }

@@ -13,7 +13,7 @@ use std::{
 
 use anyhow::Result;
 
-use super::{Plan, debugger, folder::RunFolder, network};
+use super::{Plan, debugger, folder::RunFolder, network, ssh};
 use crate::{
     assets::{self, install},
     setup::{Built, Interface},
@@ -37,7 +37,7 @@ pub(super) fn write(plan: &Plan, folder: &RunFolder, command: &[OsString]) -> Re
     )?;
     fs::write(folder.path().join(debugger::SYMBOLS), &installation.driver.with_symbols)?;
     // The init copies `dev` and `run` along with `etc`, which spares it five programs.
-    for folder in [BOOT, "dev", "run/lock", "run/sshd"] {
+    for folder in [BOOT, "dev", "dev/pts", "dev/shm", "run/lock", "run/sshd"] {
         let path = guest.join(folder);
         fs::create_dir_all(&path)?;
         fs::set_permissions(path, fs::Permissions::from_mode(0o755))?;
@@ -57,6 +57,9 @@ pub(super) fn write(plan: &Plan, folder: &RunFolder, command: &[OsString]) -> Re
         .collect();
     install(&guest.join("command"), &arguments)?;
 
+    let host_key = format!("{FOLDER}/etc/ssh/ssh_host_ed25519_key");
+    ssh::make_host_key(&installation.root, folder.path(), &host_key)?;
+    install(&guest.join("etc/apt/sources.list"), installation.sources.as_bytes())?;
     install(&guest.join("etc/hosts"), network::hosts(&plan.options).as_bytes())?;
     install(&guest.join("etc/resolv.conf"), network::resolver(&plan.options).as_bytes())?;
     // Any host of the fabric may have an uplink, and a login needs no password.
@@ -77,8 +80,10 @@ pub(super) fn write(plan: &Plan, folder: &RunFolder, command: &[OsString]) -> Re
         (0..plan.options.nodes).map(slots).collect::<String>().as_bytes(),
     )?;
     for node in 0..plan.options.nodes {
-        let commands = network::ip_commands(plan, node);
-        install(&guest.join(format!("network/node{node}")), commands.as_bytes())?;
+        let (ethernet, ipoib) =
+            (network::ethernet_commands(plan, node), network::ipoib_commands(node));
+        install(&guest.join(format!("network/node{node}.ethernet")), ethernet.as_bytes())?;
+        install(&guest.join(format!("network/node{node}.ipoib")), ipoib.as_bytes())?;
     }
     Ok(())
 }

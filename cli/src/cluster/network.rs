@@ -7,8 +7,8 @@
 
 use vhca_abi::ids::Mac;
 
-use super::{Plan, folder::IN_SANDBOX};
-use crate::args::{ClusterOptions, SubnetManager};
+use super::Plan;
+use crate::args::ClusterOptions;
 
 /// The switches' sockets.
 pub(super) const MANAGEMENT: &str = "management";
@@ -31,17 +31,17 @@ fn rdma_address(node: u8) -> String {
     format!("10.0.4.{}", 100 + u32::from(node))
 }
 
-/// The socket, as the sandboxes see it, that leads to a node's ssh server.
+/// The socket in the cluster's folder that leads to a node's ssh server.
 pub(super) fn ssh_socket(node: u8) -> String {
-    format!("{IN_SANDBOX}/node{node}.ssh")
+    format!("node{node}.ssh")
 }
 
 /// QEMU's arguments for the backends `host` and `management`, and for the ports' partners.
 pub(super) fn qemu_arguments(plan: &Plan, node: u8) -> Vec<String> {
     let restrict = if plan.options.host_network { "off" } else { "on" };
-    let forward = format!("unix:{}-{GUEST}:22", ssh_socket(node));
-    let stream =
-        |id: &str, socket| format!("stream,id={id},addr.type=unix,addr.path={IN_SANDBOX}/{socket}");
+    // QEMU takes only an absolute path here.
+    let forward = format!("unix:/proc/self/cwd/{}-{GUEST}:22", ssh_socket(node));
+    let stream = |id: &str, socket| format!("stream,id={id},addr.type=unix,addr.path={socket}");
     let mut arguments = vec![
         ("-netdev", format!("user,id=host,ipv6=off,restrict={restrict},hostfwd={forward}")),
         ("-netdev", stream("management", MANAGEMENT)),
@@ -58,26 +58,29 @@ fn partners(plan: &Plan, node: u8) -> impl Iterator<Item = (usize, Mac)> {
     plan.device.topology.macs_of(node).enumerate().filter(|_| plan.is_roce())
 }
 
-/// The input for `ip -batch` on a node.
-pub(super) fn ip_commands(plan: &Plan, node: u8) -> String {
-    let mut commands = String::from("link set lo up\n");
+/// The lines of shell that bring up a node's Ethernet interfaces.
+pub(super) fn ethernet_commands(plan: &Plan, node: u8) -> String {
+    let mut commands = String::from("ip link set lo up\n");
     let mut links = vec![("eth0", GUEST.into()), ("eth1", address(node))];
     for (index, _) in partners(plan, node) {
-        commands +=
-            &format!("link set eth{} name roce{index} mtu {PARTNER_MTU} up\n", links.len() + index);
+        commands += &format!("ip link set eth{} name roce{index}\n", links.len() + index);
+        commands += &format!("ip link set roce{index} mtu {PARTNER_MTU} up\n");
     }
-    if plan.is_roce() {
-        links.push(("roce0", rdma_address(node)));
-    } else if plan.options.sm != SubnetManager::None {
-        links.push(("ib0", rdma_address(node)));
-    }
-    for (link, address) in links {
-        commands += &format!("address add {address}/24 dev {link}\nlink set {link} up\n");
-    }
+    links.extend(plan.is_roce().then(|| ("roce0", rdma_address(node))));
+    commands.extend(links.iter().map(|(link, address)| link_commands(link, address)));
     if plan.options.host_network {
-        commands += &format!("route add default via {GATEWAY}\n");
+        commands += &format!("ip route add default via {GATEWAY}\n");
     }
     commands
+}
+
+/// The same for `ib0`.
+pub(super) fn ipoib_commands(node: u8) -> String {
+    link_commands("ib0", &rdma_address(node))
+}
+
+fn link_commands(link: &str, address: &str) -> String {
+    format!("ip address add {address}/24 dev {link}\nip link set {link} up\n")
 }
 
 pub(super) fn hosts(options: &ClusterOptions) -> String {

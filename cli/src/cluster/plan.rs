@@ -10,7 +10,7 @@ use anyhow::{Context, Result, bail, ensure};
 use bytesize::ByteSize;
 
 use crate::{
-    args::{BadOption, ClusterOptions, Link, SubnetManager},
+    args::{BadOption, ClusterOptions, Link, SubnetManager, tools::GuestOptions},
     cache::{CONTENTS, Cache},
     device::DevicePlan,
     files::limit_patience,
@@ -31,8 +31,24 @@ impl Plan {
     /// Checks all that can be checked quickly, and then sets up if need be.
     pub(crate) fn new(
         cache: &Cache,
+        options: ClusterOptions,
+        workdir: Option<PathBuf>,
+    ) -> Result<Self> {
+        workdir.iter().try_for_each(|folder| check_outside_cache(folder, cache))?;
+        Self::with(options, workdir, |guest| {
+            Setup::new(cache, None).ensure_for(
+                guest.kernel.as_deref(),
+                guest.driver.as_deref(),
+                guest.gdb,
+            )
+        })
+    }
+
+    /// The same, with the set-up that `install` gives.
+    pub(crate) fn with(
         mut options: ClusterOptions,
         workdir: Option<PathBuf>,
+        install: impl FnOnce(&GuestOptions) -> Result<Installation>,
     ) -> Result<Self> {
         let implying = [
             ("--rxe-nodes", !options.rxe_nodes.is_empty()),
@@ -40,7 +56,6 @@ impl Plan {
         ];
         options.machine.device.settle_link(options.sm, implying)?;
         options.timeout.into_iter().for_each(limit_patience);
-        workdir.iter().try_for_each(|folder| check_outside_cache(folder, cache))?;
         let mut device =
             DevicePlan::new(&options.machine.device, &options.fabric, options.nodes.into())?;
         if let (SubnetManager::Opensm, Some(hca)) = (options.sm, device.topology.out_of_reach()) {
@@ -63,11 +78,7 @@ impl Plan {
         let guest = &mut options.guest;
         guest.driver = guest.driver.as_deref().map(Sources::check_driver).transpose()?;
         guest.kernel = guest.kernel.as_deref().map(std::path::absolute).transpose()?;
-        let installation = Setup::new(cache, None).ensure_for(
-            guest.kernel.as_deref(),
-            guest.driver.as_deref(),
-            guest.gdb,
-        )?;
+        let installation = install(guest)?;
         Ok(Self { options, device, accel, workdir, installation })
     }
 

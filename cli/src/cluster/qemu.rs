@@ -4,29 +4,27 @@ use std::process::Command;
 
 use anyhow::Result;
 
-use super::{
-    Plan,
-    folder::{IN_SANDBOX, RunFolder},
-    guest_files, network,
+use super::{Plan, folder::RunFolder, network};
+use crate::{
+    assets,
+    host::accel::Accel,
+    sandbox::{PortableSandbox, Sandbox},
 };
-use crate::{assets, host::accel::Accel, sandbox::Sandbox};
 
 pub(super) fn command(plan: &Plan, folder: &RunFolder, node: u8) -> Result<Command> {
     let options = &plan.options;
-    let boot = format!("{IN_SANDBOX}/{}/{}", guest_files::FOLDER, guest_files::BOOT);
-    let mut sandbox = Sandbox::read_only(&plan.installation.root)?
-        .unprivileged()
-        .bind(folder.path(), IN_SANDBOX)
-        .bind_read_only(&plan.installation.boot, boot);
+    let mut sandbox = PortableSandbox::new(&plan.installation.root, folder.path())?
+        .confine(Sandbox::unprivileged)
+        .show(&plan.installation.boot.join("vmlinux"), "vmlinux")?;
     for (hca, socket) in options.server.iter().enumerate() {
-        sandbox = sandbox.bind(&socket.canonicalize()?, format!("{IN_SANDBOX}/hca{hca}"));
+        sandbox = sandbox.show(&socket.canonicalize()?, &format!("server{hca}"))?;
     }
     if options.host_network {
-        sandbox = sandbox.with_network();
+        sandbox = sandbox.confine(Sandbox::with_network);
     }
     let (accel, cpu) = match plan.accel {
         Accel::Kvm => {
-            sandbox = sandbox.device("/dev/kvm");
+            sandbox = sandbox.confine(|sandbox| sandbox.device("/dev/kvm"));
             ("kvm", "host")
         }
         Accel::Tcg => ("tcg,thread=multi", "max,la57=off"),
@@ -37,6 +35,8 @@ pub(super) fn command(plan: &Plan, folder: &RunFolder, node: u8) -> Result<Comma
         None => "vhca",
     };
     let values = [
+        ("{root}", sandbox.root().into()),
+        ("{server}", if options.server.is_empty() { "hca" } else { "server" }.into()),
         ("{node}", node.to_string()),
         ("{node_hex}", format!("{node:02x}")),
         ("{accel}", accel.into()),
@@ -48,7 +48,9 @@ pub(super) fn command(plan: &Plan, folder: &RunFolder, node: u8) -> Result<Comma
         ("{max_cpus}", options.cpus.max(2).to_string()),
         ("{memory_mib}", options.memory_mib.to_string()),
     ];
+    let modules = format!("{}/usr/lib/x86_64-linux-gnu/qemu", sandbox.root());
     let mut command = sandbox.run("qemu-system-x86_64");
+    command.env("QEMU_MODULE_DIR", modules);
     let parts = [("iommu: ", options.guest.iommu), ("gdb: ", options.guest.gdb), ("", true)];
     for line in assets::text("qemu-config/node.args")?.lines() {
         let mut wanted =

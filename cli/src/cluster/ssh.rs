@@ -1,12 +1,16 @@
 //! Logging in to a node from the host, with the root's own ssh.
 
-use std::{ffi::OsString, path::PathBuf, process::Command};
+use std::{
+    ffi::OsString,
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::{folder::IN_SANDBOX, guest_files, network};
-use crate::{args::tools::GuestOptions, sandbox::Sandbox, setup::GUEST_USER};
+use super::{guest_files, network};
+use crate::{args::tools::GuestOptions, sandbox::PortableSandbox, setup::GUEST_USER};
 
 /// How to reach a cluster's nodes.
 #[derive(Clone, Serialize, Deserialize)]
@@ -62,13 +66,12 @@ impl Login {
             "the cluster has no node{node} on this host; it has {}",
             self.names()
         );
-        let mut ssh = Sandbox::read_only(&self.root)?
-            .bind(&self.folder, IN_SANDBOX)
-            .inherit(&["TERM"])
-            .run("ssh");
-        ssh.args(["-F", &format!("{IN_SANDBOX}/{}/etc/ssh/any_node", guest_files::FOLDER)]);
+        let sandbox = PortableSandbox::new(&self.root, &self.folder)?.for_openssh()?;
+        let proxy = sandbox.shell_words("nc.openbsd");
+        let mut ssh = sandbox.run("ssh");
+        ssh.args(["-F", &format!("{}/etc/ssh/any_node", guest_files::FOLDER)]);
         ssh.args([terminal, "-e", "none", "-o", "BatchMode=yes"]);
-        ssh.args(["-o", &format!("ProxyCommand=nc -U {}", network::ssh_socket(node))]);
+        ssh.args(["-o", &format!("ProxyCommand={proxy} -U {}", network::ssh_socket(node))]);
         ssh.args([
             "-l",
             if self.as_user { GUEST_USER.0 } else { "root" },
@@ -78,4 +81,17 @@ impl Login {
         .args(line);
         Ok(ssh)
     }
+}
+
+/// Writes a new host key for the nodes to `path`, below the cluster's `folder`.
+pub(super) fn make_host_key(root: &Path, folder: &Path, path: &str) -> Result<()> {
+    let mut keygen = PortableSandbox::new(root, folder)?.for_openssh()?.run("ssh-keygen");
+    keygen.args(["-q", "-t", "ed25519", "-N", "", "-C", "vhca", "-f", path]);
+    let output = keygen.stdin(Stdio::null()).output().context("cannot run ssh-keygen")?;
+    ensure!(
+        output.status.success(),
+        "cannot make the nodes' host key: {}",
+        String::from_utf8_lossy(&output.stderr).trim()
+    );
+    Ok(())
 }

@@ -55,9 +55,7 @@ pub(super) fn write_provider(cache: &Cache, root: &OwnRoot, folder: &Path) -> Re
     // The build takes a minute, so a place that will not do is named first.
     let settings = root.settings();
     [PROVIDER_FOLDER, &settings].iter().try_for_each(|path| check_place(folder, path))?;
-    let setup = Setup::new(cache, None);
-    let _in_use = setup.ensure()?;
-    let (provider, interface) = setup.build_provider_for(root)?;
+    let (provider, interface) = Setup::new(cache, None).build_provider_for(root)?;
     install_provider(folder, &settings, &provider, &interface)?;
     say(format_args!(
         "the provider for rdma-core {} is in {}",

@@ -10,48 +10,68 @@ use crate::{
     credentials::redact,
     host::{
         accel::{self, Accel},
-        needs::{self, Missing},
+        distribution,
+        needs::{Missing, Task},
         resources,
     },
-    setup::{Setup, Step},
+    sandbox::why_no_namespaces,
+    setup::{Goal, Setup, Step},
 };
 
-/// Returns 1 if the host lacks something, and otherwise 0.
+/// Returns 1 if the host lacks something that a run needs, and otherwise 0.
 pub(super) fn run(cache: &Cache, wanted: Option<Accel>) -> Result<u8> {
     let setup = Setup::new(cache, None);
-    let missing = Missing::find(setup.record(Step::Root).is_none());
-    let problem = if missing.is_empty() {
-        needs::check_namespaces().err().map(|error| error.to_string())
-    } else {
-        Some(missing.advice())
+    let no_namespaces = why_no_namespaces();
+    let problem = setup.next_task(Goal::Run).and_then(|task| match Missing::find(task) {
+        missing if !missing.is_empty() => Some(missing.advice()),
+        _ if task != Task::Download && no_namespaces.is_some() => {
+            Some("cannot set up from a mirror, which needs the sandbox".into())
+        }
+        _ => None,
+    });
+    let host = match &problem {
+        Some(problem) => format!("{problem}\n`vhca setup --import FILE` needs none of that."),
+        None => "has the tools and the rights".into(),
     };
+    let sandbox = no_namespaces.map_or("bubblewrap".into(), |reason| {
+        format!(
+            "only QEMU's own, so packages cannot be added and drivers not built, because {reason}"
+        )
+    });
     let accelerator = match (Accel::choose(wanted), accel::why_not_kvm()) {
         (Err(error), _) => error.to_string(),
         (Ok(accel), None) => accel.name().into(),
         (Ok(accel), Some(reason)) => format!("{}, because {reason}", accel.name()),
     };
+    let disk = resources::available_disk(cache.folder())?;
     let mut facts = vec![
-        ("host", problem.clone().unwrap_or("has the tools and the rights".into())),
+        ("system", distribution::name()),
+        ("host", host),
+        ("sandbox", sandbox),
         ("accelerator", accelerator),
         ("memory", format!("{} available", resources::available_memory()?)),
-        (
-            "cache",
-            format!(
-                "{}, with {} free",
-                cache.folder().display(),
-                resources::available_disk(cache.folder())?
-            ),
-        ),
+        ("cache", format!("{}, with {disk} free", cache.folder().display())),
     ];
+    facts.extend(
+        setup.next_archive().map(|archive| ("archive", redact(&archive.to_string_lossy()))),
+    );
+    let pending = setup.pending(Goal::Run);
     for step in Step::ALL {
-        let state = setup
-            .record(step)
-            .map(|record| format!("ready: {}", redact(record.trim()).replace('\n', ", ")));
-        facts.push((step.name(), state.unwrap_or("to be set up".into())));
+        let state = match setup.record(step) {
+            Some(record) => {
+                format!(
+                    "ready: {}",
+                    record.trim().replace(['=', '"'], "").replace("  ", " ").replace('\n', ", ")
+                )
+            }
+            None if pending.contains(&step) => "to be set up".into(),
+            None => "needed only to build a driver or a provider".into(),
+        };
+        facts.push((step.name(), state));
     }
     let mut report = String::new();
     for (name, fact) in facts {
-        writeln!(report, "{name:<12} {fact}")?;
+        writeln!(report, "{name:<12} {}", fact.replace('\n', &format!("\n{:13}", "")))?;
     }
     print(&report)?;
     Ok(problem.is_some().into())

@@ -31,8 +31,8 @@ use crate::{
     cluster::{debugger, file_servers, reload},
     files::Stream,
     named::ClusterFile,
-    process::{Process, exit_code},
-    setup::{OwnRoot, Setup},
+    process::{Process, exit_code, tether},
+    setup::{Goal, OwnRoot, Setup},
     signals,
 };
 
@@ -63,7 +63,7 @@ pub(crate) fn dispatch(command: Command) -> Result<u8> {
         Command::Up { name, cluster, keeper } => {
             // The keeper has no terminal at which to ask.
             if !keeper {
-                Setup::new(cache, None).supply_host()?;
+                Setup::new(cache, None).supply_host(Goal::Run)?;
             }
             return kept::up(cache, &name.name, cluster, keeper);
         }
@@ -81,10 +81,11 @@ pub(crate) fn dispatch(command: Command) -> Result<u8> {
             let own = OwnRoot::open(&root, source.as_deref())?;
             bundle::write_provider(cache, &own, &folder.unwrap_or(root))?
         }
-        Command::Setup { mirror, with, lint } => setup::setup(cache, mirror, &with, lint)?,
+        Command::Setup(options) => setup::setup(cache, options)?,
         Command::Completions { shell } => help::print_completions(shell)?,
         Command::Man { folder } => help::write_man_pages(&folder)?,
         Command::ServeFiles(server) => file_servers::serve(server)?,
+        Command::Tether { parent, program, arguments } => tether(parent, &program, &arguments)?,
         Command::Clean => setup::clean(cache)?,
     }
     Ok(0)

@@ -4,17 +4,23 @@ use std::ffi::OsString;
 
 use anyhow::Result;
 
-use super::{advice::Adviser, run_in_foreground};
+use super::{advice::Adviser, measure::plain_cluster, run_in_foreground};
 use crate::{
-    args::ClusterOptions,
+    args::{ClusterOptions, DeviceAndAccel},
     cache::Cache,
     cluster::{self, Cluster, Plan},
     files,
+    host::resources,
     named::ClusterFile,
-    sandbox::Sandbox,
+    progress::say,
+    sandbox::{Sandbox, why_no_namespaces},
     setup::Setup,
     signals,
 };
+
+/// The most that a guest gets which stands in for the sandbox of `vhca build`.
+const MAX_BUILD_CPUS: usize = 16;
+const MAX_BUILD_MIB: u64 = 8192;
 
 pub(super) fn run(
     cache: &Cache,
@@ -43,6 +49,13 @@ pub(super) fn run(
 pub(super) fn build(cache: &Cache, host_network: bool, command: &[OsString]) -> Result<u8> {
     let folder = cluster::working_directory()?;
     let installation = Setup::new(cache, None).ensure()?;
+    if why_no_namespaces().is_some() {
+        say("this machine has no sandbox (see `vhca doctor`), so the command runs in a guest");
+        let cpus = resources::cores().min(MAX_BUILD_CPUS) as u8;
+        let memory_mib = (resources::available_memory()?.0 >> 21).min(MAX_BUILD_MIB);
+        let guest = plain_cluster((1, cpus, memory_mib), DeviceAndAccel::usual()?);
+        return run(cache, (ClusterOptions { host_network, ..guest }, None), false, command);
+    }
     let sandbox = Sandbox::read_only(&installation.root)?.working_in(&folder)?.inherit(&["TERM"]);
     let sandbox = if host_network { sandbox.with_network() } else { sandbox };
     // A shell reports a missing program as users know it, with the status 127.

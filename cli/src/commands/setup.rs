@@ -1,32 +1,56 @@
 //! `vhca setup` and `vhca clean`.
 
-use std::{env, os::unix::process::CommandExt, process::Command};
+use std::{env, os::unix::process::CommandExt, process::Command, time::Duration};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 
+use super::measure::plain_cluster;
 use crate::{
+    args::{ClusterOptions, DeviceAndAccel, SetupOptions, SubnetManager},
     cache::{self, CONTENTS, Cache, Claim},
+    cluster::{Cluster, Plan},
     credentials,
-    host::needs::Missing,
-    progress::say,
-    setup::{MIRROR_VARIABLE, Setup, add_packages},
+    progress::{Progress, say},
+    setup::{Destination, Installation, MIRROR_VARIABLE, Setup},
     signals,
 };
 
-pub(super) fn setup(
-    cache: &Cache,
-    mirror: Option<String>,
-    with: &[String],
-    lint: bool,
-) -> Result<()> {
-    mirror.as_deref().map_or(Ok(()), hide_password)?;
-    let setup = Setup::new(cache, mirror);
-    let kernel = setup.ensure()?.kernel;
-    add_packages(cache, with)?;
-    if lint {
+/// What new packages must get through. It takes the driver, the provider, QEMU and opensm.
+const TRIAL: &str = "vhca-pair node0 ibv_rc_pingpong -e -n 10";
+const TRIAL_PATIENCE: Duration = Duration::from_secs(300);
+
+pub(super) fn setup(cache: &Cache, options: SetupOptions) -> Result<()> {
+    options.mirror.as_deref().map_or(Ok(()), hide_password)?;
+    let destination = options.export.as_deref().map(Destination::open).transpose()?;
+    let setup = Setup::new(cache, options.mirror);
+    if let Some(archive) = &options.import {
+        setup.import(archive)?;
+    } else {
+        setup.check_mirror()?;
+    }
+    if options.update {
+        setup.update(try_out)?;
+    }
+    setup.add_packages(&options.with)?;
+    if options.lint {
         setup.lint()?;
     }
+    let kernel = setup.ensure()?.kernel;
     say(format_args!("set up in {}, with kernel {kernel}", cache.folder().display()));
+    destination.map_or(Ok(()), |destination| setup.export(destination))
+}
+
+/// Boots a node from `installation`, and passes a message through its HCA.
+fn try_out(installation: Installation) -> Result<()> {
+    let progress = Progress::start("booting a node with the new packages");
+    let options = ClusterOptions {
+        sm: SubnetManager::Opensm,
+        ..plain_cluster((1, 1, 512), DeviceAndAccel::usual()?)
+    };
+    let mut cluster = Cluster::boot(Plan::with(options, None, |_| Ok(installation))?, &[])?;
+    let outcome = cluster.capture(TRIAL, TRIAL_PATIENCE);
+    cluster.shut_down(outcome)?;
+    progress.finish();
     Ok(())
 }
 
@@ -60,12 +84,8 @@ pub(super) fn clean(cache: &Cache) -> Result<()> {
         .try_lock(Claim::ChangeRoot)?
         .context("guests are running; end them first (see `vhca down`)")?;
     for folder in contents {
-        let removal = cache::remove(&folder);
+        cache::remove(&folder)?;
         signals::check()?;
-        removal.map_err(|error| match Missing::find(false) {
-            missing if missing.is_empty() => error,
-            missing => anyhow!("cannot delete {}, since {}", folder.display(), missing.advice()),
-        })?;
     }
     say(format_args!("deleted the set-up in {}", cache.folder().display()));
     Ok(())

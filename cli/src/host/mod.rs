@@ -1,6 +1,7 @@
 //! What this machine has, and lacks.
 
 pub(crate) mod accel;
+pub(crate) mod distribution;
 pub(crate) mod limits;
 pub(crate) mod needs;
 pub(crate) mod resources;

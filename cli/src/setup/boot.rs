@@ -4,31 +4,35 @@
 use std::{fs, io};
 
 use anyhow::{Context, Result};
-use ruzstd::decoding::StreamingDecoder;
 
-use super::job::{CACHE, Job};
+use super::{
+    debian::{Config, Versions},
+    job::{CACHE, Job},
+};
 
-/// The folder of the cache. It has `vmlinux`, and a tree for `modprobe --dirname`.
+/// The folder of the cache. It has `vmlinux`, and a tree of modules below `lib/modules`.
 pub(super) const FOLDER: &str = "boot";
-/// Those that the guest's init loads.
-pub(super) const MODULES: [&str; 6] =
-    ["overlay", "virtio_net", "ib_uverbs", "ib_umad", "rdma_ucm", "ib_ipoib"];
+/// A guest would take a second to check the modules' signatures and to parse their BTF.
+const UNPACK_MODULES: &str =
+    r#"unxz ./*.xz; for module in *.ko; do objcopy -R .BTF -R .BTF.base "$module"; done"#;
 
-pub(super) fn unpack(job: &mut Job<'_>, release: &str) -> Result<String> {
+pub(super) fn unpack(job: &mut Job<'_>, versions: &Versions) -> Result<String> {
+    let (layout, release) = (Config::load()?.kernel, versions.kernel.as_str());
     let (folder, tree) = (job.new_folder(FOLDER)?, format!("lib/modules/{release}"));
     let (stock, own) = (job.cache.root().join("usr").join(&tree), folder.join(&tree));
-    let image = fs::read(stock.join("vmlinuz.unsigned"))?;
-    let decoder = payload(&image).and_then(|payload| StreamingDecoder::new(payload).ok());
-    let mut decoder =
-        decoder.with_context(|| format!("the kernel {release} is no bzImage with zstd"))?;
+    let image = fs::read(job.in_root(&versions.fill(&layout.image)))?;
+    let payload = payload(&image).with_context(|| format!("the kernel {release} is no bzImage"))?;
+    let mut decoder = zstd::Decoder::new(payload)?.single_frame();
     io::copy(&mut decoder, &mut fs::File::create(folder.join("vmlinux"))?)?;
 
     fs::create_dir_all(&own)?;
     let query = ["--set-version", release, "--show-depends", "--all"];
-    let steps = job.output(job.sandbox()?.run("modprobe").args(query).args(MODULES))?;
+    let steps = job.output(job.sandbox()?.run("modprobe").args(query).args(layout.boot_modules))?;
     let paths = steps.lines().filter_map(|line| line.strip_prefix("insmod ")?.split(' ').next());
     job.run(job.builder(&[], &format!("{FOLDER}/{tree}"))?.run("cp").args(paths).arg("."))?;
-    job.run(job.builder(&[], &format!("{FOLDER}/{tree}"))?.run("sh").args(["-c", "unxz ./*.xz"]))?;
+    job.run(
+        job.builder(&[], &format!("{FOLDER}/{tree}"))?.run("sh").args(["-ec", UNPACK_MODULES]),
+    )?;
     for list in ["modules.order", "modules.builtin", "modules.builtin.modinfo"] {
         fs::copy(stock.join(list), own.join(list))?;
     }

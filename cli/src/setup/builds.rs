@@ -2,10 +2,10 @@
 
 use std::thread;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 
 use super::{
-    Built, Interface, OwnRoot, Recipe, Setup, Step,
+    Built, Goal, Interface, OwnRoot, Recipe, Setup, Step,
     components::{Component, DRIVER, PROVIDER},
     job::Job,
     stage::Stage,
@@ -16,15 +16,19 @@ impl Setup<'_> {
     /// Builds the driver with the tools of a finished set-up.
     pub(super) fn build_driver(&self, recipe: &Recipe<'_>) -> Result<Built> {
         let _alone = self.cache.lock(Claim::SetUp)?;
-        let (name, title, _) = Step::Driver.facts();
-        self.build(Job::start(self.cache, name, title)?, &DRIVER, recipe)
+        self.build(
+            Job::start(self.cache, Step::Driver.name(), Step::Driver.title())?,
+            &DRIVER,
+            recipe,
+        )
     }
 
-    /// Builds the provider for the user's own root, with the tools of a finished set-up.
+    /// Builds the provider for the user's own root.
     pub(crate) fn build_provider_for(&self, root: &OwnRoot) -> Result<(Built, Interface)> {
+        let _in_use = self.reach(Goal::Build)?;
         let _alone = self.cache.lock(Claim::SetUp)?;
         let stage = Stage::begin(self.cache)?;
-        let mut job = Job::start(&stage.cache, "own-root", Step::Provider.facts().1)?;
+        let mut job = Job::start(&stage.cache, "own-root", Step::Provider.title())?;
         let interface = root.prepare(&mut job)?;
         let recipe = Recipe { is_for_own_root: true, ..Recipe::default() };
         let provider = self.build(job, &PROVIDER, &recipe)?;
@@ -35,9 +39,8 @@ impl Setup<'_> {
     /// Builds the driver and the provider side by side, since neither keeps two cores busy.
     pub(crate) fn build_both(&self, recipe: &Recipe<'_>) -> Result<[Built; 2]> {
         let _alone = self.cache.lock(Claim::SetUp)?;
-        let [driver, provider] = [Step::Driver, Step::Provider].map(Step::facts);
-        let driver = Job::start(self.cache, driver.0, driver.1)?;
-        let provider = Job::beside(self.cache, provider.0, provider.1)?;
+        let driver = Job::start(self.cache, Step::Driver.name(), Step::Driver.title())?;
+        let provider = Job::beside(self.cache, Step::Provider.name(), Step::Provider.title())?;
         thread::scope(|scope| {
             let provider = scope.spawn(|| self.build(provider, &PROVIDER, recipe));
             let driver = self.build(driver, &DRIVER, recipe)?;
@@ -53,6 +56,7 @@ impl Setup<'_> {
 
     /// Checks the driver and the provider with clippy.
     pub(crate) fn lint(&self) -> Result<()> {
+        let _in_use = self.reach(Goal::Build)?;
         let _alone = self.cache.lock(Claim::SetUp)?;
         let mut job =
             Job::start(self.cache, "lint", "checking the driver and the provider with clippy")?;
@@ -69,8 +73,10 @@ impl Setup<'_> {
         component: &Component,
         recipe: &Recipe<'_>,
     ) -> Result<Built> {
-        let toolchain =
-            self.key(Step::Kernel).context("the set-up is out of date; run `vhca setup`")?;
-        component.build(job, (&toolchain, &self.kernel_release()), recipe)
+        ensure!(
+            [Step::Tools, Step::Kernel].iter().all(|&step| self.record(step).is_some()),
+            "the set-up lacks the tools that build the driver; run `vhca down`, then `vhca setup --with driver`"
+        );
+        component.build(job, &self.key(Step::Kernel).unwrap_or_default(), &self.versions()?, recipe)
     }
 }

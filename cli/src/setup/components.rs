@@ -13,6 +13,7 @@ use anyhow::{Context, Result, bail};
 
 use super::{
     Built,
+    debian::Versions,
     job::{CACHE, Job, all_cores},
     own_kernel::OwnKernel,
     own_root, rdma_core,
@@ -54,11 +55,12 @@ pub(crate) struct Recipe<'a> {
 }
 
 impl Component {
-    /// `toolchain` names the versions of the packages, of which the stock kernel has `release`.
+    /// `toolchain` is a digest of the compiler and of the stock kernel.
     pub(super) fn build(
         &self,
         job: &mut Job<'_>,
-        (toolchain, release): (&str, &str),
+        toolchain: &str,
+        versions: &Versions,
         recipe: &Recipe<'_>,
     ) -> Result<Built> {
         let is_driver = self.product == DRIVER.product;
@@ -89,7 +91,7 @@ impl Component {
         make.arg(all_cores()).args(recipe.lint.then_some("CLIPPY=1"));
         match kernel {
             Some(kernel) => make.args(kernel.variables()),
-            None => make.args(kernel_variables(job, release)?),
+            None => make.args(kernel_variables(job, versions)?),
         };
         match foreign {
             // Its own Makefile may look for the kernel that the host runs.

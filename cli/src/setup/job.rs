@@ -9,7 +9,7 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::{apt::MIRROR_VARIABLE, stage};
+use super::{MIRROR_VARIABLE, stage};
 use crate::{
     cache::Cache,
     credentials::redact,
@@ -56,7 +56,7 @@ impl<'a> Job<'a> {
             command.get_args().map(|argument| argument.to_string_lossy()).collect();
         let in_sandbox =
             arguments.split(|argument| argument == "--").next_back().unwrap_or_default();
-        writeln!(self.log, "+ {}", redact(&in_sandbox.join(" ")))?;
+        writeln!(self.log, "+ {}", redact(&in_sandbox.join(" ").replace('\n', "; ")))?;
         let mut process = Process::background(command, &self.log)?;
         let status = signals::wait_for(|| {
             self.progress.update(|| redact(&tail(&self.log_path, 1)));
@@ -106,6 +106,11 @@ impl<'a> Job<'a> {
     /// Makes the empty folder in which the cache's `name` is built anew, and returns its path.
     pub(super) fn new_folder(&self, name: &str) -> Result<PathBuf> {
         stage::new_folder(self.cache, name)
+    }
+
+    /// Where the host has the root's file `path`.
+    pub(super) fn in_root(&self, path: &str) -> PathBuf {
+        self.cache.root().join(path.trim_start_matches('/'))
     }
 
     /// A sandbox with the root's tools. It has no capability, no network and nothing of the host's.

@@ -1,43 +1,47 @@
 //! Set-up: the Debian root, and the driver and the provider that are built in it.
 
-mod apt;
+mod archive;
 mod boot;
 mod builds;
 mod components;
 mod debian;
-mod extras;
 mod job;
 mod own_kernel;
 mod own_root;
 mod rdma_core;
 mod scratch;
-mod scrub;
 mod sources;
 mod stage;
 mod steps;
 mod toolchain;
+mod update;
 
-use std::path::{Path, PathBuf};
+use std::{
+    ffi::OsString,
+    path::{Path, PathBuf},
+};
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 
-use self::components::{DRIVER, PROVIDER};
 pub(crate) use self::{
-    apt::MIRROR_VARIABLE,
+    archive::Destination,
     components::Recipe,
-    debian::GUEST_USER,
-    extras::add_packages,
+    debian::{GUEST_USER, MIRROR_VARIABLE, OWNERS},
     job::CACHE,
     own_kernel::OwnKernel,
     own_root::{OwnRoot, USUAL_SETTINGS},
     rdma_core::Interface,
     sources::Sources,
-    steps::Step,
+    steps::{Goal, Step},
+};
+use self::{
+    debian::{Apt, Mirror, Versions},
+    job::Job,
+    stage::Stage,
 };
 use crate::{
     cache::{Cache, Claim, Lock},
-    credentials,
-    host::needs,
+    host::needs::{self, Task},
 };
 
 /// A finished set-up. The root does not change while this exists.
@@ -50,7 +54,10 @@ pub(crate) struct Installation {
     pub(crate) driver: Built,
     pub(crate) provider: Built,
     pub(crate) interface: Interface,
-    _in_use: Lock,
+    /// The sources.list for the guests' own apt.
+    pub(crate) sources: String,
+    /// A set-up that is tried out before its commit has none, since nobody else can see it.
+    _in_use: Option<Lock>,
 }
 
 /// A component's file.
@@ -62,52 +69,89 @@ pub(crate) struct Built {
 
 /// The series of Linux that the driver is written for.
 pub(crate) fn kernel_series() -> Result<String> {
-    Ok(debian::Config::load()?.kernel_series)
+    Ok(debian::Config::load()?.pins.series().into())
 }
 
 pub(crate) struct Setup<'a> {
     cache: &'a Cache,
-    /// Without its password, which apt gets from the environment.
+    /// The mirror that the user names, if any.
     mirror: Option<String>,
+    /// The versions to install, in place of the pinned ones.
+    wanted: Option<Versions>,
 }
 
 impl<'a> Setup<'a> {
     pub(crate) fn new(cache: &'a Cache, mirror: Option<String>) -> Self {
-        Self {
-            cache,
-            mirror: mirror
-                .or_else(|| std::env::var(MIRROR_VARIABLE).ok())
-                .filter(|mirror| !mirror.is_empty())
-                .map(|mirror| credentials::strip(&mirror)),
+        Self { cache, mirror: mirror.or_else(|| std::env::var(MIRROR_VARIABLE).ok()), wanted: None }
+    }
+
+    /// This set-up as it will be once `stage` has been committed.
+    fn on<'stage>(&self, stage: &'stage Stage) -> Setup<'stage> {
+        Setup { cache: &stage.cache, mirror: self.mirror.clone(), wanted: None }
+    }
+
+    fn mirror(&self) -> Result<Mirror> {
+        Mirror::choose(self.cache, self.mirror.as_deref())
+    }
+
+    /// Checks a mirror that the user names anew for a finished set-up, and remembers it.
+    pub(crate) fn check_mirror(&self) -> Result<()> {
+        let is_new = self.mirror()? != Mirror::choose(self.cache, None)?;
+        if !is_new || !self.pending(Goal::Run).is_empty() {
+            return Ok(());
+        }
+        needs::supply(Task::Install)?;
+        let _in_use = self.reach(Goal::Run)?;
+        let _alone = self.cache.lock(Claim::SetUp)?;
+        let mut job = Job::start(self.cache, "mirror", "checking the mirror")?;
+        Apt::open(&mut job, &self.mirror()?).map(drop)
+    }
+
+    /// The archive that the next set-up will import, if it will not be built from a mirror.
+    pub(crate) fn next_archive(&self) -> Option<OsString> {
+        archive::default_archive().filter(|_| !self.pending(Goal::Run).is_empty())
+    }
+
+    /// What the host must be able to do for the steps that `goal` still needs, if anything.
+    pub(crate) fn next_task(&self, goal: Goal) -> Option<Task> {
+        if let Some(archive) = self.next_archive() {
+            return archive::as_url(&archive).map(|_| Task::Download);
+        }
+        match self.pending(goal).first()? {
+            Step::Root => Some(Task::Bootstrap),
+            _ => Some(Task::Install),
         }
     }
 
-    /// Sees to the packages and the rights that the host needs for the next steps.
-    pub(crate) fn supply_host(&self) -> Result<()> {
-        needs::supply(self.record(Step::Root).is_none())
+    /// Sees to the programs that the host needs for those steps.
+    pub(crate) fn supply_host(&self, goal: Goal) -> Result<()> {
+        self.next_task(goal).map_or(Ok(()), needs::supply)
     }
 
-    /// Runs the steps that are not up to date.
-    pub(crate) fn ensure(&self) -> Result<Installation> {
+    /// Runs the steps that `goal` needs and that are not up to date. Returns the claim `UseRoot`.
+    pub(crate) fn reach(&self, goal: Goal) -> Result<Lock> {
+        ensure!(cfg!(target_arch = "x86_64"), "vhca's guests need an x86-64 host");
         loop {
-            self.supply_host()?;
+            self.supply_host(goal)?;
             let in_use = self.cache.lock(Claim::UseRoot)?;
             stage::recover(self.cache)?;
-            scrub::scrub(self.cache)?;
-            if Step::ALL.iter().all(|&step| self.record(step).is_some()) {
-                return Ok(Installation {
-                    root: self.cache.root(),
-                    kernel: self.kernel_release(),
-                    boot: self.cache.folder().join(boot::FOLDER),
-                    driver: self.read_product(Step::Driver, &DRIVER)?,
-                    provider: self.read_product(Step::Provider, &PROVIDER)?,
-                    interface: Interface::stock(self.cache)?,
-                    _in_use: in_use,
-                });
+            if self.pending(goal).is_empty() {
+                return Ok(in_use);
             }
             drop(in_use);
-            self.catch_up()?;
+            match self.next_archive() {
+                Some(archive) => self
+                    .import_with(&archive, || self.cache.lock_all(|| self.next_archive().is_some()))
+                    .context("there is no set-up; with VHCA_ARCHIVE empty, vhca builds one from a mirror")?,
+                None => self.catch_up(goal)?,
+            }
         }
+    }
+
+    /// Sets up all that a run needs.
+    pub(crate) fn ensure(&self) -> Result<Installation> {
+        let in_use = self.reach(Goal::Run)?;
+        self.installation(Some(in_use))
     }
 
     /// The same, with the user's own kernel or driver in place of ours.
@@ -117,28 +161,36 @@ impl<'a> Setup<'a> {
         driver: Option<&Path>,
         gdb: bool,
     ) -> Result<Installation> {
-        let kernel = kernel.map(OwnKernel::open).transpose()?;
-        let tools = [("kernel", kernel.as_ref().is_some_and(OwnKernel::is_llvm)), ("gdb", gdb)];
-        let tools: Vec<_> = tools.iter().filter(|tool| tool.1).map(|tool| tool.0.into()).collect();
-        if !tools.is_empty() {
-            drop(self.ensure()?);
-            add_packages(self.cache, &tools)?;
+        if kernel.is_none() && driver.is_none() && !gdb {
+            return self.ensure();
         }
-        let mut installation = self.ensure()?;
+        let kernel = kernel.map(OwnKernel::open).transpose()?;
+        let is_llvm = kernel.as_ref().is_some_and(OwnKernel::is_llvm);
+        let packages = [is_llvm.then_some("kernel"), gdb.then_some("gdb")];
+        self.add_packages(&packages.into_iter().flatten().map(String::from).collect::<Vec<_>>())?;
+        let mut installation = self.installation(Some(self.reach(Goal::Build)?))?;
         if let Some(kernel) = &kernel {
             let rustc = self.record(Step::Kernel).unwrap_or_default();
             driver.map_or_else(|| kernel.require_rust(&rustc), |_| Ok(()))?;
             let _alone = self.cache.lock(Claim::SetUp)?;
             installation.boot = kernel.boot_folder(self.cache)?;
         }
-        if kernel.is_some() || driver.is_some() || gdb {
-            let sources = Sources { checkout: None, driver: driver.map(Path::to_owned) };
-            installation.driver = self.build_driver(&Recipe {
-                sources,
-                kernel: kernel.as_ref(),
-                ..Recipe::default()
-            })?;
-        }
+        let sources = Sources { checkout: None, driver: driver.map(Path::to_owned) };
+        installation.driver =
+            self.build_driver(&Recipe { sources, kernel: kernel.as_ref(), ..Recipe::default() })?;
         Ok(installation)
+    }
+
+    fn installation(&self, in_use: Option<Lock>) -> Result<Installation> {
+        Ok(Installation {
+            root: self.cache.root(),
+            kernel: self.versions()?.kernel,
+            boot: self.cache.path(boot::FOLDER),
+            driver: self.read_product(Step::Driver)?,
+            provider: self.read_product(Step::Provider)?,
+            interface: Interface::stock(self.cache)?,
+            sources: Mirror::choose(self.cache, None)?.sources(self.cache, "arch=amd64")?,
+            _in_use: in_use,
+        })
     }
 }

@@ -88,7 +88,7 @@ impl OwnKernel {
         sandbox.showing(&self.source)?.showing(&self.build)
     }
 
-    /// A folder with its `vmlinux`, and a tree for `modprobe --dirname`.
+    /// A folder with its `vmlinux`, and a tree of modules below `lib/modules`.
     pub(super) fn boot_folder(&self, cache: &Cache) -> Result<PathBuf> {
         let name = format!("work/kernel-{}", assets::digest(&[], &self.build.to_string_lossy()));
         let folder = cache.folder().join(&name);
@@ -109,6 +109,8 @@ impl OwnKernel {
         job.run(make.args([
             &format!("INSTALL_MOD_PATH={CACHE}/{name}"),
             "INSTALL_MOD_STRIP=1",
+            // The guest's first modprobe is busybox's, which knows few kinds of compression.
+            "suffix-y=",
             "modules_install",
         ]))?;
         job.run(job.builder(&[], &modules)?.run("chmod").args(["-R", "a+rX", "."]))?;

@@ -82,7 +82,7 @@ impl OwnRoot {
         fs::write(libraries.join("libc.so"), LIBC_SCRIPT)?;
         match &self.source {
             Some(source) => rdma_core::unpack_given(job, source, FOLDER)?,
-            None => rdma_core::fetch(job, Some(&self.folder), FOLDER).with_context(|| {
+            None => rdma_core::fetch(job, &self.folder, FOLDER).with_context(|| {
                 format!("cannot fetch the source of rdma-core {release}; give it with --source")
             })?,
         }

@@ -4,21 +4,26 @@ use std::{fs, path::Path};
 
 use anyhow::{Context, Result, ensure};
 
-use super::{apt::Access, job::Job, scratch::Scratch, stage};
+use super::{
+    debian::{Access, Apt, Mirror, Versions},
+    job::Job,
+    scratch::Scratch,
+    stage,
+};
 use crate::{cache::Cache, sandbox::Sandbox};
 
 /// The cache's folder for the root's own rdma-core.
 pub(super) const FOLDER: &str = "rdma-core";
-/// Fetches into this folder the source of the libibverbs of the root at `$1`, by that root's
-/// sources and keys. `$1` is empty for the root that the script runs in.
+/// Fetches into this folder the source of the libibverbs of the image at `$1`, by that image's
+/// sources and keys.
 const DOWNLOAD: &str = r#"mkdir -p /tmp/apt/sources /tmp/apt/lists/partial
 for list in "$1"/etc/apt/sources.list "$1"/etc/apt/sources.list.d/*; do
     [ ! -f "$list" ] || sed -E "/^deb-src/d; s/^deb[[:space:]]/deb-src /; s/^Types:.*/Types: deb-src/
         s#(signed-by(=|:[[:space:]]*)\"?)/#\1$1/#I" "$list" >"/tmp/apt/sources/${list##*/}"
 done
-apt="apt-get -c /run/apt.conf -o Dir::Etc::SourceList=/dev/null -o Dir::Etc::SourceParts=/tmp/apt/sources"
-apt="$apt -o Dir::State::Lists=/tmp/apt/lists -o Dir::Cache=/tmp/apt"
-[ -z "$1" ] || apt="$apt -o Dir::Etc::Trusted=$1/etc/apt/trusted.gpg -o Dir::Etc::TrustedParts=$1/etc/apt/trusted.gpg.d
+apt="apt-get -o Dir::Etc::SourceList=/dev/null -o Dir::Etc::SourceParts=/tmp/apt/sources
+    -o Dir::State::Lists=/tmp/apt/lists -o Dir::Cache=/tmp/apt
+    -o Dir::Etc::Trusted=$1/etc/apt/trusted.gpg -o Dir::Etc::TrustedParts=$1/etc/apt/trusted.gpg.d
     -o Dir::Etc::netrcparts=$1/etc/apt/auth.conf.d -o Acquire::https::CAInfo=$1/etc/ssl/certs/ca-certificates.crt"
 $apt update || true
 version=$(dpkg-query --admindir="$1/var/lib/dpkg" --show --showformat='${source:Version}' libibverbs1:amd64)
@@ -66,33 +71,43 @@ impl Interface {
 }
 
 /// The set-up's step. Returns the version.
-pub(super) fn prepare_stock(job: &mut Job<'_>) -> Result<String> {
+pub(super) fn prepare_stock(
+    job: &mut Job<'_>,
+    mirror: &Mirror,
+    versions: &Versions,
+) -> Result<String> {
     job.new_folder(FOLDER)?;
-    fetch(job, None, FOLDER)?;
-    configure(job, FOLDER)?;
     let query = ["--show", "--showformat=${source:Version}", "rdma-core"];
-    job.output(job.sandbox()?.run("dpkg-query").args(query))
+    let version = job.output(job.sandbox()?.run("dpkg-query").args(query))?;
+    let downloads = stage::temporary_folder(job.cache, "download")?;
+    Apt::open(job, mirror)?.fetch_source(
+        job,
+        versions,
+        &format!("rdma-core={version}"),
+        &downloads,
+    )?;
+    unpack_download(job, &downloads, FOLDER)?;
+    configure(job, FOLDER)?;
+    Ok(version)
 }
 
-/// Fetches the source of the rdma-core of `image`, or of the root, into the cache's `folder`.
-pub(super) fn fetch(job: &mut Job<'_>, image: Option<&Path>, folder: &str) -> Result<()> {
+/// Fetches the source of the rdma-core of `image` into the cache's `folder`.
+pub(super) fn fetch(job: &mut Job<'_>, image: &Path, folder: &str) -> Result<()> {
     let downloads = stage::temporary_folder(job.cache, "download")?;
     // No program of an image runs, since it would have the host's network and the proxy's password.
-    let (access, sandbox, root) = match image {
-        None => (Access::of_host()?, job.sandbox()?, ""),
-        Some(image) => {
-            (Access::without_mirror(), job.sandbox()?.bind_read_only(image, IMAGE), IMAGE)
-        }
-    };
-    let mut download = access.run(sandbox.bind(&downloads, GIVEN).chdir(GIVEN), "sh");
-    job.run(download.args(["-ec", DOWNLOAD, "sh", root]))?;
+    let sandbox = job.sandbox()?.bind_read_only(image, IMAGE).bind(&downloads, GIVEN).chdir(GIVEN);
+    job.run(Access::without_mirror().run(sandbox, "", "sh").args(["-ec", DOWNLOAD, "sh", IMAGE]))?;
+    unpack_download(job, &downloads, folder)
+}
+
+fn unpack_download(job: &mut Job<'_>, downloads: &Path, folder: &str) -> Result<()> {
     let mut names =
-        fs::read_dir(&downloads)?.filter_map(|entry| entry.ok()?.file_name().into_string().ok());
+        fs::read_dir(downloads)?.filter_map(|entry| entry.ok()?.file_name().into_string().ok());
     let name = names
         .find(|name| name.contains(".orig.tar") && !name.ends_with(".asc"))
         .context("apt fetched no source for rdma-core")?;
     // The archive may be a link, so only the sandbox looks it up.
-    let sandbox = job.builder(&[], folder)?.bind_read_only(&downloads, GIVEN);
+    let sandbox = job.builder(&[], folder)?.bind_read_only(downloads, GIVEN);
     untar(job, sandbox, &format!("{GIVEN}/{name}"))
 }
 

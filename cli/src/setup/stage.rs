@@ -36,8 +36,18 @@ impl Stage {
 
     /// Notes that `step` has finished. An empty stamp makes it run again.
     pub(super) fn stamp(&self, step: Step, stamp: &str) -> Result<()> {
-        let path = place(&self.cache, &format!("stamps/{}", step.name()))?;
-        fs::write(&path, stamp).with_context(|| format!("cannot write {}", path.display()))
+        self.write(&format!("stamps/{}", step.name()), stamp)
+    }
+
+    /// Stages the cache's file `name`.
+    pub(super) fn write(&self, name: &str, text: &str) -> Result<()> {
+        let path = place(&self.cache, name)?;
+        fs::write(&path, text).with_context(|| format!("cannot write {}", path.display()))
+    }
+
+    /// The stage's own folder, which exists once something has been staged.
+    pub(super) fn folder(&self) -> PathBuf {
+        self.cache.folder().join(STAGE)
     }
 
     /// Puts what has been staged in place. The stage is then empty, and can be used again.

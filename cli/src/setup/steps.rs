@@ -4,15 +4,15 @@
 //! set-up that worked is never left with a new root and an old kernel. The driver and the provider
 //! are kept under a digest of their sources, so that several versions of vhca can share a cache.
 
-use std::{fs, io::Write, path::PathBuf};
+use std::{fs, io::Write};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
 
 use super::{
     Built, Recipe, Setup, boot,
     components::{Component, DRIVER, PROVIDER},
-    debian,
+    debian::{self, Config, EXTRAS_STAMP, Versions},
     job::Job,
     rdma_core,
     stage::{self, Stage},
@@ -20,8 +20,7 @@ use super::{
 };
 use crate::{
     assets,
-    cache::{Cache, Claim},
-    credentials,
+    cache::{self, Cache, Claim},
     host::resources,
 };
 
@@ -30,19 +29,32 @@ pub(crate) enum Step {
     Root,
     Packages,
     Boot,
-    Kernel,
     RdmaCore,
+    Tools,
+    Kernel,
     Driver,
     Provider,
 }
 
+/// What a command needs of the set-up.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Goal {
+    /// A root whose apt can look packages up.
+    Apt,
+    /// All that guests need.
+    Run,
+    /// That, and the tools to build a driver or a provider.
+    Build,
+}
+
 impl Step {
-    pub(crate) const ALL: [Self; 7] = [
+    pub(crate) const ALL: [Self; 8] = [
         Self::Root,
         Self::Packages,
         Self::Boot,
-        Self::Kernel,
         Self::RdmaCore,
+        Self::Tools,
+        Self::Kernel,
         Self::Driver,
         Self::Provider,
     ];
@@ -51,14 +63,19 @@ impl Step {
         self.facts().0
     }
 
+    pub(super) fn title(self) -> &'static str {
+        self.facts().1
+    }
+
     /// Its name, its title, and the disk space that it takes at its peak, in MiB.
-    pub(super) fn facts(self) -> (&'static str, &'static str, u64) {
+    fn facts(self) -> (&'static str, &'static str, u64) {
         match self {
-            Self::Root => ("root", "making the Debian root", 300),
-            Self::Packages => ("packages", "installing QEMU, the kernel and the tools", 2600),
+            Self::Root => ("root", "making the Debian root", 150),
+            Self::Packages => ("packages", "installing QEMU, the kernel and rdma-core", 950),
             Self::Boot => ("boot", "unpacking the kernel for a quick boot", 80),
-            Self::Kernel => ("kernel", "building the kernel's Rust crates", 2200),
             Self::RdmaCore => ("rdma-core", "preparing rdma-core's headers", 50),
+            Self::Tools => ("tools", "installing the tools that build the driver", 1300),
+            Self::Kernel => ("kernel", "building the kernel's Rust crates", 200),
             Self::Driver => ("driver", "building the driver", 50),
             Self::Provider => ("provider", "building the provider", 50),
         }
@@ -68,6 +85,11 @@ impl Step {
     pub(super) fn has_result(self, cache: &Cache) -> bool {
         fs::metadata(cache.folder().join("stamps").join(self.name()))
             .is_ok_and(|stamp| stamp.len() > 0)
+    }
+
+    /// Whether it changes files that running guests use.
+    fn changes_root(self) -> bool {
+        matches!(self, Self::Root | Self::Packages | Self::Boot | Self::Tools)
     }
 
     fn component(self) -> Option<&'static Component> {
@@ -83,44 +105,68 @@ impl Setup<'_> {
     /// What a step noted when it finished, if it is up to date.
     pub(crate) fn record(&self, step: Step) -> Option<String> {
         let key = self.key(step)?;
-        if let Some(component) = step.component() {
-            return self.product(step, component).exists().then_some(key);
+        if step.component().is_some() {
+            return self.cache.path(&self.product_name(step)).exists().then_some(key);
         }
+        self.stamp_of(step).filter(|(old_key, _)| *old_key == key).map(|(_, record)| record)
+    }
+
+    /// The key and the record of a step's last run.
+    fn stamp_of(&self, step: Step) -> Option<(String, String)> {
         let stamp = fs::read_to_string(self.cache.path(&format!("stamps/{}", step.name()))).ok()?;
-        let record = stamp.strip_prefix(&key)?.strip_prefix('\n')?;
-        let other_mirror = step == Step::Root
-            && self.mirror.as_ref().is_some_and(|mirror| *mirror != credentials::redact(record));
-        (!other_mirror).then(|| record.to_owned())
+        stamp.split_once('\n').map(|(key, record)| (key.into(), record.into()))
+    }
+
+    /// The versions of the packages, once they are up to date.
+    pub(super) fn versions(&self) -> Result<Versions> {
+        let record =
+            self.record(Step::Packages).context("the set-up is out of date; run `vhca setup`")?;
+        Ok(toml::from_str(&record)?)
     }
 
     /// A digest of all that a step depends on, once the steps before it are up to date.
     pub(super) fn key(&self, step: Step) -> Option<String> {
-        let after = |earlier| Some(format!("{} {}", self.key(Step::Root)?, self.record(earlier)?));
-        Some(match step {
-            Step::Root => debian::Config::load().ok()?.suite,
-            Step::Packages => assets::digest(
-                &[],
-                &format!("{} {:?}", after(Step::Root)?, debian::Config::load().ok()?),
-            ),
+        let config = Config::load().ok()?;
+        let digest = |sources: &[&str], packages: &[&str]| {
+            let versions = self.versions().ok()?;
+            let of_packages: Vec<_> =
+                packages.iter().map(|&name| versions.packages.get(name)).collect();
+            Some(assets::digest(sources, &format!("{} {of_packages:?}", versions.linux)))
+        };
+        match step {
+            Step::Root => Some(format!("{} with one owner", config.suite)),
+            Step::Packages => self.record(Step::Root).map(|_| config.digest()),
             Step::Boot => {
-                assets::digest(&[], &format!("{} {:?}", after(Step::Packages)?, boot::MODULES))
+                Some(format!("{} {}", digest(&[], &[])?, config.kernel.boot_modules.join(" ")))
             }
-            Step::Kernel => assets::digest(&[toolchain::SCRIPT], &after(Step::Packages)?),
-            Step::RdmaCore => assets::digest(&[], &after(Step::Packages)?),
-            Step::Driver => assets::digest(DRIVER.sources, &after(Step::Packages)?),
-            Step::Provider => assets::digest(PROVIDER.sources, &after(Step::Packages)?),
-        })
+            Step::RdmaCore => self.versions().ok()?.packages.remove("rdma-core"),
+            Step::Tools => {
+                let tools = config.all_tools(&self.versions().ok()?).join(" ");
+                Some(assets::digest(&[], &(digest(&[], &["rustc", "bindgen"])? + &tools)))
+            }
+            Step::Kernel => digest(&[toolchain::SCRIPT], &["rustc", "bindgen"]),
+            Step::Driver => digest(DRIVER.sources, &["rustc", "bindgen"]),
+            Step::Provider => digest(PROVIDER.sources, &["rustc", "bindgen", "rdma-core"]),
+        }
     }
 
-    fn is_pending(&self, step: Step) -> bool {
-        self.record(step).is_none()
+    /// The steps that `goal` needs and that are not up to date, in their order.
+    pub(crate) fn pending(&self, goal: Goal) -> Vec<Step> {
+        let mut steps = Vec::from(Step::ALL);
+        steps.retain(|&step| self.record(step).is_none());
+        let builds = goal == Goal::Build || steps.iter().any(|step| step.component().is_some());
+        steps.retain(|step| match step {
+            Step::Root => true,
+            _ if goal == Goal::Apt => false,
+            Step::Tools | Step::Kernel => builds,
+            _ => true,
+        });
+        steps
     }
 
     /// Runs the pending steps, as far as the locks that it has taken allow.
-    pub(super) fn catch_up(&self) -> Result<()> {
-        let changes_root = || {
-            [Step::Root, Step::Packages, Step::Boot].into_iter().any(|step| self.is_pending(step))
-        };
+    pub(super) fn catch_up(&self, goal: Goal) -> Result<()> {
+        let changes_root = || self.pending(goal).into_iter().any(Step::changes_root);
         let _locks = if changes_root() {
             let Some(locks) = self.cache.lock_all(changes_root)? else { return Ok(()) };
             locks
@@ -133,84 +179,99 @@ impl Setup<'_> {
             locks
         };
         let stage = Stage::begin(self.cache)?;
-        let staged = Setup { cache: &stage.cache, mirror: self.mirror.clone() };
-        let pending = Step::ALL.into_iter().filter(|&step| self.is_pending(step));
-        let needed = ByteSize::mib(pending.map(|step| step.facts().2).sum());
+        if self.record(Step::Root).is_none() {
+            self.forget_old_work()?;
+        }
+        self.on(&stage).run_pending(&stage, goal, true)?;
+        stage.commit()
+    }
+
+    /// Deletes the logs and the builds that were made with a root that is being replaced.
+    pub(super) fn forget_old_work(&self) -> Result<()> {
+        ["logs", "work"].iter().try_for_each(|name| cache::remove(&self.cache.folder().join(name)))
+    }
+
+    /// Runs the pending steps on `stage`. With `keeps_first_results` each is committed at once, in
+    /// case the next fails, until one has an older result to lose.
+    pub(super) fn run_pending(
+        &self,
+        stage: &Stage,
+        goal: Goal,
+        mut keeps_first_results: bool,
+    ) -> Result<()> {
+        let needed = ByteSize::mib(self.pending(goal).iter().map(|step| step.facts().2).sum());
         resources::require_disk(self.cache.folder(), needed)?;
-        let mut replaces = false;
         for (number, step) in (1..).zip(Step::ALL) {
-            if staged.is_pending(step) {
-                let title = format!("[{number}/{}] {}", Step::ALL.len(), step.facts().1);
-                staged.run(&stage, step, &title)?;
-                // A first set-up has nothing to lose, so it keeps each step in case the next fails.
-                replaces |= step.has_result(self.cache);
-                if !replaces {
+            if self.pending(goal).contains(&step) {
+                self.run(stage, step, &format!("[{number}/{}] {}", Step::ALL.len(), step.title()))?;
+                keeps_first_results &= !step.has_result(self.cache);
+                if keeps_first_results {
                     stage.commit()?;
                 }
             }
         }
-        stage.commit()
+        ensure!(self.pending(goal).is_empty(), "the set-up is incomplete after its last step");
+        Ok(())
     }
 
-    fn run(&self, stage: &Stage, step: Step, title: &str) -> Result<()> {
+    pub(super) fn run(&self, stage: &Stage, step: Step, title: &str) -> Result<()> {
         let mut job = Job::start(self.cache, step.name(), title)?;
         let record = match step {
             Step::Root => {
-                stage.stamp(Step::Packages, "")?;
-                debian::make_root(&mut job, self.mirror.as_deref())?
+                [Step::Packages, Step::Tools].iter().try_for_each(|&step| stage.stamp(step, ""))?;
+                stage.write(EXTRAS_STAMP, "")?;
+                debian::make_root(&mut job, &self.mirror()?)?
             }
-            Step::Packages => debian::install_packages(&mut job)?,
-            Step::Boot => boot::unpack(&mut job, &self.kernel_release()).with_context(|| {
+            Step::Packages => {
+                let old = self.stamp_of(step).and_then(|(_, record)| toml::from_str(&record).ok());
+                let wanted = self.wanted.clone().unwrap_or(Config::load()?.pins);
+                debian::install_packages(&mut job, &self.mirror()?, old, wanted)?.to_string()
+            }
+            Step::Boot => boot::unpack(&mut job, &self.versions()?).with_context(|| {
                 format!("cannot unpack the kernel in {}", self.cache.folder().display())
             })?,
-            Step::Kernel => toolchain::build_kernel_crates(&mut job, &self.kernel_release())?,
-            Step::RdmaCore => rdma_core::prepare_stock(&mut job)?,
+            Step::RdmaCore => {
+                rdma_core::prepare_stock(&mut job, &self.mirror()?, &self.versions()?)?
+            }
+            Step::Tools => {
+                let versions = self.versions()?;
+                debian::install_tools(&mut job, &self.mirror()?, &versions)?;
+                versions.kernel
+            }
+            Step::Kernel => toolchain::build_kernel_crates(&mut job, &self.versions()?)?,
             Step::Driver | Step::Provider => String::new(),
         };
         match step.component() {
             Some(component) => {
                 let built = self.make(&mut job, component, &Recipe::default())?;
-                self.keep(self.product(step, component), &built.stripped)
+                self.keep(step, &built.stripped)
                     .with_context(|| format!("cannot write {} to the cache", component.product))?;
             }
-            None => self.stamp(stage, step, &record)?,
+            None => {
+                stage.stamp(step, &format!("{}\n{record}", self.key(step).unwrap_or_default()))?
+            }
         }
         job.finish();
         Ok(())
     }
 
-    /// Notes on the stage that `step` is up to date.
-    pub(super) fn stamp(&self, stage: &Stage, step: Step, record: &str) -> Result<()> {
-        stage.stamp(step, &format!("{}\n{record}", self.key(step).unwrap_or_default()))
-    }
-
     /// A product has a name of its own, so it displaces nothing and needs no stage.
-    fn keep(&self, product: PathBuf, bytes: &[u8]) -> Result<()> {
+    fn keep(&self, step: Step, bytes: &[u8]) -> Result<()> {
         let new = self.cache.file_in("built", "new")?;
         let mut file = fs::File::create(&new)?;
         file.write_all(bytes)?;
         file.sync_all()?;
-        Ok(fs::rename(new, product)?)
+        Ok(fs::rename(new, self.cache.folder().join(self.product_name(step)))?)
     }
 
-    pub(super) fn read_product(&self, step: Step, component: &Component) -> Result<Built> {
-        Ok(Built { stripped: fs::read(self.product(step, component))?, with_symbols: Vec::new() })
+    pub(super) fn read_product(&self, step: Step) -> Result<Built> {
+        let stripped = fs::read(self.cache.path(&self.product_name(step)))?;
+        Ok(Built { stripped, with_symbols: Vec::new() })
     }
 
-    fn product(&self, step: Step, component: &Component) -> PathBuf {
-        self.cache.folder().join("built").join(format!(
-            "{}-{}",
-            self.key(step).unwrap_or_default(),
-            component.product
-        ))
-    }
-
-    pub(super) fn kernel_release(&self) -> String {
-        let record = self.record(Step::Packages).unwrap_or_default();
-        record
-            .lines()
-            .find_map(|line| line.strip_prefix(debian::KERNEL_RECORD))
-            .unwrap_or_default()
-            .to_owned()
+    /// Where in the cache the file is that the step `Driver` or `Provider` builds.
+    pub(super) fn product_name(&self, step: Step) -> String {
+        let product = step.component().map_or("", |component| component.product);
+        format!("built/{}-{product}", self.key(step).unwrap_or_default())
     }
 }

@@ -4,7 +4,10 @@ use std::fs;
 
 use anyhow::{Context, Result};
 
-use super::{debian::Config, job::Job};
+use super::{
+    debian::{Config, Versions},
+    job::Job,
+};
 use crate::assets;
 
 /// The cache's folder for the kernel's source and its crates.
@@ -12,18 +15,17 @@ pub(super) const FOLDER: &str = "kernel";
 pub(super) const SCRIPT: &str = "qemu-config/bundle/prepare-kernel";
 
 /// The variables that make a kernel build agree with the stock kernel of this release.
-pub(super) fn kernel_variables(job: &Job<'_>, release: &str) -> Result<[String; 2]> {
-    let compiler = stock_setting(job, release, "CC_VERSION_TEXT")?;
+pub(super) fn kernel_variables(job: &Job<'_>, versions: &Versions) -> Result<[String; 2]> {
+    let compiler = stock_setting(job, versions, "CC_VERSION_TEXT")?;
     let compiler = compiler.split_whitespace().next().unwrap_or_default();
-    Ok([format!("CC={compiler}"), format!("KERNELRELEASE={release}")])
+    Ok([format!("CC={compiler}"), format!("KERNELRELEASE={}", versions.kernel)])
 }
 
-fn stock_setting(job: &Job<'_>, release: &str, name: &str) -> Result<String> {
-    let config = fs::read_to_string(
-        job.cache.root().join(format!("usr/src/linux-headers-{release}/.config")),
-    )?;
+fn stock_setting(job: &Job<'_>, versions: &Versions, name: &str) -> Result<String> {
+    let headers = job.in_root(&versions.fill(&Config::load()?.kernel.headers));
+    let config = fs::read_to_string(headers.join(".config"))?;
     Ok(setting(&config, name)
-        .with_context(|| format!("the kernel {release} has no CONFIG_{name}"))?
+        .with_context(|| format!("the kernel {} has no CONFIG_{name}", versions.kernel))?
         .into())
 }
 
@@ -34,14 +36,15 @@ pub(super) fn setting<'a>(config: &'a str, name: &str) -> Option<&'a str> {
 }
 
 /// Rebuilds the kernel's Rust crates, as the guest bundle does. Returns the compiler's version.
-pub(super) fn build_kernel_crates(job: &mut Job<'_>, release: &str) -> Result<String> {
+pub(super) fn build_kernel_crates(job: &mut Job<'_>, versions: &Versions) -> Result<String> {
+    let layout = Config::load()?.kernel;
     let script = assets::text(SCRIPT)?;
     assets::install(&job.new_folder(FOLDER)?.join("prepare"), script.as_bytes())?;
     job.run(job.builder(&[], FOLDER)?.run("sh").args([
         "prepare",
-        &format!("/usr/src/linux-headers-{release}"),
-        &format!("/usr/src/linux-source-{}.tar.xz", Config::load()?.kernel_series),
+        &versions.fill(&layout.headers),
+        &versions.fill(&layout.source),
         ".",
     ]))?;
-    stock_setting(job, release, "RUSTC_VERSION_TEXT")
+    stock_setting(job, versions, "RUSTC_VERSION_TEXT")
 }

@@ -24,7 +24,7 @@ use crate::{
     process::{Process, tail},
     progress::Progress,
     sandbox::Sandbox,
-    setup::{Setup, add_packages},
+    setup::Setup,
     signals,
 };
 
@@ -33,8 +33,8 @@ const WRITES: &str = "ib_write_bw -s 1048576 -n 2000";
 const DATAGRAM_BYTES: usize = 4196;
 
 pub(super) fn measure(report: &mut Report, cache: &Cache, machine: &DeviceAndAccel) -> Result<()> {
-    let root = Setup::new(cache, None).ensure()?.root;
-    add_packages(cache, &["iperf3".into()])?;
+    Setup::new(cache, None).add_packages(&["iperf3".into()])?;
+    let root = cache.root();
     let folder = tempfile::tempdir()?;
     let path = folder.path().join("hosts.toml");
     fs::write(&path, topology()?)?;

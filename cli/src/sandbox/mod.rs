@@ -1,9 +1,10 @@
 //! Running programs from the Debian root, with bubblewrap.
 //!
-//! An ordinary user does this as root of a user namespace that also maps their subordinate ids, so
-//! the root's files have the right owners. A sandbox dies with vhca, and its mounts with it.
-//!
-//! A sandbox's variables are its command's environment, since every user can read the arguments.
+//! A sandbox needs no capability and no subordinate ids. It dies with vhca, and its mounts with it.
+//! Its variables are its command's environment, since every user can read the arguments.
+
+mod namespaces;
+mod portable;
 
 use std::{
     env,
@@ -15,36 +16,22 @@ use std::{
 
 use anyhow::{Context, Result};
 
-use crate::host;
+pub(crate) use self::{
+    namespaces::{require_namespaces, why_no_namespaces},
+    portable::{CLUSTER_FOLDER, PortableSandbox},
+};
 
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin";
 /// The folders that each sandbox has of its own.
 const PRIVATE: [&str; 4] = ["dev", "proc", "run", "tmp"];
-
-/// A command for a program of the host, run with root's rights over the cache.
-pub(crate) fn as_root(program: &str) -> Command {
-    if host::is_root() {
-        return Command::new(program);
-    }
-    let mut command = Command::new("unshare");
-    command.args(["--map-auto", "--map-root-user", program]);
-    command
-}
-
-/// The same, in namespaces that take its processes and mounts away when vhca ends.
-pub(crate) fn as_confined_root(program: &str) -> Command {
-    let mut command = as_root("setpriv");
-    command.args([
-        "--pdeathsig",
-        "KILL",
-        "unshare",
-        "--pid",
-        "--kill-child",
-        "--mount-proc",
-        program,
-    ]);
-    command
-}
+const CERTIFICATES: &str = "/etc/ssl/certs/ca-certificates.crt";
+/// The host's files for finding and trusting other machines, each with its place in the root.
+const NETWORK_FILES: [(&str, &str); 4] = [
+    ("/etc/resolv.conf", "/etc/resolv.conf"),
+    ("/etc/hosts", "/etc/hosts"),
+    ("/etc/pki/tls/certs/ca-bundle.crt", CERTIFICATES),
+    (CERTIFICATES, CERTIFICATES),
+];
 
 /// Appends a sandbox's `command` to the arguments of `wrapper`, which gets its environment.
 pub(crate) fn wrap<'a>(wrapper: &'a mut Command, command: &Command) -> &'a mut Command {
@@ -63,33 +50,45 @@ pub(crate) struct Sandbox {
 
 impl Sandbox {
     /// A sandbox that can change `root`.
-    pub(crate) fn writable(root: &Path) -> Self {
-        let mut sandbox = Self::empty(root);
-        sandbox.command.arg("--bind").arg(root).arg("/");
-        sandbox.with_private_folders()
+    pub(crate) fn writable(root: &Path) -> Result<Self> {
+        Ok(Self::empty(root)?.bind(root, "/").with_private_folders())
     }
 
     /// A sandbox that cannot. Its top folder is in memory, so that it can take new mount points.
     pub(crate) fn read_only(root: &Path) -> Result<Self> {
-        let mut sandbox = Self::empty(root);
+        let mut sandbox = Self::empty(root)?;
         sandbox.mirror(Path::new("/"))?;
         Ok(sandbox.with_private_folders())
     }
 
-    fn empty(root: &Path) -> Self {
-        let mut command = as_root("bwrap");
+    /// A sandbox for a program of the host. It only sees to it that all its processes end with vhca.
+    pub(crate) fn of_host() -> Result<Self> {
+        let mut sandbox = Self::empty(Path::new("/"))?.bind(Path::new("/"), "/");
+        sandbox.command.args(["--dev", "/dev", "--proc", "/proc"]).envs(env::vars_os());
+        sandbox.network = true;
+        Ok(sandbox)
+    }
+
+    fn empty(root: &Path) -> Result<Self> {
+        require_namespaces()?;
+        let mut command = Command::new("bwrap");
         command.args(["--die-with-parent", "--unshare-pid", "--unshare-ipc"]);
         // The host's PATH is for finding bubblewrap, which then sets the sandbox's.
         command.env_clear().envs(env::var_os("PATH").map(|path| ("PATH", path)));
-        Self { command, root: root.into(), network: false, folder: "/".into(), opened: Vec::new() }
+        let folder = "/".into();
+        Ok(Self { command, root: root.into(), network: false, folder, opened: Vec::new() })
     }
 
     fn with_private_folders(mut self) -> Self {
-        self.command.args([
-            "--dev", "/dev", "--proc", "/proc", "--tmpfs", "/run", "--perms", "1777", "--tmpfs",
-            "/tmp",
-        ]);
-        self.env("PATH", PATH).env("HOME", "/tmp").env("LANG", "C.UTF-8")
+        self.command.args(["--dev", "/dev", "--proc", "/proc"]);
+        let sandbox = self.tmpfs("/run").tmpfs("/tmp");
+        sandbox.env("PATH", PATH).env("HOME", "/tmp").env("LANG", "C.UTF-8")
+    }
+
+    /// Gives it an empty folder in memory, which nobody else can see.
+    pub(crate) fn tmpfs(mut self, folder: &str) -> Self {
+        self.command.args(["--tmpfs", folder]);
+        self
     }
 
     /// Binds each entry of the root's `folder` in its place.
@@ -166,7 +165,8 @@ impl Sandbox {
     }
 
     pub(crate) fn env(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
-        if name == "PATH" {
+        // These two would act on bubblewrap itself.
+        if name == "PATH" || name == "LD_PRELOAD" {
             self.command.args(["--setenv", name]).arg(value);
         } else {
             self.command.env(name, value);
@@ -185,20 +185,21 @@ impl Sandbox {
     /// Gives it the host's network, with the host's way of finding and trusting other machines.
     pub(crate) fn with_network(mut self) -> Self {
         self.network = true;
-        let files = ["/etc/resolv.conf", "/etc/hosts", "/etc/ssl/certs/ca-certificates.crt"];
-        for file in files.into_iter().filter(|file| Path::new(file).exists()) {
+        for (file, target) in NETWORK_FILES.into_iter().filter(|file| Path::new(file.0).exists()) {
             // A link on the way would choose where bubblewrap makes the mount point.
-            let place = self.root.canonicalize().unwrap_or_default().join(&file[1..]);
+            let place = self.root.canonicalize().unwrap_or_default().join(&target[1..]);
             if place.canonicalize().is_ok_and(|real| real == place && real.is_file()) {
-                self = self.bind_read_only(Path::new(file), file);
+                self = self.bind_read_only(Path::new(file), target);
             }
         }
         self.inherit(&["http_proxy", "https_proxy", "no_proxy"])
     }
 
-    /// Leaves its programs no capability, and no way to type into the caller's terminal.
+    /// Leaves its programs no capability, no way to type into the caller's terminal, and not the
+    /// host's name, which a package or a build might write down.
     pub(crate) fn unprivileged(mut self) -> Self {
         self.command.args(["--cap-drop", "ALL", "--new-session"]);
+        self.command.args(["--unshare-uts", "--hostname", "vhca"]);
         self
     }
 
