@@ -34,7 +34,7 @@ pub(crate) use self::{
 };
 use crate::{
     device::Device,
-    host::accel::Accel,
+    host::accel::{Accel, KvmFailed},
     hosts,
     process::{Process, TimedOut, exit_code},
     progress::{Progress, say},
@@ -71,12 +71,28 @@ impl Cluster {
         }
         let mut cluster =
             Self { nodes: Vec::new(), device, folder, plan, has_command: !command.is_empty() };
-        for number in cluster.plan.device.topology.own_nodes() {
-            cluster.nodes.push(Node::start(&cluster.plan, &cluster.folder, number)?);
+        let outcome = cluster.start_nodes(&mut progress);
+        let may_fall_back = cluster.plan.options.machine.accel.is_none();
+        match outcome.as_ref().err().and_then(|error| error.downcast_ref::<KvmFailed>()) {
+            Some(failure) if may_fall_back => {
+                drop(progress);
+                say(format_args!("{failure}; using TCG, which is slower"));
+                cluster.plan.accel = Accel::Tcg;
+                cluster.start_nodes(&mut Progress::transient("booting with TCG"))?;
+            }
+            _ => outcome?,
         }
-        cluster.await_boot(&mut progress, false)?;
         cluster.device.server.update(|fabric, _| fabric.set_phase(Phase::Ready));
         Ok(cluster)
+    }
+
+    /// Starts this host's nodes, in place of any earlier ones, and waits until they are ready.
+    fn start_nodes(&mut self, progress: &mut Progress) -> Result<()> {
+        self.nodes.clear();
+        for number in self.plan.device.topology.own_nodes() {
+            self.nodes.push(Node::start(&self.plan, &self.folder, number)?);
+        }
+        self.await_boot(progress, false)
     }
 
     pub(crate) fn server(&self) -> Server {

@@ -7,7 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Result, bail};
+use anyhow::{Result, anyhow, bail};
 
 use super::{
     Plan,
@@ -17,7 +17,10 @@ use super::{
     folder::RunFolder,
     qemu,
 };
-use crate::process::{Process, exit_code, tail};
+use crate::{
+    host::accel::{Accel, KvmFailed},
+    process::{Process, exit_code, tail},
+};
 
 /// Enough for a kernel's report of a panic.
 const CONSOLE_LINES: usize = 60;
@@ -27,6 +30,7 @@ const QEMU_EXIT: Duration = Duration::from_secs(3);
 pub(super) struct Node {
     pub(super) number: u8,
     qemu: Process,
+    accel: Accel,
     file_servers: [Process; 2],
     /// When a file server was first seen to have ended.
     file_server_ended: Option<Instant>,
@@ -46,6 +50,7 @@ impl Node {
     pub(super) fn start(plan: &Plan, folder: &RunFolder, number: u8) -> Result<Self> {
         let path = |suffix| folder.path().join(format!("node{number}.{suffix}"));
         let log = File::options().create(true).append(true).open(path("log"))?;
+        log.set_len(0)?;
         let file_servers = file_servers::start(plan, folder, number, &log)?;
         let agent = Agent::new(folder.listen(&format!("node{number}.agent"))?)?;
         let qemu = Process::background(&mut qemu::command(plan, folder, number)?, &log)?;
@@ -53,6 +58,7 @@ impl Node {
             number,
             clock: GuestClock::new(qemu.id()),
             qemu,
+            accel: plan.accel,
             file_servers,
             file_server_ended: None,
             agent,
@@ -104,6 +110,11 @@ impl Node {
             }
         }
         let qemu = self.qemu.ended()?;
+        if self.accel == Accel::Kvm
+            && let Some(failure) = KvmFailed::find(&tail(&self.log, usize::MAX), qemu.is_some())
+        {
+            return Err(anyhow!(failure).context(format!("node{} cannot run", self.number)));
+        }
         let mut lost = None;
         let names = ["the server of its root", "the server of its shared folder"];
         for (server, name) in self.file_servers.iter_mut().zip(names) {

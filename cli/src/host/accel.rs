@@ -1,6 +1,9 @@
 //! The choice between KVM and TCG.
 
-use std::fs::{self, File};
+use std::{
+    fs::{self, File},
+    io::ErrorKind,
+};
 
 use anyhow::{Result, bail};
 use clap::ValueEnum;
@@ -32,17 +35,41 @@ impl Accel {
     }
 }
 
+/// `/dev/kvm` has opened, and still cannot run a guest. That happens below some hypervisors.
+#[derive(Debug, thiserror::Error)]
+#[error("KVM has failed: {0}")]
+pub(crate) struct KvmFailed(String);
+
+impl KvmFailed {
+    /// The failure that QEMU reports in its `log`, if any.
+    pub(crate) fn find(log: &str, has_ended: bool) -> Option<Self> {
+        // After these two QEMU stays, with its guest paused.
+        let pauses = ["KVM internal error", "KVM: entry failed"];
+        let is_fatal = |line: &&str| {
+            let is_about_kvm = line.to_lowercase().contains("kvm") || line.contains(" MSR");
+            pauses.iter().any(|sign| line.contains(sign))
+                || (has_ended && is_about_kvm && !line.contains("warning:"))
+        };
+        log.lines().find(is_fatal).map(|line| Self(line.into()))
+    }
+}
+
 pub(crate) fn why_not_kvm() -> Option<String> {
     // Without the CPU's support, a /dev/kvm can still open, and then hang a stock kernel.
     if !has_virtualization(&fs::read_to_string("/proc/cpuinfo").unwrap_or_default()) {
         return Some("the CPU has neither the vmx nor the svm flag".into());
     }
-    File::options()
-        .read(true)
-        .write(true)
-        .open("/dev/kvm")
-        .err()
-        .map(|error| format!("/dev/kvm does not open: {error}"))
+    let error = File::options().read(true).write(true).open("/dev/kvm").err()?;
+    let advice = match error.kind() {
+        ErrorKind::PermissionDenied => {
+            "; run `sudo usermod -aG kvm \"$USER\"`, and then `newgrp kvm`"
+        }
+        ErrorKind::NotFound => {
+            "; load the module kvm_intel or kvm_amd, or give the container that device"
+        }
+        _ => "",
+    };
+    Some(format!("/dev/kvm does not open: {error}{advice}"))
 }
 
 fn has_virtualization(cpuinfo: &str) -> bool {
@@ -53,7 +80,18 @@ fn has_virtualization(cpuinfo: &str) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use super::has_virtualization;
+    use super::*;
+
+    #[test]
+    fn kvm_is_blamed_only_for_what_stops_a_guest() {
+        let warning = "qemu: warning: host doesn't support requested feature: kvm-pv-eoi";
+        let msr = "qemu: error: failed to set MSR 0x48f to 0x7fffff00036dfb";
+        let paused = "KVM internal error. Suberror: 1\nemulation failure";
+        let find = |log: &str, has_ended| KvmFailed::find(log, has_ended).map(|failure| failure.0);
+        assert_eq!(find(&format!("{warning}\n{msr}"), true).unwrap(), msr);
+        assert_eq!(find(paused, false).unwrap(), "KVM internal error. Suberror: 1");
+        assert_eq!([find(warning, true), find("qemu: no such file", true)], [None, None]);
+    }
 
     #[test]
     fn only_a_whole_flag_counts() {
