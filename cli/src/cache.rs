@@ -17,12 +17,15 @@ use crate::{progress::Progress, signals};
 pub(crate) const STAGE: &str = "setup.new";
 /// Its name from when all in it is finished, until all has been moved into place.
 pub(crate) const COMMITTED: &str = "setup.swap";
+/// The folder of the kernels that have been saved after their boot.
+pub(crate) const CHECKPOINTS: &str = "checkpoints";
 /// What set-up makes in the cache, which is what `clean` deletes. The stamps come first, so that
 /// an interrupted `clean` leaves nothing that looks finished.
-pub(crate) const CONTENTS: [&str; 11] = [
+pub(crate) const CONTENTS: [&str; 12] = [
     "stamps",
     COMMITTED,
     STAGE,
+    CHECKPOINTS,
     "built",
     "work",
     "rdma-core",

@@ -46,7 +46,7 @@ pub struct Root {
 }
 
 impl Root {
-    /// `mounts` has the host's folder for `/`, and for any other folder of the guest. Whoever
+    /// `mounts` has the host's folder for `/`, and for any other path of the guest. Whoever
     /// owns a file on the host, it belongs to root unless `owners` has a line `UID:GID PATH` for it.
     pub fn new(
         mounts: impl IntoIterator<Item = (PathBuf, PathBuf)>,

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Loading the driver, and what rests on it. These need the VHCA_ variables of process 1.
+# Loading the driver, and what rests on it. These need the variables of /opt/vhca/settings.
 
 load_driver() {
     local needed

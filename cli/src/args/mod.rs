@@ -196,7 +196,7 @@ pub(crate) struct SetupOptions {
 
 #[derive(Subcommand)]
 pub(crate) enum FileServer {
-    Root { root: PathBuf, boot: PathBuf },
+    Root { root: PathBuf, boot: PathBuf, settings: PathBuf },
     Shared { node: u8, owner: u32, folder: PathBuf, private: Vec<PathBuf> },
 }
 

@@ -50,7 +50,12 @@ pub(super) fn start(plan: &Plan, folder: &RunFolder, node: u8, log: &File) -> Re
     };
 
     let installation = &plan.installation;
-    let root = vec!["root".into(), (&installation.root).into(), (&installation.boot).into()];
+    let root = vec![
+        "root".into(),
+        (&installation.root).into(),
+        (&installation.boot).into(),
+        guest_files::settings(node).into(),
+    ];
 
     let workdir = plan.workdir.clone().unwrap_or_else(|| folder.path().join("work"));
     fs::create_dir_all(&workdir)?;
@@ -78,7 +83,7 @@ pub(crate) fn serve(server: FileServer) -> Result<()> {
     rustix::thread::set_name(c"vhca-files")?;
     let listener = io::stdin().as_fd().try_clone_to_owned()?.into();
     match server {
-        FileServer::Root { root, boot } => {
+        FileServer::Root { root, boot, settings } => {
             let guest = Path::new("/opt/vhca");
             let owners = fs::read(root.join(OWNERS))
                 .context("cannot read the owners of the root's files")?;
@@ -86,6 +91,7 @@ pub(crate) fn serve(server: FileServer) -> Result<()> {
                 ("/".into(), root),
                 (guest.into(), guest_files::FOLDER.into()),
                 (guest.join(guest_files::BOOT), boot),
+                (guest.join("settings"), settings),
             ];
             let root = Root::new(mounts, &owners).context("cannot open the guests' root")?;
             Ok(vhca_file_server::serve(root, listener, PathBuf::new())?)

@@ -80,12 +80,30 @@ pub(super) fn write(plan: &Plan, folder: &RunFolder, command: &[OsString]) -> Re
         (0..plan.options.nodes).map(slots).collect::<String>().as_bytes(),
     )?;
     for node in 0..plan.options.nodes {
+        install(&folder.path().join(settings(node)), variables(plan, node).as_bytes())?;
         let (ethernet, ipoib) =
             (network::ethernet_commands(plan, node), network::ipoib_commands(node));
         install(&guest.join(format!("network/node{node}.ethernet")), ethernet.as_bytes())?;
         install(&guest.join(format!("network/node{node}.ipoib")), ipoib.as_bytes())?;
     }
     Ok(())
+}
+
+/// The file in the cluster's folder that `node` alone sees as /opt/vhca/settings.
+pub(super) fn settings(node: u8) -> String {
+    format!("node{node}.settings")
+}
+
+/// The variables of a node's init. The kernel's command line cannot carry them past a checkpoint.
+fn variables(plan: &Plan, node: u8) -> String {
+    let driver = match plan.options.guest.driver {
+        _ if plan.options.rxe_nodes.contains(&node) => "rxe",
+        Some(_) => "own",
+        None => "vhca",
+    };
+    let link = if plan.is_roce() { "roce" } else { "ib" };
+    let sm = plan.options.sm.name();
+    format!("export VHCA_DRIVER={driver} VHCA_LINK={link} VHCA_NODE={node} VHCA_SM={sm}\n")
 }
 
 /// Puts a driver and a provider into `folder`, under the names that they have in the guest.

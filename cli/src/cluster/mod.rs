@@ -2,6 +2,7 @@
 
 mod agent;
 mod boot;
+mod checkpoint;
 mod clock;
 mod command;
 pub(crate) mod debugger;
@@ -26,7 +27,7 @@ use anyhow::{Context, Result, bail, ensure};
 use vhca_fabric::{Lan, Phase};
 use vhca_server::Server;
 
-use self::{agent::Answer, folder::RunFolder, node::Node, ssh::Login};
+use self::{agent::Answer, checkpoint::Checkpoint, folder::RunFolder, node::Node, ssh::Login};
 pub(crate) use self::{
     file_servers::private_paths,
     plan::{Plan, working_directory},
@@ -89,10 +90,19 @@ impl Cluster {
     /// Starts this host's nodes, in place of any earlier ones, and waits until they are ready.
     fn start_nodes(&mut self, progress: &mut Progress) -> Result<()> {
         self.nodes.clear();
-        for number in self.plan.device.topology.own_nodes() {
-            self.nodes.push(Node::start(&self.plan, &self.folder, number)?);
+        let numbers = self.plan.device.topology.own_nodes();
+        let checkpoint =
+            if numbers.is_empty() { None } else { Checkpoint::find(&self.plan, &self.folder)? };
+        for number in numbers {
+            self.nodes.push(Node::start(&self.plan, &self.folder, number, checkpoint.as_ref())?);
         }
-        self.await_boot(progress, false)
+        let outcome = self.await_boot(progress, false);
+        if let Some(checkpoint) =
+            checkpoint.filter(|_| outcome.is_err() && signals::check().is_ok())
+        {
+            checkpoint.discard();
+        }
+        outcome
     }
 
     pub(crate) fn server(&self) -> Server {

@@ -12,6 +12,7 @@ use anyhow::{Result, anyhow, bail};
 use super::{
     Plan,
     agent::{Agent, Answer},
+    checkpoint::Checkpoint,
     clock::GuestClock,
     file_servers,
     folder::RunFolder,
@@ -47,13 +48,19 @@ pub(super) struct Node {
 }
 
 impl Node {
-    pub(super) fn start(plan: &Plan, folder: &RunFolder, number: u8) -> Result<Self> {
+    pub(super) fn start(
+        plan: &Plan,
+        folder: &RunFolder,
+        number: u8,
+        checkpoint: Option<&Checkpoint>,
+    ) -> Result<Self> {
         let path = |suffix| folder.path().join(format!("node{number}.{suffix}"));
         let log = File::options().create(true).append(true).open(path("log"))?;
         log.set_len(0)?;
         let file_servers = file_servers::start(plan, folder, number, &log)?;
         let agent = Agent::new(folder.listen(&format!("node{number}.agent"))?)?;
-        let qemu = Process::background(&mut qemu::command(plan, folder, number)?, &log)?;
+        let qemu =
+            Process::background(&mut qemu::of_node(plan, folder, number, checkpoint)?, &log)?;
         Ok(Self {
             number,
             clock: GuestClock::new(qemu.id()),

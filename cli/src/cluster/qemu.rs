@@ -1,73 +1,126 @@
-//! The command that runs a node's QEMU, from `qemu-config/node.args`.
+//! The commands that run QEMU, from `qemu-config/node.args`.
 
-use std::process::Command;
+use std::{path::Path, process::Command};
 
 use anyhow::Result;
 
-use super::{Plan, folder::RunFolder, network};
+use super::{Plan, checkpoint::Checkpoint, folder::RunFolder, network};
 use crate::{
+    args::SubnetManager,
     assets,
     host::accel::Accel,
     sandbox::{PortableSandbox, Sandbox},
+    setup::INITRAMFS,
 };
 
-pub(super) fn command(plan: &Plan, folder: &RunFolder, node: u8) -> Result<Command> {
+/// The QEMU of `node`, which boots the kernel unless it has a checkpoint to resume from.
+pub(super) fn of_node(
+    plan: &Plan,
+    folder: &RunFolder,
+    node: u8,
+    checkpoint: Option<&Checkpoint>,
+) -> Result<Command> {
     let options = &plan.options;
-    let mut sandbox = PortableSandbox::new(&plan.installation.root, folder.path())?
-        .confine(Sandbox::unprivileged)
-        .show(&plan.installation.boot.join("vmlinux"), "vmlinux")?;
+    let mut sandbox = sandbox(plan, folder)?;
     for (hca, socket) in options.server.iter().enumerate() {
         sandbox = sandbox.show(&socket.canonicalize()?, &format!("server{hca}"))?;
+    }
+    if let Some(checkpoint) = checkpoint {
+        sandbox = sandbox.show(checkpoint.path(), "checkpoint")?;
     }
     if options.host_network {
         sandbox = sandbox.confine(Sandbox::with_network);
     }
-    let (accel, cpu) = match plan.accel {
-        Accel::Kvm => {
-            sandbox = sandbox.confine(|sandbox| sandbox.device("/dev/kvm"));
-            ("kvm", "host")
+    if plan.accel == Accel::Kvm {
+        sandbox = sandbox.confine(|sandbox| sandbox.device("/dev/kvm"));
+    }
+    let sections = [
+        Some("[node]"),
+        checkpoint.map(|_| "[resume]"),
+        options.guest.iommu.then_some("[iommu]"),
+        options.guest.gdb.then_some("[gdb]"),
+    ];
+    let hosted = plan.device.topology.hosted().enumerate();
+    let hcas: Vec<_> = hosted.filter(|&(_, owner)| owner == node).map(|(hca, _)| hca).collect();
+    let mut own_lines = Vec::new();
+    for line in lines(plan, &sections.into_iter().flatten().collect::<Vec<_>>())? {
+        let line = line
+            .replace("{node}", &node.to_string())
+            .replace("{node_hex}", &format!("{node:02x}"))
+            .replace("{server}", if options.server.is_empty() { "hca" } else { "server" });
+        if line.contains("{hca}") {
+            own_lines.extend(hcas.iter().map(|hca| line.replace("{hca}", &hca.to_string())));
+        } else {
+            own_lines.push(line);
         }
+    }
+    let mut command = run(sandbox, &own_lines);
+    command.args(network::qemu_arguments(plan, node));
+    Ok(command)
+}
+
+/// The QEMU that boots the kernel for a checkpoint. It has `file` under the name `saved`.
+pub(super) fn of_checkpoint(plan: &Plan, folder: &RunFolder, file: &Path) -> Result<Command> {
+    let sandbox =
+        sandbox(plan, folder)?.show(&plan.installation.boot.join(INITRAMFS), INITRAMFS)?;
+    Ok(run(sandbox.share(file, "saved")?, &checkpoint_lines(plan)?))
+}
+
+/// That QEMU's options, each with its value.
+pub(super) fn checkpoint_lines(plan: &Plan) -> Result<Vec<String>> {
+    lines(plan, &["[save]"])
+}
+
+fn sandbox(plan: &Plan, folder: &RunFolder) -> Result<PortableSandbox> {
+    PortableSandbox::new(&plan.installation.root, folder.path())?
+        .confine(Sandbox::unprivileged)
+        .show(&plan.installation.boot.join("vmlinux"), "vmlinux")
+}
+
+fn run(sandbox: PortableSandbox, lines: &[String]) -> Command {
+    let root = sandbox.root();
+    let mut command = sandbox.run("qemu-system-x86_64");
+    command.env("QEMU_MODULE_DIR", format!("{root}/usr/lib/x86_64-linux-gnu/qemu"));
+    for line in lines {
+        command.args(line.replace("{root}", root).splitn(2, ' '));
+    }
+    command
+}
+
+/// The lines of `[all]` and of `sections`, with the values that all nodes share.
+fn lines(plan: &Plan, sections: &[&str]) -> Result<Vec<String>> {
+    let options = &plan.options;
+    let (accel, cpu) = match plan.accel {
+        Accel::Kvm => ("kvm", "host"),
         Accel::Tcg => ("tcg,thread=multi", "max,la57=off"),
     };
-    let driver = match options.guest.driver {
-        _ if options.rxe_nodes.contains(&node) => "rxe",
-        Some(_) => "own",
-        None => "vhca",
-    };
     let values = [
-        ("{root}", sandbox.root().into()),
-        ("{server}", if options.server.is_empty() { "hca" } else { "server" }.into()),
-        ("{node}", node.to_string()),
-        ("{node_hex}", format!("{node:02x}")),
         ("{accel}", accel.into()),
-        ("{sm}", options.sm.name().into()),
-        ("{link}", if plan.is_roce() { "roce" } else { "ib" }.into()),
-        ("{driver}", driver.into()),
         ("{cpu}", cpu.into()),
         ("{cpus}", options.cpus.to_string()),
         ("{max_cpus}", options.cpus.max(2).to_string()),
         ("{memory_mib}", options.memory_mib.to_string()),
+        ("{modules}", first_modules(plan)),
     ];
-    let modules = format!("{}/usr/lib/x86_64-linux-gnu/qemu", sandbox.root());
-    let mut command = sandbox.run("qemu-system-x86_64");
-    command.env("QEMU_MODULE_DIR", modules);
-    let parts = [("iommu: ", options.guest.iommu), ("gdb: ", options.guest.gdb), ("", true)];
+    let mut is_wanted = false;
+    let mut lines = Vec::new();
     for line in assets::text("qemu-config/node.args")?.lines() {
-        let mut wanted =
-            parts.iter().filter(|part| part.1).filter_map(|part| line.strip_prefix(part.0));
-        let Some(line) = wanted.find(|line| line.starts_with('-')) else { continue };
-        let line =
-            values.iter().fold(line.to_owned(), |line, (name, value)| line.replace(name, value));
-        if line.contains("{hca}") {
-            for (hca, _) in
-                plan.device.topology.hosted().enumerate().filter(|&(_, owner)| owner == node)
-            {
-                command.args(line.replace("{hca}", &hca.to_string()).splitn(2, ' '));
-            }
-        } else {
-            command.args(line.splitn(2, ' '));
+        if line.starts_with('[') {
+            is_wanted = line == "[all]" || sections.contains(&line);
+        } else if is_wanted && line.starts_with('-') {
+            let fill = |line: String, (name, value): &(_, String)| line.replace(name, value);
+            lines.push(values.iter().fold(line.into(), fill));
         }
     }
-    command.args(network::qemu_arguments(plan, node));
-    Ok(command)
+    Ok(lines)
+}
+
+/// The modules that a guest loads before the driver. They are among `boot_modules` of `debian.toml`.
+fn first_modules(plan: &Plan) -> String {
+    let more = match plan.options.sm {
+        SubnetManager::None if plan.is_roce() => ",rdma_ucm",
+        SubnetManager::None => "",
+        SubnetManager::Opensm | SubnetManager::Manual => ",ib_umad,rdma_ucm,ib_ipoib",
+    };
+    format!("overlay,virtio_net,ib_uverbs{more}")
 }

@@ -53,9 +53,24 @@ impl PortableSandbox {
 
     /// Lets the program read the host's `source`, or connect to it, under `name`.
     pub(crate) fn show(self, source: &Path, name: &str) -> Result<Self> {
+        self.place(source, name, Sandbox::bind_read_only)
+    }
+
+    /// The same, and lets it write there.
+    pub(crate) fn share(self, source: &Path, name: &str) -> Result<Self> {
+        self.place(source, name, Sandbox::bind)
+    }
+
+    fn place(
+        self,
+        source: &Path,
+        name: &str,
+        bind: fn(Sandbox, &Path, String) -> Sandbox,
+    ) -> Result<Self> {
         if self.sandbox.is_some() {
-            let target = format!("{CLUSTER_FOLDER}/{name}");
-            return Ok(self.confine(|sandbox| sandbox.bind_read_only(source, target)));
+            return Ok(
+                self.confine(|sandbox| bind(sandbox, source, format!("{CLUSTER_FOLDER}/{name}")))
+            );
         }
         match symlink(source, self.folder.join(name)) {
             Err(error) if error.kind() != ErrorKind::AlreadyExists => {

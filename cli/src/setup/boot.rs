@@ -9,12 +9,16 @@ use super::{
     debian::{Config, Versions},
     job::{CACHE, Job},
 };
+use crate::assets;
 
 /// The folder of the cache. It has `vmlinux`, and a tree of modules below `lib/modules`.
 pub(super) const FOLDER: &str = "boot";
-/// A guest would take a second to check the modules' signatures and to parse their BTF.
-const UNPACK_MODULES: &str =
-    r#"unxz ./*.xz; for module in *.ko; do objcopy -R .BTF -R .BTF.base "$module"; done"#;
+/// In that folder, the initramfs from which checkpoints are made, and the source of its init.
+pub(crate) const INITRAMFS: &str = "initramfs";
+pub(super) const INIT: &str = "qemu-config/checkpoint-init";
+const PACK: &str = r#"mkdir /tmp/bin /tmp/dev /tmp/proc /tmp/root /tmp/sys
+cp /usr/bin/busybox /tmp/bin; cp -r lib /tmp; mv init /tmp
+(cd /tmp && find . | busybox cpio -o -H newc -R 0:0) >"$0""#;
 
 pub(super) fn unpack(job: &mut Job<'_>, versions: &Versions) -> Result<String> {
     let (layout, release) = (Config::load()?.kernel, versions.kernel.as_str());
@@ -30,9 +34,7 @@ pub(super) fn unpack(job: &mut Job<'_>, versions: &Versions) -> Result<String> {
     let steps = job.output(job.sandbox()?.run("modprobe").args(query).args(layout.boot_modules))?;
     let paths = steps.lines().filter_map(|line| line.strip_prefix("insmod ")?.split(' ').next());
     job.run(job.builder(&[], &format!("{FOLDER}/{tree}"))?.run("cp").args(paths).arg("."))?;
-    job.run(
-        job.builder(&[], &format!("{FOLDER}/{tree}"))?.run("sh").args(["-ec", UNPACK_MODULES]),
-    )?;
+    job.run(job.builder(&[], &format!("{FOLDER}/{tree}"))?.run("sh").args(["-c", "unxz ./*.xz"]))?;
     for list in ["modules.order", "modules.builtin", "modules.builtin.modinfo"] {
         fs::copy(stock.join(list), own.join(list))?;
     }
@@ -41,6 +43,8 @@ pub(super) fn unpack(job: &mut Job<'_>, versions: &Versions) -> Result<String> {
         &format!("{CACHE}/{FOLDER}"),
         release,
     ]))?;
+    assets::install(&folder.join("init"), assets::bytes(INIT)?)?;
+    job.run(job.builder(&[], FOLDER)?.run("sh").args(["-ec", PACK, INITRAMFS]))?;
     // The guest's root must be able to read them, whatever the caller's umask is.
     job.run(job.builder(&[], FOLDER)?.run("chmod").args(["-R", "a+rX", "."]))?;
     Ok(release.into())

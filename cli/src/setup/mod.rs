@@ -25,6 +25,7 @@ use anyhow::{Context, Result, ensure};
 
 pub(crate) use self::{
     archive::Destination,
+    boot::INITRAMFS,
     components::Recipe,
     debian::{GUEST_USER, MIRROR_VARIABLE, OWNERS},
     job::CACHE,
@@ -40,7 +41,8 @@ use self::{
     stage::Stage,
 };
 use crate::{
-    cache::{Cache, Claim, Lock},
+    assets,
+    cache::{CHECKPOINTS, Cache, Claim, Lock},
     host::needs::{self, Task},
 };
 
@@ -54,6 +56,9 @@ pub(crate) struct Installation {
     pub(crate) driver: Built,
     pub(crate) provider: Built,
     pub(crate) interface: Interface,
+    /// The folder for checkpoints of that kernel, and a digest of all that they depend on.
+    pub(crate) checkpoints: PathBuf,
+    pub(crate) digest: String,
     /// The sources.list for the guests' own apt.
     pub(crate) sources: String,
     /// A set-up that is tried out before its commit has none, since nobody else can see it.
@@ -186,6 +191,11 @@ impl<'a> Setup<'a> {
             root: self.cache.root(),
             kernel: self.versions()?.kernel,
             boot: self.cache.path(boot::FOLDER),
+            checkpoints: self.cache.folder().join(CHECKPOINTS),
+            digest: assets::digest(
+                &[],
+                &format!("{:?} {}", self.key(Step::Boot), self.versions()?),
+            ),
             driver: self.read_product(Step::Driver)?,
             provider: self.read_product(Step::Provider)?,
             interface: Interface::stock(self.cache)?,

@@ -136,9 +136,11 @@ impl Setup<'_> {
         match step {
             Step::Root => Some(format!("{} with one owner", config.suite)),
             Step::Packages => self.record(Step::Root).map(|_| config.digest()),
-            Step::Boot => {
-                Some(format!("{} {}", digest(&[], &[])?, config.kernel.boot_modules.join(" ")))
-            }
+            Step::Boot => Some(format!(
+                "{} {}",
+                digest(&[boot::INIT], &[])?,
+                config.kernel.boot_modules.join(" ")
+            )),
             Step::RdmaCore => self.versions().ok()?.packages.remove("rdma-core"),
             Step::Tools => {
                 let tools = config.all_tools(&self.versions().ok()?).join(" ");

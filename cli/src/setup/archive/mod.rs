@@ -39,7 +39,7 @@ struct Label {
 
 impl Label {
     fn own(bytes: u64) -> Result<Self> {
-        let sources = [DRIVER.sources, PROVIDER.sources].concat();
+        let sources = [DRIVER.sources, PROVIDER.sources, &[boot::INIT]].concat();
         Ok(Self {
             version: env!("CARGO_PKG_VERSION").into(),
             build: assets::digest(&sources, &Config::load()?.digest()),
