@@ -15,7 +15,7 @@ use super::{
 };
 
 /// The driver's `uverbs_abi_ver`. It changes only if old providers would stop working.
-pub const USER_ABI_VERSION: u32 = 1;
+pub const USER_ABI_VERSION: u32 = 2;
 
 codes! {
     /// The pages that a user context can map, by their offset in pages.

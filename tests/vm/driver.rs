@@ -16,7 +16,7 @@ const START_TRAFFIC: &str =
 type Check = fn(&Cluster);
 
 pub fn trials() -> Vec<Trial> {
-    let checks: [(&str, Check); 9] = [
+    let checks: [(&str, Check); 10] = [
         ("devinfo_tells_the_truth", devinfo_tells_the_truth),
         ("limits_hold", |cluster| assert_eq!(cluster.sh("./check-verbs limits"), "")),
         ("the_locked_memory_limit_holds", |cluster| {

@@ -90,14 +90,15 @@ fn a_driver_in_rust_is_loaded() {
 }
 
 fn a_driver_of_another_abi_is_refused() {
-    for (file, cause) in [
-        ("pci", "the device has ABI 1, and this driver needs 2"),
-        ("user", "does not support the kernel ABI of 2"),
+    for (file, version, cause) in [
+        ("pci", 1, "the device has ABI 1, and this driver needs 2"),
+        ("user", 2, "does not support the kernel ABI of 3"),
     ] {
         let folder = copy_of(&["driver", "abi"]);
         let path = folder.path().join(format!("abi/src/{file}.rs"));
         let source = fs::read_to_string(&path).unwrap();
-        fs::write(path, source.replace("ABI_VERSION: u32 = 1", "ABI_VERSION: u32 = 2")).unwrap();
+        let [old, new] = [version, version + 1].map(|it| format!("ABI_VERSION: u32 = {it}"));
+        fs::write(path, source.replace(&old, &new)).unwrap();
         let mut run = vhca(folder.path(), "run --timeout 5m --driver driver -- sh -c");
         let printed = succeeded(run.arg("! ibv_devinfo 2>&1 && dmesg").output().unwrap());
         assert!(printed.contains(cause), "{printed}");
