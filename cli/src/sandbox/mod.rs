@@ -24,14 +24,9 @@ pub(crate) use self::{
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin";
 /// The folders that each sandbox has of its own.
 const PRIVATE: [&str; 4] = ["dev", "proc", "run", "tmp"];
-const CERTIFICATES: &str = "/etc/ssl/certs/ca-certificates.crt";
-/// The host's files for finding and trusting other machines, each with its place in the root.
-const NETWORK_FILES: [(&str, &str); 4] = [
-    ("/etc/resolv.conf", "/etc/resolv.conf"),
-    ("/etc/hosts", "/etc/hosts"),
-    ("/etc/pki/tls/certs/ca-bundle.crt", CERTIFICATES),
-    (CERTIFICATES, CERTIFICATES),
-];
+/// Where Debian and Red Hat systems keep the certificates that they trust.
+const CERTIFICATES: [&str; 2] =
+    ["/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt"];
 
 /// Appends a sandbox's `command` to the arguments of `wrapper`, which gets its environment.
 pub(crate) fn wrap<'a>(wrapper: &'a mut Command, command: &Command) -> &'a mut Command {
@@ -42,6 +37,7 @@ pub(crate) fn wrap<'a>(wrapper: &'a mut Command, command: &Command) -> &'a mut C
 pub(crate) struct Sandbox {
     command: Command,
     root: PathBuf,
+    is_writable: bool,
     network: bool,
     folder: PathBuf,
     /// The folders of the root that have been made able to take mount points.
@@ -51,7 +47,7 @@ pub(crate) struct Sandbox {
 impl Sandbox {
     /// A sandbox that can change `root`.
     pub(crate) fn writable(root: &Path) -> Result<Self> {
-        Ok(Self::empty(root)?.bind(root, "/").with_private_folders())
+        Ok(Self { is_writable: true, ..Self::empty(root)? }.bind(root, "/").with_private_folders())
     }
 
     /// A sandbox that cannot. Its top folder is in memory, so that it can take new mount points.
@@ -76,7 +72,14 @@ impl Sandbox {
         // The host's PATH is for finding bubblewrap, which then sets the sandbox's.
         command.env_clear().envs(env::var_os("PATH").map(|path| ("PATH", path)));
         let folder = "/".into();
-        Ok(Self { command, root: root.into(), network: false, folder, opened: Vec::new() })
+        Ok(Self {
+            command,
+            root: root.into(),
+            is_writable: false,
+            network: false,
+            folder,
+            opened: Vec::new(),
+        })
     }
 
     fn with_private_folders(mut self) -> Self {
@@ -185,11 +188,19 @@ impl Sandbox {
     /// Gives it the host's network, with the host's way of finding and trusting other machines.
     pub(crate) fn with_network(mut self) -> Self {
         self.network = true;
-        for (file, target) in NETWORK_FILES.into_iter().filter(|file| Path::new(file.0).exists()) {
+        let own = self.root.join(&CERTIFICATES[0][1..]);
+        let certificates =
+            CERTIFICATES.iter().map(Path::new).find(|file| file.exists()).unwrap_or(&own);
+        self = self.mount("--ro-bind-try", certificates, "/run/ca-certificates.crt");
+        let mut files =
+            ["/etc/resolv.conf", "/etc/hosts"].map(|file| (Path::new(file), file)).to_vec();
+        // An upgrade of ca-certificates could not replace a mount point.
+        files.extend((!self.is_writable).then_some((certificates, CERTIFICATES[0])));
+        for (file, target) in files.into_iter().filter(|file| file.0.exists()) {
             // A link on the way would choose where bubblewrap makes the mount point.
             let place = self.root.canonicalize().unwrap_or_default().join(&target[1..]);
             if place.canonicalize().is_ok_and(|real| real == place && real.is_file()) {
-                self = self.bind_read_only(Path::new(file), target);
+                self = self.bind_read_only(file, target);
             }
         }
         self.inherit(&["http_proxy", "https_proxy", "no_proxy"])

@@ -25,6 +25,7 @@ const HOST_SETTINGS: [&str; 4] = [
 const OWN_SETTINGS: &str = r#"APT::Sandbox::User "root";
 Acquire::Retries "3";
 Acquire::Languages "none";
+Acquire::https::CAInfo "/run/ca-certificates.crt";
 Dir::Etc::netrc "/run/.netrc";
 "#;
 /// The shell has `printf` built in, so it starts no process with these arguments.

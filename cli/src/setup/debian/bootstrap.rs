@@ -24,13 +24,12 @@ use crate::{
 /// dpkg installs those files below these folders that `dpkg_filters` lets through.
 const FILTERED: [&str; 4] =
     ["./usr/share/doc", "./usr/share/info", "./usr/share/locale", "./usr/share/man"];
-const FILES: [(&str, &str); 7] = [
+const FILES: [(&str, &str); 6] = [
     (root::OWNERS, ""),
     ("var/lib/dpkg/status", ""),
-    // These three are mount points for the host's files.
+    // These two are mount points for the host's files.
     ("etc/hosts", ""),
     ("etc/resolv.conf", ""),
-    ("etc/ssl/certs/ca-certificates.crt", ""),
     // The stage is synced before it is committed, so dpkg need not wait for the disk.
     ("etc/dpkg/dpkg.cfg.d/vhca", "force-unsafe-io\n"),
     ("usr/sbin/policy-rc.d", "#!/bin/sh\n# No package may start a service.\nexit 101\n"),
