@@ -21,6 +21,8 @@ use self::{
 use crate::host::accel::Accel;
 
 const CLUSTER_VARIABLE: &str = "VHCA_CLUSTER";
+/// How `vhca setup` hands a URL with a password to itself.
+pub(crate) const IMPORT_VARIABLE: &str = "VHCA_IMPORT";
 const USUAL_CLUSTER: &str = "default";
 
 /// A mistake in an option that the parser could not know of.
@@ -181,7 +183,7 @@ pub(crate) struct SetupOptions {
     #[arg(long, value_name = "NAME,...", value_delimiter = ',', value_parser = parse_package)]
     pub(crate) with: Vec<String>,
     /// Take the set-up from an archive of --export, which may be a URL
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, env = IMPORT_VARIABLE, hide_env = true, value_name = "FILE")]
     pub(crate) import: Option<OsString>,
     /// Write all that a run needs to one archive, for another machine
     #[arg(long, value_name = "FILE")]

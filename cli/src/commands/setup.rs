@@ -1,15 +1,16 @@
 //! `vhca setup` and `vhca clean`.
 
-use std::{env, os::unix::process::CommandExt, process::Command, time::Duration};
+use std::{env, ffi::OsStr, os::unix::process::CommandExt, time::Duration};
 
 use anyhow::{Context, Result};
 
 use super::measure::plain_cluster;
 use crate::{
-    args::{ClusterOptions, DeviceAndAccel, SetupOptions, SubnetManager},
+    args::{ClusterOptions, DeviceAndAccel, IMPORT_VARIABLE, SetupOptions, SubnetManager},
     cache::{self, CONTENTS, Cache, Claim},
     cluster::{Cluster, Plan},
     credentials,
+    process::own_program,
     progress::{Progress, say},
     setup::{Destination, Installation, MIRROR_VARIABLE, Setup},
     signals,
@@ -20,7 +21,9 @@ const TRIAL: &str = "vhca-pair node0 ibv_rc_pingpong -e -n 10";
 const TRIAL_PATIENCE: Duration = Duration::from_secs(300);
 
 pub(super) fn setup(cache: &Cache, options: SetupOptions) -> Result<()> {
-    options.mirror.as_deref().map_or(Ok(()), hide_password)?;
+    let url = options.import.as_deref().and_then(OsStr::to_str).filter(|it| it.contains("://"));
+    hide_password("--mirror", MIRROR_VARIABLE, options.mirror.as_deref())?;
+    hide_password("--import", IMPORT_VARIABLE, url)?;
     let destination = options.export.as_deref().map(Destination::open).transpose()?;
     let setup = Setup::new(cache, options.mirror);
     if let Some(archive) = &options.import {
@@ -54,18 +57,18 @@ fn try_out(installation: Installation) -> Result<()> {
     Ok(())
 }
 
-/// Every user can read this process's arguments. So if `--mirror` has a password, the process
-/// starts again at once, with the mirror in its environment.
-fn hide_password(mirror: &str) -> Result<()> {
+/// Every user can read this process's arguments. So if the `url` of the option `name` has a password,
+/// the process starts again at once, with the URL in the option's `variable`.
+fn hide_password(name: &str, variable: &str, url: Option<&str>) -> Result<()> {
     let mut arguments: Vec<_> = env::args_os().skip(1).collect();
-    let option = arguments.iter().position(|word| word.as_encoded_bytes().starts_with(b"--mirror"));
-    let Some(option) = option.filter(|_| credentials::strip(mirror) != mirror) else {
+    let option =
+        arguments.iter().position(|word| word.as_encoded_bytes().starts_with(name.as_bytes()));
+    let Some((option, url)) = option.zip(url.filter(|url| credentials::strip(url) != *url)) else {
         return Ok(());
     };
-    let words = if arguments[option] == "--mirror" { 2 } else { 1 };
+    let words = if arguments[option] == name { 2 } else { 1 };
     arguments.drain(option..arguments.len().min(option + words));
-    let mut again = Command::new(env::current_exe()?);
-    Err(again.args(arguments).env(MIRROR_VARIABLE, mirror).exec()).context("cannot start again")
+    Err(own_program().args(arguments).env(variable, url).exec()).context("cannot start again")
 }
 
 pub(super) fn clean(cache: &Cache) -> Result<()> {

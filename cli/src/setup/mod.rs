@@ -114,7 +114,11 @@ impl<'a> Setup<'a> {
 
     /// The archive that the next set-up will import, if it will not be built from a mirror.
     pub(crate) fn next_archive(&self) -> Option<OsString> {
-        archive::default_archive().filter(|_| !self.pending(Goal::Run).is_empty())
+        let pending = self.pending(Goal::Run);
+        // A set-up that has the tools builds a new driver itself, and so keeps the user's packages.
+        let can_build = pending.iter().all(|step| matches!(step, Step::Driver | Step::Provider));
+        let has_mirror = self.mirror().ok() != Some(Mirror::DEBIAN);
+        archive::default_archive(has_mirror).filter(|_| !can_build)
     }
 
     /// What the host must be able to do for the steps that `goal` still needs, if anything.
@@ -147,7 +151,7 @@ impl<'a> Setup<'a> {
             match self.next_archive() {
                 Some(archive) => self
                     .import_with(&archive, || self.cache.lock_all(|| self.next_archive().is_some()))
-                    .context("there is no set-up; with VHCA_ARCHIVE empty, vhca builds one from a mirror")?,
+                    .context("the set-up is missing or out of date; with VHCA_ARCHIVE empty, vhca builds one from a mirror")?,
                 None => self.catch_up(goal)?,
             }
         }

@@ -18,7 +18,7 @@ use super::Step;
 use crate::cache::{self, COMMITTED, Cache, Claim, STAGE};
 
 /// The folders whose entries are replaced one by one. Any other is replaced whole.
-const SHARED: [&str; 2] = ["stamps", "work"];
+const SHARED: [&str; 3] = ["built", "stamps", "work"];
 /// In the stage, where the old results go.
 const REPLACED: &str = "replaced";
 
@@ -107,6 +107,7 @@ fn seal(cache: &Cache) -> Result<()> {
     for folder in SHARED {
         place(cache, &format!("{REPLACED}/{folder}/any"))?;
     }
+    cache.file_in("built", "")?;
     cache.file_in("stamps", "")?;
     cache.work_folder()?;
     // Nothing may look finished after a power cut unless it is on the disk.

@@ -29,9 +29,10 @@ use crate::{
 
 /// Higher levels save a tenth of the size, and take minutes.
 const COMPRESSION_LEVEL: i32 = 9;
-/// The files at or below these paths are exported empty. Packages write logs, random identities and
-/// private keys there when they are installed.
-const EMPTIED: [&str; 7] = [
+/// The files at or below these paths are exported empty. CMake describes the host there, and packages
+/// write logs, random identities and private keys.
+const EMPTIED: [&str; 8] = [
+    "rdma-core/build/CMakeFiles",
     "root/etc/iscsi/initiatorname.iscsi",
     "root/etc/machine-id",
     "root/etc/munge",

@@ -1,11 +1,12 @@
 //! `vhca setup --import`.
 
 use std::{
+    collections::HashMap,
     env,
     ffi::{OsStr, OsString},
     fs::File,
     io::{self, ErrorKind, Read, Write},
-    path::{Component, Path},
+    path::{Component, Path, PathBuf},
     process::Stdio,
 };
 
@@ -37,9 +38,10 @@ const MAX_LABEL_BYTES: u64 = 4096;
 const URL_SCHEMES: [&str; 3] = ["http://", "https://", "file://"];
 
 /// The archive that a set-up is taken from in place of a mirror: the one that the user names in the
-/// environment, or else the one that a release was built with.
-pub(crate) fn default_archive() -> Option<OsString> {
-    let of_release = option_env!("VHCA_RELEASE_ARCHIVE").map(OsString::from);
+/// environment, or else the one that a release was built with, unless the user has named a mirror.
+pub(crate) fn default_archive(has_mirror: bool) -> Option<OsString> {
+    let of_release =
+        option_env!("VHCA_RELEASE_ARCHIVE").filter(|_| !has_mirror).map(OsString::from);
     env::var_os(ARCHIVE_VARIABLE).or(of_release).filter(|source| !source.is_empty())
 }
 
@@ -51,10 +53,12 @@ pub(crate) fn as_url(source: &OsStr) -> Option<&str> {
 impl Setup<'_> {
     /// Replaces the set-up with the one in `source`, a file or a URL.
     pub(crate) fn import(&self, source: &OsStr) -> Result<()> {
-        self.import_with(source, || self.cache.lock_all(|| true))
+        let mirror = self.mirror()?;
+        self.import_with(source, || self.cache.lock_all(|| true))?;
+        mirror.remember(self.cache)
     }
 
-    /// The same. Once the label has been checked, `lock` takes both claims or gives the import up.
+    /// The same. `lock` takes both claims, or gives the import up.
     pub(in crate::setup) fn import_with(
         &self,
         source: &OsStr,
@@ -62,7 +66,10 @@ impl Setup<'_> {
     ) -> Result<()> {
         let name = redact(&source.to_string_lossy());
         let outcome = match as_url(source) {
-            Some(url) => download(url, |stream| self.install_archive(stream, &name, lock)),
+            // A connection would not outlast the wait for running guests.
+            Some(url) => lock()?.map_or(Ok(()), |locks| {
+                download(url, |stream| self.install_archive(stream, &name, || Ok(Some(locks))))
+            }),
             None => File::open(source)
                 .map_err(Into::into)
                 .and_then(|mut file| self.install_archive(&mut file, &name, lock)),
@@ -149,13 +156,19 @@ fn unpack(
     mut room: u64,
     progress: &mut Progress,
 ) -> Result<()> {
+    // A path that leads through a link could name anything in the stage.
+    let mut is_folder = HashMap::from(["", "built", "stamps"].map(|it| (PathBuf::from(it), true)));
     for entry in entries {
         signals::check()?;
         let mut entry = entry.map_err(damaged)?;
         let path = entry.path().map_err(damaged)?.into_owned();
         progress.update(|| path.display().to_string());
+        let kind = entry.header().entry_type();
+        let is_new_in_folder = path.parent().and_then(|parent| is_folder.get(parent))
+            == Some(&true)
+            && is_folder.insert(path.clone(), kind.is_dir()).is_none();
         ensure!(
-            is_allowed(&path, entry.header().entry_type()),
+            is_new_in_folder && is_allowed(&path, kind),
             "it is damaged: {path:?} is no part of a set-up"
         );
         room = room
@@ -217,6 +230,28 @@ fn download(url: &str, read: impl FnOnce(&mut dyn Read) -> Result<()>) -> Result
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn no_entry_is_unpacked_through_a_link() {
+        let mut archive = tar::Builder::new(Vec::new());
+        let mut header = tar::Header::new_gnu();
+        header.set_size(0);
+        header.set_mode(0o755);
+        for (path, kind) in [
+            ("root", EntryType::Directory),
+            ("root/up", EntryType::Symlink),
+            ("root/up/work", EntryType::Symlink),
+        ] {
+            header.set_entry_type(kind);
+            archive.append_link(&mut header, path, "..").unwrap();
+        }
+        let (bytes, stage) = (archive.into_inner().unwrap(), tempfile::tempdir().unwrap());
+        let mut archive = Archive::new(&bytes[..]);
+        let outcome =
+            unpack(archive.entries().unwrap(), stage.path(), 0, &mut Progress::unannounced(""));
+        assert!(outcome.unwrap_err().to_string().contains("root/up/work"));
+        assert!(!stage.path().join("work").is_symlink());
+    }
 
     #[test]
     fn an_archive_can_replace_only_what_a_set_up_makes() {

@@ -31,7 +31,7 @@ impl Mirror {
         Ok(Self(Some(url).filter(|url| !url.is_empty())))
     }
 
-    pub(super) fn remember(&self, cache: &Cache) -> Result<()> {
+    pub(crate) fn remember(&self, cache: &Cache) -> Result<()> {
         let path = cache.folder().join(REMEMBERED);
         assets::install(&path, self.0.as_deref().unwrap_or_default().as_bytes())
     }
