@@ -15,7 +15,10 @@ use std::{
 use anyhow::{Context, Result};
 
 use super::Step;
-use crate::cache::{self, COMMITTED, Cache, Claim, STAGE};
+use crate::{
+    cache::{self, COMMITTED, Cache, Claim, STAGE},
+    progress::say,
+};
 
 /// The folders whose entries are replaced one by one. Any other is replaced whole.
 const SHARED: [&str; 3] = ["built", "stamps", "work"];
@@ -118,13 +121,25 @@ fn seal(cache: &Cache) -> Result<()> {
 /// Completes a commit, if one has begun, and leaves no stage.
 pub(super) fn settle(cache: &Cache) -> Result<()> {
     let [stage, committed] = [STAGE, COMMITTED].map(|name| cache.folder().join(name));
-    cache::remove(&stage)?;
+    discard(&stage)?;
     if committed.exists() {
         swap(&committed, cache.folder(), Path::new(""))
             .and_then(|()| fs::rename(&committed, &stage))
             .with_context(|| format!("cannot move the set-up out of {}", committed.display()))?;
-        cache::remove(&stage)?;
+        discard(&stage)?;
     }
+    Ok(())
+}
+
+/// Deletes the stage. What this user cannot delete, such as the files of subordinate ids in an earlier
+/// vhca's root, is moved aside, so that it does not fail every later command.
+fn discard(stage: &Path) -> Result<()> {
+    let Err(problem) = cache::remove(stage) else { return Ok(()) };
+    let aside = stage.with_extension(format!("old-{:08x}", fastrand::u32(..)));
+    if fs::rename(stage, &aside).is_err() {
+        return Err(problem);
+    }
+    say(format_args!("{problem:#}; root can delete it, as {}", aside.display()));
     Ok(())
 }
 

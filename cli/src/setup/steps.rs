@@ -206,7 +206,10 @@ impl Setup<'_> {
         for (number, step) in (1..).zip(Step::ALL) {
             if self.pending(goal).contains(&step) {
                 self.run(stage, step, &format!("[{number}/{}] {}", Step::ALL.len(), step.title()))?;
-                keeps_first_results &= !step.has_result(self.cache);
+                // Versions that stand in for the pinned ones are kept only once the driver builds.
+                let pins = Config::load()?.pins;
+                let is_untested = self.versions().is_ok_and(|versions| versions.differ_from(&pins));
+                keeps_first_results &= !step.has_result(self.cache) && !is_untested;
                 if keeps_first_results {
                     stage.commit()?;
                 }

@@ -22,7 +22,6 @@ impl Setup<'_> {
             return Ok(());
         };
         let _locks = self.cache.lock_all(|| true)?;
-        let old = self.versions()?;
         let stage = Stage::begin(self.cache)?;
         let staged = Setup { wanted: Some(newest), ..self.on(&stage) };
         let attempt = || {
@@ -30,9 +29,7 @@ impl Setup<'_> {
             staged.run_pending(&stage, Goal::Run, false)?;
             try_out(staged.installation(None)?)
         };
-        attempt().with_context(|| {
-            format!("the update is undone, and the set-up keeps the kernel {}", old.kernel)
-        })?;
+        attempt().context("the update is undone, and the set-up is as it was")?;
         stage.commit()?;
         say(format_args!(
             "updated to these versions:\n{}",
@@ -44,13 +41,18 @@ impl Setup<'_> {
     /// The newest versions, unless no package of the root would change. Guests may be running.
     fn find_update(&self) -> Result<Option<Versions>> {
         needs::supply(Task::Install)?;
-        let _in_use = self.reach(Goal::Run)?;
+        let _in_use = self.reach(Goal::Apt)?;
         let _alone = self.cache.lock(Claim::SetUp)?;
         let mut job = Job::start(self.cache, "update", "looking for newer packages")?;
         let apt = Apt::open(&mut job, &self.mirror()?)?;
         let newest = Versions::newest(&job, &apt, None)?;
         let upgrade = job.output(apt.query("apt-get")?.args(["upgrade", "--simulate"]))?;
         let has_fixes = upgrade.lines().any(|line| line.starts_with("Inst "));
-        Ok((has_fixes || newest.differ_from(&self.versions()?)).then_some(newest))
+        // A set-up that cannot be finished with its own versions needs the update most.
+        let old = self.versions().ok().filter(|_| self.pending(Goal::Run).is_empty());
+        let is_newer = old.is_none_or(|old| {
+            !newest.has_older_kernel_than(&old) && (has_fixes || newest.differ_from(&old))
+        });
+        Ok(is_newer.then_some(newest))
     }
 }

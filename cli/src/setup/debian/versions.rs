@@ -70,6 +70,10 @@ impl Versions {
         }
     }
 
+    pub(crate) fn has_older_kernel_than(&self, other: &Self) -> bool {
+        numbers(&self.linux) < numbers(&other.linux)
+    }
+
     /// Whether they differ from `other` in more than the snapshot.
     pub(crate) fn differ_from(&self, other: &Self) -> bool {
         (&self.kernel, &self.linux, &self.packages)
