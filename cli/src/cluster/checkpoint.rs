@@ -37,7 +37,11 @@ impl Checkpoint {
     pub(super) fn find(plan: &Plan, folder: &RunFolder) -> Result<Option<Self>> {
         // KVM boots fast enough, and Linux finds an IOMMU only while it boots.
         let guest = &plan.options.guest;
-        if plan.accel != Accel::Tcg || guest.kernel.is_some() || guest.iommu {
+        if plan.device.topology.own_nodes().is_empty()
+            || plan.accel != Accel::Tcg
+            || guest.kernel.is_some()
+            || guest.iommu
+        {
             return Ok(None);
         }
         let installation = &plan.installation;
@@ -62,7 +66,7 @@ impl Checkpoint {
         &self.0
     }
 
-    /// Deletes it after a boot has failed, so that a damaged file cannot fail the next one too.
+    /// Deletes a damaged one, so that the next cluster makes it anew.
     pub(super) fn discard(self) {
         fs::remove_file(self.0).ok();
     }

@@ -87,22 +87,27 @@ impl Cluster {
         Ok(cluster)
     }
 
-    /// Starts this host's nodes, in place of any earlier ones, and waits until they are ready.
+    /// Starts this host's nodes, from a checkpoint if they can use one, and waits until they are ready.
     fn start_nodes(&mut self, progress: &mut Progress) -> Result<()> {
+        let checkpoint = Checkpoint::find(&self.plan, &self.folder)?;
+        let outcome = self.start_nodes_from(checkpoint.as_ref(), progress);
+        let is_damaged = outcome.is_err() && self.nodes.iter().any(Node::has_failed_to_resume);
+        let Some(checkpoint) = checkpoint.filter(|_| is_damaged) else { return outcome };
+        checkpoint.discard();
+        self.start_nodes_from(None, progress)
+    }
+
+    /// The nodes take the place of any earlier ones.
+    fn start_nodes_from(
+        &mut self,
+        checkpoint: Option<&Checkpoint>,
+        progress: &mut Progress,
+    ) -> Result<()> {
         self.nodes.clear();
-        let numbers = self.plan.device.topology.own_nodes();
-        let checkpoint =
-            if numbers.is_empty() { None } else { Checkpoint::find(&self.plan, &self.folder)? };
-        for number in numbers {
-            self.nodes.push(Node::start(&self.plan, &self.folder, number, checkpoint.as_ref())?);
+        for number in self.plan.device.topology.own_nodes() {
+            self.nodes.push(Node::start(&self.plan, &self.folder, number, checkpoint)?);
         }
-        let outcome = self.await_boot(progress, false);
-        if let Some(checkpoint) =
-            checkpoint.filter(|_| outcome.is_err() && signals::check().is_ok())
-        {
-            checkpoint.discard();
-        }
-        outcome
+        self.await_boot(progress, false)
     }
 
     pub(crate) fn server(&self) -> Server {

@@ -86,6 +86,11 @@ impl Node {
         self.clock.now()
     }
 
+    /// Whether QEMU has refused the checkpoint, which to it is an incoming migration.
+    pub(super) fn has_failed_to_resume(&self) -> bool {
+        tail(&self.log, usize::MAX).contains("migration")
+    }
+
     pub(super) fn console_bytes(&self) -> u64 {
         self.console.metadata().map_or(0, |console| console.len())
     }

@@ -18,8 +18,9 @@ use crate::{
     signals,
 };
 
-/// The most that a guest gets which stands in for the sandbox of `vhca build`.
+/// The bounds of the guest that stands in for the sandbox of `vhca build`.
 const MAX_BUILD_CPUS: usize = 16;
+const MIN_BUILD_MIB: u64 = 256;
 const MAX_BUILD_MIB: u64 = 8192;
 
 pub(super) fn run(
@@ -52,7 +53,9 @@ pub(super) fn build(cache: &Cache, host_network: bool, command: &[OsString]) -> 
     if why_no_namespaces().is_some() {
         say("this machine has no sandbox (see `vhca doctor`), so the command runs in a guest");
         let cpus = resources::cores().min(MAX_BUILD_CPUS) as u8;
-        let memory_mib = (resources::available_memory()?.0 >> 21).min(MAX_BUILD_MIB);
+        // About half of what is free, rounded so that the next build finds the same checkpoint.
+        let half_mib = (resources::available_memory()?.0 >> 21).clamp(MIN_BUILD_MIB, MAX_BUILD_MIB);
+        let memory_mib = 1 << half_mib.ilog2();
         let guest = plain_cluster((1, cpus, memory_mib), DeviceAndAccel::usual()?);
         return run(cache, (ClusterOptions { host_network, ..guest }, None), false, command);
     }
