@@ -4,32 +4,38 @@ on: [push, pull_request]
 jobs:
   test:
     runs-on: ubuntu-24.04
-    timeout-minutes: 45
+    timeout-minutes: 20
     env:
-      # Set these among the repository's variables: where vhca's source is, and which commit to use.
-      VHCA_URL: ${{ vars.VHCA_URL }}
-      VHCA_COMMIT: ${{ vars.VHCA_COMMIT }}
+      # Set this among the repository's variables: the URL of the folder with one release's files.
+      VHCA_RELEASE: ${{ vars.VHCA_RELEASE }}
     steps:
       - uses: actions/checkout@v4
 
-      # The set-up has files of many owners, which survive only in an archive that root makes.
       - id: cache
-        uses: actions/cache@v4
+        uses: actions/cache/restore@v4
         with:
-          path: ~/vhca.tar.zst
-          key: vhca-ubuntu-24.04-${{ vars.VHCA_COMMIT }}
+          path: ~/vhca
+          key: vhca-${{ vars.VHCA_RELEASE }}
 
-      - name: Install and set up vhca
+      - name: Fetch vhca
         if: steps.cache.outputs.cache-hit != 'true'
         run: |
-          cargo install --locked --git "$VHCA_URL" --rev "$VHCA_COMMIT" vhca
-          sudo install ~/.cargo/bin/vhca /usr/local/bin
-          sudo --set-home vhca setup
-          sudo tar --zstd --numeric-owner -cf ~/vhca.tar.zst -C / usr/local/bin/vhca root/.cache/vhca
+          curl --fail --location --create-dirs --output-dir ~/vhca --remote-name-all \
+            "$VHCA_RELEASE/{vhca,vhca-setup.tar.zst}"
+          chmod +x ~/vhca/vhca
 
-      - name: Unpack vhca
-        if: steps.cache.outputs.cache-hit == 'true'
-        run: sudo tar --numeric-owner -xf ~/vhca.tar.zst -C /
+      # The cache is saved before the tests, so a job that fails keeps it too.
+      - if: steps.cache.outputs.cache-hit != 'true'
+        uses: actions/cache/save@v4
+        with:
+          path: ~/vhca
+          key: ${{ steps.cache.outputs.cache-primary-key }}
+
+      - name: Set up vhca
+        run: |
+          echo ~/vhca >>"$GITHUB_PATH"
+          ~/vhca/vhca setup --import ~/vhca/vhca-setup.tar.zst
+          [ ! -e /dev/kvm ] || sudo chown "$USER" /dev/kvm
 
       - name: Test
-        run: sudo --set-home VHCA_ACCEL=tcg make test
+        run: make test
