@@ -122,8 +122,6 @@ fn a_kept_cluster_goes_up_and_down() {
 }
 
 fn bad_input_is_named() {
-    // Adding a package waits until no guest runs.
-    crate::cluster::shut_down();
     let folder = folder();
     for (words, status, cause) in [
         ("run --nodes 0 -- true", 2, "--nodes"),
@@ -136,8 +134,11 @@ fn bad_input_is_named() {
         ("run --topology ring -- true", 125, "cannot read the topology ring"),
         ("run --topology /etc/passwd -- true", 125, "/etc/passwd: line 1: "),
         ("serve --topology pair --socket one", 2, "2 HCAs"),
+        ("setup --mirror my.mirror/debian", 125, "`my.mirror/debian` is no http or https URL"),
+        ("setup --import /etc/passwd", 125, "cannot import /etc/passwd: it is no archive"),
+        ("setup --export /dev/null", 125, "cannot write /dev/null: it is not a regular file"),
         ("setup --with gcc-", 2, "name of a Debian package"),
-        ("setup --with no-such-package", 125, "Unable to locate package no-such-package"),
+        ("setup --with no-such-package", 125, "--with no-such-package: Debian has no such"),
         ("run --no-such-option -- true", 2, "--no-such-option"),
         ("run --memory 900T -- true", 125, "too little memory"),
         ("run --stats no/such/folder -- true", 125, "no/such/folder"),
@@ -180,13 +181,14 @@ fn bad_input_is_named() {
         125,
         &["`kernel` that is not vhca's"],
     );
-    let without_tools =
-        |words| vhca(folder.path(), words).env("PATH", "/nowhere").output().unwrap();
-    assert_failed(
-        without_tools("run -- true"),
-        125,
-        &["lacks the package bubblewrap", "apt-get install"],
-    );
+    let without_tools = |words| {
+        vhca(folder.path(), words)
+            .env("PATH", "/nowhere")
+            .env("VHCA_CACHE", "new")
+            .output()
+            .unwrap()
+    };
+    assert_failed(without_tools("run -- true"), 125, &["lacks bwrap", "install -y"]);
     let doctor = without_tools("doctor");
     assert!(doctor.status.code() == Some(1) && text(&doctor.stdout).contains("bubblewrap"));
     assert!(succeeded(vhca(folder.path(), "doctor").output().unwrap()).contains("accelerator"));

@@ -42,9 +42,10 @@ fn an_installed_command_sets_up_despite_interruptions() {
     };
 
     for (step, sign) in [
-        ("root", "extracting"),
-        ("packages", "Unpacking libllvm"),
-        ("packages", "Setting up"),
+        ("root", "Retrieving libc6"),
+        ("root", "Setting up"),
+        ("packages", "Unpacking gcc"),
+        ("tools", "Setting up"),
         ("kernel", "unpacking"),
     ] {
         let mut setup = installed("setup").spawn().unwrap();
@@ -65,7 +66,7 @@ fn an_installed_command_sets_up_despite_interruptions() {
         .map(|child| child.wait_with_output().unwrap());
     let said = text(&first.stderr) + &text(&second.stderr);
     assert!(succeeded(first).contains("ib_read_bw") && second.status.success(), "{said}");
-    assert!(said.contains("waiting for another") && !said.contains("[1/7]"), "{said}");
+    assert!(said.contains("waiting for another") && !said.contains("[1/8]"), "{said}");
     assert_eq!(said.matches("building the driver ...").count(), 1, "{said}");
 
     succeeded(installed("clean").output().unwrap());

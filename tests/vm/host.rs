@@ -3,6 +3,7 @@
 use std::{
     fs,
     io::Read,
+    os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
     process::{Child, Command, Output, Stdio},
     sync::LazyLock,
@@ -18,7 +19,7 @@ pub const TOP: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 static VHCA: LazyLock<PathBuf> = LazyLock::new(|| {
     let named = std::env::var_os("VHCA").map(PathBuf::from);
     let mut command = named.as_ref().map_or_else(|| script("vhca"), Command::new);
-    assert!(command.arg("setup").status().unwrap().success());
+    assert!(command.args(["setup", "--with", "driver"]).status().unwrap().success());
     let target = std::env::var_os("CARGO_TARGET_DIR").unwrap_or("target".into());
     named.unwrap_or(Path::new(TOP).join(target).join("release/vhca"))
 });
@@ -40,6 +41,8 @@ pub fn script(name: &str) -> Command {
 pub fn vhca(folder: &Path, words: &str) -> Command {
     let mut command = Command::new(&*VHCA);
     command.args(words.split_whitespace()).current_dir(folder).env("VHCA_STRICT", "1");
+    // A test may have left a release's command there, which would fetch its set-up.
+    command.env("VHCA_ARCHIVE", "");
     command.env("VHCA_KEY_FILE", concat!(env!("CARGO_TARGET_TMPDIR"), "/key"));
     command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
     command
@@ -65,6 +68,30 @@ pub fn cache() -> PathBuf {
 /// Adds packages to the root. If any is new, no guest may be running.
 pub fn install(groups: &str) {
     succeeded(vhca(Path::new("/"), &format!("setup --with {groups}")).output().unwrap());
+}
+
+/// Installs a package on this machine, unless it has `program`. That takes root, and apt.
+pub fn require(program: &str, package: &str) {
+    let script = r#"command -v "$0" || { apt-get update; apt-get install -y "$1"; }"#;
+    succeeded(Command::new("sh").args(["-c", script, program, package]).output().unwrap());
+}
+
+/// Makes `root.tar` with the host's mmdebstrap, which takes the host's settings for apt along.
+pub fn bootstrap(folder: &Path, suite: &str, arguments: &[&str]) {
+    require("mmdebstrap", "mmdebstrap");
+    let mut command = Command::new("mmdebstrap");
+    command.args(["--variant=apt", "--keyring=/usr/share/keyrings/debian-archive-keyring.gpg"]);
+    let dump =
+        ["dump", "Acquire::Check-Valid-Until", "Acquire::Check-Date", "Acquire::http::Proxy"];
+    let settings = succeeded(Command::new("apt-config").args(dump).output().unwrap());
+    command.args(settings.lines().map(|setting| format!("--aptopt={setting}")));
+    command.args(["--dpkgopt=force-unsafe-io", suite, "root.tar"]).args(arguments);
+    succeeded(command.current_dir(folder).output().unwrap());
+}
+
+pub fn install_script(path: &Path, script: &str) {
+    fs::write(path, format!("#!/bin/sh\n{script}\n")).unwrap();
+    fs::set_permissions(path, fs::Permissions::from_mode(0o755)).unwrap();
 }
 
 /// A child that ends with its test.
@@ -147,10 +174,11 @@ pub fn descendants(parent: u32) -> Vec<u32> {
     children.iter().flat_map(|&child| descendants(child)).chain(children.clone()).collect()
 }
 
-/// Tells whether a process's name begins with `name`.
+/// Tells whether a process's name begins with `name`. The QEMU that saves a checkpoint does not count.
 pub fn named(name: &str) -> impl Fn(&u32) -> bool {
     move |process| {
-        fs::read_to_string(format!("/proc/{process}/comm")).is_ok_and(|own| own.starts_with(name))
+        let read = |file| text(&fs::read(format!("/proc/{process}/{file}")).unwrap_or_default());
+        read("comm").starts_with(name) && !read("cmdline").contains("checkpoint.console")
     }
 }
 

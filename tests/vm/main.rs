@@ -2,9 +2,12 @@
 //!
 //! `scripts/test` runs these. The ignored ones are slow, and each belongs to a shard.
 
+mod archive;
 mod bench;
+mod checkpoint;
 mod cluster;
 mod command_line;
+mod distributions;
 mod disturbances;
 mod docs;
 mod driver;
@@ -15,7 +18,9 @@ mod files;
 mod from_nothing;
 mod host;
 mod hosts;
+mod kvm;
 mod library;
+mod mirror;
 mod model;
 mod netdev;
 mod observing;
@@ -111,8 +116,13 @@ fn main() -> ExitCode {
         ("host", outputs::trials()),
         ("host", files::trials()),
         ("host", ending::trials()),
+        ("host", checkpoint::trials()),
         ("setup", set_up::trials()),
-        ("machines", shipping::trials()),
+        ("archive", archive::trials()),
+        ("mirror", mirror::trials()),
+        ("kvm", kvm::trials()),
+        ("release", shipping::trials()),
+        ("release", distributions::trials()),
         ("machines", own_vm::trials()),
         ("manual", docs::trials()),
         ("setup", from_nothing::trials()),

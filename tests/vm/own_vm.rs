@@ -15,7 +15,11 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::{
-    host::{Stopping, TOP, assert_failed, eventually, install, signal, succeeded, text, vhca},
+    command_line::first_line,
+    host::{
+        Stopping, TOP, assert_failed, bootstrap, eventually, install, signal, succeeded, text,
+        vhca, within,
+    },
     slow, trials,
 };
 
@@ -27,7 +31,7 @@ pub fn trials() -> Vec<Trial> {
     let rare = trials!("own_vm":
         a_debian_vm_keeps_its_hca_through_reboots_and_takes_another,
         the_bundle_builds_the_driver,
-        the_libvirt_example_fits_the_schema,
+        the_libvirt_example_boots,
         a_container_with_another_rdma_core_runs_perftest,
     );
     usual.into_iter().chain(slow(rare)).collect()
@@ -36,22 +40,14 @@ pub fn trials() -> Vec<Trial> {
 /// A folder with the bundle in `bundle`, and the release of its kernel.
 fn with_bundle() -> (TempDir, String) {
     let folder = TempDir::with_prefix_in("own vm ", env!("CARGO_TARGET_TMPDIR")).unwrap();
-    succeeded(vhca(folder.path(), "bundle bundle").output().unwrap());
-    let mut modules = fs::read_dir(folder.path().join("bundle/modules")).unwrap();
-    let release = modules.next().unwrap().unwrap().file_name().into_string().unwrap();
+    let release = write_bundle(folder.path());
     (folder, release)
 }
 
-/// Makes `root.tar` with the host's mmdebstrap, which takes the host's settings for apt along.
-fn bootstrap(folder: &Path, suite: &str, arguments: &[&str]) {
-    let mut command = Command::new("mmdebstrap");
-    command.args(["--variant=apt", "--keyring=/usr/share/keyrings/debian-archive-keyring.gpg"]);
-    let dump =
-        ["dump", "Acquire::Check-Valid-Until", "Acquire::Check-Date", "Acquire::http::Proxy"];
-    let settings = succeeded(Command::new("apt-config").args(dump).output().unwrap());
-    command.args(settings.lines().map(|setting| format!("--aptopt={setting}")));
-    command.args(["--dpkgopt=force-unsafe-io", suite, "root.tar"]).args(arguments);
-    succeeded(command.current_dir(folder).output().unwrap());
+fn write_bundle(folder: &Path) -> String {
+    succeeded(vhca(folder, "bundle bundle").output().unwrap());
+    let mut modules = fs::read_dir(folder.join("bundle/modules")).unwrap();
+    modules.next().unwrap().unwrap().file_name().into_string().unwrap()
 }
 
 fn the_bundle_says_what_a_kernel_lacks() {
@@ -97,10 +93,38 @@ fn the_bundle_builds_the_driver() {
     );
 }
 
-fn the_libvirt_example_fits_the_schema() {
-    install("libvirt-clients,libxml2-utils");
-    let examples = Path::new(TOP).join("qemu-config/examples");
-    succeeded(vhca(&examples, "build -- virt-xml-validate libvirt.xml domain").output().unwrap());
+/// The example changes only in its paths, its accelerator, and in booting a kernel directly.
+fn the_libvirt_example_boots() {
+    install("libvirt-daemon-driver-qemu,libvirt-clients,libxml2-utils,qemu-utils");
+    // The paths of libvirt's sockets must be short.
+    let folder = TempDir::new().unwrap();
+    let (folder, here) = (folder.path(), folder.path().display());
+    let release = write_bundle(folder);
+    let example = fs::read_to_string(format!("{TOP}/qemu-config/examples/libvirt.xml")).unwrap();
+    let boot = format!(
+        "<kernel>/usr/lib/modules/{release}/vmlinuz.unsigned</kernel><initrd>{here}/initrd</initrd>\
+         <cmdline>console=ttyS0 panic=-1 quiet</cmdline></os>"
+    );
+    let domain = example
+        .replace("type='kvm'", "type='qemu'")
+        .replace("/path/to", &here.to_string())
+        .replace("/run/user/1000/vhca", &here.to_string())
+        .replace("</os>", &boot)
+        .replace(
+            "<console type='pty'/>",
+            &format!("<console type='file'><source path='{here}/console'/></console>"),
+        );
+    fs::write(folder.join("domain.xml"), domain).unwrap();
+    fs::write(folder.join("example.xml"), example).unwrap();
+    fs::copy(format!("{TOP}/tests/guest/libvirt/boot"), folder.join("boot")).unwrap();
+
+    let mut server = Stopping(vhca(folder, "serve --socket hca0").spawn().unwrap());
+    first_line(server.0.stdout.as_mut().unwrap());
+    let mut libvirt = vhca(folder, "build -- timeout 10m ./boot");
+    let user = ["unshare", "--map-user=1000", "--map-group=1000"];
+    succeeded(within(&user, libvirt.arg(release)).output().unwrap());
+    let console = text(&fs::read(folder.join("console")).unwrap());
+    assert!(console.contains("10 iters in") && !console.contains("Call Trace"), "{console}");
 }
 
 fn a_container_with_another_rdma_core_runs_perftest() {

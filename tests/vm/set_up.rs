@@ -4,7 +4,7 @@ use std::{
     fs,
     io::{BufRead, BufReader, Write},
     net::TcpListener,
-    os::unix::fs::{PermissionsExt, symlink},
+    os::unix::fs::symlink,
     path::Path,
     process::Command,
     sync::mpsc,
@@ -16,7 +16,10 @@ use libtest_mimic::Trial;
 use crate::{
     cluster,
     command_line::folder,
-    host::{Stopping, assert_failed, cache, processes_with, succeeded, text, vhca, within},
+    host::{
+        Stopping, assert_failed, cache, install_script, processes_with, succeeded, text, vhca,
+        within,
+    },
     trials, without_vm,
 };
 
@@ -74,15 +77,12 @@ fn a_mirror_that_fails_costs_no_set_up_and_leaks_no_password() {
     assert!(requests.iter().any(|(request, _)| request.contains("Proxy-Authorization: Basic")));
     assert!(requests.iter().all(|(_, processes)| processes.is_empty()), "{requests:?}");
     let mut search = Command::new("grep");
-    search.args(["-rl", &password, "logs", "stamps", "root/etc"]).current_dir(cache());
+    search
+        .args(["-rl", &password, "logs", "stamps", "root/etc", "apt/mirror", "apt/sources.list"])
+        .current_dir(cache());
     assert_eq!(text(&search.output().unwrap().stdout), "");
-    assert!(before.len() == 7 && doctor() == before && !cache().join("setup.new").exists());
+    assert!(before.len() == 8 && doctor() == before && !cache().join("setup.new").exists());
     succeeded(vhca(folder.path(), "build -- gcc --version").output().unwrap());
-}
-
-fn install_script(path: &Path, script: &str) {
-    fs::write(path, format!("#!/bin/sh\n{script}\n")).unwrap();
-    fs::set_permissions(path, fs::Permissions::from_mode(0o755)).unwrap();
 }
 
 /// The user is an ordinary one, whose machine lacks every tool and whose sudo needs no password.
@@ -91,7 +91,6 @@ fn sudo_runs_only_with_consent() {
     let (tools, log) = (folder.path().join("bin"), folder.path().join("log"));
     fs::create_dir(&tools).unwrap();
     install_script(&tools.join("sudo"), r#"echo "$@" >>log"#);
-    install_script(&tools.join("apt-get"), "false");
     let path = format!("PATH={}", tools.display());
     let run = |words| {
         let mut command = vhca(folder.path(), words);
@@ -106,7 +105,7 @@ fn sudo_runs_only_with_consent() {
     assert!(!log.exists());
     assert_failed(run("setup --yes"), 125, &["running as root"]);
     let commands = fs::read_to_string(log).unwrap();
-    assert!(commands.contains("apt-get install") && !commands.contains("sysctl"), "{commands}");
+    assert!(commands.contains(" install ") && !commands.contains("sysctl"), "{commands}");
 }
 
 fn a_source_that_an_image_chooses_is_confined() {

@@ -1,45 +1,76 @@
-//! What people take away: the Debian package, and the example of a project.
+//! What people take away: the files of a release, and the example of a project.
 
-use std::{env, fs, process::Command};
+use std::{
+    env, fs,
+    path::{Path, PathBuf},
+    process::Command,
+    sync::LazyLock,
+};
 
 use libtest_mimic::Trial;
 use tempfile::TempDir;
 
 use crate::{
-    host::{TOP, assert_failed, succeeded, vhca},
+    host::{TOP, assert_failed, require, script, succeeded, vhca},
     slow, trials,
 };
 
 pub fn trials() -> Vec<Trial> {
     let usual =
         crate::without_vm(trials!("shipping": the_scripts_refuse_a_bad_folder_before_they_build));
-    let rare = trials!("shipping": the_package_runs_the_demo, the_example_project_passes_its_tests);
+    let rare = trials!("shipping": the_packages_are_whole_and_fetch_their_set_up, the_example_project_passes_its_tests);
     usual.into_iter().chain(slow(rare)).collect()
 }
 
 fn the_scripts_refuse_a_bad_folder_before_they_build() {
     let folder = TempDir::new().unwrap();
-    for script in ["install", "package"] {
+    for (name, more) in [("install", None), ("package", None), ("release", Some("url"))] {
         for (place, status, cause) in
             [("--help", 2, "usage:"), ("/dev/null/below", 1, "Not a directory")]
         {
-            let mut command = crate::host::script(script);
-            command.arg(place).current_dir(folder.path()).env("LC_ALL", "C");
+            let mut command = script(name);
+            command.arg(place).args(more).current_dir(folder.path()).env("LC_ALL", "C");
             assert_failed(command.output().unwrap(), status, &[cause]);
         }
     }
     assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 0);
 }
 
-fn the_package_runs_the_demo() {
-    let folder = TempDir::with_prefix("new user ").unwrap();
+/// The folder with the files of a release, whose command looks for its set-up there.
+pub static RELEASE: LazyLock<PathBuf> = LazyLock::new(|| {
+    require("rpmbuild", "rpm");
+    let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("a release");
+    fs::remove_dir_all(&folder).ok();
+    let url = format!("file://{}", folder.display()).replace(' ', "%20");
+    succeeded(script("release").arg(&folder).arg(url).output().unwrap());
+    folder
+});
+
+fn the_packages_are_whole_and_fetch_their_set_up() {
+    let folder = TempDir::with_prefix_in("new user ", env!("CARGO_TARGET_TMPDIR")).unwrap();
     let run =
         |command: &mut Command| succeeded(command.current_dir(folder.path()).output().unwrap());
-    let paths = run(crate::host::script("package").arg("built here"));
-    let (package, bundle) = paths.trim_end().split_once('\n').unwrap();
+    let sums = succeeded(
+        Command::new("sha256sum")
+            .args(["-c", "SHA256SUMS"])
+            .current_dir(&*RELEASE)
+            .output()
+            .unwrap(),
+    );
+    let find = |ending| {
+        let name = sums
+            .lines()
+            .filter_map(|line| line.strip_suffix(": OK"))
+            .find(|name| name.ends_with(ending));
+        RELEASE.join(name.unwrap()).into_os_string().into_string().unwrap()
+    };
+    let [package, bundle, rpm] = &[".deb", ".tar.gz", ".rpm"].map(find);
+    let listing =
+        run(Command::new("rpm").args(["--query", "--list", "--requires", "--package", rpm]));
+    assert!(listing.contains("/usr/bin/vhca\n") && !listing.contains("libc.so"), "{listing}");
     let listing = run(Command::new("tar").args(["-tf", bundle]));
     assert!(["/install\n", "/vhca.ko\n", "/GPL-2.0\n"].iter().all(|file| listing.contains(file)));
-    let fields = run(Command::new("dpkg-deb").args(["--field", package, "Depends"]));
+    let fields = run(Command::new("dpkg-deb").args(["--field", package, "Depends", "Recommends"]));
     assert!(fields.contains("bubblewrap") && fields.contains("libc6 (>= 2."), "{fields}");
     run(Command::new("dpkg-deb").args(["--extract", package, "root"]));
     let usr = folder.path().join("root/usr");
@@ -55,7 +86,9 @@ fn the_package_runs_the_demo() {
     let complete = "source root/usr/share/bash-completion/completions/vhca
         COMP_WORDS=(vhca run --topo) COMP_CWORD=2; _vhca vhca --topo run; echo ${COMPREPLY[@]}";
     assert_eq!(run(Command::new("bash").args(["-c", complete])), "--topology\n");
-    assert!(run(Command::new(usr.join("bin/vhca")).arg("demo")).contains("ib_read_bw"));
+    let mut demo = Command::new(usr.join("bin/vhca"));
+    assert!(run(demo.arg("demo").env("VHCA_CACHE", "cache")).contains("ib_read_bw"));
+    assert_eq!(fs::read_dir(folder.path().join("cache/kernel")).unwrap().count(), 0);
 }
 
 fn the_example_project_passes_its_tests() {
@@ -64,7 +97,7 @@ fn the_example_project_passes_its_tests() {
         fs::copy(format!("{TOP}/examples/project/{file}"), folder.path().join(file)).unwrap();
     }
     let command = vhca(folder.path(), "");
-    let own = std::path::Path::new(command.get_program()).parent().unwrap();
+    let own = Path::new(command.get_program()).parent().unwrap();
     let path = format!("{}:{}", own.display(), env::var("PATH").unwrap());
     let mut make = Command::new("make");
     let printed =

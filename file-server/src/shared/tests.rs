@@ -234,7 +234,7 @@ fn no_name_or_symlink_leads_out_of_either_tree() {
     let facts =
         || secret.metadata().map(|it| (it.len(), it.mode(), it.mtime(), it.nlink())).unwrap();
     let before = facts();
-    try_to_leave(Guest(Root::new([("/".into(), top.clone())]).unwrap()));
+    try_to_leave(Guest(Root::new([("/".into(), top.clone())], b"").unwrap()));
     let (mut guest, file) = try_to_leave(Guest::new(&top));
     assert!(guest.create("file", 0o644).is_err());
     guest.call(FUSE_LINK, TOP, file, "link").unwrap();
@@ -285,7 +285,7 @@ fn the_root_is_put_together_from_its_mounts_and_is_read_only() {
     fs::create_dir(top.path().join("opt")).unwrap();
     fs::write(extra.path().join("file"), "text").unwrap();
     let mounts = [("/", &top), ("/opt", &extra)].map(|(at, it)| (at.into(), it.path().into()));
-    let mut guest = Guest(Root::new(mounts).unwrap());
+    let mut guest = Guest(Root::new(mounts, b"").unwrap());
     let opt = guest.look_up(TOP, "opt").unwrap();
     let file = guest.look_up(opt, "file").unwrap();
     assert_eq!(guest.read(file, 0).unwrap(), b"text");
