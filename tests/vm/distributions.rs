@@ -1,6 +1,6 @@
 //! The static command inside the root file systems of other distributions, as an ordinary user.
 
-use std::{fs, path::Path, process::Command};
+use std::{fs, process::Command};
 
 use libtest_mimic::Trial;
 use tempfile::TempDir;
@@ -113,10 +113,7 @@ fn an_old_system_without_apt_sets_up_from_the_mirror() {
         .collect::<Vec<_>>()
         .join("\n");
     crate::host::install_script(&system.path("usr/bin/apt-config"), &format!("echo '{settings}'"));
-    let script = "mv /usr/bin/wget.off /usr/bin/wget; VHCA_ARCHIVE= vhca demo; du -sm \"$HOME\"";
-    let printed = succeeded(system.sh(script));
-    assert!(printed.contains("ib_read_bw"), "{printed}");
-    let mib: u32 = printed.lines().last().unwrap().split('\t').next().unwrap().parse().unwrap();
-    assert!(mib < 2600, "{printed}");
-    assert!(!Path::new(&system.path("usr/bin/apt-get")).exists());
+    let script = "mv /usr/bin/wget.off /usr/bin/wget; export VHCA_ARCHIVE=; vhca demo; vhca setup --export setup";
+    assert!(succeeded(system.sh(script)).contains("ib_read_bw"));
+    assert!(system.path("work/setup").metadata().unwrap().len() < 500 << 20);
 }

@@ -41,11 +41,11 @@ fn one_that_fails_at_the_start_gives_way_to_tcg() {
         let mut command = within(&host, &run(folder.path(), options, "ibv_devices"));
         command.env_remove("VHCA_ACCEL").output().unwrap()
     };
-    assert_failed(call("--sm none --accel kvm"), 125, &["KVM has failed: ", "Inappropriate ioctl"]);
+    assert_failed(call("--sm none --accel kvm"), 125, &["KVM has failed: ", "kvm version too old"]);
     let output = call("--sm none");
     let said = text(&output.stderr);
     assert!(succeeded(output).contains("vhca_0"));
-    assert!(said.contains("Inappropriate ioctl") && said.contains("using TCG"), "{said}");
+    assert!(said.contains("kvm version too old") && said.contains("using TCG"), "{said}");
 }
 
 /// The inner user gets at /dev/kvm by the primary group alone, as after `newgrp kvm`.

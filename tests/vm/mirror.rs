@@ -45,7 +45,9 @@ struct Mirror {
 impl Mirror {
     fn start() -> Self {
         install("sqop");
-        let sources = fs::read_to_string(cache().join("apt/sources.list")).unwrap();
+        let named = fs::read_to_string(cache().join("apt/mirror")).unwrap() + " ";
+        let sources =
+            named + &fs::read_to_string(cache().join("root/etc/apt/sources.list")).unwrap();
         let real = sources.split(' ').find(|word| word.contains("://")).unwrap().to_owned();
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let url = format!("http://{}", listener.local_addr().unwrap());

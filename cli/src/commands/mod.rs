@@ -38,6 +38,10 @@ use crate::{
 
 /// Runs a subcommand. Returns the exit status.
 pub(crate) fn dispatch(command: Command) -> Result<u8> {
+    // A tethered program may have an empty environment, in which no cache can be found.
+    if let Command::Tether { parent, program, arguments } = &command {
+        return tether(*parent, program, arguments).map(|()| 0);
+    }
     let cache = &Cache::locate()?;
     let named = |name: Option<String>| name.map(|name| ClusterFile::new(cache, &name)).transpose();
     match command {
@@ -85,7 +89,7 @@ pub(crate) fn dispatch(command: Command) -> Result<u8> {
         Command::Completions { shell } => help::print_completions(shell)?,
         Command::Man { folder } => help::write_man_pages(&folder)?,
         Command::ServeFiles(server) => file_servers::serve(server)?,
-        Command::Tether { parent, program, arguments } => tether(parent, &program, &arguments)?,
+        Command::Tether { .. } => {}
         Command::Clean => setup::clean(cache)?,
     }
     Ok(0)
