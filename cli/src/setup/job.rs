@@ -56,6 +56,10 @@ impl<'a> Job<'a> {
             command.get_args().map(|argument| argument.to_string_lossy()).collect();
         let in_sandbox =
             arguments.split(|argument| argument == "--").next_back().unwrap_or_default();
+        // A shell that only prepares for the command, and its `$0`, would bury it.
+        let wrapper = in_sandbox.iter().position(|argument| argument.ends_with("exec \"$@\""));
+        let in_sandbox =
+            wrapper.and_then(|index| in_sandbox.get(index + 2..)).unwrap_or(in_sandbox);
         writeln!(self.log, "+ {}", redact(&in_sandbox.join(" ").replace('\n', "; ")))?;
         let mut process = Process::background(command, &self.log)?;
         let status = signals::wait_for(|| {

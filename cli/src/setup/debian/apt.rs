@@ -95,11 +95,22 @@ impl Apt {
         versions: &Versions,
         arguments: &[String],
     ) -> Result<()> {
-        self.or_from_snapshot(job, versions, |job| {
+        let simulate = |job: &mut Job<'_>| {
             job.run(
                 self.query("apt-get")?.args(["install", "--simulate", "--quiet=2"]).args(arguments),
             )
-        })
+        };
+        if simulate(job).is_ok() {
+            return Ok(());
+        }
+        // A root that has come from another mirror may have a newer library than this mirror's -dev
+        // package needs. At this priority apt downgrades it.
+        let suite = Config::load()?.suite;
+        let mut preferences = fs::read_to_string(self.folder.join("preferences"))?;
+        preferences +=
+            &format!("Package: *\nPin: release n=/^{suite}(-security)?$/\nPin-Priority: 1000\n");
+        self.write("preferences", &preferences)?;
+        self.or_from_snapshot(job, versions, simulate)
     }
 
     /// Fetches the upstream archive of the source package `request` into the host's `folder`.

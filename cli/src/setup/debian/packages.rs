@@ -21,6 +21,7 @@ pub(crate) fn install_packages(
     let config = Config::load()?;
     let apt = Apt::open(job, mirror)?;
     let versions = locate_or_replace(job, &apt, &config, wanted)?;
+    apt.pin(job, &versions)?;
 
     let stable: Vec<_> = config.packages.iter().map(|name| versions.request(name)).collect();
     let backports = config.backports.iter().chain(&config.kernel.packages);
@@ -73,7 +74,6 @@ fn locate_or_replace(
          taking the newest packages, with the kernel {}",
         wanted.snapshot, newest.kernel
     ));
-    apt.pin(job, &newest)?;
     Ok(newest)
 }
 
