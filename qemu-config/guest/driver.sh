@@ -41,7 +41,7 @@ restore_subnet_after_resets() {
     set +e
     trap - ERR
     read -r known </sys/class/net/ib0/ifindex
-    busybox uevent | while read -r; do
+    ip -oneline monitor link | while read -r; do
         read -r index 2>/dev/null </sys/class/net/ib0/ifindex || index=
         [[ $index != "$known" ]] || continue
         known=$index
