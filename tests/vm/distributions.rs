@@ -48,9 +48,12 @@ impl System {
     /// Runs a script with no capability, as a user who has no account there.
     fn sh(&self, script: &str) -> std::process::Output {
         let mut command = Command::new("bwrap");
-        command.args(["--unshare-user", "--uid", "4242", "--unshare-pid", "--die-with-parent"]);
+        command.args(["--unshare-user", "--uid", "4242", "--die-with-parent"]);
         command.args(["--cap-drop", "ALL", "--bind"]).arg(self.path("")).arg("/");
-        command.args(["--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp", "--chdir", "/work"]);
+        // bubblewrap's own /proc has covered parts, and would allow no sandbox inside this one.
+        command.args([
+            "--bind", "/proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp", "--chdir", "/work",
+        ]);
         command.arg("--ro-bind").arg(RELEASE.as_path()).arg("/release");
         for file in ["/etc/resolv.conf", "/etc/hosts"] {
             command.args(["--ro-bind", file, file]);
@@ -112,7 +115,10 @@ fn an_old_system_without_apt_sets_up_from_the_mirror() {
         .filter(|line| line.contains("::Check-"))
         .collect::<Vec<_>>()
         .join("\n");
-    crate::host::install_script(&system.path("usr/bin/apt-config"), &format!("echo '{settings}'"));
+    crate::host::install_script(
+        &system.path("usr/bin/apt-config"),
+        &format!("[ $1 != dump ] || echo '{settings}'"),
+    );
     let script = "mv /usr/bin/wget.off /usr/bin/wget; export VHCA_ARCHIVE=; vhca demo; vhca setup --export setup";
     assert!(succeeded(system.sh(script)).contains("ib_read_bw"));
     assert!(system.path("work/setup").metadata().unwrap().len() < 500 << 20);

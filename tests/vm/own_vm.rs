@@ -17,8 +17,8 @@ use tempfile::TempDir;
 use crate::{
     command_line::first_line,
     host::{
-        Stopping, TOP, assert_failed, bootstrap, eventually, install, signal, succeeded, text,
-        vhca, within,
+        Stopping, TOP, assert_failed, bootstrap, cache, eventually, install, signal, succeeded,
+        text, vhca,
     },
     slow, trials,
 };
@@ -95,7 +95,9 @@ fn the_bundle_builds_the_driver() {
 
 /// The example changes only in its paths, its accelerator, and in booting a kernel directly.
 fn the_libvirt_example_boots() {
-    install("libvirt-daemon-driver-qemu,libvirt-clients,libxml2-utils,qemu-utils");
+    install(
+        "libvirt-daemon,libvirt-daemon-driver-qemu,libvirt-daemon-log,libvirt-clients,libxml2-utils,qemu-utils",
+    );
     // The paths of libvirt's sockets must be short.
     let folder = TempDir::new().unwrap();
     let (folder, here) = (folder.path(), folder.path().display());
@@ -103,7 +105,7 @@ fn the_libvirt_example_boots() {
     let example = fs::read_to_string(format!("{TOP}/qemu-config/examples/libvirt.xml")).unwrap();
     let boot = format!(
         "<kernel>/usr/lib/modules/{release}/vmlinuz.unsigned</kernel><initrd>{here}/initrd</initrd>\
-         <cmdline>console=ttyS0 panic=-1 quiet</cmdline></os>"
+         <cmdline>console=ttyS0 panic=-1 quiet</cmdline></os><on_reboot>destroy</on_reboot>"
     );
     let domain = example
         .replace("type='kvm'", "type='qemu'")
@@ -120,9 +122,21 @@ fn the_libvirt_example_boots() {
 
     let mut server = Stopping(vhca(folder, "serve --socket hca0").spawn().unwrap());
     first_line(server.0.stdout.as_mut().unwrap());
-    let mut libvirt = vhca(folder, "build -- timeout 10m ./boot");
-    let user = ["unshare", "--map-user=1000", "--map-group=1000"];
-    succeeded(within(&user, libvirt.arg(release)).output().unwrap());
+    // libvirt needs /sys, which `vhca build` lacks, and a session needs a user other than root.
+    let mut libvirt = Command::new("bwrap");
+    libvirt.args([
+        "--unshare-all",
+        "--die-with-parent",
+        "--uid",
+        "1000",
+        "--gid",
+        "1000",
+        "--ro-bind",
+    ]);
+    libvirt.arg(cache().join("root")).args(["/", "--ro-bind", "/sys", "/sys", "--proc", "/proc"]);
+    libvirt.args(["--dev", "/dev", "--tmpfs", "/tmp", "--bind"]).args([folder, folder]);
+    libvirt.args(["timeout", "10m", "./boot", &release]).current_dir(folder).env_clear();
+    succeeded(libvirt.envs([("PATH", "/usr/sbin:/usr/bin"), ("HOME", "/tmp")]).output().unwrap());
     let console = text(&fs::read(folder.join("console")).unwrap());
     assert!(console.contains("10 iters in") && !console.contains("Call Trace"), "{console}");
 }
