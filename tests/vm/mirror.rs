@@ -242,7 +242,11 @@ fn the_old_set_up_outlasts_the_mirror_and_every_update_that_fails() {
         assert_old_boots(step);
     }
     mirror.publish_broken("bindgen", "/usr/bin/bindgen");
-    assert_failed(call(&mirror, "setup --update"), 125, &["the update is undone", "kernel.log"]);
+    assert_failed(
+        call(&mirror, "setup --update"),
+        125,
+        &["the update is undone", "building the driver failed"],
+    );
     mirror.publish_broken("opensm", "/usr/sbin/opensm");
     assert_failed(
         call(&mirror, "setup --update"),

@@ -20,6 +20,7 @@ pub(crate) use self::{
     namespaces::{require_namespaces, why_no_namespaces},
     portable::{CLUSTER_FOLDER, PortableSandbox},
 };
+use crate::host;
 
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin";
 /// The folders that each sandbox has of its own.
@@ -45,9 +46,13 @@ pub(crate) struct Sandbox {
 }
 
 impl Sandbox {
-    /// A sandbox that can change `root`.
+    /// A sandbox that can change `root`. Its user is 0, since some of Debian's scripts see past fakeroot.
     pub(crate) fn writable(root: &Path) -> Result<Self> {
-        Ok(Self { is_writable: true, ..Self::empty(root)? }.bind(root, "/").with_private_folders())
+        let mut sandbox = Self { is_writable: true, ..Self::empty(root)? };
+        if !host::is_root() {
+            sandbox.command.args(["--unshare-user", "--uid", "0", "--gid", "0"]);
+        }
+        Ok(sandbox.bind(root, "/").with_private_folders())
     }
 
     /// A sandbox that cannot. Its top folder is in memory, so that it can take new mount points.
