@@ -55,7 +55,10 @@ pub(super) fn run(cache: &Cache, wanted: Option<Accel>) -> Result<u8> {
     facts.extend(
         setup.next_archive().map(|archive| ("archive", redact(&archive.to_string_lossy()))),
     );
-    let pending = setup.pending(Goal::Run);
+    let mut pending = setup.pending(Goal::Run);
+    if setup.next_archive().is_some() {
+        pending.retain(|step| !matches!(step, Step::Tools | Step::Kernel));
+    }
     for step in Step::ALL {
         let state = match setup.record(step) {
             Some(record) => {

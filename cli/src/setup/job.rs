@@ -23,6 +23,8 @@ use crate::{
 /// Where a build sees the cache.
 pub(crate) const CACHE: &str = "/vhca";
 const LINES_ON_FAILURE: usize = 60;
+/// What debootstrap and apt say when they get no answer.
+const UNREACHABLE: [&str; 3] = ["Failed getting release file", " resolving '", "Could not connect"];
 
 pub(super) struct Job<'a> {
     pub(super) cache: &'a Cache,
@@ -74,6 +76,10 @@ impl<'a> Job<'a> {
         let end = tail(&self.log_path, LINES_ON_FAILURE);
         let hint = if end.contains("401  Unauthorized") {
             format!("\nThe set-up keeps no password. Give the mirror with it in {MIRROR_VARIABLE}.")
+        } else if UNREACHABLE.iter().any(|sign| end.contains(sign)) {
+            "\nThe mirror cannot be reached. Check the network and `http_proxy`, name another with `vhca setup --mirror`, \
+             or `--import` a set-up that another machine has exported."
+                .into()
         } else {
             String::new()
         };

@@ -21,7 +21,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 
 pub(crate) use self::{
     archive::Destination,
@@ -44,7 +44,10 @@ use crate::{
     assets,
     cache::{CHECKPOINTS, Cache, Claim, Lock},
     host::needs::{self, Task},
+    signals::Interrupted,
 };
+
+const WITHOUT_ARCHIVE: &str = "`vhca setup --import FILE` takes a copy of the archive, and `VHCA_ARCHIVE= vhca setup` uses a mirror.";
 
 /// A finished set-up. The root does not change while this exists.
 pub(crate) struct Installation {
@@ -151,7 +154,10 @@ impl<'a> Setup<'a> {
             match self.next_archive() {
                 Some(archive) => self
                     .import_with(&archive, || self.cache.lock_all(|| self.next_archive().is_some()))
-                    .context("the set-up is missing or out of date; with VHCA_ARCHIVE empty, vhca builds one from a mirror")?,
+                    .map_err(|error| match error.is::<Interrupted>() {
+                        true => error,
+                        false => anyhow!("{error:#}\n{WITHOUT_ARCHIVE}"),
+                    })?,
                 None => self.catch_up(goal)?,
             }
         }
