@@ -57,13 +57,18 @@ pub fn trials() -> Vec<Trial> {
 /// A machine with a cache of its own, which is empty at first.
 pub struct Machine {
     pub folder: TempDir,
+    cache: PathBuf,
     wrapper: Vec<&'static str>,
 }
 
 impl Machine {
     pub fn new(wrapper: &[&[&'static str]]) -> Self {
         let folder = TempDir::with_prefix_in("a machine: ", env!("CARGO_TARGET_TMPDIR")).unwrap();
-        Self { folder, wrapper: [wrapper.concat(), vec!["env"]].concat() }
+        Self {
+            cache: folder.path().join("cache"),
+            folder,
+            wrapper: [wrapper.concat(), vec!["env"]].concat(),
+        }
     }
 
     pub fn with_import(wrapper: &[&[&'static str]]) -> Self {
@@ -73,7 +78,7 @@ impl Machine {
     }
 
     pub fn cache(&self) -> PathBuf {
-        self.folder.path().join("cache")
+        self.cache.clone()
     }
 
     pub fn vhca(&self, words: &str) -> Command {
@@ -90,8 +95,9 @@ impl Machine {
     }
 }
 
+/// An export takes a minute, so this one borrows the set-up that the other tests use.
 fn a_container_runs_guests_that_reach_only_what_is_shared() {
-    let machine = Machine::with_import(&[&STRANGER, &CONTAINER]);
+    let machine = Machine { cache: cache(), ..Machine::new(&[&STRANGER, &CONTAINER]) };
     let facts = succeeded(machine.vhca("doctor").output().unwrap());
     assert!(facts.contains("only QEMU's own") && facts.contains("max_user_namespaces"), "{facts}");
     assert_failed(machine.vhca("setup --with sl").output().unwrap(), 125, &["need a sandbox"]);
@@ -129,6 +135,7 @@ fn it_has_no_secret_no_path_of_the_machine_and_no_tools() {
     );
     assert_eq!(found, "");
     let root = machine.cache().join("root");
+    assert_eq!(root.metadata().unwrap().mode() & 0o077, 0);
     assert_eq!(fs::read(root.join("etc/machine-id")).unwrap_or_default(), b"");
     assert!(root.join("usr/bin/gcc").exists() && !root.join("usr/bin/rustc").exists());
     assert_eq!(fs::read_dir(root.join("usr/src")).unwrap().count(), 0);
