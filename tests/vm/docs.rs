@@ -17,9 +17,18 @@ use crate::{
 
 /// These pages have tests of their own.
 const OWN_TESTS: [&str; 2] = ["recipes.md", "tutorial.md"];
-/// A command with one of these needs a second terminal, or something that the reader brings.
-const NEEDS_MORE: [&str; 7] =
-    ["gdb", "--kernel", "--uplink", "--server", "--driver", "vhca serve", "vhca provider"];
+/// A command with one of these needs a second terminal, or something that the reader brings. An import
+/// would replace the set-up that the tests use.
+const NEEDS_MORE: [&str; 8] = [
+    "gdb",
+    "--kernel",
+    "--uplink",
+    "--server",
+    "--driver",
+    "--import",
+    "vhca serve",
+    "vhca provider",
+];
 
 pub fn trials() -> Vec<Trial> {
     let has_commands = |page: &PathBuf| {
