@@ -6,7 +6,7 @@ use kernel::{device::Bound, pci, prelude::*, sync::Arc};
 
 use crate::{
     abi::{
-        ids::PageNumber,
+        ids::UarIndex,
         limits::PAGE_BYTES,
         pci::{Register, DEVICE_MEMORY_OFFSET, DOORBELL_BAR, REGISTER_BAR},
         user::UserPage,
@@ -34,7 +34,7 @@ pub(crate) enum MappedPage<'bound> {
 
 impl<'bound> UserContext<'bound> {
     /// A doorbell page that this context has open.
-    pub(crate) fn page(&self, number: PageNumber) -> Result<Page<'bound>> {
+    pub(crate) fn page(&self, number: UarIndex) -> Result<Page<'bound>> {
         Page::find(&self.hca, &self.owner, number)
     }
 }
@@ -63,7 +63,7 @@ impl<'bound> rdma::Context<Hca<'bound>> for UserContext<'bound> {
                 self.blocks.find((place / 2).try_into()?).map(kind)
             }
             _ => {
-                let number = PageNumber((offset - UserPage::DOORBELLS.0).try_into()?);
+                let number = UarIndex((offset - UserPage::DOORBELLS.0).try_into()?);
                 self.page(number).map(MappedPage::Doorbell)
             }
         }

@@ -14,7 +14,7 @@ use crate::{
     abi::{
         command::{CreateCq, DestroyCq, ModerateCq, ResizeCq},
         cqe::CqShape,
-        ids::{CqNumber, PageNumber},
+        ids::{CqNumber, UarIndex},
         memory::Translation,
         user::{CqRequest, CqResizeRequest, CqResponse},
     },
@@ -48,7 +48,7 @@ impl<'bound> CompletionQueue<'bound> {
     fn new(
         entry: Entry<'bound>,
         (pages, shape): (Translation, CqShape),
-        page: PageNumber,
+        page: UarIndex,
         vector: u32,
         owner: Owner<'bound>,
     ) -> Result<Self> {

@@ -13,8 +13,8 @@ use kernel::{
 use crate::{
     abi::{
         doorbell::{PageState, STATE_WORD},
-        ids::PageNumber,
-        pci::{DOORBELL_BAR, DOORBELL_PAGES},
+        ids::UarIndex,
+        pci::{DOORBELL_BAR, UARS},
         ring::Words,
     },
     memory::DmaMemory,
@@ -47,7 +47,7 @@ pub(crate) struct DoorbellPages<'bound> {
 impl<'bound> DoorbellPages<'bound> {
     pub(crate) fn new(function: &'bound pci::Device<Bound>) -> Result<Self> {
         let mut slots = KVVec::new();
-        (0..DOORBELL_PAGES).try_for_each(|_| slots.push(None, GFP_KERNEL))?;
+        (0..UARS).try_for_each(|_| slots.push(None, GFP_KERNEL))?;
         Ok(Self {
             bar: Arc::new(
                 WriteCombiningBar::new(function, DOORBELL_BAR, c"vhca")?,
@@ -65,7 +65,7 @@ impl<'bound> DoorbellPages<'bound> {
     }
 
     /// Reserves a page, which cannot be shared before it is [`opened`](Self::opened).
-    pub(crate) fn take(&self, owner: &Owner, status: &Arc<DmaMemory>) -> Result<PageNumber> {
+    pub(crate) fn take(&self, owner: &Owner, status: &Arc<DmaMemory>) -> Result<UarIndex> {
         let mut slots = self.slots.lock();
         let number = slots.iter().position(Option::is_none).ok_or(ENOMEM)?;
         let process = current!().tgid();
@@ -83,16 +83,16 @@ impl<'bound> DoorbellPages<'bound> {
             users: 0,
             process,
         });
-        Ok(PageNumber(number as u32))
+        Ok(UarIndex(number as u32))
     }
 
     /// Gives a page its first user.
-    pub(crate) fn opened(&self, page: PageNumber) {
+    pub(crate) fn opened(&self, page: UarIndex) {
         self.with(page, |slot| slot.users = 1);
     }
 
     /// Adds a user to a page that `owner` has open. Returns its status page.
-    pub(crate) fn share(&self, page: PageNumber, owner: &Owner) -> Option<Arc<DmaMemory>> {
+    pub(crate) fn share(&self, page: UarIndex, owner: &Owner) -> Option<Arc<DmaMemory>> {
         self.with(page, |slot| {
             (slot.users > 0 && Arc::ptr_eq(&slot.owner, owner)).then(|| {
                 slot.users += 1;
@@ -102,7 +102,7 @@ impl<'bound> DoorbellPages<'bound> {
     }
 
     /// Removes a user. Returns whether it was the last.
-    pub(crate) fn leave(&self, page: PageNumber) -> bool {
+    pub(crate) fn leave(&self, page: UarIndex) -> bool {
         let left = self.with(page, |slot| {
             slot.users -= 1;
             slot.users
@@ -110,13 +110,13 @@ impl<'bound> DoorbellPages<'bound> {
         left == Some(0)
     }
 
-    pub(crate) fn give_back(&self, page: PageNumber) {
+    pub(crate) fn give_back(&self, page: UarIndex) {
         if let Some(slot) = self.slots.lock().get_mut(page.0 as usize) {
             *slot = None;
         }
     }
 
-    fn with<T>(&self, page: PageNumber, change: impl FnOnce(&mut Slot) -> T) -> Option<T> {
+    fn with<T>(&self, page: UarIndex, change: impl FnOnce(&mut Slot) -> T) -> Option<T> {
         self.slots
             .lock()
             .get_mut(page.0 as usize)?

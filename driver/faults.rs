@@ -14,7 +14,7 @@ use kernel::{
 use crate::{
     abi::{
         command::{PageFault, ResolveFault, TakeFault},
-        ids::{Key, PdNumber},
+        ids::{Mkey, PdNumber},
     },
     commands::Commands,
     paged::PagedMemory,
@@ -28,7 +28,7 @@ const PAUSE: Delta = Delta::from_millis(1);
 
 /// A prefetch that is left to the workers.
 struct Advice {
-    key: Key,
+    key: Mkey,
     addresses: Range<u64>,
     demand: Demand,
 }
@@ -50,7 +50,7 @@ impl<'bound> Faults<'bound> {
         KBox::pin_init(new_mutex!(state), GFP_KERNEL).map(Self)
     }
 
-    pub(crate) fn add(&self, key: Key, memory: &Arc<PagedMemory<'bound>>) -> Result {
+    pub(crate) fn add(&self, key: Mkey, memory: &Arc<PagedMemory<'bound>>) -> Result {
         self.0
             .lock()
             .regions
@@ -58,7 +58,7 @@ impl<'bound> Faults<'bound> {
             .map(drop)
     }
 
-    pub(crate) fn remove(&self, key: Key) {
+    pub(crate) fn remove(&self, key: Mkey) {
         let mut state = self.0.lock();
         state.advice.retain(|advice| advice.key != key);
         state.regions.remove(&key.0);
@@ -125,7 +125,7 @@ impl<'bound> Faults<'bound> {
                 memory.prefetch_some(&mut addresses, demand)?;
             }
             self.defer(Advice {
-                key: Key(range.key),
+                key: Mkey(range.key),
                 addresses,
                 demand,
             });
@@ -141,7 +141,7 @@ impl<'bound> Faults<'bound> {
         range: &Sge,
         demand: Demand,
     ) -> Result<(Arc<PagedMemory<'bound>>, Range<u64>)> {
-        let memory = self.find(Key(range.key))?;
+        let memory = self.find(Mkey(range.key))?;
         if memory.pd != pd || (demand == Demand::Write && !memory.is_writable) {
             return Err(EPERM);
         }
@@ -162,7 +162,7 @@ impl<'bound> Faults<'bound> {
         self.find(fault.key)?.fault(fault.page, fault.pages, demand)
     }
 
-    fn find(&self, key: Key) -> Result<Arc<PagedMemory<'bound>>> {
+    fn find(&self, key: Mkey) -> Result<Arc<PagedMemory<'bound>>> {
         self.0.lock().regions.get(&key.0).cloned().ok_or(ENOENT)
     }
 }

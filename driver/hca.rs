@@ -17,8 +17,8 @@ use crate::{
             SetGid, SetNetdev,
         },
         ids::Mac,
-        limits::{FIRST_KEY, FIRST_QP, FIRST_SRQ, MAX_PORTS, MAX_RENDEZVOUS_BYTES, MAX_TAGS},
-        mad::{is_for_agent, MAD_BYTES},
+        limits::{FIRST_MKEY, FIRST_QP, FIRST_SRQ, MAX_PORTS, MAX_RENDEZVOUS_BYTES, MAX_TAGS},
+        mad::{is_for_sma_or_pma, MAD_BYTES},
         pci::{DEVICE_ABI_VERSION, DEVICE_MEMORY_BYTES},
         qp::Path,
         ring::{Words, WORD_BYTES},
@@ -91,7 +91,7 @@ impl<'bound> Hca<'bound> {
             faults: Faults::new()?,
             qps: ContextTable::new(ContextKind::QP, info.qps, FIRST_QP)?,
             cqs: ContextTable::new(ContextKind::CQ, info.cqs, 0)?,
-            keys: ContextTable::new(ContextKind::KEY, info.keys, FIRST_KEY)?,
+            keys: ContextTable::new(ContextKind::KEY, info.keys, FIRST_MKEY)?,
             srqs: ContextTable::new(ContextKind::SRQ, info.srqs, FIRST_SRQ)?,
             events: EventQueues::new(function, vectors)?,
             ports: KBox::pin_init(
@@ -269,7 +269,7 @@ impl<'bound> rdma::Device for Hca<'bound> {
     }
 
     fn process_mad(&self, port: u32, mad: &mut [u8; MAD_BYTES]) -> Result<bool> {
-        if !is_for_agent(mad) {
+        if !is_for_sma_or_pma(mad) {
             return Ok(false);
         }
         let mailbox = DmaMemory::new(self.function, MAD_BYTES)?;

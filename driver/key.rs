@@ -7,7 +7,7 @@ use kernel::{prelude::*, sync::Arc};
 use crate::{
     abi::{
         command::{Command, CreateWindow, DestroyKey},
-        ids::Key,
+        ids::Mkey,
         memory::WindowType,
     },
     domains::Pd,
@@ -47,8 +47,8 @@ impl<'bound> KeyEntry<'bound> {
     }
 
     /// The entry's first key.
-    pub(crate) fn key(&self) -> Key {
-        Key::new(self.entry.number, self.entry.lap)
+    pub(crate) fn key(&self) -> Mkey {
+        Mkey::new(self.entry.number, self.entry.lap)
     }
 
     /// Runs the command that gives the device this key.

@@ -7,8 +7,8 @@ use kernel::{prelude::*, sync::Arc};
 use crate::{
     abi::{
         command::{CreateKey, ReplaceKey},
-        ids::Key,
-        memory::{Access, Translation, MAX_PAGED_BYTES},
+        ids::Mkey,
+        memory::{Access, Translation, MAX_ODP_BYTES},
     },
     device_memory::Block,
     domains::Pd,
@@ -62,7 +62,7 @@ fn pin(
 fn paged_range(range: UserRange) -> Result<UserRange> {
     let is_implicit = (range.start, range.iova, range.length) == (0, 0, u64::MAX);
     let length = if is_implicit {
-        MAX_PAGED_BYTES
+        MAX_ODP_BYTES
     } else {
         range.length
     };
@@ -70,12 +70,12 @@ fn paged_range(range: UserRange) -> Result<UserRange> {
         && range
             .start
             .checked_add(length)
-            .is_some_and(|end| end <= MAX_PAGED_BYTES);
+            .is_some_and(|end| end <= MAX_ODP_BYTES);
     fits.then_some(UserRange { length, ..range }).ok_or(EINVAL)
 }
 
 fn describe(
-    key: Key,
+    key: Mkey,
     pd: &Pd<'_>,
     pages: Translation,
     range: UserRange,

@@ -10,7 +10,7 @@ use kernel::{prelude::*, sync::Arc};
 use crate::{
     abi::{
         command::{ClosePage, OpenPage},
-        ids::PageNumber,
+        ids::UarIndex,
         limits::PAGE_BYTES,
     },
     commands::Commands,
@@ -22,13 +22,13 @@ use crate::{
 /// Keeps a doorbell page open.
 pub(crate) struct Page<'bound> {
     pub(crate) hca: Arc<Hca<'bound>>,
-    pub(crate) number: PageNumber,
+    pub(crate) number: UarIndex,
     pub(crate) status: Arc<DmaMemory>,
 }
 
 impl Commands<'_> {
     /// Opens a page with one user. Returns its number and its status page.
-    pub(crate) fn open_page(&self, owner: &Owner) -> Result<(PageNumber, Arc<DmaMemory>)> {
+    pub(crate) fn open_page(&self, owner: &Owner) -> Result<(UarIndex, Arc<DmaMemory>)> {
         let status = Arc::new(DmaMemory::new(self.function, PAGE_BYTES)?, GFP_KERNEL)?;
         let page = self.pages.take(owner, &status)?;
         let opened = self.run(&OpenPage {
@@ -53,7 +53,7 @@ impl<'bound> Page<'bound> {
     }
 
     /// A page that `owner` has open.
-    pub(crate) fn find(hca: &Arc<Hca<'bound>>, owner: &Owner, number: PageNumber) -> Result<Self> {
+    pub(crate) fn find(hca: &Arc<Hca<'bound>>, owner: &Owner, number: UarIndex) -> Result<Self> {
         let status = hca.commands.pages.share(number, owner).ok_or(EINVAL)?;
         Ok(Self {
             hca: hca.clone(),

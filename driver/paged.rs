@@ -19,9 +19,9 @@ use kernel::{
 use crate::{
     abi::{
         command::InvalidatePages,
-        ids::{Key, PdNumber},
+        ids::{Mkey, PdNumber},
         limits::PAGE_BYTES,
-        memory::{PageRights, Translation, TABLE_ENTRIES, TABLE_SHIFT},
+        memory::{PageRights, Translation, MTT_ENTRIES, MTT_SHIFT},
         ring::Words,
     },
     hca::Hca,
@@ -30,7 +30,7 @@ use crate::{
 };
 
 const PAGE: u64 = PAGE_BYTES as u64;
-const CHUNK: u64 = PAGE << TABLE_SHIFT;
+const CHUNK: u64 = PAGE << MTT_SHIFT;
 /// The chunks that may be added after a sweep, beyond as many as it has left.
 const SLACK: usize = 64;
 
@@ -45,7 +45,7 @@ pub(crate) struct PagedMemory<'bound> {
     tree: Pin<KBox<Mutex<Tree<'bound>>>>,
     top: Arc<DmaMemory>,
     space: AddressSpace,
-    key: Key,
+    key: Mkey,
     hca: Arc<Hca<'bound>>,
 }
 
@@ -71,7 +71,7 @@ struct Chunk<'bound> {
 /// A chunk's table.
 struct Leaf<'bound> {
     table: Arc<DmaMemory>,
-    key: Key,
+    key: Mkey,
     /// The address in the process of the region's first chunk.
     base: u64,
     hca: Arc<Hca<'bound>>,
@@ -99,14 +99,14 @@ impl Revoke for Leaf<'_> {
 }
 
 fn is_empty(table: &DmaMemory) -> bool {
-    (0..TABLE_ENTRIES).all(|entry| table.load(entry) == 0)
+    (0..MTT_ENTRIES).all(|entry| table.load(entry) == 0)
 }
 
 impl<'bound> PagedMemory<'bound> {
     pub(crate) fn new(
         hca: &Arc<Hca<'bound>>,
         caller: &Caller<'_>,
-        (key, pd): (Key, PdNumber),
+        (key, pd): (Mkey, PdNumber),
         (addresses, iova): (Range<u64>, u64),
         access: Access,
     ) -> Result<Self> {
@@ -197,7 +197,7 @@ impl<'bound> PagedMemory<'bound> {
         tree.until_sweep -= 1;
         let new_table = || DmaMemory::new(self.hca.function, PAGE_BYTES);
         for level in (1..self.translation.levels - 1).rev() {
-            let place = (level, index >> (TABLE_SHIFT * u32::from(level)));
+            let place = (level, index >> (MTT_SHIFT * u32::from(level)));
             if tree.tables.get(&place).is_none() {
                 let table = new_table()?;
                 let address = table.address().0;
@@ -238,9 +238,9 @@ impl<'bound> PagedMemory<'bound> {
     fn link(&self, tree: &Tree<'bound>, (level, index): Place, address: u64) {
         let above = tree
             .tables
-            .get(&(level + 1, index >> TABLE_SHIFT))
+            .get(&(level + 1, index >> MTT_SHIFT))
             .unwrap_or(&self.top);
-        above.store(index as usize % TABLE_ENTRIES, address);
+        above.store(index as usize % MTT_ENTRIES, address);
     }
 
     /// Frees the chunks that have no page, and the tables that lead to nothing.

@@ -12,7 +12,7 @@ use crate::{
     abi::{
         command::{ContextKind, LendChunk, ReclaimChunk, TableInfo},
         ids::QpNumber,
-        limits::CHUNK_BYTES,
+        limits::ICM_CHUNK_BYTES,
     },
     hca::Hca,
     memory::DmaMemory,
@@ -158,7 +158,7 @@ impl ContextTable {
     }
 
     fn lend(&self, hca: &Hca<'_>, chunk: u32) -> Result<KBox<Chunk>> {
-        let memory = DmaMemory::new(hca.function, CHUNK_BYTES)?;
+        let memory = DmaMemory::new(hca.function, ICM_CHUNK_BYTES)?;
         let command = LendChunk {
             table: self.kind,
             chunk,

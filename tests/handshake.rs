@@ -10,12 +10,14 @@ use loom::{
     thread,
 };
 use vhca_abi::{
-    doorbell::{Doorbell, DoorbellKind, PUSH_SLOTS, PageState, STATE_WORD, push_word, ring_word},
-    ids::PageNumber,
+    doorbell::{
+        BLUEFLAME_SLOTS, Doorbell, DoorbellKind, PageState, STATE_WORD, blueflame_word, ring_word,
+    },
+    ids::UarIndex,
     ring::{DoorbellReader, DoorbellWriter, Words},
 };
 
-const PAGE: PageNumber = PageNumber(7);
+const PAGE: UarIndex = UarIndex(7);
 const DOORBELL: Doorbell = Doorbell { kind: DoorbellKind::SEND, queue: 2, index: 1 };
 
 /// Only the words that a test names exist, which keeps the model small.
@@ -86,19 +88,19 @@ fn a_torn_push_slot_is_never_taken_for_whole() {
     const OLD: [u64; 3] = [1, 11, 12];
     const NEW: [u64; 3] = [2, 21, 22];
     loom::model(|| {
-        let slot = (0..OLD.len()).map(|word| (push_word(0) + word, 0));
+        let slot = (0..OLD.len()).map(|word| (blueflame_word(0) + word, 0));
         let page = Model::new(slot.chain([(ring_word(0), 0)]), true);
         let status = Model::new([(STATE_WORD, PageState::POLLED.0)], true);
         let mut writer =
             DoorbellWriter::new(PAGE, page.clone(), Model::new([], true), status.clone());
         writer.push(DOORBELL, &OLD).unwrap();
-        (1..PUSH_SLOTS).for_each(|_| writer.ring(DOORBELL).unwrap());
+        (1..BLUEFLAME_SLOTS).for_each(|_| writer.ring(DOORBELL).unwrap());
         let mut reader = DoorbellReader::default();
         assert_eq!(reader.pop(&page, &status), Some(DOORBELL));
 
         let software = thread::spawn(move || writer.push(DOORBELL, &NEW).unwrap());
         let mut seen = [0u64; 3];
-        if reader.read_pushed(&page, zerocopy::IntoBytes::as_mut_bytes(&mut seen)) {
+        if reader.read_blueflame(&page, zerocopy::IntoBytes::as_mut_bytes(&mut seen)) {
             assert_eq!(seen, OLD);
         }
         software.join().unwrap();
@@ -139,7 +141,7 @@ fn a_push_through_write_combining_memory_keeps_its_order() {
     writer.push(DOORBELL, &[1, 2, 3]).unwrap();
     page.store(IN_QUEUE, 0);
     writer.ring(DOORBELL).unwrap();
-    let slot = push_word(0);
+    let slot = blueflame_word(0);
     let bursts: [&[usize]; 6] =
         [&[slot], &[slot + 1, slot + 2], &[ring_word(0)], &[IN_QUEUE], &[ring_word(1)], &[]];
     assert_eq!(*page.bursts.borrow(), bursts);

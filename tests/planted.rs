@@ -70,7 +70,7 @@ const FAULTS: [Fault; 12] = [
     Fault {
         name: "an ACK completes an unanswered READ",
         file: "device-model/hca/src/qp/completer.rs",
-        text: "if header.opcode.fetches() { break; }",
+        text: "if header.opcode.is_rd_atomic() { break; }",
         replacement: "if header.opcode.is_atomic() { break; }",
     },
     Fault {

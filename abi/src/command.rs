@@ -7,7 +7,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use super::{
     cqe::CqShape,
     ids::{
-        CqNumber, DmaAddress, Key, Lid, Mac, PageNumber, PdNumber, QpNumber, SrqNumber, XrcDomain,
+        CqNumber, DmaAddress, Lid, Mac, Mkey, PdNumber, QpNumber, SrqNumber, UarIndex, XrcDomain,
     },
     limits::{PAGE_BYTES, PKEYS},
     memory::{Access, Translation, WindowType},
@@ -474,7 +474,7 @@ layout! {
         /// Its status page, a multiple of 4096.
         status: DmaAddress,
         /// The page.
-        page: PageNumber,
+        page: UarIndex,
         /// Zero.
         reserved: u32,
     }
@@ -482,7 +482,7 @@ layout! {
     /// Takes a doorbell page out of use.
     struct ClosePage[8] {
         /// The page.
-        page: PageNumber,
+        page: UarIndex,
         /// Zero.
         reserved: u32,
     }
@@ -496,7 +496,7 @@ layout! {
         /// Its length.
         length: u64,
         /// Its key, both local and remote.
-        key: Key,
+        key: Mkey,
         /// Its protection domain.
         pd: PdNumber,
         /// `Access` bits.
@@ -514,7 +514,7 @@ layout! {
     /// Creates a memory window.
     struct CreateWindow[16] {
         /// Its first key.
-        key: Key,
+        key: Mkey,
         /// Its protection domain.
         pd: PdNumber,
         /// A `WindowType`.
@@ -526,7 +526,7 @@ layout! {
     /// Destroys a region or a window.
     struct DestroyKey[8] {
         /// Its key. Binds change a window's low 8 bits, so those need not match.
-        key: Key,
+        key: Mkey,
         /// Zero.
         reserved: u32,
     }
@@ -544,7 +544,7 @@ layout! {
         /// The pages from there that the request is likely to need. Only the first must be mapped.
         pages: u32,
         /// The region, also if the QP came through a window.
-        key: Key,
+        key: Mkey,
         /// The QP.
         qp: QpNumber,
         /// Tells this fault from the QP's others.
@@ -574,7 +574,7 @@ layout! {
         /// The pages.
         pages: u64,
         /// The region. Any key that is no paged region's is ignored.
-        key: Key,
+        key: Mkey,
         /// Zero.
         reserved: u32,
     }
@@ -594,7 +594,7 @@ layout! {
         /// Its number.
         cq: CqNumber,
         /// The doorbell page that may arm it.
-        page: PageNumber,
+        page: UarIndex,
         /// The base-2 logarithm of its entries, at most 22.
         shape: CqShape,
         /// The event queue for its `COMPLETION` events.
@@ -642,7 +642,7 @@ layout! {
         /// Its protection domain.
         pd: PdNumber,
         /// The doorbell page that may ring for it.
-        page: PageNumber,
+        page: UarIndex,
         /// The CQ of its send queue.
         send_cq: CqNumber,
         /// The CQ of its receive queue.
@@ -712,7 +712,7 @@ reserved: [u8; 6],
         /// A `TagShape`.
         tags: TagShape,
         /// With tag matching, the doorbell page that may ring for its list.
-        page: PageNumber,
+        page: UarIndex,
         /// With tag matching, what CQEs about its list and the tags' buffers carry as their tag.
         list_tag: u32,
         /// Zero.

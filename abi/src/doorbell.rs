@@ -7,9 +7,9 @@ use super::{ids::CqNumber, limits::LINE_BYTES};
 /// The doorbells in the ring at the start of a page.
 pub const RING_ENTRIES: u32 = 256;
 /// The slots for whole WQEs, after the ring.
-pub const PUSH_SLOTS: u32 = 8;
+pub const BLUEFLAME_SLOTS: u32 = 8;
 /// The lines in a push slot.
-pub const PUSH_LINES: usize = 4;
+pub const BLUEFLAME_LINES: usize = 4;
 /// The bits of a queue's running index that a doorbell carries.
 pub const INDEX_MASK: u32 = 0xff_ffff;
 /// The bits of the page's running count that a doorbell carries.
@@ -109,6 +109,6 @@ pub fn ring_word(count: u32) -> usize {
 
 /// The first word of the push slot of the doorbell with this count.
 #[inline]
-pub fn push_word(count: u32) -> usize {
-    RING_ENTRIES as usize + (count % PUSH_SLOTS) as usize * PUSH_LINES * LINE_BYTES / 8
+pub fn blueflame_word(count: u32) -> usize {
+    RING_ENTRIES as usize + (count % BLUEFLAME_SLOTS) as usize * BLUEFLAME_LINES * LINE_BYTES / 8
 }

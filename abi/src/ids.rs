@@ -29,9 +29,9 @@ ids! {
     /// A protection domain. The driver chooses the number; the device only compares it.
     PdNumber(u32);
     /// A page of the doorbell BAR.
-    PageNumber(u32);
+    UarIndex(u32);
     /// A memory key: an index into the key table, above 8 bits that tell its uses apart.
-    Key(u32);
+    Mkey(u32);
     /// A local identifier: a port's address within its subnet.
     Lid(u16);
     /// An Ethernet address.
@@ -118,7 +118,7 @@ impl QKey {
     }
 }
 
-impl Key {
+impl Mkey {
     /// The key for entry `index` of the key table.
     pub const fn new(index: u32, variant: u8) -> Self {
         Self((index << 8) | variant as u32)

@@ -7,7 +7,7 @@ pub const PAGE_BYTES: usize = 4096;
 /// The unit of a send queue, and the size of a CQE.
 pub const LINE_BYTES: usize = 64;
 /// The size of a piece of context memory that the driver lends to the device.
-pub const CHUNK_BYTES: usize = 32 * 1024;
+pub const ICM_CHUNK_BYTES: usize = 32 * 1024;
 /// The most lines in a send WQE.
 pub const MAX_WQE_LINES: usize = 8;
 /// The most entries in a gather or scatter list.
@@ -35,7 +35,7 @@ pub const NO_VLAN: u16 = 0xfff;
 /// QP numbers below this are QP0 and QP1 of each port in turn.
 pub const FIRST_QP: u32 = 2 * MAX_PORTS as u32;
 /// Key indices below this are never valid, so that a key of 0 is an error.
-pub const FIRST_KEY: u32 = 1;
+pub const FIRST_MKEY: u32 = 1;
 /// SRQ numbers below this are never valid, so that 0 can mean "none".
 pub const FIRST_SRQ: u32 = 1;
 /// The room for a global route header at the start of a datagram's receive.

@@ -17,7 +17,7 @@ pub const METHOD_SET: u8 = 0x02;
 
 /// Whether `mad` is a request to the subnet or the performance management agent. All others are
 /// for software, and so is SMInfo, which only a subnet manager can answer.
-pub fn is_for_agent(mad: &[u8; MAD_BYTES]) -> bool {
+pub fn is_for_sma_or_pma(mad: &[u8; MAD_BYTES]) -> bool {
     const SM_INFO: [u8; 2] = [0x00, 0x20];
     let is_request = matches!(mad[3], METHOD_GET | METHOD_SET);
     match mad[1] {

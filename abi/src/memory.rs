@@ -10,15 +10,15 @@ use super::{
 };
 
 /// The bits of a page number that each level of tables resolves.
-pub const TABLE_SHIFT: u32 = 9;
+pub const MTT_SHIFT: u32 = 9;
 /// The addresses in one table.
-pub const TABLE_ENTRIES: usize = PAGE_BYTES / 8;
+pub const MTT_ENTRIES: usize = PAGE_BYTES / 8;
 /// The deepest tree of tables.
 pub const MAX_LEVELS: u8 = 3;
 /// The same for a paged region, which can be a whole address space.
-pub const MAX_PAGED_LEVELS: u8 = 4;
+pub const MAX_ODP_LEVELS: u8 = 4;
 /// The bytes that the deepest tree of a paged region reaches.
-pub const MAX_PAGED_BYTES: u64 = (PAGE_BYTES as u64) << (MAX_PAGED_LEVELS as u32 * TABLE_SHIFT);
+pub const MAX_ODP_BYTES: u64 = (PAGE_BYTES as u64) << (MAX_ODP_LEVELS as u32 * MTT_SHIFT);
 /// The base-2 logarithms of the page sizes that a translation can use.
 pub const PAGE_SHIFTS: core::ops::RangeInclusive<u8> = 12..=30;
 
@@ -130,7 +130,7 @@ impl Translation {
             paged: 1,
             reserved: 0,
         };
-        (1..=MAX_PAGED_LEVELS)
+        (1..=MAX_ODP_LEVELS)
             .map(with)
             .find(|tree| tree.covers(length))
     }
@@ -139,7 +139,7 @@ impl Translation {
     pub fn tables_for(pages: usize) -> usize {
         let (mut entries, mut tables) = (pages, 0);
         while entries > 1 {
-            entries = entries.div_ceil(TABLE_ENTRIES);
+            entries = entries.div_ceil(MTT_ENTRIES);
             tables += entries;
         }
         tables
@@ -178,7 +178,7 @@ impl Translation {
             0 => PAGE_SHIFTS.contains(&self.page_shift) && self.levels <= MAX_LEVELS,
             1 => {
                 self.page_shift == *PAGE_SHIFTS.start()
-                    && (1..=MAX_PAGED_LEVELS).contains(&self.levels)
+                    && (1..=MAX_ODP_LEVELS).contains(&self.levels)
             }
             _ => false,
         };
@@ -187,7 +187,7 @@ impl Translation {
         }
         let offset = u64::from(self.offset);
         let page = 1u64 << self.page_shift;
-        let reach = page << (u32::from(self.levels) * TABLE_SHIFT);
+        let reach = page << (u32::from(self.levels) * MTT_SHIFT);
         let root_alignment = if self.levels == 0 {
             page
         } else {
@@ -206,11 +206,11 @@ fn fill_level<T: Table>(
     count: usize,
     mut addresses: impl Iterator<Item = DmaAddress>,
 ) -> Option<(&[T], &[T])> {
-    let (level, spare) = tables.split_at_checked(count.div_ceil(TABLE_ENTRIES))?;
+    let (level, spare) = tables.split_at_checked(count.div_ceil(MTT_ENTRIES))?;
     for entry in 0..count {
         level
-            .get(entry / TABLE_ENTRIES)?
-            .store(entry % TABLE_ENTRIES, addresses.next()?.0);
+            .get(entry / MTT_ENTRIES)?
+            .store(entry % MTT_ENTRIES, addresses.next()?.0);
     }
     Some((level, spare))
 }

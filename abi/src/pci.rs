@@ -20,9 +20,9 @@ pub const REGISTER_BAR_BYTES: usize = 4 * PAGE_BYTES;
 /// The BAR that is memory: the doorbell pages, which the device polls, and then device memory.
 pub const DOORBELL_BAR: u32 = 2;
 /// The pages in [`DOORBELL_BAR`].
-pub const DOORBELL_PAGES: u32 = 1024;
+pub const UARS: u32 = 1024;
 /// Where device memory begins in [`DOORBELL_BAR`].
-pub const DEVICE_MEMORY_OFFSET: usize = DOORBELL_PAGES as usize * PAGE_BYTES;
+pub const DEVICE_MEMORY_OFFSET: usize = UARS as usize * PAGE_BYTES;
 /// The size of device memory.
 pub const DEVICE_MEMORY_BYTES: usize = 4 << 20;
 /// The address by which a region's translation names device memory. It is on no bus.

@@ -7,7 +7,7 @@
 
 use super::{
     cqe::CqShape,
-    ids::{CqNumber, PageNumber, SrqNumber},
+    ids::{CqNumber, SrqNumber, UarIndex},
     qp::Path,
     srq::SrqShape,
     tags::TagShape,
@@ -49,7 +49,7 @@ layout! {
         /// The buffer's address in the process, a multiple of 64.
         buffer: u64,
         /// The doorbell page that arms it.
-        page: PageNumber,
+        page: UarIndex,
         /// The base-2 logarithm of its entries.
         shape: CqShape,
         /// Zero.
@@ -85,7 +85,7 @@ layout! {
         /// A `QpShape`.
         shape: QpShape,
         /// The doorbell page that rings for it.
-        page: PageNumber,
+        page: UarIndex,
     }
 
     /// The provider's part of `CREATE_SRQ`, and of a `MODIFY_SRQ` that resizes.
@@ -101,7 +101,7 @@ layout! {
         /// A `TagShape`.
         tags: TagShape,
         /// With tag matching, the doorbell page that rings for its list.
-        page: PageNumber,
+        page: UarIndex,
         /// With tag matching, the tag for CQEs about its list.
         list_tag: u32,
         /// Zero.

@@ -3,7 +3,7 @@
 //! Work queue entries, and the buffer that holds a QP's two queues.
 
 use super::{
-    ids::Key,
+    ids::Mkey,
     limits::{LINE_BYTES, MAX_QUEUE_WQES, MAX_SGE, MAX_WQE_LINES},
     memory::{Access, Translation, WindowType},
     qp::Path,
@@ -78,7 +78,7 @@ layout! {
         /// Immediate data. Its bytes travel in this order.
         immediate: [u8; 4],
         /// The peer's key. For a datagram its Q_Key, and for a bind or an invalidation the window's.
-        remote_key: Key,
+        remote_key: Mkey,
         /// The address under the peer's key. For a bind or a registration, the first address. On QP1, the P_Key's index.
         remote_address: u64,
         /// The message's length: that of the inline data, or the sum of the gather list.
@@ -112,7 +112,7 @@ layout! {
         /// The window's length. Zero unbinds a window of type 1.
         length: u64,
         /// The region's key.
-        region: Key,
+        region: Mkey,
         /// What peers may do, as the remote `Access` bits.
         access: Access,
         /// The `WindowType` that the window must have.
@@ -142,7 +142,7 @@ layout! {
         /// The length in bytes. With zero, the address and the key are ignored.
         length: u32,
         /// A local key.
-        key: Key,
+        key: Mkey,
     }
 
     /// The geometry of a QP's buffer.
@@ -167,7 +167,7 @@ impl SendOpcode {
 
     /// Whether only a response of its own completes it: a READ, an atomic, a FLUSH or an atomic WRITE.
     #[inline]
-    pub fn fetches(self) -> bool {
+    pub fn is_rd_atomic(self) -> bool {
         (Self::READ.0..=Self::ATOMIC_WRITE.0).contains(&self.0)
     }
 

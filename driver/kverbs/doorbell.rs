@@ -14,7 +14,7 @@ use kernel::{
 use crate::{
     abi::{
         doorbell::{Doorbell, PageState, STATE_WORD},
-        ids::PageNumber,
+        ids::UarIndex,
         limits::PAGE_BYTES,
         pci::{DeviceState, Register},
         ring::{DeviceGone, DoorbellWriter, Words, WORD_BYTES},
@@ -26,7 +26,7 @@ use crate::{
 
 /// One of the three places that ringing touches.
 pub(super) enum Place<'bound> {
-    Page(Arc<WriteCombiningBar<'bound>>, PageNumber),
+    Page(Arc<WriteCombiningBar<'bound>>, UarIndex),
     Wake(Arc<Registers<'bound>>),
     Status(Arc<DmaMemory>),
 }
@@ -61,7 +61,7 @@ impl Words for Place<'_> {
 }
 
 pub(crate) struct KernelDoorbell<'bound> {
-    pub(crate) number: PageNumber,
+    pub(crate) number: UarIndex,
     writer: Pin<KBox<SpinLockIrq<DoorbellWriter<Place<'bound>>>>>,
     registers: Arc<Registers<'bound>>,
     status: Arc<DmaMemory>,

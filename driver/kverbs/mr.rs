@@ -8,7 +8,7 @@ use crate::{
     abi::{
         command::CreateKey,
         limits::PAGE_BYTES,
-        memory::{Translation, WindowType, TABLE_ENTRIES},
+        memory::{Translation, WindowType, MTT_ENTRIES},
         ring::Words,
     },
     domains::Pd,
@@ -19,7 +19,7 @@ use crate::{
 };
 
 /// A fast region has one table.
-pub(crate) const MAX_FAST_PAGES: u32 = TABLE_ENTRIES as u32;
+pub(crate) const MAX_FAST_PAGES: u32 = MTT_ENTRIES as u32;
 
 pub(crate) struct KernelRegion<'bound> {
     /// Dropped first, so that the device has let go of the table.

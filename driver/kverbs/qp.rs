@@ -16,7 +16,7 @@ use super::{
 use crate::{
     abi::{
         command::CreateQp,
-        ids::Key,
+        ids::Mkey,
         qp::{Path, QpState, Transport},
         ring::{QpCapacity, QpPlan, RecvRing, Segment, SendRequest, SendRing},
         wqe::{AtomicOperands, Registration, SendFlags, SendOpcode},
@@ -209,7 +209,7 @@ fn flushed_datagram() -> SendRequest {
 fn request(operation: Operation<'_, Hca<'_>>) -> Result<SendRequest> {
     let to = |opcode, Remote { address, key }| SendRequest {
         opcode,
-        remote_key: Key(key),
+        remote_key: Mkey(key),
         remote_address: address,
         ..Default::default()
     };

@@ -12,7 +12,7 @@ use vhca_abi::{
     command::{BODY_BYTES, ContextKind, Opcode, ProcessMad},
     doorbell::{Doorbell, DoorbellKind},
     ids::{Lid, Psn, QpNumber},
-    limits::{CHUNK_BYTES, PAGE_BYTES},
+    limits::{ICM_CHUNK_BYTES, PAGE_BYTES},
     mad::MAD_BYTES,
     pci::Register,
 };
@@ -88,7 +88,7 @@ pub fn wqes(input: &[u8]) {
 pub fn contexts(input: &[u8]) {
     Scene::play(input, |scene, input| {
         let tables = [
-            (ContextKind::QP, CHUNK_BYTES / 3),
+            (ContextKind::QP, ICM_CHUNK_BYTES / 3),
             (ContextKind::CQ, 256),
             (ContextKind::SRQ, 192),
             (ContextKind::KEY, 384),

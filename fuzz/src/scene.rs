@@ -12,7 +12,7 @@ use vhca_abi::{
         ResizeCq,
     },
     cqe::{CqShape, CqeStatus},
-    ids::{CqNumber, Key, Lid, QKey, QpNumber, SrqNumber},
+    ids::{CqNumber, Lid, Mkey, QKey, QpNumber, SrqNumber},
     memory::Access,
     qp::{Path, QpAttributes, QpMask, QpState, Transport},
     ring::{QpCapacity, Segment, SendRequest},
@@ -206,7 +206,7 @@ impl Scene {
             raw(CreateKey {
                 pages,
                 length: 8,
-                key: Key::new(9, 0),
+                key: Mkey::new(9, 0),
                 access: Access::ALL,
                 ..Default::default()
             }),
@@ -244,7 +244,7 @@ impl Scene {
         let request = SendRequest {
             opcode: SendOpcode::SEND,
             flags: SendFlags::SIGNALLED,
-            remote_key: Key(GENERAL_QKEY.0),
+            remote_key: Mkey(GENERAL_QKEY.0),
             target: qp.0,
             segment: Segment::Datagram(Path { lid, ..Path::default() }),
             ..SendRequest::default()
@@ -322,7 +322,7 @@ impl End {
             opcode,
             flags: SendFlags::SIGNALLED,
             remote_key: if is_datagram {
-                Key(Settings::default().0.qkey.0)
+                Mkey(Settings::default().0.qkey.0)
             } else {
                 peer.region.key
             },

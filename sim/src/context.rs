@@ -5,7 +5,7 @@ use std::{cell::RefCell, rc::Rc};
 use vhca_abi::{
     command::{OpenPage, Status},
     doorbell::Doorbell,
-    ids::{PageNumber, PdNumber},
+    ids::{PdNumber, UarIndex},
     limits::PAGE_BYTES,
     ring::{DeviceGone, DoorbellWriter},
 };
@@ -18,7 +18,7 @@ pub struct Context {
     /// Its node.
     pub node: usize,
     /// Its page.
-    pub page: PageNumber,
+    pub page: UarIndex,
     /// Its status page.
     pub status: Memory,
     /// Whether its new QPs may register memory, as a kernel client's do.

@@ -8,8 +8,8 @@ use vhca_abi::{
         Status,
     },
     event::{self, EventKind},
-    ids::{PageNumber, QpNumber},
-    limits::{CHUNK_BYTES, FIRST_KEY, FIRST_QP, FIRST_SRQ, PAGE_BYTES},
+    ids::{QpNumber, UarIndex},
+    limits::{FIRST_MKEY, FIRST_QP, FIRST_SRQ, ICM_CHUNK_BYTES, PAGE_BYTES},
     pci::Register,
     ring::{CommandRing, EventRing, Words},
 };
@@ -28,10 +28,10 @@ impl WakeRegister {
 
     /// The page whose number has been stored since the last call.
     #[inline]
-    pub(crate) fn take(&self) -> Option<PageNumber> {
+    pub(crate) fn take(&self) -> Option<UarIndex> {
         let page = u32::try_from(self.0.load(0)).ok()?;
         self.0.store(0, Self::EMPTY);
-        Some(PageNumber(page))
+        Some(UarIndex(page))
     }
 }
 
@@ -59,7 +59,7 @@ impl Driver {
         }
     }
 
-    pub(crate) fn take_wakes(&mut self) -> Vec<PageNumber> {
+    pub(crate) fn take_wakes(&mut self) -> Vec<UarIndex> {
         self.wakes.iter().filter_map(WakeRegister::take).collect()
     }
 }
@@ -165,13 +165,13 @@ impl Sim {
             ContextKind::QP => (FIRST_QP, driver.info.qps),
             ContextKind::CQ => (0, driver.info.cqs),
             ContextKind::SRQ => (FIRST_SRQ, driver.info.srqs),
-            _ => (FIRST_KEY, driver.info.keys),
+            _ => (FIRST_MKEY, driver.info.keys),
         };
         let (made, chunks) = driver.tables.entry(table).or_default();
         let (number, lent) = (first + *made, chunks.len() as u32);
         *made += 1;
         if number / info.entries_per_chunk == lent {
-            let memory = self.machine(node).contiguous(CHUNK_BYTES);
+            let memory = self.machine(node).contiguous(ICM_CHUNK_BYTES);
             self.command(node, &LendChunk { table, chunk: lent, address: memory.address() })?;
             self.drivers[node].tables.entry(table).or_default().1.push(memory);
         }
@@ -179,11 +179,11 @@ impl Sim {
     }
 
     /// The number of a page that has never been open, and its stand-in for the wake register.
-    pub(crate) fn new_page(&mut self, node: usize) -> (PageNumber, WakeRegister) {
+    pub(crate) fn new_page(&mut self, node: usize) -> (UarIndex, WakeRegister) {
         let wake = WakeRegister(self.machine(node).contiguous(PAGE_BYTES));
         wake.0.store(0, WakeRegister::EMPTY);
         let wakes = &mut self.drivers[node].wakes;
         wakes.push(wake.clone());
-        (PageNumber(wakes.len() as u32 - 1), wake)
+        (UarIndex(wakes.len() as u32 - 1), wake)
     }
 }

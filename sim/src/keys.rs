@@ -2,7 +2,7 @@
 
 use vhca_abi::{
     command::{ContextKind, CreateKey, CreateWindow, Status},
-    ids::Key,
+    ids::Mkey,
     memory::{Access, Translation, WindowType},
     wqe::Sge,
 };
@@ -20,7 +20,7 @@ pub struct Region {
     /// Its address under the key.
     pub address: u64,
     /// Its key.
-    pub key: Key,
+    pub key: Mkey,
 }
 
 impl Region {
@@ -79,9 +79,9 @@ impl Sim {
         pages: Translation,
         (address, length): (u64, u64),
         access: Access,
-    ) -> Result<Key, Status> {
+    ) -> Result<Mkey, Status> {
         let (key, pd) =
-            (Key::new(self.new_number(context.node, ContextKind::KEY)?, 0x5a), context.pd());
+            (Mkey::new(self.new_number(context.node, ContextKind::KEY)?, 0x5a), context.pd());
         let command = CreateKey { pages, address, length, key, pd, access, ..Default::default() };
         self.command(context.node, &command).map(|()| key)
     }
@@ -91,8 +91,8 @@ impl Sim {
         &mut self,
         context: &Context,
         window_type: WindowType,
-    ) -> Result<Key, Status> {
-        let key = Key::new(self.new_number(context.node, ContextKind::KEY)?, 0);
+    ) -> Result<Mkey, Status> {
+        let key = Mkey::new(self.new_number(context.node, ContextKind::KEY)?, 0);
         self.command(
             context.node,
             &CreateWindow { key, pd: context.pd(), window_type, reserved: [0; 7] },

@@ -10,7 +10,7 @@ use std::{
 };
 
 use vhca_abi::{
-    ids::{DmaAddress, PageNumber},
+    ids::{DmaAddress, UarIndex},
     limits::PAGE_BYTES,
     memory::{Table, Translation},
     pci::{DEVICE_MEMORY_OFFSET, DOORBELL_BAR_BYTES},
@@ -96,7 +96,7 @@ impl Machine {
     }
 
     /// A page of the doorbell BAR.
-    pub fn doorbell_page(&self, page: PageNumber) -> Memory {
+    pub fn doorbell_page(&self, page: UarIndex) -> Memory {
         Memory {
             region: Arc::clone(&self.bar),
             pages: Rc::new([Cell::new(page.0 as usize * PAGE_BYTES)]),

@@ -6,7 +6,7 @@ use vhca_abi::{
     command::{InvalidatePages, PageFault, ResolveFault, Status, TakeFault},
     ids::DmaAddress,
     limits::PAGE_BYTES,
-    memory::{Access, PageRights, TABLE_ENTRIES, Translation},
+    memory::{Access, MTT_ENTRIES, PageRights, Translation},
     ring::Words,
 };
 
@@ -39,13 +39,13 @@ impl PagedRegion {
         let rights = PageRights::READ | PageRights::WRITE.when(fault.write != 0);
         let pages = self.region.memory.pages().enumerate().skip(fault.page as usize);
         for (page, address) in pages.take(fault.pages as usize) {
-            let known = self.tables[page / TABLE_ENTRIES].load(page % TABLE_ENTRIES);
+            let known = self.tables[page / MTT_ENTRIES].load(page % MTT_ENTRIES);
             self.store(page, address.0 | rights.0 | known);
         }
     }
 
     fn store(&self, page: usize, entry: u64) {
-        self.tables[page / TABLE_ENTRIES].store(page % TABLE_ENTRIES, entry);
+        self.tables[page / MTT_ENTRIES].store(page % MTT_ENTRIES, entry);
     }
 }
 

@@ -5,7 +5,7 @@ use vhca_abi::{
     cqe::{CqShape, CqeStatus},
     doorbell::{PageState, STATE_WORD},
     event::EventKind,
-    ids::{CqNumber, DmaAddress, Key, PageNumber, PdNumber, QpNumber, SrqNumber, XrcDomain},
+    ids::{CqNumber, DmaAddress, Mkey, PdNumber, QpNumber, SrqNumber, UarIndex, XrcDomain},
     memory::{Access, Translation, WindowType},
     pci::{DeviceState, FaultCode, Register},
     qp::Transport,
@@ -76,17 +76,17 @@ fn a_bad_key_is_refused() {
     let good = CreateKey {
         pages: PAGES,
         length: 4096,
-        key: Key::new(9, 0),
+        key: Mkey::new(9, 0),
         access: Access::ALL,
         ..Default::default()
     };
     assert_refusals(
         good,
         &[
-            (|key| key.key = Key::new(0, 1), Status::BAD_PARAMETER),
-            (|key| key.key = Key(u32::MAX), Status::BAD_PARAMETER),
-            (|key| key.key = Key::new(1, 1), Status::EXISTS),
-            (|key| key.key = Key::new(5000, 1), Status::NO_CHUNK),
+            (|key| key.key = Mkey::new(0, 1), Status::BAD_PARAMETER),
+            (|key| key.key = Mkey(u32::MAX), Status::BAD_PARAMETER),
+            (|key| key.key = Mkey::new(1, 1), Status::EXISTS),
+            (|key| key.key = Mkey::new(5000, 1), Status::NO_CHUNK),
             (|key| key.length = (1 << 21) + 1, Status::BAD_PARAMETER),
             (|key| key.address = u64::MAX - 7, Status::BAD_PARAMETER),
             (|key| key.address = 4, Status::BAD_PARAMETER),
@@ -108,7 +108,7 @@ fn a_bad_cq_is_refused() {
             (|cq| cq.shape = CqShape { log_entries: 15 }, Status::BAD_PARAMETER),
             (|cq| cq.shape = CqShape { log_entries: 255 }, Status::BAD_PARAMETER),
             (|cq| cq.pages.offset = 8, Status::BAD_PARAMETER),
-            (|cq| cq.page = PageNumber(9), Status::NO_SUCH_OBJECT),
+            (|cq| cq.page = UarIndex(9), Status::NO_SUCH_OBJECT),
             (|cq| cq.event_queue = 200, Status::NO_SUCH_OBJECT),
         ],
     );
@@ -132,7 +132,7 @@ fn a_bad_qp_is_refused() {
                 Status::BAD_PARAMETER,
             ),
             (|qp| qp.recv_cq = CqNumber(u32::MAX), Status::NO_SUCH_OBJECT),
-            (|qp| qp.page = PageNumber(u32::MAX), Status::NO_SUCH_OBJECT),
+            (|qp| qp.page = UarIndex(u32::MAX), Status::NO_SUCH_OBJECT),
             (|qp| qp.srq = SrqNumber(1), Status::NO_SUCH_OBJECT),
             (|qp| qp.xrc_domain = XrcDomain(1), Status::BAD_PARAMETER),
         ],
@@ -159,10 +159,10 @@ fn a_bad_srq_is_refused() {
 #[test]
 fn a_bad_window_is_refused() {
     assert_refusals(
-        CreateWindow { key: Key::new(9, 0), window_type: WindowType::ONE, ..Default::default() },
+        CreateWindow { key: Mkey::new(9, 0), window_type: WindowType::ONE, ..Default::default() },
         &[
-            (|window| window.key = Key::new(0, 1), Status::BAD_PARAMETER),
-            (|window| window.key = Key::new(1, 1), Status::EXISTS),
+            (|window| window.key = Mkey::new(0, 1), Status::BAD_PARAMETER),
+            (|window| window.key = Mkey::new(1, 1), Status::EXISTS),
             (|window| window.window_type = WindowType(0), Status::BAD_PARAMETER),
             (|window| window.window_type = WindowType(4), Status::BAD_PARAMETER),
         ],
@@ -218,7 +218,7 @@ fn the_tables_hold_as_many_objects_as_the_device_says() {
     });
     assert_eq!(qps, Some((info.qps.entries, Status::BAD_PARAMETER)));
     let keys = fill(ContextKind::KEY, |sim, index| {
-        sim.command(0, &CreateKey { pages: PAGES, key: Key::new(index, 0), ..Default::default() })
+        sim.command(0, &CreateKey { pages: PAGES, key: Mkey::new(index, 0), ..Default::default() })
     });
     assert_eq!(keys, Some((info.keys.entries, Status::BAD_PARAMETER)));
     // This table ends with a chunk, so it is the chunk after it that is refused.
@@ -244,7 +244,7 @@ fn assert_stopped(sim: &mut Sim, node: usize, fault: FaultCode) {
 #[test]
 fn a_dma_to_nowhere_stops_that_hca_until_it_is_reset() {
     let mut pair = Pair::new();
-    let key = Key::new(9, 0);
+    let key = Mkey::new(9, 0);
     let pages = Translation { root: NOWHERE, ..PAGES };
     pair.sim
         .command(

@@ -3,7 +3,7 @@
 use vhca_abi::{
     command::{ContextKind, CreateKey},
     cqe::{CqeFlags, CqeOpcode},
-    ids::{DmaAddress, Key, PdNumber},
+    ids::{DmaAddress, Mkey, PdNumber},
     limits::{MAX_INLINE, MAX_MESSAGE_BYTES},
     memory::{Access, Translation},
     ring::{PostError, SendRequest},
@@ -260,7 +260,7 @@ fn the_longest_message_moves_between_huge_pages() {
     let [(source, from, local), (target, to, remote)] = [0, 1].map(|node| {
         let memory = pair.sim.machine(node).contiguous(2 * GIB);
         let root = DmaAddress(memory.address().0.next_multiple_of(GIB as u64));
-        let key = Key::new(pair.sim.new_number(node, ContextKind::KEY).unwrap(), 0);
+        let key = Mkey::new(pair.sim.new_number(node, ContextKind::KEY).unwrap(), 0);
         let pages = Translation { root, page_shift: 30, ..Default::default() };
         let command = CreateKey {
             pages,

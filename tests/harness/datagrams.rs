@@ -3,7 +3,7 @@
 use vhca_abi::{
     command::QueryPort,
     cqe::{CqeFlags, CqeStatus as S},
-    ids::Key,
+    ids::Mkey,
     limits::MAX_INLINE,
     qp::{Path, QpState, Transport},
     ring::{PostError, Segment, SendRequest},
@@ -26,7 +26,7 @@ fn ud() -> Pair {
 /// A SEND to `to`, with no GRH.
 pub fn datagram(sim: &mut Sim, id: u64, to: &End) -> SendRequest {
     SendRequest {
-        remote_key: Key(Settings::default().0.qkey.0),
+        remote_key: Mkey(Settings::default().0.qkey.0),
         target: to.qp.number.0,
         segment: Segment::Datagram(Path {
             lid: sim.lid(to.context.node),
@@ -154,7 +154,7 @@ fn a_wrong_qkey_length_or_gid_is_dropped_and_counted_and_costs_no_receive() {
     );
 
     // A key with the top bit set stands for the QP's own.
-    send(&mut pair, 5, 8, |request, _| request.remote_key = Key(1 << 31));
+    send(&mut pair, 5, 8, |request, _| request.remote_key = Mkey(1 << 31));
     assert_eq!((pair.settle(), pair.b.outcomes()), (vec![(5, OK)], vec![(7, OK)]));
 }
 

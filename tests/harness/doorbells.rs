@@ -5,7 +5,7 @@ use std::time::Duration;
 use vhca_abi::{
     command::{ClosePage, Status},
     doorbell::{Doorbell, DoorbellKind, PageState, STATE_WORD},
-    pci::DOORBELL_PAGES,
+    pci::UARS,
     ring::{DeviceGone, Words},
     wqe::SendOpcode,
 };
@@ -119,7 +119,7 @@ fn a_page_cannot_ring_for_anothers_queue() {
 #[test]
 fn every_page_opens_and_a_closed_one_is_dead() {
     let mut sim = Sim::new(1, CacheSize::default()).unwrap();
-    let contexts: Vec<_> = (0..DOORBELL_PAGES).map(|_| sim.open(0).unwrap()).collect();
+    let contexts: Vec<_> = (0..UARS).map(|_| sim.open(0).unwrap()).collect();
     assert_eq!(sim.open(0).err(), Some(Status::BAD_PARAMETER));
     let last = contexts.last().unwrap();
     sim.command(0, &ClosePage { page: last.page, reserved: 0 }).unwrap();

@@ -5,7 +5,7 @@ use vhca_abi::{
     cqe::CqeStatus as S,
     doorbell::{Doorbell, DoorbellKind},
     event::EventKind,
-    ids::Key,
+    ids::Mkey,
     limits::MAX_MESSAGE_BYTES,
     memory::Access,
     qp::{QpMask, QpState},
@@ -61,9 +61,9 @@ fn bad_entries(pair: &mut Pair, node: usize, needed: Access) -> Vec<Sge> {
     let gone = pair.sim.register(&end.context, 8, 0, Access::ALL).unwrap();
     pair.sim.command(node, &DestroyKey { key: gone.key, reserved: 0 }).unwrap();
     let mut entries = vec![
-        Sge { key: Key(0), ..good },
-        Sge { key: Key(good.key.0 + 1), ..good },
-        Sge { key: Key(u32::MAX), ..good },
+        Sge { key: Mkey(0), ..good },
+        Sge { key: Mkey(good.key.0 + 1), ..good },
+        Sge { key: Mkey(u32::MAX), ..good },
         Sge { address: good.address - 8, ..good },
         Sge { address: u64::MAX - 7, ..good },
         end.region.sge(REGION, 8),
@@ -156,7 +156,7 @@ fn a_peer_with_another_mtu_is_an_invalid_request() {
 #[test]
 fn an_empty_read_or_write_ignores_its_key() {
     let mut pair = Pair::new();
-    let nowhere = Sge { address: u64::MAX, length: 0, key: Key(0) };
+    let nowhere = Sge { address: u64::MAX, length: 0, key: Mkey(0) };
     pair.post_list(request(1, Op::WRITE, nowhere), &[nowhere]);
     pair.post_list(request(2, Op::READ, nowhere), &[]);
     assert_eq!(pair.settle(), [(1, OK), (2, OK)]);
@@ -165,7 +165,7 @@ fn an_empty_read_or_write_ignores_its_key() {
 #[test]
 fn a_bad_local_key_is_a_protection_error_and_spares_the_peer() {
     for opcode in [Op::SEND, Op::WRITE, Op::READ, Op::FETCH_ADD] {
-        for_each_bad_entry(0, Access::LOCAL_WRITE.when(opcode.fetches()), |pair, entry| {
+        for_each_bad_entry(0, Access::LOCAL_WRITE.when(opcode.is_rd_atomic()), |pair, entry| {
             assert_fails(pair, opcode, pair.b.region.sge(0, 8), &[entry], S::LOCAL_PROTECTION);
             assert_eq!(pair.states(), [QpState::ERROR, QpState::RTS]);
         });

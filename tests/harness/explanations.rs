@@ -2,7 +2,7 @@
 
 use vhca_abi::{
     cqe::CqeStatus,
-    ids::{Key, Psn},
+    ids::{Mkey, Psn},
     memory::{Access, WindowType},
     qp::{QpAttributes, QpState, Transport},
     ring::{Segment, SendRequest},
@@ -36,7 +36,7 @@ fn a_local_key_says_which_check_it_fails() {
     let failed = "node0: QP 4: request 0 (WRITE, 8 bytes) failed with IBV_WC_LOC_PROT_ERR: on the requester's side, ";
     assert_says(
         Pair::new(),
-        |pair| write(pair, |local, _| local.key = Key(0x999)),
+        |pair| write(pair, |local, _| local.key = Mkey(0x999)),
         &[failed, "there is no key 0x999"],
     );
     assert_says(
@@ -71,7 +71,7 @@ fn the_requester_gives_the_responders_reason() {
     );
     assert_says(
         Pair::new(),
-        |pair| write(pair, |_, remote| remote.key = Key(7)),
+        |pair| write(pair, |_, remote| remote.key = Mkey(7)),
         &[&format!("{refused}there is no key 0x7")],
     );
 
@@ -120,7 +120,7 @@ fn a_receive_says_what_it_lacks() {
     );
     let keyless = |pair: &mut Pair| {
         pair.sim
-            .post_recv(&mut pair.b.qp, 1, &[Sge { address: 0, length: 100, key: Key(5) }])
+            .post_recv(&mut pair.b.qp, 1, &[Sge { address: 0, length: 100, key: Mkey(5) }])
             .unwrap();
         let list = [pair.a.region.sge(0, 8)];
         let request = datagram(&mut pair.sim, 1, &pair.b);
@@ -230,7 +230,7 @@ fn a_spent_rule_is_not_blamed_for_a_later_mistake() {
         write(pair, |_, _| {});
         pair.sim.settle();
         enter(&mut pair.sim, &pair.a.qp, QpState::RTS);
-        write(pair, |local, _| local.key = Key(0x999));
+        write(pair, |local, _| local.key = Mkey(0x999));
     };
     assert_says(Pair::of(Transport::UC), mistake, &["there is no key 0x999"]);
 }

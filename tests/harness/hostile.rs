@@ -5,7 +5,7 @@ use vhca_abi::{
     command::{ContextKind, CreateKey},
     cqe::CqeStatus,
     doorbell::{Doorbell, DoorbellKind},
-    ids::Key,
+    ids::Mkey,
     memory::{Access, Translation},
     qp::QpState,
     ring::{SendRequest, Words},
@@ -74,7 +74,7 @@ fn a_bad_table_in_the_middle_of_a_long_message_stops_its_hca() {
         root.store(1, 1 << 60);
         let pages =
             Translation { root: root.address(), page_shift: 12, levels: 2, ..Default::default() };
-        let key = Key::new(pair.sim.new_number(node, ContextKind::KEY).unwrap(), 1);
+        let key = Mkey::new(pair.sim.new_number(node, ContextKind::KEY).unwrap(), 1);
         let region = CreateKey {
             pages,
             length: 2 * TABLE_REACH as u64,

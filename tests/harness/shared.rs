@@ -6,7 +6,7 @@ use vhca_abi::{
     command::{DestroyQp, DestroySrq, QuerySrq, Status},
     cqe::CqeStatus as S,
     event::EventKind,
-    ids::Key,
+    ids::Mkey,
     memory::Access,
     qp::{QpState, Transport},
     ring::{PostError, Words},
@@ -206,7 +206,7 @@ fn a_bad_receive_fails_only_the_qp_that_took_it() {
         let mut shared = Shared::new(Transport::RC);
         let (bad, status) = match wrong_domain {
             true => (shared.receivers[0].region.sge(0, 8), S::LOCAL_PROTECTION),
-            false => (Sge { key: Key(0), address: 0, length: 0 }, S::LOCAL_LENGTH),
+            false => (Sge { key: Mkey(0), address: 0, length: 0 }, S::LOCAL_LENGTH),
         };
         shared.srq.post(0, &[bad]).unwrap();
         shared.post_recvs(1..2);

@@ -3,7 +3,7 @@
 use vhca_abi::{
     command::*,
     doorbell::{Doorbell, DoorbellKind},
-    ids::{DmaAddress, Key},
+    ids::{DmaAddress, Mkey},
     memory::{Access, Translation},
     pci::Register,
     ring::Words,
@@ -42,13 +42,13 @@ fn assert_reported(said: &str, breach: impl FnOnce(&mut Pair)) {
 }
 
 /// A region of node 0 whose one table lists `page` throughout.
-fn region_on(pair: &mut Pair, page: DmaAddress) -> (Key, Memory) {
+fn region_on(pair: &mut Pair, page: DmaAddress) -> (Mkey, Memory) {
     let table = pair.sim.machine(0).contiguous(4096);
     (0..512).for_each(|entry| table.store(entry, page.0));
     let pages =
         Translation { root: table.address(), page_shift: 12, levels: 1, ..Default::default() };
     let (key, pd) =
-        (Key::new(pair.sim.new_number(0, ContextKind::KEY).unwrap(), 1), pair.a.context.pd());
+        (Mkey::new(pair.sim.new_number(0, ContextKind::KEY).unwrap(), 1), pair.a.context.pd());
     pair.sim
         .command(
             0,

@@ -2,7 +2,7 @@
 
 use vhca_abi::{
     cqe::CqeStatus as S,
-    ids::Key,
+    ids::Mkey,
     qp::{QpState, Transport},
     ring::PostError,
     wqe::{SendOpcode as Op, Sge},
@@ -94,7 +94,10 @@ fn a_message_that_cannot_be_taken_is_dropped_and_harms_neither_end() {
     pair.settle();
     pair.post_recv(7, 0, 8);
 
-    pair.post_list(request(4, Op::WRITE, Sge { key: Key(77), ..pair.b.region.sge(0, 0) }), &source);
+    pair.post_list(
+        request(4, Op::WRITE, Sge { key: Mkey(77), ..pair.b.region.sge(0, 0) }),
+        &source,
+    );
     pair.post_list(request(5, Op::WRITE, pair.b.region.sge(REGION - MTU, 0)), &source);
     assert_eq!(pair.settle(), [(4, OK), (5, OK)]);
     assert!(pair.b.region.memory.read(0, REGION).iter().all(|&byte| byte == 0));
@@ -108,7 +111,7 @@ fn a_message_that_cannot_be_taken_is_dropped_and_harms_neither_end() {
 
 #[test]
 fn a_receive_that_is_too_short_or_has_a_bad_key_fails_only_the_receiver() {
-    for (key, status) in [(None, S::LOCAL_LENGTH), (Some(Key(77)), S::LOCAL_PROTECTION)] {
+    for (key, status) in [(None, S::LOCAL_LENGTH), (Some(Mkey(77)), S::LOCAL_PROTECTION)] {
         let mut pair = uc();
         let short = pair.b.region.sge(0, MTU + 8);
         pair.sim
@@ -125,7 +128,7 @@ fn a_receive_that_is_too_short_or_has_a_bad_key_fails_only_the_receiver() {
 #[test]
 fn a_failed_send_flushes_only_the_send_queue_until_the_qp_is_ready_again() {
     let mut pair = uc();
-    let list = [pair.a.region.sge(0, 2 * MTU), Sge { key: Key(77), ..pair.a.region.sge(0, 8) }];
+    let list = [pair.a.region.sge(0, 2 * MTU), Sge { key: Mkey(77), ..pair.a.region.sge(0, 8) }];
     pair.sim.post_recv(&mut pair.a.qp, 9, &[]).unwrap();
     pair.post(1, Op::WRITE, 0, 8);
     pair.post_list(request(2, Op::WRITE, pair.b.region.sge(0, 0)), &list);

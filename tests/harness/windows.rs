@@ -3,7 +3,7 @@
 use vhca_abi::{
     command::{CreateKey, DestroyKey, ReplaceKey, Status},
     cqe::{CqeFlags, CqeOpcode, CqeStatus as S},
-    ids::Key,
+    ids::Mkey,
     memory::{Access, WindowType as Type},
     qp::{QpState, Transport},
     ring::{Segment, SendRequest},
@@ -20,7 +20,7 @@ const LENGTH: usize = 200;
 
 fn bind_request(
     region: &Region,
-    key: Key,
+    key: Mkey,
     window_type: Type,
     change: impl FnOnce(&mut Binding),
 ) -> SendRequest {
@@ -38,7 +38,7 @@ fn bind_request(
     }
 }
 
-fn named(key: Key) -> Sge {
+fn named(key: Mkey) -> Sge {
     Sge { key, ..Sge::default() }
 }
 
@@ -50,18 +50,18 @@ impl Pair {
         self.b.outcomes()[0].1
     }
 
-    fn bind(&mut self, key: Key, window_type: Type, change: impl FnOnce(&mut Binding)) -> S {
+    fn bind(&mut self, key: Mkey, window_type: Type, change: impl FnOnce(&mut Binding)) -> S {
         self.run_locally(bind_request(&self.b.region, key, window_type, change))
     }
 
-    fn window(&mut self, window_type: Type, change: impl FnOnce(&mut Binding)) -> Key {
+    fn window(&mut self, window_type: Type, change: impl FnOnce(&mut Binding)) -> Mkey {
         let key = self.sim.create_window(&self.b.context, window_type).unwrap().next();
         assert_eq!(self.bind(key, window_type, change), OK);
         key
     }
 
     /// Tries 8 bytes at `offset` in the region, under `key`. After a failure it connects again.
-    fn try_access(&mut self, opcode: Op, key: Key, offset: usize) -> S {
+    fn try_access(&mut self, opcode: Op, key: Mkey, offset: usize) -> S {
         self.post_list(
             request(1, opcode, Sge { key, ..self.b.region.sge(offset, 0) }),
             &[self.a.region.sge(0, 8)],
@@ -73,7 +73,7 @@ impl Pair {
         status
     }
 
-    fn destroy_key(&mut self, key: Key) -> Result<(), Status> {
+    fn destroy_key(&mut self, key: Mkey) -> Result<(), Status> {
         self.sim.command(1, &DestroyKey { key, reserved: 0 })
     }
 }
@@ -165,7 +165,7 @@ fn binding_type_one_again_ends_its_old_key_and_a_length_of_zero_unbinds_it() {
     assert_eq!(pair.bind(new, Type::ONE, |_| {}), OK);
     assert_eq!([old, new].map(|key| pair.try_access(Op::READ, key, START)), [S::REMOTE_ACCESS, OK]);
     assert_eq!(
-        pair.bind(new, Type::ONE, |binding| (binding.length, binding.region) = (0, Key(0))),
+        pair.bind(new, Type::ONE, |binding| (binding.length, binding.region) = (0, Mkey(0))),
         OK
     );
     assert_eq!(pair.try_access(Op::READ, new, START), S::REMOTE_ACCESS);
@@ -208,7 +208,7 @@ fn a_bad_bind_fails_its_qp_and_changes_nothing() {
         bind_request(&pair.b.region, free, Type::TWO, |binding| binding.length = 0),
     ]);
     bad.extend(
-        [key, bound.next(), pair.b.region.key, Key(0)]
+        [key, bound.next(), pair.b.region.key, Mkey(0)]
             .map(|key| request(1, Op::INVALIDATE, named(key))),
     );
     for request in bad {
@@ -325,7 +325,7 @@ fn a_region_stays_as_it_is_while_a_window_is_bound_to_it() {
             [pair.sim.command(1, &replace), pair.destroy_key(region.key)],
             [Err(Status::IN_USE); 2]
         );
-        pair.destroy_key(Key::new(key.index(), 0)).unwrap();
+        pair.destroy_key(Mkey::new(key.index(), 0)).unwrap();
         assert_eq!(pair.try_access(Op::READ, key, START), S::REMOTE_ACCESS);
     }
     assert_eq!([pair.sim.command(1, &replace), pair.destroy_key(region.key)], [Ok(()); 2]);
@@ -349,7 +349,7 @@ fn a_replaced_region_has_its_new_pages_and_rights_at_once() {
 }
 
 /// The ways to take away the key of a window that the responder has bound.
-const REVOCATIONS: [fn(&mut Pair, Key); 2] = [
+const REVOCATIONS: [fn(&mut Pair, Mkey); 2] = [
     |pair, key| assert_eq!(pair.run_locally(request(1, Op::INVALIDATE, named(key))), OK),
     |pair, key| pair.destroy_key(key).unwrap(),
 ];

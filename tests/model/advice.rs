@@ -5,7 +5,7 @@ use std::time::Duration;
 use proptest::{prelude::*, test_runner::TestRunner};
 use vhca_abi::{
     command::{ContextKind, CreateKey},
-    ids::{DmaAddress, Key},
+    ids::{DmaAddress, Mkey},
     memory::{Access, Translation},
     qp::{Path, QpState, Transport},
     ring::{QpCapacity, Segment, SendRequest},
@@ -57,7 +57,7 @@ fn huge_region(sim: &mut Sim, context: &Context) -> Sge {
     let pages = (0..).map(|page| DmaAddress(start + page * PAGE));
     let pages = Translation::build(pages, SPAN / PAGE as usize, 21, 0, &[machine.contiguous(4096)])
         .unwrap();
-    let key = Key::new(sim.new_number(context.node, ContextKind::KEY).unwrap(), 1);
+    let key = Mkey::new(sim.new_number(context.node, ContextKind::KEY).unwrap(), 1);
     let region = CreateKey {
         pages,
         address: PAGE,

@@ -1,7 +1,7 @@
 //! Random requests that a correct program could post. Each goes to the device and to the model.
 
 use vhca_abi::{
-    ids::Key,
+    ids::Mkey,
     memory::{Access, WindowType},
     qp::Transport,
     ring::{Segment, SendRequest},
@@ -123,7 +123,7 @@ impl World {
         let mut longest = self.inboxes[channel.inbox].longest;
         if channel.transport == Transport::UD {
             longest = longest.min(mtu);
-            draft.request.remote_key = Key(Settings::default().0.qkey.0);
+            draft.request.remote_key = Mkey(Settings::default().0.qkey.0);
             draft.request.segment = Segment::Datagram(self.routes[draft.route].path);
         }
         let length = self.rng.length(mtu, longest);
@@ -281,7 +281,7 @@ impl World {
         let is_needed = sender.quota == 0 || queue.len() + 1 == capacity.send_wqes as usize;
         request.flags = request.flags | SendFlags::SIGNALLED.when(is_needed);
         let bytes = self.model.heap.expected(&draft.local);
-        let is_inline = !request.opcode.fetches()
+        let is_inline = !request.opcode.is_rd_atomic()
             && !request.opcode.is_local()
             && bytes.len() <= capacity.inline as usize
             && self.rng.bool();

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 use fastrand::Rng;
 use vhca_abi::{
     command::QueryPort,
-    ids::{Key, Psn, XrcDomain},
+    ids::{Mkey, Psn, XrcDomain},
     limits::{GRH_BYTES, MAX_INLINE, MAX_READS, MAX_SGE},
     memory::WindowType,
     qp::{Path, QpState, Transport},
@@ -72,7 +72,7 @@ pub struct Pause {
 }
 
 pub struct Window {
-    pub key: Key,
+    pub key: Mkey,
     pub window_type: WindowType,
     /// What it is bound to, and the address of that under the key.
     pub bound: Option<(Span, u64)>,

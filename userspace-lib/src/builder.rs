@@ -6,7 +6,7 @@
 use std::ffi::{c_int, c_void};
 
 use vhca_abi::{
-    ids::Key,
+    ids::Mkey,
     memory::WindowType,
     qp::Transport,
     ring::{Segment, SendRequest},
@@ -88,7 +88,7 @@ pub(crate) fn install(qp: &mut c::ibv_qp_ex) {
             Ok(())
         }));
         wr_set_sge(key: u32, address: u64, length: u32) =>
-            amend(|batch| batch.set_list(&[Sge { address, length, key: Key(key) }]));
+            amend(|batch| batch.set_list(&[Sge { address, length, key: Mkey(key) }]));
         wr_set_sge_list(count: usize, first: *const c::ibv_sge) =>
             amend(|batch| batch.set_list(list(first.cast(), count)));
         wr_set_inline_data(start: *mut c_void, length: usize) =>
@@ -180,7 +180,7 @@ unsafe fn amend(qp: QpEx, change: impl FnOnce(&mut Batch)) {
 
 #[inline]
 fn operation(opcode: SendOpcode, key: u32, remote_address: u64) -> SendRequest {
-    SendRequest { opcode, remote_key: Key(key), remote_address, ..SendRequest::default() }
+    SendRequest { opcode, remote_key: Mkey(key), remote_address, ..SendRequest::default() }
 }
 
 #[inline]

@@ -5,7 +5,7 @@ use std::{mem::offset_of, ptr};
 use std::ffi::c_int;
 
 use vhca_abi::{
-    ids::Key,
+    ids::Mkey,
     memory::WindowType,
     ring::SendRequest,
     tags::{TagFlags, TagOpcode, TagOperation},
@@ -76,7 +76,7 @@ pub(crate) unsafe extern "C" fn bind_mw(
         let request = SendRequest {
             id: bind.wr_id,
             flags: check_flags(bind.send_flags).map(|()| flags(qp, bind.send_flags))?,
-            ..bind_request(mw, WindowType::ONE, Key((*mw).rkey).next().0, &bind.bind_info)?
+            ..bind_request(mw, WindowType::ONE, Mkey((*mw).rkey).next().0, &bind.bind_info)?
         };
         qp.post_sends(|ring| Ok(ring.post(&request, &[])?))?;
         (*mw).rkey = request.remote_key.0;

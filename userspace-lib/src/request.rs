@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_uint};
 
 use vhca_abi::{
-    ids::Key,
+    ids::Mkey,
     memory::{Access, WindowType},
     qp::Transport,
     ring::{Segment, SendRequest},
@@ -83,7 +83,7 @@ pub(crate) unsafe fn request(qp: &QueuePair, wr: &c::ibv_send_wr) -> Result<Send
             }
             SendOpcode::SEND | SendOpcode::SEND_IMMEDIATE => {}
             SendOpcode::SEND_INVALIDATE | SendOpcode::INVALIDATE => {
-                request.remote_key = Key(wr.__bindgen_anon_1.invalidate_rkey)
+                request.remote_key = Mkey(wr.__bindgen_anon_1.invalidate_rkey)
             }
             SendOpcode::BIND => {
                 let bind = &wr.__bindgen_anon_2.bind_mw;
@@ -96,7 +96,7 @@ pub(crate) unsafe fn request(qp: &QueuePair, wr: &c::ibv_send_wr) -> Result<Send
             SendOpcode::COMPARE_SWAP | SendOpcode::FETCH_ADD => {
                 let atomic = &wr.wr.atomic;
                 (request.remote_address, request.remote_key) =
-                    (atomic.remote_addr, Key(atomic.rkey));
+                    (atomic.remote_addr, Mkey(atomic.rkey));
                 request.segment = Segment::Atomic(match opcode {
                     SendOpcode::FETCH_ADD => {
                         AtomicOperands { swap_or_add: atomic.compare_add, compare: 0 }
@@ -106,7 +106,7 @@ pub(crate) unsafe fn request(qp: &QueuePair, wr: &c::ibv_send_wr) -> Result<Send
             }
             _ => {
                 (request.remote_address, request.remote_key) =
-                    (wr.wr.rdma.remote_addr, Key(wr.wr.rdma.rkey))
+                    (wr.wr.rdma.remote_addr, Mkey(wr.wr.rdma.rkey))
             }
         }
         if qp.transport == Transport::XRC_INITIATOR && !opcode.is_local() {
@@ -131,7 +131,7 @@ pub(crate) unsafe fn address(
     require(!ah.is_null(), Errno::INVALID)?;
     // SAFETY: The caller's promise.
     request.segment = Segment::Datagram(*unsafe { Ah::data(ah) });
-    (request.target, request.remote_key) = (qp & NUMBER_MASK, Key(qkey));
+    (request.target, request.remote_key) = (qp & NUMBER_MASK, Mkey(qkey));
     Ok(())
 }
 
@@ -165,7 +165,7 @@ pub(crate) unsafe fn bind_request(
     let has = |flag| info.mw_access_flags & flag != 0;
     let binding = Binding {
         length: info.length,
-        region: Key(mr.map_or(0, |mr| mr.lkey)),
+        region: Mkey(mr.map_or(0, |mr| mr.lkey)),
         access: Access::REMOTE_WRITE.when(has(c::IBV_ACCESS_REMOTE_WRITE))
             | Access::REMOTE_READ.when(has(c::IBV_ACCESS_REMOTE_READ))
             | Access::REMOTE_ATOMIC.when(has(c::IBV_ACCESS_REMOTE_ATOMIC)),
@@ -175,7 +175,7 @@ pub(crate) unsafe fn bind_request(
     };
     Ok(SendRequest {
         opcode: SendOpcode::BIND,
-        remote_key: Key::new(Key(mw.rkey).index(), key as u8),
+        remote_key: Mkey::new(Mkey(mw.rkey).index(), key as u8),
         remote_address: info.addr,
         segment: Segment::Bind(binding),
         ..SendRequest::default()

@@ -11,10 +11,10 @@ use zerocopy::IntoBytes;
 use super::{
     super::{
         doorbell::{
-            push_word, ring_word, Doorbell, PageState, COUNT_MASK, RING_ENTRIES, STATE_WORD,
+            blueflame_word, ring_word, Doorbell, PageState, COUNT_MASK, RING_ENTRIES, STATE_WORD,
             TAKEN_INTERVAL, TAKEN_WORD,
         },
-        ids::PageNumber,
+        ids::UarIndex,
     },
     Words,
 };
@@ -31,7 +31,7 @@ pub struct DoorbellWriter<M> {
     page: M,
     wake: M,
     status: M,
-    number: PageNumber,
+    number: UarIndex,
     count: u32,
     /// The last value seen in the status page's count of doorbells taken.
     taken: u32,
@@ -39,7 +39,7 @@ pub struct DoorbellWriter<M> {
 
 impl<M: Words> DoorbellWriter<M> {
     /// A writer for a page that has just been opened. `wake` begins with the `WAKE` register.
-    pub fn new(number: PageNumber, page: M, wake: M, status: M) -> Self {
+    pub fn new(number: UarIndex, page: M, wake: M, status: M) -> Self {
         Self {
             page,
             wake,
@@ -76,7 +76,7 @@ impl<M: Words> DoorbellWriter<M> {
         }
         if let Some((first, rest)) = wqe.split_first() {
             // The new sequence number goes first: it disowns what the slot held before.
-            let slot = push_word(self.count);
+            let slot = blueflame_word(self.count);
             self.page.store(
                 slot,
                 first | (u64::from(self.count & COUNT_MASK) << SEQUENCE_SHIFT),
@@ -126,9 +126,9 @@ impl DoorbellReader {
 
     /// Copies the push slot of the doorbell taken last. False means that it has been overwritten.
     #[inline]
-    pub fn read_pushed(&self, page: &impl Words, wqe: &mut [u8]) -> bool {
+    pub fn read_blueflame(&self, page: &impl Words, wqe: &mut [u8]) -> bool {
         let count = self.count.wrapping_sub(1);
-        let slot = push_word(count);
+        let slot = blueflame_word(count);
         for (index, bytes) in wqe.chunks_exact_mut(super::WORD_BYTES).enumerate() {
             bytes.copy_from_slice(page.load(slot + index).as_bytes());
         }

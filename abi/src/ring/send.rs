@@ -9,8 +9,8 @@ use zerocopy::IntoBytes;
 
 use super::{
     super::{
-        doorbell::{Doorbell, DoorbellKind, PUSH_LINES},
-        ids::{Key, QpNumber},
+        doorbell::{Doorbell, DoorbellKind, BLUEFLAME_LINES},
+        ids::{Mkey, QpNumber},
         limits::{LINE_BYTES, MAX_WQE_LINES},
         qp::{Path, Transport},
         wqe::{
@@ -53,7 +53,7 @@ pub struct SendRequest {
     /// Immediate data.
     pub immediate: [u8; 4],
     /// The peer's key.
-    pub remote_key: Key,
+    pub remote_key: Mkey,
     /// The address under that key.
     pub remote_address: u64,
     /// The peer's QP or SRQ.
@@ -119,7 +119,7 @@ impl<M: Words> SendRing<M> {
         request: &SendRequest,
         pieces: impl Iterator<Item = &'a [u8]>,
     ) -> Result<(), PostError> {
-        if request.opcode.fetches() || request.opcode.is_local() {
+        if request.opcode.is_rd_atomic() || request.opcode.is_local() {
             return Err(PostError::InlineFetch);
         }
         let mut header = self.begin(request)?;
@@ -165,7 +165,7 @@ impl<M: Words> SendRing<M> {
         };
         match batch {
             0 => None,
-            1 if (1..=PUSH_LINES * LINE_WORDS).contains(&self.newest_words) => Some((
+            1 if (1..=BLUEFLAME_LINES * LINE_WORDS).contains(&self.newest_words) => Some((
                 doorbell(DoorbellKind::PUSH),
                 &self.newest[..self.newest_words],
             )),

@@ -3,7 +3,7 @@
 use vhca_abi::{
     command::{Status, TableInfo},
     ids::DmaAddress,
-    limits::{CHUNK_BYTES, PAGE_BYTES},
+    limits::{ICM_CHUNK_BYTES, PAGE_BYTES},
 };
 use vhca_faults::Purpose;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -49,7 +49,7 @@ pub(crate) struct ContextTable<T> {
 }
 
 impl<T: Context> ContextTable<T> {
-    const PER_CHUNK: u32 = (CHUNK_BYTES / size_of::<T>()) as u32;
+    const PER_CHUNK: u32 = (ICM_CHUNK_BYTES / size_of::<T>()) as u32;
     pub(crate) const INFO: TableInfo =
         TableInfo { entries: T::ENTRIES, entries_per_chunk: Self::PER_CHUNK };
 

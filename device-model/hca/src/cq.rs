@@ -7,7 +7,7 @@ use vhca_abi::{
     cqe::{CqShape, Cqe, CqeFlags, CqeStatus, phase_of},
     doorbell::INDEX_MASK,
     event::EventKind,
-    ids::{CqNumber, PageNumber},
+    ids::{CqNumber, UarIndex},
 };
 use vhca_faults::Purpose;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
@@ -31,7 +31,7 @@ pub(crate) const ARMED_FOR_ANY: u8 = 2;
 pub(crate) struct CqContext {
     pub(crate) buffer: Buffer,
     number: CqNumber,
-    pub(crate) page: PageNumber,
+    pub(crate) page: UarIndex,
     /// The work queues that complete here.
     pub(crate) users: u32,
     pub(crate) producer: u32,

@@ -3,7 +3,7 @@
 use vhca_abi::{
     doorbell::{Doorbell, DoorbellKind},
     event::EventKind,
-    ids::{DmaAddress, Lid, PageNumber, QpNumber, SrqNumber},
+    ids::{DmaAddress, Lid, QpNumber, SrqNumber, UarIndex},
 };
 use vhca_management::Node;
 
@@ -279,7 +279,7 @@ impl Qps {
 
     /// A doorbell for a queue that is gone or not ready may only be late, and so is no breach.
     #[cold]
-    fn ignore_doorbell(&self, bus: &Bus, page: PageNumber, Doorbell { kind, queue, .. }: Doorbell) {
+    fn ignore_doorbell(&self, bus: &Bus, page: UarIndex, Doorbell { kind, queue, .. }: Doorbell) {
         bus.counters.doorbells.ignored.count();
         let (object, owner) = match kind {
             _ if bus.strict.is_none() => return,
@@ -309,7 +309,7 @@ impl Qps {
         &mut self,
         bus: &Bus,
         now: Time,
-        page: PageNumber,
+        page: UarIndex,
         doorbell: Doorbell,
         slot: &PushSlot<'_>,
     ) -> Result<bool, Fault> {
@@ -330,7 +330,7 @@ impl Units {
         &mut self,
         bus: &Bus,
         now: Time,
-        page: PageNumber,
+        page: UarIndex,
         doorbell: Doorbell,
     ) -> Result<bool, Fault> {
         let solicited_only = match doorbell.kind {

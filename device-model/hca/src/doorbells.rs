@@ -11,9 +11,9 @@ use vhca_abi::{
     doorbell::{
         Doorbell, INLINE_WORD, NUMBER_WORD, PageState, RING_ENTRIES, STATE_WORD, TAKEN_WORD,
     },
-    ids::{DmaAddress, PageNumber},
+    ids::{DmaAddress, UarIndex},
     limits::PAGE_BYTES,
-    pci::DOORBELL_PAGES,
+    pci::UARS,
     ring::{DoorbellReader, WORD_BYTES, Words},
 };
 use vhca_faults::Purpose;
@@ -41,7 +41,7 @@ struct Page {
 
 pub(crate) struct DoorbellPages {
     pages: Vec<Option<Page>>,
-    polled: Vec<PageNumber>,
+    polled: Vec<UarIndex>,
 }
 
 /// The WQE that may have come with a doorbell.
@@ -54,20 +54,20 @@ impl PushSlot<'_> {
     /// Fills `wqe`. False means that software had already overwritten the slot.
     #[inline]
     pub(crate) fn read(&self, wqe: &mut [u8]) -> bool {
-        self.reader.read_pushed(self.page, wqe)
+        self.reader.read_blueflame(self.page, wqe)
     }
 }
 
 impl DoorbellPages {
     pub(crate) fn new() -> Self {
-        Self { pages: (0..DOORBELL_PAGES).map(|_| None).collect(), polled: Vec::new() }
+        Self { pages: (0..UARS).map(|_| None).collect(), polled: Vec::new() }
     }
 
     /// Opens a page. The inner error is the command's status.
     pub(crate) fn open(
         &mut self,
         bus: &Bus,
-        number: PageNumber,
+        number: UarIndex,
         status: DmaAddress,
         max_inline: u32,
     ) -> Result<Result<(), Status>, Fault> {
@@ -91,7 +91,7 @@ impl DoorbellPages {
     pub(crate) fn close(
         &mut self,
         bus: &Bus,
-        number: PageNumber,
+        number: UarIndex,
     ) -> Result<Result<(), Status>, Fault> {
         let status = match self.page(number) {
             None => return Ok(Err(Status::NO_SUCH_OBJECT)),
@@ -103,18 +103,18 @@ impl DoorbellPages {
         write_status(bus, status, STATE_WORD, PageState::DEAD.0).map(Ok)
     }
 
-    pub(crate) fn is_open(&mut self, number: PageNumber) -> bool {
+    pub(crate) fn is_open(&mut self, number: UarIndex) -> bool {
         self.page(number).is_some()
     }
 
-    pub(crate) fn count_queues(&mut self, number: PageNumber, change: i32) {
+    pub(crate) fn count_queues(&mut self, number: UarIndex, change: i32) {
         if let Some(page) = self.page(number) {
             page.queues = page.queues.saturating_add_signed(change);
         }
     }
 
     /// Starts polling a page. Any process can ask this for any page, which harms none.
-    pub(crate) fn wake(&mut self, bus: &Bus, now: Time, number: PageNumber) -> Result<(), Fault> {
+    pub(crate) fn wake(&mut self, bus: &Bus, now: Time, number: UarIndex) -> Result<(), Fault> {
         let Some(page) = self.page(number) else {
             bus.counters.errors.registers.count();
             return Ok(());
@@ -145,7 +145,7 @@ impl DoorbellPages {
         &mut self,
         bus: &Bus,
         now: Time,
-        mut take: impl FnMut(PageNumber, Doorbell, PushSlot<'_>) -> Result<(), Fault>,
+        mut take: impl FnMut(UarIndex, Doorbell, PushSlot<'_>) -> Result<(), Fault>,
     ) -> Result<bool, Fault> {
         let (mut any, mut position) = (false, 0);
         while let Some(&number) = self.polled.get(position)
@@ -178,7 +178,7 @@ impl DoorbellPages {
         }
     }
 
-    fn page(&mut self, number: PageNumber) -> Option<&mut Page> {
+    fn page(&mut self, number: UarIndex) -> Option<&mut Page> {
         self.pages.get_mut(number.0 as usize)?.as_mut()
     }
 }
@@ -195,7 +195,7 @@ struct BarPage<'a> {
 
 impl<'a> BarPage<'a> {
     #[inline]
-    fn new(bus: &'a Bus, number: PageNumber) -> Self {
+    fn new(bus: &'a Bus, number: UarIndex) -> Self {
         Self {
             bar: bus.doorbells.as_volatile_slice(),
             first_word: number.0 as usize * PAGE_BYTES / WORD_BYTES,

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use vhca_abi::{
     command::LinkLayer,
     cqe::{Cqe, CqeFlags, CqeStatus, phase_of},
-    ids::Key,
+    ids::Mkey,
     memory::WindowType,
     pci::DEVICE_MEMORY,
     srq::{PRODUCER_OFFSET, SrqHeader},
@@ -113,7 +113,7 @@ fn inspect(
         }
         Query::SharedRecv(number, index) => entry(describe_shared(bus, &srq(number)?, index))?,
         Query::Key(None) => memory.keys.peek_all(bus).map(|(_, key)| describe_key(&key)).collect(),
-        Query::Key(Some(key)) => match memory.keys.peek(bus, Key(key).index()) {
+        Query::Key(Some(key)) => match memory.keys.peek(bus, Mkey(key).index()) {
             Some(context) if context.key.0 == key => describe_key(&context),
             Some(context) => {
                 return Err(format!(

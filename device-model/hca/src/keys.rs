@@ -2,8 +2,8 @@
 
 use vhca_abi::{
     command::CreateKey,
-    ids::{Key, PdNumber, QpNumber},
-    limits::{FIRST_KEY, PAGE_BYTES},
+    ids::{Mkey, PdNumber, QpNumber},
+    limits::{FIRST_MKEY, PAGE_BYTES},
     memory::{Access, Translation, WindowType},
     wqe::Sge,
 };
@@ -29,12 +29,12 @@ pub(crate) struct KeyContext {
     pub(crate) start: u64,
     pub(crate) address: u64,
     pub(crate) length: u64,
-    pub(crate) key: Key,
+    pub(crate) key: Mkey,
     pub(crate) pd: PdNumber,
     /// For a region, the windows that are bound to it.
     pub(crate) windows: u32,
     /// For a bound window, its region, and the QP that bound it.
-    pub(crate) region: Key,
+    pub(crate) region: Mkey,
     pub(crate) qp: QpNumber,
     pub(crate) access: Access,
     /// Zero for a region.
@@ -63,7 +63,7 @@ impl KeyContext {
         let &CreateKey { address, length, key, pd, access, .. } = command;
         let region = Self { buffer, address, length, key, pd, access, ..Self::new_zeroed() };
         let valid = buffer.pages.covers(length)
-            && key.index() >= FIRST_KEY
+            && key.index() >= FIRST_MKEY
             && (length <= MAX_REGION_BYTES
                 || buffer.pages.paged != 0
                 || buffer.pages == Translation::IDENTITY)
@@ -153,7 +153,7 @@ impl KeyContext {
 }
 
 impl Context for KeyContext {
-    const ENTRIES: u32 = FIRST_KEY + (1 << 20);
+    const ENTRIES: u32 = FIRST_MKEY + (1 << 20);
 
     fn counters(caches: &Caches) -> &CacheCounters {
         &caches.key

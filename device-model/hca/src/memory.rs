@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering;
 
 use vhca_abi::{
     command::PageFault,
-    ids::{DmaAddress, Key},
+    ids::{DmaAddress, Mkey},
     limits::PAGE_BYTES,
     memory::PageRights,
     wqe::Sge,
@@ -53,7 +53,7 @@ impl From<Fault> for Refusal {
 
 /// An access to a page that the cache knows no right for.
 struct Lack {
-    key: Key,
+    key: Mkey,
     /// Its place in the key's buffer.
     position: u64,
     /// The bytes that are wanted now.

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use vhca_abi::{
     command::CreateKey,
-    ids::{Key, Lid, PageNumber, QpNumber},
+    ids::{Lid, Mkey, QpNumber, UarIndex},
     qp::Transport,
     wqe::{SendHeader, Sge},
 };
@@ -22,7 +22,7 @@ pub struct Recording {
     /// By doorbell page.
     pub pages: BTreeMap<u32, Sample>,
     /// The latest region that has had each key.
-    pub regions: HashMap<Key, RecordedRegion>,
+    pub regions: HashMap<Mkey, RecordedRegion>,
 }
 
 /// Runs of one page's requests, spread evenly over all of them.
@@ -81,7 +81,7 @@ impl Recording {
         }
     }
 
-    pub(crate) fn add_request(&mut self, page: PageNumber, request: RecordedRequest) {
+    pub(crate) fn add_request(&mut self, page: UarIndex, request: RecordedRequest) {
         self.pages.entry(page.0).or_default().add(request);
     }
 }

@@ -1,7 +1,7 @@
 //! The accesses that trap: configuration space and the register BAR.
 
 use vhca_abi::{
-    ids::{DmaAddress, PageNumber},
+    ids::{DmaAddress, UarIndex},
     limits::PAGE_BYTES,
     pci::{DEVICE_ABI_VERSION, FaultCode, Register},
 };
@@ -114,7 +114,7 @@ impl Hca {
             }
             (Register::WAKE, _) => {
                 bus.counters.trapped.wakes.count();
-                self.run(bus, |device| device.pages.wake(bus, now, PageNumber(value)));
+                self.run(bus, |device| device.pages.wake(bus, now, UarIndex(value)));
             }
             _ => refuse(bus, offset, format_args!("a write of {value:#x}")),
         }

@@ -7,7 +7,7 @@ use vhca_abi::{
     command::{CreateSrq, Status},
     cqe::{Cqe, CqeFlags, CqeOpcode, CqeStatus},
     doorbell::{Doorbell, INDEX_MASK},
-    ids::{PageNumber, SrqNumber},
+    ids::{SrqNumber, UarIndex},
     tags::{TagFlags, TagOpcode, TagOperation, TagRecord, TagShape},
 };
 use vhca_faults::Purpose;
@@ -19,7 +19,7 @@ use crate::{Bus, Time, fault::Fault, names::hex, trace::Step, units::Units};
 const MAX_LISTS: usize = 256;
 
 pub(crate) struct TagList {
-    pub(crate) page: PageNumber,
+    pub(crate) page: UarIndex,
     /// What its CQEs carry as their tag.
     pub(crate) cqe_tag: u32,
     shape: TagShape,
@@ -60,7 +60,7 @@ impl TagLists {
         self.0.remove(&srq.0)
     }
 
-    pub(crate) fn page(&self, srq: SrqNumber) -> Option<PageNumber> {
+    pub(crate) fn page(&self, srq: SrqNumber) -> Option<UarIndex> {
         self.0.get(&srq.0).map(|list| list.page)
     }
 
@@ -166,7 +166,7 @@ impl Units {
         &mut self,
         bus: &Bus,
         now: Time,
-        page: PageNumber,
+        page: UarIndex,
         doorbell: Doorbell,
     ) -> Result<bool, Fault> {
         let Self { srqs, tags, cqs, memory, events, .. } = self;

@@ -6,7 +6,7 @@ use vhca_abi::{
     command::Status,
     cqe::Cqe,
     doorbell::Doorbell,
-    ids::{CqNumber, DmaAddress, PageNumber, Psn, QpNumber},
+    ids::{CqNumber, DmaAddress, Psn, QpNumber, UarIndex},
     wqe::SendHeader,
 };
 use vhca_faults::Purpose;
@@ -23,7 +23,7 @@ pub enum Step {
     /// It has finished that command.
     CommandEnded(Status),
     /// It takes a doorbell.
-    Doorbell(PageNumber, Doorbell),
+    Doorbell(UarIndex, Doorbell),
     /// That doorbell announces a request.
     Posted { qp: QpNumber, index: u32, line: u32, header: SendHeader },
     /// A QP gets a turn on the link.

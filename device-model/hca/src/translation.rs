@@ -5,7 +5,7 @@ use std::ops::Range;
 use vhca_abi::{
     ids::DmaAddress,
     limits::LINE_BYTES,
-    memory::{PageRights, TABLE_ENTRIES, TABLE_SHIFT, Translation},
+    memory::{MTT_ENTRIES, MTT_SHIFT, PageRights, Translation},
     wqe::Sge,
 };
 use vhca_faults::Purpose;
@@ -222,6 +222,6 @@ fn page_mask(pages: &Translation) -> u64 {
 
 /// Where a table at `level` has its entry for `page`.
 fn entry(table: DmaAddress, level: u8, page: u64) -> DmaAddress {
-    let index = (page >> (u32::from(level) * TABLE_SHIFT)) % TABLE_ENTRIES as u64;
+    let index = (page >> (u32::from(level) * MTT_SHIFT)) % MTT_ENTRIES as u64;
     table.plus(index * size_of::<DmaAddress>() as u64)
 }

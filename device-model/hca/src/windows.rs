@@ -2,8 +2,8 @@
 
 use vhca_abi::{
     command::{CreateKey, CreateWindow},
-    ids::{Key, PdNumber, QpNumber},
-    limits::FIRST_KEY,
+    ids::{Mkey, PdNumber, QpNumber},
+    limits::FIRST_MKEY,
     memory::{Access, WindowType},
     wqe::{Binding, Registration},
 };
@@ -48,7 +48,7 @@ impl KeyContext {
     /// The window that `command` asks for, unless a value in it is wrong.
     pub(crate) fn window(command: &CreateWindow) -> Option<Self> {
         let &CreateWindow { key, pd, window_type, .. } = command;
-        let valid = key.index() >= FIRST_KEY && window_type.name().is_some();
+        let valid = key.index() >= FIRST_MKEY && window_type.name().is_some();
         valid.then(|| Self { key, pd, window_type, ..Self::new_zeroed() })
     }
 
@@ -68,7 +68,7 @@ impl Memory {
         &mut self,
         bus: &Bus,
         binder: Binder,
-        key: Key,
+        key: Mkey,
         address: u64,
         binding: &Binding,
     ) -> Result<(), Denial> {
@@ -133,7 +133,7 @@ impl Memory {
         &mut self,
         bus: &Bus,
         binder: Binder,
-        key: Key,
+        key: Mkey,
         address: u64,
         registration: &Registration,
     ) -> Result<(), Denial> {
@@ -156,7 +156,12 @@ impl Memory {
     }
 
     /// Unbinds a window of type 2, or a fast region. One that is not bound stays so.
-    pub(crate) fn invalidate(&mut self, bus: &Bus, binder: Binder, key: Key) -> Result<(), Denial> {
+    pub(crate) fn invalidate(
+        &mut self,
+        bus: &Bus,
+        binder: Binder,
+        key: Mkey,
+    ) -> Result<(), Denial> {
         let (window, name) = (self.context(bus, binder, key)?, key.0);
         let is_fast = window.window_type == WindowType::FAST;
         require!(
@@ -199,7 +204,7 @@ impl Memory {
     }
 
     /// The entry with the index of `key`, which must be of the binder's domain.
-    fn context(&mut self, bus: &Bus, binder: Binder, key: Key) -> Result<KeyContext, Denial> {
+    fn context(&mut self, bus: &Bus, binder: Binder, key: Mkey) -> Result<KeyContext, Denial> {
         let context = self.keys.get(bus, key.index())?.copied();
         let context =
             context.ok_or_else(|| Denial::Because(format!("there is no key {:#x}", key.0)))?;

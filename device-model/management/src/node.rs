@@ -3,7 +3,7 @@
 use vhca_abi::{
     command::PortState,
     event::EventKind,
-    mad::{CLASS_PERFORMANCE, is_for_agent},
+    mad::{CLASS_PERFORMANCE, is_for_sma_or_pma},
 };
 
 use crate::{Mad, Netdev, Port, Tables, traps::Trap};
@@ -145,7 +145,7 @@ impl Node {
 
     /// Turns a request that came in on `port` into its response. False means that there is none.
     pub fn answer(&mut self, port: u8, mad: &mut Mad) -> bool {
-        if !is_for_agent(&mad.0) {
+        if !is_for_sma_or_pma(&mad.0) {
             return false;
         }
         if mad.class() == CLASS_PERFORMANCE {

@@ -3,7 +3,7 @@
 
 use vhca_abi::{
     ids::{Lid, QKey, QpNumber},
-    mad::{CLASS_DIRECTED, CLASS_PERFORMANCE, is_for_agent},
+    mad::{CLASS_DIRECTED, CLASS_PERFORMANCE, is_for_sma_or_pma},
 };
 use vhca_wire::{Bth, Deth, Grh, Headers, Lrh, Service};
 
@@ -60,7 +60,7 @@ impl Node {
         if is_subnet && mad.class() == CLASS_DIRECTED && self.tables.is_some() {
             return self.follow_route(port, headers, deth, mad).unwrap_or(Disposal::Dropped);
         }
-        if !is_for_agent(&mad.0) {
+        if !is_for_sma_or_pma(&mad.0) {
             return Disposal::ForSoftware;
         }
         let is_allowed = match mad.class() {

@@ -1,6 +1,6 @@
 //! Reading a packet's bytes, which may be anything.
 
-use vhca_abi::ids::{Key, Lid, Psn, QKey, QpNumber, SrqNumber};
+use vhca_abi::ids::{Lid, Mkey, Psn, QKey, QpNumber, SrqNumber};
 
 use crate::{
     Aeth, AtomicEth, AtomicOperation, Bth, Deth, Feth, Gid, Grh, Headers, Lrh, Mtu, Nak, Operation,
@@ -131,7 +131,7 @@ impl<'a> Reader<'a> {
     }
 
     pub(crate) fn reth(&mut self) -> Result<Reth, DecodeError> {
-        Ok(Reth { address: self.long()?, key: Key(self.word()?), length: self.word()? })
+        Ok(Reth { address: self.long()?, key: Mkey(self.word()?), length: self.word()? })
     }
 
     fn aeth(&mut self) -> Result<Aeth, DecodeError> {
@@ -185,7 +185,7 @@ impl<'a> Reader<'a> {
             }
             COMPARE_SWAP | FETCH_ADD => {
                 let (address, key, swap, compare) =
-                    (self.long()?, Key(self.word()?), self.long()?, self.long()?);
+                    (self.long()?, Mkey(self.word()?), self.long()?, self.long()?);
                 let operation = match code {
                     FETCH_ADD => AtomicOperation::FetchAdd(swap),
                     _ => AtomicOperation::CompareSwap { compare, swap },
@@ -195,7 +195,7 @@ impl<'a> Reader<'a> {
             SEND_LAST_INVALIDATE | SEND_ONLY_INVALIDATE => Operation::Send {
                 position: Position { first: code == SEND_ONLY_INVALIDATE, last: true },
                 immediate: None,
-                invalidate: Some(Key(self.word()?)),
+                invalidate: Some(Mkey(self.word()?)),
             },
             _ => return Err(DecodeError::Value),
         })

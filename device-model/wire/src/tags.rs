@@ -1,6 +1,6 @@
 //! The headers with which a SEND's payload begins, if it is for an SRQ that matches tags.
 
-use vhca_abi::ids::Key;
+use vhca_abi::ids::Mkey;
 
 use crate::{Reth, decode::Reader};
 
@@ -62,7 +62,7 @@ impl RendezvousHeader {
 
     /// Its bytes.
     pub fn encode(&self) -> [u8; Self::BYTES] {
-        let Reth { address, key: Key(key), length } = self.0;
+        let Reth { address, key: Mkey(key), length } = self.0;
         ((u128::from(address) << 64) | (u128::from(key) << 32) | u128::from(length)).to_be_bytes()
     }
 }

@@ -2,7 +2,7 @@
 
 use core::time::Duration;
 
-use vhca_abi::ids::{Key, Psn, QKey, QpNumber, SrqNumber};
+use vhca_abi::ids::{Mkey, Psn, QKey, QpNumber, SrqNumber};
 
 /// The base transport header, apart from its opcode.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -85,7 +85,7 @@ pub enum Operation {
         /// Immediate data, on the last part.
         immediate: Option<[u8; 4]>,
         /// In its place, the key of a window to invalidate.
-        invalidate: Option<Key>,
+        invalidate: Option<Mkey>,
     },
     /// Part of an RDMA WRITE.
     Write {
@@ -161,7 +161,7 @@ pub struct Reth {
     /// Its address under the key.
     pub address: u64,
     /// The responder's key.
-    pub key: Key,
+    pub key: Mkey,
     /// Its length.
     pub length: u32,
 }
@@ -188,7 +188,7 @@ pub struct AtomicEth {
     /// The address of the 8 bytes, under the key.
     pub address: u64,
     /// The responder's key.
-    pub key: Key,
+    pub key: Mkey,
     /// What to do to them.
     pub operation: AtomicOperation,
 }

@@ -110,7 +110,7 @@ fn regroup(requests: &[Request]) -> Vec<Request> {
 fn inline(workload: &Workload, _: &Prediction) -> Option<Change> {
     let most = INLINE_BYTES.min(workload.cards[0].profile.limits.inline_bytes);
     let could = move |request: &Request| {
-        !request.is_inline && !request.opcode.fetches() && (1..=most).contains(&request.length)
+        !request.is_inline && !request.opcode.is_rd_atomic() && (1..=most).contains(&request.length)
     };
     let share = share(workload, could);
     (share >= LEAST_GAIN).then(|| Change {

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use vhca_abi::{
-    ids::{Key, QpNumber},
+    ids::{Mkey, QpNumber},
     limits::PAGE_BYTES,
     qp::Transport,
     wqe::{SendFlags, SendOpcode},
@@ -56,7 +56,7 @@ struct Builder<'a> {
     /// The QPs that earlier threads send on.
     taken: HashSet<usize>,
     /// With the address that each begins at.
-    regions: HashMap<(usize, Key), (usize, u64)>,
+    regions: HashMap<(usize, Mkey), (usize, u64)>,
 }
 
 impl Replay {
@@ -250,7 +250,7 @@ impl Builder<'_> {
     }
 
     /// A key that is not a region's, such as a window's, gets a region of one page.
-    fn place(&mut self, hca: usize, key: Key, address: u64, length: u32) -> Place {
+    fn place(&mut self, hca: usize, key: Mkey, address: u64, length: u32) -> Place {
         let (node, recorded) = (self.node(hca), self.recordings.hcas[hca].regions.get(&key));
         let regions = &mut self.workload.regions;
         let (region, start) = *self.regions.entry((hca, key)).or_insert_with(|| {

@@ -103,7 +103,7 @@ fn windows(
     let mut workload =
         Workload { cards: vec![Card::real(profile), Card::ideal(profile)], ..Workload::default() };
     let [local, remote] = [0, 1].map(|node| workload.add_region(node, length.into()));
-    let is_inline = !opcode.fetches() && length <= profile.limits.inline_bytes;
+    let is_inline = !opcode.is_rd_atomic() && length <= profile.limits.inline_bytes;
     for _ in 0..cores {
         let [qp, peer] = workload.add_pair(Transport::RC, [0, 1], window);
         let request = Request {

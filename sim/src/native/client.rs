@@ -3,7 +3,7 @@
 use vhca_abi::{
     cqe::CqeStatus,
     doorbell::{PageState, STATE_WORD},
-    ids::PageNumber,
+    ids::UarIndex,
     limits::PAGE_BYTES,
     memory::{Access, PageRights},
     qp::QpState,
@@ -126,7 +126,7 @@ impl Client {
         Ok(ring.ring(&mut self.context.writer.borrow_mut())?)
     }
 
-    pub(super) fn take_wake(&self) -> Option<PageNumber> {
+    pub(super) fn take_wake(&self) -> Option<UarIndex> {
         self.context.wake.take()
     }
 

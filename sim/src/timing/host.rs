@@ -5,9 +5,9 @@ use std::{cell::Cell, rc::Rc};
 use vhca_abi::{
     command::DestroyKey,
     cqe::CqeStatus,
-    ids::{Key, QpNumber},
+    ids::{Mkey, QpNumber},
     limits::{LINE_BYTES, PAGE_BYTES},
-    memory::{Access, PageRights, TABLE_ENTRIES},
+    memory::{Access, MTT_ENTRIES, PageRights},
     ring::{RecvRing, SendRequest, SendRing},
     tags::TagOperation,
     wqe::Sge,
@@ -201,7 +201,7 @@ impl Core {
         let node = self.nic.node;
         self.debt += wake_ns;
         let mut fault = self.command(|sim| sim.take_fault(node)).await?.ok_or(Error::Lost)?;
-        fault.pages = fault.pages.min((TABLE_ENTRIES - fault.page as usize % TABLE_ENTRIES) as u32);
+        fault.pages = fault.pages.min((MTT_ENTRIES - fault.page as usize % MTT_ENTRIES) as u32);
         self.touch(LINES_TO_PIN * fault.pages as usize);
         paged.serve(&fault);
         self.command(|sim| sim.resolve(node, &fault, false)).await?;
@@ -223,7 +223,7 @@ impl Core {
         Ok(())
     }
 
-    pub(crate) async fn deregister(&mut self, key: Key) -> Result<(), Error> {
+    pub(crate) async fn deregister(&mut self, key: Mkey) -> Result<(), Error> {
         let node = self.nic.node;
         Ok(self.command(|sim| sim.command(node, &DestroyKey { key, reserved: 0 })).await?)
     }

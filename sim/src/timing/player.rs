@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, rc::Rc};
 
 use vhca_abi::{
-    ids::{Key, Lid},
+    ids::{Lid, Mkey},
     limits::MAX_INLINE,
     qp::{Path, Transport},
     ring::{Segment, SendRequest},
@@ -25,7 +25,7 @@ pub(crate) fn datagram_to(peer: QpHandle) -> SendRequest {
     SendRequest {
         segment: Segment::Datagram(Path { lid: Lid(peer.node as u16 + 1), ..Path::default() }),
         target: peer.number.0,
-        remote_key: Key(Settings::default().0.qkey.0),
+        remote_key: Mkey(Settings::default().0.qkey.0),
         ..SendRequest::default()
     }
 }

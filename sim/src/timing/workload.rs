@@ -86,7 +86,7 @@ pub(crate) struct Place {
 
 impl Request {
     fn needs_receive(&self) -> bool {
-        self.opcode != SendOpcode::WRITE && !self.opcode.fetches()
+        self.opcode != SendOpcode::WRITE && !self.opcode.is_rd_atomic()
     }
 }
 

@@ -4,7 +4,7 @@ use std::ffi::c_int;
 
 use vhca_abi::{
     doorbell::{Doorbell, PageState, INLINE_WORD, NUMBER_WORD, STATE_WORD},
-    ids::PageNumber,
+    ids::UarIndex,
     ring::{DoorbellWriter, Words},
     user::UserPage,
 };
@@ -16,7 +16,7 @@ use crate::{
 };
 
 pub(crate) struct Doorbells {
-    pub(crate) number: PageNumber,
+    pub(crate) number: UarIndex,
     pub(super) writer: SpinLock<DoorbellWriter<Memory>>,
     status: Memory,
     pages: [Memory; 3],
@@ -26,7 +26,7 @@ impl Doorbells {
     /// Opens a new page in the kernel's context. Unmapping it is what closes it.
     pub(crate) fn open(command_fd: c_int, locking: Locking) -> Result<Self> {
         let status = Memory::page(command_fd, UserPage::STATUS)?;
-        let number = PageNumber(status.load(NUMBER_WORD) as u32);
+        let number = UarIndex(status.load(NUMBER_WORD) as u32);
         let page = Memory::page(command_fd, UserPage(UserPage::DOORBELLS.0 + number.0 as usize))?;
         let wake = Memory::page(command_fd, UserPage::WAKE)?;
         let pages = [page.clone(), wake.clone(), status.clone()];

@@ -31,7 +31,7 @@ impl Executor<'_> {
             cqs: ContextTable::<CqContext>::INFO,
             keys: ContextTable::<KeyContext>::INFO,
             srqs: ContextTable::<SrqContext>::INFO,
-            doorbell_pages: pci::DOORBELL_PAGES,
+            doorbell_pages: pci::UARS,
             max_queue_wqes: own.queue_wqes,
             max_cq_entries: own.cq_entries,
             max_sge: own.sges,

@@ -87,7 +87,7 @@ impl Qp<'_, '_> {
                 break;
             }
             let header = self.send_header(oldest.line)?;
-            if header.opcode.fetches() {
+            if header.opcode.is_rd_atomic() {
                 break;
             }
             if end.since(oldest.first_psn) < self.context.mtu().packets(header.length) {
@@ -132,7 +132,7 @@ impl Qp<'_, '_> {
     ) -> Result<(), Stop> {
         let (oldest, mtu) = (self.context.requester.unacknowledged, self.context.mtu());
         let (offset, length) = mtu.slice(header.length, oldest.packet());
-        let fits = header.opcode.fetches() && is_atomic == header.opcode.is_atomic();
+        let fits = header.opcode.is_rd_atomic() && is_atomic == header.opcode.is_atomic();
         if !fits || payload.len() != length as usize || last != (offset + length == header.length) {
             return Err(self.refuse_data((is_atomic, last), payload.len(), length));
         }

@@ -3,7 +3,7 @@
 use vhca_abi::{
     command::CreateQp,
     cqe::CqeStatus,
-    ids::{CqNumber, Key, PageNumber, PdNumber, Psn, SrqNumber, XrcDomain},
+    ids::{CqNumber, Mkey, PdNumber, Psn, SrqNumber, UarIndex, XrcDomain},
     limits::{FIRST_QP, MAX_READS},
     memory::{PAGE_SHIFTS, Translation},
     qp::{QpAttributes, QpState, Transport},
@@ -20,7 +20,7 @@ use crate::{
 };
 
 /// The page of a QP that software cannot post to.
-const NO_PAGE: PageNumber = PageNumber(u32::MAX);
+const NO_PAGE: UarIndex = UarIndex(u32::MAX);
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -30,7 +30,7 @@ pub(crate) struct QpContext {
     pub(super) pd: PdNumber,
     pub(super) srq: SrqNumber,
     pub(super) xrc_domain: XrcDomain,
-    pub(crate) page: PageNumber,
+    pub(crate) page: UarIndex,
     pub(super) send_cq: CqNumber,
     pub(super) recv_cq: CqNumber,
     pub(super) send_tag: u32,
@@ -48,7 +48,7 @@ pub(crate) struct QpContext {
 /// The objects that must outlive a QP.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Dependencies {
-    pub(crate) page: Option<PageNumber>,
+    pub(crate) page: Option<UarIndex>,
     pub(crate) cqs: [Option<CqNumber>; 2],
     pub(crate) srq: Option<SrqNumber>,
 }
@@ -96,7 +96,7 @@ pub(super) struct Requester {
 pub(super) struct Responder {
     /// The target of the WRITE in progress.
     pub(super) write_address: u64,
-    pub(super) write_key: Key,
+    pub(super) write_key: Mkey,
     pub(super) write_length: u32,
     /// The bytes so far of the SEND or WRITE in progress.
     pub(super) received: u32,
@@ -131,7 +131,7 @@ pub(super) struct Responder {
 pub(super) struct Fetch {
     /// A READ's address, or an atomic's result.
     pub(super) address_or_result: u64,
-    pub(super) key: Key,
+    pub(super) key: Mkey,
     pub(super) length: u32,
     pub(super) first_psn: Psn,
     /// The packets of the response; zero for an entry never used.

@@ -178,7 +178,7 @@ impl Qp<'_, '_> {
         let transport = self.context.transport;
         let Err(flaw) = wqe.check(transport, announced) else {
             return self.explain_keys(
-                self.ranges(wqe.list(), Access::LOCAL_WRITE.when(wqe.header.opcode.fetches())),
+                self.ranges(wqe.list(), Access::LOCAL_WRITE.when(wqe.header.opcode.is_rd_atomic())),
                 u32::MAX,
             );
         };

@@ -201,9 +201,9 @@ impl<'m> Qp<'_, 'm> {
             let cursor = self.context.requester.next;
             let (part, is_first) =
                 (mtu.slice(header.length, cursor.packet()), cursor.packet() == 0);
-            let last = header.opcode.fetches() || cursor.packet() + 1 >= packets;
+            let last = header.opcode.is_rd_atomic() || cursor.packet() + 1 >= packets;
             let stamp = Stamp { template, header, psn: cursor.psn, last, is_reliable };
-            if header.opcode.fetches() {
+            if header.opcode.is_rd_atomic() {
                 self.context.requester.fetches += 1;
                 let headers = stamp.on(fetch(&wqe, part.0));
                 if header.opcode == SendOpcode::ATOMIC_WRITE {
@@ -306,7 +306,7 @@ impl<'m> Qp<'_, 'm> {
         let must_wait = requester.next.psn.since(requester.unacknowledged.psn) >= self.units.window
             || (requester.fetches > 0
                 && (header.flags.contains(SendFlags::FENCE)
-                    || (header.opcode.fetches() && requester.fetches >= most_fetches())));
+                    || (header.opcode.is_rd_atomic() && requester.fetches >= most_fetches())));
         if must_wait {
             self.context.flags.replace(Flag::Blocked, true);
         }

@@ -5,7 +5,7 @@ use std::sync::atomic::{Ordering, fence};
 use vhca_abi::{
     command::Features,
     cqe::{Cqe, CqeFlags, CqeOpcode, CqeStatus},
-    ids::{Key, Lid, Psn, SrqNumber},
+    ids::{Lid, Mkey, Psn, SrqNumber},
     limits::MAX_MESSAGE_BYTES,
     memory::Access,
     wqe::Sge,
@@ -234,7 +234,7 @@ impl Qp<'_, '_> {
         headers: &Headers,
         position: Position,
         immediate: Option<[u8; 4]>,
-        invalidate: Option<Key>,
+        invalidate: Option<Mkey>,
         payload: Payload<'_>,
     ) -> Result<(), Rejection> {
         let (offset, end) = self.check_part(Flag::InSend, position, payload)?;
@@ -256,7 +256,7 @@ impl Qp<'_, '_> {
         Ok(rendezvous.map_or(Ok(()), |rendezvous| self.start_rendezvous(&rendezvous))?)
     }
 
-    fn invalidate_for_peer(&mut self, key: Key) -> Result<(), Rejection> {
+    fn invalidate_for_peer(&mut self, key: Mkey) -> Result<(), Rejection> {
         self.units.memory.invalidate(self.bus, self.binder(), key).map_err(|denial| match denial {
             Denial::Fault(fault) => fault.into(),
             Denial::Because(cause) => {

@@ -2,7 +2,7 @@
 
 use vhca_abi::{
     cqe::{Cqe, CqeOpcode, CqeStatus},
-    doorbell::{Doorbell, DoorbellKind, INDEX_MASK, PUSH_LINES},
+    doorbell::{BLUEFLAME_LINES, Doorbell, DoorbellKind, INDEX_MASK},
     ids::Psn,
     limits::LINE_BYTES,
     qp::QpState,
@@ -59,7 +59,7 @@ impl Qp<'_, '_> {
             counters.doorbells.send.count();
         } else {
             counters.doorbells.push.count();
-            counters.doorbells.push_lines.add((added as usize).clamp(1, PUSH_LINES));
+            counters.doorbells.push_lines.add((added as usize).clamp(1, BLUEFLAME_LINES));
         }
         if first.wrapping_sub(requester.unacknowledged.line) + added
             > self.context.shape.send_lines()
@@ -73,7 +73,7 @@ impl Qp<'_, '_> {
         if doorbell.kind == DoorbellKind::SEND {
             return Ok(());
         }
-        let mut pushed = [[0; LINE_BYTES]; PUSH_LINES];
+        let mut pushed = [[0; LINE_BYTES]; BLUEFLAME_LINES];
         if let Some(lines) = pushed.get_mut(..added as usize)
             && slot.read(lines.as_mut_bytes())
         {
@@ -190,7 +190,7 @@ impl Qp<'_, '_> {
         requester.unacknowledged = after;
         if requester.next.line.wrapping_sub(oldest.line) < lines {
             requester.next = after;
-        } else if header.opcode.fetches() {
+        } else if header.opcode.is_rd_atomic() {
             requester.fetches = requester.fetches.saturating_sub(1);
         }
         if requester.frontier_line.wrapping_sub(oldest.line) < lines {

@@ -108,7 +108,7 @@ impl SendWqe {
         require(self.bytes() <= usize::from(header.lines) * LINE_BYTES, Flaw::Size)?;
         require(
             !inline
-                || !(header.opcode.fetches()
+                || !(header.opcode.is_rd_atomic()
                     || header.sge_count != 0
                     || header.length > MAX_INLINE),
             Flaw::Inline,

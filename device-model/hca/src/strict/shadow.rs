@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, btree_map::Entry};
 use vhca_abi::{
     command::{ContextKind, LendChunk, ReclaimChunk},
     ids::DmaAddress,
-    limits::CHUNK_BYTES,
+    limits::ICM_CHUNK_BYTES,
 };
 
 use super::StrictRule;
@@ -28,8 +28,8 @@ pub(crate) struct Shadow {
 
 impl Shadow {
     pub(super) fn lend(&mut self, bus: &Bus, loan: LendChunk) {
-        let mut chunk = Chunk { loan, bytes: vec![0; CHUNK_BYTES] };
-        chunk.check(bus, 0, CHUNK_BYTES);
+        let mut chunk = Chunk { loan, bytes: vec![0; ICM_CHUNK_BYTES] };
+        chunk.check(bus, 0, ICM_CHUNK_BYTES);
         self.chunks.insert(loan.address.0, chunk);
         self.addresses.insert((loan.table.0, loan.chunk), loan.address.0);
     }
@@ -40,7 +40,7 @@ impl Shadow {
             && let Entry::Occupied(lent) = self.chunks.entry(address)
             && (lent.get().loan.table, lent.get().loan.chunk) == (table, chunk)
         {
-            lent.remove().check(bus, 0, CHUNK_BYTES);
+            lent.remove().check(bus, 0, ICM_CHUNK_BYTES);
         }
     }
 
@@ -59,13 +59,13 @@ impl Shadow {
     }
 
     pub(super) fn check_all(&mut self, bus: &Bus) {
-        self.chunks.values_mut().for_each(|chunk| chunk.check(bus, 0, CHUNK_BYTES));
+        self.chunks.values_mut().for_each(|chunk| chunk.check(bus, 0, ICM_CHUNK_BYTES));
     }
 
     fn find(&mut self, address: DmaAddress, length: usize) -> Option<(&mut Chunk, usize)> {
         let (start, chunk) = self.chunks.range_mut(..=address.0).next_back()?;
         let offset = (address.0 - start) as usize;
-        (offset <= CHUNK_BYTES - length).then_some((chunk, offset))
+        (offset <= ICM_CHUNK_BYTES - length).then_some((chunk, offset))
     }
 }
 
@@ -89,7 +89,7 @@ impl Chunk {
             ContextKind::SRQ => (Object::Srq, size_of::<SrqContext>()),
             _ => (Object::Key, size_of::<KeyContext>()),
         };
-        let number = chunk * (CHUNK_BYTES / size) as u32 + (byte / size) as u32;
+        let number = chunk * (ICM_CHUNK_BYTES / size) as u32 + (byte / size) as u32;
         bus.breach(StrictRule::ContextWritten, object(number), || {
             let chunk = Object::Chunk(table.name().unwrap_or_default(), chunk);
             format!("byte {byte} of {chunk}, at {:#x}, is {after:#04x} where the device expects {before:#04x}", address.plus(byte as u64).0)
