@@ -16,7 +16,7 @@ use vhca_abi::{
     mad::MAD_BYTES,
     pci::Register,
 };
-use vhca_hca::Train;
+use vhca_hca::PacketBatch;
 use vhca_sim::Memory;
 use vhca_wire::Headers;
 
@@ -123,7 +123,7 @@ pub fn packets(input: &[u8]) {
         headers.bth.psn = headers.bth.psn.plus(input.int_in_range(0..=12)?);
         let now = scene.sim.now();
         let (hca, bus) = scene.sim.fabric.slot(0);
-        Train::with_one(headers, payload, |train| hca.receive(bus, now, 1, train));
+        PacketBatch::with_one(headers, payload, |batch| hca.receive(bus, now, 1, batch));
         Ok(())
     });
     scene.assert_no_device_stopped();

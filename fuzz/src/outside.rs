@@ -9,7 +9,7 @@ use std::{
 
 use arbitrary::{Result, Unstructured};
 use vhca_abi::command::{LinkLayer, PortState};
-use vhca_fabric::{Addressing, Batch, Cipher, Dropped, Key, Lan, Opened, Topology, Uplink};
+use vhca_fabric::{Addressing, Cipher, Datagrams, Dropped, Key, Lan, Opened, Topology, Uplink};
 use vhca_hca::Config;
 use vhca_sim::Sim;
 
@@ -115,7 +115,7 @@ impl Host {
         let config = Config { link_layer, ..Config::default() };
         let mut sim = Sim::with_topology(&topology, Addressing::Preset, config).unwrap();
         let (socket, sent) = mpsc::channel();
-        let send = move |_, batch: Batch<'_>| {
+        let send = move |_, batch: Datagrams<'_>| {
             batch.iter().for_each(|datagram| _ = socket.send(datagram.into()));
         };
         sim.fabric.join_hosts(Uplink {

@@ -8,7 +8,7 @@ use std::{
 };
 
 use vhca_abi::command::PortState;
-use vhca_fabric::{Addressing, Batch, Cipher, Dropped, Key, Lan, Phase, Topology, Uplink};
+use vhca_fabric::{Addressing, Cipher, Datagrams, Dropped, Key, Lan, Phase, Topology, Uplink};
 use vhca_hca::Config;
 use vhca_sim::Sim;
 
@@ -76,7 +76,7 @@ impl Hosts {
         topology.set_own_host(host);
         let mut sim = Sim::with_topology(&topology, Addressing::Preset, config).unwrap();
         let sockets = Arc::clone(&self.sockets);
-        let send = move |to, batch: Batch<'_>| {
+        let send = move |to, batch: Datagrams<'_>| {
             let to = (0..3).position(|host| address(host) == to).unwrap();
             sockets.lock().unwrap()[to]
                 .extend(batch.iter().map(|datagram| (host, datagram.into())));

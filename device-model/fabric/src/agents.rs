@@ -1,7 +1,7 @@
 //! The stations' management agents: what reaches them, and what they send.
 
 use vhca_abi::ids::{Lid, QpNumber};
-use vhca_hca::{Bus, Payload, Time, Train};
+use vhca_hca::{Bus, PacketBatch, Payload, Time};
 use vhca_management::{Disposal, Exit, Packet};
 use vhca_wire::{Headers, Service};
 
@@ -38,7 +38,7 @@ impl Network {
 
     /// The port at which a packet ends that the agents of `at` have made.
     fn send_own(&mut self, at: End, packet: &Packet) -> Option<End> {
-        let load = Train::with_one(packet.headers, &packet.mad.0, Load::of);
+        let load = PacketBatch::with_one(packet.headers, &packet.mad.0, Load::of);
         let exit = match packet.exit {
             Exit::Port(port) => End { port, ..at },
             Exit::Routed => self.way_out(at, load)?,
@@ -75,8 +75,8 @@ impl Network {
                 Disposal::ForSoftware
             } {
                 Disposal::ForSoftware => {
-                    return Train::with_one(headers, &mad.0, |train| {
-                        self.deliver(buses, now, [nobody, at], train)
+                    return PacketBatch::with_one(headers, &mad.0, |batch| {
+                        self.deliver(buses, now, [nobody, at], batch)
                     });
                 }
                 Disposal::Dropped => return,

@@ -1,7 +1,7 @@
 //! What becomes of the packets that an HCA sends in its turn.
 
 use vhca_abi::ids::QpNumber;
-use vhca_hca::{Burst, Bus, Time, Train, Turn};
+use vhca_hca::{Bus, PacketBatch, Quantum, Time, TxClass};
 
 use crate::{
     forwarding::{Load, ends_at},
@@ -16,29 +16,29 @@ impl Network {
         &mut self,
         buses: &'m [Bus],
         now: Time,
-        (index, turn): (usize, Turn),
-        burst: &mut Burst<'m>,
+        (index, turn): (usize, TxClass),
+        quantum: &mut Quantum<'m>,
     ) -> bool {
         let is_wanted = self.hcas[index].wants(turn);
         if is_wanted {
-            self.hcas[index].transmit(&buses[index], now, turn, burst);
-            self.send(buses, now, index, burst);
+            self.hcas[index].transmit(&buses[index], now, turn, quantum);
+            self.send(buses, now, index, quantum);
         }
         is_wanted
     }
 
     /// Takes the packets of a turn of HCA `index` to where they are going.
     #[inline(never)]
-    fn send(&mut self, buses: &[Bus], now: Time, index: usize, burst: &Burst<'_>) {
-        let from = End { station: self.hosted[index], port: burst.port };
+    fn send(&mut self, buses: &[Bus], now: Time, index: usize, quantum: &Quantum<'_>) {
+        let from = End { station: self.hosted[index], port: quantum.port };
         if let Some(policy) = self.dispersion {
-            return self.disperse(buses, now, from, burst, policy);
+            return self.disperse(buses, now, from, quantum, policy);
         }
-        for train in burst.trains() {
+        for batch in quantum.batches() {
             if self.has_egress_hooks {
-                self.carry_hooked(buses, now, (from, burst.qp), train);
+                self.carry_hooked(buses, now, (from, quantum.qp), batch);
             } else {
-                self.carry(buses, now, from, &train);
+                self.carry(buses, now, from, &batch);
             }
         }
     }
@@ -49,13 +49,13 @@ impl Network {
         buses: &[Bus],
         now: Time,
         (from, qp): (End, QpNumber),
-        train: Train<'_>,
+        batch: PacketBatch<'_>,
     ) {
-        self.pass_egress(from, train, &mut |network, train| {
+        self.pass_egress(from, batch, &mut |network, batch| {
             if !network.is_screened {
-                return network.carry(buses, now, from, &train);
+                return network.carry(buses, now, from, &batch);
             }
-            for packet in train.split() {
+            for packet in batch.split() {
                 if network.screen(buses, now, Sender { from, qp, frame: None }, &packet) {
                     network.carry(buses, now, from, &packet);
                 }
@@ -65,23 +65,23 @@ impl Network {
 
     /// Takes packets that an HCA sends to every port that they are for.
     #[inline(always)]
-    pub(crate) fn carry(&mut self, buses: &[Bus], now: Time, from: End, train: &Train<'_>) {
-        let load = Load::of(train);
+    pub(crate) fn carry(&mut self, buses: &[Bus], now: Time, from: End, batch: &PacketBatch<'_>) {
+        let load = Load::of(batch);
         if load.lid.is_multicast() {
-            self.carry_to_many(buses, now, from, train);
+            self.carry_to_many(buses, now, from, batch);
         } else if let Some(to) = self.route(from, load) {
-            self.finish(buses, now, [from, to], train);
+            self.finish(buses, now, [from, to], batch);
         }
     }
 
     #[cold]
-    fn carry_to_many(&mut self, buses: &[Bus], now: Time, from: End, train: &Train<'_>) {
+    fn carry_to_many(&mut self, buses: &[Bus], now: Time, from: End, batch: &PacketBatch<'_>) {
         if self.is_ethernet() {
-            return self.broadcast(buses, now, from, train);
+            return self.broadcast(buses, now, from, batch);
         }
-        let first = self.cross(from, Load::of(train));
-        for to in [from].into_iter().chain(self.flood(first, Load::of(train))) {
-            self.deliver(buses, now, [from, to], train);
+        let first = self.cross(from, Load::of(batch));
+        for to in [from].into_iter().chain(self.flood(first, Load::of(batch))) {
+            self.deliver(buses, now, [from, to], batch);
         }
     }
 
@@ -91,31 +91,31 @@ impl Network {
         buses: &[Bus],
         now: Time,
         [far, at]: [End; 2],
-        train: &Train<'_>,
+        batch: &PacketBatch<'_>,
     ) {
-        let load = Load::of(train);
+        let load = Load::of(batch);
         if !self.admit(at, load) {
             return;
         }
         if load.lid.is_multicast() {
             for to in self.flood(Some(at), load) {
-                self.deliver(buses, now, [far, to], train);
+                self.deliver(buses, now, [far, to], batch);
             }
         } else if ends_at(self.node(at.station), load) {
-            self.finish(buses, now, [far, at], train);
+            self.finish(buses, now, [far, at], batch);
         } else if let Some(to) = self.way_out(at, load).and_then(|exit| self.route(exit, load)) {
-            self.finish(buses, now, [far, to], train);
+            self.finish(buses, now, [far, to], batch);
         }
     }
 
     /// Hands unicast packets to the port at the end of their route, or to its agents.
     #[inline(always)]
-    fn finish(&mut self, buses: &[Bus], now: Time, [from, to]: [End; 2], train: &Train<'_>) {
-        if train.first().bth.destination.0 > 1 || self.is_ethernet() {
-            return self.deliver(buses, now, [from, to], train);
+    fn finish(&mut self, buses: &[Bus], now: Time, [from, to]: [End; 2], batch: &PacketBatch<'_>) {
+        if batch.first().bth.destination.0 > 1 || self.is_ethernet() {
+            return self.deliver(buses, now, [from, to], batch);
         }
-        for packet in train.packets() {
-            self.manage(buses, now, to, train.headers(packet), train.payload(packet));
+        for packet in batch.packets() {
+            self.manage(buses, now, to, batch.headers(packet), batch.payload(packet));
         }
     }
 
@@ -125,12 +125,12 @@ impl Network {
         buses: &[Bus],
         now: Time,
         [from, to]: [End; 2],
-        train: &Train<'_>,
+        batch: &PacketBatch<'_>,
     ) {
         match self.stations[to.station].place {
-            Place::Hosted(index) => self.hcas[index].receive(&buses[index], now, to.port, train),
-            Place::Away(_, trunk) => self.send_away(now, [from, to], trunk, train),
-            Place::Alone(_) if self.is_ethernet() => self.send_frames(now, from, train),
+            Place::Hosted(index) => self.hcas[index].receive(&buses[index], now, to.port, batch),
+            Place::Away(_, trunk) => self.send_away(now, [from, to], trunk, batch),
+            Place::Alone(_) if self.is_ethernet() => self.send_frames(now, from, batch),
             Place::Alone(_) => {}
         }
     }

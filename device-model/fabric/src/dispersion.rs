@@ -4,7 +4,7 @@
 //! decides only the way and the order of that turn's packets.
 
 use vhca_abi::{command::PortState, ids::Lid};
-use vhca_hca::{Burst, Bus, Time, Train};
+use vhca_hca::{Bus, PacketBatch, Quantum, Time};
 use vhca_management::{Link, Speed, Width};
 use vhca_wire::Service;
 
@@ -39,17 +39,17 @@ impl Network {
         buses: &[Bus],
         now: Time,
         from: End,
-        burst: &Burst<'_>,
+        quantum: &Quantum<'_>,
         policy: Dispersion,
     ) {
         let mut arrivals = Vec::new();
-        for packet in burst.trains().flat_map(Train::split) {
+        for packet in quantum.batches().flat_map(PacketBatch::split) {
             if self.is_ethernet() && !self.passes_unchanged(from, &packet) {
-                self.carry_hooked(buses, now, (from, burst.qp), packet);
+                self.carry_hooked(buses, now, (from, quantum.qp), packet);
                 continue;
             }
             if self.is_screened
-                && !self.screen(buses, now, Sender { from, qp: burst.qp, frame: None }, &packet)
+                && !self.screen(buses, now, Sender { from, qp: quantum.qp, frame: None }, &packet)
             {
                 continue;
             }

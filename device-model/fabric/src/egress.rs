@@ -4,7 +4,7 @@
 //! netdev has been given another address keeps its nickname, so that address must be looked up.
 
 use vhca_abi::ids::{Lid, Mac};
-use vhca_hca::{Hca, Train};
+use vhca_hca::{Hca, PacketBatch};
 use vhca_wire::nickname;
 
 use crate::network::{End, Network};
@@ -14,26 +14,26 @@ impl Network {
     pub(crate) fn pass_egress(
         &mut self,
         from: End,
-        train: Train<'_>,
-        carry: &mut dyn FnMut(&mut Self, Train<'_>),
+        batch: PacketBatch<'_>,
+        carry: &mut dyn FnMut(&mut Self, PacketBatch<'_>),
     ) {
         if !self.is_ethernet() {
-            carry(self, train);
-        } else if self.may_leave(from, &train) {
-            match self.new_destination(&train) {
-                Some(nickname) => train.with_nickname(nickname, |train| carry(self, train)),
-                None => carry(self, train),
+            carry(self, batch);
+        } else if self.may_leave(from, &batch) {
+            match self.new_destination(&batch) {
+                Some(nickname) => batch.with_nickname(nickname, |batch| carry(self, batch)),
+                None => carry(self, batch),
             }
-        } else if train.count() > 1 {
-            train.split().for_each(|packet| self.pass_egress(from, packet, carry));
+        } else if batch.count() > 1 {
+            batch.split().for_each(|packet| self.pass_egress(from, packet, carry));
         } else {
             self.node_mut(from.station).port_mut(from.port).counters.discards += 1;
         }
     }
 
     /// Whether [`Network::pass_egress`] would pass a train on as it is.
-    pub(crate) fn passes_unchanged(&self, from: End, train: &Train<'_>) -> bool {
-        self.may_leave(from, train) && self.new_destination(train).is_none()
+    pub(crate) fn passes_unchanged(&self, from: End, batch: &PacketBatch<'_>) -> bool {
+        self.may_leave(from, batch) && self.new_destination(batch).is_none()
     }
 
     /// The nickname of the port that now has the address `mac`. Only this host's changes are known.
@@ -49,14 +49,14 @@ impl Network {
         ports.find(|port| port.mac() == mac).map_or(usual, |port| port.lid)
     }
 
-    fn may_leave(&self, from: End, train: &Train<'_>) -> bool {
+    fn may_leave(&self, from: End, batch: &PacketBatch<'_>) -> bool {
         // A path has the nickname 0 if its entry of the GID table cannot be its source address.
-        train.first().lrh.destination != Lid(0)
-            && self.node(from.station).port(from.port).carries(train.longest_payload())
+        batch.first().lrh.destination != Lid(0)
+            && self.node(from.station).port(from.port).carries(batch.longest_payload())
     }
 
-    fn new_destination(&self, train: &Train<'_>) -> Option<Lid> {
-        let headers = train.first();
+    fn new_destination(&self, batch: &PacketBatch<'_>) -> Option<Lid> {
+        let headers = batch.first();
         let nickname = self.current_nickname(headers.ethernet()?.destination);
         (nickname != headers.lrh.destination).then_some(nickname)
     }

@@ -4,7 +4,7 @@ use vhca_abi::{
     command::PortState,
     ids::{Lid, QpNumber},
 };
-use vhca_hca::Train;
+use vhca_hca::PacketBatch;
 use vhca_management::Node;
 use vhca_wire::{FOREIGN, Headers};
 
@@ -26,13 +26,13 @@ pub(crate) struct Load {
 
 impl Load {
     #[inline(always)]
-    pub(crate) fn of(train: &Train<'_>) -> Self {
-        let headers = train.first();
+    pub(crate) fn of(batch: &PacketBatch<'_>) -> Self {
+        let headers = batch.first();
         Self {
             lid: headers.lrh.destination,
             is_subnet: is_subnet(&headers),
-            packets: train.count() as u64,
-            bytes: train.wire_bytes() as u64,
+            packets: batch.count() as u64,
+            bytes: batch.wire_bytes() as u64,
         }
     }
 

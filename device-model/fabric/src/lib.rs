@@ -27,14 +27,14 @@ mod topology;
 mod training;
 
 use vhca_abi::ids::Lid;
-use vhca_hca::{Burst, Bus, Config, Hca, Step, Time, Turn};
+use vhca_hca::{Bus, Config, Hca, Quantum, Step, Time, TxClass};
 
 pub use self::{
     dispersion::Dispersion,
     faults::RuleStatus,
     outside::{
-        Batch, Cipher, Dropped, HostStatus, Key, Lan, MAX_FRAME_BYTES, Opened, Phase, Plug, Run,
-        Unreadable, Uplink,
+        Cipher, Datagrams, Dropped, HostStatus, Key, Lan, MAX_FRAME_BYTES, Opened, Phase, Plug,
+        Run, Unreadable, Uplink,
     },
     reports::{Report, Reports},
     screening::Captured,
@@ -168,18 +168,18 @@ impl Fabric {
     /// Gives the prompt turns, and then one bulk turn on each HCA. So a small message and its answer
     /// wait for at most one turn of each HCA's large ones, and those are never shut out.
     fn give_turns(&mut self, now: Time) {
-        let (network, buses, mut burst) = (&mut self.network, &self.buses, Burst::default());
+        let (network, buses, mut quantum) = (&mut self.network, &self.buses, Quantum::default());
         for _ in 0..PROMPT_ROUNDS {
             let (mut any, mut filled) = (false, false);
             for index in 0..buses.len() {
                 // If an ACK used up the turn, an HCA that is being sent a stream could never send
                 // anything else.
-                while network.give_turn(buses, now, (index, Turn::Acknowledge), &mut burst) {
+                while network.give_turn(buses, now, (index, TxClass::Ack), &mut quantum) {
                     any = true;
                 }
-                if network.give_turn(buses, now, (index, Turn::Prompt), &mut burst) {
-                    (any, filled) = (true, filled || !burst.has_room());
-                    if burst.is_small() {
+                if network.give_turn(buses, now, (index, TxClass::Latency), &mut quantum) {
+                    (any, filled) = (true, filled || !quantum.has_room());
+                    if quantum.is_small() {
                         self.short_passes = SHORT_PASSES;
                     }
                 }
@@ -190,10 +190,10 @@ impl Fabric {
         }
         if self.short_passes > 0 {
             self.short_passes -= 1;
-            burst.shorten();
+            quantum.shorten();
         }
         for index in 0..buses.len() {
-            network.give_turn(buses, now, (index, Turn::Bulk), &mut burst);
+            network.give_turn(buses, now, (index, TxClass::Bulk), &mut quantum);
         }
     }
 

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use serde::Serialize;
 use serde_json::Value;
 use vhca_abi::{command::PortState, ids::QpNumber};
-use vhca_hca::{Incident, Object, Query, Question, Step, Time};
+use vhca_hca::{LogEntry, Object, PeerQuery, Query, Step, Time};
 
 use crate::{Fabric, network::End};
 
@@ -86,7 +86,7 @@ impl Fabric {
     #[cold]
     pub(crate) fn gather_incidents(&mut self, now: Time) {
         for index in 0..self.buses.len() {
-            for Incident { rule, object, mut text, question } in
+            for LogEntry { rule, object, mut text, question } in
                 self.buses[index].journal.take_news()
             {
                 if let Some(question) = question {
@@ -117,7 +117,7 @@ impl Fabric {
     }
 
     /// Names the netdev, at either end, that keeps a request or its answer from passing.
-    fn blame_netdev(&self, from: End, question: &Question) -> Option<String> {
+    fn blame_netdev(&self, from: End, question: &PeerQuery) -> Option<String> {
         let network = &self.network;
         let port = |end: End| network.node(end.station).port(end.port);
         let to = network.nicknamed.iter().copied().find(|&end| port(end).has_lid(question.to.0));
@@ -137,7 +137,7 @@ impl Fabric {
     }
 
     /// Why a request of HCA `index` was refused, or not answered.
-    fn answer(&self, index: usize, question: &Question) -> String {
+    fn answer(&self, index: usize, question: &PeerQuery) -> String {
         let (network, lid) = (&self.network, question.to.0);
         let from = End { station: network.hosted[index], port: question.port };
         let mut ends = network.way(from, lid).flatten();

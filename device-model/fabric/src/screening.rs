@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use vhca_abi::ids::{Lid, QpNumber};
 use vhca_faults::{PacketFault, PacketFilter, PacketKind, RuleError, Trigger};
-use vhca_hca::{Bus, Step, Time, Train};
+use vhca_hca::{Bus, PacketBatch, Step, Time};
 use vhca_wire::Headers;
 
 use crate::{
@@ -91,7 +91,7 @@ impl Network {
         buses: &[Bus],
         now: Time,
         Sender { from, qp: sender, frame }: Sender<'_>,
-        packet: &Train<'_>,
+        packet: &PacketBatch<'_>,
     ) -> bool {
         let (headers, payload) = (packet.first(), packet.payload(&packet.packets()[0]));
         let bytes = || frame.map_or_else(|| headers.encode(&payload.to_vec()), Vec::from);
@@ -145,11 +145,11 @@ impl Network {
     #[cold]
     pub(crate) fn send_late(&mut self, buses: &[Bus], now: Time, packet: &Delayed) {
         self.record(packet.from, || packet.headers.encode(&packet.payload), Some(&packet.note));
-        Train::with_one(packet.headers, &packet.payload, |train| {
+        PacketBatch::with_one(packet.headers, &packet.payload, |batch| {
             if packet.is_foreign {
-                self.deliver_foreign(buses, now, train)
+                self.deliver_foreign(buses, now, batch)
             } else {
-                self.carry(buses, now, packet.from, train)
+                self.carry(buses, now, packet.from, batch)
             }
         });
     }
@@ -216,7 +216,7 @@ impl Network {
                 matches!(self.packet_rules[index].fault, PacketFault::Corrupt { is_silent: true });
             if (has_payload || !needs_payload)
                 && self.concerns(&self.packet_rules[index], from, sender, headers)
-                && self.packet_rules[index].trigger.strikes()
+                && self.packet_rules[index].trigger.fires()
             {
                 first = first.or(Some(index));
             }

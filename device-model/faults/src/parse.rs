@@ -252,7 +252,7 @@ mod tests {
         let Action::Packet(_, _, mut trigger) = rule.parse::<Rule>().unwrap().action else {
             panic!("{rule}")
         };
-        (1..=1000).filter(|_| trigger.strikes()).collect()
+        (1..=1000).filter(|_| trigger.fires()).collect()
     }
 
     #[test]

@@ -26,7 +26,7 @@ pub struct Trigger {
 
 impl Trigger {
     /// Counts an occasion, and says whether the rule strikes it.
-    pub fn strikes(&mut self) -> bool {
+    pub fn fires(&mut self) -> bool {
         self.seen += 1;
         let strikes = self.count > 0
             && self.seen > self.after

@@ -2,12 +2,10 @@
 
 use std::str::FromStr;
 
-use vhca_abi::{
-    command::{Features, LinkLayer},
-    limits,
-};
+use vhca_abi::command::{Features, LinkLayer};
+use vhca_abi::limits; // keep
 
-use crate::pcie::PcieHeaders;
+use crate::observe::pcie::PcieHeaders;
 
 /// How an HCA is built.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

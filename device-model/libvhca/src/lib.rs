@@ -19,7 +19,7 @@ use rustix::mm::{MapFlags, ProtFlags};
 use vhca_abi::{limits::PAGE_BYTES, pci};
 use vhca_fabric::Addressing;
 use vhca_faults::Rule;
-use vhca_hca::Region;
+use vhca_hca::VfioRegion;
 use vm_memory::MmapRegion;
 
 use self::{
@@ -90,7 +90,7 @@ pub extern "C" fn vhca_error() -> *const c_char {
 /// The size of a region, or 0 if there is none of that number.
 #[unsafe(no_mangle)]
 pub extern "C" fn vhca_region_size(region: u32) -> usize {
-    Region::from_index(region).map_or(0, Region::bytes)
+    VfioRegion::from_index(region).map_or(0, VfioRegion::bytes)
 }
 
 /// Makes a fabric with `hcas` HCAs, and stores it in `*fabric`.
@@ -333,8 +333,8 @@ fn enter(fabric: Option<&Handle>, body: impl FnOnce(&mut Model) -> Result<c_int>
     model::enter(fabric.map(|fabric| &fabric.0), body)
 }
 
-fn find_region(index: u32, size: usize) -> Result<Region> {
-    let region = Region::from_index(index).filter(|region| size <= region.bytes());
+fn find_region(index: u32, size: usize) -> Result<VfioRegion> {
+    let region = VfioRegion::from_index(index).filter(|region| size <= region.bytes());
     region.ok_or_else(|| Failure::invalid(format!("there is no region {index} with {size} bytes")))
 }
 

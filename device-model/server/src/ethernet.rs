@@ -7,7 +7,7 @@ use std::{
     thread,
 };
 
-use vhca_fabric::{Batch, Lan, MAX_FRAME_BYTES};
+use vhca_fabric::{Datagrams, Lan, MAX_FRAME_BYTES};
 
 use crate::Engine;
 
@@ -19,7 +19,7 @@ const PREFIX_BYTES: usize = size_of::<u32>();
 pub(crate) trait Cable: Send + Sync + 'static {
     /// Hands `take` the frames that have come together, until there will be no more.
     fn read(&self, take: impl FnMut(&[&[u8]])) -> io::Result<()>;
-    fn write(&self, frames: Batch<'_>) -> io::Result<()>;
+    fn write(&self, frames: Datagrams<'_>) -> io::Result<()>;
 }
 
 pub(crate) fn serve(engine: &Arc<Engine>, lan: Lan, listener: UnixListener) -> io::Result<()> {
@@ -45,10 +45,10 @@ pub(crate) fn plug(engine: &Arc<Engine>, lan: Lan, cable: impl Cable) -> io::Res
             lengths.clear();
             // The cable may block, which it must not do under the fabric's lock.
             let copy =
-                |batch: Batch<'_>| (bytes.extend(batch.bytes), lengths.extend(batch.lengths)).0;
+                |batch: Datagrams<'_>| (bytes.extend(batch.bytes), lengths.extend(batch.lengths)).0;
             engine.feed(|fabric, now| fabric.give_frames(now, plug, copy));
             // A cable that has failed for good ends its reader.
-            cable.write(Batch { bytes: &bytes, lengths: &lengths }).ok();
+            cable.write(Datagrams { bytes: &bytes, lengths: &lengths }).ok();
         }
     };
     let read = move || {
@@ -96,7 +96,7 @@ impl Cable for UnixStream {
         }
     }
 
-    fn write(&self, frames: Batch<'_>) -> io::Result<()> {
+    fn write(&self, frames: Datagrams<'_>) -> io::Result<()> {
         let mut bytes =
             Vec::with_capacity(frames.bytes.len() + PREFIX_BYTES * frames.lengths.len());
         for frame in frames.iter() {
@@ -128,7 +128,7 @@ impl Cable for TapDevice {
         }
     }
 
-    fn write(&self, frames: Batch<'_>) -> io::Result<()> {
+    fn write(&self, frames: Datagrams<'_>) -> io::Result<()> {
         frames.iter().try_for_each(|frame| self.0.send(frame).map(drop))
     }
 }

@@ -21,7 +21,7 @@ use nix::{
     },
 };
 use ring::rand::{self, SystemRandom};
-use vhca_fabric::{Batch, Key, Uplink};
+use vhca_fabric::{Datagrams, Key, Uplink};
 
 use crate::Engine;
 
@@ -56,7 +56,7 @@ pub(crate) fn join(engine: &Arc<Engine>, listener: UdpSocket, key: Key) -> io::R
     let run = rand::generate(&SystemRandom::new())
         .map_err(|_| io::Error::other("the system gives no random numbers"))?
         .expose();
-    let send = Box::new(move |to, batch: Batch<'_>| {
+    let send = Box::new(move |to, batch: Datagrams<'_>| {
         peers.get_mut(&to).into_iter().for_each(|peer| peer.send(to, batch));
     });
     engine.update(|fabric, _| fabric.join_hosts(Uplink { key, run, buffer_bytes, send }));
@@ -148,7 +148,7 @@ struct Peer {
 
 impl Peer {
     /// What the kernel refuses is lost, as it might be further on.
-    fn send(&mut self, to: SocketAddr, Batch { mut bytes, mut lengths }: Batch<'_>) {
+    fn send(&mut self, to: SocketAddr, Datagrams { mut bytes, mut lengths }: Datagrams<'_>) {
         while let Some(&each) = lengths.first() {
             let most = MOST_SEGMENTS.min(MOST_SEGMENTED_BYTES / each.max(1)).max(1);
             let alike = lengths.iter().take(most).take_while(|&&length| length == each).count();
@@ -163,7 +163,7 @@ impl Peer {
                 Some(_) => continue,
                 None => {}
             }
-            self.send_each(to, Batch { bytes: run, lengths: own }).ok();
+            self.send_each(to, Datagrams { bytes: run, lengths: own }).ok();
         }
     }
 
@@ -178,7 +178,7 @@ impl Peer {
         )
     }
 
-    fn send_each(&self, to: SocketAddr, batch: Batch<'_>) -> nix::Result<()> {
+    fn send_each(&self, to: SocketAddr, batch: Datagrams<'_>) -> nix::Result<()> {
         let datagrams: Vec<_> = batch.iter().map(|datagram| [IoSlice::new(datagram)]).collect();
         let addresses = vec![Some(SockaddrStorage::from(to)); datagrams.len()];
         let mut headers = MultiHeaders::preallocate(datagrams.len(), None);

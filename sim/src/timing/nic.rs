@@ -7,7 +7,7 @@ use std::{
 };
 
 use vhca_abi::{doorbell::Doorbell, ids::QpNumber, pci::Register, ring::DeviceGone};
-use vhca_hca::{Activity, Burst, Bus, Hca, Role, Time, Train, Turn};
+use vhca_hca::{Activity, Bus, Hca, PacketBatch, Quantum, Role, Time, TxClass};
 use vhca_wire::Headers;
 
 use super::{
@@ -121,22 +121,24 @@ impl Nic {
         let role = match input {
             Input::Doorbell(..) => Some(Role::Requester),
             Input::Packet(Packet { headers, payload }) => {
-                Train::with_one(*headers, payload, |train| hca.receive(bus, FROZEN(), 1, train));
+                PacketBatch::with_one(*headers, payload, |batch| {
+                    hca.receive(bus, FROZEN(), 1, batch)
+                });
                 headers.operation.is_request().then_some(Role::Responder)
             }
             Input::Turn(role) => Some(role),
         };
         let [owes_ack, is_ready] =
-            [Turn::Acknowledge, Turn::Prompt].map(|turn| hca.take_waiting(bus, turn).is_some());
+            [TxClass::Ack, TxClass::Latency].map(|turn| hca.take_waiting(bus, turn).is_some());
         let has_turn = is_ready || owes_ack || matches!(input, Input::Turn(_));
         let packets =
             role.filter(|_| has_turn).map_or(Vec::new(), |role| transmit(hca, bus, qp, role));
-        if hca.take_waiting(bus, Turn::Acknowledge).is_some() {
+        if hca.take_waiting(bus, TxClass::Ack).is_some() {
             transmit(hca, bus, qp, Role::Completer);
         }
         let goes_on = hca
-            .take_waiting(bus, Turn::Bulk)
-            .or_else(|| hca.take_waiting(bus, Turn::Prompt))
+            .take_waiting(bus, TxClass::Bulk)
+            .or_else(|| hca.take_waiting(bus, TxClass::Latency))
             .is_some();
         let gain = Activity::default();
         gain.add_gain(&bus.counters, &before);
@@ -152,12 +154,12 @@ impl Nic {
 }
 
 fn transmit(hca: &mut Hca, bus: &Bus, qp: QpNumber, role: Role) -> Vec<Packet> {
-    let mut burst = Burst::default();
-    hca.transmit_as(bus, FROZEN(), (qp, role), &mut burst);
-    let packets = burst.trains().flat_map(|train| {
-        train.packets().iter().map(move |packet| Packet {
-            headers: train.headers(packet),
-            payload: train.payload(packet).to_vec(),
+    let mut quantum = Quantum::default();
+    hca.transmit_as(bus, FROZEN(), (qp, role), &mut quantum);
+    let packets = quantum.batches().flat_map(|batch| {
+        batch.packets().iter().map(move |packet| Packet {
+            headers: batch.headers(packet),
+            payload: batch.payload(packet).to_vec(),
         })
     });
     packets.collect()

@@ -9,7 +9,7 @@ use vhca_abi::{command::PortState, ids::Mac};
 use vhca_hca::{Bus, Time};
 use vhca_wire::is_roce;
 
-use super::{Batch, Exit, Origin, datagram::Kind, outbox::Outbox};
+use super::{Datagrams, Exit, Origin, datagram::Kind, outbox::Outbox};
 use crate::{
     Fabric,
     network::{Network, Place},
@@ -76,7 +76,7 @@ impl Fabric {
     }
 
     /// Hands `send` the frames that wait for a device, if any. Returns false if it is unplugged.
-    pub fn give_frames(&mut self, now: Time, plug: Plug, send: impl FnOnce(Batch<'_>)) -> bool {
+    pub fn give_frames(&mut self, now: Time, plug: Plug, send: impl FnOnce(Datagrams<'_>)) -> bool {
         let device = self.network.outside.bridge.devices.get_mut(&plug);
         device.map(|device| device.outbox.take(now, |_| true, send)).is_some()
     }

@@ -6,12 +6,12 @@
 use std::{collections::HashMap, mem::discriminant, net::SocketAddr, time::Duration};
 
 use serde::Serialize;
-use vhca_hca::{Bus, Time, Train};
+use vhca_hca::{Bus, PacketBatch, Time};
 use vhca_wire::Headers;
 use zerocopy::FromBytes;
 
 use super::{
-    Batch, Exit, Lan, Origin, Phase,
+    Datagrams, Exit, Lan, Origin, Phase,
     cipher::{self, Key, Opened, Run, Unreadable},
     datagram::{Header, Hello, Kind},
     session::{NOBODY, Session},
@@ -32,7 +32,7 @@ const LARGEST_WINDOW: usize = 4 << 20;
 /// from its request, so this is the longest route there and back.
 const MAX_CROSSINGS: u8 = 2 * MAX_HOPS as u8;
 
-type Transmit = dyn FnMut(SocketAddr, Batch<'_>) + Send;
+type Transmit = dyn FnMut(SocketAddr, Datagrams<'_>) + Send;
 
 /// The way to the other hosts.
 pub struct Uplink {
@@ -165,7 +165,7 @@ impl Uplink {
     }
 
     fn send_one(&mut self, to: SocketAddr, bytes: &[u8]) {
-        (self.send)(to, Batch { bytes, lengths: &[bytes.len()] });
+        (self.send)(to, Datagrams { bytes, lengths: &[bytes.len()] });
     }
 
     fn explain(&self, doubt: Unreadable) -> String {
@@ -257,13 +257,13 @@ impl Network {
         now: Time,
         [from, far]: [End; 2],
         trunk: usize,
-        train: &Train<'_>,
+        batch: &PacketBatch<'_>,
     ) {
         let (origin, Some(&link)) = (self.origin(from), self.outside.hosts.places.get(&far)) else {
             return;
         };
-        for packet in train.packets() {
-            let (headers, payload) = (train.headers(packet), train.payload(packet));
+        for packet in batch.packets() {
+            let (headers, payload) = (batch.headers(packet), batch.payload(packet));
             let write = |bytes: &mut Vec<u8>| {
                 headers.append(bytes, payload.len(), |room| payload.copy_to(room))
             };
@@ -427,7 +427,9 @@ impl Network {
                     return Some(());
                 };
                 self.outside.crossings = header.crossings.get() as u8;
-                Train::with_one(headers, payload, |train| self.carry_on(buses, now, link, train));
+                PacketBatch::with_one(headers, payload, |batch| {
+                    self.carry_on(buses, now, link, batch)
+                });
                 self.outside.crossings = 0;
             }
             _ => return None,

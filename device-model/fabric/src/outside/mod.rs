@@ -23,7 +23,7 @@ pub use self::{
     cipher::{Cipher, Key, Opened, Run, Unreadable},
     datagram::Phase,
     hosts::{HostStatus, Uplink},
-    outbox::Batch,
+    outbox::Datagrams,
 };
 
 #[derive(Default)]

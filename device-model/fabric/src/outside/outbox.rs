@@ -20,14 +20,14 @@ const LONGEST_STALL: Duration = Duration::from_millis(250);
 
 /// Frames or datagrams, each straight after the last.
 #[derive(Clone, Copy)]
-pub struct Batch<'a> {
+pub struct Datagrams<'a> {
     /// All of them.
     pub bytes: &'a [u8],
     /// The length of each.
     pub lengths: &'a [usize],
 }
 
-impl<'a> Batch<'a> {
+impl<'a> Datagrams<'a> {
     /// Each by itself.
     pub fn iter(self) -> impl Iterator<Item = &'a [u8]> {
         let mut rest = self.bytes;
@@ -83,7 +83,7 @@ impl Outbox {
         &mut self,
         now: Time,
         mut admit: impl FnMut(&mut [u8]) -> bool,
-        send: impl FnOnce(Batch<'_>),
+        send: impl FnOnce(Datagrams<'_>),
     ) {
         let (mut end, mut count) = (self.start, 0);
         while let Some(length) = self.lengths.get(count)
@@ -92,7 +92,10 @@ impl Outbox {
             (end, count) = (end + length, count + 1);
         }
         if count > 0 {
-            send(Batch { bytes: &self.bytes[self.start..end], lengths: &self.lengths[..count] });
+            send(Datagrams {
+                bytes: &self.bytes[self.start..end],
+                lengths: &self.lengths[..count],
+            });
             self.lengths.drain(..count);
             self.taken += (end - self.start) as u64;
             (self.start, self.last_progress) = (end, now);

@@ -4,7 +4,7 @@ use vhca_abi::{
     command::{LinkLayer, PortState},
     ids::{Lid, Mac},
 };
-use vhca_hca::{Bus, Time, Train};
+use vhca_hca::{Bus, PacketBatch, Time};
 use vhca_wire::{FOREIGN, Headers, Service, nickname};
 
 use super::Lan;
@@ -51,18 +51,18 @@ impl Network {
         } else {
             headers.bth.destination
         };
-        Train::with_one(headers, payload, |train| {
+        PacketBatch::with_one(headers, payload, |batch| {
             if !self.is_screened
-                || self.screen(buses, now, Sender { from, qp, frame: Some(frame) }, train)
+                || self.screen(buses, now, Sender { from, qp, frame: Some(frame) }, batch)
             {
-                self.deliver_foreign(buses, now, train);
+                self.deliver_foreign(buses, now, batch);
             }
         });
     }
 
     /// Hands packets from the Ethernet switch straight to the ports that they are for.
-    pub(crate) fn deliver_foreign(&mut self, buses: &[Bus], now: Time, train: &Train<'_>) {
-        let load = Load::of(train);
+    pub(crate) fn deliver_foreign(&mut self, buses: &[Bus], now: Time, batch: &PacketBatch<'_>) {
+        let load = Load::of(batch);
         let ports = match self.port_named(load.lid) {
             Some(port) => vec![port],
             None => self.hosted.iter().flat_map(|&station| self.ends_of(station)).collect(),
@@ -72,31 +72,37 @@ impl Network {
                 && self.node(to.station).port(to.port).state == PortState::ACTIVE
                 && self.admit(to, load)
             {
-                self.hcas[index].receive(&buses[index], now, to.port, train);
+                self.hcas[index].receive(&buses[index], now, to.port, batch);
             }
         }
     }
 
     /// Carries packets that are for a group, or for a station that is not in the topology.
     #[cold]
-    pub(crate) fn broadcast(&mut self, buses: &[Bus], now: Time, from: End, train: &Train<'_>) {
-        let load = Load::of(train);
+    pub(crate) fn broadcast(
+        &mut self,
+        buses: &[Bus],
+        now: Time,
+        from: End,
+        batch: &PacketBatch<'_>,
+    ) {
+        let load = Load::of(batch);
         if self.leave(from, load).is_some() {
-            self.send_frames(now, from, train);
+            self.send_frames(now, from, batch);
             if load.lid != FOREIGN {
-                self.deliver_foreign(buses, now, train);
+                self.deliver_foreign(buses, now, batch);
             }
         }
     }
 
     /// Gives packets to the Ethernet switch.
     #[cold]
-    pub(crate) fn send_frames(&mut self, now: Time, from: End, train: &Train<'_>) {
+    pub(crate) fn send_frames(&mut self, now: Time, from: End, batch: &PacketBatch<'_>) {
         let mut frame = Vec::new();
-        for packet in train.packets() {
-            let payload = train.payload(packet);
+        for packet in batch.packets() {
+            let payload = batch.payload(packet);
             frame.clear();
-            train.headers(packet).append(&mut frame, payload.len(), |room| payload.copy_to(room));
+            batch.headers(packet).append(&mut frame, payload.len(), |room| payload.copy_to(room));
             self.switch_frame(now, (Lan::Data, None), self.origin(from), &frame);
         }
     }

@@ -7,7 +7,7 @@ use vhca_hca::Time;
 use zerocopy::IntoBytes;
 
 use super::{
-    Batch, Phase,
+    Datagrams, Phase,
     cipher::{Opened, Unreadable},
     datagram::{Header, Hello, Kind},
     outbox::Outbox,
@@ -113,7 +113,7 @@ impl Trunk {
     }
 
     /// Sends as much of the outbox as the other host has room for.
-    pub(super) fn flush(&mut self, now: Time, send: impl FnOnce(Batch<'_>)) {
+    pub(super) fn flush(&mut self, now: Time, send: impl FnOnce(Datagrams<'_>)) {
         let mut outbox = std::mem::take(&mut self.outbox);
         let admit = |datagram: &mut [u8]| {
             let fits = self.sent - self.acknowledged + cost(datagram) <= self.window;

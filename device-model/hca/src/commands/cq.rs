@@ -6,14 +6,14 @@ use vhca_abi::{
 };
 
 use super::{Executor, Failure, require, require_zero};
-use crate::{contexts::Context, cq::CqContext, fault::Fault, units::Units};
+use crate::{device::units::Units, fatal::Fatal, icm::table::IcmContext, queues::cq::CqContext};
 
 impl Executor<'_> {
     pub(super) fn create_cq(&mut self, command: &CreateCq) -> Result<(), Failure> {
         require_zero(&command.pages.reserved)?;
         require_zero(&command.reserved)?;
         let units = &mut self.device.qps.units;
-        let context = CqContext::new(command, units.memory.translator.new_buffer(command.pages));
+        let context = CqContext::new(command, units.memory.mtt.new_buffer(command.pages));
         require(context.is_sane(), Status::BAD_PARAMETER)?;
         require(units.events.exists(command.event_queue), Status::NO_SUCH_OBJECT)?;
         require(self.device.pages.is_open(command.page), Status::NO_SUCH_OBJECT)?;
@@ -36,8 +36,8 @@ impl Executor<'_> {
         require_zero(&command.reserved)?;
         let Units { cqs, memory, .. } = &mut self.device.qps.units;
         let context = cqs.get_mut(self.bus, command.cq.0)?.ok_or(Status::NO_SUCH_OBJECT)?;
-        let buffer = memory.translator.new_buffer(command.pages);
-        Ok(context.resize(self.bus, &mut memory.translator, buffer, command.shape)??)
+        let buffer = memory.mtt.new_buffer(command.pages);
+        Ok(context.resize(self.bus, &mut memory.mtt, buffer, command.shape)??)
     }
 
     pub(super) fn moderate_cq(&mut self, command: &ModerateCq) -> Result<(), Failure> {
@@ -51,8 +51,8 @@ impl Executor<'_> {
         require(self.device.qps.units.cqs.get(self.bus, cq.0)?.is_some(), Status::NO_SUCH_OBJECT)
     }
 
-    pub(super) fn count_cq_users(&mut self, cq: CqNumber, change: i32) -> Result<(), Fault> {
-        let context = self.device.qps.units.cqs.get_mut(self.bus, cq.0)?.ok_or(Fault::Context)?;
+    pub(super) fn count_cq_users(&mut self, cq: CqNumber, change: i32) -> Result<(), Fatal> {
+        let context = self.device.qps.units.cqs.get_mut(self.bus, cq.0)?.ok_or(Fatal::Icm)?;
         context.users = context.users.saturating_add_signed(change);
         Ok(())
     }

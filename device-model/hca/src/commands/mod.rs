@@ -1,22 +1,26 @@
 //! The command queue: reading entries, choosing a handler, and answering.
 
 mod cq;
-mod keys;
-mod paging;
+mod mkey;
+mod odp;
 mod ports;
 mod qp;
 mod query;
 mod resources;
 mod srq;
 
-use vhca_abi::command::{
-    BODY_BYTES, Command, CommandHeader, ENTRIES, Opcode, Status, entry_offset,
-};
+use vhca_abi::command::ENTRIES; // keep
+use vhca_abi::command::{BODY_BYTES, Command, CommandHeader, Opcode, Status, entry_offset};
 use vhca_faults::Purpose;
 use zerocopy::IntoBytes;
 
 use crate::{
-    Bus, Time, device::Device, fault::Fault, journal::Object, strict::StrictRule, trace::Step,
+    bus::Bus,
+    device::Device,
+    fatal::Fatal,
+    observe::{error_log::Object, trace::Step},
+    strict::StrictRule,
+    time::Time,
 };
 
 /// Why a command did not succeed.
@@ -24,7 +28,7 @@ enum Failure {
     Refused(Status),
     /// It is refused, since a reserved field is not zero.
     Reserved,
-    Fault(Fault),
+    Fatal(Fatal),
 }
 
 impl From<Status> for Failure {
@@ -33,9 +37,9 @@ impl From<Status> for Failure {
     }
 }
 
-impl From<Fault> for Failure {
-    fn from(fault: Fault) -> Self {
-        Self::Fault(fault)
+impl From<Fatal> for Failure {
+    fn from(fatal: Fatal) -> Self {
+        Self::Fatal(fatal)
     }
 }
 
@@ -55,12 +59,12 @@ impl Device {
         bus: &Bus,
         now: Time,
         submitted: u32,
-    ) -> Result<(), Fault> {
+    ) -> Result<(), Fatal> {
         if submitted.wrapping_sub(self.commands_run) > ENTRIES {
             bus.breach(StrictRule::DoorbellOverrun, Object::Device, || {
                 format!("the command doorbell says {submitted} when {} commands have run, and the queue holds {ENTRIES}", self.commands_run)
             });
-            return Err(Fault::CommandQueue);
+            return Err(Fatal::CommandQueue);
         }
         // On PCIe a write never passes an earlier one. An old doorbell must not reach a QP that a
         // later command has reset.
@@ -72,7 +76,7 @@ impl Device {
         Ok(())
     }
 
-    fn run_command(&mut self, bus: &Bus, now: Time) -> Result<(), Fault> {
+    fn run_command(&mut self, bus: &Bus, now: Time) -> Result<(), Fatal> {
         let entry = self.command_queue.plus(entry_offset(self.commands_run) as u64);
         let body_address = entry.plus(size_of::<CommandHeader>() as u64);
         let mut header: CommandHeader = bus.read_value(Purpose::Command, entry)?;
@@ -131,11 +135,11 @@ impl Executor<'_> {
         header: &CommandHeader,
         body: &mut Body,
         object: Object,
-    ) -> Result<Status, Fault> {
+    ) -> Result<Status, Fatal> {
         match require_zero(&header.reserved).and_then(|()| self.dispatch(header.opcode, body)) {
             Ok(()) => Ok(Status::OK),
             Err(Failure::Refused(status)) => Ok(status),
-            Err(Failure::Fault(fault)) => Err(fault),
+            Err(Failure::Fatal(fatal)) => Err(fatal),
             Err(Failure::Reserved) => {
                 self.bus.breach(StrictRule::ReservedBits, object, || {
                     let command = describe(header.opcode, body);

@@ -9,8 +9,8 @@ use vhca_wire::Gid;
 
 use super::{Executor, Failure, require, require_zero};
 use crate::{
-    fault::Fault,
-    qp::{Dependencies, QpContext},
+    fatal::Fatal,
+    qp::context::{Dependencies, QpContext},
 };
 
 impl Executor<'_> {
@@ -19,8 +19,8 @@ impl Executor<'_> {
         require_zero(&[command.pages.reserved, command.shape.reserved])?;
         let ports = self.device.qps.units.node.port_count();
         require(command.qp.special_port().is_none_or(|port| port <= ports), Status::BAD_PARAMETER)?;
-        let translator = &mut self.device.qps.units.memory.translator;
-        let mut context = QpContext::new(command, translator).ok_or(Status::BAD_PARAMETER)?;
+        let mtt = &mut self.device.qps.units.memory.mtt;
+        let mut context = QpContext::new(command, mtt).ok_or(Status::BAD_PARAMETER)?;
         let Dependencies { cqs, srq, .. } = context.dependencies();
         let has_page =
             command.transport == Transport::XRC_TARGET || self.device.pages.is_open(command.page);
@@ -101,12 +101,12 @@ impl Executor<'_> {
         Ok(Attach { lid, ..*attachment })
     }
 
-    fn count_users(&mut self, dependencies: Dependencies, change: i32) -> Result<(), Fault> {
+    fn count_users(&mut self, dependencies: Dependencies, change: i32) -> Result<(), Fatal> {
         if let Some(page) = dependencies.page {
             self.device.pages.count_queues(page, change);
         }
         if let Some(srq) = dependencies.srq {
-            let srq = self.device.qps.units.srqs.get_mut(self.bus, srq.0)?.ok_or(Fault::Context)?;
+            let srq = self.device.qps.units.srqs.get_mut(self.bus, srq.0)?.ok_or(Fatal::Icm)?;
             srq.users = srq.users.saturating_add_signed(change);
         }
         dependencies.cqs.into_iter().flatten().try_for_each(|cq| self.count_cq_users(cq, change))

@@ -1,19 +1,21 @@
 //! Commands that ask about the device.
 
-use vhca_abi::{
-    command::{Clock, DeviceCounters, DeviceInfo, QueryClock, QueryCounters, QueryDevice},
-    limits, pci,
+use vhca_abi::command::{
+    Clock, DeviceCounters, DeviceInfo, QueryClock, QueryCounters, QueryDevice,
 };
+use vhca_abi::{limits, pci}; // keep
 
 use super::{Executor, Failure, require_zero};
 use crate::{
-    contexts::ContextTable,
-    cq::CqContext,
-    keys::{KeyContext, MAX_REGION_BYTES},
-    multicast::{MAX_GROUP_QPS, MAX_GROUPS},
-    qp::QpContext,
-    srq::SrqContext,
-    units::Units,
+    device::units::Units,
+    icm::table::IcmTable,
+    memory::mkey::{MAX_MR_BYTES, MkeyContext},
+    qp::context::QpContext,
+    queues::{
+        cq::CqContext,
+        multicast::{MAX_GROUP_QPS, MAX_GROUPS},
+        srq::SrqContext,
+    },
 };
 
 /// The entries after the first are room for alias GUIDs, as on any port.
@@ -26,11 +28,11 @@ impl Executor<'_> {
         let is_ethernet = self.is_on_ethernet();
         Ok(DeviceInfo {
             guid: node.guid,
-            max_region_bytes: MAX_REGION_BYTES,
-            qps: ContextTable::<QpContext>::INFO,
-            cqs: ContextTable::<CqContext>::INFO,
-            keys: ContextTable::<KeyContext>::INFO,
-            srqs: ContextTable::<SrqContext>::INFO,
+            max_region_bytes: MAX_MR_BYTES,
+            qps: IcmTable::<QpContext>::INFO,
+            cqs: IcmTable::<CqContext>::INFO,
+            keys: IcmTable::<MkeyContext>::INFO,
+            srqs: IcmTable::<SrqContext>::INFO,
             doorbell_pages: pci::UARS,
             max_queue_wqes: own.queue_wqes,
             max_cq_entries: own.cq_entries,

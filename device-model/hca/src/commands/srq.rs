@@ -7,7 +7,7 @@ use vhca_abi::{
 };
 
 use super::{Executor, Failure, require, require_zero};
-use crate::{contexts::Context, srq::SrqContext, units::Units};
+use crate::{device::units::Units, icm::table::IcmContext, queues::srq::SrqContext};
 
 impl Executor<'_> {
     pub(super) fn create_srq(&mut self, command: &CreateSrq) -> Result<(), Failure> {
@@ -19,7 +19,7 @@ impl Executor<'_> {
         ])?;
         let features = self.device.qps.units.limits.features;
         require(features.contains(Features::SHARED_QUEUES), Status::BAD_OPCODE)?;
-        let buffer = self.device.qps.units.memory.translator.new_buffer(command.pages);
+        let buffer = self.device.qps.units.memory.mtt.new_buffer(command.pages);
         let context = SrqContext::new(command, buffer);
         require(context.is_sane() && command.srq.0 >= FIRST_SRQ, Status::BAD_PARAMETER)?;
         context.own_cq().map_or(Ok(()), |cq| self.require_cq(cq))?;
@@ -43,7 +43,7 @@ impl Executor<'_> {
         require_zero(&command.reserved)?;
         let Units { srqs, memory, .. } = &mut self.device.qps.units;
         let context = srqs.get_mut(self.bus, command.srq.0)?.ok_or(Status::NO_SUCH_OBJECT)?;
-        Ok(context.modify(self.bus, &mut memory.translator, command)??)
+        Ok(context.modify(self.bus, &mut memory.mtt, command)??)
     }
 
     pub(super) fn query_srq(&mut self, command: &QuerySrq) -> Result<SrqInfo, Failure> {

@@ -17,11 +17,15 @@ use zerocopy::IntoBytes;
 use super::{
     Qp,
     context::Flag,
-    failure::Stop,
+    failure::QpError,
     requester::WINDOW,
     send_wqe::{SendWqe, ShortWqe},
 };
-use crate::{Payload, fault::Fault, memory::Refusal, paging::Side, scheduler::Turn};
+use crate::{
+    fatal::Fatal,
+    link::{payload::Payload, scheduler::TxClass},
+    memory::{AccessError, odp::Side},
+};
 
 /// The unit of the ACK timeout, in nanoseconds.
 pub(super) const TIMEOUT_UNIT: u64 = 4096;
@@ -35,7 +39,7 @@ impl Qp<'_, '_> {
         &mut self,
         headers: &Headers,
         payload: Payload<'_>,
-    ) -> Result<(), Stop> {
+    ) -> Result<(), QpError> {
         let psn = headers.bth.psn;
         let requester = &self.context.requester;
         if psn.since(requester.unacknowledged.psn) >= requester.in_flight() {
@@ -60,7 +64,7 @@ impl Qp<'_, '_> {
 
     /// The first response past a gap brings a retry.
     #[cold]
-    fn drop_past_gap(&mut self, operation: Operation) -> Result<(), Stop> {
+    fn drop_past_gap(&mut self, operation: Operation) -> Result<(), QpError> {
         self.bus.counters.dropped.unexpected_response.count();
         if !self.context.flags.has(Flag::Resending) {
             return self.retry();
@@ -78,7 +82,7 @@ impl Qp<'_, '_> {
     /// Completes the SENDs and WRITEs before `end`. Returns false if a READ or an atomic is in the
     /// way: only its own response completes that, so the response has been lost.
     #[inline]
-    pub(super) fn acknowledge(&mut self, end: Psn) -> Result<bool, Stop> {
+    pub(super) fn acknowledge(&mut self, end: Psn) -> Result<bool, QpError> {
         let before = self.context.requester.unacknowledged.psn;
         for _ in 0..WINDOW {
             self.complete_silent_sends(end);
@@ -105,10 +109,15 @@ impl Qp<'_, '_> {
 
     /// Takes the next part of the answer to the oldest WQE.
     #[inline]
-    fn take_data(&mut self, is_atomic: bool, last: bool, payload: Payload<'_>) -> Result<(), Stop> {
+    fn take_data(
+        &mut self,
+        is_atomic: bool,
+        last: bool,
+        payload: Payload<'_>,
+    ) -> Result<(), QpError> {
         let oldest = self.context.requester.unacknowledged;
         if oldest.line == self.context.requester.frontier_line {
-            return Err(Stop::Event(EventKind::QP_FATAL));
+            return Err(QpError::Event(EventKind::QP_FATAL));
         }
         let line = *self.send_line(oldest.line)?;
         if self.context.transport == Transport::RC
@@ -129,7 +138,7 @@ impl Qp<'_, '_> {
         list: &[Sge],
         (is_atomic, last): (bool, bool),
         payload: Payload<'_>,
-    ) -> Result<(), Stop> {
+    ) -> Result<(), QpError> {
         let (oldest, mtu) = (self.context.requester.unacknowledged, self.context.mtu());
         let (offset, length) = mtu.slice(header.length, oldest.packet());
         let fits = header.opcode.is_rd_atomic() && is_atomic == header.opcode.is_atomic();
@@ -151,22 +160,22 @@ impl Qp<'_, '_> {
 
     /// A response whose page is absent is asked for again, once the page has come.
     #[cold]
-    fn drop_data(&mut self, refusal: Refusal) -> Result<(), Stop> {
-        let Refusal::Absent = refusal else { return Err(refusal.fail_send()) };
+    fn drop_data(&mut self, refusal: AccessError) -> Result<(), QpError> {
+        let AccessError::Absent = refusal else { return Err(refusal.fail_send()) };
         self.await_requester_page(Side::Completer, self.context.requester.unacknowledged.psn)?;
         self.go_back();
         Ok(())
     }
 
     #[inline]
-    fn take_syndrome(&mut self, syndrome: Syndrome) -> Result<(), Stop> {
+    fn take_syndrome(&mut self, syndrome: Syndrome) -> Result<(), QpError> {
         let nak = match syndrome {
             Syndrome::Ack => return Ok(()),
             Syndrome::ReceiverNotReady(timer) => return self.wait_for_receiver(timer),
             Syndrome::Nak(nak) => nak,
         };
         self.bus.counters.transport.naks_received.count();
-        Err(Stop::Send(match nak {
+        Err(QpError::Send(match nak {
             Nak::SequenceError if self.context.flags.has(Flag::RnrWait) => return Ok(()),
             Nak::SequenceError => return self.retry(),
             Nak::InvalidRequest => CqeStatus::REMOTE_INVALID_REQUEST,
@@ -175,7 +184,7 @@ impl Qp<'_, '_> {
         }))
     }
 
-    fn wait_for_receiver(&mut self, timer: RnrTimer) -> Result<(), Stop> {
+    fn wait_for_receiver(&mut self, timer: RnrTimer) -> Result<(), QpError> {
         self.bus.counters.transport.rnr_naks_received.count();
         if self.context.flags.replace(Flag::RnrWait, true) {
             return Ok(());
@@ -186,7 +195,7 @@ impl Qp<'_, '_> {
             wait =
                 wait.max(RnrTimer(1).duration() * (1 << requester.rnr_retries.min(RNR_DOUBLINGS)));
         } else if requester.rnr_retries >= limit.into() {
-            return Err(Stop::Send(CqeStatus::RNR_RETRY_EXCEEDED));
+            return Err(QpError::Send(CqeStatus::RNR_RETRY_EXCEEDED));
         }
         requester.rnr_retries = requester.rnr_retries.saturating_add(1);
         // The peer has answered, so the path works.
@@ -197,9 +206,9 @@ impl Qp<'_, '_> {
     }
 
     /// Acts on the QP's timer, which is either an RNR wait or the ACK timeout.
-    pub(crate) fn expire(&mut self) -> Result<(), Fault> {
+    pub(crate) fn expire(&mut self) -> Result<(), Fatal> {
         if self.context.flags.replace(Flag::RnrWait, false) {
-            self.request_turn(Turn::Prompt);
+            self.schedule(TxClass::Latency);
         } else if self.context.flags.has(Flag::PageWait) {
             // The silence may be our own, so it costs no retry.
             self.go_back();
@@ -211,18 +220,18 @@ impl Qp<'_, '_> {
         Ok(())
     }
 
-    fn retry(&mut self) -> Result<(), Stop> {
+    fn retry(&mut self) -> Result<(), QpError> {
         if self.context.requester.retries < self.context.attributes.retry.into() {
             self.context.requester.retries += 1;
         } else if self.context.attributes.migration == Migration::ARMED {
             self.migrate();
         } else {
-            return Err(Stop::Send(CqeStatus::RETRY_EXCEEDED));
+            return Err(QpError::Send(CqeStatus::RETRY_EXCEEDED));
         }
         self.go_back();
         // The timer starts again when the packets have had their turn.
         self.units.timers.set(self.number.0, None);
-        self.request_turn(Turn::Prompt);
+        self.schedule(TxClass::Latency);
         Ok(())
     }
 
@@ -251,7 +260,7 @@ impl Qp<'_, '_> {
         context.flags.replace(Flag::Resending, false);
         if context.flags.replace(Flag::Blocked, false) | context.flags.replace(Flag::RnrWait, false)
         {
-            self.request_turn(Turn::Prompt);
+            self.schedule(TxClass::Latency);
         }
         self.restart_ack_timer();
         self.check_drained();

@@ -13,10 +13,10 @@ use vhca_wire::Mtu;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use crate::{
-    contexts::Context,
-    counters::{CacheCounters, Caches},
-    srq::SharedWqe,
-    translation::{Buffer, Translator},
+    icm::table::IcmContext,
+    memory::mtt::{Buffer, Mtt},
+    observe::counters::{CacheCounters, Caches},
+    queues::srq::SrqWqe,
 };
 
 /// The page of a QP that software cannot post to.
@@ -110,25 +110,25 @@ pub(super) struct Responder {
     /// How many of them have been answered in full at least once.
     pub(super) fetches_answered: u32,
     /// With `Overtaken`, the highest PSN that came before its turn.
-    pub(super) overtaker: Psn,
+    pub(super) highest_early_psn: Psn,
     reserved: u16,
     /// What would be in `unanswered`, while the oldest of them waits for a page.
     pub(super) stalled: u16,
     /// The entries of `fetches` that have packets to send, a bit for each.
     pub(super) unanswered: u16,
-    pub(super) owed: Owed,
+    pub(super) owed: PendingAck,
     /// With a fatal NAK owed: how the oldest receive fails, or `SUCCESS` if it is not to blame.
     pub(super) recv_failure: CqeStatus,
     /// The latest READs and atomics, kept so that a duplicate can be answered again.
-    pub(super) fetches: [Fetch; MAX_READS as usize],
+    pub(super) fetches: [ResponderResource; MAX_READS as usize],
     /// With `HoldsShared`, the receive that the QP has taken from an SRQ.
-    pub(super) shared: SharedWqe,
+    pub(super) shared: SrqWqe,
 }
 
 /// A READ or an atomic that the responder has taken.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub(super) struct Fetch {
+pub(super) struct ResponderResource {
     /// A READ's address, or an atomic's result.
     pub(super) address_or_result: u64,
     pub(super) key: Mkey,
@@ -147,9 +147,9 @@ pub(super) struct Fetch {
 /// The acknowledgement that the responder has yet to send.
 #[derive(Clone, Copy, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(transparent)]
-pub(super) struct Owed(u8);
+pub(super) struct PendingAck(u8);
 
-impl Owed {
+impl PendingAck {
     pub(super) const NOTHING: Self = Self(0);
     pub(super) const ACK: Self = Self(1);
     pub(super) const SEQUENCE_NAK: Self = Self(2);
@@ -215,7 +215,7 @@ impl Flags {
     }
 }
 
-impl Context for QpContext {
+impl IcmContext for QpContext {
     const ENTRIES: u32 = FIRST_QP + (1 << 16);
 
     fn counters(caches: &Caches) -> &CacheCounters {
@@ -240,7 +240,7 @@ impl Context for QpContext {
 
 impl QpContext {
     /// The context that `command` asks for, unless a value in it is wrong.
-    pub(crate) fn new(command: &CreateQp, translator: &mut Translator) -> Option<Self> {
+    pub(crate) fn new(command: &CreateQp, mtt: &mut Mtt) -> Option<Self> {
         let &CreateQp { pd, page, srq, xrc_domain, shape, transport, .. } = command;
         let blank =
             Self { privileged: command.privileged, transport, xrc_domain, ..Self::new_zeroed() };
@@ -248,10 +248,10 @@ impl QpContext {
             // It has no queues, so nothing ever uses this buffer, and no page is its own.
             let pages = Translation { page_shift: *PAGE_SHIFTS.start(), ..Default::default() };
             let bare = CreateQp { qp: command.qp, transport, xrc_domain, ..Default::default() };
-            let context = Self { buffer: translator.new_buffer(pages), page: NO_PAGE, ..blank };
+            let context = Self { buffer: mtt.new_buffer(pages), page: NO_PAGE, ..blank };
             (context, *command == bare && xrc_domain != XrcDomain::NONE)
         } else {
-            let buffer = translator.new_buffer(command.pages);
+            let buffer = mtt.new_buffer(command.pages);
             let context = Self {
                 buffer,
                 pd,

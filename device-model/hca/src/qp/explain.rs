@@ -16,17 +16,18 @@ use vhca_faults::{event_name, status_name};
 use vhca_wire::{AtomicEth, Operation, Reth, peer_lid, peer_name};
 
 use super::{
-    Qp, QpContext,
+    Qp,
     completer::TIMEOUT_UNIT,
-    context::{Fetch, Flag},
-    failure::Stop,
-    responder::{Invalid, Rejection},
-    send_wqe::{Flaw, SendWqe},
+    context::{Flag, QpContext, ResponderResource},
+    failure::QpError,
+    responder::{InvalidRequest, RequestError},
+    send_wqe::{SendWqe, WqeError},
 };
 use crate::{
-    Bus, Hca,
-    journal::{Incident, Object, Question},
-    keys::{Ranges, rights},
+    bus::Bus,
+    function::Hca,
+    memory::mkey::{SgList, access_names},
+    observe::error_log::{LogEntry, Object, PeerQuery},
     strict::StrictRule,
 };
 
@@ -41,9 +42,9 @@ impl Qp<'_, '_> {
 
     /// The failure of a send, for a cause that cannot be looked up afterwards.
     #[cold]
-    pub(super) fn blame_send(&self, status: CqeStatus, cause: String) -> Stop {
+    pub(super) fn blame_send(&self, status: CqeStatus, cause: String) -> QpError {
         self.bus.journal.note_cause(self.number, Some(status), cause);
-        Stop::Send(status)
+        QpError::Send(status)
     }
 
     #[cold]
@@ -52,7 +53,7 @@ impl Qp<'_, '_> {
         (is_atomic, last): (bool, bool),
         got: usize,
         due: u32,
-    ) -> Stop {
+    ) -> QpError {
         let kind = if is_atomic {
             "an atomic's response"
         } else if last {
@@ -67,7 +68,7 @@ impl Qp<'_, '_> {
     }
 
     #[cold]
-    pub(super) fn refuse_doorbell(&self, added: u32) -> Stop {
+    pub(super) fn refuse_doorbell(&self, added: u32) -> QpError {
         let (requester, room) = (&self.context.requester, self.context.shape.send_lines());
         let busy = requester.producer.wrapping_sub(requester.unacknowledged.line);
         self.refuse_index(format!(
@@ -76,20 +77,20 @@ impl Qp<'_, '_> {
     }
 
     #[cold]
-    pub(super) fn refuse_recv_count(&self, count: u32) -> Stop {
+    pub(super) fn refuse_recv_count(&self, count: u32) -> QpError {
         let (taken, room) = (self.context.responder.recv_consumer, self.context.shape.recv_wqes());
         self.refuse_index(format!("its count of receives is {count} when {taken} have been taken, and the queue holds {room}"))
     }
 
-    fn refuse_index(&self, cause: String) -> Stop {
+    fn refuse_index(&self, cause: String) -> QpError {
         self.bus.counters.errors.bad_indices.count();
         self.bus.breach(StrictRule::DoorbellOverrun, Object::Qp(self.number.0), || cause.clone());
         self.note_cause(cause);
-        Stop::Event(EventKind::QP_FATAL)
+        QpError::Event(EventKind::QP_FATAL)
     }
 
     /// Reports the failure that the QP is about to act on.
-    pub(super) fn explain_failure(&self, stop: Stop) {
+    pub(super) fn explain_failure(&self, stop: QpError) {
         let noted = || {
             self.bus
                 .journal
@@ -97,18 +98,18 @@ impl Qp<'_, '_> {
                 .unwrap_or("its peer answered a request that it had not made".into())
         };
         let (text, question) = match stop {
-            Stop::Send(status) => self.explain_send(status),
-            Stop::Recv(status) => {
+            QpError::Send(status) => self.explain_send(status),
+            QpError::Recv(status) => {
                 (format!("a receive failed with {}: {}", status_name(status), noted()), None)
             }
-            Stop::Event(kind) => {
+            QpError::Event(kind) => {
                 (format!("it failed with {}: {}", event_name(kind), noted()), None)
             }
-            Stop::CqOverrun | Stop::Absent | Stop::Fault(_) => {
+            QpError::CqOverrun | QpError::Absent | QpError::Fatal(_) => {
                 ("it failed, since a CQ of its had overrun".into(), None)
             }
         };
-        self.bus.journal.add(Incident {
+        self.bus.journal.add(LogEntry {
             rule: None,
             object: Object::Qp(self.number.0),
             text,
@@ -116,12 +117,12 @@ impl Qp<'_, '_> {
         });
     }
 
-    fn explain_send(&self, status: CqeStatus) -> (String, Option<Question>) {
+    fn explain_send(&self, status: CqeStatus) -> (String, Option<PeerQuery>) {
         let (requester, attributes) = (&self.context.requester, &self.context.attributes);
         let oldest = self.context.peek_send_wqes(self.bus, requester.unacknowledged.line).next();
         let (_, announced, wqe) = oldest.unwrap_or((0, 0, SendWqe::empty()));
         let ask = |was_refused| {
-            Some(Question {
+            Some(PeerQuery {
                 from: (self.port().lid_with(attributes.path.source_bits), self.number),
                 to: (peer_lid(&attributes.path), attributes.remote_qp),
                 port: self.port_number(),
@@ -183,7 +184,7 @@ impl Qp<'_, '_> {
             );
         };
         let cause = wqe.explain(flaw, transport, announced);
-        if flaw == Flaw::Reserved {
+        if flaw == WqeError::Reserved {
             let index = self.context.requester.completed_wqes;
             self.bus.breach(StrictRule::ReservedBits, Object::Qp(self.number.0), || {
                 format!("in request {index}, {cause}")
@@ -192,12 +193,17 @@ impl Qp<'_, '_> {
         cause
     }
 
-    fn explain_keys(&self, ranges: Ranges<'_>, length: u32) -> String {
+    fn explain_keys(&self, ranges: SgList<'_>, length: u32) -> String {
         self.units.memory.explain(self.bus, ranges, length).unwrap_or(CHANGED.into())
     }
 
     /// Notes why a packet with `length` bytes of payload is refused.
-    pub(super) fn explain_rejection(&self, rejection: &Rejection, request: Operation, length: u32) {
+    pub(super) fn explain_rejection(
+        &self,
+        rejection: &RequestError,
+        request: Operation,
+        length: u32,
+    ) {
         let responder = &self.context.responder;
         let range = |Reth { address, key, length }| Sge { address, length, key };
         let (target, right) = match request {
@@ -226,48 +232,50 @@ impl Qp<'_, '_> {
         let end = before.saturating_add(length);
         self.note_cause(match *rejection {
             // The first needs no cause, and the others have noted theirs.
-            Rejection::NotReady
-            | Rejection::Stop(_)
-            | Rejection::Flush
-            | Rejection::Recv(CqeStatus::REMOTE_INVALID_REQUEST) => return,
-            Rejection::Access => self.explain_keys(self.ranges(&[target], right), u32::MAX),
-            Rejection::Recv(status) => self.explain_recv(status, end),
-            Rejection::Invalid(rule) => {
+            RequestError::NotReady
+            | RequestError::QpError(_)
+            | RequestError::Flush
+            | RequestError::Recv(CqeStatus::REMOTE_INVALID_REQUEST) => return,
+            RequestError::Access => self.explain_keys(self.ranges(&[target], right), u32::MAX),
+            RequestError::Recv(status) => self.explain_recv(status, end),
+            RequestError::Invalid(rule) => {
                 let attributes = &self.context.attributes;
                 match rule {
-                    Invalid::Opcode => {
+                    InvalidRequest::Opcode => {
                         format!("`{request}` with {length} bytes of payload is no request")
                     }
-                    Invalid::Order if self.is_between_messages() => {
+                    InvalidRequest::Order if self.is_between_messages() => {
                         format!("`{request}` came when no message had begun")
                     }
-                    Invalid::Order => format!("`{request}` came in the middle of another message"),
-                    Invalid::PayloadSize => format!(
+                    InvalidRequest::Order => {
+                        format!("`{request}` came in the middle of another message")
+                    }
+                    InvalidRequest::PayloadSize => format!(
                         "`{request}` has {length} bytes, and the responder's MTU is {}",
                         self.context.mtu().bytes()
                     ),
-                    Invalid::TooLong => {
+                    InvalidRequest::TooLong => {
                         format!("the message is longer than {MAX_MESSAGE_BYTES} bytes")
                     }
-                    Invalid::WriteLength => format!(
+                    InvalidRequest::WriteLength => format!(
                         "`{request}` brings the WRITE to {end} bytes, and it was to have {}",
                         target.length
                     ),
-                    Invalid::Rights => format!(
+                    InvalidRequest::Rights => format!(
                         "the responder's QP lacks {}; it has {}",
-                        rights(right),
-                        rights(attributes.access)
+                        access_names(right),
+                        access_names(attributes.access)
                     ),
-                    Invalid::TooManyFetches => format!(
+                    InvalidRequest::TooManyFetches => format!(
                         "it is one more READ or atomic than max_dest_rd_atomic, which is {}",
                         attributes.responder_reads
                     ),
-                    Invalid::NoAtomics => "the responder's card has no atomics".into(),
-                    Invalid::Misaligned => format!(
+                    InvalidRequest::NoAtomics => "the responder's card has no atomics".into(),
+                    InvalidRequest::Misaligned => format!(
                         "the address {:#x} of an atomic is not a multiple of 8",
                         target.address
                     ),
-                    Invalid::Srq => format!(
+                    InvalidRequest::Srq => format!(
                         "it names an SRQ that is not in XRC domain {}, or not that of its message",
                         self.context.xrc_domain.0
                     ),
@@ -277,10 +285,10 @@ impl Qp<'_, '_> {
     }
 
     /// Notes why a READ that was taken cannot be answered.
-    pub(super) fn explain_lost_key(&self, fetch: &Fetch) {
+    pub(super) fn explain_lost_key(&self, fetch: &ResponderResource) {
         let source =
             [Sge { address: fetch.address_or_result, length: fetch.length, key: fetch.key }];
-        let ranges = Ranges { pd: fetch.pd, ..self.ranges(&source, Access::REMOTE_READ) };
+        let ranges = SgList { pd: fetch.pd, ..self.ranges(&source, Access::REMOTE_READ) };
         self.note_cause(format!(
             "while the READ was being answered, {}",
             self.explain_keys(ranges, u32::MAX)
@@ -307,14 +315,14 @@ impl Qp<'_, '_> {
                 "the message has at least {length} bytes, and the receive has room for {room}"
             );
         }
-        let ranges = Ranges { pd, may_overhang: true, ..self.ranges(&list, Access::LOCAL_WRITE) };
+        let ranges = SgList { pd, may_overhang: true, ..self.ranges(&list, Access::LOCAL_WRITE) };
         format!("in the receive, {}", self.explain_keys(ranges, length))
     }
 }
 
 impl QpContext {
     /// Why it might not have answered.
-    fn explain_silence(&self, question: &Question) -> Option<String> {
+    fn explain_silence(&self, question: &PeerQuery) -> Option<String> {
         let (attributes, (lid, qp)) = (&self.attributes, question.from);
         let (path, peer, expected) =
             (&attributes.path, attributes.remote_qp, self.responder.expected_psn);
@@ -342,7 +350,7 @@ impl QpContext {
 
 impl Hca {
     /// This side's part of why a peer's request has failed, if it knows of one.
-    pub fn answer(&self, bus: &Bus, question: &Question) -> Option<String> {
+    pub fn answer(&self, bus: &Bus, question: &PeerQuery) -> Option<String> {
         let qp = question.to.1;
         if question.was_refused {
             return bus.journal.cause(qp, None);

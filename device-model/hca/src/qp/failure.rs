@@ -11,12 +11,12 @@ use vhca_faults::Purpose;
 use zerocopy::IntoBytes;
 
 use super::{Qp, context::Flag};
-use crate::{fault::Fault, journal::Object, memory::Refusal};
+use crate::{fatal::Fatal, memory::AccessError, observe::error_log::Object};
 
-/// What ends a QP's work. Every one but `Absent` and `Fault` puts the QP into the error state, except
+/// What ends a QP's work. Every one but `Absent` and `Fatal` puts the QP into the error state, except
 /// that a failed send stops only the send queue of a UC or UD QP.
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Stop {
+pub(super) enum QpError {
     /// The oldest send WQE fails with this status.
     Send(CqeStatus),
     /// The oldest receive WQE fails with this status.
@@ -27,50 +27,50 @@ pub(super) enum Stop {
     CqOverrun,
     /// A page is not there. Whoever moves data acts on this, so it fails no QP.
     Absent,
-    Fault(Fault),
+    Fatal(Fatal),
 }
 
-impl From<Fault> for Stop {
-    fn from(fault: Fault) -> Self {
-        Self::Fault(fault)
+impl From<Fatal> for QpError {
+    fn from(fatal: Fatal) -> Self {
+        Self::Fatal(fatal)
     }
 }
 
-impl Refusal {
+impl AccessError {
     /// The status of the WQE whose own list was refused.
-    pub(super) fn status(self) -> Result<CqeStatus, Stop> {
+    pub(super) fn status(self) -> Result<CqeStatus, QpError> {
         match self {
             Self::Protection => Ok(CqeStatus::LOCAL_PROTECTION),
             Self::Length => Ok(CqeStatus::LOCAL_LENGTH),
-            Self::Absent => Err(Stop::Absent),
-            Self::Fault(fault) => Err(fault.into()),
+            Self::Absent => Err(QpError::Absent),
+            Self::Fatal(fatal) => Err(fatal.into()),
         }
     }
 
     /// The failure of the send WQE whose list was refused.
-    pub(super) fn fail_send(self) -> Stop {
-        self.status().map_or_else(|stop| stop, Stop::Send)
+    pub(super) fn fail_send(self) -> QpError {
+        self.status().map_or_else(|stop| stop, QpError::Send)
     }
 }
 
 impl Qp<'_, '_> {
     /// Acts on the outcome of a piece of work.
     #[inline]
-    pub(super) fn settle(&mut self, outcome: Result<(), Stop>) -> Result<(), Fault> {
+    pub(super) fn settle(&mut self, outcome: Result<(), QpError>) -> Result<(), Fatal> {
         outcome.or_else(|stop| self.fail(stop))
     }
 
     #[cold]
-    fn fail(&mut self, stop: Stop) -> Result<(), Fault> {
-        if let Stop::Fault(fault) = stop {
-            return Err(fault);
+    fn fail(&mut self, stop: QpError) -> Result<(), Fatal> {
+        if let QpError::Fatal(fatal) = stop {
+            return Err(fatal);
         }
         if self.state() == QpState::ERROR {
             return Ok(());
         }
         self.explain_failure(stop);
         self.bus.counters.errors.failed_qps.count();
-        if let Stop::Send(status) = stop
+        if let QpError::Send(status) = stop
             && !self.is_reliable()
         {
             self.context.attributes.state = QpState::SQE;
@@ -81,21 +81,21 @@ impl Qp<'_, '_> {
         // Software that sees the CQE, and then posts a receive, must already find the flag set.
         self.mark_error()?;
         let reported = match stop {
-            Stop::Send(status) => self.fail_oldest_send(status),
-            Stop::Recv(status) => self.fail_oldest_recv(status),
+            QpError::Send(status) => self.fail_oldest_send(status),
+            QpError::Recv(status) => self.fail_oldest_recv(status),
             _ => Err(stop),
         };
         match reported {
             Ok(()) => {}
-            Err(Stop::Fault(fault)) => return Err(fault),
-            Err(Stop::Event(kind)) => self.raise(kind),
+            Err(QpError::Fatal(fatal)) => return Err(fatal),
+            Err(QpError::Event(kind)) => self.raise(kind),
             Err(_) => self.raise(EventKind::QP_FATAL),
         }
         self.finish_error()
     }
 
     /// Enters the error state because software asked for it.
-    pub(super) fn enter_error(&mut self) -> Result<(), Fault> {
+    pub(super) fn enter_error(&mut self) -> Result<(), Fatal> {
         let bus = self.bus;
         let flushed = || bus.counters.errors.flushed_wqes.get();
         let before = flushed();
@@ -111,12 +111,12 @@ impl Qp<'_, '_> {
         Ok(())
     }
 
-    pub(crate) fn fail_by_rule(&mut self, event: EventKind) -> Result<(), Fault> {
+    pub(crate) fn fail_by_rule(&mut self, event: EventKind) -> Result<(), Fatal> {
         self.note_cause("a fault rule raised it".into());
-        self.fail(Stop::Event(event))
+        self.fail(QpError::Event(event))
     }
 
-    fn finish_error(&mut self) -> Result<(), Fault> {
+    fn finish_error(&mut self) -> Result<(), Fatal> {
         self.flush()?;
         if self.context.uses_srq() {
             self.raise(EventKind::LAST_WQE);
@@ -124,7 +124,7 @@ impl Qp<'_, '_> {
         Ok(())
     }
 
-    fn mark_error(&mut self) -> Result<(), Fault> {
+    fn mark_error(&mut self) -> Result<(), Fatal> {
         self.context.attributes.state = QpState::ERROR;
         self.context.flags.replace(Flag::Draining, false);
         self.units.timers.set(self.number.0, None);
@@ -132,7 +132,7 @@ impl Qp<'_, '_> {
             return Ok(());
         }
         let offset = self.context.shape.error_flag_offset();
-        let flag = self.units.memory.translator.address(self.bus, &self.context.buffer, offset)?;
+        let flag = self.units.memory.mtt.address(self.bus, &self.context.buffer, offset)?;
         self.bus.publish(Purpose::Record, flag, 1u64.as_bytes())?;
         // Pairs with the fence in `RecvRing::publish`.
         fence(Ordering::SeqCst);
@@ -141,23 +141,23 @@ impl Qp<'_, '_> {
 
     /// Completes every WQE with `FLUSHED`: the send queue's, then the receive queue's. Of an
     /// SRQ's, only one that the QP has begun to fill is flushed.
-    pub(super) fn flush(&mut self) -> Result<(), Fault> {
+    pub(super) fn flush(&mut self) -> Result<(), Fatal> {
         for outcome in [self.flush_sends(), self.flush_recvs()] {
-            if let Err(Stop::Fault(fault)) = outcome {
-                return Err(fault);
+            if let Err(QpError::Fatal(fatal)) = outcome {
+                return Err(fatal);
             }
         }
         Ok(())
     }
 
-    pub(super) fn flush_sends(&mut self) -> Result<(), Stop> {
+    pub(super) fn flush_sends(&mut self) -> Result<(), QpError> {
         while self.context.requester.unacknowledged.line != self.context.requester.producer {
             self.fail_oldest_send(CqeStatus::FLUSHED)?;
         }
         Ok(())
     }
 
-    fn flush_recvs(&mut self) -> Result<(), Stop> {
+    fn flush_recvs(&mut self) -> Result<(), QpError> {
         let receives = if self.context.has_recv_queue() {
             // A receive that is posted after this look at the count brings a doorbell of its own.
             self.count_recvs()?
@@ -170,16 +170,16 @@ impl Qp<'_, '_> {
         Ok(())
     }
 
-    fn fail_oldest_send(&mut self, status: CqeStatus) -> Result<(), Stop> {
+    fn fail_oldest_send(&mut self, status: CqeStatus) -> Result<(), QpError> {
         let oldest = self.context.requester.unacknowledged.line;
         if oldest == self.context.requester.producer {
-            return Err(Stop::Event(EventKind::QP_FATAL));
+            return Err(QpError::Event(EventKind::QP_FATAL));
         }
         let header = self.send_header(oldest)?;
         self.complete_send(&header, status)
     }
 
-    fn fail_oldest_recv(&mut self, status: CqeStatus) -> Result<(), Stop> {
+    fn fail_oldest_recv(&mut self, status: CqeStatus) -> Result<(), QpError> {
         self.complete_recv(Cqe { opcode: CqeOpcode::RECV, status, ..Cqe::default() })
     }
 }

@@ -7,11 +7,11 @@ use vhca_abi::{
     wqe::{AtomicOperands, Binding, FlushScope, Registration, SendFlags, SendOpcode, Sge},
 };
 
-use super::{QpContext, send_wqe::SendWqe};
+use super::{context::QpContext, send_wqe::SendWqe};
 use crate::{
-    Bus,
-    inspect::list,
-    keys::rights,
+    bus::Bus,
+    function::inspect::list,
+    memory::mkey::access_names,
     names::{bit_names, hex},
 };
 
@@ -58,7 +58,7 @@ impl QpContext {
             "send_cq": uses.cqs[0].map(|cq| cq.0),
             "recv_cq": uses.cqs[1].map(|cq| cq.0),
             "srq": (self.srq != SrqNumber::NONE).then_some(self.srq.0),
-            "access": rights(attributes.access),
+            "access": access_names(attributes.access),
             "mtu": self.mtu().bytes(),
             "pkey_index": attributes.pkey_index,
             "qkey": (self.transport == Transport::UD).then(|| hex(attributes.qkey.0)),
@@ -142,11 +142,11 @@ fn segment(wqe: &SendWqe) -> Value {
         }
         SendOpcode::BIND => {
             let Binding { length, region, access, window_type, .. } = wqe.segment();
-            json!({ "length": length, "region": hex(region.0), "access": rights(access), "window_type": window_type.0 })
+            json!({ "length": length, "region": hex(region.0), "access": access_names(access), "window_type": window_type.0 })
         }
         SendOpcode::REGISTER => {
             let Registration { pages, length, access, .. } = wqe.segment();
-            json!({ "length": length, "table": hex(pages.root.0), "access": rights(access) })
+            json!({ "length": length, "table": hex(pages.root.0), "access": access_names(access) })
         }
         _ => Value::Null,
     }

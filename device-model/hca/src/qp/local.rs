@@ -5,10 +5,10 @@
 
 use vhca_abi::{cqe::CqeStatus, wqe::SendOpcode};
 
-use super::{Qp, context::Flag, failure::Stop, send_wqe::SendWqe};
+use super::{Qp, context::Flag, failure::QpError, send_wqe::SendWqe};
 use crate::{
-    scheduler::Turn,
-    windows::{Binder, Denial},
+    link::scheduler::TxClass,
+    memory::mw::{Binder, MwError},
 };
 
 /// The most that one turn does.
@@ -20,14 +20,14 @@ impl Qp<'_, '_> {
         let requester = &self.context.requester;
         if requester.next.line == requester.unacknowledged.line {
             self.context.flags.replace(Flag::LocalDue, true);
-            self.request_turn(Turn::Prompt);
+            self.schedule(TxClass::Latency);
         } else {
             self.context.flags.replace(Flag::Blocked, true);
         }
     }
 
     #[inline]
-    pub(super) fn run_local_wqes(&mut self) -> Result<(), Stop> {
+    pub(super) fn run_local_wqes(&mut self) -> Result<(), QpError> {
         if self.context.flags.replace(Flag::LocalDue, false) {
             self.run_oldest_wqes()
         } else {
@@ -40,7 +40,7 @@ impl Qp<'_, '_> {
         Binder { qp: self.number, pd: self.context.pd }
     }
 
-    fn run_oldest_wqes(&mut self) -> Result<(), Stop> {
+    fn run_oldest_wqes(&mut self) -> Result<(), QpError> {
         let mut wqe = SendWqe::empty();
         for _ in 0..TURN_WQES {
             let line = self.context.requester.next.line;
@@ -75,10 +75,10 @@ impl Qp<'_, '_> {
             };
             match outcome {
                 Ok(()) => {}
-                Err(Denial::Because(cause)) => {
+                Err(MwError::Because(cause)) => {
                     return Err(self.blame_send(CqeStatus::WINDOW_ERROR, cause));
                 }
-                Err(Denial::Fault(fault)) => return Err(fault.into()),
+                Err(MwError::Fatal(fatal)) => return Err(fatal.into()),
             }
             self.complete_send(&header, CqeStatus::SUCCESS)?;
         }

@@ -9,14 +9,14 @@ use vhca_wire::{Headers, Mtu, Position, RendezvousHeader, TagHeader, TagKind};
 use super::{
     Qp,
     context::Flag,
-    failure::Stop,
+    failure::QpError,
     rendezvous::Rendezvous,
-    responder::{Rejection, message_cqe},
+    responder::{RequestError, message_cqe},
 };
 use crate::{
-    Payload,
-    fault::Fault,
-    srq::{SharedWqe, Use},
+    fatal::Fatal,
+    link::payload::Payload,
+    queues::srq::{RecvKind, SrqWqe},
 };
 
 const HEADER_BYTES: u32 = TagHeader::BYTES as u32;
@@ -30,10 +30,13 @@ impl Qp<'_, '_> {
         position: Position,
         offset: u32,
         payload: Payload<'_>,
-    ) -> Result<Option<Rendezvous>, Rejection> {
+    ) -> Result<Option<Rendezvous>, RequestError> {
         if !position.first {
-            let skipped =
-                if self.context.responder.shared.purpose == Use::EAGER { HEADER_BYTES } else { 0 };
+            let skipped = if self.context.responder.shared.purpose == RecvKind::EAGER {
+                HEADER_BYTES
+            } else {
+                0
+            };
             return self
                 .place_in_recv(offset.saturating_sub(skipped), payload, position.last)
                 .map(|()| None);
@@ -50,15 +53,17 @@ impl Qp<'_, '_> {
         }
         let held = &self.context.responder.shared;
         let data = match (held.purpose, held.list()) {
-            (Use::EAGER, _) => message.get(TagHeader::BYTES..).unwrap_or_default(),
-            (Use::INCOMPLETE, [buffer]) => &message[..message.len().min(buffer.length as usize)],
+            (RecvKind::EAGER, _) => message.get(TagHeader::BYTES..).unwrap_or_default(),
+            (RecvKind::INCOMPLETE, [buffer]) => {
+                &message[..message.len().min(buffer.length as usize)]
+            }
             _ => message,
         };
         let outcome = self.place_in_recv(0, data.into(), position.last);
         // Software must hear of matches in their order, even if this one's data takes longer.
         let goes_on = matches!(
             (&outcome, position.last),
-            (Ok(()), false) | (Err(Rejection::Stop(Stop::Absent)), _)
+            (Ok(()), false) | (Err(RequestError::QpError(QpError::Absent)), _)
         );
         let held = &self.context.responder.shared;
         if goes_on && held.purpose.has_matched() && held.is_announced == 0 {
@@ -70,15 +75,15 @@ impl Qp<'_, '_> {
     }
 
     /// Makes the QP hold the buffer of the message's tag, or else a receive of the SRQ.
-    fn choose_buffer(&mut self, message: &[u8]) -> Result<Option<Rendezvous>, Rejection> {
+    fn choose_buffer(&mut self, message: &[u8]) -> Result<Option<Rendezvous>, RequestError> {
         let (srq, counters) = (self.context.srq, &self.bus.counters.tags);
         let Some(header) =
             TagHeader::decode(message).filter(|header| header.kind != TagKind::Finished)
         else {
-            return self.hold_receive(Use::UNTAGGED).map(|()| None);
+            return self.hold_receive(RecvKind::UNTAGGED).map(|()| None);
         };
         let Some((place, tag)) = self.units.tags.of(srq)?.find(self.bus, header.tag) else {
-            self.hold_receive(Use::UNEXPECTED)?;
+            self.hold_receive(RecvKind::UNEXPECTED)?;
             self.units.tags.of(srq)?.count_unexpected(1);
             counters.unexpected.count();
             return Ok(None);
@@ -88,42 +93,42 @@ impl Qp<'_, '_> {
         let source = RendezvousHeader::decode(message)
             .filter(|source| is_offered && source.0.length <= tag.buffer.length);
         let purpose = match source {
-            Some(_) if !self.has_room_for_rendezvous() => return Err(Rejection::NotReady),
-            Some(_) => Use::RENDEZVOUS,
-            None if header.kind == TagKind::Eager => Use::EAGER,
-            None => Use::INCOMPLETE,
+            Some(_) if !self.has_room_for_rendezvous() => return Err(RequestError::NotReady),
+            Some(_) => RecvKind::RENDEZVOUS,
+            None if header.kind == TagKind::Eager => RecvKind::EAGER,
+            None => RecvKind::INCOMPLETE,
         };
-        let serial = self.units.srqs.get(self.bus, srq.0)?.ok_or(Fault::Context)?.serial;
+        let serial = self.units.srqs.get(self.bus, srq.0)?.ok_or(Fatal::Icm)?.serial;
         self.units.tags.of(srq)?.remove(place);
         counters.matched.count();
-        self.context.responder.shared = SharedWqe::of_tag(serial, purpose, &tag, &header);
+        self.context.responder.shared = SrqWqe::of_tag(serial, purpose, &tag, &header);
         self.context.flags.replace(Flag::HoldsShared, true);
         Ok(source.map(|source| Rendezvous { header, source, buffer: tag.buffer, id: tag.recv_id }))
     }
 
-    fn hold_receive(&mut self, purpose: Use) -> Result<(), Rejection> {
+    fn hold_receive(&mut self, purpose: RecvKind) -> Result<(), RequestError> {
         if !self.has_recv()? {
-            return Err(Rejection::NotReady);
+            return Err(RequestError::NotReady);
         }
         self.context.responder.shared.purpose = purpose;
         Ok(self.hold_shared()?)
     }
 
     /// Turns the CQE of an ordinary receive into that of the one which the QP has held.
-    pub(super) fn finish_with_tags(&mut self, cqe: Cqe) -> Result<Cqe, Fault> {
+    pub(super) fn finish_with_tags(&mut self, cqe: Cqe) -> Result<Cqe, Fatal> {
         let has_succeeded = cqe.status == CqeStatus::SUCCESS;
         let whole = Cqe { flags: cqe.flags | CqeFlags::DATA_VALID, ..cqe };
         match self.context.responder.shared.purpose {
-            Use::PLAIN => Ok(cqe),
-            Use::UNTAGGED => Ok(Cqe { opcode: CqeOpcode::UNTAGGED_RECV, ..cqe }),
-            Use::UNEXPECTED => {
+            RecvKind::PLAIN => Ok(cqe),
+            RecvKind::UNTAGGED => Ok(Cqe { opcode: CqeOpcode::UNTAGGED_RECV, ..cqe }),
+            RecvKind::UNEXPECTED => {
                 self.units.tags.of(self.context.srq)?.count_unexpected(-i32::from(!has_succeeded));
                 Ok(Cqe { opcode: CqeOpcode::TAG_RECV, ..cqe })
             }
-            Use::EAGER if has_succeeded => {
+            RecvKind::EAGER if has_succeeded => {
                 self.of_tag(Cqe { length: cqe.length.saturating_sub(HEADER_BYTES), ..whole })
             }
-            Use::INCOMPLETE if has_succeeded => {
+            RecvKind::INCOMPLETE if has_succeeded => {
                 let room = self.context.responder.shared.list().iter().map(|sge| sge.length).max();
                 let length = cqe.length.min(room.unwrap_or(0));
                 self.of_tag(Cqe { status: CqeStatus::RENDEZVOUS_INCOMPLETE, length, ..whole })
@@ -133,7 +138,7 @@ impl Qp<'_, '_> {
     }
 
     /// Makes `cqe` one about the tag that the QP holds. The first of those tells of the match.
-    fn of_tag(&mut self, cqe: Cqe) -> Result<Cqe, Fault> {
+    fn of_tag(&mut self, cqe: Cqe) -> Result<Cqe, Fatal> {
         let held = &mut self.context.responder.shared;
         let tag = self.units.tags.of(self.context.srq)?.cqe_tag;
         let cqe = Cqe { tag, id: held.id(), opcode: CqeOpcode::TAG_RECV, ..cqe };
@@ -148,8 +153,8 @@ impl Qp<'_, '_> {
         })
     }
 
-    pub(super) fn report_to_srq(&mut self, cqe: Cqe) -> Result<(), Stop> {
-        let cq = self.units.srqs.get(self.bus, self.context.srq.0)?.ok_or(Fault::Context)?.cq;
+    pub(super) fn report_to_srq(&mut self, cqe: Cqe) -> Result<(), QpError> {
+        let cq = self.units.srqs.get(self.bus, self.context.srq.0)?.ok_or(Fatal::Icm)?.cq;
         self.write_cqe(cq, cqe)
     }
 
@@ -159,7 +164,7 @@ impl Qp<'_, '_> {
         if self.context.flags.has(Flag::HoldsShared)
             && let Ok(list) = self.units.tags.of(self.context.srq)
         {
-            list.count_unexpected(-i32::from(held.purpose == Use::UNEXPECTED));
+            list.count_unexpected(-i32::from(held.purpose == RecvKind::UNEXPECTED));
             if held.purpose.has_matched() && held.is_announced == 0 {
                 list.count_dropped();
             }

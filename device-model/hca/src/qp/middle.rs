@@ -14,10 +14,14 @@ use vhca_wire::{Operation, Position};
 
 use super::{
     Qp,
-    context::{Flag, Owed},
+    context::{Flag, PendingAck},
     send_wqe::ShortWqe,
 };
-use crate::{Packet, Train, fault::Fault, memory::Refusal};
+use crate::{
+    fatal::Fatal,
+    link::batch::{Packet, PacketBatch},
+    memory::AccessError,
+};
 
 const OF_WRITE: Operation = Operation::Write { reth: None, last: false, immediate: None };
 const OF_READ: Operation = Operation::ReadResponse(Position { first: false, last: false });
@@ -35,14 +39,14 @@ impl Qp<'_, '_> {
     #[inline(always)]
     pub(super) fn take_middle(
         &mut self,
-        train: &Train<'_>,
+        batch: &PacketBatch<'_>,
         packets: &[Packet],
-    ) -> Result<usize, Fault> {
-        match packets.first().map(|packet| train.headers(packet).operation) {
+    ) -> Result<usize, Fatal> {
+        match packets.first().map(|packet| batch.headers(packet).operation) {
             Some(Operation::Write { reth: None, last: false, .. }) => {
-                self.take_middle_of_write(train, packets)
+                self.take_middle_of_write(batch, packets)
             }
-            Some(OF_READ) => self.take_middle_of_read(train, packets),
+            Some(OF_READ) => self.take_middle_of_read(batch, packets),
             _ => Ok(0),
         }
     }
@@ -50,9 +54,9 @@ impl Qp<'_, '_> {
     #[inline(never)]
     fn take_middle_of_write(
         &mut self,
-        train: &Train<'_>,
+        batch: &PacketBatch<'_>,
         packets: &[Packet],
-    ) -> Result<usize, Fault> {
+    ) -> Result<usize, Fatal> {
         let (context, responder) = (&*self.context, &self.context.responder);
         let is_usual = context.transport == Transport::RC
             && context.flags.has(Flag::InWrite)
@@ -73,11 +77,11 @@ impl Qp<'_, '_> {
             access: Access::REMOTE_WRITE,
         };
         let count =
-            self.place_run(&run, train, packets, |operation| matches!(operation, OF_WRITE))?;
+            self.place_run(&run, batch, packets, |operation| matches!(operation, OF_WRITE))?;
         self.context.responder.received = run.offset + count as u32 * self.context.mtu().bytes();
         self.context.responder.expected_psn = run.psn.plus(count as u32);
-        if packets[..count].iter().any(|packet| train.headers(packet).bth.ack_request) {
-            self.owe(Owed::ACK);
+        if packets[..count].iter().any(|packet| batch.headers(packet).bth.ack_request) {
+            self.owe(PendingAck::ACK);
         }
         Ok(count)
     }
@@ -85,9 +89,9 @@ impl Qp<'_, '_> {
     #[inline(never)]
     fn take_middle_of_read(
         &mut self,
-        train: &Train<'_>,
+        batch: &PacketBatch<'_>,
         packets: &[Packet],
-    ) -> Result<usize, Fault> {
+    ) -> Result<usize, Fatal> {
         let requester = &self.context.requester;
         let oldest = requester.unacknowledged;
         if self.context.transport != Transport::RC || oldest.line == requester.frontier_line {
@@ -100,7 +104,7 @@ impl Qp<'_, '_> {
         let (offset, _) = self.context.mtu().slice(wqe.header.length, oldest.packet());
         let run = Run { psn: oldest.psn, offset, target: wqe.list[0], access: Access::LOCAL_WRITE };
         let count =
-            self.place_run(&run, train, packets, |operation| matches!(operation, OF_READ))?;
+            self.place_run(&run, batch, packets, |operation| matches!(operation, OF_READ))?;
         if count > 0 {
             self.advance_within_wqe(run.psn.plus(count as u32));
             self.note_progress();
@@ -113,15 +117,15 @@ impl Qp<'_, '_> {
     fn place_run(
         &mut self,
         run: &Run,
-        train: &Train<'_>,
+        batch: &PacketBatch<'_>,
         packets: &[Packet],
         is_middle: impl Fn(Operation) -> bool,
-    ) -> Result<usize, Fault> {
+    ) -> Result<usize, Fatal> {
         let (mtu, target) = (self.context.mtu().bytes(), [run.target]);
         let ranges = self.ranges(&target, run.access);
         let room = run.target.length.saturating_sub(run.offset).saturating_sub(1) / mtu;
         for (index, packet) in (0..room).zip(packets) {
-            let (headers, payload) = (train.headers(packet), train.payload(packet));
+            let (headers, payload) = (batch.headers(packet), batch.payload(packet));
             let is_next = is_middle(headers.operation)
                 && headers.bth.psn == run.psn.plus(index)
                 && payload.len() == mtu as usize;
@@ -136,7 +140,7 @@ impl Qp<'_, '_> {
                 false,
             ) {
                 Ok(()) => {}
-                Err(Refusal::Fault(fault)) => return Err(fault),
+                Err(AccessError::Fatal(fatal)) => return Err(fatal),
                 Err(_) => return Ok(index as usize),
             }
         }

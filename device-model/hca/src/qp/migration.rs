@@ -7,7 +7,7 @@ use vhca_abi::{
 use vhca_wire::Headers;
 
 use super::Qp;
-use crate::trace::Step;
+use crate::observe::trace::Step;
 
 impl Qp<'_, '_> {
     /// Acts on a packet for a QP that has an alternate path. Returns false if it must be dropped.

@@ -5,7 +5,7 @@
 //! and `unreliable` has what they do in their place.
 
 mod completer;
-mod context;
+pub(crate) mod context;
 mod explain;
 mod failure;
 mod inspect;
@@ -17,7 +17,7 @@ mod modify;
 mod paging;
 mod recv_queue;
 mod rendezvous;
-mod requester;
+pub(crate) mod requester;
 mod responder;
 mod responses;
 mod send_queue;
@@ -36,14 +36,24 @@ use vhca_abi::{
 use vhca_management::Port;
 use vhca_wire::{Bth, Gid, Grh, Headers, Lrh, Operation, Service};
 
-use self::{context::Flag, failure::Stop};
-pub(crate) use self::{
-    context::{Dependencies, QpContext},
-    requester::window_on,
+use self::{
+    context::{Flag, QpContext},
+    failure::QpError,
 };
 use crate::{
-    Burst, Bus, Packet, Payload, Role, Time, Train, fault::Fault, keys::Ranges, scheduler::Turn,
-    trace::Step, units::Units,
+    bus::Bus,
+    device::units::Units,
+    fatal::Fatal,
+    function::stepping::Role,
+    link::{
+        batch::{Packet, PacketBatch},
+        payload::Payload,
+        quantum::Quantum,
+        scheduler::TxClass,
+    },
+    memory::mkey::SgList,
+    observe::trace::Step,
+    time::Time,
 };
 
 /// A QP at work: its cached context, with the rest of the chip.
@@ -58,71 +68,79 @@ pub(crate) struct Qp<'a, 'm> {
 impl<'m> Qp<'_, 'm> {
     /// Uses a turn on the link.
     #[inline]
-    pub(crate) fn transmit(&mut self, turn: Turn, burst: &mut Burst<'m>) -> Result<(), Fault> {
+    pub(crate) fn transmit(
+        &mut self,
+        class: TxClass,
+        quantum: &mut Quantum<'m>,
+    ) -> Result<(), Fatal> {
         if !self.context.is_connected() {
             return Ok(());
         }
         // Responses go first: if they fail the QP, no packet yet refers to a WQE that is flushed.
-        let outcome = match turn {
-            Turn::Acknowledge if self.is_reliable() => self.send_acknowledgement(burst),
-            Turn::Acknowledge => self.complete_delivered(),
-            Turn::Prompt | Turn::Bulk => self
+        let outcome = match class {
+            TxClass::Ack if self.is_reliable() => self.send_acknowledgement(quantum),
+            TxClass::Ack => self.complete_delivered(),
+            TxClass::Latency | TxClass::Bulk => self
                 .run_local_wqes()
-                .and_then(|()| self.send_responses(burst))
-                .and_then(|()| self.send_requests(burst)),
+                .and_then(|()| self.send_responses(quantum))
+                .and_then(|()| self.send_requests(quantum)),
         };
-        if !burst.has_room() || self.context.responder.unanswered != 0 {
-            self.request_turn(Turn::Bulk);
+        if !quantum.has_room() || self.context.responder.unanswered != 0 {
+            self.schedule(TxClass::Bulk);
         }
         self.settle(outcome)
     }
 
     /// Does one part of a turn.
-    pub(crate) fn transmit_as(&mut self, role: Role, burst: &mut Burst<'m>) -> Result<(), Fault> {
+    pub(crate) fn transmit_as(
+        &mut self,
+        role: Role,
+        quantum: &mut Quantum<'m>,
+    ) -> Result<(), Fatal> {
         if !self.context.is_connected() {
             return Ok(());
         }
         let outcome = match role {
-            Role::Requester => self.run_local_wqes().and_then(|()| self.send_requests(burst)),
-            Role::Responder => self.send_responses(burst),
+            Role::Requester => self.run_local_wqes().and_then(|()| self.send_requests(quantum)),
+            Role::Responder => self.send_responses(quantum),
             Role::Completer => self.complete_delivered(),
         };
         let has_responses = role == Role::Responder && self.context.responder.unanswered != 0;
-        if has_responses || (role == Role::Requester && !burst.has_room() && self.has_request()) {
-            self.request_turn(Turn::Bulk);
+        if has_responses || (role == Role::Requester && !quantum.has_room() && self.has_request()) {
+            self.schedule(TxClass::Bulk);
         }
         self.settle(outcome)
     }
 
     /// Takes packets that carry this QP's number.
     #[inline]
-    pub(crate) fn receive(&mut self, port: u8, train: &Train<'_>) -> Result<(), Fault> {
+    pub(crate) fn receive(&mut self, port: u8, batch: &PacketBatch<'_>) -> Result<(), Fatal> {
         if self.context.attributes.migration != Migration::MIGRATED
-            && !self.follow_peer(port, &train.first())
+            && !self.follow_peer(port, &batch.first())
         {
-            self.bus.counters.dropped.misaddressed.add(train.count());
+            self.bus.counters.dropped.misaddressed.add(batch.count());
             return Ok(());
         }
-        if !self.admits(port, train) {
+        if !self.admits(port, batch) {
             return Ok(());
         }
-        let mut packets = train.packets().iter();
+        let mut packets = batch.packets().iter();
         while let Some(packet) = packets.next() {
             // An earlier packet may have failed the QP.
             if self.state() == QpState::ERROR {
                 self.bus.counters.dropped.no_qp.count();
                 continue;
             }
-            let headers = train.headers(packet);
+            let headers = batch.headers(packet);
             let outcome = match self.as_short_write(&headers) {
                 Some(reth) => self
-                    .take_short_write(&headers, reth, train.payload(packet))
-                    .or_else(|rejection| self.reject_packet(rejection, train, packet)),
+                    .take_short_write(&headers, reth, batch.payload(packet))
+                    .or_else(|rejection| self.reject_packet(rejection, batch, packet)),
                 None => {
-                    let outcome = self.take_packet(train, packet);
+                    let outcome = self.take_packet(batch, packet);
                     if outcome.is_ok() {
                         let rest = packets.as_slice();
-                        packets = rest[self.take_middle(train, rest)?..].iter();
+                        packets = rest[self.take_middle(batch, rest)?..].iter();
                     }
                     outcome
                 }
@@ -133,12 +151,12 @@ impl<'m> Qp<'_, 'm> {
     }
 
     #[inline(never)]
-    fn take_packet(&mut self, train: &Train<'_>, packet: &Packet) -> Result<(), Stop> {
-        self.dispatch(&train.headers(packet), train.payload(packet))
+    fn take_packet(&mut self, batch: &PacketBatch<'_>, packet: &Packet) -> Result<(), QpError> {
+        self.dispatch(&batch.headers(packet), batch.payload(packet))
     }
 
     #[inline(always)]
-    fn dispatch(&mut self, headers: &Headers, payload: Payload<'_>) -> Result<(), Stop> {
+    fn dispatch(&mut self, headers: &Headers, payload: Payload<'_>) -> Result<(), QpError> {
         match headers.service {
             Service::Ud(_) | Service::Uc if self.context.flags.has(Flag::Holding) => {
                 self.hold_packet(headers, payload);
@@ -153,8 +171,8 @@ impl<'m> Qp<'_, 'm> {
 
     /// Checks what a train's packets have in common, and counts them if they are dropped.
     #[inline]
-    fn admits(&mut self, port: u8, train: &Train<'_>) -> bool {
-        let (headers, dropped) = (&train.first(), &self.bus.counters.dropped);
+    fn admits(&mut self, port: u8, batch: &PacketBatch<'_>) -> bool {
+        let (headers, dropped) = (&batch.first(), &self.bus.counters.dropped);
         let is_same_transport = matches!(
             (self.context.transport, headers.service),
             (Transport::RC, Service::Rc)
@@ -173,7 +191,7 @@ impl<'m> Qp<'_, 'm> {
             &dropped.misaddressed
         } else if self.pkey_index_of(headers).is_none() {
             let violations = &mut self.units.node.port_mut(port).pkey_violations;
-            *violations = violations.saturating_add(train.count() as u16);
+            *violations = violations.saturating_add(batch.count() as u16);
             &dropped.wrong_pkey
         } else {
             if self.state() == QpState::RTR
@@ -184,7 +202,7 @@ impl<'m> Qp<'_, 'm> {
             }
             return true;
         };
-        cause.add(train.count());
+        cause.add(batch.count());
         false
     }
 
@@ -279,13 +297,13 @@ impl<'m> Qp<'_, 'm> {
 
     /// Writes a CQE of this QP's.
     #[inline(never)]
-    fn write_cqe(&mut self, cq: CqNumber, cqe: Cqe) -> Result<(), Stop> {
+    fn write_cqe(&mut self, cq: CqNumber, cqe: Cqe) -> Result<(), QpError> {
         let cqe = Cqe { qp: self.number, ..cqe };
         self.bus.trace(move || Step::Completion(cq, cqe));
         let Units { cqs, memory, events, .. } = self.units;
-        let context = cqs.get_mut(self.bus, cq.0)?.ok_or(Fault::Context)?;
-        if !context.push(self.bus, &mut memory.translator, events, self.now, cqe)? {
-            return Err(Stop::CqOverrun);
+        let context = cqs.get_mut(self.bus, cq.0)?.ok_or(Fatal::Icm)?;
+        if !context.push(self.bus, &mut memory.mtt, events, self.now, cqe)? {
+            return Err(QpError::CqOverrun);
         }
         match cqe.status {
             CqeStatus::SUCCESS => {}
@@ -296,8 +314,8 @@ impl<'m> Qp<'_, 'm> {
     }
 
     #[inline]
-    fn ranges<'l>(&self, list: &'l [Sge], access: Access) -> Ranges<'l> {
-        Ranges { list, qp: self.number, pd: self.context.pd, access, may_overhang: false }
+    fn ranges<'l>(&self, list: &'l [Sge], access: Access) -> SgList<'l> {
+        SgList { list, qp: self.number, pd: self.context.pd, access, may_overhang: false }
     }
 
     #[inline]
@@ -311,8 +329,8 @@ impl<'m> Qp<'_, 'm> {
     }
 
     #[inline]
-    fn request_turn(&mut self, turn: Turn) {
-        self.units.scheduler.request(self.number, turn);
+    fn schedule(&mut self, class: TxClass) {
+        self.units.scheduler.request(self.number, class);
     }
 
     fn raise(&mut self, kind: EventKind) {

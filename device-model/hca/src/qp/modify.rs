@@ -11,14 +11,17 @@ use vhca_abi::{
 };
 use vhca_wire::Mtu;
 
-use super::{Qp, QpContext, context::Flag};
-use crate::{fault::Fault, scheduler::Turn, units::Units};
+use super::{
+    Qp,
+    context::{Flag, QpContext},
+};
+use crate::{device::units::Units, fatal::Fatal, link::scheduler::TxClass};
 
 /// The attributes that a transition requires, and the others that it allows, of those that the QP has.
 fn transition(from: QpState, to: QpState) -> Option<(QpMask, QpMask)> {
     use {QpMask as M, QpState as S};
-    let rights = M::ACCESS | M::QKEY;
-    let binding = rights | M::PKEY_INDEX | M::PORT;
+    let access_names = M::ACCESS | M::QKEY;
+    let binding = access_names | M::PKEY_INDEX | M::PORT;
     let retries = M::TIMEOUT | M::RETRY | M::RNR_RETRY | M::REQUESTER_READS;
     let responder = M::RESPONDER_READS | M::RNR_TIMER;
     let migration = M::ALTERNATE | M::MIGRATION;
@@ -29,10 +32,10 @@ fn transition(from: QpState, to: QpState) -> Option<(QpMask, QpMask)> {
         (S::INIT, S::INIT) => (M::NONE, binding),
         (S::INIT, S::RTR) => (
             M::PATH | M::MTU | M::REMOTE_QP | M::RECV_PSN | responder,
-            rights | M::PKEY_INDEX | M::ALTERNATE,
+            access_names | M::PKEY_INDEX | M::ALTERNATE,
         ),
-        (S::RTR, S::RTS) => (M::SEND_PSN | retries, rights | M::RNR_TIMER | migration),
-        (S::RTS | S::SQD | S::SQE, S::RTS) => (M::NONE, rights | M::RNR_TIMER | migration),
+        (S::RTR, S::RTS) => (M::SEND_PSN | retries, access_names | M::RNR_TIMER | migration),
+        (S::RTS | S::SQD | S::SQE, S::RTS) => (M::NONE, access_names | M::RNR_TIMER | migration),
         (S::RTS, S::SQD) => (M::NONE, M::DRAIN_EVENT),
         (S::SQD, S::SQD) => (M::NONE, binding | retries | responder | M::PATH | migration),
         _ => return None,
@@ -148,7 +151,7 @@ impl Qp<'_, '_> {
     }
 
     /// Makes a change that [`QpContext::check_change`] has passed.
-    pub(crate) fn modify(&mut self, mask: QpMask, new: &QpAttributes) -> Result<(), Fault> {
+    pub(crate) fn modify(&mut self, mask: QpMask, new: &QpAttributes) -> Result<(), Fatal> {
         let was_armed = self.context.attributes.migration == Migration::ARMED;
         self.context.set_attributes(mask, new);
         if was_armed && self.context.attributes.migration == Migration::MIGRATED {
@@ -157,8 +160,7 @@ impl Qp<'_, '_> {
         match (std::mem::replace(&mut self.context.attributes.state, new.state), new.state) {
             (_, QpState::RESET) => {
                 self.let_go();
-                self.context
-                    .reset(self.units.memory.translator.new_buffer(self.context.buffer.pages));
+                self.context.reset(self.units.memory.mtt.new_buffer(self.context.buffer.pages));
             }
             (QpState::ERROR, QpState::ERROR) => self.flush()?,
             (_, QpState::ERROR) => self.enter_error()?,
@@ -175,7 +177,7 @@ impl Qp<'_, '_> {
             }
             (QpState::SQD, QpState::RTS) => {
                 self.context.flags.replace(Flag::Draining, false);
-                self.request_turn(Turn::Prompt);
+                self.schedule(TxClass::Latency);
             }
             _ => {}
         }

@@ -6,12 +6,11 @@
 use vhca_abi::{cqe::CqeStatus, event::EventKind, ids::Psn, qp::QpState};
 use vhca_wire::{Headers, Operation};
 
-use super::{Qp, context::Flag, failure::Stop, responder::Rejection};
+use super::{Qp, context::Flag, failure::QpError, responder::RequestError};
 use crate::{
-    Payload,
-    fault::Fault,
-    paging::{Side, Verdict},
-    scheduler::Turn,
+    fatal::Fatal,
+    link::{payload::Payload, scheduler::TxClass},
+    memory::odp::{Side, Verdict},
 };
 
 impl Qp<'_, '_> {
@@ -40,7 +39,7 @@ impl Qp<'_, '_> {
 
     /// Stops the send queue, unless the WQE must fail.
     #[cold]
-    pub(super) fn await_requester_page(&mut self, side: Side, psn: Psn) -> Result<(), Stop> {
+    pub(super) fn await_requester_page(&mut self, side: Side, psn: Psn) -> Result<(), QpError> {
         self.await_page(side, psn)
             .map_err(|cause| self.blame_send(CqeStatus::LOCAL_PROTECTION, cause))?;
         self.context.flags.replace(Flag::PageWait, true);
@@ -49,17 +48,17 @@ impl Qp<'_, '_> {
 
     /// What a request is refused with, if its page is absent.
     #[cold]
-    pub(super) fn await_responder_page(&mut self, request: Operation) -> Rejection {
+    pub(super) fn await_responder_page(&mut self, request: Operation) -> RequestError {
         let Err(cause) = self.await_page(Side::Responder, self.context.responder.expected_psn)
         else {
-            return Rejection::NotReady;
+            return RequestError::NotReady;
         };
         if let Operation::Send { .. } = request {
             self.note_cause(format!("in the receive, {cause}"));
-            return Rejection::Recv(CqeStatus::LOCAL_PROTECTION);
+            return RequestError::Recv(CqeStatus::LOCAL_PROTECTION);
         }
         self.note_cause(cause);
-        Rejection::Access
+        RequestError::Access
     }
 
     /// Keeps a UC or UD packet until the responder's page has come. Later ones queue behind it.
@@ -72,8 +71,8 @@ impl Qp<'_, '_> {
     }
 
     /// Lets a side go on, whose fault the driver has answered.
-    pub(crate) fn resume(&mut self, side: Side) -> Result<(), Fault> {
-        self.request_turn(Turn::Prompt);
+    pub(crate) fn resume(&mut self, side: Side) -> Result<(), Fatal> {
+        self.schedule(TxClass::Latency);
         match side {
             Side::Requester | Side::Completer => {
                 self.context.flags.replace(Flag::PageWait, false);
@@ -87,7 +86,7 @@ impl Qp<'_, '_> {
         Ok(())
     }
 
-    fn take_held_packets(&mut self) -> Result<(), Fault> {
+    fn take_held_packets(&mut self) -> Result<(), Fatal> {
         self.context.flags.replace(Flag::Holding, false);
         for (headers, payload) in self.units.paging.release(self.number) {
             if self.state() == QpState::ERROR {

@@ -9,17 +9,17 @@ use zerocopy::{FromZeros, IntoBytes};
 use super::{
     Qp,
     context::Flag,
-    failure::Stop,
-    responder::{Invalid, Rejection, valid_if},
+    failure::QpError,
+    responder::{InvalidRequest, RequestError, valid_if},
 };
-use crate::{Payload, fault::Fault, keys::Ranges, units::Units};
+use crate::{device::units::Units, fatal::Fatal, link::payload::Payload, memory::mkey::SgList};
 
 pub(super) type ScatterList = [Sge; MAX_SGE as usize];
 
 impl Qp<'_, '_> {
     /// Whether a receive is posted. Software's count is read only when the known ones are used up.
     #[inline]
-    pub(super) fn has_recv(&mut self) -> Result<bool, Stop> {
+    pub(super) fn has_recv(&mut self) -> Result<bool, QpError> {
         if self.context.uses_srq() {
             return Ok(self.find_shared()?.is_some());
         }
@@ -33,9 +33,9 @@ impl Qp<'_, '_> {
         &mut self,
         list: &'l mut ScatterList,
         length: u32,
-    ) -> Result<Ranges<'l>, Rejection> {
+    ) -> Result<SgList<'l>, RequestError> {
         let (entries, pd) = if self.context.uses_srq() {
-            let pd = self.find_shared()?.ok_or(Rejection::NotReady)?;
+            let pd = self.find_shared()?.ok_or(RequestError::NotReady)?;
             let shared = self.context.responder.shared.list();
             list[..shared.len()].copy_from_slice(shared);
             (shared.len(), pd)
@@ -43,20 +43,20 @@ impl Qp<'_, '_> {
             let shape = self.context.shape;
             let offset = shape.recv_wqe_offset(self.context.responder.recv_consumer);
             let bytes = list[..shape.recv_sges()].as_mut_bytes();
-            self.units.memory.translator.read_wqe(self.bus, &self.context.buffer, offset, bytes)?;
+            self.units.memory.mtt.read_wqe(self.bus, &self.context.buffer, offset, bytes)?;
             (shape.recv_sges(), self.context.pd)
         } else {
-            return Err(Rejection::NotReady);
+            return Err(RequestError::NotReady);
         };
         let list = &list[..entries];
         // Anybody can send a datagram that is too long, so that must not cost a receive.
         let room = || list.iter().map(|sge| u64::from(sge.length)).sum::<u64>();
         valid_if(
             self.context.transport != Transport::UD || u64::from(length) <= room(),
-            Invalid::TooLong,
+            InvalidRequest::TooLong,
         )?;
         self.hold_shared()?;
-        Ok(Ranges { pd, may_overhang: true, ..self.ranges(list, Access::LOCAL_WRITE) })
+        Ok(SgList { pd, may_overhang: true, ..self.ranges(list, Access::LOCAL_WRITE) })
     }
 
     /// Copies a part of a SEND to `offset` in its receive.
@@ -66,7 +66,7 @@ impl Qp<'_, '_> {
         offset: u32,
         payload: Payload<'_>,
         ends_message: bool,
-    ) -> Result<(), Rejection> {
+    ) -> Result<(), RequestError> {
         let mut list = ScatterList::new_zeroed();
         let ranges = self.take_recv(&mut list, offset + payload.len() as u32)?;
         self.fill_recv(ranges, offset, payload, ends_message)
@@ -76,21 +76,21 @@ impl Qp<'_, '_> {
     #[inline]
     pub(super) fn fill_recv(
         &mut self,
-        ranges: Ranges<'_>,
+        ranges: SgList<'_>,
         offset: u32,
         payload: Payload<'_>,
         ends_message: bool,
-    ) -> Result<(), Rejection> {
+    ) -> Result<(), RequestError> {
         match self.units.memory.scatter(self.bus, ranges, offset, payload, ends_message) {
             Ok(()) => Ok(()),
-            Err(refusal) => Err(Rejection::Recv(refusal.status()?)),
+            Err(refusal) => Err(RequestError::Recv(refusal.status()?)),
         }
     }
 
     /// Reads software's count, and returns how many receives are posted.
-    pub(super) fn count_recvs(&mut self) -> Result<u32, Stop> {
+    pub(super) fn count_recvs(&mut self) -> Result<u32, QpError> {
         let shape = self.context.shape;
-        let record = self.units.memory.translator.address(
+        let record = self.units.memory.mtt.address(
             self.bus,
             &self.context.buffer,
             shape.recv_producer_offset(),
@@ -106,14 +106,14 @@ impl Qp<'_, '_> {
 
     /// Completes the oldest receive.
     #[inline]
-    pub(super) fn complete_recv(&mut self, cqe: Cqe) -> Result<(), Stop> {
+    pub(super) fn complete_recv(&mut self, cqe: Cqe) -> Result<(), QpError> {
         if self.context.uses_srq() {
             return self.complete_shared(cqe);
         }
         let responder = &mut self.context.responder;
         let wqe_index = responder.recv_consumer;
         if wqe_index == responder.recv_producer {
-            return Err(Stop::Event(EventKind::QP_FATAL));
+            return Err(QpError::Event(EventKind::QP_FATAL));
         }
         responder.recv_consumer = wqe_index.wrapping_add(1);
         self.write_cqe(self.context.recv_cq, Cqe { tag: self.context.recv_tag, wqe_index, ..cqe })
@@ -121,12 +121,12 @@ impl Qp<'_, '_> {
 
     /// Copies the SRQ's oldest WQE, unless the QP holds one. Returns its domain, if there is a WQE.
     #[inline]
-    fn find_shared(&mut self) -> Result<Option<PdNumber>, Stop> {
+    fn find_shared(&mut self) -> Result<Option<PdNumber>, QpError> {
         let Units { srqs, memory, events, .. } = self.units;
-        let srq = srqs.get_mut(self.bus, self.context.srq.0)?.ok_or(Fault::Context)?;
+        let srq = srqs.get_mut(self.bus, self.context.srq.0)?.ok_or(Fatal::Icm)?;
         let wqe = &mut self.context.responder.shared;
         if self.context.flags.has(Flag::HoldsShared)
-            || srq.peek(self.bus, &mut memory.translator, events, wqe)?
+            || srq.peek(self.bus, &mut memory.mtt, events, wqe)?
         {
             Ok(Some(srq.pd))
         } else if srq.has_failed() {
@@ -134,7 +134,7 @@ impl Qp<'_, '_> {
                 "it needs a receive from SRQ {}, which has failed",
                 self.context.srq.0
             ));
-            Err(Stop::Event(EventKind::QP_FATAL))
+            Err(QpError::Event(EventKind::QP_FATAL))
         } else {
             Ok(None)
         }
@@ -142,16 +142,16 @@ impl Qp<'_, '_> {
 
     /// Takes the WQE that has just been found out of the SRQ, if the QP uses one.
     #[inline]
-    pub(super) fn hold_shared(&mut self) -> Result<(), Fault> {
+    pub(super) fn hold_shared(&mut self) -> Result<(), Fatal> {
         if self.context.uses_srq() && !self.context.flags.replace(Flag::HoldsShared, true) {
             let Units { srqs, events, .. } = self.units;
-            srqs.get_mut(self.bus, self.context.srq.0)?.ok_or(Fault::Context)?.pop(events);
+            srqs.get_mut(self.bus, self.context.srq.0)?.ok_or(Fatal::Icm)?.pop(events);
         }
         Ok(())
     }
 
     #[inline]
-    fn complete_shared(&mut self, cqe: Cqe) -> Result<(), Stop> {
+    fn complete_shared(&mut self, cqe: Cqe) -> Result<(), QpError> {
         self.hold_shared()?;
         self.context.flags.replace(Flag::HoldsShared, false);
         let wqe = &self.context.responder.shared;

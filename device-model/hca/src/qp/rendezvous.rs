@@ -14,8 +14,8 @@ use vhca_faults::Purpose;
 use vhca_wire::{RendezvousHeader, TagHeader, TagKind};
 use zerocopy::IntoBytes;
 
-use super::{Qp, failure::Stop};
-use crate::{fault::Fault, scheduler::Turn};
+use super::{Qp, failure::QpError};
+use crate::{fatal::Fatal, link::scheduler::TxClass};
 
 /// One for the READ and the rest for the SEND, so that a READ's line is twice its index.
 pub(super) const LINES: u32 = 4;
@@ -70,12 +70,11 @@ impl Qp<'_, '_> {
     }
 
     #[inline(never)]
-    pub(super) fn start_rendezvous(&mut self, rendezvous: &Rendezvous) -> Result<(), Fault> {
+    pub(super) fn start_rendezvous(&mut self, rendezvous: &Rendezvous) -> Result<(), Fatal> {
         let first = self.context.requester.producer;
         for (ahead, line) in (0..).zip(rendezvous.wqes().chunks(LINE_BYTES)) {
             let offset = self.context.shape.send_line_offset(first.wrapping_add(ahead));
-            let address =
-                self.units.memory.translator.address(self.bus, &self.context.buffer, offset)?;
+            let address = self.units.memory.mtt.address(self.bus, &self.context.buffer, offset)?;
             self.bus.write(Purpose::Wqe, address, line)?;
         }
         self.context.requester.producer = first.wrapping_add(LINES);
@@ -83,7 +82,7 @@ impl Qp<'_, '_> {
         if self.bus.tracer.is_some() {
             self.watch_doorbell(first);
         }
-        self.request_turn(Turn::Prompt);
+        self.schedule(TxClass::Latency);
         Ok(())
     }
 
@@ -94,7 +93,7 @@ impl Qp<'_, '_> {
         length: u32,
         wqe_index: u32,
         status: CqeStatus,
-    ) -> Result<(), Stop> {
+    ) -> Result<(), QpError> {
         if !wqe_index.is_multiple_of(2) {
             if !matches!(status, CqeStatus::SUCCESS | CqeStatus::FLUSHED) {
                 self.raise(EventKind::QP_FATAL);
@@ -102,7 +101,7 @@ impl Qp<'_, '_> {
             return Ok(());
         }
         let (mut id, line) = (0u64, self.context.shape.send_line_offset(wqe_index.wrapping_mul(2)));
-        self.units.memory.translator.read_wqe(
+        self.units.memory.mtt.read_wqe(
             self.bus,
             &self.context.buffer,
             line + ID_OFFSET,

@@ -15,11 +15,16 @@ use vhca_wire::{
 use super::{
     Qp,
     context::{Cursor, Flag, Requester},
-    failure::Stop,
+    failure::QpError,
     send_wqe::{SendWqe, ShortWqe},
 };
 use crate::{
-    Burst, link::Attached, memory::Refusal, paging::Side, scheduler::Turn, wqe_cache::Line,
+    link::{
+        quantum::{Attached, Quantum},
+        scheduler::TxClass,
+    },
+    memory::{AccessError, odp::Side},
+    queues::wqe_cache::Line,
 };
 
 /// No packet is sent this far ahead of the oldest unacknowledged one. With the longest READ on
@@ -37,29 +42,29 @@ pub(crate) fn window_on(link: LinkLayer) -> u32 {
 impl<'m> Qp<'_, 'm> {
     /// Sends as much of the send queue as the burst and the rules allow.
     #[inline]
-    pub(super) fn send_requests(&mut self, burst: &mut Burst<'m>) -> Result<(), Stop> {
+    pub(super) fn send_requests(&mut self, quantum: &mut Quantum<'m>) -> Result<(), QpError> {
         if !self.has_request() {
             return Ok(());
         }
         let was_idle = self.context.requester.next.psn == self.context.requester.unacknowledged.psn;
-        let responses = burst.len();
+        let responses = quantum.len();
         let outcome = if self.context.transport == Transport::RC && !self.bus.watches_requests {
-            self.send_wqes::<true>(burst)
+            self.send_wqes::<true>(quantum)
         } else {
-            self.send_wqes::<false>(burst)
+            self.send_wqes::<false>(quantum)
         };
         let outcome = match outcome {
-            Err(Stop::Absent) => {
+            Err(QpError::Absent) => {
                 self.await_requester_page(Side::Requester, self.context.requester.next.psn)
             }
             outcome => outcome,
         };
-        let has_sent = burst.len() > responses;
+        let has_sent = quantum.len() > responses;
         if has_sent && self.is_reliable() {
             // The next turn may be further off than the ACK timeout.
-            burst.request_ack();
+            quantum.request_ack();
         } else if has_sent {
-            self.request_turn(Turn::Acknowledge);
+            self.schedule(TxClass::Ack);
         }
         if was_idle {
             self.restart_ack_timer();
@@ -67,11 +72,11 @@ impl<'m> Qp<'_, 'm> {
         let requester = &self.context.requester;
         match outcome {
             // Completions come in order, so a bad WQE waits until it is the oldest.
-            Err(Stop::Send(_)) if requester.next.line != requester.unacknowledged.line => {
+            Err(QpError::Send(_)) if requester.next.line != requester.unacknowledged.line => {
                 self.context.flags.replace(Flag::Blocked, true);
             }
             // Packets refer to their WQE's memory, so they must be delivered before it fails.
-            Err(Stop::Send(_)) if has_sent => self.request_turn(Turn::Prompt),
+            Err(QpError::Send(_)) if has_sent => self.schedule(TxClass::Latency),
             outcome => return outcome,
         }
         Ok(())
@@ -98,20 +103,23 @@ impl<'m> Qp<'_, 'm> {
 
     /// It is compiled twice, so that the loop for short WQEs need not ask if it may take them.
     #[inline(never)]
-    fn send_wqes<const MAY_BE_SHORT: bool>(&mut self, burst: &mut Burst<'m>) -> Result<(), Stop> {
+    fn send_wqes<const MAY_BE_SHORT: bool>(
+        &mut self,
+        quantum: &mut Quantum<'m>,
+    ) -> Result<(), QpError> {
         let (end, mtu) = (self.end_of_requests(), self.context.mtu());
         // Each packet has these headers, with its own PSN, flags and operation.
         let template = self.headers(Service::Rc, Psn(0), Operation::ReadResponse(Position::ONLY));
-        while self.context.requester.next.line != end && burst.has_room() {
+        while self.context.requester.next.line != end && quantum.has_room() {
             let cursor = self.context.requester.next;
             let line = self.send_line(cursor.line)?;
             let goes_on = match ShortWqe::parse(line, mtu.bytes()) {
                 Some(wqe) if MAY_BE_SHORT && cursor.psn == cursor.first_psn => {
-                    self.send_short(&wqe, &template, burst)?
+                    self.send_short(&wqe, &template, quantum)?
                 }
                 _ => {
                     let line = *line;
-                    self.send_wqe(&line, &template, burst)?
+                    self.send_wqe(&line, &template, quantum)?
                 }
             };
             if !goes_on {
@@ -127,8 +135,8 @@ impl<'m> Qp<'_, 'm> {
         &mut self,
         wqe: &ShortWqe,
         template: &Headers,
-        burst: &mut Burst<'m>,
-    ) -> Result<bool, Stop> {
+        quantum: &mut Quantum<'m>,
+    ) -> Result<bool, QpError> {
         let (header, cursor) = (&wqe.header, self.context.requester.next);
         if self.blocks(header) {
             return Ok(false);
@@ -137,13 +145,13 @@ impl<'m> Qp<'_, 'm> {
         let stamp = Stamp { template, header, psn: cursor.psn, last: true, is_reliable: true };
         if header.opcode == SendOpcode::READ {
             self.context.requester.fetches += 1;
-            burst.push(stamp.on(read_request(header, 0)));
+            quantum.push(stamp.on(read_request(header, 0)));
         } else {
-            let attached = self.gather(&{ wqe.list }, (0, header.length), burst)?;
+            let attached = self.gather(&{ wqe.list }, (0, header.length), quantum)?;
             stamp.on_message(
                 true,
                 #[inline(always)]
-                |headers| burst.push_attached(headers, attached, header.length),
+                |headers| quantum.push_attached(headers, attached, header.length),
             );
         }
         let after = Cursor::at(cursor.line.wrapping_add(1), cursor.psn.plus(1));
@@ -157,8 +165,8 @@ impl<'m> Qp<'_, 'm> {
         &mut self,
         line: &Line,
         template: &Headers,
-        burst: &mut Burst<'m>,
-    ) -> Result<bool, Stop> {
+        quantum: &mut Quantum<'m>,
+    ) -> Result<bool, QpError> {
         let (mut wqe, first, mtu) =
             (SendWqe::empty(), self.context.requester.next, self.context.mtu());
         wqe.set_line(0, line);
@@ -207,25 +215,25 @@ impl<'m> Qp<'_, 'm> {
                 self.context.requester.fetches += 1;
                 let headers = stamp.on(fetch(&wqe, part.0));
                 if header.opcode == SendOpcode::ATOMIC_WRITE {
-                    burst.push_inline(
+                    quantum.push_inline(
                         headers,
                         &wqe.segment::<AtomicOperands>().swap_or_add.to_le_bytes(),
                     );
                 } else {
-                    burst.push(headers);
+                    quantum.push(headers);
                 }
             } else if header.flags.contains(SendFlags::INLINE) {
                 stamp.on_message(
                     is_first,
                     #[inline(always)]
-                    |headers| burst.push_inline(headers, wqe.inline(part)),
+                    |headers| quantum.push_inline(headers, wqe.inline(part)),
                 );
             } else {
-                let attached = self.gather(list, part, burst)?;
+                let attached = self.gather(list, part, quantum)?;
                 stamp.on_message(
                     is_first,
                     #[inline(always)]
-                    |headers| burst.push_attached(headers, attached, part.1),
+                    |headers| quantum.push_attached(headers, attached, part.1),
                 );
             }
             self.advance(
@@ -236,9 +244,9 @@ impl<'m> Qp<'_, 'm> {
                 return Ok(true);
             }
             if !header.flags.contains(SendFlags::INLINE) {
-                self.send_middle(&wqe, template, burst)?;
+                self.send_middle(&wqe, template, quantum)?;
             }
-            if !burst.has_room() {
+            if !quantum.has_room() {
                 return Ok(true);
             }
         }
@@ -246,7 +254,7 @@ impl<'m> Qp<'_, 'm> {
 
     /// A datagram is one packet, so it must fit the MTU of the port's netdev.
     #[inline]
-    fn check_datagram_length(&mut self, length: u32) -> Result<(), Stop> {
+    fn check_datagram_length(&mut self, length: u32) -> Result<(), QpError> {
         let most = self.port().netdev().mtu.bytes();
         if length <= most {
             return Ok(());
@@ -261,8 +269,8 @@ impl<'m> Qp<'_, 'm> {
         &mut self,
         wqe: &SendWqe,
         template: &Headers,
-        burst: &mut Burst<'m>,
-    ) -> Result<(), Stop> {
+        quantum: &mut Quantum<'m>,
+    ) -> Result<(), QpError> {
         let (header, list, mtu) = (&wqe.header, wqe.list(), self.context.mtu());
         let Requester { next, unacknowledged, frontier_psn, .. } = self.context.requester;
         if next.psn != frontier_psn {
@@ -271,15 +279,15 @@ impl<'m> Qp<'_, 'm> {
         let in_window = self.units.window.saturating_sub(next.psn.since(unacknowledged.psn));
         let end = (mtu.packets(header.length) - 1).min(next.packet() + in_window);
         for packet in next.packet()..end {
-            if !burst.has_room() {
+            if !quantum.has_room() {
                 break;
             }
-            let attached = self.gather(list, (packet * mtu.bytes(), mtu.bytes()), burst)?;
+            let attached = self.gather(list, (packet * mtu.bytes(), mtu.bytes()), quantum)?;
             let psn = next.first_psn.plus(packet);
             Stamp { template, header, psn, last: false, is_reliable: false }.on_message(
                 false,
                 #[inline(always)]
-                |headers| burst.push_attached(headers, attached, mtu.bytes()),
+                |headers| quantum.push_attached(headers, attached, mtu.bytes()),
             );
             let requester = &mut self.context.requester;
             (requester.next.psn, requester.frontier_psn) = (psn.plus(1), psn.plus(1));
@@ -292,10 +300,10 @@ impl<'m> Qp<'_, 'm> {
         &mut self,
         list: &[Sge],
         part: (u32, u32),
-        burst: &mut Burst<'m>,
-    ) -> Result<Attached, Stop> {
+        quantum: &mut Quantum<'m>,
+    ) -> Result<Attached, QpError> {
         let ranges = self.ranges(list, Access::NONE);
-        self.units.memory.gather(self.bus, ranges, part, burst).map_err(Refusal::fail_send)
+        self.units.memory.gather(self.bus, ranges, part, quantum).map_err(AccessError::fail_send)
     }
 
     /// Whether the next packet must wait for a response. If so, the response brings a turn.

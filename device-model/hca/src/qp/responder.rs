@@ -15,26 +15,33 @@ use zerocopy::FromZeros;
 
 use super::{
     Qp,
-    context::{Fetch, Flag, Owed},
-    failure::Stop,
+    context::{Flag, PendingAck, ResponderResource},
+    failure::QpError,
 };
-use crate::{Packet, Payload, Train, fault::Fault, memory::Refusal, windows::Denial};
+use crate::{
+    fatal::Fatal,
+    link::{
+        batch::{Packet, PacketBatch},
+        payload::Payload,
+    },
+    memory::{AccessError, mw::MwError},
+};
 
 /// Why a request in sequence was not executed.
-pub(super) enum Rejection {
+pub(super) enum RequestError {
     NotReady,
-    Invalid(Invalid),
+    Invalid(InvalidRequest),
     Access,
     /// The same for a FLUSH, whose cause has been noted.
     Flush,
     /// The oldest receive cannot take it, and fails with this status.
     Recv(CqeStatus),
-    Stop(Stop),
+    QpError(QpError),
 }
 
 /// The rule of the transport that a request breaks.
 #[derive(Clone, Copy)]
-pub(super) enum Invalid {
+pub(super) enum InvalidRequest {
     Opcode,
     Order,
     PayloadSize,
@@ -47,28 +54,28 @@ pub(super) enum Invalid {
     Srq,
 }
 
-impl From<Stop> for Rejection {
-    fn from(stop: Stop) -> Self {
-        Self::Stop(stop)
+impl From<QpError> for RequestError {
+    fn from(stop: QpError) -> Self {
+        Self::QpError(stop)
     }
 }
 
-impl From<Fault> for Rejection {
-    fn from(fault: Fault) -> Self {
-        Self::Stop(fault.into())
+impl From<Fatal> for RequestError {
+    fn from(fatal: Fatal) -> Self {
+        Self::QpError(fatal.into())
     }
 }
 
 /// A refusal of the range that the request itself names.
-impl From<Refusal> for Rejection {
-    fn from(refusal: Refusal) -> Self {
+impl From<AccessError> for RequestError {
+    fn from(refusal: AccessError) -> Self {
         refusal.status().map_or_else(Self::from, |_| Self::Access)
     }
 }
 
 #[inline]
-pub(super) fn valid_if(condition: bool, otherwise: Invalid) -> Result<(), Rejection> {
-    if condition { Ok(()) } else { Err(Rejection::Invalid(otherwise)) }
+pub(super) fn valid_if(condition: bool, otherwise: InvalidRequest) -> Result<(), RequestError> {
+    if condition { Ok(()) } else { Err(RequestError::Invalid(otherwise)) }
 }
 
 impl Qp<'_, '_> {
@@ -77,7 +84,7 @@ impl Qp<'_, '_> {
         &mut self,
         headers: &Headers,
         payload: Payload<'_>,
-    ) -> Result<(), Stop> {
+    ) -> Result<(), QpError> {
         let (psn, responder) = (headers.bth.psn, &self.context.responder);
         let counters = &self.bus.counters;
         if responder.owed.is_fatal() {
@@ -116,7 +123,7 @@ impl Qp<'_, '_> {
         headers: &Headers,
         reth: Reth,
         payload: Payload<'_>,
-    ) -> Result<(), Rejection> {
+    ) -> Result<(), RequestError> {
         self.execute_write(headers, Some(reth), true, None, payload)
     }
 
@@ -125,23 +132,23 @@ impl Qp<'_, '_> {
     #[inline(never)]
     pub(super) fn reject_packet(
         &mut self,
-        rejection: Rejection,
-        train: &Train<'_>,
+        rejection: RequestError,
+        batch: &PacketBatch<'_>,
         packet: &Packet,
-    ) -> Result<(), Stop> {
-        self.reject(rejection, train.headers(packet).operation, train.payload(packet).len())
+    ) -> Result<(), QpError> {
+        self.reject(rejection, batch.headers(packet).operation, batch.payload(packet).len())
     }
 
     #[cold]
     fn note_gap(&mut self, psn: Psn) {
         if !self.context.flags.replace(Flag::InGap, true) {
-            self.owe(Owed::SEQUENCE_NAK);
+            self.owe(PendingAck::SEQUENCE_NAK);
         }
         let (flags, responder) = (&mut self.context.flags, &mut self.context.responder);
-        if responder.owed == Owed::SEQUENCE_NAK
-            && (!flags.replace(Flag::Overtaken, true) || responder.overtaker.is_before(psn))
+        if responder.owed == PendingAck::SEQUENCE_NAK
+            && (!flags.replace(Flag::Overtaken, true) || responder.highest_early_psn.is_before(psn))
         {
-            responder.overtaker = psn;
+            responder.highest_early_psn = psn;
         }
     }
 
@@ -150,7 +157,7 @@ impl Qp<'_, '_> {
         &mut self,
         headers: &Headers,
         payload: Payload<'_>,
-    ) -> Result<(), Rejection> {
+    ) -> Result<(), RequestError> {
         if self.context.flags.has(Flag::InGap) {
             self.close_gap();
         }
@@ -168,7 +175,7 @@ impl Qp<'_, '_> {
             Operation::Atomic(request) if payload.is_empty() => self.execute_atomic(request),
             Operation::Flush(feth, reth) if payload.is_empty() => self.execute_flush(feth, reth),
             Operation::AtomicWrite(reth) => self.execute_atomic_write(reth, payload),
-            _ => Err(Rejection::Invalid(Invalid::Opcode)),
+            _ => Err(RequestError::Invalid(InvalidRequest::Opcode)),
         }
     }
 
@@ -176,22 +183,25 @@ impl Qp<'_, '_> {
     fn close_gap(&mut self) {
         self.context.flags.replace(Flag::InGap, false);
         // A NAK that has not left yet would now name the wrong PSN.
-        if self.context.responder.owed != Owed::NOTHING {
-            self.context.responder.owed = Owed::ACK;
+        if self.context.responder.owed != PendingAck::NOTHING {
+            self.context.responder.owed = PendingAck::ACK;
         }
     }
 
     /// Makes an XRC target work for the SRQ that a request names, and in that SRQ's domain.
-    fn select_srq(&mut self, number: SrqNumber) -> Result<(), Rejection> {
+    fn select_srq(&mut self, number: SrqNumber) -> Result<(), RequestError> {
         let context = &*self.context;
         let changes_mid_message = !self.is_between_messages() && number != context.srq;
-        let srq =
-            self.units.srqs.get(self.bus, number.0)?.ok_or(Rejection::Invalid(Invalid::Srq))?;
+        let srq = self
+            .units
+            .srqs
+            .get(self.bus, number.0)?
+            .ok_or(RequestError::Invalid(InvalidRequest::Srq))?;
         let was_replaced =
             context.flags.has(Flag::HoldsShared) && srq.serial != context.responder.shared.serial;
         valid_if(
             srq.xrc_domain == context.xrc_domain && !changes_mid_message && !was_replaced,
-            Invalid::Srq,
+            InvalidRequest::Srq,
         )?;
         (self.context.srq, self.context.pd) = (number, srq.pd);
         Ok(())
@@ -200,26 +210,26 @@ impl Qp<'_, '_> {
     #[cold]
     fn reject(
         &mut self,
-        rejection: Rejection,
+        rejection: RequestError,
         request: Operation,
         length: usize,
-    ) -> Result<(), Stop> {
+    ) -> Result<(), QpError> {
         self.explain_rejection(&rejection, request, length as u32);
         let rejection = match rejection {
-            Rejection::Stop(Stop::Absent) => self.await_responder_page(request),
+            RequestError::QpError(QpError::Absent) => self.await_responder_page(request),
             other => other,
         };
         let owed = match rejection {
-            Rejection::Stop(stop) => return Err(stop),
-            Rejection::NotReady => Owed::RNR_NAK,
-            Rejection::Invalid(_) => Owed::INVALID_REQUEST,
-            Rejection::Access | Rejection::Flush => Owed::ACCESS_ERROR,
-            Rejection::Recv(status) => {
+            RequestError::QpError(stop) => return Err(stop),
+            RequestError::NotReady => PendingAck::RNR_NAK,
+            RequestError::Invalid(_) => PendingAck::INVALID_REQUEST,
+            RequestError::Access | RequestError::Flush => PendingAck::ACCESS_ERROR,
+            RequestError::Recv(status) => {
                 self.context.responder.recv_failure = status;
                 if matches!(status, CqeStatus::LOCAL_LENGTH | CqeStatus::REMOTE_INVALID_REQUEST) {
-                    Owed::INVALID_REQUEST
+                    PendingAck::INVALID_REQUEST
                 } else {
-                    Owed::OPERATIONAL_ERROR
+                    PendingAck::OPERATIONAL_ERROR
                 }
             }
         };
@@ -236,7 +246,7 @@ impl Qp<'_, '_> {
         immediate: Option<[u8; 4]>,
         invalidate: Option<Mkey>,
         payload: Payload<'_>,
-    ) -> Result<(), Rejection> {
+    ) -> Result<(), RequestError> {
         let (offset, end) = self.check_part(Flag::InSend, position, payload)?;
         let rendezvous = if self.context.matches_tags() {
             self.place_with_tags(headers, position, offset, payload)?
@@ -256,12 +266,12 @@ impl Qp<'_, '_> {
         Ok(rendezvous.map_or(Ok(()), |rendezvous| self.start_rendezvous(&rendezvous))?)
     }
 
-    fn invalidate_for_peer(&mut self, key: Mkey) -> Result<(), Rejection> {
+    fn invalidate_for_peer(&mut self, key: Mkey) -> Result<(), RequestError> {
         self.units.memory.invalidate(self.bus, self.binder(), key).map_err(|denial| match denial {
-            Denial::Fault(fault) => fault.into(),
-            Denial::Because(cause) => {
+            MwError::Fatal(fatal) => fatal.into(),
+            MwError::Because(cause) => {
                 self.note_cause(format!("a SEND cannot invalidate its key, since {cause}"));
-                Rejection::Recv(CqeStatus::REMOTE_INVALID_REQUEST)
+                RequestError::Recv(CqeStatus::REMOTE_INVALID_REQUEST)
             }
         })
     }
@@ -274,10 +284,13 @@ impl Qp<'_, '_> {
         last: bool,
         immediate: Option<[u8; 4]>,
         payload: Payload<'_>,
-    ) -> Result<(), Rejection> {
+    ) -> Result<(), RequestError> {
         let position = Position { first: reth.is_some(), last };
         let (offset, end) = self.check_part(Flag::InWrite, position, payload)?;
-        valid_if(self.context.attributes.access.contains(Access::REMOTE_WRITE), Invalid::Rights)?;
+        valid_if(
+            self.context.attributes.access.contains(Access::REMOTE_WRITE),
+            InvalidRequest::Rights,
+        )?;
         let responder = &mut self.context.responder;
         let Reth { address, key, length } = reth.unwrap_or(Reth {
             address: responder.write_address,
@@ -291,11 +304,11 @@ impl Qp<'_, '_> {
         let target = [Sge { address, length, key }];
         valid_if(
             length <= MAX_MESSAGE_BYTES && if last { end == length } else { end < length },
-            Invalid::WriteLength,
+            InvalidRequest::WriteLength,
         )?;
         let immediate = immediate.filter(|_| last);
         if immediate.is_some() && !self.has_recv()? {
-            return Err(Rejection::NotReady);
+            return Err(RequestError::NotReady);
         }
         // This checks the whole target, so a WRITE that would run out of its region writes nothing.
         let ranges = self.ranges(&target, Access::REMOTE_WRITE);
@@ -308,19 +321,19 @@ impl Qp<'_, '_> {
     }
 
     #[inline]
-    fn execute_read(&mut self, Reth { address, key, length }: Reth) -> Result<(), Rejection> {
+    fn execute_read(&mut self, Reth { address, key, length }: Reth) -> Result<(), RequestError> {
         self.check_fetch(Access::REMOTE_READ)?;
-        valid_if(length <= MAX_MESSAGE_BYTES, Invalid::TooLong)?;
+        valid_if(length <= MAX_MESSAGE_BYTES, InvalidRequest::TooLong)?;
         let source = [Sge { address, length, key }];
         self.units.memory.check(self.bus, self.ranges(&source, Access::REMOTE_READ))?;
         let packets = self.context.mtu().packets(length);
-        self.accept_fetch(Fetch {
+        self.accept_fetch(ResponderResource {
             address_or_result: address,
             key,
             length,
             packets,
             pd: self.context.pd,
-            ..Fetch::new_zeroed()
+            ..ResponderResource::new_zeroed()
         });
         Ok(())
     }
@@ -328,22 +341,25 @@ impl Qp<'_, '_> {
     fn execute_atomic(
         &mut self,
         AtomicEth { address, key, operation }: AtomicEth,
-    ) -> Result<(), Rejection> {
+    ) -> Result<(), RequestError> {
         const LENGTH: u32 = size_of::<u64>() as u32;
         self.check_fetch(Access::REMOTE_ATOMIC)?;
-        valid_if(self.units.limits.features.contains(Features::ATOMICS), Invalid::NoAtomics)?;
-        valid_if(address.is_multiple_of(LENGTH.into()), Invalid::Misaligned)?;
+        valid_if(
+            self.units.limits.features.contains(Features::ATOMICS),
+            InvalidRequest::NoAtomics,
+        )?;
+        valid_if(address.is_multiple_of(LENGTH.into()), InvalidRequest::Misaligned)?;
         let target = [Sge { address, length: LENGTH, key }];
         let original = self.units.memory.atomic(
             self.bus,
             self.ranges(&target, Access::REMOTE_ATOMIC),
             operation,
         )?;
-        self.accept_fetch(Fetch {
+        self.accept_fetch(ResponderResource {
             address_or_result: original,
             packets: 1,
             is_atomic: 1,
-            ..Fetch::new_zeroed()
+            ..ResponderResource::new_zeroed()
         });
         Ok(())
     }
@@ -353,18 +369,21 @@ impl Qp<'_, '_> {
         &mut self,
         Reth { address, key, length }: Reth,
         payload: Payload<'_>,
-    ) -> Result<(), Rejection> {
+    ) -> Result<(), RequestError> {
         const LENGTH: usize = size_of::<u64>();
         self.check_fetch(Access::REMOTE_WRITE)?;
-        valid_if(length as usize == LENGTH && payload.len() == LENGTH, Invalid::WriteLength)?;
-        valid_if(address.is_multiple_of(LENGTH as u64), Invalid::Misaligned)?;
+        valid_if(
+            length as usize == LENGTH && payload.len() == LENGTH,
+            InvalidRequest::WriteLength,
+        )?;
+        valid_if(address.is_multiple_of(LENGTH as u64), InvalidRequest::Misaligned)?;
         let target = [Sge { address, length, key }];
         self.units
             .memory
             .store(self.bus, self.ranges(&target, Access::REMOTE_WRITE), payload)?
             .then_some(())
-            .ok_or(Rejection::Invalid(Invalid::Misaligned))?;
-        self.accept_fetch(Fetch { packets: 1, ..Fetch::new_zeroed() });
+            .ok_or(RequestError::Invalid(InvalidRequest::Misaligned))?;
+        self.accept_fetch(ResponderResource { packets: 1, ..ResponderResource::new_zeroed() });
         Ok(())
     }
 
@@ -374,12 +393,12 @@ impl Qp<'_, '_> {
         &mut self,
         feth: Feth,
         Reth { address, key, length }: Reth,
-    ) -> Result<(), Rejection> {
+    ) -> Result<(), RequestError> {
         if feth.placement & Feth::PERSISTENT != 0 {
             self.note_cause("the FLUSH asks for persistence, which no region has".into());
-            return Err(Rejection::Flush);
+            return Err(RequestError::Flush);
         }
-        valid_if(feth.placement == Feth::VISIBLE && feth.selectivity <= 1, Invalid::Opcode)?;
+        valid_if(feth.placement == Feth::VISIBLE && feth.selectivity <= 1, InvalidRequest::Opcode)?;
         self.check_fetch(Access::FLUSH)?;
         let mut range = [Sge { address, length, key }];
         if feth.selectivity == 1 {
@@ -391,10 +410,10 @@ impl Qp<'_, '_> {
             refusal.status()?;
             let cause = self.units.memory.explain_entry(self.bus, ranges, &range[0]);
             self.note_cause(cause.unwrap_or_default());
-            return Err(Rejection::Flush);
+            return Err(RequestError::Flush);
         }
         fence(Ordering::SeqCst);
-        self.accept_fetch(Fetch { packets: 1, ..Fetch::new_zeroed() });
+        self.accept_fetch(ResponderResource { packets: 1, ..ResponderResource::new_zeroed() });
         Ok(())
     }
 
@@ -405,11 +424,11 @@ impl Qp<'_, '_> {
         kind: Flag,
         position: Position,
         payload: Payload<'_>,
-    ) -> Result<(u32, u32), Rejection> {
+    ) -> Result<(u32, u32), RequestError> {
         let (length, mtu) = (payload.len(), || self.context.mtu().bytes() as usize);
         valid_if(
             if position.first { self.is_between_messages() } else { self.context.flags.has(kind) },
-            Invalid::Order,
+            InvalidRequest::Order,
         )?;
         valid_if(
             if position.last {
@@ -418,21 +437,21 @@ impl Qp<'_, '_> {
             } else {
                 length == mtu()
             },
-            Invalid::PayloadSize,
+            InvalidRequest::PayloadSize,
         )?;
         let offset = if position.first { 0 } else { self.context.responder.received };
         let end = offset.saturating_add(length as u32);
-        valid_if(end <= MAX_MESSAGE_BYTES, Invalid::TooLong)?;
+        valid_if(end <= MAX_MESSAGE_BYTES, InvalidRequest::TooLong)?;
         Ok((offset, end))
     }
 
     #[inline]
-    fn check_fetch(&self, right: Access) -> Result<(), Rejection> {
+    fn check_fetch(&self, right: Access) -> Result<(), RequestError> {
         let (attributes, responder) = (&self.context.attributes, &self.context.responder);
         let in_progress = responder.fetches_taken.wrapping_sub(responder.fetches_answered);
-        valid_if(self.is_between_messages(), Invalid::Order)?;
-        valid_if(attributes.access.contains(right), Invalid::Rights)?;
-        valid_if(in_progress < attributes.responder_reads.into(), Invalid::TooManyFetches)
+        valid_if(self.is_between_messages(), InvalidRequest::Order)?;
+        valid_if(attributes.access.contains(right), InvalidRequest::Rights)?;
+        valid_if(in_progress < attributes.responder_reads.into(), InvalidRequest::TooManyFetches)
     }
 
     #[inline]
@@ -447,13 +466,13 @@ impl Qp<'_, '_> {
         responder.received = end;
         responder.expected_psn = responder.expected_psn.plus(1);
         responder.msn = responder.msn.wrapping_add(position.last.into());
-        if headers.bth.ack_request && responder.owed != Owed::ACK && self.is_reliable() {
-            self.owe(Owed::ACK);
+        if headers.bth.ack_request && responder.owed != PendingAck::ACK && self.is_reliable() {
+            self.owe(PendingAck::ACK);
         }
     }
 
     #[inline]
-    fn complete_message(&mut self, cqe: Cqe) -> Result<(), Stop> {
+    fn complete_message(&mut self, cqe: Cqe) -> Result<(), QpError> {
         self.complete_recv(Cqe { source_qp: self.context.attributes.remote_qp, ..cqe })
     }
 }

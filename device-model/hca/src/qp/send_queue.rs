@@ -11,12 +11,14 @@ use vhca_abi::{
 use zerocopy::IntoBytes;
 
 use super::{
-    Qp, QpContext,
-    context::Cursor,
-    failure::Stop,
+    Qp,
+    context::{Cursor, QpContext},
+    failure::QpError,
     send_wqe::{SendWqe, lines_of, prefix},
 };
-use crate::{doorbells::PushSlot, fault::Fault, scheduler::Turn, wqe_cache::Line};
+use crate::{
+    fatal::Fatal, link::scheduler::TxClass, pci::uar::BlueFlameSlot, queues::wqe_cache::Line,
+};
 
 impl Qp<'_, '_> {
     /// Returns false for a doorbell that is ignored.
@@ -24,8 +26,8 @@ impl Qp<'_, '_> {
     pub(crate) fn take_doorbell(
         &mut self,
         doorbell: Doorbell,
-        slot: &PushSlot<'_>,
-    ) -> Result<bool, Fault> {
+        slot: &BlueFlameSlot<'_>,
+    ) -> Result<bool, Fatal> {
         let counters = &self.bus.counters.doorbells;
         match (doorbell.kind, self.state()) {
             (DoorbellKind::FLUSH, QpState::ERROR) => counters.flush.count(),
@@ -44,13 +46,13 @@ impl Qp<'_, '_> {
                 let outcome = self.flush_sends();
                 self.settle(outcome)?;
             }
-            _ => self.request_turn(Turn::Prompt),
+            _ => self.schedule(TxClass::Latency),
         }
         Ok(true)
     }
 
     #[inline]
-    fn announce(&mut self, doorbell: Doorbell, slot: &PushSlot<'_>) -> Result<(), Stop> {
+    fn announce(&mut self, doorbell: Doorbell, slot: &BlueFlameSlot<'_>) -> Result<(), QpError> {
         let counters = &self.bus.counters;
         let requester = &mut self.context.requester;
         let first = requester.producer;
@@ -97,28 +99,28 @@ impl Qp<'_, '_> {
 
     /// The unchecked header of the WQE at `line`, which a doorbell has announced.
     #[inline(always)]
-    pub(super) fn send_header(&mut self, line: u32) -> Result<SendHeader, Fault> {
+    pub(super) fn send_header(&mut self, line: u32) -> Result<SendHeader, Fatal> {
         Ok(prefix(self.send_line(line)?))
     }
 
     /// Reads and checks the WQE at `line`, which a doorbell has announced.
-    pub(super) fn read_send_wqe(&mut self, line: u32, wqe: &mut SendWqe) -> Result<(), Stop> {
+    pub(super) fn read_send_wqe(&mut self, line: u32, wqe: &mut SendWqe) -> Result<(), QpError> {
         wqe.set_line(0, self.send_line(line)?);
         self.read_rest(line, wqe)
     }
 
     /// The same, if `wqe` has its first line already.
     #[inline]
-    pub(super) fn read_rest(&mut self, line: u32, wqe: &mut SendWqe) -> Result<(), Stop> {
+    pub(super) fn read_rest(&mut self, line: u32, wqe: &mut SendWqe) -> Result<(), QpError> {
         let announced = self.context.requester.producer.wrapping_sub(line);
         for ahead in 1..lines_of(&wqe.header, announced) {
             wqe.set_line(ahead, self.send_line(line.wrapping_add(ahead))?);
         }
-        wqe.check(self.context.transport, announced).map_err(|flaw| Stop::Send(flaw.status()))
+        wqe.check(self.context.transport, announced).map_err(|flaw| QpError::Send(flaw.status()))
     }
 
     #[inline(always)]
-    pub(super) fn send_line(&mut self, index: u32) -> Result<&Line, Fault> {
+    pub(super) fn send_line(&mut self, index: u32) -> Result<&Line, Fatal> {
         let slot = match self.units.wqes.find(self.bus, &self.context.buffer, index) {
             Some(slot) => slot,
             None => self.fetch_lines(index)?,
@@ -129,7 +131,7 @@ impl Qp<'_, '_> {
     /// New lines are read ahead. One that has been pushed out comes back alone: the cache is too
     /// small then, and more would only push out others.
     #[inline(never)]
-    fn fetch_lines(&mut self, index: u32) -> Result<usize, Fault> {
+    fn fetch_lines(&mut self, index: u32) -> Result<usize, Fatal> {
         let QpContext { buffer: queue, shape, requester, .. } = self.context;
         if let Some(slot) = self.units.wqes.recall(self.bus, queue, index) {
             return Ok(slot);
@@ -140,10 +142,8 @@ impl Qp<'_, '_> {
         let before_wrap = shape.send_lines() - index % shape.send_lines();
         let is_new = announced <= unseen;
         let wanted = if is_new { announced.min(before_wrap) } else { 1 };
-        let (translator, place) =
-            (&mut self.units.memory.translator, (index, shape.send_line_offset(index)));
-        let (slot, count) =
-            self.units.wqes.fetch(self.bus, translator, queue, place, wanted as usize)?;
+        let (mtt, place) = (&mut self.units.memory.mtt, (index, shape.send_line_offset(index)));
+        let (slot, count) = self.units.wqes.fetch(self.bus, mtt, queue, place, wanted as usize)?;
         if is_new {
             requester.seen_line = index.wrapping_add(count as u32);
         }
@@ -180,7 +180,7 @@ impl Qp<'_, '_> {
         &mut self,
         header: &SendHeader,
         status: CqeStatus,
-    ) -> Result<(), Stop> {
+    ) -> Result<(), QpError> {
         let packets =
             if header.opcode.is_local() { 0 } else { self.context.mtu().packets(header.length) };
         let requester = &mut self.context.requester;
@@ -215,7 +215,7 @@ impl Qp<'_, '_> {
         length: u32,
         wqe_index: u32,
         status: CqeStatus,
-    ) -> Result<(), Stop> {
+    ) -> Result<(), QpError> {
         if self.context.matches_tags() {
             return self.report_rendezvous(length, wqe_index, status);
         }

@@ -11,7 +11,7 @@ use vhca_abi::{
 use vhca_wire::Mtu;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-use crate::wqe_cache::Line;
+use crate::queues::wqe_cache::Line;
 
 /// The commonest WQE of an RC QP, which has a quicker way through the device: a SEND, a WRITE or a
 /// READ with one entry in its list.
@@ -93,76 +93,80 @@ impl SendWqe {
 
     /// Checks a WQE of which `announced` lines may be in the queue.
     #[inline]
-    pub(super) fn check(&self, transport: Transport, announced: u32) -> Result<(), Flaw> {
+    pub(super) fn check(&self, transport: Transport, announced: u32) -> Result<(), WqeError> {
         let require = |condition: bool, flaw| if condition { Ok(()) } else { Err(flaw) };
         let header = &self.header;
         let (inline, is_datagram) =
             (header.flags.contains(SendFlags::INLINE), transport == Transport::UD);
         let has_target = is_datagram || transport == Transport::XRC_INITIATOR;
-        require(transport.allows(header.opcode), Flaw::Opcode)?;
-        require(SendFlags::ALL.contains(header.flags) && header.reserved == 0, Flaw::Reserved)?;
-        require(header.flags.contains(SendFlags::DATAGRAM) == is_datagram, Flaw::Datagram)?;
-        require(header.target < if has_target { 1 << 24 } else { 1 }, Flaw::Target)?;
-        require(u32::from(header.lines) == lines_of(header, announced), Flaw::Lines)?;
-        require(u32::from(header.sge_count) <= MAX_SGE, Flaw::Entries)?;
-        require(self.bytes() <= usize::from(header.lines) * LINE_BYTES, Flaw::Size)?;
+        require(transport.allows(header.opcode), WqeError::Opcode)?;
+        require(SendFlags::ALL.contains(header.flags) && header.reserved == 0, WqeError::Reserved)?;
+        require(header.flags.contains(SendFlags::DATAGRAM) == is_datagram, WqeError::Datagram)?;
+        require(header.target < if has_target { 1 << 24 } else { 1 }, WqeError::Target)?;
+        require(u32::from(header.lines) == lines_of(header, announced), WqeError::Lines)?;
+        require(u32::from(header.sge_count) <= MAX_SGE, WqeError::Entries)?;
+        require(self.bytes() <= usize::from(header.lines) * LINE_BYTES, WqeError::Size)?;
         require(
             !inline
                 || !(header.opcode.is_rd_atomic()
                     || header.sge_count != 0
                     || header.length > MAX_INLINE),
-            Flaw::Inline,
+            WqeError::Inline,
         )?;
-        require(header.opcode.has_data() || !(inline || header.sge_count != 0), Flaw::Data)?;
+        require(header.opcode.has_data() || !(inline || header.sge_count != 0), WqeError::Data)?;
         let is_sound = |scope: FlushScope| {
             (1..=3).contains(&scope.placement) && scope.whole <= 1 && scope.reserved == [0; 10]
         };
-        require(header.opcode != SendOpcode::FLUSH || is_sound(self.segment()), Flaw::Scope)?;
+        require(header.opcode != SendOpcode::FLUSH || is_sound(self.segment()), WqeError::Scope)?;
         let suits = |link| self.segment::<Path>().is_valid(link);
         require(
             !is_datagram || suits(LinkLayer::INFINIBAND) || suits(LinkLayer::ETHERNET),
-            Flaw::Path,
+            WqeError::Path,
         )?;
-        require(header.length <= longest(transport), Flaw::TooLong)?;
-        require(inline || self.listed() == u64::from(header.length), Flaw::Sum)?;
+        require(header.length <= longest(transport), WqeError::TooLong)?;
+        require(inline || self.listed() == u64::from(header.length), WqeError::Sum)?;
         require(
             !header.opcode.is_atomic() || header.length as usize == size_of::<u64>(),
-            Flaw::AtomicLength,
+            WqeError::AtomicLength,
         )
     }
 
     /// Says what [`SendWqe::check`] has found.
-    pub(super) fn explain(&self, flaw: Flaw, transport: Transport, announced: u32) -> String {
+    pub(super) fn explain(&self, flaw: WqeError, transport: Transport, announced: u32) -> String {
         let SendHeader { opcode, flags, lines, sge_count, reserved, length, target, .. } =
             self.header;
         let name = transport.name().unwrap_or_default();
         match flaw {
-            Flaw::Opcode => format!("{name} has no opcode {}", opcode.0),
-            Flaw::Reserved => format!(
+            WqeError::Opcode => format!("{name} has no opcode {}", opcode.0),
+            WqeError::Reserved => format!(
                 "reserved bits are set: its flags are {:#x}, and its reserved field is {reserved:#x}",
                 flags.0
             ),
-            Flaw::Datagram => format!(
+            WqeError::Datagram => format!(
                 "its flags are {:#x}, and DATAGRAM must be set on UD and only there",
                 flags.0
             ),
-            Flaw::Target => format!("{name} cannot have the target {target:#x}"),
-            Flaw::Lines => format!(
+            WqeError::Target => format!("{name} cannot have the target {target:#x}"),
+            WqeError::Lines => format!(
                 "it says that it has {lines} lines, of the {announced} announced and the {MAX_WQE_LINES} allowed"
             ),
-            Flaw::Entries => format!("its list has {sge_count} entries, of the {MAX_SGE} allowed"),
-            Flaw::Size => format!("its {} bytes do not fit its {lines} lines", self.bytes()),
-            Flaw::Inline => format!(
+            WqeError::Entries => {
+                format!("its list has {sge_count} entries, of the {MAX_SGE} allowed")
+            }
+            WqeError::Size => format!("its {} bytes do not fit its {lines} lines", self.bytes()),
+            WqeError::Inline => format!(
                 "only a SEND or a WRITE of up to {MAX_INLINE} bytes, with no list, can be inline"
             ),
-            Flaw::Data => "its kind may have no list and no inline data".into(),
-            Flaw::Scope => format!("a value is out of range in {:?}", self.segment::<FlushScope>()),
-            Flaw::Path => format!("a value is out of range in {:?}", self.segment::<Path>()),
-            Flaw::TooLong => format!("{name} takes at most {} bytes", longest(transport)),
-            Flaw::Sum => {
+            WqeError::Data => "its kind may have no list and no inline data".into(),
+            WqeError::Scope => {
+                format!("a value is out of range in {:?}", self.segment::<FlushScope>())
+            }
+            WqeError::Path => format!("a value is out of range in {:?}", self.segment::<Path>()),
+            WqeError::TooLong => format!("{name} takes at most {} bytes", longest(transport)),
+            WqeError::Sum => {
                 format!("its list has {} bytes, and its header says {length}", self.listed())
             }
-            Flaw::AtomicLength => "an atomic's list must have 8 bytes".into(),
+            WqeError::AtomicLength => "an atomic's list must have 8 bytes".into(),
         }
     }
 
@@ -185,7 +189,7 @@ impl SendWqe {
 
 /// The check that a WQE fails.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Flaw {
+pub(super) enum WqeError {
     Opcode,
     Reserved,
     Datagram,
@@ -202,7 +206,7 @@ pub(super) enum Flaw {
     AtomicLength,
 }
 
-impl Flaw {
+impl WqeError {
     pub(super) fn status(self) -> CqeStatus {
         match self {
             Self::TooLong | Self::Sum | Self::AtomicLength => CqeStatus::LOCAL_LENGTH,

@@ -11,17 +11,17 @@ use zerocopy::FromZeros;
 use super::{
     Qp,
     context::Flag,
-    failure::Stop,
+    failure::QpError,
     recv_queue::ScatterList,
-    responder::{Invalid, Rejection, message_cqe, valid_if},
+    responder::{InvalidRequest, RequestError, message_cqe, valid_if},
 };
-use crate::Payload;
+use crate::link::payload::Payload;
 
 impl Qp<'_, '_> {
     /// Completes the WQEs whose packets have left. They could not complete in the turn that sent
     /// them, while those packets still referred to their memory.
     #[inline]
-    pub(super) fn complete_delivered(&mut self) -> Result<(), Stop> {
+    pub(super) fn complete_delivered(&mut self) -> Result<(), QpError> {
         self.acknowledge(self.context.requester.next.psn).map(drop)
     }
 
@@ -31,7 +31,7 @@ impl Qp<'_, '_> {
         &mut self,
         headers: &Headers,
         payload: Payload<'_>,
-    ) -> Result<(), Stop> {
+    ) -> Result<(), QpError> {
         if headers.operation.begins_message() {
             self.abandon_message();
             self.context.responder.expected_psn = headers.bth.psn;
@@ -46,7 +46,7 @@ impl Qp<'_, '_> {
             Operation::Send { invalidate: None, .. } | Operation::Write { .. } => {
                 self.execute(headers, payload)
             }
-            _ => Err(Rejection::Invalid(Invalid::Opcode)),
+            _ => Err(RequestError::Invalid(InvalidRequest::Opcode)),
         }
         .or_else(|rejection| self.drop_message(rejection, headers, payload))
     }
@@ -57,7 +57,7 @@ impl Qp<'_, '_> {
         headers: &Headers,
         deth: Deth,
         payload: Payload<'_>,
-    ) -> Result<(), Stop> {
+    ) -> Result<(), QpError> {
         // QP0 has no Q_Key. It is safe because only another QP0 can reach it.
         let is_subnet = self.number.on_wire() == QpNumber(0);
         if !is_subnet && deth.qkey != self.context.attributes.qkey {
@@ -77,13 +77,16 @@ impl Qp<'_, '_> {
         headers: &Headers,
         deth: Deth,
         payload: Payload<'_>,
-    ) -> Result<(), Rejection> {
+    ) -> Result<(), RequestError> {
         let Operation::Send { position: Position::ONLY, immediate, invalidate: None } =
             headers.operation
         else {
-            return Err(Rejection::Invalid(Invalid::Opcode));
+            return Err(RequestError::Invalid(InvalidRequest::Opcode));
         };
-        valid_if(payload.len() <= self.context.mtu().bytes() as usize, Invalid::PayloadSize)?;
+        valid_if(
+            payload.len() <= self.context.mtu().bytes() as usize,
+            InvalidRequest::PayloadSize,
+        )?;
         let length = GRH_BYTES + payload.len() as u32;
         let mut list = ScatterList::new_zeroed();
         let ranges = self.take_recv(&mut list, length)?;
@@ -115,29 +118,31 @@ impl Qp<'_, '_> {
     #[cold]
     fn drop_message(
         &mut self,
-        rejection: Rejection,
+        rejection: RequestError,
         headers: &Headers,
         payload: Payload<'_>,
-    ) -> Result<(), Stop> {
-        if let Rejection::Recv(_) = rejection {
+    ) -> Result<(), QpError> {
+        if let RequestError::Recv(_) = rejection {
             self.explain_rejection(&rejection, headers.operation, payload.len() as u32);
         }
         let rejection = match rejection {
-            Rejection::Stop(Stop::Absent) => match self.await_responder_page(headers.operation) {
-                Rejection::NotReady => {
-                    self.hold_packet(headers, payload);
-                    return Ok(());
+            RequestError::QpError(QpError::Absent) => {
+                match self.await_responder_page(headers.operation) {
+                    RequestError::NotReady => {
+                        self.hold_packet(headers, payload);
+                        return Ok(());
+                    }
+                    refused => refused,
                 }
-                refused => refused,
-            },
+            }
             other => other,
         };
         let dropped = &self.bus.counters.dropped;
         match rejection {
-            Rejection::Stop(stop) => return Err(stop),
-            Rejection::Recv(status) => return Err(Stop::Recv(status)),
-            Rejection::NotReady => dropped.no_receive.count(),
-            Rejection::Invalid(_) | Rejection::Access | Rejection::Flush => {
+            RequestError::QpError(stop) => return Err(stop),
+            RequestError::Recv(status) => return Err(QpError::Recv(status)),
+            RequestError::NotReady => dropped.no_receive.count(),
+            RequestError::Invalid(_) | RequestError::Access | RequestError::Flush => {
                 dropped.invalid_request.count()
             }
         }

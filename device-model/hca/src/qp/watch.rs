@@ -8,11 +8,15 @@ use vhca_abi::{
 use vhca_wire::peer_lid;
 
 use super::{
-    Qp, QpContext,
-    failure::Stop,
+    Qp,
+    context::QpContext,
+    failure::QpError,
     send_wqe::{SendWqe, lines_of},
 };
-use crate::{Bus, recording::RecordedRequest, trace::Step};
+use crate::{
+    bus::Bus,
+    observe::{recording::RecordedRequest, trace::Step},
+};
 
 impl QpContext {
     /// The unchecked WQE at the line `first`, which may have up to `most` lines.
@@ -69,7 +73,7 @@ impl Qp<'_, '_> {
 
     /// Shows the request that the requester is taking up. A rule may fail it before it has begun.
     #[cold]
-    pub(super) fn watch_request(&mut self, header: &SendHeader) -> Result<(), Stop> {
+    pub(super) fn watch_request(&mut self, header: &SendHeader) -> Result<(), QpError> {
         let (context, qp) = (&*self.context, self.number);
         let (line, first_psn) = (context.requester.next.line, context.requester.next.first_psn);
         self.bus.trace(|| Step::Begun {

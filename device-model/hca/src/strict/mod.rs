@@ -7,9 +7,8 @@ use std::cell::RefCell;
 
 use self::{objects::Objects, shadow::Shadow};
 use crate::{
-    Bus,
-    bus::aside,
-    journal::{Incident, Object},
+    bus::{Bus, aside},
+    observe::error_log::{LogEntry, Object},
 };
 
 /// A rule of the hardware manual.
@@ -77,7 +76,7 @@ impl Bus {
     #[cold]
     pub(crate) fn breach(&self, rule: StrictRule, object: Object, text: impl FnOnce() -> String) {
         if self.strict.is_some() {
-            self.journal.add(Incident { rule: Some(rule), object, text: text(), question: None });
+            self.journal.add(LogEntry { rule: Some(rule), object, text: text(), question: None });
         }
     }
 
@@ -95,7 +94,7 @@ impl Bus {
     }
 
     /// The driver is letting go of a running device, in the way that `how` says.
-    pub(crate) fn check_farewell(&self, how: &str) {
+    pub(crate) fn check_teardown(&self, how: &str) {
         self.audit();
         self.with_strict(|strict| {
             let strict = std::mem::take(strict);

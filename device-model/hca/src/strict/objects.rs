@@ -11,7 +11,7 @@ use vhca_abi::{
 use zerocopy::FromBytes;
 
 use super::{Strict, StrictRule};
-use crate::{Bus, journal::Object};
+use crate::{bus::Bus, observe::error_log::Object};
 
 /// The most objects that one report names.
 const NAMED: usize = 8;

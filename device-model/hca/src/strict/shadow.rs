@@ -10,7 +10,11 @@ use vhca_abi::{
 
 use super::StrictRule;
 use crate::{
-    Bus, cq::CqContext, journal::Object, keys::KeyContext, qp::QpContext, srq::SrqContext,
+    bus::Bus,
+    memory::mkey::MkeyContext,
+    observe::error_log::Object,
+    qp::context::QpContext,
+    queues::{cq::CqContext, srq::SrqContext},
 };
 
 struct Chunk {
@@ -87,7 +91,7 @@ impl Chunk {
             ContextKind::QP => (Object::Qp, size_of::<QpContext>()),
             ContextKind::CQ => (Object::Cq, size_of::<CqContext>()),
             ContextKind::SRQ => (Object::Srq, size_of::<SrqContext>()),
-            _ => (Object::Key, size_of::<KeyContext>()),
+            _ => (Object::Key, size_of::<MkeyContext>()),
         };
         let number = chunk * (ICM_CHUNK_BYTES / size) as u32 + (byte / size) as u32;
         bus.breach(StrictRule::ContextWritten, object(number), || {

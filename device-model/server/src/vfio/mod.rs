@@ -26,7 +26,7 @@ use vfio_bindings::bindings::vfio::{
     VFIO_REGION_INFO_FLAG_READ, VFIO_REGION_INFO_FLAG_WRITE,
 };
 use vhca_abi::pci::{DOORBELL_BAR, VECTORS};
-use vhca_hca::Region;
+use vhca_hca::VfioRegion;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use self::message::{MAX_DATA_BYTES, MAX_FILES, Reply, Request};
@@ -148,7 +148,7 @@ impl<'a> Function<'a> {
         if index >= VFIO_PCI_NUM_REGIONS {
             return Err(Errno::INVAL);
         }
-        let size = Region::from_index(index).map_or(0, Region::bytes) as u64;
+        let size = VfioRegion::from_index(index).map_or(0, VfioRegion::bytes) as u64;
         let file = self.doorbell_file.filter(|_| index == DOORBELL_BAR);
         let access = VFIO_REGION_INFO_FLAG_READ | VFIO_REGION_INFO_FLAG_WRITE;
         let flags = match (size, file) {
@@ -162,7 +162,7 @@ impl<'a> Function<'a> {
     }
 
     fn region_read(&self, access: RegionAccess) -> Result<Reply<'a>, Errno> {
-        let region = Region::from_index(access.region).ok_or(Errno::INVAL)?;
+        let region = VfioRegion::from_index(access.region).ok_or(Errno::INVAL)?;
         if access.count as usize > MAX_DATA_BYTES {
             return Err(Errno::INVAL);
         }
@@ -177,7 +177,7 @@ impl<'a> Function<'a> {
     }
 
     fn region_write(&self, access: RegionAccess, data: &[u8]) -> Result<Reply<'a>, Errno> {
-        let region = Region::from_index(access.region).ok_or(Errno::INVAL)?;
+        let region = VfioRegion::from_index(access.region).ok_or(Errno::INVAL)?;
         let data = data.get(..access.count as usize).ok_or(Errno::INVAL)?;
         self.engine.update(|fabric, now| {
             let (hca, bus) = fabric.slot(self.index);

@@ -1,0 +1,3 @@
+//! What surrounds the HCA.
+
+pub(crate) mod fault_rules;

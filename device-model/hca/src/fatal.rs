@@ -1,0 +1,27 @@
+//! What stops the whole HCA.
+
+use vhca_abi::pci::FaultCode;
+
+/// Why the HCA stopped. The guest gets a code, and the log gets the cause.
+#[derive(Clone, Copy, Debug, thiserror::Error)]
+pub(crate) enum Fatal {
+    #[error("a DMA at {0:#x} found no usable memory")]
+    Dma(u64),
+    #[error("context memory does not hold what the device put there")]
+    Icm,
+    #[error("the command queue is misaligned, or its doorbell is more than a queue ahead")]
+    CommandQueue,
+    #[error("a fault rule has failed it")]
+    Injected,
+}
+
+impl Fatal {
+    pub(crate) fn code(self) -> FaultCode {
+        match self {
+            Self::Dma(_) => FaultCode::DMA,
+            Self::Icm => FaultCode::CONTEXT,
+            Self::CommandQueue => FaultCode::COMMAND_QUEUE,
+            Self::Injected => FaultCode::INTERNAL,
+        }
+    }
+}

@@ -1,0 +1,242 @@
+//! The PCI function: its states from reset to failure, and all that its owner can ask of it.
+
+pub(crate) mod inspect;
+pub(crate) mod registers;
+pub(crate) mod stepping;
+pub(crate) mod timed_faults;
+pub(crate) mod vfio_regions;
+
+use vhca_abi::pci::{DeviceState, FaultCode};
+use vhca_management::Node;
+
+use crate::{
+    bus::Bus,
+    config::Config,
+    device::Device,
+    fatal::Fatal,
+    link::{batch::PacketBatch, quantum::Quantum, scheduler::TxClass},
+    observe::{error_log::Object, trace::Step},
+    pci::config_space::ConfigSpace,
+    strict::StrictRule,
+    time::Time,
+};
+
+/// One PCI function.
+pub struct Hca {
+    config: Config,
+    config_space: ConfigSpace,
+    command_address: u64,
+    state: State,
+    /// The MSI-X vectors to raise, a bit for each.
+    interrupts: u32,
+    /// A fault rule has pulled it out.
+    is_removed: bool,
+}
+
+/// The ports and their agents outlive every reset, so each state has them.
+// A plain tag is quicker to read than one packed into a field.
+#[repr(u8)]
+enum State {
+    Ready(Node),
+    Running(Box<Device>),
+    Failed(Node, FaultCode),
+}
+
+impl Hca {
+    /// An HCA just after power-on. Its caches take no memory until a driver starts it.
+    pub fn new(node: Node, config: Config) -> Self {
+        Self {
+            config,
+            config_space: ConfigSpace::new(),
+            command_address: 0,
+            state: State::Ready(node),
+            interrupts: 0,
+            is_removed: false,
+        }
+    }
+
+    /// How it is built.
+    pub fn config(&self) -> &Config {
+        &self.config
+    }
+
+    /// Makes it another kind of HCA, from the next time that a driver starts it.
+    pub fn configure(&mut self, config: Config) {
+        self.config = config;
+    }
+
+    /// Its ports and agents.
+    #[inline]
+    pub fn node(&self) -> &Node {
+        match &self.state {
+            State::Running(device) => &device.qps.units.node,
+            State::Ready(node) | State::Failed(node, _) => node,
+        }
+    }
+
+    /// Its ports and agents, for the links to change.
+    #[inline]
+    pub fn node_mut(&mut self) -> &mut Node {
+        match &mut self.state {
+            State::Running(device) => &mut device.qps.units.node,
+            State::Ready(node) | State::Failed(node, _) => node,
+        }
+    }
+
+    /// A PCI reset. It does no DMA: the guest may already be using the memory for other things.
+    pub fn reset(&mut self) {
+        *self = Self { is_removed: self.is_removed, ..Self::new(self.take_node(), self.config) };
+    }
+
+    /// The node for the next state. What software has given its ports ends with this one.
+    fn take_node(&mut self) -> Node {
+        let mut node = std::mem::take(self.node_mut());
+        for port in 1..=node.port_count() {
+            node.port_mut(port).clear_capabilities();
+            node.port_mut(port).reset_ethernet();
+        }
+        node
+    }
+
+    /// Takes the doorbells that have rung, and parks idle pages. Returns whether any had rung.
+    #[inline]
+    pub fn poll_doorbells(&mut self, bus: &Bus, now: Time) -> bool {
+        self.run(bus, |device| device.poll_doorbells(bus, now)).unwrap_or(false)
+    }
+
+    /// Whether a doorbell is waiting on a page that is polled.
+    #[inline]
+    pub fn has_doorbell(&self, bus: &Bus) -> bool {
+        self.device().is_some_and(|device| device.pages.has_doorbell(bus))
+    }
+
+    /// Whether a QP is waiting for this kind of turn.
+    #[inline]
+    pub fn wants(&self, class: TxClass) -> bool {
+        self.device().is_some_and(|device| device.qps.units.scheduler.has(class))
+    }
+
+    /// Makes its QPs wait for a link's flow control, or go on. They still acknowledge.
+    pub fn hold(&mut self, is_held: bool) {
+        if let State::Running(device) = &mut self.state {
+            device.qps.units.scheduler.is_held = is_held;
+        }
+    }
+
+    /// Gives this kind of turn on the link to the QP that has waited longest for one.
+    ///
+    /// The packets refer to the guest's memory. Deliver or copy all of them before the next call
+    /// that could complete a WQE or deregister a region, other than to deliver these packets.
+    pub fn transmit<'m>(
+        &mut self,
+        bus: &'m Bus,
+        now: Time,
+        class: TxClass,
+        quantum: &mut Quantum<'m>,
+    ) {
+        quantum.clear();
+        if self.run(bus, |device| device.transmit(bus, now, class, quantum)).is_none() {
+            quantum.clear();
+        }
+    }
+
+    /// Takes packets that have come in on `port`, and that are not for an agent.
+    pub fn receive(&mut self, bus: &Bus, now: Time, port: u8, batch: &PacketBatch<'_>) {
+        let traffic = &bus.counters.port;
+        traffic.packets_received.add(batch.count());
+        traffic.bytes_received.add(batch.wire_bytes());
+        if bus.tracer.is_some() {
+            bus.trace_packets(batch, Step::Received);
+        }
+        if self.run(bus, |device| device.receive(bus, now, port, batch)).is_none() {
+            bus.counters.dropped.device_stopped.add(batch.count());
+        }
+    }
+
+    /// Acts on the timers that have run out, and writes the events that are waiting.
+    #[inline]
+    pub fn finish_pass(&mut self, bus: &Bus, now: Time) {
+        self.interrupts |= self.run(bus, |device| device.finish_pass(bus, now)).unwrap_or(0);
+    }
+
+    /// The MSI-X vectors to raise, a bit for each.
+    #[inline]
+    pub fn take_interrupts(&mut self, bus: &Bus) -> u32 {
+        match std::mem::take(&mut self.interrupts) {
+            0 => 0,
+            vectors => bus.pass_interrupts(vectors),
+        }
+    }
+
+    /// Looks for breaches of the hardware manual that no access has met yet.
+    pub fn audit(&self, bus: &Bus) {
+        if self.device().is_some() {
+            bus.audit();
+        }
+    }
+
+    /// Whether a QP is waiting for its turn on the link.
+    #[inline]
+    pub fn has_work(&self) -> bool {
+        self.device().is_some_and(Device::has_work)
+    }
+
+    /// Whether any doorbell page is not parked, so that the HCA must be polled.
+    #[inline]
+    pub fn is_polling(&self) -> bool {
+        self.device().is_some_and(Device::is_polling)
+    }
+
+    /// When [`Hca::finish_pass`] next has something to do.
+    pub fn next_deadline(&self) -> Option<Time> {
+        self.device()?.next_deadline()
+    }
+
+    #[inline]
+    pub(crate) fn device(&self) -> Option<&Device> {
+        match &self.state {
+            State::Running(device) if self.config_space.is_bus_master() => Some(device),
+            _ => None,
+        }
+    }
+
+    fn device_state(&self) -> (DeviceState, FaultCode) {
+        match self.state {
+            State::Ready(_) => (DeviceState::READY, FaultCode::NONE),
+            State::Running(_) => (DeviceState::RUNNING, FaultCode::NONE),
+            State::Failed(_, code) => (DeviceState::FAILED, code),
+        }
+    }
+
+    /// Does `work` if the device is running and may use the bus. A fault stops the device.
+    #[inline(always)]
+    fn run<T>(
+        &mut self,
+        bus: &Bus,
+        work: impl FnOnce(&mut Device) -> Result<T, Fatal>,
+    ) -> Option<T> {
+        match &mut self.state {
+            State::Running(device) if self.config_space.is_bus_master() => {
+                work(device).map_err(|fatal| self.fail(bus, fatal)).ok()
+            }
+            _ => None,
+        }
+    }
+
+    #[cold]
+    fn fail(&mut self, bus: &Bus, fatal: Fatal) {
+        let failed_dma = bus.journal.take_failed_dma().filter(|_| matches!(fatal, Fatal::Dma(_)));
+        if let Some((cause, false)) = &failed_dma {
+            bus.breach(StrictRule::StaleDma, Object::Device, || cause.clone());
+        }
+        let cause = failed_dma.map_or_else(|| fatal.to_string(), |(cause, _)| cause);
+        bus.journal.error(Object::Device, format!("it has stopped: {cause}"));
+        bus.close_account();
+        bus.counters.errors.faults.count();
+        if let State::Running(device) = &mut self.state {
+            self.interrupts |= device.announce_failure(bus);
+            bus.journal.take_failed_dma();
+        }
+        self.state = State::Failed(self.take_node(), fatal.code());
+    }
+}

@@ -1,0 +1,47 @@
+//! For an owner that decides itself which QP works when, as a timing model does.
+
+use vhca_abi::ids::QpNumber;
+
+use super::Hca;
+use crate::{
+    bus::Bus,
+    device::Device,
+    link::{quantum::Quantum, scheduler::TxClass},
+    time::Time,
+};
+
+/// One part of a QP's turn.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// Send requests.
+    Requester,
+    /// Send responses, and then the ACK or NAK that is owed.
+    Responder,
+    /// Complete the UC or UD requests that have been delivered.
+    Completer,
+}
+
+impl Hca {
+    /// Takes the QP that has waited longest for this kind of turn out of the queue.
+    pub fn take_waiting(&mut self, bus: &Bus, class: TxClass) -> Option<QpNumber> {
+        self.run(bus, |device| Ok(device.qps.units.scheduler.next(class)))?
+    }
+
+    /// Like [`Hca::transmit`], for this QP in this role.
+    pub fn transmit_as<'m>(
+        &mut self,
+        bus: &'m Bus,
+        now: Time,
+        (number, role): (QpNumber, Role),
+        quantum: &mut Quantum<'m>,
+    ) {
+        quantum.clear();
+        let work = |device: &mut Device| {
+            device
+                .transmit_by(bus, now, number, quantum, |qp, quantum| qp.transmit_as(role, quantum))
+        };
+        if self.run(bus, work).is_none() {
+            quantum.clear();
+        }
+    }
+}

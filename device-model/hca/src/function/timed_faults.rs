@@ -1,0 +1,81 @@
+//! What the fault rules that go by the clock do to an HCA.
+
+use vhca_abi::{event::EventKind, ids::QpNumber};
+use vhca_faults::{EventObject, event_object};
+
+use super::{Hca, inspect::Query};
+use crate::{bus::Bus, device::Device, fatal::Fatal, time::Time};
+
+impl Hca {
+    /// Fails, as if by a fault of its own. Nothing happens unless it is running.
+    pub fn fail_by_rule(&mut self, bus: &Bus) {
+        self.run(bus, |_| Err::<(), _>(Fatal::Injected));
+    }
+
+    /// Pulls it out, or puts it back. While it is out it reads as all ones, and does nothing.
+    pub fn set_removed(&mut self, is_removed: bool) {
+        if self.is_removed != is_removed {
+            // Linux does not enable again a function that it has never seen go.
+            let config_space = self.config_space.clone();
+            self.reset();
+            (self.is_removed, self.config_space) = (is_removed, config_space);
+        }
+    }
+
+    /// Whether it has the object of that number to which an event of `kind` would belong.
+    pub fn has_object(&self, bus: &Bus, kind: EventKind, object: u32) -> bool {
+        let query = match event_object(kind) {
+            EventObject::Qp => Query::Qp(Some(object)),
+            EventObject::Cq => Query::Cq(Some(object)),
+            EventObject::Srq => Query::Srq(Some(object)),
+            EventObject::Port => return object <= self.node().port_count().into(),
+            EventObject::Device => return true,
+        };
+        self.inspect(bus, query).is_ok()
+    }
+
+    /// Raises an event for `object`, or for each that it fits among processes' QPs and their queues.
+    pub fn raise_by_rule(&mut self, bus: &Bus, now: Time, kind: EventKind, object: Option<u32>) {
+        self.run(bus, |device| {
+            let objects = object
+                .map_or_else(|| device.objects_of_processes(bus, kind), |object| vec![object]);
+            objects.into_iter().try_for_each(|object| device.raise_by_rule(bus, now, kind, object))
+        });
+    }
+}
+
+impl Device {
+    fn objects_of_processes(&self, bus: &Bus, kind: EventKind) -> Vec<u32> {
+        let mut objects = Vec::new();
+        for (number, qp) in self.qps.table.peek_all(bus).filter(|(_, qp)| !qp.is_privileged()) {
+            let uses = qp.dependencies();
+            match event_object(kind) {
+                EventObject::Cq => objects.extend(uses.cqs.into_iter().flatten().map(|cq| cq.0)),
+                EventObject::Srq => objects.extend(uses.srq.map(|srq| srq.0)),
+                _ => objects.push(number),
+            }
+        }
+        objects.sort_unstable();
+        objects.dedup();
+        objects
+    }
+
+    fn raise_by_rule(
+        &mut self,
+        bus: &Bus,
+        now: Time,
+        kind: EventKind,
+        object: u32,
+    ) -> Result<(), Fatal> {
+        if let EventKind::QP_FATAL | EventKind::QP_INVALID_REQUEST | EventKind::QP_ACCESS_ERROR =
+            kind
+        {
+            return self
+                .qps
+                .get(bus, now, QpNumber(object))?
+                .map_or(Ok(()), |mut qp| qp.fail_by_rule(kind));
+        }
+        self.qps.units.events.raise(kind, object);
+        Ok(())
+    }
+}

@@ -1,0 +1,99 @@
+//! The address ranges that the PCI function decodes.
+
+use vhca_abi::pci::{DOORBELL_BAR_BYTES, REGISTER_BAR_BYTES};
+use vm_memory::{Bytes, VolatileMemory};
+
+use super::Hca;
+use crate::{bus::Bus, pci::config_space::CONFIG_SPACE_BYTES, time::Time};
+
+/// One of them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum VfioRegion {
+    /// The BAR whose every access traps.
+    Registers,
+    /// The BAR of the doorbell pages and device memory. A host that does not map it still works, slowly.
+    Doorbells,
+    /// Configuration space.
+    Config,
+}
+
+/// An access that is not within its region.
+#[derive(Debug, thiserror::Error)]
+#[error("{length} bytes at {offset:#x} are not within the region's {:#x}", region.bytes())]
+pub struct OutOfRange {
+    region: VfioRegion,
+    offset: u64,
+    length: usize,
+}
+
+impl VfioRegion {
+    /// The region of this index in VFIO's numbering, if it exists.
+    pub fn from_index(index: u32) -> Option<Self> {
+        const CONFIG_INDEX: u32 = 7;
+        match index {
+            vhca_abi::pci::REGISTER_BAR => Some(Self::Registers),
+            vhca_abi::pci::DOORBELL_BAR => Some(Self::Doorbells),
+            CONFIG_INDEX => Some(Self::Config),
+            _ => None,
+        }
+    }
+
+    /// Its size.
+    pub fn bytes(self) -> usize {
+        match self {
+            Self::Registers => REGISTER_BAR_BYTES,
+            Self::Doorbells => DOORBELL_BAR_BYTES,
+            Self::Config => CONFIG_SPACE_BYTES,
+        }
+    }
+
+    /// The offset of an access, if that is within it.
+    pub fn check(self, offset: u64, length: usize) -> Result<usize, OutOfRange> {
+        let fits = |start: &usize| start.checked_add(length).is_some_and(|end| end <= self.bytes());
+        usize::try_from(offset).ok().filter(fits).ok_or(OutOfRange { region: self, offset, length })
+    }
+}
+
+impl Hca {
+    /// Answers a trapped read.
+    pub fn read(
+        &self,
+        bus: &Bus,
+        region: VfioRegion,
+        offset: u64,
+        data: &mut [u8],
+    ) -> Result<(), OutOfRange> {
+        let start = region.check(offset, data.len())?;
+        match region {
+            VfioRegion::Registers => self.read_register(bus, start, data),
+            VfioRegion::Config => self.read_config(bus, start, data),
+            VfioRegion::Doorbells => {
+                bus.counters.trapped.reads.count();
+                // Only an empty access at the very end can fail.
+                bus.doorbells.as_volatile_slice().read_slice(data, start).ok();
+            }
+        }
+        Ok(())
+    }
+
+    /// Takes a trapped write.
+    pub fn write(
+        &mut self,
+        bus: &Bus,
+        now: Time,
+        region: VfioRegion,
+        offset: u64,
+        data: &[u8],
+    ) -> Result<(), OutOfRange> {
+        let start = region.check(offset, data.len())?;
+        match region {
+            VfioRegion::Registers => self.write_register(bus, now, start, data),
+            VfioRegion::Config => self.write_config(bus, start, data),
+            VfioRegion::Doorbells => {
+                bus.counters.trapped.writes.count();
+                bus.doorbells.as_volatile_slice().write_slice(data, start).ok();
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,166 @@
+//! The tags of a set-associative cache, with least-recently-used replacement.
+
+use crate::observe::counters::CacheCounters;
+
+const WAYS: usize = 4;
+
+/// What tells a cache's entries apart.
+pub(crate) trait EntryId: Copy + Eq {
+    /// Marks an empty slot. It must never be looked up.
+    const NONE: Self;
+}
+
+/// Callers' numbers have 32 bits, so none is `NONE`.
+impl EntryId for u64 {
+    const NONE: Self = Self::MAX;
+}
+
+/// A buffer's id, which is never zero, and a place in the buffer.
+impl EntryId for (u64, u64) {
+    const NONE: Self = (0, 0);
+}
+
+/// Knows which slot holds what. The data lives with the cache's owner, by slot.
+pub(crate) struct Directory<K> {
+    /// The last one has fewer ways, unless `entries` is a multiple of `WAYS`.
+    sets: Vec<[Slot<K>; WAYS]>,
+    entries: usize,
+    clock: u64,
+    /// The tag that was looked up last, and its slot.
+    recent: (K, usize),
+}
+
+#[derive(Clone, Copy)]
+struct Slot<K> {
+    tag: K,
+    last_use: u64,
+}
+
+/// The answer to a lookup.
+pub(crate) enum Lookup<K> {
+    Hit(usize),
+    /// The slot now belongs to the tag, and the caller must fill it.
+    Miss {
+        slot: usize,
+        evicted: Option<K>,
+    },
+}
+
+impl<K: EntryId> Directory<K> {
+    /// Its slots are numbered from 0 to below `entries`, which is at least 1.
+    pub(crate) fn new(entries: usize) -> Self {
+        Self {
+            sets: vec![[Slot { tag: K::NONE, last_use: 0 }; WAYS]; entries.div_ceil(WAYS)],
+            entries,
+            clock: 0,
+            recent: (K::NONE, 0),
+        }
+    }
+
+    /// The slot of `tag`, if that was looked up last. It is then the most recently used already.
+    #[inline(always)]
+    pub(crate) fn recent(&self, tag: K, counters: &CacheCounters) -> Option<usize> {
+        (self.recent.0 == tag).then(|| {
+            counters.hits.count();
+            self.recent.1
+        })
+    }
+
+    /// Finds `tag` in the set that `hash` selects, or makes room for it there.
+    #[inline(always)]
+    pub(crate) fn lookup(&mut self, hash: usize, tag: K, counters: &CacheCounters) -> Lookup<K> {
+        self.clock += 1;
+        let set = self.set_of(hash);
+        for (way, slot) in self.sets[set].iter_mut().enumerate() {
+            if slot.tag == tag {
+                counters.hits.count();
+                slot.last_use = self.clock;
+                self.recent = (tag, set * WAYS + way);
+                return Lookup::Hit(self.recent.1);
+            }
+        }
+        self.replace(set, tag, counters)
+    }
+
+    /// The slot of `tag`, if it has one. Nothing changes.
+    pub(crate) fn find(&self, hash: usize, tag: K) -> Option<usize> {
+        let set = self.set_of(hash);
+        self.sets[set].iter().position(|slot| slot.tag == tag).map(|way| set * WAYS + way)
+    }
+
+    /// Forgets `tag`, if it is there.
+    pub(crate) fn remove(&mut self, hash: usize, tag: K) {
+        self.recent.0 = K::NONE;
+        let set = self.set_of(hash);
+        for slot in &mut self.sets[set] {
+            if slot.tag == tag {
+                *slot = Slot { tag: K::NONE, last_use: 0 };
+            }
+        }
+    }
+
+    /// Forgets every tag that `is_stale`.
+    pub(crate) fn remove_all(&mut self, is_stale: impl Fn(K) -> bool) {
+        self.recent.0 = K::NONE;
+        for slot in self.sets.iter_mut().flatten().filter(|slot| is_stale(slot.tag)) {
+            *slot = Slot { tag: K::NONE, last_use: 0 };
+        }
+    }
+
+    #[inline(always)]
+    fn set_of(&self, hash: usize) -> usize {
+        // The usual sizes are spared a division. Either way, as many consecutive hashes fit.
+        if self.entries & (self.entries - 1) == 0 {
+            hash & (self.sets.len() - 1)
+        } else {
+            hash % self.entries / WAYS
+        }
+    }
+
+    #[cold]
+    fn replace(&mut self, set: usize, tag: K, counters: &CacheCounters) -> Lookup<K> {
+        counters.misses.count();
+        let slots = &mut self.sets[set];
+        let ways = WAYS.min(self.entries - set * WAYS);
+        let way = (0..ways).min_by_key(|&way| slots[way].last_use).unwrap_or(0);
+        let old = std::mem::replace(&mut slots[way], Slot { tag, last_use: self.clock });
+        let evicted = (old.tag != K::NONE).then_some(old.tag);
+        self.recent = (tag, set * WAYS + way);
+        counters.evictions.add(evicted.is_some().into());
+        Lookup::Miss { slot: self.recent.1, evicted }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_least_recently_used_tag_is_evicted() {
+        let mut directory = Directory::<u64>::new(4);
+        let counters = CacheCounters::default();
+        for tag in [1, 2, 3, 4, 1] {
+            directory.lookup(0, tag, &counters);
+        }
+        assert!(matches!(directory.lookup(0, 5, &counters), Lookup::Miss { evicted: Some(2), .. }));
+        directory.remove(0, 4);
+        assert!(matches!(directory.lookup(0, 6, &counters), Lookup::Miss { evicted: None, .. }));
+        let counts =
+            [&counters.hits, &counters.misses, &counters.evictions].map(|count| count.get());
+        assert_eq!(counts, [1, 6, 1]);
+    }
+
+    #[test]
+    fn a_cache_of_any_size_uses_exactly_its_slots() {
+        for entries in 1..30 {
+            let (mut directory, counters) = (Directory::new(entries), CacheCounters::default());
+            let slots = (0..200).map(|tag| match directory.lookup(tag, tag as u64, &counters) {
+                Lookup::Hit(slot) | Lookup::Miss { slot, .. } => slot,
+            });
+            assert!(slots.collect::<std::collections::BTreeSet<_>>().into_iter().eq(0..entries));
+            let misses = counters.misses.get();
+            (200 - entries..200).for_each(|tag| _ = directory.lookup(tag, tag as u64, &counters));
+            assert_eq!(counters.misses.get(), misses);
+        }
+    }
+}

@@ -1,0 +1,148 @@
+//! Packet batches: how packets travel from one HCA to another.
+
+use vhca_abi::ids::{Lid, Psn, QpNumber};
+use vhca_wire::{Bth, Grh, Headers, Lrh, Operation, Service};
+use vm_memory::VolatileSlice;
+
+use super::payload::Payload;
+
+/// The part of the headers that all packets of a train have in common.
+#[derive(Clone, Copy)]
+pub(super) struct Envelope {
+    lrh: Lrh,
+    pub(super) grh: Option<Grh>,
+    destination: QpNumber,
+    pkey: u16,
+    migrated: bool,
+}
+
+/// The rest of a packet's headers, and where its payload is.
+pub struct Packet {
+    psn: Psn,
+    solicited: bool,
+    pub(super) ack_request: bool,
+    service: Service,
+    pub(super) operation: Operation,
+    /// Where its payload begins, in the pieces or in the inline bytes.
+    start: u32,
+    /// Zero if the payload is inline, or empty.
+    pieces: u32,
+    length: u32,
+}
+
+impl Envelope {
+    #[inline(always)]
+    pub(super) fn of(headers: &Headers) -> Self {
+        let &Headers { lrh, grh, bth: Bth { destination, pkey, migrated, .. }, .. } = headers;
+        Self { lrh, grh, destination, pkey, migrated }
+    }
+}
+
+impl Packet {
+    #[inline(always)]
+    pub(super) fn new(headers: &Headers, start: u32, pieces: u32, length: u32) -> Self {
+        let &Headers { bth: Bth { psn, solicited, ack_request, .. }, service, operation, .. } =
+            headers;
+        Self { psn, solicited, ack_request, service, operation, start, pieces, length }
+    }
+}
+
+/// One or more packets that follow each other from one QP to another.
+///
+/// They have the same LRH, GRH, P_Key, destination QP and transport, so they are routed and
+/// admitted together.
+#[derive(Clone, Copy)]
+pub struct PacketBatch<'a> {
+    pub(super) envelope: &'a Envelope,
+    pub(super) packets: &'a [Packet],
+    pub(super) pieces: &'a [VolatileSlice<'a>],
+    pub(super) inline: &'a [u8],
+    pub(super) wire_bytes: usize,
+}
+
+impl<'a> PacketBatch<'a> {
+    /// Hands `carry` a train of one packet that is not from a burst.
+    pub fn with_one<T>(
+        headers: Headers,
+        payload: &[u8],
+        carry: impl FnOnce(&PacketBatch<'_>) -> T,
+    ) -> T {
+        carry(&PacketBatch {
+            envelope: &Envelope::of(&headers),
+            packets: &[Packet::new(&headers, 0, 0, payload.len() as u32)],
+            pieces: &[],
+            inline: payload,
+            wire_bytes: headers.wire_bytes(payload.len()),
+        })
+    }
+
+    /// The packets, of which there is at least one.
+    #[inline(always)]
+    pub fn packets(&self) -> &'a [Packet] {
+        self.packets
+    }
+
+    /// The number of packets.
+    #[inline(always)]
+    pub fn count(&self) -> usize {
+        self.packets.len()
+    }
+
+    /// Their size on a link.
+    #[inline(always)]
+    pub fn wire_bytes(&self) -> usize {
+        self.wire_bytes
+    }
+
+    /// The headers of the first packet.
+    #[inline(always)]
+    pub fn first(&self) -> Headers {
+        self.headers(&self.packets[0])
+    }
+
+    /// The headers of one of its packets.
+    #[inline(always)]
+    pub fn headers(&self, packet: &Packet) -> Headers {
+        let &Envelope { lrh, grh, destination, pkey, migrated } = self.envelope;
+        let &Packet { psn, solicited, ack_request, service, operation, .. } = packet;
+        Headers {
+            lrh,
+            grh,
+            bth: Bth { destination, psn, pkey, migrated, solicited, ack_request },
+            service,
+            operation,
+        }
+    }
+
+    /// The payload of one of its packets.
+    #[inline(always)]
+    pub fn payload(&self, packet: &Packet) -> Payload<'a> {
+        let (start, length) = (packet.start as usize, packet.length as usize);
+        match packet.pieces as usize {
+            0 => Payload::from(&self.inline[start..start + length]),
+            count => Payload::in_pieces(&self.pieces[start..start + count], length),
+        }
+    }
+
+    /// The payload bytes of its longest packet.
+    pub fn longest_payload(&self) -> usize {
+        self.packets.iter().map(|packet| packet.length as usize).max().unwrap_or(0)
+    }
+
+    /// Hands `carry` the same packets, routed to the Ethernet port with this nickname.
+    pub fn with_nickname(&self, destination: Lid, carry: impl FnOnce(PacketBatch<'_>)) {
+        let lrh = Lrh { destination, ..self.envelope.lrh };
+        carry(PacketBatch { envelope: &Envelope { lrh, ..*self.envelope }, ..*self });
+    }
+
+    /// Each packet as a train of its own.
+    pub fn split(self) -> impl Iterator<Item = Self> {
+        self.packets.iter().map(move |packet| self.only(packet))
+    }
+
+    #[inline]
+    pub(super) fn only(self, packet: &'a Packet) -> Self {
+        let wire_bytes = self.headers(packet).wire_bytes(packet.length as usize);
+        Self { packets: std::slice::from_ref(packet), wire_bytes, ..self }
+    }
+}

@@ -1,0 +1,194 @@
+//! Packets on their way between HCAs.
+//!
+//! A payload is a list of references to the sender's memory, so that the receiver's copy is the
+//! only one. The references borrow the sender's [`Bus`](crate::Bus): no DMA map can change while
+//! one exists.
+
+use arrayvec::ArrayVec;
+use vhca_abi::{
+    ids::QpNumber,
+    limits::{MAX_INLINE, MAX_SGE},
+};
+use vhca_wire::{Headers, Operation, Service};
+use vm_memory::VolatileSlice;
+
+use super::batch::{Envelope, Packet, PacketBatch};
+
+/// One QP's turn on the link ends at whichever of these comes first, so no QP waits long.
+const TURN_PACKETS: usize = 32;
+const TURN_BYTES: usize = 128 * 1024;
+/// The bytes of a turn that others are waiting behind.
+const SHORT_TURN_BYTES: usize = 16 * 1024;
+/// A packet is at most a page long, so each entry of a gather list gives it at most two pieces.
+const PACKET_PIECES: usize = 2 * MAX_SGE as usize;
+
+/// The packets of one QP's turn. This is the link's queue: a sender stops when it is full.
+pub struct Quantum<'m> {
+    /// The port that they leave by.
+    pub port: u8,
+    /// The QP that sends them.
+    pub qp: QpNumber,
+    /// One for a connection, and one for each datagram.
+    envelopes: ArrayVec<Envelope, TURN_PACKETS>,
+    packets: ArrayVec<Packet, TURN_PACKETS>,
+    pieces: ArrayVec<VolatileSlice<'m>, { TURN_PACKETS + PACKET_PIECES }>,
+    inline: ArrayVec<u8, { TURN_PACKETS * MAX_INLINE as usize }>,
+    used_bytes: usize,
+    turn_bytes: usize,
+    /// What a packet takes from the turn at least. So does each piece of its payload.
+    least_bytes: usize,
+    /// What the latest envelope adds to each of its packets.
+    outer_bytes: usize,
+    wire_bytes: usize,
+}
+
+/// Where the pieces that have been attached for the next packet begin.
+#[derive(Clone, Copy)]
+pub(crate) struct Attached(u32);
+
+impl Default for Quantum<'_> {
+    #[inline(always)]
+    fn default() -> Self {
+        Self {
+            port: 0,
+            qp: QpNumber(0),
+            envelopes: ArrayVec::new(),
+            packets: ArrayVec::new(),
+            pieces: ArrayVec::new(),
+            inline: ArrayVec::new(),
+            used_bytes: 0,
+            turn_bytes: TURN_BYTES,
+            least_bytes: TURN_BYTES / TURN_PACKETS,
+            outer_bytes: 0,
+            wire_bytes: 0,
+        }
+    }
+}
+
+impl<'m> Quantum<'m> {
+    /// The packets, in the order in which they were sent. Those of a connection are one train.
+    #[inline(always)]
+    pub fn batches(&self) -> impl Iterator<Item = PacketBatch<'_>> {
+        let Self { envelopes, packets, pieces, inline, wire_bytes, .. } = self;
+        envelopes.iter().enumerate().map(move |(index, envelope)| {
+            let whole = PacketBatch { envelope, packets, pieces, inline, wire_bytes: *wire_bytes };
+            if envelopes.len() == 1 { whole } else { whole.only(&packets[index]) }
+        })
+    }
+
+    /// Makes the turns from now on short ones.
+    #[inline]
+    pub fn shorten(&mut self) {
+        (self.turn_bytes, self.least_bytes) = (SHORT_TURN_BYTES, SHORT_TURN_BYTES / TURN_PACKETS);
+    }
+
+    /// Whether the turn has room for another packet. Check this before each one.
+    #[inline]
+    pub fn has_room(&self) -> bool {
+        self.used_bytes < self.turn_bytes
+    }
+
+    /// Whether the turn has packets, was not filled, and asks for no more than would fit one.
+    #[inline]
+    pub fn is_small(&self) -> bool {
+        let is_long = |packet: &Packet| matches!(packet.operation, Operation::ReadRequest(reth) if reth.length as usize > TURN_BYTES);
+        self.has_room() && self.packets.last().is_some_and(|packet| !is_long(packet))
+    }
+
+    /// Whether at least half of the turn is left.
+    #[inline]
+    pub(crate) fn is_half_empty(&self) -> bool {
+        self.used_bytes < self.turn_bytes / 2
+    }
+
+    #[inline]
+    pub(crate) fn len(&self) -> usize {
+        self.packets.len()
+    }
+
+    #[inline]
+    pub(crate) fn wire_bytes(&self) -> usize {
+        self.wire_bytes
+    }
+
+    /// Makes the newest packet ask for an acknowledgement.
+    #[inline]
+    pub(crate) fn request_ack(&mut self) {
+        if let Some(packet) = self.packets.last_mut() {
+            packet.ack_request = true;
+        }
+    }
+
+    /// Begins the payload of the next packet.
+    #[inline(always)]
+    pub(crate) fn begin_payload(&self) -> Attached {
+        Attached(self.pieces.len() as u32)
+    }
+
+    /// Adds memory to it.
+    #[inline(always)]
+    pub(crate) fn attach(&mut self, piece: VolatileSlice<'m>) -> Option<()> {
+        self.used_bytes += piece.len().max(self.least_bytes);
+        self.pieces.try_push(piece).ok()
+    }
+
+    /// Adds a packet whose payload is the `length` bytes that have been attached.
+    #[inline(always)]
+    pub(crate) fn push_attached(
+        &mut self,
+        headers: Headers,
+        Attached(start): Attached,
+        length: u32,
+    ) {
+        if length == 0 {
+            return self.push(headers);
+        }
+        self.add(&headers, start, self.pieces.len() as u32 - start, length);
+    }
+
+    /// Adds a packet with no payload.
+    #[inline(always)]
+    pub(crate) fn push(&mut self, headers: Headers) {
+        self.used_bytes += self.least_bytes;
+        self.add(&headers, 0, 0, 0);
+    }
+
+    /// Adds a packet with a copy of `payload`, which is at most a WQE's inline data.
+    #[inline(always)]
+    pub(crate) fn push_inline(&mut self, headers: Headers, payload: &[u8]) {
+        let start = self.inline.len() as u32;
+        self.used_bytes += self.least_bytes;
+        if self.inline.try_extend_from_slice(payload).is_ok() {
+            self.add(&headers, start, 0, payload.len() as u32);
+        }
+    }
+
+    #[inline(always)]
+    fn add(&mut self, headers: &Headers, start: u32, pieces: u32, length: u32) {
+        if self.packets.is_empty() || matches!(headers.service, Service::Ud(_)) {
+            self.envelopes.push(Envelope::of(headers));
+            self.outer_bytes = Headers::outer_bytes(None);
+            if headers.grh.is_some() {
+                self.measure_envelope();
+            }
+        }
+        self.wire_bytes += self.outer_bytes + headers.transport_bytes(length as usize);
+        self.packets.push(Packet::new(headers, start, pieces, length));
+    }
+
+    /// It is out of line, so that a loop over packets need not keep the addresses at hand.
+    #[inline(never)]
+    fn measure_envelope(&mut self) {
+        self.outer_bytes =
+            Headers::outer_bytes(self.envelopes.last().and_then(|last| last.grh.as_ref()));
+    }
+
+    #[inline]
+    pub(crate) fn clear(&mut self) {
+        self.envelopes.clear();
+        self.packets.clear();
+        self.pieces.clear();
+        self.inline.clear();
+        (self.used_bytes, self.wire_bytes) = (0, 0);
+    }
+}

@@ -1,0 +1,227 @@
+//! From an offset in a buffer to a bus address, through the driver's tables and a cache.
+
+use std::ops::Range;
+
+use vhca_abi::{
+    ids::DmaAddress,
+    limits::LINE_BYTES,
+    memory::{MTT_ENTRIES, MTT_SHIFT, PageRights, Translation},
+    wqe::Sge,
+};
+use vhca_faults::Purpose;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use crate::{
+    bus::Bus,
+    fatal::Fatal,
+    icm::directory::{Directory, Lookup},
+};
+
+/// The page addresses in one cache entry, which one DMA read fetches.
+const GROUP: usize = LINE_BYTES / size_of::<DmaAddress>();
+
+/// A buffer in guest memory: a region, or the memory of a queue.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(crate) struct Buffer {
+    pub(crate) pages: Translation,
+    /// Tags the buffer's cache entries. It is never zero and never reused, so nothing has to be
+    /// invalidated when a buffer goes away.
+    pub(crate) id: u64,
+}
+
+impl Buffer {
+    /// Where its entries begin in a cache.
+    #[inline(always)]
+    pub(crate) fn hash(&self) -> usize {
+        (self.id >> 40) as usize
+    }
+
+    /// The place in the tables of the page that has `offset`.
+    #[inline(always)]
+    pub(crate) fn page_of(&self, offset: u64) -> u64 {
+        offset.wrapping_add(self.pages.offset.into()) >> self.pages.page_shift
+    }
+
+    /// The address of `offset`, which is in the aligned `page`, and the bytes from there to that page's end.
+    #[inline(always)]
+    fn place(&self, page: DmaAddress, offset: u64) -> (DmaAddress, usize) {
+        let page_bytes = 1u64 << self.pages.page_shift;
+        let within = offset.wrapping_add(self.pages.offset.into()) & (page_bytes - 1);
+        (DmaAddress((page.0 & !PageRights::ALL.0) | within), (page_bytes - within) as usize)
+    }
+
+    /// The value at `offset`, for an observer: no cache is used, and nothing is counted.
+    pub(crate) fn peek<T: FromBytes + IntoBytes>(&self, bus: &Bus, offset: usize) -> Option<T> {
+        let position = (offset as u64).wrapping_add(self.pages.offset.into());
+        let mut page = self.pages.root;
+        for level in (0..self.pages.levels).rev() {
+            page = bus.peek(entry(page, level, position >> self.pages.page_shift))?;
+        }
+        let mask = (1 << self.pages.page_shift) - 1;
+        bus.peek(DmaAddress((page.0 & !mask) | (position & mask)))
+    }
+
+    /// The same for `count` entries of a list, each of which lies within a page.
+    pub(crate) fn peek_list(&self, bus: &Bus, offset: usize, count: usize) -> Option<Vec<Sge>> {
+        (0..count).map(|entry| self.peek(bus, offset + entry * size_of::<Sge>())).collect()
+    }
+
+    /// Whether it can hold a queue of `bytes`, none of whose lines crosses a page.
+    pub(crate) fn holds_queue(&self, bytes: usize) -> bool {
+        self.pages.covers(bytes as u64)
+            && self.pages.paged == 0
+            && (self.pages.offset as usize).is_multiple_of(LINE_BYTES)
+    }
+}
+
+pub(crate) struct Mtt {
+    directory: Directory<(u64, u64)>,
+    /// The low bits of each address are the [`PageRights`] that its page lacks.
+    groups: Vec<[DmaAddress; GROUP]>,
+    last_id: u64,
+}
+
+impl Mtt {
+    pub(crate) fn new(entries: usize) -> Self {
+        let entries = entries.max(1);
+        Self {
+            directory: Directory::new(entries),
+            groups: vec![Default::default(); entries],
+            last_id: 0,
+        }
+    }
+
+    pub(crate) fn new_buffer(&mut self, pages: Translation) -> Buffer {
+        // The golden ratio, which spreads the hashes evenly over a cache of any size. It is odd, so
+        // no id comes twice.
+        const STEP: u64 = 0x9e37_79b9_7f4a_7c15;
+        self.last_id = self.last_id.wrapping_add(STEP);
+        Buffer { pages, id: self.last_id }
+    }
+
+    /// The address of `offset` in `buffer`, and the bytes from there to the end of its page.
+    #[inline(always)]
+    pub(crate) fn locate(
+        &mut self,
+        bus: &Bus,
+        buffer: &Buffer,
+        offset: u64,
+    ) -> Result<(DmaAddress, usize), Fatal> {
+        Ok(buffer.place(self.page(bus, buffer, buffer.page_of(offset))?, offset))
+    }
+
+    /// The same, unless the cache says that the page lacks a right.
+    #[inline(always)]
+    pub(crate) fn locate_with(
+        &mut self,
+        bus: &Bus,
+        buffer: &Buffer,
+        offset: u64,
+        needed: PageRights,
+    ) -> Result<Option<(DmaAddress, usize)>, Fatal> {
+        let page = self.page(bus, buffer, buffer.page_of(offset))?;
+        Ok((page.0 & needed.0 == 0).then(|| buffer.place(page, offset)))
+    }
+
+    /// Forgets what it knows of some pages of a buffer.
+    pub(crate) fn invalidate(&mut self, buffer: &Buffer, pages: Range<u64>) {
+        let groups = pages.start / GROUP as u64..pages.end.div_ceil(GROUP as u64);
+        if groups.end - groups.start > self.groups.len() as u64 {
+            return self
+                .directory
+                .remove_all(|(id, group)| id == buffer.id && groups.contains(&group));
+        }
+        for group in groups {
+            self.directory.remove(buffer.hash().wrapping_add(group as usize), (buffer.id, group));
+        }
+    }
+
+    /// The address of something that cannot cross a page.
+    #[inline]
+    pub(crate) fn address(
+        &mut self,
+        bus: &Bus,
+        buffer: &Buffer,
+        offset: usize,
+    ) -> Result<DmaAddress, Fatal> {
+        Ok(self.locate(bus, buffer, offset as u64)?.0)
+    }
+
+    /// Fills `bytes` with a WQE, which may cross a page.
+    #[inline]
+    pub(crate) fn read_wqe(
+        &mut self,
+        bus: &Bus,
+        buffer: &Buffer,
+        offset: usize,
+        bytes: &mut [u8],
+    ) -> Result<(), Fatal> {
+        let mut done = 0;
+        while done < bytes.len() {
+            let (address, room) = self.locate(bus, buffer, (offset + done) as u64)?;
+            let end = bytes.len().min(done + room);
+            bus.read(Purpose::Wqe, address, &mut bytes[done..end])?;
+            done = end;
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn page(&mut self, bus: &Bus, buffer: &Buffer, page: u64) -> Result<DmaAddress, Fatal> {
+        if buffer.pages.levels == 0 {
+            return Ok(DmaAddress(buffer.pages.root.0 & page_mask(&buffer.pages)));
+        }
+        let group = page / GROUP as u64;
+        let slot = match self.directory.recent((buffer.id, group), &bus.counters.caches.translation)
+        {
+            Some(slot) => slot,
+            None => self.search(bus, buffer, group)?,
+        };
+        Ok(self.groups[slot][page as usize % GROUP])
+    }
+
+    #[inline(never)]
+    fn search(&mut self, bus: &Bus, buffer: &Buffer, group: u64) -> Result<usize, Fatal> {
+        let hash = buffer.hash().wrapping_add(group as usize);
+        match self.directory.lookup(hash, (buffer.id, group), &bus.counters.caches.translation) {
+            Lookup::Hit(slot) => Ok(slot),
+            Lookup::Miss { slot, .. } => {
+                self.groups[slot] = fetch_group(bus, &buffer.pages, group * GROUP as u64)?;
+                Ok(slot)
+            }
+        }
+    }
+}
+
+/// Walks the tables down to the addresses of the pages from `first_page`.
+#[cold]
+fn fetch_group(
+    bus: &Bus,
+    pages: &Translation,
+    first_page: u64,
+) -> Result<[DmaAddress; GROUP], Fatal> {
+    let (mut table, rights) = (pages.root, PageRights::ALL.0);
+    for level in (1..pages.levels).rev() {
+        [table] = bus.read_entries(entry(table, level, first_page))?.map(DmaAddress);
+        if pages.paged != 0 && table.0 == 0 {
+            return Ok([DmaAddress(rights); GROUP]);
+        }
+    }
+    let cached = |entry: u64| {
+        DmaAddress((entry & page_mask(pages)) | if pages.paged == 0 { 0 } else { !entry & rights })
+    };
+    Ok(bus.read_entries(entry(table, 0, first_page))?.map(cached))
+}
+
+/// The bits that the address of a page has.
+#[inline(always)]
+fn page_mask(pages: &Translation) -> u64 {
+    u64::MAX << pages.page_shift
+}
+
+/// Where a table at `level` has its entry for `page`.
+fn entry(table: DmaAddress, level: u8, page: u64) -> DmaAddress {
+    let index = (page >> (u32::from(level) * MTT_SHIFT)) % MTT_ENTRIES as u64;
+    table.plus(index * size_of::<DmaAddress>() as u64)
+}

@@ -1,0 +1,135 @@
+//! The PCIe packets that an HCA's accesses come to. Link-layer traffic is not counted.
+
+use serde::Serialize;
+use vhca_abi::{limits::LINE_BYTES, ring::WORD_BYTES};
+
+use super::counters::{Activity, Counters, TransferCounters};
+
+/// A read's data returns in completions of at most this size.
+const COMPLETION_BYTES: usize = 128;
+/// A write leaves in packets of at most this size.
+const WRITE_BYTES: usize = 256;
+/// The size of a register, and of an MSI-X message.
+const REGISTER_BYTES: u64 = 4;
+
+/// The bytes that a packet has beside its data.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PcieHeaders {
+    /// Those of a write, or of a request to read.
+    pub request: u64,
+    /// Those of a completion.
+    pub completion: u64,
+}
+
+/// Traffic on PCIe. The field names are those of the `--stats` file.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+pub struct Traffic {
+    /// The CPU's writes: a doorbell, a register, or one line of a pushed WQE.
+    pub mmio_writes: u64,
+    /// The device's reads of memory.
+    pub dma_reads: u64,
+    /// The device's writes to memory.
+    pub dma_writes: u64,
+    /// The bytes from the CPU and the memory, with headers.
+    pub bytes_to_device: u64,
+    /// The bytes to them, with headers.
+    pub bytes_to_host: u64,
+}
+
+impl TransferCounters {
+    /// Counts one DMA read.
+    #[inline(always)]
+    pub fn count_read(&self, bytes: usize) {
+        self.reads.count();
+        self.read_bytes.add(bytes);
+        if bytes > COMPLETION_BYTES {
+            self.further_completions.add((bytes - 1) / COMPLETION_BYTES);
+        }
+    }
+
+    /// Counts one DMA write.
+    #[inline(always)]
+    pub fn count_write(&self, bytes: usize) {
+        self.writes.count();
+        self.write_bytes.add(bytes);
+        if bytes > WRITE_BYTES {
+            self.further_writes.add((bytes - 1) / WRITE_BYTES);
+        }
+    }
+}
+
+impl PcieHeaders {
+    /// Those of a generation of PCIe.
+    pub fn of_generation(generation: u32) -> Self {
+        let framing = if generation < 3 { 0 } else { 2 };
+        Self { request: 24 + framing, completion: 20 + framing }
+    }
+
+    /// Doorbells, and lines of pushed WQEs. A pushed WQE announces itself, as on a real card.
+    pub fn mmio(self, doorbells: u64, lines: u64) -> Traffic {
+        let mmio_writes = doorbells + lines;
+        let data = doorbells * WORD_BYTES as u64 + lines * LINE_BYTES as u64;
+        let bytes_to_device = data + mmio_writes * self.request;
+        Traffic { mmio_writes, bytes_to_device, ..Traffic::default() }
+    }
+
+    /// The DMA for one purpose.
+    pub fn dma(self, dma: &TransferCounters) -> Traffic {
+        let (dma_reads, dma_writes) = (dma.reads.get(), dma.writes.get());
+        let completions = dma_reads + dma.further_completions.get();
+        let requests = dma_reads + dma_writes + dma.further_writes.get();
+        Traffic {
+            mmio_writes: 0,
+            dma_reads,
+            dma_writes,
+            bytes_to_device: dma.read_bytes.get() + completions * self.completion,
+            bytes_to_host: dma.write_bytes.get() + requests * self.request,
+        }
+    }
+
+    /// Doorbells and DMA.
+    pub fn of_activity(self, Activity { doorbells, dma, .. }: &Activity) -> Traffic {
+        let short = [
+            &doorbells.send,
+            &doorbells.flush,
+            &doorbells.arm,
+            &doorbells.tags,
+            &doorbells.ignored,
+        ];
+        let mmio = self.mmio(short.iter().map(|kind| kind.get()).sum(), doorbells.push_lines.get());
+        dma.by_purpose().iter().fold(mmio, |sum, (_, dma)| sum + self.dma(dma))
+    }
+
+    /// All of an HCA's traffic: that, the registers, and the interrupts.
+    pub fn of_hca(self, counters: &Counters) -> Traffic {
+        let (reads, writes) = (counters.trapped.reads.get(), counters.trapped.writes.get());
+        let (write, answer) = (self.request + REGISTER_BYTES, self.completion + REGISTER_BYTES);
+        self.of_activity(&counters.activity())
+            + Traffic {
+                mmio_writes: writes,
+                bytes_to_device: writes * write + reads * self.request,
+                bytes_to_host: counters.interrupts.get() * write + reads * answer,
+                ..Traffic::default()
+            }
+    }
+}
+
+impl Default for PcieHeaders {
+    fn default() -> Self {
+        Self::of_generation(3)
+    }
+}
+
+impl std::ops::Add for Traffic {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self {
+            mmio_writes: self.mmio_writes + other.mmio_writes,
+            dma_reads: self.dma_reads + other.dma_reads,
+            dma_writes: self.dma_writes + other.dma_writes,
+            bytes_to_device: self.bytes_to_device + other.bytes_to_device,
+            bytes_to_host: self.bytes_to_host + other.bytes_to_host,
+        }
+    }
+}

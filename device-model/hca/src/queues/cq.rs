@@ -1,0 +1,226 @@
+//! Completion queues: writing entries, overrun, arming, moderation and resizing.
+
+use std::time::Duration;
+
+use vhca_abi::{
+    command::{CreateCq, Status},
+    cqe::{CqShape, Cqe, CqeFlags, CqeStatus, phase_of},
+    doorbell::INDEX_MASK,
+    event::EventKind,
+    ids::{CqNumber, UarIndex},
+};
+use vhca_faults::Purpose;
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
+
+use crate::{
+    bus::Bus,
+    fatal::Fatal,
+    icm::table::IcmContext,
+    memory::mtt::{Buffer, Mtt},
+    observe::{
+        counters::{CacheCounters, Caches},
+        error_log::Object,
+    },
+    pci::eq::EventQueues,
+    time::Time,
+};
+
+pub(crate) const ARMED_FOR_SOLICITED: u8 = 1;
+pub(crate) const ARMED_FOR_ANY: u8 = 2;
+
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(crate) struct CqContext {
+    pub(crate) buffer: Buffer,
+    number: CqNumber,
+    pub(crate) page: UarIndex,
+    /// The work queues that complete here.
+    pub(crate) users: u32,
+    pub(crate) producer: u32,
+    /// Software's consumer count when it was last read.
+    consumer: u32,
+    /// The entries written after the last solicited one, saturating.
+    since_solicited: u32,
+    /// The entries written after the last event, saturating.
+    since_event: u32,
+    pub(crate) shape: CqShape,
+    pub(crate) event_queue: u8,
+    pub(crate) armed: u8,
+    pub(crate) overrun: u8,
+    /// The entries that an event which is being held back stands for.
+    held: u16,
+    pub(crate) moderation_count: u16,
+    pub(crate) moderation_micros: u16,
+    reserved: u16,
+}
+
+impl IcmContext for CqContext {
+    const ENTRIES: u32 = 1 << 16;
+
+    fn counters(caches: &Caches) -> &CacheCounters {
+        &caches.cq
+    }
+
+    fn exists(&self) -> bool {
+        self.buffer.id != 0
+    }
+
+    fn is_sane(&self) -> bool {
+        self.number.0 < Self::ENTRIES
+            && self.shape.is_valid()
+            && self.buffer.holds_queue(self.shape.bytes())
+    }
+}
+
+impl CqContext {
+    pub(crate) fn new(command: &CreateCq, buffer: Buffer) -> Self {
+        Self {
+            buffer,
+            number: command.cq,
+            page: command.page,
+            since_solicited: u32::MAX,
+            shape: command.shape,
+            event_queue: command.event_queue,
+            ..Self::new_zeroed()
+        }
+    }
+
+    /// Adds an entry. Returns false if the CQ has overrun, in which case nothing is overwritten.
+    #[inline]
+    pub(crate) fn push(
+        &mut self,
+        bus: &Bus,
+        mtt: &mut Mtt,
+        events: &mut EventQueues,
+        now: Time,
+        mut cqe: Cqe,
+    ) -> Result<bool, Fatal> {
+        if self.overrun != 0 {
+            return Ok(false);
+        }
+        if self.is_full() {
+            self.consumer = self.read_consumer(bus, mtt)?;
+            if self.is_full() {
+                self.report_overrun(bus);
+                bus.counters.errors.cq_overruns.count();
+                self.overrun = 1;
+                events.raise(EventKind::CQ_ERROR, self.number.0);
+                return Ok(false);
+            }
+        }
+        cqe.phase = phase_of(self.producer, self.shape.log_entries);
+        cqe.timestamp = now.nanoseconds();
+        let address = mtt.address(bus, &self.buffer, self.shape.entry_offset(self.producer))?;
+        bus.publish(Purpose::Cqe, address, cqe.as_bytes())?;
+        bus.counters.completions.count();
+        self.producer = self.producer.wrapping_add(1);
+        self.since_event = self.since_event.saturating_add(1);
+
+        let solicited = cqe.flags.contains(CqeFlags::SOLICITED) || cqe.status != CqeStatus::SUCCESS;
+        self.since_solicited = if solicited { 0 } else { self.since_solicited.saturating_add(1) };
+        if self.held > 0
+            || self.armed == ARMED_FOR_ANY
+            || (self.armed == ARMED_FOR_SOLICITED && solicited)
+        {
+            self.notify(events, now, self.held.saturating_add(1));
+        }
+        Ok(true)
+    }
+
+    /// Asks for one event. It comes at once for a fitting entry that software has not taken,
+    /// since that may have been written while the doorbell was on its way. An entry never brings a
+    /// second event: programs arm again before they poll, and expect an entry for every event.
+    pub(crate) fn arm(
+        &mut self,
+        events: &mut EventQueues,
+        now: Time,
+        consumer: u32,
+        solicited_only: bool,
+    ) {
+        let unread = self.producer.wrapping_sub(consumer) & INDEX_MASK;
+        self.armed =
+            self.armed.max(if solicited_only { ARMED_FOR_SOLICITED } else { ARMED_FOR_ANY });
+        let new = unread.min(self.since_event);
+        if new > if solicited_only { self.since_solicited } else { 0 } {
+            self.notify(events, now, self.held.max(new.try_into().unwrap_or(u16::MAX)));
+        }
+    }
+
+    pub(crate) fn moderate(&mut self, events: &mut EventQueues, count: u16, micros: u16) {
+        self.release_event(events);
+        (self.moderation_count, self.moderation_micros) = (count, micros);
+    }
+
+    /// Raises the event that is being held back, if there is one.
+    pub(crate) fn release_event(&mut self, events: &mut EventQueues) {
+        if self.held > 0 {
+            self.fire(events);
+        }
+    }
+
+    /// Moves the entries that software has not taken to the start of `buffer`, and counts from 0
+    /// again, since a zeroed buffer is empty only on the first pass. The inner error is the
+    /// command's status.
+    pub(crate) fn resize(
+        &mut self,
+        bus: &Bus,
+        mtt: &mut Mtt,
+        buffer: Buffer,
+        shape: CqShape,
+    ) -> Result<Result<(), Status>, Fatal> {
+        let consumer = self.read_consumer(bus, mtt)?;
+        let unread = self.producer.wrapping_sub(consumer);
+        let moved = Self { buffer, shape, producer: unread, consumer: 0, ..*self };
+        if !moved.is_sane()
+            || self.overrun != 0
+            || unread > shape.entries().min(self.shape.entries())
+        {
+            return Ok(Err(Status::BAD_PARAMETER));
+        }
+        for index in 0..unread {
+            let offset = self.shape.entry_offset(consumer.wrapping_add(index));
+            let mut cqe: Cqe =
+                bus.read_value(Purpose::Cqe, mtt.address(bus, &self.buffer, offset)?)?;
+            cqe.phase = phase_of(index, shape.log_entries);
+            let address = mtt.address(bus, &buffer, shape.entry_offset(index))?;
+            bus.publish(Purpose::Cqe, address, cqe.as_bytes())?;
+        }
+        *self = moved;
+        Ok(Ok(()))
+    }
+
+    #[cold]
+    fn report_overrun(&self, bus: &Bus) {
+        let (entries, written, taken) = (self.shape.entries(), self.producer, self.consumer);
+        let text = format!(
+            "it overran its {entries} entries: the device has written {written}, and software has taken {taken}"
+        );
+        bus.journal.error(Object::Cq(self.number.0), text);
+    }
+
+    fn read_consumer(&self, bus: &Bus, mtt: &mut Mtt) -> Result<u32, Fatal> {
+        bus.read_index(mtt.address(bus, &self.buffer, self.shape.consumer_offset())?)
+    }
+
+    /// Raises an event that stands for `entries` entries, unless moderation holds it back.
+    fn notify(&mut self, events: &mut EventQueues, now: Time, entries: u16) {
+        if self.moderation_micros == 0 || (1..=entries).contains(&self.moderation_count) {
+            self.fire(events);
+        } else if std::mem::replace(&mut self.held, entries) == 0 {
+            let period = Duration::from_micros(self.moderation_micros.into());
+            events.held.set(self.number.0, Some(now + period));
+        }
+    }
+
+    fn fire(&mut self, events: &mut EventQueues) {
+        if self.held > 0 {
+            events.held.set(self.number.0, None);
+        }
+        (self.armed, self.since_event, self.held) = (0, 0, 0);
+        events.raise_on(self.event_queue, EventKind::COMPLETION, self.number.0);
+    }
+
+    fn is_full(&self) -> bool {
+        self.producer.wrapping_sub(self.consumer) >= self.shape.entries()
+    }
+}

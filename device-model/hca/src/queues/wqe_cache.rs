@@ -1,0 +1,249 @@
+//! Lines of send queues, kept on chip from their fetch until their completion.
+//!
+//! The device keeps nothing else about a request in progress. It reads the WQE to send each packet
+//! and again when the response comes, and either read can miss.
+
+use std::collections::{BTreeMap, HashMap};
+
+use vhca_abi::{ids::DmaAddress, limits::LINE_BYTES};
+use vhca_faults::Purpose;
+use zerocopy::IntoBytes;
+
+use crate::{
+    bus::Bus,
+    fatal::Fatal,
+    memory::mtt::{Buffer, Mtt},
+};
+
+pub(crate) type Line = [u8; LINE_BYTES];
+
+/// The most lines that one DMA read fetches.
+const FETCH_LINES: usize = 32;
+
+/// A buffer's id and a line's running index. The id 0 marks an empty slot.
+type EntryId = (u64, u32);
+
+/// It holds any lines, as many as it has slots, so only its size decides what misses.
+///
+/// A queue's consecutive lines have consecutive slots, which makes the usual lookup cheap. A line
+/// whose slot another one needs is put aside, and the longest aside is the first to be evicted.
+pub(crate) struct WqeCache {
+    tags: Vec<EntryId>,
+    lines: Vec<Line>,
+    /// The lines that it has room for, beside those in slots and aside.
+    room: usize,
+    aside: Aside,
+}
+
+#[derive(Default)]
+struct Aside {
+    /// With the serial number of each.
+    lines: HashMap<EntryId, (u64, Line)>,
+    order: BTreeMap<u64, EntryId>,
+    serial: u64,
+}
+
+impl WqeCache {
+    pub(crate) fn new(lines: usize) -> Self {
+        let room = lines.next_power_of_two();
+        Self {
+            tags: vec![(0, 0); room],
+            lines: vec![[0; LINE_BYTES]; room],
+            room,
+            aside: Aside::default(),
+        }
+    }
+
+    /// The slot of line `index`, if the line is in it.
+    #[inline(always)]
+    pub(crate) fn find(&self, bus: &Bus, queue: &Buffer, index: u32) -> Option<usize> {
+        let slot = self.slot(queue, index);
+        (self.tags[slot] == (queue.id, index)).then(|| {
+            bus.counters.caches.wqe.hits.count();
+            slot
+        })
+    }
+
+    /// Brings line `index` back to its slot, if it has been put aside.
+    #[inline]
+    pub(crate) fn recall(&mut self, bus: &Bus, queue: &Buffer, index: u32) -> Option<usize> {
+        let line = self.aside.take((queue.id, index))?;
+        bus.counters.caches.wqe.hits.count();
+        self.room += 1;
+        self.insert(bus, queue, index, &line);
+        Some(self.slot(queue, index))
+    }
+
+    #[inline(always)]
+    pub(crate) fn line(&self, slot: usize) -> &Line {
+        &self.lines[slot]
+    }
+
+    /// Reads line `index`, which lies at `offset`, with as many of the `wanted` as one DMA can.
+    /// Returns its slot, and their number.
+    pub(crate) fn fetch(
+        &mut self,
+        bus: &Bus,
+        mtt: &mut Mtt,
+        queue: &Buffer,
+        (index, offset): (u32, usize),
+        wanted: usize,
+    ) -> Result<(usize, usize), Fatal> {
+        bus.counters.caches.wqe.misses.count();
+        let (address, page_room) = mtt.locate(bus, queue, offset as u64)?;
+        let first = self.slot(queue, index);
+        let count =
+            wanted.min(FETCH_LINES).min(page_room / LINE_BYTES).min(self.lines.len()).max(1);
+        let is_empty = self.room == self.tags.len();
+        // A line that is aside must not come to be here twice.
+        let may_fit = count <= self.room && self.aside.order.is_empty();
+        match self.tags.get_mut(first..first + count) {
+            Some(tags) if is_empty || (may_fit && tags.iter().all(|tag| tag.0 == 0)) => {
+                bus.read(Purpose::Wqe, address, self.lines[first..first + count].as_mut_bytes())?;
+                for (ahead, tag) in (0..).zip(tags) {
+                    *tag = (queue.id, index.wrapping_add(ahead));
+                }
+                self.room -= count;
+            }
+            _ => self.fetch_among_others(bus, queue, (index, address), count)?,
+        }
+        Ok((first, count))
+    }
+
+    /// Reads lines whose slots are not all free, or run past the last one.
+    #[cold]
+    fn fetch_among_others(
+        &mut self,
+        bus: &Bus,
+        queue: &Buffer,
+        (index, address): (u32, DmaAddress),
+        count: usize,
+    ) -> Result<(), Fatal> {
+        let mut lines = [[0; LINE_BYTES]; FETCH_LINES];
+        bus.read(Purpose::Wqe, address, lines[..count].as_mut_bytes())?;
+        for (ahead, line) in (0..).zip(&lines[..count]) {
+            self.release(queue, index.wrapping_add(ahead));
+            self.insert(bus, queue, index.wrapping_add(ahead), line);
+        }
+        Ok(())
+    }
+
+    /// Takes a line that it does not have.
+    #[inline]
+    pub(crate) fn insert(&mut self, bus: &Bus, queue: &Buffer, index: u32, line: &Line) {
+        let slot = self.slot(queue, index);
+        if self.tags[slot].0 != 0 || self.room == 0 {
+            self.make_room(bus, slot);
+        }
+        (self.tags[slot], self.lines[slot]) = ((queue.id, index), *line);
+        self.room -= 1;
+    }
+
+    #[cold]
+    fn make_room(&mut self, bus: &Bus, slot: usize) {
+        if self.tags[slot].0 != 0 {
+            // Damaged context memory can make a line come twice.
+            self.room += usize::from(self.aside.take(self.tags[slot]).is_some());
+            self.aside.put(self.tags[slot], self.lines[slot]);
+        }
+        // A full cache with a free slot has a line aside.
+        if self.room == 0 {
+            self.aside.drop_oldest();
+            self.room = 1;
+            bus.counters.caches.wqe.evictions.count();
+        }
+    }
+
+    /// Frees up to `most` lines from `first`, while they are in their slots and `is_done`. Returns
+    /// how many.
+    #[inline]
+    pub(crate) fn release_while(
+        &mut self,
+        bus: &Bus,
+        queue: &Buffer,
+        (first, most): (u32, u32),
+        is_done: impl Fn(&Line) -> bool,
+    ) -> u32 {
+        let (slot, mut count) = (self.slot(queue, first), 0);
+        for (tag, line) in self.tags[slot..].iter_mut().zip(&self.lines[slot..]).take(most as usize)
+        {
+            if *tag != (queue.id, first.wrapping_add(count)) || !is_done(line) {
+                break;
+            }
+            tag.0 = 0;
+            count += 1;
+        }
+        bus.counters.caches.wqe.hits.add(count as usize);
+        self.room += count as usize;
+        count
+    }
+
+    /// Frees a line whose WQE has completed.
+    #[inline]
+    pub(crate) fn release(&mut self, queue: &Buffer, index: u32) {
+        let slot = self.slot(queue, index);
+        if self.tags[slot] == (queue.id, index) {
+            self.tags[slot].0 = 0;
+            self.room += 1;
+        } else {
+            self.room += usize::from(self.aside.take((queue.id, index)).is_some());
+        }
+    }
+
+    #[inline]
+    fn slot(&self, queue: &Buffer, index: u32) -> usize {
+        queue.hash().wrapping_add(index as usize) & (self.tags.len() - 1)
+    }
+}
+
+impl Aside {
+    fn put(&mut self, tag: EntryId, line: Line) {
+        self.serial += 1;
+        self.lines.insert(tag, (self.serial, line));
+        self.order.insert(self.serial, tag);
+    }
+
+    #[inline]
+    fn take(&mut self, tag: EntryId) -> Option<Line> {
+        if self.order.is_empty() { None } else { self.search(tag) }
+    }
+
+    #[cold]
+    fn search(&mut self, tag: EntryId) -> Option<Line> {
+        let (serial, line) = self.lines.remove(&tag)?;
+        self.order.remove(&serial);
+        Some(line)
+    }
+
+    fn drop_oldest(&mut self) {
+        if let Some((_, tag)) = self.order.pop_first() {
+            self.lines.remove(&tag);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use vm_memory::MmapRegion;
+
+    use super::*;
+
+    #[test]
+    fn lines_that_want_one_slot_are_all_kept_until_it_is_full() {
+        let bus = Bus::new(Arc::new(MmapRegion::new(4096).unwrap()));
+        let (mut cache, queue) = (WqeCache::new(4), Mtt::new(1).new_buffer(Default::default()));
+        for index in [0, 4, 8, 12, 1] {
+            cache.insert(&bus, &queue, index, &[index as u8; LINE_BYTES]);
+        }
+        let found = [0, 4, 8, 12, 1].map(|index| {
+            let slot =
+                cache.find(&bus, &queue, index).or_else(|| cache.recall(&bus, &queue, index));
+            slot.map(|slot| cache.line(slot)[0])
+        });
+        assert_eq!(found, [None, Some(4), Some(8), Some(12), Some(1)]);
+        [4, 8, 12, 1].into_iter().for_each(|index| cache.release(&queue, index));
+        assert_eq!((cache.room, bus.counters.caches.wqe.evictions.get()), (4, 1));
+    }
+}
