@@ -32,6 +32,16 @@ impl Context {
     pub fn pd(&self) -> PdNumber {
         PdNumber(self.page.0)
     }
+
+    /// Rings `doorbell`, after writing any `blueflame` words. The UAR must have room.
+    pub fn ring(&self, doorbell: Doorbell, blueflame: &[u64]) -> Result<(), DeviceGone> {
+        self.writer.borrow_mut().push(doorbell, blueflame)
+    }
+
+    /// The UAR, if a doorbell has written the wake register since the last call.
+    pub fn take_wake(&self) -> Option<UarIndex> {
+        self.wake.take()
+    }
 }
 
 impl PartialEq for Context {

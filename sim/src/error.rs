@@ -1,4 +1,4 @@
-//! What the native benchmark and the timing model fail with.
+//! The errors of a measurement.
 
 use std::fmt::Display;
 
@@ -29,22 +29,11 @@ pub enum Error {
     /// The device failed.
     #[error("the device has stopped")]
     Stopped,
-    /// A packet or a completion has gone missing.
-    #[error("the model has come to a halt, or has lost a message")]
-    Lost,
-    /// A program got a wrong answer.
-    #[error("{0}")]
-    WrongAnswer(&'static str),
-    /// The settings ask for too much.
-    #[error("{0}")]
-    TooLarge(&'static str),
-    /// The profile lacks what is needed.
-    #[error("this profile has no {0}")]
-    Lacks(&'static str),
 }
 
 impl Error {
-    pub(crate) fn host(cause: impl Display) -> Self {
+    /// Wraps an error of the host.
+    pub fn host(cause: impl Display) -> Self {
         Self::Host(cause.to_string())
     }
 }
@@ -52,6 +41,12 @@ impl Error {
 impl From<Status> for Error {
     fn from(status: Status) -> Self {
         Self::Command(status)
+    }
+}
+
+impl From<CqeStatus> for Error {
+    fn from(status: CqeStatus) -> Self {
+        Self::Completion(status)
     }
 }
 

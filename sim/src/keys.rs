@@ -62,7 +62,7 @@ impl Sim {
 
     /// Registers a region whose contents do not matter, so that it may be of any size. Returns a
     /// list entry for its start.
-    pub(crate) fn register_scratch(
+    pub fn register_scratch(
         &mut self,
         context: &Context,
         length: u64,

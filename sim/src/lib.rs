@@ -6,19 +6,16 @@
 
 #![forbid(unsafe_code)]
 
-pub mod advice;
 mod context;
 mod cq;
 mod driver;
 mod error;
-pub mod experiments;
 mod keys;
 mod machine;
 pub mod native;
 mod paging;
 mod qp;
 mod srq;
-pub mod timing;
 
 use std::{net::Ipv4Addr, time::Duration};
 
@@ -38,7 +35,7 @@ pub use self::{
     cq::{Completion, Cq},
     error::Error,
     keys::Region,
-    machine::{Machine, Memory},
+    machine::{HUGE_PAGE_SHIFT, Machine, Memory},
     paging::PagedRegion,
     qp::{Qp, QpHandle, Settings},
     srq::{Srq, Tags},

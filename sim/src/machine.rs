@@ -22,7 +22,7 @@ use vm_memory::{MmapRegion, VolatileMemory, VolatileSlice, mmap::MmapRegionError
 /// The host backs only the pages that are touched.
 const RAM_BYTES: usize = 8 << 30;
 /// The base-2 logarithm of a huge page's size.
-pub(crate) const HUGE_PAGE_SHIFT: u8 = 21;
+pub const HUGE_PAGE_SHIFT: u8 = 21;
 /// The huge page at the end of RAM is behind every scratch region.
 const SCRATCH: usize = RAM_BYTES - (1 << HUGE_PAGE_SHIFT);
 

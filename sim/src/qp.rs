@@ -94,7 +94,7 @@ impl Sim {
     }
 
     /// The same, with a second CQ if the receives are to complete apart.
-    pub(crate) fn create_qp_with(
+    pub fn create_qp_with(
         &mut self,
         transport: Transport,
         context: &Context,

@@ -12,10 +12,10 @@ use vhca_abi::{
     wqe::{SendFlags, SendOpcode, Sge},
 };
 use vhca_profile::Profile;
-use vhca_sim::{
-    Context, Settings, Sim,
+use vhca_sim::{Context, Settings, Sim};
+use vhca_timing::{
     advice::{Recordings, Report},
-    timing::Resource,
+    model::Resource,
 };
 
 use crate::pair::*;

@@ -3,12 +3,12 @@
 use std::collections::HashMap;
 
 use vhca_profile::Profile;
-use vhca_sim::{
+use vhca_timing::{
     experiments::{
         self, Experiment, Outcome,
         published::{self, Use},
     },
-    timing::Resource,
+    model::Resource,
 };
 
 fn run_on(profile: &Profile, name: &str, chosen: &[(&str, u32)]) -> Vec<Outcome> {

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use clap::{Args, ValueEnum, builder::PossibleValuesParser};
-use vhca_sim::experiments;
+use vhca_timing::experiments;
 
 use super::{DeviceAndAccel, values::*};
 use crate::profile::USUAL_CARD;

@@ -5,9 +5,9 @@ use std::thread;
 use anyhow::Result;
 use vhca_profile::Profile;
 use vhca_server::Server;
-use vhca_sim::{
+use vhca_timing::{
     advice::{Advice, Prediction, Recordings, Report},
-    timing::Resource,
+    model::Resource,
 };
 
 use crate::{

@@ -14,8 +14,8 @@ use std::{
 use anyhow::{Result, bail};
 use serde::{Serialize, Serializer, ser::SerializeMap};
 use vhca_profile::Profile;
-use vhca_sim::Error;
-use vhca_sim::experiments::{
+use vhca_timing::Error;
+use vhca_timing::experiments::{
     self, Experiment, Outcome, Trial,
     published::{self, Published, Use},
 };

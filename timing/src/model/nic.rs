@@ -8,6 +8,7 @@ use std::{
 
 use vhca_abi::{doorbell::Doorbell, ids::QpNumber, pci::Register, ring::DeviceGone};
 use vhca_hca::{Activity, Bus, Hca, PacketBatch, Quantum, Role, Time, TxClass};
+use vhca_sim::{Context, Sim};
 use vhca_wire::Headers;
 
 use super::{
@@ -18,7 +19,7 @@ use super::{
     resource::{Pipe, Server},
     unit::Unit,
 };
-use crate::{Context, Error, Sim};
+use crate::Error;
 
 /// The model loses nothing and runs no timer, so the HCAs' own clock stands still.
 const FROZEN: fn() -> Time = Time::default;
@@ -95,8 +96,8 @@ impl Nic {
         pushed: &[u64],
     ) -> Result<(), DeviceGone> {
         let (hca, bus) = sim.fabric.slot(self.node);
-        self.context.writer.borrow_mut().push(doorbell, pushed)?;
-        if let Some(page) = self.context.wake.take() {
+        self.context.ring(doorbell, pushed)?;
+        if let Some(page) = self.context.take_wake() {
             hca.write_register(bus, FROZEN(), Register::WAKE.0, &page.0.to_le_bytes());
         }
         hca.poll_doorbells(bus, FROZEN());

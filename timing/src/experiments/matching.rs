@@ -14,7 +14,7 @@ use vhca_wire::{TagHeader, TagKind};
 use super::{Experiment, Outcome, Setting, Settings, Sweep};
 use crate::{
     Error,
-    timing::{Card, Data, Duty, Model},
+    model::{Card, Data, Duty, Model},
 };
 
 pub(super) const EXPERIMENT: Experiment = Experiment {

@@ -31,6 +31,7 @@ use vhca_abi::{
     wqe::Sge,
 };
 use vhca_hca::{Activity, CacheSize};
+use vhca_sim::{Qp, QpHandle, Region, Settings, Sim, Srq, Tags};
 
 pub use self::resource::Resource;
 pub(crate) use self::{
@@ -45,7 +46,7 @@ use self::{
     resource::{Pipe, Server},
     unit::{Unit, Worker},
 };
-use crate::{Error, Qp, QpHandle, Region, Settings, Sim, Srq, Tags};
+use crate::Error;
 
 /// A resource limits the rate if it is busy for this share of the time.
 const SATURATED: f64 = 0.8;
@@ -107,8 +108,8 @@ impl Measurement {
 
 impl Model {
     pub(crate) fn new(cards: &[Card]) -> Result<Self, Error> {
-        let least = CacheSize::new(1).map_err(Error::host)?;
-        let mut sim = Sim::new(cards.len(), least).map_err(Error::host)?;
+        let least = CacheSize::new(1).map_err(vhca_sim::Error::host)?;
+        let mut sim = Sim::new(cards.len(), least).map_err(vhca_sim::Error::host)?;
         let (mut nics, mut servers) = (Vec::new(), Vec::new());
         for (node, &card) in cards.iter().enumerate() {
             sim.fabric.slot(node).0.configure(card.config());

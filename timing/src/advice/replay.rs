@@ -10,14 +10,12 @@ use vhca_abi::{
 };
 use vhca_hca::{RecordedRequest, Sample};
 use vhca_profile::Profile;
+use vhca_sim::HUGE_PAGE_SHIFT;
 
 use super::Recordings;
-use crate::{
-    machine::HUGE_PAGE_SHIFT,
-    timing::{
-        Card,
-        workload::{Place, QpSpec, RegionSpec, Request, SMALL_PAGE_SHIFT, Thread, Workload},
-    },
+use crate::model::{
+    Card,
+    workload::{Place, QpSpec, RegionSpec, Request, SMALL_PAGE_SHIFT, Thread, Workload},
 };
 
 /// About this many packets are played, twice.

@@ -10,7 +10,7 @@ use super::{
     CORES, Experiment, Outcome, Settings, Sweep,
     rpc::{self, Caller, Design, Service},
 };
-use crate::{Error, timing::Core};
+use crate::{Error, model::Core};
 
 const KEY_BYTES: usize = 16;
 const VALUE_BYTES: usize = 32;

@@ -12,14 +12,15 @@ use vhca_abi::{
     wqe::{AtomicOperands, SendFlags, SendOpcode, Sge},
 };
 use vhca_profile::Profile;
+use vhca_sim::Region;
 
 use super::{
     CORES, Experiment, Outcome, REQUESTS, Settings, Sweep,
     rpc::{self, Caller, Design, Service},
 };
 use crate::{
-    Error, Region,
-    timing::{Card, Core, Data, Duty, Model, Sender},
+    Error,
+    model::{Card, Core, Data, Duty, Model, Sender},
 };
 
 /// The atomics that a client has in progress.

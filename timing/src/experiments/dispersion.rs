@@ -10,9 +10,10 @@ use vhca_abi::{
     wqe::{SendFlags, SendOpcode},
 };
 use vhca_fabric::{Addressing, Dispersion, Topology};
+use vhca_sim::Sim;
 
 use super::{Experiment, Outcome, Setting, Settings, Sweep, random};
-use crate::{Error, Sim};
+use crate::Error;
 
 /// Each flow's WRITEs, of random lengths up to `size`.
 const MESSAGES: usize = 32;
@@ -50,7 +51,7 @@ fn fat_tree(nodes_per_leaf: usize, spines: usize) -> Result<Topology, Error> {
         text.extend((0..spines).map(|spine| link(format!("leaf{leaf}"), format!("spine{spine}"))));
     }
     text.extend((0..spines).map(|spine| format!("[[switch]]\nname = 'spine{spine}'\nports = 2\n")));
-    Topology::parse(text.as_bytes()).map_err(Error::host)
+    Ok(Topology::parse(text.as_bytes()).map_err(vhca_sim::Error::host)?)
 }
 
 fn run(
@@ -62,7 +63,7 @@ fn run(
     let mut topology = fat_tree(nodes, spines)?;
     topology.dispersion = dispersion;
     let mut sim = Sim::with_topology(&topology, Addressing::Preset, vhca_hca::Config::default())
-        .map_err(Error::host)?;
+        .map_err(vhca_sim::Error::host)?;
     let uplinks = |sim: &Sim| {
         sim.fabric.stats().switches[0].links[nodes..]
             .iter()
@@ -111,7 +112,7 @@ fn flow(
         Ok::<_, Error>((qp, cq, sim.register(&context, size, 0, Access::ALL)?))
     };
     let ((mut qp, mut cq, source), (peer, _, target)) = (end(ends[0])?, end(ends[1])?);
-    let mut settings = crate::Settings::default();
+    let mut settings = vhca_sim::Settings::default();
     settings.0.mtu = vhca_wire::Mtu::MAX.code();
     sim.connect(&qp, &peer, settings, QpState::RTS)?;
     sim.connect(&peer, &qp, settings, QpState::RTS)?;
@@ -133,7 +134,7 @@ fn flow(
             }
         };
         if status != CqeStatus::SUCCESS {
-            return Err(Error::Completion(status));
+            return Err(status.into());
         }
     }
     Ok(())

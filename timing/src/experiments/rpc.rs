@@ -13,11 +13,12 @@ use vhca_abi::{
     wqe::{SendFlags, SendOpcode, Sge},
 };
 use vhca_profile::Profile;
+use vhca_sim::{QpHandle, Region};
 
 use super::{Outcome, REQUESTS, Setting};
 use crate::{
-    Error, QpHandle, Region,
-    timing::{Card, Core, Data, Duty, Endpoint, Model, Notice, datagram_to},
+    Error,
+    model::{Card, Core, Data, Duty, Endpoint, Model, Notice, datagram_to},
 };
 
 pub(super) const BATCH: Setting =

@@ -2,14 +2,14 @@
 
 use vhca_abi::{qp::Transport, wqe::SendOpcode};
 use vhca_profile::Profile;
+use vhca_sim::HUGE_PAGE_SHIFT;
 
 use super::{
     CORES, Experiment, Outcome, REQUESTS, Setting, Settings, Sweep, messages::add_clients, random,
 };
 use crate::{
     Error,
-    machine::HUGE_PAGE_SHIFT,
-    timing::{
+    model::{
         Card,
         workload::{Place, RegionSpec, Request, SMALL_PAGE_SHIFT, Thread, Workload},
     },

@@ -12,7 +12,7 @@ use vhca_profile::Profile;
 use super::{Experiment, Outcome, Setting, Settings, Sweep};
 use crate::{
     Error,
-    timing::{Card, Core, Data, Duty, Endpoint, Model, workload::SMALL_PAGE_SHIFT},
+    model::{Card, Core, Data, Duty, Endpoint, Model, workload::SMALL_PAGE_SHIFT},
 };
 
 /// The most that a WQE which is written to the card whole can hold.

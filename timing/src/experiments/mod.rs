@@ -18,7 +18,7 @@ use vhca_profile::Profile;
 
 use crate::{
     Error,
-    timing::{Measurement, Resource},
+    model::{Measurement, Resource},
 };
 
 /// The requests over which a rate is measured.

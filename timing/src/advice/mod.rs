@@ -14,7 +14,7 @@ use vhca_hca::{Activity, Recording, Traffic};
 use vhca_profile::Profile;
 
 use self::{changes::Change, replay::Replay};
-use crate::{Error, timing::Resource};
+use crate::{Error, model::Resource};
 
 /// What the HCAs of a fabric have recorded.
 pub struct Recordings {

@@ -13,6 +13,7 @@ use vhca_abi::{
     wqe::Sge,
 };
 use vhca_hca::Activity;
+use vhca_sim::{Completion, Cq, Memory, PagedRegion, Sim, Tags};
 
 use super::{
     World,
@@ -20,7 +21,7 @@ use super::{
     nic::{Job, Nic},
     resource::Server,
 };
-use crate::{Completion, Cq, Error, Memory, PagedRegion, Sim, Tags};
+use crate::Error;
 
 /// To pin a page, the kernel reads its entry in the page table, counts a reference, and writes its
 /// address into the card's table.
@@ -166,7 +167,7 @@ impl Core {
         let completion = self.cq.poll().ok_or(Error::Lost)?;
         match completion.cqe.status {
             CqeStatus::SUCCESS => Ok(completion),
-            status => Err(Error::Completion(status)),
+            status => Err(status.into()),
         }
     }
 

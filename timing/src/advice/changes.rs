@@ -3,12 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use vhca_abi::{limits::PAGE_BYTES, qp::Transport};
+use vhca_sim::HUGE_PAGE_SHIFT;
 
 use super::Prediction;
-use crate::{
-    machine::HUGE_PAGE_SHIFT,
-    timing::workload::{QpSpec, RegionSpec, Request, Workload},
-};
+use crate::model::workload::{QpSpec, RegionSpec, Request, Workload};
 
 const BATCH: usize = 32;
 const SIGNAL_INTERVAL: usize = 16;

@@ -9,9 +9,10 @@ use vhca_abi::{
     wqe::SendOpcode,
 };
 use vhca_profile::Profile;
+use vhca_sim::Sim;
 
 use super::{Experiment, Outcome, Setting, Settings, Sweep};
-use crate::{Error, Sim};
+use crate::Error;
 
 pub(super) const EXPERIMENT: Experiment = Experiment {
     name: "srq",
@@ -57,11 +58,11 @@ fn attempt(
     is_shared: bool,
     depth: u32,
 ) -> Result<Option<(u32, usize)>, Error> {
-    let [peers, active, quantum] = ["peers", "active", "burst"].map(|name| settings.get(name));
-    let mut sim = Sim::new(2, vhca_hca::Config::default()).map_err(Error::host)?;
+    let [peers, active, burst] = ["peers", "active", "burst"].map(|name| settings.get(name));
+    let mut sim = Sim::new(2, vhca_hca::Config::default()).map_err(vhca_sim::Error::host)?;
     let (sender, receiver) = (sim.open(0)?, sim.open(1)?);
     let (mut sent, mut received) =
-        (sim.create_cq(&sender, 1)?, sim.create_cq(&receiver, active * quantum)?);
+        (sim.create_cq(&sender, 1)?, sim.create_cq(&receiver, active * burst)?);
     // The messages are empty, so all receives can name the same memory.
     let room = [sim.register(&receiver, 1, 0, Access::ALL)?.sge(0, 1)];
     let mut srq = is_shared.then(|| sim.create_srq(&receiver, depth, 1, None)).transpose()?;
@@ -71,7 +72,7 @@ fn attempt(
     let own = if is_shared { 0 } else { depth };
     let mut waiting = Vec::new();
     for peer in 1..=peers {
-        let capacity = QpCapacity { send_wqes: quantum, ..QpCapacity::default() };
+        let capacity = QpCapacity { send_wqes: burst, ..QpCapacity::default() };
         let mut near = sim.create_qp_of(Transport::UC, &sender, &mut sent, capacity, None)?;
         let capacity = QpCapacity { recv_wqes: own, ..QpCapacity::default() };
         let mut far =
@@ -80,7 +81,7 @@ fn attempt(
         sim.connect(&far, &near, Default::default(), QpState::RTS)?;
         (0..own).try_for_each(|_| sim.post_recv(&mut far, 0, &room))?;
         let request = SendRequest { opcode: SendOpcode::SEND, ..Default::default() };
-        (0..quantum).try_for_each(|_| near.send.post(&request, &[]))?;
+        (0..burst).try_for_each(|_| near.send.post(&request, &[]))?;
         waiting.push(near);
         if waiting.len() == active as usize || peer == peers {
             waiting.drain(..).try_for_each(|mut qp| sim.ring(&mut qp))?;

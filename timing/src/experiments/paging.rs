@@ -6,11 +6,12 @@ use vhca_abi::{
     wqe::{SendFlags, SendOpcode, Sge},
 };
 use vhca_profile::Profile;
+use vhca_sim::PagedRegion;
 
 use super::{Experiment, Outcome, Setting, Settings, Sweep};
 use crate::{
-    Error, PagedRegion,
-    timing::{Card, Core, Data, Duty, Model, Sender, workload::SMALL_PAGE_SHIFT},
+    Error,
+    model::{Card, Core, Data, Duty, Model, Sender, workload::SMALL_PAGE_SHIFT},
 };
 
 pub(super) const EXPERIMENT: Experiment = Experiment {

@@ -6,7 +6,7 @@ use vhca_profile::Profile;
 use super::{CORES, Experiment, Outcome, REQUESTS, Setting, Settings, Sweep, random};
 use crate::{
     Error,
-    timing::{
+    model::{
         Card,
         workload::{Place, Request, Thread, Workload},
     },

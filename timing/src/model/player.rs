@@ -9,12 +9,13 @@ use vhca_abi::{
     ring::{Segment, SendRequest},
     wqe::{AtomicOperands, SendFlags, Sge},
 };
+use vhca_sim::{QpHandle, Settings};
 
 use super::{
     Core, Data, Receiver, Sender,
     workload::{Place, Request, Thread},
 };
-use crate::{Error, QpHandle, Settings};
+use crate::Error;
 
 /// The receives that a QP has posted. Each is posted again as soon as it has completed.
 pub(super) const RECEIVES: u32 = 256;
