@@ -15,7 +15,7 @@ use crate::{
     abi::{
         ids::DmaAddress,
         limits::PAGE_BYTES,
-        memory::{Table, Translation, PAGE_SHIFTS},
+        memory::{MttPage, Translation, PAGE_SHIFTS},
         ring::{Words, WORD_BYTES},
     },
     rdma::{Access, Caller, Mapping, Umem, UserRange},
@@ -74,7 +74,7 @@ impl Words for DmaMemory {
     }
 }
 
-impl Table for DmaMemory {
+impl MttPage for DmaMemory {
     fn address(&self) -> DmaAddress {
         self.address()
     }
@@ -97,7 +97,7 @@ impl UserBuffer {
         access: Access,
     ) -> Result<Self> {
         let umem = caller.pin(dmabuf, range, access, PAGE_SIZES)?;
-        let tables = DmaMemory::pages(function, Translation::tables_for(umem.page_count()))?;
+        let tables = DmaMemory::pages(function, Translation::mtt_pages_for(umem.page_count()))?;
         let (shift, offset) = (
             umem.page_size().ilog2().try_into()?,
             umem.offset().try_into()?,

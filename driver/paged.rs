@@ -121,7 +121,7 @@ impl<'bound> PagedMemory<'bound> {
             until_sweep: SLACK,
         };
         Ok(Self {
-            translation: Translation::paged(top.address(), offset, length).ok_or(EINVAL)?,
+            translation: Translation::odp(top.address(), offset, length).ok_or(EINVAL)?,
             pd,
             is_writable: access.is_writable(),
             addresses,

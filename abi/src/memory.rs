@@ -92,7 +92,7 @@ layout! {
 }
 
 /// A page of memory that can serve as a translation table.
-pub trait Table: Words {
+pub trait MttPage: Words {
     /// Where the device finds it.
     fn address(&self) -> DmaAddress;
 }
@@ -121,7 +121,7 @@ impl Translation {
     }
 
     /// The lowest tree under `root` for a paged region of `length` bytes from `offset`.
-    pub fn paged(root: DmaAddress, offset: u32, length: u64) -> Option<Self> {
+    pub fn odp(root: DmaAddress, offset: u32, length: u64) -> Option<Self> {
         let with = |levels| Self {
             root,
             offset,
@@ -136,7 +136,7 @@ impl Translation {
     }
 
     /// How many tables [`Translation::build`] needs for `pages` pages.
-    pub fn tables_for(pages: usize) -> usize {
+    pub fn mtt_pages_for(pages: usize) -> usize {
         let (mut entries, mut tables) = (pages, 0);
         while entries > 1 {
             entries = entries.div_ceil(MTT_ENTRIES);
@@ -146,7 +146,7 @@ impl Translation {
     }
 
     /// Fills `tables` with a tree over `count` pages. `None` means too few tables or pages.
-    pub fn build<T: Table>(
+    pub fn build<T: MttPage>(
         mut pages: impl Iterator<Item = DmaAddress>,
         count: usize,
         page_shift: u8,
@@ -201,7 +201,7 @@ impl Translation {
 }
 
 /// Stores `count` addresses in the first of `tables`. Returns those tables, and the rest.
-fn fill_level<T: Table>(
+fn fill_level<T: MttPage>(
     tables: &[T],
     count: usize,
     mut addresses: impl Iterator<Item = DmaAddress>,
@@ -221,7 +221,7 @@ mod tests {
 
     #[test]
     fn each_level_adds_its_tables() {
-        let counts = [1, 2, 512, 513, 512 * 512, 512 * 512 + 1].map(Translation::tables_for);
+        let counts = [1, 2, 512, 513, 512 * 512, 512 * 512 + 1].map(Translation::mtt_pages_for);
         assert_eq!(counts, [0, 1, 1, 3, 513, 516]);
     }
 

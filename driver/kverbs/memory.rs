@@ -22,7 +22,7 @@ pub(super) struct QueueMemory(Arc<KVVec<DmaMemory>>);
 impl QueueMemory {
     pub(super) fn new(function: &pci::Device<Bound>, bytes: usize) -> Result<(Self, Translation)> {
         let count = bytes.div_ceil(PAGE_BYTES);
-        let all = DmaMemory::pages(function, count + Translation::tables_for(count))?;
+        let all = DmaMemory::pages(function, count + Translation::mtt_pages_for(count))?;
         let (pages, tables) = all.split_at(count);
         let addresses = pages.iter().map(DmaMemory::address);
         let translation = Translation::build(addresses, count, PAGE_BYTES.ilog2() as u8, 0, tables)

@@ -71,11 +71,7 @@ pub fn wqes(input: &[u8]) {
                 };
                 scene.sim.ring_doorbell(&context, doorbell).ok();
             }
-            1 => scribble(
-                &scene.sim.machine(context.node).doorbell_page(context.page),
-                PAGE_BYTES,
-                input,
-            )?,
+            1 => scribble(&scene.sim.machine(context.node).uar(context.uar), PAGE_BYTES, input)?,
             2 => scribble(&scene.srq.memory, 640, input)?,
             _ => scribble(&queue, end.qp.plan.shape.bytes(), input)?,
         }
@@ -94,7 +90,7 @@ pub fn contexts(input: &[u8]) {
             (ContextKind::KEY, 384),
         ];
         let &(table, used) = input.choose(&tables)?;
-        scribble(&scene.sim.chunks(0, table)[0], used, input)
+        scribble(&scene.sim.icm_chunks(0, table)[0], used, input)
     });
 }
 

@@ -22,7 +22,7 @@ use vhca_abi::{
 };
 use vhca_fabric::Verdict;
 use vhca_hca::{CacheSize, Config, Payload, Query, Time};
-use vhca_sim::{Context, Cq, PagedRegion, Qp, Region, Settings, Sim, Srq};
+use vhca_sim::{Context, Cq, Mr, OdpMr, Qp, Settings, Sim, Srq};
 use vhca_wire::{Headers, RendezvousHeader, Reth, TagHeader, TagKind};
 
 pub(crate) const MAX_MOVES: usize = 64;
@@ -37,7 +37,7 @@ pub(crate) struct End {
     pub(crate) context: Context,
     pub(crate) qp: Qp,
     cq: Cq,
-    region: Region,
+    region: Mr,
 }
 
 pub(crate) struct Scene {
@@ -46,7 +46,7 @@ pub(crate) struct Scene {
     pub(crate) ends: Vec<End>,
     /// The UC end on node 0 takes its receives from here, or else a QP that matches tags does.
     pub(crate) srq: Srq,
-    paged: Vec<PagedRegion>,
+    paged: Vec<OdpMr>,
     /// Node 0's QP0 and QP1.
     special: Vec<End>,
     for_node_0: Packets,
@@ -91,8 +91,8 @@ impl Scene {
             ];
             connect(&mut sim, &pair);
             if variety & 4 != 0 {
-                paged.push(sim.register_paged(&context, REGION_BYTES, 0, Access::ALL).unwrap());
-                pair[0].region = paged[paged.len() - 1].region.clone();
+                paged.push(sim.register_odp(&context, REGION_BYTES, 0, Access::ALL).unwrap());
+                pair[0].region = paged[paged.len() - 1].mr.clone();
             }
             for opcode in (1..=7).map(SendOpcode).filter(|&opcode| transport.allows(opcode)) {
                 srq.post(0, &[pair[0].region.sge(0, REGION_BYTES)]).ok();
@@ -151,10 +151,10 @@ impl Scene {
     /// A damaged length can describe hours of work, so the passes are counted.
     pub(crate) fn run(&mut self, passes: usize) {
         for _ in 0..passes {
-            if let (false, Ok(Some(fault))) = (self.paged.is_empty(), self.sim.take_fault(0)) {
-                let region = self.paged.iter().find(|paged| paged.region.key == fault.key);
+            if let (false, Ok(Some(fault))) = (self.paged.is_empty(), self.sim.take_page_fault(0)) {
+                let region = self.paged.iter().find(|paged| paged.mr.key == fault.key);
                 region.inspect(|paged| paged.serve(&fault));
-                self.sim.resolve(0, &fault, region.is_none()).ok();
+                self.sim.resolve_page_fault(0, &fault, region.is_none()).ok();
             }
             if !self.sim.step() {
                 self.sim.sleep(Duration::from_millis(100));

@@ -18,7 +18,7 @@ pub struct Context {
     /// Its node.
     pub node: usize,
     /// Its page.
-    pub page: UarIndex,
+    pub uar: UarIndex,
     /// Its status page.
     pub status: Memory,
     /// Whether its new QPs may register memory, as a kernel client's do.
@@ -30,7 +30,7 @@ pub struct Context {
 impl Context {
     /// Its protection domain.
     pub fn pd(&self) -> PdNumber {
-        PdNumber(self.page.0)
+        PdNumber(self.uar.0)
     }
 
     /// Rings `doorbell`, after writing any `blueflame` words. The UAR must have room.
@@ -46,7 +46,7 @@ impl Context {
 
 impl PartialEq for Context {
     fn eq(&self, other: &Self) -> bool {
-        (self.node, self.page) == (other.node, other.page)
+        (self.node, self.uar) == (other.node, other.uar)
     }
 }
 
@@ -56,14 +56,10 @@ impl Sim {
         let (page, wake) = self.new_page(node);
         let status = self.machine(node).contiguous(PAGE_BYTES);
         self.command(node, &OpenPage { status: status.address(), page, reserved: 0 })?;
-        let writer = DoorbellWriter::new(
-            page,
-            self.machine(node).doorbell_page(page),
-            wake.0.clone(),
-            status.clone(),
-        );
+        let writer =
+            DoorbellWriter::new(page, self.machine(node).uar(page), wake.0.clone(), status.clone());
         let writer = Rc::new(RefCell::new(writer));
-        Ok(Context { node, page, status, privileged: false, writer, wake })
+        Ok(Context { node, uar: page, status, privileged: false, writer, wake })
     }
 
     /// Rings any doorbell.

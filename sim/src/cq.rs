@@ -28,7 +28,7 @@ pub(crate) enum Source {
     /// An SRQ's count of freed WQEs.
     Shared(Rc<Cell<u32>>),
     /// A list's count of the tags that are known to have matched.
-    Tags(Rc<Cell<u32>>),
+    TagList(Rc<Cell<u32>>),
 }
 
 /// A CQE, with the id of its request.
@@ -52,7 +52,7 @@ impl Cq {
                     freed.set(advance_freed(freed.get(), cqe.wqe_index));
                     cqe.id
                 }
-                Some(Source::Tags(matched)) => {
+                Some(Source::TagList(matched)) => {
                     matched.set(
                         matched.get().wrapping_add(cqe.flags.contains(CqeFlags::MATCHED).into()),
                     );
@@ -85,7 +85,7 @@ impl Sim {
         let command = CreateCq {
             pages,
             cq,
-            page: context.page,
+            page: context.uar,
             shape,
             event_queue: COMPLETION_QUEUE,
             ..Default::default()

@@ -151,7 +151,7 @@ impl Sim {
     }
 
     /// The context memory that has been lent for a table.
-    pub fn chunks(&self, node: usize, table: ContextKind) -> &[Memory] {
+    pub fn icm_chunks(&self, node: usize, table: ContextKind) -> &[Memory] {
         self.drivers[node].tables.get(&table).map_or(&[], |table| &table.1)
     }
 

@@ -14,7 +14,7 @@ pub(crate) const REGION_BASE: u64 = 0x7f00_0000_0000;
 
 /// Registered memory.
 #[derive(Clone)]
-pub struct Region {
+pub struct Mr {
     /// Its bytes.
     pub memory: Memory,
     /// Its address under the key.
@@ -23,7 +23,7 @@ pub struct Region {
     pub key: Mkey,
 }
 
-impl Region {
+impl Mr {
     /// A list entry for a part of it.
     pub fn sge(&self, offset: usize, length: usize) -> Sge {
         Sge { address: self.address + offset as u64, length: length as u32, key: self.key }
@@ -38,12 +38,12 @@ impl Sim {
         length: usize,
         offset: usize,
         access: Access,
-    ) -> Result<Region, Status> {
+    ) -> Result<Mr, Status> {
         let machine = self.machine(context.node);
         let memory = machine.scattered(length, offset);
         let (pages, address) = (machine.translate(&memory), REGION_BASE + offset as u64);
         let key = self.create_key(context, pages, (address, length as u64), access)?;
-        Ok(Region { memory, address, key })
+        Ok(Mr { memory, address, key })
     }
 
     /// Registers `length` bytes of device memory from `offset`, which begins a page. Its first address is 0.
@@ -53,11 +53,11 @@ impl Sim {
         offset: u32,
         length: usize,
         access: Access,
-    ) -> Result<Region, Status> {
+    ) -> Result<Mr, Status> {
         let key =
             self.create_key(context, Translation::on_device(offset), (0, length as u64), access)?;
         let memory = self.machine(context.node).device_memory(offset as usize, length);
-        Ok(Region { memory, address: 0, key })
+        Ok(Mr { memory, address: 0, key })
     }
 
     /// Registers a region whose contents do not matter, so that it may be of any size. Returns a
@@ -87,7 +87,7 @@ impl Sim {
     }
 
     /// Creates a window, and returns its first key.
-    pub fn create_window(
+    pub fn create_mw(
         &mut self,
         context: &Context,
         window_type: WindowType,

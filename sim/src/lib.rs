@@ -34,11 +34,11 @@ pub use self::{
     context::Context,
     cq::{Completion, Cq},
     error::Error,
-    keys::Region,
+    keys::Mr,
     machine::{HUGE_PAGE_SHIFT, Machine, Memory},
-    paging::PagedRegion,
+    paging::OdpMr,
     qp::{Qp, QpHandle, Settings},
-    srq::{Srq, Tags},
+    srq::{Srq, TagList},
 };
 
 /// The virtual time that a pass of the fabric takes.

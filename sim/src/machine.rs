@@ -12,7 +12,7 @@ use std::{
 use vhca_abi::{
     ids::{DmaAddress, UarIndex},
     limits::PAGE_BYTES,
-    memory::{Table, Translation},
+    memory::{MttPage, Translation},
     pci::{DEVICE_MEMORY_OFFSET, DOORBELL_BAR_BYTES},
     ring::{WORD_BYTES, Words},
 };
@@ -83,7 +83,7 @@ impl Machine {
     ) -> Translation {
         let count = pages.len();
         let tables: Vec<_> =
-            (0..Translation::tables_for(count)).map(|_| self.contiguous(PAGE_BYTES)).collect();
+            (0..Translation::mtt_pages_for(count)).map(|_| self.contiguous(PAGE_BYTES)).collect();
         let pages = pages.map(|page| DmaAddress(page as u64));
         Translation::build(pages, count, page_shift, offset as u32, &tables).unwrap_or_default()
     }
@@ -96,7 +96,7 @@ impl Machine {
     }
 
     /// A page of the doorbell BAR.
-    pub fn doorbell_page(&self, page: UarIndex) -> Memory {
+    pub fn uar(&self, page: UarIndex) -> Memory {
         Memory {
             region: Arc::clone(&self.bar),
             pages: Rc::new([Cell::new(page.0 as usize * PAGE_BYTES)]),
@@ -208,7 +208,7 @@ impl Words for Memory {
     }
 }
 
-impl Table for Memory {
+impl MttPage for Memory {
     fn address(&self) -> DmaAddress {
         self.address()
     }

@@ -112,7 +112,7 @@ impl Sim {
             pages,
             qp: QpNumber(self.new_number(context.node, ContextKind::QP)?),
             pd: context.pd(),
-            page: context.page,
+            page: context.uar,
             send_cq,
             recv_cq: cq.number,
             send_tag,

@@ -6,7 +6,7 @@ use vhca_abi::{
     command::{ContextKind, CreateSrq, ModifySrq, Status},
     doorbell::Doorbell,
     ids::{SrqNumber, XrcDomain},
-    ring::{PostError, SharedRing, TagRing},
+    ring::{PostError, SrqRing, TagRing},
     srq::{SrqMask, SrqShape},
     tags::{TagOperation, TagShape},
     wqe::Sge,
@@ -21,7 +21,7 @@ pub struct Srq {
     /// Its buffer.
     pub memory: Memory,
     node: usize,
-    ring: SharedRing<Memory>,
+    ring: SrqRing<Memory>,
     freed: Rc<Cell<u32>>,
 }
 
@@ -39,14 +39,14 @@ impl Srq {
 }
 
 /// The list of an SRQ that matches tags.
-pub struct Tags {
+pub struct TagList {
     context: Context,
     ring: TagRing<Memory>,
     matched: Rc<Cell<u32>>,
 }
 
-impl Tags {
-    /// Writes an operation, and returns its handle. The device sees it after [`Tags::doorbell`].
+impl TagList {
+    /// Writes an operation, and returns its handle. The device sees it after [`TagList::doorbell`].
     pub fn post(&mut self, operation: TagOperation) -> Result<u32, PostError> {
         self.ring.post(operation, self.matched.get())
     }
@@ -65,22 +65,26 @@ impl Sim {
         (wqes, sges): (u32, u32),
         tags: TagShape,
         cq: &mut Cq,
-    ) -> Result<(Srq, Tags), Status> {
+    ) -> Result<(Srq, TagList), Status> {
         let shape = SrqShape::holding(wqes, sges).ok_or(Status::BAD_PARAMETER)?;
         let (srq, plain) = self.plan_srq(context, shape, tags.bytes(shape))?;
         let (ring, matched) =
             (TagRing::new(srq.memory.clone(), shape, tags, srq.number), Rc::default());
         let (tag, list_tag) =
-            (cq.attach(srq.source()), cq.attach(Source::Tags(Rc::clone(&matched))));
+            (cq.attach(srq.source()), cq.attach(Source::TagList(Rc::clone(&matched))));
         self.command(
             context.node,
-            &CreateSrq { cq: cq.number, tag, tags, page: context.page, list_tag, ..plain },
+            &CreateSrq { cq: cq.number, tag, tags, page: context.uar, list_tag, ..plain },
         )?;
-        Ok((srq, Tags { context: context.clone(), ring, matched }))
+        Ok((srq, TagList { context: context.clone(), ring, matched }))
     }
 
     /// Posts and announces an operation on a list of tags. Returns its handle.
-    pub fn post_tag(&mut self, tags: &mut Tags, operation: TagOperation) -> Result<u32, PostError> {
+    pub fn post_tag(
+        &mut self,
+        tags: &mut TagList,
+        operation: TagOperation,
+    ) -> Result<u32, PostError> {
         let handle = tags.post(operation)?;
         self.ring_doorbell(&tags.context, tags.doorbell()).ok();
         Ok(handle)
@@ -95,7 +99,7 @@ impl Sim {
     ) -> Result<(Srq, CreateSrq), Status> {
         let (node, (memory, pages)) = (context.node, self.machine(context.node).queue(bytes));
         let number = SrqNumber(self.new_number(node, ContextKind::SRQ)?);
-        let ring = SharedRing::new(memory.clone(), shape);
+        let ring = SrqRing::new(memory.clone(), shape);
         let command =
             CreateSrq { pages, srq: number, pd: context.pd(), shape, ..Default::default() };
         Ok((Srq { number, memory, node, ring, freed: Rc::default() }, command))

@@ -175,7 +175,7 @@ fn objects_are_destroyed_only_after_those_that_use_them() {
     let (qp, cq) =
         (DestroyQp { qp: a.qp.number, reserved: 0 }, DestroyCq { cq: a.cq.number, reserved: 0 });
     let (page, chunk) = (
-        ClosePage { page: a.context.page, reserved: 0 },
+        ClosePage { page: a.context.uar, reserved: 0 },
         ReclaimChunk { table: ContextKind::QP, chunk: 0 },
     );
     assert_eq!(
@@ -274,7 +274,7 @@ fn a_dma_to_nowhere_stops_that_hca_until_it_is_reset() {
 #[test]
 fn damaged_context_memory_stops_the_hca() {
     let mut pair = Pair::build(1, 1, Settings::default());
-    pair.sim.chunks(0, ContextKind::QP)[0].write(0, &[0xff; 8192]);
+    pair.sim.icm_chunks(0, ContextKind::QP)[0].write(0, &[0xff; 8192]);
     pair.post(1, SendOpcode::WRITE, 0, 8);
     assert_eq!(pair.settle(), []);
     assert_stopped(&mut pair.sim, 0, FaultCode::CONTEXT);

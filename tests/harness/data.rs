@@ -151,10 +151,10 @@ fn a_request_that_the_queue_cannot_hold_is_refused_and_spoils_no_other() {
         ring.post_inline(&write, [&[9; 400][..], &[9; 45]].into_iter()),
         Err(PostError::InlineTooLong)
     );
-    assert_eq!(ring.post(&write, &[sge; 17]), Err(PostError::TooManyEntries));
+    assert_eq!(ring.post(&write, &[sge; 17]), Err(PostError::TooManySges));
     assert_eq!(
         ring.post_inline(&SendRequest { opcode: SendOpcode::READ, ..write }, [].into_iter()),
-        Err(PostError::InlineFetch)
+        Err(PostError::InlineNotAllowed)
     );
     pair.sim.ring(&mut pair.a.qp).unwrap();
     assert_eq!(pair.settle(), [(1, OK)]);

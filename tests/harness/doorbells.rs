@@ -122,7 +122,7 @@ fn every_page_opens_and_a_closed_one_is_dead() {
     let contexts: Vec<_> = (0..UARS).map(|_| sim.open(0).unwrap()).collect();
     assert_eq!(sim.open(0).err(), Some(Status::BAD_PARAMETER));
     let last = contexts.last().unwrap();
-    sim.command(0, &ClosePage { page: last.page, reserved: 0 }).unwrap();
+    sim.command(0, &ClosePage { page: last.uar, reserved: 0 }).unwrap();
     assert_eq!(
         sim.ring_doorbell(last, Doorbell { kind: DoorbellKind::ARM, queue: 0, index: 0 }),
         Err(DeviceGone)

@@ -179,7 +179,7 @@ fn a_malformed_wqe_a_bind_an_overrun_and_a_flush_are_explained() {
     );
     let bind = |pair: &mut Pair| {
         let region = pair.sim.register(&pair.a.context, 8, 0, Access::LOCAL_WRITE).unwrap();
-        let key = pair.sim.create_window(&pair.a.context, WindowType::ONE).unwrap();
+        let key = pair.sim.create_mw(&pair.a.context, WindowType::ONE).unwrap();
         let binding = Binding {
             length: 8,
             region: region.key,

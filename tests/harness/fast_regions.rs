@@ -24,7 +24,7 @@ fn registering(privileged: bool) -> (Pair, Memory, Sge) {
     b.qp = sim.create_qp(&b.context, &mut b.cq, CAPACITY).unwrap();
     sim.connect(&a.qp, &b.qp, Settings::default(), QpState::RTS).unwrap();
     sim.connect(&b.qp, &a.qp, Settings::default(), QpState::RTS).unwrap();
-    let key = Mkey(sim.create_window(&b.context, WindowType::FAST).unwrap().0 + 1);
+    let key = Mkey(sim.create_mw(&b.context, WindowType::FAST).unwrap().0 + 1);
     let memory = sim.machine(1).scattered(BYTES, 0x100);
     let mut pair = Pair { sim, a, b };
     let target = Sge { address: ADDRESS, length: BYTES as u32, key };

@@ -128,7 +128,7 @@ proptest! {
     ) {
         let mut pair = busy_pair(cache);
         let (a, b) = (pair.a.qp.memory.clone(), pair.b.qp.memory.clone());
-        let (bar, records) = (pair.sim.machine(0).doorbell_page(pair.a.context.page), pair.b.qp.plan.shape.recv_producer_offset());
+        let (bar, records) = (pair.sim.machine(0).uar(pair.a.context.uar), pair.b.qp.plan.shape.recv_producer_offset());
         inflict(&mut pair, &a, 0, &send);
         inflict(&mut pair, &b, records, &recv);
         for (kind, queue, index) in doorbells {
@@ -147,7 +147,7 @@ proptest! {
     ) {
         let mut pair = busy_pair(1);
         pair.sim.step();
-        let [qp, cq, key] = [ContextKind::QP, ContextKind::CQ, ContextKind::KEY].map(|table| pair.sim.chunks(node, table)[0].clone());
+        let [qp, cq, key] = [ContextKind::QP, ContextKind::CQ, ContextKind::KEY].map(|table| pair.sim.icm_chunks(node, table)[0].clone());
         inflict(&mut pair, &qp, 0, &qps);
         inflict(&mut pair, if others.len() % 2 == 0 { &cq } else { &key }, 0, &others[..others.len() / 8]);
         // A damaged length can describe hours of work, but each pass is bounded.

@@ -10,33 +10,33 @@ use vhca_abi::{
     qp::{QpState, Transport},
     wqe::SendOpcode as Op,
 };
-use vhca_sim::{PagedRegion, Settings};
+use vhca_sim::{OdpMr, Settings};
 
 use crate::{datagrams::datagram, pair::*};
 
 const PAGE: usize = 4096;
 
 /// Gives the end on `node` a paged region in place of its own.
-fn page(pair: &mut Pair, node: usize) -> PagedRegion {
+fn page(pair: &mut Pair, node: usize) -> OdpMr {
     let end = if node == 0 { &mut pair.a } else { &mut pair.b };
-    let paged = pair.sim.register_paged(&end.context, REGION, 0, Access::ALL).unwrap();
-    end.region = paged.region.clone();
+    let paged = pair.sim.register_odp(&end.context, REGION, 0, Access::ALL).unwrap();
+    end.region = paged.mr.clone();
     paged
 }
 
 /// The one fault that a node has.
 fn fault(pair: &mut Pair, node: usize) -> PageFault {
     pair.sim.run_for(Duration::from_millis(20));
-    let fault = pair.sim.take_fault(node).unwrap().unwrap();
+    let fault = pair.sim.take_page_fault(node).unwrap().unwrap();
     assert_eq!(pair.sim.take_events(node), [(EventKind::PAGE_FAULT, fault.qp.0)]);
-    assert_eq!(pair.sim.take_fault(node), Ok(None));
+    assert_eq!(pair.sim.take_page_fault(node), Ok(None));
     fault
 }
 
-fn serve(pair: &mut Pair, node: usize, paged: &PagedRegion) -> PageFault {
+fn serve(pair: &mut Pair, node: usize, paged: &OdpMr) -> PageFault {
     let fault = fault(pair, node);
     paged.serve(&fault);
-    pair.sim.resolve(node, &fault, false).unwrap();
+    pair.sim.resolve_page_fault(node, &fault, false).unwrap();
     fault
 }
 
@@ -58,7 +58,7 @@ fn each_operation_waits_for_its_pages_on_either_side_with_no_timeout() {
         let pages = if opcode.is_atomic() { 1 } else { 6 };
         assert_eq!(
             (fault.key, fault.page, fault.pages, fault.write),
-            (paged.region.key, 1, pages, writes.into())
+            (paged.mr.key, 1, pages, writes.into())
         );
         assert_eq!(pair.after(LONG), [(1, OK)], "{opcode:?} {node}");
         let target = if opcode == Op::WRITE { &pair.b } else { &pair.a };
@@ -103,9 +103,9 @@ fn a_refused_page_fails_the_request_as_a_bad_key_would_and_is_named() {
         pair.post_recv(7, 3 * PAGE, 8);
         pair.post(1, opcode, 3 * PAGE, 8);
         let fault = fault(&mut pair, node);
-        pair.sim.resolve(node, &fault, true).unwrap();
+        pair.sim.resolve_page_fault(node, &fault, true).unwrap();
         assert_eq!(pair.after(LONG), [(1, status)], "{opcode:?} {node}");
-        let (address, key) = (paged.region.address + 3 * PAGE as u64, fault.key.0);
+        let (address, key) = (paged.mr.address + 3 * PAGE as u64, fault.key.0);
         let said = pair.last_error(node);
         assert!(
             said.ends_with(&format!(
@@ -113,7 +113,7 @@ fn a_refused_page_fails_the_request_as_a_bad_key_would_and_is_named() {
             )),
             "{said}"
         );
-        assert_eq!(paged.region.memory.read(3 * PAGE, 8), [0; 8]);
+        assert_eq!(paged.mr.memory.read(3 * PAGE, 8), [0; 8]);
     }
 }
 
@@ -126,8 +126,8 @@ fn the_oldest_of_two_requests_whose_pages_are_refused_fails() {
         pair.post(2, Op::WRITE, PAGE, 8);
         for _ in 0..4 {
             pair.sim.run_for(Duration::from_millis(20));
-            if let Some(fault) = pair.sim.take_fault(node).unwrap() {
-                pair.sim.resolve(node, &fault, true).unwrap();
+            if let Some(fault) = pair.sim.take_page_fault(node).unwrap() {
+                pair.sim.resolve_page_fault(node, &fault, true).unwrap();
             }
         }
         assert_eq!(pair.after(LONG), [(1, status), (2, CqeStatus::FLUSHED)]);
@@ -140,7 +140,7 @@ fn a_refusal_that_was_not_needed_fails_no_later_request() {
     let paged = page(&mut pair, 1);
     pair.post(1, Op::WRITE, 0, 8);
     let fault = fault(&mut pair, 1);
-    pair.sim.resolve(1, &fault, true).unwrap();
+    pair.sim.resolve_page_fault(1, &fault, true).unwrap();
     paged.serve(&fault);
     assert_eq!(pair.after(LONG), [(1, OK)]);
     pair.sim.evict(&paged, 0..1).unwrap();
@@ -163,7 +163,7 @@ fn a_page_that_goes_in_the_middle_of_a_message_is_asked_for_again() {
     pair.sim.evict(&paged, 0..paged.pages()).unwrap();
     assert!(serve(&mut pair, 1, &paged).page > 0);
     assert_eq!(pair.after(LONG), [(2, OK)]);
-    assert!(paged.region.memory.read(0, REGION) == pattern(1, REGION));
+    assert!(paged.mr.memory.read(0, REGION) == pattern(1, REGION));
     let counters = &pair.sim.counters(1).paging;
     assert_eq!((counters.invalidations.get(), counters.invalidated_pages.get()), (1, 64));
 }
@@ -181,10 +181,7 @@ fn datagrams_wait_in_order_for_a_receives_page_as_long_as_there_is_room() {
     }
     serve(&mut pair, 1, &paged);
     assert_eq!(pair.b.outcomes(), [0, 1, 2, 3].map(|id| (id, OK)));
-    assert_eq!(
-        [40, 140, 240, 340].map(|place| paged.region.memory.read(place, 1)[0]),
-        [0, 1, 2, 3]
-    );
+    assert_eq!([40, 140, 240, 340].map(|place| paged.mr.memory.read(place, 1)[0]), [0, 1, 2, 3]);
     let dropped = &pair.sim.counters(1).dropped;
     assert_eq!((dropped.page_fault.get(), dropped.no_receive.get()), (300 - 256, 256 - 4));
 }
@@ -198,7 +195,7 @@ fn the_answer_to_a_fault_from_before_a_reset_changes_nothing() {
     pair.connect();
     pair.post(2, Op::WRITE, 0, 8);
     pair.sim.settle();
-    pair.sim.resolve(0, &old, true).unwrap();
+    pair.sim.resolve_page_fault(0, &old, true).unwrap();
     pair.sim.command(0, &ResolveFault::default()).unwrap();
     serve(&mut pair, 0, &paged);
     assert_eq!((pair.settle(), pair.states()), (vec![(2, OK)], [QpState::RTS; 2]));

@@ -16,7 +16,7 @@ use vhca_abi::{
 };
 use vhca_fabric::Verdict;
 use vhca_hca::CacheSize;
-use vhca_sim::{Context, Cq, Qp, QpHandle, Region, Settings, Sim};
+use vhca_sim::{Context, Cq, Mr, Qp, QpHandle, Settings, Sim};
 use vhca_wire::Headers;
 
 pub const REGION: usize = 256 * 1024;
@@ -37,7 +37,7 @@ pub struct End {
     pub context: Context,
     pub cq: Cq,
     pub qp: Qp,
-    pub region: Region,
+    pub region: Mr,
 }
 
 impl End {

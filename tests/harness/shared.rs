@@ -13,7 +13,7 @@ use vhca_abi::{
     wqe::{SendOpcode as Op, Sge},
 };
 use vhca_hca::CacheSize;
-use vhca_sim::{Region, Settings, Sim, Srq};
+use vhca_sim::{Mr, Settings, Sim, Srq};
 
 use crate::{datagrams::datagram, pair::*};
 
@@ -23,7 +23,7 @@ struct Shared {
     senders: [End; 2],
     receivers: [End; 2],
     srq: Srq,
-    region: Region,
+    region: Mr,
 }
 
 impl Shared {

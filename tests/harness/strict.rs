@@ -193,11 +193,11 @@ fn table_changed() {
 #[test]
 fn context_written() {
     assert_reported("context-written: CQ 1: byte 70 of CQ chunk 0, at ", |pair| {
-        pair.sim.chunks(0, ContextKind::CQ)[0].write(70, &[7])
+        pair.sim.icm_chunks(0, ContextKind::CQ)[0].write(70, &[7])
     });
     // The device is about to write over this, from its cache.
     assert_reported("context-written: CQ 0: byte 60 ", |pair| {
-        pair.sim.chunks(0, ContextKind::CQ)[0].write(60, &[7]);
+        pair.sim.icm_chunks(0, ContextKind::CQ)[0].write(60, &[7]);
         End::new(&mut pair.sim, 0);
     });
 }

@@ -11,7 +11,7 @@ use vhca_abi::{
     wqe::SendOpcode as Op,
 };
 use vhca_hca::Query;
-use vhca_sim::{Srq, Tags};
+use vhca_sim::{Srq, TagList};
 use vhca_wire::{RendezvousHeader, Reth, TagHeader, TagKind};
 
 use crate::pair::*;
@@ -27,7 +27,7 @@ const FAR: usize = REGION / 2;
 struct Matcher {
     pair: Pair,
     srq: Srq,
-    tags: Tags,
+    tags: TagList,
 }
 
 impl Matcher {
@@ -230,8 +230,5 @@ fn only_its_own_page_rings_for_a_list_and_nobody_for_the_send_queue() {
     assert_eq!(sim.resize_srq(&mut srq, 8), Err(Status::BAD_PARAMETER));
     sim.create_matching_srq(&stranger, (1, 1), TagShape::holding(1, 1).unwrap(), &mut b.cq)
         .unwrap();
-    assert_eq!(
-        sim.command(1, &ClosePage { page: stranger.page, reserved: 0 }),
-        Err(Status::IN_USE)
-    );
+    assert_eq!(sim.command(1, &ClosePage { page: stranger.uar, reserved: 0 }), Err(Status::IN_USE));
 }

@@ -10,7 +10,7 @@ use vhca_abi::{
     wqe::{Binding, SendOpcode as Op, Sge},
 };
 use vhca_fabric::Verdict;
-use vhca_sim::Region;
+use vhca_sim::Mr;
 
 use crate::pair::*;
 
@@ -19,7 +19,7 @@ const START: usize = 4000;
 const LENGTH: usize = 200;
 
 fn bind_request(
-    region: &Region,
+    region: &Mr,
     key: Mkey,
     window_type: Type,
     change: impl FnOnce(&mut Binding),
@@ -55,7 +55,7 @@ impl Pair {
     }
 
     fn window(&mut self, window_type: Type, change: impl FnOnce(&mut Binding)) -> Mkey {
-        let key = self.sim.create_window(&self.b.context, window_type).unwrap().next();
+        let key = self.sim.create_mw(&self.b.context, window_type).unwrap().next();
         assert_eq!(self.bind(key, window_type, change), OK);
         key
     }
@@ -125,7 +125,7 @@ fn a_zero_based_window_begins_at_address_zero() {
     assert_eq!(pair.try_access(Op::WRITE, key, START), S::REMOTE_ACCESS);
 
     // Its aligned atomics would be misaligned in memory.
-    let key = pair.sim.create_window(&pair.b.context, Type::TWO).unwrap();
+    let key = pair.sim.create_mw(&pair.b.context, Type::TWO).unwrap();
     let mut misaligned =
         bind_request(&pair.b.region, key, Type::TWO, |binding| binding.zero_based = 1);
     misaligned.remote_address += 4;
@@ -136,7 +136,7 @@ fn a_zero_based_window_begins_at_address_zero() {
 fn a_window_is_no_local_key_and_no_region() {
     let mut pair = Pair::new();
     let key = pair.window(Type::ONE, |_| {});
-    let other = pair.sim.create_window(&pair.b.context, Type::ONE).unwrap();
+    let other = pair.sim.create_mw(&pair.b.context, Type::ONE).unwrap();
     assert_eq!(pair.bind(other, Type::ONE, |binding| binding.region = key), S::WINDOW_ERROR);
     pair.connect();
     let list = [Sge { key, ..pair.b.region.sge(START, 8) }];
@@ -197,11 +197,9 @@ fn a_bad_bind_fails_its_qp_and_changes_nothing() {
         bind_request(&pair.b.region, pair.b.region.key, Type(0), |_| {}),
     ];
     bad.extend(regions.iter().map(|region| bind_request(region, key.next(), Type::ONE, |_| {})));
-    let foreign = pair.sim.create_window(&stranger, Type::ONE).unwrap();
-    let (bound, free) = (
-        pair.window(Type::TWO, |_| {}),
-        pair.sim.create_window(&pair.b.context, Type::TWO).unwrap(),
-    );
+    let foreign = pair.sim.create_mw(&stranger, Type::ONE).unwrap();
+    let (bound, free) =
+        (pair.window(Type::TWO, |_| {}), pair.sim.create_mw(&pair.b.context, Type::TWO).unwrap());
     bad.extend([
         bind_request(&pair.b.region, foreign, Type::ONE, |_| {}),
         bind_request(&pair.b.region, bound.next(), Type::TWO, |_| {}),
@@ -262,7 +260,7 @@ fn a_peer_cannot_invalidate_a_region_or_type_one() {
 fn local_wqes_complete_in_order_once_each_and_use_no_psn() {
     for transport in [Transport::RC, Transport::UC] {
         let mut pair = Pair::of(transport);
-        let mut key = pair.sim.create_window(&pair.a.context, Type::TWO).unwrap();
+        let mut key = pair.sim.create_mw(&pair.a.context, Type::TWO).unwrap();
         let first = pair.sim.query(&pair.a.qp).unwrap().send_psn;
         pair.lose(&[0, 3, 4, 9]);
         for _ in 0..20 {
@@ -287,7 +285,7 @@ fn local_wqes_complete_in_order_once_each_and_use_no_psn() {
 #[test]
 fn a_stream_of_responses_does_not_starve_a_bind() {
     let mut pair = Pair::new();
-    let key = pair.sim.create_window(&pair.b.context, Type::ONE).unwrap();
+    let key = pair.sim.create_mw(&pair.b.context, Type::ONE).unwrap();
     (0..16).for_each(|id| pair.post(id, Op::READ, 0, REGION));
     pair.sim.step();
     pair.b.post(&mut pair.sim, bind_request(&pair.b.region, key, Type::ONE, |_| {}), &[]);
@@ -298,7 +296,7 @@ fn a_stream_of_responses_does_not_starve_a_bind() {
     assert!(pair.a.outcomes().len() < 16);
 }
 
-fn replacement(pair: &mut Pair, region: &Region, access: Access) -> ReplaceKey {
+fn replacement(pair: &mut Pair, region: &Mr, access: Access) -> ReplaceKey {
     let (pages, pd) = (pair.sim.machine(1).translate(&region.memory), pair.b.context.pd());
     let (address, key) = (region.address, pair.b.region.key);
     ReplaceKey {

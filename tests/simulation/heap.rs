@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 use fastrand::Rng;
 use vhca_abi::{memory::Access, wqe::Sge};
-use vhca_sim::{Context, Region, Sim};
+use vhca_sim::{Context, Mr, Sim};
 
 use crate::{kernel::Kernel, random::Draw};
 
@@ -39,7 +39,7 @@ impl Span {
 
 struct Tracked {
     owner: Context,
-    region: Region,
+    region: Mr,
     expected: Vec<u8>,
     /// The start and the end of each span in use.
     taken: BTreeMap<usize, usize>,
@@ -187,9 +187,9 @@ impl Heap {
     fn register(&mut self, sim: &mut Sim, owner: &Context, length: usize) {
         let offset = self.rng.usize(..4096);
         let region = if self.has_paging && !self.rng.one_in(4) {
-            let paged = sim.register_paged(owner, length, offset, Access::ALL).unwrap();
+            let paged = sim.register_odp(owner, length, offset, Access::ALL).unwrap();
             self.kernel.regions.push((owner.node, paged.clone()));
-            paged.region
+            paged.mr
         } else {
             sim.register(owner, length, offset, Access::ALL).unwrap()
         };

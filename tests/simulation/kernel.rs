@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 use vhca_abi::command::PageFault;
-use vhca_sim::{PagedRegion, Sim};
+use vhca_sim::{OdpMr, Sim};
 
 use crate::random::Draw;
 
@@ -10,7 +10,7 @@ pub struct Kernel {
     /// It takes no pages while this is set.
     pub relents: bool,
     /// Each with its node.
-    pub regions: Vec<(usize, PagedRegion)>,
+    pub regions: Vec<(usize, OdpMr)>,
     taken: Vec<(usize, PageFault)>,
     rng: Rng,
 }
@@ -22,7 +22,7 @@ impl Kernel {
 
     /// Takes a node's faults, which an event has told of.
     pub fn take_faults(&mut self, sim: &mut Sim, node: usize) {
-        while let Some(fault) = sim.take_fault(node).unwrap() {
+        while let Some(fault) = sim.take_page_fault(node).unwrap() {
             self.taken.push((node, fault));
         }
     }
@@ -32,9 +32,9 @@ impl Kernel {
         let Some(index) = self.rng.choice(0..self.taken.len()) else { return false };
         let (node, mut fault) = self.taken.swap_remove(index);
         fault.pages = self.rng.pick(&[1, fault.pages]);
-        let is_meant = |own: &&(usize, PagedRegion)| (own.0, own.1.region.key) == (node, fault.key);
+        let is_meant = |own: &&(usize, OdpMr)| (own.0, own.1.mr.key) == (node, fault.key);
         self.regions.iter().find(is_meant).expect("a fault on no paged region").1.serve(&fault);
-        sim.resolve(node, &fault, false).unwrap();
+        sim.resolve_page_fault(node, &fault, false).unwrap();
         true
     }
 

@@ -16,7 +16,7 @@ use vhca_abi::{
     wqe::{SendFlags, SendOpcode},
 };
 use vhca_hca::CacheSize;
-use vhca_sim::{Completion, Context, Cq, Qp, Settings, Sim, Srq, Tags};
+use vhca_sim::{Completion, Context, Cq, Qp, Settings, Sim, Srq, TagList};
 use vhca_wire::{RendezvousHeader, Reth, TagHeader, TagKind};
 
 use crate::{
@@ -72,7 +72,7 @@ struct Run {
     cqs: [Cq; 2],
     senders: Vec<Qp>,
     srq: Srq,
-    tags: Tags,
+    tags: TagList,
     messages: Vec<Message>,
     receives: Vec<Receive>,
     bounce_buffers: Vec<Span>,

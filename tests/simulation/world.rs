@@ -258,7 +258,7 @@ impl World {
         let depth = inbox.map_or(0, |inbox| self.inboxes[inbox].depth as u32);
         self.cqs[cq].demand += capacity.send_wqes + depth;
         let window_type = self.rng.pick(&[WindowType::ONE, WindowType::TWO, WindowType::TWO]);
-        let key = self.sim.create_window(&owner, window_type).unwrap();
+        let key = self.sim.create_mw(&owner, window_type).unwrap();
         self.model.senders.push(VecDeque::new());
         self.senders.push(Sender {
             qp: qp.unwrap(),

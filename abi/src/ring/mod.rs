@@ -26,7 +26,7 @@ pub use self::{
     plan::{QpCapacity, QpPlan},
     recv::RecvRing,
     send::{Segment, SendRequest, SendRing},
-    shared::{advance_freed, SharedRing},
+    shared::{advance_freed, SrqRing},
     tags::TagRing,
     work_log::WorkLog,
 };
@@ -66,11 +66,11 @@ pub enum PostError {
     /// The queue is full.
     Full,
     /// The list has more entries than the queue was made for.
-    TooManyEntries,
+    TooManySges,
     /// There is more inline data than the queue was made for.
     InlineTooLong,
     /// Only a SEND or a WRITE can be inline.
-    InlineFetch,
+    InlineNotAllowed,
     /// The QP's transport has no such operation, or the request lacks the segment that it needs.
     BadOperation,
 }

@@ -36,7 +36,7 @@ impl<M: Words> RecvRing<M> {
     #[inline]
     pub fn post(&mut self, id: u64, scatter: &[Sge]) -> Result<(), PostError> {
         if scatter.len() > self.shape.recv_sges() {
-            return Err(PostError::TooManyEntries);
+            return Err(PostError::TooManySges);
         }
         if !self.log.has_room_for(self.producer) {
             return Err(PostError::Full);

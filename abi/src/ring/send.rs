@@ -99,7 +99,7 @@ impl<M: Words> SendRing<M> {
     #[inline(always)]
     pub fn post(&mut self, request: &SendRequest, gather: &[Sge]) -> Result<(), PostError> {
         if gather.len() > self.plan.capacity.send_sges as usize {
-            return Err(PostError::TooManyEntries);
+            return Err(PostError::TooManySges);
         }
         let mut header = self.begin(request)?;
         let mut end = header.data_offset();
@@ -120,7 +120,7 @@ impl<M: Words> SendRing<M> {
         pieces: impl Iterator<Item = &'a [u8]>,
     ) -> Result<(), PostError> {
         if request.opcode.is_rd_atomic() || request.opcode.is_local() {
-            return Err(PostError::InlineFetch);
+            return Err(PostError::InlineNotAllowed);
         }
         let mut header = self.begin(request)?;
         let start = self.write(header.data_offset(), &[0; INLINE_GAP]);

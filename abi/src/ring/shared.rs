@@ -16,13 +16,13 @@ use super::{
 /// Receives complete in any order and on any CQ, but the device takes its copies of them in order.
 /// So a CQE frees its WQE's place and every earlier one. The owner keeps the count `freed`, which
 /// starts at 0, and moves it with [`advance_freed`].
-pub struct SharedRing<M> {
+pub struct SrqRing<M> {
     memory: M,
     shape: SrqShape,
     producer: u32,
 }
 
-impl<M: Words> SharedRing<M> {
+impl<M: Words> SrqRing<M> {
     /// A queue in zeroed `memory` of `shape.bytes()`.
     pub fn new(memory: M, shape: SrqShape) -> Self {
         Self {
@@ -37,12 +37,12 @@ impl<M: Words> SharedRing<M> {
         self.shape
     }
 
-    /// Writes a WQE. The device does not see it before [`SharedRing::publish`].
+    /// Writes a WQE. The device does not see it before [`SrqRing::publish`].
     #[inline]
     pub fn post(&mut self, id: u64, scatter: &[Sge], freed: u32) -> Result<(), PostError> {
         let entries = usize::from(self.shape.sges);
         if scatter.len() > entries {
-            return Err(PostError::TooManyEntries);
+            return Err(PostError::TooManySges);
         }
         if self.producer.wrapping_sub(freed) >= self.shape.wqes() {
             return Err(PostError::Full);

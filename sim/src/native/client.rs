@@ -12,7 +12,7 @@ use vhca_abi::{
 };
 use vhca_wire::Mtu;
 
-use crate::{Context, Cq, Error, Qp, Region, Settings, Sim};
+use crate::{Context, Cq, Error, Mr, Qp, Settings, Sim};
 
 /// The requests that one doorbell announces, as with perftest's `-l 16`.
 pub(super) const BATCH: usize = 16;
@@ -51,8 +51,8 @@ pub(super) struct Client {
     context: Context,
     cq: Cq,
     qps: Vec<Qp>,
-    local: Region,
-    remote: Region,
+    local: Mr,
+    remote: Mr,
     pub(super) buffer_bytes: usize,
 }
 
@@ -84,9 +84,9 @@ impl Client {
         }
         let [local, remote] = [&context, &peer].map(|context| {
             let region = if is_paged {
-                let paged = sim.register_paged(context, buffer_bytes, 0, Access::ALL)?;
+                let paged = sim.register_odp(context, buffer_bytes, 0, Access::ALL)?;
                 paged.map(0..paged.pages(), PageRights::ALL);
-                paged.region
+                paged.mr
             } else {
                 sim.register(context, buffer_bytes, 0, Access::ALL)?
             };

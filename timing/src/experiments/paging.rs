@@ -6,7 +6,7 @@ use vhca_abi::{
     wqe::{SendFlags, SendOpcode, Sge},
 };
 use vhca_profile::Profile;
-use vhca_sim::PagedRegion;
+use vhca_sim::OdpMr;
 
 use super::{Experiment, Outcome, Setting, Settings, Sweep};
 use crate::{
@@ -84,7 +84,7 @@ impl Writer {
     async fn time(&mut self, way: Way) -> Result<f64, Error> {
         let length = self.target.length;
         // A paged region is registered once, for all the buffers that there will be.
-        let paged = self.core.register_paged(length).await?;
+        let paged = self.core.register_odp(length).await?;
         if way == Way::Present {
             self.core.prefetch(&paged);
         }
@@ -98,12 +98,12 @@ impl Writer {
             if way == Way::Prefetch {
                 self.core.prefetch(&paged);
             }
-            self.write(paged.region.sge(0, length as usize), &paged).await?;
+            self.write(paged.mr.sge(0, length as usize), &paged).await?;
         }
         Ok(self.core.now() - start)
     }
 
-    async fn write(&mut self, source: Sge, paged: &PagedRegion) -> Result<(), Error> {
+    async fn write(&mut self, source: Sge, paged: &OdpMr) -> Result<(), Error> {
         let request = SendRequest {
             opcode: SendOpcode::WRITE,
             flags: SendFlags::SIGNALLED,

@@ -13,7 +13,7 @@ use vhca_abi::{
     wqe::{SendFlags, SendOpcode, Sge},
 };
 use vhca_profile::Profile;
-use vhca_sim::{QpHandle, Region};
+use vhca_sim::{Mr, QpHandle};
 
 use super::{Outcome, REQUESTS, Setting};
 use crate::{
@@ -110,7 +110,7 @@ struct Server<S> {
     service: S,
     design: Design,
     lanes: Vec<Lane>,
-    slots: Region,
+    slots: Mr,
     /// The UD QP of every client, in the order of their numbers.
     clients: Vec<QpHandle>,
     /// The lanes of all cores.
@@ -189,7 +189,7 @@ struct Client<C> {
     /// Its UC QP and its slots, unless it sends datagrams to `lane`.
     writes: Option<(Outbox, Sge)>,
     lane: QpHandle,
-    answers: Region,
+    answers: Mr,
 }
 
 impl<C: Caller> Client<C> {

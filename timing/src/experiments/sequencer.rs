@@ -12,7 +12,7 @@ use vhca_abi::{
     wqe::{AtomicOperands, SendFlags, SendOpcode, Sge},
 };
 use vhca_profile::Profile;
-use vhca_sim::Region;
+use vhca_sim::Mr;
 
 use super::{
     CORES, Experiment, Outcome, REQUESTS, Settings, Sweep,
@@ -109,7 +109,7 @@ fn by_atomics(profile: &Profile) -> Result<Outcome, Error> {
 async fn fetch_and_add(
     mut core: Core,
     mut sender: Sender,
-    (counter, results): (Sge, Region),
+    (counter, results): (Sge, Mr),
     mut checker: Checker,
 ) -> Result<(), Error> {
     let mut free: Vec<_> = (0..WINDOW).map(|slot| 8 * slot).collect();

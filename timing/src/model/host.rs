@@ -13,7 +13,7 @@ use vhca_abi::{
     wqe::Sge,
 };
 use vhca_hca::Activity;
-use vhca_sim::{Completion, Cq, Memory, PagedRegion, Sim, Tags};
+use vhca_sim::{Completion, Cq, Memory, OdpMr, Sim, TagList};
 
 use super::{
     World,
@@ -182,30 +182,26 @@ impl Core {
     }
 
     /// Gives `bytes` a key, and pins nothing.
-    pub(crate) async fn register_paged(&mut self, bytes: u32) -> Result<PagedRegion, Error> {
+    pub(crate) async fn register_odp(&mut self, bytes: u32) -> Result<OdpMr, Error> {
         let context = self.nic.context.clone();
-        Ok(self.command(|sim| sim.register_paged(&context, bytes as usize, 0, Access::ALL)).await?)
+        Ok(self.command(|sim| sim.register_odp(&context, bytes as usize, 0, Access::ALL)).await?)
     }
 
     /// Maps all of a region. That takes no command.
-    pub(crate) fn prefetch(&mut self, paged: &PagedRegion) {
+    pub(crate) fn prefetch(&mut self, paged: &OdpMr) {
         self.touch(LINES_TO_PIN * paged.pages());
         paged.map(0..paged.pages(), PageRights::ALL);
     }
 
     /// Does what the driver does for a fault, which is for one table at most, from `wake_ns` after the interrupt.
-    pub(crate) async fn serve_fault(
-        &mut self,
-        paged: &PagedRegion,
-        wake_ns: f64,
-    ) -> Result<(), Error> {
+    pub(crate) async fn serve_fault(&mut self, paged: &OdpMr, wake_ns: f64) -> Result<(), Error> {
         let node = self.nic.node;
         self.debt += wake_ns;
-        let mut fault = self.command(|sim| sim.take_fault(node)).await?.ok_or(Error::Lost)?;
+        let mut fault = self.command(|sim| sim.take_page_fault(node)).await?.ok_or(Error::Lost)?;
         fault.pages = fault.pages.min((MTT_ENTRIES - fault.page as usize % MTT_ENTRIES) as u32);
         self.touch(LINES_TO_PIN * fault.pages as usize);
         paged.serve(&fault);
-        self.command(|sim| sim.resolve(node, &fault, false)).await?;
+        self.command(|sim| sim.resolve_page_fault(node, &fault, false)).await?;
         let job = Job { qp: fault.qp, doorbell: None };
         self.nic.route(fault.qp)?.unit.jobs.send(&self.world.clock, self.now(), job);
         Ok(())
@@ -214,7 +210,7 @@ impl Core {
     /// Adds a tag. The card takes it in at once, so this is for what is done ahead of the messages.
     pub(crate) fn add_tag(
         &mut self,
-        tags: &mut Tags,
+        tags: &mut TagList,
         operation: TagOperation,
     ) -> Result<(), Error> {
         let cpu = self.nic.card.profile.cpu;

@@ -31,7 +31,7 @@ use vhca_abi::{
     wqe::Sge,
 };
 use vhca_hca::{Activity, CacheSize};
-use vhca_sim::{Qp, QpHandle, Region, Settings, Sim, Srq, Tags};
+use vhca_sim::{Mr, Qp, QpHandle, Settings, Sim, Srq, TagList};
 
 pub use self::resource::Resource;
 pub(crate) use self::{
@@ -163,7 +163,7 @@ impl Model {
         &mut self,
         shape: TagShape,
         core: &mut Core,
-    ) -> Result<(Endpoint, Tags), Error> {
+    ) -> Result<(Endpoint, TagList), Error> {
         let (srq, tags) =
             self.sim().create_matching_srq(&core.nic.context, (1, 1), shape, &mut core.cq)?;
         let capacity = QpCapacity { send_wqes: RENDEZVOUS_WQES, ..QpCapacity::default() };
@@ -227,7 +227,7 @@ impl Model {
     }
 
     /// A region that holds real data.
-    pub(crate) fn region(&mut self, node: usize, bytes: usize) -> Result<Region, Error> {
+    pub(crate) fn region(&mut self, node: usize, bytes: usize) -> Result<Mr, Error> {
         Ok(self.sim().register(&self.world.nics[node].context, bytes, 0, Access::ALL)?)
     }
 

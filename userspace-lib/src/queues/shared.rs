@@ -7,7 +7,7 @@ use std::sync::{
 
 use vhca_abi::{
     ids::SrqNumber,
-    ring::{advance_freed, SharedRing, TagRing},
+    ring::{advance_freed, SrqRing, TagRing},
     srq::SrqShape,
     tags::{TagOperation, TagShape},
     user::SrqRequest,
@@ -40,7 +40,7 @@ impl Freed {
 }
 
 pub(crate) struct SharedQueue {
-    ring: SpinLock<SharedRing<Memory>>,
+    ring: SpinLock<SrqRing<Memory>>,
     freed: Arc<Freed>,
     tags: Option<Tags>,
     /// With XRC or tag matching it has a CQ of its own.
@@ -83,7 +83,7 @@ impl SharedQueue {
             matched,
             _attachment,
         });
-        let ring = SpinLock::new(domain.locking(), SharedRing::new(memory, shape));
+        let ring = SpinLock::new(domain.locking(), SrqRing::new(memory, shape));
         Ok(Self { ring, freed, tags, _attachment: receives, doorbells, domain: Arc::clone(domain) })
     }
 
