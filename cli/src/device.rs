@@ -5,7 +5,7 @@ use std::{net::UdpSocket, os::unix::net::UnixListener};
 use anyhow::{Context, Result, bail};
 use vhca_fabric::{Addressing, Key, Topology};
 use vhca_faults::Rule;
-use vhca_hca::Config;
+use vhca_hca::{Config, QpCounters, Strict};
 use vhca_profile::Profile;
 use vhca_server::{Server, TapDevice};
 
@@ -109,10 +109,12 @@ impl DevicePlan {
     ) -> Result<Device> {
         let server = Server::start(&self.topology, addressing, sockets, self.config)?;
         server.inspect(|fabric| {
-            for bus in fabric.buses() {
-                bus.ledger = self.stats.is_some().then(Box::default);
+            for env in fabric.envs() {
+                if self.stats.is_some() {
+                    env.attach(QpCounters::default());
+                }
                 if self.is_strict {
-                    bus.make_strict();
+                    env.attach(Strict::default());
                 }
             }
             // Every host is given the same rules.

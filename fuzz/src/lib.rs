@@ -30,12 +30,12 @@ pub fn registers(input: &[u8]) {
             if input.ratio(1, 8)? { input.arbitrary()? } else { input.choose(Register::CODES)?.1 };
         let mut value = small_word(input)?.to_le_bytes();
         let (data, now) = (&mut value[..*input.choose(&[4, 4, 4, 8, 1, 0])?], scene.sim.now());
-        let (hca, bus) = scene.sim.fabric.slot(0);
+        let (hca, env) = scene.sim.fabric.slot(0);
         match input.int_in_range(0..=5)? {
-            0 => hca.read_register(bus, offset, data),
-            1 => hca.read_config(bus, offset, data),
-            2 => hca.write_config(bus, offset, data),
-            _ => hca.write_register(bus, now, offset, data),
+            0 => hca.read_register(env, offset, data),
+            1 => hca.read_config(env, offset, data),
+            2 => hca.write_config(env, offset, data),
+            _ => hca.write_register(env, now, offset, data),
         }
         Ok(())
     });
@@ -118,8 +118,8 @@ pub fn packets(input: &[u8]) {
         let Ok((mut headers, payload)) = Headers::decode_unchecked(&bytes) else { return Ok(()) };
         headers.bth.psn = headers.bth.psn.plus(input.int_in_range(0..=12)?);
         let now = scene.sim.now();
-        let (hca, bus) = scene.sim.fabric.slot(0);
-        PacketBatch::with_one(headers, payload, |batch| hca.receive(bus, now, 1, batch));
+        let (hca, env) = scene.sim.fabric.slot(0);
+        PacketBatch::with_one(headers, payload, |batch| hca.receive(env, now, 1, batch));
         Ok(())
     });
     scene.assert_no_device_stopped();

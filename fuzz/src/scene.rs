@@ -21,7 +21,7 @@ use vhca_abi::{
     wqe::{AtomicOperands, SendFlags, SendOpcode},
 };
 use vhca_fabric::Verdict;
-use vhca_hca::{CacheSize, Config, Payload, Query, Time};
+use vhca_hca::{CacheSize, Config, Event, Payload, Query, Strict, Time};
 use vhca_sim::{Context, Cq, Mr, OdpMr, Qp, Settings, Sim, Srq};
 use vhca_wire::{Headers, RendezvousHeader, Reth, TagHeader, TagKind};
 
@@ -74,8 +74,8 @@ impl Scene {
         let caches = CacheSize::new(if variety & 1 == 0 { 1 } else { 16 }).unwrap();
         let mut sim = Sim::new(2, Config { link_layer, ..caches.into() }).unwrap();
         if variety & 2 != 0 {
-            sim.fabric.buses().iter_mut().for_each(|bus| bus.make_strict());
-            sim.fabric.set_tracer(|_, _| {});
+            sim.fabric.envs().iter_mut().for_each(|env| env.attach(Strict::default()));
+            sim.fabric.trace(|_| |_: Event<'_>| {});
         }
         let for_node_0 = Packets::default();
         sim.fabric.set_tap(Some(Box::new(Watcher(Arc::clone(&for_node_0)))));

@@ -71,9 +71,9 @@ impl Sim {
         let mut machines = Vec::new();
         let plug = || {
             Machine::new().map(|machine| {
-                let bus = machine.bus();
+                let env = machine.env();
                 machines.push(machine);
-                bus
+                env
             })
         };
         let mut sim = Self {
@@ -120,7 +120,7 @@ impl Sim {
 
     /// A node's counters.
     pub fn counters(&mut self, node: usize) -> &Counters {
-        &self.fabric.slot(node).1.counters
+        self.fabric.slot(node).1.counters()
     }
 
     /// Runs one pass of the fabric. Returns whether it had work.

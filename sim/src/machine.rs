@@ -16,7 +16,7 @@ use vhca_abi::{
     pci::{DEVICE_MEMORY_OFFSET, DOORBELL_BAR_BYTES},
     ring::{WORD_BYTES, Words},
 };
-use vhca_hca::Bus;
+use vhca_hca::Env;
 use vm_memory::{MmapRegion, VolatileMemory, VolatileSlice, mmap::MmapRegionError};
 
 /// The host backs only the pages that are touched.
@@ -40,10 +40,10 @@ impl Machine {
         Ok(Self { ram: Arc::new(ram), bar: Arc::new(bar), used_pages: Cell::new(1) })
     }
 
-    pub(crate) fn bus(&self) -> Bus {
-        let mut bus = Bus::new(Arc::clone(&self.bar));
-        bus.memory.map(0, true, Arc::clone(&self.ram));
-        bus
+    pub(crate) fn env(&self) -> Env {
+        let mut env = Env::new(Arc::clone(&self.bar));
+        env.bus.memory.map(0, true, Arc::clone(&self.ram));
+        env
     }
 
     /// Zeroed memory that is contiguous on the bus.

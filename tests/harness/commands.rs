@@ -309,8 +309,8 @@ fn there_is_no_dma_after_a_reset_or_without_bus_mastering() {
     let stops: [fn(&mut Sim); 2] = [
         |sim| sim.write_register(1, Register::RESET, 1),
         |sim| {
-            let (hca, bus) = sim.fabric.slot(1);
-            hca.write_config(bus, 4, &[0]);
+            let (hca, env) = sim.fabric.slot(1);
+            hca.write_config(env, 4, &[0]);
         },
     ];
     for stop in stops {

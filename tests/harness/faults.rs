@@ -14,7 +14,7 @@ use vhca_abi::{
     qp::{QpState, Transport},
     wqe::SendOpcode as Op,
 };
-use vhca_fabric::Captured;
+use vhca_hca::{Event, WirePacket};
 use vhca_sim::Settings;
 use vhca_wire::{DecodeError, Headers};
 
@@ -24,15 +24,19 @@ use crate::{
     topologies::{FAT_TREE, pair_on},
 };
 
-fn capture(pair: &mut Pair) -> Arc<Mutex<Vec<Captured>>> {
+fn capture(pair: &mut Pair) -> Arc<Mutex<Vec<WirePacket>>> {
     let packets = Arc::new(Mutex::new(Vec::new()));
     let own = Arc::clone(&packets);
-    pair.sim.fabric.set_capture(Box::new(move |packet| own.lock().unwrap().push(packet)));
+    pair.sim.fabric.capture(move |event: Event<'_>| {
+        if let Event::OnWire(packet) = event {
+            own.lock().unwrap().push(packet.clone())
+        }
+    });
     packets
 }
 
 /// Writes 100 packets and reads them back, under `rule`. Returns what was sent, and the strikes.
-fn transfer(mut pair: Pair, rule: &str) -> (Vec<Captured>, u64) {
+fn transfer(mut pair: Pair, rule: &str) -> (Vec<WirePacket>, u64) {
     const LENGTH: usize = 100 * MTU;
     let packets = capture(&mut pair);
     pair.inject(rule);

@@ -11,6 +11,7 @@ use vhca_abi::{
     ring::{SendRequest, Words},
     wqe::SendOpcode,
 };
+use vhca_hca::{Event, QpCounters};
 use vhca_sim::{Memory, Settings};
 
 use crate::{commands::Raw, errors::assert_still_serving, pair::*};
@@ -26,8 +27,9 @@ fn damage(places: usize) -> impl Strategy<Value = Vec<Damage>> {
 /// Puts every kind of request in flight, with more than one turn's worth of data.
 fn busy_pair(cache: usize) -> Pair {
     let mut pair = Pair::build(2, cache, Settings::default());
-    for bus in pair.sim.fabric.buses() {
-        (bus.ledger, bus.recording) = (Some(Box::default()), Some(Box::default()));
+    for env in pair.sim.fabric.envs() {
+        env.attach(QpCounters::default());
+        env.attach(|_: Event<'_>| {});
     }
     // With a second connection at work, a cache of one entry writes contexts back all the time.
     let (mut other, peer) = connected_ends(&mut pair.sim, [0, 1], Settings::default());

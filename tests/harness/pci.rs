@@ -5,6 +5,7 @@ use vhca_abi::{
     pci::{DeviceState, FaultCode, Register},
     wqe::SendOpcode,
 };
+use vhca_hca::Strict;
 use vhca_sim::{Settings, Sim};
 
 use crate::pair::*;
@@ -14,8 +15,8 @@ const BUS_MASTER: u8 = 0b100;
 
 fn set_command(sim: &mut Sim, node: usize, bits: u8) {
     const COMMAND: usize = 4;
-    let (hca, bus) = sim.fabric.slot(node);
-    hca.write_config(bus, COMMAND, &[bits]);
+    let (hca, env) = sim.fabric.slot(node);
+    hca.write_config(env, COMMAND, &[bits]);
 }
 
 /// Turns off each bit and both, and then turns them on again, as the next kernel would.
@@ -67,17 +68,17 @@ fn the_state_tells_a_poster_to_stop_waiting_and_a_reset_brings_the_device_back()
 #[test]
 fn an_interrupt_that_is_due_is_not_raised_without_bus_mastering() {
     let mut pair = Pair::new();
-    let (hca, bus) = pair.sim.fabric.slot(0);
-    hca.fail_by_rule(bus);
+    let (hca, env) = pair.sim.fabric.slot(0);
+    hca.fail_by_rule(env);
     set_command(&mut pair.sim, 0, MEMORY);
-    let (hca, bus) = pair.sim.fabric.slot(0);
-    assert_eq!(hca.take_interrupts(bus), 0);
+    let (hca, env) = pair.sim.fabric.slot(0);
+    assert_eq!(hca.take_interrupts(env), 0);
 }
 
 #[test]
 fn a_shutdown_is_a_reset_that_may_leave_objects() {
     let mut sim = Pair::new().sim;
-    sim.fabric.slot(0).1.make_strict();
+    sim.fabric.slot(0).1.attach(Strict::default());
     sim.probe(0).unwrap();
     let _objects = End::new(&mut sim, 0);
     sim.write_register(0, Register::SHUTDOWN, 1);

@@ -15,8 +15,9 @@ use vhca_abi::{
     ring::{Segment, SendRequest},
     wqe::SendOpcode as Op,
 };
-use vhca_fabric::{Addressing, Captured, Lan, Plug, Topology};
+use vhca_fabric::{Addressing, Lan, Plug, Topology};
 use vhca_hca::Config;
+use vhca_hca::{Event, WirePacket};
 use vhca_sim::{Settings, Sim};
 use vhca_wire::{Headers, mac_of};
 
@@ -38,10 +39,14 @@ pub fn ends(transport: Transport) -> Pair {
     pair
 }
 
-pub fn capture(sim: &mut Sim) -> Arc<Mutex<Vec<Captured>>> {
+pub fn capture(sim: &mut Sim) -> Arc<Mutex<Vec<WirePacket>>> {
     let all = Arc::new(Mutex::new(Vec::new()));
     let log = Arc::clone(&all);
-    sim.fabric.set_capture(Box::new(move |packet| log.lock().unwrap().push(packet)));
+    sim.fabric.capture(move |event: Event<'_>| {
+        if let Event::OnWire(packet) = event {
+            log.lock().unwrap().push(packet.clone())
+        }
+    });
     all
 }
 

@@ -9,14 +9,14 @@ use vhca_abi::{
     ring::Words,
     wqe::SendOpcode,
 };
-use vhca_hca::CacheSize;
+use vhca_hca::{CacheSize, Strict};
 use vhca_sim::{Memory, Settings, Sim};
 
 use crate::{commands::Raw, pair::*};
 
 fn checked(cache: usize) -> Pair {
     let mut sim = Sim::new(2, CacheSize::new(cache).unwrap()).unwrap();
-    sim.fabric.buses().iter_mut().for_each(|bus| bus.make_strict());
+    sim.fabric.envs().iter_mut().for_each(|env| env.attach(Strict::default()));
     let (a, b) = connected_ends(&mut sim, [0, 1], Settings::default());
     Pair { sim, a, b }
 }
@@ -112,7 +112,7 @@ fn bad_register() {
 
 #[test]
 fn bad_doorbell() {
-    assert_reported("bad-doorbell: doorbell page 0: there is no kind of doorbell 9", |pair| {
+    assert_reported("bad-doorbell: UAR 0: there is no kind of doorbell 9", |pair| {
         pair.sim
             .ring_doorbell(&pair.a.context, Doorbell { kind: DoorbellKind(9), queue: 4, index: 0 })
             .unwrap();
@@ -154,10 +154,10 @@ fn destroyed_in_use() {
     assert_reported("destroyed-in-use: CQ 0: DESTROY_CQ came", |pair| {
         _ = pair.sim.command(0, &DestroyCq { cq: pair.a.cq.number, reserved: 0 })
     });
-    assert_reported("destroyed-in-use: doorbell page 0: ", |pair| {
+    assert_reported("destroyed-in-use: UAR 0: ", |pair| {
         _ = pair.sim.command(0, &ClosePage::default())
     });
-    assert_reported("destroyed-in-use: QP chunk 0: ", |pair| {
+    assert_reported("destroyed-in-use: QP ICM chunk 0: ", |pair| {
         _ = pair.sim.command(0, &ReclaimChunk { table: ContextKind::QP, chunk: 0 })
     });
 }
@@ -168,14 +168,14 @@ fn stale_dma() {
         "stale-dma: the device: a DMA read of 8 bytes at 0x10000000000 (payload) found no memory",
         |pair| {
             const FAR: u64 = 1 << 40;
-            let bus = pair.sim.fabric.slot(0).1;
-            bus.memory.map_part(FAR, true, bus.doorbells.clone(), 0x8000..0x9000);
+            let env = pair.sim.fabric.slot(0).1;
+            env.bus.memory.map_part(FAR, true, env.bus.bar.clone(), 0x8000..0x9000);
             let (key, _table) = region_on(pair, DmaAddress(FAR));
             let (target, list) =
                 (pair.b.region.sge(0, 8), [vhca_abi::wqe::Sge { address: 0, length: 8, key }]);
             pair.post_list(request(1, SendOpcode::WRITE, target), &list);
             assert_eq!(pair.settle(), [(1, OK)]);
-            pair.sim.fabric.slot(0).1.memory.unmap(FAR, 0x1000);
+            pair.sim.fabric.slot(0).1.bus.memory.unmap(FAR, 0x1000);
             pair.post_list(request(2, SendOpcode::WRITE, target), &list);
         },
     );
@@ -183,7 +183,7 @@ fn stale_dma() {
 
 #[test]
 fn table_changed() {
-    assert_reported("table-changed: key 0x2xx: its table at ", |pair| {
+    assert_reported("table-changed: mkey 0x2xx: the MTT at ", |pair| {
         let (key, table) = region_on(pair, DmaAddress(0));
         table.store(1, 0x6b6b_6b6b);
         pair.sim.command(0, &DestroyKey { key, reserved: 0 }).unwrap();
@@ -192,7 +192,7 @@ fn table_changed() {
 
 #[test]
 fn context_written() {
-    assert_reported("context-written: CQ 1: byte 70 of CQ chunk 0, at ", |pair| {
+    assert_reported("context-written: CQ 1: byte 70 of CQ ICM chunk 0, at ", |pair| {
         pair.sim.icm_chunks(0, ContextKind::CQ)[0].write(70, &[7])
     });
     // The device is about to write over this, from its cache.
@@ -204,21 +204,21 @@ fn context_written() {
 
 #[test]
 fn objects_left() {
-    let all = "without destroying QP 4, CQ 0, key 0x1xx, QP chunk 0, KEY chunk 0, CQ chunk 0, doorbell page 0";
+    let all = "without destroying QP 4, CQ 0, mkey 0x1xx, QP ICM chunk 0, KEY ICM chunk 0, CQ ICM chunk 0, UAR 0";
     assert_reported(&format!("objects-left: QP 4: the driver reset the device {all}"), |pair| {
         pair.sim.probe(0).unwrap()
     });
     assert_reported("objects-left: QP 4: the driver turned bus mastering off", |pair| {
-        let (hca, bus) = pair.sim.fabric.slot(0);
-        hca.write_config(bus, 4, &[2]);
+        let (hca, env) = pair.sim.fabric.slot(0);
+        hca.write_config(env, 4, &[2]);
     });
 }
 
 #[test]
 fn a_machine_that_restarts_is_no_breach() {
     let mut pair = checked(1);
-    let (hca, bus) = pair.sim.fabric.slot(0);
-    hca.write_config(bus, 4, &[0]);
+    let (hca, env) = pair.sim.fabric.slot(0);
+    hca.write_config(env, 4, &[0]);
     pair.sim.probe(0).unwrap();
     assert_eq!(breaches(&mut pair), [""; 0]);
 }

@@ -5,7 +5,7 @@ use vhca_abi::{
     ring::SendRequest,
     wqe::{SendFlags, SendOpcode},
 };
-use vhca_hca::{Config, PcieHeaders, Traffic};
+use vhca_hca::{Config, PcieHeaders, QpCounters, Traffic};
 use vhca_sim::{Settings, Sim};
 
 use crate::pair::*;
@@ -113,7 +113,7 @@ fn each_qp_is_charged_with_its_own_work_and_together_they_have_it_all() {
     let mut pair = Pair::build(1, 2, Settings::default());
     let (mut other, peer) = connected_ends(&mut pair.sim, [0, 0], Settings::default());
     let before = pair.sim.fabric.stats().hcas[0].counters.clone();
-    pair.sim.fabric.buses()[0].ledger = Some(Box::default());
+    pair.sim.fabric.envs()[0].attach(QpCounters::default());
     for id in 0..5 {
         pair.post(id, SendOpcode::WRITE, 0, 70_000);
         let target = other.region.sge(0, 3000);

@@ -74,7 +74,7 @@ fn a_driver_in_c_is_loaded_reloaded_and_held_to_the_manual() {
         host::text(&output.stdout),
         "generation 1 got the status 1\ngeneration 2 got the status 1\n"
     );
-    let report = "node0: strict rule objects-left: doorbell page 7: the driver reset the device without destroying doorbell page 7";
+    let report = "node0: strict rule objects-left: UAR 7: the driver reset the device without destroying UAR 7";
     assert_failed(output, 123, &[report, "--strict has made 1 report"]);
 }
 

@@ -20,7 +20,7 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 use vhca_fabric::{Fabric, Report};
 use vhca_faults::{Rule, RuleError};
-use vhca_hca::{Query, Time};
+use vhca_hca::{QpCounters, Query, Time};
 use vhca_server::Server;
 
 use self::sample::Sample;
@@ -54,9 +54,10 @@ type Answer = Result<Value, String>;
 /// Answers clients for as long as the process lives.
 pub(crate) fn serve(server: Server, listener: UnixListener) -> Result<()> {
     // Accounts that `--stats` has asked for count as a user that never leaves.
-    let has_ledgers =
-        server.inspect(|fabric| fabric.buses().iter().any(|bus| bus.ledger.is_some()));
-    let samplers = Arc::new(AtomicUsize::new(has_ledgers.into()));
+    let has_qp_counters = server.inspect(|fabric| {
+        fabric.envs().iter().any(|env| env.with_observer(|_: &QpCounters| ()).is_some())
+    });
+    let samplers = Arc::new(AtomicUsize::new(has_qp_counters.into()));
     let accept = move || {
         for stream in listener.incoming() {
             // A lack of descriptors passes when another client ends.
@@ -100,7 +101,7 @@ impl Session {
                 if !std::mem::replace(&mut self.is_sampling, true)
                     && self.samplers.fetch_add(1, Ordering::Relaxed) == 0
                 {
-                    fabric.buses().iter_mut().for_each(|bus| bus.ledger = Some(Box::default()));
+                    fabric.envs().iter_mut().for_each(|env| env.attach(QpCounters::default()));
                 }
                 Ok(json!(Sample::take(fabric, now)))
             }
@@ -134,7 +135,7 @@ impl Drop for Session {
     fn drop(&mut self) {
         self.server.inspect(|fabric| {
             if self.is_sampling && self.samplers.fetch_sub(1, Ordering::Relaxed) == 1 {
-                fabric.buses().iter_mut().for_each(|bus| bus.ledger = None);
+                fabric.envs().iter_mut().for_each(|env| _ = env.detach::<QpCounters>());
             }
         });
     }

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 use vhca_fabric::Fabric;
-use vhca_hca::{Activity, Bus, Time};
+use vhca_hca::{Activity, Env, QpCounters, Time};
 
 const SHOWN_ERRORS: usize = 3;
 
@@ -24,8 +24,8 @@ pub(crate) struct Sample {
 impl Sample {
     pub(crate) fn take(fabric: &mut Fabric, now: Time) -> Self {
         let mut sample = Self { nanoseconds: now.nanoseconds(), ..Self::default() };
-        for index in 0..fabric.buses().len() {
-            let (hca, bus) = fabric.slot(index);
+        for index in 0..fabric.envs().len() {
+            let (hca, env) = fabric.slot(index);
             let (node, name) = (hca.node(), &hca.node().description);
             for number in 1..=node.port_count() {
                 let (state, port) = (
@@ -46,7 +46,7 @@ impl Sample {
                     counts,
                 ));
             }
-            sample.add_device(name, bus);
+            sample.add_device(name, env);
         }
         let errors = &fabric.reports().errors;
         let latest = errors.range(errors.len().saturating_sub(SHOWN_ERRORS)..);
@@ -56,14 +56,15 @@ impl Sample {
         sample
     }
 
-    fn add_device(&mut self, name: &str, Bus { counters, ledger, .. }: &Bus) {
+    fn add_device(&mut self, name: &str, env: &Env) {
+        let counters = env.counters();
         let (port, transport, errors) = (&counters.port, &counters.transport, &counters.errors);
         let traffic =
             [&port.packets_sent, &port.bytes_sent, &port.packets_received, &port.bytes_received];
         self.ports.push((format!("{name} with loopback"), traffic.map(|count| count.get()).into()));
         let caches =
-            counters.caches.by_name().map(|(_, cache)| [cache.hits.get(), cache.misses.get()]);
-        self.caches.push((name.into(), caches.concat()));
+            counters.caches.by_name().flat_map(|(_, cache)| [cache.hits.get(), cache.misses.get()]);
+        self.caches.push((name.into(), caches.collect()));
         let errors = [
             &transport.resent_packets,
             &transport.timeouts,
@@ -76,14 +77,14 @@ impl Sample {
         ];
         self.errors.push((name.into(), errors.map(|count| count.get()).into()));
         for (qp, Activity { doorbells, dma, caches }) in
-            ledger.iter().flat_map(|ledger| ledger.borrow().accounts().clone())
+            env.with_observer(|all: &QpCounters| all.by_qp.clone()).unwrap_or_default()
         {
             let counts = vec![
                 doorbells.send.get() + doorbells.push.get(),
                 dma.payload.read_bytes.get(),
                 dma.cqe.writes.get(),
                 dma.payload.write_bytes.get(),
-                caches.by_name().iter().map(|(_, cache)| cache.misses.get()).sum(),
+                caches.by_name().map(|(_, cache)| cache.misses.get()).sum(),
             ];
             self.qps.push((format!("{name} QP {qp}"), counts));
         }

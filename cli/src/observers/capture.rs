@@ -19,7 +19,7 @@ use pcap_file::{
     },
 };
 use vhca_abi::command::LinkLayer;
-use vhca_fabric::Captured;
+use vhca_hca::{Event, WirePacket};
 use vhca_server::Server;
 
 use super::{Observer, Output, Sink, Writer, begin};
@@ -35,10 +35,13 @@ pub(crate) fn capture(server: &Server, output: Output, link_layer: LinkLayer) ->
     // Wireshark refuses a file with no interface.
     sink.interface(format!("{}:1", server.stats().hcas.first().map_or("", |hca| &hca.name)))?;
     let (observer, sender) = Observer::start(sink, name)?;
-    let send = move |packet| {
-        _ = sender.send(Some((SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(), packet)))
+    let send = move |event: Event<'_>| {
+        if let Event::OnWire(packet) = event {
+            _ = sender
+                .send(Some((SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(), packet.clone())));
+        }
     };
-    server.inspect(|fabric| fabric.set_capture(Box::new(send)));
+    server.inspect(|fabric| fabric.capture(send));
     Ok(observer)
 }
 
@@ -64,9 +67,12 @@ impl Capture {
 }
 
 impl Sink for Capture {
-    type Item = (Duration, Captured);
+    type Item = (Duration, WirePacket);
 
-    fn write(&mut self, (timestamp, Captured { port, bytes, note }): Self::Item) -> io::Result<()> {
+    fn write(
+        &mut self,
+        (timestamp, WirePacket { port, bytes, note }): Self::Item,
+    ) -> io::Result<()> {
         let comment =
             note.map(|note| EnhancedPacketOption::Common(CommonOption::Comment(note.into())));
         let record = if self.is_ethernet { bytes } else { erf_record(timestamp, &bytes) };

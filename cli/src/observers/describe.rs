@@ -1,12 +1,13 @@
 //! The words for each of the devices' steps.
 
 use vhca_faults::status_name;
-use vhca_hca::Step;
+
+use super::steps::Step;
 
 pub(super) fn describe(step: &Step) -> Option<(&'static str, String)> {
     let named = |name: Option<&'static str>| name.unwrap_or("unknown");
     Some(match step {
-        Step::Turn(_) => return None,
+        Step::Scheduled(_) => return None,
         Step::Command(text) => ("command", text.clone()),
         Step::CommandEnded(status) => (
             "answer",
@@ -14,14 +15,14 @@ pub(super) fn describe(step: &Step) -> Option<(&'static str, String)> {
                 .errno()
                 .map_or_else(|| named(status.name()).into(), |errno| format!("errno {errno}")),
         ),
-        Step::Doorbell(page, bell) => (
+        Step::Doorbell(uar, bell) => (
             "doorbell",
             format!(
-                "{} for queue {} up to {}, on page {}",
+                "{} for queue {} up to {}, on UAR {}",
                 named(bell.kind.name()),
                 bell.queue,
                 bell.index,
-                page.0
+                uar.0
             ),
         ),
         Step::Posted { line, header, .. } => {
@@ -29,7 +30,7 @@ pub(super) fn describe(step: &Step) -> Option<(&'static str, String)> {
             (
                 "posted",
                 format!(
-                    "{opcode} of {} bytes at line {line}, remote address {:#x}, key {key:#x}",
+                    "{opcode} of {} bytes at line {line}, remote address {:#x}, rkey {key:#x}",
                     header.length, header.remote_address
                 ),
             )
@@ -41,15 +42,9 @@ pub(super) fn describe(step: &Step) -> Option<(&'static str, String)> {
         Step::Lookups { cache, hits, misses } => {
             ("cache", format!("{cache}: {hits} hit, {misses} missed"))
         }
-        Step::Dma { purpose, is_write, address, bytes } => (
-            "dma",
-            format!(
-                "{}: {} {bytes} bytes at {:#x}",
-                purpose.name(),
-                if *is_write { "write" } else { "read" },
-                address.0
-            ),
-        ),
+        Step::Dma { purpose, direction, address, bytes } => {
+            ("dma", format!("{}: {direction} {bytes} bytes at {:#x}", purpose.name(), address.0))
+        }
         Step::Sent(headers, bytes) => {
             let (bth, [_, destination]) = (headers.bth, ends(headers));
             (

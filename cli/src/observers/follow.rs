@@ -14,9 +14,8 @@ use vhca_abi::{
     limits::MAX_QUEUE_WQES,
 };
 use vhca_faults::Purpose;
-use vhca_hca::Step;
 
-use super::describe::describe;
+use super::{describe::describe, steps::Step};
 
 /// A QP, after the index of its HCA.
 type Qp = (usize, QpNumber);
@@ -52,7 +51,7 @@ struct Posted {
 struct Work {
     qp: Option<QpNumber>,
     request: Option<Request>,
-    is_turn: bool,
+    is_quantum: bool,
 }
 
 #[derive(Default)]
@@ -155,8 +154,8 @@ impl Follower {
                 self.completed.insert(hca, request);
                 Some(request)
             }
-            // In a turn, a WQE is fetched for the request that begins next.
-            Step::Dma { purpose: Purpose::Wqe, .. } if work.is_turn => None,
+            // In a quantum, a WQE is fetched for the request that begins next.
+            Step::Dma { purpose: Purpose::Wqe, .. } if work.is_quantum => None,
             Step::Dma { purpose: Purpose::Event, .. } => self.completed.get(&hca).copied(),
             Step::Interrupt(vector) => self.completed.remove(&hca).filter(|_| vector > 0),
             Step::Command(_) => self.completed.remove(&hca).and(None),
@@ -180,9 +179,9 @@ fn begins(step: &Step) -> Option<Work> {
         Step::Command(_) => None,
         Step::Doorbell(_, doorbell) => Some(QpNumber(doorbell.queue))
             .filter(|_| !doorbell.kind.name().is_some_and(|kind| kind.starts_with("ARM"))),
-        Step::Turn(qp) | Step::Timer(qp) => Some(qp),
+        Step::Scheduled(qp) | Step::Timer(qp) => Some(qp),
         Step::Received(headers, _) => Some(headers.bth.destination),
         _ => return None,
     };
-    Some(Work { qp, request: None, is_turn: matches!(step, Step::Turn(_)) })
+    Some(Work { qp, request: None, is_quantum: matches!(step, Step::Scheduled(_)) })
 }

@@ -5,6 +5,7 @@ mod capture;
 mod describe;
 mod follow;
 mod perfetto;
+mod steps;
 mod trace;
 
 use std::{

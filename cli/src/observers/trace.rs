@@ -6,13 +6,13 @@ use std::{
 };
 
 use anyhow::Result;
-use vhca_hca::Step;
 use vhca_server::Server;
 
 use super::{
     Observer, Output, Sink, Writer, begin,
     follow::{Follower, Line, Request},
     perfetto::Perfetto,
+    steps::{Step, Tracer},
 };
 
 /// Writes every step of `server`'s HCAs to each of `outputs`.
@@ -35,7 +35,10 @@ pub(crate) fn trace(server: &Server, outputs: Vec<Output>) -> Result<Observer> {
     )?;
     let start = Instant::now();
     server.inspect(|fabric| {
-        fabric.set_tracer(move |hca, step| _ = sender.send(Some((start.elapsed(), hca, step))))
+        fabric.trace(|hca| {
+            let sender = sender.clone();
+            Tracer::new(move |step| _ = sender.send(Some((start.elapsed(), hca, step))))
+        })
     });
     Ok(observer)
 }

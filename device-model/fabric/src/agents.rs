@@ -1,7 +1,7 @@
 //! The stations' management agents: what reaches them, and what they send.
 
 use vhca_abi::ids::{Lid, QpNumber};
-use vhca_hca::{Bus, PacketBatch, Payload, Time};
+use vhca_hca::{Env, PacketBatch, Payload, Time};
 use vhca_management::{Disposal, Exit, Packet};
 use vhca_wire::{Headers, Service};
 
@@ -13,25 +13,25 @@ use crate::{
 impl Network {
     /// Acts on what hosts have asked of their own links, and sends the traps that are waiting.
     #[inline]
-    pub(crate) fn run_agents(&mut self, buses: &[Bus], now: Time) {
+    pub(crate) fn run_agents(&mut self, envs: &[Env], now: Time) {
         for index in 0..self.hosted.len() {
             if !self.hcas[index].node().needs_fabric() {
                 continue;
             }
 
             self.retrain(self.hosted[index]);
-            self.send_traps(buses, now, self.hosted[index]);
+            self.send_traps(envs, now, self.hosted[index]);
         }
         while let Some(station) = self.retrained.pop() {
-            self.send_traps(buses, now, station);
+            self.send_traps(envs, now, station);
         }
     }
 
     #[cold]
-    fn send_traps(&mut self, buses: &[Bus], now: Time, station: usize) {
+    fn send_traps(&mut self, envs: &[Env], now: Time, station: usize) {
         while let Some(trap) = self.node_mut(station).next_trap() {
             if let Some(to) = self.send_own(End { station, port: 0 }, &trap) {
-                self.manage(buses, now, to, trap.headers, trap.mad.0.as_slice().into());
+                self.manage(envs, now, to, trap.headers, trap.mad.0.as_slice().into());
             }
         }
     }
@@ -51,7 +51,7 @@ impl Network {
     #[cold]
     pub(crate) fn manage(
         &mut self,
-        buses: &[Bus],
+        envs: &[Env],
         now: Time,
         mut at: End,
         mut headers: Headers,
@@ -76,7 +76,7 @@ impl Network {
             } {
                 Disposal::ForSoftware => {
                     return PacketBatch::with_one(headers, &mad.0, |batch| {
-                        self.deliver(buses, now, [nobody, at], batch)
+                        self.deliver(envs, now, [nobody, at], batch)
                     });
                 }
                 Disposal::Dropped => return,

@@ -1,7 +1,7 @@
 //! What becomes of the packets that an HCA sends in its turn.
 
 use vhca_abi::ids::QpNumber;
-use vhca_hca::{Bus, PacketBatch, Quantum, Time, TxClass};
+use vhca_hca::{Env, PacketBatch, Quantum, Time, TxClass};
 
 use crate::{
     forwarding::{Load, ends_at},
@@ -14,31 +14,31 @@ impl Network {
     #[inline(always)]
     pub(crate) fn give_turn<'m>(
         &mut self,
-        buses: &'m [Bus],
+        envs: &'m [Env],
         now: Time,
         (index, turn): (usize, TxClass),
         quantum: &mut Quantum<'m>,
     ) -> bool {
         let is_wanted = self.hcas[index].wants(turn);
         if is_wanted {
-            self.hcas[index].transmit(&buses[index], now, turn, quantum);
-            self.send(buses, now, index, quantum);
+            self.hcas[index].transmit(&envs[index], now, turn, quantum);
+            self.send(envs, now, index, quantum);
         }
         is_wanted
     }
 
     /// Takes the packets of a turn of HCA `index` to where they are going.
     #[inline(never)]
-    fn send(&mut self, buses: &[Bus], now: Time, index: usize, quantum: &Quantum<'_>) {
+    fn send(&mut self, envs: &[Env], now: Time, index: usize, quantum: &Quantum<'_>) {
         let from = End { station: self.hosted[index], port: quantum.port };
         if let Some(policy) = self.dispersion {
-            return self.disperse(buses, now, from, quantum, policy);
+            return self.disperse(envs, now, from, quantum, policy);
         }
         for batch in quantum.batches() {
             if self.has_egress_hooks {
-                self.carry_hooked(buses, now, (from, quantum.qp), batch);
+                self.carry_hooked(envs, now, (from, quantum.qp), batch);
             } else {
-                self.carry(buses, now, from, &batch);
+                self.carry(envs, now, from, &batch);
             }
         }
     }
@@ -46,18 +46,18 @@ impl Network {
     #[inline(never)]
     pub(crate) fn carry_hooked(
         &mut self,
-        buses: &[Bus],
+        envs: &[Env],
         now: Time,
         (from, qp): (End, QpNumber),
         batch: PacketBatch<'_>,
     ) {
         self.pass_egress(from, batch, &mut |network, batch| {
             if !network.is_screened {
-                return network.carry(buses, now, from, &batch);
+                return network.carry(envs, now, from, &batch);
             }
             for packet in batch.split() {
-                if network.screen(buses, now, Sender { from, qp, frame: None }, &packet) {
-                    network.carry(buses, now, from, &packet);
+                if network.screen(envs, now, Sender { from, qp, frame: None }, &packet) {
+                    network.carry(envs, now, from, &packet);
                 }
             }
         });
@@ -65,30 +65,30 @@ impl Network {
 
     /// Takes packets that an HCA sends to every port that they are for.
     #[inline(always)]
-    pub(crate) fn carry(&mut self, buses: &[Bus], now: Time, from: End, batch: &PacketBatch<'_>) {
+    pub(crate) fn carry(&mut self, envs: &[Env], now: Time, from: End, batch: &PacketBatch<'_>) {
         let load = Load::of(batch);
         if load.lid.is_multicast() {
-            self.carry_to_many(buses, now, from, batch);
+            self.carry_to_many(envs, now, from, batch);
         } else if let Some(to) = self.route(from, load) {
-            self.finish(buses, now, [from, to], batch);
+            self.finish(envs, now, [from, to], batch);
         }
     }
 
     #[cold]
-    fn carry_to_many(&mut self, buses: &[Bus], now: Time, from: End, batch: &PacketBatch<'_>) {
+    fn carry_to_many(&mut self, envs: &[Env], now: Time, from: End, batch: &PacketBatch<'_>) {
         if self.is_ethernet() {
-            return self.broadcast(buses, now, from, batch);
+            return self.broadcast(envs, now, from, batch);
         }
         let first = self.cross(from, Load::of(batch));
         for to in [from].into_iter().chain(self.flood(first, Load::of(batch))) {
-            self.deliver(buses, now, [from, to], batch);
+            self.deliver(envs, now, [from, to], batch);
         }
     }
 
     /// Takes packets on that have come from another host, over the link from `far` to `at`.
     pub(crate) fn carry_on(
         &mut self,
-        buses: &[Bus],
+        envs: &[Env],
         now: Time,
         [far, at]: [End; 2],
         batch: &PacketBatch<'_>,
@@ -99,36 +99,36 @@ impl Network {
         }
         if load.lid.is_multicast() {
             for to in self.flood(Some(at), load) {
-                self.deliver(buses, now, [far, to], batch);
+                self.deliver(envs, now, [far, to], batch);
             }
         } else if ends_at(self.node(at.station), load) {
-            self.finish(buses, now, [far, at], batch);
+            self.finish(envs, now, [far, at], batch);
         } else if let Some(to) = self.way_out(at, load).and_then(|exit| self.route(exit, load)) {
-            self.finish(buses, now, [far, to], batch);
+            self.finish(envs, now, [far, to], batch);
         }
     }
 
     /// Hands unicast packets to the port at the end of their route, or to its agents.
     #[inline(always)]
-    fn finish(&mut self, buses: &[Bus], now: Time, [from, to]: [End; 2], batch: &PacketBatch<'_>) {
+    fn finish(&mut self, envs: &[Env], now: Time, [from, to]: [End; 2], batch: &PacketBatch<'_>) {
         if batch.first().bth.destination.0 > 1 || self.is_ethernet() {
-            return self.deliver(buses, now, [from, to], batch);
+            return self.deliver(envs, now, [from, to], batch);
         }
         for packet in batch.packets() {
-            self.manage(buses, now, to, batch.headers(packet), batch.payload(packet));
+            self.manage(envs, now, to, batch.headers(packet), batch.payload(packet));
         }
     }
 
     #[inline(always)]
     pub(crate) fn deliver(
         &mut self,
-        buses: &[Bus],
+        envs: &[Env],
         now: Time,
         [from, to]: [End; 2],
         batch: &PacketBatch<'_>,
     ) {
         match self.stations[to.station].place {
-            Place::Hosted(index) => self.hcas[index].receive(&buses[index], now, to.port, batch),
+            Place::Hosted(index) => self.hcas[index].receive(&envs[index], now, to.port, batch),
             Place::Away(_, trunk) => self.send_away(now, [from, to], trunk, batch),
             Place::Alone(_) if self.is_ethernet() => self.send_frames(now, from, batch),
             Place::Alone(_) => {}

@@ -4,7 +4,7 @@
 //! decides only the way and the order of that turn's packets.
 
 use vhca_abi::{command::PortState, ids::Lid};
-use vhca_hca::{Bus, PacketBatch, Quantum, Time};
+use vhca_hca::{Env, PacketBatch, Quantum, Time};
 use vhca_management::{Link, Speed, Width};
 use vhca_wire::Service;
 
@@ -36,7 +36,7 @@ impl Network {
     #[cold]
     pub(crate) fn disperse(
         &mut self,
-        buses: &[Bus],
+        envs: &[Env],
         now: Time,
         from: End,
         quantum: &Quantum<'_>,
@@ -45,11 +45,11 @@ impl Network {
         let mut arrivals = Vec::new();
         for packet in quantum.batches().flat_map(PacketBatch::split) {
             if self.is_ethernet() && !self.passes_unchanged(from, &packet) {
-                self.carry_hooked(buses, now, (from, quantum.qp), packet);
+                self.carry_hooked(envs, now, (from, quantum.qp), packet);
                 continue;
             }
             if self.is_screened
-                && !self.screen(buses, now, Sender { from, qp: quantum.qp, frame: None }, &packet)
+                && !self.screen(envs, now, Sender { from, qp: quantum.qp, frame: None }, &packet)
             {
                 continue;
             }
@@ -65,13 +65,13 @@ impl Network {
                 let arrival = self.travel(from, Load::of(&packet), policy);
                 arrivals.extend(arrival.map(|(time, to)| (time, to, packet)));
             } else {
-                self.carry(buses, now, from, &packet);
+                self.carry(envs, now, from, &packet);
             }
         }
         arrivals.sort_by_key(|arrival| arrival.0);
         for (time, to, packet) in arrivals {
             self.queue_clock = time;
-            self.deliver(buses, now, [from, to], &packet);
+            self.deliver(envs, now, [from, to], &packet);
         }
     }
 

@@ -50,7 +50,7 @@ impl Fabric {
             return Ok(());
         };
         let has_it =
-            |hca: usize| self.network.hcas[hca].has_object(&self.buses[hca], *kind, *object);
+            |hca: usize| self.network.hcas[hca].has_object(&self.envs[hca], *kind, *object);
         if !schedule.at.is_zero()
             || schedule.count > 1
             || self.hcas_of(rule)?.into_iter().any(has_it)
@@ -81,7 +81,7 @@ impl Fabric {
             }
             Action::Device(fault, trigger) => {
                 hcas.into_iter().for_each(|hca| {
-                    self.buses[hca].add_fault(rule.text.clone(), *fault, trigger.fork())
+                    self.envs[hca].add_fault_rule(rule.text.clone(), *fault, trigger.fork())
                 });
             }
             Action::Timed(_, schedule) => {
@@ -99,8 +99,8 @@ impl Fabric {
         self.network.packet_rules.clear();
         self.network.delayed = Default::default();
         self.network.choose_way();
-        for (hca, bus) in self.network.hcas.iter_mut().zip(&mut self.buses) {
-            bus.clear_faults();
+        for (hca, env) in self.network.hcas.iter_mut().zip(&mut self.envs) {
+            env.clear_fault_rules();
             hca.set_removed(false);
         }
         let mut cut: Vec<_> = self.network.cut.iter().copied().collect();
@@ -144,22 +144,22 @@ impl Fabric {
             return ends.into_iter().for_each(|end| self.network.set_cut(end, !(*up || undoes)));
         }
         for index in self.hcas_of(&rule).unwrap_or_default() {
-            let (hca, bus) = (&mut self.network.hcas[index], &self.buses[index]);
+            let (hca, env) = (&mut self.network.hcas[index], &self.envs[index]);
             match *fault {
-                TimedFault::Event(kind, object) => hca.raise_by_rule(bus, now, kind, object),
+                TimedFault::Event(kind, object) => hca.raise_by_rule(env, now, kind, object),
                 TimedFault::Remove => {
                     hca.set_removed(!undoes);
                     let ends = self.network.ends_of(self.network.hosted[index]);
                     ends.into_iter().for_each(|end| self.network.set_cut(end, !undoes));
                 }
-                _ => hca.fail_by_rule(bus),
+                _ => hca.fail_by_rule(env),
             }
         }
     }
 
     fn hcas_of(&self, rule: &Rule) -> Result<Vec<usize>, RuleError> {
         rule.hca.as_ref().map_or_else(
-            || Ok((0..self.buses.len()).collect()),
+            || Ok((0..self.envs.len()).collect()),
             |name| Ok(vec![self.network.find_hca(name)?]),
         )
     }

@@ -27,7 +27,7 @@ mod topology;
 mod training;
 
 use vhca_abi::ids::Lid;
-use vhca_hca::{Bus, Config, Hca, Quantum, Step, Time, TxClass};
+use vhca_hca::{Config, Env, Hca, Observer, Quantum, Time, TxClass};
 
 pub use self::{
     dispersion::Dispersion,
@@ -37,7 +37,6 @@ pub use self::{
         Run, Unreadable, Uplink,
     },
     reports::{Report, Reports},
-    screening::Captured,
     stats::{HcaStats, LinkStats, QpStats, Stats, SwitchStats},
     tap::{Tap, Verdict},
     topology::{Host, MAX_FILE_BYTES, Topology},
@@ -60,7 +59,7 @@ pub enum Addressing {
 
 /// HCAs, the buses that they are plugged into, and the network between them.
 pub struct Fabric {
-    buses: Vec<Bus>,
+    envs: Vec<Env>,
     network: Network,
     short_passes: u8,
     faults: Faults,
@@ -68,18 +67,18 @@ pub struct Fabric {
 }
 
 impl Fabric {
-    /// A fabric whose HCAs with a VM are each plugged into what `bus` makes. On Ethernet its
+    /// A fabric whose HCAs with a VM are each plugged into what `env` makes. On Ethernet its
     /// addresses are always preset.
     pub fn new<E>(
         topology: &Topology,
         addressing: Addressing,
         config: Config,
-        mut bus: impl FnMut() -> Result<Bus, E>,
+        mut env: impl FnMut() -> Result<Env, E>,
     ) -> Result<Self, E> {
-        let buses = topology.hosted().map(|_| bus());
+        let envs = topology.hosted().map(|_| env());
         let network = Network::new(topology, addressing, config);
         Ok(Self {
-            buses: buses.collect::<Result<_, E>>()?,
+            envs: envs.collect::<Result<_, E>>()?,
             network,
             short_passes: 0,
             faults: Faults::default(),
@@ -88,13 +87,13 @@ impl Fabric {
     }
 
     /// HCA `index` and its bus, for register accesses. The index must be one that exists.
-    pub fn slot(&mut self, index: usize) -> (&mut Hca, &mut Bus) {
-        (&mut self.network.hcas[index], &mut self.buses[index])
+    pub fn slot(&mut self, index: usize) -> (&mut Hca, &mut Env) {
+        (&mut self.network.hcas[index], &mut self.envs[index])
     }
 
     /// The buses, in the order of their HCAs.
-    pub fn buses(&mut self) -> &mut [Bus] {
-        &mut self.buses
+    pub fn envs(&mut self) -> &mut [Env] {
+        &mut self.envs
     }
 
     /// The index of the HCA that has a port with `lid`.
@@ -109,17 +108,17 @@ impl Fabric {
         self.network.choose_way();
     }
 
-    /// Hands `capture` the bytes of every packet that a port sends.
-    pub fn set_capture(&mut self, capture: Box<dyn FnMut(Captured) + Send>) {
-        self.network.capture = Some(capture);
+    /// Hands `observer` an [`Event::OnWire`](vhca_hca::Event) for every packet that any port sends.
+    pub fn capture(&mut self, observer: impl Observer) {
+        self.network.wire.attach(observer);
         self.network.choose_way();
     }
 
-    /// Tells `observer` every step of every HCA, with that HCA's index.
-    pub fn set_tracer(&mut self, observer: impl FnMut(usize, Step) + Clone + Send + 'static) {
-        for (index, bus) in self.buses.iter_mut().enumerate() {
-            let mut observer = observer.clone();
-            bus.set_tracer(Box::new(move |step| observer(index, step)));
+    /// Attaches the observer that `new` makes for each HCA's index. Packets then travel one by one,
+    /// so that the events of all HCAs come in the order of cause and effect.
+    pub fn trace<O: Observer>(&mut self, mut new: impl FnMut(usize) -> O) {
+        for (index, env) in self.envs.iter_mut().enumerate() {
+            env.attach(new(index));
         }
         self.network.is_traced = true;
         self.network.choose_way();
@@ -133,30 +132,30 @@ impl Fabric {
         while self.faults.next_due.is_some_and(|due| due <= now) {
             self.keep_appointment(now);
         }
-        for (hca, bus) in self.network.hcas.iter_mut().zip(&self.buses) {
-            worked |= hca.poll_doorbells(bus, now);
+        for (hca, env) in self.network.hcas.iter_mut().zip(&self.envs) {
+            worked |= hca.poll_doorbells(env, now);
         }
         while let Some(packet) = self.network.delayed.pop_due(now) {
-            self.network.send_late(&self.buses, now, &packet);
+            self.network.send_late(&self.envs, now, &packet);
             worked = true;
         }
         if self.has_work() {
             self.give_turns(now);
             worked = true;
         }
-        self.network.run_agents(&self.buses, now);
+        self.network.run_agents(&self.envs, now);
         // Timers come after the traffic, so that a late pass does not time out a packet whose
         // answer it was about to deliver.
-        let mut has_news = false;
-        for (index, (hca, bus)) in self.network.hcas.iter_mut().zip(&self.buses).enumerate() {
-            hca.finish_pass(bus, now);
-            match hca.take_interrupts(bus) {
+        let mut has_entries = false;
+        for (index, (hca, env)) in self.network.hcas.iter_mut().zip(&self.envs).enumerate() {
+            hca.finish_pass(env, now);
+            match hca.take_interrupts(env) {
                 0 => {}
                 vectors => interrupt(index, vectors),
             }
-            has_news |= bus.journal.has_news();
+            has_entries |= env.error_log().has_entries();
         }
-        if has_news {
+        if has_entries {
             self.gather_incidents(now);
         }
         if self.network.outside.needs_tending() {
@@ -168,16 +167,16 @@ impl Fabric {
     /// Gives the prompt turns, and then one bulk turn on each HCA. So a small message and its answer
     /// wait for at most one turn of each HCA's large ones, and those are never shut out.
     fn give_turns(&mut self, now: Time) {
-        let (network, buses, mut quantum) = (&mut self.network, &self.buses, Quantum::default());
+        let (network, envs, mut quantum) = (&mut self.network, &self.envs, Quantum::default());
         for _ in 0..PROMPT_ROUNDS {
             let (mut any, mut filled) = (false, false);
-            for index in 0..buses.len() {
+            for index in 0..envs.len() {
                 // If an ACK used up the turn, an HCA that is being sent a stream could never send
                 // anything else.
-                while network.give_turn(buses, now, (index, TxClass::Ack), &mut quantum) {
+                while network.give_turn(envs, now, (index, TxClass::Ack), &mut quantum) {
                     any = true;
                 }
-                if network.give_turn(buses, now, (index, TxClass::Latency), &mut quantum) {
+                if network.give_turn(envs, now, (index, TxClass::Latency), &mut quantum) {
                     (any, filled) = (true, filled || !quantum.has_room());
                     if quantum.is_small() {
                         self.short_passes = SHORT_PASSES;
@@ -192,15 +191,15 @@ impl Fabric {
             self.short_passes -= 1;
             quantum.shorten();
         }
-        for index in 0..buses.len() {
-            network.give_turn(buses, now, (index, TxClass::Bulk), &mut quantum);
+        for index in 0..envs.len() {
+            network.give_turn(envs, now, (index, TxClass::Bulk), &mut quantum);
         }
     }
 
     /// Returns when a doorbell has rung, or after `looks` looks at every page that is polled.
     pub fn watch_doorbells(&self, looks: usize) {
-        let hcas = || self.network.hcas.iter().zip(&self.buses);
-        (0..looks).any(|_| hcas().any(|(hca, bus)| hca.has_doorbell(bus)));
+        let hcas = || self.network.hcas.iter().zip(&self.envs);
+        (0..looks).any(|_| hcas().any(|(hca, env)| hca.has_doorbell(env)));
     }
 
     /// Whether the next pass has work even if no doorbell rings.
@@ -227,6 +226,6 @@ impl Fabric {
 
     /// A copy of every counter.
     pub fn stats(&self) -> Stats {
-        Stats::new(&self.network, &self.buses)
+        Stats::new(&self.network, &self.envs)
     }
 }

@@ -3,11 +3,11 @@
 use std::collections::HashSet;
 
 use vhca_abi::command::{LinkLayer, PortState};
-use vhca_hca::{Config, Hca};
+use vhca_hca::{Config, Hca, Observers};
 use vhca_management::Node;
 
 use crate::{
-    Addressing, Captured, Dispersion, Tap, Topology,
+    Addressing, Dispersion, Tap, Topology,
     dispersion::Queue,
     outside::{Hosts, Outside},
     screening::PacketRule,
@@ -62,7 +62,7 @@ pub(crate) struct Network {
     pub(crate) hosted: Vec<usize>,
     pub(crate) stations: Vec<Station>,
     pub(crate) tap: Option<Box<dyn Tap>>,
-    pub(crate) capture: Option<Box<dyn FnMut(Captured) + Send>>,
+    pub(crate) wire: Observers,
     pub(crate) packet_rules: Vec<PacketRule>,
     pub(crate) is_traced: bool,
     /// One of the four above must see each packet by itself.
@@ -91,7 +91,7 @@ impl Network {
             hosted: Vec::new(),
             stations: Vec::new(),
             tap: None,
-            capture: None,
+            wire: Observers::default(),
             packet_rules: Vec::new(),
             is_traced: false,
             is_screened: false,

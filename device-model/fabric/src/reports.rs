@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use serde::Serialize;
 use serde_json::Value;
 use vhca_abi::{command::PortState, ids::QpNumber};
-use vhca_hca::{LogEntry, Object, PeerQuery, Query, Step, Time};
+use vhca_hca::{Event, LogEntry, Object, PeerQuery, Query, Time};
 
 use crate::{Fabric, network::End};
 
@@ -49,7 +49,7 @@ impl Fabric {
 
     /// Looks for breaches that no access has met yet.
     pub fn audit(&mut self, now: Time) {
-        self.network.hcas.iter().zip(&self.buses).for_each(|(hca, bus)| hca.audit(bus));
+        self.network.hcas.iter().zip(&self.envs).for_each(|(hca, env)| hca.audit(env));
         self.gather_incidents(now);
     }
 
@@ -61,7 +61,7 @@ impl Fabric {
         let hca = self.network.hcas.get(index).ok_or("this process runs no HCA")?;
         let name = &hca.node().description;
         let mut answer = hca
-            .inspect(&self.buses[index], query)
+            .inspect(&self.envs[index], query)
             .map_err(|problem| format!("{name}: {problem}"))?;
         let has_failed = answer.get("failed") == Some(&true.into())
             || answer.get("state").is_some_and(|state| state == "ERROR" || state == "SQE");
@@ -72,7 +72,7 @@ impl Fabric {
                 .errors
                 .iter()
                 .rfind(|report| (&report.hca, &report.object) == (name, &object))
-                .filter(|_| self.buses[index].journal.has_failed(QpNumber(qp as u32)));
+                .filter(|_| self.envs[index].error_log().has_failed(QpNumber(qp as u32)));
             answer["cause"] = report
                 .map_or(
                     "software moved the QP to the error state, or it failed long ago",
@@ -85,11 +85,11 @@ impl Fabric {
 
     #[cold]
     pub(crate) fn gather_incidents(&mut self, now: Time) {
-        for index in 0..self.buses.len() {
-            for LogEntry { rule, object, mut text, question } in
-                self.buses[index].journal.take_news()
+        for index in 0..self.envs.len() {
+            for LogEntry { rule, object, mut text, peer } in
+                self.envs[index].error_log().take_entries()
             {
-                if let Some(question) = question {
+                if let Some(question) = peer {
                     text = format!("{text}: {}", self.answer(index, &question));
                 }
                 let hca = self.network.hcas[index].node().description.clone();
@@ -103,7 +103,7 @@ impl Fabric {
                     (Some(_), _) | (_, Object::Device) => tracing::error!("{hca}: {line}"),
                     _ => tracing::info!("{hca}: {line}"),
                 }
-                self.buses[index].trace(|| Step::Note(line));
+                self.envs[index].emit(Event::Note(&line));
                 let seconds = now.since(Time::default()).as_micros() as f64 / 1e6;
                 self.reports.keep(Report {
                     seconds,
@@ -154,7 +154,7 @@ impl Fabric {
                 "its side is not known, since it is another device, or on another host".into()
             }
             (Some(peer), _) => {
-                network.hcas[peer].answer(&self.buses[peer], question).unwrap_or_else(|| {
+                network.hcas[peer].answer(&self.envs[peer], question).unwrap_or_else(|| {
                     if question.was_refused {
                         "it has since been reset"
                     } else {

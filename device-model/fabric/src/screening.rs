@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use vhca_abi::ids::{Lid, QpNumber};
 use vhca_faults::{PacketFault, PacketFilter, PacketKind, RuleError, Trigger};
-use vhca_hca::{Bus, PacketBatch, Step, Time};
+use vhca_hca::{AddressSpace, Detail, Env, Event, PacketBatch, Time, WirePacket};
 use vhca_wire::Headers;
 
 use crate::{
@@ -26,16 +26,6 @@ pub(crate) struct Sender<'a> {
     pub(crate) qp: QpNumber,
     /// Its bytes, if it has come from the Ethernet switch.
     pub(crate) frame: Option<&'a [u8]>,
-}
-
-/// A packet as it leaves a port.
-pub struct Captured {
-    /// That port, as `name:port`.
-    pub port: String,
-    /// The packet from its LRH to its VCRC, or an Ethernet frame without its FCS.
-    pub bytes: Vec<u8>,
-    /// What a fault rule has done to it.
-    pub note: Option<String>,
 }
 
 /// A rule for packets, with its names looked up.
@@ -78,7 +68,7 @@ impl Network {
     /// Makes packets pass one by one through [`Network::screen`] if anything must see them.
     pub(crate) fn choose_way(&mut self) {
         self.is_screened = self.tap.is_some()
-            || self.capture.is_some()
+            || self.wire.wants(Detail::Coarse)
             || self.is_traced
             || !self.packet_rules.is_empty();
         self.has_egress_hooks = self.is_screened || self.is_ethernet();
@@ -88,7 +78,7 @@ impl Network {
     #[cold]
     pub(crate) fn screen(
         &mut self,
-        buses: &[Bus],
+        envs: &[Env],
         now: Time,
         Sender { from, qp: sender, frame }: Sender<'_>,
         packet: &PacketBatch<'_>,
@@ -113,14 +103,10 @@ impl Network {
             return true;
         };
 
-        let note = format!("struck by the rule `{rule}`");
+        let note = format!("the rule `{rule}` fired");
         if let Place::Hosted(index) = self.stations[from.station].place {
-            buses[index].trace(|| {
-                Step::Note(format!(
-                    "{} with PSN {} is {note}",
-                    headers.operation, headers.bth.psn.0
-                ))
-            });
+            let note = format!("{} with PSN {}: {note}", headers.operation, headers.bth.psn.0);
+            envs[index].emit(Event::Note(&note));
         }
         let late =
             Delayed { from, headers, is_foreign: frame.is_some(), payload: payload.to_vec(), note };
@@ -135,7 +121,7 @@ impl Network {
             PacketFault::Corrupt { is_silent } => {
                 let bit =
                     struck.map_or(0, |rule| self.packet_rules[rule].trigger.choose(usize::MAX));
-                self.corrupt(buses, now, late, (bit, is_silent));
+                self.corrupt(envs, now, late, (bit, is_silent));
             }
         }
         matches!(fault, PacketFault::Duplicate(_))
@@ -143,13 +129,13 @@ impl Network {
 
     /// Sends a packet whose time has come.
     #[cold]
-    pub(crate) fn send_late(&mut self, buses: &[Bus], now: Time, packet: &Delayed) {
+    pub(crate) fn send_late(&mut self, envs: &[Env], now: Time, packet: &Delayed) {
         self.record(packet.from, || packet.headers.encode(&packet.payload), Some(&packet.note));
         PacketBatch::with_one(packet.headers, &packet.payload, |batch| {
             if packet.is_foreign {
-                self.deliver_foreign(buses, now, batch)
+                self.deliver_foreign(envs, now, batch)
             } else {
-                self.carry(buses, now, packet.from, batch)
+                self.carry(envs, now, packet.from, batch)
             }
         });
     }
@@ -161,20 +147,17 @@ impl Network {
         bytes: impl FnOnce() -> Vec<u8>,
         note: Option<&str>,
     ) {
-        if let Some(mut capture) = self.capture.take() {
-            capture(Captured {
-                port: self.name_of(from),
-                bytes: bytes(),
-                note: note.map(Into::into),
-            });
-            self.capture = Some(capture);
+        if self.wire.wants(Detail::Coarse) {
+            let packet =
+                WirePacket { port: self.name_of(from), bytes: bytes(), note: note.map(Into::into) };
+            self.wire.emit(&AddressSpace::default(), Event::OnWire(&packet));
         }
     }
 
     /// Flips a bit of the payload or, if there is none, of the ICRC.
     fn corrupt(
         &mut self,
-        buses: &[Bus],
+        envs: &[Env],
         now: Time,
         mut packet: Delayed,
         (bit, is_silent): (usize, bool),
@@ -183,7 +166,7 @@ impl Network {
         let place = (bit / 8).checked_rem(length);
         if is_silent {
             place.into_iter().for_each(|place| packet.payload[place] ^= mask);
-            return self.send_late(buses, now, &packet);
+            return self.send_late(envs, now, &packet);
         }
         let mut bytes = packet.headers.encode(&packet.payload);
         let crcs = packet.headers.ethernet().map_or(ICRC_BYTES + VCRC_BYTES, |_| ICRC_BYTES);

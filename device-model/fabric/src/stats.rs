@@ -1,7 +1,7 @@
 //! A snapshot of a fabric's counters, in the shape of the `--stats` file.
 
 use serde::Serialize;
-use vhca_hca::{Activity, Bus, Counters, PcieHeaders, Traffic};
+use vhca_hca::{Activity, Counters, Env, PcieHeaders, QpCounters, Traffic};
 
 use crate::{
     Dropped, HostStatus,
@@ -59,14 +59,13 @@ pub struct QpStats {
 }
 
 impl QpStats {
-    fn all(bus: &Bus, headers: PcieHeaders) -> Vec<Self> {
-        let Some(ledger) = &bus.ledger else { return Vec::new() };
-        let of = |(&qp, activity): (_, &Activity)| Self {
+    fn all(env: &Env, headers: PcieHeaders) -> Vec<Self> {
+        let of = |(&qp, activity): (&u32, &Activity)| Self {
             qp,
             activity: activity.clone(),
             pcie: headers.of_activity(activity),
         };
-        ledger.borrow().accounts().iter().map(of).collect()
+        env.with_observer(|all: &QpCounters| all.by_qp.iter().map(of).collect()).unwrap_or_default()
     }
 }
 
@@ -97,7 +96,7 @@ pub struct LinkStats {
 }
 
 impl Stats {
-    pub(crate) fn new(network: &Network, buses: &[Bus]) -> Self {
+    pub(crate) fn new(network: &Network, envs: &[Env]) -> Self {
         let name = |station| network.node(station).description.clone();
         let links = |station: usize| {
             let links = network.links(station).map(|(port, peer)| {
@@ -107,16 +106,16 @@ impl Stats {
             });
             links.collect()
         };
-        let hcas = network.hosted.iter().zip(&network.hcas).zip(buses);
-        let hcas = hcas.map(|((&station, hca), bus)| HcaStats {
+        let hcas = network.hosted.iter().zip(&network.hcas).zip(envs);
+        let hcas = hcas.map(|((&station, hca), env)| HcaStats {
             guid: format!("{:#018x}", network.node(station).guid),
             lid: if network.is_ethernet() { 0 } else { network.node(station).port(1).lid.0 },
             mac: network.is_ethernet().then(|| network.node(station).port(1).mac().to_string()),
             name: name(station),
             links: links(station),
-            counters: bus.counters.clone(),
-            pcie: hca.config().pcie.of_hca(&bus.counters),
-            qps: QpStats::all(bus, hca.config().pcie),
+            counters: env.counters().clone(),
+            pcie: hca.config().pcie.of_hca(env.counters()),
+            qps: QpStats::all(env, hca.config().pcie),
         });
         let switches = network
             .stations

@@ -28,8 +28,13 @@ mod time;
 mod timers;
 
 pub use self::{
-    bus::{Bus, address_space::AddressSpace},
+    bus::{
+        Bus,
+        address_space::{AddressSpace, Direction},
+    },
+    commands::describe_command,
     config::{CacheSize, CacheSizeError, CacheSizes, Config, Limits},
+    env::Env,
     function::{
         Hca,
         inspect::Query,
@@ -43,13 +48,15 @@ pub use self::{
         scheduler::TxClass,
     },
     observe::{
-        counters::{Activity, CacheCounters, Counter, Counters, TransferCounters},
-        error_log::{ErrorLog, LogEntry, Object, PeerQuery},
+        Observer, Observers, View,
+        counters::{
+            Activity, Cache, CacheCounters, Caches, Counter, Counters, DropCause, TransferCounters,
+        },
+        error_log::{ErrorLog, LogEntry, Object, PeerQuery, StrictRule},
+        event::{Detail, Event, PostedWqe, WirePacket},
         pcie::{PcieHeaders, Traffic},
         qp_counters::QpCounters,
-        recording::{RecordedRegion, RecordedRequest, Recording, Sample},
-        trace::Step,
     },
-    strict::StrictRule,
+    strict::Strict,
     time::Time,
 };

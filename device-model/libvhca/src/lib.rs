@@ -139,11 +139,11 @@ pub unsafe extern "C" fn vhca_read(
     size: usize,
 ) -> c_int {
     enter(fabric, |model| {
-        let (region, (hca, bus)) = (find_region(region, size)?, model.slot(hca)?);
+        let (region, (hca, env)) = (find_region(region, size)?, model.slot(hca)?);
         required(data, "the data")?;
         // The caller's bytes may be uninitialised, which those of a slice must not be.
         let mut bytes = vec![0; size];
-        hca.read(bus, region, offset, &mut bytes).map_err(Failure::invalid)?;
+        hca.read(env, region, offset, &mut bytes).map_err(Failure::invalid)?;
         // SAFETY: By the contract `data` has room for `size` bytes, and `bytes` is ours alone.
         unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), data.cast(), size) };
         Ok(0)
@@ -171,8 +171,8 @@ pub unsafe extern "C" fn vhca_write(
         let now = model.advance(now_ns)?;
         // A real card has long sent a WQE by the time that a command could destroy its QP.
         model.poll(now);
-        let (hca, bus) = model.slot(hca)?;
-        hca.write(bus, now, region, offset, data).map(|()| 0).map_err(Failure::invalid)
+        let (hca, env) = model.slot(hca)?;
+        hca.write(env, now, region, offset, data).map(|()| 0).map_err(Failure::invalid)
     })
 }
 
@@ -185,7 +185,7 @@ pub unsafe extern "C" fn vhca_get_doorbells(
 ) -> c_int {
     enter(fabric, |model| {
         required(doorbells, "the place for the doorbells")?;
-        let bar = &model.slot(hca)?.1.doorbells;
+        let bar = &model.slot(hca)?.1.bus.bar;
         let fd = bar.file_offset().map_or(-1, |place| place.file().as_raw_fd());
         // SAFETY: It is not NULL, and so by the contract can be written.
         unsafe { doorbells.write(Doorbells { memory: bar.as_ptr().cast(), fd, reserved: [0; 5] }) };
@@ -220,7 +220,7 @@ pub unsafe extern "C" fn vhca_dma_map(
         // SAFETY: By the contract the memory is there for as long as the map, which does not own it.
         let region = unsafe { MmapRegion::build_raw(memory.cast(), size, protection, flags) };
         let region = Arc::new(region.map_err(Failure::invalid)?);
-        model.slot(hca)?.1.memory.map(address, is_writable, region);
+        model.slot(hca)?.1.bus.memory.map(address, is_writable, region);
         Ok(0)
     })
 }
@@ -234,7 +234,7 @@ pub extern "C" fn vhca_dma_unmap(
     size: u64,
 ) -> c_int {
     enter(fabric, |model| {
-        model.slot(hca)?.1.memory.unmap(address, size);
+        model.slot(hca)?.1.bus.memory.unmap(address, size);
         Ok(0)
     })
 }
@@ -299,7 +299,7 @@ pub unsafe extern "C" fn vhca_add_fault(
 /// Removes every fault rule, and repairs the links and the HCAs that they have taken away. Call
 /// vhca_poll() afterwards.
 #[unsafe(no_mangle)]
-pub extern "C" fn vhca_clear_faults(fabric: Option<&Handle>) -> c_int {
+pub extern "C" fn vhca_clear_fault_rules(fabric: Option<&Handle>) -> c_int {
     enter(fabric, |model| {
         model.fabric.clear_rules();
         Ok(0)

@@ -4,7 +4,7 @@ use std::{ffi::c_int, sync::Mutex, time::Duration};
 
 use rustix::io::Errno;
 use vhca_fabric::{Addressing, Fabric, Topology};
-use vhca_hca::{Bus, Hca, Time};
+use vhca_hca::{Env, Hca, Time};
 use vhca_profile::Profile;
 
 use crate::failure::{Failure, Result, guard};
@@ -59,7 +59,7 @@ impl Model {
         Ok(Self { fabric, now: Time::default(), interrupts: vec![0; count] })
     }
 
-    pub(crate) fn slot(&mut self, hca: u32) -> Result<(&mut Hca, &mut Bus)> {
+    pub(crate) fn slot(&mut self, hca: u32) -> Result<(&mut Hca, &mut Env)> {
         self.interrupts(hca)?;
         Ok(self.fabric.slot(hca as usize))
     }

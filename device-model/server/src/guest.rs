@@ -14,7 +14,7 @@ use rustix::{
     io::{Errno, ioctl_fionbio},
 };
 use vhca_abi::pci::{DOORBELL_BAR_BYTES, VECTORS};
-use vhca_hca::{AddressSpace, Bus};
+use vhca_hca::{AddressSpace, Env};
 
 use crate::mapping::{Client, Mapping, map_file};
 
@@ -28,13 +28,13 @@ const MAX_FILES: usize = 512;
 const ANON_INODE_FS_MAGIC: FsWord = 0x0904_1934;
 
 /// A bus whose doorbell BAR is a file that QEMU can map.
-pub fn new_bus() -> io::Result<Bus> {
+pub fn new_bus() -> io::Result<Env> {
     let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
     let file = File::from(memfd_create("vhca-doorbells", flags)?);
     file.set_len(DOORBELL_BAR_BYTES as u64)?;
     // QEMU gets this file too. If it could shrink it, the engine would die of SIGBUS.
     fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::SEAL)?;
-    Ok(Bus::new(Arc::new(map_file(file, 0, DOORBELL_BAR_BYTES, true)?)))
+    Ok(Env::new(Arc::new(map_file(file, 0, DOORBELL_BAR_BYTES, true)?)))
 }
 
 /// Makes one connection's DMA maps, and tells the user if they leave out the guest's RAM.

@@ -114,8 +114,8 @@ impl Bench {
         let wake = |client: &Client| {
             if let Some(page) = client.take_wake() {
                 engine.update(|fabric, now| {
-                    let (hca, bus) = fabric.slot(0);
-                    hca.write_register(bus, now, Register::WAKE.0, &page.0.to_le_bytes());
+                    let (hca, env) = fabric.slot(0);
+                    hca.write_register(env, now, Register::WAKE.0, &page.0.to_le_bytes());
                 });
             }
         };

@@ -4,15 +4,17 @@
 //! piece of advice is a change to those requests, which is played in the same way.
 
 mod changes;
+mod recording;
 mod replay;
 
 use std::collections::{HashMap, HashSet};
 
 use vhca_abi::ids::Lid;
 use vhca_fabric::Fabric;
-use vhca_hca::{Activity, Recording, Traffic};
+use vhca_hca::{Activity, Traffic};
 use vhca_profile::Profile;
 
+use self::recording::Recording;
 use self::{changes::Change, replay::Replay};
 use crate::{Error, model::Resource};
 
@@ -92,14 +94,13 @@ pub struct Advice {
 impl Recordings {
     /// Has every HCA record its requests from now on.
     pub fn start(fabric: &mut Fabric) {
-        fabric.buses().iter_mut().for_each(|bus| bus.recording = Some(Box::default()));
+        fabric.envs().iter_mut().for_each(|env| env.attach(Recording::default()));
     }
 
     /// Ends the recordings, and takes them.
     pub fn take(fabric: &mut Fabric) -> Self {
-        let taken = fabric.buses().iter_mut().map(|bus| bus.recording.take());
-        let hcas: Vec<_> =
-            taken.map(|recording| recording.unwrap_or_default().into_inner()).collect();
+        let taken = fabric.envs().iter_mut().map(|env| env.detach::<Recording>());
+        let hcas: Vec<_> = taken.map(Option::unwrap_or_default).collect();
         let requests =
             hcas.iter().flat_map(|hca| hca.pages.values()).flat_map(|page| page.runs()).flatten();
         let lids: HashSet<_> = requests.map(|request| request.peer.0).collect();

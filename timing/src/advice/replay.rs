@@ -8,11 +8,12 @@ use vhca_abi::{
     qp::Transport,
     wqe::{SendFlags, SendOpcode},
 };
-use vhca_hca::{RecordedRequest, Sample};
+use vhca_hca::PostedWqe;
 use vhca_profile::Profile;
 use vhca_sim::HUGE_PAGE_SHIFT;
 
 use super::Recordings;
+use super::recording::Sample;
 use crate::model::{
     Card,
     workload::{Place, QpSpec, RegionSpec, Request, SMALL_PAGE_SHIFT, Thread, Workload},
@@ -59,7 +60,7 @@ struct Builder<'a> {
 
 impl Replay {
     pub(super) fn of(recordings: &Recordings, profile: &Profile) -> Option<Self> {
-        let is_playable = |request: &&RecordedRequest| {
+        let is_playable = |request: &&PostedWqe| {
             request.header.opcode.has_data() && recordings.owners.contains_key(&request.peer.0)
         };
         let pages = recordings
@@ -71,7 +72,7 @@ impl Replay {
             .filter(|(_, page)| page.runs().iter().flatten().any(|request| is_playable(&request)))
             .collect();
         let requests: u64 = pages.iter().map(|(_, page)| page.total).sum();
-        let mean = |of: &dyn Fn(&RecordedRequest) -> u32| {
+        let mean = |of: &dyn Fn(&PostedWqe) -> u32| {
             let weighted = pages.iter().map(|(_, page)| {
                 let values = page
                     .runs()
@@ -117,11 +118,7 @@ impl Replay {
 
 /// About `wanted` of a sample's requests: from every `stride` of them the first few, up to the end
 /// of a batch.
-fn thinned(
-    sample: &Sample,
-    wanted: usize,
-    stride: usize,
-) -> impl Iterator<Item = &RecordedRequest> {
+fn thinned(sample: &Sample, wanted: usize, stride: usize) -> impl Iterator<Item = &PostedWqe> {
     let kept: usize = sample.runs().iter().map(Vec::len).sum();
     let (mut seen, mut taken) = (0, 0);
     sample.runs().iter().flat_map(move |run| run.chunks(stride)).flat_map(move |piece| {
@@ -142,7 +139,7 @@ impl Builder<'_> {
     fn add_thread<'r>(
         &mut self,
         hca: usize,
-        recorded: impl Iterator<Item = &'r RecordedRequest>,
+        recorded: impl Iterator<Item = &'r PostedWqe>,
         quota: u64,
     ) {
         let recorded: Vec<_> = recorded.collect();
@@ -176,7 +173,7 @@ impl Builder<'_> {
         });
     }
 
-    fn request(&mut self, hca: usize, recorded: &RecordedRequest) -> Request {
+    fn request(&mut self, hca: usize, recorded: &PostedWqe) -> Request {
         let (header, peer_hca) = (recorded.header, self.recordings.owners[&recorded.peer.0]);
         let [qp, peer] =
             self.ends((hca, recorded.qp), (peer_hca, recorded.peer.1), recorded.transport);

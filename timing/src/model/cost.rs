@@ -1,6 +1,6 @@
 //! What a step of the real HCA has done, sorted by what a card has to wait for.
 
-use vhca_hca::{Activity, Traffic, TransferCounters};
+use vhca_hca::{Activity, Direction, Traffic, TransferCounters};
 
 use super::Card;
 
@@ -60,10 +60,10 @@ fn split(dma: &TransferCounters) -> [TransferCounters; 2] {
 fn shrunk(dma: &TransferCounters, most: u64) -> TransferCounters {
     let small = TransferCounters::default();
     for _ in 0..dma.reads.get() {
-        small.count_read(most.min(dma.read_bytes.get() / dma.reads.get()) as usize);
+        small.count(Direction::Read, most.min(dma.read_bytes.get() / dma.reads.get()) as usize);
     }
     for _ in 0..dma.writes.get() {
-        small.count_write(most.min(dma.write_bytes.get() / dma.writes.get()) as usize);
+        small.count(Direction::Write, most.min(dma.write_bytes.get() / dma.writes.get()) as usize);
     }
     small
 }

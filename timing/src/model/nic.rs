@@ -7,7 +7,7 @@ use std::{
 };
 
 use vhca_abi::{doorbell::Doorbell, ids::QpNumber, pci::Register, ring::DeviceGone};
-use vhca_hca::{Activity, Bus, Hca, PacketBatch, Quantum, Role, Time, TxClass};
+use vhca_hca::{Activity, Env, Hca, PacketBatch, Quantum, Role, Time, TxClass};
 use vhca_sim::{Context, Sim};
 use vhca_wire::Headers;
 
@@ -95,12 +95,12 @@ impl Nic {
         doorbell: Doorbell,
         pushed: &[u64],
     ) -> Result<(), DeviceGone> {
-        let (hca, bus) = sim.fabric.slot(self.node);
+        let (hca, env) = sim.fabric.slot(self.node);
         self.context.ring(doorbell, pushed)?;
         if let Some(page) = self.context.take_wake() {
-            hca.write_register(bus, FROZEN(), Register::WAKE.0, &page.0.to_le_bytes());
+            hca.write_register(env, FROZEN(), Register::WAKE.0, &page.0.to_le_bytes());
         }
-        hca.poll_doorbells(bus, FROZEN());
+        hca.poll_doorbells(env, FROZEN());
         Ok(())
     }
 
@@ -118,45 +118,45 @@ impl Nic {
         if let Input::Doorbell(doorbell, pushed) = input {
             self.ring(&mut sim, doorbell, pushed)?;
         }
-        let (hca, bus) = sim.fabric.slot(self.node);
+        let (hca, env) = sim.fabric.slot(self.node);
         let role = match input {
             Input::Doorbell(..) => Some(Role::Requester),
             Input::Packet(Packet { headers, payload }) => {
                 PacketBatch::with_one(*headers, payload, |batch| {
-                    hca.receive(bus, FROZEN(), 1, batch)
+                    hca.receive(env, FROZEN(), 1, batch)
                 });
                 headers.operation.is_request().then_some(Role::Responder)
             }
             Input::Turn(role) => Some(role),
         };
         let [owes_ack, is_ready] =
-            [TxClass::Ack, TxClass::Latency].map(|turn| hca.take_waiting(bus, turn).is_some());
+            [TxClass::Ack, TxClass::Latency].map(|turn| hca.take_waiting(env, turn).is_some());
         let has_turn = is_ready || owes_ack || matches!(input, Input::Turn(_));
         let packets =
-            role.filter(|_| has_turn).map_or(Vec::new(), |role| transmit(hca, bus, qp, role));
-        if hca.take_waiting(bus, TxClass::Ack).is_some() {
-            transmit(hca, bus, qp, Role::Completer);
+            role.filter(|_| has_turn).map_or(Vec::new(), |role| transmit(hca, env, qp, role));
+        if hca.take_waiting(env, TxClass::Ack).is_some() {
+            transmit(hca, env, qp, Role::Completer);
         }
         let goes_on = hca
-            .take_waiting(bus, TxClass::Bulk)
-            .or_else(|| hca.take_waiting(bus, TxClass::Latency))
+            .take_waiting(env, TxClass::Bulk)
+            .or_else(|| hca.take_waiting(env, TxClass::Latency))
             .is_some();
         let gain = Activity::default();
-        gain.add_gain(&bus.counters, &before);
+        gain.add_gain(env.counters(), &before);
         Ok(Step {
             cost: Cost::of(&gain, &self.card),
             packets,
             goes_on,
             unblocks: is_ready && role.is_none(),
-            has_faulted: bus.counters.paging.faults.get() > faults,
-            compared_tags: bus.counters.tags.compared.get() - compared,
+            has_faulted: env.counters().paging.faults.get() > faults,
+            compared_tags: env.counters().tags.compared.get() - compared,
         })
     }
 }
 
-fn transmit(hca: &mut Hca, bus: &Bus, qp: QpNumber, role: Role) -> Vec<Packet> {
+fn transmit(hca: &mut Hca, env: &Env, qp: QpNumber, role: Role) -> Vec<Packet> {
     let mut quantum = Quantum::default();
-    hca.transmit_as(bus, FROZEN(), (qp, role), &mut quantum);
+    hca.transmit_as(env, FROZEN(), (qp, role), &mut quantum);
     let packets = quantum.batches().flat_map(|batch| {
         batch.packets().iter().map(move |packet| Packet {
             headers: batch.headers(packet),

@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use vhca_abi::{command::PortState, ids::Mac};
-use vhca_hca::{Bus, Time};
+use vhca_hca::{Env, Time};
 use vhca_wire::is_roce;
 
 use super::{Datagrams, Exit, Origin, datagram::Kind, outbox::Outbox};
@@ -71,7 +71,7 @@ impl Fabric {
     /// Takes a frame that a network device has sent. It may be anything.
     pub fn take_frame(&mut self, now: Time, plug: Plug, frame: &[u8]) {
         if let Some(&Device { lan, .. }) = self.network.outside.bridge.devices.get(&plug) {
-            self.network.take_frame(&self.buses, now, (lan, Exit::Plug(plug)), frame);
+            self.network.take_frame(&self.envs, now, (lan, Exit::Plug(plug)), frame);
         }
     }
 
@@ -93,7 +93,7 @@ fn addresses(frame: &[u8]) -> Option<[Mac; 2]> {
 impl Network {
     pub(super) fn take_frame(
         &mut self,
-        buses: &[Bus],
+        envs: &[Env],
         now: Time,
         (lan, entry): (Lan, Exit),
         frame: &[u8],
@@ -120,7 +120,7 @@ impl Network {
         if lan == Lan::Data {
             let sender = self.sender_of(source);
             if is_roce(frame) && (is_for_hca || destination.is_multicast()) {
-                self.take_roce(buses, now, sender, frame);
+                self.take_roce(envs, now, sender, frame);
             } else {
                 self.record(sender, || frame.into(), None);
             }

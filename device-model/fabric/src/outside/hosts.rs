@@ -6,7 +6,7 @@
 use std::{collections::HashMap, mem::discriminant, net::SocketAddr, time::Duration};
 
 use serde::Serialize;
-use vhca_hca::{Bus, PacketBatch, Time};
+use vhca_hca::{Env, PacketBatch, Time};
 use vhca_wire::Headers;
 use zerocopy::FromBytes;
 
@@ -232,7 +232,7 @@ impl Fabric {
         };
         match session.open(datagram) {
             Ok(opened) => {
-                let is_sound = self.network.take_message(&self.buses, now, trunk, &opened);
+                let is_sound = self.network.take_message(&self.envs, now, trunk, &opened);
                 self.network.outside.dropped.damaged += u64::from(is_sound.is_none());
             }
             Err(Unreadable::Damaged) => outside.dropped.damaged += 1,
@@ -323,7 +323,7 @@ impl Network {
     /// Takes an authentic datagram, unless it is a replay. `None` means that it is damaged.
     fn take_message(
         &mut self,
-        buses: &[Bus],
+        envs: &[Env],
         now: Time,
         index: usize,
         opened: &Opened<'_>,
@@ -352,7 +352,7 @@ impl Network {
             return match header.kind {
                 Kind::ANSWER => Some(()),
                 Kind::HELLO => self.take_hello(index, &header, body),
-                _ => self.take_load(buses, now, index, (&header, body)),
+                _ => self.take_load(envs, now, index, (&header, body)),
             };
         } else {
             false
@@ -393,7 +393,7 @@ impl Network {
     /// Takes any datagram but a hello or an answer. `None` means that it is damaged.
     fn take_load(
         &mut self,
-        buses: &[Bus],
+        envs: &[Env],
         now: Time,
         index: usize,
         (header, body): (&Header, &[u8]),
@@ -406,9 +406,9 @@ impl Network {
         trunk.hear(header);
         match header.kind {
             Kind::CREDIT => {}
-            Kind::DATA_FRAME => self.take_frame(buses, now, (Lan::Data, Exit::Trunk(index)), body),
+            Kind::DATA_FRAME => self.take_frame(envs, now, (Lan::Data, Exit::Trunk(index)), body),
             Kind::MANAGEMENT_FRAME => {
-                self.take_frame(buses, now, (Lan::Management, Exit::Trunk(index)), body)
+                self.take_frame(envs, now, (Lan::Management, Exit::Trunk(index)), body)
             }
             Kind::PACKET => {
                 let link = trunk
@@ -428,7 +428,7 @@ impl Network {
                 };
                 self.outside.crossings = header.crossings.get() as u8;
                 PacketBatch::with_one(headers, payload, |batch| {
-                    self.carry_on(buses, now, link, batch)
+                    self.carry_on(envs, now, link, batch)
                 });
                 self.outside.crossings = 0;
             }

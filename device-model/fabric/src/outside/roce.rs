@@ -4,7 +4,7 @@ use vhca_abi::{
     command::{LinkLayer, PortState},
     ids::{Lid, Mac},
 };
-use vhca_hca::{Bus, PacketBatch, Time};
+use vhca_hca::{Env, PacketBatch, Time};
 use vhca_wire::{FOREIGN, Headers, Service, nickname};
 
 use super::Lan;
@@ -36,7 +36,7 @@ impl Network {
     }
 
     /// Takes a frame for RoCE's UDP port to the HCAs that it is for.
-    pub(super) fn take_roce(&mut self, buses: &[Bus], now: Time, from: End, frame: &[u8]) {
+    pub(super) fn take_roce(&mut self, envs: &[Env], now: Time, from: End, frame: &[u8]) {
         let Ok((headers, payload)) = Headers::decode_frame(frame) else {
             self.outside.dropped.damaged += 1;
             let destination = frame.first_chunk().and_then(|&mac| self.own_port(Mac(mac)));
@@ -53,15 +53,15 @@ impl Network {
         };
         PacketBatch::with_one(headers, payload, |batch| {
             if !self.is_screened
-                || self.screen(buses, now, Sender { from, qp, frame: Some(frame) }, batch)
+                || self.screen(envs, now, Sender { from, qp, frame: Some(frame) }, batch)
             {
-                self.deliver_foreign(buses, now, batch);
+                self.deliver_foreign(envs, now, batch);
             }
         });
     }
 
     /// Hands packets from the Ethernet switch straight to the ports that they are for.
-    pub(crate) fn deliver_foreign(&mut self, buses: &[Bus], now: Time, batch: &PacketBatch<'_>) {
+    pub(crate) fn deliver_foreign(&mut self, envs: &[Env], now: Time, batch: &PacketBatch<'_>) {
         let load = Load::of(batch);
         let ports = match self.port_named(load.lid) {
             Some(port) => vec![port],
@@ -72,7 +72,7 @@ impl Network {
                 && self.node(to.station).port(to.port).state == PortState::ACTIVE
                 && self.admit(to, load)
             {
-                self.hcas[index].receive(&buses[index], now, to.port, batch);
+                self.hcas[index].receive(&envs[index], now, to.port, batch);
             }
         }
     }
@@ -81,7 +81,7 @@ impl Network {
     #[cold]
     pub(crate) fn broadcast(
         &mut self,
-        buses: &[Bus],
+        envs: &[Env],
         now: Time,
         from: End,
         batch: &PacketBatch<'_>,
@@ -90,7 +90,7 @@ impl Network {
         if self.leave(from, load).is_some() {
             self.send_frames(now, from, batch);
             if load.lid != FOREIGN {
-                self.deliver_foreign(buses, now, batch);
+                self.deliver_foreign(envs, now, batch);
             }
         }
     }

@@ -1,17 +1,24 @@
 //! The memory that an HCA can reach by DMA.
 
-use std::{collections::BTreeMap, ops::Range, sync::Arc};
+use std::{collections::BTreeMap, fmt, ops::Range, sync::Arc};
 
 use vhca_abi::ids::DmaAddress;
 use vm_memory::{MmapRegion, VolatileMemory, VolatileSlice};
+use zerocopy::{FromBytes, IntoBytes};
 
 /// Which way a DMA moves data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Direction {
-    /// The device reads memory.
+pub enum Direction {
+    /// The access reads.
     Read,
-    /// The device writes memory.
+    /// The access writes.
     Write,
+}
+
+impl fmt::Display for Direction {
+    fn fmt(&self, to: &mut fmt::Formatter<'_>) -> fmt::Result {
+        to.write_str(if *self == Self::Read { "read" } else { "write" })
+    }
 }
 
 struct Map {
@@ -73,8 +80,25 @@ impl AddressSpace {
         self.maps.values().filter(|map| map.writable).map(|map| map.part.len()).max().unwrap_or(0)
     }
 
-    pub(crate) fn set_watched(&mut self, is_watched: bool) {
-        self.is_watched = is_watched;
+    /// Reads a value for an observer. That is no DMA of the device, so nothing counts it.
+    pub fn peek<T: FromBytes + IntoBytes>(&self, address: DmaAddress) -> Option<T> {
+        let mut value = T::new_zeroed();
+        self.peek_bytes(address, value.as_mut_bytes()).map(|()| value)
+    }
+
+    /// Fills `bytes` for an observer.
+    pub fn peek_bytes(&self, address: DmaAddress, bytes: &mut [u8]) -> Option<()> {
+        let mut done = 0;
+        while done < bytes.len() {
+            let piece =
+                self.piece(address.plus(done as u64), bytes.len() - done, Direction::Read)?;
+            done += piece.copy_to(&mut bytes[done..]);
+        }
+        Some(())
+    }
+
+    pub(crate) fn set_fast_path(&mut self, is_on: bool) {
+        self.is_watched = !is_on;
         self.find_ram();
     }
 

@@ -11,7 +11,7 @@ use crate::memory::mkey::MkeyContext;
 impl Executor<'_> {
     pub(super) fn create_key(&mut self, command: &CreateKey) -> Result<(), Failure> {
         let region = self.region(command)?;
-        Ok(self.device.qps.units.memory.keys.insert(self.bus, command.key.index(), region)??)
+        Ok(self.device.qps.units.memory.keys.insert(self.env, command.key.index(), region)??)
     }
 
     pub(super) fn replace_key(
@@ -19,7 +19,7 @@ impl Executor<'_> {
         ReplaceKey { region }: &ReplaceKey,
     ) -> Result<(), Failure> {
         let new = self.region(region)?;
-        let old = self.device.qps.units.memory.keys.get_mut(self.bus, new.key.index())?;
+        let old = self.device.qps.units.memory.keys.get_mut(self.env, new.key.index())?;
         let old = old
             .filter(|old| old.is_region() && old.key == new.key)
             .ok_or(Status::NO_SUCH_OBJECT)?;
@@ -31,25 +31,25 @@ impl Executor<'_> {
     pub(super) fn create_window(&mut self, command: &CreateWindow) -> Result<(), Failure> {
         require_zero(&command.reserved)?;
         let window = MkeyContext::window(command).ok_or(Status::BAD_PARAMETER)?;
-        Ok(self.device.qps.units.memory.keys.insert(self.bus, command.key.index(), window)??)
+        Ok(self.device.qps.units.memory.keys.insert(self.env, command.key.index(), window)??)
     }
 
     pub(super) fn destroy_key(&mut self, command: &DestroyKey) -> Result<(), Failure> {
         require_zero(&command.reserved)?;
         let memory = &mut self.device.qps.units.memory;
         let context =
-            *memory.keys.get(self.bus, command.key.index())?.ok_or(Status::NO_SUCH_OBJECT)?;
+            *memory.keys.get(self.env, command.key.index())?.ok_or(Status::NO_SUCH_OBJECT)?;
         require(!context.is_region() || context.key == command.key, Status::NO_SUCH_OBJECT)?;
         require(context.windows == 0, Status::IN_USE)?;
-        memory.count_window(self.bus, &context, -1)?;
-        Ok(memory.keys.remove(self.bus, command.key.index())?)
+        memory.count_window(self.env, &context, -1)?;
+        Ok(memory.keys.remove(self.env, command.key.index())?)
     }
 
     pub(super) fn clear_memory(
         &mut self,
         &ClearMemory { offset, length }: &ClearMemory,
     ) -> Result<(), Failure> {
-        let part = self.bus.device_memory(DEVICE_MEMORY.plus(offset.into()), length as usize);
+        let part = self.env.bus.device_memory(DEVICE_MEMORY.plus(offset.into()), length as usize);
         part.ok_or(Status::BAD_PARAMETER)?.copy_from(&vec![0u8; length as usize]);
         Ok(())
     }
@@ -58,10 +58,6 @@ impl Executor<'_> {
         require_zero(&command.pages.reserved)?;
         require_zero(&command.reserved)?;
         let buffer = self.device.qps.units.memory.mtt.new_buffer(command.pages);
-        let region = MkeyContext::region(command, buffer).ok_or(Status::BAD_PARAMETER)?;
-        if let Some(recording) = &self.bus.recording {
-            recording.borrow_mut().add_region(command);
-        }
-        Ok(region)
+        Ok(MkeyContext::region(command, buffer).ok_or(Status::BAD_PARAMETER)?)
     }
 }

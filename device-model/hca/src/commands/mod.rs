@@ -15,11 +15,13 @@ use vhca_faults::Purpose;
 use zerocopy::IntoBytes;
 
 use crate::{
-    bus::Bus,
     device::Device,
+    env::Env,
     fatal::Fatal,
-    observe::{error_log::Object, trace::Step},
-    strict::StrictRule,
+    observe::{
+        error_log::{Object, StrictRule},
+        event::Event,
+    },
     time::Time,
 };
 
@@ -46,7 +48,7 @@ impl From<Fatal> for Failure {
 /// The device, while it runs one command. Each handler is a method.
 struct Executor<'a> {
     device: &'a mut Device,
-    bus: &'a Bus,
+    env: &'a Env,
     now: Time,
 }
 
@@ -56,65 +58,62 @@ impl Device {
     /// Runs the commands up to the count `submitted`.
     pub(crate) fn run_commands(
         &mut self,
-        bus: &Bus,
+        env: &Env,
         now: Time,
         submitted: u32,
     ) -> Result<(), Fatal> {
         if submitted.wrapping_sub(self.commands_run) > ENTRIES {
-            bus.breach(StrictRule::DoorbellOverrun, Object::Device, || {
-                format!("the command doorbell says {submitted} when {} commands have run, and the queue holds {ENTRIES}", self.commands_run)
-            });
+            let text = format!(
+                "the command doorbell says {submitted} when {} commands have run, and the queue holds {ENTRIES}",
+                self.commands_run
+            );
+            env.breach(StrictRule::DoorbellOverrun, Object::Device, &text);
             return Err(Fatal::CommandQueue);
         }
         // On PCIe a write never passes an earlier one. An old doorbell must not reach a QP that a
         // later command has reset.
-        self.poll_doorbells(bus, now)?;
+        self.poll_doorbells(env, now)?;
         while self.commands_run != submitted && !self.is_hung {
-            self.run_command(bus, now)?;
+            self.run_command(env, now)?;
             self.commands_run = self.commands_run.wrapping_add(1);
         }
         Ok(())
     }
 
-    fn run_command(&mut self, bus: &Bus, now: Time) -> Result<(), Fatal> {
+    fn run_command(&mut self, env: &Env, now: Time) -> Result<(), Fatal> {
         let entry = self.command_queue.plus(entry_offset(self.commands_run) as u64);
         let body_address = entry.plus(size_of::<CommandHeader>() as u64);
-        let mut header: CommandHeader = bus.read_value(Purpose::Command, entry)?;
-        let mut body: Body = bus.read_value(Purpose::Command, body_address)?;
-        bus.counters.commands.count();
+        let header: CommandHeader = env.read_value(Purpose::Command, entry)?;
+        let mut body: Body = env.read_value(Purpose::Command, body_address)?;
 
         let (opcode, command) = (header.opcode, body);
         let object = Object::Command(opcode.name().unwrap_or("of no known kind"));
-        bus.trace(|| Step::Command(describe(opcode, &command)));
-
-        let injected = bus.injection.borrow_mut().fails_command(opcode, &command);
-        header.status = match &injected {
+        env.emit(Event::Command { opcode, body: &command });
+        let injected = env.fault_rules.borrow_mut().fails_command(opcode, &command);
+        let status = match &injected {
             Some((_, status)) => *status,
-            None => Executor { device: self, bus, now }.execute(&header, &mut body, object)?,
+            None => Executor { device: self, env, now }.execute(&header, &mut body, object)?,
         };
-        bus.with_strict(|strict| match injected {
-            Some(_) => strict.follow_injected(opcode, &command, header.status),
-            None => strict.follow_command(bus, opcode, &command, header.status),
-        });
+        // Observers go first: once the driver sees the status, it may free the object's memory.
+        let is_injected = injected.is_some();
+        env.emit(Event::CommandDone { opcode, body: &command, status, is_injected });
 
-        if header.status == Status::OK {
-            bus.write(Purpose::Command, body_address, &body)?;
+        if status == Status::OK {
+            env.write(Purpose::Command, body_address, &body)?;
         } else {
-            bus.counters.errors.commands.count();
-            let cause = injected.map_or_else(
-                || describe(opcode, &command),
-                |(rule, _)| format!("the rule `{rule}` struck"),
-            );
-            bus.journal.error(object, format!("{}: {cause}", outcome(header.status)));
+            let cause = match injected {
+                Some((rule, _)) => format!("the rule `{rule}` fired"),
+                None => describe_command(opcode, &command),
+            };
+            env.error(object, &format!("{}: {cause}", outcome(status)));
         }
-        self.is_hung = header.status == Status::PENDING;
-        bus.publish(Purpose::Command, entry, header.as_bytes())?;
-        bus.trace(|| Step::CommandEnded(header.status));
-        Ok(())
+        self.is_hung = status == Status::PENDING;
+        env.publish(Purpose::Command, entry, CommandHeader { status, ..header }.as_bytes())
     }
 }
 
-fn describe(opcode: Opcode, body: &Body) -> String {
+/// Returns the command in `body`, with the names of its fields.
+pub fn describe_command(opcode: Opcode, body: &[u8]) -> String {
     let mut text = String::new();
     // Writing to a string cannot fail.
     opcode.describe(body, &mut text).ok();
@@ -123,9 +122,9 @@ fn describe(opcode: Opcode, body: &Body) -> String {
 
 fn outcome(status: Status) -> String {
     match (status, status.errno()) {
-        (Status::PENDING, _) => "it hangs".into(),
-        (_, Some(errno)) => format!("it failed with errno {errno}"),
-        _ => format!("it failed with {}", status.name().unwrap_or_default()),
+        (Status::PENDING, _) => "the command hangs".into(),
+        (_, Some(errno)) => format!("the command failed with errno {errno}"),
+        _ => format!("the command failed with {}", status.name().unwrap_or_default()),
     }
 }
 
@@ -141,19 +140,17 @@ impl Executor<'_> {
             Err(Failure::Refused(status)) => Ok(status),
             Err(Failure::Fatal(fatal)) => Err(fatal),
             Err(Failure::Reserved) => {
-                self.bus.breach(StrictRule::ReservedBits, object, || {
-                    let command = describe(header.opcode, body);
-                    format!("a reserved field of its header, of itself, or after its end is not zero: {command}")
-                });
+                let text = format!(
+                    "a reserved field of the header, of the command, or after its end is not zero: {}",
+                    describe_command(header.opcode, body)
+                );
+                self.env.breach(StrictRule::ReservedBits, object, &text);
                 Ok(Status::BAD_PARAMETER)
             }
         }
     }
 
     fn dispatch(&mut self, opcode: Opcode, body: &mut Body) -> Result<(), Failure> {
-        let objects = &self.bus.counters.objects;
-        let created = |()| objects.created.count();
-        let destroyed = |()| objects.destroyed.count();
         match opcode {
             Opcode::QUERY_DEVICE => self.call(body, Self::query_device),
             Opcode::QUERY_PORT => self.call(body, Self::query_port),
@@ -163,33 +160,33 @@ impl Executor<'_> {
             Opcode::PROCESS_MAD => self.call(body, Self::process_mad),
             Opcode::SET_GID => self.call(body, Self::set_gid),
             Opcode::SET_NETDEV => self.call(body, Self::set_netdev),
-            Opcode::LEND_CHUNK => self.call(body, Self::lend_chunk).map(created),
-            Opcode::RECLAIM_CHUNK => self.call(body, Self::reclaim_chunk).map(destroyed),
+            Opcode::LEND_CHUNK => self.call(body, Self::lend_chunk),
+            Opcode::RECLAIM_CHUNK => self.call(body, Self::reclaim_chunk),
             Opcode::CREATE_EQ => self.call(body, Self::create_eq),
-            Opcode::OPEN_PAGE => self.call(body, Self::open_page).map(created),
-            Opcode::CLOSE_PAGE => self.call(body, Self::close_page).map(destroyed),
-            Opcode::CREATE_KEY => self.call(body, Self::create_key).map(created),
-            Opcode::DESTROY_KEY => self.call(body, Self::destroy_key).map(destroyed),
+            Opcode::OPEN_PAGE => self.call(body, Self::open_page),
+            Opcode::CLOSE_PAGE => self.call(body, Self::close_page),
+            Opcode::CREATE_KEY => self.call(body, Self::create_key),
+            Opcode::DESTROY_KEY => self.call(body, Self::destroy_key),
             Opcode::REPLACE_KEY => self.call(body, Self::replace_key),
-            Opcode::CREATE_WINDOW => self.call(body, Self::create_window).map(created),
+            Opcode::CREATE_WINDOW => self.call(body, Self::create_window),
             Opcode::TAKE_FAULT => self.call(body, Self::take_fault),
             Opcode::RESOLVE_FAULT => self.call(body, Self::resolve_fault),
             Opcode::INVALIDATE_PAGES => self.call(body, Self::invalidate_pages),
             Opcode::CLEAR_MEMORY => self.call(body, Self::clear_memory),
-            Opcode::CREATE_CQ => self.call(body, Self::create_cq).map(created),
-            Opcode::DESTROY_CQ => self.call(body, Self::destroy_cq).map(destroyed),
+            Opcode::CREATE_CQ => self.call(body, Self::create_cq),
+            Opcode::DESTROY_CQ => self.call(body, Self::destroy_cq),
             Opcode::RESIZE_CQ => self.call(body, Self::resize_cq),
             Opcode::MODERATE_CQ => self.call(body, Self::moderate_cq),
-            Opcode::CREATE_QP => self.call(body, Self::create_qp).map(created),
+            Opcode::CREATE_QP => self.call(body, Self::create_qp),
             Opcode::MODIFY_QP => self.call(body, Self::modify_qp),
             Opcode::QUERY_QP => self.call(body, Self::query_qp),
-            Opcode::DESTROY_QP => self.call(body, Self::destroy_qp).map(destroyed),
+            Opcode::DESTROY_QP => self.call(body, Self::destroy_qp),
             Opcode::ATTACH => self.call(body, Self::attach),
             Opcode::DETACH => self.call(body, Self::detach),
-            Opcode::CREATE_SRQ => self.call(body, Self::create_srq).map(created),
+            Opcode::CREATE_SRQ => self.call(body, Self::create_srq),
             Opcode::MODIFY_SRQ => self.call(body, Self::modify_srq),
             Opcode::QUERY_SRQ => self.call(body, Self::query_srq),
-            Opcode::DESTROY_SRQ => self.call(body, Self::destroy_srq).map(destroyed),
+            Opcode::DESTROY_SRQ => self.call(body, Self::destroy_srq),
             _ => Err(Status::BAD_OPCODE.into()),
         }
     }

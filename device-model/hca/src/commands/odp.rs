@@ -3,6 +3,7 @@
 use vhca_abi::command::{InvalidatePages, PageFault, ResolveFault, Status, TakeFault};
 
 use super::{Executor, Failure, require, require_zero};
+use crate::observe::event::Event;
 
 impl Executor<'_> {
     pub(super) fn take_fault(&mut self, command: &TakeFault) -> Result<PageFault, Failure> {
@@ -14,9 +15,11 @@ impl Executor<'_> {
         require_zero(&command.reserved)?;
         require(command.refused <= 1, Status::BAD_PARAMETER)?;
         if let Some(side) = self.device.qps.units.paging.resolve(command)
-            && let Some(mut qp) = self.device.qps.get(self.bus, self.now, command.qp)?
+            && let Some(mut qp) = self.device.qps.get(self.env, self.now, command.qp)?
         {
-            self.bus.counters.paging.refused.add(command.refused.into());
+            if command.refused != 0 {
+                self.env.emit(Event::PageFaultRefused);
+            }
             qp.resume(side)?;
         }
         Ok(())
@@ -27,15 +30,14 @@ impl Executor<'_> {
         let &InvalidatePages { page, pages, key, reserved } = command;
         require_zero(&reserved)?;
         let end = page.checked_add(pages).ok_or(Status::BAD_PARAMETER)?;
-        let (memory, counters) = (&mut self.device.qps.units.memory, &self.bus.counters.paging);
+        let memory = &mut self.device.qps.units.memory;
         if let Some(region) = memory
             .keys
-            .get(self.bus, key.index())?
+            .get(self.env, key.index())?
             .filter(|region| region.key == key && region.buffer.pages.paged != 0)
         {
             memory.mtt.invalidate(&region.buffer, page..end);
-            counters.invalidations.count();
-            counters.invalidated_pages.add(pages as usize);
+            self.env.emit(Event::PagesInvalidated(pages as usize));
         }
         Ok(())
     }

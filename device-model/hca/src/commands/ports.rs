@@ -56,12 +56,12 @@ impl Executor<'_> {
     pub(super) fn process_mad(&mut self, command: &ProcessMad) -> Result<(), Failure> {
         require_zero(&command.reserved)?;
         self.port(command.port)?;
-        let mut mad = Mad(self.bus.read_value(Purpose::Command, command.address)?);
+        let mut mad = Mad(self.env.read_value(Purpose::Command, command.address)?);
         require(
             self.device.qps.units.node.answer(command.port as u8, &mut mad),
             Status::BAD_PARAMETER,
         )?;
-        Ok(self.bus.write(Purpose::Command, command.address, &mad.0)?)
+        Ok(self.env.write(Purpose::Command, command.address, &mad.0)?)
     }
 
     pub(super) fn is_on_ethernet(&self) -> bool {

@@ -10,6 +10,7 @@ use vhca_wire::Gid;
 use super::{Executor, Failure, require, require_zero};
 use crate::{
     fatal::Fatal,
+    observe::event::Event,
     qp::context::{Dependencies, QpContext},
 };
 
@@ -30,14 +31,14 @@ impl Executor<'_> {
         }
         if let Some(srq) = srq {
             let srq =
-                self.device.qps.units.srqs.get(self.bus, srq.0)?.ok_or(Status::NO_SUCH_OBJECT)?;
+                self.device.qps.units.srqs.get(self.env, srq.0)?.ok_or(Status::NO_SUCH_OBJECT)?;
             require(srq.xrc_domain == XrcDomain::NONE, Status::BAD_PARAMETER)?;
             if srq.matches_tags() {
                 context = context.for_tags(srq.pd).ok_or(Status::BAD_PARAMETER)?;
             }
         }
-        self.device.qps.table.insert(self.bus, command.qp.0, context)??;
-        self.bus.journal.forget_cause(command.qp);
+        self.device.qps.table.insert(self.env, command.qp.0, context)??;
+        self.env.emit(Event::QpRenewed(command.qp));
         Ok(self.count_users(context.dependencies(), 1)?)
     }
 
@@ -48,7 +49,7 @@ impl Executor<'_> {
             require_zero(&command.attributes.alternate_path.mac_end)?;
         }
         let mut qp =
-            self.device.qps.get(self.bus, self.now, command.qp)?.ok_or(Status::NO_SUCH_OBJECT)?;
+            self.device.qps.get(self.env, self.now, command.qp)?.ok_or(Status::NO_SUCH_OBJECT)?;
         let ports =
             command.qp.special_port().map_or(1..=qp.units.node.port_count(), |own| own..=own);
         qp.context.check_change(command.mask, &command.attributes, ports, qp.units)?;
@@ -57,27 +58,27 @@ impl Executor<'_> {
 
     pub(super) fn query_qp(&mut self, command: &QueryQp) -> Result<QpAttributes, Failure> {
         require_zero(&command.reserved)?;
-        let context = self.device.qps.table.get(self.bus, command.qp.0)?;
+        let context = self.device.qps.table.get(self.env, command.qp.0)?;
         Ok(context.ok_or(Status::NO_SUCH_OBJECT)?.report())
     }
 
     pub(super) fn destroy_qp(&mut self, command: &DestroyQp) -> Result<(), Failure> {
         require_zero(&command.reserved)?;
         let qps = &mut self.device.qps;
-        let mut qp = qps.get(self.bus, self.now, command.qp)?.ok_or(Status::NO_SUCH_OBJECT)?;
+        let mut qp = qps.get(self.env, self.now, command.qp)?.ok_or(Status::NO_SUCH_OBJECT)?;
         let dependencies = qp.context.dependencies();
         if qp.context.transport == Transport::UD {
             qp.units.groups.forget(command.qp);
         }
         qp.let_go();
-        qps.table.remove(self.bus, command.qp.0)?;
+        qps.table.remove(self.env, command.qp.0)?;
         Ok(self.count_users(dependencies, -1)?)
     }
 
     pub(super) fn attach(&mut self, command: &Attach) -> Result<(), Failure> {
         let command = &self.check_group(command)?;
         let qps = &mut self.device.qps;
-        let context = qps.table.get(self.bus, command.qp.0)?.ok_or(Status::NO_SUCH_OBJECT)?;
+        let context = qps.table.get(self.env, command.qp.0)?.ok_or(Status::NO_SUCH_OBJECT)?;
         require(
             context.transport == Transport::UD && command.qp.special_port().is_none(),
             Status::BAD_PARAMETER,
@@ -106,7 +107,7 @@ impl Executor<'_> {
             self.device.pages.count_queues(page, change);
         }
         if let Some(srq) = dependencies.srq {
-            let srq = self.device.qps.units.srqs.get_mut(self.bus, srq.0)?.ok_or(Fatal::Icm)?;
+            let srq = self.device.qps.units.srqs.get_mut(self.env, srq.0)?.ok_or(Fatal::Icm)?;
             srq.users = srq.users.saturating_add_signed(change);
         }
         dependencies.cqs.into_iter().flatten().try_for_each(|cq| self.count_cq_users(cq, change))

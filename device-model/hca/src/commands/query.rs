@@ -57,9 +57,9 @@ impl Executor<'_> {
         command: &QueryCounters,
     ) -> Result<DeviceCounters, Failure> {
         require_zero(&command.reserved)?;
-        let all = &self.bus.counters;
+        let all = self.env.counters();
         Ok(DeviceCounters {
-            cache_misses: all.caches.by_name().iter().map(|(_, cache)| cache.misses.get()).sum(),
+            cache_misses: all.caches.by_name().map(|(_, cache)| cache.misses.get()).sum(),
             wakes: all.trapped.wakes.get(),
             timeouts: all.transport.timeouts.get(),
             resent_packets: all.transport.resent_packets.get(),

@@ -43,7 +43,7 @@ impl Executor<'_> {
     pub(super) fn open_page(&mut self, command: &OpenPage) -> Result<(), Failure> {
         require_zero(&command.reserved)?;
         Ok(self.device.pages.open(
-            self.bus,
+            self.env,
             command.page,
             command.status,
             self.device.qps.units.limits.inline,
@@ -52,6 +52,6 @@ impl Executor<'_> {
 
     pub(super) fn close_page(&mut self, command: &ClosePage) -> Result<(), Failure> {
         require_zero(&command.reserved)?;
-        Ok(self.device.pages.close(self.bus, command.page)??)
+        Ok(self.device.pages.close(self.env, command.page)??)
     }
 }

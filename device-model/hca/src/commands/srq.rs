@@ -30,7 +30,7 @@ impl Executor<'_> {
             require(self.device.pages.is_open(command.page), Status::NO_SUCH_OBJECT)?;
             self.device.qps.units.tags.require_room()?;
         }
-        self.device.qps.units.srqs.insert(self.bus, command.srq.0, context)??;
+        self.device.qps.units.srqs.insert(self.env, command.srq.0, context)??;
         if context.matches_tags() {
             self.device.qps.units.tags.create(command);
             self.device.pages.count_queues(command.page, 1);
@@ -42,22 +42,22 @@ impl Executor<'_> {
         require_zero(&command.pages.reserved)?;
         require_zero(&command.reserved)?;
         let Units { srqs, memory, .. } = &mut self.device.qps.units;
-        let context = srqs.get_mut(self.bus, command.srq.0)?.ok_or(Status::NO_SUCH_OBJECT)?;
-        Ok(context.modify(self.bus, &mut memory.mtt, command)??)
+        let context = srqs.get_mut(self.env, command.srq.0)?.ok_or(Status::NO_SUCH_OBJECT)?;
+        Ok(context.modify(self.env, &mut memory.mtt, command)??)
     }
 
     pub(super) fn query_srq(&mut self, command: &QuerySrq) -> Result<SrqInfo, Failure> {
         require_zero(&command.reserved)?;
-        let context = self.device.qps.units.srqs.get(self.bus, command.srq.0)?;
+        let context = self.device.qps.units.srqs.get(self.env, command.srq.0)?;
         Ok(context.ok_or(Status::NO_SUCH_OBJECT)?.report())
     }
 
     pub(super) fn destroy_srq(&mut self, command: &DestroySrq) -> Result<(), Failure> {
         require_zero(&command.reserved)?;
         let srqs = &mut self.device.qps.units.srqs;
-        let context = *srqs.get(self.bus, command.srq.0)?.ok_or(Status::NO_SUCH_OBJECT)?;
+        let context = *srqs.get(self.env, command.srq.0)?.ok_or(Status::NO_SUCH_OBJECT)?;
         require(context.users == 0, Status::IN_USE)?;
-        srqs.remove(self.bus, command.srq.0)?;
+        srqs.remove(self.env, command.srq.0)?;
         if let Some(list) = self.device.qps.units.tags.destroy(command.srq) {
             self.device.pages.count_queues(list.page, -1);
         }

@@ -11,15 +11,18 @@ use vhca_management::Node;
 
 use self::units::Units;
 use crate::{
-    bus::{Bus, aside},
     config::Config,
+    env::Env,
     fatal::Fatal,
     icm::table::IcmTable,
     link::{batch::PacketBatch, quantum::Quantum, scheduler::TxClass},
-    observe::{error_log::Object, qp_counters::QpCounters, trace::Step},
+    observe::{
+        counters::DropCause,
+        error_log::{Object, StrictRule},
+        event::{Detail, Event},
+    },
     pci::uar::{BlueFlameSlot, Uars},
     qp::{Qp, context::QpContext, requester::window_on},
-    strict::StrictRule,
     time::Time,
 };
 
@@ -48,17 +51,17 @@ impl Device {
     }
 
     #[inline]
-    pub(crate) fn poll_doorbells(&mut self, bus: &Bus, now: Time) -> Result<bool, Fatal> {
+    pub(crate) fn poll_doorbells(&mut self, env: &Env, now: Time) -> Result<bool, Fatal> {
         if !self.pages.is_polling() {
             return Ok(false);
         }
-        self.pages.poll(bus, now, |page, doorbell, slot| {
-            bus.trace(move || Step::Doorbell(page, doorbell));
-            let taken = self.qps.take_doorbell(bus, now, page, doorbell, &slot)?;
+        self.pages.poll(env, now, |page, doorbell, slot| {
+            env.emit(Event::Doorbell { uar: page, doorbell });
+            let taken = self.qps.take_doorbell(env, now, page, doorbell, &slot)?;
             if !taken {
-                self.qps.ignore_doorbell(bus, page, doorbell);
+                self.qps.ignore_doorbell(env, page, doorbell);
             }
-            bus.close_account();
+            env.emit(Event::QpDone);
             Ok(())
         })
     }
@@ -66,14 +69,14 @@ impl Device {
     #[inline]
     pub(crate) fn transmit<'m>(
         &mut self,
-        bus: &'m Bus,
+        env: &'m Env,
         now: Time,
         class: TxClass,
         quantum: &mut Quantum<'m>,
     ) -> Result<(), Fatal> {
         match self.qps.units.scheduler.next(class) {
             Some(number) => self.transmit_by(
-                bus,
+                env,
                 now,
                 number,
                 quantum,
@@ -87,22 +90,18 @@ impl Device {
     #[inline(always)]
     pub(crate) fn transmit_by<'m>(
         &mut self,
-        bus: &'m Bus,
+        env: &'m Env,
         now: Time,
         number: QpNumber,
         quantum: &mut Quantum<'m>,
         fill: impl FnOnce(&mut Qp<'_, 'm>, &mut Quantum<'m>) -> Result<(), Fatal>,
     ) -> Result<(), Fatal> {
-        bus.trace(move || Step::Turn(number));
-        if let Some(mut qp) = self.qps.work_for(bus, now, number)? {
+        env.emit(Event::Scheduled(number));
+        if let Some(mut qp) = self.qps.work_for(env, now, number)? {
             (quantum.port, quantum.qp) = (qp.port_number(), number);
             fill(&mut qp, quantum)?;
-            if bus.tracer.is_some() {
-                aside(|| quantum.batches().for_each(|batch| bus.trace_packets(&batch, Step::Sent)));
-            }
-            bus.counters.port.packets_sent.add(quantum.len());
-            bus.counters.port.bytes_sent.add(quantum.wire_bytes());
-            bus.close_account();
+            env.emit(Event::Sent(quantum));
+            env.emit(Event::QpDone);
         }
         Ok(())
     }
@@ -110,40 +109,40 @@ impl Device {
     #[inline]
     pub(crate) fn receive(
         &mut self,
-        bus: &Bus,
+        env: &Env,
         now: Time,
         port: u8,
         batch: &PacketBatch<'_>,
     ) -> Result<(), Fatal> {
         let headers = batch.first();
-        let (own, lid, dropped) =
-            (self.qps.units.node.port(port), headers.lrh.destination, &bus.counters.dropped);
+        let own = self.qps.units.node.port(port);
+        let lid = headers.lrh.destination;
         let number = match headers.bth.destination {
             QpNumber::MULTICAST if lid.is_multicast() => {
-                return self.receive_multicast(bus, now, port, batch);
+                return self.receive_multicast(env, now, port, batch);
             }
             QpNumber(special @ 0..=1) => Some(QpNumber::special(port, special)),
             number => number.special_port().is_none().then_some(number),
         };
         let is_directed = lid == Lid::PERMISSIVE && headers.bth.destination == QpNumber(0);
         if !(own.has_lid(lid) || is_directed) {
-            dropped.misaddressed.add(batch.count());
+            env.emit(Event::Dropped(DropCause::Misaddressed, batch.count()));
             return Ok(());
         }
         if let Some(grh) = &headers.grh {
             if !own.has_gid(grh) {
-                dropped.misaddressed.add(batch.count());
+                env.emit(Event::Dropped(DropCause::Misaddressed, batch.count()));
                 return Ok(());
             }
             if grh.ethernet.is_some() && !own.carries(batch.longest_payload()) {
-                return self.receive_what_fits(bus, now, port, batch);
+                return self.receive_what_fits(env, now, port, batch);
             }
         }
-        match number.map_or(Ok(None), |number| self.qps.work_for(bus, now, number))? {
+        match number.map_or(Ok(None), |number| self.qps.work_for(env, now, number))? {
             Some(mut qp) => qp.receive(port, batch)?,
-            None => dropped.no_qp.add(batch.count()),
+            None => env.emit(Event::Dropped(DropCause::NoQp, batch.count())),
         }
-        bus.close_account();
+        env.emit(Event::QpDone);
         Ok(())
     }
 
@@ -152,7 +151,7 @@ impl Device {
     #[inline(never)]
     fn receive_what_fits(
         &mut self,
-        bus: &Bus,
+        env: &Env,
         now: Time,
         port: u8,
         batch: &PacketBatch<'_>,
@@ -162,7 +161,7 @@ impl Device {
             if !own.carries(packet.longest_payload()) {
                 own.counters.discards += 1;
             } else {
-                self.receive(bus, now, port, &packet)?;
+                self.receive(env, now, port, &packet)?;
             }
         }
         Ok(())
@@ -171,7 +170,7 @@ impl Device {
     #[cold]
     fn receive_multicast(
         &mut self,
-        bus: &Bus,
+        env: &Env,
         now: Time,
         port: u8,
         batch: &PacketBatch<'_>,
@@ -180,11 +179,11 @@ impl Device {
         if let Some(ethernet) = headers.ethernet() {
             let own = self.qps.units.node.port(port);
             if !own.is_on_vlan(ethernet.vlan) {
-                bus.counters.dropped.misaddressed.add(batch.count());
+                env.emit(Event::Dropped(DropCause::Misaddressed, batch.count()));
                 return Ok(());
             }
             if !own.carries(batch.longest_payload()) {
-                return self.receive_what_fits(bus, now, port, batch);
+                return self.receive_what_fits(env, now, port, batch);
             }
         }
         let mut place = 0;
@@ -192,44 +191,46 @@ impl Device {
             && let Some(number) =
                 self.qps.units.groups.member(grh.destination.0, headers.lrh.destination, place)
         {
-            if let Some(mut qp) = self.qps.work_for(bus, now, number)?
+            if let Some(mut qp) = self.qps.work_for(env, now, number)?
                 && qp.port_number() == port
             {
                 qp.receive(port, batch)?;
             }
-            bus.close_account();
+            env.emit(Event::QpDone);
             place += 1;
         }
-        bus.counters.dropped.no_group.add(if place == 0 { batch.count() } else { 0 });
+        if place == 0 {
+            env.emit(Event::Dropped(DropCause::NoGroup, batch.count()));
+        }
         Ok(())
     }
 
     /// Returns the vectors to raise.
     #[inline]
-    pub(crate) fn finish_pass(&mut self, bus: &Bus, now: Time) -> Result<u32, Fatal> {
+    pub(crate) fn finish_pass(&mut self, env: &Env, now: Time) -> Result<u32, Fatal> {
         while let Some(number) = self.qps.units.timers.next_expired(now) {
-            bus.trace(move || Step::Timer(QpNumber(number)));
-            if let Some(mut qp) = self.qps.work_for(bus, now, QpNumber(number))? {
+            env.emit(Event::TimerExpired(QpNumber(number)));
+            if let Some(mut qp) = self.qps.work_for(env, now, QpNumber(number))? {
                 qp.expire()?;
-                bus.close_account();
+                env.emit(Event::QpDone);
             }
         }
         let Units { cqs, events, node, .. } = &mut self.qps.units;
         node.take_events(|kind, port| events.raise(kind, port));
         while let Some(number) = events.held.next_expired(now) {
-            if let Some(cq) = cqs.get_mut(bus, number)? {
+            if let Some(cq) = cqs.get_mut(env, number)? {
                 cq.release_event(events);
             }
         }
-        events.deliver(bus, now)
+        events.deliver(env, now)
     }
 
     /// The device's last words. Returns the vectors to raise.
-    pub(crate) fn announce_failure(&mut self, bus: &Bus) -> u32 {
-        self.pages.announce_failure(bus);
+    pub(crate) fn announce_failure(&mut self, env: &Env) -> u32 {
+        self.pages.announce_failure(env);
         let events = &mut self.qps.units.events;
         events.raise(EventKind::DEVICE_FATAL, 0);
-        events.deliver(bus, Time::default()).unwrap_or(0)
+        events.deliver(env, Time::default()).unwrap_or(0)
     }
 
     #[inline]
@@ -252,55 +253,59 @@ impl Qps {
     #[inline(always)]
     pub(crate) fn get<'a, 'm>(
         &'a mut self,
-        bus: &'m Bus,
+        env: &'m Env,
         now: Time,
         number: QpNumber,
     ) -> Result<Option<Qp<'a, 'm>>, Fatal> {
-        let Some(context) = self.table.get_mut(bus, number.0)? else {
+        let Some(context) = self.table.get_mut(env, number.0)? else {
             return Ok(None);
         };
-        Ok(Some(Qp { number, context, units: &mut self.units, bus, now }))
+        Ok(Some(Qp { number, context, units: &mut self.units, env, now }))
     }
 
-    /// Like [`Qps::get`], and charges the QP with all that happens until [`Bus::close_account`].
+    /// Like [`Qps::get`], and charges the QP with all that happens until [`Env::close_account`].
     #[inline(always)]
     fn work_for<'a, 'm>(
         &'a mut self,
-        bus: &'m Bus,
+        env: &'m Env,
         now: Time,
         number: QpNumber,
     ) -> Result<Option<Qp<'a, 'm>>, Fatal> {
-        bus.with_ledger(QpCounters::open);
-        let qp = self.get(bus, now, number)?;
+        env.emit(Event::QpLookup);
+        let qp = self.get(env, now, number)?;
         if qp.is_some() {
-            bus.with_ledger(|ledger, _| ledger.assign(number));
+            env.emit(Event::QpFound(number));
         }
         Ok(qp)
     }
 
     /// A doorbell for a queue that is gone or not ready may only be late, and so is no breach.
     #[cold]
-    fn ignore_doorbell(&self, bus: &Bus, page: UarIndex, Doorbell { kind, queue, .. }: Doorbell) {
-        bus.counters.doorbells.ignored.count();
+    fn ignore_doorbell(&self, env: &Env, page: UarIndex, Doorbell { kind, queue, .. }: Doorbell) {
+        env.emit(Event::DoorbellIgnored);
         let (object, owner) = match kind {
-            _ if bus.strict.is_none() => return,
+            _ if !env.wants(Detail::Coarse) => return,
             DoorbellKind::ARM | DoorbellKind::ARM_SOLICITED => {
-                (Object::Cq(queue), self.units.cqs.peek(bus, queue).map(|cq| cq.page))
+                (Object::Cq(queue), self.units.cqs.peek(env, queue).map(|cq| cq.page))
             }
             DoorbellKind::TAGS => (Object::Srq(queue), self.units.tags.page(SrqNumber(queue))),
             _ if kind.name().is_some() => {
-                (Object::Qp(queue), self.table.peek(bus, queue).map(|qp| qp.page))
+                (Object::Qp(queue), self.table.peek(env, queue).map(|qp| qp.page))
             }
             _ => {
-                return bus.breach(StrictRule::BadDoorbell, Object::Page(page.0), || {
-                    format!("there is no kind of doorbell {}", kind.0)
-                });
+                return env.breach(
+                    StrictRule::BadDoorbell,
+                    Object::Uar(page.0),
+                    &format!("there is no kind of doorbell {}", kind.0),
+                );
             }
         };
         if owner.is_some_and(|owner| owner != page) {
-            bus.breach(StrictRule::BadDoorbell, object, || {
-                format!("page {} rang for it, and it was created with another", page.0)
-            });
+            env.breach(
+                StrictRule::BadDoorbell,
+                object,
+                &format!("page {} rang for it, and it was created with another", page.0),
+            );
         }
     }
 
@@ -308,16 +313,16 @@ impl Qps {
     #[inline]
     fn take_doorbell(
         &mut self,
-        bus: &Bus,
+        env: &Env,
         now: Time,
         page: UarIndex,
         doorbell: Doorbell,
         slot: &BlueFlameSlot<'_>,
     ) -> Result<bool, Fatal> {
         if doorbell.kind.0 >= DoorbellKind::ARM.0 {
-            return self.units.take_doorbell(bus, now, page, doorbell);
+            return self.units.take_doorbell(env, now, page, doorbell);
         }
-        match self.work_for(bus, now, QpNumber(doorbell.queue))? {
+        match self.work_for(env, now, QpNumber(doorbell.queue))? {
             Some(mut qp) if qp.context.page == page => qp.take_doorbell(doorbell, slot),
             _ => Ok(false),
         }
@@ -329,7 +334,7 @@ impl Units {
     #[inline(never)]
     fn take_doorbell(
         &mut self,
-        bus: &Bus,
+        env: &Env,
         now: Time,
         page: UarIndex,
         doorbell: Doorbell,
@@ -337,13 +342,13 @@ impl Units {
         let solicited_only = match doorbell.kind {
             DoorbellKind::ARM => false,
             DoorbellKind::ARM_SOLICITED => true,
-            DoorbellKind::TAGS => return self.run_tag_operations(bus, now, page, doorbell),
+            DoorbellKind::TAGS => return self.run_tag_operations(env, now, page, doorbell),
             _ => return Ok(false),
         };
-        let Some(cq) = self.cqs.get_mut(bus, doorbell.queue)?.filter(|cq| cq.page == page) else {
+        let Some(cq) = self.cqs.get_mut(env, doorbell.queue)?.filter(|cq| cq.page == page) else {
             return Ok(false);
         };
-        bus.counters.doorbells.arm.count();
+        env.emit(Event::DoorbellAccepted(doorbell.kind));
         cq.arm(&mut self.events, now, doorbell.index, solicited_only);
         Ok(true)
     }

@@ -1,3 +1,134 @@
-//! What surrounds the HCA.
+//! The HCA's environment: its bus, the consumers of its events, and the fault rules in force.
+//!
+//! The HCA's owner keeps the environment, and lends it to each call. So the counters outlive a
+//! reset, and no DMA mapping can change while a packet borrows guest memory.
 
+mod dma;
 pub(crate) mod fault_rules;
+
+use std::{cell::RefCell, sync::Arc};
+
+use vhca_abi::pci::VECTORS;
+use vhca_faults::{DeviceFault, Trigger};
+use vm_memory::MmapRegion;
+
+use self::fault_rules::FaultRules;
+use crate::{
+    bus::{Bus, address_space::AddressSpace},
+    observe::{
+        Observer, Observers,
+        counters::Counters,
+        error_log::{ErrorLog, Object, StrictRule},
+        event::{Detail, Event},
+    },
+};
+
+/// What one HCA is plugged into.
+pub struct Env {
+    /// The memory that the HCA can reach.
+    pub bus: Bus,
+    observers: Observers,
+    pub(crate) fault_rules: RefCell<FaultRules>,
+    /// Whether an observer or a fault rule must see each send WQE as the requester begins it.
+    pub(crate) watches_wqes: bool,
+}
+
+impl Env {
+    /// Creates an environment with `bar` behind the doorbell BAR, and no guest memory yet.
+    pub fn new(bar: Arc<MmapRegion>) -> Self {
+        Self {
+            bus: Bus { memory: AddressSpace::default(), bar },
+            observers: Observers::default(),
+            fault_rules: RefCell::default(),
+            watches_wqes: false,
+        }
+    }
+
+    /// Returns the HCA's counters.
+    pub fn counters(&self) -> &Counters {
+        &self.observers.counters
+    }
+
+    /// Returns the HCA's error log.
+    #[inline]
+    pub fn error_log(&self) -> &ErrorLog {
+        &self.observers.log
+    }
+
+    /// Hands the HCA's events to `observer` from now on.
+    pub fn attach(&mut self, observer: impl Observer) {
+        self.observers.attach(observer);
+        self.update_fast_paths();
+    }
+
+    /// Removes the observer of type `T`, and returns it.
+    pub fn detach<T: Observer>(&mut self) -> Option<T> {
+        let observer = self.observers.detach();
+        self.update_fast_paths();
+        observer
+    }
+
+    /// Shows the observer of type `T` to `read`, if one is attached.
+    pub fn with_observer<T: Observer, R>(&self, read: impl FnOnce(&T) -> R) -> Option<R> {
+        self.observers.with(read)
+    }
+
+    /// Adds a fault rule, which the user wrote as `text`.
+    pub fn add_fault_rule(&mut self, text: String, fault: DeviceFault, trigger: Trigger) {
+        self.fault_rules.get_mut().add(text, fault, trigger);
+        self.update_fast_paths();
+    }
+
+    /// Removes every fault rule.
+    pub fn clear_fault_rules(&mut self) {
+        self.fault_rules.take();
+        self.update_fast_paths();
+    }
+
+    /// Reports an event.
+    #[inline(always)]
+    pub fn emit(&self, event: Event<'_>) {
+        self.observers.emit(&self.bus.memory, event);
+    }
+
+    /// Returns whether any observer needs the events of this level.
+    #[inline(always)]
+    pub(crate) fn wants(&self, detail: Detail) -> bool {
+        self.observers.wants(detail)
+    }
+
+    /// Reports an error, with a sentence that explains it.
+    #[cold]
+    pub(crate) fn error(&self, object: Object, text: &str) {
+        self.emit(Event::Error { object, text, peer: None });
+    }
+
+    /// Reports that the driver has broken a rule of the hardware manual.
+    #[cold]
+    pub(crate) fn breach(&self, rule: StrictRule, object: Object, text: &str) {
+        self.emit(Event::Breach { rule, object, text });
+    }
+
+    /// Reports each of the MSI-X `vectors`, and returns those that no fault rule loses.
+    #[inline(never)]
+    pub(crate) fn raise_interrupts(&self, mut vectors: u32) -> u32 {
+        for vector in (0..VECTORS).filter(move |vector| vectors & (1 << vector) != 0) {
+            if let Some(rule) = self.fault_rules.borrow_mut().loses_interrupt(vector) {
+                let note = format!("the rule `{rule}` lost an interrupt on vector {vector}");
+                self.emit(Event::Note(&note));
+                vectors &= !(1 << vector);
+            } else {
+                self.emit(Event::Interrupt(vector));
+            }
+        }
+        vectors
+    }
+
+    /// Turns off the fast paths that would hide something from an observer or a fault rule.
+    fn update_fast_paths(&mut self) {
+        let sees_all = self.wants(Detail::Full);
+        let rules = self.fault_rules.get_mut();
+        self.bus.memory.set_fast_path(!sees_all && !rules.watches_dma());
+        self.watches_wqes = sees_all || rules.watches_wqes();
+    }
+}

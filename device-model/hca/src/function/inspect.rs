@@ -17,8 +17,8 @@ use vhca_faults::status_name;
 
 use super::Hca;
 use crate::{
-    bus::Bus,
     device::{Qps, units::Units},
+    env::Env,
     memory::mkey::{MkeyContext, access_names},
     names::{bit_names, hex},
     queues::{
@@ -53,15 +53,15 @@ pub enum Query {
 
 impl Hca {
     /// Answers `query`, or says why it cannot.
-    pub fn inspect(&self, bus: &Bus, query: Query) -> Result<Value, String> {
+    pub fn inspect(&self, env: &Env, query: Query) -> Result<Value, String> {
         match (query, self.device()) {
-            (_, Some(device)) => inspect(self, &device.qps, bus, query),
-            (Query::Device, None) => Ok(self.describe(bus)),
+            (_, Some(device)) => inspect(self, &device.qps, env, query),
+            (Query::Device, None) => Ok(self.describe(env)),
             (_, None) => Err("it is not running".into()),
         }
     }
 
-    fn describe(&self, bus: &Bus) -> Value {
+    fn describe(&self, env: &Env) -> Value {
         let ((state, fatal), node) = (self.device_state(), self.node());
         let ports = (1..=node.port_count()).map(|number| {
             let port = node.port(number);
@@ -76,7 +76,7 @@ impl Hca {
             "guid": hex(node.guid),
             "state": if self.is_removed { Some("REMOVED") } else { state.name() },
             "fault": fatal.name(),
-            "dma_maps": bus.memory.map_count(),
+            "dma_maps": env.bus.memory.map_count(),
             "ports": ports.collect::<Vec<_>>(),
         })
     }
@@ -85,37 +85,37 @@ impl Hca {
 fn inspect(
     hca: &Hca,
     Qps { table: qps, units }: &Qps,
-    bus: &Bus,
+    env: &Env,
     query: Query,
 ) -> Result<Value, String> {
     let Units { cqs, srqs, tags, memory, .. } = units;
-    let qp = |number| qps.peek(bus, number).ok_or(format!("it has no QP {number}"));
-    let cq = |number| cqs.peek(bus, number).ok_or(format!("it has no CQ {number}"));
-    let srq = |number| srqs.peek(bus, number).ok_or(format!("it has no SRQ {number}"));
+    let qp = |number| qps.peek(env, number).ok_or(format!("it has no QP {number}"));
+    let cq = |number| cqs.peek(env, number).ok_or(format!("it has no CQ {number}"));
+    let srq = |number| srqs.peek(env, number).ok_or(format!("it has no SRQ {number}"));
     let entry =
         |entry: Option<Value>| entry.ok_or("that queue is not there, or cannot be read".to_owned());
     Ok(match query {
-        Query::Device => hca.describe(bus),
-        Query::Qp(None) => qps.peek_all(bus).map(|(number, qp)| qp.summary(number)).collect(),
+        Query::Device => hca.describe(env),
+        Query::Qp(None) => qps.peek_all(env).map(|(number, qp)| qp.summary(number)).collect(),
         Query::Qp(Some(number)) => {
-            qp(number).map(|qp| merge(qp.summary(number), qp.details(bus)))?
+            qp(number).map(|qp| merge(qp.summary(number), qp.details(env)))?
         }
-        Query::Send(number, line) => entry(qp(number)?.send_entry(bus, line))?,
-        Query::Recv(number, index) => entry(qp(number)?.recv_entry(bus, index))?,
+        Query::Send(number, line) => entry(qp(number)?.send_entry(env, line))?,
+        Query::Recv(number, index) => entry(qp(number)?.recv_entry(env, index))?,
         Query::Cq(None) => {
-            cqs.peek_all(bus).map(|(number, cq)| describe_cq(bus, number, &cq)).collect()
+            cqs.peek_all(env).map(|(number, cq)| describe_cq(env, number, &cq)).collect()
         }
-        Query::Cq(Some(number)) => describe_cq(bus, number, &cq(number)?),
-        Query::Cqe(number, index) => entry(describe_cqe(bus, &cq(number)?, index))?,
+        Query::Cq(Some(number)) => describe_cq(env, number, &cq(number)?),
+        Query::Cqe(number, index) => entry(describe_cqe(env, &cq(number)?, index))?,
         Query::Srq(None) => {
-            srqs.peek_all(bus).map(|(number, srq)| describe_srq(bus, number, &srq)).collect()
+            srqs.peek_all(env).map(|(number, srq)| describe_srq(env, number, &srq)).collect()
         }
         Query::Srq(Some(number)) => {
-            merge(describe_srq(bus, number, &srq(number)?), tags.describe(number))
+            merge(describe_srq(env, number, &srq(number)?), tags.describe(number))
         }
-        Query::SharedRecv(number, index) => entry(describe_shared(bus, &srq(number)?, index))?,
-        Query::Key(None) => memory.keys.peek_all(bus).map(|(_, key)| describe_key(&key)).collect(),
-        Query::Key(Some(key)) => match memory.keys.peek(bus, Mkey(key).index()) {
+        Query::SharedRecv(number, index) => entry(describe_shared(env, &srq(number)?, index))?,
+        Query::Key(None) => memory.keys.peek_all(env).map(|(_, key)| describe_key(&key)).collect(),
+        Query::Key(Some(key)) => match memory.keys.peek(env, Mkey(key).index()) {
             Some(context) if context.key.0 == key => describe_key(&context),
             Some(context) => {
                 return Err(format!(
@@ -128,12 +128,12 @@ fn inspect(
     })
 }
 
-fn describe_cq(bus: &Bus, number: u32, cq: &CqContext) -> Value {
+fn describe_cq(env: &Env, number: u32, cq: &CqContext) -> Value {
     json!({
         "cq": number,
         "entries": cq.shape.entries(),
         "written": cq.producer,
-        "taken": cq.buffer.peek::<u32>(bus, cq.shape.consumer_offset()),
+        "taken": cq.buffer.peek::<u32>(env, cq.shape.consumer_offset()),
         "armed": match cq.armed {
             ARMED_FOR_ANY => "any",
             ARMED_FOR_SOLICITED => "solicited",
@@ -148,8 +148,8 @@ fn describe_cq(bus: &Bus, number: u32, cq: &CqContext) -> Value {
     })
 }
 
-fn describe_cqe(bus: &Bus, cq: &CqContext, index: u32) -> Option<Value> {
-    let cqe: Cqe = cq.buffer.peek(bus, cq.shape.entry_offset(index))?;
+fn describe_cqe(env: &Env, cq: &CqContext, index: u32) -> Option<Value> {
+    let cqe: Cqe = cq.buffer.peek(env, cq.shape.entry_offset(index))?;
     let age = cq.producer.wrapping_sub(index);
     if !(1..=cq.shape.entries()).contains(&age)
         || cqe.phase != phase_of(index, cq.shape.log_entries)
@@ -173,11 +173,11 @@ fn describe_cqe(bus: &Bus, cq: &CqContext, index: u32) -> Option<Value> {
     }))
 }
 
-fn describe_srq(bus: &Bus, number: u32, srq: &SrqContext) -> Value {
+fn describe_srq(env: &Env, number: u32, srq: &SrqContext) -> Value {
     json!({
         "srq": number,
         "entries": srq.shape.wqes(),
-        "posted": srq.buffer.peek::<u32>(bus, PRODUCER_OFFSET),
+        "posted": srq.buffer.peek::<u32>(env, PRODUCER_OFFSET),
         "taken": srq.consumer,
         "limit": srq.limit,
         "failed": srq.has_failed(),
@@ -187,11 +187,11 @@ fn describe_srq(bus: &Bus, number: u32, srq: &SrqContext) -> Value {
     })
 }
 
-fn describe_shared(bus: &Bus, srq: &SrqContext, index: u32) -> Option<Value> {
+fn describe_shared(env: &Env, srq: &SrqContext, index: u32) -> Option<Value> {
     let offset = srq.shape.wqe_offset(index);
-    let header: SrqHeader = srq.buffer.peek(bus, offset)?;
+    let header: SrqHeader = srq.buffer.peek(env, offset)?;
     let entries =
-        srq.buffer.peek_list(bus, offset + size_of::<SrqHeader>(), srq.shape.sges.into())?;
+        srq.buffer.peek_list(env, offset + size_of::<SrqHeader>(), srq.shape.sges.into())?;
     Some(json!({ "index": index, "id": hex(header.id), "list": list(&entries) }))
 }
 

@@ -10,14 +10,17 @@ use vhca_abi::pci::{DeviceState, FaultCode};
 use vhca_management::Node;
 
 use crate::{
-    bus::Bus,
     config::Config,
     device::Device,
+    env::Env,
     fatal::Fatal,
     link::{batch::PacketBatch, quantum::Quantum, scheduler::TxClass},
-    observe::{error_log::Object, trace::Step},
+    observe::{
+        counters::DropCause,
+        error_log::{Object, StrictRule},
+        event::Event,
+    },
     pci::config_space::ConfigSpace,
-    strict::StrictRule,
     time::Time,
 };
 
@@ -100,14 +103,14 @@ impl Hca {
 
     /// Takes the doorbells that have rung, and parks idle pages. Returns whether any had rung.
     #[inline]
-    pub fn poll_doorbells(&mut self, bus: &Bus, now: Time) -> bool {
-        self.run(bus, |device| device.poll_doorbells(bus, now)).unwrap_or(false)
+    pub fn poll_doorbells(&mut self, env: &Env, now: Time) -> bool {
+        self.run(env, |device| device.poll_doorbells(env, now)).unwrap_or(false)
     }
 
     /// Whether a doorbell is waiting on a page that is polled.
     #[inline]
-    pub fn has_doorbell(&self, bus: &Bus) -> bool {
-        self.device().is_some_and(|device| device.pages.has_doorbell(bus))
+    pub fn has_doorbell(&self, env: &Env) -> bool {
+        self.device().is_some_and(|device| device.pages.has_doorbell(env))
     }
 
     /// Whether a QP is waiting for this kind of turn.
@@ -129,49 +132,44 @@ impl Hca {
     /// that could complete a WQE or deregister a region, other than to deliver these packets.
     pub fn transmit<'m>(
         &mut self,
-        bus: &'m Bus,
+        env: &'m Env,
         now: Time,
         class: TxClass,
         quantum: &mut Quantum<'m>,
     ) {
         quantum.clear();
-        if self.run(bus, |device| device.transmit(bus, now, class, quantum)).is_none() {
+        if self.run(env, |device| device.transmit(env, now, class, quantum)).is_none() {
             quantum.clear();
         }
     }
 
     /// Takes packets that have come in on `port`, and that are not for an agent.
-    pub fn receive(&mut self, bus: &Bus, now: Time, port: u8, batch: &PacketBatch<'_>) {
-        let traffic = &bus.counters.port;
-        traffic.packets_received.add(batch.count());
-        traffic.bytes_received.add(batch.wire_bytes());
-        if bus.tracer.is_some() {
-            bus.trace_packets(batch, Step::Received);
-        }
-        if self.run(bus, |device| device.receive(bus, now, port, batch)).is_none() {
-            bus.counters.dropped.device_stopped.add(batch.count());
+    pub fn receive(&mut self, env: &Env, now: Time, port: u8, batch: &PacketBatch<'_>) {
+        env.emit(Event::Received(batch));
+        if self.run(env, |device| device.receive(env, now, port, batch)).is_none() {
+            env.emit(Event::Dropped(DropCause::DeviceStopped, batch.count()));
         }
     }
 
     /// Acts on the timers that have run out, and writes the events that are waiting.
     #[inline]
-    pub fn finish_pass(&mut self, bus: &Bus, now: Time) {
-        self.interrupts |= self.run(bus, |device| device.finish_pass(bus, now)).unwrap_or(0);
+    pub fn finish_pass(&mut self, env: &Env, now: Time) {
+        self.interrupts |= self.run(env, |device| device.finish_pass(env, now)).unwrap_or(0);
     }
 
     /// The MSI-X vectors to raise, a bit for each.
     #[inline]
-    pub fn take_interrupts(&mut self, bus: &Bus) -> u32 {
+    pub fn take_interrupts(&mut self, env: &Env) -> u32 {
         match std::mem::take(&mut self.interrupts) {
             0 => 0,
-            vectors => bus.pass_interrupts(vectors),
+            vectors => env.raise_interrupts(vectors),
         }
     }
 
     /// Looks for breaches of the hardware manual that no access has met yet.
-    pub fn audit(&self, bus: &Bus) {
+    pub fn audit(&self, env: &Env) {
         if self.device().is_some() {
-            bus.audit();
+            env.emit(Event::Audit);
         }
     }
 
@@ -212,30 +210,30 @@ impl Hca {
     #[inline(always)]
     fn run<T>(
         &mut self,
-        bus: &Bus,
+        env: &Env,
         work: impl FnOnce(&mut Device) -> Result<T, Fatal>,
     ) -> Option<T> {
         match &mut self.state {
             State::Running(device) if self.config_space.is_bus_master() => {
-                work(device).map_err(|fatal| self.fail(bus, fatal)).ok()
+                work(device).map_err(|fatal| self.fail(env, fatal)).ok()
             }
             _ => None,
         }
     }
 
     #[cold]
-    fn fail(&mut self, bus: &Bus, fatal: Fatal) {
-        let failed_dma = bus.journal.take_failed_dma().filter(|_| matches!(fatal, Fatal::Dma(_)));
+    fn fail(&mut self, env: &Env, fatal: Fatal) {
+        let failed_dma =
+            env.error_log().take_failed_dma().filter(|_| matches!(fatal, Fatal::Dma(_)));
         if let Some((cause, false)) = &failed_dma {
-            bus.breach(StrictRule::StaleDma, Object::Device, || cause.clone());
+            env.breach(StrictRule::StaleDma, Object::Device, &cause);
         }
         let cause = failed_dma.map_or_else(|| fatal.to_string(), |(cause, _)| cause);
-        bus.journal.error(Object::Device, format!("it has stopped: {cause}"));
-        bus.close_account();
-        bus.counters.errors.faults.count();
+        env.error(Object::Device, &format!("a fatal error has stopped the device: {cause}"));
+        env.emit(Event::DeviceFailed);
         if let State::Running(device) = &mut self.state {
-            self.interrupts |= device.announce_failure(bus);
-            bus.journal.take_failed_dma();
+            self.interrupts |= device.announce_failure(env);
+            env.error_log().take_failed_dma();
         }
         self.state = State::Failed(self.take_node(), fatal.code());
     }

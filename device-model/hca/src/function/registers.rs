@@ -8,20 +8,27 @@ use vhca_abi::{
 
 use super::{Hca, State};
 use crate::{
-    bus::Bus, device::Device, fatal::Fatal, observe::error_log::Object, strict::StrictRule,
+    bus::address_space::Direction,
+    device::Device,
+    env::Env,
+    fatal::Fatal,
+    observe::{
+        error_log::{Object, StrictRule},
+        event::Event,
+    },
     time::Time,
 };
 
 impl Hca {
     /// Reads configuration space.
-    pub fn read_config(&self, bus: &Bus, offset: usize, data: &mut [u8]) {
-        bus.counters.trapped.reads.count();
+    pub fn read_config(&self, env: &Env, offset: usize, data: &mut [u8]) {
+        env.emit(Event::Trapped(Direction::Read));
         if self.is_removed { data.fill(u8::MAX) } else { self.config_space.read(offset, data) }
     }
 
     /// Writes configuration space.
-    pub fn write_config(&mut self, bus: &Bus, offset: usize, data: &[u8]) {
-        bus.counters.trapped.writes.count();
+    pub fn write_config(&mut self, env: &Env, offset: usize, data: &[u8]) {
+        env.emit(Event::Trapped(Direction::Write));
         if self.is_removed {
             return;
         }
@@ -31,13 +38,13 @@ impl Hca {
         let has_lost_master = was_master && !self.config_space.is_bus_master();
         // Without memory space doorbells are lost, and a UAR's ring cannot go on past a gap.
         if has_lost_master || (was_decoding && !self.config_space.decodes_memory()) {
-            self.disable(bus);
+            self.disable(env);
         }
     }
 
     /// Stops for good, with no DMA. Whoever turns bus mastering on again may be another kernel, which
     /// uses the old one's queues and MRs for other things.
-    fn disable(&mut self, bus: &Bus) {
+    fn disable(&mut self, env: &Env) {
         // An MSI-X message is a DMA write too.
         self.interrupts = 0;
         if !matches!(self.state, State::Running(_)) {
@@ -45,16 +52,16 @@ impl Hca {
         }
         // QEMU turns the BARs off too when the machine restarts, which is no driver's doing.
         if self.config_space.decodes_memory() {
-            bus.check_teardown("turned bus mastering off");
+            env.emit(Event::Teardown("turned bus mastering off"));
         } else {
-            bus.forget_driver();
+            env.emit(Event::DriverGone);
         }
         self.state = State::Failed(self.take_node(), FaultCode::DISABLED);
     }
 
     /// Reads the register BAR. What is not a readable register reads as zero.
-    pub fn read_register(&self, bus: &Bus, offset: usize, data: &mut [u8]) {
-        bus.counters.trapped.reads.count();
+    pub fn read_register(&self, env: &Env, offset: usize, data: &mut [u8]) {
+        env.emit(Event::Trapped(Direction::Read));
         if self.is_removed {
             return data.fill(u8::MAX);
         }
@@ -66,14 +73,14 @@ impl Hca {
             (Register::FAULT, 4) => fault.0,
             (Register::COMMAND_ADDRESS_LOW, 4) => self.command_address as u32,
             (Register::COMMAND_ADDRESS_HIGH, 4) => (self.command_address >> 32) as u32,
-            _ => return refuse(bus, offset, format_args!("a read of {} bytes", data.len())),
+            _ => return refuse(env, offset, format_args!("a read of {} bytes", data.len())),
         };
         data.copy_from_slice(&value.to_le_bytes());
     }
 
     /// Writes the register BAR. Commands have run, and a reset is over, when this returns.
-    pub fn write_register(&mut self, bus: &Bus, now: Time, offset: usize, data: &[u8]) {
-        bus.counters.trapped.writes.count();
+    pub fn write_register(&mut self, env: &Env, now: Time, offset: usize, data: &[u8]) {
+        env.emit(Event::Trapped(Direction::Write));
         if self.is_removed {
             return;
         }
@@ -81,15 +88,15 @@ impl Hca {
         let value = match data.split_first_chunk() {
             Some((&low, [])) => u32::from_le_bytes(low),
             Some((&low, [0, 0, 0, 0])) if register == Register::WAKE => u32::from_le_bytes(low),
-            _ => return refuse(bus, offset, format_args!("a write of {} bytes", data.len())),
+            _ => return refuse(env, offset, format_args!("a write of {} bytes", data.len())),
         };
         const LOW: u64 = u32::MAX as u64;
         match (register, value) {
             (Register::RESET | Register::SHUTDOWN, 1) => {
                 if register == Register::SHUTDOWN {
-                    bus.forget_driver();
+                    env.emit(Event::DriverGone);
                 } else if self.device().is_some() {
-                    bus.check_teardown("reset the device");
+                    env.emit(Event::Teardown("reset the device"));
                 }
                 (self.state, self.interrupts) = (State::Ready(self.take_node()), 0);
             }
@@ -99,34 +106,32 @@ impl Hca {
             (Register::COMMAND_ADDRESS_HIGH, _) => {
                 self.command_address = (self.command_address & LOW) | (u64::from(value) << 32);
             }
-            (Register::START, 1) if matches!(self.state, State::Ready(_)) => self.start(bus),
+            (Register::START, 1) if matches!(self.state, State::Ready(_)) => self.start(env),
             (Register::COMMAND_DOORBELL, _) => {
-                match self.run(bus, |device| device.run_commands(bus, now, value)) {
+                match self.run(env, |device| device.run_commands(env, now, value)) {
                     Some(()) => {}
                     // The driver may not know yet.
                     None if matches!(self.state, State::Failed(..)) => {
-                        bus.counters.errors.registers.count()
+                        env.emit(Event::BadRegisterAccess)
                     }
                     None => refuse(
-                        bus,
+                        env,
                         offset,
                         format_args!("a command before START, or without bus mastering,"),
                     ),
                 }
             }
             (Register::WAKE, _) => {
-                bus.counters.trapped.wakes.count();
-                self.run(bus, |device| device.pages.wake(bus, now, UarIndex(value)));
+                env.emit(Event::UarWoken);
+                self.run(env, |device| device.pages.wake(env, now, UarIndex(value)));
             }
-            _ => refuse(bus, offset, format_args!("a write of {value:#x}")),
+            _ => refuse(env, offset, format_args!("a write of {value:#x}")),
         }
     }
 
-    fn start(&mut self, bus: &Bus) {
-        bus.forget_driver();
-        // These tell QPs apart by the ids of their buffers, which now begin again.
-        bus.injection.borrow_mut().forget_qps();
-        bus.tracer.iter().for_each(|tracer| tracer.borrow_mut().forget_qps());
+    fn start(&mut self, env: &Env) {
+        env.emit(Event::Started);
+        env.fault_rules.borrow_mut().forget_qps();
         if self.command_address.is_multiple_of(PAGE_BYTES as u64) {
             self.state = State::Running(Box::new(Device::new(
                 self.take_node(),
@@ -134,20 +139,22 @@ impl Hca {
                 DmaAddress(self.command_address),
             )));
         } else {
-            self.fail(bus, Fatal::CommandQueue);
+            self.fail(env, Fatal::CommandQueue);
         }
     }
 }
 
-fn refuse(bus: &Bus, offset: usize, access: std::fmt::Arguments<'_>) {
+fn refuse(env: &Env, offset: usize, access: std::fmt::Arguments<'_>) {
     // QEMU keeps the MSI-X table itself, but passes on reads of the pending bits.
     if offset < Register::MSIX_TABLE.0 {
-        bus.counters.errors.registers.count();
-        bus.breach(StrictRule::BadRegister, Object::Register(offset), || {
-            format!(
+        env.emit(Event::BadRegisterAccess);
+        env.breach(
+            StrictRule::BadRegister,
+            Object::Register(offset),
+            &format!(
                 "{access} is not what {} takes now",
                 Register(offset).name().unwrap_or("this offset")
-            )
-        });
+            ),
+        );
     }
 }

@@ -4,8 +4,8 @@ use vhca_abi::ids::QpNumber;
 
 use super::Hca;
 use crate::{
-    bus::Bus,
     device::Device,
+    env::Env,
     link::{quantum::Quantum, scheduler::TxClass},
     time::Time,
 };
@@ -23,14 +23,14 @@ pub enum Role {
 
 impl Hca {
     /// Takes the QP that has waited longest for this kind of turn out of the queue.
-    pub fn take_waiting(&mut self, bus: &Bus, class: TxClass) -> Option<QpNumber> {
-        self.run(bus, |device| Ok(device.qps.units.scheduler.next(class)))?
+    pub fn take_waiting(&mut self, env: &Env, class: TxClass) -> Option<QpNumber> {
+        self.run(env, |device| Ok(device.qps.units.scheduler.next(class)))?
     }
 
     /// Like [`Hca::transmit`], for this QP in this role.
     pub fn transmit_as<'m>(
         &mut self,
-        bus: &'m Bus,
+        env: &'m Env,
         now: Time,
         (number, role): (QpNumber, Role),
         quantum: &mut Quantum<'m>,
@@ -38,9 +38,9 @@ impl Hca {
         quantum.clear();
         let work = |device: &mut Device| {
             device
-                .transmit_by(bus, now, number, quantum, |qp, quantum| qp.transmit_as(role, quantum))
+                .transmit_by(env, now, number, quantum, |qp, quantum| qp.transmit_as(role, quantum))
         };
-        if self.run(bus, work).is_none() {
+        if self.run(env, work).is_none() {
             quantum.clear();
         }
     }

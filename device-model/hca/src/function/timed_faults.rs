@@ -4,12 +4,12 @@ use vhca_abi::{event::EventKind, ids::QpNumber};
 use vhca_faults::{EventObject, event_object};
 
 use super::{Hca, inspect::Query};
-use crate::{bus::Bus, device::Device, fatal::Fatal, time::Time};
+use crate::{device::Device, env::Env, fatal::Fatal, time::Time};
 
 impl Hca {
     /// Fails, as if by a fault of its own. Nothing happens unless it is running.
-    pub fn fail_by_rule(&mut self, bus: &Bus) {
-        self.run(bus, |_| Err::<(), _>(Fatal::Injected));
+    pub fn fail_by_rule(&mut self, env: &Env) {
+        self.run(env, |_| Err::<(), _>(Fatal::Injected));
     }
 
     /// Pulls it out, or puts it back. While it is out it reads as all ones, and does nothing.
@@ -23,7 +23,7 @@ impl Hca {
     }
 
     /// Whether it has the object of that number to which an event of `kind` would belong.
-    pub fn has_object(&self, bus: &Bus, kind: EventKind, object: u32) -> bool {
+    pub fn has_object(&self, env: &Env, kind: EventKind, object: u32) -> bool {
         let query = match event_object(kind) {
             EventObject::Qp => Query::Qp(Some(object)),
             EventObject::Cq => Query::Cq(Some(object)),
@@ -31,23 +31,23 @@ impl Hca {
             EventObject::Port => return object <= self.node().port_count().into(),
             EventObject::Device => return true,
         };
-        self.inspect(bus, query).is_ok()
+        self.inspect(env, query).is_ok()
     }
 
     /// Raises an event for `object`, or for each that it fits among processes' QPs and their queues.
-    pub fn raise_by_rule(&mut self, bus: &Bus, now: Time, kind: EventKind, object: Option<u32>) {
-        self.run(bus, |device| {
+    pub fn raise_by_rule(&mut self, env: &Env, now: Time, kind: EventKind, object: Option<u32>) {
+        self.run(env, |device| {
             let objects = object
-                .map_or_else(|| device.objects_of_processes(bus, kind), |object| vec![object]);
-            objects.into_iter().try_for_each(|object| device.raise_by_rule(bus, now, kind, object))
+                .map_or_else(|| device.objects_of_processes(env, kind), |object| vec![object]);
+            objects.into_iter().try_for_each(|object| device.raise_by_rule(env, now, kind, object))
         });
     }
 }
 
 impl Device {
-    fn objects_of_processes(&self, bus: &Bus, kind: EventKind) -> Vec<u32> {
+    fn objects_of_processes(&self, env: &Env, kind: EventKind) -> Vec<u32> {
         let mut objects = Vec::new();
-        for (number, qp) in self.qps.table.peek_all(bus).filter(|(_, qp)| !qp.is_privileged()) {
+        for (number, qp) in self.qps.table.peek_all(env).filter(|(_, qp)| !qp.is_privileged()) {
             let uses = qp.dependencies();
             match event_object(kind) {
                 EventObject::Cq => objects.extend(uses.cqs.into_iter().flatten().map(|cq| cq.0)),
@@ -62,7 +62,7 @@ impl Device {
 
     fn raise_by_rule(
         &mut self,
-        bus: &Bus,
+        env: &Env,
         now: Time,
         kind: EventKind,
         object: u32,
@@ -72,7 +72,7 @@ impl Device {
         {
             return self
                 .qps
-                .get(bus, now, QpNumber(object))?
+                .get(env, now, QpNumber(object))?
                 .map_or(Ok(()), |mut qp| qp.fail_by_rule(kind));
         }
         self.qps.units.events.raise(kind, object);

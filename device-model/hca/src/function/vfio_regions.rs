@@ -4,7 +4,10 @@ use vhca_abi::pci::{DOORBELL_BAR_BYTES, REGISTER_BAR_BYTES};
 use vm_memory::{Bytes, VolatileMemory};
 
 use super::Hca;
-use crate::{bus::Bus, pci::config_space::CONFIG_SPACE_BYTES, time::Time};
+use crate::{
+    bus::address_space::Direction, env::Env, observe::event::Event,
+    pci::config_space::CONFIG_SPACE_BYTES, time::Time,
+};
 
 /// One of them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -58,19 +61,19 @@ impl Hca {
     /// Answers a trapped read.
     pub fn read(
         &self,
-        bus: &Bus,
+        env: &Env,
         region: VfioRegion,
         offset: u64,
         data: &mut [u8],
     ) -> Result<(), OutOfRange> {
         let start = region.check(offset, data.len())?;
         match region {
-            VfioRegion::Registers => self.read_register(bus, start, data),
-            VfioRegion::Config => self.read_config(bus, start, data),
+            VfioRegion::Registers => self.read_register(env, start, data),
+            VfioRegion::Config => self.read_config(env, start, data),
             VfioRegion::Doorbells => {
-                bus.counters.trapped.reads.count();
+                env.emit(Event::Trapped(Direction::Read));
                 // Only an empty access at the very end can fail.
-                bus.doorbells.as_volatile_slice().read_slice(data, start).ok();
+                env.bus.bar.as_volatile_slice().read_slice(data, start).ok();
             }
         }
         Ok(())
@@ -79,7 +82,7 @@ impl Hca {
     /// Takes a trapped write.
     pub fn write(
         &mut self,
-        bus: &Bus,
+        env: &Env,
         now: Time,
         region: VfioRegion,
         offset: u64,
@@ -87,11 +90,11 @@ impl Hca {
     ) -> Result<(), OutOfRange> {
         let start = region.check(offset, data.len())?;
         match region {
-            VfioRegion::Registers => self.write_register(bus, now, start, data),
-            VfioRegion::Config => self.write_config(bus, start, data),
+            VfioRegion::Registers => self.write_register(env, now, start, data),
+            VfioRegion::Config => self.write_config(env, start, data),
             VfioRegion::Doorbells => {
-                bus.counters.trapped.writes.count();
-                bus.doorbells.as_volatile_slice().write_slice(data, start).ok();
+                env.emit(Event::Trapped(Direction::Write));
+                env.bus.bar.as_volatile_slice().write_slice(data, start).ok();
             }
         }
         Ok(())

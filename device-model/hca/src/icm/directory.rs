@@ -1,6 +1,9 @@
 //! The tags of a set-associative cache, with least-recently-used replacement.
 
-use crate::observe::counters::CacheCounters;
+use crate::{
+    env::Env,
+    observe::{counters::Cache, event::Event},
+};
 
 const WAYS: usize = 4;
 
@@ -59,27 +62,27 @@ impl<K: EntryId> Directory<K> {
 
     /// The slot of `tag`, if that was looked up last. It is then the most recently used already.
     #[inline(always)]
-    pub(crate) fn recent(&self, tag: K, counters: &CacheCounters) -> Option<usize> {
+    pub(crate) fn recent(&self, tag: K, env: &Env, cache: Cache) -> Option<usize> {
         (self.recent.0 == tag).then(|| {
-            counters.hits.count();
+            env.emit(Event::CacheHits(cache, 1));
             self.recent.1
         })
     }
 
     /// Finds `tag` in the set that `hash` selects, or makes room for it there.
     #[inline(always)]
-    pub(crate) fn lookup(&mut self, hash: usize, tag: K, counters: &CacheCounters) -> Lookup<K> {
+    pub(crate) fn lookup(&mut self, hash: usize, tag: K, env: &Env, cache: Cache) -> Lookup<K> {
         self.clock += 1;
         let set = self.set_of(hash);
         for (way, slot) in self.sets[set].iter_mut().enumerate() {
             if slot.tag == tag {
-                counters.hits.count();
+                env.emit(Event::CacheHits(cache, 1));
                 slot.last_use = self.clock;
                 self.recent = (tag, set * WAYS + way);
                 return Lookup::Hit(self.recent.1);
             }
         }
-        self.replace(set, tag, counters)
+        self.replace(set, tag, env, cache)
     }
 
     /// The slot of `tag`, if it has one. Nothing changes.
@@ -118,15 +121,17 @@ impl<K: EntryId> Directory<K> {
     }
 
     #[cold]
-    fn replace(&mut self, set: usize, tag: K, counters: &CacheCounters) -> Lookup<K> {
-        counters.misses.count();
+    fn replace(&mut self, set: usize, tag: K, env: &Env, cache: Cache) -> Lookup<K> {
+        env.emit(Event::CacheMiss(cache));
         let slots = &mut self.sets[set];
         let ways = WAYS.min(self.entries - set * WAYS);
         let way = (0..ways).min_by_key(|&way| slots[way].last_use).unwrap_or(0);
         let old = std::mem::replace(&mut slots[way], Slot { tag, last_use: self.clock });
         let evicted = (old.tag != K::NONE).then_some(old.tag);
         self.recent = (tag, set * WAYS + way);
-        counters.evictions.add(evicted.is_some().into());
+        if evicted.is_some() {
+            env.emit(Event::CacheEviction(cache));
+        }
         Lookup::Miss { slot: self.recent.1, evicted }
     }
 }
@@ -135,16 +140,27 @@ impl<K: EntryId> Directory<K> {
 mod tests {
     use super::*;
 
+    fn env() -> Env {
+        Env::new(vm_memory::MmapRegion::new(4096).unwrap().into())
+    }
+
     #[test]
     fn the_least_recently_used_tag_is_evicted() {
         let mut directory = Directory::<u64>::new(4);
-        let counters = CacheCounters::default();
+        let env = env();
+        let counters = &env.counters().caches.qp;
         for tag in [1, 2, 3, 4, 1] {
-            directory.lookup(0, tag, &counters);
+            directory.lookup(0, tag, &env, Cache::Qp);
         }
-        assert!(matches!(directory.lookup(0, 5, &counters), Lookup::Miss { evicted: Some(2), .. }));
+        assert!(matches!(
+            directory.lookup(0, 5, &env, Cache::Qp),
+            Lookup::Miss { evicted: Some(2), .. }
+        ));
         directory.remove(0, 4);
-        assert!(matches!(directory.lookup(0, 6, &counters), Lookup::Miss { evicted: None, .. }));
+        assert!(matches!(
+            directory.lookup(0, 6, &env, Cache::Qp),
+            Lookup::Miss { evicted: None, .. }
+        ));
         let counts =
             [&counters.hits, &counters.misses, &counters.evictions].map(|count| count.get());
         assert_eq!(counts, [1, 6, 1]);
@@ -153,13 +169,17 @@ mod tests {
     #[test]
     fn a_cache_of_any_size_uses_exactly_its_slots() {
         for entries in 1..30 {
-            let (mut directory, counters) = (Directory::new(entries), CacheCounters::default());
-            let slots = (0..200).map(|tag| match directory.lookup(tag, tag as u64, &counters) {
-                Lookup::Hit(slot) | Lookup::Miss { slot, .. } => slot,
-            });
+            let mut directory = Directory::new(entries);
+            let env = env();
+            let counters = &env.counters().caches.qp;
+            let slots =
+                (0..200).map(|tag| match directory.lookup(tag, tag as u64, &env, Cache::Qp) {
+                    Lookup::Hit(slot) | Lookup::Miss { slot, .. } => slot,
+                });
             assert!(slots.collect::<std::collections::BTreeSet<_>>().into_iter().eq(0..entries));
             let misses = counters.misses.get();
-            (200 - entries..200).for_each(|tag| _ = directory.lookup(tag, tag as u64, &counters));
+            (200 - entries..200)
+                .for_each(|tag| _ = directory.lookup(tag, tag as u64, &env, Cache::Qp));
             assert_eq!(counters.misses.get(), misses);
         }
     }

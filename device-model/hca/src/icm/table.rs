@@ -10,17 +10,16 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::directory::{Directory, Lookup};
 use crate::{
-    bus::Bus,
+    env::Env,
     fatal::Fatal,
-    observe::counters::{CacheCounters, Caches},
+    observe::{counters::Cache, event::Event},
 };
 
 /// What the device knows about one object. All zeroes means that there is none.
 pub(crate) trait IcmContext: FromBytes + IntoBytes + Immutable + Copy {
     /// The size of the table.
     const ENTRIES: u32;
-
-    fn counters(caches: &Caches) -> &CacheCounters;
+    const CACHE: Cache;
 
     fn exists(&self) -> bool;
 
@@ -63,13 +62,13 @@ impl<T: IcmContext> IcmTable<T> {
     }
 
     #[inline(always)]
-    pub(crate) fn get(&mut self, bus: &Bus, number: u32) -> Result<Option<&T>, Fatal> {
-        Ok(self.entry(bus, number)?.map(|entry| &entry.context).filter(|context| context.exists()))
+    pub(crate) fn get(&mut self, env: &Env, number: u32) -> Result<Option<&T>, Fatal> {
+        Ok(self.entry(env, number)?.map(|entry| &entry.context).filter(|context| context.exists()))
     }
 
     #[inline(always)]
-    pub(crate) fn get_mut(&mut self, bus: &Bus, number: u32) -> Result<Option<&mut T>, Fatal> {
-        let Some(entry) = self.entry(bus, number)?.filter(|entry| entry.context.exists()) else {
+    pub(crate) fn get_mut(&mut self, env: &Env, number: u32) -> Result<Option<&mut T>, Fatal> {
+        let Some(entry) = self.entry(env, number)?.filter(|entry| entry.context.exists()) else {
             return Ok(None);
         };
         entry.dirty = true;
@@ -77,34 +76,36 @@ impl<T: IcmContext> IcmTable<T> {
     }
 
     /// An object's context, for an observer: the cache does not change, and nothing is counted.
-    pub(crate) fn peek(&self, bus: &Bus, number: u32) -> Option<T> {
+    pub(crate) fn peek(&self, env: &Env, number: u32) -> Option<T> {
         let address = self.address(number)?;
         let cached = self
             .directory
             .find(number as usize, number.into())
             .map(|slot| self.cached[slot].context);
-        cached.or_else(|| bus.peek(address)).filter(|context| context.exists() && context.is_sane())
+        cached
+            .or_else(|| env.bus.memory.peek(address))
+            .filter(|context| context.exists() && context.is_sane())
     }
 
     /// The same for every object, with its number.
-    pub(crate) fn peek_all(&self, bus: &Bus) -> impl Iterator<Item = (u32, T)> {
+    pub(crate) fn peek_all(&self, env: &Env) -> impl Iterator<Item = (u32, T)> {
         let lent = (0..).zip(&self.chunks).filter(|(_, chunk)| chunk.is_some());
         let numbers =
             lent.flat_map(|(chunk, _)| chunk * Self::PER_CHUNK..(chunk + 1) * Self::PER_CHUNK);
-        numbers.filter_map(|number| Some((number, self.peek(bus, number)?)))
+        numbers.filter_map(|number| Some((number, self.peek(env, number)?)))
     }
 
     /// Adds an object. The inner error is the command's status.
     pub(crate) fn insert(
         &mut self,
-        bus: &Bus,
+        env: &Env,
         number: u32,
         context: T,
     ) -> Result<Result<(), Status>, Fatal> {
         if number >= T::ENTRIES {
             return Ok(Err(Status::BAD_PARAMETER));
         }
-        let Some(entry) = self.entry(bus, number)? else {
+        let Some(entry) = self.entry(env, number)? else {
             return Ok(Err(Status::NO_CHUNK));
         };
         if entry.context.exists() {
@@ -116,10 +117,10 @@ impl<T: IcmContext> IcmTable<T> {
     }
 
     /// Removes an object that exists.
-    pub(crate) fn remove(&mut self, bus: &Bus, number: u32) -> Result<(), Fatal> {
+    pub(crate) fn remove(&mut self, env: &Env, number: u32) -> Result<(), Fatal> {
         self.directory.remove(number as usize, number.into());
         self.count_objects(number, -1);
-        write_context(bus, self.address(number).ok_or(Fatal::Icm)?, T::new_zeroed().as_bytes())
+        write_context(env, self.address(number).ok_or(Fatal::Icm)?, T::new_zeroed().as_bytes())
     }
 
     pub(crate) fn lend(&mut self, chunk: u32, address: DmaAddress) -> Result<(), Status> {
@@ -147,27 +148,23 @@ impl<T: IcmContext> IcmTable<T> {
 
     /// The entry of the cache that holds `number`, unless its chunk has not been lent.
     #[inline(always)]
-    fn entry(&mut self, bus: &Bus, number: u32) -> Result<Option<&mut Cached<T>>, Fatal> {
-        let slot = match self.directory.recent(number.into(), T::counters(&bus.counters.caches)) {
-            None => self.search(bus, number)?,
+    fn entry(&mut self, env: &Env, number: u32) -> Result<Option<&mut Cached<T>>, Fatal> {
+        let slot = match self.directory.recent(number.into(), env, T::CACHE) {
+            None => self.search(env, number)?,
             recent => recent,
         };
         Ok(slot.map(|slot| &mut self.cached[slot]))
     }
 
     #[inline(never)]
-    fn search(&mut self, bus: &Bus, number: u32) -> Result<Option<usize>, Fatal> {
+    fn search(&mut self, env: &Env, number: u32) -> Result<Option<usize>, Fatal> {
         let Some(address) = self.address(number) else {
             return Ok(None);
         };
-        match self.directory.lookup(
-            number as usize,
-            number.into(),
-            T::counters(&bus.counters.caches),
-        ) {
+        match self.directory.lookup(number as usize, number.into(), env, T::CACHE) {
             Lookup::Hit(slot) => Ok(Some(slot)),
             Lookup::Miss { slot, evicted } => {
-                self.replace(bus, slot, evicted, address).map(|()| Some(slot))
+                self.replace(env, slot, evicted, address).map(|()| Some(slot))
             }
         }
     }
@@ -175,7 +172,7 @@ impl<T: IcmContext> IcmTable<T> {
     #[cold]
     fn replace(
         &mut self,
-        bus: &Bus,
+        env: &Env,
         slot: usize,
         evicted: Option<u64>,
         address: DmaAddress,
@@ -185,10 +182,10 @@ impl<T: IcmContext> IcmTable<T> {
             && let Some(home) =
                 evicted.and_then(|number| Self::address_in(&self.chunks, number as u32))
         {
-            write_context(bus, home, context.as_bytes())?;
+            write_context(env, home, context.as_bytes())?;
         }
-        bus.with_strict(|strict| strict.shadow.check(bus, address, size_of::<T>()));
-        bus.read(Purpose::Context, address, context.as_mut_bytes())?;
+        env.emit(Event::IcmRead { address, bytes: size_of::<T>() });
+        env.read(Purpose::Context, address, context.as_mut_bytes())?;
         if context.exists() && !context.is_sane() { Err(Fatal::Icm) } else { Ok(()) }
     }
 
@@ -210,10 +207,7 @@ impl<T: IcmContext> IcmTable<T> {
     }
 }
 
-fn write_context(bus: &Bus, address: DmaAddress, bytes: &[u8]) -> Result<(), Fatal> {
-    bus.with_strict(|strict| {
-        strict.shadow.check(bus, address, bytes.len());
-        strict.shadow.write(address, bytes);
-    });
-    bus.write(Purpose::Context, address, bytes)
+fn write_context(env: &Env, address: DmaAddress, bytes: &[u8]) -> Result<(), Fatal> {
+    env.emit(Event::IcmWrite { address, context: bytes });
+    env.write(Purpose::Context, address, bytes)
 }

@@ -1,7 +1,7 @@
 //! Packets on their way between HCAs.
 //!
 //! A payload is a list of references to the sender's memory, so that the receiver's copy is the
-//! only one. The references borrow the sender's [`Bus`](crate::Bus): no DMA map can change while
+//! only one. The references borrow the sender's [`Env`](crate::Bus): no DMA map can change while
 //! one exists.
 
 use arrayvec::ArrayVec;

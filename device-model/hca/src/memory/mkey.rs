@@ -10,11 +10,7 @@ use vhca_abi::{
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::mtt::Buffer;
-use crate::{
-    icm::table::IcmContext,
-    names::bit_names,
-    observe::counters::{CacheCounters, Caches},
-};
+use crate::{icm::table::IcmContext, names::bit_names, observe::counters::Cache};
 
 /// What three levels of tables reach with the smallest pages, wherever in a page a region begins.
 pub(crate) const MAX_MR_BYTES: u64 = (1 << 39) - 4096;
@@ -154,10 +150,7 @@ impl MkeyContext {
 
 impl IcmContext for MkeyContext {
     const ENTRIES: u32 = FIRST_MKEY + (1 << 20);
-
-    fn counters(caches: &Caches) -> &CacheCounters {
-        &caches.key
-    }
+    const CACHE: Cache = Cache::Mkey;
 
     fn exists(&self) -> bool {
         self.key.0 != 0

@@ -22,8 +22,9 @@ use self::{
     mtt::{Buffer, Mtt},
 };
 use crate::{
-    bus::{Bus, address_space::Direction},
+    bus::address_space::Direction,
     config::CacheSizes,
+    env::Env,
     fatal::Fatal,
     icm::table::IcmTable,
     link::{
@@ -89,9 +90,9 @@ impl Memory {
 
     /// Checks every range, and moves nothing.
     #[inline]
-    pub(crate) fn check(&mut self, bus: &Bus, ranges: SgList<'_>) -> Result<(), AccessError> {
+    pub(crate) fn check(&mut self, env: &Env, ranges: SgList<'_>) -> Result<(), AccessError> {
         for sge in ranges.list.iter().filter(|sge| sge.length > 0) {
-            Self::open(&mut self.keys, bus, ranges, sge)?;
+            Self::open(&mut self.keys, env, ranges, sge)?;
         }
         Ok(())
     }
@@ -100,17 +101,17 @@ impl Memory {
     #[inline(always)]
     pub(crate) fn gather<'m>(
         &mut self,
-        bus: &'m Bus,
+        env: &'m Env,
         ranges: SgList<'_>,
         (offset, length): (u32, u32),
         quantum: &mut Quantum<'m>,
     ) -> Result<Attached, AccessError> {
         let attached = quantum.begin_payload();
         if length > 0 {
-            let place = self.find(bus, ranges, (offset, length), PageRights::READ)?;
-            let done = place.map_or(Ok(0), |place| attach(bus, place, quantum))?;
+            let place = self.find(env, ranges, (offset, length), PageRights::READ)?;
+            let done = place.map_or(Ok(0), |place| attach(env, place, quantum))?;
             if done < length {
-                self.gather_rest(bus, &{ ranges }, (offset + done, length - done), quantum)?;
+                self.gather_rest(env, &{ ranges }, (offset + done, length - done), quantum)?;
             }
         }
         Ok(attached)
@@ -120,7 +121,7 @@ impl Memory {
     #[inline(never)]
     fn gather_rest<'m>(
         &mut self,
-        bus: &'m Bus,
+        env: &'m Env,
         ranges: &SgList<'_>,
         (offset, length): (u32, u32),
         quantum: &mut Quantum<'m>,
@@ -128,8 +129,8 @@ impl Memory {
         let mut done = 0;
         while done < length {
             let place =
-                self.locate(bus, *ranges, (offset + done, length - done), PageRights::READ)?;
-            done += attach(bus, place, quantum)?;
+                self.locate(env, *ranges, (offset + done, length - done), PageRights::READ)?;
+            done += attach(env, place, quantum)?;
         }
         Ok(())
     }
@@ -138,7 +139,7 @@ impl Memory {
     #[inline(always)]
     pub(crate) fn scatter(
         &mut self,
-        bus: &Bus,
+        env: &Env,
         ranges: SgList<'_>,
         offset: u32,
         payload: Payload<'_>,
@@ -148,12 +149,12 @@ impl Memory {
             return Ok(());
         }
         let target =
-            match self.find(bus, ranges, (offset, payload.len() as u32), PageRights::WRITE)? {
-                Ok((address, part)) => bus.payload(Direction::Write, address, part)?,
+            match self.find(env, ranges, (offset, payload.len() as u32), PageRights::WRITE)? {
+                Ok((address, part)) => env.map_payload(Direction::Write, address, part)?,
                 Err(_) => VolatileSlice::from(&mut [][..]),
             };
         if target.len() < payload.len() {
-            return self.scatter_pieces(bus, &{ ranges }, offset, (payload, target), ends_message);
+            return self.scatter_pieces(env, &{ ranges }, offset, (payload, target), ends_message);
         }
         payload.deliver(0, target, ends_message);
         Ok(())
@@ -163,7 +164,7 @@ impl Memory {
     #[inline(never)]
     fn scatter_pieces<'m>(
         &mut self,
-        bus: &'m Bus,
+        env: &'m Env,
         ranges: &SgList<'_>,
         offset: u32,
         (payload, mut target): (Payload<'_>, VolatileSlice<'m>),
@@ -174,12 +175,12 @@ impl Memory {
             payload.deliver(done, target, false);
             done += target.len();
             let (address, part) = self.locate(
-                bus,
+                env,
                 *ranges,
                 (offset + done as u32, (payload.len() - done) as u32),
                 PageRights::WRITE,
             )?;
-            target = bus.payload(Direction::Write, address, part)?;
+            target = env.map_payload(Direction::Write, address, part)?;
         }
         payload.deliver(done, target, ends_message);
         Ok(())
@@ -188,15 +189,15 @@ impl Memory {
     /// Stores the 8 bytes of `payload` in one piece. Returns false if they are not aligned in memory.
     pub(crate) fn store(
         &mut self,
-        bus: &Bus,
+        env: &Env,
         ranges: SgList<'_>,
         payload: Payload<'_>,
     ) -> Result<bool, AccessError> {
         let (address, _) =
-            self.locate(bus, ranges, (0, payload.len() as u32), PageRights::WRITE)?;
+            self.locate(env, ranges, (0, payload.len() as u32), PageRights::WRITE)?;
         let is_aligned = address.0.is_multiple_of(payload.len() as u64);
         if is_aligned {
-            payload.deliver(0, bus.payload(Direction::Write, address, payload.len())?, true);
+            payload.deliver(0, env.map_payload(Direction::Write, address, payload.len())?, true);
         }
         Ok(is_aligned)
     }
@@ -204,13 +205,13 @@ impl Memory {
     /// Does an atomic on the one aligned word in `ranges`. Returns the value that was there.
     pub(crate) fn atomic(
         &mut self,
-        bus: &Bus,
+        env: &Env,
         ranges: SgList<'_>,
         operation: AtomicOperation,
     ) -> Result<u64, AccessError> {
         let (address, _) =
-            self.locate(bus, ranges, (0, size_of::<u64>() as u32), PageRights::WRITE)?;
-        Ok(bus.atomic(address, |word| match operation {
+            self.locate(env, ranges, (0, size_of::<u64>() as u32), PageRights::WRITE)?;
+        Ok(env.atomic(address, |word| match operation {
             AtomicOperation::FetchAdd(add) => word.fetch_add(add, Ordering::SeqCst),
             AtomicOperation::CompareSwap { compare, swap } => word
                 .compare_exchange(compare, swap, Ordering::SeqCst, Ordering::SeqCst)
@@ -222,19 +223,19 @@ impl Memory {
     #[inline(always)]
     fn locate(
         &mut self,
-        bus: &Bus,
+        env: &Env,
         ranges: SgList<'_>,
         part: (u32, u32),
         needed: PageRights,
     ) -> Result<(DmaAddress, usize), AccessError> {
-        self.find(bus, ranges, part, needed)?.or_else(|lack| self.look_again(bus, lack, needed))
+        self.find(env, ranges, part, needed)?.or_else(|lack| self.look_again(env, lack, needed))
     }
 
     /// The same, unless the cache says that the page lacks the right.
     #[inline(always)]
     fn find(
         &mut self,
-        bus: &Bus,
+        env: &Env,
         ranges: SgList<'_>,
         (mut offset, length): (u32, u32),
         needed: PageRights,
@@ -247,9 +248,9 @@ impl Memory {
             let part = length.min(sge.length - offset);
             let checked = if ranges.may_overhang { offset + part } else { sge.length };
             let (buffer, start) =
-                Self::open(&mut self.keys, bus, ranges, &Sge { length: checked, ..*sge })?;
+                Self::open(&mut self.keys, env, ranges, &Sge { length: checked, ..*sge })?;
             let position = start.wrapping_add(offset.into());
-            let place = self.mtt.locate_with(bus, buffer, position, needed)?;
+            let place = self.mtt.locate_with(env, buffer, position, needed)?;
             // How long a SEND is shows only at its end, so each fault asks for as much again.
             let ahead = if ranges.may_overhang { checked } else { checked - offset };
             let lack = Lack { key: sge.key, position, part, ahead };
@@ -263,14 +264,14 @@ impl Memory {
     #[inline(never)]
     fn look_again(
         &mut self,
-        bus: &Bus,
+        env: &Env,
         Lack { key, position, part, ahead }: Lack,
         needed: PageRights,
     ) -> Result<(DmaAddress, usize), AccessError> {
-        let context = self.keys.get(bus, key.index())?.ok_or(Fatal::Icm)?;
+        let context = self.keys.get(env, key.index())?.ok_or(Fatal::Icm)?;
         let (buffer, page) = (&context.buffer, context.buffer.page_of(position));
         self.mtt.invalidate(buffer, page..page.saturating_add(1));
-        if let Some((address, room)) = self.mtt.locate_with(bus, buffer, position, needed)? {
+        if let Some((address, room)) = self.mtt.locate_with(env, buffer, position, needed)? {
             return Ok((address, room.min(part as usize)));
         }
         let within = position.wrapping_add(buffer.pages.offset.into()) % PAGE_BYTES as u64;
@@ -285,39 +286,39 @@ impl Memory {
     }
 
     /// Checks every range, even an empty one, and moves nothing.
-    pub(crate) fn check_all(&mut self, bus: &Bus, ranges: SgList<'_>) -> Result<(), AccessError> {
+    pub(crate) fn check_all(&mut self, env: &Env, ranges: SgList<'_>) -> Result<(), AccessError> {
         ranges
             .list
             .iter()
-            .try_for_each(|sge| Self::open(&mut self.keys, bus, ranges, sge).map(drop))
+            .try_for_each(|sge| Self::open(&mut self.keys, env, ranges, sge).map(drop))
     }
 
     /// Checks `sge` against its key. Returns the key's buffer, and the range's offset in it.
     #[inline(always)]
     fn open<'k>(
         keys: &'k mut IcmTable<MkeyContext>,
-        bus: &Bus,
+        env: &Env,
         ranges: SgList<'_>,
         sge: &Sge,
     ) -> Result<(&'k Buffer, u64), AccessError> {
-        let context = keys.get(bus, sge.key.index())?.ok_or_else(AccessError::rarely)?;
+        let context = keys.get(env, sge.key.index())?.ok_or_else(AccessError::rarely)?;
         Ok((&context.buffer, context.admit(ranges, sge).map_err(|_| AccessError::rarely())?))
     }
 
     /// Says which check the first bad range fails, of those that `length` bytes reach.
-    pub(crate) fn explain(&self, bus: &Bus, ranges: SgList<'_>, mut length: u32) -> Option<String> {
+    pub(crate) fn explain(&self, env: &Env, ranges: SgList<'_>, mut length: u32) -> Option<String> {
         ranges.list.iter().find_map(|sge| {
             let reached = sge.length.min(length);
             length -= reached;
             let sge =
                 Sge { length: if ranges.may_overhang { reached } else { sge.length }, ..*sge };
-            self.explain_entry(bus, ranges, &sge).filter(|_| sge.length > 0)
+            self.explain_entry(env, ranges, &sge).filter(|_| sge.length > 0)
         })
     }
 
     /// Says which check one range fails.
-    pub(crate) fn explain_entry(&self, bus: &Bus, ranges: SgList<'_>, sge: &Sge) -> Option<String> {
-        match self.keys.peek(bus, sge.key.index()) {
+    pub(crate) fn explain_entry(&self, env: &Env, ranges: SgList<'_>, sge: &Sge) -> Option<String> {
+        match self.keys.peek(env, sge.key.index()) {
             None => Some(format!("there is no key {:#x}", sge.key.0)),
             Some(context) => Some(context.explain(context.admit(ranges, sge).err()?, ranges, sge)),
         }
@@ -327,11 +328,11 @@ impl Memory {
 /// Adds memory to the payload of the burst's next packet. Returns how much of it there is in one piece.
 #[inline(always)]
 fn attach<'m>(
-    bus: &'m Bus,
+    env: &'m Env,
     (address, length): (DmaAddress, usize),
     quantum: &mut Quantum<'m>,
 ) -> Result<u32, Fatal> {
-    let piece = bus.payload(Direction::Read, address, length)?;
+    let piece = env.map_payload(Direction::Read, address, length)?;
     quantum.attach(piece).ok_or(Fatal::Dma(address.0))?;
     Ok(piece.len() as u32)
 }

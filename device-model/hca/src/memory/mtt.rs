@@ -12,9 +12,10 @@ use vhca_faults::Purpose;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::{
-    bus::Bus,
+    env::Env,
     fatal::Fatal,
     icm::directory::{Directory, Lookup},
+    observe::counters::Cache,
 };
 
 /// The page addresses in one cache entry, which one DMA read fetches.
@@ -52,19 +53,19 @@ impl Buffer {
     }
 
     /// The value at `offset`, for an observer: no cache is used, and nothing is counted.
-    pub(crate) fn peek<T: FromBytes + IntoBytes>(&self, bus: &Bus, offset: usize) -> Option<T> {
+    pub(crate) fn peek<T: FromBytes + IntoBytes>(&self, env: &Env, offset: usize) -> Option<T> {
         let position = (offset as u64).wrapping_add(self.pages.offset.into());
         let mut page = self.pages.root;
         for level in (0..self.pages.levels).rev() {
-            page = bus.peek(entry(page, level, position >> self.pages.page_shift))?;
+            page = env.bus.memory.peek(entry(page, level, position >> self.pages.page_shift))?;
         }
         let mask = (1 << self.pages.page_shift) - 1;
-        bus.peek(DmaAddress((page.0 & !mask) | (position & mask)))
+        env.bus.memory.peek(DmaAddress((page.0 & !mask) | (position & mask)))
     }
 
     /// The same for `count` entries of a list, each of which lies within a page.
-    pub(crate) fn peek_list(&self, bus: &Bus, offset: usize, count: usize) -> Option<Vec<Sge>> {
-        (0..count).map(|entry| self.peek(bus, offset + entry * size_of::<Sge>())).collect()
+    pub(crate) fn peek_list(&self, env: &Env, offset: usize, count: usize) -> Option<Vec<Sge>> {
+        (0..count).map(|entry| self.peek(env, offset + entry * size_of::<Sge>())).collect()
     }
 
     /// Whether it can hold a queue of `bytes`, none of whose lines crosses a page.
@@ -104,23 +105,23 @@ impl Mtt {
     #[inline(always)]
     pub(crate) fn locate(
         &mut self,
-        bus: &Bus,
+        env: &Env,
         buffer: &Buffer,
         offset: u64,
     ) -> Result<(DmaAddress, usize), Fatal> {
-        Ok(buffer.place(self.page(bus, buffer, buffer.page_of(offset))?, offset))
+        Ok(buffer.place(self.page(env, buffer, buffer.page_of(offset))?, offset))
     }
 
     /// The same, unless the cache says that the page lacks a right.
     #[inline(always)]
     pub(crate) fn locate_with(
         &mut self,
-        bus: &Bus,
+        env: &Env,
         buffer: &Buffer,
         offset: u64,
         needed: PageRights,
     ) -> Result<Option<(DmaAddress, usize)>, Fatal> {
-        let page = self.page(bus, buffer, buffer.page_of(offset))?;
+        let page = self.page(env, buffer, buffer.page_of(offset))?;
         Ok((page.0 & needed.0 == 0).then(|| buffer.place(page, offset)))
     }
 
@@ -141,53 +142,52 @@ impl Mtt {
     #[inline]
     pub(crate) fn address(
         &mut self,
-        bus: &Bus,
+        env: &Env,
         buffer: &Buffer,
         offset: usize,
     ) -> Result<DmaAddress, Fatal> {
-        Ok(self.locate(bus, buffer, offset as u64)?.0)
+        Ok(self.locate(env, buffer, offset as u64)?.0)
     }
 
     /// Fills `bytes` with a WQE, which may cross a page.
     #[inline]
     pub(crate) fn read_wqe(
         &mut self,
-        bus: &Bus,
+        env: &Env,
         buffer: &Buffer,
         offset: usize,
         bytes: &mut [u8],
     ) -> Result<(), Fatal> {
         let mut done = 0;
         while done < bytes.len() {
-            let (address, room) = self.locate(bus, buffer, (offset + done) as u64)?;
+            let (address, room) = self.locate(env, buffer, (offset + done) as u64)?;
             let end = bytes.len().min(done + room);
-            bus.read(Purpose::Wqe, address, &mut bytes[done..end])?;
+            env.read(Purpose::Wqe, address, &mut bytes[done..end])?;
             done = end;
         }
         Ok(())
     }
 
     #[inline(always)]
-    fn page(&mut self, bus: &Bus, buffer: &Buffer, page: u64) -> Result<DmaAddress, Fatal> {
+    fn page(&mut self, env: &Env, buffer: &Buffer, page: u64) -> Result<DmaAddress, Fatal> {
         if buffer.pages.levels == 0 {
             return Ok(DmaAddress(buffer.pages.root.0 & page_mask(&buffer.pages)));
         }
         let group = page / GROUP as u64;
-        let slot = match self.directory.recent((buffer.id, group), &bus.counters.caches.translation)
-        {
+        let slot = match self.directory.recent((buffer.id, group), env, Cache::Mtt) {
             Some(slot) => slot,
-            None => self.search(bus, buffer, group)?,
+            None => self.search(env, buffer, group)?,
         };
         Ok(self.groups[slot][page as usize % GROUP])
     }
 
     #[inline(never)]
-    fn search(&mut self, bus: &Bus, buffer: &Buffer, group: u64) -> Result<usize, Fatal> {
+    fn search(&mut self, env: &Env, buffer: &Buffer, group: u64) -> Result<usize, Fatal> {
         let hash = buffer.hash().wrapping_add(group as usize);
-        match self.directory.lookup(hash, (buffer.id, group), &bus.counters.caches.translation) {
+        match self.directory.lookup(hash, (buffer.id, group), env, Cache::Mtt) {
             Lookup::Hit(slot) => Ok(slot),
             Lookup::Miss { slot, .. } => {
-                self.groups[slot] = fetch_group(bus, &buffer.pages, group * GROUP as u64)?;
+                self.groups[slot] = fetch_group(env, &buffer.pages, group * GROUP as u64)?;
                 Ok(slot)
             }
         }
@@ -197,13 +197,14 @@ impl Mtt {
 /// Walks the tables down to the addresses of the pages from `first_page`.
 #[cold]
 fn fetch_group(
-    bus: &Bus,
+    env: &Env,
     pages: &Translation,
     first_page: u64,
 ) -> Result<[DmaAddress; GROUP], Fatal> {
     let (mut table, rights) = (pages.root, PageRights::ALL.0);
     for level in (1..pages.levels).rev() {
-        [table] = bus.read_entries(entry(table, level, first_page))?.map(DmaAddress);
+        [table] =
+            env.read_words(Purpose::Translation, entry(table, level, first_page))?.map(DmaAddress);
         if pages.paged != 0 && table.0 == 0 {
             return Ok([DmaAddress(rights); GROUP]);
         }
@@ -211,7 +212,7 @@ fn fetch_group(
     let cached = |entry: u64| {
         DmaAddress((entry & page_mask(pages)) | if pages.paged == 0 { 0 } else { !entry & rights })
     };
-    Ok(bus.read_entries(entry(table, 0, first_page))?.map(cached))
+    Ok(env.read_words(Purpose::Translation, entry(table, 0, first_page))?.map(cached))
 }
 
 /// The bits that the address of a page has.

@@ -13,7 +13,7 @@ use super::{
     Memory,
     mkey::{MkeyContext, access_names},
 };
-use crate::{bus::Bus, fatal::Fatal};
+use crate::{env::Env, fatal::Fatal};
 
 /// The QP that binds or invalidates a window.
 #[derive(Clone, Copy)]
@@ -65,14 +65,14 @@ impl Memory {
     /// A bind that is refused changes nothing.
     pub(crate) fn bind(
         &mut self,
-        bus: &Bus,
+        env: &Env,
         binder: Binder,
         key: Mkey,
         address: u64,
         binding: &Binding,
     ) -> Result<(), MwError> {
         let &Binding { length, access, window_type, zero_based, .. } = binding;
-        let (old, name) = (self.context(bus, binder, key)?, key.0);
+        let (old, name) = (self.context(env, binder, key)?, key.0);
         require!(
             old.window_type == window_type,
             "key {name:#x} is no window of type {}",
@@ -92,7 +92,7 @@ impl Memory {
         }
         let mut window = MkeyContext { key, ..old.unbound() };
         if length > 0 {
-            let (region, name) = (self.context(bus, binder, binding.region)?, binding.region.0);
+            let (region, name) = (self.context(env, binder, binding.region)?, binding.region.0);
             require!(
                 region.is_region() && region.key == binding.region,
                 "key {name:#x} is stale, or no region's"
@@ -128,20 +128,20 @@ impl Memory {
                 "a zero-based window for atomics cannot begin at {address:#x}"
             );
         }
-        Ok(self.change_window(bus, &old, window)?)
+        Ok(self.change_window(env, &old, window)?)
     }
 
     /// Gives the fast region with the index of `key` its pages, and that key.
     pub(crate) fn register(
         &mut self,
-        bus: &Bus,
+        env: &Env,
         binder: Binder,
         key: Mkey,
         address: u64,
         registration: &Registration,
     ) -> Result<(), MwError> {
         let &Registration { pages, length, access, reserved } = registration;
-        let old = self.context(bus, binder, key)?;
+        let old = self.context(env, binder, key)?;
         require!(old.window_type == WindowType::FAST, "key {:#x} is no fast region", key.0);
         require!(!old.is_bound(), "the region is still registered, as {:#x}", old.key.0);
         let command = CreateKey { pages, address, length, key, pd: old.pd, access, reserved };
@@ -156,7 +156,7 @@ impl Memory {
                 MwError::Because(format!("a value is out of range in {registration:?}"))
             })?;
         Ok(self.change_window(
-            bus,
+            env,
             &old,
             MkeyContext { window_type: WindowType::FAST, ..region },
         )?)
@@ -165,11 +165,11 @@ impl Memory {
     /// Unbinds a window of type 2, or a fast region. One that is not bound stays so.
     pub(crate) fn invalidate(
         &mut self,
-        bus: &Bus,
+        env: &Env,
         binder: Binder,
         key: Mkey,
     ) -> Result<(), MwError> {
-        let (window, name) = (self.context(bus, binder, key)?, key.0);
+        let (window, name) = (self.context(env, binder, key)?, key.0);
         let is_fast = window.window_type == WindowType::FAST;
         require!(
             is_fast || window.window_type == WindowType::TWO,
@@ -186,18 +186,18 @@ impl Memory {
             "the window {name:#x} was bound by QP {}",
             window.qp.0
         );
-        Ok(self.change_window(bus, &window, window.unbound())?)
+        Ok(self.change_window(env, &window, window.unbound())?)
     }
 
     /// Changes the count of windows of the region that `window` is bound to, if there is one.
     pub(crate) fn count_window(
         &mut self,
-        bus: &Bus,
+        env: &Env,
         window: &MkeyContext,
         change: i32,
     ) -> Result<(), Fatal> {
         if window.is_bound() && window.window_type != WindowType::FAST {
-            let region = self.keys.get_mut(bus, window.region.index())?.ok_or(Fatal::Icm)?;
+            let region = self.keys.get_mut(env, window.region.index())?.ok_or(Fatal::Icm)?;
             region.windows = region.windows.saturating_add_signed(change);
         }
         Ok(())
@@ -205,19 +205,19 @@ impl Memory {
 
     fn change_window(
         &mut self,
-        bus: &Bus,
+        env: &Env,
         old: &MkeyContext,
         new: MkeyContext,
     ) -> Result<(), Fatal> {
-        self.count_window(bus, old, -1)?;
-        self.count_window(bus, &new, 1)?;
-        *self.keys.get_mut(bus, new.key.index())?.ok_or(Fatal::Icm)? = new;
+        self.count_window(env, old, -1)?;
+        self.count_window(env, &new, 1)?;
+        *self.keys.get_mut(env, new.key.index())?.ok_or(Fatal::Icm)? = new;
         Ok(())
     }
 
     /// The entry with the index of `key`, which must be of the binder's domain.
-    fn context(&mut self, bus: &Bus, binder: Binder, key: Mkey) -> Result<MkeyContext, MwError> {
-        let context = self.keys.get(bus, key.index())?.copied();
+    fn context(&mut self, env: &Env, binder: Binder, key: Mkey) -> Result<MkeyContext, MwError> {
+        let context = self.keys.get(env, key.index())?.copied();
         let context =
             context.ok_or_else(|| MwError::Because(format!("there is no key {:#x}", key.0)))?;
         require!(

@@ -3,7 +3,16 @@
 use std::cell::Cell;
 
 use serde::Serialize;
+use vhca_abi::{
+    command::{Opcode, Status},
+    cqe::CqeStatus,
+    doorbell::DoorbellKind,
+};
 use vhca_faults::Purpose;
+use vhca_wire::Syndrome;
+
+use super::event::Event;
+use crate::bus::address_space::Direction;
 
 /// A count that only grows. It outlives a reset.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -18,13 +27,13 @@ impl Counter {
 
     /// Adds one.
     #[inline]
-    pub fn count(&self) {
+    pub(super) fn count(&self) {
         self.add(1);
     }
 
     /// Adds `amount`.
     #[inline]
-    pub fn add(&self, amount: usize) {
+    pub(super) fn add(&self, amount: usize) {
         self.0.set(self.0.get().wrapping_add(amount as u64));
     }
 }
@@ -173,22 +182,6 @@ counters! {
         further_writes: Counter,
     }
 
-    /// The caches.
-    Caches {
-        /// QP contexts.
-        qp: CacheCounters,
-        /// CQ contexts.
-        cq: CacheCounters,
-        /// Key contexts.
-        key: CacheCounters,
-        /// SRQ contexts.
-        srq: CacheCounters,
-        /// Translations, eight pages to an entry.
-        translation: CacheCounters,
-        /// Lines of send queues.
-        wqe: CacheCounters,
-    }
-
     /// One cache.
     CacheCounters {
         /// Lookups that it answered.
@@ -271,34 +264,6 @@ counters! {
         write_bytes: Counter,
     }
 
-    /// Packets dropped, by cause.
-    DropCounters {
-        /// The device was not running.
-        device_stopped: Counter,
-        /// The QP does not exist, or is not in a state to receive.
-        no_qp: Counter,
-        /// The LID, GID or port is not that of the connection.
-        misaddressed: Counter,
-        /// A request came before its turn, or after one that failed.
-        out_of_sequence: Counter,
-        /// A response was repeated, early, or for nothing that was asked.
-        unexpected_response: Counter,
-        /// The packet belongs to another transport than its QP.
-        wrong_transport: Counter,
-        /// A datagram's Q_Key is not that of its QP.
-        wrong_qkey: Counter,
-        /// The packet is not of its QP's partition.
-        wrong_pkey: Counter,
-        /// No QP is attached to the packet's multicast group.
-        no_group: Counter,
-        /// A UC or UD message found no receive.
-        no_receive: Counter,
-        /// A UC or UD packet had to wait for a page, and too many were waiting.
-        page_fault: Counter,
-        /// A datagram is too long, or a UC message breaks a rule for which RC would send a NAK.
-        invalid_request: Counter,
-    }
-
     /// Errors, by kind.
     ErrorCounters {
         /// Commands that failed.
@@ -330,7 +295,164 @@ counters! {
     }
 }
 
+/// Declares a group of like counters, and an enumeration that selects one of them.
+macro_rules! keyed_counters {
+    ($(
+        $(#[doc = $doc:literal])+
+        $name:ident[$key:ident]: $type:ty { $($(#[doc = $each:literal])+ $variant:ident => $field:ident,)+ }
+    )+) => {$(
+        counters! { $(#[doc = $doc])+ $name { $($(#[doc = $each])+ $field: $type,)+ } }
+
+        #[doc = concat!("Selects one of [`", stringify!($name), "`].")]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum $key { $($(#[doc = $each])+ $variant,)+ }
+
+        impl $name {
+            /// Returns each member with its name.
+            pub fn by_name(&self) -> impl Iterator<Item = (&'static str, &$type)> {
+                [$((stringify!($field), &self.$field),)+].into_iter()
+            }
+
+            #[inline(always)]
+            fn of(&self, key: $key) -> &$type {
+                match key { $($key::$variant => &self.$field,)+ }
+            }
+        }
+    )+};
+}
+
+keyed_counters! {
+    /// The on-chip caches.
+    Caches[Cache]: CacheCounters {
+        /// QP contexts.
+        Qp => qp,
+        /// CQ contexts.
+        Cq => cq,
+        /// The contexts of MRs and MWs.
+        Mkey => key,
+        /// SRQ contexts.
+        Srq => srq,
+        /// MTT entries, eight to a cache entry.
+        Mtt => translation,
+        /// Lines of send queues.
+        Wqe => wqe,
+    }
+
+    /// Packets dropped, by cause.
+    DropCounters[DropCause]: Counter {
+        /// The device was not running.
+        DeviceStopped => device_stopped,
+        /// The QP does not exist, or is not in a state to receive.
+        NoQp => no_qp,
+        /// The LID, GID or port is not that of the connection.
+        Misaddressed => misaddressed,
+        /// A request's PSN was ahead of the expected one, or an earlier request had failed.
+        OutOfSequence => out_of_sequence,
+        /// A response was a duplicate, was early, or answered no request.
+        UnexpectedResponse => unexpected_response,
+        /// The packet's transport service is not that of its QP.
+        WrongTransport => wrong_transport,
+        /// A datagram's Q_Key is not that of its QP.
+        WrongQkey => wrong_qkey,
+        /// The packet's P_Key is not that of its QP's partition.
+        WrongPkey => wrong_pkey,
+        /// No QP is attached to the packet's multicast group.
+        NoGroup => no_group,
+        /// A UC or UD message found no receive WQE.
+        NoReceive => no_receive,
+        /// A UC or UD packet met a page fault, and too many were waiting already.
+        PageFault => page_fault,
+        /// A datagram is too long, or a UC message breaks a rule for which RC would send a NAK.
+        InvalidRequest => invalid_request,
+    }
+}
+
 impl Counters {
+    /// Counts an event. This is the only place where an HCA's counters change.
+    #[inline(always)]
+    pub(crate) fn count(&self, event: &Event<'_>) {
+        use {Direction::*, Event as E};
+        let Self { doorbells, transport, errors, .. } = self;
+        match *event {
+            E::Trapped(Read) => self.trapped.reads.count(),
+            E::Trapped(Write) => self.trapped.writes.count(),
+            E::UarWoken => self.trapped.wakes.count(),
+            E::UarParked => doorbells.parks.count(),
+            E::DoorbellAccepted(DoorbellKind::SEND) => doorbells.send.count(),
+            E::DoorbellAccepted(DoorbellKind::FLUSH) => doorbells.flush.count(),
+            E::DoorbellAccepted(DoorbellKind::TAGS) => doorbells.tags.count(),
+            E::DoorbellAccepted(_) => doorbells.arm.count(),
+            E::BlueFlame { lines } => {
+                doorbells.push.count();
+                doorbells.push_lines.add(lines);
+            }
+            E::BlueFlameOverwritten => doorbells.push_fallback.count(),
+            E::DoorbellIgnored => doorbells.ignored.count(),
+            E::Interrupt(_) => self.interrupts.count(),
+            E::Dma { purpose, direction, bytes, .. } => {
+                self.dma.of(purpose).count(direction, bytes)
+            }
+            E::DeviceMemory { direction: Read, bytes } => {
+                self.device_memory.reads.count();
+                self.device_memory.read_bytes.add(bytes);
+            }
+            E::DeviceMemory { direction: Write, bytes } => {
+                self.device_memory.writes.count();
+                self.device_memory.write_bytes.add(bytes);
+            }
+            E::CacheHits(cache, hits) => self.caches.of(cache).hits.add(hits),
+            E::CacheMiss(cache) => self.caches.of(cache).misses.count(),
+            E::CacheEviction(cache) => self.caches.of(cache).evictions.count(),
+            E::Command { .. } => self.commands.count(),
+            E::CommandDone { opcode, status: Status::OK, .. } => self.objects.count(opcode),
+            E::CommandDone { .. } => errors.commands.count(),
+            E::CqeWritten(status) => {
+                self.completions.count();
+                match status {
+                    CqeStatus::SUCCESS => {}
+                    CqeStatus::FLUSHED => errors.flushed_wqes.count(),
+                    _ => errors.failed_wqes.count(),
+                }
+            }
+            E::Sent(quantum) => {
+                self.port.packets_sent.add(quantum.len());
+                self.port.bytes_sent.add(quantum.wire_bytes());
+            }
+            E::Received(batch) => {
+                self.port.packets_received.add(batch.count());
+                self.port.bytes_received.add(batch.wire_bytes());
+            }
+            E::Dropped(cause, packets) => self.dropped.of(cause).add(packets),
+            E::AckSent(Syndrome::Ack) => transport.acks_sent.count(),
+            E::AckSent(Syndrome::ReceiverNotReady(_)) => transport.rnr_naks_sent.count(),
+            E::AckSent(Syndrome::Nak(_)) => transport.naks_sent.count(),
+            E::NakReceived(Syndrome::ReceiverNotReady(_)) => transport.rnr_naks_received.count(),
+            E::NakReceived(_) => transport.naks_received.count(),
+            E::AckTimeout => transport.timeouts.count(),
+            E::PacketResent => transport.resent_packets.count(),
+            E::DuplicateRequest => transport.duplicate_requests.count(),
+            E::PathMigrated { .. } => transport.migrations.count(),
+            E::PageFault => self.paging.faults.count(),
+            E::PageFaultRefused => self.paging.refused.count(),
+            E::PagesInvalidated(pages) => {
+                self.paging.invalidations.count();
+                self.paging.invalidated_pages.add(pages);
+            }
+            E::TagOperation => self.tags.operations.count(),
+            E::TagsCompared(tags) => self.tags.compared.add(tags),
+            E::TagMatched => self.tags.matched.count(),
+            E::TagUnexpected => self.tags.unexpected.count(),
+            E::Rendezvous => self.tags.rendezvous.count(),
+            E::BadRegisterAccess => errors.registers.count(),
+            E::BadIndex => errors.bad_indices.count(),
+            E::QpFailed => errors.failed_qps.count(),
+            E::CqOverrun => errors.cq_overruns.count(),
+            E::EqFull => errors.event_queue_full.count(),
+            E::DeviceFailed => errors.faults.count(),
+            _ => {}
+        }
+    }
+
     /// A copy of the part that work for a QP can move.
     pub fn activity(&self) -> Activity {
         let Self { doorbells, dma, caches, .. } = self;
@@ -348,18 +470,16 @@ impl Activity {
     }
 }
 
-impl Caches {
-    /// Each cache, with its name.
-    pub fn by_name(&self) -> [(&'static str, &CacheCounters); 6] {
-        let Self { qp, cq, key, srq, translation, wqe } = self;
-        [
-            ("qp", qp),
-            ("cq", cq),
-            ("key", key),
-            ("srq", srq),
-            ("translation", translation),
-            ("wqe", wqe),
-        ]
+impl ObjectCounters {
+    fn count(&self, opcode: Opcode) {
+        use Opcode as O;
+        match opcode {
+            O::LEND_CHUNK | O::OPEN_PAGE | O::CREATE_KEY | O::CREATE_WINDOW => self.created.count(),
+            O::CREATE_CQ | O::CREATE_QP | O::CREATE_SRQ => self.created.count(),
+            O::RECLAIM_CHUNK | O::CLOSE_PAGE | O::DESTROY_KEY => self.destroyed.count(),
+            O::DESTROY_CQ | O::DESTROY_QP | O::DESTROY_SRQ => self.destroyed.count(),
+            _ => {}
+        }
     }
 }
 
@@ -370,7 +490,7 @@ impl DmaCounters {
     }
 
     #[inline(always)]
-    pub(crate) fn of(&self, purpose: Purpose) -> &TransferCounters {
+    fn of(&self, purpose: Purpose) -> &TransferCounters {
         match purpose {
             Purpose::Command => &self.command,
             Purpose::Context => &self.context,

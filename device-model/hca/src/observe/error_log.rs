@@ -1,4 +1,4 @@
-//! What has gone wrong on an HCA, each in a sentence.
+//! The error log: one sentence for each thing that has gone wrong on an HCA.
 
 use std::{
     cell::{Cell, RefCell},
@@ -11,21 +11,21 @@ use vhca_abi::{
     ids::{Lid, Psn, QpNumber},
 };
 
-use crate::strict::StrictRule;
+use super::event::Event;
 
-/// The most incidents that wait to be collected. More are lost, if nobody collects them.
-const MAX_NEWS: usize = 1 << 16;
+/// The most entries that wait to be collected. Further ones are lost.
+const MAX_ENTRIES: usize = 1 << 16;
 
-/// What an incident is about.
+/// What an entry is about.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[expect(missing_docs, reason = "each is an object of the hardware manual, with its number")]
 pub enum Object {
     Device,
     Register(usize),
     Command(&'static str),
-    Page(u32),
-    Chunk(&'static str, u32),
-    Key(u32),
+    Uar(u32),
+    IcmChunk(&'static str, u32),
+    Mkey(u32),
     Cq(u32),
     Srq(u32),
     Qp(u32),
@@ -37,9 +37,9 @@ impl fmt::Display for Object {
             Self::Device => write!(to, "the device"),
             Self::Register(offset) => write!(to, "register {offset:#x}"),
             Self::Command(name) => write!(to, "command {name}"),
-            Self::Page(number) => write!(to, "doorbell page {number}"),
-            Self::Chunk(table, number) => write!(to, "{table} chunk {number}"),
-            Self::Key(index) => write!(to, "key {index:#x}xx"),
+            Self::Uar(index) => write!(to, "UAR {index}"),
+            Self::IcmChunk(table, number) => write!(to, "{table} ICM chunk {number}"),
+            Self::Mkey(index) => write!(to, "mkey {index:#x}xx"),
             Self::Cq(number) => write!(to, "CQ {number}"),
             Self::Srq(number) => write!(to, "SRQ {number}"),
             Self::Qp(number) => write!(to, "QP {number}"),
@@ -47,100 +47,150 @@ impl fmt::Display for Object {
     }
 }
 
+/// A rule of the hardware manual that `--strict` holds a driver to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum StrictRule {
+    /// A reserved field is not zero.
+    ReservedBits,
+    /// A register is accessed with the wrong offset, size or value, or at the wrong time.
+    BadRegister,
+    /// A doorbell is of no known kind, or is for a queue of another UAR.
+    BadDoorbell,
+    /// A producer index is past the size of its queue.
+    DoorbellOverrun,
+    /// An object is destroyed while others use it.
+    DestroyedInUse,
+    /// The device is left to use memory that is not, or is no longer, mapped for DMA.
+    StaleDma,
+    /// An MTT changes while its object exists.
+    TableChanged,
+    /// Software writes to ICM.
+    ContextWritten,
+    /// The driver lets go of a device that still has objects.
+    ObjectsLeft,
+}
+
+impl StrictRule {
+    /// Returns the name that reports use.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::ReservedBits => "reserved-bits",
+            Self::BadRegister => "bad-register",
+            Self::BadDoorbell => "bad-doorbell",
+            Self::DoorbellOverrun => "doorbell-overrun",
+            Self::DestroyedInUse => "destroyed-in-use",
+            Self::StaleDma => "stale-dma",
+            Self::TableChanged => "table-changed",
+            Self::ContextWritten => "context-written",
+            Self::ObjectsLeft => "objects-left",
+        }
+    }
+}
+
 /// An error, or a breach of the hardware manual.
 #[derive(Clone, Debug)]
 pub struct LogEntry {
-    /// For a breach, its rule.
+    /// For a breach, the rule that was broken.
     pub rule: Option<StrictRule>,
-    /// What it is about.
+    /// What the entry is about.
     pub object: Object,
     /// What happened, and why.
     pub text: String,
-    /// If the cause lies with the peer, whom to ask for the end of the sentence.
-    pub question: Option<PeerQuery>,
+    /// If the cause lies with the responder, what to ask it for the end of the sentence.
+    pub peer: Option<PeerQuery>,
 }
 
-/// What a requester would like to know from its responder.
+/// A failed request, described so that its responder can say why it failed. No NAK carries that.
 #[derive(Clone, Copy, Debug)]
 pub struct PeerQuery {
-    /// The requester's port and QP.
+    /// The requester's LID and QP.
     pub from: (Lid, QpNumber),
-    /// The responder's.
+    /// The responder's LID and QP.
     pub to: (Lid, QpNumber),
-    /// The requester's port, by its number.
+    /// The number of the requester's port.
     pub port: u8,
-    /// The oldest packet with no response.
+    /// The oldest PSN with no response.
     pub psn: Psn,
     /// The payload bytes of the longest packet of the request, or of its response.
     pub longest_payload: u32,
-    /// The responder sent a NAK, rather than nothing.
+    /// Whether the responder sent a NAK. If not, it sent nothing.
     pub was_refused: bool,
 }
 
-/// An HCA's incidents, until its fabric collects them.
+/// The entries of one HCA until its fabric collects them, and the causes that explain them.
 #[derive(Default)]
 pub struct ErrorLog {
-    has_news: Cell<bool>,
-    news: RefCell<Vec<LogEntry>>,
-    /// Why a QP is about to fail, with the status of the send that is to blame, if one is.
+    has_entries: Cell<bool>,
+    entries: RefCell<Vec<LogEntry>>,
+    /// The latest [`Event::QpCause`] of each QP.
     causes: RefCell<HashMap<QpNumber, (Option<CqeStatus>, String)>>,
-    /// The QPs that have had an error since their last reset. Their numbers are used again.
+    /// The QPs that have had an error since they were last renewed.
     failed: RefCell<HashSet<QpNumber>>,
-    /// The last DMA that failed, and whether a fault rule made it.
+    /// The latest [`Event::DmaFailed`].
     failed_dma: Cell<Option<(String, bool)>>,
 }
 
 impl ErrorLog {
-    /// Whether there is anything to collect.
+    /// Returns whether there is anything to collect.
     #[inline]
-    pub fn has_news(&self) -> bool {
-        self.has_news.get()
+    pub fn has_entries(&self) -> bool {
+        self.has_entries.get()
     }
 
-    /// The incidents since the last call.
-    pub fn take_news(&self) -> Vec<LogEntry> {
-        self.has_news.set(false);
-        self.news.take()
+    /// Takes the entries that have been added since the last call.
+    pub fn take_entries(&self) -> Vec<LogEntry> {
+        self.has_entries.set(false);
+        self.entries.take()
     }
 
-    /// Whether the latest error of this QP number is one of the QP that has it now.
+    /// Returns whether the latest error of this QP number belongs to the QP that has it now.
     pub fn has_failed(&self, qp: QpNumber) -> bool {
         self.failed.borrow().contains(&qp)
     }
 
-    pub(crate) fn add(&self, incident: LogEntry) {
-        if let (None, Object::Qp(qp)) = (incident.rule, incident.object) {
-            self.failed.borrow_mut().insert(QpNumber(qp));
+    /// Adds a breach of the hardware manual.
+    pub fn add_breach(&self, rule: StrictRule, object: Object, text: String) {
+        self.add(LogEntry { rule: Some(rule), object, text, peer: None });
+    }
+
+    #[inline(always)]
+    pub(super) fn record(&self, event: &Event<'_>) {
+        match *event {
+            Event::Error { object, text, peer } => {
+                if let Object::Qp(qp) = object {
+                    self.failed.borrow_mut().insert(QpNumber(qp));
+                }
+                self.add(LogEntry { rule: None, object, text: text.into(), peer: peer.copied() });
+            }
+            Event::QpCause { qp, status, text } => {
+                self.causes.borrow_mut().insert(qp, (status, text.into()));
+            }
+            Event::QpRenewed(qp) => {
+                self.causes.borrow_mut().remove(&qp);
+                self.failed.borrow_mut().remove(&qp);
+            }
+            Event::DmaFailed { text, is_injected } => {
+                self.failed_dma.set(Some((text.into(), is_injected)));
+            }
+            _ => {}
         }
-        let mut news = self.news.borrow_mut();
-        if news.len() < MAX_NEWS {
-            news.push(incident);
-        }
-        self.has_news.set(true);
     }
 
-    pub(crate) fn error(&self, object: Object, text: String) {
-        self.add(LogEntry { rule: None, object, text, question: None });
-    }
-
-    pub(crate) fn note_cause(&self, qp: QpNumber, status: Option<CqeStatus>, cause: String) {
-        self.causes.borrow_mut().insert(qp, (status, cause));
-    }
-
+    /// Returns the cause that was noted for a QP, if it was noted with this `status`.
     pub(crate) fn cause(&self, qp: QpNumber, status: Option<CqeStatus>) -> Option<String> {
         self.causes.borrow().get(&qp).filter(|cause| cause.0 == status).map(|cause| cause.1.clone())
     }
 
-    pub(crate) fn forget_cause(&self, qp: QpNumber) {
-        self.causes.borrow_mut().remove(&qp);
-        self.failed.borrow_mut().remove(&qp);
-    }
-
-    pub(crate) fn note_failed_dma(&self, cause: String, is_injected: bool) {
-        self.failed_dma.set(Some((cause, is_injected)));
-    }
-
+    /// Takes the description of the latest DMA that failed, and whether a fault rule failed it.
     pub(crate) fn take_failed_dma(&self) -> Option<(String, bool)> {
         self.failed_dma.take()
+    }
+
+    fn add(&self, entry: LogEntry) {
+        let mut entries = self.entries.borrow_mut();
+        if entries.len() < MAX_ENTRIES {
+            entries.push(entry);
+        }
+        self.has_entries.set(true);
     }
 }

@@ -4,6 +4,7 @@ use serde::Serialize;
 use vhca_abi::{limits::LINE_BYTES, ring::WORD_BYTES};
 
 use super::counters::{Activity, Counters, TransferCounters};
+use crate::bus::address_space::Direction;
 
 /// A read's data returns in completions of at most this size.
 const COMPLETION_BYTES: usize = 128;
@@ -37,23 +38,21 @@ pub struct Traffic {
 }
 
 impl TransferCounters {
-    /// Counts one DMA read.
+    /// Counts one DMA, and the TLPs that it takes.
     #[inline(always)]
-    pub fn count_read(&self, bytes: usize) {
-        self.reads.count();
-        self.read_bytes.add(bytes);
-        if bytes > COMPLETION_BYTES {
-            self.further_completions.add((bytes - 1) / COMPLETION_BYTES);
-        }
-    }
-
-    /// Counts one DMA write.
-    #[inline(always)]
-    pub fn count_write(&self, bytes: usize) {
-        self.writes.count();
-        self.write_bytes.add(bytes);
-        if bytes > WRITE_BYTES {
-            self.further_writes.add((bytes - 1) / WRITE_BYTES);
+    pub fn count(&self, direction: Direction, bytes: usize) {
+        let (transfers, total, further, tlp_bytes) = match direction {
+            Direction::Read => {
+                (&self.reads, &self.read_bytes, &self.further_completions, COMPLETION_BYTES)
+            }
+            Direction::Write => {
+                (&self.writes, &self.write_bytes, &self.further_writes, WRITE_BYTES)
+            }
+        };
+        transfers.count();
+        total.add(bytes);
+        if bytes > tlp_bytes {
+            further.add((bytes - 1) / tlp_bytes);
         }
     }
 }

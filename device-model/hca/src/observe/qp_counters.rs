@@ -1,41 +1,42 @@
-//! Each QP's share of the counters.
+//! Per-QP counters.
 //!
-//! The device works for one QP at a time, so a QP is charged with what the counters gain between
-//! two moments. No access has to know whom it is for.
+//! The device works for one QP at a time, so a QP is charged with all that the HCA's counters gain
+//! between the lookup of its context and the end of that work. No access has to know its QP.
 
 use std::collections::BTreeMap;
 
 use vhca_abi::ids::QpNumber;
 
-use super::counters::{Activity, Counters};
+use super::{
+    Observer, View,
+    counters::Activity,
+    event::{Detail, Event},
+};
 
-/// An account for each QP number that has had a doorbell, a packet or a timer.
+/// An observer that keeps counters for each QP number that has had a doorbell, a packet or a timer.
 #[derive(Default)]
 pub struct QpCounters {
-    accounts: BTreeMap<u32, Activity>,
-    owner: Option<QpNumber>,
-    opening: Activity,
+    /// The counters by QP number. They outlive their QP, and go on if its number is used again.
+    pub by_qp: BTreeMap<u32, Activity>,
+    current: Option<QpNumber>,
+    at_lookup: Activity,
 }
 
-impl QpCounters {
-    /// The accounts, by QP number. One outlives its QP, and goes on if the number is used again.
-    pub fn accounts(&self) -> &BTreeMap<u32, Activity> {
-        &self.accounts
+impl Observer for QpCounters {
+    fn detail(&self) -> Detail {
+        Detail::Coarse
     }
 
-    /// Starts a piece of work, whose owner is not known until its context has been found.
-    pub(crate) fn open(&mut self, counters: &Counters) {
-        self.close(counters);
-        self.opening = counters.activity();
-    }
-
-    pub(crate) fn assign(&mut self, qp: QpNumber) {
-        self.owner = Some(qp);
-    }
-
-    pub(crate) fn close(&mut self, counters: &Counters) {
-        if let Some(qp) = self.owner.take() {
-            self.accounts.entry(qp.0).or_default().add_gain(counters, &self.opening);
+    fn observe(&mut self, event: Event<'_>, view: &View<'_>) {
+        if let Event::QpLookup | Event::QpDone | Event::DeviceFailed = event
+            && let Some(qp) = self.current.take()
+        {
+            self.by_qp.entry(qp.0).or_default().add_gain(view.counters, &self.at_lookup);
+        }
+        match event {
+            Event::QpLookup => self.at_lookup = view.counters.activity(),
+            Event::QpFound(qp) => self.current = Some(qp),
+            _ => {}
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{collections::VecDeque, time::Duration};
 
-use vhca_abi::event::{ENTRIES, Event}; // keep
+use vhca_abi::event::{ENTRIES, Event as Eqe}; // keep
 use vhca_abi::{
     command::Status,
     cqe::phase_of,
@@ -14,7 +14,7 @@ use vhca_abi::{
 use vhca_faults::Purpose;
 use zerocopy::IntoBytes;
 
-use crate::{bus::Bus, fatal::Fatal, time::Time, timers::Timers};
+use crate::{env::Env, fatal::Fatal, observe::event::Event, time::Time, timers::Timers};
 
 /// How soon the device looks again at a queue that was full.
 const FULL_QUEUE_RETRY: Duration = Duration::from_millis(1);
@@ -77,7 +77,7 @@ impl EventQueues {
 
     /// Writes the waiting events. Returns the vectors to raise, a bit for each.
     #[inline]
-    pub(crate) fn deliver(&mut self, bus: &Bus, now: Time) -> Result<u32, Fatal> {
+    pub(crate) fn deliver(&mut self, env: &Env, now: Time) -> Result<u32, Fatal> {
         if self.busy == 0 {
             return Ok(0);
         }
@@ -85,7 +85,7 @@ impl EventQueues {
         let mut vectors = 0;
         for (number, queue) in self.queues.iter_mut().enumerate() {
             if let Some(queue) = queue {
-                vectors |= u32::from(queue.deliver(bus)?) << number;
+                vectors |= u32::from(queue.deliver(env)?) << number;
                 self.busy &= !(u32::from(queue.waiting.is_empty()) << number);
             }
         }
@@ -100,24 +100,20 @@ impl EventQueues {
 
 impl EventQueue {
     /// Returns whether any event was written.
-    fn deliver(&mut self, bus: &Bus) -> Result<bool, Fatal> {
+    fn deliver(&mut self, env: &Env) -> Result<bool, Fatal> {
         let before = self.producer;
         while let Some(&(kind, object)) = self.waiting.front() {
             if self.is_full() {
-                self.consumer = bus.read_index(self.address.plus(CONSUMER_OFFSET as u64))?;
+                self.consumer = env.read_index(self.address.plus(CONSUMER_OFFSET as u64))?;
                 if self.is_full() {
-                    bus.counters.errors.event_queue_full.count();
+                    env.emit(Event::EqFull);
                     break;
                 }
             }
-            let event = Event {
-                object,
-                kind,
-                reserved: [0; 2],
-                phase: phase_of(self.producer, LOG_ENTRIES),
-            };
-            let offset = u64::from(self.producer % ENTRIES) * size_of::<Event>() as u64;
-            bus.publish(Purpose::Event, self.address.plus(offset), event.as_bytes())?;
+            let event =
+                Eqe { object, kind, reserved: [0; 2], phase: phase_of(self.producer, LOG_ENTRIES) };
+            let offset = u64::from(self.producer % ENTRIES) * size_of::<Eqe>() as u64;
+            env.publish(Purpose::Event, self.address.plus(offset), event.as_bytes())?;
             self.producer = self.producer.wrapping_add(1);
             self.waiting.pop_front();
         }

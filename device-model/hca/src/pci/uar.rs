@@ -20,11 +20,7 @@ use vhca_faults::Purpose;
 use vm_memory::{VolatileMemory, VolatileSlice};
 use zerocopy::IntoBytes;
 
-use crate::{
-    bus::{Bus, word_at},
-    fatal::Fatal,
-    time::Time,
-};
+use crate::{bus::word_at, env::Env, fatal::Fatal, observe::event::Event, time::Time};
 
 /// How long a page is polled after its last doorbell. It is well above the time for which a host
 /// deschedules a busy vCPU, so that a busy program does not pay for wakes.
@@ -66,7 +62,7 @@ impl Uars {
     /// Opens a page. The inner error is the command's status.
     pub(crate) fn open(
         &mut self,
-        bus: &Bus,
+        env: &Env,
         number: UarIndex,
         status: DmaAddress,
         max_inline: u32,
@@ -76,12 +72,12 @@ impl Uars {
             Some(place) if status.0.is_multiple_of(PAGE_BYTES as u64) => place,
             _ => return Ok(Err(Status::BAD_PARAMETER)),
         };
-        let page = UarMemory::new(bus, number);
+        let page = UarMemory::new(env, number);
         (0..PAGE_BYTES / WORD_BYTES).for_each(|word| page.store(word, 0));
-        write_status(bus, status, TAKEN_WORD, 0)?;
-        write_status(bus, status, NUMBER_WORD, number.0.into())?;
-        write_status(bus, status, INLINE_WORD, max_inline.into())?;
-        write_status(bus, status, STATE_WORD, PageState::PARKED.0)?;
+        write_status(env, status, TAKEN_WORD, 0)?;
+        write_status(env, status, NUMBER_WORD, number.0.into())?;
+        write_status(env, status, INLINE_WORD, max_inline.into())?;
+        write_status(env, status, STATE_WORD, PageState::PARKED.0)?;
         *place =
             Some(Page { reader: DoorbellReader::default(), status, queues: 0, active_at: None });
         Ok(Ok(()))
@@ -90,7 +86,7 @@ impl Uars {
     /// Closes a page. The inner error is the command's status.
     pub(crate) fn close(
         &mut self,
-        bus: &Bus,
+        env: &Env,
         number: UarIndex,
     ) -> Result<Result<(), Status>, Fatal> {
         let status = match self.page(number) {
@@ -100,7 +96,7 @@ impl Uars {
         };
         self.pages[number.0 as usize] = None;
         self.polled.retain(|&polled| polled != number);
-        write_status(bus, status, STATE_WORD, PageState::DEAD.0).map(Ok)
+        write_status(env, status, STATE_WORD, PageState::DEAD.0).map(Ok)
     }
 
     pub(crate) fn is_open(&mut self, number: UarIndex) -> bool {
@@ -114,13 +110,13 @@ impl Uars {
     }
 
     /// Starts polling a page. Any process can ask this for any page, which harms none.
-    pub(crate) fn wake(&mut self, bus: &Bus, now: Time, number: UarIndex) -> Result<(), Fatal> {
+    pub(crate) fn wake(&mut self, env: &Env, now: Time, number: UarIndex) -> Result<(), Fatal> {
         let Some(page) = self.page(number) else {
-            bus.counters.errors.registers.count();
+            env.emit(Event::BadRegisterAccess);
             return Ok(());
         };
         if page.active_at.replace(now).is_none() {
-            write_status(bus, page.status, STATE_WORD, PageState::POLLED.0)?;
+            write_status(env, page.status, STATE_WORD, PageState::POLLED.0)?;
             self.polled.push(number);
         }
         Ok(())
@@ -131,10 +127,10 @@ impl Uars {
     }
 
     #[inline]
-    pub(crate) fn has_doorbell(&self, bus: &Bus) -> bool {
+    pub(crate) fn has_doorbell(&self, env: &Env) -> bool {
         self.polled.iter().any(|&number| {
             let page = self.pages.get(number.0 as usize).and_then(Option::as_ref);
-            page.is_some_and(|page| page.reader.peek(&UarMemory::new(bus, number)).is_some())
+            page.is_some_and(|page| page.reader.peek(&UarMemory::new(env, number)).is_some())
         })
     }
 
@@ -143,7 +139,7 @@ impl Uars {
     #[inline]
     pub(crate) fn poll(
         &mut self,
-        bus: &Bus,
+        env: &Env,
         now: Time,
         mut take: impl FnMut(UarIndex, Doorbell, BlueFlameSlot<'_>) -> Result<(), Fatal>,
     ) -> Result<bool, Fatal> {
@@ -151,8 +147,8 @@ impl Uars {
         while let Some(&number) = self.polled.get(position)
             && let Some(page) = self.page(number)
         {
-            let memory = UarMemory::new(bus, number);
-            let status = StatusPage { bus, address: page.status, fatal: Cell::new(None) };
+            let memory = UarMemory::new(env, number);
+            let status = StatusPage { env, address: page.status, fatal: Cell::new(None) };
             for _ in 0..RING_ENTRIES {
                 let Some(doorbell) = page.reader.pop(&memory, &status) else { break };
                 (any, page.active_at) = (true, Some(now));
@@ -160,7 +156,7 @@ impl Uars {
             }
             let idle = page.active_at.is_some_and(|active| now >= active + PARK_AFTER);
             if idle && page.reader.park(&memory, &status) {
-                bus.counters.doorbells.parks.count();
+                env.emit(Event::UarParked);
                 page.active_at = None;
                 self.polled.swap_remove(position);
             } else {
@@ -172,9 +168,9 @@ impl Uars {
     }
 
     /// Tells every process that the device is dead, as far as their status pages can be reached.
-    pub(crate) fn announce_failure(&self, bus: &Bus) {
+    pub(crate) fn announce_failure(&self, env: &Env) {
         for page in self.pages.iter().flatten() {
-            write_status(bus, page.status, STATE_WORD, PageState::DEAD.0).ok();
+            write_status(env, page.status, STATE_WORD, PageState::DEAD.0).ok();
         }
     }
 
@@ -183,8 +179,8 @@ impl Uars {
     }
 }
 
-fn write_status(bus: &Bus, status: DmaAddress, word: usize, value: u64) -> Result<(), Fatal> {
-    bus.publish(Purpose::Record, status.plus((word * WORD_BYTES) as u64), value.as_bytes())
+fn write_status(env: &Env, status: DmaAddress, word: usize, value: u64) -> Result<(), Fatal> {
+    env.publish(Purpose::Record, status.plus((word * WORD_BYTES) as u64), value.as_bytes())
 }
 
 /// A page of the doorbell BAR. It is the device's own memory, so using it is no DMA.
@@ -195,9 +191,9 @@ struct UarMemory<'a> {
 
 impl<'a> UarMemory<'a> {
     #[inline]
-    fn new(bus: &'a Bus, number: UarIndex) -> Self {
+    fn new(env: &'a Env, number: UarIndex) -> Self {
         Self {
-            bar: bus.doorbells.as_volatile_slice(),
+            bar: env.bus.bar.as_volatile_slice(),
             first_word: number.0 as usize * PAGE_BYTES / WORD_BYTES,
         }
     }
@@ -222,7 +218,7 @@ impl Words for UarMemory<'_> {
 
 /// A status page, reached by DMA. It keeps a failure for its owner to collect.
 struct StatusPage<'a> {
-    bus: &'a Bus,
+    env: &'a Env,
     address: DmaAddress,
     fatal: Cell<Option<Fatal>>,
 }
@@ -230,12 +226,12 @@ struct StatusPage<'a> {
 impl Words for StatusPage<'_> {
     fn load(&self, index: usize) -> u64 {
         let word =
-            self.bus.read_value(Purpose::Record, self.address.plus((index * WORD_BYTES) as u64));
+            self.env.read_value(Purpose::Record, self.address.plus((index * WORD_BYTES) as u64));
         word.map_err(|fatal| self.fatal.set(Some(fatal))).unwrap_or(0)
     }
 
     fn store(&self, index: usize, value: u64) {
-        if let Err(fatal) = write_status(self.bus, self.address, index, value) {
+        if let Err(fatal) = write_status(self.env, self.address, index, value) {
             self.fatal.set(Some(fatal));
         }
     }

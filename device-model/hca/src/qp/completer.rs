@@ -25,6 +25,7 @@ use crate::{
     fatal::Fatal,
     link::{payload::Payload, scheduler::TxClass},
     memory::{AccessError, odp::Side},
+    observe::{counters::DropCause, event::Event},
 };
 
 /// The unit of the ACK timeout, in nanoseconds.
@@ -43,7 +44,7 @@ impl Qp<'_, '_> {
         let psn = headers.bth.psn;
         let requester = &self.context.requester;
         if psn.since(requester.unacknowledged.psn) >= requester.in_flight() {
-            self.bus.counters.dropped.unexpected_response.count();
+            self.env.emit(Event::Dropped(DropCause::UnexpectedResponse, 1));
             return Ok(());
         }
         // Every response says that all before it is done. An ACK says so of its own PSN too.
@@ -65,7 +66,7 @@ impl Qp<'_, '_> {
     /// The first response past a gap brings a retry.
     #[cold]
     fn drop_past_gap(&mut self, operation: Operation) -> Result<(), QpError> {
-        self.bus.counters.dropped.unexpected_response.count();
+        self.env.emit(Event::Dropped(DropCause::UnexpectedResponse, 1));
         if !self.context.flags.has(Flag::Resending) {
             return self.retry();
         }
@@ -146,7 +147,7 @@ impl Qp<'_, '_> {
             return Err(self.refuse_data((is_atomic, last), payload.len(), length));
         }
         let ranges = self.ranges(list, Access::LOCAL_WRITE);
-        if let Err(refusal) = self.units.memory.scatter(self.bus, ranges, offset, payload, last) {
+        if let Err(refusal) = self.units.memory.scatter(self.env, ranges, offset, payload, last) {
             return self.drop_data(refusal);
         }
         if last {
@@ -174,7 +175,7 @@ impl Qp<'_, '_> {
             Syndrome::ReceiverNotReady(timer) => return self.wait_for_receiver(timer),
             Syndrome::Nak(nak) => nak,
         };
-        self.bus.counters.transport.naks_received.count();
+        self.env.emit(Event::NakReceived(syndrome));
         Err(QpError::Send(match nak {
             Nak::SequenceError if self.context.flags.has(Flag::RnrWait) => return Ok(()),
             Nak::SequenceError => return self.retry(),
@@ -185,7 +186,7 @@ impl Qp<'_, '_> {
     }
 
     fn wait_for_receiver(&mut self, timer: RnrTimer) -> Result<(), QpError> {
-        self.bus.counters.transport.rnr_naks_received.count();
+        self.env.emit(Event::NakReceived(Syndrome::ReceiverNotReady(timer)));
         if self.context.flags.replace(Flag::RnrWait, true) {
             return Ok(());
         }
@@ -213,7 +214,7 @@ impl Qp<'_, '_> {
             // The silence may be our own, so it costs no retry.
             self.go_back();
         } else if self.context.requester.in_flight() > 0 {
-            self.bus.counters.transport.timeouts.count();
+            self.env.emit(Event::AckTimeout);
             let outcome = self.retry();
             self.settle(outcome)?;
         }

@@ -15,7 +15,7 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 use crate::{
     icm::table::IcmContext,
     memory::mtt::{Buffer, Mtt},
-    observe::counters::{CacheCounters, Caches},
+    observe::counters::Cache,
     queues::srq::SrqWqe,
 };
 
@@ -217,10 +217,7 @@ impl Flags {
 
 impl IcmContext for QpContext {
     const ENTRIES: u32 = FIRST_QP + (1 << 16);
-
-    fn counters(caches: &Caches) -> &CacheCounters {
-        &caches.qp
-    }
+    const CACHE: Cache = Cache::Qp;
 
     fn exists(&self) -> bool {
         self.buffer.id != 0

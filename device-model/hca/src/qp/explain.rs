@@ -24,11 +24,13 @@ use super::{
     send_wqe::{SendWqe, WqeError},
 };
 use crate::{
-    bus::Bus,
+    env::Env,
     function::Hca,
     memory::mkey::{SgList, access_names},
-    observe::error_log::{LogEntry, Object, PeerQuery},
-    strict::StrictRule,
+    observe::{
+        error_log::{Object, PeerQuery, StrictRule},
+        event::Event,
+    },
 };
 
 /// Software may rewrite a WQE or replace a key after the device has taken its copy.
@@ -37,13 +39,13 @@ const CHANGED: &str = "what failed has changed since";
 impl Qp<'_, '_> {
     /// Notes why the QP is about to fail, with no send to blame.
     pub(super) fn note_cause(&self, cause: String) {
-        self.bus.journal.note_cause(self.number, None, cause);
+        self.env.emit(Event::QpCause { qp: self.number, status: None, text: &cause });
     }
 
     /// The failure of a send, for a cause that cannot be looked up afterwards.
     #[cold]
     pub(super) fn blame_send(&self, status: CqeStatus, cause: String) -> QpError {
-        self.bus.journal.note_cause(self.number, Some(status), cause);
+        self.env.emit(Event::QpCause { qp: self.number, status: Some(status), text: &cause });
         QpError::Send(status)
     }
 
@@ -83,8 +85,8 @@ impl Qp<'_, '_> {
     }
 
     fn refuse_index(&self, cause: String) -> QpError {
-        self.bus.counters.errors.bad_indices.count();
-        self.bus.breach(StrictRule::DoorbellOverrun, Object::Qp(self.number.0), || cause.clone());
+        self.env.emit(Event::BadIndex);
+        self.env.breach(StrictRule::DoorbellOverrun, Object::Qp(self.number.0), &cause);
         self.note_cause(cause);
         QpError::Event(EventKind::QP_FATAL)
     }
@@ -92,8 +94,8 @@ impl Qp<'_, '_> {
     /// Reports the failure that the QP is about to act on.
     pub(super) fn explain_failure(&self, stop: QpError) {
         let noted = || {
-            self.bus
-                .journal
+            self.env
+                .error_log()
                 .cause(self.number, None)
                 .unwrap_or("its peer answered a request that it had not made".into())
         };
@@ -109,17 +111,16 @@ impl Qp<'_, '_> {
                 ("it failed, since a CQ of its had overrun".into(), None)
             }
         };
-        self.bus.journal.add(LogEntry {
-            rule: None,
+        self.env.emit(Event::Error {
             object: Object::Qp(self.number.0),
-            text,
-            question,
+            text: &text,
+            peer: question.as_ref(),
         });
     }
 
     fn explain_send(&self, status: CqeStatus) -> (String, Option<PeerQuery>) {
         let (requester, attributes) = (&self.context.requester, &self.context.attributes);
-        let oldest = self.context.peek_send_wqes(self.bus, requester.unacknowledged.line).next();
+        let oldest = self.context.peek_send_wqes(self.env, requester.unacknowledged.line).next();
         let (_, announced, wqe) = oldest.unwrap_or((0, 0, SendWqe::empty()));
         let ask = |was_refused| {
             Some(PeerQuery {
@@ -136,7 +137,10 @@ impl Qp<'_, '_> {
             attributes.remote_qp.0,
             peer_name(&attributes.path)
         );
-        let (cause, question) = match (self.bus.journal.cause(self.number, Some(status)), status) {
+        let (cause, question) = match (
+            self.env.error_log().cause(self.number, Some(status)),
+            status,
+        ) {
             (Some(cause), _) => (format!("on the requester's side, {cause}"), None),
             (
                 _,
@@ -186,15 +190,17 @@ impl Qp<'_, '_> {
         let cause = wqe.explain(flaw, transport, announced);
         if flaw == WqeError::Reserved {
             let index = self.context.requester.completed_wqes;
-            self.bus.breach(StrictRule::ReservedBits, Object::Qp(self.number.0), || {
-                format!("in request {index}, {cause}")
-            });
+            self.env.breach(
+                StrictRule::ReservedBits,
+                Object::Qp(self.number.0),
+                &format!("in request {index}, {cause}"),
+            );
         }
         cause
     }
 
     fn explain_keys(&self, ranges: SgList<'_>, length: u32) -> String {
-        self.units.memory.explain(self.bus, ranges, length).unwrap_or(CHANGED.into())
+        self.units.memory.explain(self.env, ranges, length).unwrap_or(CHANGED.into())
     }
 
     /// Notes why a packet with `length` bytes of payload is refused.
@@ -299,12 +305,12 @@ impl Qp<'_, '_> {
     fn explain_recv(&self, status: CqeStatus, length: u32) -> String {
         let context = &*self.context;
         let (list, pd) = if context.flags.has(Flag::HoldsShared) {
-            let pd = self.units.srqs.peek(self.bus, context.srq.0).map(|srq| srq.pd);
+            let pd = self.units.srqs.peek(self.env, context.srq.0).map(|srq| srq.pd);
             (context.responder.shared.list().to_vec(), pd.unwrap_or_default())
         } else {
             (
                 context
-                    .peek_recv_wqe(self.bus, context.responder.recv_consumer)
+                    .peek_recv_wqe(self.env, context.responder.recv_consumer)
                     .unwrap_or_default(),
                 context.pd,
             )
@@ -350,12 +356,12 @@ impl QpContext {
 
 impl Hca {
     /// This side's part of why a peer's request has failed, if it knows of one.
-    pub fn answer(&self, bus: &Bus, question: &PeerQuery) -> Option<String> {
+    pub fn answer(&self, env: &Env, question: &PeerQuery) -> Option<String> {
         let qp = question.to.1;
         if question.was_refused {
-            return bus.journal.cause(qp, None);
+            return env.error_log().cause(qp, None);
         }
-        match self.device().map(|device| device.qps.table.peek(bus, qp.0)) {
+        match self.device().map(|device| device.qps.table.peek(env, qp.0)) {
             None => Some("its device is not running".into()),
             Some(None) => Some("there is no such QP".into()),
             Some(Some(context)) => context.explain_silence(question),

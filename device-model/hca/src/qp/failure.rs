@@ -11,7 +11,11 @@ use vhca_faults::Purpose;
 use zerocopy::IntoBytes;
 
 use super::{Qp, context::Flag};
-use crate::{fatal::Fatal, memory::AccessError, observe::error_log::Object};
+use crate::{
+    fatal::Fatal,
+    memory::AccessError,
+    observe::{error_log::Object, event::Event},
+};
 
 /// What ends a QP's work. Every one but `Absent` and `Fatal` puts the QP into the error state, except
 /// that a failed send stops only the send queue of a UC or UD QP.
@@ -69,7 +73,7 @@ impl Qp<'_, '_> {
             return Ok(());
         }
         self.explain_failure(stop);
-        self.bus.counters.errors.failed_qps.count();
+        self.env.emit(Event::QpFailed);
         if let QpError::Send(status) = stop
             && !self.is_reliable()
         {
@@ -96,8 +100,8 @@ impl Qp<'_, '_> {
 
     /// Enters the error state because software asked for it.
     pub(super) fn enter_error(&mut self) -> Result<(), Fatal> {
-        let bus = self.bus;
-        let flushed = || bus.counters.errors.flushed_wqes.get();
+        let env = self.env;
+        let flushed = || env.counters().errors.flushed_wqes.get();
         let before = flushed();
         self.mark_error()?;
         self.finish_error()?;
@@ -106,7 +110,7 @@ impl Qp<'_, '_> {
                 "software moved it to the error state, which flushed {} requests",
                 flushed() - before
             );
-            self.bus.journal.error(Object::Qp(self.number.0), text);
+            self.env.error(Object::Qp(self.number.0), &text);
         }
         Ok(())
     }
@@ -132,8 +136,8 @@ impl Qp<'_, '_> {
             return Ok(());
         }
         let offset = self.context.shape.error_flag_offset();
-        let flag = self.units.memory.mtt.address(self.bus, &self.context.buffer, offset)?;
-        self.bus.publish(Purpose::Record, flag, 1u64.as_bytes())?;
+        let flag = self.units.memory.mtt.address(self.env, &self.context.buffer, offset)?;
+        self.env.publish(Purpose::Record, flag, 1u64.as_bytes())?;
         // Pairs with the fence in `RecvRing::publish`.
         fence(Ordering::SeqCst);
         Ok(())

@@ -9,7 +9,7 @@ use vhca_abi::{
 
 use super::{context::QpContext, send_wqe::SendWqe};
 use crate::{
-    bus::Bus,
+    env::Env,
     function::inspect::list,
     memory::mkey::access_names,
     names::{bit_names, hex},
@@ -19,8 +19,8 @@ use crate::{
 const SHOWN: usize = 8;
 
 impl QpContext {
-    pub(super) fn peek_recv_wqe(&self, bus: &Bus, index: u32) -> Option<Vec<Sge>> {
-        self.buffer.peek_list(bus, self.shape.recv_wqe_offset(index), self.shape.recv_sges())
+    pub(super) fn peek_recv_wqe(&self, env: &Env, index: u32) -> Option<Vec<Sge>> {
+        self.buffer.peek_list(env, self.shape.recv_wqe_offset(index), self.shape.recv_sges())
     }
 
     /// A row of a table.
@@ -39,18 +39,18 @@ impl QpContext {
     }
 
     /// All the rest.
-    pub(crate) fn details(&self, bus: &Bus) -> Value {
+    pub(crate) fn details(&self, env: &Env) -> Value {
         let (attributes, requester, responder) =
             (&self.attributes, &self.requester, &self.responder);
         let uses = self.dependencies();
         let sends = (requester.completed_wqes..=u32::MAX)
-            .zip(self.peek_send_wqes(bus, requester.unacknowledged.line));
+            .zip(self.peek_send_wqes(env, requester.unacknowledged.line));
         let sends: Vec<_> = sends.take(SHOWN).map(|(index, (line, _, wqe))| {
             json!({ "request": index, "line": line, "opcode": wqe.header.opcode.name(), "length": wqe.extent() })
         }).collect();
         let posted = self
             .has_recv_queue()
-            .then(|| self.buffer.peek::<u32>(bus, self.shape.recv_producer_offset()))
+            .then(|| self.buffer.peek::<u32>(env, self.shape.recv_producer_offset()))
             .flatten();
         json!({
             "pd": self.pd.0,
@@ -97,9 +97,9 @@ impl QpContext {
     }
 
     /// The WQE that begins at the running index `line`.
-    pub(crate) fn send_entry(&self, bus: &Bus, line: u32) -> Option<Value> {
+    pub(crate) fn send_entry(&self, env: &Env, line: u32) -> Option<Value> {
         let wqe = (self.transport != Transport::XRC_TARGET)
-            .then(|| self.peek_send_wqe(bus, line, u32::MAX))??;
+            .then(|| self.peek_send_wqe(env, line, u32::MAX))??;
         let header = wqe.header;
         let age = self.requester.producer.wrapping_sub(line);
         let is_announced = (1..=self.shape.send_lines()).contains(&age);
@@ -123,8 +123,8 @@ impl QpContext {
     }
 
     /// The receive with the running index `index`.
-    pub(crate) fn recv_entry(&self, bus: &Bus, index: u32) -> Option<Value> {
-        let entries = self.has_recv_queue().then(|| self.peek_recv_wqe(bus, index))??;
+    pub(crate) fn recv_entry(&self, env: &Env, index: u32) -> Option<Value> {
+        let entries = self.has_recv_queue().then(|| self.peek_recv_wqe(env, index))??;
         Some(json!({ "index": index, "list": list(&entries) }))
     }
 }

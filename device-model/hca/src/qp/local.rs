@@ -51,7 +51,7 @@ impl Qp<'_, '_> {
             let (header, binder, memory) = (wqe.header, self.binder(), &mut self.units.memory);
             let outcome = match header.opcode {
                 SendOpcode::BIND => memory.bind(
-                    self.bus,
+                    self.env,
                     binder,
                     header.remote_key,
                     header.remote_address,
@@ -64,13 +64,13 @@ impl Qp<'_, '_> {
                     ));
                 }
                 SendOpcode::REGISTER => memory.register(
-                    self.bus,
+                    self.env,
                     binder,
                     header.remote_key,
                     header.remote_address,
                     &wqe.segment(),
                 ),
-                SendOpcode::INVALIDATE => memory.invalidate(self.bus, binder, header.remote_key),
+                SendOpcode::INVALIDATE => memory.invalidate(self.env, binder, header.remote_key),
                 _ => break,
             };
             match outcome {

@@ -16,6 +16,7 @@ use super::{
 use crate::{
     fatal::Fatal,
     link::payload::Payload,
+    observe::event::Event,
     queues::srq::{RecvKind, SrqWqe},
 };
 
@@ -76,16 +77,16 @@ impl Qp<'_, '_> {
 
     /// Makes the QP hold the buffer of the message's tag, or else a receive of the SRQ.
     fn choose_buffer(&mut self, message: &[u8]) -> Result<Option<Rendezvous>, RequestError> {
-        let (srq, counters) = (self.context.srq, &self.bus.counters.tags);
+        let srq = self.context.srq;
         let Some(header) =
             TagHeader::decode(message).filter(|header| header.kind != TagKind::Finished)
         else {
             return self.hold_receive(RecvKind::UNTAGGED).map(|()| None);
         };
-        let Some((place, tag)) = self.units.tags.of(srq)?.find(self.bus, header.tag) else {
+        let Some((place, tag)) = self.units.tags.of(srq)?.find(self.env, header.tag) else {
             self.hold_receive(RecvKind::UNEXPECTED)?;
             self.units.tags.of(srq)?.count_unexpected(1);
-            counters.unexpected.count();
+            self.env.emit(Event::TagUnexpected);
             return Ok(None);
         };
         let is_offered =
@@ -98,9 +99,9 @@ impl Qp<'_, '_> {
             None if header.kind == TagKind::Eager => RecvKind::EAGER,
             None => RecvKind::INCOMPLETE,
         };
-        let serial = self.units.srqs.get(self.bus, srq.0)?.ok_or(Fatal::Icm)?.serial;
+        let serial = self.units.srqs.get(self.env, srq.0)?.ok_or(Fatal::Icm)?.serial;
         self.units.tags.of(srq)?.remove(place);
-        counters.matched.count();
+        self.env.emit(Event::TagMatched);
         self.context.responder.shared = SrqWqe::of_tag(serial, purpose, &tag, &header);
         self.context.flags.replace(Flag::HoldsShared, true);
         Ok(source.map(|source| Rendezvous { header, source, buffer: tag.buffer, id: tag.recv_id }))
@@ -154,7 +155,7 @@ impl Qp<'_, '_> {
     }
 
     pub(super) fn report_to_srq(&mut self, cqe: Cqe) -> Result<(), QpError> {
-        let cq = self.units.srqs.get(self.bus, self.context.srq.0)?.ok_or(Fatal::Icm)?.cq;
+        let cq = self.units.srqs.get(self.env, self.context.srq.0)?.ok_or(Fatal::Icm)?.cq;
         self.write_cqe(cq, cqe)
     }
 

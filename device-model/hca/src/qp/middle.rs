@@ -133,7 +133,7 @@ impl Qp<'_, '_> {
                 return Ok(index as usize);
             }
             match self.units.memory.scatter(
-                self.bus,
+                self.env,
                 ranges,
                 run.offset + index * mtu,
                 payload,

@@ -7,10 +7,10 @@ use vhca_abi::{
 use vhca_wire::Headers;
 
 use super::Qp;
-use crate::observe::trace::Step;
+use crate::observe::event::Event;
 
 impl Qp<'_, '_> {
-    /// Acts on a packet for a QP that has an alternate path. Returns false if it must be dropped.
+    /// Acts on a packet for a QP that has an alternate path. Returns false if it must be self.bus.counters.dropped.
     #[cold]
     pub(super) fn follow_peer(&mut self, port: u8, headers: &Headers) -> bool {
         let attributes = self.context.attributes;
@@ -51,12 +51,10 @@ impl Qp<'_, '_> {
             ..old
         };
         self.context.requester.retries = 0;
-        self.bus.counters.transport.migrations.count();
-        self.bus.trace(|| {
-            Step::Note(format!(
-                "QP {} moves to port {} and LID {}",
-                self.number.0, old.alternate_port, old.alternate_path.lid.0
-            ))
+        self.env.emit(Event::PathMigrated {
+            qp: self.number,
+            port: old.alternate_port,
+            lid: old.alternate_path.lid,
         });
         self.raise(EventKind::PATH_MIGRATED);
     }

@@ -26,7 +26,7 @@ mod unreliable;
 mod watch;
 
 use vhca_abi::{
-    cqe::{Cqe, CqeStatus},
+    cqe::Cqe,
     event::EventKind,
     ids::{CqNumber, Lid, Psn, QpNumber},
     memory::Access,
@@ -41,8 +41,8 @@ use self::{
     failure::QpError,
 };
 use crate::{
-    bus::Bus,
     device::units::Units,
+    env::Env,
     fatal::Fatal,
     function::stepping::Role,
     link::{
@@ -52,7 +52,7 @@ use crate::{
         scheduler::TxClass,
     },
     memory::mkey::SgList,
-    observe::trace::Step,
+    observe::{counters::DropCause, event::Event},
     time::Time,
 };
 
@@ -61,7 +61,7 @@ pub(crate) struct Qp<'a, 'm> {
     pub(crate) number: QpNumber,
     pub(crate) context: &'a mut QpContext,
     pub(crate) units: &'a mut Units,
-    pub(crate) bus: &'m Bus,
+    pub(crate) env: &'m Env,
     pub(crate) now: Time,
 }
 
@@ -118,7 +118,7 @@ impl<'m> Qp<'_, 'm> {
         if self.context.attributes.migration != Migration::MIGRATED
             && !self.follow_peer(port, &batch.first())
         {
-            self.bus.counters.dropped.misaddressed.add(batch.count());
+            self.env.emit(Event::Dropped(DropCause::Misaddressed, batch.count()));
             return Ok(());
         }
         if !self.admits(port, batch) {
@@ -128,7 +128,7 @@ impl<'m> Qp<'_, 'm> {
         while let Some(packet) = packets.next() {
             // An earlier packet may have failed the QP.
             if self.state() == QpState::ERROR {
-                self.bus.counters.dropped.no_qp.count();
+                self.env.emit(Event::Dropped(DropCause::NoQp, 1));
                 continue;
             }
             let headers = batch.headers(packet);
@@ -169,10 +169,10 @@ impl<'m> Qp<'_, 'm> {
         }
     }
 
-    /// Checks what a train's packets have in common, and counts them if they are dropped.
+    /// Checks what a train's packets have in common, and counts them if they are self.bus.counters.dropped.
     #[inline]
     fn admits(&mut self, port: u8, batch: &PacketBatch<'_>) -> bool {
-        let (headers, dropped) = (&batch.first(), &self.bus.counters.dropped);
+        let headers = &batch.first();
         let is_same_transport = matches!(
             (self.context.transport, headers.service),
             (Transport::RC, Service::Rc)
@@ -184,15 +184,15 @@ impl<'m> Qp<'_, 'm> {
         let is_datagram = self.context.transport == Transport::UD;
         let is_from_peer = is_datagram || self.is_from(headers, &self.context.attributes.path);
         let cause = if !self.context.is_connected() {
-            &dropped.no_qp
+            DropCause::NoQp
         } else if !is_same_transport {
-            &dropped.wrong_transport
+            DropCause::WrongTransport
         } else if !is_from_peer || port != self.port_number() {
-            &dropped.misaddressed
+            DropCause::Misaddressed
         } else if self.pkey_index_of(headers).is_none() {
             let violations = &mut self.units.node.port_mut(port).pkey_violations;
             *violations = violations.saturating_add(batch.count() as u16);
-            &dropped.wrong_pkey
+            DropCause::WrongPkey
         } else {
             if self.state() == QpState::RTR
                 && !is_datagram
@@ -202,7 +202,7 @@ impl<'m> Qp<'_, 'm> {
             }
             return true;
         };
-        cause.add(batch.count());
+        self.env.emit(Event::Dropped(cause, batch.count()));
         false
     }
 
@@ -299,16 +299,10 @@ impl<'m> Qp<'_, 'm> {
     #[inline(never)]
     fn write_cqe(&mut self, cq: CqNumber, cqe: Cqe) -> Result<(), QpError> {
         let cqe = Cqe { qp: self.number, ..cqe };
-        self.bus.trace(move || Step::Completion(cq, cqe));
         let Units { cqs, memory, events, .. } = self.units;
-        let context = cqs.get_mut(self.bus, cq.0)?.ok_or(Fatal::Icm)?;
-        if !context.push(self.bus, &mut memory.mtt, events, self.now, cqe)? {
+        let context = cqs.get_mut(self.env, cq.0)?.ok_or(Fatal::Icm)?;
+        if !context.push(self.env, &mut memory.mtt, events, self.now, cqe)? {
             return Err(QpError::CqOverrun);
-        }
-        match cqe.status {
-            CqeStatus::SUCCESS => {}
-            CqeStatus::FLUSHED => self.bus.counters.errors.flushed_wqes.count(),
-            _ => self.bus.counters.errors.failed_wqes.count(),
         }
         Ok(())
     }

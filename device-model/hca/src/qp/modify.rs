@@ -15,7 +15,7 @@ use super::{
     Qp,
     context::{Flag, QpContext},
 };
-use crate::{device::units::Units, fatal::Fatal, link::scheduler::TxClass};
+use crate::{device::units::Units, fatal::Fatal, link::scheduler::TxClass, observe::event::Event};
 
 /// The attributes that a transition requires, and the others that it allows, of those that the QP has.
 fn transition(from: QpState, to: QpState) -> Option<(QpMask, QpMask)> {
@@ -144,7 +144,7 @@ impl QpContext {
 impl Qp<'_, '_> {
     /// Gives up what the QP has on chip, before it is reset or destroyed.
     pub(crate) fn let_go(&mut self) {
-        self.bus.journal.forget_cause(self.number);
+        self.env.emit(Event::QpRenewed(self.number));
         self.units.timers.set(self.number.0, None);
         self.units.paging.forget(self.number);
         self.abandon_with_tags();
@@ -165,7 +165,7 @@ impl Qp<'_, '_> {
             (QpState::ERROR, QpState::ERROR) => self.flush()?,
             (_, QpState::ERROR) => self.enter_error()?,
             (QpState::SQE, QpState::RTS) => {
-                self.bus.journal.forget_cause(self.number);
+                self.env.emit(Event::QpRenewed(self.number));
                 // The flush has moved the cursors past PSNs that were never used.
                 let requester = &mut self.context.requester;
                 requester.restart_at(requester.frontier_psn);

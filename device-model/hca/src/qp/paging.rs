@@ -11,6 +11,7 @@ use crate::{
     fatal::Fatal,
     link::{payload::Payload, scheduler::TxClass},
     memory::odp::{Side, Verdict},
+    observe::{counters::DropCause, event::Event},
 };
 
 impl Qp<'_, '_> {
@@ -20,13 +21,13 @@ impl Qp<'_, '_> {
         let absent = self.units.memory.absent;
         match self.units.paging.judge(self.number, side, psn, absent) {
             Verdict::Report => {
-                self.bus.counters.paging.faults.count();
+                self.env.emit(Event::PageFault);
                 self.raise(EventKind::PAGE_FAULT);
             }
             Verdict::Wait => {}
             Verdict::Fail => {
                 let key = absent.key.0;
-                let region = self.units.memory.keys.peek(self.bus, absent.key.index());
+                let region = self.units.memory.keys.peek(self.env, absent.key.index());
                 return Err(format!(
                     "the page at {:#x} of key {key:#x} is not mapped for {}",
                     region.map_or(0, |region| region.address_of_page(absent.page)),
@@ -66,7 +67,7 @@ impl Qp<'_, '_> {
     pub(super) fn hold_packet(&mut self, headers: &Headers, payload: Payload<'_>) {
         self.context.flags.replace(Flag::Holding, true);
         if !self.units.paging.hold(self.number, || (*headers, payload.to_vec())) {
-            self.bus.counters.dropped.page_fault.count();
+            self.env.emit(Event::Dropped(DropCause::PageFault, 1));
         }
     }
 
@@ -90,7 +91,7 @@ impl Qp<'_, '_> {
         self.context.flags.replace(Flag::Holding, false);
         for (headers, payload) in self.units.paging.release(self.number) {
             if self.state() == QpState::ERROR {
-                self.bus.counters.dropped.no_qp.count();
+                self.env.emit(Event::Dropped(DropCause::NoQp, 1));
             } else {
                 let outcome = self.dispatch(&headers, payload.as_slice().into());
                 self.settle(outcome)?;

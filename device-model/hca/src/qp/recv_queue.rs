@@ -43,7 +43,7 @@ impl Qp<'_, '_> {
             let shape = self.context.shape;
             let offset = shape.recv_wqe_offset(self.context.responder.recv_consumer);
             let bytes = list[..shape.recv_sges()].as_mut_bytes();
-            self.units.memory.mtt.read_wqe(self.bus, &self.context.buffer, offset, bytes)?;
+            self.units.memory.mtt.read_wqe(self.env, &self.context.buffer, offset, bytes)?;
             (shape.recv_sges(), self.context.pd)
         } else {
             return Err(RequestError::NotReady);
@@ -81,7 +81,7 @@ impl Qp<'_, '_> {
         payload: Payload<'_>,
         ends_message: bool,
     ) -> Result<(), RequestError> {
-        match self.units.memory.scatter(self.bus, ranges, offset, payload, ends_message) {
+        match self.units.memory.scatter(self.env, ranges, offset, payload, ends_message) {
             Ok(()) => Ok(()),
             Err(refusal) => Err(RequestError::Recv(refusal.status()?)),
         }
@@ -91,11 +91,11 @@ impl Qp<'_, '_> {
     pub(super) fn count_recvs(&mut self) -> Result<u32, QpError> {
         let shape = self.context.shape;
         let record = self.units.memory.mtt.address(
-            self.bus,
+            self.env,
             &self.context.buffer,
             shape.recv_producer_offset(),
         )?;
-        let producer = self.bus.read_index(record)?;
+        let producer = self.env.read_index(record)?;
         let posted = producer.wrapping_sub(self.context.responder.recv_consumer);
         if posted > shape.recv_wqes() {
             return Err(self.refuse_recv_count(producer));
@@ -123,10 +123,10 @@ impl Qp<'_, '_> {
     #[inline]
     fn find_shared(&mut self) -> Result<Option<PdNumber>, QpError> {
         let Units { srqs, memory, events, .. } = self.units;
-        let srq = srqs.get_mut(self.bus, self.context.srq.0)?.ok_or(Fatal::Icm)?;
+        let srq = srqs.get_mut(self.env, self.context.srq.0)?.ok_or(Fatal::Icm)?;
         let wqe = &mut self.context.responder.shared;
         if self.context.flags.has(Flag::HoldsShared)
-            || srq.peek(self.bus, &mut memory.mtt, events, wqe)?
+            || srq.peek(self.env, &mut memory.mtt, events, wqe)?
         {
             Ok(Some(srq.pd))
         } else if srq.has_failed() {
@@ -145,7 +145,7 @@ impl Qp<'_, '_> {
     pub(super) fn hold_shared(&mut self) -> Result<(), Fatal> {
         if self.context.uses_srq() && !self.context.flags.replace(Flag::HoldsShared, true) {
             let Units { srqs, events, .. } = self.units;
-            srqs.get_mut(self.bus, self.context.srq.0)?.ok_or(Fatal::Icm)?.pop(events);
+            srqs.get_mut(self.env, self.context.srq.0)?.ok_or(Fatal::Icm)?.pop(events);
         }
         Ok(())
     }
@@ -155,7 +155,7 @@ impl Qp<'_, '_> {
         self.hold_shared()?;
         self.context.flags.replace(Flag::HoldsShared, false);
         let wqe = &self.context.responder.shared;
-        let srq = self.units.srqs.get(self.bus, self.context.srq.0)?;
+        let srq = self.units.srqs.get(self.env, self.context.srq.0)?;
         // Nothing keeps an XRC SRQ from being destroyed in the middle of a message.
         let Some(srq) = srq.filter(|srq| srq.serial == wqe.serial) else {
             return Ok(());

@@ -15,7 +15,11 @@ use vhca_wire::{RendezvousHeader, TagHeader, TagKind};
 use zerocopy::IntoBytes;
 
 use super::{Qp, failure::QpError};
-use crate::{fatal::Fatal, link::scheduler::TxClass};
+use crate::{
+    fatal::Fatal,
+    link::scheduler::TxClass,
+    observe::event::{Detail, Event},
+};
 
 /// One for the READ and the rest for the SEND, so that a READ's line is twice its index.
 pub(super) const LINES: u32 = 4;
@@ -74,12 +78,12 @@ impl Qp<'_, '_> {
         let first = self.context.requester.producer;
         for (ahead, line) in (0..).zip(rendezvous.wqes().chunks(LINE_BYTES)) {
             let offset = self.context.shape.send_line_offset(first.wrapping_add(ahead));
-            let address = self.units.memory.mtt.address(self.bus, &self.context.buffer, offset)?;
-            self.bus.write(Purpose::Wqe, address, line)?;
+            let address = self.units.memory.mtt.address(self.env, &self.context.buffer, offset)?;
+            self.env.write(Purpose::Wqe, address, line)?;
         }
         self.context.requester.producer = first.wrapping_add(LINES);
-        self.bus.counters.tags.rendezvous.count();
-        if self.bus.tracer.is_some() {
+        self.env.emit(Event::Rendezvous);
+        if self.env.wants(Detail::Full) {
             self.watch_doorbell(first);
         }
         self.schedule(TxClass::Latency);
@@ -102,7 +106,7 @@ impl Qp<'_, '_> {
         }
         let (mut id, line) = (0u64, self.context.shape.send_line_offset(wqe_index.wrapping_mul(2)));
         self.units.memory.mtt.read_wqe(
-            self.bus,
+            self.env,
             &self.context.buffer,
             line + ID_OFFSET,
             id.as_mut_bytes(),

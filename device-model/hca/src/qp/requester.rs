@@ -24,6 +24,7 @@ use crate::{
         scheduler::TxClass,
     },
     memory::{AccessError, odp::Side},
+    observe::event::Event,
     queues::wqe_cache::Line,
 };
 
@@ -48,7 +49,7 @@ impl<'m> Qp<'_, 'm> {
         }
         let was_idle = self.context.requester.next.psn == self.context.requester.unacknowledged.psn;
         let responses = quantum.len();
-        let outcome = if self.context.transport == Transport::RC && !self.bus.watches_requests {
+        let outcome = if self.context.transport == Transport::RC && !self.env.watches_wqes {
             self.send_wqes::<true>(quantum)
         } else {
             self.send_wqes::<false>(quantum)
@@ -195,7 +196,7 @@ impl<'m> Qp<'_, 'm> {
         if self.context.transport == Transport::UD {
             self.check_datagram_length(header.length)?;
         }
-        if self.bus.watches_requests {
+        if self.env.watches_wqes {
             self.watch_request(header)?;
         }
         let (template, is_reliable) = (&self.address(&wqe, *template), self.is_reliable());
@@ -303,7 +304,7 @@ impl<'m> Qp<'_, 'm> {
         quantum: &mut Quantum<'m>,
     ) -> Result<Attached, QpError> {
         let ranges = self.ranges(list, Access::NONE);
-        self.units.memory.gather(self.bus, ranges, part, quantum).map_err(AccessError::fail_send)
+        self.units.memory.gather(self.env, ranges, part, quantum).map_err(AccessError::fail_send)
     }
 
     /// Whether the next packet must wait for a response. If so, the response brings a turn.
@@ -368,7 +369,7 @@ impl<'m> Qp<'_, 'm> {
         if ahead(to.psn) > ahead(requester.frontier_psn) {
             requester.frontier_psn = to.psn;
         } else {
-            self.bus.counters.transport.resent_packets.count();
+            self.env.emit(Event::PacketResent);
         }
         if wqe_end.wrapping_sub(oldest.line) > requester.frontier_line.wrapping_sub(oldest.line) {
             requester.frontier_line = wqe_end;

@@ -25,6 +25,7 @@ use crate::{
         payload::Payload,
     },
     memory::{AccessError, mw::MwError},
+    observe::{counters::DropCause, event::Event},
 };
 
 /// Why a request in sequence was not executed.
@@ -86,18 +87,17 @@ impl Qp<'_, '_> {
         payload: Payload<'_>,
     ) -> Result<(), QpError> {
         let (psn, responder) = (headers.bth.psn, &self.context.responder);
-        let counters = &self.bus.counters;
         if responder.owed.is_fatal() {
-            counters.dropped.out_of_sequence.count();
+            self.env.emit(Event::Dropped(DropCause::OutOfSequence, 1));
         } else if psn == responder.expected_psn {
             return self
                 .execute(headers, payload)
                 .or_else(|rejection| self.reject(rejection, headers.operation, payload.len()));
         } else if psn.is_before(responder.expected_psn) {
-            counters.transport.duplicate_requests.count();
+            self.env.emit(Event::DuplicateRequest);
             self.answer_again(headers);
         } else {
-            counters.dropped.out_of_sequence.count();
+            self.env.emit(Event::Dropped(DropCause::OutOfSequence, 1));
             self.note_gap(psn);
         }
         Ok(())
@@ -195,7 +195,7 @@ impl Qp<'_, '_> {
         let srq = self
             .units
             .srqs
-            .get(self.bus, number.0)?
+            .get(self.env, number.0)?
             .ok_or(RequestError::Invalid(InvalidRequest::Srq))?;
         let was_replaced =
             context.flags.has(Flag::HoldsShared) && srq.serial != context.responder.shared.serial;
@@ -267,7 +267,7 @@ impl Qp<'_, '_> {
     }
 
     fn invalidate_for_peer(&mut self, key: Mkey) -> Result<(), RequestError> {
-        self.units.memory.invalidate(self.bus, self.binder(), key).map_err(|denial| match denial {
+        self.units.memory.invalidate(self.env, self.binder(), key).map_err(|denial| match denial {
             MwError::Fatal(fatal) => fatal.into(),
             MwError::Because(cause) => {
                 self.note_cause(format!("a SEND cannot invalidate its key, since {cause}"));
@@ -312,7 +312,7 @@ impl Qp<'_, '_> {
         }
         // This checks the whole target, so a WRITE that would run out of its region writes nothing.
         let ranges = self.ranges(&target, Access::REMOTE_WRITE);
-        self.units.memory.scatter(self.bus, ranges, offset, payload, last)?;
+        self.units.memory.scatter(self.env, ranges, offset, payload, last)?;
         if immediate.is_some() {
             self.complete_message(message_cqe(headers, CqeOpcode::RECV_WRITE, length, immediate))?;
         }
@@ -325,7 +325,7 @@ impl Qp<'_, '_> {
         self.check_fetch(Access::REMOTE_READ)?;
         valid_if(length <= MAX_MESSAGE_BYTES, InvalidRequest::TooLong)?;
         let source = [Sge { address, length, key }];
-        self.units.memory.check(self.bus, self.ranges(&source, Access::REMOTE_READ))?;
+        self.units.memory.check(self.env, self.ranges(&source, Access::REMOTE_READ))?;
         let packets = self.context.mtu().packets(length);
         self.accept_fetch(ResponderResource {
             address_or_result: address,
@@ -351,7 +351,7 @@ impl Qp<'_, '_> {
         valid_if(address.is_multiple_of(LENGTH.into()), InvalidRequest::Misaligned)?;
         let target = [Sge { address, length: LENGTH, key }];
         let original = self.units.memory.atomic(
-            self.bus,
+            self.env,
             self.ranges(&target, Access::REMOTE_ATOMIC),
             operation,
         )?;
@@ -380,7 +380,7 @@ impl Qp<'_, '_> {
         let target = [Sge { address, length, key }];
         self.units
             .memory
-            .store(self.bus, self.ranges(&target, Access::REMOTE_WRITE), payload)?
+            .store(self.env, self.ranges(&target, Access::REMOTE_WRITE), payload)?
             .then_some(())
             .ok_or(RequestError::Invalid(InvalidRequest::Misaligned))?;
         self.accept_fetch(ResponderResource { packets: 1, ..ResponderResource::new_zeroed() });
@@ -402,13 +402,13 @@ impl Qp<'_, '_> {
         self.check_fetch(Access::FLUSH)?;
         let mut range = [Sge { address, length, key }];
         if feth.selectivity == 1 {
-            let region = self.units.memory.keys.get(self.bus, key.index())?;
+            let region = self.units.memory.keys.get(self.env, key.index())?;
             range = [Sge { address: region.map_or(0, |region| region.address), length: 0, key }];
         }
         let ranges = self.ranges(&range, Access::FLUSH);
-        if let Err(refusal) = self.units.memory.check_all(self.bus, ranges) {
+        if let Err(refusal) = self.units.memory.check_all(self.env, ranges) {
             refusal.status()?;
-            let cause = self.units.memory.explain_entry(self.bus, ranges, &range[0]);
+            let cause = self.units.memory.explain_entry(self.env, ranges, &range[0]);
             self.note_cause(cause.unwrap_or_default());
             return Err(RequestError::Flush);
         }

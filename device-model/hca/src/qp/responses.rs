@@ -15,6 +15,7 @@ use crate::{
     fatal::Fatal,
     link::{quantum::Quantum, scheduler::TxClass},
     memory::{AccessError, mkey::SgList, odp::Side},
+    observe::event::Event,
 };
 
 const FETCHES: u32 = MAX_READS as u32;
@@ -115,7 +116,7 @@ impl<'m> Qp<'_, 'm> {
         let (template, mut next) = (self.response(fetch.first_psn, middle), fetch.next);
         while next < mtu.packets(fetch.length) - 1 && may_go_on(quantum) {
             let part = (next * mtu.bytes(), mtu.bytes());
-            let attached = match self.units.memory.gather(self.bus, ranges, part, quantum) {
+            let attached = match self.units.memory.gather(self.env, ranges, part, quantum) {
                 Ok(attached) => attached,
                 Err(AccessError::Fatal(fatal)) => return Err(fatal),
                 Err(_) => break,
@@ -148,7 +149,7 @@ impl<'m> Qp<'_, 'm> {
                 SgList { pd: fetch.pd, ..self.ranges(&source, Access::REMOTE_READ) },
                 self.context.mtu().slice(fetch.length, fetch.next),
             );
-            let attached = match self.units.memory.gather(self.bus, ranges, part, quantum) {
+            let attached = match self.units.memory.gather(self.env, ranges, part, quantum) {
                 Ok(attached) => attached,
                 Err(AccessError::Absent) => return self.delay_response(index, psn, quantum),
                 Err(refusal) => {
@@ -263,12 +264,7 @@ impl<'m> Qp<'_, 'm> {
 
     #[inline]
     fn send_syndrome(&mut self, psn: Psn, syndrome: Syndrome, quantum: &mut Quantum<'m>) {
-        let counters = &self.bus.counters.transport;
-        match syndrome {
-            Syndrome::Ack => counters.acks_sent.count(),
-            Syndrome::ReceiverNotReady(_) => counters.rnr_naks_sent.count(),
-            Syndrome::Nak(_) => counters.naks_sent.count(),
-        }
+        self.env.emit(Event::AckSent(syndrome));
         let aeth = Aeth { syndrome, msn: self.context.responder.msn & Psn::MAX };
         quantum.push(self.response(psn, Operation::Acknowledge(aeth)));
     }

@@ -17,7 +17,11 @@ use super::{
     send_wqe::{SendWqe, lines_of, prefix},
 };
 use crate::{
-    fatal::Fatal, link::scheduler::TxClass, pci::uar::BlueFlameSlot, queues::wqe_cache::Line,
+    fatal::Fatal,
+    link::scheduler::TxClass,
+    observe::event::{Detail, Event},
+    pci::uar::BlueFlameSlot,
+    queues::wqe_cache::Line,
 };
 
 impl Qp<'_, '_> {
@@ -28,9 +32,10 @@ impl Qp<'_, '_> {
         doorbell: Doorbell,
         slot: &BlueFlameSlot<'_>,
     ) -> Result<bool, Fatal> {
-        let counters = &self.bus.counters.doorbells;
         match (doorbell.kind, self.state()) {
-            (DoorbellKind::FLUSH, QpState::ERROR) => counters.flush.count(),
+            (DoorbellKind::FLUSH, QpState::ERROR) => {
+                self.env.emit(Event::DoorbellAccepted(DoorbellKind::FLUSH))
+            }
             (
                 DoorbellKind::SEND | DoorbellKind::PUSH,
                 QpState::RTS | QpState::SQD | QpState::SQE | QpState::ERROR,
@@ -53,15 +58,13 @@ impl Qp<'_, '_> {
 
     #[inline]
     fn announce(&mut self, doorbell: Doorbell, slot: &BlueFlameSlot<'_>) -> Result<(), QpError> {
-        let counters = &self.bus.counters;
         let requester = &mut self.context.requester;
         let first = requester.producer;
         let added = doorbell.index.wrapping_sub(first) & INDEX_MASK;
         if doorbell.kind == DoorbellKind::SEND {
-            counters.doorbells.send.count();
+            self.env.emit(Event::DoorbellAccepted(DoorbellKind::SEND));
         } else {
-            counters.doorbells.push.count();
-            counters.doorbells.push_lines.add((added as usize).clamp(1, BLUEFLAME_LINES));
+            self.env.emit(Event::BlueFlame { lines: (added as usize).clamp(1, BLUEFLAME_LINES) });
         }
         if first.wrapping_sub(requester.unacknowledged.line) + added
             > self.context.shape.send_lines()
@@ -69,7 +72,7 @@ impl Qp<'_, '_> {
             return Err(self.refuse_doorbell(added));
         }
         requester.producer = first.wrapping_add(added);
-        if self.bus.recording.is_some() || self.bus.watches_requests {
+        if self.env.wants(Detail::Wqes) {
             self.watch_doorbell(first);
         }
         if doorbell.kind == DoorbellKind::SEND {
@@ -81,7 +84,7 @@ impl Qp<'_, '_> {
         {
             for (ahead, line) in (0..).zip(lines) {
                 self.units.wqes.insert(
-                    self.bus,
+                    self.env,
                     &self.context.buffer,
                     first.wrapping_add(ahead),
                     line,
@@ -92,7 +95,7 @@ impl Qp<'_, '_> {
                 requester.seen_line = requester.producer;
             }
         } else {
-            counters.doorbells.push_fallback.count();
+            self.env.emit(Event::BlueFlameOverwritten);
         }
         Ok(())
     }
@@ -121,7 +124,7 @@ impl Qp<'_, '_> {
 
     #[inline(always)]
     pub(super) fn send_line(&mut self, index: u32) -> Result<&Line, Fatal> {
-        let slot = match self.units.wqes.find(self.bus, &self.context.buffer, index) {
+        let slot = match self.units.wqes.find(self.env, &self.context.buffer, index) {
             Some(slot) => slot,
             None => self.fetch_lines(index)?,
         };
@@ -133,7 +136,7 @@ impl Qp<'_, '_> {
     #[inline(never)]
     fn fetch_lines(&mut self, index: u32) -> Result<usize, Fatal> {
         let QpContext { buffer: queue, shape, requester, .. } = self.context;
-        if let Some(slot) = self.units.wqes.recall(self.bus, queue, index) {
+        if let Some(slot) = self.units.wqes.recall(self.env, queue, index) {
             return Ok(slot);
         }
         // Indices wrap, so they are compared by how far they lie before the producer.
@@ -143,7 +146,7 @@ impl Qp<'_, '_> {
         let is_new = announced <= unseen;
         let wanted = if is_new { announced.min(before_wrap) } else { 1 };
         let (mtt, place) = (&mut self.units.memory.mtt, (index, shape.send_line_offset(index)));
-        let (slot, count) = self.units.wqes.fetch(self.bus, mtt, queue, place, wanted as usize)?;
+        let (slot, count) = self.units.wqes.fetch(self.env, mtt, queue, place, wanted as usize)?;
         if is_new {
             requester.seen_line = index.wrapping_add(count as u32);
         }
@@ -168,7 +171,7 @@ impl Qp<'_, '_> {
                 && length <= mtu
         };
         let queue = &self.context.buffer;
-        let count = self.units.wqes.release_while(self.bus, queue, (oldest.line, most), is_silent);
+        let count = self.units.wqes.release_while(self.env, queue, (oldest.line, most), is_silent);
         requester.unacknowledged =
             Cursor::at(oldest.line.wrapping_add(count), oldest.psn.plus(count));
         requester.completed_wqes = requester.completed_wqes.wrapping_add(count);

@@ -15,7 +15,10 @@ use super::{
     recv_queue::ScatterList,
     responder::{InvalidRequest, RequestError, message_cqe, valid_if},
 };
-use crate::link::payload::Payload;
+use crate::{
+    link::payload::Payload,
+    observe::{counters::DropCause, event::Event},
+};
 
 impl Qp<'_, '_> {
     /// Completes the WQEs whose packets have left. They could not complete in the turn that sent
@@ -38,7 +41,7 @@ impl Qp<'_, '_> {
         } else if headers.bth.psn != self.context.responder.expected_psn
             || self.is_between_messages()
         {
-            self.bus.counters.dropped.out_of_sequence.count();
+            self.env.emit(Event::Dropped(DropCause::OutOfSequence, 1));
             self.abandon_message();
             return Ok(());
         }
@@ -61,7 +64,7 @@ impl Qp<'_, '_> {
         // QP0 has no Q_Key. It is safe because only another QP0 can reach it.
         let is_subnet = self.number.on_wire() == QpNumber(0);
         if !is_subnet && deth.qkey != self.context.attributes.qkey {
-            self.bus.counters.dropped.wrong_qkey.count();
+            self.env.emit(Event::Dropped(DropCause::WrongQkey, 1));
             let violations =
                 &mut self.units.node.port_mut(self.context.attributes.port).qkey_violations;
             *violations = violations.saturating_add(1);
@@ -137,13 +140,12 @@ impl Qp<'_, '_> {
             }
             other => other,
         };
-        let dropped = &self.bus.counters.dropped;
         match rejection {
             RequestError::QpError(stop) => return Err(stop),
             RequestError::Recv(status) => return Err(QpError::Recv(status)),
-            RequestError::NotReady => dropped.no_receive.count(),
+            RequestError::NotReady => self.env.emit(Event::Dropped(DropCause::NoReceive, 1)),
             RequestError::Invalid(_) | RequestError::Access | RequestError::Flush => {
-                dropped.invalid_request.count()
+                self.env.emit(Event::Dropped(DropCause::InvalidRequest, 1))
             }
         }
         self.abandon_message();

@@ -14,15 +14,15 @@ use super::{
     send_wqe::{SendWqe, lines_of},
 };
 use crate::{
-    bus::Bus,
-    observe::{recording::RecordedRequest, trace::Step},
+    env::Env,
+    observe::event::{Event, PostedWqe},
 };
 
 impl QpContext {
     /// The unchecked WQE at the line `first`, which may have up to `most` lines.
-    pub(super) fn peek_send_wqe(&self, bus: &Bus, first: u32, most: u32) -> Option<SendWqe> {
+    pub(super) fn peek_send_wqe(&self, env: &Env, first: u32, most: u32) -> Option<SendWqe> {
         let line =
-            |ahead| self.buffer.peek(bus, self.shape.send_line_offset(first.wrapping_add(ahead)));
+            |ahead| self.buffer.peek(env, self.shape.send_line_offset(first.wrapping_add(ahead)));
         let mut wqe = SendWqe::empty();
         wqe.set_line(0, &line(0)?);
         for ahead in 1..lines_of(&wqe.header, most) {
@@ -34,12 +34,12 @@ impl QpContext {
     /// The announced WQEs from the line `first`, each with its line and the lines left from there.
     pub(super) fn peek_send_wqes(
         &self,
-        bus: &Bus,
+        env: &Env,
         mut first: u32,
     ) -> impl Iterator<Item = (u32, u32, SendWqe)> {
         std::iter::from_fn(move || {
             let (line, left) = (first, self.requester.producer.wrapping_sub(first));
-            let wqe = (left > 0).then(|| self.peek_send_wqe(bus, line, left))??;
+            let wqe = (left > 0).then(|| self.peek_send_wqe(env, line, left))??;
             first = line.wrapping_add(lines_of(&wqe.header, left));
             Some((line, left, wqe))
         })
@@ -50,24 +50,8 @@ impl Qp<'_, '_> {
     /// Shows the WQEs that a doorbell has announced, from the line `first`.
     #[cold]
     pub(super) fn watch_doorbell(&self, first: u32) {
-        let (context, qp) = (&*self.context, self.number);
-        let wqes = || context.peek_send_wqes(self.bus, first);
-        if let Some(tracer) = &self.bus.tracer {
-            for (line, _, wqe) in wqes() {
-                let index = tracer.borrow_mut().next_index(qp, context.buffer.id);
-                let header = SendHeader { length: wqe.extent(), ..wqe.header };
-                self.bus.trace(|| Step::Posted { qp, index, line, header });
-            }
-        }
-        if let Some(recording) = self.bus.recording.as_ref().filter(|_| !context.is_privileged()) {
-            for (_, left, wqe) in
-                wqes().take_while(|(_, left, wqe)| wqe.check(context.transport, *left).is_ok())
-            {
-                recording.borrow_mut().add_request(
-                    context.page,
-                    self.recorded(&wqe, left == u32::from(wqe.header.lines)),
-                );
-            }
+        for (line, left, wqe) in self.context.peek_send_wqes(self.env, first) {
+            self.env.emit(Event::Posted(&self.recorded(&wqe, line, left)));
         }
     }
 
@@ -76,7 +60,7 @@ impl Qp<'_, '_> {
     pub(super) fn watch_request(&mut self, header: &SendHeader) -> Result<(), QpError> {
         let (context, qp) = (&*self.context, self.number);
         let (line, first_psn) = (context.requester.next.line, context.requester.next.first_psn);
-        self.bus.trace(|| Step::Begun {
+        self.env.emit(Event::WqeBegun {
             qp,
             line,
             first_psn,
@@ -85,19 +69,19 @@ impl Qp<'_, '_> {
         if line != context.requester.frontier_line {
             return Ok(());
         }
-        let verdict = self.bus.injection.borrow_mut().fails_request(
+        let verdict = self.env.fault_rules.borrow_mut().fails_wqe(
             qp,
             context.is_privileged(),
             (context.buffer.id, line),
         );
         verdict.map_or(Ok(()), |(rule, status)| {
-            Err(self.blame_send(status, format!("the rule `{rule}` struck")))
+            Err(self.blame_send(status, format!("the rule `{rule}` fired")))
         })
     }
 
-    fn recorded(&self, wqe: &SendWqe, ends_batch: bool) -> RecordedRequest {
+    fn recorded(&self, wqe: &SendWqe, line: u32, left: u32) -> PostedWqe {
         let (context, attributes) = (&*self.context, &self.context.attributes);
-        RecordedRequest {
+        PostedWqe {
             qp: self.number,
             transport: context.transport,
             queue_lines: context.shape.send_lines(),
@@ -109,7 +93,13 @@ impl Qp<'_, '_> {
             },
             header: wqe.header,
             local: wqe.list().first().copied().unwrap_or_default(),
-            ends_batch,
+            uar: context.page,
+            is_privileged: context.is_privileged(),
+            queue_id: context.buffer.id,
+            line,
+            extent: wqe.extent(),
+            is_valid: wqe.check(context.transport, left).is_ok(),
+            ends_batch: left == u32::from(wqe.header.lines),
         }
     }
 }

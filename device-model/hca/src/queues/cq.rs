@@ -13,14 +13,11 @@ use vhca_faults::Purpose;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use crate::{
-    bus::Bus,
+    env::Env,
     fatal::Fatal,
     icm::table::IcmContext,
     memory::mtt::{Buffer, Mtt},
-    observe::{
-        counters::{CacheCounters, Caches},
-        error_log::Object,
-    },
+    observe::{counters::Cache, error_log::Object, event::Event},
     pci::eq::EventQueues,
     time::Time,
 };
@@ -56,10 +53,7 @@ pub(crate) struct CqContext {
 
 impl IcmContext for CqContext {
     const ENTRIES: u32 = 1 << 16;
-
-    fn counters(caches: &Caches) -> &CacheCounters {
-        &caches.cq
-    }
+    const CACHE: Cache = Cache::Cq;
 
     fn exists(&self) -> bool {
         self.buffer.id != 0
@@ -89,20 +83,21 @@ impl CqContext {
     #[inline]
     pub(crate) fn push(
         &mut self,
-        bus: &Bus,
+        env: &Env,
         mtt: &mut Mtt,
         events: &mut EventQueues,
         now: Time,
         mut cqe: Cqe,
     ) -> Result<bool, Fatal> {
+        env.emit(Event::Completion { cq: self.number, cqe: &{ cqe } });
         if self.overrun != 0 {
             return Ok(false);
         }
         if self.is_full() {
-            self.consumer = self.read_consumer(bus, mtt)?;
+            self.consumer = self.read_consumer(env, mtt)?;
             if self.is_full() {
-                self.report_overrun(bus);
-                bus.counters.errors.cq_overruns.count();
+                self.report_overrun(env);
+                env.emit(Event::CqOverrun);
                 self.overrun = 1;
                 events.raise(EventKind::CQ_ERROR, self.number.0);
                 return Ok(false);
@@ -110,9 +105,9 @@ impl CqContext {
         }
         cqe.phase = phase_of(self.producer, self.shape.log_entries);
         cqe.timestamp = now.nanoseconds();
-        let address = mtt.address(bus, &self.buffer, self.shape.entry_offset(self.producer))?;
-        bus.publish(Purpose::Cqe, address, cqe.as_bytes())?;
-        bus.counters.completions.count();
+        let address = mtt.address(env, &self.buffer, self.shape.entry_offset(self.producer))?;
+        env.publish(Purpose::Cqe, address, cqe.as_bytes())?;
+        env.emit(Event::CqeWritten(cqe.status));
         self.producer = self.producer.wrapping_add(1);
         self.since_event = self.since_event.saturating_add(1);
 
@@ -163,12 +158,12 @@ impl CqContext {
     /// command's status.
     pub(crate) fn resize(
         &mut self,
-        bus: &Bus,
+        env: &Env,
         mtt: &mut Mtt,
         buffer: Buffer,
         shape: CqShape,
     ) -> Result<Result<(), Status>, Fatal> {
-        let consumer = self.read_consumer(bus, mtt)?;
+        let consumer = self.read_consumer(env, mtt)?;
         let unread = self.producer.wrapping_sub(consumer);
         let moved = Self { buffer, shape, producer: unread, consumer: 0, ..*self };
         if !moved.is_sane()
@@ -180,26 +175,26 @@ impl CqContext {
         for index in 0..unread {
             let offset = self.shape.entry_offset(consumer.wrapping_add(index));
             let mut cqe: Cqe =
-                bus.read_value(Purpose::Cqe, mtt.address(bus, &self.buffer, offset)?)?;
+                env.read_value(Purpose::Cqe, mtt.address(env, &self.buffer, offset)?)?;
             cqe.phase = phase_of(index, shape.log_entries);
-            let address = mtt.address(bus, &buffer, shape.entry_offset(index))?;
-            bus.publish(Purpose::Cqe, address, cqe.as_bytes())?;
+            let address = mtt.address(env, &buffer, shape.entry_offset(index))?;
+            env.publish(Purpose::Cqe, address, cqe.as_bytes())?;
         }
         *self = moved;
         Ok(Ok(()))
     }
 
     #[cold]
-    fn report_overrun(&self, bus: &Bus) {
+    fn report_overrun(&self, env: &Env) {
         let (entries, written, taken) = (self.shape.entries(), self.producer, self.consumer);
         let text = format!(
             "it overran its {entries} entries: the device has written {written}, and software has taken {taken}"
         );
-        bus.journal.error(Object::Cq(self.number.0), text);
+        env.error(Object::Cq(self.number.0), &text);
     }
 
-    fn read_consumer(&self, bus: &Bus, mtt: &mut Mtt) -> Result<u32, Fatal> {
-        bus.read_index(mtt.address(bus, &self.buffer, self.shape.consumer_offset())?)
+    fn read_consumer(&self, env: &Env, mtt: &mut Mtt) -> Result<u32, Fatal> {
+        env.read_index(mtt.address(env, &self.buffer, self.shape.consumer_offset())?)
     }
 
     /// Raises an event that stands for `entries` entries, unless moderation holds it back.

@@ -13,16 +13,16 @@ use vhca_wire::TagHeader;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use crate::{
-    bus::Bus,
+    env::Env,
     fatal::Fatal,
     icm::table::IcmContext,
     memory::mtt::{Buffer, Mtt},
     observe::{
-        counters::{CacheCounters, Caches},
-        error_log::Object,
+        counters::Cache,
+        error_log::{Object, StrictRule},
+        event::Event,
     },
     pci::eq::EventQueues,
-    strict::StrictRule,
 };
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
@@ -125,10 +125,7 @@ impl SrqWqe {
 
 impl IcmContext for SrqContext {
     const ENTRIES: u32 = FIRST_SRQ + (1 << 16);
-
-    fn counters(caches: &Caches) -> &CacheCounters {
-        &caches.srq
-    }
+    const CACHE: Cache = Cache::Srq;
 
     fn exists(&self) -> bool {
         self.buffer.id != 0
@@ -175,17 +172,17 @@ impl SrqContext {
     #[inline]
     pub(crate) fn peek(
         &mut self,
-        bus: &Bus,
+        env: &Env,
         mtt: &mut Mtt,
         events: &mut EventQueues,
         wqe: &mut SrqWqe,
     ) -> Result<bool, Fatal> {
         // The count is read only when the known WQEs are used up, or would seem to pass the limit.
         if self.waiting() <= self.limit && !self.has_failed() {
-            let producer = self.read_producer(bus, mtt)?;
+            let producer = self.read_producer(env, mtt)?;
             if producer.wrapping_sub(self.consumer) > self.shape.wqes() {
                 let (taken, room) = (self.consumer, self.shape.wqes());
-                self.fail(bus, events, format!("its count of receives is {producer} when {taken} have been taken, and it holds {room}"));
+                self.fail(env, events, format!("its count of receives is {producer} when {taken} have been taken, and it holds {room}"));
             } else {
                 self.producer = producer;
             }
@@ -196,17 +193,17 @@ impl SrqContext {
         (wqe.serial, wqe.index, wqe.entries) = (self.serial, self.consumer, self.shape.sges.into());
         wqe.purpose = RecvKind::PLAIN;
         let bytes = &mut wqe.body.as_mut_bytes()[..self.shape.wqe_bytes()];
-        mtt.read_wqe(bus, &self.buffer, self.shape.wqe_offset(self.consumer), bytes)?;
+        mtt.read_wqe(env, &self.buffer, self.shape.wqe_offset(self.consumer), bytes)?;
         Ok(true)
     }
 
     /// Stops the SRQ, since software has counted past a queue's room.
     #[cold]
-    pub(crate) fn fail(&mut self, bus: &Bus, events: &mut EventQueues, cause: String) {
+    pub(crate) fn fail(&mut self, env: &Env, events: &mut EventQueues, cause: String) {
         let object = Object::Srq(self.number.0);
-        bus.counters.errors.bad_indices.count();
-        bus.breach(StrictRule::DoorbellOverrun, object, || cause.clone());
-        bus.journal.error(object, cause);
+        env.emit(Event::BadIndex);
+        env.breach(StrictRule::DoorbellOverrun, object, &cause);
+        env.error(object, &cause);
         self.failed = 1;
         events.raise(EventKind::SRQ_ERROR, self.number.0);
     }
@@ -224,11 +221,11 @@ impl SrqContext {
     /// The inner error is the command's status.
     pub(crate) fn modify(
         &mut self,
-        bus: &Bus,
+        env: &Env,
         mtt: &mut Mtt,
         command: &ModifySrq,
     ) -> Result<Result<(), Status>, Fatal> {
-        let mut changed = Self { producer: self.read_producer(bus, mtt)?, ..*self };
+        let mut changed = Self { producer: self.read_producer(env, mtt)?, ..*self };
         if command.mask.contains(SrqMask::BUFFER) {
             (changed.buffer, changed.shape) = (mtt.new_buffer(command.pages), command.shape);
         }
@@ -254,7 +251,7 @@ impl SrqContext {
     }
 
     #[inline]
-    fn read_producer(&self, bus: &Bus, mtt: &mut Mtt) -> Result<u32, Fatal> {
-        bus.read_index(mtt.address(bus, &self.buffer, PRODUCER_OFFSET)?)
+    fn read_producer(&self, env: &Env, mtt: &mut Mtt) -> Result<u32, Fatal> {
+        env.read_index(mtt.address(env, &self.buffer, PRODUCER_OFFSET)?)
     }
 }

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use vhca_abi::{
     command::{CreateSrq, Status},
     cqe::{Cqe, CqeFlags, CqeOpcode, CqeStatus},
-    doorbell::{Doorbell, INDEX_MASK},
+    doorbell::{Doorbell, DoorbellKind, INDEX_MASK},
     ids::{SrqNumber, UarIndex},
     tags::{TagFlags, TagOpcode, TagOperation, TagRecord, TagShape},
 };
@@ -14,7 +14,7 @@ use vhca_faults::Purpose;
 use zerocopy::IntoBytes;
 
 use crate::{
-    bus::Bus, device::units::Units, fatal::Fatal, names::hex, observe::trace::Step, time::Time,
+    device::units::Units, env::Env, fatal::Fatal, names::hex, observe::event::Event, time::Time,
 };
 
 /// This bounds the host's memory that a guest can fill with tags.
@@ -84,11 +84,13 @@ impl TagLists {
 
 impl TagList {
     /// The oldest tag that a message matches, and its place.
-    pub(crate) fn find(&self, bus: &Bus, message: u64) -> Option<(usize, TagOperation)> {
+    pub(crate) fn find(&self, env: &Env, message: u64) -> Option<(usize, TagOperation)> {
         let active = self.tags.iter().take(self.tags.len() - self.pending);
-        let mut compared =
-            active.copied().enumerate().inspect(|_| bus.counters.tags.compared.count());
-        compared.find(|(_, tag)| (tag.tag ^ message) & tag.mask == 0)
+        let count = active.len();
+        let found =
+            active.copied().enumerate().find(|(_, tag)| (tag.tag ^ message) & tag.mask == 0);
+        env.emit(Event::TagsCompared(found.map_or(count, |(place, _)| place + 1)));
+        found
     }
 
     pub(crate) fn remove(&mut self, place: usize) {
@@ -166,7 +168,7 @@ impl Units {
     /// Does the operations that a doorbell announces. Returns false if that is ignored.
     pub(crate) fn run_tag_operations(
         &mut self,
-        bus: &Bus,
+        env: &Env,
         now: Time,
         page: UarIndex,
         doorbell: Doorbell,
@@ -175,44 +177,42 @@ impl Units {
         let Some(list) = tags.0.get_mut(&doorbell.queue).filter(|list| list.page == page) else {
             return Ok(false);
         };
-        let srq = srqs.get_mut(bus, doorbell.queue)?.ok_or(Fatal::Icm)?;
+        let srq = srqs.get_mut(env, doorbell.queue)?.ok_or(Fatal::Icm)?;
         if srq.has_failed() {
             return Ok(false);
         }
-        bus.counters.doorbells.tags.count();
+        env.emit(Event::DoorbellAccepted(DoorbellKind::TAGS));
         let (added, room) = (
             doorbell.index.wrapping_sub(list.record.operations) & INDEX_MASK,
             list.shape.operations(),
         );
         if added > room {
             srq.fail(
-                bus,
+                env,
                 events,
                 format!("a doorbell adds {added} operations on tags, and their queue holds {room}"),
             );
             return Ok(true);
         }
         let mtt = &mut memory.mtt;
-        let record = mtt.address(bus, &srq.buffer, TagShape::record_offset(srq.shape))?;
+        let record = mtt.address(env, &srq.buffer, TagShape::record_offset(srq.shape))?;
         let mut is_told = false;
         for _ in 0..added {
             let (mut operation, offset) = (
                 TagOperation::default(),
                 list.shape.operation_offset(srq.shape, list.record.operations),
             );
-            mtt.read_wqe(bus, &srq.buffer, offset, operation.as_mut_bytes())?;
-            bus.counters.tags.operations.count();
+            mtt.read_wqe(env, &srq.buffer, offset, operation.as_mut_bytes())?;
+            env.emit(Event::TagOperation);
             let cqe = list.run(&operation);
             is_told = cqe.is_some();
             if let Some(cqe) = cqe {
-                bus.publish(Purpose::Record, record, list.record.as_bytes())?;
-                bus.trace(|| Step::Completion(srq.cq, cqe));
-                bus.counters.errors.failed_wqes.add((cqe.status != CqeStatus::SUCCESS).into());
-                cqs.get_mut(bus, srq.cq.0)?.ok_or(Fatal::Icm)?.push(bus, mtt, events, now, cqe)?;
+                env.publish(Purpose::Record, record, list.record.as_bytes())?;
+                cqs.get_mut(env, srq.cq.0)?.ok_or(Fatal::Icm)?.push(env, mtt, events, now, cqe)?;
             }
         }
         if !is_told {
-            bus.publish(Purpose::Record, record, list.record.as_bytes())?;
+            env.publish(Purpose::Record, record, list.record.as_bytes())?;
         }
         Ok(true)
     }

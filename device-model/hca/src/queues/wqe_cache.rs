@@ -10,9 +10,10 @@ use vhca_faults::Purpose;
 use zerocopy::IntoBytes;
 
 use crate::{
-    bus::Bus,
+    env::Env,
     fatal::Fatal,
     memory::mtt::{Buffer, Mtt},
+    observe::{counters::Cache, event::Event},
 };
 
 pub(crate) type Line = [u8; LINE_BYTES];
@@ -56,21 +57,21 @@ impl WqeCache {
 
     /// The slot of line `index`, if the line is in it.
     #[inline(always)]
-    pub(crate) fn find(&self, bus: &Bus, queue: &Buffer, index: u32) -> Option<usize> {
+    pub(crate) fn find(&self, env: &Env, queue: &Buffer, index: u32) -> Option<usize> {
         let slot = self.slot(queue, index);
         (self.tags[slot] == (queue.id, index)).then(|| {
-            bus.counters.caches.wqe.hits.count();
+            env.emit(Event::CacheHits(Cache::Wqe, 1));
             slot
         })
     }
 
     /// Brings line `index` back to its slot, if it has been put aside.
     #[inline]
-    pub(crate) fn recall(&mut self, bus: &Bus, queue: &Buffer, index: u32) -> Option<usize> {
+    pub(crate) fn recall(&mut self, env: &Env, queue: &Buffer, index: u32) -> Option<usize> {
         let line = self.aside.take((queue.id, index))?;
-        bus.counters.caches.wqe.hits.count();
+        env.emit(Event::CacheHits(Cache::Wqe, 1));
         self.room += 1;
-        self.insert(bus, queue, index, &line);
+        self.insert(env, queue, index, &line);
         Some(self.slot(queue, index))
     }
 
@@ -83,14 +84,14 @@ impl WqeCache {
     /// Returns its slot, and their number.
     pub(crate) fn fetch(
         &mut self,
-        bus: &Bus,
+        env: &Env,
         mtt: &mut Mtt,
         queue: &Buffer,
         (index, offset): (u32, usize),
         wanted: usize,
     ) -> Result<(usize, usize), Fatal> {
-        bus.counters.caches.wqe.misses.count();
-        let (address, page_room) = mtt.locate(bus, queue, offset as u64)?;
+        env.emit(Event::CacheMiss(Cache::Wqe));
+        let (address, page_room) = mtt.locate(env, queue, offset as u64)?;
         let first = self.slot(queue, index);
         let count =
             wanted.min(FETCH_LINES).min(page_room / LINE_BYTES).min(self.lines.len()).max(1);
@@ -99,13 +100,13 @@ impl WqeCache {
         let may_fit = count <= self.room && self.aside.order.is_empty();
         match self.tags.get_mut(first..first + count) {
             Some(tags) if is_empty || (may_fit && tags.iter().all(|tag| tag.0 == 0)) => {
-                bus.read(Purpose::Wqe, address, self.lines[first..first + count].as_mut_bytes())?;
+                env.read(Purpose::Wqe, address, self.lines[first..first + count].as_mut_bytes())?;
                 for (ahead, tag) in (0..).zip(tags) {
                     *tag = (queue.id, index.wrapping_add(ahead));
                 }
                 self.room -= count;
             }
-            _ => self.fetch_among_others(bus, queue, (index, address), count)?,
+            _ => self.fetch_among_others(env, queue, (index, address), count)?,
         }
         Ok((first, count))
     }
@@ -114,33 +115,33 @@ impl WqeCache {
     #[cold]
     fn fetch_among_others(
         &mut self,
-        bus: &Bus,
+        env: &Env,
         queue: &Buffer,
         (index, address): (u32, DmaAddress),
         count: usize,
     ) -> Result<(), Fatal> {
         let mut lines = [[0; LINE_BYTES]; FETCH_LINES];
-        bus.read(Purpose::Wqe, address, lines[..count].as_mut_bytes())?;
+        env.read(Purpose::Wqe, address, lines[..count].as_mut_bytes())?;
         for (ahead, line) in (0..).zip(&lines[..count]) {
             self.release(queue, index.wrapping_add(ahead));
-            self.insert(bus, queue, index.wrapping_add(ahead), line);
+            self.insert(env, queue, index.wrapping_add(ahead), line);
         }
         Ok(())
     }
 
     /// Takes a line that it does not have.
     #[inline]
-    pub(crate) fn insert(&mut self, bus: &Bus, queue: &Buffer, index: u32, line: &Line) {
+    pub(crate) fn insert(&mut self, env: &Env, queue: &Buffer, index: u32, line: &Line) {
         let slot = self.slot(queue, index);
         if self.tags[slot].0 != 0 || self.room == 0 {
-            self.make_room(bus, slot);
+            self.make_room(env, slot);
         }
         (self.tags[slot], self.lines[slot]) = ((queue.id, index), *line);
         self.room -= 1;
     }
 
     #[cold]
-    fn make_room(&mut self, bus: &Bus, slot: usize) {
+    fn make_room(&mut self, env: &Env, slot: usize) {
         if self.tags[slot].0 != 0 {
             // Damaged context memory can make a line come twice.
             self.room += usize::from(self.aside.take(self.tags[slot]).is_some());
@@ -150,7 +151,7 @@ impl WqeCache {
         if self.room == 0 {
             self.aside.drop_oldest();
             self.room = 1;
-            bus.counters.caches.wqe.evictions.count();
+            env.emit(Event::CacheEviction(Cache::Wqe));
         }
     }
 
@@ -159,7 +160,7 @@ impl WqeCache {
     #[inline]
     pub(crate) fn release_while(
         &mut self,
-        bus: &Bus,
+        env: &Env,
         queue: &Buffer,
         (first, most): (u32, u32),
         is_done: impl Fn(&Line) -> bool,
@@ -173,7 +174,7 @@ impl WqeCache {
             tag.0 = 0;
             count += 1;
         }
-        bus.counters.caches.wqe.hits.add(count as usize);
+        env.emit(Event::CacheHits(Cache::Wqe, count as usize));
         self.room += count as usize;
         count
     }
@@ -232,18 +233,18 @@ mod tests {
 
     #[test]
     fn lines_that_want_one_slot_are_all_kept_until_it_is_full() {
-        let bus = Bus::new(Arc::new(MmapRegion::new(4096).unwrap()));
+        let env = Env::new(Arc::new(MmapRegion::new(4096).unwrap()));
         let (mut cache, queue) = (WqeCache::new(4), Mtt::new(1).new_buffer(Default::default()));
         for index in [0, 4, 8, 12, 1] {
-            cache.insert(&bus, &queue, index, &[index as u8; LINE_BYTES]);
+            cache.insert(&env, &queue, index, &[index as u8; LINE_BYTES]);
         }
         let found = [0, 4, 8, 12, 1].map(|index| {
             let slot =
-                cache.find(&bus, &queue, index).or_else(|| cache.recall(&bus, &queue, index));
+                cache.find(&env, &queue, index).or_else(|| cache.recall(&env, &queue, index));
             slot.map(|slot| cache.line(slot)[0])
         });
         assert_eq!(found, [None, Some(4), Some(8), Some(12), Some(1)]);
         [4, 8, 12, 1].into_iter().for_each(|index| cache.release(&queue, index));
-        assert_eq!((cache.room, bus.counters.caches.wqe.evictions.get()), (4, 1));
+        assert_eq!((cache.room, env.counters().caches.wqe.evictions.get()), (4, 1));
     }
 }

@@ -1,106 +1,71 @@
-//! Holding a driver to the hardware manual. A breach is reported, and changes nothing.
+//! `--strict`: an observer that holds a driver to the hardware manual.
+//!
+//! A breach goes to the error log, and changes nothing in the device.
 
 mod objects;
 mod shadow;
 
-use std::cell::RefCell;
+use vhca_abi::command::{Opcode, Status};
 
-use self::{objects::Objects, shadow::Shadow};
-use crate::{
-    bus::{Bus, aside},
-    observe::error_log::{LogEntry, Object},
+use self::{
+    objects::{Objects, destroys_object, parse},
+    shadow::ShadowIcm,
+};
+use crate::observe::{
+    Observer, View,
+    event::{Detail, Event},
 };
 
-/// A rule of the hardware manual.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum StrictRule {
-    /// A reserved field is not zero.
-    ReservedBits,
-    /// A register is accessed with the wrong offset, size or value, or at the wrong time.
-    BadRegister,
-    /// A doorbell is of no known kind, or is for another page's queue.
-    BadDoorbell,
-    /// A doorbell or a count of receives is past its queue's room.
-    DoorbellOverrun,
-    /// An object is destroyed while others use it.
-    DestroyedInUse,
-    /// The device is left to use memory that is not, or is no longer, mapped for it.
-    StaleDma,
-    /// A translation table changes while its object exists.
-    TableChanged,
-    /// Software writes to context memory that it has lent.
-    ContextWritten,
-    /// The driver lets go of a device that still has objects.
-    ObjectsLeft,
-}
-
-impl StrictRule {
-    /// What reports call it.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::ReservedBits => "reserved-bits",
-            Self::BadRegister => "bad-register",
-            Self::BadDoorbell => "bad-doorbell",
-            Self::DoorbellOverrun => "doorbell-overrun",
-            Self::DestroyedInUse => "destroyed-in-use",
-            Self::StaleDma => "stale-dma",
-            Self::TableChanged => "table-changed",
-            Self::ContextWritten => "context-written",
-            Self::ObjectsLeft => "objects-left",
-        }
-    }
-}
-
-/// What the checks remember, from `START` to a reset.
+/// The checks, and what they remember from `START` until the driver lets go of the device.
 #[derive(Default)]
-pub(crate) struct Strict {
-    pub(crate) objects: Objects,
-    pub(crate) shadow: Shadow,
-    /// A fault rule has kept the driver from cleaning up.
-    pub(crate) is_excused: bool,
+pub struct Strict {
+    objects: Objects,
+    shadow: ShadowIcm,
+    /// Whether a fault rule has kept the driver from destroying its objects.
+    is_excused: bool,
 }
 
-impl Bus {
-    /// Checks the driver from its next start on.
-    pub fn make_strict(&mut self) {
-        self.strict = Some(Box::new(RefCell::default()));
+impl Observer for Strict {
+    fn detail(&self) -> Detail {
+        Detail::Coarse
     }
 
-    pub(crate) fn with_strict(&self, check: impl FnOnce(&mut Strict)) {
-        if let Some(strict) = &self.strict {
-            aside(|| check(&mut strict.borrow_mut()));
-        }
-    }
-
-    /// Reports a breach, if the driver is being checked.
-    #[cold]
-    pub(crate) fn breach(&self, rule: StrictRule, object: Object, text: impl FnOnce() -> String) {
-        if self.strict.is_some() {
-            self.journal.add(LogEntry { rule: Some(rule), object, text: text(), question: None });
-        }
-    }
-
-    /// Looks for breaches that no access has met yet.
-    pub(crate) fn audit(&self) {
-        self.with_strict(|strict| {
-            strict.shadow.check_all(self);
-            strict.objects.check_tables(self);
-        });
-    }
-
-    /// The driver is gone, with no chance to clean up.
-    pub(crate) fn forget_driver(&self) {
-        self.with_strict(|strict| *strict = Strict::default());
-    }
-
-    /// The driver is letting go of a running device, in the way that `how` says.
-    pub(crate) fn check_teardown(&self, how: &str) {
-        self.audit();
-        self.with_strict(|strict| {
-            let strict = std::mem::take(strict);
-            if !strict.is_excused {
-                strict.objects.report_left(self, how);
+    fn observe(&mut self, event: Event<'_>, view: &View<'_>) {
+        match event {
+            Event::Breach { rule, object, text } => view.log.add_breach(rule, object, text.into()),
+            Event::CommandDone { opcode, body, status, is_injected: true } => {
+                self.is_excused |= status == Status::PENDING || destroys_object(opcode, body);
             }
-        });
+            Event::CommandDone { opcode, body, status, is_injected: false } => {
+                self.objects.follow_command(view, opcode, body, status);
+                match (opcode, status) {
+                    (Opcode::LEND_CHUNK, Status::OK) => self.shadow.map(view, parse(body)),
+                    (Opcode::RECLAIM_CHUNK, Status::OK) => self.shadow.unmap(view, parse(body)),
+                    _ => {}
+                }
+            }
+            Event::IcmRead { address, bytes } => self.shadow.check(view, address, bytes),
+            Event::IcmWrite { address, context } => self.shadow.write(view, address, context),
+            Event::Audit => self.audit(view),
+            Event::Teardown(how) => self.check_teardown(view, how),
+            Event::Started | Event::DriverGone => *self = Self::default(),
+            _ => {}
+        }
+    }
+}
+
+impl Strict {
+    /// Looks for breaches that no access of the device has met yet.
+    fn audit(&mut self, view: &View<'_>) {
+        self.shadow.check_all(view);
+        self.objects.check_mtts(view);
+    }
+
+    fn check_teardown(&mut self, view: &View<'_>, how: &str) {
+        self.audit(view);
+        if !self.is_excused {
+            self.objects.report_left(view, how);
+        }
+        *self = Self::default();
     }
 }

@@ -8,62 +8,64 @@ use vhca_abi::{
     limits::ICM_CHUNK_BYTES,
 };
 
-use super::StrictRule;
 use crate::{
-    bus::Bus,
     memory::mkey::MkeyContext,
-    observe::error_log::Object,
+    observe::{
+        View,
+        error_log::{Object, StrictRule},
+    },
     qp::context::QpContext,
     queues::{cq::CqContext, srq::SrqContext},
 };
 
 struct Chunk {
-    loan: LendChunk,
+    command: LendChunk,
     bytes: Vec<u8>,
 }
 
 #[derive(Default)]
-pub(crate) struct Shadow {
+pub(super) struct ShadowIcm {
     /// By their addresses.
     chunks: BTreeMap<u64, Chunk>,
     /// The address of each chunk, by its table and number.
     addresses: BTreeMap<(u32, u32), u64>,
 }
 
-impl Shadow {
-    pub(super) fn lend(&mut self, bus: &Bus, loan: LendChunk) {
-        let mut chunk = Chunk { loan, bytes: vec![0; ICM_CHUNK_BYTES] };
-        chunk.check(bus, 0, ICM_CHUNK_BYTES);
-        self.chunks.insert(loan.address.0, chunk);
-        self.addresses.insert((loan.table.0, loan.chunk), loan.address.0);
+impl ShadowIcm {
+    pub(super) fn map(&mut self, view: &View<'_>, command: LendChunk) {
+        let mut chunk = Chunk { command, bytes: vec![0; ICM_CHUNK_BYTES] };
+        chunk.check(view, 0, ICM_CHUNK_BYTES);
+        self.chunks.insert(command.address.0, chunk);
+        self.addresses.insert((command.table.0, command.chunk), command.address.0);
     }
 
-    pub(super) fn reclaim(&mut self, bus: &Bus, ReclaimChunk { table, chunk }: ReclaimChunk) {
+    pub(super) fn unmap(&mut self, view: &View<'_>, ReclaimChunk { table, chunk }: ReclaimChunk) {
         // A driver may have lent the same memory again as another chunk, which then stays.
         if let Some(address) = self.addresses.remove(&(table.0, chunk))
-            && let Entry::Occupied(lent) = self.chunks.entry(address)
-            && (lent.get().loan.table, lent.get().loan.chunk) == (table, chunk)
+            && let Entry::Occupied(mapped) = self.chunks.entry(address)
+            && (mapped.get().command.table, mapped.get().command.chunk) == (table, chunk)
         {
-            lent.remove().check(bus, 0, ICM_CHUNK_BYTES);
+            mapped.remove().check(view, 0, ICM_CHUNK_BYTES);
         }
     }
 
     /// Checks a context that the device is about to read or write.
-    pub(crate) fn check(&mut self, bus: &Bus, address: DmaAddress, length: usize) {
+    pub(super) fn check(&mut self, view: &View<'_>, address: DmaAddress, length: usize) {
         if let Some((chunk, offset)) = self.find(address, length) {
-            chunk.check(bus, offset, length);
+            chunk.check(view, offset, length);
         }
     }
 
-    /// Notes a context that the device has written.
-    pub(crate) fn write(&mut self, address: DmaAddress, bytes: &[u8]) {
+    /// Checks a context that the device is about to overwrite with `bytes`, and notes those.
+    pub(super) fn write(&mut self, view: &View<'_>, address: DmaAddress, bytes: &[u8]) {
         if let Some((chunk, offset)) = self.find(address, bytes.len()) {
+            chunk.check(view, offset, bytes.len());
             chunk.bytes[offset..][..bytes.len()].copy_from_slice(bytes);
         }
     }
 
-    pub(super) fn check_all(&mut self, bus: &Bus) {
-        self.chunks.values_mut().for_each(|chunk| chunk.check(bus, 0, ICM_CHUNK_BYTES));
+    pub(super) fn check_all(&mut self, view: &View<'_>) {
+        self.chunks.values_mut().for_each(|chunk| chunk.check(view, 0, ICM_CHUNK_BYTES));
     }
 
     fn find(&mut self, address: DmaAddress, length: usize) -> Option<(&mut Chunk, usize)> {
@@ -75,9 +77,9 @@ impl Shadow {
 
 impl Chunk {
     /// Reports the first byte that differs, and takes on the others, so that one write is one report.
-    fn check(&mut self, bus: &Bus, offset: usize, length: usize) {
+    fn check(&mut self, view: &View<'_>, offset: usize, length: usize) {
         let (known, mut found) = (&mut self.bytes[offset..][..length], vec![0; length]);
-        if bus.peek_bytes(self.loan.address.plus(offset as u64), &mut found).is_none()
+        if view.memory.peek_bytes(self.command.address.plus(offset as u64), &mut found).is_none()
             || *known == found
         {
             return;
@@ -86,17 +88,19 @@ impl Chunk {
         let (before, after, byte) = (known[place], found[place], offset + place);
         known.copy_from_slice(&found);
 
-        let LendChunk { table, chunk, address } = self.loan;
+        let LendChunk { table, chunk, address } = self.command;
         let (object, size): (fn(u32) -> Object, _) = match table {
             ContextKind::QP => (Object::Qp, size_of::<QpContext>()),
             ContextKind::CQ => (Object::Cq, size_of::<CqContext>()),
             ContextKind::SRQ => (Object::Srq, size_of::<SrqContext>()),
-            _ => (Object::Key, size_of::<MkeyContext>()),
+            _ => (Object::Mkey, size_of::<MkeyContext>()),
         };
         let number = chunk * (ICM_CHUNK_BYTES / size) as u32 + (byte / size) as u32;
-        bus.breach(StrictRule::ContextWritten, object(number), || {
-            let chunk = Object::Chunk(table.name().unwrap_or_default(), chunk);
-            format!("byte {byte} of {chunk}, at {:#x}, is {after:#04x} where the device expects {before:#04x}", address.plus(byte as u64).0)
-        });
+        let chunk = Object::IcmChunk(table.name().unwrap_or_default(), chunk);
+        let text = format!(
+            "byte {byte} of {chunk}, at {:#x}, is {after:#04x} where the device expects {before:#04x}",
+            address.plus(byte as u64).0
+        );
+        view.log.add_breach(StrictRule::ContextWritten, object(number), text);
     }
 }

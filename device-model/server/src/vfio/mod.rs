@@ -72,7 +72,7 @@ bodies! {
 
 /// Serves HCA `index` to one client after another.
 pub(crate) fn serve(engine: &Engine, index: usize, vectors: &Vectors, listener: UnixListener) {
-    let doorbells = engine.inspect(|fabric| Arc::clone(&fabric.slot(index).1.doorbells));
+    let doorbells = engine.inspect(|fabric| Arc::clone(&fabric.slot(index).1.bus.bar));
     let doorbell_file = doorbells.file_offset().map(|place| place.file().as_fd());
     loop {
         let Ok((stream, _)) = listener.accept() else {
@@ -84,9 +84,9 @@ pub(crate) fn serve(engine: &Engine, index: usize, vectors: &Vectors, listener: 
         let mut function = Function { engine, index, vectors, doorbell_file, mapper };
         let Err(error) = function.converse(&client.stream);
         engine.update(|fabric, _| {
-            let (hca, bus) = fabric.slot(index);
+            let (hca, env) = fabric.slot(index);
             hca.reset();
-            bus.memory.unmap(0, u64::MAX);
+            env.bus.memory.unmap(0, u64::MAX);
         });
         vectors.clear();
         if client.has_lost_memory() {
@@ -170,8 +170,8 @@ impl<'a> Function<'a> {
         reply.body.resize(size_of::<RegionAccess>() + access.count as usize, 0);
         let data = &mut reply.body[size_of::<RegionAccess>()..];
         self.engine.inspect(|fabric| {
-            let (hca, bus) = fabric.slot(self.index);
-            hca.read(bus, region, access.offset, data).map_err(|_| Errno::INVAL)
+            let (hca, env) = fabric.slot(self.index);
+            hca.read(env, region, access.offset, data).map_err(|_| Errno::INVAL)
         })?;
         Ok(reply)
     }
@@ -180,8 +180,8 @@ impl<'a> Function<'a> {
         let region = VfioRegion::from_index(access.region).ok_or(Errno::INVAL)?;
         let data = data.get(..access.count as usize).ok_or(Errno::INVAL)?;
         self.engine.update(|fabric, now| {
-            let (hca, bus) = fabric.slot(self.index);
-            hca.write(bus, now, region, access.offset, data).map_err(|_| Errno::INVAL)
+            let (hca, env) = fabric.slot(self.index);
+            hca.write(env, now, region, access.offset, data).map_err(|_| Errno::INVAL)
         })?;
         Ok(reply(access))
     }
@@ -194,7 +194,12 @@ impl<'a> Function<'a> {
         }
         let writable = flags & VFIO_DMA_MAP_FLAG_WRITE != 0;
         let outcome = self.engine.inspect(|fabric| {
-            self.mapper.map(&mut fabric.slot(self.index).1.memory, (address, size), writable, file)
+            self.mapper.map(
+                &mut fabric.slot(self.index).1.bus.memory,
+                (address, size),
+                writable,
+                file,
+            )
         });
         outcome.map(|()| Reply::default()).map_err(|error| {
             tracing::error!("HCA {} cannot map guest memory at {address:#x}: {error}", self.index);
@@ -209,7 +214,7 @@ impl<'a> Function<'a> {
             VFIO_DMA_UNMAP_FLAG_ALL => (0, u64::MAX),
             _ => return Err(Errno::NOTSUP),
         };
-        self.engine.inspect(|fabric| fabric.slot(self.index).1.memory.unmap(address, size));
+        self.engine.inspect(|fabric| fabric.slot(self.index).1.bus.memory.unmap(address, size));
         self.mapper.release_unused();
         Ok(reply(unmap))
     }

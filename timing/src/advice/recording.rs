@@ -5,11 +5,11 @@
 use std::collections::{BTreeMap, HashMap};
 
 use vhca_abi::{
-    command::CreateKey,
-    ids::{Lid, Mkey, QpNumber, UarIndex},
-    qp::Transport,
-    wqe::{SendHeader, Sge},
+    command::{CreateKey, Opcode, Status},
+    ids::Mkey,
 };
+use vhca_hca::{Detail, Event, Observer, PostedWqe, View};
+use zerocopy::FromBytes;
 
 /// The requests that are kept or dropped together. A run ends with a doorbell, so it may be longer.
 const RUN_REQUESTS: usize = 1024;
@@ -18,19 +18,19 @@ const MAX_REGIONS: usize = 1 << 18;
 
 /// What one HCA has been asked to do.
 #[derive(Clone, Default)]
-pub struct Recording {
+pub(super) struct Recording {
     /// By doorbell page.
-    pub pages: BTreeMap<u32, Sample>,
+    pub(super) pages: BTreeMap<u32, Sample>,
     /// The latest region that has had each key.
-    pub regions: HashMap<Mkey, RecordedRegion>,
+    pub(super) regions: HashMap<Mkey, RecordedRegion>,
 }
 
 /// Runs of one page's requests, spread evenly over all of them.
 #[derive(Clone, Default)]
-pub struct Sample {
+pub(super) struct Sample {
     /// The requests that the page has announced, kept or not.
-    pub total: u64,
-    runs: Vec<Vec<RecordedRequest>>,
+    pub(super) total: u64,
+    runs: Vec<Vec<PostedWqe>>,
     /// One run in 2 to this power is kept.
     thinning: u32,
     /// The number of the current run, and the requests in it so far.
@@ -38,61 +38,53 @@ pub struct Sample {
     in_run: usize,
 }
 
-/// A send WQE, with what its QP adds to it.
-#[derive(Clone, Copy)]
-pub struct RecordedRequest {
-    /// Its QP.
-    pub qp: QpNumber,
-    /// That QP's transport.
-    pub transport: Transport,
-    /// The lines in that QP's send queue.
-    pub queue_lines: u32,
-    /// That QP's MTU, as InfiniBand's code.
-    pub mtu: u8,
-    /// The READs and atomics that it may have in progress.
-    pub reads: u8,
-    /// Where it goes.
-    pub peer: (Lid, QpNumber),
-    /// Its header.
-    pub header: SendHeader,
-    /// The first entry of its gather list, or zeroes.
-    pub local: Sge,
-    /// It is the last that its doorbell announced.
-    pub ends_batch: bool,
-}
-
 /// A region.
 #[derive(Clone, Copy)]
-pub struct RecordedRegion {
+pub(super) struct RecordedRegion {
     /// Its first address.
-    pub address: u64,
+    pub(super) address: u64,
     /// Its length.
-    pub length: u64,
+    pub(super) length: u64,
     /// The base-2 logarithm of its pages' size.
-    pub page_shift: u8,
+    pub(super) page_shift: u8,
 }
 
-impl Recording {
-    pub(crate) fn add_region(&mut self, region: &CreateKey) {
-        let &CreateKey { key, address, length, pages, .. } = region;
-        if self.regions.len() < MAX_REGIONS || self.regions.contains_key(&key) {
-            let page_shift = pages.page_shift;
-            self.regions.insert(key, RecordedRegion { address, length, page_shift });
-        }
+impl Observer for Recording {
+    fn detail(&self) -> Detail {
+        Detail::Wqes
     }
 
-    pub(crate) fn add_request(&mut self, page: UarIndex, request: RecordedRequest) {
-        self.pages.entry(page.0).or_default().add(request);
+    fn observe(&mut self, event: Event<'_>, _: &View<'_>) {
+        match event {
+            Event::Posted(wqe) if wqe.is_valid && !wqe.is_privileged => {
+                self.pages.entry(wqe.uar.0).or_default().add(*wqe);
+            }
+            Event::CommandDone {
+                opcode: Opcode::CREATE_KEY | Opcode::REPLACE_KEY,
+                body,
+                status: Status::OK,
+                ..
+            } => {
+                if let Ok((CreateKey { key, address, length, pages, .. }, _)) =
+                    CreateKey::read_from_prefix(body)
+                    && (self.regions.len() < MAX_REGIONS || self.regions.contains_key(&key))
+                {
+                    let page_shift = pages.page_shift;
+                    self.regions.insert(key, RecordedRegion { address, length, page_shift });
+                }
+            }
+            _ => {}
+        }
     }
 }
 
 impl Sample {
     /// The runs that were kept, in order. None is empty.
-    pub fn runs(&self) -> &[Vec<RecordedRequest>] {
+    pub(super) fn runs(&self) -> &[Vec<PostedWqe>] {
         &self.runs
     }
 
-    fn add(&mut self, request: RecordedRequest) {
+    fn add(&mut self, request: PostedWqe) {
         if self.in_run == 0 && self.run == (MAX_RUNS as u64) << self.thinning {
             self.runs = std::mem::take(&mut self.runs).into_iter().step_by(2).collect();
             self.thinning += 1;
@@ -112,22 +104,18 @@ impl Sample {
 
 #[cfg(test)]
 mod tests {
+    use vhca_abi::ids::QpNumber;
+
     use super::*;
 
     #[test]
     fn a_long_sample_is_bounded_and_even_and_has_whole_batches() {
         let mut sample = Sample::default();
         for index in 0..1_000_000 {
-            sample.add(RecordedRequest {
+            sample.add(PostedWqe {
                 qp: QpNumber(index),
-                transport: Transport::RC,
-                queue_lines: 1,
-                mtu: 1,
-                reads: 1,
-                peer: Default::default(),
-                header: SendHeader::default(),
-                local: Sge::default(),
                 ends_batch: index % 10 == 9,
+                ..PostedWqe::default()
             });
         }
         let starts: Vec<_> = sample.runs.iter().map(|run| run[0].qp.0).collect();
