@@ -2,8 +2,8 @@
 
 //! The contract between the vhca device, its driver and its provider.
 //!
-//! The top-level modules are layouts, all little-endian. [`ring`] is the software side of the
-//! queues. `Documentation/hardware.md` explains both, and its tables are made from this source.
+//! The top-level modules are layouts, all little-endian. [`ring`] and [`queue`] are the software
+//! that uses them. `Documentation/hardware.md` explains both, and its tables come from this source.
 //!
 //! The kernel module includes these files as a module of its own, so they keep to Rust 1.85 and
 //! name each other through `super`, never `crate`.
@@ -24,8 +24,10 @@ pub mod mad;
 pub mod memory;
 pub mod pci;
 pub mod qp;
+pub mod queue;
 pub mod ring;
 pub mod srq;
 pub mod tags;
 pub mod user;
+mod words;
 pub mod wqe;

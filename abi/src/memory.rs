@@ -6,7 +6,7 @@ use super::{
     ids::DmaAddress,
     limits::PAGE_BYTES,
     pci::{DEVICE_MEMORY, DEVICE_MEMORY_BYTES},
-    ring::Words,
+    words::Words,
 };
 
 /// The bits of a page number that each level of tables resolves.

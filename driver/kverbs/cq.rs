@@ -14,7 +14,7 @@ use crate::{
         cqe::{CqShape, Cqe, CqeFlags},
         ids::CqNumber,
         memory::Translation,
-        ring::{CompletionRing, WorkLog},
+        queue::{CompletionQueue, WorkLog},
     },
     hca::Hca,
     rdma::{Completion, QpToken},
@@ -40,7 +40,7 @@ impl Source {
 }
 
 struct State {
-    ring: CompletionRing<QueueMemory>,
+    ring: CompletionQueue<QueueMemory>,
     /// By the tag that their CQEs carry.
     sources: RBTree<u32, (QpToken, Source)>,
     /// A poll has left the ring empty since it was last armed.
@@ -82,7 +82,7 @@ impl KernelCq {
     ) -> Result<(Arc<Self>, Translation)> {
         let (memory, pages) = QueueMemory::new(hca.function, shape.bytes())?;
         let state = State {
-            ring: CompletionRing::new(memory, shape, number),
+            ring: CompletionQueue::new(memory, shape, number),
             sources: RBTree::new(),
             was_drained: false,
             was_armed: false,
@@ -173,7 +173,7 @@ impl Attachment {
     pub(super) fn purge(&self) {
         let State { ring, sources, .. } = &mut *self.cq.state.lock();
         if let Some((_, source)) = sources.get(&self.tag) {
-            ring.purge(self.tag, |cqe| _ = source.complete(cqe));
+            ring.remove(self.tag, |cqe| _ = source.complete(cqe));
         }
     }
 }

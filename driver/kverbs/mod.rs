@@ -20,7 +20,7 @@ pub(crate) use self::{
     srq::KernelSrq,
 };
 use crate::{
-    abi::{limits::MAX_SGE, ring::PostError, wqe::Sge},
+    abi::{limits::MAX_SGE, queue::PostError, wqe::Sge},
     rdma,
 };
 

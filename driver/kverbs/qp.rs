@@ -18,7 +18,7 @@ use crate::{
         command::CreateQp,
         ids::Mkey,
         qp::{Path, QpState, Transport},
-        ring::{QpCapacity, QpPlan, RecvRing, Segment, SendRequest, SendRing},
+        queue::{QpCapacity, QpPlan, RecvQueue, Segment, SendQueue, SendRequest},
         wqe::{AtomicOperands, Registration, SendFlags, SendOpcode},
     },
     commands::dead_device_error,
@@ -30,9 +30,9 @@ use crate::{
 type Queue<R> = Pin<KBox<SpinLockIrq<(R, QpState)>>>;
 
 pub(crate) struct KernelQp {
-    send: Queue<SendRing<QueueMemory>>,
+    send: Queue<SendQueue<QueueMemory>>,
     /// A QP that uses an SRQ has none.
-    recv: Option<Queue<RecvRing<QueueMemory>>>,
+    recv: Option<Queue<RecvQueue<QueueMemory>>>,
     attachments: [Attachment; 2],
     signal_all: bool,
     is_datagram: bool,
@@ -91,10 +91,10 @@ impl KernelQp {
             ..*command
         };
         Ok(Self {
-            send: queue(SendRing::new(memory.clone(), &plan, number))?,
+            send: queue(SendQueue::new(memory.clone(), &plan, number))?,
             recv: srq
                 .is_none()
-                .then(|| queue(RecvRing::new(memory, &plan, number)))
+                .then(|| queue(RecvQueue::new(memory, &plan, number)))
                 .transpose()?,
             attachments: [send, recv],
             signal_all: init.signal_all,

@@ -11,7 +11,7 @@ use super::{entries, errno, memory::QueueMemory, List};
 use crate::{
     abi::{
         memory::Translation,
-        ring::{advance_freed, SrqRing},
+        queue::{advance_freed, SharedRecvQueue},
         srq::SrqShape,
     },
     hca::Hca,
@@ -19,7 +19,7 @@ use crate::{
 };
 
 struct State {
-    ring: SrqRing<QueueMemory>,
+    ring: SharedRecvQueue<QueueMemory>,
     freed: u32,
 }
 
@@ -33,7 +33,7 @@ impl KernelSrq {
     pub(crate) fn new(hca: &Hca<'_>, shape: SrqShape) -> Result<(Arc<Self>, Translation)> {
         let (memory, pages) = QueueMemory::new(hca.function, shape.bytes())?;
         let state = State {
-            ring: SrqRing::new(memory, shape),
+            ring: SharedRecvQueue::new(memory, shape),
             freed: 0,
         };
         Ok((

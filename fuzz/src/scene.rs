@@ -15,7 +15,7 @@ use vhca_abi::{
     ids::{CqNumber, Lid, Mkey, QKey, QpNumber, SrqNumber},
     memory::Access,
     qp::{Path, QpAttributes, QpMask, QpState, Transport},
-    ring::{QpCapacity, Segment, SendRequest},
+    queue::{QpCapacity, Segment, SendRequest},
     srq::SrqShape,
     tags::{TagOpcode, TagOperation, TagShape},
     wqe::{AtomicOperands, SendFlags, SendOpcode},

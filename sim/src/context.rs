@@ -4,10 +4,11 @@ use std::{cell::RefCell, rc::Rc};
 
 use vhca_abi::{
     command::{OpenPage, Status},
-    doorbell::Doorbell,
+    doorbell::{Doorbell, PageState, STATE_WORD},
     ids::{PdNumber, UarIndex},
     limits::PAGE_BYTES,
-    ring::{DeviceGone, DoorbellWriter},
+    queue::{LatePosts, Uar},
+    ring::{DeviceGone, DoorbellWriter, Words},
 };
 
 use crate::{Memory, Sim, driver::WakeRegister};
@@ -21,10 +22,10 @@ pub struct Context {
     pub uar: UarIndex,
     /// Its status page.
     pub status: Memory,
-    /// Whether its new QPs may register memory, as a kernel client's do.
+    /// Whether this is a kernel client: its new QPs may register memory, and can be drained.
     pub privileged: bool,
-    pub(crate) writer: Rc<RefCell<DoorbellWriter<Memory>>>,
-    pub(crate) wake: WakeRegister,
+    writer: Rc<RefCell<DoorbellWriter<Memory>>>,
+    wake: WakeRegister,
 }
 
 impl Context {
@@ -33,14 +34,25 @@ impl Context {
         PdNumber(self.uar.0)
     }
 
-    /// Rings `doorbell`, after writing any `blueflame` words. The UAR must have room.
-    pub fn ring(&self, doorbell: Doorbell, blueflame: &[u64]) -> Result<(), DeviceGone> {
-        self.writer.borrow_mut().push(doorbell, blueflame)
-    }
-
     /// The UAR, if a doorbell has written the wake register since the last call.
     pub fn take_wake(&self) -> Option<UarIndex> {
         self.wake.take()
+    }
+}
+
+impl Uar for Context {
+    #[inline]
+    fn is_dead(&self) -> bool {
+        self.status.load(STATE_WORD) == PageState::DEAD.0
+    }
+
+    fn late_posts(&self) -> LatePosts {
+        if self.privileged { LatePosts::Flush } else { LatePosts::Refuse }
+    }
+
+    #[inline]
+    fn ring(&self, doorbell: Doorbell, blueflame: &[u64]) -> Result<(), DeviceGone> {
+        self.writer.borrow_mut().push(doorbell, blueflame)
     }
 }
 
@@ -69,7 +81,7 @@ impl Sim {
         doorbell: Doorbell,
     ) -> Result<(), DeviceGone> {
         self.make_room(context);
-        context.writer.borrow_mut().ring(doorbell)
+        context.ring(doorbell, &[])
     }
 
     /// A writer would spin on a full ring, and here the device has no thread of its own.

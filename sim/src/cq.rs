@@ -1,12 +1,12 @@
 //! Completion queues.
 
-use std::{cell::Cell, rc::Rc};
+use std::{rc::Rc, sync::atomic::AtomicU32};
 
 use vhca_abi::{
     command::{ContextKind, CreateCq, ResizeCq, Status},
-    cqe::{CqShape, Cqe, CqeFlags},
+    cqe::CqShape,
     ids::CqNumber,
-    ring::{CompletionRing, WorkLog, advance_freed},
+    queue::{self, Completion, CompletionQueue, PollError, Sources},
 };
 
 use crate::{Context, Memory, Sim, driver::COMPLETION_QUEUE};
@@ -16,52 +16,52 @@ pub struct Cq {
     /// Its number.
     pub number: CqNumber,
     /// Its ring.
-    pub ring: CompletionRing<Memory>,
-    node: usize,
-    /// By tag.
-    sources: Vec<Source>,
+    pub ring: CompletionQueue<Memory>,
+    context: Context,
+    sources: SourceTable,
 }
 
-/// A queue that completes to a CQ.
-pub(crate) enum Source {
-    Log(WorkLog<Memory>),
-    /// An SRQ's count of freed WQEs.
-    Shared(Rc<Cell<u32>>),
-    /// A list's count of the tags that are known to have matched.
-    TagList(Rc<Cell<u32>>),
-}
+pub(crate) type Source = queue::Source<Memory, Rc<AtomicU32>>;
 
-/// A CQE, with the id of its request.
-#[derive(Clone, Copy, Debug)]
-pub struct Completion {
-    /// The id.
-    pub id: u64,
-    /// The entry.
-    pub cqe: Cqe,
+/// The work queues of a CQ. A cookie is an index.
+#[derive(Default)]
+struct SourceTable(Vec<Source>);
+
+impl Sources for SourceTable {
+    type Memory = Memory;
+    type Counter = Rc<AtomicU32>;
+    type Owner = ();
+
+    #[inline]
+    fn find(&mut self, cookie: u32) -> Option<(&Source, ())> {
+        Some((self.0.get(cookie as usize)?, ()))
+    }
+
+    fn next_cookie(&mut self, first: u32) -> Option<u32> {
+        (first < self.0.len() as u32).then_some(first)
+    }
 }
 
 impl Cq {
-    /// Takes the oldest completion.
+    /// Takes the oldest completion, or says why there is none.
     #[inline]
+    pub fn try_poll(&mut self) -> Result<Completion, PollError> {
+        self.ring.poll(&mut self.sources, &self.context)
+    }
+
+    /// Takes the oldest completion, if there is one.
     pub fn poll(&mut self) -> Option<Completion> {
-        loop {
-            let cqe = self.ring.pop()?;
-            let id = match self.sources.get(cqe.tag as usize) {
-                Some(Source::Log(log)) => log.complete(cqe.wqe_index),
-                Some(Source::Shared(freed)) => {
-                    freed.set(advance_freed(freed.get(), cqe.wqe_index));
-                    cqe.id
-                }
-                Some(Source::TagList(matched)) => {
-                    matched.set(
-                        matched.get().wrapping_add(cqe.flags.contains(CqeFlags::MATCHED).into()),
-                    );
-                    cqe.id
-                }
-                None => continue,
-            };
-            return Some(Completion { id, cqe });
-        }
+        self.try_poll().ok()
+    }
+
+    /// Whether a poll would give a completion, given that the device is dead.
+    pub fn has_pending_flush(&mut self) -> bool {
+        self.ring.has_pending_flush(&mut self.sources)
+    }
+
+    /// Removes the CQEs that have `cookie`, and returns their number.
+    pub fn purge(&mut self, cookie: u32) -> u32 {
+        self.ring.purge(cookie, &mut self.sources)
     }
 
     /// Takes every completion.
@@ -69,10 +69,10 @@ impl Cq {
         std::iter::from_fn(|| self.poll()).collect()
     }
 
-    /// Returns the tag for `source`.
+    /// Adds a work queue, and returns its cookie.
     pub(crate) fn attach(&mut self, source: Source) -> u32 {
-        self.sources.push(source);
-        self.sources.len() as u32 - 1
+        self.sources.0.push(source);
+        self.sources.0.len() as u32 - 1
     }
 }
 
@@ -93,18 +93,18 @@ impl Sim {
         self.command(node, &command)?;
         Ok(Cq {
             number: cq,
-            ring: CompletionRing::new(memory, shape, cq),
-            node,
-            sources: Vec::new(),
+            ring: CompletionQueue::new(memory, shape, cq),
+            context: context.clone(),
+            sources: SourceTable::default(),
         })
     }
 
     /// Gives a CQ room for at least `entries` entries.
     pub fn resize_cq(&mut self, cq: &mut Cq, entries: u32) -> Result<(), Status> {
         let shape = CqShape::holding(entries).ok_or(Status::BAD_PARAMETER)?;
-        let (memory, pages) = self.machine(cq.node).queue(shape.bytes());
-        self.command(cq.node, &ResizeCq { pages, cq: cq.number, shape, reserved: [0; 3] })?;
-        cq.ring = CompletionRing::new(memory, shape, cq.number);
+        let (memory, pages) = self.machine(cq.context.node).queue(shape.bytes());
+        self.command(cq.context.node, &ResizeCq { pages, cq: cq.number, shape, reserved: [0; 3] })?;
+        cq.ring = CompletionQueue::new(memory, shape, cq.number);
         Ok(())
     }
 }

@@ -2,11 +2,7 @@
 
 use std::fmt::Display;
 
-use vhca_abi::{
-    command::Status,
-    cqe::CqeStatus,
-    ring::{DeviceGone, PostError},
-};
+use vhca_abi::{command::Status, cqe::CqeStatus, queue::PostError, ring::DeviceGone};
 
 /// Why there is no figure.
 #[derive(Debug, thiserror::Error)]

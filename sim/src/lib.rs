@@ -19,6 +19,7 @@ mod srq;
 
 use std::{net::Ipv4Addr, time::Duration};
 
+pub use vhca_abi::queue::Completion;
 use vhca_abi::{
     command::{LinkLayer, SetGid, Status},
     ids::Lid,
@@ -32,7 +33,7 @@ use vhca_hca::{Config, Counters, Time};
 use self::driver::Driver;
 pub use self::{
     context::Context,
-    cq::{Completion, Cq},
+    cq::Cq,
     error::Error,
     keys::Mr,
     machine::{HUGE_PAGE_SHIFT, Machine, Memory},

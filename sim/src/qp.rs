@@ -6,7 +6,8 @@ use vhca_abi::{
     limits::MAX_READS,
     memory::Access,
     qp::{QpAttributes, QpMask, QpState, Transport},
-    ring::{DeviceGone, PostError, QpCapacity, QpPlan, RecvRing, SendRing},
+    queue::{PostError, QpCapacity, QpPlan, RecvQueue, SendQueue, WorkQueue},
+    ring::DeviceGone,
     wqe::Sge,
 };
 
@@ -19,13 +20,15 @@ pub struct Qp {
     /// Its context.
     pub context: Context,
     /// Its send queue. [`Sim::ring`] announces what is posted there.
-    pub send: SendRing<Memory>,
+    pub send: SendQueue<Memory>,
     /// Its receive queue.
-    pub recv: RecvRing<Memory>,
+    pub recv: RecvQueue<Memory>,
     /// The memory of both.
     pub memory: Memory,
     /// The layout of that memory.
     pub plan: QpPlan,
+    /// The cookies of the two queues.
+    cookies: [u32; 2],
 }
 
 /// What commands need to know of a QP. It is all that there is of an XRC target.
@@ -61,6 +64,20 @@ impl Default for Settings {
             rnr_retry: 7,
             ..QpAttributes::default()
         })
+    }
+}
+
+impl Qp {
+    /// Tells both queues the state that [`Sim::modify`] has set. `cq` must be the CQ of both.
+    ///
+    /// Only [`WorkQueue::post_list`] checks the state. [`Sim::ring`] and [`Sim::post_recv`] do not,
+    /// so that tests can show the device WQEs that the provider would refuse.
+    pub fn enter(&mut self, state: QpState, cq: &mut Cq) {
+        if state == QpState::RESET {
+            self.cookies.iter().for_each(|&cookie| _ = cq.purge(cookie));
+        }
+        self.send.enter(state);
+        self.recv.enter(state);
     }
 }
 
@@ -104,9 +121,8 @@ impl Sim {
     ) -> Result<Qp, Status> {
         let plan = QpPlan::holding(transport, capacity).ok_or(Status::BAD_PARAMETER)?;
         let (memory, pages) = self.machine(context.node).queue(plan.bytes());
-        let receives = srq.map_or_else(|| Source::Log(plan.recv_log(memory.clone())), Srq::source);
-        let (send_cq, send_tag) =
-            (cq.number, cq.attach(Source::Log(plan.send_log(memory.clone()))));
+        let receives = srq.map_or_else(|| Source::Qp(plan.recv_log(memory.clone())), Srq::source);
+        let (send_cq, send_tag) = (cq.number, cq.attach(Source::Qp(plan.send_log(memory.clone()))));
         let cq = recv_cq.unwrap_or(cq);
         let command = CreateQp {
             pages,
@@ -125,10 +141,18 @@ impl Sim {
         };
         self.command(context.node, &command)?;
         let (send, recv) = (
-            SendRing::new(memory.clone(), &plan, command.qp),
-            RecvRing::new(memory.clone(), &plan, command.qp),
+            SendQueue::new(memory.clone(), &plan, command.qp),
+            RecvQueue::new(memory.clone(), &plan, command.qp),
         );
-        Ok(Qp { number: command.qp, context: context.clone(), send, recv, memory, plan })
+        Ok(Qp {
+            number: command.qp,
+            context: context.clone(),
+            send,
+            recv,
+            memory,
+            plan,
+            cookies: [command.send_tag, command.recv_tag],
+        })
     }
 
     /// Creates an XRC target.
@@ -204,15 +228,14 @@ impl Sim {
     /// Announces what has been posted to a send queue.
     pub fn ring(&mut self, qp: &mut Qp) -> Result<(), DeviceGone> {
         self.make_room(&qp.context);
-        qp.send.ring(&mut qp.context.writer.borrow_mut())
+        qp.send.announce(&qp.context)
     }
 
     /// Posts and publishes a receive.
     pub fn post_recv(&mut self, qp: &mut Qp, id: u64, scatter: &[Sge]) -> Result<(), PostError> {
         qp.recv.post(id, scatter)?;
-        if let Some(flush) = qp.recv.publish() {
-            self.ring_doorbell(&qp.context, flush).ok();
-        }
+        self.make_room(&qp.context);
+        qp.recv.announce(&qp.context).ok();
         Ok(())
     }
 }

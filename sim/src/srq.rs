@@ -1,12 +1,11 @@
 //! Shared receive queues.
 
-use std::{cell::Cell, rc::Rc};
+use std::{rc::Rc, sync::atomic::AtomicU32};
 
 use vhca_abi::{
     command::{ContextKind, CreateSrq, ModifySrq, Status},
-    doorbell::Doorbell,
     ids::{SrqNumber, XrcDomain},
-    ring::{PostError, SrqRing, TagRing},
+    queue::{Counter, PostError, SharedRecvQueue, TagQueue, WorkQueue},
     srq::{SrqMask, SrqShape},
     tags::{TagOperation, TagShape},
     wqe::Sge,
@@ -20,40 +19,33 @@ pub struct Srq {
     pub number: SrqNumber,
     /// Its buffer.
     pub memory: Memory,
-    node: usize,
-    ring: SrqRing<Memory>,
-    freed: Rc<Cell<u32>>,
+    context: Context,
+    ring: SharedRecvQueue<Memory>,
+    freed: Rc<AtomicU32>,
 }
 
 impl Srq {
     /// Posts and publishes a receive.
     pub fn post(&mut self, id: u64, scatter: &[Sge]) -> Result<(), PostError> {
-        self.ring.post(id, scatter, self.freed.get())?;
-        self.ring.publish();
-        Ok(())
+        self.ring.post_list(&self.context, |ring| ring.post(id, scatter, self.freed.get()))
     }
 
     pub(crate) fn source(&self) -> Source {
-        Source::Shared(Rc::clone(&self.freed))
+        Source::Srq(Rc::clone(&self.freed))
     }
 }
 
 /// The list of an SRQ that matches tags.
 pub struct TagList {
     context: Context,
-    ring: TagRing<Memory>,
-    matched: Rc<Cell<u32>>,
+    ring: TagQueue<Memory>,
+    matched: Rc<AtomicU32>,
 }
 
 impl TagList {
-    /// Writes an operation, and returns its handle. The device sees it after [`TagList::doorbell`].
+    /// Posts and announces an operation, and returns its handle. The UAR must have room.
     pub fn post(&mut self, operation: TagOperation) -> Result<u32, PostError> {
-        self.ring.post(operation, self.matched.get())
-    }
-
-    /// The doorbell that announces every operation so far.
-    pub fn doorbell(&self) -> Doorbell {
-        self.ring.doorbell()
+        self.ring.post_list(&self.context, |ring| ring.post(operation, self.matched.get()))
     }
 }
 
@@ -69,7 +61,7 @@ impl Sim {
         let shape = SrqShape::holding(wqes, sges).ok_or(Status::BAD_PARAMETER)?;
         let (srq, plain) = self.plan_srq(context, shape, tags.bytes(shape))?;
         let (ring, matched) =
-            (TagRing::new(srq.memory.clone(), shape, tags, srq.number), Rc::default());
+            (TagQueue::new(srq.memory.clone(), shape, tags, srq.number), Rc::default());
         let (tag, list_tag) =
             (cq.attach(srq.source()), cq.attach(Source::TagList(Rc::clone(&matched))));
         self.command(
@@ -85,9 +77,8 @@ impl Sim {
         tags: &mut TagList,
         operation: TagOperation,
     ) -> Result<u32, PostError> {
-        let handle = tags.post(operation)?;
-        self.ring_doorbell(&tags.context, tags.doorbell()).ok();
-        Ok(handle)
+        self.make_room(&tags.context);
+        tags.post(operation)
     }
 
     /// An SRQ in a buffer of `bytes`, and the command for a plain one.
@@ -99,10 +90,10 @@ impl Sim {
     ) -> Result<(Srq, CreateSrq), Status> {
         let (node, (memory, pages)) = (context.node, self.machine(context.node).queue(bytes));
         let number = SrqNumber(self.new_number(node, ContextKind::SRQ)?);
-        let ring = SrqRing::new(memory.clone(), shape);
+        let ring = SharedRecvQueue::new(memory.clone(), shape);
         let command =
             CreateSrq { pages, srq: number, pd: context.pd(), shape, ..Default::default() };
-        Ok((Srq { number, memory, node, ring, freed: Rc::default() }, command))
+        Ok((Srq { number, memory, context: context.clone(), ring, freed: Rc::default() }, command))
     }
 
     /// Creates an SRQ of at least `wqes` WQEs. With `xrc` it belongs to that domain and CQ.
@@ -126,13 +117,13 @@ impl Sim {
     pub fn resize_srq(&mut self, srq: &mut Srq, wqes: u32) -> Result<(), Status> {
         let shape =
             SrqShape::holding(wqes, srq.ring.shape().sges.into()).ok_or(Status::BAD_PARAMETER)?;
-        let (memory, pages) = self.machine(srq.node).queue(shape.bytes());
+        let (memory, pages) = self.machine(srq.context.node).queue(shape.bytes());
         let ring = srq
             .ring
             .resized(memory.clone(), shape, srq.freed.get())
             .ok_or(Status::BAD_PARAMETER)?;
         self.command(
-            srq.node,
+            srq.context.node,
             &ModifySrq {
                 pages,
                 srq: srq.number,
@@ -148,7 +139,7 @@ impl Sim {
     /// Asks for an event when an SRQ has fewer than `limit` WQEs.
     pub fn limit_srq(&mut self, srq: &Srq, limit: u32) -> Result<(), Status> {
         self.command(
-            srq.node,
+            srq.context.node,
             &ModifySrq { srq: srq.number, limit, mask: SrqMask::LIMIT, ..Default::default() },
         )
     }

@@ -276,7 +276,8 @@ fn damaged_context_memory_stops_the_hca() {
     let mut pair = Pair::build(1, 1, Settings::default());
     pair.sim.icm_chunks(0, ContextKind::QP)[0].write(0, &[0xff; 8192]);
     pair.post(1, SendOpcode::WRITE, 0, 8);
-    assert_eq!(pair.settle(), []);
+    pair.sim.settle();
+    assert!(pair.a.cq.ring.is_empty());
     assert_stopped(&mut pair.sim, 0, FaultCode::CONTEXT);
 }
 

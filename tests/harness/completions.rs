@@ -6,7 +6,7 @@ use vhca_abi::{
     command::{ModerateCq, QueryClock, Status},
     event::{self, EventKind},
     qp::QpState,
-    ring::SendRequest,
+    queue::SendRequest,
     wqe::{SendFlags, SendOpcode},
 };
 use vhca_sim::Settings;
@@ -130,10 +130,8 @@ fn purging_keeps_the_other_queues_entries_in_order_across_the_wrap() {
             pair.sim.settle();
         }
         pair.b.cq.drain();
-        const SEND_TAG: u32 = 0;
-        let mut purged = 0;
-        pair.a.cq.ring.purge(SEND_TAG, |_| purged += 1);
-        assert_eq!(purged, ids.clone().count());
+        const SEND_COOKIE: u32 = 0;
+        assert_eq!(pair.a.cq.purge(SEND_COOKIE) as usize, ids.clone().count());
         assert_eq!(pair.a.outcomes(), ids.map(|id| (id, OK)).collect::<Vec<_>>());
         pair.post(7, SendOpcode::WRITE, 0, 8);
         assert_eq!(pair.settle(), [(7, OK)]);

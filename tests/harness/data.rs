@@ -6,7 +6,7 @@ use vhca_abi::{
     ids::{DmaAddress, Mkey, PdNumber},
     limits::{MAX_INLINE, MAX_MESSAGE_BYTES},
     memory::{Access, Translation},
-    ring::{PostError, SendRequest},
+    queue::{PostError, SendRequest},
     wqe::{SendFlags, SendOpcode, Sge},
 };
 use vhca_sim::Settings;

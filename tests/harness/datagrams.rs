@@ -6,7 +6,7 @@ use vhca_abi::{
     ids::Mkey,
     limits::MAX_INLINE,
     qp::{Path, QpState, Transport},
-    ring::{PostError, Segment, SendRequest},
+    queue::{PostError, Segment, SendRequest},
     wqe::{SendOpcode as Op, Sge},
 };
 use vhca_hca::CacheSize;

@@ -9,7 +9,8 @@ use vhca_abi::{
     limits::MAX_MESSAGE_BYTES,
     memory::Access,
     qp::{QpMask, QpState},
-    ring::{SendRequest, Words},
+    queue::SendRequest,
+    ring::Words,
     wqe::{SendFlags, SendHeader, SendOpcode as Op, Sge},
 };
 use vhca_sim::Settings;

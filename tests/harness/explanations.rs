@@ -5,7 +5,7 @@ use vhca_abi::{
     ids::{Mkey, Psn},
     memory::{Access, WindowType},
     qp::{QpAttributes, QpState, Transport},
-    ring::{Segment, SendRequest},
+    queue::{Segment, SendRequest},
     wqe::{Binding, SendOpcode as Op, Sge},
 };
 use vhca_sim::Settings;

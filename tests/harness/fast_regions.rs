@@ -5,7 +5,7 @@ use vhca_abi::{
     ids::Mkey,
     memory::{Access, WindowType},
     qp::QpState,
-    ring::{Segment, SendRequest},
+    queue::{Segment, SendRequest},
     wqe::{Registration, SendOpcode as Op, Sge},
 };
 use vhca_hca::CacheSize;

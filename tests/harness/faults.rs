@@ -271,7 +271,8 @@ fn a_device_fails_or_goes_and_its_logs_say_what_to_flush() {
         assert_eq!(pair.settle(), [(1, OK)]);
         (2..4).for_each(|id| pair.post(id, Op::WRITE, 0, 8));
         pair.inject(&format!("{rule},hca=node0"));
-        assert_eq!(pair.settle(), []);
+        pair.sim.settle();
+        assert!(pair.a.cq.ring.is_empty());
         assert_eq!(
             [Register::STATE, Register::FAULT].map(|register| pair.sim.read_register(0, register)),
             [registers.0.0, registers.1.0]

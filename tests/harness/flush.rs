@@ -3,7 +3,7 @@
 use vhca_abi::{
     cqe::CqeStatus,
     memory::Access,
-    ring::{Segment, SendRequest},
+    queue::{Segment, SendRequest},
     wqe::{FlushScope, SendOpcode as Op},
 };
 

@@ -8,7 +8,8 @@ use vhca_abi::{
     ids::Mkey,
     memory::{Access, Translation},
     qp::QpState,
-    ring::{SendRequest, Words},
+    queue::SendRequest,
+    ring::Words,
     wqe::SendOpcode,
 };
 use vhca_hca::{Event, QpCounters};
@@ -90,9 +91,10 @@ fn a_bad_table_in_the_middle_of_a_long_message_stops_its_hca() {
         let mut ends = [&pair.a, &pair.b].map(|end| end.region.sge(0, 8 * MTU));
         (ends[node].key, ends[node].address) = (key, (TABLE_REACH - 4 * MTU) as u64);
         pair.post_list(request(1, opcode, ends[1]), &[ends[0]]);
+        pair.sim.settle();
         assert_eq!(
-            (pair.settle(), pair.sim.counters(node).errors.faults.get()),
-            (vec![], 1),
+            (pair.a.cq.ring.is_empty(), pair.sim.counters(node).errors.faults.get()),
+            (true, 1),
             "{opcode:?} {node}"
         );
     }

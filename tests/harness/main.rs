@@ -23,6 +23,7 @@ mod netdev;
 mod paging;
 mod pair;
 mod pci;
+mod queue_layer;
 mod retries;
 mod roce;
 mod shared;

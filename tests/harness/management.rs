@@ -7,7 +7,7 @@ use vhca_abi::{
     ids::Lid,
     mad::MAD_BYTES,
     qp::{Path, QpState, Transport},
-    ring::{Segment, SendRequest},
+    queue::{Segment, SendRequest},
     wqe::SendOpcode,
 };
 use vhca_fabric::Addressing;

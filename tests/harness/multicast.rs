@@ -4,7 +4,7 @@ use vhca_abi::{
     command::{Attach, DestroyQp, Detach, Status},
     ids::{Lid, QpNumber},
     qp::{Path, QpState, Transport},
-    ring::{Segment, SendRequest},
+    queue::{Segment, SendRequest},
 };
 use vhca_fabric::Addressing;
 use vhca_sim::{Settings, Sim};

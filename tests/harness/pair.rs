@@ -11,7 +11,7 @@ use vhca_abi::{
     limits::{MAX_INLINE, MAX_SGE},
     memory::Access,
     qp::{QpAttributes, QpMask, QpState, Transport},
-    ring::{QpCapacity, Segment, SendRequest},
+    queue::{QpCapacity, Segment, SendRequest},
     wqe::{AtomicOperands, SendFlags, SendOpcode, Sge},
 };
 use vhca_fabric::Verdict;
@@ -160,8 +160,7 @@ impl Pair {
         for end in [&mut self.a, &mut self.b] {
             enter(&mut self.sim, &end.qp, QpState::RESET);
             end.cq.drain();
-            end.qp.send.reset();
-            end.qp.recv.reset();
+            end.qp.enter(QpState::RESET, &mut end.cq);
         }
         self.sim.connect(&self.a.qp, &self.b.qp, Settings::default(), QpState::RTS).unwrap();
         self.sim.connect(&self.b.qp, &self.a.qp, Settings::default(), QpState::RTS).unwrap();

@@ -12,7 +12,7 @@ use vhca_abi::{
     ids::{Lid, Mac, QpNumber},
     limits::NO_VLAN,
     qp::{Path, QpAttributes, QpState, Transport},
-    ring::{Segment, SendRequest},
+    queue::{Segment, SendRequest},
     wqe::SendOpcode as Op,
 };
 use vhca_fabric::{Addressing, Lan, Plug, Topology};

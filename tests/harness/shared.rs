@@ -9,7 +9,8 @@ use vhca_abi::{
     ids::Mkey,
     memory::Access,
     qp::{QpState, Transport},
-    ring::{PostError, Words},
+    queue::PostError,
+    ring::Words,
     wqe::{SendOpcode as Op, Sge},
 };
 use vhca_hca::CacheSize;

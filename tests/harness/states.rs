@@ -156,7 +156,7 @@ fn a_reset_qp_forgets_its_wqes_and_works_again() {
     (1..=3).for_each(|id| pair.post(id, SendOpcode::SEND, 0, 8));
     assert_eq!(pair.settle(), []);
     enter(&mut pair, S::RESET, M::NONE).unwrap();
-    pair.a.qp.send.reset();
+    pair.a.qp.enter(S::RESET, &mut pair.a.cq);
     assert_eq!(pair.after(LONG), []);
     pair.sim.connect(&pair.a.qp, &pair.b.qp, Settings::default(), S::RTS).unwrap();
     // A batch is fetched from the queue, so it would find any WQE that the cache had kept.

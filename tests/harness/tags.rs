@@ -3,10 +3,10 @@
 use vhca_abi::{
     command::{ClosePage, Status},
     cqe::{CqeFlags, CqeOpcode, CqeStatus},
-    doorbell::Doorbell,
+    doorbell::{Doorbell, DoorbellKind},
     event::EventKind,
     qp::{QpState, Transport},
-    ring::PostError,
+    queue::PostError,
     tags::{TagFlags, TagOpcode, TagOperation, TagShape},
     wqe::SendOpcode as Op,
 };
@@ -214,9 +214,12 @@ fn a_message_with_no_tag_takes_a_plain_receive() {
 
 #[test]
 fn only_its_own_page_rings_for_a_list_and_nobody_for_the_send_queue() {
-    let Matcher { mut pair, mut srq, tags } = Matcher::new();
+    let Matcher { mut pair, mut srq, .. } = Matcher::new();
     let (sim, b) = (&mut pair.sim, &mut pair.b);
-    let (stranger, too_far) = (sim.open(1).unwrap(), Doorbell { index: 9, ..tags.doorbell() });
+    let (stranger, too_far) = (
+        sim.open(1).unwrap(),
+        Doorbell { kind: DoorbellKind::TAGS, queue: srq.number.0, index: 9 },
+    );
     sim.ring_doorbell(&stranger, too_far).unwrap();
     b.post(sim, request(1, Op::WRITE, pair.a.region.sge(0, 0)), &[]);
     sim.settle();

@@ -4,7 +4,7 @@ use vhca_abi::{
     cqe::CqeStatus as S,
     ids::Mkey,
     qp::{QpState, Transport},
-    ring::PostError,
+    queue::PostError,
     wqe::{SendOpcode as Op, Sge},
 };
 use vhca_fabric::Verdict;

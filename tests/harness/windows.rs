@@ -6,7 +6,7 @@ use vhca_abi::{
     ids::Mkey,
     memory::{Access, WindowType as Type},
     qp::{QpState, Transport},
-    ring::{Segment, SendRequest},
+    queue::{Segment, SendRequest},
     wqe::{Binding, SendOpcode as Op, Sge},
 };
 use vhca_fabric::Verdict;

@@ -6,7 +6,7 @@ use vhca_abi::{
     event::EventKind,
     ids::XrcDomain,
     qp::{QpState, Transport},
-    ring::SendRequest,
+    queue::SendRequest,
     wqe::SendOpcode as Op,
 };
 use vhca_fabric::Verdict;

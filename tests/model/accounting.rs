@@ -2,7 +2,7 @@
 
 use vhca_abi::{
     qp::Transport,
-    ring::SendRequest,
+    queue::SendRequest,
     wqe::{SendFlags, SendOpcode},
 };
 use vhca_hca::{Config, PcieHeaders, QpCounters, Traffic};

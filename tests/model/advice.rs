@@ -8,7 +8,7 @@ use vhca_abi::{
     ids::{DmaAddress, Mkey},
     memory::{Access, Translation},
     qp::{Path, QpState, Transport},
-    ring::{QpCapacity, Segment, SendRequest},
+    queue::{QpCapacity, Segment, SendRequest},
     wqe::{SendFlags, SendOpcode, Sge},
 };
 use vhca_profile::Profile;

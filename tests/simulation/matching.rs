@@ -11,7 +11,7 @@ use vhca_abi::{
     event::EventKind,
     ids::Lid,
     qp::{QpState, Transport},
-    ring::{QpCapacity, SendRequest},
+    queue::{QpCapacity, SendRequest},
     tags::{TagFlags, TagOpcode, TagOperation, TagShape},
     wqe::{SendFlags, SendOpcode},
 };

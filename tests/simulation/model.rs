@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, VecDeque};
 use vhca_abi::{
     cqe::{CqeFlags, CqeOpcode, CqeStatus},
     qp::Transport,
-    ring::SendRequest,
+    queue::SendRequest,
     wqe::{AtomicOperands, SendFlags, SendOpcode as Op},
 };
 use vhca_sim::Completion;

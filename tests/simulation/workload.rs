@@ -4,7 +4,7 @@ use vhca_abi::{
     ids::Mkey,
     memory::{Access, WindowType},
     qp::Transport,
-    ring::{Segment, SendRequest},
+    queue::{Segment, SendRequest},
     wqe::{AtomicOperands, Binding, FlushScope, SendFlags, SendOpcode as Op},
 };
 use vhca_sim::Settings;

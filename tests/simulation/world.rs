@@ -9,7 +9,7 @@ use vhca_abi::{
     limits::{GRH_BYTES, MAX_INLINE, MAX_READS, MAX_SGE},
     memory::WindowType,
     qp::{Path, QpState, Transport},
-    ring::QpCapacity,
+    queue::QpCapacity,
 };
 use vhca_hca::CacheSize;
 use vhca_sim::{Context, Cq, Qp, QpHandle, Settings, Sim, Srq};

@@ -9,14 +9,14 @@ use vhca_abi::{
     ids::Mkey,
     memory::WindowType,
     qp::Transport,
-    ring::{Segment, SendRequest},
+    queue::{Segment, SendRequest},
     wqe::{AtomicOperands, SendOpcode, Sge},
 };
 
 use crate::{
     ffi::{c, list, status, Errno, Result},
     qp,
-    queues::{Batch, QueuePair, SendQueue},
+    queues::Batch,
     request,
 };
 
@@ -126,19 +126,10 @@ unsafe extern "C" fn wr_abort(qp: QpEx) {
 /// The caller must be between `wr_start` and its end.
 #[inline]
 unsafe fn finish(qp: QpEx, wanted: Result) -> Result {
-    let finish = |queues: &QueuePair, queue: &mut SendQueue| {
-        let posted = queue.batch.as_mut().map_or(Ok(()), |batch| batch.finish(&mut queue.ring));
-        let outcome = wanted.and(queues.check_open(queue)).and(posted);
-        match outcome {
-            Ok(()) => queues.announce(queue),
-            Err(_) => queue.ring.abandon(),
-        }
-        outcome
-    };
     // SAFETY: The caller's promise.
     unsafe {
         let queues = qp::queues(qp.cast())?;
-        let outcome = queues.send.held(|queue| finish(queues, queue));
+        let outcome = queues.send.held(|send| queues.end_batch(send, wanted));
         queues.send.release();
         outcome
     }
@@ -157,7 +148,7 @@ unsafe fn begin(qp: QpEx, request: Result<SendRequest>) {
         queues.send.held(|queue| {
             if let Some(batch) = &mut queue.batch {
                 batch.begin(
-                    &mut queue.ring,
+                    &mut queue.queue,
                     request.map(|request| SendRequest { id, flags, ..request }),
                 );
             }

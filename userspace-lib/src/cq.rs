@@ -12,12 +12,12 @@ use crate::{
     ffi::{c, check, pointer, require, status, Errno, Extended, Result},
     memory::Resource,
     pages, poll,
-    queues::{CompletionQueue, Domain},
+    queues::{Domain, UserCq},
     spin::Locking,
 };
 
 /// An `ibv_cq_ex` begins as an `ibv_cq` does, so every CQ is one.
-pub(crate) type Cq = Extended<c::ibv_cq_ex, Arc<CompletionQueue>>;
+pub(crate) type Cq = Extended<c::ibv_cq_ex, Arc<UserCq>>;
 
 const _: () = assert!(size_of::<c::ibv_cq_ex>() == size_of::<c::verbs_cq>());
 
@@ -27,7 +27,7 @@ const _: () = assert!(size_of::<c::ibv_cq_ex>() == size_of::<c::verbs_cq>());
 pub(crate) unsafe fn of_context<'a>(
     cq: *mut c::ibv_cq,
     context: *mut c::ibv_context,
-) -> Result<&'a Arc<CompletionQueue>> {
+) -> Result<&'a Arc<UserCq>> {
     // SAFETY: The caller's promise. A CQ of our context was made by `create_cq_ex`.
     unsafe {
         require(!cq.is_null() && (*cq).context == context, Errno::INVALID)?;
@@ -64,11 +64,11 @@ pub(crate) unsafe extern "C" fn create_cq_ex(
         let (domain, locking) = unsafe { options(context, attr) }?;
         let shape = CqShape::holding(attr.cqe).ok_or(Errno::INVALID)?;
         // SAFETY: The context is ours.
-        let doorbells = unsafe { pages::of(context) }.doorbells(&domain)?;
+        let uar = unsafe { pages::of(context) }.uar(&domain)?;
         let memory = domain.ring_memory(shape.bytes(), Resource::Cq)?;
         let mut command = Extended::command(CqRequest {
             buffer: memory.address(),
-            page: doorbells.number,
+            page: uar.number,
             shape,
             reserved: [0; 3],
         });
@@ -89,14 +89,7 @@ pub(crate) unsafe extern "C" fn create_cq_ex(
             ))?;
             poll::install(&mut *cq);
         }
-        Ok(Arc::new(CompletionQueue::new(
-            domain,
-            doorbells,
-            locking,
-            memory,
-            shape,
-            response.data.cq,
-        )))
+        Ok(Arc::new(UserCq::new(domain, uar, locking, memory, shape, response.data.cq)))
     }))
 }
 
@@ -168,5 +161,5 @@ pub(crate) unsafe extern "C" fn destroy_cq(cq: *mut c::ibv_cq) -> c_int {
 
 pub(crate) unsafe extern "C" fn req_notify_cq(cq: *mut c::ibv_cq, solicited_only: c_int) -> c_int {
     // SAFETY: `create_cq_ex` made the CQ.
-    status(unsafe { Cq::own(cq.cast()) }.and_then(|cq| cq.arm(solicited_only != 0)))
+    status(unsafe { Cq::own(cq.cast()) }.map(|cq| cq.arm(solicited_only != 0)))
 }

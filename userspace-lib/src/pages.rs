@@ -10,7 +10,7 @@ use crate::{
     ffi::{c, Errno, Extended, Result},
     memory::Memory,
     process::PerProcess,
-    queues::{Domain, Doorbells},
+    queues::{Domain, UserUar},
     spin::Locking,
 };
 
@@ -27,8 +27,8 @@ pub(crate) struct Pages {
 
 struct Mappings {
     /// For the queues that have no dedicated UAR.
-    common: Arc<Doorbells>,
-    dedicated: Mutex<Vec<Weak<Doorbells>>>,
+    common: Arc<UserUar>,
+    dedicated: Mutex<Vec<Weak<UserUar>>>,
     blocks: Mutex<Vec<Weak<Memory>>>,
 }
 
@@ -40,25 +40,25 @@ impl Pages {
     }
 
     /// The UAR for a queue that this process creates in `domain`.
-    pub(crate) fn doorbells(&self, domain: &Domain) -> Result<Arc<Doorbells>> {
-        match domain.thread.as_ref().and_then(|thread| thread.doorbells()) {
+    pub(crate) fn uar(&self, domain: &Domain) -> Result<Arc<UserUar>> {
+        match domain.thread.as_ref().and_then(|thread| thread.uar()) {
             Some(dedicated) => Ok(Arc::clone(dedicated)),
             None => Ok(Arc::clone(&self.own()?.common)),
         }
     }
 
     /// A UAR for a new thread domain, unless the context has its share or the device has few left.
-    pub(crate) fn dedicate(&self, locking: Locking) -> Result<Option<Arc<Doorbells>>> {
+    pub(crate) fn dedicate(&self, locking: Locking) -> Result<Option<Arc<UserUar>>> {
         let mut dedicated = pruned(&self.own()?.dedicated);
         if dedicated.len() >= DEDICATED_UARS {
             return Ok(None);
         }
-        let doorbells = match Doorbells::open(self.command_fd, locking) {
+        let uar = match UserUar::open(self.command_fd, locking) {
             Err(Errno::NO_MEMORY) => return Ok(None),
             opened => Arc::new(opened?),
         };
-        dedicated.push(Arc::downgrade(&doorbells));
-        Ok(Some(doorbells))
+        dedicated.push(Arc::downgrade(&uar));
+        Ok(Some(uar))
     }
 
     pub(crate) fn add_block(&self, memory: &Arc<Memory>) -> Result {
@@ -70,14 +70,14 @@ impl Pages {
     pub(crate) fn close(self) {
         for mappings in self.mappings.all() {
             mappings.common.close();
-            for_each_living(&mappings.dedicated, Doorbells::close);
+            for_each_living(&mappings.dedicated, UserUar::close);
             for_each_living(&mappings.blocks, Memory::detach);
         }
     }
 
     fn own(&self) -> Result<&Mappings> {
         self.mappings.get(|| {
-            let common = Arc::new(Doorbells::open(self.command_fd, Locking::NEEDED)?);
+            let common = Arc::new(UserUar::open(self.command_fd, Locking::NEEDED)?);
             Ok(Mappings { common, dedicated: Mutex::default(), blocks: Mutex::default() })
         })
     }

@@ -4,7 +4,10 @@
 
 use std::ffi::{c_int, c_uint};
 
-use vhca_abi::cqe::{Cqe, CqeFlags};
+use vhca_abi::{
+    cqe::{Cqe, CqeFlags},
+    queue::Completion,
+};
 
 use crate::{
     cq::Cq,
@@ -24,9 +27,9 @@ pub(crate) unsafe extern "C" fn poll_cq(
     let Ok(cq) = (unsafe { Cq::own(cq.cast()) }) else { return -Errno::INHERITED.0 };
     cq.state.with(|state| {
         for taken in 0..most {
-            match cq.next(state) {
+            match cq.poll(state) {
                 // SAFETY: The caller's array has room for `most` entries.
-                Ok((id, cqe)) => unsafe {
+                Ok(Completion { id, cqe, .. }) => unsafe {
                     completions.add(taken as usize).write(completion(id, &cqe))
                 },
                 Err(failure) if taken == 0 && failure != Errno::EMPTY => return -failure.0,
@@ -129,11 +132,13 @@ unsafe extern "C" fn next_poll(cq: *mut c::ibv_cq_ex) -> c_int {
     unsafe {
         let queue = Cq::data(cq);
         queue.state.held(|state| {
-            let (id, cqe) = match queue.next(state) {
+            let Completion { id, cqe, .. } = match queue.poll(state) {
                 Ok(completion) => completion,
                 Err(failure) => return failure.0,
             };
-            ((*cq).wr_id, (*cq).status, state.current) = (id, cqe.status.0.into(), cqe);
+            (*cq).wr_id = id;
+            (*cq).status = cqe.status.0.into();
+            state.current = cqe;
             0
         })
     }

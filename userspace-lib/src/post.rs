@@ -7,7 +7,7 @@ use std::ffi::c_int;
 use vhca_abi::{
     ids::Mkey,
     memory::WindowType,
-    ring::SendRequest,
+    queue::SendRequest,
     tags::{TagFlags, TagOpcode, TagOperation},
     wqe::Sge,
 };
@@ -92,8 +92,9 @@ pub(crate) unsafe extern "C" fn post_recv(
 ) -> c_int {
     // SAFETY: The QP is ours, and the caller's list and its place for a failed request are valid.
     status(unsafe {
-        let outcome =
-            qp::queues(qp).and_then(|qp| qp.post_recvs(|post| post_each(&mut next, post)));
+        let outcome = qp::queues(qp).and_then(|qp| {
+            qp.post_recvs(|queue| post_each(&mut next, |id, list| Ok(queue.post(id, list)?)))
+        });
         outcome.inspect_err(|_| report(bad, next))
     })
 }
@@ -173,7 +174,7 @@ unsafe fn tag_operation(wr: &c::ibv_ops_wr) -> Result<TagOperation> {
 #[inline]
 unsafe fn post_each(
     next: &mut *mut c::ibv_recv_wr,
-    post: &mut dyn FnMut(u64, &[Sge]) -> Result,
+    mut post: impl FnMut(u64, &[Sge]) -> Result,
 ) -> Result {
     // SAFETY: The caller's promise.
     unsafe {

@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use vhca_abi::{
     ids::QpNumber,
     qp::{QpState, Transport},
-    ring::{QpCapacity, QpPlan},
+    queue::{QpCapacity, QpPlan},
     tags::RENDEZVOUS_WQES,
     user::QpRequest,
 };
@@ -15,18 +15,18 @@ use crate::{
     domains::Pd,
     ffi::{c, check, pointer, require, status, Errno, Extended, Result},
     pages,
-    queues::{Batch, QueuePair},
+    queues::{Batch, QpParts, UserQp},
     srq::Srq,
 };
 
 /// An XRC target has no queues.
-type Qp = Extended<c::verbs_qp, Option<QueuePair>>;
+type Qp = Extended<c::verbs_qp, Option<UserQp>>;
 
 /// # Safety
 ///
 /// `qp` must be one of this provider's, and not be destroyed during `'a`.
 #[inline]
-pub(crate) unsafe fn queues<'a>(qp: *mut c::ibv_qp) -> Result<&'a QueuePair> {
+pub(crate) unsafe fn queues<'a>(qp: *mut c::ibv_qp) -> Result<&'a UserQp> {
     // SAFETY: The caller's promise.
     unsafe { Qp::own(qp.cast()) }?.as_ref().ok_or(Errno::INVALID)
 }
@@ -72,7 +72,7 @@ unsafe fn fill(
     context: *mut c::ibv_context,
     qp: *mut c::verbs_qp,
     attr: &mut c::ibv_qp_init_attr_ex,
-) -> Result<Option<QueuePair>> {
+) -> Result<Option<UserQp>> {
     let (transport, wanted) = (transport(attr)?, *attr);
     let has = |bit| wanted.comp_mask & bit != 0;
     let mut run = |granted: c::ibv_qp_init_attr_ex, request: QpRequest| {
@@ -104,31 +104,31 @@ unsafe fn fill(
     let receives = transport != Transport::XRC_INITIATOR;
     let srq = if receives { wanted.srq } else { null };
     // SAFETY: The caller promises that each object is null or valid. Those of our context are ours.
-    let (domain, cqs, shared) = unsafe {
+    let parts = unsafe {
         require(
             has(c::IBV_QP_INIT_ATTR_PD)
                 && wanted.pd.as_ref().is_some_and(|pd| pd.context == context),
             Errno::INVALID,
         )?;
         require(srq.is_null() || (*srq).context == context, Errno::INVALID)?;
-        let recv_cq = receives.then(|| cq::of_context(wanted.recv_cq, context)).transpose()?;
-        (
-            Pd::data(wanted.pd),
-            (cq::of_context(wanted.send_cq, context)?, recv_cq),
-            (!srq.is_null()).then(|| Srq::own(srq.cast())).transpose()?,
-        )
+        let domain = Pd::data(wanted.pd);
+        QpParts {
+            domain,
+            recv_cq: receives.then(|| cq::of_context(wanted.recv_cq, context)).transpose()?,
+            send_cq: cq::of_context(wanted.send_cq, context)?,
+            srq: (!srq.is_null()).then(|| Srq::own(srq.cast())).transpose()?,
+            uar: pages::of(context).uar(domain)?,
+        }
     };
-    // SAFETY: The caller promises that the context is ours.
-    let doorbells = unsafe { pages::of(context) }.doorbells(domain)?;
-    let (plan, cap) = if shared.is_some_and(|srq| srq.matches_tags()) {
+    let (plan, cap) = if parts.srq.is_some_and(|srq| srq.matches_tags()) {
         require(wanted.cap.max_send_wr == 0, Errno::INVALID)?;
         let own = QpCapacity { send_wqes: RENDEZVOUS_WQES, ..QpCapacity::default() };
         (QpPlan::holding(transport, own).ok_or(Errno::INVALID)?, c::ibv_qp_cap::default())
     } else {
-        plan(transport, &wanted.cap, receives && srq.is_null(), doorbells.max_inline())?
+        plan(transport, &wanted.cap, receives && srq.is_null(), parts.uar.max_inline())?
     };
     let signal_all = wanted.sq_sig_all != 0;
-    let queues = QueuePair::new(domain, doorbells, &plan, cqs, shared, signal_all, |request| {
+    let queues = UserQp::new(parts, &plan, signal_all, |request| {
         run(c::ibv_qp_init_attr_ex { cap, srq, ..wanted }, request)
     })?;
     if has(c::IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) {

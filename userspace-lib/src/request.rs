@@ -6,7 +6,7 @@ use vhca_abi::{
     ids::Mkey,
     memory::{Access, WindowType},
     qp::Transport,
-    ring::{Segment, SendRequest},
+    queue::{Segment, SendRequest},
     wqe::{AtomicOperands, Binding, SendFlags, SendOpcode, Sge},
 };
 
@@ -14,7 +14,7 @@ use crate::{
     ah::Ah,
     ffi::{c, list, require, Errno, Result},
     mr::Mw,
-    queues::QueuePair,
+    queues::UserQp,
 };
 
 /// QP and SRQ numbers have 24 bits, and adapters ignore the rest.
@@ -43,7 +43,7 @@ pub(crate) fn check_flags(send_flags: c_uint) -> Result {
 }
 
 #[inline]
-pub(crate) fn flags(qp: &QueuePair, send_flags: c_uint) -> SendFlags {
+pub(crate) fn flags(qp: &UserQp, send_flags: c_uint) -> SendFlags {
     let has = |flag| send_flags & flag != 0;
     SendFlags::SIGNALLED.when(qp.signal_all || has(c::IBV_SEND_SIGNALED))
         | SendFlags::SOLICITED.when(has(c::IBV_SEND_SOLICITED))
@@ -54,7 +54,7 @@ pub(crate) fn flags(qp: &QueuePair, send_flags: c_uint) -> SendFlags {
 ///
 /// `wr` must have the members of its unions filled in that its opcode and the QP's type select.
 #[inline]
-pub(crate) unsafe fn request(qp: &QueuePair, wr: &c::ibv_send_wr) -> Result<SendRequest> {
+pub(crate) unsafe fn request(qp: &UserQp, wr: &c::ibv_send_wr) -> Result<SendRequest> {
     check_flags(wr.send_flags)?;
     let opcode = match wr.opcode {
         c::IBV_WR_SEND => SendOpcode::SEND,

@@ -13,10 +13,10 @@ use crate::{
     domains::Pd,
     ffi::{c, check, pointer, require, status, Errno, Extended},
     pages,
-    queues::SharedQueue,
+    queues::UserSrq,
 };
 
-pub(crate) type Srq = Extended<c::verbs_srq, SharedQueue>;
+pub(crate) type Srq = Extended<c::verbs_srq, UserSrq>;
 
 pub(crate) unsafe extern "C" fn create_srq(
     pd: *mut c::ibv_pd,
@@ -71,8 +71,8 @@ pub(crate) unsafe extern "C" fn create_srq_ex(
         };
         let shape = SrqShape::holding(attr.max_wr, attr.max_sge).ok_or(Errno::INVALID)?;
         let domain = Pd::data(pd);
-        let doorbells = pages::of(context).doorbells(domain)?;
-        SharedQueue::new(domain, doorbells, (shape, tags), cq, |request| {
+        let uar = pages::of(context).uar(domain)?;
+        UserSrq::new(domain, uar, shape, tags, cq, |request| {
             let mut command = Extended::command(request);
             let mut response = Extended::<c::ib_uverbs_create_srq_resp, SrqResponse>::default();
             check(c::ibv_cmd_create_srq_ex(

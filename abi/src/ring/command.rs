@@ -2,9 +2,9 @@
 
 //! The command queue, used one command at a time.
 
-use super::{
-    super::command::{entry_offset, Command, CommandHeader, Opcode, Status, BODY_BYTES},
-    load_value, store_value, Words, WORD_BYTES,
+use super::super::{
+    command::{entry_offset, Command, CommandHeader, Opcode, Status, BODY_BYTES},
+    words::{load_value, store_value, Words, WORD_BYTES},
 };
 
 /// The driver's side of the command queue.
@@ -29,7 +29,7 @@ impl<M: Words> CommandRing<M> {
         self.submit_bytes(C::OPCODE, command.as_bytes())
     }
 
-    /// The same for any `command` of whole words that fits an entry.
+    /// Submits raw bytes, which must be whole words and fit an entry.
     pub fn submit_bytes(&mut self, opcode: Opcode, command: &[u8]) -> u32 {
         let entry = entry_offset(self.submitted);
         let body = entry + size_of::<CommandHeader>();

@@ -1,32 +1,31 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! Both sides of a doorbell page, together so that a model checker can run one against the other.
+//! Both sides of a UAR, together so that a model checker can run one against the other.
 //!
-//! Software stores a doorbell, fences, and loads the page's state. The device stores `PARKED`,
+//! Software stores a doorbell, fences, and loads the UAR's state. The device stores `PARKED`,
 //! fences, and loads the next doorbell. At least one of them sees the other's store, so no doorbell
-//! is left on a parked page without a wake.
+//! is left on a parked UAR without a wake.
 
 use zerocopy::IntoBytes;
 
-use super::{
-    super::{
-        doorbell::{
-            blueflame_word, ring_word, Doorbell, PageState, COUNT_MASK, RING_ENTRIES, STATE_WORD,
-            TAKEN_INTERVAL, TAKEN_WORD,
-        },
-        ids::UarIndex,
+use super::super::{
+    doorbell::{
+        blueflame_word, ring_word, Doorbell, PageState, COUNT_MASK, RING_ENTRIES, STATE_WORD,
+        TAKEN_INTERVAL, TAKEN_WORD,
     },
-    Words,
+    ids::UarIndex,
+    words::{Words, WORD_BYTES},
+    wqe::SendHeader,
 };
 
 /// Where `SendHeader::sequence` lies in a WQE's first word.
-const SEQUENCE_SHIFT: usize = 8 * core::mem::offset_of!(super::super::wqe::SendHeader, sequence);
+const SEQUENCE_SHIFT: usize = 8 * core::mem::offset_of!(SendHeader, sequence);
 
 /// The device has been removed, or has failed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct DeviceGone;
 
-/// Software's side of a doorbell page. It only ever stores to the page.
+/// Software's side of a UAR. Software only ever stores to a UAR, and never loads from it.
 pub struct DoorbellWriter<M> {
     page: M,
     wake: M,
@@ -38,7 +37,7 @@ pub struct DoorbellWriter<M> {
 }
 
 impl<M: Words> DoorbellWriter<M> {
-    /// A writer for a page that has just been opened. `wake` begins with the `WAKE` register.
+    /// A writer for a UAR that has just been opened. `wake` begins with the `WAKE` register.
     pub fn new(number: UarIndex, page: M, wake: M, status: M) -> Self {
         Self {
             page,
@@ -65,7 +64,7 @@ impl<M: Words> DoorbellWriter<M> {
         self.push(doorbell, &[])
     }
 
-    /// Writes `wqe` to the doorbell's push slot, and rings.
+    /// Writes `wqe`, which may be empty, to the doorbell's BlueFlame slot, and rings.
     #[inline]
     pub fn push(&mut self, doorbell: Doorbell, wqe: &[u64]) -> Result<(), DeviceGone> {
         while !self.has_room() {
@@ -75,7 +74,7 @@ impl<M: Words> DoorbellWriter<M> {
             core::hint::spin_loop();
         }
         if let Some((first, rest)) = wqe.split_first() {
-            // The new sequence number goes first: it disowns what the slot held before.
+            // The new sequence number goes first, so that the device stops trusting the old WQE.
             let slot = blueflame_word(self.count);
             self.page.store(
                 slot,
@@ -106,7 +105,7 @@ impl<M: Words> DoorbellWriter<M> {
     }
 }
 
-/// The device's side of a doorbell page.
+/// The device's side of a UAR.
 #[derive(Default)]
 pub struct DoorbellReader {
     count: u32,
@@ -124,18 +123,18 @@ impl DoorbellReader {
         Some(doorbell)
     }
 
-    /// Copies the push slot of the doorbell taken last. False means that it has been overwritten.
+    /// Copies the BlueFlame slot of the last doorbell. Returns false if it has been overwritten.
     #[inline]
     pub fn read_blueflame(&self, page: &impl Words, wqe: &mut [u8]) -> bool {
         let count = self.count.wrapping_sub(1);
         let slot = blueflame_word(count);
-        for (index, bytes) in wqe.chunks_exact_mut(super::WORD_BYTES).enumerate() {
+        for (index, bytes) in wqe.chunks_exact_mut(WORD_BYTES).enumerate() {
             bytes.copy_from_slice(page.load(slot + index).as_bytes());
         }
         (page.load(slot) >> SEQUENCE_SHIFT) as u16 == (count & COUNT_MASK) as u16
     }
 
-    /// Marks the page as parked, unless a doorbell has rung. True means that polling may stop.
+    /// Parks the UAR, unless a doorbell has rung. Returns whether polling may stop.
     pub fn park(&self, page: &impl Words, status: &impl Words) -> bool {
         status.store(STATE_WORD, PageState::PARKED.0);
         status.fence();
@@ -146,7 +145,7 @@ impl DoorbellReader {
         idle
     }
 
-    /// The next doorbell, if it has rung. It is not taken.
+    /// Returns the next doorbell, if it has rung, without taking it.
     #[inline]
     pub fn peek(&self, page: &impl Words) -> Option<Doorbell> {
         Doorbell::decode(page.load(ring_word(self.count)), self.count)

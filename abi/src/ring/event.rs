@@ -2,12 +2,10 @@
 
 //! Reading an event queue.
 
-use super::{
-    super::{
-        cqe::phase_of,
-        event::{Event, CONSUMER_OFFSET, ENTRIES, LOG_ENTRIES},
-    },
-    load_value, store_value, Words,
+use super::super::{
+    cqe::phase_of,
+    event::{Event, CONSUMER_OFFSET, ENTRIES, LOG_ENTRIES},
+    words::{load_value, store_value, Words},
 };
 
 /// The driver's side of an event queue.

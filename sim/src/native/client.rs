@@ -2,12 +2,11 @@
 
 use vhca_abi::{
     cqe::CqeStatus,
-    doorbell::{PageState, STATE_WORD},
     ids::UarIndex,
     limits::PAGE_BYTES,
     memory::{Access, PageRights},
     qp::QpState,
-    ring::{QpCapacity, SendRequest, Words},
+    queue::{PollError, QpCapacity, SendRequest, Uar, WorkQueue},
     wqe::{SendFlags, SendOpcode},
 };
 use vhca_wire::Mtu;
@@ -123,23 +122,24 @@ impl Client {
             };
             ring.post(&request, &[self.local.sge(index * bytes, bytes)])?;
         }
-        Ok(ring.ring(&mut self.context.writer.borrow_mut())?)
+        Ok(ring.announce(&self.context)?)
     }
 
     pub(super) fn take_wake(&self) -> Option<UarIndex> {
-        self.context.wake.take()
+        self.context.take_wake()
     }
 
     /// The QP of the next completion, if there is one.
     #[inline]
     pub(super) fn poll(&mut self) -> Result<Option<usize>, Error> {
-        match self.cq.poll() {
-            Some(done) if done.cqe.status == CqeStatus::SUCCESS => Ok(Some(done.id as usize)),
-            Some(done) => Err(Error::Completion(done.cqe.status)),
-            None if self.context.status.load(STATE_WORD) == PageState::DEAD.0 => {
+        match self.cq.try_poll() {
+            Ok(done) if done.cqe.status == CqeStatus::SUCCESS => Ok(Some(done.id as usize)),
+            Ok(done) if self.context.is_dead() && done.cqe.status == CqeStatus::FLUSHED => {
                 Err(Error::Stopped)
             }
-            None => Ok(None),
+            Ok(done) => Err(Error::Completion(done.cqe.status)),
+            Err(PollError::DeviceDead) => Err(Error::Stopped),
+            Err(PollError::Empty) => Ok(None),
         }
     }
 

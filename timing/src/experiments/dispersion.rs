@@ -6,7 +6,7 @@ use vhca_abi::{
     cqe::CqeStatus,
     memory::Access,
     qp::QpState,
-    ring::{QpCapacity, SendRequest},
+    queue::{QpCapacity, SendRequest},
     wqe::{SendFlags, SendOpcode},
 };
 use vhca_fabric::{Addressing, Dispersion, Topology};

@@ -4,7 +4,7 @@ use vhca_abi::{
     cqe::CqeFlags,
     limits::{LINE_BYTES, MAX_TAGS},
     qp::Transport,
-    ring::{QpCapacity, SendRequest},
+    queue::{QpCapacity, SendRequest},
     tags::{TagOpcode, TagOperation, TagShape},
     wqe::{SendOpcode, Sge},
 };

@@ -2,7 +2,7 @@
 
 use vhca_abi::{
     qp::Transport,
-    ring::{QpCapacity, SendRequest},
+    queue::{QpCapacity, SendRequest},
     wqe::{SendFlags, SendOpcode, Sge},
 };
 use vhca_profile::Profile;

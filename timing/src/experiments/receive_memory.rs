@@ -4,7 +4,7 @@ use vhca_abi::{
     limits::PAGE_BYTES,
     memory::Access,
     qp::{QpState, Transport},
-    ring::{QpCapacity, SendRequest},
+    queue::{QpCapacity, SendRequest},
     srq::SrqShape,
     wqe::SendOpcode,
 };

@@ -9,7 +9,7 @@ use vhca_abi::{
     cqe::CqeOpcode,
     limits::{GRH_BYTES, LINE_BYTES},
     qp::Transport,
-    ring::{QpCapacity, SendRequest},
+    queue::{QpCapacity, SendRequest},
     wqe::{SendFlags, SendOpcode, Sge},
 };
 use vhca_profile::Profile;

@@ -8,7 +8,7 @@ use std::{
 
 use vhca_abi::{
     qp::Transport,
-    ring::{QpCapacity, Segment, SendRequest},
+    queue::{QpCapacity, Segment, SendRequest},
     wqe::{AtomicOperands, SendFlags, SendOpcode, Sge},
 };
 use vhca_profile::Profile;

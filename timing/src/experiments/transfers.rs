@@ -4,7 +4,7 @@ use vhca_abi::{
     cqe::CqeOpcode,
     limits::LINE_BYTES,
     qp::Transport,
-    ring::{QpCapacity, SendRequest},
+    queue::{QpCapacity, SendRequest},
     wqe::{SendFlags, SendOpcode, Sge},
 };
 use vhca_profile::Profile;

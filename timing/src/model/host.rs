@@ -8,7 +8,7 @@ use vhca_abi::{
     ids::{Mkey, QpNumber},
     limits::{LINE_BYTES, PAGE_BYTES},
     memory::{Access, MTT_ENTRIES, PageRights},
-    ring::{RecvRing, SendRequest, SendRing},
+    queue::{RecvQueue, SendQueue, SendRequest, WorkQueue},
     tags::TagOperation,
     wqe::Sge,
 };
@@ -78,11 +78,11 @@ impl Inbox {
 /// A QP's send queue.
 pub(crate) struct Sender {
     pub(super) number: QpNumber,
-    pub(super) ring: SendRing<Memory>,
+    pub(super) ring: SendQueue<Memory>,
 }
 
 /// Its receive queue.
-pub(crate) type Receiver = RecvRing<Memory>;
+pub(crate) type Receiver = RecvQueue<Memory>;
 
 /// Where a request's data is.
 #[derive(Clone, Copy)]
@@ -146,8 +146,7 @@ impl Core {
         room: Sge,
     ) -> Result<(), Error> {
         receiver.post(id, &[room])?;
-        // Only a QP that has failed asks for a doorbell.
-        receiver.publish().map_or(Ok(()), |_| Err(Error::Lost))
+        Ok(receiver.announce(&self.nic.context)?)
     }
 
     /// Waits for the card to write something.
@@ -216,7 +215,7 @@ impl Core {
         let cpu = self.nic.card.profile.cpu;
         self.debt += f64::from(cpu.wqe_ns + cpu.post_ns + cpu.mmio_ns);
         tags.post(operation)?;
-        self.nic.ring(&mut self.world.sim.borrow_mut(), tags.doorbell(), &[])?;
+        self.nic.poll_uar(&mut self.world.sim.borrow_mut());
         Ok(())
     }
 

@@ -26,7 +26,7 @@ use vhca_abi::{
     ids::Lid,
     memory::Access,
     qp::{QpState, Transport},
-    ring::QpCapacity,
+    queue::QpCapacity,
     tags::{RENDEZVOUS_WQES, TagShape},
     wqe::Sge,
 };

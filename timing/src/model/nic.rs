@@ -6,7 +6,7 @@ use std::{
     rc::Rc,
 };
 
-use vhca_abi::{doorbell::Doorbell, ids::QpNumber, pci::Register, ring::DeviceGone};
+use vhca_abi::{doorbell::Doorbell, ids::QpNumber, pci::Register, queue::Uar, ring::DeviceGone};
 use vhca_hca::{Activity, Env, Hca, PacketBatch, Quantum, Role, Time, TxClass};
 use vhca_sim::{Context, Sim};
 use vhca_wire::Headers;
@@ -95,13 +95,16 @@ impl Nic {
         doorbell: Doorbell,
         pushed: &[u64],
     ) -> Result<(), DeviceGone> {
+        self.context.ring(doorbell, pushed).map(|()| self.poll_uar(sim))
+    }
+
+    /// Has the HCA take the doorbells that have rung.
+    pub(super) fn poll_uar(&self, sim: &mut Sim) {
         let (hca, env) = sim.fabric.slot(self.node);
-        self.context.ring(doorbell, pushed)?;
         if let Some(page) = self.context.take_wake() {
             hca.write_register(env, FROZEN(), Register::WAKE.0, &page.0.to_le_bytes());
         }
         hca.poll_doorbells(env, FROZEN());
-        Ok(())
     }
 
     /// Gives the HCA one input for `qp`, and lets that QP answer it.

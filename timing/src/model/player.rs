@@ -6,7 +6,7 @@ use vhca_abi::{
     ids::{Lid, Mkey},
     limits::MAX_INLINE,
     qp::{Path, Transport},
-    ring::{Segment, SendRequest},
+    queue::{Segment, SendRequest},
     wqe::{AtomicOperands, SendFlags, Sge},
 };
 use vhca_sim::{QpHandle, Settings};

@@ -5,7 +5,7 @@ use std::{cell::RefCell, rc::Rc};
 use vhca_abi::{
     limits::{GRH_BYTES, PAGE_BYTES},
     qp::Transport,
-    ring::QpCapacity,
+    queue::QpCapacity,
     wqe::{SendOpcode, Sge},
 };
 

@@ -15,13 +15,13 @@ pub(super) struct Backlog {
     first: u64,
     /// The entries that are not holes.
     len: usize,
-    /// By tag, the position of its newest CQE. That may have been polled since.
+    /// By cookie, the position of its newest CQE. That may have been polled since.
     newest: BTreeMap<u32, u64>,
 }
 
 struct Entry {
     cqe: Cqe,
-    /// The position of the CQE before it that has its tag.
+    /// The position of the CQE before it that has the same cookie.
     previous: Option<u64>,
 }
 
@@ -37,7 +37,7 @@ impl Backlog {
         self.len += 1;
     }
 
-    /// Takes the oldest CQE. It frees no memory, since it runs in a poll.
+    /// Takes the oldest CQE. This runs in a poll, and so frees no memory.
     #[cold]
     pub(super) fn pop(&mut self) -> Option<Cqe> {
         loop {
@@ -50,11 +50,11 @@ impl Backlog {
         }
     }
 
-    /// Removes the CQEs with `tag`, and shows each to `removed`.
-    pub(super) fn purge(&mut self, tag: u32, mut removed: impl FnMut(&Cqe)) {
-        let mut position = self.newest.remove(&tag);
+    /// Removes the CQEs with `cookie`, and shows each to `removed`.
+    pub(super) fn purge(&mut self, cookie: u32, mut removed: impl FnMut(Cqe)) {
+        let mut position = self.newest.remove(&cookie);
         while let Some(entry) = position.and_then(|position| self.take(position)) {
-            removed(&entry.cqe);
+            removed(entry.cqe);
             position = entry.previous;
         }
         if self.entries.len() > 2 * self.len {

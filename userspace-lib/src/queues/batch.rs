@@ -5,7 +5,7 @@
 
 use vhca_abi::{
     limits::{MAX_INLINE, MAX_SGE},
-    ring::{SendRequest, SendRing},
+    queue::{SendQueue, SendRequest},
     wqe::Sge,
 };
 
@@ -41,7 +41,7 @@ impl Batch {
 
     /// Posts the request in progress, and begins another.
     #[inline]
-    pub(crate) fn begin(&mut self, ring: &mut SendRing<Memory>, request: Result<SendRequest>) {
+    pub(crate) fn begin(&mut self, ring: &mut SendQueue<Memory>, request: Result<SendRequest>) {
         self.post(ring);
         self.outcome = self.outcome.and(request.map(|request| self.request = Some(request)));
     }
@@ -78,13 +78,13 @@ impl Batch {
 
     /// Posts the request in progress. Returns the batch's first error, and forgets it.
     #[inline]
-    pub(crate) fn finish(&mut self, ring: &mut SendRing<Memory>) -> Result {
+    pub(crate) fn finish(&mut self, ring: &mut SendQueue<Memory>) -> Result {
         self.post(ring);
         std::mem::replace(&mut self.outcome, Ok(()))
     }
 
     #[inline]
-    fn post(&mut self, ring: &mut SendRing<Memory>) {
+    fn post(&mut self, ring: &mut SendQueue<Memory>) {
         let data = std::mem::replace(&mut self.data, Data::List(0));
         if let (Some(request), Ok(())) = (&self.request, self.outcome) {
             self.outcome = match data {

@@ -1,24 +1,24 @@
-//! The state of doorbell pages, CQs, QPs and SRQs, and their locks.
+//! The provider's UARs, CQs, QPs and SRQs: `vhca_abi::queue` with locks and memory.
 
 #![forbid(unsafe_code)]
 
 mod backlog;
 mod batch;
-mod completion;
-mod doorbells;
-mod pair;
-mod shared;
+mod cq;
+mod qp;
+mod srq;
+mod uar;
 
 use std::sync::Arc;
 
-use vhca_abi::ring::{DeviceGone, PostError};
+use vhca_abi::queue::PostError;
 
 pub(crate) use self::{
     batch::Batch,
-    completion::{Attachment, CompletionQueue, Source, Tag},
-    doorbells::Doorbells,
-    pair::{QueuePair, SendQueue},
-    shared::SharedQueue,
+    cq::UserCq,
+    qp::{QpParts, UserQp},
+    srq::UserSrq,
+    uar::UserUar,
 };
 use crate::{
     ffi::{Errno, Result},
@@ -50,32 +50,26 @@ impl Domain {
     }
 }
 
-/// Its queues take no lock. With a UAR of its own, neither do its doorbells.
+/// A thread domain's queues take no lock. If it has a UAR of its own, neither does that UAR.
 pub(crate) struct ThreadDomain {
     pub(crate) creator: Process,
-    pub(crate) dedicated: Option<Arc<Doorbells>>,
+    pub(crate) dedicated: Option<Arc<UserUar>>,
     pub(crate) locking: Locking,
 }
 
 impl ThreadDomain {
-    /// Its own UAR, unless that belongs to the parent of this process.
-    pub(crate) fn doorbells(&self) -> Option<&Arc<Doorbells>> {
+    /// The domain's own UAR, unless that belongs to the parent of this process.
+    pub(crate) fn uar(&self) -> Option<&Arc<UserUar>> {
         self.dedicated.as_ref().filter(|_| self.creator.is_current())
-    }
-}
-
-impl From<DeviceGone> for Errno {
-    fn from(_: DeviceGone) -> Self {
-        Self::IO
     }
 }
 
 impl From<PostError> for Errno {
     fn from(error: PostError) -> Self {
-        if error == PostError::Full {
-            Self::NO_MEMORY
-        } else {
-            Self::INVALID
+        match error {
+            PostError::Full => Self::NO_MEMORY,
+            PostError::DeviceDead => Self::IO,
+            _ => Self::INVALID,
         }
     }
 }

@@ -138,7 +138,7 @@ impl Qp<'_, '_> {
         let offset = self.context.shape.error_flag_offset();
         let flag = self.units.memory.mtt.address(self.env, &self.context.buffer, offset)?;
         self.env.publish(Purpose::Record, flag, 1u64.as_bytes())?;
-        // Pairs with the fence in `RecvRing::publish`.
+        // Pairs with the fence in `RecvQueue::announce`.
         fence(Ordering::SeqCst);
         Ok(())
     }

@@ -4,25 +4,27 @@
 
 use super::{
     super::{
-        limits::MAX_QUEUE_WQES,
+        ring::DeviceGone,
         srq::{SrqHeader, SrqShape, PRODUCER_OFFSET},
+        words::{store_value, Words, WORD_BYTES},
         wqe::Sge,
     },
-    store_list, store_value, PostError, Words, WORD_BYTES,
+    recv::store_sges,
+    PostError, Uar, WorkQueue,
 };
 
 /// Software's side of an SRQ.
 ///
 /// Receives complete in any order and on any CQ, but the device takes its copies of them in order.
-/// So a CQE frees its WQE's place and every earlier one. The owner keeps the count `freed`, which
-/// starts at 0, and moves it with [`advance_freed`].
-pub struct SrqRing<M> {
+/// So a CQE frees its WQE's place and every earlier one. `freed` counts those places, and is the
+/// value of the counter in [`Source::Srq`](super::Source::Srq).
+pub struct SharedRecvQueue<M> {
     memory: M,
     shape: SrqShape,
     producer: u32,
 }
 
-impl<M: Words> SrqRing<M> {
+impl<M: Words> SharedRecvQueue<M> {
     /// A queue in zeroed `memory` of `shape.bytes()`.
     pub fn new(memory: M, shape: SrqShape) -> Self {
         Self {
@@ -32,12 +34,12 @@ impl<M: Words> SrqRing<M> {
         }
     }
 
-    /// Its geometry.
+    /// The geometry of the buffer.
     pub fn shape(&self) -> SrqShape {
         self.shape
     }
 
-    /// Writes a WQE. The device does not see it before [`SrqRing::publish`].
+    /// Writes a WQE. The device does not see it before [`WorkQueue::announce`].
     #[inline]
     pub fn post(&mut self, id: u64, scatter: &[Sge], freed: u32) -> Result<(), PostError> {
         let entries = usize::from(self.shape.sges);
@@ -49,7 +51,7 @@ impl<M: Words> SrqRing<M> {
         }
         let wqe = self.shape.wqe_offset(self.producer);
         store_value(&self.memory, wqe, &SrqHeader { id, reserved: 0 });
-        store_list(&self.memory, wqe + size_of::<SrqHeader>(), scatter, entries);
+        store_sges(&self.memory, wqe + size_of::<SrqHeader>(), scatter, entries);
         self.producer = self.producer.wrapping_add(1);
         Ok(())
     }
@@ -82,12 +84,10 @@ impl<M: Words> SrqRing<M> {
     }
 }
 
-/// An SRQ's count of freed WQEs, once a CQE with `wqe_index` has been taken.
-#[inline]
-pub fn advance_freed(freed: u32, wqe_index: u32) -> u32 {
-    if wqe_index.wrapping_sub(freed) < MAX_QUEUE_WQES {
-        wqe_index.wrapping_add(1)
-    } else {
-        freed
+impl<M: Words> WorkQueue for SharedRecvQueue<M> {
+    #[inline]
+    fn announce(&mut self, _: &impl Uar) -> Result<(), DeviceGone> {
+        self.publish();
+        Ok(())
     }
 }

@@ -5,25 +5,26 @@ use std::ffi::c_int;
 use vhca_abi::{
     doorbell::{Doorbell, PageState, INLINE_WORD, NUMBER_WORD, STATE_WORD},
     ids::UarIndex,
-    ring::{DoorbellWriter, Words},
+    queue::{LatePosts, Uar},
+    ring::{DeviceGone, DoorbellWriter, Words},
     user::UserPage,
 };
 
 use crate::{
-    ffi::{require, Errno, Result},
+    ffi::Result,
     memory::Memory,
     spin::{Locking, SpinLock},
 };
 
-pub(crate) struct Doorbells {
+pub(crate) struct UserUar {
     pub(crate) number: UarIndex,
-    pub(super) writer: SpinLock<DoorbellWriter<Memory>>,
+    writer: SpinLock<DoorbellWriter<Memory>>,
     status: Memory,
     pages: [Memory; 3],
 }
 
-impl Doorbells {
-    /// Opens a new page in the kernel's context. Unmapping it is what closes it.
+impl UserUar {
+    /// Opens a new UAR in the kernel's context. The kernel closes the UAR when it is unmapped.
     pub(crate) fn open(command_fd: c_int, locking: Locking) -> Result<Self> {
         let status = Memory::page(command_fd, UserPage::STATUS)?;
         let number = UarIndex(status.load(NUMBER_WORD) as u32);
@@ -44,13 +45,21 @@ impl Doorbells {
     pub(crate) fn max_inline(&self) -> u32 {
         self.status.load(INLINE_WORD) as u32
     }
+}
 
+impl Uar for UserUar {
     #[inline]
-    pub(crate) fn check_alive(&self) -> Result {
-        require(self.status.load(STATE_WORD) != PageState::DEAD.0, Errno::IO)
+    fn is_dead(&self) -> bool {
+        self.status.load(STATE_WORD) == PageState::DEAD.0
     }
 
-    pub(super) fn ring(&self, doorbell: Doorbell) -> Result {
-        Ok(self.writer.with(|writer| writer.ring(doorbell))?)
+    #[inline]
+    fn late_posts(&self) -> LatePosts {
+        LatePosts::Refuse
+    }
+
+    #[inline]
+    fn ring(&self, doorbell: Doorbell, blueflame: &[u64]) -> std::result::Result<(), DeviceGone> {
+        self.writer.with(|writer| writer.push(doorbell, blueflame))
     }
 }

@@ -7,30 +7,31 @@ use super::{
         cqe::CqeOpcode,
         limits::{LINE_BYTES, MAX_INLINE, MAX_QUEUE_WQES, MAX_SGE},
         qp::{Path, Transport},
+        words::Words,
         wqe::{AtomicOperands, QpShape, SendHeader, Sge, INLINE_GAP},
     },
-    work_log, Words, WorkLog,
+    work_log, WorkLog,
 };
 
 /// What a QP can hold.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct QpCapacity {
-    /// Send requests in progress.
+    /// The send WRs in progress.
     pub send_wqes: u32,
-    /// Receives posted.
+    /// The receive WRs posted.
     pub recv_wqes: u32,
-    /// Entries in a gather list.
+    /// The SGEs in a send WR.
     pub send_sges: u32,
-    /// Entries in a scatter list.
+    /// The SGEs in a receive WR.
     pub recv_sges: u32,
-    /// Inline bytes.
+    /// The inline bytes in a send WR.
     pub inline: u32,
 }
 
 /// The memory of a QP: the buffer that the device sees, then a [`WorkLog`] for each queue.
 #[derive(Clone, Copy, Debug)]
 pub struct QpPlan {
-    /// What it is for.
+    /// The QP's transport.
     pub transport: Transport,
     /// What the QP really holds, which is at least what was asked for.
     pub capacity: QpCapacity,

@@ -2,7 +2,7 @@
 
 //! Posting to a send queue.
 //!
-//! The steps of a post are always inlined: a request then stays in registers, and TCG is spared
+//! The steps of a post are always inlined: a WR then stays in registers, and TCG is spared
 //! the returns, which it emulates slowly.
 
 use zerocopy::IntoBytes;
@@ -12,18 +12,20 @@ use super::{
         doorbell::{Doorbell, DoorbellKind, BLUEFLAME_LINES},
         ids::{Mkey, QpNumber},
         limits::{LINE_BYTES, MAX_WQE_LINES},
-        qp::{Path, Transport},
+        qp::{Path, QpState, Transport},
+        ring::DeviceGone,
+        words::{Words, WORD_BYTES},
         wqe::{
             AtomicOperands, Binding, FlushScope, Registration, SendFlags, SendHeader, SendOpcode,
             Sge, INLINE_GAP,
         },
     },
-    DeviceGone, DoorbellWriter, PostError, QpPlan, Words, WorkLog, WORD_BYTES,
+    PostError, QpPlan, Uar, WorkLog, WorkQueue,
 };
 
 const LINE_WORDS: usize = LINE_BYTES / WORD_BYTES;
 
-/// What a request has between its header and its data.
+/// What a WQE has between its header and its data.
 #[derive(Clone, Copy, Debug, Default)]
 pub enum Segment {
     /// Nothing.
@@ -33,28 +35,28 @@ pub enum Segment {
     Atomic(AtomicOperands),
     /// What a FLUSH covers.
     Flush(FlushScope),
-    /// The way to a datagram's receiver.
+    /// The address vector of a datagram.
     Datagram(Path),
-    /// What a window is bound to.
+    /// What an MW is bound to.
     Bind(Binding),
-    /// The pages of a fast region.
+    /// The pages of a fast-registration MR.
     Register(Registration),
 }
 
-/// A send request, apart from its data. Its fields are those of [`SendHeader`].
+/// A send WR, apart from its data. Its fields are those of [`SendHeader`].
 #[derive(Clone, Copy, Debug, Default)]
 pub struct SendRequest {
-    /// What its completion reports.
+    /// The id that the completion reports.
     pub id: u64,
-    /// What to do.
+    /// The operation.
     pub opcode: SendOpcode,
-    /// Its options. The way of posting decides `INLINE`, and the segment `DATAGRAM`.
+    /// The options. The queue itself sets `INLINE` and `DATAGRAM`.
     pub flags: SendFlags,
     /// Immediate data.
     pub immediate: [u8; 4],
-    /// The peer's key.
+    /// The rkey, or a datagram's Q_Key.
     pub remote_key: Mkey,
-    /// The address under that key.
+    /// The address under the rkey.
     pub remote_address: u64,
     /// The peer's QP or SRQ.
     pub target: u32,
@@ -64,28 +66,30 @@ pub struct SendRequest {
 
 /// Software's side of a send queue.
 ///
-/// A WQE is the device's from its doorbell until a CQE for it, or for a later one.
-pub struct SendRing<M> {
+/// The device owns a WQE from its doorbell until a CQE for it, or for a later one.
+pub struct SendQueue<M> {
     log: WorkLog<M>,
     plan: QpPlan,
     number: QpNumber,
+    state: QpState,
     next_line: u32,
     next_wqe: u32,
     /// `next_line` and `next_wqe` at the last doorbell.
     announced_line: u32,
     announced_wqe: u32,
-    /// The newest WQE, which is built here and then copied to the queue and the push slot.
+    /// The newest WQE, which is built here and then copied to the queue and the BlueFlame slot.
     newest: [u64; MAX_WQE_LINES * LINE_WORDS],
     newest_words: usize,
 }
 
-impl<M: Words> SendRing<M> {
+impl<M: Words> SendQueue<M> {
     /// The send queue in zeroed `memory` of `plan.bytes()`.
     pub fn new(memory: M, plan: &QpPlan, number: QpNumber) -> Self {
         Self {
             log: plan.send_log(memory),
             plan: *plan,
             number,
+            state: QpState::RESET,
             next_line: 0,
             next_wqe: 0,
             announced_line: 0,
@@ -95,7 +99,7 @@ impl<M: Words> SendRing<M> {
         }
     }
 
-    /// Writes a WQE with a gather list. The device does not see it before [`SendRing::ring`].
+    /// Writes a WQE with a gather list. The device does not see it before [`WorkQueue::announce`].
     #[inline(always)]
     pub fn post(&mut self, request: &SendRequest, gather: &[Sge]) -> Result<(), PostError> {
         if gather.len() > self.plan.capacity.send_sges as usize {
@@ -139,24 +143,22 @@ impl<M: Words> SendRing<M> {
 
     /// Takes back the WQEs that have not been announced.
     pub fn abandon(&mut self) {
-        (self.next_line, self.next_wqe) = (self.announced_line, self.announced_wqe);
+        self.next_line = self.announced_line;
+        self.next_wqe = self.announced_wqe;
     }
 
-    /// Announces the WQEs written since the last call. A lone, short one is pushed whole.
-    #[inline]
-    pub fn ring(&mut self, doorbells: &mut DoorbellWriter<impl Words>) -> Result<(), DeviceGone> {
-        match self.take_doorbell() {
-            Some((doorbell, pushed)) => doorbells.push(doorbell, pushed),
-            None => Ok(()),
-        }
+    /// Whether a WR that is posted now is sure to be flushed.
+    pub fn will_flush(&self, uar: &impl Uar) -> bool {
+        self.state == QpState::ERROR || uar.is_dead()
     }
 
-    /// The doorbell that [`SendRing::ring`] would ring, and the words that it would push. The
-    /// caller must do so.
+    /// Counts the new WQEs as announced, and returns the doorbell that the caller must ring. A
+    /// lone, short WQE comes with its words, for BlueFlame.
     #[inline(always)]
     pub fn take_doorbell(&mut self) -> Option<(Doorbell, &[u64])> {
         let batch = self.next_wqe.wrapping_sub(self.announced_wqe);
-        (self.announced_line, self.announced_wqe) = (self.next_line, self.next_wqe);
+        self.announced_line = self.next_line;
+        self.announced_wqe = self.next_wqe;
         self.log.announce(self.number, self.next_wqe);
         let doorbell = |kind| Doorbell {
             kind,
@@ -173,17 +175,27 @@ impl<M: Words> SendRing<M> {
         }
     }
 
+    /// Follows the QP into the state that a `MODIFY_QP` has just given it.
+    pub fn enter(&mut self, state: QpState) {
+        self.state = state;
+        if state == QpState::RESET {
+            self.reset();
+        }
+    }
+
     /// Empties the queue, once the QP is in RESET.
     pub fn reset(&mut self) {
-        (self.announced_line, self.announced_wqe) = (0, 0);
+        self.announced_line = 0;
+        self.announced_wqe = 0;
         self.abandon();
         self.log.reset();
     }
 
-    /// Starts the newest WQE with the request's segment. Returns its header, as yet without data.
+    /// Starts the newest WQE with the WR's segment. Returns its header, as yet without data.
     #[inline(always)]
     fn begin(&mut self, request: &SendRequest) -> Result<SendHeader, PostError> {
-        let (opcode, transport) = (request.opcode, self.plan.transport);
+        let opcode = request.opcode;
+        let transport = self.plan.transport;
         let is_datagram = transport == Transport::UD;
         let (fits, segment) = match &request.segment {
             Segment::None => (
@@ -199,7 +211,9 @@ impl<M: Words> SendRing<M> {
             Segment::Flush(scope) => (opcode == SendOpcode::FLUSH, scope.as_bytes()),
             Segment::Datagram(path) => (is_datagram, path.as_bytes()),
             Segment::Bind(binding) => (opcode == SendOpcode::BIND, binding.as_bytes()),
-            Segment::Register(region) => (opcode == SendOpcode::REGISTER, region.as_bytes()),
+            Segment::Register(registration) => {
+                (opcode == SendOpcode::REGISTER, registration.as_bytes())
+            }
         };
         if !fits || !transport.allows(opcode) {
             return Err(PostError::BadOperation);
@@ -248,5 +262,21 @@ impl<M: Words> SendRing<M> {
         }
         self.log.record(self.next_wqe, id);
         self.next_wqe = self.next_wqe.wrapping_add(1);
+    }
+}
+
+impl<M: Words> WorkQueue for SendQueue<M> {
+    /// Every QP of a dead device counts as in the error state, which a `MODIFY_QP` can no longer set.
+    #[inline]
+    fn is_open(&self, is_dead: bool) -> bool {
+        is_dead || matches!(self.state, QpState::RTS | QpState::SQD | QpState::ERROR)
+    }
+
+    #[inline]
+    fn announce(&mut self, uar: &impl Uar) -> Result<(), DeviceGone> {
+        match self.take_doorbell() {
+            Some((doorbell, blueflame)) => uar.ring(doorbell, blueflame),
+            None => Ok(()),
+        }
     }
 }

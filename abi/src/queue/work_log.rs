@@ -1,24 +1,22 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! What software remembers about the requests in a work queue.
+//! What software remembers about the WRs in a work queue.
 
-use super::{
-    super::{
-        cqe::{Cqe, CqeOpcode, CqeStatus},
-        ids::QpNumber,
-    },
-    Words, WORD_BYTES,
+use super::super::{
+    cqe::{Cqe, CqeOpcode, CqeStatus},
+    ids::QpNumber,
+    words::{Words, WORD_BYTES},
 };
 
-/// The count of requests completed, and then the count announced beside the QP's number.
+/// One word counts the WRs completed. The next has the QP's number and counts the WRs announced.
 const HEADER_WORDS: usize = 2;
 
-/// The size of a log for `wqes` requests.
+/// The size of a log for `wqes` WRs.
 pub(super) fn bytes(wqes: u32) -> usize {
     (HEADER_WORDS + wqes as usize) * WORD_BYTES
 }
 
-/// The ids of a work queue's requests, and how many have been announced and completed.
+/// The ids of a work queue's WRs, and how many have been announced and completed.
 ///
 /// Each word is written by only the poster or only the poller, so they need no common lock.
 pub struct WorkLog<M> {
@@ -38,7 +36,7 @@ impl<M: Words> WorkLog<M> {
         }
     }
 
-    /// Frees the request that a CQE names, and the unsignalled ones before it. Returns its id.
+    /// Frees the WR that a CQE names, and the unsignalled ones before it. Returns its id.
     #[inline]
     pub fn complete(&self, wqe_index: u32) -> u64 {
         let id = self.memory.load(self.id_word(wqe_index));
@@ -47,12 +45,10 @@ impl<M: Words> WorkLog<M> {
         id
     }
 
-    /// The CQE that flushes the oldest request, which a dead device can no longer write.
+    /// The CQE that flushes the oldest WR, which a dead device can no longer write.
     pub fn flushed(&self) -> Option<Cqe> {
-        let (wqe_index, announced) = (
-            self.memory.load(self.count_word) as u32,
-            self.memory.load(self.count_word + 1),
-        );
+        let wqe_index = self.memory.load(self.count_word) as u32;
+        let announced = self.memory.load(self.count_word + 1);
         (1..=self.wqes)
             .contains(&(announced as u32).wrapping_sub(wqe_index))
             .then(|| Cqe {
@@ -64,7 +60,7 @@ impl<M: Words> WorkLog<M> {
             })
     }
 
-    /// Notes that the device is being given the requests before `wqe_index`.
+    /// Notes that the device is being given the WRs before `wqe_index`.
     #[inline]
     pub(super) fn announce(&self, qp: QpNumber, wqe_index: u32) {
         self.memory.store(

@@ -1,19 +1,21 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! Posting operations on an SRQ's list of tags.
+//! Posting operations on an SRQ's tag list.
 
 use super::{
     super::{
         doorbell::{Doorbell, DoorbellKind},
         ids::SrqNumber,
+        ring::DeviceGone,
         srq::SrqShape,
         tags::{TagOpcode, TagOperation, TagRecord, TagShape},
+        words::{load_value, store_value, Words},
     },
-    load_value, store_value, PostError, Words,
+    PostError, Uar, WorkQueue,
 };
 
-/// Software's side of a list of tags. The owner counts the CQEs with `MATCHED` that it has taken.
-pub struct TagRing<M> {
+/// Software's side of a tag list.
+pub struct TagQueue<M> {
     memory: M,
     srq: SrqShape,
     shape: TagShape,
@@ -22,7 +24,7 @@ pub struct TagRing<M> {
     added: u32,
 }
 
-impl<M: Words> TagRing<M> {
+impl<M: Words> TagQueue<M> {
     /// The queue in an SRQ's zeroed `memory` of `shape.bytes(srq)`.
     pub fn new(memory: M, srq: SrqShape, shape: TagShape, number: SrqNumber) -> Self {
         Self {
@@ -35,8 +37,8 @@ impl<M: Words> TagRing<M> {
         }
     }
 
-    /// Writes an operation, and returns its handle, which is a new one for an addition. The device
-    /// does not see it before [`TagRing::doorbell`] has rung.
+    /// Writes an operation, and returns its handle, which is a new one for an addition. `matched` is
+    /// the value of the counter in [`Source::TagList`](super::Source::TagList).
     pub fn post(&mut self, mut operation: TagOperation, matched: u32) -> Result<u32, PostError> {
         let record: TagRecord = load_value(&self.memory, TagShape::record_offset(self.srq));
         if self.producer.wrapping_sub(record.operations) >= self.shape.operations() {
@@ -50,7 +52,8 @@ impl<M: Words> TagRing<M> {
             if listed >= self.shape.tags.into() {
                 return Err(PostError::Full);
             }
-            (operation.handle, self.added) = (self.added, self.added.wrapping_add(1));
+            operation.handle = self.added;
+            self.added = self.added.wrapping_add(1);
         }
         store_value(
             &self.memory,
@@ -60,13 +63,15 @@ impl<M: Words> TagRing<M> {
         self.producer = self.producer.wrapping_add(1);
         Ok(operation.handle)
     }
+}
 
-    /// The doorbell that announces every operation so far.
-    pub fn doorbell(&self) -> Doorbell {
-        Doorbell {
+impl<M: Words> WorkQueue for TagQueue<M> {
+    fn announce(&mut self, uar: &impl Uar) -> Result<(), DeviceGone> {
+        let doorbell = Doorbell {
             kind: DoorbellKind::TAGS,
             queue: self.number.0,
             index: self.producer,
-        }
+        };
+        uar.ring(doorbell, &[])
     }
 }

@@ -6,33 +6,38 @@ use super::{
     super::{
         doorbell::{Doorbell, DoorbellKind},
         ids::QpNumber,
+        qp::QpState,
+        ring::DeviceGone,
+        words::{load_value, store_value, Words},
         wqe::{QpShape, Sge},
     },
-    load_value, store_list, store_value, PostError, QpPlan, Words, WorkLog,
+    PostError, QpPlan, Uar, WorkLog, WorkQueue,
 };
 
 /// Software's side of a receive queue.
 ///
-/// A WQE is the device's from when the producer count passes it until its CQE.
-pub struct RecvRing<M> {
+/// The device owns a WQE from when the producer count passes it until its CQE.
+pub struct RecvQueue<M> {
     log: WorkLog<M>,
     shape: QpShape,
     number: QpNumber,
+    state: QpState,
     producer: u32,
 }
 
-impl<M: Words> RecvRing<M> {
+impl<M: Words> RecvQueue<M> {
     /// The receive queue in zeroed `memory` of `plan.bytes()`.
     pub fn new(memory: M, plan: &QpPlan, number: QpNumber) -> Self {
         Self {
             log: plan.recv_log(memory),
             shape: plan.shape,
             number,
+            state: QpState::RESET,
             producer: 0,
         }
     }
 
-    /// Writes a WQE. The device does not see it before [`RecvRing::publish`].
+    /// Writes a WQE. The device does not see it before [`WorkQueue::announce`].
     #[inline]
     pub fn post(&mut self, id: u64, scatter: &[Sge]) -> Result<(), PostError> {
         if scatter.len() > self.shape.recv_sges() {
@@ -42,7 +47,7 @@ impl<M: Words> RecvRing<M> {
             return Err(PostError::Full);
         }
         let wqe = self.shape.recv_wqe_offset(self.producer);
-        store_list(self.log.memory(), wqe, scatter, self.shape.recv_sges());
+        store_sges(self.log.memory(), wqe, scatter, self.shape.recv_sges());
         self.log.record(self.producer, id);
         self.producer = self.producer.wrapping_add(1);
         Ok(())
@@ -50,8 +55,8 @@ impl<M: Words> RecvRing<M> {
 
     /// Hands the WQEs to the device. Returns a doorbell to ring only if the QP is in error.
     ///
-    /// The device sets the error flag, fences, and reads the count. So either it flushes these
-    /// WQEs by itself, or this sees the flag.
+    /// The device sets the error flag, fences, and reads the count. So either the device flushes
+    /// these WQEs by itself, or this function sees the flag.
     #[inline]
     #[must_use]
     pub fn publish(&self) -> Option<Doorbell> {
@@ -71,11 +76,40 @@ impl<M: Words> RecvRing<M> {
         })
     }
 
+    /// Follows the QP into the state that a `MODIFY_QP` has just given it.
+    pub fn enter(&mut self, state: QpState) {
+        self.state = state;
+        if state == QpState::RESET {
+            self.reset();
+        }
+    }
+
     /// Empties the queue, once the QP is in RESET.
     pub fn reset(&mut self) {
         self.producer = 0;
         self.log.reset();
         store_value(self.log.memory(), self.shape.recv_producer_offset(), &0u64);
         store_value(self.log.memory(), self.shape.error_flag_offset(), &0u64);
+    }
+}
+
+impl<M: Words> WorkQueue for RecvQueue<M> {
+    #[inline]
+    fn is_open(&self, _is_dead: bool) -> bool {
+        self.state != QpState::RESET
+    }
+
+    #[inline]
+    fn announce(&mut self, uar: &impl Uar) -> Result<(), DeviceGone> {
+        self.publish().map_or(Ok(()), |flush| uar.ring(flush, &[]))
+    }
+}
+
+/// Stores a scatter list, and empty SGEs after it until there are `sges`.
+#[inline]
+pub(super) fn store_sges(memory: &impl Words, offset: usize, list: &[Sge], sges: usize) {
+    store_value(memory, offset, list);
+    for unused in list.len()..sges {
+        store_value(memory, offset + unused * size_of::<Sge>(), &Sge::default());
     }
 }

@@ -1,0 +1,124 @@
+//! The two work queues of a QP.
+
+use std::sync::Arc;
+
+use vhca_abi::{
+    ids::QpNumber,
+    qp::{QpState, Transport},
+    queue::{QpPlan, RecvQueue, SendQueue, Source, WorkQueue},
+    user::QpRequest,
+};
+
+use super::{
+    cq::{Attachment, Cookie},
+    Batch, Domain, UserCq, UserSrq, UserUar,
+};
+use crate::{
+    ffi::{Errno, Result},
+    memory::{Memory, Resource},
+    spin::SpinLock,
+};
+
+pub(crate) struct UserQp {
+    pub(crate) transport: Transport,
+    pub(crate) signal_all: bool,
+    pub(crate) send: SpinLock<SendSide>,
+    /// A QP that uses an SRQ, or only sends, has no receive queue.
+    recv: Option<SpinLock<RecvQueue<Memory>>>,
+    /// If the QP's SRQ matches tags, the device uses the send queue and the program may not.
+    may_send: bool,
+    uar: Arc<UserUar>,
+    attachments: [Option<Attachment>; 2],
+    _domain: Arc<Domain>,
+}
+
+pub(crate) struct SendSide {
+    pub(crate) queue: SendQueue<Memory>,
+    /// The state of `ibv_wr_*`, if the QP was made for that interface.
+    pub(crate) batch: Option<Box<Batch>>,
+}
+
+/// The objects that a new QP uses.
+pub(crate) struct QpParts<'a> {
+    pub(crate) domain: &'a Arc<Domain>,
+    pub(crate) uar: Arc<UserUar>,
+    pub(crate) send_cq: &'a Arc<UserCq>,
+    pub(crate) recv_cq: Option<&'a Arc<UserCq>>,
+    pub(crate) srq: Option<&'a UserSrq>,
+}
+
+impl UserQp {
+    /// Makes the queues, and has `command` create their QP.
+    pub(crate) fn new(
+        QpParts { domain, uar, send_cq, recv_cq, srq }: QpParts<'_>,
+        plan: &QpPlan,
+        signal_all: bool,
+        command: impl FnOnce(QpRequest) -> Result<QpNumber>,
+    ) -> Result<Self> {
+        let memory = domain.ring_memory(plan.bytes(), Resource::Qp)?;
+        let send = Cookie::reserve(send_cq);
+        let recv = recv_cq.map(Cookie::reserve);
+        let number = command(QpRequest {
+            buffer: memory.address(),
+            send_tag: send.number,
+            recv_tag: recv.as_ref().map_or(0, |recv| recv.number),
+            shape: plan.shape,
+            page: uar.number,
+        })?;
+        let receives =
+            srq.map_or_else(|| Source::Qp(plan.recv_log(memory.clone())), UserSrq::source);
+        let send = send.attach(Source::Qp(plan.send_log(memory.clone())));
+        let recv = recv.map(|recv| recv.attach(receives));
+        let queue = SendQueue::new(memory.clone(), plan, number);
+        let recv_queue =
+            (recv.is_some() && srq.is_none()).then(|| RecvQueue::new(memory, plan, number));
+        Ok(Self {
+            transport: plan.transport,
+            signal_all,
+            send: SpinLock::new(domain.locking(), SendSide { queue, batch: None }),
+            recv: recv_queue.map(|queue| SpinLock::new(domain.locking(), queue)),
+            may_send: !srq.is_some_and(UserSrq::matches_tags),
+            uar,
+            attachments: [Some(send), recv],
+            _domain: Arc::clone(domain),
+        })
+    }
+
+    /// Lets `post` write send WQEs, and announces them even if it then fails.
+    #[inline]
+    pub(crate) fn post_sends(&self, post: impl FnOnce(&mut SendQueue<Memory>) -> Result) -> Result {
+        self.send.with(|send| send.queue.post_list(&*self.uar, post))
+    }
+
+    /// Lets `post` write receive WQEs, and announces them even if it then fails.
+    #[inline]
+    pub(crate) fn post_recvs(&self, post: impl FnOnce(&mut RecvQueue<Memory>) -> Result) -> Result {
+        self.recv.as_ref().ok_or(Errno::INVALID)?.with(|queue| queue.post_list(&*self.uar, post))
+    }
+
+    /// Announces all of the batch in this QP's `send` side or, after any error, none of it.
+    #[inline]
+    pub(crate) fn end_batch(&self, send: &mut SendSide, wanted: Result) -> Result {
+        let SendSide { queue, batch } = send;
+        let posted = batch.as_mut().map_or(Ok(()), |batch| batch.finish(queue));
+        let outcome = wanted.and(queue.check_open(&*self.uar).map_err(Errno::from)).and(posted);
+        match outcome {
+            Ok(()) => _ = queue.announce(&*self.uar),
+            Err(_) => queue.abandon(),
+        }
+        outcome
+    }
+
+    /// Follows the QP into the state that a `MODIFY_QP` has just given it.
+    pub(crate) fn enter(&self, state: QpState) {
+        if state == QpState::RESET {
+            self.attachments.iter().flatten().for_each(Attachment::purge);
+        }
+        if self.may_send {
+            self.send.with(|send| send.queue.enter(state));
+        }
+        if let Some(recv) = &self.recv {
+            recv.with(|queue| queue.enter(state));
+        }
+    }
+}
