@@ -1,4 +1,4 @@
-//! The benchmark runs, and reports every ratio. No figure decides a test.
+//! The benchmark runs, and reports every ratio. The test does not judge the figures.
 
 use std::fs;
 

@@ -152,9 +152,7 @@ pub(crate) enum Command {
     /// Delete everything that set-up made
     Clean,
     /// Measure vhca, natively and in a guest, beside Soft-RoCE and the host's own limits
-    #[command(
-        after_help = "Run it with nothing else on the machine. A missed target is not an error."
-    )]
+    #[command(after_help = "Run it with nothing else on the machine.")]
     Bench(BenchOptions),
     /// Time a program on a model of a real card, with no VM or set-up
     Experiment(ExperimentOptions),

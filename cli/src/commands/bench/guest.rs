@@ -7,7 +7,7 @@ use vhca_sim::native::copy_rate;
 
 use super::{
     MIB,
-    report::{Report, Runs, Target, Unit},
+    report::{Report, Runs, Unit},
 };
 use crate::{
     cluster::Cluster,
@@ -16,7 +16,7 @@ use crate::{
 };
 
 pub(super) const RUNS: usize = 5;
-/// For the slow measurements of costs.
+/// The runs of `cost.c`, which is slow.
 const FEW_RUNS: usize = 3;
 const PATIENCE: Duration = Duration::from_secs(300);
 /// Soft-RoCE on a link of its own, with frames that hold its largest MTU. Its second GID is the
@@ -31,9 +31,8 @@ pub(super) struct Test {
     pub(super) figure: Figure,
     /// The iterations for vhca and for Soft-RoCE, so that each runs for under a second.
     pub(super) iterations: [u32; 2],
-    /// What it is judged by: a bandwidth against `memcpy`, and the others against Soft-RoCE.
+    /// The title of its ratio: a bandwidth is compared with `memcpy`, and the others with Soft-RoCE.
     ratio: &'static str,
-    least: f64,
 }
 
 pub(super) const TESTS: [Test; 5] = [
@@ -44,7 +43,6 @@ pub(super) const TESTS: [Test; 5] = [
         figure: Figure::Latency,
         iterations: [50_000, 3000],
         ratio: "ib_read_lat, Soft-RoCE / vhca",
-        least: 25.0,
     },
     Test {
         id: "guest.write_latency",
@@ -53,7 +51,6 @@ pub(super) const TESTS: [Test; 5] = [
         figure: Figure::Latency,
         iterations: [10_000, 2000],
         ratio: "ib_write_lat, Soft-RoCE / vhca",
-        least: 8.0,
     },
     Test {
         id: "guest.write_rate",
@@ -62,7 +59,6 @@ pub(super) const TESTS: [Test; 5] = [
         figure: Figure::Rate,
         iterations: [2_000_000, 16_000],
         ratio: "ib_write_bw, 8 B, vhca / Soft-RoCE",
-        least: 100.0,
     },
     Test {
         id: "guest.write_bandwidth",
@@ -71,7 +67,6 @@ pub(super) const TESTS: [Test; 5] = [
         figure: Figure::Bandwidth,
         iterations: [5000, 20],
         ratio: "ib_write_bw, 1 MiB / memcpy",
-        least: 0.6,
     },
     Test {
         id: "guest.read_bandwidth",
@@ -80,7 +75,6 @@ pub(super) const TESTS: [Test; 5] = [
         figure: Figure::Bandwidth,
         iterations: [5000, 20],
         ratio: "ib_read_bw, 1 MiB / memcpy",
-        least: 0.6,
     },
 ];
 
@@ -97,18 +91,13 @@ pub(super) fn measure(report: &mut Report, cluster: &mut Cluster) -> Result<()> 
     report.add("guest.qp_life.1000", "a QP's life among 1,000", Unit::Microseconds, &few);
     report.add("guest.qp_life.10000", "a QP's life among 10,000", Unit::Microseconds, &many);
     let ratio = many.median() / few.median();
-    report.judge(
-        "guest.qp_life",
-        "a QP's life among 10,000 / among 1,000",
-        ratio,
-        Target::AtMost(2.0),
-    );
+    report.ratio("guest.qp_life", "a QP's life among 10,000 / among 1,000", ratio);
 
     let [small, large] = costs(cluster, "mib", [100, 1024], &mut progress)?;
     report.add("guest.register.100_mib", "ibv_reg_mr, 100 MiB", Unit::Microseconds, &small);
     report.add("guest.register.1_gib", "ibv_reg_mr, 1 GiB", Unit::Microseconds, &large);
     let ratio = large.median() / small.median();
-    report.judge("guest.register", "ibv_reg_mr, 1 GiB / 100 MiB", ratio, Target::AtMost(12.0));
+    report.ratio("guest.register", "ibv_reg_mr, 1 GiB / 100 MiB", ratio);
     Ok(())
 }
 
@@ -145,11 +134,11 @@ fn run(
     if test.figure == Figure::Bandwidth {
         report.add(&format!("{id}.memcpy"), "the host's memcpy, beside them", unit, &memcpy);
     }
-    report.judge(id, test.ratio, ratio, Target::AtLeast(test.least));
+    report.ratio(id, test.ratio, ratio);
     Ok(())
 }
 
-/// What `cost.c` measures for two amounts, in microseconds.
+/// Runs `cost.c` for two amounts. Its results are in microseconds.
 fn costs(
     cluster: &mut Cluster,
     kind: &str,

@@ -13,7 +13,7 @@ use super::{
     MIB,
     guest::RUNS,
     measure_in, plain_cluster,
-    report::{Report, Runs, Target, Unit},
+    report::{Report, Runs, Unit},
 };
 use crate::{
     args::{DeviceAndAccel, FabricOptions},
@@ -29,7 +29,7 @@ use crate::{
 };
 
 const WRITES: &str = "ib_write_bw -s 1048576 -n 2000";
-/// What a packet in the middle of a WRITE comes to on InfiniBand.
+/// The size of the datagram that carries a middle packet of a WRITE on InfiniBand.
 const DATAGRAM_BYTES: usize = 4196;
 
 pub(super) fn measure(report: &mut Report, cache: &Cache, machine: &DeviceAndAccel) -> Result<()> {
@@ -66,12 +66,7 @@ pub(super) fn measure(report: &mut Report, cache: &Cache, machine: &DeviceAndAcc
         );
         report.add("hosts.iperf3", "iperf3 over UDP, beside it", Unit::MibASecond, &theirs);
         let ratio = ours.median() / theirs.median();
-        report.judge(
-            "hosts.write_bandwidth",
-            "ib_write_bw, 1 MiB, over UDP / iperf3",
-            ratio,
-            Target::AtLeast(0.5),
-        );
+        report.ratio("hosts.write_bandwidth", "ib_write_bw, 1 MiB, over UDP / iperf3", ratio);
         Ok(())
     };
     measure_in(cache, host("b"), |_| measure_in(cache, host("a"), &mut work))
@@ -90,7 +85,7 @@ fn topology() -> Result<String> {
     ))
 }
 
-/// The MiB a second that arrive. The sandbox has a loopback interface of its own.
+/// Returns the rate at the receiver, in MiB/s. The sandbox has a loopback interface of its own.
 fn iperf3(root: &Path, log: &Path) -> Result<f64> {
     let script = format!(
         "iperf3 --server --one-off --bind 127.0.0.1 >/dev/null &

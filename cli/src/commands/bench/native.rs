@@ -8,11 +8,11 @@ use vhca_sim::native::{Bench, Cores, Lockstep, Population, copy_rate, registrati
 
 use super::{
     MIB,
-    report::{Report, Runs, Target, Unit, percentile},
+    report::{Report, Runs, Unit, percentile},
 };
 use crate::{progress::Progress, signals};
 
-/// A host's speed drifts, so what is compared takes short turns.
+/// A host's speed drifts, so the tests that are compared alternate in short runs.
 const ROUNDS: usize = 21;
 const RUN: Duration = Duration::from_millis(60);
 const COUNTED_BATCHES: usize = 1000;
@@ -24,7 +24,7 @@ pub(super) fn measure(report: &mut Report, config: Config) -> Result<()> {
         ("rates", rates),
         ("latency", latency),
         ("large messages", large_messages),
-        ("paging", paging),
+        ("ODP", odp),
         ("registration", registration),
     ];
     for (name, part) in parts {
@@ -35,7 +35,7 @@ pub(super) fn measure(report: &mut Report, config: Config) -> Result<()> {
     instructions(report, config)
 }
 
-/// Does `round` again and again, after one whose figures are dropped. It returns one of each.
+/// Repeats `round`, after one for warming up. A round returns a value and a 99th percentile for each test.
 fn rounds<const N: usize>(
     mut round: impl FnMut() -> Result<[(f64, Option<f64>); N]>,
 ) -> Result<[Runs; N]> {
@@ -70,12 +70,11 @@ fn rates(report: &mut Report, cores: Cores, config: Config) -> Result<()> {
     add("native.write_rate.idle_qps", "native WRITE among 10,000 idle QPs", &qps);
     add("native.write_rate.idle_contexts", "native WRITE among 1,000 idle contexts", &contexts);
     add("native.write_rate.active_qps", "native WRITE on 1,000 QPs", &active);
-    let mut judge = |id, title, runs: &Runs, least| {
-        report.judge(id, title, runs.median() / lone.median(), Target::AtLeast(least));
-    };
-    judge("native.idle_qps", "among 10,000 idle QPs / a lone QP", &qps, 0.9);
-    judge("native.idle_contexts", "among 1,000 idle contexts / a lone QP", &contexts, 0.9);
-    judge("native.active_qps", "1,000 active QPs / a lone QP", &active, 0.7);
+    let mut compare =
+        |id, title, runs: &Runs| report.ratio(id, title, runs.median() / lone.median());
+    compare("native.idle_qps", "among 10,000 idle QPs / a lone QP", &qps);
+    compare("native.idle_contexts", "among 1,000 idle contexts / a lone QP", &contexts);
+    compare("native.active_qps", "1,000 active QPs / a lone QP", &active);
     Ok(())
 }
 
@@ -87,12 +86,7 @@ fn latency(report: &mut Report, cores: Cores, config: Config) -> Result<()> {
     report.add("native.read_latency", "native READ, 8 B", Unit::Microseconds, &read);
     report.add("host.round_trip", "the host's cache-line round trip", Unit::Microseconds, &trip);
     let trips = read.median() / trip.median();
-    report.judge(
-        "native.read_latency",
-        "native READ / cache-line round trip",
-        trips,
-        Target::AtMost(4.0),
-    );
+    report.ratio("native.read_latency", "native READ / cache-line round trip", trips);
     Ok(())
 }
 
@@ -118,16 +112,11 @@ fn large_messages(report: &mut Report, cores: Cores, config: Config) -> Result<(
     );
     let copy_64_kib = 1e6 / (16.0 * copy.median());
     let copies = read.p99().unwrap_or(f64::NAN) / copy_64_kib;
-    report.judge(
-        "native.fairness",
-        "READ beside WRITEs, 99% / a 64 KiB copy",
-        copies,
-        Target::AtMost(10.0),
-    );
+    report.ratio("native.fairness", "READ beside WRITEs, 99% / a 64 KiB copy", copies);
     Ok(())
 }
 
-fn paging(report: &mut Report, cores: Cores, config: Config) -> Result<()> {
+fn odp(report: &mut Report, cores: Cores, config: Config) -> Result<()> {
     let bench = |is_paged| {
         Bench::new(
             cores,
@@ -135,26 +124,20 @@ fn paging(report: &mut Report, cores: Cores, config: Config) -> Result<()> {
             Population { buffer_bytes: MIB, is_paged, ..Population::default() },
         )
     };
-    let (mut pinned, mut paged) = (bench(false)?, bench(true)?);
+    let (mut pinned, mut odp) = (bench(false)?, bench(true)?);
     let [pinned_rate, rate, pinned_bandwidth, bandwidth] = rounds(|| {
         let rates = [
             pinned.write_rate(RUN)?,
-            paged.write_rate(RUN)?,
+            odp.write_rate(RUN)?,
             pinned.write_bandwidth(RUN)?,
-            paged.write_bandwidth(RUN)?,
+            odp.write_bandwidth(RUN)?,
         ];
         Ok(rates.map(|rate| (rate, None)))
     })?;
-    let mut judge = |id, title, paged: Runs, pinned: Runs| {
-        report.judge(id, title, paged.median() / pinned.median(), Target::AtLeast(0.9))
-    };
-    judge("native.paged.write_rate", "paged / pinned, 8 B WRITE", rate, pinned_rate);
-    judge(
-        "native.paged.write_bandwidth",
-        "paged / pinned, 1 MiB WRITE",
-        bandwidth,
-        pinned_bandwidth,
-    );
+    let ratio = rate.median() / pinned_rate.median();
+    report.ratio("native.paged.write_rate", "ODP / pinned, 8 B WRITE", ratio);
+    let ratio = bandwidth.median() / pinned_bandwidth.median();
+    report.ratio("native.paged.write_bandwidth", "ODP / pinned, 1 MiB WRITE", ratio);
     Ok(())
 }
 
@@ -169,12 +152,7 @@ fn registration(report: &mut Report, _: Cores, config: Config) -> Result<()> {
     );
     report.add("native.register.1_gib", "native registration, 1 GiB", Unit::Microseconds, &large);
     let ratio = large.median() / small.median();
-    report.judge(
-        "native.register",
-        "native registration, 1 GiB / 100 MiB",
-        ratio,
-        Target::AtMost(12.0),
-    );
+    report.ratio("native.register", "native registration, 1 GiB / 100 MiB", ratio);
     Ok(())
 }
 
@@ -198,11 +176,10 @@ fn instructions(report: &mut Report, config: Config) -> Result<()> {
     let number = |text: &str| text.trim().parse().ok().filter(|&number: &f64| number > 0.0);
     let collected = log.lines().find_map(|line| number(line.split_once("Collected :")?.1));
     match collected.zip(number(&writes)) {
-        Some((total, writes)) => report.judge(
+        Some((total, writes)) => report.ratio(
             "native.instructions",
             "the device's instructions for a WRITE",
             total / writes,
-            Target::AtMost(800.0),
         ),
         // valgrind may be too old for this CPU, and a stripped program has no function to count in.
         None => report

@@ -1,9 +1,9 @@
-//! The benchmark's picture: how each target fares, and then the figures by unit.
+//! The benchmark's picture: a panel of measurements for each unit.
 
 use anyhow::Result;
 use plotters::{coord::Shift, prelude::*};
 
-use super::report::{Report, Unit};
+use super::report::{Measurement, Report, Unit};
 use crate::table::rounded;
 
 const WIDTH: u32 = 900;
@@ -11,29 +11,22 @@ const ROW_HEIGHT: u32 = 20;
 /// What a panel needs beside its rows, for its title and its axis.
 const FRAME_HEIGHT: u32 = 70;
 const LABEL_WIDTH: u32 = 400;
-const GOOD: RGBColor = RGBColor(0, 114, 178);
-const BAD: RGBColor = RGBColor(213, 94, 0);
+const COLOUR: RGBColor = RGBColor(0, 114, 178);
 
-struct Panel {
-    title: String,
-    rows: Vec<Row>,
-}
-
-/// A dot on a line from `span[0]` to `span[1]`, and perhaps a cross.
-struct Row {
-    label: String,
-    dot: f64,
-    span: [f64; 2],
-    cross: Option<f64>,
-    colour: RGBColor,
+struct Panel<'a> {
+    unit: Unit,
+    rows: Vec<&'a Measurement>,
 }
 
 pub(super) fn draw(report: &Report) -> Result<String> {
-    let mut panels = vec![targets(report)];
-    let units = [Unit::Microseconds, Unit::MillionsASecond, Unit::MibASecond];
-    panels.extend(units.map(|unit| figures(report, unit)));
+    let panel = |unit| Panel {
+        unit,
+        rows: report.measurements.iter().filter(|row| row.unit == unit).collect(),
+    };
+    let mut panels =
+        Vec::from([Unit::Microseconds, Unit::MillionsASecond, Unit::MibASecond].map(panel));
     panels.retain(|panel| !panel.rows.is_empty());
-    let height = |panel: &Panel| FRAME_HEIGHT + ROW_HEIGHT * panel.rows.len() as u32;
+    let height = |panel: &Panel<'_>| FRAME_HEIGHT + ROW_HEIGHT * panel.rows.len() as u32;
     let mut svg = String::new();
     {
         let size = (WIDTH, FRAME_HEIGHT / 2 + panels.iter().map(height).sum::<u32>());
@@ -50,50 +43,25 @@ pub(super) fn draw(report: &Report) -> Result<String> {
     Ok(svg)
 }
 
-fn targets(report: &Report) -> Panel {
-    let rows = report.ratios.iter().map(|ratio| {
-        let margin = ratio.target.margin(ratio.value);
-        Row {
-            label: format!("{}: {} ({})", ratio.title, rounded(ratio.value), ratio.target.text()),
-            dot: margin,
-            span: [1.0, margin],
-            cross: None,
-            colour: if ratio.met { GOOD } else { BAD },
-        }
-    });
-    Panel { title: "Times better than the target".into(), rows: rows.collect() }
-}
-
-fn figures(report: &Report, unit: Unit) -> Panel {
-    let rows = report.measurements.iter().filter(|figure| figure.unit == unit).map(|figure| Row {
-        label: format!("{}: {}", figure.title, rounded(figure.median)),
-        dot: figure.median,
-        span: [figure.min, figure.max],
-        cross: figure.p99,
-        colour: GOOD,
-    });
-    let cross = if unit == Unit::Microseconds { ", and the 99th percentile (x)" } else { "" };
-    Panel {
-        title: format!("{}: the median, the least and the most{cross}", unit.symbol()),
-        rows: rows.collect(),
-    }
-}
-
-impl Panel {
+impl Panel<'_> {
     fn draw(&self, area: &DrawingArea<SVGBackend<'_>, Shift>) -> Result<()> {
-        let values = || self.rows.iter().flat_map(|row| row.span.into_iter().chain(row.cross));
+        let cross =
+            if self.unit == Unit::Microseconds { ", and the 99th percentile (x)" } else { "" };
+        let title = format!("{}: the median, the least and the most{cross}", self.unit.symbol());
+        let values =
+            || self.rows.iter().flat_map(|row| [row.min, row.max].into_iter().chain(row.p99));
         let (least, most) = (values().fold(f64::MAX, f64::min), values().fold(0.0, f64::max));
         // The first row is at the top.
         let last = self.rows.len() as i32 - 1;
         let mut chart = ChartBuilder::on(area)
-            .caption(&self.title, ("sans-serif", 18))
+            .caption(title, ("sans-serif", 18))
             .margin_right(20)
             .x_label_area_size(25)
             .y_label_area_size(LABEL_WIDTH)
             .build_cartesian_2d((least / 1.5..most * 1.5).log_scale(), -1..last + 1)?;
         let label = |place: &i32| {
             let row = usize::try_from(last - place).ok().and_then(|index| self.rows.get(index));
-            row.map(|row| row.label.clone()).unwrap_or_default()
+            row.map(|row| format!("{}: {}", row.title, rounded(row.median))).unwrap_or_default()
         };
         chart
             .configure_mesh()
@@ -104,10 +72,10 @@ impl Panel {
             .y_label_formatter(&label)
             .draw()?;
         for (place, row) in (0..=last).rev().zip(&self.rows) {
-            let line = row.span.map(|value| (value, place));
-            chart.draw_series([PathElement::new(line, row.colour.stroke_width(2))])?;
-            chart.draw_series([Circle::new((row.dot, place), 4, row.colour.filled())])?;
-            chart.draw_series(row.cross.map(|value| Cross::new((value, place), 4, row.colour)))?;
+            let line = [row.min, row.max].map(|value| (value, place));
+            chart.draw_series([PathElement::new(line, COLOUR.stroke_width(2))])?;
+            chart.draw_series([Circle::new((row.median, place), 4, COLOUR.filled())])?;
+            chart.draw_series(row.p99.map(|value| Cross::new((value, place), 4, COLOUR)))?;
         }
         Ok(())
     }

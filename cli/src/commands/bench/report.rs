@@ -1,4 +1,4 @@
-//! The benchmark's results. The fields are those of `--json`, so they never change.
+//! The benchmark's results. Scripts depend on the fields, which are those of `--json`.
 
 use std::fs;
 
@@ -14,12 +14,12 @@ use crate::{
 #[derive(Serialize)]
 pub(super) struct Report {
     version: u32,
-    pub(super) cpu: String,
-    pub(super) cores: usize,
+    cpu: String,
+    cores: usize,
     /// None if no guest ran.
     pub(super) accelerator: Option<&'static str>,
     pub(super) measurements: Vec<Measurement>,
-    pub(super) ratios: Vec<Ratio>,
+    ratios: Vec<Ratio>,
     /// What a reader must know about the figures.
     pub(super) notes: Vec<String>,
 }
@@ -34,7 +34,7 @@ pub(super) enum Unit {
     MibASecond,
 }
 
-/// Several runs of one thing.
+/// The summary of several runs of one test.
 #[derive(Serialize)]
 pub(super) struct Measurement {
     id: String,
@@ -48,29 +48,19 @@ pub(super) struct Measurement {
     runs: Vec<f64>,
 }
 
-/// The runs so far.
+/// The results of one test's runs so far.
 #[derive(Default)]
 pub(super) struct Runs {
     values: Vec<f64>,
     p99s: Vec<f64>,
 }
 
-/// A figure that has a target. All but the count of instructions are ratios of two medians.
+/// The ratio of two medians. The count of instructions is reported among these too.
 #[derive(Serialize)]
-pub(super) struct Ratio {
+struct Ratio {
     id: String,
-    pub(super) title: String,
-    pub(super) value: f64,
-    #[serde(flatten)]
-    pub(super) target: Target,
-    pub(super) met: bool,
-}
-
-#[derive(Clone, Copy, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub(super) enum Target {
-    AtLeast(f64),
-    AtMost(f64),
+    title: String,
+    value: f64,
 }
 
 impl Unit {
@@ -114,23 +104,6 @@ pub(super) fn percentile(values: &mut [f64], percent: usize) -> Option<f64> {
     Some(*values.select_nth_unstable_by(rank, f64::total_cmp).1)
 }
 
-impl Target {
-    /// How many times better than the target `value` is.
-    pub(super) fn margin(self, value: f64) -> f64 {
-        match self {
-            Self::AtLeast(least) => value / least,
-            Self::AtMost(most) => most / value,
-        }
-    }
-
-    pub(super) fn text(self) -> String {
-        match self {
-            Self::AtLeast(least) => format!("≥ {least}"),
-            Self::AtMost(most) => format!("≤ {most}"),
-        }
-    }
-}
-
 impl Report {
     pub(super) fn new() -> Self {
         let info = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
@@ -167,14 +140,8 @@ impl Report {
         });
     }
 
-    pub(super) fn judge(&mut self, id: &str, title: &str, value: f64, target: Target) {
-        self.ratios.push(Ratio {
-            id: id.into(),
-            title: title.into(),
-            value,
-            target,
-            met: target.margin(value) >= 1.0,
-        });
+    pub(super) fn ratio(&mut self, id: &str, title: &str, value: f64) {
+        self.ratios.push(Ratio { id: id.into(), title: title.into(), value });
     }
 
     pub(super) fn heading(&self) -> String {
@@ -189,11 +156,8 @@ impl Report {
             let p99 = figure.p99.map(rounded).unwrap_or_default();
             [figure.title.clone(), median, min, max, p99, figure.unit.symbol().into()]
         }));
-        let mut ratios = vec![["", "reached", "target", ""].map(String::from)];
-        ratios.extend(self.ratios.iter().map(|ratio| {
-            let verdict = if ratio.met { "met" } else { "missed" };
-            [ratio.title.clone(), rounded(ratio.value), ratio.target.text(), verdict.into()]
-        }));
+        let mut ratios = vec![["", "ratio"].map(String::from)];
+        ratios.extend(self.ratios.iter().map(|ratio| [ratio.title.clone(), rounded(ratio.value)]));
         let notes: String = self.notes.iter().map(|note| format!("\n{note}\n")).collect();
         format!("{}\n\n{}\n{}{notes}", self.heading(), table(&figures), table(&ratios))
     }
@@ -215,13 +179,11 @@ mod tests {
     }
 
     #[test]
-    fn a_target_is_met_only_from_its_own_side() {
+    fn a_ratio_is_printed_with_no_verdict() {
         let mut report = Report::new();
-        for value in [1.9, 2.0, 2.1, f64::NAN] {
-            report.judge("", "", value, Target::AtLeast(2.0));
-            report.judge("", "", value, Target::AtMost(2.0));
-        }
-        let met: Vec<_> = report.ratios.iter().map(|ratio| ratio.met).collect();
-        assert_eq!(met, [false, true, true, true, true, false, false, false]);
+        report.ratio("guest.register", "1 GiB / 100 MiB", 8.84);
+        let json = serde_json::json!([{"id": "guest.register", "title": "1 GiB / 100 MiB", "value": 8.84}]);
+        assert_eq!(serde_json::to_value(&report).unwrap()["ratios"], json);
+        assert!(report.text().ends_with("1 GiB / 100 MiB    8.84\n"));
     }
 }

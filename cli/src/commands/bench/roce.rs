@@ -1,4 +1,4 @@
-//! RoCE beside InfiniBand: the guest's tests in two clusters, which take turns.
+//! RoCE beside InfiniBand: the guest's tests in two clusters, whose runs alternate.
 
 use anyhow::Result;
 
@@ -6,7 +6,7 @@ use super::{
     ONE_NODE,
     guest::TESTS,
     measure_in, plain_cluster,
-    report::{Report, Runs, Target},
+    report::{Report, Runs},
 };
 use crate::{
     args::{DeviceAndAccel, Link},
@@ -16,7 +16,7 @@ use crate::{
     progress::Progress,
 };
 
-/// The difference is small beside a guest's noise.
+/// The two links differ by little beside a guest's noise, so this part takes more runs.
 const RUNS: usize = 9;
 
 pub(super) fn measure(report: &mut Report, cache: &Cache, machine: &DeviceAndAccel) -> Result<()> {
@@ -53,14 +53,7 @@ fn compare(report: &mut Report, mut clusters: [&mut Cluster; 2]) -> Result<()> {
             test.figure.into(),
             &ib,
         );
-        let target =
-            if test.figure == Figure::Latency { Target::AtMost(1.1) } else { Target::AtLeast(0.9) };
-        report.judge(
-            &id,
-            &format!("{title}, RoCE / InfiniBand"),
-            roce.median() / ib.median(),
-            target,
-        );
+        report.ratio(&id, &format!("{title}, RoCE / InfiniBand"), roce.median() / ib.median());
     }
     Ok(())
 }
