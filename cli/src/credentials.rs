@@ -2,6 +2,9 @@
 
 use std::ops::Range;
 
+/// The variable that names a mirror. It is the only place where a mirror's password is kept.
+pub(crate) const MIRROR_VARIABLE: &str = "VHCA_MIRROR";
+
 /// A URL, with or without a scheme, that has credentials.
 pub(crate) struct Login<'a> {
     /// The scheme, the host and the port.

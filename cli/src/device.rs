@@ -10,7 +10,8 @@ use vhca_profile::Profile;
 use vhca_server::{Server, TapDevice};
 
 use crate::{
-    args::{BadOption, DeviceOptions, FabricOptions},
+    args::{DeviceOptions, FabricOptions},
+    exit::{BadOption, Breached},
     files::Output,
     host::limits,
     hosts, key,
@@ -21,11 +22,6 @@ use crate::{
     stats::StatsFile,
     topology,
 };
-
-/// The driver or a process has broken the hardware manual's rules, this many times.
-#[derive(Debug, thiserror::Error)]
-#[error("--strict has made {0} report{s}", s = if *.0 == 1 { "" } else { "s" })]
-pub(crate) struct Breached(pub(crate) u64);
 
 /// A fabric that has been checked, and not started.
 pub(crate) struct DevicePlan {

@@ -11,7 +11,7 @@ use anyhow::{Context, Result, bail};
 use vhca_fabric::{Host, HostStatus, Phase, Topology};
 use vhca_server::Server;
 
-use crate::args::BadOption;
+use crate::exit::BadOption;
 
 /// The word that this host is done goes out several times in this long.
 const FAREWELL: Duration = Duration::from_millis(500);

@@ -8,6 +8,7 @@ mod commands;
 mod control;
 mod credentials;
 mod device;
+mod exit;
 mod files;
 mod host;
 mod hosts;
@@ -22,6 +23,7 @@ mod sandbox;
 mod setup;
 mod signals;
 mod stats;
+mod stream;
 mod table;
 mod topology;
 
@@ -29,25 +31,13 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
-use crate::{
-    args::{BadOption, Cli},
-    device::Breached,
-    process::TimedOut,
-    signals::Interrupted,
-};
-
-/// As `timeout` and `docker run` do, vhca keeps its own failures apart from the command's.
-const BREACHED: u8 = 123;
-const TIMED_OUT: u8 = 124;
-const FAILED: u8 = 125;
-/// As the parser's own.
-const BAD_OPTION: u8 = 2;
+use crate::{args::Cli, signals::Interrupted};
 
 fn main() -> ExitCode {
     let cli = Cli::parse();
     host::needs::set_consent(cli.yes);
     tracing_subscriber::fmt()
-        .with_writer(|| files::Stderr)
+        .with_writer(|| stream::Stderr)
         // The report of a failed write would go to standard error too, and panic there.
         .log_internal_errors(false)
         .with_max_level(cli.command.log_level())
@@ -62,14 +52,6 @@ fn main() -> ExitCode {
             return interrupted.exit_status();
         }
         progress::say(format_args!("{error:#}"));
-        if error.is::<TimedOut>() {
-            TIMED_OUT
-        } else if error.is::<Breached>() {
-            BREACHED
-        } else if error.is::<BadOption>() {
-            BAD_OPTION
-        } else {
-            FAILED
-        }
+        exit::status(&error)
     }))
 }

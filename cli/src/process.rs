@@ -23,11 +23,6 @@ use rustix::{
     termios::{OptionalActions, Termios, tcgetattr, tcgetpgrp, tcsetattr},
 };
 
-/// Something took longer than the user allowed.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub(crate) struct TimedOut(pub(crate) String);
-
 /// Makes this process the parent of its orphaned descendants, so that it can wait for their end.
 pub(crate) fn adopt_orphans() -> Result<()> {
     Ok(set_child_subreaper(Some(getpid()))?)

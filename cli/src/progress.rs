@@ -8,7 +8,7 @@ use std::{
 
 use indicatif::{ProgressBar, ProgressStyle};
 
-use crate::files::Stderr;
+use crate::stream::Stderr;
 
 /// How often a long step says that it is still at work, where there is no spinner.
 const HEARTBEAT: Duration = Duration::from_secs(30);

@@ -8,11 +8,10 @@ use vhca_fabric::{Addressing, Dispersion};
 use vhca_hca::CacheSize;
 
 use super::{
-    BadOption,
     tools::{GuestOptions, ProbeOptions},
     values::*,
 };
-use crate::host::accel::Accel;
+use crate::{exit::BadOption, host::accel::Accel};
 
 /// The management network has addresses for this many.
 const MAX_NODES: i64 = 128;

@@ -25,11 +25,6 @@ const CLUSTER_VARIABLE: &str = "VHCA_CLUSTER";
 pub(crate) const IMPORT_VARIABLE: &str = "VHCA_IMPORT";
 const USUAL_CLUSTER: &str = "default";
 
-/// A mistake in an option that the parser could not know of.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub(crate) struct BadOption(pub(crate) String);
-
 /// A virtual InfiniBand adapter for QEMU
 #[derive(Parser)]
 #[command(

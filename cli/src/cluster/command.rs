@@ -7,10 +7,10 @@ use rustix::process::Signal;
 
 use super::{Cluster, agent::Answer, node::Node, session::Session};
 use crate::{
-    files::limit_patience,
-    process::TimedOut,
+    exit::TimedOut,
     progress::say,
     signals::{self, Interrupted, Stopwatch},
+    stream::limit_patience,
 };
 
 /// The time that a command gets after a signal, to write its report and end.

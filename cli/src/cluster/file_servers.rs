@@ -20,20 +20,13 @@ use super::{
 };
 use crate::{
     args::FileServer,
-    cache::Cache,
-    key,
+    files::private_paths,
     process::{Process, own_program, tail},
     setup::{GUEST_USER, OWNERS},
 };
 
 /// In the cluster's folder, where the servers describe an update that was lost.
 const CONFLICTS: &str = "conflicts";
-
-/// What a guest must not reach, even if the user shares a folder above it.
-pub(crate) fn private_paths() -> Vec<PathBuf> {
-    let cache = Cache::locate().map(|cache| cache.folder().into());
-    [cache, key::path()].into_iter().flatten().collect()
-}
 
 /// Starts the server of the node's root, and that of the shared folder.
 pub(super) fn start(plan: &Plan, folder: &RunFolder, node: u8, log: &File) -> Result<[Process; 2]> {

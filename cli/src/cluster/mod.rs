@@ -29,15 +29,15 @@ use vhca_server::Server;
 
 use self::{agent::Answer, checkpoint::Checkpoint, folder::RunFolder, node::Node, ssh::Login};
 pub(crate) use self::{
-    file_servers::private_paths,
     plan::{Plan, working_directory},
     session::Session,
 };
 use crate::{
     device::Device,
+    exit::TimedOut,
     host::accel::{Accel, KvmFailed},
     hosts,
-    process::{Process, TimedOut, exit_code},
+    process::{Process, exit_code},
     progress::{Progress, say},
     signals::{self, Stopwatch},
 };

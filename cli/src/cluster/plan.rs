@@ -10,12 +10,13 @@ use anyhow::{Context, Result, bail, ensure};
 use bytesize::ByteSize;
 
 use crate::{
-    args::{BadOption, ClusterOptions, Link, SubnetManager, tools::GuestOptions},
+    args::{ClusterOptions, Link, SubnetManager, tools::GuestOptions},
     cache::{CONTENTS, Cache},
     device::DevicePlan,
-    files::limit_patience,
+    exit::BadOption,
     host::{accel::Accel, limits, resources},
     setup::{Installation, Setup, Sources},
+    stream::limit_patience,
 };
 
 pub(crate) struct Plan {

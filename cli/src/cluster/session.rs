@@ -23,9 +23,10 @@ use rustix::{
 
 use super::ssh::Login;
 use crate::{
-    files::{Stderr, Stream, identity},
+    files::identity,
     process::{Process, exit_code},
     signals,
+    stream::{Stderr, Stream},
 };
 
 const BUFFER_BYTES: usize = 1 << 16;

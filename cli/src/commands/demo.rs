@@ -2,15 +2,13 @@
 
 use anyhow::Result;
 
-use super::{
-    measure::{measure_in, plain_cluster},
-    print,
-};
+use super::measure::{measure_in, plain_cluster};
 use crate::{
     args::DeviceAndAccel,
     cache::Cache,
     commands::perftest::{Figure, measure},
     progress::Progress,
+    stream::print,
     table::table,
 };
 

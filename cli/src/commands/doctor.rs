@@ -4,18 +4,18 @@ use std::fmt::Write;
 
 use anyhow::Result;
 
-use super::print;
 use crate::{
     cache::Cache,
     credentials::redact,
     host::{
         accel::{self, Accel},
         distribution,
+        namespaces::why_no_namespaces,
         needs::{Missing, Task},
         resources,
     },
-    sandbox::why_no_namespaces,
     setup::{Goal, Setup, Step},
+    stream::print,
 };
 
 /// Returns 1 if the host lacks something that a run needs, and otherwise 0.

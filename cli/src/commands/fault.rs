@@ -3,13 +3,10 @@
 use anyhow::Result;
 use serde_json::Value;
 
-use super::{format::format_value, print};
+use super::format::format_value;
 use crate::{
-    args::{BadOption, tools::FaultOptions},
-    cache::Cache,
-    control::Request,
-    named::ClusterFile,
-    progress::say,
+    args::tools::FaultOptions, cache::Cache, control::Request, exit::BadOption, named::ClusterFile,
+    progress::say, stream::print,
 };
 
 pub(super) fn run(cache: &Cache, options: FaultOptions) -> Result<()> {

@@ -6,8 +6,7 @@ use anyhow::{Context, Result};
 use clap::CommandFactory;
 use clap_complete::Shell;
 
-use super::print;
-use crate::args::Cli;
+use crate::{args::Cli, stream::print};
 
 pub(super) fn print_completions(shell: Shell) -> Result<()> {
     // The generator panics if it cannot write.

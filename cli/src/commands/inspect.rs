@@ -4,18 +4,14 @@ use anyhow::Result;
 use serde_json::Value;
 use vhca_hca::Query;
 
-use super::{
-    format::{format_reports, format_value},
-    print,
-};
+use super::format::{format_reports, format_value};
 use crate::{
-    args::{
-        BadOption,
-        tools::{InspectOptions, Queue, Subject},
-    },
+    args::tools::{InspectOptions, Queue, Subject},
     cache::Cache,
     control::Request,
+    exit::BadOption,
     named::ClusterFile,
+    stream::print,
 };
 
 pub(super) fn run(

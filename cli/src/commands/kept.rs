@@ -21,7 +21,7 @@ use crate::{
     cache::Cache,
     cluster::{self, Cluster, Plan, Session},
     control::Request,
-    device::Breached,
+    exit::Breached,
     named::ClusterFile,
     process::{exit_code, tail},
     progress::say,

@@ -18,22 +18,15 @@ mod serve;
 mod setup;
 mod top;
 
-use std::{
-    io::{self, Write},
-    process,
-};
-
-use anyhow::{Context, Result};
+use anyhow::Result;
 
 use crate::{
     args::{Command, Name},
     cache::Cache,
     cluster::{debugger, file_servers, reload},
-    files::Stream,
     named::ClusterFile,
-    process::{Process, exit_code, tether},
+    process::tether,
     setup::{Goal, OwnRoot, Setup},
-    signals,
 };
 
 /// Runs a subcommand. Returns the exit status.
@@ -93,19 +86,4 @@ pub(crate) fn dispatch(command: Command) -> Result<u8> {
         Command::Clean => setup::clean(cache)?,
     }
     Ok(0)
-}
-
-fn run_in_foreground(command: &mut process::Command) -> Result<u8> {
-    let mut process = Process::foreground(command)?;
-    signals::wait_for(|| process.ended()).map(exit_code)
-}
-
-/// Prints a report. A reader that has gone away is no error.
-fn print(report: &str) -> Result<()> {
-    match Stream::new(io::stdout()).write_all(report.as_bytes()) {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
-            Err(error).context("cannot write the report")
-        }
-        _ => Ok(()),
-    }
 }

@@ -4,16 +4,17 @@ use std::ffi::OsString;
 
 use anyhow::Result;
 
-use super::{advice::Adviser, measure::plain_cluster, run_in_foreground};
+use super::{advice::Adviser, measure::plain_cluster};
 use crate::{
     args::{ClusterOptions, DeviceAndAccel},
     cache::Cache,
     cluster::{self, Cluster, Plan},
     files,
-    host::resources,
+    host::{namespaces::why_no_namespaces, resources},
     named::ClusterFile,
+    process::{Process, exit_code},
     progress::say,
-    sandbox::{Sandbox, why_no_namespaces},
+    sandbox::Sandbox,
     setup::Setup,
     signals,
 };
@@ -62,5 +63,8 @@ pub(super) fn build(cache: &Cache, host_network: bool, command: &[OsString]) -> 
     let sandbox = Sandbox::read_only(&installation.root)?.working_in(&folder)?.inherit(&["TERM"]);
     let sandbox = if host_network { sandbox.with_network() } else { sandbox };
     // A shell reports a missing program as users know it, with the status 127.
-    run_in_foreground(sandbox.run("sh").args(["-c", r#"exec "$@""#, "vhca build"]).args(command))
+    let mut shell = sandbox.run("sh");
+    shell.args(["-c", r#"exec "$@""#, "vhca build"]).args(command);
+    let mut process = Process::foreground(&mut shell)?;
+    signals::wait_for(|| process.ended()).map(exit_code)
 }

@@ -9,10 +9,10 @@ use crate::{
     args::{ClusterOptions, DeviceAndAccel, IMPORT_VARIABLE, SetupOptions, SubnetManager},
     cache::{self, CONTENTS, Cache, Claim},
     cluster::{Cluster, Plan},
-    credentials,
+    credentials::{self, MIRROR_VARIABLE},
     process::own_program,
     progress::{Progress, say},
-    setup::{Destination, Installation, MIRROR_VARIABLE, Setup},
+    setup::{Destination, Installation, Setup},
     signals,
 };
 

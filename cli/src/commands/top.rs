@@ -15,9 +15,9 @@ use crate::{
         Request,
         sample::{Rows, Sample},
     },
-    files::Stream,
     named::ClusterFile,
     signals::{self, Interrupted},
+    stream::Stream,
     table::{rounded, table},
 };
 

@@ -1,7 +1,7 @@
-//! The files that options name, and the streams that vhca writes to.
+//! The files that options name.
 
 mod output;
-mod stream;
+
 mod writer;
 
 use std::{
@@ -12,17 +12,21 @@ use std::{
     sync::{Mutex, PoisonError},
 };
 
-pub(crate) use self::{
-    output::Output,
-    stream::{Stderr, Stream, limit_patience},
-    writer::Writer,
-};
+pub(crate) use self::{output::Output, writer::Writer};
+
+use crate::{cache::Cache, key};
 
 /// A file's device and inode.
 type Identity = (u64, u64);
 
 /// The files that vhca or its command reads, which no output may replace.
 static INPUTS: Mutex<Vec<(Identity, PathBuf)>> = Mutex::new(Vec::new());
+
+/// What a guest must not reach, even if the user shares a folder above it.
+pub(crate) fn private_paths() -> Vec<PathBuf> {
+    let cache = Cache::locate().map(|cache| cache.folder().into());
+    [cache, key::path()].into_iter().flatten().collect()
+}
 
 pub(crate) fn identity(file: &Metadata) -> Identity {
     (file.dev(), file.ino())

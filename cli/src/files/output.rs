@@ -23,8 +23,8 @@ use rustix::{
 };
 use vhca_file_server::{Resolution, TEMPORARY_PREFIX};
 
-use super::{Writer, identity, input_name, protect, stream::patience};
-use crate::{args::BadOption, cluster::private_paths, key, progress::say, signals};
+use super::{Writer, identity, input_name, private_paths, protect};
+use crate::{exit::BadOption, key, progress::say, signals, stream::patience};
 
 const ATTEMPTS: usize = 10;
 const APPEND: OFlags = OFlags::WRONLY

@@ -6,7 +6,7 @@ use std::{
     os::unix::fs::MetadataExt,
 };
 
-use super::Stream;
+use crate::stream::Stream;
 
 const BUFFER_BYTES: usize = 1 << 16;
 

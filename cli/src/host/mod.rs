@@ -3,6 +3,7 @@
 pub(crate) mod accel;
 pub(crate) mod distribution;
 pub(crate) mod limits;
+pub(crate) mod namespaces;
 pub(crate) mod needs;
 pub(crate) mod resources;
 

@@ -11,8 +11,8 @@ use std::{
 
 use anyhow::{Result, bail, ensure};
 
-use super::{distribution::Distribution, is_root};
-use crate::{progress::say, sandbox, signals};
+use super::{distribution::Distribution, is_root, namespaces::require_namespaces};
+use crate::{progress::say, signals};
 
 /// The user has passed `--yes`.
 static HAS_CONSENT: AtomicBool = AtomicBool::new(false);
@@ -81,7 +81,7 @@ impl Missing {
 pub(crate) fn supply(task: Task) -> Result<()> {
     // Where bubblewrap is there and fails, no other package would help.
     if task != Task::Download && find_program("bwrap").is_some() {
-        sandbox::require_namespaces()?;
+        require_namespaces()?;
     }
     let missing = Missing::find(task);
     if missing.is_empty() {

@@ -3,7 +3,6 @@
 //! A sandbox needs no capability and no subordinate ids. It dies with vhca, and its mounts with it.
 //! Its variables are its command's environment, since every user can read the arguments.
 
-mod namespaces;
 mod portable;
 
 use std::{
@@ -16,11 +15,8 @@ use std::{
 
 use anyhow::{Context, Result};
 
-pub(crate) use self::{
-    namespaces::{require_namespaces, why_no_namespaces},
-    portable::{CLUSTER_FOLDER, PortableSandbox},
-};
-use crate::host;
+pub(crate) use self::portable::{CLUSTER_FOLDER, PortableSandbox};
+use crate::host::{self, namespaces::require_namespaces};
 
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin";
 /// The folders that each sandbox has of its own.

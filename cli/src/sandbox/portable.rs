@@ -15,8 +15,8 @@ use std::{
 use anyhow::{Context, Result};
 use rustix::process::{getgid, getuid};
 
-use super::{Sandbox, why_no_namespaces};
-use crate::process;
+use super::Sandbox;
+use crate::{host::namespaces::why_no_namespaces, process};
 
 /// Where bubblewrap's sandboxes see the cluster's folder.
 pub(crate) const CLUSTER_FOLDER: &str = "/run/vhca";

@@ -9,10 +9,10 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::{MIRROR_VARIABLE, stage};
+use super::stage;
 use crate::{
     cache::Cache,
-    credentials::redact,
+    credentials::{MIRROR_VARIABLE, redact},
     host::resources,
     process::{Process, tail},
     progress::Progress,

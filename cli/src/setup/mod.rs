@@ -1,10 +1,13 @@
 //! Set-up: the Debian root, and the driver and the provider that are built in it.
 
+mod add;
 mod archive;
 mod boot;
 mod builds;
 mod components;
 mod debian;
+mod export;
+mod import;
 mod job;
 mod own_kernel;
 mod own_root;
@@ -24,10 +27,10 @@ use std::{
 use anyhow::{Result, anyhow, ensure};
 
 pub(crate) use self::{
-    archive::Destination,
     boot::INITRAMFS,
     components::Recipe,
-    debian::{GUEST_USER, MIRROR_VARIABLE, OWNERS},
+    debian::{GUEST_USER, OWNERS},
+    export::Destination,
     job::CACHE,
     own_kernel::OwnKernel,
     own_root::{OwnRoot, USUAL_SETTINGS},
@@ -43,6 +46,7 @@ use self::{
 use crate::{
     assets,
     cache::{CHECKPOINTS, Cache, Claim, Lock},
+    credentials::MIRROR_VARIABLE,
     host::needs::{self, Task},
     signals::Interrupted,
 };
@@ -121,13 +125,13 @@ impl<'a> Setup<'a> {
         // A set-up that has the tools builds a new driver itself, and so keeps the user's packages.
         let can_build = pending.iter().all(|step| matches!(step, Step::Driver | Step::Provider));
         let has_mirror = self.mirror().ok() != Some(Mirror::DEBIAN);
-        archive::default_archive(has_mirror).filter(|_| !can_build)
+        import::default_archive(has_mirror).filter(|_| !can_build)
     }
 
     /// What the host must be able to do for the steps that `goal` still needs, if anything.
     pub(crate) fn next_task(&self, goal: Goal) -> Option<Task> {
         if let Some(archive) = self.next_archive() {
-            return archive::as_url(&archive).map(|_| Task::Download);
+            return import::as_url(&archive).map(|_| Task::Download);
         }
         match self.pending(goal).first()? {
             Step::Root => Some(Task::Bootstrap),

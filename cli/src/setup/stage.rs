@@ -14,7 +14,6 @@ use std::{
 
 use anyhow::{Context, Result};
 
-use super::Step;
 use crate::{
     cache::{self, COMMITTED, Cache, Claim, STAGE},
     progress::say,
@@ -35,11 +34,6 @@ impl Stage {
     pub(super) fn begin(cache: &Cache) -> Result<Self> {
         settle(cache)?;
         Ok(Self { cache: cache.with_stage() })
-    }
-
-    /// Notes that `step` has finished. An empty stamp makes it run again.
-    pub(super) fn stamp(&self, step: Step, stamp: &str) -> Result<()> {
-        self.write(&format!("stamps/{}", step.name()), stamp)
     }
 
     /// Stages the cache's file `name`.
@@ -171,7 +165,7 @@ mod tests {
         for name in RESULTS {
             fs::write(new_folder(cache, name).unwrap().join("version"), version).unwrap();
         }
-        stage.stamp(Step::Root, version).unwrap();
+        stage.write("stamps/root", version).unwrap();
         stage
     }
 

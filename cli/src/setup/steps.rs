@@ -81,10 +81,14 @@ impl Step {
         }
     }
 
-    /// Whether the cache has a result of it, up to date or not, apart from the stage.
+    /// The cache's file that records the step's last run. While that is empty, the step is pending.
+    pub(super) fn stamp(self) -> String {
+        format!("stamps/{}", self.name())
+    }
+
+    /// Whether the cache has a result of the step, up to date or not, apart from the stage.
     pub(super) fn has_result(self, cache: &Cache) -> bool {
-        fs::metadata(cache.folder().join("stamps").join(self.name()))
-            .is_ok_and(|stamp| stamp.len() > 0)
+        fs::metadata(cache.folder().join(self.stamp())).is_ok_and(|stamp| stamp.len() > 0)
     }
 
     /// Whether it changes files that running guests use.
@@ -113,7 +117,7 @@ impl Setup<'_> {
 
     /// The key and the record of a step's last run.
     fn stamp_of(&self, step: Step) -> Option<(String, String)> {
-        let stamp = fs::read_to_string(self.cache.path(&format!("stamps/{}", step.name()))).ok()?;
+        let stamp = fs::read_to_string(self.cache.path(&step.stamp())).ok()?;
         stamp.split_once('\n').map(|(key, record)| (key.into(), record.into()))
     }
 
@@ -223,7 +227,9 @@ impl Setup<'_> {
         let mut job = Job::start(self.cache, step.name(), title)?;
         let record = match step {
             Step::Root => {
-                [Step::Packages, Step::Tools].iter().try_for_each(|&step| stage.stamp(step, ""))?;
+                [Step::Packages, Step::Tools]
+                    .iter()
+                    .try_for_each(|step| stage.write(&step.stamp(), ""))?;
                 stage.write(EXTRAS_STAMP, "")?;
                 debian::make_root(&mut job, &self.mirror()?)?
             }
@@ -252,9 +258,10 @@ impl Setup<'_> {
                 self.keep(step, &built.stripped)
                     .with_context(|| format!("cannot write {} to the cache", component.product))?;
             }
-            None => {
-                stage.stamp(step, &format!("{}\n{record}", self.key(step).unwrap_or_default()))?
-            }
+            None => stage.write(
+                &step.stamp(),
+                &format!("{}\n{record}", self.key(step).unwrap_or_default()),
+            )?,
         }
         job.finish();
         Ok(())

@@ -10,14 +10,12 @@ mod roce;
 use anyhow::Result;
 
 use self::report::Report;
-use super::{
-    measure::{measure_in, plain_cluster},
-    print,
-};
+use super::measure::{measure_in, plain_cluster};
 use crate::{
     args::{BenchOptions, BenchPart},
     cache::Cache,
     plot::PlotFile,
+    stream::print,
 };
 
 const MIB: usize = 1 << 20;

@@ -10,7 +10,7 @@ use super::{
     MIB,
     report::{Report, Runs, Unit, percentile},
 };
-use crate::{progress::Progress, signals};
+use crate::{progress::Progress, signals, stream::print};
 
 /// A host's speed drifts, so the tests that are compared alternate in short runs.
 const ROUNDS: usize = 21;
@@ -191,7 +191,7 @@ fn instructions(report: &mut Report, config: Config) -> Result<()> {
 
 /// Does the WRITEs that [`instructions`] counts, and prints their number.
 pub(super) fn be_counted(config: Config) -> Result<()> {
-    super::print(&Lockstep::new(config)?.run(COUNTED_BATCHES)?.to_string())
+    print(&Lockstep::new(config)?.run(COUNTED_BATCHES)?.to_string())
 }
 
 /// The median and the 99th percentile.

@@ -12,7 +12,7 @@ use crate::{
     args::{DeviceAndAccel, Link},
     cache::Cache,
     cluster::Cluster,
-    commands::perftest::{self, Figure},
+    commands::perftest,
     progress::Progress,
 };
 

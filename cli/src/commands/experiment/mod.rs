@@ -20,14 +20,15 @@ use vhca_timing::experiments::{
     published::{self, Published, Use},
 };
 
-use super::print;
 use crate::{
-    args::{BadOption, ExperimentOptions},
+    args::ExperimentOptions,
+    exit::BadOption,
     host::resources,
     plot::PlotFile,
     profile,
     progress::Progress,
     signals,
+    stream::print,
     table::{rounded, table},
 };
 

@@ -15,12 +15,14 @@ use vhca_abi::command::LinkLayer;
 use vhca_fabric::{Lan, Phase};
 
 use crate::{
-    args::{BadOption, ServeOptions},
+    args::ServeOptions,
     device::DevicePlan,
+    exit::BadOption,
     named::ClusterFile,
     process::Janitor,
     progress::say,
     signals::{self, Interrupted},
+    stream::print,
 };
 
 pub(super) fn run(named: Option<ClusterFile>, mut options: ServeOptions) -> Result<()> {
@@ -59,7 +61,7 @@ pub(super) fn run(named: Option<ClusterFile>, mut options: ServeOptions) -> Resu
         say("without --ethernet the guests' network devices cannot join this fabric");
     }
     say("give each guest's QEMU one of these lines");
-    super::print(&arguments)?;
+    print(&arguments)?;
     let ended: Result<()> = signals::wait_for(|| {
         device.tend();
         Ok(None)

@@ -8,10 +8,11 @@ use std::{env, path::Path, process::Command};
 use anyhow::{Result, ensure};
 use percent_encoding::percent_decode_str;
 
-use crate::{credentials::Login, sandbox::Sandbox};
+use crate::{
+    credentials::{Login, MIRROR_VARIABLE},
+    sandbox::Sandbox,
+};
 
-/// The variable that names a mirror. It is the only place where a mirror's password is kept.
-pub(crate) const MIRROR_VARIABLE: &str = "VHCA_MIRROR";
 /// The variable that names another service for snapshots than Debian's.
 pub(super) const SNAPSHOTS_VARIABLE: &str = "VHCA_SNAPSHOTS";
 /// The host's settings that decide whether a mirror can be reached and believed.

@@ -18,7 +18,7 @@ pub(crate) struct Config {
     pub(super) dpkg_filters: Vec<String>,
     pub(crate) pins: Versions,
     pub(crate) kernel: KernelLayout,
-    pub(super) groups: BTreeMap<String, Vec<String>>,
+    pub(crate) groups: BTreeMap<String, Vec<String>>,
 }
 
 /// Names and paths, which [`Versions::fill`] completes.

@@ -15,10 +15,10 @@ pub(super) use self::{
     apt::Apt,
     bootstrap::make_root,
     config::Config,
-    extras::{Extras, STAMP as EXTRAS_STAMP},
+    extras::{Extras, STAMP as EXTRAS_STAMP, install_extras},
     mirror::Mirror,
     packages::{install_packages, install_tools, remove_tools},
     root::close as close_root,
     versions::Versions,
 };
-pub(crate) use self::{access::MIRROR_VARIABLE, packages::GUEST_USER, root::OWNERS};
+pub(crate) use self::{packages::GUEST_USER, root::OWNERS};

@@ -3,16 +3,9 @@
 //! The file is a tar archive under zstd, whose checksum finds damage. Its first entry is the label.
 //! The rest are the results that a run needs, as they lie in the cache.
 
-mod export;
-mod import;
-
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::{
-    export::Destination,
-    import::{as_url, default_archive},
-};
 use super::{
     Step, boot,
     components::{DRIVER, PROVIDER},
@@ -21,24 +14,24 @@ use super::{
 };
 use crate::assets;
 
-const LABEL: &str = "vhca-setup.toml";
+pub(super) const LABEL: &str = "vhca-setup.toml";
 /// The folders of the cache that go into the archive whole.
-const FOLDERS: [&str; 3] = [boot::FOLDER, rdma_core::FOLDER, "root"];
+pub(super) const FOLDERS: [&str; 3] = [boot::FOLDER, rdma_core::FOLDER, "root"];
 /// The steps whose results those are.
-const STEPS: [Step; 4] = [Step::Root, Step::Packages, Step::Boot, Step::RdmaCore];
+pub(super) const STEPS: [Step; 4] = [Step::Root, Step::Packages, Step::Boot, Step::RdmaCore];
 
 #[derive(Serialize, Deserialize)]
-struct Label {
+pub(super) struct Label {
     /// The version of the vhca that wrote the archive.
-    version: String,
+    pub(super) version: String,
     /// A digest of its packages and its guest sources. Any vhca with the same can use the archive.
-    build: String,
+    pub(super) build: String,
     /// The disk space that the files take.
-    bytes: u64,
+    pub(super) bytes: u64,
 }
 
 impl Label {
-    fn own(bytes: u64) -> Result<Self> {
+    pub(super) fn own(bytes: u64) -> Result<Self> {
         let sources = [DRIVER.sources, PROVIDER.sources, &[boot::INIT]].concat();
         Ok(Self {
             version: env!("CARGO_PKG_VERSION").into(),

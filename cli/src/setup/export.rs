@@ -12,18 +12,18 @@ use bytesize::ByteSize;
 use tar::{Builder, Header};
 use tempfile::NamedTempFile;
 
-use super::{FOLDERS, LABEL, Label, STEPS};
+use super::{
+    Goal, Setup, Step,
+    archive::{FOLDERS, LABEL, Label, STEPS},
+    debian::{self, EXTRAS_STAMP},
+    job::Job,
+    stage::Stage,
+};
 use crate::{
     cache::{Cache, Claim},
     host::resources,
     process::Janitor,
     progress::{Progress, say},
-    setup::{
-        Goal, Setup, Step,
-        debian::{self, EXTRAS_STAMP},
-        job::Job,
-        stage::Stage,
-    },
     signals,
 };
 
@@ -80,7 +80,7 @@ impl Setup<'_> {
         let stage = Stage::begin(self.cache)?;
         let mut job = Job::start(&stage.cache, "export", "choosing the files to export")?;
         debian::remove_tools(&mut job, &self.versions()?)?;
-        let stamps = STEPS.map(|step| format!("stamps/{}", step.name()));
+        let stamps = STEPS.map(Step::stamp);
         let products = [Step::Driver, Step::Provider].map(|step| self.product_name(step));
         let mut entries = Vec::new();
         for name in stamps.iter().chain(&products).map(String::as_str).chain(FOLDERS) {

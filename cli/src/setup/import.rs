@@ -14,7 +14,13 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use bytesize::ByteSize;
 use tar::{Archive, Entries, EntryType};
 
-use super::{FOLDERS, LABEL, Label};
+use super::{
+    Goal, Setup, Step,
+    archive::{FOLDERS, LABEL, Label},
+    debian::{self, EXTRAS_STAMP, Extras},
+    stage::{self, Stage},
+    toolchain,
+};
 use crate::{
     cache::Lock,
     credentials::redact,
@@ -24,12 +30,6 @@ use crate::{
     },
     process::{self, Process},
     progress::{Progress, say},
-    setup::{
-        Goal, Setup, Step,
-        debian::{self, EXTRAS_STAMP, Extras},
-        stage::{self, Stage},
-        toolchain,
-    },
     signals,
 };
 
@@ -59,7 +59,7 @@ impl Setup<'_> {
     }
 
     /// The same. `lock` takes both claims, or gives the import up.
-    pub(in crate::setup) fn import_with(
+    pub(super) fn import_with(
         &self,
         source: &OsStr,
         lock: impl FnOnce() -> Result<Option<[Lock; 2]>>,
@@ -94,7 +94,7 @@ impl Setup<'_> {
         let mut progress = Progress::start(format_args!("importing {name}"));
         // The tools go with the old root, and the kernel's crates are of no use without them.
         stage::new_folder(&stage.cache, toolchain::FOLDER)?;
-        [Step::Tools, Step::Kernel].iter().try_for_each(|&step| stage.stamp(step, ""))?;
+        [Step::Tools, Step::Kernel].iter().try_for_each(|step| stage.write(&step.stamp(), ""))?;
         stage.write(EXTRAS_STAMP, "")?;
         unpack(entries, &stage.folder(), label.bytes, &mut progress)?;
         // zstd compares the checksum when it reaches the end.

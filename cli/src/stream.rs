@@ -12,6 +12,7 @@ use std::{
     time::Duration,
 };
 
+use anyhow::Context;
 use rustix::{
     event::{PollFd, PollFlags, Timespec, poll},
     fs::{FileType, fstat},
@@ -35,7 +36,8 @@ pub(crate) fn limit_patience(patience: Duration) {
     PATIENCE_SECONDS.fetch_min(patience.as_secs(), Ordering::Relaxed);
 }
 
-pub(super) fn patience() -> Duration {
+/// How long a write waits for a reader that takes nothing.
+pub(crate) fn patience() -> Duration {
     let seconds = signals::check().map_or(0, |()| PATIENCE_SECONDS.load(Ordering::Relaxed));
     Duration::from_secs(seconds).max(PATIENCE_AT_THE_END)
 }
@@ -105,5 +107,15 @@ impl Write for Stderr {
 
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
+    }
+}
+
+/// Writes a report to standard output. A reader that has gone away is no error.
+pub(crate) fn print(report: &str) -> anyhow::Result<()> {
+    match Stream::new(io::stdout()).write_all(report.as_bytes()) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            Err(error).context("cannot write the report")
+        }
+        _ => Ok(()),
     }
 }

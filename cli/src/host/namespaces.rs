@@ -12,7 +12,7 @@ use std::{
 
 use anyhow::{Result, bail};
 
-use crate::host::{
+use super::{
     is_root,
     needs::{Missing, Task},
 };
