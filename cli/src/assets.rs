@@ -51,7 +51,7 @@ pub(crate) fn digest(folders: &[&str], also: &str) -> String {
         hasher.update(format!("\0{} {}\0", path.display(), bytes.len()));
         hasher.update(bytes);
     }
-    hasher.finalize().iter().take(8).map(|byte| format!("{byte:02x}")).collect()
+    hex::encode(&hasher.finalize()[..8])
 }
 
 /// The files below `folder`, by their paths from there.

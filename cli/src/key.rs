@@ -47,12 +47,11 @@ pub(crate) fn create(path: &Path) -> Result<bool> {
     let secret: [u8; Key::BYTES] = rand::generate(&SystemRandom::new())
         .map_err(|_| anyhow!("the system gives no random numbers"))?
         .expose();
-    let digits: String = secret.iter().map(|byte| format!("{byte:02x}")).collect();
     let write = || {
         let folder = path.parent().unwrap_or(path);
         DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
         let mut new = NamedTempFile::with_prefix_in(TEMPORARY_PREFIX, folder)?;
-        writeln!(new, "{digits}")?;
+        writeln!(new, "{}", hex::encode(secret))?;
         new.as_file().sync_all()?;
         // The name appears with the whole key or not at all. On NFS this is link(2), which is atomic.
         match new.persist_noclobber(path).map_err(|failure| failure.error) {
@@ -103,11 +102,8 @@ fn check(path: &Path, facts: &Metadata, user: u32) -> Result<()> {
 /// Editors and terminals add white space, line ends and byte order marks.
 fn parse(bytes: &[u8]) -> Option<[u8; Key::BYTES]> {
     let digits =
-        str::from_utf8(bytes).ok()?.chars().filter(|&c| !c.is_whitespace() && c != '\u{feff}');
-    let digits: Vec<u32> = digits.map(|digit| digit.to_digit(16)).collect::<Option<_>>()?;
-    (digits.len() == 2 * Key::BYTES).then(|| {
-        std::array::from_fn(|index| (digits[2 * index] * 16 + digits[2 * index + 1]) as u8)
-    })
+        str::from_utf8(bytes).ok()?.replace(|c: char| c.is_whitespace() || c == '\u{feff}', "");
+    hex::FromHex::from_hex(digits).ok()
 }
 
 #[cfg(test)]

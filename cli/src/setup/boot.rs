@@ -50,7 +50,8 @@ pub(super) fn unpack(job: &mut Job<'_>, versions: &Versions) -> Result<String> {
     Ok(release.into())
 }
 
-/// The compressed kernel in a bzImage, by the fields of Linux's x86 boot protocol.
+/// The compressed kernel in a bzImage, by the fields of Linux's x86 boot protocol. Debian has
+/// `scripts/extract-vmlinux` only in the kernel's source, which an imported set-up lacks.
 fn payload(image: &[u8]) -> Option<&[u8]> {
     const SECTOR: usize = 512;
     const SETUP_SECTORS: usize = 0x1f1;

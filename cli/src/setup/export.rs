@@ -11,6 +11,7 @@ use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
 use tar::{Builder, Header};
 use tempfile::NamedTempFile;
+use walkdir::WalkDir;
 
 use super::{
     Goal, Setup, Step,
@@ -83,10 +84,11 @@ impl Setup<'_> {
         let stamps = STEPS.map(Step::stamp);
         let products = [Step::Driver, Step::Provider].map(|step| self.product_name(step));
         let mut entries = Vec::new();
-        for name in stamps.iter().chain(&products).map(String::as_str).chain(FOLDERS) {
-            collect(stage.cache.path(name), name.into(), &mut entries)?;
+        let extras = Some(EXTRAS_STAMP).filter(|name| stage.cache.path(name).exists());
+        for name in stamps.iter().chain(&products).map(String::as_str).chain(FOLDERS).chain(extras)
+        {
+            collect(&stage.cache, name, &mut entries).context("cannot read the set-up")?;
         }
-        collect_if_there(&stage.cache, EXTRAS_STAMP, &mut entries)?;
         drop(job);
 
         let Destination { path, new, _janitor } = destination;
@@ -98,26 +100,18 @@ impl Setup<'_> {
     }
 }
 
-fn collect_if_there(cache: &Cache, name: &str, entries: &mut Vec<Entry>) -> Result<()> {
-    let source = cache.path(name);
-    if source.exists() { collect(source, name.into(), entries) } else { Ok(()) }
-}
-
-/// Adds `source` and all below it, in the order of their names.
-fn collect(source: PathBuf, name: PathBuf, entries: &mut Vec<Entry>) -> Result<()> {
-    let describe = || format!("cannot read {}", source.display());
-    let metadata = source.symlink_metadata().with_context(describe)?;
-    let mut children = Vec::new();
-    if metadata.is_dir() {
-        for child in fs::read_dir(&source).with_context(describe)? {
-            children.push(child?.file_name());
+/// Adds the cache's `name` and all below it, in the order of their names.
+fn collect(cache: &Cache, name: &str, entries: &mut Vec<Entry>) -> Result<()> {
+    let top = cache.path(name);
+    for entry in WalkDir::new(&top).follow_root_links(false).sort_by_file_name() {
+        let entry = entry?;
+        let metadata = entry.metadata()?;
+        if metadata.is_dir() || metadata.is_file() || metadata.is_symlink() {
+            let name = Path::new(name).iter().chain(entry.path().strip_prefix(&top)?).collect();
+            entries.push(Entry { name, source: entry.into_path(), metadata });
         }
-        children.sort();
-    } else if !metadata.is_file() && !metadata.is_symlink() {
-        return Ok(());
     }
-    entries.push(Entry { name: name.clone(), source: source.clone(), metadata });
-    children.iter().try_for_each(|child| collect(source.join(child), name.join(child), entries))
+    Ok(())
 }
 
 fn write(file: &File, entries: &[Entry]) -> Result<()> {

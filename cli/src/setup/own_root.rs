@@ -7,6 +7,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
+use object::{LittleEndian, Object, ObjectSection, read::elf::ElfFile64};
 use rustix::fs::{Mode, OFlags, ResolveFlags, openat2};
 
 use super::{
@@ -57,10 +58,11 @@ impl OwnRoot {
             release >= OLDEST_RDMA_CORE,
             "{name} has rdma-core {release}, and vhca needs {OLDEST_RDMA_CORE} or later"
         );
-        let libc =
-            library("libc.so.6").filter(|libc| has_version(libc, OLDEST_GLIBC)).with_context(
-                || format!("{name} lacks glibc {OLDEST_GLIBC} or later, which vhca needs"),
-            )?;
+        let libc = library("libc.so.6")
+            .filter(|libc| defines_version(libc, &format!("GLIBC_{OLDEST_GLIBC}")).unwrap_or(false))
+            .with_context(|| {
+                format!("{name} lacks glibc {OLDEST_GLIBC} or later, which vhca needs")
+            })?;
         ensure!(
             source.is_some() || resolve(&folder, "var/lib/dpkg/status").is_some(),
             "{name} has no apt to fetch the source of rdma-core {release} with; give that with --source"
@@ -70,7 +72,9 @@ impl OwnRoot {
 
     /// Its counterpart of [`USUAL_SETTINGS`], which depends on how its libibverbs was built.
     pub(crate) fn settings(&self) -> String {
-        settings_of(&fs::read(&self.libibverbs).unwrap_or_default()).into()
+        settings_of(&fs::read(&self.libibverbs).unwrap_or_default())
+            .unwrap_or(USUAL_SETTINGS)
+            .into()
     }
 
     /// Fills [`FOLDER`].
@@ -110,29 +114,52 @@ fn release_of(libibverbs: &Path) -> Option<u32> {
     libibverbs.file_name()?.to_str()?.split('.').nth(4)?.parse().ok()
 }
 
-fn settings_of(libibverbs: &[u8]) -> &str {
-    let strings =
-        libibverbs.split(|&byte| byte == 0).filter_map(|bytes| str::from_utf8(bytes).ok());
+/// libibverbs has the path of its settings as a string constant, and exports no symbol for it.
+fn settings_of(libibverbs: &[u8]) -> Option<&str> {
+    let library = ElfFile64::<LittleEndian>::parse(libibverbs).ok()?;
+    let constants = library.section_by_name(".rodata")?.data().ok()?;
+    let strings = constants.split(|&byte| byte == 0).filter_map(|bytes| str::from_utf8(bytes).ok());
     let mut paths = strings.filter_map(|string| string.strip_prefix('/'));
     let stays_below =
         |path: &str| Path::new(path).components().all(|part| matches!(part, Component::Normal(_)));
-    paths
-        .find(|path| path.ends_with("/libibverbs.d") && stays_below(path))
-        .unwrap_or(USUAL_SETTINGS)
+    paths.find(|path| path.ends_with("/libibverbs.d") && stays_below(path))
 }
 
-fn has_version(libc: &Path, version: &str) -> bool {
-    let name = format!("GLIBC_{version}\0");
-    fs::read(libc).is_ok_and(|libc| libc.windows(name.len()).any(|bytes| bytes == name.as_bytes()))
+/// Whether `library` defines the symbol version `name`.
+fn defines_version(library: &Path, name: &str) -> Result<bool> {
+    let data = &fs::read(library)?[..];
+    let library = ElfFile64::<LittleEndian>::parse(data)?;
+    let sections = library.elf_section_table();
+    let Some((mut versions, link)) = sections.gnu_verdef(LittleEndian, data)? else {
+        return Ok(false);
+    };
+    let strings = sections.strings(LittleEndian, data, link)?;
+    while let Some((_, mut names)) = versions.next()? {
+        if names.next()?.is_some_and(|own| own.name(LittleEndian, strings) == Ok(name.as_bytes())) {
+            return Ok(true);
+        }
+    }
+    Ok(false)
 }
 
 #[cfg(test)]
 mod tests {
-    use std::os::unix::fs::symlink;
+    use std::{os::unix::fs::symlink, process::Command};
 
     use super::*;
 
-    fn problem(release: &str, libc: &str) -> String {
+    /// A shared library that defines the symbol version `version`, and has the constant `string`.
+    fn library(version: &str, string: &str) -> Vec<u8> {
+        let folder = tempfile::tempdir().unwrap();
+        fs::write(folder.path().join("a.c"), format!("const char string[] = {string:?};")).unwrap();
+        fs::write(folder.path().join("a.map"), format!("{version} {{ string; }};")).unwrap();
+        let mut cc = Command::new("cc");
+        cc.args(["-shared", "-nostdlib", "-Wl,--version-script=a.map", "a.c"]).current_dir(&folder);
+        assert!(cc.status().unwrap().success());
+        fs::read(folder.path().join("a.out")).unwrap()
+    }
+
+    fn problem(release: &str, libc: &[u8]) -> String {
         let root = tempfile::tempdir().unwrap();
         let (libraries, file) =
             (root.path().join("usr/lib64"), format!("libibverbs.so.1.9.{release}"));
@@ -146,18 +173,20 @@ mod tests {
 
     #[test]
     fn the_setting_goes_where_the_library_reads_it() {
-        let own = b"\x7fELF\0/dev/infiniband\0/usr/local/etc/libibverbs.d\0";
-        assert_eq!(settings_of(own), "usr/local/etc/libibverbs.d");
-        for other in ["", "/../libibverbs.d\0", "//host/libibverbs.d\0"] {
-            assert_eq!(settings_of(other.as_bytes()), USUAL_SETTINGS);
+        let own = library("V1", "/usr/local/etc/libibverbs.d");
+        assert_eq!(settings_of(&own), Some("usr/local/etc/libibverbs.d"));
+        for other in ["", "/../libibverbs.d", "//host/libibverbs.d"] {
+            assert_eq!(settings_of(&library("V1", other)), None);
         }
     }
 
     #[test]
     fn a_root_that_will_not_do_is_told_what_it_needs() {
-        assert!(problem("28.0", "").ends_with("has rdma-core 28, and vhca needs 34 or later"));
-        assert!(problem("48.0", "GLIBC_2.28\0").contains("lacks glibc 2.34"));
-        assert!(problem("48.0", "GLIBC_2.34\0").contains("source of rdma-core 48"));
-        assert!(problem("so", "").contains("does not tell its release"));
+        assert!(problem("28.0", b"").ends_with("has rdma-core 28, and vhca needs 34 or later"));
+        for old in [library("GLIBC_2.28", "GLIBC_2.34"), b"GLIBC_2.34\0".into()] {
+            assert!(problem("48.0", &old).contains("lacks glibc 2.34"));
+        }
+        assert!(problem("48.0", &library("GLIBC_2.34", "")).contains("source of rdma-core 48"));
+        assert!(problem("so", b"").contains("does not tell its release"));
     }
 }
