@@ -228,7 +228,9 @@ fn a_bad_archive_is_named_and_costs_no_set_up() {
         (&format!("{server}/mistyped"), "/mistyped: curl: (22)"),
         (&format!("{}/setup", serve(whole.clone(), 1 << 20)), "/setup: curl: (18)"),
     ] {
-        assert_failed(import(source), 125, &[cause]);
+        let output = import(source);
+        assert!(!text(&output.stderr).contains("setup.new"), "{output:?}");
+        assert_failed(output, 125, &[cause]);
         assert!(mark.exists());
     }
     let mut killed = Stopping(machine.vhca("setup --import").arg(&*ARCHIVE).spawn().unwrap());
@@ -238,5 +240,9 @@ fn a_bad_archive_is_named_and_costs_no_set_up() {
     machine.assert_boots();
     assert!(mark.exists());
     let export = machine.vhca("setup --export no/such/folder").output().unwrap();
-    assert_failed(export, 125, &["cannot write no/such/folder"]);
+    assert_failed(
+        export,
+        125,
+        &["cannot write no/such/folder: No such file or directory (os error 2)\n"],
+    );
 }

@@ -1,9 +1,9 @@
 //! `vhca setup --export`.
 
 use std::{
-    fs::{self, File, Metadata, Permissions},
+    fs::{self, File, Metadata},
     io::{self, Write},
-    os::unix::fs::{MetadataExt, PermissionsExt},
+    os::unix::fs::MetadataExt,
     path::{self, Path, PathBuf},
 };
 
@@ -57,8 +57,10 @@ impl Destination {
             let path = path.canonicalize().or_else(|_| path::absolute(path))?;
             ensure!(!path.exists() || path.is_file(), "it is not a regular file");
             let mut builder = tempfile::Builder::new();
-            builder.prefix(".vhca-export-").permissions(Permissions::from_mode(0o666));
-            let new = builder.tempfile_in(path.parent().unwrap_or(&path))?;
+            builder.prefix(".vhca-export-");
+            // The error of `tempfile_in` would name the temporary file, which means nothing to the user.
+            let new =
+                builder.make_in(path.parent().unwrap_or(&path), |new| File::create_new(new))?;
             Ok(Self { _janitor: Janitor::of_file(new.path())?, path, new })
         };
         open().with_context(|| format!("cannot write {}", path.display()))

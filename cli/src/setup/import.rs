@@ -199,7 +199,8 @@ fn damaged(error: io::Error) -> anyhow::Error {
     if matches!(error.kind(), FileTooLarge | PermissionDenied | QuotaExceeded | StorageFull) {
         return error.into();
     }
-    anyhow!(error).context("it is damaged or incomplete")
+    // tar's own sentences name the file's place in the stage, which is gone when the user reads them.
+    anyhow!("it is damaged or incomplete: {}", anyhow!(error).root_cause())
 }
 
 /// Hands the body of `url` to `read`. curl knows the host's proxies and certificates.
