@@ -113,6 +113,8 @@ fn a_kept_cluster_goes_up_and_down() {
     assert_failed(call("ssh node1 true"), 125, &["has no node1"]);
     assert_eq!(succeeded(call("ssh 0 uname -n")), "node0\n");
     assert_eq!(call("ssh node0 -- exit 3").status.code(), Some(3));
+    assert_eq!(succeeded(call("ssh -- uname -n")), "node0\n");
+    assert_eq!(succeeded(call("ssh -- node0 uname -n")), "node0\n");
     let mut full =
         vhca(folder.path(), &format!("ssh --name kept-{} 0 echo lost", std::process::id()));
     let output = full.stdout(fs::File::create("/dev/full").unwrap()).output().unwrap();
@@ -137,6 +139,7 @@ fn bad_input_is_named() {
         ("setup --mirror my.mirror/debian", 125, "`my.mirror/debian` is no http or https URL"),
         ("setup --import /etc/passwd", 125, "cannot import /etc/passwd: it is no archive"),
         ("setup --export /dev/null", 125, "cannot write /dev/null: it is not a regular file"),
+        ("ssh uname -- -n", 2, "`uname`: nodes are called node0"),
         ("setup --with gcc-", 2, "name of a Debian package"),
         ("setup --with no-such-package", 125, "--with no-such-package: Debian has no such"),
         ("run --no-such-option -- true", 2, "--no-such-option"),

@@ -18,7 +18,7 @@ use self::{
     tools::{FaultOptions, InspectOptions, TopOptions},
     values::*,
 };
-use crate::host::accel::Accel;
+use crate::{exit::BadOption, host::accel::Accel};
 
 const CLUSTER_VARIABLE: &str = "VHCA_CLUSTER";
 /// How `vhca setup` hands a URL with a password to itself.
@@ -72,16 +72,7 @@ pub(crate) enum Command {
         keeper: bool,
     },
     /// Open a shell, or run a command, on a node of the running cluster
-    Ssh {
-        #[command(flatten)]
-        name: Name,
-        /// The node, by name or number [default: the first]
-        #[arg(value_parser = parse_node)]
-        node: Option<u8>,
-        /// A command for the node's shell, as with ssh
-        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
-        command: Vec<OsString>,
-    },
+    Ssh(SshOptions),
     /// Shut the running cluster down
     Down(Name),
     /// Show the running cluster's rates, cache hits and errors
@@ -165,6 +156,33 @@ pub(crate) enum Command {
     /// Become PROGRAM, which then dies with PARENT
     #[command(hide = true)]
     Tether { parent: i32, program: OsString, arguments: Vec<OsString> },
+}
+
+#[derive(Args)]
+pub(crate) struct SshOptions {
+    #[command(flatten)]
+    pub(crate) name: Name,
+    /// The node, by name or number [default: the first]
+    node: Option<OsString>,
+    /// A command for the node's shell, as with ssh. Without NODE, put -- before it
+    #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+    command: Vec<OsString>,
+}
+
+impl SshOptions {
+    /// The node, if one is named, and the command.
+    pub(crate) fn split(&self) -> Result<(Option<u8>, Vec<OsString>), BadOption> {
+        let Some(first) = &self.node else { return Ok((None, Vec::new())) };
+        // The parser drops a `--` before the first word, and fills `node` all the same.
+        let follows_dashes =
+            std::env::args_os().rev().nth(self.command.len() + 1).is_some_and(|word| word == "--");
+        let rest = &self.command[..];
+        match parse_node(&first.to_string_lossy()) {
+            Ok(node) => Ok((Some(node), rest.strip_prefix(&["--".into()]).unwrap_or(rest).into())),
+            Err(_) if follows_dashes => Ok((None, [std::slice::from_ref(first), rest].concat())),
+            Err(problem) => Err(BadOption(format!("`{}`: {problem}", first.display()))),
+        }
+    }
 }
 
 #[derive(Args)]

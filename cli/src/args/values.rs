@@ -62,7 +62,8 @@ pub(super) fn parse_assignment(text: &str) -> Result<(String, String), String> {
 pub(super) fn parse_node(text: &str) -> Result<u8, String> {
     let number = text.strip_prefix("node").unwrap_or(text).parse();
     number.map_err(|_| {
-        "nodes are called node0, node1, and so on; a command comes after the node".into()
+        "nodes are called node0, node1, and so on; a command comes after the node, or after --"
+            .into()
     })
 }
 

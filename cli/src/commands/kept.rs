@@ -2,7 +2,6 @@
 
 use std::{
     env,
-    ffi::OsString,
     fs::{self, File},
     io::{self, Write},
     process::{Command, Stdio},
@@ -17,7 +16,7 @@ use serde_json::Value;
 
 use super::format::format_reports;
 use crate::{
-    args::ClusterOptions,
+    args::{ClusterOptions, SshOptions},
     cache::Cache,
     cluster::{self, Cluster, Plan, Session},
     control::Request,
@@ -89,10 +88,10 @@ fn keep(cache: &Cache, file: &ClusterFile, options: ClusterOptions) -> Result<()
     outcome.and(written)
 }
 
-pub(super) fn ssh(cache: &Cache, name: &str, node: Option<u8>, line: &[OsString]) -> Result<u8> {
-    let login = ClusterFile::new(cache, name)?.login()?;
-    let line = line.strip_prefix(&["--".into()]).unwrap_or(line);
-    Session::start(&login, login.choose(node), line)?.wait()
+pub(super) fn ssh(cache: &Cache, options: &SshOptions) -> Result<u8> {
+    let (node, line) = options.split()?;
+    let login = ClusterFile::new(cache, &options.name.name)?.login()?;
+    Session::start(&login, login.choose(node), &line)?.wait()
 }
 
 pub(super) fn down(cache: &Cache, name: &str) -> Result<()> {

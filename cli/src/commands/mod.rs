@@ -64,9 +64,7 @@ pub(crate) fn dispatch(command: Command) -> Result<u8> {
             }
             return kept::up(cache, &name.name, cluster, keeper);
         }
-        Command::Ssh { name, node, command } => {
-            return kept::ssh(cache, &name.name, node, &command);
-        }
+        Command::Ssh(options) => return kept::ssh(cache, &options),
         Command::Doctor { accel } => return doctor::run(cache, accel),
         Command::Down(name) => kept::down(cache, &name.name)?,
         Command::Demo(machine) => demo::run(cache, machine)?,
