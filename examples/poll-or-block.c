@@ -44,7 +44,7 @@ static void receive_message(bool blocks)
 	post_recv(qp, 0, buffer);
 }
 
-/* Returns the share of a core that it has used. */
+/* Serves one series, and returns the share of a core that the server has used. */
 static double echo(bool blocks)
 {
 	double start = seconds(CLOCK_MONOTONIC), used = seconds(CLOCK_PROCESS_CPUTIME_ID);
@@ -84,14 +84,14 @@ int main(int argc, char **argv)
 
 	static uint64_t message;
 	struct device device = open_device();
-	struct ibv_mr *region;
+	struct ibv_mr *mr;
 
-	NEED(region = ibv_reg_mr(device.pd, &message, sizeof(message), IBV_ACCESS_LOCAL_WRITE));
+	NEED(mr = ibv_reg_mr(device.pd, &message, sizeof(message), IBV_ACCESS_LOCAL_WRITE));
 	NEED(channel = ibv_create_comp_channel(device.context));
 	NEED(send_cq = ibv_create_cq(device.context, DEPTH, NULL, NULL, 0));
 	NEED(recv_cq = ibv_create_cq(device.context, DEPTH, NULL, channel, 0));
 	qp = create_qp(&device, IBV_QPT_RC, send_cq, recv_cq);
-	buffer = (struct ibv_sge){ (uintptr_t)&message, sizeof(message), region->lkey };
+	buffer = (struct ibv_sge){ (uintptr_t)&message, sizeof(message), mr->lkey };
 
 	int socket = meet(argv[1]);
 	uint32_t peer[] = { device.lid, qp->qp_num };

@@ -27,7 +27,7 @@ static struct {
 } options = { .windows = 1000 };
 
 static struct {
-	/* The server's, for atomics. */
+	/* The server's counter, for atomics. */
 	uint64_t counter;
 	/* At the server the number of the latest window that has asked; at the client an atomic's result. */
 	volatile uint64_t slots[WINDOW];
@@ -40,19 +40,19 @@ static struct {
 /* What each end tells the other. */
 static struct {
 	uint64_t memory;
-	uint32_t key, connected[LANES], datagram[LANES];
+	uint32_t rkey, connected[LANES], datagram[LANES];
 	uint16_t lid;
 	char options[sizeof(options)];
 } peer;
 
 static struct ibv_qp *connected[LANES], *datagram[LANES];
 static struct ibv_cq *send_cq, *recv_cq;
-static struct ibv_mr *region;
+static struct ibv_mr *mr;
 static struct ibv_ah *way_to_peer;
 
 static struct ibv_sge entry(const volatile void *start, size_t length)
 {
-	return (struct ibv_sge){ (uintptr_t)start, length, region->lkey };
+	return (struct ibv_sge){ (uintptr_t)start, length, mr->lkey };
 }
 
 static void expect_datagram(int lane, int place)
@@ -64,7 +64,7 @@ static int set_up(const char *server)
 {
 	struct device device = open_device();
 
-	NEED(region = ibv_reg_mr(device.pd, &memory, sizeof(memory), RIGHTS));
+	NEED(mr = ibv_reg_mr(device.pd, &memory, sizeof(memory), RIGHTS));
 	NEED(send_cq = ibv_create_cq(device.context, DEPTH, NULL, NULL, 0));
 	NEED(recv_cq = ibv_create_cq(device.context, DEPTH, NULL, NULL, 0));
 	for (int lane = 0; lane < LANES; lane++) {
@@ -74,7 +74,7 @@ static int set_up(const char *server)
 		peer.datagram[lane] = datagram[lane]->qp_num;
 	}
 	peer.memory = (uintptr_t)&memory;
-	peer.key = region->rkey;
+	peer.rkey = mr->rkey;
 	peer.lid = device.lid;
 	memcpy(peer.options, &options, sizeof(options));
 
@@ -150,9 +150,9 @@ static void send_one_sided(int lane, uint64_t window)
 	for (int place = 0; place < WINDOW; place++) {
 		uint64_t slot = peer.memory + ((uintptr_t)&memory.slots[place] - (uintptr_t)&memory);
 		struct ibv_send_wr write = { .opcode = IBV_WR_RDMA_WRITE, .send_flags = IBV_SEND_INLINE,
-					     .wr.rdma = { slot, peer.key } };
+					     .wr.rdma = { slot, peer.rkey } };
 		struct ibv_send_wr add = { .opcode = IBV_WR_ATOMIC_FETCH_AND_ADD,
-					   .wr.atomic = { peer.memory, 1, 0, peer.key } };
+					   .wr.atomic = { peer.memory, 1, 0, peer.rkey } };
 
 		entries[place] = entry(options.atomic ? &memory.slots[place] : &window, sizeof(window));
 		requests[place] = options.atomic ? add : write;

@@ -35,7 +35,7 @@ static void stop(int number)
 	is_stopping = true;
 }
 
-/* libvfio-user leaves them, and they would be in the way of the next start. */
+/* libvfio-user leaves its sockets, which would be in the way of the next start. */
 static void remove_sockets(void)
 {
 	for (int hca = 0; hca < MAX_HCAS && functions[hca].socket; hca++)
@@ -138,7 +138,7 @@ int main(int argc, char **argv)
 		errx(2, "usage: %s SOCKET... (up to %d)", argv[0], MAX_HCAS);
 	umask(077);
 	prctl(PR_SET_TIMERSLACK, 1);
-	/* Blocked outside ppoll(), so that none comes just before a long wait. */
+	/* The signals are blocked outside ppoll(), so that no signal comes just before a long wait. */
 	sigemptyset(&stops);
 	sigaddset(&stops, SIGINT);
 	sigaddset(&stops, SIGTERM);

@@ -7,7 +7,7 @@ use sha2::{Digest, Sha256};
 
 static FILES: &[(&str, &[u8])] = include!(concat!(env!("OUT_DIR"), "/assets.rs"));
 
-/// One file.
+/// The contents of one file.
 pub(crate) fn bytes(path: &str) -> Result<&'static [u8]> {
     let file = FILES.iter().find(|file| file.0 == path);
     Ok(file.with_context(|| format!("this build lacks {path}"))?.1)
@@ -36,10 +36,8 @@ pub(crate) fn install(path: &Path, bytes: &[u8]) -> Result<()> {
             fs::set_permissions(folder, fs::Permissions::from_mode(0o755))?;
         }
         fs::write(path, bytes)?;
-        fs::set_permissions(
-            path,
-            fs::Permissions::from_mode(if bytes.starts_with(b"#!") { 0o755 } else { 0o644 }),
-        )
+        let mode = if bytes.starts_with(b"#!") { 0o755 } else { 0o644 };
+        fs::set_permissions(path, fs::Permissions::from_mode(mode))
     };
     write().with_context(|| format!("cannot write {}", path.display()))
 }

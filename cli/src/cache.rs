@@ -15,7 +15,7 @@ use crate::{progress::Progress, signals};
 
 /// The folder in which set-up builds beside the old results.
 pub(crate) const STAGE: &str = "setup.new";
-/// Its name from when all in it is finished, until all has been moved into place.
+/// The stage's name from its commit until all its contents have been moved into place.
 pub(crate) const COMMITTED: &str = "setup.swap";
 /// The folder of the kernels that have been saved after their boot.
 pub(crate) const CHECKPOINTS: &str = "checkpoints";
@@ -39,32 +39,35 @@ pub(crate) const CONTENTS: [&str; 12] = [
 #[derive(Clone)]
 pub(crate) struct Cache {
     folder: PathBuf,
-    /// What is in the stage hides the old result of the same name.
+    /// Whether a result in the stage hides the old result of the same name.
     sees_stage: bool,
 }
 
-/// A claim on the cache. It ends when this is dropped or the process dies.
+/// A claim on the cache. The claim ends when this is dropped or the process dies.
 pub(crate) struct Lock {
     _file: File,
 }
 
-/// A user of the root may wait for `SetUp`, so nobody who has that may wait for `ChangeRoot`.
+/// A user of the root may wait for `SetUp`, so no holder of `SetUp` may wait for `ChangeRoot`.
 #[derive(Clone, Copy)]
 pub(crate) enum Claim {
-    /// To run set-up's steps. One process at a time has this.
+    /// The exclusive right to run set-up's steps.
     SetUp,
-    /// To run programs from the root. Many can have this.
+    /// The shared right to run programs from the root.
     UseRoot,
-    /// To change the root, which nobody may be using.
+    /// The right to change the root, which excludes `UseRoot`.
     ChangeRoot,
+}
+
+/// The path in the environment variable `name`, unless that is unset or empty.
+pub(crate) fn path_variable(name: &str) -> Option<PathBuf> {
+    env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
 }
 
 impl Cache {
     pub(crate) fn locate() -> Result<Self> {
-        let variable =
-            |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-        let folder = variable("VHCA_CACHE")
-            .or_else(|| Some(variable("XDG_CACHE_HOME")?.join("vhca")))
+        let folder = path_variable("VHCA_CACHE")
+            .or_else(|| Some(path_variable("XDG_CACHE_HOME")?.join("vhca")))
             .or_else(|| Some(env::home_dir()?.join(".cache/vhca")))
             .context("there is no home directory; set VHCA_CACHE to a folder for the set-up")?;
         Ok(Self::at(path::absolute(folder)?))
@@ -116,7 +119,7 @@ impl Cache {
         self.folder.join("locks/setup").exists()
     }
 
-    /// Set-up replaces folders, so it must not begin among someone else's.
+    /// Set-up replaces folders, and so must not begin among someone else's.
     fn check_ownership(&self) -> Result<()> {
         // In this order, another vhca that begins meanwhile is not taken for someone else.
         let taken = CONTENTS.iter().find(|name| self.folder.join(name).symlink_metadata().is_ok());
@@ -129,8 +132,8 @@ impl Cache {
         Ok(())
     }
 
-    /// Takes `ChangeRoot` and `SetUp`, and waits for neither while it has the other. It gives up
-    /// when they are no longer wanted: another vhca may do the work, and then use the root for long.
+    /// Takes `ChangeRoot` and `SetUp`, and never waits for one while holding the other. Returns `None`
+    /// once `is_wanted` is false: another vhca may do the work, and then use the root for long.
     pub(crate) fn lock_all(&self, is_wanted: impl Fn() -> bool) -> Result<Option<[Lock; 2]>> {
         loop {
             let Some(root) = self.lock_while(Claim::ChangeRoot, &is_wanted)? else {
@@ -183,7 +186,7 @@ impl Cache {
     }
 }
 
-/// Deletes a folder of the cache, if it is there. It works after Ctrl-C too, to clean up.
+/// Deletes a folder of the cache, if it is there. Signals are not checked, so clean-up can use this.
 pub(crate) fn remove(folder: &Path) -> Result<()> {
     if folder.symlink_metadata().is_err() {
         return Ok(());

@@ -9,13 +9,13 @@ pub(crate) const MIRROR_VARIABLE: &str = "VHCA_MIRROR";
 pub(crate) struct Login<'a> {
     /// The scheme, the host and the port.
     pub(crate) site: String,
-    /// Still percent-encoded, as is the password.
+    /// The user's name, still percent-encoded, as is the password.
     pub(crate) user: &'a str,
     pub(crate) password: &'a str,
 }
 
 impl<'a> Login<'a> {
-    /// That of the first URL in `text`, which may be a line of a sources.list.
+    /// The login of the first URL in `text`, which may be a line of a sources.list.
     pub(crate) fn of(text: &'a str) -> Option<Self> {
         let place = first_place(text)?;
         let credentials = &text[place.start..place.end - 1];

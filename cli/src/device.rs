@@ -27,7 +27,7 @@ use crate::{
 pub(crate) struct DevicePlan {
     pub(crate) topology: Topology,
     config: Config,
-    /// This host's, and the key of its links, if the topology has several.
+    /// This host's socket and the key of its tunnels, if the topology has several hosts.
     socket: Option<(UdpSocket, Key)>,
     uplink: Option<TapDevice>,
     is_strict: bool,
@@ -64,7 +64,7 @@ impl DeviceOptions {
 }
 
 impl DevicePlan {
-    /// Without a topology it is one switch with `nodes` HCAs.
+    /// Without a topology, the fabric is one switch with `nodes` HCAs.
     pub(crate) fn new(
         options: &DeviceOptions,
         fabric: &FabricOptions,
@@ -84,7 +84,7 @@ impl DevicePlan {
         let probes = &options.probes;
         Ok(Self {
             config: options.config()?,
-            socket: hosts::take_place(&mut topology, fabric.host.as_deref())?
+            socket: hosts::bind_own_host(&mut topology, fabric.host.as_deref())?
                 .map(|socket| key::load(fabric.key_file.as_deref()).map(|key| (socket, key)))
                 .transpose()?,
             uplink: fabric.uplink.as_deref().map(open_tap).transpose()?,
@@ -123,21 +123,16 @@ impl DevicePlan {
             self.faults.iter().try_for_each(check)
         })?;
         let mut observers = Vec::new();
-        observers.extend(
-            self.capture
-                .take()
-                .map(|output| observers::capture(&server, output, self.config.link_layer))
-                .transpose()?,
-        );
+        if let Some(output) = self.capture.take() {
+            observers.push(observers::capture(&server, output, self.config.link_layer)?);
+        }
         if !self.traces.is_empty() {
             observers.push(observers::trace(&server, std::mem::take(&mut self.traces))?);
         }
         self.uplink.take().map(|tap| server.plug_tap(tap)).transpose()?;
-        self.socket
-            .take()
-            .map(|(socket, key)| server.join_hosts(socket, key))
-            .transpose()
-            .context("cannot use this host's socket")?;
+        if let Some((socket, key)) = self.socket.take() {
+            server.join_hosts(socket, key).context("cannot use this host's socket")?;
+        }
         Ok(Device {
             server,
             faults: std::mem::take(&mut self.faults),
@@ -166,7 +161,7 @@ impl Device {
     }
 
     /// Keeps the counters' file current.
-    pub(crate) fn tend(&mut self) {
+    pub(crate) fn refresh_stats(&mut self) {
         self.stats.iter_mut().for_each(|stats| stats.refresh(&self.server));
     }
 
@@ -188,6 +183,6 @@ impl Device {
 
 impl Drop for Device {
     fn drop(&mut self) {
-        hosts::take_leave(&self.server);
+        hosts::announce_finish(&self.server);
     }
 }

@@ -13,25 +13,24 @@ use vhca_server::Server;
 
 use crate::exit::BadOption;
 
-/// The word that this host is done goes out several times in this long.
-const FAREWELL: Duration = Duration::from_millis(500);
+/// In this time, several heartbeats tell the others that this host has finished.
+const FINISH_NOTICE_TIME: Duration = Duration::from_millis(500);
 
 /// Makes this process the host with `name`, or the one whose address the machine has. Returns its
 /// socket, unless the topology has no hosts.
-pub(crate) fn take_place(topology: &mut Topology, name: Option<&str>) -> Result<Option<UdpSocket>> {
+pub(crate) fn bind_own_host(
+    topology: &mut Topology,
+    name: Option<&str>,
+) -> Result<Option<UdpSocket>> {
     let hosts = topology.hosts();
     let is_own = |host: &Host| match name {
         Some(name) => host.name == name,
         None => UdpSocket::bind((host.address.ip(), 0)).is_ok(),
     };
     let own: Vec<_> = hosts.iter().enumerate().filter(|host| is_own(host.1)).collect();
-    let all = || {
-        hosts
-            .iter()
-            .map(|host| format!("{} at {}", host.name, host.address))
-            .collect::<Vec<_>>()
-            .join(", ")
-    };
+    let names: Vec<_> =
+        hosts.iter().map(|host| format!("{} at {}", host.name, host.address)).collect();
+    let all = names.join(", ");
     let (index, host) = match (&own[..], name) {
         (&[only], _) => only,
         (_, None) if hosts.is_empty() => return Ok(None),
@@ -39,15 +38,13 @@ pub(crate) fn take_place(topology: &mut Topology, name: Option<&str>) -> Result<
             bail!(BadOption(format!("--host {name}: the topology has no hosts")))
         }
         (_, Some(name)) => {
-            bail!(BadOption(format!("--host {name}: the topology's hosts are {}", all())))
+            bail!(BadOption(format!("--host {name}: the topology's hosts are {all}")))
         }
-        ([], None) => bail!(
-            "this machine has the address of none of the topology's hosts, which are {}",
-            all()
-        ),
+        ([], None) => {
+            bail!("this machine has the address of none of the topology's hosts, which are {all}")
+        }
         (_, None) => bail!(BadOption(format!(
-            "this machine could be several of the topology's hosts; choose with --host among {}",
-            all()
+            "this machine could be several of the topology's hosts; choose with --host among {all}"
         ))),
     };
     let socket = UdpSocket::bind(host.address).map_err(|error| match error.kind() {
@@ -62,7 +59,7 @@ pub(crate) fn take_place(topology: &mut Topology, name: Option<&str>) -> Result<
     Ok(Some(socket))
 }
 
-/// The other hosts that are not ready. It is an error if one is refused.
+/// The other hosts that are not ready. Fails if a host is refused.
 pub(crate) fn unready(server: &Server) -> Result<Vec<HostStatus>> {
     let mut hosts = server.inspect(|fabric| fabric.hosts());
     if let Some((host, refusal)) =
@@ -74,7 +71,7 @@ pub(crate) fn unready(server: &Server) -> Result<Vec<HostStatus>> {
     Ok(hosts)
 }
 
-/// Says what is the matter with each.
+/// Describes the state of each host.
 pub(crate) fn describe(unready: &[HostStatus]) -> String {
     let one = |host: &HostStatus| {
         let state = match host.phase {
@@ -96,13 +93,13 @@ pub(crate) fn has_finished(server: &Server, name: &str) -> bool {
 }
 
 /// Tells the other hosts that this one is done, and gives them time to hear it.
-pub(crate) fn take_leave(server: &Server) {
+pub(crate) fn announce_finish(server: &Server) {
     server.update(|fabric, _| fabric.set_phase(Phase::Finished));
     let is_listening = |host: &HostStatus| host.phase.is_some_and(|phase| phase != Phase::Finished);
     let start = Instant::now();
-    while start.elapsed() < FAREWELL
+    while start.elapsed() < FINISH_NOTICE_TIME
         && server.inspect(|fabric| fabric.hosts().iter().any(is_listening))
     {
-        thread::sleep(FAREWELL / 20);
+        thread::sleep(FINISH_NOTICE_TIME / 20);
     }
 }

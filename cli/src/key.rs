@@ -1,4 +1,4 @@
-//! The file with the key that authenticates and encrypts the links between hosts.
+//! The file with the key that authenticates and encrypts the tunnels between hosts.
 
 use std::{
     env,
@@ -15,22 +15,21 @@ use tempfile::NamedTempFile;
 use vhca_fabric::Key;
 use vhca_file_server::TEMPORARY_PREFIX;
 
-use crate::progress::say;
+use crate::{cache::path_variable, progress::say};
 
 /// A file that is longer than this is no key, however it has been pasted.
 const MOST_BYTES: u64 = 4096;
 
 /// The absolute path of the user's key file, which need not exist.
 pub(crate) fn path() -> Result<PathBuf> {
-    let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-    let path = variable("VHCA_KEY_FILE")
-        .or_else(|| Some(variable("XDG_CONFIG_HOME")?.join("vhca/key")))
+    let path = path_variable("VHCA_KEY_FILE")
+        .or_else(|| Some(path_variable("XDG_CONFIG_HOME")?.join("vhca/key")))
         .or_else(|| Some(env::home_dir()?.join(".config/vhca/key")))
         .context("there is no home directory; set VHCA_KEY_FILE to a file for the hosts' key")?;
     Ok(path::absolute(path)?)
 }
 
-/// Reads the key in `file`, or else the user's. It is made if there is none.
+/// Reads the key in `file`, or else the user's. A missing file is created.
 pub(crate) fn load(file: Option<&Path>) -> Result<Key> {
     let path = file.map_or_else(path, |file| Ok(file.into()))?;
     let name = path.display();
@@ -83,17 +82,17 @@ fn read(path: &Path) -> Result<[u8; Key::BYTES]> {
     })
 }
 
-fn check(path: &Path, facts: &Metadata, user: u32) -> Result<()> {
+fn check(path: &Path, metadata: &Metadata, user: u32) -> Result<()> {
     let name = path.display();
     let quoted = format!("'{}'", name.to_string().replace('\'', r"'\''"));
-    ensure!(facts.is_file(), "the key file {name} is no regular file");
+    ensure!(metadata.is_file(), "the key file {name} is not a regular file");
     ensure!(
-        facts.uid() == user,
+        metadata.uid() == user,
         "the key file {name} belongs to another user (id {}). Name your own in VHCA_KEY_FILE, or run:\n  sudo chown {user} {quoted} && chmod 600 {quoted}",
-        facts.uid()
+        metadata.uid()
     );
     ensure!(
-        facts.mode() & 0o077 == 0,
+        metadata.mode() & 0o077 == 0,
         "other users can read or change the key file {name}. Run:\n  chmod 600 {quoted}"
     );
     Ok(())
@@ -115,7 +114,8 @@ mod tests {
     #[test]
     fn hosts_that_start_at_once_get_one_key() {
         let home = tempfile::tempdir().unwrap();
-        let (path, start) = (home.path().join(".config/vhca/key"), Barrier::new(8));
+        let path = home.path().join(".config/vhca/key");
+        let start = Barrier::new(8);
         let host = || {
             start.wait();
             (create(&path).unwrap(), read(&path).unwrap())
@@ -132,13 +132,15 @@ mod tests {
         let home = tempfile::tempdir().unwrap();
         let path = home.path().join("key");
         create(&path).unwrap();
-        let facts = fs::metadata(&path).unwrap();
-        assert!(check(&path, &facts, facts.uid() + 1).unwrap_err().to_string().contains("chown"));
+        let metadata = fs::metadata(&path).unwrap();
+        assert!(
+            check(&path, &metadata, metadata.uid() + 1).unwrap_err().to_string().contains("chown")
+        );
         for mode in [0o640, 0o604, 0o620] {
             fs::set_permissions(&path, fs::Permissions::from_mode(mode)).unwrap();
             assert!(read(&path).unwrap_err().to_string().contains("chmod 600"));
         }
-        assert!(read(home.path()).unwrap_err().to_string().contains("no regular file"));
+        assert!(read(home.path()).unwrap_err().to_string().contains("not a regular file"));
     }
 
     #[test]

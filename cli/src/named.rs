@@ -1,7 +1,7 @@
 //! How other commands find a running cluster by its name.
 //!
-//! Its process holds a lock on the cluster's file for as long as it lives, so the file is believed
-//! only while it is locked.
+//! The cluster's process, its keeper, locks the cluster's file for as long as it lives, so the file is
+//! valid only while it is locked.
 
 use std::{
     fs::{self, File, TryLockError},
@@ -33,7 +33,7 @@ pub(crate) struct Record {
     pub(crate) keeper: i32,
     /// The nodes have booted.
     pub(crate) is_ready: bool,
-    /// A fabric of `vhca serve` has none.
+    /// The way to the nodes, which a fabric of `vhca serve` lacks.
     login: Option<Login>,
 }
 
@@ -51,7 +51,7 @@ impl ClusterFile {
         self.path.with_extension("log")
     }
 
-    /// Where a keeper says why its files are not whole.
+    /// The file in which a keeper says why its output files are incomplete.
     pub(crate) fn failure(&self) -> PathBuf {
         self.path.with_extension("failure")
     }
@@ -131,10 +131,8 @@ impl ClusterFile {
     }
 
     fn write(&self, is_ready: bool, login: Option<Login>) -> Result<()> {
-        Ok(fs::write(
-            &self.path,
-            serde_json::to_vec(&Record { keeper: getpid().as_raw_pid(), is_ready, login })?,
-        )?)
+        let record = Record { keeper: getpid().as_raw_pid(), is_ready, login };
+        Ok(fs::write(&self.path, serde_json::to_vec(&record)?)?)
     }
 
     pub(crate) fn read(&self) -> Option<Record> {
@@ -149,12 +147,8 @@ impl ClusterFile {
     }
 
     pub(crate) fn not_up(&self) -> String {
-        let last_words = tail(&self.log(), 80);
-        let reason = if last_words.is_empty() {
-            String::new()
-        } else {
-            format!("\nIt ended with:\n{last_words}")
-        };
+        let log = tail(&self.log(), 80);
+        let reason = if log.is_empty() { log } else { format!("\nIt ended with:\n{log}") };
         format!("the cluster \"{}\" is not up; `vhca up` starts it{reason}", self.name)
     }
 }

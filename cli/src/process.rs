@@ -66,7 +66,7 @@ impl Process {
         )
     }
 
-    /// The same, with the streams that `command` has.
+    /// Starts `command` in a group of its own, with the streams that it has.
     pub(crate) fn detached(command: &mut Command) -> Result<Self> {
         Self::spawn(command.process_group(0), true)
     }
@@ -88,7 +88,7 @@ impl Process {
         self.child.id()
     }
 
-    /// How it ended, if it has.
+    /// The exit status, if the process has ended.
     pub(crate) fn ended(&mut self) -> Result<Option<ExitStatus>> {
         Ok(self.child.try_wait()?)
     }
@@ -119,17 +119,17 @@ impl Drop for Process {
 
 /// Removes a path when this is dropped or, even by SIGKILL, when vhca dies.
 ///
-/// It is a shell that waits for the end of a pipe which only vhca holds.
-pub(crate) struct Janitor(Child);
+/// The guard is a shell that waits for the end of a pipe which only vhca holds.
+pub(crate) struct CleanupGuard(Child);
 
-impl Janitor {
-    /// For a private folder, with all that is in it.
+impl CleanupGuard {
+    /// Guards a private folder, with all that is in it.
     pub(crate) fn of_folder(path: &Path) -> Result<Self> {
         // A process that is dying with vhca may still add a file, hence the second try.
         Self::start(r#"rm -rf -- "$1" || { sleep 1; rm -rf -- "$1"; }"#, path)
     }
 
-    /// For a file at a path of the user's. Whatever has taken its place by then stays.
+    /// Guards a file at a path of the user's. Whatever has taken its place by then stays.
     pub(crate) fn of_file(path: &Path) -> Result<Self> {
         let file = path.symlink_metadata()?;
         let identity = format!("{}:{}", file.dev(), file.ino());
@@ -142,7 +142,7 @@ impl Janitor {
     fn start(removal: &str, path: &Path) -> Result<Self> {
         let mut shell = Command::new("/bin/sh");
         shell
-            .args(["-c", &format!("trap '' HUP INT TERM; read -r _; {removal}"), "janitor"])
+            .args(["-c", &format!("trap '' HUP INT TERM; read -r _; {removal}"), "vhca-cleanup"])
             .arg(std::path::absolute(path)?)
             .current_dir("/")
             .process_group(0);
@@ -150,7 +150,7 @@ impl Janitor {
     }
 }
 
-impl Drop for Janitor {
+impl Drop for CleanupGuard {
     fn drop(&mut self) {
         // Waiting closes the pipe first.
         self.0.wait().ok();
@@ -162,7 +162,7 @@ pub(crate) fn exit_code(status: ExitStatus) -> u8 {
     status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8
 }
 
-/// The last `lines` lines of a log, without control characters. It is empty if there is no log.
+/// The last `lines` lines of a log, without control characters. A missing log gives an empty string.
 pub(crate) fn tail(log: &Path, lines: usize) -> String {
     const BYTES: u64 = 16 * 1024;
     let mut bytes = Vec::new();

@@ -52,7 +52,7 @@ impl Progress {
         progress
     }
 
-    /// A step beside another, which has the terminal's line.
+    /// Begins a step silently, because another step has the terminal's line.
     pub(crate) fn unannounced(title: impl Display) -> Self {
         Self { title: title.to_string(), spinner: None, start: Instant::now(), beats: 0 }
     }

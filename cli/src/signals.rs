@@ -1,7 +1,7 @@
-//! Ctrl-C and its kin.
+//! The handling of SIGINT, SIGTERM and the other signals that end vhca.
 //!
 //! Where there is something to finish, such as a guest's command or a trace, the signal becomes an
-//! error and vhca cleans up on its way out. Anywhere else it ends vhca, whatever that is blocked in.
+//! error and vhca cleans up on its way out. Anywhere else the signal ends vhca, even in a blocking call.
 
 use std::{
     sync::{
@@ -18,11 +18,11 @@ use signal_hook::{
     iterator::Signals,
 };
 
-/// `timeout` signals both its child and its group, which is one request to stop.
-const ECHO: Duration = Duration::from_millis(500);
+/// Signals this close together count as one, since `timeout` signals both its child and its group.
+const DUPLICATE_GAP: Duration = Duration::from_millis(500);
 /// How long vhca may take to return from `main` when it has nothing to finish.
 const UNWINDING: Duration = Duration::from_millis(300);
-/// How long it may still take to complete its files after a second signal.
+/// How long vhca may still take to complete its files after a second signal.
 const HURRIED_END: Duration = Duration::from_secs(5);
 
 static CAUGHT: LazyLock<Arc<AtomicUsize>> = LazyLock::new(Arc::default);
@@ -42,7 +42,7 @@ impl Interrupted {
     }
 }
 
-/// While one of these exists, a signal waits for [`check`] and does not end the process.
+/// While a deferral exists, a signal waits for [`check`] and does not end the process.
 pub(crate) struct Deferral(());
 
 impl Deferral {
@@ -58,7 +58,7 @@ impl Drop for Deferral {
     }
 }
 
-/// Counts real time, less that in which vhca was stopped. Only one may be read at a time.
+/// Counts real time, less that in which vhca was stopped. Only one stopwatch may run at a time.
 pub(crate) struct Stopwatch {
     last_reading: Instant,
     elapsed: Duration,
@@ -71,9 +71,9 @@ impl Stopwatch {
 
     pub(crate) fn elapsed(&mut self) -> Duration {
         let gap = std::mem::replace(&mut self.last_reading, Instant::now()).elapsed();
-        if gap > ECHO {
+        if gap > DUPLICATE_GAP {
             // Another thread may be running the handler of SIGCONT.
-            thread::sleep(ECHO / 10);
+            thread::sleep(DUPLICATE_GAP / 10);
         }
         if !WAS_STOPPED.swap(false, Ordering::SeqCst) {
             self.elapsed += gap;
@@ -108,14 +108,14 @@ fn enforce(mut signals: Signals) {
     let mut deadline = first + UNWINDING;
     while Instant::now() < deadline {
         thread::sleep(UNWINDING / 10);
-        let is_repeat = signals.pending().count() > 0 && first.elapsed() > ECHO;
+        let is_repeat = signals.pending().count() > 0 && first.elapsed() > DUPLICATE_GAP;
         if is_repeat && !IS_REPEATED.swap(true, Ordering::SeqCst) {
             deadline = Instant::now() + HURRIED_END;
         } else if DEFERRALS.load(Ordering::SeqCst) > 0 && !IS_REPEATED.load(Ordering::SeqCst) {
             deadline = Instant::now() + UNWINDING;
         }
     }
-    // The sandboxes die with vhca, and the janitors remove its sockets and folders.
+    // The sandboxes die with vhca, and the cleanup guards remove its sockets and folders.
     signal_hook::low_level::exit(128 + signal);
 }
 
@@ -132,7 +132,7 @@ pub(crate) fn wait_for<T>(attempt: impl FnMut() -> Result<Option<T>>) -> Result<
     poll(attempt, check)
 }
 
-/// The same for a step of the clean-up, which only a second signal cuts short.
+/// Like [`wait_for`], for a step of the clean-up, which only a second signal cuts short.
 pub(crate) fn wait_for_clean_up<T>(attempt: impl FnMut() -> Result<Option<T>>) -> Result<T> {
     poll(attempt, || if IS_REPEATED.load(Ordering::SeqCst) { check() } else { Ok(()) })
 }

@@ -14,7 +14,8 @@ use vhca_server::Server;
 use crate::files::Output;
 
 const REFRESH: Duration = Duration::from_secs(1);
-/// A large file is refreshed less often: in this many times the time that it takes.
+/// The period of refreshes is at least this many times as long as one takes, which slows it for a large
+/// file.
 const LEAST_PAUSE: u32 = 5;
 
 /// A regular file is kept current and always whole. Anything else is written once, at the end.

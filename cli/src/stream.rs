@@ -1,6 +1,6 @@
 //! Writing to a pipe or a terminal whose reader may have stopped reading.
 //!
-//! vhca waits for a slow reader, so that nothing is lost. It gives up once the run must end.
+//! vhca waits for a slow reader, so that nothing is lost. vhca gives up once the run must end.
 
 use std::{
     io::{self, Write},
@@ -25,24 +25,24 @@ use crate::signals;
 const PIPE_BUF: usize = 4096;
 const TICK: Duration = Duration::from_millis(100);
 /// How long a reader may pause after a signal.
-const PATIENCE_AT_THE_END: Duration = Duration::from_secs(1);
+const SHORTEST_TIMEOUT: Duration = Duration::from_secs(1);
 
-static PATIENCE_SECONDS: AtomicU64 = AtomicU64::new(u64::MAX);
+static TIMEOUT_SECONDS: AtomicU64 = AtomicU64::new(u64::MAX);
 static STDERR: LazyLock<Mutex<Stream<io::Stderr>>> =
     LazyLock::new(|| Mutex::new(Stream::new(io::stderr())));
 
 /// From now on, a write fails if the reader takes nothing for this long.
-pub(crate) fn limit_patience(patience: Duration) {
-    PATIENCE_SECONDS.fetch_min(patience.as_secs(), Ordering::Relaxed);
+pub(crate) fn limit_write_timeout(timeout: Duration) {
+    TIMEOUT_SECONDS.fetch_min(timeout.as_secs(), Ordering::Relaxed);
 }
 
 /// How long a write waits for a reader that takes nothing.
-pub(crate) fn patience() -> Duration {
-    let seconds = signals::check().map_or(0, |()| PATIENCE_SECONDS.load(Ordering::Relaxed));
-    Duration::from_secs(seconds).max(PATIENCE_AT_THE_END)
+pub(crate) fn write_timeout() -> Duration {
+    let seconds = signals::check().map_or(0, |()| TIMEOUT_SECONDS.load(Ordering::Relaxed));
+    Duration::from_secs(seconds).max(SHORTEST_TIMEOUT)
 }
 
-/// An output that never blocks for longer than the run's patience.
+/// An output that never blocks for longer than the write timeout.
 pub(crate) struct Stream<F> {
     file: F,
     is_regular: bool,
@@ -72,7 +72,7 @@ impl<F: AsFd> Write for Stream<F> {
             return Ok(rustix::io::write(&self.file, bytes)?);
         }
         loop {
-            let wait = if self.stalled < patience() { TICK } else { Duration::ZERO };
+            let wait = if self.stalled < write_timeout() { TICK } else { Duration::ZERO };
             if self.is_writable_within(wait)? {
                 // Whoever shares the file may have made it non-blocking, and filled it since.
                 match rustix::io::write(&self.file, &bytes[..bytes.len().min(PIPE_BUF)]) {

@@ -20,7 +20,7 @@ pub(crate) fn table(rows: &[impl AsRef<[String]>]) -> String {
     rows.iter().map(|row| line(row.as_ref())).collect()
 }
 
-/// At least three significant digits.
+/// Formats `value` with at least three significant digits.
 pub(crate) fn rounded(value: f64) -> String {
     let decimals = if value == 0.0 { 0.0 } else { 2.0 - value.abs().log10().floor() };
     format!("{value:.*}", decimals.clamp(0.0, 6.0) as usize)

@@ -7,8 +7,8 @@ use vhca_fabric::{MAX_FILE_BYTES, Topology};
 
 use crate::{assets, files};
 
-/// The topology in a file or, if there is no such file, the shipped one of that name. Without a
-/// name it is one switch with `nodes` HCAs.
+/// The topology in a file or, if there is no such file, the shipped one of that name. Without a name,
+/// the topology is one switch with `nodes` HCAs.
 pub(crate) fn load(name: Option<&Path>, nodes: usize) -> Result<Topology> {
     let Some(path) = name else {
         return Ok(Topology::star(nodes)?);

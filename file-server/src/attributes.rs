@@ -44,7 +44,7 @@ pub(crate) fn file_type(status: &Statx) -> FileType {
 pub(crate) struct InodeNumbers {
     /// The files of the first device keep the host's numbers.
     devices: HashMap<u64, u64>,
-    /// The numbers of files whose own leave no room for the device.
+    /// The numbers given to files whose host numbers leave no room for the device's bits.
     assigned: HashMap<Identity, u64>,
 }
 

@@ -12,7 +12,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-/// A lock that comes sooner than this costs the guest no question.
+/// The server does not ask the guest about a wait that is shorter than this.
 const LEAST_PAUSE: Duration = Duration::from_millis(100);
 /// The pause is this many times what the last answer took, which bounds the guest's load.
 const PAUSE_FACTOR: u32 = 5;
@@ -33,7 +33,7 @@ pub(crate) struct Interrupts {
     received: Vec<u8>,
     /// The number of the last question, which its answer repeats.
     round: u64,
-    /// Those that the open question names. A thread may have made another request since.
+    /// The waiters that the open question names. A thread may have made another request since.
     asked: Vec<Waiter>,
     asked_at: Instant,
     due: Instant,

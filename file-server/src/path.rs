@@ -10,7 +10,7 @@ use rustix::io::Errno;
 /// Linux follows no more symlinks in one path.
 const MAX_LINKS: usize = 40;
 
-/// The way that a path takes. Unlike for `canonicalize`, its end need not exist.
+/// The entries through which a path leads. Unlike for `canonicalize`, its end need not exist.
 #[derive(Default)]
 pub struct Resolution {
     /// Every entry on the way, in order. No folder in these paths is a symlink.

@@ -1,5 +1,5 @@
 /*
- * For `vhca bench`. It prints microseconds.
+ * Measures costs for `vhca bench`, and prints them in microseconds.
  *
  * cost qps COUNT  creates COUNT RC QPs, connects them in pairs, does a WRITE on each and destroys
  *                 them all. The time is for one QP.

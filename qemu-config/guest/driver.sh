@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Loading the driver, and what rests on it. These need the variables of /opt/vhca/settings.
+# Functions that load the driver and the services on it. They need the variables of /opt/vhca/settings.
 
 load_driver() {
     local needed
@@ -26,7 +26,7 @@ start_opensm() {
     [[ $VHCA_SM/$VHCA_NODE != opensm/0 ]] || opensm --daemon --pidfile /run/opensm.pid >/dev/null
 }
 
-# It cannot open a device again, and spins once its own has gone.
+# opensm cannot open a device again, and spins once its own has gone.
 stop_opensm() {
     local id name
     if read -r id </run/opensm.pid && read -r name <"/proc/$id/comm" && [[ $name == opensm ]]; then

@@ -14,14 +14,14 @@ fi
 load_driver
 
 ulimit -l unlimited -n 65536
-# It waits for much of the time, so the rest of the boot goes on beside it.
+# opensm waits for much of the time, so the rest of the boot goes on beside it.
 start_opensm
 [[ $VHCA_LINK == roce ]] || configure_network ethernet
 
 IFS= read -r -d '' workdir </opt/vhca/workdir
 # shellcheck disable=SC2016
 busybox sh -ec 'mkdir -p "$0"; mount -t virtiofs work "$0"' "$workdir"
-# The ordinary user must be able to reach it, and the guest's own /root is closed.
+# The ordinary user must be able to reach the working directory, and the guest's own /root is closed.
 [[ $workdir != /root/* ]] || busybox chmod go+x /root
 
 exec {sshd}< <(exec /usr/sbin/sshd -D -e 2>&1)

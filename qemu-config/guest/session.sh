@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Every ssh session reads this. It begins in the shared working directory.
+# Every ssh session reads this file, and so begins in the shared working directory.
 
 # Runs the command of `vhca run`, whose arguments come in a file so that no shell rewrites them.
 vhca_run() {

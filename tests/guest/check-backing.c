@@ -1,4 +1,4 @@
-/* Checks of regions in device memory and in dma-bufs. Each prints nothing when it passes. */
+/* Checks of MRs in device memory and in dma-bufs. Each prints nothing when it passes. */
 #define _GNU_SOURCE
 #include "pair.h"
 

@@ -43,7 +43,7 @@ static void receive_on(void *qp)
 	expect(&b, 2, IBV_WC_SUCCESS);
 }
 
-/* Two of each kind are the pair's. Linux's MAD layer has a PD, its DMA key and a CQ. */
+/* Two of each kind are the pair's. Linux's MAD layer has a PD, its local DMA lkey and a CQ. */
 static void *create_qp(void) { return small_qp(b.cq, NULL); }
 static int destroy_qp(void *qp) { return ibv_destroy_qp(qp); }
 static void qps(void) { exhaust(open_limits().max_qp, 2, create_qp, destroy_qp, receive_on); }
@@ -66,12 +66,12 @@ static void pds(void) { exhaust(open_limits().max_pd, 3, create_pd, destroy_pd, 
 static void *create_mr(void) { return ibv_reg_mr(b.pd, b.memory, 8, IBV_ACCESS_REMOTE_READ); }
 static int destroy_mr(void *mr) { return ibv_dereg_mr(mr); }
 static void use_mr(void *mr) { access_b(IBV_WR_RDMA_READ, ((struct ibv_mr *)mr)->rkey, b.own.memory, IBV_WC_SUCCESS); }
-static void regions(void) { exhaust(open_limits().max_mr, 3, create_mr, destroy_mr, use_mr); }
+static void mrs(void) { exhaust(open_limits().max_mr, 3, create_mr, destroy_mr, use_mr); }
 
 int main(int argc, char **argv)
 {
 	const struct check checks[] = {
-		{ "qps", qps }, { "cqs", cqs }, { "srqs", srqs }, { "pds", pds }, { "regions", regions },
+		{ "qps", qps }, { "cqs", cqs }, { "srqs", srqs }, { "pds", pds }, { "mrs", mrs },
 	};
 	return run_check(argc, argv, checks, COUNT(checks));
 }

@@ -14,7 +14,7 @@ enum shape { ONE_ENTRY, MANY_ENTRIES, INLINE };
 
 static int link_fd;
 static bool is_requester;
-static uint8_t expected[REGION];
+static uint8_t expected[MR_BYTES];
 static unsigned cases;
 
 static void open_link(const char *host)
@@ -59,7 +59,7 @@ static int lay_out(const struct end *end, struct ibv_sge *list, size_t offset, s
 	return entries;
 }
 
-/* Writes this case's message into the entries of an image of the region. */
+/* Writes this case's message into the entries of an image of the MR. */
 static void fill(uint8_t *image, const struct end *end, const struct ibv_sge *list, int entries)
 {
 	uint32_t state = cases;
@@ -172,7 +172,7 @@ int main(int argc, char **argv)
 				if (lengths[i] <= MAX_INLINE && opcodes[op] != IBV_WR_RDMA_READ)
 					check_move(&end, opcodes[op], INLINE, page - 1, lengths[i]);
 			}
-			check_move(&end, opcodes[op], MANY_ENTRIES, page + 1, REGION - 16384);
+			check_move(&end, opcodes[op], MANY_ENTRIES, page + 1, MR_BYTES - 16384);
 		}
 		check_atomics(&end);
 	}

@@ -190,27 +190,27 @@ static void moderation(void)
 	CHECK(is_readable(b.channel->fd, -1) && device_clock() - before >= PERIOD * 1000);
 }
 
-static int lent;
+static int allocated;
 
 static void *lend(struct ibv_pd *pd, void *cookie, size_t size, size_t alignment, uint64_t type)
 {
 	CHECK(pd && type);
 	if (*(bool *)cookie)
 		return NULL;
-	lent++;
+	allocated++;
 	return memset(aligned_alloc(alignment, size), 0xff, size);
 }
 
 static void take_back(struct ibv_pd *pd, void *cookie, void *memory, uint64_t type)
 {
 	CHECK(pd && cookie && type);
-	lent--;
+	allocated--;
 	free(memory);
 }
 
 static void domains(void)
 {
-	static struct ibv_td *many[USER_PAGES];
+	static struct ibv_td *many[USER_UARS];
 	size_t count = 0;
 	bool refuse = true;
 	open_pair();
@@ -230,12 +230,12 @@ static void domains(void)
 	refuse = false;
 	use_cq(&a, &b, ibv_cq_ex_to_cq(ibv_create_cq_ex(a.context, &cq_init)));
 	struct ibv_srq *srq = ibv_create_srq(a.pd, &(struct ibv_srq_init_attr){ .attr.max_wr = 1 });
-	CHECK(srq && (a.mr = ibv_reg_mr(init.pd, a.memory, 8, ALL_RIGHTS)) && !ibv_resize_cq(a.cq, 8) && lent == 3);
+	CHECK(srq && (a.mr = ibv_reg_mr(init.pd, a.memory, 8, ALL_RIGHTS)) && !ibv_resize_cq(a.cq, 8) && allocated == 3);
 	for (int i = 0; i < 600; i++)
 		access_b(IBV_WR_RDMA_READ, b.own.rkey, b.own.memory, OK);
 
 	CHECK(!ibv_dereg_mr(a.mr) && ibv_dealloc_pd(a.pd) == EBUSY);
-	CHECK(!ibv_destroy_qp(a.qp) && !ibv_destroy_srq(srq) && !ibv_destroy_cq(a.cq) && lent == 0);
+	CHECK(!ibv_destroy_qp(a.qp) && !ibv_destroy_srq(srq) && !ibv_destroy_cq(a.cq) && allocated == 0);
 	CHECK(ibv_dealloc_td(init.td) == EBUSY && ibv_dealloc_pd(init.pd) == EBUSY);
 	CHECK(!ibv_dealloc_pd(a.pd) && !ibv_dealloc_td(init.td) && !ibv_dealloc_pd(init.pd));
 }
@@ -254,7 +254,7 @@ static void importing(void)
 		struct end own = { .context = ibv_import_device(dup(a.context->cmd_fd)), .memory = a.memory, .own = a.own };
 		CHECK(own.context && !ibv_import_pd(own.context, pd + 1000) && errno == ENOENT);
 		CHECK((own.pd = ibv_import_pd(own.context, pd)) && !ibv_import_mr(own.pd, mr + 1000));
-		CHECK((own.mr = ibv_import_mr(own.pd, mr)) && own.mr->rkey == a.own.rkey && own.mr->length == REGION);
+		CHECK((own.mr = ibv_import_mr(own.pd, mr)) && own.mr->rkey == a.own.rkey && own.mr->length == MR_BYTES);
 		b = own;
 		a = open_end();
 		a.peer = b.own;
@@ -276,7 +276,7 @@ static void importing(void)
 		access_b(IBV_WR_RDMA_READ, b.own.rkey, b.own.memory, OK);
 	CHECK(status == 0 && *sum == POSTS);
 
-	/* There are more imports than doorbell pages, so each must give its page back. */
+	/* There are more imports than UARs, so each import must give its UAR back. */
 	for (int i = 0; i < 1100; i++) {
 		struct ibv_context *context = ibv_import_device(dup(a.context->cmd_fd));
 		CHECK(context && !ibv_close_device(context));

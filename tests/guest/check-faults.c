@@ -1,4 +1,4 @@
-/* What a program sees of faults. A check that needs one says "ready", and waits for it. */
+/* What a program sees of fault rules. A check that needs a rule says "ready", and waits for it. */
 #include <fcntl.h>
 #include <unistd.h>
 
@@ -150,7 +150,7 @@ static void keep(struct ibv_pd *pd, void *context, void *memory, uint64_t type)
 	(void)pd, (void)context, (void)memory, (void)type;
 }
 
-/* Writes noise over its own rings and doorbell pages, until the file `enough` exists. */
+/* Writes noise over its own rings and UARs, until the file `enough` exists. */
 static void scribble(void)
 {
 	char line[512];

@@ -6,7 +6,7 @@
 
 #include "pair.h"
 
-/* More than a UAR's ring holds. */
+/* This is more doorbells than a UAR's ring holds. */
 enum { POSTS = 600, PATIENCE_SECONDS = 120 };
 
 static struct ibv_pd *parent_domain(struct ibv_td *td)
@@ -83,7 +83,7 @@ static void reap(void)
 	CHECK(wait(&status) > 0 && status == 0);
 }
 
-/* First beside the parent, and then in turn with it. _Fork() runs no handler of pthread_atfork(). */
+/* The child works beside the parent, and then alternates with it. _Fork() runs no handler of pthread_atfork(). */
 static void new_queues(void)
 {
 	CHECK(!ibv_fork_init());

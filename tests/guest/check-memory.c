@@ -1,4 +1,4 @@
-/* Checks of regions and windows. The argument names the check. */
+/* Checks of MRs and MWs. The argument names the check. */
 #define _GNU_SOURCE
 #include <sys/mman.h>
 #include <sys/wait.h>
@@ -18,7 +18,7 @@ static uint8_t *map(size_t length, int protection, int flags)
 	return memory;
 }
 
-static void windows(void)
+static void mws(void)
 {
 	open_pair();
 	uint64_t start = b.own.memory + 4096;
@@ -34,7 +34,7 @@ static void windows(void)
 	access_b(WRITE, one->rkey, start, DENIED);
 	CHECK(ibv_dereg_mr(b.mr) == EBUSY);
 	CHECK(ibv_rereg_mr(b.mr, IBV_REREG_MR_CHANGE_ACCESS, NULL, NULL, 0, 0) && errno == EBUSY);
-	bind.bind_info.length = REGION;
+	bind.bind_info.length = MR_BYTES;
 	CHECK(!ibv_bind_mw(b.qp, one, &bind));
 	expect(&b, 5, IBV_WC_MW_BIND_ERR);
 	reconnect();
@@ -58,7 +58,7 @@ static void windows(void)
 	CHECK(wc.wc_flags == IBV_WC_WITH_INV && wc.invalidated_rkey == wr.bind_mw.rkey);
 	access_b(WRITE, wr.bind_mw.rkey, 0, DENIED);
 
-	/* The process ends with this one bound, and must leave nothing behind. */
+	/* The process ends with this MW bound, and must leave nothing behind. */
 	CHECK(!ibv_dealloc_mw(one) && !post(&b, wr));
 	expect(&b, 1, OK);
 }
@@ -99,7 +99,7 @@ static void reregistration(void)
 	access_b(WRITE, mr->rkey, (uintptr_t)fresh, OK);
 	CHECK(fresh[0] == 9 && constant[0] == 0);
 
-	/* A change that fails leaves the region as it was. */
+	/* A change that fails leaves the MR as it was. */
 	CHECK(ibv_rereg_mr(mr, IBV_REREG_MR_CHANGE_TRANSLATION, NULL, constant, 4096, 0) && errno == EFAULT);
 	access_b(WRITE, mr->rkey, (uintptr_t)fresh, OK);
 	CHECK(!ibv_rereg_mr(mr, IBV_REREG_MR_CHANGE_TRANSLATION | IBV_REREG_MR_CHANGE_ACCESS, NULL,
@@ -111,7 +111,7 @@ static void reregistration(void)
 	CHECK(a.memory[0] == 0);
 }
 
-/* Copies 32 MiB from one huge-page region to another. The caller looks at the counters. */
+/* Copies 32 MiB from one huge-page MR to another. The caller looks at the counters. */
 static void huge_pages(void)
 {
 	enum { LENGTH = 32 << 20, OFFSET = 4099 };
@@ -175,8 +175,8 @@ static void longest_message(void)
 	expect(&a, 1, IBV_WC_LOC_LEN_ERR);
 }
 
-/* One region takes nine tenths of the memory that is available. */
-static void largest_region(void)
+/* One MR takes nine tenths of the memory that is available. */
+static void largest_mr(void)
 {
 	struct ibv_device_attr device;
 	size_t kib = 0;
@@ -200,9 +200,9 @@ static void largest_region(void)
 int main(int argc, char **argv)
 {
 	const struct check checks[] = {
-		{ "windows", windows }, { "addresses", addresses }, { "reregistration", reregistration },
+		{ "mws", mws }, { "addresses", addresses }, { "reregistration", reregistration },
 		{ "huge-pages", huge_pages }, { "fork", forking }, { "longest-message", longest_message },
-		{ "largest-region", largest_region },
+		{ "largest-mr", largest_mr },
 	};
 	return run_check(argc, argv, checks, COUNT(checks));
 }

@@ -33,7 +33,7 @@ static void work_beside(void (*hog)(void))
 static void hog_thread_domains(void)
 {
 	struct ibv_parent_domain_init_attr parent = { .pd = a.pd };
-	for (int i = 0; i < 2 * USER_PAGES; i++)
+	for (int i = 0; i < 2 * USER_UARS; i++)
 		CHECK((parent.td = ibv_alloc_td(a.context, &(struct ibv_td_init_attr){ 0 })));
 	struct ibv_pd *pd = ibv_alloc_parent_domain(a.context, &parent);
 	struct ibv_qp_init_attr init = usual_qp(a.cq);
@@ -52,7 +52,7 @@ static void hog_contexts(void)
 		CHECK(open_device() && ibv_import_device(dup(a.context->cmd_fd)));
 	while (mmap(NULL, 4096, PROT_READ, MAP_SHARED, a.context->cmd_fd, 0) != MAP_FAILED)
 		held++;
-	CHECK(held == PROCESS_PAGES && errno == ENOMEM);
+	CHECK(held == PROCESS_UARS && errno == ENOMEM);
 	CHECK(!open_device() && errno == ENOMEM);
 	CHECK(!ibv_import_device(dup(a.context->cmd_fd)) && errno == ENOMEM);
 	CHECK(ibv_alloc_td(a.context, &(struct ibv_td_init_attr){ 0 }));

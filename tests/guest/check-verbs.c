@@ -19,7 +19,7 @@ static void errors(void)
 {
 	open_pair();
 	struct ibv_sge good = entry(&a, 0, 8), bad_key = { good.addr, 8, good.lkey + 1 };
-	struct ibv_send_wr wr = request(&a, IBV_WR_RDMA_WRITE, REGION - 7, &good, 1);
+	struct ibv_send_wr wr = request(&a, IBV_WR_RDMA_WRITE, MR_BYTES - 7, &good, 1);
 	struct ibv_qp_init_attr init;
 	struct ibv_qp_attr attr;
 
@@ -94,7 +94,7 @@ static void refusals(void)
 	CHECK(!ibv_reg_mr(a.pd, (void *)4096, 8, 0) && errno == EFAULT);
 	CHECK(!ibv_create_cq(a.context, 1, NULL, NULL, a.context->num_comp_vectors) && errno == EINVAL);
 
-	/* Only the device may write to a status page, and a doorbell page is only its context's. */
+	/* Only the device may write to a status page, and only its own context may map a UAR. */
 	uint64_t *status = mmap(NULL, 4096, PROT_READ, MAP_SHARED, a.context->cmd_fd, 0);
 	CHECK(status != MAP_FAILED && mprotect(status, 4096, PROT_WRITE));
 	off_t doorbells = (2 + status[1]) * 4096;
@@ -107,7 +107,7 @@ static void refusals(void)
 
 static void limits(void)
 {
-	static struct ibv_context *contexts[PROCESS_PAGES];
+	static struct ibv_context *contexts[PROCESS_UARS];
 	struct ibv_device_attr device;
 
 	for (int round = 0; round < 2; round++) {
@@ -218,9 +218,9 @@ static void locked_memory(void)
 	CHECK(!setrlimit(RLIMIT_MEMLOCK, &(struct rlimit){ 4 << 20, 4 << 20 }) && !setuid(1000));
 	a = open_end();
 	for (int round = 0; round < 3; round++) {
-		CHECK(!ibv_reg_mr(a.pd, a.memory, REGION, 0) && errno == ENOMEM);
+		CHECK(!ibv_reg_mr(a.pd, a.memory, MR_BYTES, 0) && errno == ENOMEM);
 		CHECK(!ibv_create_cq(a.context, 1 << 16, NULL, NULL, 0) && errno == ENOMEM);
-		CHECK(!ibv_dereg_mr(a.mr) && (a.mr = ibv_reg_mr(a.pd, a.memory, REGION, 0)));
+		CHECK(!ibv_dereg_mr(a.mr) && (a.mr = ibv_reg_mr(a.pd, a.memory, MR_BYTES, 0)));
 	}
 }
 
@@ -228,7 +228,7 @@ static void locked_memory(void)
 static void outlive_device(void)
 {
 	open_pair();
-	struct ibv_sge data = entry(&a, 0, REGION);
+	struct ibv_sge data = entry(&a, 0, MR_BYTES);
 	struct ibv_send_wr wr = request(&a, IBV_WR_RDMA_WRITE, 0, &data, 1);
 	struct ibv_wc wc;
 

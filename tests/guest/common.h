@@ -10,16 +10,16 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* The driver keeps one doorbell page for kernel clients. */
-#define USER_PAGES 1023
-/* One process can have this many of them. */
-#define PROCESS_PAGES (USER_PAGES - 256)
+/* The driver keeps one UAR for kernel clients. */
+#define USER_UARS 1023
+/* One process can have this many UARs. */
+#define PROCESS_UARS (USER_UARS - 256)
 #define COUNT(array) (sizeof(array) / sizeof((array)[0]))
 #define ALL_RIGHTS                                                                   \
 	(IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ | \
 	 IBV_ACCESS_REMOTE_ATOMIC)
 
-enum { REGION = 3 << 20, DEPTH = 256, MAX_SGE = 16, MAX_INLINE = 444, QKEY = 0x1234, GRH = 40 };
+enum { MR_BYTES = 3 << 20, DEPTH = 256, MAX_SGE = 16, MAX_INLINE = 444, QKEY = 0x1234, GRH = 40 };
 
 /* What the program is doing, for the report of a failure. */
 static char doing[128];
@@ -38,7 +38,7 @@ struct address {
 	uint64_t memory;
 	uint32_t rkey, qp;
 	uint16_t lid;
-	/* On Ethernet. */
+	/* The GID, on Ethernet. */
 	union ibv_gid gid;
 };
 
@@ -87,8 +87,8 @@ static inline struct end open_end(void)
 				      end.context->num_comp_vectors - 1)));
 	struct ibv_qp_init_attr init = usual_qp(end.cq);
 	CHECK((end.qp = ibv_create_qp(end.pd, &init)));
-	CHECK((end.memory = calloc(1, REGION)));
-	CHECK((end.mr = ibv_reg_mr(end.pd, end.memory, REGION, ALL_RIGHTS | IBV_ACCESS_MW_BIND)));
+	CHECK((end.memory = calloc(1, MR_BYTES)));
+	CHECK((end.mr = ibv_reg_mr(end.pd, end.memory, MR_BYTES, ALL_RIGHTS | IBV_ACCESS_MW_BIND)));
 	end.own = (struct address){ (uintptr_t)end.memory, end.mr->rkey, end.qp->qp_num, port.lid, { { 0 } } };
 	end.is_roce = port.link_layer == IBV_LINK_LAYER_ETHERNET;
 	CHECK(!end.is_roce || !ibv_query_gid(end.context, 1, gid_index(), &end.own.gid));
@@ -100,7 +100,7 @@ static inline int enter(struct ibv_qp *qp, enum ibv_qp_state state)
 	return ibv_modify_qp(qp, &(struct ibv_qp_attr){ .qp_state = state }, IBV_QP_STATE);
 }
 
-/* About a second, unless packets are going to be lost. */
+/* The ACK timeout is about a second, unless packets are going to be lost. */
 static inline uint8_t ack_timeout(void)
 {
 	const char *exponent = getenv("ACK_TIMEOUT");

@@ -27,8 +27,8 @@ int main(int, char **argv)
 	CHECK(target != MAP_FAILED);
 	target += -(uintptr_t)target % HUGE_PAGE;
 	CHECK(!madvise(target, SPAN, has("small-pages") ? MADV_NOHUGEPAGE : MADV_HUGEPAGE));
-	struct ibv_mr *region = ibv_reg_mr(end.pd, target, SPAN, ALL_RIGHTS);
-	CHECK(region);
+	struct ibv_mr *mr = ibv_reg_mr(end.pd, target, SPAN, ALL_RIGHTS);
+	CHECK(mr);
 
 	static struct ibv_qp *senders[MOST_QPS];
 	for (int index = 0; index < qps; index++) {
@@ -38,7 +38,7 @@ int main(int, char **argv)
 		CHECK(pair[0] && pair[1]);
 		for (int side = 0; side < 2; side++) {
 			end.qp = pair[side];
-			end.peer = (struct address){ (uintptr_t)target, region->rkey, pair[!side]->qp_num, end.own.lid, end.own.gid };
+			end.peer = (struct address){ (uintptr_t)target, mr->rkey, pair[!side]->qp_num, end.own.lid, end.own.gid };
 			connect_end(&end, IBV_MTU_4096);
 		}
 		senders[index] = pair[0];
@@ -47,17 +47,17 @@ int main(int, char **argv)
 	struct ibv_sge word = entry(&end, 0, 8);
 	struct ibv_send_wr requests[BATCH];
 	static int posted[MOST_QPS];
-	for (int turn = 0; turn < REQUESTS / batch; turn++) {
+	for (int call = 0; call < REQUESTS / batch; call++) {
 		int signalled = 0;
 		for (int place = 0; place < batch; place++) {
 			size_t offset = one_counter ? 0 : 8 * (random() % (SPAN / 8));
-			bool signals = ++posted[turn % qps] % BATCH == 0 || signals_all;
+			bool signals = ++posted[call % qps] % BATCH == 0 || signals_all;
 			requests[place] = request(&end, atomics ? IBV_WR_ATOMIC_FETCH_AND_ADD : IBV_WR_RDMA_WRITE, offset, &word, 1);
 			requests[place].send_flags = (signals ? IBV_SEND_SIGNALED : 0) | (inlines ? IBV_SEND_INLINE : 0);
 			requests[place].next = place + 1 < batch ? &requests[place + 1] : NULL;
 			signalled += signals;
 		}
-		end.qp = senders[turn % qps];
+		end.qp = senders[call % qps];
 		CHECK(!post(&end, requests[0]));
 		while (signalled--)
 			expect(&end, 1, IBV_WC_SUCCESS);

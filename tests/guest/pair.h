@@ -52,13 +52,13 @@ static inline void open_pair_of(enum ibv_qp_type type)
 }
 
 /* Runs an operation on 8 bytes of b's, and connects again if it is meant to fail. */
-static inline void access_b(enum ibv_wr_opcode opcode, uint32_t key, uint64_t address,
+static inline void access_b(enum ibv_wr_opcode opcode, uint32_t rkey, uint64_t address,
 			    enum ibv_wc_status status)
 {
 	struct ibv_sge word = entry(&a, 0, 8);
 	struct ibv_send_wr wr = request(&a, opcode, 0, &word, 1);
 	wr.wr.rdma.remote_addr = address;
-	wr.wr.rdma.rkey = key;
+	wr.wr.rdma.rkey = rkey;
 	CHECK(!post(&a, wr));
 	expect(&a, 1, status);
 	if (status != IBV_WC_SUCCESS)

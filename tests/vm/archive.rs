@@ -190,7 +190,8 @@ fn serve(body: Vec<u8>, limit: usize) -> String {
 }
 
 fn a_bad_archive_is_named_and_costs_no_set_up() {
-    let (machine, whole) = (Machine::new(&[]), fs::read(&*ARCHIVE).unwrap());
+    let machine = Machine::new(&[]);
+    let whole = fs::read(&*ARCHIVE).unwrap();
     let import = |source: &str| {
         let output =
             machine.vhca("setup --import").arg(source).env("no_proxy", "*").output().unwrap();
@@ -220,8 +221,8 @@ fn a_bad_archive_is_named_and_costs_no_set_up() {
         ("flipped", "cannot import flipped: it is damaged"),
         ("checksum", "cannot import checksum: it is damaged"),
         ("cut", "cannot import cut: it is damaged or incomplete"),
-        ("page", "cannot import page: it is no archive"),
-        ("empty", "cannot import empty: it is no archive"),
+        ("page", "cannot import page: it is not an archive"),
+        ("empty", "cannot import empty: it is not an archive"),
         ("other", "cannot import other: it is for another vhca: version 0.0.1 of build abc"),
         ("missing", "cannot import missing: No such file"),
         (".", "cannot import .: Is a directory"),

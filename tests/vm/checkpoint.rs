@@ -23,7 +23,8 @@ const WAS_RESUMED: &str = "dmesg | grep -c 'crng reseeded due to virtual machine
 fn nodes_have_their_own_random_numbers_and_the_right_time() {
     let script = format!("for node in node0 node1; do
         ssh $node \"{WAS_RESUMED}; cat /proc/sys/kernel/random/boot_id /sys/class/net/eth1/address\"; done; date +%s");
-    let (folder, start) = (folder(), UNIX_EPOCH.elapsed().unwrap().as_secs());
+    let folder = folder();
+    let start = UNIX_EPOCH.elapsed().unwrap().as_secs();
     let mut command = run(folder.path(), "--nodes 2 --sm none --accel tcg", &script);
     command.env_remove("VHCA_KERNEL").env_remove("VHCA_IOMMU");
     let printed = succeeded(command.output().unwrap());

@@ -94,7 +94,7 @@ pub struct Cluster {
     pub folder: TempDir,
     pub name: String,
     shape: Shape,
-    /// On node0 and node1.
+    /// The shells on node0 and node1.
     shells: RefCell<[Shell; 2]>,
     /// The objects that the kernels have on the first two HCAs when no process has any.
     kernel_objects: Cell<[u64; 2]>,
@@ -198,7 +198,7 @@ impl Cluster {
             .map(|log| log.split_inclusive('\n').filter(|line| !is_harmless(line)).collect())
     }
 
-    /// Forgets the kernels' messages about faults, as long as none is a warning of a bug.
+    /// Forgets the kernels' messages about injected failures, as long as none is a warning of a bug.
     pub fn forgive_faults(&self) {
         let log = self.on_both("dmesg --read-clear").concat();
         assert!(

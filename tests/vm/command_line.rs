@@ -136,8 +136,8 @@ fn bad_input_is_named() {
         ("run --topology ring -- true", 125, "cannot read the topology ring"),
         ("run --topology /etc/passwd -- true", 125, "/etc/passwd: line 1: "),
         ("serve --topology pair --socket one", 2, "2 HCAs"),
-        ("setup --mirror my.mirror/debian", 125, "`my.mirror/debian` is no http or https URL"),
-        ("setup --import /etc/passwd", 125, "cannot import /etc/passwd: it is no archive"),
+        ("setup --mirror my.mirror/debian", 125, "`my.mirror/debian` is not an http or https URL"),
+        ("setup --import /etc/passwd", 125, "cannot import /etc/passwd: it is not an archive"),
         ("setup --export /dev/null", 125, "cannot write /dev/null: it is not a regular file"),
         ("ssh uname -- -n", 2, "`uname`: nodes are called node0"),
         ("setup --with gcc-", 2, "name of a Debian package"),
@@ -225,7 +225,8 @@ fn build_runs_against_the_guests_libraries() {
 
 fn serve_outlives_bad_clients_and_names_unshared_ram() {
     let folder = folder();
-    let (socket, log) = (folder.path().join("hca"), folder.path().join("log"));
+    let socket = folder.path().join("hca");
+    let log = folder.path().join("log");
     let mut server = Stopping(
         vhca(folder.path(), "serve --socket hca")
             .stderr(fs::File::create(&log).unwrap())

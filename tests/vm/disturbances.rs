@@ -19,7 +19,7 @@ use crate::{
 const NAMES: &str = "function=$(lspci -D -d 1af4:10f7 | cut -d ' ' -f 1)
     export function device=/sys/bus/pci/devices/$function driver=/sys/bus/pci/drivers/vhca";
 
-/// They come between the other trials of the same cluster.
+/// These trials come between the other trials of the same cluster.
 pub fn trials() -> Vec<Trial> {
     let mut trials = vec![
         shape().trial("a_device_without_bus_mastering_hangs_no_poster_and_returns", |cluster| {

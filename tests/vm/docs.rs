@@ -54,7 +54,8 @@ fn pages() -> Vec<PathBuf> {
 
 /// The lines of a page's code that start vhca.
 fn commands(page: &Path) -> Vec<String> {
-    let (text, mut is_fenced) = (fs::read_to_string(page).unwrap(), false);
+    let text = fs::read_to_string(page).unwrap();
+    let mut is_fenced = false;
     let code = text.lines().filter(|line| {
         is_fenced ^= line.starts_with("```");
         is_fenced || line.starts_with("    ")

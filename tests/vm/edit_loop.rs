@@ -48,7 +48,8 @@ fn copy_of(paths: &[&str]) -> TempDir {
 fn a_driver_in_c_is_loaded_reloaded_and_held_to_the_manual() {
     cluster::shut_down();
     let folder = copy_of(&["tests/guest/own-driver"]);
-    let (folder, name) = (folder.path(), format!("test-{}-own", std::process::id()));
+    let folder = folder.path();
+    let name = format!("test-{}-own", std::process::id());
     let mut run = vhca(
         folder,
         &format!("run --name {name} --memory 512M --timeout 10m --driver own-driver -- sh -ec"),
@@ -106,7 +107,8 @@ fn a_driver_of_another_abi_is_refused() {
 }
 
 fn gdb_stops_in_the_driver_with_symbols() {
-    let (folder, name) = (TempDir::new().unwrap(), format!("test-{}-gdb", std::process::id()));
+    let folder = TempDir::new().unwrap();
+    let name = format!("test-{}-gdb", std::process::id());
     let mut run = Stopping(
         vhca(
             folder.path(),

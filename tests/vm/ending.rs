@@ -58,7 +58,8 @@ fn the_end_keeps_slow_output_and_mapped_pages() {
         exec > >(sleep 3; exec tee log); seq 100000; echo passed"#;
     let options = "--nodes 2 --sm none --fault drop,qp=999";
     let mut child = Stopping(run(folder.path(), options, script).spawn().unwrap());
-    let (mut stdout, mut printed) = (child.0.stdout.take().unwrap(), Vec::new());
+    let mut stdout = child.0.stdout.take().unwrap();
+    let mut printed = Vec::new();
     while stdout.by_ref().take(16384).read_to_end(&mut printed).unwrap() > 0 {
         thread::sleep(Duration::from_millis(50));
     }
@@ -192,7 +193,8 @@ fn a_stop_and_a_slow_reader_do_not_time_a_command_out() {
     thread::sleep(Duration::from_secs(11));
     signal(&child.0, Signal::CONT);
     fs::write(folder.path().join("go"), "").unwrap();
-    let (stdout, mut printed) = (child.0.stdout.as_mut().unwrap(), Vec::new());
+    let stdout = child.0.stdout.as_mut().unwrap();
+    let mut printed = Vec::new();
     while stdout.take(4096).read_to_end(&mut printed).unwrap() > 0 {
         thread::sleep(Duration::from_millis(200));
     }

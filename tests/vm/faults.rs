@@ -38,8 +38,8 @@ pub fn with_fault(cluster: &Cluster, node: &str, check: &str, rule: &str) {
     );
 }
 
-/// The strikes of the first rule. All rules are then removed.
-fn strikes(cluster: &Cluster) -> u64 {
+/// The number of times that the first rule has fired. All rules are then removed.
+fn times_fired(cluster: &Cluster) -> u64 {
     let rules: Value = serde_json::from_str(&cluster.vhca("fault --json")).unwrap();
     assert_eq!(cluster.vhca("fault --clear --json"), "[]\n");
     count(&rules[0], "strikes")
@@ -48,7 +48,7 @@ fn strikes(cluster: &Cluster) -> u64 {
 fn loss(cluster: &Cluster) {
     cluster.vhca("fault drop=2%");
     assert_eq!(cluster.sh("vhca-pair node1 env ACK_TIMEOUT=10 ./check-data"), "982 cases intact\n");
-    assert!(strikes(cluster) > 1000);
+    assert!(times_fired(cluster) > 1000);
 }
 
 fn verbs(cluster: &Cluster) {
@@ -56,7 +56,7 @@ fn verbs(cluster: &Cluster) {
         "fault fail-registration=EPERM,nth=3 fail-qp=ENOSPC,nth=3 fail-request=GENERAL_ERR,nth=2",
     );
     with_fault(cluster, "node0", "chosen", "event=QP_ACCESS_ERR,hca=node0");
-    assert_eq!(strikes(cluster), 1);
+    assert_eq!(times_fired(cluster), 1);
     let errors = cluster.vhca("inspect errors --hca node0");
     assert!(errors.contains("(READ, 8 bytes) failed with IBV_WC_GENERAL_ERR: on the requester's side, the rule `fail-request="), "{errors}");
 
@@ -79,14 +79,14 @@ fn verbs(cluster: &Cluster) {
 fn lost_interrupt(cluster: &Cluster) {
     cluster.vhca("fault lose-interrupt,hca=node0");
     assert_eq!(cluster.sh("./check-faults interrupt"), "");
-    assert!(strikes(cluster) > 0);
+    assert!(times_fired(cluster) > 0);
 }
 
 fn migration(cluster: &Cluster) {
     cluster
         .sh("until ssh node1 grep ACTIVE /sys/class/infiniband/vhca_0/ports/2/state; do :; done");
     with_fault(cluster, "node1", "migration", "link-down=node1:2");
-    assert_eq!(strikes(cluster), 1);
+    assert_eq!(times_fired(cluster), 1);
 }
 
 fn top(cluster: &Cluster) {

@@ -100,7 +100,8 @@ pub struct Stopping(pub Child);
 impl Stopping {
     /// Waits for its end. It must print less than a pipe holds to its standard error.
     pub fn output(&mut self) -> Output {
-        let (mut stdout, mut stderr) = (Vec::new(), Vec::new());
+        let mut stdout = Vec::new();
+        let mut stderr = Vec::new();
         self.0.stdout.take().unwrap().read_to_end(&mut stdout).unwrap();
         self.0.stderr.take().unwrap().read_to_end(&mut stderr).unwrap();
         Output { status: self.0.wait().unwrap(), stdout, stderr }

@@ -137,7 +137,8 @@ fn only_a_host_with_the_key_joins() {
 }
 
 fn hosts_that_differ_refuse_each_other() {
-    let (folder, text) = (TempDir::new().unwrap(), topology(&free_addresses()));
+    let folder = TempDir::new().unwrap();
+    let text = topology(&free_addresses());
     fs::write(folder.path().join("a.toml"), &text).unwrap();
     fs::write(folder.path().join("b.toml"), text.replace("ports = 4", "ports = 5")).unwrap();
     let start = |host| {
@@ -160,7 +161,8 @@ fn hosts_that_differ_refuse_each_other() {
 
 fn two_hosts_carry_every_byte() {
     cluster::shut_down();
-    let (folder, [a, b, _]) = (cluster::guest_programs(), free_addresses());
+    let folder = cluster::guest_programs();
+    let [a, b, _] = free_addresses();
     let topology = format!(
         "version = 1
         host = [{{ name = 'a', address = '{a}' }}, {{ name = 'b', address = '{b}' }}]
@@ -181,9 +183,10 @@ fn three_hosts_on_loopback_run_mpi_and_one_returns() {
     });
 }
 
-/// The last has the usual MTU, so IP must cut its datagrams up.
+/// The last link has the usual MTU, so IP must cut its datagrams up.
 fn three_namespaces_run_mpi_and_one_returns() {
-    let (middle, hosts) = (Namespace::new("middle"), ["a", "b", "c"].map(Namespace::new));
+    let middle = Namespace::new("middle");
+    let hosts = ["a", "b", "c"].map(Namespace::new);
     middle.ip("link add bridge up type bridge");
     for (number, (host, mtu)) in (1..).zip(hosts.iter().zip([9000, 9000, 1500])) {
         middle.ip(&format!(
@@ -256,7 +259,8 @@ fn assert_carried_without_loss(folder: &Path) {
 }
 
 fn a_tap_device_joins_the_ethernet() {
-    let (namespace, folder) = (Namespace::new("tap"), TempDir::new().unwrap());
+    let namespace = Namespace::new("tap");
+    let folder = TempDir::new().unwrap();
     namespace.ip("tuntap add uplink mode tap; link set uplink up mtu 4200; address add 10.0.4.1/24 dev uplink");
     let mut run = vhca(folder.path(), "run --uplink uplink --timeout 5m -- sh -ec");
     run.arg("ping -c 3 -i 0.2 -w 60 -s 4000 10.0.4.1; ssh node0 true; ! ssh -o BatchMode=yes node0-ib true");

@@ -50,7 +50,8 @@ fn one_that_fails_at_the_start_gives_way_to_tcg() {
 
 /// The inner user gets at /dev/kvm by the primary group alone, as after `newgrp kvm`.
 fn every_byte_arrives_under_nested_kvm() {
-    let (machine, programs) = (Machine::with_import(&[]), guest_programs());
+    let machine = Machine::with_import(&[]);
+    let programs = guest_programs();
     let folder = machine.folder.path();
     fs::copy(vhca(folder, "").get_program(), folder.join("vhca")).unwrap();
     fs::copy(programs.path().join("check-data"), folder.join("check-data")).unwrap();

@@ -72,7 +72,7 @@ fn perftest_runs_through_libvfio_user() {
         command
     };
     assert_failed(run("--server a,b").arg("true").output().unwrap(), 2, &["a socket for each HCA"]);
-    assert_failed(run("--server server").arg("true").output().unwrap(), 125, &["is no socket"]);
+    assert_failed(run("--server server").arg("true").output().unwrap(), 125, &["is not a socket"]);
     let perftest = "touch up
         for test in write_bw read_bw 'send_lat -e'; do vhca-pair node1 ib_$test -F -s 4096 -n 200; done
         until test -e asked; do sleep 0.1; done";

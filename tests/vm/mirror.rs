@@ -36,7 +36,7 @@ pub fn trials() -> Vec<Trial> {
 struct Mirror {
     url: String,
     files: Arc<Mutex<HashMap<String, Vec<u8>>>>,
-    /// It has the key, and the files that are being signed.
+    /// This folder has the signing key, and the files that are being signed.
     folder: TempDir,
     /// Tells each edition from the last, since apt refuses an older Release file.
     edition: u32,
@@ -262,7 +262,8 @@ fn the_old_set_up_outlasts_the_mirror_and_every_update_that_fails() {
     }
     // The scripts of this package replace the file that has the certificates.
     let certificates = mirror.sh("dpkg-query --show --showformat='${Version}' ca-certificates");
-    let (rdma, certificates) = (renumber(&rdma_core), renumber(&certificates));
+    let rdma = renumber(&rdma_core);
+    let certificates = renumber(&certificates);
     let is_certificates = |record: &str| record.starts_with("Package: ca-certificates\n");
     mirror.publish(
         "/live",

@@ -12,16 +12,34 @@ use crate::{
 };
 
 const HUGE_PAGES: &str = "use huge pages";
-/// Each kind of advice, the profile under which it is looked for, and `flaws.c`'s flawed and mended
-/// arguments.
-const FLAWS: [(&str, &str, &str, &str); 7] = [
-    ("batch", "cib", "no-batch", ""),
-    ("inline", "cib", "no-inline", ""),
-    ("signal less", "cib", "signals", ""),
-    ("use more QPs", "cib", "one-qp", ""),
-    ("use fewer QPs", "cx3", "many-qps no-batch", "no-batch"),
-    ("spread atomics", "cib", "one-counter", "many-counters"),
-    (HUGE_PAGES, "cx3", "small-pages", ""),
+
+/// A kind of advice, the profile that should give it, and the arguments of `flaws.c` before and after.
+#[derive(Clone, Copy)]
+struct Flaw {
+    advice: &'static str,
+    profile: &'static str,
+    flawed: &'static str,
+    mended: &'static str,
+}
+
+const FLAWS: [Flaw; 7] = [
+    Flaw { advice: "batch", profile: "cib", flawed: "no-batch", mended: "" },
+    Flaw { advice: "inline", profile: "cib", flawed: "no-inline", mended: "" },
+    Flaw { advice: "signal less", profile: "cib", flawed: "signals", mended: "" },
+    Flaw { advice: "use more QPs", profile: "cib", flawed: "one-qp", mended: "" },
+    Flaw {
+        advice: "use fewer QPs",
+        profile: "cx3",
+        flawed: "many-qps no-batch",
+        mended: "no-batch",
+    },
+    Flaw {
+        advice: "spread atomics",
+        profile: "cib",
+        flawed: "one-counter",
+        mended: "many-counters",
+    },
+    Flaw { advice: HUGE_PAGES, profile: "cx3", flawed: "small-pages", mended: "" },
 ];
 
 pub fn trials() -> Vec<Trial> {
@@ -35,11 +53,11 @@ pub fn trials() -> Vec<Trial> {
     trials.extend(crate::on_one_core(
         FLAWS
             .map(|flaw| {
-                // The harness has all seven. In a guest each takes two boots.
-                crate::trial(format!("model::advice {}", flaw.0), move || {
+                // The harness tests all seven flaws. In a guest each takes two boots.
+                crate::trial(format!("model::advice {}", flaw.advice), move || {
                     a_flaw_gets_its_advice(flaw)
                 })
-                .with_ignored_flag(flaw.0 != HUGE_PAGES)
+                .with_ignored_flag(flaw.advice != HUGE_PAGES)
             })
             .into(),
     ));
@@ -133,7 +151,7 @@ fn bad_settings_and_profiles_are_named() {
     }
 }
 
-fn a_flaw_gets_its_advice((kind, profile, flawed, mended): (&str, &str, &str, &str)) {
+fn a_flaw_gets_its_advice(Flaw { advice: kind, profile, flawed, mended }: Flaw) {
     crate::cluster::shut_down();
     let folder = guest_programs();
     let [(flawed, before), (mended, after)] = [flawed, mended].map(|arguments| {
@@ -164,7 +182,7 @@ fn a_flaw_gets_its_advice((kind, profile, flawed, mended): (&str, &str, &str, &s
     }
 }
 
-/// The region is then contiguous on the bus, whatever its pages.
+/// Behind an IOMMU the MR is contiguous on the bus, whatever its pages.
 fn small_pages_are_no_flaw_behind_an_iommu() {
     crate::cluster::shut_down();
     let words = "run --sm none --timeout 5m --profile cx3 --iommu --advise -- ./flaws small-pages";

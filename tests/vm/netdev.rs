@@ -28,7 +28,7 @@ fn port(cluster: &Cluster, field: &str) -> Value {
 
 fn assert_works(cluster: &Cluster) {
     cluster.sh("until ping -c 1 -W 1 node1-ib && grep ACTIVE /sys/class/infiniband/vhca_0/ports/1/state; do :; done");
-    rping(cluster, ("node1", "node0"), "node0-ib");
+    rping(cluster, "node1", "node0", "node0-ib");
 }
 
 fn settings(cluster: &Cluster) {

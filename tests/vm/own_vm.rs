@@ -100,7 +100,8 @@ fn the_libvirt_example_boots() {
     );
     // The paths of libvirt's sockets must be short.
     let folder = TempDir::new().unwrap();
-    let (folder, here) = (folder.path(), folder.path().display());
+    let folder = folder.path();
+    let here = folder.display();
     let release = write_bundle(folder);
     let example = fs::read_to_string(format!("{TOP}/qemu-config/examples/libvirt.xml")).unwrap();
     let boot = format!(

@@ -152,7 +152,7 @@ pub fn trials(cache: u32) -> Vec<Trial> {
         cluster.sh("vhca-pair node0 ib_write_bw -F -q 8 -s 65536 -n 1000");
         let after = cluster.counters();
         let growth = |path| count(&after, path) - count(&before, path);
-        // An IOMMU makes the region one large page.
+        // An IOMMU makes the MR one large page.
         let has_tables = cluster.sh("ls /sys/class/iommu").is_empty();
         for path in [
             "caches.qp.misses",

@@ -67,7 +67,8 @@ fn follow(cluster: &Cluster, title: &str, blocks: &[&str]) {
         }
         _ => panic!("{title} has {} blocks", blocks.len()),
     };
-    let (all, tcp) = (carried(cluster) - before.0, over_ipoib() - before.1);
+    let all = carried(cluster) - before.0;
+    let tcp = over_ipoib() - before.1;
     assert!(all >= least + tcp, "the HCA carried {all} bytes, {tcp} of them for IPoIB");
 }
 

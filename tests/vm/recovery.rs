@@ -179,12 +179,12 @@ while not os.path.exists("enough"):
 }
 
 fn each_command(cluster: &Cluster) {
-    let strikes = |script: &str, nth: u32| {
+    let with_failure = |script: &str, nth: u32| {
         cluster.vhca(&format!("fault --clear fail-command,hca=node0,nth={nth}"));
         let said = cluster.sh(script);
-        let struck = cluster.vhca("fault --json").contains(r#""strikes": 1"#);
+        let has_fired = cluster.vhca("fault --json").contains(r#""with_failure": 1"#);
         cluster.vhca("fault --clear");
-        struck.then_some(said)
+        has_fired.then_some(said)
     };
     // A command that gives memory back cannot fail without a reset, so the device may be away.
     let settle = "until test -e /sys/class/infiniband/vhca_0 && test \"$(./check-faults objects 2>&1)\" = 0; do sleep 0.1; done";
@@ -194,8 +194,9 @@ fn each_command(cluster: &Cluster) {
             serde_json::from_str::<Vec<Value>>(&listed).unwrap().len()
         })
     };
-    let (mut failures, kernels_own) = (0, objects());
-    for said in (1..).map_while(|nth| strikes("./check-faults objects", nth)) {
+    let mut failures = 0;
+    let kernels_own = objects();
+    for said in (1..).map_while(|nth| with_failure("./check-faults objects", nth)) {
         failures += u32::from(said != "0\n");
         cluster.sh(settle);
         eventually("nothing is left on the device", || objects() == kernels_own);
@@ -215,13 +216,14 @@ fn each_command(cluster: &Cluster) {
         )
     };
     let before = held();
-    let probes =
-        (1..).map_while(|nth| strikes("modprobe vhca", nth).map(|_| cluster.sh(unload))).count();
+    let probes = (1..)
+        .map_while(|nth| with_failure("modprobe vhca", nth).map(|_| cluster.sh(unload)))
+        .count();
     assert!(probes > 30, "{probes}");
     cluster.sh(unload);
     assert_eq!(held(), before);
 
-    // A fault that lasts must not keep the driver probing.
+    // A fault rule that keeps firing must not keep the driver probing.
     cluster.vhca("fault fail-dma=context,hca=node0");
     cluster.sh(&format!("modprobe vhca; sleep 3; {unload}"));
     cluster.vhca("fault --clear");

@@ -34,7 +34,7 @@ pub fn trials() -> Vec<Trial> {
         shape.trial("our_own_hcas_carry_every_byte_and_multicast", among_ourselves),
         shape.trial("vlans_ipv6_and_unknown_addresses_work_with_soft_roce", addresses),
         shape.trial("rping_and_the_ping_pongs_work_with_soft_roce", ping_pongs),
-        shape.trial("a_port_follows_its_partner_and_outlives_a_reset", partner),
+        shape.trial("a_port_follows_its_netdev_and_outlives_a_reset", netdev),
     ];
     let rare = [
         shape.trial("perftest_works_with_soft_roce", |cluster| perftest(cluster, &BANDWIDTHS, "")),
@@ -57,7 +57,7 @@ pub fn trials() -> Vec<Trial> {
 }
 
 /// Runs a program that connects by rdma_cm, with `server` as its server's arguments.
-fn by_rdma_cm(cluster: &Cluster, (from, to): (&str, &str), server: &str, client: &str) -> String {
+fn by_rdma_cm(cluster: &Cluster, from: &str, to: &str, server: &str, client: &str) -> String {
     sh(
         cluster,
         &format!("ssh {to} {server} >/dev/null & listening {to}; ssh {from} {client}; wait $!"),
@@ -65,12 +65,12 @@ fn by_rdma_cm(cluster: &Cluster, (from, to): (&str, &str), server: &str, client:
 }
 
 fn perftest(cluster: &Cluster, programs: &[&str], options: &str) {
-    for (program, way @ (from, to)) in
+    for (program, (from, to)) in
         programs.iter().flat_map(|program| BOTH_WAYS.map(|way| (program, way)))
     {
         let command = format!("ib_{program} -F -n 200 -u {PATIENCE} {options}");
         let output = match options {
-            "-R" => by_rdma_cm(cluster, way, &command, &format!("{command} {to}-ib")),
+            "-R" => by_rdma_cm(cluster, from, to, &command, &format!("{command} {to}-ib")),
             _ => cluster.sh(&format!("ssh {from} vhca-pair {to} {command}")),
         };
         assert_eq!(results(&output, 200), 1, "{command} from {from}\n{output}");
@@ -92,15 +92,16 @@ fn every_byte(cluster: &Cluster, settings: &str, minutes: u32) {
 fn among_ourselves(cluster: &Cluster) {
     assert_eq!(cluster.sh("vhca-pair node1 ./check-data"), INTACT);
     subnet::mckey(cluster);
-    rping(cluster, ("node0", "node0"), "node0-ib");
+    rping(cluster, "node0", "node0", "node0-ib");
     let links = &cluster.stats()["switches"][0]["links"];
     assert!(count(&links[1], "bytes") > 50 << 20 && count(&links[2], "bytes") == 0, "{links}");
 }
 
-pub fn rping(cluster: &Cluster, way: (&str, &str), address: &str) {
+pub fn rping(cluster: &Cluster, from: &str, to: &str, address: &str) {
     let output = by_rdma_cm(
         cluster,
-        way,
+        from,
+        to,
         &format!("rping -s -V -C 10 -a {address}"),
         &format!("rping -c -V -v -C 10 -a {address}"),
     );
@@ -108,8 +109,8 @@ pub fn rping(cluster: &Cluster, way: (&str, &str), address: &str) {
 }
 
 fn ping_pongs(cluster: &Cluster) {
-    for way @ (from, to) in BOTH_WAYS {
-        rping(cluster, way, &format!("{to}-ib"));
+    for (from, to) in BOTH_WAYS {
+        rping(cluster, from, to, &format!("{to}-ib"));
         for program in ["rc_pingpong -s 10000", "uc_pingpong -s 10000", "ud_pingpong"] {
             let output =
                 cluster.sh(&format!("ssh {from} vhca-pair {to} ibv_{program} -g 1 -n 50 -c"));
@@ -122,16 +123,16 @@ fn addresses(cluster: &Cluster) {
     cluster.sh("for n in 0 2; do ssh node$n \"ip address add fd00::1$n/64 dev roce0 nodad
         ip link add link roce0 name tagged up type vlan id 7; ip address add 192.0.2.1$n/24 dev tagged\"; done");
     eventually_has_gid(cluster, r#""ip":"192.0.2.10","vlan":7"#);
-    for (way, last) in BOTH_WAYS.into_iter().zip([12, 10]) {
-        rping(cluster, way, &format!("fd00::{last}"));
-        rping(cluster, way, &format!("192.0.2.{last}"));
+    for ((from, to), last) in BOTH_WAYS.into_iter().zip([12, 10]) {
+        rping(cluster, from, to, &format!("fd00::{last}"));
+        rping(cluster, from, to, &format!("192.0.2.{last}"));
     }
-    // To the switch it is now a machine behind an uplink.
+    // To the switch, node2 is now a machine behind an uplink.
     let readdress = |mac| {
         cluster.sh(&format!("ssh node2 ip link set roce0 address {mac}; ip neigh flush dev roce0"))
     };
     readdress("02:00:00:00:00:01");
-    rping(cluster, BOTH_WAYS[0], "node2-ib");
+    rping(cluster, "node0", "node2", "node2-ib");
     readdress("76:68:63:61:00:03");
     cluster.sh("for n in 0 2; do ssh node$n \"ip link del tagged; ip address del fd00::1$n/64 dev roce0\"; done");
     host::eventually("the addresses are gone", || {
@@ -147,7 +148,7 @@ fn eventually_has_gid(cluster: &Cluster, entry: &str) {
     host::eventually(entry, || ports(cluster).to_string().contains(entry));
 }
 
-fn partner(cluster: &Cluster) {
+fn netdev(cluster: &Cluster) {
     let await_port = |fact| {
         cluster.sh(&format!("until ibv_devinfo 2>&1 | tr -s '\\t' ' ' | grep '{fact}'; do :; done"))
     };
@@ -167,7 +168,7 @@ fn partner(cluster: &Cluster) {
     eventually_has_gid(cluster, r#""index":1,"ip":"10.0.4.100""#);
     await_port("PORT_ACTIVE");
     cluster.sh("until ping -c 1 -W 1 node2-ib; do :; done");
-    rping(cluster, BOTH_WAYS[1], "node0-ib");
+    rping(cluster, "node2", "node0", "node0-ib");
     cluster.vhca("fault --clear");
     cluster.forgive_faults();
 }

@@ -88,7 +88,8 @@ fn a_mirror_that_fails_costs_no_set_up_and_leaks_no_password() {
 /// The user is an ordinary one, whose machine lacks every tool and whose sudo needs no password.
 fn sudo_runs_only_with_consent() {
     let folder = folder();
-    let (tools, log) = (folder.path().join("bin"), folder.path().join("log"));
+    let tools = folder.path().join("bin");
+    let log = folder.path().join("log");
     fs::create_dir(&tools).unwrap();
     install_script(&tools.join("sudo"), r#"echo "$@" >>log"#);
     let path = format!("PATH={}", tools.display());

@@ -108,7 +108,8 @@ fn large_fat_tree() {
         let node =
             [0, 647].iter().position(|&hosted| hosted == hca).map(|node| format!("node = {node}"));
         writeln!(text, "[[hca]]\nname = 'hca{hca}'\n{}", node.unwrap_or_default()).unwrap();
-        let (leaf, spine) = (hca / 18, 36 + hca % 18);
+        let leaf = hca / 18;
+        let spine = 36 + hca % 18;
         writeln!(text, "[[link]]\nfrom = 'hca{hca}'\nto = 's{leaf}'").unwrap();
         writeln!(text, "[[link]]\nfrom = 's{leaf}'\nto = 's{spine}'").unwrap();
     }

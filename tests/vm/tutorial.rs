@@ -68,7 +68,8 @@ fn follow(run: impl Fn(&Path, &str) -> String, compare: impl Fn(&str, &str)) {
     assert!(
         Command::new("cp").arg("-r").args(tracked).arg(copy.path()).status().unwrap().success()
     );
-    let (mut printed, mut diffs) = (String::new(), 0);
+    let mut printed = String::new();
+    let mut diffs = 0;
     for (kind, block) in
         TUTORIAL.split("```").skip(1).step_by(2).map(|block| block.split_once('\n').unwrap())
     {

@@ -13,12 +13,12 @@ use super::{
 };
 use crate::{exit::BadOption, host::accel::Accel};
 
-/// The management network has addresses for this many.
+/// The management network has addresses for this many nodes.
 const MAX_NODES: i64 = 128;
 
 #[derive(Args, Clone, Default)]
 pub(crate) struct FabricOptions {
-    /// A topology file, or pair, star, fat-tree or three-hosts. It says how many VMs there are [default: one switch]
+    /// A topology file, or pair, star, fat-tree or three-hosts. The topology sets the number of nodes [default: one switch]
     #[arg(long, value_name = "FILE")]
     pub(crate) topology: Option<PathBuf>,
     /// Which of the topology's hosts this is [default: the one whose address is this machine's]
@@ -42,7 +42,7 @@ pub(crate) enum Link {
 
 #[derive(Args, Clone)]
 pub(crate) struct DeviceOptions {
-    /// What the ports are plugged into [default: ib]
+    /// The link layer of the ports [default: ib]
     #[arg(long)]
     pub(crate) link: Option<Link>,
     /// Have the switches spread RC and XRC packets over equal paths
@@ -71,7 +71,7 @@ pub(crate) struct DeviceAndAccel {
 }
 
 impl DeviceAndAccel {
-    /// What a command gets that is given none of these options.
+    /// The defaults of these options.
     pub(crate) fn usual() -> Result<Self, clap::Error> {
         let matches =
             Self::augment_args(clap::Command::new("vhca")).try_get_matches_from(["vhca"])?;
@@ -81,7 +81,7 @@ impl DeviceAndAccel {
 
 #[derive(Args, Clone)]
 pub(crate) struct ClusterOptions {
-    /// The number of VMs, each with one HCA on one switch
+    /// The number of nodes, each with one HCA on one switch
     #[arg(long, default_value_t = 1, value_name = "N", conflicts_with = "topology", value_parser = value_parser!(u8).range(1..=MAX_NODES))]
     pub(crate) nodes: u8,
     #[command(flatten)]

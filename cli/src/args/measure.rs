@@ -29,7 +29,7 @@ pub(crate) struct ExperimentOptions {
 
 #[derive(Args)]
 pub(crate) struct BenchOptions {
-    /// Run one part. The native one needs no VM or set-up, and takes seconds
+    /// Run one part. The native part needs no VM or set-up, and takes seconds
     #[arg(long, value_name = "PART")]
     pub(crate) only: Option<BenchPart>,
     /// Print JSON in place of the tables
@@ -47,12 +47,12 @@ pub(crate) struct BenchOptions {
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub(crate) enum BenchPart {
-    /// The ring code on one core and the device on another
+    /// The queue layer on one core and the device on another
     Native,
-    /// Stock perftest in a VM
+    /// Stock perftest in a guest
     Guest,
-    /// The same on RoCE, beside InfiniBand
+    /// Stock perftest on RoCE, beside InfiniBand
     Roce,
-    /// Two VMs with a link over UDP between them, beside iperf3
+    /// Two nodes with a UDP tunnel between them, beside iperf3
     Hosts,
 }

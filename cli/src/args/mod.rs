@@ -21,7 +21,7 @@ use self::{
 use crate::{exit::BadOption, host::accel::Accel};
 
 const CLUSTER_VARIABLE: &str = "VHCA_CLUSTER";
-/// How `vhca setup` hands a URL with a password to itself.
+/// The variable by which `vhca setup` hands a URL with a password to itself.
 pub(crate) const IMPORT_VARIABLE: &str = "VHCA_IMPORT";
 const USUAL_CLUSTER: &str = "default";
 
@@ -67,7 +67,7 @@ pub(crate) enum Command {
         name: Name,
         #[command(flatten)]
         cluster: ClusterOptions,
-        /// Be the process that keeps the cluster
+        /// Be the daemon that keeps the cluster
         #[arg(long, env = "VHCA_KEEPER", hide = true)]
         keeper: bool,
     },
@@ -214,7 +214,7 @@ pub(crate) enum FileServer {
 }
 
 impl Command {
-    /// How much the device model says.
+    /// The level of the device model's log.
     pub(crate) fn log_level(&self) -> LevelFilter {
         let DeviceOptions { probes, .. } = match self {
             Self::Run { cluster, .. } | Self::Up { cluster, .. } => &cluster.machine.device,
@@ -257,7 +257,7 @@ pub(crate) struct Name {
 }
 
 impl Name {
-    /// The one that the commands take if none is given.
+    /// The name that the commands take if none is given.
     pub(crate) fn usual() -> String {
         let chosen = std::env::var(CLUSTER_VARIABLE).ok().and_then(|name| parse_name(&name).ok());
         chosen.unwrap_or(USUAL_CLUSTER.into())

@@ -27,7 +27,7 @@ pub(crate) struct ProbeOptions {
     /// Say why, for each request and command that fails
     #[arg(long)]
     pub(crate) explain: bool,
-    /// How much the device model says: error, warn, info (as --explain), or debug
+    /// The level of the device model's log: error, warn, info (as --explain), or debug
     #[arg(long, env = "VHCA_LOG", default_value = "warn", value_name = "LEVEL")]
     pub(crate) log: LevelFilter,
     /// Write every packet to FILE, for Wireshark
@@ -55,7 +55,7 @@ pub(crate) struct GuestOptions {
     /// Put the HCAs behind QEMU's IOMMU
     #[arg(long, env = "VHCA_IOMMU", value_parser = FalseyValueParser::new())]
     pub(crate) iommu: bool,
-    /// Let `vhca gdb` stop the nodes. COMMAND waits for it
+    /// Let `vhca gdb` stop the nodes. COMMAND waits for the debugger
     #[arg(long)]
     pub(crate) gdb: bool,
 }
@@ -98,7 +98,7 @@ pub(crate) struct InspectOptions {
     /// Print JSON
     #[arg(long, global = true)]
     pub(crate) json: bool,
-    /// Without one, the device and its ports are shown
+    /// Without a subject, the device and its ports are shown
     #[command(subcommand)]
     pub(crate) subject: Option<Subject>,
 }
@@ -108,10 +108,10 @@ pub(crate) enum Subject {
     /// Every QP, or one in full, or one of its WQEs
     #[command(visible_alias = "qps")]
     Qp {
-        /// Its number
+        /// The QP's number
         #[arg(value_parser = parse_number)]
         number: Option<u32>,
-        /// The WQE that begins at this line of its send queue
+        /// The WQE that begins at this line of the send queue
         #[arg(long, value_name = "LINE", requires = "number", value_parser = parse_number)]
         send: Option<u32>,
         /// The receive that was posted after this many others
@@ -124,10 +124,10 @@ pub(crate) enum Subject {
     /// Every SRQ, or one, or one of its receives
     #[command(visible_alias = "srqs")]
     Srq(Queue),
-    /// Every region and window, or one
+    /// Every MR and MW, or one
     #[command(visible_alias = "regions")]
     Region {
-        /// Its local or remote key
+        /// The lkey or rkey
         #[arg(value_parser = parse_number)]
         key: Option<u32>,
     },
@@ -143,10 +143,10 @@ pub(crate) enum Subject {
 
 #[derive(Args, Clone, Copy)]
 pub(crate) struct Queue {
-    /// Its number
+    /// The queue's number
     #[arg(value_parser = parse_number)]
     pub(crate) number: Option<u32>,
-    /// The entry that came after this many others
+    /// The CQE or receive that came after this many others
     #[arg(long, value_name = "INDEX", requires = "number", value_parser = parse_number)]
     pub(crate) entry: Option<u32>,
 }

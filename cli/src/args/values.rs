@@ -1,4 +1,4 @@
-//! Reading the values of options.
+//! The parsers of options' values.
 
 use std::time::Duration;
 

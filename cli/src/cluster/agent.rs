@@ -1,6 +1,6 @@
 //! The host's end of a node's second serial port, on which its init takes requests.
 //!
-//! Unlike ssh, that needs no handshake, and works whatever the command has done to the network.
+//! Unlike ssh, the port needs no handshake, and works whatever the command has done to the network.
 //! `qemu-config/guest/agent.sh` is the other end.
 
 use std::{
@@ -10,7 +10,7 @@ use std::{
 
 use anyhow::Result;
 
-/// A guest that floods the port costs no more than this on each look.
+/// A guest that floods the port costs at most this many bytes in each poll.
 const MAX_BYTES: usize = 4096;
 
 /// A line from the guest.
@@ -21,16 +21,16 @@ pub(super) enum Answer {
     /// The command of `vhca run` has not started.
     NoCommand,
     Running,
-    /// It has ended with this status.
+    /// The command has ended with this status.
     Ended(u8),
     /// The guest is still ending its processes, or writing their data back.
     Busy,
-    /// All that they wrote is on the host.
+    /// All that the guest's processes wrote is on the host.
     Finished,
 }
 
 impl Answer {
-    /// The port also echoes the host's requests, and these are no answers.
+    /// The port also echoes the host's requests, which are not answers.
     fn parse(line: &str) -> Option<Self> {
         Some(match line.strip_prefix("= ")? {
             "ready" => Self::Ready,

@@ -6,7 +6,7 @@ use anyhow::{Result, bail, ensure};
 use vhca_fabric::Phase;
 use vhca_server::Server;
 
-use super::{Cluster, HOST_PATIENCE, node::Node};
+use super::{Cluster, HOST_TIMEOUT, node::Node};
 use crate::{
     args::SubnetManager,
     hosts,
@@ -25,62 +25,74 @@ const HOST_NOTICE: Duration = Duration::from_secs(5);
 /// opensm's light sweeps send fewer packets than this for each switch in one silence.
 const IDLE_PACKETS: u64 = 50;
 
-/// What shows that a boot goes on: output on a console, or opensm at work on the subnet.
+/// The evidence that a boot goes on: output on a console, or opensm at work on the subnet.
 #[derive(Default)]
-struct Signs {
+struct BootActivity {
     console_bytes: u64,
     packets: u64,
 }
 
 /// Judges a boot by the clock of the first node that is late.
-struct Watch {
-    patience: Duration,
-    signs: Signs,
+struct Watchdog {
+    timeout: Duration,
+    activity: BootActivity,
     /// The node whose clock was last read, and what that showed.
     reading: Option<(u8, Duration)>,
     silence: Duration,
     total: Duration,
 }
 
-impl Watch {
-    fn new(patience: Duration) -> Self {
+impl Watchdog {
+    fn new(timeout: Duration) -> Self {
         let zero = Duration::ZERO;
-        Self { patience, signs: Signs::default(), reading: None, silence: zero, total: zero }
+        Self {
+            timeout,
+            activity: BootActivity::default(),
+            reading: None,
+            silence: zero,
+            total: zero,
+        }
     }
 
-    /// Counts time, and says what the matter is if the boot has hung. Of the packets, up to
-    /// `idle_packets` are no sign.
-    fn count(&mut self, time: Duration, signs: Signs, idle_packets: u64) -> Option<String> {
+    /// Counts `time`, and describes the problem if the boot has hung. Up to `idle_packets` new packets
+    /// do not count as progress.
+    fn count(
+        &mut self,
+        time: Duration,
+        activity: BootActivity,
+        idle_packets: u64,
+    ) -> Option<String> {
         self.silence += time;
         self.total += time;
-        if signs.console_bytes > self.signs.console_bytes
-            || signs.packets > self.signs.packets + idle_packets
+        if activity.console_bytes > self.activity.console_bytes
+            || activity.packets > self.activity.packets + idle_packets
         {
-            self.signs = signs;
+            self.activity = activity;
             self.silence = Duration::ZERO;
         }
-        if self.silence >= self.patience {
+        if self.silence >= self.timeout {
             return Some(format!(
                 "has made no progress with its boot for {} s",
                 self.silence.as_secs()
             ));
         }
-        (self.total >= self.patience * MOST_SILENCES)
+        (self.total >= self.timeout * MOST_SILENCES)
             .then(|| format!("has not booted after {} s", self.total.as_secs()))
     }
 
     fn check(&mut self, nodes: &mut [Node], server: &Server) -> Result<()> {
         let Some(late) = nodes.iter().position(|node| !node.is_ready()) else { return Ok(()) };
-        let (number, now) = (nodes[late].number, nodes[late].time());
+        let number = nodes[late].number;
+        let now = nodes[late].time();
         let before = self.reading.replace((number, now)).filter(|reading| reading.0 == number);
         let Some((_, before)) = before.filter(|reading| reading.1 < now) else { return Ok(()) };
         let stats = server.stats();
-        let signs = Signs {
+        let activity = BootActivity {
             console_bytes: nodes.iter().map(Node::console_bytes).sum(),
             packets: stats.hcas.iter().map(|hca| hca.counters.port.packets_sent.get()).sum(),
         };
         let idle_packets = IDLE_PACKETS * (stats.switches.len() + stats.hcas.len() + 2) as u64;
-        match self.count(now - before, signs, idle_packets) {
+        match self.count(now - before, activity, idle_packets) {
             Some(problem) => bail!(nodes[late].report(&problem)),
             None => Ok(()),
         }
@@ -88,20 +100,21 @@ impl Watch {
 }
 
 impl Cluster {
-    /// Waits for this host's nodes, which may need the other hosts, and perhaps for those too.
+    /// Waits for this host's nodes, which may need the other hosts, and if `with_hosts` for those hosts
+    /// too.
     pub(crate) fn await_boot(&mut self, progress: &mut Progress, with_hosts: bool) -> Result<()> {
         let slowness =
             if self.plan.options.guest.kernel.is_some() { DEBUG_KERNEL_SLOWNESS } else { 1 };
-        let mut watch = Watch::new(LONGEST_SILENCE * slowness);
+        let mut watchdog = Watchdog::new(LONGEST_SILENCE * slowness);
         let mut last_heard = Instant::now();
         let mut has_said = false;
         signals::wait_for(|| {
-            self.tend()?;
+            self.check()?;
             let unready = hosts::unready(&self.device.server)?;
             if self.nodes.iter().all(Node::is_ready) && (unready.is_empty() || !with_hosts) {
                 return Ok(Some(()));
             }
-            // Under `vhca up` it may yet be started again.
+            // Under `vhca up` a host that has ended may yet be started again.
             if let Some(host) = unready
                 .iter()
                 .find(|host| host.phase == Some(Phase::Finished))
@@ -115,13 +128,13 @@ impl Cluster {
                 last_heard = Instant::now();
                 // The other nodes may wait for opensm, so their hosts go by the one with node0.
                 if unready.is_empty() || self.nodes.first().is_some_and(|node| node.number == 0) {
-                    watch.check(&mut self.nodes, &self.device.server)?;
+                    watchdog.check(&mut self.nodes, &self.device.server)?;
                 }
                 return Ok(None);
             }
             let waited = last_heard.elapsed();
             ensure!(
-                waited < HOST_PATIENCE,
+                waited < HOST_TIMEOUT,
                 "after {} s {}",
                 waited.as_secs(),
                 hosts::describe(&unready)
@@ -144,10 +157,11 @@ mod tests {
 
     /// The second in which a boot is given up, if each brings so much console output and traffic.
     fn given_up(bytes: u64, packets: u64) -> u64 {
-        let mut watch = Watch::new(LONGEST_SILENCE);
-        let signs = |second| Signs { console_bytes: second * bytes, packets: second * packets };
+        let mut watchdog = Watchdog::new(LONGEST_SILENCE);
+        let activity =
+            |second| BootActivity { console_bytes: second * bytes, packets: second * packets };
         (1..)
-            .find(|&second| watch.count(Duration::from_secs(1), signs(second), 200).is_some())
+            .find(|&second| watchdog.count(Duration::from_secs(1), activity(second), 200).is_some())
             .unwrap()
     }
 

@@ -23,9 +23,9 @@ use crate::{
     signals,
 };
 
-/// Each takes about 110 MiB, and serves one size of memory, count of vCPUs and set of modules.
+/// A checkpoint takes about 110 MiB, and serves one size of memory, count of vCPUs and set of modules.
 const KEPT: usize = 8;
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 const READY: &str = "ready for a checkpoint";
 /// The monitor takes the next command only when the migration has ended.
 const SAVE: &str = "stop\nmigrate file:saved\ninfo migrate\nquit\n";
@@ -33,7 +33,8 @@ const SAVE: &str = "stop\nmigrate file:saved\ninfo migrate\nquit\n";
 pub(super) struct Checkpoint(PathBuf);
 
 impl Checkpoint {
-    /// The checkpoint for the nodes of `plan`, which is made if need be. Without one they boot in full.
+    /// The checkpoint for the nodes of `plan`, which is made if need be. Without one, the nodes boot in
+    /// full.
     pub(super) fn find(plan: &Plan, folder: &RunFolder) -> Result<Option<Self>> {
         // KVM boots fast enough, and Linux finds an IOMMU only while it boots.
         let guest = &plan.options.guest;
@@ -66,7 +67,7 @@ impl Checkpoint {
         &self.0
     }
 
-    /// Deletes a damaged one, so that the next cluster makes it anew.
+    /// Deletes a damaged checkpoint, so that the next cluster makes it anew.
     pub(super) fn discard(self) {
         fs::remove_file(self.0).ok();
     }
@@ -93,7 +94,7 @@ fn save(plan: &Plan, folder: &RunFolder, path: &Path) -> Result<()> {
             monitor.write_all(SAVE.as_bytes())?;
             has_asked = true;
         }
-        ensure!(clock.now() < PATIENCE, "the kernel's boot has hung at: {}", tail(&console, 1));
+        ensure!(clock.now() < TIMEOUT, "the kernel's boot has hung at: {}", tail(&console, 1));
         qemu.ended()
     })?;
     let said = tail(&log, usize::MAX);
@@ -108,7 +109,7 @@ fn save(plan: &Plan, folder: &RunFolder, path: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Makes room for one more, by deleting those that have gone unused for longest.
+/// Makes room for one more checkpoint, by deleting those that have gone unused for longest.
 fn prune(checkpoints: &Path) -> io::Result<()> {
     let entries = fs::read_dir(checkpoints)?.flatten();
     let mut files: Vec<_> =

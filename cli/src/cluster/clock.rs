@@ -1,4 +1,4 @@
-//! The time that a guest has had, which is what vhca's patience with it is counted in.
+//! The time that a guest has had to run, by which vhca counts its timeouts.
 
 use std::{
     fs,
@@ -24,7 +24,7 @@ impl GuestClock {
         Self { process, last_reading: Instant::now(), awake: Duration::ZERO, time: Duration::ZERO }
     }
 
-    /// The time so far. It passes only while this is called often.
+    /// The guest's time so far. The clock advances only while it is read often.
     pub(super) fn now(&mut self) -> Duration {
         let gap = self.last_reading.elapsed();
         if gap >= RESOLUTION {

@@ -10,7 +10,7 @@ use crate::{
     exit::TimedOut,
     progress::say,
     signals::{self, Interrupted, Stopwatch},
-    stream::limit_patience,
+    stream::limit_write_timeout,
 };
 
 /// The time that a command gets after a signal, to write its report and end.
@@ -37,11 +37,11 @@ impl Cluster {
             Err(error) if !error.is::<Interrupted>() => say(format_args!("{error:#}")),
             _ => {}
         }
-        limit_patience(Duration::ZERO);
+        limit_write_timeout(Duration::ZERO);
         outcome
     }
 
-    /// Tends the cluster until `ended` gives a status, a signal comes, or `timeout` passes.
+    /// Checks the cluster until `ended` gives a status, a signal comes, or `timeout` passes.
     pub(super) fn wait_within(
         &mut self,
         timeout: Option<Duration>,
@@ -49,7 +49,7 @@ impl Cluster {
     ) -> Result<u8> {
         let mut start = Stopwatch::start();
         signals::wait_for(|| {
-            self.tend()?;
+            self.check()?;
             if let Some(timeout) = timeout.filter(|&timeout| start.elapsed() >= timeout) {
                 let problem = format!("timed out after {}", humantime::format_duration(timeout));
                 bail!(TimedOut(self.nodes[0].report(&problem)));
@@ -65,7 +65,7 @@ impl Cluster {
         }
         let answer = request(&mut self.nodes[0], "status")?;
         if answer != Some(Answer::Ended(status)) {
-            self.tend()?;
+            self.check()?;
             let problem =
                 format!("lost the command's ssh session, which ended with status {status}");
             bail!(self.nodes[0].report(&problem));
@@ -74,7 +74,7 @@ impl Cluster {
     }
 }
 
-/// The answer of the node's init. There is none if the node has hung or failed.
+/// Asks the node's init. No answer comes if the node has hung or failed.
 fn request(node: &mut Node, request: &str) -> Result<Option<Answer>> {
     node.ask(request);
     signals::wait_for_clean_up(|| {
@@ -83,12 +83,12 @@ fn request(node: &mut Node, request: &str) -> Result<Option<Answer>> {
     })
 }
 
-/// Gives the command a signal, and waits a while for its end and its last output. Returns its
-/// status if it had ended by itself, and only its output was still on the way.
+/// Gives the command a signal, and waits a while for its end and its last output. Returns the status if
+/// the command had ended by itself, and only its output was still on the way.
 fn stop_command(node: &mut Node, session: &mut Session, signal: i32) -> Result<Option<u8>> {
     match request(node, &format!("signal {signal}"))? {
         Some(Answer::Ended(_)) => return await_session(node, session, true),
-        Some(Answer::Running) => limit_patience(Duration::ZERO),
+        Some(Answer::Running) => limit_write_timeout(Duration::ZERO),
         _ => return Ok(None),
     }
     if await_session(node, session, false)?.is_none() {
@@ -110,7 +110,8 @@ fn await_session(
     session: &mut Session,
     follows_output: bool,
 ) -> Result<Option<u8>> {
-    let (mut since, mut relayed) = (node.time(), session.relayed());
+    let mut since = node.time();
+    let mut relayed = session.relayed();
     signals::wait_for_clean_up(|| {
         if follows_output && std::mem::replace(&mut relayed, session.relayed()) != relayed {
             since = node.time();

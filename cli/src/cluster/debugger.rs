@@ -17,7 +17,7 @@ use crate::{
 
 /// The driver with its symbols, in the cluster's folder.
 pub(super) const SYMBOLS: &str = "symbols.ko";
-/// gdb makes this file there when it has set its breakpoint.
+/// gdb makes this file in the cluster's folder when it has set its breakpoint.
 pub(super) const ATTACHED: &str = "attached";
 /// Every command of vhca's driver passes through this function.
 const FIRST_STOP: &str = "vhca_main::commands::Commands::write";

@@ -22,10 +22,10 @@ use crate::{
     args::FileServer,
     files::private_paths,
     process::{Process, own_program, tail},
-    setup::{GUEST_USER, OWNERS},
+    setup::{GUEST_UID, OWNERS},
 };
 
-/// In the cluster's folder, where the servers describe an update that was lost.
+/// The file in the cluster's folder in which the servers describe an update that was lost.
 const CONFLICTS: &str = "conflicts";
 
 /// Starts the server of the node's root, and that of the shared folder.
@@ -34,12 +34,8 @@ pub(super) fn start(plan: &Plan, folder: &RunFolder, node: u8, log: &File) -> Re
         let mut command = own_program();
         let listener = folder.listen(&format!("node{node}.{socket}"))?;
         command.arg("serve-files").args(arguments).current_dir(folder.path());
-        Process::detached(
-            command
-                .stdin(OwnedFd::from(listener))
-                .stdout(log.try_clone()?)
-                .stderr(log.try_clone()?),
-        )
+        command.stdin(OwnedFd::from(listener)).stdout(log.try_clone()?).stderr(log.try_clone()?);
+        Process::detached(&mut command)
     };
 
     let installation = &plan.installation;
@@ -52,7 +48,7 @@ pub(super) fn start(plan: &Plan, folder: &RunFolder, node: u8, log: &File) -> Re
 
     let workdir = plan.workdir.clone().unwrap_or_else(|| folder.path().join("work"));
     fs::create_dir_all(&workdir)?;
-    let owner = if plan.options.user { GUEST_USER.1 } else { 0 };
+    let owner = if plan.options.user { GUEST_UID } else { 0 };
     let mut shared = vec!["shared".into(), node.to_string().into(), owner.to_string().into()];
     shared.push(workdir.into());
     shared.extend(private_paths().into_iter().map(OsString::from));
@@ -70,7 +66,7 @@ pub(super) fn check_conflicts(folder: &RunFolder) -> Result<()> {
     Ok(())
 }
 
-/// Is one of those processes. It runs in the cluster's folder, and QEMU connects to its stdin.
+/// Runs a file server in this process, in the cluster's folder. Standard input is QEMU's socket.
 pub(crate) fn serve(server: FileServer) -> Result<()> {
     set_parent_process_death_signal(Some(Signal::KILL))?;
     rustix::thread::set_name(c"vhca-files")?;

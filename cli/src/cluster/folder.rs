@@ -13,14 +13,14 @@ use std::{
 
 use anyhow::{Context, Result};
 
-use crate::process::Janitor;
+use crate::process::CleanupGuard;
 
 /// The start of every such folder's name, by which the file servers hide them from guests.
 pub(super) const PREFIX: &str = "vhca-cluster-";
 
 pub(super) struct RunFolder {
     path: PathBuf,
-    _janitor: Janitor,
+    _cleanup: CleanupGuard,
 }
 
 impl RunFolder {
@@ -33,8 +33,8 @@ impl RunFolder {
         let folder = folder.with_context(|| {
             format!("cannot create a folder in {}; TMPDIR chooses another", parent.display())
         })?;
-        let janitor = Janitor::of_folder(folder.path())?;
-        Ok(Self { path: folder.keep(), _janitor: janitor })
+        let cleanup = CleanupGuard::of_folder(folder.path())?;
+        Ok(Self { path: folder.keep(), _cleanup: cleanup })
     }
 
     pub(super) fn path(&self) -> &Path {
@@ -51,7 +51,7 @@ impl RunFolder {
 
 impl Drop for RunFolder {
     fn drop(&mut self) {
-        // Someone may have killed the janitor.
+        // Someone may have killed the guard's process.
         fs::remove_dir_all(&self.path).ok();
     }
 }

@@ -21,7 +21,7 @@ use crate::{
 
 /// The folder, within the cluster's, that becomes /opt/vhca.
 pub(super) const FOLDER: &str = "guest";
-/// Where the unpacked kernel and modules appear in it.
+/// Where the unpacked kernel and modules appear in /opt/vhca.
 pub(super) const BOOT: &str = "boot";
 /// Where the nodes work if they share no folder of the user's.
 const OWN_WORKDIR: &str = "/work";
@@ -33,7 +33,8 @@ pub(super) fn write(plan: &Plan, folder: &RunFolder, command: &[OsString]) -> Re
     write_components(
         &installation.interface,
         &guest,
-        [&installation.driver, &installation.provider],
+        &installation.driver,
+        &installation.provider,
     )?;
     fs::write(folder.path().join(debugger::SYMBOLS), &installation.driver.with_symbols)?;
     // The init copies `dev` and `run` along with `etc`, which spares it five programs.
@@ -50,11 +51,8 @@ pub(super) fn write(plan: &Plan, folder: &RunFolder, command: &[OsString]) -> Re
 
     let workdir = plan.workdir.as_deref().unwrap_or(OWN_WORKDIR.as_ref());
     install(&guest.join("workdir"), &[workdir.as_os_str().as_bytes(), b"\0"].concat())?;
-    let arguments: Vec<u8> = command
-        .iter()
-        .flat_map(|argument| argument.as_bytes().iter().chain(b"\0"))
-        .copied()
-        .collect();
+    let words = command.iter().map(|argument| [argument.as_bytes(), b"\0"].concat());
+    let arguments: Vec<u8> = words.flatten().collect();
     install(&guest.join("command"), &arguments)?;
 
     let host_key = format!("{FOLDER}/etc/ssh/ssh_host_ed25519_key");
@@ -68,21 +66,16 @@ pub(super) fn write(plan: &Plan, folder: &RunFolder, command: &[OsString]) -> Re
     {
         let mut config =
             fs::File::options().append(true).open(guest.join("etc/ssh/sshd_config"))?;
-        writeln!(
-            config,
-            "AllowUsers {}",
-            network::TRUSTED.map(|network| format!("*@{network}")).join(" ")
-        )?;
+        let users = network::TRUSTED.map(|network| format!("*@{network}"));
+        writeln!(config, "AllowUsers {}", users.join(" "))?;
     }
     let slots = |node| format!("node{node} slots={}\n", plan.options.cpus);
-    install(
-        &guest.join("nodes"),
-        (0..plan.options.nodes).map(slots).collect::<String>().as_bytes(),
-    )?;
+    let nodes: String = (0..plan.options.nodes).map(slots).collect();
+    install(&guest.join("nodes"), nodes.as_bytes())?;
     for node in 0..plan.options.nodes {
         install(&folder.path().join(settings(node)), variables(plan, node).as_bytes())?;
-        let (ethernet, ipoib) =
-            (network::ethernet_commands(plan, node), network::ipoib_commands(node));
+        let ethernet = network::ethernet_commands(plan, node);
+        let ipoib = network::ipoib_commands(node);
         install(&guest.join(format!("network/node{node}.ethernet")), ethernet.as_bytes())?;
         install(&guest.join(format!("network/node{node}.ipoib")), ipoib.as_bytes())?;
     }
@@ -110,7 +103,8 @@ fn variables(plan: &Plan, node: u8) -> String {
 pub(super) fn write_components(
     interface: &Interface,
     folder: &Path,
-    [driver, provider]: [&Built; 2],
+    driver: &Built,
+    provider: &Built,
 ) -> Result<()> {
     install(&folder.join("vhca.ko"), &driver.stripped)?;
     install(&folder.join(&interface.provider_file), &provider.stripped)

@@ -43,11 +43,11 @@ use crate::{
 };
 
 /// Another host may take this long to start, or be silent for this long during its boot.
-const HOST_PATIENCE: Duration = Duration::from_secs(600);
+const HOST_TIMEOUT: Duration = Duration::from_secs(600);
 /// A node that is shutting down says every second that it is still at work.
 const SHUTDOWN_SILENCE: Duration = Duration::from_secs(20);
 
-/// Dropping it ends the nodes, and then removes their folder.
+/// Dropping a cluster ends the nodes, and then removes their folder.
 pub(crate) struct Cluster {
     nodes: Vec<Node>,
     device: Device,
@@ -97,7 +97,7 @@ impl Cluster {
         self.start_nodes_from(None, progress)
     }
 
-    /// The nodes take the place of any earlier ones.
+    /// Starts the nodes, in place of any earlier ones.
     fn start_nodes_from(
         &mut self,
         checkpoint: Option<&Checkpoint>,
@@ -147,23 +147,25 @@ impl Cluster {
         if self.plan.options.guest.gdb {
             say("waiting for `vhca gdb`, in another terminal");
             let attached = self.folder.path().join(debugger::ATTACHED);
-            signals::wait_for(|| self.tend().map(|()| attached.exists().then_some(())))?;
+            signals::wait_for(|| self.check().map(|()| attached.exists().then_some(())))?;
         }
         self.inject_faults()?;
         self.run_command()
     }
 
     fn follow(&mut self, leader: &str) -> Result<()> {
-        let (mut stopwatch, mut has_begun) = (Stopwatch::start(), false);
+        let mut stopwatch = Stopwatch::start();
+        let mut has_begun = false;
         signals::wait_for(|| {
-            self.tend()?;
+            self.check()?;
             // The command begins when all are ready.
             if !has_begun && hosts::unready(&self.device.server).is_ok_and(|hosts| hosts.is_empty())
             {
-                (stopwatch, has_begun) = (Stopwatch::start(), true);
+                stopwatch = Stopwatch::start();
+                has_begun = true;
                 self.inject_faults()?;
             }
-            let margin = if has_begun { Duration::ZERO } else { HOST_PATIENCE };
+            let margin = if has_begun { Duration::ZERO } else { HOST_TIMEOUT };
             let timeout = self.plan.options.timeout.map(|timeout| timeout.saturating_add(margin));
             if let Some(timeout) = timeout.filter(|&timeout| stopwatch.elapsed() >= timeout) {
                 bail!(TimedOut(format!(
@@ -176,13 +178,13 @@ impl Cluster {
     }
 
     /// Runs a line of shell on node0, and returns its output. Failing is an error.
-    pub(crate) fn capture(&mut self, script: &str, patience: Duration) -> Result<String> {
+    pub(crate) fn capture(&mut self, script: &str, timeout: Duration) -> Result<String> {
         let path = self.folder.path().join("output");
         let mut session = Process::background(
             &mut self.login().batch(0, &[script.into()])?,
             &File::create(&path)?,
         )?;
-        let status = self.wait_within(Some(patience), || Ok(session.ended()?.map(exit_code)));
+        let status = self.wait_within(Some(timeout), || Ok(session.ended()?.map(exit_code)));
         let output = String::from_utf8_lossy(&fs::read(&path)?).into_owned();
         ensure!(status? == 0, "`{script}` failed on node0:\n{output}");
         Ok(output)
@@ -190,9 +192,10 @@ impl Cluster {
 
     /// Keeps the cluster until a signal, a failure or its time-out.
     pub(crate) fn keep(&mut self) -> Result<()> {
-        let (mut start, timeout) = (Stopwatch::start(), self.plan.options.timeout);
+        let mut start = Stopwatch::start();
+        let timeout = self.plan.options.timeout;
         signals::wait_for(|| {
-            self.tend().map(|()| timeout.filter(|&timeout| start.elapsed() >= timeout).map(drop))
+            self.check().map(|()| timeout.filter(|&timeout| start.elapsed() >= timeout).map(drop))
         })
     }
 
@@ -231,8 +234,8 @@ impl Cluster {
     }
 
     /// Fails if a node has died, and keeps the counters' file current.
-    fn tend(&mut self) -> Result<()> {
-        self.device.tend();
+    fn check(&mut self) -> Result<()> {
+        self.device.refresh_stats();
         self.nodes.iter_mut().try_for_each(Node::check)
     }
 }

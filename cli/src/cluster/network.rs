@@ -1,9 +1,9 @@
-//! The nodes' Ethernet. It needs no rights, and opens no port on the host.
+//! The nodes' Ethernet. This network needs no privilege, and opens no port on the host.
 //!
 //! `eth0` leads to QEMU's user-mode stack, through which the host reaches a node's ssh server.
 //! `eth1` is the management network, for ssh and TCP between nodes. The two are apart because the
-//! user-mode stack resets every TCP connection that it overhears. On RoCE each port has a partner
-//! too. These and `eth1` are on the fabric's switches, by way of Unix sockets.
+//! user-mode stack resets every TCP connection that it overhears. On RoCE each port has a netdev too.
+//! The netdevs and `eth1` are on the fabric's switches, by way of Unix sockets.
 
 use vhca_abi::ids::Mac;
 
@@ -13,8 +13,8 @@ use crate::args::ClusterOptions;
 /// The switches' sockets.
 pub(super) const MANAGEMENT: &str = "management";
 pub(super) const DATA: &str = "ethernet";
-/// It has room for the largest MTU of RDMA, with every header.
-const PARTNER_MTU: u32 = 4200;
+/// A netdev's frames have room for the largest path MTU, with every header.
+const NETDEV_MTU: u32 = 4200;
 /// The addresses that QEMU's user-mode stack expects.
 const GUEST: &str = "10.0.2.15";
 const GATEWAY: &str = "10.0.2.2";
@@ -26,7 +26,7 @@ fn address(node: u8) -> String {
     format!("10.0.3.{}", 100 + u32::from(node))
 }
 
-/// That of `ib0`, or of the first partner.
+/// The address of `ib0`, or on RoCE of the first port's netdev.
 fn rdma_address(node: u8) -> String {
     format!("10.0.4.{}", 100 + u32::from(node))
 }
@@ -36,7 +36,7 @@ pub(super) fn ssh_socket(node: u8) -> String {
     format!("node{node}.ssh")
 }
 
-/// QEMU's arguments for the backends `host` and `management`, and for the ports' partners.
+/// QEMU's arguments for the backends `host` and `management`, and for the ports' netdevs.
 pub(super) fn qemu_arguments(plan: &Plan, node: u8) -> Vec<String> {
     let restrict = if plan.options.host_network { "off" } else { "on" };
     // QEMU takes only an absolute path here.
@@ -46,7 +46,7 @@ pub(super) fn qemu_arguments(plan: &Plan, node: u8) -> Vec<String> {
         ("-netdev", format!("user,id=host,ipv6=off,restrict={restrict},hostfwd={forward}")),
         ("-netdev", stream("management", MANAGEMENT)),
     ];
-    for (index, mac) in partners(plan, node) {
+    for (index, mac) in netdevs(plan, node) {
         arguments.push(("-netdev", stream(&format!("roce{index}"), DATA)));
         arguments
             .push(("-device", format!("virtio-net-pci,netdev=roce{index},mac={mac},romfile=")));
@@ -54,7 +54,7 @@ pub(super) fn qemu_arguments(plan: &Plan, node: u8) -> Vec<String> {
     arguments.into_iter().flat_map(|(option, value)| [option.into(), value]).collect()
 }
 
-fn partners(plan: &Plan, node: u8) -> impl Iterator<Item = (usize, Mac)> {
+fn netdevs(plan: &Plan, node: u8) -> impl Iterator<Item = (usize, Mac)> {
     plan.device.topology.macs_of(node).enumerate().filter(|_| plan.is_roce())
 }
 
@@ -62,9 +62,9 @@ fn partners(plan: &Plan, node: u8) -> impl Iterator<Item = (usize, Mac)> {
 pub(super) fn ethernet_commands(plan: &Plan, node: u8) -> String {
     let mut commands = String::from("ip link set lo up\n");
     let mut links = vec![("eth0", GUEST.into()), ("eth1", address(node))];
-    for (index, _) in partners(plan, node) {
+    for (index, _) in netdevs(plan, node) {
         commands += &format!("ip link set eth{} name roce{index}\n", links.len() + index);
-        commands += &format!("ip link set roce{index} mtu {PARTNER_MTU} up\n");
+        commands += &format!("ip link set roce{index} mtu {NETDEV_MTU} up\n");
     }
     links.extend(plan.is_roce().then(|| ("roce0", rdma_address(node))));
     commands.extend(links.iter().map(|(link, address)| link_commands(link, address)));
@@ -74,7 +74,7 @@ pub(super) fn ethernet_commands(plan: &Plan, node: u8) -> String {
     commands
 }
 
-/// The same for `ib0`.
+/// The lines of shell that bring up a node's `ib0`.
 pub(super) fn ipoib_commands(node: u8) -> String {
     link_commands("ib0", &rdma_address(node))
 }

@@ -107,7 +107,7 @@ impl Node {
         self.answer
     }
 
-    /// The guest's time since the latest request, or since it last said that it is busy with that.
+    /// The guest's time since the latest request, or since the guest last answered `Busy`.
     pub(super) fn silence(&mut self) -> Duration {
         self.time() - self.last_exchange
     }
@@ -168,7 +168,7 @@ impl Node {
     }
 }
 
-/// A process that is killed, for lack of memory say, leaves no word in any log.
+/// A process that is killed, for lack of memory say, leaves no message in any log.
 fn describe_end(name: &str, status: ExitStatus) -> String {
     match exit_code(status) {
         code @ 129.. => format!("signal {} killed {name}", code - 128),

@@ -16,7 +16,7 @@ use crate::{
     exit::BadOption,
     host::{accel::Accel, limits, resources},
     setup::{Installation, Setup, Sources},
-    stream::limit_patience,
+    stream::limit_write_timeout,
 };
 
 pub(crate) struct Plan {
@@ -45,7 +45,7 @@ impl Plan {
         })
     }
 
-    /// The same, with the set-up that `install` gives.
+    /// Like [`Plan::new`], with the set-up that `install` returns.
     pub(crate) fn with(
         mut options: ClusterOptions,
         workdir: Option<PathBuf>,
@@ -56,7 +56,7 @@ impl Plan {
             ("--uplink", options.fabric.uplink.is_some()),
         ];
         options.machine.device.settle_link(options.sm, implying)?;
-        options.timeout.into_iter().for_each(limit_patience);
+        options.timeout.into_iter().for_each(limit_write_timeout);
         let mut device =
             DevicePlan::new(&options.machine.device, &options.fabric, options.nodes.into())?;
         if let (SubnetManager::Opensm, Some(hca)) = (options.sm, device.topology.out_of_reach()) {
@@ -108,9 +108,9 @@ fn check_server(sockets: &[PathBuf], hcas: usize) -> Result<()> {
         )));
     }
     for socket in sockets {
-        let facts = fs::metadata(socket)
+        let metadata = fs::metadata(socket)
             .with_context(|| format!("cannot find the socket {}", socket.display()))?;
-        ensure!(facts.file_type().is_socket(), "{} is no socket", socket.display());
+        ensure!(metadata.file_type().is_socket(), "{} is not a socket", socket.display());
     }
     Ok(())
 }

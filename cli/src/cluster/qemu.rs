@@ -59,14 +59,14 @@ pub(super) fn of_node(
     Ok(command)
 }
 
-/// The QEMU that boots the kernel for a checkpoint. It has `file` under the name `saved`.
+/// The QEMU that boots the kernel for a checkpoint. That QEMU sees `file` under the name `saved`.
 pub(super) fn of_checkpoint(plan: &Plan, folder: &RunFolder, file: &Path) -> Result<Command> {
     let sandbox =
         sandbox(plan, folder)?.show(&plan.installation.boot.join(INITRAMFS), INITRAMFS)?;
     Ok(run(sandbox.share(file, "saved")?, &checkpoint_lines(plan)?))
 }
 
-/// That QEMU's options, each with its value.
+/// The options of the checkpoint's QEMU, each with its value.
 pub(super) fn checkpoint_lines(plan: &Plan) -> Result<Vec<String>> {
     lines(plan, &["[save]"])
 }
@@ -115,7 +115,7 @@ fn lines(plan: &Plan, sections: &[&str]) -> Result<Vec<String>> {
     Ok(lines)
 }
 
-/// The modules that a guest loads before the driver. They are among `boot_modules` of `debian.toml`.
+/// The modules that a guest loads before the driver. Each must be in `boot_modules` of `debian.toml`.
 fn first_modules(plan: &Plan) -> String {
     let more = match plan.options.sm {
         SubnetManager::None if plan.is_roce() => ",rdma_ucm",

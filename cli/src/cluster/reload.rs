@@ -20,33 +20,33 @@ use crate::{
 
 const LINES_ON_FAILURE: usize = 30;
 
-/// Nothing changes on the nodes unless both have been built.
+/// Nothing changes on the nodes unless both the driver and the provider build.
 pub(crate) fn reload(cache: &Cache, login: &Login, source: Option<PathBuf>) -> Result<()> {
     let start = Instant::now();
     if let Some(source) = &source {
-        ensure!(Sources::is_checkout(source), "{} is no checkout of vhca", source.display());
+        ensure!(Sources::is_checkout(source), "{} is not a checkout of vhca", source.display());
     }
     let checkout = source.or(env::current_dir().ok().filter(|here| Sources::is_checkout(here)));
     if checkout.is_none() && login.guest.driver.is_none() {
         say(
-            "this is no checkout of vhca, so the sources are those that this command was built from; see --source",
+            "this directory is not a checkout of vhca, so the sources are those that this command was built from; see --source",
         );
     }
     let kernel = login.guest.kernel.as_deref().map(OwnKernel::open).transpose()?;
     let sources = Sources { checkout, driver: login.guest.driver.clone() };
-    let (setup, recipe) =
-        (Setup::new(cache, None), Recipe { sources, kernel: kernel.as_ref(), ..Recipe::default() });
+    let setup = Setup::new(cache, None);
+    let recipe = Recipe { sources, kernel: kernel.as_ref(), ..Recipe::default() };
     let [driver, provider] = setup.build_both(&recipe)?;
 
     // The guests cache what they have read, so the files need a folder that they have never seen.
     let folder = tempfile::Builder::new()
         .prefix("reload-")
         .tempdir_in(login.folder.join(guest_files::FOLDER))?;
-    guest_files::write_components(&Interface::stock(cache)?, folder.path(), [&driver, &provider])?;
+    guest_files::write_components(&Interface::stock(cache)?, folder.path(), &driver, &provider)?;
     fs::write(login.folder.join(debugger::SYMBOLS), &driver.with_symbols)?;
     let name = folder.path().file_name().unwrap_or_default().display();
 
-    let progress = Progress::transient("swapping them in");
+    let progress = Progress::transient("swapping in the driver and the provider");
     let log = |node| folder.path().join(format!("node{node}.log"));
     let swap = |node| {
         Process::background(
@@ -54,12 +54,8 @@ pub(crate) fn reload(cache: &Cache, login: &Login, source: Option<PathBuf>) -> R
             &File::create(log(node))?,
         )
     };
-    for (node, mut swap) in login
-        .nodes
-        .iter()
-        .copied()
-        .zip(login.nodes.iter().copied().map(swap).collect::<Result<Vec<_>>>()?)
-    {
+    let swaps: Vec<_> = login.nodes.iter().copied().map(swap).collect::<Result<_>>()?;
+    for (&node, mut swap) in login.nodes.iter().zip(swaps) {
         let status = signals::wait_for(|| swap.ended())?;
         ensure!(
             status.success(),

@@ -45,7 +45,8 @@ pub(crate) struct Session {
 }
 
 impl Session {
-    /// Runs a line of shell on `node`, or with none a shell. It has a terminal if the caller does.
+    /// Runs a line of shell on `node`, or a shell if `line` is empty. The session has a terminal if
+    /// vhca has.
     pub(crate) fn start(login: &Login, node: u8, line: &[OsString]) -> Result<Self> {
         let relayed = Arc::<AtomicUsize>::default();
         // A terminal would mix the two outputs and rewrite line ends, so all three must be one.
@@ -132,7 +133,8 @@ fn relay(
     mut to: impl Write + Send + 'static,
     relayed: &Arc<AtomicUsize>,
 ) -> Result<JoinHandle<io::Result<()>>> {
-    let (relayed, mut buffer) = (Arc::clone(relayed), [0; RELAY_BYTES]);
+    let relayed = Arc::clone(relayed);
+    let mut buffer = [0; RELAY_BYTES];
     spawn(move || {
         loop {
             let length = from.read(&mut buffer)?;

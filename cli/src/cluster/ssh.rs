@@ -19,17 +19,17 @@ pub(crate) struct Login {
     /// The nodes are plugged into the user's server, and not into this process's fabric.
     pub(crate) has_own_server: bool,
     pub(super) folder: PathBuf,
-    /// Those on this host.
+    /// The nodes on this host.
     pub(super) nodes: Vec<u8>,
     pub(super) as_user: bool,
-    /// What the nodes were started with.
+    /// The options that the nodes were started with.
     pub(super) guest: GuestOptions,
-    /// The folder of their kernel.
+    /// The folder of the nodes' kernel.
     pub(super) boot: PathBuf,
 }
 
 impl Login {
-    /// `node`, or without one the first.
+    /// Returns `node`, or by default the first node.
     pub(crate) fn choose(&self, node: Option<u8>) -> u8 {
         node.or(self.nodes.first().copied()).unwrap_or(0)
     }
@@ -45,17 +45,17 @@ impl Login {
         }
     }
 
-    /// Runs a line of shell on `node`, or with none a shell, in a terminal.
+    /// Runs a line of shell on `node`, or a shell if `line` is empty, in a terminal.
     pub(super) fn with_terminal(&self, node: u8, line: &[OsString]) -> Result<Command> {
         self.ssh(node, line, "-t")
     }
 
-    /// The same, with no terminal.
+    /// Runs a line of shell on `node`, with no terminal.
     pub(super) fn batch(&self, node: u8, line: &[OsString]) -> Result<Command> {
         self.ssh(node, line, "-T")
     }
 
-    /// The same, as root.
+    /// Runs a line of shell on `node` as root, with no terminal.
     pub(super) fn as_root(&self, node: u8, line: &str) -> Result<Command> {
         Self { as_user: false, ..self.clone() }.batch(node, &[line.into()])
     }
@@ -72,13 +72,8 @@ impl Login {
         ssh.args(["-F", &format!("{}/etc/ssh/any_node", guest_files::FOLDER)]);
         ssh.args([terminal, "-e", "none", "-o", "BatchMode=yes"]);
         ssh.args(["-o", &format!("ProxyCommand={proxy} -U {}", network::ssh_socket(node))]);
-        ssh.args([
-            "-l",
-            if self.as_user { GUEST_USER.0 } else { "root" },
-            "--",
-            &format!("node{node}"),
-        ])
-        .args(line);
+        let user = if self.as_user { GUEST_USER } else { "root" };
+        ssh.args(["-l", user, "--", &format!("node{node}")]).args(line);
         Ok(ssh)
     }
 }

@@ -37,9 +37,10 @@ impl Adviser {
         server.inspect(Recordings::start);
     }
 
-    /// A failure is only told, so that the command's exit status stands.
+    /// A failure to advise is only printed, so that the command's exit status stands.
     pub(super) fn report(&self, server: &Server) {
-        let (recordings, profile) = (server.inspect(Recordings::take), self.profile);
+        let recordings = server.inspect(Recordings::take);
+        let profile = self.profile;
         let worker = thread::Builder::new().spawn(move || recordings.advise(&profile));
         let report = worker.map_err(Into::into).and_then(signals::join);
         match report.and_then(|report| Ok(report?)) {

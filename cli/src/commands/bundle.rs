@@ -20,7 +20,7 @@ use crate::{
     setup::{self, Built, Interface, OwnRoot, Setup, USUAL_SETTINGS},
 };
 
-/// Below a root.
+/// The provider's folder, below a root.
 const PROVIDER_FOLDER: &str = "usr/local/lib/vhca";
 const SETTING_FILE: &str = "vhca.driver";
 
@@ -40,7 +40,8 @@ pub(super) fn write_bundle(cache: &Cache, folder: &Path) -> Result<()> {
     }
     let module = folder.join("modules").join(&installation.kernel).join("vhca.ko");
     install(&module, &installation.driver.stripped)?;
-    let (provider, interface) = (&installation.provider, &installation.interface);
+    let provider = &installation.provider;
+    let interface = &installation.interface;
     install_provider(&folder.join("files"), USUAL_SETTINGS, provider, interface)?;
     say(format_args!(
         "{} has the driver for {}, and the provider for rdma-core {}; run its `install` in the guest",
@@ -84,8 +85,8 @@ fn install_provider(
     provider: &Built,
     interface: &Interface,
 ) -> Result<()> {
-    let (setting, release) =
-        (format!("driver /{PROVIDER_FOLDER}/libvhca\n"), format!("{}\n", interface.release));
+    let setting = format!("driver /{PROVIDER_FOLDER}/libvhca\n");
+    let release = format!("{}\n", interface.release);
     let files = [
         (format!("{PROVIDER_FOLDER}/{}", interface.provider_file), &provider.stripped[..]),
         (format!("{PROVIDER_FOLDER}/rdma-core-release"), release.as_bytes()),
@@ -113,7 +114,7 @@ fn replace(files: &[(PathBuf, &[u8])]) -> Result<()> {
 /// Checks that `path` can be written below `top`, and stays there.
 fn check_place(top: &Path, path: &str) -> Result<()> {
     let below = Path::new(path).ancestors().filter(|part| !part.as_os_str().is_empty());
-    // In a root file system it would lead to the host's files.
+    // An absolute link in a root file system would lead to the host's files.
     if let Some(link) = below.map(|part| top.join(part)).find(|part| part.is_symlink()) {
         bail!("{} is a link; name an empty folder, and copy from there", link.display());
     }

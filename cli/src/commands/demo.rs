@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use super::measure::{measure_in, plain_cluster};
 use crate::{
-    args::DeviceAndAccel,
+    args::{ClusterOptions, DeviceAndAccel},
     cache::Cache,
     commands::perftest::{Figure, measure},
     progress::Progress,
@@ -24,7 +24,8 @@ const TESTS: [(&str, Figure); 8] = [
 ];
 
 pub(super) fn run(cache: &Cache, machine: DeviceAndAccel) -> Result<()> {
-    let report = measure_in(cache, plain_cluster((2, 1, 1024), machine), |cluster| {
+    let options = ClusterOptions { nodes: 2, ..plain_cluster(machine) };
+    let report = measure_in(cache, options, |cluster| {
         let mut progress = Progress::start("running perftest from node0 to node1");
         let mut rows = vec![["perftest".into(), "result".into()]];
         for (program, figure) in TESTS {

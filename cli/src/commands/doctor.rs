@@ -1,4 +1,4 @@
-//! `vhca doctor`: what is there and what is missing. It changes nothing.
+//! `vhca doctor`: what is there and what is missing. The command changes nothing.
 
 use std::fmt::Write;
 
@@ -62,10 +62,8 @@ pub(super) fn run(cache: &Cache, wanted: Option<Accel>) -> Result<u8> {
     for step in Step::ALL {
         let state = match setup.record(step) {
             Some(record) => {
-                format!(
-                    "ready: {}",
-                    record.trim().replace(['=', '"'], "").replace("  ", " ").replace('\n', ", ")
-                )
+                let record = record.trim().replace(['=', '"'], "");
+                format!("ready: {}", record.replace("  ", " ").replace('\n', ", "))
             }
             None if pending.contains(&step) => "to be set up".into(),
             None => "needed only to build a driver or a provider".into(),

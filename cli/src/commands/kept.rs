@@ -1,4 +1,4 @@
-//! `vhca up`, `ssh` and `down`: a cluster that a detached process keeps.
+//! `vhca up`, `ssh` and `down`: a cluster that a daemon, its keeper, holds.
 
 use std::{
     env,
@@ -41,7 +41,7 @@ pub(super) fn up(
         return keep(cache, &file, options).map(|()| 0);
     }
     let mut keeper = Command::new(env::current_exe()?);
-    // It has standard output until it has opened its files, one of which may be /dev/stdout.
+    // The keeper has standard output until it has opened its files, one of which may be /dev/stdout.
     let mut keeper = keeper
         .args(env::args_os().skip(1))
         .env("VHCA_KEEPER", "true")
@@ -80,7 +80,7 @@ fn keep(cache: &Cache, file: &ClusterFile, options: ClusterOptions) -> Result<()
     set_parent_process_death_signal(None)?;
     cluster.inject_faults()?;
     file.publish(&cluster.server(), Some(cluster.login()))?;
-    let outcome = cluster.keep().inspect(|()| say("its --timeout passed"));
+    let outcome = cluster.keep().inspect(|()| say("the cluster's --timeout passed"));
     let written = cluster.shut_down(Ok(()));
     if let Some(error) = written.as_ref().err().filter(|error| !error.is::<Breached>()) {
         fs::write(file.failure(), format!("{error:#}")).ok();

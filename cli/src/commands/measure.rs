@@ -8,19 +8,16 @@ use crate::{
     cluster::{Cluster, Plan},
 };
 
-/// The options of a cluster for one of vhca's own measurements.
-pub(super) fn plain_cluster(
-    (nodes, cpus, memory_mib): (u8, u8, u64),
-    machine: DeviceAndAccel,
-) -> ClusterOptions {
+/// The options of one small node with no subnet manager.
+pub(super) fn plain_cluster(machine: DeviceAndAccel) -> ClusterOptions {
     ClusterOptions {
-        nodes,
+        nodes: 1,
         fabric: FabricOptions::default(),
         rxe_nodes: Vec::new(),
         server: Vec::new(),
         sm: SubnetManager::None,
-        cpus,
-        memory_mib,
+        cpus: 1,
+        memory_mib: 1024,
         timeout: None,
         user: false,
         host_network: false,

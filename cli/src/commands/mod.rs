@@ -36,24 +36,20 @@ pub(crate) fn dispatch(command: Command) -> Result<u8> {
         return tether(*parent, program, arguments).map(|()| 0);
     }
     let cache = &Cache::locate()?;
+    let login = |name: Name| ClusterFile::new(cache, &name.name)?.login();
     let named = |name: Option<String>| name.map(|name| ClusterFile::new(cache, &name)).transpose();
     match command {
         Command::Run { cluster, name, advise, command } => {
             let name = name.or_else(|| cluster.guest.gdb.then(Name::usual));
-            return run::run(cache, (cluster, named(name)?), advise, &command);
+            return run::run(cache, cluster, named(name)?, advise, &command);
         }
         Command::Top(options) => top::run(cache, &options)?,
         Command::Inspect(options) => inspect::run(cache, options)?,
         Command::Fault(options) => fault::run(cache, options)?,
-        Command::Reload { name, source } => {
-            reload::reload(cache, &ClusterFile::new(cache, &name.name)?.login()?, source)?
+        Command::Reload { name, source } => reload::reload(cache, &login(name)?, source)?,
+        Command::Gdb { name, node, arguments } => {
+            debugger::attach(cache, &login(name)?, node, &arguments)?
         }
-        Command::Gdb { name, node, arguments } => debugger::attach(
-            cache,
-            &ClusterFile::new(cache, &name.name)?.login()?,
-            node,
-            &arguments,
-        )?,
         Command::Build { host_network, command } => {
             return run::build(cache, host_network, &command);
         }

@@ -6,8 +6,8 @@ use anyhow::{Result, bail};
 
 use crate::cluster::Cluster;
 
-/// Far more than the slowest measurement takes.
-const PATIENCE: Duration = Duration::from_secs(180);
+/// This is far longer than the slowest measurement takes.
+const TIMEOUT: Duration = Duration::from_secs(180);
 /// perftest times the CPU's clock after a run. If a busy host spoils that, it prints 0 or "inf".
 const ATTEMPTS: usize = 5;
 
@@ -22,7 +22,7 @@ pub(crate) enum Figure {
     Rate,
 }
 
-/// What one run gave.
+/// The result of one run.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Reading {
     pub(crate) value: f64,
@@ -64,7 +64,7 @@ pub(crate) fn measure(
     let mut output = String::new();
     for _ in 0..ATTEMPTS {
         // A virtual CPU has no frequency governor for perftest to worry about.
-        output = cluster.capture(&format!("vhca-pair {server} {program} -F"), PATIENCE)?;
+        output = cluster.capture(&format!("vhca-pair {server} {program} -F"), TIMEOUT)?;
         if let Some(value) = figure.read(&output) {
             return Ok(value);
         }

@@ -26,7 +26,8 @@ const MAX_BUILD_MIB: u64 = 8192;
 
 pub(super) fn run(
     cache: &Cache,
-    (options, named): (ClusterOptions, Option<ClusterFile>),
+    options: ClusterOptions,
+    named: Option<ClusterFile>,
     advise: bool,
     command: &[OsString],
 ) -> Result<u8> {
@@ -57,8 +58,14 @@ pub(super) fn build(cache: &Cache, host_network: bool, command: &[OsString]) -> 
         // About half of what is free, rounded so that the next build finds the same checkpoint.
         let half_mib = (resources::available_memory()?.0 >> 21).clamp(MIN_BUILD_MIB, MAX_BUILD_MIB);
         let memory_mib = 1 << half_mib.ilog2();
-        let guest = plain_cluster((1, cpus, memory_mib), DeviceAndAccel::usual()?);
-        return run(cache, (ClusterOptions { host_network, ..guest }, None), false, command);
+        let guest = plain_cluster(DeviceAndAccel::usual()?);
+        return run(
+            cache,
+            ClusterOptions { cpus, memory_mib, host_network, ..guest },
+            None,
+            false,
+            command,
+        );
     }
     let sandbox = Sandbox::read_only(&installation.root)?.working_in(&folder)?.inherit(&["TERM"]);
     let sandbox = if host_network { sandbox.with_network() } else { sandbox };

@@ -16,9 +16,9 @@ use crate::{
     signals,
 };
 
-/// What new packages must get through. It takes the driver, the provider, QEMU and opensm.
+/// The test that new packages must pass. It exercises the driver, the provider, QEMU and opensm.
 const TRIAL: &str = "vhca-pair node0 ibv_rc_pingpong -e -n 10";
-const TRIAL_PATIENCE: Duration = Duration::from_secs(300);
+const TRIAL_TIMEOUT: Duration = Duration::from_secs(300);
 
 pub(super) fn setup(cache: &Cache, options: SetupOptions) -> Result<()> {
     let url = options.import.as_deref().and_then(OsStr::to_str).filter(|it| it.contains("://"));
@@ -48,10 +48,11 @@ fn try_out(installation: Installation) -> Result<()> {
     let progress = Progress::start("booting a node with the new packages");
     let options = ClusterOptions {
         sm: SubnetManager::Opensm,
-        ..plain_cluster((1, 1, 512), DeviceAndAccel::usual()?)
+        memory_mib: 512,
+        ..plain_cluster(DeviceAndAccel::usual()?)
     };
     let mut cluster = Cluster::boot(Plan::with(options, None, |_| Ok(installation))?, &[])?;
-    let outcome = cluster.capture(TRIAL, TRIAL_PATIENCE);
+    let outcome = cluster.capture(TRIAL, TRIAL_TIMEOUT);
     cluster.shut_down(outcome)?;
     progress.finish();
     Ok(())
@@ -73,11 +74,8 @@ fn hide_password(name: &str, variable: &str, url: Option<&str>) -> Result<()> {
 
 pub(super) fn clean(cache: &Cache) -> Result<()> {
     // Only what set-up makes is deleted, and only from a folder that vhca has used.
-    let contents: Vec<_> = CONTENTS
-        .iter()
-        .map(|name| cache.folder().join(name))
-        .filter(|path| path.exists())
-        .collect();
+    let mut contents = Vec::from(CONTENTS.map(|name| cache.folder().join(name)));
+    contents.retain(|path| path.exists());
     if contents.is_empty() || !cache.is_used() {
         say(format_args!("there is no set-up in {}", cache.folder().display()));
         return Ok(());

@@ -81,7 +81,7 @@ impl Sample {
 }
 
 fn growth(now: &Rows, before: &Rows) -> Rows {
-    // A port's state follows its name, and may have changed.
+    // A row's name ends with the port's state, and that may have changed.
     let stem = |name: &str| name.rsplit_once(" (").map_or(name, |(stem, _)| stem).to_owned();
     let before: BTreeMap<_, _> = before.iter().map(|(name, counts)| (stem(name), counts)).collect();
     let row = |(name, counts): &(String, Vec<u64>)| {
@@ -97,12 +97,8 @@ fn growth(now: &Rows, before: &Rows) -> Rows {
 
 fn section(titles: &[&str], rows: &Rows, cells: impl Fn(&[u64]) -> Vec<String>) -> String {
     let rows = rows.iter().map(|(name, counts)| [vec![name.clone()], cells(counts)].concat());
-    table(
-        &[titles.iter().map(|&title| title.into()).collect::<Vec<String>>()]
-            .into_iter()
-            .chain(rows)
-            .collect::<Vec<_>>(),
-    )
+    let titles: Vec<String> = titles.iter().map(|&title| title.into()).collect();
+    table(&[titles].into_iter().chain(rows).collect::<Vec<_>>())
 }
 
 pub(super) fn run(cache: &Cache, options: &TopOptions) -> Result<()> {
@@ -116,12 +112,10 @@ pub(super) fn run(cache: &Cache, options: &TopOptions) -> Result<()> {
             waited => waited?,
         }
         let now: Sample = client.ask(&Request::Sample)?;
-        let lead = if is_live {
-            CLEAR_SCREEN
-        } else if view > 0 {
-            "\n"
-        } else {
-            ""
+        let lead = match view {
+            _ if is_live => CLEAR_SCREEN,
+            0 => "",
+            _ => "\n",
         };
         let view = format!("{lead}{}", now.view_since(&before));
         match Stream::new(io::stdout()).write_all(view.as_bytes()) {

@@ -30,7 +30,7 @@ const OTHER_VERSION: &str = "the cluster was started by another version of vhca"
 
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Request {
-    /// The HCAs count for each QP from the first of these until the connection ends.
+    /// The HCAs keep per-QP counters from the first such request until the connection ends.
     Sample,
     Hosts,
     Counters,
@@ -42,7 +42,7 @@ pub(crate) enum Request {
         hca: Option<String>,
         breaches: bool,
     },
-    /// All of it is done, or none. The answer lists the rules in force.
+    /// All the changes are made, or none. The answer lists the rules in force.
     Faults {
         clear: bool,
         add: Vec<String>,

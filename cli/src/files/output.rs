@@ -1,6 +1,6 @@
 //! A file that an option such as `--stats` or `--trace` names.
 //!
-//! It is opened before any work is done, and its path is not used again, since a guest can change
+//! The file is opened before any work is done, and its path is not used again, since a guest can change
 //! the shared folder. A lock keeps other writers out, on other hosts too.
 
 use std::{
@@ -24,7 +24,7 @@ use rustix::{
 use vhca_file_server::{Resolution, TEMPORARY_PREFIX};
 
 use super::{Writer, identity, input_name, private_paths, protect};
-use crate::{exit::BadOption, key, progress::say, signals, stream::patience};
+use crate::{exit::BadOption, key, progress::say, signals, stream::write_timeout};
 
 const ATTEMPTS: usize = 10;
 const APPEND: OFlags = OFlags::WRONLY
@@ -33,11 +33,11 @@ const APPEND: OFlags = OFlags::WRONLY
     .union(OFlags::NONBLOCK)
     .union(OFlags::CLOEXEC);
 
-/// What an output holds stays until it is first written.
+/// An open output file, whose old contents stay until it is first written.
 pub(crate) struct Output {
     path: PathBuf,
     file: File,
-    /// Only a regular file has one. A name for an open stream may lead to a log, and has none.
+    /// The entry of a regular file. A name such as /dev/stdout has none, since it may lead to a log.
     entry: Option<Entry>,
     /// vhca has created the file and written nothing, so it must not leave it behind.
     is_unused: bool,
@@ -75,7 +75,10 @@ impl Entry {
                     say(format_args!("waiting for a reader of {}", path.display()));
                     Instant::now()
                 });
-                ensure!(since.elapsed() < patience(), "no process has opened the FIFO to read it");
+                ensure!(
+                    since.elapsed() < write_timeout(),
+                    "no process has opened the FIFO to read it"
+                );
                 Ok(None)
             }
             opened => Ok(Some((opened?.into(), false))),
@@ -119,11 +122,12 @@ impl Output {
         let folder = openat2(CWD, folder, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)?;
         let entry = Entry { folder, name: name.into() };
         let (file, is_unused) = entry.open(path)?;
-        let (facts, file) = (file.metadata()?, take(file)?);
+        let metadata = file.metadata()?;
+        let file = take(file)?;
         if !entry.leads_to(&file) {
             return Ok(None);
         }
-        let entry = facts.is_file().then_some(entry);
+        let entry = metadata.is_file().then_some(entry);
         Ok(Some(Self { path: path.into(), file, entry, is_unused }))
     }
 
@@ -188,19 +192,19 @@ impl Drop for Output {
 
 /// Locks a file that has been opened as an output, unless it has another use.
 fn take(file: File) -> Result<File> {
-    let facts = file.metadata()?;
-    if facts.is_file() {
-        if let Some(input) = input_name(&facts) {
+    let metadata = file.metadata()?;
+    if metadata.is_file() {
+        if let Some(input) = input_name(&metadata) {
             bail!(BadOption(format!("it is the input {}; name another file", input.display())));
         }
         ensure!(
-            standard_stream(&facts).is_none(),
+            standard_stream(&metadata).is_none(),
             "standard output or standard error goes there too; name another file"
         );
     }
     // /dev/null and terminals have many writers. A file system may have no locks at all.
     ensure!(
-        facts.file_type().is_char_device()
+        metadata.file_type().is_char_device()
             || !matches!(file.try_lock(), Err(TryLockError::WouldBlock)),
         "another option or another vhca is writing to it; give each a file of its own"
     );

@@ -10,7 +10,7 @@ use crate::stream::Stream;
 
 const BUFFER_BYTES: usize = 1 << 16;
 
-/// It holds the output's lock too.
+/// A buffered writer, which also holds the output's lock.
 pub(crate) struct Writer {
     stream: BufWriter<Stream<File>>,
     /// For a file that was empty and is vhca's alone, that file and the bytes written to it.
@@ -36,8 +36,10 @@ impl Write for Writer {
         self.stream.flush()?;
         let Some((file, length)) = &self.own else { return Ok(()) };
         match file.metadata()? {
-            facts if facts.nlink() == 0 => Err(io::Error::other("another process has deleted it")),
-            facts if facts.len() != *length => {
+            metadata if metadata.nlink() == 0 => {
+                Err(io::Error::other("another process has deleted it"))
+            }
+            metadata if metadata.len() != *length => {
                 Err(io::Error::other("another process has changed it"))
             }
             _ => Ok(()),

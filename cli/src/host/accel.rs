@@ -43,7 +43,7 @@ pub(crate) struct KvmFailed(String);
 impl KvmFailed {
     /// The failure that QEMU reports in its `log`, if any.
     pub(crate) fn find(log: &str, has_ended: bool) -> Option<Self> {
-        // After these two QEMU stays, with its guest paused.
+        // After these two messages QEMU stays, with its guest paused.
         let pauses = ["KVM internal error", "KVM: entry failed"];
         let is_fatal = |line: &&str| {
             let is_about_kvm = line.to_lowercase().contains("kvm") || line.contains(" MSR");

@@ -4,7 +4,7 @@ use std::fs;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Distribution {
-    /// Ubuntu too.
+    /// Debian, and derivatives such as Ubuntu.
     Debian,
     Fedora,
     /// RHEL, and its rebuilds.
@@ -49,7 +49,7 @@ impl Distribution {
     fn package_of(self, program: &str) -> &str {
         match (program, self) {
             ("bwrap", _) => "bubblewrap",
-            // The package that has it differs between releases, and dnf finds one by a file.
+            // The package that has gpgv differs between releases, and dnf finds one by a file.
             ("gpgv", Self::Fedora | Self::RedHat) => "/usr/bin/gpgv",
             ("gpgv", Self::Suse) => "gpg2",
             ("gpgv", Self::Arch) => "gnupg",

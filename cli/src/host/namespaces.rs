@@ -58,7 +58,8 @@ pub(crate) fn require_namespaces() -> Result<()> {
     }
 }
 
-/// `setting` reads one of the kernel's settings, if it binds this user.
+/// Says how namespaces could be allowed. `setting` reads one of the kernel's settings, if it binds this
+/// user.
 fn advice(setting: impl Fn(&str) -> Option<u32>) -> String {
     if setting("kernel/apparmor_restrict_unprivileged_userns") == Some(1) {
         let program = env::current_exe().unwrap_or("/usr/local/bin/vhca".into());

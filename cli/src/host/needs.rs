@@ -92,10 +92,7 @@ pub(crate) fn supply(task: Task) -> Result<()> {
     let has_terminal = io::stdin().is_terminal() && io::stderr().is_terminal();
     if !is_root() && !HAS_CONSENT.load(Ordering::Relaxed) {
         ensure!(has_terminal, "{}\nWith --yes, vhca runs that itself.", missing.advice());
-        ensure!(
-            ask(&missing)?,
-            "nothing has been installed, and the set-up cannot go on without it"
-        );
+        ensure!(ask(&missing)?, "nothing has been installed, and the set-up needs those programs");
     }
     say(format_args!("{}; running as root: {remedy}", missing.summary()));
     let mut shell = Command::new(if is_root() { "env" } else { "sudo" });

@@ -30,7 +30,8 @@ pub(crate) fn available_memory() -> Result<ByteSize> {
 }
 
 pub(crate) fn require_memory(nodes: u8, mib_each: u64) -> Result<()> {
-    let (each, available) = (ByteSize(mib_each.saturating_mul(1 << 20)), available_memory()?);
+    let each = ByteSize(mib_each.saturating_mul(1 << 20));
+    let available = available_memory()?;
     ensure!(
         each.0.saturating_mul(nodes.into()) <= available.0,
         "too little memory: {nodes} x {each} is more than the {available} available; lower --memory or --nodes"

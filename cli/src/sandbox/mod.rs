@@ -1,6 +1,6 @@
 //! Running programs from the Debian root, with bubblewrap.
 //!
-//! A sandbox needs no capability and no subordinate ids. It dies with vhca, and its mounts with it.
+//! A sandbox needs no capability and no subordinate ids. A sandbox and its mounts die with vhca.
 //! Its variables are its command's environment, since every user can read the arguments.
 
 mod portable;
@@ -51,14 +51,15 @@ impl Sandbox {
         Ok(sandbox.bind(root, "/").with_private_folders())
     }
 
-    /// A sandbox that cannot. Its top folder is in memory, so that it can take new mount points.
+    /// A sandbox that cannot change `root`. Its top folder is in memory, so that it can take new mount
+    /// points.
     pub(crate) fn read_only(root: &Path) -> Result<Self> {
         let mut sandbox = Self::empty(root)?;
         sandbox.mirror(Path::new("/"))?;
         Ok(sandbox.with_private_folders())
     }
 
-    /// A sandbox for a program of the host. It only sees to it that all its processes end with vhca.
+    /// A sandbox for a program of the host. Its only job is to end all its processes with vhca.
     pub(crate) fn of_host() -> Result<Self> {
         let mut sandbox = Self::empty(Path::new("/"))?.bind(Path::new("/"), "/");
         sandbox.command.args(["--dev", "/dev", "--proc", "/proc"]).envs(env::vars_os());
@@ -89,7 +90,7 @@ impl Sandbox {
         sandbox.env("PATH", PATH).env("HOME", "/tmp").env("LANG", "C.UTF-8")
     }
 
-    /// Gives it an empty folder in memory, which nobody else can see.
+    /// Gives the sandbox an empty folder in memory, which nobody else can see.
     pub(crate) fn tmpfs(mut self, folder: &str) -> Self {
         self.command.args(["--tmpfs", folder]);
         self
@@ -169,7 +170,7 @@ impl Sandbox {
     }
 
     pub(crate) fn env(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
-        // These two would act on bubblewrap itself.
+        // These two variables would act on bubblewrap itself.
         if name == "PATH" || name == "LD_PRELOAD" {
             self.command.args(["--setenv", name]).arg(value);
         } else {
@@ -186,7 +187,7 @@ impl Sandbox {
         })
     }
 
-    /// Gives it the host's network, with the host's way of finding and trusting other machines.
+    /// Gives the sandbox the host's network, with the host's way of finding and trusting other machines.
     pub(crate) fn with_network(mut self) -> Self {
         self.network = true;
         let own = self.root.join(&CERTIFICATES[0][1..]);
@@ -207,15 +208,15 @@ impl Sandbox {
         self.inherit(&["http_proxy", "https_proxy", "no_proxy"])
     }
 
-    /// Leaves its programs no capability, no way to type into the caller's terminal, and not the
-    /// host's name, which a package or a build might write down.
+    /// Leaves the sandbox's programs no capability, no way to type into the caller's terminal, and not
+    /// the host's name, which a package or a build might write down.
     pub(crate) fn unprivileged(mut self) -> Self {
         self.command.args(["--cap-drop", "ALL", "--new-session"]);
         self.command.args(["--unshare-uts", "--hostname", "vhca"]);
         self
     }
 
-    /// The command that runs `program` in it.
+    /// The command that runs `program` in the sandbox.
     pub(crate) fn run(mut self, program: impl AsRef<OsStr>) -> Command {
         if !self.network {
             self.command.arg("--unshare-net");

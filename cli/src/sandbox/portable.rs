@@ -26,7 +26,7 @@ const LIBRARIES: &str = "usr/lib/x86_64-linux-gnu";
 
 pub(crate) struct PortableSandbox {
     folder: PathBuf,
-    /// There is none if the host forbids namespaces.
+    /// The bubblewrap sandbox, unless the host forbids namespaces.
     sandbox: Option<Sandbox>,
     is_for_openssh: bool,
 }
@@ -56,7 +56,7 @@ impl PortableSandbox {
         self.place(source, name, Sandbox::bind_read_only)
     }
 
-    /// The same, and lets it write there.
+    /// Lets the program read and write the host's `source` under `name`.
     pub(crate) fn share(self, source: &Path, name: &str) -> Result<Self> {
         self.place(source, name, Sandbox::bind)
     }

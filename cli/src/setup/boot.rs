@@ -11,7 +11,7 @@ use super::{
 };
 use crate::assets;
 
-/// The folder of the cache. It has `vmlinux`, and a tree of modules below `lib/modules`.
+/// The cache's folder that has `vmlinux`, and a tree of modules below `lib/modules`.
 pub(super) const FOLDER: &str = "boot";
 /// In that folder, the initramfs from which checkpoints are made, and the source of its init.
 pub(crate) const INITRAMFS: &str = "initramfs";
@@ -21,11 +21,15 @@ cp /usr/bin/busybox /tmp/bin; cp -r lib /tmp; mv init /tmp
 (cd /tmp && find . | busybox cpio -o -H newc -R 0:0) >"$0""#;
 
 pub(super) fn unpack(job: &mut Job<'_>, versions: &Versions) -> Result<String> {
-    let (layout, release) = (Config::load()?.kernel, versions.kernel.as_str());
-    let (folder, tree) = (job.new_folder(FOLDER)?, format!("lib/modules/{release}"));
-    let (stock, own) = (job.cache.root().join("usr").join(&tree), folder.join(&tree));
+    let layout = Config::load()?.kernel;
+    let release = versions.kernel.as_str();
+    let folder = job.new_folder(FOLDER)?;
+    let tree = format!("lib/modules/{release}");
+    let stock = job.cache.root().join("usr").join(&tree);
+    let own = folder.join(&tree);
     let image = fs::read(job.in_root(&versions.fill(&layout.image)))?;
-    let payload = payload(&image).with_context(|| format!("the kernel {release} is no bzImage"))?;
+    let payload =
+        payload(&image).with_context(|| format!("the kernel {release} is not a bzImage"))?;
     let mut decoder = zstd::Decoder::new(payload)?.single_frame();
     io::copy(&mut decoder, &mut fs::File::create(folder.join("vmlinux"))?)?;
 
@@ -38,11 +42,8 @@ pub(super) fn unpack(job: &mut Job<'_>, versions: &Versions) -> Result<String> {
     for list in ["modules.order", "modules.builtin", "modules.builtin.modinfo"] {
         fs::copy(stock.join(list), own.join(list))?;
     }
-    job.run(job.builder(&[], FOLDER)?.run("depmod").args([
-        "--basedir",
-        &format!("{CACHE}/{FOLDER}"),
-        release,
-    ]))?;
+    let base = format!("{CACHE}/{FOLDER}");
+    job.run(job.builder(&[], FOLDER)?.run("depmod").args(["--basedir", &base, release]))?;
     assets::install(&folder.join("init"), assets::bytes(INIT)?)?;
     job.run(job.builder(&[], FOLDER)?.run("sh").args(["-ec", PACK, INITRAMFS]))?;
     // The guest's root must be able to read them, whatever the caller's umask is.

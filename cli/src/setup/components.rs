@@ -33,7 +33,7 @@ const STRIPPED: &str = ".stripped";
 const LIST: &str = "sources";
 
 pub(crate) struct Component {
-    /// The folders that it is built from. The first has its Makefile.
+    /// The component's source folders. The first has its Makefile.
     pub(super) sources: &'static [&'static str],
     pub(super) product: &'static str,
 }
@@ -47,7 +47,7 @@ pub(crate) const PROVIDER: Component =
 #[derive(Default)]
 pub(crate) struct Recipe<'a> {
     pub(crate) sources: Sources,
-    /// Without it, the stock kernel.
+    /// The user's kernel, in place of the stock one.
     pub(crate) kernel: Option<&'a OwnKernel>,
     /// The provider is for the root that has been prepared, and not for the stock one.
     pub(crate) is_for_own_root: bool,
@@ -64,10 +64,8 @@ impl Component {
         recipe: &Recipe<'_>,
     ) -> Result<Built> {
         let is_driver = self.product == DRIVER.product;
-        let (kernel, foreign) = (
-            recipe.kernel.filter(|_| is_driver),
-            recipe.sources.driver.as_ref().filter(|_| is_driver),
-        );
+        let kernel = recipe.kernel.filter(|_| is_driver);
+        let foreign = recipe.sources.driver.as_ref().filter(|_| is_driver);
         let rdma_core = if recipe.is_for_own_root { own_root::FOLDER } else { rdma_core::FOLDER };
         let variety = format!(
             "{toolchain} {:?} {foreign:?} {} {rdma_core}",
@@ -85,8 +83,8 @@ impl Component {
         let builder = job.builder(&[toolchain::FOLDER, rdma_core, &name], &place)?;
         let sandbox =
             kernel.iter().try_fold(builder, |sandbox, kernel| kernel.shown_in(sandbox))?;
-        let (mut make, stock) =
-            (sandbox.run("make"), PathBuf::from(format!("{CACHE}/kernel/build")));
+        let mut make = sandbox.run("make");
+        let stock = PathBuf::from(format!("{CACHE}/kernel/build"));
         let headers = kernel.map_or(&stock, |kernel| &kernel.build);
         make.arg(all_cores()).args(recipe.lint.then_some("CLIPPY=1"));
         match kernel {
@@ -94,7 +92,7 @@ impl Component {
             None => make.args(kernel_variables(job, versions)?),
         };
         match foreign {
-            // Its own Makefile may look for the kernel that the host runs.
+            // A foreign driver's Makefile may look for the kernel that the host runs.
             Some(_) => make.arg("-C").arg(headers).args([
                 &format!("M={CACHE}/{place}"),
                 "CONFIG_DEBUG_INFO_BTF_MODULES=",
@@ -142,7 +140,7 @@ fn prepare_folder(top: PathBuf, recipe: &Recipe<'_>) -> Result<Scratch> {
     Ok(top)
 }
 
-/// Makes `top` hold `files`. Those that are the same keep their times.
+/// Makes `top` hold `files`. Unchanged files keep their times.
 fn synchronize(top: &Scratch, files: &BTreeMap<PathBuf, Vec<u8>>) -> Result<()> {
     for old in String::from_utf8_lossy(&top.read(LIST).unwrap_or_default()).lines() {
         if !files.contains_key(Path::new(old)) {

@@ -23,7 +23,7 @@ use super::{
 use crate::{
     cache::{Cache, Claim},
     host::resources,
-    process::Janitor,
+    process::CleanupGuard,
     progress::{Progress, say},
     signals,
 };
@@ -47,7 +47,7 @@ const EMPTIED: [&str; 8] = [
 pub(crate) struct Destination {
     path: PathBuf,
     new: NamedTempFile,
-    _janitor: Janitor,
+    _cleanup: CleanupGuard,
 }
 
 impl Destination {
@@ -61,7 +61,7 @@ impl Destination {
             // The error of `tempfile_in` would name the temporary file, which means nothing to the user.
             let new =
                 builder.make_in(path.parent().unwrap_or(&path), |new| File::create_new(new))?;
-            Ok(Self { _janitor: Janitor::of_file(new.path())?, path, new })
+            Ok(Self { _cleanup: CleanupGuard::of_file(new.path())?, path, new })
         };
         open().with_context(|| format!("cannot write {}", path.display()))
     }
@@ -79,7 +79,7 @@ impl Setup<'_> {
     pub(crate) fn export(&self, destination: Destination) -> Result<()> {
         let _in_use = self.reach(Goal::Run)?;
         let _alone = self.cache.lock(Claim::SetUp)?;
-        // The tools leave a copy of the root, on a stage that is never committed.
+        // The tools are removed from a copy of the root, on a stage that is never committed.
         let stage = Stage::begin(self.cache)?;
         let mut job = Job::start(&stage.cache, "export", "choosing the files to export")?;
         debian::remove_tools(&mut job, &self.versions()?)?;
@@ -93,7 +93,7 @@ impl Setup<'_> {
         }
         drop(job);
 
-        let Destination { path, new, _janitor } = destination;
+        let Destination { path, new, _cleanup } = destination;
         let bytes = write(new.as_file(), &entries)
             .and_then(|()| Ok(new.persist(&path)?.metadata()?.len()))
             .with_context(|| format!("cannot write {}", path.display()))?;

@@ -45,7 +45,7 @@ pub(crate) fn default_archive(has_mirror: bool) -> Option<OsString> {
     env::var_os(ARCHIVE_VARIABLE).or(of_release).filter(|source| !source.is_empty())
 }
 
-/// `source`, unless it is the name of a file.
+/// Returns `source` if it is a URL, and not the name of a file.
 pub(crate) fn as_url(source: &OsStr) -> Option<&str> {
     source.to_str().filter(|url| URL_SCHEMES.iter().any(|scheme| url.starts_with(scheme)))
 }
@@ -58,7 +58,7 @@ impl Setup<'_> {
         mirror.remember(self.cache)
     }
 
-    /// The same. `lock` takes both claims, or gives the import up.
+    /// Imports `source`. `lock` takes the claims `ChangeRoot` and `SetUp`, or cancels the import.
     pub(super) fn import_with(
         &self,
         source: &OsStr,
@@ -136,7 +136,7 @@ fn read_label(entries: &mut Entries<'_, impl Read>) -> Result<Label> {
         return Err(error.into());
     }
     let label: Label = toml::from_str(&text)
-        .map_err(|_| anyhow!("it is no archive that `vhca setup --export` has written"))?;
+        .map_err(|_| anyhow!("it is not an archive that `vhca setup --export` has written"))?;
     let own = Label::own(0)?;
     ensure!(
         label.build == own.build,
@@ -149,7 +149,7 @@ fn read_label(entries: &mut Entries<'_, impl Read>) -> Result<Label> {
     Ok(label)
 }
 
-/// Unpacks files of at most `room` bytes in all into `folder`. None can get out of it.
+/// Unpacks files of at most `room` bytes in all into `folder`. No entry can escape that folder.
 fn unpack(
     entries: Entries<'_, impl Read>,
     folder: &Path,
@@ -169,7 +169,7 @@ fn unpack(
             && is_folder.insert(path.clone(), kind.is_dir()).is_none();
         ensure!(
             is_new_in_folder && is_allowed(&path, kind),
-            "it is damaged: {path:?} is no part of a set-up"
+            "it is damaged: {path:?} is not part of a set-up"
         );
         room = room
             .checked_sub(entry.size())
@@ -246,7 +246,8 @@ mod tests {
             header.set_entry_type(kind);
             archive.append_link(&mut header, path, "..").unwrap();
         }
-        let (bytes, stage) = (archive.into_inner().unwrap(), tempfile::tempdir().unwrap());
+        let bytes = archive.into_inner().unwrap();
+        let stage = tempfile::tempdir().unwrap();
         let mut archive = Archive::new(&bytes[..]);
         let outcome =
             unpack(archive.entries().unwrap(), stage.path(), 0, &mut Progress::unannounced(""));

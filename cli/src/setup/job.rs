@@ -123,14 +123,14 @@ impl<'a> Job<'a> {
         self.cache.root().join(path.trim_start_matches('/'))
     }
 
-    /// A sandbox with the root's tools. It has no capability, no network and nothing of the host's.
+    /// A sandbox with the root's tools, and with no capability, no network and no file of the host's.
     pub(super) fn sandbox(&self) -> Result<Sandbox> {
         Ok(Sandbox::read_only(&self.cache.root())?.unprivileged())
     }
 
-    /// The same, which can read the cache's folders `inputs`. It starts in the cache's folder
-    /// `scratch`, and can write only there. The host must use that through a `Scratch` afterwards,
-    /// unless all that has run is Debian's.
+    /// A sandbox for a build, which can read the cache's folders `inputs`, and starts and writes only
+    /// in `scratch`. Afterwards the host must use that folder through a `Scratch`, unless only Debian's
+    /// programs have run.
     pub(super) fn builder(&self, inputs: &[&str], scratch: &str) -> Result<Sandbox> {
         let inside = |name| format!("{CACHE}/{name}");
         let sandbox = inputs.iter().fold(self.sandbox()?, |sandbox, name| {

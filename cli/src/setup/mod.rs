@@ -29,7 +29,7 @@ use anyhow::{Result, anyhow, ensure};
 pub(crate) use self::{
     boot::INITRAMFS,
     components::Recipe,
-    debian::{GUEST_USER, OWNERS},
+    debian::{GUEST_UID, GUEST_USER, OWNERS},
     export::Destination,
     job::CACHE,
     own_kernel::OwnKernel,
@@ -68,14 +68,14 @@ pub(crate) struct Installation {
     pub(crate) digest: String,
     /// The sources.list for the guests' own apt.
     pub(crate) sources: String,
-    /// A set-up that is tried out before its commit has none, since nobody else can see it.
+    /// The claim `UseRoot`. A staged set-up needs none, since no other process can see it.
     _in_use: Option<Lock>,
 }
 
 /// A component's file.
 pub(crate) struct Built {
     pub(crate) stripped: Vec<u8>,
-    /// It is empty unless the component has been built for the occasion.
+    /// The unstripped file, which is empty unless this command has built the component.
     pub(crate) with_symbols: Vec<u8>,
 }
 
@@ -139,7 +139,7 @@ impl<'a> Setup<'a> {
         }
     }
 
-    /// Sees to the programs that the host needs for those steps.
+    /// Installs the programs that the host needs for the pending steps of `goal`.
     pub(crate) fn supply_host(&self, goal: Goal) -> Result<()> {
         self.next_task(goal).map_or(Ok(()), needs::supply)
     }
@@ -173,7 +173,7 @@ impl<'a> Setup<'a> {
         self.installation(Some(in_use))
     }
 
-    /// The same, with the user's own kernel or driver in place of ours.
+    /// Sets up for a run with the user's own kernel or driver in place of ours.
     pub(crate) fn ensure_for(
         &self,
         kernel: Option<&Path>,

@@ -15,10 +15,10 @@ use super::{
 };
 use crate::{assets, cache::Cache, sandbox::Sandbox};
 
-/// A node has no initramfs, so it needs these before it can load a module.
+/// A node has no initramfs, so it needs these options before it can load a module.
 const BUILT_IN: [&str; 5] = ["PVH", "VIRTIO_PCI", "VIRTIO_FS", "SERIAL_8250_CONSOLE", "MODULES"];
 const NEEDED: [&str; 4] = ["OVERLAY_FS", "VIRTIO_NET", "PCI_MSI", "INFINIBAND_USER_ACCESS"];
-/// Names the build that a boot folder was made from.
+/// The file that names the build that a boot folder was made from.
 const STAMP: &str = "stamp";
 
 pub(crate) struct OwnKernel {
@@ -63,7 +63,7 @@ impl OwnKernel {
         self.setting("CC_IS_CLANG").is_some()
     }
 
-    /// Checks that vhca's driver can be built for it with the compiler that says `rustc`.
+    /// Checks that vhca's driver can be built for this kernel with the compiler that says `rustc`.
     pub(super) fn require_rust(&self, rustc: &str) -> Result<()> {
         let folder = self.build.display();
         ensure!(
@@ -78,17 +78,17 @@ impl OwnKernel {
         Ok(())
     }
 
-    /// The variables with which it was built.
+    /// The variables with which the kernel was built.
     pub(super) fn variables(&self) -> Option<&'static str> {
         self.is_llvm().then_some("LLVM=1")
     }
 
-    /// Its build names its folders by their paths on the host.
+    /// Shows the kernel's folders at their paths on the host, which its build has recorded.
     pub(super) fn shown_in(&self, sandbox: Sandbox) -> Result<Sandbox> {
         sandbox.showing(&self.source)?.showing(&self.build)
     }
 
-    /// A folder with its `vmlinux`, and a tree of modules below `lib/modules`.
+    /// A folder with the kernel's `vmlinux`, and a tree of modules below `lib/modules`.
     pub(super) fn boot_folder(&self, cache: &Cache) -> Result<PathBuf> {
         let name = format!("work/kernel-{}", assets::digest(&[], &self.build.to_string_lossy()));
         let folder = cache.folder().join(&name);
@@ -100,7 +100,8 @@ impl OwnKernel {
         }
         let stage = Stage::begin(cache)?;
         let mut job = Job::start(&stage.cache, "own-kernel", "installing the kernel's modules")?;
-        let (new, modules) = (job.new_folder(&name)?, format!("{name}/lib"));
+        let new = job.new_folder(&name)?;
+        let modules = format!("{name}/lib");
         job.new_folder(&modules)?;
         fs::copy(self.build.join("vmlinux"), new.join("vmlinux"))?;
         fs::set_permissions(new.join("vmlinux"), fs::Permissions::from_mode(0o644))?;

@@ -20,7 +20,7 @@ pub(super) const FOLDER: &str = "work/own-root";
 /// Below a root, where a distribution's libibverbs reads which providers there are.
 pub(crate) const USUAL_SETTINGS: &str = "etc/libibverbs.d";
 const OLDEST_RDMA_CORE: u32 = 34;
-/// Before this, the threads that Rust's library uses were not in libc.
+/// Before this version, the thread functions that Rust's library uses were not in libc.
 const OLDEST_GLIBC: &str = "2.34";
 const LIBRARY_FOLDERS: [&str; 5] =
     ["usr/local/lib", "usr/lib/x86_64-linux-gnu", "lib/x86_64-linux-gnu", "usr/lib64", "usr/lib"];
@@ -32,19 +32,21 @@ pub(crate) struct OwnRoot {
     source: Option<PathBuf>,
     libibverbs: PathBuf,
     libc: PathBuf,
-    /// That of its rdma-core.
+    /// The release of the root's rdma-core.
     release: u32,
 }
 
 impl OwnRoot {
-    /// Checks that a provider can be built for it. Without `source`, its apt sources must have that.
+    /// Checks that a provider can be built for `folder`. Without `source`, the root's apt must have
+    /// rdma-core's.
     pub(crate) fn open(folder: &Path, source: Option<&Path>) -> Result<Self> {
         let find = |path: &Path| {
             path.canonicalize().with_context(|| format!("cannot find {}", path.display()))
         };
-        let (folder, source) = (find(folder)?, source.map(find).transpose()?);
+        let folder = find(folder)?;
+        let source = source.map(find).transpose()?;
         let name = folder.display();
-        ensure!(folder.is_dir(), "{name} is no folder; unpack the root file system first");
+        ensure!(folder.is_dir(), "{name} is not a folder; unpack the root file system first");
         let library = |file| {
             LIBRARY_FOLDERS.iter().find_map(|place| resolve(&folder, &format!("{place}/{file}")))
         };
@@ -70,7 +72,7 @@ impl OwnRoot {
         Ok(Self { folder, source, libibverbs, libc, release })
     }
 
-    /// Its counterpart of [`USUAL_SETTINGS`], which depends on how its libibverbs was built.
+    /// The root's counterpart of [`USUAL_SETTINGS`], which depends on how its libibverbs was built.
     pub(crate) fn settings(&self) -> String {
         settings_of(&fs::read(&self.libibverbs).unwrap_or_default())
             .unwrap_or(USUAL_SETTINGS)
@@ -79,7 +81,8 @@ impl OwnRoot {
 
     /// Fills [`FOLDER`].
     pub(super) fn prepare(&self, job: &mut Job<'_>) -> Result<Interface> {
-        let (libraries, release) = (job.new_folder(FOLDER)?.join("libraries"), self.release);
+        let libraries = job.new_folder(FOLDER)?.join("libraries");
+        let release = self.release;
         fs::create_dir(&libraries)?;
         fs::copy(&self.libibverbs, libraries.join("libibverbs.so"))?;
         fs::copy(&self.libc, libraries.join("libc.so.6"))?;
@@ -161,8 +164,8 @@ mod tests {
 
     fn problem(release: &str, libc: &[u8]) -> String {
         let root = tempfile::tempdir().unwrap();
-        let (libraries, file) =
-            (root.path().join("usr/lib64"), format!("libibverbs.so.1.9.{release}"));
+        let libraries = root.path().join("usr/lib64");
+        let file = format!("libibverbs.so.1.9.{release}");
         fs::create_dir_all(&libraries).unwrap();
         fs::write(libraries.join(&file), "").unwrap();
         fs::write(libraries.join("libc.so.6"), libc).unwrap();

@@ -41,12 +41,12 @@ pub(crate) struct Interface {
 }
 
 impl Interface {
-    /// That of the root.
+    /// The interface of the set-up's own rdma-core.
     pub(crate) fn stock(cache: &Cache) -> Result<Self> {
         Self::read(cache, FOLDER)
     }
 
-    /// That of the source that has been configured in the cache's `folder`.
+    /// The interface of the source that has been configured in the cache's `folder`.
     pub(super) fn read(cache: &Cache, folder: &str) -> Result<Self> {
         let header = Scratch(cache.path(folder)).read("build/include/config.h")?;
         let header = String::from_utf8_lossy(&header);
@@ -70,7 +70,7 @@ impl Interface {
     }
 }
 
-/// The set-up's step. Returns the version.
+/// Prepares the headers of the set-up's own rdma-core, and returns its version.
 pub(super) fn prepare_stock(
     job: &mut Job<'_>,
     mirror: &Mirror,
@@ -80,12 +80,8 @@ pub(super) fn prepare_stock(
     let query = ["--show", "--showformat=${source:Version}", "rdma-core"];
     let version = job.output(job.sandbox()?.run("dpkg-query").args(query))?;
     let downloads = stage::temporary_folder(job.cache, "download")?;
-    Apt::open(job, mirror)?.fetch_source(
-        job,
-        versions,
-        &format!("rdma-core={version}"),
-        &downloads,
-    )?;
+    let request = format!("rdma-core={version}");
+    Apt::open(job, mirror)?.fetch_source(job, versions, &request, &downloads)?;
     unpack_download(job, &downloads, FOLDER)?;
     configure(job, FOLDER)?;
     Ok(version)

@@ -18,7 +18,7 @@ use rustix::fs::{AtFlags, Mode, OFlags, fchmod, mkdirat, open, openat, unlinkat}
 const MOST_BYTES: u64 = 1 << 30;
 const NO_LINK: OFlags = OFlags::NOFOLLOW.union(OFlags::CLOEXEC);
 
-/// The folder's own path is believed, since a build cannot replace its mount point.
+/// The folder's own path is trusted, since a build cannot replace its mount point.
 pub(super) struct Scratch(pub(super) PathBuf);
 
 impl Scratch {
@@ -27,8 +27,11 @@ impl Scratch {
         let read = || {
             let (folder, name) = self.parent(path, false)?;
             let file = File::from(openat(folder, name, NO_LINK | OFlags::NONBLOCK, Mode::empty())?);
-            let facts = file.metadata()?;
-            ensure!(facts.is_file() && facts.len() <= MOST_BYTES, "it is special or too large");
+            let metadata = file.metadata()?;
+            ensure!(
+                metadata.is_file() && metadata.len() <= MOST_BYTES,
+                "it is special or too large"
+            );
             let mut bytes = Vec::new();
             file.take(MOST_BYTES).read_to_end(&mut bytes)?;
             Ok(bytes)
@@ -74,7 +77,7 @@ impl Scratch {
         let mut folder = open(&self.0, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
         for name in names {
             if create {
-                // Both fail if it is a folder already.
+                // Both calls fail if `name` is a folder already.
                 unlinkat(&folder, name, AtFlags::empty()).ok();
                 mkdirat(&folder, name, Mode::from(0o755)).ok();
             }
@@ -93,7 +96,8 @@ mod tests {
     #[test]
     fn planted_links_lead_nowhere() {
         let [inside, outside] = [(); 2].map(|()| tempfile::tempdir().unwrap());
-        let (scratch, precious) = (Scratch(inside.path().into()), outside.path().join("precious"));
+        let scratch = Scratch(inside.path().into());
+        let precious = outside.path().join("precious");
         fs::write(&precious, "own").unwrap();
         symlink(&precious, inside.path().join("file")).unwrap();
         symlink(outside.path(), inside.path().join("folder")).unwrap();

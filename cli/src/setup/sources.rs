@@ -12,13 +12,13 @@ use bytesize::ByteSize;
 
 use crate::assets;
 
-/// More than this is no module's source, but some folder above it.
+/// A folder with more bytes than this is not a module's source, but some folder above it.
 const MAX_BYTES: usize = 64 << 20;
-/// What kbuild makes. Left in, it would pass for up to date.
+/// The endings of kbuild's outputs. If they were copied, they would pass for up to date.
 const BUILT: [&str; 9] =
     [".o", ".ko", ".mod", ".mod.c", ".rmeta", ".rlib", ".so", "modules.order", "Module.symvers"];
 
-/// With neither folder, they are those that this command carries.
+/// With neither folder, the sources are those that this command carries.
 #[derive(Default)]
 pub(crate) struct Sources {
     /// A checkout of vhca.
@@ -54,7 +54,7 @@ impl Sources {
         let mut files = BTreeMap::new();
         let foreign = self.driver.as_ref().filter(|_| folders.contains(&"driver"));
         for &folder in folders {
-            // A driver that began as a copy of ours looks for the contract beside itself.
+            // A driver that began as a copy of ours looks for `abi/` beside itself.
             let own = foreign.map(|driver| match folder {
                 "driver" => driver.clone(),
                 _ => driver.parent().unwrap_or(driver).join(folder),
@@ -81,7 +81,8 @@ impl Sources {
 /// user has named must lead to a file that everyone can read.
 fn check_link(tree: &Path, path: &Path) -> Result<PathBuf> {
     let real = path.canonicalize()?;
-    let allows = |path: &Path, bit| fs::metadata(path).is_ok_and(|facts| facts.mode() & bit != 0);
+    let allows =
+        |path: &Path, bit| fs::metadata(path).is_ok_and(|metadata| metadata.mode() & bit != 0);
     let is_public = || allows(&real, 0o004) && real.ancestors().skip(1).all(|up| allows(up, 0o001));
     ensure!(
         real.starts_with(tree) || is_public(),
@@ -102,7 +103,8 @@ fn collect(
 ) -> Result<()> {
     for entry in fs::read_dir(source)? {
         let entry = entry?;
-        let (path, name) = (entry.path(), entry.file_name());
+        let path = entry.path();
+        let name = entry.file_name();
         let text = name.to_string_lossy();
         if text.starts_with('.') || BUILT.iter().any(|ending| text.ends_with(ending)) {
             continue;
@@ -132,7 +134,8 @@ mod tests {
     #[test]
     fn a_link_brings_in_no_private_file() {
         let top = tempfile::tempdir().unwrap();
-        let (secret, driver) = (top.path().join("secret"), top.path().join("driver"));
+        let secret = top.path().join("secret");
+        let driver = top.path().join("driver");
         assets::install(&driver.join("Kbuild"), b"obj-m := mine.o").unwrap();
         symlink("Kbuild", driver.join("inside")).unwrap();
         let sources = Sources { checkout: None, driver: Sources::check_driver(&driver).ok() };

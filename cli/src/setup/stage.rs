@@ -24,7 +24,7 @@ const SHARED: [&str; 3] = ["built", "stamps", "work"];
 /// In the stage, where the old results go.
 const REPLACED: &str = "replaced";
 
-/// Dropping it deletes what has not been committed.
+/// Dropping a stage deletes what has not been committed.
 pub(super) struct Stage {
     /// The cache as it would be after the commit.
     pub(super) cache: Cache,
@@ -58,7 +58,7 @@ impl Stage {
 
 impl Drop for Stage {
     fn drop(&mut self) {
-        // It may be what has filled the disk. If this fails, the next vhca tries again.
+        // The stage may be what has filled the disk. If this fails, the next vhca tries again.
         cache::remove(&self.cache.folder().join(STAGE)).ok();
     }
 }
@@ -181,7 +181,8 @@ mod tests {
         // `None` is a kill before the commit, and a number one after that many renames.
         for renames in [None, Some(0), Some(1), Some(2), Some(3), Some(6)] {
             let folder = tempfile::tempdir().unwrap();
-            let (top, cache) = (folder.path(), Cache::at(folder.path().into()));
+            let top = folder.path();
+            let cache = Cache::at(folder.path().into());
             drop(cache.lock(Claim::SetUp).unwrap());
             stage(&cache, "old").commit().unwrap();
             drop(stage(&cache, "failed"));

@@ -43,7 +43,7 @@ pub(crate) enum Goal {
     Apt,
     /// All that guests need.
     Run,
-    /// That, and the tools to build a driver or a provider.
+    /// All that guests need, and the tools to build a driver or a provider.
     Build,
 }
 
@@ -67,7 +67,7 @@ impl Step {
         self.facts().1
     }
 
-    /// Its name, its title, and the disk space that it takes at its peak, in MiB.
+    /// The step's name, its title, and the disk space that it takes at its peak, in MiB.
     fn facts(self) -> (&'static str, &'static str, u64) {
         match self {
             Self::Root => ("root", "making the Debian root", 150),
@@ -91,7 +91,7 @@ impl Step {
         fs::metadata(cache.folder().join(self.stamp())).is_ok_and(|stamp| stamp.len() > 0)
     }
 
-    /// Whether it changes files that running guests use.
+    /// Whether the step changes files that running guests use.
     fn changes_root(self) -> bool {
         matches!(self, Self::Root | Self::Packages | Self::Boot | Self::Tools)
     }
@@ -170,7 +170,7 @@ impl Setup<'_> {
         steps
     }
 
-    /// Runs the pending steps, as far as the locks that it has taken allow.
+    /// Runs the pending steps, or returns early if other locks turn out to be needed.
     pub(super) fn catch_up(&self, goal: Goal) -> Result<()> {
         let changes_root = || self.pending(goal).into_iter().any(Step::changes_root);
         let _locks = if changes_root() {
@@ -197,8 +197,8 @@ impl Setup<'_> {
         ["logs", "work"].iter().try_for_each(|name| cache::remove(&self.cache.folder().join(name)))
     }
 
-    /// Runs the pending steps on `stage`. With `keeps_first_results` each is committed at once, in
-    /// case the next fails, until one has an older result to lose.
+    /// Runs the pending steps on `stage`. With `keeps_first_results`, each step is committed at once in
+    /// case the next fails, until a step would replace an older result.
     pub(super) fn run_pending(
         &self,
         stage: &Stage,

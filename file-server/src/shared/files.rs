@@ -75,7 +75,8 @@ impl SharedFolder {
     }
 
     pub(super) fn add_handle(&mut self, id: u64, file: OwnedFd, flags: u32) -> fuse_open_out {
-        let (handle, flags) = (self.handles.add(file), host_flags(flags));
+        let handle = self.handles.add(file);
+        let flags = host_flags(flags);
         if flags.contains(OFlags::TRUNC) {
             self.mapped.forget(id);
         }

@@ -1,6 +1,6 @@
 //! The files that the guest has looked up.
 //!
-//! Each is held by an `O_PATH` descriptor, so that it stays the same file whoever renames it. The
+//! Each file is held by an `O_PATH` descriptor, so that it stays the same file whoever renames it. The
 //! guest caches no names, so it forgets an inode as soon as no process uses it.
 
 use std::{

@@ -28,7 +28,7 @@ const OFFSET_MAX: u64 = i64::MAX as u64;
 /// One owner's locks on one file.
 struct Holder {
     file: OwnedFd,
-    /// The handle through which it first locked.
+    /// The handle through which the owner first locked.
     handle: u64,
     pid: u32,
 }
@@ -41,14 +41,14 @@ struct Wait {
 
 #[derive(Default)]
 pub(super) struct Locks {
-    /// By node id, and then by owner.
+    /// The locks, by node id and then by owner.
     holders: HashMap<u64, HashMap<u64, Holder>>,
-    /// By owner.
+    /// The lock that each owner waits for.
     waits: HashMap<u64, Wait>,
 }
 
 impl Holder {
-    /// Whether it has a lock that is in the way of `wanted`. Only `/proc` lists a file's own locks.
+    /// Whether this owner has a lock that conflicts with `wanted`. Only `/proc` lists a file's own locks.
     fn blocks(&self, wanted: &fuse_file_lock) -> bool {
         let is_in_the_way = |line: &str| {
             let fields: Vec<_> = line.split_whitespace().collect();

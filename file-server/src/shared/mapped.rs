@@ -11,7 +11,7 @@ use std::{
 };
 
 const PAGE_BYTES: usize = 4096;
-/// Beyond this only digests are kept, so any other writer's change to a dirty page is a conflict.
+/// Beyond this limit only digests are kept, so any other writer's change to a dirty page is a conflict.
 const MOST_TWIN_BYTES: usize = 256 << 20;
 
 enum Twin {
@@ -23,13 +23,14 @@ enum Twin {
 #[derive(Default)]
 struct WritableFile {
     handles: HashSet<u64>,
-    /// By their offsets.
+    /// The twins, by their pages' offsets.
     twins: HashMap<u64, Twin>,
 }
 
 #[derive(Default)]
 pub(super) struct MappedPages {
-    /// By node id. Linux reads a file's pages anew at each `mmap`, so no other file needs twins.
+    /// The mappable files, by node id. Linux reads a file's pages anew at each `mmap`, so no other file
+    /// needs twins.
     files: HashMap<u64, WritableFile>,
     twin_bytes: usize,
     hasher: RandomState,

@@ -34,7 +34,7 @@ pub struct SharedFolder {
     handles: Handles,
     locks: Locks,
     mapped: MappedPages,
-    /// All servers of a cluster lock this to write, and append a line to it for a conflict.
+    /// All servers of a cluster lock this file to write, and append a line to it for a conflict.
     conflicts: File,
     numbers: InodeNumbers,
     private: Private,

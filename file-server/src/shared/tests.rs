@@ -74,7 +74,8 @@ impl Guest {
     }
 
     fn write(&mut self, file: Open, flags: i32, write_flags: u32, data: &str) {
-        let (size, flags) = (data.len() as u32, flags as u32);
+        let size = data.len() as u32;
+        let flags = flags as u32;
         let write = fuse_write_in { fh: file.1, size, flags, write_flags, ..Default::default() };
         self.call(FUSE_WRITE, file.0, write, data).unwrap();
     }
@@ -209,7 +210,8 @@ fn no_set_id_file_or_device_node_is_left() {
 #[test]
 fn no_name_or_symlink_leads_out_of_either_tree() {
     let outside = TempDir::new().unwrap();
-    let (top, secret) = (outside.path().join("top"), outside.path().join("secret"));
+    let top = outside.path().join("top");
+    let secret = outside.path().join("secret");
     fs::create_dir(&top).unwrap();
     fs::write(&secret, "secret").unwrap();
     symlink(outside.path(), top.join("folder")).unwrap();

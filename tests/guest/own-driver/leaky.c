@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* The least of drivers, written from the hardware manual. It opens a page and never closes it. */
+/* The least of drivers, written from the hardware manual. The driver opens a UAR and never closes it. */
 #include <linux/module.h>
 #include <linux/pci.h>
 
@@ -44,5 +44,5 @@ static struct pci_driver leaky_driver = {
 	.name = "leaky", .id_table = leaky_ids, .probe = leaky_probe, .remove = leaky_remove,
 };
 module_pci_driver(leaky_driver);
-MODULE_DESCRIPTION("A driver for vhca that leaks a doorbell page");
+MODULE_DESCRIPTION("A driver for vhca that leaks a UAR");
 MODULE_LICENSE("GPL");

@@ -18,7 +18,7 @@ use crate::{
 pub(super) const RUNS: usize = 5;
 /// The runs of `cost.c`, which is slow.
 const FEW_RUNS: usize = 3;
-const PATIENCE: Duration = Duration::from_secs(300);
+const TIMEOUT: Duration = Duration::from_secs(300);
 /// Soft-RoCE on a link of its own, with frames that hold its largest MTU. Its second GID is the
 /// link's IPv4 address.
 const START_SOFT_ROCE: &str = "modprobe -a dummy rdma_rxe && ip link add roce mtu 9000 type dummy \
@@ -31,7 +31,7 @@ pub(super) struct Test {
     pub(super) figure: Figure,
     /// The iterations for vhca and for Soft-RoCE, so that each runs for under a second.
     pub(super) iterations: [u32; 2],
-    /// The title of its ratio: a bandwidth is compared with `memcpy`, and the others with Soft-RoCE.
+    /// The title of the ratio: a bandwidth is compared with `memcpy`, and the others with Soft-RoCE.
     ratio: &'static str,
 }
 
@@ -81,11 +81,11 @@ pub(super) const TESTS: [Test; 5] = [
 pub(super) fn measure(report: &mut Report, cluster: &mut Cluster) -> Result<()> {
     let mut progress = Progress::start("measuring vhca and Soft-RoCE in a guest");
     report.ran_under(cluster.accel());
-    cluster.capture(START_SOFT_ROCE, PATIENCE)?;
+    cluster.capture(START_SOFT_ROCE, TIMEOUT)?;
     for test in &TESTS {
         run(report, cluster, test, &mut progress)?;
     }
-    cluster.capture("gcc -O2 -o /tmp/cost /opt/vhca/cost.c -libverbs", PATIENCE)?;
+    cluster.capture("gcc -O2 -o /tmp/cost /opt/vhca/cost.c -libverbs", TIMEOUT)?;
 
     let [few, many] = costs(cluster, "qps", [1000, 10_000], &mut progress)?;
     report.add("guest.qp_life.1000", "a QP's life among 1,000", Unit::Microseconds, &few);
@@ -120,14 +120,12 @@ fn run(
             runs.push(reading.value, reading.p99);
         }
     }
-    let (unit, ratio) = (
-        Unit::from(test.figure),
-        match test.figure {
-            Figure::Latency => theirs.median() / ours.median(),
-            Figure::Rate => ours.median() / theirs.median(),
-            Figure::Bandwidth => ours.median() / memcpy.median(),
-        },
-    );
+    let unit = Unit::from(test.figure);
+    let ratio = match test.figure {
+        Figure::Latency => theirs.median() / ours.median(),
+        Figure::Rate => ours.median() / theirs.median(),
+        Figure::Bandwidth => ours.median() / memcpy.median(),
+    };
     let Test { id, title, .. } = *test;
     report.add(id, &format!("{title}, vhca"), unit, &ours);
     report.add(&format!("{id}.soft_roce"), &format!("{title}, Soft-RoCE"), unit, &theirs);
@@ -150,7 +148,7 @@ fn costs(
         for (runs, amount) in all.iter_mut().zip(amounts) {
             let command = format!("/tmp/cost {kind} {amount}");
             progress.update(|| command.clone());
-            let output = cluster.capture(&command, PATIENCE)?;
+            let output = cluster.capture(&command, TIMEOUT)?;
             let cost =
                 output.trim().parse().with_context(|| format!("`{command}` printed `{output}`"))?;
             runs.push(cost, None);

@@ -1,4 +1,4 @@
-//! A link between two hosts beside iperf3. Both run over this machine's loopback interface.
+//! A tunnel between two hosts beside iperf3. Both run over this machine's loopback interface.
 
 use std::{
     fs::{self, File},
@@ -40,7 +40,7 @@ pub(super) fn measure(report: &mut Report, cache: &Cache, machine: &DeviceAndAcc
     fs::write(&path, topology()?)?;
     key::create(&folder.path().join("key"))?;
     let host = |name: &str| {
-        let mut options = plain_cluster((2, 1, 1024), machine.clone());
+        let mut options = plain_cluster(machine.clone());
         options.fabric = FabricOptions {
             topology: Some(path.clone()),
             host: Some(name.into()),
@@ -53,7 +53,8 @@ pub(super) fn measure(report: &mut Report, cache: &Cache, machine: &DeviceAndAcc
         let mut progress = Progress::start("measuring a link over UDP, and iperf3");
         cluster.await_boot(&mut progress, true)?;
         report.accelerator = Some(cluster.accel().name());
-        let (mut ours, mut theirs) = (Runs::default(), Runs::default());
+        let mut ours = Runs::default();
+        let mut theirs = Runs::default();
         for _ in 0..RUNS {
             ours.push(perftest::measure(cluster, "node1", WRITES, Figure::Bandwidth)?.value, None);
             theirs.push(iperf3(&root, &folder.path().join("iperf3"))?, None);

@@ -12,15 +12,18 @@ use anyhow::Result;
 use self::report::Report;
 use super::measure::{measure_in, plain_cluster};
 use crate::{
-    args::{BenchOptions, BenchPart},
+    args::{BenchOptions, BenchPart, ClusterOptions, DeviceAndAccel},
     cache::Cache,
     plot::PlotFile,
     stream::print,
 };
 
 const MIB: usize = 1 << 20;
-/// The nodes, their vCPUs and their MiB.
-const ONE_NODE: (u8, u8, u64) = (1, 2, 2048);
+
+/// A node that runs both ends of a test, each on a vCPU of its own.
+fn one_node(machine: DeviceAndAccel) -> ClusterOptions {
+    ClusterOptions { cpus: 2, memory_mib: 2048, ..plain_cluster(machine) }
+}
 
 pub(super) fn run(cache: &Cache, options: BenchOptions) -> Result<()> {
     let config = options.machine.device.config()?;
@@ -35,12 +38,13 @@ pub(super) fn run(cache: &Cache, options: BenchOptions) -> Result<()> {
     }
     if runs(BenchPart::Guest) {
         let work = |cluster: &mut _| guest::measure(&mut report, cluster);
-        measure_in(cache, plain_cluster(ONE_NODE, options.machine.clone()), work)?;
+        measure_in(cache, one_node(options.machine.clone()), work)?;
     }
-    // These have two clusters, which cannot share the files of --stats and its kin.
+    // The parts below have two clusters, which cannot share the files of --stats, --capture and --trace.
     let mut machine = options.machine.clone();
-    (machine.device.stats, machine.device.probes.capture, machine.device.probes.trace) =
-        (None, None, Vec::new());
+    machine.device.stats = None;
+    machine.device.probes.capture = None;
+    machine.device.probes.trace.clear();
     if runs(BenchPart::Roce) {
         roce::measure(&mut report, cache, &machine)?;
     }

@@ -124,7 +124,8 @@ fn odp(report: &mut Report, cores: Cores, config: Config) -> Result<()> {
             Population { buffer_bytes: MIB, is_paged, ..Population::default() },
         )
     };
-    let (mut pinned, mut odp) = (bench(false)?, bench(true)?);
+    let mut pinned = bench(false)?;
+    let mut odp = bench(true)?;
     let [pinned_rate, rate, pinned_bandwidth, bandwidth] = rounds(|| {
         let rates = [
             pinned.write_rate(RUN)?,
@@ -171,8 +172,8 @@ fn instructions(report: &mut Report, config: Config) -> Result<()> {
         output => output.context("cannot run valgrind")?,
     };
     signals::check()?;
-    let (writes, log) =
-        (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
+    let writes = String::from_utf8_lossy(&output.stdout);
+    let log = String::from_utf8_lossy(&output.stderr);
     let number = |text: &str| text.trim().parse().ok().filter(|&number: &f64| number > 0.0);
     let collected = log.lines().find_map(|line| number(line.split_once("Collected :")?.1));
     match collected.zip(number(&writes)) {

@@ -50,7 +50,8 @@ impl Panel<'_> {
         let title = format!("{}: the median, the least and the most{cross}", self.unit.symbol());
         let values =
             || self.rows.iter().flat_map(|row| [row.min, row.max].into_iter().chain(row.p99));
-        let (least, most) = (values().fold(f64::MAX, f64::min), values().fold(0.0, f64::max));
+        let least = values().fold(f64::MAX, f64::min);
+        let most = values().fold(0.0, f64::max);
         // The first row is at the top.
         let last = self.rows.len() as i32 - 1;
         let mut chart = ChartBuilder::on(area)

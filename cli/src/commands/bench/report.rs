@@ -16,7 +16,7 @@ pub(super) struct Report {
     version: u32,
     cpu: String,
     cores: usize,
-    /// None if no guest ran.
+    /// KVM or TCG, if a guest ran.
     pub(super) accelerator: Option<&'static str>,
     pub(super) measurements: Vec<Measurement>,
     ratios: Vec<Ratio>,

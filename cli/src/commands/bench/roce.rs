@@ -3,9 +3,8 @@
 use anyhow::Result;
 
 use super::{
-    ONE_NODE,
     guest::TESTS,
-    measure_in, plain_cluster,
+    measure_in, one_node,
     report::{Report, Runs},
 };
 use crate::{
@@ -23,7 +22,7 @@ pub(super) fn measure(report: &mut Report, cache: &Cache, machine: &DeviceAndAcc
     let on = |link| {
         let mut machine = machine.clone();
         machine.device.link = Some(link);
-        plain_cluster(ONE_NODE, machine)
+        one_node(machine)
     };
     measure_in(cache, on(Link::Ib), |ib| {
         measure_in(cache, on(Link::Roce), |roce| compare(report, [ib, roce]))
@@ -34,10 +33,8 @@ fn compare(report: &mut Report, mut clusters: [&mut Cluster; 2]) -> Result<()> {
     let mut progress = Progress::start("measuring RoCE and InfiniBand in two guests");
     report.accelerator = Some(clusters[0].accel().name());
     for test in &TESTS {
-        let (program, mut all) = (
-            format!("{} -n {}", test.program, test.iterations[0]),
-            [Runs::default(), Runs::default()],
-        );
+        let program = format!("{} -n {}", test.program, test.iterations[0]);
+        let mut all = [Runs::default(), Runs::default()];
         for _ in 0..RUNS {
             for (cluster, runs) in clusters.iter_mut().zip(&mut all) {
                 progress.update(|| program.clone());
@@ -45,7 +42,9 @@ fn compare(report: &mut Report, mut clusters: [&mut Cluster; 2]) -> Result<()> {
                 runs.push(reading.value, reading.p99);
             }
         }
-        let ([ib, roce], id, title) = (all, test.id.replace("guest", "roce"), test.title);
+        let [ib, roce] = all;
+        let id = test.id.replace("guest", "roce");
+        let title = test.title;
         report.add(&id, &format!("{title}, RoCE"), test.figure.into(), &roce);
         report.add(
             &format!("{id}.infiniband"),

@@ -32,7 +32,7 @@ use crate::{
     table::{rounded, table},
 };
 
-/// One variant at one place. Its fields in `--json` never change.
+/// One variant's outcome at one set of settings. Scripts depend on its fields in `--json`.
 struct Point {
     trial: Trial,
     outcome: Outcome,
@@ -87,21 +87,24 @@ fn setting(experiment: &Experiment, key: &str, text: &str) -> Result<u32, String
             names.join(", ")
         ));
     };
-    let (least, most) = (setting.range.start(), setting.range.end());
+    let least = setting.range.start();
+    let most = setting.range.end();
     let value = text.parse().ok().filter(|value| setting.range.contains(value));
     value.ok_or_else(|| {
         format!("`{key}` must be a whole number from {least} to {most}, not `{text}`")
     })
 }
 
-/// Runs the trials on all cores. Their threads are not waited for, so a signal ends it at once.
+/// Runs the trials on all cores. A signal ends the experiment at once, without waiting for the threads.
 fn measure(experiment: &Experiment, profile: &Profile, trials: &[Trial]) -> Result<Vec<Point>> {
     let _progress = Progress::transient(format_args!("running {}", experiment.name));
     let next = Arc::new(AtomicUsize::new(0));
     let cores = resources::cores().min(trials.len());
     let workers = (0..cores).map(|_| {
-        let (experiment, profile, trials, next) =
-            (*experiment, *profile, trials.to_vec(), next.clone());
+        let experiment = *experiment;
+        let profile = *profile;
+        let trials = trials.to_vec();
+        let next = next.clone();
         thread::Builder::new().spawn(move || {
             let claims = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
             let run = |index: usize| {
@@ -166,7 +169,8 @@ fn text(points: &[Point]) -> String {
             let error = (100.0 * (outcome.figures[0].1 / published.value - 1.0)).round() + 0.0;
             [format!("{}{mark}", published.value), format!("{error:+}%")]
         });
-        let (main, others) = (rounded(outcome.figures[0].1), outcome.figures[1..].iter());
+        let main = rounded(outcome.figures[0].1);
+        let others = outcome.figures[1..].iter();
         rows.push(row(
             outcome.variant,
             trial.settings.0.iter().map(|setting| setting.1.to_string()).collect(),
@@ -197,15 +201,12 @@ impl Serialize for Point {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let mut map = serializer.serialize_map(None)?;
         map.serialize_entry("variant", self.outcome.variant)?;
-        self.trial
-            .settings
-            .0
-            .iter()
-            .try_for_each(|(name, value)| map.serialize_entry(name, value))?;
-        self.outcome
-            .figures
-            .iter()
-            .try_for_each(|(name, value)| map.serialize_entry(name, value))?;
+        for (name, value) in &self.trial.settings.0 {
+            map.serialize_entry(name, value)?;
+        }
+        for (name, value) in &self.outcome.figures {
+            map.serialize_entry(name, value)?;
+        }
         if let Some(limit) = self.outcome.limit {
             map.serialize_entry("limit", limit.name())?;
         }

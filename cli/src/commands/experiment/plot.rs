@@ -19,7 +19,7 @@ const COLOURS: [RGBColor; 6] = [
 ];
 
 pub(super) fn draw(title: &str, points: &[Point]) -> Result<String> {
-    // The title has a file's name. plotters escapes markup, but XML has no way to hold these.
+    // The title has a file's name. plotters escapes markup, but XML cannot hold these characters.
     let is_forbidden = |c: char| c.is_control() || matches!(c, '\u{fffe}' | '\u{ffff}');
     let title = &title.replace(is_forbidden, "\u{fffd}");
     let panels = grouped(points.iter(), |point| point.trial.axis);
@@ -36,7 +36,7 @@ pub(super) fn draw(title: &str, points: &[Point]) -> Result<String> {
     Ok(svg)
 }
 
-/// Groups in the order of their first members.
+/// Groups `points` by `key`, in the order of each group's first member.
 fn grouped<'a, K: PartialEq>(
     points: impl Iterator<Item = &'a Point>,
     key: impl Fn(&Point) -> K,
@@ -51,7 +51,7 @@ fn grouped<'a, K: PartialEq>(
     groups
 }
 
-/// How values lie along an axis. One that spans a wide range is logarithmic, and has room for 0.
+/// How values lie along an axis. An axis that spans a wide range is logarithmic, and has room for 0.
 #[derive(Clone, Copy)]
 struct Scale {
     is_logarithmic: bool,
@@ -102,7 +102,8 @@ fn panel(
     let published = points.iter().filter_map(|point| Some(point.published?.value));
     let ys: Vec<_> =
         points.iter().map(|point| point.outcome.figures[0].1).chain(published).collect();
-    let (x, y) = (Scale::of(&xs, 16.0), Scale::of(&ys, 100.0));
+    let x = Scale::of(&xs, 16.0);
+    let y = Scale::of(&ys, 100.0);
     let (area, legend) = area.split_horizontally(PANEL.0);
     let mut chart = ChartBuilder::on(&area)
         .caption(title, ("sans-serif", 20))

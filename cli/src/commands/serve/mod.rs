@@ -19,7 +19,7 @@ use crate::{
     device::DevicePlan,
     exit::BadOption,
     named::ClusterFile,
-    process::Janitor,
+    process::CleanupGuard,
     progress::say,
     signals::{self, Interrupted},
     stream::print,
@@ -35,11 +35,11 @@ pub(super) fn run(named: Option<ClusterFile>, mut options: ServeOptions) -> Resu
     let arguments = qemu::arguments(&options, &plan.topology)?;
     // Whoever can connect becomes a member of the subnet.
     rustix::process::umask(Mode::RWXG | Mode::RWXO);
-    let mut janitors = Vec::new();
+    let mut cleanups = Vec::new();
     let mut create = |path: &PathBuf| -> Result<_> {
         let listener =
             listen(path).with_context(|| format!("cannot create the socket {}", path.display()))?;
-        janitors.push(Janitor::of_file(path)?);
+        cleanups.push(CleanupGuard::of_file(path)?);
         Ok(listener)
     };
     let listeners = options.socket.iter().map(&mut create).collect::<Result<_>>()?;
@@ -63,7 +63,7 @@ pub(super) fn run(named: Option<ClusterFile>, mut options: ServeOptions) -> Resu
     say("give each guest's QEMU one of these lines");
     print(&arguments)?;
     let ended: Result<()> = signals::wait_for(|| {
-        device.tend();
+        device.refresh_stats();
         Ok(None)
     });
     device.report_unfired_rules();
@@ -93,7 +93,7 @@ fn listen(path: &Path) -> Result<UnixListener> {
             if !fs::symlink_metadata(path)?.file_type().is_socket() {
                 bail!("a file of that name exists");
             }
-            bail!("it is in use; if no server has it, delete it")
+            bail!("the socket is in use; if no server has it, delete it")
         }
         outcome => Ok(outcome?),
     }

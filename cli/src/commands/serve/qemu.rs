@@ -12,8 +12,8 @@ use vhca_fabric::Topology;
 
 use crate::{args::ServeOptions, progress::say};
 
-/// The longest that QEMU takes. It drops a device for good if one reply is late, although the server
-/// may only have been stopped for a while.
+/// The longest timeout that QEMU accepts. QEMU drops a device for good if one reply is late, although
+/// the server may only have been stopped for a while.
 const REPLY_TIMEOUT_MS: i32 = i32::MAX;
 
 /// A line for each node, quoted for a shell.

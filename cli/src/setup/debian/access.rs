@@ -22,7 +22,7 @@ const HOST_SETTINGS: [&str; 4] = [
     "Acquire::http::Proxy",
     "Acquire::https::Proxy",
 ];
-/// A sandbox has only one user, hence the first.
+/// apt downloads as root, since a sandbox has only one user.
 const OWN_SETTINGS: &str = r#"APT::Sandbox::User "root";
 Acquire::Retries "3";
 Acquire::Languages "none";
@@ -57,7 +57,7 @@ impl Access {
         Ok(Self { logins: logins.collect::<Result<_>>()?, ..Self::without_mirror() })
     }
 
-    /// For sources that are not the set-up's.
+    /// The host's settings alone, for sources that are not the set-up's.
     pub(crate) fn without_mirror() -> Self {
         // A host without apt has no settings.
         let dump = Command::new("apt-config").arg("dump").args(HOST_SETTINGS).output();

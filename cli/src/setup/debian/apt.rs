@@ -32,7 +32,7 @@ APT::AutoRemove::SuggestsImportant "false";
 const SOURCE_OPTIONS: &str =
     "signed-by=/usr/share/keyrings/debian-archive-keyring.gpg,/run/apt/keyring.gpg";
 
-/// Its user must have the claim `SetUp`.
+/// The root's apt, whose caller must hold the claim `SetUp`.
 pub(crate) struct Apt {
     root: PathBuf,
     folder: PathBuf,
@@ -123,12 +123,8 @@ impl Apt {
     ) -> Result<()> {
         self.or_from_snapshot(job, versions, |job| {
             let sandbox = job.sandbox()?.bind(folder, "/run/source").chdir("/run/source");
-            job.run(self.run(sandbox, "apt-get").args([
-                "source",
-                "--tar-only",
-                "--download-only",
-                request,
-            ]))
+            let arguments = ["source", "--tar-only", "--download-only", request];
+            job.run(self.run(sandbox, "apt-get").args(arguments))
         })
     }
 

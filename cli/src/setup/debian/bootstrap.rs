@@ -27,7 +27,7 @@ const FILTERED: [&str; 4] =
 const FILES: [(&str, &str); 6] = [
     (root::OWNERS, ""),
     ("var/lib/dpkg/status", ""),
-    // These two are mount points for the host's files.
+    // These two files are mount points for the host's files.
     ("etc/hosts", ""),
     ("etc/resolv.conf", ""),
     // The stage is synced before it is committed, so dpkg need not wait for the disk.

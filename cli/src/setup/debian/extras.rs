@@ -26,7 +26,7 @@ impl Extras {
         self.0.contains(package)
     }
 
-    /// Those that the root of `cache` lacks.
+    /// The packages that the root of `cache` lacks.
     pub(crate) fn missing_from(&self, cache: &Cache) -> Vec<String> {
         self.0.iter().filter(|package| !is_installed(&cache.root(), package)).cloned().collect()
     }

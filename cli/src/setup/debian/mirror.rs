@@ -1,11 +1,15 @@
 //! Which mirror the packages come from, and the keys that must have signed them.
 
-use std::{env, fs, path::PathBuf};
+use std::{fs, path::PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
 use super::Config;
-use crate::{assets, cache::Cache, credentials};
+use crate::{
+    assets,
+    cache::{Cache, path_variable},
+    credentials,
+};
 
 /// The variable that names further keys, for a mirror that is signed anew.
 const KEYRING_VARIABLE: &str = "VHCA_KEYRING";
@@ -21,13 +25,13 @@ pub(crate) struct Mirror(pub(super) Option<String>);
 impl Mirror {
     pub(crate) const DEBIAN: Self = Self(None);
 
-    /// The one that the user names now, or else the one named last. An empty name is Debian's.
+    /// The mirror that the user names now, or else the one named last. An empty name is Debian's.
     pub(crate) fn choose(cache: &Cache, named: Option<&str>) -> Result<Self> {
         let remembered = fs::read_to_string(cache.folder().join(REMEMBERED)).unwrap_or_default();
         let url = credentials::strip(named.unwrap_or(&remembered).trim());
         let is_url = ["http://", "https://"].iter().any(|scheme| url.starts_with(scheme))
             && !url.contains(char::is_whitespace);
-        ensure!(url.is_empty() || is_url, "the mirror `{url}` is no http or https URL");
+        ensure!(url.is_empty() || is_url, "the mirror `{url}` is not an http or https URL");
         Ok(Self(Some(url).filter(|url| !url.is_empty())))
     }
 
@@ -36,7 +40,7 @@ impl Mirror {
         assets::install(&path, self.0.as_deref().unwrap_or_default().as_bytes())
     }
 
-    /// Its entries for sources.list, each with these options.
+    /// The mirror's entries for sources.list, each with these options.
     pub(crate) fn sources(&self, cache: &Cache, options: &str) -> Result<String> {
         let config = Config::load()?;
         if let Some(url) = &self.0 {
@@ -59,7 +63,8 @@ impl Mirror {
 pub(super) fn entries(config: &Config, url: &str, options: &str) -> String {
     // A snapshot's Release file expires a week after it was taken.
     let expiry = if is_snapshot(url) { " check-valid-until=no" } else { "" };
-    let (suite, backports) = (&config.suite, config.backports_suite());
+    let suite = &config.suite;
+    let backports = config.backports_suite();
     [("deb", suite), ("deb-src", suite), ("deb", &backports)]
         .map(|(kind, suite)| format!("{kind} [{options}{expiry}] {url} {suite} main\n"))
         .concat()
@@ -74,13 +79,13 @@ fn is_snapshot(url: &str) -> bool {
 /// keyring of Debian's, or one that is older than the suite.
 pub(super) fn write_keyring(cache: &Cache) -> Result<PathBuf> {
     let mut keys = assets::bytes("qemu-config/debian-keys.gpg")?.to_vec();
-    if let Some(path) = env::var_os(KEYRING_VARIABLE).filter(|path| !path.is_empty()) {
+    if let Some(path) = path_variable(KEYRING_VARIABLE) {
         let own = fs::read(&path)
             .with_context(|| format!("cannot read {KEYRING_VARIABLE}, {}", path.display()))?;
         // Every OpenPGP packet begins with its top bit set.
         ensure!(
             own.first().is_some_and(|byte| byte & 0x80 != 0),
-            "{KEYRING_VARIABLE}, {}, is no binary OpenPGP keyring; `gpg --dearmor` makes one",
+            "{KEYRING_VARIABLE}, {}, is not a binary OpenPGP keyring; `gpg --dearmor` makes one",
             path.display()
         );
         keys.extend(own);

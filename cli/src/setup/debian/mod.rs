@@ -21,4 +21,7 @@ pub(super) use self::{
     root::close as close_root,
     versions::Versions,
 };
-pub(crate) use self::{packages::GUEST_USER, root::OWNERS};
+pub(crate) use self::{
+    packages::{GUEST_UID, GUEST_USER},
+    root::OWNERS,
+};

@@ -7,11 +7,12 @@ use anyhow::{Context, Result};
 use super::{Apt, Config, Extras, Mirror, Versions};
 use crate::{progress::say, setup::job::Job, signals};
 
-/// The name and id of the guest's ordinary user.
-pub(crate) const GUEST_USER: (&str, u32) = ("user", 1000);
+/// The guest's ordinary user.
+pub(crate) const GUEST_USER: &str = "user";
+pub(crate) const GUEST_UID: u32 = 1000;
 
-/// Brings the staged root to the `wanted` versions, and makes the guest's accounts. `old` are the
-/// versions that it has. Returns those that it has then.
+/// Brings the staged root to the `wanted` versions, and makes the guest's accounts. `old` has the
+/// versions before the change. Returns the versions that were installed.
 pub(crate) fn install_packages(
     job: &mut Job<'_>,
     mirror: &Mirror,
@@ -32,14 +33,14 @@ pub(crate) fn install_packages(
         .filter(|name| is_installed(&job.cache.root(), name))
         .filter(|name| kernel_parts().all(|part| versions.fill(part) != *name))
         .collect();
-    let (user, id) = GUEST_USER;
+
     let script = format!(
         r#"apt-get "$@" install {stable}
 apt-get "$@" install --target-release={suite} {backports}
 apt-get "$@" dist-upgrade --no-remove
 apt-get autoremove --purge {outdated}
-id {user} 2>/dev/null || useradd --create-home --shell=/bin/bash --uid={id} {user}
-for account in root {user}; do usermod --password= $account; done
+id {GUEST_USER} 2>/dev/null || useradd --create-home --shell=/bin/bash --uid={GUEST_UID} {GUEST_USER}
+for account in root {GUEST_USER}; do usermod --password= $account; done
 mkdir -p /opt/vhca"#,
         stable = stable.join(" "),
         suite = config.backports_suite(),

@@ -17,7 +17,8 @@ use crate::{cache::STAGE, sandbox::Sandbox, setup::job::Job};
 pub(crate) const OWNERS: &str = "var/lib/vhca/owners";
 
 /// Copies the root `$1` to the empty folder `$2`. dpkg replaces its own files below /usr by
-/// renaming, and never writes to them, so the two roots can share those. They are nearly all of it.
+/// renaming, and never writes to them, so the two roots can share those. Those files are nearly all of
+/// a root.
 const COPY_ROOT: &str = r#"cd "$1"; export LC_ALL=C
 find . -mindepth 1 -maxdepth 1 ! -name usr -exec cp -a --reflink=auto -t "$2" {} +
 cp -a --link usr "$2"

@@ -11,7 +11,7 @@ use crate::setup::job::Job;
 /// The table `pins` of `debian.toml`, or what a set-up has in its place.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub(crate) struct Versions {
-    /// A time at which Debian's archive had them all, as its snapshots are named.
+    /// A time at which Debian's archive had all these versions, as its snapshots are named.
     pub(super) snapshot: String,
     /// The kernel's release, as `uname -r` prints it.
     pub(crate) kernel: String,
@@ -22,7 +22,7 @@ pub(crate) struct Versions {
 }
 
 impl Versions {
-    /// The newest that the mirror has. With `series`, a kernel of that series is preferred.
+    /// The newest versions that the mirror has. With `series`, a kernel of that series is preferred.
     pub(crate) fn newest(job: &Job<'_>, apt: &Apt, series: Option<&str>) -> Result<Self> {
         let config = Config::load()?;
         let names = job.output(apt.query("apt-cache")?.args(["pkgnames", "linux-"]))?;
@@ -74,7 +74,7 @@ impl Versions {
         numbers(&self.linux) < numbers(&other.linux)
     }
 
-    /// Whether they differ from `other` in more than the snapshot.
+    /// Whether these versions differ from `other` in more than the snapshot.
     pub(crate) fn differ_from(&self, other: &Self) -> bool {
         (&self.kernel, &self.linux, &self.packages)
             != (&other.kernel, &other.linux, &other.packages)

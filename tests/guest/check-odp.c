@@ -8,7 +8,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum { PAGE = 4096, PAGED = ALL_RIGHTS | IBV_ACCESS_ON_DEMAND, AREA = 32 * PAGE };
+enum { PAGE = 4096, ODP_RIGHTS = ALL_RIGHTS | IBV_ACCESS_ON_DEMAND, AREA = 32 * PAGE };
 #define READ_WRITE (PROT_READ | PROT_WRITE)
 
 static uint8_t *map(void *place, size_t bytes)
@@ -19,11 +19,11 @@ static uint8_t *map(void *place, size_t bytes)
 	return memory;
 }
 
-/* Gives an end new, paged memory. Its peer must then be told. */
+/* Gives an end a new ODP MR. Its peer must then be told. */
 static void page(struct end *end, size_t bytes)
 {
 	end->memory = map(NULL, bytes);
-	CHECK((end->mr = ibv_reg_mr(end->pd, end->memory, bytes, PAGED)));
+	CHECK((end->mr = ibv_reg_mr(end->pd, end->memory, bytes, ODP_RIGHTS)));
 	end->own.memory = (uintptr_t)end->memory;
 	end->own.rkey = end->mr->rkey;
 }
@@ -118,7 +118,7 @@ static void implicit(void)
 {
 	const size_t places = 200, stride = 257 << 20;
 	open_pair();
-	struct ibv_mr *all = ibv_reg_mr(b.pd, NULL, SIZE_MAX, PAGED);
+	struct ibv_mr *all = ibv_reg_mr(b.pd, NULL, SIZE_MAX, ODP_RIGHTS);
 	CHECK(all);
 	uint8_t *space = map(NULL, places * stride);
 	for (int round = 1; round <= 2; round++) {
@@ -231,7 +231,7 @@ static void *move_pages(void *unused)
 	return unused;
 }
 
-/* It needs swap. */
+/* This check needs swap. */
 static void stress(void)
 {
 	void *(*const jobs[])(void *) = { send_and_check, write_blindly, move_pages };
