@@ -262,7 +262,7 @@ impl Run {
     }
 
     fn poll(&mut self) {
-        for completion @ Completion { id, cqe } in
+        for completion @ Completion { id, cqe, .. } in
             [self.cqs[1].drain(), self.cqs[0].drain()].concat()
         {
             assert_eq!(cqe.status, CqeStatus::SUCCESS, "{completion:?}");
@@ -275,7 +275,7 @@ impl Run {
         }
     }
 
-    fn take_match(&mut self, &Completion { id, cqe }: &Completion) {
+    fn take_match(&mut self, &Completion { id, cqe, .. }: &Completion) {
         let receive = id as usize;
         if cqe.flags.contains(CqeFlags::MATCHED) {
             let message = u32::from_be_bytes(cqe.message_context) as usize;
@@ -294,7 +294,7 @@ impl Run {
         }
     }
 
-    fn take_unexpected(&mut self, &Completion { id, cqe }: &Completion) {
+    fn take_unexpected(&mut self, &Completion { id, cqe, .. }: &Completion) {
         let buffer = self.bounce_buffers[id as usize];
         let header = TagHeader::decode(&self.heap.actual(&[buffer])).unwrap();
         let index = u32::from_be_bytes(header.context) as usize;

@@ -131,7 +131,7 @@ impl Model {
     }
 
     /// Takes a send CQE. The receives that completed with it or earlier must have been taken.
-    pub fn complete_send(&mut self, sender: usize, Completion { id, cqe }: Completion) {
+    pub fn complete_send(&mut self, sender: usize, Completion { id, cqe, .. }: Completion) {
         let queue = &mut self.senders[sender];
         let place = queue.iter().position(|work| work.signalled).expect("a CQE for no request");
         let done: Vec<_> = queue.drain(..=place).collect();
@@ -160,7 +160,7 @@ impl Model {
     }
 
     /// Takes a receive's CQE, which came on a CQ of the QP at `to`.
-    pub fn complete_receive(&mut self, to: Address, Completion { id, cqe }: Completion) {
+    pub fn complete_receive(&mut self, to: Address, Completion { id, cqe, .. }: Completion) {
         assert_eq!(cqe.status, CqeStatus::SUCCESS, "receive {id}");
         let inbox = self.inboxes.iter().position(|inbox| inbox.posted.contains_key(&id));
         let inbox = inbox.expect("a CQE for no receive");
