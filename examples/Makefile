@@ -1,7 +1,7 @@
 # In this folder: vhca build -- make
 CFLAGS = -O2 -Wall -Wextra -Werror
 LDLIBS = -libverbs
-PROGRAMS = overrun poll-or-block sequencer
+PROGRAMS = first-write overrun poll-or-block sequencer
 
 all: $(PROGRAMS)
 

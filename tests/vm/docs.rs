@@ -1,7 +1,7 @@
 //! The manual's commands, run as they are written, and its links.
 
 use std::{
-    env, fs,
+    fs,
     path::{Path, PathBuf},
     process::Command,
 };
@@ -11,12 +11,12 @@ use tempfile::TempDir;
 
 use crate::{
     cluster,
-    host::{TOP, succeeded, vhca},
+    host::{TOP, path_with_vhca, succeeded},
     slow, trial,
 };
 
 /// These pages have tests of their own.
-const OWN_TESTS: [&str; 2] = ["recipes.md", "tutorial.md"];
+const OWN_TESTS: [&str; 3] = ["getting-started.md", "recipes.md", "tutorial.md"];
 /// A command with one of these needs a second terminal, or something that the reader brings. An import
 /// would replace the set-up that the tests use.
 const NEEDS_MORE: [&str; 8] = [
@@ -79,16 +79,19 @@ fn follow(page: &Path) {
         vhca build -- gcc -o app app.c -libverbs\n",
     );
     script += &commands(page).join("\n");
-    let program = PathBuf::from(vhca(folder.path(), "").get_program());
-    let path = format!("{}:{}", program.parent().unwrap().display(), env::var("PATH").unwrap());
     let mut bash = Command::new("timeout");
-    bash.args(["30m", "bash", "-exc", &script]).current_dir(folder.path()).env("PATH", path);
+    bash.args(["30m", "bash", "-exc", &script])
+        .current_dir(folder.path())
+        .env("PATH", path_with_vhca());
     bash.env("VHCA_SOURCE", TOP).env("VHCA_CLUSTER", format!("docs-{}", std::process::id()));
     succeeded(bash.output().unwrap());
 }
 
 fn links() {
-    for page in pages() {
+    for page in pages()
+        .into_iter()
+        .chain(["CHANGELOG.md", "CONTRIBUTING.md"].map(|it| Path::new(TOP).join(it)))
+    {
         let text = fs::read_to_string(&page).unwrap();
         let links = text.split("](").skip(1).map(|rest| rest.split_once(')').unwrap().0);
         for link in links.filter(|link| !link.contains("://")) {

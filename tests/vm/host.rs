@@ -48,6 +48,11 @@ pub fn vhca(folder: &Path, words: &str) -> Command {
     command
 }
 
+/// A `PATH` in which a script finds the command as `vhca`.
+pub fn path_with_vhca() -> String {
+    format!("{}:{}", VHCA.parent().unwrap().display(), std::env::var("PATH").unwrap())
+}
+
 /// `inner`, started by the program and arguments of `wrapper`.
 pub fn within(wrapper: &[&str], inner: &Command) -> Command {
     let mut outer = Command::new(wrapper[0]);

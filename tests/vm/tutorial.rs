@@ -1,4 +1,4 @@
-//! `Documentation/tutorial.md`, followed in a copy of the source.
+//! The pages that a reader follows block by block: `getting-started.md` and `tutorial.md`.
 
 use std::{
     fs,
@@ -12,21 +12,37 @@ use tempfile::TempDir;
 
 use crate::{
     cluster,
-    host::{TOP, succeeded, text},
+    host::{TOP, path_with_vhca, succeeded, text},
     slow, trials,
 };
 
-const TUTORIAL: &str = include_str!("../../Documentation/tutorial.md");
+struct Page {
+    text: &'static str,
+    diffs: usize,
+}
+
+const GETTING_STARTED: Page =
+    Page { text: include_str!("../../Documentation/getting-started.md"), diffs: 1 };
+const TUTORIAL: Page = Page { text: include_str!("../../Documentation/tutorial.md"), diffs: 5 };
 
 pub fn trials() -> Vec<Trial> {
     crate::without_vm(trials!("tutorial": its_changes_apply))
         .into_iter()
+        .chain(trials!("getting_started": the_bug_is_found_and_fixed))
         .chain(slow(trials!("tutorial": it_goes_as_it_says)))
         .collect()
 }
 
 fn its_changes_apply() {
-    follow(|_, _| String::new(), |_, _| {});
+    follow(&TUTORIAL, |_, _| String::new(), |_, _| {});
+}
+
+fn the_bug_is_found_and_fixed() {
+    follow_in_guests(&GETTING_STARTED);
+}
+
+fn it_goes_as_it_says() {
+    follow_in_guests(&TUTORIAL);
 }
 
 /// The name of a cluster, which ends with the test.
@@ -38,7 +54,7 @@ impl Drop for Kept {
     }
 }
 
-fn it_goes_as_it_says() {
+fn follow_in_guests(page: &Page) {
     cluster::shut_down();
     let name = Kept(format!("test-{}-tutorial", std::process::id()));
     let run = |top: &Path, script: &str| {
@@ -46,11 +62,12 @@ fn it_goes_as_it_says() {
         shell.args(["-ec", &format!("exec 2>&1\n{script}")]).current_dir(top).stdin(Stdio::null());
         shell
             .env("VHCA_CLUSTER", &name.0)
+            .env("PATH", path_with_vhca())
             .env("CARGO_TARGET_DIR", concat!(env!("CARGO_TARGET_TMPDIR"), "/tutorial"));
         succeeded(shell.output().unwrap())
     };
     // Three dots stand for what differs from run to run.
-    follow(run, |printed, shown| {
+    follow(page, run, |printed, shown| {
         let words = |text: &str| text.split_whitespace().collect::<Vec<_>>().join(" ");
         for part in shown.lines().flat_map(|line| line.split("...")) {
             assert!(words(printed).contains(&words(part)), "no `{part}` in:\n{printed}");
@@ -58,8 +75,9 @@ fn it_goes_as_it_says() {
     });
 }
 
-/// Applies each diff, hands each script to `run`, and the text after it to `compare`.
-fn follow(run: impl Fn(&Path, &str) -> String, compare: impl Fn(&str, &str)) {
+/// In a copy of the source, applies each diff, hands each script to `run`, and hands its output and
+/// the text after it to `compare`.
+fn follow(page: &Page, run: impl Fn(&Path, &str) -> String, compare: impl Fn(&str, &str)) {
     let copy = TempDir::new().unwrap();
     let tracked = fs::read_dir(TOP)
         .unwrap()
@@ -71,7 +89,7 @@ fn follow(run: impl Fn(&Path, &str) -> String, compare: impl Fn(&str, &str)) {
     let mut printed = String::new();
     let mut diffs = 0;
     for (kind, block) in
-        TUTORIAL.split("```").skip(1).step_by(2).map(|block| block.split_once('\n').unwrap())
+        page.text.split("```").skip(1).step_by(2).map(|block| block.split_once('\n').unwrap())
     {
         match kind {
             "sh" => printed = run(copy.path(), block),
@@ -90,5 +108,5 @@ fn follow(run: impl Fn(&Path, &str) -> String, compare: impl Fn(&str, &str)) {
             }
         }
     }
-    assert_eq!(diffs, 5);
+    assert_eq!(diffs, page.diffs);
 }
