@@ -29,7 +29,7 @@ fn figures(profile: &str, name: &str, chosen: &[(&str, u32)]) -> Vec<f64> {
 
 /// Also checks the row that the manual has for each figure.
 fn check_published(profile: &str) {
-    let manual = include_str!("../../Documentation/model.md");
+    let manual = include_str!("../../Documentation/calibration.md");
     let (card, mut runs, mut wrong) =
         (Profile::named(profile).unwrap(), HashMap::new(), String::new());
     for point in published::ALL.iter().filter(|point| point.profile == profile) {
@@ -56,7 +56,7 @@ fn check_published(profile: &str) {
             wrong += &(row + "\n");
         }
     }
-    assert!(wrong.is_empty(), "Documentation/model.md should have:\n{wrong}");
+    assert!(wrong.is_empty(), "Documentation/calibration.md should have:\n{wrong}");
 }
 
 #[test]
