@@ -276,7 +276,7 @@ fn match_tags(sim: &mut Sim, context: &Context, ends: &mut Vec<End>) -> Srq {
         sim.post_tag(&mut tags, addition).ok();
         let offer = RendezvousHeader(Reth {
             address: source.address,
-            key: source.key,
+            rkey: source.key,
             length: source.length,
         });
         let (header, place) = (TagHeader { kind, context: [0; 4], tag }, 1024 * (1 + tag as usize));

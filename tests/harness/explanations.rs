@@ -37,7 +37,7 @@ fn a_local_key_says_which_check_it_fails() {
     assert_says(
         Pair::new(),
         |pair| write(pair, |local, _| local.key = Mkey(0x999)),
-        &[failed, "there is no key 0x999"],
+        &[failed, "there is no lkey 0x999"],
     );
     assert_says(
         Pair::new(),
@@ -47,7 +47,7 @@ fn a_local_key_says_which_check_it_fails() {
     assert_says(
         Pair::new(),
         |pair| write(pair, |local, _| local.address -= 1),
-        &[failed, "are not within key", "which has 262144 bytes at"],
+        &[failed, "are not within lkey", "which has 262144 bytes at"],
     );
     let foreign = |pair: &mut Pair| {
         let other = End::new(&mut pair.sim, 0).region.sge(0, 8);
@@ -63,16 +63,16 @@ fn the_requester_gives_the_responders_reason() {
         let region = pair.sim.register(&pair.b.context, 8, 0, Access::REMOTE_READ).unwrap();
         write(pair, |_, remote| *remote = region.sge(0, 8));
     };
-    let own = "node1: QP 4: it failed with IBV_EVENT_QP_ACCESS_ERR: key ";
+    let own = "node1: QP 4: the QP entered the error state with IBV_EVENT_QP_ACCESS_ERR: rkey ";
     assert_says(
         Pair::new(),
         read_only,
-        &[&format!("{refused}key "), "lacks REMOTE_WRITE; it has REMOTE_READ", own],
+        &[&format!("{refused}rkey "), "lacks REMOTE_WRITE; it has REMOTE_READ", own],
     );
     assert_says(
         Pair::new(),
         |pair| write(pair, |_, remote| remote.key = Mkey(7)),
-        &[&format!("{refused}there is no key 0x7")],
+        &[&format!("{refused}there is no rkey 0x7")],
     );
 
     let with = |change: fn(&mut QpAttributes)| Pair::with(settings(change));
@@ -87,7 +87,7 @@ fn the_requester_gives_the_responders_reason() {
     assert_says(
         with(|qp| qp.responder_reads = 0),
         |pair| pair.post(1, Op::READ, 0, 8),
-        &[&invalid("it is one more READ or atomic than max_dest_rd_atomic, which is 0")],
+        &[&invalid("the request is one more READ or atomic than max_dest_rd_atomic, which is 0")],
     );
     assert_says(
         Pair::new(),
@@ -129,7 +129,7 @@ fn a_receive_says_what_it_lacks() {
     assert_says(
         Pair::of(Transport::UD),
         keyless,
-        &["a receive failed with IBV_WC_LOC_PROT_ERR: in the receive, there is no key 0x5"],
+        &["a receive failed with IBV_WC_LOC_PROT_ERR: in the receive, there is no lkey 0x5"],
     );
 }
 
@@ -175,7 +175,7 @@ fn a_malformed_wqe_a_bind_an_overrun_and_a_flush_are_explained() {
     assert_says(
         Pair::new(),
         |pair| pair.post(1, Op::FETCH_ADD, 0, 4),
-        &["IBV_WC_LOC_LEN_ERR: on the requester's side, an atomic's list must have 8 bytes"],
+        &["IBV_WC_LOC_LEN_ERR: on the requester's side, an atomic's SGEs must have 8 bytes"],
     );
     let bind = |pair: &mut Pair| {
         let region = pair.sim.register(&pair.a.context, 8, 0, Access::LOCAL_WRITE).unwrap();
@@ -198,7 +198,7 @@ fn a_malformed_wqe_a_bind_an_overrun_and_a_flush_are_explained() {
         Pair::new(),
         bind,
         &[
-            "IBV_WC_MW_BIND_ERR: on the requester's side, the region ",
+            "IBV_WC_MW_BIND_ERR: on the requester's side, the MR with lkey ",
             "needs BIND, and has LOCAL_WRITE",
         ],
     );
@@ -209,7 +209,10 @@ fn a_malformed_wqe_a_bind_an_overrun_and_a_flush_are_explained() {
     assert_says(
         Pair::with(Settings::default()),
         overrun,
-        &["CQ 0: it overran its 2 entries", "QP 4: it failed, since a CQ of its had overrun"],
+        &[
+            "CQ 0: the CQ overran its 2 entries",
+            "QP 4: the QP entered the error state because its CQ 0 overran (2 entries)",
+        ],
     );
     let flush = |pair: &mut Pair| {
         (0..2).for_each(|id| pair.post_recv(id, 0, 8));
@@ -219,7 +222,7 @@ fn a_malformed_wqe_a_bind_an_overrun_and_a_flush_are_explained() {
     assert_says(
         Pair::new(),
         flush,
-        &["node1: QP 4: software moved it to the error state, which flushed 2 requests"],
+        &["node1: QP 4: software moved the QP to the error state, which flushed 2 requests"],
     );
 }
 
@@ -232,5 +235,5 @@ fn a_spent_rule_is_not_blamed_for_a_later_mistake() {
         enter(&mut pair.sim, &pair.a.qp, QpState::RTS);
         write(pair, |local, _| local.key = Mkey(0x999));
     };
-    assert_says(Pair::of(Transport::UC), mistake, &["there is no key 0x999"]);
+    assert_says(Pair::of(Transport::UC), mistake, &["there is no lkey 0x999"]);
 }

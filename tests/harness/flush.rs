@@ -31,7 +31,7 @@ fn a_flush_needs_its_right_and_its_range_and_cannot_ask_for_persistence() {
     for (access, length, placement, whole, status, cause) in [
         (all, 100, 1, 0, OK, ""),
         (all, 101, 1, 1, OK, ""),
-        (all, 101, 1, 0, refused, "are not within key"),
+        (all, 101, 1, 0, refused, "are not within rkey"),
         (all, 100, 3, 0, refused, "asks for persistence"),
         (Access::REMOTE_READ, 0, 1, 1, refused, "lacks FLUSH"),
     ] {

@@ -55,12 +55,12 @@ fn objects_and_entries_are_decoded_from_the_cache_and_from_memory() {
             at("node0", Query::Cqe(0, 1), "/cause")
                 .as_str()
                 .unwrap()
-                .contains("are not within key")
+                .contains("are not within lkey")
         );
         assert_eq!(at("node0", Query::Key(Some(pair.a.region.key.0)), "/length"), REGION);
         assert_eq!(
             ask("node0", Query::Qp(Some(u32::MAX))),
-            Err("node0: it has no QP 4294967295".into())
+            Err("node0: there is no QP 4294967295".into())
         );
         assert_eq!(counted(&pair), before);
     }

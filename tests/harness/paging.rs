@@ -109,7 +109,7 @@ fn a_refused_page_fails_the_request_as_a_bad_key_would_and_is_named() {
         let said = pair.last_error(node);
         assert!(
             said.ends_with(&format!(
-                "the page at {address:#x} of key {key:#x} is not mapped for {right}"
+                "the page at {address:#x} of the ODP MR {key:#x} is not mapped for {right}"
             )),
             "{said}"
         );

@@ -84,7 +84,7 @@ fn reserved_bits() {
         _ = pair.sim.command(0, &Raw::<3>(std::array::from_fn(|word| (word == 9).into())))
     });
     assert_reported(
-        "reserved-bits: QP 4: in request 0, reserved bits are set: its flags are 0x81",
+        "reserved-bits: QP 4: in request 0, reserved bits are set: the WQE's flags are 0x81",
         |pair| {
             for id in 0..2 {
                 pair.a
@@ -117,7 +117,7 @@ fn bad_doorbell() {
             .ring_doorbell(&pair.a.context, Doorbell { kind: DoorbellKind(9), queue: 4, index: 0 })
             .unwrap();
     });
-    assert_reported("bad-doorbell: QP 4: page 1 rang for it", |pair| {
+    assert_reported("bad-doorbell: QP 4: UAR 1 rang for this queue", |pair| {
         let other = pair.sim.open(0).unwrap();
         pair.sim
             .ring_doorbell(&other, Doorbell { kind: DoorbellKind::SEND, queue: 4, index: 0 })
@@ -145,7 +145,8 @@ fn doorbell_overrun() {
     pair.b.qp.memory.write(pair.b.qp.plan.shape.recv_producer_offset(), &[65]);
     pair.post(1, SendOpcode::SEND, 0, 8);
     assert!(
-        breaches(&mut pair)[0].starts_with("doorbell-overrun: QP 4: its count of receives is 65")
+        breaches(&mut pair)[0]
+            .starts_with("doorbell-overrun: QP 4: the receive queue's producer index is 65")
     );
 }
 

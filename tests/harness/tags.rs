@@ -68,7 +68,7 @@ impl Matcher {
         let source = self.pair.a.region.sge(FAR, length);
         let offer = RendezvousHeader(Reth {
             address: source.address,
-            key: source.key,
+            rkey: source.key,
             length: source.length,
         });
         let header = TagHeader { kind, context: [0; 4], tag }.encode();

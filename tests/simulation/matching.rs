@@ -198,7 +198,7 @@ impl Run {
         let source = self.heap.sge(data);
         let offer = RendezvousHeader(Reth {
             address: source.address,
-            key: source.key,
+            rkey: source.key,
             length: source.length,
         });
         self.heap.write(whole, &[header.encode(), offer.encode()].concat());

@@ -67,7 +67,7 @@ fn verbs(cluster: &Cluster) {
     let refused = |words| {
         vhca(cluster.folder.path(), words).env("VHCA_CLUSTER", &cluster.name).output().unwrap()
     };
-    assert_failed(refused("inspect cq 9999"), 2, &["node0: it has no CQ 9999"]);
+    assert_failed(refused("inspect cq 9999"), 2, &["node0: there is no CQ 9999"]);
     assert_failed(
         refused("fault drop link-down=leaf9"),
         2,

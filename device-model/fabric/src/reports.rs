@@ -60,8 +60,7 @@ impl Fabric {
             .map_err(|error| error.to_string())?;
         let hca = self.network.hcas.get(index).ok_or("this process runs no HCA")?;
         let name = &hca.node().description;
-        let mut answer = hca
-            .inspect(&self.envs[index], query)
+        let mut answer = vhca_hca::inspect(hca, &self.envs[index], query)
             .map_err(|problem| format!("{name}: {problem}"))?;
         let has_failed = answer.get("failed") == Some(&true.into())
             || answer.get("state").is_some_and(|state| state == "ERROR" || state == "SQE");
@@ -153,16 +152,16 @@ impl Fabric {
             (None, _) => {
                 "its side is not known, since it is another device, or on another host".into()
             }
-            (Some(peer), _) => {
-                network.hcas[peer].answer(&self.envs[peer], question).unwrap_or_else(|| {
+            (Some(peer), _) => network.hcas[peer]
+                .explain_to_peer(&self.envs[peer], question)
+                .unwrap_or_else(|| {
                     if question.was_refused {
                         "it has since been reset"
                     } else {
                         "the packets or their answers were lost on the way"
                     }
                     .into()
-                })
-            }
+                }),
         }
     }
 }

@@ -21,32 +21,37 @@ mod memory;
 mod names;
 mod observe;
 mod pci;
-mod qp;
+mod placement;
 mod queues;
 mod strict;
 mod time;
 mod timers;
+mod transport;
+mod wq;
 
 pub use self::{
     bus::{
         Bus,
         address_space::{AddressSpace, Direction},
+        payload::Payload,
     },
     commands::describe_command,
     config::{CacheSize, CacheSizeError, CacheSizes, Config, Limits},
     env::Env,
     function::{
         Hca,
-        inspect::Query,
-        stepping::Role,
+        contexts::Contexts,
+        inspect::{Query, inspect},
         vfio_regions::{OutOfRange, VfioRegion},
     },
+    icm::table::{IcmContext, IcmTable},
     link::{
         batch::{Packet, PacketBatch},
-        payload::Payload,
         quantum::Quantum,
         scheduler::TxClass,
     },
+    memory::{mkey::MkeyContext, mtt::Buffer},
+    names::{access_names, bit_names},
     observe::{
         Observer, Observers, View,
         counters::{
@@ -57,6 +62,16 @@ pub use self::{
         pcie::{PcieHeaders, Traffic},
         qp_counters::QpCounters,
     },
+    queues::{
+        cq::CqContext,
+        srq::SrqContext,
+        tag_list::{TagList, TagLists},
+    },
     strict::Strict,
     time::Time,
+    transport::{context::QpContext, transmit::Role},
+    wq::{
+        context::WqContext,
+        send_wqe::{SendWqe, WqeError},
+    },
 };

@@ -1,13 +1,14 @@
-//! Numbers and bits, as people read them.
+//! Bits, as people read them.
 
-use std::fmt::LowerHex;
+use vhca_abi::memory::Access;
 
-pub(crate) fn hex(number: impl LowerHex) -> String {
-    format!("{number:#x}")
-}
-
-/// The names of the bits that are set.
-pub(crate) fn bit_names(codes: &[(&str, u8, &str)], bits: u8) -> String {
+/// Returns the names of the `bits` that are set, from the table of `codes` of their type.
+pub fn bit_names(codes: &[(&str, u8, &str)], bits: u8) -> String {
     let names: Vec<_> = codes.iter().filter(|code| bits & code.1 != 0).map(|code| code.0).collect();
     if names.is_empty() { "none".into() } else { names.join("|") }
+}
+
+/// Returns the names of some access rights.
+pub fn access_names(access: Access) -> String {
+    bit_names(Access::CODES, access.0)
 }

@@ -116,11 +116,34 @@ impl Mtu {
         (length.saturating_sub(1) >> self.shift) + 1
     }
 
-    /// The offset and the length of packet `index` of a message.
+    /// Returns the part of a message of `length` bytes that its packet `index` carries.
     #[inline]
-    pub fn slice(self, length: u32, index: u32) -> (u32, u32) {
+    pub fn span(self, length: u32, index: u32) -> Span {
         let offset = index.saturating_mul(self.bytes()).min(length);
-        (offset, (length - offset).min(self.bytes()))
+        Span { offset, length: (length - offset).min(self.bytes()) }
+    }
+}
+
+/// A part of a message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Span {
+    /// Where the part begins in the message.
+    pub offset: u32,
+    /// The bytes in the part.
+    pub length: u32,
+}
+
+impl Span {
+    /// Returns where the part ends.
+    #[inline]
+    pub fn end(self) -> u32 {
+        self.offset + self.length
+    }
+
+    /// Returns what is left after the first `bytes`.
+    #[inline]
+    pub fn after(self, bytes: u32) -> Self {
+        Self { offset: self.offset + bytes, length: self.length - bytes }
     }
 }
 
@@ -132,9 +155,9 @@ mod tests {
     fn messages_are_cut_at_the_mtu() {
         let mtu = Mtu::from_code(1).unwrap();
         assert_eq!([0, 1, 256, 257, 513].map(|length| mtu.packets(length)), [1, 1, 1, 2, 3]);
-        assert_eq!(mtu.slice(513, 1), (256, 256));
-        assert_eq!(mtu.slice(513, 2), (512, 1));
-        assert_eq!(mtu.slice(513, u32::MAX), (513, 0));
+        assert_eq!(mtu.span(513, 1), Span { offset: 256, length: 256 });
+        assert_eq!(mtu.span(513, 2), Span { offset: 512, length: 1 });
+        assert_eq!(mtu.span(513, u32::MAX), Span { offset: 513, length: 0 });
     }
 
     #[test]

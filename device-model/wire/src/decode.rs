@@ -131,7 +131,7 @@ impl<'a> Reader<'a> {
     }
 
     pub(crate) fn reth(&mut self) -> Result<Reth, DecodeError> {
-        Ok(Reth { address: self.long()?, key: Mkey(self.word()?), length: self.word()? })
+        Ok(Reth { address: self.long()?, rkey: Mkey(self.word()?), length: self.word()? })
     }
 
     fn aeth(&mut self) -> Result<Aeth, DecodeError> {
@@ -184,13 +184,13 @@ impl<'a> Reader<'a> {
                 Operation::AtomicAcknowledge(self.aeth().and_then(|_| self.long())?)
             }
             COMPARE_SWAP | FETCH_ADD => {
-                let (address, key, swap, compare) =
+                let (address, rkey, swap, compare) =
                     (self.long()?, Mkey(self.word()?), self.long()?, self.long()?);
                 let operation = match code {
                     FETCH_ADD => AtomicOperation::FetchAdd(swap),
                     _ => AtomicOperation::CompareSwap { compare, swap },
                 };
-                Operation::Atomic(AtomicEth { address, key, operation })
+                Operation::Atomic(AtomicEth { address, rkey, operation })
             }
             SEND_LAST_INVALIDATE | SEND_ONLY_INVALIDATE => Operation::Send {
                 position: Position { first: code == SEND_ONLY_INVALIDATE, last: true },

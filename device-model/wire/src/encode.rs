@@ -97,7 +97,7 @@ fn put_operation(bytes: &mut Vec<u8>, operation: Operation) {
     match operation {
         Operation::Send { immediate, invalidate, .. } => {
             bytes.extend(
-                invalidate.map(|key| key.0.to_be_bytes()).or(immediate).into_iter().flatten(),
+                invalidate.map(|rkey| rkey.0.to_be_bytes()).or(immediate).into_iter().flatten(),
             );
         }
         Operation::Write { reth, immediate, .. } => {
@@ -109,9 +109,9 @@ fn put_operation(bytes: &mut Vec<u8>, operation: Operation) {
             bytes.extend([0, 0, 0, (feth.placement & 0xf) | ((feth.selectivity & 3) << 4)]);
             put_reth(bytes, reth);
         }
-        Operation::Atomic(AtomicEth { address, key, operation }) => {
+        Operation::Atomic(AtomicEth { address, rkey, operation }) => {
             bytes.extend(address.to_be_bytes());
-            put_words(bytes, [key.0]);
+            put_words(bytes, [rkey.0]);
             let operands = match operation {
                 AtomicOperation::CompareSwap { compare, swap } => [swap, compare],
                 AtomicOperation::FetchAdd(add) => [add, 0],
@@ -132,7 +132,7 @@ fn put_operation(bytes: &mut Vec<u8>, operation: Operation) {
 
 fn put_reth(bytes: &mut Vec<u8>, reth: Reth) {
     bytes.extend(reth.address.to_be_bytes());
-    put_words(bytes, [reth.key.0, reth.length]);
+    put_words(bytes, [reth.rkey.0, reth.length]);
 }
 
 fn put_aeth(bytes: &mut Vec<u8>, aeth: Aeth) {

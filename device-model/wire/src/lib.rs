@@ -20,7 +20,7 @@ mod transport;
 
 use vhca_abi::limits::GRH_BYTES;
 
-pub use address::{DEFAULT_PKEY, Gid, Grh, Lrh, Mtu};
+pub use address::{DEFAULT_PKEY, Gid, Grh, Lrh, Mtu, Span};
 pub use decode::DecodeError;
 pub use ethernet::{Ethernet, FOREIGN, mac_of, nickname, peer_lid, peer_name};
 pub use frame::is_roce;

@@ -62,7 +62,7 @@ impl RendezvousHeader {
 
     /// Its bytes.
     pub fn encode(&self) -> [u8; Self::BYTES] {
-        let Reth { address, key: Mkey(key), length } = self.0;
-        ((u128::from(address) << 64) | (u128::from(key) << 32) | u128::from(length)).to_be_bytes()
+        let Reth { address, rkey: Mkey(rkey), length } = self.0;
+        ((u128::from(address) << 64) | (u128::from(rkey) << 32) | u128::from(length)).to_be_bytes()
     }
 }

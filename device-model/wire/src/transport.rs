@@ -2,7 +2,10 @@
 
 use core::time::Duration;
 
-use vhca_abi::ids::{Mkey, Psn, QKey, QpNumber, SrqNumber};
+use vhca_abi::{
+    ids::{Mkey, Psn, QKey, QpNumber, SrqNumber},
+    wqe::Sge,
+};
 
 /// The base transport header, apart from its opcode.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -71,6 +74,8 @@ pub struct Position {
 impl Position {
     /// The whole message is in this packet.
     pub const ONLY: Self = Self { first: true, last: true };
+    /// A packet between the first and the last of its message.
+    pub const MIDDLE: Self = Self { first: false, last: false };
 }
 
 /// A packet's opcode and extended headers.
@@ -160,10 +165,17 @@ impl Operation {
 pub struct Reth {
     /// Its address under the key.
     pub address: u64,
-    /// The responder's key.
-    pub key: Mkey,
+    /// The rkey.
+    pub rkey: Mkey,
     /// Its length.
     pub length: u32,
+}
+
+impl From<Reth> for Sge {
+    #[inline]
+    fn from(Reth { address, rkey, length }: Reth) -> Self {
+        Self { address, length, key: rkey }
+    }
 }
 
 /// The flush extended transport header.
@@ -187,8 +199,8 @@ impl Feth {
 pub struct AtomicEth {
     /// The address of the 8 bytes, under the key.
     pub address: u64,
-    /// The responder's key.
-    pub key: Mkey,
+    /// The rkey.
+    pub rkey: Mkey,
     /// What to do to them.
     pub operation: AtomicOperation,
 }

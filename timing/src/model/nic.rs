@@ -159,7 +159,7 @@ impl Nic {
 
 fn transmit(hca: &mut Hca, env: &Env, qp: QpNumber, role: Role) -> Vec<Packet> {
     let mut quantum = Quantum::default();
-    hca.transmit_as(env, FROZEN(), (qp, role), &mut quantum);
+    hca.transmit_as(env, FROZEN(), qp, role, &mut quantum);
     let packets = quantum.batches().flat_map(|batch| {
         batch.packets().iter().map(move |packet| Packet {
             headers: batch.headers(packet),

@@ -71,7 +71,8 @@ impl AddressSpace {
         }
     }
 
-    pub(crate) fn map_count(&self) -> usize {
+    /// Returns the number of DMA mappings.
+    pub fn map_count(&self) -> usize {
         self.maps.len()
     }
 

@@ -1,6 +1,7 @@
 //! The memory that the HCA can reach: the guest's by DMA, and its own behind the doorbell BAR.
 
 pub(crate) mod address_space;
+pub(crate) mod payload;
 
 use std::sync::{Arc, atomic::AtomicU64};
 

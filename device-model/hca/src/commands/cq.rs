@@ -6,53 +6,58 @@ use vhca_abi::{
 };
 
 use super::{Executor, Failure, require, require_zero};
-use crate::{device::units::Units, fatal::Fatal, icm::table::IcmContext, queues::cq::CqContext};
+use crate::{
+    fatal::Fatal,
+    icm::table::IcmContext,
+    queues::{Queues, cq::CqContext},
+    transport::qp::Chip,
+};
 
 impl Executor<'_> {
     pub(super) fn create_cq(&mut self, command: &CreateCq) -> Result<(), Failure> {
         require_zero(&command.pages.reserved)?;
         require_zero(&command.reserved)?;
-        let units = &mut self.device.qps.units;
-        let context = CqContext::new(command, units.memory.mtt.new_buffer(command.pages));
+        let Chip { queues, memory, .. } = &mut self.device.chip;
+        let context = CqContext::new(command, memory.mtt.new_buffer(command.pages));
         require(context.is_sane(), Status::BAD_PARAMETER)?;
-        require(units.events.exists(command.event_queue), Status::NO_SUCH_OBJECT)?;
-        require(self.device.pages.is_open(command.page), Status::NO_SUCH_OBJECT)?;
-        units.cqs.insert(self.env, command.cq.0, context)??;
-        self.device.pages.count_queues(command.page, 1);
+        require(queues.eqs.exists(command.event_queue), Status::NO_SUCH_OBJECT)?;
+        require(self.device.uars.is_open(command.page), Status::NO_SUCH_OBJECT)?;
+        queues.cqs.insert(self.env, command.cq.0, context)??;
+        self.device.uars.count_queues(command.page, 1);
         Ok(())
     }
 
     pub(super) fn destroy_cq(&mut self, command: &DestroyCq) -> Result<(), Failure> {
         require_zero(&command.reserved)?;
-        let cqs = &mut self.device.qps.units.cqs;
+        let cqs = &mut self.device.chip.queues.cqs;
         let context = cqs.get(self.env, command.cq.0)?.ok_or(Status::NO_SUCH_OBJECT)?;
         require(context.users == 0, Status::IN_USE)?;
-        self.device.pages.count_queues(context.page, -1);
+        self.device.uars.count_queues(context.uar, -1);
         Ok(cqs.remove(self.env, command.cq.0)?)
     }
 
     pub(super) fn resize_cq(&mut self, command: &ResizeCq) -> Result<(), Failure> {
         require_zero(&command.pages.reserved)?;
         require_zero(&command.reserved)?;
-        let Units { cqs, memory, .. } = &mut self.device.qps.units;
+        let Chip { queues: Queues { cqs, .. }, memory, .. } = &mut self.device.chip;
         let context = cqs.get_mut(self.env, command.cq.0)?.ok_or(Status::NO_SUCH_OBJECT)?;
         let buffer = memory.mtt.new_buffer(command.pages);
         Ok(context.resize(self.env, &mut memory.mtt, buffer, command.shape)??)
     }
 
     pub(super) fn moderate_cq(&mut self, command: &ModerateCq) -> Result<(), Failure> {
-        let Units { cqs, events, .. } = &mut self.device.qps.units;
+        let Queues { cqs, eqs, .. } = &mut self.device.chip.queues;
         let context = cqs.get_mut(self.env, command.cq.0)?.ok_or(Status::NO_SUCH_OBJECT)?;
-        context.moderate(events, command.count, command.period);
+        context.moderate(eqs, command.count, command.period);
         Ok(())
     }
 
     pub(super) fn require_cq(&mut self, cq: CqNumber) -> Result<(), Failure> {
-        require(self.device.qps.units.cqs.get(self.env, cq.0)?.is_some(), Status::NO_SUCH_OBJECT)
+        require(self.device.chip.queues.cqs.get(self.env, cq.0)?.is_some(), Status::NO_SUCH_OBJECT)
     }
 
     pub(super) fn count_cq_users(&mut self, cq: CqNumber, change: i32) -> Result<(), Fatal> {
-        let context = self.device.qps.units.cqs.get_mut(self.env, cq.0)?.ok_or(Fatal::Icm)?;
+        let context = self.device.chip.queues.cqs.get_mut(self.env, cq.0)?.ok_or(Fatal::Icm)?;
         context.users = context.users.saturating_add_signed(change);
         Ok(())
     }

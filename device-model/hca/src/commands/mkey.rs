@@ -10,39 +10,39 @@ use crate::memory::mkey::MkeyContext;
 
 impl Executor<'_> {
     pub(super) fn create_key(&mut self, command: &CreateKey) -> Result<(), Failure> {
-        let region = self.region(command)?;
-        Ok(self.device.qps.units.memory.keys.insert(self.env, command.key.index(), region)??)
+        let mr = self.new_mr(command)?;
+        Ok(self.device.chip.memory.mkeys.insert(self.env, command.key.index(), mr)??)
     }
 
     pub(super) fn replace_key(
         &mut self,
-        ReplaceKey { region }: &ReplaceKey,
+        ReplaceKey { region: command }: &ReplaceKey,
     ) -> Result<(), Failure> {
-        let new = self.region(region)?;
-        let old = self.device.qps.units.memory.keys.get_mut(self.env, new.key.index())?;
+        let new = self.new_mr(command)?;
+        let old = self.device.chip.memory.mkeys.get_mut(self.env, new.mkey.index())?;
         let old = old
-            .filter(|old| old.is_region() && old.key == new.key)
+            .filter(|old| old.is_plain_mr() && old.mkey == new.mkey)
             .ok_or(Status::NO_SUCH_OBJECT)?;
-        require(old.windows == 0, Status::IN_USE)?;
+        require(old.bound_mws == 0, Status::IN_USE)?;
         *old = new;
         Ok(())
     }
 
     pub(super) fn create_window(&mut self, command: &CreateWindow) -> Result<(), Failure> {
         require_zero(&command.reserved)?;
-        let window = MkeyContext::window(command).ok_or(Status::BAD_PARAMETER)?;
-        Ok(self.device.qps.units.memory.keys.insert(self.env, command.key.index(), window)??)
+        let mw = MkeyContext::new_mw(command).ok_or(Status::BAD_PARAMETER)?;
+        Ok(self.device.chip.memory.mkeys.insert(self.env, command.key.index(), mw)??)
     }
 
     pub(super) fn destroy_key(&mut self, command: &DestroyKey) -> Result<(), Failure> {
         require_zero(&command.reserved)?;
-        let memory = &mut self.device.qps.units.memory;
+        let memory = &mut self.device.chip.memory;
         let context =
-            *memory.keys.get(self.env, command.key.index())?.ok_or(Status::NO_SUCH_OBJECT)?;
-        require(!context.is_region() || context.key == command.key, Status::NO_SUCH_OBJECT)?;
-        require(context.windows == 0, Status::IN_USE)?;
-        memory.count_window(self.env, &context, -1)?;
-        Ok(memory.keys.remove(self.env, command.key.index())?)
+            *memory.mkeys.get(self.env, command.key.index())?.ok_or(Status::NO_SUCH_OBJECT)?;
+        require(!context.is_plain_mr() || context.mkey == command.key, Status::NO_SUCH_OBJECT)?;
+        require(context.bound_mws == 0, Status::IN_USE)?;
+        memory.count_bound_mw(self.env, &context, -1)?;
+        Ok(memory.mkeys.remove(self.env, command.key.index())?)
     }
 
     pub(super) fn clear_memory(
@@ -54,10 +54,10 @@ impl Executor<'_> {
         Ok(())
     }
 
-    fn region(&mut self, command: &CreateKey) -> Result<MkeyContext, Failure> {
+    fn new_mr(&mut self, command: &CreateKey) -> Result<MkeyContext, Failure> {
         require_zero(&command.pages.reserved)?;
         require_zero(&command.reserved)?;
-        let buffer = self.device.qps.units.memory.mtt.new_buffer(command.pages);
-        Ok(MkeyContext::region(command, buffer).ok_or(Status::BAD_PARAMETER)?)
+        let buffer = self.device.chip.memory.mtt.new_buffer(command.pages);
+        Ok(MkeyContext::new_mr(command, buffer).ok_or(Status::BAD_PARAMETER)?)
     }
 }

@@ -8,19 +8,19 @@ use crate::observe::event::Event;
 impl Executor<'_> {
     pub(super) fn take_fault(&mut self, command: &TakeFault) -> Result<PageFault, Failure> {
         require_zero(&command.reserved)?;
-        Ok(self.device.qps.units.paging.take().unwrap_or_default())
+        Ok(self.device.chip.memory.odp.take().unwrap_or_default())
     }
 
     pub(super) fn resolve_fault(&mut self, command: &ResolveFault) -> Result<(), Failure> {
         require_zero(&command.reserved)?;
         require(command.refused <= 1, Status::BAD_PARAMETER)?;
-        if let Some(side) = self.device.qps.units.paging.resolve(command)
-            && let Some(mut qp) = self.device.qps.get(self.env, self.now, command.qp)?
+        if let Some(stage) = self.device.chip.memory.odp.resolve(command)
+            && let Some(mut qp) = self.device.qp(self.env, self.now, command.qp)?
         {
             if command.refused != 0 {
                 self.env.emit(Event::PageFaultRefused);
             }
-            qp.resume(side)?;
+            qp.resume(stage)?;
         }
         Ok(())
     }
@@ -30,13 +30,11 @@ impl Executor<'_> {
         let &InvalidatePages { page, pages, key, reserved } = command;
         require_zero(&reserved)?;
         let end = page.checked_add(pages).ok_or(Status::BAD_PARAMETER)?;
-        let memory = &mut self.device.qps.units.memory;
-        if let Some(region) = memory
-            .keys
-            .get(self.env, key.index())?
-            .filter(|region| region.key == key && region.buffer.pages.paged != 0)
+        let memory = &mut self.device.chip.memory;
+        if let Some(mr) =
+            memory.mkeys.get(self.env, key.index())?.filter(|mr| mr.mkey == key && mr.is_odp())
         {
-            memory.mtt.invalidate(&region.buffer, page..end);
+            memory.mtt.invalidate(&mr.buffer, page..end);
             self.env.emit(Event::PagesInvalidated(pages as usize));
         }
         Ok(())

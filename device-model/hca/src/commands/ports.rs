@@ -36,7 +36,7 @@ impl Executor<'_> {
             mac: Some(command.mac).filter(|&mac| mac != Mac::default()),
             mtu: Mtu::from_code(command.mtu).ok_or(Status::BAD_PARAMETER)?,
         };
-        self.device.qps.units.node.set_netdev(command.port as u8, netdev);
+        self.device.chip.transport.node.set_netdev(command.port as u8, netdev);
         Ok(())
     }
 
@@ -44,7 +44,7 @@ impl Executor<'_> {
         require_zero(&command.reserved)?;
         self.port(command.port)?;
         require(
-            self.device.qps.units.node.change_capabilities(
+            self.device.chip.transport.node.change_capabilities(
                 command.port as u8,
                 command.set,
                 command.clear,
@@ -58,18 +58,18 @@ impl Executor<'_> {
         self.port(command.port)?;
         let mut mad = Mad(self.env.read_value(Purpose::Command, command.address)?);
         require(
-            self.device.qps.units.node.answer(command.port as u8, &mut mad),
+            self.device.chip.transport.node.answer(command.port as u8, &mut mad),
             Status::BAD_PARAMETER,
         )?;
         Ok(self.env.write(Purpose::Command, command.address, &mad.0)?)
     }
 
     pub(super) fn is_on_ethernet(&self) -> bool {
-        self.device.qps.units.link_layer == LinkLayer::ETHERNET
+        self.device.chip.transport.link_layer == LinkLayer::ETHERNET
     }
 
     fn port(&mut self, number: u32) -> Result<&mut Port, Failure> {
-        let node = &mut self.device.qps.units.node;
+        let node = &mut self.device.chip.transport.node;
         require(node.has_port(number), Status::NO_SUCH_OBJECT)?;
         Ok(node.port_mut(number as u8))
     }

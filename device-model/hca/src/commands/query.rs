@@ -7,15 +7,14 @@ use vhca_abi::{limits, pci}; // keep
 
 use super::{Executor, Failure, require_zero};
 use crate::{
-    device::units::Units,
     icm::table::IcmTable,
     memory::mkey::{MAX_MR_BYTES, MkeyContext},
-    qp::context::QpContext,
     queues::{
         cq::CqContext,
         multicast::{MAX_GROUP_QPS, MAX_GROUPS},
         srq::SrqContext,
     },
+    transport::{context::QpContext, qp::TransportUnit},
 };
 
 /// The entries after the first are room for alias GUIDs, as on any port.
@@ -24,7 +23,7 @@ const INFINIBAND_GIDS: u16 = 8;
 impl Executor<'_> {
     pub(super) fn query_device(&mut self, command: &QueryDevice) -> Result<DeviceInfo, Failure> {
         require_zero(&command.reserved)?;
-        let Units { node, limits: own, link_layer, .. } = &self.device.qps.units;
+        let TransportUnit { node, limits: own, link_layer, .. } = &self.device.chip.transport;
         let is_ethernet = self.is_on_ethernet();
         Ok(DeviceInfo {
             guid: node.guid,

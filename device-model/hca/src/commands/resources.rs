@@ -5,18 +5,19 @@ use vhca_abi::command::{
 };
 
 use super::{Executor, Failure, require_zero};
+use crate::device::Device;
 
 impl Executor<'_> {
     pub(super) fn lend_chunk(
         &mut self,
         &LendChunk { table, chunk, address }: &LendChunk,
     ) -> Result<(), Failure> {
-        let qps = &mut self.device.qps;
+        let Device { qps, chip, .. } = self.device;
         Ok(match table {
-            ContextKind::QP => qps.table.lend(chunk, address),
-            ContextKind::CQ => qps.units.cqs.lend(chunk, address),
-            ContextKind::KEY => qps.units.memory.keys.lend(chunk, address),
-            ContextKind::SRQ => qps.units.srqs.lend(chunk, address),
+            ContextKind::QP => qps.map_chunk(chunk, address),
+            ContextKind::CQ => chip.queues.cqs.map_chunk(chunk, address),
+            ContextKind::KEY => chip.memory.mkeys.map_chunk(chunk, address),
+            ContextKind::SRQ => chip.queues.srqs.map_chunk(chunk, address),
             _ => Err(Status::BAD_PARAMETER),
         }?)
     }
@@ -25,33 +26,33 @@ impl Executor<'_> {
         &mut self,
         &ReclaimChunk { table, chunk }: &ReclaimChunk,
     ) -> Result<(), Failure> {
-        let qps = &mut self.device.qps;
+        let Device { qps, chip, .. } = self.device;
         Ok(match table {
-            ContextKind::QP => qps.table.reclaim(chunk),
-            ContextKind::CQ => qps.units.cqs.reclaim(chunk),
-            ContextKind::KEY => qps.units.memory.keys.reclaim(chunk),
-            ContextKind::SRQ => qps.units.srqs.reclaim(chunk),
+            ContextKind::QP => qps.unmap_chunk(chunk),
+            ContextKind::CQ => chip.queues.cqs.unmap_chunk(chunk),
+            ContextKind::KEY => chip.memory.mkeys.unmap_chunk(chunk),
+            ContextKind::SRQ => chip.queues.srqs.unmap_chunk(chunk),
             _ => Err(Status::BAD_PARAMETER),
         }?)
     }
 
     pub(super) fn create_eq(&mut self, command: &CreateEq) -> Result<(), Failure> {
         require_zero(&command.reserved)?;
-        Ok(self.device.qps.units.events.create(command.queue, command.address)?)
+        Ok(self.device.chip.queues.eqs.create(command.queue, command.address)?)
     }
 
     pub(super) fn open_page(&mut self, command: &OpenPage) -> Result<(), Failure> {
         require_zero(&command.reserved)?;
-        Ok(self.device.pages.open(
+        Ok(self.device.uars.open(
             self.env,
             command.page,
             command.status,
-            self.device.qps.units.limits.inline,
+            self.device.chip.transport.limits.inline,
         )??)
     }
 
     pub(super) fn close_page(&mut self, command: &ClosePage) -> Result<(), Failure> {
         require_zero(&command.reserved)?;
-        Ok(self.device.pages.close(self.env, command.page)??)
+        Ok(self.device.uars.close(self.env, command.page)??)
     }
 }

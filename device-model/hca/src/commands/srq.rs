@@ -7,7 +7,11 @@ use vhca_abi::{
 };
 
 use super::{Executor, Failure, require, require_zero};
-use crate::{device::units::Units, icm::table::IcmContext, queues::srq::SrqContext};
+use crate::{
+    icm::table::IcmContext,
+    queues::{Queues, srq::SrqContext},
+    transport::qp::Chip,
+};
 
 impl Executor<'_> {
     pub(super) fn create_srq(&mut self, command: &CreateSrq) -> Result<(), Failure> {
@@ -17,9 +21,9 @@ impl Executor<'_> {
             command.tags.reserved.into(),
             command.reserved_end,
         ])?;
-        let features = self.device.qps.units.limits.features;
+        let features = self.device.chip.transport.limits.features;
         require(features.contains(Features::SHARED_QUEUES), Status::BAD_OPCODE)?;
-        let buffer = self.device.qps.units.memory.mtt.new_buffer(command.pages);
+        let buffer = self.device.chip.memory.mtt.new_buffer(command.pages);
         let context = SrqContext::new(command, buffer);
         require(context.is_sane() && command.srq.0 >= FIRST_SRQ, Status::BAD_PARAMETER)?;
         context.own_cq().map_or(Ok(()), |cq| self.require_cq(cq))?;
@@ -27,13 +31,13 @@ impl Executor<'_> {
         if context.matches_tags() {
             let fits = buffer.holds_queue(command.tags.bytes(command.shape));
             require(fits && command.xrc_domain == XrcDomain::NONE, Status::BAD_PARAMETER)?;
-            require(self.device.pages.is_open(command.page), Status::NO_SUCH_OBJECT)?;
-            self.device.qps.units.tags.require_room()?;
+            require(self.device.uars.is_open(command.page), Status::NO_SUCH_OBJECT)?;
+            self.device.chip.queues.tag_lists.require_room()?;
         }
-        self.device.qps.units.srqs.insert(self.env, command.srq.0, context)??;
+        self.device.chip.queues.srqs.insert(self.env, command.srq.0, context)??;
         if context.matches_tags() {
-            self.device.qps.units.tags.create(command);
-            self.device.pages.count_queues(command.page, 1);
+            self.device.chip.queues.tag_lists.create(command);
+            self.device.uars.count_queues(command.page, 1);
         }
         Ok(context.own_cq().map_or(Ok(()), |cq| self.count_cq_users(cq, 1))?)
     }
@@ -41,25 +45,25 @@ impl Executor<'_> {
     pub(super) fn modify_srq(&mut self, command: &ModifySrq) -> Result<(), Failure> {
         require_zero(&command.pages.reserved)?;
         require_zero(&command.reserved)?;
-        let Units { srqs, memory, .. } = &mut self.device.qps.units;
+        let Chip { queues: Queues { srqs, .. }, memory, .. } = &mut self.device.chip;
         let context = srqs.get_mut(self.env, command.srq.0)?.ok_or(Status::NO_SUCH_OBJECT)?;
         Ok(context.modify(self.env, &mut memory.mtt, command)??)
     }
 
     pub(super) fn query_srq(&mut self, command: &QuerySrq) -> Result<SrqInfo, Failure> {
         require_zero(&command.reserved)?;
-        let context = self.device.qps.units.srqs.get(self.env, command.srq.0)?;
-        Ok(context.ok_or(Status::NO_SUCH_OBJECT)?.report())
+        let context = self.device.chip.queues.srqs.get(self.env, command.srq.0)?;
+        Ok(context.ok_or(Status::NO_SUCH_OBJECT)?.query())
     }
 
     pub(super) fn destroy_srq(&mut self, command: &DestroySrq) -> Result<(), Failure> {
         require_zero(&command.reserved)?;
-        let srqs = &mut self.device.qps.units.srqs;
+        let srqs = &mut self.device.chip.queues.srqs;
         let context = *srqs.get(self.env, command.srq.0)?.ok_or(Status::NO_SUCH_OBJECT)?;
         require(context.users == 0, Status::IN_USE)?;
         srqs.remove(self.env, command.srq.0)?;
-        if let Some(list) = self.device.qps.units.tags.destroy(command.srq) {
-            self.device.pages.count_queues(list.page, -1);
+        if let Some(list) = self.device.chip.queues.tag_lists.destroy(command.srq) {
+            self.device.uars.count_queues(list.uar, -1);
         }
         Ok(context.own_cq().map_or(Ok(()), |cq| self.count_cq_users(cq, -1))?)
     }

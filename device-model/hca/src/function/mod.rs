@@ -1,9 +1,10 @@
 //! The PCI function: its states from reset to failure, and all that its owner can ask of it.
 
+pub(crate) mod contexts;
 pub(crate) mod inspect;
-pub(crate) mod registers;
-pub(crate) mod stepping;
-pub(crate) mod timed_faults;
+mod registers;
+mod stepping;
+mod timed_faults;
 pub(crate) mod vfio_regions;
 
 use vhca_abi::pci::{DeviceState, FaultCode};
@@ -72,7 +73,7 @@ impl Hca {
     #[inline]
     pub fn node(&self) -> &Node {
         match &self.state {
-            State::Running(device) => &device.qps.units.node,
+            State::Running(device) => &device.chip.transport.node,
             State::Ready(node) | State::Failed(node, _) => node,
         }
     }
@@ -81,7 +82,7 @@ impl Hca {
     #[inline]
     pub fn node_mut(&mut self) -> &mut Node {
         match &mut self.state {
-            State::Running(device) => &mut device.qps.units.node,
+            State::Running(device) => &mut device.chip.transport.node,
             State::Ready(node) | State::Failed(node, _) => node,
         }
     }
@@ -110,19 +111,19 @@ impl Hca {
     /// Whether a doorbell is waiting on a page that is polled.
     #[inline]
     pub fn has_doorbell(&self, env: &Env) -> bool {
-        self.device().is_some_and(|device| device.pages.has_doorbell(env))
+        self.device().is_some_and(|device| device.uars.has_doorbell(env))
     }
 
     /// Whether a QP is waiting for this kind of turn.
     #[inline]
     pub fn wants(&self, class: TxClass) -> bool {
-        self.device().is_some_and(|device| device.qps.units.scheduler.has(class))
+        self.device().is_some_and(|device| device.chip.transport.scheduler.has(class))
     }
 
     /// Makes its QPs wait for a link's flow control, or go on. They still acknowledge.
     pub fn hold(&mut self, is_held: bool) {
         if let State::Running(device) = &mut self.state {
-            device.qps.units.scheduler.is_held = is_held;
+            device.chip.transport.scheduler.is_held = is_held;
         }
     }
 
@@ -138,7 +139,18 @@ impl Hca {
         quantum: &mut Quantum<'m>,
     ) {
         quantum.clear();
-        if self.run(env, |device| device.transmit(env, now, class, quantum)).is_none() {
+        let work = |device: &mut Device| match device.chip.transport.scheduler.next(class) {
+            Some(number) => device.transmit(
+                env,
+                now,
+                number,
+                quantum,
+                #[inline(always)]
+                |qp, quantum| qp.transmit(class, quantum),
+            ),
+            None => Ok(()),
+        };
+        if self.run(env, work).is_none() {
             quantum.clear();
         }
     }
@@ -176,13 +188,13 @@ impl Hca {
     /// Whether a QP is waiting for its turn on the link.
     #[inline]
     pub fn has_work(&self) -> bool {
-        self.device().is_some_and(Device::has_work)
+        self.device().is_some_and(|device| device.chip.transport.scheduler.has_any())
     }
 
     /// Whether any doorbell page is not parked, so that the HCA must be polled.
     #[inline]
     pub fn is_polling(&self) -> bool {
-        self.device().is_some_and(Device::is_polling)
+        self.device().is_some_and(|device| device.uars.is_polling())
     }
 
     /// When [`Hca::finish_pass`] next has something to do.
@@ -191,14 +203,15 @@ impl Hca {
     }
 
     #[inline]
-    pub(crate) fn device(&self) -> Option<&Device> {
+    fn device(&self) -> Option<&Device> {
         match &self.state {
             State::Running(device) if self.config_space.is_bus_master() => Some(device),
             _ => None,
         }
     }
 
-    fn device_state(&self) -> (DeviceState, FaultCode) {
+    /// Returns what the `STATE` and `FAULT` registers read.
+    pub fn device_state(&self) -> (DeviceState, FaultCode) {
         match self.state {
             State::Ready(_) => (DeviceState::READY, FaultCode::NONE),
             State::Running(_) => (DeviceState::RUNNING, FaultCode::NONE),

@@ -123,7 +123,7 @@ impl Hca {
             }
             (Register::WAKE, _) => {
                 env.emit(Event::UarWoken);
-                self.run(env, |device| device.pages.wake(env, now, UarIndex(value)));
+                self.run(env, |device| device.uars.wake(env, now, UarIndex(value)));
             }
             _ => refuse(env, offset, format_args!("a write of {value:#x}")),
         }

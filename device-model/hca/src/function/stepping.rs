@@ -8,23 +8,13 @@ use crate::{
     env::Env,
     link::{quantum::Quantum, scheduler::TxClass},
     time::Time,
+    transport::transmit::Role,
 };
-
-/// One part of a QP's turn.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Role {
-    /// Send requests.
-    Requester,
-    /// Send responses, and then the ACK or NAK that is owed.
-    Responder,
-    /// Complete the UC or UD requests that have been delivered.
-    Completer,
-}
 
 impl Hca {
     /// Takes the QP that has waited longest for this kind of turn out of the queue.
     pub fn take_waiting(&mut self, env: &Env, class: TxClass) -> Option<QpNumber> {
-        self.run(env, |device| Ok(device.qps.units.scheduler.next(class)))?
+        self.run(env, |device| Ok(device.chip.transport.scheduler.next(class)))?
     }
 
     /// Like [`Hca::transmit`], for this QP in this role.
@@ -32,13 +22,13 @@ impl Hca {
         &mut self,
         env: &'m Env,
         now: Time,
-        (number, role): (QpNumber, Role),
+        number: QpNumber,
+        role: Role,
         quantum: &mut Quantum<'m>,
     ) {
         quantum.clear();
         let work = |device: &mut Device| {
-            device
-                .transmit_by(env, now, number, quantum, |qp, quantum| qp.transmit_as(role, quantum))
+            device.transmit(env, now, number, quantum, |qp, quantum| qp.transmit_as(role, quantum))
         };
         if self.run(env, work).is_none() {
             quantum.clear();

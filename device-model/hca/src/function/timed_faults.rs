@@ -3,7 +3,7 @@
 use vhca_abi::{event::EventKind, ids::QpNumber};
 use vhca_faults::{EventObject, event_object};
 
-use super::{Hca, inspect::Query};
+use super::Hca;
 use crate::{device::Device, env::Env, fatal::Fatal, time::Time};
 
 impl Hca {
@@ -18,20 +18,21 @@ impl Hca {
             // Linux does not enable again a function that it has never seen go.
             let config_space = self.config_space.clone();
             self.reset();
-            (self.is_removed, self.config_space) = (is_removed, config_space);
+            self.is_removed = is_removed;
+            self.config_space = config_space;
         }
     }
 
     /// Whether it has the object of that number to which an event of `kind` would belong.
     pub fn has_object(&self, env: &Env, kind: EventKind, object: u32) -> bool {
-        let query = match event_object(kind) {
-            EventObject::Qp => Query::Qp(Some(object)),
-            EventObject::Cq => Query::Cq(Some(object)),
-            EventObject::Srq => Query::Srq(Some(object)),
-            EventObject::Port => return object <= self.node().port_count().into(),
-            EventObject::Device => return true,
-        };
-        self.inspect(env, query).is_ok()
+        let contexts = self.contexts();
+        match event_object(kind) {
+            EventObject::Qp => contexts.is_some_and(|all| all.qps.peek(env, object).is_some()),
+            EventObject::Cq => contexts.is_some_and(|all| all.cqs.peek(env, object).is_some()),
+            EventObject::Srq => contexts.is_some_and(|all| all.srqs.peek(env, object).is_some()),
+            EventObject::Port => object <= self.node().port_count().into(),
+            EventObject::Device => true,
+        }
     }
 
     /// Raises an event for `object`, or for each that it fits among processes' QPs and their queues.
@@ -47,8 +48,8 @@ impl Hca {
 impl Device {
     fn objects_of_processes(&self, env: &Env, kind: EventKind) -> Vec<u32> {
         let mut objects = Vec::new();
-        for (number, qp) in self.qps.table.peek_all(env).filter(|(_, qp)| !qp.is_privileged()) {
-            let uses = qp.dependencies();
+        for (number, qp) in self.qps.peek_all(env).filter(|(_, qp)| !qp.wq.is_privileged()) {
+            let uses = qp.wq.dependencies();
             match event_object(kind) {
                 EventObject::Cq => objects.extend(uses.cqs.into_iter().flatten().map(|cq| cq.0)),
                 EventObject::Srq => objects.extend(uses.srq.map(|srq| srq.0)),
@@ -71,11 +72,10 @@ impl Device {
             kind
         {
             return self
-                .qps
-                .get(env, now, QpNumber(object))?
+                .qp(env, now, QpNumber(object))?
                 .map_or(Ok(()), |mut qp| qp.fail_by_rule(kind));
         }
-        self.qps.units.events.raise(kind, object);
+        self.chip.queues.eqs.raise(kind, object);
         Ok(())
     }
 }

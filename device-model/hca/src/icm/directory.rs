@@ -35,7 +35,7 @@ pub(crate) struct Directory<K> {
 
 #[derive(Clone, Copy)]
 struct Slot<K> {
-    tag: K,
+    id: K,
     last_use: u64,
 }
 
@@ -53,51 +53,51 @@ impl<K: EntryId> Directory<K> {
     /// Its slots are numbered from 0 to below `entries`, which is at least 1.
     pub(crate) fn new(entries: usize) -> Self {
         Self {
-            sets: vec![[Slot { tag: K::NONE, last_use: 0 }; WAYS]; entries.div_ceil(WAYS)],
+            sets: vec![[Slot { id: K::NONE, last_use: 0 }; WAYS]; entries.div_ceil(WAYS)],
             entries,
             clock: 0,
             recent: (K::NONE, 0),
         }
     }
 
-    /// The slot of `tag`, if that was looked up last. It is then the most recently used already.
+    /// The slot of `id`, if that was looked up last. It is then the most recently used already.
     #[inline(always)]
-    pub(crate) fn recent(&self, tag: K, env: &Env, cache: Cache) -> Option<usize> {
-        (self.recent.0 == tag).then(|| {
+    pub(crate) fn recent(&self, id: K, env: &Env, cache: Cache) -> Option<usize> {
+        (self.recent.0 == id).then(|| {
             env.emit(Event::CacheHits(cache, 1));
             self.recent.1
         })
     }
 
-    /// Finds `tag` in the set that `hash` selects, or makes room for it there.
+    /// Finds `id` in the set that `hash` selects, or makes room for it there.
     #[inline(always)]
-    pub(crate) fn lookup(&mut self, hash: usize, tag: K, env: &Env, cache: Cache) -> Lookup<K> {
+    pub(crate) fn lookup(&mut self, hash: usize, id: K, env: &Env, cache: Cache) -> Lookup<K> {
         self.clock += 1;
         let set = self.set_of(hash);
         for (way, slot) in self.sets[set].iter_mut().enumerate() {
-            if slot.tag == tag {
+            if slot.id == id {
                 env.emit(Event::CacheHits(cache, 1));
                 slot.last_use = self.clock;
-                self.recent = (tag, set * WAYS + way);
+                self.recent = (id, set * WAYS + way);
                 return Lookup::Hit(self.recent.1);
             }
         }
-        self.replace(set, tag, env, cache)
+        self.replace(set, id, env, cache)
     }
 
-    /// The slot of `tag`, if it has one. Nothing changes.
-    pub(crate) fn find(&self, hash: usize, tag: K) -> Option<usize> {
+    /// The slot of `id`, if it has one. Nothing changes.
+    pub(crate) fn find(&self, hash: usize, id: K) -> Option<usize> {
         let set = self.set_of(hash);
-        self.sets[set].iter().position(|slot| slot.tag == tag).map(|way| set * WAYS + way)
+        self.sets[set].iter().position(|slot| slot.id == id).map(|way| set * WAYS + way)
     }
 
-    /// Forgets `tag`, if it is there.
-    pub(crate) fn remove(&mut self, hash: usize, tag: K) {
+    /// Forgets `id`, if it is there.
+    pub(crate) fn remove(&mut self, hash: usize, id: K) {
         self.recent.0 = K::NONE;
         let set = self.set_of(hash);
         for slot in &mut self.sets[set] {
-            if slot.tag == tag {
-                *slot = Slot { tag: K::NONE, last_use: 0 };
+            if slot.id == id {
+                *slot = Slot { id: K::NONE, last_use: 0 };
             }
         }
     }
@@ -105,8 +105,8 @@ impl<K: EntryId> Directory<K> {
     /// Forgets every tag that `is_stale`.
     pub(crate) fn remove_all(&mut self, is_stale: impl Fn(K) -> bool) {
         self.recent.0 = K::NONE;
-        for slot in self.sets.iter_mut().flatten().filter(|slot| is_stale(slot.tag)) {
-            *slot = Slot { tag: K::NONE, last_use: 0 };
+        for slot in self.sets.iter_mut().flatten().filter(|slot| is_stale(slot.id)) {
+            *slot = Slot { id: K::NONE, last_use: 0 };
         }
     }
 
@@ -121,14 +121,14 @@ impl<K: EntryId> Directory<K> {
     }
 
     #[cold]
-    fn replace(&mut self, set: usize, tag: K, env: &Env, cache: Cache) -> Lookup<K> {
+    fn replace(&mut self, set: usize, id: K, env: &Env, cache: Cache) -> Lookup<K> {
         env.emit(Event::CacheMiss(cache));
         let slots = &mut self.sets[set];
         let ways = WAYS.min(self.entries - set * WAYS);
         let way = (0..ways).min_by_key(|&way| slots[way].last_use).unwrap_or(0);
-        let old = std::mem::replace(&mut slots[way], Slot { tag, last_use: self.clock });
-        let evicted = (old.tag != K::NONE).then_some(old.tag);
-        self.recent = (tag, set * WAYS + way);
+        let old = std::mem::replace(&mut slots[way], Slot { id, last_use: self.clock });
+        let evicted = (old.id != K::NONE).then_some(old.id);
+        self.recent = (id, set * WAYS + way);
         if evicted.is_some() {
             env.emit(Event::CacheEviction(cache));
         }
@@ -149,8 +149,8 @@ mod tests {
         let mut directory = Directory::<u64>::new(4);
         let env = env();
         let counters = &env.counters().caches.qp;
-        for tag in [1, 2, 3, 4, 1] {
-            directory.lookup(0, tag, &env, Cache::Qp);
+        for id in [1, 2, 3, 4, 1] {
+            directory.lookup(0, id, &env, Cache::Qp);
         }
         assert!(matches!(
             directory.lookup(0, 5, &env, Cache::Qp),
@@ -172,14 +172,13 @@ mod tests {
             let mut directory = Directory::new(entries);
             let env = env();
             let counters = &env.counters().caches.qp;
-            let slots =
-                (0..200).map(|tag| match directory.lookup(tag, tag as u64, &env, Cache::Qp) {
-                    Lookup::Hit(slot) | Lookup::Miss { slot, .. } => slot,
-                });
+            let slots = (0..200).map(|id| match directory.lookup(id, id as u64, &env, Cache::Qp) {
+                Lookup::Hit(slot) | Lookup::Miss { slot, .. } => slot,
+            });
             assert!(slots.collect::<std::collections::BTreeSet<_>>().into_iter().eq(0..entries));
             let misses = counters.misses.get();
             (200 - entries..200)
-                .for_each(|tag| _ = directory.lookup(tag, tag as u64, &env, Cache::Qp));
+                .for_each(|id| _ = directory.lookup(id, id as u64, &env, Cache::Qp));
             assert_eq!(counters.misses.get(), misses);
         }
     }

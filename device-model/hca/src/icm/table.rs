@@ -16,11 +16,13 @@ use crate::{
 };
 
 /// What the device knows about one object. All zeroes means that there is none.
-pub(crate) trait IcmContext: FromBytes + IntoBytes + Immutable + Copy {
+pub trait IcmContext: FromBytes + IntoBytes + Immutable + Copy {
     /// The size of the table.
     const ENTRIES: u32;
+    /// The cache that the counters know the table by.
     const CACHE: Cache;
 
+    /// Returns whether the entry holds an object.
     fn exists(&self) -> bool;
 
     /// Whether the fields that size shifts and loops are in range. The guest can write to context
@@ -41,7 +43,8 @@ struct Cached<T> {
     context: T,
 }
 
-pub(crate) struct IcmTable<T> {
+/// The contexts of one kind of object, by its number.
+pub struct IcmTable<T> {
     chunks: Vec<Option<Chunk>>,
     directory: Directory<u64>,
     cached: Vec<Cached<T>>,
@@ -76,7 +79,7 @@ impl<T: IcmContext> IcmTable<T> {
     }
 
     /// An object's context, for an observer: the cache does not change, and nothing is counted.
-    pub(crate) fn peek(&self, env: &Env, number: u32) -> Option<T> {
+    pub fn peek(&self, env: &Env, number: u32) -> Option<T> {
         let address = self.address(number)?;
         let cached = self
             .directory
@@ -88,10 +91,10 @@ impl<T: IcmContext> IcmTable<T> {
     }
 
     /// The same for every object, with its number.
-    pub(crate) fn peek_all(&self, env: &Env) -> impl Iterator<Item = (u32, T)> {
-        let lent = (0..).zip(&self.chunks).filter(|(_, chunk)| chunk.is_some());
+    pub fn peek_all(&self, env: &Env) -> impl Iterator<Item = (u32, T)> {
+        let mapped = (0..).zip(&self.chunks).filter(|(_, chunk)| chunk.is_some());
         let numbers =
-            lent.flat_map(|(chunk, _)| chunk * Self::PER_CHUNK..(chunk + 1) * Self::PER_CHUNK);
+            mapped.flat_map(|(chunk, _)| chunk * Self::PER_CHUNK..(chunk + 1) * Self::PER_CHUNK);
         numbers.filter_map(|number| Some((number, self.peek(env, number)?)))
     }
 
@@ -123,7 +126,7 @@ impl<T: IcmContext> IcmTable<T> {
         write_context(env, self.address(number).ok_or(Fatal::Icm)?, T::new_zeroed().as_bytes())
     }
 
-    pub(crate) fn lend(&mut self, chunk: u32, address: DmaAddress) -> Result<(), Status> {
+    pub(crate) fn map_chunk(&mut self, chunk: u32, address: DmaAddress) -> Result<(), Status> {
         match self.chunks.get_mut(chunk as usize) {
             Some(Some(_)) => Err(Status::EXISTS),
             Some(place) if address.0.is_multiple_of(PAGE_BYTES as u64) => {
@@ -134,7 +137,7 @@ impl<T: IcmContext> IcmTable<T> {
         }
     }
 
-    pub(crate) fn reclaim(&mut self, chunk: u32) -> Result<(), Status> {
+    pub(crate) fn unmap_chunk(&mut self, chunk: u32) -> Result<(), Status> {
         let place = self.chunks.get_mut(chunk as usize).ok_or(Status::BAD_PARAMETER)?;
         if place.ok_or(Status::NO_SUCH_OBJECT)?.objects > 0 {
             return Err(Status::IN_USE);

@@ -4,7 +4,7 @@ use vhca_abi::ids::{Lid, Psn, QpNumber};
 use vhca_wire::{Bth, Grh, Headers, Lrh, Operation, Service};
 use vm_memory::VolatileSlice;
 
-use super::payload::Payload;
+use crate::bus::payload::Payload;
 
 /// The part of the headers that all packets of a train have in common.
 #[derive(Clone, Copy)]
@@ -39,6 +39,11 @@ impl Envelope {
 }
 
 impl Packet {
+    #[inline(always)]
+    pub(crate) fn payload_bytes(&self) -> u32 {
+        self.length
+    }
+
     #[inline(always)]
     pub(super) fn new(headers: &Headers, start: u32, pieces: u32, length: u32) -> Self {
         let &Headers { bth: Bth { psn, solicited, ack_request, .. }, service, operation, .. } =

@@ -13,12 +13,13 @@ use vhca_wire::{Headers, Operation, Service};
 use vm_memory::VolatileSlice;
 
 use super::batch::{Envelope, Packet, PacketBatch};
+use crate::bus::payload::PayloadSink;
 
 /// One QP's turn on the link ends at whichever of these comes first, so no QP waits long.
-const TURN_PACKETS: usize = 32;
-const TURN_BYTES: usize = 128 * 1024;
+const QUANTUM_PACKETS: usize = 32;
+const QUANTUM_BYTES: usize = 128 * 1024;
 /// The bytes of a turn that others are waiting behind.
-const SHORT_TURN_BYTES: usize = 16 * 1024;
+const SHORT_QUANTUM_BYTES: usize = 16 * 1024;
 /// A packet is at most a page long, so each entry of a gather list gives it at most two pieces.
 const PACKET_PIECES: usize = 2 * MAX_SGE as usize;
 
@@ -29,12 +30,12 @@ pub struct Quantum<'m> {
     /// The QP that sends them.
     pub qp: QpNumber,
     /// One for a connection, and one for each datagram.
-    envelopes: ArrayVec<Envelope, TURN_PACKETS>,
-    packets: ArrayVec<Packet, TURN_PACKETS>,
-    pieces: ArrayVec<VolatileSlice<'m>, { TURN_PACKETS + PACKET_PIECES }>,
-    inline: ArrayVec<u8, { TURN_PACKETS * MAX_INLINE as usize }>,
+    envelopes: ArrayVec<Envelope, QUANTUM_PACKETS>,
+    packets: ArrayVec<Packet, QUANTUM_PACKETS>,
+    pieces: ArrayVec<VolatileSlice<'m>, { QUANTUM_PACKETS + PACKET_PIECES }>,
+    inline: ArrayVec<u8, { QUANTUM_PACKETS * MAX_INLINE as usize }>,
     used_bytes: usize,
-    turn_bytes: usize,
+    limit_bytes: usize,
     /// What a packet takes from the turn at least. So does each piece of its payload.
     least_bytes: usize,
     /// What the latest envelope adds to each of its packets.
@@ -44,7 +45,7 @@ pub struct Quantum<'m> {
 
 /// Where the pieces that have been attached for the next packet begin.
 #[derive(Clone, Copy)]
-pub(crate) struct Attached(u32);
+pub(crate) struct PayloadStart(u32);
 
 impl Default for Quantum<'_> {
     #[inline(always)]
@@ -57,8 +58,8 @@ impl Default for Quantum<'_> {
             pieces: ArrayVec::new(),
             inline: ArrayVec::new(),
             used_bytes: 0,
-            turn_bytes: TURN_BYTES,
-            least_bytes: TURN_BYTES / TURN_PACKETS,
+            limit_bytes: QUANTUM_BYTES,
+            least_bytes: QUANTUM_BYTES / QUANTUM_PACKETS,
             outer_bytes: 0,
             wire_bytes: 0,
         }
@@ -79,26 +80,27 @@ impl<'m> Quantum<'m> {
     /// Makes the turns from now on short ones.
     #[inline]
     pub fn shorten(&mut self) {
-        (self.turn_bytes, self.least_bytes) = (SHORT_TURN_BYTES, SHORT_TURN_BYTES / TURN_PACKETS);
+        (self.limit_bytes, self.least_bytes) =
+            (SHORT_QUANTUM_BYTES, SHORT_QUANTUM_BYTES / QUANTUM_PACKETS);
     }
 
     /// Whether the turn has room for another packet. Check this before each one.
     #[inline]
     pub fn has_room(&self) -> bool {
-        self.used_bytes < self.turn_bytes
+        self.used_bytes < self.limit_bytes
     }
 
     /// Whether the turn has packets, was not filled, and asks for no more than would fit one.
     #[inline]
     pub fn is_small(&self) -> bool {
-        let is_long = |packet: &Packet| matches!(packet.operation, Operation::ReadRequest(reth) if reth.length as usize > TURN_BYTES);
+        let is_long = |packet: &Packet| matches!(packet.operation, Operation::ReadRequest(reth) if reth.length as usize > QUANTUM_BYTES);
         self.has_room() && self.packets.last().is_some_and(|packet| !is_long(packet))
     }
 
     /// Whether at least half of the turn is left.
     #[inline]
     pub(crate) fn is_half_empty(&self) -> bool {
-        self.used_bytes < self.turn_bytes / 2
+        self.used_bytes < self.limit_bytes / 2
     }
 
     #[inline]
@@ -121,23 +123,16 @@ impl<'m> Quantum<'m> {
 
     /// Begins the payload of the next packet.
     #[inline(always)]
-    pub(crate) fn begin_payload(&self) -> Attached {
-        Attached(self.pieces.len() as u32)
-    }
-
-    /// Adds memory to it.
-    #[inline(always)]
-    pub(crate) fn attach(&mut self, piece: VolatileSlice<'m>) -> Option<()> {
-        self.used_bytes += piece.len().max(self.least_bytes);
-        self.pieces.try_push(piece).ok()
+    pub(crate) fn begin_payload(&self) -> PayloadStart {
+        PayloadStart(self.pieces.len() as u32)
     }
 
     /// Adds a packet whose payload is the `length` bytes that have been attached.
     #[inline(always)]
-    pub(crate) fn push_attached(
+    pub(crate) fn push_gathered(
         &mut self,
         headers: Headers,
-        Attached(start): Attached,
+        PayloadStart(start): PayloadStart,
         length: u32,
     ) {
         if length == 0 {
@@ -190,5 +185,13 @@ impl<'m> Quantum<'m> {
         self.pieces.clear();
         self.inline.clear();
         (self.used_bytes, self.wire_bytes) = (0, 0);
+    }
+}
+
+impl<'m> PayloadSink<'m> for Quantum<'m> {
+    #[inline(always)]
+    fn attach(&mut self, piece: VolatileSlice<'m>) -> Option<()> {
+        self.used_bytes += piece.len().max(self.least_bytes);
+        self.pieces.try_push(piece).ok()
     }
 }

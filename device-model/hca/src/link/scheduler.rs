@@ -60,7 +60,7 @@ impl Scheduler {
     }
 
     #[inline]
-    pub(crate) fn has_turns(&self) -> bool {
+    pub(crate) fn has_any(&self) -> bool {
         self.queues.iter().any(|queue| !queue.is_empty())
             && (!self.is_held || self.has(TxClass::Ack))
     }

@@ -24,11 +24,26 @@ const GROUP: usize = LINE_BYTES / size_of::<DmaAddress>();
 /// A buffer in guest memory: a region, or the memory of a queue.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub(crate) struct Buffer {
-    pub(crate) pages: Translation,
+pub struct Buffer {
+    /// The MTT.
+    pub pages: Translation,
     /// Tags the buffer's cache entries. It is never zero and never reused, so nothing has to be
     /// invalidated when a buffer goes away.
     pub(crate) id: u64,
+}
+
+/// Memory that is contiguous on the bus.
+#[derive(Clone, Copy)]
+pub(crate) struct Extent {
+    pub(crate) address: DmaAddress,
+    pub(crate) bytes: usize,
+}
+
+impl Extent {
+    #[inline(always)]
+    pub(super) fn at_most(self, bytes: u32) -> Self {
+        Self { bytes: self.bytes.min(bytes as usize), ..self }
+    }
 }
 
 impl Buffer {
@@ -46,14 +61,15 @@ impl Buffer {
 
     /// The address of `offset`, which is in the aligned `page`, and the bytes from there to that page's end.
     #[inline(always)]
-    fn place(&self, page: DmaAddress, offset: u64) -> (DmaAddress, usize) {
+    fn extent(&self, page: DmaAddress, offset: u64) -> Extent {
         let page_bytes = 1u64 << self.pages.page_shift;
         let within = offset.wrapping_add(self.pages.offset.into()) & (page_bytes - 1);
-        (DmaAddress((page.0 & !PageRights::ALL.0) | within), (page_bytes - within) as usize)
+        let address = DmaAddress((page.0 & !PageRights::ALL.0) | within);
+        Extent { address, bytes: (page_bytes - within) as usize }
     }
 
     /// The value at `offset`, for an observer: no cache is used, and nothing is counted.
-    pub(crate) fn peek<T: FromBytes + IntoBytes>(&self, env: &Env, offset: usize) -> Option<T> {
+    pub fn peek<T: FromBytes + IntoBytes>(&self, env: &Env, offset: usize) -> Option<T> {
         let position = (offset as u64).wrapping_add(self.pages.offset.into());
         let mut page = self.pages.root;
         for level in (0..self.pages.levels).rev() {
@@ -64,7 +80,7 @@ impl Buffer {
     }
 
     /// The same for `count` entries of a list, each of which lies within a page.
-    pub(crate) fn peek_list(&self, env: &Env, offset: usize, count: usize) -> Option<Vec<Sge>> {
+    pub fn peek_sges(&self, env: &Env, offset: usize, count: usize) -> Option<Vec<Sge>> {
         (0..count).map(|entry| self.peek(env, offset + entry * size_of::<Sge>())).collect()
     }
 
@@ -103,26 +119,26 @@ impl Mtt {
 
     /// The address of `offset` in `buffer`, and the bytes from there to the end of its page.
     #[inline(always)]
-    pub(crate) fn locate(
+    pub(crate) fn translate(
         &mut self,
         env: &Env,
         buffer: &Buffer,
         offset: u64,
-    ) -> Result<(DmaAddress, usize), Fatal> {
-        Ok(buffer.place(self.page(env, buffer, buffer.page_of(offset))?, offset))
+    ) -> Result<Extent, Fatal> {
+        Ok(buffer.extent(self.page(env, buffer, buffer.page_of(offset))?, offset))
     }
 
     /// The same, unless the cache says that the page lacks a right.
     #[inline(always)]
-    pub(crate) fn locate_with(
+    pub(crate) fn translate_for(
         &mut self,
         env: &Env,
         buffer: &Buffer,
         offset: u64,
         needed: PageRights,
-    ) -> Result<Option<(DmaAddress, usize)>, Fatal> {
+    ) -> Result<Option<Extent>, Fatal> {
         let page = self.page(env, buffer, buffer.page_of(offset))?;
-        Ok((page.0 & needed.0 == 0).then(|| buffer.place(page, offset)))
+        Ok((page.0 & needed.0 == 0).then(|| buffer.extent(page, offset)))
     }
 
     /// Forgets what it knows of some pages of a buffer.
@@ -146,7 +162,7 @@ impl Mtt {
         buffer: &Buffer,
         offset: usize,
     ) -> Result<DmaAddress, Fatal> {
-        Ok(self.locate(env, buffer, offset as u64)?.0)
+        Ok(self.translate(env, buffer, offset as u64)?.address)
     }
 
     /// Fills `bytes` with a WQE, which may cross a page.
@@ -160,7 +176,8 @@ impl Mtt {
     ) -> Result<(), Fatal> {
         let mut done = 0;
         while done < bytes.len() {
-            let (address, room) = self.locate(env, buffer, (offset + done) as u64)?;
+            let Extent { address, bytes: room } =
+                self.translate(env, buffer, (offset + done) as u64)?;
             let end = bytes.len().min(done + room);
             env.read(Purpose::Wqe, address, &mut bytes[done..end])?;
             done = end;

@@ -1,4 +1,4 @@
-//! Keys that WQEs change: binding windows, registering fast regions, and invalidating both.
+//! The mkeys that WQEs change: binding an MW, fast registration of an MR, and invalidating either.
 
 use vhca_abi::{
     command::{CreateKey, CreateWindow},
@@ -9,22 +9,20 @@ use vhca_abi::{
 };
 use zerocopy::FromZeros;
 
-use super::{
-    Memory,
-    mkey::{MkeyContext, access_names},
-};
-use crate::{env::Env, fatal::Fatal};
+use super::{Memory, mkey::MkeyContext};
+use crate::{env::Env, fatal::Fatal, names::access_names};
 
-/// The QP that binds or invalidates a window.
+/// The QP that binds, registers or invalidates.
 #[derive(Clone, Copy)]
 pub(crate) struct Binder {
     pub(crate) qp: QpNumber,
     pub(crate) pd: PdNumber,
 }
 
-/// Why a key cannot be changed.
+/// Why an mkey cannot be changed.
 pub(crate) enum MwError {
-    Because(String),
+    /// A check has failed, which the text describes.
+    Refused(String),
     Fatal(Fatal),
 }
 
@@ -34,196 +32,194 @@ impl From<Fatal> for MwError {
     }
 }
 
-/// Goes on if the condition holds, and otherwise is denied with the reason that follows it.
+/// Returns [`MwError::Refused`] with the formatted reason, unless the condition holds.
 macro_rules! require {
     ($condition:expr, $($reason:tt)+) => {
         if !$condition {
-            return Err(MwError::Because(format!($($reason)+)));
+            return Err(MwError::Refused(format!($($reason)+)));
         }
     };
 }
 
 impl MkeyContext {
-    /// The window that `command` asks for, unless a value in it is wrong.
-    pub(crate) fn window(command: &CreateWindow) -> Option<Self> {
-        let &CreateWindow { key, pd, window_type, .. } = command;
-        let valid = key.index() >= FIRST_MKEY && window_type.name().is_some();
-        valid.then(|| Self { key, pd, window_type, ..Self::new_zeroed() })
+    /// Returns the MW that `command` asks for, unless a value in the command is wrong.
+    pub(crate) fn new_mw(command: &CreateWindow) -> Option<Self> {
+        let &CreateWindow { key: mkey, pd, window_type, .. } = command;
+        let valid = mkey.index() >= FIRST_MKEY && window_type.name().is_some();
+        valid.then(|| Self { mkey, pd, window_type, ..Self::new_zeroed() })
     }
 
     fn is_bound(&self) -> bool {
-        !self.is_region() && self.length > 0
+        !self.is_plain_mr() && self.length > 0
     }
 
     fn unbound(&self) -> Self {
-        Self { key: self.key, pd: self.pd, window_type: self.window_type, ..Self::new_zeroed() }
+        Self { mkey: self.mkey, pd: self.pd, window_type: self.window_type, ..Self::new_zeroed() }
     }
 }
 
 impl Memory {
-    /// Binds the window with the index of `key` from `address` in a region, and gives it that key.
+    /// Binds the MW with the index of `rkey` at `address` in an MR, and gives the MW that rkey.
     /// A bind that is refused changes nothing.
     pub(crate) fn bind(
         &mut self,
         env: &Env,
         binder: Binder,
-        key: Mkey,
+        rkey: Mkey,
         address: u64,
         binding: &Binding,
     ) -> Result<(), MwError> {
         let &Binding { length, access, window_type, zero_based, .. } = binding;
-        let (old, name) = (self.context(env, binder, key)?, key.0);
+        let old = self.context_in_pd(env, binder, rkey)?;
         require!(
-            old.window_type == window_type,
-            "key {name:#x} is no window of type {}",
+            old.window_type == window_type && window_type != WindowType::FAST && !old.is_plain_mr(),
+            "rkey {:#x} is not that of an MW of type {}",
+            rkey.0,
             window_type.0
         );
-        require!(binding.reserved == 0, "a reserved field is not zero");
-        match window_type {
-            WindowType::ONE => require!(zero_based == 0, "a window of type 1 cannot be zero-based"),
-            WindowType::TWO => {
-                require!(
-                    zero_based <= 1 && length > 0,
-                    "its length is {length}, and zero_based is {zero_based}"
-                );
-                require!(!old.is_bound(), "the window is still bound, as {:#x}", old.key.0);
-            }
-            _ => return Err(MwError::Because(format!("key {name:#x} is no window"))),
+        require!(binding.reserved == 0, "a reserved field of the bind is not zero");
+        if window_type == WindowType::ONE {
+            // IBTA o10-36.2.2.
+            require!(zero_based == 0, "an MW of type 1 cannot be zero-based");
+        } else {
+            // IBTA o10-37.2.40 and o10-37.2.30.
+            require!(
+                window_type == WindowType::TWO && zero_based <= 1 && length > 0,
+                "an MW of type 2 cannot be bound with length {length} and zero_based {zero_based}"
+            );
+            require!(!old.is_bound(), "the MW is still bound, with rkey {:#x}", old.mkey.0);
         }
-        let mut window = MkeyContext { key, ..old.unbound() };
+        let mut mw = MkeyContext { mkey: rkey, ..old.unbound() };
         if length > 0 {
-            let (region, name) = (self.context(env, binder, binding.region)?, binding.region.0);
+            let mr = self.context_in_pd(env, binder, binding.region)?;
+            let lkey = binding.region.0;
             require!(
-                region.is_region() && region.key == binding.region,
-                "key {name:#x} is stale, or no region's"
+                mr.is_plain_mr() && mr.mkey.0 == lkey,
+                "lkey {lkey:#x} is stale, or not that of an MR"
             );
-            require!(
-                Access::REMOTE.contains(access),
-                "a window cannot have {}",
-                access_names(access)
-            );
+            require!(Access::REMOTE.contains(access), "an MW cannot have {}", access_names(access));
+            // IBTA C10-73 and C10-74.
             let needed = Access::BIND | Access::LOCAL_WRITE.when(access.lets_peers_write());
             require!(
-                region.access.contains(needed),
-                "the region {name:#x} needs {}, and has {}",
+                mr.access.contains(needed),
+                "the MR with lkey {lkey:#x} needs {}, and has {}",
                 access_names(needed),
-                access_names(region.access)
+                access_names(mr.access)
             );
-            let start = region.offset_of(address, length).ok_or_else(|| {
-                let MkeyContext { length: room, address: first, .. } = region;
-                MwError::Because(format!("{length} bytes at {address:#x} are not within the region {name:#x}, which has {room} bytes at {first:#x}"))
-            })?;
-            window = MkeyContext {
-                buffer: region.buffer,
+            // IBTA C10-75.
+            let Some(start) = mr.offset_of(address, length) else {
+                return Err(MwError::Refused(format!(
+                    "{length} bytes at {address:#x} are not within the MR with lkey {lkey:#x}, which has {} bytes at {:#x}",
+                    mr.length, mr.address
+                )));
+            };
+            mw = MkeyContext {
+                buffer: mr.buffer,
                 start,
                 address: if zero_based == 1 { 0 } else { address },
                 length,
-                region: region.key,
+                mr: mr.mkey,
                 qp: binder.qp,
                 access,
-                ..window
+                ..mw
             };
             require!(
-                window.aligns_atomics(),
-                "a zero-based window for atomics cannot begin at {address:#x}"
+                mw.aligns_atomics(),
+                "a zero-based MW for atomics cannot begin at {address:#x}"
             );
         }
-        Ok(self.change_window(env, &old, window)?)
+        Ok(self.replace(env, &old, mw)?)
     }
 
-    /// Gives the fast region with the index of `key` its pages, and that key.
-    pub(crate) fn register(
+    /// Gives the fast-registration MR with the index of `mkey` its pages, and that mkey.
+    pub(crate) fn fast_register(
         &mut self,
         env: &Env,
         binder: Binder,
-        key: Mkey,
+        mkey: Mkey,
         address: u64,
         registration: &Registration,
     ) -> Result<(), MwError> {
         let &Registration { pages, length, access, reserved } = registration;
-        let old = self.context(env, binder, key)?;
-        require!(old.window_type == WindowType::FAST, "key {:#x} is no fast region", key.0);
-        require!(!old.is_bound(), "the region is still registered, as {:#x}", old.key.0);
-        let command = CreateKey { pages, address, length, key, pd: old.pd, access, reserved };
-        let region = MkeyContext::region(&command, self.mtt.new_buffer(pages))
-            .filter(|_| {
-                length > 0
-                    && pages.paged == 0
-                    && !access.contains(Access::BIND)
-                    && reserved == [0; 7]
-            })
-            .ok_or_else(|| {
-                MwError::Because(format!("a value is out of range in {registration:?}"))
-            })?;
-        Ok(self.change_window(
-            env,
-            &old,
-            MkeyContext { window_type: WindowType::FAST, ..region },
-        )?)
+        let old = self.context_in_pd(env, binder, mkey)?;
+        let window_type = WindowType::FAST;
+        require!(old.window_type == window_type, "mkey {:#x} is no fast-registration MR", mkey.0);
+        require!(!old.is_bound(), "the MR is still registered, with mkey {:#x}", old.mkey.0);
+        let command = CreateKey { pages, address, length, key: mkey, pd: old.pd, access, reserved };
+        let is_allowed =
+            length > 0 && pages.paged == 0 && !access.contains(Access::BIND) && reserved == [0; 7];
+        match MkeyContext::new_mr(&command, self.mtt.new_buffer(pages)).filter(|_| is_allowed) {
+            Some(mr) => Ok(self.replace(env, &old, MkeyContext { window_type, ..mr })?),
+            None => Err(MwError::Refused(format!("a value is out of range in {registration:?}"))),
+        }
     }
 
-    /// Unbinds a window of type 2, or a fast region. One that is not bound stays so.
+    /// Invalidates an MW of type 2, or a fast-registration MR. It may be invalid already.
     pub(crate) fn invalidate(
         &mut self,
         env: &Env,
         binder: Binder,
-        key: Mkey,
+        rkey: Mkey,
     ) -> Result<(), MwError> {
-        let (window, name) = (self.context(env, binder, key)?, key.0);
-        let is_fast = window.window_type == WindowType::FAST;
+        let old = self.context_in_pd(env, binder, rkey)?;
+        let is_mr = old.window_type == WindowType::FAST;
+        // IBTA o10-37.2.26 forbids this for an MW of type 1.
         require!(
-            is_fast || window.window_type == WindowType::TWO,
-            "key {name:#x} is neither a window of type 2 nor a fast region"
+            is_mr || old.window_type == WindowType::TWO,
+            "rkey {:#x} is neither an MW of type 2 nor a fast-registration MR",
+            rkey.0
         );
-        // Software changes a fast region's key before it registers, and may then give up.
+        // Software changes an MR's rkey before the fast registration, and may then give up.
         require!(
-            window.key == key || (is_fast && !window.is_bound()),
-            "key {name:#x} is stale, since that entry is now {:#x}",
-            window.key.0
+            old.mkey == rkey || (is_mr && !old.is_bound()),
+            "rkey {:#x} is stale, since that entry is now {:#x}",
+            rkey.0,
+            old.mkey.0
         );
         require!(
-            is_fast || !window.is_bound() || window.qp == binder.qp,
-            "the window {name:#x} was bound by QP {}",
-            window.qp.0
+            is_mr || !old.is_bound() || old.qp == binder.qp,
+            "the MW with rkey {:#x} was bound by QP {}",
+            rkey.0,
+            old.qp.0
         );
-        Ok(self.change_window(env, &window, window.unbound())?)
+        Ok(self.replace(env, &old, old.unbound())?)
     }
 
-    /// Changes the count of windows of the region that `window` is bound to, if there is one.
-    pub(crate) fn count_window(
+    /// If `mw` is a bound MW, adds `change` to its MR's count of bound MWs.
+    pub(crate) fn count_bound_mw(
         &mut self,
         env: &Env,
-        window: &MkeyContext,
+        mw: &MkeyContext,
         change: i32,
     ) -> Result<(), Fatal> {
-        if window.is_bound() && window.window_type != WindowType::FAST {
-            let region = self.keys.get_mut(env, window.region.index())?.ok_or(Fatal::Icm)?;
-            region.windows = region.windows.saturating_add_signed(change);
+        if mw.is_bound() && mw.window_type != WindowType::FAST {
+            let mr = self.mkeys.get_mut(env, mw.mr.index())?.ok_or(Fatal::Icm)?;
+            mr.bound_mws = mr.bound_mws.saturating_add_signed(change);
         }
         Ok(())
     }
 
-    fn change_window(
-        &mut self,
-        env: &Env,
-        old: &MkeyContext,
-        new: MkeyContext,
-    ) -> Result<(), Fatal> {
-        self.count_window(env, old, -1)?;
-        self.count_window(env, &new, 1)?;
-        *self.keys.get_mut(env, new.key.index())?.ok_or(Fatal::Icm)? = new;
+    fn replace(&mut self, env: &Env, old: &MkeyContext, new: MkeyContext) -> Result<(), Fatal> {
+        self.count_bound_mw(env, old, -1)?;
+        self.count_bound_mw(env, &new, 1)?;
+        *self.mkeys.get_mut(env, new.mkey.index())?.ok_or(Fatal::Icm)? = new;
         Ok(())
     }
 
-    /// The entry with the index of `key`, which must be of the binder's domain.
-    fn context(&mut self, env: &Env, binder: Binder, key: Mkey) -> Result<MkeyContext, MwError> {
-        let context = self.keys.get(env, key.index())?.copied();
-        let context =
-            context.ok_or_else(|| MwError::Because(format!("there is no key {:#x}", key.0)))?;
+    /// Returns the context with the index of `mkey`, which must be in the QP's PD (IBTA C10-72).
+    fn context_in_pd(
+        &mut self,
+        env: &Env,
+        binder: Binder,
+        mkey: Mkey,
+    ) -> Result<MkeyContext, MwError> {
+        let Some(&context) = self.mkeys.get(env, mkey.index())? else {
+            return Err(MwError::Refused(format!("there is no mkey {:#x}", mkey.0)));
+        };
         require!(
             context.pd == binder.pd,
-            "key {:#x} is of PD {}, and the QP of PD {}",
-            key.0,
+            "mkey {:#x} is of PD {}, and the QP of PD {}",
+            mkey.0,
             context.pd.0,
             binder.pd.0
         );

@@ -1,133 +1,103 @@
-//! The page faults that QPs wait for, and the UC and UD packets that wait with them.
+//! On-demand paging: the page faults that QPs wait for, until the driver resolves them.
 
 use std::collections::BTreeMap;
 
 use vhca_abi::{
     command::{PageFault, ResolveFault},
-    ids::{Psn, QpNumber},
+    ids::QpNumber,
 };
-use vhca_wire::Headers;
 
-/// The most packets that wait, for one QP and for all.
-const HELD_BY_QP: usize = 256;
-const HELD_BY_ALL: usize = 4096;
-
-/// The part of a QP that needs a page. Each has a fault of its own, so that none can hide another's refusal.
+/// The stage of a QP that needs a page. Each stage can wait for one page fault of its own, so that
+/// the fault of one cannot hide the driver's refusal of another's.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Side {
+pub(crate) enum Stage {
+    /// The requester reads the payload of a SEND or a WRITE.
     Requester,
+    /// The requester writes the response to a READ or an atomic.
     Completer,
+    /// The responder executes a request.
     Responder,
+    /// The responder reads the payload of a READ's response.
     Responses,
-}
-
-impl Side {
-    const ALL: [Self; 4] = [Self::Requester, Self::Completer, Self::Responder, Self::Responses];
 }
 
 /// What becomes of an access that has found no page.
 pub(crate) enum Verdict {
-    /// The driver must be told of a new fault.
-    Report,
-    /// This side waits for one already.
+    /// The page fault is new, and the driver must be told.
+    Raise,
+    /// The stage is waiting for a page fault already.
     Wait,
-    /// The driver has refused just this page.
+    /// The driver has refused this very access.
     Fail,
 }
 
-struct Record {
+struct Pending {
     fault: PageFault,
-    /// The packet that has needed the page.
-    psn: Psn,
+    /// The transport's sequence number of the packet that needs the page.
+    packet: u32,
     is_refused: bool,
-    /// Its key in `untaken`. Unlike its serial number, this never wraps.
+    /// The fault's place in `untaken`. Unlike its serial number, this never wraps.
     arrival: u64,
 }
 
-pub(crate) type HeldPacket = (Headers, Vec<u8>);
-
 #[derive(Default)]
 pub(crate) struct Odp {
-    records: BTreeMap<(u32, Side), Record>,
-    /// The faults that the driver has yet to take, in the order of their arrival.
+    /// The access that last ended with [`AccessError::PageFault`].
+    pub(crate) latest: PageFault,
+    pending: BTreeMap<(u32, Stage), Pending>,
+    /// The page faults that the driver has yet to take, in the order of their arrival.
     untaken: BTreeMap<u64, PageFault>,
     arrivals: u64,
-    held: BTreeMap<u32, Vec<HeldPacket>>,
-    held_count: usize,
 }
 
 impl Odp {
-    pub(crate) fn judge(
-        &mut self,
-        qp: QpNumber,
-        side: Side,
-        psn: Psn,
-        absent: PageFault,
-    ) -> Verdict {
+    /// Makes a stage of `qp` wait for the page of the latest access.
+    pub(crate) fn add_fault(&mut self, qp: QpNumber, stage: Stage, packet: u32) -> Verdict {
         let access = |fault: &PageFault| (fault.key, fault.page, fault.write);
-        match self.records.get(&(qp.0, side)) {
-            Some(record) if !record.is_refused => Verdict::Wait,
-            // A refusal holds once, and for that packet. By the next time the page may be there.
-            Some(record) if record.psn == psn && access(&record.fault) == access(&absent) => {
-                self.records.remove(&(qp.0, side));
+        match self.pending.get(&(qp.0, stage)) {
+            Some(pending) if !pending.is_refused => Verdict::Wait,
+            // A refusal holds once, and only for its packet. By the next time the page may be mapped.
+            Some(old) if old.packet == packet && access(&old.fault) == access(&self.latest) => {
+                self.pending.remove(&(qp.0, stage));
                 Verdict::Fail
             }
             _ => {
                 self.arrivals += 1;
                 let arrival = self.arrivals;
-                let fault = PageFault { qp, serial: arrival as u32, ..absent };
-                self.records
-                    .insert((qp.0, side), Record { fault, psn, is_refused: false, arrival });
+                let fault = PageFault { qp, serial: arrival as u32, ..self.latest };
+                let pending = Pending { fault, packet, is_refused: false, arrival };
+                self.pending.insert((qp.0, stage), pending);
                 self.untaken.insert(arrival, fault);
-                Verdict::Report
+                Verdict::Raise
             }
         }
     }
 
+    /// Hands the driver the oldest page fault that it has not taken.
     pub(crate) fn take(&mut self) -> Option<PageFault> {
         self.untaken.pop_first().map(|(_, fault)| fault)
     }
 
-    /// Returns the side that was waiting, if one was.
-    pub(crate) fn resolve(
-        &mut self,
-        &ResolveFault { qp, serial, refused, .. }: &ResolveFault,
-    ) -> Option<Side> {
-        let (side, record) = self
-            .records
-            .range_mut((qp.0, Side::Requester)..=(qp.0, Side::Responses))
-            .map(|(&(_, side), record)| (side, record))
-            .find(|(_, record)| record.fault.serial == serial && !record.is_refused)?;
-        record.is_refused = refused != 0;
-        self.untaken.remove(&record.arrival);
+    /// Takes the driver's answer. Returns the stage that was waiting for it, if one was.
+    pub(crate) fn resolve(&mut self, answer: &ResolveFault) -> Option<Stage> {
+        let &ResolveFault { qp, serial, refused, .. } = answer;
+        let (&(_, stage), pending) = self
+            .pending
+            .range_mut((qp.0, Stage::Requester)..=(qp.0, Stage::Responses))
+            .find(|(_, pending)| pending.fault.serial == serial && !pending.is_refused)?;
+        pending.is_refused = refused != 0;
+        self.untaken.remove(&pending.arrival);
         if refused == 0 {
-            self.records.remove(&(qp.0, side));
+            self.pending.remove(&(qp.0, stage));
         }
-        Some(side)
+        Some(stage)
     }
 
-    /// Returns false if there is no room.
-    pub(crate) fn hold(&mut self, qp: QpNumber, packet: impl FnOnce() -> HeldPacket) -> bool {
-        let held = self.held.entry(qp.0).or_default();
-        let has_room = held.len() < HELD_BY_QP && self.held_count < HELD_BY_ALL;
-        held.extend(has_room.then(packet));
-        self.held_count += usize::from(has_room);
-        has_room
-    }
-
-    /// The packets that have waited for `qp`, oldest first.
-    pub(crate) fn release(&mut self, qp: QpNumber) -> Vec<HeldPacket> {
-        let held = self.held.remove(&qp.0).unwrap_or_default();
-        self.held_count -= held.len();
-        held
-    }
-
-    /// Forgets all about a QP that is reset or destroyed.
+    /// Drops the page faults of a QP that is reset or destroyed.
     pub(crate) fn forget(&mut self, qp: QpNumber) {
-        self.release(qp);
-        for side in Side::ALL {
-            if let Some(record) = self.records.remove(&(qp.0, side)) {
-                self.untaken.remove(&record.arrival);
+        for stage in [Stage::Requester, Stage::Completer, Stage::Responder, Stage::Responses] {
+            if let Some(pending) = self.pending.remove(&(qp.0, stage)) {
+                self.untaken.remove(&pending.arrival);
             }
         }
     }

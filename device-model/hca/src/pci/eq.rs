@@ -35,7 +35,7 @@ pub(crate) struct EventQueues {
     busy: u32,
     last_attempt: Time,
     /// For each CQ whose event moderation holds back, when that event is due.
-    pub(crate) held: Timers,
+    pub(crate) moderation: Timers,
 }
 
 impl EventQueues {
@@ -94,7 +94,7 @@ impl EventQueues {
 
     pub(crate) fn next_deadline(&self) -> Option<Time> {
         let retry = (self.busy != 0).then(|| self.last_attempt + FULL_QUEUE_RETRY);
-        retry.into_iter().chain(self.held.next_alarm()).min()
+        retry.into_iter().chain(self.moderation.next_alarm()).min()
     }
 }
 

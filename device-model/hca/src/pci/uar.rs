@@ -26,7 +26,7 @@ use crate::{bus::word_at, env::Env, fatal::Fatal, observe::event::Event, time::T
 /// deschedules a busy vCPU, so that a busy program does not pay for wakes.
 const PARK_AFTER: Duration = Duration::from_millis(50);
 
-struct Page {
+struct Uar {
     reader: DoorbellReader,
     status: DmaAddress,
     /// The queues that it rings for.
@@ -36,50 +36,50 @@ struct Page {
 }
 
 pub(crate) struct Uars {
-    pages: Vec<Option<Page>>,
+    uars: Vec<Option<Uar>>,
     polled: Vec<UarIndex>,
 }
 
 /// The WQE that may have come with a doorbell.
 pub(crate) struct BlueFlameSlot<'a> {
     reader: &'a DoorbellReader,
-    page: &'a UarMemory<'a>,
+    uar: &'a UarMemory<'a>,
 }
 
 impl BlueFlameSlot<'_> {
     /// Fills `wqe`. False means that software had already overwritten the slot.
     #[inline]
     pub(crate) fn read(&self, wqe: &mut [u8]) -> bool {
-        self.reader.read_blueflame(self.page, wqe)
+        self.reader.read_blueflame(self.uar, wqe)
     }
 }
 
 impl Uars {
     pub(crate) fn new() -> Self {
-        Self { pages: (0..UARS).map(|_| None).collect(), polled: Vec::new() }
+        Self { uars: (0..UARS).map(|_| None).collect(), polled: Vec::new() }
     }
 
     /// Opens a page. The inner error is the command's status.
     pub(crate) fn open(
         &mut self,
         env: &Env,
-        number: UarIndex,
+        index: UarIndex,
         status: DmaAddress,
         max_inline: u32,
     ) -> Result<Result<(), Status>, Fatal> {
-        let place = match self.pages.get_mut(number.0 as usize) {
+        let place = match self.uars.get_mut(index.0 as usize) {
             Some(Some(_)) => return Ok(Err(Status::EXISTS)),
             Some(place) if status.0.is_multiple_of(PAGE_BYTES as u64) => place,
             _ => return Ok(Err(Status::BAD_PARAMETER)),
         };
-        let page = UarMemory::new(env, number);
-        (0..PAGE_BYTES / WORD_BYTES).for_each(|word| page.store(word, 0));
+        let uar = UarMemory::new(env, index);
+        (0..PAGE_BYTES / WORD_BYTES).for_each(|word| uar.store(word, 0));
         write_status(env, status, TAKEN_WORD, 0)?;
-        write_status(env, status, NUMBER_WORD, number.0.into())?;
+        write_status(env, status, NUMBER_WORD, index.0.into())?;
         write_status(env, status, INLINE_WORD, max_inline.into())?;
         write_status(env, status, STATE_WORD, PageState::PARKED.0)?;
         *place =
-            Some(Page { reader: DoorbellReader::default(), status, queues: 0, active_at: None });
+            Some(Uar { reader: DoorbellReader::default(), status, queues: 0, active_at: None });
         Ok(Ok(()))
     }
 
@@ -87,37 +87,37 @@ impl Uars {
     pub(crate) fn close(
         &mut self,
         env: &Env,
-        number: UarIndex,
+        index: UarIndex,
     ) -> Result<Result<(), Status>, Fatal> {
-        let status = match self.page(number) {
+        let status = match self.uar(index) {
             None => return Ok(Err(Status::NO_SUCH_OBJECT)),
-            Some(page) if page.queues > 0 => return Ok(Err(Status::IN_USE)),
-            Some(page) => page.status,
+            Some(uar) if uar.queues > 0 => return Ok(Err(Status::IN_USE)),
+            Some(uar) => uar.status,
         };
-        self.pages[number.0 as usize] = None;
-        self.polled.retain(|&polled| polled != number);
+        self.uars[index.0 as usize] = None;
+        self.polled.retain(|&polled| polled != index);
         write_status(env, status, STATE_WORD, PageState::DEAD.0).map(Ok)
     }
 
-    pub(crate) fn is_open(&mut self, number: UarIndex) -> bool {
-        self.page(number).is_some()
+    pub(crate) fn is_open(&mut self, index: UarIndex) -> bool {
+        self.uar(index).is_some()
     }
 
-    pub(crate) fn count_queues(&mut self, number: UarIndex, change: i32) {
-        if let Some(page) = self.page(number) {
-            page.queues = page.queues.saturating_add_signed(change);
+    pub(crate) fn count_queues(&mut self, index: UarIndex, change: i32) {
+        if let Some(uar) = self.uar(index) {
+            uar.queues = uar.queues.saturating_add_signed(change);
         }
     }
 
     /// Starts polling a page. Any process can ask this for any page, which harms none.
-    pub(crate) fn wake(&mut self, env: &Env, now: Time, number: UarIndex) -> Result<(), Fatal> {
-        let Some(page) = self.page(number) else {
+    pub(crate) fn wake(&mut self, env: &Env, now: Time, index: UarIndex) -> Result<(), Fatal> {
+        let Some(uar) = self.uar(index) else {
             env.emit(Event::BadRegisterAccess);
             return Ok(());
         };
-        if page.active_at.replace(now).is_none() {
-            write_status(env, page.status, STATE_WORD, PageState::POLLED.0)?;
-            self.polled.push(number);
+        if uar.active_at.replace(now).is_none() {
+            write_status(env, uar.status, STATE_WORD, PageState::POLLED.0)?;
+            self.polled.push(index);
         }
         Ok(())
     }
@@ -128,9 +128,9 @@ impl Uars {
 
     #[inline]
     pub(crate) fn has_doorbell(&self, env: &Env) -> bool {
-        self.polled.iter().any(|&number| {
-            let page = self.pages.get(number.0 as usize).and_then(Option::as_ref);
-            page.is_some_and(|page| page.reader.peek(&UarMemory::new(env, number)).is_some())
+        self.polled.iter().any(|&index| {
+            let uar = self.uars.get(index.0 as usize).and_then(Option::as_ref);
+            uar.is_some_and(|uar| uar.reader.peek(&UarMemory::new(env, index)).is_some())
         })
     }
 
@@ -143,21 +143,23 @@ impl Uars {
         now: Time,
         mut take: impl FnMut(UarIndex, Doorbell, BlueFlameSlot<'_>) -> Result<(), Fatal>,
     ) -> Result<bool, Fatal> {
-        let (mut any, mut position) = (false, 0);
-        while let Some(&number) = self.polled.get(position)
-            && let Some(page) = self.page(number)
+        let mut any = false;
+        let mut position = 0;
+        while let Some(&index) = self.polled.get(position)
+            && let Some(uar) = self.uar(index)
         {
-            let memory = UarMemory::new(env, number);
-            let status = StatusPage { env, address: page.status, fatal: Cell::new(None) };
+            let memory = UarMemory::new(env, index);
+            let status = StatusPage { env, address: uar.status, fatal: Cell::new(None) };
             for _ in 0..RING_ENTRIES {
-                let Some(doorbell) = page.reader.pop(&memory, &status) else { break };
-                (any, page.active_at) = (true, Some(now));
-                take(number, doorbell, BlueFlameSlot { reader: &page.reader, page: &memory })?;
+                let Some(doorbell) = uar.reader.pop(&memory, &status) else { break };
+                any = true;
+                uar.active_at = Some(now);
+                take(index, doorbell, BlueFlameSlot { reader: &uar.reader, uar: &memory })?;
             }
-            let idle = page.active_at.is_some_and(|active| now >= active + PARK_AFTER);
-            if idle && page.reader.park(&memory, &status) {
+            let idle = uar.active_at.is_some_and(|active| now >= active + PARK_AFTER);
+            if idle && uar.reader.park(&memory, &status) {
                 env.emit(Event::UarParked);
-                page.active_at = None;
+                uar.active_at = None;
                 self.polled.swap_remove(position);
             } else {
                 position += 1;
@@ -169,13 +171,13 @@ impl Uars {
 
     /// Tells every process that the device is dead, as far as their status pages can be reached.
     pub(crate) fn announce_failure(&self, env: &Env) {
-        for page in self.pages.iter().flatten() {
-            write_status(env, page.status, STATE_WORD, PageState::DEAD.0).ok();
+        for uar in self.uars.iter().flatten() {
+            write_status(env, uar.status, STATE_WORD, PageState::DEAD.0).ok();
         }
     }
 
-    fn page(&mut self, number: UarIndex) -> Option<&mut Page> {
-        self.pages.get_mut(number.0 as usize)?.as_mut()
+    fn uar(&mut self, index: UarIndex) -> Option<&mut Uar> {
+        self.uars.get_mut(index.0 as usize)?.as_mut()
     }
 }
 
@@ -191,23 +193,24 @@ struct UarMemory<'a> {
 
 impl<'a> UarMemory<'a> {
     #[inline]
-    fn new(env: &'a Env, number: UarIndex) -> Self {
+    fn new(env: &'a Env, index: UarIndex) -> Self {
         Self {
             bar: env.bus.bar.as_volatile_slice(),
-            first_word: number.0 as usize * PAGE_BYTES / WORD_BYTES,
+            first_word: index.0 as usize * PAGE_BYTES / WORD_BYTES,
         }
     }
 }
 
 impl Words for UarMemory<'_> {
     #[inline]
-    fn load(&self, index: usize) -> u64 {
-        word_at(&self.bar, self.first_word + index).map_or(0, |word| word.load(Ordering::Acquire))
+    fn load(&self, word: usize) -> u64 {
+        word_at(&self.bar, self.first_word + word)
+            .map_or(0, |atomic| atomic.load(Ordering::Acquire))
     }
 
-    fn store(&self, index: usize, value: u64) {
-        if let Some(word) = word_at(&self.bar, self.first_word + index) {
-            word.store(value, Ordering::Release);
+    fn store(&self, word: usize, value: u64) {
+        if let Some(atomic) = word_at(&self.bar, self.first_word + word) {
+            atomic.store(value, Ordering::Release);
         }
     }
 
@@ -224,14 +227,14 @@ struct StatusPage<'a> {
 }
 
 impl Words for StatusPage<'_> {
-    fn load(&self, index: usize) -> u64 {
-        let word =
-            self.env.read_value(Purpose::Record, self.address.plus((index * WORD_BYTES) as u64));
-        word.map_err(|fatal| self.fatal.set(Some(fatal))).unwrap_or(0)
+    fn load(&self, word: usize) -> u64 {
+        let value =
+            self.env.read_value(Purpose::Record, self.address.plus((word * WORD_BYTES) as u64));
+        value.map_err(|fatal| self.fatal.set(Some(fatal))).unwrap_or(0)
     }
 
-    fn store(&self, index: usize, value: u64) {
-        if let Err(fatal) = write_status(self.env, self.address, index, value) {
+    fn store(&self, word: usize, value: u64) {
+        if let Err(fatal) = write_status(self.env, self.address, word, value) {
             self.fatal.set(Some(fatal));
         }
     }

@@ -22,32 +22,42 @@ use crate::{
     time::Time,
 };
 
-pub(crate) const ARMED_FOR_SOLICITED: u8 = 1;
-pub(crate) const ARMED_FOR_ANY: u8 = 2;
+const ARMED_FOR_SOLICITED: u8 = 1;
+const ARMED_FOR_ANY: u8 = 2;
 
+/// A CQ, as it lies in ICM.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub(crate) struct CqContext {
-    pub(crate) buffer: Buffer,
+pub struct CqContext {
+    /// The CQEs, and software's consumer index.
+    pub buffer: Buffer,
     number: CqNumber,
-    pub(crate) page: UarIndex,
-    /// The work queues that complete here.
-    pub(crate) users: u32,
-    pub(crate) producer: u32,
+    /// The UAR that arms the CQ.
+    pub uar: UarIndex,
+    /// The number of work queues that complete here.
+    pub users: u32,
+    /// The count of CQEs written.
+    pub producer: u32,
     /// Software's consumer count when it was last read.
     consumer: u32,
     /// The entries written after the last solicited one, saturating.
     since_solicited: u32,
     /// The entries written after the last event, saturating.
     since_event: u32,
-    pub(crate) shape: CqShape,
-    pub(crate) event_queue: u8,
-    pub(crate) armed: u8,
-    pub(crate) overrun: u8,
-    /// The entries that an event which is being held back stands for.
+    /// The size of the CQ.
+    pub shape: CqShape,
+    /// The EQ for its completion events.
+    pub event_queue: u8,
+    /// 0 if the CQ is not armed, 1 if it is armed for solicited CQEs, and 2 if for any.
+    pub armed: u8,
+    /// Not zero once the CQ has overrun.
+    pub overrun: u8,
+    /// The CQEs that a completion event stands for while moderation holds it back.
     held: u16,
-    pub(crate) moderation_count: u16,
-    pub(crate) moderation_micros: u16,
+    /// The CQEs that end moderation's wait early.
+    pub moderation_count: u16,
+    /// The longest wait, or zero for no moderation.
+    pub moderation_micros: u16,
     reserved: u16,
 }
 
@@ -71,7 +81,7 @@ impl CqContext {
         Self {
             buffer,
             number: command.cq,
-            page: command.page,
+            uar: command.page,
             since_solicited: u32::MAX,
             shape: command.shape,
             event_queue: command.event_queue,
@@ -85,11 +95,10 @@ impl CqContext {
         &mut self,
         env: &Env,
         mtt: &mut Mtt,
-        events: &mut EventQueues,
+        eqs: &mut EventQueues,
         now: Time,
         mut cqe: Cqe,
     ) -> Result<bool, Fatal> {
-        env.emit(Event::Completion { cq: self.number, cqe: &{ cqe } });
         if self.overrun != 0 {
             return Ok(false);
         }
@@ -99,7 +108,7 @@ impl CqContext {
                 self.report_overrun(env);
                 env.emit(Event::CqOverrun);
                 self.overrun = 1;
-                events.raise(EventKind::CQ_ERROR, self.number.0);
+                eqs.raise(EventKind::CQ_ERROR, self.number.0);
                 return Ok(false);
             }
         }
@@ -117,7 +126,7 @@ impl CqContext {
             || self.armed == ARMED_FOR_ANY
             || (self.armed == ARMED_FOR_SOLICITED && solicited)
         {
-            self.notify(events, now, self.held.saturating_add(1));
+            self.notify(eqs, now, self.held.saturating_add(1));
         }
         Ok(true)
     }
@@ -127,7 +136,7 @@ impl CqContext {
     /// second event: programs arm again before they poll, and expect an entry for every event.
     pub(crate) fn arm(
         &mut self,
-        events: &mut EventQueues,
+        eqs: &mut EventQueues,
         now: Time,
         consumer: u32,
         solicited_only: bool,
@@ -137,19 +146,20 @@ impl CqContext {
             self.armed.max(if solicited_only { ARMED_FOR_SOLICITED } else { ARMED_FOR_ANY });
         let new = unread.min(self.since_event);
         if new > if solicited_only { self.since_solicited } else { 0 } {
-            self.notify(events, now, self.held.max(new.try_into().unwrap_or(u16::MAX)));
+            self.notify(eqs, now, self.held.max(new.try_into().unwrap_or(u16::MAX)));
         }
     }
 
-    pub(crate) fn moderate(&mut self, events: &mut EventQueues, count: u16, micros: u16) {
-        self.release_event(events);
-        (self.moderation_count, self.moderation_micros) = (count, micros);
+    pub(crate) fn moderate(&mut self, eqs: &mut EventQueues, count: u16, micros: u16) {
+        self.release_event(eqs);
+        self.moderation_count = count;
+        self.moderation_micros = micros;
     }
 
     /// Raises the event that is being held back, if there is one.
-    pub(crate) fn release_event(&mut self, events: &mut EventQueues) {
+    pub(crate) fn release_event(&mut self, eqs: &mut EventQueues) {
         if self.held > 0 {
-            self.fire(events);
+            self.fire(eqs);
         }
     }
 
@@ -186,9 +196,10 @@ impl CqContext {
 
     #[cold]
     fn report_overrun(&self, env: &Env) {
-        let (entries, written, taken) = (self.shape.entries(), self.producer, self.consumer);
+        let entries = self.shape.entries();
+        let Self { producer: written, consumer: taken, .. } = self;
         let text = format!(
-            "it overran its {entries} entries: the device has written {written}, and software has taken {taken}"
+            "the CQ overran its {entries} entries: the device has written {written}, and software has taken {taken}"
         );
         env.error(Object::Cq(self.number.0), &text);
     }
@@ -198,21 +209,21 @@ impl CqContext {
     }
 
     /// Raises an event that stands for `entries` entries, unless moderation holds it back.
-    fn notify(&mut self, events: &mut EventQueues, now: Time, entries: u16) {
+    fn notify(&mut self, eqs: &mut EventQueues, now: Time, entries: u16) {
         if self.moderation_micros == 0 || (1..=entries).contains(&self.moderation_count) {
-            self.fire(events);
+            self.fire(eqs);
         } else if std::mem::replace(&mut self.held, entries) == 0 {
             let period = Duration::from_micros(self.moderation_micros.into());
-            events.held.set(self.number.0, Some(now + period));
+            eqs.moderation.set(self.number.0, Some(now + period));
         }
     }
 
-    fn fire(&mut self, events: &mut EventQueues) {
+    fn fire(&mut self, eqs: &mut EventQueues) {
         if self.held > 0 {
-            events.held.set(self.number.0, None);
+            eqs.moderation.set(self.number.0, None);
         }
         (self.armed, self.since_event, self.held) = (0, 0, 0);
-        events.raise_on(self.event_queue, EventKind::COMPLETION, self.number.0);
+        eqs.raise_on(self.event_queue, EventKind::COMPLETION, self.number.0);
     }
 
     fn is_full(&self) -> bool {

@@ -1,7 +1,82 @@
-//! The queues and tables that QPs share.
+//! The queues and tables that QPs share: CQs, SRQs, tag lists, multicast groups and the WQE cache.
 
 pub(crate) mod cq;
 pub(crate) mod multicast;
 pub(crate) mod srq;
 pub(crate) mod tag_list;
 pub(crate) mod wqe_cache;
+
+use vhca_abi::{
+    cqe::Cqe,
+    doorbell::{Doorbell, DoorbellKind},
+    ids::{CqNumber, UarIndex},
+};
+
+use self::{
+    cq::CqContext, multicast::MulticastGroups, srq::SrqContext, tag_list::TagLists,
+    wqe_cache::WqeCache,
+};
+use crate::{
+    config::CacheSizes, env::Env, fatal::Fatal, icm::table::IcmTable, memory::mtt::Mtt,
+    observe::event::Event, pci::eq::EventQueues, time::Time,
+};
+
+pub(crate) struct Queues {
+    pub(crate) cqs: IcmTable<CqContext>,
+    pub(crate) srqs: IcmTable<SrqContext>,
+    pub(crate) tag_lists: TagLists,
+    pub(crate) multicast: MulticastGroups,
+    pub(crate) wqe_cache: WqeCache,
+    pub(crate) eqs: EventQueues,
+}
+
+impl Queues {
+    pub(crate) fn new(caches: &CacheSizes) -> Self {
+        Self {
+            cqs: IcmTable::new(caches.cqs),
+            srqs: IcmTable::new(caches.srqs),
+            tag_lists: TagLists::default(),
+            multicast: MulticastGroups::default(),
+            wqe_cache: WqeCache::new(caches.wqe_lines),
+            eqs: EventQueues::default(),
+        }
+    }
+
+    /// Writes a CQE to a CQ that must exist. Returns false if the CQ has overrun.
+    #[inline]
+    pub(crate) fn write_cqe(
+        &mut self,
+        env: &Env,
+        mtt: &mut Mtt,
+        now: Time,
+        cq: CqNumber,
+        cqe: Cqe,
+    ) -> Result<bool, Fatal> {
+        env.emit(Event::Completion { cq, cqe: &{ cqe } });
+        self.cqs.get_mut(env, cq.0)?.ok_or(Fatal::Icm)?.push(env, mtt, &mut self.eqs, now, cqe)
+    }
+
+    /// Takes a doorbell for a CQ or a tag list. Returns false if it is ignored.
+    #[inline(never)]
+    pub(crate) fn take_doorbell(
+        &mut self,
+        env: &Env,
+        mtt: &mut Mtt,
+        now: Time,
+        uar: UarIndex,
+        doorbell: Doorbell,
+    ) -> Result<bool, Fatal> {
+        let solicited_only = match doorbell.kind {
+            DoorbellKind::ARM => false,
+            DoorbellKind::ARM_SOLICITED => true,
+            DoorbellKind::TAGS => return self.run_tag_operations(env, mtt, now, uar, doorbell),
+            _ => return Ok(false),
+        };
+        let Some(cq) = self.cqs.get_mut(env, doorbell.queue)?.filter(|cq| cq.uar == uar) else {
+            return Ok(false);
+        };
+        env.emit(Event::DoorbellAccepted(doorbell.kind));
+        cq.arm(&mut self.eqs, now, doorbell.index, solicited_only);
+        Ok(true)
+    }
+}

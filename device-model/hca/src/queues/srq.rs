@@ -25,24 +25,31 @@ use crate::{
     pci::eq::EventQueues,
 };
 
+/// An SRQ, as it lies in ICM.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub(crate) struct SrqContext {
-    pub(crate) buffer: Buffer,
+pub struct SrqContext {
+    /// Software's producer index, and the WQEs.
+    pub buffer: Buffer,
     /// Tells this SRQ from an earlier one with its number.
     pub(crate) serial: u64,
     number: SrqNumber,
-    pub(crate) pd: PdNumber,
-    pub(crate) xrc_domain: XrcDomain,
+    /// The protection domain.
+    pub pd: PdNumber,
+    /// The XRC domain, or zero.
+    pub xrc_domain: XrcDomain,
     pub(crate) cq: CqNumber,
-    pub(crate) tag: u32,
-    /// The QPs that were created with it.
-    pub(crate) users: u32,
-    pub(crate) consumer: u32,
-    /// Software's count of receives when it was last read.
+    pub(crate) cookie: u32,
+    /// The number of QPs that were created with the SRQ.
+    pub users: u32,
+    /// The count of WQEs that QPs have taken.
+    pub consumer: u32,
+    /// Software's producer index when the device last read it.
     producer: u32,
-    pub(crate) limit: u32,
-    pub(crate) shape: SrqShape,
+    /// The SRQ limit, or zero if it is not armed.
+    pub limit: u32,
+    /// The size of the SRQ.
+    pub shape: SrqShape,
     failed: u8,
     /// It has a list of tags, on chip.
     matches: u8,
@@ -56,9 +63,9 @@ pub(crate) struct SrqWqe {
     pub(crate) index: u32,
     entries: u32,
     /// What tag matching has made of the message.
-    pub(crate) purpose: RecvKind,
+    pub(crate) kind: RecvKind,
     /// A CQE has said that it has matched.
-    pub(crate) is_announced: u16,
+    pub(crate) is_reported: u16,
     pub(crate) message_context: [u8; 4],
     pub(crate) message_tag: u64,
     body: Body,
@@ -78,38 +85,39 @@ impl RecvKind {
     pub(crate) const RENDEZVOUS: Self = Self(4);
     /// A request for a rendezvous that is left to software.
     pub(crate) const INCOMPLETE: Self = Self(5);
-
-    /// Whether the receive is a tag's buffer.
-    pub(crate) fn has_matched(self) -> bool {
-        self.0 >= Self::EAGER.0
-    }
 }
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 struct Body {
     header: SrqHeader,
-    list: [Sge; MAX_SGE as usize],
+    sges: [Sge; MAX_SGE as usize],
 }
 
 impl SrqWqe {
     /// The buffer of a tag in the list of the SRQ with this `serial`.
     pub(crate) fn of_tag(
         serial: u64,
-        purpose: RecvKind,
+        kind: RecvKind,
         tag: &TagOperation,
         message: &TagHeader,
     ) -> Self {
         let mut wqe = Self {
             serial,
             entries: 1,
-            purpose,
+            kind,
             message_context: message.context,
             message_tag: message.tag,
             ..Self::new_zeroed()
         };
-        (wqe.body.header.id, wqe.body.list[0]) = (tag.recv_id, tag.buffer);
+        wqe.body.header.id = tag.recv_id;
+        wqe.body.sges[0] = tag.buffer;
         wqe
+    }
+
+    /// Returns whether this is a tag's buffer, and no CQE has reported the match yet.
+    pub(crate) fn has_unreported_match(&self) -> bool {
+        self.kind.0 >= RecvKind::EAGER.0 && self.is_reported == 0
     }
 
     #[inline]
@@ -118,8 +126,8 @@ impl SrqWqe {
     }
 
     #[inline]
-    pub(crate) fn list(&self) -> &[Sge] {
-        self.body.list.get(..self.entries as usize).unwrap_or_default()
+    pub(crate) fn sges(&self) -> &[Sge] {
+        self.body.sges.get(..self.entries as usize).unwrap_or_default()
     }
 }
 
@@ -140,7 +148,7 @@ impl IcmContext for SrqContext {
 
 impl SrqContext {
     pub(crate) fn new(command: &CreateSrq, buffer: Buffer) -> Self {
-        let &CreateSrq { srq: number, pd, xrc_domain, cq, tag, shape, .. } = command;
+        let &CreateSrq { srq: number, pd, xrc_domain, cq, tag: cookie, shape, .. } = command;
         Self {
             buffer,
             serial: buffer.id,
@@ -148,7 +156,7 @@ impl SrqContext {
             pd,
             xrc_domain,
             cq,
-            tag,
+            cookie,
             shape,
             matches: command.tags.matches().into(),
             ..Self::new_zeroed()
@@ -164,25 +172,30 @@ impl SrqContext {
         self.matches != 0
     }
 
-    pub(crate) fn has_failed(&self) -> bool {
+    /// Returns whether a bad producer index has stopped the SRQ.
+    pub fn has_failed(&self) -> bool {
         self.failed != 0
     }
 
     /// Copies the oldest WQE, and leaves it in the queue. Returns false if there is none.
     #[inline]
-    pub(crate) fn peek(
+    pub(crate) fn copy_oldest(
         &mut self,
         env: &Env,
         mtt: &mut Mtt,
-        events: &mut EventQueues,
+        eqs: &mut EventQueues,
         wqe: &mut SrqWqe,
     ) -> Result<bool, Fatal> {
         // The count is read only when the known WQEs are used up, or would seem to pass the limit.
         if self.waiting() <= self.limit && !self.has_failed() {
             let producer = self.read_producer(env, mtt)?;
             if producer.wrapping_sub(self.consumer) > self.shape.wqes() {
-                let (taken, room) = (self.consumer, self.shape.wqes());
-                self.fail(env, events, format!("its count of receives is {producer} when {taken} have been taken, and it holds {room}"));
+                let text = format!(
+                    "the producer index is {producer} when {} WQEs have been taken, and the SRQ holds {}",
+                    self.consumer,
+                    self.shape.wqes()
+                );
+                self.fail(env, eqs, &text);
             } else {
                 self.producer = producer;
             }
@@ -190,8 +203,10 @@ impl SrqContext {
         if self.waiting() == 0 || self.has_failed() {
             return Ok(false);
         }
-        (wqe.serial, wqe.index, wqe.entries) = (self.serial, self.consumer, self.shape.sges.into());
-        wqe.purpose = RecvKind::PLAIN;
+        wqe.serial = self.serial;
+        wqe.index = self.consumer;
+        wqe.entries = self.shape.sges.into();
+        wqe.kind = RecvKind::PLAIN;
         let bytes = &mut wqe.body.as_mut_bytes()[..self.shape.wqe_bytes()];
         mtt.read_wqe(env, &self.buffer, self.shape.wqe_offset(self.consumer), bytes)?;
         Ok(true)
@@ -199,22 +214,22 @@ impl SrqContext {
 
     /// Stops the SRQ, since software has counted past a queue's room.
     #[cold]
-    pub(crate) fn fail(&mut self, env: &Env, events: &mut EventQueues, cause: String) {
+    pub(crate) fn fail(&mut self, env: &Env, eqs: &mut EventQueues, cause: &str) {
         let object = Object::Srq(self.number.0);
         env.emit(Event::BadIndex);
-        env.breach(StrictRule::DoorbellOverrun, object, &cause);
-        env.error(object, &cause);
+        env.breach(StrictRule::DoorbellOverrun, object, cause);
+        env.error(object, cause);
         self.failed = 1;
-        events.raise(EventKind::SRQ_ERROR, self.number.0);
+        eqs.raise(EventKind::SRQ_ERROR, self.number.0);
     }
 
-    /// Removes the WQE that [`SrqContext::peek`] has just copied.
+    /// Removes the WQE that [`SrqContext::copy_oldest`] has just copied.
     #[inline]
-    pub(crate) fn pop(&mut self, events: &mut EventQueues) {
+    pub(crate) fn pop(&mut self, eqs: &mut EventQueues) {
         self.consumer = self.consumer.wrapping_add((self.waiting() > 0).into());
         if self.waiting() < self.limit {
             self.limit = 0;
-            events.raise(EventKind::SRQ_LIMIT, self.number.0);
+            eqs.raise(EventKind::SRQ_LIMIT, self.number.0);
         }
     }
 
@@ -227,7 +242,8 @@ impl SrqContext {
     ) -> Result<Result<(), Status>, Fatal> {
         let mut changed = Self { producer: self.read_producer(env, mtt)?, ..*self };
         if command.mask.contains(SrqMask::BUFFER) {
-            (changed.buffer, changed.shape) = (mtt.new_buffer(command.pages), command.shape);
+            changed.buffer = mtt.new_buffer(command.pages);
+            changed.shape = command.shape;
         }
         if command.mask.contains(SrqMask::LIMIT) {
             changed.limit = command.limit;
@@ -241,7 +257,7 @@ impl SrqContext {
     }
 
     /// The answer to `QUERY_SRQ`.
-    pub(crate) fn report(&self) -> SrqInfo {
+    pub(crate) fn query(&self) -> SrqInfo {
         SrqInfo { limit: self.limit, shape: self.shape, reserved: 0 }
     }
 

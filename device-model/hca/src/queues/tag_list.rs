@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use serde_json::{Value, json};
 use vhca_abi::{
     command::{CreateSrq, Status},
     cqe::{Cqe, CqeFlags, CqeOpcode, CqeStatus},
@@ -13,31 +12,33 @@ use vhca_abi::{
 use vhca_faults::Purpose;
 use zerocopy::IntoBytes;
 
-use crate::{
-    device::units::Units, env::Env, fatal::Fatal, names::hex, observe::event::Event, time::Time,
-};
+use super::{Queues, srq::SrqContext};
+use crate::{env::Env, fatal::Fatal, memory::mtt::Mtt, observe::event::Event, time::Time};
 
 /// This bounds the host's memory that a guest can fill with tags.
 const MAX_LISTS: usize = 256;
 
-pub(crate) struct TagList {
-    pub(crate) page: UarIndex,
-    /// What its CQEs carry as their tag.
-    pub(crate) cqe_tag: u32,
+/// The tags of one SRQ.
+pub struct TagList {
+    pub(crate) uar: UarIndex,
+    /// What the list's CQEs carry in their `tag` field.
+    pub(crate) cookie: u32,
     shape: TagShape,
-    /// The additions, oldest first.
-    tags: VecDeque<TagOperation>,
-    /// The newest tags, which were added while software had not seen every unexpected message. One
-    /// of those may be their match, so they match nothing yet.
-    pending: usize,
-    /// The unexpected messages so far, and those that software has handled.
-    unexpected: u32,
-    handled: u32,
+    /// The tags, oldest first.
+    pub tags: VecDeque<TagOperation>,
+    /// The number of the newest tags that match nothing yet. They were added before software had
+    /// seen every unexpected message, and one of those messages may be their match.
+    pub pending: usize,
+    /// The count of unexpected messages.
+    pub unexpected: u32,
+    /// The count of unexpected messages that software has handled.
+    pub handled: u32,
     record: TagRecord,
 }
 
+/// The tag lists of all SRQs.
 #[derive(Default)]
-pub(crate) struct TagLists(BTreeMap<u32, TagList>);
+pub struct TagLists(BTreeMap<u32, TagList>);
 
 impl TagLists {
     pub(crate) fn require_room(&self) -> Result<(), Status> {
@@ -46,8 +47,8 @@ impl TagLists {
 
     pub(crate) fn create(&mut self, command: &CreateSrq) {
         let list = TagList {
-            page: command.page,
-            cqe_tag: command.list_tag,
+            uar: command.page,
+            cookie: command.list_tag,
             shape: command.tags,
             tags: VecDeque::new(),
             pending: 0,
@@ -62,18 +63,9 @@ impl TagLists {
         self.0.remove(&srq.0)
     }
 
-    pub(crate) fn page(&self, srq: SrqNumber) -> Option<UarIndex> {
-        self.0.get(&srq.0).map(|list| list.page)
-    }
-
-    /// For an observer: an SRQ's tags, if it has a list.
-    pub(crate) fn describe(&self, srq: u32) -> Value {
-        let Some(list) = self.0.get(&srq) else { return json!({}) };
-        let tags = list.tags.iter().enumerate().map(|(place, tag)| {
-            let is_active = place + list.pending < list.tags.len();
-            json!({ "handle": tag.handle, "tag": hex(tag.tag), "mask": hex(tag.mask), "length": tag.buffer.length, "active": is_active })
-        });
-        json!({ "unexpected": list.unexpected, "handled": list.handled, "tags": tags.collect::<Vec<_>>() })
+    /// Returns an SRQ's list, if it has one.
+    pub fn get(&self, srq: SrqNumber) -> Option<&TagList> {
+        self.0.get(&srq.0)
     }
 
     /// The list of an SRQ whose context says that it has one.
@@ -150,7 +142,7 @@ impl TagList {
     fn run(&mut self, operation: &TagOperation) -> Option<Cqe> {
         let has_succeeded = self.apply(operation);
         (!has_succeeded || operation.flags.contains(TagFlags::SIGNALLED)).then(|| Cqe {
-            tag: self.cqe_tag,
+            tag: self.cookie,
             id: operation.id,
             opcode: match operation.opcode {
                 TagOpcode::ADD => CqeOpcode::TAG_ADD,
@@ -164,55 +156,51 @@ impl TagList {
     }
 }
 
-impl Units {
-    /// Does the operations that a doorbell announces. Returns false if that is ignored.
-    pub(crate) fn run_tag_operations(
+impl Queues {
+    /// Runs the operations that a doorbell announces. Returns false if the doorbell is ignored.
+    pub(super) fn run_tag_operations(
         &mut self,
         env: &Env,
+        mtt: &mut Mtt,
         now: Time,
-        page: UarIndex,
+        uar: UarIndex,
         doorbell: Doorbell,
     ) -> Result<bool, Fatal> {
-        let Self { srqs, tags, cqs, memory, events, .. } = self;
-        let Some(list) = tags.0.get_mut(&doorbell.queue).filter(|list| list.page == page) else {
+        let number = SrqNumber(doorbell.queue);
+        let Some(list) = self.tag_lists.get(number).filter(|list| list.uar == uar) else {
             return Ok(false);
         };
-        let srq = srqs.get_mut(env, doorbell.queue)?.ok_or(Fatal::Icm)?;
+        let srq = self.srqs.get_mut(env, number.0)?.ok_or(Fatal::Icm)?;
         if srq.has_failed() {
             return Ok(false);
         }
         env.emit(Event::DoorbellAccepted(DoorbellKind::TAGS));
-        let (added, room) = (
-            doorbell.index.wrapping_sub(list.record.operations) & INDEX_MASK,
-            list.shape.operations(),
-        );
-        if added > room {
-            srq.fail(
-                env,
-                events,
-                format!("a doorbell adds {added} operations on tags, and their queue holds {room}"),
-            );
+        let added = doorbell.index.wrapping_sub(list.record.operations) & INDEX_MASK;
+        let size = list.shape.operations();
+        if added > size {
+            let text =
+                format!("a doorbell adds {added} operations on tags, and their queue holds {size}");
+            srq.fail(env, &mut self.eqs, &text);
             return Ok(true);
         }
-        let mtt = &mut memory.mtt;
-        let record = mtt.address(env, &srq.buffer, TagShape::record_offset(srq.shape))?;
-        let mut is_told = false;
+        let SrqContext { buffer, shape, cq, .. } = *srq;
+        let record = mtt.address(env, &buffer, TagShape::record_offset(shape))?;
+        let mut is_published = false;
         for _ in 0..added {
-            let (mut operation, offset) = (
-                TagOperation::default(),
-                list.shape.operation_offset(srq.shape, list.record.operations),
-            );
-            mtt.read_wqe(env, &srq.buffer, offset, operation.as_mut_bytes())?;
+            let list = self.tag_lists.of(number)?;
+            let offset = list.shape.operation_offset(shape, list.record.operations);
+            let mut operation = TagOperation::default();
+            mtt.read_wqe(env, &buffer, offset, operation.as_mut_bytes())?;
             env.emit(Event::TagOperation);
             let cqe = list.run(&operation);
-            is_told = cqe.is_some();
+            is_published = cqe.is_some();
             if let Some(cqe) = cqe {
                 env.publish(Purpose::Record, record, list.record.as_bytes())?;
-                cqs.get_mut(env, srq.cq.0)?.ok_or(Fatal::Icm)?.push(env, mtt, events, now, cqe)?;
+                self.write_cqe(env, mtt, now, cq, cqe)?;
             }
         }
-        if !is_told {
-            env.publish(Purpose::Record, record, list.record.as_bytes())?;
+        if !is_published {
+            env.publish(Purpose::Record, record, self.tag_lists.of(number)?.record.as_bytes())?;
         }
         Ok(true)
     }

@@ -3,7 +3,10 @@
 //! The device keeps nothing else about a request in progress. It reads the WQE to send each packet
 //! and again when the response comes, and either read can miss.
 
-use std::collections::{BTreeMap, HashMap};
+use std::{
+    collections::{BTreeMap, HashMap},
+    ops::Range,
+};
 
 use vhca_abi::{ids::DmaAddress, limits::LINE_BYTES};
 use vhca_faults::Purpose;
@@ -12,7 +15,7 @@ use zerocopy::IntoBytes;
 use crate::{
     env::Env,
     fatal::Fatal,
-    memory::mtt::{Buffer, Mtt},
+    memory::mtt::{Buffer, Extent},
     observe::{counters::Cache, event::Event},
 };
 
@@ -22,25 +25,25 @@ pub(crate) type Line = [u8; LINE_BYTES];
 const FETCH_LINES: usize = 32;
 
 /// A buffer's id and a line's running index. The id 0 marks an empty slot.
-type EntryId = (u64, u32);
+type LineId = (u64, u32);
 
 /// It holds any lines, as many as it has slots, so only its size decides what misses.
 ///
 /// A queue's consecutive lines have consecutive slots, which makes the usual lookup cheap. A line
 /// whose slot another one needs is put aside, and the longest aside is the first to be evicted.
 pub(crate) struct WqeCache {
-    tags: Vec<EntryId>,
+    ids: Vec<LineId>,
     lines: Vec<Line>,
     /// The lines that it has room for, beside those in slots and aside.
     room: usize,
-    aside: Aside,
+    victims: Victims,
 }
 
 #[derive(Default)]
-struct Aside {
+struct Victims {
     /// With the serial number of each.
-    lines: HashMap<EntryId, (u64, Line)>,
-    order: BTreeMap<u64, EntryId>,
+    lines: HashMap<LineId, (u64, Line)>,
+    order: BTreeMap<u64, LineId>,
     serial: u64,
 }
 
@@ -48,10 +51,10 @@ impl WqeCache {
     pub(crate) fn new(lines: usize) -> Self {
         let room = lines.next_power_of_two();
         Self {
-            tags: vec![(0, 0); room],
+            ids: vec![(0, 0); room],
             lines: vec![[0; LINE_BYTES]; room],
             room,
-            aside: Aside::default(),
+            victims: Victims::default(),
         }
     }
 
@@ -59,7 +62,7 @@ impl WqeCache {
     #[inline(always)]
     pub(crate) fn find(&self, env: &Env, queue: &Buffer, index: u32) -> Option<usize> {
         let slot = self.slot(queue, index);
-        (self.tags[slot] == (queue.id, index)).then(|| {
+        (self.ids[slot] == (queue.id, index)).then(|| {
             env.emit(Event::CacheHits(Cache::Wqe, 1));
             slot
         })
@@ -68,7 +71,7 @@ impl WqeCache {
     /// Brings line `index` back to its slot, if it has been put aside.
     #[inline]
     pub(crate) fn recall(&mut self, env: &Env, queue: &Buffer, index: u32) -> Option<usize> {
-        let line = self.aside.take((queue.id, index))?;
+        let line = self.victims.take((queue.id, index))?;
         env.emit(Event::CacheHits(Cache::Wqe, 1));
         self.room += 1;
         self.insert(env, queue, index, &line);
@@ -80,35 +83,33 @@ impl WqeCache {
         &self.lines[slot]
     }
 
-    /// Reads line `index`, which lies at `offset`, with as many of the `wanted` as one DMA can.
-    /// Returns its slot, and their number.
+    /// Reads line `index` from `source`, with as many of the `wanted` lines as one DMA can read.
+    /// Returns a range that begins at the line's slot, and is as long as the lines that were read.
     pub(crate) fn fetch(
         &mut self,
         env: &Env,
-        mtt: &mut Mtt,
         queue: &Buffer,
-        (index, offset): (u32, usize),
+        index: u32,
+        Extent { address, bytes: page_room }: Extent,
         wanted: usize,
-    ) -> Result<(usize, usize), Fatal> {
-        env.emit(Event::CacheMiss(Cache::Wqe));
-        let (address, page_room) = mtt.locate(env, queue, offset as u64)?;
+    ) -> Result<Range<usize>, Fatal> {
         let first = self.slot(queue, index);
         let count =
             wanted.min(FETCH_LINES).min(page_room / LINE_BYTES).min(self.lines.len()).max(1);
-        let is_empty = self.room == self.tags.len();
+        let is_empty = self.room == self.ids.len();
         // A line that is aside must not come to be here twice.
-        let may_fit = count <= self.room && self.aside.order.is_empty();
-        match self.tags.get_mut(first..first + count) {
-            Some(tags) if is_empty || (may_fit && tags.iter().all(|tag| tag.0 == 0)) => {
+        let may_fit = count <= self.room && self.victims.order.is_empty();
+        match self.ids.get_mut(first..first + count) {
+            Some(ids) if is_empty || (may_fit && ids.iter().all(|id| id.0 == 0)) => {
                 env.read(Purpose::Wqe, address, self.lines[first..first + count].as_mut_bytes())?;
-                for (ahead, tag) in (0..).zip(tags) {
-                    *tag = (queue.id, index.wrapping_add(ahead));
+                for (ahead, id) in (0..).zip(ids) {
+                    *id = (queue.id, index.wrapping_add(ahead));
                 }
                 self.room -= count;
             }
-            _ => self.fetch_among_others(env, queue, (index, address), count)?,
+            _ => self.fetch_among_others(env, queue, index, address, count)?,
         }
-        Ok((first, count))
+        Ok(first..first + count)
     }
 
     /// Reads lines whose slots are not all free, or run past the last one.
@@ -117,7 +118,8 @@ impl WqeCache {
         &mut self,
         env: &Env,
         queue: &Buffer,
-        (index, address): (u32, DmaAddress),
+        index: u32,
+        address: DmaAddress,
         count: usize,
     ) -> Result<(), Fatal> {
         let mut lines = [[0; LINE_BYTES]; FETCH_LINES];
@@ -133,23 +135,23 @@ impl WqeCache {
     #[inline]
     pub(crate) fn insert(&mut self, env: &Env, queue: &Buffer, index: u32, line: &Line) {
         let slot = self.slot(queue, index);
-        if self.tags[slot].0 != 0 || self.room == 0 {
+        if self.ids[slot].0 != 0 || self.room == 0 {
             self.make_room(env, slot);
         }
-        (self.tags[slot], self.lines[slot]) = ((queue.id, index), *line);
+        (self.ids[slot], self.lines[slot]) = ((queue.id, index), *line);
         self.room -= 1;
     }
 
     #[cold]
     fn make_room(&mut self, env: &Env, slot: usize) {
-        if self.tags[slot].0 != 0 {
+        if self.ids[slot].0 != 0 {
             // Damaged context memory can make a line come twice.
-            self.room += usize::from(self.aside.take(self.tags[slot]).is_some());
-            self.aside.put(self.tags[slot], self.lines[slot]);
+            self.room += usize::from(self.victims.take(self.ids[slot]).is_some());
+            self.victims.put(self.ids[slot], self.lines[slot]);
         }
         // A full cache with a free slot has a line aside.
         if self.room == 0 {
-            self.aside.drop_oldest();
+            self.victims.drop_oldest();
             self.room = 1;
             env.emit(Event::CacheEviction(Cache::Wqe));
         }
@@ -160,21 +162,19 @@ impl WqeCache {
     #[inline]
     pub(crate) fn release_while(
         &mut self,
-        env: &Env,
         queue: &Buffer,
-        (first, most): (u32, u32),
+        first: u32,
+        most: u32,
         is_done: impl Fn(&Line) -> bool,
     ) -> u32 {
         let (slot, mut count) = (self.slot(queue, first), 0);
-        for (tag, line) in self.tags[slot..].iter_mut().zip(&self.lines[slot..]).take(most as usize)
-        {
-            if *tag != (queue.id, first.wrapping_add(count)) || !is_done(line) {
+        for (id, line) in self.ids[slot..].iter_mut().zip(&self.lines[slot..]).take(most as usize) {
+            if *id != (queue.id, first.wrapping_add(count)) || !is_done(line) {
                 break;
             }
-            tag.0 = 0;
+            id.0 = 0;
             count += 1;
         }
-        env.emit(Event::CacheHits(Cache::Wqe, count as usize));
         self.room += count as usize;
         count
     }
@@ -183,42 +183,42 @@ impl WqeCache {
     #[inline]
     pub(crate) fn release(&mut self, queue: &Buffer, index: u32) {
         let slot = self.slot(queue, index);
-        if self.tags[slot] == (queue.id, index) {
-            self.tags[slot].0 = 0;
+        if self.ids[slot] == (queue.id, index) {
+            self.ids[slot].0 = 0;
             self.room += 1;
         } else {
-            self.room += usize::from(self.aside.take((queue.id, index)).is_some());
+            self.room += usize::from(self.victims.take((queue.id, index)).is_some());
         }
     }
 
     #[inline]
     fn slot(&self, queue: &Buffer, index: u32) -> usize {
-        queue.hash().wrapping_add(index as usize) & (self.tags.len() - 1)
+        queue.hash().wrapping_add(index as usize) & (self.ids.len() - 1)
     }
 }
 
-impl Aside {
-    fn put(&mut self, tag: EntryId, line: Line) {
+impl Victims {
+    fn put(&mut self, id: LineId, line: Line) {
         self.serial += 1;
-        self.lines.insert(tag, (self.serial, line));
-        self.order.insert(self.serial, tag);
+        self.lines.insert(id, (self.serial, line));
+        self.order.insert(self.serial, id);
     }
 
     #[inline]
-    fn take(&mut self, tag: EntryId) -> Option<Line> {
-        if self.order.is_empty() { None } else { self.search(tag) }
+    fn take(&mut self, id: LineId) -> Option<Line> {
+        if self.order.is_empty() { None } else { self.search(id) }
     }
 
     #[cold]
-    fn search(&mut self, tag: EntryId) -> Option<Line> {
-        let (serial, line) = self.lines.remove(&tag)?;
+    fn search(&mut self, id: LineId) -> Option<Line> {
+        let (serial, line) = self.lines.remove(&id)?;
         self.order.remove(&serial);
         Some(line)
     }
 
     fn drop_oldest(&mut self) {
-        if let Some((_, tag)) = self.order.pop_first() {
-            self.lines.remove(&tag);
+        if let Some((_, id)) = self.order.pop_first() {
+            self.lines.remove(&id);
         }
     }
 }
@@ -230,6 +230,7 @@ mod tests {
     use vm_memory::MmapRegion;
 
     use super::*;
+    use crate::memory::mtt::Mtt;
 
     #[test]
     fn lines_that_want_one_slot_are_all_kept_until_it_is_full() {

@@ -14,8 +14,8 @@ use crate::{
         View,
         error_log::{Object, StrictRule},
     },
-    qp::context::QpContext,
     queues::{cq::CqContext, srq::SrqContext},
+    transport::context::QpContext,
 };
 
 struct Chunk {

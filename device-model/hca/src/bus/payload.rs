@@ -1,0 +1,149 @@
+//! A packet's payload, and the one copy that is made of it.
+
+use std::sync::atomic::Ordering;
+
+use vhca_abi::mad::MAD_BYTES;
+use vhca_management::Mad;
+use vm_memory::{ByteValued, Bytes, VolatileMemory, VolatileSlice};
+use zerocopy::FromBytes;
+
+const WORD_BYTES: usize = size_of::<u64>();
+
+/// Collects the references to memory that make up the payload of a packet.
+pub(crate) trait PayloadSink<'m> {
+    /// Adds a piece to the payload. Returns `None` if there is no room for it.
+    fn attach(&mut self, piece: VolatileSlice<'m>) -> Option<()>;
+}
+
+/// Either pieces of the sender's memory, or plain bytes.
+#[derive(Clone, Copy)]
+pub struct Payload<'a> {
+    source: Source<'a>,
+    length: usize,
+}
+
+#[derive(Clone, Copy)]
+enum Source<'a> {
+    Pieces(&'a [VolatileSlice<'a>]),
+    Bytes(&'a [u8]),
+}
+
+impl<'a> From<&'a [u8]> for Payload<'a> {
+    #[inline]
+    fn from(bytes: &'a [u8]) -> Self {
+        Self { source: Source::Bytes(bytes), length: bytes.len() }
+    }
+}
+
+impl<'a> Payload<'a> {
+    /// `length` is that of all the pieces together.
+    #[inline]
+    pub(crate) fn in_pieces(pieces: &'a [VolatileSlice<'a>], length: usize) -> Self {
+        Self { source: Source::Pieces(pieces), length }
+    }
+
+    /// Its length.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.length
+    }
+
+    /// Whether it has no bytes.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.length == 0
+    }
+
+    /// A copy, for a packet that is to be delivered later.
+    pub fn to_vec(self) -> Vec<u8> {
+        let mut bytes = vec![0; self.length];
+        self.copy_to(&mut bytes);
+        bytes
+    }
+
+    /// Fills `bytes`, which are as many as it has.
+    pub fn copy_to(self, bytes: &mut [u8]) {
+        self.copy(0, bytes.into());
+    }
+
+    /// The MAD that it holds, if it has the length of one.
+    pub fn to_mad(self) -> Option<Mad> {
+        let mut mad = Mad([0; MAD_BYTES]);
+        (self.length == MAD_BYTES).then(|| self.copy(0, mad.0.as_mut_slice().into()))?;
+        Some(mad)
+    }
+
+    /// Fills `target` with the bytes from `offset`.
+    #[inline(always)]
+    pub(crate) fn deliver(self, offset: usize, target: VolatileSlice<'_>, ends_message: bool) {
+        if ends_message { self.copy_last(offset, target) } else { self.copy(offset, target) }
+    }
+
+    #[inline(always)]
+    fn copy(self, offset: usize, target: VolatileSlice<'_>) {
+        match self.source {
+            Source::Bytes(bytes) => target.copy_from(bytes.get(offset..).unwrap_or_default()),
+            Source::Pieces([piece]) if offset == 0 => piece.copy_to_volatile_slice(target),
+            Source::Pieces(pieces) => copy_pieces(pieces, offset, target),
+        }
+    }
+
+    /// Like [`Payload::copy`], but the end lands last, which `memcpy` does not promise. Programs
+    /// poll the end of a buffer, so an aligned last word also lands in one piece.
+    #[inline(always)]
+    fn copy_last(self, offset: usize, target: VolatileSlice<'_>) {
+        let end = target.ptr_guard().as_ptr().addr() + target.len();
+        let stored = match target.len().checked_sub(WORD_BYTES) {
+            Some(body) if end.is_multiple_of(WORD_BYTES) => {
+                self.copy_start(offset, target, body);
+                target.store(self.value_at::<u64>(offset + body), body, Ordering::Release)
+            }
+            _ => {
+                let body = target.len().saturating_sub(1);
+                self.copy_start(offset, target, body);
+                target.store(self.value_at::<u8>(offset + body), body, Ordering::Release)
+            }
+        };
+        debug_assert!(stored.is_ok(), "the end is aligned and in range");
+    }
+
+    #[inline(always)]
+    fn copy_start(self, offset: usize, target: VolatileSlice<'_>, length: usize) {
+        if length > 0
+            && let Ok(start) = target.subslice(0, length)
+        {
+            self.copy(offset, start);
+        }
+    }
+
+    /// A few bytes, if possible without a call of `memcpy`.
+    #[inline(always)]
+    fn value_at<T: ByteValued + FromBytes + Default>(self, offset: usize) -> T {
+        match self.source {
+            Source::Bytes(bytes) => T::read_from_prefix(bytes.get(offset..).unwrap_or_default())
+                .map_or_else(|_| T::default(), |(value, _)| value),
+            Source::Pieces(pieces) => match pieces.first().map(|piece| piece.get_ref(offset)) {
+                Some(Ok(value)) => value.load(),
+                _ => {
+                    let mut value = T::default();
+                    copy_pieces(pieces, offset, value.as_mut_slice().into());
+                    value
+                }
+            },
+        }
+    }
+}
+
+fn copy_pieces(pieces: &[VolatileSlice<'_>], mut skip: usize, mut target: VolatileSlice<'_>) {
+    for piece in pieces {
+        let Ok(source) = piece.offset(skip) else {
+            skip -= piece.len();
+            continue;
+        };
+        source.copy_to_volatile_slice(target);
+        match target.offset(source.len()) {
+            Ok(unfilled) if !unfilled.is_empty() => (target, skip) = (unfilled, 0),
+            _ => return,
+        }
+    }
+}

@@ -1,0 +1,159 @@
+//! Data placement: moving a QP's payload to and from registered memory.
+//!
+//! A transport has parsed a packet, and says where its payload belongs: in a send WQE's SGEs, in
+//! the buffer that an rkey names, or in the oldest receive WQE. Nothing here knows of PSNs or NAKs.
+
+mod local_wqe;
+mod receive;
+mod remote;
+
+use vhca_abi::{
+    command::PageFault, cqe::CqeStatus, event::EventKind, ids::QpNumber, memory::Access, wqe::Sge,
+};
+use vhca_wire::Span;
+
+use crate::{
+    bus::payload::{Payload, PayloadSink},
+    env::Env,
+    memory::{
+        Memory,
+        access::{AccessError, SgList},
+        odp::{Stage, Verdict},
+    },
+    observe::event::Event,
+    queues::Queues,
+    time::Time,
+    wq::{QpError, WorkQueues, context::WqContext},
+};
+
+/// Why the responder could not place or read the payload of a request.
+pub(crate) enum PlacementError {
+    /// No receive WQE is posted.
+    NoRecvWqe,
+    /// A datagram is longer than the receive WQE, which stays posted.
+    DatagramTooLong,
+    /// The rkey does not allow the access.
+    Rkey,
+    /// The oldest receive WQE cannot take the payload, and fails with this status.
+    Recv(CqeStatus),
+    Qp(QpError),
+}
+
+impl<E: Into<QpError>> From<E> for PlacementError {
+    fn from(error: E) -> Self {
+        Self::Qp(error.into())
+    }
+}
+
+/// The memory that one QP may use, and its receive queue. It lasts for one call.
+pub(crate) struct Placement<'a, 'm> {
+    pub(crate) qp: QpNumber,
+    pub(crate) context: &'a mut WqContext,
+    pub(crate) queues: &'a mut Queues,
+    pub(crate) memory: &'a mut Memory,
+    pub(crate) env: &'m Env,
+    pub(crate) now: Time,
+}
+
+impl<'m> Placement<'_, 'm> {
+    /// Hands `sink` the memory behind `span` of a send WQE's SGEs, after checking their lkeys.
+    #[inline(always)]
+    pub(crate) fn gather(
+        &mut self,
+        sges: &[Sge],
+        span: Span,
+        sink: &mut impl PayloadSink<'m>,
+    ) -> Result<(), QpError> {
+        let list = self.sg_list(sges, Access::NONE);
+        self.memory.gather(self.env, list, span, sink).map_err(send_error)
+    }
+
+    /// Copies a response to `offset` in the SGEs of a READ or an atomic, after checking their lkeys.
+    #[inline(always)]
+    pub(crate) fn place_response(
+        &mut self,
+        sges: &[Sge],
+        offset: u32,
+        payload: Payload<'_>,
+        ends_message: bool,
+    ) -> Result<(), QpError> {
+        let list = self.sg_list(sges, Access::LOCAL_WRITE);
+        self.memory.scatter(self.env, list, offset, payload, ends_message).map_err(send_error)
+    }
+
+    /// Raises the ODP page fault of the access that has just failed, and makes `stage` wait for it.
+    ///
+    /// `packet` is the transport's sequence number of the packet that needs the page. If the driver
+    /// has refused the page for that packet already, this returns the cause of the failure.
+    #[cold]
+    pub(crate) fn raise_page_fault(&mut self, stage: Stage, packet: u32) -> Result<(), String> {
+        match self.memory.odp.add_fault(self.qp, stage, packet) {
+            Verdict::Raise => {
+                self.env.emit(Event::PageFault);
+                self.work_queues().raise(EventKind::PAGE_FAULT);
+                Ok(())
+            }
+            Verdict::Wait => Ok(()),
+            Verdict::Fail => {
+                let PageFault { key, page, write, .. } = self.memory.odp.latest;
+                let mr = self.memory.mkeys.peek(self.env, key.index());
+                Err(format!(
+                    "the page at {:#x} of the ODP MR {:#x} is not mapped for {}",
+                    mr.map_or(0, |mr| mr.address_of_page(page)),
+                    key.0,
+                    if write == 0 { "reading" } else { "writing" }
+                ))
+            }
+        }
+    }
+
+    /// Drops the QP's page faults and its half-received message, before a reset or its destruction.
+    pub(crate) fn abandon(&mut self) {
+        self.memory.odp.forget(self.qp);
+        self.work_queues().abandon_match();
+    }
+
+    /// Says which check of an lkey or rkey fails for `sges`. The data path reports only that one has.
+    pub(crate) fn explain(&self, sges: &[Sge], access: Access) -> String {
+        self.explain_list(self.sg_list(sges, access), u32::MAX)
+    }
+
+    fn explain_list(&self, list: SgList<'_>, length: u32) -> String {
+        // Software may rewrite a WQE, or replace an MR, after the device has taken its copy.
+        self.memory
+            .explain(self.env, list, length)
+            .unwrap_or("what failed has changed since".into())
+    }
+
+    #[inline(always)]
+    pub(crate) fn work_queues(&mut self) -> WorkQueues<'_> {
+        let Self { qp, env, now, .. } = *self;
+        WorkQueues {
+            qp,
+            context: self.context,
+            shared: self.queues,
+            mtt: &mut self.memory.mtt,
+            env,
+            now,
+        }
+    }
+
+    #[inline(always)]
+    fn sg_list<'l>(&self, sges: &'l [Sge], access: Access) -> SgList<'l> {
+        SgList { sges, qp: self.qp, pd: self.context.pd, access, is_recv: false }
+    }
+}
+
+/// Returns the status of a WQE whose own SGEs failed, unless the WQE is not at fault.
+fn wqe_status(error: AccessError) -> Result<CqeStatus, QpError> {
+    match error {
+        AccessError::Protection => Ok(CqeStatus::LOCAL_PROTECTION),
+        AccessError::Length => Ok(CqeStatus::LOCAL_LENGTH),
+        AccessError::PageFault => Err(QpError::PageFault),
+        AccessError::Fatal(fatal) => Err(fatal.into()),
+    }
+}
+
+fn send_error(error: AccessError) -> QpError {
+    wqe_status(error).map_or_else(|other| other, QpError::Send)
+}

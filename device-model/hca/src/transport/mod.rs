@@ -1,0 +1,25 @@
+//! The InfiniBand transport: packets, PSNs, acknowledgements and retries.
+//!
+//! The files are named for the roles of the specification. The requester sends requests, and the
+//! completer takes their responses. The responder executes requests, and `responses` answers them.
+//! RC and XRC use all four. UC and UD have no responses, and `unreliable` takes their packets.
+//!
+//! The transport reaches WQEs only through [`WorkQueues`], and memory only through [`Placement`].
+
+mod apm;
+mod completer;
+pub(crate) mod context;
+mod explain;
+mod failure;
+mod fast_path;
+mod headers;
+mod modify;
+pub(crate) mod page_faults;
+pub(crate) mod qp;
+mod receive;
+mod request_packets;
+mod requester;
+mod responder;
+mod responses;
+pub(crate) mod transmit;
+mod unreliable;

@@ -1,0 +1,119 @@
+//! A QP's work queues: reading WQEs, and completing them.
+//!
+//! Nothing here knows of packets, PSNs or retries. A transport decides when a WQE is done, and
+//! calls [`WorkQueues`] to complete it.
+
+pub(crate) mod context;
+mod recv_queue;
+pub(crate) mod rendezvous;
+pub(crate) mod send_queue;
+pub(crate) mod send_wqe;
+mod tag_matching;
+
+use vhca_abi::{
+    cqe::{Cqe, CqeStatus},
+    event::EventKind,
+    ids::{CqNumber, QpNumber},
+};
+
+use self::context::WqContext;
+use crate::{
+    env::Env,
+    fatal::Fatal,
+    memory::mtt::Mtt,
+    observe::{
+        error_log::{Object, StrictRule},
+        event::Event,
+    },
+    queues::Queues,
+    time::Time,
+};
+
+/// What stops the work of a QP.
+///
+/// All but `PageFault` and `Fatal` put the QP into the error state, except that a failed send WQE
+/// stops only the send queue of a UC or UD QP.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum QpError {
+    /// The oldest send WQE fails with this status.
+    Send(CqeStatus),
+    /// The oldest receive WQE fails with this status.
+    Recv(CqeStatus),
+    /// No WQE is at fault, so software gets this asynchronous event.
+    Async(EventKind),
+    /// This CQ had no room for a CQE.
+    CqOverrun(CqNumber),
+    /// An ODP page is not mapped. The transport waits for the page, so this fails no QP.
+    PageFault,
+    Fatal(Fatal),
+}
+
+impl From<Fatal> for QpError {
+    fn from(fatal: Fatal) -> Self {
+        Self::Fatal(fatal)
+    }
+}
+
+/// The work queues of one QP, with the units that they need. It lasts for one call.
+pub(crate) struct WorkQueues<'a> {
+    pub(crate) qp: QpNumber,
+    pub(crate) context: &'a mut WqContext,
+    pub(crate) shared: &'a mut Queues,
+    /// Translates the queues' buffers. The work queues never touch an MR.
+    pub(crate) mtt: &'a mut Mtt,
+    pub(crate) env: &'a Env,
+    pub(crate) now: Time,
+}
+
+impl WorkQueues<'_> {
+    /// Raises an asynchronous event for the QP.
+    pub(crate) fn raise(&mut self, kind: EventKind) {
+        self.shared.eqs.raise(kind, self.qp.0);
+    }
+
+    /// Notes why the QP is about to fail, when no send WQE is at fault.
+    #[cold]
+    pub(crate) fn note_cause(&self, text: &str) {
+        self.env.emit(Event::QpCause { qp: self.qp, status: None, text });
+    }
+
+    /// Fails the oldest send WQE, for a cause that cannot be looked up afterwards.
+    #[cold]
+    pub(crate) fn send_error(&self, status: CqeStatus, text: &str) -> QpError {
+        self.env.emit(Event::QpCause { qp: self.qp, status: Some(status), text });
+        QpError::Send(status)
+    }
+
+    /// Describes the overrun of a CQ that the QP completes to.
+    pub(crate) fn explain_overrun(&self, cq: CqNumber) -> String {
+        let role = match (cq == self.context.send_cq, cq == self.context.recv_cq) {
+            (true, false) => "send ",
+            (false, true) => "receive ",
+            _ => "",
+        };
+        let entries = self.shared.cqs.peek(self.env, cq.0).map_or(0, |cq| cq.shape.entries());
+        format!("its {role}CQ {} overran ({entries} entries)", cq.0)
+    }
+
+    /// Fails the QP, since software has moved a producer index past the size of its queue.
+    #[cold]
+    fn bad_index(&self, text: &str) -> QpError {
+        self.env.emit(Event::BadIndex);
+        self.env.breach(StrictRule::DoorbellOverrun, Object::Qp(self.qp.0), text);
+        self.note_cause(text);
+        QpError::Async(EventKind::QP_FATAL)
+    }
+
+    #[inline(never)]
+    fn write_cqe(&mut self, cq: CqNumber, cqe: Cqe) -> Result<(), QpError> {
+        let cqe = Cqe { qp: self.qp, ..cqe };
+        let has_room = self.shared.write_cqe(self.env, self.mtt, self.now, cq, cqe)?;
+        if has_room { Ok(()) } else { Err(QpError::CqOverrun(cq)) }
+    }
+
+    /// Returns a copy for an out-of-line call, so that the fast path can keep `self` in registers.
+    #[inline(always)]
+    fn reborrow(&mut self) -> WorkQueues<'_> {
+        WorkQueues { context: self.context, shared: self.shared, mtt: self.mtt, ..*self }
+    }
+}
