@@ -20,8 +20,8 @@ use vhca_abi::{
     tags::{TagOpcode, TagOperation, TagShape},
     wqe::{AtomicOperands, SendFlags, SendOpcode},
 };
-use vhca_fabric::Verdict;
-use vhca_hca::{CacheSize, Config, Event, Payload, Query, Strict, Time};
+use vhca_fabric::{Query, Verdict};
+use vhca_hca::{CacheSize, Config, Event, Payload, Strict, Time};
 use vhca_sim::{Context, Cq, Mr, OdpMr, Qp, Settings, Sim, Srq};
 use vhca_wire::{Headers, RendezvousHeader, Reth, TagHeader, TagKind};
 

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 use vhca_abi::wqe::SendOpcode as Op;
-use vhca_hca::Query;
+use vhca_fabric::Query;
 use vhca_sim::Settings;
 
 use crate::pair::*;

@@ -10,7 +10,7 @@ use vhca_abi::{
     tags::{TagFlags, TagOpcode, TagOperation, TagShape},
     wqe::SendOpcode as Op,
 };
-use vhca_hca::Query;
+use vhca_fabric::Query;
 use vhca_sim::{Srq, TagList};
 use vhca_wire::{RendezvousHeader, Reth, TagHeader, TagKind};
 

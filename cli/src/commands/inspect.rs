@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use serde_json::Value;
-use vhca_hca::Query;
+use vhca_fabric::Query;
 
 use super::format::{format_reports, format_value};
 use crate::{

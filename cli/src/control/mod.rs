@@ -18,9 +18,9 @@ use std::{
 use anyhow::{Context, Result, anyhow, ensure};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
-use vhca_fabric::{Fabric, Report};
+use vhca_fabric::{Fabric, Query, Report};
 use vhca_faults::{Rule, RuleError};
-use vhca_hca::{QpCounters, Query, Time};
+use vhca_hca::{QpCounters, Time};
 use vhca_server::Server;
 
 use self::sample::Sample;

@@ -16,6 +16,7 @@ mod dispersion;
 mod egress;
 mod faults;
 mod forwarding;
+mod inspect;
 mod names;
 mod network;
 mod outside;
@@ -32,6 +33,7 @@ use vhca_hca::{Config, Env, Hca, Observer, Quantum, Time, TxClass};
 pub use self::{
     dispersion::Dispersion,
     faults::RuleStatus,
+    inspect::Query,
     outside::{
         Cipher, Datagrams, Dropped, HostStatus, Key, Lan, MAX_FRAME_BYTES, Opened, Phase, Plug,
         Run, Unreadable, Uplink,

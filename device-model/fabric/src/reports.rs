@@ -5,9 +5,13 @@ use std::collections::VecDeque;
 use serde::Serialize;
 use serde_json::Value;
 use vhca_abi::{command::PortState, ids::QpNumber};
-use vhca_hca::{Event, LogEntry, Object, PeerQuery, Query, Time};
+use vhca_hca::{Event, LogEntry, Object, PeerQuery, Time};
 
-use crate::{Fabric, network::End};
+use crate::{
+    Fabric,
+    inspect::{Query, inspect},
+    network::End,
+};
 
 /// Of errors the latest are kept, and of breaches the first, which tend to cause the others.
 const KEPT: usize = 1000;
@@ -60,7 +64,7 @@ impl Fabric {
             .map_err(|error| error.to_string())?;
         let hca = self.network.hcas.get(index).ok_or("this process runs no HCA")?;
         let name = &hca.node().description;
-        let mut answer = vhca_hca::inspect(hca, &self.envs[index], query)
+        let mut answer = inspect(hca, &self.envs[index], query)
             .map_err(|problem| format!("{name}: {problem}"))?;
         let has_failed = answer.get("failed") == Some(&true.into())
             || answer.get("state").is_some_and(|state| state == "ERROR" || state == "SQE");

@@ -41,7 +41,6 @@ pub use self::{
     function::{
         Hca,
         contexts::Contexts,
-        inspect::{Query, inspect},
         vfio_regions::{OutOfRange, VfioRegion},
     },
     icm::table::{IcmContext, IcmTable},

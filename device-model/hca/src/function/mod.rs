@@ -1,7 +1,6 @@
 //! The PCI function: its states from reset to failure, and all that its owner can ask of it.
 
 pub(crate) mod contexts;
-pub(crate) mod inspect;
 mod registers;
 mod stepping;
 mod timed_faults;

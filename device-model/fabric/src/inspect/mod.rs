@@ -18,15 +18,9 @@ use vhca_abi::{
     wqe::Sge,
 };
 use vhca_faults::status_name;
+use vhca_hca::{CqContext, Env, Hca, MkeyContext, SrqContext, TagList, access_names, bit_names};
 
 use self::qp::{describe_recv_wqe, describe_send_wqe, details, summary};
-use super::Hca;
-use crate::{
-    env::Env,
-    memory::mkey::MkeyContext,
-    names::{access_names, bit_names},
-    queues::{cq::CqContext, srq::SrqContext, tag_list::TagList},
-};
 
 /// What an observer can ask for. With no number it gets a list of all, and with an entry's
 /// running index that entry.
@@ -53,7 +47,7 @@ pub enum Query {
 }
 
 /// Answers `query` about one HCA, or says why there is no answer.
-pub fn inspect(hca: &Hca, env: &Env, query: Query) -> Result<Value, String> {
+pub(crate) fn inspect(hca: &Hca, env: &Env, query: Query) -> Result<Value, String> {
     let all = hca.contexts().ok_or("the device is not running".to_owned());
     let qp = |number| all.clone()?.qps.peek(env, number).ok_or(format!("there is no QP {number}"));
     let cq = |number| all.clone()?.cqs.peek(env, number).ok_or(format!("there is no CQ {number}"));

@@ -6,15 +6,10 @@ use vhca_abi::{
     qp::{Path, Transport},
     wqe::{AtomicOperands, Binding, FlushScope, Registration, SendFlags, SendOpcode},
 };
+use vhca_hca::{Env, QpContext, SendWqe, WqContext, access_names, bit_names};
 use vhca_wire::Span;
 
 use super::{describe_sges, hex};
-use crate::{
-    env::Env,
-    names::{access_names, bit_names},
-    transport::context::QpContext,
-    wq::{context::WqContext, send_wqe::SendWqe},
-};
 
 /// The most WQEs of each queue that are shown with their QP.
 const SHOWN: usize = 8;
