@@ -86,10 +86,8 @@ pub(crate) fn describe(unready: &[HostStatus]) -> String {
 }
 
 pub(crate) fn has_finished(server: &Server, name: &str) -> bool {
-    server
-        .inspect(|fabric| fabric.hosts())
-        .iter()
-        .any(|host| host.name == name && host.phase == Some(Phase::Finished))
+    let hosts = server.inspect(|fabric| fabric.hosts());
+    hosts.iter().any(|host| host.name == name && host.phase == Some(Phase::Finished))
 }
 
 /// Tells the other hosts that this one is done, and gives them time to hear it.

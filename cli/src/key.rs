@@ -83,8 +83,8 @@ fn read(path: &Path) -> Result<[u8; Key::BYTES]> {
 }
 
 fn check(path: &Path, metadata: &Metadata, user: u32) -> Result<()> {
-    let name = path.display();
-    let quoted = format!("'{}'", name.to_string().replace('\'', r"'\''"));
+    let name = path.to_string_lossy();
+    let quoted = shlex::try_quote(&name)?;
     ensure!(metadata.is_file(), "the key file {name} is not a regular file");
     ensure!(
         metadata.uid() == user,

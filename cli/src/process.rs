@@ -23,6 +23,8 @@ use rustix::{
     termios::{OptionalActions, Termios, tcgetattr, tcgetpgrp, tcsetattr},
 };
 
+use crate::credentials::redact;
+
 /// Makes this process the parent of its orphaned descendants, so that it can wait for their end.
 pub(crate) fn adopt_orphans() -> Result<()> {
     Ok(set_child_subreaper(Some(getpid()))?)
@@ -61,9 +63,8 @@ pub(crate) struct Process {
 impl Process {
     /// Starts `command` in a group of its own, out of reach of the terminal, writing to `log`.
     pub(crate) fn background(command: &mut Command, log: &File) -> Result<Self> {
-        Self::detached(
-            command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log.try_clone()?),
-        )
+        command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log.try_clone()?);
+        Self::detached(command)
     }
 
     /// Starts `command` in a group of its own, with the streams that it has.
@@ -133,10 +134,8 @@ impl CleanupGuard {
     pub(crate) fn of_file(path: &Path) -> Result<Self> {
         let file = path.symlink_metadata()?;
         let identity = format!("{}:{}", file.dev(), file.ino());
-        Self::start(
-            &format!(r#"[ "$(stat -c %d:%i -- "$1")" = {identity} ] && rm -f -- "$1""#),
-            path,
-        )
+        let removal = format!(r#"[ "$(stat -c %d:%i -- "$1")" = {identity} ] && rm -f -- "$1""#);
+        Self::start(&removal, path)
     }
 
     fn start(removal: &str, path: &Path) -> Result<Self> {
@@ -155,6 +154,13 @@ impl Drop for CleanupGuard {
         // Waiting closes the pipe first.
         self.0.wait().ok();
     }
+}
+
+/// Runs a quick `command`, and returns its standard output. If it fails, the error is its standard error.
+pub(crate) fn output(command: &mut Command) -> Result<String> {
+    let output = command.stdin(Stdio::null()).output()?;
+    ensure!(output.status.success(), redact(String::from_utf8_lossy(&output.stderr).trim()));
+    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
 }
 
 /// The status that a shell would report.

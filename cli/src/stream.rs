@@ -96,7 +96,7 @@ impl<F: AsFd> Write for Stream<F> {
     }
 }
 
-/// Standard error. Its writers take turns, so that none fills the room that another has polled for.
+/// Standard error. A lock serializes its writers, so that none fills the room that another has polled for.
 pub(crate) struct Stderr;
 
 impl Write for Stderr {

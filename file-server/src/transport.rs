@@ -61,10 +61,8 @@ struct Backend<F> {
     end: mpsc::Sender<io::Result<()>>,
 }
 
-/// Serves `files` to the QEMU that connects to `listener`, until it disconnects.
-///
-/// That QEMU listens on `interrupts` for the serial port on which the guest says which of its waits
-/// for a lock have had a signal.
+/// Serves `files` to the QEMU that connects to `listener`, until it disconnects. `interrupts` is that
+/// QEMU's socket for the serial port on which the guest names its lock waiters that have had a signal.
 pub fn serve(
     files: impl FileSystem,
     listener: UnixListener,

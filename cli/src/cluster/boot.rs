@@ -133,18 +133,14 @@ impl Cluster {
                 return Ok(None);
             }
             let waited = last_heard.elapsed();
-            ensure!(
-                waited < HOST_TIMEOUT,
-                "after {} s {}",
-                waited.as_secs(),
-                hosts::describe(&unready)
-            );
+            let states = hosts::describe(&unready);
+            ensure!(waited < HOST_TIMEOUT, "after {} s {states}", waited.as_secs());
             if waited > HOST_NOTICE
                 && (with_hosts || self.plan.options.sm == SubnetManager::Opensm)
                 && unready.iter().any(|host| host.phase.is_none())
                 && !std::mem::replace(&mut has_said, true)
             {
-                say(format_args!("waiting: {}", hosts::describe(&unready)));
+                say(format_args!("waiting: {states}"));
             }
             Ok(None)
         })

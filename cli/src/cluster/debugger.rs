@@ -1,16 +1,13 @@
 //! `vhca gdb`: the root's gdb, on a node's QEMU, with the symbols of the driver that is loaded.
 
-use std::{
-    ffi::OsString,
-    os::unix::process::CommandExt,
-    process::{Command, Stdio},
-};
+use std::{ffi::OsString, os::unix::process::CommandExt, process::Command};
 
 use anyhow::{Context, Result, ensure};
 
 use super::{ssh::Login, working_directory};
 use crate::{
     cache::Cache,
+    process,
     sandbox::{self, CLUSTER_FOLDER, Sandbox},
     setup::CACHE,
 };
@@ -33,17 +30,10 @@ pub(crate) fn attach(
 ) -> Result<()> {
     let node = login.choose(node);
     ensure!(login.guest.gdb, "the cluster was not started with --gdb");
-    let listed = login.as_root(node, LIST_SECTIONS)?.stdin(Stdio::null()).output()?;
-    ensure!(
-        listed.status.success(),
-        "node{node} has no driver loaded: {}",
-        String::from_utf8_lossy(&listed.stderr).trim()
-    );
-    let sections: String = String::from_utf8_lossy(&listed.stdout)
-        .lines()
-        .map(|line| format!(" -s {}", line.replace(':', " ")))
-        .collect();
-
+    let listed = process::output(&mut login.as_root(node, LIST_SECTIONS)?)
+        .with_context(|| format!("node{node} has no driver loaded"))?;
+    let sections: String =
+        listed.lines().map(|line| format!(" -s {}", line.replace(':', " "))).collect();
     let is_ours = login.guest.driver.is_none();
     let steps = [
         Some("set confirm off".into()),

@@ -62,8 +62,6 @@ pub(crate) fn with_short_path<T>(
     open: impl FnOnce(PathBuf) -> io::Result<T>,
 ) -> io::Result<T> {
     let folder = File::open(path.parent().unwrap_or(path))?;
-    open(
-        Path::new(&format!("/proc/self/fd/{}", folder.as_raw_fd()))
-            .join(path.file_name().unwrap_or_default()),
-    )
+    let short = PathBuf::from(format!("/proc/self/fd/{}", folder.as_raw_fd()));
+    open(short.join(path.file_name().unwrap_or_default()))
 }

@@ -16,7 +16,7 @@ use anyhow::Result;
 use super::{Plan, debugger, folder::RunFolder, network, ssh};
 use crate::{
     assets::{self, install},
-    setup::{Built, Interface},
+    setup::{Built, Installation, Interface},
 };
 
 /// The folder, within the cluster's, that becomes /opt/vhca.
@@ -29,14 +29,9 @@ const OWN_WORKDIR: &str = "/work";
 pub(super) fn write(plan: &Plan, folder: &RunFolder, command: &[OsString]) -> Result<()> {
     let guest = folder.path().join(FOLDER);
     assets::unpack("qemu-config/guest", &guest)?;
-    let installation = &plan.installation;
-    write_components(
-        &installation.interface,
-        &guest,
-        &installation.driver,
-        &installation.provider,
-    )?;
-    fs::write(folder.path().join(debugger::SYMBOLS), &installation.driver.with_symbols)?;
+    let Installation { root, driver, provider, interface, sources, .. } = &plan.installation;
+    write_components(interface, &guest, driver, provider)?;
+    fs::write(folder.path().join(debugger::SYMBOLS), &driver.with_symbols)?;
     // The init copies `dev` and `run` along with `etc`, which spares it five programs.
     for folder in [BOOT, "dev", "dev/pts", "dev/shm", "run/lock", "run/sshd"] {
         let path = guest.join(folder);
@@ -56,8 +51,8 @@ pub(super) fn write(plan: &Plan, folder: &RunFolder, command: &[OsString]) -> Re
     install(&guest.join("command"), &arguments)?;
 
     let host_key = format!("{FOLDER}/etc/ssh/ssh_host_ed25519_key");
-    ssh::make_host_key(&installation.root, folder.path(), &host_key)?;
-    install(&guest.join("etc/apt/sources.list"), installation.sources.as_bytes())?;
+    ssh::make_host_key(root, folder.path(), &host_key)?;
+    install(&guest.join("etc/apt/sources.list"), sources.as_bytes())?;
     install(&guest.join("etc/hosts"), network::hosts(&plan.options).as_bytes())?;
     install(&guest.join("etc/resolv.conf"), network::resolver(&plan.options).as_bytes())?;
     // Any host of the fabric may have an uplink, and a login needs no password.

@@ -180,10 +180,8 @@ impl Cluster {
     /// Runs a line of shell on node0, and returns its output. Failing is an error.
     pub(crate) fn capture(&mut self, script: &str, timeout: Duration) -> Result<String> {
         let path = self.folder.path().join("output");
-        let mut session = Process::background(
-            &mut self.login().batch(0, &[script.into()])?,
-            &File::create(&path)?,
-        )?;
+        let mut ssh = self.login().batch(0, &[script.into()])?;
+        let mut session = Process::background(&mut ssh, &File::create(&path)?)?;
         let status = self.wait_within(Some(timeout), || Ok(session.ended()?.map(exit_code)));
         let output = String::from_utf8_lossy(&fs::read(&path)?).into_owned();
         ensure!(status? == 0, "`{script}` failed on node0:\n{output}");

@@ -36,13 +36,7 @@ impl Plan {
         workdir: Option<PathBuf>,
     ) -> Result<Self> {
         workdir.iter().try_for_each(|folder| check_outside_cache(folder, cache))?;
-        Self::with(options, workdir, |guest| {
-            Setup::new(cache, None).ensure_for(
-                guest.kernel.as_deref(),
-                guest.driver.as_deref(),
-                guest.gdb,
-            )
-        })
+        Self::with(options, workdir, |guest| Setup::new(cache, None).ensure_for(guest))
     }
 
     /// Like [`Plan::new`], with the set-up that `install` returns.

@@ -49,10 +49,8 @@ pub(crate) fn reload(cache: &Cache, login: &Login, source: Option<PathBuf>) -> R
     let progress = Progress::transient("swapping in the driver and the provider");
     let log = |node| folder.path().join(format!("node{node}.log"));
     let swap = |node| {
-        Process::background(
-            &mut login.as_root(node, &format!("/opt/vhca/reload /opt/vhca/{name}"))?,
-            &File::create(log(node))?,
-        )
+        let mut ssh = login.as_root(node, &format!("/opt/vhca/reload /opt/vhca/{name}"))?;
+        Process::background(&mut ssh, &File::create(log(node))?)
     };
     let swaps: Vec<_> = login.nodes.iter().copied().map(swap).collect::<Result<_>>()?;
     for (&node, mut swap) in login.nodes.iter().zip(swaps) {

@@ -3,14 +3,14 @@
 use std::{
     ffi::OsString,
     path::{Path, PathBuf},
-    process::{Command, Stdio},
+    process::Command,
 };
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::{guest_files, network};
-use crate::{args::tools::GuestOptions, sandbox::PortableSandbox, setup::GUEST_USER};
+use crate::{args::tools::GuestOptions, process, sandbox::PortableSandbox, setup::GUEST_USER};
 
 /// How to reach a cluster's nodes.
 #[derive(Clone, Serialize, Deserialize)]
@@ -82,11 +82,5 @@ impl Login {
 pub(super) fn make_host_key(root: &Path, folder: &Path, path: &str) -> Result<()> {
     let mut keygen = PortableSandbox::new(root, folder)?.for_openssh()?.run("ssh-keygen");
     keygen.args(["-q", "-t", "ed25519", "-N", "", "-C", "vhca", "-f", path]);
-    let output = keygen.stdin(Stdio::null()).output().context("cannot run ssh-keygen")?;
-    ensure!(
-        output.status.success(),
-        "cannot make the nodes' host key: {}",
-        String::from_utf8_lossy(&output.stderr).trim()
-    );
-    Ok(())
+    process::output(&mut keygen).map(drop).context("cannot make the nodes' host key")
 }

@@ -30,10 +30,8 @@ pub(super) fn write_bundle(cache: &Cache, folder: &Path) -> Result<()> {
     let installation = Setup::new(cache, None).ensure()?;
     // The set-up may have taken many minutes.
     make_empty(folder)?;
-    install(
-        &folder.join("driver/kernel-series"),
-        format!("{}\n", setup::kernel_series()?).as_bytes(),
-    )?;
+    let series = setup::kernel_series()? + "\n";
+    install(&folder.join("driver/kernel-series"), series.as_bytes())?;
     assets::unpack("qemu-config/bundle", folder)?;
     for sources in ["LICENSES", "driver", "abi/src"] {
         assets::unpack(sources, &folder.join(sources))?;

@@ -30,10 +30,8 @@ pub(super) fn run(cache: &Cache, machine: DeviceAndAccel) -> Result<()> {
         let mut rows = vec![["perftest".into(), "result".into()]];
         for (program, figure) in TESTS {
             progress.update(|| program.into());
-            rows.push([
-                program.into(),
-                figure.format(measure(cluster, "node1", program, figure)?.value),
-            ]);
+            let reading = measure(cluster, "node1", program, figure)?;
+            rows.push([program.into(), figure.format(reading.value)]);
         }
         Ok(format!(
             "Two nodes under {}, RC over vhca_0. Latencies are medians.\n\n{}",

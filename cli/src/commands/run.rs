@@ -59,13 +59,8 @@ pub(super) fn build(cache: &Cache, host_network: bool, command: &[OsString]) -> 
         let half_mib = (resources::available_memory()?.0 >> 21).clamp(MIN_BUILD_MIB, MAX_BUILD_MIB);
         let memory_mib = 1 << half_mib.ilog2();
         let guest = plain_cluster(DeviceAndAccel::usual()?);
-        return run(
-            cache,
-            ClusterOptions { cpus, memory_mib, host_network, ..guest },
-            None,
-            false,
-            command,
-        );
+        let options = ClusterOptions { cpus, memory_mib, host_network, ..guest };
+        return run(cache, options, None, false, command);
     }
     let sandbox = Sandbox::read_only(&installation.root)?.working_in(&folder)?.inherit(&["TERM"]);
     let sandbox = if host_network { sandbox.with_network() } else { sandbox };

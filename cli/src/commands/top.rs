@@ -30,11 +30,8 @@ impl Sample {
         // The second and the fourth column count bytes.
         let rates = |counts: &[u64]| -> Vec<String> {
             let units = [1.0, 1e6, 1.0, 1e6, 1.0];
-            counts
-                .iter()
-                .zip(units)
-                .map(|(&count, unit)| rounded(count as f64 / unit / seconds))
-                .collect()
+            let rate = |(&count, unit): (&u64, f64)| rounded(count as f64 / unit / seconds);
+            counts.iter().zip(units).map(rate).collect()
         };
         let share = |pair: &[u64]| match pair[0] + pair[1] {
             0 => "-".into(),
@@ -57,17 +54,11 @@ impl Sample {
             "commands",
             "fatal",
         ];
+        let ports = ["port", "packets/s out", "MB/s out", "packets/s in", "MB/s in"];
+        let queues = [&busy, "doorbells/s", "MB/s out", "CQEs/s", "MB/s in", "misses/s"];
         let tables = [
-            section(
-                &["port", "packets/s out", "MB/s out", "packets/s in", "MB/s in"],
-                &growth(&self.ports, &before.ports),
-                rates,
-            ),
-            section(
-                &[&busy, "doorbells/s", "MB/s out", "CQEs/s", "MB/s in", "misses/s"],
-                &qps,
-                rates,
-            ),
+            section(&ports, &growth(&self.ports, &before.ports), rates),
+            section(&queues, &qps, rates),
             section(
                 &["cache hits", "qp", "cq", "key", "srq", "translation", "wqe"],
                 &growth(&self.caches, &before.caches),

@@ -85,7 +85,8 @@ struct Session {
 
 impl Session {
     fn run(&mut self, mut stream: &UnixStream) -> Result<()> {
-        let (mut requests, mut line) = (BufReader::new(stream), String::new());
+        let mut requests = BufReader::new(stream);
+        let mut line = String::new();
         while (&mut requests).take(MAX_REQUEST_BYTES).read_line(&mut line)? > 0 {
             let request = serde_json::from_str(&std::mem::take(&mut line));
             let answer =

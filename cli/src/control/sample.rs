@@ -28,23 +28,18 @@ impl Sample {
             let (hca, env) = fabric.slot(index);
             let (node, name) = (hca.node(), &hca.node().description);
             for number in 1..=node.port_count() {
-                let (state, port) = (
-                    node.port(number).state.name().unwrap_or_default(),
-                    &node.port(number).counters,
-                );
+                let port = &node.port(number).counters;
+                let state = match node.port(number).state.name().unwrap_or_default() {
+                    "ACTIVE" => String::new(),
+                    state => format!(" ({state})"),
+                };
                 let counts = vec![
                     port.sent_packets,
                     4 * port.sent_words,
                     port.received_packets,
                     4 * port.received_words,
                 ];
-                sample.ports.push((
-                    format!(
-                        "{name}:{number}{}",
-                        if state == "ACTIVE" { String::new() } else { format!(" ({state})") }
-                    ),
-                    counts,
-                ));
+                sample.ports.push((format!("{name}:{number}{state}"), counts));
             }
             sample.add_device(name, env);
         }

@@ -1,7 +1,7 @@
 //! Running programs from the Debian root, with bubblewrap.
 //!
 //! A sandbox needs no capability and no subordinate ids. A sandbox and its mounts die with vhca.
-//! Its variables are its command's environment, since every user can read the arguments.
+//! Variables travel in bubblewrap's environment, since every user can read the arguments.
 
 mod portable;
 

@@ -4,17 +4,17 @@ use std::{
     fs::{self, File},
     io::Write,
     path::PathBuf,
-    process::{Command, Stdio},
+    process::Command,
 };
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 
 use super::stage;
 use crate::{
     cache::Cache,
     credentials::{MIRROR_VARIABLE, redact},
     host::resources,
-    process::{Process, tail},
+    process::{self, Process, tail},
     progress::Progress,
     sandbox::Sandbox,
     signals,
@@ -102,15 +102,9 @@ impl<'a> Job<'a> {
 
     /// Runs a quick `command`, and returns what it prints.
     pub(super) fn output(&self, command: &mut Command) -> Result<String> {
-        let output = command.stdin(Stdio::null()).output()?;
+        let output = process::output(command);
         signals::check()?;
-        ensure!(
-            output.status.success(),
-            "{} failed: {}",
-            self.title,
-            redact(String::from_utf8_lossy(&output.stderr).trim())
-        );
-        Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+        output.with_context(|| format!("{} failed", self.title))
     }
 
     /// Makes the empty folder in which the cache's `name` is built anew, and returns its path.

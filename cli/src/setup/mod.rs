@@ -19,10 +19,7 @@ mod steps;
 mod toolchain;
 mod update;
 
-use std::{
-    ffi::OsString,
-    path::{Path, PathBuf},
-};
+use std::{ffi::OsString, path::PathBuf};
 
 use anyhow::{Result, anyhow, ensure};
 
@@ -44,6 +41,7 @@ use self::{
     stage::Stage,
 };
 use crate::{
+    args::tools::GuestOptions,
     assets,
     cache::{CHECKPOINTS, Cache, Claim, Lock},
     credentials::MIRROR_VARIABLE,
@@ -58,7 +56,7 @@ pub(crate) struct Installation {
     pub(crate) root: PathBuf,
     /// The release of the guests' kernel.
     pub(crate) kernel: String,
-    /// That kernel and its first modules, unpacked.
+    /// The kernel and its first modules, unpacked.
     pub(crate) boot: PathBuf,
     pub(crate) driver: Built,
     pub(crate) provider: Built,
@@ -174,42 +172,36 @@ impl<'a> Setup<'a> {
     }
 
     /// Sets up for a run with the user's own kernel or driver in place of ours.
-    pub(crate) fn ensure_for(
-        &self,
-        kernel: Option<&Path>,
-        driver: Option<&Path>,
-        gdb: bool,
-    ) -> Result<Installation> {
+    pub(crate) fn ensure_for(&self, guest: &GuestOptions) -> Result<Installation> {
+        let GuestOptions { kernel, driver, gdb, .. } = guest;
         if kernel.is_none() && driver.is_none() && !gdb {
             return self.ensure();
         }
-        let kernel = kernel.map(OwnKernel::open).transpose()?;
+        let kernel = kernel.as_deref().map(OwnKernel::open).transpose()?;
         let is_llvm = kernel.as_ref().is_some_and(OwnKernel::is_llvm);
         let packages = [is_llvm.then_some("kernel"), gdb.then_some("gdb")];
         self.add_packages(&packages.into_iter().flatten().map(String::from).collect::<Vec<_>>())?;
         let mut installation = self.installation(Some(self.reach(Goal::Build)?))?;
         if let Some(kernel) = &kernel {
             let rustc = self.record(Step::Kernel).unwrap_or_default();
-            driver.map_or_else(|| kernel.require_rust(&rustc), |_| Ok(()))?;
+            driver.as_ref().map_or_else(|| kernel.require_rust(&rustc), |_| Ok(()))?;
             let _alone = self.cache.lock(Claim::SetUp)?;
             installation.boot = kernel.boot_folder(self.cache)?;
         }
-        let sources = Sources { checkout: None, driver: driver.map(Path::to_owned) };
+        let sources = Sources { checkout: None, driver: driver.clone() };
         installation.driver =
             self.build_driver(&Recipe { sources, kernel: kernel.as_ref(), ..Recipe::default() })?;
         Ok(installation)
     }
 
     fn installation(&self, in_use: Option<Lock>) -> Result<Installation> {
+        let versions = self.versions()?;
         Ok(Installation {
             root: self.cache.root(),
-            kernel: self.versions()?.kernel,
+            kernel: versions.kernel.clone(),
             boot: self.cache.path(boot::FOLDER),
             checkpoints: self.cache.folder().join(CHECKPOINTS),
-            digest: assets::digest(
-                &[],
-                &format!("{:?} {}", self.key(Step::Boot), self.versions()?),
-            ),
+            digest: assets::digest(&[], &format!("{:?} {versions}", self.key(Step::Boot))),
             driver: self.read_product(Step::Driver)?,
             provider: self.read_product(Step::Provider)?,
             interface: Interface::stock(self.cache)?,

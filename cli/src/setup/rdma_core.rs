@@ -58,13 +58,9 @@ impl Interface {
         let is_plain =
             |suffix: &&str| suffix.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
         let parse = || {
-            Some(Self {
-                release: string("PACKAGE_VERSION")?.split('.').next()?.parse().ok()?,
-                provider_file: format!(
-                    "libvhca{}",
-                    string("VERBS_PROVIDER_SUFFIX").filter(is_plain)?
-                ),
-            })
+            let release = string("PACKAGE_VERSION")?.split('.').next()?.parse().ok()?;
+            let suffix = string("VERBS_PROVIDER_SUFFIX").filter(is_plain)?;
+            Some(Self { release, provider_file: format!("libvhca{suffix}") })
         };
         parse().context("the source is not rdma-core's")
     }

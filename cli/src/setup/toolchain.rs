@@ -40,11 +40,7 @@ pub(super) fn build_kernel_crates(job: &mut Job<'_>, versions: &Versions) -> Res
     let layout = Config::load()?.kernel;
     let script = assets::text(SCRIPT)?;
     assets::install(&job.new_folder(FOLDER)?.join("prepare"), script.as_bytes())?;
-    job.run(job.builder(&[], FOLDER)?.run("sh").args([
-        "prepare",
-        &versions.fill(&layout.headers),
-        &versions.fill(&layout.source),
-        ".",
-    ]))?;
+    let paths = [layout.headers, layout.source].map(|path| versions.fill(&path));
+    job.run(job.builder(&[], FOLDER)?.run("sh").arg("prepare").args(paths).arg("."))?;
     stock_setting(job, versions, "RUSTC_VERSION_TEXT")
 }

@@ -58,7 +58,7 @@ pub(super) fn errno(error: nix::Error) -> Errno {
     Errno::from_raw_os_error(error as i32)
 }
 
-/// Those of the guest's flags for `open` that matter on the host. Each WRITE says if it appends.
+/// The guest's flags for `open` that matter on the host. Each WRITE says if it appends.
 pub(super) fn host_flags(flags: u32) -> OFlags {
     OFlags::from_bits_retain(flags) & (OFlags::ACCMODE | OFlags::TRUNC | OFlags::SYNC)
 }

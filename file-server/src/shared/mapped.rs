@@ -29,8 +29,7 @@ struct WritableFile {
 
 #[derive(Default)]
 pub(super) struct MappedPages {
-    /// The mappable files, by node id. Linux reads a file's pages anew at each `mmap`, so no other file
-    /// needs twins.
+    /// The files by node id. Linux rereads a file's pages at each `mmap`, so no other file needs twins.
     files: HashMap<u64, WritableFile>,
     twin_bytes: usize,
     hasher: RandomState,

@@ -13,7 +13,7 @@ use super::{
     MIB,
     guest::RUNS,
     measure_in, plain_cluster,
-    report::{Report, Runs, Unit},
+    report::{Report, Runs, Unit::*},
 };
 use crate::{
     args::{DeviceAndAccel, FabricOptions},
@@ -59,13 +59,8 @@ pub(super) fn measure(report: &mut Report, cache: &Cache, machine: &DeviceAndAcc
             ours.push(perftest::measure(cluster, "node1", WRITES, Figure::Bandwidth)?.value, None);
             theirs.push(iperf3(&root, &folder.path().join("iperf3"))?, None);
         }
-        report.add(
-            "hosts.write_bandwidth",
-            "ib_write_bw, 1 MiB, over UDP",
-            Unit::MibASecond,
-            &ours,
-        );
-        report.add("hosts.iperf3", "iperf3 over UDP, beside it", Unit::MibASecond, &theirs);
+        report.add("hosts.write_bandwidth", "ib_write_bw, 1 MiB, over UDP", MibASecond, &ours);
+        report.add("hosts.iperf3", "iperf3 over UDP, beside it", MibASecond, &theirs);
         let ratio = ours.median() / theirs.median();
         report.ratio("hosts.write_bandwidth", "ib_write_bw, 1 MiB, over UDP / iperf3", ratio);
         Ok(())
@@ -93,10 +88,8 @@ fn iperf3(root: &Path, log: &Path) -> Result<f64> {
         until ss -ltn | grep -q :5201; do kill -0 $! || exit; done
         iperf3 --client 127.0.0.1 --udp --bitrate 0 --length {DATAGRAM_BYTES} --time 2 --json"
     );
-    let mut run = Process::background(
-        Sandbox::read_only(root)?.run("sh").args(["-c", &script]),
-        &File::create(log)?,
-    )?;
+    let mut shell = Sandbox::read_only(root)?.run("sh");
+    let mut run = Process::background(shell.args(["-c", &script]), &File::create(log)?)?;
     signals::wait_for(|| run.ended())?;
     let results: Value = serde_json::from_slice(&fs::read(log)?).unwrap_or_default();
     let bits = results["end"]["sum_received"]["bits_per_second"].as_f64();

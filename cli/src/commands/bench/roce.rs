@@ -45,11 +45,12 @@ fn compare(report: &mut Report, mut clusters: [&mut Cluster; 2]) -> Result<()> {
         let [ib, roce] = all;
         let id = test.id.replace("guest", "roce");
         let title = test.title;
-        report.add(&id, &format!("{title}, RoCE"), test.figure.into(), &roce);
+        let unit = test.figure.into();
+        report.add(&id, &format!("{title}, RoCE"), unit, &roce);
         report.add(
             &format!("{id}.infiniband"),
             &format!("{title}, InfiniBand beside it"),
-            test.figure.into(),
+            unit,
             &ib,
         );
         report.ratio(&id, &format!("{title}, RoCE / InfiniBand"), roce.median() / ib.median());

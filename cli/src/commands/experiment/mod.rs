@@ -67,13 +67,8 @@ pub(super) fn run(options: &ExperimentOptions) -> Result<()> {
 
 fn describe(experiment: &Experiment) -> String {
     let settings = experiment.settings.iter().map(|setting| {
-        format!(
-            "    {}={}..{}: {}\n",
-            setting.name,
-            setting.range.start(),
-            setting.range.end(),
-            setting.meaning
-        )
+        let range = &setting.range;
+        format!("    {}={}..{}: {}\n", setting.name, range.start(), range.end(), setting.meaning)
     });
     format!("{}: {}\n{}", experiment.name, experiment.summary, settings.collect::<String>())
 }
@@ -169,17 +164,15 @@ fn text(points: &[Point]) -> String {
             let error = (100.0 * (outcome.figures[0].1 / published.value - 1.0)).round() + 0.0;
             [format!("{}{mark}", published.value), format!("{error:+}%")]
         });
-        let main = rounded(outcome.figures[0].1);
-        let others = outcome.figures[1..].iter();
+        let cell = |(index, &(name, value)): (usize, &(&str, f64))| match name {
+            _ if index == 0 => rounded(value),
+            "receives" => format!("{value:.0}"),
+            _ => format!("{value:.2}"),
+        };
         rows.push(row(
             outcome.variant,
             trial.settings.0.iter().map(|setting| setting.1.to_string()).collect(),
-            [main]
-                .into_iter()
-                .chain(others.map(|figure| {
-                    format!("{:.*}", if figure.0 == "receives" { 0 } else { 2 }, figure.1)
-                }))
-                .collect(),
+            outcome.figures.iter().enumerate().map(cell).collect(),
             published.unwrap_or_default(),
             outcome.limit.map(|limit| limit.to_string()).unwrap_or_default(),
         ));

@@ -44,8 +44,8 @@ pub(super) fn arguments(options: &ServeOptions, topology: &Topology) -> Result<S
                 arguments.push(("-device", format!("virtio-net-pci,netdev={id},mac={mac}")));
             }
         }
-        let words = arguments.iter().map(|(option, value)| format!("{option} {}", quoted(value)));
-        lines += &(words.collect::<Vec<_>>().join(" ") + "\n");
+        let words = arguments.iter().flat_map(|(option, value)| [*option, value]);
+        lines += &(shlex::try_join(words)? + "\n");
     }
     Ok(lines)
 }
@@ -62,11 +62,4 @@ fn path_for_qemu(socket: &Path) -> Result<String> {
     }
     let path = path.into_os_string().into_string().ok();
     path.with_context(|| format!("QEMU needs a path in UTF-8, and {} is not", socket.display()))
-}
-
-fn quoted(word: &str) -> String {
-    if word.chars().all(|letter| letter.is_ascii_alphanumeric() || "-_,.:=/".contains(letter)) {
-        return word.into();
-    }
-    format!("'{}'", word.replace('\'', r"'\''"))
 }

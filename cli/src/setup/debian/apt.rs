@@ -1,6 +1,6 @@
 //! The root's apt, with the mirror and the pinned versions of this set-up.
 //!
-//! Its sources, lists and downloads are in the cache's folder `apt`, and never in the root. So apt
+//! apt's sources, lists and downloads are in the cache's folder `apt`, and never in the root. So apt
 //! can answer questions while guests use the root, and a download outlasts an attempt that fails.
 
 use std::{

@@ -27,12 +27,10 @@ impl Versions {
         let config = Config::load()?;
         let names = job.output(apt.query("apt-cache")?.args(["pkgnames", "linux-"]))?;
         let offers = job.output(apt.query("apt-cache")?.arg("madison").args(names.lines()))?;
-        let mut newest = newest_kernel(&offers, &config.kernel, config.pins.series(), series)
-            .with_context(|| {
-                format!(
-                    "the mirror has no complete kernel of Linux {} or later",
-                    config.pins.series()
-                )
+        let oldest = config.pins.series();
+        let mut newest =
+            newest_kernel(&offers, &config.kernel, oldest, series).with_context(|| {
+                format!("the mirror has no complete kernel of Linux {oldest} or later")
             })?;
         for name in config.pins.packages.keys() {
             let mut show = apt.query("apt-cache")?;
