@@ -75,7 +75,7 @@ impl DevicePlan {
         if fabric.topology.is_none() {
             topology.set_links(options.profile_or("default")?.link.reported());
         }
-        limits::require_files(topology.hosted().count(), topology.hosts().len())?;
+        limits::require_files(topology.local_hcas().count(), topology.hosts().len())?;
         let open_tap = |name: &str| {
             TapDevice::open(name).with_context(|| {
                 format!("cannot open the TAP device {name}; `ip tuntap add {name} mode tap user USER` makes one")
@@ -155,7 +155,7 @@ impl Device {
     pub(crate) fn report_unfired_rules(&self) {
         let (rules, hosts) = self.server.inspect(|fabric| (fabric.rules(), fabric.hosts()));
         let place = if hosts.is_empty() { "" } else { " on this host" };
-        for rule in rules.iter().filter(|rule| rule.strikes == 0) {
+        for rule in rules.iter().filter(|rule| rule.fired == 0) {
             say(format_args!("the fault rule `{}` never fired{place}", rule.rule));
         }
     }

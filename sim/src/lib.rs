@@ -83,7 +83,7 @@ impl Sim {
             drivers: Vec::new(),
             now: Time::default(),
         };
-        for node in 0..topology.hosted().count() {
+        for node in 0..topology.local_hcas().count() {
             sim.probe(node)
                 .map_err(|status| format!("the device refused its driver: {status:?}"))?;
         }

@@ -52,7 +52,7 @@ fn transfer(mut pair: Pair, rule: &str) -> (Vec<WirePacket>, u64) {
         !rule.contains("crc=good"),
         "{rule}"
     );
-    (std::mem::take(&mut packets.lock().unwrap()), pair.sim.fabric.rules()[0].strikes)
+    (std::mem::take(&mut packets.lock().unwrap()), pair.sim.fabric.rules()[0].fired)
 }
 
 #[test]
@@ -109,9 +109,9 @@ fn silent_corruption_passes_over_packets_with_no_payload() {
     let mut pair = Pair::new();
     pair.inject("corrupt,crc=good");
     pair.post(1, Op::WRITE, 0, 0);
-    assert_eq!((pair.settle(), pair.sim.fabric.rules()[0].strikes), (vec![(1, OK)], 0));
+    assert_eq!((pair.settle(), pair.sim.fabric.rules()[0].fired), (vec![(1, OK)], 0));
     pair.post(2, Op::WRITE, 0, 8);
-    assert_eq!((pair.settle(), pair.sim.fabric.rules()[0].strikes), (vec![(2, OK)], 1));
+    assert_eq!((pair.settle(), pair.sim.fabric.rules()[0].fired), (vec![(2, OK)], 1));
 }
 
 #[test]
@@ -182,7 +182,7 @@ fn a_link_flaps_by_the_clock_and_a_request_waits_it_out() {
     assert_eq!(pair.after(LONG * 2), [(1, OK)]);
     let flap = [(EventKind::PORT_DOWN, 1), (EventKind::PORT_ACTIVE, 1)];
     assert_eq!(
-        (pair.sim.take_events(1), pair.sim.fabric.rules()[0].strikes),
+        (pair.sim.take_events(1), pair.sim.fabric.rules()[0].fired),
         ([flap, flap].concat(), 2)
     );
 }
@@ -224,7 +224,7 @@ fn a_request_ends_with_the_chosen_status_in_its_turn_and_sends_nothing() {
     (0..3).for_each(|id| pair.post(id, Op::WRITE, 8 * id as usize, 8));
     assert_eq!(pair.settle(), [(0, OK), (1, CqeStatus(21)), (2, CqeStatus::FLUSHED)]);
     assert_eq!(
-        (pair.b.word(0) != 0, pair.b.word(8), pair.sim.fabric.rules()[0].strikes),
+        (pair.b.word(0) != 0, pair.b.word(8), pair.sim.fabric.rules()[0].fired),
         (true, 0, 1)
     );
 }

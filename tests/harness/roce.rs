@@ -234,7 +234,7 @@ fn rules_strike_what_a_foreign_device_sends() {
     a.end.stream_to(&mut a.sim, &b.end, 2);
     (0..1000).for_each(|_| _ = (a.pass_to(&mut b), b.pass_to(&mut a)));
     a.end.assert_streamed(&b.end, 2);
-    assert!(b.sim.fabric.rules().iter().all(|rule| rule.strikes > 0));
+    assert!(b.sim.fabric.rules().iter().all(|rule| rule.fired > 0));
     assert!(b.sim.counters(0).transport.naks_sent.get() > 0);
 }
 

@@ -62,7 +62,7 @@ impl Cluster {
         let mut progress = Progress::transient(format_args!("booting with {}", plan.accel.name()));
         let folder = RunFolder::create()?;
         guest_files::write(&plan, &folder, command)?;
-        let sockets = (0..plan.device.topology.hosted().count())
+        let sockets = (0..plan.device.topology.local_hcas().count())
             .map(|hca| folder.listen(&format!("hca{hca}")))
             .collect::<Result<_>>()?;
         let device = plan.device.start(plan.options.sm.addressing(), sockets)?;

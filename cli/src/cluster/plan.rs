@@ -66,10 +66,13 @@ impl Plan {
             )));
         }
         device.topology.set_foreign_nodes(&options.rxe_nodes);
-        check_server(&options.server, device.topology.hosted().count())?;
+        check_server(&options.server, device.topology.local_hcas().count())?;
         let accel = Accel::choose(options.machine.accel)?;
         resources::require_memory(device.topology.own_nodes().len() as u8, options.memory_mib)?;
-        limits::require_ram(device.topology.hosted().count(), ByteSize::mib(options.memory_mib))?;
+        limits::require_ram(
+            device.topology.local_hcas().count(),
+            ByteSize::mib(options.memory_mib),
+        )?;
         let guest = &mut options.guest;
         guest.driver = guest.driver.as_deref().map(Sources::check_driver).transpose()?;
         guest.kernel = guest.kernel.as_deref().map(std::path::absolute).transpose()?;

@@ -44,7 +44,7 @@ impl Model {
         if !topology.hosts().is_empty() {
             return Err(wrong("topology", &"it spans hosts, which only the vhca command can do"));
         }
-        let count = topology.hosted().count();
+        let count = topology.local_hcas().count();
         if count != hcas as usize {
             return Err(wrong(
                 "topology",

@@ -48,8 +48,8 @@ impl Server {
         listeners: Vec<UnixListener>,
         config: Config,
     ) -> Result<Self, Error> {
-        if listeners.len() != topology.hosted().count() {
-            return Err(Error::Sockets(topology.hosted().count()));
+        if listeners.len() != topology.local_hcas().count() {
+            return Err(Error::Sockets(topology.local_hcas().count()));
         }
         let fabric = Fabric::new(topology, addressing, config, new_bus)?;
         let vectors: Arc<[_]> = listeners.iter().map(|_| Vectors::default()).collect();

@@ -31,7 +31,7 @@ pub(super) fn run(named: Option<ClusterFile>, mut options: ServeOptions) -> Resu
         [("--ethernet", options.ethernet.is_some()), ("--uplink", options.fabric.uplink.is_some())];
     options.device.settle_link(options.sm, implying)?;
     let mut plan = DevicePlan::new(&options.device, &options.fabric, options.socket.len())?;
-    check_sockets(&options, plan.topology.hosted().count())?;
+    check_sockets(&options, plan.topology.local_hcas().count())?;
     let arguments = qemu::arguments(&options, &plan.topology)?;
     // Whoever can connect becomes a member of the subnet.
     rustix::process::umask(Mode::RWXG | Mode::RWXO);

@@ -19,14 +19,14 @@ const REPLY_TIMEOUT_MS: i32 = i32::MAX;
 /// A line for each node, quoted for a shell.
 pub(super) fn arguments(options: &ServeOptions, topology: &Topology) -> Result<String> {
     let mut lines = String::new();
-    for node in topology.hosted().collect::<BTreeSet<_>>() {
+    for node in topology.local_hcas().collect::<BTreeSet<_>>() {
         let size = format!("{}M", options.memory_mib);
         let mut arguments = vec![
             ("-machine", "q35,memory-backend=vhca-ram".into()),
             ("-object", format!("memory-backend-memfd,id=vhca-ram,size={size},share=on")),
             ("-m", size),
         ];
-        let sockets = topology.hosted().zip(&options.socket).filter(|hca| hca.0 == node);
+        let sockets = topology.local_hcas().zip(&options.socket).filter(|hca| hca.0 == node);
         for (index, (_, socket)) in sockets.enumerate() {
             // On the root bus `device_del` is refused. Elsewhere it would abort QEMU 11.1.
             let socket = json!({"type": "unix", "path": path_for_qemu(socket)?});

@@ -8,8 +8,9 @@ use vhca_abi::limits::MAX_PORTS;
 use vhca_format::{Document, FileError, Flaw, Format, toml_flaw};
 use vhca_management::{Link, Speed, Width};
 
-use super::{Host, MAX_FILE_BYTES, MAX_SWITCH_PORTS, Member, Topology, reach::MAX_ROUTE_LINKS};
-use crate::network::End;
+use super::{
+    End, Host, MAX_FILE_BYTES, MAX_SWITCH_PORTS, Member, Topology, reach::MAX_ROUTE_LINKS,
+};
 
 const FORMAT: Format = Format { name: "topology", version: 1, max_bytes: MAX_FILE_BYTES };
 const MAX_HCAS: usize = 4096;
@@ -121,7 +122,7 @@ fn interpret(document: Document<'_>) -> Result<Topology, Flaw> {
 #[derive(Default)]
 struct Reader<'a> {
     /// Each name's station, and which of its ports have a link.
-    stations: HashMap<&'a str, (usize, Vec<bool>)>,
+    nodes: HashMap<&'a str, (usize, Vec<bool>)>,
     /// The host of each station.
     places: Vec<usize>,
     /// Each VM's host, and the number of its HCAs.
@@ -210,8 +211,8 @@ impl<'a> Reader<'a> {
         };
         let (name, host) = (written.get_ref(), host.map_or(Ok(0), find)?);
         self.places.push(host);
-        let station = (self.stations.len(), vec![false; ports.into()]);
-        if self.stations.insert(name, station).is_some() {
+        let node_index = (self.nodes.len(), vec![false; ports.into()]);
+        if self.nodes.insert(name, node_index).is_some() {
             return flaw(written, format!("the name `{name}` is used twice"));
         }
         Ok(Member { name: name.clone(), ports, node: None, host })
@@ -231,7 +232,7 @@ impl<'a> Reader<'a> {
             speed: choose(entry.speed.as_ref(), "speed", &speeds)?,
         };
         let ends = [self.end(&entry.from)?, self.end(&entry.to)?];
-        let [a, b] = ends.map(|end| self.places[end.station]);
+        let [a, b] = ends.map(|end| self.places[end.node]);
         let shared = self.shared_links.entry([a.min(b), a.max(b)]).or_default();
         *shared += usize::from(a != b);
         if *shared > MAX_SHARED_LINKS {
@@ -248,7 +249,7 @@ impl<'a> Reader<'a> {
         let text = written.get_ref();
         let (name, port) =
             text.split_once(':').map_or((text.as_str(), None), |(name, port)| (name, Some(port)));
-        let Some((station, linked)) = self.stations.get_mut(name) else {
+        let Some((node_index, linked)) = self.nodes.get_mut(name) else {
             return flaw(written, format!("there is no HCA or switch `{name}`"));
         };
         let index = match port {
@@ -258,7 +259,7 @@ impl<'a> Reader<'a> {
         match index.and_then(|index| Some((index, linked.get_mut(index)?))) {
             Some((index, linked @ false)) => {
                 *linked = true;
-                Ok(End { station: *station, port: index as u8 + 1 })
+                Ok(End { node: *node_index, port: index as u8 + 1 })
             }
             Some(_) => flaw(written, format!("`{text}` already has a link")),
             None if port.is_none() => {

@@ -10,8 +10,6 @@ use vhca_format::FileError;
 use vhca_management::Link;
 use vhca_wire::mac_of;
 
-use crate::{Dispersion, network::End};
-
 /// The longest topology file.
 pub const MAX_FILE_BYTES: usize = 4 << 20;
 const MAX_SWITCH_PORTS: u8 = 254;
@@ -30,6 +28,32 @@ pub struct Topology {
     pub(crate) own_host: usize,
     /// The VMs whose HCAs are stood in for by their own software.
     foreign_nodes: Vec<u8>,
+}
+
+/// A port of a station. The stations are the topology's HCAs, then its switches, and last one that
+/// stands for all that is outside it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct End {
+    pub(crate) node: usize,
+    pub(crate) port: u8,
+}
+
+/// How a switch chooses among equal paths.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Dispersion {
+    /// Each in turn.
+    RoundRobin,
+    /// The one whose queue is empty first.
+    QueueLength,
+}
+
+/// Who gives the ports their LIDs, and the switches their routes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Addressing {
+    /// The fabric, at once. The HCAs' linked ports get the LIDs from 1, and are active.
+    Preset,
+    /// A subnet manager. Until then the ports have no LID, and are in INIT.
+    Managed,
 }
 
 /// A machine that has a part of the fabric.
@@ -60,9 +84,8 @@ impl Topology {
                 "a switch takes 1 to {MAX_SWITCH_PORTS} HCAs, not {nodes}"
             )));
         };
-        let link = |port: u8| {
-            [End { station: usize::from(port - 1), port: 1 }, End { station: nodes, port }]
-        };
+        let link =
+            |port: u8| [End { node: usize::from(port - 1), port: 1 }, End { node: nodes, port }];
         Ok(Self {
             dispersion: None,
             hcas: (0..ports)
@@ -92,11 +115,11 @@ impl Topology {
     }
 
     /// For each HCA that this process runs for a VM, that VM's number.
-    pub fn hosted(&self) -> impl Iterator<Item = u8> {
-        self.hcas.iter().filter(|hca| self.is_hosted(hca)).filter_map(|hca| hca.node)
+    pub fn local_hcas(&self) -> impl Iterator<Item = u8> {
+        self.hcas.iter().filter(|hca| self.is_local(hca)).filter_map(|hca| hca.node)
     }
 
-    pub(crate) fn is_hosted(&self, hca: &Member) -> bool {
+    pub(crate) fn is_local(&self, hca: &Member) -> bool {
         hca.host == self.own_host
             && hca.node.is_some_and(|node| !self.foreign_nodes.contains(&node))
     }

@@ -2,8 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 
-use super::Topology;
-use crate::network::End;
+use super::{End, Topology};
 
 /// The most links between two HCAs. InfiniBand's directed routes have no more hops.
 pub(super) const MAX_ROUTE_LINKS: usize = 63;
@@ -19,8 +18,8 @@ impl Graph {
     fn new(topology: &Topology) -> Self {
         let ends = || topology.links.iter().flat_map(|&([a, b], _)| [(a, b), (b, a)]);
         let mut neighbours = vec![Vec::new(); topology.members().count()];
-        for (from, to) in ends().filter(|(a, b)| a.station.min(b.station) >= topology.hcas.len()) {
-            neighbours[from.station].push(to.station);
+        for (from, to) in ends().filter(|(a, b)| a.node.min(b.node) >= topology.hcas.len()) {
+            neighbours[from.node].push(to.node);
         }
         Self { peers: ends().collect(), neighbours }
     }
@@ -30,8 +29,8 @@ impl Graph {
         let mut distances = vec![None; self.neighbours.len()];
         distances[start] = Some(0);
         let mut waiting = VecDeque::from([(start, 0)]);
-        while let Some((station, distance)) = waiting.pop_front() {
-            for &next in &self.neighbours[station] {
+        while let Some((node_index, distance)) = waiting.pop_front() {
+            for &next in &self.neighbours[node_index] {
                 if distances[next].is_none() {
                     distances[next] = Some(distance + 1);
                     waiting.push_back((next, distance + 1));
@@ -47,21 +46,21 @@ impl Topology {
     pub fn out_of_reach(&self) -> Option<&str> {
         let graph = Graph::new(self);
         let first_port = |node| {
-            Some(End { station: self.hcas.iter().position(|hca| hca.node == Some(node))?, port: 1 })
+            Some(End { node: self.hcas.iter().position(|hca| hca.node == Some(node))?, port: 1 })
         };
         let manager = first_port(0)?;
         let Some(&entry) = graph.peers.get(&manager) else {
-            return Some(&self.hcas[manager.station].name);
+            return Some(&self.hcas[manager.node].name);
         };
-        let distances = graph.distances(entry.station);
+        let distances = graph.distances(entry.node);
         let is_reached = |port: &End| {
             graph.peers.get(port).is_some_and(|&peer| {
-                let is_switch = peer.station >= self.hcas.len();
-                peer == manager || (is_switch && distances[peer.station].is_some())
+                let is_switch = peer.node >= self.hcas.len();
+                peer == manager || (is_switch && distances[peer.node].is_some())
             })
         };
         let lost = (1..self.nodes()).filter_map(first_port).find(|port| !is_reached(port))?;
-        Some(&self.hcas[lost.station].name)
+        Some(&self.hcas[lost.node].name)
     }
 
     /// Two HCAs of VMs whose shortest route has more than [`MAX_ROUTE_LINKS`], and its length.
@@ -74,8 +73,8 @@ impl Topology {
         // One VM's HCA on each switch stands for all that are on it.
         let mut edge = BTreeMap::new();
         for (port, peer) in self.links.iter().flat_map(|&([a, b], _)| [(a, b), (b, a)]) {
-            if let Some(hca) = self.hcas.get(port.station).filter(|hca| hca.node.is_some()) {
-                edge.entry(peer.station).or_insert(hca.name.as_str());
+            if let Some(hca) = self.hcas.get(port.node).filter(|hca| hca.node.is_some()) {
+                edge.entry(peer.node).or_insert(hca.name.as_str());
             }
         }
         edge.iter().find_map(|(&start, &first)| {

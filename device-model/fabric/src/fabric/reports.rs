@@ -7,10 +7,10 @@ use serde_json::Value;
 use vhca_abi::{command::PortState, ids::QpNumber};
 use vhca_hca::{Event, LogEntry, Object, PeerQuery, Time};
 
+use super::Fabric;
 use crate::{
-    Fabric,
-    inspect::{Query, inspect},
-    network::End,
+    observe::inspect::{Query, inspect},
+    topology::End,
 };
 
 /// Of errors the latest are kept, and of breaches the first, which tend to cause the others.
@@ -54,7 +54,7 @@ impl Fabric {
     /// Looks for breaches that no access has met yet.
     pub fn audit(&mut self, now: Time) {
         self.network.hcas.iter().zip(&self.envs).for_each(|(hca, env)| hca.audit(env));
-        self.gather_incidents(now);
+        self.collect_error_logs(now);
     }
 
     /// Answers a query about the HCA of this name, or the first. A failure comes with its cause.
@@ -87,7 +87,7 @@ impl Fabric {
     }
 
     #[cold]
-    pub(crate) fn gather_incidents(&mut self, now: Time) {
+    pub(crate) fn collect_error_logs(&mut self, now: Time) {
         for index in 0..self.envs.len() {
             for LogEntry { rule, object, mut text, peer } in
                 self.envs[index].error_log().take_entries()
@@ -122,8 +122,8 @@ impl Fabric {
     /// Names the netdev, at either end, that keeps a request or its answer from passing.
     fn blame_netdev(&self, from: End, question: &PeerQuery) -> Option<String> {
         let network = &self.network;
-        let port = |end: End| network.node(end.station).port(end.port);
-        let to = network.nicknamed.iter().copied().find(|&end| port(end).has_lid(question.to.0));
+        let port = |end: End| network.node(end.node).port(end.port);
+        let to = network.by_nickname.iter().copied().find(|&end| port(end).has_lid(question.to.0));
         [Some(from), to].into_iter().flatten().filter(|_| !question.was_refused).find_map(|end| {
             let (netdev, name) = (port(end).netdev(), network.name_of(end));
             if !netdev.is_up {
@@ -142,10 +142,10 @@ impl Fabric {
     /// Why a request of HCA `index` was refused, or not answered.
     fn answer(&self, index: usize, question: &PeerQuery) -> String {
         let (network, lid) = (&self.network, question.to.0);
-        let from = End { station: network.hosted[index], port: question.port };
-        let mut ends = network.way(from, lid).flatten();
+        let from = End { node: network.local[index], port: question.port };
+        let mut ends = network.path(from, lid).flatten();
         let down =
-            ends.find(|end| network.node(end.station).port(end.port).state != PortState::ACTIVE);
+            ends.find(|end| network.node(end.node).port(end.port).state != PortState::ACTIVE);
         if let Some(cause) = self.blame_netdev(from, question) {
             return cause;
         }

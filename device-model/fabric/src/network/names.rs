@@ -2,23 +2,21 @@
 
 use vhca_faults::RuleError;
 
-use crate::{
-    Addressing,
-    network::{End, Network, Place},
-};
+use super::{Network, Place};
+use crate::topology::{Addressing, End};
 
 impl Network {
     /// The index of the HCA with this name, which must have a host.
     pub(crate) fn find_hca(&self, name: &str) -> Result<usize, RuleError> {
-        if self.stations.iter().any(
-            |station| matches!(&station.place, Place::Away(node, _) if node.description == name),
+        if self.nodes.iter().any(
+            |node_index| matches!(&node_index.place, Place::Remote(node, _) if node.description == name),
         ) {
             return Err(RuleError::elsewhere(name));
         }
         let names = || self.hcas.iter().map(|hca| hca.node().description.as_str());
         names().position(|own| own == name).ok_or_else(|| {
             let is_partial =
-                self.stations.iter().any(|station| matches!(station.place, Place::Away(..)));
+                self.nodes.iter().any(|node_index| matches!(node_index.place, Place::Remote(..)));
             let here = if is_partial { "on this host " } else { "" };
             RuleError::new(
                 name,
@@ -28,23 +26,23 @@ impl Network {
     }
 
     /// The station of the HCA with this name, which on Ethernet need not be one of ours.
-    pub(crate) fn find_end_station(
+    pub(crate) fn find_end_node(
         &self,
         name: &str,
-        may_be_away: bool,
+        may_be_remote: bool,
     ) -> Result<usize, RuleError> {
-        let is_other = |&station: &usize| match &self.stations[station].place {
+        let is_other = |&node_index: &usize| match &self.nodes[node_index].place {
             // Only preset LIDs are known here.
-            Place::Away(node, _) => {
-                may_be_away && self.addressing == Addressing::Preset && node.description == name
+            Place::Remote(node, _) => {
+                may_be_remote && self.addressing == Addressing::Preset && node.description == name
             }
-            Place::Alone(node) => {
+            Place::Passive(node) => {
                 self.is_ethernet() && node.tables.is_none() && node.description == name
             }
-            Place::Hosted(_) => false,
+            Place::Local(_) => false,
         };
-        let other = (0..self.beyond().station).find(is_other);
-        other.map_or_else(|| Ok(self.hosted[self.find_hca(name)?]), Ok)
+        let other = (0..self.beyond().node).find(is_other);
+        other.map_or_else(|| Ok(self.local[self.find_hca(name)?]), Ok)
     }
 
     /// The port that `name:port` names, or each linked port of `name`.
@@ -52,15 +50,15 @@ impl Network {
         let (name, port) =
             place.split_once(':').map_or((place, None), |(name, port)| (name, Some(port)));
         let names =
-            || (0..self.beyond().station).map(|station| self.node(station).description.as_str());
-        let station = names().position(|own| own == name);
-        let station = station.ok_or_else(|| {
+            || (0..self.beyond().node).map(|node_index| self.node(node_index).description.as_str());
+        let node_index = names().position(|own| own == name);
+        let node_index = node_index.ok_or_else(|| {
             RuleError::new(
                 place,
                 format!("there is no HCA or switch of this name; there are {}", some_of(names())),
             )
         })?;
-        let mut ends = self.ends_of(station);
+        let mut ends = self.ends_of(node_index);
         ends.retain(|end| port.is_none_or(|port| port.parse() == Ok(end.port)));
         if ends.is_empty() {
             return Err(RuleError::new(place, "no link ends there"));

@@ -7,7 +7,8 @@ use vhca_abi::ids::{Lid, Mac};
 use vhca_hca::{Hca, PacketBatch};
 use vhca_wire::nickname;
 
-use crate::network::{End, Network};
+use super::Network;
+use crate::topology::End;
 
 impl Network {
     /// Hands `carry` those packets of a train that may leave `from`, and counts the others.
@@ -27,7 +28,7 @@ impl Network {
         } else if batch.count() > 1 {
             batch.split().for_each(|packet| self.pass_egress(from, packet, carry));
         } else {
-            self.node_mut(from.station).port_mut(from.port).counters.discards += 1;
+            self.node_mut(from.node).port_mut(from.port).counters.discards += 1;
         }
     }
 
@@ -38,9 +39,10 @@ impl Network {
 
     /// The nickname of the port that now has the address `mac`. Only this host's changes are known.
     pub(crate) fn current_nickname(&self, mac: Mac) -> Lid {
-        let port = |end: &End| self.node(end.station).port(end.port);
+        let port = |end: &End| self.node(end.node).port(end.port);
         let usual = nickname(mac);
-        let named = usize::from(usual.0).checked_sub(1).and_then(|index| self.nicknamed.get(index));
+        let named =
+            usize::from(usual.0).checked_sub(1).and_then(|index| self.by_nickname.get(index));
         if mac.is_multicast() || named.is_some_and(|end| port(end).mac() == mac) {
             return usual;
         }
@@ -52,7 +54,7 @@ impl Network {
     fn may_leave(&self, from: End, batch: &PacketBatch<'_>) -> bool {
         // A path has the nickname 0 if its entry of the GID table cannot be its source address.
         batch.first().lrh.destination != Lid(0)
-            && self.node(from.station).port(from.port).carries(batch.longest_payload())
+            && self.node(from.node).port(from.port).carries(batch.longest_payload())
     }
 
     fn new_destination(&self, batch: &PacketBatch<'_>) -> Option<Lid> {

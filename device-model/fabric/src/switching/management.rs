@@ -6,31 +6,34 @@ use vhca_management::{Disposal, Exit, Packet};
 use vhca_wire::{Headers, Service};
 
 use crate::{
-    forwarding::{Load, MAX_HOPS, is_subnet},
-    network::{End, Network},
+    network::{
+        Network,
+        forwarding::{Load, MAX_HOPS, is_smp},
+    },
+    topology::End,
 };
 
 impl Network {
     /// Acts on what hosts have asked of their own links, and sends the traps that are waiting.
     #[inline]
-    pub(crate) fn run_agents(&mut self, envs: &[Env], now: Time) {
-        for index in 0..self.hosted.len() {
+    pub(crate) fn run_management(&mut self, envs: &[Env], now: Time) {
+        for index in 0..self.local.len() {
             if !self.hcas[index].node().needs_fabric() {
                 continue;
             }
 
-            self.retrain(self.hosted[index]);
-            self.send_traps(envs, now, self.hosted[index]);
+            self.retrain(self.local[index]);
+            self.send_traps(envs, now, self.local[index]);
         }
-        while let Some(station) = self.retrained.pop() {
-            self.send_traps(envs, now, station);
+        while let Some(node_index) = self.retrained.pop() {
+            self.send_traps(envs, now, node_index);
         }
     }
 
     #[cold]
-    fn send_traps(&mut self, envs: &[Env], now: Time, station: usize) {
-        while let Some(trap) = self.node_mut(station).next_trap() {
-            if let Some(to) = self.send_own(End { station, port: 0 }, &trap) {
+    fn send_traps(&mut self, envs: &[Env], now: Time, node_index: usize) {
+        while let Some(trap) = self.node_mut(node_index).next_trap() {
+            if let Some(to) = self.send_own(End { node: node_index, port: 0 }, &trap) {
                 self.manage(envs, now, to, trap.headers, trap.mad.0.as_slice().into());
             }
         }
@@ -41,7 +44,7 @@ impl Network {
         let load = PacketBatch::with_one(packet.headers, &packet.mad.0, Load::of);
         let exit = match packet.exit {
             Exit::Port(port) => End { port, ..at },
-            Exit::Routed => self.way_out(at, load)?,
+            Exit::Routed => self.exit_port(at, load)?,
         };
         self.record(exit, || packet.headers.encode(&packet.mad.0), None);
         self.route(exit, load)
@@ -58,18 +61,18 @@ impl Network {
         payload: Payload<'_>,
     ) {
         // Only QP0 may speak to QP0, or any process could manage the subnet.
-        let may_pass = matches!(headers.service, Service::Ud(deth) if is_subnet(&headers) == (deth.source == QpNumber(0)));
+        let may_pass = matches!(headers.service, Service::Ud(deth) if is_smp(&headers) == (deth.source == QpNumber(0)));
         let Some(mut mad) = payload.to_mad().filter(|_| may_pass) else { return };
         // As on VL15, these are never held.
         let nobody = self.beyond();
         // There and back by a directed route takes a step at each switch.
         for _ in 0..=2 * MAX_HOPS {
-            let is_away = self.is_away(at);
-            let node = self.node_mut(at.station);
+            let is_remote = self.is_remote(at);
+            let node = self.node_mut(at.node);
             let lid = headers.lrh.destination;
             let is_addressed = node.port(node.addressed_port(at.port)).has_lid(lid)
-                || (lid == Lid::PERMISSIVE && is_subnet(&headers));
-            let packet = match if is_addressed && !is_away {
+                || (lid == Lid::PERMISSIVE && is_smp(&headers));
+            let packet = match if is_addressed && !is_remote {
                 node.take_mad(at.port, &headers, mad)
             } else {
                 Disposal::ForSoftware
@@ -85,7 +88,7 @@ impl Network {
             (headers, mad) = (packet.headers, packet.mad);
             let next = self.send_own(at, &packet);
             // The answer has left, so the link that it used may now go down.
-            self.retrain(at.station);
+            self.retrain(at.node);
             let Some(next) = next else { return };
             at = next;
         }

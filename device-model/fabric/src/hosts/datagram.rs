@@ -11,49 +11,49 @@ use super::cipher::{Cipher, ENVELOPE_BYTES, Run};
 /// What a datagram's body is.
 #[derive(Clone, Copy, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(transparent)]
-pub(super) struct Kind(u8);
+pub(crate) struct Kind(u8);
 
 impl Kind {
     /// A [`Hello`], and then a byte for the sender's end of each link.
-    pub(super) const HELLO: Self = Self(1);
+    pub(crate) const HELLO: Self = Self(1);
     /// Nothing: the header's counts are the news.
-    pub(super) const CREDIT: Self = Self(2);
+    pub(crate) const CREDIT: Self = Self(2);
     /// A packet on a link, up to its ICRC.
-    pub(super) const PACKET: Self = Self(3);
-    pub(super) const DATA_FRAME: Self = Self(4);
-    pub(super) const MANAGEMENT_FRAME: Self = Self(5);
+    pub(crate) const PACKET: Self = Self(3);
+    pub(crate) const DATA_FRAME: Self = Self(4);
+    pub(crate) const MANAGEMENT_FRAME: Self = Self(5);
     /// The number of a datagram that has come from the receiver, to prove that the sender is alive.
-    pub(super) const ANSWER: Self = Self(6);
+    pub(crate) const ANSWER: Self = Self(6);
 }
 
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
-pub(super) struct Header {
-    pub(super) kind: Kind,
+pub(crate) struct Header {
+    pub(crate) kind: Kind,
     /// For a packet, its link's place among those that the two hosts share.
-    pub(super) link: U16,
+    pub(crate) link: U16,
     /// For a packet, the hosts that it has left.
-    pub(super) crossings: U32,
+    pub(crate) crossings: U32,
     /// The process that it is for.
-    pub(super) receiver: Run,
+    pub(crate) receiver: Run,
     /// The cost of all that the sender has sent, with this.
-    pub(super) sent: U64,
+    pub(crate) sent: U64,
     /// How much of the receiver's it is done with. What was lost counts once anything later has come.
-    pub(super) taken: U64,
+    pub(crate) taken: U64,
 }
 
 /// What a host says of itself, ten times a second.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
-pub(super) struct Hello {
+pub(crate) struct Hello {
     /// Its version of vhca, padded with zeroes.
-    pub(super) release: [u8; 16],
-    pub(super) topology: U32,
+    pub(crate) release: [u8; 16],
+    pub(crate) topology: U32,
     /// The cost that it can buffer for the receiver.
-    pub(super) window: U32,
-    pub(super) link_layer: u8,
-    pub(super) is_managed: u8,
-    pub(super) phase: u8,
+    pub(crate) window: U32,
+    pub(crate) link_layer: u8,
+    pub(crate) is_managed: u8,
+    pub(crate) phase: u8,
 }
 
 /// How far a host's command is.
@@ -70,12 +70,12 @@ pub enum Phase {
 }
 
 impl Header {
-    pub(super) fn new(kind: Kind, link: u16, crossings: u8) -> Self {
+    pub(crate) fn new(kind: Kind, link: u16, crossings: u8) -> Self {
         Self { kind, link: link.into(), crossings: u32::from(crossings).into(), ..Self::default() }
     }
 
     /// Appends a datagram that is still to be sealed.
-    pub(super) fn append(&self, bytes: &mut Vec<u8>, body: impl FnOnce(&mut Vec<u8>)) {
+    pub(crate) fn append(&self, bytes: &mut Vec<u8>, body: impl FnOnce(&mut Vec<u8>)) {
         Cipher::frame(bytes, |bytes| {
             bytes.extend(self.as_bytes());
             body(bytes);
@@ -83,13 +83,13 @@ impl Header {
     }
 
     /// The header of a datagram that is still to be sealed.
-    pub(super) fn of(datagram: &mut [u8]) -> Option<&mut Self> {
+    pub(crate) fn of(datagram: &mut [u8]) -> Option<&mut Self> {
         Some(Self::mut_from_prefix(datagram.get_mut(ENVELOPE_BYTES..)?).ok()?.0)
     }
 }
 
 impl Hello {
-    pub(super) fn phase(&self) -> Phase {
+    pub(crate) fn phase(&self) -> Phase {
         [Phase::Booting, Phase::Ready]
             .get(usize::from(self.phase))
             .copied()
@@ -97,7 +97,7 @@ impl Hello {
     }
 
     /// Why a host that says `other` cannot be in this one's fabric.
-    pub(super) fn refusal(&self, other: &Self) -> Option<String> {
+    pub(crate) fn refusal(&self, other: &Self) -> Option<String> {
         let release =
             |hello: &Self| String::from_utf8_lossy(&hello.release).replace(char::is_control, "");
         Some(if self.release != other.release {

@@ -2,16 +2,15 @@
 
 use std::time::Duration;
 
-use vhca_abi::ids::{Lid, QpNumber};
+use vhca_abi::ids::QpNumber;
 use vhca_faults::{PacketFault, PacketFilter, PacketKind, RuleError, Trigger};
 use vhca_hca::{AddressSpace, Detail, Env, Event, PacketBatch, Time, WirePacket};
 use vhca_wire::Headers;
 
 use crate::{
-    Verdict,
-    forwarding::MAX_HOPS,
-    network::{End, Network, Place},
-    tap::Delayed,
+    hooks::{Delayed, PacketRule, Verdict},
+    network::{Network, Place},
+    topology::End,
 };
 
 /// A reordered packet goes on after this long, if no other comes to pass it.
@@ -28,18 +27,6 @@ pub(crate) struct Sender<'a> {
     pub(crate) frame: Option<&'a [u8]>,
 }
 
-/// A rule for packets, with its names looked up.
-pub(crate) struct PacketRule {
-    text: String,
-    fault: PacketFault,
-    trigger: Trigger,
-    links: Option<Vec<End>>,
-    from: Option<usize>,
-    to: Option<usize>,
-    qp: Option<QpNumber>,
-    kind: Option<PacketKind>,
-}
-
 impl Network {
     pub(crate) fn packet_rule(
         &self,
@@ -48,8 +35,8 @@ impl Network {
         filter: &PacketFilter,
         trigger: Trigger,
     ) -> Result<PacketRule, RuleError> {
-        let hca = |name: &Option<String>, may_be_away| {
-            name.as_ref().map(|name| self.find_end_station(name, may_be_away)).transpose()
+        let hca = |name: &Option<String>, may_be_remote| {
+            name.as_ref().map(|name| self.find_end_node(name, may_be_remote)).transpose()
         };
         let links = filter.link.as_ref().map(|place| self.find_links(place)).transpose()?;
         let (from, to) = (hca(&filter.from, false)?, hca(&filter.to, true)?);
@@ -65,18 +52,18 @@ impl Network {
         })
     }
 
-    /// Makes packets pass one by one through [`Network::screen`] if anything must see them.
-    pub(crate) fn choose_way(&mut self) {
-        self.is_screened = self.tap.is_some()
+    /// Makes packets pass one by one through [`Network::run_egress_hooks`] if anything must see them.
+    pub(crate) fn update_fast_path(&mut self) {
+        self.hooks_see_packets = self.tap.is_some()
             || self.wire.wants(Detail::Coarse)
             || self.is_traced
             || !self.packet_rules.is_empty();
-        self.has_egress_hooks = self.is_screened || self.is_ethernet();
+        self.has_egress_hooks = self.hooks_see_packets || self.is_ethernet();
     }
 
     /// Returns whether a train of one packet goes on at once.
     #[cold]
-    pub(crate) fn screen(
+    pub(crate) fn run_egress_hooks(
         &mut self,
         envs: &[Env],
         now: Time,
@@ -91,20 +78,18 @@ impl Network {
             Some(Verdict::Delay(delay)) => Some(PacketFault::Delay(delay)),
             Some(Verdict::Duplicate(delay)) => Some(PacketFault::Duplicate(delay)),
         };
-        let struck = self.strike(from, sender, &headers, !payload.is_empty());
-        let Some((fault, rule)) =
-            tapped.map(|fault| (fault, "tap".into())).or(struck.map(|rule| {
-                let rule = &self.packet_rules[rule];
-                (rule.fault, rule.text.clone())
-            }))
-        else {
+        let fired = self.fire_rules(from, sender, &headers, !payload.is_empty());
+        let Some((fault, rule)) = tapped.map(|fault| (fault, "tap".into())).or(fired.map(|rule| {
+            let rule = &self.packet_rules[rule];
+            (rule.fault, rule.text.clone())
+        })) else {
             self.record(from, bytes, None);
             self.delayed.release(now, from);
             return true;
         };
 
         let note = format!("the rule `{rule}` fired");
-        if let Place::Hosted(index) = self.stations[from.station].place {
+        if let Place::Local(index) = self.nodes[from.node].place {
             let note = format!("{} with PSN {}: {note}", headers.operation, headers.bth.psn.0);
             envs[index].emit(Event::Note(&note));
         }
@@ -120,8 +105,8 @@ impl Network {
             }
             PacketFault::Corrupt { is_silent } => {
                 let bit =
-                    struck.map_or(0, |rule| self.packet_rules[rule].trigger.choose(usize::MAX));
-                self.corrupt(envs, now, late, (bit, is_silent));
+                    fired.map_or(0, |rule| self.packet_rules[rule].trigger.choose(usize::MAX));
+                self.corrupt(envs, now, late, bit, is_silent);
             }
         }
         matches!(fault, PacketFault::Duplicate(_))
@@ -160,7 +145,8 @@ impl Network {
         envs: &[Env],
         now: Time,
         mut packet: Delayed,
-        (bit, is_silent): (usize, bool),
+        bit: usize,
+        is_silent: bool,
     ) {
         let (length, mask) = (packet.payload.len(), 1 << (bit % 8));
         let place = (bit / 8).checked_rem(length);
@@ -174,19 +160,19 @@ impl Network {
         bytes[payload_start + place.unwrap_or(0)] ^= mask;
         // The first port that takes it finds its CRC wrong.
         let is_loopback = self
-            .node(packet.from.station)
+            .node(packet.from.node)
             .port(packet.from.port)
             .has_lid(packet.headers.lrh.destination);
         let first = self
             .peer(packet.from)
-            .filter(|&peer| !is_loopback && !self.is_away(peer))
+            .filter(|&peer| !is_loopback && !self.is_remote(peer))
             .unwrap_or(packet.from);
-        self.node_mut(first.station).port_mut(first.port).counters.receive_errors += 1;
+        self.node_mut(first.node).port_mut(first.port).counters.receive_errors += 1;
         self.record(packet.from, || bytes, Some(&packet.note));
     }
 
     /// Shows a packet to each rule that looks at it. Returns the first that strikes.
-    fn strike(
+    fn fire_rules(
         &mut self,
         from: End,
         sender: QpNumber,
@@ -209,26 +195,16 @@ impl Network {
 
     fn concerns(&self, rule: &PacketRule, from: End, sender: QpNumber, headers: &Headers) -> bool {
         let (lid, receiver) = (headers.lrh.destination, headers.bth.destination);
-        let has_lid = |station| {
-            (1..=self.node(station).port_count())
-                .any(|port| self.node(station).port(port).has_lid(lid))
+        let has_lid = |node_index| {
+            (1..=self.node(node_index).port_count())
+                .any(|port| self.node(node_index).port(port).has_lid(lid))
         };
         rule.qp.map_or(receiver.0 > 1, |qp| qp == receiver || qp == sender.on_wire())
             && rule.kind.is_none_or(|kind| kind == PacketKind::of(headers.operation))
-            && rule.from.is_none_or(|station| station == from.station)
+            && rule.from.is_none_or(|node_index| node_index == from.node)
             && rule.to.is_none_or(has_lid)
             && rule.links.as_ref().is_none_or(|ends| {
-                self.way(from, lid).any(|link| link.iter().any(|end| ends.contains(end)))
+                self.path(from, lid).any(|link| link.iter().any(|end| ends.contains(end)))
             })
-    }
-
-    /// The links over which the forwarding tables lead from `from` to `lid`.
-    pub(crate) fn way(&self, from: End, lid: Lid) -> impl Iterator<Item = [End; 2]> {
-        let link = |exit| Some([exit, self.peer(exit)?]);
-        let first = link(from).filter(|_| !self.node(from.station).port(from.port).has_lid(lid));
-        let next = move |&[_, to]: &[End; 2]| {
-            link(End { port: self.node(to.station).tables.as_ref()?.route(lid)?, ..to })
-        };
-        std::iter::successors(first, next).take(MAX_HOPS)
     }
 }

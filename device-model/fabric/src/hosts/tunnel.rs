@@ -7,54 +7,55 @@ use vhca_hca::Time;
 use zerocopy::IntoBytes;
 
 use super::{
-    Datagrams, Phase,
     cipher::{Opened, Unreadable},
-    datagram::{Header, Hello, Kind},
-    outbox::Outbox,
+    datagram::{Header, Hello, Kind, Phase},
     session::Session,
 };
-use crate::{network::End, topology::Host};
+use crate::{
+    outbox::{Datagrams, Outbox},
+    topology::{End, Host},
+};
 
 /// It has room for several of the longest datagrams, so a quarter is in use before a sender stops.
-pub(super) const LEAST_WINDOW: u32 = 64 << 10;
+pub(crate) const LEAST_WINDOW: u32 = 64 << 10;
 /// In the byte for a link's end, the bit which says that it lets the link come up. The others
 /// count the times that it has trained the link.
-pub(super) const READY: u8 = 0x80;
+pub(crate) const READY: u8 = 0x80;
 
-pub(super) struct SharedLink {
-    pub(super) own: End,
-    pub(super) far: End,
-    pub(super) trainings: u8,
+pub(crate) struct SharedLink {
+    pub(crate) own: End,
+    pub(crate) far: End,
+    pub(crate) trainings: u8,
     /// What the other host last said of its end.
-    pub(super) far_state: u8,
+    pub(crate) far_state: u8,
 }
 
-pub(super) struct Trunk {
-    pub(super) host: Host,
-    pub(super) links: Vec<SharedLink>,
-    pub(super) outbox: Outbox,
+pub(crate) struct Tunnel {
+    pub(crate) host: Host,
+    pub(crate) links: Vec<SharedLink>,
+    pub(crate) outbox: Outbox,
     /// There is none until this host has joined the others.
-    pub(super) session: Option<Session>,
+    pub(crate) session: Option<Session>,
     /// What has come from its address and did not open, since it was last heard. The latest is last.
-    pub(super) doubts: Vec<Unreadable>,
+    pub(crate) doubts: Vec<Unreadable>,
     /// Its phase, while each hears the other.
-    pub(super) phase: Option<Phase>,
-    pub(super) refusal: Option<String>,
+    pub(crate) phase: Option<Phase>,
+    pub(crate) refusal: Option<String>,
     /// Its latest process has said that it is shutting down.
-    pub(super) has_finished: bool,
+    pub(crate) has_finished: bool,
     /// This host's heartbeats since it last heard the other. A host that has itself been stopped
     /// for a while thus blames nobody.
-    pub(super) silence: u32,
-    pub(super) must_greet: bool,
+    pub(crate) silence: u32,
+    pub(crate) must_greet: bool,
     /// It gets no credit for now.
-    pub(super) is_held: bool,
+    pub(crate) is_held: bool,
     window: u64,
     sent: u64,
     acknowledged: u64,
     taken: u64,
     credited: u64,
-    pub(super) datagrams_sent: u64,
-    pub(super) datagrams_received: u64,
+    pub(crate) datagrams_sent: u64,
+    pub(crate) datagrams_received: u64,
 }
 
 /// About what Linux charges a socket for a datagram.
@@ -62,8 +63,8 @@ fn cost(datagram: &[u8]) -> u64 {
     2 * datagram.len() as u64 + 1024
 }
 
-impl Trunk {
-    pub(super) fn new(host: Host) -> Self {
+impl Tunnel {
+    pub(crate) fn new(host: Host) -> Self {
         Self {
             host,
             links: Vec::new(),
@@ -86,19 +87,19 @@ impl Trunk {
         }
     }
 
-    pub(super) fn is_up(&self) -> bool {
+    pub(crate) fn is_up(&self) -> bool {
         self.phase.is_some()
     }
 
     /// Begins afresh with a process that has just been met.
-    pub(super) fn restart(&mut self) {
+    pub(crate) fn restart(&mut self) {
         (self.sent, self.acknowledged, self.taken, self.credited) = (0, 0, 0, 0);
         (self.refusal, self.has_finished, self.must_greet) = (None, false, true);
         self.doubts.clear();
     }
 
     /// Notes a hello that has not been refused.
-    pub(super) fn agree(&mut self, own: &Hello, hello: &Hello) {
+    pub(crate) fn agree(&mut self, own: &Hello, hello: &Hello) {
         // This host's socket must hold what has not yet left, too.
         self.window = hello.window.get().min(own.window.get()).max(LEAST_WINDOW).into();
         self.refusal = None;
@@ -106,14 +107,14 @@ impl Trunk {
     }
 
     /// Takes the counts of a header that is from and for the processes that run now.
-    pub(super) fn hear(&mut self, header: &Header) {
+    pub(crate) fn hear(&mut self, header: &Header) {
         self.taken = self.taken.max(header.sent.get());
         self.acknowledged = self.acknowledged.max(header.taken.get()).min(self.sent);
         (self.silence, self.datagrams_received) = (0, self.datagrams_received + 1);
     }
 
     /// Sends as much of the outbox as the other host has room for.
-    pub(super) fn flush(&mut self, now: Time, send: impl FnOnce(Datagrams<'_>)) {
+    pub(crate) fn flush(&mut self, now: Time, send: impl FnOnce(Datagrams<'_>)) {
         let mut outbox = std::mem::take(&mut self.outbox);
         let admit = |datagram: &mut [u8]| {
             let fits = self.sent - self.acknowledged + cost(datagram) <= self.window;
@@ -128,12 +129,12 @@ impl Trunk {
     }
 
     /// Whether the other host should hear of the room that this one has made.
-    pub(super) fn owes_credit(&self) -> bool {
+    pub(crate) fn owes_credit(&self) -> bool {
         !self.is_held && self.taken - self.credited > self.window / 4
     }
 
     /// A datagram that does not wait for credit: a hello, with the links' states, or mere credit.
-    pub(super) fn notice(&mut self, hello: Option<(&Hello, &[u8])>) -> Vec<u8> {
+    pub(crate) fn notice(&mut self, hello: Option<(&Hello, &[u8])>) -> Vec<u8> {
         let mut datagram = Vec::new();
         Header::new(hello.map_or(Kind::CREDIT, |_| Kind::HELLO), 0, 0).append(
             &mut datagram,
@@ -148,7 +149,7 @@ impl Trunk {
     }
 
     /// The datagram that proves to the sender of `question` that this process is alive.
-    pub(super) fn answer(&mut self, question: &Opened<'_>) -> Vec<u8> {
+    pub(crate) fn answer(&mut self, question: &Opened<'_>) -> Vec<u8> {
         let header = Header { receiver: question.sender, ..Header::new(Kind::ANSWER, 0, 0) };
         let mut datagram = Vec::new();
         header.append(&mut datagram, |bytes| bytes.extend(question.number.to_be_bytes()));

@@ -1,11 +1,13 @@
-//! A place on the links to watch packets, and to lose, delay or repeat them.
+//! What the egress hooks keep: the tap, the fault rules for packets, and the packets that they delay.
 
 use std::{collections::BTreeMap, time::Duration};
 
+use vhca_abi::ids::QpNumber;
+use vhca_faults::{PacketFault, PacketKind, Trigger};
 use vhca_hca::{Payload, Time};
 use vhca_wire::Headers;
 
-use crate::network::End;
+use crate::topology::End;
 
 /// A packet that would be delayed beside this many is lost. They take up to 280 MiB.
 const MOST_DELAYED: usize = 1 << 16;
@@ -33,6 +35,18 @@ impl<F: FnMut(&Headers) -> Verdict + Send> Tap for F {
     fn inspect(&mut self, _: Time, headers: &Headers, _: Payload<'_>) -> Verdict {
         self(headers)
     }
+}
+
+/// A rule for packets, with its names looked up.
+pub(crate) struct PacketRule {
+    pub(crate) text: String,
+    pub(crate) fault: PacketFault,
+    pub(crate) trigger: Trigger,
+    pub(crate) links: Option<Vec<End>>,
+    pub(crate) from: Option<usize>,
+    pub(crate) to: Option<usize>,
+    pub(crate) qp: Option<QpNumber>,
+    pub(crate) kind: Option<PacketKind>,
 }
 
 /// A packet that arrives later. It owns its bytes: its WQE may be gone by then.

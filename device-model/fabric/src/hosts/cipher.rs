@@ -16,8 +16,8 @@ use ring::{
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, network_endian::U64};
 
 const MAGIC: [u8; 4] = *b"vhca";
-pub(super) const VERSION: u8 = 2;
-pub(super) const ENVELOPE_BYTES: usize = size_of::<Envelope>();
+pub(crate) const VERSION: u8 = 2;
+pub(crate) const ENVELOPE_BYTES: usize = size_of::<Envelope>();
 const TAG_BYTES: usize = 16;
 /// GCM's margin shrinks with the data under one key, so a key serves only 2^24 datagrams.
 const REKEY_SHIFT: u32 = 24;
@@ -29,7 +29,7 @@ pub type Run = [u8; 16];
 #[derive(Clone)]
 pub struct Key {
     secret: Prk,
-    pub(super) origin: String,
+    pub(crate) origin: String,
 }
 
 impl Key {
@@ -150,7 +150,7 @@ fn nonce(number: u64) -> Nonce {
 }
 
 /// Tells a host of another version which one this is. Version 1 believes it only with the CRC-32.
-pub(super) fn version_notice() -> Vec<u8> {
+pub(crate) fn version_notice() -> Vec<u8> {
     let mut notice = [&MAGIC[..], &[VERSION]].concat();
     notice.extend(crc32fast::hash(&notice).to_be_bytes());
     notice

@@ -4,7 +4,8 @@ use std::collections::VecDeque;
 
 use vhca_abi::{command::PortState, ids::Lid};
 
-use crate::network::{End, Network};
+use super::Network;
+use crate::topology::End;
 
 impl Network {
     /// Numbers the HCAs' linked ports and then the switches, and routes each by a shortest way.
@@ -12,18 +13,18 @@ impl Network {
     pub(crate) fn preset_addresses(&mut self) {
         let mut lids = (1..).map(Lid);
         // By switch: the LIDs that end there, each with its port.
-        let mut ending = vec![Vec::new(); self.stations.len()];
-        for station in 0..self.stations.len() {
-            let links: Vec<_> = self.links(station).collect();
+        let mut ending = vec![Vec::new(); self.nodes.len()];
+        for node_index in 0..self.nodes.len() {
+            let links: Vec<_> = self.links(node_index).collect();
             links.iter().for_each(|&(port, _)| {
-                self.node_mut(station).port_mut(port).enter(PortState::ACTIVE)
+                self.node_mut(node_index).port_mut(port).enter(PortState::ACTIVE)
             });
-            let addressed: Vec<_> = match (self.is_switch(station), self.is_ethernet()) {
-                (true, false) => vec![(0, Some(End { station, port: 0 }))],
-                (false, true) if station != self.beyond().station => {
-                    let ports =
-                        (1..=self.node(station).port_count()).map(|port| End { station, port });
-                    self.nicknamed.extend(ports.clone());
+            let addressed: Vec<_> = match (self.is_switch(node_index), self.is_ethernet()) {
+                (true, false) => vec![(0, Some(End { node: node_index, port: 0 }))],
+                (false, true) if node_index != self.beyond().node => {
+                    let ports = (1..=self.node(node_index).port_count())
+                        .map(|port| End { node: node_index, port });
+                    self.by_nickname.extend(ports.clone());
                     ports.map(|end| (end.port, self.peer(end))).collect()
                 }
                 (_, true) => Vec::new(),
@@ -32,8 +33,8 @@ impl Network {
                 }
             };
             for ((port, last_hop), lid) in addressed.into_iter().zip(&mut lids) {
-                self.node_mut(station).port_mut(port).lid = lid;
-                last_hop.into_iter().for_each(|hop| ending[hop.station].push((lid, hop.port)));
+                self.node_mut(node_index).port_mut(port).lid = lid;
+                last_hop.into_iter().for_each(|hop| ending[hop.node].push((lid, hop.port)));
             }
         }
         for (last, lids) in ending.iter().enumerate() {
@@ -44,16 +45,16 @@ impl Network {
     }
 
     fn route_to(&mut self, last: usize, lids: &[(Lid, u8)]) {
-        let mut distances = vec![usize::MAX; self.stations.len()];
+        let mut distances = vec![usize::MAX; self.nodes.len()];
         distances[last] = 0;
         let mut waiting = VecDeque::from([last]);
         while let Some(switch) = waiting.pop_front() {
             let mut nearer = Vec::new();
-            for (port, peer) in self.links(switch).filter(|link| self.is_switch(link.1.station)) {
-                if distances[peer.station] == usize::MAX {
-                    distances[peer.station] = distances[switch] + 1;
-                    waiting.push_back(peer.station);
-                } else if distances[peer.station] < distances[switch] {
+            for (port, peer) in self.links(switch).filter(|link| self.is_switch(link.1.node)) {
+                if distances[peer.node] == usize::MAX {
+                    distances[peer.node] = distances[switch] + 1;
+                    waiting.push_back(peer.node);
+                } else if distances[peer.node] < distances[switch] {
                     nearer.push(port);
                 }
             }
@@ -67,14 +68,14 @@ impl Network {
         }
     }
 
-    fn is_switch(&self, station: usize) -> bool {
-        self.node(station).tables.is_some()
+    fn is_switch(&self, node_index: usize) -> bool {
+        self.node(node_index).tables.is_some()
     }
 
     /// Each port of a station that has a link, with the other end.
-    pub(crate) fn links(&self, station: usize) -> impl Iterator<Item = (u8, End)> {
+    pub(crate) fn links(&self, node_index: usize) -> impl Iterator<Item = (u8, End)> {
         (0..=u8::MAX)
-            .zip(self.stations[station].cables.iter().map(|cable| &cable.peer))
+            .zip(self.nodes[node_index].cables.iter().map(|cable| &cable.peer))
             .filter_map(|(port, peer)| Some((port, (*peer)?)))
     }
 }

@@ -1,47 +1,42 @@
 //! RoCE between our HCAs and anything else. Between two of ours a packet never becomes a frame.
 
 use vhca_abi::{
-    command::{LinkLayer, PortState},
+    command::PortState,
     ids::{Lid, Mac},
 };
 use vhca_hca::{Env, PacketBatch, Time};
 use vhca_wire::{FOREIGN, Headers, Service, nickname};
 
-use super::Lan;
+use super::egress_hooks::Sender;
 use crate::{
-    forwarding::Load,
-    network::{End, Network, Place},
-    screening::Sender,
+    bridge::Lan,
+    network::{Network, Place, forwarding::Load},
+    topology::End,
 };
 
 impl Network {
-    #[inline]
-    pub(crate) fn is_ethernet(&self) -> bool {
-        self.link_layer == LinkLayer::ETHERNET
-    }
-
     /// The port of the topology that has this nickname.
     fn port_named(&self, nickname: Lid) -> Option<End> {
-        self.nicknamed.get(usize::from(nickname.0).checked_sub(1)?).copied()
+        self.by_nickname.get(usize::from(nickname.0).checked_sub(1)?).copied()
     }
 
     /// The port on this host that has this address.
-    pub(super) fn own_port(&self, mac: Mac) -> Option<End> {
-        self.port_named(nickname(mac)).filter(|end| !self.is_away(*end))
+    pub(crate) fn own_port(&self, mac: Mac) -> Option<End> {
+        self.port_named(nickname(mac)).filter(|end| !self.is_remote(*end))
     }
 
     /// The port that captures and rules take a frame to come from.
-    pub(super) fn sender_of(&self, source: Mac) -> End {
+    pub(crate) fn sender_of(&self, source: Mac) -> End {
         self.port_named(nickname(source)).unwrap_or(self.beyond())
     }
 
     /// Takes a frame for RoCE's UDP port to the HCAs that it is for.
-    pub(super) fn take_roce(&mut self, envs: &[Env], now: Time, from: End, frame: &[u8]) {
+    pub(crate) fn take_roce(&mut self, envs: &[Env], now: Time, from: End, frame: &[u8]) {
         let Ok((headers, payload)) = Headers::decode_frame(frame) else {
             self.outside.dropped.damaged += 1;
             let destination = frame.first_chunk().and_then(|&mac| self.own_port(Mac(mac)));
             destination.into_iter().for_each(|to| {
-                self.node_mut(to.station).port_mut(to.port).counters.receive_errors += 1
+                self.node_mut(to.node).port_mut(to.port).counters.receive_errors += 1
             });
             return self.record(from, || frame.into(), None);
         };
@@ -52,8 +47,8 @@ impl Network {
             headers.bth.destination
         };
         PacketBatch::with_one(headers, payload, |batch| {
-            if !self.is_screened
-                || self.screen(envs, now, Sender { from, qp, frame: Some(frame) }, batch)
+            if !self.hooks_see_packets
+                || self.run_egress_hooks(envs, now, Sender { from, qp, frame: Some(frame) }, batch)
             {
                 self.deliver_foreign(envs, now, batch);
             }
@@ -65,11 +60,11 @@ impl Network {
         let load = Load::of(batch);
         let ports = match self.port_named(load.lid) {
             Some(port) => vec![port],
-            None => self.hosted.iter().flat_map(|&station| self.ends_of(station)).collect(),
+            None => self.local.iter().flat_map(|&node_index| self.ends_of(node_index)).collect(),
         };
         for to in ports {
-            if let Place::Hosted(index) = self.stations[to.station].place
-                && self.node(to.station).port(to.port).state == PortState::ACTIVE
+            if let Place::Local(index) = self.nodes[to.node].place
+                && self.node(to.node).port(to.port).state == PortState::ACTIVE
                 && self.admit(to, load)
             {
                 self.hcas[index].receive(&envs[index], now, to.port, batch);
@@ -103,7 +98,7 @@ impl Network {
             let payload = batch.payload(packet);
             frame.clear();
             batch.headers(packet).append(&mut frame, payload.len(), |room| payload.copy_to(room));
-            self.switch_frame(now, (Lan::Data, None), self.origin(from), &frame);
+            self.switch_frame(now, Lan::Data, None, self.origin(from), &frame);
         }
     }
 }

@@ -4,8 +4,6 @@ use std::{collections::VecDeque, time::Duration};
 
 use vhca_hca::Time;
 
-use super::Origin;
-
 /// With more than this waiting, HCAs are held.
 const CONGESTED_BYTES: usize = 64 << 10;
 /// The same for other hosts. Hosts that forward for each other would wait in a circle, so this is
@@ -17,6 +15,13 @@ const MOST_BYTES: usize = 32 << 20;
 const MOST_UNHELD_BYTES: usize = 1 << 20;
 /// A receiver that takes nothing for this long holds nobody up. What else is sent to it is lost.
 const LONGEST_STALL: Duration = Duration::from_millis(250);
+
+/// A sender that can be held.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Origin {
+    Hca(usize),
+    Tunnel(usize),
+}
 
 /// Frames or datagrams, each straight after the last.
 #[derive(Clone, Copy)]
@@ -36,7 +41,7 @@ impl<'a> Datagrams<'a> {
 }
 
 #[derive(Default)]
-pub(super) struct Outbox {
+pub(crate) struct Outbox {
     bytes: Vec<u8>,
     /// The bytes before this have left.
     start: usize,
@@ -51,7 +56,7 @@ pub(super) struct Outbox {
 
 impl Outbox {
     /// Adds what `write` appends. Returns false if there is no room.
-    pub(super) fn push(
+    pub(crate) fn push(
         &mut self,
         now: Time,
         origin: Option<Origin>,
@@ -79,7 +84,7 @@ impl Outbox {
     }
 
     /// Takes the oldest out for as long as `admit` agrees. It may change their bytes.
-    pub(super) fn take(
+    pub(crate) fn take(
         &mut self,
         now: Time,
         mut admit: impl FnMut(&mut [u8]) -> bool,
@@ -104,12 +109,12 @@ impl Outbox {
         }
     }
 
-    pub(super) fn is_empty(&self) -> bool {
+    pub(crate) fn is_empty(&self) -> bool {
         self.lengths.is_empty()
     }
 
     /// If `origin` must wait, the latest time until which it must.
-    pub(super) fn holds_until(&self, now: Time, origin: Origin) -> Option<Time> {
+    pub(crate) fn holds_until(&self, now: Time, origin: Origin) -> Option<Time> {
         let most = if matches!(origin, Origin::Hca(_)) {
             CONGESTED_BYTES
         } else {

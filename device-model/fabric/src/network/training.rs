@@ -2,16 +2,14 @@
 
 use vhca_abi::command::PortState;
 
-use crate::{
-    Addressing,
-    network::{End, Network, Place},
-};
+use super::{Network, Place};
+use crate::topology::{Addressing, End};
 
 impl Network {
     #[cold]
-    pub(crate) fn retrain(&mut self, station: usize) {
-        while let Some(port) = self.node_mut(station).next_retraining() {
-            self.train_link(End { station, port });
+    pub(crate) fn retrain(&mut self, node_index: usize) {
+        while let Some(port) = self.node_mut(node_index).next_retraining() {
+            self.train_link(End { node: node_index, port });
         }
     }
 
@@ -20,14 +18,14 @@ impl Network {
         let ends = [Some(end), self.peer(end)];
         let mut up = ends[1].is_some();
         for end in ends.into_iter().flatten() {
-            up &= match self.stations[end.station].place {
-                Place::Away(_, trunk) => self.outside.hosts.train(trunk, end),
+            up &= match self.nodes[end.node].place {
+                Place::Remote(_, tunnel) => self.outside.hosts.train(tunnel, end),
                 _ => self.lets_link_up(end),
             };
         }
         for end in self.own_ends(end) {
-            self.node_mut(end.station).train(end.port, up);
-            self.retrained.push(end.station);
+            self.node_mut(end.node).train(end.port, up);
+            self.retrained.push(end.node);
         }
         up
     }
@@ -48,13 +46,13 @@ impl Network {
     pub(crate) fn replug(&mut self, end: End) {
         if self.train_link(end) && self.addressing == Addressing::Preset {
             for end in self.own_ends(end) {
-                self.node_mut(end.station).port_mut(end.port).enter(PortState::ACTIVE);
+                self.node_mut(end.node).port_mut(end.port).enter(PortState::ACTIVE);
             }
         }
     }
 
     pub(crate) fn lets_link_up(&self, end: End) -> bool {
-        self.node(end.station).port(end.port).is_enabled() && !self.cut.contains(&end)
+        self.node(end.node).port(end.port).is_enabled() && !self.cut.contains(&end)
     }
 
     /// The ends of the link at `end` that are on this host.
@@ -62,7 +60,7 @@ impl Network {
         [Some(end), self.peer(end)]
             .into_iter()
             .flatten()
-            .filter(|&end| !self.is_away(end))
+            .filter(|&end| !self.is_remote(end))
             .collect()
     }
 }

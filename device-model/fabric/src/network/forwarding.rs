@@ -8,7 +8,8 @@ use vhca_hca::PacketBatch;
 use vhca_management::Node;
 use vhca_wire::{FOREIGN, Headers};
 
-use crate::network::{Cable, End, Network, Place, Station};
+use super::{Cable, Network, NetworkNode, Place};
+use crate::topology::End;
 
 /// Wrong tables can send a packet round in a circle. It is dropped after this many links.
 pub(crate) const MAX_HOPS: usize = 64;
@@ -19,7 +20,7 @@ const VCRC_BYTES: u64 = 2;
 #[derive(Clone, Copy)]
 pub(crate) struct Load {
     pub(crate) lid: Lid,
-    is_subnet: bool,
+    is_smp: bool,
     packets: u64,
     pub(crate) bytes: u64,
 }
@@ -30,7 +31,7 @@ impl Load {
         let headers = batch.first();
         Self {
             lid: headers.lrh.destination,
-            is_subnet: is_subnet(&headers),
+            is_smp: is_smp(&headers),
             packets: batch.count() as u64,
             bytes: batch.wire_bytes() as u64,
         }
@@ -44,13 +45,13 @@ impl Load {
     /// Whether a port in `state` carries it, if data needs the state `for_data`.
     #[inline]
     fn passes(self, state: PortState, for_data: PortState) -> bool {
-        state.0 >= for_data.0 || (self.is_subnet && state.0 >= PortState::INIT.0)
+        state.0 >= for_data.0 || (self.is_smp && state.0 >= PortState::INIT.0)
     }
 }
 
 /// Whether the packet travels on VL15, which needs no active port.
 #[inline]
-pub(crate) fn is_subnet(headers: &Headers) -> bool {
+pub(crate) fn is_smp(headers: &Headers) -> bool {
     headers.bth.destination == QpNumber(0)
 }
 
@@ -61,14 +62,14 @@ pub(crate) fn ends_at(node: &Node, load: Load) -> bool {
 }
 
 /// A station together with its node, so that a hop looks each up once.
-struct Stop<'a> {
+struct Hop<'a> {
     node: &'a mut Node,
     cables: &'a mut [Cable],
     forwarded: &'a mut u64,
     no_route: &'a mut u64,
 }
 
-impl Stop<'_> {
+impl Hop<'_> {
     /// Returns the other end of the link, if the port's state lets the load leave.
     #[inline(always)]
     fn send(&mut self, port: u8, load: Load) -> Option<End> {
@@ -115,26 +116,26 @@ impl Network {
     /// The port at which unicast packets end, unless they are lost on the way.
     #[inline]
     pub(crate) fn route(&mut self, from: End, load: Load) -> Option<End> {
-        let (mut stop, mut exit) = (self.stop(from.station), from.port);
-        if stop.node.port(exit).has_lid(load.lid) {
+        let (mut hop, mut exit) = (self.hop(from.node), from.port);
+        if hop.node.port(exit).has_lid(load.lid) {
             return Some(from);
         }
         for _ in 0..MAX_HOPS {
-            let to = stop.send(exit, load)?;
-            stop = self.stop(to.station);
-            stop.take(to.port, load)?;
-            if ends_at(stop.node, load) {
+            let to = hop.send(exit, load)?;
+            hop = self.hop(to.node);
+            hop.take(to.port, load)?;
+            if ends_at(hop.node, load) {
                 return Some(to);
             }
-            exit = stop.relay(to.port, load)?;
+            exit = hop.relay(to.port, load)?;
         }
-        *stop.no_route += load.packets;
+        *hop.no_route += load.packets;
         None
     }
 
     /// Where a switch sends packets that have come in at `at`.
-    pub(crate) fn way_out(&mut self, at: End, load: Load) -> Option<End> {
-        Some(End { port: self.stop(at.station).relay(at.port, load)?, ..at })
+    pub(crate) fn exit_port(&mut self, at: End, load: Load) -> Option<End> {
+        Some(End { port: self.hop(at.node).relay(at.port, load)?, ..at })
     }
 
     /// Sends packets over one link, if the states of both ports allow that.
@@ -144,17 +145,17 @@ impl Network {
 
     /// Sends packets out of a port. Returns the other end of its link, if they could leave.
     pub(crate) fn leave(&mut self, from: End, load: Load) -> Option<End> {
-        let to = self.stop(from.station).send(from.port, load)?;
-        self.node_mut(from.station).port_mut(from.port).counters.sent_multicast +=
+        let to = self.hop(from.node).send(from.port, load)?;
+        self.node_mut(from.node).port_mut(from.port).counters.sent_multicast +=
             self.multicast(load);
         Some(to)
     }
 
     /// Lets packets in at a port, if its state allows that.
     pub(crate) fn admit(&mut self, to: End, load: Load) -> bool {
-        let is_in = self.stop(to.station).take(to.port, load).is_some();
+        let is_in = self.hop(to.node).take(to.port, load).is_some();
         let multicast = self.multicast(load) * u64::from(is_in);
-        self.node_mut(to.station).port_mut(to.port).counters.received_multicast += multicast;
+        self.node_mut(to.node).port_mut(to.port).counters.received_multicast += multicast;
         is_in
     }
 
@@ -170,16 +171,16 @@ impl Network {
         let (mut reached, mut entries, mut passed) =
             (Vec::new(), Vec::from_iter(first), Vec::new());
         while let Some(at) = entries.pop() {
-            let node = self.node(at.station);
+            let node = self.node(at.node);
             match &node.tables {
                 None => reached.push(at),
-                Some(_) if passed.contains(&at.station) => {}
+                Some(_) if passed.contains(&at.node) => {}
                 Some(tables) => {
-                    passed.push(at.station);
+                    passed.push(at.node);
                     let ports: Vec<_> = (1..=node.port_count())
                         .filter(|&port| port != at.port && tables.floods(load.lid, port))
                         .collect();
-                    self.stations[at.station].forwarded += ports.len() as u64 * load.packets;
+                    self.nodes[at.node].forwarded += ports.len() as u64 * load.packets;
                     entries.extend(
                         ports.into_iter().filter_map(|port| self.cross(End { port, ..at }, load)),
                     );
@@ -190,12 +191,22 @@ impl Network {
     }
 
     #[inline(always)]
-    fn stop(&mut self, station: usize) -> Stop<'_> {
-        let Station { place, cables, forwarded, no_route } = &mut self.stations[station];
+    fn hop(&mut self, node_index: usize) -> Hop<'_> {
+        let NetworkNode { place, cables, forwarded, no_route } = &mut self.nodes[node_index];
         let node = match place {
-            Place::Hosted(index) => self.hcas[*index].node_mut(),
-            Place::Alone(node) | Place::Away(node, _) => node,
+            Place::Local(index) => self.hcas[*index].node_mut(),
+            Place::Passive(node) | Place::Remote(node, _) => node,
         };
-        Stop { node, cables, forwarded, no_route }
+        Hop { node, cables, forwarded, no_route }
+    }
+
+    /// The links over which the forwarding tables lead from `from` to `lid`.
+    pub(crate) fn path(&self, from: End, lid: Lid) -> impl Iterator<Item = [End; 2]> {
+        let link = |exit| Some([exit, self.peer(exit)?]);
+        let first = link(from).filter(|_| !self.node(from.node).port(from.port).has_lid(lid));
+        let next = move |&[_, to]: &[End; 2]| {
+            link(End { port: self.node(to.node).tables.as_ref()?.route(lid)?, ..to })
+        };
+        std::iter::successors(first, next).take(MAX_HOPS)
     }
 }

@@ -23,12 +23,12 @@ use super::cipher::{Cipher, Key, Opened, Run, Unreadable};
 /// A datagram that has been overtaken by this many is taken for a replay.
 const REPLAY_WINDOW: usize = 1024;
 /// What a host names as the receiver before it has met any process.
-pub(super) const NOBODY: Run = [0; 16];
+pub(crate) const NOBODY: Run = [0; 16];
 
-pub(super) struct Session {
-    pub(super) own_run: Run,
+pub(crate) struct Session {
+    pub(crate) own_run: Run,
     /// The process that was last met.
-    pub(super) far_run: Run,
+    pub(crate) far_run: Run,
     outgoing: Cipher,
     incoming: Cipher,
     /// The number of the last datagram that was sealed. It is the nonce, so it never goes back.
@@ -42,7 +42,7 @@ pub(super) struct Session {
 }
 
 impl Session {
-    pub(super) fn new(key: &Key, own_run: Run, own: SocketAddr, far: SocketAddr) -> Self {
+    pub(crate) fn new(key: &Key, own_run: Run, own: SocketAddr, far: SocketAddr) -> Self {
         Self {
             own_run,
             far_run: NOBODY,
@@ -56,17 +56,17 @@ impl Session {
         }
     }
 
-    pub(super) fn seal(&mut self, datagram: &mut [u8]) {
+    pub(crate) fn seal(&mut self, datagram: &mut [u8]) {
         self.sealed += 1;
         self.outgoing.seal(self.own_run, self.sealed, datagram);
     }
 
-    pub(super) fn open<'a>(&mut self, datagram: &'a mut [u8]) -> Result<Opened<'a>, Unreadable> {
+    pub(crate) fn open<'a>(&mut self, datagram: &'a mut [u8]) -> Result<Opened<'a>, Unreadable> {
         self.incoming.open(datagram)
     }
 
     /// Meets the sender of an answer, unless the number that it has `quoted` is out of date.
-    pub(super) fn meet(&mut self, answer: &Opened<'_>, quoted: u64) -> bool {
+    pub(crate) fn meet(&mut self, answer: &Opened<'_>, quoted: u64) -> bool {
         let is_fresh = self.met_after < quoted && quoted <= self.sealed;
         if is_fresh {
             (self.far_run, self.met_after) = (answer.sender, self.sealed);
@@ -77,7 +77,7 @@ impl Session {
     }
 
     /// Notes a number of the present process. Returns false if it has been taken or is too old.
-    pub(super) fn admit(&mut self, number: u64, is_hello: bool) -> bool {
+    pub(crate) fn admit(&mut self, number: u64, is_hello: bool) -> bool {
         let slot = &mut self.taken[number as usize % REPLAY_WINDOW];
         // A hello that has been overtaken by another would put the links into an earlier state.
         let is_new = number > *slot

@@ -1,17 +1,23 @@
 //! The stations and their links.
 
+pub(crate) mod addressing;
+pub(crate) mod forwarding;
+pub(crate) mod names;
+pub(crate) mod netdev;
+pub(crate) mod outside;
+pub(crate) mod training;
+
 use std::collections::HashSet;
 
 use vhca_abi::command::{LinkLayer, PortState};
 use vhca_hca::{Config, Hca, Observers};
 use vhca_management::Node;
 
+use self::outside::Outside;
 use crate::{
-    Addressing, Dispersion, Tap, Topology,
-    dispersion::Queue,
-    outside::{Hosts, Outside},
-    screening::PacketRule,
-    tap::DelayLine,
+    hooks::{DelayLine, PacketRule, Tap},
+    hosts::Hosts,
+    topology::{Addressing, Dispersion, End, Topology},
 };
 
 /// A locally administered EUI-64 that spells "vhca". An HCA's place, from 1, is added to it.
@@ -19,15 +25,7 @@ use crate::{
 const HCA_GUIDS: u64 = 0x7668_6361_0000_0000;
 const SWITCH_GUIDS: u64 = HCA_GUIDS + (1 << 20);
 
-/// A port of a station. The stations are the topology's HCAs, then its switches, and last one that
-/// stands for all that is outside it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct End {
-    pub(crate) station: usize,
-    pub(crate) port: u8,
-}
-
-pub(crate) struct Station {
+pub(crate) struct NetworkNode {
     pub(crate) place: Place,
     /// By port.
     pub(crate) cables: Vec<Cable>,
@@ -45,28 +43,36 @@ pub(crate) struct Cable {
     pub(crate) queue: Queue,
 }
 
+/// What a port remembers for dispersion.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Queue {
+    pub(crate) empty_at: u64,
+    /// Its place in the order in which its switch last chose its ports.
+    pub(crate) chosen: u64,
+}
+
 #[repr(u8)]
 pub(crate) enum Place {
     /// The index of an HCA that has a host.
-    Hosted(usize),
+    Local(usize),
     /// A switch, or an HCA that only answers management, or whose VM has a device of its own.
-    Alone(Node),
+    Passive(Node),
     /// A stand-in for a station on another host, with the trunk that leads there. It has no tables,
     /// and its ports take everything.
-    Away(Node, usize),
+    Remote(Node, usize),
 }
 
 pub(crate) struct Network {
     pub(crate) hcas: Vec<Hca>,
     /// The station of each of `hcas`.
-    pub(crate) hosted: Vec<usize>,
-    pub(crate) stations: Vec<Station>,
+    pub(crate) local: Vec<usize>,
+    pub(crate) nodes: Vec<NetworkNode>,
     pub(crate) tap: Option<Box<dyn Tap>>,
     pub(crate) wire: Observers,
     pub(crate) packet_rules: Vec<PacketRule>,
     pub(crate) is_traced: bool,
     /// One of the four above must see each packet by itself.
-    pub(crate) is_screened: bool,
+    pub(crate) hooks_see_packets: bool,
     /// Packets are screened, or must pass the checks of an Ethernet port.
     pub(crate) has_egress_hooks: bool,
     /// Both ends of each cable that a fault rule has pulled.
@@ -74,7 +80,7 @@ pub(crate) struct Network {
     pub(crate) addressing: Addressing,
     pub(crate) link_layer: LinkLayer,
     /// On Ethernet, the ports by their nicknames from 1.
-    pub(crate) nicknamed: Vec<End>,
+    pub(crate) by_nickname: Vec<End>,
     pub(crate) outside: Outside,
     pub(crate) delayed: DelayLine,
     pub(crate) dispersion: Option<Dispersion>,
@@ -88,13 +94,13 @@ impl Network {
     pub(crate) fn new(topology: &Topology, addressing: Addressing, config: Config) -> Self {
         let mut network = Self {
             hcas: Vec::new(),
-            hosted: Vec::new(),
-            stations: Vec::new(),
+            local: Vec::new(),
+            nodes: Vec::new(),
             tap: None,
             wire: Observers::default(),
             packet_rules: Vec::new(),
             is_traced: false,
-            is_screened: false,
+            hooks_see_packets: false,
             has_egress_hooks: config.link_layer == LinkLayer::ETHERNET,
             cut: HashSet::new(),
             addressing: if config.link_layer == LinkLayer::ETHERNET {
@@ -103,7 +109,7 @@ impl Network {
                 addressing
             },
             link_layer: config.link_layer,
-            nicknamed: Vec::new(),
+            by_nickname: Vec::new(),
             outside: Outside::default(),
             delayed: DelayLine::default(),
             dispersion: topology.dispersion,
@@ -112,18 +118,18 @@ impl Network {
         };
         for (number, hca) in (1..).zip(&topology.hcas) {
             let node = Node::hca(HCA_GUIDS + number, hca.name.clone(), hca.ports);
-            let place = if topology.is_hosted(hca) {
-                network.hosted.push(network.stations.len());
+            let place = if topology.is_local(hca) {
+                network.local.push(network.nodes.len());
                 network.hcas.push(Hca::new(node, config));
-                Place::Hosted(network.hcas.len() - 1)
+                Place::Local(network.hcas.len() - 1)
             } else {
-                Place::Alone(node)
+                Place::Passive(node)
             };
             network.add(place, hca.ports);
         }
         for (number, switch) in (1..).zip(&topology.switches) {
             network.add(
-                Place::Alone(Node::switch(
+                Place::Passive(Node::switch(
                     SWITCH_GUIDS + number,
                     switch.name.clone(),
                     switch.ports,
@@ -131,11 +137,11 @@ impl Network {
                 switch.ports,
             );
         }
-        network.add(Place::Alone(Node::hca(0, "outside".into(), 1)), 1);
+        network.add(Place::Passive(Node::hca(0, "outside".into(), 1)), 1);
         for &([a, b], link) in &topology.links {
             for (end, peer) in [(a, b), (b, a)] {
-                network.stations[end.station].cables[usize::from(end.port)].peer = Some(peer);
-                let node = network.node_mut(end.station);
+                network.nodes[end.node].cables[usize::from(end.port)].peer = Some(peer);
+                let node = network.node_mut(end.node);
                 node.port_mut(end.port).link = link;
                 node.train(end.port, true);
             }
@@ -150,31 +156,43 @@ impl Network {
     /// Puts stand-ins in the places of the other hosts' stations, with the links to them down.
     fn leave_to_other_hosts(&mut self, topology: &Topology) {
         self.outside.hosts = Hosts::new(topology);
-        let trunks: Vec<_> =
-            topology.members().map(|member| Hosts::trunk_to(topology, member.host)).collect();
-        for (station, trunk) in
-            trunks.iter().enumerate().filter_map(|(station, trunk)| Some((station, (*trunk)?)))
+        let tunnels: Vec<_> =
+            topology.members().map(|member| Hosts::tunnel_to(topology, member.host)).collect();
+        for (node_index, tunnel) in tunnels
+            .iter()
+            .enumerate()
+            .filter_map(|(node_index, tunnel)| Some((node_index, (*tunnel)?)))
         {
-            let mut node = std::mem::take(self.node_mut(station));
+            let mut node = std::mem::take(self.node_mut(node_index));
             node.tables = None;
             (1..=node.port_count()).for_each(|port| node.port_mut(port).state = PortState::ACTIVE);
-            self.stations[station].place = Place::Away(node, trunk);
+            self.nodes[node_index].place = Place::Remote(node, tunnel);
         }
         for (own, far) in topology.links.iter().flat_map(|&([a, b], _)| [(a, b), (b, a)]) {
-            if let (None, Some(trunk)) = (trunks[own.station], trunks[far.station]) {
-                self.outside.hosts.add_link(trunk, own, far);
-                self.node_mut(own.station).port_mut(own.port).enter(PortState::DOWN);
+            if let (None, Some(tunnel)) = (tunnels[own.node], tunnels[far.node]) {
+                self.outside.hosts.add_link(tunnel, own, far);
+                self.node_mut(own.node).port_mut(own.port).enter(PortState::DOWN);
             }
         }
     }
 
-    pub(crate) fn ends_of(&self, station: usize) -> Vec<End> {
-        self.links(station).map(|(port, _)| End { station, port }).collect()
+    #[inline]
+    pub(crate) fn is_ethernet(&self) -> bool {
+        self.link_layer == LinkLayer::ETHERNET
+    }
+
+    #[inline]
+    pub(crate) fn is_remote(&self, end: End) -> bool {
+        matches!(self.nodes[end.node].place, Place::Remote(..))
+    }
+
+    pub(crate) fn ends_of(&self, node_index: usize) -> Vec<End> {
+        self.links(node_index).map(|(port, _)| End { node: node_index, port }).collect()
     }
 
     fn add(&mut self, place: Place, ports: u8) {
         let ports = usize::from(ports) + 1;
-        self.stations.push(Station {
+        self.nodes.push(NetworkNode {
             place,
             cables: vec![Cable::default(); ports],
             forwarded: 0,
@@ -183,33 +201,33 @@ impl Network {
     }
 
     #[inline]
-    pub(crate) fn node(&self, station: usize) -> &Node {
-        match &self.stations[station].place {
-            Place::Hosted(index) => self.hcas[*index].node(),
-            Place::Alone(node) | Place::Away(node, _) => node,
+    pub(crate) fn node(&self, node_index: usize) -> &Node {
+        match &self.nodes[node_index].place {
+            Place::Local(index) => self.hcas[*index].node(),
+            Place::Passive(node) | Place::Remote(node, _) => node,
         }
     }
 
     #[inline]
-    pub(crate) fn node_mut(&mut self, station: usize) -> &mut Node {
-        match &mut self.stations[station].place {
-            Place::Hosted(index) => self.hcas[*index].node_mut(),
-            Place::Alone(node) | Place::Away(node, _) => node,
+    pub(crate) fn node_mut(&mut self, node_index: usize) -> &mut Node {
+        match &mut self.nodes[node_index].place {
+            Place::Local(index) => self.hcas[*index].node_mut(),
+            Place::Passive(node) | Place::Remote(node, _) => node,
         }
     }
 
     #[inline]
     pub(crate) fn peer(&self, end: End) -> Option<End> {
-        self.stations[end.station].cables.get(usize::from(end.port))?.peer
+        self.nodes[end.node].cables.get(usize::from(end.port))?.peer
     }
 
     /// The port that stands for all that is outside the topology.
     pub(crate) fn beyond(&self) -> End {
-        End { station: self.stations.len() - 1, port: 1 }
+        End { node: self.nodes.len() - 1, port: 1 }
     }
 
     /// A port, as `name:port`.
     pub(crate) fn name_of(&self, end: End) -> String {
-        format!("{}:{}", self.node(end.station).description, end.port)
+        format!("{}:{}", self.node(end.node).description, end.port)
     }
 }

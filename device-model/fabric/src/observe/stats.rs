@@ -4,8 +4,8 @@ use serde::Serialize;
 use vhca_hca::{Activity, Counters, Env, PcieHeaders, QpCounters, Traffic};
 
 use crate::{
-    Dropped, HostStatus,
-    network::{Cable, Network},
+    hosts::HostStatus,
+    network::{Cable, Network, outside::Dropped},
 };
 
 /// Every counter of a fabric.
@@ -97,36 +97,36 @@ pub struct LinkStats {
 
 impl Stats {
     pub(crate) fn new(network: &Network, envs: &[Env]) -> Self {
-        let name = |station| network.node(station).description.clone();
-        let links = |station: usize| {
-            let links = network.links(station).map(|(port, peer)| {
+        let name = |node_index| network.node(node_index).description.clone();
+        let links = |node_index: usize| {
+            let links = network.links(node_index).map(|(port, peer)| {
                 let Cable { packets, bytes, .. } =
-                    network.stations[station].cables[usize::from(port)];
+                    network.nodes[node_index].cables[usize::from(port)];
                 LinkStats { port, peer: network.name_of(peer), packets, bytes }
             });
             links.collect()
         };
-        let hcas = network.hosted.iter().zip(&network.hcas).zip(envs);
-        let hcas = hcas.map(|((&station, hca), env)| HcaStats {
-            guid: format!("{:#018x}", network.node(station).guid),
-            lid: if network.is_ethernet() { 0 } else { network.node(station).port(1).lid.0 },
-            mac: network.is_ethernet().then(|| network.node(station).port(1).mac().to_string()),
-            name: name(station),
-            links: links(station),
+        let hcas = network.local.iter().zip(&network.hcas).zip(envs);
+        let hcas = hcas.map(|((&node_index, hca), env)| HcaStats {
+            guid: format!("{:#018x}", network.node(node_index).guid),
+            lid: if network.is_ethernet() { 0 } else { network.node(node_index).port(1).lid.0 },
+            mac: network.is_ethernet().then(|| network.node(node_index).port(1).mac().to_string()),
+            name: name(node_index),
+            links: links(node_index),
             counters: env.counters().clone(),
             pcie: hca.config().pcie.of_hca(env.counters()),
             qps: QpStats::all(env, hca.config().pcie),
         });
         let switches = network
-            .stations
+            .nodes
             .iter()
             .enumerate()
-            .filter(|&(station, _)| network.node(station).tables.is_some());
-        let switches = switches.map(|(station, switch)| SwitchStats {
-            name: name(station),
+            .filter(|&(node_index, _)| network.node(node_index).tables.is_some());
+        let switches = switches.map(|(node_index, switch)| SwitchStats {
+            name: name(node_index),
             forwarded: switch.forwarded,
             no_route: switch.no_route,
-            links: links(station),
+            links: links(node_index),
         });
         Self {
             version: 1,

@@ -2,10 +2,6 @@
 //!
 //! The field names are those of `vhca inspect --json`, so they never change.
 
-mod qp;
-
-use std::fmt::LowerHex;
-
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use vhca_abi::{
@@ -15,12 +11,14 @@ use vhca_abi::{
     memory::WindowType,
     pci::DEVICE_MEMORY,
     srq::{PRODUCER_OFFSET, SrqHeader},
-    wqe::Sge,
 };
 use vhca_faults::status_name;
 use vhca_hca::{CqContext, Env, Hca, MkeyContext, SrqContext, TagList, access_names, bit_names};
 
-use self::qp::{describe_recv_wqe, describe_send_wqe, details, summary};
+use super::{
+    describe_sges, hex,
+    inspect_qp::{describe_recv_wqe, describe_send_wqe, details, summary},
+};
 
 /// What an observer can ask for. With no number it gets a list of all, and with an entry's
 /// running index that entry.
@@ -219,17 +217,4 @@ fn merge(mut first: Value, second: Value) -> Value {
         first.extend(second);
     }
     first
-}
-
-/// The entries of a list that are in use.
-fn describe_sges(entries: &[Sge]) -> Value {
-    let used = entries.iter().filter(|sge| sge.length > 0);
-    used.map(
-        |sge| json!({ "address": hex(sge.address), "length": sge.length, "key": hex(sge.key.0) }),
-    )
-    .collect()
-}
-
-fn hex(number: impl LowerHex) -> String {
-    format!("{number:#x}")
 }

@@ -1,27 +1,42 @@
-//! What becomes of the packets that an HCA sends in its turn.
+//! Carrying packets from the port that sends them to wherever they end.
+//!
+//! Delivering a packet can make another, which is delivered in turn: an SMA answers, or a packet
+//! from another host goes on. So the files here call each other, and the state lies below them.
+
+mod dispersion;
+mod egress_hooks;
+mod flow_control;
+mod frames;
+mod management;
+mod roce;
+mod tunnels;
 
 use vhca_abi::ids::QpNumber;
 use vhca_hca::{Env, PacketBatch, Quantum, Time, TxClass};
 
+use self::egress_hooks::Sender;
 use crate::{
-    forwarding::{Load, ends_at},
-    network::{End, Network, Place},
-    screening::Sender,
+    network::{
+        Network, Place,
+        forwarding::{Load, ends_at},
+    },
+    topology::End,
 };
 
 impl Network {
     /// Gives a turn on HCA `index`, and delivers it. Returns false if no QP was waiting for one.
     #[inline(always)]
-    pub(crate) fn give_turn<'m>(
+    pub(crate) fn give_quantum<'m>(
         &mut self,
         envs: &'m [Env],
         now: Time,
-        (index, turn): (usize, TxClass),
+        index: usize,
+        class: TxClass,
         quantum: &mut Quantum<'m>,
     ) -> bool {
-        let is_wanted = self.hcas[index].wants(turn);
+        let is_wanted = self.hcas[index].wants(class);
         if is_wanted {
-            self.hcas[index].transmit(&envs[index], now, turn, quantum);
+            self.hcas[index].transmit(&envs[index], now, class, quantum);
             self.send(envs, now, index, quantum);
         }
         is_wanted
@@ -30,13 +45,13 @@ impl Network {
     /// Takes the packets of a turn of HCA `index` to where they are going.
     #[inline(never)]
     fn send(&mut self, envs: &[Env], now: Time, index: usize, quantum: &Quantum<'_>) {
-        let from = End { station: self.hosted[index], port: quantum.port };
+        let from = End { node: self.local[index], port: quantum.port };
         if let Some(policy) = self.dispersion {
             return self.disperse(envs, now, from, quantum, policy);
         }
         for batch in quantum.batches() {
             if self.has_egress_hooks {
-                self.carry_hooked(envs, now, (from, quantum.qp), batch);
+                self.carry_hooked(envs, now, from, quantum.qp, batch);
             } else {
                 self.carry(envs, now, from, &batch);
             }
@@ -48,15 +63,16 @@ impl Network {
         &mut self,
         envs: &[Env],
         now: Time,
-        (from, qp): (End, QpNumber),
+        from: End,
+        qp: QpNumber,
         batch: PacketBatch<'_>,
     ) {
         self.pass_egress(from, batch, &mut |network, batch| {
-            if !network.is_screened {
+            if !network.hooks_see_packets {
                 return network.carry(envs, now, from, &batch);
             }
             for packet in batch.split() {
-                if network.screen(envs, now, Sender { from, qp, frame: None }, &packet) {
+                if network.run_egress_hooks(envs, now, Sender { from, qp, frame: None }, &packet) {
                     network.carry(envs, now, from, &packet);
                 }
             }
@@ -101,9 +117,9 @@ impl Network {
             for to in self.flood(Some(at), load) {
                 self.deliver(envs, now, [far, to], batch);
             }
-        } else if ends_at(self.node(at.station), load) {
+        } else if ends_at(self.node(at.node), load) {
             self.finish(envs, now, [far, at], batch);
-        } else if let Some(to) = self.way_out(at, load).and_then(|exit| self.route(exit, load)) {
+        } else if let Some(to) = self.exit_port(at, load).and_then(|exit| self.route(exit, load)) {
             self.finish(envs, now, [far, to], batch);
         }
     }
@@ -127,11 +143,11 @@ impl Network {
         [from, to]: [End; 2],
         batch: &PacketBatch<'_>,
     ) {
-        match self.stations[to.station].place {
-            Place::Hosted(index) => self.hcas[index].receive(&envs[index], now, to.port, batch),
-            Place::Away(_, trunk) => self.send_away(now, [from, to], trunk, batch),
-            Place::Alone(_) if self.is_ethernet() => self.send_frames(now, from, batch),
-            Place::Alone(_) => {}
+        match self.nodes[to.node].place {
+            Place::Local(index) => self.hcas[index].receive(&envs[index], now, to.port, batch),
+            Place::Remote(_, tunnel) => self.send_to_remote(now, [from, to], tunnel, batch),
+            Place::Passive(_) if self.is_ethernet() => self.send_frames(now, from, batch),
+            Place::Passive(_) => {}
         }
     }
 }

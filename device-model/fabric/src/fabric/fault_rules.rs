@@ -4,7 +4,8 @@ use serde::Serialize;
 use vhca_faults::{Action, Rule, RuleError, Schedule, TimedFault};
 use vhca_hca::Time;
 
-use crate::{Addressing, Fabric};
+use super::Fabric;
+use crate::topology::Addressing;
 
 /// A rule that is in force.
 #[derive(Clone, Debug, Serialize)]
@@ -12,19 +13,20 @@ pub struct RuleStatus {
     /// As it was written.
     pub rule: String,
     /// How often it has struck.
-    pub strikes: u64,
+    #[serde(rename = "strikes")]
+    pub fired: u64,
 }
 
 #[derive(Default)]
-pub(crate) struct Faults {
+pub(crate) struct FaultRules {
     /// Each rule, with its strikes if it goes by the clock.
     rules: Vec<(Rule, u64)>,
-    appointments: Vec<Appointment>,
+    due_rules: Vec<DueRule>,
     /// The earliest of them.
     pub(crate) next_due: Option<Time>,
 }
 
-struct Appointment {
+struct DueRule {
     due: Time,
     rule: usize,
     undoes: bool,
@@ -77,7 +79,7 @@ impl Fabric {
             Action::Packet(fault, filter, trigger) => {
                 let own = self.network.packet_rule(&rule.text, *fault, filter, trigger.fork())?;
                 self.network.packet_rules.push(own);
-                self.network.choose_way();
+                self.network.update_fast_path();
             }
             Action::Device(fault, trigger) => {
                 hcas.into_iter().for_each(|hca| {
@@ -85,57 +87,57 @@ impl Fabric {
                 });
             }
             Action::Timed(_, schedule) => {
-                self.faults.book(now + schedule.at, self.faults.rules.len(), false)
+                self.fault_rules.schedule(now + schedule.at, self.fault_rules.rules.len(), false)
             }
         }
-        self.faults.rules.push((rule, 0));
+        self.fault_rules.rules.push((rule, 0));
         Ok(())
     }
 
     /// Removes every rule, loses the packets that they hold, brings the links that they took down up,
     /// and puts the HCAs back.
     pub fn clear_rules(&mut self) {
-        self.faults = Faults::default();
+        self.fault_rules = FaultRules::default();
         self.network.packet_rules.clear();
         self.network.delayed = Default::default();
-        self.network.choose_way();
+        self.network.update_fast_path();
         for (hca, env) in self.network.hcas.iter_mut().zip(&mut self.envs) {
             env.clear_fault_rules();
             hca.set_removed(false);
         }
         let mut cut: Vec<_> = self.network.cut.iter().copied().collect();
-        cut.sort_by_key(|end| (end.station, end.port));
+        cut.sort_by_key(|end| (end.node, end.port));
         cut.into_iter().for_each(|end| self.network.set_cut(end, false));
     }
 
     /// The rules in force, in the order in which they were added.
     pub fn rules(&self) -> Vec<RuleStatus> {
-        let status = |(rule, strikes): &(Rule, u64)| RuleStatus {
+        let status = |(rule, fired): &(Rule, u64)| RuleStatus {
             rule: rule.text.clone(),
-            strikes: match &rule.action {
+            fired: match &rule.action {
                 Action::Packet(.., trigger) | Action::Device(_, trigger) => trigger.total(),
-                Action::Timed(..) => *strikes,
+                Action::Timed(..) => *fired,
             },
         };
-        self.faults.rules.iter().map(status).collect()
+        self.fault_rules.rules.iter().map(status).collect()
     }
 
     /// Runs the earliest appointment, which is due.
     #[cold]
-    pub(crate) fn keep_appointment(&mut self, now: Time) {
-        let Some(Appointment { due, rule: index, undoes }) = self.faults.take_next() else {
+    pub(crate) fn run_due_rule(&mut self, now: Time) {
+        let Some(DueRule { due, rule: index, undoes }) = self.fault_rules.take_next() else {
             return;
         };
-        let (rule, strikes) = &mut self.faults.rules[index];
-        *strikes += u64::from(!undoes);
-        let (rule, strikes) = (rule.clone(), *strikes);
+        let (rule, fired) = &mut self.fault_rules.rules[index];
+        *fired += u64::from(!undoes);
+        let (rule, fired) = (rule.clone(), *fired);
         let Action::Timed(fault, Schedule { every, count, lasts, .. }) = &rule.action else {
             return;
         };
         if !undoes {
-            lasts.iter().for_each(|&lasts| self.faults.book(now + lasts, index, true));
-            if strikes < *count {
-                self.faults.book(due.max(now) + *every, index, false);
+            lasts.iter().for_each(|&lasts| self.fault_rules.schedule(now + lasts, index, true));
+            if fired < *count {
+                self.fault_rules.schedule(due.max(now) + *every, index, false);
             }
         }
 
@@ -149,7 +151,7 @@ impl Fabric {
                 TimedFault::Event(kind, object) => hca.raise_by_rule(env, now, kind, object),
                 TimedFault::Remove => {
                     hca.set_removed(!undoes);
-                    let ends = self.network.ends_of(self.network.hosted[index]);
+                    let ends = self.network.ends_of(self.network.local[index]);
                     ends.into_iter().for_each(|end| self.network.set_cut(end, !undoes));
                 }
                 _ => hca.fail_by_rule(env),
@@ -165,15 +167,15 @@ impl Fabric {
     }
 }
 
-impl Faults {
-    fn book(&mut self, due: Time, rule: usize, undoes: bool) {
-        let place = self.appointments.partition_point(|earlier| earlier.due <= due);
-        self.appointments.insert(place, Appointment { due, rule, undoes });
-        self.next_due = Some(self.appointments[0].due);
+impl FaultRules {
+    fn schedule(&mut self, due: Time, rule: usize, undoes: bool) {
+        let place = self.due_rules.partition_point(|earlier| earlier.due <= due);
+        self.due_rules.insert(place, DueRule { due, rule, undoes });
+        self.next_due = Some(self.due_rules[0].due);
     }
 
-    fn take_next(&mut self) -> Option<Appointment> {
-        self.next_due = self.appointments.get(1).map(|next| next.due);
-        (!self.appointments.is_empty()).then(|| self.appointments.remove(0))
+    fn take_next(&mut self) -> Option<DueRule> {
+        self.next_due = self.due_rules.get(1).map(|next| next.due);
+        (!self.due_rules.is_empty()).then(|| self.due_rules.remove(0))
     }
 }

@@ -8,28 +8,14 @@ use vhca_hca::{Env, PacketBatch, Quantum, Time};
 use vhca_management::{Link, Speed, Width};
 use vhca_wire::Service;
 
+use super::egress_hooks::Sender;
 use crate::{
-    forwarding::{Load, MAX_HOPS},
-    network::{End, Network},
-    screening::Sender,
+    network::{
+        Network,
+        forwarding::{Load, MAX_HOPS},
+    },
+    topology::{Dispersion, End},
 };
-
-/// How a switch chooses among equal paths.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Dispersion {
-    /// Each in turn.
-    RoundRobin,
-    /// The one whose queue is empty first.
-    QueueLength,
-}
-
-/// What a port remembers for dispersion.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Queue {
-    empty_at: u64,
-    /// Its place in the order in which its switch last chose its ports.
-    chosen: u64,
-}
 
 impl Network {
     /// Delivers a turn's packets in the order in which they reach their last switch.
@@ -45,11 +31,16 @@ impl Network {
         let mut arrivals = Vec::new();
         for packet in quantum.batches().flat_map(PacketBatch::split) {
             if self.is_ethernet() && !self.passes_unchanged(from, &packet) {
-                self.carry_hooked(envs, now, (from, quantum.qp), packet);
+                self.carry_hooked(envs, now, from, quantum.qp, packet);
                 continue;
             }
-            if self.is_screened
-                && !self.screen(envs, now, Sender { from, qp: quantum.qp, frame: None }, &packet)
+            if self.hooks_see_packets
+                && !self.run_egress_hooks(
+                    envs,
+                    now,
+                    Sender { from, qp: quantum.qp, frame: None },
+                    &packet,
+                )
             {
                 continue;
             }
@@ -80,14 +71,14 @@ impl Network {
         // Each step leaves fewer hops, so this ends.
         loop {
             let to = self.cross(from, load)?;
-            if self.node(to.station).tables.is_none() {
+            if self.node(to.node).tables.is_none() {
                 return Some((time, to));
             }
-            let link = self.node(from.station).port(from.port).link;
-            let queue = &mut self.stations[from.station].cables[usize::from(from.port)].queue;
+            let link = self.node(from.node).port(from.port).link;
+            let queue = &mut self.nodes[from.node].cables[usize::from(from.port)].queue;
             time = time.max(queue.empty_at) + load.bytes * picoseconds_per_byte(link);
             queue.empty_at = time;
-            let routed = self.way_out(to, load)?;
+            let routed = self.exit_port(to, load)?;
             from = self.choose(routed, load.lid, policy).unwrap_or(routed);
         }
     }
@@ -95,8 +86,8 @@ impl Network {
     /// One of the switch's ports from which the tables need as many hops as from `routed`.
     fn choose(&mut self, routed: End, lid: Lid, policy: Dispersion) -> Option<End> {
         let hops = self.hops(routed, lid).filter(|&hops| hops > 1)?;
-        let switch = &self.stations[routed.station];
-        let exits = self.links(routed.station).map(|(port, _)| End { port, ..routed });
+        let switch = &self.nodes[routed.node];
+        let exits = self.links(routed.node).map(|(port, _)| End { port, ..routed });
         let exit = exits.filter(|&exit| self.hops(exit, lid) == Some(hops)).min_by_key(|exit| {
             let queue = switch.cables[usize::from(exit.port)].queue;
             match policy {
@@ -104,20 +95,20 @@ impl Network {
                 Dispersion::QueueLength => queue.empty_at,
             }
         })?;
-        let switch = &mut self.stations[routed.station];
+        let switch = &mut self.nodes[routed.node];
         switch.cables[usize::from(exit.port)].queue.chosen = switch.forwarded;
         Some(exit)
     }
 
     /// The active links over which the forwarding tables lead from `exit` to the HCA with `lid`.
     fn hops(&self, mut exit: End, lid: Lid) -> Option<usize> {
-        if self.node(exit.station).port(exit.port).has_lid(lid) {
+        if self.node(exit.node).port(exit.port).has_lid(lid) {
             return None;
         }
         for hops in 1..=MAX_HOPS {
-            let is_active = self.node(exit.station).port(exit.port).state == PortState::ACTIVE;
+            let is_active = self.node(exit.node).port(exit.port).state == PortState::ACTIVE;
             let to = self.peer(exit).filter(|_| is_active)?;
-            let node = self.node(to.station);
+            let node = self.node(to.node);
             match &node.tables {
                 Some(tables) => exit = End { port: tables.route(lid)?, ..to },
                 None => return node.port(to.port).has_lid(lid).then_some(hops),

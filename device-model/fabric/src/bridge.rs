@@ -1,0 +1,74 @@
+//! A learning Ethernet switch, for network devices that are not ours.
+//!
+//! Each host has one for each LAN. Every host reaches every other directly, so what has come from
+//! one is never passed to another, and there are no loops.
+
+use std::collections::{BTreeMap, HashMap};
+
+use vhca_abi::ids::Mac;
+
+use crate::outbox::Outbox;
+
+/// The longest frame that the switch takes.
+pub const MAX_FRAME_BYTES: usize = 16 * 1024;
+const HEADER_BYTES: usize = 14;
+/// A switch that has learnt this many addresses begins again.
+const MOST_ADDRESSES: usize = 1 << 16;
+
+/// Which of the fabric's two Ethernets.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Lan {
+    /// The one that RoCE runs on.
+    Data,
+    /// The one by which the nodes log in to each other. No fault rule or capture sees it.
+    Management,
+}
+
+/// A network device's place on the switch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Plug(pub(crate) u64);
+
+/// A way out of the process.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Exit {
+    Plug(Plug),
+    /// By its index among the other hosts.
+    Tunnel(usize),
+}
+
+pub(crate) struct Netdev {
+    pub(crate) lan: Lan,
+    pub(crate) outbox: Outbox,
+    pub(crate) wake: Box<dyn Fn() + Send>,
+    /// It shares its address with one of our ports, which takes the RoCE packets.
+    pub(crate) is_port_netdev: bool,
+}
+
+#[derive(Default)]
+pub(crate) struct Bridge {
+    pub(crate) netdevs: BTreeMap<Plug, Netdev>,
+    pub(crate) plugged: u64,
+    pub(crate) addresses: HashMap<(Lan, Mac), Exit>,
+}
+
+/// A frame's destination and source.
+pub(crate) fn addresses(frame: &[u8]) -> Option<[Mac; 2]> {
+    let (&destination, rest) = frame.split_first_chunk()?;
+    let pair = [destination, *rest.first_chunk()?].map(Mac);
+    ((HEADER_BYTES..=MAX_FRAME_BYTES).contains(&frame.len()) && !pair[1].is_multicast())
+        .then_some(pair)
+}
+
+impl Bridge {
+    pub(crate) fn learn(&mut self, address: (Lan, Mac), entry: Exit, is_port_netdev: bool) {
+        if self.addresses.len() >= MOST_ADDRESSES {
+            self.addresses.clear();
+        }
+        self.addresses.insert(address, entry);
+        if let Exit::Plug(plug) = entry
+            && let Some(netdev) = self.netdevs.get_mut(&plug)
+        {
+            netdev.is_port_netdev |= is_port_netdev;
+        }
+    }
+}

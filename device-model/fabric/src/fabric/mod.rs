@@ -1,0 +1,194 @@
+//! A fabric as its owner drives it: each pass polls the doorbells, and gives the QPs their quanta.
+
+pub(crate) mod fault_rules;
+pub(crate) mod outside;
+pub(crate) mod reports;
+
+use vhca_abi::ids::Lid;
+use vhca_hca::{Config, Env, Hca, Observer, Quantum, Time, TxClass};
+
+use self::{fault_rules::FaultRules, reports::Reports};
+use crate::{
+    hooks::Tap,
+    network::Network,
+    observe::stats::Stats,
+    topology::{Addressing, Topology},
+};
+
+/// The most prompt turns that each HCA gets in one pass, before doorbells are looked at again.
+const LATENCY_ROUNDS: usize = 8;
+/// After a small message the next is likely to come soon, so this many passes have short bulk turns.
+const SHORT_PASSES: u8 = 64;
+
+/// HCAs, the buses that they are plugged into, and the network between them.
+pub struct Fabric {
+    envs: Vec<Env>,
+    network: Network,
+    short_passes: u8,
+    fault_rules: FaultRules,
+    reports: Reports,
+}
+
+impl Fabric {
+    /// A fabric whose HCAs with a VM are each plugged into what `env` makes. On Ethernet its
+    /// addresses are always preset.
+    pub fn new<E>(
+        topology: &Topology,
+        addressing: Addressing,
+        config: Config,
+        mut env: impl FnMut() -> Result<Env, E>,
+    ) -> Result<Self, E> {
+        let envs = topology.local_hcas().map(|_| env());
+        let network = Network::new(topology, addressing, config);
+        Ok(Self {
+            envs: envs.collect::<Result<_, E>>()?,
+            network,
+            short_passes: 0,
+            fault_rules: FaultRules::default(),
+            reports: Reports::default(),
+        })
+    }
+
+    /// HCA `index` and its bus, for register accesses. The index must be one that exists.
+    pub fn slot(&mut self, index: usize) -> (&mut Hca, &mut Env) {
+        (&mut self.network.hcas[index], &mut self.envs[index])
+    }
+
+    /// The buses, in the order of their HCAs.
+    pub fn envs(&mut self) -> &mut [Env] {
+        &mut self.envs
+    }
+
+    /// The index of the HCA that has a port with `lid`.
+    pub fn owner_of(&self, lid: Lid) -> Option<usize> {
+        let mut nodes = self.network.hcas.iter().map(Hca::node);
+        nodes.position(|node| (1..=node.port_count()).any(|port| node.port(port).has_lid(lid)))
+    }
+
+    /// Shows every packet to `tap` before the switch gets it.
+    pub fn set_tap(&mut self, tap: Option<Box<dyn Tap>>) {
+        self.network.tap = tap;
+        self.network.update_fast_path();
+    }
+
+    /// Hands `observer` an [`Event::OnWire`](vhca_hca::Event) for every packet that any port sends.
+    pub fn capture(&mut self, observer: impl Observer) {
+        self.network.wire.attach(observer);
+        self.network.update_fast_path();
+    }
+
+    /// Attaches the observer that `new` makes for each HCA's index. Packets then travel one by one,
+    /// so that the events of all HCAs come in the order of cause and effect.
+    pub fn trace<O: Observer>(&mut self, mut new: impl FnMut(usize) -> O) {
+        for (index, env) in self.envs.iter_mut().enumerate() {
+            env.attach(new(index));
+        }
+        self.network.is_traced = true;
+        self.network.update_fast_path();
+    }
+
+    /// Does a bounded amount of work. Returns whether a doorbell had rung or a QP had its turn.
+    ///
+    /// `interrupt` is called with each HCA's index, and a bit for each vector to raise.
+    pub fn poll(&mut self, now: Time, mut interrupt: impl FnMut(usize, u32)) -> bool {
+        let mut worked = false;
+        while self.fault_rules.next_due.is_some_and(|due| due <= now) {
+            self.run_due_rule(now);
+        }
+        for (hca, env) in self.network.hcas.iter_mut().zip(&self.envs) {
+            worked |= hca.poll_doorbells(env, now);
+        }
+        while let Some(packet) = self.network.delayed.pop_due(now) {
+            self.network.send_late(&self.envs, now, &packet);
+            worked = true;
+        }
+        if self.has_work() {
+            self.give_quanta(now);
+            worked = true;
+        }
+        self.network.run_management(&self.envs, now);
+        // Timers come after the traffic, so that a late pass does not time out a packet whose
+        // answer it was about to deliver.
+        let mut has_entries = false;
+        for (index, (hca, env)) in self.network.hcas.iter_mut().zip(&self.envs).enumerate() {
+            hca.finish_pass(env, now);
+            match hca.take_interrupts(env) {
+                0 => {}
+                vectors => interrupt(index, vectors),
+            }
+            has_entries |= env.error_log().has_entries();
+        }
+        if has_entries {
+            self.collect_error_logs(now);
+        }
+        if self.network.outside.needs_tending() {
+            self.network.tend_outside(now);
+        }
+        worked
+    }
+
+    /// Gives the prompt turns, and then one bulk turn on each HCA. So a small message and its answer
+    /// wait for at most one turn of each HCA's large ones, and those are never shut out.
+    fn give_quanta(&mut self, now: Time) {
+        let (network, envs, mut quantum) = (&mut self.network, &self.envs, Quantum::default());
+        for _ in 0..LATENCY_ROUNDS {
+            let (mut any, mut filled) = (false, false);
+            for index in 0..envs.len() {
+                // If an ACK used up the turn, an HCA that is being sent a stream could never send
+                // anything else.
+                while network.give_quantum(envs, now, index, TxClass::Ack, &mut quantum) {
+                    any = true;
+                }
+                if network.give_quantum(envs, now, index, TxClass::Latency, &mut quantum) {
+                    (any, filled) = (true, filled || !quantum.has_room());
+                    if quantum.is_small() {
+                        self.short_passes = SHORT_PASSES;
+                    }
+                }
+            }
+            if !any || filled {
+                break;
+            }
+        }
+        if self.short_passes > 0 {
+            self.short_passes -= 1;
+            quantum.shorten();
+        }
+        for index in 0..envs.len() {
+            network.give_quantum(envs, now, index, TxClass::Bulk, &mut quantum);
+        }
+    }
+
+    /// Returns when a doorbell has rung, or after `looks` looks at every page that is polled.
+    pub fn watch_doorbells(&self, looks: usize) {
+        let hcas = || self.network.hcas.iter().zip(&self.envs);
+        (0..looks).any(|_| hcas().any(|(hca, env)| hca.has_doorbell(env)));
+    }
+
+    /// Whether the next pass has work even if no doorbell rings.
+    pub fn has_work(&self) -> bool {
+        self.network.hcas.iter().any(Hca::has_work)
+    }
+
+    /// Whether a doorbell could ring without a register write to announce it.
+    pub fn is_polling(&self) -> bool {
+        self.network.hcas.iter().any(Hca::is_polling)
+    }
+
+    /// When a timer, a delayed packet, a fault rule or another host next needs a pass.
+    pub fn next_deadline(&self) -> Option<Time> {
+        self.network
+            .hcas
+            .iter()
+            .filter_map(Hca::next_deadline)
+            .chain(self.network.delayed.next_due())
+            .chain(self.fault_rules.next_due)
+            .chain(self.network.outside.next_deadline())
+            .min()
+    }
+
+    /// A copy of every counter.
+    pub fn stats(&self) -> Stats {
+        Stats::new(&self.network, &self.envs)
+    }
+}
