@@ -26,7 +26,8 @@ pub(super) fn describe(step: &Step) -> Option<(&'static str, String)> {
             ),
         ),
         Step::Posted { line, header, .. } => {
-            let (opcode, key) = (named(header.opcode.name()), header.remote_key.0);
+            let opcode = named(header.opcode.name());
+            let key = header.remote_key.0;
             (
                 "posted",
                 format!(
@@ -46,7 +47,8 @@ pub(super) fn describe(step: &Step) -> Option<(&'static str, String)> {
             ("dma", format!("{}: {direction} {bytes} bytes at {:#x}", purpose.name(), address.0))
         }
         Step::Sent(headers, bytes) => {
-            let (bth, [_, destination]) = (headers.bth, ends(headers));
+            let bth = headers.bth;
+            let [_, destination] = ends(headers);
             (
                 "sent",
                 format!(

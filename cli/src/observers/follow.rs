@@ -25,7 +25,7 @@ pub(super) struct Request {
     /// No other has it.
     pub(super) id: u64,
     pub(super) qp: Qp,
-    /// Its count on its QP.
+    /// The request's count on its QP.
     pub(super) index: u32,
 }
 
@@ -42,7 +42,7 @@ pub(super) struct Line {
 struct Posted {
     request: Request,
     line: u32,
-    /// Its first PSN and its packets, once it has begun.
+    /// The request's first PSN and its number of packets, once it has begun.
     psns: (Psn, u32),
 }
 
@@ -58,12 +58,12 @@ struct Work {
 pub(super) struct Follower {
     requests: u64,
     queues: HashMap<Qp, VecDeque<Posted>>,
-    /// Who last sent a request from one LID to a QP at another.
+    /// The QP that last sent a request from one LID to a QP at another.
     senders: HashMap<(Lid, Lid, QpNumber), Qp>,
     /// Whose request each QP took last.
     requesters: HashMap<Qp, Qp>,
     work: HashMap<usize, Work>,
-    /// What each HCA's next interrupt is for.
+    /// The request that each HCA's next interrupt is for.
     completed: HashMap<usize, Request>,
     waiting: Vec<Line>,
     /// The lines whose requests are settled, in order.

@@ -51,7 +51,8 @@ impl Perfetto {
     pub(super) fn write(&mut self, line: &Line, request: Option<&str>) -> io::Result<()> {
         self.end_step(line.time)?;
         // Perfetto wants no two processes to share a thread's number.
-        let (process, qp) = (line.hca + 1, line.qp.map_or(0, |qp| qp.0.min(1 << 17) + 1));
+        let process = line.hca + 1;
+        let qp = line.qp.map_or(0, |qp| qp.0.min(1 << 17) + 1);
         let thread = (process << 18) + qp as usize;
         if self.threads.insert((process, qp)) {
             let name = line.qp.map_or("device".into(), |qp| format!("QP {}", qp.0));
@@ -62,8 +63,9 @@ impl Perfetto {
             "ts": microseconds(line.time), "args": { "what": line.text, "request": request },
         });
         if let Some((own, name)) = line.request.zip(request) {
-            (step["bind_id"], step["flow_in"], step["flow_out"]) =
-                (own.id.into(), self.spans.contains_key(&own.id).into(), true.into());
+            step["bind_id"] = own.id.into();
+            step["flow_in"] = self.spans.contains_key(&own.id).into();
+            step["flow_out"] = true.into();
             let new = || Span { name: name.into(), process: own.qp.0 + 1, times: [line.time; 2] };
             self.spans.entry(own.id).or_insert_with(new).times[1] = line.time;
         }

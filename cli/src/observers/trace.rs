@@ -66,10 +66,8 @@ impl Trace {
                 match format {
                     Format::Perfetto(file) => file.write(&line, request.as_deref())?,
                     Format::Text(file) => {
-                        let (qp, request) = (
-                            qp.map_or("-".into(), |qp| format!("qp{}", qp.0)),
-                            request.as_deref().unwrap_or("-"),
-                        );
+                        let qp = qp.map_or("-".into(), |qp| format!("qp{}", qp.0));
+                        let request = request.as_deref().unwrap_or("-");
                         writeln!(
                             file,
                             "{:.6} {} {qp:<5} {request:<14} {kind:<9} {text}",

@@ -1,7 +1,7 @@
 //! A learning Ethernet switch, for network devices that are not ours.
 //!
-//! Each host has one for each LAN. Every host reaches every other directly, so what has come from
-//! one is never passed to another, and there are no loops.
+//! Each host has one switch for each LAN. Every host reaches every other directly, so a frame from
+//! one host is never passed to another, and there are no loops.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -20,7 +20,7 @@ const MOST_ADDRESSES: usize = 1 << 16;
 pub enum Lan {
     /// The one that RoCE runs on.
     Data,
-    /// The one by which the nodes log in to each other. No fault rule or capture sees it.
+    /// The LAN over which the guests log in to each other. No fault rule or capture sees it.
     Management,
 }
 
@@ -32,7 +32,7 @@ pub struct Plug(pub(crate) u64);
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Exit {
     Plug(Plug),
-    /// By its index among the other hosts.
+    /// The tunnel to the other host with this index.
     Tunnel(usize),
 }
 
@@ -40,7 +40,7 @@ pub(crate) struct Netdev {
     pub(crate) lan: Lan,
     pub(crate) outbox: Outbox,
     pub(crate) wake: Box<dyn Fn() + Send>,
-    /// It shares its address with one of our ports, which takes the RoCE packets.
+    /// Whether this is the netdev of one of our ports, so that the port takes its RoCE packets.
     pub(crate) is_port_netdev: bool,
 }
 

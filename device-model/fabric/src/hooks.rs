@@ -9,19 +9,19 @@ use vhca_wire::Headers;
 
 use crate::topology::End;
 
-/// A packet that would be delayed beside this many is lost. They take up to 280 MiB.
+/// The most packets that are delayed at once, which take up to 280 MiB. Further ones are lost.
 const MOST_DELAYED: usize = 1 << 16;
 
 /// What happens to a packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {
-    /// It goes on.
+    /// The packet goes on.
     Pass,
-    /// It is lost.
+    /// The packet is lost.
     Drop,
-    /// It arrives this much later, so others can overtake it.
+    /// The packet arrives this much later, so others can overtake it.
     Delay(Duration),
-    /// It goes on, and arrives again this much later.
+    /// The packet goes on, and arrives again this much later.
     Duplicate(Duration),
 }
 
@@ -49,14 +49,14 @@ pub(crate) struct PacketRule {
     pub(crate) kind: Option<PacketKind>,
 }
 
-/// A packet that arrives later. It owns its bytes: its WQE may be gone by then.
+/// A packet that arrives later. It owns its bytes, since its WQE may have completed by then.
 pub(crate) struct Delayed {
     pub(crate) from: End,
     pub(crate) headers: Headers,
-    /// It has come from the Ethernet switch.
+    /// Whether the packet has come from the Ethernet switch.
     pub(crate) is_foreign: bool,
     pub(crate) payload: Vec<u8>,
-    /// Why it is late.
+    /// The reason for the delay.
     pub(crate) note: String,
 }
 
@@ -64,7 +64,7 @@ pub(crate) struct Delayed {
 pub(crate) struct DelayLine {
     packets: BTreeMap<(Time, u64), Delayed>,
     pushed: u64,
-    /// Those that wait for their port's next packet.
+    /// The packets that wait for their port's next packet.
     held: Vec<(End, (Time, u64))>,
 }
 

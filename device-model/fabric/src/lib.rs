@@ -1,7 +1,7 @@
 //! A subnet: HCAs, switches and the links between them. Like the HCA, it has no I/O and no clock.
 //!
-//! Each QP's turn is delivered whole before anything else happens. That makes the links lossless,
-//! and no packet that refers to a sender's memory is ever left waiting.
+//! Each QP's quantum is delivered whole before anything else happens. That makes the links
+//! lossless, and no packet that refers to a sender's memory is ever left waiting.
 //!
 //! A packet that leaves the process is copied, and waits in an outbox.
 //!

@@ -6,12 +6,12 @@ use vhca_hca::Time;
 
 /// With more than this waiting, HCAs are held.
 const CONGESTED_BYTES: usize = 64 << 10;
-/// The same for other hosts. Hosts that forward for each other would wait in a circle, so this is
-/// more than the HCAs' own limits usually let them have on the way.
+/// With more than this waiting, other hosts are held too. Hosts that forward for each other would
+/// wait in a circle, so this is more than the HCAs' own limits usually let them have in flight.
 const CONGESTED_TRANSIT_BYTES: usize = 16 << 20;
-/// Room for a turn of each of the most HCAs that can be held.
+/// This is room for one quantum of each of the most HCAs that can be held.
 const MOST_BYTES: usize = 32 << 20;
-/// Those who cannot be held may have this much waiting, whatever the others have.
+/// Senders that cannot be held may have this much waiting, whatever the others have.
 const MOST_UNHELD_BYTES: usize = 1 << 20;
 /// A receiver that takes nothing for this long holds nobody up. What else is sent to it is lost.
 const LONGEST_STALL: Duration = Duration::from_millis(250);
@@ -26,14 +26,14 @@ pub(crate) enum Origin {
 /// Frames or datagrams, each straight after the last.
 #[derive(Clone, Copy)]
 pub struct Datagrams<'a> {
-    /// All of them.
+    /// The bytes of all the datagrams.
     pub bytes: &'a [u8],
     /// The length of each.
     pub lengths: &'a [usize],
 }
 
 impl<'a> Datagrams<'a> {
-    /// Each by itself.
+    /// Returns each datagram by itself.
     pub fn iter(self) -> impl Iterator<Item = &'a [u8]> {
         let mut rest = self.bytes;
         self.lengths.iter().map_while(move |&length| rest.split_off(..length))
@@ -47,7 +47,8 @@ pub(crate) struct Outbox {
     start: usize,
     lengths: Vec<usize>,
     last_progress: Time,
-    /// Where each of those ends that cannot be held, in a count of all bytes so far, with its length.
+    /// For each datagram whose sender cannot be held, where it ends in a count of all bytes so far,
+    /// and its length.
     unheld: VecDeque<(u64, usize)>,
     unheld_bytes: usize,
     /// The bytes that have left.
@@ -83,18 +84,20 @@ impl Outbox {
         true
     }
 
-    /// Takes the oldest out for as long as `admit` agrees. It may change their bytes.
+    /// Takes the oldest datagrams out for as long as `admit` agrees, which may change their bytes.
     pub(crate) fn take(
         &mut self,
         now: Time,
         mut admit: impl FnMut(&mut [u8]) -> bool,
         send: impl FnOnce(Datagrams<'_>),
     ) {
-        let (mut end, mut count) = (self.start, 0);
+        let mut end = self.start;
+        let mut count = 0;
         while let Some(length) = self.lengths.get(count)
             && admit(&mut self.bytes[end..end + length])
         {
-            (end, count) = (end + length, count + 1);
+            end = end + length;
+            count = count + 1;
         }
         if count > 0 {
             send(Datagrams {
@@ -103,7 +106,8 @@ impl Outbox {
             });
             self.lengths.drain(..count);
             self.taken += (end - self.start) as u64;
-            (self.start, self.last_progress) = (end, now);
+            self.start = end;
+            self.last_progress = now;
             let gone = self.unheld.partition_point(|&(end, _)| end <= self.taken);
             self.unheld_bytes -= self.unheld.drain(..gone).map(|(_, length)| length).sum::<usize>();
         }

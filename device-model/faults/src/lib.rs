@@ -1,6 +1,6 @@
 //! Rules that make a fabric fail on demand, such as `drop=2%,link=node1`.
 //!
-//! This crate reads a rule, and decides when it strikes. The HCA and the fabric do the striking.
+//! This crate parses a rule, and decides when it fires. The HCA and the fabric apply its effect.
 
 #![forbid(unsafe_code)]
 
@@ -30,39 +30,39 @@ pub use self::{
 /// A rule that has been read. The names in it have not yet been looked for in a fabric.
 #[derive(Clone, Debug)]
 pub struct Rule {
-    /// As it was written.
+    /// The rule as the user wrote it.
     pub text: String,
     /// The HCA that it is for, if not all.
     pub hca: Option<String>,
-    /// What it does, and when.
+    /// What the rule does, and when.
     pub action: Action,
 }
 
 /// What a rule does, and when.
 #[derive(Clone, Debug)]
 pub enum Action {
-    /// It strikes packets.
+    /// The rule applies to packets.
     Packet(PacketFault, PacketFilter, Trigger),
-    /// It strikes something that an HCA does.
+    /// The rule applies to something that an HCA does.
     Device(DeviceFault, Trigger),
-    /// It happens by the clock.
+    /// The rule fires at a set time.
     Timed(TimedFault, Schedule),
 }
 
 /// What happens to a packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PacketFault {
-    /// It is lost.
+    /// The packet is lost.
     Drop,
-    /// It arrives again this much later.
+    /// The packet arrives again this much later.
     Duplicate(Duration),
-    /// It arrives this much later.
+    /// The packet arrives this much later.
     Delay(Duration),
-    /// It arrives after its port's next packet.
+    /// The packet arrives after its port's next packet.
     Reorder,
     /// A bit of it is flipped.
     Corrupt {
-        /// That happens before its CRCs are made, so it is delivered.
+        /// Whether the bit flips before the CRCs are computed, so that the packet is delivered.
         is_silent: bool,
     },
 }
@@ -76,9 +76,9 @@ pub struct PacketFilter {
     pub from: Option<String>,
     /// The HCA that they are for.
     pub to: Option<String>,
-    /// The QP at either end. Without it, packets for QP0 and QP1 are spared.
+    /// The QP at either end. If none is named, packets for the SMI and the GSI are spared.
     pub qp: Option<QpNumber>,
-    /// Their kind.
+    /// The kind of packet.
     pub kind: Option<PacketKind>,
 }
 
@@ -130,11 +130,11 @@ pub enum DeviceFault {
 pub enum Commands {
     /// All.
     All,
-    /// Those with this opcode.
+    /// The commands with this opcode.
     Only(Opcode),
-    /// Those that register a process's memory.
+    /// The commands that register a process's MR.
     Registrations,
-    /// Those that create a process's QP.
+    /// The commands that create a process's QP.
     QpCreations,
 }
 
@@ -143,7 +143,7 @@ pub enum Commands {
 pub enum TimedFault {
     /// The link at `name:port`, or all of `name`'s, go down or come up.
     Link {
-        /// Where.
+        /// The node or the port whose links change.
         place: String,
         /// Which way.
         up: bool,

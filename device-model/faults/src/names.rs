@@ -63,7 +63,7 @@ pub(crate) const EVENTS: [(&str, (EventKind, EventObject)); 19] = [
     ("DEVICE_FATAL", (EventKind::DEVICE_FATAL, EventObject::Device)),
 ];
 
-/// Those that a verb is likely to fail with. Any other can be given as a number.
+/// The errnos that a verb is likely to fail with. Any other can be given as a number.
 pub(crate) const ERRNOS: [(&str, u8); 15] = [
     ("EPERM", 1),
     ("ENOENT", 2),
@@ -82,7 +82,7 @@ pub(crate) const ERRNOS: [(&str, u8); 15] = [
     ("ETIMEDOUT", 110),
 ];
 
-/// What libibverbs calls a status.
+/// Returns libibverbs' name for a completion status.
 pub fn status_name(status: CqeStatus) -> String {
     match usize::from(status.0).checked_sub(1).map(|index| STATUSES.get(index)) {
         None => "IBV_WC_SUCCESS".into(),
@@ -91,13 +91,13 @@ pub fn status_name(status: CqeStatus) -> String {
     }
 }
 
-/// What libibverbs calls an event.
+/// Returns libibverbs' name for an asynchronous event.
 pub fn event_name(kind: EventKind) -> String {
     let known = EVENTS.iter().find(|event| event.1.0 == kind);
     known.map_or_else(|| format!("the event {}", kind.0), |event| format!("IBV_EVENT_{}", event.0))
 }
 
-/// What an event belongs to.
+/// Returns the kind of object that an asynchronous event is about.
 pub fn event_object(kind: EventKind) -> EventObject {
     EVENTS.iter().find(|event| event.1.0 == kind).map_or(EventObject::Device, |event| event.1.1)
 }

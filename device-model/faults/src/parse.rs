@@ -34,7 +34,7 @@ const USUAL_DELAY: Duration = Duration::from_millis(1);
 /// Any less, and a rule could keep the device from all other work.
 const SHORTEST_PERIOD: Duration = Duration::from_millis(1);
 
-/// A capture copies the rule into a comment on each packet that it strikes.
+/// A capture copies the rule into a comment on each packet for which it fires.
 const MAX_RULE_BYTES: usize = 1024;
 
 /// The rule as traces, captures and reports quote it, where a line break would begin a new record.
@@ -177,12 +177,13 @@ fn trigger(action: Word<'_>, chance: Option<f64>, options: &mut Options<'_>) -> 
     })?;
     let chance = chance.or(option);
     let after = options.take("after", |word| word.number(0..=u64::MAX))?;
-    let (every, count) = (options.take("every", positive)?, options.take("count", positive)?);
+    let every = options.take("every", positive)?;
+    let count = options.take("count", positive)?;
     let nth = options.take("nth", |word| match after.or(every).or(count) {
         None => positive(word),
         Some(_) => Err(word.wrong("`nth` cannot go with after, every or count")),
     })?;
-    // Two actions with one seed must not strike the same packets.
+    // Two actions with one seed must not fire for the same packets.
     let seed = options.take("seed", |word| word.number(0..=u64::MAX))?.unwrap_or(1);
     let seed =
         action.key.bytes().fold(seed, |seed, byte| seed.wrapping_mul(31).wrapping_add(byte.into()));

@@ -5,7 +5,7 @@
 pub enum Purpose {
     /// The command queue.
     Command,
-    /// QP, CQ, SRQ and key contexts.
+    /// QP, CQ, SRQ and mkey contexts in ICM.
     Context,
     /// Translation tables.
     Translation,

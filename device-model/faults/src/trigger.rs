@@ -1,4 +1,4 @@
-//! When a rule strikes.
+//! When a rule fires.
 
 use std::{
     sync::{
@@ -20,12 +20,12 @@ pub struct Trigger {
     pub(crate) count: u64,
     pub(crate) random: Rng,
     pub(crate) seen: u64,
-    /// The strikes of this trigger and of its copies.
+    /// How often this trigger and its copies have fired.
     pub(crate) strikes: Arc<AtomicU64>,
 }
 
 impl Trigger {
-    /// Counts an occasion, and says whether the rule strikes it.
+    /// Counts an occasion, and returns whether the rule fires for it.
     pub fn fires(&mut self) -> bool {
         self.seen += 1;
         let strikes = self.count > 0
@@ -37,7 +37,7 @@ impl Trigger {
         strikes
     }
 
-    /// One of the numbers below `end`, which is not zero.
+    /// Returns a random number below `end`, which is not zero.
     pub fn choose(&mut self, end: usize) -> usize {
         self.random.usize(..end)
     }
@@ -47,7 +47,7 @@ impl Trigger {
         Self { random: self.random.fork(), ..self.clone() }
     }
 
-    /// How often it and its copies have struck.
+    /// Returns how often the trigger and its copies have fired.
     pub fn total(&self) -> u64 {
         self.strikes.load(Ordering::Relaxed)
     }
@@ -60,7 +60,7 @@ pub struct Schedule {
     pub at: Duration,
     /// From each to the next.
     pub every: Duration,
-    /// How many there are.
+    /// How often the rule fires in all.
     pub count: u64,
     /// After this long it is undone.
     pub lasts: Option<Duration>,

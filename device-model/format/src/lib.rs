@@ -12,7 +12,7 @@ use toml::{
 
 /// A kind of file.
 pub struct Format {
-    /// What it is called, such as "profile".
+    /// The format's name, such as "profile".
     pub name: &'static str,
     /// The version that is read.
     pub version: u32,
@@ -22,9 +22,9 @@ pub struct Format {
 
 /// A file of the right version.
 pub struct Document<'a> {
-    /// As it was written.
+    /// The file as the user wrote it.
     pub text: &'a str,
-    /// Its keys, all but `version`.
+    /// The file's keys, all but `version`.
     pub top: Spanned<DeTable<'a>>,
 }
 
@@ -83,12 +83,13 @@ impl Format {
     }
 }
 
-/// What the TOML reader has found wrong.
+/// Describes what the TOML parser has found wrong.
 pub fn toml_flaw(error: toml::de::Error) -> Flaw {
     (error.span(), error.message().to_owned())
 }
 
-/// The same, but it names what pasting from a web page has left on the line, if that is the cause.
+/// Describes a syntax error, and names what pasting from a web page has left on the line, if that
+/// is the cause.
 fn syntax_flaw(text: &str, error: toml::de::Error) -> Flaw {
     let (place, problem) = toml_flaw(error);
     let before = place.as_ref().and_then(|place| text.get(..place.start)).unwrap_or_default();

@@ -7,16 +7,16 @@ use vhca_abi::limits; // keep
 
 use crate::observe::pcie::PcieHeaders;
 
-/// How an HCA is built.
+/// The parameters of an HCA.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Config {
     /// The sizes of its caches.
     pub caches: CacheSizes,
-    /// What it offers.
+    /// The limits and features that it reports.
     pub limits: Limits,
-    /// What its PCIe traffic is counted with.
+    /// The TLP header sizes with which its PCIe traffic is counted.
     pub pcie: PcieHeaders,
-    /// What its ports are plugged into.
+    /// The link layer of its ports.
     pub link_layer: LinkLayer,
 }
 
@@ -33,11 +33,11 @@ pub struct CacheSizes {
     pub keys: usize,
     /// Translations, each of eight pages.
     pub translations: usize,
-    /// Lines of send queues. It is rounded up to a power of two.
+    /// Lines of send queues, rounded up to a power of two.
     pub wqe_lines: usize,
 }
 
-/// What an HCA tells its driver. None may be above that of [`limits`].
+/// The limits that an HCA reports to its driver. None may be above those of [`limits`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Limits {
     /// The WQEs in a queue.
@@ -50,7 +50,7 @@ pub struct Limits {
     pub inline: u32,
     /// The READs and atomics that a QP's peer may have in progress.
     pub reads: u8,
-    /// What else it can do.
+    /// The optional features.
     pub features: Features,
 }
 

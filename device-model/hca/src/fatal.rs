@@ -1,8 +1,8 @@
-//! What stops the whole HCA.
+//! Fatal errors, which stop the whole HCA until it is reset.
 
 use vhca_abi::pci::FaultCode;
 
-/// Why the HCA stopped. The guest gets a code, and the log gets the cause.
+/// A fatal error. The guest gets a code in the `FAULT` register, and the error log gets the cause.
 #[derive(Clone, Copy, Debug, thiserror::Error)]
 pub(crate) enum Fatal {
     #[error("a DMA at {0:#x} found no usable memory")]

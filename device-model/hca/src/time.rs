@@ -2,7 +2,7 @@
 
 use std::{ops::Add, time::Duration};
 
-/// A moment, in nanoseconds from any fixed start. It may be real or virtual.
+/// A moment of real or virtual time, in nanoseconds from any fixed start.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Time(u64);
 

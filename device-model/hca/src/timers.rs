@@ -7,8 +7,8 @@ use crate::time::Time;
 #[derive(Clone, Copy, Default)]
 struct Timer {
     deadline: Option<Time>,
-    /// The timer's place in `alarms`. It may be earlier than the deadline: every ACK moves a
-    /// deadline on, and an alarm that rings early is cheaper than moving it each time.
+    /// The timer's place in `alarms`, which may be earlier than the deadline. Every ACK moves a
+    /// deadline on, and an alarm that rings early is cheaper than one that is moved each time.
     alarm: Option<Time>,
 }
 

@@ -31,7 +31,7 @@ use self::{
 pub const VHCA_VERSION: u32 = 1;
 /// The BAR of the registers. Regions are numbered as in VFIO.
 pub const VHCA_REGISTERS: u32 = 0;
-/// The BAR of the doorbell pages and device memory.
+/// The BAR of the UARs and device memory.
 pub const VHCA_DOORBELLS: u32 = 2;
 /// PCI configuration space.
 pub const VHCA_CONFIG: u32 = 7;
@@ -51,10 +51,10 @@ const _: () = assert!(
 /// An InfiniBand subnet. Its HCAs are numbered from 0.
 pub struct Handle(Mutex<Model>);
 
-/// The memory behind VHCA_DOORBELLS. It belongs to the fabric.
+/// The memory behind VHCA_DOORBELLS, which belongs to the fabric.
 #[repr(C)]
 pub struct Doorbells {
-    /// Where it is in this process.
+    /// The address of that memory in this process.
     pub memory: *mut c_void,
     /// A file that holds it from the offset 0, for another process to map.
     pub fd: c_int,
@@ -69,7 +69,8 @@ pub struct Pass {
     pub deadline_ns: u64,
     /// A doorbell had rung, or a packet has moved.
     pub worked: bool,
-    /// A store to a doorbell page can bring work with no other sign, so poll again soon.
+    /// Whether a store to a UAR can bring work with no other sign, so that the next poll must come
+    /// soon.
     pub is_watching: bool,
     /// Zeros, for later versions.
     pub reserved: [u8; 22],
@@ -87,7 +88,7 @@ pub extern "C" fn vhca_error() -> *const c_char {
     failure::last()
 }
 
-/// The size of a region, or 0 if there is none of that number.
+/// Returns the size of a VFIO region, or 0 if there is none of that number.
 #[unsafe(no_mangle)]
 pub extern "C" fn vhca_region_size(region: u32) -> usize {
     VfioRegion::from_index(region).map_or(0, VfioRegion::bytes)
@@ -109,10 +110,10 @@ pub unsafe extern "C" fn vhca_fabric_new(
         let addressing =
             if has_flag(flags, VHCA_MANAGED)? { Addressing::Managed } else { Addressing::Preset };
         required(fabric, "the place for the fabric")?;
-        // SAFETY: By the contract each is NULL or a string.
+        // SAFETY: The caller passes NULL or a C string for each, which outlives this call.
         let (topology, profile) = unsafe { (text(topology), text(profile)) };
         let model = Model::new(hcas, topology, profile, addressing)?;
-        // SAFETY: It is not NULL, and so by the contract can be written.
+        // SAFETY: `required` has refused NULL, so the caller has made `fabric` valid for a write.
         unsafe { fabric.write(Box::into_raw(Box::new(Handle(Mutex::new(model))))) };
         Ok(0)
     })
@@ -122,13 +123,14 @@ pub unsafe extern "C" fn vhca_fabric_new(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn vhca_fabric_free(fabric: *mut Handle) {
     guard(|| {
-        // SAFETY: By the contract it is from `vhca_fabric_new`, and this is its last use.
+        // SAFETY: A `fabric` that is not NULL is the `Box` that `vhca_fabric_new` has leaked, and the
+        // caller does not use it again.
         drop((!fabric.is_null()).then(|| unsafe { Box::from_raw(fabric) }));
         Ok(0)
     });
 }
 
-/// Reads `size` bytes of a region into `data`.
+/// Reads `size` bytes of a VFIO region into `data`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn vhca_read(
     fabric: Option<&Handle>,
@@ -139,18 +141,21 @@ pub unsafe extern "C" fn vhca_read(
     size: usize,
 ) -> c_int {
     enter(fabric, |model| {
-        let (region, (hca, env)) = (find_region(region, size)?, model.slot(hca)?);
+        let region = find_region(region, size)?;
+        let (hca, env) = model.slot(hca)?;
         required(data, "the data")?;
         // The caller's bytes may be uninitialised, which those of a slice must not be.
         let mut bytes = vec![0; size];
         hca.read(env, region, offset, &mut bytes).map_err(Failure::invalid)?;
-        // SAFETY: By the contract `data` has room for `size` bytes, and `bytes` is ours alone.
+        // SAFETY: `data` is not NULL, so the caller has given it room for `size` bytes. `bytes` has
+        // that length, and is a new allocation, so the two do not overlap.
         unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), data.cast(), size) };
         Ok(0)
     })
 }
 
-/// Writes `size` bytes to a region, after a pass at the time `now_ns`. Call vhca_poll() afterwards.
+/// Writes `size` bytes to a VFIO region, after a pass at the time `now_ns`. Call vhca_poll()
+/// afterwards.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn vhca_write(
     fabric: Option<&Handle>,
@@ -164,7 +169,8 @@ pub unsafe extern "C" fn vhca_write(
     enter(fabric, |model| {
         let region = find_region(region, size)?;
         required(data, "the data")?;
-        // SAFETY: By the contract it has `size` bytes, which is no more than a region's.
+        // SAFETY: `data` is not NULL, so the caller has made `size` bytes readable there for this call.
+        // `find_region` has checked that `size` is far below `isize::MAX`.
         let data = unsafe { slice::from_raw_parts(data.cast(), size) };
         region.check(offset, size).map_err(Failure::invalid)?;
         model.slot(hca)?;
@@ -187,7 +193,7 @@ pub unsafe extern "C" fn vhca_get_doorbells(
         required(doorbells, "the place for the doorbells")?;
         let bar = &model.slot(hca)?.1.bus.bar;
         let fd = bar.file_offset().map_or(-1, |place| place.file().as_raw_fd());
-        // SAFETY: It is not NULL, and so by the contract can be written.
+        // SAFETY: `required` has refused NULL, so the caller has made `doorbells` valid for a write.
         unsafe { doorbells.write(Doorbells { memory: bar.as_ptr().cast(), fd, reserved: [0; 5] }) };
         Ok(0)
     })
@@ -216,8 +222,10 @@ pub unsafe extern "C" fn vhca_dma_map(
         }
         let protection =
             if is_writable { ProtFlags::READ | ProtFlags::WRITE } else { ProtFlags::READ };
-        let (protection, flags) = (protection.bits() as i32, MapFlags::SHARED.bits() as i32);
-        // SAFETY: By the contract the memory is there for as long as the map, which does not own it.
+        let protection = protection.bits() as i32;
+        let flags = MapFlags::SHARED.bits() as i32;
+        // SAFETY: The caller keeps these `size` bytes mapped until `vhca_dma_unmap` or
+        // `vhca_fabric_free`, which drop the `MmapRegion`. One from `build_raw` never unmaps them.
         let region = unsafe { MmapRegion::build_raw(memory.cast(), size, protection, flags) };
         let region = Arc::new(region.map_err(Failure::invalid)?);
         model.slot(hca)?.1.bus.memory.map(address, is_writable, region);
@@ -257,10 +265,11 @@ pub unsafe extern "C" fn vhca_poll(fabric: Option<&Handle>, now_ns: u64, pass: *
     enter(fabric, |model| {
         required(pass, "the place for the pass")?;
         let now = model.advance(now_ns)?;
-        let (worked, fabric) = (model.poll(now), &model.fabric);
+        let worked = model.poll(now);
+        let fabric = &model.fabric;
         let deadline = if fabric.has_work() { Some(now) } else { fabric.next_deadline() };
         let deadline_ns = deadline.map_or(u64::MAX, |deadline| deadline.nanoseconds());
-        // SAFETY: It is not NULL, and so by the contract can be written.
+        // SAFETY: `required` has refused NULL, so the caller has made `pass` valid for a write.
         unsafe {
             pass.write(Pass {
                 deadline_ns,
@@ -288,7 +297,7 @@ pub unsafe extern "C" fn vhca_add_fault(
     now_ns: u64,
 ) -> c_int {
     enter(fabric, |model| {
-        // SAFETY: By the contract it is NULL or a string.
+        // SAFETY: The caller passes NULL or a C string, which outlives this call.
         let rule = String::from_utf8_lossy(unsafe { text(rule) }.unwrap_or_default());
         let rule: Rule = rule.parse().map_err(Failure::invalid)?;
         let now = model.advance(now_ns)?;
@@ -319,7 +328,8 @@ pub unsafe extern "C" fn vhca_get_counters(
         if let Some(room) = size.checked_sub(1) {
             required(json, "the place for the text")?;
             let length = whole.len().min(room);
-            // SAFETY: By the contract `json` has room for `size` bytes, which is more than `length`.
+            // SAFETY: `json` is not NULL, so the caller has given it room for `size` bytes, which is
+            // more than `length` and so holds the NUL too. `whole` is our own allocation.
             unsafe {
                 ptr::copy_nonoverlapping(whole.as_ptr(), json.cast(), length);
                 json.add(length).write(0);
@@ -354,6 +364,6 @@ fn required<T>(pointer: *const T, what: &str) -> Result<()> {
 ///
 /// `string` is NULL, or ends with NUL and lasts as long as the result.
 unsafe fn text<'a>(string: *const c_char) -> Option<&'a [u8]> {
-    // SAFETY: The caller has promised it.
+    // SAFETY: `string` is not NULL, so by this function's contract it is a C string that lives for `'a`.
     (!string.is_null()).then(|| unsafe { CStr::from_ptr(string) }.to_bytes())
 }

@@ -15,7 +15,7 @@ const EMPTY: (Gid, u16) = (Gid([0; 16]), NO_VLAN);
 /// What the driver has said of a port's netdev. The default restricts nothing.
 #[derive(Clone, Copy, Debug)]
 pub struct Netdev {
-    /// It exists, and is up.
+    /// Whether the netdev exists, and is up.
     pub is_up: bool,
     /// The address that replaces the port's permanent one.
     pub mac: Option<Mac>,
@@ -36,7 +36,7 @@ impl Port {
         self.netdev.mac.unwrap_or(mac_of(self.lid))
     }
 
-    /// What it knows of its netdev.
+    /// Returns what the port knows of its netdev.
     #[inline]
     pub fn netdev(&self) -> &Netdev {
         &self.netdev
@@ -64,13 +64,14 @@ impl Port {
         entries.map(|(index, &(gid, vlan))| (index, gid, (vlan < NO_VLAN).then_some(vlan)))
     }
 
-    /// Empties its GID table, and forgets its netdev.
+    /// Empties the port's GID table, and forgets its netdev.
     pub fn reset_ethernet(&mut self) {
         self.gids.clear();
         self.netdev = Netdev::default();
     }
 
-    /// Whether it takes multicast with this VLAN id. Frames with no tag need no GID.
+    /// Returns whether the port takes multicast with this VLAN id. Frames with no VLAN tag need no
+    /// GID.
     pub fn is_on_vlan(&self, vlan: u16) -> bool {
         vlan >= NO_VLAN || self.gids().any(|(_, _, own)| own == Some(vlan))
     }

@@ -1,7 +1,8 @@
-//! What a subnet manager sees of an HCA or a switch: its ports, its tables and its agents.
+//! What a subnet manager sees of an HCA or a switch: its ports, its forwarding tables, its SMA and
+//! its PMA.
 //!
-//! The agents belong to the device, as a real adapter's firmware does. So a node answers before
-//! its driver has loaded, and also if it has no host at all.
+//! The SMA and the PMA belong to the device, as a real adapter's firmware does. So a node answers
+//! before its driver has loaded, and also if it has no guest at all.
 //!
 //! Not implemented: traps for violations, M_Key leases, alias GUIDs, more than one data lane, and
 //! partition enforcement in switches.

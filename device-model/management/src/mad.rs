@@ -28,7 +28,7 @@ impl Field {
     }
 }
 
-/// Why an agent refuses a request, as the status of its response.
+/// Why the SMA or the PMA refuses a request, as the status of its response.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Refusal {
     BadVersion = 0x04,
@@ -46,7 +46,7 @@ pub(crate) fn valid_if(condition: bool) -> Result<(), Refusal> {
 #[derive(Clone, Copy)]
 pub struct Mad(pub [u8; MAD_BYTES]);
 
-/// What an agent needs of a request's header.
+/// The fields of a request's header that the SMA and the PMA need.
 #[derive(Clone, Copy)]
 pub(crate) struct Request {
     pub(crate) attribute: u16,
@@ -65,12 +65,13 @@ impl Mad {
         self.0[1]
     }
 
-    /// Makes this request its own response, with what `agent` does to its `length` bytes of data.
+    /// Turns this request into its response, with what `handler` does to its `length` bytes of
+    /// data.
     pub(crate) fn respond(
         &mut self,
         port: u8,
         length: usize,
-        agent: impl FnOnce(Request, &mut [u8]) -> Result<(), Refusal>,
+        handler: impl FnOnce(Request, &mut [u8]) -> Result<(), Refusal>,
     ) {
         const GET_RESPONSE: u8 = 0x81;
         let request = Request {
@@ -80,7 +81,7 @@ impl Mad {
             port,
         };
         let outcome = match self.0[..3] {
-            [1, _, 1] => agent(request, &mut self.0[Self::DATA..][..length]),
+            [1, _, 1] => handler(request, &mut self.0[Self::DATA..][..length]),
             _ => Err(Refusal::BadVersion),
         };
         self.0[3] = GET_RESPONSE;

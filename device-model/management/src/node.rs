@@ -14,11 +14,11 @@ const PORT_GUID_STEP: u64 = 1 << 16;
 /// An HCA or a switch.
 #[derive(Clone, Debug, Default)]
 pub struct Node {
-    /// Its GUID, which its first port has too.
+    /// The node GUID, which is the first port's GUID too.
     pub guid: u64,
-    /// Its description. Management sees the first 64 bytes.
+    /// The node description. The SMA reports the first 64 bytes.
     pub description: String,
-    /// Its forwarding tables, if it is a switch.
+    /// The forwarding tables, if the node is a switch.
     pub tables: Option<Tables>,
     /// By number. Port 0 is a switch's own, and an HCA's is never used.
     ports: Vec<Port>,
@@ -51,7 +51,7 @@ impl Node {
         self.ports.len().saturating_sub(1) as u8
     }
 
-    /// Whether it has a port with this number.
+    /// Returns whether the node has a port with this number.
     #[inline]
     pub fn has_port(&self, number: u32) -> bool {
         (number as usize) < self.ports.len() && (number > 0 || self.tables.is_some())
@@ -63,7 +63,7 @@ impl Node {
         self.ports.get(usize::from(number)).unwrap_or_else(|| &self.ports[0])
     }
 
-    /// Like [`Node::port`].
+    /// Returns a port to change, by the rules of [`Node::port`].
     #[inline]
     pub fn port_mut(&mut self, number: u8) -> &mut Port {
         let index = if usize::from(number) < self.ports.len() { number } else { 0 };
@@ -76,9 +76,10 @@ impl Node {
         if self.tables.is_some() { 0 } else { port }
     }
 
-    /// Its type, in InfiniBand's encoding.
+    /// Returns the node type, in InfiniBand's encoding.
     pub(crate) fn node_type(&self) -> u8 {
-        let (channel_adapter, switch) = (1, 2);
+        let channel_adapter = 1;
+        let switch = 2;
         if self.tables.is_some() { switch } else { channel_adapter }
     }
 
@@ -98,7 +99,7 @@ impl Node {
         self.has_events = true;
     }
 
-    /// Its description, as management reports it.
+    /// Returns the node description, as the SMA reports it.
     pub fn description_bytes(&self) -> [u8; 64] {
         std::array::from_fn(|index| self.description.as_bytes().get(index).copied().unwrap_or(0))
     }
@@ -116,7 +117,7 @@ impl Node {
         self.has_events = true;
     }
 
-    /// Whether it may have a link to train, or a trap to send.
+    /// Returns whether the node may have a link to train, or a trap to send.
     #[inline]
     pub fn needs_fabric(&self) -> bool {
         self.is_retraining || !self.traps.is_empty()
@@ -149,15 +150,16 @@ impl Node {
             return false;
         }
         if mad.class() == CLASS_PERFORMANCE {
-            mad.respond(port, 192, |request, data| self.performance_agent(request, data));
+            mad.respond(port, 192, |request, data| self.run_pma(request, data));
             return true;
         }
-        let (m_key, is_set) = (Mad::M_KEY.get(&mad.0), mad.0[3] == vhca_abi::mad::METHOD_SET);
+        let m_key = Mad::M_KEY.get(&mad.0);
+        let is_set = mad.0[3] == vhca_abi::mad::METHOD_SET;
         let Some(hide_m_key) = self.port_mut(self.addressed_port(port)).check_m_key(m_key, is_set)
         else {
             return false;
         };
-        mad.respond(port, 64, |request, data| self.subnet_agent(request, hide_m_key, data));
+        mad.respond(port, 64, |request, data| self.run_sma(request, hide_m_key, data));
         self.has_events |= is_set;
         self.is_retraining |= is_set;
         true

@@ -1,4 +1,4 @@
-//! The performance management agent.
+//! The PMA, which reports and resets the ports' counters.
 
 use crate::{
     Node, PortCounters,
@@ -39,11 +39,7 @@ const SENT_UNICAST: Field = Field(320, 64);
 const RECEIVED_UNICAST: Field = Field(384, 64);
 
 impl Node {
-    pub(crate) fn performance_agent(
-        &mut self,
-        request: Request,
-        data: &mut [u8],
-    ) -> Result<(), Refusal> {
+    pub(crate) fn run_pma(&mut self, request: Request, data: &mut [u8]) -> Result<(), Refusal> {
         let counters = match request.attribute {
             CLASS_PORT_INFO if !request.is_set => {
                 const EXTENDED_WIDTH: u16 = 1 << 9;
@@ -57,7 +53,8 @@ impl Node {
             PORT_COUNTERS_EXTENDED => &EXTENDED[..],
             _ => return Err(Refusal::Unsupported),
         };
-        let (number, selected) = (PORT_SELECT.get(data) as u8, COUNTER_SELECT.get(data));
+        let number = PORT_SELECT.get(data) as u8;
+        let selected = COUNTER_SELECT.get(data);
         valid_if(self.has_port(number.into()))?;
         let port = &mut self.port_mut(number).counters;
         data[4..].fill(0);

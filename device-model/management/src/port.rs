@@ -30,16 +30,16 @@ pub enum Speed {
     Edr = 32,
 }
 
-/// What a link calls itself. It is as fast as the host can copy.
+/// The width and speed that a link reports. Its real rate is that at which the host can copy.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Link {
-    /// Its lanes.
+    /// The number of lanes.
     pub width: Width,
-    /// Their speed.
+    /// The speed of each lane.
     pub speed: Speed,
 }
 
-/// What the performance agent reports, and can reset.
+/// The counters that the PMA reports, and can reset.
 #[derive(Clone, Debug, Default)]
 pub struct PortCounters {
     /// The words of 4 bytes sent on the link.
@@ -50,9 +50,9 @@ pub struct PortCounters {
     pub sent_packets: u64,
     /// The packets received.
     pub received_packets: u64,
-    /// Those sent that were multicast.
+    /// The multicast packets sent.
     pub sent_multicast: u64,
-    /// Those received that were multicast.
+    /// The multicast packets received.
     pub received_multicast: u64,
     /// The packets that could not leave or enter, since the port was not active. On Ethernet
     /// also those longer than its MTU, or sent from an empty entry of its GID table.
@@ -68,17 +68,17 @@ pub struct PortCounters {
 /// A port of an HCA or a switch. Of a switch's, only port 0 has addresses.
 #[derive(Clone, Debug)]
 pub struct Port {
-    /// Its state.
+    /// The logical state.
     pub state: PortState,
-    /// Its base LID, which is zero until one is assigned. On Ethernet, its nickname.
+    /// The base LID, which is zero until one is assigned. On Ethernet, the port's nickname.
     pub lid: Lid,
-    /// It has 2 to this power LIDs.
+    /// The port has 2 to this power LIDs.
     pub lmc: u8,
-    /// Its P_Key table.
+    /// The P_Key table.
     pub pkeys: [u16; PKEYS],
-    /// Its link.
+    /// The width and speed of the link.
     pub link: Link,
-    /// Its counters.
+    /// The PMA's counters.
     pub counters: PortCounters,
     /// The packets dropped for a wrong P_Key.
     pub pkey_violations: u16,
@@ -92,11 +92,11 @@ pub struct Port {
     pub(crate) capabilities: u32,
     /// The subnet manager has turned it off.
     pub(crate) disabled: bool,
-    /// Its link must go down, and come up again if it can.
+    /// Whether the link must go down, and come up again if it can.
     pub(crate) retraining: bool,
     /// The fields of PortInfo that only management reads.
     pub(crate) info: [u8; 64],
-    /// What software has not yet been told, with each kind at most once.
+    /// The events that software has not yet been told of, with each kind at most once.
     pub(crate) events: Vec<EventKind>,
 }
 
@@ -127,7 +127,7 @@ impl Port {
         port
     }
 
-    /// Its GID on InfiniBand.
+    /// Returns the port's GID on InfiniBand.
     #[inline]
     pub fn gid(&self) -> Gid {
         Gid(((u128::from(self.prefix) << 64) | u128::from(self.guid)).to_be_bytes())
@@ -139,7 +139,7 @@ impl Port {
         self.lid.0 != 0 && (lid.0 ^ self.lid.0) >> self.lmc == 0
     }
 
-    /// Its LID with these low bits.
+    /// Returns the port's LID with these path bits.
     #[inline]
     pub fn lid_with(&self, bits: u8) -> Lid {
         Lid(self.lid.0 | u16::from(self.path_bits(Lid(bits.into()))))
@@ -151,7 +151,7 @@ impl Port {
         (lid.0 & ((1 << self.lmc) - 1)) as u8
     }
 
-    /// Entry `index` of its P_Key table, or the key of no partition.
+    /// Returns entry `index` of the P_Key table, or the P_Key of no partition.
     #[inline]
     pub fn pkey(&self, index: u16) -> u16 {
         self.pkeys.get(usize::from(index)).copied().unwrap_or(0)
@@ -171,7 +171,7 @@ impl Port {
         (0..PKEYS as u16).find(|&index| self.admits(index, pkey))
     }
 
-    /// Whether it lets its link come up.
+    /// Returns whether the port lets its link come up.
     pub fn is_enabled(&self) -> bool {
         !self.disabled
     }

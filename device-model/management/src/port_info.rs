@@ -51,13 +51,13 @@ const LINK_UP: u8 = 5;
 
 /// Traps, a system image GUID, extended speeds, notices of capabilities, and client reregistration.
 const OWN_CAPABILITIES: u32 = (1 << 3) | (1 << 11) | (1 << 14) | (1 << 22) | (1 << 25);
-/// IsSM, IsSMDisabled, and the classes of agents that a host can run.
+/// IsSM, IsSMDisabled, and the management classes that software can serve.
 const SOFTWARE_CAPABILITIES: u32 = (1 << 1) | (1 << 10) | (0b1_1011 << 16) | (1 << 23);
 /// An answer takes at most 4.096 µs times 2 to this power, since the host may be busy.
 pub(crate) const RESPONSE_EXPONENT: u8 = 18;
 
 impl Port {
-    /// What `QUERY_PORT` reports.
+    /// Returns what `QUERY_PORT` reports on InfiniBand.
     pub fn describe(&self) -> PortInfo {
         PortInfo {
             gid: self.gid().0,
@@ -83,7 +83,7 @@ impl Port {
         }
     }
 
-    /// The same for a port on Ethernet, which has nothing that a manager would set.
+    /// Returns what `QUERY_PORT` reports on Ethernet, where no subnet manager sets anything.
     pub fn describe_on_ethernet(&self) -> PortInfo {
         let PortInfo {
             pkeys,
@@ -139,10 +139,11 @@ impl Port {
         M_KEY.get(&self.info)
     }
 
-    /// Checks a request's M_Key. `Some(true)` means that it may not see the key, and `None` that it
-    /// is dropped.
+    /// Checks a request's M_Key. `Some(true)` means that the response must hide the M_Key, and
+    /// `None` that the request is dropped.
     pub(crate) fn check_m_key(&mut self, m_key: u64, is_set: bool) -> Option<bool> {
-        let (own, protection) = (self.m_key(), M_KEY_PROTECTION.get(&self.info));
+        let own = self.m_key();
+        let protection = M_KEY_PROTECTION.get(&self.info);
         if own == 0 || own == m_key {
             return Some(false);
         }
@@ -171,7 +172,8 @@ impl Port {
         CAPABILITIES.set(data, info.capabilities);
         PKEY_VIOLATIONS.set(data, info.pkey_violations);
         QKEY_VIOLATIONS.set(data, info.qkey_violations);
-        let (lmc, state) = ((LMC, info.lmc), (STATE, info.state.0));
+        let lmc = (LMC, info.lmc);
+        let state = (STATE, info.state.0);
         let link = [(WIDTH, info.width), (SPEED, speed), (EXTENDED_SPEED, extended_speed)];
         for (field, value) in
             [lmc, state, (LOCAL_PORT, local_port), (PHYSICAL_STATE, info.physical_state)]
@@ -192,8 +194,10 @@ impl Port {
 
     /// Changes everything or nothing. The link's width and speed are the topology's, and stay.
     pub(crate) fn write_info(&mut self, has_addresses: bool, data: &[u8]) -> Result<(), Refusal> {
-        let (state, physical) = (PortState(STATE.get(data) as u8), PHYSICAL_STATE.get(data) as u8);
-        let (lid, mtu) = (Lid(LID.get(data) as u16), NEIGHBOUR_MTU.get(data) as u8);
+        let state = PortState(STATE.get(data) as u8);
+        let physical = PHYSICAL_STATE.get(data) as u8;
+        let lid = Lid(LID.get(data) as u16);
+        let mtu = NEIGHBOUR_MTU.get(data) as u8;
         valid_if(match state {
             PortState(0) | PortState::DOWN => true,
             PortState::ARMED => self.state == PortState::INIT,
@@ -222,7 +226,9 @@ impl Port {
 
     fn write_addresses(&mut self, lid: Lid, data: &[u8]) {
         let before = self.describe();
-        (self.lid, self.lmc, self.prefix) = (lid, LMC.get(data) as u8, PREFIX.get(data));
+        self.lid = lid;
+        self.lmc = LMC.get(data) as u8;
+        self.prefix = PREFIX.get(data);
         self.keep(
             data,
             &[M_KEY, M_KEY_LEASE, M_KEY_PROTECTION, SM_LID, SM_SERVICE_LEVEL, SUBNET_TIMEOUT],

@@ -9,8 +9,8 @@ use vhca_wire::{Bth, Deth, Grh, Headers, Lrh, Service};
 
 use crate::{Mad, Node, mad::Field};
 
-/// The Q_Key of every QP1.
-const GENERAL_QKEY: QKey = QKey(0x8001_0000);
+/// The Q_Key of every GSI QP.
+const GSI_QKEY: QKey = QKey(0x8001_0000);
 
 const HOP_POINTER: usize = 6;
 const HOP_COUNT: usize = 7;
@@ -34,24 +34,25 @@ pub enum Exit {
 pub struct Packet {
     /// The way out.
     pub exit: Exit,
-    /// Its headers.
+    /// The packet's headers.
     pub headers: Headers,
-    /// Its payload.
+    /// The packet's payload.
     pub mad: Mad,
 }
 
 /// The fate of a management packet.
 pub enum Disposal {
-    /// It is for the host's QP0 or QP1, if there is one.
+    /// The MAD is for the guest's SMI or GSI QP, if there is a guest.
     ForSoftware,
-    /// It breaks a rule.
+    /// The MAD breaks a rule.
     Dropped,
     /// This goes out in its place.
     Send(Box<Packet>),
 }
 
 impl Node {
-    /// Takes a MAD for QP0 or QP1 that came in on `port`, with this node's LID or the permissive one.
+    /// Takes a MAD for the SMI or the GSI that arrived on `port`, with this node's LID or the
+    /// permissive one.
     pub fn take_mad(&mut self, port: u8, headers: &Headers, mad: Mad) -> Disposal {
         let Service::Ud(deth) = headers.service else {
             return Disposal::Dropped;
@@ -64,7 +65,7 @@ impl Node {
             return Disposal::ForSoftware;
         }
         let is_allowed = match mad.class() {
-            CLASS_PERFORMANCE => !is_subnet && deth.qkey == GENERAL_QKEY,
+            CLASS_PERFORMANCE => !is_subnet && deth.qkey == GSI_QKEY,
             CLASS_DIRECTED => is_subnet && mad.0[HOP_POINTER] >= mad.0[HOP_COUNT],
             _ => is_subnet,
         };
@@ -104,14 +105,16 @@ impl Node {
         deth: Deth,
         mut mad: Mad,
     ) -> Option<Disposal> {
-        let (hop, hops) = (mad.0[HOP_POINTER], mad.0[HOP_COUNT]);
+        let hop = mad.0[HOP_POINTER];
+        let hops = mad.0[HOP_COUNT];
         if hops > MAX_HOPS || hop > hops + 1 {
             return None;
         }
         let by_lid = |field: Field| {
             Some(Lid(field.get(&mad.0) as u16)).filter(|&lid| lid != Lid::PERMISSIVE)
         };
-        let (first, last) = (by_lid(DIRECTED_SOURCE), by_lid(DIRECTED_DESTINATION));
+        let first = by_lid(DIRECTED_SOURCE);
+        let last = by_lid(DIRECTED_DESTINATION);
         let along = |mad: &Mad, path: usize, hop: u8| {
             (Exit::Port(mad.0[path + usize::from(hop)]), Lid::PERMISSIVE)
         };

@@ -1,4 +1,4 @@
-//! The subnet management agent.
+//! The SMA, which answers the subnet manager.
 
 use vhca_abi::{event::EventKind, limits::PKEYS, pci::DEVICE_ID};
 
@@ -17,7 +17,7 @@ const LINEAR_TABLE: u16 = 0x19;
 const MULTICAST_TABLE: u16 = 0x1b;
 
 impl Node {
-    pub(crate) fn subnet_agent(
+    pub(crate) fn run_sma(
         &mut self,
         request: Request,
         hide_m_key: bool,

@@ -54,7 +54,8 @@ impl Tables {
     pub(crate) fn switch_info(&mut self, request: Request, data: &mut [u8]) -> Result<(), Refusal> {
         if request.is_set {
             valid_if((LINEAR_TOP.get(data) as usize) < LINEAR_ENTRIES)?;
-            (self.top, self.lifetime) = (LINEAR_TOP.get(data) as u16, LIFETIME.get(data) as u8);
+            self.top = LINEAR_TOP.get(data) as u16;
+            self.lifetime = LIFETIME.get(data) as u8;
             self.port_state_change &= PORT_STATE_CHANGE.get(data) == 0;
         }
         data.fill(0);
@@ -88,8 +89,8 @@ impl Tables {
         data: &mut [u8],
     ) -> Result<(), Refusal> {
         let (entries, _) = data.as_chunks_mut::<2>();
-        let (piece, first) =
-            (request.modifier as usize >> 28, (request.modifier as usize & 0x1ff) * entries.len());
+        let piece = request.modifier as usize >> 28;
+        let first = (request.modifier as usize & 0x1ff) * entries.len();
         valid_if(first < MULTICAST_ENTRIES)?;
         for (group, ports) in (first..).zip(entries) {
             if request.is_set {

@@ -44,7 +44,8 @@ impl Node {
         Mad::M_KEY.set(&mut mad.0, self.port(port).m_key());
 
         let notice = &mut mad.0[Mad::DATA..];
-        let (generic_urgent, generic_information) = (0x81, 0x84);
+        let generic_urgent = 0x81;
+        let generic_information = 0x84;
         let (kind, subject) = match trap {
             Trap::LinkChange => (generic_urgent, Field(80, 16)),
             Trap::CapabilityChange => {

@@ -10,9 +10,9 @@ const MAX_NS: u32 = 100_000;
 
 /// One key of a profile.
 pub struct Key {
-    /// Its table and its name, as in `pcie.lanes`.
+    /// The key's table and name, as in `pcie.lanes`.
     pub name: &'static str,
-    /// What it stands for.
+    /// What the key stands for.
     pub meaning: &'static str,
     rule: Rule,
     store: fn(&mut Profile, u32),
@@ -84,7 +84,7 @@ profile! {
     }
     /// The bus.
     pcie: Pcie {
-        /// It decides a lane's rate and the size of headers.
+        /// The generation, which decides a lane's rate and the size of headers.
         generation: u32 = Number(1..=5),
         /// The lanes.
         lanes: u32 = Number(1..=32),
@@ -97,9 +97,9 @@ profile! {
         count: u32 = Number(1..=1024),
         /// A unit's time to make a request's packet.
         send_ns: u32 = Number(1..=MAX_NS),
-        /// Its time to take a packet.
+        /// A unit's time to take a packet.
         receive_ns: u32 = Number(1..=MAX_NS),
-        /// Its further time for each DMA of payload, and for each CQE.
+        /// A unit's further time for each DMA of payload, and for each CQE.
         dma_ns: u32 = Number(0..=MAX_NS),
     }
     /// Atomics at the responder.
@@ -117,9 +117,9 @@ profile! {
         cqs: u32 = Number(1..=MAX_ENTRIES),
         /// The SRQ contexts.
         srqs: u32 = Number(1..=MAX_ENTRIES),
-        /// The keys of regions and windows.
+        /// The contexts of MRs and MWs.
         keys: u32 = Number(1..=MAX_ENTRIES),
-        /// The translations, each of eight pages.
+        /// The MTT cache entries, each for eight pages.
         translations: u32 = Number(1..=MAX_ENTRIES),
         /// The 64-byte lines of send WQEs.
         wqe_lines: u32 = PowerOfTwo(1..=MAX_ENTRIES),
@@ -134,11 +134,11 @@ profile! {
         cores: u32 = Number(1..=128),
         /// A core's time to build a send WQE.
         wqe_ns: u32 = Number(1..=MAX_NS),
-        /// Its time for a call that posts, with the fences.
+        /// The CPU's time for a call that posts, with the fences.
         post_ns: u32 = Number(0..=MAX_NS),
-        /// Its time to write a doorbell, or a line of a WQE, to the card.
+        /// The CPU's time to write a doorbell, or a line of a BlueFlame WQE, to the card.
         mmio_ns: u32 = Number(0..=MAX_NS),
-        /// Its time to use a line of memory that is not in its own cache.
+        /// The CPU's time to use a line of memory that is not in its own cache.
         touch_ns: u32 = Number(0..=MAX_NS),
     }
     /// What the card offers.
@@ -153,9 +153,9 @@ profile! {
         gather_entries: u32 = PowerOfTwo(1..=MAX_SGE),
         /// The most READs and atomics in progress on a QP, each way. With 16, a QP may have 128 of its own.
         reads: u32 = Number(1..=MAX_READS as u32),
-        /// Whether it has atomics.
+        /// Whether the card has atomics.
         atomics: bool = Switch,
-        /// Whether it has SRQs, and so XRC.
+        /// Whether the card has SRQs, and so XRC.
         shared_queues: bool = Switch,
     }
 }
@@ -205,7 +205,8 @@ pub(crate) fn is_table(name: &str) -> bool {
 }
 
 fn unknown(name: &str) -> String {
-    let (table, last) = (name.split('.').next().unwrap_or(name), name.rsplit('.').next());
+    let table = name.split('.').next().unwrap_or(name);
+    let last = name.rsplit('.').next();
     let matching = |is_near: &dyn Fn(&Key) -> bool| {
         let names: Vec<_> = KEYS.iter().filter(|key| is_near(key)).map(|key| key.name).collect();
         (!names.is_empty()).then(|| format!("try {}", names.join(", ")))

@@ -108,11 +108,13 @@ impl Engine {
         result
     }
 
-    /// Like [`Engine::update`] for traffic, of which there is too much to wake the engine in vain.
+    /// Changes the fabric for arriving traffic. There is too much of that to wake the engine each
+    /// time, as [`Engine::update`] does.
     pub(crate) fn feed<T>(&self, access: impl FnOnce(&mut Fabric, Time) -> T) -> T {
         let _guard = AbortOnPanic;
         let mut fabric = self.fabric.lock();
-        let (now, deadline) = (self.now(), fabric.next_deadline());
+        let now = self.now();
+        let deadline = fabric.next_deadline();
         let result = access(&mut fabric, now);
         self.poll(&mut fabric, now);
         if fabric.has_work() || fabric.next_deadline() != deadline {

@@ -80,7 +80,8 @@ impl Cable for UnixStream {
                 outcome => outcome?,
             }
             // Of a frame that is too long, enough is kept for the switch to see that.
-            let (length, mut frame) = (u64::from(u32::from_be_bytes(prefix)), Vec::new());
+            let length = u64::from(u32::from_be_bytes(prefix));
+            let mut frame = Vec::new();
             let kept = (&mut stream)
                 .take(length.min(MAX_FRAME_BYTES as u64 + 1))
                 .read_to_end(&mut frame)? as u64;

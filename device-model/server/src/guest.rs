@@ -27,7 +27,7 @@ const MAX_FILES: usize = 512;
 /// The file system that eventfds are on, and pipes, sockets and files are not.
 const ANON_INODE_FS_MAGIC: FsWord = 0x0904_1934;
 
-/// A bus whose doorbell BAR is a file that QEMU can map.
+/// Returns an environment whose doorbell BAR is a file that QEMU can map.
 pub fn new_bus() -> io::Result<Env> {
     let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
     let file = File::from(memfd_create("vhca-doorbells", flags)?);
@@ -48,7 +48,7 @@ pub(crate) struct Mapper {
 /// A file is mapped whole. hugetlbfs maps only from the start of a huge page, while q35 has RAM from
 /// 1 MiB. Also, an IOMMU maps page by page, and a process can have far fewer mappings than that.
 struct MappedFile {
-    /// Its device and inode.
+    /// The file's device and inode.
     identity: (u64, u64),
     writable: bool,
     range: Range<u64>,

@@ -2,8 +2,8 @@
 //! sockets, threads and a clock.
 //!
 //! Each HCA has a thread that answers its QEMU's trapped accesses. One more thread, the engine,
-//! polls the doorbell pages and moves the packets. Network devices and the other hosts have threads
-//! that read for them. All share the fabric under one lock.
+//! polls the UARs and moves the packets. Netdevs and the other hosts have threads that read for
+//! them. All share the fabric under one lock.
 
 mod engine;
 mod ethernet;
@@ -24,7 +24,7 @@ pub use self::{engine::Engine, ethernet::TapDevice, guest::new_bus};
 /// Why a server did not start.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    /// The sockets are not one for each HCA that has a VM.
+    /// The sockets are not one for each HCA that has a guest.
     #[error(
         "the topology has {0} HCA{s} with a node on this host, and needs a socket for each", s = if *.0 == 1 { "" } else { "s" }
     )]
@@ -41,7 +41,7 @@ pub struct Server {
 }
 
 impl Server {
-    /// Starts a fabric. Each of its HCAs that has a VM is served on the next of `listeners`.
+    /// Starts a fabric. Each of its HCAs that has a guest is served on the next of `listeners`.
     pub fn start(
         topology: &Topology,
         addressing: Addressing,
@@ -56,7 +56,8 @@ impl Server {
         let raised = Arc::clone(&vectors);
         let engine = Arc::new(Engine::new(fabric, move |hca, bits| raised[hca].raise(bits)));
         for (index, listener) in listeners.into_iter().enumerate() {
-            let (engine, vectors) = (Arc::clone(&engine), Arc::clone(&vectors));
+            let engine = Arc::clone(&engine);
+            let vectors = Arc::clone(&vectors);
             thread::Builder::new()
                 .name(format!("vhca-hca{index}"))
                 .spawn(move || vfio::serve(&engine, index, &vectors[index], listener))?;

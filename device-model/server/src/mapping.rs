@@ -32,7 +32,7 @@ use vm_memory::{FileOffset, MmapRegion};
 /// The end and the client of each [`Mapping`], by its start. No thread touches a mapping while it
 /// holds this lock, so the handler cannot deadlock on it.
 static GUARDED: Mutex<BTreeMap<usize, (usize, Arc<Client>)>> = Mutex::new(BTreeMap::new());
-/// What handled SIGBUS before.
+/// The handler that SIGBUS had before.
 static PREVIOUS: OnceLock<nix::Result<SigAction>> = OnceLock::new();
 
 /// One vfio-user connection.
@@ -54,7 +54,7 @@ impl Client {
 /// A range of a client's file.
 pub(crate) struct Mapping {
     pub(crate) memory: Arc<MmapRegion>,
-    /// These point into `memory`, and do not own it.
+    /// Views that point into `memory`, and do not own it.
     views: Vec<Weak<MmapRegion>>,
 }
 
@@ -73,7 +73,7 @@ impl Mapping {
         Ok(Self { memory: Arc::new(memory), views: Vec::new() })
     }
 
-    /// A part of the mapping as a region of its own, which the device's fast path needs.
+    /// Returns a part of the mapping as an `MmapRegion` of its own, which the DMA fast path needs.
     pub(crate) fn view(&mut self, part: Range<usize>) -> io::Result<Arc<MmapRegion>> {
         if part.is_empty() || part.end > self.memory.size() {
             return Err(io::ErrorKind::InvalidInput.into());

@@ -57,7 +57,9 @@ impl Pacer {
         if self.credit == FULL_CREDIT || is_new_program {
             self.spell = Duration::ZERO;
         }
-        (self.last_work, self.was_woken, self.naps) = (now, self.naps > 0, 0);
+        self.last_work = now;
+        self.was_woken = self.naps > 0;
+        self.naps = 0;
     }
 
     /// Decides what to do after a pass that found none.

@@ -83,7 +83,7 @@ fn enlarge_buffers(socket: &UdpSocket) -> nix::Result<usize> {
         .or_else(|_| setsockopt(socket, sockopt::RcvBuf, &WANTED_BUFFER_BYTES))?;
     setsockopt(socket, sockopt::SndBufForce, &WANTED_BUFFER_BYTES)
         .or_else(|_| setsockopt(socket, sockopt::SndBuf, &WANTED_BUFFER_BYTES))?;
-    // Without it the datagrams only come one by one.
+    // Without this option the datagrams only come one by one.
     setsockopt(socket, sockopt::UdpGroSegment, &true).ok();
     Ok(getsockopt(socket, sockopt::RcvBuf)?.min(getsockopt(socket, sockopt::SndBuf)?))
 }
@@ -168,7 +168,8 @@ impl Peer {
     }
 
     fn send_segmented(&self, to: SocketAddr, bytes: &[u8], each: u16) -> nix::Result<usize> {
-        let (control, to) = ([ControlMessage::UdpGsoSegments(&each)], SockaddrStorage::from(to));
+        let control = [ControlMessage::UdpGsoSegments(&each)];
+        let to = SockaddrStorage::from(to);
         sendmsg(
             self.socket.as_raw_fd(),
             &[IoSlice::new(bytes)],

@@ -50,8 +50,8 @@ pub struct Grh {
 }
 
 impl Grh {
-    /// Its bytes, in a packet that has `transport_length` from its BTH to its ICRC. As in a
-    /// datagram's receive, an IPv4 header is at their end.
+    /// Encodes the GRH of a packet that has `transport_length` bytes from its BTH to its ICRC. As
+    /// in a datagram's receive buffer, an IPv4 header is at the end of the 40 bytes.
     pub fn encode(&self, transport_length: u16) -> [u8; GRH_BYTES as usize] {
         const VERSION: u32 = 6;
         const NEXT_HEADER_BTH: u8 = 0x1b;
@@ -93,18 +93,18 @@ impl Mtu {
         (1..=5).contains(&code).then(|| Self { shift: code + 7 })
     }
 
-    /// The same, with the largest MTU for any other code.
+    /// Returns the MTU with this code, or the largest MTU for an invalid code.
     #[inline]
     pub fn from_code_or_max(code: u8) -> Self {
         Self { shift: code.wrapping_sub(1).min(4) + 8 }
     }
 
-    /// Its code.
+    /// Returns the MTU in InfiniBand's encoding.
     pub fn code(self) -> u8 {
         self.shift - 7
     }
 
-    /// Its size.
+    /// Returns the MTU in bytes.
     #[inline]
     pub const fn bytes(self) -> u32 {
         1 << self.shift

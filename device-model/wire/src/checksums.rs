@@ -40,7 +40,7 @@ pub(crate) fn invariant(packet: &[u8], has_grh: bool) -> [u8; ICRC_BYTES] {
     }
 }
 
-/// The same for a RoCE packet, from its IP header. It counts as if it had an LRH.
+/// Returns the ICRC of a RoCE packet, from its IP header on. A masked LRH counts before that.
 pub(crate) fn invariant_on_ethernet(packet: &[u8], is_ipv4: bool) -> [u8; ICRC_BYTES] {
     let (ip, udp): (&[u8], _) = if is_ipv4 { (&IPV4_MASK, IPV4_BYTES) } else { (&GRH_MASK, GRH) };
     masked(&LRH_MASK, packet, &[(0, ip), (udp, &UDP_MASK), (udp + UDP_BYTES, &BTH_MASK)])
@@ -59,7 +59,7 @@ fn masked(prefix: &[u8], packet: &[u8], masks: &[(usize, &[u8])]) -> [u8; ICRC_B
     crc.finalize().to_le_bytes()
 }
 
-/// What makes the ones' complement sum of an IPv4 header right. It is zero if that already is.
+/// Returns the checksum of an IPv4 header, which is zero if the header has the right one already.
 pub(crate) fn internet(header: &[u8; IPV4_BYTES]) -> u16 {
     let halves = header.as_chunks().0.iter().map(|&half| u16::from_be_bytes(half));
     !halves.fold(0u16, |sum, half| {

@@ -15,7 +15,7 @@ use crate::{
 pub enum DecodeError {
     /// A CRC or a checksum is wrong.
     Checksum,
-    /// They are not as many as the headers say, or more than any MTU allows.
+    /// The bytes are not as many as the headers say, or are more than any MTU allows.
     Length,
     /// A header has a value with no meaning here.
     Value,
@@ -32,7 +32,7 @@ impl Headers {
         Self::decode_invariant(covered)
     }
 
-    /// The same for a packet that ends with its ICRC.
+    /// Decodes a packet that ends with its ICRC, and has no VCRC.
     pub fn decode_invariant(packet: &[u8]) -> Result<(Self, &[u8]), DecodeError> {
         let (body, &icrc) = packet.split_last_chunk::<ICRC_BYTES>().ok_or(DecodeError::Length)?;
         let has_grh = body.get(1).is_some_and(|byte| byte & 3 == NEXT_IS_GRH);
@@ -42,7 +42,7 @@ impl Headers {
         Self::decode_unchecked(body)
     }
 
-    /// The same for a packet without its CRCs. The lengths in its LRH and its GRH are not read.
+    /// Decodes a packet that has no CRCs. The lengths in its LRH and its GRH are not read.
     pub fn decode_unchecked(body: &[u8]) -> Result<(Self, &[u8]), DecodeError> {
         let mut rest = Reader(body);
         let [_, level_and_next] = rest.bytes()?;
@@ -67,8 +67,10 @@ impl<'a> Reader<'a> {
         grh: Option<Grh>,
     ) -> Result<(Headers, &'a [u8]), DecodeError> {
         let mut rest = self;
-        let ([opcode, flags], pkey, destination, sequence) =
-            (rest.bytes()?, rest.half()?, rest.word()?, rest.word()?);
+        let [opcode, flags] = rest.bytes()?;
+        let pkey = rest.half()?;
+        let destination = rest.word()?;
+        let sequence = rest.word()?;
         let bth = Bth {
             destination: QpNumber(destination & LOW_24),
             psn: Psn(sequence & LOW_24),
@@ -118,7 +120,9 @@ impl<'a> Reader<'a> {
 
     /// A GRH or an IPv6 header, and the length of what follows it.
     pub(crate) fn grh(&mut self) -> Result<(Grh, u16), DecodeError> {
-        let (class, length, [_, hop_limit]) = (self.word()?, self.half()?, self.bytes()?);
+        let class = self.word()?;
+        let length = self.half()?;
+        let [_, hop_limit] = self.bytes()?;
         let grh = Grh {
             source: Gid(self.bytes()?),
             destination: Gid(self.bytes()?),
@@ -142,7 +146,8 @@ impl<'a> Reader<'a> {
             Nak::RemoteOperationalError,
         ];
         let word = self.word()?;
-        let (kind, code) = ((word >> 24) as u8 & 0xe0, (word >> 24) as u8 & 0x1f);
+        let kind = (word >> 24) as u8 & 0xe0;
+        let code = (word >> 24) as u8 & 0x1f;
         let syndrome = match kind {
             0 => Syndrome::Ack,
             RNR_NAK => Syndrome::ReceiverNotReady(RnrTimer(code)),
@@ -184,8 +189,10 @@ impl<'a> Reader<'a> {
                 Operation::AtomicAcknowledge(self.aeth().and_then(|_| self.long())?)
             }
             COMPARE_SWAP | FETCH_ADD => {
-                let (address, rkey, swap, compare) =
-                    (self.long()?, Mkey(self.word()?), self.long()?, self.long()?);
+                let address = self.long()?;
+                let rkey = Mkey(self.word()?);
+                let swap = self.long()?;
+                let compare = self.long()?;
                 let operation = match code {
                     FETCH_ADD => AtomicOperation::FetchAdd(swap),
                     _ => AtomicOperation::CompareSwap { compare, swap },

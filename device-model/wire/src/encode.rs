@@ -58,7 +58,8 @@ impl Headers {
 
     /// Appends the LRH and the GRH. Returns where they begin.
     fn put_route(&self, bytes: &mut Vec<u8>, payload: usize) -> usize {
-        let (Self { lrh, grh, bth, .. }, start) = (self, bytes.len());
+        let Self { lrh, grh, bth, .. } = self;
+        let start = bytes.len();
         let lane = if bth.destination == QpNumber(0) { MANAGEMENT_LANE } else { 0 };
         bytes.extend([
             lane << 4,

@@ -15,9 +15,10 @@ use vhca_abi::{
 
 use crate::Gid;
 
-/// It spells "vhca", and is locally administered.
+/// The start of every port's MAC address, which spells "vhca" and is locally administered.
 const PREFIX: [u8; 4] = *b"vhca";
-/// The nickname of every station that is not in the topology. Like a group's, it is in no table.
+/// The nickname of every node that is not in the topology. Like a multicast LID, it is in no
+/// forwarding table.
 pub const FOREIGN: Lid = Lid(Lid::FIRST_MULTICAST.0 + 1);
 
 /// An Ethernet header.
@@ -34,7 +35,8 @@ pub struct Ethernet {
 /// The address of the port with this nickname.
 #[inline]
 pub fn mac_of(nickname: Lid) -> Mac {
-    let ([a, b, c, d], [high, low]) = (PREFIX, nickname.0.to_be_bytes());
+    let [a, b, c, d] = PREFIX;
+    let [high, low] = nickname.0.to_be_bytes();
     Mac([a, b, c, d, high, low])
 }
 

@@ -76,7 +76,8 @@ impl<'a> Envelope<'a> {
     fn of(frame: &'a [u8]) -> Option<Self> {
         let mut rest = Reader(frame);
         let (destination, source) = (Mac(rest.bytes().ok()?), Mac(rest.bytes().ok()?));
-        let (mut kind, mut tag) = (rest.half().ok()?, 0);
+        let mut kind = rest.half().ok()?;
+        let mut tag = 0;
         if kind == TYPE_VLAN {
             (tag, kind) = (rest.half().ok()?, rest.half().ok()?);
         }
@@ -123,7 +124,8 @@ impl Headers {
             bytes.extend([TYPE_VLAN, tag].map(u16::to_be_bytes).as_flattened());
         }
         bytes.extend(if grh.is_ipv4() { TYPE_IPV4 } else { TYPE_IPV6 }.to_be_bytes());
-        let (start, length) = (bytes.len(), self.transport_bytes(payload) as u16);
+        let start = bytes.len();
+        let length = self.transport_bytes(payload) as u16;
         bytes.extend(&grh.encode(length)[GRH_BYTES as usize - grh.ip_bytes()..]);
         // Routers spread flows by the source port. The ICRC stands in for UDP's checksum.
         let flow = if grh.flow_label == 0 { self.bth.destination.0 } else { grh.flow_label };
@@ -174,8 +176,10 @@ fn read_ipv4(rest: &mut Reader<'_>) -> Result<(Grh, u16), DecodeError> {
         return Err(DecodeError::Checksum);
     }
     let mut fields = Reader(&header);
-    let ([_, traffic_class], length, _, [hop_limit, ..]) =
-        (fields.bytes()?, fields.half()?, fields.word()?, fields.bytes::<4>()?);
+    let [_, traffic_class] = fields.bytes()?;
+    let length = fields.half()?;
+    let _ = fields.word()?;
+    let [hop_limit, ..] = fields.bytes::<4>()?;
     let mut address =
         || fields.bytes::<4>().map(|ip| Gid(Ipv4Addr::from(ip).to_ipv6_mapped().octets()));
     let grh = Grh {

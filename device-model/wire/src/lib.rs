@@ -1,7 +1,7 @@
 //! InfiniBand and RoCEv2 packets.
 //!
-//! Their headers are values. A packet becomes bytes only where it is captured, is damaged or leaves
-//! the process.
+//! A packet's headers are Rust values. It becomes bytes only where it is captured, is damaged or
+//! leaves the process.
 
 #![no_std]
 #![forbid(unsafe_code)]
@@ -62,7 +62,7 @@ impl Headers {
         })
     }
 
-    /// Its Ethernet header, if it is RoCE.
+    /// Returns the Ethernet header, if the packet is RoCE.
     #[inline(always)]
     pub fn ethernet(&self) -> Option<Ethernet> {
         self.grh.as_ref()?.ethernet

@@ -27,7 +27,7 @@ pub(crate) const FLUSH: u8 = 0x1c;
 pub(crate) const ATOMIC_WRITE: u8 = 0x1d;
 
 impl Position {
-    /// Its place in the row of a READ's responses.
+    /// Returns the position's place in the row of a READ's responses.
     fn rank(self) -> u8 {
         match (self.first, self.last) {
             (true, false) => 0,
@@ -37,7 +37,7 @@ impl Position {
         }
     }
 
-    /// Its place in the row of a SEND or a WRITE.
+    /// Returns the position's place in the row of a SEND or a WRITE.
     fn rank_with(self, has_immediate: bool) -> u8 {
         self.rank() + u8::from(self == Self::ONLY) + u8::from(self.last && has_immediate)
     }

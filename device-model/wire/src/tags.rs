@@ -7,7 +7,7 @@ use crate::{Reth, decode::Reader};
 /// What a message is for. The values are those of `enum ibv_tmh_op`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum TagKind {
-    /// It asks the receiver to fetch the data.
+    /// The message asks the receiver to fetch the data.
     Rendezvous = 1,
     /// The receiver has done so.
     Finished = 2,
@@ -26,33 +26,35 @@ pub struct TagHeader {
     pub tag: u64,
 }
 
-/// What follows it in a request for a rendezvous, and in the answer.
+/// The header that follows the [`TagHeader`] in a request for a rendezvous, and in the answer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RendezvousHeader(pub Reth);
 
 impl TagHeader {
-    /// Its size.
+    /// The header's size.
     pub const BYTES: usize = 16;
 
     /// The header of a message, unless that has no tag.
     pub fn decode(message: &[u8]) -> Option<Self> {
         let mut rest = Reader(message);
-        let ([code, ..], context, tag) =
-            (rest.bytes::<4>().ok()?, rest.bytes().ok()?, rest.bytes().ok()?);
+        let [code, ..] = rest.bytes::<4>().ok()?;
+        let context = rest.bytes().ok()?;
+        let tag = rest.bytes().ok()?;
         let kinds = [TagKind::Rendezvous, TagKind::Finished, TagKind::Eager];
         let kind = kinds.into_iter().find(|&kind| kind as u8 == code)?;
         Some(Self { kind, context, tag: u64::from_be_bytes(tag) })
     }
 
-    /// Its bytes.
+    /// Encodes the header.
     pub fn encode(&self) -> [u8; Self::BYTES] {
-        let (kind, context) = (u128::from(self.kind as u8), u32::from_be_bytes(self.context));
+        let kind = u128::from(self.kind as u8);
+        let context = u32::from_be_bytes(self.context);
         ((kind << 120) | (u128::from(context) << 64) | u128::from(self.tag)).to_be_bytes()
     }
 }
 
 impl RendezvousHeader {
-    /// Its size.
+    /// The header's size.
     pub const BYTES: usize = 16;
 
     /// The one in a message, if that is long enough.
@@ -60,7 +62,7 @@ impl RendezvousHeader {
         Reader(message.get(TagHeader::BYTES..)?).reth().ok().map(Self)
     }
 
-    /// Its bytes.
+    /// Encodes the header.
     pub fn encode(&self) -> [u8; Self::BYTES] {
         let Reth { address, rkey: Mkey(rkey), length } = self.0;
         ((u128::from(address) << 64) | (u128::from(rkey) << 32) | u128::from(length)).to_be_bytes()

@@ -56,7 +56,7 @@ impl Service {
 /// The datagram extended transport header.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Deth {
-    /// What the receiving QP must have.
+    /// The Q_Key that the receiving QP must have.
     pub qkey: QKey,
     /// The QP that sent it.
     pub source: QpNumber,
@@ -65,9 +65,9 @@ pub struct Deth {
 /// Where a packet stands in its message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Position {
-    /// It is a "First" or an "Only" packet.
+    /// Whether this is a "First" or an "Only" packet.
     pub first: bool,
-    /// It is a "Last" or an "Only" packet.
+    /// Whether this is a "Last" or an "Only" packet.
     pub last: bool,
 }
 
@@ -80,7 +80,7 @@ impl Position {
 
 /// A packet's opcode and extended headers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-// A plain tag is quicker to write and to read than one packed into a field.
+// A plain discriminant is quicker to write and to read than one that is packed into a field.
 #[repr(u8)]
 pub enum Operation {
     /// Part of a SEND.
@@ -89,7 +89,7 @@ pub enum Operation {
         position: Position,
         /// Immediate data, on the last part.
         immediate: Option<[u8; 4]>,
-        /// In its place, the key of a window to invalidate.
+        /// In place of immediate data, the rkey to invalidate.
         invalidate: Option<Mkey>,
     },
     /// Part of an RDMA WRITE.
@@ -107,7 +107,7 @@ pub enum Operation {
     Atomic(AtomicEth),
     /// A request to make what has been written visible or persistent. An empty READ response answers it.
     Flush(Feth, Reth),
-    /// A request to store its 8 bytes of payload in one piece. It is answered in the same way.
+    /// A request to store its 8 bytes of payload at once, which an empty READ response answers.
     AtomicWrite(Reth),
     /// Part of the answer to a READ. The first and last parts acknowledge what came before.
     ReadResponse(Position),
@@ -163,11 +163,11 @@ impl Operation {
 /// The RDMA extended transport header: a range of the responder's memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Reth {
-    /// Its address under the key.
+    /// The buffer's virtual address.
     pub address: u64,
     /// The rkey.
     pub rkey: Mkey,
-    /// Its length.
+    /// The buffer's length.
     pub length: u32,
 }
 
@@ -181,9 +181,9 @@ impl From<Reth> for Sge {
 /// The flush extended transport header.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Feth {
-    /// What is asked for, in 4 bits.
+    /// The placement type, in 4 bits.
     pub placement: u8,
-    /// 0 for the RETH's range, and 1 for its whole region. It has 2 bits.
+    /// 0 for the RETH's range, and 1 for the whole MR, in 2 bits.
     pub selectivity: u8,
 }
 
@@ -197,11 +197,11 @@ impl Feth {
 /// The atomic extended transport header.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct AtomicEth {
-    /// The address of the 8 bytes, under the key.
+    /// The virtual address of the 8 bytes.
     pub address: u64,
     /// The rkey.
     pub rkey: Mkey,
-    /// What to do to them.
+    /// The operation on those bytes.
     pub operation: AtomicOperation,
 }
 
@@ -242,11 +242,11 @@ pub enum Syndrome {
 /// Why a responder refuses a packet, in the order of the codes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Nak {
-    /// It never came, but a later one did.
+    /// The packet with this PSN never came, but a later one did.
     SequenceError,
-    /// It breaks a rule of the transport, or needs a right that the QP lacks.
+    /// The request breaks a rule of the transport, or needs a right that the QP lacks.
     InvalidRequest,
-    /// Its key does not allow it.
+    /// The request's rkey does not allow it.
     RemoteAccessError,
     /// The responder failed by itself.
     RemoteOperationalError,

@@ -1,4 +1,4 @@
-//! A fabric's fault rules: adding them, and running those that go by the clock.
+//! A fabric's fault rules: adding them, and running those that fire at a set time.
 
 use serde::Serialize;
 use vhca_faults::{Action, Rule, RuleError, Schedule, TimedFault};
@@ -10,16 +10,16 @@ use crate::topology::Addressing;
 /// A rule that is in force.
 #[derive(Clone, Debug, Serialize)]
 pub struct RuleStatus {
-    /// As it was written.
+    /// The rule as the user wrote it.
     pub rule: String,
-    /// How often it has struck.
+    /// How often the rule has fired.
     #[serde(rename = "strikes")]
     pub fired: u64,
 }
 
 #[derive(Default)]
 pub(crate) struct FaultRules {
-    /// Each rule, with its strikes if it goes by the clock.
+    /// Each rule, with the number of times that it has fired if it is a timed one.
     rules: Vec<(Rule, u64)>,
     due_rules: Vec<DueRule>,
     /// The earliest of them.
@@ -64,14 +64,14 @@ impl Fabric {
 
     /// Whether `rule` names what only another host can make fail.
     pub fn is_for_another_host(&self, rule: &Rule) -> bool {
-        // Its sender would have to know the LID that a manager has given out elsewhere.
+        // The sender would have to know a LID that the subnet manager has assigned on another host.
         let names_receiver =
             matches!(&rule.action, Action::Packet(_, filter, _) if filter.to.is_some());
         let is_hopeless = names_receiver && self.network.addressing == Addressing::Managed;
         !is_hopeless && self.check_rule(rule).is_err_and(|error| error.is_elsewhere())
     }
 
-    /// Puts a rule in force. One that goes by the clock first strikes in the next pass.
+    /// Puts a rule in force. A timed rule fires in the next pass at the earliest.
     pub fn add_rule(&mut self, now: Time, mut rule: Rule) -> Result<(), RuleError> {
         self.check_rule(&rule)?;
         let hcas = self.hcas_of(&rule)?;
@@ -130,7 +130,8 @@ impl Fabric {
         };
         let (rule, fired) = &mut self.fault_rules.rules[index];
         *fired += u64::from(!undoes);
-        let (rule, fired) = (rule.clone(), *fired);
+        let rule = rule.clone();
+        let fired = *fired;
         let Action::Timed(fault, Schedule { every, count, lasts, .. }) = &rule.action else {
             return;
         };
@@ -146,7 +147,8 @@ impl Fabric {
             return ends.into_iter().for_each(|end| self.network.set_cut(end, !(*up || undoes)));
         }
         for index in self.hcas_of(&rule).unwrap_or_default() {
-            let (hca, env) = (&mut self.network.hcas[index], &self.envs[index]);
+            let hca = &mut self.network.hcas[index];
+            let env = &self.envs[index];
             match *fault {
                 TimedFault::Event(kind, object) => hca.raise_by_rule(env, now, kind, object),
                 TimedFault::Remove => {

@@ -15,12 +15,14 @@ use crate::{
     topology::{Addressing, Topology},
 };
 
-/// The most prompt turns that each HCA gets in one pass, before doorbells are looked at again.
+/// The most quanta of the latency class that each HCA gets in one pass, before the UARs are polled
+/// again.
 const LATENCY_ROUNDS: usize = 8;
-/// After a small message the next is likely to come soon, so this many passes have short bulk turns.
+/// After a small message the next is likely to come soon, so this many passes have short bulk
+/// quanta.
 const SHORT_PASSES: u8 = 64;
 
-/// HCAs, the buses that they are plugged into, and the network between them.
+/// HCAs, their environments, and the network between them.
 pub struct Fabric {
     envs: Vec<Env>,
     network: Network,
@@ -30,7 +32,7 @@ pub struct Fabric {
 }
 
 impl Fabric {
-    /// A fabric whose HCAs with a VM are each plugged into what `env` makes. On Ethernet its
+    /// A fabric whose HCAs with a guest are each plugged into what `env` makes. On Ethernet its
     /// addresses are always preset.
     pub fn new<E>(
         topology: &Topology,
@@ -49,12 +51,12 @@ impl Fabric {
         })
     }
 
-    /// HCA `index` and its bus, for register accesses. The index must be one that exists.
+    /// Returns HCA `index`, which must exist, and its environment.
     pub fn slot(&mut self, index: usize) -> (&mut Hca, &mut Env) {
         (&mut self.network.hcas[index], &mut self.envs[index])
     }
 
-    /// The buses, in the order of their HCAs.
+    /// Returns the environments, in the order of their HCAs.
     pub fn envs(&mut self) -> &mut [Env] {
         &mut self.envs
     }
@@ -87,7 +89,7 @@ impl Fabric {
         self.network.update_fast_path();
     }
 
-    /// Does a bounded amount of work. Returns whether a doorbell had rung or a QP had its turn.
+    /// Does a bounded amount of work. Returns whether a doorbell had rung or a QP had a quantum.
     ///
     /// `interrupt` is called with each HCA's index, and a bit for each vector to raise.
     pub fn poll(&mut self, now: Time, mut interrupt: impl FnMut(usize, u32)) -> bool {
@@ -127,20 +129,24 @@ impl Fabric {
         worked
     }
 
-    /// Gives the prompt turns, and then one bulk turn on each HCA. So a small message and its answer
-    /// wait for at most one turn of each HCA's large ones, and those are never shut out.
+    /// Gives the quanta of the latency class, and then one bulk quantum on each HCA. So a small
+    /// message and its answer wait for at most one bulk quantum of each HCA, and bulk traffic never
+    /// starves.
     fn give_quanta(&mut self, now: Time) {
-        let (network, envs, mut quantum) = (&mut self.network, &self.envs, Quantum::default());
+        let network = &mut self.network;
+        let envs = &self.envs;
+        let mut quantum = Quantum::default();
         for _ in 0..LATENCY_ROUNDS {
             let (mut any, mut filled) = (false, false);
             for index in 0..envs.len() {
-                // If an ACK used up the turn, an HCA that is being sent a stream could never send
+                // If an ACK used up the round, an HCA that is being sent a stream could never send
                 // anything else.
                 while network.give_quantum(envs, now, index, TxClass::Ack, &mut quantum) {
                     any = true;
                 }
                 if network.give_quantum(envs, now, index, TxClass::Latency, &mut quantum) {
-                    (any, filled) = (true, filled || !quantum.has_room());
+                    any = true;
+                    filled = filled || !quantum.has_room();
                     if quantum.is_small() {
                         self.short_passes = SHORT_PASSES;
                     }
@@ -159,7 +165,7 @@ impl Fabric {
         }
     }
 
-    /// Returns when a doorbell has rung, or after `looks` looks at every page that is polled.
+    /// Returns when a doorbell has rung, or after `looks` looks at every UAR that is polled.
     pub fn watch_doorbells(&self, looks: usize) {
         let hcas = || self.network.hcas.iter().zip(&self.envs);
         (0..looks).any(|_| hcas().any(|(hca, env)| hca.has_doorbell(env)));
@@ -175,7 +181,7 @@ impl Fabric {
         self.network.hcas.iter().any(Hca::is_polling)
     }
 
-    /// When a timer, a delayed packet, a fault rule or another host next needs a pass.
+    /// Returns when a timer, a delayed packet, a fault rule or another host next needs a pass.
     pub fn next_deadline(&self) -> Option<Time> {
         self.network
             .hcas

@@ -18,7 +18,7 @@ use crate::{
     topology::Addressing,
 };
 
-/// A larger window would only make a packet wait longer.
+/// A larger credit window would only make a packet wait longer.
 const LARGEST_WINDOW: usize = 4 << 20;
 impl Fabric {
     /// Plugs a network device in. `wake` is called when frames have begun to wait for it.
@@ -39,7 +39,7 @@ impl Fabric {
         bridge.netdevs.remove(&plug).iter().for_each(|netdev| (netdev.wake)());
     }
 
-    /// Takes a frame that a network device has sent. It may be anything.
+    /// Takes a frame that a netdev has sent, which is not trusted.
     pub fn take_frame(&mut self, now: Time, plug: Plug, frame: &[u8]) {
         if let Some(&Netdev { lan, .. }) = self.network.outside.bridge.netdevs.get(&plug) {
             self.network.take_frame(&self.envs, now, lan, Exit::Plug(plug), frame);
@@ -54,7 +54,8 @@ impl Fabric {
 
     /// Begins to speak to the topology's other hosts.
     pub fn join_hosts(&mut self, uplink: Uplink) {
-        let (network, version) = (&mut self.network, env!("CARGO_PKG_VERSION").as_bytes());
+        let network = &mut self.network;
+        let version = env!("CARGO_PKG_VERSION").as_bytes();
         let hosts = &mut network.outside.hosts;
         // Linux frees a quarter of a socket's buffer only late.
         let share = uplink.buffer_bytes / 4 * 3;
@@ -85,7 +86,7 @@ impl Fabric {
         self.network.outside.hosts.statuses()
     }
 
-    /// Takes a datagram that has come from `sender`. It may be anything, and is decrypted in place.
+    /// Takes an untrusted datagram from `sender`, and decrypts it in place.
     pub fn take_datagram(&mut self, now: Time, sender: SocketAddr, datagram: &mut [u8]) {
         let outside = &mut self.network.outside;
         let is_sender = |tunnel: &Tunnel| {

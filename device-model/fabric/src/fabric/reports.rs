@@ -1,4 +1,4 @@
-//! The HCAs' incidents, gathered, and completed with what only the fabric knows.
+//! The HCAs' error logs, collected, and completed with what only the fabric knows.
 
 use std::collections::VecDeque;
 
@@ -21,20 +21,20 @@ const LOGGED_BREACHES: u64 = 20;
 /// An error, or a breach of the hardware manual. The field names are those of `vhca inspect`.
 #[derive(Clone, Debug, Serialize)]
 pub struct Report {
-    /// When, by the device's clock.
+    /// The time, by the device's clock.
     pub seconds: f64,
     /// On which HCA.
     pub hca: String,
     /// For a breach, its rule.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub rule: Option<&'static str>,
-    /// What it is about.
+    /// The object that the report is about.
     pub object: String,
     /// What happened, and why.
     pub text: String,
 }
 
-/// What has gone wrong in a fabric.
+/// The errors and breaches of a fabric.
 #[derive(Default)]
 pub struct Reports {
     /// The latest errors.
@@ -46,7 +46,7 @@ pub struct Reports {
 }
 
 impl Fabric {
-    /// What has gone wrong up to the last pass.
+    /// Returns the errors and breaches up to the last pass.
     pub fn reports(&self) -> &Reports {
         &self.reports
     }
@@ -125,7 +125,8 @@ impl Fabric {
         let port = |end: End| network.node(end.node).port(end.port);
         let to = network.by_nickname.iter().copied().find(|&end| port(end).has_lid(question.to.0));
         [Some(from), to].into_iter().flatten().filter(|_| !question.was_refused).find_map(|end| {
-            let (netdev, name) = (port(end).netdev(), network.name_of(end));
+            let netdev = port(end).netdev();
+            let name = network.name_of(end);
             if !netdev.is_up {
                 return Some(format!("the netdev of {name} is down, or missing"));
             }
@@ -139,7 +140,7 @@ impl Fabric {
         })
     }
 
-    /// Why a request of HCA `index` was refused, or not answered.
+    /// Says why a request of HCA `index` was refused, or not answered.
     fn answer(&self, index: usize, question: &PeerQuery) -> String {
         let (network, lid) = (&self.network, question.to.0);
         let from = End { node: network.local[index], port: question.port };

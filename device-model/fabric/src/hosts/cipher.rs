@@ -22,7 +22,7 @@ const TAG_BYTES: usize = 16;
 /// GCM's margin shrinks with the data under one key, so a key serves only 2^24 datagrams.
 const REKEY_SHIFT: u32 = 24;
 
-/// Names one process of a host. It must be drawn from the system's random source.
+/// Names one process of a host. The bytes must come from the system's random source.
 pub type Run = [u8; 16];
 
 /// The secret that all hosts of a fabric share.
@@ -51,24 +51,24 @@ struct Envelope {
     number: U64,
 }
 
-/// An authentic datagram. It may still be a replay.
+/// An authentic datagram, which may still be a replay.
 pub struct Opened<'a> {
     /// The process that has sealed it.
     pub sender: Run,
-    /// Its place among the datagrams of that process for this host.
+    /// The datagram's place among those of that process for this host.
     pub number: u64,
-    /// Its plaintext.
+    /// The plaintext.
     pub message: &'a [u8],
 }
 
 /// Why a datagram did not open. Anyone may have sent it, so this proves nothing about the peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Unreadable {
-    /// It is too short, or is not vhca's.
+    /// The datagram is too short, or is not vhca's.
     Damaged,
-    /// It claims to be of this other version of the protocol.
+    /// The datagram claims to be of this other version of the protocol.
     Version(u8),
-    /// It has been changed, or was sealed with another key or for another route.
+    /// The datagram has been changed, or was sealed with another key or for another route.
     Unauthenticated,
 }
 
@@ -123,7 +123,8 @@ impl Cipher {
         let (envelope, rest) =
             Envelope::mut_from_prefix(datagram).map_err(|_| Unreadable::Damaged)?;
         let (message, tag) = rest.split_last_chunk_mut::<TAG_BYTES>().ok_or(Unreadable::Damaged)?;
-        let (sender, number) = (envelope.sender, envelope.number.get());
+        let sender = envelope.sender;
+        let number = envelope.number.get();
         let covered = Aad::from(envelope.as_bytes());
         let key = self.key(sender, number).ok_or(Unreadable::Unauthenticated)?;
         let message = key

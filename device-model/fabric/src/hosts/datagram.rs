@@ -1,4 +1,5 @@
-//! What hosts send each other: a header and a body, which a [`Cipher`] seals. Numbers are big-endian.
+//! The datagrams between hosts: a header and a body, which a [`Cipher`] seals. Numbers are
+//! big-endian.
 
 use serde::Serialize;
 use zerocopy::{
@@ -8,7 +9,7 @@ use zerocopy::{
 
 use super::cipher::{Cipher, ENVELOPE_BYTES, Run};
 
-/// What a datagram's body is.
+/// The kind of a datagram's body.
 #[derive(Clone, Copy, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(transparent)]
 pub(crate) struct Kind(u8);
@@ -38,15 +39,16 @@ pub(crate) struct Header {
     pub(crate) receiver: Run,
     /// The cost of all that the sender has sent, with this.
     pub(crate) sent: U64,
-    /// How much of the receiver's it is done with. What was lost counts once anything later has come.
+    /// How much of the receiver's traffic the sender is done with. A lost datagram counts once any
+    /// later one has come.
     pub(crate) taken: U64,
 }
 
-/// What a host says of itself, ten times a second.
+/// A host's description of itself, which it sends ten times a second.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub(crate) struct Hello {
-    /// Its version of vhca, padded with zeroes.
+    /// The host's version of vhca, padded with zeroes.
     pub(crate) release: [u8; 16],
     pub(crate) topology: U32,
     /// The cost that it can buffer for the receiver.
@@ -56,16 +58,16 @@ pub(crate) struct Hello {
     pub(crate) phase: u8,
 }
 
-/// How far a host's command is.
+/// How far a host's command has come.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Phase {
-    /// Its nodes are booting.
+    /// The host's guests are booting.
     #[default]
     Booting,
-    /// They take logins.
+    /// The host's guests take logins.
     Ready,
-    /// It is shutting down.
+    /// The host is shutting down.
     Finished,
 }
 
@@ -96,7 +98,7 @@ impl Hello {
             .unwrap_or(Phase::Finished)
     }
 
-    /// Why a host that says `other` cannot be in this one's fabric.
+    /// Says why a host that sends `other` cannot join this host's fabric.
     pub(crate) fn refusal(&self, other: &Self) -> Option<String> {
         let release =
             |hello: &Self| String::from_utf8_lossy(&hello.release).replace(char::is_control, "");

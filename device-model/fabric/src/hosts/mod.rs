@@ -1,7 +1,8 @@
 //! A fabric's part on one of several hosts.
 //!
-//! Every host knows the whole topology, and runs only its own stations. A packet that reaches
-//! another's goes there in a datagram, and on from the port where it would have come in.
+//! Every host knows the whole topology, and runs only its own nodes. A packet that reaches a remote
+//! node goes through the tunnel to that node's host, and on from the port where it would have
+//! arrived.
 
 pub(crate) mod cipher;
 pub(crate) mod datagram;
@@ -27,30 +28,30 @@ type Transmit = dyn FnMut(SocketAddr, Datagrams<'_>) + Send;
 
 /// The way to the other hosts.
 pub struct Uplink {
-    /// What seals and opens the datagrams.
+    /// The key that seals and opens the datagrams.
     pub key: Key,
     /// Random bytes that no other process has had with this key. The nonces are unique only then.
     pub run: Run,
     /// The bytes that the socket to each host can buffer, by Linux's count.
     pub buffer_bytes: usize,
-    /// Sends datagrams. It may lose them, and must not wait.
+    /// Sends datagrams. This function may lose them, and must not wait.
     pub send: Box<Transmit>,
 }
 
 /// What is known of another host. The field names are those of `--stats`.
 #[derive(Clone, Debug, Serialize)]
 pub struct HostStatus {
-    /// Its name.
+    /// The host's name.
     pub name: String,
-    /// Its address.
+    /// The host's address.
     pub address: SocketAddr,
-    /// How far it is, unless it is out of reach and has not said that it has finished.
+    /// How far the host has come, unless it is out of reach and has not said that it has finished.
     pub phase: Option<Phase>,
     /// The datagrams that have gone to it.
     pub datagrams_sent: u64,
-    /// Those that have come from it.
+    /// The datagrams that have come from the host.
     pub datagrams_received: u64,
-    /// Why it is refused, if it is.
+    /// Why the host is refused, if it is.
     pub refusal: Option<String>,
     /// The likely reason why it is out of reach, by datagrams that could not be authenticated.
     pub hint: Option<String>,
@@ -59,7 +60,7 @@ pub struct HostStatus {
 #[derive(Default)]
 pub(crate) struct Hosts {
     pub(crate) tunnels: Vec<Tunnel>,
-    /// For the far end of each link that leaves this host, its place in its trunk.
+    /// For the far end of each link that leaves this host, its index in its tunnel.
     pub(crate) places: HashMap<End, u16>,
     pub(crate) uplink: Option<(Uplink, Hello)>,
     pub(crate) next_beat: Time,
@@ -75,7 +76,7 @@ impl Hosts {
         Self { tunnels, digest: topology.digest(), own_address, ..Self::default() }
     }
 
-    /// The trunk that leads to the host with this index, unless that is this one.
+    /// Returns the tunnel to the host with this index, unless that is this host.
     pub(crate) fn tunnel_to(topology: &Topology, host: usize) -> Option<usize> {
         (host != topology.own_host).then(|| host - usize::from(host > topology.own_host))
     }
@@ -129,8 +130,8 @@ impl Hosts {
         self.tunnels.iter().map(status).collect()
     }
 
-    /// Notes a datagram from a trunk's address that did not open. Anyone can send one, so all that
-    /// it leads to is a hint, which is logged once for each kind while the host is out of reach.
+    /// Notes a datagram from a tunnel's address that did not open. Anyone can send one, so it leads
+    /// only to a hint, which is logged once for each kind while the host is out of reach.
     pub(crate) fn doubt(&mut self, index: usize, doubt: Unreadable) {
         let tunnel = &mut self.tunnels[index];
         let Some((uplink, _)) = self.uplink.as_ref().filter(|_| !tunnel.is_up()) else { return };

@@ -22,7 +22,7 @@ use super::cipher::{Cipher, Key, Opened, Run, Unreadable};
 
 /// A datagram that has been overtaken by this many is taken for a replay.
 const REPLAY_WINDOW: usize = 1024;
-/// What a host names as the receiver before it has met any process.
+/// The receiver that a host names before it has met any process.
 pub(crate) const NOBODY: Run = [0; 16];
 
 pub(crate) struct Session {
@@ -31,9 +31,10 @@ pub(crate) struct Session {
     pub(crate) far_run: Run,
     outgoing: Cipher,
     incoming: Cipher,
-    /// The number of the last datagram that was sealed. It is the nonce, so it never goes back.
+    /// The number of the last datagram that was sealed. The number is the nonce, so it never goes
+    /// back.
     sealed: u64,
-    /// What `sealed` was at the last meeting.
+    /// The value of `sealed` at the last meeting.
     met_after: u64,
     /// For each remainder of a number, the highest number that has been taken.
     taken: Box<[u64; REPLAY_WINDOW]>,
@@ -69,7 +70,8 @@ impl Session {
     pub(crate) fn meet(&mut self, answer: &Opened<'_>, quoted: u64) -> bool {
         let is_fresh = self.met_after < quoted && quoted <= self.sealed;
         if is_fresh {
-            (self.far_run, self.met_after) = (answer.sender, self.sealed);
+            self.far_run = answer.sender;
+            self.met_after = self.sealed;
             self.taken.fill(answer.number);
             (self.highest, self.latest_hello) = (answer.number, answer.number);
         }
@@ -84,7 +86,8 @@ impl Session {
             && self.highest.saturating_sub(number) < REPLAY_WINDOW as u64
             && (!is_hello || number > self.latest_hello);
         if is_new {
-            (*slot, self.highest) = (number, self.highest.max(number));
+            *slot = number;
+            self.highest = self.highest.max(number);
             if is_hello {
                 self.latest_hello = number;
             }

@@ -1,7 +1,7 @@
-//! All that passes between this host and one other: their links, and the two LANs.
+//! The tunnel between this host and one other, which carries their links and the two LANs.
 //!
-//! Each side may have as much on the way as the other's socket can buffer, so a datagram is never
-//! lost for being early.
+//! Each side may have as much in flight as the other's socket can buffer, so no datagram is lost to
+//! a full buffer.
 
 use vhca_hca::Time;
 use zerocopy::IntoBytes;
@@ -16,7 +16,8 @@ use crate::{
     topology::{End, Host},
 };
 
-/// It has room for several of the longest datagrams, so a quarter is in use before a sender stops.
+/// The smallest credit window holds several of the longest datagrams, so a quarter of it is in use
+/// before a sender stops.
 pub(crate) const LEAST_WINDOW: u32 = 64 << 10;
 /// In the byte for a link's end, the bit which says that it lets the link come up. The others
 /// count the times that it has trained the link.
@@ -36,18 +37,19 @@ pub(crate) struct Tunnel {
     pub(crate) outbox: Outbox,
     /// There is none until this host has joined the others.
     pub(crate) session: Option<Session>,
-    /// What has come from its address and did not open, since it was last heard. The latest is last.
+    /// Why datagrams from the host's address did not open, since the host was last heard. The
+    /// latest is last.
     pub(crate) doubts: Vec<Unreadable>,
-    /// Its phase, while each hears the other.
+    /// The host's phase, while each host hears the other.
     pub(crate) phase: Option<Phase>,
     pub(crate) refusal: Option<String>,
-    /// Its latest process has said that it is shutting down.
+    /// Whether the host's latest process has said that it is shutting down.
     pub(crate) has_finished: bool,
     /// This host's heartbeats since it last heard the other. A host that has itself been stopped
     /// for a while thus blames nobody.
     pub(crate) silence: u32,
     pub(crate) must_greet: bool,
-    /// It gets no credit for now.
+    /// Whether flow control withholds credit from the host.
     pub(crate) is_held: bool,
     window: u64,
     sent: u64,
@@ -94,7 +96,9 @@ impl Tunnel {
     /// Begins afresh with a process that has just been met.
     pub(crate) fn restart(&mut self) {
         (self.sent, self.acknowledged, self.taken, self.credited) = (0, 0, 0, 0);
-        (self.refusal, self.has_finished, self.must_greet) = (None, false, true);
+        self.refusal = None;
+        self.has_finished = false;
+        self.must_greet = true;
         self.doubts.clear();
     }
 
@@ -110,7 +114,8 @@ impl Tunnel {
     pub(crate) fn hear(&mut self, header: &Header) {
         self.taken = self.taken.max(header.sent.get());
         self.acknowledged = self.acknowledged.max(header.taken.get()).min(self.sent);
-        (self.silence, self.datagrams_received) = (0, self.datagrams_received + 1);
+        self.silence = 0;
+        self.datagrams_received = self.datagrams_received + 1;
     }
 
     /// Sends as much of the outbox as the other host has room for.
@@ -167,7 +172,8 @@ impl Tunnel {
             return datagram.fill(0);
         };
         header.receiver = session.far_run;
-        (header.sent, header.taken) = (self.sent.into(), self.credited.into());
+        header.sent = self.sent.into();
+        header.taken = self.credited.into();
         session.seal(datagram);
     }
 }

@@ -72,7 +72,7 @@ impl Network {
         self.node(node_index).tables.is_some()
     }
 
-    /// Each port of a station that has a link, with the other end.
+    /// Returns each port of a node that has a link, with the link's other end.
     pub(crate) fn links(&self, node_index: usize) -> impl Iterator<Item = (u8, End)> {
         (0..=u8::MAX)
             .zip(self.nodes[node_index].cables.iter().map(|cable| &cable.peer))

@@ -11,12 +11,12 @@ use vhca_wire::{FOREIGN, Headers};
 use super::{Cable, Network, NetworkNode, Place};
 use crate::topology::End;
 
-/// Wrong tables can send a packet round in a circle. It is dropped after this many links.
+/// Wrong forwarding tables can make a loop, so a packet is dropped after this many links.
 pub(crate) const MAX_HOPS: usize = 64;
 /// A port's counts of words leave it out.
 const VCRC_BYTES: u64 = 2;
 
-/// What the links and the switches see of a train.
+/// All that the links and the switches see of a packet batch.
 #[derive(Clone, Copy)]
 pub(crate) struct Load {
     pub(crate) lid: Lid,
@@ -61,7 +61,7 @@ pub(crate) fn ends_at(node: &Node, load: Load) -> bool {
     node.tables.is_none() || load.lid == Lid::PERMISSIVE || node.port(0).has_lid(load.lid)
 }
 
-/// A station together with its node, so that a hop looks each up once.
+/// The parts of a node that one hop needs, so that the hop looks the node up once.
 struct Hop<'a> {
     node: &'a mut Node,
     cables: &'a mut [Cable],
@@ -73,14 +73,16 @@ impl Hop<'_> {
     /// Returns the other end of the link, if the port's state lets the load leave.
     #[inline(always)]
     fn send(&mut self, port: u8, load: Load) -> Option<End> {
-        let (cable, port) = (self.cables.get_mut(usize::from(port))?, self.node.port_mut(port));
+        let cable = self.cables.get_mut(usize::from(port))?;
+        let port = self.node.port_mut(port);
         if cable.peer.is_none() || !load.passes(port.state, PortState::ACTIVE) {
             port.counters.discards += load.packets;
             return None;
         }
         port.counters.sent_packets += load.packets;
         port.counters.sent_words += load.words();
-        (cable.packets, cable.bytes) = (cable.packets + load.packets, cable.bytes + load.bytes);
+        cable.packets = cable.packets + load.packets;
+        cable.bytes = cable.bytes + load.bytes;
         cable.peer
     }
 
@@ -113,10 +115,11 @@ impl Hop<'_> {
 }
 
 impl Network {
-    /// The port at which unicast packets end, unless they are lost on the way.
+    /// Returns the port at which unicast packets end, unless they are lost on the way.
     #[inline]
     pub(crate) fn route(&mut self, from: End, load: Load) -> Option<End> {
-        let (mut hop, mut exit) = (self.hop(from.node), from.port);
+        let mut hop = self.hop(from.node);
+        let mut exit = from.port;
         if hop.node.port(exit).has_lid(load.lid) {
             return Some(from);
         }
@@ -133,7 +136,7 @@ impl Network {
         None
     }
 
-    /// Where a switch sends packets that have come in at `at`.
+    /// Returns the port by which a switch forwards packets that have arrived at `at`.
     pub(crate) fn exit_port(&mut self, at: End, load: Load) -> Option<End> {
         Some(End { port: self.hop(at.node).relay(at.port, load)?, ..at })
     }
@@ -168,8 +171,9 @@ impl Network {
     /// twice, even if the tables have a loop.
     #[cold]
     pub(crate) fn flood(&mut self, first: Option<End>, load: Load) -> Vec<End> {
-        let (mut reached, mut entries, mut passed) =
-            (Vec::new(), Vec::from_iter(first), Vec::new());
+        let mut reached = Vec::new();
+        let mut entries = Vec::from_iter(first);
+        let mut passed = Vec::new();
         while let Some(at) = entries.pop() {
             let node = self.node(at.node);
             match &node.tables {

@@ -1,4 +1,4 @@
-//! The stations and their links.
+//! The nodes and their links.
 
 pub(crate) mod addressing;
 pub(crate) mod forwarding;
@@ -37,7 +37,7 @@ pub(crate) struct NetworkNode {
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Cable {
     pub(crate) peer: Option<End>,
-    /// What has been sent, which management cannot reset.
+    /// The packets and bytes sent, which the PMA cannot reset.
     pub(crate) packets: u64,
     pub(crate) bytes: u64,
     pub(crate) queue: Queue,
@@ -47,7 +47,7 @@ pub(crate) struct Cable {
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Queue {
     pub(crate) empty_at: u64,
-    /// Its place in the order in which its switch last chose its ports.
+    /// The port's place in the order in which its switch last chose its ports.
     pub(crate) chosen: u64,
 }
 
@@ -55,25 +55,26 @@ pub(crate) struct Queue {
 pub(crate) enum Place {
     /// The index of an HCA that has a host.
     Local(usize),
-    /// A switch, or an HCA that only answers management, or whose VM has a device of its own.
+    /// A switch, or an HCA that only answers management, or whose guest has a device of its own.
     Passive(Node),
-    /// A stand-in for a station on another host, with the trunk that leads there. It has no tables,
-    /// and its ports take everything.
+    /// A placeholder for a node on another host, with the tunnel that leads there. It has no
+    /// forwarding tables, and its ports take everything.
     Remote(Node, usize),
 }
 
 pub(crate) struct Network {
     pub(crate) hcas: Vec<Hca>,
-    /// The station of each of `hcas`.
+    /// The node of each of `hcas`.
     pub(crate) local: Vec<usize>,
     pub(crate) nodes: Vec<NetworkNode>,
     pub(crate) tap: Option<Box<dyn Tap>>,
     pub(crate) wire: Observers,
     pub(crate) packet_rules: Vec<PacketRule>,
     pub(crate) is_traced: bool,
-    /// One of the four above must see each packet by itself.
+    /// Whether the tap, a capture, a fault rule or a trace must see each packet by itself.
     pub(crate) hooks_see_packets: bool,
-    /// Packets are screened, or must pass the checks of an Ethernet port.
+    /// Whether packets leave by the slow path, for the egress hooks or for the checks of an
+    /// Ethernet port.
     pub(crate) has_egress_hooks: bool,
     /// Both ends of each cable that a fault rule has pulled.
     pub(crate) cut: HashSet<End>,
@@ -86,7 +87,7 @@ pub(crate) struct Network {
     pub(crate) dispersion: Option<Dispersion>,
     /// The time of the links' queues, at which all of them are empty.
     pub(crate) queue_clock: u64,
-    /// The stations whose links have changed in this pass.
+    /// The nodes whose links have changed in this pass.
     pub(crate) retrained: Vec<usize>,
 }
 
@@ -153,7 +154,7 @@ impl Network {
         network
     }
 
-    /// Puts stand-ins in the places of the other hosts' stations, with the links to them down.
+    /// Puts placeholders in the places of the other hosts' nodes, with the links to them down.
     fn leave_to_other_hosts(&mut self, topology: &Topology) {
         self.outside.hosts = Hosts::new(topology);
         let tunnels: Vec<_> =

@@ -1,4 +1,4 @@
-//! Finding the HCAs, stations and links that a user names.
+//! Finding the HCAs, nodes and links that a user names.
 
 use vhca_faults::RuleError;
 
@@ -25,7 +25,7 @@ impl Network {
         })
     }
 
-    /// The station of the HCA with this name, which on Ethernet need not be one of ours.
+    /// Returns the node of the HCA with this name, which on Ethernet need not be a vhca.
     pub(crate) fn find_end_node(
         &self,
         name: &str,

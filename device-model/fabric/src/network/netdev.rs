@@ -11,7 +11,7 @@ use super::Network;
 use crate::topology::End;
 
 impl Network {
-    /// Hands `carry` those packets of a train that may leave `from`, and counts the others.
+    /// Hands `carry` the packets of a batch that may leave `from`, and counts the others.
     pub(crate) fn pass_egress(
         &mut self,
         from: End,
@@ -32,7 +32,7 @@ impl Network {
         }
     }
 
-    /// Whether [`Network::pass_egress`] would pass a train on as it is.
+    /// Returns whether [`Network::pass_egress`] would pass a batch on as it is.
     pub(crate) fn passes_unchanged(&self, from: End, batch: &PacketBatch<'_>) -> bool {
         self.may_leave(from, batch) && self.new_destination(batch).is_none()
     }

@@ -22,13 +22,13 @@ pub(crate) struct Outside {
 /// The frames and datagrams that have been lost at the edge of the process.
 #[derive(Clone, Copy, Debug, Default, Serialize)]
 pub struct Dropped {
-    /// Those that were too short or too long, failed a checksum, or made no sense.
+    /// Dropped for being too short or too long, failing a checksum, or making no sense.
     pub damaged: u64,
-    /// Those that came from no stated peer, were for no link of its, or went in circles.
+    /// Dropped for coming from no stated peer, naming no link of that peer, or going in circles.
     pub misaddressed: u64,
-    /// Those from or to a port or a host that was down.
+    /// Dropped since a port or a host was down.
     pub link_down: u64,
-    /// Those for a receiver that was too far behind.
+    /// Dropped since the receiver was too far behind.
     pub overflow: u64,
     /// The datagrams that had been changed, or were not sealed with the key for this route.
     pub unauthenticated: u64,
@@ -46,7 +46,8 @@ impl Outside {
     pub(crate) fn end_of(&self, Wait { origin, exit }: Wait, now: Time) -> Option<Time> {
         let outbox = match exit {
             Exit::Plug(plug) => &self.bridge.netdevs.get(&plug)?.outbox,
-            // It would wait for credit from the host that it gives none.
+            // The other host would wait for credit from this host, while this host waits for its
+            // credit.
             Exit::Tunnel(tunnel) if origin == Origin::Tunnel(tunnel) => return None,
             Exit::Tunnel(tunnel) => &self.hosts.tunnels[tunnel].outbox,
         };
@@ -59,7 +60,7 @@ impl Outside {
         !self.waits.is_empty() || self.hosts.uplink.is_some()
     }
 
-    /// When a hold ends, or the other hosts must be greeted.
+    /// Returns when flow control next releases a sender, or the next heartbeat is due.
     pub(crate) fn next_deadline(&self) -> Option<Time> {
         let ends = self.waits.iter().filter_map(|&wait| self.end_of(wait, Time::default()));
         ends.chain(self.hosts.uplink.is_some().then_some(self.hosts.next_beat)).min()

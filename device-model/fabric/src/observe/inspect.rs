@@ -20,8 +20,8 @@ use super::{
     inspect_qp::{describe_recv_wqe, describe_send_wqe, details, summary},
 };
 
-/// What an observer can ask for. With no number it gets a list of all, and with an entry's
-/// running index that entry.
+/// What `vhca inspect` can ask for. A query with no number lists all objects, and one with a
+/// running index returns that entry.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum Query {
     /// The device and its ports.
@@ -34,13 +34,13 @@ pub enum Query {
     Recv(u32, u32),
     /// A CQ.
     Cq(Option<u32>),
-    /// One of its entries.
+    /// A CQE of a CQ.
     Cqe(u32, u32),
     /// An SRQ.
     Srq(Option<u32>),
-    /// One of its WQEs.
+    /// A WQE of an SRQ.
     SharedRecv(u32, u32),
-    /// A region or a window, by its key.
+    /// An MR or an MW, by its lkey or rkey.
     Key(Option<u32>),
 }
 

@@ -29,7 +29,7 @@ pub(super) fn summary(number: u32, qp: &QpContext) -> Value {
     })
 }
 
-/// All the rest.
+/// Returns the fields that a QP has beside those of its summary.
 pub(super) fn details(env: &Env, qp: &QpContext) -> Value {
     let QpContext { wq, attributes, requester, responder, .. } = qp;
     let uses = wq.dependencies();

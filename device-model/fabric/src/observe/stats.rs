@@ -13,36 +13,36 @@ use crate::{
 pub struct Stats {
     /// The version of this format. Fields are added without changing it.
     pub version: u32,
-    /// The HCAs that have a VM, in the topology's order.
+    /// The HCAs that have a guest, in the topology's order.
     pub hcas: Vec<HcaStats>,
     /// The switches.
     pub switches: Vec<SwitchStats>,
     /// The other hosts.
     pub hosts: Vec<HostStatus>,
-    /// What has been lost to or from them, or network devices.
+    /// The frames and datagrams lost on the way to or from other hosts and netdevs.
     pub dropped: Dropped,
 }
 
 /// One HCA's identity and counters.
 #[derive(Clone, Debug, Serialize)]
 pub struct HcaStats {
-    /// Its GUID, in hexadecimal.
+    /// The node GUID, in hexadecimal.
     pub guid: String,
-    /// Its first port's LID, which is zero on Ethernet.
+    /// The first port's LID, which is zero on Ethernet.
     pub lid: u16,
     /// On Ethernet, its first port's address.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub mac: Option<String>,
-    /// Its name.
+    /// The HCA's name.
     pub name: String,
     /// The load on its links.
     pub links: Vec<LinkStats>,
-    /// Its counters.
+    /// The HCA's counters.
     #[serde(flatten)]
     pub counters: Counters,
-    /// What they come to on PCIe.
+    /// The PCIe traffic that those counters come to.
     pub pcie: Traffic,
-    /// The share of each QP, if its bus has a ledger.
+    /// The per-QP counters, if they are kept.
     pub qps: Vec<QpStats>,
 }
 
@@ -51,10 +51,10 @@ pub struct HcaStats {
 pub struct QpStats {
     /// The number.
     pub qp: u32,
-    /// Their doorbells, DMA and lookups.
+    /// The doorbells, DMA and cache lookups.
     #[serde(flatten)]
     pub activity: Activity,
-    /// What those come to on PCIe.
+    /// The PCIe traffic that those come to.
     pub pcie: Traffic,
 }
 
@@ -72,7 +72,7 @@ impl QpStats {
 /// One switch's identity and counters.
 #[derive(Clone, Debug, Serialize)]
 pub struct SwitchStats {
-    /// Its name.
+    /// The switch's name.
     pub name: String,
     /// The packets that it has passed on.
     pub forwarded: u64,
@@ -91,7 +91,7 @@ pub struct LinkStats {
     pub peer: String,
     /// The packets.
     pub packets: u64,
-    /// Their bytes, with headers and CRCs.
+    /// The bytes, with headers and CRCs.
     pub bytes: u64,
 }
 

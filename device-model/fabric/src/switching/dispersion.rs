@@ -1,7 +1,7 @@
 //! Spreading packets over equal paths, which can change the order in which they arrive.
 //!
-//! Each link has a queue, in a time of its own. It is empty again at the end of every turn, so it
-//! decides only the way and the order of that turn's packets.
+//! Each link has a queue, in a time of its own. The queues are empty again at the end of every
+//! quantum, so they decide only the paths and the order of that quantum's packets.
 
 use vhca_abi::{command::PortState, ids::Lid};
 use vhca_hca::{Env, PacketBatch, Quantum, Time};
@@ -18,7 +18,7 @@ use crate::{
 };
 
 impl Network {
-    /// Delivers a turn's packets in the order in which they reach their last switch.
+    /// Delivers a quantum's packets in the order in which they reach their last switch.
     #[cold]
     pub(crate) fn disperse(
         &mut self,
@@ -83,7 +83,8 @@ impl Network {
         }
     }
 
-    /// One of the switch's ports from which the tables need as many hops as from `routed`.
+    /// Chooses a port of the switch from which the forwarding tables need as many hops as from
+    /// `routed`.
     fn choose(&mut self, routed: End, lid: Lid, policy: Dispersion) -> Option<End> {
         let hops = self.hops(routed, lid).filter(|&hops| hops > 1)?;
         let switch = &self.nodes[routed.node];

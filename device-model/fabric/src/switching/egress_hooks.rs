@@ -1,4 +1,5 @@
-//! What stands between a sender and its link: the tap, the fault rules and the capture.
+//! The egress hooks, which stand between a sender and its link: the tap, the fault rules and the
+//! capture.
 
 use std::time::Duration;
 
@@ -23,7 +24,7 @@ const VCRC_BYTES: usize = 2;
 pub(crate) struct Sender<'a> {
     pub(crate) from: End,
     pub(crate) qp: QpNumber,
-    /// Its bytes, if it has come from the Ethernet switch.
+    /// The packet's bytes, if it has come from the Ethernet switch.
     pub(crate) frame: Option<&'a [u8]>,
 }
 
@@ -39,7 +40,8 @@ impl Network {
             name.as_ref().map(|name| self.find_end_node(name, may_be_remote)).transpose()
         };
         let links = filter.link.as_ref().map(|place| self.find_links(place)).transpose()?;
-        let (from, to) = (hca(&filter.from, false)?, hca(&filter.to, true)?);
+        let from = hca(&filter.from, false)?;
+        let to = hca(&filter.to, true)?;
         Ok(PacketRule {
             text: text.into(),
             fault,
@@ -61,7 +63,7 @@ impl Network {
         self.has_egress_hooks = self.hooks_see_packets || self.is_ethernet();
     }
 
-    /// Returns whether a train of one packet goes on at once.
+    /// Shows a batch of one packet to the hooks. Returns whether the packet goes on at once.
     #[cold]
     pub(crate) fn run_egress_hooks(
         &mut self,
@@ -70,7 +72,8 @@ impl Network {
         Sender { from, qp: sender, frame }: Sender<'_>,
         packet: &PacketBatch<'_>,
     ) -> bool {
-        let (headers, payload) = (packet.first(), packet.payload(&packet.packets()[0]));
+        let headers = packet.first();
+        let payload = packet.payload(&packet.packets()[0]);
         let bytes = || frame.map_or_else(|| headers.encode(&payload.to_vec()), Vec::from);
         let tapped = match self.tap.as_mut().map(|tap| tap.inspect(now, &headers, payload)) {
             None | Some(Verdict::Pass) => None,
@@ -148,7 +151,8 @@ impl Network {
         bit: usize,
         is_silent: bool,
     ) {
-        let (length, mask) = (packet.payload.len(), 1 << (bit % 8));
+        let length = packet.payload.len();
+        let mask = 1 << (bit % 8);
         let place = (bit / 8).checked_rem(length);
         if is_silent {
             place.into_iter().for_each(|place| packet.payload[place] ^= mask);
@@ -171,7 +175,7 @@ impl Network {
         self.record(packet.from, || bytes, Some(&packet.note));
     }
 
-    /// Shows a packet to each rule that looks at it. Returns the first that strikes.
+    /// Shows a packet to each rule that applies to it. Returns the first rule that fires.
     fn fire_rules(
         &mut self,
         from: End,
@@ -194,7 +198,8 @@ impl Network {
     }
 
     fn concerns(&self, rule: &PacketRule, from: End, sender: QpNumber, headers: &Headers) -> bool {
-        let (lid, receiver) = (headers.lrh.destination, headers.bth.destination);
+        let lid = headers.lrh.destination;
+        let receiver = headers.bth.destination;
         let has_lid = |node_index| {
             (1..=self.node(node_index).port_count())
                 .any(|port| self.node(node_index).port(port).has_lid(lid))

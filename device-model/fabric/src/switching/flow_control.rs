@@ -11,7 +11,7 @@ use crate::{
 };
 
 impl Network {
-    /// Who is to be held for packets that have come from `from`.
+    /// Returns the sender that flow control holds for packets that have come from `from`.
     pub(crate) fn origin(&self, from: End) -> Option<Origin> {
         match self.nodes[from.node].place {
             Place::Local(index) => Some(Origin::Hca(index)),

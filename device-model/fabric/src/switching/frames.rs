@@ -26,7 +26,7 @@ impl Network {
         };
         let [to, from] =
             [destination, source].map(|mac| self.own_port(mac).filter(|_| lan == Lan::Data));
-        // A partner is on its port's cable.
+        // A port's netdev shares the port's cable.
         if [to, from]
             .iter()
             .flatten()
@@ -63,7 +63,8 @@ impl Network {
         frame: &[u8],
     ) {
         let Some([destination, _]) = addresses(frame) else { return };
-        let (bridge, hosts) = (&self.outside.bridge, &self.outside.hosts);
+        let bridge = &self.outside.bridge;
+        let hosts = &self.outside.hosts;
         let exits: Vec<_> = match bridge.addresses.get(&(lan, destination)) {
             Some(&known) => vec![known],
             None => {

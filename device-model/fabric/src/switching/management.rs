@@ -1,4 +1,4 @@
-//! The stations' management agents: what reaches them, and what they send.
+//! The MADs that reach each node's SMA and PMA, and those that they send.
 
 use vhca_abi::ids::{Lid, QpNumber};
 use vhca_hca::{Env, PacketBatch, Payload, Time};
@@ -39,7 +39,7 @@ impl Network {
         }
     }
 
-    /// The port at which a packet ends that the agents of `at` have made.
+    /// Sends a packet of the SMA or PMA at `at`, and returns the port at which it ends.
     fn send_own(&mut self, at: End, packet: &Packet) -> Option<End> {
         let load = PacketBatch::with_one(packet.headers, &packet.mad.0, Load::of);
         let exit = match packet.exit {
@@ -50,7 +50,7 @@ impl Network {
         self.route(exit, load)
     }
 
-    /// Follows a packet for QP0 or QP1, and whatever the agents send in its place.
+    /// Follows a packet for the SMI or the GSI, and whatever an SMA or PMA sends in its place.
     #[cold]
     pub(crate) fn manage(
         &mut self,
@@ -60,7 +60,7 @@ impl Network {
         mut headers: Headers,
         payload: Payload<'_>,
     ) {
-        // Only QP0 may speak to QP0, or any process could manage the subnet.
+        // Only an SMI QP may send to another, or any process could manage the subnet.
         let may_pass = matches!(headers.service, Service::Ud(deth) if is_smp(&headers) == (deth.source == QpNumber(0)));
         let Some(mut mad) = payload.to_mad().filter(|_| may_pass) else { return };
         // As on VL15, these are never held.
@@ -85,7 +85,8 @@ impl Network {
                 Disposal::Dropped => return,
                 Disposal::Send(packet) => packet,
             };
-            (headers, mad) = (packet.headers, packet.mad);
+            headers = packet.headers;
+            mad = packet.mad;
             let next = self.send_own(at, &packet);
             // The answer has left, so the link that it used may now go down.
             self.retrain(at.node);

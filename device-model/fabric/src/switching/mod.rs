@@ -1,7 +1,7 @@
 //! Carrying packets from the port that sends them to wherever they end.
 //!
-//! Delivering a packet can make another, which is delivered in turn: an SMA answers, or a packet
-//! from another host goes on. So the files here call each other, and the state lies below them.
+//! Delivering a packet can produce another: an SMA answers, or a packet from another host is
+//! forwarded. So the files here call each other, and the state that they share lies below them.
 
 mod dispersion;
 mod egress_hooks;
@@ -24,7 +24,7 @@ use crate::{
 };
 
 impl Network {
-    /// Gives a turn on HCA `index`, and delivers it. Returns false if no QP was waiting for one.
+    /// Gives a quantum on HCA `index`, and delivers it. Returns false if no QP was waiting for one.
     #[inline(always)]
     pub(crate) fn give_quantum<'m>(
         &mut self,
@@ -42,7 +42,7 @@ impl Network {
         is_wanted
     }
 
-    /// Takes the packets of a turn of HCA `index` to where they are going.
+    /// Takes the packets of a quantum of HCA `index` to their destinations.
     #[inline(never)]
     fn send(&mut self, envs: &[Env], now: Time, index: usize, quantum: &Quantum<'_>) {
         let from = End { node: self.local[index], port: quantum.port };
@@ -124,7 +124,7 @@ impl Network {
         }
     }
 
-    /// Hands unicast packets to the port at the end of their route, or to its agents.
+    /// Hands unicast packets to the port at the end of their route, or to its SMA or PMA.
     #[inline(always)]
     fn finish(&mut self, envs: &[Env], now: Time, [from, to]: [End; 2], batch: &PacketBatch<'_>) {
         if batch.first().bth.destination.0 > 1 || self.is_ethernet() {

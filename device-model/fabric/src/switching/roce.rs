@@ -72,7 +72,7 @@ impl Network {
         }
     }
 
-    /// Carries packets that are for a group, or for a station that is not in the topology.
+    /// Carries packets that are for a multicast group, or for a node that is not in the topology.
     #[cold]
     pub(crate) fn broadcast(
         &mut self,

@@ -23,8 +23,8 @@ use crate::{
 const HEARTBEAT: Duration = Duration::from_millis(100);
 /// A host that is silent for this many is lost.
 const LONGEST_SILENCE: u32 = 30;
-/// Wrong tables can send a packet round the hosts in a circle. An agent's answer goes on counting
-/// from its request, so this is the longest route there and back.
+/// Wrong forwarding tables can send a packet round the hosts in a loop. An SMA's response goes on
+/// counting from its request, so this is the longest route there and back.
 const MAX_CROSSINGS: u8 = 2 * MAX_HOPS as u8;
 
 impl Network {
@@ -41,7 +41,8 @@ impl Network {
             return;
         };
         for packet in batch.packets() {
-            let (headers, payload) = (batch.headers(packet), batch.payload(packet));
+            let headers = batch.headers(packet);
+            let payload = batch.payload(packet);
             let write = |bytes: &mut Vec<u8>| {
                 headers.append(bytes, payload.len(), |room| payload.copy_to(room))
             };
@@ -58,7 +59,8 @@ impl Network {
         link: u16,
         body: impl FnOnce(&mut Vec<u8>),
     ) {
-        let (tunnel, dropped) = (&mut self.outside.hosts.tunnels[index], &mut self.outside.dropped);
+        let tunnel = &mut self.outside.hosts.tunnels[index];
+        let dropped = &mut self.outside.dropped;
         let header = Header::new(kind, link, self.outside.crossings + 1);
         if !tunnel.is_up() {
             dropped.link_down += 1;
@@ -161,7 +163,8 @@ impl Network {
         for (place, &state) in states.iter().enumerate() {
             let link = &mut self.outside.hosts.tunnels[index].links[place];
             if std::mem::replace(&mut link.far_state, state) != state {
-                let (own, trainings) = (link.own, link.trainings);
+                let own = link.own;
+                let trainings = link.trainings;
                 self.replug(own);
                 // The other end began this training, and must not hear of it as a new one.
                 self.outside.hosts.tunnels[index].links[place].trainings = trainings;
@@ -223,11 +226,12 @@ impl Network {
         let tunnel = &mut self.outside.hosts.tunnels[index];
         if tunnel.refusal.as_ref() != Some(&refusal) {
             tracing::warn!("the host {} is refused: {refusal}", tunnel.host.name);
-            (tunnel.refusal, tunnel.must_greet) = (Some(refusal), true);
+            tunnel.refusal = Some(refusal);
+            tunnel.must_greet = true;
         }
     }
 
-    /// Takes a trunk's links down, if they are up.
+    /// Takes a tunnel's links down, if they are up.
     fn lose(&mut self, index: usize) {
         let tunnel = &mut self.outside.hosts.tunnels[index];
         match tunnel.phase.take() {

@@ -16,7 +16,7 @@ const FORMAT: Format = Format { name: "topology", version: 1, max_bytes: MAX_FIL
 const MAX_HCAS: usize = 4096;
 const MAX_SWITCHES: usize = 512;
 const MAX_HOSTS: usize = 128;
-/// Their states fit one datagram that no network need cut up.
+/// The states of this many links fit one datagram that no network needs to fragment.
 const MAX_SHARED_LINKS: usize = 1000;
 const MAX_NODES: u8 = 128;
 const MAX_NODE_HCAS: usize = 8;
@@ -121,11 +121,11 @@ fn interpret(document: Document<'_>) -> Result<Topology, Flaw> {
 
 #[derive(Default)]
 struct Reader<'a> {
-    /// Each name's station, and which of its ports have a link.
+    /// Each name's node, and which of its ports have a link.
     nodes: HashMap<&'a str, (usize, Vec<bool>)>,
-    /// The host of each station.
+    /// The host of each node.
     places: Vec<usize>,
-    /// Each VM's host, and the number of its HCAs.
+    /// Each guest's host, and the number of its HCAs.
     node_hcas: HashMap<u8, (usize, usize)>,
     hosts: Vec<Host>,
     /// The number of links between each two hosts.
@@ -209,7 +209,8 @@ impl<'a> Reader<'a> {
             let index = self.hosts.iter().position(|known| known.name == *host.get_ref());
             index.map_or_else(|| flaw(host, format!("there is no host `{}`", host.get_ref())), Ok)
         };
-        let (name, host) = (written.get_ref(), host.map_or(Ok(0), find)?);
+        let name = written.get_ref();
+        let host = host.map_or(Ok(0), find)?;
         self.places.push(host);
         let node_index = (self.nodes.len(), vec![false; ports.into()]);
         if self.nodes.insert(name, node_index).is_some() {

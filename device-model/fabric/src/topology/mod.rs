@@ -26,12 +26,12 @@ pub struct Topology {
     pub(crate) hosts: Vec<Host>,
     /// The host that this process plays.
     pub(crate) own_host: usize,
-    /// The VMs whose HCAs are stood in for by their own software.
+    /// The guests whose HCAs are stood in for by their own software.
     foreign_nodes: Vec<u8>,
 }
 
-/// A port of a station. The stations are the topology's HCAs, then its switches, and last one that
-/// stands for all that is outside it.
+/// A port of a node. The nodes are the topology's HCAs, then its switches, and last one that stands
+/// for all that is outside the topology.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct End {
     pub(crate) node: usize,
@@ -41,7 +41,7 @@ pub(crate) struct End {
 /// How a switch chooses among equal paths.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Dispersion {
-    /// Each in turn.
+    /// The switch uses the paths in rotation.
     RoundRobin,
     /// The one whose queue is empty first.
     QueueLength,
@@ -59,9 +59,9 @@ pub enum Addressing {
 /// A machine that has a part of the fabric.
 #[derive(Clone, Debug)]
 pub struct Host {
-    /// Its name.
+    /// The host's name.
     pub name: String,
-    /// Where it listens, and sends from.
+    /// The address at which the host listens, and from which it sends.
     pub address: SocketAddr,
 }
 
@@ -69,13 +69,13 @@ pub struct Host {
 pub(crate) struct Member {
     pub(crate) name: String,
     pub(crate) ports: u8,
-    /// The VM that an HCA is plugged into.
+    /// The guest that an HCA is plugged into.
     pub(crate) node: Option<u8>,
     pub(crate) host: usize,
 }
 
 impl Topology {
-    /// One switch, with an HCA for each of `nodes` VMs.
+    /// Returns one switch, with an HCA for each of `nodes` guests.
     pub fn star(nodes: usize) -> Result<Self, FileError> {
         let Some(ports) =
             u8::try_from(nodes).ok().filter(|ports| (1..=MAX_SWITCH_PORTS).contains(ports))
@@ -114,7 +114,7 @@ impl Topology {
         file::read(bytes)
     }
 
-    /// For each HCA that this process runs for a VM, that VM's number.
+    /// For each HCA that this process runs for a guest, that guest's number.
     pub fn local_hcas(&self) -> impl Iterator<Item = u8> {
         self.hcas.iter().filter(|hca| self.is_local(hca)).filter_map(|hca| hca.node)
     }
@@ -124,12 +124,12 @@ impl Topology {
             && hca.node.is_some_and(|node| !self.foreign_nodes.contains(&node))
     }
 
-    /// Leaves the ports of these VMs to RoCE devices that are not ours.
+    /// Leaves the ports of these guests to RoCE devices that are not ours.
     pub fn set_foreign_nodes(&mut self, nodes: &[u8]) {
         self.foreign_nodes = nodes.into();
     }
 
-    /// On Ethernet, the addresses of a VM's ports.
+    /// On Ethernet, the addresses of a guest's ports.
     pub fn macs_of(&self, node: u8) -> impl Iterator<Item = Mac> {
         let owners =
             self.hcas.iter().flat_map(|hca| std::iter::repeat_n(hca.node, hca.ports.into()));
@@ -146,12 +146,12 @@ impl Topology {
         self.own_host = host;
     }
 
-    /// The host that has a VM, if there are hosts.
+    /// The host that has a guest, if there are hosts.
     pub fn host_of(&self, node: u8) -> Option<&Host> {
         self.hosts.get(self.hcas.iter().find(|hca| hca.node == Some(node))?.host)
     }
 
-    /// The VMs of this process's host.
+    /// The guests of this process's host.
     pub fn own_nodes(&self) -> Vec<u8> {
         let is_own = |&node: &u8| {
             self.hcas.iter().any(|hca| (hca.node, hca.host) == (Some(node), self.own_host))
@@ -159,19 +159,19 @@ impl Topology {
         (0..self.nodes()).filter(is_own).collect()
     }
 
-    /// The HCAs and then the switches, as the stations are numbered.
+    /// Returns the HCAs and then the switches, as the nodes are numbered.
     pub(crate) fn members(&self) -> impl Iterator<Item = &Member> {
         self.hcas.iter().chain(&self.switches)
     }
 
-    /// What all hosts must agree on. How the file is laid out is not a part of it.
+    /// Returns a digest of all that the hosts must agree on, which leaves out the file's layout.
     pub(crate) fn digest(&self) -> u32 {
         crc32fast::hash(
             format!("{:?}", (&self.hosts, &self.hcas, &self.switches, &self.links)).as_bytes(),
         )
     }
 
-    /// The number of VMs, on all hosts.
+    /// The number of guests, on all hosts.
     pub fn nodes(&self) -> u8 {
         self.hcas.iter().filter_map(|hca| hca.node).max().map_or(0, |last| last + 1)
     }

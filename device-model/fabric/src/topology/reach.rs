@@ -10,7 +10,7 @@ pub(super) const MAX_ROUTE_LINKS: usize = 63;
 /// The links of a topology, arranged for searches.
 struct Graph {
     peers: HashMap<End, End>,
-    /// By station: the switches that a switch is linked to. An HCA forwards nothing, so it has none.
+    /// By node: the switches that a switch is linked to. An HCA forwards nothing, so it has none.
     neighbours: Vec<Vec<usize>>,
 }
 
@@ -24,7 +24,7 @@ impl Graph {
         Self { peers: ends().collect(), neighbours }
     }
 
-    /// By station, the fewest links from `start` through switches.
+    /// Returns for each node the fewest links from `start` through switches.
     fn distances(&self, start: usize) -> Vec<Option<usize>> {
         let mut distances = vec![None; self.neighbours.len()];
         distances[start] = Some(0);
@@ -42,7 +42,7 @@ impl Graph {
 }
 
 impl Topology {
-    /// The name of a VM's first HCA whose first port has no way to that of node 0, if there is one.
+    /// The name of a guest's first HCA whose first port has no way to that of node 0, if there is one.
     pub fn out_of_reach(&self) -> Option<&str> {
         let graph = Graph::new(self);
         let first_port = |node| {
@@ -63,14 +63,14 @@ impl Topology {
         Some(&self.hcas[lost.node].name)
     }
 
-    /// Two HCAs of VMs whose shortest route has more than [`MAX_ROUTE_LINKS`], and its length.
+    /// Two HCAs of guests whose shortest route has more than [`MAX_ROUTE_LINKS`], and its length.
     pub(super) fn overlong_route(&self) -> Option<([&str; 2], usize)> {
         // A route has one link more than it has switches.
         if self.switches.len() < MAX_ROUTE_LINKS {
             return None;
         }
         let graph = Graph::new(self);
-        // One VM's HCA on each switch stands for all that are on it.
+        // One guest's HCA on each switch stands for all the HCAs on that switch.
         let mut edge = BTreeMap::new();
         for (port, peer) in self.links.iter().flat_map(|&([a, b], _)| [(a, b), (b, a)]) {
             if let Some(hca) = self.hcas.get(port.node).filter(|hca| hca.node.is_some()) {

@@ -30,11 +30,11 @@ struct Map {
 /// A host's DMA maps. Behind an IOMMU there is one for each page.
 #[derive(Default)]
 pub struct AddressSpace {
-    /// By their addresses. They are disjoint.
+    /// The mappings, which are disjoint, by their addresses.
     maps: BTreeMap<u64, Map>,
     /// The largest writable map that is all of its memory, which nearly every access is to.
     ram: Option<(u64, Arc<MmapRegion>)>,
-    /// Every access is to be looked at, so none may take the short way.
+    /// Whether an observer or a fault rule must see every access, so that the fast path is off.
     is_watched: bool,
 }
 
@@ -46,7 +46,7 @@ impl AddressSpace {
         self.find_ram();
     }
 
-    /// The same for a part of `memory`.
+    /// Puts a part of `memory` at `start`, in place of every mapping that the part touches.
     pub fn map_part(
         &mut self,
         start: u64,
@@ -103,7 +103,8 @@ impl AddressSpace {
         self.find_ram();
     }
 
-    /// The `length` bytes at `address`, if the short way leads there.
+    /// Returns the `length` bytes at `address`, if the fast path is on and they lie in the guest's
+    /// RAM.
     #[inline(always)]
     pub(crate) fn in_ram(&self, address: DmaAddress, length: usize) -> Option<VolatileSlice<'_>> {
         let (start, ram) = self.ram.as_ref()?;

@@ -42,13 +42,13 @@ impl<'a> Payload<'a> {
         Self { source: Source::Pieces(pieces), length }
     }
 
-    /// Its length.
+    /// Returns the payload's length.
     #[inline]
     pub fn len(&self) -> usize {
         self.length
     }
 
-    /// Whether it has no bytes.
+    /// Returns whether the payload has no bytes.
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.length == 0
@@ -88,8 +88,8 @@ impl<'a> Payload<'a> {
         }
     }
 
-    /// Like [`Payload::copy`], but the end lands last, which `memcpy` does not promise. Programs
-    /// poll the end of a buffer, so an aligned last word also lands in one piece.
+    /// Copies so that the end lands last, which `memcpy` does not promise. Programs poll the end of
+    /// a buffer, so an aligned last word also lands in one piece.
     #[inline(always)]
     fn copy_last(self, offset: usize, target: VolatileSlice<'_>) {
         let end = target.ptr_guard().as_ptr().addr() + target.len();

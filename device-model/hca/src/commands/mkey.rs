@@ -1,4 +1,4 @@
-//! Commands for regions, windows and device memory.
+//! Commands for MRs, MWs and device memory.
 
 use vhca_abi::{
     command::{ClearMemory, CreateKey, CreateWindow, DestroyKey, ReplaceKey, Status},

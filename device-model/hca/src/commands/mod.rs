@@ -28,7 +28,7 @@ use crate::{
 /// Why a command did not succeed.
 enum Failure {
     Refused(Status),
-    /// It is refused, since a reserved field is not zero.
+    /// The command is refused, since a reserved field is not zero.
     Reserved,
     Fatal(Fatal),
 }
@@ -86,7 +86,8 @@ impl Device {
         let header: CommandHeader = env.read_value(Purpose::Command, entry)?;
         let mut body: Body = env.read_value(Purpose::Command, body_address)?;
 
-        let (opcode, command) = (header.opcode, body);
+        let opcode = header.opcode;
+        let command = body;
         let object = Object::Command(opcode.name().unwrap_or("of no known kind"));
         env.emit(Event::Command { opcode, body: &command });
         let injected = env.fault_rules.borrow_mut().fails_command(opcode, &command);

@@ -1,4 +1,4 @@
-//! Commands for paged regions.
+//! Commands for ODP.
 
 use vhca_abi::command::{InvalidatePages, PageFault, ResolveFault, Status, TakeFault};
 

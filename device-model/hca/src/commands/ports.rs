@@ -1,4 +1,4 @@
-//! Commands for ports and their agents.
+//! Commands for the ports, the SMA and the PMA.
 
 use vhca_abi::{
     command::{LinkLayer, ModifyPort, PortInfo, ProcessMad, QueryPort, SetGid, SetNetdev, Status},

@@ -1,4 +1,4 @@
-//! Commands for what objects rest on: context memory, event queues and doorbell pages.
+//! Commands for the resources that other objects need: ICM, EQs and UARs.
 
 use vhca_abi::command::{
     ClosePage, ContextKind, CreateEq, LendChunk, OpenPage, ReclaimChunk, Status,

@@ -1,6 +1,6 @@
 //! The HCA's environment: its bus, the consumers of its events, and the fault rules in force.
 //!
-//! The HCA's owner keeps the environment, and lends it to each call. So the counters outlive a
+//! The HCA's owner keeps the environment, and passes it to each call. So the counters outlive a
 //! reset, and no DMA mapping can change while a packet borrows guest memory.
 
 mod dma;

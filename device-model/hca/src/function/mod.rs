@@ -24,7 +24,7 @@ use crate::{
     time::Time,
 };
 
-/// One PCI function.
+/// An HCA, which is one PCI function.
 pub struct Hca {
     config: Config,
     config_space: ConfigSpace,
@@ -32,12 +32,12 @@ pub struct Hca {
     state: State,
     /// The MSI-X vectors to raise, a bit for each.
     interrupts: u32,
-    /// A fault rule has pulled it out.
+    /// Whether a fault rule has pulled the HCA out of its slot.
     is_removed: bool,
 }
 
-/// The ports and their agents outlive every reset, so each state has them.
-// A plain tag is quicker to read than one packed into a field.
+/// The ports, the SMA and the PMA outlive every reset, so each state has the [`Node`].
+// A plain discriminant is quicker to read than one that is packed into a field.
 #[repr(u8)]
 enum State {
     Ready(Node),
@@ -58,17 +58,17 @@ impl Hca {
         }
     }
 
-    /// How it is built.
+    /// Returns the HCA's parameters.
     pub fn config(&self) -> &Config {
         &self.config
     }
 
-    /// Makes it another kind of HCA, from the next time that a driver starts it.
+    /// Changes the HCA's parameters, from the next time that a driver starts it.
     pub fn configure(&mut self, config: Config) {
         self.config = config;
     }
 
-    /// Its ports and agents.
+    /// Returns the HCA's ports, with its SMA and PMA.
     #[inline]
     pub fn node(&self) -> &Node {
         match &self.state {
@@ -77,7 +77,7 @@ impl Hca {
         }
     }
 
-    /// Its ports and agents, for the links to change.
+    /// Returns the HCA's ports, for the links to change.
     #[inline]
     pub fn node_mut(&mut self) -> &mut Node {
         match &mut self.state {
@@ -86,7 +86,7 @@ impl Hca {
         }
     }
 
-    /// A PCI reset. It does no DMA: the guest may already be using the memory for other things.
+    /// Does a PCI reset, with no DMA: the guest may already be using the memory for other things.
     pub fn reset(&mut self) {
         *self = Self { is_removed: self.is_removed, ..Self::new(self.take_node(), self.config) };
     }
@@ -107,29 +107,29 @@ impl Hca {
         self.run(env, |device| device.poll_doorbells(env, now)).unwrap_or(false)
     }
 
-    /// Whether a doorbell is waiting on a page that is polled.
+    /// Returns whether a doorbell is waiting on a UAR that is polled.
     #[inline]
     pub fn has_doorbell(&self, env: &Env) -> bool {
         self.device().is_some_and(|device| device.uars.has_doorbell(env))
     }
 
-    /// Whether a QP is waiting for this kind of turn.
+    /// Returns whether a QP is waiting for a quantum of this class.
     #[inline]
     pub fn wants(&self, class: TxClass) -> bool {
         self.device().is_some_and(|device| device.chip.transport.scheduler.has(class))
     }
 
-    /// Makes its QPs wait for a link's flow control, or go on. They still acknowledge.
+    /// Makes the QPs wait for a link's flow control, or lets them go on. They still send ACKs.
     pub fn hold(&mut self, is_held: bool) {
         if let State::Running(device) = &mut self.state {
             device.chip.transport.scheduler.is_held = is_held;
         }
     }
 
-    /// Gives this kind of turn on the link to the QP that has waited longest for one.
+    /// Gives a quantum of this class to the QP that has waited longest for one.
     ///
-    /// The packets refer to the guest's memory. Deliver or copy all of them before the next call
-    /// that could complete a WQE or deregister a region, other than to deliver these packets.
+    /// The packets refer to guest memory. Deliver or copy all of them before any other call, since
+    /// that could complete a WQE or deregister an MR.
     pub fn transmit<'m>(
         &mut self,
         env: &'m Env,
@@ -154,7 +154,7 @@ impl Hca {
         }
     }
 
-    /// Takes packets that have come in on `port`, and that are not for an agent.
+    /// Takes packets that have arrived on `port`, and are not for the SMA or the PMA.
     pub fn receive(&mut self, env: &Env, now: Time, port: u8, batch: &PacketBatch<'_>) {
         env.emit(Event::Received(batch));
         if self.run(env, |device| device.receive(env, now, port, batch)).is_none() {
@@ -184,19 +184,19 @@ impl Hca {
         }
     }
 
-    /// Whether a QP is waiting for its turn on the link.
+    /// Returns whether any QP is waiting for a quantum.
     #[inline]
     pub fn has_work(&self) -> bool {
         self.device().is_some_and(|device| device.chip.transport.scheduler.has_any())
     }
 
-    /// Whether any doorbell page is not parked, so that the HCA must be polled.
+    /// Returns whether any UAR is not parked, so that the HCA must be polled.
     #[inline]
     pub fn is_polling(&self) -> bool {
         self.device().is_some_and(|device| device.uars.is_polling())
     }
 
-    /// When [`Hca::finish_pass`] next has something to do.
+    /// Returns when [`Hca::finish_pass`] next has something to do.
     pub fn next_deadline(&self) -> Option<Time> {
         self.device()?.next_deadline()
     }
@@ -218,7 +218,7 @@ impl Hca {
         }
     }
 
-    /// Does `work` if the device is running and may use the bus. A fault stops the device.
+    /// Does `work` if the device is running and is bus master. A fatal error stops the device.
     #[inline(always)]
     fn run<T>(
         &mut self,

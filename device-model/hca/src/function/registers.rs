@@ -98,7 +98,8 @@ impl Hca {
                 } else if self.device().is_some() {
                     env.emit(Event::Teardown("reset the device"));
                 }
-                (self.state, self.interrupts) = (State::Ready(self.take_node()), 0);
+                self.state = State::Ready(self.take_node());
+                self.interrupts = 0;
             }
             (Register::COMMAND_ADDRESS_LOW, _) => {
                 self.command_address = (self.command_address & !LOW) | u64::from(value);

@@ -12,12 +12,12 @@ use crate::{
 };
 
 impl Hca {
-    /// Takes the QP that has waited longest for this kind of turn out of the queue.
+    /// Takes the QP that has waited longest for a quantum of this class out of the scheduler.
     pub fn take_waiting(&mut self, env: &Env, class: TxClass) -> Option<QpNumber> {
         self.run(env, |device| Ok(device.chip.transport.scheduler.next(class)))?
     }
 
-    /// Like [`Hca::transmit`], for this QP in this role.
+    /// Gives a quantum to one QP, for one role. The packets are as those of [`Hca::transmit`].
     pub fn transmit_as<'m>(
         &mut self,
         env: &'m Env,

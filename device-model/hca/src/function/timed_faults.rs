@@ -1,4 +1,4 @@
-//! What the fault rules that go by the clock do to an HCA.
+//! The effects of the fault rules that fire at a set time.
 
 use vhca_abi::{event::EventKind, ids::QpNumber};
 use vhca_faults::{EventObject, event_object};
@@ -7,12 +7,13 @@ use super::Hca;
 use crate::{device::Device, env::Env, fatal::Fatal, time::Time};
 
 impl Hca {
-    /// Fails, as if by a fault of its own. Nothing happens unless it is running.
+    /// Stops the HCA with a fatal error, if it is running.
     pub fn fail_by_rule(&mut self, env: &Env) {
         self.run(env, |_| Err::<(), _>(Fatal::Injected));
     }
 
-    /// Pulls it out, or puts it back. While it is out it reads as all ones, and does nothing.
+    /// Pulls the HCA out of its slot, or puts it back. A removed HCA reads as all ones, and does
+    /// nothing.
     pub fn set_removed(&mut self, is_removed: bool) {
         if self.is_removed != is_removed {
             // Linux does not enable again a function that it has never seen go.
@@ -23,7 +24,8 @@ impl Hca {
         }
     }
 
-    /// Whether it has the object of that number to which an event of `kind` would belong.
+    /// Returns whether the HCA has the `object` that an asynchronous event of `kind` would be
+    /// about.
     pub fn has_object(&self, env: &Env, kind: EventKind, object: u32) -> bool {
         let contexts = self.contexts();
         match event_object(kind) {

@@ -9,18 +9,18 @@ use crate::{
     pci::config_space::CONFIG_SPACE_BYTES, time::Time,
 };
 
-/// One of them.
+/// A BAR or configuration space, which VFIO calls a region.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum VfioRegion {
     /// The BAR whose every access traps.
     Registers,
-    /// The BAR of the doorbell pages and device memory. A host that does not map it still works, slowly.
+    /// The BAR of the UARs and device memory. A VMM that traps it works too, but slowly.
     Doorbells,
     /// Configuration space.
     Config,
 }
 
-/// An access that is not within its region.
+/// An access that is not within its VFIO region.
 #[derive(Debug, thiserror::Error)]
 #[error("{length} bytes at {offset:#x} are not within the region's {:#x}", region.bytes())]
 pub struct OutOfRange {
@@ -30,7 +30,7 @@ pub struct OutOfRange {
 }
 
 impl VfioRegion {
-    /// The region of this index in VFIO's numbering, if it exists.
+    /// Returns the VFIO region with this index, if it exists.
     pub fn from_index(index: u32) -> Option<Self> {
         const CONFIG_INDEX: u32 = 7;
         match index {
@@ -41,7 +41,7 @@ impl VfioRegion {
         }
     }
 
-    /// Its size.
+    /// Returns the size of the VFIO region.
     pub fn bytes(self) -> usize {
         match self {
             Self::Registers => REGISTER_BAR_BYTES,

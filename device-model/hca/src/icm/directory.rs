@@ -1,4 +1,4 @@
-//! The tags of a set-associative cache, with least-recently-used replacement.
+//! The directory of a set-associative cache, with least-recently-used replacement.
 
 use crate::{
     env::Env,
@@ -7,9 +7,9 @@ use crate::{
 
 const WAYS: usize = 4;
 
-/// What tells a cache's entries apart.
+/// The id that tells a cache's entries apart.
 pub(crate) trait EntryId: Copy + Eq {
-    /// Marks an empty slot. It must never be looked up.
+    /// The id of an empty slot, which must never be looked up.
     const NONE: Self;
 }
 
@@ -29,7 +29,7 @@ pub(crate) struct Directory<K> {
     sets: Vec<[Slot<K>; WAYS]>,
     entries: usize,
     clock: u64,
-    /// The tag that was looked up last, and its slot.
+    /// The id that was looked up last, and its slot.
     recent: (K, usize),
 }
 
@@ -42,7 +42,7 @@ struct Slot<K> {
 /// The answer to a lookup.
 pub(crate) enum Lookup<K> {
     Hit(usize),
-    /// The slot now belongs to the tag, and the caller must fill it.
+    /// The slot now belongs to the id, and the caller must fill it.
     Miss {
         slot: usize,
         evicted: Option<K>,
@@ -50,7 +50,7 @@ pub(crate) enum Lookup<K> {
 }
 
 impl<K: EntryId> Directory<K> {
-    /// Its slots are numbered from 0 to below `entries`, which is at least 1.
+    /// Creates a directory whose slots are numbered from 0 to below `entries`, which is at least 1.
     pub(crate) fn new(entries: usize) -> Self {
         Self {
             sets: vec![[Slot { id: K::NONE, last_use: 0 }; WAYS]; entries.div_ceil(WAYS)],
@@ -60,7 +60,7 @@ impl<K: EntryId> Directory<K> {
         }
     }
 
-    /// The slot of `id`, if that was looked up last. It is then the most recently used already.
+    /// Returns the slot of `id`, if that was looked up last. The slot's age then needs no update.
     #[inline(always)]
     pub(crate) fn recent(&self, id: K, env: &Env, cache: Cache) -> Option<usize> {
         (self.recent.0 == id).then(|| {
@@ -102,7 +102,7 @@ impl<K: EntryId> Directory<K> {
         }
     }
 
-    /// Forgets every tag that `is_stale`.
+    /// Forgets every id that `is_stale`.
     pub(crate) fn remove_all(&mut self, is_stale: impl Fn(K) -> bool) {
         self.recent.0 = K::NONE;
         for slot in self.sets.iter_mut().flatten().filter(|slot| is_stale(slot.id)) {

@@ -1,4 +1,4 @@
-//! Tables of contexts. They live in memory that the driver lends, behind a write-back cache.
+//! A table of contexts in ICM, behind a write-back cache.
 
 use vhca_abi::{
     command::{Status, TableInfo},
@@ -15,7 +15,7 @@ use crate::{
     observe::{counters::Cache, event::Event},
 };
 
-/// What the device knows about one object. All zeroes means that there is none.
+/// The device's state for one object. A context of all zeroes means that there is no object.
 pub trait IcmContext: FromBytes + IntoBytes + Immutable + Copy {
     /// The size of the table.
     const ENTRIES: u32;
@@ -90,7 +90,7 @@ impl<T: IcmContext> IcmTable<T> {
             .filter(|context| context.exists() && context.is_sane())
     }
 
-    /// The same for every object, with its number.
+    /// Returns every object's context with its number, for an observer.
     pub fn peek_all(&self, env: &Env) -> impl Iterator<Item = (u32, T)> {
         let mapped = (0..).zip(&self.chunks).filter(|(_, chunk)| chunk.is_some());
         let numbers =
@@ -149,7 +149,7 @@ impl<T: IcmContext> IcmTable<T> {
         Ok(())
     }
 
-    /// The entry of the cache that holds `number`, unless its chunk has not been lent.
+    /// Returns the cache entry that holds `number`, unless no ICM chunk is mapped for it.
     #[inline(always)]
     fn entry(&mut self, env: &Env, number: u32) -> Result<Option<&mut Cached<T>>, Fatal> {
         let slot = match self.directory.recent(number.into(), env, T::CACHE) {

@@ -6,7 +6,7 @@ use vm_memory::VolatileSlice;
 
 use crate::bus::payload::Payload;
 
-/// The part of the headers that all packets of a train have in common.
+/// The headers that all packets of a batch have in common.
 #[derive(Clone, Copy)]
 pub(super) struct Envelope {
     lrh: Lrh,
@@ -23,7 +23,7 @@ pub struct Packet {
     pub(super) ack_request: bool,
     service: Service,
     pub(super) operation: Operation,
-    /// Where its payload begins, in the pieces or in the inline bytes.
+    /// Where the payload begins, in the pieces or in the inline bytes.
     start: u32,
     /// Zero if the payload is inline, or empty.
     pieces: u32,
@@ -52,10 +52,10 @@ impl Packet {
     }
 }
 
-/// One or more packets that follow each other from one QP to another.
+/// One or more consecutive packets from one QP to another.
 ///
-/// They have the same LRH, GRH, P_Key, destination QP and transport, so they are routed and
-/// admitted together.
+/// The packets have the same LRH, GRH, P_Key, destination QP and transport service, so they are
+/// routed and admitted together.
 #[derive(Clone, Copy)]
 pub struct PacketBatch<'a> {
     pub(super) envelope: &'a Envelope,
@@ -66,7 +66,7 @@ pub struct PacketBatch<'a> {
 }
 
 impl<'a> PacketBatch<'a> {
-    /// Hands `carry` a train of one packet that is not from a burst.
+    /// Hands `carry` a batch of one packet, which is not from a quantum.
     pub fn with_one<T>(
         headers: Headers,
         payload: &[u8],
@@ -93,7 +93,7 @@ impl<'a> PacketBatch<'a> {
         self.packets.len()
     }
 
-    /// Their size on a link.
+    /// Returns the size of all the packets on a link.
     #[inline(always)]
     pub fn wire_bytes(&self) -> usize {
         self.wire_bytes
@@ -122,7 +122,8 @@ impl<'a> PacketBatch<'a> {
     /// The payload of one of its packets.
     #[inline(always)]
     pub fn payload(&self, packet: &Packet) -> Payload<'a> {
-        let (start, length) = (packet.start as usize, packet.length as usize);
+        let start = packet.start as usize;
+        let length = packet.length as usize;
         match packet.pieces as usize {
             0 => Payload::from(&self.inline[start..start + length]),
             count => Payload::in_pieces(&self.pieces[start..start + count], length),
@@ -140,7 +141,7 @@ impl<'a> PacketBatch<'a> {
         carry(PacketBatch { envelope: &Envelope { lrh, ..*self.envelope }, ..*self });
     }
 
-    /// Each packet as a train of its own.
+    /// Returns each packet as a batch of its own.
     pub fn split(self) -> impl Iterator<Item = Self> {
         self.packets.iter().map(move |packet| self.only(packet))
     }

@@ -15,30 +15,30 @@ use vm_memory::VolatileSlice;
 use super::batch::{Envelope, Packet, PacketBatch};
 use crate::bus::payload::PayloadSink;
 
-/// One QP's turn on the link ends at whichever of these comes first, so no QP waits long.
+/// A quantum ends at whichever of these two limits comes first, so that no QP waits long.
 const QUANTUM_PACKETS: usize = 32;
 const QUANTUM_BYTES: usize = 128 * 1024;
-/// The bytes of a turn that others are waiting behind.
+/// The bytes of a quantum while small messages are likely to wait behind it.
 const SHORT_QUANTUM_BYTES: usize = 16 * 1024;
 /// A packet is at most a page long, so each entry of a gather list gives it at most two pieces.
 const PACKET_PIECES: usize = 2 * MAX_SGE as usize;
 
-/// The packets of one QP's turn. This is the link's queue: a sender stops when it is full.
+/// The packets that one QP sends in one scheduling quantum. The QP stops when this is full.
 pub struct Quantum<'m> {
     /// The port that they leave by.
     pub port: u8,
     /// The QP that sends them.
     pub qp: QpNumber,
-    /// One for a connection, and one for each datagram.
+    /// One envelope for a connection, and one for each datagram.
     envelopes: ArrayVec<Envelope, QUANTUM_PACKETS>,
     packets: ArrayVec<Packet, QUANTUM_PACKETS>,
     pieces: ArrayVec<VolatileSlice<'m>, { QUANTUM_PACKETS + PACKET_PIECES }>,
     inline: ArrayVec<u8, { QUANTUM_PACKETS * MAX_INLINE as usize }>,
     used_bytes: usize,
     limit_bytes: usize,
-    /// What a packet takes from the turn at least. So does each piece of its payload.
+    /// The least that a packet, or a piece of its payload, takes from the quantum.
     least_bytes: usize,
-    /// What the latest envelope adds to each of its packets.
+    /// The header bytes that the latest envelope adds to each of its packets.
     outer_bytes: usize,
     wire_bytes: usize,
 }
@@ -67,7 +67,8 @@ impl Default for Quantum<'_> {
 }
 
 impl<'m> Quantum<'m> {
-    /// The packets, in the order in which they were sent. Those of a connection are one train.
+    /// Returns the packets in the order in which they were sent. Those of a connection are one
+    /// batch.
     #[inline(always)]
     pub fn batches(&self) -> impl Iterator<Item = PacketBatch<'_>> {
         let Self { envelopes, packets, pieces, inline, wire_bytes, .. } = self;
@@ -77,27 +78,28 @@ impl<'m> Quantum<'m> {
         })
     }
 
-    /// Makes the turns from now on short ones.
+    /// Makes the quanta from now on short ones.
     #[inline]
     pub fn shorten(&mut self) {
-        (self.limit_bytes, self.least_bytes) =
-            (SHORT_QUANTUM_BYTES, SHORT_QUANTUM_BYTES / QUANTUM_PACKETS);
+        self.limit_bytes = SHORT_QUANTUM_BYTES;
+        self.least_bytes = SHORT_QUANTUM_BYTES / QUANTUM_PACKETS;
     }
 
-    /// Whether the turn has room for another packet. Check this before each one.
+    /// Returns whether there is room for another packet. A QP must check this before each one.
     #[inline]
     pub fn has_room(&self) -> bool {
         self.used_bytes < self.limit_bytes
     }
 
-    /// Whether the turn has packets, was not filled, and asks for no more than would fit one.
+    /// Returns whether the quantum was used but not filled, and asks for no READ longer than a
+    /// quantum.
     #[inline]
     pub fn is_small(&self) -> bool {
         let is_long = |packet: &Packet| matches!(packet.operation, Operation::ReadRequest(reth) if reth.length as usize > QUANTUM_BYTES);
         self.has_room() && self.packets.last().is_some_and(|packet| !is_long(packet))
     }
 
-    /// Whether at least half of the turn is left.
+    /// Returns whether at least half of the quantum is left.
     #[inline]
     pub(crate) fn is_half_empty(&self) -> bool {
         self.used_bytes < self.limit_bytes / 2
@@ -171,7 +173,7 @@ impl<'m> Quantum<'m> {
         self.packets.push(Packet::new(headers, start, pieces, length));
     }
 
-    /// It is out of line, so that a loop over packets need not keep the addresses at hand.
+    /// This is out of line, so that a loop over packets need not keep the addresses in registers.
     #[inline(never)]
     fn measure_envelope(&mut self) {
         self.outer_bytes =

@@ -4,15 +4,15 @@ use std::collections::VecDeque;
 
 use vhca_abi::ids::QpNumber;
 
-/// What a QP waits for. Each kind has a queue of its own.
+/// The kind of quantum that a QP waits for. Each class has a queue of its own.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum TxClass {
-    /// To send only its ACK or NAK. A UC or UD QP sends nothing: it completes the WQEs whose
-    /// packets its last turn has delivered.
+    /// The QP sends only its ACK or NAK. A UC or UD QP sends nothing, and completes the WQEs whose
+    /// packets its last quantum has delivered.
     Ack,
-    /// To send its responses and its requests, when it had nothing left after its last turn.
+    /// The QP sends responses and requests, and had nothing left after its last quantum.
     Latency,
-    /// The same, when its last turn was too short.
+    /// The QP sends responses and requests, for which its last quantum was too short.
     Bulk,
 }
 
@@ -26,7 +26,7 @@ impl TxClass {
 
 #[derive(Default)]
 pub(crate) struct Scheduler {
-    /// The marks of the turns that each QP waits for, up to the highest number that has been used.
+    /// The classes that each QP waits for, up to the highest QP number that has been used.
     waiting: Vec<u8>,
     queues: [VecDeque<QpNumber>; 3],
     /// The link takes no more data for now.

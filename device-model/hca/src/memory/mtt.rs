@@ -1,4 +1,4 @@
-//! From an offset in a buffer to a bus address, through the driver's tables and a cache.
+//! Address translation: from an offset in a buffer to a bus address, through the MTT and its cache.
 
 use std::ops::Range;
 
@@ -21,14 +21,14 @@ use crate::{
 /// The page addresses in one cache entry, which one DMA read fetches.
 const GROUP: usize = LINE_BYTES / size_of::<DmaAddress>();
 
-/// A buffer in guest memory: a region, or the memory of a queue.
+/// A buffer in guest memory: that of an MR, or of a queue.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Buffer {
     /// The MTT.
     pub pages: Translation,
-    /// Tags the buffer's cache entries. It is never zero and never reused, so nothing has to be
-    /// invalidated when a buffer goes away.
+    /// Identifies the buffer's cache entries. An id is never zero and never reused, so nothing has
+    /// to be invalidated when a buffer goes away.
     pub(crate) id: u64,
 }
 
@@ -47,13 +47,13 @@ impl Extent {
 }
 
 impl Buffer {
-    /// Where its entries begin in a cache.
+    /// Returns where the buffer's entries begin in a cache.
     #[inline(always)]
     pub(crate) fn hash(&self) -> usize {
         (self.id >> 40) as usize
     }
 
-    /// The place in the tables of the page that has `offset`.
+    /// Returns the MTT index of the page that holds `offset`.
     #[inline(always)]
     pub(crate) fn page_of(&self, offset: u64) -> u64 {
         offset.wrapping_add(self.pages.offset.into()) >> self.pages.page_shift
@@ -79,12 +79,12 @@ impl Buffer {
         env.bus.memory.peek(DmaAddress((page.0 & !mask) | (position & mask)))
     }
 
-    /// The same for `count` entries of a list, each of which lies within a page.
+    /// Reads `count` SGEs from `offset`, for an observer.
     pub fn peek_sges(&self, env: &Env, offset: usize, count: usize) -> Option<Vec<Sge>> {
         (0..count).map(|entry| self.peek(env, offset + entry * size_of::<Sge>())).collect()
     }
 
-    /// Whether it can hold a queue of `bytes`, none of whose lines crosses a page.
+    /// Returns whether the buffer can hold a queue of `bytes`, none of whose lines crosses a page.
     pub(crate) fn holds_queue(&self, bytes: usize) -> bool {
         self.pages.covers(bytes as u64)
             && self.pages.paged == 0
@@ -110,7 +110,7 @@ impl Mtt {
     }
 
     pub(crate) fn new_buffer(&mut self, pages: Translation) -> Buffer {
-        // The golden ratio, which spreads the hashes evenly over a cache of any size. It is odd, so
+        // The golden ratio spreads the hashes evenly over a cache of any size. The step is odd, so
         // no id comes twice.
         const STEP: u64 = 0x9e37_79b9_7f4a_7c15;
         self.last_id = self.last_id.wrapping_add(STEP);
@@ -128,7 +128,7 @@ impl Mtt {
         Ok(buffer.extent(self.page(env, buffer, buffer.page_of(offset))?, offset))
     }
 
-    /// The same, unless the cache says that the page lacks a right.
+    /// Translates `offset`, unless the cache says that its ODP page lacks a needed right.
     #[inline(always)]
     pub(crate) fn translate_for(
         &mut self,
@@ -218,7 +218,8 @@ fn fetch_group(
     pages: &Translation,
     first_page: u64,
 ) -> Result<[DmaAddress; GROUP], Fatal> {
-    let (mut table, rights) = (pages.root, PageRights::ALL.0);
+    let mut table = pages.root;
+    let rights = PageRights::ALL.0;
     for level in (1..pages.levels).rev() {
         [table] =
             env.read_words(Purpose::Translation, entry(table, level, first_page))?.map(DmaAddress);
@@ -238,7 +239,7 @@ fn page_mask(pages: &Translation) -> u64 {
     u64::MAX << pages.page_shift
 }
 
-/// Where a table at `level` has its entry for `page`.
+/// Returns the address of the entry for `page`, in an MTT page at `level`.
 fn entry(table: DmaAddress, level: u8, page: u64) -> DmaAddress {
     let index = (page >> (u32::from(level) * MTT_SHIFT)) % MTT_ENTRIES as u64;
     table.plus(index * size_of::<DmaAddress>() as u64)

@@ -8,7 +8,7 @@ use vhca_abi::{
 };
 
 /// The stage of a QP that needs a page. Each stage can wait for one page fault of its own, so that
-/// the fault of one cannot hide the driver's refusal of another's.
+/// the page fault of one cannot hide the driver's refusal of another's.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Stage {
     /// The requester reads the payload of a SEND or a WRITE.
@@ -36,7 +36,7 @@ struct Pending {
     /// The transport's sequence number of the packet that needs the page.
     packet: u32,
     is_refused: bool,
-    /// The fault's place in `untaken`. Unlike its serial number, this never wraps.
+    /// The page fault's place in `untaken`. Unlike its serial number, this never wraps.
     arrival: u64,
 }
 

@@ -14,7 +14,7 @@ use vhca_wire::Syndrome;
 use super::event::Event;
 use crate::bus::address_space::Direction;
 
-/// A count that only grows. It outlives a reset.
+/// A count that only grows, and that outlives a reset.
 #[derive(Clone, Debug, Default, Serialize)]
 #[serde(transparent)]
 pub struct Counter(Cell<u64>);
@@ -90,7 +90,7 @@ counters! {
         port: PortCounters,
         /// The reliable transport.
         transport: TransportCounters,
-        /// Paged regions.
+        /// ODP.
         paging: PagingCounters,
         /// Tag matching.
         tags: TagCounters,
@@ -120,7 +120,7 @@ counters! {
         reads: Counter,
         /// Writes to them.
         writes: Counter,
-        /// Those writes that were to the wake register.
+        /// The writes that were to the `WAKE` register.
         wakes: Counter,
     }
 
@@ -130,9 +130,10 @@ counters! {
         send: Counter,
         /// WQEs written to the page whole.
         push: Counter,
-        /// Their lines.
+        /// The lines of the BlueFlame WQEs.
         push_lines: Counter,
-        /// Those that were overwritten before they were read, and so were fetched.
+        /// BlueFlame WQEs that software overwrote before the device read them, so that it fetched
+        /// them.
         push_fallback: Counter,
         /// Receives posted to a QP in error.
         flush: Counter,
@@ -150,7 +151,7 @@ counters! {
     DmaCounters {
         /// The command queue.
         command: TransferCounters,
-        /// QP, CQ, SRQ and key contexts.
+        /// QP, CQ, SRQ and mkey contexts in ICM.
         context: TransferCounters,
         /// Translation tables.
         translation: TransferCounters,
@@ -188,7 +189,7 @@ counters! {
         hits: Counter,
         /// Lookups that needed a DMA read.
         misses: Counter,
-        /// Entries pushed out by others.
+        /// Entries evicted.
         evictions: Counter,
     }
 
@@ -196,11 +197,11 @@ counters! {
     PortCounters {
         /// Packets sent.
         packets_sent: Counter,
-        /// Their bytes, with headers and CRCs.
+        /// The bytes sent, with headers and CRCs.
         bytes_sent: Counter,
         /// Packets received.
         packets_received: Counter,
-        /// Their bytes, with headers and CRCs.
+        /// The bytes received, with headers and CRCs.
         bytes_received: Counter,
     }
 
@@ -226,11 +227,11 @@ counters! {
         duplicate_requests: Counter,
     }
 
-    /// Paged regions.
+    /// ODP.
     PagingCounters {
         /// Page faults reported to the driver.
         faults: Counter,
-        /// Those that it refused.
+        /// Page faults that the driver refused.
         refused: Counter,
         /// Times that it took pages away.
         invalidations: Counter,
@@ -246,7 +247,7 @@ counters! {
         compared: Counter,
         /// Messages that found their tag.
         matched: Counter,
-        /// Those whose data the device then fetched.
+        /// Matched messages whose data the device fetched by a rendezvous.
         rendezvous: Counter,
         /// Messages with a tag that found none.
         unexpected: Counter,
@@ -286,11 +287,11 @@ counters! {
         faults: Counter,
     }
 
-    /// Doorbell pages, keys, CQs, SRQs, QPs and chunks of context memory.
+    /// UARs, MRs, MWs, CQs, SRQs, QPs and ICM chunks.
     ObjectCounters {
-        /// Those made by a command.
+        /// Objects created by a command.
         created: Counter,
-        /// Those destroyed by a command.
+        /// Objects destroyed by a command.
         destroyed: Counter,
     }
 }
@@ -484,7 +485,7 @@ impl ObjectCounters {
 }
 
 impl DmaCounters {
-    /// Each purpose, with its name.
+    /// Returns the counters of each purpose, with its name.
     pub fn by_purpose(&self) -> [(&'static str, &TransferCounters); 8] {
         Purpose::ALL.map(|purpose| (purpose.name(), self.of(purpose)))
     }

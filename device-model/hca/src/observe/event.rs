@@ -144,7 +144,7 @@ pub enum Event<'a> {
 
     /// An explanation of an error. With `peer`, the responder knows the rest of the cause.
     Error { object: Object, text: &'a str, peer: Option<&'a PeerQuery> },
-    /// The reason why a QP is about to fail. `status` is that of the send WQE at fault, if any is.
+    /// The reason why a QP is about to fail. `status` is that of the send WQE to blame, if any is.
     QpCause { qp: QpNumber, status: Option<CqeStatus>, text: &'a str },
     /// A QP was created, reset or recovered, so earlier errors of its number are not its own.
     QpRenewed(QpNumber),

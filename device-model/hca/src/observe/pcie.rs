@@ -16,16 +16,16 @@ const REGISTER_BYTES: u64 = 4;
 /// The bytes that a packet has beside its data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PcieHeaders {
-    /// Those of a write, or of a request to read.
+    /// The header of a write, or of a read request.
     pub request: u64,
-    /// Those of a completion.
+    /// The header of a completion.
     pub completion: u64,
 }
 
 /// Traffic on PCIe. The field names are those of the `--stats` file.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct Traffic {
-    /// The CPU's writes: a doorbell, a register, or one line of a pushed WQE.
+    /// The CPU's writes: a doorbell, a register, or one line of a BlueFlame WQE.
     pub mmio_writes: u64,
     /// The device's reads of memory.
     pub dma_reads: u64,
@@ -58,13 +58,14 @@ impl TransferCounters {
 }
 
 impl PcieHeaders {
-    /// Those of a generation of PCIe.
+    /// Returns the header sizes of a generation of PCIe.
     pub fn of_generation(generation: u32) -> Self {
         let framing = if generation < 3 { 0 } else { 2 };
         Self { request: 24 + framing, completion: 20 + framing }
     }
 
-    /// Doorbells, and lines of pushed WQEs. A pushed WQE announces itself, as on a real card.
+    /// Returns the traffic of doorbells and of BlueFlame lines. A BlueFlame WQE needs no doorbell
+    /// of its own, as on a real card.
     pub fn mmio(self, doorbells: u64, lines: u64) -> Traffic {
         let mmio_writes = doorbells + lines;
         let data = doorbells * WORD_BYTES as u64 + lines * LINE_BYTES as u64;
@@ -74,7 +75,8 @@ impl PcieHeaders {
 
     /// The DMA for one purpose.
     pub fn dma(self, dma: &TransferCounters) -> Traffic {
-        let (dma_reads, dma_writes) = (dma.reads.get(), dma.writes.get());
+        let dma_reads = dma.reads.get();
+        let dma_writes = dma.writes.get();
         let completions = dma_reads + dma.further_completions.get();
         let requests = dma_reads + dma_writes + dma.further_writes.get();
         Traffic {
@@ -99,10 +101,12 @@ impl PcieHeaders {
         dma.by_purpose().iter().fold(mmio, |sum, (_, dma)| sum + self.dma(dma))
     }
 
-    /// All of an HCA's traffic: that, the registers, and the interrupts.
+    /// Returns all of an HCA's traffic: doorbells, DMA, registers and interrupts.
     pub fn of_hca(self, counters: &Counters) -> Traffic {
-        let (reads, writes) = (counters.trapped.reads.get(), counters.trapped.writes.get());
-        let (write, answer) = (self.request + REGISTER_BYTES, self.completion + REGISTER_BYTES);
+        let reads = counters.trapped.reads.get();
+        let writes = counters.trapped.writes.get();
+        let write = self.request + REGISTER_BYTES;
+        let answer = self.completion + REGISTER_BYTES;
         self.of_activity(&counters.activity())
             + Traffic {
                 mmio_writes: writes,

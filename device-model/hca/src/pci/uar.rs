@@ -1,4 +1,4 @@
-//! The doorbell pages: which are open, which are polled, and when they park.
+//! The UARs: which are open, which are polled, and when they are parked.
 
 use std::{
     cell::Cell,
@@ -22,7 +22,7 @@ use zerocopy::IntoBytes;
 
 use crate::{bus::word_at, env::Env, fatal::Fatal, observe::event::Event, time::Time};
 
-/// How long a page is polled after its last doorbell. It is well above the time for which a host
+/// How long a UAR is polled after its last doorbell. This is well above the time for which a host
 /// deschedules a busy vCPU, so that a busy program does not pay for wakes.
 const PARK_AFTER: Duration = Duration::from_millis(50);
 
@@ -31,7 +31,7 @@ struct Uar {
     status: DmaAddress,
     /// The queues that it rings for.
     queues: u32,
-    /// When it last rang, unless it is parked.
+    /// When the UAR last rang, unless it is parked.
     active_at: Option<Time>,
 }
 
@@ -185,7 +185,7 @@ fn write_status(env: &Env, status: DmaAddress, word: usize, value: u64) -> Resul
     env.publish(Purpose::Record, status.plus((word * WORD_BYTES) as u64), value.as_bytes())
 }
 
-/// A page of the doorbell BAR. It is the device's own memory, so using it is no DMA.
+/// The page of one UAR. That is the device's own memory, so an access is no DMA.
 struct UarMemory<'a> {
     bar: VolatileSlice<'a>,
     first_word: usize,
@@ -219,7 +219,7 @@ impl Words for UarMemory<'_> {
     }
 }
 
-/// A status page, reached by DMA. It keeps a failure for its owner to collect.
+/// A UAR's status page, reached by DMA. [`Words`] cannot fail, so a fatal error is kept for later.
 struct StatusPage<'a> {
     env: &'a Env,
     address: DmaAddress,

@@ -144,7 +144,7 @@ impl<'m> Placement<'_, 'm> {
     }
 }
 
-/// Returns the status of a WQE whose own SGEs failed, unless the WQE is not at fault.
+/// Returns the status of a WQE whose own SGEs failed, unless the WQE is not to blame.
 fn wqe_status(error: AccessError) -> Result<CqeStatus, QpError> {
     match error {
         AccessError::Protection => Ok(CqeStatus::LOCAL_PROTECTION),

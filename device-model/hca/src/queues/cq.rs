@@ -131,9 +131,10 @@ impl CqContext {
         Ok(true)
     }
 
-    /// Asks for one event. It comes at once for a fitting entry that software has not taken,
-    /// since that may have been written while the doorbell was on its way. An entry never brings a
-    /// second event: programs arm again before they poll, and expect an entry for every event.
+    /// Arms the CQ for one completion event. Arming for any CQE outranks arming for solicited ones
+    /// (IBTA C11-31). The event comes at once for a fitting CQE that software has not polled, since
+    /// that CQE may have been written while the doorbell was on its way. A CQE never brings a
+    /// second event: programs arm again before they poll, and expect a CQE for every event.
     pub(crate) fn arm(
         &mut self,
         eqs: &mut EventQueues,

@@ -20,7 +20,7 @@ type Group = ([u8; 16], u16);
 #[derive(Default)]
 pub(crate) struct MulticastGroups {
     members: BTreeMap<Group, Vec<QpNumber>>,
-    /// The same by QP, so that destroying one does not search every group.
+    /// The memberships by QP, so that destroying a QP does not search every group.
     joined: BTreeSet<(u32, Group)>,
 }
 
@@ -30,7 +30,8 @@ impl MulticastGroups {
         attachment: &Attach,
         is_privileged: bool,
     ) -> Result<(), Status> {
-        let (qp, group) = (attachment.qp, (attachment.gid, attachment.lid.0));
+        let qp = attachment.qp;
+        let group = (attachment.gid, attachment.lid.0);
         let factor = if is_privileged { PRIVILEGED_FACTOR } else { 1 };
         match self.members.get(&group) {
             _ if self.joined.contains(&(qp.0, group)) => return Ok(()),

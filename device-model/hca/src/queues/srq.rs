@@ -51,7 +51,7 @@ pub struct SrqContext {
     /// The size of the SRQ.
     pub shape: SrqShape,
     failed: u8,
-    /// It has a list of tags, on chip.
+    /// Not zero if the SRQ has a tag list, which is on chip.
     matches: u8,
 }
 
@@ -71,7 +71,7 @@ pub(crate) struct SrqWqe {
     body: Body,
 }
 
-/// What a receive is used for.
+/// The use that tag matching makes of a receive WQE.
 #[derive(Clone, Copy, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(transparent)]
 pub(crate) struct RecvKind(u16);

@@ -1,4 +1,4 @@
-//! The lists of tags, which are on chip, and software's operations on them.
+//! The tag lists of tag-matching SRQs, which are on chip, and software's operations on them.
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -75,7 +75,7 @@ impl TagLists {
 }
 
 impl TagList {
-    /// The oldest tag that a message matches, and its place.
+    /// Returns the oldest tag that a message matches, with its place in the list.
     pub(crate) fn find(&self, env: &Env, message: u64) -> Option<(usize, TagOperation)> {
         let active = self.tags.iter().take(self.tags.len() - self.pending);
         let count = active.len();

@@ -1,6 +1,6 @@
 //! Lines of send queues, kept on chip from their fetch until their completion.
 //!
-//! The device keeps nothing else about a request in progress. It reads the WQE to send each packet
+//! The device keeps nothing else about a request in progress. It reads the WQE to send each packet,
 //! and again when the response comes, and either read can miss.
 
 use std::{
@@ -27,14 +27,15 @@ const FETCH_LINES: usize = 32;
 /// A buffer's id and a line's running index. The id 0 marks an empty slot.
 type LineId = (u64, u32);
 
-/// It holds any lines, as many as it has slots, so only its size decides what misses.
+/// A fully associative cache, so that only its size decides what misses.
 ///
 /// A queue's consecutive lines have consecutive slots, which makes the usual lookup cheap. A line
-/// whose slot another one needs is put aside, and the longest aside is the first to be evicted.
+/// whose slot another line needs moves to a victim buffer, whose oldest line is the first to be
+/// evicted.
 pub(crate) struct WqeCache {
     ids: Vec<LineId>,
     lines: Vec<Line>,
-    /// The lines that it has room for, beside those in slots and aside.
+    /// The number of lines that still fit, beside those in slots and in the victim buffer.
     room: usize,
     victims: Victims,
 }
@@ -68,7 +69,7 @@ impl WqeCache {
         })
     }
 
-    /// Brings line `index` back to its slot, if it has been put aside.
+    /// Brings line `index` back to its slot, if it is in the victim buffer.
     #[inline]
     pub(crate) fn recall(&mut self, env: &Env, queue: &Buffer, index: u32) -> Option<usize> {
         let line = self.victims.take((queue.id, index))?;
@@ -97,7 +98,7 @@ impl WqeCache {
         let count =
             wanted.min(FETCH_LINES).min(page_room / LINE_BYTES).min(self.lines.len()).max(1);
         let is_empty = self.room == self.ids.len();
-        // A line that is aside must not come to be here twice.
+        // A line in the victim buffer must not get a second copy in a slot.
         let may_fit = count <= self.room && self.victims.order.is_empty();
         match self.ids.get_mut(first..first + count) {
             Some(ids) if is_empty || (may_fit && ids.iter().all(|id| id.0 == 0)) => {
@@ -138,7 +139,8 @@ impl WqeCache {
         if self.ids[slot].0 != 0 || self.room == 0 {
             self.make_room(env, slot);
         }
-        (self.ids[slot], self.lines[slot]) = ((queue.id, index), *line);
+        self.ids[slot] = (queue.id, index);
+        self.lines[slot] = *line;
         self.room -= 1;
     }
 
@@ -149,7 +151,7 @@ impl WqeCache {
             self.room += usize::from(self.victims.take(self.ids[slot]).is_some());
             self.victims.put(self.ids[slot], self.lines[slot]);
         }
-        // A full cache with a free slot has a line aside.
+        // A full cache with a free slot has a line in the victim buffer.
         if self.room == 0 {
             self.victims.drop_oldest();
             self.room = 1;
@@ -167,7 +169,8 @@ impl WqeCache {
         most: u32,
         is_done: impl Fn(&Line) -> bool,
     ) -> u32 {
-        let (slot, mut count) = (self.slot(queue, first), 0);
+        let slot = self.slot(queue, first);
+        let mut count = 0;
         for (id, line) in self.ids[slot..].iter_mut().zip(&self.lines[slot..]).take(most as usize) {
             if *id != (queue.id, first.wrapping_add(count)) || !is_done(line) {
                 break;

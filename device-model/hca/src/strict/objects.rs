@@ -20,7 +20,7 @@ const NAMED: usize = 8;
 
 /// What a command does to an object.
 enum Effect {
-    /// It makes it, or gives it other pages.
+    /// The command creates the object, or gives it another MTT.
     Sets(Object, Option<Translation>),
     Destroys(Object),
 }

@@ -25,7 +25,7 @@ struct Chunk {
 
 #[derive(Default)]
 pub(super) struct ShadowIcm {
-    /// By their addresses.
+    /// The chunks by their addresses.
     chunks: BTreeMap<u64, Chunk>,
     /// The address of each chunk, by its table and number.
     addresses: BTreeMap<(u32, u32), u64>,
@@ -40,7 +40,7 @@ impl ShadowIcm {
     }
 
     pub(super) fn unmap(&mut self, view: &View<'_>, ReclaimChunk { table, chunk }: ReclaimChunk) {
-        // A driver may have lent the same memory again as another chunk, which then stays.
+        // A driver may have mapped the same memory again as another chunk, which then stays.
         if let Some(address) = self.addresses.remove(&(table.0, chunk))
             && let Entry::Occupied(mapped) = self.chunks.entry(address)
             && (mapped.get().command.table, mapped.get().command.chunk) == (table, chunk)
@@ -85,7 +85,9 @@ impl Chunk {
             return;
         }
         let place = known.iter().zip(&found).take_while(|(known, found)| known == found).count();
-        let (before, after, byte) = (known[place], found[place], offset + place);
+        let before = known[place];
+        let after = found[place];
+        let byte = offset + place;
         known.copy_from_slice(&found);
 
         let LendChunk { table, chunk, address } = self.command;

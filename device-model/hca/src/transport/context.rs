@@ -95,7 +95,7 @@ pub struct Responder {
     pub(super) stalled: u16,
     pub(super) pending_ack: PendingAck,
     /// With a fatal NAK pending, the status of the oldest receive WQE, or `SUCCESS` if that WQE is
-    /// not at fault.
+    /// not to blame.
     pub(super) recv_failure: CqeStatus,
     reserved: u16,
     /// The latest READs and atomics, kept so that a duplicate can be answered again.

@@ -91,7 +91,8 @@ impl QpContext {
         let (required, optional) =
             transition(self.attributes.state, new.state).ok_or(Status::BAD_TRANSITION)?;
         let own = self.wq.transport.attributes();
-        let (required, optional) = (required & own, optional & own);
+        let required = required & own;
+        let optional = optional & own;
         // The path and the retry rules cannot change under a message.
         let too_early = new.state == QpState::SQD && self.flags.has(Flag::Draining);
         let arms = mask.contains(QpMask::MIGRATION) && new.migration != Migration::MIGRATED;

@@ -247,7 +247,8 @@ impl<'m> Qp<'_, 'm> {
     #[cold]
     fn report_begun(&mut self, header: &SendHeader) -> Result<(), QpError> {
         let QpContext { wq, requester, .. } = &*self.context;
-        let (qp, Cursor { line, first_psn, .. }) = (self.number, requester.next);
+        let qp = self.number;
+        let Cursor { line, first_psn, .. } = requester.next;
         let packets = self.context.mtu().packets(header.length);
         self.env.emit(Event::WqeBegun { qp, line, first_psn, packets });
         if line != requester.frontier_line {
@@ -272,7 +273,8 @@ impl<'m> Qp<'_, 'm> {
         if next.psn != frontier_psn {
             return Ok(());
         }
-        let (header, sges) = (&wqe.header, wqe.sges());
+        let header = &wqe.header;
+        let sges = wqe.sges();
         let mtu = self.context.mtu();
         let end = (mtu.packets(header.length) - 1).min(next.packet() + self.psn_window_left());
         for index in next.packet()..end {
@@ -344,7 +346,8 @@ impl<'m> Qp<'_, 'm> {
                 let qkey = QKey(remote_key.0);
                 let qkey = if qkey.is_controlled() { self.context.attributes.qkey } else { qkey };
                 let service = Service::Ud(Deth { qkey, source: self.number.on_wire() });
-                let (psn, operation) = (headers.bth.psn, headers.operation);
+                let psn = headers.bth.psn;
+                let operation = headers.operation;
                 headers =
                     self.headers_to(&wqe.segment(), QpNumber(target), service, psn, operation);
                 if self.number.on_wire() == QpNumber(1) {

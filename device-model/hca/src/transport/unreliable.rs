@@ -55,7 +55,7 @@ impl Qp<'_, '_> {
         deth: Deth,
         payload: Payload<'_>,
     ) -> Result<(), QpError> {
-        // The SMI QP has no Q_Key (IBTA 9.6.1.4.1). That is safe, since only another QP0 can reach it.
+        // The SMI QP has no Q_Key (IBTA 9.6.1.4.1). That is safe, since only another SMI QP can reach it.
         let is_smi = self.number.on_wire() == QpNumber(0);
         if !is_smi && deth.qkey != self.context.attributes.qkey {
             self.drop_packets(DropCause::WrongQkey, 1);

@@ -39,7 +39,7 @@ pub(crate) enum QpError {
     Send(CqeStatus),
     /// The oldest receive WQE fails with this status.
     Recv(CqeStatus),
-    /// No WQE is at fault, so software gets this asynchronous event.
+    /// No WQE is to blame, so software gets this asynchronous event.
     Async(EventKind),
     /// This CQ had no room for a CQE.
     CqOverrun(CqNumber),
@@ -71,7 +71,7 @@ impl WorkQueues<'_> {
         self.shared.eqs.raise(kind, self.qp.0);
     }
 
-    /// Notes why the QP is about to fail, when no send WQE is at fault.
+    /// Notes why the QP is about to fail, when no send WQE is to blame.
     #[cold]
     pub(crate) fn note_cause(&self, text: &str) {
         self.env.emit(Event::QpCause { qp: self.qp, status: None, text });

@@ -17,7 +17,7 @@ use zerocopy::IntoBytes;
 use super::{QpError, WorkQueues, context::WqContext, send_queue::SendCompletion};
 use crate::{fatal::Fatal, observe::event::Event};
 
-/// One for the READ and the rest for the SEND, so that a READ's line is twice its index.
+/// The READ takes one line and the SEND the rest, so that a READ's line is twice its WQE index.
 pub(super) const RENDEZVOUS_LINES: u32 = 4;
 /// The READ's line has room for the tag's id after its list.
 const ID_OFFSET: usize = size_of::<SendHeader>() + size_of::<Sge>();

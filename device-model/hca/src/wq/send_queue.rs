@@ -111,7 +111,8 @@ impl<'a> WorkQueues<'a> {
     /// prefetching would only evict others.
     #[inline(never)]
     fn fetch_lines(&mut self, index: u32) -> Result<usize, Fatal> {
-        let (cache, context) = (&mut self.shared.wqe_cache, &mut *self.context);
+        let cache = &mut self.shared.wqe_cache;
+        let context = &mut *self.context;
         if let Some(slot) = cache.recall(self.env, &context.buffer, index) {
             return Ok(slot);
         }

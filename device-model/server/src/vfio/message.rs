@@ -17,7 +17,7 @@ use rustix::{
 };
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-/// The most bytes of one region access, which is the protocol's default.
+/// The most bytes of one access to a VFIO region, which is the protocol's default.
 pub(super) const MAX_DATA_BYTES: usize = 1 << 20;
 /// The most files that come with one command: an eventfd for each vector.
 pub(super) const MAX_FILES: usize = vhca_abi::pci::VECTORS as usize;
@@ -34,7 +34,7 @@ const ERROR: u32 = 1 << 5;
 pub(super) struct Header {
     id: u16,
     pub(super) command: u16,
-    /// It counts the header too.
+    /// The message's size, with its header.
     size: u32,
     flags: u32,
     errno: u32,

@@ -260,7 +260,7 @@ fn describe_irq(IrqInfo { index, .. }: IrqInfo) -> Result<Reply<'static>, Errno>
 fn irq_count(index: u32) -> Result<u32, Errno> {
     match index {
         VFIO_PCI_MSIX_IRQ_INDEX => Ok(VECTORS),
-        // It is never raised, but QEMU warns about a device without it.
+        // This interrupt is never raised, but QEMU warns about a device without it.
         VFIO_PCI_ERR_IRQ_INDEX => Ok(1),
         _ if index < VFIO_PCI_NUM_IRQS => Ok(0),
         _ => Err(Errno::INVAL),
