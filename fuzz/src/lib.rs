@@ -57,7 +57,7 @@ pub fn commands(input: &[u8]) {
     });
 }
 
-/// A process's own queues and doorbell page. Its device must not stop.
+/// A process's own queues and UAR. Its device must not stop.
 pub fn wqes(input: &[u8]) {
     let scene = Scene::play(input, |scene, input| {
         let end = input.choose(&scene.ends)?;
@@ -125,7 +125,7 @@ pub fn packets(input: &[u8]) {
     scene.assert_no_device_stopped();
 }
 
-/// Management datagrams, to node 0's own agents and from its QP0 and QP1 to all the others.
+/// Management datagrams, to node 0's own SMA and PMA, and from its SMI and GSI QPs to all the others.
 pub fn mads(input: &[u8]) {
     const ATTRIBUTES: [u8; 13] =
         [0x01, 0x10, 0x11, 0x12, 0x14, 0x15, 0x16, 0x17, 0x18, 0x19, 0x1b, 0x1d, 0x20];

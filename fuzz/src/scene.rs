@@ -26,7 +26,7 @@ use vhca_sim::{Context, Cq, Mr, OdpMr, Qp, Settings, Sim, Srq};
 use vhca_wire::{Headers, RendezvousHeader, Reth, TagHeader, TagKind};
 
 pub(crate) const MAX_MOVES: usize = 64;
-const REGION_BYTES: usize = 8192;
+const MR_BYTES: usize = 8192;
 const GENERAL_QKEY: QKey = QKey(0x8001_0000);
 const CAPACITY: QpCapacity =
     QpCapacity { send_wqes: 8, recv_wqes: 8, send_sges: 2, recv_sges: 2, inline: 0 };
@@ -37,7 +37,7 @@ pub(crate) struct End {
     pub(crate) context: Context,
     pub(crate) qp: Qp,
     cq: Cq,
-    region: Mr,
+    mr: Mr,
 }
 
 pub(crate) struct Scene {
@@ -46,8 +46,8 @@ pub(crate) struct Scene {
     pub(crate) ends: Vec<End>,
     /// The UC end on node 0 takes its receives from here, or else a QP that matches tags does.
     pub(crate) srq: Srq,
-    paged: Vec<OdpMr>,
-    /// Node 0's QP0 and QP1.
+    odp: Vec<OdpMr>,
+    /// Node 0's SMI and GSI QPs.
     special: Vec<End>,
     for_node_0: Packets,
 }
@@ -65,7 +65,7 @@ impl vhca_fabric::Tap for Watcher {
 
 impl Scene {
     /// The bits of `variety` choose the size of the caches, whether the checks and the tracer run,
-    /// and whether node 0 has paged memory and matches tags.
+    /// and whether node 0 has ODP MRs and matches tags.
     pub(crate) fn new(variety: u8) -> Self {
         Self::on(LinkLayer::INFINIBAND, variety)
     }
@@ -81,7 +81,7 @@ impl Scene {
         sim.fabric.set_tap(Some(Box::new(Watcher(Arc::clone(&for_node_0)))));
         let context = sim.open(0).unwrap();
         let mut srq = sim.create_srq(&context, 8, 2, None).unwrap();
-        let (mut ends, mut paged) = (Vec::new(), Vec::new());
+        let (mut ends, mut odp) = (Vec::new(), Vec::new());
         for transport in [Transport::RC, Transport::UC, Transport::UD] {
             let shared = (transport == Transport::UC).then_some(&srq);
             let other = sim.open(1).unwrap();
@@ -91,14 +91,14 @@ impl Scene {
             ];
             connect(&mut sim, &pair);
             if variety & 4 != 0 {
-                paged.push(sim.register_odp(&context, REGION_BYTES, 0, Access::ALL).unwrap());
-                pair[0].region = paged[paged.len() - 1].mr.clone();
+                odp.push(sim.register_odp(&context, MR_BYTES, 0, Access::ALL).unwrap());
+                pair[0].mr = odp[odp.len() - 1].mr.clone();
             }
             for opcode in (1..=7).map(SendOpcode).filter(|&opcode| transport.allows(opcode)) {
-                srq.post(0, &[pair[0].region.sge(0, REGION_BYTES)]).ok();
+                srq.post(0, &[pair[0].mr.sge(0, MR_BYTES)]).ok();
                 for _ in 0..2 {
                     let [own, peer] = &mut pair;
-                    sim.post_recv(&mut own.qp, 0, &[own.region.sge(0, REGION_BYTES)]).unwrap();
+                    sim.post_recv(&mut own.qp, 0, &[own.mr.sge(0, MR_BYTES)]).unwrap();
                     own.post(&mut sim, opcode, peer);
                     pair.reverse();
                 }
@@ -109,7 +109,7 @@ impl Scene {
         if variety & 8 != 0 {
             srq = match_tags(&mut sim, &context, &mut ends);
         }
-        Self { sim, ends, srq, paged, special: Vec::new(), for_node_0 }
+        Self { sim, ends, srq, odp, special: Vec::new(), for_node_0 }
     }
 
     /// Makes moves for as long as the input lasts, with some of the fabric's work between them.
@@ -151,10 +151,10 @@ impl Scene {
     /// A damaged length can describe hours of work, so the passes are counted.
     pub(crate) fn run(&mut self, passes: usize) {
         for _ in 0..passes {
-            if let (false, Ok(Some(fault))) = (self.paged.is_empty(), self.sim.take_page_fault(0)) {
-                let region = self.paged.iter().find(|paged| paged.mr.key == fault.key);
-                region.inspect(|paged| paged.serve(&fault));
-                self.sim.resolve_page_fault(0, &fault, region.is_none()).ok();
+            if let (false, Ok(Some(fault))) = (self.odp.is_empty(), self.sim.take_page_fault(0)) {
+                let mr = self.odp.iter().find(|odp| odp.mr.key == fault.key);
+                mr.inspect(|odp| odp.serve(&fault));
+                self.sim.resolve_page_fault(0, &fault, mr.is_none()).ok();
             }
             if !self.sim.step() {
                 self.sim.sleep(Duration::from_millis(100));
@@ -197,7 +197,7 @@ impl Scene {
             command.write_to_prefix(&mut body).unwrap();
             (C::OPCODE, body)
         }
-        let (end, pages) = (&self.ends[0], self.sim.machine(0).queue(REGION_BYTES).1);
+        let (end, pages) = (&self.ends[0], self.sim.machine(0).queue(MR_BYTES).1);
         let (shape, attributes) = (
             CqShape { log_entries: 5 },
             QpAttributes { state: QpState::SQD, ..Settings::default().0 },
@@ -229,7 +229,7 @@ impl Scene {
         ]
     }
 
-    /// Sends a MAD from node 0's QP0 or QP1, to the same QP at `lid`.
+    /// Sends a MAD from node 0's SMI or GSI QP, to the same QP at `lid`.
     pub(crate) fn send_mad(&mut self, qp: QpNumber, lid: Lid, mad: &[u8]) {
         if self.special.is_empty() {
             let mut context = self.sim.open(0).unwrap();
@@ -240,7 +240,7 @@ impl Scene {
         }
         let end = &mut self.special[qp.0 as usize];
         end.cq.drain();
-        end.region.memory.write(0, mad);
+        end.mr.memory.write(0, mad);
         let request = SendRequest {
             opcode: SendOpcode::SEND,
             flags: SendFlags::SIGNALLED,
@@ -249,7 +249,7 @@ impl Scene {
             segment: Segment::Datagram(Path { lid, ..Path::default() }),
             ..SendRequest::default()
         };
-        end.qp.send.post(&request, &[end.region.sge(0, mad.len())]).ok();
+        end.qp.send.post(&request, &[end.mr.sge(0, mad.len())]).ok();
         self.sim.ring(&mut end.qp).unwrap();
     }
 }
@@ -265,7 +265,7 @@ fn match_tags(sim: &mut Sim, context: &Context, ends: &mut Vec<End>) -> Srq {
     ];
     connect(sim, &pair);
     let [own, peer] = &mut pair;
-    let (buffer, source) = (own.region.sge(0, REGION_BYTES), peer.region.sge(0, 700));
+    let (buffer, source) = (own.mr.sge(0, MR_BYTES), peer.mr.sge(0, 700));
     srq.post(0, &[buffer]).unwrap();
     sim.post_recv(&mut peer.qp, 0, &[source]).unwrap();
     for (tag, kind, length) in
@@ -280,9 +280,9 @@ fn match_tags(sim: &mut Sim, context: &Context, ends: &mut Vec<End>) -> Srq {
             length: source.length,
         });
         let (header, place) = (TagHeader { kind, context: [0; 4], tag }, 1024 * (1 + tag as usize));
-        peer.region.memory.write(place, &[header.encode(), offer.encode()].concat());
+        peer.mr.memory.write(place, &[header.encode(), offer.encode()].concat());
         let request = SendRequest { opcode: SendOpcode::SEND, ..Default::default() };
-        peer.qp.send.post(&request, &[peer.region.sge(place, length)]).unwrap();
+        peer.qp.send.post(&request, &[peer.mr.sge(place, length)]).unwrap();
     }
     sim.ring(&mut peer.qp).unwrap();
     ends.extend(pair);
@@ -303,7 +303,7 @@ impl End {
             context: context.clone(),
             qp,
             cq,
-            region: sim.register(context, REGION_BYTES, 0, Access::ALL).unwrap(),
+            mr: sim.register(context, MR_BYTES, 0, Access::ALL).unwrap(),
         }
     }
 
@@ -321,12 +321,8 @@ impl End {
         let request = SendRequest {
             opcode,
             flags: SendFlags::SIGNALLED,
-            remote_key: if is_datagram {
-                Mkey(Settings::default().0.qkey.0)
-            } else {
-                peer.region.key
-            },
-            remote_address: peer.region.address,
+            remote_key: if is_datagram { Mkey(Settings::default().0.qkey.0) } else { peer.mr.key },
+            remote_address: peer.mr.address,
             target: if is_datagram { peer.qp.number.0 } else { 0 },
             segment: match opcode {
                 _ if is_datagram => Segment::Datagram(
@@ -337,6 +333,6 @@ impl End {
             },
             ..SendRequest::default()
         };
-        self.qp.send.post(&request, &[self.region.sge(0, length)]).unwrap();
+        self.qp.send.post(&request, &[self.mr.sge(0, length)]).unwrap();
     }
 }

@@ -157,14 +157,14 @@ fn a_bad_srq_is_refused() {
 }
 
 #[test]
-fn a_bad_window_is_refused() {
+fn a_bad_mw_is_refused() {
     assert_refusals(
         CreateWindow { key: Mkey::new(9, 0), window_type: WindowType::ONE, ..Default::default() },
         &[
-            (|window| window.key = Mkey::new(0, 1), Status::BAD_PARAMETER),
-            (|window| window.key = Mkey::new(1, 1), Status::EXISTS),
-            (|window| window.window_type = WindowType(0), Status::BAD_PARAMETER),
-            (|window| window.window_type = WindowType(4), Status::BAD_PARAMETER),
+            (|mw| mw.key = Mkey::new(0, 1), Status::BAD_PARAMETER),
+            (|mw| mw.key = Mkey::new(1, 1), Status::EXISTS),
+            (|mw| mw.window_type = WindowType(0), Status::BAD_PARAMETER),
+            (|mw| mw.window_type = WindowType(4), Status::BAD_PARAMETER),
         ],
     );
 }
@@ -261,7 +261,7 @@ fn a_dma_to_nowhere_stops_that_hca_until_it_is_reset() {
         .unwrap();
     pair.post_list(
         request(1, SendOpcode::WRITE, Sge { address: 0, length: 8, key }),
-        &[pair.a.region.sge(0, 8)],
+        &[pair.a.mr.sge(0, 8)],
     );
     assert_eq!(pair.after(LONG), [(1, CqeStatus::RETRY_EXCEEDED)]);
     assert_stopped(&mut pair.sim, 1, FaultCode::DMA);

@@ -19,10 +19,7 @@ fn arm(pair: &mut Pair, solicited_only: bool) {
 
 fn send(pair: &mut Pair, flags: SendFlags) {
     pair.post_recv(1, 0, 8);
-    pair.post_list(
-        SendRequest { flags, ..request(1, SendOpcode::SEND, pair.b.region.sge(0, 0)) },
-        &[],
-    );
+    pair.post_list(SendRequest { flags, ..request(1, SendOpcode::SEND, pair.b.mr.sge(0, 0)) }, &[]);
 }
 
 fn completion_events(pair: &mut Pair) -> usize {
@@ -120,11 +117,7 @@ fn purging_keeps_the_other_queues_entries_in_order_across_the_wrap() {
         let ids = round * 10..round * 10 + 10;
         for id in ids.clone() {
             pair.sim.post_recv(&mut pair.a.qp, id, &[]).unwrap();
-            pair.b
-                .qp
-                .send
-                .post(&request(0, SendOpcode::SEND, pair.a.region.sge(0, 0)), &[])
-                .unwrap();
+            pair.b.qp.send.post(&request(0, SendOpcode::SEND, pair.a.mr.sge(0, 0)), &[]).unwrap();
             pair.sim.ring(&mut pair.b.qp).unwrap();
             pair.post(id + 1000, SendOpcode::WRITE, 0, 8);
             pair.sim.settle();

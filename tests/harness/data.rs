@@ -27,7 +27,7 @@ fn check_move(pair: &mut Pair, opcode: SendOpcode, offset: usize, length: usize)
     let data = pattern(length, length);
     let [source, target] =
         if opcode == SendOpcode::READ { [&pair.b, &pair.a] } else { [&pair.a, &pair.b] }
-            .map(|end| end.region.memory.clone());
+            .map(|end| end.mr.memory.clone());
     source.write(offset - 1, &[&[0xee], &data[..], &[0xee]].concat());
     target.write(offset - 1, &vec![0; length + 2]);
     let receives = !matches!(opcode, SendOpcode::WRITE | SendOpcode::READ);
@@ -102,25 +102,25 @@ fn lists_of_sixteen_uneven_entries_gather_and_scatter() {
             (0..16).map(|entry| (100_000 - entry * 6000, entry * entry * 37 % 2500)).collect();
         let length = parts.iter().map(|part| part.1).sum();
         let list = |end: &End| {
-            parts.iter().map(|&(offset, length)| end.region.sge(offset, length)).collect::<Vec<_>>()
+            parts.iter().map(|&(offset, length)| end.mr.sge(offset, length)).collect::<Vec<_>>()
         };
         let gathered = |end: &End| {
             parts
                 .iter()
-                .flat_map(|&(offset, length)| end.region.memory.read(offset, length))
+                .flat_map(|&(offset, length)| end.mr.memory.read(offset, length))
                 .collect::<Vec<_>>()
         };
         let source = if opcode == SendOpcode::READ { &pair.b } else { &pair.a };
-        source.region.memory.write(0, &pattern(1, REGION));
+        source.mr.memory.write(0, &pattern(1, MR_BYTES));
 
         let scatter = list(&pair.b);
         pair.sim.post_recv(&mut pair.b.qp, 2, &scatter).unwrap();
-        pair.post_list(request(1, opcode, pair.b.region.sge(5, length)), &list(&pair.a));
+        pair.post_list(request(1, opcode, pair.b.mr.sge(5, length)), &list(&pair.a));
         assert_eq!(pair.settle(), [(1, OK)]);
         let remote = if opcode == SendOpcode::SEND {
             gathered(&pair.b)
         } else {
-            pair.b.region.memory.read(5, length)
+            pair.b.mr.memory.read(5, length)
         };
         assert!(gathered(&pair.a) == remote && !remote.contains(&0));
     }
@@ -131,11 +131,11 @@ fn inline_data_of_every_length_needs_no_payload_read() {
     let mut pair = Pair::with(settings(|qp| qp.mtu = 1));
     for length in 0..=MAX_INLINE as usize {
         let data = pattern(length, length);
-        let write = request(1, SendOpcode::WRITE, pair.b.region.sge(3, length));
+        let write = request(1, SendOpcode::WRITE, pair.b.mr.sge(3, length));
         pair.a.qp.send.post_inline(&write, data.chunks(100)).unwrap();
         pair.sim.ring(&mut pair.a.qp).unwrap();
         assert_eq!(pair.settle(), [(1, OK)]);
-        assert_eq!(pair.b.region.memory.read(3, length + 1), [data, vec![0]].concat());
+        assert_eq!(pair.b.mr.memory.read(3, length + 1), [data, vec![0]].concat());
     }
     assert_eq!(pair.sim.counters(0).dma.payload.reads.get(), 0);
 }
@@ -143,8 +143,7 @@ fn inline_data_of_every_length_needs_no_payload_read() {
 #[test]
 fn a_request_that_the_queue_cannot_hold_is_refused_and_spoils_no_other() {
     let mut pair = Pair::new();
-    let (write, sge) =
-        (request(1, SendOpcode::WRITE, pair.b.region.sge(0, 3)), pair.a.region.sge(0, 1));
+    let (write, sge) = (request(1, SendOpcode::WRITE, pair.b.mr.sge(0, 3)), pair.a.mr.sge(0, 1));
     let ring = &mut pair.a.qp.send;
     ring.post_inline(&write, [&b"abc"[..]].into_iter()).unwrap();
     assert_eq!(
@@ -158,14 +157,13 @@ fn a_request_that_the_queue_cannot_hold_is_refused_and_spoils_no_other() {
     );
     pair.sim.ring(&mut pair.a.qp).unwrap();
     assert_eq!(pair.settle(), [(1, OK)]);
-    assert_eq!(pair.b.region.memory.read(0, 3), b"abc");
+    assert_eq!(pair.b.mr.memory.read(0, 3), b"abc");
 }
 
 #[test]
 fn a_later_completion_frees_the_unsignalled_requests_before_it() {
     let mut pair = Pair::new();
-    let (write, sge) =
-        (request(0, SendOpcode::WRITE, pair.b.region.sge(0, 8)), pair.a.region.sge(0, 8));
+    let (write, sge) = (request(0, SendOpcode::WRITE, pair.b.mr.sge(0, 8)), pair.a.mr.sge(0, 8));
     for _ in 0..20 {
         for id in 1..=64 {
             let flags = SendFlags::SIGNALLED.when(id == 64);
@@ -194,9 +192,9 @@ fn atomics_return_what_was_there() {
     for (opcode, swap_or_add, compare, before, after) in steps {
         let atomic = SendRequest {
             segment: operands(swap_or_add, compare),
-            ..request(1, opcode, pair.b.region.sge(4088, 8))
+            ..request(1, opcode, pair.b.mr.sge(4088, 8))
         };
-        pair.post_list(atomic, &[pair.a.region.sge(4093, 8)]);
+        pair.post_list(atomic, &[pair.a.mr.sge(4093, 8)]);
         assert_eq!(pair.settle(), [(1, OK)]);
         assert_eq!((pair.a.word(4093), pair.b.word(4088)), (before, after));
     }
@@ -205,15 +203,15 @@ fn atomics_return_what_was_there() {
 #[test]
 fn a_fence_holds_a_write_until_the_read_before_it_is_done() {
     let mut pair = Pair::new();
-    pair.b.region.memory.write(0, &pattern(1, 100_000));
+    pair.b.mr.memory.write(0, &pattern(1, 100_000));
     pair.post(1, SendOpcode::READ, 0, 100_000);
-    let write = request(2, SendOpcode::WRITE, pair.b.region.sge(100_000, 100_000));
+    let write = request(2, SendOpcode::WRITE, pair.b.mr.sge(100_000, 100_000));
     pair.post_list(
         SendRequest { flags: write.flags | SendFlags::FENCE, ..write },
-        &[pair.a.region.sge(0, 100_000)],
+        &[pair.a.mr.sge(0, 100_000)],
     );
     assert_eq!(pair.settle(), [(1, OK), (2, OK)]);
-    assert!(pair.b.region.memory.read(100_000, 100_000) == pattern(1, 100_000));
+    assert!(pair.b.mr.memory.read(100_000, 100_000) == pattern(1, 100_000));
 }
 
 #[test]
@@ -237,18 +235,18 @@ fn reads_wait_for_the_limit_that_was_agreed() {
 #[test]
 fn translation_works_at_every_depth() {
     let mut pair = Pair::new();
-    pair.a.region.memory.write(0, &pattern(3, 6000));
+    pair.a.mr.memory.write(0, &pattern(3, 6000));
     for (length, levels) in [(100, 0), (1 << 20, 1), (3 << 20, 2), ((1 << 30) + 9000, 3)] {
-        let region = pair.sim.register(&pair.b.context, length, 24, Access::ALL).unwrap();
-        assert_eq!(pair.sim.machine(1).translate(&region.memory).levels, levels);
+        let mr = pair.sim.register(&pair.b.context, length, 24, Access::ALL).unwrap();
+        assert_eq!(pair.sim.machine(1).translate(&mr.memory).levels, levels);
         let size = length.min(6000);
         for offset in [0, (length - size) / 2, length - size] {
             pair.post_list(
-                request(1, SendOpcode::WRITE, region.sge(offset, size)),
-                &[pair.a.region.sge(0, size)],
+                request(1, SendOpcode::WRITE, mr.sge(offset, size)),
+                &[pair.a.mr.sge(0, size)],
             );
             assert_eq!(pair.settle(), [(1, OK)]);
-            assert!(region.memory.read(offset, size) == pattern(3, size));
+            assert!(mr.memory.read(offset, size) == pattern(3, size));
         }
     }
 }

@@ -19,7 +19,7 @@ const UD_MTU: usize = 4096;
 
 fn ud() -> Pair {
     let pair = Pair::of(Transport::UD);
-    pair.a.region.memory.write(0, &pattern(1, REGION));
+    pair.a.mr.memory.write(0, &pattern(1, MR_BYTES));
     pair
 }
 
@@ -43,7 +43,7 @@ fn send(pair: &mut Pair, id: u64, length: usize, change: impl FnOnce(&mut SendRe
     change(&mut request, &mut path);
     pair.post_list(
         SendRequest { segment: Segment::Datagram(path), ..request },
-        &[pair.a.region.sge(0, length)],
+        &[pair.a.mr.sge(0, length)],
     );
 }
 
@@ -68,7 +68,7 @@ fn a_datagram_lands_after_forty_untouched_bytes_and_names_its_sender() {
             (pair.a.qp.number, pair.sim.lid(0), 5)
         );
         assert_eq!(
-            pair.b.region.memory.read(0, GRH + length),
+            pair.b.mr.memory.read(0, GRH + length),
             [vec![0; GRH], pattern(1, length)].concat()
         );
     }
@@ -78,7 +78,7 @@ fn a_datagram_lands_after_forty_untouched_bytes_and_names_its_sender() {
 fn the_grh_is_delivered_as_it_is_on_the_wire() {
     let mut pair = ud();
     let (source, gid) = (gid(&mut pair, 0), gid(&mut pair, 1));
-    let list = [pair.b.region.sge(0, 7), pair.b.region.sge(7, 100)];
+    let list = [pair.b.mr.sge(0, 7), pair.b.mr.sge(7, 100)];
     pair.sim.post_recv(&mut pair.b.qp, 7, &list).unwrap();
     send(&mut pair, 1, 5, |_, path| {
         *path =
@@ -89,7 +89,7 @@ fn the_grh_is_delivered_as_it_is_on_the_wire() {
     // The BTH, the DETH, the padded payload and the ICRC make 32 bytes.
     let expected =
         [&[0x62, 0x1a, 0xbc, 0xde, 0, 32, 0x1b, 9][..], &source, &gid, &pattern(1, 5)].concat();
-    assert_eq!(pair.b.region.memory.read(0, GRH + 5), expected);
+    assert_eq!(pair.b.mr.memory.read(0, GRH + 5), expected);
 }
 
 #[test]
@@ -101,7 +101,7 @@ fn inline_data_of_every_length_follows_the_address() {
         pair.a.qp.send.post_inline(&request, [bytes.as_slice()].into_iter()).unwrap();
         pair.sim.ring(&mut pair.a.qp).unwrap();
         assert_eq!((pair.settle(), pair.b.outcomes()), (vec![(1, OK)], vec![(7, OK)]));
-        assert_eq!(pair.b.region.memory.read(GRH, length), bytes);
+        assert_eq!(pair.b.mr.memory.read(GRH, length), bytes);
     }
 }
 
@@ -111,7 +111,7 @@ fn one_qp_reaches_many_in_one_batch() {
     let mut ends = [0, 0, 1, 2].map(|node| End::of(Transport::UD, &mut sim, node));
     for (id, end) in (0..).zip(&mut ends) {
         sim.connect(&end.qp, &end.qp, Settings::default(), QpState::RTS).unwrap();
-        sim.post_recv(&mut end.qp, id, &[end.region.sge(0, GRH)]).unwrap();
+        sim.post_recv(&mut end.qp, id, &[end.mr.sge(0, GRH)]).unwrap();
     }
     for to in 1..4 {
         let request = datagram(&mut sim, 9, &ends[to]);

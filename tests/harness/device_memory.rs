@@ -1,4 +1,4 @@
-//! Regions in device memory.
+//! MRs in device memory.
 
 use vhca_abi::{
     command::{ClearMemory, Status},
@@ -12,8 +12,7 @@ use crate::pair::*;
 #[test]
 fn operations_on_it_take_no_dma_for_their_data() {
     let mut pair = Pair::new();
-    pair.b.region =
-        pair.sim.register_on_device(&pair.b.context, 8192, REGION, Access::ALL).unwrap();
+    pair.b.mr = pair.sim.register_on_device(&pair.b.context, 8192, MR_BYTES, Access::ALL).unwrap();
     pair.a.stream_to(&mut pair.sim, &pair.b, 1);
     pair.sim.settle();
     pair.a.assert_streamed(&pair.b, 1);
@@ -29,7 +28,7 @@ fn operations_on_it_take_no_dma_for_their_data() {
     );
     assert_eq!(
         [own.write_bytes.get(), own.read_bytes.get()],
-        [REGION as u64 + 8, REGION as u64 / 2 + 8]
+        [MR_BYTES as u64 + 8, MR_BYTES as u64 / 2 + 8]
     );
 }
 

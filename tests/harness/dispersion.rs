@@ -16,7 +16,7 @@ fn exercise(text: &str, dispersion: Option<Dispersion>) -> ([u64; 2], u64) {
     let mut pair = Pair { sim, a, b };
     for (seed, length) in [1, MTU, MTU + 1, 2 * MTU + 1, 100 * MTU + 7].into_iter().enumerate() {
         for opcode in [Op::WRITE, Op::SEND, Op::READ] {
-            let mut ends = [pair.a.region.memory.clone(), pair.b.region.memory.clone()];
+            let mut ends = [pair.a.mr.memory.clone(), pair.b.mr.memory.clone()];
             if opcode == Op::READ {
                 ends.reverse();
             } else if opcode == Op::SEND {

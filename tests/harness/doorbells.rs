@@ -1,4 +1,4 @@
-//! Doorbell pages: pushing, fetching, parking and ownership.
+//! UARs: BlueFlame, fetching, parking and ownership.
 
 use std::time::Duration;
 
@@ -19,14 +19,14 @@ fn page_state(pair: &Pair) -> PageState {
 }
 
 #[test]
-fn a_lone_wqe_is_pushed_and_a_batch_takes_one_read() {
+fn a_lone_wqe_goes_by_blueflame_and_a_batch_takes_one_read() {
     let mut pair = Pair::new();
     pair.post(0, SendOpcode::WRITE, 0, 8);
     assert_eq!(pair.settle().len(), 1);
     let counters = pair.sim.counters(0);
     assert_eq!((counters.doorbells.push.get(), counters.dma.wqe.reads.get()), (1, 0));
 
-    let write = request(1, SendOpcode::WRITE, pair.b.region.sge(0, 29));
+    let write = request(1, SendOpcode::WRITE, pair.b.mr.sge(0, 29));
     (0..10).for_each(|_| pair.a.qp.send.post_inline(&write, [&[1; 29][..]].into_iter()).unwrap());
     pair.sim.ring(&mut pair.a.qp).unwrap();
     assert_eq!(pair.settle().len(), 10);
@@ -46,7 +46,7 @@ fn wqes_have_the_line_counts_of_a_connectx() {
             .qp
             .send
             .post_inline(
-                &request(1, SendOpcode::SEND, pair.b.region.sge(0, 0)),
+                &request(1, SendOpcode::SEND, pair.b.mr.sge(0, 0)),
                 [&vec![1; inline][..]].into_iter(),
             )
             .unwrap();
@@ -55,12 +55,12 @@ fn wqes_have_the_line_counts_of_a_connectx() {
 }
 
 #[test]
-fn an_overwritten_push_is_fetched_from_the_queue() {
+fn an_overwritten_blueflame_wqe_is_fetched_from_the_queue() {
     let mut pair = Pair::new();
-    pair.a.region.memory.write(0, &pattern(1, 20));
+    pair.a.mr.memory.write(0, &pattern(1, 20));
     (0..20).for_each(|id| pair.post(id, SendOpcode::WRITE, id as usize, 1));
     assert_eq!(pair.settle().len(), 20);
-    assert_eq!(pair.b.region.memory.read(0, 20), pattern(1, 20));
+    assert_eq!(pair.b.mr.memory.read(0, 20), pattern(1, 20));
     assert_eq!(pair.sim.counters(0).doorbells.push_fallback.get(), 12);
 }
 
@@ -99,7 +99,7 @@ fn a_page_cannot_ring_for_anothers_queue() {
     let stranger = pair.sim.open(0).unwrap();
     pair.post(1, SendOpcode::WRITE, 0, 8);
     pair.sim.settle();
-    pair.a.qp.send.post(&request(2, SendOpcode::WRITE, pair.b.region.sge(0, 0)), &[]).unwrap();
+    pair.a.qp.send.post(&request(2, SendOpcode::WRITE, pair.b.mr.sge(0, 0)), &[]).unwrap();
     let queue = pair.a.qp.number.0;
     for doorbell in [
         Doorbell { kind: DoorbellKind::SEND, queue, index: 2 },

@@ -24,7 +24,7 @@ const ONE_SIDED: [Op; 5] =
 /// Checks that a new connection between the same nodes works.
 pub fn assert_still_serving(pair: &mut Pair) {
     let (mut a, b) = connected_ends(&mut pair.sim, [0, 1], Settings::default());
-    a.qp.send.post(&request(1, Op::FETCH_ADD, b.region.sge(0, 8)), &[a.region.sge(0, 8)]).unwrap();
+    a.qp.send.post(&request(1, Op::FETCH_ADD, b.mr.sge(0, 8)), &[a.mr.sge(0, 8)]).unwrap();
     pair.sim.ring(&mut a.qp).unwrap();
     pair.sim.settle();
     assert_eq!((a.outcomes(), b.word(0)), (vec![(1, OK)], 1));
@@ -45,19 +45,19 @@ fn assert_fails(pair: &mut Pair, opcode: Op, target: Sge, list: &[Sge], status: 
 }
 
 fn assert_refused(pair: &mut Pair, opcode: Op, target: Sge, status: S, event: EventKind) {
-    pair.a.region.memory.write(0, &pattern(1, 4096));
+    pair.a.mr.memory.write(0, &pattern(1, 4096));
     pair.post_recv(9, 0, 8);
-    assert_fails(pair, opcode, target, &[pair.a.region.sge(0, target.length as usize)], status);
+    assert_fails(pair, opcode, target, &[pair.a.mr.sge(0, target.length as usize)], status);
     assert_eq!(pair.states(), [QpState::ERROR; 2]);
     assert_eq!(pair.sim.take_events(1), [(event, pair.b.qp.number.0)]);
     assert_eq!(pair.b.outcomes(), [(9, S::FLUSHED)]);
-    assert!(pair.b.region.memory.read(0, REGION).iter().all(|&byte| byte == 0));
+    assert!(pair.b.mr.memory.read(0, MR_BYTES).iter().all(|&byte| byte == 0));
 }
 
 /// Entries of 8 bytes that `end` may not use with the right `needed`.
 fn bad_entries(pair: &mut Pair, node: usize, needed: Access) -> Vec<Sge> {
     let end = if node == 0 { &pair.a } else { &pair.b };
-    let good = end.region.sge(0, 8);
+    let good = end.mr.sge(0, 8);
     let stranger = pair.sim.open(node).unwrap();
     let gone = pair.sim.register(&end.context, 8, 0, Access::ALL).unwrap();
     pair.sim.command(node, &DestroyKey { key: gone.key, reserved: 0 }).unwrap();
@@ -67,7 +67,7 @@ fn bad_entries(pair: &mut Pair, node: usize, needed: Access) -> Vec<Sge> {
         Sge { key: Mkey(u32::MAX), ..good },
         Sge { address: good.address - 8, ..good },
         Sge { address: u64::MAX - 7, ..good },
-        end.region.sge(REGION, 8),
+        end.mr.sge(MR_BYTES, 8),
         gone.sge(0, 8),
         pair.sim.register(&stranger, 8, 0, Access::ALL).unwrap().sge(0, 8),
     ];
@@ -99,7 +99,7 @@ fn remote_right(opcode: Op) -> Access {
 }
 
 #[test]
-fn a_bad_remote_key_or_range_is_an_access_error() {
+fn a_bad_rkey_or_range_is_an_access_error() {
     for opcode in ONE_SIDED {
         for_each_bad_entry(1, remote_right(opcode), |pair, target| {
             assert_refused(pair, opcode, target, S::REMOTE_ACCESS, EventKind::QP_ACCESS_ERROR);
@@ -108,9 +108,9 @@ fn a_bad_remote_key_or_range_is_an_access_error() {
 }
 
 #[test]
-fn a_write_that_would_leave_its_region_writes_nothing() {
+fn a_write_that_would_leave_its_mr_writes_nothing() {
     let mut pair = Pair::new();
-    let target = pair.b.region.sge(REGION - 3 * MTU, 3 * MTU + 1);
+    let target = pair.b.mr.sge(MR_BYTES - 3 * MTU, 3 * MTU + 1);
     assert_refused(&mut pair, Op::WRITE, target, S::REMOTE_ACCESS, EventKind::QP_ACCESS_ERROR);
 }
 
@@ -128,7 +128,7 @@ fn a_right_that_the_qp_lacks_is_an_invalid_request() {
 #[test]
 fn a_misaligned_atomic_is_an_invalid_request() {
     let mut pair = Pair::new();
-    let target = pair.b.region.sge(4, 8);
+    let target = pair.b.mr.sge(4, 8);
     assert_refused(
         &mut pair,
         Op::FETCH_ADD,
@@ -164,10 +164,10 @@ fn an_empty_read_or_write_ignores_its_key() {
 }
 
 #[test]
-fn a_bad_local_key_is_a_protection_error_and_spares_the_peer() {
+fn a_bad_lkey_is_a_protection_error_and_spares_the_peer() {
     for opcode in [Op::SEND, Op::WRITE, Op::READ, Op::FETCH_ADD] {
         for_each_bad_entry(0, Access::LOCAL_WRITE.when(opcode.is_rd_atomic()), |pair, entry| {
-            assert_fails(pair, opcode, pair.b.region.sge(0, 8), &[entry], S::LOCAL_PROTECTION);
+            assert_fails(pair, opcode, pair.b.mr.sge(0, 8), &[entry], S::LOCAL_PROTECTION);
             assert_eq!(pair.states(), [QpState::ERROR, QpState::RTS]);
         });
     }
@@ -180,7 +180,7 @@ fn a_bad_local_length_is_a_length_error() {
     {
         let mut pair = Pair::new();
         let (target, list) =
-            (pair.b.region.sge(0, 8), lengths.map(|length| pair.a.region.sge(0, length as usize)));
+            (pair.b.mr.sge(0, 8), lengths.map(|length| pair.a.mr.sge(0, length as usize)));
         assert_fails(&mut pair, opcode, target, &list, S::LOCAL_LENGTH);
     }
 }
@@ -189,7 +189,7 @@ fn a_bad_local_length_is_a_length_error() {
 fn a_receive_that_is_too_short_fails_both_ends() {
     for room in [0, 7, 2 * MTU] {
         let mut pair = Pair::new();
-        pair.a.region.memory.write(0, &pattern(1, 3 * MTU));
+        pair.a.mr.memory.write(0, &pattern(1, 3 * MTU));
         pair.post_recv(1, 0, room);
         pair.post_recv(2, 0, 4 * MTU);
         pair.post(1, Op::SEND, 0, room + 1);
@@ -200,7 +200,7 @@ fn a_receive_that_is_too_short_fails_both_ends() {
 }
 
 #[test]
-fn a_receive_with_a_bad_key_is_the_responders_fault() {
+fn a_receive_with_a_bad_key_is_the_responders_error() {
     for_each_bad_entry(1, Access::LOCAL_WRITE, |pair, entry| {
         pair.sim.post_recv(&mut pair.b.qp, 1, &[entry]).unwrap();
         pair.post(1, Op::SEND, 0, 8);
@@ -210,10 +210,10 @@ fn a_receive_with_a_bad_key_is_the_responders_fault() {
 }
 
 #[test]
-fn a_receive_may_run_past_its_region_as_long_as_the_message_does_not() {
+fn a_receive_may_run_past_its_mr_as_long_as_the_message_does_not() {
     for (length, status) in [(2 * MTU, OK), (2 * MTU + 1, S::LOCAL_PROTECTION)] {
         let mut pair = Pair::new();
-        pair.post_recv(7, REGION - 2 * MTU, 4 * MTU);
+        pair.post_recv(7, MR_BYTES - 2 * MTU, 4 * MTU);
         pair.post(1, Op::SEND, 0, length);
         pair.settle();
         assert_eq!(pair.b.outcomes(), [(7, status)]);
@@ -229,9 +229,9 @@ fn a_key_that_goes_away_in_the_middle_of_a_message_stops_it() {
         (Op::WRITE, 0, S::LOCAL_PROTECTION),
     ] {
         let mut pair = Pair::new();
-        pair.post(1, opcode, 0, REGION);
+        pair.post(1, opcode, 0, MR_BYTES);
         pair.sim.step();
-        let key = if node == 0 { pair.a.region.key } else { pair.b.region.key };
+        let key = if node == 0 { pair.a.mr.key } else { pair.b.mr.key };
         pair.sim.command(node, &DestroyKey { key, reserved: 0 }).unwrap();
         let moved = |pair: &mut Pair| {
             let payload = &pair.sim.counters(node).dma.payload;
@@ -265,7 +265,7 @@ fn a_malformed_wqe_is_an_operation_error() {
             pair.a
                 .qp
                 .send
-                .post(&request(id, Op::WRITE, pair.b.region.sge(0, 8)), &[pair.a.region.sge(0, 8)])
+                .post(&request(id, Op::WRITE, pair.b.mr.sge(0, 8)), &[pair.a.mr.sge(0, 8)])
                 .unwrap();
         }
         let mut header = SendHeader::read_from_bytes(&pair.a.qp.memory.read(64, 32)).unwrap();
@@ -304,7 +304,7 @@ fn a_third_port_cannot_speak_on_a_connection() {
     third
         .qp
         .send
-        .post(&request(1, Op::FETCH_ADD, pair.b.region.sge(0, 8)), &[third.region.sge(0, 8)])
+        .post(&request(1, Op::FETCH_ADD, pair.b.mr.sge(0, 8)), &[third.mr.sge(0, 8)])
         .unwrap();
     pair.sim.ring(&mut third.qp).unwrap();
     pair.sim.run_for(LONG);

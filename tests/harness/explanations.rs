@@ -26,13 +26,13 @@ fn assert_says(mut pair: Pair, mistake: impl FnOnce(&mut Pair), facts: &[&str]) 
 }
 
 fn write(pair: &mut Pair, change: impl FnOnce(&mut Sge, &mut Sge)) {
-    let (mut local, mut remote) = (pair.a.region.sge(0, 8), pair.b.region.sge(0, 8));
+    let (mut local, mut remote) = (pair.a.mr.sge(0, 8), pair.b.mr.sge(0, 8));
     change(&mut local, &mut remote);
     pair.post_list(request(1, Op::WRITE, remote), &[local]);
 }
 
 #[test]
-fn a_local_key_says_which_check_it_fails() {
+fn a_lkey_says_which_check_it_fails() {
     let failed = "node0: QP 4: request 0 (WRITE, 8 bytes) failed with IBV_WC_LOC_PROT_ERR: on the requester's side, ";
     assert_says(
         Pair::new(),
@@ -50,7 +50,7 @@ fn a_local_key_says_which_check_it_fails() {
         &[failed, "are not within lkey", "which has 262144 bytes at"],
     );
     let foreign = |pair: &mut Pair| {
-        let other = End::new(&mut pair.sim, 0).region.sge(0, 8);
+        let other = End::new(&mut pair.sim, 0).mr.sge(0, 8);
         write(pair, |local, _| *local = other);
     };
     assert_says(Pair::new(), foreign, &[failed, "is of PD 1, and the queue of PD 0"]);
@@ -60,8 +60,8 @@ fn a_local_key_says_which_check_it_fails() {
 fn the_requester_gives_the_responders_reason() {
     let refused = "failed with IBV_WC_REM_ACCESS_ERR: the responder, QP 4 at LID 2, refused it: ";
     let read_only = |pair: &mut Pair| {
-        let region = pair.sim.register(&pair.b.context, 8, 0, Access::REMOTE_READ).unwrap();
-        write(pair, |_, remote| *remote = region.sge(0, 8));
+        let mr = pair.sim.register(&pair.b.context, 8, 0, Access::REMOTE_READ).unwrap();
+        write(pair, |_, remote| *remote = mr.sge(0, 8));
     };
     let own = "node1: QP 4: the QP entered the error state with IBV_EVENT_QP_ACCESS_ERR: rkey ";
     assert_says(
@@ -122,7 +122,7 @@ fn a_receive_says_what_it_lacks() {
         pair.sim
             .post_recv(&mut pair.b.qp, 1, &[Sge { address: 0, length: 100, key: Mkey(5) }])
             .unwrap();
-        let list = [pair.a.region.sge(0, 8)];
+        let list = [pair.a.mr.sge(0, 8)];
         let request = datagram(&mut pair.sim, 1, &pair.b);
         pair.post_list(request, &list);
     };
@@ -178,18 +178,18 @@ fn a_malformed_wqe_a_bind_an_overrun_and_a_flush_are_explained() {
         &["IBV_WC_LOC_LEN_ERR: on the requester's side, an atomic's SGEs must have 8 bytes"],
     );
     let bind = |pair: &mut Pair| {
-        let region = pair.sim.register(&pair.a.context, 8, 0, Access::LOCAL_WRITE).unwrap();
+        let mr = pair.sim.register(&pair.a.context, 8, 0, Access::LOCAL_WRITE).unwrap();
         let key = pair.sim.create_mw(&pair.a.context, WindowType::ONE).unwrap();
         let binding = Binding {
             length: 8,
-            region: region.key,
+            region: mr.key,
             window_type: WindowType::ONE,
             ..Default::default()
         };
         pair.post_list(
             SendRequest {
                 segment: Segment::Bind(binding),
-                ..request(1, Op::BIND, Sge { key, ..region.sge(0, 8) })
+                ..request(1, Op::BIND, Sge { key, ..mr.sge(0, 8) })
             },
             &[],
         );

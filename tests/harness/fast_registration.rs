@@ -34,26 +34,26 @@ fn registering(privileged: bool) -> (Pair, Memory, Sge) {
 
 fn register(pair: &mut Pair, memory: &Memory, target: Sge) {
     let pages = pair.sim.machine(1).translate(memory);
-    let region = Registration {
+    let mr = Registration {
         pages,
         length: BYTES as u64,
         access: Access::LOCAL_WRITE | Access::REMOTE_WRITE,
         reserved: [0; 7],
     };
     let request =
-        SendRequest { segment: Segment::Register(region), ..request(1, Op::REGISTER, target) };
+        SendRequest { segment: Segment::Register(mr), ..request(1, Op::REGISTER, target) };
     pair.b.post(&mut pair.sim, request, &[]);
     pair.sim.settle();
 }
 
 fn write(pair: &mut Pair, target: Sge) -> CqeStatus {
-    pair.a.region.memory.write(0, &pattern(1, BYTES));
-    pair.post_list(request(2, Op::WRITE, target), &[pair.a.region.sge(0, BYTES)]);
+    pair.a.mr.memory.write(0, &pattern(1, BYTES));
+    pair.post_list(request(2, Op::WRITE, target), &[pair.a.mr.sge(0, BYTES)]);
     pair.settle()[0].1
 }
 
 #[test]
-fn a_fast_region_works_until_either_end_invalidates_it() {
+fn a_fast_registration_mr_works_until_either_end_invalidates_it() {
     for is_remote in [false, true] {
         let (mut pair, memory, target) = registering(true);
         assert_eq!((pair.b.outcomes(), write(&mut pair, target)), (vec![(1, OK)], OK));

@@ -35,20 +35,20 @@ fn capture(pair: &mut Pair) -> Arc<Mutex<Vec<WirePacket>>> {
     packets
 }
 
-/// Writes 100 packets and reads them back, under `rule`. Returns what was sent, and the strikes.
+/// Writes 100 packets and reads them back, under `rule`. Returns what was sent, and how often the rule fired.
 fn transfer(mut pair: Pair, rule: &str) -> (Vec<WirePacket>, u64) {
     const LENGTH: usize = 100 * MTU;
     let packets = capture(&mut pair);
     pair.inject(rule);
-    pair.a.region.memory.write(0, &pattern(1, LENGTH));
+    pair.a.mr.memory.write(0, &pattern(1, LENGTH));
     pair.post(1, Op::WRITE, 0, LENGTH);
     pair.post_list(
-        request(2, Op::READ, pair.b.region.sge(0, LENGTH)),
-        &[pair.a.region.sge(LENGTH, LENGTH)],
+        request(2, Op::READ, pair.b.mr.sge(0, LENGTH)),
+        &[pair.a.mr.sge(LENGTH, LENGTH)],
     );
     assert_eq!(pair.after(LONG * 5), [(1, OK), (2, OK)], "{rule}");
     assert_eq!(
-        pair.a.region.memory.read(LENGTH, LENGTH) == pattern(1, LENGTH),
+        pair.a.mr.memory.read(LENGTH, LENGTH) == pattern(1, LENGTH),
         !rule.contains("crc=good"),
         "{rule}"
     );
@@ -60,18 +60,18 @@ fn data_survives_each_fault_of_packets_in_loopback_too_and_a_seed_repeats_it() {
     for action in ["drop", "duplicate", "delay", "reorder", "corrupt"] {
         for nodes in [1, 2] {
             let run = |seed| {
-                let (packets, strikes) = transfer(
+                let (packets, fired) = transfer(
                     Pair::build(nodes, 4096, Settings::default()),
                     &format!("{action}=5%,seed={seed}"),
                 );
                 assert!(
-                    strikes > 0 && packets.len() > 205,
-                    "{action}: {strikes} strikes, {} packets",
+                    fired > 0 && packets.len() > 205,
+                    "{action}: {fired} strikes, {} packets",
                     packets.len()
                 );
                 assert_eq!(
                     packets.iter().filter(|packet| packet.note.is_some()).count() as u64,
-                    strikes,
+                    fired,
                     "{action}"
                 );
                 packets.into_iter().map(|packet| packet.bytes).collect::<Vec<_>>()
@@ -127,13 +127,13 @@ fn a_reordered_packet_follows_the_next() {
 
 #[test]
 fn a_filter_picks_its_packets() {
-    let strikes = |filter: &str| {
+    let fired = |filter: &str| {
         transfer(pair_on(FAT_TREE, Settings::default()), &format!("corrupt,crc=good,{filter}"))
     };
     let count = |filter: &str| {
         transfer(pair_on(FAT_TREE, Settings::default()), &format!("duplicate,by=1h,{filter}")).1
     };
-    assert_eq!(strikes("opcode=write").1, 100);
+    assert_eq!(fired("opcode=write").1, 100);
     assert_eq!(
         ["opcode=read", "opcode=read-response", "from=node0", "to=node1", "opcode=nak"].map(count),
         [1, 100, 101, 101, 0]
@@ -195,10 +195,10 @@ fn commands_fail_and_hang_as_they_are_told() {
     pair.inject("fail-qp=28");
     let clocks = [0, 1, 1, 0, 0].map(|node| pair.sim.command(node, &QueryClock::default()).err());
     assert_eq!(clocks, [None, None, None, Some(Status::FULL), None]);
-    let regions = [(); 3].map(|()| {
+    let mrs = [(); 3].map(|()| {
         pair.sim.register(&pair.a.context, 8, 0, Access::NONE).err().and_then(Status::errno)
     });
-    assert_eq!(regions, [None, Some(1), None]);
+    assert_eq!(mrs, [None, Some(1), None]);
     assert_eq!(
         pair.sim.create_qp(&pair.a.context, &mut pair.a.cq, CAPACITY).err(),
         Some(Status::with_errno(28))
@@ -217,10 +217,10 @@ fn commands_fail_and_hang_as_they_are_told() {
 }
 
 #[test]
-fn a_request_ends_with_the_chosen_status_in_its_turn_and_sends_nothing() {
+fn a_request_ends_with_the_chosen_status_in_order_and_sends_nothing() {
     let mut pair = Pair::new();
     pair.inject("fail-request=IBV_WC_GENERAL_ERR,nth=2");
-    pair.a.region.memory.write(0, &[7; 24]);
+    pair.a.mr.memory.write(0, &[7; 24]);
     (0..3).for_each(|id| pair.post(id, Op::WRITE, 8 * id as usize, 8));
     assert_eq!(pair.settle(), [(0, OK), (1, CqeStatus(21)), (2, CqeStatus::FLUSHED)]);
     assert_eq!(
@@ -302,7 +302,7 @@ fn a_cleared_rule_takes_its_packets_with_it() {
 }
 
 #[test]
-fn a_spent_rule_does_not_strike_the_same_place_after_a_reset() {
+fn a_spent_rule_does_not_fire_at_the_same_place_after_a_reset() {
     let mut pair = Pair::new();
     pair.inject("fail-request=GENERAL_ERR,nth=1");
     pair.post(1, Op::WRITE, 0, 8);

@@ -25,7 +25,7 @@ fn damage(places: usize) -> impl Strategy<Value = Vec<Damage>> {
     prop::collection::vec((0..places, byte, prop::bool::weighted(0.2)), 1..40)
 }
 
-/// Puts every kind of request in flight, with more than one turn's worth of data.
+/// Puts every kind of request in flight, with more than one quantum's worth of data.
 fn busy_pair(cache: usize) -> Pair {
     let mut pair = Pair::build(2, cache, Settings::default());
     for env in pair.sim.fabric.envs() {
@@ -36,15 +36,12 @@ fn busy_pair(cache: usize) -> Pair {
     let (mut other, peer) = connected_ends(&mut pair.sim, [0, 1], Settings::default());
     for id in 0..14 {
         let opcode = SendOpcode(1 + id as u8 % 7);
-        pair.post_recv(id, 0, REGION);
+        pair.post_recv(id, 0, MR_BYTES);
         pair.post(id, opcode, 0, if opcode.is_atomic() { 8 } else { 50_000 });
         other
             .qp
             .send
-            .post(
-                &request(id, SendOpcode::WRITE, peer.region.sge(0, 0)),
-                &[other.region.sge(0, 50_000)],
-            )
+            .post(&request(id, SendOpcode::WRITE, peer.mr.sge(0, 0)), &[other.mr.sge(0, 50_000)])
             .unwrap();
     }
     pair.sim.ring(&mut other.qp).unwrap();
@@ -78,7 +75,7 @@ fn a_bad_table_in_the_middle_of_a_long_message_stops_its_hca() {
         let pages =
             Translation { root: root.address(), page_shift: 12, levels: 2, ..Default::default() };
         let key = Mkey::new(pair.sim.new_number(node, ContextKind::KEY).unwrap(), 1);
-        let region = CreateKey {
+        let mr = CreateKey {
             pages,
             length: 2 * TABLE_REACH as u64,
             key,
@@ -86,9 +83,9 @@ fn a_bad_table_in_the_middle_of_a_long_message_stops_its_hca() {
             access: Access::ALL,
             ..Default::default()
         };
-        pair.sim.command(node, &region).unwrap();
+        pair.sim.command(node, &mr).unwrap();
 
-        let mut ends = [&pair.a, &pair.b].map(|end| end.region.sge(0, 8 * MTU));
+        let mut ends = [&pair.a, &pair.b].map(|end| end.mr.sge(0, 8 * MTU));
         (ends[node].key, ends[node].address) = (key, (TABLE_REACH - 4 * MTU) as u64);
         pair.post_list(request(1, opcode, ends[1]), &[ends[0]]);
         pair.sim.settle();
@@ -104,10 +101,10 @@ fn a_bad_table_in_the_middle_of_a_long_message_stops_its_hca() {
 fn a_wqe_that_grows_while_its_queue_drains_lets_nothing_unannounced_out() {
     // The same addresses and keys are valid in each pair.
     let [mut pair, mut draft] = [(); 2].map(|()| Pair::build(2, 1, Settings::default()));
-    let empty = [draft.a.region.sge(0, 0); 3];
-    draft.post_list(request(1, SendOpcode::WRITE, draft.b.region.sge(0, 0)), &empty);
-    let add = request(2, SendOpcode::FETCH_ADD, draft.b.region.sge(0, 8));
-    draft.post_list(SendRequest { segment: operands(1, 0), ..add }, &[draft.a.region.sge(0, 8)]);
+    let empty = [draft.a.mr.sge(0, 0); 3];
+    draft.post_list(request(1, SendOpcode::WRITE, draft.b.mr.sge(0, 0)), &empty);
+    let add = request(2, SendOpcode::FETCH_ADD, draft.b.mr.sge(0, 8));
+    draft.post_list(SendRequest { segment: operands(1, 0), ..add }, &[draft.a.mr.sge(0, 8)]);
 
     pair.post(1, SendOpcode::SEND, 0, 8);
     pair.sim.step();

@@ -12,10 +12,10 @@ fn objects_and_entries_are_decoded_from_the_cache_and_from_memory() {
     for cache in [1, 4096] {
         let mut pair = Pair::build(2, cache, Settings::default());
         let mut srq = pair.sim.create_srq(&pair.a.context, 4, 1, None).unwrap();
-        srq.post(0x77, &[pair.a.region.sge(0, 9)]).unwrap();
+        srq.post(0x77, &[pair.a.mr.sge(0, 9)]).unwrap();
         pair.post_recv(1, 0, 40);
         pair.post(1, Op::SEND, 0, 33);
-        pair.post(2, Op::WRITE, REGION - 4, 8);
+        pair.post(2, Op::WRITE, MR_BYTES - 4, 8);
         pair.sim.settle();
         connected_ends(&mut pair.sim, [0, 1], Settings::default());
         let counted = |pair: &Pair| json!(pair.sim.fabric.stats());
@@ -57,7 +57,7 @@ fn objects_and_entries_are_decoded_from_the_cache_and_from_memory() {
                 .unwrap()
                 .contains("are not within lkey")
         );
-        assert_eq!(at("node0", Query::Key(Some(pair.a.region.key.0)), "/length"), REGION);
+        assert_eq!(at("node0", Query::Key(Some(pair.a.mr.key.0)), "/length"), MR_BYTES);
         assert_eq!(
             ask("node0", Query::Qp(Some(u32::MAX))),
             Err("node0: there is no QP 4294967295".into())
@@ -69,7 +69,7 @@ fn objects_and_entries_are_decoded_from_the_cache_and_from_memory() {
 #[test]
 fn a_qp_is_not_blamed_for_what_came_before_its_reset() {
     let mut pair = Pair::new();
-    pair.post(1, Op::WRITE, REGION - 4, 8);
+    pair.post(1, Op::WRITE, MR_BYTES - 4, 8);
     pair.sim.settle();
     pair.connect();
     enter(&mut pair.sim, &pair.a.qp, vhca_abi::qp::QpState::ERROR);

@@ -119,7 +119,7 @@ fn every_lmc_address_takes_packets_and_the_completion_says_which() {
         sim.connect(&end.qp, &end.qp, Default::default(), QpState::RTS).unwrap();
     }
     for bits in 0..5 {
-        sim.post_recv(&mut b.qp, 7, &[b.region.sge(0, 100)]).unwrap();
+        sim.post_recv(&mut b.qp, 7, &[b.mr.sge(0, 100)]).unwrap();
         let path = Path { lid: Lid(8 + u16::from(bits)), source_bits: 3, ..Path::default() };
         let request = SendRequest { segment: Segment::Datagram(path), ..datagram(&mut sim, 1, &b) };
         a.post(&mut sim, request, &[]);

@@ -59,12 +59,12 @@ fn a_connection_moves_off_a_failed_link_in_mid_message_and_can_move_back() {
     {
         pair.sim.fabric.clear_rules();
         arm(&mut pair, paths);
-        pair.a.region.memory.write(0, &pattern(round, REGION));
-        pair.post(1, Op::WRITE, 0, REGION);
+        pair.a.mr.memory.write(0, &pattern(round, MR_BYTES));
+        pair.post(1, Op::WRITE, 0, MR_BYTES);
         pair.sim.step();
         pair.inject(&format!("link-down=node1:{failed}"));
         assert_eq!(pair.after(LONG), [(1, OK)]);
-        assert!(pair.b.region.memory.read(0, REGION) == pattern(round, REGION));
+        assert!(pair.b.mr.memory.read(0, MR_BYTES) == pattern(round, MR_BYTES));
         assert_eq!([0, 1].map(|node| qp_events(&mut pair, node)), [MOVED; 2]);
         let [a, b] = [&pair.a.qp, &pair.b.qp].map(|qp| pair.sim.query(qp).unwrap());
         assert_eq!(

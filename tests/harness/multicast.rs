@@ -31,7 +31,7 @@ fn attachment(end: &End) -> Attach {
 fn copies(sim: &mut Sim, ends: &mut [End]) -> Vec<usize> {
     for end in &mut *ends {
         for _ in 0..2 {
-            sim.post_recv(&mut end.qp, 7, &[end.region.sge(0, 100)]).unwrap();
+            sim.post_recv(&mut end.qp, 7, &[end.mr.sge(0, 100)]).unwrap();
         }
     }
     let path = Path { lid: Lid::FIRST_MULTICAST, gid: GROUP, global: 1, ..Path::default() };

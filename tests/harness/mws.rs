@@ -1,4 +1,4 @@
-//! Memory windows, invalidation, and regions that change.
+//! MWs, invalidation, and MRs that change.
 
 use vhca_abi::{
     command::{CreateKey, DestroyKey, ReplaceKey, Status},
@@ -14,19 +14,19 @@ use vhca_sim::Mr;
 
 use crate::pair::*;
 
-/// The window lies here in the responder's region, across a page boundary.
+/// The MW lies here in the responder's MR, across a page boundary.
 const START: usize = 4000;
 const LENGTH: usize = 200;
 
 fn bind_request(
-    region: &Mr,
+    mr: &Mr,
     key: Mkey,
     window_type: Type,
     change: impl FnOnce(&mut Binding),
 ) -> SendRequest {
     let mut binding = Binding {
         length: LENGTH as u64,
-        region: region.key,
+        region: mr.key,
         access: Access::REMOTE,
         window_type,
         ..Binding::default()
@@ -34,7 +34,7 @@ fn bind_request(
     change(&mut binding);
     SendRequest {
         segment: Segment::Bind(binding),
-        ..request(1, Op::BIND, Sge { key, ..region.sge(START, 0) })
+        ..request(1, Op::BIND, Sge { key, ..mr.sge(START, 0) })
     }
 }
 
@@ -51,20 +51,20 @@ impl Pair {
     }
 
     fn bind(&mut self, key: Mkey, window_type: Type, change: impl FnOnce(&mut Binding)) -> S {
-        self.run_locally(bind_request(&self.b.region, key, window_type, change))
+        self.run_locally(bind_request(&self.b.mr, key, window_type, change))
     }
 
-    fn window(&mut self, window_type: Type, change: impl FnOnce(&mut Binding)) -> Mkey {
+    fn mw(&mut self, window_type: Type, change: impl FnOnce(&mut Binding)) -> Mkey {
         let key = self.sim.create_mw(&self.b.context, window_type).unwrap().next();
         assert_eq!(self.bind(key, window_type, change), OK);
         key
     }
 
-    /// Tries 8 bytes at `offset` in the region, under `key`. After a failure it connects again.
+    /// Tries 8 bytes at `offset` in the MR, under `key`. After a failure it connects again.
     fn try_access(&mut self, opcode: Op, key: Mkey, offset: usize) -> S {
         self.post_list(
-            request(1, opcode, Sge { key, ..self.b.region.sge(offset, 0) }),
-            &[self.a.region.sge(0, 8)],
+            request(1, opcode, Sge { key, ..self.b.mr.sge(offset, 0) }),
+            &[self.a.mr.sge(0, 8)],
         );
         let status = self.settle()[0].1;
         if status != OK {
@@ -79,7 +79,7 @@ impl Pair {
 }
 
 #[test]
-fn a_window_grants_its_own_range_and_rights_and_no_more() {
+fn an_mw_grants_its_own_range_and_rights_and_no_more() {
     for window_type in [Type::ONE, Type::TWO] {
         for (opcode, right) in [
             (Op::WRITE, Access::REMOTE_WRITE),
@@ -87,14 +87,13 @@ fn a_window_grants_its_own_range_and_rights_and_no_more() {
             (Op::FETCH_ADD, Access::REMOTE_ATOMIC),
         ] {
             let mut pair = Pair::new();
-            pair.b.region = pair
+            pair.b.mr = pair
                 .sim
-                .register(&pair.b.context, REGION, 0, Access::LOCAL_WRITE | Access::BIND)
+                .register(&pair.b.context, MR_BYTES, 0, Access::LOCAL_WRITE | Access::BIND)
                 .unwrap();
-            let key = pair.window(window_type, |binding| binding.access = right);
-            let other = pair.window(window_type, |binding| {
-                binding.access = Access(Access::REMOTE.0 & !right.0)
-            });
+            let key = pair.mw(window_type, |binding| binding.access = right);
+            let other = pair
+                .mw(window_type, |binding| binding.access = Access(Access::REMOTE.0 & !right.0));
             for offset in [START, START + LENGTH - 8] {
                 assert_eq!(pair.try_access(opcode, key, offset), OK);
             }
@@ -103,7 +102,7 @@ fn a_window_grants_its_own_range_and_rights_and_no_more() {
                 (key, START + LENGTH),
                 (key.next(), START),
                 (other, START),
-                (pair.b.region.key, START),
+                (pair.b.mr.key, START),
             ] {
                 assert_eq!(pair.try_access(opcode, key, offset), S::REMOTE_ACCESS);
             }
@@ -112,35 +111,34 @@ fn a_window_grants_its_own_range_and_rights_and_no_more() {
 }
 
 #[test]
-fn a_zero_based_window_begins_at_address_zero() {
+fn a_zero_based_mw_begins_at_address_zero() {
     let mut pair = Pair::new();
-    let key = pair.window(Type::TWO, |binding| binding.zero_based = 1);
-    pair.a.region.memory.write(0, &pattern(1, LENGTH));
-    pair.post_list(request(1, Op::WRITE, named(key)), &[pair.a.region.sge(0, LENGTH)]);
+    let key = pair.mw(Type::TWO, |binding| binding.zero_based = 1);
+    pair.a.mr.memory.write(0, &pattern(1, LENGTH));
+    pair.post_list(request(1, Op::WRITE, named(key)), &[pair.a.mr.sge(0, LENGTH)]);
     assert_eq!(pair.settle(), [(1, OK)]);
     assert_eq!(
-        pair.b.region.memory.read(START - 1, LENGTH + 2),
+        pair.b.mr.memory.read(START - 1, LENGTH + 2),
         [&[0], &pattern(1, LENGTH)[..], &[0]].concat()
     );
     assert_eq!(pair.try_access(Op::WRITE, key, START), S::REMOTE_ACCESS);
 
     // Its aligned atomics would be misaligned in memory.
     let key = pair.sim.create_mw(&pair.b.context, Type::TWO).unwrap();
-    let mut misaligned =
-        bind_request(&pair.b.region, key, Type::TWO, |binding| binding.zero_based = 1);
+    let mut misaligned = bind_request(&pair.b.mr, key, Type::TWO, |binding| binding.zero_based = 1);
     misaligned.remote_address += 4;
     assert_eq!(pair.run_locally(misaligned), S::WINDOW_ERROR);
 }
 
 #[test]
-fn a_window_is_no_local_key_and_no_region() {
+fn an_mw_is_no_lkey_and_no_mr() {
     let mut pair = Pair::new();
-    let key = pair.window(Type::ONE, |_| {});
+    let key = pair.mw(Type::ONE, |_| {});
     let other = pair.sim.create_mw(&pair.b.context, Type::ONE).unwrap();
     assert_eq!(pair.bind(other, Type::ONE, |binding| binding.region = key), S::WINDOW_ERROR);
     pair.connect();
-    let list = [Sge { key, ..pair.b.region.sge(START, 8) }];
-    pair.b.post(&mut pair.sim, request(1, Op::WRITE, pair.a.region.sge(0, 0)), &list);
+    let list = [Sge { key, ..pair.b.mr.sge(START, 8) }];
+    pair.b.post(&mut pair.sim, request(1, Op::WRITE, pair.a.mr.sge(0, 0)), &list);
     pair.settle();
     assert_eq!(pair.b.outcomes(), [(1, S::LOCAL_PROTECTION)]);
 }
@@ -149,7 +147,7 @@ fn a_window_is_no_local_key_and_no_region() {
 fn only_type_two_is_tied_to_the_qp_that_bound_it() {
     for (window_type, status) in [(Type::ONE, OK), (Type::TWO, S::REMOTE_ACCESS)] {
         let mut pair = Pair::new();
-        let key = pair.window(window_type, |_| {});
+        let key = pair.mw(window_type, |_| {});
         pair.b.qp = pair.sim.create_qp(&pair.b.context, &mut pair.b.cq, CAPACITY).unwrap();
         pair.connect();
         assert_eq!(pair.try_access(Op::WRITE, key, START), status);
@@ -160,7 +158,7 @@ fn only_type_two_is_tied_to_the_qp_that_bound_it() {
 #[test]
 fn binding_type_one_again_ends_its_old_key_and_a_length_of_zero_unbinds_it() {
     let mut pair = Pair::new();
-    let old = pair.window(Type::ONE, |_| {});
+    let old = pair.mw(Type::ONE, |_| {});
     let new = old.next();
     assert_eq!(pair.bind(new, Type::ONE, |_| {}), OK);
     assert_eq!([old, new].map(|key| pair.try_access(Op::READ, key, START)), [S::REMOTE_ACCESS, OK]);
@@ -169,44 +167,43 @@ fn binding_type_one_again_ends_its_old_key_and_a_length_of_zero_unbinds_it() {
         OK
     );
     assert_eq!(pair.try_access(Op::READ, new, START), S::REMOTE_ACCESS);
-    assert_eq!(pair.destroy_key(pair.b.region.key), Ok(()));
+    assert_eq!(pair.destroy_key(pair.b.mr.key), Ok(()));
 }
 
 #[test]
 fn a_bad_bind_fails_its_qp_and_changes_nothing() {
     let mut pair = Pair::new();
-    let key = pair.window(Type::ONE, |_| {});
+    let key = pair.mw(Type::ONE, |_| {});
     let stranger = pair.sim.open(1).unwrap();
-    let regions = [
+    let mrs = [
         (&pair.b.context, Access::LOCAL_WRITE),
         (&pair.b.context, Access::BIND),
         (&stranger, Access::ALL),
     ]
-    .map(|(context, access)| pair.sim.register(context, REGION, 0, access).unwrap());
-    let bind =
-        |change: fn(&mut Binding)| bind_request(&pair.b.region, key.next(), Type::ONE, change);
+    .map(|(context, access)| pair.sim.register(context, MR_BYTES, 0, access).unwrap());
+    let bind = |change: fn(&mut Binding)| bind_request(&pair.b.mr, key.next(), Type::ONE, change);
     let mut bad = vec![
-        bind(|binding| binding.length = (REGION - START + 1) as u64),
+        bind(|binding| binding.length = (MR_BYTES - START + 1) as u64),
         bind(|binding| binding.length = u64::MAX),
         bind(|binding| binding.region = binding.region.next()),
         bind(|binding| binding.window_type = Type::TWO),
         bind(|binding| binding.zero_based = 1),
         bind(|binding| binding.access = Access::LOCAL_WRITE),
         bind(|binding| binding.reserved = 1),
-        SendRequest { remote_address: pair.b.region.address - 1, ..bind(|_| {}) },
-        bind_request(&pair.b.region, pair.b.region.key, Type(0), |_| {}),
+        SendRequest { remote_address: pair.b.mr.address - 1, ..bind(|_| {}) },
+        bind_request(&pair.b.mr, pair.b.mr.key, Type(0), |_| {}),
     ];
-    bad.extend(regions.iter().map(|region| bind_request(region, key.next(), Type::ONE, |_| {})));
+    bad.extend(mrs.iter().map(|mr| bind_request(mr, key.next(), Type::ONE, |_| {})));
     let foreign = pair.sim.create_mw(&stranger, Type::ONE).unwrap();
     let (bound, free) =
-        (pair.window(Type::TWO, |_| {}), pair.sim.create_mw(&pair.b.context, Type::TWO).unwrap());
+        (pair.mw(Type::TWO, |_| {}), pair.sim.create_mw(&pair.b.context, Type::TWO).unwrap());
     bad.extend([
-        bind_request(&pair.b.region, foreign, Type::ONE, |_| {}),
-        bind_request(&pair.b.region, bound.next(), Type::TWO, |_| {}),
-        bind_request(&pair.b.region, free, Type::TWO, |binding| binding.length = 0),
+        bind_request(&pair.b.mr, foreign, Type::ONE, |_| {}),
+        bind_request(&pair.b.mr, bound.next(), Type::TWO, |_| {}),
+        bind_request(&pair.b.mr, free, Type::TWO, |binding| binding.length = 0),
     ]);
     bad.extend(
-        [key, bound.next(), pair.b.region.key, Mkey(0)]
+        [key, bound.next(), pair.b.mr.key, Mkey(0)]
             .map(|key| request(1, Op::INVALIDATE, named(key))),
     );
     for request in bad {
@@ -220,7 +217,7 @@ fn a_bad_bind_fails_its_qp_and_changes_nothing() {
 #[test]
 fn type_two_is_invalidated_from_either_end_and_can_then_be_bound_again() {
     let mut pair = Pair::new();
-    let key = pair.window(Type::TWO, |_| {});
+    let key = pair.mw(Type::TWO, |_| {});
     for _ in 0..2 {
         assert_eq!(pair.run_locally(request(1, Op::INVALIDATE, named(key))), OK);
         assert_eq!(pair.try_access(Op::READ, key, START), S::REMOTE_ACCESS);
@@ -231,7 +228,7 @@ fn type_two_is_invalidated_from_either_end_and_can_then_be_bound_again() {
     // The ACK is lost, so the SEND comes twice.
     pair.lose(&[3]);
     pair.post_recv(7, 0, 3 * MTU);
-    pair.post_list(request(1, Op::SEND_INVALIDATE, named(key)), &[pair.a.region.sge(0, 3 * MTU)]);
+    pair.post_list(request(1, Op::SEND_INVALIDATE, named(key)), &[pair.a.mr.sge(0, 3 * MTU)]);
     pair.sim.settle();
     let cqe = pair.b.cq.drain()[0].cqe;
     assert_eq!(
@@ -244,9 +241,9 @@ fn type_two_is_invalidated_from_either_end_and_can_then_be_bound_again() {
 }
 
 #[test]
-fn a_peer_cannot_invalidate_a_region_or_type_one() {
+fn a_peer_cannot_invalidate_an_mr_or_type_one() {
     let mut pair = Pair::new();
-    for key in [pair.b.region.key, pair.window(Type::ONE, |_| {})] {
+    for key in [pair.b.mr.key, pair.mw(Type::ONE, |_| {})] {
         pair.post_recv(7, 0, 8);
         pair.post_list(request(1, Op::SEND_INVALIDATE, named(key)), &[]);
         assert_eq!(pair.settle(), [(1, S::REMOTE_INVALID_REQUEST)]);
@@ -266,7 +263,7 @@ fn local_wqes_complete_in_order_once_each_and_use_no_psn() {
         for _ in 0..20 {
             key = key.next();
             pair.post(1, Op::WRITE, 0, 8);
-            pair.post_list(bind_request(&pair.a.region, key, Type::TWO, |_| {}), &[]);
+            pair.post_list(bind_request(&pair.a.mr, key, Type::TWO, |_| {}), &[]);
             pair.post_list(request(1, Op::INVALIDATE, named(key)), &[]);
         }
         pair.sim.run_for(LONG);
@@ -286,9 +283,9 @@ fn local_wqes_complete_in_order_once_each_and_use_no_psn() {
 fn a_stream_of_responses_does_not_starve_a_bind() {
     let mut pair = Pair::new();
     let key = pair.sim.create_mw(&pair.b.context, Type::ONE).unwrap();
-    (0..16).for_each(|id| pair.post(id, Op::READ, 0, REGION));
+    (0..16).for_each(|id| pair.post(id, Op::READ, 0, MR_BYTES));
     pair.sim.step();
-    pair.b.post(&mut pair.sim, bind_request(&pair.b.region, key, Type::ONE, |_| {}), &[]);
+    pair.b.post(&mut pair.sim, bind_request(&pair.b.mr, key, Type::ONE, |_| {}), &[]);
     for _ in 0..4 {
         pair.sim.step();
     }
@@ -296,14 +293,14 @@ fn a_stream_of_responses_does_not_starve_a_bind() {
     assert!(pair.a.outcomes().len() < 16);
 }
 
-fn replacement(pair: &mut Pair, region: &Mr, access: Access) -> ReplaceKey {
-    let (pages, pd) = (pair.sim.machine(1).translate(&region.memory), pair.b.context.pd());
-    let (address, key) = (region.address, pair.b.region.key);
+fn replacement(pair: &mut Pair, mr: &Mr, access: Access) -> ReplaceKey {
+    let (pages, pd) = (pair.sim.machine(1).translate(&mr.memory), pair.b.context.pd());
+    let (address, key) = (mr.address, pair.b.mr.key);
     ReplaceKey {
         region: CreateKey {
             pages,
             address,
-            length: REGION as u64,
+            length: MR_BYTES as u64,
             key,
             pd,
             access,
@@ -313,27 +310,27 @@ fn replacement(pair: &mut Pair, region: &Mr, access: Access) -> ReplaceKey {
 }
 
 #[test]
-fn a_region_stays_as_it_is_while_a_window_is_bound_to_it() {
+fn an_mr_stays_as_it_is_while_an_mw_is_bound_to_it() {
     let mut pair = Pair::new();
-    let region = pair.b.region.clone();
-    let replace = replacement(&mut pair, &region, Access::ALL);
-    let windows = [Type::ONE, Type::TWO].map(|window_type| pair.window(window_type, |_| {}));
-    for key in windows {
+    let mr = pair.b.mr.clone();
+    let replace = replacement(&mut pair, &mr, Access::ALL);
+    let mws = [Type::ONE, Type::TWO].map(|window_type| pair.mw(window_type, |_| {}));
+    for key in mws {
         assert_eq!(
-            [pair.sim.command(1, &replace), pair.destroy_key(region.key)],
+            [pair.sim.command(1, &replace), pair.destroy_key(mr.key)],
             [Err(Status::IN_USE); 2]
         );
         pair.destroy_key(Mkey::new(key.index(), 0)).unwrap();
         assert_eq!(pair.try_access(Op::READ, key, START), S::REMOTE_ACCESS);
     }
-    assert_eq!([pair.sim.command(1, &replace), pair.destroy_key(region.key)], [Ok(()); 2]);
+    assert_eq!([pair.sim.command(1, &replace), pair.destroy_key(mr.key)], [Ok(()); 2]);
 }
 
 #[test]
-fn a_replaced_region_has_its_new_pages_and_rights_at_once() {
+fn a_replaced_mr_has_its_new_pages_and_rights_at_once() {
     let mut pair = Pair::new();
     let (key, new) =
-        (pair.b.region.key, pair.sim.register(&pair.b.context, REGION, 0, Access::NONE).unwrap());
+        (pair.b.mr.key, pair.sim.register(&pair.b.context, MR_BYTES, 0, Access::NONE).unwrap());
     new.memory.write(START, &[9]);
     assert_eq!(pair.try_access(Op::WRITE, key, START), OK);
     let bad = replacement(&mut pair, &new, Access::REMOTE_WRITE);
@@ -346,7 +343,7 @@ fn a_replaced_region_has_its_new_pages_and_rights_at_once() {
     assert_eq!(pair.try_access(Op::WRITE, key, START), S::REMOTE_ACCESS);
 }
 
-/// The ways to take away the key of a window that the responder has bound.
+/// The ways to take away the key of an MW that the responder has bound.
 const REVOCATIONS: [fn(&mut Pair, Mkey); 2] = [
     |pair, key| assert_eq!(pair.run_locally(request(1, Op::INVALIDATE, named(key))), OK),
     |pair, key| pair.destroy_key(key).unwrap(),
@@ -356,14 +353,14 @@ const REVOCATIONS: [fn(&mut Pair, Mkey); 2] = [
 fn a_late_copy_of_a_completed_read_does_no_harm_once_its_key_is_gone() {
     for revoke in REVOCATIONS {
         let mut pair = Pair::new();
-        let key = pair.window(Type::TWO, |_| {});
+        let key = pair.mw(Type::TWO, |_| {});
         pair.tap(|place, _| if place == 0 { Verdict::Duplicate(LONG / 2) } else { Verdict::Pass });
         assert_eq!(pair.try_access(Op::READ, key, START), OK);
         revoke(&mut pair, key);
         assert_eq!(pair.after(LONG), []);
         assert_eq!(pair.sim.counters(1).transport.duplicate_requests.get(), 1);
         assert_eq!((pair.states(), pair.sim.take_events(1)), ([QpState::RTS; 2], vec![]));
-        assert_eq!(pair.try_access(Op::READ, pair.b.region.key, START), OK);
+        assert_eq!(pair.try_access(Op::READ, pair.b.mr.key, START), OK);
     }
 }
 
@@ -371,10 +368,10 @@ fn a_late_copy_of_a_completed_read_does_no_harm_once_its_key_is_gone() {
 fn a_read_whose_key_is_gone_when_it_is_retried_fails() {
     for revoke in REVOCATIONS {
         let mut pair = Pair::new();
-        let key = pair.window(Type::TWO, |_| {});
+        let key = pair.mw(Type::TWO, |_| {});
         pair.lose(&[1]);
-        let source = Sge { key, ..pair.b.region.sge(START, 0) };
-        pair.post_list(request(1, Op::READ, source), &[pair.a.region.sge(0, 8)]);
+        let source = Sge { key, ..pair.b.mr.sge(START, 0) };
+        pair.post_list(request(1, Op::READ, source), &[pair.a.mr.sge(0, 8)]);
         assert_eq!(pair.settle(), []);
         revoke(&mut pair, key);
         assert_eq!(pair.after(LONG), [(1, S::REMOTE_ACCESS)]);

@@ -30,12 +30,12 @@ const OTHER_MAC: Mac = Mac([2, 0, 0, 0, 0, 9]);
 const LOST: CqeStatus = CqeStatus::RETRY_EXCEEDED;
 
 fn write(pair: &mut Pair, length: usize) -> CqeStatus {
-    pair.a.region.memory.write(0, &pattern(1, length));
-    pair.b.region.memory.write(0, &vec![0; length]);
+    pair.a.mr.memory.write(0, &pattern(1, length));
+    pair.b.mr.memory.write(0, &vec![0; length]);
     pair.post(1, Op::WRITE, 0, length);
     let status = pair.after(LONG)[0].1;
     let expected = if status == OK { pattern(1, length) } else { vec![0; length] };
-    assert!(pair.b.region.memory.read(0, length) == expected, "{status:?}");
+    assert!(pair.b.mr.memory.read(0, length) == expected, "{status:?}");
     status
 }
 
@@ -44,7 +44,7 @@ fn send(pair: &mut Pair, path: Path, target: QpNumber, length: usize) -> (CqeSta
     pair.post_recv(1, 0, 8192);
     let usual = datagram(&mut pair.sim, 2, &pair.b);
     let request = SendRequest { segment: Segment::Datagram(path), target: target.0, ..usual };
-    pair.post_list(request, &[pair.a.region.sge(0, length)]);
+    pair.post_list(request, &[pair.a.mr.sge(0, length)]);
     (pair.settle()[0].1, !pair.b.outcomes().is_empty())
 }
 

@@ -1,4 +1,4 @@
-//! Two connected QPs, each with a CQ and a region.
+//! Two connected QPs, each with a CQ and an MR.
 
 use std::{
     sync::{Arc, Mutex},
@@ -19,7 +19,7 @@ use vhca_hca::CacheSize;
 use vhca_sim::{Context, Cq, Mr, Qp, QpHandle, Settings, Sim};
 use vhca_wire::Headers;
 
-pub const REGION: usize = 256 * 1024;
+pub const MR_BYTES: usize = 256 * 1024;
 /// The MTU of the default settings.
 pub const MTU: usize = 1024;
 pub const CAPACITY: QpCapacity = QpCapacity {
@@ -37,7 +37,7 @@ pub struct End {
     pub context: Context,
     pub cq: Cq,
     pub qp: Qp,
-    pub region: Mr,
+    pub mr: Mr,
 }
 
 impl End {
@@ -49,8 +49,8 @@ impl End {
         let context = sim.open(node).unwrap();
         let mut cq = sim.create_cq(&context, 256).unwrap();
         let qp = sim.create_qp_of(transport, &context, &mut cq, CAPACITY, None).unwrap();
-        let region = sim.register(&context, REGION, 0, Access::ALL).unwrap();
-        Self { context, cq, qp, region }
+        let mr = sim.register(&context, MR_BYTES, 0, Access::ALL).unwrap();
+        Self { context, cq, qp, mr }
     }
 
     pub fn post(&mut self, sim: &mut Sim, request: SendRequest, list: &[Sge]) {
@@ -70,28 +70,28 @@ impl End {
         sim.bring_up(&self.qp, QpAttributes { path, remote_qp, ..usual }, QpState::RTS).unwrap();
     }
 
-    /// Posts WRITEs of the whole region to `peer`, and then a READ of its first half into the second.
+    /// Posts WRITEs of the whole MR to `peer`, and then a READ of its first half into the second.
     pub fn stream_to(&mut self, sim: &mut Sim, peer: &Self, writes: u64) {
-        self.region.memory.write(0, &pattern(1, REGION));
+        self.mr.memory.write(0, &pattern(1, MR_BYTES));
         for id in 0..writes {
             self.post(
                 sim,
-                request(id, SendOpcode::WRITE, peer.region.sge(0, REGION)),
-                &[self.region.sge(0, REGION)],
+                request(id, SendOpcode::WRITE, peer.mr.sge(0, MR_BYTES)),
+                &[self.mr.sge(0, MR_BYTES)],
             );
         }
-        let read = request(writes, SendOpcode::READ, peer.region.sge(0, REGION / 2));
-        self.post(sim, read, &[self.region.sge(REGION / 2, REGION / 2)]);
+        let read = request(writes, SendOpcode::READ, peer.mr.sge(0, MR_BYTES / 2));
+        self.post(sim, read, &[self.mr.sge(MR_BYTES / 2, MR_BYTES / 2)]);
     }
 
     pub fn assert_streamed(&mut self, peer: &Self, writes: u64) {
         assert_eq!(self.outcomes(), (0..=writes).map(|id| (id, OK)).collect::<Vec<_>>());
-        assert!(peer.region.memory.read(0, REGION) == pattern(1, REGION));
-        assert!(self.region.memory.read(REGION / 2, REGION / 2) == pattern(1, REGION / 2));
+        assert!(peer.mr.memory.read(0, MR_BYTES) == pattern(1, MR_BYTES));
+        assert!(self.mr.memory.read(MR_BYTES / 2, MR_BYTES / 2) == pattern(1, MR_BYTES / 2));
     }
 
     pub fn word(&self, offset: usize) -> u64 {
-        u64::from_le_bytes(self.region.memory.read(offset, 8).try_into().unwrap())
+        u64::from_le_bytes(self.mr.memory.read(offset, 8).try_into().unwrap())
     }
 }
 
@@ -176,11 +176,11 @@ impl Pair {
         Self { sim, a, b }
     }
 
-    /// Posts and announces a request between the same places of the two regions.
+    /// Posts and announces a request between the same places of the two MRs.
     pub fn post(&mut self, id: u64, opcode: SendOpcode, offset: usize, length: usize) {
         self.post_list(
-            request(id, opcode, self.b.region.sge(offset, length)),
-            &[self.a.region.sge(offset, length)],
+            request(id, opcode, self.b.mr.sge(offset, length)),
+            &[self.a.mr.sge(offset, length)],
         );
     }
 
@@ -189,7 +189,7 @@ impl Pair {
     }
 
     pub fn post_recv(&mut self, id: u64, offset: usize, length: usize) {
-        self.sim.post_recv(&mut self.b.qp, id, &[self.b.region.sge(offset, length)]).unwrap();
+        self.sim.post_recv(&mut self.b.qp, id, &[self.b.mr.sge(offset, length)]).unwrap();
     }
 
     /// The requester's outcomes, once the fabric has nothing to do but wait.

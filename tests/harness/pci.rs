@@ -34,7 +34,7 @@ fn after_each_pause(node: usize, check: impl Fn(Pair)) {
 #[test]
 fn no_qp_of_the_old_kernel_takes_a_write() {
     after_each_pause(1, |mut pair| {
-        pair.a.region.memory.write(0, &[7; 8]);
+        pair.a.mr.memory.write(0, &[7; 8]);
         pair.post(1, SendOpcode::WRITE, 0, 8);
         assert_eq!(pair.after(LONG), [(1, CqeStatus::RETRY_EXCEEDED)]);
         assert_eq!(pair.b.word(0), 0);
@@ -44,7 +44,7 @@ fn no_qp_of_the_old_kernel_takes_a_write() {
 #[test]
 fn no_qp_of_the_old_kernel_sends() {
     after_each_pause(0, |mut pair| {
-        pair.a.region.memory.write(0, &[7; 8]);
+        pair.a.mr.memory.write(0, &[7; 8]);
         pair.post(1, SendOpcode::WRITE, 0, 8);
         assert_eq!(pair.after(LONG), []);
         assert_eq!(pair.b.word(0), 0);

@@ -28,19 +28,18 @@ fn syndromes(seen: &[Headers]) -> Vec<(Syndrome, u32)> {
 #[test]
 fn a_gap_gets_one_nak_and_the_retry_resumes_in_the_list() {
     let mut pair = Pair::new();
-    pair.a.region.memory.write(0, &pattern(1, REGION));
+    pair.a.mr.memory.write(0, &pattern(1, MR_BYTES));
     let seen = pair.lose(&[2]);
-    let list = [pair.a.region.sge(9000, 1500), pair.a.region.sge(10, 6 * MTU - 1500)];
-    pair.post_list(request(1, SendOpcode::WRITE, pair.b.region.sge(0, 6 * MTU)), &list);
+    let list = [pair.a.mr.sge(9000, 1500), pair.a.mr.sge(10, 6 * MTU - 1500)];
+    pair.post_list(request(1, SendOpcode::WRITE, pair.b.mr.sge(0, 6 * MTU)), &list);
     assert_eq!(pair.settle(), [(1, OK)]);
     assert_eq!(
         syndromes(&seen.lock().unwrap()),
         [(Syndrome::Nak(Nak::SequenceError), 2), (Syndrome::Ack, 5)]
     );
     let sent =
-        [pair.a.region.memory.read(9000, 1500), pair.a.region.memory.read(10, 6 * MTU - 1500)]
-            .concat();
-    assert!(pair.b.region.memory.read(0, 6 * MTU) == sent);
+        [pair.a.mr.memory.read(9000, 1500), pair.a.mr.memory.read(10, 6 * MTU - 1500)].concat();
+    assert!(pair.b.mr.memory.read(0, 6 * MTU) == sent);
     assert_eq!(pair.sim.counters(0).transport.resent_packets.get(), 4);
 }
 
@@ -59,7 +58,7 @@ fn a_send_whose_ack_is_lost_is_sent_again_after_the_timeout_and_received_once() 
 #[test]
 fn a_repeated_atomic_gets_the_saved_result() {
     let mut pair = Pair::new();
-    pair.b.region.memory.write(0, &41u64.to_le_bytes());
+    pair.b.mr.memory.write(0, &41u64.to_le_bytes());
     pair.lose(&[1, 3]);
     pair.post(1, SendOpcode::FETCH_ADD, 0, 8);
     assert_eq!(pair.after(LONG), [(1, OK)]);
@@ -69,11 +68,11 @@ fn a_repeated_atomic_gets_the_saved_result() {
 #[test]
 fn a_read_asks_again_only_for_its_remainder() {
     let mut pair = Pair::new();
-    pair.b.region.memory.write(0, &pattern(2, 5 * MTU));
+    pair.b.mr.memory.write(0, &pattern(2, 5 * MTU));
     let seen = pair.lose(&[3]);
     pair.post(1, SendOpcode::READ, 0, 5 * MTU);
     assert_eq!(pair.settle(), [(1, OK)]);
-    assert!(pair.a.region.memory.read(0, 5 * MTU) == pattern(2, 5 * MTU));
+    assert!(pair.a.mr.memory.read(0, 5 * MTU) == pattern(2, 5 * MTU));
     let seen = seen.lock().unwrap();
     let requests = seen.iter().filter_map(|packet| match packet.operation {
         Operation::ReadRequest(reth) => {
@@ -88,12 +87,12 @@ fn a_read_asks_again_only_for_its_remainder() {
 #[test]
 fn a_later_ack_does_not_complete_an_unanswered_read() {
     let mut pair = Pair::new();
-    pair.b.region.memory.write(0, &pattern(2, 8));
+    pair.b.mr.memory.write(0, &pattern(2, 8));
     pair.lose(&[2]);
     pair.post(1, SendOpcode::READ, 0, 8);
     pair.post(2, SendOpcode::WRITE, 100, 8);
     assert_eq!(pair.settle(), [(1, OK), (2, OK)]);
-    assert_eq!(pair.a.region.memory.read(0, 8), pattern(2, 8));
+    assert_eq!(pair.a.mr.memory.read(0, 8), pattern(2, 8));
     assert_eq!(pair.sim.counters(0).transport.resent_packets.get(), 2);
 }
 
@@ -134,7 +133,7 @@ fn a_retry_waits_while_the_peer_ends_its_first_response() {
     const PACKETS: u32 = 12;
     let length = PACKETS as usize * MTU;
     let mut pair = Pair::with(settings(|qp| qp.retry = 2));
-    pair.b.region.memory.write(0, &pattern(1, length));
+    pair.b.mr.memory.write(0, &pattern(1, length));
     // The READ is packet 0, and the first part of its response is lost.
     let seen = pair.tap(|place, headers| match (place as u32, headers.operation) {
         (_, Operation::ReadRequest(_)) => Verdict::Pass,
@@ -144,7 +143,7 @@ fn a_retry_waits_while_the_peer_ends_its_first_response() {
     });
     pair.post(1, SendOpcode::READ, 0, length);
     assert_eq!(pair.after(TIMEOUT * PACKETS), [(1, OK)]);
-    assert!(pair.a.region.memory.read(0, length) == pattern(1, length));
+    assert!(pair.a.mr.memory.read(0, length) == pattern(1, length));
     assert_eq!(seen.lock().unwrap().len(), 2 * (1 + PACKETS as usize));
 }
 
@@ -152,14 +151,14 @@ fn a_retry_waits_while_the_peer_ends_its_first_response() {
 fn endless_rnr_retries_are_sparse_and_end_when_a_receive_is_posted() {
     for opcode in [SendOpcode::SEND, SendOpcode::WRITE_IMMEDIATE] {
         let mut pair = Pair::with(settings(|qp| qp.rnr_timer = 1));
-        pair.a.region.memory.write(0, &pattern(1, 3 * MTU));
+        pair.a.mr.memory.write(0, &pattern(1, 3 * MTU));
         pair.post(1, opcode, 0, 3 * MTU);
         assert_eq!(pair.after(Duration::from_secs(10)), []);
         assert!((1000..2500).contains(&pair.sim.counters(0).transport.rnr_naks_received.get()));
         pair.post_recv(2, 0, 3 * MTU);
         assert_eq!(pair.after(Duration::from_millis(6)), [(1, OK)]);
         assert_eq!(pair.b.outcomes(), [(2, OK)]);
-        assert!(pair.b.region.memory.read(0, 3 * MTU) == pattern(1, 3 * MTU));
+        assert!(pair.b.mr.memory.read(0, 3 * MTU) == pattern(1, 3 * MTU));
     }
 }
 
@@ -199,12 +198,12 @@ proptest! {
         for (id, &(opcode, length)) in (1..).zip(&work) {
             let (opcode, offset) = (SendOpcode(opcode), id as usize * SLOT);
             if opcode.is_atomic() {
-                pair.post_list(request(id, SendOpcode::FETCH_ADD, pair.b.region.sge(0, 8)), &[pair.a.region.sge(offset, 8)]);
+                pair.post_list(request(id, SendOpcode::FETCH_ADD, pair.b.mr.sge(0, 8)), &[pair.a.mr.sge(offset, 8)]);
                 adds.push(offset);
                 continue;
             }
             let source = if opcode == SendOpcode::READ { &pair.b } else { &pair.a };
-            source.region.memory.write(offset, &pattern(offset, length));
+            source.mr.memory.write(offset, &pattern(offset, length));
             if !matches!(opcode, SendOpcode::WRITE | SendOpcode::READ) {
                 pair.post_recv(id, offset, SLOT);
                 receives.push((id, OK));
@@ -217,7 +216,7 @@ proptest! {
         prop_assert!((0..).zip(adds).all(|(count, offset)| pair.a.word(offset) == count));
         for (id, &(_, length)) in (1..).zip(&work).filter(|(_, work)| !SendOpcode(work.0).is_atomic()) {
             let expected = [pattern(id * SLOT, length), vec![0; SLOT - length]].concat();
-            prop_assert!([&pair.a, &pair.b].iter().all(|end| end.region.memory.read(id * SLOT, SLOT) == expected));
+            prop_assert!([&pair.a, &pair.b].iter().all(|end| end.mr.memory.read(id * SLOT, SLOT) == expected));
         }
     }
 }

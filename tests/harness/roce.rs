@@ -53,10 +53,10 @@ pub fn capture(sim: &mut Sim) -> Arc<Mutex<Vec<WirePacket>>> {
 /// Sends 5 bytes from `a` along `path`, with a receive at both ends.
 fn send_along(pair: &mut Pair, path: Path, target: QpNumber) {
     pair.post_recv(1, 0, 100);
-    pair.sim.post_recv(&mut pair.a.qp, 1, &[pair.a.region.sge(0, 100)]).unwrap();
+    pair.sim.post_recv(&mut pair.a.qp, 1, &[pair.a.mr.sge(0, 100)]).unwrap();
     let usual = datagram(&mut pair.sim, 2, &pair.b);
     let request = SendRequest { segment: Segment::Datagram(path), target: target.0, ..usual };
-    pair.post_list(request, &[pair.a.region.sge(200, 5)]);
+    pair.post_list(request, &[pair.a.mr.sge(200, 5)]);
     pair.sim.settle();
 }
 
@@ -117,7 +117,7 @@ fn a_datagram_needs_the_right_address_and_vlan_and_brings_its_ip_header() {
         assert_eq!((cqe.vlan, cqe.service_level), if is_tagged { (7, 3) } else { (0, 0) });
         let ip_bytes = if addresses == four { 20 } else { 40 };
         let frame = &frames.lock().unwrap()[0].bytes[if is_tagged { 18 } else { 14 }..];
-        assert_eq!(pair.b.region.memory.read(40 - ip_bytes, ip_bytes), frame[..ip_bytes]);
+        assert_eq!(pair.b.mr.memory.read(40 - ip_bytes, ip_bytes), frame[..ip_bytes]);
     }
 }
 
@@ -228,7 +228,7 @@ fn a_device_that_takes_nothing_holds_nobody_for_long() {
 }
 
 #[test]
-fn rules_strike_what_a_foreign_device_sends() {
+fn rules_fire_for_what_a_foreign_device_sends() {
     let [mut a, mut b] = Side::both();
     ["drop=1%,from=node0", "delay=1%,by=1us,from=node0"].iter().for_each(|rule| b.inject(rule));
     a.end.stream_to(&mut a.sim, &b.end, 2);
@@ -241,17 +241,13 @@ fn rules_strike_what_a_foreign_device_sends() {
 #[test]
 fn a_frame_that_is_cut_damaged_or_misaddressed_is_dropped_and_counted() {
     let [mut a, mut b] = Side::both();
-    a.end.region.memory.write(0, &[7; 8]);
-    a.end.post(
-        &mut a.sim,
-        request(1, Op::WRITE, b.end.region.sge(0, 8)),
-        &[a.end.region.sge(0, 8)],
-    );
+    a.end.mr.memory.write(0, &[7; 8]);
+    a.end.post(&mut a.sim, request(1, Op::WRITE, b.end.mr.sge(0, 8)), &[a.end.mr.sge(0, 8)]);
     a.sim.settle();
     let frame = frames_for(&mut a.sim, a.plug).remove(0);
     let damaged = |side: &Side| side.sim.fabric.stats().dropped.damaged as usize;
 
-    // Until its ports are there, it is a frame like any other, for the partner.
+    // Until its ports are there, it is a frame like any other, for the port's netdev.
     const ETHERNET: usize = 14;
     const UP_TO_PORTS: usize = ETHERNET + 24;
     (0..frame.len()).for_each(|length| b.take(&frame[..length]));
@@ -275,7 +271,7 @@ fn a_frame_that_is_cut_damaged_or_misaddressed_is_dropped_and_counted() {
 
     b.sim.run_for(Duration::from_millis(2));
     b.take(&[&frame[..], &[0; 20]].concat());
-    assert_eq!(b.end.region.memory.read(0, 8), [7; 8]);
+    assert_eq!(b.end.mr.memory.read(0, 8), [7; 8]);
 }
 
 #[test]

@@ -24,7 +24,7 @@ struct Shared {
     senders: [End; 2],
     receivers: [End; 2],
     srq: Srq,
-    region: Mr,
+    mr: Mr,
 }
 
 impl Shared {
@@ -32,10 +32,10 @@ impl Shared {
         let mut sim = Sim::new(2, CacheSize::new(1).unwrap()).unwrap();
         let owner = sim.open(1).unwrap();
         let srq = sim.create_srq(&owner, 4, 3, None).unwrap();
-        let region = sim.register(&owner, 2 * REGION, 0, Access::LOCAL_WRITE).unwrap();
+        let mr = sim.register(&owner, 2 * MR_BYTES, 0, Access::LOCAL_WRITE).unwrap();
         let senders = [1, 2].map(|seed| {
             let end = End::of(transport, &mut sim, 0);
-            end.region.memory.write(0, &pattern(seed, REGION));
+            end.mr.memory.write(0, &pattern(seed, MR_BYTES));
             end
         });
         let receivers = senders.each_ref().map(|sender| {
@@ -47,20 +47,20 @@ impl Shared {
             sim.connect(&sender.qp, &end.qp, Settings::default(), QpState::RTS).unwrap();
             end
         });
-        Self { sim, senders, receivers, srq, region }
+        Self { sim, senders, receivers, srq, mr }
     }
 
     fn post_recvs(&mut self, ids: std::ops::Range<u64>) {
-        ids.for_each(|id| self.srq.post(id, &[self.region.sge(0, REGION)]).unwrap());
+        ids.for_each(|id| self.srq.post(id, &[self.mr.sge(0, MR_BYTES)]).unwrap());
     }
 
     fn send(&mut self, on: usize, opcode: Op, length: usize) {
         let (sender, receiver) = (&mut self.senders[on], &self.receivers[on]);
         let request = match sender.qp.plan.transport {
             Transport::UD => datagram(&mut self.sim, 1, receiver),
-            _ => request(1, opcode, receiver.region.sge(0, 0)),
+            _ => request(1, opcode, receiver.mr.sge(0, 0)),
         };
-        let list = [sender.region.sge(0, length)];
+        let list = [sender.mr.sge(0, length)];
         sender.post(&mut self.sim, request, &list);
     }
 
@@ -94,7 +94,7 @@ fn each_transport_takes_the_receives_in_order() {
 #[test]
 fn a_long_message_keeps_its_receive_while_the_ring_goes_round() {
     let mut shared = Shared::new(Transport::RC);
-    let list = [shared.region.sge(0, 5), shared.region.sge(5, 0), shared.region.sge(5, REGION - 5)];
+    let list = [shared.mr.sge(0, 5), shared.mr.sge(5, 0), shared.mr.sge(5, MR_BYTES - 5)];
     shared.srq.post(100, &list).unwrap();
     // The rest of the message comes only after a timeout.
     let mut packets = 0;
@@ -105,13 +105,13 @@ fn a_long_message_keeps_its_receive_while_the_ring_goes_round() {
     shared.send(0, Op::SEND, 3 * MTU);
     assert_eq!(shared.received(), [vec![], vec![]]);
     for id in 0..10 {
-        shared.srq.post(id, &[shared.region.sge(REGION, 8)]).unwrap();
+        shared.srq.post(id, &[shared.mr.sge(MR_BYTES, 8)]).unwrap();
         shared.send(1, Op::SEND, 8);
         assert_eq!(shared.received(), [vec![], vec![(id, OK)]]);
     }
     shared.sim.run_for(LONG);
     assert_eq!(shared.received(), [vec![(100, OK)], vec![]]);
-    assert_eq!(shared.region.memory.read(0, 3 * MTU), pattern(1, 3 * MTU));
+    assert_eq!(shared.mr.memory.read(0, 3 * MTU), pattern(1, 3 * MTU));
     shared.post_recvs(0..4);
     assert_eq!(shared.srq.post(4, &[]), Err(PostError::Full));
 }
@@ -133,7 +133,7 @@ fn an_empty_srq_makes_the_sender_wait() {
 #[test]
 fn a_dropped_datagram_leaves_the_receive_to_other_qps() {
     let mut shared = Shared::new(Transport::UD);
-    shared.srq.post(0, &[shared.region.sge(0, 48)]).unwrap();
+    shared.srq.post(0, &[shared.mr.sge(0, 48)]).unwrap();
     shared.send(0, Op::SEND, 9);
     shared.sim.settle();
     shared.send(1, Op::SEND, 8);
@@ -186,7 +186,7 @@ fn a_failed_qp_flushes_only_the_receive_that_it_has_begun_and_says_so_once() {
         let mut shared = Shared::new(Transport::RC);
         shared.post_recvs(0..3);
         if begun {
-            shared.send(0, Op::SEND, REGION);
+            shared.send(0, Op::SEND, MR_BYTES);
             shared.sim.step();
         }
         for _ in 0..2 {
@@ -206,7 +206,7 @@ fn a_bad_receive_fails_only_the_qp_that_took_it() {
     for wrong_domain in [false, true] {
         let mut shared = Shared::new(Transport::RC);
         let (bad, status) = match wrong_domain {
-            true => (shared.receivers[0].region.sge(0, 8), S::LOCAL_PROTECTION),
+            true => (shared.receivers[0].mr.sge(0, 8), S::LOCAL_PROTECTION),
             false => (Sge { key: Mkey(0), address: 0, length: 0 }, S::LOCAL_LENGTH),
         };
         shared.srq.post(0, &[bad]).unwrap();

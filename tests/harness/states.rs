@@ -114,7 +114,7 @@ fn the_error_state_flushes_sends_then_receives_then_whatever_comes_later() {
 #[test]
 fn a_receive_is_flushed_on_a_qp_that_the_device_failed() {
     let mut pair = Pair::new();
-    pair.post(1, SendOpcode::WRITE, REGION, 8);
+    pair.post(1, SendOpcode::WRITE, MR_BYTES, 8);
     assert_eq!(pair.after(LONG), [(1, CqeStatus::LOCAL_PROTECTION)]);
     pair.sim.post_recv(&mut pair.a.qp, 2, &[]).unwrap();
     assert_eq!(pair.settle(), [(2, FLUSHED)]);
@@ -123,7 +123,7 @@ fn a_receive_is_flushed_on_a_qp_that_the_device_failed() {
 #[test]
 fn sqd_finishes_what_it_has_begun_and_holds_the_rest() {
     let mut pair = Pair::new();
-    pair.post(1, SendOpcode::WRITE, 0, REGION);
+    pair.post(1, SendOpcode::WRITE, 0, MR_BYTES);
     pair.post(2, SendOpcode::WRITE, 0, 8);
     pair.sim.step();
     enter(&mut pair, S::SQD, M::DRAIN_EVENT).unwrap();
@@ -164,10 +164,7 @@ fn a_reset_qp_forgets_its_wqes_and_works_again() {
         pair.a
             .qp
             .send
-            .post(
-                &request(id, SendOpcode::FETCH_ADD, pair.b.region.sge(0, 8)),
-                &[pair.a.region.sge(0, 8)],
-            )
+            .post(&request(id, SendOpcode::FETCH_ADD, pair.b.mr.sge(0, 8)), &[pair.a.mr.sge(0, 8)])
             .unwrap();
     }
     pair.sim.ring(&mut pair.a.qp).unwrap();
@@ -177,7 +174,7 @@ fn a_reset_qp_forgets_its_wqes_and_works_again() {
 #[test]
 fn a_destroyed_qp_stops_in_the_middle_of_a_message() {
     let mut pair = Pair::new();
-    pair.post(1, SendOpcode::WRITE, 0, REGION);
+    pair.post(1, SendOpcode::WRITE, 0, MR_BYTES);
     pair.sim.step();
     pair.sim.command(0, &DestroyQp { qp: pair.a.qp.number, reserved: 0 }).unwrap();
     let sent = pair.sim.counters(0).port.packets_sent.get();

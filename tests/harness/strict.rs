@@ -41,8 +41,8 @@ fn assert_reported(said: &str, breach: impl FnOnce(&mut Pair)) {
     assert!(found.len() == 1 && found[0].starts_with(said), "{found:#?}");
 }
 
-/// A region of node 0 whose one table lists `page` throughout.
-fn region_on(pair: &mut Pair, page: DmaAddress) -> (Mkey, Memory) {
+/// An MR of node 0 whose one table lists `page` throughout.
+fn mr_on(pair: &mut Pair, page: DmaAddress) -> (Mkey, Memory) {
     let table = pair.sim.machine(0).contiguous(4096);
     (0..512).for_each(|entry| table.store(entry, page.0));
     let pages =
@@ -64,7 +64,7 @@ fn good_work_and_a_programs_own_errors_are_no_breach() {
         let mut pair = checked(cache);
         let other = End::new(&mut pair.sim, 0);
         pair.post(1, SendOpcode::READ, 0, 50_000);
-        pair.post(2, SendOpcode::WRITE, REGION - 4, 8);
+        pair.post(2, SendOpcode::WRITE, MR_BYTES - 4, 8);
         assert_eq!(pair.settle().len(), 2);
         for end in [&pair.a, &other] {
             pair.sim.command(0, &DestroyQp { qp: end.qp.number, reserved: 0 }).unwrap();
@@ -90,7 +90,7 @@ fn reserved_bits() {
                 pair.a
                     .qp
                     .send
-                    .post(&request(id, SendOpcode::WRITE, pair.b.region.sge(0, 0)), &[])
+                    .post(&request(id, SendOpcode::WRITE, pair.b.mr.sge(0, 0)), &[])
                     .unwrap();
             }
             pair.a.qp.memory.write(1, &[0x81]);
@@ -171,9 +171,9 @@ fn stale_dma() {
             const FAR: u64 = 1 << 40;
             let env = pair.sim.fabric.slot(0).1;
             env.bus.memory.map_part(FAR, true, env.bus.bar.clone(), 0x8000..0x9000);
-            let (key, _table) = region_on(pair, DmaAddress(FAR));
+            let (key, _table) = mr_on(pair, DmaAddress(FAR));
             let (target, list) =
-                (pair.b.region.sge(0, 8), [vhca_abi::wqe::Sge { address: 0, length: 8, key }]);
+                (pair.b.mr.sge(0, 8), [vhca_abi::wqe::Sge { address: 0, length: 8, key }]);
             pair.post_list(request(1, SendOpcode::WRITE, target), &list);
             assert_eq!(pair.settle(), [(1, OK)]);
             pair.sim.fabric.slot(0).1.bus.memory.unmap(FAR, 0x1000);
@@ -185,7 +185,7 @@ fn stale_dma() {
 #[test]
 fn table_changed() {
     assert_reported("table-changed: mkey 0x2xx: the MTT at ", |pair| {
-        let (key, table) = region_on(pair, DmaAddress(0));
+        let (key, table) = mr_on(pair, DmaAddress(0));
         table.store(1, 0x6b6b_6b6b);
         pair.sim.command(0, &DestroyKey { key, reserved: 0 }).unwrap();
     });

@@ -21,7 +21,7 @@ const MATCHED: CqeFlags = CqeFlags::MATCHED;
 const VALID: CqeFlags = CqeFlags::DATA_VALID;
 const WHOLE: CqeFlags = CqeFlags(MATCHED.0 | VALID.0);
 /// Where the SRQ's own receives are, and the data of a rendezvous.
-const FAR: usize = REGION / 2;
+const FAR: usize = MR_BYTES / 2;
 
 /// The QP of `pair.b` matches, with a list of two tags.
 struct Matcher {
@@ -39,15 +39,15 @@ impl Matcher {
             sim.create_matching_srq(&b.context, (4, 1), shape, &mut b.cq).unwrap();
         b.qp =
             sim.create_qp_of(Transport::RC, &b.context, &mut b.cq, CAPACITY, Some(&srq)).unwrap();
-        (0..4).for_each(|_| srq.post(99, &[b.region.sge(FAR, FAR)]).unwrap());
+        (0..4).for_each(|_| srq.post(99, &[b.mr.sge(FAR, FAR)]).unwrap());
         pair.connect();
-        pair.a.region.memory.write(0, &pattern(1, REGION));
+        pair.a.mr.memory.write(0, &pattern(1, MR_BYTES));
         Self { pair, srq, tags }
     }
 
     /// The tag is also the id.
     fn add(&mut self, tag: u64, length: usize) -> Result<u32, PostError> {
-        let buffer = self.pair.b.region.sge(0, length);
+        let buffer = self.pair.b.mr.sge(0, length);
         self.operate(TagOperation {
             opcode: TagOpcode::ADD,
             recv_id: tag,
@@ -65,14 +65,14 @@ impl Matcher {
     }
 
     fn send(&mut self, kind: TagKind, tag: u64, length: usize) {
-        let source = self.pair.a.region.sge(FAR, length);
+        let source = self.pair.a.mr.sge(FAR, length);
         let offer = RendezvousHeader(Reth {
             address: source.address,
             rkey: source.key,
             length: source.length,
         });
         let header = TagHeader { kind, context: [0; 4], tag }.encode();
-        self.pair.a.region.memory.write(0, &[header, offer.encode()].concat());
+        self.pair.a.mr.memory.write(0, &[header, offer.encode()].concat());
         self.pair.post(1, Op::SEND, 0, if kind == TagKind::Eager { 16 + length } else { 32 });
     }
 
@@ -91,9 +91,7 @@ fn a_message_of_one_packet_has_one_cqe_and_a_longer_one_two() {
         it.add(5, length).unwrap();
         it.send(TagKind::Eager, 0x105, length);
         assert_eq!(it.completions(), cqes);
-        assert!(
-            it.pair.b.region.memory.read(0, length) == it.pair.a.region.memory.read(16, length)
-        );
+        assert!(it.pair.b.mr.memory.read(0, length) == it.pair.a.mr.memory.read(16, length));
     }
 }
 
@@ -143,11 +141,11 @@ fn a_full_list_refuses_a_tag_until_one_has_matched_or_been_removed() {
 #[test]
 fn the_device_fetches_a_rendezvous_and_tells_the_sender() {
     let mut it = Matcher::new();
-    it.pair.sim.post_recv(&mut it.pair.a.qp, 2, &[it.pair.a.region.sge(100, 32)]).unwrap();
+    it.pair.sim.post_recv(&mut it.pair.a.qp, 2, &[it.pair.a.mr.sge(100, 32)]).unwrap();
     it.add(5, FAR).unwrap();
     it.send(TagKind::Rendezvous, 5, FAR - 1);
     assert_eq!(it.completions(), [(5, OK, MATCHED), (5, OK, VALID)]);
-    let (from, to) = (it.pair.a.region.memory.clone(), &it.pair.b.region.memory);
+    let (from, to) = (it.pair.a.mr.memory.clone(), &it.pair.b.mr.memory);
     assert!(to.read(0, FAR) == [from.read(FAR, FAR - 1), vec![0]].concat());
     assert_eq!(it.pair.settle(), [(1, OK), (2, OK)]);
     assert_eq!(from.read(100, 32), [vec![TagKind::Finished as u8], from.read(1, 31)].concat());
@@ -159,14 +157,14 @@ fn a_rendezvous_that_does_not_fit_is_left_to_software_and_one_that_fails_ends_it
     it.add(5, 100).unwrap();
     it.send(TagKind::Rendezvous, 5, 101);
     assert_eq!(it.completions(), [(5, CqeStatus::RENDEZVOUS_INCOMPLETE, WHOLE)]);
-    assert_eq!(it.pair.b.region.memory.read(0, 32), it.pair.a.region.memory.read(0, 32));
+    assert_eq!(it.pair.b.mr.memory.read(0, 32), it.pair.a.mr.memory.read(0, 32));
     assert_eq!(it.pair.states(), [QpState::RTS; 2]);
     it.add(5, 8).unwrap();
     it.send(TagKind::Rendezvous, 5, 101);
     it.pair.sim.settle();
     assert_eq!(it.pair.b.cq.poll().unwrap().cqe.length, 8);
 
-    it.add(6, REGION).unwrap();
+    it.add(6, MR_BYTES).unwrap();
     it.send(TagKind::Rendezvous, 6, FAR + 1);
     assert_eq!(it.completions(), [(6, OK, MATCHED), (6, CqeStatus::REMOTE_ACCESS, NONE)]);
 }
@@ -200,7 +198,7 @@ fn an_unexpected_message_that_is_cut_short_is_not_waited_for() {
 #[test]
 fn a_message_with_no_tag_takes_a_plain_receive() {
     let mut it = Matcher::new();
-    it.pair.a.region.memory.write(0, &[0]);
+    it.pair.a.mr.memory.write(0, &[0]);
     for (opcode, length) in [(Op::SEND, 0), (Op::SEND, 100), (Op::WRITE_IMMEDIATE, 8)] {
         it.pair.post(1, opcode, 0, length);
     }
@@ -221,7 +219,7 @@ fn only_its_own_page_rings_for_a_list_and_nobody_for_the_send_queue() {
         Doorbell { kind: DoorbellKind::TAGS, queue: srq.number.0, index: 9 },
     );
     sim.ring_doorbell(&stranger, too_far).unwrap();
-    b.post(sim, request(1, Op::WRITE, pair.a.region.sge(0, 0)), &[]);
+    b.post(sim, request(1, Op::WRITE, pair.a.mr.sge(0, 0)), &[]);
     sim.settle();
     assert_eq!((sim.counters(1).doorbells.ignored.get(), sim.take_events(1)), (2, vec![]));
     sim.ring_doorbell(&b.context, too_far).unwrap();

@@ -32,10 +32,10 @@ fn problem(bytes: impl AsRef<[u8]>) -> String {
 fn each_shipped_topology_carries_data() {
     for text in [PAIR, STAR, FAT_TREE] {
         let mut pair = pair_on(text, Settings::default());
-        pair.a.region.memory.write(0, &pattern(1, 5000));
+        pair.a.mr.memory.write(0, &pattern(1, 5000));
         pair.post(1, SendOpcode::WRITE, 0, 5000);
         assert_eq!(pair.settle(), [(1, OK)]);
-        assert_eq!(pair.b.region.memory.read(0, 5000), pattern(1, 5000));
+        assert_eq!(pair.b.mr.memory.read(0, 5000), pattern(1, 5000));
         assert_eq!(pair.sim.lid(0), Lid(1));
         assert_eq!(pair.sim.fabric.stats().hcas[0].links[0].packets, 5);
     }
@@ -44,10 +44,10 @@ fn each_shipped_topology_carries_data() {
 #[test]
 fn a_file_from_windows_reads_the_same() {
     let read = |text: &str| format!("{:?}", Topology::parse(text.as_bytes()).unwrap());
-    let windows = |text: &str| format!("\u{feff}{}", text.replace('\n', "\r\n"));
-    assert_eq!(read(&windows(FAT_TREE)), read(FAT_TREE));
+    let mws = |text: &str| format!("\u{feff}{}", text.replace('\n', "\r\n"));
+    assert_eq!(read(&mws(FAT_TREE)), read(FAT_TREE));
     let wrong = FAT_TREE.replace("spine1:2", "spine1:3");
-    assert_eq!(problem(windows(&wrong)), problem(wrong));
+    assert_eq!(problem(mws(&wrong)), problem(wrong));
 }
 
 #[test]

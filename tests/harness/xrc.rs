@@ -30,21 +30,21 @@ impl Xrc {
         let target = sim.create_xrc_target(1, XrcDomain(1)).unwrap();
         sim.connect(&sender.qp, target, Settings::default(), QpState::RTS).unwrap();
         sim.connect(target, &sender.qp, Settings::default(), QpState::RTS).unwrap();
-        sender.region.memory.write(0, &pattern(1, REGION));
+        sender.mr.memory.write(0, &pattern(1, MR_BYTES));
         let owners = [1, 1, 2].map(|domain| {
             let mut end = End::new(&mut sim, 1);
             let mut srq =
                 sim.create_srq(&end.context, 4, 1, Some((XrcDomain(domain), &mut end.cq))).unwrap();
-            srq.post(7, &[end.region.sge(0, REGION)]).unwrap();
+            srq.post(7, &[end.mr.sge(0, MR_BYTES)]).unwrap();
             (end, srq)
         });
         Self { sim, sender, target, owners }
     }
 
-    /// Posts a request through the SRQ of owner `srq`, for the region of owner `region`.
-    fn post(&mut self, opcode: Op, srq: usize, region: usize, length: usize) {
-        let request = request(1, opcode, self.owners[region].0.region.sge(0, 0));
-        let list = [self.sender.region.sge(0, length)];
+    /// Posts a request through the SRQ of owner `srq`, for the MR of owner `mr`.
+    fn post(&mut self, opcode: Op, srq: usize, mr: usize, length: usize) {
+        let request = request(1, opcode, self.owners[mr].0.mr.sge(0, 0));
+        let list = [self.sender.mr.sge(0, length)];
         self.sender.post(
             &mut self.sim,
             SendRequest { target: self.owners[srq].1.number.0, ..request },
@@ -78,14 +78,14 @@ fn each_send_completes_to_the_srq_that_it_names() {
             (done.len(), done[0].id, done[0].cqe.qp, done[0].cqe.length),
             (1, 7, xrc.target.number, length)
         );
-        assert_eq!(end.region.memory.read(0, length as usize), pattern(1, length as usize));
+        assert_eq!(end.mr.memory.read(0, length as usize), pattern(1, length as usize));
     }
 }
 
 #[test]
 fn a_repeated_read_keeps_the_domain_of_its_own_srq() {
     let mut xrc = Xrc::new();
-    xrc.owners[0].0.region.memory.write(0, &pattern(2, 3 * MTU));
+    xrc.owners[0].0.mr.memory.write(0, &pattern(2, 3 * MTU));
     let mut packets = 0;
     xrc.sim.fabric.set_tap(Some(Box::new(move |_: &_| {
         packets += 1;
@@ -94,7 +94,7 @@ fn a_repeated_read_keeps_the_domain_of_its_own_srq() {
     xrc.post(Op::READ, 0, 0, 3 * MTU);
     xrc.post(Op::FETCH_ADD, 1, 1, 8);
     assert_eq!(xrc.outcomes(), [(1, OK); 2]);
-    assert_eq!(xrc.sender.region.memory.read(8, 3 * MTU - 8), pattern(2, 3 * MTU)[8..]);
+    assert_eq!(xrc.sender.mr.memory.read(8, 3 * MTU - 8), pattern(2, 3 * MTU)[8..]);
     assert_eq!(xrc.owners[1].0.word(0), 1);
     assert!(xrc.sim.counters(1).transport.duplicate_requests.get() > 0);
 }
@@ -133,7 +133,7 @@ fn an_srq_of_another_domain_or_of_none_is_an_invalid_request() {
 #[test]
 fn an_srq_can_go_away_in_the_middle_of_a_message() {
     let mut xrc = Xrc::new();
-    xrc.post(Op::SEND, 0, 0, REGION);
+    xrc.post(Op::SEND, 0, 0, MR_BYTES);
     xrc.sim.step();
     let (end, srq) = &xrc.owners[0];
     let destroy_cq = DestroyCq { cq: end.cq.number, reserved: 0 };

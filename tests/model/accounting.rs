@@ -27,7 +27,7 @@ fn cost(pair: &mut Pair, node: usize, work: impl FnOnce(&mut Pair)) -> Traffic {
 
 /// A header of 36 bytes and 29 inline ones.
 fn post_65_bytes(pair: &mut Pair) {
-    let write = request(0, SendOpcode::WRITE, pair.b.region.sge(0, 0));
+    let write = request(0, SendOpcode::WRITE, pair.b.mr.sge(0, 0));
     let write = SendRequest { flags: SendFlags::NONE, ..write };
     pair.a.qp.send.post_inline(&write, [&[1; 29][..]].into_iter()).unwrap();
 }
@@ -116,8 +116,8 @@ fn each_qp_is_charged_with_its_own_work_and_together_they_have_it_all() {
     pair.sim.fabric.envs()[0].attach(QpCounters::default());
     for id in 0..5 {
         pair.post(id, SendOpcode::WRITE, 0, 70_000);
-        let target = other.region.sge(0, 3000);
-        other.post(&mut pair.sim, request(id, SendOpcode::READ, peer.region.sge(0, 0)), &[target]);
+        let target = other.mr.sge(0, 3000);
+        other.post(&mut pair.sim, request(id, SendOpcode::READ, peer.mr.sge(0, 0)), &[target]);
     }
     pair.settle();
 

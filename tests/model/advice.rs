@@ -257,7 +257,7 @@ fn one_long_message_misses_the_translations_of_all_its_pages() {
 fn a_phase_of_long_messages_and_one_of_short_ones_keep_their_shares() {
     let mut pair = Pair::with(settings(|qp| qp.mtu = 5));
     Recordings::start(&mut pair.sim.fabric);
-    for length in [[REGION; 1000], [0; 1000], [0; 1000]].concat() {
+    for length in [[MR_BYTES; 1000], [0; 1000], [0; 1000]].concat() {
         pair.post(1, SendOpcode::WRITE, 0, length);
         assert_eq!(pair.settle(), [(1, OK)]);
     }
@@ -266,14 +266,14 @@ fn a_phase_of_long_messages_and_one_of_short_ones_keep_their_shares() {
         .unwrap()
         .unwrap();
     let bytes = report.now.total().to_device;
-    assert!((bytes / (REGION * 150 / 128 / 3) as f64 - 1.0).abs() < 0.03, "{bytes}");
+    assert!((bytes / (MR_BYTES * 150 / 128 / 3) as f64 - 1.0).abs() < 0.03, "{bytes}");
 }
 
 #[test]
 fn an_atomic_write_is_not_played() {
     let mut pair = Pair::new();
     Recordings::start(&mut pair.sim.fabric);
-    let usual = request(1, SendOpcode::ATOMIC_WRITE, pair.b.region.sge(0, 8));
+    let usual = request(1, SendOpcode::ATOMIC_WRITE, pair.b.mr.sge(0, 8));
     pair.post_list(SendRequest { segment: operands(1, 0), ..usual }, &[]);
     assert_eq!(pair.settle(), [(1, OK)]);
     let report = Recordings::take(&mut pair.sim.fabric).advise(&Profile::named("cib").unwrap());
@@ -304,7 +304,7 @@ fn any_requests_can_be_played_even_those_that_fail() {
             let (from, to) = if is_backwards { (b, a) } else { (a, b) };
             let flags = SendFlags::SIGNALLED.when(is_signalled);
             let mut request =
-                SendRequest { flags, ..request(0, opcode, Sge { address, ..to.region.sge(0, 0) }) };
+                SendRequest { flags, ..request(0, opcode, Sge { address, ..to.mr.sge(0, 0) }) };
             if pair == 2 {
                 let path = Path { lid: sim.lid(to.context.node), ..Path::default() };
                 (request.segment, request.target) = (Segment::Datagram(path), to.qp.number.0);
@@ -316,7 +316,7 @@ fn any_requests_can_be_played_even_those_that_fail() {
                     .send
                     .post_inline(&request, [&vec![0; length % 445][..]].into_iter())
                     .ok(),
-                false => from.qp.send.post(&request, &[from.region.sge(0, length)]).ok(),
+                false => from.qp.send.post(&request, &[from.mr.sge(0, length)]).ok(),
             };
             if rings {
                 sim.ring(&mut from.qp).unwrap();

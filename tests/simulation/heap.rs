@@ -11,14 +11,14 @@ use vhca_sim::{Context, Mr, Sim};
 
 use crate::{kernel::Kernel, random::Draw};
 
-const REGION_BYTES: usize = 48 * 1024;
-/// The places that are tried before another region is registered.
+const MR_BYTES: usize = 48 * 1024;
+/// The places that are tried before another MR is registered.
 const TRIES: usize = 12;
 
-/// Part of a region.
+/// Part of an MR.
 #[derive(Clone, Copy, Debug)]
 pub struct Span {
-    region: usize,
+    mr: usize,
     offset: usize,
     pub length: usize,
 }
@@ -29,7 +29,7 @@ impl Span {
     }
 
     pub fn overlaps(self, other: Self) -> bool {
-        self.region == other.region && self.offset < other.end() && other.offset < self.end()
+        self.mr == other.mr && self.offset < other.end() && other.offset < self.end()
     }
 
     fn end(self) -> usize {
@@ -39,22 +39,22 @@ impl Span {
 
 struct Tracked {
     owner: Context,
-    region: Mr,
+    mr: Mr,
     expected: Vec<u8>,
     /// The start and the end of each span in use.
     taken: BTreeMap<usize, usize>,
 }
 
 pub struct Heap {
-    regions: Vec<Tracked>,
+    mrs: Vec<Tracked>,
     pub kernel: Kernel,
-    has_paging: bool,
+    has_odp: bool,
     rng: Rng,
 }
 
 impl Heap {
-    pub fn new(mut rng: Rng, has_paging: bool) -> Self {
-        Self { regions: Vec::new(), kernel: Kernel::new(rng.fork()), has_paging, rng }
+    pub fn new(mut rng: Rng, has_odp: bool) -> Self {
+        Self { mrs: Vec::new(), kernel: Kernel::new(rng.fork()), has_odp, rng }
     }
 
     /// A free span at a random address that is a multiple of `alignment`.
@@ -62,26 +62,25 @@ impl Heap {
         // An empty span takes a byte too, so that each has a start of its own.
         let room = length.max(1);
         loop {
-            let owned: Vec<_> = (0..self.regions.len())
-                .filter(|&index| self.regions[index].owner == *owner)
-                .collect();
+            let owned: Vec<_> =
+                (0..self.mrs.len()).filter(|&index| self.mrs[index].owner == *owner).collect();
             for _ in 0..if owned.is_empty() { 0 } else { TRIES } {
-                let region = self.rng.pick(&owned);
-                let tracked = &mut self.regions[region];
+                let mr = self.rng.pick(&owned);
+                let tracked = &mut self.mrs[mr];
                 let start = self.rng.u64(..=tracked.expected.len().saturating_sub(room) as u64);
-                let base = tracked.region.address;
+                let base = tracked.mr.address;
                 let offset = ((base + start).next_multiple_of(alignment) - base) as usize;
                 let before = tracked.taken.range(..offset + room).next_back();
                 if offset + room <= tracked.expected.len()
                     && before.is_none_or(|(_, &end)| end <= offset)
                 {
                     tracked.taken.insert(offset, offset + room);
-                    let span = Span { region, offset, length };
+                    let span = Span { mr, offset, length };
                     self.check(&[span]);
                     return span;
                 }
             }
-            self.register(sim, owner, REGION_BYTES.max(room + room / 4));
+            self.register(sim, owner, MR_BYTES.max(room + room / 4));
         }
     }
 
@@ -103,7 +102,7 @@ impl Heap {
     }
 
     pub fn sge(&self, span: Span) -> Sge {
-        self.regions[span.region].region.sge(span.offset, span.length)
+        self.mrs[span.mr].mr.sge(span.offset, span.length)
     }
 
     pub fn sges(&self, list: &[Span]) -> Vec<Sge> {
@@ -112,14 +111,13 @@ impl Heap {
 
     /// What is in memory.
     pub fn actual(&self, list: &[Span]) -> Vec<u8> {
-        let read =
-            |span: &Span| self.regions[span.region].region.memory.read(span.offset, span.length);
+        let read = |span: &Span| self.mrs[span.mr].mr.memory.read(span.offset, span.length);
         list.iter().map(read).collect::<Vec<_>>().concat()
     }
 
     /// What should be there.
     pub fn expected(&self, list: &[Span]) -> Vec<u8> {
-        let part = |span: &Span| &self.regions[span.region].expected[span.offset..span.end()];
+        let part = |span: &Span| &self.mrs[span.mr].expected[span.offset..span.end()];
         list.iter().map(part).collect::<Vec<_>>().concat()
     }
 
@@ -127,13 +125,13 @@ impl Heap {
     pub fn expect(&mut self, list: &[Span], mut bytes: &[u8]) {
         for span in list {
             let part = bytes.split_off(..span.length.min(bytes.len())).unwrap();
-            self.regions[span.region].expected[span.offset..][..part.len()].copy_from_slice(part);
+            self.mrs[span.mr].expected[span.offset..][..part.len()].copy_from_slice(part);
         }
     }
 
     /// Puts `bytes` at the start of a span, as software.
     pub fn write(&mut self, span: Span, bytes: &[u8]) {
-        self.regions[span.region].region.memory.write(span.offset, bytes);
+        self.mrs[span.mr].mr.memory.write(span.offset, bytes);
         self.expect(&[span], bytes);
     }
 
@@ -174,32 +172,27 @@ impl Heap {
     pub fn recycle(&mut self, list: &[Span]) {
         self.check_and_overwrite(list);
         for span in list {
-            self.regions[span.region].taken.remove(&span.offset).unwrap();
+            self.mrs[span.mr].taken.remove(&span.offset).unwrap();
         }
     }
 
-    pub fn check_every_region(&self) {
-        for (region, tracked) in self.regions.iter().enumerate() {
-            self.check(&[Span { region, offset: 0, length: tracked.expected.len() }]);
+    pub fn check_every_mr(&self) {
+        for (mr, tracked) in self.mrs.iter().enumerate() {
+            self.check(&[Span { mr, offset: 0, length: tracked.expected.len() }]);
         }
     }
 
     fn register(&mut self, sim: &mut Sim, owner: &Context, length: usize) {
         let offset = self.rng.usize(..4096);
-        let region = if self.has_paging && !self.rng.one_in(4) {
-            let paged = sim.register_odp(owner, length, offset, Access::ALL).unwrap();
-            self.kernel.regions.push((owner.node, paged.clone()));
-            paged.mr
+        let mr = if self.has_odp && !self.rng.one_in(4) {
+            let odp = sim.register_odp(owner, length, offset, Access::ALL).unwrap();
+            self.kernel.mrs.push((owner.node, odp.clone()));
+            odp.mr
         } else {
             sim.register(owner, length, offset, Access::ALL).unwrap()
         };
         let expected = self.rng.bytes(length);
-        region.memory.write(0, &expected);
-        self.regions.push(Tracked {
-            owner: owner.clone(),
-            region,
-            expected,
-            taken: BTreeMap::new(),
-        });
+        mr.memory.write(0, &expected);
+        self.mrs.push(Tracked { owner: owner.clone(), mr, expected, taken: BTreeMap::new() });
     }
 }

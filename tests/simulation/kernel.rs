@@ -10,14 +10,14 @@ pub struct Kernel {
     /// It takes no pages while this is set.
     pub relents: bool,
     /// Each with its node.
-    pub regions: Vec<(usize, OdpMr)>,
+    pub mrs: Vec<(usize, OdpMr)>,
     taken: Vec<(usize, PageFault)>,
     rng: Rng,
 }
 
 impl Kernel {
     pub fn new(rng: Rng) -> Self {
-        Self { relents: false, regions: Vec::new(), taken: Vec::new(), rng }
+        Self { relents: false, mrs: Vec::new(), taken: Vec::new(), rng }
     }
 
     /// Takes a node's faults, which an event has told of.
@@ -27,13 +27,13 @@ impl Kernel {
         }
     }
 
-    /// Answers any one fault, at times with only its first page. Returns whether there was one.
+    /// Answers any one page fault, at times with only its first page. Returns whether there was one.
     pub fn answer(&mut self, sim: &mut Sim) -> bool {
         let Some(index) = self.rng.choice(0..self.taken.len()) else { return false };
         let (node, mut fault) = self.taken.swap_remove(index);
         fault.pages = self.rng.pick(&[1, fault.pages]);
         let is_meant = |own: &&(usize, OdpMr)| (own.0, own.1.mr.key) == (node, fault.key);
-        self.regions.iter().find(is_meant).expect("a fault on no paged region").1.serve(&fault);
+        self.mrs.iter().find(is_meant).expect("a fault on no paged region").1.serve(&fault);
         sim.resolve_page_fault(node, &fault, false).unwrap();
         true
     }
@@ -45,10 +45,10 @@ impl Kernel {
         }
         if !self.relents
             && self.rng.one_in(12)
-            && let Some((_, paged)) = self.rng.choice(&self.regions)
+            && let Some((_, odp)) = self.rng.choice(&self.mrs)
         {
-            let first = self.rng.usize(..paged.pages());
-            sim.evict(paged, first..paged.pages().min(first + self.rng.usize(1..10))).unwrap();
+            let first = self.rng.usize(..odp.pages());
+            sim.evict(odp, first..odp.pages().min(first + self.rng.usize(1..10))).unwrap();
         }
     }
 }

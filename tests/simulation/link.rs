@@ -30,14 +30,14 @@ pub struct Faults {
     repeated: u32,
     delayed: u32,
     /// Pages come and go, so UC and UD packets can be lost while they wait for one.
-    pub has_paging: bool,
+    pub has_odp: bool,
 }
 
 impl Faults {
     pub fn random(rng: &mut Rng) -> Self {
         let [lost, repeated, delayed] = [(); 3].map(|()| rng.pick(&[0, 10, 40, 150]));
-        let has_paging = rng.one_in(3);
-        if rng.one_in(8) { Self::default() } else { Self { lost, repeated, delayed, has_paging } }
+        let has_odp = rng.one_in(3);
+        if rng.one_in(8) { Self::default() } else { Self { lost, repeated, delayed, has_odp } }
     }
 
     pub fn any(self) -> bool {

@@ -56,7 +56,7 @@ fn random_work_agrees_with_the_model() {
     }
 }
 
-/// In this seed a receive is scattered over most of the only paged region.
+/// In this seed a receive is scattered over most of the only ODP MR.
 #[test]
 fn a_packet_on_many_pages_arrives_when_thrashing_ends() {
     assert!(run::run(2585).get("paging.faults") > 300);
@@ -82,7 +82,7 @@ fn assert_exercised(tally: &Tally) {
     let mut names = EXERCISED.map(String::from).to_vec();
     for transport in world::TRANSPORTS {
         let opcodes = (0..=u8::MAX).map(SendOpcode).filter(|&opcode| transport.allows(opcode));
-        // An XRC target has no send queue, so it cannot bind a window for its peer to invalidate.
+        // An XRC target has no send queue, so it cannot bind an MW for its peer to invalidate.
         let possible = opcodes.filter(|&opcode| {
             (transport, opcode) != (Transport::XRC_INITIATOR, SendOpcode::SEND_INVALIDATE)
         });

@@ -114,7 +114,7 @@ pub fn run(seed: u64) -> Tally {
         assert!(passes < PATIENCE, "{} CQEs never came", run.awaited);
     }
     assert_eq!(run.pairs, run.right_pairs());
-    run.heap.check_every_region();
+    run.heap.check_every_mr();
     run.sim.fabric.stats().hcas.iter().for_each(|hca| run.tally.add_counters(&hca.counters));
     run.tally
 }
@@ -146,7 +146,7 @@ impl Run {
         }
         sim.fabric.set_tap(Some(Box::new(Link::new(faults, rng.fork(), peers))));
         let mut run = Self {
-            heap: Heap::new(rng.fork(), faults.has_paging),
+            heap: Heap::new(rng.fork(), faults.has_odp),
             rng,
             sim,
             tally: Tally::default(),

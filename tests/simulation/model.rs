@@ -217,7 +217,7 @@ impl Model {
                 self.tolerate_fragments(list, |channel| feeds[channel]);
             }
         }
-        self.heap.check_every_region();
+        self.heap.check_every_mr();
     }
 
     fn may_lose(&self, channel: &Channel) -> bool {

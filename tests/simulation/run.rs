@@ -40,7 +40,7 @@ pub fn run(seed: u64) -> Tally {
     tally.add("PSN wraps", wraps.load(Ordering::Relaxed));
     if !model.faults.any() {
         tally.add("faultless links", 1);
-        // A retry would hide a lost ACK or a forgotten turn.
+        // A retry would hide a lost ACK or a forgotten quantum.
         for name in ["transport.timeouts", "transport.naks_sent"] {
             assert_eq!(tally.get(name), 0, "{name} on a faultless link");
         }

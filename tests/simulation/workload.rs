@@ -158,25 +158,25 @@ impl World {
         }
     }
 
-    /// Aims at the peer's window, at the route's scratch memory, or at a span of its own.
+    /// Aims at the peer's MW, at the route's scratch memory, or at a span of its own.
     fn choose_remote(&mut self, draft: &mut Draft) -> Span {
         let (sender, channel) = (&self.senders[draft.sender], &self.model.channels[draft.route]);
         let (mtu, is_atomic) = (sender.mtu, is_on_a_word(draft.request.opcode));
-        let window = sender.peer.filter(|&peer| self.is_window_settled(peer)).and_then(|peer| {
-            let window = &self.senders[peer].window;
-            window.bound.map(|(span, address)| (span, address, window.key))
+        let mw = sender.peer.filter(|&peer| self.is_mw_settled(peer)).and_then(|peer| {
+            let mw = &self.senders[peer].mw;
+            mw.bound.map(|(span, address)| (span, address, mw.key))
         });
-        let with_region_key = |world: &Self, span| {
+        let with_mr_key = |world: &Self, span| {
             let sge = world.model.heap.sge(span);
             (span, sge.address, sge.key)
         };
-        let (area, address, key) = match window {
-            Some(window) if self.rng.bool() => {
+        let (area, address, key) = match mw {
+            Some(mw) if self.rng.bool() => {
                 self.tally.add("accesses through windows", 1);
-                window
+                mw
             }
             _ if channel.transport.is_reliable() && self.rng.bool() => {
-                with_region_key(self, self.routes[draft.route].scratch)
+                with_mr_key(self, self.routes[draft.route].scratch)
             }
             _ => {
                 let longest = match self.rng.u32(..1000) {
@@ -191,7 +191,7 @@ impl World {
                 };
                 let owner = &self.inboxes[channel.inbox].owner;
                 draft.frees = Some(self.model.heap.take(&mut self.sim, owner, length, alignment));
-                with_region_key(self, draft.frees.unwrap())
+                with_mr_key(self, draft.frees.unwrap())
             }
         };
         let (offset, length) = if draft.frees.is_some() {
@@ -221,19 +221,19 @@ impl World {
     }
 
     fn draft_bind(&mut self, draft: &mut Draft) -> Option<()> {
-        let window = &self.senders[draft.sender].window;
-        let window_type = window.window_type;
-        let is_free = window_type == WindowType::ONE || window.bound.is_none();
-        (is_free && self.may_change_window(draft.sender, draft.sender)).then_some(())?;
+        let mw = &self.senders[draft.sender].mw;
+        let window_type = mw.window_type;
+        let is_free = window_type == WindowType::ONE || mw.bound.is_none();
+        (is_free && self.may_change_mw(draft.sender, draft.sender)).then_some(())?;
         let sender = &mut self.senders[draft.sender];
         let length = self.rng.usize(WORD..3000);
         let span = self.model.heap.take(&mut self.sim, &sender.qp.context, length, WORD as u64);
-        let (sge, window) = (self.model.heap.sge(span), &mut sender.window);
+        let (sge, mw) = (self.model.heap.sge(span), &mut sender.mw);
         let zero_based = window_type == WindowType::TWO && self.rng.bool();
-        let old = window.bound.replace((span, if zero_based { 0 } else { sge.address }));
-        (window.key, window.change) = (window.key.next(), Some((draft.sender, draft.request.id)));
+        let old = mw.bound.replace((span, if zero_based { 0 } else { sge.address }));
+        (mw.key, mw.change) = (mw.key.next(), Some((draft.sender, draft.request.id)));
         draft.frees = old.map(|(span, _)| span);
-        (draft.request.remote_key, draft.request.remote_address) = (window.key, sge.address);
+        (draft.request.remote_key, draft.request.remote_address) = (mw.key, sge.address);
         draft.request.segment = Segment::Bind(Binding {
             length: length as u64,
             region: sge.key,
@@ -245,30 +245,30 @@ impl World {
         Some(())
     }
 
-    /// Invalidates the window of the sender `owner`.
+    /// Invalidates the MW of the sender `owner`.
     fn draft_invalidation(&mut self, draft: &mut Draft, owner: usize) -> Option<()> {
-        let is_type_two = self.senders[owner].window.window_type == WindowType::TWO;
-        (is_type_two && self.may_change_window(draft.sender, owner)).then_some(())?;
-        let window = &mut self.senders[owner].window;
-        let (span, _) = window.bound.take()?;
-        window.change = Some((draft.sender, draft.request.id));
-        (draft.request.remote_key, draft.frees) = (window.key, Some(span));
+        let is_type_two = self.senders[owner].mw.window_type == WindowType::TWO;
+        (is_type_two && self.may_change_mw(draft.sender, owner)).then_some(())?;
+        let mw = &mut self.senders[owner].mw;
+        let (span, _) = mw.bound.take()?;
+        mw.change = Some((draft.sender, draft.request.id));
+        (draft.request.remote_key, draft.frees) = (mw.key, Some(span));
         self.fence_reads(draft, span);
         Some(())
     }
 
     /// A send queue keeps its own requests in order, but must wait for those of the other end.
-    fn may_change_window(&self, sender: usize, owner: usize) -> bool {
-        let window = &self.senders[owner].window;
+    fn may_change_mw(&self, sender: usize, owner: usize) -> bool {
+        let mw = &self.senders[owner].mw;
         let user = self.senders[owner].peer.filter(|&user| user != sender);
         let is_in_use = user
-            .zip(window.bound)
+            .zip(mw.bound)
             .is_some_and(|(user, (span, _))| self.model.users(user, span).next().is_some());
-        !is_in_use && (self.is_window_settled(owner) || window.change.unwrap().0 == sender)
+        !is_in_use && (self.is_mw_settled(owner) || mw.change.unwrap().0 == sender)
     }
 
-    fn is_window_settled(&self, owner: usize) -> bool {
-        self.senders[owner].window.change.is_none_or(|(sender, id)| {
+    fn is_mw_settled(&self, owner: usize) -> bool {
+        self.senders[owner].mw.change.is_none_or(|(sender, id)| {
             self.model.senders[sender].front().is_none_or(|oldest| oldest.id > id)
         })
     }

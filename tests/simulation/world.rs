@@ -54,9 +54,9 @@ pub struct Sender {
     pub cq: usize,
     pub mtu: usize,
     pub routes: Vec<usize>,
-    /// The sender at the other end of an RC connection, whose window this one may use.
+    /// The sender at the other end of an RC connection, whose MW this one may use.
     pub peer: Option<usize>,
-    pub window: Window,
+    pub mw: Mw,
     /// The requests still to post.
     pub quota: usize,
     pub pause: Option<Pause>,
@@ -71,7 +71,7 @@ pub struct Pause {
     pub last_id: u64,
 }
 
-pub struct Window {
+pub struct Mw {
     pub key: Mkey,
     pub window_type: WindowType,
     /// What it is bound to, and the address of that under the key.
@@ -120,7 +120,7 @@ impl World {
         let processes = (0..nodes + rng.usize(..3)).map(|n| sim.open(n % nodes).unwrap()).collect();
         let faults = Faults::random(&mut rng);
         let model = Model {
-            heap: Heap::new(rng.fork(), faults.has_paging),
+            heap: Heap::new(rng.fork(), faults.has_odp),
             senders: Vec::new(),
             inboxes: Vec::new(),
             channels: Vec::new(),
@@ -266,7 +266,7 @@ impl World {
             mtu: UD_MTU,
             routes: Vec::new(),
             peer: None,
-            window: Window { key, window_type, bound: None, change: None },
+            mw: Mw { key, window_type, bound: None, change: None },
             quota: 0,
             pause: None,
             inbox,
