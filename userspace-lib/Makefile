@@ -49,6 +49,5 @@ bindings.rs: bindings.h Makefile $(RDMA_CORE)/include/config.h
 		--allowlist-type 'ibv_.*|verbs_qp_mask' \
 		--allowlist-var 'IBV_.*|VERBS_MATCH_.*|PROT_.*|MAP_.*|MADV_WIPEONFORK|E(BUSY|FAULT|INVAL|IO|NOENT|NOMEM|OPNOTSUPP|PERM)' \
 		--allowlist-type rdma_driver_id -- -I$(RDMA_CORE)/include
-	sed -i 's/pub fn \(verbs_register_driver\)_\([0-9]*\)/#[link_name = "\1_\2"] pub fn \1/' $@
 
 .DELETE_ON_ERROR:

@@ -1,16 +1,11 @@
 //! The libibverbs provider for vhca.
 //!
-//! Posting and polling work on rings in the process's memory, through `vhca_abi::ring`. They make
-//! no system call and allocate nothing. `queues` has that logic in safe Rust; the other files are
-//! the edge to C.
+//! Posting and polling work on rings in the process's memory, through `vhca_abi::queue`. They make
+//! no system call and allocate nothing. `verbs` is the edge to C. It uses `queues`, which is safe
+//! Rust, and both use `sys`.
 //!
-//! Locks are taken in this order: a CQ, a work queue, a doorbell page. None of an object that was
-//! inherited through `fork` is ever taken, since a thread of the parent may have held it.
-//!
-//! # Safety
-//!
-//! Every `extern "C"` function has libibverbs' contract: its pointers are valid for the call, the
-//! objects are ones that this provider made, and nothing else uses an object that is destroyed.
+//! Locks are taken in this order: a CQ, a work queue, a UAR. The locks of an object that was
+//! inherited through `fork` are never taken, since a thread of the parent may have held them.
 
 #![deny(unsafe_op_in_unsafe_fn)]
 #![warn(
@@ -21,26 +16,9 @@
     clippy::panic
 )]
 
-mod ah;
-mod builder;
-mod context;
-mod cq;
-mod device_memory;
-mod domains;
-mod ffi;
-mod memory;
-mod mr;
-mod pages;
-mod poll;
-mod post;
-mod process;
-mod qp;
-mod query;
 mod queues;
-mod release;
-mod request;
-mod spin;
-mod srq;
+mod sys;
+mod verbs;
 
 use std::{
     ptr,
@@ -52,7 +30,10 @@ use vhca_abi::{
     user::USER_ABI_VERSION,
 };
 
-use crate::ffi::c;
+use crate::{
+    sys::{ffi::c, release},
+    verbs::context,
+};
 
 #[used]
 #[link_section = ".init_array"]
@@ -82,8 +63,8 @@ extern "C" fn register() {
         import_context: Some(context::import_context),
         ..Default::default()
     };
-    // SAFETY: libibverbs keeps the pointers, and what they point to is never freed.
-    unsafe { c::verbs_register_driver(ptr::from_ref(Box::leak(Box::new(ops)))) };
+    // SAFETY: libibverbs keeps the pointers, and the name and both tables are never freed.
+    unsafe { c::verbs_register_provider(ptr::from_ref(Box::leak(Box::new(ops)))) };
 }
 
 extern "C" fn alloc_device(_: *mut c::verbs_sysfs_dev) -> *mut c::verbs_device {
@@ -94,6 +75,6 @@ extern "C" fn alloc_device(_: *mut c::verbs_sysfs_dev) -> *mut c::verbs_device {
 
 unsafe extern "C" fn uninit_device(device: *mut c::verbs_device) {
     DEVICES.lock().unwrap_or_else(PoisonError::into_inner).retain(|&known| known != device.addr());
-    // SAFETY: `alloc_device` made the pointer from a box, and this is its last use.
+    // SAFETY: `alloc_device` made the pointer from a box, and libibverbs releases a device once.
     drop(unsafe { Box::from_raw(device) });
 }

@@ -1,6 +1,6 @@
-//! The requests between `ibv_wr_start` and `ibv_wr_complete`.
+//! The WRs between `ibv_wr_start` and `ibv_wr_complete`.
 //!
-//! A request's data and address are set in any order, so it becomes a WQE only when the next one
+//! A WR's data and address are set in any order, so it becomes a WQE only when the next one
 //! begins or the batch ends. After the first error the rest of the batch is ignored.
 
 use vhca_abi::{
@@ -9,7 +9,7 @@ use vhca_abi::{
     wqe::Sge,
 };
 
-use crate::{
+use crate::sys::{
     ffi::{Errno, Result},
     memory::Memory,
 };
@@ -39,14 +39,14 @@ impl Batch {
         }
     }
 
-    /// Posts the request in progress, and begins another.
+    /// Posts the WR in progress, and begins another.
     #[inline]
-    pub(crate) fn begin(&mut self, ring: &mut SendQueue<Memory>, request: Result<SendRequest>) {
-        self.post(ring);
+    pub(crate) fn begin(&mut self, queue: &mut SendQueue<Memory>, request: Result<SendRequest>) {
+        self.post(queue);
         self.outcome = self.outcome.and(request.map(|request| self.request = Some(request)));
     }
 
-    /// Changes the request in progress.
+    /// Changes the WR in progress.
     #[inline]
     pub(crate) fn amend(&mut self, change: impl FnOnce(&mut SendRequest) -> Result) {
         self.outcome = self.outcome.and(self.request.as_mut().map_or(Err(Errno::INVALID), change));
@@ -76,21 +76,21 @@ impl Batch {
         self.data = Data::Inline(end);
     }
 
-    /// Posts the request in progress. Returns the batch's first error, and forgets it.
+    /// Posts the WR in progress. Returns the batch's first error, and forgets it.
     #[inline]
-    pub(crate) fn finish(&mut self, ring: &mut SendQueue<Memory>) -> Result {
-        self.post(ring);
+    pub(crate) fn finish(&mut self, queue: &mut SendQueue<Memory>) -> Result {
+        self.post(queue);
         std::mem::replace(&mut self.outcome, Ok(()))
     }
 
     #[inline]
-    fn post(&mut self, ring: &mut SendQueue<Memory>) {
+    fn post(&mut self, queue: &mut SendQueue<Memory>) {
         let data = std::mem::replace(&mut self.data, Data::List(0));
         if let (Some(request), Ok(())) = (&self.request, self.outcome) {
             self.outcome = match data {
-                Data::List(entries) => ring.post(request, &self.list[..entries]),
+                Data::List(entries) => queue.post(request, &self.list[..entries]),
                 Data::Inline(end) => {
-                    ring.post_inline(request, std::iter::once(&self.inline[..end]))
+                    queue.post_inline(request, std::iter::once(&self.inline[..end]))
                 }
             }
             .map_err(Errno::from);

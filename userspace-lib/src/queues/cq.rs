@@ -13,7 +13,7 @@ use vhca_abi::{
 };
 
 use super::{backlog::Backlog, Domain, UserUar};
-use crate::{
+use crate::sys::{
     ffi::{require, Errno, Result},
     memory::{Memory, Resource},
     spin::{Locking, SpinLock},

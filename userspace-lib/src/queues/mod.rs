@@ -15,12 +15,12 @@ use vhca_abi::queue::PostError;
 
 pub(crate) use self::{
     batch::Batch,
-    cq::UserCq,
-    qp::{QpParts, UserQp},
+    cq::{PollState, UserCq},
+    qp::{QpParts, SendSide, UserQp},
     srq::UserSrq,
     uar::UserUar,
 };
-use crate::{
+use crate::sys::{
     ffi::{Errno, Result},
     memory::{Allocator, Memory, Resource},
     process::Process,

@@ -13,7 +13,7 @@ use super::{
     cq::{Attachment, Cookie},
     Batch, Domain, UserCq, UserSrq, UserUar,
 };
-use crate::{
+use crate::sys::{
     ffi::{Errno, Result},
     memory::{Memory, Resource},
     spin::SpinLock,

@@ -15,7 +15,7 @@ use super::{
     cq::{Attachment, Cookie, Source},
     Domain, UserCq, UserUar,
 };
-use crate::{
+use crate::sys::{
     ffi::{require, Errno, Result},
     memory::{Memory, Resource},
     spin::SpinLock,

@@ -10,7 +10,7 @@ use vhca_abi::{
     user::UserPage,
 };
 
-use crate::{
+use crate::sys::{
     ffi::Result,
     memory::Memory,
     spin::{Locking, SpinLock},
@@ -20,7 +20,8 @@ pub(crate) struct UserUar {
     pub(crate) number: UarIndex,
     writer: SpinLock<DoorbellWriter<Memory>>,
     status: Memory,
-    pages: [Memory; 3],
+    /// The UAR itself, the wake register's page and the status page.
+    pub(crate) pages: [Memory; 3],
 }
 
 impl UserUar {
@@ -34,12 +35,6 @@ impl UserUar {
         let writer =
             SpinLock::new(locking, DoorbellWriter::new(number, page, wake, status.clone()));
         Ok(Self { number, writer, status, pages })
-    }
-
-    /// Unmaps the pages, even if the program has not destroyed its queues. A mapping would keep
-    /// the kernel's context, and all that it has pinned, until the process ends.
-    pub(crate) fn close(&self) {
-        self.pages.iter().for_each(Memory::detach);
     }
 
     pub(crate) fn max_inline(&self) -> u32 {

@@ -1,4 +1,4 @@
-//! Reading libibverbs' send requests.
+//! Reading libibverbs' send WRs.
 
 use std::ffi::{c_int, c_uint};
 
@@ -10,11 +10,10 @@ use vhca_abi::{
     wqe::{AtomicOperands, Binding, SendFlags, SendOpcode, Sge},
 };
 
+use super::{ah::Ah, mr::Mw};
 use crate::{
-    ah::Ah,
-    ffi::{c, list, require, Errno, Result},
-    mr::Mw,
     queues::UserQp,
+    sys::ffi::{c, list, require, Errno, Result},
 };
 
 /// QP and SRQ numbers have 24 bits, and adapters ignore the rest.
@@ -22,11 +21,11 @@ pub(crate) const NUMBER_MASK: u32 = 0xff_ffff;
 
 /// # Safety
 ///
-/// If `count` is positive, `first` must be null or point to that many entries for `'a`.
+/// If `count` is positive, `first` must be null or point to that many SGEs for `'a`.
 #[inline]
 pub(crate) unsafe fn entries<'a>(first: *const c::ibv_sge, count: c_int) -> Result<&'a [Sge]> {
     let count = usize::try_from(count).map_err(|_| Errno::INVALID)?;
-    // SAFETY: The caller's promise. The two types have one layout, and take any bytes.
+    // SAFETY: The caller promises `count` of `ibv_sge`, whose layout `post` asserts is `Sge`'s.
     let entries = unsafe { list(first.cast(), count) };
     if entries.len() == count {
         Ok(entries)
@@ -69,49 +68,56 @@ pub(crate) unsafe fn request(qp: &UserQp, wr: &c::ibv_send_wr) -> Result<SendReq
         c::IBV_WR_LOCAL_INV => SendOpcode::INVALIDATE,
         _ => return Err(Errno::INVALID),
     };
-    let (id, flags) = (wr.wr_id, flags(qp, wr.send_flags));
+    let id = wr.wr_id;
+    let flags = flags(qp, wr.send_flags);
     let mut request = SendRequest { id, opcode, flags, ..SendRequest::default() };
 
-    // SAFETY: The caller's promise.
-    unsafe {
-        if matches!(opcode, SendOpcode::SEND_IMMEDIATE | SendOpcode::WRITE_IMMEDIATE) {
-            request.immediate = wr.__bindgen_anon_1.imm_data.to_ne_bytes();
+    if matches!(opcode, SendOpcode::SEND_IMMEDIATE | SendOpcode::WRITE_IMMEDIATE) {
+        // SAFETY: These opcodes select `imm_data`.
+        request.immediate = unsafe { wr.__bindgen_anon_1.imm_data }.to_ne_bytes();
+    }
+    match opcode {
+        SendOpcode::SEND | SendOpcode::SEND_IMMEDIATE if qp.transport == Transport::UD => {
+            // SAFETY: A SEND on a UD QP selects `ud`, whose AH is null or of the QP's context.
+            unsafe {
+                address(&mut request, wr.wr.ud.ah, wr.wr.ud.remote_qpn, wr.wr.ud.remote_qkey)
+            }?;
         }
-        match opcode {
-            SendOpcode::SEND | SendOpcode::SEND_IMMEDIATE if qp.transport == Transport::UD => {
-                address(&mut request, wr.wr.ud.ah, wr.wr.ud.remote_qpn, wr.wr.ud.remote_qkey)?;
-            }
-            SendOpcode::SEND | SendOpcode::SEND_IMMEDIATE => {}
-            SendOpcode::SEND_INVALIDATE | SendOpcode::INVALIDATE => {
-                request.remote_key = Mkey(wr.__bindgen_anon_1.invalidate_rkey)
-            }
-            SendOpcode::BIND => {
-                let bind = &wr.__bindgen_anon_2.bind_mw;
-                request = SendRequest {
-                    id,
-                    flags,
-                    ..bind_request(bind.mw, WindowType::TWO, bind.rkey, &bind.bind_info)?
-                };
-            }
-            SendOpcode::COMPARE_SWAP | SendOpcode::FETCH_ADD => {
-                let atomic = &wr.wr.atomic;
-                (request.remote_address, request.remote_key) =
-                    (atomic.remote_addr, Mkey(atomic.rkey));
-                request.segment = Segment::Atomic(match opcode {
-                    SendOpcode::FETCH_ADD => {
-                        AtomicOperands { swap_or_add: atomic.compare_add, compare: 0 }
-                    }
-                    _ => AtomicOperands { swap_or_add: atomic.swap, compare: atomic.compare_add },
-                });
-            }
-            _ => {
-                (request.remote_address, request.remote_key) =
-                    (wr.wr.rdma.remote_addr, Mkey(wr.wr.rdma.rkey))
-            }
+        SendOpcode::SEND | SendOpcode::SEND_IMMEDIATE => {}
+        SendOpcode::SEND_INVALIDATE | SendOpcode::INVALIDATE => {
+            // SAFETY: These opcodes select `invalidate_rkey`.
+            request.remote_key = Mkey(unsafe { wr.__bindgen_anon_1.invalidate_rkey })
         }
-        if qp.transport == Transport::XRC_INITIATOR && !opcode.is_local() {
-            request.target = wr.qp_type.xrc.remote_srqn & NUMBER_MASK;
+        SendOpcode::BIND => {
+            // SAFETY: A bind selects `bind_mw`.
+            let bind = unsafe { &wr.__bindgen_anon_2.bind_mw };
+            // SAFETY: The MW and the MR of a filled-in bind are each null or valid.
+            let bind =
+                unsafe { bind_request(bind.mw, WindowType::TWO, bind.rkey, &bind.bind_info) }?;
+            request = SendRequest { id, flags, ..bind };
         }
+        SendOpcode::COMPARE_SWAP | SendOpcode::FETCH_ADD => {
+            // SAFETY: These opcodes select `atomic`.
+            let atomic = unsafe { &wr.wr.atomic };
+            request.remote_address = atomic.remote_addr;
+            request.remote_key = Mkey(atomic.rkey);
+            request.segment = Segment::Atomic(match opcode {
+                SendOpcode::FETCH_ADD => {
+                    AtomicOperands { swap_or_add: atomic.compare_add, compare: 0 }
+                }
+                _ => AtomicOperands { swap_or_add: atomic.swap, compare: atomic.compare_add },
+            });
+        }
+        _ => {
+            // SAFETY: The opcodes that are left, READ and the WRITEs, select `rdma`.
+            let rdma = unsafe { &wr.wr.rdma };
+            request.remote_address = rdma.remote_addr;
+            request.remote_key = Mkey(rdma.rkey);
+        }
+    }
+    if qp.transport == Transport::XRC_INITIATOR && !opcode.is_local() {
+        // SAFETY: An XRC QP selects `xrc` for every WR that sends a packet.
+        request.target = unsafe { wr.qp_type.xrc.remote_srqn } & NUMBER_MASK;
     }
     Ok(request)
 }
@@ -129,9 +135,10 @@ pub(crate) unsafe fn address(
     qkey: u32,
 ) -> Result {
     require(!ah.is_null(), Errno::INVALID)?;
-    // SAFETY: The caller's promise.
+    // SAFETY: The AH is not null, so the caller promises that `create_ah` made it.
     request.segment = Segment::Datagram(*unsafe { Ah::data(ah) });
-    (request.target, request.remote_key) = (qp & NUMBER_MASK, Mkey(qkey));
+    request.target = qp & NUMBER_MASK;
+    request.remote_key = Mkey(qkey);
     Ok(())
 }
 
@@ -139,7 +146,7 @@ pub(crate) unsafe fn address(
 ///
 /// # Safety
 ///
-/// `mw` and the region in `info` must each be null or valid.
+/// `mw` and the MR in `info` must each be null or valid.
 pub(crate) unsafe fn bind_request(
     mw: *const c::ibv_mw,
     window_type: WindowType,
@@ -159,9 +166,11 @@ pub(crate) unsafe fn bind_request(
     require(!mw.is_null() && info.mw_access_flags & !KNOWN == 0, Errno::INVALID)?;
     // SAFETY: The MW is not null, so the caller promises that `alloc_mw` made it.
     unsafe { Mw::own(mw.cast_mut()) }?;
-    // SAFETY: The caller's promise.
-    let (mw, mr) = unsafe { (mw.as_ref(), info.mr.as_ref()) };
-    let mw = mw.filter(|mw| mw.type_ == window_type.0.into()).ok_or(Errno::INVALID)?;
+    // SAFETY: The MW is not null, so the caller promises that it is valid.
+    let mw = unsafe { &*mw };
+    require(mw.type_ == window_type.0.into(), Errno::INVALID)?;
+    // SAFETY: The caller promises that the MR is null or valid.
+    let mr = unsafe { info.mr.as_ref() };
     let has = |flag| info.mw_access_flags & flag != 0;
     let binding = Binding {
         length: info.length,

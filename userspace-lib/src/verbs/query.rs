@@ -4,7 +4,7 @@ use std::{ffi::c_int, ptr};
 
 use vhca_abi::user::DeviceResponse;
 
-use crate::ffi::{c, check, status, Errno, Extended, Result};
+use crate::sys::ffi::{c, check, status, Errno, Extended, Result};
 
 pub(crate) unsafe extern "C" fn query_device_ex(
     context: *mut c::ibv_context,
@@ -13,7 +13,7 @@ pub(crate) unsafe extern "C" fn query_device_ex(
     attr_size: usize,
 ) -> c_int {
     let mut response = c::ib_uverbs_ex_query_device_resp::default();
-    // SAFETY: The caller's pointers are valid, and the size is that of the response.
+    // SAFETY: `attr` is the verb's and has `attr_size` bytes, and the last size is the response's.
     let status = unsafe {
         c::ibv_cmd_query_device_any(
             context,
@@ -40,7 +40,7 @@ pub(crate) unsafe extern "C" fn query_port(
     attr: *mut c::ibv_port_attr,
 ) -> c_int {
     let mut command = c::ibv_query_port::default();
-    // SAFETY: The caller's pointers are valid, and the size is that of the command.
+    // SAFETY: `context` and `attr` are the verb's, and the size is that of the command.
     unsafe { c::ibv_cmd_query_port(context, port, attr, &mut command, size_of_val(&command)) }
 }
 
@@ -48,7 +48,7 @@ pub(crate) unsafe extern "C" fn query_rt_values(
     context: *mut c::ibv_context,
     values: *mut c::ibv_values_ex,
 ) -> c_int {
-    // SAFETY: The caller's pointer is valid.
+    // SAFETY: `values` is the verb's, and the program leaves it alone during the call.
     let values = unsafe { &mut *values };
     if values.comp_mask & !c::IBV_VALUES_MASK_RAW_CLOCK != 0 {
         return Errno::INVALID.0;
@@ -56,7 +56,7 @@ pub(crate) unsafe extern "C" fn query_rt_values(
     if values.comp_mask == 0 {
         return 0;
     }
-    // SAFETY: The caller's context is valid.
+    // SAFETY: libibverbs found this verb through `context`, which stays open during the call.
     let clock = unsafe { read_clock(context) };
     // As with mlx5, all the ticks are in `tv_nsec`.
     status(clock.map(|ticks| values.raw_clock = c::timespec { tv_sec: 0, tv_nsec: ticks as i64 }))
@@ -68,7 +68,8 @@ pub(crate) unsafe extern "C" fn query_rt_values(
 unsafe fn read_clock(context: *mut c::ibv_context) -> Result<u64> {
     let mut attr = c::ibv_device_attr_ex::default();
     let mut response = Extended::<c::ib_uverbs_ex_query_device_resp, DeviceResponse>::default();
-    let (attr_size, mut response_size) = (size_of_val(&attr), size_of_val(&response));
+    let attr_size = size_of_val(&attr);
+    let mut response_size = size_of_val(&response);
     // SAFETY: The caller promises the context, and each size is that of its buffer.
     check(unsafe {
         c::ibv_cmd_query_device_any(

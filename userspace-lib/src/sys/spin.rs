@@ -28,7 +28,8 @@ pub(crate) struct SpinLock<T> {
     value: UnsafeCell<T>,
 }
 
-// SAFETY: One thread at a time gets the value: by the flag, or by the promise of `Locking::none`.
+// SAFETY: Only one thread at a time reaches the value, because of `locked` or, without locking,
+// because the caller of `Locking::none` has promised it. So `T` need only be `Send`.
 unsafe impl<T: Send> Sync for SpinLock<T> {}
 
 impl<T> SpinLock<T> {
@@ -40,12 +41,12 @@ impl<T> SpinLock<T> {
     #[inline]
     pub(crate) fn with<R>(&self, work: impl FnOnce(&mut T) -> R) -> R {
         self.acquire();
-        // SAFETY: This thread has just acquired the lock.
-        unsafe {
-            let result = self.held(work);
-            self.release();
-            result
-        }
+        // SAFETY: This thread has just acquired the lock. If `work` took the lock again it would spin
+        // for ever, or break the promise made to `Locking::none`.
+        let result = unsafe { self.held(work) };
+        // SAFETY: This thread still holds the lock.
+        unsafe { self.release() };
+        result
     }
 
     /// Takes the lock, for the interfaces of libibverbs that hold it across calls.
@@ -63,7 +64,7 @@ impl<T> SpinLock<T> {
     /// This thread must have acquired the lock, and `work` must not use it.
     #[inline]
     pub(crate) unsafe fn held<R>(&self, work: impl FnOnce(&mut T) -> R) -> R {
-        // SAFETY: By the caller's promise no other reference to the value exists.
+        // SAFETY: The lock keeps other threads out, and `work` makes no second reference.
         work(unsafe { &mut *self.value.get() })
     }
 

@@ -10,13 +10,10 @@ use vhca_abi::{
     user::QpRequest,
 };
 
+use super::{builder, cq, domains, mappings, srq::Srq};
 use crate::{
-    builder, cq,
-    domains::Pd,
-    ffi::{c, check, pointer, require, status, Errno, Extended, Result},
-    pages,
     queues::{Batch, QpParts, UserQp},
-    srq::Srq,
+    sys::ffi::{c, check, pointer, require, status, Errno, Extended, Result},
 };
 
 /// An XRC target has no queues.
@@ -27,7 +24,7 @@ type Qp = Extended<c::verbs_qp, Option<UserQp>>;
 /// `qp` must be one of this provider's, and not be destroyed during `'a`.
 #[inline]
 pub(crate) unsafe fn queues<'a>(qp: *mut c::ibv_qp) -> Result<&'a UserQp> {
-    // SAFETY: The caller's promise.
+    // SAFETY: This provider makes every QP with `Qp::create`, and the caller keeps it alive.
     unsafe { Qp::own(qp.cast()) }?.as_ref().ok_or(Errno::INVALID)
 }
 
@@ -35,52 +32,52 @@ pub(crate) unsafe extern "C" fn create_qp(
     pd: *mut c::ibv_pd,
     attr: *mut c::ibv_qp_init_attr,
 ) -> *mut c::ibv_qp {
-    // SAFETY: The caller's pointers are valid.
-    unsafe {
-        let c::ibv_qp_init_attr { qp_context, send_cq, recv_cq, srq, cap, qp_type, sq_sig_all } =
-            *attr;
-        let mut extended = c::ibv_qp_init_attr_ex {
-            qp_context,
-            send_cq,
-            recv_cq,
-            srq,
-            cap,
-            qp_type,
-            sq_sig_all,
-            comp_mask: c::IBV_QP_INIT_ATTR_PD,
-            pd,
-            ..Default::default()
-        };
-        let qp = create_qp_ex((*pd).context, &mut extended);
-        (*attr).cap = extended.cap;
-        qp
-    }
+    // SAFETY: `attr` is the verb's, and the program leaves it alone during the call.
+    let attr = unsafe { &mut *attr };
+    let c::ibv_qp_init_attr { qp_context, send_cq, recv_cq, srq, cap, qp_type, sq_sig_all } = *attr;
+    let mut extended = c::ibv_qp_init_attr_ex {
+        qp_context,
+        send_cq,
+        recv_cq,
+        srq,
+        cap,
+        qp_type,
+        sq_sig_all,
+        comp_mask: c::IBV_QP_INIT_ATTR_PD,
+        pd,
+        ..Default::default()
+    };
+    // SAFETY: `pd` is the verb's, and `extended` names the same objects as `attr`.
+    let qp = unsafe { create_qp_ex((*pd).context, &mut extended) };
+    attr.cap = extended.cap;
+    qp
 }
 
 pub(crate) unsafe extern "C" fn create_qp_ex(
     context: *mut c::ibv_context,
     attr: *mut c::ibv_qp_init_attr_ex,
 ) -> *mut c::ibv_qp {
-    // SAFETY: The caller's pointers are valid, and `qp` is the new object.
+    // SAFETY: `context` and `attr` are the verb's, and `create` has just allocated `qp`.
     pointer(Qp::create(|qp| unsafe { fill(context, qp, &mut *attr) })).cast()
 }
 
 /// # Safety
 ///
-/// `context` must be ours, `attr` as `ibv_create_qp_ex` describes, and `qp` a new [`Qp`].
+/// `context` must be this provider's, `attr` as `ibv_create_qp_ex` describes, and `qp` a new [`Qp`].
 unsafe fn fill(
     context: *mut c::ibv_context,
     qp: *mut c::verbs_qp,
     attr: &mut c::ibv_qp_init_attr_ex,
 ) -> Result<Option<UserQp>> {
-    let (transport, wanted) = (transport(attr)?, *attr);
+    let transport = transport(attr)?;
+    let wanted = *attr;
     let has = |bit| wanted.comp_mask & bit != 0;
-    let mut run = |granted: c::ibv_qp_init_attr_ex, request: QpRequest| {
-        let (mut granted, mut command) = (granted, Extended::command(request));
+    let mut run = |mut granted: c::ibv_qp_init_attr_ex, request: QpRequest| {
+        let mut command = Extended::command(request);
         let mut response = c::ib_uverbs_ex_create_qp_resp::default();
-        // SAFETY: The caller promises the pointers, and each size is that of its buffer.
-        unsafe {
-            check(c::ibv_cmd_create_qp_ex2(
+        // SAFETY: `qp` is new, `granted` names the verb's objects, and each size is that of its buffer.
+        check(unsafe {
+            c::ibv_cmd_create_qp_ex2(
                 context,
                 qp,
                 &mut granted,
@@ -90,10 +87,11 @@ unsafe fn fill(
                 size_of_val(&response),
                 #[cfg(qp_driver_attrs)]
                 std::ptr::null_mut(),
-            ))?;
-            attr.cap = granted.cap;
-            Ok(QpNumber((*qp.cast::<c::ibv_qp>()).qp_num))
-        }
+            )
+        })?;
+        attr.cap = granted.cap;
+        // SAFETY: A `verbs_qp` begins with an `ibv_qp`, which the command has filled in.
+        Ok(QpNumber(unsafe { (*qp.cast::<c::ibv_qp>()).qp_num }))
     };
     let null = std::ptr::null_mut();
     if transport == Transport::XRC_TARGET {
@@ -103,22 +101,21 @@ unsafe fn fill(
     }
     let receives = transport != Transport::XRC_INITIATOR;
     let srq = if receives { wanted.srq } else { null };
-    // SAFETY: The caller promises that each object is null or valid. Those of our context are ours.
-    let parts = unsafe {
-        require(
-            has(c::IBV_QP_INIT_ATTR_PD)
-                && wanted.pd.as_ref().is_some_and(|pd| pd.context == context),
-            Errno::INVALID,
-        )?;
-        require(srq.is_null() || (*srq).context == context, Errno::INVALID)?;
-        let domain = Pd::data(wanted.pd);
-        QpParts {
-            domain,
-            recv_cq: receives.then(|| cq::of_context(wanted.recv_cq, context)).transpose()?,
-            send_cq: cq::of_context(wanted.send_cq, context)?,
-            srq: (!srq.is_null()).then(|| Srq::own(srq.cast())).transpose()?,
-            uar: pages::of(context).uar(domain)?,
-        }
+    require(has(c::IBV_QP_INIT_ATTR_PD), Errno::INVALID)?;
+    // SAFETY: With that bit set, the caller promises that the PD is null or valid.
+    let domain = unsafe { domains::of_context(wanted.pd, context) }?;
+    // SAFETY: The caller promises that the SRQ is null or valid.
+    require(srq.is_null() || unsafe { (*srq).context } == context, Errno::INVALID)?;
+    // SAFETY: The caller promises that each CQ which the QP's type uses is null or valid.
+    let own_cq = |cq| unsafe { cq::of_context(cq, context) };
+    let parts = QpParts {
+        domain,
+        recv_cq: receives.then(|| own_cq(wanted.recv_cq)).transpose()?,
+        send_cq: own_cq(wanted.send_cq)?,
+        // SAFETY: The SRQ has this provider's context, so `create_srq_ex` made it.
+        srq: (!srq.is_null()).then(|| unsafe { Srq::own(srq.cast()) }).transpose()?,
+        // SAFETY: The caller promises that the context is this provider's.
+        uar: unsafe { mappings::of(context) }.uar(domain)?,
     };
     let (plan, cap) = if parts.srq.is_some_and(|srq| srq.matches_tags()) {
         require(wanted.cap.max_send_wr == 0, Errno::INVALID)?;
@@ -134,10 +131,9 @@ unsafe fn fill(
     if has(c::IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) {
         queues.send.with(|queue| queue.batch = Some(Box::new(Batch::new())));
         // SAFETY: Nobody else has the QP yet, and a `verbs_qp` begins with an `ibv_qp_ex`.
-        unsafe {
-            builder::install(&mut *qp.cast());
-            (*qp).comp_mask |= c::VERBS_QP_EX;
-        }
+        builder::install(unsafe { &mut *qp.cast() });
+        // SAFETY: Nobody else has the QP yet.
+        unsafe { (*qp).comp_mask |= c::VERBS_QP_EX };
     }
     Ok(Some(queues))
 }
@@ -196,21 +192,20 @@ pub(crate) unsafe extern "C" fn open_qp(
     context: *mut c::ibv_context,
     attr: *mut c::ibv_qp_open_attr,
 ) -> *mut c::ibv_qp {
-    let (mut command, mut response) =
-        (c::ibv_open_qp::default(), c::ib_uverbs_create_qp_resp::default());
-    let (size, command_size, response_size) =
-        (size_of::<c::verbs_qp>() as c_int, size_of_val(&command), size_of_val(&response));
-    // SAFETY: The caller's pointers are valid, and each size is that of its buffer.
+    let mut command = c::ibv_open_qp::default();
+    let mut response = c::ib_uverbs_create_qp_resp::default();
+    let size = size_of::<c::verbs_qp>() as c_int;
+    // SAFETY: `context` and `attr` are the verb's, `qp` is new, and each size is that of its buffer.
     let qp = Qp::create(|qp| unsafe {
         check(c::ibv_cmd_open_qp(
             context,
             qp,
             size,
             attr,
-            &mut command,
-            command_size,
-            &mut response,
-            response_size,
+            &raw mut command,
+            size_of_val(&command),
+            &raw mut response,
+            size_of_val(&response),
         ))
         .map(|()| None)
     });
@@ -223,14 +218,14 @@ pub(crate) unsafe extern "C" fn modify_qp(
     mask: c_int,
 ) -> c_int {
     let modify = || {
-        // SAFETY: The QP is ours.
+        // SAFETY: libibverbs found this verb through the QP, so `Qp::create` made it.
         let queues = unsafe { Qp::own(qp.cast()) }?;
         let mut command = c::ibv_modify_qp::default();
         let size = size_of_val(&command);
-        // SAFETY: The caller's pointers are valid, and the size is that of the command.
+        // SAFETY: The QP and the attributes are the verb's, and the size is that of the command.
         check(unsafe { c::ibv_cmd_modify_qp(qp, attr, mask, &mut command, size) })?;
         if let Some(queues) = queues.as_ref().filter(|_| mask as u32 & c::IBV_QP_STATE != 0) {
-            // SAFETY: The caller's attributes are valid, and the mask selects this one.
+            // SAFETY: `attr` is the verb's, and the mask says that the program has set this field.
             queues.enter(QpState(unsafe { (*attr).qp_state } as u8));
         }
         Ok(())
@@ -245,12 +240,12 @@ pub(crate) unsafe extern "C" fn query_qp(
     init: *mut c::ibv_qp_init_attr,
 ) -> c_int {
     let mut command = c::ibv_query_qp::default();
-    // SAFETY: The caller's pointers are valid, and the size is that of the command.
+    // SAFETY: The QP and the attributes are the verb's, and the size is that of the command.
     unsafe { c::ibv_cmd_query_qp(qp, attr, mask, init, &mut command, size_of_val(&command)) }
 }
 
 pub(crate) unsafe extern "C" fn destroy_qp(qp: *mut c::ibv_qp) -> c_int {
-    // SAFETY: The QP is ours, and on success this is its last use.
+    // SAFETY: `Qp::create` made the QP, which is alive during the command and unused after a success.
     status(unsafe { Qp::destroy(qp.cast(), |_| check(c::ibv_cmd_destroy_qp(qp))) })
 }
 
@@ -259,7 +254,7 @@ pub(crate) unsafe extern "C" fn attach_mcast(
     gid: *const c::ibv_gid,
     lid: u16,
 ) -> c_int {
-    // SAFETY: The caller's pointers are valid, and the QP is ours.
+    // SAFETY: `Qp::create` made the QP, and `gid` is the verb's.
     status(unsafe { Qp::own(qp.cast()).and_then(|_| check(c::ibv_cmd_attach_mcast(qp, gid, lid))) })
 }
 
@@ -268,6 +263,6 @@ pub(crate) unsafe extern "C" fn detach_mcast(
     gid: *const c::ibv_gid,
     lid: u16,
 ) -> c_int {
-    // SAFETY: The caller's pointers are valid, and the QP is ours.
+    // SAFETY: `Qp::create` made the QP, and `gid` is the verb's.
     status(unsafe { Qp::own(qp.cast()).and_then(|_| check(c::ibv_cmd_detach_mcast(qp, gid, lid))) })
 }

@@ -2,7 +2,7 @@
 
 use std::{ffi::c_int, io, mem::MaybeUninit, ptr, slice};
 
-use crate::process::Process;
+use super::process::Process;
 
 /// Generated at build time.
 #[allow(
@@ -36,7 +36,7 @@ impl Errno {
         io::Error::last_os_error().raw_os_error().map_or(Self::IO, Self)
     }
 
-    /// Puts it into `errno`.
+    /// Stores the number in `errno`.
     pub(crate) fn set(self) {
         // SAFETY: The location is this thread's own, and always valid.
         unsafe { *c::__errno_location() = self.0 };
@@ -86,7 +86,7 @@ pub(crate) unsafe fn list<'a, T>(first: *const T, length: usize) -> &'a [T] {
     if length == 0 || first.is_null() {
         return &[];
     }
-    // SAFETY: The caller's promise.
+    // SAFETY: `first` is not null, so the caller promises `length` values there for `'a`.
     unsafe { slice::from_raw_parts(first, length) }
 }
 
@@ -109,7 +109,8 @@ impl<C, T> Extended<C, T> {
     /// `core` must begin an `Extended<C, T>` whose data nobody changes or drops during `'a`.
     #[inline]
     pub(crate) unsafe fn data<'a>(core: *mut C) -> &'a T {
-        // SAFETY: The caller's promise. The reference does not cover `core`, which C may change.
+        // SAFETY: The caller promises an `Extended` there, whose data stays as it is for `'a`. The
+        // reference does not cover `core`, which C may change.
         unsafe { &(*core.cast::<Self>()).data }
     }
 }
@@ -167,7 +168,7 @@ impl<C: Default, T> Extended<C, T> {
     ///
     /// `core` must come from [`Extended::create`]. On success it must not be used again.
     pub(crate) unsafe fn destroy(core: *mut C, command: impl FnOnce(&T) -> Result) -> Result {
-        // SAFETY: The caller promises the object, and the borrow ends before it is freed.
+        // SAFETY: `create` made `core`, and the borrow ends before the object is freed below.
         if let Ok(data) = unsafe { Self::own(core) } {
             command(data)?;
             // SAFETY: `create` made the pointer from such a box, and this is its last use.

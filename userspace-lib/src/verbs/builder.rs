@@ -13,11 +13,10 @@ use vhca_abi::{
     wqe::{AtomicOperands, SendOpcode, Sge},
 };
 
+use super::{qp, request};
 use crate::{
-    ffi::{c, list, status, Errno, Result},
-    qp,
-    queues::Batch,
-    request,
+    queues::{Batch, SendSide},
+    sys::ffi::{c, list, status, Errno, Result},
 };
 
 type QpEx = *mut c::ibv_qp_ex;
@@ -46,13 +45,14 @@ pub(crate) fn operations(transport: Transport) -> u64 {
 }
 
 pub(crate) fn install(qp: &mut c::ibv_qp_ex) {
-    /// Each of these begins a request, or adds to the one in progress.
+    /// Each of these functions begins a WR, or adds to the one in progress.
     macro_rules! steps {
         ($($(#[$when:meta])? $name:ident($($argument:ident: $type:ty),*) => $step:ident($value:expr);)+) => {$(
             $(#[$when])?
             {
                 unsafe extern "C" fn $name(qp: QpEx, $($argument: $type),*) {
-                    // SAFETY: The caller holds the lock, and its pointers are valid.
+                    // SAFETY: The program calls this after `wr_start`, as `begin` and `amend` need.
+                    // `ibv_wr_post(3)` makes each pointer valid for the count or type that goes with it.
                     unsafe { $step(qp, $value) }
                 }
                 qp.$name = Some($name);
@@ -103,19 +103,19 @@ pub(crate) fn install(qp: &mut c::ibv_qp_ex) {
 }
 
 unsafe extern "C" fn wr_start(qp: QpEx) {
-    // SAFETY: The QP is ours.
+    // SAFETY: `install` put this function only into QPs that `create_qp_ex` made.
     if let Ok(queues) = unsafe { qp::queues(qp.cast()) } {
         queues.send.acquire();
     }
 }
 
 unsafe extern "C" fn wr_complete(qp: QpEx) -> c_int {
-    // SAFETY: The caller holds the lock.
+    // SAFETY: `ibv_wr_post(3)` allows this call only after `wr_start`, once.
     status(unsafe { finish(qp, Ok(())) })
 }
 
 unsafe extern "C" fn wr_abort(qp: QpEx) {
-    // SAFETY: The caller holds the lock.
+    // SAFETY: `ibv_wr_post(3)` allows this call only after `wr_start`, once.
     _ = unsafe { finish(qp, Err(Errno::INVALID)) };
 }
 
@@ -123,49 +123,49 @@ unsafe extern "C" fn wr_abort(qp: QpEx) {
 ///
 /// # Safety
 ///
-/// The caller must be between `wr_start` and its end.
+/// `qp` must be this provider's, and this thread must have begun a batch on it with `wr_start`.
 #[inline]
 unsafe fn finish(qp: QpEx, wanted: Result) -> Result {
-    // SAFETY: The caller's promise.
-    unsafe {
-        let queues = qp::queues(qp.cast())?;
-        let outcome = queues.send.held(|send| queues.end_batch(send, wanted));
-        queues.send.release();
-        outcome
-    }
+    // SAFETY: The caller promises that the QP is this provider's.
+    let queues = unsafe { qp::queues(qp.cast()) }?;
+    // SAFETY: `wr_start` has acquired the lock, and `end_batch` takes only the UAR's.
+    let outcome = unsafe { queues.send.held(|send| queues.end_batch(send, wanted)) };
+    // SAFETY: This thread still holds the lock.
+    unsafe { queues.send.release() };
+    outcome
 }
 
 /// # Safety
 ///
-/// The caller must be between `wr_start` and its end.
+/// `qp` must be this provider's, and this thread must have begun a batch on it with `wr_start`.
 #[inline]
 unsafe fn begin(qp: QpEx, request: Result<SendRequest>) {
-    // SAFETY: The caller's promise. The lock covers the id and the flags too.
-    unsafe {
-        let Ok(queues) = qp::queues(qp.cast()) else { return };
-        let (id, flags) = ((*qp).wr_id, request::flags(queues, (*qp).wr_flags));
-        let request = request::check_flags((*qp).wr_flags).and(request);
-        queues.send.held(|queue| {
-            if let Some(batch) = &mut queue.batch {
-                batch.begin(
-                    &mut queue.queue,
-                    request.map(|request| SendRequest { id, flags, ..request }),
-                );
-            }
-        });
-    }
+    // SAFETY: The caller promises that the QP is this provider's.
+    let Ok(queues) = (unsafe { qp::queues(qp.cast()) }) else { return };
+    // SAFETY: The QP is alive, and the program changes `wr_id` only while it holds the lock.
+    let id = unsafe { (*qp).wr_id };
+    // SAFETY: The lock covers `wr_flags` in the same way.
+    let wr_flags = unsafe { (*qp).wr_flags };
+    let flags = request::flags(queues, wr_flags);
+    let request = request::check_flags(wr_flags).and(request);
+    let begin = |SendSide { queue, batch }: &mut SendSide| {
+        if let Some(batch) = batch {
+            batch.begin(queue, request.map(|request| SendRequest { id, flags, ..request }));
+        }
+    };
+    // SAFETY: `wr_start` has acquired the lock, and the closure takes none.
+    unsafe { queues.send.held(begin) };
 }
 
 /// # Safety
 ///
-/// The caller must be between `wr_start` and its end.
+/// `qp` must be this provider's, and this thread must have begun a batch on it with `wr_start`.
 #[inline]
 unsafe fn amend(qp: QpEx, change: impl FnOnce(&mut Batch)) {
-    // SAFETY: The caller's promise.
-    unsafe {
-        if let Ok(queues) = qp::queues(qp.cast()) {
-            queues.send.held(|queue| queue.batch.as_deref_mut().map(change));
-        }
+    // SAFETY: The caller promises that the QP is this provider's.
+    if let Ok(queues) = unsafe { qp::queues(qp.cast()) } {
+        // SAFETY: `wr_start` has acquired the lock, and `change` gets only the batch.
+        unsafe { queues.send.held(|send| send.batch.as_deref_mut().map(change)) };
     }
 }
 

@@ -13,7 +13,10 @@ use std::{
 
 use vhca_abi::limits::PAGE_BYTES;
 
-use crate::ffi::{c, require, Errno, Result};
+use super::{
+    ffi::{c, require, Errno, Result},
+    memory::{ANONYMOUS, READ_WRITE},
+};
 
 /// This process, or one of its ancestors.
 #[derive(Clone, Copy)]
@@ -43,15 +46,15 @@ impl Process {
 }
 
 fn new_mark() -> Result<&'static AtomicBool> {
-    let protection = (c::PROT_READ | c::PROT_WRITE) as c_int;
-    let flags = (c::MAP_PRIVATE | c::MAP_ANONYMOUS) as c_int;
     // SAFETY: The kernel chooses the address, so nothing that exists is replaced.
-    let page = unsafe { c::mmap(ptr::null_mut(), PAGE_BYTES, protection, flags, -1, 0) };
+    let page = unsafe {
+        c::mmap(ptr::null_mut(), PAGE_BYTES, READ_WRITE as c_int, ANONYMOUS as c_int, -1, 0)
+    };
     require(page.addr() != usize::MAX, Errno::NO_MEMORY)?;
     // SAFETY: The range is the page that was just mapped.
     if unsafe { c::madvise(page, PAGE_BYTES, c::MADV_WIPEONFORK as c_int) } != 0 {
         let errno = Errno::last();
-        // SAFETY: Nothing refers to the page.
+        // SAFETY: The page was mapped above, and nothing refers to it yet.
         unsafe { c::munmap(page, PAGE_BYTES) };
         return Err(errno);
     }
@@ -61,7 +64,7 @@ fn new_mark() -> Result<&'static AtomicBool> {
     Ok(mark)
 }
 
-/// A value that each process makes for itself. It has no lock, which a child could inherit held.
+/// A value that each process makes for itself. There is no lock, as a child could inherit it held.
 pub(crate) struct PerProcess<T>(AtomicPtr<Generation<T>>);
 
 struct Generation<T> {
@@ -71,7 +74,7 @@ struct Generation<T> {
     older: *mut Generation<T>,
 }
 
-impl<T: Sync> PerProcess<T> {
+impl<T: Send + Sync> PerProcess<T> {
     pub(crate) fn new() -> Self {
         Self(AtomicPtr::new(ptr::null_mut()))
     }

@@ -9,9 +9,10 @@ use vhca_abi::{
     queue::Completion,
 };
 
+use super::cq::Cq;
 use crate::{
-    cq::Cq,
-    ffi::{c, Errno},
+    queues::PollState,
+    sys::ffi::{c, status, Errno},
 };
 
 /// What an extended CQ can report.
@@ -28,7 +29,7 @@ pub(crate) unsafe extern "C" fn poll_cq(
     cq.state.with(|state| {
         for taken in 0..most {
             match cq.poll(state) {
-                // SAFETY: The caller's array has room for `most` entries.
+                // SAFETY: The program's array has room for `most` entries, and `taken` is less.
                 Ok(Completion { id, cqe, .. }) => unsafe {
                     completions.add(taken as usize).write(completion(id, &cqe))
                 },
@@ -76,8 +77,9 @@ pub(crate) fn install(cq: &mut c::ibv_cq_ex) {
         ($($name:ident: $type:ty = $read:expr;)+) => {$(
             unsafe extern "C" fn $name(cq: *mut c::ibv_cq_ex) -> $type {
                 let read: fn(&Cqe) -> $type = $read;
-                // SAFETY: The caller has started a poll, so it holds the lock.
-                unsafe { Cq::data(cq).state.held(|state| read(&state.current)) }
+                // SAFETY: `install` puts this function only into a `Cq`, and the program calls it
+                // only after `start_poll`, which has acquired the lock.
+unsafe { Cq::data(cq).state.held(|state| read(&state.current)) }
             }
             cq.$name = Some($name);
         )+};
@@ -106,46 +108,49 @@ unsafe extern "C" fn read_tm_info(cq: *mut c::ibv_cq_ex, info: *mut c::ibv_wc_tm
         tag: cqe.message_tag,
         priv_: u32::from_be_bytes(cqe.message_context),
     };
-    // SAFETY: The caller has started a poll, so it holds the lock, and its pointer is valid.
-    unsafe { info.write(Cq::data(cq).state.held(|state| read(&state.current))) };
+    // SAFETY: `install` puts this function only into a `Cq`, whose lock `start_poll` has acquired.
+    let value = unsafe { Cq::data(cq).state.held(|state| read(&state.current)) };
+    // SAFETY: The program gives room for the result.
+    unsafe { info.write(value) };
 }
 
 unsafe extern "C" fn start_poll(cq: *mut c::ibv_cq_ex, attr: *mut c::ibv_poll_cq_attr) -> c_int {
-    // SAFETY: The caller's pointers are valid, and this takes the lock for the calls that need it.
-    unsafe {
-        if attr.as_ref().is_some_and(|attr| attr.comp_mask != 0) {
-            return Errno::INVALID.0;
-        }
-        let Ok(queue) = Cq::own(cq) else { return Errno::INHERITED.0 };
-        queue.state.acquire();
-        let outcome = next_poll(cq);
-        if outcome != 0 {
-            end_poll(cq);
-        }
-        outcome
+    // SAFETY: `attr` is null or the verb's.
+    if unsafe { attr.as_ref() }.is_some_and(|attr| attr.comp_mask != 0) {
+        return Errno::INVALID.0;
     }
+    // SAFETY: `install` puts this function only into a CQ that `create_cq_ex` made.
+    let Ok(queue) = (unsafe { Cq::own(cq) }) else { return Errno::INHERITED.0 };
+    queue.state.acquire();
+    // SAFETY: This thread has just acquired the lock.
+    let outcome = unsafe { next_poll(cq) };
+    if outcome != 0 {
+        // SAFETY: This thread holds the lock, and the program does not end a poll that failed to start.
+        unsafe { queue.state.release() };
+    }
+    outcome
 }
 
 #[inline]
 unsafe extern "C" fn next_poll(cq: *mut c::ibv_cq_ex) -> c_int {
-    // SAFETY: The caller has started a poll, so it holds the lock, which covers these two fields.
-    unsafe {
-        let queue = Cq::data(cq);
-        queue.state.held(|state| {
-            let Completion { id, cqe, .. } = match queue.poll(state) {
-                Ok(completion) => completion,
-                Err(failure) => return failure.0,
-            };
+    // SAFETY: `install` puts this function only into a `Cq`.
+    let queue = unsafe { Cq::data(cq) };
+    let poll = |state: &mut PollState| {
+        let Completion { id, cqe, .. } = queue.poll(state)?;
+        state.current = cqe;
+        // SAFETY: The CQ is alive, and the program reads these two fields only under the lock.
+        unsafe {
             (*cq).wr_id = id;
             (*cq).status = cqe.status.0.into();
-            state.current = cqe;
-            0
-        })
-    }
+        }
+        Ok(())
+    };
+    // SAFETY: `start_poll` has acquired the lock, and polling does not take it again.
+    status(unsafe { queue.state.held(poll) })
 }
 
 #[inline]
 unsafe extern "C" fn end_poll(cq: *mut c::ibv_cq_ex) {
-    // SAFETY: The caller has started a poll, so it holds the lock.
+    // SAFETY: `install` puts this function only into a `Cq`, whose lock `start_poll` has acquired.
     unsafe { Cq::data(cq).state.release() };
 }

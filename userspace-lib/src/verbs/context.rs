@@ -5,13 +5,12 @@ use std::{
     ptr,
 };
 
-use crate::{
+use super::{
     ah, cq, device_memory, domains,
-    ffi::{c, check, pointer},
-    mr,
-    pages::{container, Context, Pages},
-    poll, post, qp, query, srq,
+    mappings::{container, Context, Mappings},
+    mr, poll, post, qp, query, srq,
 };
+use crate::sys::ffi::{c, check, pointer};
 
 fn ops() -> c::verbs_context_ops {
     macro_rules! ops {
@@ -41,37 +40,36 @@ pub(crate) unsafe extern "C" fn alloc_context(
     _: *mut c_void,
 ) -> *mut c::verbs_context {
     let attach = |context| {
-        let (mut command, mut response) =
-            (c::ibv_get_context::default(), c::ib_uverbs_get_context_resp::default());
-        let (command_size, response_size) = (size_of_val(&command), size_of_val(&response));
+        let mut command = c::ibv_get_context::default();
+        let mut response = c::ib_uverbs_get_context_resp::default();
         // SAFETY: `open` gives an initialized context, and each size is that of its buffer.
         unsafe {
             c::ibv_cmd_get_context(
                 context,
-                &mut command,
-                command_size,
+                &raw mut command,
+                size_of_val(&command),
                 #[cfg(context_files)]
                 ptr::null_mut(),
-                &mut response,
-                response_size,
+                &raw mut response,
+                size_of_val(&response),
             )
         }
     };
-    // SAFETY: The arguments are libibverbs'.
+    // SAFETY: libibverbs has opened `command_fd` for `device`.
     unsafe { open(device, command_fd, attach) }
 }
 
-/// The importer gets a doorbell page of its own, so it shares no lock with other processes.
+/// The importer gets a UAR of its own, so it shares no lock with other processes.
 pub(crate) unsafe extern "C" fn import_context(
     device: *mut c::ibv_device,
     command_fd: c_int,
 ) -> *mut c::verbs_context {
-    // SAFETY: The arguments are libibverbs', and `open` gives an initialized context.
-    unsafe {
-        open(device, command_fd, |context| {
-            c::ibv_cmd_query_context(&raw mut (*context).context, ptr::null_mut())
-        })
-    }
+    let attach = |context: *mut c::verbs_context| {
+        // SAFETY: `open` gives an initialized context, and the command needs no driver data.
+        unsafe { c::ibv_cmd_query_context(&raw mut (*context).context, ptr::null_mut()) }
+    };
+    // SAFETY: libibverbs has found `device` through the open file `command_fd`.
+    unsafe { open(device, command_fd, attach) }
 }
 
 /// Makes a context, which `attach` ties to one of the kernel's.
@@ -94,40 +92,37 @@ unsafe fn open(
             c::RDMA_DRIVER_UNKNOWN,
         )
     };
-    let context = context.cast::<Context>();
+
     if context.is_null() {
         return ptr::null_mut();
     }
-    // SAFETY: The context is new and nobody else has it. Its data is written before any verb can
-    // read it, and on failure there is none to drop.
-    pointer(unsafe {
-        check(attach(context.cast()))
-            .and_then(|()| Pages::open(command_fd))
-            .map(|pages| {
-                (&raw mut (*context).data).write(pages);
-                c::verbs_set_ops(context.cast(), &ops());
-                context.cast()
-            })
-            .inspect_err(|_| release(context.cast()))
-    })
+    let mappings = check(attach(context)).and_then(|()| Mappings::open(command_fd));
+    // SAFETY: The context was allocated above, has no data yet, and is not returned after a failure.
+    pointer(mappings.inspect_err(|_| unsafe { release(context) }).map(|mappings| {
+        // SAFETY: The allocation has the size of a `Context`, and nobody else has it yet.
+        unsafe { (&raw mut (*context.cast::<Context>()).data).write(mappings) };
+        // SAFETY: The context is initialized, and the call copies the table.
+        unsafe { c::verbs_set_ops(context, &ops()) };
+        context
+    }))
 }
 
 /// # Safety
 ///
 /// `context` must come from `_verbs_init_and_alloc_context`, hold no data, and not be used again.
 unsafe fn release(context: *mut c::verbs_context) {
-    // SAFETY: The caller's promise. libibverbs allocated the context with `calloc`.
-    unsafe {
-        c::verbs_uninit_context(context);
-        c::free(context.cast());
-    }
+    // SAFETY: The caller promises an initialized context that nobody uses any more.
+    unsafe { c::verbs_uninit_context(context) };
+    // SAFETY: libibverbs allocated the context with `calloc`, at offset zero.
+    unsafe { c::free(context.cast()) };
 }
 
 unsafe extern "C" fn free_context(context: *mut c::ibv_context) {
     let context = container(context);
-    // SAFETY: The context is ours, and this is its last use.
-    unsafe {
-        (&raw const (*context.cast::<Context>()).data).read().close();
-        release(context);
-    }
+    // SAFETY: `open` wrote the data, and nothing reads it after this call.
+    let mappings = unsafe { (&raw const (*context.cast::<Context>()).data).read() };
+    // SAFETY: The program uses no object of a context that it has closed.
+    unsafe { mappings.close() };
+    // SAFETY: `open` made the context, and its data has been moved out.
+    unsafe { release(context) };
 }

@@ -3,40 +3,42 @@
 use std::{
     ffi::c_int,
     mem::offset_of,
-    sync::{Arc, Mutex, MutexGuard, PoisonError, Weak},
+    sync::{atomic::AtomicU32, Arc, Mutex, MutexGuard, PoisonError, Weak},
 };
 
 use crate::{
-    ffi::{c, Errno, Extended, Result},
-    memory::Memory,
-    process::PerProcess,
     queues::{Domain, UserUar},
-    spin::Locking,
+    sys::{
+        ffi::{c, Errno, Extended, Result},
+        memory::Memory,
+        process::PerProcess,
+        spin::Locking,
+    },
 };
 
 /// The most thread domains of a context that have a UAR to themselves, in one process.
 const DEDICATED_UARS: usize = 128;
 
-pub(crate) type Context = Extended<c::verbs_context, Pages>;
+pub(crate) type Context = Extended<c::verbs_context, Mappings>;
 
-pub(crate) struct Pages {
+pub(crate) struct Mappings {
     command_fd: c_int,
     /// A UAR's count of doorbells is in the memory of one process, so a child needs its own UAR.
-    mappings: PerProcess<Mappings>,
+    processes: PerProcess<ProcessMappings>,
 }
 
-struct Mappings {
+struct ProcessMappings {
     /// For the queues that have no dedicated UAR.
     common: Arc<UserUar>,
     dedicated: Mutex<Vec<Weak<UserUar>>>,
-    blocks: Mutex<Vec<Weak<Memory>>>,
+    blocks: Mutex<Vec<Weak<Memory<AtomicU32>>>>,
 }
 
-impl Pages {
+impl Mappings {
     pub(crate) fn open(command_fd: c_int) -> Result<Self> {
-        let pages = Self { command_fd, mappings: PerProcess::new() };
-        pages.own()?;
-        Ok(pages)
+        let mappings = Self { command_fd, processes: PerProcess::new() };
+        mappings.own()?;
+        Ok(mappings)
     }
 
     /// The UAR for a queue that this process creates in `domain`.
@@ -61,24 +63,32 @@ impl Pages {
         Ok(Some(uar))
     }
 
-    pub(crate) fn add_block(&self, memory: &Arc<Memory>) -> Result {
+    pub(crate) fn add_block(&self, memory: &Arc<Memory<AtomicU32>>) -> Result {
         pruned(&self.own()?.blocks).push(Arc::downgrade(memory));
         Ok(())
     }
 
-    /// Unmaps all from this process, even what it has inherited or not destroyed.
-    pub(crate) fn close(self) {
-        for mappings in self.mappings.all() {
-            mappings.common.close();
-            for_each_living(&mappings.dedicated, UserUar::close);
-            for_each_living(&mappings.blocks, Memory::detach);
+    /// Unmaps everything from this process, even what it has inherited or not destroyed. A mapping
+    /// would keep the kernel's context, and all that it has pinned, until the process ends.
+    ///
+    /// # Safety
+    ///
+    /// No object of the context may be used afterwards.
+    pub(crate) unsafe fn close(self) {
+        // SAFETY: Only the context's queues use its UARs, and the caller promises that they are idle.
+        let close_uar = |uar: &UserUar| uar.pages.iter().for_each(|page| unsafe { page.detach() });
+        for mappings in self.processes.all() {
+            close_uar(&mappings.common);
+            for_each_living(&mappings.dedicated, close_uar);
+            // SAFETY: Only an `ibv_dm` of the context uses a block, and none is used afterwards.
+            for_each_living(&mappings.blocks, |block| unsafe { block.detach() });
         }
     }
 
-    fn own(&self) -> Result<&Mappings> {
-        self.mappings.get(|| {
+    fn own(&self) -> Result<&ProcessMappings> {
+        self.processes.get(|| {
             let common = Arc::new(UserUar::open(self.command_fd, Locking::NEEDED)?);
-            Ok(Mappings { common, dedicated: Mutex::default(), blocks: Mutex::default() })
+            Ok(ProcessMappings { common, dedicated: Mutex::default(), blocks: Mutex::default() })
         })
     }
 }
@@ -89,7 +99,7 @@ fn pruned<T>(list: &Mutex<Vec<Weak<T>>>) -> MutexGuard<'_, Vec<Weak<T>>> {
     list
 }
 
-/// Skips a list that is locked, which only a thread of an ancestor can have left it.
+/// Visits the items that are still alive. A locked list is skipped: an ancestor's thread held it at the fork.
 fn for_each_living<T>(list: &Mutex<Vec<Weak<T>>>, visit: impl Fn(&T)) {
     if let Ok(list) = list.try_lock() {
         list.iter().filter_map(Weak::upgrade).for_each(|item| visit(&item));
@@ -99,8 +109,8 @@ fn for_each_living<T>(list: &Mutex<Vec<Weak<T>>>, visit: impl Fn(&T)) {
 /// # Safety
 ///
 /// `context` must be one of this provider's, and stay open for `'a`.
-pub(crate) unsafe fn of<'a>(context: *mut c::ibv_context) -> &'a Pages {
-    // SAFETY: The caller's promise.
+pub(crate) unsafe fn of<'a>(context: *mut c::ibv_context) -> &'a Mappings {
+    // SAFETY: `context::open` made the context as a `Context`, and only closing it drops the data.
     unsafe { Context::data(container(context)) }
 }
 
