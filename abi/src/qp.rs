@@ -3,7 +3,6 @@
 //! A queue pair's states and attributes.
 
 use super::{
-    command::LinkLayer,
     ids::{Lid, Mac, Psn, QKey, QpNumber},
     limits::GIDS,
     memory::Access,
@@ -14,6 +13,14 @@ use super::{
 pub const RNR_RETRY_FOREVER: u8 = 7;
 
 codes! {
+    /// What the ports are plugged into.
+    enum LinkLayer: u8 {
+        /// InfiniBand.
+        INFINIBAND = 0,
+        /// Ethernet, over which packets travel as RoCEv2.
+        ETHERNET = 1,
+    }
+
     /// A QP's state. The values are those of `enum ibv_qp_state`.
     enum QpState: u8 {
         /// Empty, and deaf to doorbells and packets.
@@ -137,8 +144,8 @@ layout! {
         /// The next PSN that the requester has not yet used.
         send_psn: Psn,
         /// The Q_Key of a UD QP.
-qkey: QKey,
-/// The index of the P_Key.
+        qkey: QKey,
+        /// The index of the P_Key.
         pkey_index: u16,
         /// A `QpState`.
         state: QpState,

@@ -1,0 +1,57 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! Commands about a CQ.
+
+use super::super::{
+    cqe::CqShape,
+    ids::{CqNumber, UarIndex},
+    memory::Translation,
+};
+
+layout! {
+    /// Creates a completion queue.
+    struct CreateCq[32] {
+        /// Its zeroed buffer, as a `Translation` whose offset is a multiple of 64.
+        pages: Translation,
+        /// Its number.
+        cq: CqNumber,
+        /// The doorbell page that may arm it.
+        page: UarIndex,
+        /// The base-2 logarithm of its entries, at most 22.
+        shape: CqShape,
+        /// The event queue for its `COMPLETION` events.
+        event_queue: u8,
+        /// Zero.
+        reserved: [u8; 6],
+    }
+
+    /// Destroys a completion queue.
+    struct DestroyCq[8] {
+        /// Its number.
+        cq: CqNumber,
+        /// Zero.
+        reserved: u32,
+    }
+
+    /// Moves a completion queue to a new buffer.
+    struct ResizeCq[24] {
+        /// The zeroed buffer, as a `Translation` whose offset is a multiple of 64.
+        pages: Translation,
+        /// The CQ's number.
+        cq: CqNumber,
+        /// The base-2 logarithm of the new entries, at most 22.
+        shape: CqShape,
+        /// Zero.
+        reserved: [u8; 3],
+    }
+
+    /// Makes a completion queue hold its events back.
+    struct ModerateCq[8] {
+        /// Its number.
+        cq: CqNumber,
+        /// The entries that end the wait early. Zero means that none do.
+        count: u16,
+        /// The longest wait, in microseconds. Zero turns moderation off.
+        period: u16,
+    }
+}
