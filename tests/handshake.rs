@@ -1,4 +1,4 @@
-//! The doorbell page's two races, checked by loom in every order that the memory model allows.
+//! The UAR's two races, checked by loom in every order that the memory model allows.
 
 use std::{cell::RefCell, rc::Rc};
 
@@ -17,7 +17,7 @@ use vhca_abi::{
     ring::{DoorbellReader, DoorbellWriter, Words},
 };
 
-const PAGE: UarIndex = UarIndex(7);
+const UAR: UarIndex = UarIndex(7);
 const DOORBELL: Doorbell = Doorbell { kind: DoorbellKind::SEND, queue: 2, index: 1 };
 
 /// Only the words that a test names exist, which keeps the model small.
@@ -58,49 +58,46 @@ impl Words for Model {
 
 fn ring_while_parking(software_fences: bool) {
     loom::model(move || {
-        let page = Model::new([(ring_word(0), 0)], software_fences);
+        let uar = Model::new([(ring_word(0), 0)], software_fences);
         let status = Model::new([(STATE_WORD, PageState::POLLED.0)], true);
         let wake = Model::new([(0, 0)], true);
-        let mut writer = DoorbellWriter::new(PAGE, page.clone(), wake.clone(), status.clone());
+        let mut writer = DoorbellWriter::new(UAR, uar.clone(), wake.clone(), status.clone());
         let software = thread::spawn(move || writer.ring(DOORBELL).unwrap());
-        let parked = DoorbellReader::default().park(&page, &status);
+        let parked = DoorbellReader::default().park(&uar, &status);
         software.join().unwrap();
-        assert!(
-            !parked || wake.load(0) == u64::from(PAGE.0),
-            "a doorbell was left on a parked page"
-        );
+        assert!(!parked || wake.load(0) == u64::from(UAR.0), "a doorbell was left on a parked UAR");
     });
 }
 
 #[test]
-fn a_doorbell_keeps_its_page_from_parking_or_wakes_it() {
+fn a_doorbell_keeps_its_uar_from_parking_or_wakes_it() {
     ring_while_parking(true);
 }
 
 #[test]
-#[should_panic = "a doorbell was left on a parked page"]
+#[should_panic = "a doorbell was left on a parked UAR"]
 fn without_the_fence_a_doorbell_is_lost() {
     ring_while_parking(false);
 }
 
 #[test]
-fn a_torn_push_slot_is_never_taken_for_whole() {
+fn a_torn_blueflame_slot_is_never_taken_for_whole() {
     const OLD: [u64; 3] = [1, 11, 12];
     const NEW: [u64; 3] = [2, 21, 22];
     loom::model(|| {
         let slot = (0..OLD.len()).map(|word| (blueflame_word(0) + word, 0));
-        let page = Model::new(slot.chain([(ring_word(0), 0)]), true);
+        let uar = Model::new(slot.chain([(ring_word(0), 0)]), true);
         let status = Model::new([(STATE_WORD, PageState::POLLED.0)], true);
         let mut writer =
-            DoorbellWriter::new(PAGE, page.clone(), Model::new([], true), status.clone());
+            DoorbellWriter::new(UAR, uar.clone(), Model::new([], true), status.clone());
         writer.push(DOORBELL, &OLD).unwrap();
         (1..BLUEFLAME_SLOTS).for_each(|_| writer.ring(DOORBELL).unwrap());
         let mut reader = DoorbellReader::default();
-        assert_eq!(reader.pop(&page, &status), Some(DOORBELL));
+        assert_eq!(reader.pop(&uar, &status), Some(DOORBELL));
 
         let software = thread::spawn(move || writer.push(DOORBELL, &NEW).unwrap());
         let mut seen = [0u64; 3];
-        if reader.read_blueflame(&page, zerocopy::IntoBytes::as_mut_bytes(&mut seen)) {
+        if reader.read_blueflame(&uar, zerocopy::IntoBytes::as_mut_bytes(&mut seen)) {
             assert_eq!(seen, OLD);
         }
         software.join().unwrap();
@@ -111,7 +108,7 @@ fn a_torn_push_slot_is_never_taken_for_whole() {
 #[derive(Clone, Default)]
 struct WriteCombining {
     /// The words stored between each two fences.
-    bursts: Rc<RefCell<Vec<Vec<usize>>>>,
+    flushes: Rc<RefCell<Vec<Vec<usize>>>>,
 }
 
 impl Words for WriteCombining {
@@ -120,7 +117,7 @@ impl Words for WriteCombining {
     }
 
     fn store(&self, index: usize, _: u64) {
-        self.bursts.borrow_mut().last_mut().unwrap().push(index);
+        self.flushes.borrow_mut().last_mut().unwrap().push(index);
     }
 
     fn fence(&self) {
@@ -128,21 +125,21 @@ impl Words for WriteCombining {
     }
 
     fn store_fence(&self) {
-        self.bursts.borrow_mut().push(Vec::new());
+        self.flushes.borrow_mut().push(Vec::new());
     }
 }
 
 #[test]
-fn a_push_through_write_combining_memory_keeps_its_order() {
+fn a_blueflame_wqe_through_write_combining_memory_keeps_its_order() {
     const IN_QUEUE: usize = usize::MAX;
-    let page = WriteCombining::default();
-    page.store_fence();
-    let mut writer = DoorbellWriter::new(PAGE, page.clone(), page.clone(), page.clone());
+    let uar = WriteCombining::default();
+    uar.store_fence();
+    let mut writer = DoorbellWriter::new(UAR, uar.clone(), uar.clone(), uar.clone());
     writer.push(DOORBELL, &[1, 2, 3]).unwrap();
-    page.store(IN_QUEUE, 0);
+    uar.store(IN_QUEUE, 0);
     writer.ring(DOORBELL).unwrap();
     let slot = blueflame_word(0);
-    let bursts: [&[usize]; 6] =
+    let flushes: [&[usize]; 6] =
         [&[slot], &[slot + 1, slot + 2], &[ring_word(0)], &[IN_QUEUE], &[ring_word(1)], &[]];
-    assert_eq!(*page.bursts.borrow(), bursts);
+    assert_eq!(*uar.flushes.borrow(), flushes);
 }

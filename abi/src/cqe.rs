@@ -40,7 +40,7 @@ codes! {
         TAG_DELETE = 131,
         /// A report of software's count of unexpected messages.
         TAG_SYNC = 132,
-        /// A message with a tag. It was unexpected, unless `MATCHED` or `DATA_VALID` is set.
+        /// A message with a tag. The message was unexpected, unless `MATCHED` or `DATA_VALID` is set.
         TAG_RECV = 133,
         /// A SEND without a tag, to an SRQ that matches.
         UNTAGGED_RECV = 134,
@@ -48,25 +48,25 @@ codes! {
 
     /// How a WQE ended. The values are those of `enum ibv_wc_status`.
     enum CqeStatus: u8 {
-        /// It succeeded.
+        /// The WQE succeeded.
         SUCCESS = 0,
         /// The message is too long for the device or the receive, or disagrees with its list.
         LOCAL_LENGTH = 1,
         /// The WQE is malformed.
         LOCAL_QP_OPERATION = 2,
-        /// A local key does not allow the access.
+        /// An lkey does not allow the access.
         LOCAL_PROTECTION = 4,
         /// The QP was in the error state.
         FLUSHED = 5,
-        /// A window or a fast region cannot be bound, registered or invalidated like this.
+        /// An MW or a fast-registration MR cannot be bound, registered or invalidated like this.
         WINDOW_ERROR = 6,
         /// The response does not fit the request.
         BAD_RESPONSE = 7,
         /// The request is invalid: a right that the QP lacks, a bad length or a bad alignment.
         REMOTE_INVALID_REQUEST = 9,
-        /// The remote key does not allow the access.
+        /// The rkey does not allow the access.
         REMOTE_ACCESS = 10,
-        /// The responder failed through no fault of the request.
+        /// The responder failed for a reason that is not in the request.
         REMOTE_OPERATION = 11,
         /// The responder did not answer.
         RETRY_EXCEEDED = 12,
@@ -88,7 +88,7 @@ flags! {
         SOLICITED = 2,
         /// The datagram had a GRH or an IP header, which ends at the receive's 40th byte.
         GRH = 4,
-        /// The SEND has invalidated a window, whose key is in `immediate`.
+        /// The SEND has invalidated an MW, whose rkey is in `immediate`.
         INVALIDATED = 8,
         /// `vlan` is valid.
         VLAN = 16,
@@ -106,11 +106,11 @@ layout! {
     struct Cqe[64] {
         /// The QP whose WQE completed.
         qp: QpNumber,
-        /// The tag that software gave to that work queue.
+        /// The cookie that software gave to that work queue.
         tag: u32,
         /// How many WQEs were posted to the work queue or the SRQ before this one.
         wqe_index: u32,
-        /// The message's length. For a received datagram it includes the 40 bytes for the GRH.
+        /// The message's length. For a received datagram this includes the 40 bytes for the GRH.
         length: u32,
         /// Immediate data, as the sender wrote it.
         immediate: [u8; 4],

@@ -1,22 +1,22 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! Doorbell pages and their status pages. Offsets here count 64-bit words.
+//! UARs and their status pages. Offsets here count 64-bit words.
 
 use super::{ids::CqNumber, limits::LINE_BYTES};
 
-/// The doorbells in the ring at the start of a page.
+/// The doorbells in the ring at the start of a UAR.
 pub const RING_ENTRIES: u32 = 256;
-/// The slots for whole WQEs, after the ring.
+/// The BlueFlame slots, for whole WQEs, after the ring.
 pub const BLUEFLAME_SLOTS: u32 = 8;
-/// The lines in a push slot.
+/// The lines in a BlueFlame slot.
 pub const BLUEFLAME_LINES: usize = 4;
 /// The bits of a queue's running index that a doorbell carries.
 pub const INDEX_MASK: u32 = 0xff_ffff;
-/// The bits of the page's running count that a doorbell carries.
+/// The bits of the UAR's running count that a doorbell carries.
 pub const COUNT_MASK: u32 = 0xfff;
 /// The word of a status page that holds a [`PageState`].
 pub const STATE_WORD: usize = 0;
-/// The word of a status page that holds the number of its doorbell page.
+/// The word of a status page that holds the number of its UAR.
 pub const NUMBER_WORD: usize = 1;
 /// The word of a status page that holds the device's most inline bytes.
 pub const INLINE_WORD: usize = 2;
@@ -30,25 +30,25 @@ codes! {
     enum DoorbellKind: u8 {
         /// A send queue has WQEs up to the line `index`.
         SEND = 1,
-        /// The same for one WQE, which is also in this doorbell's push slot.
+        /// A send queue has one new WQE, which ends at the line `index` and is also in this doorbell's BlueFlame slot.
         PUSH = 2,
         /// A QP in the error state has new receives to flush.
         FLUSH = 3,
         /// Raise an event when the CQ has a new entry at or after `index`.
         ARM = 4,
-        /// The same, for a solicited or failed entry only.
+        /// Raise an event when the CQ has a new solicited or failed entry at or after `index`.
         ARM_SOLICITED = 5,
         /// An SRQ has operations on its tags, up to the count `index`.
         TAGS = 6,
     }
 
-    /// What the device is doing with a doorbell page.
+    /// What the device is doing with a UAR.
     enum PageState: u64 {
         /// The device is gone, or has failed.
         DEAD = 0,
-        /// The device polls the page.
+        /// The device polls the UAR.
         POLLED = 1,
-        /// The device does not look at the page until it is woken.
+        /// The device does not look at the UAR until it is woken.
         PARKED = 2,
     }
 }
@@ -56,7 +56,7 @@ codes! {
 /// An entry of a doorbell ring.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Doorbell {
-    /// Why it rings.
+    /// Why the doorbell rings.
     pub kind: DoorbellKind,
     /// The QP, CQ or SRQ.
     pub queue: u32,
@@ -79,7 +79,7 @@ impl Doorbell {
         }
     }
 
-    /// The word for this doorbell, when `count` others have rung on its page.
+    /// The word for this doorbell, when `count` others have rung on its UAR.
     #[inline]
     pub fn encode(self, count: u32) -> u64 {
         u64::from(self.index & INDEX_MASK)
@@ -101,13 +101,13 @@ impl Doorbell {
     }
 }
 
-/// The word of the page that holds the doorbell with this count.
+/// The word of the UAR that holds the doorbell with this count.
 #[inline]
 pub fn ring_word(count: u32) -> usize {
     (count % RING_ENTRIES) as usize
 }
 
-/// The first word of the push slot of the doorbell with this count.
+/// The first word of the BlueFlame slot of the doorbell with this count.
 #[inline]
 pub fn blueflame_word(count: u32) -> usize {
     RING_ENTRIES as usize + (count % BLUEFLAME_SLOTS) as usize * BLUEFLAME_LINES * LINE_BYTES / 8

@@ -26,13 +26,13 @@ codes! {
         QP_FATAL = 3,
         /// A QP failed on an invalid request from its peer.
         QP_INVALID_REQUEST = 4,
-        /// A QP failed on a request that its key does not allow.
+        /// A QP failed on a request that its rkey does not allow.
         QP_ACCESS_ERROR = 5,
         /// A QP in RTR took its first packet.
         QP_ESTABLISHED = 6,
         /// A QP in SQD has finished the messages that it had begun.
         SQ_DRAINED = 7,
-        /// The device has stopped; see the `FAULT` register.
+        /// The device has had a fatal error, which the `FAULT` register names.
         DEVICE_FATAL = 8,
         /// An SRQ has fewer WQEs than its limit, which is now zero.
         SRQ_LIMIT = 9,
@@ -50,7 +50,7 @@ codes! {
         GID_CHANGE = 15,
         /// A port's P_Key table has changed.
         PKEY_CHANGE = 16,
-        /// The way to a port's subnet manager has changed.
+        /// The path to a port's subnet manager has changed.
         SM_CHANGE = 17,
         /// The subnet manager asks a port's software to register with it again.
         REREGISTER = 18,
@@ -58,7 +58,7 @@ codes! {
         PATH_MIGRATED = 19,
         /// An armed QP's peer has moved, but not to the QP's alternate path.
         PATH_MIGRATION_ERROR = 20,
-        /// A QP waits for a page. `TAKE_FAULT` says which.
+        /// A QP has an ODP page fault. `TAKE_FAULT` says for which page.
         PAGE_FAULT = 21,
     }
 }

@@ -28,9 +28,9 @@ ids! {
     QKey(u32);
     /// A protection domain. The driver chooses the number; the device only compares it.
     PdNumber(u32);
-    /// A page of the doorbell BAR.
+    /// A UAR: a page of the doorbell BAR.
     UarIndex(u32);
-    /// A memory key: an index into the key table, above 8 bits that tell its uses apart.
+    /// An lkey or an rkey: an index into the mkey table, above 8 bits that tell its uses apart.
     Mkey(u32);
     /// A local identifier: a port's address within its subnet.
     Lid(u16);
@@ -78,7 +78,7 @@ impl Lid {
     /// The lowest LID of a multicast group.
     pub const FIRST_MULTICAST: Self = Self(0xc000);
 
-    /// Whether it names a multicast group.
+    /// Whether the LID names a multicast group.
     #[inline]
     pub const fn is_multicast(self) -> bool {
         self.0 >= Self::FIRST_MULTICAST.0 && self.0 != Self::PERMISSIVE.0
@@ -86,7 +86,7 @@ impl Lid {
 }
 
 impl Mac {
-    /// Whether it names a group, or everybody.
+    /// Whether the address names a group, or everybody.
     #[inline]
     pub const fn is_multicast(self) -> bool {
         self.0[0] & 1 != 0
@@ -111,7 +111,7 @@ impl XrcDomain {
 }
 
 impl QKey {
-    /// Whether a WQE with this key sends its QP's own in its place. Such keys are privileged.
+    /// Whether a WQE with this Q_Key sends its QP's own in its place. Such Q_Keys are privileged.
     #[inline]
     pub const fn is_controlled(self) -> bool {
         self.0 >> 31 != 0
@@ -119,18 +119,18 @@ impl QKey {
 }
 
 impl Mkey {
-    /// The key for entry `index` of the key table.
+    /// The mkey for entry `index` of the mkey table.
     pub const fn new(index: u32, variant: u8) -> Self {
         Self((index << 8) | variant as u32)
     }
 
-    /// Its entry in the key table.
+    /// The mkey's entry in the mkey table.
     #[inline]
     pub const fn index(self) -> u32 {
         self.0 >> 8
     }
 
-    /// The key of the same entry with the next variant, as `ibv_inc_rkey` gives it.
+    /// The mkey of the same entry with the next variant, as `ibv_inc_rkey` gives it.
     pub const fn next(self) -> Self {
         Self::new(self.index(), (self.0 as u8).wrapping_add(1))
     }

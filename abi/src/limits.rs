@@ -2,15 +2,15 @@
 
 //! Bounds that the layouts themselves set. A device reports its own limits, which may be lower.
 
-/// The size of a doorbell page, a status page and a translation table.
+/// The size of a UAR, a status page and a page of an MTT.
 pub const PAGE_BYTES: usize = 4096;
 /// The unit of a send queue, and the size of a CQE.
 pub const LINE_BYTES: usize = 64;
-/// The size of a piece of context memory that the driver lends to the device.
+/// The size of a chunk of ICM, the host memory in which the device keeps contexts.
 pub const ICM_CHUNK_BYTES: usize = 32 * 1024;
 /// The most lines in a send WQE.
 pub const MAX_WQE_LINES: usize = 8;
-/// The most entries in a gather or scatter list.
+/// The most SGEs in a WQE.
 pub const MAX_SGE: u32 = 16;
 /// The most inline bytes in a send WQE: what is left after a datagram's header.
 pub const MAX_INLINE: u32 = 444;
@@ -22,7 +22,8 @@ pub const MAX_CQ_ENTRIES: u32 = 1 << 22;
 pub const MAX_MESSAGE_BYTES: u32 = 1 << 30;
 /// The most READs and atomics that a QP's peer may have in progress.
 pub const MAX_READS: u8 = 16;
-/// The most that a QP itself may. perftest asks for as many as its peer takes, and Soft-RoCE takes these.
+/// The most READs and atomics that a QP itself may have in progress. perftest asks for as many as
+/// its peer takes, and Soft-RoCE takes this many.
 pub const MAX_REQUESTED_READS: u8 = 128;
 /// The most ports of an HCA.
 pub const MAX_PORTS: u8 = 2;
@@ -30,11 +31,11 @@ pub const MAX_PORTS: u8 = 2;
 pub const PKEYS: usize = 32;
 /// The entries in the GID table of an Ethernet port.
 pub const GIDS: usize = 64;
-/// VLAN ids from this one up stand for no tag.
+/// VLAN ids from this one up stand for no VLAN tag.
 pub const NO_VLAN: u16 = 0xfff;
 /// QP numbers below this are QP0 and QP1 of each port in turn.
 pub const FIRST_QP: u32 = 2 * MAX_PORTS as u32;
-/// Key indices below this are never valid, so that a key of 0 is an error.
+/// Mkey indices below this are never valid, so that an mkey of 0 is an error.
 pub const FIRST_MKEY: u32 = 1;
 /// SRQ numbers below this are never valid, so that 0 can mean "none".
 pub const FIRST_SRQ: u32 = 1;

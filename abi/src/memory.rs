@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! Access rights, and the tables that describe a buffer's pages to the device.
+//! Access rights, and the MTT: the tree that describes a buffer's pages to the device.
 
 use super::{
     ids::DmaAddress,
@@ -9,31 +9,31 @@ use super::{
     words::Words,
 };
 
-/// The bits of a page number that each level of tables resolves.
+/// The bits of a page number that each level of an MTT resolves.
 pub const MTT_SHIFT: u32 = 9;
-/// The addresses in one table.
+/// The addresses in one page of an MTT.
 pub const MTT_ENTRIES: usize = PAGE_BYTES / 8;
-/// The deepest tree of tables.
+/// The most levels of an MTT.
 pub const MAX_LEVELS: u8 = 3;
-/// The same for a paged region, which can be a whole address space.
+/// The most levels of the MTT of an ODP MR, which can be a whole address space.
 pub const MAX_ODP_LEVELS: u8 = 4;
-/// The bytes that the deepest tree of a paged region reaches.
+/// The bytes that the deepest MTT of an ODP MR reaches.
 pub const MAX_ODP_BYTES: u64 = (PAGE_BYTES as u64) << (MAX_ODP_LEVELS as u32 * MTT_SHIFT);
-/// The base-2 logarithms of the page sizes that a translation can use.
+/// The base-2 logarithms of the page sizes that an MTT can use.
 pub const PAGE_SHIFTS: core::ops::RangeInclusive<u8> = 12..=30;
 
 flags! {
-    /// What a key or a QP allows. Local reading is always allowed.
+    /// What an mkey or a QP allows. Local reading is always allowed.
     enum Access: u8 {
         /// Receives, and the results of READs and atomics, may land here.
         LOCAL_WRITE = 1,
-        /// Peers may WRITE. A key needs `LOCAL_WRITE` as well.
+        /// Peers may WRITE. An MR needs `LOCAL_WRITE` as well.
         REMOTE_WRITE = 2,
         /// Peers may READ.
         REMOTE_READ = 4,
-        /// Peers may use atomics. A key needs `LOCAL_WRITE` as well.
+        /// Peers may use atomics. An MR needs `LOCAL_WRITE` as well.
         REMOTE_ATOMIC = 8,
-        /// Windows may be bound to the region.
+        /// MWs may be bound to the MR.
         BIND = 16,
         /// Peers may FLUSH, so that what they have written is visible.
         FLUSH = 32,
@@ -41,7 +41,7 @@ flags! {
 }
 
 flags! {
-    /// The low bits of an entry in a paged region's last level of tables.
+    /// The low bits of an entry in the last level of an ODP MR's MTT.
     enum PageRights: u64 {
         /// The page is present, and the device may read it.
         READ = 1,
@@ -51,19 +51,19 @@ flags! {
 }
 
 codes! {
-    /// The rules of a memory window. The first two values are those of `enum ibv_mw_type`.
+    /// The type of an MW. The first two values are those of `enum ibv_mw_type`.
     enum WindowType: u8 {
-        /// It serves every QP of its domain. Each bind replaces the last.
+        /// An MW that serves every QP of its PD. Each bind replaces the last.
         ONE = 1,
-        /// It serves the QP that bound it, and must be invalidated before the next bind.
+        /// An MW that serves the QP that bound it, and must be invalidated before the next bind.
         TWO = 2,
-        /// No window, but a region whose pages a `REGISTER` WQE gives, until it is invalidated.
+        /// A fast-registration MR, which has the pages of a `REGISTER` WQE until it is invalidated.
         FAST = 3,
     }
 }
 
 impl Access {
-    /// The rights that a window can grant.
+    /// The rights that an MW can grant.
     pub const REMOTE: Self =
         Self(Self::REMOTE_WRITE.0 | Self::REMOTE_READ.0 | Self::REMOTE_ATOMIC.0);
 
@@ -74,26 +74,26 @@ impl Access {
 }
 
 layout! {
-    /// Where a buffer's pages are.
+    /// An MTT: where a buffer's pages are.
     struct Translation[16] {
-        /// The top table or, with no levels, the only page.
+        /// The top page of the MTT or, with no levels, the only page.
         root: DmaAddress,
         /// Where the buffer begins in its first page.
         offset: u32,
         /// The base-2 logarithm of the page size, 12 to 30. With 63 and all else zero, an offset is a bus address.
         page_shift: u8,
-        /// The levels of tables, 0 to 3. If it is paged, 1 to 4.
+        /// The levels of the MTT, 0 to 3. With ODP, 1 to 4.
         levels: u8,
-        /// 1 for a region whose pages come and go, and otherwise 0. Its pages have 4096 bytes, and its `offset` may pass the first.
+        /// 1 for an ODP MR, and otherwise 0. An ODP MR's pages have 4096 bytes, and its `offset` may pass the first.
         paged: u8,
         /// Zero.
         reserved: u8,
     }
 }
 
-/// A page of memory that can serve as a translation table.
+/// A page of memory that can be part of an MTT.
 pub trait MttPage: Words {
-    /// Where the device finds it.
+    /// Where the device finds the page.
     fn address(&self) -> DmaAddress;
 }
 
@@ -120,7 +120,7 @@ impl Translation {
         }
     }
 
-    /// The lowest tree under `root` for a paged region of `length` bytes from `offset`.
+    /// The lowest tree under `root` for an ODP MR of `length` bytes from `offset`.
     pub fn odp(root: DmaAddress, offset: u32, length: u64) -> Option<Self> {
         let with = |levels| Self {
             root,
@@ -135,23 +135,24 @@ impl Translation {
             .find(|tree| tree.covers(length))
     }
 
-    /// How many tables [`Translation::build`] needs for `pages` pages.
+    /// How many MTT pages [`Translation::build`] needs for `pages` pages.
     pub fn mtt_pages_for(pages: usize) -> usize {
-        let (mut entries, mut tables) = (pages, 0);
+        let mut entries = pages;
+        let mut mtt_pages = 0;
         while entries > 1 {
             entries = entries.div_ceil(MTT_ENTRIES);
-            tables += entries;
+            mtt_pages += entries;
         }
-        tables
+        mtt_pages
     }
 
-    /// Fills `tables` with a tree over `count` pages. `None` means too few tables or pages.
+    /// Builds an MTT over `count` pages in `mtt_pages`. Returns `None` if either are too few.
     pub fn build<T: MttPage>(
         mut pages: impl Iterator<Item = DmaAddress>,
         count: usize,
         page_shift: u8,
         offset: u32,
-        tables: &[T],
+        mtt_pages: &[T],
     ) -> Option<Self> {
         let mut tree = Self {
             offset,
@@ -162,7 +163,7 @@ impl Translation {
             tree.root = pages.next()?;
             return Some(tree);
         }
-        let (mut level, mut spare) = fill_level(tables, count, pages)?;
+        let (mut level, mut spare) = fill_level(mtt_pages, count, pages)?;
         tree.levels = 1;
         while level.len() > 1 {
             (level, spare) = fill_level(spare, level.len(), level.iter().map(T::address))?;
@@ -200,13 +201,13 @@ impl Translation {
     }
 }
 
-/// Stores `count` addresses in the first of `tables`. Returns those tables, and the rest.
+/// Stores `count` addresses in the first of `mtt_pages`. Returns the pages used, and the rest.
 fn fill_level<T: MttPage>(
-    tables: &[T],
+    mtt_pages: &[T],
     count: usize,
     mut addresses: impl Iterator<Item = DmaAddress>,
 ) -> Option<(&[T], &[T])> {
-    let (level, spare) = tables.split_at_checked(count.div_ceil(MTT_ENTRIES))?;
+    let (level, spare) = mtt_pages.split_at_checked(count.div_ceil(MTT_ENTRIES))?;
     for entry in 0..count {
         level
             .get(entry / MTT_ENTRIES)?

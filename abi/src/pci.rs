@@ -17,15 +17,15 @@ pub const DEVICE_ABI_VERSION: u32 = 1;
 pub const REGISTER_BAR: u32 = 0;
 /// The size of [`REGISTER_BAR`].
 pub const REGISTER_BAR_BYTES: usize = 4 * PAGE_BYTES;
-/// The BAR that is memory: the doorbell pages, which the device polls, and then device memory.
+/// The BAR that is memory: the UARs, which the device polls, and then device memory.
 pub const DOORBELL_BAR: u32 = 2;
-/// The pages in [`DOORBELL_BAR`].
+/// The UARs in [`DOORBELL_BAR`].
 pub const UARS: u32 = 1024;
 /// Where device memory begins in [`DOORBELL_BAR`].
 pub const DEVICE_MEMORY_OFFSET: usize = UARS as usize * PAGE_BYTES;
 /// The size of device memory.
 pub const DEVICE_MEMORY_BYTES: usize = 4 << 20;
-/// The address by which a region's translation names device memory. It is on no bus.
+/// The address by which an MR's MTT names device memory. It is on no bus.
 pub const DEVICE_MEMORY: DmaAddress = DmaAddress(0xffff_ffff_0000_0000);
 /// The size of [`DOORBELL_BAR`].
 pub const DOORBELL_BAR_BYTES: usize = DEVICE_MEMORY_OFFSET + DEVICE_MEMORY_BYTES;
@@ -53,7 +53,7 @@ codes! {
         COMMAND_DOORBELL = 0x1c,
         /// Write 1: the same as `RESET`, for a machine that is going down and so may leave objects.
         SHUTDOWN = 0x20,
-        /// Write, 32 or 64 bits: the number of a parked doorbell page. It has a page to itself,
+        /// Write, 32 or 64 bits: the number of a parked UAR. The register has a page to itself,
         /// so that processes can map it.
         WAKE = 0x1000,
         /// The MSI-X table.
@@ -68,17 +68,17 @@ codes! {
         READY = 1,
         /// Taking commands.
         RUNNING = 2,
-        /// Stopped by a fault, until it is reset.
+        /// Stopped by a fatal error, until it is reset.
         FAILED = 3,
     }
 
-    /// What [`Register::FAULT`] reads.
+    /// The cause of a fatal error, which [`Register::FAULT`] reads.
     enum FaultCode: u32 {
-        /// There is no fault.
+        /// There has been no fatal error.
         NONE = 0,
         /// The driver gave an address with no usable memory behind it.
         DMA = 1,
-        /// Context memory did not hold what the device put there.
+        /// ICM did not hold what the device put there.
         CONTEXT = 2,
         /// The command queue is misaligned, or its doorbell is more than a queue ahead.
         COMMAND_QUEUE = 3,

@@ -23,7 +23,7 @@ codes! {
 
     /// A QP's state. The values are those of `enum ibv_qp_state`.
     enum QpState: u8 {
-        /// Empty, and deaf to doorbells and packets.
+        /// The queues are empty, and the QP ignores doorbells and packets.
         RESET = 0,
         /// Receives may be posted.
         INIT = 1,
@@ -41,11 +41,11 @@ codes! {
 
     /// How far a QP is from using its alternate path. The values are those of `enum ibv_mig_state`.
     enum Migration: u8 {
-        /// It stays on its path.
+        /// The QP stays on its path.
         MIGRATED = 0,
-        /// It has an alternate path, and waits for a packet which says that its peer has one too.
+        /// The QP has an alternate path, and waits for a packet which says that its peer has one too.
         REARM = 1,
-        /// It moves when its retries run out, or when its peer has moved.
+        /// The QP moves when its retries run out, or when its peer has moved.
         ARMED = 2,
     }
 
@@ -59,7 +59,7 @@ codes! {
         UD = 3,
         /// The end of an extended reliable connection that sends requests.
         XRC_INITIATOR = 4,
-        /// The end of one that executes them, with the SRQ that each names.
+        /// The end of an extended reliable connection that executes requests, with the SRQ that each names.
         XRC_TARGET = 5,
     }
 }
@@ -107,7 +107,7 @@ flags! {
 }
 
 layout! {
-    /// The way to a peer.
+    /// An address vector: the path to a peer.
     struct Path[32] {
         /// With `global`, the peer's GID in network order.
         gid: [u8; 16],
@@ -123,7 +123,7 @@ layout! {
         hop_limit: u8,
         /// With `global`, the traffic class.
         traffic_class: u8,
-        /// The static rate. It is kept for queries and slows nothing.
+        /// The static rate. The device keeps it for queries, and does not slow down.
         static_rate: u8,
         /// The peer's LID.
         lid: Lid,
@@ -177,7 +177,7 @@ layout! {
         alternate_timeout: u8,
         /// The alternate `Path`.
         alternate_path: Path,
-        /// The index of its P_Key.
+        /// The index of the alternate path's P_Key.
         alternate_pkey_index: u16,
         /// Zero.
         reserved: [u8; 6],
@@ -226,7 +226,7 @@ impl Path {
     /// The value of `global` on Ethernet.
     pub const ETHERNET: u8 = 2;
 
-    /// The same way on Ethernet, with `mac` as its next hop.
+    /// The same path on Ethernet, with `mac` as its next hop.
     pub fn through(self, Mac([a, b, source_bits, mac_end @ ..]): Mac) -> Self {
         Self {
             global: Self::ETHERNET,
@@ -237,10 +237,11 @@ impl Path {
         }
     }
 
-    /// On Ethernet, its next hop.
+    /// On Ethernet, the path's next hop.
     #[inline]
     pub fn mac(&self) -> Option<Mac> {
-        let ([a, b], [d, e, f]) = (self.lid.0.to_le_bytes(), self.mac_end);
+        let [a, b] = self.lid.0.to_le_bytes();
+        let [d, e, f] = self.mac_end;
         (self.global == Self::ETHERNET).then_some(Mac([a, b, self.source_bits, d, e, f]))
     }
 

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! Tag matching: operations on an SRQ's list of tags, and the buffer that holds them.
+//! Tag matching: operations on an SRQ's tag list, and the buffer that holds them.
 
 use super::{
     limits::{LINE_BYTES, MAX_TAGS},
@@ -8,11 +8,11 @@ use super::{
     wqe::Sge,
 };
 
-/// The requests that the send queue of a matching QP is made for. A rendezvous takes four lines.
+/// The WRs that the send queue of a matching QP is made for. A rendezvous takes four lines.
 pub const RENDEZVOUS_WQES: u32 = 64;
 
 codes! {
-    /// What an operation on a list of tags does.
+    /// What an operation on a tag list does.
     enum TagOpcode: u8 {
         /// Puts a tag at the end of the list.
         ADD = 1,
@@ -24,7 +24,7 @@ codes! {
 }
 
 flags! {
-    /// Options of an operation on a list of tags.
+    /// Options of an operation on a tag list.
     enum TagFlags: u8 {
         /// Write a CQE on success too.
         SIGNALLED = 1,
@@ -34,7 +34,7 @@ flags! {
 }
 
 layout! {
-    /// An operation on a list of tags.
+    /// An operation on a tag list.
     struct TagOperation[64] {
         /// A `TagOpcode`.
         opcode: TagOpcode,
@@ -58,15 +58,15 @@ layout! {
         buffer: Sge,
     }
 
-    /// What the device tells software of a list. It is written before any CQE that follows from it.
+    /// What the device tells software of a list. The device writes it before any CQE that follows from it.
     struct TagRecord[8] {
-        /// The operations that it has done.
+        /// The operations that the device has done.
         operations: u32,
         /// The tags that have left the list, or been refused, with no CQE that has `MATCHED`.
         dropped: u32,
     }
 
-    /// The size of an SRQ's list of tags, and of its queue of operations.
+    /// The size of an SRQ's tag list, and of its queue of operations.
     struct TagShape[4] {
         /// The most tags, up to 1024. Zero for an SRQ that does not match.
         tags: u16,

@@ -20,11 +20,11 @@ pub const USER_ABI_VERSION: u32 = 2;
 codes! {
     /// The pages that a user context can map, by their offset in pages.
     enum UserPage: usize {
-        /// Opens a new doorbell page, and maps its status page read-only.
+        /// Opens a new UAR, and maps its status page read-only.
         STATUS = 0,
         /// The page of the `WAKE` register.
         WAKE = 1,
-        /// Doorbell page N, which the context must have opened, is at this offset plus N.
+        /// UAR N, which the context must have opened, is at this offset plus N.
         DOORBELLS = 2,
         /// For the device memory with the handle N, a read-only page whose first word is its length is at this offset plus 2 N. The memory itself is at the next.
         DEVICE_MEMORY = 0x10_0000,
@@ -40,7 +40,7 @@ layout! {
 
     /// The driver's answer to `CREATE_AH`.
     struct AhResponse[32] {
-        /// The `Path` for the WQEs that use it.
+        /// The `Path` for the WQEs that use the AH.
         path: Path,
     }
 
@@ -48,7 +48,7 @@ layout! {
     struct CqRequest[16] {
         /// The buffer's address in the process, a multiple of 64.
         buffer: u64,
-        /// The doorbell page that arms it.
+        /// The UAR that arms the CQ.
         page: UarIndex,
         /// The base-2 logarithm of its entries.
         shape: CqShape,
@@ -78,13 +78,13 @@ layout! {
     struct QpRequest[24] {
         /// The buffer's address in the process, a multiple of 64.
         buffer: u64,
-        /// The tag for the send queue's CQEs.
+        /// The cookie for the send queue's CQEs.
         send_tag: u32,
-        /// The tag for the receive queue's CQEs.
+        /// The cookie for the receive queue's CQEs.
         recv_tag: u32,
         /// A `QpShape`.
         shape: QpShape,
-        /// The doorbell page that rings for it.
+        /// The UAR that rings for the QP.
         page: UarIndex,
     }
 
@@ -92,7 +92,7 @@ layout! {
     struct SrqRequest[32] {
         /// The buffer's address in the process, a multiple of 64.
         buffer: u64,
-        /// For a new SRQ with a CQ of its own, the tag for its CQEs.
+        /// For a new SRQ with a CQ of its own, the cookie for its CQEs.
         tag: u32,
         /// An `SrqShape`.
         shape: SrqShape,
@@ -100,9 +100,9 @@ layout! {
         reserved: u16,
         /// A `TagShape`.
         tags: TagShape,
-        /// With tag matching, the doorbell page that rings for its list.
+        /// With tag matching, the UAR that rings for the tag list.
         page: UarIndex,
-        /// With tag matching, the tag for CQEs about its list.
+        /// With tag matching, the cookie for CQEs about the tag list.
         list_tag: u32,
         /// Zero.
         reserved_end: u32,

@@ -33,13 +33,13 @@ codes! {
         FLUSH = 8,
         /// A WRITE of 8 aligned bytes that land in one piece.
         ATOMIC_WRITE = 9,
-        /// SEND, and invalidate a window of the peer's.
+        /// SEND, and invalidate an MW of the peer's.
         SEND_INVALIDATE = 10,
-        /// Bind a window. No packet is sent.
+        /// Bind an MW. No packet is sent.
         BIND = 11,
-        /// Invalidate a window of type 2, or a fast region. No packet is sent.
+        /// Invalidate an MW of type 2, or a fast-registration MR. No packet is sent.
         INVALIDATE = 12,
-        /// Give a fast region its pages. Only a privileged QP may. No packet is sent.
+        /// Give a fast-registration MR its pages. Only a privileged QP may. No packet is sent.
         REGISTER = 13,
     }
 }
@@ -69,17 +69,17 @@ layout! {
         flags: SendFlags,
         /// The WQE's size in 64-byte lines, 1 to 8.
         lines: u8,
-        /// The entries in its gather list; zero with `INLINE`.
+        /// The SGEs in the gather list; zero with `INLINE`.
         sge_count: u8,
-        /// In a push slot, the count of the doorbell that announces the WQE. Ignored in the queue.
+        /// In a BlueFlame slot, the count of the doorbell that announces the WQE. Ignored in the queue.
         sequence: u16,
         /// Zero.
         reserved: u16,
         /// Immediate data. Its bytes travel in this order.
         immediate: [u8; 4],
-        /// The peer's key. For a datagram its Q_Key, and for a bind or an invalidation the window's.
+        /// The rkey. For a datagram the Q_Key, and for a bind or an invalidation the MW's rkey.
         remote_key: Mkey,
-        /// The address under the peer's key. For a bind or a registration, the first address. On QP1, the P_Key's index.
+        /// The address under the rkey. For a bind or a registration, the first address. On QP1, the P_Key's index.
         remote_address: u64,
         /// The message's length: that of the inline data, or the sum of the gather list.
         length: u32,
@@ -101,7 +101,7 @@ layout! {
         length: u32,
         /// A bit for visibility, and one for persistence, as in `enum ibv_placement_type`.
         placement: u8,
-        /// 1 for the whole region, and 0 for the range.
+        /// 1 for the whole MR, and 0 for the range.
         whole: u8,
         /// Zero.
         reserved: [u8; 10],
@@ -109,15 +109,15 @@ layout! {
 
     /// What follows the header of a bind.
     struct Binding[16] {
-        /// The window's length. Zero unbinds a window of type 1.
+        /// The MW's length. Zero unbinds an MW of type 1.
         length: u64,
-        /// The region's key.
+        /// The MR's lkey.
         region: Mkey,
         /// What peers may do, as the remote `Access` bits.
         access: Access,
-        /// The `WindowType` that the window must have.
+        /// The `WindowType` that the MW must have.
         window_type: WindowType,
-        /// 1 if peers name the window's first byte by the address 0. Only for type 2.
+        /// 1 if peers name the MW's first byte by the address 0. Only for type 2.
         zero_based: u8,
         /// Zero.
         reserved: u8,
@@ -125,9 +125,9 @@ layout! {
 
     /// What follows the header of a registration.
     struct Registration[32] {
-        /// The region's pages, as a `Translation`.
+        /// The MR's MTT, as a `Translation`.
         pages: Translation,
-        /// Its length, which is not zero.
+        /// The MR's length, which is not zero.
         length: u64,
         /// `Access` bits, but not `BIND`.
         access: Access,
@@ -135,13 +135,13 @@ layout! {
         reserved: [u8; 7],
     }
 
-    /// An entry of a gather or scatter list.
+    /// An SGE: an entry of a gather or scatter list.
     struct Sge[16] {
-        /// The address under the key.
+        /// The address under the lkey.
         address: u64,
-        /// The length in bytes. With zero, the address and the key are ignored.
+        /// The length in bytes. With zero, the address and the lkey are ignored.
         length: u32,
-        /// A local key.
+        /// The lkey.
         key: Mkey,
     }
 
@@ -151,7 +151,7 @@ layout! {
         log_send_lines: u8,
         /// The base-2 logarithm of the receive queue's WQEs, at most 15.
         log_recv_wqes: u8,
-        /// The base-2 logarithm of the scatter entries in each receive WQE, at most 4.
+        /// The base-2 logarithm of the SGEs in each receive WQE, at most 4.
         log_recv_sges: u8,
         /// Zero.
         reserved: u8,
@@ -171,7 +171,7 @@ impl SendOpcode {
         (Self::READ.0..=Self::ATOMIC_WRITE.0).contains(&self.0)
     }
 
-    /// Whether it has a list, or inline data.
+    /// Whether the WQE has a list, or inline data.
     #[inline]
     pub fn has_data(self) -> bool {
         !self.is_local() && !matches!(self, Self::FLUSH | Self::ATOMIC_WRITE)
@@ -223,7 +223,7 @@ impl QpShape {
         1 << self.log_recv_wqes
     }
 
-    /// The scatter entries in a receive WQE.
+    /// The SGEs in a receive WQE.
     #[inline]
     pub fn recv_sges(&self) -> usize {
         1 << self.log_recv_sges

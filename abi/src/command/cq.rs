@@ -11,15 +11,15 @@ use super::super::{
 layout! {
     /// Creates a completion queue.
     struct CreateCq[32] {
-        /// Its zeroed buffer, as a `Translation` whose offset is a multiple of 64.
+        /// The zeroed buffer, as a `Translation` whose offset is a multiple of 64.
         pages: Translation,
-        /// Its number.
+        /// The CQ's number.
         cq: CqNumber,
-        /// The doorbell page that may arm it.
+        /// The UAR that may arm the CQ.
         page: UarIndex,
-        /// The base-2 logarithm of its entries, at most 22.
+        /// The base-2 logarithm of the entries, at most 22.
         shape: CqShape,
-        /// The event queue for its `COMPLETION` events.
+        /// The event queue for the CQ's `COMPLETION` events.
         event_queue: u8,
         /// Zero.
         reserved: [u8; 6],
@@ -27,7 +27,7 @@ layout! {
 
     /// Destroys a completion queue.
     struct DestroyCq[8] {
-        /// Its number.
+        /// The CQ's number.
         cq: CqNumber,
         /// Zero.
         reserved: u32,
@@ -47,7 +47,7 @@ layout! {
 
     /// Makes a completion queue hold its events back.
     struct ModerateCq[8] {
-        /// Its number.
+        /// The CQ's number.
         cq: CqNumber,
         /// The entries that end the wait early. Zero means that none do.
         count: u16,

@@ -14,7 +14,7 @@ codes! {
         QP = 0,
         /// CQ contexts, by CQ number.
         CQ = 1,
-        /// Key contexts, by key index.
+        /// Mkey contexts, by mkey index.
         KEY = 2,
         /// SRQ contexts, by SRQ number.
         SRQ = 3,
@@ -42,7 +42,7 @@ layout! {
     struct TableInfo[8] {
         /// One more than the highest number.
         entries: u32,
-        /// Object N has its context in chunk N divided by this.
+        /// Object N has its context in ICM chunk N divided by this.
         entries_per_chunk: u32,
     }
 
@@ -50,23 +50,23 @@ layout! {
     struct DeviceInfo[152] {
         /// The node GUID.
         guid: u64,
-        /// The longest region.
+        /// The longest MR.
         max_region_bytes: u64,
         /// A `TableInfo` for QPs.
         qps: TableInfo,
         /// A `TableInfo` for CQs.
         cqs: TableInfo,
-        /// A `TableInfo` for keys.
+        /// A `TableInfo` for mkeys.
         keys: TableInfo,
         /// A `TableInfo` for SRQs.
         srqs: TableInfo,
-        /// The doorbell pages.
+        /// The UARs.
         doorbell_pages: u32,
         /// The most WQEs in a work queue.
         max_queue_wqes: u32,
         /// The most entries in a CQ.
         max_cq_entries: u32,
-        /// The most entries in a gather or scatter list.
+        /// The most SGEs in a WQE.
         max_sge: u32,
         /// The most inline bytes.
         max_inline: u32,
@@ -74,7 +74,7 @@ layout! {
         max_message_bytes: u32,
         /// The most multicast groups.
         max_groups: u32,
-        /// The most QPs in each.
+        /// The most QPs in a multicast group.
         max_group_qps: u32,
         /// The node description, in two halves: UTF-8, padded with zeroes.
         description: [[u8; 32]; 2],
@@ -82,9 +82,9 @@ layout! {
         max_reads: u8,
         /// The ports.
         ports: u8,
-        /// The `Features` that it has.
+        /// The device's `Features`.
         features: Features,
-        /// The `LinkLayer` of its ports.
+        /// The `LinkLayer` of the ports.
         link_layer: LinkLayer,
         /// The most READs and atomics that a QP itself may have in progress.
         max_requested_reads: u8,
@@ -102,17 +102,17 @@ layout! {
 
     /// Counts for the whole device, since power-on.
     struct DeviceCounters[128] {
-        /// Lookups of contexts, translations and WQEs that needed a DMA read.
+        /// Lookups of contexts, MTT entries and WQEs that needed a DMA read.
         cache_misses: u64,
-        /// Doorbell pages woken.
+        /// UARs woken.
         wakes: u64,
-        /// Times that a requester waited in vain.
+        /// ACK timeouts.
         timeouts: u64,
         /// Request packets sent again.
         resent_packets: u64,
         /// Request packets that had been received before.
         duplicate_requests: u64,
-        /// Requests that came before their turn.
+        /// Requests that came ahead of the expected PSN.
         out_of_sequence: u64,
         /// NAKs sent, other than RNR NAKs.
         naks_sent: u64,
@@ -148,7 +148,7 @@ layout! {
         nanoseconds: u64,
     }
 
-    /// Lends 32 KiB of context memory.
+    /// Maps a chunk of ICM: 32 KiB in which the device keeps contexts.
     struct LendChunk[16] {
         /// A `ContextKind`.
         table: ContextKind,
@@ -158,7 +158,7 @@ layout! {
         address: DmaAddress,
     }
 
-    /// Takes context memory back.
+    /// Unmaps a chunk of ICM.
     struct ReclaimChunk[8] {
         /// A `ContextKind`.
         table: ContextKind,
@@ -176,19 +176,19 @@ layout! {
         reserved: u32,
     }
 
-    /// Puts a doorbell page into use.
+    /// Opens a UAR.
     struct OpenPage[16] {
-        /// Its status page, a multiple of 4096.
+        /// The UAR's status page, a multiple of 4096.
         status: DmaAddress,
-        /// The page.
+        /// The UAR.
         page: UarIndex,
         /// Zero.
         reserved: u32,
     }
 
-    /// Takes a doorbell page out of use.
+    /// Closes a UAR.
     struct ClosePage[8] {
-        /// The page.
+        /// The UAR.
         page: UarIndex,
         /// Zero.
         reserved: u32,

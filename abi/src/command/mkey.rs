@@ -8,17 +8,17 @@ use super::super::{
 };
 
 layout! {
-    /// Registers a region.
+    /// Registers an MR.
     struct CreateKey[48] {
-        /// The region's pages, as a `Translation`.
+        /// The MR's MTT, as a `Translation`.
         pages: Translation,
-        /// The address by which WQEs and peers name its first byte.
+        /// The address by which WQEs and peers name the MR's first byte.
         address: u64,
-        /// Its length.
+        /// The length in bytes.
         length: u64,
-        /// Its key, both local and remote.
+        /// The MR's mkey, which is both its lkey and its rkey.
         key: Mkey,
-        /// Its protection domain.
+        /// The PD.
         pd: PdNumber,
         /// `Access` bits.
         access: Access,
@@ -26,17 +26,17 @@ layout! {
         reserved: [u8; 7],
     }
 
-    /// Changes a region in one step, and keeps its key.
+    /// Changes an MR in one step, and keeps its mkey.
     struct ReplaceKey[48] {
-        /// What the region becomes, as a `CreateKey` with the key that it has.
+        /// What the MR becomes, as a `CreateKey` with the mkey that it has.
         region: CreateKey,
     }
 
-    /// Creates a memory window.
+    /// Allocates an MW or a fast-registration MR.
     struct CreateWindow[16] {
-        /// Its first key.
+        /// The first rkey.
         key: Mkey,
-        /// Its protection domain.
+        /// The PD.
         pd: PdNumber,
         /// A `WindowType`.
         window_type: WindowType,
@@ -44,9 +44,9 @@ layout! {
         reserved: [u8; 7],
     }
 
-    /// Destroys a region or a window.
+    /// Destroys an MR or an MW.
     struct DestroyKey[8] {
-        /// Its key. Binds change a window's low 8 bits, so those need not match.
+        /// The mkey. Binds change an MW's low 8 bits, so those need not match.
         key: Mkey,
         /// Zero.
         reserved: u32,
@@ -58,17 +58,17 @@ layout! {
         reserved: u64,
     }
 
-    /// A page that a QP waits for. It is all zero if no fault is left.
+    /// A page that a QP waits for. Every field is zero if no page fault is left.
     struct PageFault[32] {
-        /// The page's place in its region's tables.
+        /// The page's place in its MR's MTT.
         page: u64,
         /// The pages from there that the request is likely to need. Only the first must be mapped.
         pages: u32,
-        /// The region, also if the QP came through a window.
+        /// The MR's mkey, also if the QP came through an MW.
         key: Mkey,
         /// The QP.
         qp: QpNumber,
-        /// Tells this fault from the QP's others.
+        /// Tells this page fault from the QP's others.
         serial: u32,
         /// 1 if the device must write to the page, and otherwise 0.
         write: u8,
@@ -78,9 +78,9 @@ layout! {
 
     /// Lets the QP of a page fault try again.
     struct ResolveFault[16] {
-        /// The fault's QP.
+        /// The page fault's QP.
         qp: QpNumber,
-        /// The fault's `serial`.
+        /// The page fault's `serial`.
         serial: u32,
         /// 1 if the page cannot be mapped like that, which fails the request. Otherwise 0.
         refused: u8,
@@ -88,13 +88,13 @@ layout! {
         reserved: [u8; 7],
     }
 
-    /// Says that entries of a paged region's tables have been cleared.
+    /// Says that entries of an ODP MR's MTT have been cleared.
     struct InvalidatePages[24] {
-        /// The first page's place in the tables.
+        /// The first page's place in the MTT.
         page: u64,
         /// The pages.
         pages: u64,
-        /// The region. Any key that is no paged region's is ignored.
+        /// The MR's mkey. Any other than an ODP MR's is ignored.
         key: Mkey,
         /// Zero.
         reserved: u32,
@@ -104,7 +104,7 @@ layout! {
     struct ClearMemory[8] {
         /// Where the part begins in device memory.
         offset: u32,
-        /// Its length.
+        /// The length in bytes.
         length: u32,
     }
 }

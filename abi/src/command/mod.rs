@@ -24,7 +24,7 @@ pub const ENTRIES: u32 = (PAGE_BYTES / ENTRY_BYTES) as u32;
 
 /// A request to the device.
 pub trait Command: FromBytes + IntoBytes + Immutable {
-    /// What the header calls it.
+    /// The command's opcode in the header.
     const OPCODE: Opcode;
     /// What the device answers on success.
     type Reply: FromBytes + IntoBytes + Immutable;
@@ -67,35 +67,35 @@ commands! {
     QUERY_COUNTERS = 0x04: QueryCounters => DeviceCounters,
     /// Takes `ModifyPort`.
     MODIFY_PORT = 0x05: ModifyPort => (),
-    /// Takes `ProcessMad`: has a management agent answer a request, as if it came in on a port.
+    /// Takes `ProcessMad`: has the SMA or the PMA answer a request, as if it came in on a port.
     PROCESS_MAD = 0x06: ProcessMad => (),
     /// Takes `SetGid`, on Ethernet.
     SET_GID = 0x07: SetGid => (),
     /// Takes `SetNetdev`, on Ethernet.
     SET_NETDEV = 0x08: SetNetdev => (),
-    /// Takes `LendChunk`: gives the device zeroed memory for part of a context table.
+    /// Takes `LendChunk`: gives the device a zeroed ICM chunk for part of a context table.
     LEND_CHUNK = 0x10: LendChunk => (),
-    /// Takes `ReclaimChunk`: takes back a chunk that holds no object.
+    /// Takes `ReclaimChunk`: takes back an ICM chunk that holds no object.
     RECLAIM_CHUNK = 0x11: ReclaimChunk => (),
     /// Takes `CreateEq`. An event queue lasts until reset.
     CREATE_EQ = 0x20: CreateEq => (),
-    /// Takes `OpenPage`: clears a doorbell page and leaves it parked.
+    /// Takes `OpenPage`: opens a UAR, which begins empty and parked.
     OPEN_PAGE = 0x30: OpenPage => (),
-    /// Takes `ClosePage`: marks a page that owns no queue as dead.
+    /// Takes `ClosePage`: closes a UAR that no queue uses, and marks it as dead.
     CLOSE_PAGE = 0x31: ClosePage => (),
-    /// Takes `CreateKey`: registers a region.
+    /// Takes `CreateKey`: registers an MR.
     CREATE_KEY = 0x40: CreateKey => (),
-    /// Takes `DestroyKey`, for a window, or a region to which none is bound.
+    /// Takes `DestroyKey`, for an MW, or an MR to which none is bound.
     DESTROY_KEY = 0x41: DestroyKey => (),
-    /// Takes `ReplaceKey`, for a region to which no window is bound.
+    /// Takes `ReplaceKey`, for an MR to which no MW is bound.
     REPLACE_KEY = 0x42: ReplaceKey => (),
-    /// Takes `CreateWindow`. The window begins unbound.
+    /// Takes `CreateWindow`: allocates an MW, which begins unbound, or a fast-registration MR.
     CREATE_WINDOW = 0x43: CreateWindow => (),
     /// Takes `TakeFault`. Replies with the oldest `PageFault` that has not been taken.
     TAKE_FAULT = 0x44: TakeFault => PageFault,
-    /// Takes `ResolveFault`. One whose QP has been reset or destroyed is ignored.
+    /// Takes `ResolveFault`. A page fault whose QP has been reset or destroyed is ignored.
     RESOLVE_FAULT = 0x45: ResolveFault => (),
-    /// Takes `InvalidatePages`. When it ends, the device has stopped using their old entries.
+    /// Takes `InvalidatePages`. When the command ends, the device has stopped using the old MTT entries.
     INVALIDATE_PAGES = 0x46: InvalidatePages => (),
     /// Takes `ClearMemory`: fills a part of device memory with zeroes.
     CLEAR_MEMORY = 0x47: ClearMemory => (),
@@ -109,7 +109,7 @@ commands! {
     MODERATE_CQ = 0x53: ModerateCq => (),
     /// Takes `CreateQp`. The QP begins in RESET.
     CREATE_QP = 0x60: CreateQp => (),
-    /// Takes `ModifyQp`. It changes everything or nothing.
+    /// Takes `ModifyQp`. The command changes everything or nothing.
     MODIFY_QP = 0x61: ModifyQp => (),
     /// Takes `QueryQp`. Replies with `QpAttributes`.
     QUERY_QP = 0x62: QueryQp => QpAttributes,
@@ -121,7 +121,7 @@ commands! {
     DETACH = 0x65: Detach => (),
     /// Takes `CreateSrq`.
     CREATE_SRQ = 0x70: CreateSrq => (),
-    /// Takes `ModifySrq`. It changes everything or nothing.
+    /// Takes `ModifySrq`. The command changes everything or nothing.
     MODIFY_SRQ = 0x71: ModifySrq => (),
     /// Takes `QuerySrq`. Replies with `SrqInfo`.
     QUERY_SRQ = 0x72: QuerySrq => SrqInfo,
@@ -134,25 +134,25 @@ codes! {
     enum Status: u16 {
         /// The driver writes this, and the device replaces it.
         PENDING = 0,
-        /// It succeeded.
+        /// The command succeeded.
         OK = 1,
         /// The device has no such command.
         BAD_OPCODE = 2,
         /// A value is out of range, or a reserved byte is not zero.
         BAD_PARAMETER = 3,
-        /// It names an object that does not exist.
+        /// The command names an object that does not exist.
         NO_SUCH_OBJECT = 4,
         /// The number for the new object is taken.
         EXISTS = 5,
         /// Other objects depend on this one.
         IN_USE = 6,
-        /// No chunk has been lent for the new object's context.
+        /// No ICM chunk has been lent for the new object's context.
         NO_CHUNK = 7,
         /// The QP cannot make this transition with these attributes.
         BAD_TRANSITION = 8,
         /// The multicast table or that group is full, or 256 SRQs match tags already.
         FULL = 9,
-        /// A fault rule has refused it. The bits below this one are the errno that the rule chose.
+        /// A fault rule has refused the command. The bits below this one are the errno that the rule chose.
         ERRNO = 0x8000,
     }
 }
@@ -175,7 +175,7 @@ impl Status {
         Self(Self::ERRNO.0 | u16::from(errno))
     }
 
-    /// The errno that it asks for, if it does.
+    /// The errno that this status asks the driver to fail with, if any.
     pub fn errno(self) -> Option<u16> {
         self.0.checked_sub(Self::ERRNO.0)
     }

@@ -32,7 +32,7 @@ layout! {
 
     /// A port's state and addresses.
     struct PortInfo[112] {
-        /// On InfiniBand its only GID, in network order.
+        /// On InfiniBand the port's only GID, in network order.
         gid: [u8; 16],
         /// The P_Key table.
         pkeys: [u16; PKEYS],
@@ -48,7 +48,7 @@ layout! {
         qkey_violations: u16,
         /// The port has 2 to this power LIDs.
         lmc: u8,
-        /// The service level of the way to the subnet manager.
+        /// The service level of the path to the subnet manager.
         sm_service_level: u8,
         /// The subnet's timeout, encoded as in `QpAttributes`.
         subnet_timeout: u8,
@@ -62,7 +62,7 @@ layout! {
         width: u8,
         /// The nominal lane speed, as in `enum ib_port_speed`.
         speed: u8,
-        /// On Ethernet its permanent address, which its netdev has too.
+        /// On Ethernet the port's permanent address, which its netdev has too.
         mac: Mac,
         /// Zero.
         reserved: [u8; 6],
@@ -76,7 +76,7 @@ layout! {
         port: u32,
         /// The entry, below `gids`.
         index: u16,
-        /// The id of its VLAN. From 4095 up, its frames have no tag.
+        /// The entry's VLAN id. From 4095 up, its frames have no VLAN tag.
         vlan: u16,
     }
 
@@ -107,7 +107,7 @@ layout! {
         reserved: u32,
     }
 
-    /// Hands a MAD to the device's agents. It fails if the MAD is not for them, or has a wrong M_Key.
+    /// Hands a MAD to the device's SMA or PMA. The command fails if the MAD is not for them, or has a wrong M_Key.
     struct ProcessMad[16] {
         /// The 256 bytes of the request, which the response replaces.
         address: DmaAddress,

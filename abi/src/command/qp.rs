@@ -12,21 +12,21 @@ use super::super::{
 layout! {
     /// Creates a queue pair.
     struct CreateQp[64] {
-        /// Its zeroed buffer, as a `Translation` whose offset is a multiple of 64.
+        /// The zeroed buffer, as a `Translation` whose offset is a multiple of 64.
         pages: Translation,
-        /// Its number. Those below 4 are for QP0 and QP1 of each port, which are privileged and UD.
+        /// The QP's number. Those below 4 are for QP0 and QP1 of each port, which are privileged and UD.
         qp: QpNumber,
-        /// Its protection domain.
+        /// The PD.
         pd: PdNumber,
-        /// The doorbell page that may ring for it.
+        /// The UAR that may ring for the QP.
         page: UarIndex,
-        /// The CQ of its send queue.
+        /// The CQ of the send queue.
         send_cq: CqNumber,
-        /// The CQ of its receive queue.
+        /// The CQ of the receive queue.
         recv_cq: CqNumber,
-        /// What CQEs of its send queue carry as their tag.
+        /// The cookie that the send queue's CQEs carry in `tag`.
         send_tag: u32,
-        /// What CQEs of its receive queue carry as their tag.
+        /// The cookie that the receive queue's CQEs carry in `tag`.
         recv_tag: u32,
         /// The SRQ that an RC, UC or UD QP uses in place of its receive queue, or zero.
         srq: SrqNumber,
@@ -36,7 +36,7 @@ layout! {
         shape: QpShape,
         /// A `Transport`.
         transport: Transport,
-        /// 1 if it may register memory by bus address, and otherwise 0.
+        /// 1 if the QP may register memory by bus address, and otherwise 0.
         privileged: u8,
         /// Zero.
         reserved: [u8; 6],
@@ -44,7 +44,7 @@ layout! {
 
     /// Changes a queue pair's state and attributes.
     struct ModifyQp[112] {
-        /// Its number.
+        /// The QP's number.
         qp: QpNumber,
         /// `QpMask` bits.
         mask: QpMask,
@@ -54,7 +54,7 @@ layout! {
 
     /// Asks for a queue pair's state and attributes.
     struct QueryQp[8] {
-        /// Its number.
+        /// The QP's number.
         qp: QpNumber,
         /// Zero.
         reserved: u32,
@@ -62,7 +62,7 @@ layout! {
 
     /// Destroys a queue pair.
     struct DestroyQp[8] {
-        /// Its number.
+        /// The QP's number.
         qp: QpNumber,
         /// Zero.
         reserved: u32,

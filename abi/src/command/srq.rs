@@ -12,17 +12,17 @@ use super::super::{
 layout! {
     /// Creates a shared receive queue.
     struct CreateSrq[56] {
-        /// Its zeroed buffer, as a `Translation` whose offset is a multiple of 64.
+        /// The zeroed buffer, as a `Translation` whose offset is a multiple of 64.
         pages: Translation,
-        /// Its number, at least 1.
+        /// The SRQ's number, at least 1.
         srq: SrqNumber,
-        /// The protection domain of its scatter lists, and of XRC requests that name it.
+        /// The PD of the SRQ's scatter lists, and of XRC requests that name it.
         pd: PdNumber,
-        /// Its XRC domain, or zero for an SRQ that QPs are created with.
+        /// The XRC domain, or zero for an SRQ that QPs are created with.
         xrc_domain: XrcDomain,
-        /// With XRC or tag matching, the CQ of its receives.
+        /// With XRC or tag matching, the CQ of the SRQ's receives.
         cq: CqNumber,
-        /// What their CQEs then carry as their tag.
+        /// The cookie that those receives' CQEs carry in `tag`.
         tag: u32,
         /// An `SrqShape`.
         shape: SrqShape,
@@ -30,9 +30,9 @@ layout! {
         reserved: u16,
         /// A `TagShape`.
         tags: TagShape,
-        /// With tag matching, the doorbell page that may ring for its list.
+        /// With tag matching, the UAR that may ring for the tag list.
         page: UarIndex,
-        /// With tag matching, what CQEs about its list and the tags' buffers carry as their tag.
+        /// With tag matching, the cookie of the CQEs about the tag list and the tags' buffers.
         list_tag: u32,
         /// Zero.
         reserved_end: u32,
@@ -40,7 +40,7 @@ layout! {
 
     /// Resizes a shared receive queue, or sets its limit.
     struct ModifySrq[32] {
-        /// The new buffer. It holds the count, and each waiting WQE at its old running index.
+        /// The new buffer, which holds the count, and each waiting WQE at its old running index.
         pages: Translation,
         /// The SRQ's number.
         srq: SrqNumber,
@@ -56,7 +56,7 @@ layout! {
 
     /// Asks about a shared receive queue.
     struct QuerySrq[8] {
-        /// Its number.
+        /// The SRQ's number.
         srq: SrqNumber,
         /// Zero.
         reserved: u32,
@@ -64,9 +64,9 @@ layout! {
 
     /// The state of a shared receive queue.
     struct SrqInfo[8] {
-        /// Its limit, which is zero once the event has been raised.
+        /// The limit, which is zero once the event has been raised.
         limit: u32,
-        /// Its `SrqShape`.
+        /// The `SrqShape`.
         shape: SrqShape,
         /// Zero.
         reserved: u16,
@@ -74,7 +74,7 @@ layout! {
 
     /// Destroys a shared receive queue.
     struct DestroySrq[8] {
-        /// Its number.
+        /// The SRQ's number.
         srq: SrqNumber,
         /// Zero.
         reserved: u32,

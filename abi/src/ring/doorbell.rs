@@ -27,7 +27,7 @@ pub struct DeviceGone;
 
 /// Software's side of a UAR. Software only ever stores to a UAR, and never loads from it.
 pub struct DoorbellWriter<M> {
-    page: M,
+    uar: M,
     wake: M,
     status: M,
     number: UarIndex,
@@ -38,9 +38,9 @@ pub struct DoorbellWriter<M> {
 
 impl<M: Words> DoorbellWriter<M> {
     /// A writer for a UAR that has just been opened. `wake` begins with the `WAKE` register.
-    pub fn new(number: UarIndex, page: M, wake: M, status: M) -> Self {
+    pub fn new(number: UarIndex, uar: M, wake: M, status: M) -> Self {
         Self {
-            page,
+            uar,
             wake,
             status,
             number,
@@ -76,21 +76,21 @@ impl<M: Words> DoorbellWriter<M> {
         if let Some((first, rest)) = wqe.split_first() {
             // The new sequence number goes first, so that the device stops trusting the old WQE.
             let slot = blueflame_word(self.count);
-            self.page.store(
+            self.uar.store(
                 slot,
                 first | (u64::from(self.count & COUNT_MASK) << SEQUENCE_SHIFT),
             );
-            self.page.store_fence();
+            self.uar.store_fence();
             for (index, word) in rest.iter().enumerate() {
-                self.page.store(slot + 1 + index, *word);
+                self.uar.store(slot + 1 + index, *word);
             }
         }
         // The UAR is write-combining, so the doorbell could otherwise pass the WQE that it announces.
-        self.page.store_fence();
-        self.page
+        self.uar.store_fence();
+        self.uar
             .store(ring_word(self.count), doorbell.encode(self.count));
         self.count = self.count.wrapping_add(1);
-        self.page.fence();
+        self.uar.fence();
         match self.state() {
             PageState::DEAD => return Err(DeviceGone),
             PageState::PARKED => self.wake.store(0, self.number.0.into()),
@@ -114,8 +114,8 @@ pub struct DoorbellReader {
 impl DoorbellReader {
     /// Takes the next doorbell, if it has rung.
     #[inline]
-    pub fn pop(&mut self, page: &impl Words, status: &impl Words) -> Option<Doorbell> {
-        let doorbell = self.peek(page)?;
+    pub fn pop(&mut self, uar: &impl Words, status: &impl Words) -> Option<Doorbell> {
+        let doorbell = self.peek(uar)?;
         self.count = self.count.wrapping_add(1);
         if self.count % TAKEN_INTERVAL == 0 {
             status.store(TAKEN_WORD, self.count.into());
@@ -125,20 +125,20 @@ impl DoorbellReader {
 
     /// Copies the BlueFlame slot of the last doorbell. Returns false if it has been overwritten.
     #[inline]
-    pub fn read_blueflame(&self, page: &impl Words, wqe: &mut [u8]) -> bool {
+    pub fn read_blueflame(&self, uar: &impl Words, wqe: &mut [u8]) -> bool {
         let count = self.count.wrapping_sub(1);
         let slot = blueflame_word(count);
         for (index, bytes) in wqe.chunks_exact_mut(WORD_BYTES).enumerate() {
-            bytes.copy_from_slice(page.load(slot + index).as_bytes());
+            bytes.copy_from_slice(uar.load(slot + index).as_bytes());
         }
-        (page.load(slot) >> SEQUENCE_SHIFT) as u16 == (count & COUNT_MASK) as u16
+        (uar.load(slot) >> SEQUENCE_SHIFT) as u16 == (count & COUNT_MASK) as u16
     }
 
     /// Parks the UAR, unless a doorbell has rung. Returns whether polling may stop.
-    pub fn park(&self, page: &impl Words, status: &impl Words) -> bool {
+    pub fn park(&self, uar: &impl Words, status: &impl Words) -> bool {
         status.store(STATE_WORD, PageState::PARKED.0);
         status.fence();
-        let idle = self.peek(page).is_none();
+        let idle = self.peek(uar).is_none();
         if !idle {
             status.store(STATE_WORD, PageState::POLLED.0);
         }
@@ -147,7 +147,7 @@ impl DoorbellReader {
 
     /// Returns the next doorbell, if it has rung, without taking it.
     #[inline]
-    pub fn peek(&self, page: &impl Words) -> Option<Doorbell> {
-        Doorbell::decode(page.load(ring_word(self.count)), self.count)
+    pub fn peek(&self, uar: &impl Words) -> Option<Doorbell> {
+        Doorbell::decode(uar.load(ring_word(self.count)), self.count)
     }
 }
