@@ -20,7 +20,7 @@ fn every_workload_completes_on_the_real_engine() {
         idle_qps: 3,
         idle_contexts: 3,
         buffer_bytes: 1 << 20,
-        is_paged: false,
+        is_odp: false,
     };
     let mut bench =
         Bench::new(Cores::find().unwrap(), CacheSize::new(4).unwrap().into(), population).unwrap();

@@ -257,7 +257,7 @@ impl Scene {
 /// Adds a pair whose end on node 0 matches tags, with each kind of message on its way there.
 fn match_tags(sim: &mut Sim, context: &Context, ends: &mut Vec<End>) -> Srq {
     let (mut cq, shape) = (sim.create_cq(context, 16).unwrap(), TagShape::holding(2, 2).unwrap());
-    let (mut srq, mut tags) = sim.create_matching_srq(context, (8, 2), shape, &mut cq).unwrap();
+    let (mut srq, mut tags) = sim.create_matching_srq(context, 8, 2, shape, &mut cq).unwrap();
     let other = sim.open(1).unwrap();
     let mut pair = [
         End::new(sim, context, Transport::RC, Some(&srq)),

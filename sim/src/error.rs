@@ -4,10 +4,10 @@ use std::fmt::Display;
 
 use vhca_abi::{command::Status, cqe::CqeStatus, queue::PostError, ring::DeviceGone};
 
-/// Why there is no figure.
+/// Why a measurement has no result.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    /// The two threads of the native benchmark would take turns.
+    /// The two threads of the native benchmark would have to share a core.
     #[error("the native benchmark needs two cores, and this process may use only one")]
     OneCore,
     /// The host refused memory, or a core.
@@ -17,10 +17,10 @@ pub enum Error {
     #[error("the device refused a command: {0:?}")]
     Command(Status),
     /// A post failed.
-    #[error("a request could not be posted: {0:?}")]
+    #[error("a work request could not be posted: {0:?}")]
     Post(PostError),
-    /// A request failed.
-    #[error("a request failed: {0:?}")]
+    /// A WR failed.
+    #[error("a work request failed: {0:?}")]
     Completion(CqeStatus),
     /// The device failed.
     #[error("the device has stopped")]

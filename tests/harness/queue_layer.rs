@@ -129,7 +129,7 @@ fn a_process_cannot_post_to_a_dead_device() {
     let mut pair = ready_pair();
     let shape = TagShape::holding(1, 1).unwrap();
     let (mut srq, mut tags) =
-        pair.sim.create_matching_srq(&pair.a.context, (4, 1), shape, &mut pair.a.cq).unwrap();
+        pair.sim.create_matching_srq(&pair.a.context, 4, 1, shape, &mut pair.a.cq).unwrap();
     kill(&mut pair, 0);
     assert_eq!(post_send(&mut pair.a.qp, 1), Err(PostError::DeviceDead));
     assert_eq!(post_recv(&mut pair.a.qp, 2), Err(PostError::DeviceDead));

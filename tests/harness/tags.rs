@@ -35,8 +35,7 @@ impl Matcher {
         let mut pair = Pair::new();
         let (sim, b) = (&mut pair.sim, &mut pair.b);
         let shape = TagShape::holding(2, 8).unwrap();
-        let (mut srq, tags) =
-            sim.create_matching_srq(&b.context, (4, 1), shape, &mut b.cq).unwrap();
+        let (mut srq, tags) = sim.create_matching_srq(&b.context, 4, 1, shape, &mut b.cq).unwrap();
         b.qp =
             sim.create_qp_of(Transport::RC, &b.context, &mut b.cq, CAPACITY, Some(&srq)).unwrap();
         (0..4).for_each(|_| srq.post(99, &[b.mr.sge(FAR, FAR)]).unwrap());
@@ -229,7 +228,6 @@ fn only_its_own_page_rings_for_a_list_and_nobody_for_the_send_queue() {
     let uc = sim.create_qp_of(Transport::UC, &b.context, &mut b.cq, CAPACITY, Some(&srq));
     assert_eq!(uc.err(), Some(Status::BAD_PARAMETER));
     assert_eq!(sim.resize_srq(&mut srq, 8), Err(Status::BAD_PARAMETER));
-    sim.create_matching_srq(&stranger, (1, 1), TagShape::holding(1, 1).unwrap(), &mut b.cq)
-        .unwrap();
+    sim.create_matching_srq(&stranger, 1, 1, TagShape::holding(1, 1).unwrap(), &mut b.cq).unwrap();
     assert_eq!(sim.command(1, &ClosePage { page: stranger.uar, reserved: 0 }), Err(Status::IN_USE));
 }

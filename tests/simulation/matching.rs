@@ -127,7 +127,7 @@ impl Run {
         let mut cqs = contexts.each_ref().map(|context| sim.create_cq(context, 256).unwrap());
         let shape = TagShape::holding(MESSAGES as u32, 64).unwrap();
         let (srq, tags) =
-            sim.create_matching_srq(&contexts[1], (BOUNCE_BUFFERS, 1), shape, &mut cqs[1]).unwrap();
+            sim.create_matching_srq(&contexts[1], BOUNCE_BUFFERS, 1, shape, &mut cqs[1]).unwrap();
         let (mut senders, mut peers) = (Vec::new(), HashMap::new());
         for _ in 0..rng.u32(1..=3) {
             let capacity = QpCapacity { send_wqes: 32, recv_wqes: 32, ..QpCapacity::default() };

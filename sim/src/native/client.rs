@@ -11,11 +11,15 @@ use vhca_abi::{
 };
 use vhca_wire::Mtu;
 
-use crate::{Context, Cq, Error, Mr, Qp, Settings, Sim};
+use crate::{
+    driver::Sim,
+    error::Error,
+    verbs::{Context, Cq, Mr, Qp, Settings},
+};
 
-/// The requests that one doorbell announces, as with perftest's `-l 16`.
+/// The WRs that one doorbell announces, as with perftest's `-l 16`.
 pub(super) const BATCH: usize = 16;
-/// The requests that a send queue holds, which is perftest's default.
+/// The WRs that a send queue holds, which is perftest's default.
 pub(super) const DEPTH: usize = 128;
 
 /// What the requester's HCA holds. Each QP has a peer on the other HCA.
@@ -23,25 +27,25 @@ pub(super) const DEPTH: usize = 128;
 pub struct Population {
     /// The QPs that are used.
     pub active_qps: usize,
-    /// Those that are not, in the same context.
+    /// The QPs that are not used, in the same context.
     pub idle_qps: usize,
     /// Further contexts, each with a CQ and a QP that is not used.
     pub idle_contexts: usize,
-    /// The size of the region at each end.
+    /// The size of the MR at each end.
     pub buffer_bytes: usize,
-    /// Whether those are paged, with every page present.
-    pub is_paged: bool,
+    /// Whether the MRs use ODP, with every page present.
+    pub is_odp: bool,
 }
 
 impl Default for Population {
-    /// A lone QP, and regions of more than one page, so that they need translating.
+    /// A lone QP, and MRs of more than one page, so that they need an MTT.
     fn default() -> Self {
         Self {
             active_qps: 1,
             idle_qps: 0,
             idle_contexts: 0,
             buffer_bytes: 2 * PAGE_BYTES,
-            is_paged: false,
+            is_odp: false,
         }
     }
 }
@@ -57,7 +61,7 @@ pub(super) struct Client {
 
 impl Client {
     pub(super) fn new(sim: &mut Sim, population: Population) -> Result<Self, Error> {
-        let Population { active_qps, idle_qps, idle_contexts, buffer_bytes, is_paged } = population;
+        let Population { active_qps, idle_qps, idle_contexts, buffer_bytes, is_odp } = population;
         let (context, peer) = (sim.open(0)?, sim.open(1)?);
         let (mut cq, mut peer_cq) =
             (sim.create_cq(&context, DEPTH as u32)?, sim.create_cq(&peer, 1)?);
@@ -82,16 +86,16 @@ impl Client {
             connect(sim, &context, &mut cq)?;
         }
         let [local, remote] = [&context, &peer].map(|context| {
-            let region = if is_paged {
-                let paged = sim.register_odp(context, buffer_bytes, 0, Access::ALL)?;
-                paged.map(0..paged.pages(), PageRights::ALL);
-                paged.mr
+            let mr = if is_odp {
+                let odp = sim.register_odp(context, buffer_bytes, 0, Access::ALL)?;
+                odp.map(0..odp.pages(), PageRights::ALL);
+                odp.mr
             } else {
                 sim.register(context, buffer_bytes, 0, Access::ALL)?
             };
             // Pages that have never been written are all one page of the host's.
-            region.memory.write(0, &vec![1; buffer_bytes]);
-            Ok::<_, Error>(region)
+            mr.memory.write(0, &vec![1; buffer_bytes]);
+            Ok::<_, Error>(mr)
         });
         Ok(Self { context, cq, qps, local: local?, remote: remote?, buffer_bytes })
     }
@@ -100,7 +104,7 @@ impl Client {
         self.qps.len()
     }
 
-    /// Posts `count` requests with one doorbell. Only the last is signalled.
+    /// Posts `count` WRs with one doorbell. Only the last is signalled.
     #[inline]
     pub(super) fn post(
         &mut self,

@@ -13,7 +13,7 @@ use std::{
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use vhca_abi::limits::PAGE_BYTES;
 
-use crate::Error;
+use crate::error::Error;
 
 /// The first two cores that this process may use.
 #[derive(Clone, Copy)]
@@ -23,7 +23,7 @@ pub struct Cores {
 }
 
 impl Cores {
-    /// Finds them.
+    /// Finds the two cores.
     pub fn find() -> Result<Self, Error> {
         let allowed = sched_getaffinity(None).map_err(Error::host)?;
         let mut cores = (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core));

@@ -1,4 +1,4 @@
-//! The native benchmark: the provider's ring code on one core, and the real engine on another.
+//! The native benchmark: the provider's queue layer on one core, and the real engine on another.
 //!
 //! Every workload runs over RC from one HCA to another, through a switch.
 
@@ -16,7 +16,7 @@ pub use self::{
     client::Population,
     cores::{Cores, copy_rate},
 };
-use crate::{Error, Sim};
+use crate::{driver::Sim, error::Error};
 
 /// The size of a small message.
 pub const SMALL: usize = 8;
@@ -105,17 +105,17 @@ impl Bench {
         })
     }
 
-    /// Does `work` while the engine runs. It gets what stands for the trap of the wake register.
+    /// Does `work` while the engine runs. `work` gets a stand-in for the wake register's trap.
     fn run<T>(
         &mut self,
         work: impl FnOnce(&mut Client, &dyn Fn(&Client)) -> Result<T, Error>,
     ) -> Result<T, Error> {
         let Self { engine, client, cores } = self;
         let wake = |client: &Client| {
-            if let Some(page) = client.take_wake() {
+            if let Some(uar) = client.take_wake() {
                 engine.update(|fabric, now| {
                     let (hca, env) = fabric.slot(0);
-                    hca.write_register(env, now, Register::WAKE.0, &page.0.to_le_bytes());
+                    hca.write_register(env, now, Register::WAKE.0, &uar.0.to_le_bytes());
                 });
             }
         };
@@ -166,7 +166,7 @@ fn pass_of_the_device(sim: &mut Sim) {
     sim.pass();
 }
 
-/// The time to describe `bytes` of scattered pages to the device, and to give them a key.
+/// The time to describe `bytes` of scattered pages to the device, and to give them an mkey.
 pub fn registration_time(config: Config, bytes: usize) -> Result<Duration, Error> {
     let mut sim = two_nodes(config)?;
     let context = sim.open(0)?;

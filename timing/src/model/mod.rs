@@ -31,7 +31,7 @@ use vhca_abi::{
     wqe::Sge,
 };
 use vhca_hca::{Activity, CacheSize};
-use vhca_sim::{Mr, Qp, QpHandle, Settings, Sim, Srq, TagList};
+use vhca_sim::{Mr, Qp, QpHandle, QpParts, Settings, Sim, Srq, TagList};
 
 pub use self::resource::Resource;
 pub(crate) use self::{
@@ -155,7 +155,7 @@ impl Model {
         core: &mut Core,
         receiving: Option<&mut Core>,
     ) -> Result<Endpoint, Error> {
-        self.qp_with(transport, capacity, (core, receiving), None)
+        self.qp_with(transport, capacity, core, receiving, None)
     }
 
     /// An RC QP whose SRQ matches tags. All completes to `core`.
@@ -165,22 +165,24 @@ impl Model {
         core: &mut Core,
     ) -> Result<(Endpoint, TagList), Error> {
         let (srq, tags) =
-            self.sim().create_matching_srq(&core.nic.context, (1, 1), shape, &mut core.cq)?;
+            self.sim().create_matching_srq(&core.nic.context, 1, 1, shape, &mut core.cq)?;
         let capacity = QpCapacity { send_wqes: RENDEZVOUS_WQES, ..QpCapacity::default() };
-        Ok((self.qp_with(Transport::RC, capacity, (core, None), Some(&srq))?, tags))
+        Ok((self.qp_with(Transport::RC, capacity, core, None, Some(&srq))?, tags))
     }
 
     fn qp_with(
         &mut self,
         transport: Transport,
         capacity: QpCapacity,
-        (core, receiving): (&mut Core, Option<&mut Core>),
+        core: &mut Core,
+        receiving: Option<&mut Core>,
         srq: Option<&Srq>,
     ) -> Result<Endpoint, Error> {
         let nic = core.nic.clone();
         let receiver = receiving.as_ref().map_or(&core.inbox, |other| &other.inbox).clone();
-        let cqs = (&mut core.cq, receiving.map(|other| &mut other.cq));
-        let qp = self.sim().create_qp_with(transport, &nic.context, cqs, capacity, srq)?;
+        let parts =
+            QpParts { cq: &mut core.cq, recv_cq: receiving.map(|other| &mut other.cq), srq };
+        let qp = self.sim().create_qp_with(transport, &nic.context, capacity, parts)?;
         let (handle, Qp { number, send, recv, .. }) = (QpHandle::from(&qp), qp);
         let units = if nic.card.is_ideal { u32::MAX } else { nic.card.profile.units.count };
         let route =

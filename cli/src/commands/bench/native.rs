@@ -118,7 +118,7 @@ fn large_messages(report: &mut Report, cores: Cores, config: Config) -> Result<(
 
 fn odp(report: &mut Report, cores: Cores, config: Config) -> Result<()> {
     let buffer = Population { buffer_bytes: MIB, ..Population::default() };
-    let bench = |is_paged| Bench::new(cores, config, Population { is_paged, ..buffer });
+    let bench = |is_odp| Bench::new(cores, config, Population { is_odp, ..buffer });
     let mut pinned = bench(false)?;
     let mut odp = bench(true)?;
     let [pinned_rate, rate, pinned_bandwidth, bandwidth] = rounds(|| {

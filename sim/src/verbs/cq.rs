@@ -9,13 +9,17 @@ use vhca_abi::{
     queue::{self, Completion, CompletionQueue, PollError, Sources},
 };
 
-use crate::{Context, Memory, Sim, driver::COMPLETION_QUEUE};
+use super::Context;
+use crate::{
+    driver::{COMPLETION_QUEUE, Sim},
+    machine::Memory,
+};
 
 /// A completion queue.
 pub struct Cq {
-    /// Its number.
+    /// The CQ's number.
     pub number: CqNumber,
-    /// Its ring.
+    /// The queue layer's side of the CQ.
     pub ring: CompletionQueue<Memory>,
     context: Context,
     sources: SourceTable,
@@ -79,7 +83,8 @@ impl Cq {
 impl Sim {
     /// Creates a CQ of at least `entries` entries.
     pub fn create_cq(&mut self, context: &Context, entries: u32) -> Result<Cq, Status> {
-        let (node, shape) = (context.node, CqShape::holding(entries).ok_or(Status::BAD_PARAMETER)?);
+        let node = context.node;
+        let shape = CqShape::holding(entries).ok_or(Status::BAD_PARAMETER)?;
         let (memory, pages) = self.machine(node).queue(shape.bytes());
         let cq = CqNumber(self.new_number(node, ContextKind::CQ)?);
         let command = CreateCq {

@@ -11,19 +11,20 @@ use vhca_abi::{
     wqe::Sge,
 };
 
-use crate::{Context, Cq, Memory, Sim, Srq, cq::Source};
+use super::{Context, Cq, Srq, cq::Source};
+use crate::{driver::Sim, machine::Memory};
 
 /// A queue pair.
 pub struct Qp {
-    /// Its number.
+    /// The QP's number.
     pub number: QpNumber,
-    /// Its context.
+    /// The QP's context.
     pub context: Context,
-    /// Its send queue. [`Sim::ring`] announces what is posted there.
+    /// The send queue. [`Sim::ring`] announces what is posted there.
     pub send: SendQueue<Memory>,
-    /// Its receive queue.
+    /// The receive queue.
     pub recv: RecvQueue<Memory>,
-    /// The memory of both.
+    /// The memory of both queues.
     pub memory: Memory,
     /// The layout of that memory.
     pub plan: QpPlan,
@@ -31,15 +32,25 @@ pub struct Qp {
     cookies: [u32; 2],
 }
 
-/// What commands need to know of a QP. It is all that there is of an XRC target.
+/// What commands need to know of a QP. An XRC target is nothing more.
 #[derive(Clone, Copy, Debug)]
 pub struct QpHandle {
-    /// Its node.
+    /// The QP's node.
     pub node: usize,
-    /// Its number.
+    /// The QP's number.
     pub number: QpNumber,
-    /// Its transport.
+    /// The QP's transport.
     pub transport: Transport,
+}
+
+/// The queues that a new QP uses.
+pub struct QpParts<'a> {
+    /// The CQ of the send queue.
+    pub cq: &'a mut Cq,
+    /// The CQ of the receives, if that is another one.
+    pub recv_cq: Option<&'a mut Cq>,
+    /// The SRQ that takes the place of the receive queue.
+    pub srq: Option<&'a Srq>,
 }
 
 /// The attributes of a connection. [`Sim::connect`] fills in the peer.
@@ -107,22 +118,22 @@ impl Sim {
         capacity: QpCapacity,
         srq: Option<&Srq>,
     ) -> Result<Qp, Status> {
-        self.create_qp_with(transport, context, (cq, None), capacity, srq)
+        self.create_qp_with(transport, context, capacity, QpParts { cq, recv_cq: None, srq })
     }
 
-    /// The same, with a second CQ if the receives are to complete apart.
+    /// Creates any QP but an XRC target, with any CQs.
     pub fn create_qp_with(
         &mut self,
         transport: Transport,
         context: &Context,
-        (cq, recv_cq): (&mut Cq, Option<&mut Cq>),
         capacity: QpCapacity,
-        srq: Option<&Srq>,
+        QpParts { cq, recv_cq, srq }: QpParts<'_>,
     ) -> Result<Qp, Status> {
         let plan = QpPlan::holding(transport, capacity).ok_or(Status::BAD_PARAMETER)?;
         let (memory, pages) = self.machine(context.node).queue(plan.bytes());
         let receives = srq.map_or_else(|| Source::Qp(plan.recv_log(memory.clone())), Srq::source);
-        let (send_cq, send_tag) = (cq.number, cq.attach(Source::Qp(plan.send_log(memory.clone()))));
+        let send_cq = cq.number;
+        let send_tag = cq.attach(Source::Qp(plan.send_log(memory.clone())));
         let cq = recv_cq.unwrap_or(cq);
         let command = CreateQp {
             pages,
@@ -140,10 +151,8 @@ impl Sim {
             ..Default::default()
         };
         self.command(context.node, &command)?;
-        let (send, recv) = (
-            SendQueue::new(memory.clone(), &plan, command.qp),
-            RecvQueue::new(memory.clone(), &plan, command.qp),
-        );
+        let send = SendQueue::new(memory.clone(), &plan, command.qp);
+        let recv = RecvQueue::new(memory.clone(), &plan, command.qp);
         Ok(Qp {
             number: command.qp,
             context: context.clone(),
@@ -161,8 +170,8 @@ impl Sim {
         node: usize,
         xrc_domain: XrcDomain,
     ) -> Result<QpHandle, Status> {
-        let (number, transport) =
-            (QpNumber(self.new_number(node, ContextKind::QP)?), Transport::XRC_TARGET);
+        let number = QpNumber(self.new_number(node, ContextKind::QP)?);
+        let transport = Transport::XRC_TARGET;
         self.command(node, &CreateQp { qp: number, transport, xrc_domain, ..Default::default() })?;
         Ok(QpHandle { node, number, transport })
     }
@@ -202,7 +211,7 @@ impl Sim {
         self.bring_up(qp, QpAttributes { path, remote_qp: peer.number, ..settings }, until)
     }
 
-    /// The same, with attributes that name the peer.
+    /// Takes `qp` from RESET up to the state `until`, with attributes that name the peer.
     pub fn bring_up(
         &mut self,
         qp: impl Into<QpHandle>,
@@ -231,7 +240,7 @@ impl Sim {
         qp.send.announce(&qp.context)
     }
 
-    /// Posts and publishes a receive.
+    /// Posts and announces a receive.
     pub fn post_recv(&mut self, qp: &mut Qp, id: u64, scatter: &[Sge]) -> Result<(), PostError> {
         qp.recv.post(id, scatter)?;
         self.make_room(&qp.context);

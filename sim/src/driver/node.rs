@@ -1,4 +1,4 @@
-//! What a kernel driver does: probing, commands, context memory and events.
+//! What a kernel driver does: probing, commands, ICM and events.
 
 use std::collections::HashMap;
 
@@ -14,24 +14,25 @@ use vhca_abi::{
     ring::{CommandRing, EventRing, Words},
 };
 
-use crate::{Machine, Memory, Sim};
+use super::Sim;
+use crate::machine::{Machine, Memory};
 
 /// The event queue for completions, after the one for asynchronous events.
 pub(crate) const COMPLETION_QUEUE: u8 = 1;
 
-/// A page's stand-in for the wake register, since plain memory cannot trap.
+/// A UAR's stand-in for the wake register, since plain memory cannot trap.
 #[derive(Clone)]
 pub(crate) struct WakeRegister(pub(crate) Memory);
 
 impl WakeRegister {
     const EMPTY: u64 = u64::MAX;
 
-    /// The page whose number has been stored since the last call.
+    /// The UAR whose number has been stored since the last call.
     #[inline]
     pub(crate) fn take(&self) -> Option<UarIndex> {
-        let page = u32::try_from(self.0.load(0)).ok()?;
+        let uar = u32::try_from(self.0.load(0)).ok()?;
         self.0.store(0, Self::EMPTY);
-        Some(UarIndex(page))
+        Some(UarIndex(uar))
     }
 }
 
@@ -41,10 +42,10 @@ pub(crate) struct Driver {
     event_rings: Vec<EventRing<Memory>>,
     events: Vec<(EventKind, u32)>,
     ignores_interrupts: bool,
-    /// The count of objects made, and the chunks lent, for each table. Numbers are not reused.
+    /// The count of objects made, and the ICM chunks mapped, for each table. Numbers are not reused.
     tables: HashMap<ContextKind, (u32, Vec<Memory>)>,
     chosen_qp: Option<u32>,
-    /// By page.
+    /// The wake registers, by UAR.
     wakes: Vec<WakeRegister>,
 }
 
@@ -65,7 +66,7 @@ impl Driver {
 }
 
 impl Sim {
-    /// Resets a node's device and starts it anew. Its objects are forgotten.
+    /// Resets a node's device and starts it anew. The device forgets its objects.
     pub fn probe(&mut self, node: usize) -> Result<(), Status> {
         const CONFIG_COMMAND: usize = 4;
         const MEMORY_AND_BUS_MASTER: u8 = 0b110;
@@ -120,7 +121,7 @@ impl Sim {
         self.write_register(node, Register::COMMAND_DOORBELL, submitted);
     }
 
-    /// Gives the node's next QP a number whose chunk has been lent, such as that of QP0.
+    /// Gives the node's next QP a number whose ICM chunk is mapped, such as that of QP0.
     pub fn choose_next_qp(&mut self, node: usize, number: QpNumber) {
         self.drivers[node].chosen_qp = Some(number.0);
     }
@@ -150,12 +151,12 @@ impl Sim {
         self.drivers[node].interrupt(u32::MAX);
     }
 
-    /// The context memory that has been lent for a table.
+    /// The ICM chunks that are mapped for a table.
     pub fn icm_chunks(&self, node: usize, table: ContextKind) -> &[Memory] {
         self.drivers[node].tables.get(&table).map_or(&[], |table| &table.1)
     }
 
-    /// A new number in a table, whose chunk has been lent.
+    /// A new number in a table, whose ICM chunk is mapped.
     pub fn new_number(&mut self, node: usize, table: ContextKind) -> Result<u32, Status> {
         let driver = &mut self.drivers[node];
         if let Some(chosen) = driver.chosen_qp.take_if(|_| table == ContextKind::QP) {
@@ -168,18 +169,19 @@ impl Sim {
             _ => (FIRST_MKEY, driver.info.keys),
         };
         let (made, chunks) = driver.tables.entry(table).or_default();
-        let (number, lent) = (first + *made, chunks.len() as u32);
+        let number = first + *made;
+        let mapped = chunks.len() as u32;
         *made += 1;
-        if number / info.entries_per_chunk == lent {
+        if number / info.entries_per_chunk == mapped {
             let memory = self.machine(node).contiguous(ICM_CHUNK_BYTES);
-            self.command(node, &LendChunk { table, chunk: lent, address: memory.address() })?;
+            self.command(node, &LendChunk { table, chunk: mapped, address: memory.address() })?;
             self.drivers[node].tables.entry(table).or_default().1.push(memory);
         }
         Ok(number)
     }
 
-    /// The number of a page that has never been open, and its stand-in for the wake register.
-    pub(crate) fn new_page(&mut self, node: usize) -> (UarIndex, WakeRegister) {
+    /// The number of a UAR that has never been open, and its stand-in for the wake register.
+    pub(crate) fn new_uar(&mut self, node: usize) -> (UarIndex, WakeRegister) {
         let wake = WakeRegister(self.machine(node).contiguous(PAGE_BYTES));
         wake.0.store(0, WakeRegister::EMPTY);
         let wakes = &mut self.drivers[node].wakes;

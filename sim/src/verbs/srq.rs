@@ -11,13 +11,14 @@ use vhca_abi::{
     wqe::Sge,
 };
 
-use crate::{Context, Cq, Memory, Sim, cq::Source};
+use super::{Context, Cq, cq::Source};
+use crate::{driver::Sim, machine::Memory};
 
 /// A shared receive queue.
 pub struct Srq {
-    /// Its number.
+    /// The SRQ's number.
     pub number: SrqNumber,
-    /// Its buffer.
+    /// The SRQ's buffer.
     pub memory: Memory,
     context: Context,
     ring: SharedRecvQueue<Memory>,
@@ -25,7 +26,7 @@ pub struct Srq {
 }
 
 impl Srq {
-    /// Posts and publishes a receive.
+    /// Posts and announces a receive.
     pub fn post(&mut self, id: u64, scatter: &[Sge]) -> Result<(), PostError> {
         self.ring.post_list(&self.context, |ring| ring.post(id, scatter, self.freed.get()))
     }
@@ -35,7 +36,7 @@ impl Srq {
     }
 }
 
-/// The list of an SRQ that matches tags.
+/// An SRQ's tag list.
 pub struct TagList {
     context: Context,
     ring: TagQueue<Memory>,
@@ -54,16 +55,17 @@ impl Sim {
     pub fn create_matching_srq(
         &mut self,
         context: &Context,
-        (wqes, sges): (u32, u32),
+        wqes: u32,
+        sges: u32,
         tags: TagShape,
         cq: &mut Cq,
     ) -> Result<(Srq, TagList), Status> {
         let shape = SrqShape::holding(wqes, sges).ok_or(Status::BAD_PARAMETER)?;
         let (srq, plain) = self.plan_srq(context, shape, tags.bytes(shape))?;
-        let (ring, matched) =
-            (TagQueue::new(srq.memory.clone(), shape, tags, srq.number), Rc::default());
-        let (tag, list_tag) =
-            (cq.attach(srq.source()), cq.attach(Source::TagList(Rc::clone(&matched))));
+        let ring = TagQueue::new(srq.memory.clone(), shape, tags, srq.number);
+        let matched = Rc::default();
+        let tag = cq.attach(srq.source());
+        let list_tag = cq.attach(Source::TagList(Rc::clone(&matched)));
         self.command(
             context.node,
             &CreateSrq { cq: cq.number, tag, tags, page: context.uar, list_tag, ..plain },
@@ -71,7 +73,7 @@ impl Sim {
         Ok((srq, TagList { context: context.clone(), ring, matched }))
     }
 
-    /// Posts and announces an operation on a list of tags. Returns its handle.
+    /// Posts and announces an operation on a tag list, and returns its handle.
     pub fn post_tag(
         &mut self,
         tags: &mut TagList,
@@ -88,8 +90,8 @@ impl Sim {
         shape: SrqShape,
         bytes: usize,
     ) -> Result<(Srq, CreateSrq), Status> {
-        let (node, (memory, pages)) = (context.node, self.machine(context.node).queue(bytes));
-        let number = SrqNumber(self.new_number(node, ContextKind::SRQ)?);
+        let (memory, pages) = self.machine(context.node).queue(bytes);
+        let number = SrqNumber(self.new_number(context.node, ContextKind::SRQ)?);
         let ring = SharedRecvQueue::new(memory.clone(), shape);
         let command =
             CreateSrq { pages, srq: number, pd: context.pd(), shape, ..Default::default() };
@@ -107,8 +109,9 @@ impl Sim {
         let shape = SrqShape::holding(wqes, sges).ok_or(Status::BAD_PARAMETER)?;
         let (srq, mut command) = self.plan_srq(context, shape, shape.bytes())?;
         if let Some((domain, cq)) = xrc {
-            (command.xrc_domain, command.cq, command.tag) =
-                (domain, cq.number, cq.attach(srq.source()));
+            command.xrc_domain = domain;
+            command.cq = cq.number;
+            command.tag = cq.attach(srq.source());
         }
         self.command(context.node, &command).map(|()| srq)
     }
@@ -132,7 +135,8 @@ impl Sim {
                 ..Default::default()
             },
         )?;
-        (srq.memory, srq.ring) = (memory, ring);
+        srq.memory = memory;
+        srq.ring = ring;
         Ok(())
     }
 

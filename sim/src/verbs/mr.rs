@@ -1,4 +1,4 @@
-//! Regions and windows.
+//! MRs and MWs.
 
 use vhca_abi::{
     command::{ContextKind, CreateKey, CreateWindow, Status},
@@ -7,24 +7,25 @@ use vhca_abi::{
     wqe::Sge,
 };
 
-use crate::{Context, Memory, Sim};
+use super::Context;
+use crate::{driver::Sim, machine::Memory};
 
-/// Where a region's first page seems to be.
-pub(crate) const REGION_BASE: u64 = 0x7f00_0000_0000;
+/// The IOVA of an MR's first page.
+pub(crate) const MR_BASE: u64 = 0x7f00_0000_0000;
 
-/// Registered memory.
+/// A memory region.
 #[derive(Clone)]
 pub struct Mr {
-    /// Its bytes.
+    /// The registered bytes.
     pub memory: Memory,
-    /// Its address under the key.
+    /// The IOVA of the first byte.
     pub address: u64,
-    /// Its key.
+    /// The mkey, which is both the lkey and the rkey.
     pub key: Mkey,
 }
 
 impl Mr {
-    /// A list entry for a part of it.
+    /// An SGE for a part of the MR.
     pub fn sge(&self, offset: usize, length: usize) -> Sge {
         Sge { address: self.address + offset as u64, length: length as u32, key: self.key }
     }
@@ -41,12 +42,13 @@ impl Sim {
     ) -> Result<Mr, Status> {
         let machine = self.machine(context.node);
         let memory = machine.scattered(length, offset);
-        let (pages, address) = (machine.translate(&memory), REGION_BASE + offset as u64);
-        let key = self.create_key(context, pages, (address, length as u64), access)?;
+        let pages = machine.translate(&memory);
+        let address = MR_BASE + offset as u64;
+        let key = self.create_mr(context, pages, address, length as u64, access)?;
         Ok(Mr { memory, address, key })
     }
 
-    /// Registers `length` bytes of device memory from `offset`, which begins a page. Its first address is 0.
+    /// Registers `length` bytes of device memory from `offset`, which begins a page, at IOVA 0.
     pub fn register_on_device(
         &mut self,
         context: &Context,
@@ -55,13 +57,13 @@ impl Sim {
         access: Access,
     ) -> Result<Mr, Status> {
         let key =
-            self.create_key(context, Translation::on_device(offset), (0, length as u64), access)?;
+            self.create_mr(context, Translation::on_device(offset), 0, length as u64, access)?;
         let memory = self.machine(context.node).device_memory(offset as usize, length);
         Ok(Mr { memory, address: 0, key })
     }
 
-    /// Registers a region whose contents do not matter, so that it may be of any size. Returns a
-    /// list entry for its start.
+    /// Registers an MR whose contents do not matter, so that it may be of any size. Returns an
+    /// SGE for its start.
     pub fn register_scratch(
         &mut self,
         context: &Context,
@@ -69,24 +71,25 @@ impl Sim {
         page_shift: u8,
     ) -> Result<Sge, Status> {
         let pages = self.machine(context.node).scratch(length, page_shift);
-        let key = self.create_key(context, pages, (REGION_BASE, length), Access::ALL)?;
-        Ok(Sge { address: REGION_BASE, length: 0, key })
+        let key = self.create_mr(context, pages, MR_BASE, length, Access::ALL)?;
+        Ok(Sge { address: MR_BASE, length: 0, key })
     }
 
-    pub(crate) fn create_key(
+    pub(super) fn create_mr(
         &mut self,
         context: &Context,
         pages: Translation,
-        (address, length): (u64, u64),
+        address: u64,
+        length: u64,
         access: Access,
     ) -> Result<Mkey, Status> {
-        let (key, pd) =
-            (Mkey::new(self.new_number(context.node, ContextKind::KEY)?, 0x5a), context.pd());
+        let key = Mkey::new(self.new_number(context.node, ContextKind::KEY)?, 0x5a);
+        let pd = context.pd();
         let command = CreateKey { pages, address, length, key, pd, access, ..Default::default() };
         self.command(context.node, &command).map(|()| key)
     }
 
-    /// Creates a window, and returns its first key.
+    /// Allocates an MW or a fast-registration MR, and returns its first rkey.
     pub fn create_mw(
         &mut self,
         context: &Context,

@@ -1,4 +1,4 @@
-//! Paged regions. The caller plays the kernel, and decides when pages come and go.
+//! ODP MRs. The caller plays the kernel, and decides when pages come and go.
 
 use std::ops::Range;
 
@@ -10,42 +10,43 @@ use vhca_abi::{
     ring::Words,
 };
 
-use crate::{Context, Memory, Mr, Sim, keys::REGION_BASE};
+use super::{Context, Mr, mr::MR_BASE};
+use crate::{driver::Sim, machine::Memory};
 
-/// A region whose pages the device has only once they are mapped.
+/// An ODP MR, whose pages the device has only once they are mapped.
 #[derive(Clone)]
 pub struct OdpMr {
-    /// Its bytes and its key. Software can always use them.
+    /// The bytes and the mkey. Software can use the bytes even while they are not mapped.
     pub mr: Mr,
     node: usize,
-    /// The last level comes first.
-    tables: Vec<Memory>,
+    /// The pages of the MTT, of which the last level comes first.
+    mtt_pages: Vec<Memory>,
 }
 
 impl OdpMr {
-    /// The number of its pages.
+    /// The number of the MR's pages.
     pub fn pages(&self) -> usize {
         self.mr.memory.pages().len()
     }
 
-    /// Enters pages in its tables.
+    /// Enters pages in the MTT.
     pub fn map(&self, pages: Range<usize>, rights: PageRights) {
         let addresses = self.mr.memory.pages().enumerate().take(pages.end).skip(pages.start);
         addresses.for_each(|(page, address)| self.store(page, address.0 | rights.0));
     }
 
-    /// Enters what a fault asks for, and no more rights than that.
+    /// Enters what a page fault asks for, and no more rights than that.
     pub fn serve(&self, fault: &PageFault) {
         let rights = PageRights::READ | PageRights::WRITE.when(fault.write != 0);
         let pages = self.mr.memory.pages().enumerate().skip(fault.page as usize);
         for (page, address) in pages.take(fault.pages as usize) {
-            let known = self.tables[page / MTT_ENTRIES].load(page % MTT_ENTRIES);
+            let known = self.mtt_pages[page / MTT_ENTRIES].load(page % MTT_ENTRIES);
             self.store(page, address.0 | rights.0 | known);
         }
     }
 
     fn store(&self, page: usize, entry: u64) {
-        self.tables[page / MTT_ENTRIES].store(page % MTT_ENTRIES, entry);
+        self.mtt_pages[page / MTT_ENTRIES].store(page % MTT_ENTRIES, entry);
     }
 }
 
@@ -60,29 +61,30 @@ impl Sim {
     ) -> Result<OdpMr, Status> {
         let machine = self.machine(context.node);
         let memory = machine.scattered(length, offset);
-        // One page alone would get no table.
+        // One page alone would get no MTT.
         let count = memory.pages().len().max(2);
-        let tables: Vec<_> = (0..Translation::mtt_pages_for(count))
+        let mtt_pages: Vec<_> = (0..Translation::mtt_pages_for(count))
             .map(|_| machine.contiguous(PAGE_BYTES))
             .collect();
         let absent = std::iter::repeat(DmaAddress(0));
         let pages =
-            Translation::build(absent, count, PAGE_BYTES.ilog2() as u8, offset as u32, &tables);
+            Translation::build(absent, count, PAGE_BYTES.ilog2() as u8, offset as u32, &mtt_pages);
         let pages = Translation { paged: 1, ..pages.ok_or(Status::BAD_PARAMETER)? };
-        let address = REGION_BASE + offset as u64;
-        let key = self.create_key(context, pages, (address, length as u64), access)?;
-        Ok(OdpMr { mr: Mr { memory, address, key }, node: context.node, tables })
+        let address = MR_BASE + offset as u64;
+        let key = self.create_mr(context, pages, address, length as u64, access)?;
+        Ok(OdpMr { mr: Mr { memory, address, key }, node: context.node, mtt_pages })
     }
 
     /// Takes pages from the device, and moves them, so that a later use of the old ones would show.
-    pub fn evict(&mut self, paged: &OdpMr, pages: Range<usize>) -> Result<(), Status> {
-        pages.clone().for_each(|page| paged.store(page, 0));
-        let (page, key) = (pages.start as u64, paged.mr.key);
+    pub fn evict(&mut self, odp: &OdpMr, pages: Range<usize>) -> Result<(), Status> {
+        pages.clone().for_each(|page| odp.store(page, 0));
+        let page = pages.start as u64;
+        let key = odp.mr.key;
         self.command(
-            paged.node,
+            odp.node,
             &InvalidatePages { page, pages: pages.len() as u64, key, reserved: 0 },
         )?;
-        pages.for_each(|page| self.machine(paged.node).move_page(&paged.mr.memory, page));
+        pages.for_each(|page| self.machine(odp.node).move_page(&odp.mr.memory, page));
         Ok(())
     }
 
@@ -92,14 +94,17 @@ impl Sim {
         Ok((fault != PageFault::default()).then_some(fault))
     }
 
-    /// Lets a fault's QP go on, or fail.
+    /// Lets a page fault's QP go on, or fail.
     pub fn resolve_page_fault(
         &mut self,
         node: usize,
         fault: &PageFault,
         is_refused: bool,
     ) -> Result<(), Status> {
-        let (qp, serial, refused) = (fault.qp, fault.serial, is_refused.into());
-        self.command(node, &ResolveFault { qp, serial, refused, reserved: [0; 7] })
+        let PageFault { qp, serial, .. } = *fault;
+        self.command(
+            node,
+            &ResolveFault { qp, serial, refused: is_refused.into(), reserved: [0; 7] },
+        )
     }
 }

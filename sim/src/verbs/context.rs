@@ -1,4 +1,4 @@
-//! Doorbell pages.
+//! Device contexts.
 
 use std::{cell::RefCell, rc::Rc};
 
@@ -11,16 +11,19 @@ use vhca_abi::{
     ring::{DeviceGone, DoorbellWriter, Words},
 };
 
-use crate::{Memory, Sim, driver::WakeRegister};
+use crate::{
+    driver::{Sim, WakeRegister},
+    machine::Memory,
+};
 
-/// A doorbell page, with a protection domain of its own.
+/// A device context: a UAR, with a PD of its own.
 #[derive(Clone)]
 pub struct Context {
-    /// Its node.
+    /// The node.
     pub node: usize,
-    /// Its page.
+    /// The UAR.
     pub uar: UarIndex,
-    /// Its status page.
+    /// The UAR's status page.
     pub status: Memory,
     /// Whether this is a kernel client: its new QPs may register memory, and can be drained.
     pub privileged: bool,
@@ -29,7 +32,7 @@ pub struct Context {
 }
 
 impl Context {
-    /// Its protection domain.
+    /// The context's PD.
     pub fn pd(&self) -> PdNumber {
         PdNumber(self.uar.0)
     }
@@ -63,15 +66,15 @@ impl PartialEq for Context {
 }
 
 impl Sim {
-    /// Opens a doorbell page.
+    /// Opens a context.
     pub fn open(&mut self, node: usize) -> Result<Context, Status> {
-        let (page, wake) = self.new_page(node);
+        let (uar, wake) = self.new_uar(node);
         let status = self.machine(node).contiguous(PAGE_BYTES);
-        self.command(node, &OpenPage { status: status.address(), page, reserved: 0 })?;
+        self.command(node, &OpenPage { status: status.address(), page: uar, reserved: 0 })?;
         let writer =
-            DoorbellWriter::new(page, self.machine(node).uar(page), wake.0.clone(), status.clone());
+            DoorbellWriter::new(uar, self.machine(node).uar(uar), wake.0.clone(), status.clone());
         let writer = Rc::new(RefCell::new(writer));
-        Ok(Context { node, uar: page, status, privileged: false, writer, wake })
+        Ok(Context { node, uar, status, privileged: false, writer, wake })
     }
 
     /// Rings any doorbell.
@@ -84,7 +87,7 @@ impl Sim {
         context.ring(doorbell, &[])
     }
 
-    /// A writer would spin on a full ring, and here the device has no thread of its own.
+    /// Lets the device empty a full UAR. A writer would spin for ever, as the device has no thread.
     pub(crate) fn make_room(&mut self, context: &Context) {
         if !context.writer.borrow_mut().has_room() {
             self.step();
