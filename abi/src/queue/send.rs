@@ -64,6 +64,19 @@ pub struct SendRequest {
     pub segment: Segment,
 }
 
+impl SendRequest {
+    /// An unsignalled WR with no segment.
+    #[inline]
+    pub fn new(opcode: SendOpcode, remote_key: Mkey, remote_address: u64) -> Self {
+        Self {
+            opcode,
+            remote_key,
+            remote_address,
+            ..Self::default()
+        }
+    }
+}
+
 /// Software's side of a send queue.
 ///
 /// The device owns a WQE from its doorbell until a CQE for it, or for a later one.
