@@ -44,7 +44,7 @@ libzerocopy.rlib: $(ZEROCOPY) Makefile
 
 bindings.rs: bindings.h Makefile $(RDMA_CORE)/include/config.h
 	bindgen $< -o $@ --rust-target 1.85 --with-derive-default --no-layout-tests --no-doc-comments \
-		--no-prepend-enum-name --no-debug '.*' \
+		--no-prepend-enum-name --no-debug '.*' --blocklist-function 'verbs_register_driver_.*' \
 		--allowlist-function '_?verbs_.*|ibv_cmd_.*|ibv_do(nt)?fork_range|m(un)?map|madvise|free|dladdr|__errno_location' \
 		--allowlist-type 'ibv_.*|verbs_qp_mask' \
 		--allowlist-var 'IBV_.*|VERBS_MATCH_.*|PROT_.*|MAP_.*|MADV_WIPEONFORK|E(BUSY|FAULT|INVAL|IO|NOENT|NOMEM|OPNOTSUPP|PERM)' \

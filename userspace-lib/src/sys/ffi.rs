@@ -76,6 +76,19 @@ pub(crate) fn pointer<T>(outcome: Result<*mut T>) -> *mut T {
     })
 }
 
+/// Calls an `ibv_cmd_*` function whose last four arguments are a command and a response, each with
+/// its size, when the driver adds nothing to either. The buffers' types are the function's own.
+macro_rules! plain_command {
+    ($function:ident($($argument:expr),+)) => {{
+        let mut command = Default::default();
+        let mut response = Default::default();
+        let command_size = size_of_val(&command);
+        let response_size = size_of_val(&response);
+        c::$function($($argument,)+ &mut command, command_size, &mut response, response_size)
+    }};
+}
+pub(crate) use plain_command;
+
 /// A list from C, which may be null if it is empty.
 ///
 /// # Safety

@@ -171,7 +171,7 @@ unsafe fn amend(qp: QpEx, change: impl FnOnce(&mut Batch)) {
 
 #[inline]
 fn operation(opcode: SendOpcode, key: u32, remote_address: u64) -> SendRequest {
-    SendRequest { opcode, remote_key: Mkey(key), remote_address, ..SendRequest::default() }
+    SendRequest::new(opcode, Mkey(key), remote_address)
 }
 
 #[inline]

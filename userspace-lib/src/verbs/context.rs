@@ -93,6 +93,7 @@ unsafe fn open(
         )
     };
 
+    let context = context.cast::<c::verbs_context>();
     if context.is_null() {
         return ptr::null_mut();
     }

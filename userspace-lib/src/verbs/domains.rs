@@ -6,7 +6,7 @@ use super::{mappings, mr};
 use crate::{
     queues::{Domain, ThreadDomain},
     sys::{
-        ffi::{c, check, pointer, require, status, Errno, Extended, Result},
+        ffi::{c, check, plain_command, pointer, require, status, Errno, Extended, Result},
         memory::Allocator,
         process::Process,
         spin::Locking,
@@ -32,18 +32,9 @@ pub(crate) unsafe fn of_context<'a>(
 }
 
 pub(crate) unsafe extern "C" fn alloc_pd(context: *mut c::ibv_context) -> *mut c::ibv_pd {
-    let mut command = c::ibv_alloc_pd::default();
-    let mut response = c::ib_uverbs_alloc_pd_resp::default();
-    // SAFETY: `context` is the verb's, `pd` is new, and each size is that of its buffer.
+    // SAFETY: `context` is the verb's, and `create` has just allocated `pd`.
     pointer(Pd::create(|pd| unsafe {
-        check(c::ibv_cmd_alloc_pd(
-            context,
-            pd,
-            &raw mut command,
-            size_of_val(&command),
-            &raw mut response,
-            size_of_val(&response),
-        ))?;
+        check(plain_command!(ibv_cmd_alloc_pd(context, pd)))?;
         Ok(Domain::plain())
     }))
 }
@@ -147,21 +138,10 @@ pub(crate) unsafe extern "C" fn open_xrcd(
     context: *mut c::ibv_context,
     attr: *mut c::ibv_xrcd_init_attr,
 ) -> *mut c::ibv_xrcd {
-    let mut command = c::ibv_open_xrcd::default();
-    let mut response = c::ib_uverbs_open_xrcd_resp::default();
     let size = size_of::<c::verbs_xrcd>() as c_int;
-    // SAFETY: `context` and `attr` are the verb's, `xrcd` is new, and each size is that of its buffer.
+    // SAFETY: `context` and `attr` are the verb's, and `xrcd` is new and has `size` bytes.
     let xrcd = Xrcd::create(|xrcd| unsafe {
-        check(c::ibv_cmd_open_xrcd(
-            context,
-            xrcd,
-            size,
-            attr,
-            &raw mut command,
-            size_of_val(&command),
-            &raw mut response,
-            size_of_val(&response),
-        ))
+        check(plain_command!(ibv_cmd_open_xrcd(context, xrcd, size, attr)))
     });
     pointer(xrcd).cast()
 }

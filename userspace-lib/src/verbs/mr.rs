@@ -2,7 +2,7 @@
 
 use std::ffi::{c_int, c_uint, c_void};
 
-use crate::sys::ffi::{c, check, pointer, status, Extended};
+use crate::sys::ffi::{c, check, plain_command, pointer, status, Extended};
 
 type Mr = Extended<c::verbs_mr, ()>;
 pub(crate) type Mw = Extended<c::ibv_mw, ()>;
@@ -14,24 +14,8 @@ pub(crate) unsafe extern "C" fn reg_mr(
     iova: u64,
     access: c_int,
 ) -> *mut c::ibv_mr {
-    let mut command = c::ibv_reg_mr::default();
-    let mut response = c::ib_uverbs_reg_mr_resp::default();
-    // SAFETY: `pd` is the verb's, `mr` is new, and each size is that of its buffer. Only the kernel
-    // follows `address`.
-    new_mr(|mr| unsafe {
-        c::ibv_cmd_reg_mr(
-            pd,
-            address,
-            length,
-            iova,
-            access,
-            mr,
-            &raw mut command,
-            size_of_val(&command),
-            &raw mut response,
-            size_of_val(&response),
-        )
-    })
+    // SAFETY: `pd` is the verb's, `mr` is new, and only the kernel follows `address`.
+    new_mr(|mr| unsafe { plain_command!(ibv_cmd_reg_mr(pd, address, length, iova, access, mr)) })
 }
 
 pub(crate) unsafe extern "C" fn reg_dmabuf_mr(
@@ -92,24 +76,17 @@ pub(crate) unsafe extern "C" fn rereg_mr(
         errno.set();
         return errno.0;
     }
-    let mut command = c::ibv_rereg_mr::default();
-    let mut response = c::ib_uverbs_rereg_mr_resp::default();
-    // SAFETY: `mr` and `pd` are the verb's, and each size is that of its buffer. Only the kernel
-    // follows `address`.
+    // SAFETY: `mr` and `pd` are the verb's, and only the kernel follows `address`.
     unsafe {
-        c::ibv_cmd_rereg_mr(
+        plain_command!(ibv_cmd_rereg_mr(
             mr,
             flags as u32,
             address,
             length,
             address.addr() as u64,
             access,
-            pd,
-            &raw mut command,
-            size_of_val(&command),
-            &raw mut response,
-            size_of_val(&response),
-        )
+            pd
+        ))
     }
 }
 
@@ -127,19 +104,9 @@ pub(crate) unsafe extern "C" fn alloc_mw(
     pd: *mut c::ibv_pd,
     window_type: c_uint,
 ) -> *mut c::ibv_mw {
-    let mut command = c::ibv_alloc_mw::default();
-    let mut response = c::ib_uverbs_alloc_mw_resp::default();
-    // SAFETY: `pd` is the verb's, `mw` is new, and each size is that of its buffer.
+    // SAFETY: `pd` is the verb's, and `create` has just allocated `mw`.
     pointer(Mw::create(|mw| unsafe {
-        check(c::ibv_cmd_alloc_mw(
-            pd,
-            window_type,
-            mw,
-            &raw mut command,
-            size_of_val(&command),
-            &raw mut response,
-            size_of_val(&response),
-        ))
+        check(plain_command!(ibv_cmd_alloc_mw(pd, window_type, mw)))
     }))
 }
 

@@ -13,7 +13,7 @@ use vhca_abi::{
 use super::{builder, cq, domains, mappings, srq::Srq};
 use crate::{
     queues::{Batch, QpParts, UserQp},
-    sys::ffi::{c, check, pointer, require, status, Errno, Extended, Result},
+    sys::ffi::{c, check, plain_command, pointer, require, status, Errno, Extended, Result},
 };
 
 /// An XRC target has no queues.
@@ -108,12 +108,13 @@ unsafe fn fill(
     require(srq.is_null() || unsafe { (*srq).context } == context, Errno::INVALID)?;
     // SAFETY: The caller promises that each CQ which the QP's type uses is null or valid.
     let own_cq = |cq| unsafe { cq::of_context(cq, context) };
+    // SAFETY: An SRQ that is not null has this provider's context, so `create_srq_ex` made it.
+    let own_srq = || unsafe { Srq::own(srq.cast()) };
     let parts = QpParts {
         domain,
         recv_cq: receives.then(|| own_cq(wanted.recv_cq)).transpose()?,
         send_cq: own_cq(wanted.send_cq)?,
-        // SAFETY: The SRQ has this provider's context, so `create_srq_ex` made it.
-        srq: (!srq.is_null()).then(|| unsafe { Srq::own(srq.cast()) }).transpose()?,
+        srq: (!srq.is_null()).then(own_srq).transpose()?,
         // SAFETY: The caller promises that the context is this provider's.
         uar: unsafe { mappings::of(context) }.uar(domain)?,
     };
@@ -192,22 +193,10 @@ pub(crate) unsafe extern "C" fn open_qp(
     context: *mut c::ibv_context,
     attr: *mut c::ibv_qp_open_attr,
 ) -> *mut c::ibv_qp {
-    let mut command = c::ibv_open_qp::default();
-    let mut response = c::ib_uverbs_create_qp_resp::default();
     let size = size_of::<c::verbs_qp>() as c_int;
-    // SAFETY: `context` and `attr` are the verb's, `qp` is new, and each size is that of its buffer.
+    // SAFETY: `context` and `attr` are the verb's, and `qp` is new and has `size` bytes.
     let qp = Qp::create(|qp| unsafe {
-        check(c::ibv_cmd_open_qp(
-            context,
-            qp,
-            size,
-            attr,
-            &raw mut command,
-            size_of_val(&command),
-            &raw mut response,
-            size_of_val(&response),
-        ))
-        .map(|()| None)
+        check(plain_command!(ibv_cmd_open_qp(context, qp, size, attr))).map(|()| None)
     });
     pointer(qp).cast()
 }

@@ -91,9 +91,9 @@ pub(crate) unsafe fn request(qp: &UserQp, wr: &c::ibv_send_wr) -> Result<SendReq
         SendOpcode::BIND => {
             // SAFETY: A bind selects `bind_mw`.
             let bind = unsafe { &wr.__bindgen_anon_2.bind_mw };
+            let info = &bind.bind_info;
             // SAFETY: The MW and the MR of a filled-in bind are each null or valid.
-            let bind =
-                unsafe { bind_request(bind.mw, WindowType::TWO, bind.rkey, &bind.bind_info) }?;
+            let bind = unsafe { bind_request(bind.mw, WindowType::TWO, bind.rkey, info) }?;
             request = SendRequest { id, flags, ..bind };
         }
         SendOpcode::COMPARE_SWAP | SendOpcode::FETCH_ADD => {

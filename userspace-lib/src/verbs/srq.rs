@@ -49,9 +49,10 @@ pub(crate) unsafe extern "C" fn create_srq_ex(
         let domain = unsafe { domains::of_context(wanted.pd, context) }?;
         // SAFETY: Each use below follows a check of `ATTR_CQ`, with which the CQ is null or valid.
         let own_cq = || unsafe { cq::of_context(wanted.cq, context) };
-        let (cq, tags) = match has(c::IBV_SRQ_INIT_ATTR_TYPE).then(|| wanted.srq_type) {
-            None | Some(c::IBV_SRQT_BASIC) => (None, TagShape::default()),
-            Some(c::IBV_SRQT_XRC) => {
+        let kind = if has(c::IBV_SRQ_INIT_ATTR_TYPE) { wanted.srq_type } else { c::IBV_SRQT_BASIC };
+        let (cq, tags) = match kind {
+            c::IBV_SRQT_BASIC => (None, TagShape::default()),
+            c::IBV_SRQT_XRC => {
                 require(
                     has(c::IBV_SRQ_INIT_ATTR_XRCD | c::IBV_SRQ_INIT_ATTR_CQ)
                         && !wanted.xrcd.is_null(),
@@ -59,13 +60,13 @@ pub(crate) unsafe extern "C" fn create_srq_ex(
                 )?;
                 (Some(own_cq()?), TagShape::default())
             }
-            Some(c::IBV_SRQT_TM) => {
+            c::IBV_SRQT_TM => {
                 require(has(c::IBV_SRQ_INIT_ATTR_TM | c::IBV_SRQ_INIT_ATTR_CQ), Errno::INVALID)?;
                 let c::ibv_tm_cap { max_num_tags, max_ops } = wanted.tm_cap;
                 let tags = TagShape::holding(max_num_tags, max_ops).ok_or(Errno::INVALID)?;
                 (Some(own_cq()?), tags)
             }
-            Some(_) => return Err(Errno::UNSUPPORTED),
+            _ => return Err(Errno::UNSUPPORTED),
         };
         let shape =
             SrqShape::holding(wanted.attr.max_wr, wanted.attr.max_sge).ok_or(Errno::INVALID)?;
@@ -129,11 +130,12 @@ pub(crate) unsafe extern "C" fn query_srq(
 pub(crate) unsafe extern "C" fn get_srq_num(srq: *mut c::ibv_srq, number: *mut u32) -> c_int {
     // SAFETY: `create_srq_ex` made the SRQ as a `verbs_srq`, and these fields never change.
     let c::verbs_srq { srq_type, srq_num, .. } = unsafe { &*srq.cast() };
+    if *srq_type != c::IBV_SRQT_XRC {
+        return Errno::UNSUPPORTED.0;
+    }
     // SAFETY: The program gives room for the number.
-    status(
-        require(*srq_type == c::IBV_SRQT_XRC, Errno::UNSUPPORTED)
-            .map(|()| unsafe { number.write(*srq_num) }),
-    )
+    unsafe { number.write(*srq_num) };
+    0
 }
 
 pub(crate) unsafe extern "C" fn destroy_srq(srq: *mut c::ibv_srq) -> c_int {
