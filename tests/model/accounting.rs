@@ -36,7 +36,7 @@ fn warm_pair(config: Config) -> Pair {
     let mut sim = Sim::new(2, config).unwrap();
     let (a, b) = connected_ends(&mut sim, [0, 1], Settings::default());
     let mut pair = Pair { sim, a, b };
-    // Only a batch is fetched, and so has its queue's translation cached.
+    // Only a batch is fetched, and so has its queue's MTT cached.
     (0..2).for_each(|_| post_65_bytes(&mut pair));
     pair.post(1, SendOpcode::WRITE, 0, 8);
     assert_eq!(pair.settle(), [(1, OK)]);

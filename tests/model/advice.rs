@@ -50,7 +50,7 @@ const GOOD: Program = Program {
     lag: 1,
 };
 
-fn huge_region(sim: &mut Sim, context: &Context) -> Sge {
+fn huge_mr(sim: &mut Sim, context: &Context) -> Sge {
     const PAGE: u64 = 2 << 20;
     let machine = sim.machine(context.node);
     let start = machine.contiguous(SPAN + PAGE as usize).address().0.next_multiple_of(PAGE);
@@ -58,7 +58,7 @@ fn huge_region(sim: &mut Sim, context: &Context) -> Sge {
     let pages = Translation::build(pages, SPAN / PAGE as usize, 21, 0, &[machine.contiguous(4096)])
         .unwrap();
     let key = Mkey::new(sim.new_number(context.node, ContextKind::KEY).unwrap(), 1);
-    let region = CreateKey {
+    let mr = CreateKey {
         pages,
         address: PAGE,
         length: SPAN as u64,
@@ -67,7 +67,7 @@ fn huge_region(sim: &mut Sim, context: &Context) -> Sge {
         access: Access::ALL,
         ..Default::default()
     };
-    sim.command(context.node, &region).unwrap();
+    sim.command(context.node, &mr).unwrap();
     Sge { address: PAGE, length: 0, key }
 }
 
@@ -81,7 +81,7 @@ impl Program {
         let mut cqs = contexts.each_ref().map(|context| sim.create_cq(context, 1024).unwrap());
         let source = sim.register(&contexts[0], 8, 0, Access::ALL).unwrap().sge(0, 8);
         let target = match self.has_huge_pages {
-            true => huge_region(&mut sim, &contexts[1]),
+            true => huge_mr(&mut sim, &contexts[1]),
             false => sim.register(&contexts[1], SPAN, 0, Access::ALL).unwrap().sge(0, 0),
         };
         let capacity = QpCapacity { send_wqes: 64, inline: 8, ..Default::default() };
@@ -94,8 +94,8 @@ impl Program {
             qps.push((near, 0));
         }
         let mut random = fastrand::Rng::with_seed(7);
-        for turn in 1..=REQUESTS / self.batch {
-            let (qp, posted) = &mut qps[turn % self.qps];
+        for round in 1..=REQUESTS / self.batch {
+            let (qp, posted) = &mut qps[round % self.qps];
             for _ in 0..self.batch {
                 *posted += 1;
                 let address = target.address + 8 * random.u64(..self.words as u64);
@@ -108,7 +108,7 @@ impl Program {
                 }
             }
             sim.ring(qp).unwrap();
-            if turn % self.lag == 0 {
+            if round % self.lag == 0 {
                 sim.run_for(Duration::from_micros(self.lag as u64));
                 assert!(cqs[0].drain().iter().all(|done| done.cqe.status == OK));
             }
@@ -216,12 +216,9 @@ fn the_report_does_not_depend_on_the_timing() {
 fn a_long_message_has_the_rate_of_the_slowest_pipe() {
     let mut pair = Pair::with(settings(|qp| qp.mtu = 5));
     Recordings::start(&mut pair.sim.fabric);
-    let regions = [&pair.a, &pair.b]
+    let mrs = [&pair.a, &pair.b]
         .map(|end| pair.sim.register(&end.context, 1 << 20, 0, Access::ALL).unwrap());
-    pair.post_list(
-        request(1, SendOpcode::WRITE, regions[1].sge(0, 0)),
-        &[regions[0].sge(0, 1 << 20)],
-    );
+    pair.post_list(request(1, SendOpcode::WRITE, mrs[1].sge(0, 0)), &[mrs[0].sge(0, 1 << 20)]);
     assert_eq!(pair.settle(), [(1, OK)]);
     let report = Recordings::take(&mut pair.sim.fabric)
         .advise(&Profile::named("cx3").unwrap())
@@ -237,12 +234,12 @@ fn a_long_message_has_the_rate_of_the_slowest_pipe() {
 }
 
 #[test]
-fn one_long_message_misses_the_translations_of_all_its_pages() {
+fn one_long_message_misses_the_mtt_entries_of_all_its_pages() {
     let mut pair = Pair::with(settings(|qp| qp.mtu = 5));
     Recordings::start(&mut pair.sim.fabric);
-    let regions = [&pair.a, &pair.b]
+    let mrs = [&pair.a, &pair.b]
         .map(|end| pair.sim.register(&end.context, SPAN, 0, Access::ALL).unwrap());
-    pair.post_list(request(1, SendOpcode::WRITE, regions[1].sge(0, 0)), &[regions[0].sge(0, SPAN)]);
+    pair.post_list(request(1, SendOpcode::WRITE, mrs[1].sge(0, 0)), &[mrs[0].sge(0, SPAN)]);
     assert_eq!(pair.settle(), [(1, OK)]);
     let report = Recordings::take(&mut pair.sim.fabric)
         .advise(&Profile::named("cx3").unwrap())
@@ -300,14 +297,16 @@ fn any_requests_can_be_played_even_those_that_fail() {
         });
         for (pair, opcode, length, [is_backwards, is_signalled, is_inline, rings], address) in posts
         {
-            let ([a, b], opcode) = (&mut pairs[pair], SendOpcode(opcode));
+            let [a, b] = &mut pairs[pair];
+            let opcode = SendOpcode(opcode);
             let (from, to) = if is_backwards { (b, a) } else { (a, b) };
             let flags = SendFlags::SIGNALLED.when(is_signalled);
             let mut request =
                 SendRequest { flags, ..request(0, opcode, Sge { address, ..to.mr.sge(0, 0) }) };
             if pair == 2 {
                 let path = Path { lid: sim.lid(to.context.node), ..Path::default() };
-                (request.segment, request.target) = (Segment::Datagram(path), to.qp.number.0);
+                request.segment = Segment::Datagram(path);
+                request.target = to.qp.number.0;
             }
             let length = if opcode.is_atomic() { 8 } else { length as usize };
             match is_inline {

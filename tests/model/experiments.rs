@@ -30,8 +30,9 @@ fn figures(profile: &str, name: &str, chosen: &[(&str, u32)]) -> Vec<f64> {
 /// Also checks the row that the manual has for each figure.
 fn check_published(profile: &str) {
     let manual = include_str!("../../Documentation/calibration.md");
-    let (card, mut runs, mut wrong) =
-        (Profile::named(profile).unwrap(), HashMap::new(), String::new());
+    let card = Profile::named(profile).unwrap();
+    let mut runs = HashMap::new();
+    let mut wrong = String::new();
     for point in published::ALL.iter().filter(|point| point.profile == profile) {
         let outcomes = runs
             .entry((point.experiment, point.settings))
@@ -90,11 +91,12 @@ fn reads_peak_within_a_factor_of_two_of_the_published_window_and_then_fall() {
 }
 
 #[test]
-fn cx3_slows_beyond_100_regions_or_4_mb_unless_the_pages_are_huge() {
-    let rates = |regions, kib| figures("cx3", "mr-cache", &[("regions", regions), ("kib", kib)]);
+fn cx3_slows_beyond_100_mrs_or_4_mb_unless_the_pages_are_huge() {
+    let rates = |mrs, kib| figures("cx3", "mr-cache", &[("regions", mrs), ("kib", kib)]);
     let peak = rates(1, 4)[0];
     assert!(rates(100, 4)[0] > 0.95 * peak && rates(200, 4)[0] < 0.5 * peak);
-    let (fits, too_large) = (rates(1, 4096), rates(1, 8192));
+    let fits = rates(1, 4096);
+    let too_large = rates(1, 8192);
     assert!(fits[0] > 0.95 * peak && too_large[0] < 0.5 * peak && too_large[1] > 0.95 * peak);
 }
 
@@ -103,7 +105,8 @@ fn registering_beats_copying_from_16_to_32_kb_and_a_cache_lowers_that() {
     for profile in ["cx3", "cib"] {
         let [small, medium, large] =
             [512, 8192, 32_768].map(|size| figures(profile, "registration", &[("size", size)]));
-        let ([copy, register, cached], profile) = ([0, 1, 2], (profile, &small, &medium, &large));
+        let [copy, register, cached] = [0, 1, 2];
+        let profile = (profile, &small, &medium, &large);
         assert!(small[copy] < small[cached], "{profile:?}");
         assert!(medium[cached] < medium[copy] && medium[copy] < medium[register], "{profile:?}");
         assert!(large[register] < large[copy], "{profile:?}");
@@ -165,7 +168,7 @@ fn every_experiment_runs_at_the_least_of_all_its_settings() {
 }
 
 #[test]
-fn a_fault_costs_more_than_a_prefetch_and_present_pages_cost_nothing() {
+fn a_page_fault_costs_more_than_a_prefetch_and_present_pages_cost_nothing() {
     let [pin, fault, prefetch, present] = figures("cib", "paging", &[("size", 1 << 16)])[..] else {
         panic!()
     };
@@ -201,8 +204,8 @@ fn atomics_on_device_memory_wait_for_no_round_trip() {
 #[test]
 fn one_setting_of_mr_cache_is_one_place_and_too_much_is_refused() {
     assert_eq!(figures("cx3", "mr-cache", &[("regions", 100)]).len(), 1);
-    let (profile, experiment) =
-        (Profile::named("cib").unwrap(), Experiment::named("doorbell").unwrap());
+    let profile = Profile::named("cib").unwrap();
+    let experiment = Experiment::named("doorbell").unwrap();
     let trials = experiment.trials(&profile, &[("cores", 128), ("qps", 64), ("batch", 1024)]);
     assert!(
         experiment.run(&profile, &trials[0].settings).unwrap_err().to_string().contains("at most")

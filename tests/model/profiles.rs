@@ -39,7 +39,8 @@ fn every_shipped_value_is_marked_and_a_copy_of_the_file_is_the_same_card() {
 #[test]
 fn a_file_changes_its_base_in_any_of_tomls_spellings() {
     let mut expected = Profile::named("cx3").unwrap();
-    (expected.pcie.lanes, expected.limits.atomics) = (16, false);
+    expected.pcie.lanes = 16;
+    expected.limits.atomics = false;
     for text in [
         "version = 1\nbase = 'cx3'\n[pcie]\nlanes = 16\n[limits]\natomics = false",
         "\u{feff}base = \"cx3\"\r\nversion = 1\r\npcie.lanes = 0x10\r\nlimits = { atomics = false }\r\n",

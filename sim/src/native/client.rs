@@ -62,9 +62,10 @@ pub(super) struct Client {
 impl Client {
     pub(super) fn new(sim: &mut Sim, population: Population) -> Result<Self, Error> {
         let Population { active_qps, idle_qps, idle_contexts, buffer_bytes, is_odp } = population;
-        let (context, peer) = (sim.open(0)?, sim.open(1)?);
-        let (mut cq, mut peer_cq) =
-            (sim.create_cq(&context, DEPTH as u32)?, sim.create_cq(&peer, 1)?);
+        let context = sim.open(0)?;
+        let peer = sim.open(1)?;
+        let mut cq = sim.create_cq(&context, DEPTH as u32)?;
+        let mut peer_cq = sim.create_cq(&peer, 1)?;
         let mut settings = Settings::default();
         settings.0.mtu = Mtu::MAX.code();
         let mut connect = |sim: &mut Sim, context: &Context, cq: &mut Cq| {
@@ -118,11 +119,8 @@ impl Client {
             let target = self.remote.sge(index * bytes, bytes);
             let request = SendRequest {
                 id: qp as u64,
-                opcode,
                 flags: SendFlags::SIGNALLED.when(index + 1 == count),
-                remote_key: target.key,
-                remote_address: target.address,
-                ..SendRequest::default()
+                ..SendRequest::new(opcode, target.key, target.address)
             };
             ring.post(&request, &[self.local.sge(index * bytes, bytes)])?;
         }

@@ -40,7 +40,8 @@ impl Cores {
         struct Line(AtomicU64);
         let line = Line(AtomicU64::new(0));
         let ask = || {
-            let (start, mut trips) = (Instant::now(), 0);
+            let start = Instant::now();
+            let mut trips = 0;
             while trips == 0 || start.elapsed() < duration {
                 for _ in 0..TRIPS_PER_CLOCK {
                     line.0.store(2 * trips + 1, Ordering::Release);
@@ -98,13 +99,16 @@ fn pin(core: usize) -> Result<(), Error> {
 /// The bytes a second at which one thread copies the same cached MiB, a page at a time.
 pub fn copy_rate(duration: Duration) -> f64 {
     const MIB: usize = 1 << 20;
-    let (source, mut target) = (vec![1u8; MIB + PAGE_BYTES], vec![2u8; MIB + PAGE_BYTES]);
+    let source = vec![1u8; MIB + PAGE_BYTES];
+    let mut target = vec![2u8; MIB + PAGE_BYTES];
     let aligned = |buffer: &[u8]| {
         let start = buffer.as_ptr().align_offset(PAGE_BYTES);
         start..start + MIB
     };
-    let (source, target_range) = (&source[aligned(&source)], aligned(&target));
-    let (start, mut copied) = (Instant::now(), 0);
+    let source = &source[aligned(&source)];
+    let target_range = aligned(&target);
+    let start = Instant::now();
+    let mut copied = 0;
     while start.elapsed() < duration {
         let pages = target[target_range.clone()].chunks_mut(PAGE_BYTES);
         for (to, from) in pages.zip(source.chunks(PAGE_BYTES)) {

@@ -57,7 +57,9 @@ impl Bench {
         // Filled now, so that no page fault falls into a measurement.
         let mut times = vec![Duration::MAX; duration.as_nanos() as usize / 100];
         self.run(|client, wake| {
-            let (start, mut writes, mut count) = (Instant::now(), 0, 0);
+            let start = Instant::now();
+            let mut writes = 0;
+            let mut count = 0;
             let mut posted = start;
             while posted < start + duration && count < times.len() {
                 while writes < most_writes {
@@ -88,7 +90,8 @@ impl Bench {
         window: usize,
     ) -> Result<f64, Error> {
         self.run(|client, wake| {
-            let (start, mut posted) = (Instant::now(), 0);
+            let start = Instant::now();
+            let mut posted = 0;
             let mut qps = (0..client.active()).cycle();
             while posted == 0 || start.elapsed() < duration {
                 for qp in qps.by_ref().take(window) {

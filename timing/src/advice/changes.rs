@@ -6,23 +6,23 @@ use vhca_abi::{limits::PAGE_BYTES, qp::Transport};
 use vhca_sim::HUGE_PAGE_SHIFT;
 
 use super::Prediction;
-use crate::model::workload::{QpSpec, RegionSpec, Request, Workload};
+use crate::model::workload::{MrSpec, QpSpec, Request, Workload};
 
 const BATCH: usize = 32;
 const SIGNAL_INTERVAL: usize = 16;
 const MOST_COPIES: usize = 64;
-/// The memory for which one entry of the translation cache serves, in small pages.
-const TRANSLATION_KIB: u32 = 32;
+/// The memory for which one entry of the MTT cache serves, in small pages.
+const MTT_LINE_KIB: u32 = 32;
 /// Beyond this a WQE's further lines cost about what the DMA read does.
 const INLINE_BYTES: u32 = 128;
 /// A change is worth making if it adds this share to the rate, or saves it of the transactions.
 pub(super) const LEAST_GAIN: f64 = 0.1;
-/// One that changes a program's design must add this much.
+/// A change to a program's design must add this much.
 const LEAST_GAIN_OF_REDESIGN: f64 = 0.2;
 /// The misses for each request from which a cache counts as too small.
 const MANY_MISSES: f64 = 0.05;
 
-/// In the order in which they are applied.
+/// The changes, in the order in which they are applied.
 pub(super) const ALL: [fn(&Workload, &Prediction) -> Option<Change>; 7] =
     [fewer_qps, batch, inline, signal_less, more_qps, spread_atomics, huge_pages];
 
@@ -160,10 +160,8 @@ fn most_on_a_card(workload: &Workload, qps: impl IntoIterator<Item = usize>) -> 
 }
 
 fn more_qps(workload: &Workload, _: &Prediction) -> Option<Change> {
-    let (count, units) = (
-        most_on_a_card(workload, senders(workload)),
-        workload.cards[0].profile.units.count as usize,
-    );
+    let count = most_on_a_card(workload, senders(workload));
+    let units = workload.cards[0].profile.units.count as usize;
     let copies = units.div_ceil(count).min(MOST_COPIES);
     (copies > 1).then(|| Change {
         kind: "use more QPs",
@@ -177,13 +175,15 @@ fn more_qps(workload: &Workload, _: &Prediction) -> Option<Change> {
 /// Gives each pair of a QP and its peer `copies` in all, which take its batches in turn.
 fn multiply(workload: &mut Workload, copies: usize) {
     let Workload { qps, threads, .. } = workload;
-    let (mut clones, mut turns) = (HashMap::new(), vec![0; qps.len()]);
+    let mut clones = HashMap::new();
+    let mut uses = vec![0; qps.len()];
     for thread in threads {
-        let (original, mut requests) = (std::mem::take(&mut thread.requests), Vec::new());
+        let original = std::mem::take(&mut thread.requests);
+        let mut requests = Vec::new();
         let batches = original.split_inclusive(|request| request.ends_batch);
         for batch in batches.clone().cycle().take(batches.count().next_multiple_of(copies)) {
-            let copy = turns[batch[0].qp] % copies;
-            turns[batch[0].qp] += 1;
+            let copy = uses[batch[0].qp] % copies;
+            uses[batch[0].qp] += 1;
             for request in batch {
                 let [qp, peer] = [request.qp, request.peer].map(|qp| match copy {
                     0 => qp,
@@ -193,7 +193,8 @@ fn multiply(workload: &mut Workload, copies: usize) {
                     }),
                 });
                 if qps[qp].transport != Transport::UD {
-                    (qps[qp].peer, qps[peer].peer) = (peer, qp);
+                    qps[qp].peer = peer;
+                    qps[peer].peer = qp;
                 }
                 requests.push(Request { qp, peer, ..*request });
             }
@@ -204,8 +205,8 @@ fn multiply(workload: &mut Workload, copies: usize) {
 
 fn fewer_qps(workload: &Workload, now: &Prediction) -> Option<Change> {
     let cached = workload.cards[0].profile.caches.qps as usize;
-    let (count, misses) =
-        (most_on_a_card(workload, 0..workload.qps.len()), now.each(&now.activity.caches.qp.misses));
+    let count = most_on_a_card(workload, 0..workload.qps.len());
+    let misses = now.each(&now.activity.caches.qp.misses);
     let most = (cached / 4).max(1);
     (misses >= MANY_MISSES).then(|| Change {
         kind: "use fewer QPs",
@@ -235,13 +236,14 @@ fn fold(workload: &mut Workload, most: usize) {
     for (index, thread) in threads.iter_mut().enumerate() {
         let mut chosen = HashMap::new();
         for request in &mut thread.requests {
-            let (kept, turn) = (kept.entry(group(index, request)).or_default(), chosen.len());
+            let kept = kept.entry(group(index, request)).or_default();
+            let nth = chosen.len();
             let (qp, peer) = *chosen.entry(request.qp).or_insert_with(|| {
                 if kept.len() < each {
                     kept.push((request.qp, request.peer));
                     return (request.qp, request.peer);
                 }
-                kept[turn % each]
+                kept[nth % each]
             });
             request.peer = if qps[qp].transport == Transport::UD { request.peer } else { peer };
             request.qp = qp;
@@ -278,29 +280,24 @@ fn spread_atomics(workload: &Workload, _: &Prediction) -> Option<Change> {
 }
 
 fn huge_pages(workload: &Workload, now: &Prediction) -> Option<Change> {
-    let could = |region: &RegionSpec| {
-        region.page_shift.is_some_and(|shift| shift < HUGE_PAGE_SHIFT)
-            && region.bytes >> HUGE_PAGE_SHIFT > 0
+    let could = |mr: &MrSpec| {
+        mr.page_shift.is_some_and(|shift| shift < HUGE_PAGE_SHIFT)
+            && mr.bytes >> HUGE_PAGE_SHIFT > 0
     };
     let misses = |prediction: &Prediction| {
         prediction.each_whole(&prediction.activity.caches.translation.misses)
     };
-    let mib = workload
-        .regions
-        .iter()
-        .filter(|region| could(region))
-        .map(|region| region.bytes >> 20)
-        .sum::<u64>();
-    let reach = f64::from(workload.cards[0].profile.caches.translations * TRANSLATION_KIB) / 1024.0;
+    let mib = workload.mrs.iter().filter(|mr| could(mr)).map(|mr| mr.bytes >> 20).sum::<u64>();
+    let reach = f64::from(workload.cards[0].profile.caches.translations * MTT_LINE_KIB) / 1024.0;
     let evidence = format!("{mib} MiB are in smaller ones; the cache covers {reach} MiB of those");
     (mib > 0 && misses(now) >= MANY_MISSES).then(|| Change {
         kind: "use huge pages",
-        action: "put large regions into pages of 2 MiB".into(),
+        action: "put large MRs into pages of 2 MiB".into(),
         evidence,
         counter: Some(("caches.translation.misses", misses)),
         apply: Box::new(move |workload| {
-            let large = workload.regions.iter_mut().filter(|region| could(region));
-            large.for_each(|region| region.page_shift = Some(HUGE_PAGE_SHIFT));
+            let large = workload.mrs.iter_mut().filter(|mr| could(mr));
+            large.for_each(|mr| mr.page_shift = Some(HUGE_PAGE_SHIFT));
         }),
     })
 }

@@ -20,7 +20,7 @@ use crate::{Error, model::Resource};
 
 /// What the HCAs of a fabric have recorded.
 pub struct Recordings {
-    /// By HCA.
+    /// The recording of each HCA.
     hcas: Vec<Recording>,
     /// The HCA that has each LID that a request goes to.
     owners: HashMap<Lid, usize>,
@@ -28,24 +28,24 @@ pub struct Recordings {
 
 /// How a program would fare.
 pub struct Report {
-    /// The requests that it has posted.
+    /// The requests that the program has posted.
     pub requests: u64,
-    /// The doorbell pages that it has posted through, each of which counts as a core.
+    /// The UARs that the program has posted through, each of which counts as a core.
     pub cores: usize,
-    /// As it is.
+    /// The prediction for the program as it is.
     pub now: Prediction,
-    /// What to change. What makes it faster by itself comes first.
+    /// What to change. A change that makes the program faster by itself comes first.
     pub advice: Vec<Advice>,
-    /// With all of those changes, if there are several.
+    /// The prediction with all of those changes, if there are several.
     pub together: Option<Prediction>,
 }
 
 /// A program's speed and costs on the card.
 #[derive(Clone)]
 pub struct Prediction {
-    /// Its requests, in millions a second.
+    /// The requests, in millions a second.
     pub mops: f64,
-    /// Their payload, in MB/s.
+    /// The requests' payload, in MB/s.
     pub megabytes: f64,
     /// The busiest resource.
     pub limit: Resource,
@@ -67,27 +67,27 @@ pub struct Cost {
     pub reads: f64,
     /// Writes, by the CPU for `mmio` and otherwise by the card.
     pub writes: f64,
-    /// Bytes with headers.
+    /// The bytes to the card, with headers.
     pub to_device: f64,
-    /// The same, the other way.
+    /// The bytes to the host, with headers.
     pub to_host: f64,
 }
 
 /// One thing to change.
 pub struct Advice {
-    /// Its kind, such as `batch`.
+    /// The kind of change, such as `batch`.
     pub kind: &'static str,
     /// What to do.
     pub action: String,
     /// What shows the need.
     pub evidence: String,
-    /// It pays only once the other changes have been made, so `before` and `after` have those.
+    /// Whether the change pays only once the other changes have been made, so `before` and `after` have those.
     pub needs_the_others: bool,
-    /// Without it.
+    /// The prediction without the change.
     pub before: Prediction,
-    /// With it.
+    /// The prediction with the change.
     pub after: Prediction,
-    /// The counter that it moves, and that counter's count for each request before and after.
+    /// The counter that the change moves, and that counter's count for each request before and after.
     pub counter: Option<(&'static str, f64, f64)>,
 }
 
@@ -101,8 +101,11 @@ impl Recordings {
     pub fn take(fabric: &mut Fabric) -> Self {
         let taken = fabric.envs().iter_mut().map(|env| env.detach::<Recording>());
         let hcas: Vec<_> = taken.map(Option::unwrap_or_default).collect();
-        let requests =
-            hcas.iter().flat_map(|hca| hca.pages.values()).flat_map(|page| page.runs()).flatten();
+        let requests = hcas
+            .iter()
+            .flat_map(|hca| hca.samples.values())
+            .flat_map(|sample| sample.runs())
+            .flatten();
         let lids: HashSet<_> = requests.map(|request| request.peer.0).collect();
         let owners =
             lids.into_iter().filter_map(|lid| Some((lid, fabric.owner_of(lid)?))).collect();
@@ -118,10 +121,11 @@ impl Recordings {
         let all: Vec<_> = candidates.iter().collect();
         let with_all = (all.len() > 1).then(|| replay.predict(&all)).transpose()?;
 
-        let (mut advice, mut taken) = (Vec::new(), Vec::new());
+        let mut advice = Vec::new();
+        let mut taken = Vec::new();
         for change in &candidates {
             let mut best = Advice::of(change, now.clone(), replay.predict(&[change])?, false);
-            // Another limit may hide what it is worth.
+            // Another limit may hide what the change is worth.
             if let Some(with_all) =
                 with_all.as_ref().filter(|_| !best.as_ref().is_some_and(Advice::is_faster))
             {
@@ -158,7 +162,8 @@ impl Advice {
         needs_the_others: bool,
     ) -> Option<Self> {
         let counter = change.counter.map(|(name, count)| (name, count(&before), count(&after)));
-        let (action, evidence) = (change.action.clone(), change.evidence.clone());
+        let action = change.action.clone();
+        let evidence = change.evidence.clone();
         change.pays(&before, &after).then_some(Self {
             kind: change.kind,
             action,
@@ -170,7 +175,7 @@ impl Advice {
         })
     }
 
-    /// Whether it is given for the rate. If not, it is for the PCIe transactions that it saves.
+    /// Whether the change raises the rate. If not, it only saves PCIe transactions.
     pub fn is_faster(&self) -> bool {
         self.gain() >= 1.0 + changes::LEAST_GAIN
     }
@@ -187,13 +192,14 @@ impl Replay {
         changes.iter().for_each(|change| (change.apply)(&mut workload));
         let measurement = workload.finish()?;
         let played = measurement.requests.iter().sum::<u64>() as f64;
-        let (headers, activity) = (workload.cards[0].profile.config().pcie, measurement.activity);
+        let headers = workload.cards[0].profile.config().pcie;
+        let activity = measurement.activity;
         let cost = |purpose, traffic: Traffic| {
             let stretch =
                 if matches!(purpose, "payload" | "translation") { self.stretch } else { 1.0 };
             let each = |count: u64| count as f64 * stretch / played;
-            let (reads, writes) =
-                (each(traffic.dma_reads), each(traffic.dma_writes + traffic.mmio_writes));
+            let reads = each(traffic.dma_reads);
+            let writes = each(traffic.dma_writes + traffic.mmio_writes);
             Cost {
                 purpose,
                 reads,
@@ -224,7 +230,7 @@ impl Replay {
 }
 
 impl Prediction {
-    /// The sum of its costs.
+    /// The sum of the costs.
     pub fn total(&self) -> Cost {
         let sum = |part: fn(&Cost) -> f64| self.costs.iter().map(part).sum();
         Cost {
@@ -240,7 +246,7 @@ impl Prediction {
         counter.get() as f64 / self.played
     }
 
-    /// The same, for what grows with a message's length.
+    /// The count for each request, of a counter that grows with a message's length.
     fn each_whole(&self, counter: &vhca_hca::Counter) -> f64 {
         self.each(counter) * self.stretch
     }

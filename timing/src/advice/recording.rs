@@ -14,21 +14,21 @@ use zerocopy::FromBytes;
 /// The requests that are kept or dropped together. A run ends with a doorbell, so it may be longer.
 const RUN_REQUESTS: usize = 1024;
 const MAX_RUNS: usize = 32;
-const MAX_REGIONS: usize = 1 << 18;
+const MAX_MRS: usize = 1 << 18;
 
 /// What one HCA has been asked to do.
 #[derive(Clone, Default)]
 pub(super) struct Recording {
-    /// By doorbell page.
-    pub(super) pages: BTreeMap<u32, Sample>,
-    /// The latest region that has had each key.
-    pub(super) regions: HashMap<Mkey, RecordedRegion>,
+    /// The sample of each UAR.
+    pub(super) samples: BTreeMap<u32, Sample>,
+    /// The latest MR that has had each mkey.
+    pub(super) mrs: HashMap<Mkey, RecordedMr>,
 }
 
-/// Runs of one page's requests, spread evenly over all of them.
+/// Runs of one UAR's requests, spread evenly over all of them.
 #[derive(Clone, Default)]
 pub(super) struct Sample {
-    /// The requests that the page has announced, kept or not.
+    /// The requests that the UAR has announced, kept or not.
     pub(super) total: u64,
     runs: Vec<Vec<PostedWqe>>,
     /// One run in 2 to this power is kept.
@@ -38,14 +38,14 @@ pub(super) struct Sample {
     in_run: usize,
 }
 
-/// A region.
+/// An MR.
 #[derive(Clone, Copy)]
-pub(super) struct RecordedRegion {
-    /// Its first address.
+pub(super) struct RecordedMr {
+    /// The IOVA of the first byte.
     pub(super) address: u64,
-    /// Its length.
+    /// The length in bytes.
     pub(super) length: u64,
-    /// The base-2 logarithm of its pages' size.
+    /// The base-2 logarithm of the page size.
     pub(super) page_shift: u8,
 }
 
@@ -57,7 +57,7 @@ impl Observer for Recording {
     fn observe(&mut self, event: Event<'_>, _: &View<'_>) {
         match event {
             Event::Posted(wqe) if wqe.is_valid && !wqe.is_privileged => {
-                self.pages.entry(wqe.uar.0).or_default().add(*wqe);
+                self.samples.entry(wqe.uar.0).or_default().add(*wqe);
             }
             Event::CommandDone {
                 opcode: Opcode::CREATE_KEY | Opcode::REPLACE_KEY,
@@ -67,10 +67,10 @@ impl Observer for Recording {
             } => {
                 if let Ok((CreateKey { key, address, length, pages, .. }, _)) =
                     CreateKey::read_from_prefix(body)
-                    && (self.regions.len() < MAX_REGIONS || self.regions.contains_key(&key))
+                    && (self.mrs.len() < MAX_MRS || self.mrs.contains_key(&key))
                 {
                     let page_shift = pages.page_shift;
-                    self.regions.insert(key, RecordedRegion { address, length, page_shift });
+                    self.mrs.insert(key, RecordedMr { address, length, page_shift });
                 }
             }
             _ => {}
@@ -95,9 +95,11 @@ impl Sample {
                 _ => self.runs.push(vec![request]),
             }
         }
-        (self.total, self.in_run) = (self.total + 1, self.in_run + 1);
+        self.total += 1;
+        self.in_run += 1;
         if self.in_run >= if request.ends_batch { RUN_REQUESTS } else { 2 * RUN_REQUESTS } {
-            (self.run, self.in_run) = (self.run + 1, 0);
+            self.run += 1;
+            self.in_run = 0;
         }
     }
 }

@@ -16,7 +16,7 @@ use super::Recordings;
 use super::recording::Sample;
 use crate::model::{
     Card,
-    workload::{Place, QpSpec, RegionSpec, Request, SMALL_PAGE_SHIFT, Thread, Workload},
+    workload::{MrSpec, Place, QpSpec, Request, SMALL_PAGE_SHIFT, Thread, Workload},
 };
 
 /// About this many packets are played, twice.
@@ -27,7 +27,7 @@ const MAX_LENGTH: u32 = 1 << 18;
 const MAX_BATCH: usize = 1024;
 /// The most signalled requests that a core has in progress.
 const WINDOW: u32 = 128;
-/// The most requests in all send queues together, and the most bytes in all regions.
+/// The most requests in all send queues together, and the most bytes in all MRs.
 const MAX_WQES: u32 = 1 << 19;
 const MAX_REGISTERED: u64 = 256 << 30;
 
@@ -54,8 +54,8 @@ struct Builder<'a> {
     qps: HashMap<Identity, usize>,
     /// The QPs that earlier threads send on.
     taken: HashSet<usize>,
-    /// With the address that each begins at.
-    regions: HashMap<(usize, Mkey), (usize, u64)>,
+    /// The workload's index and the first address of each MR.
+    mrs: HashMap<(usize, Mkey), (usize, u64)>,
 }
 
 impl Replay {
@@ -63,24 +63,24 @@ impl Replay {
         let is_playable = |request: &&PostedWqe| {
             request.header.opcode.has_data() && recordings.owners.contains_key(&request.peer.0)
         };
-        let pages = recordings
-            .hcas
-            .iter()
-            .enumerate()
-            .flat_map(|(hca, recording)| recording.pages.values().map(move |page| (hca, page)));
-        let pages: Vec<_> = pages
-            .filter(|(_, page)| page.runs().iter().flatten().any(|request| is_playable(&request)))
+        let samples = recordings.hcas.iter().enumerate().flat_map(|(hca, recording)| {
+            recording.samples.values().map(move |sample| (hca, sample))
+        });
+        let samples: Vec<_> = samples
+            .filter(|(_, sample)| {
+                sample.runs().iter().flatten().any(|request| is_playable(&request))
+            })
             .collect();
-        let requests: u64 = pages.iter().map(|(_, page)| page.total).sum();
+        let requests: u64 = samples.iter().map(|(_, sample)| sample.total).sum();
         let mean = |of: &dyn Fn(&PostedWqe) -> u32| {
-            let weighted = pages.iter().map(|(_, page)| {
-                let values = page
+            let weighted = samples.iter().map(|(_, sample)| {
+                let values = sample
                     .runs()
                     .iter()
                     .flatten()
                     .filter(is_playable)
                     .map(|request| f64::from(of(request)));
-                page.total as f64 * values.clone().sum::<f64>() / values.count() as f64
+                sample.total as f64 * values.clone().sum::<f64>() / values.count() as f64
             });
             weighted.sum::<f64>() / requests as f64
         };
@@ -97,16 +97,16 @@ impl Replay {
             nodes: HashMap::new(),
             qps: HashMap::new(),
             taken: HashSet::new(),
-            regions: HashMap::new(),
+            mrs: HashMap::new(),
         };
         // Small messages keep their order over long stretches, and large ones their mix of sizes.
         let stride = ((4 * MAX_BATCH) as f64 / packets.powi(2)).max(32.0) as usize;
-        for &(hca, page) in &pages {
+        for &(hca, sample) in &samples {
             let quota =
-                (PACKETS as f64 / packets * page.total as f64 / requests as f64).ceil() as u64;
+                (PACKETS as f64 / packets * sample.total as f64 / requests as f64).ceil() as u64;
             builder.add_thread(
                 hca,
-                thinned(page, quota as usize, stride).filter(is_playable),
+                thinned(sample, quota as usize, stride).filter(is_playable),
                 quota,
             );
         }
@@ -120,7 +120,8 @@ impl Replay {
 /// of a batch.
 fn thinned(sample: &Sample, wanted: usize, stride: usize) -> impl Iterator<Item = &PostedWqe> {
     let kept: usize = sample.runs().iter().map(Vec::len).sum();
-    let (mut seen, mut taken) = (0, 0);
+    let mut seen = 0;
+    let mut taken = 0;
     sample.runs().iter().flat_map(move |run| run.chunks(stride)).flat_map(move |piece| {
         seen += piece.len();
         let count = match (seen * wanted).div_ceil(kept).saturating_sub(taken).min(piece.len()) {
@@ -145,10 +146,11 @@ impl Builder<'_> {
         let recorded: Vec<_> = recorded.collect();
         let is_cut = recorded.iter().any(|request| request.header.length > MAX_LENGTH);
         let count = recorded.len().max(if is_cut { quota as usize } else { 0 });
-        let (mut requests, mut in_batch) = (Vec::<Request>::new(), 0);
-        for (turn, recorded) in (0..).zip(recorded.iter().cycle().take(count)) {
+        let mut requests = Vec::<Request>::new();
+        let mut in_batch = 0;
+        for (nth, recorded) in (0..).zip(recorded.iter().cycle().take(count)) {
             let mut request = self.request(hca, recorded);
-            let slice = u64::from(turn % (recorded.header.length / MAX_LENGTH).max(1) * MAX_LENGTH);
+            let slice = u64::from(nth % (recorded.header.length / MAX_LENGTH).max(1) * MAX_LENGTH);
             for place in [&mut request.local, &mut request.remote] {
                 place.offset = place.offset.wrapping_add(slice);
             }
@@ -174,12 +176,14 @@ impl Builder<'_> {
     }
 
     fn request(&mut self, hca: usize, recorded: &PostedWqe) -> Request {
-        let (header, peer_hca) = (recorded.header, self.recordings.owners[&recorded.peer.0]);
+        let header = recorded.header;
+        let peer_hca = self.recordings.owners[&recorded.peer.0];
         let [qp, peer] =
             self.ends((hca, recorded.qp), (peer_hca, recorded.peer.1), recorded.transport);
         let spec = &mut self.workload.qps[qp];
         spec.depth = spec.depth.min(recorded.queue_lines / u32::from(header.lines));
-        (spec.mtu, spec.reads) = (Some(recorded.mtu), Some(recorded.reads));
+        spec.mtu = Some(recorded.mtu);
+        spec.reads = Some(recorded.reads);
         self.workload.qps[peer].mtu = Some(recorded.mtu);
         let length = header.length.min(MAX_LENGTH);
         let is_inline = header.flags.contains(SendFlags::INLINE);
@@ -225,7 +229,8 @@ impl Builder<'_> {
                 .for_each(|identity| _ = self.qps.remove(identity));
         }
         let ends = identities.map(|identity| {
-            let (node, qps) = (self.node(identity.0.0), &mut self.workload.qps);
+            let node = self.node(identity.0.0);
+            let qps = &mut self.workload.qps;
             *self.qps.entry(identity).or_insert_with(|| {
                 qps.push(QpSpec {
                     node,
@@ -239,31 +244,31 @@ impl Builder<'_> {
             })
         });
         if is_connected {
-            (self.workload.qps[ends[0]].peer, self.workload.qps[ends[1]].peer) = (ends[1], ends[0]);
+            self.workload.qps[ends[0]].peer = ends[1];
+            self.workload.qps[ends[1]].peer = ends[0];
         }
         ends
     }
 
-    /// A key that is not a region's, such as a window's, gets a region of one page.
+    /// Finds an address's place. An mkey that is no MR's, such as an MW's, gets an MR of one page.
     fn place(&mut self, hca: usize, key: Mkey, address: u64, length: u32) -> Place {
-        let (node, recorded) = (self.node(hca), self.recordings.hcas[hca].regions.get(&key));
-        let regions = &mut self.workload.regions;
-        let (region, start) = *self.regions.entry((hca, key)).or_insert_with(|| {
-            let page_shift = recorded
-                .map_or(0, |region| region.page_shift)
-                .clamp(SMALL_PAGE_SHIFT, HUGE_PAGE_SHIFT);
-            let start = recorded.map_or(0, |region| region.address & !(PAGE_BYTES as u64 - 1));
-            let bytes =
-                recorded.map_or(0, |region| region.length.saturating_add(region.address - start));
-            regions.push(RegionSpec {
+        let node = self.node(hca);
+        let recorded = self.recordings.hcas[hca].mrs.get(&key);
+        let mrs = &mut self.workload.mrs;
+        let (mr, start) = *self.mrs.entry((hca, key)).or_insert_with(|| {
+            let page_shift =
+                recorded.map_or(0, |mr| mr.page_shift).clamp(SMALL_PAGE_SHIFT, HUGE_PAGE_SHIFT);
+            let start = recorded.map_or(0, |mr| mr.address & !(PAGE_BYTES as u64 - 1));
+            let bytes = recorded.map_or(0, |mr| mr.length.saturating_add(mr.address - start));
+            mrs.push(MrSpec {
                 node,
                 bytes: bytes.max(PAGE_BYTES as u64),
                 page_shift: Some(page_shift),
             });
-            (regions.len() - 1, start)
+            (mrs.len() - 1, start)
         });
-        regions[region].bytes = regions[region].bytes.max(length.into());
-        Place { region, offset: address.wrapping_sub(start) }
+        mrs[mr].bytes = mrs[mr].bytes.max(length.into());
+        Place { mr, offset: address.wrapping_sub(start) }
     }
 
     fn node(&mut self, hca: usize) -> usize {
@@ -274,19 +279,20 @@ impl Builder<'_> {
         })
     }
 
-    /// Bounds the queues and the regions, and brings every request within its regions.
+    /// Bounds the queues and the MRs, and brings every request within its MRs.
     fn finish(self) -> Workload {
         let mut workload = self.workload;
         let most_wqes = (MAX_WQES / workload.qps.len().max(1) as u32).clamp(1, 4 * WINDOW);
         workload.qps.iter_mut().for_each(|qp| qp.depth = qp.depth.clamp(1, most_wqes));
-        let most_bytes = (MAX_REGISTERED / workload.regions.len().max(1) as u64)
-            .clamp(MAX_LENGTH.into(), 16 << 30);
-        workload.regions.iter_mut().for_each(|region| {
-            region.bytes = region.bytes.min(most_bytes).next_multiple_of(PAGE_BYTES as u64)
-        });
+        let most_bytes =
+            (MAX_REGISTERED / workload.mrs.len().max(1) as u64).clamp(MAX_LENGTH.into(), 16 << 30);
+        workload
+            .mrs
+            .iter_mut()
+            .for_each(|mr| mr.bytes = mr.bytes.min(most_bytes).next_multiple_of(PAGE_BYTES as u64));
         for request in workload.threads.iter_mut().flat_map(|thread| &mut thread.requests) {
             for place in [&mut request.local, &mut request.remote] {
-                let bytes = workload.regions[place.region].bytes;
+                let bytes = workload.mrs[place.mr].bytes;
                 place.offset = (place.offset % bytes).min(bytes - u64::from(request.length));
             }
         }

@@ -11,7 +11,7 @@ use crate::{
     Error,
     model::{
         Card,
-        workload::{Place, RegionSpec, Request, SMALL_PAGE_SHIFT, Thread, Workload},
+        workload::{MrSpec, Place, Request, SMALL_PAGE_SHIFT, Thread, Workload},
     },
 };
 
@@ -37,15 +37,18 @@ pub(super) const WQE_CACHE: Experiment = Experiment {
     },
     run: |profile, settings| {
         let variants = [("read", SendOpcode::READ), ("write", SendOpcode::WRITE)];
-        variants.into_iter().map(|variant| windows(profile, settings, variant)).collect()
+        variants
+            .into_iter()
+            .map(|(name, opcode)| windows(profile, settings, name, opcode))
+            .collect()
     },
 };
 
 pub(super) const MR_CACHE: Experiment = Experiment {
     name: "mr-cache",
-    summary: "WRITEs from many clients, to random places in the card's regions",
+    summary: "WRITEs from many clients, to random places in the card's MRs",
     settings: &[
-        Setting::new("regions", "the regions", 1..=100_000),
+        Setting::new("regions", "the MRs", 1..=100_000),
         Setting::new(
             "kib",
             "the size of each, in KiB; together they have at most 64 GiB",
@@ -68,7 +71,7 @@ pub(super) const MR_CACHE: Experiment = Experiment {
         let has_huge_page = settings.get("kib") >= 1 << (HUGE_PAGE_SHIFT - 10);
         let huge = has_huge_page.then_some(("huge-pages", HUGE_PAGE_SHIFT));
         let variants = [("small-pages", SMALL_PAGE_SHIFT)].into_iter().chain(huge);
-        variants.map(|variant| regions(profile, settings, variant)).collect()
+        variants.map(|(name, shift)| mrs(profile, settings, name, shift)).collect()
     },
 };
 
@@ -94,7 +97,8 @@ pub(super) const QP_SCALING: Experiment = Experiment {
 fn windows(
     profile: &Profile,
     settings: &Settings,
-    (variant, opcode): (&'static str, SendOpcode),
+    variant: &'static str,
+    opcode: SendOpcode,
 ) -> Result<Outcome, Error> {
     let [window, cores, length] = ["outstanding", "cores", "size"].map(|name| settings.get(name));
     if cores * window > 1 << 17 {
@@ -102,7 +106,7 @@ fn windows(
     }
     let mut workload =
         Workload { cards: vec![Card::real(profile), Card::ideal(profile)], ..Workload::default() };
-    let [local, remote] = [0, 1].map(|node| workload.add_region(node, length.into()));
+    let [local, remote] = [0, 1].map(|node| workload.add_mr(node, length.into()));
     let is_inline = !opcode.is_rd_atomic() && length <= profile.limits.inline_bytes;
     for _ in 0..cores {
         let [qp, peer] = workload.add_pair(Transport::RC, [0, 1], window);
@@ -129,24 +133,26 @@ fn windows(
     Ok(Outcome::rate(variant, profile, &measurement, &[0]))
 }
 
-fn regions(
+fn mrs(
     profile: &Profile,
     settings: &Settings,
-    (variant, page_shift): (&'static str, u8),
+    variant: &'static str,
+    page_shift: u8,
 ) -> Result<Outcome, Error> {
     let [count, kib, length] = ["regions", "kib", "size"].map(|name| settings.get(name));
-    let (bytes, mut random) = (u64::from(kib) << 10, random());
+    let bytes = u64::from(kib) << 10;
+    let mut random = random();
     if bytes * u64::from(count) > MAX_REGISTERED {
-        return Err(Error::TooLarge("the regions may have 64 GiB together"));
+        return Err(Error::TooLarge("the MRs may have 64 GiB together"));
     }
     let mut workload = Workload {
         cards: vec![Card::ideal(profile), Card::real(profile)],
-        regions: vec![RegionSpec { node: 1, bytes, page_shift: Some(page_shift) }; count as usize],
+        mrs: vec![MrSpec { node: 1, bytes, page_shift: Some(page_shift) }; count as usize],
         ..Workload::default()
     };
     let request = Request { opcode: SendOpcode::WRITE, length, ..Request::default() };
     add_clients(&mut workload, request, || Place {
-        region: random.usize(..count as usize),
+        mr: random.usize(..count as usize),
         offset: u64::from(length) * random.u64(..bytes / u64::from(length)),
     });
     Ok(Outcome::rate(variant, profile, &workload.steady(0, REQUESTS)?, &[0]))
@@ -155,7 +161,7 @@ fn regions(
 fn all_to_all(profile: &Profile, settings: &Settings, window: u32) -> Result<Outcome, Error> {
     let [qps, cores, length] = ["qps", "cores", "size"].map(|name| settings.get(name));
     let mut workload = Workload { cards: vec![Card::real(profile); 2], ..Workload::default() };
-    let regions = [0, 1].map(|node| workload.add_region(node, length.into()));
+    let mrs = [0, 1].map(|node| workload.add_mr(node, length.into()));
     let pairs: Vec<_> =
         (0..qps).map(|_| workload.add_pair(Transport::RC, [0, 1], window)).collect();
     let mut random = random();
@@ -172,8 +178,8 @@ fn all_to_all(profile: &Profile, settings: &Settings, window: u32) -> Result<Out
                     length,
                     is_signalled: true,
                     is_inline: false,
-                    local: regions[node],
-                    remote: regions[1 - node],
+                    local: mrs[node],
+                    remote: mrs[1 - node],
                     ends_batch: true,
                 }
             });

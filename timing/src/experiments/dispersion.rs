@@ -35,7 +35,7 @@ pub(super) const EXPERIMENT: Experiment = Experiment {
             ("round-robin", Some(Dispersion::RoundRobin)),
             ("queue-length", Some(Dispersion::QueueLength)),
         ];
-        variants.into_iter().map(|variant| run(settings, variant)).collect()
+        variants.into_iter().map(|(name, dispersion)| run(settings, name, dispersion)).collect()
     },
 };
 
@@ -56,7 +56,8 @@ fn fat_tree(nodes_per_leaf: usize, spines: usize) -> Result<Topology, Error> {
 
 fn run(
     settings: &Settings,
-    (variant, dispersion): (&'static str, Option<Dispersion>),
+    variant: &'static str,
+    dispersion: Option<Dispersion>,
 ) -> Result<Outcome, Error> {
     let [flows, spines, size] = ["flows", "spines", "size"].map(|name| settings.get(name) as usize);
     let nodes = 4 * spines;
@@ -70,7 +71,8 @@ fn run(
             .map(|link| link.bytes)
             .collect::<Vec<_>>()
     };
-    let (mut random, mut contention) = (random(), 0.0);
+    let mut random = random();
+    let mut contention = 0.0;
     for _ in 0..PATTERNS {
         let before = uplinks(&sim);
         for _ in 0..flows {
@@ -111,17 +113,15 @@ fn flow(
         let qp = sim.create_qp(&context, &mut cq, QpCapacity::default())?;
         Ok::<_, Error>((qp, cq, sim.register(&context, size, 0, Access::ALL)?))
     };
-    let ((mut qp, mut cq, source), (peer, _, target)) = (end(ends[0])?, end(ends[1])?);
+    let (mut qp, mut cq, source) = end(ends[0])?;
+    let (peer, _, target) = end(ends[1])?;
     let mut settings = vhca_sim::Settings::default();
     settings.0.mtu = vhca_wire::Mtu::MAX.code();
     sim.connect(&qp, &peer, settings, QpState::RTS)?;
     sim.connect(&peer, &qp, settings, QpState::RTS)?;
     let request = SendRequest {
-        opcode: SendOpcode::WRITE,
         flags: SendFlags::SIGNALLED,
-        remote_key: target.key,
-        remote_address: target.address,
-        ..SendRequest::default()
+        ..SendRequest::new(SendOpcode::WRITE, target.key, target.address)
     };
     for _ in 0..MESSAGES {
         qp.send.post(&request, &[source.sge(0, random.usize(1..=size))])?;

@@ -34,7 +34,7 @@ fn run(profile: &Profile, settings: &Settings) -> Result<Vec<Outcome>, Error> {
     let plain = Design { variant: "plain", batch: 1, qps: 1, is_header_only: false };
     let batched = Design { variant: "batched", batch: settings.get("batch") as usize, ..plain };
     let measure = |design| {
-        rpc::measure(profile, (design, settings.get("cores") as usize), Store::default, User::new)
+        rpc::measure(profile, design, settings.get("cores") as usize, Store::default, User::new)
     };
     [plain, batched].into_iter().map(measure).collect()
 }
@@ -48,7 +48,8 @@ struct Store {
 
 impl Service for Store {
     fn answer(&mut self, core: &mut Core, request: &[u8]) -> Vec<u8> {
-        let (key, operation) = (&request[..KEY_BYTES], request[KEY_BYTES]);
+        let key = &request[..KEY_BYTES];
+        let operation = request[KEY_BYTES];
         if operation == PUT {
             self.index.insert(key.into(), self.log.len());
             self.log.extend([key, &request[KEY_BYTES + 1..][..VALUE_BYTES]].concat());
@@ -64,7 +65,7 @@ impl Service for Store {
     }
 }
 
-/// A client. Its keys are its own, so it knows every answer.
+/// A client, which has keys of its own and so knows every answer.
 struct User {
     number: usize,
     random: fastrand::Rng,

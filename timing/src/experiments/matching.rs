@@ -47,8 +47,8 @@ fn measure(
     }
     let [posted, size, compare_ns] = ["posted", "size", "compare"].map(|name| settings.get(name));
     let mut model = Model::new(&[Card { compare_ns, ..Card::real(profile) }; 2])?;
-    let (mut sender, mut receiver) =
-        (model.core(0, 8, Duty::Polls)?, model.core(1, 8, Duty::Polls)?);
+    let mut sender = model.core(0, 8, Duty::Polls)?;
+    let mut receiver = model.core(1, 8, Duty::Polls)?;
     let capacity = QpCapacity { send_wqes: 4, recv_wqes: 4, ..QpCapacity::default() };
     let mut near = model.qp(Transport::RC, capacity, &mut sender, None)?;
     let (mut far, mut tags) = if is_offloaded {
@@ -59,7 +59,8 @@ fn measure(
     };
     model.pair(near.handle, far.handle)?;
     let length = TagHeader::BYTES + size as usize;
-    let (message, buffer) = (model.region(0, length)?, model.region(1, length)?.sge(0, length));
+    let message = model.mr(0, length)?;
+    let buffer = model.mr(1, length)?.sge(0, length);
     message.memory.write(0, &TagHeader { kind: TagKind::Eager, context: [0; 4], tag: 0 }.encode());
     let addition = move |tag: u32, buffer: Sge| TagOperation {
         opcode: TagOpcode::ADD,
@@ -80,8 +81,8 @@ fn measure(
                 None => receiver.post_recv(&mut far.receiver, 0, buffer)?,
             }
             receiver.pay().await;
-            let (start, request) =
-                (sender.now(), SendRequest { opcode: SendOpcode::SEND, ..Default::default() });
+            let start = sender.now();
+            let request = SendRequest { opcode: SendOpcode::SEND, ..Default::default() };
             sender.post(&mut near.sender, &request, Data::At(message.sge(0, length)))?;
             sender.ring(&mut near.sender).await?;
             receiver.notice().await;

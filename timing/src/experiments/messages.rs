@@ -137,14 +137,15 @@ fn send(
     if cores * qps * batch > 1 << 17 {
         return Err(Error::TooLarge("cores x qps x batch may be 131,072 at most"));
     }
-    let workload = datagrams(cards, (cores, qps, batch), size, is_inline);
+    let workload = datagrams(cards, cores, qps, batch, size, is_inline);
     let measurement = workload.steady(0, REQUESTS.max((2 * cores * batch).into()))?;
     Ok(Outcome::rate(variant, profile, &measurement, &[0]))
 }
 
 fn receive(profile: &Profile, settings: &Settings) -> Result<Vec<Outcome>, Error> {
-    let (cards, size) = ([Card::ideal(profile), Card::real(profile)], settings.get("size"));
-    let workload = datagrams(cards, (settings.get("qps"), 1, 16), size, size <= MAX_INLINE);
+    let cards = [Card::ideal(profile), Card::real(profile)];
+    let size = settings.get("size");
+    let workload = datagrams(cards, settings.get("qps"), 1, 16, size, size <= MAX_INLINE);
     let variant = if size == 0 { "header-only" } else { "payload" };
     Ok(vec![Outcome::rate(variant, profile, &workload.steady(0, REQUESTS)?, &[0])])
 }
@@ -152,12 +153,14 @@ fn receive(profile: &Profile, settings: &Settings) -> Result<Vec<Outcome>, Error
 /// Cores of the first card send batches to the second, through each of their QPs in turn.
 fn datagrams(
     cards: [Card; 2],
-    (cores, qps, batch): (u32, u32, u32),
+    cores: u32,
+    qps: u32,
+    batch: u32,
     length: u32,
     is_inline: bool,
 ) -> Workload {
     let mut workload = Workload { cards: cards.into(), ..Workload::default() };
-    let local = workload.add_region(0, length.max(1).into());
+    let local = workload.add_mr(0, length.max(1).into());
     let rounds = SIGNAL_INTERVAL.div_ceil(batch);
     for _ in 0..cores {
         let pairs: Vec<_> = (0..qps)
@@ -198,7 +201,7 @@ pub(super) fn add_clients(
 ) {
     const WINDOW: u32 = 16;
     let clients = (3 * workload.cards[1].profile.units.count).clamp(16, 1024);
-    let local = workload.add_region(0, request.length.max(1).into());
+    let local = workload.add_mr(0, request.length.max(1).into());
     for _ in 0..clients {
         let [qp, peer] = workload.add_pair(Transport::RC, [0, 1], WINDOW);
         let request = Request { qp, peer, local, is_signalled: true, ends_batch: true, ..request };
@@ -220,9 +223,10 @@ fn atomics(
     }
     let mut workload =
         Workload { cards: vec![Card::ideal(profile), Card::real(profile)], ..Workload::default() };
-    let (counters, mut random) = (u64::from(settings.get("counters")), random());
-    let start = workload.add_region(1, 8 * counters);
-    workload.regions[start.region].page_shift.take_if(|_| is_on_device);
+    let counters = u64::from(settings.get("counters"));
+    let mut random = random();
+    let start = workload.add_mr(1, 8 * counters);
+    workload.mrs[start.mr].page_shift.take_if(|_| is_on_device);
     let request = Request { opcode: SendOpcode::FETCH_ADD, length: 8, ..Request::default() };
     add_clients(&mut workload, request, || Place { offset: 8 * random.u64(..counters), ..start });
     Ok(Outcome::rate(variant, profile, &workload.steady(0, REQUESTS)?, &[0]))

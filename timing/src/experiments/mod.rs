@@ -48,9 +48,9 @@ pub const ALL: [Experiment; 17] = [
 /// A program, and what can be varied in it.
 #[derive(Clone, Copy)]
 pub struct Experiment {
-    /// Its name on the command line.
+    /// The name on the command line.
     pub name: &'static str,
-    /// What it does.
+    /// What the program does.
     pub summary: &'static str,
     /// What can be set.
     pub settings: &'static [Setting],
@@ -60,11 +60,11 @@ pub struct Experiment {
 
 /// A number that an experiment takes.
 pub struct Setting {
-    /// Its name.
+    /// The setting's name.
     pub name: &'static str,
-    /// What it counts.
+    /// What the setting counts.
     pub meaning: &'static str,
-    /// The values that it may have.
+    /// The values that the setting may have.
     pub range: RangeInclusive<u32>,
 }
 
@@ -84,7 +84,7 @@ pub struct Settings(pub Vec<(&'static str, u32)>);
 pub struct Trial {
     /// The setting that its sweep varies.
     pub axis: &'static str,
-    /// All its settings.
+    /// The value of every setting.
     pub settings: Settings,
 }
 
@@ -93,7 +93,7 @@ pub struct Trial {
 pub struct Outcome {
     /// The variant.
     pub variant: &'static str,
-    /// Its figures, by name. The first is the main one.
+    /// The figures, by name. The first is the main one.
     pub figures: Vec<(&'static str, f64)>,
     /// For a rate, what limits it.
     pub limit: Option<Resource>,
@@ -156,7 +156,7 @@ impl Sweep {
         Self { axis, values: values.into(), fixed: fixed.into() }
     }
 
-    /// From one core to all of them.
+    /// A sweep from one core to all of them.
     fn of_cores(profile: &Profile, fixed: &[(&'static str, u32)]) -> Self {
         let all = profile.cpu.cores;
         let values = [1, 2, 4, 6, 8, 10, 12, 16, 32, 64].into_iter().filter(|&cores| cores < all);
@@ -197,7 +197,7 @@ impl Outcome {
     }
 }
 
-/// The same numbers in every run.
+/// A generator that gives the same numbers in every run.
 fn random() -> fastrand::Rng {
     fastrand::Rng::with_seed(1)
 }

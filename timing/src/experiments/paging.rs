@@ -1,4 +1,4 @@
-//! What it costs to send from memory that is pinned, or that is paged.
+//! What it costs to send from memory that is pinned, or that uses ODP.
 
 use vhca_abi::{
     qp::Transport,
@@ -16,7 +16,7 @@ use crate::{
 
 pub(super) const EXPERIMENT: Experiment = Experiment {
     name: "paging",
-    summary: "A WRITE from a buffer that is pinned for it, or is paged and faults, is prefetched or is present",
+    summary: "A WRITE from a buffer that is pinned for it, or is in an ODP MR and faults, is prefetched or is present",
     settings: &[
         Setting::new("size", "the bytes of the message", 1..=1 << 26),
         Setting::new(
@@ -62,13 +62,13 @@ struct Writer {
 
 /// The nanoseconds from the wish to send a buffer, which is new to the card, until it is free again.
 fn time(profile: &Profile, settings: &Settings, way: Way) -> Result<f64, Error> {
-    let (mut model, length) = (Model::new(&[Card::real(profile); 2])?, settings.get("size"));
+    let mut model = Model::new(&[Card::real(profile); 2])?;
+    let length = settings.get("size");
     let capacity = QpCapacity { send_wqes: 4, ..QpCapacity::default() };
-    let (mut core, mut idle) = (model.core(0, 8, Duty::Polls)?, model.core(1, 8, Duty::Polls)?);
-    let (end, peer) = (
-        model.qp(Transport::RC, capacity, &mut core, None)?,
-        model.qp(Transport::RC, capacity, &mut idle, None)?,
-    );
+    let mut core = model.core(0, 8, Duty::Polls)?;
+    let mut idle = model.core(1, 8, Duty::Polls)?;
+    let end = model.qp(Transport::RC, capacity, &mut core, None)?;
+    let peer = model.qp(Transport::RC, capacity, &mut idle, None)?;
     model.pair(end.handle, peer.handle)?;
     let target = Sge { length, ..model.scratch(1, length.into(), SMALL_PAGE_SHIFT)? };
     let mut writer =
@@ -83,38 +83,33 @@ fn time(profile: &Profile, settings: &Settings, way: Way) -> Result<f64, Error> 
 impl Writer {
     async fn time(&mut self, way: Way) -> Result<f64, Error> {
         let length = self.target.length;
-        // A paged region is registered once, for all the buffers that there will be.
-        let paged = self.core.register_odp(length).await?;
+        // An ODP MR is registered once, for all the buffers that there will be.
+        let odp = self.core.register_odp(length).await?;
         if way == Way::Present {
-            self.core.prefetch(&paged);
+            self.core.prefetch(&odp);
         }
         self.core.pay().await;
         let start = self.core.now();
         if way == Way::Pin {
             let source = self.core.register(length).await?;
-            self.write(source, &paged).await?;
+            self.write(source, &odp).await?;
             self.core.deregister(source.key).await?;
         } else {
             if way == Way::Prefetch {
-                self.core.prefetch(&paged);
+                self.core.prefetch(&odp);
             }
-            self.write(paged.mr.sge(0, length as usize), &paged).await?;
+            self.write(odp.mr.sge(0, length as usize), &odp).await?;
         }
         Ok(self.core.now() - start)
     }
 
-    async fn write(&mut self, source: Sge, paged: &OdpMr) -> Result<(), Error> {
-        let request = SendRequest {
-            opcode: SendOpcode::WRITE,
-            flags: SendFlags::SIGNALLED,
-            remote_key: self.target.key,
-            remote_address: self.target.address,
-            ..SendRequest::default()
-        };
+    async fn write(&mut self, source: Sge, odp: &OdpMr) -> Result<(), Error> {
+        let write = SendRequest::new(SendOpcode::WRITE, self.target.key, self.target.address);
+        let request = SendRequest { flags: SendFlags::SIGNALLED, ..write };
         self.core.post(&mut self.sender, &request, Data::At(source))?;
         self.core.ring(&mut self.sender).await?;
-        while self.core.notice().await.is_fault {
-            self.core.serve_fault(paged, self.wake_ns).await?;
+        while self.core.notice().await.is_page_fault {
+            self.core.serve_page_fault(odp, self.wake_ns).await?;
         }
         self.core.completion()?;
         self.core.pay().await;

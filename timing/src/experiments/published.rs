@@ -14,7 +14,7 @@ use super::{Experiment, Settings};
 pub enum Use {
     /// A value of a shipped profile was chosen to match it.
     Fitted,
-    /// It only checks the model.
+    /// The figure only checks the model.
     Checked,
 }
 
@@ -24,7 +24,7 @@ pub struct Published {
     pub profile: &'static str,
     /// The experiment.
     pub experiment: &'static str,
-    /// Its variant.
+    /// The experiment's variant.
     pub variant: &'static str,
     /// The settings that pick one place of the experiment's sweeps.
     pub settings: &'static [(&'static str, u32)],
@@ -47,7 +47,7 @@ macro_rules! published {
     };
 }
 
-/// All of them.
+/// Every published measurement.
 pub const ALL: &[Published] = published! {
     cib "recv" "header-only" [size = 0] 122.0 Fitted;
     cib "recv" "payload" [size = 8] 82.0 Fitted;

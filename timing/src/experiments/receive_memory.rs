@@ -60,9 +60,10 @@ fn attempt(
 ) -> Result<Option<(u32, usize)>, Error> {
     let [peers, active, burst] = ["peers", "active", "burst"].map(|name| settings.get(name));
     let mut sim = Sim::new(2, vhca_hca::Config::default()).map_err(vhca_sim::Error::host)?;
-    let (sender, receiver) = (sim.open(0)?, sim.open(1)?);
-    let (mut sent, mut received) =
-        (sim.create_cq(&sender, 1)?, sim.create_cq(&receiver, active * burst)?);
+    let sender = sim.open(0)?;
+    let receiver = sim.open(1)?;
+    let mut sent = sim.create_cq(&sender, 1)?;
+    let mut received = sim.create_cq(&receiver, active * burst)?;
     // The messages are empty, so all receives can name the same memory.
     let room = [sim.register(&receiver, 1, 0, Access::ALL)?.sge(0, 1)];
     let mut srq = is_shared.then(|| sim.create_srq(&receiver, depth, 1, None)).transpose()?;

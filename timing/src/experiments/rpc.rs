@@ -35,7 +35,7 @@ const LONGEST_ANSWER: u32 = 32;
 const ANSWER_ROOM: usize = 2 * LINE_BYTES;
 /// One send in this many is signalled.
 const SIGNAL_INTERVAL: u32 = 32;
-/// A server begins a batch only while three quarters of them are free.
+/// A server begins a batch only while three quarters of its send WQEs are free.
 const SEND_WQES: u32 = 512;
 
 /// How the server uses its card.
@@ -76,10 +76,10 @@ impl Outbox {
         Self { end, in_progress: 0, unsignalled: 0 }
     }
 
-    /// A completion's id is `id`.
+    /// Writes an inline WQE, and signals one in `SIGNAL_INTERVAL`.
     fn post(&mut self, core: &mut Core, request: SendRequest, bytes: &[u8]) -> Result<(), Error> {
-        (self.in_progress, self.unsignalled) =
-            (self.in_progress + 1, (self.unsignalled + 1) % SIGNAL_INTERVAL);
+        self.in_progress += 1;
+        self.unsignalled = (self.unsignalled + 1) % SIGNAL_INTERVAL;
         let flags = SendFlags::SIGNALLED.when(self.unsignalled == 0);
         core.post(&mut self.end.sender, &SendRequest { flags, ..request }, Data::Inline(bytes))
     }
@@ -184,9 +184,9 @@ impl<S: Service> Server<S> {
 struct Client<C> {
     core: Core,
     caller: C,
-    /// Its UD QP, at which the answers come.
+    /// The UD QP, at which the answers come.
     datagrams: Outbox,
-    /// Its UC QP and its slots, unless it sends datagrams to `lane`.
+    /// The UC QP and the client's slots, unless the client sends datagrams to `lane`.
     writes: Option<(Outbox, Sge)>,
     lane: QpHandle,
     answers: Mr,
@@ -221,15 +221,8 @@ impl<C: Caller> Client<C> {
         let bytes = self.caller.request();
         let (outbox, (request, payload)) = match &mut self.writes {
             Some((outbox, slots)) => {
-                let (remote_key, remote_address) =
-                    (slots.key, slots.address + (slot * SLOT) as u64);
-                let request = SendRequest {
-                    opcode: SendOpcode::WRITE,
-                    remote_key,
-                    remote_address,
-                    ..Default::default()
-                };
-                (outbox, (request, &bytes[..]))
+                let address = slots.address + (slot * SLOT) as u64;
+                (outbox, (SendRequest::new(SendOpcode::WRITE, slots.key, address), &bytes[..]))
             }
             None => (&mut self.datagrams, datagram(self.lane, &bytes, true)),
         };
@@ -241,7 +234,8 @@ impl<C: Caller> Client<C> {
 /// Measures the answers a second. `caller` is given its client's number.
 pub(super) fn measure<S: Service, C: Caller>(
     profile: &Profile,
-    (design, cores): (Design, usize),
+    design: Design,
+    cores: usize,
     mut service: impl FnMut() -> S,
     mut caller: impl FnMut(usize) -> C,
 ) -> Result<Outcome, Error> {
@@ -251,7 +245,7 @@ pub(super) fn measure<S: Service, C: Caller>(
     let mut model = Model::new(&[Card::real(profile), Card::ideal(profile)])?;
     let all_lanes = cores * design.qps;
     let count = CLIENTS.max(all_lanes);
-    let slots = model.region(SERVER, count * WINDOW * SLOT)?;
+    let slots = model.mr(SERVER, count * WINDOW * SLOT)?;
     let receives =
         if design.is_header_only { (count.div_ceil(all_lanes) * WINDOW) as u32 } else { 0 };
     let capacity = |recv_wqes| QpCapacity {
@@ -302,7 +296,7 @@ pub(super) fn measure<S: Service, C: Caller>(
             writes = Some((Outbox::new(near), slots.sge(number * WINDOW * SLOT, 0)));
         }
         let lane = server.lanes[number % all_lanes % design.qps].outbox.end.handle;
-        let answers = model.region(CLIENT, WINDOW * ANSWER_ROOM)?;
+        let answers = model.mr(CLIENT, WINDOW * ANSWER_ROOM)?;
         model.spawn(
             Client {
                 core,

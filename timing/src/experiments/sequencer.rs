@@ -40,10 +40,12 @@ fn run(profile: &Profile, settings: &Settings) -> Result<Vec<Outcome>, Error> {
     let multi_queue = Design { variant: "multi-queue", qps: 3, ..batched };
     let header_only = Design { variant: "header-only", is_header_only: true, ..multi_queue };
     let calls = [plain, batched, multi_queue, header_only].map(|design| {
-        let (counter, checker) = (Counter::default(), Checker::default());
+        let counter = Counter::default();
+        let checker = Checker::default();
         rpc::measure(
             profile,
-            (design, settings.get("cores") as usize),
+            design,
+            settings.get("cores") as usize,
             || counter.clone(),
             |_| checker.clone(),
         )
@@ -51,7 +53,7 @@ fn run(profile: &Profile, settings: &Settings) -> Result<Vec<Outcome>, Error> {
     profile.limits.atomics.then(|| by_atomics(profile)).into_iter().chain(calls).collect()
 }
 
-/// All cores share it.
+/// The next number, which all cores share.
 #[derive(Clone, Default)]
 struct Counter(Rc<Cell<u64>>);
 
@@ -92,7 +94,8 @@ impl Caller for Checker {
 
 fn by_atomics(profile: &Profile) -> Result<Outcome, Error> {
     let mut model = Model::new(&[Card::real(profile), Card::ideal(profile)])?;
-    let (counter, checker) = (model.region(0, size_of::<u64>())?.sge(0, 0), Checker::default());
+    let counter = model.mr(0, size_of::<u64>())?.sge(0, 0);
+    let checker = Checker::default();
     let mut server = model.core(0, 1, Duty::Unseen)?;
     for _ in 0..rpc::CLIENTS {
         let mut core = model.core(1, WINDOW as u32, Duty::Polls)?;
@@ -100,8 +103,8 @@ fn by_atomics(profile: &Profile) -> Result<Outcome, Error> {
         let near = model.qp(Transport::RC, capacity, &mut core, None)?;
         let far = model.qp(Transport::RC, QpCapacity::default(), &mut server, None)?;
         model.pair(near.handle, far.handle)?;
-        let results = model.region(1, WINDOW as usize * size_of::<u64>())?;
-        model.spawn(fetch_and_add(core, near.sender, (counter, results), checker.clone()));
+        let results = model.mr(1, WINDOW as usize * size_of::<u64>())?;
+        model.spawn(fetch_and_add(core, near.sender, counter, results, checker.clone()));
     }
     Ok(Outcome::rate("atomic", profile, &model.steady(1, REQUESTS / 3)?, &[1]))
 }
@@ -109,7 +112,8 @@ fn by_atomics(profile: &Profile) -> Result<Outcome, Error> {
 async fn fetch_and_add(
     mut core: Core,
     mut sender: Sender,
-    (counter, results): (Sge, Mr),
+    counter: Sge,
+    results: Mr,
     mut checker: Checker,
 ) -> Result<(), Error> {
     let mut free: Vec<_> = (0..WINDOW).map(|slot| 8 * slot).collect();
@@ -117,12 +121,10 @@ async fn fetch_and_add(
         for offset in free.drain(..) {
             let request = SendRequest {
                 id: offset,
-                opcode: SendOpcode::FETCH_ADD,
                 flags: SendFlags::SIGNALLED,
-                remote_key: counter.key,
-                remote_address: counter.address,
+
                 segment: Segment::Atomic(AtomicOperands { swap_or_add: 1, compare: 0 }),
-                ..SendRequest::default()
+                ..SendRequest::new(SendOpcode::FETCH_ADD, counter.key, counter.address)
             };
             core.post(&mut sender, &request, Data::At(results.sge(offset as usize, 8)))?;
             core.ring(&mut sender).await?;

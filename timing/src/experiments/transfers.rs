@@ -15,9 +15,9 @@ use crate::{
     model::{Card, Core, Data, Duty, Endpoint, Model, workload::SMALL_PAGE_SHIFT},
 };
 
-/// The most that a WQE which is written to the card whole can hold.
-const PUSHED_INLINE: u32 = 220;
-/// What the sender of a rendezvous tells the receiver: an address, a length and a key.
+/// The most inline bytes of a WQE that goes by BlueFlame.
+const BLUEFLAME_INLINE: u32 = 220;
+/// What the sender of a rendezvous tells the receiver: an address, a length and an rkey.
 const OFFER_BYTES: u32 = size_of::<Sge>() as u32;
 
 pub(super) const LATENCY: Experiment = Experiment {
@@ -58,7 +58,7 @@ enum Way {
 struct Side {
     core: Core,
     end: Endpoint,
-    /// Registered before the transfers.
+    /// The buffer, which is registered before the transfers.
     buffer: Sge,
 }
 
@@ -76,7 +76,7 @@ fn time_each(
 /// The nanoseconds of a transfer, once the caches are warm.
 fn time(profile: &Profile, length: u32, way: Way) -> Result<f64, Error> {
     let mut model = Model::new(&[Card::real(profile); 2])?;
-    let inline = PUSHED_INLINE.min(profile.limits.inline_bytes);
+    let inline = BLUEFLAME_INLINE.min(profile.limits.inline_bytes);
     let mut side = |node| {
         let mut core =
             model.core(node, 8, if way == Way::Write { Duty::Watches } else { Duty::Polls })?;
@@ -85,7 +85,8 @@ fn time(profile: &Profile, length: u32, way: Way) -> Result<f64, Error> {
         let start = model.scratch(node, length.max(OFFER_BYTES).into(), SMALL_PAGE_SHIFT)?;
         Ok::<_, Error>(Side { core, end, buffer: Sge { length, ..start } })
     };
-    let (mut from, mut to) = (side(0)?, side(1)?);
+    let mut from = side(0)?;
+    let mut to = side(1)?;
     model.pair(from.end.handle, to.end.handle)?;
     // The two sides take turns, so one task can play both.
     model.finish(async move {
@@ -99,7 +100,8 @@ fn time(profile: &Profile, length: u32, way: Way) -> Result<f64, Error> {
 }
 
 async fn transfer(from: &mut Side, to: &mut Side, way: Way, inline: u32) -> Result<(), Error> {
-    let (length, lines) = (from.buffer.length, (from.buffer.length as usize).div_ceil(LINE_BYTES));
+    let length = from.buffer.length;
+    let lines = (from.buffer.length as usize).div_ceil(LINE_BYTES);
     match way {
         Way::Write => {
             from.post(SendOpcode::WRITE, from.buffer, to.buffer, inline).await?;
@@ -138,13 +140,7 @@ impl Side {
         inline: u32,
     ) -> Result<(), Error> {
         let flags = SendFlags::SIGNALLED.when(opcode == SendOpcode::READ);
-        let request = SendRequest {
-            opcode,
-            flags,
-            remote_key: remote.key,
-            remote_address: remote.address,
-            ..Default::default()
-        };
+        let request = SendRequest { flags, ..SendRequest::new(opcode, remote.key, remote.address) };
         let bytes = (local.length <= inline).then(|| vec![0; local.length as usize]);
         self.core.post(
             &mut self.end.sender,

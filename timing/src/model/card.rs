@@ -7,7 +7,7 @@ use vhca_profile::Profile;
 #[derive(Clone, Copy)]
 pub(crate) struct Card {
     pub(crate) profile: Profile,
-    /// It stands for as many real machines as it takes to keep the others busy. Nothing on it takes
+    /// An ideal node stands for as many real machines as it takes to keep the others busy. Nothing on it takes
     /// any time but the way over PCIe and the network.
     pub(crate) is_ideal: bool,
     /// What comparing a message with one tag takes. No profile has it, since no card publishes it.

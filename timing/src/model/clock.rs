@@ -8,12 +8,12 @@ use std::{
     task::Poll,
 };
 
-/// Knows which task runs when. A task has one alarm, which whatever it awaits sets at each poll.
+/// The scheduler, which knows which task runs when. A task has one alarm, which whatever it awaits sets at each poll.
 #[derive(Default)]
 pub(super) struct Clock {
     now: Cell<f64>,
     running: Cell<usize>,
-    /// By task.
+    /// The alarm of each task.
     alarms: RefCell<Vec<f64>>,
     /// An alarm's bits, which are in the order of the times, then a serial number and the task.
     agenda: RefCell<BinaryHeap<Reverse<(u64, u64, usize)>>>,
@@ -25,7 +25,7 @@ impl Clock {
         self.now.get()
     }
 
-    /// Adds a task, which is due now. They are numbered from 0.
+    /// Adds a task, which is due now. Tasks are numbered from 0.
     pub(super) fn add_task(&self) {
         let task = self.alarms.borrow().len();
         self.alarms.borrow_mut().push(f64::INFINITY);
@@ -34,7 +34,8 @@ impl Clock {
 
     /// Moves on to the next alarm, and returns its task.
     pub(super) fn advance(&self) -> Option<usize> {
-        let (mut agenda, mut alarms) = (self.agenda.borrow_mut(), self.alarms.borrow_mut());
+        let mut agenda = self.agenda.borrow_mut();
+        let mut alarms = self.alarms.borrow_mut();
         loop {
             let Reverse((time, _, task)) = agenda.pop()?;
             if alarms[task].to_bits() == time {
@@ -58,7 +59,8 @@ impl Clock {
     }
 
     fn wake(&self, task: usize, time: f64) {
-        let (time, alarm) = (time.max(self.now()), &mut self.alarms.borrow_mut()[task]);
+        let time = time.max(self.now());
+        let alarm = &mut self.alarms.borrow_mut()[task];
         if time < *alarm {
             *alarm = time;
             let serial = self.serial.replace(self.serial.get() + 1);
@@ -67,7 +69,7 @@ impl Clock {
     }
 }
 
-/// Things for one task, which gets each at its time. Those of one time keep their order.
+/// A queue of items for one task, which gets each at its time. Items of one time keep their order.
 pub(super) struct Mailbox<T> {
     items: RefCell<VecDeque<(f64, T)>>,
     waiting: Cell<Option<usize>>,
@@ -80,7 +82,7 @@ impl<T> Default for Mailbox<T> {
 }
 
 impl<T> Mailbox<T> {
-    /// The things that are there, or on their way.
+    /// The number of items that are there, or on their way.
     pub(super) fn len(&self) -> usize {
         self.items.borrow().len()
     }
@@ -102,7 +104,8 @@ impl<T> Mailbox<T> {
 
     pub(super) async fn take(&self, clock: &Clock) -> T {
         poll_fn(|_| {
-            let (item, task) = (self.try_take(clock), clock.running.get());
+            let item = self.try_take(clock);
+            let task = clock.running.get();
             self.waiting.set(item.is_none().then_some(task));
             if let (None, Some(next)) = (&item, self.items.borrow().front()) {
                 clock.wake(task, next.0);

@@ -7,7 +7,7 @@ use super::Card;
 /// The gain of the counters in one step.
 pub(super) struct Cost {
     pub(super) context_misses: f64,
-    pub(super) translation_reads: f64,
+    pub(super) mtt_reads: f64,
     pub(super) has_fetched_wqes: bool,
     /// The DMA without which the unit cannot go on.
     pub(super) blocking: Traffic,
@@ -23,13 +23,14 @@ impl Cost {
     pub(super) fn of(Activity { dma, caches, .. }: &Activity, card: &Card) -> Self {
         let headers = card.config().pcie;
         let has_fetched_wqes = caches.wqe.misses.get() > 0;
-        let (wqes, none) = (headers.dma(&dma.wqe), Traffic::default());
+        let wqes = headers.dma(&dma.wqe);
+        let none = Traffic::default();
         let (send_wqes, recv_wqes) = if has_fetched_wqes { (wqes, none) } else { (none, wqes) };
         let [payload_reads, payload_writes] = split(&dma.payload).map(|half| headers.dma(&half));
         let contexts = headers.dma(&shrunk(&dma.context, card.profile.caches.context_bytes.into()));
         Self {
             context_misses: contexts.dma_reads as f64,
-            translation_reads: dma.translation.reads.get() as f64,
+            mtt_reads: dma.translation.reads.get() as f64,
             has_fetched_wqes,
             blocking: contexts + headers.dma(&dma.translation) + send_wqes,
             payload_reads,

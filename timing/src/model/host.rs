@@ -1,4 +1,4 @@
-//! A core of a host, on which a program posts and polls through the real ring code.
+//! A core of a host, on which a program posts and polls through the real queue layer.
 
 use std::{cell::Cell, rc::Rc};
 
@@ -24,7 +24,7 @@ use super::{
 use crate::Error;
 
 /// To pin a page, the kernel reads its entry in the page table, counts a reference, and writes its
-/// address into the card's table.
+/// address into the MTT.
 const LINES_TO_PIN: usize = 3;
 
 /// What the card has written, and a core can now see.
@@ -33,25 +33,25 @@ pub(crate) struct Notice {
     pub(crate) completions: u64,
     /// Where a peer's WRITE of one packet has landed.
     pub(crate) written: Option<u64>,
-    /// A send queue waits for a page.
-    pub(crate) is_fault: bool,
+    /// A send queue has an ODP page fault.
+    pub(crate) is_page_fault: bool,
 }
 
 /// How a core takes part.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Duty {
-    /// It polls its CQ.
+    /// The core polls its CQ.
     Polls,
-    /// It also polls the memory that peers write to.
+    /// The core also polls the memory that peers write to.
     Watches,
-    /// It is no part of what is measured: it sees each CQE at once, and takes no time.
+    /// The core is no part of what is measured: it sees each CQE at once, and takes no time.
     Unseen,
 }
 
 pub(super) struct Inbox {
     duty: Duty,
     notices: Mailbox<Notice>,
-    /// When the latest becomes visible. The CQ is in order, so no later one may pass it.
+    /// When the latest notice becomes visible. The CQ is in order, so no later one may pass it.
     last: Cell<f64>,
 }
 
@@ -62,7 +62,7 @@ impl Inbox {
 
     pub(super) fn deliver(&self, clock: &Clock, time: f64, notice: Notice) {
         if notice.completions > 0
-            || notice.is_fault
+            || notice.is_page_fault
             || (self.duty == Duty::Watches && notice.written.is_some())
         {
             self.last.set(if self.duty == Duty::Unseen {
@@ -81,7 +81,7 @@ pub(crate) struct Sender {
     pub(super) ring: SendQueue<Memory>,
 }
 
-/// Its receive queue.
+/// A QP's receive queue.
 pub(crate) type Receiver = RecvQueue<Memory>;
 
 /// Where a request's data is.
@@ -125,15 +125,16 @@ impl Core {
     /// Announces the WQEs that have been written: one by MMIO, or several by a doorbell.
     pub(crate) async fn ring(&mut self, sender: &mut Sender) -> Result<(), Error> {
         let qp = sender.number;
-        let Some((doorbell, pushed)) = sender.ring.take_doorbell() else { return Ok(()) };
-        let (card, lines) = (self.nic.card, size_of_val(pushed).div_ceil(LINE_BYTES) as u64);
+        let Some((doorbell, blueflame)) = sender.ring.take_doorbell() else { return Ok(()) };
+        let card = self.nic.card;
+        let lines = size_of_val(blueflame).div_ceil(LINE_BYTES) as u64;
         let traffic = card.config().pcie.mmio((lines == 0).into(), lines);
         let cpu = card.profile.cpu;
         self.debt += f64::from(cpu.post_ns) + traffic.mmio_writes as f64 * f64::from(cpu.mmio_ns);
         self.pay().await;
         let clock = &self.world.clock;
         let done = self.nic.to_device.carry(clock.now(), traffic.bytes_to_device as f64);
-        let job = Job { qp, doorbell: Some((doorbell, pushed.to_vec())) };
+        let job = Job { qp, doorbell: Some((doorbell, blueflame.to_vec())) };
         self.nic.route(qp)?.unit.jobs.send(clock, done + card.round_trip() / 2.0, job);
         clock.sleep_until(done - card.round_trip()).await;
         Ok(())
@@ -170,7 +171,7 @@ impl Core {
         }
     }
 
-    /// Pins `bytes` and gives them a key. Returns a list entry for all of them.
+    /// Pins `bytes` and registers them as an MR. Returns an SGE for all of them.
     pub(crate) async fn register(&mut self, bytes: u32) -> Result<Sge, Error> {
         self.touch(LINES_TO_PIN * (bytes as usize).div_ceil(PAGE_BYTES));
         let context = self.nic.context.clone();
@@ -180,26 +181,31 @@ impl Core {
         Ok(Sge { length: bytes, ..start })
     }
 
-    /// Gives `bytes` a key, and pins nothing.
+    /// Registers `bytes` as an ODP MR, which pins nothing.
     pub(crate) async fn register_odp(&mut self, bytes: u32) -> Result<OdpMr, Error> {
         let context = self.nic.context.clone();
         Ok(self.command(|sim| sim.register_odp(&context, bytes as usize, 0, Access::ALL)).await?)
     }
 
-    /// Maps all of a region. That takes no command.
-    pub(crate) fn prefetch(&mut self, paged: &OdpMr) {
-        self.touch(LINES_TO_PIN * paged.pages());
-        paged.map(0..paged.pages(), PageRights::ALL);
+    /// Maps all of an ODP MR, which takes no command.
+    pub(crate) fn prefetch(&mut self, odp: &OdpMr) {
+        self.touch(LINES_TO_PIN * odp.pages());
+        odp.map(0..odp.pages(), PageRights::ALL);
     }
 
-    /// Does what the driver does for a fault, which is for one table at most, from `wake_ns` after the interrupt.
-    pub(crate) async fn serve_fault(&mut self, paged: &OdpMr, wake_ns: f64) -> Result<(), Error> {
+    /// Does what the driver does for a page fault, starting `wake_ns` after the interrupt. One
+    /// page fault fills one MTT page at most.
+    pub(crate) async fn serve_page_fault(
+        &mut self,
+        odp: &OdpMr,
+        wake_ns: f64,
+    ) -> Result<(), Error> {
         let node = self.nic.node;
         self.debt += wake_ns;
         let mut fault = self.command(|sim| sim.take_page_fault(node)).await?.ok_or(Error::Lost)?;
         fault.pages = fault.pages.min((MTT_ENTRIES - fault.page as usize % MTT_ENTRIES) as u32);
         self.touch(LINES_TO_PIN * fault.pages as usize);
-        paged.serve(&fault);
+        odp.serve(&fault);
         self.command(|sim| sim.resolve_page_fault(node, &fault, false)).await?;
         let job = Job { qp: fault.qp, doorbell: None };
         self.nic.route(fault.qp)?.unit.jobs.send(&self.world.clock, self.now(), job);

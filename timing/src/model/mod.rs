@@ -1,6 +1,6 @@
 //! A timing model of real cards, over the real HCA code.
 //!
-//! Programs post through the real rings. Each doorbell and each packet makes the HCA take one step,
+//! Programs post through the real queue layer. Each doorbell and each packet makes the HCA take one step,
 //! in no time. What its counters gain in that step then occupies the card's resources, in virtual
 //! time: a processing unit, PCIe, the link, a lock.
 
@@ -77,7 +77,7 @@ type Task = Pin<Box<dyn Future<Output = Result<(), Error>>>>;
 pub(crate) struct Model {
     world: Rc<World>,
     tasks: Vec<Option<Task>>,
-    /// By node and number.
+    /// The processing units, by node and number.
     units: HashMap<(usize, u32), Rc<Unit>>,
 }
 
@@ -110,7 +110,8 @@ impl Model {
     pub(crate) fn new(cards: &[Card]) -> Result<Self, Error> {
         let least = CacheSize::new(1).map_err(vhca_sim::Error::host)?;
         let mut sim = Sim::new(cards.len(), least).map_err(vhca_sim::Error::host)?;
-        let (mut nics, mut servers) = (Vec::new(), Vec::new());
+        let mut nics = Vec::new();
+        let mut servers = Vec::new();
         for (node, &card) in cards.iter().enumerate() {
             sim.fabric.slot(node).0.configure(card.config());
             sim.probe(node)?;
@@ -119,7 +120,8 @@ impl Model {
                 servers.push(server.clone());
                 Pipe { server, ns_per_byte: card.cost(1.0 / bytes_per_ns) }
             };
-            let (pcie, link) = (card.profile.pcie.bytes_per_ns(), card.profile.link.bytes_per_ns());
+            let pcie = card.profile.pcie.bytes_per_ns();
+            let link = card.profile.link.bytes_per_ns();
             nics.push(Rc::new(Nic {
                 node,
                 card,
@@ -140,7 +142,8 @@ impl Model {
 
     /// A core, with a CQ of `entries`.
     pub(crate) fn core(&mut self, node: usize, entries: u32, duty: Duty) -> Result<Core, Error> {
-        let (world, nic) = (self.world.clone(), self.world.nics[node].clone());
+        let world = self.world.clone();
+        let nic = self.world.nics[node].clone();
         let cq = self.sim().create_cq(&nic.context, entries)?;
         let server = world.server(&nic, Resource::Core);
         Ok(Core { world, nic, cq, inbox: Inbox::new(duty), server, debt: 0.0 })
@@ -158,7 +161,7 @@ impl Model {
         self.qp_with(transport, capacity, core, receiving, None)
     }
 
-    /// An RC QP whose SRQ matches tags. All completes to `core`.
+    /// An RC QP whose SRQ matches tags. Everything completes to `core`.
     pub(crate) fn matching_qp(
         &mut self,
         shape: TagShape,
@@ -183,7 +186,8 @@ impl Model {
         let parts =
             QpParts { cq: &mut core.cq, recv_cq: receiving.map(|other| &mut other.cq), srq };
         let qp = self.sim().create_qp_with(transport, &nic.context, capacity, parts)?;
-        let (handle, Qp { number, send, recv, .. }) = (QpHandle::from(&qp), qp);
+        let handle = QpHandle::from(&qp);
+        let Qp { number, send, recv, .. } = qp;
         let units = if nic.card.is_ideal { u32::MAX } else { nic.card.profile.units.count };
         let route =
             Route { unit: self.unit(&nic, number.0 % units), sender: core.inbox.clone(), receiver };
@@ -208,7 +212,8 @@ impl Model {
     pub(crate) fn settings(&self, node: usize) -> Settings {
         let mut settings = Settings::default();
         settings.0.requester_reads = self.world.nics[node].card.profile.limits.reads as u8;
-        (settings.0.mtu, settings.0.timeout) = (vhca_wire::Mtu::MAX.code(), 0);
+        settings.0.mtu = vhca_wire::Mtu::MAX.code();
+        settings.0.timeout = 0;
         settings
     }
 
@@ -228,12 +233,12 @@ impl Model {
         self.connect(b, a, self.settings(b.node))
     }
 
-    /// A region that holds real data.
-    pub(crate) fn region(&mut self, node: usize, bytes: usize) -> Result<Mr, Error> {
+    /// An MR that holds real data.
+    pub(crate) fn mr(&mut self, node: usize, bytes: usize) -> Result<Mr, Error> {
         Ok(self.sim().register(&self.world.nics[node].context, bytes, 0, Access::ALL)?)
     }
 
-    /// The start of a region whose contents do not matter.
+    /// The start of an MR whose contents do not matter.
     pub(crate) fn scratch(
         &mut self,
         node: usize,
@@ -243,7 +248,7 @@ impl Model {
         Ok(self.sim().register_scratch(&self.world.nics[node].context, bytes, page_shift)?)
     }
 
-    /// The start of a region in device memory.
+    /// The start of an MR in device memory.
     pub(crate) fn on_device(&mut self, node: usize, bytes: u64) -> Result<Sge, Error> {
         let context = &self.world.nics[node].context;
         Ok(self.sim().register_on_device(context, 0, bytes as usize, Access::ALL)?.sge(0, 0))
@@ -276,7 +281,8 @@ impl Model {
     pub(crate) fn measure(&mut self, goal: Option<(usize, u64)>) -> Result<Measurement, Error> {
         let world = self.world.clone();
         let finished = || world.nics.iter().map(|nic| nic.finished.get());
-        let (start, earlier) = (world.clock.now(), finished().collect::<Vec<_>>());
+        let start = world.clock.now();
+        let earlier = finished().collect::<Vec<_>>();
         let before: Vec<_> =
             (0..world.nics.len()).map(|node| self.sim().counters(node).activity()).collect();
         world.servers.borrow().iter().for_each(|server| server.busy.set(0.0));
@@ -290,7 +296,8 @@ impl Model {
             }
         }
 
-        let (nanoseconds, activity) = (world.clock.now() - start, Activity::default());
+        let nanoseconds = world.clock.now() - start;
+        let activity = Activity::default();
         for (nic, before) in world.nics.iter().zip(&before) {
             let mut sim = self.sim();
             let counters = sim.counters(nic.node);

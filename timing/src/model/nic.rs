@@ -33,13 +33,13 @@ pub(super) struct Nic {
     pub(super) link_out: Pipe,
     pub(super) link_in: Pipe,
     pub(super) locks: RefCell<HashMap<u64, Rc<Server>>>,
-    /// By QP number.
+    /// The routes, by QP number.
     pub(super) routes: RefCell<Vec<Option<Route>>>,
     /// This node's requests that have taken effect.
     pub(super) finished: Cell<u64>,
 }
 
-/// Who serves a QP, and who hears of it.
+/// The unit that serves a QP, and the cores that see its completions.
 #[derive(Clone)]
 pub(super) struct Route {
     pub(super) unit: Rc<Unit>,
@@ -61,7 +61,7 @@ pub(super) struct Step {
     pub(super) goes_on: bool,
     /// A response has let the send queue go on.
     pub(super) unblocks: bool,
-    /// The QP waits for a page.
+    /// The QP has an ODP page fault.
     pub(super) has_faulted: bool,
     pub(super) compared_tags: u64,
 }
@@ -71,7 +71,7 @@ pub(super) enum Input<'a> {
     Doorbell(Doorbell, &'a [u64]),
     Packet(&'a Packet),
     /// The QP goes on by itself.
-    Turn(Role),
+    Resume(Role),
 }
 
 /// Work for the sending half of a unit.
@@ -93,16 +93,16 @@ impl Nic {
         &self,
         sim: &mut Sim,
         doorbell: Doorbell,
-        pushed: &[u64],
+        blueflame: &[u64],
     ) -> Result<(), DeviceGone> {
-        self.context.ring(doorbell, pushed).map(|()| self.poll_uar(sim))
+        self.context.ring(doorbell, blueflame).map(|()| self.poll_uar(sim))
     }
 
     /// Has the HCA take the doorbells that have rung.
     pub(super) fn poll_uar(&self, sim: &mut Sim) {
         let (hca, env) = sim.fabric.slot(self.node);
-        if let Some(page) = self.context.take_wake() {
-            hca.write_register(env, FROZEN(), Register::WAKE.0, &page.0.to_le_bytes());
+        if let Some(uar) = self.context.take_wake() {
+            hca.write_register(env, FROZEN(), Register::WAKE.0, &uar.0.to_le_bytes());
         }
         hca.poll_doorbells(env, FROZEN());
     }
@@ -116,10 +116,11 @@ impl Nic {
     ) -> Result<Step, DeviceGone> {
         let mut sim = world.sim.borrow_mut();
         let counters = sim.counters(self.node);
-        let (before, faults, compared) =
-            (counters.activity(), counters.paging.faults.get(), counters.tags.compared.get());
-        if let Input::Doorbell(doorbell, pushed) = input {
-            self.ring(&mut sim, doorbell, pushed)?;
+        let before = counters.activity();
+        let faults = counters.paging.faults.get();
+        let compared = counters.tags.compared.get();
+        if let Input::Doorbell(doorbell, blueflame) = input {
+            self.ring(&mut sim, doorbell, blueflame)?;
         }
         let (hca, env) = sim.fabric.slot(self.node);
         let role = match input {
@@ -130,13 +131,13 @@ impl Nic {
                 });
                 headers.operation.is_request().then_some(Role::Responder)
             }
-            Input::Turn(role) => Some(role),
+            Input::Resume(role) => Some(role),
         };
         let [owes_ack, is_ready] =
-            [TxClass::Ack, TxClass::Latency].map(|turn| hca.take_waiting(env, turn).is_some());
-        let has_turn = is_ready || owes_ack || matches!(input, Input::Turn(_));
+            [TxClass::Ack, TxClass::Latency].map(|class| hca.take_waiting(env, class).is_some());
+        let may_transmit = is_ready || owes_ack || matches!(input, Input::Resume(_));
         let packets =
-            role.filter(|_| has_turn).map_or(Vec::new(), |role| transmit(hca, env, qp, role));
+            role.filter(|_| may_transmit).map_or(Vec::new(), |role| transmit(hca, env, qp, role));
         if hca.take_waiting(env, TxClass::Ack).is_some() {
             transmit(hca, env, qp, Role::Completer);
         }

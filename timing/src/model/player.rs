@@ -56,9 +56,9 @@ impl Sink {
 pub(super) struct Runner {
     pub(super) core: Core,
     pub(super) thread: Rc<Thread>,
-    pub(super) regions: Rc<[Sge]>,
+    pub(super) mrs: Rc<[Sge]>,
     pub(super) handles: Rc<[QpHandle]>,
-    /// By the QP's index.
+    /// The send queues, by their QP's index.
     pub(super) queues: BTreeMap<usize, Queue>,
     pub(super) signalled: u32,
 }
@@ -73,7 +73,8 @@ pub(super) struct Queue {
 
 impl Runner {
     pub(super) async fn run(&mut self, quota: u64) -> Result<(), Error> {
-        let (thread, mut posted) = (self.thread.clone(), 0);
+        let thread = self.thread.clone();
+        let mut posted = 0;
         for batch in thread.batches().cycle() {
             if posted >= quota {
                 break;
@@ -107,16 +108,18 @@ impl Runner {
     async fn post(&mut self, batch: &[Request]) -> Result<(), Error> {
         let queue = self.queues.get_mut(&batch[0].qp).ok_or(Error::Lost)?;
         for request in batch {
-            let at = |Place { region, offset }| {
-                let start: Sge = self.regions[region];
+            let at = |Place { mr, offset }| {
+                let start: Sge = self.mrs[mr];
                 Sge { address: start.address + offset, length: request.length, ..start }
             };
-            (queue.in_progress, queue.unsignalled) = (queue.in_progress + 1, queue.unsignalled + 1);
+            queue.in_progress += 1;
+            queue.unsignalled += 1;
             // A queue that is full of unsignalled requests would never have room again.
             let must_signal =
                 request.ends_batch && queue.unsignalled + queue.longest_batch > queue.depth;
             let is_signalled = request.is_signalled || must_signal;
-            let (peer, remote) = (self.handles[request.peer], at(request.remote));
+            let peer = self.handles[request.peer];
+            let remote = at(request.remote);
             let addressed = match peer.transport {
                 Transport::UD => datagram_to(peer),
                 _ => SendRequest {
@@ -143,7 +146,8 @@ impl Runner {
                 data,
             )?;
             if is_signalled {
-                (queue.unsignalled, self.signalled) = (0, self.signalled + 1);
+                queue.unsignalled = 0;
+                self.signalled += 1;
             }
         }
         self.core.ring(&mut queue.sender).await

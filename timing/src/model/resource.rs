@@ -13,18 +13,18 @@ pub enum Resource {
     PcieToHost,
     /// The half of a processing unit that takes WQEs.
     SendUnit,
-    /// The half that takes packets.
+    /// The half of a processing unit that takes packets.
     ReceiveUnit,
     /// One of the locks for atomics.
     Lock,
     /// One direction of the link.
     Link,
-    /// None is busy: the program waits for its own requests.
+    /// No resource is busy: the program waits for its own requests.
     Latency,
 }
 
 impl Resource {
-    /// Its name in JSON.
+    /// The resource's name in JSON.
     pub fn name(self) -> &'static str {
         match self {
             Self::Core => "core",
@@ -54,7 +54,7 @@ impl fmt::Display for Resource {
     }
 }
 
-/// One resource. It serves in the order in which it is asked.
+/// One resource, which serves in the order in which it is asked.
 pub(super) struct Server {
     pub(super) resource: Resource,
     pub(super) busy: Cell<f64>,
@@ -66,7 +66,7 @@ impl Server {
         Rc::new(Self { resource, busy: Cell::new(0.0), free_at: Cell::new(0.0) })
     }
 
-    /// Takes it for `duration`, as soon after `now` as it is free. Returns when that ends.
+    /// Occupies the resource for `duration`, as soon after `now` as it is free. Returns when that ends.
     pub(super) fn occupy(&self, now: f64, duration: f64) -> f64 {
         if duration == 0.0 {
             return now;

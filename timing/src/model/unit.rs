@@ -23,7 +23,7 @@ use crate::Error;
 /// The link is lossless: UC and UD wait while the unit that they send to has this many packets. RC
 /// is held back by its own window.
 const CREDITS: usize = 128;
-/// Those on their way count too, so a long link has one more for each of this many nanoseconds.
+/// Packets on their way count too, so a long link has one more for each of this many nanoseconds.
 const LATENCY_PER_CREDIT: usize = 16;
 
 #[derive(Default)]
@@ -40,7 +40,7 @@ pub(super) struct Worker {
     nic: Rc<Nic>,
     unit: Rc<Unit>,
     server: Rc<Server>,
-    /// When its latest packet arrives. No later one may pass it.
+    /// When the worker's latest packet arrives. No later one may pass it.
     last_arrival: Cell<f64>,
 }
 
@@ -61,8 +61,8 @@ impl Worker {
         loop {
             let Job { qp, doorbell } = self.unit.jobs.take(&self.world.clock).await;
             let mut input = match &doorbell {
-                Some((doorbell, pushed)) => Input::Doorbell(*doorbell, pushed),
-                None => Input::Turn(Role::Requester),
+                Some((doorbell, blueflame)) => Input::Doorbell(*doorbell, blueflame),
+                None => Input::Resume(Role::Requester),
             };
             // The reads of one batch are all asked for at once, so only the first is waited for.
             let mut has_fetched = false;
@@ -74,16 +74,14 @@ impl Worker {
                 self.emit(packets, &cost, send_ns).await?;
                 self.write(&cost, &self.nic.route(qp)?.sender, None).await;
                 if has_faulted {
-                    let (notice, seen) = (
-                        Notice { is_fault: true, ..Notice::default() },
-                        self.now() + self.nic.card.round_trip() / 2.0,
-                    );
+                    let notice = Notice { is_page_fault: true, ..Notice::default() };
+                    let seen = self.now() + self.nic.card.round_trip() / 2.0;
                     self.nic.route(qp)?.sender.deliver(&self.world.clock, seen, notice);
                 }
                 if !goes_on {
                     break;
                 }
-                input = Input::Turn(Role::Requester);
+                input = Input::Resume(Role::Requester);
             }
         }
     }
@@ -94,7 +92,8 @@ impl Worker {
             if let Some(credit) = self.unit.waiting.borrow_mut().pop_front() {
                 credit.send(&self.world.clock, self.now(), ());
             }
-            let (qp, operation) = (packet.headers.bth.destination, packet.headers.operation);
+            let qp = packet.headers.bth.destination;
+            let operation = packet.headers.operation;
             let route = self.nic.route(qp)?;
             let mut step = self.nic.step(&self.world, qp, Input::Packet(&packet))?;
             if let Operation::Atomic(atomic) = operation {
@@ -122,7 +121,7 @@ impl Worker {
                 if !step.goes_on {
                     break;
                 }
-                step = self.nic.step(&self.world, qp, Input::Turn(Role::Responder))?;
+                step = self.nic.step(&self.world, qp, Input::Resume(Role::Responder))?;
                 self.stall(&step.cost, false).await;
             }
         }
@@ -149,7 +148,8 @@ impl Worker {
 
     /// Waits for an address's lock. On host memory it stays taken for the round trip, while the unit goes on.
     async fn lock(&self, address: u64, is_on_host: bool) {
-        let (card, atomics) = (&self.nic.card, self.nic.card.profile.atomics);
+        let card = &self.nic.card;
+        let atomics = self.nic.card.profile.atomics;
         let lock = self
             .nic
             .locks
@@ -162,13 +162,14 @@ impl Worker {
         self.work(atomics.work_ns.into()).await;
     }
 
-    /// Waits for the contexts, translations and WQEs that the step has read.
+    /// Waits for the contexts, MTT entries and WQEs that the step has read.
     async fn stall(&self, cost: &Cost, waits_for_wqes: bool) {
         if cost.blocking == Traffic::default() {
             return;
         }
-        let (card, start) = (&self.nic.card, self.now());
-        let round_trips = cost.translation_reads + f64::from(u8::from(waits_for_wqes));
+        let card = &self.nic.card;
+        let start = self.now();
+        let round_trips = cost.mtt_reads + f64::from(u8::from(waits_for_wqes));
         let latency = round_trips * card.round_trip()
             + cost.context_misses * f64::from(card.profile.caches.miss_ns);
         let transferred = self.transfer(cost.blocking, 1.0);
@@ -180,8 +181,10 @@ impl Worker {
 
     /// Makes packets, each of which takes `packet_ns` and its share of the reads of payload.
     async fn emit(&self, packets: Vec<Packet>, cost: &Cost, packet_ns: f64) -> Result<(), Error> {
-        let (Self { world, nic, .. }, share) = (self, 1.0 / packets.len() as f64);
-        let (profile, reads) = (&nic.card.profile, cost.payload_reads.dma_reads as f64);
+        let Self { world, nic, .. } = self;
+        let share = 1.0 / packets.len() as f64;
+        let profile = &nic.card.profile;
+        let reads = cost.payload_reads.dma_reads as f64;
         let payload_wait = if reads > 0.0 { nic.card.round_trip() } else { 0.0 };
         for packet in packets {
             let peer = world.nic_of(packet.headers.lrh.destination)?;
@@ -194,8 +197,10 @@ impl Worker {
                 credit.take(&world.clock).await;
             }
             self.work(packet_ns + reads * share * f64::from(profile.units.dma_ns)).await;
-            let (now, fetched) = (self.now(), self.transfer(cost.payload_reads, share));
-            let (mut sent, mut latency) = (now, 0.0);
+            let now = self.now();
+            let fetched = self.transfer(cost.payload_reads, share);
+            let mut sent = now;
+            let mut latency = 0.0;
             if peer.node != nic.node {
                 let bytes = packet.headers.wire_bytes(packet.payload.len()) as f64;
                 sent = nic.link_out.carry(now, bytes).max(peer.link_in.carry(now, bytes));
@@ -211,15 +216,16 @@ impl Worker {
 
     /// Writes the step's payload and CQEs, and tells software once it can see them.
     async fn write(&self, cost: &Cost, inbox: &Inbox, written: Option<u64>) {
-        let (card, writes) = (&self.nic.card, cost.payload_writes + cost.completions);
+        let card = &self.nic.card;
+        let writes = cost.payload_writes + cost.completions;
         self.work(writes as f64 * f64::from(card.profile.units.dma_ns)).await;
         let done = self.transfer(cost.posted, 1.0);
-        let notice = Notice { completions: cost.completions, written, is_fault: false };
+        let notice = Notice { completions: cost.completions, written, is_page_fault: false };
         inbox.deliver(&self.world.clock, done + card.round_trip() / 2.0, notice);
         self.keep_pace(done).await;
     }
 
-    /// Puts a share of `traffic` on PCIe. Returns when it is through.
+    /// Puts a share of `traffic` on PCIe. Returns the time at which it is through.
     fn transfer(&self, traffic: Traffic, share: f64) -> f64 {
         let to_host = self.nic.to_host.carry(self.now(), traffic.bytes_to_host as f64 * share);
         to_host.max(self.nic.to_device.carry(self.now(), traffic.bytes_to_device as f64 * share))

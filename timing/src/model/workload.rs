@@ -24,7 +24,7 @@ const LEAST_CQ_ENTRIES: u32 = 256;
 pub(crate) struct Workload {
     pub(crate) cards: Vec<Card>,
     pub(crate) qps: Vec<QpSpec>,
-    pub(crate) regions: Vec<RegionSpec>,
+    pub(crate) mrs: Vec<MrSpec>,
     pub(crate) threads: Vec<Thread>,
 }
 
@@ -32,39 +32,39 @@ pub(crate) struct Workload {
 pub(crate) struct QpSpec {
     pub(crate) node: usize,
     pub(crate) transport: Transport,
-    /// The requests that its send queue holds. It grows to hold the largest batch.
+    /// The requests that the send queue holds. The queue grows to hold the largest batch.
     pub(crate) depth: u32,
-    /// Its own index, if it is UD.
+    /// The index of the peer. A UD QP is its own peer.
     pub(crate) peer: usize,
-    /// Its MTU's code, if that is not the largest.
+    /// The MTU's code, if that is not the largest.
     pub(crate) mtu: Option<u8>,
-    /// Its READs in progress, if they are not the most.
+    /// The READs in progress, if they are not the most.
     pub(crate) reads: Option<u8>,
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct RegionSpec {
+pub(crate) struct MrSpec {
     pub(crate) node: usize,
     pub(crate) bytes: u64,
-    /// Without it, the region is in device memory.
+    /// The MR's page size, or `None` if it is in device memory.
     pub(crate) page_shift: Option<u8>,
 }
 
-/// A core's program. No other may use its QPs.
+/// A core's program. No other thread may use its QPs.
 #[derive(Clone, Default)]
 pub(crate) struct Thread {
     pub(crate) node: usize,
-    /// The last one ends a batch.
+    /// The requests, of which the last ends a batch.
     pub(crate) requests: Vec<Request>,
     /// The most signalled requests in progress.
     pub(crate) window: u32,
-    /// With a full window it waits for all of them, and not just for room.
+    /// With a full window the thread waits for all its requests, and not just for room.
     pub(crate) waits_for_all: bool,
-    /// Its share of [`Workload::finish`], in requests.
+    /// The thread's share of [`Workload::finish`], in requests.
     pub(crate) quota: u64,
 }
 
-/// The requests of a batch have one QP.
+/// A send WR. All the requests of a batch have the same QP.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Request {
     pub(crate) qp: usize,
@@ -80,7 +80,7 @@ pub(crate) struct Request {
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Place {
-    pub(crate) region: usize,
+    pub(crate) mr: usize,
     pub(crate) offset: u64,
 }
 
@@ -119,10 +119,10 @@ impl Workload {
         [first, first + 1]
     }
 
-    /// Adds a region of small pages, and returns its start.
-    pub(crate) fn add_region(&mut self, node: usize, bytes: u64) -> Place {
-        self.regions.push(RegionSpec { node, bytes, page_shift: Some(SMALL_PAGE_SHIFT) });
-        Place { region: self.regions.len() - 1, offset: 0 }
+    /// Adds an MR of small pages, and returns its start.
+    pub(crate) fn add_mr(&mut self, node: usize, bytes: u64) -> Place {
+        self.mrs.push(MrSpec { node, bytes, page_shift: Some(SMALL_PAGE_SHIFT) });
+        Place { mr: self.mrs.len() - 1, offset: 0 }
     }
 
     /// Lets the threads run for ever, and measures `requests` of those from `node`.
@@ -158,12 +158,11 @@ impl Workload {
     fn build(&self) -> Result<(Model, Vec<Runner>), Error> {
         let mut model = Model::new(&self.cards)?;
         let needs = self.needs();
-        let regions =
-            self.regions.iter().map(|&RegionSpec { node, bytes, page_shift }| match page_shift {
-                Some(page_shift) => model.scratch(node, bytes, page_shift),
-                None => model.on_device(node, bytes),
-            });
-        let regions: Rc<[_]> = regions.collect::<Result<_, _>>()?;
+        let mrs = self.mrs.iter().map(|&MrSpec { node, bytes, page_shift }| match page_shift {
+            Some(page_shift) => model.scratch(node, bytes, page_shift),
+            None => model.on_device(node, bytes),
+        });
+        let mrs: Rc<[_]> = mrs.collect::<Result<_, _>>()?;
         let mut sinks = Vec::new();
         for node in 0..self.cards.len() {
             let own = needs.iter().zip(&self.qps).filter(|(_, qp)| qp.node == node);
@@ -184,11 +183,12 @@ impl Workload {
                 thread.window.max(longest + 1).max(LEAST_CQ_ENTRIES),
                 Duty::Polls,
             )?;
-            let (thread, regions) = (Rc::new(thread.clone()), regions.clone());
+            let thread = Rc::new(thread.clone());
+            let mrs = mrs.clone();
             runners.push(Runner {
                 core,
                 thread,
-                regions,
+                mrs,
                 handles: Rc::new([]),
                 queues: Default::default(),
                 signalled: 0,
@@ -197,7 +197,8 @@ impl Workload {
 
         let mut handles = Vec::new();
         for (index, (qp, need)) in self.qps.iter().zip(&needs).enumerate() {
-            let (sink, depth) = (&mut sinks[qp.node], qp.depth.max(need.longest_batch));
+            let sink = &mut sinks[qp.node];
+            let depth = qp.depth.max(need.longest_batch);
             let capacity = QpCapacity {
                 send_wqes: if need.thread.is_some() { depth } else { 1 },
                 recv_wqes: need.longest_receive.map_or(1, |_| RECEIVES),
@@ -247,8 +248,8 @@ impl Workload {
                 thread.batches().flat_map(|batch| batch.iter().zip(std::iter::repeat(batch.len())))
             {
                 let need = &mut needs[request.qp];
-                (need.thread, need.longest_batch) =
-                    (Some(index), need.longest_batch.max(batch as u32));
+                need.thread = Some(index);
+                need.longest_batch = need.longest_batch.max(batch as u32);
                 need.inline = need.inline.max(if request.is_inline { request.length } else { 0 });
                 let longest = &mut needs[request.peer].longest_receive;
                 *longest = (*longest).max(request.needs_receive().then_some(request.length));
