@@ -2,48 +2,38 @@
 
 //! The driver for vhca, a virtual InfiniBand adapter.
 //!
-//! It probes, pins memory, creates queues and passes on events. Processes post and poll without
-//! it, and the kernel's clients through [`kverbs`]. Everything outside [`rdma`] is safe Rust.
+//! It probes, pins memory, creates queues and passes on events. Processes post and poll without it.
+//! All of it is safe Rust, on the abstractions of the crate [`rdma`]. Imports run one way: [`netdev`]
+//! uses [`verbs`], that uses [`odp`] and [`kverbs`], and all of them use [`hw`].
 //!
-//! Locks are taken in this order: a queue's buffer, a context table or a paged region's tree, then
-//! a chunk of such a region, memory reclaim, the command queue, the doorbell pages.
-//! In an interrupt: an event queue, then [`rdma::Events`]. On the
-//! kernel's data path: a CQ, a send queue, a receive queue or an SRQ, the doorbell.
+//! Locks are taken in this order: a queue's buffer, an ICM table or an ODP MR's tree, then an
+//! interval of such an MR, memory reclaim, the command queue, the UAR table. In an interrupt an EQ
+//! comes before [`rdma::Events`]. On the data path of kernel clients a CQ or a work queue comes
+//! before the kernel's UAR.
 
-#![deny(unsafe_code)]
+#![forbid(unsafe_code)]
+
+#[cfg(not(CONFIG_INFINIBAND_ON_DEMAND_PAGING))]
+compile_error!("vhca needs a kernel with CONFIG_INFINIBAND_ON_DEMAND_PAGING");
 
 // The driver needs only a part of the contract.
 #[allow(dead_code, unreachable_pub, unused_imports)]
 #[path = "../abi/src/lib.rs"]
 mod abi;
-mod commands;
-mod context;
-mod cq;
-mod device_memory;
-mod domains;
-mod doorbells;
-mod events;
-mod faults;
-mod hca;
-mod key;
+mod hw;
 mod kverbs;
-mod memory;
-mod mr;
-mod mw;
-mod page;
-mod paged;
-mod path;
-mod qp;
-#[allow(unsafe_code)]
-mod rdma;
-mod srq;
-mod tables;
+mod netdev;
+mod odp;
+mod verbs;
 
-use kernel::{device::Bound, pci, prelude::*};
+use core::ops::RangeInclusive;
 
-use crate::hca::Hca;
+use kernel::{device::Bound, pci, prelude::*, sync::Arc};
+use rdma::pci::{Health, Workers};
 
-struct Vhca;
+use crate::{hw::Hca, verbs::Vhca};
+
+struct VhcaDriver;
 
 kernel::pci_device_table!(
     PCI_TABLE,
@@ -54,24 +44,49 @@ kernel::pci_device_table!(
     )]
 );
 
-impl rdma::Driver for Vhca {
-    type Module = LocalModule;
-    type Device<'bound> = Hca<'bound>;
+impl rdma::pci::Driver for VhcaDriver {
+    type Device<'bound> = Vhca<'bound>;
 
     const ID_TABLE: pci::IdTable<()> = &PCI_TABLE;
 
-    /// One for asynchronous events, and up to one for each CPU's completions.
-    fn vectors() -> (u32, u32) {
-        (2, abi::pci::VECTORS.min(1 + kernel::cpu::nr_cpu_ids()))
+    /// One vector is for asynchronous events, and up to one for each CPU's completions.
+    fn vectors() -> RangeInclusive<u32> {
+        2..=abi::pci::VECTORS.min(1 + kernel::cpu::nr_cpu_ids())
     }
 
-    fn probe(function: &pci::Device<Bound>, vectors: usize) -> Result<Hca<'_>> {
-        Hca::start(function, vectors)
+    fn probe(
+        function: &pci::Device<Bound>,
+        vectors: usize,
+        workers: Arc<Workers>,
+    ) -> Result<Vhca<'_>> {
+        Vhca::new(Hca::start(function, vectors)?, workers)
     }
 }
 
-kernel::module_driver!(<T>, rdma::Adapter<T>, {
-    type: Vhca,
+impl rdma::pci::Function for Vhca<'_> {
+    fn interrupt(&self, vector: usize, events: &rdma::Events) -> Health {
+        self.hca.eqs.drain(vector, events, &self.workers)
+    }
+
+    fn work(&self) {
+        self.page_faults.serve(&self.hca.commands);
+    }
+
+    fn check_health(&self) -> Health {
+        if self.hca.commands.check_alive() {
+            Health::Alive
+        } else {
+            Health::Dead
+        }
+    }
+
+    fn shut_down(&self) {
+        self.hca.commands.shut_down();
+    }
+}
+
+kernel::module_driver!(<T>, rdma::pci::Adapter<T>, {
+    type: VhcaDriver,
     name: "vhca",
     authors: ["The vhca project"],
     description: "vhca virtual InfiniBand adapter",

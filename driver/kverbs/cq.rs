@@ -1,71 +1,51 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A kernel CQ, and the queues that complete to it.
+//! A kernel client's CQ, and the table of the work queues that complete to it.
 
 use kernel::{
     prelude::*,
     rbtree::{RBTree, RBTreeNode},
-    sync::{new_spinlock_irq, Arc, SpinLockIrq},
+    sync::{atomic::Atomic, new_spinlock_irq, Arc, SpinLockIrq},
 };
+use rdma::{Completion, QpToken};
 
-use super::{memory::QueueMemory, KernelDoorbell, KernelSrq};
+use super::memory::QueueMemory;
 use crate::{
     abi::{
-        cqe::{CqShape, Cqe, CqeFlags},
+        cqe::{CqShape, CqeFlags, CqeOpcode},
         ids::CqNumber,
         memory::Translation,
-        queue::{CompletionQueue, WorkLog},
+        queue::{self, CompletionQueue, Sources, Uar},
     },
-    hca::Hca,
-    rdma::{Completion, QpToken},
+    hw::{Hca, KernelUar},
 };
 
-/// A queue that completes to a CQ.
-pub(super) enum Source {
-    Log(WorkLog<QueueMemory>),
-    Shared(Arc<KernelSrq>),
-}
+pub(super) type Source = queue::Source<QueueMemory, Arc<Atomic<u32>>>;
 
-impl Source {
-    /// Frees the request that `cqe` names, and returns its id.
-    fn complete(&self, cqe: &Cqe) -> u64 {
-        match self {
-            Self::Log(log) => log.complete(cqe.wqe_index),
-            Self::Shared(srq) => {
-                srq.free(cqe.wqe_index);
-                cqe.id
-            }
-        }
+/// The work queues of a CQ and their QPs, by the cookie that their CQEs carry.
+type Table = RBTree<u32, (Source, Arc<QpToken>)>;
+
+impl<'a> Sources for &'a Table {
+    type Memory = QueueMemory;
+    type Counter = Arc<Atomic<u32>>;
+    type Owner = &'a QpToken;
+
+    fn find(&mut self, cookie: u32) -> Option<(&Source, &'a QpToken)> {
+        self.get(&cookie).map(|(source, qp)| (source, &**qp))
+    }
+
+    fn next_cookie(&mut self, first: u32) -> Option<u32> {
+        Some(*self.cursor_lower_bound(&first)?.current().0)
     }
 }
 
 struct State {
-    ring: CompletionQueue<QueueMemory>,
-    /// By the tag that their CQEs carry.
-    sources: RBTree<u32, (QpToken, Source)>,
-    /// A poll has left the ring empty since it was last armed.
+    queue: CompletionQueue<QueueMemory>,
+    sources: Table,
+    /// A poll has left the CQ empty since it was last armed.
     was_drained: bool,
-    /// It has been armed, and no event has been made up for it since.
+    /// The CQ has been armed, and no event has been made up for it since.
     was_armed: bool,
-}
-
-impl State {
-    /// The CQE that flushes a request, in place of a dead device.
-    fn flushed(&self) -> Option<Cqe> {
-        self.sources
-            .iter()
-            .find_map(|(&tag, (_, source))| match source {
-                Source::Log(log) => Some(Cqe {
-                    tag,
-                    ..log.flushed()?
-                }),
-                Source::Shared(_) => None,
-            })
-    }
-
-    fn has_last_words(&self) -> bool {
-        !self.ring.is_empty() || self.flushed().is_some()
-    }
 }
 
 #[pin_data]
@@ -82,106 +62,101 @@ impl KernelCq {
     ) -> Result<(Arc<Self>, Translation)> {
         let (memory, pages) = QueueMemory::new(hca.function, shape.bytes())?;
         let state = State {
-            ring: CompletionQueue::new(memory, shape, number),
+            queue: CompletionQueue::new(memory, shape, number),
             sources: RBTree::new(),
             was_drained: false,
             was_armed: false,
         };
-        Ok((
-            Arc::pin_init(
-                pin_init!(Self { state <- new_spinlock_irq!(state) }),
-                GFP_KERNEL,
-            )?,
-            pages,
-        ))
+        let this = pin_init!(Self { state <- new_spinlock_irq!(state) });
+        Ok((Arc::pin_init(this, GFP_KERNEL)?, pages))
     }
 
     pub(crate) fn poll(
         &self,
-        doorbell: &KernelDoorbell<'_>,
+        uar: &KernelUar<'_>,
         most: usize,
-        report: impl FnMut(Completion),
+        report: impl FnMut(Completion<'_>),
     ) {
         let state = &mut *self.state.lock();
-        // This is read first, since a device may write one more entry before it dies.
-        let is_dead = doorbell.is_dead();
-        let next = || loop {
-            let cqe = state
-                .ring
-                .pop()
-                .or_else(|| is_dead.then(|| state.flushed()).flatten())?;
-            let Some((qp, source)) = state.sources.get(&cqe.tag) else {
-                continue;
-            };
-            return Some(Completion {
-                id: source.complete(&cqe),
-                qp: *qp,
-                status: cqe.status.0,
-                opcode: cqe.opcode.0,
-                length: cqe.length,
-                extra: cqe.immediate,
-                has_immediate: cqe.flags.contains(CqeFlags::IMMEDIATE),
-                has_invalidated: cqe.flags.contains(CqeFlags::INVALIDATED),
-                has_grh: cqe.flags.contains(CqeFlags::GRH),
-                vlan: cqe.flags.contains(CqeFlags::VLAN).then_some(cqe.vlan),
-                source_qp: cqe.source_qp.0,
-                source_lid: cqe.source_lid.0,
-                service_level: cqe.service_level,
-                path_bits: cqe.path_bits,
-                pkey_index: cqe.pkey_index,
-            });
-        };
-        state.was_drained = core::iter::from_fn(next).take(most).map(report).count() < most;
+        let mut sources = &state.sources;
+        let polled = core::iter::from_fn(|| state.queue.poll(&mut sources, uar).ok());
+        state.was_drained = polled.take(most).map(completion).map(report).count() < most;
     }
 
-    /// Returns whether completions may be waiting for which no event will come. Those that came
-    /// after the ring was drained do get one, and reporting them makes IPoIB overrun its budget.
-    pub(crate) fn arm(&self, doorbell: &KernelDoorbell<'_>, solicited_only: bool) -> bool {
+    /// Returns whether CQEs may be waiting for which no event will come. Those that came after the
+    /// CQ was drained do get one, and reporting them makes IPoIB overrun its budget.
+    pub(crate) fn arm(&self, uar: &KernelUar<'_>, solicited_only: bool) -> bool {
         let mut state = self.state.lock();
         state.was_armed = true;
-        // If the device is dead, the event is made up for it.
-        doorbell.ring(state.ring.arm(solicited_only)).ok();
-        !core::mem::take(&mut state.was_drained) && !state.ring.is_empty()
+        // If the device is dead, `take_flush_event` makes up the event.
+        uar.ring(state.queue.arm(solicited_only), &[]).ok();
+        !core::mem::take(&mut state.was_drained) && !state.queue.is_empty()
     }
 
-    /// Whether a dead device owes it an event.
+    /// Whether a dead device owes the CQ a completion event.
     pub(crate) fn take_flush_event(&self) -> bool {
-        let mut state = self.state.lock();
-        let is_owed = state.was_armed && state.has_last_words();
+        let state = &mut *self.state.lock();
+        let is_owed = state.was_armed && state.queue.has_pending_flush(&mut &state.sources);
         state.was_armed &= !is_owed;
         is_owed
     }
 }
 
-/// A queue's place in a CQ. Dropping it removes that queue's completions.
+fn completion(queue::Completion { id, cqe, owner }: queue::Completion<&QpToken>) -> Completion<'_> {
+    let has = |flag| cqe.flags.contains(flag);
+    Completion {
+        wr_id: id,
+        qp: owner,
+        status: cqe.status.0,
+        opcode: match cqe.opcode {
+            CqeOpcode::REGISTER => Completion::REG_MR,
+            opcode => opcode.0,
+        },
+        byte_len: cqe.length,
+        immediate: has(CqeFlags::IMMEDIATE).then_some(cqe.immediate),
+        invalidated_rkey: has(CqeFlags::INVALIDATED).then_some(u32::from_ne_bytes(cqe.immediate)),
+        has_grh: has(CqeFlags::GRH),
+        vlan_id: has(CqeFlags::VLAN).then_some(cqe.vlan),
+        src_qp: cqe.source_qp.0,
+        slid: cqe.source_lid.0,
+        sl: cqe.service_level,
+        dlid_path_bits: cqe.path_bits,
+        pkey_index: cqe.pkey_index,
+    }
+}
+
+/// A work queue's entry in a CQ's table. Dropping it removes that queue's CQEs.
 pub(super) struct Attachment {
     cq: Arc<KernelCq>,
-    pub(super) tag: u32,
+    pub(super) cookie: u32,
 }
 
 impl Attachment {
-    /// No other queue of the CQ may have `tag`.
-    pub(super) fn new(cq: &Arc<KernelCq>, tag: u32, qp: QpToken, source: Source) -> Result<Self> {
-        let node = RBTreeNode::new(tag, (qp, source), GFP_KERNEL)?;
+    /// No other work queue of the CQ may have `cookie`.
+    pub(super) fn new(
+        cq: &Arc<KernelCq>,
+        cookie: u32,
+        source: Source,
+        qp: Arc<QpToken>,
+    ) -> Result<Self> {
+        let node = RBTreeNode::new(cookie, (source, qp), GFP_KERNEL)?;
         let _replaced = cq.state.lock().sources.insert(node);
         Ok(Self {
             cq: cq.clone(),
-            tag,
+            cookie,
         })
     }
 
     pub(super) fn purge(&self) {
-        let State { ring, sources, .. } = &mut *self.cq.state.lock();
-        if let Some((_, source)) = sources.get(&self.tag) {
-            ring.remove(self.tag, |cqe| _ = source.complete(cqe));
-        }
+        let state = &mut *self.cq.state.lock();
+        state.queue.purge(self.cookie, &mut &state.sources);
     }
 }
 
 impl Drop for Attachment {
     fn drop(&mut self) {
         self.purge();
-        // Coherent memory cannot be freed with interrupts off, so this outlives the lock.
-        let _node = self.cq.state.lock().sources.remove_node(&self.tag);
+        // Coherent memory cannot be freed with interrupts off, so the node outlives the lock.
+        let _node = self.cq.state.lock().sources.remove_node(&self.cookie);
     }
 }

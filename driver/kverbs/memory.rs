@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The memory of a queue. It is single pages, so that a large queue needs no large allocation.
+//! The memory of a queue. It consists of single pages, so that a large queue needs no large allocation.
 
 use kernel::{device::Bound, pci, prelude::*, sync::Arc};
 
@@ -10,12 +10,12 @@ use crate::{
         memory::Translation,
         ring::{Words, WORD_BYTES},
     },
-    memory::DmaMemory,
+    hw::DmaMemory,
 };
 
 const PAGE_WORDS: usize = PAGE_BYTES / WORD_BYTES;
 
-/// A handle to zeroed pages, which the tables that describe them follow.
+/// A handle to zeroed pages, followed by the MTT pages that describe them.
 #[derive(Clone)]
 pub(super) struct QueueMemory(Arc<KVVec<DmaMemory>>);
 
@@ -23,10 +23,10 @@ impl QueueMemory {
     pub(super) fn new(function: &pci::Device<Bound>, bytes: usize) -> Result<(Self, Translation)> {
         let count = bytes.div_ceil(PAGE_BYTES);
         let all = DmaMemory::pages(function, count + Translation::mtt_pages_for(count))?;
-        let (pages, tables) = all.split_at(count);
+        let (pages, mtt) = all.split_at(count);
         let addresses = pages.iter().map(DmaMemory::address);
-        let translation = Translation::build(addresses, count, PAGE_BYTES.ilog2() as u8, 0, tables)
-            .ok_or(EINVAL)?;
+        let translation =
+            Translation::build(addresses, count, PAGE_BYTES.ilog2() as u8, 0, mtt).ok_or(EINVAL)?;
         Ok((Self(Arc::new(all, GFP_KERNEL)?), translation))
     }
 }

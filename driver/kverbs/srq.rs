@@ -1,62 +1,69 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A kernel SRQ.
+//! A kernel client's SRQ.
 
 use kernel::{
     prelude::*,
-    sync::{new_spinlock_irq, Arc, SpinLockIrq},
+    sync::{
+        atomic::{Acquire, Atomic, Relaxed, Release},
+        new_spinlock_irq, Arc, SpinLockIrq,
+    },
 };
+use rdma::RecvWr;
 
-use super::{entries, errno, memory::QueueMemory, List};
+use super::{cq::Source, memory::QueueMemory, wr::with_sges};
 use crate::{
     abi::{
         memory::Translation,
-        queue::{advance_freed, SharedRecvQueue},
+        queue::{Counter, SharedRecvQueue, WorkQueue},
         srq::SrqShape,
     },
-    hca::Hca,
-    rdma::RecvWr,
+    hw::{Hca, KernelUar},
 };
 
-struct State {
-    ring: SharedRecvQueue<QueueMemory>,
-    freed: u32,
+impl Counter for Atomic<u32> {
+    fn get(&self) -> u32 {
+        self.load(Acquire)
+    }
+
+    fn change(&self, next: impl Fn(u32) -> u32) {
+        let mut count = self.load(Relaxed);
+        while let Err(found) = self.cmpxchg(count, next(count), Release) {
+            count = found;
+        }
+    }
 }
 
-#[pin_data]
 pub(crate) struct KernelSrq {
-    #[pin]
-    state: SpinLockIrq<State>,
+    queue: Pin<KBox<SpinLockIrq<SharedRecvQueue<QueueMemory>>>>,
+    /// The count of WQEs that polling has freed.
+    freed: Arc<Atomic<u32>>,
 }
 
 impl KernelSrq {
-    pub(crate) fn new(hca: &Hca<'_>, shape: SrqShape) -> Result<(Arc<Self>, Translation)> {
+    pub(crate) fn new(hca: &Hca<'_>, shape: SrqShape) -> Result<(Self, Translation)> {
         let (memory, pages) = QueueMemory::new(hca.function, shape.bytes())?;
-        let state = State {
-            ring: SharedRecvQueue::new(memory, shape),
-            freed: 0,
-        };
-        Ok((
-            Arc::pin_init(
-                pin_init!(Self { state <- new_spinlock_irq!(state) }),
-                GFP_KERNEL,
-            )?,
-            pages,
-        ))
+        let queue = SharedRecvQueue::new(memory, shape);
+        let queue = KBox::pin_init(new_spinlock_irq!(queue), GFP_KERNEL)?;
+        let freed = Arc::new(Atomic::new(0), GFP_KERNEL)?;
+        Ok((Self { queue, freed }, pages))
     }
 
-    pub(crate) fn post<'a>(&self, mut requests: impl Iterator<Item = RecvWr<'a>>) -> Result {
-        let State { ring, freed } = &mut *self.state.lock();
-        let outcome = requests.try_for_each(|wr| {
-            ring.post(wr.id, entries(wr.list, &mut List::default())?, *freed)
-                .map_err(errno)
-        });
-        ring.publish();
-        outcome
+    pub(super) fn source(&self) -> Source {
+        Source::Srq(self.freed.clone())
     }
 
-    pub(super) fn free(&self, wqe_index: u32) {
-        let freed = &mut self.state.lock().freed;
-        *freed = advance_freed(*freed, wqe_index);
+    pub(crate) fn post<'a>(
+        &self,
+        uar: &KernelUar<'_>,
+        mut wrs: impl Iterator<Item = RecvWr<'a>>,
+    ) -> Result {
+        self.queue.lock().post_list(uar, |queue| {
+            wrs.try_for_each(|wr| {
+                with_sges(wr.sg_list, |sges| {
+                    queue.post(wr.wr_id, sges, self.freed.get())
+                })
+            })
+        })
     }
 }

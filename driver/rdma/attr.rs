@@ -1,21 +1,20 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The attributes of devices, ports and SRQs.
+//! The attributes of devices and ports.
 
-use kernel::prelude::*;
+// The fields and the flags have the names and the meanings of `ib_verbs.h`.
+#![allow(missing_docs)]
 
-use super::bindings as c;
+use kernel::{impl_flags, prelude::*};
 
-/// The most entries of a P_Key table that a [`PortAttr`] holds.
-const MAX_PKEYS: usize = 32;
-pub(super) const MAD_BYTES: usize = 256;
+use crate::{bindings as c, MAD_BYTES};
 
 /// The name of one of a driver's counters.
 #[repr(transparent)]
-pub(crate) struct CounterName(c::rdma_stat_desc);
+pub struct CounterName(c::rdma_stat_desc);
 
 impl CounterName {
-    pub(crate) const fn new(name: &'static CStr) -> Self {
+    pub const fn new(name: &'static CStr) -> Self {
         Self(c::rdma_stat_desc {
             name: kernel::str::as_char_ptr_in_const_context(name).cast(),
             flags: 0,
@@ -24,230 +23,193 @@ impl CounterName {
     }
 }
 
-/// A device's identity and limits. What is not here is reported as unsupported.
-pub(crate) struct DeviceAttr {
-    pub(crate) guid: u64,
-    pub(crate) description: [u8; 64],
-    pub(crate) ports: u8,
-    /// Its ports speak RoCEv2.
-    pub(crate) is_ethernet: bool,
-    /// The entries in each port's GID table. On InfiniBand only the first is filled.
-    pub(crate) gids: u16,
-    /// The entries in each port's P_Key table.
-    pub(crate) pkeys: u16,
-    pub(crate) vendor_id: u32,
-    pub(crate) part_id: u32,
-    pub(crate) hardware_version: u32,
-    pub(crate) firmware_version: u64,
-    pub(crate) completion_vectors: u32,
-    /// The sizes of page that a region can use, a bit for each.
-    pub(crate) page_sizes: u64,
-    pub(crate) max_mr_size: u64,
-    pub(crate) max_pd: u32,
-    /// Regions and windows together.
-    pub(crate) max_keys: u32,
-    pub(crate) max_cq: u32,
-    pub(crate) max_cqe: u32,
-    pub(crate) max_qp: u32,
-    pub(crate) max_qp_wr: u32,
-    /// Zero if there are no SRQs, and so no XRC.
-    pub(crate) max_srq: u32,
-    pub(crate) max_sge: u32,
-    pub(crate) max_rd_atomic: u32,
-    pub(crate) max_init_rd_atomic: u32,
-    pub(crate) has_atomics: bool,
-    pub(crate) max_fast_pages: u32,
-    pub(crate) max_groups: u32,
-    pub(crate) max_group_qps: u32,
-    /// Those of an SRQ's list, and the operations on it that can wait.
-    pub(crate) max_tags: u32,
-    pub(crate) max_rendezvous_bytes: u32,
-    pub(crate) device_memory_bytes: u64,
-    /// The longest that an ACK takes is 4.096 µs times 2 to this power.
-    pub(crate) ack_delay: u8,
-    /// The rate of the clock that stamps completions.
-    pub(crate) clock_khz: u64,
+impl_flags!(
+    /// A set of [`DeviceCap`].
+    #[derive(Clone, Copy, Default, PartialEq, Eq)]
+    pub struct DeviceCaps(u64);
+
+    /// A flag of `enum ib_device_cap_flags`.
+    #[derive(Clone, Copy, PartialEq, Eq)]
+    pub enum DeviceCap {
+        BadPkeyCounter = c::IB_DEVICE_BAD_PKEY_CNTR as u64,
+        BadQkeyCounter = c::IB_DEVICE_BAD_QKEY_CNTR as u64,
+        AutoPathMigration = c::IB_DEVICE_AUTO_PATH_MIG as u64,
+        PortActiveEvent = c::IB_DEVICE_PORT_ACTIVE_EVENT as u64,
+        SysImageGuid = c::IB_DEVICE_SYS_IMAGE_GUID as u64,
+        RcRnrNakGen = c::IB_DEVICE_RC_RNR_NAK_GEN as u64,
+        SrqResize = c::IB_DEVICE_SRQ_RESIZE as u64,
+        Xrc = c::IB_DEVICE_XRC as u64,
+        MemWindow = c::IB_DEVICE_MEM_WINDOW as u64,
+        MemWindowType2b = c::IB_DEVICE_MEM_WINDOW_TYPE_2B as u64,
+        MemMgtExtensions = c::IB_DEVICE_MEM_MGT_EXTENSIONS as u64,
+        FlushGlobal = c::IB_DEVICE_FLUSH_GLOBAL as u64,
+        AtomicWrite = c::IB_DEVICE_ATOMIC_WRITE as u64,
+    }
+);
+
+impl_flags!(
+    /// A set of [`OdpCap`].
+    #[derive(Clone, Copy, Default, PartialEq, Eq)]
+    pub struct OdpCaps(u32);
+
+    /// An operation that a transport supports on ODP MRs.
+    #[derive(Clone, Copy, PartialEq, Eq)]
+    pub enum OdpCap {
+        Send = c::IB_ODP_SUPPORT_SEND,
+        Recv = c::IB_ODP_SUPPORT_RECV,
+        SrqRecv = c::IB_ODP_SUPPORT_SRQ_RECV,
+        Write = c::IB_ODP_SUPPORT_WRITE,
+        Read = c::IB_ODP_SUPPORT_READ,
+        Atomic = c::IB_ODP_SUPPORT_ATOMIC,
+        Flush = c::IB_ODP_SUPPORT_FLUSH,
+        AtomicWrite = c::IB_ODP_SUPPORT_ATOMIC_WRITE,
+    }
+);
+
+/// What a device supports of on-demand paging (`struct ib_odp_caps`).
+#[derive(Clone, Copy)]
+pub struct OdpAttr {
+    pub implicit: bool,
+    pub rc: OdpCaps,
+    pub uc: OdpCaps,
+    pub ud: OdpCaps,
+    pub xrc: OdpCaps,
+}
+
+/// What a device supports of tag matching (`struct ib_tm_caps`).
+#[derive(Clone, Copy, Default)]
+pub struct TagMatchingAttr {
+    pub rendezvous_on_rc: bool,
+    pub max_rndv_hdr_size: u32,
+    pub max_num_tags: u32,
+    pub max_ops: u32,
+    pub max_sge: u32,
+}
+
+/// The protocol of a device's ports.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Protocol {
+    #[default]
+    InfiniBand,
+    RoceV2,
+}
+
+/// Declares a structure of attributes. Those after `copied` go to the C structure as they are.
+macro_rules! attributes {
+    (
+        $(#[$meta:meta])* $name:ident => $core:ident { $($own:tt)* }
+        copied { $($($field:ident)+: $type:ty,)+ }
+    ) => {
+        $(#[$meta])*
+        #[derive(Default)]
+        pub struct $name {
+            $($own)*
+            $($(pub $field: $type,)+)+
+        }
+
+        impl $name {
+            fn copied(&self) -> c::$core {
+                c::$core { $($($field: self.$field.into(),)+)+ ..Default::default() }
+            }
+        }
+    };
+}
+
+attributes! {
+    /// A device's identity and limits (`struct ib_device_attr`). The default supports nothing.
+    DeviceAttr => ib_device_attr {
+        pub protocol: Protocol,
+        /// The GUIDs are in the CPU's byte order.
+        pub node_guid: u64,
+        pub sys_image_guid: u64,
+        pub node_desc: Option<[u8; 64]>,
+        /// A device has at least one port and one completion vector.
+        pub phys_port_cnt: u8,
+        pub num_comp_vectors: u16,
+        /// The entries in each port's GID table. `max_pkeys` gives those in its P_Key table.
+        pub gid_tbl_len: u16,
+        pub caps: DeviceCaps,
+        /// Atomic operations are atomic among the QPs of this device.
+        pub has_atomics: bool,
+        pub odp: Option<OdpAttr>,
+        pub tag_matching: TagMatchingAttr,
+        pub max_cq_moderation_count: u16,
+        pub max_cq_moderation_period: u16,
+    }
+    copied {
+        vendor_id vendor_part_id hw_ver: u32,
+        fw_ver page_size_cap max_mr_size max_dm_size timestamp_mask hca_core_clock: u64,
+        max_pd max_mr max_mw max_ah max_fast_reg_page_list_len max_cq max_cqe: u32,
+        max_qp max_qp_wr max_send_sge max_recv_sge max_sge_rd max_srq max_srq_wr max_srq_sge: u32,
+        max_qp_rd_atom max_qp_init_rd_atom max_res_rd_atom: u32,
+        max_mcast_grp max_mcast_qp_attach max_total_mcast_qp_attach: u32,
+        max_pkeys: u16,
+        local_ca_ack_delay: u8,
+    }
 }
 
 impl DeviceAttr {
-    pub(super) fn port_to_c(&self) -> c::ib_port_immutable {
-        let core_cap_flags = if self.is_ethernet {
-            c::RDMA_CORE_PORT_IBA_ROCE_UDP_ENCAP
-        } else {
-            c::RDMA_CORE_PORT_IBA_IB
-        };
+    pub(crate) fn port_immutable(&self) -> c::ib_port_immutable {
         c::ib_port_immutable {
-            pkey_tbl_len: self.pkeys.into(),
-            gid_tbl_len: self.gids.into(),
-            core_cap_flags,
+            pkey_tbl_len: self.max_pkeys.into(),
+            gid_tbl_len: self.gid_tbl_len.into(),
+            core_cap_flags: match self.protocol {
+                Protocol::InfiniBand => c::RDMA_CORE_PORT_IBA_IB,
+                Protocol::RoceV2 => c::RDMA_CORE_PORT_IBA_ROCE_UDP_ENCAP,
+            },
             max_mad_size: MAD_BYTES as u32,
         }
     }
 
-    /// Whatever a transport can do, it can do on paged memory.
-    fn paging_to_c(&self) -> c::ib_odp_caps {
+    pub(crate) fn to_c(&self) -> c::ib_device_attr {
         let when = |condition: bool, bits: u32| if condition { bits } else { 0 };
-        let datagram = c::IB_ODP_SUPPORT_SEND
-            | c::IB_ODP_SUPPORT_RECV
-            | when(self.max_srq > 0, c::IB_ODP_SUPPORT_SRQ_RECV);
-        let reliable = datagram
-            | c::IB_ODP_SUPPORT_WRITE
-            | c::IB_ODP_SUPPORT_READ
-            | c::IB_ODP_SUPPORT_FLUSH
-            | c::IB_ODP_SUPPORT_ATOMIC_WRITE
-            | when(self.has_atomics, c::IB_ODP_SUPPORT_ATOMIC);
-        c::ib_odp_caps {
-            general_caps: (c::IB_ODP_SUPPORT | c::IB_ODP_SUPPORT_IMPLICIT).into(),
-            per_transport_caps: c::ib_odp_caps__bindgen_ty_1 {
-                rc_odp_caps: reliable,
-                uc_odp_caps: datagram | c::IB_ODP_SUPPORT_WRITE,
-                ud_odp_caps: datagram,
-                xrc_odp_caps: when(self.max_srq > 0, reliable),
-            },
-        }
-    }
-
-    pub(super) fn to_c(&self) -> c::ib_device_attr {
-        let with_srqs = |value: u32| if self.max_srq > 0 { value } else { 0 };
-        // ib_core takes no alternate path on Ethernet.
-        let migration = if self.is_ethernet {
-            0
-        } else {
-            c::IB_DEVICE_AUTO_PATH_MIG
-        };
-        c::ib_device_attr {
-            sys_image_guid: self.guid.to_be(),
-            vendor_id: self.vendor_id,
-            vendor_part_id: self.part_id,
-            hw_ver: self.hardware_version,
-            fw_ver: self.firmware_version,
-            device_cap_flags: (c::IB_DEVICE_BAD_PKEY_CNTR
-                | migration
-                | c::IB_DEVICE_PORT_ACTIVE_EVENT
-                | c::IB_DEVICE_MEM_MGT_EXTENSIONS
-                | c::IB_DEVICE_BAD_QKEY_CNTR
-                | c::IB_DEVICE_SYS_IMAGE_GUID
-                | c::IB_DEVICE_RC_RNR_NAK_GEN
-                | c::IB_DEVICE_MEM_WINDOW
-                | c::IB_DEVICE_MEM_WINDOW_TYPE_2B) as u64
-                | (c::IB_DEVICE_FLUSH_GLOBAL | c::IB_DEVICE_ATOMIC_WRITE) as u64
-                | u64::from(with_srqs(
-                    (c::IB_DEVICE_SRQ_RESIZE | c::IB_DEVICE_XRC) as u32,
-                )),
-            kernel_cap_flags: c::IBK_ON_DEMAND_PAGING.into(),
-            odp_caps: self.paging_to_c(),
+        let mut attr = c::ib_device_attr {
+            sys_image_guid: self.sys_image_guid.to_be(),
+            device_cap_flags: self.caps.into(),
+            atomic_cap: when(self.has_atomics, c::IB_ATOMIC_HCA),
             tm_caps: c::ib_tm_caps {
-                max_rndv_hdr_size: with_srqs(self.max_rendezvous_bytes),
-                max_num_tags: with_srqs(self.max_tags),
-                flags: with_srqs(c::IB_TM_CAP_RNDV_RC),
-                max_ops: with_srqs(self.max_tags),
-                max_sge: with_srqs(1),
+                flags: when(self.tag_matching.rendezvous_on_rc, c::IB_TM_CAP_RNDV_RC),
+                max_rndv_hdr_size: self.tag_matching.max_rndv_hdr_size,
+                max_num_tags: self.tag_matching.max_num_tags,
+                max_ops: self.tag_matching.max_ops,
+                max_sge: self.tag_matching.max_sge,
             },
-            max_dm_size: self.device_memory_bytes,
-            page_size_cap: self.page_sizes,
-            max_mr_size: self.max_mr_size,
-            max_pd: self.max_pd,
-            max_mr: self.max_keys,
-            max_mw: self.max_keys,
-            // Only memory limits them.
-            max_ah: i32::MAX as u32,
-            max_cq: self.max_cq,
-            max_cqe: self.max_cqe,
-            max_qp: self.max_qp,
-            max_qp_wr: self.max_qp_wr,
-            max_send_sge: self.max_sge,
-            max_recv_sge: self.max_sge,
-            max_sge_rd: self.max_sge,
-            max_qp_rd_atom: self.max_rd_atomic,
-            max_qp_init_rd_atom: self.max_init_rd_atomic,
-            max_res_rd_atom: self.max_rd_atomic.saturating_mul(self.max_qp),
-            atomic_cap: if self.has_atomics {
-                c::IB_ATOMIC_HCA
-            } else {
-                c::IB_ATOMIC_NONE
-            },
-            max_srq: self.max_srq,
-            max_srq_wr: with_srqs(self.max_qp_wr),
-            max_srq_sge: with_srqs(self.max_sge),
-            timestamp_mask: u64::MAX,
-            hca_core_clock: self.clock_khz,
             cq_caps: c::ib_cq_caps {
-                max_cq_moderation_count: u16::MAX,
-                max_cq_moderation_period: u16::MAX,
+                max_cq_moderation_count: self.max_cq_moderation_count,
+                max_cq_moderation_period: self.max_cq_moderation_period,
             },
-            max_fast_reg_page_list_len: self.max_fast_pages,
-            max_mcast_grp: self.max_groups,
-            max_mcast_qp_attach: self.max_group_qps,
-            max_total_mcast_qp_attach: self.max_groups.saturating_mul(self.max_group_qps),
-            max_pkeys: self.pkeys,
-            local_ca_ack_delay: self.ack_delay,
-            ..Default::default()
-        }
-    }
-}
-
-/// A port with one data lane. Codes are InfiniBand's.
-pub(crate) struct PortAttr {
-    pub(crate) state: u8,
-    pub(crate) lid: u16,
-    pub(crate) gid: [u8; 16],
-    /// On Ethernet, the permanent address by which its netdev is found.
-    pub(crate) mac: [u8; 6],
-    pub(crate) pkeys: [u16; MAX_PKEYS],
-    pub(crate) physical_state: u8,
-    pub(crate) lmc: u8,
-    pub(crate) sm_lid: u16,
-    pub(crate) sm_service_level: u8,
-    pub(crate) subnet_timeout: u8,
-    pub(crate) capabilities: u32,
-    pub(crate) pkey_violations: u32,
-    pub(crate) mtu: u8,
-    pub(crate) max_message: u32,
-    pub(crate) width: u8,
-    pub(crate) speed: u16,
-    pub(crate) qkey_violations: u32,
-}
-
-impl PortAttr {
-    pub(super) fn to_c(&self, device: &DeviceAttr) -> c::ib_port_attr {
-        let mut attr = c::ib_port_attr {
-            state: self.state.into(),
-            phys_state: self.physical_state,
-            lmc: self.lmc,
-            sm_lid: self.sm_lid.into(),
-            sm_sl: self.sm_service_level,
-            subnet_timeout: self.subnet_timeout,
-            port_cap_flags: self.capabilities,
-            bad_pkey_cntr: self.pkey_violations,
-            lid: self.lid.into(),
-            max_mtu: c::IB_MTU_4096,
-            active_mtu: self.mtu.into(),
-            max_msg_sz: self.max_message,
-            active_width: self.width,
-            active_speed: self.speed,
-            qkey_viol_cntr: self.qkey_violations,
-            gid_tbl_len: device.gids.into(),
-            pkey_tbl_len: device.pkeys,
-            max_vl_num: 1,
-            ..Default::default()
+            ..self.copied()
         };
-        attr.set_ip_gids(device.is_ethernet.into());
+        if let Some(odp) = self.odp {
+            let general = c::IB_ODP_SUPPORT | when(odp.implicit, c::IB_ODP_SUPPORT_IMPLICIT);
+            attr.kernel_cap_flags = c::IBK_ON_DEMAND_PAGING.into();
+            attr.odp_caps.general_caps = general.into();
+            attr.odp_caps.per_transport_caps.rc_odp_caps = odp.rc.into();
+            attr.odp_caps.per_transport_caps.uc_odp_caps = odp.uc.into();
+            attr.odp_caps.per_transport_caps.ud_odp_caps = odp.ud.into();
+            attr.odp_caps.per_transport_caps.xrc_odp_caps = odp.xrc.into();
+        }
         attr
     }
 }
 
-/// The state of an Ethernet port's netdev.
-pub(crate) struct NetdevAttr {
-    /// It is running, and has a carrier.
-    pub(crate) is_up: bool,
-    pub(crate) mac: [u8; 6],
-    /// InfiniBand's code for the largest MTU whose packets fit its frames, or else for the smallest.
-    pub(crate) mtu: u8,
+attributes! {
+    /// The state of a port (`struct ib_port_attr`), in the codes of InfiniBand's PortInfo.
+    PortAttr => ib_port_attr {}
+    copied {
+        state phys_state max_mtu active_mtu active_width max_vl_num lmc sm_sl subnet_timeout: u8,
+        lid sm_lid active_speed: u16,
+        port_cap_flags max_msg_sz bad_pkey_cntr qkey_viol_cntr: u32,
+    }
 }
 
-/// The size and the limit of an SRQ.
-pub(crate) struct SrqAttr {
-    pub(crate) wqes: u32,
-    pub(crate) sges: u32,
-    pub(crate) limit: u32,
+impl PortAttr {
+    /// The tables' lengths are the device's, since `ib_core` has sized its caches by those.
+    pub(crate) fn to_c(&self, device: &DeviceAttr) -> c::ib_port_attr {
+        let mut attr = self.copied();
+        attr.gid_tbl_len = device.gid_tbl_len.into();
+        attr.pkey_tbl_len = device.max_pkeys;
+        attr.set_ip_gids((device.protocol == Protocol::RoceV2).into());
+        attr
+    }
 }

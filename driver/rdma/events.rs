@@ -2,23 +2,21 @@
 
 //! Passing a device's events to the owners of its objects.
 
-use core::ptr::{self, NonNull};
+use core::ptr::NonNull;
 
 use kernel::{
     prelude::*,
     rbtree::{RBTree, RBTreeNode},
-    sync::{
-        atomic::{Atomic, Full, Relaxed},
-        new_spinlock_irq, SpinLockIrq,
-    },
+    sync::{new_spinlock_irq, Arc, SpinLockIrq},
 };
 
-use super::{bindings as c, object::Object, Cq, Device};
+use crate::bindings as c;
 
-/// What can happen to a QP.
+/// An asynchronous event of a QP.
+#[allow(missing_docs)]
 #[derive(Clone, Copy)]
 #[repr(u32)]
-pub(crate) enum QpEvent {
+pub enum QpEvent {
     Fatal = c::IB_EVENT_QP_FATAL,
     InvalidRequest = c::IB_EVENT_QP_REQ_ERR,
     AccessError = c::IB_EVENT_QP_ACCESS_ERR,
@@ -29,18 +27,20 @@ pub(crate) enum QpEvent {
     PathMigrationError = c::IB_EVENT_PATH_MIG_ERR,
 }
 
-/// What can happen to an SRQ.
+/// An asynchronous event of an SRQ.
+#[allow(missing_docs)]
 #[derive(Clone, Copy)]
 #[repr(u32)]
-pub(crate) enum SrqEvent {
+pub enum SrqEvent {
     LimitReached = c::IB_EVENT_SRQ_LIMIT_REACHED,
     Error = c::IB_EVENT_SRQ_ERR,
 }
 
-/// What can happen to a port.
+/// An asynchronous event of a port.
+#[allow(missing_docs)]
 #[derive(Clone, Copy)]
 #[repr(u32)]
-pub(crate) enum PortEvent {
+pub enum PortEvent {
     Down = c::IB_EVENT_PORT_ERR,
     LidChange = c::IB_EVENT_LID_CHANGE,
     GidChange = c::IB_EVENT_GID_CHANGE,
@@ -50,62 +50,57 @@ pub(crate) enum PortEvent {
     Active = c::IB_EVENT_PORT_ACTIVE,
 }
 
-impl PortEvent {
-    const ALL: [Self; 7] = [
-        Self::Down,
-        Self::LidChange,
-        Self::GidChange,
-        Self::PkeyChange,
-        Self::SmChange,
-        Self::Reregister,
-        Self::Active,
-    ];
-
-    /// Its bit in a set of the events of ports 1 and 2.
-    fn bit(self, port: u32) -> u64 {
-        1 << (32 * (port % 2) + self as u32)
-    }
-}
-
-/// Names an object that can get events.
+/// Names an object that can get events, by the number that its create verb has returned.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Target {
+pub(crate) enum Target {
     Device,
     Cq(u32),
     Qp(u32),
     Srq(u32),
 }
 
-struct Pointer(NonNull<c_void>);
+/// Asks the driver whether a live CQ needs a completion event that its dead device cannot raise.
+pub(crate) type TakeFlushEvent = unsafe fn(*mut c::ib_cq) -> bool;
 
-// SAFETY: ib_core's event handlers may be called from any CPU and in any context.
-unsafe impl Send for Pointer {}
+struct Entry {
+    object: NonNull<c_void>,
+    take_flush_event: Option<TakeFlushEvent>,
+}
 
-/// The objects of one device that can get events. An event for any other is dropped.
+// SAFETY: `ib_core`'s event handlers may be called from any CPU and in any context.
+unsafe impl Send for Entry {}
+
+struct State {
+    targets: RBTree<Target, Entry>,
+    /// For each port, a bit for each event that came while the device was being registered.
+    /// `ib_core` may have read the port before the event, and reads it again only after another.
+    missed: KVec<u32>,
+}
+
+/// Delivers the events of one device. An event for an object that does not exist is dropped.
+///
+/// No method sleeps.
 ///
 /// # Invariants
 ///
-/// Each entry points to a live structure of ib_core, of the kind that its key names, and a
-/// CQ's data is initialized. Handlers run
-/// under the lock, so none is running once an entry has been removed.
+/// The entry for [`Target::Device`] points to a registered device, and each other entry to a live
+/// object of the kind that its key names. `take_flush_event` is only in a CQ's entry, and accepts
+/// that CQ. Handlers run under the lock, so none is running once its entry has been removed.
 #[pin_data]
-pub(crate) struct Events {
+pub struct Events {
     #[pin]
-    targets: SpinLockIrq<RBTree<Target, Pointer>>,
-    /// The ports' events that came while the device was being registered. ib_core may have read the
-    /// ports before them, and reads them again only after an event.
-    missed: Atomic<u64>,
+    state: SpinLockIrq<State>,
 }
 
 /// Calls the event handler of a live CQ, QP or SRQ, whose fields differ only in their names.
 macro_rules! report {
-    ($object:ident, $element:ident, $context:ident, $kind:expr) => {{
+    ($object:ident, $context:ident, $kind:expr) => {{
         let mut event = c::ib_event {
             device: (*$object).device,
             event: $kind,
             ..Default::default()
         };
-        event.element.$element = $object;
+        event.element.$object = $object;
         if let Some(handler) = (*$object).event_handler {
             handler(&mut event, (*$object).$context);
         }
@@ -116,7 +111,7 @@ macro_rules! report {
 ///
 /// `cq` must be live.
 unsafe fn report_completion(cq: *mut c::ib_cq) {
-    // SAFETY: The caller's promise. The handler takes that CQ and its context.
+    // SAFETY: The CQ is live, and its owner has set the handler to one that takes it and its context.
     unsafe {
         if let Some(handler) = (*cq).comp_handler {
             handler(cq, (*cq).cq_context);
@@ -125,140 +120,163 @@ unsafe fn report_completion(cq: *mut c::ib_cq) {
 }
 
 impl Events {
-    pub(super) fn new() -> impl PinInit<Self> {
-        pin_init!(Self { targets <- new_spinlock_irq!(RBTree::new()), missed: Atomic::new(0) })
+    /// Returns an empty table, for one [`Registration`](crate::Registration).
+    pub fn new() -> Result<Arc<Self>> {
+        let state = State {
+            targets: RBTree::new(),
+            missed: KVec::new(),
+        };
+        let this = pin_init!(Self { state <- new_spinlock_irq!(state) });
+        Arc::pin_init(this, GFP_KERNEL)
     }
 
+    /// Fails if another object has the number.
+    ///
     /// # Safety
     ///
-    /// `object` must be of the kind that `target` names, and be as the invariant says until
-    /// [`Events::remove`].
-    pub(super) unsafe fn add<T>(&self, target: Target, object: *mut T) -> Result {
-        let node = RBTreeNode::new(
-            target,
-            Pointer(NonNull::new(object.cast()).ok_or(EINVAL)?),
-            GFP_KERNEL,
-        )?;
-        // INVARIANT: The caller's promise.
-        let _replaced = self.targets.lock().insert(node);
+    /// The arguments must satisfy the invariant until [`Events::remove`] is called with them.
+    pub(crate) unsafe fn add<T>(
+        &self,
+        target: Target,
+        object: *mut T,
+        take_flush_event: Option<TakeFlushEvent>,
+    ) -> Result {
+        let entry = Entry {
+            object: NonNull::new(object.cast()).ok_or(EINVAL)?,
+            take_flush_event,
+        };
+        let node = RBTreeNode::new(target, entry, GFP_KERNEL)?;
+        let targets = &mut self.state.lock().targets;
+        if targets.get(&target).is_some() {
+            return Err(EEXIST);
+        }
+        // INVARIANT: The caller guarantees it for this entry.
+        targets.insert(node);
         Ok(())
     }
 
     /// Removes `object`, if it is there.
-    pub(super) fn remove<T>(&self, target: Target, object: *mut T) {
-        let mut targets = self.targets.lock();
-        if targets
-            .get(&target)
-            .is_some_and(|found| found.0.as_ptr() == object.cast())
-        {
+    pub(crate) fn remove<T>(&self, target: Target, object: *mut T) {
+        let targets = &mut self.state.lock().targets;
+        if targets.get(&target).map(|entry| entry.object.as_ptr()) == Some(object.cast()) {
             targets.remove(&target);
         }
     }
 
-    /// Reports that an armed CQ has a new entry.
-    pub(crate) fn completion(&self, cq: u32) {
-        // SAFETY: The pointer is to a live `ib_cq`, by the invariant.
-        self.with(Target::Cq(cq), |cq| unsafe { report_completion(cq) });
+    /// Reports that an armed CQ has a new CQE.
+    pub fn completion(&self, cqn: u32) {
+        // SAFETY: The entry of a CQ points to a live `ib_cq`, by the invariant.
+        self.with(Target::Cq(cqn), |cq| unsafe { report_completion(cq) });
     }
 
     /// Reports that a CQ has overrun.
-    pub(crate) fn cq_error(&self, number: u32) {
-        // SAFETY: The pointer is to a live `ib_cq`, by the invariant.
-        self.with(Target::Cq(number), |cq: *mut c::ib_cq| unsafe {
-            report!(cq, cq, cq_context, c::IB_EVENT_CQ_ERR)
+    pub fn cq_error(&self, cqn: u32) {
+        // SAFETY: The entry of a CQ points to a live `ib_cq`, by the invariant.
+        self.with(Target::Cq(cqn), |cq: *mut c::ib_cq| unsafe {
+            report!(cq, cq_context, c::IB_EVENT_CQ_ERR)
         });
     }
 
-    pub(crate) fn qp_event(&self, number: u32, kind: QpEvent) {
-        // SAFETY: The pointer is to a live `ib_qp`, by the invariant.
-        self.with(Target::Qp(number), |qp: *mut c::ib_qp| unsafe {
-            report!(qp, qp, qp_context, kind as u32)
+    /// Reports an event of a QP.
+    pub fn qp_event(&self, qpn: u32, kind: QpEvent) {
+        // SAFETY: The entry of a QP points to a live `ib_qp`, by the invariant.
+        self.with(Target::Qp(qpn), |qp: *mut c::ib_qp| unsafe {
+            report!(qp, qp_context, kind as u32)
         });
     }
 
-    pub(crate) fn srq_event(&self, number: u32, kind: SrqEvent) {
-        // SAFETY: The pointer is to a live `ib_srq`, by the invariant.
-        self.with(Target::Srq(number), |srq: *mut c::ib_srq| unsafe {
-            report!(srq, srq, srq_context, kind as u32)
+    /// Reports an event of an SRQ.
+    pub fn srq_event(&self, srqn: u32, kind: SrqEvent) {
+        // SAFETY: The entry of an SRQ points to a live `ib_srq`, by the invariant.
+        self.with(Target::Srq(srqn), |srq: *mut c::ib_srq| unsafe {
+            report!(srq, srq_context, kind as u32)
         });
     }
 
-    /// Reports that the whole device has stopped, and so that no QP takes more from its SRQ.
-    pub(super) fn device_fatal(&self) {
-        self.dispatch(c::IB_EVENT_DEVICE_FATAL, 0);
-        for (target, object) in self.targets.lock().iter() {
-            let qp = object.0.as_ptr().cast::<c::ib_qp>();
-            // SAFETY: A QP's pointer is to a live `ib_qp`, by the invariant.
+    /// Reports an event of a port.
+    pub fn port_event(&self, port: u32, kind: PortEvent) {
+        let state = &mut *self.state.lock();
+        if state.targets.get(&Target::Device).is_some() {
+            state.dispatch(kind as u32, port);
+        } else if let Some(missed) = state.missed.get_mut((port as usize).wrapping_sub(1)) {
+            *missed |= 1 << kind as u32;
+        }
+    }
+
+    /// Reports a fatal error of the device, and so that no QP takes more WQEs from its SRQ.
+    pub fn device_fatal(&self) {
+        let state = self.state.lock();
+        state.dispatch(c::IB_EVENT_DEVICE_FATAL, 0);
+        for (target, entry) in state.targets.iter() {
+            let qp = entry.object.as_ptr().cast::<c::ib_qp>();
+            // SAFETY: `qp` is used only for the entry of a QP, which is live by the invariant.
             unsafe {
                 if matches!(target, Target::Qp(_)) && !(*qp).srq.is_null() {
-                    report!(qp, qp, qp_context, QpEvent::LastWqeReached as u32);
+                    report!(qp, qp_context, QpEvent::LastWqeReached as u32);
                 }
             }
         }
     }
 
-    /// Raises the completion events that a dead device owes.
-    ///
-    /// # Safety
-    ///
-    /// The CQs must be `D`'s.
-    pub(super) unsafe fn report_flushes<D: Device>(&self) {
-        for (target, object) in self.targets.lock().iter() {
-            let cq = object.0.as_ptr().cast::<c::ib_cq>();
-            // SAFETY: A CQ's pointer is to a live `ib_cq` with its data, by the invariant.
+    /// Raises a completion event for each CQ for which [`CqOps`](crate::CqOps) asks for one.
+    pub fn report_flushes(&self) {
+        for entry in self.state.lock().targets.values() {
+            let cq = entry.object.as_ptr().cast();
+            // SAFETY: By the invariant, an entry with this function is a live CQ that it accepts.
             unsafe {
-                if matches!(target, Target::Cq(_)) && Object::<_, D::Cq>::get(cq).take_flush_event()
-                {
+                if entry.take_flush_event.is_some_and(|take| take(cq)) {
                     report_completion(cq);
                 }
             }
         }
     }
 
-    pub(crate) fn port_event(&self, port: u32, kind: PortEvent) {
-        self.dispatch(kind as u32, port);
+    /// Begins to remember the events of a device's ports, until it has been registered.
+    pub(crate) fn expect_device(&self, ports: u8) -> Result {
+        let missed = KVec::from_elem(0, ports.into(), GFP_KERNEL)?;
+        self.state.lock().missed = missed;
+        Ok(())
     }
 
-    /// Reports the ports' events that came before the device could get them.
-    pub(super) fn replay_port_events(&self) {
-        let missed = self.missed.xchg(0, Full);
-        for port in 1..=2 {
-            let kinds = PortEvent::ALL
-                .into_iter()
-                .filter(|kind| missed & kind.bit(port) != 0);
-            kinds.for_each(|kind| self.port_event(port, kind));
-        }
-    }
-
-    fn dispatch(&self, kind: u32, port: u32) {
-        let targets = self.targets.lock();
-        let Some(device) = targets.get(&Target::Device) else {
-            let bit = PortEvent::ALL
-                .into_iter()
-                .find(|&known| known as u32 == kind)
-                .map_or(0, |known| known.bit(port));
-            self.missed.store(self.missed.load(Relaxed) | bit, Relaxed);
-            return;
-        };
-        let mut event = c::ib_event {
-            device: device.0.as_ptr().cast(),
-            event: kind,
-            ..Default::default()
-        };
-        event.element.port_num = port;
-        // SAFETY: The device is registered, by the invariant, and an event for a port names one that
-        // it has. The call copies the event, and does not sleep.
-        unsafe {
-            let has_port = (1..=(*event.device).phys_port_cnt).contains(&port);
-            if has_port || kind == c::IB_EVENT_DEVICE_FATAL {
-                c::ib_dispatch_event(ptr::from_ref(&event));
-            }
+    /// Reports the remembered events. `Active` comes last, so that no client misses a working port.
+    pub(crate) fn replay_port_events(&self) {
+        use PortEvent::*;
+        let missed = core::mem::take(&mut self.state.lock().missed);
+        for (port, missed) in (1..).zip(missed) {
+            [
+                Down, LidChange, GidChange, PkeyChange, SmChange, Reregister, Active,
+            ]
+            .into_iter()
+            .filter(|&kind| missed & (1 << kind as u32) != 0)
+            .for_each(|kind| self.port_event(port, kind));
         }
     }
 
     fn with<T>(&self, target: Target, report: impl FnOnce(*mut T)) {
-        if let Some(object) = self.targets.lock().get(&target) {
-            report(object.0.as_ptr().cast());
+        if let Some(entry) = self.state.lock().targets.get(&target) {
+            report(entry.object.as_ptr().cast());
+        }
+    }
+}
+
+impl State {
+    /// Passes an event of the device or of a port to `ib_core`, if the device is registered.
+    fn dispatch(&self, kind: u32, port: u32) {
+        let Some(entry) = self.targets.get(&Target::Device) else {
+            return;
+        };
+        let mut event = c::ib_event {
+            device: entry.object.as_ptr().cast(),
+            event: kind,
+            ..Default::default()
+        };
+        event.element.port_num = port;
+        // SAFETY: The device is registered, by the invariant of `Events`.
+        let ports = unsafe { (*event.device).phys_port_cnt };
+        if (1..=ports).contains(&port) || kind == c::IB_EVENT_DEVICE_FATAL {
+            // SAFETY: The device is registered, and has any port that the event names. The call
+            // copies the event, and does not sleep.
+            unsafe { c::ib_dispatch_event(&event) };
         }
     }
 }

@@ -1,53 +1,108 @@
 /* SPDX-License-Identifier: GPL-2.0 */
-/* What bindgen reads: ib_core's headers, and wrappers for their inline functions and macros. */
+/*
+ * What bindgen reads: ib_core's headers, and functions for what Rust cannot reach. bindgen itself
+ * writes a wrapper for each inline function that Rust calls.
+ */
 
+#include <linux/kthread.h>
+#include <linux/mm.h>
+#include <linux/module.h>
+#include <linux/vmalloc.h>
+#include <rdma/ib_addr.h>
 #include <rdma/ib_cache.h>
 #include <rdma/ib_umem.h>
-#include <rdma/ib_umem_odp.h>
+#include <rdma/ib_user_ioctl_cmds.h>
 #include <rdma/ib_verbs.h>
 #include <rdma/iter.h>
 #include <rdma/uverbs_ioctl.h>
 
-struct ib_device *rdma_helper_alloc_device(size_t size, struct device *parent);
-struct ib_udata *rdma_helper_bundle_udata(struct uverbs_attr_bundle *bundle);
-struct ib_ucontext *rdma_helper_udata_context(struct ib_udata *udata);
-struct ib_umem *rdma_helper_umem_get(struct ib_device *device, unsigned long address, size_t size,
-				     int access);
-u64 rdma_helper_umem_start(struct ib_umem *umem);
-size_t rdma_helper_umem_num_blocks(struct ib_umem *umem, unsigned long page_size);
-void rdma_helper_block_iter_start(struct ib_block_iter *iter, struct ib_umem *umem,
-				  unsigned long page_size);
-bool rdma_helper_block_iter_next(struct ib_block_iter *iter, u64 *address);
-u32 rdma_helper_dm_handle(struct uverbs_attr_bundle *bundle);
+#ifdef CONFIG_INFINIBAND_ON_DEMAND_PAGING
+#include "odp_helpers.h"
+#endif
 
-struct ib_umem_odp *rdma_helper_odp_root(struct ib_device *device, int access);
-void rdma_helper_odp_release_root(struct ib_umem_odp *root);
-struct ib_umem_odp *rdma_helper_odp_child(struct ib_umem_odp *root, unsigned long address,
-					  size_t size, void *owner,
-					  void (*revoke)(void *owner, u64 start, u64 end));
-int rdma_helper_odp_fault_and_lock(struct ib_umem_odp *odp, u64 start, u64 size, bool write,
-				   bool fault);
-int rdma_helper_odp_map_page(struct ib_umem_odp *odp, size_t index, u64 *address, bool *writable);
-void rdma_helper_odp_unlock(struct ib_umem_odp *odp);
-void rdma_helper_odp_release_child(struct ib_umem_odp *odp);
+static inline struct ib_device *rdma_helper_alloc_device(size_t size, struct device *parent)
+{
+	struct ib_device *device = _ib_alloc_device(size, &init_net);
 
-int rdma_helper_mmap_io(struct ib_ucontext *context, struct vm_area_struct *vma, u64 address,
-			size_t size, bool write_combine, struct rdma_user_mmap_entry *entry);
-int rdma_helper_mmap_read_only(struct ib_ucontext *context, struct vm_area_struct *vma,
-			       const void *page, struct rdma_user_mmap_entry *entry);
-struct net_device *rdma_helper_notifier_netdev(void *info);
-const u8 *rdma_helper_netdev_permanent_address(const struct net_device *netdev);
-const u8 *rdma_helper_netdev_address(const struct net_device *netdev);
-enum ib_port_state rdma_helper_netdev_state(struct net_device *netdev);
-enum ib_mtu rdma_helper_netdev_mtu(const struct net_device *netdev);
-void rdma_helper_netdev_put(struct net_device *netdev);
-void rdma_helper_init_work(struct delayed_work *work, work_func_t function);
-void rdma_helper_queue_work(struct delayed_work *work, unsigned int milliseconds);
-void rdma_helper_hurry_work(struct delayed_work *work);
-void rdma_helper_device_lock(struct device *device);
-bool rdma_helper_device_trylock(struct device *device);
-void rdma_helper_device_unlock(struct device *device);
-void rdma_helper_bh_disable(void);
-void rdma_helper_bh_enable(void);
-bool rdma_helper_start_module_thread(int (*function)(void *), void *data);
-int rdma_helper_leave_module_thread(void);
+	if (device)
+		device->dev.parent = parent;
+	return device;
+}
+
+static inline const u8 *rdma_helper_netdev_mac(const struct net_device *netdev, bool permanent)
+{
+	return permanent ? netdev->perm_addr : netdev->dev_addr;
+}
+
+static inline enum ib_mtu rdma_helper_netdev_mtu(const struct net_device *netdev)
+{
+	return iboe_get_mtu(READ_ONCE(netdev->mtu));
+}
+
+static inline struct ib_udata *rdma_helper_bundle_udata(struct uverbs_attr_bundle *bundle)
+{
+	return &bundle->driver_udata;
+}
+
+static inline struct ib_ucontext *rdma_helper_bundle_ucontext(struct uverbs_attr_bundle *bundle)
+{
+	return bundle->context;
+}
+
+static inline u32 rdma_helper_dm_handle(struct uverbs_attr_bundle *bundle)
+{
+	return uverbs_attr_get_uobject(bundle, UVERBS_ATTR_ALLOC_DM_HANDLE)->id;
+}
+
+static inline int rdma_helper_mmap_io(struct ib_ucontext *context, struct vm_area_struct *vma,
+				      u64 address, size_t size, bool write_combine,
+				      struct rdma_user_mmap_entry *entry)
+{
+	pgprot_t prot = write_combine ? pgprot_writecombine(vma->vm_page_prot) :
+					pgprot_noncached(vma->vm_page_prot);
+
+	return rdma_user_mmap_io(context, vma, PHYS_PFN(address), size, prot, entry);
+}
+
+static inline int rdma_helper_mmap_read_only(struct ib_ucontext *context,
+					     struct vm_area_struct *vma, const void *page,
+					     struct rdma_user_mmap_entry *entry)
+{
+	/* Behind an IOMMU, coherent memory is mapped through the vmalloc area. */
+	unsigned long pfn = is_vmalloc_addr(page) ? vmalloc_to_pfn(page) : PHYS_PFN(__pa(page));
+
+	if (vma->vm_flags & VM_WRITE)
+		return -EPERM;
+	vm_flags_clear(vma, VM_MAYWRITE);
+	return rdma_user_mmap_io(context, vma, pfn, PAGE_SIZE, vma->vm_page_prot, entry);
+}
+
+static inline void rdma_helper_init_work(struct delayed_work *work, work_func_t function)
+{
+	INIT_DELAYED_WORK(work, function);
+}
+
+static inline void rdma_helper_queue_work(struct delayed_work *work, unsigned int milliseconds)
+{
+	queue_delayed_work(system_dfl_wq, work, msecs_to_jiffies(milliseconds));
+}
+
+static inline void rdma_helper_hurry_work(struct delayed_work *work)
+{
+	mod_delayed_work(system_dfl_wq, work, 0);
+}
+
+static inline bool rdma_helper_start_module_thread(int (*function)(void *), void *data)
+{
+	if (!try_module_get(THIS_MODULE))
+		return false;
+	if (!IS_ERR(kthread_run(function, data, KBUILD_MODNAME)))
+		return true;
+	module_put(THIS_MODULE);
+	return false;
+}
+
+static inline int rdma_helper_leave_module_thread(void)
+{
+	module_put_and_kthread_exit(0);
+}

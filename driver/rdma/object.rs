@@ -1,55 +1,231 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A driver's value behind one of ib_core's structures, in one allocation.
+//! A driver's value behind one of `ib_core`'s structures, in one allocation.
+//!
+//! The safety comments of this crate use two terms:
+//!
+//! - An object of `D` is *new* during its create verb. `ib_core` has allocated it with the size in
+//!   the [`Ops`](crate::Ops) of `D`, zeroed it and set its `device`, and no other task knows it.
+//! - An object of `D` is *live* from the success of that verb until its destroy verb drops the
+//!   data. `ib_core` keeps each object that it passes to a verb live until the verb returns, and
+//!   runs no other verb on an object beside its destroy verb.
 
-use kernel::types::Opaque;
+use core::{marker::PhantomData, ops::Deref, ptr::NonNull};
 
-/// ib_core passes a pointer to `core`. It allocates this, zeroed, if the table gives it the size.
-/// Otherwise this is a box or an `Arc` of ours.
+use kernel::{prelude::*, types::Opaque};
+
+use crate::{bindings as c, callback::Arg, events::Target, registration::Shared};
+
+/// A C structure, followed by the Rust value that its callbacks need.
+///
+/// `kmalloc` aligns memory to the largest power of two that divides its size, so an allocation
+/// that C makes with the size of this type is aligned for it.
 #[repr(C)]
-pub(super) struct Object<C, T> {
-    pub(super) core: Opaque<C>,
-    pub(super) data: T,
+pub(crate) struct Object<C, T> {
+    pub(crate) core: Opaque<C>,
+    pub(crate) data: T,
 }
 
 impl<C, T> Object<C, T> {
     /// # Safety
     ///
-    /// `core` must begin an `Object<C, T>` whose data is not initialized.
-    pub(super) unsafe fn init(core: *mut C, data: T) {
-        // SAFETY: The caller promises that the place is there, and holds nothing to drop.
+    /// `core` must begin an allocation for a `Self`, whose data nothing else is using.
+    pub(crate) unsafe fn init(core: *mut C, data: T) {
+        // SAFETY: The field is within the allocation, and the caller has exclusive access to it.
         unsafe { (&raw mut (*core.cast::<Self>()).data).write(data) };
     }
 
     /// # Safety
     ///
-    /// `core` must begin an `Object<C, T>` whose data is initialized and stays so for `'a`.
-    pub(super) unsafe fn get<'a>(core: *mut C) -> &'a T {
-        // SAFETY: The caller's promise. Whoever has a mutable reference has promised that no other is made.
+    /// `core` must begin a `Self` whose data is initialized, and is not written for `'a`.
+    pub(crate) unsafe fn get<'a>(core: *mut C) -> &'a T {
+        // SAFETY: `core` is the first field of a `repr(C)` type, and the data may be shared for `'a`.
         unsafe { &(*core.cast::<Self>()).data }
     }
 
     /// # Safety
     ///
-    /// `core` must be null, or be as [`Object::get`] needs it.
-    pub(super) unsafe fn try_get<'a>(core: *mut C) -> Option<&'a T> {
-        // SAFETY: The caller's promise.
-        (!core.is_null()).then(|| unsafe { Self::get(core) })
-    }
-
-    /// # Safety
-    ///
-    /// `core` must be as [`Object::get`] needs it, and nothing else may use the data for `'a`.
-    pub(super) unsafe fn get_mut<'a>(core: *mut C) -> &'a mut T {
-        // SAFETY: The caller's promise.
-        unsafe { &mut (*core.cast::<Self>()).data }
-    }
-
-    /// # Safety
-    ///
-    /// `core` must begin an `Object<C, T>` whose data is initialized and is never used again.
-    pub(super) unsafe fn drop_data(core: *mut C) {
-        // SAFETY: The caller's promise.
+    /// `core` must begin a `Self` whose data is initialized, and is never used again.
+    pub(crate) unsafe fn drop_data(core: *mut C) {
+        // SAFETY: The data is initialized, and this is its last use.
         unsafe { (&raw mut (*core.cast::<Self>()).data).drop_in_place() };
+    }
+}
+
+/// Says what lies behind one of `ib_core`'s structures on a device `D`.
+pub trait Kind<D> {
+    /// What this crate keeps for the object.
+    type State;
+    /// The driver's value.
+    type Data;
+    /// The offset of the structure's `device` field.
+    const DEVICE: usize;
+}
+
+/// Implements [`Kind`] for a structure whose data is an associated type of the driver.
+macro_rules! kind {
+    ($core:ident, $ops:ident::$data:ident, $state:ty) => {
+        impl<D: $ops> $crate::object::Kind<D> for c::$core {
+            type State = $state;
+            type Data = D::$data;
+            const DEVICE: usize = core::mem::offset_of!(c::$core, device);
+        }
+    };
+}
+pub(crate) use kind;
+
+/// The allocation of an object of `D`.
+pub(crate) type Slot<D, C> = Object<C, (<C as Kind<D>>::State, <C as Kind<D>>::Data)>;
+
+/// Returns what lies behind the device of an object.
+///
+/// # Safety
+///
+/// `core` must be a new or a live object of `D` for `'a`.
+unsafe fn shared_of<'a, D, C: Kind<D>>(core: *mut C) -> &'a Shared<D> {
+    // SAFETY: `C::DEVICE` is the offset of a device pointer, which does not change once it is set.
+    let device = unsafe { core.byte_add(C::DEVICE).cast::<*mut c::ib_device>().read() };
+    // SAFETY: The object is one of `D`, and a device stays registered while it has objects.
+    unsafe { Shared::of(device) }
+}
+
+/// A reference to an object of a kind that not every driver has.
+///
+/// It dereferences to the driver's value if the driver implements the trait for that kind.
+///
+/// # Invariants
+///
+/// The pointer is to an object of `D` that is live for `'a`.
+pub struct Ref<'a, D, C>(NonNull<C>, PhantomData<(&'a (D, C), *mut D)>);
+
+/// The pointer must be to a live object of `D`.
+impl<D, C> Arg for Ref<'_, D, C> {
+    type Raw = *mut C;
+
+    unsafe fn from_raw(core: *mut C) -> Self {
+        // SAFETY: A pointer to a live object is not null.
+        // INVARIANT: The caller guarantees that the object is live.
+        Self(unsafe { NonNull::new_unchecked(core) }, PhantomData)
+    }
+}
+
+impl<D, C> Ref<'_, D, C> {
+    /// Fails for null.
+    ///
+    /// # Safety
+    ///
+    /// `core` must be null, or an object of `D` that is live for the lifetime of the result.
+    pub(crate) unsafe fn new(core: *mut C) -> Result<Self> {
+        // INVARIANT: The caller guarantees that an object which is not null is live.
+        Ok(Self(NonNull::new(core).ok_or(EINVAL)?, PhantomData))
+    }
+
+    pub(crate) fn as_ptr(&self) -> *mut C {
+        self.0.as_ptr()
+    }
+}
+
+impl<'a, D, C: Kind<D>> Ref<'a, D, C> {
+    fn slot(&self) -> &'a (C::State, C::Data) {
+        // SAFETY: The object is live for `'a` by the invariant, so its slot is initialized.
+        unsafe { Slot::<D, C>::get(self.0.as_ptr()) }
+    }
+
+    /// Returns the driver's value, for as long as the verb runs.
+    pub fn get(&self) -> &'a C::Data {
+        &self.slot().1
+    }
+
+    pub(crate) fn state(&self) -> &'a C::State {
+        &self.slot().0
+    }
+
+    pub(crate) fn shared(&self) -> &'a Shared<D> {
+        // SAFETY: The object is live for `'a` by the invariant.
+        unsafe { shared_of(self.0.as_ptr()) }
+    }
+
+    pub(crate) fn device(&self) -> &'a D {
+        &self.shared().device
+    }
+}
+
+impl<D, C: Kind<D>> Deref for Ref<'_, D, C> {
+    type Target = C::Data;
+
+    fn deref(&self) -> &C::Data {
+        self.get()
+    }
+}
+
+/// The object of a create verb.
+///
+/// # Invariants
+///
+/// The pointer is to an object of `D` that is new for `'a`.
+pub(crate) struct New<'a, D, C>(*mut C, PhantomData<(&'a (D, C), *mut D)>);
+
+/// The pointer must be to a new object of `D`.
+impl<D, C> Arg for New<'_, D, C> {
+    type Raw = *mut C;
+
+    unsafe fn from_raw(core: *mut C) -> Self {
+        // INVARIANT: The caller guarantees that the object is new.
+        Self(core, PhantomData)
+    }
+}
+
+impl<'a, D, C: Kind<D>> New<'a, D, C> {
+    pub(crate) fn shared(&self) -> &'a Shared<D> {
+        // SAFETY: The object is new for `'a`, by the invariant.
+        unsafe { shared_of(self.0) }
+    }
+
+    pub(crate) fn as_ptr(&self) -> *mut C {
+        self.0
+    }
+
+    pub(crate) fn core(&mut self) -> &mut C {
+        // SAFETY: A new object is initialized, and no other task knows it.
+        unsafe { &mut *self.0 }
+    }
+
+    /// Stores the object's data, after which the object is live if the verb then succeeds.
+    pub(crate) fn init(self, state: C::State, data: C::Data) {
+        // SAFETY: A new object has room for its slot, and no other task uses that.
+        unsafe { Slot::<D, C>::init(self.0, (state, data)) };
+    }
+}
+
+/// The object of a destroy verb. Dropping this drops the object's data.
+///
+/// # Invariants
+///
+/// Nothing uses the object once this value has been dropped.
+pub(crate) struct Dying<'a, D, C: Kind<D>>(Ref<'a, D, C>);
+
+/// The pointer must be to a live object of `D`, which the caller does not use again.
+impl<D, C: Kind<D>> Arg for Dying<'_, D, C> {
+    type Raw = *mut C;
+
+    unsafe fn from_raw(core: *mut C) -> Self {
+        // SAFETY: The object is live until this value is dropped.
+        // INVARIANT: The caller does not use it again.
+        Self(unsafe { Ref::from_raw(core) })
+    }
+}
+
+impl<D, C: Kind<D>> Dying<'_, D, C> {
+    /// Removes the object from its device's events, which must happen before it is dropped.
+    pub(crate) fn remove_from_events(&self, target: impl FnOnce(&C::State) -> Target) {
+        let events = &self.0.shared().events;
+        events.remove(target(self.0.state()), self.0.as_ptr());
+    }
+}
+
+impl<D, C: Kind<D>> Drop for Dying<'_, D, C> {
+    fn drop(&mut self) {
+        // SAFETY: The slot of a live object is initialized, and this is its last use by the invariant.
+        unsafe { Slot::<D, C>::drop_data(self.0.as_ptr()) };
     }
 }

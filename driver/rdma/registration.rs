@@ -1,8 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A device's registration with ib_core.
+//! A device's registration with `ib_core`.
 
-use core::{marker::PhantomData, ptr::NonNull};
+use core::{
+    marker::PhantomData,
+    ptr::{self, NonNull},
+};
 
 use kernel::{
     device::{self, Bound},
@@ -11,94 +14,159 @@ use kernel::{
     sync::Arc,
 };
 
-use super::{
-    bindings as c, events::Target, object::Object, ops, partners::Partners, Device, Events, Workers,
+use crate::{
+    bindings as c, callback::Arg, events::Target, object::Object, roce::NetdevNotifier, Device,
+    DeviceAttr, Events, Ops, Protocol,
 };
 
-/// What lies behind the `ib_device`.
-pub(super) struct Shared<D> {
-    pub(super) device: Arc<D>,
-    pub(super) events: Arc<Events>,
-    pub(super) workers: Arc<Workers>,
+/// What lies behind the `ib_device` of a [`Registration<D>`], which is called a *device of `D`*.
+pub(crate) struct Shared<D> {
+    pub(crate) device: Arc<D>,
+    pub(crate) events: Arc<Events>,
+    /// The driver is asked only once, because `ib_core` sizes its tables by the answer.
+    pub(crate) attr: DeviceAttr,
 }
 
-/// An `ib_device`. Dropping it destroys every object that processes still hold.
+impl<D> Shared<D> {
+    /// # Safety
+    ///
+    /// `device` must be a device of `D`, whose registration is not freed during `'a`.
+    pub(crate) unsafe fn of<'a>(device: *mut c::ib_device) -> &'a Self {
+        // SAFETY: By the invariant of `Registration`, its device begins an object with this data.
+        unsafe { Object::get(device) }
+    }
+}
+
+/// The device of an operation.
+pub(crate) struct Dev<'a, D>(pub(crate) &'a Shared<D>);
+
+/// The pointer must be to a device of `D`.
+impl<D> Arg for Dev<'_, D> {
+    type Raw = *mut c::ib_device;
+
+    unsafe fn from_raw(device: *mut c::ib_device) -> Self {
+        // SAFETY: `device` is a device of `D` for as long as the result exists.
+        Self(unsafe { Shared::of(device) })
+    }
+}
+
+/// A registered `ib_device`.
+///
+/// Dropping it destroys every object that processes and kernel clients still hold. It then waits
+/// until each [`Umem`](crate::Umem) and each ODP object of the device has been dropped, so those
+/// belong in the objects of verbs and not in `D` itself.
 ///
 /// # Invariants
 ///
-/// `ib` begins an `Object<ib_device, Shared<D>>` whose data is initialized.
-pub(super) struct Registration<D: Device> {
+/// `ib` is owned, and begins an `Object<ib_device, Shared<D>>` whose data is initialized.
+pub struct Registration<D: Device> {
     ib: NonNull<c::ib_device>,
-    registered: bool,
-    partners: Option<Partners>,
-    _data: PhantomData<Shared<D>>,
+    is_registered: bool,
+    netdevs: Option<NetdevNotifier>,
+    _data: PhantomData<*mut D>,
 }
 
-// SAFETY: Any task may unregister a device, and `Shared<D>` is `Send`.
+// SAFETY: Any task may unregister a device and its notifier, and `D` is `Send` and `Sync`.
 unsafe impl<D: Device> Send for Registration<D> {}
+// SAFETY: A shared reference has no public method.
+unsafe impl<D: Device> Sync for Registration<D> {}
+
+/// `Device` is a transparent wrapper, but keeps its accessor to the kernel crate.
+pub(crate) fn raw_device(device: &device::Device) -> *mut kernel::bindings::device {
+    ptr::from_ref(device).cast_mut().cast()
+}
 
 impl<D: Device> Registration<D> {
+    /// Registers a device that does no DMA. Its clients give it the kernel's virtual addresses.
+    #[cfg(CONFIG_INFINIBAND_VIRT_DMA)]
+    pub fn new_virtual(parent: &device::Device, device: Arc<D>, events: Arc<Events>) -> Result<Self>
+    where
+        D: 'static,
+    {
+        // SAFETY: `D` borrows nothing, and there is no DMA device that could be unbound.
+        unsafe { Self::register(parent, ptr::null_mut(), device, events) }
+    }
+
+    /// Registers a device that does DMA through `parent`.
+    ///
     /// # Safety
     ///
     /// The result must be dropped while `parent` is still bound and what `D` borrows still lives.
-    pub(super) unsafe fn new(
+    pub unsafe fn new(
         parent: &device::Device<Bound>,
-        module: &'static ThisModule,
-        shared: Shared<D>,
+        device: Arc<D>,
+        events: Arc<Events>,
     ) -> Result<Self> {
-        let attributes = shared.device.attributes();
-        // `Device` is a transparent wrapper, but keeps its accessor to the kernel crate.
-        let parent = core::ptr::from_ref(parent)
-            .cast::<kernel::bindings::device>()
-            .cast_mut();
-        // SAFETY: The size is at least that of an `ib_device`, and `parent` is valid.
-        let ib = unsafe {
-            c::rdma_helper_alloc_device(size_of::<Object<c::ib_device, Shared<D>>>(), parent)
+        // SAFETY: The caller drops the result while the DMA device is bound and `D` is valid.
+        unsafe { Self::register(parent, raw_device(parent), device, events) }
+    }
+
+    /// # Safety
+    ///
+    /// What `D` borrows must outlive the registration, and so must the binding of `dma_device`
+    /// unless that is null.
+    unsafe fn register(
+        parent: &device::Device,
+        dma_device: *mut kernel::bindings::device,
+        device: Arc<D>,
+        events: Arc<Events>,
+    ) -> Result<Self> {
+        let attr = device.attributes();
+        // `ib_core` uses the name as a format string, and divides by the number of vectors.
+        let name = D::NAME.to_bytes();
+        let is_name_valid = !name.strip_suffix(b"%d").unwrap_or(name).contains(&b'%');
+        if !is_name_valid || attr.phys_port_cnt == 0 || attr.num_comp_vectors == 0 {
+            return Err(EINVAL);
+        }
+        let size = size_of::<Object<c::ib_device, Shared<D>>>();
+        // SAFETY: The size is at least that of an `ib_device`, and `parent` is a valid device.
+        let raw = unsafe { c::rdma_helper_alloc_device(size, raw_device(parent)) };
+        let ib = NonNull::new(raw).ok_or(ENOMEM)?;
+        let shared = Shared {
+            device,
+            events,
+            attr,
         };
-        let this = NonNull::new(ib).ok_or(ENOMEM)?;
         // SAFETY: The allocation is new, and has the size of the whole object.
-        unsafe { Object::init(ib, shared) };
-        // INVARIANT: The data has just been initialized.
+        unsafe { Object::init(raw, shared) };
+        // INVARIANT: The device has just been allocated, and its data initialized.
         let mut this = Self {
-            ib: this,
-            registered: false,
-            partners: None,
+            ib,
+            is_registered: false,
+            netdevs: None,
             _data: PhantomData,
         };
 
-        // SAFETY: Nothing else knows the device yet. ib_core copies the table, whose functions
-        // expect the data that lies behind this device.
+        let attr = &this.shared().attr;
+        // SAFETY: The device is allocated, and no other task knows it yet.
         unsafe {
-            (*ib).node_type = c::RDMA_NODE_IB_CA as u8;
-            (*ib).node_guid = attributes.guid.to_be();
-            (*ib).node_desc = attributes.description;
-            (*ib).phys_port_cnt = attributes.ports.into();
-            (*ib).num_comp_vectors = attributes.completion_vectors.try_into()?;
-            c::ib_set_device_ops(ib, &ops::table::<D>(module));
+            (*raw).node_type = c::RDMA_NODE_IB_CA as u8;
+            (*raw).node_guid = attr.node_guid.to_be();
+            (*raw).node_desc = attr.node_desc.unwrap_or([0; 64]);
+            (*raw).phys_port_cnt = attr.phys_port_cnt.into();
+            (*raw).num_comp_vectors = attr.num_comp_vectors.into();
         }
-        if attributes.is_ethernet {
-            let mut addresses = KVec::new();
-            for port in 1..=attributes.ports {
-                addresses.push(
-                    this.shared().device.query_port(port.into())?.mac,
-                    GFP_KERNEL,
-                )?;
-            }
-            // SAFETY: The device has these ports, and `drop` frees it and its data after the partners.
-            this.partners = Some(unsafe { Partners::watch::<D>(ib, addresses) }?);
+        let ops = Ops::<D>::new();
+        // SAFETY: By the invariant of `Ops` the functions are for a device of `D`. The table is copied.
+        unsafe { c::ib_set_device_ops(raw, &ops.table) };
+        this.shared().events.expect_device(attr.phys_port_cnt)?;
+        if let (Protocol::RoceV2, Some(watch)) = (attr.protocol, ops.watch_netdevs) {
+            // SAFETY: `watch` is for a device of `D`, and `drop` drops the notifier before the device.
+            this.netdevs = Some(unsafe { watch(raw) }?);
         }
-        // SAFETY: The device is complete, and the caller promises that `parent` outlives it.
-        to_result(unsafe { c::ib_register_device(ib, D::NAME.as_char_ptr(), parent) })?;
-        this.registered = true;
-        // SAFETY: `drop` removes the device again before it is freed.
-        unsafe { this.shared().events.add(Target::Device, ib) }?;
+        // SAFETY: The device is complete, the name has no conversion but a final `%d`, and the
+        // caller keeps `dma_device` bound.
+        to_result(unsafe { c::ib_register_device(raw, D::NAME.as_char_ptr(), dma_device) })?;
+        this.is_registered = true;
+        // SAFETY: The device is registered, and `drop` removes it from the events before that ends.
+        unsafe { this.shared().events.add(Target::Device, raw, None) }?;
         this.shared().events.replay_port_events();
         Ok(this)
     }
 
     fn shared(&self) -> &Shared<D> {
-        // SAFETY: The data is initialized by the invariant, until `self` is dropped.
-        unsafe { Object::get(self.ib.as_ptr()) }
+        // SAFETY: `ib` is a device of `D` until `self` is dropped, by the invariant.
+        unsafe { Shared::of(self.ib.as_ptr()) }
     }
 }
 
@@ -106,17 +174,49 @@ impl<D: Device> Drop for Registration<D> {
     fn drop(&mut self) {
         let ib = self.ib.as_ptr();
         self.shared().events.remove(Target::Device, ib);
-        // SAFETY: The device is ours, by the invariant. Once it is unregistered ib_core calls none
-        // of its functions, so nothing can use the data.
-        unsafe {
-            if self.registered {
-                c::ib_unregister_device(ib);
-            }
-            // A worker may hold the last reference to a region's memory, which needs the `ib_device`.
-            self.shared().workers.stop();
-            self.partners = None;
-            Object::<_, Shared<D>>::drop_data(ib);
-            c::ib_dealloc_device(ib);
+        if self.is_registered {
+            // SAFETY: The device is registered, and only this value unregisters it.
+            unsafe { c::ib_unregister_device(ib) };
         }
+        self.netdevs = None;
+        // SAFETY: Neither `ib_core` nor the notifier calls a function of the device any more.
+        unsafe { Object::<_, Shared<D>>::drop_data(ib) };
+        // SAFETY: This value owns the device, which is not registered.
+        unsafe { c::ib_dealloc_device(ib) };
+    }
+}
+
+/// Keeps a device registered: `ib_unregister_device` waits until this has been dropped.
+///
+/// Safe code can leak any value, so a lifetime alone cannot keep pinned pages or an MMU notifier
+/// from outlasting their device. With this guard inside them, a leak only blocks the unbind.
+///
+/// # Invariants
+///
+/// The value owns a reference from `ib_device_try_get`.
+pub(crate) struct RegistrationGuard(NonNull<c::ib_device>);
+
+impl RegistrationGuard {
+    /// # Safety
+    ///
+    /// `device` must be allocated.
+    pub(crate) unsafe fn new(device: NonNull<c::ib_device>) -> Result<Self> {
+        // SAFETY: The device is allocated.
+        if !unsafe { c::ib_device_try_get(device.as_ptr()) } {
+            return Err(ENODEV);
+        }
+        // INVARIANT: The call has taken the reference.
+        Ok(Self(device))
+    }
+
+    pub(crate) fn device(&self) -> NonNull<c::ib_device> {
+        self.0
+    }
+}
+
+impl Drop for RegistrationGuard {
+    fn drop(&mut self) {
+        // SAFETY: This value owns a reference, by the invariant.
+        unsafe { c::ib_device_put(self.0.as_ptr()) };
     }
 }

@@ -1,12 +1,14 @@
-//! The driver's life cycle, its limits, and its absence from the data path.
+//! The driver's life cycle, its limits, its absence from the data path, and the crate that it is built on.
 
-use std::{fs, thread, time::Duration};
+use std::{fs, process::Command, thread, time::Duration};
 
 use libtest_mimic::Trial;
+use tempfile::TempDir;
 
 use crate::{
-    cluster::{Cluster, PINNED_PAGES, USUAL_CACHE, count, trial},
-    host::status_field,
+    cluster::{self, Cluster, PINNED_PAGES, USUAL_CACHE, count, trial},
+    host::{TOP, assert_failed, status_field, succeeded, vhca},
+    trials,
 };
 
 /// Starts a process with traffic in flight, and waits until it says so.
@@ -36,7 +38,75 @@ pub fn trials() -> Vec<Trial> {
     checks
         .into_iter()
         .map(|(name, check)| trial(USUAL_CACHE, &format!("driver::{name}"), check))
+        .chain(trials!("driver": the_sample_registers_and_unsound_uses_do_not_compile))
         .collect()
+}
+
+/// Sound uses of the crate `rdma`, which compile.
+const SOUND_USES: &str = include_str!("rdma_uses.rs");
+
+/// An edit that makes [`SOUND_USES`] unsound, and the error with which it must then fail.
+struct Misuse {
+    sound: &'static str,
+    unsound: &'static str,
+    error: &'static str,
+}
+
+const MISUSES: [Misuse; 5] = [
+    Misuse {
+        sound: "type Cq = ();",
+        unsound: "type Cq = (); fn number(&self) -> u32 { 7 }",
+        error: "error[E0407]",
+    },
+    Misuse { sound: "Umem<'bound>", unsound: "Umem<'static>", error: "error[E0310]" },
+    Misuse {
+        sound: "Result<AddressSpace<'bound,",
+        unsound: "Result<AddressSpace<'static,",
+        error: "error[E0310]",
+    },
+    Misuse { sound: "Owner(bound)", unsound: "Owner(&_local)", error: "error[E0597]" },
+    Misuse { sound: "(token, None)", unsound: "(token, Some(token))", error: "error[E0382]" },
+];
+
+/// One test does both, so that the crate is built only once.
+fn the_sample_registers_and_unsound_uses_do_not_compile() {
+    cluster::shut_down();
+    let top = TempDir::new().unwrap();
+    let folder = top.path().join("sample");
+    for source in ["samples", "rdma"] {
+        let mut copy = Command::new("cp");
+        copy.arg("-r").arg(format!("{TOP}/driver/{source}")).arg(&folder);
+        assert!(copy.status().unwrap().success());
+    }
+    let rules = fs::read_to_string(folder.join("Kbuild")).unwrap();
+    let rules = rules.replace("rdma-users :=", "always-y += uses.o\nrdma-users := uses.o");
+    fs::write(folder.join("Kbuild"), rules).unwrap();
+    let run = |uses: &str, script: &str| {
+        fs::write(folder.join("uses.rs"), uses).unwrap();
+        let words = "run --nodes 1 --memory 512M --timeout 10m --driver sample -- sh -ec";
+        vhca(top.path(), words).arg(script).output().unwrap()
+    };
+
+    let script = "rdma dev; rdma link; cat /sys/class/infiniband_verbs/*/ibdev
+        rmmod rust_rdma; echo unloaded; rdma dev
+        dmesg | grep -E 'WARNING|BUG|Oops|Call Trace' || true";
+    let printed = succeeded(run(SOUND_USES, script));
+    let (loaded, unloaded) = printed.split_once("unloaded\n").unwrap();
+    for fact in [
+        "sample0: node_type ca",
+        "node_guid 0200:0000:0000:0001",
+        "link sample0/1 subnet_prefix fe80:0000:0000:0000",
+        "state DOWN physical_state DISABLED",
+        "\nsample0\n",
+    ] {
+        assert!(loaded.contains(fact), "no `{fact}` in {loaded}");
+    }
+    assert_eq!(unloaded, "");
+
+    for Misuse { sound, unsound, error } in MISUSES {
+        assert_eq!(SOUND_USES.matches(sound).count(), 1, "{sound}");
+        assert_failed(run(&SOUND_USES.replace(sound, unsound), "true"), 125, &[error, "uses.rs"]);
+    }
 }
 
 /// The PAT lists the kernel's mapping of the BAR, and each of a process, with the type that it got.

@@ -81,7 +81,7 @@ fn a_driver_in_c_is_loaded_reloaded_and_held_to_the_manual() {
 
 fn a_driver_in_rust_is_loaded() {
     let folder = copy_of(&["driver"]);
-    let main = folder.path().join("driver/hca.rs");
+    let main = folder.path().join("driver/verbs/device.rs");
     fs::write(&main, fs::read_to_string(&main).unwrap().replace("vhca_%d", "mine_%d")).unwrap();
     let devices =
         vhca(folder.path(), "run --timeout 5m --driver driver --sm opensm -- ibv_devices")

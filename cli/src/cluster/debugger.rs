@@ -17,7 +17,7 @@ pub(super) const SYMBOLS: &str = "symbols.ko";
 /// gdb makes this file in the cluster's folder when it has set its breakpoint.
 pub(super) const ATTACHED: &str = "attached";
 /// Every command of vhca's driver passes through this function.
-const FIRST_STOP: &str = "vhca_main::commands::Commands::write";
+const FIRST_STOP: &str = "vhca_main::hw::commands::Commands::write";
 
 const LIST_SECTIONS: &str = r#"cd "/sys/module/$(modinfo -F name /opt/vhca/vhca.ko)/sections" && grep -H '' $(ls -A | grep -E '^.(text|data|rodata|bss)')"#;
 

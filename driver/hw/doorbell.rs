@@ -1,0 +1,109 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The UAR that the queues of all kernel clients share.
+
+use kernel::{
+    io::Io,
+    prelude::*,
+    sync::{
+        barrier::{mb, Full, Write},
+        new_spinlock_irq, Arc, SpinLockIrq,
+    },
+};
+
+use rdma::pci::WriteCombiningBar;
+
+use super::{commands::Registers, Commands, DmaMemory};
+use crate::abi::{
+    doorbell::{Doorbell, PageState, STATE_WORD},
+    ids::UarIndex,
+    limits::PAGE_BYTES,
+    pci::{DeviceState, Register},
+    queue::{self, LatePosts},
+    ring::{DeviceGone, DoorbellWriter, Words, WORD_BYTES},
+};
+
+/// One of the three places that ringing a doorbell touches.
+enum Place<'bound> {
+    Uar(Arc<WriteCombiningBar<'bound>>, UarIndex),
+    Wake(Arc<Registers<'bound>>),
+    Status(Arc<DmaMemory>),
+}
+
+impl Words for Place<'_> {
+    /// Only the status page is ever read.
+    fn load(&self, index: usize) -> u64 {
+        match self {
+            Self::Status(status) => status.load(index),
+            _ => 0,
+        }
+    }
+
+    fn store(&self, index: usize, value: u64) {
+        // Both offsets are within their BARs, so neither write fails.
+        let _ = match self {
+            Self::Uar(bar, uar) => {
+                bar.store(uar.0 as usize * PAGE_BYTES / WORD_BYTES + index, value)
+            }
+            Self::Wake(registers) => registers.try_write64(value, Register::WAKE.0),
+            Self::Status(_) => Ok(()),
+        };
+    }
+
+    fn fence(&self) {
+        mb(Full);
+    }
+
+    fn store_fence(&self) {
+        mb(Write);
+    }
+}
+
+pub(crate) struct KernelUar<'bound> {
+    pub(crate) index: UarIndex,
+    writer: Pin<KBox<SpinLockIrq<DoorbellWriter<Place<'bound>>>>>,
+    registers: Arc<Registers<'bound>>,
+    status: Arc<DmaMemory>,
+}
+
+impl<'bound> KernelUar<'bound> {
+    /// Opens a UAR, which its HCA closes when it is dropped.
+    pub(crate) fn open(commands: &Commands<'bound>) -> Result<Self> {
+        let (index, status) = commands.open_uar(&Arc::new((), GFP_KERNEL)?)?;
+        let registers = commands.registers.clone();
+        let uar = Place::Uar(commands.uars.bar.clone(), index);
+        let writer = DoorbellWriter::new(
+            index,
+            uar,
+            Place::Wake(registers.clone()),
+            Place::Status(status.clone()),
+        );
+        Ok(Self {
+            index,
+            writer: KBox::pin_init(new_spinlock_irq!(writer), GFP_KERNEL)?,
+            registers,
+            status,
+        })
+    }
+}
+
+impl queue::Uar for KernelUar<'_> {
+    fn is_dead(&self) -> bool {
+        self.status.load(STATE_WORD) == PageState::DEAD.0
+    }
+
+    fn late_posts(&self) -> LatePosts {
+        LatePosts::Flush
+    }
+
+    fn ring(&self, doorbell: Doorbell, blueflame: &[u64]) -> Result<(), DeviceGone> {
+        let mut writer = self.writer.lock();
+        // Interrupts are off, so this must not wait for a device that can no longer say that it is dead.
+        while !writer.has_room() {
+            if self.registers.try_read32(Register::STATE.0) != Ok(DeviceState::RUNNING.0) {
+                return Err(DeviceGone);
+            }
+        }
+        writer.push(doorbell, blueflame)
+    }
+}

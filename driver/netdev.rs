@@ -1,0 +1,50 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! RoCE: telling the device about each port's netdev and GID table.
+
+use kernel::prelude::*;
+use rdma::{GidEntry, NetdevAttr};
+
+use crate::{
+    abi::{
+        command::{SetGid, SetNetdev},
+        ids::Mac,
+    },
+    verbs::{Vhca, MAX_MTU},
+};
+
+/// A port without a netdev is down. The address zero gives it back its permanent one.
+const NO_NETDEV: NetdevAttr = NetdevAttr {
+    is_up: false,
+    mac: [0; 6],
+    mtu: MAX_MTU,
+};
+
+impl rdma::RoceOps for Vhca<'_> {
+    fn permanent_mac(&self, port: u32) -> Result<[u8; 6]> {
+        Ok(self.port_info(port)?.mac.0)
+    }
+
+    fn set_netdev(&self, port: u32, netdev: Option<NetdevAttr>) {
+        let NetdevAttr { is_up, mac, mtu } = netdev.unwrap_or(NO_NETDEV);
+        // A device that refuses would go on sending through a port that should be down.
+        self.hca.commands.insist(&SetNetdev {
+            port,
+            mac: Mac(mac),
+            up: is_up.into(),
+            mtu,
+            reserved: 0,
+        });
+    }
+
+    fn set_gid(&self, port: u32, index: u16, entry: Option<GidEntry>) -> Result {
+        let GidEntry { gid, vlan } = entry.unwrap_or_default();
+        let command = SetGid {
+            gid,
+            port,
+            index,
+            vlan,
+        };
+        self.hca.commands.run_if_alive(&command).map(drop)
+    }
+}

@@ -1,0 +1,219 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! RoCE ports, each of which is paired with the netdev that has its permanent MAC address.
+//!
+//! Another driver owns that netdev. `ib_core` fills the port's GID table from it, and finds
+//! neighbours through it.
+
+use core::ptr::{self, NonNull};
+
+use kernel::{bindings::net_device, error::to_result, prelude::*, types::Opaque};
+
+use crate::{bindings as c, callback::Return, object::Object, registration::Shared, Device, Ops};
+
+/// An entry of a RoCE port's GID table.
+#[derive(Default)]
+pub struct GidEntry {
+    /// The IPv6 address, or an IPv4 address that is mapped to one.
+    pub gid: [u8; 16],
+    /// The VLAN id, or `0xffff` without one.
+    pub vlan: u16,
+}
+
+/// The state of a port's netdev.
+pub struct NetdevAttr {
+    /// The netdev is running, and has a carrier.
+    pub is_up: bool,
+    /// The current MAC address.
+    pub mac: [u8; 6],
+    /// InfiniBand's code for the largest MTU whose packets fit a frame, or else for the smallest.
+    pub mtu: u8,
+}
+
+/// The operations of a device whose protocol is [`RoceV2`](crate::Protocol::RoceV2).
+pub trait RoceOps: Device {
+    /// Returns the permanent address of the port's netdev.
+    fn permanent_mac(&self, port: u32) -> Result<[u8; 6]>;
+
+    /// Tells the driver of each change to a port's netdev, under the RTNL lock. The driver raises
+    /// the port's events, since only it knows whether the port has a link too.
+    fn set_netdev(&self, port: u32, netdev: Option<NetdevAttr>);
+
+    /// Fills or empties an entry of a port's GID table.
+    fn set_gid(&self, port: u32, index: u16, entry: Option<GidEntry>) -> Result;
+}
+
+/// [`Ops::watch`] for some driver.
+pub(crate) type WatchNetdevs = unsafe fn(*mut c::ib_device) -> Result<NetdevNotifier>;
+
+struct Ports {
+    device: *mut c::ib_device,
+    /// The permanent address of each port, beginning with port 1.
+    macs: KVec<[u8; 6]>,
+}
+
+/// Pairs ports with netdevs as those come and go, and unpairs them all when it is dropped.
+///
+/// # Invariants
+///
+/// The notifier is registered, and its device is allocated.
+pub(crate) struct NetdevNotifier(Pin<KBox<Object<c::notifier_block, Ports>>>);
+
+impl Drop for NetdevNotifier {
+    fn drop(&mut self) {
+        // SAFETY: The notifier is registered, by the invariant. The call reports each netdev as gone.
+        unsafe { c::unregister_netdevice_notifier(self.0.core.get()) };
+    }
+}
+
+impl<D: RoceOps> Ops<D> {
+    /// Adds [`RoceOps`]. They are not used on InfiniBand.
+    pub fn roce(&mut self) -> &mut Self {
+        self.table.add_gid = Some(Self::add_gid);
+        self.table.del_gid = Some(Self::del_gid);
+        self.table.report_port_event = Some(Self::report_port_event);
+        self.watch_netdevs = Some(Self::watch);
+        self
+    }
+
+    /// Without this, `ib_core` reports a port as active whenever its netdev comes up.
+    extern "C" fn report_port_event(_: *mut c::ib_device, _: *mut net_device, _event: c_ulong) {}
+
+    /// # Safety
+    ///
+    /// `attr` must be an entry of the GID table of a device of `D`.
+    unsafe extern "C" fn add_gid(attr: *const c::ib_gid_attr, _: *mut *mut c_void) -> c_int {
+        // SAFETY: `attr` is a valid entry, and every member of a GID is 16 plain bytes.
+        let gid = unsafe { (*attr).gid.raw };
+        let mut vlan = 0;
+        // SAFETY: `attr` is a valid entry, and the function accepts null for the MAC address.
+        match unsafe { c::rdma_read_gid_l2_fields(attr, &mut vlan, ptr::null_mut()) } {
+            // SAFETY: `attr` is an entry of a device of `D`.
+            0 => unsafe { Self::set_gid(attr, Some(GidEntry { gid, vlan })) },
+            errno => errno,
+        }
+    }
+
+    /// # Safety
+    ///
+    /// `attr` must be an entry of the GID table of a device of `D`.
+    unsafe extern "C" fn del_gid(attr: *const c::ib_gid_attr, _: *mut *mut c_void) -> c_int {
+        // SAFETY: `attr` is an entry of a device of `D`.
+        unsafe { Self::set_gid(attr, None) }
+    }
+
+    /// # Safety
+    ///
+    /// `attr` must be an entry of the GID table of a device of `D`.
+    unsafe fn set_gid(attr: *const c::ib_gid_attr, entry: Option<GidEntry>) -> c_int {
+        // SAFETY: `attr` is valid, these fields of it never change, and its device is one of `D`.
+        unsafe {
+            let device = &Shared::<D>::of((*attr).device).device;
+            device
+                .set_gid((*attr).port_num, (*attr).index, entry)
+                .into_raw()
+        }
+    }
+
+    /// # Safety
+    ///
+    /// `device` must be a device of `D` until the result has been dropped.
+    unsafe fn watch(device: *mut c::ib_device) -> Result<NetdevNotifier> {
+        // SAFETY: `device` is a device of `D`.
+        let shared = unsafe { Shared::<D>::of(device) };
+        let mut macs = KVec::new();
+        for port in 1..=shared.attr.phys_port_cnt.into() {
+            macs.push(shared.device.permanent_mac(port)?, GFP_KERNEL)?;
+            // A port whose netdev does not exist gets no notification.
+            shared.device.set_netdev(port, None);
+        }
+        let core = Opaque::new(c::notifier_block {
+            notifier_call: Some(Self::notify),
+            ..Default::default()
+        });
+        let data = Ports { device, macs };
+        let object = KBox::pin(Object { core, data }, GFP_KERNEL)?;
+        // SAFETY: The block is pinned, and the result unregisters it before it is freed.
+        to_result(unsafe { c::register_netdevice_notifier(object.core.get()) })?;
+        // INVARIANT: The block has just been registered, and the caller keeps the device.
+        Ok(NetdevNotifier(object))
+    }
+
+    /// # Safety
+    ///
+    /// `block` must be one that [`Ops::watch`] has registered, and `info` that of a netdev's event.
+    unsafe extern "C" fn notify(
+        block: *mut c::notifier_block,
+        event: c_ulong,
+        info: *mut c_void,
+    ) -> c_int {
+        const DONE: c_int = 0;
+        // SAFETY: `watch` has put `Ports` behind the block, and they stay until it is unregistered.
+        let Ports { device, macs } = unsafe { Object::get(block) };
+        // SAFETY: `info` is that of a netdev's event.
+        let netdev = unsafe { c::netdev_notifier_info_to_dev(info.cast()) };
+        // SAFETY: The netdev is alive during its event, and has room for an Ethernet address.
+        let mac: [u8; 6] = unsafe { *c::rdma_helper_netdev_mac(netdev, true).cast() };
+        let Some((port, _)) = (1..).zip(macs).find(|(_, known)| **known == mac) else {
+            return DONE;
+        };
+        // SAFETY: The device is allocated, by the invariant of `NetdevNotifier`.
+        let current = unsafe { Netdev::of(*device, port) }.map(|current| current.0.as_ptr());
+        let next = match event as u32 {
+            c::NETDEV_REGISTER if current.is_none() => netdev,
+            _ if current != Some(netdev) => return DONE,
+            c::NETDEV_UNREGISTER => ptr::null_mut(),
+            c::NETDEV_UP
+            | c::NETDEV_DOWN
+            | c::NETDEV_CHANGE
+            | c::NETDEV_CHANGEMTU
+            | c::NETDEV_CHANGEADDR => netdev,
+            _ => return DONE,
+        };
+        // SAFETY: The device is allocated and has this port, and `next` is null or alive.
+        unsafe { c::ib_device_set_netdev(*device, next, port) };
+        // SAFETY: The device is allocated, by the invariant of `NetdevNotifier`.
+        let attr = unsafe { Netdev::of(*device, port) }.map(|netdev| netdev.attributes());
+        // SAFETY: The caller of `watch` keeps this a device of `D` while the block is registered.
+        let shared = unsafe { Shared::<D>::of(*device) };
+        shared.device.set_netdev(port, attr);
+        DONE
+    }
+}
+
+/// The netdev of a port.
+///
+/// # Invariants
+///
+/// The value owns a reference to the netdev.
+struct Netdev(NonNull<net_device>);
+
+impl Netdev {
+    /// # Safety
+    ///
+    /// `device` must be allocated.
+    unsafe fn of(device: *mut c::ib_device, port: u32) -> Option<Self> {
+        // SAFETY: The device is allocated, and the function checks the port.
+        // INVARIANT: The function takes a reference.
+        NonNull::new(unsafe { c::ib_device_get_netdev(device, port) }).map(Self)
+    }
+
+    fn attributes(&self) -> NetdevAttr {
+        let netdev = self.0.as_ptr();
+        NetdevAttr {
+            // SAFETY: The netdev is alive, by the invariant.
+            is_up: unsafe { c::ib_get_curr_port_state(netdev) } == c::IB_PORT_ACTIVE,
+            // SAFETY: The netdev is alive, and every netdev has room for an Ethernet address.
+            mac: unsafe { *c::rdma_helper_netdev_mac(netdev, false).cast() },
+            // SAFETY: The netdev is alive, by the invariant.
+            mtu: unsafe { c::rdma_helper_netdev_mtu(netdev) }.max(c::IB_MTU_256) as u8,
+        }
+    }
+}
+
+impl Drop for Netdev {
+    fn drop(&mut self) {
+        // SAFETY: This value owns a reference, by the invariant.
+        unsafe { c::dev_put(self.0.as_ptr()) };
+    }
+}

@@ -1,0 +1,261 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The verbs for the device and its ports.
+
+use kernel::prelude::*;
+use rdma::{
+    CounterName, DeviceAttr, DeviceCap, DeviceCaps, OdpAttr, OdpCap, Ops, PortAttr, Protocol,
+    TagMatchingAttr, Udata,
+};
+
+use super::{pd::MAX_DOMAINS, umem::PAGE_SIZES, Vhca};
+use crate::{
+    abi::{
+        command::{
+            DeviceCounters, Features, LinkLayer, ModifyPort, PortInfo, PortState, ProcessMad,
+            QueryClock, QueryCounters, QueryPort,
+        },
+        limits::{MAX_RENDEZVOUS_BYTES, MAX_TAGS},
+        mad::{is_for_sma_or_pma, MAD_BYTES},
+        pci::{DEVICE_ABI_VERSION, DEVICE_MEMORY_BYTES},
+        ring::{Words, WORD_BYTES},
+        user::{DeviceResponse, USER_ABI_VERSION},
+    },
+    hw::DmaMemory,
+    kverbs::MAX_FAST_PAGES,
+};
+
+/// The device is a thread of the host, which may be descheduled. This code stands for 134 ms.
+const ACK_DELAY: u8 = 15;
+/// The device's clock counts nanoseconds.
+const CLOCK_KHZ: u64 = 1_000_000;
+/// InfiniBand's code for an MTU of 4096 bytes.
+pub(crate) const MAX_MTU: u8 = 5;
+
+/// Names each field of [`DeviceCounters`], in order, as it is named there.
+macro_rules! counter_names {
+    ($($name:ident)+) => {{
+        let _each_is_named = |DeviceCounters { $($name: _),+ }: DeviceCounters| ();
+        &[$(CounterName::new(kernel::c_str!(stringify!($name)))),+]
+    }};
+}
+
+impl Vhca<'_> {
+    /// The ports of a dead device are down. Its clients still query them while they are removed.
+    pub(crate) fn port_info(&self, port: u32) -> Result<PortInfo> {
+        let answer = self
+            .hca
+            .commands
+            .run_if_alive(&QueryPort { port, reserved: 0 })?;
+        let mut ports = self.ports.lock();
+        let known = ports
+            .get_mut((port as usize).wrapping_sub(1))
+            .ok_or(EINVAL)?;
+        *known = answer.unwrap_or(PortInfo {
+            state: PortState::DOWN,
+            ..*known
+        });
+        Ok(*known)
+    }
+
+    fn caps(&self) -> DeviceCaps {
+        use DeviceCap::*;
+        let mut caps = BadPkeyCounter | BadQkeyCounter | PortActiveEvent | SysImageGuid;
+        caps |= MemWindow | MemWindowType2b | MemMgtExtensions;
+        caps |= RcRnrNakGen | FlushGlobal | AtomicWrite;
+        if self.hca.has_srqs() {
+            caps |= SrqResize | Xrc;
+        }
+        // `ib_core` takes no alternate path on Ethernet.
+        if self.hca.info.link_layer != LinkLayer::ETHERNET {
+            caps |= AutoPathMigration;
+        }
+        caps
+    }
+
+    /// Whatever a transport can do, it can do on an ODP MR.
+    fn odp_caps(&self) -> OdpAttr {
+        use OdpCap::*;
+        let mut ud = Send | Recv;
+        if self.hca.has_srqs() {
+            ud |= SrqRecv;
+        }
+        let mut rc = ud | Write | Read | Flush | AtomicWrite;
+        if self.hca.info.features.contains(Features::ATOMICS) {
+            rc |= Atomic;
+        }
+        OdpAttr {
+            implicit: true,
+            rc,
+            uc: ud | Write,
+            ud,
+            xrc: self.with_srqs(rc),
+        }
+    }
+
+    /// Returns `value` if the device has SRQs, and otherwise the default.
+    fn with_srqs<T: Default>(&self, value: T) -> T {
+        self.hca.has_srqs().then_some(value).unwrap_or_default()
+    }
+}
+
+#[vtable]
+impl rdma::Device for Vhca<'_> {
+    const NAME: &'static CStr = c"vhca_%d";
+    const UVERBS_ABI_VERSION: u32 = USER_ABI_VERSION;
+    const COUNTERS: &'static [CounterName] = counter_names!(
+        cache_misses wakes timeouts resent_packets duplicate_requests out_of_sequence naks_sent
+        naks_received rnr_naks_sent rnr_naks_received no_receive failed_wqes flushed_wqes cq_overruns
+        page_faults page_invalidations
+    );
+
+    fn add_ops(ops: &mut Ops<Self>) {
+        ops.ucontext().pd().xrcd().ah().cq().qp().srq();
+        ops.mr().mw().dm().odp().kverbs().roce();
+    }
+
+    fn attributes(&self) -> DeviceAttr {
+        let hca = &self.hca;
+        let info = &hca.info;
+        DeviceAttr {
+            protocol: match info.link_layer {
+                LinkLayer::ETHERNET => Protocol::RoceV2,
+                _ => Protocol::InfiniBand,
+            },
+            node_guid: info.guid,
+            sys_image_guid: info.guid,
+            node_desc: Some(zerocopy::transmute!(info.description)),
+            vendor_id: hca.function.vendor_id().as_raw().into(),
+            vendor_part_id: hca.function.device_id().into(),
+            hw_ver: hca.function.revision_id().into(),
+            fw_ver: u64::from(DEVICE_ABI_VERSION) << 32,
+            phys_port_cnt: info.ports,
+            num_comp_vectors: hca.eqs.completion_vectors() as u16,
+            gid_tbl_len: info.gids,
+            max_pkeys: info.pkeys.into(),
+            caps: self.caps(),
+            has_atomics: info.features.contains(Features::ATOMICS),
+            odp: Some(self.odp_caps()),
+            tag_matching: self.with_srqs(TagMatchingAttr {
+                rendezvous_on_rc: true,
+                max_rndv_hdr_size: MAX_RENDEZVOUS_BYTES,
+                max_num_tags: MAX_TAGS,
+                max_ops: MAX_TAGS,
+                max_sge: 1,
+            }),
+            page_size_cap: PAGE_SIZES,
+            max_mr_size: info.max_region_bytes,
+            max_dm_size: DEVICE_MEMORY_BYTES as u64,
+            max_pd: MAX_DOMAINS,
+            // MRs and MWs share the mkeys.
+            max_mr: hca.mkeys.capacity(),
+            max_mw: hca.mkeys.capacity(),
+            max_fast_reg_page_list_len: MAX_FAST_PAGES,
+            // Only memory limits the number of AHs.
+            max_ah: i32::MAX as u32,
+            max_cq: hca.cqs.capacity(),
+            max_cqe: info.max_cq_entries,
+            max_cq_moderation_count: u16::MAX,
+            max_cq_moderation_period: u16::MAX,
+            timestamp_mask: u64::MAX,
+            hca_core_clock: CLOCK_KHZ,
+            max_qp: hca.qps.capacity(),
+            max_qp_wr: info.max_queue_wqes,
+            max_send_sge: info.max_sge,
+            max_recv_sge: info.max_sge,
+            max_sge_rd: info.max_sge,
+            max_qp_rd_atom: info.max_reads.into(),
+            max_qp_init_rd_atom: info.max_requested_reads.into(),
+            max_res_rd_atom: hca.qps.capacity().saturating_mul(info.max_reads.into()),
+            max_srq: self.with_srqs(hca.srqs.capacity()),
+            max_srq_wr: self.with_srqs(info.max_queue_wqes),
+            max_srq_sge: self.with_srqs(info.max_sge),
+            max_mcast_grp: info.max_groups,
+            max_mcast_qp_attach: info.max_group_qps,
+            max_total_mcast_qp_attach: info.max_groups.saturating_mul(info.max_group_qps),
+            local_ca_ack_delay: ACK_DELAY,
+        }
+    }
+
+    fn query_device(&self, udata: &Udata<'_, Self>) -> Result {
+        udata.request::<()>()?;
+        if !udata.wants_response() {
+            return Ok(());
+        }
+        let clock = self.hca.commands.run(&QueryClock::default())?.nanoseconds;
+        udata.respond(&DeviceResponse { clock })
+    }
+
+    fn query_port(&self, port: u32) -> Result<PortAttr> {
+        let port = self.port_info(port)?;
+        Ok(PortAttr {
+            state: port.state.0,
+            phys_state: port.physical_state,
+            lid: port.lid.0,
+            lmc: port.lmc,
+            sm_lid: port.sm_lid.0,
+            sm_sl: port.sm_service_level,
+            subnet_timeout: port.subnet_timeout,
+            port_cap_flags: port.capabilities,
+            max_mtu: MAX_MTU,
+            active_mtu: port.mtu,
+            active_width: port.width,
+            active_speed: port.speed.into(),
+            max_vl_num: 1,
+            max_msg_sz: self.hca.info.max_message_bytes,
+            bad_pkey_cntr: port.pkey_violations.into(),
+            qkey_viol_cntr: port.qkey_violations.into(),
+        })
+    }
+
+    /// On InfiniBand only the first GID is assigned.
+    fn query_gid(&self, port: u32, index: u16) -> Result<[u8; 16]> {
+        match index {
+            0 => Ok(self.port_info(port)?.gid),
+            _ if index < self.hca.info.gids => Ok([0; 16]),
+            _ => Err(EINVAL),
+        }
+    }
+
+    fn query_pkey(&self, port: u32, index: u16) -> Result<u16> {
+        if index >= self.hca.info.pkeys.into() {
+            return Err(EINVAL);
+        }
+        let pkeys = self.port_info(port)?.pkeys;
+        pkeys.get(usize::from(index)).copied().ok_or(EINVAL)
+    }
+
+    fn modify_port(&self, port: u32, set: u32, clear: u32) -> Result {
+        let command = ModifyPort {
+            port,
+            set,
+            clear,
+            reserved: 0,
+        };
+        self.hca.commands.run_if_alive(&command).map(drop)
+    }
+
+    fn process_mad(&self, port: u32, mad: &mut [u8; MAD_BYTES]) -> Result<bool> {
+        if !is_for_sma_or_pma(mad) {
+            return Ok(false);
+        }
+        let mailbox = DmaMemory::new(self.hca.function, MAD_BYTES)?;
+        let mut words: [u64; MAD_BYTES / WORD_BYTES] = zerocopy::transmute!(*mad);
+        for (index, word) in words.into_iter().enumerate() {
+            mailbox.store(index, word);
+        }
+        self.hca.commands.run(&ProcessMad {
+            address: mailbox.address(),
+            port,
+            reserved: 0,
+        })?;
+        words = core::array::from_fn(|index| mailbox.load(index));
+        *mad = zerocopy::transmute!(words);
+        Ok(true)
+    }
+
+    fn get_hw_stats(&self, _port: u32, values: &mut [u64]) -> Result {
+        let counters = self.hca.commands.run(&QueryCounters::default())?;
+        counters.write_to(values.as_mut_bytes()).map_err(|_| EINVAL)
+    }
+}

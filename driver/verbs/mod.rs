@@ -1,0 +1,55 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The verbs: the traits of [`rdma`], implemented with the commands of [`hw`](crate::hw).
+
+mod cq;
+mod device;
+mod dm;
+mod kernel_clients;
+mod mr;
+mod pd;
+mod qp;
+mod srq;
+mod ucontext;
+mod umem;
+
+use kernel::{
+    prelude::*,
+    sync::{new_mutex, Arc, Mutex},
+};
+use rdma::pci::Workers;
+
+pub(crate) use self::device::MAX_MTU;
+
+use crate::{
+    abi::{command::PortInfo, limits::MAX_PORTS},
+    hw::Hca,
+    odp::PageFaults,
+};
+
+/// The device, as `ib_core` knows it.
+pub(crate) struct Vhca<'bound> {
+    pub(crate) hca: Arc<Hca<'bound>>,
+    pub(crate) page_faults: Arc<PageFaults<'bound>>,
+    pub(crate) workers: Arc<Workers>,
+    pds: pd::Numbers,
+    xrcds: pd::Numbers,
+    device_memory: dm::Pool,
+    /// What the device last said of each port.
+    ports: Pin<KBox<Mutex<[PortInfo; MAX_PORTS as usize]>>>,
+}
+
+impl<'bound> Vhca<'bound> {
+    pub(crate) fn new(hca: Hca<'bound>, workers: Arc<Workers>) -> Result<Self> {
+        let ports = [PortInfo::default(); MAX_PORTS as usize];
+        Ok(Self {
+            hca: Arc::new(hca, GFP_KERNEL)?,
+            page_faults: Arc::new(PageFaults::new()?, GFP_KERNEL)?,
+            workers,
+            pds: pd::Numbers::new()?,
+            xrcds: pd::Numbers::new()?,
+            device_memory: dm::Pool::new()?,
+            ports: KBox::pin_init(new_mutex!(ports), GFP_KERNEL)?,
+        })
+    }
+}
