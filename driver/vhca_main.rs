@@ -2,9 +2,9 @@
 
 //! The driver for vhca, a virtual InfiniBand adapter.
 //!
-//! It probes, pins memory, creates queues and passes on events. Processes post and poll without it.
-//! All of it is safe Rust, on the abstractions of the crate [`rdma`]. Imports run one way: [`netdev`]
-//! uses [`verbs`], that uses [`odp`] and [`kverbs`], and all of them use [`hw`].
+//! The driver pins memory, creates queues and passes on events. Processes post and poll without it.
+//! All of it is safe Rust, on the abstractions of the crate [`rdma`]. Imports run one way:
+//! [`netdev`] uses [`verbs`], that uses [`odp`] and [`kverbs`], and all of them use [`hw`].
 //!
 //! Locks are taken in this order: a queue's buffer, an ICM table or an ODP MR's tree, then an
 //! interval of such an MR, memory reclaim, the command queue, the UAR table. In an interrupt an EQ

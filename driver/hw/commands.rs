@@ -19,8 +19,8 @@ use crate::abi::{
     ring::CommandRing,
 };
 
-/// A command normally ends before its doorbell's write does. One that a running device leaves pending
-/// for this long has hung.
+/// A command normally ends before its doorbell's write does. One that a running device leaves
+/// pending for this long has hung.
 const TIMEOUT: Delta = Delta::from_secs(5);
 const POLL_INTERVAL: Delta = Delta::from_micros(50);
 /// A poll counts towards the timeout with at most this. It takes longer only if the guest or the
@@ -77,7 +77,8 @@ impl<'bound> Commands<'bound> {
             queue,
             uars: UarTable::new(function)?,
         };
-        // An earlier kernel may have left the device running, with queues in memory that is now ours.
+        // An earlier kernel may have left the device running, with queues in what is now our
+        // memory.
         this.reset(Register::RESET)?;
         rdma::pci::set_bus_master(function, true);
         this.write(Register::COMMAND_ADDRESS_LOW, address as u32)?;
@@ -131,7 +132,7 @@ impl<'bound> Commands<'bound> {
             .ok()
     }
 
-    /// Runs a command as [`Commands::release`] does, but lets the device answer that the object is in use.
+    /// Runs a command as [`Commands::release`] does, unless the object is in use.
     pub(crate) fn release_unless_busy<C: Command>(&self, command: &C) -> Result {
         match self.run(command) {
             Err(error) if error == EBUSY => return Err(error),
@@ -187,7 +188,7 @@ impl<'bound> Commands<'bound> {
             .and_then(|code| FaultCode(code).name());
         dev_err!(
             self.function,
-            "{} (device fault: {}); stopping the device\n",
+            "{} (fatal error: {}); stopping the device\n",
             cause,
             fatal_error.unwrap_or("no answer")
         );
@@ -234,9 +235,9 @@ impl Drop for Commands<'_> {
     }
 }
 
-/// Returns the error of a verb on a dead device. Processes get `EIO`. The kernel's own threads get an
-/// error that counts as temporary: if `EIO` ends an attempt to reconnect, SunRPC fails every request
-/// that is waiting, even on a hard NFS mount.
+/// Returns the error of a verb on a dead device. Processes get `EIO`. The kernel's own threads get
+/// an error that counts as temporary: if `EIO` ends an attempt to reconnect, SunRPC fails every
+/// request that is waiting, even on a hard NFS mount.
 pub(crate) fn dead_device_error() -> Error {
     if current!().mm().is_some() {
         EIO

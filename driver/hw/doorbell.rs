@@ -98,7 +98,7 @@ impl queue::Uar for KernelUar<'_> {
 
     fn ring(&self, doorbell: Doorbell, blueflame: &[u64]) -> Result<(), DeviceGone> {
         let mut writer = self.writer.lock();
-        // Interrupts are off, so this must not wait for a device that can no longer say that it is dead.
+        // Interrupts are off, so this must not wait for a device that has died without saying so.
         while !writer.has_room() {
             if self.registers.try_read32(Register::STATE.0) != Ok(DeviceState::RUNNING.0) {
                 return Err(DeviceGone);

@@ -15,9 +15,9 @@ use crate::abi::{
     limits::ICM_CHUNK_BYTES,
 };
 
-/// Hands out the numbers of one kind of object. An ICM chunk is mapped while any of its numbers is in use.
+/// Allocates the numbers of one kind of object. An ICM chunk is mapped while it has one in use.
 ///
-/// Numbers are allocated cyclically, so that a late packet or event finds no new object under an old number.
+/// Allocation is cyclic, so that a late packet or event finds no new object under an old number.
 pub(crate) struct IcmTable {
     kind: ContextKind,
     info: TableInfo,

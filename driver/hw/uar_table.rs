@@ -56,7 +56,7 @@ impl<'bound> UarTable<'bound> {
         })
     }
 
-    /// Tells every process that the device is dead. A device that has been reset cannot do so itself.
+    /// Tells every process that the device is dead, which a device that has been reset cannot do.
     pub(super) fn mark_dead(&self) {
         for slot in self.slots.lock().iter().flatten() {
             slot.status.store(STATE_WORD, PageState::DEAD.0);

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The memory of a queue. It consists of single pages, so that a large queue needs no large allocation.
+//! A queue's memory is single pages, so that a large queue needs no large allocation.
 
 use kernel::{device::Bound, pci, prelude::*, sync::Arc};
 

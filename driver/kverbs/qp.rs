@@ -158,9 +158,10 @@ impl KernelQp {
 /// Fails the post of a MAD at once if the device is dead, except for the first MAD of an AH.
 ///
 /// `ib_mad` waits for the response even to a flushed MAD, and retries it, and recovery waits for
-/// `ib_mad`'s clients. So a dead device refuses MADs. But if the first post of a DREQ fails, `ib_cm`
-/// never reports the disconnection, for which NFS/RDMA then waits for ever. `ib_cm` gives each
-/// message an AH of its own, so that post succeeds. Its retry is refused, and `ib_cm` reports a timeout.
+/// `ib_mad`'s clients. So a dead device refuses MADs. But if the first post of a DREQ fails,
+/// `ib_cm` never reports the disconnection, for which NFS/RDMA then waits for ever. `ib_cm` gives
+/// each message an AH of its own, so that post succeeds. Its retry is refused, and `ib_cm` reports
+/// a timeout.
 fn check_mad(uar: &KernelUar<'_>, wr: &SendWr<'_, '_>) -> Result {
     let is_first = matches!(&wr.operation, Operation::Send(Some(peer)) if peer.ah.take_first_mad());
     if uar.is_dead() && !is_first {

@@ -24,7 +24,7 @@ use crate::{
 
 /// Advice is only a hint, so what does not fit is dropped.
 const MAX_ADVICE: usize = 4096;
-/// The wait before the device asks again for a page that the kernel is too busy or too full to give.
+/// The wait before the device asks again for a page that the kernel cannot give just now.
 const PAUSE: Delta = Delta::from_millis(1);
 
 /// A prefetch that is left to the workers.
@@ -109,8 +109,8 @@ impl<'bound> PageFaults<'bound> {
         }
     }
 
-    /// Prefetches now, or leaves that to `workers`. Nothing is mapped unless every range is in an ODP
-    /// MR of `pd` that allows the access.
+    /// Prefetches now, or leaves that to `workers`. Nothing is mapped unless every range is in an
+    /// ODP MR of `pd` that allows the access.
     pub(crate) fn prefetch(
         &self,
         pd: PdNumber,

@@ -17,7 +17,7 @@ macro_rules! access {
         }
 
         impl Access {
-            /// Converts a QP's flags. Programs pass an MR's for those, and adapters ignore the rest.
+            /// Converts a QP's flags. Programs pass an MR's, and adapters ignore the rest.
             pub(crate) fn known_part(flags: c_int) -> Self {
                 Self { $($field: flags as u32 & c::$flag != 0,)+ }
             }

@@ -17,7 +17,7 @@ pub(crate) trait Arg {
 
     /// # Safety
     ///
-    /// `raw` must be what the implementation's documentation says, for as long as the result exists.
+    /// `raw` must be what the implementation's documentation says, while the result exists.
     unsafe fn from_raw(raw: Self::Raw) -> Self;
 }
 
@@ -134,12 +134,12 @@ pub(crate) trait Callback<Args>: Copy {
     /// The type of the C function pointer.
     type Raw;
 
-    /// Returns a C function that converts its arguments and calls `self`, which must be a function item.
+    /// Returns a C function that converts its arguments and calls the function item `self`.
     ///
     /// # Safety
     ///
-    /// The function must be generic over the lifetimes in its parameters, so that it keeps none. Each
-    /// call of the result must pass what the [`Arg`] of each parameter needs, until the call returns.
+    /// The function must be generic over its parameters' lifetimes, so that it keeps none. Each
+    /// call of the result must pass what each parameter's [`Arg`] needs, until it returns.
     unsafe fn to_c(self) -> Option<Self::Raw>;
 
     /// Returns the C function only if the driver implements the operation.
@@ -173,7 +173,7 @@ macro_rules! callbacks {
                     $($arg: $arg::Raw),+
                 ) -> R::Raw {
                     const { assert!(size_of::<V>() == 0) };
-                    // SAFETY: `V` has no bytes, so this is a copy of the value that `to_c` was given.
+                    // SAFETY: `V` has no bytes, so this is a copy of the `self` of `to_c`.
                     let function: V = unsafe { core::mem::zeroed() };
                     // SAFETY: Each argument is what its type needs, and `function` keeps none.
                     unsafe { function($($arg::from_raw($arg)),+) }.into_raw()

@@ -56,7 +56,7 @@ pub trait Device: Send + Sync + Sized {
         build_error!(VTABLE_DEFAULT_ERROR)
     }
 
-    /// Replaces a request for the port's SMA or PMA with the response. Returns false for other MADs.
+    /// Replaces a request for the port's SMA or PMA with the response, or else returns false.
     fn process_mad(&self, _port: u32, _mad: &mut [u8; MAD_BYTES]) -> Result<bool> {
         build_error!(VTABLE_DEFAULT_ERROR)
     }
@@ -71,7 +71,7 @@ pub trait Device: Send + Sync + Sized {
 ///
 /// # Invariants
 ///
-/// Each function in `table` is one for `D`, and each create verb has the size of its object beside it.
+/// Each function in `table` is one for `D`, and each create verb comes with its object's size.
 pub struct Ops<D> {
     pub(crate) table: c::ib_device_ops,
     pub(crate) watch_netdevs: Option<WatchNetdevs>,
@@ -86,7 +86,7 @@ impl<D: Device> Ops<D> {
             uverbs_abi_ver: D::UVERBS_ABI_VERSION,
             ..Default::default()
         };
-        // Without a driver id, libibverbs finds the provider by the parent's modalias or by the name.
+        // Without a driver id, libibverbs finds the provider by the modalias or by the name.
         table.set_uverbs_no_driver_id_binding(1);
         // SAFETY: `ib_core` passes these the device that has the table, inputs and outputs of its
         // caller's, and a `udata` only for a process.
@@ -171,7 +171,7 @@ impl<D: Device> Ops<D> {
     fn alloc_hw_port_stats(_: Dev<'_, D>, _port: u32) -> *mut c::rdma_hw_stats {
         const LIFESPAN_MS: c_ulong = 10;
         let names = D::COUNTERS;
-        // SAFETY: `CounterName` is a transparent descriptor, and the slice and its names are static.
+        // SAFETY: `CounterName` is a transparent descriptor, and all of the slice is static.
         unsafe {
             c::rdma_alloc_hw_stats_struct(names.as_ptr().cast(), names.len() as c_int, LIFESPAN_MS)
         }
@@ -186,7 +186,7 @@ impl<D: Device> Ops<D> {
         let [major, minor, patch] = [32, 16, 0].map(|shift| (version >> shift) as u16);
         if let Ok(own) = CString::try_from_fmt(fmt!("{major}.{minor}.{patch}")) {
             let bytes = own.to_bytes_with_nul();
-            // SAFETY: `text` has 32 bytes, and three 16-bit numbers with two dots and a NUL take 18.
+            // SAFETY: `text` has 32 bytes, and three `u16`, two dots and a NUL take at most 18.
             unsafe { text.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
         }
     }
@@ -223,7 +223,7 @@ impl<D: Device> Ops<D> {
 
     /// # Safety
     ///
-    /// `device` must be a device of `D`. `stats` must be locked, and come from `alloc_hw_port_stats`.
+    /// `device` must be a device of `D`. `stats` must be its own, and locked.
     unsafe extern "C" fn get_hw_stats(
         device: *mut c::ib_device,
         stats: *mut c::rdma_hw_stats,
@@ -232,7 +232,7 @@ impl<D: Device> Ops<D> {
     ) -> c_int {
         // SAFETY: `device` is a device of `D`.
         let device = &unsafe { Shared::<D>::of(device) }.device;
-        // SAFETY: `stats` was allocated with this many values, and its lock makes the access exclusive.
+        // SAFETY: `stats` was allocated with this many values, and its lock is held.
         let values = unsafe { (*stats).value.as_mut_slice(D::COUNTERS.len()) };
         let outcome = device.get_hw_stats(port, values);
         outcome.map_or_else(Error::to_errno, |()| values.len() as c_int)

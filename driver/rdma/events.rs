@@ -111,7 +111,7 @@ macro_rules! report {
 ///
 /// `cq` must be live.
 unsafe fn report_completion(cq: *mut c::ib_cq) {
-    // SAFETY: The CQ is live, and its owner has set the handler to one that takes it and its context.
+    // SAFETY: The CQ is live, and its owner has set a handler for it and its context.
     unsafe {
         if let Some(handler) = (*cq).comp_handler {
             handler(cq, (*cq).cq_context);

@@ -47,10 +47,10 @@
 //! # Objects
 //!
 //! A driver implements [`Device`], and one trait for each group of verbs that it supports. The
-//! methods have the names of `struct ib_device_ops`. An object is an ordinary value: the create verb
-//! returns it, and the destroy verb drops it. `ib_core` destroys an object only after those that
-//! were made from it, and all of them before the device is unregistered. A method may sleep unless
-//! its documentation says otherwise.
+//! methods have the names of `struct ib_device_ops`. An object is an ordinary value: the create
+//! verb returns it, and the destroy verb drops it. `ib_core` destroys an object only after those
+//! that were made from it, and all of them before the device is unregistered. A method may sleep
+//! unless its documentation says otherwise.
 //!
 //! # What is trusted
 //!

@@ -39,7 +39,7 @@ impl<C, T> Object<C, T> {
     ///
     /// `core` must begin a `Self` whose data is initialized, and is not written for `'a`.
     pub(crate) unsafe fn get<'a>(core: *mut C) -> &'a T {
-        // SAFETY: `core` is the first field of a `repr(C)` type, and the data may be shared for `'a`.
+        // SAFETY: `core` begins a `repr(C)` `Self`, whose data may be shared for `'a`.
         unsafe { &(*core.cast::<Self>()).data }
     }
 
@@ -91,7 +91,7 @@ unsafe fn shared_of<'a, D, C: Kind<D>>(core: *mut C) -> &'a Shared<D> {
 
 /// A reference to an object of a kind that not every driver has.
 ///
-/// It dereferences to the driver's value if the driver implements the trait for that kind.
+/// A `Ref` dereferences to the driver's value if the driver implements the trait for that kind.
 ///
 /// # Invariants
 ///
@@ -225,7 +225,7 @@ impl<D, C: Kind<D>> Dying<'_, D, C> {
 
 impl<D, C: Kind<D>> Drop for Dying<'_, D, C> {
     fn drop(&mut self) {
-        // SAFETY: The slot of a live object is initialized, and this is its last use by the invariant.
+        // SAFETY: The object's slot is initialized, and this is its last use by the invariant.
         unsafe { Slot::<D, C>::drop_data(self.0.as_ptr()) };
     }
 }

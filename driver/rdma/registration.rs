@@ -147,11 +147,11 @@ impl<D: Device> Registration<D> {
             (*raw).num_comp_vectors = attr.num_comp_vectors.into();
         }
         let ops = Ops::<D>::new();
-        // SAFETY: By the invariant of `Ops` the functions are for a device of `D`. The table is copied.
+        // SAFETY: The table is for a device of `D`, by the invariant of `Ops`, and is copied.
         unsafe { c::ib_set_device_ops(raw, &ops.table) };
         this.shared().events.expect_device(attr.phys_port_cnt)?;
         if let (Protocol::RoceV2, Some(watch)) = (attr.protocol, ops.watch_netdevs) {
-            // SAFETY: `watch` is for a device of `D`, and `drop` drops the notifier before the device.
+            // SAFETY: `watch` is for a device of `D`, and the notifier is dropped before it.
             this.netdevs = Some(unsafe { watch(raw) }?);
         }
         // SAFETY: The device is complete, the name has no conversion but a final `%d`, and the

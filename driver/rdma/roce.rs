@@ -61,7 +61,7 @@ pub(crate) struct NetdevNotifier(Pin<KBox<Object<c::notifier_block, Ports>>>);
 
 impl Drop for NetdevNotifier {
     fn drop(&mut self) {
-        // SAFETY: The notifier is registered, by the invariant. The call reports each netdev as gone.
+        // SAFETY: The notifier is registered, by the invariant.
         unsafe { c::unregister_netdevice_notifier(self.0.core.get()) };
     }
 }

@@ -13,14 +13,14 @@ use crate::{bindings as c, callback::Arg, registration::RegistrationGuard};
 ///
 /// # Invariants
 ///
-/// For `'a`, `raw` is part of the `uverbs_attr_bundle` of a verb on `D` that the current task is running.
+/// For `'a`, `raw` is part of the `uverbs_attr_bundle` of this task's verb on `D`.
 pub struct Udata<'a, D> {
     raw: NonNull<c::ib_udata>,
     /// `D` is invariant, so that the lifetimes in it stay those of the registration.
     _device: PhantomData<(&'a D, *mut D)>,
 }
 
-/// The pointer must be the `udata` of a verb on `D`, which is null if a kernel client has called it.
+/// The pointer must be the `udata` of a verb on `D`, which is null for a kernel client.
 impl<D> Arg for Option<Udata<'_, D>> {
     type Raw = *mut c::ib_udata;
 
@@ -50,7 +50,7 @@ impl<D> Arg for Udata<'_, D> {
 
 /// Refuses any input that is not zero, and zeroes any room for output, as `ib_no_udata_io` does.
 ///
-/// A verb with no request and no response of the driver's calls this, so that it can gain them later.
+/// A verb with no request or response of the driver's calls this, so that it can gain them later.
 pub fn no_udata_io<D>(udata: Option<&Udata<'_, D>>) -> Result {
     udata.map_or(Ok(()), |udata| {
         udata.request::<()>()?;

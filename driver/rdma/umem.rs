@@ -32,7 +32,7 @@ impl UserRange {
 
 /// Pages that are pinned, mapped for DMA, and charged to the process's locked-memory limit.
 ///
-/// It cannot outlive what its device borrows for `'bound`.
+/// A `Umem` cannot outlive what its device borrows for `'bound`.
 ///
 /// # Invariants
 ///

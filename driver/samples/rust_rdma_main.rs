@@ -2,7 +2,8 @@
 
 //! A sample RDMA driver: a faux device with one InfiniBand port, which is down.
 //!
-//! It needs no PCI function, interrupt or DMA, and implements only the verbs for ucontexts and PDs.
+//! The driver needs no PCI function, interrupt or DMA, and has only the verbs for ucontexts and
+//! PDs.
 
 #![forbid(unsafe_code)]
 

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The verbs for device memory, which is allocated in whole pages, so that no process can map another's.
+//! Device memory. It is allocated in whole pages, so that no process can map another's.
 
 use core::ops::Range;
 

@@ -2,8 +2,8 @@
 
 //! A write-combining mapping of a BAR, which the kernel crate does not offer.
 //!
-//! The PAT allows a page only one memory type. While the kernel has a BAR mapped uncached, a process
-//! that asks for write-combining silently gets an uncached mapping too.
+//! The PAT allows a page only one memory type. While the kernel has a BAR mapped uncached, a
+//! process that asks for write-combining silently gets an uncached mapping too.
 
 use core::ptr::NonNull;
 

@@ -46,9 +46,9 @@ pub trait Driver: 'static {
     /// Returns how many MSI-X vectors the driver can use.
     fn vectors() -> RangeInclusive<u32>;
 
-    /// Brings up an enabled function that has been given `vectors` vectors. It is called again after
-    /// each fatal error. An earlier kernel may have left the device running, so the driver must
-    /// reset the device before it calls [`set_bus_master`].
+    /// Brings up an enabled function that has been given `vectors` vectors. It is called again
+    /// after each fatal error. An earlier kernel may have left the device running, so the driver
+    /// must reset the device before it calls [`set_bus_master`].
     fn probe(
         function: &pci::Device<Bound>,
         vectors: usize,
@@ -64,8 +64,8 @@ pub trait Function: Device {
     /// Does the work that [`Workers::wake`] was called for. Several calls may run at once.
     fn work(&self) {}
 
-    /// Asks the device whether it works. A device that is found dead must do no more DMA, let its QPs
-    /// enter the error state, and flush their WRs. It is then dropped and probed again.
+    /// Asks the device whether it works. A device that is found dead must do no more DMA, let its
+    /// QPs enter the error state, and flush their WRs. It is then dropped and probed again.
     fn check_health(&self) -> Health;
 
     /// Ends all DMA, because the machine is going down. The device then counts as dead.
@@ -118,7 +118,7 @@ impl Drop for Enabled<'_> {
     }
 }
 
-/// A device in service, from one reset to the next. The order of the fields is that of the teardown.
+/// A device from one reset to the next. The fields are in the order of the teardown.
 struct Instance<'bound, D: Function> {
     _registration: Registration<D>,
     _handlers: KVec<Pin<KBox<irq::Registration<'bound, Handler<D>>>>>,
@@ -194,7 +194,7 @@ impl<T: Driver> pci::Driver for Adapter<T> {
             function.dma_set_mask_and_coherent(DmaMask::new::<64>())?;
             function.dma_set_max_seg_size(u32::MAX);
         }
-        // SAFETY: The driver core holds the device lock now, and when it drops the binding at the unbind.
+        // SAFETY: The driver core holds the device lock now, and when it drops the binding.
         unsafe { Binding::new(function) }
     }
 }

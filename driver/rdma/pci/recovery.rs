@@ -2,9 +2,9 @@
 
 //! Bringing a dead device back, while its driver stays bound.
 //!
-//! Recovery drops the [`Instance`] and starts another, all under the device lock. An unbind, a bind,
-//! `rmmod`, and sysfs `remove` and `reset` take that lock too. So each of them comes wholly before or
-//! wholly after a recovery, and finds the driver bound in between.
+//! Recovery drops the [`Instance`] and starts another, all under the device lock. An unbind, a
+//! bind, `rmmod`, and sysfs `remove` and `reset` take that lock too. So each of them comes wholly
+//! before or wholly after a recovery, and finds the driver bound in between.
 
 use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -46,7 +46,7 @@ unsafe impl<T: Driver> Send for Binding<'_, T> {}
 impl<'bound, T: Driver> Binding<'bound, T> {
     /// # Safety
     ///
-    /// The caller must hold the device lock. The result must be dropped under it, before `'bound` ends.
+    /// The caller must hold the device lock, and drop the result under it before `'bound` ends.
     pub(super) unsafe fn new(function: &'bound pci::Device<Bound>) -> Result<Self> {
         let device: &device::Device<Bound> = function.as_ref();
         let release = Release {
@@ -98,7 +98,7 @@ impl<T: Driver> Drop for Binding<'_, T> {
 ///
 /// # Invariants
 ///
-/// The pointer is to the work of the [`Binding`] that owns that instance, and so outlives the handle.
+/// The pointer is to the work of the [`Binding`] that owns, and so outlives, the instance.
 pub(super) struct Recovery(*mut c::delayed_work);
 
 impl Recovery {
@@ -125,7 +125,7 @@ unsafe extern "C" fn recover<T: Driver>(work: *mut c::work_struct) {
     }
     let dead = state.instance.lock().take();
     drop(dead);
-    // SAFETY: The binding's drop drops the instance before it frees the work, and while it is bound.
+    // SAFETY: The binding drops the instance before the work, while the function is bound.
     match unsafe { Instance::start::<T>(state.function, Recovery(work)) } {
         Ok(instance) => *state.instance.lock() = Some(instance),
         Err(error) => {
@@ -137,7 +137,7 @@ unsafe extern "C" fn recover<T: Driver>(work: *mut c::work_struct) {
     unsafe { c::device_unlock(device) };
 }
 
-/// Unbinds a device whose recovery has failed, so that it can be bound again like one whose probe has.
+/// Unbinds a device whose recovery has failed, so that it can be bound again.
 struct Release {
     device: ARef<device::Device>,
     /// The binding that failed still exists. The device lock guards this.

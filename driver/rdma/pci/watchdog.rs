@@ -2,9 +2,9 @@
 
 //! Noticing that a device has failed.
 //!
-//! A device that is gone raises no interrupt, so it is also asked at intervals. A dead one is handed
-//! to [`Recovery`]. Until that has unregistered it, its clients get the events that they need to
-//! drain their queues.
+//! A device that is gone raises no interrupt, so it is also asked at intervals. A dead one is
+//! handed to [`Recovery`]. Until that has unregistered it, its clients get the events that they
+//! need to drain their queues.
 
 use kernel::{
     irq,
@@ -43,7 +43,7 @@ type Work<D> = Arc<Object<c::delayed_work, State<D>>>;
 /// The work is initialized, and its function is [`watch`] for this `D`.
 pub(super) struct Watchdog<D>(Work<D>);
 
-/// The handler of an MSI-X vector. It runs the watchdog at once if the device reports a fatal error.
+/// Handles an MSI-X vector, and runs the watchdog at once if the device reports a fatal error.
 ///
 /// # Invariants
 ///
@@ -62,7 +62,7 @@ impl<D: Function> irq::Handler for Handler<D> {
     fn handle(&self) -> irq::IrqReturn {
         let State { device, events, .. } = &self.work.data;
         if device.interrupt(self.vector, events) == Health::Dead {
-            // SAFETY: The work is initialized by the invariant, and queueing a disabled one does nothing.
+            // SAFETY: The work is initialized by the invariant, and may safely be disabled.
             unsafe { c::rdma_helper_hurry_work(self.work.core.get()) };
         }
         irq::IrqReturn::Handled
@@ -103,8 +103,8 @@ impl<D: Function> Watchdog<D> {
         Handler { work, vector }
     }
 
-    /// From now on a fatal error brings a recovery. An earlier one fails the probe, since recovering
-    /// instead would loop for ever on a permanent error.
+    /// From now on a fatal error brings a recovery. An earlier one fails the probe, since
+    /// recovering instead would loop for ever on a permanent error.
     pub(super) fn finish_probe(&self) -> Result {
         let before = self.0.data.phase.cmpxchg(PROBING, WATCHING, Relaxed);
         before.map(drop).map_err(|_| EIO)

@@ -120,7 +120,7 @@ impl<D: AhOps> Ops<D> {
         init: In<'_, c::rdma_ah_init_attr>,
         udata: Option<Udata<'_, D>>,
     ) -> Result {
-        // SAFETY: Only `ib_core` makes these attributes, and it always points them to an address vector.
+        // SAFETY: Only `ib_core` makes these attributes, and always with an address vector.
         let raw = unsafe { &*init.ah_attr };
         let attr = AhAttr::from_c(raw);
         let data = ah.shared().device.create_ah(attr, udata.as_ref())?;

@@ -92,8 +92,8 @@ impl<D: CqOps> Ops<D> {
     /// Adds [`CqOps`].
     pub fn cq(&mut self) -> &mut Self {
         self.table.size_ib_cq = size_of::<Slot<D, c::ib_cq>>();
-        // SAFETY: `ib_core` passes a new CQ to the create verb and a live one to the others, with its
-        // own attributes and the verb's bundle or `udata`. It does not use a CQ that it has destroyed.
+        // SAFETY: `ib_core` passes a new CQ to the create verb and a live one to the others, with
+        // its own attributes and the verb's `udata`. It does not use a destroyed CQ.
         unsafe {
             self.table.create_user_cq = Self::create_user_cq.to_c_if(D::HAS_CREATE_USER_CQ);
             self.table.resize_user_cq = Self::resize_user_cq.to_c_if(D::HAS_RESIZE_USER_CQ);
@@ -122,7 +122,7 @@ impl<D: CqOps> Ops<D> {
         cq.core().cqe = new.entries.try_into()?;
         let raw = cq.as_ptr();
         cq.init(new.cqn, new.cq);
-        // SAFETY: If this succeeds the CQ is live, and `destroy_cq` removes it by the stored number.
+        // SAFETY: On success the CQ is live, and `destroy_cq` removes it by the stored number.
         let added = unsafe { events.add(Target::Cq(new.cqn), raw, Some(Self::take_flush_event)) };
         // SAFETY: The slot was initialized above, and `ib_core` frees a CQ whose creation fails.
         added.inspect_err(|_| unsafe { Slot::<D, _>::drop_data(raw) })

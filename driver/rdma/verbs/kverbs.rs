@@ -36,7 +36,7 @@ pub trait KverbsOps: QpOps + AhOps {
     /// Hands up to `most` completions to `report`. Must not sleep.
     fn poll_cq(&self, cq: &Self::Cq, most: usize, report: impl FnMut(Completion<'_>)) -> Result;
 
-    /// Arms a CQ, and returns whether CQEs may be waiting for which no event will come. Must not sleep.
+    /// Arms a CQ, and returns whether it may hold CQEs that will bring no event. Must not sleep.
     fn req_notify_cq(&self, cq: &Self::Cq, solicited_only: bool) -> Result<bool>;
 
     /// Posts send WRs, and stops at the first failure. Must not sleep.
@@ -57,8 +57,8 @@ pub trait KverbsOps: QpOps + AhOps {
         build_error!(VTABLE_DEFAULT_ERROR)
     }
 
-    /// Sets a page for an MR's next fast registration, or fails if there is no room. Must not sleep.
-    /// It must be implemented if `alloc_mr` is.
+    /// Sets a page for an MR's next fast registration, or fails if there is no room. Must not
+    /// sleep. A driver with `alloc_mr` must implement this.
     fn set_page(_mr: &Self::KernelMr, _index: usize, _address: u64) -> Result {
         build_error!(VTABLE_DEFAULT_ERROR)
     }
@@ -150,7 +150,7 @@ impl<D: KverbsOps> Ops<D> {
         bad: Out<'_, *const c::ib_send_wr>,
     ) -> Result {
         let is_datagram = matches!(qp.state().init.kind, QpType::Ud | QpType::Smi | QpType::Gsi);
-        // SAFETY: The client has built the list for this QP of `D`, whose type has given `is_datagram`.
+        // SAFETY: The list is one for this QP of `D`, whose type has given `is_datagram`.
         let wrs = core::iter::from_fn(|| unsafe { list.next_send::<D>(is_datagram) });
         let outcome = qp.device().post_send(&qp, wrs);
         outcome.inspect_err(|_| bad.write(list.last))

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The groups of verbs. Each file has a group's trait, and the functions by which `ib_core` calls it.
+//! The groups of verbs. Each file has a group's trait, and the callbacks that lead to it.
 
 mod ah;
 mod cq;

@@ -138,8 +138,8 @@ impl<D: MrOps> Arg for MrMut<'_, D> {
 impl<D: MrOps> Ops<D> {
     /// Adds [`MrOps`].
     pub fn mr(&mut self) -> &mut Self {
-        // SAFETY: `ib_core` passes live objects, its own attributes and the verb's bundle or `udata`.
-        // Only a process can reregister an MR, and `ib_core` locks that MR for writing.
+        // SAFETY: `ib_core` passes live objects, its own attributes and the verb's bundle or
+        // `udata`. Only a process can reregister an MR, and `ib_core` locks that MR for writing.
         unsafe {
             self.table.reg_user_mr = Self::reg_user_mr.to_c();
             self.table.reg_user_mr_dmabuf = Self::reg_user_mr_dmabuf.to_c();

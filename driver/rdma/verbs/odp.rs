@@ -86,7 +86,7 @@ impl<D: OdpOps> Ops<D> {
 
 /// The address space of a process that has registered an ODP MR, as an implicit `ib_umem_odp`.
 ///
-/// It cannot outlive what its device borrows for `'bound`.
+/// An `AddressSpace` cannot outlive what its device borrows for `'bound`.
 ///
 /// # Invariants
 ///
@@ -250,7 +250,7 @@ impl<T: Invalidate> IntervalNotifier<'_, T> {
 
 impl<T> Drop for IntervalNotifier<'_, T> {
     fn drop(&mut self) {
-        // SAFETY: This value owns the child by the invariant, and still has the owner and the guard.
+        // SAFETY: This value owns the child by the invariant, and its owner is still there.
         unsafe { c::rdma_helper_odp_release_child(self.child.as_ptr()) };
     }
 }

@@ -124,8 +124,8 @@ impl<D: QpOps> Ops<D> {
     /// Adds [`QpOps`].
     pub fn qp(&mut self) -> &mut Self {
         self.table.size_ib_qp = size_of::<Slot<D, c::ib_qp>>();
-        // SAFETY: `ib_core` passes a new QP to the create verb and a live one to the others, with its
-        // caller's attributes and `udata`. It does not use a QP that it has destroyed.
+        // SAFETY: `ib_core` passes a new QP to the create verb and a live one to the others, with
+        // its caller's attributes and `udata`. It does not use a QP that it has destroyed.
         unsafe {
             self.table.create_qp = Self::create_qp.to_c();
             self.table.modify_qp = Self::modify_qp.to_c();
@@ -184,8 +184,8 @@ impl<D: QpOps> Ops<D> {
             QpType::Gsi => 1,
             _ => qpn,
         };
-        // SAFETY: An event does not use the slot, nothing fails after this, and `destroy_qp` removes
-        // the QP by the stored number.
+        // SAFETY: An event does not use the slot, nothing fails after this, and `destroy_qp`
+        // removes the QP by the stored number.
         unsafe { shared.events.add(Target::Qp(qpn), qp.as_ptr(), None) }?;
         let state = private::State {
             qpn,

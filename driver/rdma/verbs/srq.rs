@@ -99,8 +99,8 @@ impl<D: SrqOps> Ops<D> {
     /// Adds [`SrqOps`].
     pub fn srq(&mut self) -> &mut Self {
         self.table.size_ib_srq = size_of::<Slot<D, c::ib_srq>>();
-        // SAFETY: `ib_core` passes a new SRQ to the create verb and a live one to the others, with its
-        // caller's attributes, WRs and `udata`. It does not use an SRQ that it has destroyed.
+        // SAFETY: `ib_core` passes a new SRQ to the create verb and a live one to the others, with
+        // its caller's attributes, WRs and `udata`. It does not use an SRQ that it has destroyed.
         unsafe {
             self.table.create_srq = Self::create_srq.to_c();
             self.table.modify_srq = Self::modify_srq.to_c_if(D::HAS_MODIFY_SRQ);
@@ -120,7 +120,7 @@ impl<D: SrqOps> Ops<D> {
         // SAFETY: `ib_core` has set the PD of the new SRQ to a live one of the same device.
         let pd = unsafe { Ref::<D, _>::new(srq.core().pd) }?;
         let extension = &init.ext.__bindgen_anon_1;
-        // SAFETY: The type selects the member of the union, whose objects `ib_core` keeps live during
+        // SAFETY: The type selects the union's member, whose objects `ib_core` keeps live during
         // the verb. A process creates an SRQ only through a live ucontext of the same device.
         let kind = unsafe {
             let cq = || Ref::<D, _>::new(init.ext.cq).map(|cq| cq.get());
@@ -143,8 +143,8 @@ impl<D: SrqOps> Ops<D> {
         init.attr = new.attr.to_c();
         srq.core().ext.__bindgen_anon_1.xrc.srq_num = new.srqn;
         let events = &srq.shared().events;
-        // SAFETY: An event does not use the slot, nothing fails after this, and `destroy_srq` removes
-        // the SRQ by the stored number.
+        // SAFETY: An event does not use the slot, nothing fails after this, and `destroy_srq`
+        // removes the SRQ by the stored number.
         unsafe { events.add(Target::Srq(new.srqn), srq.as_ptr(), None) }?;
         srq.init(new.srqn, new.srq);
         Ok(())

@@ -110,7 +110,7 @@ impl<D: UcontextOps> Ops<D> {
     /// Adds [`UcontextOps`].
     pub fn ucontext(&mut self) -> &mut Self {
         self.table.size_ib_ucontext = size_of::<Slot<D, c::ib_ucontext>>();
-        // SAFETY: `ib_core` passes these a new ucontext with its `udata`, and a live one to destroy.
+        // SAFETY: `ib_core` passes a new ucontext with its `udata`, or a live one to destroy.
         unsafe {
             self.table.alloc_ucontext = Self::alloc_ucontext.to_c();
             self.table.dealloc_ucontext = Self::dealloc_ucontext.to_c();

@@ -138,7 +138,7 @@ impl<'a> WrList<'a, c::ib_recv_wr> {
 impl<'a> WrList<'a, c::ib_send_wr> {
     /// # Safety
     ///
-    /// The list must be one for a QP of `D`, and `is_datagram` must say whether that sends datagrams.
+    /// The list must be for a QP of `D`, and `is_datagram` must be true of that QP's type.
     pub(super) unsafe fn next_send<D: KverbsOps + 'a>(
         &mut self,
         is_datagram: bool,
@@ -152,7 +152,7 @@ impl<'a> WrList<'a, c::ib_send_wr> {
         let immediate = unsafe { wr.ex.imm_data };
         let has_immediate =
             [c::IB_WR_SEND_WITH_IMM, c::IB_WR_RDMA_WRITE_WITH_IMM].contains(&wr.opcode);
-        // SAFETY: A WR that is valid for this QP is part of the structure that its opcode calls for.
+        // SAFETY: A valid WR for this QP is part of the structure that its opcode calls for.
         let operation = unsafe { operation::<D>(self.last, &wr, is_datagram) };
         Some(operation.map(|operation| SendWr {
             // SAFETY: Both members of the union are 8 plain bytes.
