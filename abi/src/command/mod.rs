@@ -146,7 +146,7 @@ codes! {
         EXISTS = 5,
         /// Other objects depend on this one.
         IN_USE = 6,
-        /// No ICM chunk has been lent for the new object's context.
+        /// No ICM chunk is mapped for the new object's context.
         NO_CHUNK = 7,
         /// The QP cannot make this transition with these attributes.
         BAD_TRANSITION = 8,

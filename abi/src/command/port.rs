@@ -10,13 +10,13 @@ use super::super::{
 codes! {
     /// A port's logical state. The values are InfiniBand's.
     enum PortState: u8 {
-        /// It has no link.
+        /// The port has no link.
         DOWN = 1,
-        /// It carries only subnet management packets.
+        /// The port carries only subnet management packets.
         INIT = 2,
-        /// It also takes data, but sends none.
+        /// The port also takes data, but sends none.
         ARMED = 3,
-        /// It carries data.
+        /// The port carries data.
         ACTIVE = 4,
     }
 }

@@ -94,11 +94,6 @@ impl<M: Words> CompletionQueue<M> {
     /// Removes the CQEs of a work queue that has been reset or destroyed, and returns their number.
     /// Their WQEs are freed, because an SRQ outlives its QPs and must get those places back.
     pub fn purge(&mut self, cookie: u32, sources: &mut impl Sources) -> u32 {
-        self.remove(cookie, |cqe| _ = sources.complete(*cqe))
-    }
-
-    /// Removes the CQEs that have `cookie`, and shows each to `removed`.
-    pub fn remove(&mut self, cookie: u32, mut removed: impl FnMut(&Cqe)) -> u32 {
         let first = self.consumer;
         let written = (0..self.shape.entries())
             .take_while(|&ahead| self.is_written(first.wrapping_add(ahead)))
@@ -108,7 +103,7 @@ impl<M: Words> CompletionQueue<M> {
         for index in (0..written).rev().map(|ahead| first.wrapping_add(ahead)) {
             let mut cqe: Cqe = load_value(&self.memory, self.shape.entry_offset(index));
             if cqe.tag == cookie {
-                removed(&cqe);
+                sources.complete(cqe);
                 purged += 1;
             } else if purged > 0 {
                 let index = index.wrapping_add(purged);

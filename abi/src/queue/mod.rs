@@ -47,7 +47,7 @@ pub use self::{
     plan::{QpCapacity, QpPlan},
     recv::RecvQueue,
     send::{Segment, SendQueue, SendRequest},
-    source::{advance_freed, Completion, Counter, Source, Sources},
+    source::{Completion, Counter, Source, Sources},
     srq::SharedRecvQueue,
     tags::TagQueue,
     work_log::WorkLog,

@@ -53,43 +53,15 @@ impl<M: Words> RecvQueue<M> {
         Ok(())
     }
 
-    /// Hands the WQEs to the device. Returns a doorbell to ring only if the QP is in error.
-    ///
-    /// The device sets the error flag, fences, and reads the count. So either the device flushes
-    /// these WQEs by itself, or this function sees the flag.
-    #[inline]
-    #[must_use]
-    pub fn publish(&self) -> Option<Doorbell> {
-        self.log.announce(self.number, self.producer);
-        let memory = self.log.memory();
-        store_value(
-            memory,
-            self.shape.recv_producer_offset(),
-            &u64::from(self.producer),
-        );
-        memory.fence();
-        let failed = load_value::<u64>(memory, self.shape.error_flag_offset()) != 0;
-        failed.then_some(Doorbell {
-            kind: DoorbellKind::FLUSH,
-            queue: self.number.0,
-            index: 0,
-        })
-    }
-
     /// Follows the QP into the state that a `MODIFY_QP` has just given it.
     pub fn enter(&mut self, state: QpState) {
         self.state = state;
         if state == QpState::RESET {
-            self.reset();
+            self.producer = 0;
+            self.log.reset();
+            store_value(self.log.memory(), self.shape.recv_producer_offset(), &0u64);
+            store_value(self.log.memory(), self.shape.error_flag_offset(), &0u64);
         }
-    }
-
-    /// Empties the queue, once the QP is in RESET.
-    pub fn reset(&mut self) {
-        self.producer = 0;
-        self.log.reset();
-        store_value(self.log.memory(), self.shape.recv_producer_offset(), &0u64);
-        store_value(self.log.memory(), self.shape.error_flag_offset(), &0u64);
     }
 }
 
@@ -99,9 +71,26 @@ impl<M: Words> WorkQueue for RecvQueue<M> {
         self.state != QpState::RESET
     }
 
+    /// Rings a doorbell only if the QP is in the error state.
+    ///
+    /// The device sets the error flag, fences, and reads the count. So either the device flushes
+    /// these WQEs by itself, or this function sees the flag.
     #[inline]
     fn announce(&mut self, uar: &impl Uar) -> Result<(), DeviceGone> {
-        self.publish().map_or(Ok(()), |flush| uar.ring(flush, &[]))
+        self.log.announce(self.number, self.producer);
+        let memory = self.log.memory();
+        let producer = u64::from(self.producer);
+        store_value(memory, self.shape.recv_producer_offset(), &producer);
+        memory.fence();
+        if load_value::<u64>(memory, self.shape.error_flag_offset()) == 0 {
+            return Ok(());
+        }
+        let flush = Doorbell {
+            kind: DoorbellKind::FLUSH,
+            queue: self.number.0,
+            index: 0,
+        };
+        uar.ring(flush, &[])
     }
 }
 

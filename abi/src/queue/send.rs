@@ -192,16 +192,11 @@ impl<M: Words> SendQueue<M> {
     pub fn enter(&mut self, state: QpState) {
         self.state = state;
         if state == QpState::RESET {
-            self.reset();
+            self.announced_line = 0;
+            self.announced_wqe = 0;
+            self.abandon();
+            self.log.reset();
         }
-    }
-
-    /// Empties the queue, once the QP is in RESET.
-    pub fn reset(&mut self) {
-        self.announced_line = 0;
-        self.announced_wqe = 0;
-        self.abandon();
-        self.log.reset();
     }
 
     /// Starts the newest WQE with the WR's segment. Returns its header, as yet without data.

@@ -96,7 +96,7 @@ pub trait Sources {
 
 /// An SRQ's count of freed WQEs after a CQE with `wqe_index`. A late CQE does not move it back.
 #[inline]
-pub fn advance_freed(freed: u32, wqe_index: u32) -> u32 {
+fn advance_freed(freed: u32, wqe_index: u32) -> u32 {
     if wqe_index.wrapping_sub(freed) < MAX_QUEUE_WQES {
         wqe_index.wrapping_add(1)
     } else {

@@ -56,9 +56,8 @@ impl<M: Words> SharedRecvQueue<M> {
         Ok(())
     }
 
-    /// Hands the WQEs to the device.
     #[inline]
-    pub fn publish(&self) {
+    fn publish(&self) {
         store_value(&self.memory, PRODUCER_OFFSET, &u64::from(self.producer));
     }
 

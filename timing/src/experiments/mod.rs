@@ -5,7 +5,7 @@ mod dispersion;
 mod herd;
 mod matching;
 mod messages;
-mod paging;
+mod odp;
 pub mod published;
 mod receive_memory;
 mod rpc;
@@ -39,7 +39,7 @@ pub const ALL: [Experiment; 17] = [
     herd::EXPERIMENT,
     transfers::LATENCY,
     transfers::REGISTRATION,
-    paging::EXPERIMENT,
+    odp::EXPERIMENT,
     matching::EXPERIMENT,
     receive_memory::EXPERIMENT,
     dispersion::EXPERIMENT,

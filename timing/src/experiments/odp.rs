@@ -40,7 +40,7 @@ pub(super) const EXPERIMENT: Experiment = Experiment {
 
 const WAYS: [(&str, Way); 4] = [
     ("pin", Way::Pin),
-    ("fault", Way::Fault),
+    ("fault", Way::PageFault),
     ("prefetch", Way::Prefetch),
     ("present", Way::Present),
 ];
@@ -48,7 +48,7 @@ const WAYS: [(&str, Way); 4] = [
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Way {
     Pin,
-    Fault,
+    PageFault,
     Prefetch,
     Present,
 }
