@@ -86,7 +86,8 @@ impl Memory {
             Err(_) => VolatileSlice::from(&mut [][..]),
         };
         if target.len() < payload.len() {
-            return self.scatter_rest(env, &{ list }, offset, payload, target, ends_message);
+            // The copy is made here, so that the common case keeps both in registers.
+            return self.scatter_rest(env, &(list, target), offset, payload, ends_message);
         }
         payload.deliver(0, target, ends_message);
         Ok(())
@@ -97,10 +98,9 @@ impl Memory {
     fn scatter_rest<'m>(
         &mut self,
         env: &'m Env,
-        list: &SgList<'_>,
+        &(list, mut target): &(SgList<'_>, VolatileSlice<'m>),
         offset: u32,
         payload: Payload<'_>,
-        mut target: VolatileSlice<'m>,
         ends_message: bool,
     ) -> Result<(), AccessError> {
         let whole = Span { offset, length: payload.len() as u32 };
@@ -108,7 +108,7 @@ impl Memory {
         while done + target.len() < payload.len() {
             payload.deliver(done, target, false);
             done += target.len();
-            let extent = self.locate(env, *list, whole.after(done as u32), PageRights::WRITE)?;
+            let extent = self.locate(env, list, whole.after(done as u32), PageRights::WRITE)?;
             target = env.map_payload(Direction::Write, extent.address, extent.bytes)?;
         }
         payload.deliver(done, target, ends_message);

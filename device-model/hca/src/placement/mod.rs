@@ -154,6 +154,7 @@ fn wqe_status(error: AccessError) -> Result<CqeStatus, QpError> {
     }
 }
 
+#[cold]
 fn send_error(error: AccessError) -> QpError {
     wqe_status(error).map_or_else(|other| other, QpError::Send)
 }

@@ -104,6 +104,7 @@ impl<'m> Placement<'_, 'm> {
     }
 }
 
+#[cold]
 fn rkey_error(error: AccessError) -> PlacementError {
     wqe_status(error).map_or_else(PlacementError::Qp, |_| PlacementError::Rkey)
 }

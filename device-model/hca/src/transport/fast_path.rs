@@ -6,10 +6,10 @@
 //! The middle packets of a long WRITE or READ are most of all packets, and a run of them is checked
 //! at once. If that check fails, the slow path takes the packets one by one and reports the error.
 
-use vhca_abi::{ids::Psn, qp::Transport};
+use vhca_abi::{ids::Psn, qp::Transport, wqe::Sge};
 use vhca_wire::{Headers, Operation, Position, Service};
 
-use super::{completer::Response, context::Flag, qp::Qp, responder::RequestError};
+use super::{completer::Response, context::Flag, qp::Qp};
 use crate::{
     fatal::Fatal,
     link::batch::{Packet, PacketBatch},
@@ -21,27 +21,37 @@ const WRITE_MIDDLE: Operation = Operation::Write { reth: None, last: false, imme
 const READ_MIDDLE: Operation = Operation::ReadResponse(Position::MIDDLE);
 
 impl Qp<'_, '_> {
-    /// Takes a packet if it is a WRITE Only on RC with the expected PSN.
+    /// Returns the target of a packet if that is a valid WRITE Only on RC, with the expected PSN.
     #[inline(always)]
-    pub(super) fn take_write_only(
-        &mut self,
-        batch: &PacketBatch<'_>,
-        packet: &Packet,
-    ) -> Option<Result<(), QpError>> {
-        let headers = batch.headers(packet);
-        let Operation::Write { reth: reth @ Some(_), last: true, immediate: None } =
-            headers.operation
+    pub(super) fn as_write_only(&self, batch: &PacketBatch<'_>, packet: &Packet) -> Option<Sge> {
+        let Headers { bth, service, operation, .. } = batch.headers(packet);
+        let Operation::Write { reth: reth @ Some(_), last: true, immediate: None } = operation
         else {
             return None;
         };
-        let is_expected = matches!(headers.service, Service::Rc)
-            && headers.bth.psn == self.context.responder.expected_psn
+        let is_expected = matches!(service, Service::Rc)
+            && bth.psn == self.context.responder.expected_psn
             && !self.context.flags.has(Flag::InGap);
         if !is_expected {
             return None;
         }
-        let outcome = self.execute_write(&headers, reth, true, None, batch.payload(packet));
-        Some(outcome.or_else(|error| self.reject_packet(error, batch, packet)))
+        Some(self.check_write(reth, true, packet.payload_bytes(), 1).ok()?.0)
+    }
+
+    /// Takes a packet for which [`Qp::as_write_only`] has returned `target`.
+    #[inline(always)]
+    pub(super) fn take_write_only(
+        &mut self,
+        target: Sge,
+        batch: &PacketBatch<'_>,
+        packet: &Packet,
+    ) -> Result<(), Fatal> {
+        if let Err(error) = self.placement().rdma_write(target, 0, batch.payload(packet), true) {
+            return self.reject_packet(error, batch, packet);
+        }
+        let wants_ack = batch.headers(packet).bth.ack_request;
+        self.accept_packets(Flag::InWrite, 1, target.length, true, wants_ack);
+        Ok(())
     }
 
     /// Decodes the packet again, so that the fast path need not keep its headers.
@@ -49,11 +59,13 @@ impl Qp<'_, '_> {
     #[inline(never)]
     fn reject_packet(
         &mut self,
-        error: RequestError,
+        error: PlacementError,
         batch: &PacketBatch<'_>,
         packet: &Packet,
-    ) -> Result<(), QpError> {
-        self.reject(error, batch.headers(packet).operation, batch.payload(packet).len())
+    ) -> Result<(), Fatal> {
+        let request = batch.headers(packet).operation;
+        let outcome = self.reject(error.into(), request, batch.payload(packet).len());
+        self.settle(outcome)
     }
 
     /// Takes the run of middle packets with which `packets` begin, and returns how many it took.

@@ -28,20 +28,16 @@ impl Qp<'_, '_> {
             // An earlier packet may have failed the QP.
             if self.state() == QpState::ERROR {
                 self.drop_packets(DropCause::NoQp, 1);
-                continue;
-            }
-            let outcome = match self.take_write_only(batch, packet) {
-                Some(outcome) => outcome,
-                None => {
-                    let outcome = self.take_by_slow_path(batch, packet);
-                    if outcome.is_ok() {
-                        let rest = packets.as_slice();
-                        packets = rest[self.take_middle_run(batch, rest)?..].iter();
-                    }
-                    outcome
+            } else if let Some(target) = self.as_write_only(batch, packet) {
+                self.take_write_only(target, batch, packet)?;
+            } else {
+                let outcome = self.take_by_slow_path(batch, packet);
+                if outcome.is_ok() {
+                    let rest = packets.as_slice();
+                    packets = rest[self.take_middle_run(batch, rest)?..].iter();
                 }
-            };
-            self.settle(outcome)?;
+                self.settle(outcome)?;
+            }
         }
         Ok(())
     }

@@ -64,6 +64,7 @@ pub(super) enum InvalidRequest {
 }
 
 impl<E: Into<PlacementError>> From<E> for RequestError {
+    #[cold]
     fn from(error: E) -> Self {
         match error.into() {
             PlacementError::NoRecvWqe => Self::NotReady,
@@ -238,7 +239,7 @@ impl Qp<'_, '_> {
     }
 
     #[inline(always)]
-    pub(super) fn execute_write(
+    fn execute_write(
         &mut self,
         headers: &Headers,
         reth: Option<Reth>,
@@ -374,8 +375,9 @@ impl Qp<'_, '_> {
         valid_if(may_write, InvalidRequest::QpRights)?;
         let target = reth.map_or(self.context.responder.write_target, Sge::from);
         // IBTA C9-94.
-        let fits = if last { span.end() == target.length } else { span.end() < target.length };
-        valid_if(fits && target.length <= MAX_MESSAGE_BYTES, InvalidRequest::WriteLength)?;
+        let has_more = span.end() < target.length && target.length <= MAX_MESSAGE_BYTES;
+        let fits = if last { span.end() == target.length } else { has_more };
+        valid_if(fits, InvalidRequest::WriteLength)?;
         Ok((target, span))
     }
 

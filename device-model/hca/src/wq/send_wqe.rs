@@ -29,14 +29,17 @@ impl SimpleWqe {
         const OPTIONS: SendFlags =
             SendFlags(SendFlags::SIGNALLED.0 | SendFlags::SOLICITED.0 | SendFlags::FENCE.0);
         let wqe: Self = prefix(line);
-        // One comparison covers the header's `flags`, `lines` and `sge_count`.
-        let shape = prefix::<u32>(line) & u32::from_le_bytes([0, !OPTIONS.0, !0, !0]);
+        // The first word has `flags`, `lines`, `sge_count` and `reserved`. The last has `length`,
+        // and `target` above that. So two comparisons recognize the WQE.
+        let [first, _, _, last]: [u64; 4] = prefix(line);
+        let shape = first & u64::from_le_bytes([0, !OPTIONS.0, !0, !0, 0, 0, !0, !0]);
         let is_simple = (SendOpcode::SEND.0..=SendOpcode::READ.0).contains(&wqe.header.opcode.0)
-            && shape == u32::from_le_bytes([0, 0, 1, 1])
-            && wqe.header.length <= longest;
+            && shape == u64::from_le_bytes([0, 0, 1, 1, 0, 0, 0, 0])
+            && last <= longest.into();
         // With those fields spelled out, the compiler drops the checks that they decide.
         let flags = wqe.header.flags & OPTIONS;
-        let header = SendHeader { flags, lines: 1, sge_count: 1, ..wqe.header };
+        let header =
+            SendHeader { flags, lines: 1, sge_count: 1, reserved: 0, target: 0, ..wqe.header };
         (is_simple && check(&header, &[], &wqe.sges, Transport::RC, 1).is_ok()).then_some(wqe)
     }
 }
