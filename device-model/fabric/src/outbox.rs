@@ -96,8 +96,8 @@ impl Outbox {
         while let Some(length) = self.lengths.get(count)
             && admit(&mut self.bytes[end..end + length])
         {
-            end = end + length;
-            count = count + 1;
+            end += length;
+            count += 1;
         }
         if count > 0 {
             send(Datagrams {

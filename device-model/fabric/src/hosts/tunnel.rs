@@ -115,7 +115,7 @@ impl Tunnel {
         self.taken = self.taken.max(header.sent.get());
         self.acknowledged = self.acknowledged.max(header.taken.get()).min(self.sent);
         self.silence = 0;
-        self.datagrams_received = self.datagrams_received + 1;
+        self.datagrams_received += 1;
     }
 
     /// Sends as much of the outbox as the other host has room for.

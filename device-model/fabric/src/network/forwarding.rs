@@ -81,8 +81,8 @@ impl Hop<'_> {
         }
         port.counters.sent_packets += load.packets;
         port.counters.sent_words += load.words();
-        cable.packets = cable.packets + load.packets;
-        cable.bytes = cable.bytes + load.bytes;
+        cable.packets += load.packets;
+        cable.bytes += load.bytes;
         cable.peer
     }
 

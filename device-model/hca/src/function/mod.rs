@@ -238,7 +238,7 @@ impl Hca {
         let failed_dma =
             env.error_log().take_failed_dma().filter(|_| matches!(fatal, Fatal::Dma(_)));
         if let Some((cause, false)) = &failed_dma {
-            env.breach(StrictRule::StaleDma, Object::Device, &cause);
+            env.breach(StrictRule::StaleDma, Object::Device, cause);
         }
         let cause = failed_dma.map_or_else(|| fatal.to_string(), |(cause, _)| cause);
         env.error(Object::Device, &format!("a fatal error has stopped the device: {cause}"));
