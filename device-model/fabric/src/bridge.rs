@@ -1,4 +1,4 @@
-//! A learning Ethernet switch, for network devices that are not ours.
+//! A learning Ethernet switch, for QEMU's netdevs.
 //!
 //! Each host has one switch for each LAN. Every host reaches every other directly, so a frame from
 //! one host is never passed to another, and there are no loops.
@@ -12,23 +12,23 @@ use crate::outbox::Outbox;
 /// The longest frame that the switch takes.
 pub const MAX_FRAME_BYTES: usize = 16 * 1024;
 const HEADER_BYTES: usize = 14;
-/// A switch that has learnt this many addresses begins again.
+/// A switch that has learnt this many addresses forgets them all.
 const MOST_ADDRESSES: usize = 1 << 16;
 
-/// Which of the fabric's two Ethernets.
+/// One of the fabric's two Ethernet LANs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Lan {
-    /// The one that RoCE runs on.
+    /// The LAN that RoCE runs on.
     Data,
     /// The LAN over which the guests log in to each other. No fault rule or capture sees it.
     Management,
 }
 
-/// A network device's place on the switch.
+/// A netdev's port on the switch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Plug(pub(crate) u64);
 
-/// A way out of the process.
+/// Where a frame leaves the process.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Exit {
     Plug(Plug),

@@ -22,7 +22,7 @@ pub(crate) struct FaultRules {
     /// Each rule, with the number of times that it has fired if it is a timed one.
     rules: Vec<(Rule, u64)>,
     due_rules: Vec<DueRule>,
-    /// The earliest of them.
+    /// When the first of `due_rules` is due.
     pub(crate) next_due: Option<Time>,
 }
 
@@ -122,7 +122,7 @@ impl Fabric {
         self.fault_rules.rules.iter().map(status).collect()
     }
 
-    /// Runs the earliest appointment, which is due.
+    /// Fires or undoes the timed rule that is due first.
     #[cold]
     pub(crate) fn run_due_rule(&mut self, now: Time) {
         let Some(DueRule { due, rule: index, undoes }) = self.fault_rules.take_next() else {

@@ -137,7 +137,8 @@ impl Fabric {
         let envs = &self.envs;
         let mut quantum = Quantum::default();
         for _ in 0..LATENCY_ROUNDS {
-            let (mut any, mut filled) = (false, false);
+            let mut any = false;
+            let mut filled = false;
             for index in 0..envs.len() {
                 // If an ACK used up the round, an HCA that is being sent a stream could never send
                 // anything else.

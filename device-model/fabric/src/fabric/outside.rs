@@ -20,8 +20,9 @@ use crate::{
 
 /// A larger credit window would only make a packet wait longer.
 const LARGEST_WINDOW: usize = 4 << 20;
+
 impl Fabric {
-    /// Plugs a network device in. `wake` is called when frames have begun to wait for it.
+    /// Plugs a netdev in. `wake` is called when frames have begun to wait for it.
     pub fn plug(&mut self, lan: Lan, wake: Box<dyn Fn() + Send>) -> Plug {
         let bridge = &mut self.network.outside.bridge;
         bridge.plugged += 1;
@@ -32,7 +33,7 @@ impl Fabric {
         Plug(bridge.plugged)
     }
 
-    /// Takes a network device away, and wakes it a last time.
+    /// Unplugs a netdev, and wakes it a last time.
     pub fn unplug(&mut self, plug: Plug) {
         let bridge = &mut self.network.outside.bridge;
         bridge.addresses.retain(|_, exit| *exit != Exit::Plug(plug));
@@ -46,7 +47,7 @@ impl Fabric {
         }
     }
 
-    /// Hands `send` the frames that wait for a device, if any. Returns false if it is unplugged.
+    /// Hands `send` the frames that wait for a netdev, if any. Returns false if it is unplugged.
     pub fn give_frames(&mut self, now: Time, plug: Plug, send: impl FnOnce(Datagrams<'_>)) -> bool {
         let netdev = self.network.outside.bridge.netdevs.get_mut(&plug);
         netdev.map(|netdev| netdev.outbox.take(now, |_| true, send)).is_some()
@@ -74,7 +75,7 @@ impl Fabric {
         hosts.uplink = Some((uplink, hello));
     }
 
-    /// Tells the other hosts how far this one is.
+    /// Tells the other hosts which phase of the run this host has reached.
     pub fn set_phase(&mut self, phase: Phase) {
         let hosts = &mut self.network.outside.hosts;
         hosts.uplink.iter_mut().for_each(|(_, hello)| hello.phase = phase as u8);

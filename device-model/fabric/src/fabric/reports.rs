@@ -23,7 +23,7 @@ const LOGGED_BREACHES: u64 = 20;
 pub struct Report {
     /// The time, by the device's clock.
     pub seconds: f64,
-    /// On which HCA.
+    /// The HCA's name.
     pub hca: String,
     /// For a breach, its rule.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -122,10 +122,13 @@ impl Fabric {
     /// Names the netdev, at either end, that keeps a request or its answer from passing.
     fn blame_netdev(&self, from: End, question: &PeerQuery) -> Option<String> {
         let network = &self.network;
-        let port = |end: End| network.node(end.node).port(end.port);
-        let to = network.by_nickname.iter().copied().find(|&end| port(end).has_lid(question.to.0));
+        let to = network
+            .by_nickname
+            .iter()
+            .copied()
+            .find(|&end| network.port(end).has_lid(question.to.0));
         [Some(from), to].into_iter().flatten().filter(|_| !question.was_refused).find_map(|end| {
-            let netdev = port(end).netdev();
+            let netdev = network.port(end).netdev();
             let name = network.name_of(end);
             if !netdev.is_up {
                 return Some(format!("the netdev of {name} is down, or missing"));
@@ -142,11 +145,11 @@ impl Fabric {
 
     /// Says why a request of HCA `index` was refused, or not answered.
     fn answer(&self, index: usize, question: &PeerQuery) -> String {
-        let (network, lid) = (&self.network, question.to.0);
+        let network = &self.network;
+        let lid = question.to.0;
         let from = End { node: network.local[index], port: question.port };
         let mut ends = network.path(from, lid).flatten();
-        let down =
-            ends.find(|end| network.node(end.node).port(end.port).state != PortState::ACTIVE);
+        let down = ends.find(|&end| network.port(end).state != PortState::ACTIVE);
         if let Some(cause) = self.blame_netdev(from, question) {
             return cause;
         }

@@ -8,7 +8,7 @@ use super::Network;
 use crate::topology::End;
 
 impl Network {
-    /// Numbers the HCAs' linked ports and then the switches, and routes each by a shortest way.
+    /// Numbers the HCAs' linked ports and then the switches, and routes each by a shortest path.
     /// On Ethernet every port of an HCA needs an address, and no switch does.
     pub(crate) fn preset_addresses(&mut self) {
         let mut lids = (1..).map(Lid);
@@ -60,7 +60,7 @@ impl Network {
             }
             if let Some(tables) = &mut self.node_mut(switch).tables {
                 for &(lid, own_port) in lids {
-                    // The LIDs are spread over equal ways.
+                    // The LIDs are spread over equal paths.
                     let choice = usize::from(lid.0).checked_rem(nearer.len());
                     tables.set_route(lid, choice.map_or(own_port, |choice| nearer[choice]));
                 }
@@ -68,7 +68,7 @@ impl Network {
         }
     }
 
-    fn is_switch(&self, node_index: usize) -> bool {
+    pub(crate) fn is_switch(&self, node_index: usize) -> bool {
         self.node(node_index).tables.is_some()
     }
 

@@ -13,7 +13,7 @@ use crate::topology::End;
 
 /// Wrong forwarding tables can make a loop, so a packet is dropped after this many links.
 pub(crate) const MAX_HOPS: usize = 64;
-/// A port's counts of words leave it out.
+/// A port's data counters leave the VCRC out.
 const VCRC_BYTES: u64 = 2;
 
 /// All that the links and the switches see of a packet batch.
@@ -42,7 +42,7 @@ impl Load {
         (self.bytes - VCRC_BYTES * self.packets) / 4
     }
 
-    /// Whether a port in `state` carries it, if data needs the state `for_data`.
+    /// Whether a port in `state` carries the load. SMPs need only INIT, and data needs `for_data`.
     #[inline]
     fn passes(self, state: PortState, for_data: PortState) -> bool {
         state.0 >= for_data.0 || (self.is_smp && state.0 >= PortState::INIT.0)
@@ -149,8 +149,7 @@ impl Network {
     /// Sends packets out of a port. Returns the other end of its link, if they could leave.
     pub(crate) fn leave(&mut self, from: End, load: Load) -> Option<End> {
         let to = self.hop(from.node).send(from.port, load)?;
-        self.node_mut(from.node).port_mut(from.port).counters.sent_multicast +=
-            self.multicast(load);
+        self.port_mut(from).counters.sent_multicast += self.multicast(load);
         Some(to)
     }
 
@@ -158,7 +157,7 @@ impl Network {
     pub(crate) fn admit(&mut self, to: End, load: Load) -> bool {
         let is_in = self.hop(to.node).take(to.port, load).is_some();
         let multicast = self.multicast(load) * u64::from(is_in);
-        self.node_mut(to.node).port_mut(to.port).counters.received_multicast += multicast;
+        self.port_mut(to).counters.received_multicast += multicast;
         is_in
     }
 
@@ -207,7 +206,7 @@ impl Network {
     /// The links over which the forwarding tables lead from `from` to `lid`.
     pub(crate) fn path(&self, from: End, lid: Lid) -> impl Iterator<Item = [End; 2]> {
         let link = |exit| Some([exit, self.peer(exit)?]);
-        let first = link(from).filter(|_| !self.node(from.node).port(from.port).has_lid(lid));
+        let first = link(from).filter(|_| !self.port(from).has_lid(lid));
         let next = move |&[_, to]: &[End; 2]| {
             link(End { port: self.node(to.node).tables.as_ref()?.route(lid)?, ..to })
         };

@@ -11,7 +11,7 @@ use std::collections::HashSet;
 
 use vhca_abi::command::{LinkLayer, PortState};
 use vhca_hca::{Config, Hca, Observers};
-use vhca_management::Node;
+use vhca_management::{Node, Port};
 
 use self::outside::Outside;
 use crate::{
@@ -53,7 +53,7 @@ pub(crate) struct Queue {
 
 #[repr(u8)]
 pub(crate) enum Place {
-    /// The index of an HCA that has a host.
+    /// The index of an HCA that has a guest.
     Local(usize),
     /// A switch, or an HCA that only answers management, or whose guest has a device of its own.
     Passive(Node),
@@ -93,6 +93,7 @@ pub(crate) struct Network {
 
 impl Network {
     pub(crate) fn new(topology: &Topology, addressing: Addressing, config: Config) -> Self {
+        let is_ethernet = config.link_layer == LinkLayer::ETHERNET;
         let mut network = Self {
             hcas: Vec::new(),
             local: Vec::new(),
@@ -102,13 +103,9 @@ impl Network {
             packet_rules: Vec::new(),
             is_traced: false,
             hooks_see_packets: false,
-            has_egress_hooks: config.link_layer == LinkLayer::ETHERNET,
+            has_egress_hooks: is_ethernet,
             cut: HashSet::new(),
-            addressing: if config.link_layer == LinkLayer::ETHERNET {
-                Addressing::Preset
-            } else {
-                addressing
-            },
+            addressing: if is_ethernet { Addressing::Preset } else { addressing },
             link_layer: config.link_layer,
             by_nickname: Vec::new(),
             outside: Outside::default(),
@@ -129,14 +126,8 @@ impl Network {
             network.add(place, hca.ports);
         }
         for (number, switch) in (1..).zip(&topology.switches) {
-            network.add(
-                Place::Passive(Node::switch(
-                    SWITCH_GUIDS + number,
-                    switch.name.clone(),
-                    switch.ports,
-                )),
-                switch.ports,
-            );
+            let node = Node::switch(SWITCH_GUIDS + number, switch.name.clone(), switch.ports);
+            network.add(Place::Passive(node), switch.ports);
         }
         network.add(Place::Passive(Node::hca(0, "outside".into(), 1)), 1);
         for &([a, b], link) in &topology.links {
@@ -159,11 +150,8 @@ impl Network {
         self.outside.hosts = Hosts::new(topology);
         let tunnels: Vec<_> =
             topology.members().map(|member| Hosts::tunnel_to(topology, member.host)).collect();
-        for (node_index, tunnel) in tunnels
-            .iter()
-            .enumerate()
-            .filter_map(|(node_index, tunnel)| Some((node_index, (*tunnel)?)))
-        {
+        for (node_index, &tunnel) in tunnels.iter().enumerate() {
+            let Some(tunnel) = tunnel else { continue };
             let mut node = std::mem::take(self.node_mut(node_index));
             node.tables = None;
             (1..=node.port_count()).for_each(|port| node.port_mut(port).state = PortState::ACTIVE);
@@ -172,7 +160,7 @@ impl Network {
         for (own, far) in topology.links.iter().flat_map(|&([a, b], _)| [(a, b), (b, a)]) {
             if let (None, Some(tunnel)) = (tunnels[own.node], tunnels[far.node]) {
                 self.outside.hosts.add_link(tunnel, own, far);
-                self.node_mut(own.node).port_mut(own.port).enter(PortState::DOWN);
+                self.port_mut(own).enter(PortState::DOWN);
             }
         }
     }
@@ -215,6 +203,16 @@ impl Network {
             Place::Local(index) => self.hcas[*index].node_mut(),
             Place::Passive(node) | Place::Remote(node, _) => node,
         }
+    }
+
+    #[inline]
+    pub(crate) fn port(&self, end: End) -> &Port {
+        self.node(end.node).port(end.port)
+    }
+
+    #[inline]
+    pub(crate) fn port_mut(&mut self, end: End) -> &mut Port {
+        self.node_mut(end.node).port_mut(end.port)
     }
 
     #[inline]

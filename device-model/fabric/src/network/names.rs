@@ -6,21 +6,23 @@ use super::{Network, Place};
 use crate::topology::{Addressing, End};
 
 impl Network {
-    /// The index of the HCA with this name, which must have a host.
+    /// The index of the HCA with this name, which must have a guest on this host.
     pub(crate) fn find_hca(&self, name: &str) -> Result<usize, RuleError> {
-        if self.nodes.iter().any(
-            |node_index| matches!(&node_index.place, Place::Remote(node, _) if node.description == name),
-        ) {
+        if self
+            .nodes
+            .iter()
+            .any(|it| matches!(&it.place, Place::Remote(node, _) if node.description == name))
+        {
             return Err(RuleError::elsewhere(name));
         }
         let names = || self.hcas.iter().map(|hca| hca.node().description.as_str());
         names().position(|own| own == name).ok_or_else(|| {
-            let is_partial =
-                self.nodes.iter().any(|node_index| matches!(node_index.place, Place::Remote(..)));
+            let is_partial = self.nodes.iter().any(|node| matches!(node.place, Place::Remote(..)));
             let here = if is_partial { "on this host " } else { "" };
+            let known = some_of(names());
             RuleError::new(
                 name,
-                format!("no node has an HCA of this name; {here}there are {}", some_of(names())),
+                format!("no node has an HCA of this name; {here}there are {known}"),
             )
         })
     }
@@ -51,13 +53,11 @@ impl Network {
             place.split_once(':').map_or((place, None), |(name, port)| (name, Some(port)));
         let names =
             || (0..self.beyond().node).map(|node_index| self.node(node_index).description.as_str());
-        let node_index = names().position(|own| own == name);
-        let node_index = node_index.ok_or_else(|| {
-            RuleError::new(
-                place,
-                format!("there is no HCA or switch of this name; there are {}", some_of(names())),
-            )
-        })?;
+        let Some(node_index) = names().position(|own| own == name) else {
+            let known = some_of(names());
+            let cause = format!("there is no HCA or switch of this name; there are {known}");
+            return Err(RuleError::new(place, cause));
+        };
         let mut ends = self.ends_of(node_index);
         ends.retain(|end| port.is_none_or(|port| port.parse() == Ok(end.port)));
         if ends.is_empty() {

@@ -28,7 +28,7 @@ impl Network {
         } else if batch.count() > 1 {
             batch.split().for_each(|packet| self.pass_egress(from, packet, carry));
         } else {
-            self.node_mut(from.node).port_mut(from.port).counters.discards += 1;
+            self.port_mut(from).counters.discards += 1;
         }
     }
 
@@ -37,13 +37,17 @@ impl Network {
         self.may_leave(from, batch) && self.new_destination(batch).is_none()
     }
 
+    /// The port of the topology that has this nickname.
+    pub(crate) fn port_named(&self, nickname: Lid) -> Option<End> {
+        self.by_nickname.get(usize::from(nickname.0).checked_sub(1)?).copied()
+    }
+
     /// The nickname of the port that now has the address `mac`. Only this host's changes are known.
     pub(crate) fn current_nickname(&self, mac: Mac) -> Lid {
-        let port = |end: &End| self.node(end.node).port(end.port);
         let usual = nickname(mac);
-        let named =
-            usize::from(usual.0).checked_sub(1).and_then(|index| self.by_nickname.get(index));
-        if mac.is_multicast() || named.is_some_and(|end| port(end).mac() == mac) {
+        if mac.is_multicast()
+            || self.port_named(usual).is_some_and(|end| self.port(end).mac() == mac)
+        {
             return usual;
         }
         let nodes = self.hcas.iter().map(Hca::node);
@@ -53,8 +57,7 @@ impl Network {
 
     fn may_leave(&self, from: End, batch: &PacketBatch<'_>) -> bool {
         // A path has the nickname 0 if its entry of the GID table cannot be its source address.
-        batch.first().lrh.destination != Lid(0)
-            && self.node(from.node).port(from.port).carries(batch.longest_payload())
+        batch.first().lrh.destination != Lid(0) && self.port(from).carries(batch.longest_payload())
     }
 
     fn new_destination(&self, batch: &PacketBatch<'_>) -> Option<Lid> {

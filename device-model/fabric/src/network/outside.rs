@@ -54,7 +54,7 @@ impl Outside {
         outbox.holds_until(now, origin)
     }
 
-    /// Whether [`Network::tend_outside`] has anything to look at.
+    /// Whether `Network::tend_outside` has anything to look at.
     #[inline]
     pub(crate) fn needs_tending(&self) -> bool {
         !self.waits.is_empty() || self.hosts.uplink.is_some()

@@ -46,13 +46,13 @@ impl Network {
     pub(crate) fn replug(&mut self, end: End) {
         if self.train_link(end) && self.addressing == Addressing::Preset {
             for end in self.own_ends(end) {
-                self.node_mut(end.node).port_mut(end.port).enter(PortState::ACTIVE);
+                self.port_mut(end).enter(PortState::ACTIVE);
             }
         }
     }
 
     pub(crate) fn lets_link_up(&self, end: End) -> bool {
-        self.node(end.node).port(end.port).is_enabled() && !self.cut.contains(&end)
+        self.port(end).is_enabled() && !self.cut.contains(&end)
     }
 
     /// The ends of the link at `end` that are on this host.

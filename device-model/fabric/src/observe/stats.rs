@@ -117,11 +117,7 @@ impl Stats {
             pcie: hca.config().pcie.of_hca(env.counters()),
             qps: QpStats::all(env, hca.config().pcie),
         });
-        let switches = network
-            .nodes
-            .iter()
-            .enumerate()
-            .filter(|&(node_index, _)| network.node(node_index).tables.is_some());
+        let switches = network.nodes.iter().enumerate().filter(|it| network.is_switch(it.0));
         let switches = switches.map(|(node_index, switch)| SwitchStats {
             name: name(node_index),
             forwarded: switch.forwarded,

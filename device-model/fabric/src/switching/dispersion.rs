@@ -34,14 +34,8 @@ impl Network {
                 self.carry_hooked(envs, now, from, quantum.qp, packet);
                 continue;
             }
-            if self.hooks_see_packets
-                && !self.run_egress_hooks(
-                    envs,
-                    now,
-                    Sender { from, qp: quantum.qp, frame: None },
-                    &packet,
-                )
-            {
+            let sender = Sender { from, qp: quantum.qp, frame: None };
+            if self.hooks_see_packets && !self.run_egress_hooks(envs, now, sender, &packet) {
                 continue;
             }
             let headers = packet.first();
@@ -71,10 +65,10 @@ impl Network {
         // Each step leaves fewer hops, so this ends.
         loop {
             let to = self.cross(from, load)?;
-            if self.node(to.node).tables.is_none() {
+            if !self.is_switch(to.node) {
                 return Some((time, to));
             }
-            let link = self.node(from.node).port(from.port).link;
+            let link = self.port(from).link;
             let queue = &mut self.nodes[from.node].cables[usize::from(from.port)].queue;
             time = time.max(queue.empty_at) + load.bytes * picoseconds_per_byte(link);
             queue.empty_at = time;
@@ -103,11 +97,11 @@ impl Network {
 
     /// The active links over which the forwarding tables lead from `exit` to the HCA with `lid`.
     fn hops(&self, mut exit: End, lid: Lid) -> Option<usize> {
-        if self.node(exit.node).port(exit.port).has_lid(lid) {
+        if self.port(exit).has_lid(lid) {
             return None;
         }
         for hops in 1..=MAX_HOPS {
-            let is_active = self.node(exit.node).port(exit.port).state == PortState::ACTIVE;
+            let is_active = self.port(exit).state == PortState::ACTIVE;
             let to = self.peer(exit).filter(|_| is_active)?;
             let node = self.node(to.node);
             match &node.tables {

@@ -162,16 +162,13 @@ impl Network {
         let crcs = packet.headers.ethernet().map_or(ICRC_BYTES + VCRC_BYTES, |_| ICRC_BYTES);
         let payload_start = bytes.len() - crcs - length.next_multiple_of(4);
         bytes[payload_start + place.unwrap_or(0)] ^= mask;
-        // The first port that takes it finds its CRC wrong.
-        let is_loopback = self
-            .node(packet.from.node)
-            .port(packet.from.port)
-            .has_lid(packet.headers.lrh.destination);
+        // The first port that takes the packet finds its CRC wrong.
+        let is_loopback = self.port(packet.from).has_lid(packet.headers.lrh.destination);
         let first = self
             .peer(packet.from)
             .filter(|&peer| !is_loopback && !self.is_remote(peer))
             .unwrap_or(packet.from);
-        self.node_mut(first.node).port_mut(first.port).counters.receive_errors += 1;
+        self.port_mut(first).counters.receive_errors += 1;
         self.record(packet.from, || bytes, Some(&packet.note));
     }
 

@@ -31,7 +31,7 @@ impl Network {
         }
     }
 
-    /// Sends what can be sent to the other hosts, and lets those go on who need wait no longer.
+    /// Sends what can be sent to the other hosts, and releases the senders whose exit has drained.
     #[cold]
     pub(crate) fn tend_outside(&mut self, now: Time) {
         self.watch_tunnels(now);

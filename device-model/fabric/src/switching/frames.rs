@@ -27,11 +27,7 @@ impl Network {
         let [to, from] =
             [destination, source].map(|mac| self.own_port(mac).filter(|_| lan == Lan::Data));
         // A port's netdev shares the port's cable.
-        if [to, from]
-            .iter()
-            .flatten()
-            .any(|end| self.node(end.node).port(end.port).state != PortState::ACTIVE)
-        {
+        if [to, from].iter().flatten().any(|&end| self.port(end).state != PortState::ACTIVE) {
             self.outside.dropped.link_down += 1;
             return;
         }
@@ -71,17 +67,11 @@ impl Network {
                 let wants = |netdev: &Netdev| {
                     netdev.lan == lan && !(netdev.is_port_netdev && is_roce(frame))
                 };
-                let plugs = bridge
-                    .netdevs
-                    .iter()
-                    .filter(|entry| wants(entry.1))
-                    .map(|entry| Exit::Plug(*entry.0));
-                plugs
-                    .chain(
-                        (0..hosts.tunnels.len())
-                            .filter(|&tunnel| hosts.tunnels[tunnel].is_up())
-                            .map(Exit::Tunnel),
-                    )
+                let netdevs = bridge.netdevs.iter().filter(|(_, netdev)| wants(netdev));
+                let tunnels = (0..hosts.tunnels.len()).filter(|&it| hosts.tunnels[it].is_up());
+                netdevs
+                    .map(|(&plug, _)| Exit::Plug(plug))
+                    .chain(tunnels.map(Exit::Tunnel))
                     .collect()
             }
         };

@@ -14,16 +14,14 @@ use crate::{
 };
 
 impl Network {
-    /// Acts on what hosts have asked of their own links, and sends the traps that are waiting.
+    /// Acts on what guests have asked of their own links, and sends the traps that are waiting.
     #[inline]
     pub(crate) fn run_management(&mut self, envs: &[Env], now: Time) {
         for index in 0..self.local.len() {
-            if !self.hcas[index].node().needs_fabric() {
-                continue;
+            if self.hcas[index].node().needs_fabric() {
+                self.retrain(self.local[index]);
+                self.send_traps(envs, now, self.local[index]);
             }
-
-            self.retrain(self.local[index]);
-            self.send_traps(envs, now, self.local[index]);
         }
         while let Some(node_index) = self.retrained.pop() {
             self.send_traps(envs, now, node_index);
@@ -63,7 +61,7 @@ impl Network {
         // Only an SMI QP may send to another, or any process could manage the subnet.
         let may_pass = matches!(headers.service, Service::Ud(deth) if is_smp(&headers) == (deth.source == QpNumber(0)));
         let Some(mut mad) = payload.to_mad().filter(|_| may_pass) else { return };
-        // As on VL15, these are never held.
+        // As on VL15, flow control never holds a MAD.
         let nobody = self.beyond();
         // There and back by a directed route takes a step at each switch.
         for _ in 0..=2 * MAX_HOPS {

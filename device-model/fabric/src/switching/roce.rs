@@ -1,9 +1,6 @@
 //! RoCE between our HCAs and anything else. Between two of ours a packet never becomes a frame.
 
-use vhca_abi::{
-    command::PortState,
-    ids::{Lid, Mac},
-};
+use vhca_abi::{command::PortState, ids::Mac};
 use vhca_hca::{Env, PacketBatch, Time};
 use vhca_wire::{FOREIGN, Headers, Service, nickname};
 
@@ -15,11 +12,6 @@ use crate::{
 };
 
 impl Network {
-    /// The port of the topology that has this nickname.
-    fn port_named(&self, nickname: Lid) -> Option<End> {
-        self.by_nickname.get(usize::from(nickname.0).checked_sub(1)?).copied()
-    }
-
     /// The port on this host that has this address.
     pub(crate) fn own_port(&self, mac: Mac) -> Option<End> {
         self.port_named(nickname(mac)).filter(|end| !self.is_remote(*end))
@@ -34,10 +26,9 @@ impl Network {
     pub(crate) fn take_roce(&mut self, envs: &[Env], now: Time, from: End, frame: &[u8]) {
         let Ok((headers, payload)) = Headers::decode_frame(frame) else {
             self.outside.dropped.damaged += 1;
-            let destination = frame.first_chunk().and_then(|&mac| self.own_port(Mac(mac)));
-            destination.into_iter().for_each(|to| {
-                self.node_mut(to.node).port_mut(to.port).counters.receive_errors += 1
-            });
+            if let Some(to) = frame.first_chunk().and_then(|&mac| self.own_port(Mac(mac))) {
+                self.port_mut(to).counters.receive_errors += 1;
+            }
             return self.record(from, || frame.into(), None);
         };
         // Only a datagram names the QP that has sent it.
@@ -64,7 +55,7 @@ impl Network {
         };
         for to in ports {
             if let Place::Local(index) = self.nodes[to.node].place
-                && self.node(to.node).port(to.port).state == PortState::ACTIVE
+                && self.port(to).state == PortState::ACTIVE
                 && self.admit(to, load)
             {
                 self.hcas[index].receive(&envs[index], now, to.port, batch);

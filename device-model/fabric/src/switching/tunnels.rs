@@ -21,7 +21,7 @@ use crate::{
 };
 
 const HEARTBEAT: Duration = Duration::from_millis(100);
-/// A host that is silent for this many is lost.
+/// A host that is silent for this many heartbeats is lost.
 const LONGEST_SILENCE: u32 = 30;
 /// Wrong forwarding tables can send a packet round the hosts in a loop. An SMA's response goes on
 /// counting from its request, so this is the longest route there and back.
@@ -37,9 +37,8 @@ impl Network {
         tunnel: usize,
         batch: &PacketBatch<'_>,
     ) {
-        let (origin, Some(&link)) = (self.origin(from), self.outside.hosts.places.get(&far)) else {
-            return;
-        };
+        let Some(&link) = self.outside.hosts.places.get(&far) else { return };
+        let origin = self.origin(from);
         for packet in batch.packets() {
             let headers = batch.headers(packet);
             let payload = batch.payload(packet);
@@ -70,7 +69,7 @@ impl Network {
         self.hold_if_congested(now, origin, Exit::Tunnel(index));
     }
 
-    /// Finds the hosts that are lost, and greets all that should be.
+    /// Finds the hosts that are lost, and sends the hellos that are due.
     pub(crate) fn watch_tunnels(&mut self, now: Time) {
         let is_beat = now >= self.outside.hosts.next_beat;
         if is_beat {
@@ -143,7 +142,7 @@ impl Network {
         Some(())
     }
 
-    /// `None` means that it is damaged.
+    /// Returns `None` if the hello is damaged.
     fn take_hello(&mut self, index: usize, header: &Header, body: &[u8]) -> Option<()> {
         let (hello, states) = Hello::read_from_prefix(body).ok()?;
         let (_, own) = self.outside.hosts.uplink.as_ref()?;
@@ -195,10 +194,8 @@ impl Network {
                 self.take_frame(envs, now, Lan::Management, Exit::Tunnel(index), body)
             }
             Kind::PACKET => {
-                let link = tunnel
-                    .links
-                    .get(usize::from(header.link.get()))
-                    .map(|link| [link.far, link.own]);
+                let link = tunnel.links.get(usize::from(header.link.get()));
+                let link = link.map(|link| [link.far, link.own]);
                 let decode = if self.is_ethernet() {
                     Headers::decode_frame
                 } else {
