@@ -2,10 +2,12 @@
 
 use std::str::FromStr;
 
-use vhca_abi::command::{Features, LinkLayer};
-use vhca_abi::limits; // keep
+use vhca_abi::{
+    command::{Features, LinkLayer},
+    limits,
+};
 
-use crate::observe::pcie::PcieHeaders;
+use crate::observe::PcieHeaders;
 
 /// The parameters of an HCA.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -29,9 +31,9 @@ pub struct CacheSizes {
     pub cqs: usize,
     /// SRQ contexts.
     pub srqs: usize,
-    /// Key contexts.
+    /// Mkey contexts.
     pub keys: usize,
-    /// Translations, each of eight pages.
+    /// MTT cache entries, each for eight pages.
     pub translations: usize,
     /// Lines of send queues, rounded up to a power of two.
     pub wqe_lines: usize,
@@ -112,7 +114,8 @@ impl Default for CacheSizes {
 }
 
 impl Limits {
-    /// The READs and atomics that a QP itself may have in progress. A weaker card is so both ways.
+    /// The READs and atomics that a QP itself may have in progress. A lowered limit holds for both
+    /// the requester and the responder.
     pub(crate) fn requested_reads(&self) -> u8 {
         if self.reads < limits::MAX_READS { self.reads } else { limits::MAX_REQUESTED_READS }
     }

@@ -1,13 +1,13 @@
-//! Fatal errors, which stop the whole HCA until it is reset.
+//! Fatal errors, which stop the whole HCA until it is reset, and the errors of commands.
 
-use vhca_abi::pci::FaultCode;
+use vhca_abi::{command::Status, pci::FaultCode};
 
 /// A fatal error. The guest gets a code in the `FAULT` register, and the error log gets the cause.
 #[derive(Clone, Copy, Debug, thiserror::Error)]
 pub(crate) enum Fatal {
     #[error("a DMA at {0:#x} found no usable memory")]
     Dma(u64),
-    #[error("context memory does not hold what the device put there")]
+    #[error("ICM does not hold what the device put there")]
     Icm,
     #[error("the command queue is misaligned, or its doorbell is more than a queue ahead")]
     CommandQueue,
@@ -23,5 +23,25 @@ impl Fatal {
             Self::CommandQueue => FaultCode::COMMAND_QUEUE,
             Self::Injected => FaultCode::INTERNAL,
         }
+    }
+}
+
+/// Why a command did not succeed.
+pub(crate) enum CommandError {
+    Refused(Status),
+    /// The command is refused, since a reserved field is not zero.
+    Reserved,
+    Fatal(Fatal),
+}
+
+impl From<Status> for CommandError {
+    fn from(status: Status) -> Self {
+        Self::Refused(status)
+    }
+}
+
+impl From<Fatal> for CommandError {
+    fn from(fatal: Fatal) -> Self {
+        Self::Fatal(fatal)
     }
 }

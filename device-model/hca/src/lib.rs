@@ -4,7 +4,7 @@
 //! interrupts and the next deadline come out. Memory is reached only through a [`Bus`].
 //!
 //! Nothing that a guest writes is trusted. A bad WQE fails its QP, a bad command fails that
-//! command, and a bad address or damaged context memory stops this HCA with a [`Fatal`].
+//! command, and a bad address or damaged ICM stops this HCA with a fatal error.
 
 #![forbid(unsafe_code)]
 
@@ -30,47 +30,23 @@ mod transport;
 mod wq;
 
 pub use self::{
-    bus::{
-        Bus,
-        address_space::{AddressSpace, Direction},
-        payload::Payload,
-    },
+    bus::{AddressSpace, Bus, Direction, Payload},
     commands::describe_command,
     config::{CacheSize, CacheSizeError, CacheSizes, Config, Limits},
     env::Env,
-    function::{
-        Hca,
-        contexts::Contexts,
-        vfio_regions::{OutOfRange, VfioRegion},
-    },
-    icm::table::{IcmContext, IcmTable},
-    link::{
-        batch::{Packet, PacketBatch},
-        quantum::Quantum,
-        scheduler::TxClass,
-    },
-    memory::{mkey::MkeyContext, mtt::Buffer},
+    function::{Contexts, Hca, OutOfRange, VfioRegion},
+    icm::{IcmContext, IcmTable},
+    link::{Packet, PacketBatch, Quantum, TxClass},
+    memory::{Buffer, MkeyContext},
     names::{access_names, bit_names},
     observe::{
-        Observer, Observers, View,
-        counters::{
-            Activity, Cache, CacheCounters, Caches, Counter, Counters, DropCause, TransferCounters,
-        },
-        error_log::{ErrorLog, LogEntry, Object, PeerQuery, StrictRule},
-        event::{Detail, Event, PostedWqe, WirePacket},
-        pcie::{PcieHeaders, Traffic},
-        qp_counters::QpCounters,
+        Activity, Cache, CacheCounters, Caches, Counter, Counters, Detail, DropCause, ErrorLog,
+        Event, LogEntry, Object, Observer, Observers, PcieHeaders, PeerQuery, PostedWqe,
+        QpCounters, StrictRule, Traffic, TransferCounters, View, WirePacket,
     },
-    queues::{
-        cq::CqContext,
-        srq::SrqContext,
-        tag_list::{TagList, TagLists},
-    },
+    queues::{CqContext, SrqContext, TagList, TagLists},
     strict::Strict,
     time::Time,
-    transport::{context::QpContext, transmit::Role},
-    wq::{
-        context::WqContext,
-        send_wqe::{SendWqe, WqeError},
-    },
+    transport::{QpContext, Role},
+    wq::{SendWqe, WqContext, WqeError},
 };

@@ -9,9 +9,9 @@ use zerocopy::{FromBytes, IntoBytes};
 /// Which way a DMA moves data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Direction {
-    /// The access reads.
+    /// The device reads guest memory.
     Read,
-    /// The access writes.
+    /// The device writes guest memory.
     Write,
 }
 
@@ -27,7 +27,7 @@ struct Map {
     part: Range<usize>,
 }
 
-/// A host's DMA maps. Behind an IOMMU there is one for each page.
+/// A guest's DMA mappings. Behind an IOMMU there is one for each page.
 #[derive(Default)]
 pub struct AddressSpace {
     /// The mappings, which are disjoint, by their addresses.

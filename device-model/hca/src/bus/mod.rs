@@ -1,7 +1,7 @@
 //! The memory that the HCA can reach: the guest's by DMA, and its own behind the doorbell BAR.
 
-pub(crate) mod address_space;
-pub(crate) mod payload;
+mod address_space;
+mod payload;
 
 use std::sync::{Arc, atomic::AtomicU64};
 
@@ -10,8 +10,6 @@ use vhca_abi::{
     pci::{DEVICE_MEMORY, DEVICE_MEMORY_BYTES, DEVICE_MEMORY_OFFSET},
 };
 use vm_memory::{MmapRegion, VolatileMemory, VolatileSlice};
-
-use self::address_space::AddressSpace;
 
 /// The PCI bus that an HCA masters.
 pub struct Bus {
@@ -39,3 +37,9 @@ impl Bus {
 pub(crate) fn word_at<'a>(memory: &'a VolatileSlice<'_>, index: usize) -> Option<&'a AtomicU64> {
     memory.get_atomic_ref(index * size_of::<u64>()).ok()
 }
+
+pub(crate) use self::payload::PayloadSink;
+pub use self::{
+    address_space::{AddressSpace, Direction},
+    payload::Payload,
+};

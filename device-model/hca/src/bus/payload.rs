@@ -61,12 +61,12 @@ impl<'a> Payload<'a> {
         bytes
     }
 
-    /// Fills `bytes`, which are as many as it has.
+    /// Fills `bytes`, which must have the payload's length.
     pub fn copy_to(self, bytes: &mut [u8]) {
         self.copy(0, bytes.into());
     }
 
-    /// The MAD that it holds, if it has the length of one.
+    /// Returns the payload as a MAD, if it has the length of one.
     pub fn to_mad(self) -> Option<Mad> {
         let mut mad = Mad([0; MAD_BYTES]);
         (self.length == MAD_BYTES).then(|| self.copy(0, mad.0.as_mut_slice().into()))?;

@@ -5,16 +5,16 @@ use vhca_abi::{
     ids::CqNumber,
 };
 
-use super::{Executor, Failure, require, require_zero};
+use super::{Executor, require, require_zero};
 use crate::{
-    fatal::Fatal,
-    icm::table::IcmContext,
-    queues::{Queues, cq::CqContext},
-    transport::qp::Chip,
+    fatal::{CommandError, Fatal},
+    icm::IcmContext,
+    queues::{CqContext, Queues},
+    transport::Chip,
 };
 
 impl Executor<'_> {
-    pub(super) fn create_cq(&mut self, command: &CreateCq) -> Result<(), Failure> {
+    pub(super) fn create_cq(&mut self, command: &CreateCq) -> Result<(), CommandError> {
         require_zero(&command.pages.reserved)?;
         require_zero(&command.reserved)?;
         let Chip { queues, memory, .. } = &mut self.device.chip;
@@ -22,12 +22,12 @@ impl Executor<'_> {
         require(context.is_sane(), Status::BAD_PARAMETER)?;
         require(queues.eqs.exists(command.event_queue), Status::NO_SUCH_OBJECT)?;
         require(self.device.uars.is_open(command.page), Status::NO_SUCH_OBJECT)?;
-        queues.cqs.insert(self.env, command.cq.0, context)??;
+        queues.cqs.insert(self.env, command.cq.0, context)?;
         self.device.uars.count_queues(command.page, 1);
         Ok(())
     }
 
-    pub(super) fn destroy_cq(&mut self, command: &DestroyCq) -> Result<(), Failure> {
+    pub(super) fn destroy_cq(&mut self, command: &DestroyCq) -> Result<(), CommandError> {
         require_zero(&command.reserved)?;
         let cqs = &mut self.device.chip.queues.cqs;
         let context = cqs.get(self.env, command.cq.0)?.ok_or(Status::NO_SUCH_OBJECT)?;
@@ -36,23 +36,23 @@ impl Executor<'_> {
         Ok(cqs.remove(self.env, command.cq.0)?)
     }
 
-    pub(super) fn resize_cq(&mut self, command: &ResizeCq) -> Result<(), Failure> {
+    pub(super) fn resize_cq(&mut self, command: &ResizeCq) -> Result<(), CommandError> {
         require_zero(&command.pages.reserved)?;
         require_zero(&command.reserved)?;
         let Chip { queues: Queues { cqs, .. }, memory, .. } = &mut self.device.chip;
         let context = cqs.get_mut(self.env, command.cq.0)?.ok_or(Status::NO_SUCH_OBJECT)?;
         let buffer = memory.mtt.new_buffer(command.pages);
-        Ok(context.resize(self.env, &mut memory.mtt, buffer, command.shape)??)
+        context.resize(self.env, &mut memory.mtt, buffer, command.shape)
     }
 
-    pub(super) fn moderate_cq(&mut self, command: &ModerateCq) -> Result<(), Failure> {
+    pub(super) fn moderate_cq(&mut self, command: &ModerateCq) -> Result<(), CommandError> {
         let Queues { cqs, eqs, .. } = &mut self.device.chip.queues;
         let context = cqs.get_mut(self.env, command.cq.0)?.ok_or(Status::NO_SUCH_OBJECT)?;
         context.moderate(eqs, command.count, command.period);
         Ok(())
     }
 
-    pub(super) fn require_cq(&mut self, cq: CqNumber) -> Result<(), Failure> {
+    pub(super) fn require_cq(&mut self, cq: CqNumber) -> Result<(), CommandError> {
         require(self.device.chip.queues.cqs.get(self.env, cq.0)?.is_some(), Status::NO_SUCH_OBJECT)
     }
 

@@ -5,19 +5,19 @@ use vhca_abi::{
     pci::DEVICE_MEMORY,
 };
 
-use super::{Executor, Failure, require, require_zero};
-use crate::memory::mkey::MkeyContext;
+use super::{Executor, require, require_zero};
+use crate::{fatal::CommandError, memory::MkeyContext};
 
 impl Executor<'_> {
-    pub(super) fn create_key(&mut self, command: &CreateKey) -> Result<(), Failure> {
+    pub(super) fn create_key(&mut self, command: &CreateKey) -> Result<(), CommandError> {
         let mr = self.new_mr(command)?;
-        Ok(self.device.chip.memory.mkeys.insert(self.env, command.key.index(), mr)??)
+        self.device.chip.memory.mkeys.insert(self.env, command.key.index(), mr)
     }
 
     pub(super) fn replace_key(
         &mut self,
         ReplaceKey { region: command }: &ReplaceKey,
-    ) -> Result<(), Failure> {
+    ) -> Result<(), CommandError> {
         let new = self.new_mr(command)?;
         let old = self.device.chip.memory.mkeys.get_mut(self.env, new.mkey.index())?;
         let old = old
@@ -28,13 +28,13 @@ impl Executor<'_> {
         Ok(())
     }
 
-    pub(super) fn create_window(&mut self, command: &CreateWindow) -> Result<(), Failure> {
+    pub(super) fn create_window(&mut self, command: &CreateWindow) -> Result<(), CommandError> {
         require_zero(&command.reserved)?;
         let mw = MkeyContext::new_mw(command).ok_or(Status::BAD_PARAMETER)?;
-        Ok(self.device.chip.memory.mkeys.insert(self.env, command.key.index(), mw)??)
+        self.device.chip.memory.mkeys.insert(self.env, command.key.index(), mw)
     }
 
-    pub(super) fn destroy_key(&mut self, command: &DestroyKey) -> Result<(), Failure> {
+    pub(super) fn destroy_key(&mut self, command: &DestroyKey) -> Result<(), CommandError> {
         require_zero(&command.reserved)?;
         let memory = &mut self.device.chip.memory;
         let context =
@@ -48,13 +48,13 @@ impl Executor<'_> {
     pub(super) fn clear_memory(
         &mut self,
         &ClearMemory { offset, length }: &ClearMemory,
-    ) -> Result<(), Failure> {
+    ) -> Result<(), CommandError> {
         let part = self.env.bus.device_memory(DEVICE_MEMORY.plus(offset.into()), length as usize);
         part.ok_or(Status::BAD_PARAMETER)?.copy_from(&vec![0u8; length as usize]);
         Ok(())
     }
 
-    fn new_mr(&mut self, command: &CreateKey) -> Result<MkeyContext, Failure> {
+    fn new_mr(&mut self, command: &CreateKey) -> Result<MkeyContext, CommandError> {
         require_zero(&command.pages.reserved)?;
         require_zero(&command.reserved)?;
         let buffer = self.device.chip.memory.mtt.new_buffer(command.pages);

@@ -9,41 +9,19 @@ mod query;
 mod resources;
 mod srq;
 
-use vhca_abi::command::ENTRIES; // keep
-use vhca_abi::command::{BODY_BYTES, Command, CommandHeader, Opcode, Status, entry_offset};
+use vhca_abi::command::{
+    BODY_BYTES, Command, CommandHeader, ENTRIES, Opcode, Status, entry_offset,
+};
 use vhca_faults::Purpose;
 use zerocopy::IntoBytes;
 
 use crate::{
     device::Device,
     env::Env,
-    fatal::Fatal,
-    observe::{
-        error_log::{Object, StrictRule},
-        event::Event,
-    },
+    fatal::{CommandError, Fatal},
+    observe::{Event, Object, StrictRule},
     time::Time,
 };
-
-/// Why a command did not succeed.
-enum Failure {
-    Refused(Status),
-    /// The command is refused, since a reserved field is not zero.
-    Reserved,
-    Fatal(Fatal),
-}
-
-impl From<Status> for Failure {
-    fn from(status: Status) -> Self {
-        Self::Refused(status)
-    }
-}
-
-impl From<Fatal> for Failure {
-    fn from(fatal: Fatal) -> Self {
-        Self::Fatal(fatal)
-    }
-}
 
 /// The device, while it runs one command. Each handler is a method.
 struct Executor<'a> {
@@ -138,9 +116,9 @@ impl Executor<'_> {
     ) -> Result<Status, Fatal> {
         match require_zero(&header.reserved).and_then(|()| self.dispatch(header.opcode, body)) {
             Ok(()) => Ok(Status::OK),
-            Err(Failure::Refused(status)) => Ok(status),
-            Err(Failure::Fatal(fatal)) => Err(fatal),
-            Err(Failure::Reserved) => {
+            Err(CommandError::Refused(status)) => Ok(status),
+            Err(CommandError::Fatal(fatal)) => Err(fatal),
+            Err(CommandError::Reserved) => {
                 let text = format!(
                     "a reserved field of the header, of the command, or after its end is not zero: {}",
                     describe_command(header.opcode, body)
@@ -151,7 +129,7 @@ impl Executor<'_> {
         }
     }
 
-    fn dispatch(&mut self, opcode: Opcode, body: &mut Body) -> Result<(), Failure> {
+    fn dispatch(&mut self, opcode: Opcode, body: &mut Body) -> Result<(), CommandError> {
         match opcode {
             Opcode::QUERY_DEVICE => self.call(body, Self::query_device),
             Opcode::QUERY_PORT => self.call(body, Self::query_port),
@@ -196,8 +174,8 @@ impl Executor<'_> {
     fn call<C: Command>(
         &mut self,
         body: &mut Body,
-        handler: impl FnOnce(&mut Self, &C) -> Result<C::Reply, Failure>,
-    ) -> Result<(), Failure> {
+        handler: impl FnOnce(&mut Self, &C) -> Result<C::Reply, CommandError>,
+    ) -> Result<(), CommandError> {
         let (command, rest) = C::read_from_prefix(body).map_err(|_| Status::BAD_PARAMETER)?;
         require_zero(rest)?;
         let reply = handler(self, &command)?;
@@ -207,11 +185,17 @@ impl Executor<'_> {
     }
 }
 
-fn require(condition: bool, otherwise: Status) -> Result<(), Failure> {
+fn require(condition: bool, otherwise: Status) -> Result<(), CommandError> {
     if condition { Ok(()) } else { Err(otherwise.into()) }
 }
 
 /// Reserved bytes are checked, so that a later device can give them a meaning.
-fn require_zero<T: IntoBytes + zerocopy::Immutable + ?Sized>(reserved: &T) -> Result<(), Failure> {
-    if reserved.as_bytes().iter().all(|&byte| byte == 0) { Ok(()) } else { Err(Failure::Reserved) }
+fn require_zero<T: IntoBytes + zerocopy::Immutable + ?Sized>(
+    reserved: &T,
+) -> Result<(), CommandError> {
+    if reserved.as_bytes().iter().all(|&byte| byte == 0) {
+        Ok(())
+    } else {
+        Err(CommandError::Reserved)
+    }
 }

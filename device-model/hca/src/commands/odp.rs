@@ -2,16 +2,16 @@
 
 use vhca_abi::command::{InvalidatePages, PageFault, ResolveFault, Status, TakeFault};
 
-use super::{Executor, Failure, require, require_zero};
-use crate::observe::event::Event;
+use super::{Executor, require, require_zero};
+use crate::{fatal::CommandError, observe::Event};
 
 impl Executor<'_> {
-    pub(super) fn take_fault(&mut self, command: &TakeFault) -> Result<PageFault, Failure> {
+    pub(super) fn take_fault(&mut self, command: &TakeFault) -> Result<PageFault, CommandError> {
         require_zero(&command.reserved)?;
         Ok(self.device.chip.memory.odp.take().unwrap_or_default())
     }
 
-    pub(super) fn resolve_fault(&mut self, command: &ResolveFault) -> Result<(), Failure> {
+    pub(super) fn resolve_fault(&mut self, command: &ResolveFault) -> Result<(), CommandError> {
         require_zero(&command.reserved)?;
         require(command.refused <= 1, Status::BAD_PARAMETER)?;
         if let Some(stage) = self.device.chip.memory.odp.resolve(command)
@@ -26,7 +26,10 @@ impl Executor<'_> {
     }
 
     /// No packet refers to memory while a command runs, so only the cache can know of the pages.
-    pub(super) fn invalidate_pages(&mut self, command: &InvalidatePages) -> Result<(), Failure> {
+    pub(super) fn invalidate_pages(
+        &mut self,
+        command: &InvalidatePages,
+    ) -> Result<(), CommandError> {
         let &InvalidatePages { page, pages, key, reserved } = command;
         require_zero(&reserved)?;
         let end = page.checked_add(pages).ok_or(Status::BAD_PARAMETER)?;

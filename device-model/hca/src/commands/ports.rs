@@ -1,17 +1,19 @@
 //! Commands for the ports, the SMA and the PMA.
 
 use vhca_abi::{
-    command::{LinkLayer, ModifyPort, PortInfo, ProcessMad, QueryPort, SetGid, SetNetdev, Status},
+    command::{ModifyPort, PortInfo, ProcessMad, QueryPort, SetGid, SetNetdev, Status},
     ids::Mac,
+    qp::LinkLayer,
 };
 use vhca_faults::Purpose;
 use vhca_management::{Mad, Netdev, Port};
 use vhca_wire::{Gid, Mtu};
 
-use super::{Executor, Failure, require, require_zero};
+use super::{Executor, require, require_zero};
+use crate::fatal::CommandError;
 
 impl Executor<'_> {
-    pub(super) fn query_port(&mut self, command: &QueryPort) -> Result<PortInfo, Failure> {
+    pub(super) fn query_port(&mut self, command: &QueryPort) -> Result<PortInfo, CommandError> {
         require_zero(&command.reserved)?;
         let describe =
             if self.is_on_ethernet() { Port::describe_on_ethernet } else { Port::describe };
@@ -21,12 +23,12 @@ impl Executor<'_> {
     pub(super) fn set_gid(
         &mut self,
         &SetGid { gid, port, index, vlan }: &SetGid,
-    ) -> Result<(), Failure> {
+    ) -> Result<(), CommandError> {
         require(self.is_on_ethernet(), Status::BAD_OPCODE)?;
         require(self.port(port)?.set_gid(index.into(), Gid(gid), vlan), Status::BAD_PARAMETER)
     }
 
-    pub(super) fn set_netdev(&mut self, command: &SetNetdev) -> Result<(), Failure> {
+    pub(super) fn set_netdev(&mut self, command: &SetNetdev) -> Result<(), CommandError> {
         require(self.is_on_ethernet(), Status::BAD_OPCODE)?;
         require_zero(&command.reserved)?;
         self.port(command.port)?;
@@ -40,27 +42,20 @@ impl Executor<'_> {
         Ok(())
     }
 
-    pub(super) fn modify_port(&mut self, command: &ModifyPort) -> Result<(), Failure> {
+    pub(super) fn modify_port(&mut self, command: &ModifyPort) -> Result<(), CommandError> {
         require_zero(&command.reserved)?;
         self.port(command.port)?;
-        require(
-            self.device.chip.transport.node.change_capabilities(
-                command.port as u8,
-                command.set,
-                command.clear,
-            ),
-            Status::BAD_PARAMETER,
-        )
+        let node = &mut self.device.chip.transport.node;
+        let is_allowed = node.change_capabilities(command.port as u8, command.set, command.clear);
+        require(is_allowed, Status::BAD_PARAMETER)
     }
 
-    pub(super) fn process_mad(&mut self, command: &ProcessMad) -> Result<(), Failure> {
+    pub(super) fn process_mad(&mut self, command: &ProcessMad) -> Result<(), CommandError> {
         require_zero(&command.reserved)?;
         self.port(command.port)?;
         let mut mad = Mad(self.env.read_value(Purpose::Command, command.address)?);
-        require(
-            self.device.chip.transport.node.answer(command.port as u8, &mut mad),
-            Status::BAD_PARAMETER,
-        )?;
+        let is_answered = self.device.chip.transport.node.answer(command.port as u8, &mut mad);
+        require(is_answered, Status::BAD_PARAMETER)?;
         Ok(self.env.write(Purpose::Command, command.address, &mad.0)?)
     }
 
@@ -68,7 +63,7 @@ impl Executor<'_> {
         self.device.chip.transport.link_layer == LinkLayer::ETHERNET
     }
 
-    fn port(&mut self, number: u32) -> Result<&mut Port, Failure> {
+    fn port(&mut self, number: u32) -> Result<&mut Port, CommandError> {
         let node = &mut self.device.chip.transport.node;
         require(node.has_port(number), Status::NO_SUCH_OBJECT)?;
         Ok(node.port_mut(number as u8))

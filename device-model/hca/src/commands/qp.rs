@@ -1,19 +1,22 @@
 //! Commands for queue pairs.
 
 use vhca_abi::{
-    command::{Attach, CreateQp, DestroyQp, Detach, LinkLayer, ModifyQp, QueryQp, Status},
+    command::{Attach, CreateQp, DestroyQp, Detach, ModifyQp, QueryQp, Status},
     ids::{Lid, XrcDomain},
-    qp::{QpAttributes, Transport},
+    qp::{LinkLayer, QpAttributes, Transport},
 };
 use vhca_wire::Gid;
 
-use super::{Executor, Failure, require, require_zero};
+use super::{Executor, require, require_zero};
 use crate::{
-    fatal::Fatal, observe::event::Event, transport::context::QpContext, wq::context::Dependencies,
+    fatal::{CommandError, Fatal},
+    observe::Event,
+    transport::QpContext,
+    wq::Dependencies,
 };
 
 impl Executor<'_> {
-    pub(super) fn create_qp(&mut self, command: &CreateQp) -> Result<(), Failure> {
+    pub(super) fn create_qp(&mut self, command: &CreateQp) -> Result<(), CommandError> {
         require_zero(&command.reserved)?;
         require_zero(&[command.pages.reserved, command.shape.reserved])?;
         let ports = self.device.chip.transport.node.port_count();
@@ -35,12 +38,12 @@ impl Executor<'_> {
                 require(context.wq.enable_tag_matching(srq.pd), Status::BAD_PARAMETER)?;
             }
         }
-        self.device.qps.insert(self.env, command.qp.0, context)??;
+        self.device.qps.insert(self.env, command.qp.0, context)?;
         self.env.emit(Event::QpRenewed(command.qp));
         Ok(self.count_users(context.wq.dependencies(), 1)?)
     }
 
-    pub(super) fn modify_qp(&mut self, command: &ModifyQp) -> Result<(), Failure> {
+    pub(super) fn modify_qp(&mut self, command: &ModifyQp) -> Result<(), CommandError> {
         require_zero(&command.attributes.reserved)?;
         if self.device.chip.transport.link_layer == LinkLayer::INFINIBAND {
             require_zero(&command.attributes.path.mac_end)?;
@@ -52,13 +55,13 @@ impl Executor<'_> {
         Ok(qp.modify(command.mask, &command.attributes)?)
     }
 
-    pub(super) fn query_qp(&mut self, command: &QueryQp) -> Result<QpAttributes, Failure> {
+    pub(super) fn query_qp(&mut self, command: &QueryQp) -> Result<QpAttributes, CommandError> {
         require_zero(&command.reserved)?;
         let context = self.device.qps.get(self.env, command.qp.0)?;
         Ok(context.ok_or(Status::NO_SUCH_OBJECT)?.query())
     }
 
-    pub(super) fn destroy_qp(&mut self, command: &DestroyQp) -> Result<(), Failure> {
+    pub(super) fn destroy_qp(&mut self, command: &DestroyQp) -> Result<(), CommandError> {
         require_zero(&command.reserved)?;
         let mut qp =
             self.device.qp(self.env, self.now, command.qp)?.ok_or(Status::NO_SUCH_OBJECT)?;
@@ -69,7 +72,7 @@ impl Executor<'_> {
         Ok(self.count_users(dependencies, -1)?)
     }
 
-    pub(super) fn attach(&mut self, command: &Attach) -> Result<(), Failure> {
+    pub(super) fn attach(&mut self, command: &Attach) -> Result<(), CommandError> {
         let command = &self.check_group(command)?;
         let context = self.device.qps.get(self.env, command.qp.0)?.ok_or(Status::NO_SUCH_OBJECT)?;
         require(
@@ -79,13 +82,13 @@ impl Executor<'_> {
         Ok(self.device.chip.queues.multicast.attach(command, context.wq.is_privileged())?)
     }
 
-    pub(super) fn detach(&mut self, Detach { attachment }: &Detach) -> Result<(), Failure> {
+    pub(super) fn detach(&mut self, Detach { attachment }: &Detach) -> Result<(), CommandError> {
         let attachment = self.check_group(attachment)?;
         Ok(self.device.chip.queues.multicast.detach(&attachment)?)
     }
 
     /// Returns the attachment with the LID that its group's packets have.
-    fn check_group(&self, attachment: &Attach) -> Result<Attach, Failure> {
+    fn check_group(&self, attachment: &Attach) -> Result<Attach, CommandError> {
         require_zero(&attachment.reserved)?;
         let (is_group, lid) = match self.device.chip.transport.link_layer {
             LinkLayer::ETHERNET => (Gid(attachment.gid).ip().is_multicast(), Lid::FIRST_MULTICAST),

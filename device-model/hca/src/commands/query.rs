@@ -1,27 +1,27 @@
 //! Commands that ask about the device.
 
-use vhca_abi::command::{
-    Clock, DeviceCounters, DeviceInfo, QueryClock, QueryCounters, QueryDevice,
+use vhca_abi::{
+    command::{Clock, DeviceCounters, DeviceInfo, QueryClock, QueryCounters, QueryDevice},
+    limits, pci,
 };
-use vhca_abi::{limits, pci}; // keep
 
-use super::{Executor, Failure, require_zero};
+use super::{Executor, require_zero};
 use crate::{
-    icm::table::IcmTable,
-    memory::mkey::{MAX_MR_BYTES, MkeyContext},
-    queues::{
-        cq::CqContext,
-        multicast::{MAX_GROUP_QPS, MAX_GROUPS},
-        srq::SrqContext,
-    },
-    transport::{context::QpContext, qp::TransportUnit},
+    fatal::CommandError,
+    icm::IcmTable,
+    memory::{MAX_MR_BYTES, MkeyContext},
+    queues::{CqContext, MAX_GROUP_QPS, MAX_GROUPS, SrqContext},
+    transport::{QpContext, TransportUnit},
 };
 
 /// The entries after the first are room for alias GUIDs, as on any port.
 const INFINIBAND_GIDS: u16 = 8;
 
 impl Executor<'_> {
-    pub(super) fn query_device(&mut self, command: &QueryDevice) -> Result<DeviceInfo, Failure> {
+    pub(super) fn query_device(
+        &mut self,
+        command: &QueryDevice,
+    ) -> Result<DeviceInfo, CommandError> {
         require_zero(&command.reserved)?;
         let TransportUnit { node, limits: own, link_layer, .. } = &self.device.chip.transport;
         let is_ethernet = self.is_on_ethernet();
@@ -54,7 +54,7 @@ impl Executor<'_> {
     pub(super) fn query_counters(
         &mut self,
         command: &QueryCounters,
-    ) -> Result<DeviceCounters, Failure> {
+    ) -> Result<DeviceCounters, CommandError> {
         require_zero(&command.reserved)?;
         let all = self.env.counters();
         Ok(DeviceCounters {
@@ -77,7 +77,7 @@ impl Executor<'_> {
         })
     }
 
-    pub(super) fn query_clock(&mut self, command: &QueryClock) -> Result<Clock, Failure> {
+    pub(super) fn query_clock(&mut self, command: &QueryClock) -> Result<Clock, CommandError> {
         require_zero(&command.reserved)?;
         Ok(Clock { nanoseconds: self.now.nanoseconds() })
     }

@@ -4,14 +4,14 @@ use vhca_abi::command::{
     ClosePage, ContextKind, CreateEq, LendChunk, OpenPage, ReclaimChunk, Status,
 };
 
-use super::{Executor, Failure, require_zero};
-use crate::device::Device;
+use super::{Executor, require_zero};
+use crate::{device::Device, fatal::CommandError};
 
 impl Executor<'_> {
     pub(super) fn lend_chunk(
         &mut self,
         &LendChunk { table, chunk, address }: &LendChunk,
-    ) -> Result<(), Failure> {
+    ) -> Result<(), CommandError> {
         let Device { qps, chip, .. } = self.device;
         Ok(match table {
             ContextKind::QP => qps.map_chunk(chunk, address),
@@ -25,7 +25,7 @@ impl Executor<'_> {
     pub(super) fn reclaim_chunk(
         &mut self,
         &ReclaimChunk { table, chunk }: &ReclaimChunk,
-    ) -> Result<(), Failure> {
+    ) -> Result<(), CommandError> {
         let Device { qps, chip, .. } = self.device;
         Ok(match table {
             ContextKind::QP => qps.unmap_chunk(chunk),
@@ -36,23 +36,19 @@ impl Executor<'_> {
         }?)
     }
 
-    pub(super) fn create_eq(&mut self, command: &CreateEq) -> Result<(), Failure> {
+    pub(super) fn create_eq(&mut self, command: &CreateEq) -> Result<(), CommandError> {
         require_zero(&command.reserved)?;
         Ok(self.device.chip.queues.eqs.create(command.queue, command.address)?)
     }
 
-    pub(super) fn open_page(&mut self, command: &OpenPage) -> Result<(), Failure> {
+    pub(super) fn open_page(&mut self, command: &OpenPage) -> Result<(), CommandError> {
         require_zero(&command.reserved)?;
-        Ok(self.device.uars.open(
-            self.env,
-            command.page,
-            command.status,
-            self.device.chip.transport.limits.inline,
-        )??)
+        let max_inline = self.device.chip.transport.limits.inline;
+        self.device.uars.open(self.env, command.page, command.status, max_inline)
     }
 
-    pub(super) fn close_page(&mut self, command: &ClosePage) -> Result<(), Failure> {
+    pub(super) fn close_page(&mut self, command: &ClosePage) -> Result<(), CommandError> {
         require_zero(&command.reserved)?;
-        Ok(self.device.uars.close(self.env, command.page)??)
+        self.device.uars.close(self.env, command.page)
     }
 }

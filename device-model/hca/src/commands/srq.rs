@@ -6,15 +6,16 @@ use vhca_abi::{
     limits::FIRST_SRQ,
 };
 
-use super::{Executor, Failure, require, require_zero};
+use super::{Executor, require, require_zero};
 use crate::{
-    icm::table::IcmContext,
-    queues::{Queues, srq::SrqContext},
-    transport::qp::Chip,
+    fatal::CommandError,
+    icm::IcmContext,
+    queues::{Queues, SrqContext},
+    transport::Chip,
 };
 
 impl Executor<'_> {
-    pub(super) fn create_srq(&mut self, command: &CreateSrq) -> Result<(), Failure> {
+    pub(super) fn create_srq(&mut self, command: &CreateSrq) -> Result<(), CommandError> {
         require_zero(&command.pages.reserved)?;
         require_zero(&[
             command.reserved.into(),
@@ -34,7 +35,7 @@ impl Executor<'_> {
             require(self.device.uars.is_open(command.page), Status::NO_SUCH_OBJECT)?;
             self.device.chip.queues.tag_lists.require_room()?;
         }
-        self.device.chip.queues.srqs.insert(self.env, command.srq.0, context)??;
+        self.device.chip.queues.srqs.insert(self.env, command.srq.0, context)?;
         if context.matches_tags() {
             self.device.chip.queues.tag_lists.create(command);
             self.device.uars.count_queues(command.page, 1);
@@ -42,21 +43,21 @@ impl Executor<'_> {
         Ok(context.own_cq().map_or(Ok(()), |cq| self.count_cq_users(cq, 1))?)
     }
 
-    pub(super) fn modify_srq(&mut self, command: &ModifySrq) -> Result<(), Failure> {
+    pub(super) fn modify_srq(&mut self, command: &ModifySrq) -> Result<(), CommandError> {
         require_zero(&command.pages.reserved)?;
         require_zero(&command.reserved)?;
         let Chip { queues: Queues { srqs, .. }, memory, .. } = &mut self.device.chip;
         let context = srqs.get_mut(self.env, command.srq.0)?.ok_or(Status::NO_SUCH_OBJECT)?;
-        Ok(context.modify(self.env, &mut memory.mtt, command)??)
+        context.modify(self.env, &mut memory.mtt, command)
     }
 
-    pub(super) fn query_srq(&mut self, command: &QuerySrq) -> Result<SrqInfo, Failure> {
+    pub(super) fn query_srq(&mut self, command: &QuerySrq) -> Result<SrqInfo, CommandError> {
         require_zero(&command.reserved)?;
         let context = self.device.chip.queues.srqs.get(self.env, command.srq.0)?;
         Ok(context.ok_or(Status::NO_SUCH_OBJECT)?.query())
     }
 
-    pub(super) fn destroy_srq(&mut self, command: &DestroySrq) -> Result<(), Failure> {
+    pub(super) fn destroy_srq(&mut self, command: &DestroySrq) -> Result<(), CommandError> {
         require_zero(&command.reserved)?;
         let srqs = &mut self.device.chip.queues.srqs;
         let context = *srqs.get(self.env, command.srq.0)?.ok_or(Status::NO_SUCH_OBJECT)?;

@@ -9,14 +9,11 @@ use super::{Device, begin_work};
 use crate::{
     env::Env,
     fatal::Fatal,
-    icm::table::IcmTable,
-    observe::{
-        error_log::{Object, StrictRule},
-        event::{Detail, Event},
-    },
+    icm::IcmTable,
+    observe::{Detail, Event, Object, StrictRule},
     queues::Queues,
     time::Time,
-    transport::context::QpContext,
+    transport::QpContext,
 };
 
 impl Device {

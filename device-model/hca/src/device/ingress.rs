@@ -6,8 +6,8 @@ use super::{Device, begin_work};
 use crate::{
     env::Env,
     fatal::Fatal,
-    link::batch::PacketBatch,
-    observe::{counters::DropCause, event::Event},
+    link::PacketBatch,
+    observe::{DropCause, Event},
     time::Time,
 };
 

@@ -13,16 +13,13 @@ use crate::{
     config::Config,
     env::Env,
     fatal::Fatal,
-    icm::table::IcmTable,
-    link::quantum::Quantum,
-    observe::event::Event,
-    pci::uar::Uars,
+    icm::IcmTable,
+    link::Quantum,
+    observe::Event,
+    pci::Uars,
     queues::Queues,
     time::Time,
-    transport::{
-        context::QpContext,
-        qp::{Chip, Qp},
-    },
+    transport::{Chip, Qp, QpContext},
 };
 
 pub(crate) struct Device {

@@ -12,9 +12,9 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::Env;
 use crate::{
-    bus::{address_space::Direction, word_at},
+    bus::{Direction, word_at},
     fatal::Fatal,
-    observe::event::Event,
+    observe::Event,
 };
 
 const WORD: usize = size_of::<u64>();

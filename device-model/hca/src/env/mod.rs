@@ -14,13 +14,8 @@ use vm_memory::MmapRegion;
 
 use self::fault_rules::FaultRules;
 use crate::{
-    bus::{Bus, address_space::AddressSpace},
-    observe::{
-        Observer, Observers,
-        counters::Counters,
-        error_log::{ErrorLog, Object, StrictRule},
-        event::{Detail, Event},
-    },
+    bus::{AddressSpace, Bus},
+    observe::{Counters, Detail, ErrorLog, Event, Object, Observer, Observers, StrictRule},
 };
 
 /// What one HCA is plugged into.

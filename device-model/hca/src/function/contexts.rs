@@ -4,11 +4,11 @@ use super::Hca;
 use crate::{
     device::Device,
     env::Env,
-    icm::table::IcmTable,
-    memory::mkey::MkeyContext,
-    observe::error_log::PeerQuery,
-    queues::{Queues, cq::CqContext, srq::SrqContext, tag_list::TagLists},
-    transport::{context::QpContext, qp::Chip},
+    icm::IcmTable,
+    memory::MkeyContext,
+    observe::PeerQuery,
+    queues::{CqContext, Queues, SrqContext, TagLists},
+    transport::{Chip, QpContext},
 };
 
 /// The objects of a running device.

@@ -1,26 +1,26 @@
 //! The PCI function: its states from reset to failure, and all that its owner can ask of it.
 
-pub(crate) mod contexts;
+mod contexts;
 mod registers;
 mod stepping;
 mod timed_faults;
-pub(crate) mod vfio_regions;
+mod vfio_regions;
 
 use vhca_abi::pci::{DeviceState, FaultCode};
 use vhca_management::Node;
 
+pub use self::{
+    contexts::Contexts,
+    vfio_regions::{OutOfRange, VfioRegion},
+};
 use crate::{
     config::Config,
     device::Device,
     env::Env,
     fatal::Fatal,
-    link::{batch::PacketBatch, quantum::Quantum, scheduler::TxClass},
-    observe::{
-        counters::DropCause,
-        error_log::{Object, StrictRule},
-        event::Event,
-    },
-    pci::config_space::ConfigSpace,
+    link::{PacketBatch, Quantum, TxClass},
+    observe::{DropCause, Event, Object, StrictRule},
+    pci::ConfigSpace,
     time::Time,
 };
 
@@ -91,7 +91,7 @@ impl Hca {
         *self = Self { is_removed: self.is_removed, ..Self::new(self.take_node(), self.config) };
     }
 
-    /// The node for the next state. What software has given its ports ends with this one.
+    /// Takes the node for the next state, without what the driver has set on its ports.
     fn take_node(&mut self) -> Node {
         let mut node = std::mem::take(self.node_mut());
         for port in 1..=node.port_count() {
@@ -101,7 +101,7 @@ impl Hca {
         node
     }
 
-    /// Takes the doorbells that have rung, and parks idle pages. Returns whether any had rung.
+    /// Takes the doorbells that have rung, and parks idle UARs. Returns whether any had rung.
     #[inline]
     pub fn poll_doorbells(&mut self, env: &Env, now: Time) -> bool {
         self.run(env, |device| device.poll_doorbells(env, now)).unwrap_or(false)

@@ -8,14 +8,11 @@ use vhca_abi::{
 
 use super::{Hca, State};
 use crate::{
-    bus::address_space::Direction,
+    bus::Direction,
     device::Device,
     env::Env,
     fatal::Fatal,
-    observe::{
-        error_log::{Object, StrictRule},
-        event::Event,
-    },
+    observe::{Event, Object, StrictRule},
     time::Time,
 };
 
@@ -73,7 +70,7 @@ impl Hca {
             (Register::FAULT, 4) => fault.0,
             (Register::COMMAND_ADDRESS_LOW, 4) => self.command_address as u32,
             (Register::COMMAND_ADDRESS_HIGH, 4) => (self.command_address >> 32) as u32,
-            _ => return refuse(env, offset, format_args!("a read of {} bytes", data.len())),
+            _ => return refuse(env, offset, &format!("a read of {} bytes", data.len())),
         };
         data.copy_from_slice(&value.to_le_bytes());
     }
@@ -88,7 +85,7 @@ impl Hca {
         let value = match data.split_first_chunk() {
             Some((&low, [])) => u32::from_le_bytes(low),
             Some((&low, [0, 0, 0, 0])) if register == Register::WAKE => u32::from_le_bytes(low),
-            _ => return refuse(env, offset, format_args!("a write of {} bytes", data.len())),
+            _ => return refuse(env, offset, &format!("a write of {} bytes", data.len())),
         };
         const LOW: u64 = u32::MAX as u64;
         match (register, value) {
@@ -111,22 +108,20 @@ impl Hca {
             (Register::COMMAND_DOORBELL, _) => {
                 match self.run(env, |device| device.run_commands(env, now, value)) {
                     Some(()) => {}
-                    // The driver may not know yet.
+                    // The driver may not know of the fatal error yet, so this is no breach.
                     None if matches!(self.state, State::Failed(..)) => {
                         env.emit(Event::BadRegisterAccess)
                     }
-                    None => refuse(
-                        env,
-                        offset,
-                        format_args!("a command before START, or without bus mastering,"),
-                    ),
+                    None => {
+                        refuse(env, offset, "a command before START, or without bus mastering,")
+                    }
                 }
             }
             (Register::WAKE, _) => {
                 env.emit(Event::UarWoken);
                 self.run(env, |device| device.uars.wake(env, now, UarIndex(value)));
             }
-            _ => refuse(env, offset, format_args!("a write of {value:#x}")),
+            _ => refuse(env, offset, &format!("a write of {value:#x}")),
         }
     }
 
@@ -134,28 +129,21 @@ impl Hca {
         env.emit(Event::Started);
         env.fault_rules.borrow_mut().forget_qps();
         if self.command_address.is_multiple_of(PAGE_BYTES as u64) {
-            self.state = State::Running(Box::new(Device::new(
-                self.take_node(),
-                &self.config,
-                DmaAddress(self.command_address),
-            )));
+            let device =
+                Device::new(self.take_node(), &self.config, DmaAddress(self.command_address));
+            self.state = State::Running(Box::new(device));
         } else {
             self.fail(env, Fatal::CommandQueue);
         }
     }
 }
 
-fn refuse(env: &Env, offset: usize, access: std::fmt::Arguments<'_>) {
+fn refuse(env: &Env, offset: usize, access: &str) {
     // QEMU keeps the MSI-X table itself, but passes on reads of the pending bits.
     if offset < Register::MSIX_TABLE.0 {
         env.emit(Event::BadRegisterAccess);
-        env.breach(
-            StrictRule::BadRegister,
-            Object::Register(offset),
-            &format!(
-                "{access} is not what {} takes now",
-                Register(offset).name().unwrap_or("this offset")
-            ),
-        );
+        let name = Register(offset).name().unwrap_or("this offset");
+        let text = format!("{access} is not what {name} takes now");
+        env.breach(StrictRule::BadRegister, Object::Register(offset), &text);
     }
 }

@@ -6,9 +6,9 @@ use super::Hca;
 use crate::{
     device::Device,
     env::Env,
-    link::{quantum::Quantum, scheduler::TxClass},
+    link::{Quantum, TxClass},
     time::Time,
-    transport::transmit::Role,
+    transport::Role,
 };
 
 impl Hca {

@@ -4,10 +4,7 @@ use vhca_abi::pci::{DOORBELL_BAR_BYTES, REGISTER_BAR_BYTES};
 use vm_memory::{Bytes, VolatileMemory};
 
 use super::Hca;
-use crate::{
-    bus::address_space::Direction, env::Env, observe::event::Event,
-    pci::config_space::CONFIG_SPACE_BYTES, time::Time,
-};
+use crate::{bus::Direction, env::Env, observe::Event, pci::CONFIG_SPACE_BYTES, time::Time};
 
 /// A BAR or configuration space, which VFIO calls a region.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

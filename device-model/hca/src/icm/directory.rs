@@ -2,7 +2,7 @@
 
 use crate::{
     env::Env,
-    observe::{counters::Cache, event::Event},
+    observe::{Cache, Event},
 };
 
 const WAYS: usize = 4;

@@ -1,4 +1,7 @@
 //! ICM: the guest memory that holds the QP, CQ, SRQ and mkey contexts, and its on-chip caches.
 
-pub(crate) mod directory;
-pub(crate) mod table;
+mod directory;
+mod table;
+
+pub(crate) use self::directory::{Directory, Lookup};
+pub use self::table::{IcmContext, IcmTable};

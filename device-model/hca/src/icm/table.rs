@@ -11,8 +11,8 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use super::directory::{Directory, Lookup};
 use crate::{
     env::Env,
-    fatal::Fatal,
-    observe::{counters::Cache, event::Event},
+    fatal::{CommandError, Fatal},
+    observe::{Cache, Event},
 };
 
 /// The device's state for one object. A context of all zeroes means that there is no object.
@@ -25,8 +25,8 @@ pub trait IcmContext: FromBytes + IntoBytes + Immutable + Copy {
     /// Returns whether the entry holds an object.
     fn exists(&self) -> bool;
 
-    /// Whether the fields that size shifts and loops are in range. The guest can write to context
-    /// memory, so the others may hold anything.
+    /// Whether the fields that size shifts and loops are in range. The guest can write to ICM,
+    /// so the others may hold anything.
     fn is_sane(&self) -> bool;
 }
 
@@ -98,25 +98,25 @@ impl<T: IcmContext> IcmTable<T> {
         numbers.filter_map(|number| Some((number, self.peek(env, number)?)))
     }
 
-    /// Adds an object. The inner error is the command's status.
+    /// Adds an object.
     pub(crate) fn insert(
         &mut self,
         env: &Env,
         number: u32,
         context: T,
-    ) -> Result<Result<(), Status>, Fatal> {
+    ) -> Result<(), CommandError> {
         if number >= T::ENTRIES {
-            return Ok(Err(Status::BAD_PARAMETER));
+            return Err(Status::BAD_PARAMETER.into());
         }
         let Some(entry) = self.entry(env, number)? else {
-            return Ok(Err(Status::NO_CHUNK));
+            return Err(Status::NO_CHUNK.into());
         };
         if entry.context.exists() {
-            return Ok(Err(Status::EXISTS));
+            return Err(Status::EXISTS.into());
         }
         *entry = Cached { dirty: true, context };
         self.count_objects(number, 1);
-        Ok(Ok(()))
+        Ok(())
     }
 
     /// Removes an object that exists.

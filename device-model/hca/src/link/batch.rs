@@ -4,7 +4,7 @@ use vhca_abi::ids::{Lid, Psn, QpNumber};
 use vhca_wire::{Bth, Grh, Headers, Lrh, Operation, Service};
 use vm_memory::VolatileSlice;
 
-use crate::bus::payload::Payload;
+use crate::bus::Payload;
 
 /// The headers that all packets of a batch have in common.
 #[derive(Clone, Copy)]

@@ -1,5 +1,12 @@
 //! The way to the link: which QP sends next, and the packets that it sends.
 
-pub(crate) mod batch;
-pub(crate) mod quantum;
-pub(crate) mod scheduler;
+mod batch;
+mod quantum;
+mod scheduler;
+
+pub(crate) use self::scheduler::Scheduler;
+pub use self::{
+    batch::{Packet, PacketBatch},
+    quantum::Quantum,
+    scheduler::TxClass,
+};

@@ -1,7 +1,7 @@
-//! Packets on their way between HCAs.
+//! The packets that a QP sends in one scheduling quantum.
 //!
 //! A payload is a list of references to the sender's memory, so that the receiver's copy is the
-//! only one. The references borrow the sender's [`Env`](crate::Bus): no DMA map can change while
+//! only one. The references borrow the sender's [`Env`](crate::Env): no DMA map can change while
 //! one exists.
 
 use arrayvec::ArrayVec;
@@ -13,7 +13,7 @@ use vhca_wire::{Headers, Operation, Service};
 use vm_memory::VolatileSlice;
 
 use super::batch::{Envelope, Packet, PacketBatch};
-use crate::bus::payload::PayloadSink;
+use crate::bus::PayloadSink;
 
 /// A quantum ends at whichever of these two limits comes first, so that no QP waits long.
 const QUANTUM_PACKETS: usize = 32;
@@ -186,7 +186,8 @@ impl<'m> Quantum<'m> {
         self.packets.clear();
         self.pieces.clear();
         self.inline.clear();
-        (self.used_bytes, self.wire_bytes) = (0, 0);
+        self.used_bytes = 0;
+        self.wire_bytes = 0;
     }
 }
 

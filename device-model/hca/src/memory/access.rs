@@ -7,7 +7,7 @@ use vhca_abi::{
 };
 
 use super::{Memory, mkey::MkeyContext, mtt::Buffer};
-use crate::{env::Env, fatal::Fatal, icm::table::IcmTable, names::access_names};
+use crate::{env::Env, fatal::Fatal, icm::IcmTable, names::access_names};
 
 /// Why an access to registered memory moved no data.
 #[derive(Clone, Copy)]
@@ -16,7 +16,7 @@ pub(crate) enum AccessError {
     Protection,
     /// The SGEs end before the data does.
     Length,
-    /// An ODP page is not mapped. [`Odp::latest`] says which.
+    /// An ODP page is not mapped. `Odp::latest` says which.
     PageFault,
     Fatal(Fatal),
 }

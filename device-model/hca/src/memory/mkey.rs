@@ -9,7 +9,7 @@ use vhca_abi::{
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::mtt::Buffer;
-use crate::{icm::table::IcmContext, observe::counters::Cache};
+use crate::{icm::IcmContext, observe::Cache};
 
 /// What three MTT levels reach with the smallest pages, wherever in a page the MR begins.
 pub(crate) const MAX_MR_BYTES: u64 = (1 << 39) - 4096;

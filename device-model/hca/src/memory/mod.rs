@@ -3,15 +3,23 @@
 //! Every byte of payload passes two steps. [`access`] checks its lkey or rkey against the mkey
 //! context, and [`mtt`] translates its address. [`transfer`] does both, and moves the data.
 
-pub(crate) mod access;
-pub(crate) mod mkey;
-pub(crate) mod mtt;
-pub(crate) mod mw;
-pub(crate) mod odp;
+mod access;
+mod mkey;
+mod mtt;
+mod mw;
+mod odp;
 mod transfer;
 
-use self::{mkey::MkeyContext, mtt::Mtt, odp::Odp};
-use crate::{config::CacheSizes, icm::table::IcmTable};
+use self::odp::Odp;
+pub(crate) use self::{
+    access::{AccessError, SgList},
+    mkey::MAX_MR_BYTES,
+    mtt::{Extent, Mtt},
+    mw::{Binder, MwError},
+    odp::{Stage, Verdict},
+};
+pub use self::{mkey::MkeyContext, mtt::Buffer};
+use crate::{config::CacheSizes, icm::IcmTable};
 
 /// The units that every access to registered memory goes through.
 pub(crate) struct Memory {

@@ -14,8 +14,8 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use crate::{
     env::Env,
     fatal::Fatal,
-    icm::directory::{Directory, Lookup},
-    observe::counters::Cache,
+    icm::{Directory, Lookup},
+    observe::Cache,
 };
 
 /// The page addresses in one cache entry, which one DMA read fetches.
@@ -59,7 +59,7 @@ impl Buffer {
         offset.wrapping_add(self.pages.offset.into()) >> self.pages.page_shift
     }
 
-    /// The address of `offset`, which is in the aligned `page`, and the bytes from there to that page's end.
+    /// Returns the extent from `offset`, which lies in `page`, to the end of that page.
     #[inline(always)]
     fn extent(&self, page: DmaAddress, offset: u64) -> Extent {
         let page_bytes = 1u64 << self.pages.page_shift;
@@ -141,7 +141,7 @@ impl Mtt {
         Ok((page.0 & needed.0 == 0).then(|| buffer.extent(page, offset)))
     }
 
-    /// Forgets what it knows of some pages of a buffer.
+    /// Drops the cached MTT entries of some pages of a buffer.
     pub(crate) fn invalidate(&mut self, buffer: &Buffer, pages: Range<u64>) {
         let groups = pages.start / GROUP as u64..pages.end.div_ceil(GROUP as u64);
         if groups.end - groups.start > self.groups.len() as u64 {
@@ -211,7 +211,7 @@ impl Mtt {
     }
 }
 
-/// Walks the tables down to the addresses of the pages from `first_page`.
+/// Walks the MTT down to the addresses of the pages from `first_page`.
 #[cold]
 fn fetch_group(
     env: &Env,

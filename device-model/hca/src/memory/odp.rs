@@ -42,7 +42,7 @@ struct Pending {
 
 #[derive(Default)]
 pub(crate) struct Odp {
-    /// The access that last ended with [`AccessError::PageFault`].
+    /// The access that last ended with `AccessError::PageFault`.
     pub(crate) latest: PageFault,
     pending: BTreeMap<(u32, Stage), Pending>,
     /// The page faults that the driver has yet to take, in the order of their arrival.

@@ -12,10 +12,7 @@ use super::{
     mtt::Extent,
 };
 use crate::{
-    bus::{
-        address_space::Direction,
-        payload::{Payload, PayloadSink},
-    },
+    bus::{Direction, Payload, PayloadSink},
     env::Env,
     fatal::Fatal,
 };

@@ -12,7 +12,7 @@ use vhca_faults::Purpose;
 use vhca_wire::Syndrome;
 
 use super::event::Event;
-use crate::bus::address_space::Direction;
+use crate::bus::Direction;
 
 /// A count that only grows, and that outlives a reset.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -128,7 +128,7 @@ counters! {
     DoorbellCounters {
         /// Announcements of WQEs to fetch.
         send: Counter,
-        /// WQEs written to the page whole.
+        /// BlueFlame WQEs.
         push: Counter,
         /// The lines of the BlueFlame WQEs.
         push_lines: Counter,
@@ -141,9 +141,9 @@ counters! {
         arm: Counter,
         /// Announcements of operations on tags.
         tags: Counter,
-        /// Doorbells of no known kind, or for a queue that the page does not own or that is not ready.
+        /// Doorbells of no known kind, or for a queue that the UAR does not own or that is not ready.
         ignored: Counter,
-        /// Times that a page was parked.
+        /// Times that a UAR was parked.
         parks: Counter,
     }
 
@@ -153,7 +153,7 @@ counters! {
         command: TransferCounters,
         /// QP, CQ, SRQ and mkey contexts in ICM.
         context: TransferCounters,
-        /// Translation tables.
+        /// The MTT.
         translation: TransferCounters,
         /// Send and receive WQEs.
         wqe: TransferCounters,
@@ -161,7 +161,7 @@ counters! {
         payload: TransferCounters,
         /// CQEs.
         cqe: TransferCounters,
-        /// Events.
+        /// EQEs.
         event: TransferCounters,
         /// Queues' indices and flags, and status pages.
         record: TransferCounters,
@@ -219,7 +219,7 @@ counters! {
         rnr_naks_received: Counter,
         /// QPs that have moved to their alternate path.
         migrations: Counter,
-        /// Times that a requester waited in vain.
+        /// ACK timeouts.
         timeouts: Counter,
         /// Request packets sent again.
         resent_packets: Counter,
@@ -233,7 +233,7 @@ counters! {
         faults: Counter,
         /// Page faults that the driver refused.
         refused: Counter,
-        /// Times that it took pages away.
+        /// Times that the driver invalidated pages.
         invalidations: Counter,
         /// The pages in those ranges.
         invalidated_pages: Counter,
@@ -283,7 +283,7 @@ counters! {
         cq_overruns: Counter,
         /// Times that an event had to wait for room in its queue.
         event_queue_full: Counter,
-        /// Times that the whole device stopped.
+        /// Fatal errors.
         faults: Counter,
     }
 

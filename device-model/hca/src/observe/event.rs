@@ -16,8 +16,8 @@ use super::{
     error_log::{Object, PeerQuery, StrictRule},
 };
 use crate::{
-    bus::address_space::Direction,
-    link::{batch::PacketBatch, quantum::Quantum},
+    bus::Direction,
+    link::{PacketBatch, Quantum},
 };
 
 /// One thing that an HCA has done, or that has happened to it.

@@ -6,20 +6,24 @@
 //! [`Observers::emit`] is always inlined with a known kind of event. What remains of it at each
 //! place is the update of that event's counters, and one test of whether any observer listens.
 
-pub(crate) mod counters;
-pub(crate) mod error_log;
-pub(crate) mod event;
-pub(crate) mod pcie;
-pub(crate) mod qp_counters;
+mod counters;
+mod error_log;
+mod event;
+mod pcie;
+mod qp_counters;
 
 use std::{any::Any, cell::RefCell};
 
-use self::{
-    counters::Counters,
-    error_log::ErrorLog,
-    event::{Detail, Event},
+pub use self::{
+    counters::{
+        Activity, Cache, CacheCounters, Caches, Counter, Counters, DropCause, TransferCounters,
+    },
+    error_log::{ErrorLog, LogEntry, Object, PeerQuery, StrictRule},
+    event::{Detail, Event, PostedWqe, WirePacket},
+    pcie::{PcieHeaders, Traffic},
+    qp_counters::QpCounters,
 };
-use crate::bus::address_space::AddressSpace;
+use crate::bus::AddressSpace;
 
 /// A consumer of events. It runs on the device's thread, and cannot change what the device does.
 pub trait Observer: Any + Send {

@@ -4,7 +4,7 @@ use serde::Serialize;
 use vhca_abi::{limits::LINE_BYTES, ring::WORD_BYTES};
 
 use super::counters::{Activity, Counters, TransferCounters};
-use crate::bus::address_space::Direction;
+use crate::bus::Direction;
 
 /// A read's data returns in completions of at most this size.
 const COMPLETION_BYTES: usize = 128;

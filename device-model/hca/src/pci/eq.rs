@@ -2,11 +2,10 @@
 
 use std::{collections::VecDeque, time::Duration};
 
-use vhca_abi::event::{ENTRIES, Event as Eqe}; // keep
 use vhca_abi::{
     command::Status,
     cqe::phase_of,
-    event::{ASYNC_QUEUE, CONSUMER_OFFSET, EventKind, LOG_ENTRIES},
+    event::{ASYNC_QUEUE, CONSUMER_OFFSET, ENTRIES, Event as Eqe, EventKind, LOG_ENTRIES},
     ids::DmaAddress,
     limits::PAGE_BYTES,
     pci::VECTORS,
@@ -14,11 +13,12 @@ use vhca_abi::{
 use vhca_faults::Purpose;
 use zerocopy::IntoBytes;
 
-use crate::{env::Env, fatal::Fatal, observe::event::Event, time::Time, timers::Timers};
+use crate::{env::Env, fatal::Fatal, observe::Event, time::Time, timers::Timers};
 
 /// How soon the device looks again at a queue that was full.
 const FULL_QUEUE_RETRY: Duration = Duration::from_millis(1);
 
+#[derive(Default)]
 struct EventQueue {
     address: DmaAddress,
     producer: u32,
@@ -43,14 +43,8 @@ impl EventQueues {
         match self.queues.get_mut(queue as usize) {
             Some(Some(_)) => Err(Status::EXISTS),
             Some(place) if address.0.is_multiple_of(PAGE_BYTES as u64) => {
-                let merge_at = ENTRIES as usize;
-                *place = Some(EventQueue {
-                    address,
-                    producer: 0,
-                    consumer: 0,
-                    waiting: VecDeque::new(),
-                    merge_at,
-                });
+                *place =
+                    Some(EventQueue { address, merge_at: ENTRIES as usize, ..Default::default() });
                 Ok(())
             }
             _ => Err(Status::BAD_PARAMETER),

@@ -20,7 +20,13 @@ use vhca_faults::Purpose;
 use vm_memory::{VolatileMemory, VolatileSlice};
 use zerocopy::IntoBytes;
 
-use crate::{bus::word_at, env::Env, fatal::Fatal, observe::event::Event, time::Time};
+use crate::{
+    bus::word_at,
+    env::Env,
+    fatal::{CommandError, Fatal},
+    observe::Event,
+    time::Time,
+};
 
 /// How long a UAR is polled after its last doorbell. This is well above the time for which a host
 /// deschedules a busy vCPU, so that a busy program does not pay for wakes.
@@ -29,7 +35,7 @@ const PARK_AFTER: Duration = Duration::from_millis(50);
 struct Uar {
     reader: DoorbellReader,
     status: DmaAddress,
-    /// The queues that it rings for.
+    /// The queues that the UAR rings for.
     queues: u32,
     /// When the UAR last rang, unless it is parked.
     active_at: Option<Time>,
@@ -59,18 +65,17 @@ impl Uars {
         Self { uars: (0..UARS).map(|_| None).collect(), polled: Vec::new() }
     }
 
-    /// Opens a page. The inner error is the command's status.
     pub(crate) fn open(
         &mut self,
         env: &Env,
         index: UarIndex,
         status: DmaAddress,
         max_inline: u32,
-    ) -> Result<Result<(), Status>, Fatal> {
+    ) -> Result<(), CommandError> {
         let place = match self.uars.get_mut(index.0 as usize) {
-            Some(Some(_)) => return Ok(Err(Status::EXISTS)),
+            Some(Some(_)) => return Err(Status::EXISTS.into()),
             Some(place) if status.0.is_multiple_of(PAGE_BYTES as u64) => place,
-            _ => return Ok(Err(Status::BAD_PARAMETER)),
+            _ => return Err(Status::BAD_PARAMETER.into()),
         };
         let uar = UarMemory::new(env, index);
         (0..PAGE_BYTES / WORD_BYTES).for_each(|word| uar.store(word, 0));
@@ -80,23 +85,18 @@ impl Uars {
         write_status(env, status, STATE_WORD, PageState::PARKED.0)?;
         *place =
             Some(Uar { reader: DoorbellReader::default(), status, queues: 0, active_at: None });
-        Ok(Ok(()))
+        Ok(())
     }
 
-    /// Closes a page. The inner error is the command's status.
-    pub(crate) fn close(
-        &mut self,
-        env: &Env,
-        index: UarIndex,
-    ) -> Result<Result<(), Status>, Fatal> {
+    pub(crate) fn close(&mut self, env: &Env, index: UarIndex) -> Result<(), CommandError> {
         let status = match self.uar(index) {
-            None => return Ok(Err(Status::NO_SUCH_OBJECT)),
-            Some(uar) if uar.queues > 0 => return Ok(Err(Status::IN_USE)),
+            None => return Err(Status::NO_SUCH_OBJECT.into()),
+            Some(uar) if uar.queues > 0 => return Err(Status::IN_USE.into()),
             Some(uar) => uar.status,
         };
         self.uars[index.0 as usize] = None;
         self.polled.retain(|&polled| polled != index);
-        write_status(env, status, STATE_WORD, PageState::DEAD.0).map(Ok)
+        Ok(write_status(env, status, STATE_WORD, PageState::DEAD.0)?)
     }
 
     pub(crate) fn is_open(&mut self, index: UarIndex) -> bool {
@@ -109,7 +109,7 @@ impl Uars {
         }
     }
 
-    /// Starts polling a page. Any process can ask this for any page, which harms none.
+    /// Starts polling a UAR. Any process can ask this for any UAR, which harms none.
     pub(crate) fn wake(&mut self, env: &Env, now: Time, index: UarIndex) -> Result<(), Fatal> {
         let Some(uar) = self.uar(index) else {
             env.emit(Event::BadRegisterAccess);
@@ -134,7 +134,7 @@ impl Uars {
         })
     }
 
-    /// Hands `take` every doorbell that has rung, up to a ring's worth for each page. Returns
+    /// Hands `take` every doorbell that has rung, up to a ring's worth for each UAR. Returns
     /// whether there were any.
     #[inline]
     pub(crate) fn poll(

@@ -8,8 +8,8 @@ use vhca_abi::{
 
 use super::{Placement, PlacementError};
 use crate::{
-    memory::mw::{Binder, MwError},
-    wq::{QpError, send_wqe::SendWqe},
+    memory::{Binder, MwError},
+    wq::{QpError, SendWqe},
 };
 
 impl Placement<'_, '_> {

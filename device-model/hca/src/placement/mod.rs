@@ -13,17 +13,13 @@ use vhca_abi::{
 use vhca_wire::Span;
 
 use crate::{
-    bus::payload::{Payload, PayloadSink},
+    bus::{Payload, PayloadSink},
     env::Env,
-    memory::{
-        Memory,
-        access::{AccessError, SgList},
-        odp::{Stage, Verdict},
-    },
-    observe::event::Event,
+    memory::{AccessError, Memory, SgList, Stage, Verdict},
+    observe::Event,
     queues::Queues,
     time::Time,
-    wq::{QpError, WorkQueues, context::WqContext},
+    wq::{QpError, WorkQueues, WqContext},
 };
 
 /// Why the responder could not place or read the payload of a request.

@@ -11,10 +11,10 @@ use zerocopy::FromZeros;
 
 use super::{Placement, PlacementError, wqe_status};
 use crate::{
-    bus::payload::Payload,
-    memory::access::SgList,
-    queues::srq::RecvKind,
-    wq::{QpError, rendezvous::Rendezvous, send_wqe::total_length},
+    bus::Payload,
+    memory::SgList,
+    queues::RecvKind,
+    wq::{QpError, Rendezvous, total_length},
 };
 
 impl Placement<'_, '_> {

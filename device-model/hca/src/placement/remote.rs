@@ -14,8 +14,8 @@ use vhca_wire::{AtomicOperation, Span};
 
 use super::{Placement, PlacementError, wqe_status};
 use crate::{
-    bus::payload::{Payload, PayloadSink},
-    memory::access::{AccessError, SgList},
+    bus::{Payload, PayloadSink},
+    memory::{AccessError, SgList},
     wq::QpError,
 };
 

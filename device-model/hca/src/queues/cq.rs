@@ -14,11 +14,11 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use crate::{
     env::Env,
-    fatal::Fatal,
-    icm::table::IcmContext,
-    memory::mtt::{Buffer, Mtt},
-    observe::{counters::Cache, error_log::Object, event::Event},
-    pci::eq::EventQueues,
+    fatal::{CommandError, Fatal},
+    icm::IcmContext,
+    memory::{Buffer, Mtt},
+    observe::{Cache, Event, Object},
+    pci::EventQueues,
     time::Time,
 };
 
@@ -165,15 +165,14 @@ impl CqContext {
     }
 
     /// Moves the entries that software has not taken to the start of `buffer`, and counts from 0
-    /// again, since a zeroed buffer is empty only on the first pass. The inner error is the
-    /// command's status.
+    /// again, since a zeroed buffer is empty only on the first pass.
     pub(crate) fn resize(
         &mut self,
         env: &Env,
         mtt: &mut Mtt,
         buffer: Buffer,
         shape: CqShape,
-    ) -> Result<Result<(), Status>, Fatal> {
+    ) -> Result<(), CommandError> {
         let consumer = self.read_consumer(env, mtt)?;
         let unread = self.producer.wrapping_sub(consumer);
         let moved = Self { buffer, shape, producer: unread, consumer: 0, ..*self };
@@ -181,7 +180,7 @@ impl CqContext {
             || self.overrun != 0
             || unread > shape.entries().min(self.shape.entries())
         {
-            return Ok(Err(Status::BAD_PARAMETER));
+            return Err(Status::BAD_PARAMETER.into());
         }
         for index in 0..unread {
             let offset = self.shape.entry_offset(consumer.wrapping_add(index));
@@ -192,7 +191,7 @@ impl CqContext {
             env.publish(Purpose::Cqe, address, cqe.as_bytes())?;
         }
         *self = moved;
-        Ok(Ok(()))
+        Ok(())
     }
 
     #[cold]

@@ -1,10 +1,10 @@
 //! The queues and tables that QPs share: CQs, SRQs, tag lists, multicast groups and the WQE cache.
 
-pub(crate) mod cq;
-pub(crate) mod multicast;
-pub(crate) mod srq;
-pub(crate) mod tag_list;
-pub(crate) mod wqe_cache;
+mod cq;
+mod multicast;
+mod srq;
+mod tag_list;
+mod wqe_cache;
 
 use vhca_abi::{
     cqe::Cqe,
@@ -12,13 +12,20 @@ use vhca_abi::{
     ids::{CqNumber, UarIndex},
 };
 
-use self::{
-    cq::CqContext, multicast::MulticastGroups, srq::SrqContext, tag_list::TagLists,
-    wqe_cache::WqeCache,
+pub use self::{
+    cq::CqContext,
+    srq::SrqContext,
+    tag_list::{TagList, TagLists},
+};
+use self::{multicast::MulticastGroups, wqe_cache::WqeCache};
+pub(crate) use self::{
+    multicast::{MAX_GROUP_QPS, MAX_GROUPS},
+    srq::{RecvKind, SrqWqe},
+    wqe_cache::Line,
 };
 use crate::{
-    config::CacheSizes, env::Env, fatal::Fatal, icm::table::IcmTable, memory::mtt::Mtt,
-    observe::event::Event, pci::eq::EventQueues, time::Time,
+    config::CacheSizes, env::Env, fatal::Fatal, icm::IcmTable, memory::Mtt, observe::Event,
+    pci::EventQueues, time::Time,
 };
 
 pub(crate) struct Queues {

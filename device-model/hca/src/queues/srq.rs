@@ -14,15 +14,11 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use crate::{
     env::Env,
-    fatal::Fatal,
-    icm::table::IcmContext,
-    memory::mtt::{Buffer, Mtt},
-    observe::{
-        counters::Cache,
-        error_log::{Object, StrictRule},
-        event::Event,
-    },
-    pci::eq::EventQueues,
+    fatal::{CommandError, Fatal},
+    icm::IcmContext,
+    memory::{Buffer, Mtt},
+    observe::{Cache, Event, Object, StrictRule},
+    pci::EventQueues,
 };
 
 /// An SRQ, as it lies in ICM.
@@ -64,7 +60,7 @@ pub(crate) struct SrqWqe {
     entries: u32,
     /// What tag matching has made of the message.
     pub(crate) kind: RecvKind,
-    /// A CQE has said that it has matched.
+    /// Not zero once a CQE has reported the match.
     pub(crate) is_reported: u16,
     pub(crate) message_context: [u8; 4],
     pub(crate) message_tag: u64,
@@ -163,7 +159,7 @@ impl SrqContext {
         }
     }
 
-    /// The CQ that it completes to, if it has one of its own.
+    /// The CQ that the SRQ completes to, if it has one of its own.
     pub(crate) fn own_cq(&self) -> Option<CqNumber> {
         (self.xrc_domain != XrcDomain::NONE || self.matches_tags()).then_some(self.cq)
     }
@@ -233,13 +229,12 @@ impl SrqContext {
         }
     }
 
-    /// The inner error is the command's status.
     pub(crate) fn modify(
         &mut self,
         env: &Env,
         mtt: &mut Mtt,
         command: &ModifySrq,
-    ) -> Result<Result<(), Status>, Fatal> {
+    ) -> Result<(), CommandError> {
         let mut changed = Self { producer: self.read_producer(env, mtt)?, ..*self };
         if command.mask.contains(SrqMask::BUFFER) {
             changed.buffer = mtt.new_buffer(command.pages);
@@ -250,10 +245,10 @@ impl SrqContext {
         }
         let allowed = if self.matches_tags() { SrqMask::LIMIT } else { SrqMask::ALL };
         if !allowed.contains(command.mask) || !changed.is_sane() || self.has_failed() {
-            return Ok(Err(Status::BAD_PARAMETER));
+            return Err(Status::BAD_PARAMETER.into());
         }
         *self = changed;
-        Ok(Ok(()))
+        Ok(())
     }
 
     /// The answer to `QUERY_SRQ`.

@@ -13,7 +13,7 @@ use vhca_faults::Purpose;
 use zerocopy::IntoBytes;
 
 use super::{Queues, srq::SrqContext};
-use crate::{env::Env, fatal::Fatal, memory::mtt::Mtt, observe::event::Event, time::Time};
+use crate::{env::Env, fatal::Fatal, memory::Mtt, observe::Event, time::Time};
 
 /// This bounds the host's memory that a guest can fill with tags.
 const MAX_LISTS: usize = 256;
@@ -107,7 +107,7 @@ impl TagList {
         }
     }
 
-    /// Returns whether it has succeeded.
+    /// Returns whether the operation has succeeded.
     fn apply(&mut self, operation: &TagOperation) -> bool {
         let is_sound = TagFlags::ALL.contains(operation.flags) && operation.reserved == [0; 6];
         if is_sound && operation.flags.contains(TagFlags::SYNC) {

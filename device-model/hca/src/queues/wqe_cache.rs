@@ -15,8 +15,8 @@ use zerocopy::IntoBytes;
 use crate::{
     env::Env,
     fatal::Fatal,
-    memory::mtt::{Buffer, Extent},
-    observe::{counters::Cache, event::Event},
+    memory::{Buffer, Extent},
+    observe::{Cache, Event},
 };
 
 pub(crate) type Line = [u8; LINE_BYTES];
@@ -132,7 +132,7 @@ impl WqeCache {
         Ok(())
     }
 
-    /// Takes a line that it does not have.
+    /// Adds a line that is not in the cache.
     #[inline]
     pub(crate) fn insert(&mut self, env: &Env, queue: &Buffer, index: u32, line: &Line) {
         let slot = self.slot(queue, index);
@@ -147,7 +147,7 @@ impl WqeCache {
     #[cold]
     fn make_room(&mut self, env: &Env, slot: usize) {
         if self.ids[slot].0 != 0 {
-            // Damaged context memory can make a line come twice.
+            // Damaged ICM can make a line come twice.
             self.room += usize::from(self.victims.take(self.ids[slot]).is_some());
             self.victims.put(self.ids[slot], self.lines[slot]);
         }

@@ -11,10 +11,7 @@ use self::{
     objects::{Objects, destroys_object, parse},
     shadow::ShadowIcm,
 };
-use crate::observe::{
-    Observer, View,
-    event::{Detail, Event},
-};
+use crate::observe::{Detail, Event, Observer, View};
 
 /// The checks, and what they remember from `START` until the driver lets go of the device.
 #[derive(Default)]

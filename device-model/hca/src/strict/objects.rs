@@ -1,4 +1,4 @@
-//! The objects that commands have made, and the tables that each relies on.
+//! The objects that commands have made, and the MTT that each relies on.
 
 use std::{
     collections::BTreeMap,
@@ -10,10 +10,7 @@ use vhca_abi::{
 };
 use zerocopy::FromBytes;
 
-use crate::observe::{
-    View,
-    error_log::{Object, StrictRule},
-};
+use crate::observe::{Object, StrictRule, View};
 
 /// The most objects that one report names.
 const NAMED: usize = 8;
@@ -25,7 +22,7 @@ enum Effect {
     Destroys(Object),
 }
 
-/// For each object, its top table with a digest of that, if it has a table.
+/// For each object, the top page of its MTT with a digest of that, if it has an MTT.
 #[derive(Default)]
 pub(super) struct Objects(BTreeMap<Object, Option<(DmaAddress, Option<u64>)>>);
 

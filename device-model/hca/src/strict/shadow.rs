@@ -1,4 +1,4 @@
-//! A copy of what the device has put in context memory, by which others' writes are found.
+//! A copy of what the device has put in ICM, by which others' writes are found.
 
 use std::collections::{BTreeMap, btree_map::Entry};
 
@@ -9,13 +9,10 @@ use vhca_abi::{
 };
 
 use crate::{
-    memory::mkey::MkeyContext,
-    observe::{
-        View,
-        error_log::{Object, StrictRule},
-    },
-    queues::{cq::CqContext, srq::SrqContext},
-    transport::context::QpContext,
+    memory::MkeyContext,
+    observe::{Object, StrictRule, View},
+    queues::{CqContext, SrqContext},
+    transport::QpContext,
 };
 
 struct Chunk {
@@ -78,7 +75,8 @@ impl ShadowIcm {
 impl Chunk {
     /// Reports the first byte that differs, and takes on the others, so that one write is one report.
     fn check(&mut self, view: &View<'_>, offset: usize, length: usize) {
-        let (known, mut found) = (&mut self.bytes[offset..][..length], vec![0; length]);
+        let known = &mut self.bytes[offset..][..length];
+        let mut found = vec![0; length];
         if view.memory.peek_bytes(self.command.address.plus(offset as u64), &mut found).is_none()
             || *known == found
         {

@@ -7,7 +7,7 @@ use vhca_abi::{
 use vhca_wire::Headers;
 
 use super::qp::Qp;
-use crate::observe::{counters::DropCause, event::Event};
+use crate::observe::{DropCause, Event};
 
 impl Qp<'_, '_> {
     /// Acts on the MigReq bit of a packet for a QP that has an alternate path.

@@ -17,16 +17,12 @@ use super::{
     qp::{PSN_WINDOW, Qp},
 };
 use crate::{
-    bus::payload::Payload,
+    bus::Payload,
     fatal::Fatal,
-    link::scheduler::TxClass,
-    memory::odp::Stage,
-    observe::{counters::DropCause, event::Event},
-    wq::{
-        QpError,
-        send_queue::SendCompletion,
-        send_wqe::{SendWqe, SimpleWqe},
-    },
+    link::TxClass,
+    memory::Stage,
+    observe::{DropCause, Event},
+    wq::{QpError, SendCompletion, SendWqe, SimpleWqe},
 };
 
 /// An RNR timer is only a minimum. Endless RNR retries double their wait from the shortest timer up

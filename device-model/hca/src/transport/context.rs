@@ -11,9 +11,7 @@ use vhca_abi::{
 use vhca_wire::Mtu;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-use crate::{
-    icm::table::IcmContext, memory::mtt::Mtt, observe::counters::Cache, wq::context::WqContext,
-};
+use crate::{icm::IcmContext, memory::Mtt, observe::Cache, wq::WqContext};
 
 /// A QP context.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]

@@ -20,14 +20,8 @@ use super::{
 };
 use crate::{
     names::access_names,
-    observe::{
-        error_log::{Object, PeerQuery, StrictRule},
-        event::Event,
-    },
-    wq::{
-        QpError,
-        send_wqe::{SendWqe, WqeError},
-    },
+    observe::{Event, Object, PeerQuery, StrictRule},
+    wq::{QpError, SendWqe, WqeError},
 };
 
 impl Qp<'_, '_> {

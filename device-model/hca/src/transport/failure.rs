@@ -5,7 +5,7 @@ use vhca_abi::{cqe::CqeStatus, event::EventKind, qp::QpState};
 use super::{context::Flag, qp::Qp};
 use crate::{
     fatal::Fatal,
-    observe::{error_log::Object, event::Event},
+    observe::{Event, Object},
     wq::QpError,
 };
 

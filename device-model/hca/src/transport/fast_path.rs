@@ -12,9 +12,9 @@ use vhca_wire::{Headers, Operation, Position, Service};
 use super::{completer::Response, context::Flag, qp::Qp};
 use crate::{
     fatal::Fatal,
-    link::batch::{Packet, PacketBatch},
+    link::{Packet, PacketBatch},
     placement::PlacementError,
-    wq::{QpError, send_wqe::SimpleWqe},
+    wq::{QpError, SimpleWqe},
 };
 
 const WRITE_MIDDLE: Operation = Operation::Write { reth: None, last: false, immediate: None };

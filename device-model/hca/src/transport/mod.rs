@@ -8,18 +8,21 @@
 
 mod apm;
 mod completer;
-pub(crate) mod context;
+mod context;
 mod explain;
 mod failure;
 mod fast_path;
 mod headers;
 mod modify;
-pub(crate) mod page_faults;
-pub(crate) mod qp;
+mod page_faults;
+mod qp;
 mod receive;
 mod request_packets;
 mod requester;
 mod responder;
 mod responses;
-pub(crate) mod transmit;
+mod transmit;
 mod unreliable;
+
+pub(crate) use self::qp::{Chip, Qp, TransportUnit};
+pub use self::{context::QpContext, transmit::Role};

@@ -15,7 +15,7 @@ use super::{
     context::{Flag, QpContext},
     qp::{Qp, TransportUnit},
 };
-use crate::{fatal::Fatal, link::scheduler::TxClass, observe::event::Event, wq::WorkQueues};
+use crate::{fatal::Fatal, link::TxClass, observe::Event, wq::WorkQueues};
 
 /// The attributes that a transition requires, and the others that it allows, of those that the QP has.
 fn transition(from: QpState, to: QpState) -> Option<(QpMask, QpMask)> {

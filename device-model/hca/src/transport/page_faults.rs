@@ -14,8 +14,7 @@ use vhca_wire::{Headers, Operation};
 
 use super::{context::Flag, qp::Qp, responder::RequestError};
 use crate::{
-    bus::payload::Payload, fatal::Fatal, link::scheduler::TxClass, memory::odp::Stage,
-    observe::counters::DropCause, wq::QpError,
+    bus::Payload, fatal::Fatal, link::TxClass, memory::Stage, observe::DropCause, wq::QpError,
 };
 
 /// The most packets that wait for one QP.

@@ -1,10 +1,9 @@
 //! A QP while the device works for it, and the parts of the chip that it may use.
 
 use vhca_abi::{
-    command::LinkLayer,
     event::EventKind,
     ids::QpNumber,
-    qp::{QpState, Transport},
+    qp::{LinkLayer, QpState, Transport},
 };
 use vhca_management::{Node, Port};
 
@@ -13,10 +12,10 @@ use crate::{
     config::{Config, Limits},
     env::Env,
     fatal::Fatal,
-    icm::table::IcmTable,
-    link::scheduler::{Scheduler, TxClass},
+    icm::IcmTable,
+    link::{Scheduler, TxClass},
     memory::Memory,
-    observe::{counters::DropCause, event::Event},
+    observe::{DropCause, Event},
     placement::Placement,
     queues::Queues,
     time::Time,

@@ -8,10 +8,10 @@ use vhca_wire::{Headers, Service};
 
 use super::{context::Flag, qp::Qp};
 use crate::{
-    bus::payload::Payload,
+    bus::Payload,
     fatal::Fatal,
-    link::batch::{Packet, PacketBatch},
-    observe::counters::DropCause,
+    link::{Packet, PacketBatch},
+    observe::DropCause,
     wq::QpError,
 };
 

@@ -6,7 +6,7 @@ use vhca_abi::{
 };
 use vhca_wire::{AtomicEth, AtomicOperation, Bth, Feth, Headers, Operation, Position, Reth};
 
-use crate::{link::quantum::Quantum, wq::send_wqe::SendWqe};
+use crate::{link::Quantum, wq::SendWqe};
 
 /// What the headers of one request packet are made from.
 pub(super) struct RequestPacket<'a> {

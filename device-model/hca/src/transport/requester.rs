@@ -15,14 +15,11 @@ use super::{
     request_packets::{RequestPacket, read_request},
 };
 use crate::{
-    link::{quantum::Quantum, scheduler::TxClass},
-    memory::odp::Stage,
-    observe::event::Event,
-    queues::wqe_cache::Line,
-    wq::{
-        QpError,
-        send_wqe::{SendWqe, SimpleWqe},
-    },
+    link::{Quantum, TxClass},
+    memory::Stage,
+    observe::Event,
+    queues::Line,
+    wq::{QpError, SendWqe, SimpleWqe},
 };
 
 impl<'m> Qp<'_, 'm> {

@@ -21,12 +21,9 @@ use super::{
     qp::Qp,
 };
 use crate::{
-    bus::payload::Payload,
-    link::scheduler::TxClass,
-    observe::{
-        counters::DropCause,
-        event::{Detail, Event},
-    },
+    bus::Payload,
+    link::TxClass,
+    observe::{Detail, DropCause, Event},
     placement::PlacementError,
     wq::QpError,
 };

@@ -9,9 +9,9 @@ use super::{
 };
 use crate::{
     fatal::Fatal,
-    link::{quantum::Quantum, scheduler::TxClass},
-    memory::odp::Stage,
-    observe::event::Event,
+    link::{Quantum, TxClass},
+    memory::Stage,
+    observe::Event,
     placement::PlacementError,
     wq::QpError,
 };

@@ -14,10 +14,10 @@ use super::{
 };
 use crate::{
     fatal::Fatal,
-    link::{quantum::Quantum, scheduler::TxClass},
-    observe::event::{Detail, Event, PostedWqe},
-    pci::uar::BlueFlameSlot,
-    wq::{QpError, send_wqe::SendWqe},
+    link::{Quantum, TxClass},
+    observe::{Detail, Event, PostedWqe},
+    pci::BlueFlameSlot,
+    wq::{QpError, SendWqe},
 };
 
 /// The most local WQEs that run in one quantum.

@@ -12,7 +12,7 @@ use super::{
     qp::Qp,
     responder::{InvalidRequest, RequestError, recv_cqe, valid_if},
 };
-use crate::{bus::payload::Payload, observe::counters::DropCause, wq::QpError};
+use crate::{bus::Payload, observe::DropCause, wq::QpError};
 
 impl Qp<'_, '_> {
     /// Completes the WQEs whose packets have been delivered. They could not complete in the quantum

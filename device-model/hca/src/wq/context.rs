@@ -15,8 +15,8 @@ use super::{
 };
 use crate::{
     env::Env,
-    memory::mtt::{Buffer, Mtt},
-    queues::srq::SrqWqe,
+    memory::{Buffer, Mtt},
+    queues::SrqWqe,
 };
 
 /// The UAR of a QP to which software cannot post sends.
@@ -131,7 +131,7 @@ impl WqContext {
         (self.rq_consumer, self.rq_producer, self.holds_srq_wqe) = (0, 0, 0);
     }
 
-    /// Returns whether the sizes and indices are in range. See [`IcmContext::is_sane`].
+    /// Returns whether the sizes and indices are in range. See `IcmContext::is_sane`.
     pub(crate) fn is_sane(&self) -> bool {
         self.shape.is_valid()
             && self.buffer.holds_queue(self.shape.bytes())

@@ -3,11 +3,11 @@
 //! Nothing here knows of packets, PSNs or retries. A transport decides when a WQE is done, and
 //! calls [`WorkQueues`] to complete it.
 
-pub(crate) mod context;
+mod context;
 mod recv_queue;
-pub(crate) mod rendezvous;
-pub(crate) mod send_queue;
-pub(crate) mod send_wqe;
+mod rendezvous;
+mod send_queue;
+mod send_wqe;
 mod tag_matching;
 
 use vhca_abi::{
@@ -16,15 +16,21 @@ use vhca_abi::{
     ids::{CqNumber, QpNumber},
 };
 
-use self::context::WqContext;
+pub(crate) use self::{
+    context::Dependencies,
+    rendezvous::Rendezvous,
+    send_queue::SendCompletion,
+    send_wqe::{SimpleWqe, total_length},
+};
+pub use self::{
+    context::WqContext,
+    send_wqe::{SendWqe, WqeError},
+};
 use crate::{
     env::Env,
     fatal::Fatal,
-    memory::mtt::Mtt,
-    observe::{
-        error_log::{Object, StrictRule},
-        event::Event,
-    },
+    memory::Mtt,
+    observe::{Event, Object, StrictRule},
     queues::Queues,
     time::Time,
 };

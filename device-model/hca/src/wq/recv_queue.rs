@@ -43,12 +43,8 @@ impl WorkQueues<'_> {
         }
         let WqContext { buffer, shape, rq_consumer, pd, .. } = &*self.context;
         let sges = &mut room[..shape.recv_sges()];
-        self.mtt.read_wqe(
-            self.env,
-            buffer,
-            shape.recv_wqe_offset(*rq_consumer),
-            sges.as_mut_bytes(),
-        )?;
+        let offset = shape.recv_wqe_offset(*rq_consumer);
+        self.mtt.read_wqe(self.env, buffer, offset, sges.as_mut_bytes())?;
         Ok(Some((sges, *pd)))
     }
 

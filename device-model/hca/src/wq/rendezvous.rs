@@ -15,7 +15,7 @@ use vhca_wire::{RendezvousHeader, TagHeader, TagKind};
 use zerocopy::IntoBytes;
 
 use super::{QpError, WorkQueues, context::WqContext, send_queue::SendCompletion};
-use crate::{fatal::Fatal, observe::event::Event};
+use crate::{fatal::Fatal, observe::Event};
 
 /// The READ takes one line and the SEND the rest, so that a READ's line is twice its WQE index.
 pub(super) const RENDEZVOUS_LINES: u32 = 4;

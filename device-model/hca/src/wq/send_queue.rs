@@ -15,9 +15,9 @@ use super::{
 };
 use crate::{
     fatal::Fatal,
-    observe::{counters::Cache, event::Event},
-    pci::uar::BlueFlameSlot,
-    queues::wqe_cache::Line,
+    observe::{Cache, Event},
+    pci::BlueFlameSlot,
+    queues::Line,
 };
 
 /// A send WQE that has left its queue, and needs a CQE.

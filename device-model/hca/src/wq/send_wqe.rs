@@ -2,16 +2,15 @@
 //! queue.
 
 use vhca_abi::{
-    command::LinkLayer,
     cqe::CqeStatus,
     limits::{LINE_BYTES, MAX_INLINE, MAX_MESSAGE_BYTES, MAX_SGE, MAX_WQE_LINES},
-    qp::{Path, Transport},
+    qp::{LinkLayer, Path, Transport},
     wqe::{FlushScope, INLINE_GAP, SendFlags, SendHeader, SendOpcode, Sge},
 };
 use vhca_wire::{Mtu, Span};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-use crate::queues::wqe_cache::Line;
+use crate::queues::Line;
 
 /// The commonest WQE of an RC QP, which takes the fast path: a SEND, a WRITE or a READ of one line
 /// and one SGE.

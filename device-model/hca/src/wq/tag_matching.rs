@@ -9,11 +9,8 @@ use vhca_wire::{RendezvousHeader, TagHeader, TagKind};
 use super::{QpError, WorkQueues, rendezvous::Rendezvous};
 use crate::{
     fatal::Fatal,
-    observe::event::Event,
-    queues::{
-        srq::{RecvKind, SrqWqe},
-        tag_list::TagList,
-    },
+    observe::Event,
+    queues::{RecvKind, SrqWqe, TagList},
 };
 
 impl WorkQueues<'_> {
