@@ -80,7 +80,7 @@ pub fn wqes(input: &[u8]) {
     scene.assert_no_device_stopped();
 }
 
-/// The context memory of node 0.
+/// The ICM of node 0.
 pub fn contexts(input: &[u8]) {
     Scene::play(input, |scene, input| {
         let tables = [

@@ -66,7 +66,7 @@ fn data_survives_each_fault_of_packets_in_loopback_too_and_a_seed_repeats_it() {
                 );
                 assert!(
                     fired > 0 && packets.len() > 205,
-                    "{action}: {fired} strikes, {} packets",
+                    "{action}: fired {fired} times, {} packets",
                     packets.len()
                 );
                 assert_eq!(

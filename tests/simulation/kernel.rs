@@ -33,7 +33,7 @@ impl Kernel {
         let (node, mut fault) = self.taken.swap_remove(index);
         fault.pages = self.rng.pick(&[1, fault.pages]);
         let is_meant = |own: &&(usize, OdpMr)| (own.0, own.1.mr.key) == (node, fault.key);
-        self.mrs.iter().find(is_meant).expect("a fault on no paged region").1.serve(&fault);
+        self.mrs.iter().find(is_meant).expect("a page fault outside every ODP MR").1.serve(&fault);
         sim.resolve_page_fault(node, &fault, false).unwrap();
         true
     }

@@ -39,7 +39,7 @@ const EXERCISED: [&str; 24] = [
     "PSN wraps",
     "inline WQEs",
     "needed fences",
-    "accesses through windows",
+    "accesses through MWs",
     "CQ resizes",
     "SRQ resizes",
     "drained send queues",

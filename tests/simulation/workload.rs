@@ -172,7 +172,7 @@ impl World {
         };
         let (area, address, key) = match mw {
             Some(mw) if self.rng.bool() => {
-                self.tally.add("accesses through windows", 1);
+                self.tally.add("accesses through MWs", 1);
                 mw
             }
             _ if channel.transport.is_reliable() && self.rng.bool() => {

@@ -77,7 +77,7 @@ fn check_capture(folder: &Path, total: impl Fn(&str) -> usize) {
     let number =
         |test: &dyn Fn(&[&str]) -> bool| packets.iter().filter(|packet| test(packet)).count();
 
-    // The agents' answers are on the wire too.
+    // The SMAs' answers are on the wire too.
     assert!(
         packets.len() > total("port.packets_sent") && number(&|packet| packet[7] == "0x81") > 0
     );

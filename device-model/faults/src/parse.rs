@@ -194,7 +194,7 @@ fn trigger(action: Word<'_>, chance: Option<f64>, options: &mut Options<'_>) -> 
         count: nth.map(|_| 1).or(count).unwrap_or(u64::MAX),
         random: Rng::with_seed(seed),
         seen: 0,
-        strikes: Default::default(),
+        firings: Default::default(),
     })
 }
 
@@ -249,7 +249,7 @@ fn status_or_errno(
 mod tests {
     use super::*;
 
-    fn struck(rule: &str) -> Vec<u32> {
+    fn firings(rule: &str) -> Vec<u32> {
         let Action::Packet(_, _, mut trigger) = rule.parse::<Rule>().unwrap().action else {
             panic!("{rule}")
         };
@@ -258,18 +258,18 @@ mod tests {
 
     #[test]
     fn counts_pick_their_occasions() {
-        assert_eq!(struck("drop,nth=7"), [7]);
-        assert_eq!(struck("drop, after=10, every=5, count=3"), [15, 20, 25]);
-        assert_eq!(struck("drop=0%"), []);
-        assert_eq!(struck("drop").len(), 1000);
+        assert_eq!(firings("drop,nth=7"), [7]);
+        assert_eq!(firings("drop, after=10, every=5, count=3"), [15, 20, 25]);
+        assert_eq!(firings("drop=0%"), []);
+        assert_eq!(firings("drop").len(), 1000);
     }
 
     #[test]
     fn a_seed_repeats_its_choices_and_no_others() {
-        assert!((70..130).contains(&struck("drop=10%").len()));
-        assert_eq!(struck("drop=10%,seed=5"), struck("drop,chance=10%,seed=5"));
-        assert_ne!(struck("drop=10%,seed=5"), struck("drop=10%,seed=6"));
-        assert_ne!(struck("drop=10%"), struck("delay=10%"));
+        assert!((70..130).contains(&firings("drop=10%").len()));
+        assert_eq!(firings("drop=10%,seed=5"), firings("drop,chance=10%,seed=5"));
+        assert_ne!(firings("drop=10%,seed=5"), firings("drop=10%,seed=6"));
+        assert_ne!(firings("drop=10%"), firings("delay=10%"));
     }
 
     #[test]

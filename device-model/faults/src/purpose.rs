@@ -7,7 +7,7 @@ pub enum Purpose {
     Command,
     /// QP, CQ, SRQ and mkey contexts in ICM.
     Context,
-    /// Translation tables.
+    /// The MTT.
     Translation,
     /// Send and receive WQEs.
     Wqe,

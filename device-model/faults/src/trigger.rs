@@ -21,20 +21,20 @@ pub struct Trigger {
     pub(crate) random: Rng,
     pub(crate) seen: u64,
     /// How often this trigger and its copies have fired.
-    pub(crate) strikes: Arc<AtomicU64>,
+    pub(crate) firings: Arc<AtomicU64>,
 }
 
 impl Trigger {
     /// Counts an occasion, and returns whether the rule fires for it.
     pub fn fires(&mut self) -> bool {
         self.seen += 1;
-        let strikes = self.count > 0
+        let fires = self.count > 0
             && self.seen > self.after
             && (self.seen - self.after).is_multiple_of(self.every)
             && self.random.f64() < self.chance;
-        self.count -= u64::from(strikes);
-        self.strikes.fetch_add(strikes.into(), Ordering::Relaxed);
-        strikes
+        self.count -= u64::from(fires);
+        self.firings.fetch_add(fires.into(), Ordering::Relaxed);
+        fires
     }
 
     /// Returns a random number below `end`, which is not zero.
@@ -49,7 +49,7 @@ impl Trigger {
 
     /// Returns how often the trigger and its copies have fired.
     pub fn total(&self) -> u64 {
-        self.strikes.load(Ordering::Relaxed)
+        self.firings.load(Ordering::Relaxed)
     }
 }
 
