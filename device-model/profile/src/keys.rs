@@ -149,7 +149,7 @@ profile! {
         queue_depth: u32 = PowerOfTwo(1..=MAX_QUEUE_WQES),
         /// The most entries in a CQ.
         cq_entries: u32 = PowerOfTwo(1..=MAX_CQ_ENTRIES),
-        /// The most entries in a gather or scatter list.
+        /// The most SGEs in a WR.
         gather_entries: u32 = PowerOfTwo(1..=MAX_SGE),
         /// The most READs and atomics in progress on a QP, each way. With 16, a QP may have 128 of its own.
         reads: u32 = Number(1..=MAX_READS as u32),
