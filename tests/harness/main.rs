@@ -8,6 +8,7 @@ mod device_memory;
 mod dispersion;
 mod doorbells;
 mod errors;
+mod events;
 mod explanations;
 mod fairness;
 mod fast_registration;

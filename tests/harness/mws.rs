@@ -344,19 +344,19 @@ fn a_replaced_mr_has_its_new_pages_and_rights_at_once() {
 }
 
 /// The ways to take away the key of an MW that the responder has bound.
-const REVOCATIONS: [fn(&mut Pair, Mkey); 2] = [
+const INVALIDATIONS: [fn(&mut Pair, Mkey); 2] = [
     |pair, key| assert_eq!(pair.run_locally(request(1, Op::INVALIDATE, named(key))), OK),
     |pair, key| pair.destroy_key(key).unwrap(),
 ];
 
 #[test]
 fn a_late_copy_of_a_completed_read_does_no_harm_once_its_key_is_gone() {
-    for revoke in REVOCATIONS {
+    for invalidate in INVALIDATIONS {
         let mut pair = Pair::new();
         let key = pair.mw(Type::TWO, |_| {});
         pair.tap(|place, _| if place == 0 { Verdict::Duplicate(LONG / 2) } else { Verdict::Pass });
         assert_eq!(pair.try_access(Op::READ, key, START), OK);
-        revoke(&mut pair, key);
+        invalidate(&mut pair, key);
         assert_eq!(pair.after(LONG), []);
         assert_eq!(pair.sim.counters(1).transport.duplicate_requests.get(), 1);
         assert_eq!((pair.states(), pair.sim.take_events(1)), ([QpState::RTS; 2], vec![]));
@@ -366,14 +366,14 @@ fn a_late_copy_of_a_completed_read_does_no_harm_once_its_key_is_gone() {
 
 #[test]
 fn a_read_whose_key_is_gone_when_it_is_retried_fails() {
-    for revoke in REVOCATIONS {
+    for invalidate in INVALIDATIONS {
         let mut pair = Pair::new();
         let key = pair.mw(Type::TWO, |_| {});
         pair.lose(&[1]);
         let source = Sge { key, ..pair.b.mr.sge(START, 0) };
         pair.post_list(request(1, Op::READ, source), &[pair.a.mr.sge(0, 8)]);
         assert_eq!(pair.settle(), []);
-        revoke(&mut pair, key);
+        invalidate(&mut pair, key);
         assert_eq!(pair.after(LONG), [(1, S::REMOTE_ACCESS)]);
     }
 }

@@ -106,7 +106,7 @@ fn large_fat_tree() {
     let mut text = String::from("version = 1\n");
     for hca in 0..648 {
         let node =
-            [0, 647].iter().position(|&hosted| hosted == hca).map(|node| format!("node = {node}"));
+            [0, 647].iter().position(|&local| local == hca).map(|node| format!("node = {node}"));
         writeln!(text, "[[hca]]\nname = 'hca{hca}'\n{}", node.unwrap_or_default()).unwrap();
         let leaf = hca / 18;
         let spine = 36 + hca % 18;

@@ -94,8 +94,8 @@ impl Fabric {
         Ok(())
     }
 
-    /// Removes every rule, loses the packets that they hold, brings the links that they took down up,
-    /// and puts the HCAs back.
+    /// Removes every rule, and drops the packets that the rules have delayed. Links that they took
+    /// down come up, and HCAs that they removed return.
     pub fn clear_rules(&mut self) {
         self.fault_rules = FaultRules::default();
         self.network.packet_rules.clear();

@@ -101,7 +101,7 @@ impl Network {
         }
     }
 
-    /// Takes packets on that have come from another host, over the link from `far` to `at`.
+    /// Forwards packets that have come from another host, over the link from `far` to `at`.
     pub(crate) fn carry_on(
         &mut self,
         envs: &[Env],

@@ -199,8 +199,10 @@ impl Env {
             self.emit(Event::DeviceMemory { direction, bytes: length });
             return Some(memory);
         }
-        let piece = self.bus.memory.piece(address, length, direction);
-        self.slow_path(Purpose::Payload, direction, address, piece.map_or(length, |it| it.len()))
+        let purpose = Purpose::Payload;
+        let piece = self.search(purpose, direction, address, length)?;
+        self.emit(Event::Dma { purpose, direction, address, bytes: piece.len() });
+        Some(piece)
     }
 
     /// Finds the first piece of a range in the DMA mappings, unless a fault rule fails the access.

@@ -241,7 +241,7 @@ impl Hca {
             env.breach(StrictRule::StaleDma, Object::Device, cause);
         }
         let cause = failed_dma.map_or_else(|| fatal.to_string(), |(cause, _)| cause);
-        env.error(Object::Device, &format!("a fatal error has stopped the device: {cause}"));
+        env.error(Object::Device, &format!("a fatal error has stopped it: {cause}"));
         env.emit(Event::DeviceFailed);
         if let State::Running(device) = &mut self.state {
             self.interrupts |= device.announce_failure(env);

@@ -175,7 +175,7 @@ impl Memory {
                 check_lkey_or_rkey(&mut self.mkeys, env, list, &Sge { length: checked, ..*sge })?;
             let position = start.wrapping_add(offset.into());
             let extent = self.mtt.translate_for(env, buffer, position, rights)?;
-            // A SEND's length shows only at its end, so each page fault asks for as much again.
+            // A SEND's length shows only at its end, so each page fault doubles what is mapped.
             let likely = if list.is_recv { checked } else { checked - offset };
             let unmapped = Unmapped { mkey: sge.key, position, needed, likely };
             return Ok(extent.map(|extent| extent.at_most(needed)).ok_or(unmapped));

@@ -163,13 +163,13 @@ pub enum Detail {
     Coarse,
     /// Each send WQE that a doorbell announces.
     Wqes,
-    /// Each DMA, packet and CQE. This turns the fast paths off.
+    /// Each DMA, packet and CQE. This turns off the fast paths for DMA and for send WQEs.
     Full,
 }
 
 impl Event<'_> {
-    /// Returns the level at which observers get this event. Cache events are too frequent even for
-    /// that test, so observers read them from the counters.
+    /// Returns the level at which observers get this event. Cache events are so frequent that the
+    /// test for an observer would show, so observers read them from the counters.
     #[inline(always)]
     pub(crate) fn detail(&self) -> Option<Detail> {
         use Event::*;
@@ -217,7 +217,7 @@ pub struct PostedWqe {
     pub extent: u32,
     /// The first SGE, or zeroes.
     pub local: Sge,
-    /// Whether the WQE is well formed.
+    /// Whether the WQE and those before it in its doorbell are well formed, so that it can run.
     pub is_valid: bool,
     /// Whether the WQE is the last that its doorbell announced.
     pub ends_batch: bool,

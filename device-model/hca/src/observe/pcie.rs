@@ -33,7 +33,7 @@ pub struct Traffic {
     pub dma_writes: u64,
     /// The bytes from the CPU and the memory, with headers.
     pub bytes_to_device: u64,
-    /// The bytes to them, with headers.
+    /// The bytes to the CPU and the memory, with headers.
     pub bytes_to_host: u64,
 }
 

@@ -109,7 +109,7 @@ impl Uars {
         }
     }
 
-    /// Starts polling a UAR. Any process can ask this for any UAR, which harms none.
+    /// Starts polling a UAR. Any process can ask this for any UAR, which only costs polling.
     pub(crate) fn wake(&mut self, env: &Env, now: Time, index: UarIndex) -> Result<(), Fatal> {
         let Some(uar) = self.uar(index) else {
             env.emit(Event::BadRegisterAccess);

@@ -26,7 +26,8 @@ impl Placement<'_, '_> {
             SendOpcode::REGISTER => {
                 self.memory.fast_register(self.env, binder, mkey, address, &wqe.segment())
             }
-            _ => self.memory.invalidate(self.env, binder, mkey),
+            SendOpcode::INVALIDATE => self.memory.invalidate(self.env, binder, mkey),
+            _ => return Err(QpError::Send(CqeStatus::LOCAL_QP_OPERATION)),
         };
         outcome.map_err(|error| match error {
             MwError::Refused(cause) => {

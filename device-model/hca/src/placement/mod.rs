@@ -118,7 +118,7 @@ impl<'m> Placement<'_, 'm> {
         // Software may rewrite a WQE, or replace an MR, after the device has taken its copy.
         self.memory
             .explain(self.env, list, length)
-            .unwrap_or("what failed has changed since".into())
+            .unwrap_or("the WQE or its MR has changed since the check failed".into())
     }
 
     #[inline(always)]

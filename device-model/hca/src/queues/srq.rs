@@ -51,7 +51,7 @@ pub struct SrqContext {
     matches: u8,
 }
 
-/// A QP's copy of a WQE. With it the WQE's place is free, however long the message takes.
+/// A QP's copy of an SRQ's WQE. Software can reuse the WQE's slot while the message still arrives.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub(crate) struct SrqWqe {
@@ -73,7 +73,7 @@ pub(crate) struct SrqWqe {
 pub(crate) struct RecvKind(u16);
 
 impl RecvKind {
-    /// A message that is not matched, as any is on an ordinary SRQ.
+    /// The SRQ does not match tags.
     pub(crate) const PLAIN: Self = Self(0);
     pub(crate) const UNTAGGED: Self = Self(1);
     pub(crate) const UNEXPECTED: Self = Self(2);
@@ -208,7 +208,7 @@ impl SrqContext {
         Ok(true)
     }
 
-    /// Stops the SRQ, since software has counted past a queue's room.
+    /// Stops the SRQ, since software has moved a producer index past the size of its queue.
     #[cold]
     pub(crate) fn fail(&mut self, env: &Env, eqs: &mut EventQueues, cause: &str) {
         let object = Object::Srq(self.number.0);

@@ -73,7 +73,7 @@ impl ShadowIcm {
 }
 
 impl Chunk {
-    /// Reports the first byte that differs, and takes on the others, so that one write is one report.
+    /// Reports the first byte that differs, and updates the copy, so that one write is one report.
     fn check(&mut self, view: &View<'_>, offset: usize, length: usize) {
         let known = &mut self.bytes[offset..][..length];
         let mut found = vec![0; length];

@@ -17,11 +17,12 @@ use super::{
 };
 use crate::{fatal::Fatal, link::TxClass, observe::Event, wq::WorkQueues};
 
-/// The attributes that a transition requires, and the others that it allows, of those that the QP has.
+/// Returns the attributes that a transition requires, and the others that it allows. The caller
+/// removes those that the QP's transport lacks.
 fn transition(from: QpState, to: QpState) -> Option<(QpMask, QpMask)> {
     use {QpMask as M, QpState as S};
-    let access_names = M::ACCESS | M::QKEY;
-    let binding = access_names | M::PKEY_INDEX | M::PORT;
+    let rights = M::ACCESS | M::QKEY;
+    let binding = rights | M::PKEY_INDEX | M::PORT;
     let retries = M::TIMEOUT | M::RETRY | M::RNR_RETRY | M::REQUESTER_READS;
     let responder = M::RESPONDER_READS | M::RNR_TIMER;
     let migration = M::ALTERNATE | M::MIGRATION;
@@ -32,10 +33,10 @@ fn transition(from: QpState, to: QpState) -> Option<(QpMask, QpMask)> {
         (S::INIT, S::INIT) => (M::NONE, binding),
         (S::INIT, S::RTR) => (
             M::PATH | M::MTU | M::REMOTE_QP | M::RECV_PSN | responder,
-            access_names | M::PKEY_INDEX | M::ALTERNATE,
+            rights | M::PKEY_INDEX | M::ALTERNATE,
         ),
-        (S::RTR, S::RTS) => (M::SEND_PSN | retries, access_names | M::RNR_TIMER | migration),
-        (S::RTS | S::SQD | S::SQE, S::RTS) => (M::NONE, access_names | M::RNR_TIMER | migration),
+        (S::RTR, S::RTS) => (M::SEND_PSN | retries, rights | M::RNR_TIMER | migration),
+        (S::RTS | S::SQD | S::SQE, S::RTS) => (M::NONE, rights | M::RNR_TIMER | migration),
         (S::RTS, S::SQD) => (M::NONE, M::DRAIN_EVENT),
         (S::SQD, S::SQD) => (M::NONE, binding | retries | responder | M::PATH | migration),
         _ => return None,

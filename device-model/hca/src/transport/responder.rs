@@ -157,7 +157,8 @@ impl Qp<'_, '_> {
         }
     }
 
-    /// Queues the NAK or the RNR NAK for a request with `length` bytes of payload that has failed.
+    /// Queues the NAK or the RNR NAK for a failed request with `length` bytes of payload.
+    /// [`Qp::send_pending_ack`] sends it.
     #[cold]
     pub(super) fn reject(
         &mut self,

@@ -149,7 +149,9 @@ impl<'m> Qp<'_, 'm> {
     #[cold]
     pub(super) fn report_posted(&self, first: u32) {
         let QpContext { wq, attributes, .. } = &*self.context;
+        let mut is_valid = true;
         for (line, wqe) in wq.peek_send_wqes(self.env, first) {
+            is_valid &= wqe.check(wq.transport, wq.lines_from(line)).is_ok();
             self.env.emit(Event::Posted(&PostedWqe {
                 qp: self.number,
                 uar: wq.uar,
@@ -167,7 +169,7 @@ impl<'m> Qp<'_, 'm> {
                 header: wqe.header,
                 extent: wqe.extent(),
                 local: wqe.sges().first().copied().unwrap_or_default(),
-                is_valid: wqe.check(wq.transport, wq.lines_from(line)).is_ok(),
+                is_valid,
                 ends_batch: wq.lines_from(line) == u32::from(wqe.header.lines),
             }));
         }
