@@ -152,7 +152,7 @@ impl Scene {
     pub(crate) fn run(&mut self, passes: usize) {
         for _ in 0..passes {
             if let (false, Ok(Some(fault))) = (self.odp.is_empty(), self.sim.take_page_fault(0)) {
-                let mr = self.odp.iter().find(|odp| odp.mr.key == fault.key);
+                let mr = self.odp.iter().find(|odp| odp.mr.mkey == fault.key);
                 mr.inspect(|odp| odp.serve(&fault));
                 self.sim.resolve_page_fault(0, &fault, mr.is_none()).ok();
             }
@@ -321,7 +321,7 @@ impl End {
         let request = SendRequest {
             opcode,
             flags: SendFlags::SIGNALLED,
-            remote_key: if is_datagram { Mkey(Settings::default().0.qkey.0) } else { peer.mr.key },
+            remote_key: if is_datagram { Mkey(Settings::default().0.qkey.0) } else { peer.mr.mkey },
             remote_address: peer.mr.address,
             target: if is_datagram { peer.qp.number.0 } else { 0 },
             segment: match opcode {

@@ -19,6 +19,6 @@ pub use vhca_abi::queue::Completion;
 pub use self::{
     driver::Sim,
     error::Error,
-    machine::{HUGE_PAGE_SHIFT, Machine, Memory},
+    machine::{HUGE_PAGE_SHIFT, Machine, Memory, PAGE_SHIFT},
     verbs::*,
 };

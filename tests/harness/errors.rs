@@ -60,7 +60,7 @@ fn bad_entries(pair: &mut Pair, node: usize, needed: Access) -> Vec<Sge> {
     let good = end.mr.sge(0, 8);
     let stranger = pair.sim.open(node).unwrap();
     let gone = pair.sim.register(&end.context, 8, 0, Access::ALL).unwrap();
-    pair.sim.command(node, &DestroyKey { key: gone.key, reserved: 0 }).unwrap();
+    pair.sim.command(node, &DestroyKey { key: gone.mkey, reserved: 0 }).unwrap();
     let mut entries = vec![
         Sge { key: Mkey(0), ..good },
         Sge { key: Mkey(good.key.0 + 1), ..good },
@@ -231,7 +231,7 @@ fn a_key_that_goes_away_in_the_middle_of_a_message_stops_it() {
         let mut pair = Pair::new();
         pair.post(1, opcode, 0, MR_BYTES);
         pair.sim.step();
-        let key = if node == 0 { pair.a.mr.key } else { pair.b.mr.key };
+        let key = if node == 0 { pair.a.mr.mkey } else { pair.b.mr.mkey };
         pair.sim.command(node, &DestroyKey { key, reserved: 0 }).unwrap();
         let moved = |pair: &mut Pair| {
             let payload = &pair.sim.counters(node).dma.payload;

@@ -182,7 +182,7 @@ fn a_malformed_wqe_a_bind_an_overrun_and_a_flush_are_explained() {
         let key = pair.sim.create_mw(&pair.a.context, WindowType::ONE).unwrap();
         let binding = Binding {
             length: 8,
-            region: mr.key,
+            region: mr.mkey,
             window_type: WindowType::ONE,
             ..Default::default()
         };

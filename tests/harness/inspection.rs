@@ -57,7 +57,7 @@ fn objects_and_entries_are_decoded_from_the_cache_and_from_memory() {
                 .unwrap()
                 .contains("are not within lkey")
         );
-        assert_eq!(at("node0", Query::Key(Some(pair.a.mr.key.0)), "/length"), MR_BYTES);
+        assert_eq!(at("node0", Query::Key(Some(pair.a.mr.mkey.0)), "/length"), MR_BYTES);
         assert_eq!(
             ask("node0", Query::Qp(Some(u32::MAX))),
             Err("node0: there is no QP 4294967295".into())

@@ -26,7 +26,7 @@ fn bind_request(
 ) -> SendRequest {
     let mut binding = Binding {
         length: LENGTH as u64,
-        region: mr.key,
+        region: mr.mkey,
         access: Access::REMOTE,
         window_type,
         ..Binding::default()
@@ -102,7 +102,7 @@ fn an_mw_grants_its_own_range_and_rights_and_no_more() {
                 (key, START + LENGTH),
                 (key.next(), START),
                 (other, START),
-                (pair.b.mr.key, START),
+                (pair.b.mr.mkey, START),
             ] {
                 assert_eq!(pair.try_access(opcode, key, offset), S::REMOTE_ACCESS);
             }
@@ -167,7 +167,7 @@ fn binding_type_one_again_ends_its_old_key_and_a_length_of_zero_unbinds_it() {
         OK
     );
     assert_eq!(pair.try_access(Op::READ, new, START), S::REMOTE_ACCESS);
-    assert_eq!(pair.destroy_key(pair.b.mr.key), Ok(()));
+    assert_eq!(pair.destroy_key(pair.b.mr.mkey), Ok(()));
 }
 
 #[test]
@@ -191,7 +191,7 @@ fn a_bad_bind_fails_its_qp_and_changes_nothing() {
         bind(|binding| binding.access = Access::LOCAL_WRITE),
         bind(|binding| binding.reserved = 1),
         SendRequest { remote_address: pair.b.mr.address - 1, ..bind(|_| {}) },
-        bind_request(&pair.b.mr, pair.b.mr.key, Type(0), |_| {}),
+        bind_request(&pair.b.mr, pair.b.mr.mkey, Type(0), |_| {}),
     ];
     bad.extend(mrs.iter().map(|mr| bind_request(mr, key.next(), Type::ONE, |_| {})));
     let foreign = pair.sim.create_mw(&stranger, Type::ONE).unwrap();
@@ -203,7 +203,7 @@ fn a_bad_bind_fails_its_qp_and_changes_nothing() {
         bind_request(&pair.b.mr, free, Type::TWO, |binding| binding.length = 0),
     ]);
     bad.extend(
-        [key, bound.next(), pair.b.mr.key, Mkey(0)]
+        [key, bound.next(), pair.b.mr.mkey, Mkey(0)]
             .map(|key| request(1, Op::INVALIDATE, named(key))),
     );
     for request in bad {
@@ -243,7 +243,7 @@ fn type_two_is_invalidated_from_either_end_and_can_then_be_bound_again() {
 #[test]
 fn a_peer_cannot_invalidate_an_mr_or_type_one() {
     let mut pair = Pair::new();
-    for key in [pair.b.mr.key, pair.mw(Type::ONE, |_| {})] {
+    for key in [pair.b.mr.mkey, pair.mw(Type::ONE, |_| {})] {
         pair.post_recv(7, 0, 8);
         pair.post_list(request(1, Op::SEND_INVALIDATE, named(key)), &[]);
         assert_eq!(pair.settle(), [(1, S::REMOTE_INVALID_REQUEST)]);
@@ -295,7 +295,7 @@ fn a_stream_of_responses_does_not_starve_a_bind() {
 
 fn replacement(pair: &mut Pair, mr: &Mr, access: Access) -> ReplaceKey {
     let (pages, pd) = (pair.sim.machine(1).translate(&mr.memory), pair.b.context.pd());
-    let (address, key) = (mr.address, pair.b.mr.key);
+    let (address, key) = (mr.address, pair.b.mr.mkey);
     ReplaceKey {
         region: CreateKey {
             pages,
@@ -317,20 +317,20 @@ fn an_mr_stays_as_it_is_while_an_mw_is_bound_to_it() {
     let mws = [Type::ONE, Type::TWO].map(|window_type| pair.mw(window_type, |_| {}));
     for key in mws {
         assert_eq!(
-            [pair.sim.command(1, &replace), pair.destroy_key(mr.key)],
+            [pair.sim.command(1, &replace), pair.destroy_key(mr.mkey)],
             [Err(Status::IN_USE); 2]
         );
         pair.destroy_key(Mkey::new(key.index(), 0)).unwrap();
         assert_eq!(pair.try_access(Op::READ, key, START), S::REMOTE_ACCESS);
     }
-    assert_eq!([pair.sim.command(1, &replace), pair.destroy_key(mr.key)], [Ok(()); 2]);
+    assert_eq!([pair.sim.command(1, &replace), pair.destroy_key(mr.mkey)], [Ok(()); 2]);
 }
 
 #[test]
 fn a_replaced_mr_has_its_new_pages_and_rights_at_once() {
     let mut pair = Pair::new();
     let (key, new) =
-        (pair.b.mr.key, pair.sim.register(&pair.b.context, MR_BYTES, 0, Access::NONE).unwrap());
+        (pair.b.mr.mkey, pair.sim.register(&pair.b.context, MR_BYTES, 0, Access::NONE).unwrap());
     new.memory.write(START, &[9]);
     assert_eq!(pair.try_access(Op::WRITE, key, START), OK);
     let bad = replacement(&mut pair, &new, Access::REMOTE_WRITE);
@@ -360,7 +360,7 @@ fn a_late_copy_of_a_completed_read_does_no_harm_once_its_key_is_gone() {
         assert_eq!(pair.after(LONG), []);
         assert_eq!(pair.sim.counters(1).transport.duplicate_requests.get(), 1);
         assert_eq!((pair.states(), pair.sim.take_events(1)), ([QpState::RTS; 2], vec![]));
-        assert_eq!(pair.try_access(Op::READ, pair.b.mr.key, START), OK);
+        assert_eq!(pair.try_access(Op::READ, pair.b.mr.mkey, START), OK);
     }
 }
 

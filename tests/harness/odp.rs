@@ -57,7 +57,7 @@ fn each_operation_waits_for_its_pages_on_either_side_with_no_timeout() {
         let pages = if opcode.is_atomic() { 1 } else { 6 };
         assert_eq!(
             (fault.key, fault.page, fault.pages, fault.write),
-            (odp.mr.key, 1, pages, writes.into())
+            (odp.mr.mkey, 1, pages, writes.into())
         );
         assert_eq!(pair.after(LONG), [(1, OK)], "{opcode:?} {node}");
         let target = if opcode == Op::WRITE { &pair.b } else { &pair.a };

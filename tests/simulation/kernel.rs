@@ -32,7 +32,7 @@ impl Kernel {
         let Some(index) = self.rng.choice(0..self.taken.len()) else { return false };
         let (node, mut fault) = self.taken.swap_remove(index);
         fault.pages = self.rng.pick(&[1, fault.pages]);
-        let is_meant = |own: &&(usize, OdpMr)| (own.0, own.1.mr.key) == (node, fault.key);
+        let is_meant = |own: &&(usize, OdpMr)| (own.0, own.1.mr.mkey) == (node, fault.key);
         self.mrs.iter().find(is_meant).expect("a page fault outside every ODP MR").1.serve(&fault);
         sim.resolve_page_fault(node, &fault, false).unwrap();
         true

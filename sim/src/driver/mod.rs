@@ -16,7 +16,7 @@ use vhca_hca::{Config, Counters, Time};
 
 use self::node::Driver;
 pub(crate) use self::node::{COMPLETION_QUEUE, WakeRegister};
-use crate::machine::Machine;
+use crate::{error::Error, machine::Machine};
 
 /// The virtual time that a pass of the fabric takes.
 const PASS: Duration = Duration::from_micros(1);
@@ -32,11 +32,9 @@ pub struct Sim {
 
 impl Sim {
     /// A fabric of `nodes` nodes on one switch. Node N has the LID N + 1.
-    pub fn new(
-        nodes: usize,
-        config: impl Into<Config>,
-    ) -> Result<Self, Box<dyn std::error::Error>> {
-        Self::with_topology(&Topology::star(nodes)?, Addressing::Preset, config)
+    pub fn new(nodes: usize, config: impl Into<Config>) -> Result<Self, Error> {
+        let star = Topology::star(nodes).map_err(Error::host)?;
+        Self::with_topology(&star, Addressing::Preset, config)
     }
 
     /// Builds any fabric. Only the HCAs that can have a guest count as nodes here.
@@ -44,7 +42,7 @@ impl Sim {
         topology: &Topology,
         addressing: Addressing,
         config: impl Into<Config>,
-    ) -> Result<Self, Box<dyn std::error::Error>> {
+    ) -> Result<Self, Error> {
         let mut machines = Vec::new();
         let plug = || {
             Machine::new().map(|machine| {
@@ -53,15 +51,12 @@ impl Sim {
                 env
             })
         };
-        let mut sim = Self {
-            fabric: Fabric::new(topology, addressing, config.into(), plug)?,
-            machines,
-            drivers: Vec::new(),
-            now: Time::default(),
-        };
+        let fabric = Fabric::new(topology, addressing, config.into(), plug).map_err(Error::host)?;
+        let mut sim = Self { fabric, machines, drivers: Vec::new(), now: Time::default() };
         for node in 0..topology.local_hcas().count() {
-            sim.probe(node)
-                .map_err(|status| format!("the device refused its driver: {status:?}"))?;
+            sim.probe(node).map_err(|status| {
+                Error::Host(format!("the device refused its driver: {status:?}"))
+            })?;
         }
         Ok(sim)
     }

@@ -26,6 +26,11 @@ pub struct Memory {
 }
 
 impl Memory {
+    pub(super) fn new(mapping: &Arc<MmapRegion>, pages: impl IntoIterator<Item = usize>) -> Self {
+        let pages = pages.into_iter().map(Cell::new).collect();
+        Self { mapping: Arc::clone(mapping), pages, offset: 0 }
+    }
+
     /// A copy of `length` bytes from `offset`.
     pub fn read(&self, offset: usize, length: usize) -> Vec<u8> {
         let mut bytes = vec![0; length];

@@ -2,7 +2,7 @@
 
 mod memory;
 
-use std::{cell::Cell, rc::Rc, sync::Arc};
+use std::{cell::Cell, sync::Arc};
 
 use vhca_abi::{
     ids::{DmaAddress, UarIndex},
@@ -17,6 +17,8 @@ pub use self::memory::Memory;
 
 /// The host backs only the pages that are touched.
 const RAM_BYTES: usize = 8 << 30;
+/// The base-2 logarithm of a small page's size.
+pub const PAGE_SHIFT: u8 = PAGE_BYTES.ilog2() as u8;
 /// The base-2 logarithm of a huge page's size.
 pub const HUGE_PAGE_SHIFT: u8 = 21;
 /// The huge page at the end of RAM is behind every scratch MR.
@@ -45,44 +47,32 @@ impl Machine {
 
     /// Zeroed memory that is contiguous on the bus.
     pub fn contiguous(&self, bytes: usize) -> Memory {
-        Memory {
-            mapping: Arc::clone(&self.ram),
-            pages: self.take_pages(bytes).map(Cell::new).collect(),
-            offset: 0,
-        }
+        Memory::new(&self.ram, self.take_pages(bytes))
     }
 
     /// Zeroed memory that begins at `offset` in a page, and whose pages run backwards on the bus.
     pub fn scattered(&self, bytes: usize, offset: usize) -> Memory {
-        Memory {
-            mapping: Arc::clone(&self.ram),
-            pages: self.take_pages(offset + bytes).rev().map(Cell::new).collect(),
-            offset,
-        }
+        Memory { offset, ..Memory::new(&self.ram, self.take_pages(offset + bytes).rev()) }
     }
 
     /// Builds the MTT that describes `memory` to the device.
     pub fn translate(&self, memory: &Memory) -> Translation {
-        self.build_mtt(memory.pages.iter().map(Cell::get), PAGE_BYTES.ilog2() as u8, memory.offset)
+        let count = memory.pages.len();
+        let offset = memory.offset as u32;
+        Translation::build(memory.pages(), count, PAGE_SHIFT, offset, &self.mtt_pages(count))
+            .unwrap_or_default()
     }
 
     /// Builds an MTT for `bytes` in pages of 4 KiB to 2 MiB, all of which are the same memory.
     pub(crate) fn scratch(&self, bytes: u64, page_shift: u8) -> Translation {
-        let pages = 0..bytes.div_ceil(1 << page_shift).max(1) as usize;
-        self.build_mtt(pages.map(|_| SCRATCH), page_shift, 0)
+        let count = bytes.div_ceil(1 << page_shift).max(1) as usize;
+        let pages = std::iter::repeat(DmaAddress(SCRATCH as u64));
+        Translation::build(pages, count, page_shift, 0, &self.mtt_pages(count)).unwrap_or_default()
     }
 
-    fn build_mtt(
-        &self,
-        pages: impl ExactSizeIterator<Item = usize>,
-        page_shift: u8,
-        offset: usize,
-    ) -> Translation {
-        let count = pages.len();
-        let mtt_pages: Vec<_> =
-            (0..Translation::mtt_pages_for(count)).map(|_| self.contiguous(PAGE_BYTES)).collect();
-        let pages = pages.map(|page| DmaAddress(page as u64));
-        Translation::build(pages, count, page_shift, offset as u32, &mtt_pages).unwrap_or_default()
+    /// The zeroed pages of an MTT over `count` pages.
+    pub(crate) fn mtt_pages(&self, count: usize) -> Vec<Memory> {
+        (0..Translation::mtt_pages_for(count)).map(|_| self.contiguous(PAGE_BYTES)).collect()
     }
 
     /// Zeroed memory for a queue, with its MTT.
@@ -94,24 +84,19 @@ impl Machine {
 
     /// The memory of a UAR.
     pub fn uar(&self, uar: UarIndex) -> Memory {
-        Memory {
-            mapping: Arc::clone(&self.bar),
-            pages: Rc::new([Cell::new(uar.0 as usize * PAGE_BYTES)]),
-            offset: 0,
-        }
+        Memory::new(&self.bar, [uar.0 as usize * PAGE_BYTES])
     }
 
     /// Whole pages of device memory.
     pub(crate) fn device_memory(&self, offset: usize, bytes: usize) -> Memory {
         let start = DEVICE_MEMORY_OFFSET + offset;
-        let pages = (start..start + bytes).step_by(PAGE_BYTES).map(Cell::new).collect();
-        Memory { mapping: Arc::clone(&self.bar), pages, offset: 0 }
+        Memory::new(&self.bar, (start..start + bytes).step_by(PAGE_BYTES))
     }
 
     /// Moves one of the pages of `memory` elsewhere, and leaves other bytes in its old place.
     pub(crate) fn move_page(&self, memory: &Memory, page: usize) {
         let new = self.contiguous(PAGE_BYTES);
-        let old = Memory { pages: Rc::new([memory.pages[page].clone()]), ..new.clone() };
+        let old = Memory::new(&self.ram, [memory.pages[page].get()]);
         new.write(0, &old.read(0, PAGE_BYTES));
         old.write(0, &[0xdd; PAGE_BYTES]);
         memory.pages[page].set(new.pages[0].get());

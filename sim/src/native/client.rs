@@ -2,14 +2,11 @@
 
 use vhca_abi::{
     cqe::CqeStatus,
-    ids::UarIndex,
     limits::PAGE_BYTES,
     memory::{Access, PageRights},
-    qp::QpState,
     queue::{PollError, QpCapacity, SendRequest, Uar, WorkQueue},
     wqe::{SendFlags, SendOpcode},
 };
-use vhca_wire::Mtu;
 
 use crate::{
     driver::Sim,
@@ -51,9 +48,10 @@ impl Default for Population {
 }
 
 pub(super) struct Client {
-    context: Context,
+    pub(super) context: Context,
     cq: Cq,
-    qps: Vec<Qp>,
+    /// The active QPs.
+    pub(super) qps: Vec<Qp>,
     local: Mr,
     remote: Mr,
     pub(super) buffer_bytes: usize,
@@ -66,14 +64,11 @@ impl Client {
         let peer = sim.open(1)?;
         let mut cq = sim.create_cq(&context, DEPTH as u32)?;
         let mut peer_cq = sim.create_cq(&peer, 1)?;
-        let mut settings = Settings::default();
-        settings.0.mtu = Mtu::MAX.code();
         let mut connect = |sim: &mut Sim, context: &Context, cq: &mut Cq| {
             let capacity = QpCapacity { send_wqes: DEPTH as u32, ..QpCapacity::default() };
             let qp = sim.create_qp(context, cq, capacity)?;
             let other = sim.create_qp(&peer, &mut peer_cq, capacity)?;
-            sim.connect(&qp, &other, settings, QpState::RTS)?;
-            sim.connect(&other, &qp, settings, QpState::RTS)?;
+            sim.connect_pair(&qp, &other, Settings::largest_mtu())?;
             Ok::<_, Error>(qp)
         };
         let qps = (0..active_qps).map(|_| connect(sim, &context, &mut cq));
@@ -101,10 +96,6 @@ impl Client {
         Ok(Self { context, cq, qps, local: local?, remote: remote?, buffer_bytes })
     }
 
-    pub(super) fn active(&self) -> usize {
-        self.qps.len()
-    }
-
     /// Posts `count` WRs with one doorbell. Only the last is signalled.
     #[inline]
     pub(super) fn post(
@@ -125,10 +116,6 @@ impl Client {
             ring.post(&request, &[self.local.sge(index * bytes, bytes)])?;
         }
         Ok(ring.announce(&self.context)?)
-    }
-
-    pub(super) fn take_wake(&self) -> Option<UarIndex> {
-        self.context.take_wake()
     }
 
     /// The QP of the next completion, if there is one.

@@ -20,6 +20,8 @@ use crate::{driver::Sim, error::Error};
 
 /// The size of a small message.
 pub const SMALL: usize = 8;
+/// The batches that a stream has in progress.
+const WINDOW: usize = DEPTH / BATCH;
 
 /// Two HCAs with their QPs, and an engine that runs during each measurement.
 pub struct Bench {
@@ -31,20 +33,20 @@ pub struct Bench {
 impl Bench {
     /// Makes and connects the objects.
     pub fn new(cores: Cores, config: Config, population: Population) -> Result<Self, Error> {
-        let mut sim = two_nodes(config)?;
+        let mut sim = Sim::new(2, config)?;
         let client = Client::new(&mut sim, population)?;
         Ok(Self { engine: Engine::new(sim.fabric, |_, _| {}), client, cores })
     }
 
     /// The small WRITEs a second, in batches of 16 that go to each active QP in turn.
     pub fn write_rate(&mut self, duration: Duration) -> Result<f64, Error> {
-        self.stream(duration, SMALL, BATCH, DEPTH / BATCH)
+        self.stream(duration, SMALL, BATCH)
     }
 
     /// The bytes a second of WRITEs as large as the buffers.
     pub fn write_bandwidth(&mut self, duration: Duration) -> Result<f64, Error> {
         let bytes = self.client.buffer_bytes;
-        Ok(bytes as f64 * self.stream(duration, bytes, 1, DEPTH / BATCH)?)
+        Ok(bytes as f64 * self.stream(duration, bytes, 1)?)
     }
 
     /// The time of each small READ from post to completion. If there is a second active QP, it
@@ -53,7 +55,7 @@ impl Bench {
         const READER: usize = 0;
         const WRITER: usize = 1;
         let bytes = self.client.buffer_bytes;
-        let most_writes = if self.client.active() > WRITER { 2 } else { 0 };
+        let most_writes = if self.client.qps.len() > WRITER { 2 } else { 0 };
         // Filled now, so that no page fault falls into a measurement.
         let mut times = vec![Duration::MAX; duration.as_nanos() as usize / 100];
         self.run(|client, wake| {
@@ -81,21 +83,15 @@ impl Bench {
         Ok(times)
     }
 
-    /// Keeps `window` batches of WRITEs in progress. Returns the WRITEs a second.
-    fn stream(
-        &mut self,
-        duration: Duration,
-        bytes: usize,
-        batch: usize,
-        window: usize,
-    ) -> Result<f64, Error> {
+    /// Keeps [`WINDOW`] batches of WRITEs in progress. Returns the WRITEs a second.
+    fn stream(&mut self, duration: Duration, bytes: usize, batch: usize) -> Result<f64, Error> {
         self.run(|client, wake| {
             let start = Instant::now();
             let mut posted = 0;
-            let mut qps = (0..client.active()).cycle();
+            let mut qps = (0..client.qps.len()).cycle();
             while posted == 0 || start.elapsed() < duration {
-                for qp in qps.by_ref().take(window) {
-                    if posted >= window {
+                for qp in qps.by_ref().take(WINDOW) {
+                    if posted >= WINDOW {
                         client.wait()?;
                     }
                     client.post(qp, SendOpcode::WRITE, bytes, batch)?;
@@ -103,7 +99,7 @@ impl Bench {
                     posted += 1;
                 }
             }
-            (0..window.min(posted)).try_for_each(|_| client.wait().map(drop))?;
+            (0..WINDOW.min(posted)).try_for_each(|_| client.wait().map(drop))?;
             Ok((posted * batch) as f64 / start.elapsed().as_secs_f64())
         })
     }
@@ -115,7 +111,7 @@ impl Bench {
     ) -> Result<T, Error> {
         let Self { engine, client, cores } = self;
         let wake = |client: &Client| {
-            if let Some(uar) = client.take_wake() {
+            if let Some(uar) = client.context.take_wake() {
                 engine.update(|fabric, now| {
                     let (hca, env) = fabric.slot(0);
                     hca.write_register(env, now, Register::WAKE.0, &uar.0.to_le_bytes());
@@ -144,7 +140,7 @@ impl Lockstep {
 
     /// Makes the objects, and warms the caches.
     pub fn new(config: Config) -> Result<Self, Error> {
-        let mut sim = two_nodes(config)?;
+        let mut sim = Sim::new(2, config)?;
         let mut client = Client::new(&mut sim, Population::default())?;
         client.post(0, SendOpcode::WRITE, SMALL, BATCH)?;
         sim.settle();
@@ -171,13 +167,9 @@ fn pass_of_the_device(sim: &mut Sim) {
 
 /// The time to describe `bytes` of scattered pages to the device, and to give them an mkey.
 pub fn registration_time(config: Config, bytes: usize) -> Result<Duration, Error> {
-    let mut sim = two_nodes(config)?;
+    let mut sim = Sim::new(2, config)?;
     let context = sim.open(0)?;
     let start = Instant::now();
     sim.register(&context, bytes, 0, Access::ALL)?;
     Ok(start.elapsed())
-}
-
-fn two_nodes(config: Config) -> Result<Sim, Error> {
-    Sim::new(2, config).map_err(Error::host)
 }

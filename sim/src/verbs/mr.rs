@@ -21,13 +21,13 @@ pub struct Mr {
     /// The IOVA of the first byte.
     pub address: u64,
     /// The mkey, which is both the lkey and the rkey.
-    pub key: Mkey,
+    pub mkey: Mkey,
 }
 
 impl Mr {
     /// An SGE for a part of the MR.
     pub fn sge(&self, offset: usize, length: usize) -> Sge {
-        Sge { address: self.address + offset as u64, length: length as u32, key: self.key }
+        Sge { address: self.address + offset as u64, length: length as u32, key: self.mkey }
     }
 }
 
@@ -44,8 +44,8 @@ impl Sim {
         let memory = machine.scattered(length, offset);
         let pages = machine.translate(&memory);
         let address = MR_BASE + offset as u64;
-        let key = self.create_mr(context, pages, address, length as u64, access)?;
-        Ok(Mr { memory, address, key })
+        let mkey = self.create_mr(context, pages, address, length as u64, access)?;
+        Ok(Mr { memory, address, mkey })
     }
 
     /// Registers `length` bytes of device memory from `offset`, which begins a page, at IOVA 0.
@@ -56,10 +56,10 @@ impl Sim {
         length: usize,
         access: Access,
     ) -> Result<Mr, Status> {
-        let key =
+        let mkey =
             self.create_mr(context, Translation::on_device(offset), 0, length as u64, access)?;
         let memory = self.machine(context.node).device_memory(offset as usize, length);
-        Ok(Mr { memory, address: 0, key })
+        Ok(Mr { memory, address: 0, mkey })
     }
 
     /// Registers an MR whose contents do not matter, so that it may be of any size. Returns an

@@ -5,13 +5,15 @@ use std::ops::Range;
 use vhca_abi::{
     command::{InvalidatePages, PageFault, ResolveFault, Status, TakeFault},
     ids::DmaAddress,
-    limits::PAGE_BYTES,
     memory::{Access, MTT_ENTRIES, PageRights, Translation},
     ring::Words,
 };
 
 use super::{Context, Mr, mr::MR_BASE};
-use crate::{driver::Sim, machine::Memory};
+use crate::{
+    driver::Sim,
+    machine::{Memory, PAGE_SHIFT},
+};
 
 /// An ODP MR, whose pages the device has only once they are mapped.
 #[derive(Clone)]
@@ -51,7 +53,7 @@ impl OdpMr {
 }
 
 impl Sim {
-    /// Like [`Sim::register`], with no page mapped.
+    /// Registers `length` new bytes, which begin at `offset` in a page, with no page mapped.
     pub fn register_odp(
         &mut self,
         context: &Context,
@@ -63,23 +65,20 @@ impl Sim {
         let memory = machine.scattered(length, offset);
         // One page alone would get no MTT.
         let count = memory.pages().len().max(2);
-        let mtt_pages: Vec<_> = (0..Translation::mtt_pages_for(count))
-            .map(|_| machine.contiguous(PAGE_BYTES))
-            .collect();
+        let mtt_pages = machine.mtt_pages(count);
         let absent = std::iter::repeat(DmaAddress(0));
-        let pages =
-            Translation::build(absent, count, PAGE_BYTES.ilog2() as u8, offset as u32, &mtt_pages);
+        let pages = Translation::build(absent, count, PAGE_SHIFT, offset as u32, &mtt_pages);
         let pages = Translation { paged: 1, ..pages.ok_or(Status::BAD_PARAMETER)? };
         let address = MR_BASE + offset as u64;
-        let key = self.create_mr(context, pages, address, length as u64, access)?;
-        Ok(OdpMr { mr: Mr { memory, address, key }, node: context.node, mtt_pages })
+        let mkey = self.create_mr(context, pages, address, length as u64, access)?;
+        Ok(OdpMr { mr: Mr { memory, address, mkey }, node: context.node, mtt_pages })
     }
 
     /// Takes pages from the device, and moves them, so that a later use of the old ones would show.
     pub fn evict(&mut self, odp: &OdpMr, pages: Range<usize>) -> Result<(), Status> {
         pages.clone().for_each(|page| odp.store(page, 0));
         let page = pages.start as u64;
-        let key = odp.mr.key;
+        let key = odp.mr.mkey;
         self.command(
             odp.node,
             &InvalidatePages { page, pages: pages.len() as u64, key, reserved: 0 },

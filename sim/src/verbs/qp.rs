@@ -78,6 +78,13 @@ impl Default for Settings {
     }
 }
 
+impl Settings {
+    /// The default settings, with the largest MTU.
+    pub fn largest_mtu() -> Self {
+        Self(QpAttributes { mtu: vhca_wire::Mtu::MAX.code(), ..Self::default().0 })
+    }
+}
+
 impl Qp {
     /// Tells both queues the state that [`Sim::modify`] has set. `cq` must be the CQ of both.
     ///
@@ -133,17 +140,19 @@ impl Sim {
         let (memory, pages) = self.machine(context.node).queue(plan.bytes());
         let receives = srq.map_or_else(|| Source::Qp(plan.recv_log(memory.clone())), Srq::source);
         let send_cq = cq.number;
-        let send_tag = cq.attach(Source::Qp(plan.send_log(memory.clone())));
+        let send_cookie = cq.attach(Source::Qp(plan.send_log(memory.clone())));
         let cq = recv_cq.unwrap_or(cq);
+        let cookies = [send_cookie, cq.attach(receives)];
+        let number = QpNumber(self.new_number(context.node, ContextKind::QP)?);
         let command = CreateQp {
             pages,
-            qp: QpNumber(self.new_number(context.node, ContextKind::QP)?),
+            qp: number,
             pd: context.pd(),
             page: context.uar,
             send_cq,
             recv_cq: cq.number,
-            send_tag,
-            recv_tag: cq.attach(receives),
+            send_tag: cookies[0],
+            recv_tag: cookies[1],
             srq: srq.map_or(SrqNumber::NONE, |srq| srq.number),
             shape: plan.shape,
             transport,
@@ -151,17 +160,9 @@ impl Sim {
             ..Default::default()
         };
         self.command(context.node, &command)?;
-        let send = SendQueue::new(memory.clone(), &plan, command.qp);
-        let recv = RecvQueue::new(memory.clone(), &plan, command.qp);
-        Ok(Qp {
-            number: command.qp,
-            context: context.clone(),
-            send,
-            recv,
-            memory,
-            plan,
-            cookies: [command.send_tag, command.recv_tag],
-        })
+        let send = SendQueue::new(memory.clone(), &plan, number);
+        let recv = RecvQueue::new(memory.clone(), &plan, number);
+        Ok(Qp { number, context: context.clone(), send, recv, memory, plan, cookies })
     }
 
     /// Creates an XRC target.
@@ -209,6 +210,12 @@ impl Sim {
         let lid = self.lid(peer.node);
         let path = self.path_to(lid, settings.path);
         self.bring_up(qp, QpAttributes { path, remote_qp: peer.number, ..settings }, until)
+    }
+
+    /// Takes two QPs from RESET to RTS, each as the other's peer.
+    pub fn connect_pair(&mut self, a: &Qp, b: &Qp, settings: Settings) -> Result<(), Status> {
+        self.connect(a, b, settings, QpState::RTS)?;
+        self.connect(b, a, settings, QpState::RTS)
     }
 
     /// Takes `qp` from RESET up to the state `until`, with attributes that name the peer.

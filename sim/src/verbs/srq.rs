@@ -83,7 +83,7 @@ impl Sim {
         tags.post(operation)
     }
 
-    /// An SRQ in a buffer of `bytes`, and the command for a plain one.
+    /// Allocates an SRQ's buffer and number, and returns them with the command for a plain SRQ.
     fn plan_srq(
         &mut self,
         context: &Context,
@@ -125,16 +125,7 @@ impl Sim {
             .ring
             .resized(memory.clone(), shape, srq.freed.get())
             .ok_or(Status::BAD_PARAMETER)?;
-        self.command(
-            srq.context.node,
-            &ModifySrq {
-                pages,
-                srq: srq.number,
-                shape,
-                mask: SrqMask::BUFFER,
-                ..Default::default()
-            },
-        )?;
+        self.modify_srq(srq, SrqMask::BUFFER, ModifySrq { pages, shape, ..Default::default() })?;
         srq.memory = memory;
         srq.ring = ring;
         Ok(())
@@ -142,9 +133,10 @@ impl Sim {
 
     /// Asks for an event when an SRQ has fewer than `limit` WQEs.
     pub fn limit_srq(&mut self, srq: &Srq, limit: u32) -> Result<(), Status> {
-        self.command(
-            srq.context.node,
-            &ModifySrq { srq: srq.number, limit, mask: SrqMask::LIMIT, ..Default::default() },
-        )
+        self.modify_srq(srq, SrqMask::LIMIT, ModifySrq { limit, ..Default::default() })
+    }
+
+    fn modify_srq(&mut self, srq: &Srq, mask: SrqMask, values: ModifySrq) -> Result<(), Status> {
+        self.command(srq.context.node, &ModifySrq { srq: srq.number, mask, ..values })
     }
 }

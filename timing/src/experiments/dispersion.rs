@@ -121,7 +121,7 @@ fn flow(
     sim.connect(&peer, &qp, settings, QpState::RTS)?;
     let request = SendRequest {
         flags: SendFlags::SIGNALLED,
-        ..SendRequest::new(SendOpcode::WRITE, target.key, target.address)
+        ..SendRequest::new(SendOpcode::WRITE, target.mkey, target.address)
     };
     for _ in 0..MESSAGES {
         qp.send.post(&request, &[source.sge(0, random.usize(1..=size))])?;
