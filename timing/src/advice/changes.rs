@@ -60,6 +60,11 @@ fn requests_mut(workload: &mut Workload) -> impl Iterator<Item = &mut Request> {
     workload.threads.iter_mut().flat_map(|thread| &mut thread.requests)
 }
 
+/// Makes every send queue hold at least `depth` requests.
+fn deepen(workload: &mut Workload, depth: usize) {
+    workload.qps.iter_mut().for_each(|qp| qp.depth = qp.depth.max(depth as u32));
+}
+
 /// The share of all requests for which `holds`, with each thread's by its quota.
 fn share(workload: &Workload, holds: impl Fn(&Request) -> bool) -> f64 {
     let weighted = workload.threads.iter().map(|thread| {
@@ -77,7 +82,7 @@ fn batch(workload: &Workload, _: &Prediction) -> Option<Change> {
         evidence: format!("a call posts {mean:.1} on average"),
         counter: Some(("pcie.mmio_writes", |prediction| prediction.costs[0].writes)),
         apply: Box::new(|workload| {
-            workload.qps.iter_mut().for_each(|qp| qp.depth = qp.depth.max(2 * BATCH as u32));
+            deepen(workload, 2 * BATCH);
             for thread in &mut workload.threads {
                 thread.requests = regroup(&thread.requests);
             }
@@ -87,22 +92,20 @@ fn batch(workload: &Workload, _: &Prediction) -> Option<Change> {
 
 /// Holds each QP's requests back until they make a batch.
 fn regroup(requests: &[Request]) -> Vec<Request> {
-    let (mut held, mut batches) = (BTreeMap::<_, Vec<_>>::new(), Vec::new());
+    let mut held = BTreeMap::<_, Vec<_>>::new();
+    let mut regrouped = Vec::new();
     for &request in requests.iter().cycle().take(requests.len().max(BATCH)) {
         let batch = held.entry(request.qp).or_default();
-        batch.push(request);
+        batch.push(Request { ends_batch: batch.len() + 1 == BATCH, ..request });
         if batch.len() == BATCH {
-            batches.push(std::mem::take(batch));
+            regrouped.append(batch);
         }
     }
-    let marked = batches.into_iter().chain(held.into_values()).flat_map(|batch| {
-        let last = batch.len();
-        batch
-            .into_iter()
-            .zip(1..)
-            .map(move |(request, place)| Request { ends_batch: place == last, ..request })
-    });
-    marked.collect()
+    for mut batch in held.into_values() {
+        let last = batch.pop().map(|last| Request { ends_batch: true, ..last });
+        regrouped.extend(batch.into_iter().chain(last));
+    }
+    regrouped
 }
 
 fn inline(workload: &Workload, _: &Prediction) -> Option<Change> {
@@ -134,10 +137,7 @@ fn signal_less(workload: &Workload, _: &Prediction) -> Option<Change> {
             prediction.each(&prediction.activity.dma.cqe.writes)
         })),
         apply: Box::new(|workload| {
-            workload
-                .qps
-                .iter_mut()
-                .for_each(|qp| qp.depth = qp.depth.max(2 * SIGNAL_INTERVAL as u32));
+            deepen(workload, 2 * SIGNAL_INTERVAL);
             let mut counts = vec![0usize; workload.qps.len()];
             for request in requests_mut(workload) {
                 counts[request.qp] += 1;
@@ -145,11 +145,6 @@ fn signal_less(workload: &Workload, _: &Prediction) -> Option<Change> {
             }
         }),
     })
-}
-
-/// The QPs that send.
-fn senders(workload: &Workload) -> BTreeSet<usize> {
-    requests(workload).map(|request| request.qp).collect()
 }
 
 /// The most of `qps` that one card has.
@@ -160,7 +155,8 @@ fn most_on_a_card(workload: &Workload, qps: impl IntoIterator<Item = usize>) -> 
 }
 
 fn more_qps(workload: &Workload, _: &Prediction) -> Option<Change> {
-    let count = most_on_a_card(workload, senders(workload));
+    let senders: BTreeSet<_> = requests(workload).map(|request| request.qp).collect();
+    let count = most_on_a_card(workload, senders);
     let units = workload.cards[0].profile.units.count as usize;
     let copies = units.div_ceil(count).min(MOST_COPIES);
     (copies > 1).then(|| Change {
@@ -226,10 +222,7 @@ fn fold(workload: &mut Workload, most: usize) {
         |thread, request: &Request| (thread, qps[request.peer].node, qps[request.qp].transport.0);
     let mut kept = BTreeMap::<_, Vec<_>>::new();
     for (index, thread) in threads.iter().enumerate() {
-        thread
-            .requests
-            .iter()
-            .for_each(|request| _ = kept.entry(group(index, request)).or_default());
+        kept.extend(thread.requests.iter().map(|request| (group(index, request), Vec::new())));
     }
     let nodes = threads.iter().map(|thread| thread.node).collect::<BTreeSet<_>>().len();
     let each = (most * nodes / kept.len()).max(1);

@@ -14,7 +14,7 @@ use vhca_fabric::Fabric;
 use vhca_hca::{Activity, Traffic};
 use vhca_profile::Profile;
 
-use self::recording::Recording;
+use self::recording::{Recording, Sample};
 use self::{changes::Change, replay::Replay};
 use crate::{Error, model::Resource};
 
@@ -101,11 +101,7 @@ impl Recordings {
     pub fn take(fabric: &mut Fabric) -> Self {
         let taken = fabric.envs().iter_mut().map(|env| env.detach::<Recording>());
         let hcas: Vec<_> = taken.map(Option::unwrap_or_default).collect();
-        let requests = hcas
-            .iter()
-            .flat_map(|hca| hca.samples.values())
-            .flat_map(|sample| sample.runs())
-            .flatten();
+        let requests = hcas.iter().flat_map(|hca| hca.samples.values()).flat_map(Sample::requests);
         let lids: HashSet<_> = requests.map(|request| request.peer.0).collect();
         let owners =
             lids.into_iter().filter_map(|lid| Some((lid, fabric.owner_of(lid)?))).collect();
@@ -126,17 +122,15 @@ impl Recordings {
         for change in &candidates {
             let mut best = Advice::of(change, now.clone(), replay.predict(&[change])?, false);
             // Another limit may hide what the change is worth.
-            if let Some(with_all) =
-                with_all.as_ref().filter(|_| !best.as_ref().is_some_and(Advice::is_faster))
+            if let Some(with_all) = &with_all
+                && !best.as_ref().is_some_and(Advice::is_faster)
             {
                 let others: Vec<_> =
                     candidates.iter().filter(|other| other.kind != change.kind).collect();
                 let last = Advice::of(change, replay.predict(&others)?, with_all.clone(), true);
-                best = if best.is_none() || last.as_ref().is_some_and(Advice::is_faster) {
-                    last
-                } else {
-                    best
-                };
+                if best.is_none() || last.as_ref().is_some_and(Advice::is_faster) {
+                    best = last;
+                }
             }
             taken.extend(best.as_ref().map(|_| change));
             advice.extend(best);
@@ -162,12 +156,10 @@ impl Advice {
         needs_the_others: bool,
     ) -> Option<Self> {
         let counter = change.counter.map(|(name, count)| (name, count(&before), count(&after)));
-        let action = change.action.clone();
-        let evidence = change.evidence.clone();
-        change.pays(&before, &after).then_some(Self {
+        change.pays(&before, &after).then(|| Self {
             kind: change.kind,
-            action,
-            evidence,
+            action: change.action.clone(),
+            evidence: change.evidence.clone(),
             needs_the_others,
             before,
             after,
@@ -198,12 +190,10 @@ impl Replay {
             let stretch =
                 if matches!(purpose, "payload" | "translation") { self.stretch } else { 1.0 };
             let each = |count: u64| count as f64 * stretch / played;
-            let reads = each(traffic.dma_reads);
-            let writes = each(traffic.dma_writes + traffic.mmio_writes);
             Cost {
                 purpose,
-                reads,
-                writes,
+                reads: each(traffic.dma_reads),
+                writes: each(traffic.dma_writes + traffic.mmio_writes),
                 to_device: each(traffic.bytes_to_device),
                 to_host: each(traffic.bytes_to_host),
             }

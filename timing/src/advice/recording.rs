@@ -21,8 +21,8 @@ const MAX_MRS: usize = 1 << 18;
 pub(super) struct Recording {
     /// The sample of each UAR.
     pub(super) samples: BTreeMap<u32, Sample>,
-    /// The latest MR that has had each mkey.
-    pub(super) mrs: HashMap<Mkey, RecordedMr>,
+    /// The command that registered the latest MR with each mkey.
+    pub(super) mrs: HashMap<Mkey, CreateKey>,
 }
 
 /// Runs of one UAR's requests, spread evenly over all of them.
@@ -30,23 +30,13 @@ pub(super) struct Recording {
 pub(super) struct Sample {
     /// The requests that the UAR has announced, kept or not.
     pub(super) total: u64,
-    runs: Vec<Vec<PostedWqe>>,
+    /// The runs that were kept, in order. None is empty.
+    pub(super) runs: Vec<Vec<PostedWqe>>,
     /// One run in 2 to this power is kept.
     thinning: u32,
     /// The number of the current run, and the requests in it so far.
     run: u64,
     in_run: usize,
-}
-
-/// An MR.
-#[derive(Clone, Copy)]
-pub(super) struct RecordedMr {
-    /// The IOVA of the first byte.
-    pub(super) address: u64,
-    /// The length in bytes.
-    pub(super) length: u64,
-    /// The base-2 logarithm of the page size.
-    pub(super) page_shift: u8,
 }
 
 impl Observer for Recording {
@@ -65,12 +55,10 @@ impl Observer for Recording {
                 status: Status::OK,
                 ..
             } => {
-                if let Ok((CreateKey { key, address, length, pages, .. }, _)) =
-                    CreateKey::read_from_prefix(body)
-                    && (self.mrs.len() < MAX_MRS || self.mrs.contains_key(&key))
+                if let Ok((mr, _)) = CreateKey::read_from_prefix(body)
+                    && (self.mrs.len() < MAX_MRS || self.mrs.contains_key(&mr.key))
                 {
-                    let page_shift = pages.page_shift;
-                    self.mrs.insert(key, RecordedMr { address, length, page_shift });
+                    self.mrs.insert(mr.key, mr);
                 }
             }
             _ => {}
@@ -79,9 +67,9 @@ impl Observer for Recording {
 }
 
 impl Sample {
-    /// The runs that were kept, in order. None is empty.
-    pub(super) fn runs(&self) -> &[Vec<PostedWqe>] {
-        &self.runs
+    /// The requests that were kept, in order.
+    pub(super) fn requests(&self) -> impl Iterator<Item = &PostedWqe> + Clone {
+        self.runs.iter().flatten()
     }
 
     fn add(&mut self, request: PostedWqe) {

@@ -10,13 +10,13 @@ use vhca_abi::{
 };
 use vhca_hca::PostedWqe;
 use vhca_profile::Profile;
-use vhca_sim::HUGE_PAGE_SHIFT;
+use vhca_sim::{HUGE_PAGE_SHIFT, PAGE_SHIFT};
 
 use super::Recordings;
 use super::recording::Sample;
 use crate::model::{
     Card,
-    workload::{MrSpec, Place, QpSpec, Request, SMALL_PAGE_SHIFT, Thread, Workload},
+    workload::{MrSpec, Place, QpSpec, Request, Thread, Workload},
 };
 
 /// About this many packets are played, twice.
@@ -67,19 +67,13 @@ impl Replay {
             recording.samples.values().map(move |sample| (hca, sample))
         });
         let samples: Vec<_> = samples
-            .filter(|(_, sample)| {
-                sample.runs().iter().flatten().any(|request| is_playable(&request))
-            })
+            .filter(|(_, sample)| sample.requests().any(|request| is_playable(&request)))
             .collect();
         let requests: u64 = samples.iter().map(|(_, sample)| sample.total).sum();
         let mean = |of: &dyn Fn(&PostedWqe) -> u32| {
             let weighted = samples.iter().map(|(_, sample)| {
-                let values = sample
-                    .runs()
-                    .iter()
-                    .flatten()
-                    .filter(is_playable)
-                    .map(|request| f64::from(of(request)));
+                let values =
+                    sample.requests().filter(is_playable).map(|request| f64::from(of(request)));
                 sample.total as f64 * values.clone().sum::<f64>() / values.count() as f64
             });
             weighted.sum::<f64>() / requests as f64
@@ -104,11 +98,9 @@ impl Replay {
         for &(hca, sample) in &samples {
             let quota =
                 (PACKETS as f64 / packets * sample.total as f64 / requests as f64).ceil() as u64;
-            builder.add_thread(
-                hca,
-                thinned(sample, quota as usize, stride).filter(is_playable),
-                quota,
-            );
+            let recorded: Vec<_> =
+                thinned(sample, quota as usize, stride).filter(is_playable).collect();
+            builder.add_thread(hca, &recorded, quota);
         }
         let stretch = if played_length > 0.0 { mean_length / played_length } else { 1.0 };
         let workload = builder.finish();
@@ -119,10 +111,10 @@ impl Replay {
 /// About `wanted` of a sample's requests: from every `stride` of them the first few, up to the end
 /// of a batch.
 fn thinned(sample: &Sample, wanted: usize, stride: usize) -> impl Iterator<Item = &PostedWqe> {
-    let kept: usize = sample.runs().iter().map(Vec::len).sum();
+    let kept: usize = sample.runs.iter().map(Vec::len).sum();
     let mut seen = 0;
     let mut taken = 0;
-    sample.runs().iter().flat_map(move |run| run.chunks(stride)).flat_map(move |piece| {
+    sample.runs.iter().flat_map(move |run| run.chunks(stride)).flat_map(move |piece| {
         seen += piece.len();
         let count = match (seen * wanted).div_ceil(kept).saturating_sub(taken).min(piece.len()) {
             0 => 0,
@@ -137,13 +129,7 @@ fn thinned(sample: &Sample, wanted: usize, stride: usize) -> impl Iterator<Item 
 }
 
 impl Builder<'_> {
-    fn add_thread<'r>(
-        &mut self,
-        hca: usize,
-        recorded: impl Iterator<Item = &'r PostedWqe>,
-        quota: u64,
-    ) {
-        let recorded: Vec<_> = recorded.collect();
+    fn add_thread(&mut self, hca: usize, recorded: &[&PostedWqe], quota: u64) {
         let is_cut = recorded.iter().any(|request| request.header.length > MAX_LENGTH);
         let count = recorded.len().max(if is_cut { quota as usize } else { 0 });
         let mut requests = Vec::<Request>::new();
@@ -166,13 +152,7 @@ impl Builder<'_> {
         last.ends_batch = true;
         self.taken.extend(requests.iter().map(|request| request.qp));
         let node = self.node(hca);
-        self.workload.threads.push(Thread {
-            node,
-            requests,
-            window: WINDOW,
-            waits_for_all: false,
-            quota,
-        });
+        self.workload.threads.push(Thread { quota, ..Thread::new(node, requests, WINDOW) });
     }
 
     fn request(&mut self, hca: usize, recorded: &PostedWqe) -> Request {
@@ -186,30 +166,25 @@ impl Builder<'_> {
         spec.reads = Some(recorded.reads);
         self.workload.qps[peer].mtu = Some(recorded.mtu);
         let length = header.length.min(MAX_LENGTH);
-        let is_inline = header.flags.contains(SendFlags::INLINE);
-        let opcode = if header.opcode == SendOpcode::SEND_INVALIDATE {
-            SendOpcode::SEND
-        } else {
-            header.opcode
+        let opcode = match header.opcode {
+            SendOpcode::SEND_INVALIDATE => SendOpcode::SEND,
+            other => other,
         };
-        let is_send = matches!(opcode, SendOpcode::SEND | SendOpcode::SEND_IMMEDIATE);
         let local = self.place(hca, recorded.local.key, recorded.local.address, length);
-        let mut remote = if is_send {
-            local
-        } else {
-            self.place(peer_hca, header.remote_key, header.remote_address, length)
+        let mut remote = match opcode {
+            SendOpcode::SEND | SendOpcode::SEND_IMMEDIATE => local,
+            _ => self.place(peer_hca, header.remote_key, header.remote_address, length),
         };
         if opcode.is_atomic() {
             remote.offset &= !7;
         }
-        let is_signalled = header.flags.contains(SendFlags::SIGNALLED);
         Request {
             qp,
             peer,
             opcode,
             length,
-            is_signalled,
-            is_inline,
+            is_signalled: header.flags.contains(SendFlags::SIGNALLED),
+            is_inline: header.flags.contains(SendFlags::INLINE),
             local,
             remote,
             ends_batch: recorded.ends_batch,
@@ -232,14 +207,7 @@ impl Builder<'_> {
             let node = self.node(identity.0.0);
             let qps = &mut self.workload.qps;
             *self.qps.entry(identity).or_insert_with(|| {
-                qps.push(QpSpec {
-                    node,
-                    transport,
-                    depth: u32::MAX,
-                    peer: qps.len(),
-                    mtu: None,
-                    reads: None,
-                });
+                qps.push(QpSpec::new(node, transport, u32::MAX, qps.len()));
                 qps.len() - 1
             })
         });
@@ -251,13 +219,13 @@ impl Builder<'_> {
     }
 
     /// Finds an address's place. An mkey that is no MR's, such as an MW's, gets an MR of one page.
-    fn place(&mut self, hca: usize, key: Mkey, address: u64, length: u32) -> Place {
+    fn place(&mut self, hca: usize, mkey: Mkey, address: u64, length: u32) -> Place {
         let node = self.node(hca);
-        let recorded = self.recordings.hcas[hca].mrs.get(&key);
+        let recorded = self.recordings.hcas[hca].mrs.get(&mkey);
         let mrs = &mut self.workload.mrs;
-        let (mr, start) = *self.mrs.entry((hca, key)).or_insert_with(|| {
+        let (mr, start) = *self.mrs.entry((hca, mkey)).or_insert_with(|| {
             let page_shift =
-                recorded.map_or(0, |mr| mr.page_shift).clamp(SMALL_PAGE_SHIFT, HUGE_PAGE_SHIFT);
+                recorded.map_or(0, |mr| mr.pages.page_shift).clamp(PAGE_SHIFT, HUGE_PAGE_SHIFT);
             let start = recorded.map_or(0, |mr| mr.address & !(PAGE_BYTES as u64 - 1));
             let bytes = recorded.map_or(0, |mr| mr.length.saturating_add(mr.address - start));
             mrs.push(MrSpec {
@@ -286,10 +254,9 @@ impl Builder<'_> {
         workload.qps.iter_mut().for_each(|qp| qp.depth = qp.depth.clamp(1, most_wqes));
         let most_bytes =
             (MAX_REGISTERED / workload.mrs.len().max(1) as u64).clamp(MAX_LENGTH.into(), 16 << 30);
-        workload
-            .mrs
-            .iter_mut()
-            .for_each(|mr| mr.bytes = mr.bytes.min(most_bytes).next_multiple_of(PAGE_BYTES as u64));
+        for mr in &mut workload.mrs {
+            mr.bytes = mr.bytes.min(most_bytes).next_multiple_of(PAGE_BYTES as u64);
+        }
         for request in workload.threads.iter_mut().flat_map(|thread| &mut thread.requests) {
             for place in [&mut request.local, &mut request.remote] {
                 let bytes = workload.mrs[place.mr].bytes;

@@ -2,16 +2,17 @@
 
 use vhca_abi::{qp::Transport, wqe::SendOpcode};
 use vhca_profile::Profile;
-use vhca_sim::HUGE_PAGE_SHIFT;
+use vhca_sim::{HUGE_PAGE_SHIFT, PAGE_SHIFT};
 
 use super::{
     CORES, Experiment, Outcome, REQUESTS, Setting, Settings, Sweep, messages::add_clients, random,
+    variants,
 };
 use crate::{
     Error,
     model::{
         Card,
-        workload::{MrSpec, Place, Request, SMALL_PAGE_SHIFT, Thread, Workload},
+        workload::{MrSpec, Place, Request, Thread, Workload},
     },
 };
 
@@ -36,11 +37,8 @@ pub(super) const WQE_CACHE: Experiment = Experiment {
         vec![Sweep::new("outstanding", &windows, &[("cores", profile.cpu.cores), ("size", 16)])]
     },
     run: |profile, settings| {
-        let variants = [("read", SendOpcode::READ), ("write", SendOpcode::WRITE)];
-        variants
-            .into_iter()
-            .map(|(name, opcode)| windows(profile, settings, name, opcode))
-            .collect()
+        let opcodes = [("read", SendOpcode::READ), ("write", SendOpcode::WRITE)];
+        variants(opcodes, |opcode| windows(profile, settings, opcode))
     },
 };
 
@@ -70,8 +68,8 @@ pub(super) const MR_CACHE: Experiment = Experiment {
     run: |profile, settings| {
         let has_huge_page = settings.get("kib") >= 1 << (HUGE_PAGE_SHIFT - 10);
         let huge = has_huge_page.then_some(("huge-pages", HUGE_PAGE_SHIFT));
-        let variants = [("small-pages", SMALL_PAGE_SHIFT)].into_iter().chain(huge);
-        variants.map(|(name, shift)| mrs(profile, settings, name, shift)).collect()
+        let shifts = [("small-pages", PAGE_SHIFT)].into_iter().chain(huge);
+        variants(shifts, |shift| mrs(profile, settings, shift))
     },
 };
 
@@ -86,110 +84,64 @@ pub(super) const QP_SCALING: Experiment = Experiment {
     run: |profile, settings| {
         let outcomes = [8, 16, 32].into_iter().map(|window| all_to_all(profile, settings, window));
         let outcomes = outcomes.collect::<Result<Vec<_>, _>>()?;
-        Ok(outcomes
-            .into_iter()
-            .max_by(|a, b| a.figures[0].1.total_cmp(&b.figures[0].1))
-            .into_iter()
-            .collect())
+        let best = outcomes.into_iter().max_by(|a, b| a.figures[0].1.total_cmp(&b.figures[0].1));
+        Ok(Vec::from_iter(best.map(|best| best.named("read"))))
     },
 };
 
-fn windows(
-    profile: &Profile,
-    settings: &Settings,
-    variant: &'static str,
-    opcode: SendOpcode,
-) -> Result<Outcome, Error> {
+fn windows(profile: &Profile, settings: &Settings, opcode: SendOpcode) -> Result<Outcome, Error> {
     let [window, cores, length] = ["outstanding", "cores", "size"].map(|name| settings.get(name));
     if cores * window > 1 << 17 {
         return Err(Error::TooLarge("cores x outstanding may be 131,072 at most"));
     }
-    let mut workload =
-        Workload { cards: vec![Card::real(profile), Card::ideal(profile)], ..Workload::default() };
+    let mut workload = Workload::between([Card::real(profile), Card::ideal(profile)]);
     let [local, remote] = [0, 1].map(|node| workload.add_mr(node, length.into()));
     let is_inline = !opcode.is_rd_atomic() && length <= profile.limits.inline_bytes;
     for _ in 0..cores {
-        let [qp, peer] = workload.add_pair(Transport::RC, [0, 1], window);
-        let request = Request {
-            qp,
-            peer,
-            opcode,
-            length,
-            is_signalled: true,
-            is_inline,
-            local,
-            remote,
-            ends_batch: true,
-        };
-        workload.threads.push(Thread {
-            node: 0,
-            requests: vec![request],
-            window,
-            waits_for_all: true,
-            quota: 0,
-        });
+        let [qp, peer] = workload.add_pair(Transport::RC, window);
+        let request =
+            Request { qp, peer, is_inline, local, remote, ..Request::single(opcode, length) };
+        let thread = Thread::new(0, vec![request], window);
+        workload.threads.push(Thread { waits_for_all: true, ..thread });
     }
     let measurement = workload.steady(0, REQUESTS.max((6 * cores * window).into()))?;
-    Ok(Outcome::rate(variant, profile, &measurement, &[0]))
+    Ok(Outcome::rate(profile, &measurement, &[0]))
 }
 
-fn mrs(
-    profile: &Profile,
-    settings: &Settings,
-    variant: &'static str,
-    page_shift: u8,
-) -> Result<Outcome, Error> {
+fn mrs(profile: &Profile, settings: &Settings, page_shift: u8) -> Result<Outcome, Error> {
     let [count, kib, length] = ["regions", "kib", "size"].map(|name| settings.get(name));
     let bytes = u64::from(kib) << 10;
     let mut random = random();
     if bytes * u64::from(count) > MAX_REGISTERED {
         return Err(Error::TooLarge("the MRs may have 64 GiB together"));
     }
-    let mut workload = Workload {
-        cards: vec![Card::ideal(profile), Card::real(profile)],
-        mrs: vec![MrSpec { node: 1, bytes, page_shift: Some(page_shift) }; count as usize],
-        ..Workload::default()
-    };
-    let request = Request { opcode: SendOpcode::WRITE, length, ..Request::default() };
-    add_clients(&mut workload, request, || Place {
+    let mut workload = Workload::between([Card::ideal(profile), Card::real(profile)]);
+    workload.mrs = vec![MrSpec { node: 1, bytes, page_shift: Some(page_shift) }; count as usize];
+    add_clients(&mut workload, Request::single(SendOpcode::WRITE, length), || Place {
         mr: random.usize(..count as usize),
         offset: u64::from(length) * random.u64(..bytes / u64::from(length)),
     });
-    Ok(Outcome::rate(variant, profile, &workload.steady(0, REQUESTS)?, &[0]))
+    Ok(Outcome::rate(profile, &workload.steady(0, REQUESTS)?, &[0]))
 }
 
 fn all_to_all(profile: &Profile, settings: &Settings, window: u32) -> Result<Outcome, Error> {
     let [qps, cores, length] = ["qps", "cores", "size"].map(|name| settings.get(name));
-    let mut workload = Workload { cards: vec![Card::real(profile); 2], ..Workload::default() };
+    let mut workload = Workload::between([Card::real(profile); 2]);
     let mrs = [0, 1].map(|node| workload.add_mr(node, length.into()));
-    let pairs: Vec<_> =
-        (0..qps).map(|_| workload.add_pair(Transport::RC, [0, 1], window)).collect();
+    let pairs: Vec<_> = (0..qps).map(|_| workload.add_pair(Transport::RC, window)).collect();
     let mut random = random();
     let threads = cores.min(qps) as usize;
     for thread in 0..threads {
         let own = &pairs[thread * pairs.len() / threads..(thread + 1) * pairs.len() / threads];
         for node in [0, 1] {
+            let read = Request::single(SendOpcode::READ, length);
+            let read = Request { local: mrs[node], remote: mrs[1 - node], ..read };
             let requests = (0..REQUESTS as usize * own.len() / pairs.len() + 1).map(|_| {
                 let pair = own[random.usize(..own.len())];
-                Request {
-                    qp: pair[node],
-                    peer: pair[1 - node],
-                    opcode: SendOpcode::READ,
-                    length,
-                    is_signalled: true,
-                    is_inline: false,
-                    local: mrs[node],
-                    remote: mrs[1 - node],
-                    ends_batch: true,
-                }
+                Request { qp: pair[node], peer: pair[1 - node], ..read }
             });
-            workload.threads.push(Thread {
-                node,
-                requests: requests.collect(),
-                window,
-                ..Thread::default()
-            });
+            workload.threads.push(Thread::new(node, requests.collect(), window));
         }
     }
-    Ok(Outcome::rate("read", profile, &workload.steady(0, REQUESTS / 3)?, &[0, 1]))
+    Ok(Outcome::rate(profile, &workload.steady(0, REQUESTS / 3)?, &[0, 1]))
 }

@@ -5,14 +5,13 @@ use std::time::Duration;
 use vhca_abi::{
     cqe::CqeStatus,
     memory::Access,
-    qp::QpState,
     queue::{QpCapacity, SendRequest},
     wqe::{SendFlags, SendOpcode},
 };
 use vhca_fabric::{Addressing, Dispersion, Topology};
 use vhca_sim::Sim;
 
-use super::{Experiment, Outcome, Setting, Settings, Sweep, random};
+use super::{Experiment, Outcome, Setting, Settings, Sweep, random, variants};
 use crate::Error;
 
 /// Each flow's WRITEs, of random lengths up to `size`.
@@ -30,12 +29,12 @@ pub(super) const EXPERIMENT: Experiment = Experiment {
     ],
     sweeps: |_| vec![Sweep::new("flows", &[1, 2, 4, 8, 16], &[("spines", 4), ("size", 1 << 14)])],
     run: |_, settings| {
-        let variants = [
+        let policies = [
             ("fixed", None),
             ("round-robin", Some(Dispersion::RoundRobin)),
             ("queue-length", Some(Dispersion::QueueLength)),
         ];
-        variants.into_iter().map(|(name, dispersion)| run(settings, name, dispersion)).collect()
+        variants(policies, |dispersion| run(settings, dispersion))
     },
 };
 
@@ -54,17 +53,12 @@ fn fat_tree(nodes_per_leaf: usize, spines: usize) -> Result<Topology, Error> {
     Ok(Topology::parse(text.as_bytes()).map_err(vhca_sim::Error::host)?)
 }
 
-fn run(
-    settings: &Settings,
-    variant: &'static str,
-    dispersion: Option<Dispersion>,
-) -> Result<Outcome, Error> {
+fn run(settings: &Settings, dispersion: Option<Dispersion>) -> Result<Outcome, Error> {
     let [flows, spines, size] = ["flows", "spines", "size"].map(|name| settings.get(name) as usize);
     let nodes = 4 * spines;
     let mut topology = fat_tree(nodes, spines)?;
     topology.dispersion = dispersion;
-    let mut sim = Sim::with_topology(&topology, Addressing::Preset, vhca_hca::Config::default())
-        .map_err(vhca_sim::Error::host)?;
+    let mut sim = Sim::with_topology(&topology, Addressing::Preset, vhca_hca::Config::default())?;
     let uplinks = |sim: &Sim| {
         sim.fabric.stats().switches[0].links[nodes..]
             .iter()
@@ -90,14 +84,11 @@ fn run(
     let requests =
         stats.hcas[..nodes].iter().map(|hca| hca.counters.port.packets_sent.get()).sum::<u64>()
             as f64;
-    Ok(Outcome::new(
-        variant,
-        &[
-            ("contention", contention / f64::from(PATTERNS)),
-            ("out_of_order", total(|counters| counters.dropped.out_of_sequence.get()) / requests),
-            ("resent", total(|counters| counters.transport.resent_packets.get()) / requests),
-        ],
-    ))
+    Ok(Outcome::new(&[
+        ("contention", contention / f64::from(PATTERNS)),
+        ("out_of_order", total(|counters| counters.dropped.out_of_sequence.get()) / requests),
+        ("resent", total(|counters| counters.transport.resent_packets.get()) / requests),
+    ]))
 }
 
 /// Makes a connection, and completes its WRITEs one at a time.
@@ -115,10 +106,7 @@ fn flow(
     };
     let (mut qp, mut cq, source) = end(ends[0])?;
     let (peer, _, target) = end(ends[1])?;
-    let mut settings = vhca_sim::Settings::default();
-    settings.0.mtu = vhca_wire::Mtu::MAX.code();
-    sim.connect(&qp, &peer, settings, QpState::RTS)?;
-    sim.connect(&peer, &qp, settings, QpState::RTS)?;
+    sim.connect_pair(&qp, &peer, vhca_sim::Settings::largest_mtu())?;
     let request = SendRequest {
         flags: SendFlags::SIGNALLED,
         ..SendRequest::new(SendOpcode::WRITE, target.mkey, target.address)

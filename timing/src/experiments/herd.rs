@@ -33,9 +33,7 @@ pub(super) const EXPERIMENT: Experiment = Experiment {
 fn run(profile: &Profile, settings: &Settings) -> Result<Vec<Outcome>, Error> {
     let plain = Design { variant: "plain", batch: 1, qps: 1, is_header_only: false };
     let batched = Design { variant: "batched", batch: settings.get("batch") as usize, ..plain };
-    let measure = |design| {
-        rpc::measure(profile, design, settings.get("cores") as usize, Store::default, User::new)
-    };
+    let measure = |design| rpc::measure(profile, design, settings, Store::default, User::new);
     [plain, batched].into_iter().map(measure).collect()
 }
 

@@ -6,12 +6,12 @@ use vhca_abi::{
     qp::Transport,
     queue::{QpCapacity, SendRequest},
     tags::{TagOpcode, TagOperation, TagShape},
-    wqe::{SendOpcode, Sge},
+    wqe::SendOpcode,
 };
 use vhca_profile::Profile;
 use vhca_wire::{TagHeader, TagKind};
 
-use super::{Experiment, Outcome, Setting, Settings, Sweep};
+use super::{Experiment, Outcome, Setting, Settings, Sweep, variants};
 use crate::{
     Error,
     model::{Card, Data, Duty, Model},
@@ -29,19 +29,12 @@ pub(super) const EXPERIMENT: Experiment = Experiment {
         vec![Sweep::new("posted", &[1, 4, 16, 64, 256, 1024], &[("size", 1024), ("compare", 8)])]
     },
     run: |profile, settings| {
-        Ok(vec![
-            measure(profile, settings, "software", false)?,
-            measure(profile, settings, "device", true)?,
-        ])
+        let matchers = [("software", false), ("device", true)];
+        variants(matchers, |is_offloaded| measure(profile, settings, is_offloaded))
     },
 };
 
-fn measure(
-    profile: &Profile,
-    settings: &Settings,
-    variant: &'static str,
-    is_offloaded: bool,
-) -> Result<Outcome, Error> {
+fn measure(profile: &Profile, settings: &Settings, is_offloaded: bool) -> Result<Outcome, Error> {
     if !profile.limits.shared_queues {
         return Err(Error::Lacks("SRQs"));
     }
@@ -50,19 +43,19 @@ fn measure(
     let mut sender = model.core(0, 8, Duty::Polls)?;
     let mut receiver = model.core(1, 8, Duty::Polls)?;
     let capacity = QpCapacity { send_wqes: 4, recv_wqes: 4, ..QpCapacity::default() };
-    let mut near = model.qp(Transport::RC, capacity, &mut sender, None)?;
+    let mut near = model.qp(Transport::RC, capacity, &mut sender)?;
     let (mut far, mut tags) = if is_offloaded {
         let shape = TagShape::holding(posted, 1).ok_or(Error::TooLarge("a list has 1,024 tags"))?;
         model.matching_qp(shape, &mut receiver).map(|(end, tags)| (end, Some(tags)))?
     } else {
-        (model.qp(Transport::RC, capacity, &mut receiver, None)?, None)
+        (model.qp(Transport::RC, capacity, &mut receiver)?, None)
     };
-    model.pair(near.handle, far.handle)?;
+    model.pair(&near, &far)?;
     let length = TagHeader::BYTES + size as usize;
     let message = model.mr(0, length)?;
     let buffer = model.mr(1, length)?.sge(0, length);
     message.memory.write(0, &TagHeader { kind: TagKind::Eager, context: [0; 4], tag: 0 }.encode());
-    let addition = move |tag: u32, buffer: Sge| TagOperation {
+    let addition = move |tag: u32| TagOperation {
         opcode: TagOpcode::ADD,
         tag: tag.into(),
         mask: u64::MAX,
@@ -70,36 +63,34 @@ fn measure(
         ..TagOperation::default()
     };
     if let Some(tags) = &mut tags {
-        (1..posted).try_for_each(|tag| receiver.add_tag(tags, addition(tag, buffer)))?;
+        (1..posted).try_for_each(|tag| receiver.add_tag(tags, addition(tag)))?;
     }
     let [latency, busy] = model.finish(async move {
         let mut figures = [0.0; 2];
         // The first time warms the caches.
         for _ in 0..2 {
             match &mut tags {
-                Some(tags) => receiver.add_tag(tags, addition(0, buffer))?,
-                None => receiver.post_recv(&mut far.receiver, 0, buffer)?,
+                Some(tags) => receiver.add_tag(tags, addition(0))?,
+                None => receiver.post_recv(&mut far.recv, 0, buffer)?,
             }
             receiver.pay().await;
             let start = sender.now();
             let request = SendRequest { opcode: SendOpcode::SEND, ..Default::default() };
-            sender.post(&mut near.sender, &request, Data::At(message.sge(0, length)))?;
-            sender.ring(&mut near.sender).await?;
+            sender.post(&mut near.send, &request, Data::At(message.sge(0, length)))?;
+            sender.ring(&mut near.send).await?;
             receiver.notice().await;
             let arrival = receiver.now();
             if receiver.completion()?.cqe.flags.contains(CqeFlags::DATA_VALID) != is_offloaded {
                 return Err(Error::WrongAnswer("a message has not found its tag"));
             }
             // A core reads a line for each tag, and then copies the message to that tag's buffer.
-            receiver.touch(if is_offloaded {
-                0
-            } else {
-                posted as usize + length.div_ceil(LINE_BYTES)
-            });
+            if !is_offloaded {
+                receiver.touch(posted as usize + length.div_ceil(LINE_BYTES));
+            }
             receiver.pay().await;
             figures = [receiver.now() - start, receiver.now() - arrival];
         }
         Ok(figures)
     })?;
-    Ok(Outcome::new(variant, &[("us", latency / 1e3), ("core_us", busy / 1e3)]))
+    Ok(Outcome::new(&[("us", latency / 1e3), ("core_us", busy / 1e3)]))
 }

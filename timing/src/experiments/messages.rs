@@ -3,7 +3,7 @@
 use vhca_abi::{limits::MAX_INLINE, qp::Transport, wqe::SendOpcode};
 use vhca_profile::Profile;
 
-use super::{CORES, Experiment, Outcome, REQUESTS, Setting, Settings, Sweep, random};
+use super::{CORES, Experiment, Outcome, REQUESTS, Setting, Settings, Sweep, random, variants};
 use crate::{
     Error,
     model::{
@@ -23,6 +23,7 @@ const QPS: Setting = Setting::new(
     1..=64,
 );
 const SIZE: Setting = Setting::new("size", "the bytes of payload", 0..=4096);
+const COUNTERS: &str = "the counters, of which each request picks one at random";
 /// The most that a UD WQE of two lines holds.
 const TWO_LINES: u32 = 60;
 /// A sender signals one request in this many, and keeps twice as many in progress.
@@ -68,9 +69,9 @@ pub(super) const INLINE: Experiment = Experiment {
         vec![Sweep::new("size", &sizes, &[("cores", profile.cpu.cores), ("batch", 16), ("qps", 1)])]
     },
     run: |profile, settings| {
-        let inline =
-            fits_inline(profile, settings).then(|| send("inline", profile, settings, true));
-        inline.into_iter().chain([send("dma", profile, settings, false)]).collect()
+        let inline = fits_inline(profile, settings).then_some(("inline", true));
+        let ways = inline.into_iter().chain([("dma", false)]);
+        variants(ways, |is_inline| send(profile, settings, is_inline))
     },
 };
 
@@ -87,28 +88,18 @@ pub(super) const RECV: Experiment = Experiment {
 pub(super) const ATOMICS: Experiment = Experiment {
     name: "atomics",
     summary: "Fetch-and-adds from many clients, on adjacent 8-byte counters",
-    settings: &[Setting::new(
-        "counters",
-        "the counters, of which each request picks one at random",
-        1..=1 << 24,
-    )],
+    settings: &[Setting::new("counters", COUNTERS, 1..=1 << 24)],
     sweeps: |_| vec![Sweep::new("counters", &[1, 2, 4, 8, 16, 32, 64, 128, 512, 4096], &[])],
-    run: |profile, settings| Ok(vec![atomics(profile, settings, "atomic", false)?]),
+    run: |profile, settings| Ok(vec![atomics(profile, settings, false)?.named("atomic")]),
 };
 
 pub(super) const DEVICE_ATOMICS: Experiment = Experiment {
     name: "device-atomics",
     summary: "Fetch-and-adds from many clients, on counters in host memory or in device memory",
-    settings: &[Setting::new(
-        "counters",
-        "the counters, of which each request picks one at random",
-        1..=1 << 19,
-    )],
+    settings: &[Setting::new("counters", COUNTERS, 1..=1 << 19)],
     run: |profile, settings| {
-        Ok(vec![
-            atomics(profile, settings, "host", false)?,
-            atomics(profile, settings, "device", true)?,
-        ])
+        let places = [("host", false), ("device", true)];
+        variants(places, |is_on_device| atomics(profile, settings, is_on_device))
     },
     ..ATOMICS
 };
@@ -119,15 +110,10 @@ fn fits_inline(profile: &Profile, settings: &Settings) -> bool {
 
 fn by_batch(profile: &Profile, settings: &Settings) -> Result<Vec<Outcome>, Error> {
     let variant = if settings.get("batch") == 1 { "mmio" } else { "doorbell" };
-    Ok(vec![send(variant, profile, settings, fits_inline(profile, settings))?])
+    Ok(vec![send(profile, settings, fits_inline(profile, settings))?.named(variant)])
 }
 
-fn send(
-    variant: &'static str,
-    profile: &Profile,
-    settings: &Settings,
-    is_inline: bool,
-) -> Result<Outcome, Error> {
+fn send(profile: &Profile, settings: &Settings, is_inline: bool) -> Result<Outcome, Error> {
     let cards = [Card::real(profile), Card::ideal(profile)];
     let [cores, qps, batch, size] =
         ["cores", "qps", "batch", "size"].map(|name| settings.get(name));
@@ -139,7 +125,7 @@ fn send(
     }
     let workload = datagrams(cards, cores, qps, batch, size, is_inline);
     let measurement = workload.steady(0, REQUESTS.max((2 * cores * batch).into()))?;
-    Ok(Outcome::rate(variant, profile, &measurement, &[0]))
+    Ok(Outcome::rate(profile, &measurement, &[0]))
 }
 
 fn receive(profile: &Profile, settings: &Settings) -> Result<Vec<Outcome>, Error> {
@@ -147,7 +133,7 @@ fn receive(profile: &Profile, settings: &Settings) -> Result<Vec<Outcome>, Error
     let size = settings.get("size");
     let workload = datagrams(cards, settings.get("qps"), 1, 16, size, size <= MAX_INLINE);
     let variant = if size == 0 { "header-only" } else { "payload" };
-    Ok(vec![Outcome::rate(variant, profile, &workload.steady(0, REQUESTS)?, &[0])])
+    Ok(vec![Outcome::rate(profile, &workload.steady(0, REQUESTS)?, &[0]).named(variant)])
 }
 
 /// Cores of the first card send batches to the second, through each of their QPs in turn.
@@ -159,35 +145,27 @@ fn datagrams(
     length: u32,
     is_inline: bool,
 ) -> Workload {
-    let mut workload = Workload { cards: cards.into(), ..Workload::default() };
+    let mut workload = Workload::between(cards);
     let local = workload.add_mr(0, length.max(1).into());
     let rounds = SIGNAL_INTERVAL.div_ceil(batch);
     for _ in 0..cores {
-        let pairs: Vec<_> = (0..qps)
-            .map(|_| workload.add_pair(Transport::UD, [0, 1], 2 * rounds * batch))
-            .collect();
+        let pairs: Vec<_> =
+            (0..qps).map(|_| workload.add_pair(Transport::UD, 2 * rounds * batch)).collect();
         let mut requests = Vec::new();
         for round in 1..=rounds {
             for &[qp, peer] in &pairs {
                 requests.extend((1..=batch).map(|place| Request {
                     qp,
                     peer,
-                    opcode: SendOpcode::SEND_IMMEDIATE,
-                    length,
                     is_signalled: (round, place) == (rounds, batch),
                     is_inline,
                     local,
                     ends_batch: place == batch,
-                    ..Request::default()
+                    ..Request::single(SendOpcode::SEND_IMMEDIATE, length)
                 }));
             }
         }
-        workload.threads.push(Thread {
-            node: 0,
-            requests,
-            window: 2 * qps + 1,
-            ..Thread::default()
-        });
+        workload.threads.push(Thread::new(0, requests, 2 * qps + 1));
     }
     workload
 }
@@ -203,31 +181,25 @@ pub(super) fn add_clients(
     let clients = (3 * workload.cards[1].profile.units.count).clamp(16, 1024);
     let local = workload.add_mr(0, request.length.max(1).into());
     for _ in 0..clients {
-        let [qp, peer] = workload.add_pair(Transport::RC, [0, 1], WINDOW);
-        let request = Request { qp, peer, local, is_signalled: true, ends_batch: true, ..request };
+        let [qp, peer] = workload.add_pair(Transport::RC, WINDOW);
+        let request = Request { qp, peer, local, ..request };
         let requests = (0..2 * REQUESTS / u64::from(clients))
             .map(|_| Request { remote: target(), ..request })
             .collect();
-        workload.threads.push(Thread { node: 0, requests, window: WINDOW, ..Thread::default() });
+        workload.threads.push(Thread::new(0, requests, WINDOW));
     }
 }
 
-fn atomics(
-    profile: &Profile,
-    settings: &Settings,
-    variant: &'static str,
-    is_on_device: bool,
-) -> Result<Outcome, Error> {
+fn atomics(profile: &Profile, settings: &Settings, is_on_device: bool) -> Result<Outcome, Error> {
     if !profile.limits.atomics {
         return Err(Error::Lacks("atomics"));
     }
-    let mut workload =
-        Workload { cards: vec![Card::ideal(profile), Card::real(profile)], ..Workload::default() };
+    let mut workload = Workload::between([Card::ideal(profile), Card::real(profile)]);
     let counters = u64::from(settings.get("counters"));
     let mut random = random();
     let start = workload.add_mr(1, 8 * counters);
     workload.mrs[start.mr].page_shift.take_if(|_| is_on_device);
-    let request = Request { opcode: SendOpcode::FETCH_ADD, length: 8, ..Request::default() };
+    let request = Request::single(SendOpcode::FETCH_ADD, 8);
     add_clients(&mut workload, request, || Place { offset: 8 * random.u64(..counters), ..start });
-    Ok(Outcome::rate(variant, profile, &workload.steady(0, REQUESTS)?, &[0]))
+    Ok(Outcome::rate(profile, &workload.steady(0, REQUESTS)?, &[0]))
 }

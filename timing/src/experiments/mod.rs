@@ -116,17 +116,9 @@ impl Experiment {
         }
         for Sweep { axis, values, fixed } in sweeps {
             for value in values {
-                let given: Vec<_> = fixed
-                    .iter()
-                    .copied()
-                    .chain([(axis, value)])
-                    .chain(chosen.iter().copied())
-                    .collect();
-                let latest = |setting: &Setting| {
-                    given
-                        .iter()
-                        .rfind(|given| given.0 == setting.name)
-                        .map(|given| (setting.name, given.1))
+                let given = [&fixed[..], &[(axis, value)], chosen].concat();
+                let latest = |&Setting { name, .. }: &Setting| {
+                    given.iter().rfind(|given| given.0 == name).map(|given| (name, given.1))
                 };
                 let settings = Settings(self.settings.iter().filter_map(latest).collect());
                 if trials.iter().all(|trial| trial.settings != settings) {
@@ -172,29 +164,37 @@ impl Settings {
 }
 
 impl Outcome {
-    fn new(variant: &'static str, figures: &[(&'static str, f64)]) -> Self {
-        Self { variant, figures: figures.into(), limit: None }
+    /// An outcome whose variant is still to be [`named`](Self::named).
+    fn new(figures: &[(&'static str, f64)]) -> Self {
+        Self { variant: "", figures: figures.into(), limit: None }
+    }
+
+    fn named(self, variant: &'static str) -> Self {
+        Self { variant, ..self }
     }
 
     /// The mean rate of `nodes`, with what a request costs the cards that are measured.
-    fn rate(
-        variant: &'static str,
-        profile: &Profile,
-        measurement: &Measurement,
-        nodes: &[usize],
-    ) -> Self {
-        let requests = nodes.iter().map(|&node| measurement.requests[node]).sum::<u64>() as f64;
-        let mops =
-            nodes.iter().map(|&node| measurement.mops(node)).sum::<f64>() / nodes.len() as f64;
+    fn rate(profile: &Profile, measurement: &Measurement, nodes: &[usize]) -> Self {
+        let counts = nodes.iter().map(|&node| measurement.requests[node] as f64);
+        let requests: f64 = counts.clone().sum();
+        let rates = counts.map(|count| count * 1e3 / measurement.nanoseconds);
         let pcie = profile.config().pcie.of_activity(&measurement.activity);
-        let figures = vec![
-            ("mops", mops),
+        let figures = [
+            ("mops", rates.sum::<f64>() / nodes.len() as f64),
             ("mmio_writes", pcie.mmio_writes as f64 / requests),
             ("dma_reads", pcie.dma_reads as f64 / requests),
             ("dma_writes", pcie.dma_writes as f64 / requests),
         ];
-        Self { variant, figures, limit: Some(measurement.limit.0) }
+        Self { limit: Some(measurement.limit.0), ..Self::new(&figures) }
     }
+}
+
+/// Runs each variant of a program, and gives the outcome that variant's name.
+fn variants<V>(
+    named: impl IntoIterator<Item = (&'static str, V)>,
+    run: impl Fn(V) -> Result<Outcome, Error>,
+) -> Result<Vec<Outcome>, Error> {
+    named.into_iter().map(|(variant, how)| Ok(run(how)?.named(variant))).collect()
 }
 
 /// A generator that gives the same numbers in every run.

@@ -3,15 +3,14 @@
 use vhca_abi::{
     qp::Transport,
     queue::{QpCapacity, SendRequest},
-    wqe::{SendFlags, SendOpcode, Sge},
+    wqe::{SendFlags, SendOpcode},
 };
 use vhca_profile::Profile;
-use vhca_sim::OdpMr;
 
-use super::{Experiment, Outcome, Setting, Settings, Sweep};
+use super::{Experiment, Outcome, Setting, Settings, Sweep, variants};
 use crate::{
     Error,
-    model::{Card, Core, Data, Duty, Model, Sender, workload::SMALL_PAGE_SHIFT},
+    model::{Card, Data, Duty, Model},
 };
 
 pub(super) const EXPERIMENT: Experiment = Experiment {
@@ -29,13 +28,7 @@ pub(super) const EXPERIMENT: Experiment = Experiment {
         let sizes: Vec<_> = (6..=12).map(|power| 1 << (2 * power)).collect();
         vec![Sweep::new("size", &sizes, &[("wake", 10)])]
     },
-    run: |profile, settings| {
-        WAYS.iter()
-            .map(|&(variant, way)| {
-                Ok(Outcome::new(variant, &[("us", time(profile, settings, way)? / 1e3)]))
-            })
-            .collect()
-    },
+    run: |profile, settings| variants(WAYS, |way| time(profile, settings, way)),
 };
 
 const WAYS: [(&str, Way); 4] = [
@@ -53,66 +46,48 @@ enum Way {
     Present,
 }
 
-struct Writer {
-    core: Core,
-    sender: Sender,
-    target: Sge,
-    wake_ns: f64,
-}
-
-/// The nanoseconds from the wish to send a buffer, which is new to the card, until it is free again.
-fn time(profile: &Profile, settings: &Settings, way: Way) -> Result<f64, Error> {
+/// The time from the wish to send a buffer, which is new to the card, until it is free again.
+fn time(profile: &Profile, settings: &Settings, way: Way) -> Result<Outcome, Error> {
     let mut model = Model::new(&[Card::real(profile); 2])?;
     let length = settings.get("size");
+    let wake_ns = 1e3 * f64::from(settings.get("wake"));
     let capacity = QpCapacity { send_wqes: 4, ..QpCapacity::default() };
     let mut core = model.core(0, 8, Duty::Polls)?;
     let mut idle = model.core(1, 8, Duty::Polls)?;
-    let end = model.qp(Transport::RC, capacity, &mut core, None)?;
-    let peer = model.qp(Transport::RC, capacity, &mut idle, None)?;
-    model.pair(end.handle, peer.handle)?;
-    let target = Sge { length, ..model.scratch(1, length.into(), SMALL_PAGE_SHIFT)? };
-    let mut writer =
-        Writer { core, sender: end.sender, target, wake_ns: 1e3 * f64::from(settings.get("wake")) };
+    let mut qp = model.qp(Transport::RC, capacity, &mut core)?;
+    let peer = model.qp(Transport::RC, capacity, &mut idle)?;
+    model.pair(&qp, &peer)?;
+    let target = model.scratch(1, length)?;
+    let write = SendRequest::new(SendOpcode::WRITE, target.key, target.address);
+    let write = SendRequest { flags: SendFlags::SIGNALLED, ..write };
     model.finish(async move {
+        let mut start = 0.0;
         // The first time warms the caches.
-        writer.time(way).await?;
-        writer.time(way).await
-    })
-}
-
-impl Writer {
-    async fn time(&mut self, way: Way) -> Result<f64, Error> {
-        let length = self.target.length;
-        // An ODP MR is registered once, for all the buffers that there will be.
-        let odp = self.core.register_odp(length).await?;
-        if way == Way::Present {
-            self.core.prefetch(&odp);
-        }
-        self.core.pay().await;
-        let start = self.core.now();
-        if way == Way::Pin {
-            let source = self.core.register(length).await?;
-            self.write(source, &odp).await?;
-            self.core.deregister(source.key).await?;
-        } else {
-            if way == Way::Prefetch {
-                self.core.prefetch(&odp);
+        for _ in 0..2 {
+            // An ODP MR is registered once, for all the buffers that there will be.
+            let odp = core.register_odp(length).await?;
+            if way == Way::Present {
+                core.prefetch(&odp);
             }
-            self.write(odp.mr.sge(0, length as usize), &odp).await?;
+            core.pay().await;
+            start = core.now();
+            let mut source = odp.mr.sge(0, length as usize);
+            match way {
+                Way::Pin => source = core.register(length).await?,
+                Way::Prefetch => core.prefetch(&odp),
+                Way::PageFault | Way::Present => {}
+            }
+            core.post(&mut qp.send, &write, Data::At(source))?;
+            core.ring(&mut qp.send).await?;
+            while core.notice().await.is_page_fault {
+                core.serve_page_fault(&odp, wake_ns).await?;
+            }
+            core.completion()?;
+            core.pay().await;
+            if way == Way::Pin {
+                core.deregister(source.key).await?;
+            }
         }
-        Ok(self.core.now() - start)
-    }
-
-    async fn write(&mut self, source: Sge, odp: &OdpMr) -> Result<(), Error> {
-        let write = SendRequest::new(SendOpcode::WRITE, self.target.key, self.target.address);
-        let request = SendRequest { flags: SendFlags::SIGNALLED, ..write };
-        self.core.post(&mut self.sender, &request, Data::At(source))?;
-        self.core.ring(&mut self.sender).await?;
-        while self.core.notice().await.is_page_fault {
-            self.core.serve_page_fault(odp, self.wake_ns).await?;
-        }
-        self.core.completion()?;
-        self.core.pay().await;
-        Ok(())
-    }
+        Ok(Outcome::new(&[("us", (core.now() - start) / 1e3)]))
+    })
 }

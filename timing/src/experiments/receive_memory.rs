@@ -3,7 +3,7 @@
 use vhca_abi::{
     limits::PAGE_BYTES,
     memory::Access,
-    qp::{QpState, Transport},
+    qp::Transport,
     queue::{QpCapacity, SendRequest},
     srq::SrqShape,
     wqe::SendOpcode,
@@ -11,7 +11,7 @@ use vhca_abi::{
 use vhca_profile::Profile;
 use vhca_sim::Sim;
 
-use super::{Experiment, Outcome, Setting, Settings, Sweep};
+use super::{Experiment, Outcome, Setting, Settings, Sweep, variants};
 use crate::Error;
 
 pub(super) const EXPERIMENT: Experiment = Experiment {
@@ -35,31 +35,21 @@ pub(super) const EXPERIMENT: Experiment = Experiment {
 
 fn run(profile: &Profile, settings: &Settings) -> Result<Vec<Outcome>, Error> {
     let shared = profile.limits.shared_queues.then_some(("shared", true));
-    let least = |(variant, is_shared)| {
+    variants([("per-peer", false)].into_iter().chain(shared), |is_shared| {
         for depth in (0..16).map(|power| 1 << power) {
-            if let Some((receives, queue_bytes)) = attempt(settings, is_shared, depth)? {
-                let bytes =
-                    f64::from(receives) * f64::from(settings.get("size")) + queue_bytes as f64;
-                return Ok(Outcome::new(
-                    variant,
-                    &[("mib", bytes / f64::from(1 << 20)), ("receives", receives.into())],
-                ));
+            if let Some(outcome) = attempt(settings, is_shared, depth)? {
+                return Ok(outcome);
             }
         }
         Err(Error::Lost)
-    };
-    [("per-peer", false)].into_iter().chain(shared).map(least).collect()
+    })
 }
 
 /// Runs the traffic with `depth` receives in each queue. Unless a message is dropped, returns the
-/// receives that are kept posted, and the bytes of their queues.
-fn attempt(
-    settings: &Settings,
-    is_shared: bool,
-    depth: u32,
-) -> Result<Option<(u32, usize)>, Error> {
+/// receives that are kept posted, and the memory of their buffers and queues.
+fn attempt(settings: &Settings, is_shared: bool, depth: u32) -> Result<Option<Outcome>, Error> {
     let [peers, active, burst] = ["peers", "active", "burst"].map(|name| settings.get(name));
-    let mut sim = Sim::new(2, vhca_hca::Config::default()).map_err(vhca_sim::Error::host)?;
+    let mut sim = Sim::new(2, vhca_hca::Config::default())?;
     let sender = sim.open(0)?;
     let receiver = sim.open(1)?;
     let mut sent = sim.create_cq(&sender, 1)?;
@@ -78,8 +68,7 @@ fn attempt(
         let capacity = QpCapacity { recv_wqes: own, ..QpCapacity::default() };
         let mut far =
             sim.create_qp_of(Transport::UC, &receiver, &mut received, capacity, srq.as_ref())?;
-        sim.connect(&near, &far, Default::default(), QpState::RTS)?;
-        sim.connect(&far, &near, Default::default(), QpState::RTS)?;
+        sim.connect_pair(&near, &far, Default::default())?;
         (0..own).try_for_each(|_| sim.post_recv(&mut far, 0, &room))?;
         let request = SendRequest { opcode: SendOpcode::SEND, ..Default::default() };
         (0..burst).try_for_each(|_| near.send.post(&request, &[]))?;
@@ -95,8 +84,10 @@ fn attempt(
             }
         }
     }
-    Ok(Some(match SrqShape::holding(depth, 1).filter(|_| is_shared) {
+    let (receives, queue_bytes) = match SrqShape::holding(depth, 1).filter(|_| is_shared) {
         Some(shape) => (depth, shape.bytes()),
         None => (peers * depth, (peers * depth) as usize * size_of_val(&room)),
-    }))
+    };
+    let bytes = f64::from(receives) * f64::from(settings.get("size")) + queue_bytes as f64;
+    Ok(Some(Outcome::new(&[("mib", bytes / f64::from(1 << 20)), ("receives", receives.into())])))
 }

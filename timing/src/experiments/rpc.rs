@@ -13,12 +13,12 @@ use vhca_abi::{
     wqe::{SendFlags, SendOpcode, Sge},
 };
 use vhca_profile::Profile;
-use vhca_sim::{Mr, QpHandle};
+use vhca_sim::{Mr, Qp, QpHandle};
 
-use super::{Outcome, REQUESTS, Setting};
+use super::{Outcome, REQUESTS, Setting, Settings};
 use crate::{
     Error,
-    model::{Card, Core, Data, Duty, Endpoint, Model, Notice, datagram_to},
+    model::{Card, Core, Data, Duty, Model, Notice, datagram_to},
 };
 
 pub(super) const BATCH: Setting =
@@ -66,14 +66,14 @@ pub(super) trait Caller: 'static {
 
 /// A send queue that signals now and then.
 struct Outbox {
-    end: Endpoint,
+    qp: Qp,
     in_progress: u32,
     unsignalled: u32,
 }
 
 impl Outbox {
-    fn new(end: Endpoint) -> Self {
-        Self { end, in_progress: 0, unsignalled: 0 }
+    fn new(qp: Qp) -> Self {
+        Self { qp, in_progress: 0, unsignalled: 0 }
     }
 
     /// Writes an inline WQE, and signals one in `SIGNAL_INTERVAL`.
@@ -81,21 +81,18 @@ impl Outbox {
         self.in_progress += 1;
         self.unsignalled = (self.unsignalled + 1) % SIGNAL_INTERVAL;
         let flags = SendFlags::SIGNALLED.when(self.unsignalled == 0);
-        core.post(&mut self.end.sender, &SendRequest { flags, ..request }, Data::Inline(bytes))
+        core.post(&mut self.qp.send, &SendRequest { flags, ..request }, Data::Inline(bytes))
     }
 }
 
 /// A datagram with `bytes` as its payload, or as its immediate. Returns the payload too.
 fn datagram(to: QpHandle, bytes: &[u8], is_header_only: bool) -> (SendRequest, &[u8]) {
-    let request = SendRequest { opcode: SendOpcode::SEND_IMMEDIATE, ..datagram_to(to) };
-    if is_header_only {
-        (
-            SendRequest { immediate: bytes.first_chunk().copied().unwrap_or_default(), ..request },
-            &[],
-        )
-    } else {
-        (request, bytes)
+    let mut request = datagram_to(to, SendOpcode::SEND_IMMEDIATE);
+    if !is_header_only {
+        return (request, bytes);
     }
+    request.immediate = bytes.first_chunk().copied().unwrap_or_default();
+    (request, &[])
 }
 
 /// One of a server core's UD QPs, with the requests that wait for it.
@@ -151,11 +148,7 @@ impl<S: Service> Server<S> {
                     .clients
                     .binary_search_by_key(&done.cqe.source_qp.0, |client| client.number.0);
                 lane.ready.push_back((client.map_err(|_| Error::Lost)?, 0));
-                self.core.post_recv(
-                    &mut lane.outbox.end.receiver,
-                    done.id,
-                    self.slots.sge(0, SLOT),
-                )?;
+                self.core.post_recv(&mut lane.outbox.qp.recv, done.id, self.slots.sge(0, SLOT))?;
             } else {
                 lane.outbox.in_progress -= SIGNAL_INTERVAL;
             }
@@ -177,7 +170,7 @@ impl<S: Service> Server<S> {
             let (request, payload) = datagram(clients[client], &answer, design.is_header_only);
             outbox.post(core, SendRequest { id: index as u64, ..request }, payload)?;
         }
-        core.ring(&mut outbox.end.sender).await
+        core.ring(&mut outbox.qp.send).await
     }
 }
 
@@ -217,7 +210,7 @@ impl<C: Caller> Client<C> {
 
     async fn call(&mut self, slot: usize) -> Result<(), Error> {
         let room = self.answers.sge(slot * ANSWER_ROOM, ANSWER_ROOM);
-        self.core.post_recv(&mut self.datagrams.end.receiver, slot as u64, room)?;
+        self.core.post_recv(&mut self.datagrams.qp.recv, slot as u64, room)?;
         let bytes = self.caller.request();
         let (outbox, (request, payload)) = match &mut self.writes {
             Some((outbox, slots)) => {
@@ -227,7 +220,7 @@ impl<C: Caller> Client<C> {
             None => (&mut self.datagrams, datagram(self.lane, &bytes, true)),
         };
         outbox.post(&mut self.core, request, payload)?;
-        self.core.ring(&mut outbox.end.sender).await
+        self.core.ring(&mut outbox.qp.send).await
     }
 }
 
@@ -235,7 +228,7 @@ impl<C: Caller> Client<C> {
 pub(super) fn measure<S: Service, C: Caller>(
     profile: &Profile,
     design: Design,
-    cores: usize,
+    settings: &Settings,
     mut service: impl FnMut() -> S,
     mut caller: impl FnMut(usize) -> C,
 ) -> Result<Outcome, Error> {
@@ -243,6 +236,7 @@ pub(super) fn measure<S: Service, C: Caller>(
         return Err(Error::Lacks("room for answers of 32 inline bytes"));
     }
     let mut model = Model::new(&[Card::real(profile), Card::ideal(profile)])?;
+    let cores = settings.get("cores") as usize;
     let all_lanes = cores * design.qps;
     let count = CLIENTS.max(all_lanes);
     let slots = model.mr(SERVER, count * WINDOW * SLOT)?;
@@ -257,18 +251,15 @@ pub(super) fn measure<S: Service, C: Caller>(
 
     let mut servers = Vec::new();
     for _ in 0..cores {
-        let mut core = model.core(
-            SERVER,
-            design.qps as u32 * (receives + SEND_WQES / SIGNAL_INTERVAL),
-            Duty::Watches,
-        )?;
+        let entries = design.qps as u32 * (receives + SEND_WQES / SIGNAL_INTERVAL);
+        let mut core = model.core(SERVER, entries, Duty::Watches)?;
         let mut lanes = Vec::new();
         for lane in 0..design.qps as u64 {
-            let mut end = model.qp(Transport::UD, capacity(receives), &mut core, None)?;
-            model.connect(end.handle, end.handle, model.settings(SERVER))?;
+            let mut qp = model.qp(Transport::UD, capacity(receives), &mut core)?;
+            model.connect(&qp, &qp)?;
             (0..receives)
-                .try_for_each(|_| core.post_recv(&mut end.receiver, lane, slots.sge(0, SLOT)))?;
-            lanes.push(Lane { outbox: Outbox::new(end), ready: VecDeque::new() });
+                .try_for_each(|_| core.post_recv(&mut qp.recv, lane, slots.sge(0, SLOT)))?;
+            lanes.push(Lane { outbox: Outbox::new(qp), ready: VecDeque::new() });
         }
         servers.push(Server {
             core,
@@ -285,33 +276,25 @@ pub(super) fn measure<S: Service, C: Caller>(
     for number in 0..count {
         let server = &mut servers[number % all_lanes / design.qps];
         let mut core = model.core(CLIENT, 2 * WINDOW as u32, Duty::Polls)?;
-        let end = model.qp(Transport::UD, capacity(WINDOW as u32), &mut core, None)?;
-        model.connect(end.handle, end.handle, model.settings(CLIENT))?;
-        handles.push(end.handle);
+        let qp = model.qp(Transport::UD, capacity(WINDOW as u32), &mut core)?;
+        model.connect(&qp, &qp)?;
+        handles.push(QpHandle::from(&qp));
         let mut writes = None;
         if !design.is_header_only {
-            let near = model.qp(Transport::UC, capacity(0), &mut core, None)?;
-            let far = model.qp(Transport::UC, QpCapacity::default(), &mut server.core, None)?;
-            model.pair(near.handle, far.handle)?;
+            let near = model.qp(Transport::UC, capacity(0), &mut core)?;
+            let far = model.qp(Transport::UC, QpCapacity::default(), &mut server.core)?;
+            model.pair(&near, &far)?;
             writes = Some((Outbox::new(near), slots.sge(number * WINDOW * SLOT, 0)));
         }
-        let lane = server.lanes[number % all_lanes % design.qps].outbox.end.handle;
+        let lane = QpHandle::from(&server.lanes[number % all_lanes % design.qps].outbox.qp);
         let answers = model.mr(CLIENT, WINDOW * ANSWER_ROOM)?;
-        model.spawn(
-            Client {
-                core,
-                caller: caller(number),
-                datagrams: Outbox::new(end),
-                writes,
-                lane,
-                answers,
-            }
-            .run(),
-        );
+        let datagrams = Outbox::new(qp);
+        model
+            .spawn(Client { core, caller: caller(number), datagrams, writes, lane, answers }.run());
     }
-    servers
-        .into_iter()
-        .for_each(|server| model.spawn(Server { clients: handles.clone(), ..server }.run()));
+    for server in servers {
+        model.spawn(Server { clients: handles.clone(), ..server }.run());
+    }
     let measurement = model.steady(SERVER, REQUESTS.max((4 * count * WINDOW) as u64))?;
-    Ok(Outcome::rate(design.variant, profile, &measurement, &[SERVER]))
+    Ok(Outcome::rate(profile, &measurement, &[SERVER]).named(design.variant))
 }

@@ -8,11 +8,11 @@ use std::{
 
 use vhca_abi::{
     qp::Transport,
-    queue::{QpCapacity, Segment, SendRequest},
-    wqe::{AtomicOperands, SendFlags, SendOpcode, Sge},
+    queue::{QpCapacity, SendRequest},
+    wqe::{SendFlags, SendOpcode, Sge},
 };
 use vhca_profile::Profile;
-use vhca_sim::Mr;
+use vhca_sim::{Mr, Qp};
 
 use super::{
     CORES, Experiment, Outcome, REQUESTS, Settings, Sweep,
@@ -20,7 +20,7 @@ use super::{
 };
 use crate::{
     Error,
-    model::{Card, Core, Data, Duty, Model, Sender},
+    model::{ADD_ONE, Card, Core, Data, Duty, Model},
 };
 
 /// The atomics that a client has in progress.
@@ -42,13 +42,7 @@ fn run(profile: &Profile, settings: &Settings) -> Result<Vec<Outcome>, Error> {
     let calls = [plain, batched, multi_queue, header_only].map(|design| {
         let counter = Counter::default();
         let checker = Checker::default();
-        rpc::measure(
-            profile,
-            design,
-            settings.get("cores") as usize,
-            || counter.clone(),
-            |_| checker.clone(),
-        )
+        rpc::measure(profile, design, settings, || counter.clone(), |_| checker.clone())
     });
     profile.limits.atomics.then(|| by_atomics(profile)).into_iter().chain(calls).collect()
 }
@@ -100,18 +94,18 @@ fn by_atomics(profile: &Profile) -> Result<Outcome, Error> {
     for _ in 0..rpc::CLIENTS {
         let mut core = model.core(1, WINDOW as u32, Duty::Polls)?;
         let capacity = QpCapacity { send_wqes: WINDOW as u32, ..QpCapacity::default() };
-        let near = model.qp(Transport::RC, capacity, &mut core, None)?;
-        let far = model.qp(Transport::RC, QpCapacity::default(), &mut server, None)?;
-        model.pair(near.handle, far.handle)?;
+        let near = model.qp(Transport::RC, capacity, &mut core)?;
+        let far = model.qp(Transport::RC, QpCapacity::default(), &mut server)?;
+        model.pair(&near, &far)?;
         let results = model.mr(1, WINDOW as usize * size_of::<u64>())?;
-        model.spawn(fetch_and_add(core, near.sender, counter, results, checker.clone()));
+        model.spawn(fetch_and_add(core, near, counter, results, checker.clone()));
     }
-    Ok(Outcome::rate("atomic", profile, &model.steady(1, REQUESTS / 3)?, &[1]))
+    Ok(Outcome::rate(profile, &model.steady(1, REQUESTS / 3)?, &[1]).named("atomic"))
 }
 
 async fn fetch_and_add(
     mut core: Core,
-    mut sender: Sender,
+    mut qp: Qp,
     counter: Sge,
     results: Mr,
     mut checker: Checker,
@@ -122,12 +116,11 @@ async fn fetch_and_add(
             let request = SendRequest {
                 id: offset,
                 flags: SendFlags::SIGNALLED,
-
-                segment: Segment::Atomic(AtomicOperands { swap_or_add: 1, compare: 0 }),
+                segment: ADD_ONE,
                 ..SendRequest::new(SendOpcode::FETCH_ADD, counter.key, counter.address)
             };
-            core.post(&mut sender, &request, Data::At(results.sge(offset as usize, 8)))?;
-            core.ring(&mut sender).await?;
+            core.post(&mut qp.send, &request, Data::At(results.sge(offset as usize, 8)))?;
+            core.ring(&mut qp.send).await?;
         }
         for _ in 0..core.notice().await.completions {
             let offset = core.completion()?.id;

@@ -8,11 +8,12 @@ use vhca_abi::{
     wqe::{SendFlags, SendOpcode, Sge},
 };
 use vhca_profile::Profile;
+use vhca_sim::Qp;
 
-use super::{Experiment, Outcome, Setting, Settings, Sweep};
+use super::{Experiment, Outcome, Setting, Sweep, variants};
 use crate::{
     Error,
-    model::{Card, Core, Data, Duty, Endpoint, Model, workload::SMALL_PAGE_SHIFT},
+    model::{Card, Core, Data, Duty, Model},
 };
 
 /// The most inline bytes of a WQE that goes by BlueFlame.
@@ -26,7 +27,8 @@ pub(super) const LATENCY: Experiment = Experiment {
     settings: &[Setting::new("size", "the bytes of the message", 1..=4096)],
     sweeps: |_| vec![Sweep::new("size", &[2, 8, 32, 128, 256, 1024, 4096], &[])],
     run: |profile, settings| {
-        time_each(profile, settings, &[("write", Way::Write), ("read", Way::Read)])
+        let ways = [("write", Way::Write), ("read", Way::Read)];
+        variants(ways, |way| time(profile, settings.get("size"), way))
     },
 };
 
@@ -38,11 +40,8 @@ pub(super) const REGISTRATION: Experiment = Experiment {
         vec![Sweep::new("size", &(10..=20).map(|power| 1 << power).collect::<Vec<_>>(), &[])]
     },
     run: |profile, settings| {
-        time_each(
-            profile,
-            settings,
-            &[("copy", Way::Copy), ("register", Way::Register), ("cached", Way::Cached)],
-        )
+        let ways = [("copy", Way::Copy), ("register", Way::Register), ("cached", Way::Cached)];
+        variants(ways, |way| time(profile, settings.get("size"), way))
     },
 };
 
@@ -57,70 +56,61 @@ enum Way {
 
 struct Side {
     core: Core,
-    end: Endpoint,
+    qp: Qp,
     /// The buffer, which is registered before the transfers.
     buffer: Sge,
+    /// The most bytes that a WQE carries inline.
+    inline: u32,
 }
 
-fn time_each(
-    profile: &Profile,
-    settings: &Settings,
-    ways: &[(&'static str, Way)],
-) -> Result<Vec<Outcome>, Error> {
-    let time = |&(variant, way)| {
-        Ok(Outcome::new(variant, &[("us", time(profile, settings.get("size"), way)? / 1e3)]))
-    };
-    ways.iter().map(time).collect()
-}
-
-/// The nanoseconds of a transfer, once the caches are warm.
-fn time(profile: &Profile, length: u32, way: Way) -> Result<f64, Error> {
+/// The time of a transfer, once the caches are warm.
+fn time(profile: &Profile, length: u32, way: Way) -> Result<Outcome, Error> {
     let mut model = Model::new(&[Card::real(profile); 2])?;
     let inline = BLUEFLAME_INLINE.min(profile.limits.inline_bytes);
     let mut side = |node| {
         let mut core =
             model.core(node, 8, if way == Way::Write { Duty::Watches } else { Duty::Polls })?;
         let capacity = QpCapacity { send_wqes: 4, recv_wqes: 4, inline, ..QpCapacity::default() };
-        let end = model.qp(Transport::RC, capacity, &mut core, None)?;
-        let start = model.scratch(node, length.max(OFFER_BYTES).into(), SMALL_PAGE_SHIFT)?;
-        Ok::<_, Error>(Side { core, end, buffer: Sge { length, ..start } })
+        let qp = model.qp(Transport::RC, capacity, &mut core)?;
+        let start = model.scratch(node, length.max(OFFER_BYTES))?;
+        Ok::<_, Error>(Side { core, qp, buffer: Sge { length, ..start }, inline })
     };
     let mut from = side(0)?;
     let mut to = side(1)?;
-    model.pair(from.end.handle, to.end.handle)?;
+    model.pair(&from.qp, &to.qp)?;
     // The two sides take turns, so one task can play both.
     model.finish(async move {
         let mut start = 0.0;
         for _ in 0..3 {
             start = from.core.now();
-            transfer(&mut from, &mut to, way, inline).await?;
+            transfer(&mut from, &mut to, way).await?;
         }
-        Ok(from.core.now() - start)
+        Ok(Outcome::new(&[("us", (from.core.now() - start) / 1e3)]))
     })
 }
 
-async fn transfer(from: &mut Side, to: &mut Side, way: Way, inline: u32) -> Result<(), Error> {
+async fn transfer(from: &mut Side, to: &mut Side, way: Way) -> Result<(), Error> {
     let length = from.buffer.length;
     let lines = (from.buffer.length as usize).div_ceil(LINE_BYTES);
     match way {
         Way::Write => {
-            from.post(SendOpcode::WRITE, from.buffer, to.buffer, inline).await?;
+            from.post(SendOpcode::WRITE, from.buffer, to.buffer).await?;
             while to.core.notice().await.written.is_none() {}
             to.core.touch(1);
         }
         Way::Read => to.read(to.buffer, from.buffer).await?,
         Way::Copy => {
             from.core.touch(lines);
-            from.send(to, length, inline).await?;
+            from.send(to, length).await?;
             to.core.touch(lines);
         }
         Way::Cached => {
-            from.send(to, OFFER_BYTES, inline).await?;
+            from.send(to, OFFER_BYTES).await?;
             to.read(to.buffer, from.buffer).await?;
         }
         Way::Register => {
             let source = from.core.register(length).await?;
-            from.send(to, OFFER_BYTES, inline).await?;
+            from.send(to, OFFER_BYTES).await?;
             let target = to.core.register(length).await?;
             to.read(target, source).await?;
             to.core.deregister(target.key).await?;
@@ -132,32 +122,24 @@ async fn transfer(from: &mut Side, to: &mut Side, way: Way, inline: u32) -> Resu
 }
 
 impl Side {
-    async fn post(
-        &mut self,
-        opcode: SendOpcode,
-        local: Sge,
-        remote: Sge,
-        inline: u32,
-    ) -> Result<(), Error> {
+    async fn post(&mut self, opcode: SendOpcode, local: Sge, remote: Sge) -> Result<(), Error> {
         let flags = SendFlags::SIGNALLED.when(opcode == SendOpcode::READ);
         let request = SendRequest { flags, ..SendRequest::new(opcode, remote.key, remote.address) };
-        let bytes = (local.length <= inline).then(|| vec![0; local.length as usize]);
-        self.core.post(
-            &mut self.end.sender,
-            &request,
-            bytes.as_deref().map_or(Data::At(local), Data::Inline),
-        )?;
-        self.core.ring(&mut self.end.sender).await
+        let is_inline = opcode != SendOpcode::READ && local.length <= self.inline;
+        let bytes = is_inline.then(|| vec![0; local.length as usize]);
+        let data = bytes.as_deref().map_or(Data::At(local), Data::Inline);
+        self.core.post(&mut self.qp.send, &request, data)?;
+        self.core.ring(&mut self.qp.send).await
     }
 
-    async fn send(&mut self, to: &mut Self, length: u32, inline: u32) -> Result<(), Error> {
-        to.core.post_recv(&mut to.end.receiver, 0, Sge { length, ..to.buffer })?;
-        self.post(SendOpcode::SEND, Sge { length, ..self.buffer }, Sge::default(), inline).await?;
+    async fn send(&mut self, to: &mut Self, length: u32) -> Result<(), Error> {
+        to.core.post_recv(&mut to.qp.recv, 0, Sge { length, ..to.buffer })?;
+        self.post(SendOpcode::SEND, Sge { length, ..self.buffer }, Sge::default()).await?;
         to.wait_for(CqeOpcode::RECV).await
     }
 
     async fn read(&mut self, local: Sge, remote: Sge) -> Result<(), Error> {
-        self.post(SendOpcode::READ, local, remote, 0).await?;
+        self.post(SendOpcode::READ, local, remote).await?;
         self.wait_for(CqeOpcode::READ).await
     }
 

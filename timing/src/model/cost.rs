@@ -57,7 +57,7 @@ fn split(dma: &TransferCounters) -> [TransferCounters; 2] {
     ]
 }
 
-/// The same transfers, with at most `most` bytes each. vhca's contexts are larger than a card's.
+/// The transfers of `dma`, with at most `most` bytes each. vhca's contexts are larger than a card's.
 fn shrunk(dma: &TransferCounters, most: u64) -> TransferCounters {
     let small = TransferCounters::default();
     for _ in 0..dma.reads.get() {

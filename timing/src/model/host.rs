@@ -13,7 +13,7 @@ use vhca_abi::{
     wqe::Sge,
 };
 use vhca_hca::Activity;
-use vhca_sim::{Completion, Cq, Memory, OdpMr, Sim, TagList};
+use vhca_sim::{Completion, Cq, Memory, OdpMr, PAGE_SHIFT, Sim, TagList};
 
 use super::{
     World,
@@ -76,11 +76,7 @@ impl Inbox {
 }
 
 /// A QP's send queue.
-pub(crate) struct Sender {
-    pub(super) number: QpNumber,
-    pub(super) ring: SendQueue<Memory>,
-}
-
+pub(crate) type Sender = SendQueue<Memory>;
 /// A QP's receive queue.
 pub(crate) type Receiver = RecvQueue<Memory>;
 
@@ -116,16 +112,16 @@ impl Core {
     ) -> Result<(), Error> {
         self.debt += f64::from(self.nic.card.profile.cpu.wqe_ns);
         Ok(match data {
-            Data::Inline([]) | Data::At(Sge { length: 0, .. }) => sender.ring.post(request, &[]),
-            Data::Inline(bytes) => sender.ring.post_inline(request, [bytes].into_iter()),
-            Data::At(sge) => sender.ring.post(request, &[sge]),
+            Data::Inline([]) | Data::At(Sge { length: 0, .. }) => sender.post(request, &[]),
+            Data::Inline(bytes) => sender.post_inline(request, [bytes].into_iter()),
+            Data::At(sge) => sender.post(request, &[sge]),
         }?)
     }
 
     /// Announces the WQEs that have been written: one by MMIO, or several by a doorbell.
     pub(crate) async fn ring(&mut self, sender: &mut Sender) -> Result<(), Error> {
-        let qp = sender.number;
-        let Some((doorbell, blueflame)) = sender.ring.take_doorbell() else { return Ok(()) };
+        let Some((doorbell, blueflame)) = sender.take_doorbell() else { return Ok(()) };
+        let qp = QpNumber(doorbell.queue);
         let card = self.nic.card;
         let lines = size_of_val(blueflame).div_ceil(LINE_BYTES) as u64;
         let traffic = card.config().pcie.mmio((lines == 0).into(), lines);
@@ -175,9 +171,8 @@ impl Core {
     pub(crate) async fn register(&mut self, bytes: u32) -> Result<Sge, Error> {
         self.touch(LINES_TO_PIN * (bytes as usize).div_ceil(PAGE_BYTES));
         let context = self.nic.context.clone();
-        let page_shift = PAGE_BYTES.ilog2() as u8;
         let start =
-            self.command(|sim| sim.register_scratch(&context, bytes.into(), page_shift)).await?;
+            self.command(|sim| sim.register_scratch(&context, bytes.into(), PAGE_SHIFT)).await?;
         Ok(Sge { length: bytes, ..start })
     }
 
@@ -225,9 +220,9 @@ impl Core {
         Ok(())
     }
 
-    pub(crate) async fn deregister(&mut self, key: Mkey) -> Result<(), Error> {
+    pub(crate) async fn deregister(&mut self, mkey: Mkey) -> Result<(), Error> {
         let node = self.nic.node;
-        Ok(self.command(|sim| sim.command(node, &DestroyKey { key, reserved: 0 })).await?)
+        Ok(self.command(|sim| sim.command(node, &DestroyKey { key: mkey, reserved: 0 })).await?)
     }
 
     /// Waits for a command: for its doorbell and its answer, and for each read that it makes.

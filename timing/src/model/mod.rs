@@ -25,19 +25,19 @@ use std::{
 use vhca_abi::{
     ids::Lid,
     memory::Access,
-    qp::{QpState, Transport},
+    qp::{QpAttributes, QpState, Transport},
     queue::QpCapacity,
     tags::{RENDEZVOUS_WQES, TagShape},
     wqe::Sge,
 };
 use vhca_hca::{Activity, CacheSize};
-use vhca_sim::{Mr, Qp, QpHandle, QpParts, Settings, Sim, Srq, TagList};
+use vhca_sim::{Mr, PAGE_SHIFT, Qp, QpParts, Settings, Sim, Srq, TagList};
 
 pub use self::resource::Resource;
 pub(crate) use self::{
     card::Card,
-    host::{Core, Data, Duty, Notice, Receiver, Sender},
-    player::datagram_to,
+    host::{Core, Data, Duty, Notice},
+    player::{ADD_ONE, datagram_to},
 };
 use self::{
     clock::Clock,
@@ -81,13 +81,6 @@ pub(crate) struct Model {
     units: HashMap<(usize, u32), Rc<Unit>>,
 }
 
-/// A QP, whose two queues can go to two programs.
-pub(crate) struct Endpoint {
-    pub(crate) handle: QpHandle,
-    pub(crate) sender: Sender,
-    pub(crate) receiver: Receiver,
-}
-
 /// What has happened in a stretch of virtual time.
 pub(crate) struct Measurement {
     pub(crate) nanoseconds: f64,
@@ -99,17 +92,10 @@ pub(crate) struct Measurement {
     pub(crate) limit: (Resource, f64),
 }
 
-impl Measurement {
-    /// A node's rate, in millions a second.
-    pub(crate) fn mops(&self, node: usize) -> f64 {
-        self.requests[node] as f64 * 1e3 / self.nanoseconds
-    }
-}
-
 impl Model {
     pub(crate) fn new(cards: &[Card]) -> Result<Self, Error> {
         let least = CacheSize::new(1).map_err(vhca_sim::Error::host)?;
-        let mut sim = Sim::new(cards.len(), least).map_err(vhca_sim::Error::host)?;
+        let mut sim = Sim::new(cards.len(), least)?;
         let mut nics = Vec::new();
         let mut servers = Vec::new();
         for (node, &card) in cards.iter().enumerate() {
@@ -149,16 +135,14 @@ impl Model {
         Ok(Core { world, nic, cq, inbox: Inbox::new(duty), server, debt: 0.0 })
     }
 
-    /// A QP that completes to `core`, or whose receives complete to `receiving`. QPs get the units
-    /// in turn.
+    /// A QP that completes to `core`.
     pub(crate) fn qp(
         &mut self,
         transport: Transport,
         capacity: QpCapacity,
         core: &mut Core,
-        receiving: Option<&mut Core>,
-    ) -> Result<Endpoint, Error> {
-        self.qp_with(transport, capacity, core, receiving, None)
+    ) -> Result<Qp, Error> {
+        self.qp_with(transport, capacity, core, None, None)
     }
 
     /// An RC QP whose SRQ matches tags. Everything completes to `core`.
@@ -166,13 +150,14 @@ impl Model {
         &mut self,
         shape: TagShape,
         core: &mut Core,
-    ) -> Result<(Endpoint, TagList), Error> {
+    ) -> Result<(Qp, TagList), Error> {
         let (srq, tags) =
             self.sim().create_matching_srq(&core.nic.context, 1, 1, shape, &mut core.cq)?;
         let capacity = QpCapacity { send_wqes: RENDEZVOUS_WQES, ..QpCapacity::default() };
         Ok((self.qp_with(Transport::RC, capacity, core, None, Some(&srq))?, tags))
     }
 
+    /// A QP whose receives complete to `receiving`, if that is given. QPs get the units in turn.
     fn qp_with(
         &mut self,
         transport: Transport,
@@ -180,57 +165,48 @@ impl Model {
         core: &mut Core,
         receiving: Option<&mut Core>,
         srq: Option<&Srq>,
-    ) -> Result<Endpoint, Error> {
+    ) -> Result<Qp, Error> {
         let nic = core.nic.clone();
         let receiver = receiving.as_ref().map_or(&core.inbox, |other| &other.inbox).clone();
         let parts =
             QpParts { cq: &mut core.cq, recv_cq: receiving.map(|other| &mut other.cq), srq };
         let qp = self.sim().create_qp_with(transport, &nic.context, capacity, parts)?;
-        let handle = QpHandle::from(&qp);
-        let Qp { number, send, recv, .. } = qp;
         let units = if nic.card.is_ideal { u32::MAX } else { nic.card.profile.units.count };
-        let route =
-            Route { unit: self.unit(&nic, number.0 % units), sender: core.inbox.clone(), receiver };
+        let unit = self.unit(&nic, qp.number.0 % units);
         let mut routes = nic.routes.borrow_mut();
-        routes.resize(number.0 as usize, None);
-        routes.push(Some(route));
-        Ok(Endpoint { handle, sender: Sender { number, ring: send }, receiver: recv })
+        routes.resize(qp.number.0 as usize, None);
+        routes.push(Some(Route { unit, sender: core.inbox.clone(), receiver }));
+        Ok(qp)
     }
 
     fn unit(&mut self, nic: &Rc<Nic>, number: u32) -> Rc<Unit> {
         if let Some(unit) = self.units.get(&(nic.node, number)) {
             return unit.clone();
         }
-        let unit = Rc::default();
-        self.spawn(Worker::new(&self.world, nic, &unit, Resource::SendUnit).send());
-        self.spawn(Worker::new(&self.world, nic, &unit, Resource::ReceiveUnit).receive());
+        let unit = Rc::<Unit>::default();
+        let [sending, receiving] = [Resource::SendUnit, Resource::ReceiveUnit]
+            .map(|half| Worker::new(self.world.clone(), nic.clone(), unit.clone(), half));
+        self.spawn(sending.send());
+        self.spawn(receiving.receive());
         self.units.insert((nic.node, number), unit.clone());
         unit
     }
 
     /// The settings of a connection that uses all that a node's card allows.
-    pub(crate) fn settings(&self, node: usize) -> Settings {
-        let mut settings = Settings::default();
-        settings.0.requester_reads = self.world.nics[node].card.profile.limits.reads as u8;
-        settings.0.mtu = vhca_wire::Mtu::MAX.code();
-        settings.0.timeout = 0;
-        settings
+    fn settings(&self, node: usize) -> Settings {
+        let requester_reads = self.world.nics[node].card.profile.limits.reads as u8;
+        Settings(QpAttributes { requester_reads, timeout: 0, ..Settings::largest_mtu().0 })
     }
 
     /// Makes `qp` ready. A UD QP is its own peer.
-    pub(crate) fn connect(
-        &mut self,
-        qp: QpHandle,
-        peer: QpHandle,
-        settings: Settings,
-    ) -> Result<(), Error> {
-        Ok(self.sim().connect(qp, peer, settings, QpState::RTS)?)
+    pub(crate) fn connect(&mut self, qp: &Qp, peer: &Qp) -> Result<(), Error> {
+        Ok(self.sim().connect(qp, peer, self.settings(qp.context.node), QpState::RTS)?)
     }
 
     /// Makes two QPs ready, each as the other's peer.
-    pub(crate) fn pair(&mut self, a: QpHandle, b: QpHandle) -> Result<(), Error> {
-        self.connect(a, b, self.settings(a.node))?;
-        self.connect(b, a, self.settings(b.node))
+    pub(crate) fn pair(&mut self, a: &Qp, b: &Qp) -> Result<(), Error> {
+        self.connect(a, b)?;
+        self.connect(b, a)
     }
 
     /// An MR that holds real data.
@@ -238,20 +214,10 @@ impl Model {
         Ok(self.sim().register(&self.world.nics[node].context, bytes, 0, Access::ALL)?)
     }
 
-    /// The start of an MR whose contents do not matter.
-    pub(crate) fn scratch(
-        &mut self,
-        node: usize,
-        bytes: u64,
-        page_shift: u8,
-    ) -> Result<Sge, Error> {
-        Ok(self.sim().register_scratch(&self.world.nics[node].context, bytes, page_shift)?)
-    }
-
-    /// The start of an MR in device memory.
-    pub(crate) fn on_device(&mut self, node: usize, bytes: u64) -> Result<Sge, Error> {
+    /// An SGE for the whole of a new MR, whose contents do not matter.
+    pub(crate) fn scratch(&mut self, node: usize, length: u32) -> Result<Sge, Error> {
         let context = &self.world.nics[node].context;
-        Ok(self.sim().register_on_device(context, 0, bytes as usize, Access::ALL)?.sge(0, 0))
+        Ok(Sge { length, ..self.sim().register_scratch(context, length.into(), PAGE_SHIFT)? })
     }
 
     pub(crate) fn spawn(&mut self, task: impl Future<Output = Result<(), Error>> + 'static) {

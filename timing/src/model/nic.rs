@@ -13,7 +13,6 @@ use vhca_wire::Headers;
 
 use super::{
     Card, World,
-    clock::Mailbox,
     cost::Cost,
     host::Inbox,
     resource::{Pipe, Server},
@@ -81,21 +80,9 @@ pub(super) struct Job {
     pub(super) doorbell: Option<(Doorbell, Vec<u64>)>,
 }
 
-pub(super) type Jobs = Mailbox<Job>;
-
 impl Nic {
     pub(super) fn route(&self, qp: QpNumber) -> Result<Route, Error> {
         self.routes.borrow().get(qp.0 as usize).cloned().flatten().ok_or(Error::Lost)
-    }
-
-    /// Rings a doorbell, and has the HCA take it.
-    pub(super) fn ring(
-        &self,
-        sim: &mut Sim,
-        doorbell: Doorbell,
-        blueflame: &[u64],
-    ) -> Result<(), DeviceGone> {
-        self.context.ring(doorbell, blueflame).map(|()| self.poll_uar(sim))
     }
 
     /// Has the HCA take the doorbells that have rung.
@@ -120,7 +107,8 @@ impl Nic {
         let faults = counters.paging.faults.get();
         let compared = counters.tags.compared.get();
         if let Input::Doorbell(doorbell, blueflame) = input {
-            self.ring(&mut sim, doorbell, blueflame)?;
+            self.context.ring(doorbell, blueflame)?;
+            self.poll_uar(&mut sim);
         }
         let (hca, env) = sim.fabric.slot(self.node);
         let role = match input {

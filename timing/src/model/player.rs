@@ -7,27 +7,28 @@ use vhca_abi::{
     limits::MAX_INLINE,
     qp::{Path, Transport},
     queue::{Segment, SendRequest},
-    wqe::{AtomicOperands, SendFlags, Sge},
+    wqe::{AtomicOperands, SendFlags, SendOpcode, Sge},
 };
 use vhca_sim::{QpHandle, Settings};
 
 use super::{
-    Core, Data, Receiver, Sender,
+    host::{Core, Data, Receiver, Sender},
     workload::{Place, Request, Thread},
 };
 use crate::Error;
 
 /// The receives that a QP has posted. Each is posted again as soon as it has completed.
 pub(super) const RECEIVES: u32 = 256;
+/// The operands of every modelled atomic.
+pub(crate) const ADD_ONE: Segment = Segment::Atomic(AtomicOperands { swap_or_add: 1, compare: 0 });
 static ZEROES: [u8; MAX_INLINE as usize] = [0; _];
 
 /// Addresses a datagram to a QP of the model.
-pub(crate) fn datagram_to(peer: QpHandle) -> SendRequest {
+pub(crate) fn datagram_to(peer: QpHandle, opcode: SendOpcode) -> SendRequest {
     SendRequest {
         segment: Segment::Datagram(Path { lid: Lid(peer.node as u16 + 1), ..Path::default() }),
         target: peer.number.0,
-        remote_key: Mkey(Settings::default().0.qkey.0),
-        ..SendRequest::default()
+        ..SendRequest::new(opcode, Mkey(Settings::default().0.qkey.0), 0)
     }
 }
 
@@ -64,11 +65,17 @@ pub(super) struct Runner {
 }
 
 pub(super) struct Queue {
-    pub(super) sender: Sender,
-    pub(super) depth: u32,
-    pub(super) longest_batch: u32,
-    pub(super) in_progress: u32,
-    pub(super) unsignalled: u32,
+    sender: Sender,
+    depth: u32,
+    longest_batch: u32,
+    in_progress: u32,
+    unsignalled: u32,
+}
+
+impl Queue {
+    pub(super) fn new(sender: Sender, depth: u32, longest_batch: u32) -> Self {
+        Self { sender, depth, longest_batch, in_progress: 0, unsignalled: 0 }
+    }
 }
 
 impl Runner {
@@ -120,31 +127,21 @@ impl Runner {
             let is_signalled = request.is_signalled || must_signal;
             let peer = self.handles[request.peer];
             let remote = at(request.remote);
-            let addressed = match peer.transport {
-                Transport::UD => datagram_to(peer),
-                _ => SendRequest {
-                    remote_key: remote.key,
-                    remote_address: remote.address,
-                    segment: if request.opcode.is_atomic() {
-                        Segment::Atomic(AtomicOperands { swap_or_add: 1, compare: 0 })
-                    } else {
-                        Segment::None
-                    },
-                    ..SendRequest::default()
-                },
+            let mut wr = match peer.transport {
+                Transport::UD => datagram_to(peer, request.opcode),
+                _ => SendRequest::new(request.opcode, remote.key, remote.address),
             };
+            if request.opcode.is_atomic() {
+                wr.segment = ADD_ONE;
+            }
             // The id says which queue has room again, and for how many requests.
-            let id = ((request.qp as u64) << 32) | u64::from(queue.unsignalled);
-            let flags = SendFlags::SIGNALLED.when(is_signalled);
+            wr.id = ((request.qp as u64) << 32) | u64::from(queue.unsignalled);
+            wr.flags = SendFlags::SIGNALLED.when(is_signalled);
             let data = match ZEROES.get(..request.length as usize) {
                 Some(bytes) if request.is_inline => Data::Inline(bytes),
                 _ => Data::At(at(request.local)),
             };
-            self.core.post(
-                &mut queue.sender,
-                &SendRequest { id, opcode: request.opcode, flags, ..addressed },
-                data,
-            )?;
+            self.core.post(&mut queue.sender, &wr, data)?;
             if is_signalled {
                 queue.unsignalled = 0;
                 self.signalled += 1;

@@ -6,7 +6,6 @@ use std::{
     rc::Rc,
 };
 
-use vhca_abi::ids::QpNumber;
 use vhca_hca::{Role, Traffic};
 use vhca_wire::{Operation, Service};
 
@@ -15,7 +14,7 @@ use super::{
     clock::Mailbox,
     cost::Cost,
     host::{Inbox, Notice},
-    nic::{Input, Job, Jobs, Nic, Packet, Step},
+    nic::{Input, Job, Nic, Packet, Step},
     resource::Server,
 };
 use crate::Error;
@@ -28,7 +27,7 @@ const LATENCY_PER_CREDIT: usize = 16;
 
 #[derive(Default)]
 pub(super) struct Unit {
-    pub(super) jobs: Jobs,
+    pub(super) jobs: Mailbox<Job>,
     arrivals: Mailbox<Packet>,
     /// The senders that wait for a credit, which each gets through its mailbox.
     waiting: RefCell<VecDeque<Rc<Mailbox<()>>>>,
@@ -45,15 +44,9 @@ pub(super) struct Worker {
 }
 
 impl Worker {
-    pub(super) fn new(world: &Rc<World>, nic: &Rc<Nic>, unit: &Rc<Unit>, half: Resource) -> Self {
-        let server = world.server(nic, half);
-        Self {
-            world: world.clone(),
-            nic: nic.clone(),
-            unit: unit.clone(),
-            server,
-            last_arrival: Cell::new(0.0),
-        }
+    pub(super) fn new(world: Rc<World>, nic: Rc<Nic>, unit: Rc<Unit>, half: Resource) -> Self {
+        let server = world.server(&nic, half);
+        Self { world, nic, unit, server, last_arrival: Cell::new(0.0) }
     }
 
     pub(super) async fn send(self) -> Result<(), Error> {
@@ -114,7 +107,7 @@ impl Worker {
             let response_ns =
                 if is_fetch { f64::from(self.nic.card.profile.units.send_ns) / 2.0 } else { 0.0 };
             if step.unblocks {
-                self.resume(qp);
+                self.unit.jobs.send(&self.world.clock, self.now(), Job { qp, doorbell: None });
             }
             loop {
                 self.emit(step.packets, &step.cost, response_ns).await?;
@@ -125,10 +118,6 @@ impl Worker {
                 self.stall(&step.cost, false).await;
             }
         }
-    }
-
-    fn resume(&self, qp: QpNumber) {
-        self.unit.jobs.send(&self.world.clock, self.now(), Job { qp, doorbell: None });
     }
 
     /// Counts the request that a packet finishes, for the node that made it.

@@ -3,19 +3,19 @@
 use std::{cell::RefCell, rc::Rc};
 
 use vhca_abi::{
-    limits::{GRH_BYTES, PAGE_BYTES},
-    qp::Transport,
+    limits::GRH_BYTES,
+    memory::Access,
+    qp::{QpState, Transport},
     queue::QpCapacity,
     wqe::{SendOpcode, Sge},
 };
+use vhca_sim::{PAGE_SHIFT, QpHandle};
 
 use super::{
     Card, Duty, Measurement, Model,
     player::{Queue, RECEIVES, Runner, Sink},
 };
 use crate::Error;
-
-pub(crate) const SMALL_PAGE_SHIFT: u8 = PAGE_BYTES.ilog2() as u8;
 
 /// The device reads software's count each time that it has gone round a CQ.
 const LEAST_CQ_ENTRIES: u32 = 256;
@@ -51,7 +51,7 @@ pub(crate) struct MrSpec {
 }
 
 /// A core's program. No other thread may use its QPs.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub(crate) struct Thread {
     pub(crate) node: usize,
     /// The requests, of which the last ends a batch.
@@ -84,44 +84,63 @@ pub(crate) struct Place {
     pub(crate) offset: u64,
 }
 
+impl QpSpec {
+    pub(crate) fn new(node: usize, transport: Transport, depth: u32, peer: usize) -> Self {
+        Self { node, transport, depth, peer, mtu: None, reads: None }
+    }
+}
+
+impl MrSpec {
+    /// Registers the MR, and returns an SGE for its start.
+    fn register(&self, model: &Model) -> Result<Sge, Error> {
+        let context = &model.world.nics[self.node].context;
+        let mut sim = model.sim();
+        Ok(match self.page_shift {
+            Some(page_shift) => sim.register_scratch(context, self.bytes, page_shift)?,
+            None => sim.register_on_device(context, 0, self.bytes as usize, Access::ALL)?.sge(0, 0),
+        })
+    }
+}
+
 impl Request {
+    /// A signalled request that has a doorbell of its own, with no QP or MR chosen yet.
+    pub(crate) fn single(opcode: SendOpcode, length: u32) -> Self {
+        Self { opcode, length, is_signalled: true, ends_batch: true, ..Self::default() }
+    }
+
     fn needs_receive(&self) -> bool {
         self.opcode != SendOpcode::WRITE && !self.opcode.is_rd_atomic()
     }
 }
 
 impl Thread {
+    pub(crate) fn new(node: usize, requests: Vec<Request>, window: u32) -> Self {
+        Self { node, requests, window, waits_for_all: false, quota: 0 }
+    }
+
     pub(crate) fn batches(&self) -> impl Iterator<Item = &[Request]> + Clone {
         self.requests.split_inclusive(|request| request.ends_batch)
     }
 }
 
 impl Workload {
-    /// Adds a QP on each of two nodes, as each other's peers. Returns their indices.
-    pub(crate) fn add_pair(
-        &mut self,
-        transport: Transport,
-        nodes: [usize; 2],
-        depth: u32,
-    ) -> [usize; 2] {
-        let first = self.qps.len();
-        let peers =
-            if transport == Transport::UD { [first, first + 1] } else { [first + 1, first] };
-        let ends = nodes.into_iter().zip(peers);
-        self.qps.extend(ends.map(|(node, peer)| QpSpec {
-            node,
-            transport,
-            depth,
-            peer,
-            mtu: None,
-            reads: None,
-        }));
-        [first, first + 1]
+    pub(crate) fn between(cards: [Card; 2]) -> Self {
+        Self { cards: cards.into(), ..Self::default() }
+    }
+
+    /// Adds a QP on each of the first two nodes, as each other's peers. Returns their indices.
+    pub(crate) fn add_pair(&mut self, transport: Transport, depth: u32) -> [usize; 2] {
+        let pair = [self.qps.len(), self.qps.len() + 1];
+        for node in [0, 1] {
+            let peer = if transport == Transport::UD { pair[node] } else { pair[1 - node] };
+            self.qps.push(QpSpec::new(node, transport, depth, peer));
+        }
+        pair
     }
 
     /// Adds an MR of small pages, and returns its start.
     pub(crate) fn add_mr(&mut self, node: usize, bytes: u64) -> Place {
-        self.mrs.push(MrSpec { node, bytes, page_shift: Some(SMALL_PAGE_SHIFT) });
+        self.mrs.push(MrSpec { node, bytes, page_shift: Some(PAGE_SHIFT) });
         Place { mr: self.mrs.len() - 1, offset: 0 }
     }
 
@@ -158,37 +177,25 @@ impl Workload {
     fn build(&self) -> Result<(Model, Vec<Runner>), Error> {
         let mut model = Model::new(&self.cards)?;
         let needs = self.needs();
-        let mrs = self.mrs.iter().map(|&MrSpec { node, bytes, page_shift }| match page_shift {
-            Some(page_shift) => model.scratch(node, bytes, page_shift),
-            None => model.on_device(node, bytes),
-        });
-        let mrs: Rc<[_]> = mrs.collect::<Result<_, _>>()?;
+        let mrs: Rc<[_]> =
+            self.mrs.iter().map(|mr| mr.register(&model)).collect::<Result<_, _>>()?;
         let mut sinks = Vec::new();
         for node in 0..self.cards.len() {
             let own = needs.iter().zip(&self.qps).filter(|(_, qp)| qp.node == node);
             let room =
                 GRH_BYTES + own.filter_map(|(need, _)| need.longest_receive).max().unwrap_or(0);
-            let room = Sge { length: room, ..model.scratch(node, room.into(), SMALL_PAGE_SHIFT)? };
-            sinks.push(Sink {
-                core: model.core(node, 4 * RECEIVES, Duty::Unseen)?,
-                receivers: Vec::new(),
-                room,
-            });
+            let room = model.scratch(node, room)?;
+            let core = model.core(node, 4 * RECEIVES, Duty::Unseen)?;
+            sinks.push(Sink { core, receivers: Vec::new(), room });
         }
         let mut runners = Vec::new();
         for thread in &self.threads {
             let longest = thread.batches().map(<[_]>::len).max().unwrap_or(0) as u32;
-            let core = model.core(
-                thread.node,
-                thread.window.max(longest + 1).max(LEAST_CQ_ENTRIES),
-                Duty::Polls,
-            )?;
-            let thread = Rc::new(thread.clone());
-            let mrs = mrs.clone();
+            let entries = thread.window.max(longest + 1).max(LEAST_CQ_ENTRIES);
             runners.push(Runner {
-                core,
-                thread,
-                mrs,
+                core: model.core(thread.node, entries, Duty::Polls)?,
+                thread: Rc::new(thread.clone()),
+                mrs: mrs.clone(),
                 handles: Rc::new([]),
                 queues: Default::default(),
                 signalled: 0,
@@ -205,34 +212,25 @@ impl Workload {
                 inline: need.inline,
                 ..QpCapacity::default()
             };
-            let end = match need.thread {
-                Some(thread) => model.qp(
-                    qp.transport,
-                    capacity,
-                    &mut runners[thread].core,
-                    Some(&mut sink.core),
-                )?,
-                None => model.qp(qp.transport, capacity, &mut sink.core, None)?,
+            let (core, receiving) = match need.thread {
+                Some(thread) => (&mut runners[thread].core, Some(&mut sink.core)),
+                None => (&mut sink.core, None),
             };
+            let end = model.qp_with(qp.transport, capacity, core, receiving, None)?;
+            handles.push(QpHandle::from(&end));
             if let Some(thread) = need.thread {
-                let queue = Queue {
-                    sender: end.sender,
-                    depth,
-                    longest_batch: need.longest_batch,
-                    in_progress: 0,
-                    unsignalled: 0,
-                };
-                runners[thread].queues.insert(index, queue);
+                runners[thread]
+                    .queues
+                    .insert(index, Queue::new(end.send, depth, need.longest_batch));
             }
-            sink.receivers.extend(need.longest_receive.map(|_| end.receiver));
-            handles.push(end.handle);
+            sink.receivers.extend(need.longest_receive.map(|_| end.recv));
         }
         for (qp, &handle) in self.qps.iter().zip(&handles) {
             let mut settings = model.settings(qp.node);
             settings.0.mtu = qp.mtu.unwrap_or(settings.0.mtu);
             settings.0.requester_reads =
                 qp.reads.unwrap_or(u8::MAX).clamp(1, settings.0.requester_reads);
-            model.connect(handle, handles[qp.peer], settings)?;
+            model.sim().connect(handle, handles[qp.peer], settings, QpState::RTS)?;
         }
         let handles: Rc<[_]> = handles.into();
         runners.iter_mut().for_each(|runner| runner.handles = handles.clone());
