@@ -233,7 +233,7 @@ mod tests {
     use vm_memory::MmapRegion;
 
     use super::*;
-    use crate::memory::mtt::Mtt;
+    use crate::memory::Mtt;
 
     #[test]
     fn lines_that_want_one_slot_are_all_kept_until_it_is_full() {
