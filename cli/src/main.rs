@@ -48,8 +48,9 @@ fn main() -> ExitCode {
         .and_then(|()| process::adopt_orphans())
         .and_then(|()| commands::dispatch(cli.command));
     ExitCode::from(outcome.unwrap_or_else(|error| {
-        if let Some(interrupted) = error.downcast_ref::<Interrupted>() {
-            return interrupted.exit_status();
+        if let Some(Interrupted(signal)) = error.downcast_ref() {
+            // A shell reports this status for a process that the signal has killed.
+            return 128 + signal;
         }
         progress::say(format_args!("{error:#}"));
         exit::status(&error)

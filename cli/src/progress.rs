@@ -18,9 +18,9 @@ pub(crate) fn say(message: impl Display) {
     Stderr.write_all(format!("vhca: {message}\n").as_bytes()).ok();
 }
 
-/// A step that is under way.
+/// A step that is under way. Dropping it clears its spinner.
 pub(crate) struct Progress {
-    title: String,
+    pub(crate) title: String,
     spinner: Option<ProgressBar>,
     start: Instant,
     beats: u32,
@@ -47,9 +47,7 @@ impl Progress {
             spinner.enable_steady_tick(Duration::from_millis(200));
             spinner
         });
-        let mut progress = Self::unannounced(title);
-        progress.spinner = spinner;
-        progress
+        Self { spinner, ..Self::unannounced(title) }
     }
 
     /// Begins a step silently, because another step has the terminal's line.
@@ -68,16 +66,7 @@ impl Progress {
     }
 
     pub(crate) fn finish(self) {
-        let message = format!("{}: done in {} s", self.title, self.start.elapsed().as_secs());
-        drop(self);
-        say(message);
-    }
-}
-
-impl Drop for Progress {
-    fn drop(&mut self) {
-        if let Some(spinner) = &self.spinner {
-            spinner.finish_and_clear();
-        }
+        drop(self.spinner);
+        say(format_args!("{}: done in {} s", self.title, self.start.elapsed().as_secs()));
     }
 }

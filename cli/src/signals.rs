@@ -35,13 +35,6 @@ static DEFERRALS: AtomicUsize = AtomicUsize::new(0);
 #[error("interrupted by signal {0}")]
 pub(crate) struct Interrupted(pub(crate) u8);
 
-impl Interrupted {
-    /// What a shell reports for a process that the signal killed.
-    pub(crate) fn exit_status(&self) -> u8 {
-        128 + self.0
-    }
-}
-
 /// While a deferral exists, a signal waits for [`check`] and does not end the process.
 pub(crate) struct Deferral(());
 

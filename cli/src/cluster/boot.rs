@@ -33,6 +33,7 @@ struct BootActivity {
 }
 
 /// Judges a boot by the clock of the first node that is late.
+#[derive(Default)]
 struct Watchdog {
     timeout: Duration,
     activity: BootActivity,
@@ -43,17 +44,6 @@ struct Watchdog {
 }
 
 impl Watchdog {
-    fn new(timeout: Duration) -> Self {
-        let zero = Duration::ZERO;
-        Self {
-            timeout,
-            activity: BootActivity::default(),
-            reading: None,
-            silence: zero,
-            total: zero,
-        }
-    }
-
     /// Counts `time`, and describes the problem if the boot has hung. Up to `idle_packets` new packets
     /// do not count as progress.
     fn count(
@@ -81,7 +71,7 @@ impl Watchdog {
     }
 
     fn check(&mut self, nodes: &mut [Node], server: &Server) -> Result<()> {
-        let Some(late) = nodes.iter().position(|node| !node.is_ready()) else { return Ok(()) };
+        let Some(late) = nodes.iter().position(|node| !node.is_ready) else { return Ok(()) };
         let number = nodes[late].number;
         let now = nodes[late].time();
         let before = self.reading.replace((number, now)).filter(|reading| reading.0 == number);
@@ -105,13 +95,13 @@ impl Cluster {
     pub(crate) fn await_boot(&mut self, progress: &mut Progress, with_hosts: bool) -> Result<()> {
         let slowness =
             if self.plan.options.guest.kernel.is_some() { DEBUG_KERNEL_SLOWNESS } else { 1 };
-        let mut watchdog = Watchdog::new(LONGEST_SILENCE * slowness);
+        let mut watchdog = Watchdog { timeout: LONGEST_SILENCE * slowness, ..Watchdog::default() };
         let mut last_heard = Instant::now();
         let mut has_said = false;
         signals::wait_for(|| {
             self.check()?;
             let unready = hosts::unready(&self.device.server)?;
-            if self.nodes.iter().all(Node::is_ready) && (unready.is_empty() || !with_hosts) {
+            if self.nodes.iter().all(|node| node.is_ready) && (unready.is_empty() || !with_hosts) {
                 return Ok(Some(()));
             }
             // Under `vhca up` a host that has ended may yet be started again.
@@ -153,7 +143,7 @@ mod tests {
 
     /// The second in which a boot is given up, if each brings so much console output and traffic.
     fn given_up(bytes: u64, packets: u64) -> u64 {
-        let mut watchdog = Watchdog::new(LONGEST_SILENCE);
+        let mut watchdog = Watchdog { timeout: LONGEST_SILENCE, ..Watchdog::default() };
         let activity =
             |second| BootActivity { console_bytes: second * bytes, packets: second * packets };
         (1..)

@@ -30,47 +30,32 @@ const READY: &str = "ready for a checkpoint";
 /// The monitor takes the next command only when the migration has ended.
 const SAVE: &str = "stop\nmigrate file:saved\ninfo migrate\nquit\n";
 
-pub(super) struct Checkpoint(PathBuf);
-
-impl Checkpoint {
-    /// The checkpoint for the nodes of `plan`, which is made if need be. Without one, the nodes boot in
-    /// full.
-    pub(super) fn find(plan: &Plan, folder: &RunFolder) -> Result<Option<Self>> {
-        // KVM boots fast enough, and Linux finds an IOMMU only while it boots.
-        let guest = &plan.options.guest;
-        if plan.device.topology.own_nodes().is_empty()
-            || plan.accel != Accel::Tcg
-            || guest.kernel.is_some()
-            || guest.iommu
-        {
-            return Ok(None);
-        }
-        let installation = &plan.installation;
-        // The guest has measured the rate of this host's TSC, and hosts may share a cache.
-        let host = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
-        let machine = format!("{host} {} {:?}", installation.digest, qemu::checkpoint_lines(plan)?);
-        let path = installation.checkpoints.join(assets::digest(&[], &machine));
-        let outcome = match File::open(&path) {
-            Ok(file) => file.set_modified(SystemTime::now()).map_err(Into::into),
-            Err(_) => save(plan, folder, &path),
-        };
-        signals::check()?;
-        if let Err(error) = &outcome {
-            say(format_args!(
-                "the nodes boot in full, since no checkpoint can be saved: {error:#}"
-            ));
-        }
-        Ok(outcome.ok().map(|()| Self(path)))
+/// The file of the checkpoint for the nodes of `plan`, which is made if need be. Without one, the nodes
+/// boot in full.
+pub(super) fn find(plan: &Plan, folder: &RunFolder) -> Result<Option<PathBuf>> {
+    // KVM boots fast enough, and Linux finds an IOMMU only while it boots.
+    let guest = &plan.options.guest;
+    if plan.device.topology.own_nodes().is_empty()
+        || plan.accel != Accel::Tcg
+        || guest.kernel.is_some()
+        || guest.iommu
+    {
+        return Ok(None);
     }
-
-    pub(super) fn path(&self) -> &Path {
-        &self.0
+    let installation = &plan.installation;
+    // The guest has measured the rate of this host's TSC, and hosts may share a cache.
+    let host = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+    let machine = format!("{host} {} {:?}", installation.digest, qemu::checkpoint_lines(plan)?);
+    let path = installation.checkpoints.join(assets::digest(&[], &machine));
+    let outcome = match File::open(&path) {
+        Ok(file) => file.set_modified(SystemTime::now()).map_err(Into::into),
+        Err(_) => save(plan, folder, &path),
+    };
+    signals::check()?;
+    if let Err(error) = &outcome {
+        say(format_args!("the nodes boot in full, since no checkpoint can be saved: {error:#}"));
     }
-
-    /// Deletes a damaged checkpoint, so that the next cluster makes it anew.
-    pub(super) fn discard(self) {
-        fs::remove_file(self.0).ok();
-    }
+    Ok(outcome.ok().map(|()| path))
 }
 
 fn save(plan: &Plan, folder: &RunFolder, path: &Path) -> Result<()> {

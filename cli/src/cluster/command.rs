@@ -78,8 +78,8 @@ impl Cluster {
 fn request(node: &mut Node, request: &str) -> Result<Option<Answer>> {
     node.ask(request);
     signals::wait_for_clean_up(|| {
-        let is_over = node.check().is_err() || node.answer().is_some() || node.silence() > GRACE;
-        Ok(is_over.then(|| node.answer()))
+        let is_over = node.check().is_err() || node.answer.is_some() || node.silence() > GRACE;
+        Ok(is_over.then_some(node.answer))
     })
 }
 

@@ -12,6 +12,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use tempfile::TempDir;
 
 use crate::process::CleanupGuard;
 
@@ -19,7 +20,8 @@ use crate::process::CleanupGuard;
 pub(super) const PREFIX: &str = "vhca-cluster-";
 
 pub(super) struct RunFolder {
-    path: PathBuf,
+    folder: TempDir,
+    /// The guard covers a vhca that is killed, and `folder` a guard that is killed.
     _cleanup: CleanupGuard,
 }
 
@@ -33,26 +35,18 @@ impl RunFolder {
         let folder = folder.with_context(|| {
             format!("cannot create a folder in {}; TMPDIR chooses another", parent.display())
         })?;
-        let cleanup = CleanupGuard::of_folder(folder.path())?;
-        Ok(Self { path: folder.keep(), _cleanup: cleanup })
+        Ok(Self { _cleanup: CleanupGuard::of_folder(folder.path())?, folder })
     }
 
     pub(super) fn path(&self) -> &Path {
-        &self.path
+        self.folder.path()
     }
 
     pub(super) fn listen(&self, name: &str) -> Result<UnixListener> {
         // A node that is started again has left its sockets.
-        fs::remove_file(self.path.join(name)).ok();
-        with_short_path(&self.path.join(name), UnixListener::bind)
-            .with_context(|| format!("cannot create a socket in {}", self.path.display()))
-    }
-}
-
-impl Drop for RunFolder {
-    fn drop(&mut self) {
-        // Someone may have killed the guard's process.
-        fs::remove_dir_all(&self.path).ok();
+        fs::remove_file(self.path().join(name)).ok();
+        with_short_path(&self.path().join(name), UnixListener::bind)
+            .with_context(|| format!("cannot create a socket in {}", self.path().display()))
     }
 }
 

@@ -20,6 +20,7 @@ pub(crate) mod ssh;
 use std::{
     ffi::OsString,
     fs::{self, File},
+    path::Path,
     time::Duration,
 };
 
@@ -27,7 +28,7 @@ use anyhow::{Context, Result, bail, ensure};
 use vhca_fabric::{Lan, Phase};
 use vhca_server::Server;
 
-use self::{agent::Answer, checkpoint::Checkpoint, folder::RunFolder, node::Node, ssh::Login};
+use self::{agent::Answer, folder::RunFolder, node::Node, ssh::Login};
 pub(crate) use self::{
     plan::{Plan, working_directory},
     session::Session,
@@ -89,18 +90,19 @@ impl Cluster {
 
     /// Starts this host's nodes, from a checkpoint if they can use one, and waits until they are ready.
     fn start_nodes(&mut self, progress: &mut Progress) -> Result<()> {
-        let checkpoint = Checkpoint::find(&self.plan, &self.folder)?;
-        let outcome = self.start_nodes_from(checkpoint.as_ref(), progress);
+        let checkpoint = checkpoint::find(&self.plan, &self.folder)?;
+        let outcome = self.start_nodes_from(checkpoint.as_deref(), progress);
         let is_damaged = outcome.is_err() && self.nodes.iter().any(Node::has_failed_to_resume);
         let Some(checkpoint) = checkpoint.filter(|_| is_damaged) else { return outcome };
-        checkpoint.discard();
+        // The next cluster makes the checkpoint anew.
+        fs::remove_file(checkpoint).ok();
         self.start_nodes_from(None, progress)
     }
 
     /// Starts the nodes, in place of any earlier ones.
     fn start_nodes_from(
         &mut self,
-        checkpoint: Option<&Checkpoint>,
+        checkpoint: Option<&Path>,
         progress: &mut Progress,
     ) -> Result<()> {
         self.nodes.clear();
@@ -218,7 +220,7 @@ impl Cluster {
         let mut busy: Vec<_> = self.nodes.iter_mut().collect();
         busy.iter_mut().for_each(|node| node.ask("finish"));
         signals::wait_for_clean_up(|| {
-            busy.retain_mut(|node| node.check().is_ok() && node.answer() != Some(Answer::Finished));
+            busy.retain_mut(|node| node.check().is_ok() && node.answer != Some(Answer::Finished));
             Ok(busy.iter_mut().all(|node| node.silence() > SHUTDOWN_SILENCE).then_some(()))
         })
         .context("a second signal has ended the nodes before they wrote their mapped files back")?;

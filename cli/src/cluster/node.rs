@@ -2,7 +2,7 @@
 
 use std::{
     fs::File,
-    path::PathBuf,
+    path::{Path, PathBuf},
     process::ExitStatus,
     time::{Duration, Instant},
 };
@@ -12,7 +12,6 @@ use anyhow::{Result, anyhow, bail};
 use super::{
     Plan,
     agent::{Agent, Answer},
-    checkpoint::Checkpoint,
     clock::GuestClock,
     file_servers,
     folder::RunFolder,
@@ -36,9 +35,9 @@ pub(super) struct Node {
     /// When a file server was first seen to have ended.
     file_server_ended: Option<Instant>,
     agent: Agent,
-    is_ready: bool,
+    pub(super) is_ready: bool,
     /// The latest answer to the latest request.
-    answer: Option<Answer>,
+    pub(super) answer: Option<Answer>,
     clock: GuestClock,
     /// The time of that answer or that request, by `clock`.
     last_exchange: Duration,
@@ -52,7 +51,7 @@ impl Node {
         plan: &Plan,
         folder: &RunFolder,
         number: u8,
-        checkpoint: Option<&Checkpoint>,
+        checkpoint: Option<&Path>,
     ) -> Result<Self> {
         let path = |suffix| folder.path().join(format!("node{number}.{suffix}"));
         let log = File::options().create(true).append(true).open(path("log"))?;
@@ -77,10 +76,6 @@ impl Node {
         })
     }
 
-    pub(super) fn is_ready(&self) -> bool {
-        self.is_ready
-    }
-
     /// The time that the guest has had to run.
     pub(super) fn time(&mut self) -> Duration {
         self.clock.now()
@@ -101,10 +96,6 @@ impl Node {
         self.agent.send(request);
         self.answer = None;
         self.last_exchange = self.time();
-    }
-
-    pub(super) fn answer(&self) -> Option<Answer> {
-        self.answer
     }
 
     /// The guest's time since the latest request, or since the guest last answered `Busy`.

@@ -4,7 +4,7 @@ use std::{path::Path, process::Command};
 
 use anyhow::Result;
 
-use super::{Plan, checkpoint::Checkpoint, folder::RunFolder, network};
+use super::{Plan, folder::RunFolder, network};
 use crate::{
     args::SubnetManager,
     assets,
@@ -18,7 +18,7 @@ pub(super) fn of_node(
     plan: &Plan,
     folder: &RunFolder,
     node: u8,
-    checkpoint: Option<&Checkpoint>,
+    checkpoint: Option<&Path>,
 ) -> Result<Command> {
     let options = &plan.options;
     let mut sandbox = sandbox(plan, folder)?;
@@ -26,7 +26,7 @@ pub(super) fn of_node(
         sandbox = sandbox.show(&socket.canonicalize()?, &format!("server{hca}"))?;
     }
     if let Some(checkpoint) = checkpoint {
-        sandbox = sandbox.show(checkpoint.path(), "checkpoint")?;
+        sandbox = sandbox.show(checkpoint, "checkpoint")?;
     }
     if options.host_network {
         sandbox = sandbox.confine(Sandbox::with_network);

@@ -2,9 +2,7 @@
 
 use std::{
     ffi::OsString,
-    fs::File,
     io::{self, IsTerminal, PipeReader, Read, Write},
-    os::fd::AsFd,
     sync::{
         Arc,
         atomic::{AtomicUsize, Ordering},
@@ -16,6 +14,7 @@ use std::{
 use anyhow::{Context, Result};
 use rustix::{
     event::{PollFd, PollFlags, poll},
+    fs::fstat,
     io::{Errno, retry_on_intr},
     process::getpgrp,
     termios::tcgetpgrp,
@@ -23,7 +22,6 @@ use rustix::{
 
 use super::ssh::Login;
 use crate::{
-    files::identity,
     process::{Process, exit_code},
     signals,
     stream::{Stderr, Stream},
@@ -62,7 +60,8 @@ impl Session {
         let (from_ssh, stderr) = io::pipe()?;
         let mut relays = vec![relay(from_ssh, Stderr, &relayed)?];
         // After `2>&1` one pipe keeps the two outputs in order.
-        let stdout = if is_same_file(io::stdout(), io::stderr())? {
+        let [out, err] = [fstat(io::stdout())?, fstat(io::stderr())?];
+        let stdout = if (out.st_dev, out.st_ino) == (err.st_dev, err.st_ino) {
             stderr.try_clone()?
         } else {
             let (from_ssh, stdout) = io::pipe()?;
@@ -97,12 +96,6 @@ impl Session {
 
 fn spawn<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<JoinHandle<T>> {
     thread::Builder::new().name("vhca-relay".into()).spawn(work).context("cannot start a thread")
-}
-
-fn is_same_file(one: impl AsFd, other: impl AsFd) -> io::Result<bool> {
-    let [one, other] =
-        [one.as_fd(), other.as_fd()].map(|file| File::from(file.try_clone_to_owned()?).metadata());
-    Ok(identity(&one?) == identity(&other?))
 }
 
 /// Whether using the terminal would stop this process, as after `&` or under `timeout` in a script.

@@ -28,7 +28,7 @@ pub(crate) fn private_paths() -> Vec<PathBuf> {
     [cache, key::path()].into_iter().flatten().collect()
 }
 
-pub(crate) fn identity(file: &Metadata) -> Identity {
+fn identity(file: &Metadata) -> Identity {
     (file.dev(), file.ino())
 }
 

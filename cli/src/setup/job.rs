@@ -28,7 +28,6 @@ const UNREACHABLE: [&str; 3] = ["Failed getting release file", " resolving '", "
 
 pub(super) struct Job<'a> {
     pub(super) cache: &'a Cache,
-    title: String,
     log: File,
     log_path: PathBuf,
     progress: Progress,
@@ -36,20 +35,20 @@ pub(super) struct Job<'a> {
 
 impl<'a> Job<'a> {
     pub(super) fn start(cache: &'a Cache, name: &str, title: &str) -> Result<Self> {
-        Self::with(Progress::start(title), cache, name, title)
+        Self::with(Progress::start(title), cache, name)
     }
 
     /// A job that runs while another shows its progress.
     pub(super) fn beside(cache: &'a Cache, name: &str, title: &str) -> Result<Self> {
-        Self::with(Progress::unannounced(title), cache, name, title)
+        Self::with(Progress::unannounced(title), cache, name)
     }
 
-    fn with(progress: Progress, cache: &'a Cache, name: &str, title: &str) -> Result<Self> {
+    fn with(progress: Progress, cache: &'a Cache, name: &str) -> Result<Self> {
         let log_path = cache.file_in("logs", &format!("{name}.log"))?;
         let log = fs::write(&log_path, "")
             .and_then(|()| File::options().append(true).open(&log_path))
             .with_context(|| format!("cannot write {}", log_path.display()))?;
-        Ok(Self { cache, title: title.into(), log, log_path, progress })
+        Ok(Self { cache, log, log_path, progress })
     }
 
     /// Runs `command` to its end, with its output in the log.
@@ -85,7 +84,7 @@ impl<'a> Job<'a> {
         };
         bail!(
             "{} failed. The log, {}, ends with:\n{end}{hint}",
-            self.title,
+            self.progress.title,
             self.log_path.display()
         )
     }
@@ -104,7 +103,7 @@ impl<'a> Job<'a> {
     pub(super) fn output(&self, command: &mut Command) -> Result<String> {
         let output = process::output(command);
         signals::check()?;
-        output.with_context(|| format!("{} failed", self.title))
+        output.with_context(|| format!("{} failed", self.progress.title))
     }
 
     /// Makes the empty folder in which the cache's `name` is built anew, and returns its path.
