@@ -30,8 +30,13 @@ pub(super) fn run(cache: &Cache, machine: DeviceAndAccel) -> Result<()> {
         let mut rows = vec![["perftest".into(), "result".into()]];
         for (program, figure) in TESTS {
             progress.update(|| program.into());
-            let reading = measure(cluster, "node1", program, figure)?;
-            rows.push([program.into(), figure.format(reading.value)]);
+            let value = measure(cluster, "node1", program, figure)?.value;
+            let decimals = match figure {
+                Figure::Latency => 2,
+                Figure::Bandwidth => 0,
+                Figure::Rate => 3,
+            };
+            rows.push([program.into(), format!("{value:.decimals$} {}", figure.unit())]);
         }
         Ok(format!(
             "Two nodes under {}, RC over vhca_0. Latencies are medians.\n\n{}",

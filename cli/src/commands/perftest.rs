@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Result, bail};
+use serde::Serialize;
 
 use crate::cluster::Cluster;
 
@@ -11,14 +12,17 @@ const TIMEOUT: Duration = Duration::from_secs(180);
 /// perftest times the CPU's clock after a run. If a busy host spoils that, it prints 0 or "inf".
 const ATTEMPTS: usize = 5;
 
-/// A figure in perftest's table.
-#[derive(Clone, Copy, PartialEq, Eq)]
+/// A kind of measurement, which JSON names by its unit.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
 pub(crate) enum Figure {
-    /// The median latency, in microseconds.
+    /// A time in microseconds. For perftest, this is the median latency.
+    #[serde(rename = "us")]
     Latency,
-    /// The mean bandwidth, in MiB a second.
+    /// The mean bandwidth.
+    #[serde(rename = "MiB/s")]
     Bandwidth,
     /// Millions of messages a second.
+    #[serde(rename = "M/s")]
     Rate,
 }
 
@@ -45,11 +49,11 @@ impl Figure {
         })
     }
 
-    pub(crate) fn format(self, value: f64) -> String {
+    pub(crate) fn unit(self) -> &'static str {
         match self {
-            Self::Latency => format!("{value:.2} µs"),
-            Self::Bandwidth => format!("{value:.0} MiB/s"),
-            Self::Rate => format!("{value:.3} M/s"),
+            Self::Latency => "µs",
+            Self::Bandwidth => "MiB/s",
+            Self::Rate => "M/s",
         }
     }
 }

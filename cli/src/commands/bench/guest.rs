@@ -7,11 +7,12 @@ use vhca_sim::native::copy_rate;
 
 use super::{
     MIB,
-    report::{Report, Runs, Unit},
+    report::{Report, Runs},
 };
 use crate::{
     cluster::Cluster,
     commands::perftest::{self, Figure},
+    host::accel::Accel,
     progress::Progress,
 };
 
@@ -80,7 +81,10 @@ pub(super) const TESTS: [Test; 5] = [
 
 pub(super) fn measure(report: &mut Report, cluster: &mut Cluster) -> Result<()> {
     let mut progress = Progress::start("measuring vhca and Soft-RoCE in a guest");
-    report.ran_under(cluster.accel());
+    report.accelerator = Some(cluster.accel().name());
+    if cluster.accel() == Accel::Tcg {
+        report.notes.push("Soft-RoCE runs on the emulated CPU and vhca's device on the host's, so TCG flatters the ratios to it.".into());
+    }
     cluster.capture(START_SOFT_ROCE, TIMEOUT)?;
     for test in &TESTS {
         run(report, cluster, test, &mut progress)?;
@@ -88,14 +92,14 @@ pub(super) fn measure(report: &mut Report, cluster: &mut Cluster) -> Result<()> 
     cluster.capture("gcc -O2 -o /tmp/cost /opt/vhca/cost.c -libverbs", TIMEOUT)?;
 
     let [few, many] = costs(cluster, "qps", [1000, 10_000], &mut progress)?;
-    report.add("guest.qp_life.1000", "a QP's life among 1,000", Unit::Microseconds, &few);
-    report.add("guest.qp_life.10000", "a QP's life among 10,000", Unit::Microseconds, &many);
+    report.add("guest.qp_life.1000", "a QP's life among 1,000", Figure::Latency, &few);
+    report.add("guest.qp_life.10000", "a QP's life among 10,000", Figure::Latency, &many);
     let ratio = many.median() / few.median();
     report.ratio("guest.qp_life", "a QP's life among 10,000 / among 1,000", ratio);
 
     let [small, large] = costs(cluster, "mib", [100, 1024], &mut progress)?;
-    report.add("guest.register.100_mib", "ibv_reg_mr, 100 MiB", Unit::Microseconds, &small);
-    report.add("guest.register.1_gib", "ibv_reg_mr, 1 GiB", Unit::Microseconds, &large);
+    report.add("guest.register.100_mib", "ibv_reg_mr, 100 MiB", Figure::Latency, &small);
+    report.add("guest.register.1_gib", "ibv_reg_mr, 1 GiB", Figure::Latency, &large);
     let ratio = large.median() / small.median();
     report.ratio("guest.register", "ibv_reg_mr, 1 GiB / 100 MiB", ratio);
     Ok(())
@@ -120,17 +124,16 @@ fn run(
             runs.push(reading.value, reading.p99);
         }
     }
-    let unit = Unit::from(test.figure);
     let ratio = match test.figure {
         Figure::Latency => theirs.median() / ours.median(),
         Figure::Rate => ours.median() / theirs.median(),
         Figure::Bandwidth => ours.median() / memcpy.median(),
     };
-    let Test { id, title, .. } = *test;
-    report.add(id, &format!("{title}, vhca"), unit, &ours);
-    report.add(&format!("{id}.soft_roce"), &format!("{title}, Soft-RoCE"), unit, &theirs);
+    let Test { id, title, figure, .. } = *test;
+    report.add(id, &format!("{title}, vhca"), figure, &ours);
+    report.add(&format!("{id}.soft_roce"), &format!("{title}, Soft-RoCE"), figure, &theirs);
     if test.figure == Figure::Bandwidth {
-        report.add(&format!("{id}.memcpy"), "the host's memcpy, beside them", unit, &memcpy);
+        report.add(&format!("{id}.memcpy"), "the host's memcpy, beside them", figure, &memcpy);
     }
     report.ratio(id, test.ratio, ratio);
     Ok(())

@@ -13,13 +13,13 @@ use super::{
     MIB,
     guest::RUNS,
     measure_in, plain_cluster,
-    report::{Report, Runs, Unit::*},
+    report::{Report, Runs},
 };
 use crate::{
     args::{DeviceAndAccel, FabricOptions},
     cache::Cache,
     cluster::Cluster,
-    commands::perftest::{self, Figure},
+    commands::perftest::{self, Figure::Bandwidth},
     key,
     process::{Process, tail},
     progress::Progress,
@@ -56,11 +56,11 @@ pub(super) fn measure(report: &mut Report, cache: &Cache, machine: &DeviceAndAcc
         let mut ours = Runs::default();
         let mut theirs = Runs::default();
         for _ in 0..RUNS {
-            ours.push(perftest::measure(cluster, "node1", WRITES, Figure::Bandwidth)?.value, None);
+            ours.push(perftest::measure(cluster, "node1", WRITES, Bandwidth)?.value, None);
             theirs.push(iperf3(&root, &folder.path().join("iperf3"))?, None);
         }
-        report.add("hosts.write_bandwidth", "ib_write_bw, 1 MiB, over UDP", MibASecond, &ours);
-        report.add("hosts.iperf3", "iperf3 over UDP, beside it", MibASecond, &theirs);
+        report.add("hosts.write_bandwidth", "ib_write_bw, 1 MiB, over UDP", Bandwidth, &ours);
+        report.add("hosts.iperf3", "iperf3 over UDP, beside it", Bandwidth, &theirs);
         let ratio = ours.median() / theirs.median();
         report.ratio("hosts.write_bandwidth", "ib_write_bw, 1 MiB, over UDP / iperf3", ratio);
         Ok(())

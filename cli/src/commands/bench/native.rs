@@ -8,9 +8,9 @@ use vhca_sim::native::{Bench, Cores, Lockstep, Population, copy_rate, registrati
 
 use super::{
     MIB,
-    report::{Report, Runs, Unit::*, percentile},
+    report::{Report, Runs, percentile},
 };
-use crate::{progress::Progress, signals, stream::print};
+use crate::{commands::perftest::Figure::*, progress::Progress, signals, stream::print};
 
 /// A host's speed drifts, so the tests that are compared alternate in short runs.
 const ROUNDS: usize = 21;
@@ -65,7 +65,7 @@ fn rates(report: &mut Report, cores: Cores, config: Config) -> Result<()> {
         }
         Ok(rates)
     })?;
-    let mut add = |id, title, runs| report.add(id, title, MillionsASecond, runs);
+    let mut add = |id, title, runs| report.add(id, title, Rate, runs);
     add("native.write_rate", "native WRITE, 8 B", &lone);
     add("native.write_rate.idle_qps", "native WRITE among 10,000 idle QPs", &qps);
     add("native.write_rate.idle_contexts", "native WRITE among 1,000 idle contexts", &contexts);
@@ -83,8 +83,8 @@ fn latency(report: &mut Report, cores: Cores, config: Config) -> Result<()> {
     let [read, trip] = rounds(|| {
         Ok([summary(&bench.read_latencies(RUN)?), (micros(cores.round_trip(RUN / 2)?), None)])
     })?;
-    report.add("native.read_latency", "native READ, 8 B", Microseconds, &read);
-    report.add("host.round_trip", "the host's cache-line round trip", Microseconds, &trip);
+    report.add("native.read_latency", "native READ, 8 B", Latency, &read);
+    report.add("host.round_trip", "the host's cache-line round trip", Latency, &trip);
     let trips = read.median() / trip.median();
     report.ratio("native.read_latency", "native READ / cache-line round trip", trips);
     Ok(())
@@ -102,14 +102,9 @@ fn large_messages(report: &mut Report, cores: Cores, config: Config) -> Result<(
             summary(&shared.read_latencies(RUN)?),
         ])
     })?;
-    report.add("native.write_bandwidth", "native WRITE, 1 MiB", MibASecond, &write);
-    report.add("native.memcpy", "the host's memcpy, beside it", MibASecond, &copy);
-    report.add(
-        "native.read_latency.shared",
-        "native READ beside 64 MiB WRITEs",
-        Microseconds,
-        &read,
-    );
+    report.add("native.write_bandwidth", "native WRITE, 1 MiB", Bandwidth, &write);
+    report.add("native.memcpy", "the host's memcpy, beside it", Bandwidth, &copy);
+    report.add("native.read_latency.shared", "native READ beside 64 MiB WRITEs", Latency, &read);
     let copy_64_kib = 1e6 / (16.0 * copy.median());
     let copies = read.p99().unwrap_or(f64::NAN) / copy_64_kib;
     report.ratio("native.fairness", "READ beside WRITEs, 99% / a 64 KiB copy", copies);
@@ -140,8 +135,8 @@ fn odp(report: &mut Report, cores: Cores, config: Config) -> Result<()> {
 fn registration(report: &mut Report, _: Cores, config: Config) -> Result<()> {
     let time = |mib| Ok::<_, anyhow::Error>((micros(registration_time(config, mib * MIB)?), None));
     let [small, large] = rounds(|| Ok([time(100)?, time(1024)?]))?;
-    report.add("native.register.100_mib", "native registration, 100 MiB", Microseconds, &small);
-    report.add("native.register.1_gib", "native registration, 1 GiB", Microseconds, &large);
+    report.add("native.register.100_mib", "native registration, 100 MiB", Latency, &small);
+    report.add("native.register.1_gib", "native registration, 1 GiB", Latency, &large);
     let ratio = large.median() / small.median();
     report.ratio("native.register", "native registration, 1 GiB / 100 MiB", ratio);
     Ok(())

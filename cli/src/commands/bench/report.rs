@@ -6,7 +6,6 @@ use serde::Serialize;
 
 use crate::{
     commands::perftest::Figure,
-    host::accel::Accel,
     host::resources,
     table::{rounded, table},
 };
@@ -24,22 +23,13 @@ pub(super) struct Report {
     pub(super) notes: Vec<String>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
-pub(super) enum Unit {
-    #[serde(rename = "us")]
-    Microseconds,
-    #[serde(rename = "M/s")]
-    MillionsASecond,
-    #[serde(rename = "MiB/s")]
-    MibASecond,
-}
-
 /// The summary of several runs of one test.
 #[derive(Serialize)]
 pub(super) struct Measurement {
     id: String,
     pub(super) title: String,
-    pub(super) unit: Unit,
+    #[serde(rename = "unit")]
+    pub(super) figure: Figure,
     pub(super) median: f64,
     pub(super) min: f64,
     pub(super) max: f64,
@@ -61,26 +51,6 @@ struct Ratio {
     id: String,
     title: String,
     value: f64,
-}
-
-impl Unit {
-    pub(super) fn symbol(self) -> &'static str {
-        match self {
-            Self::Microseconds => "µs",
-            Self::MillionsASecond => "M/s",
-            Self::MibASecond => "MiB/s",
-        }
-    }
-}
-
-impl From<Figure> for Unit {
-    fn from(figure: Figure) -> Self {
-        match figure {
-            Figure::Latency => Self::Microseconds,
-            Figure::Rate => Self::MillionsASecond,
-            Figure::Bandwidth => Self::MibASecond,
-        }
-    }
 }
 
 impl Runs {
@@ -119,19 +89,12 @@ impl Report {
         }
     }
 
-    pub(super) fn ran_under(&mut self, accel: Accel) {
-        self.accelerator = Some(accel.name());
-        if accel == Accel::Tcg {
-            self.notes.push("Soft-RoCE runs on the emulated CPU and vhca's device on the host's, so TCG flatters the ratios to it.".into());
-        }
-    }
-
-    pub(super) fn add(&mut self, id: &str, title: &str, unit: Unit, runs: &Runs) {
+    pub(super) fn add(&mut self, id: &str, title: &str, figure: Figure, runs: &Runs) {
         let values = || runs.values.iter().copied();
         self.measurements.push(Measurement {
             id: id.into(),
             title: title.into(),
-            unit,
+            figure,
             median: runs.median(),
             min: values().fold(f64::NAN, f64::min),
             max: values().fold(f64::NAN, f64::max),
@@ -151,10 +114,10 @@ impl Report {
 
     pub(super) fn text(&self) -> String {
         let mut figures = vec![["", "median", "least", "most", "99%", ""].map(String::from)];
-        figures.extend(self.measurements.iter().map(|figure| {
-            let [median, min, max] = [figure.median, figure.min, figure.max].map(rounded);
-            let p99 = figure.p99.map(rounded).unwrap_or_default();
-            [figure.title.clone(), median, min, max, p99, figure.unit.symbol().into()]
+        figures.extend(self.measurements.iter().map(|row| {
+            let [median, min, max] = [row.median, row.min, row.max].map(rounded);
+            let p99 = row.p99.map(rounded).unwrap_or_default();
+            [row.title.clone(), median, min, max, p99, row.figure.unit().into()]
         }));
         let mut ratios = vec![["", "ratio"].map(String::from)];
         ratios.extend(self.ratios.iter().map(|ratio| [ratio.title.clone(), rounded(ratio.value)]));

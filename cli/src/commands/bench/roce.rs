@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use super::{
-    guest::TESTS,
+    guest::{TESTS, Test},
     measure_in, one_node,
     report::{Report, Runs},
 };
@@ -44,13 +44,12 @@ fn compare(report: &mut Report, mut clusters: [&mut Cluster; 2]) -> Result<()> {
         }
         let [ib, roce] = all;
         let id = test.id.replace("guest", "roce");
-        let title = test.title;
-        let unit = test.figure.into();
-        report.add(&id, &format!("{title}, RoCE"), unit, &roce);
+        let Test { title, figure, .. } = *test;
+        report.add(&id, &format!("{title}, RoCE"), figure, &roce);
         report.add(
             &format!("{id}.infiniband"),
             &format!("{title}, InfiniBand beside it"),
-            unit,
+            figure,
             &ib,
         );
         report.ratio(&id, &format!("{title}, RoCE / InfiniBand"), roce.median() / ib.median());
