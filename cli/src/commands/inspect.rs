@@ -14,16 +14,9 @@ use crate::{
     stream::print,
 };
 
-pub(super) fn run(
-    cache: &Cache,
-    InspectOptions { name, hca, json, subject }: InspectOptions,
-) -> Result<()> {
-    let request = match query(subject) {
-        Some(query) => Request::Inspect { hca, query },
-        None if matches!(subject, Some(Subject::Hosts)) => Request::Hosts,
-        None if matches!(subject, Some(Subject::Counters)) => Request::Counters,
-        None => Request::Reports { hca, breaches: matches!(subject, Some(Subject::Breaches)) },
-    };
+pub(super) fn run(cache: &Cache, options: InspectOptions) -> Result<()> {
+    let InspectOptions { name, hca, json, subject } = options;
+    let request = request(hca, subject);
     let answer: Value =
         ClusterFile::new(cache, &name)?.connect()?.try_ask(&request)?.map_err(BadOption)?;
     print(&match (&request, answer.as_array()) {
@@ -33,9 +26,8 @@ pub(super) fn run(
     })
 }
 
-/// What to ask an HCA, unless the subject is the whole fabric's.
-fn query(subject: Option<Subject>) -> Option<Query> {
-    Some(match subject {
+fn request(hca: Option<String>, subject: Option<Subject>) -> Request {
+    let query = match subject {
         None => Query::Device,
         Some(Subject::Qp { number: Some(qp), send: Some(line), .. }) => Query::Send(qp, line),
         Some(Subject::Qp { number: Some(qp), recv: Some(index), .. }) => Query::Recv(qp, index),
@@ -47,8 +39,10 @@ fn query(subject: Option<Subject>) -> Option<Query> {
         }
         Some(Subject::Srq(queue)) => Query::Srq(queue.number),
         Some(Subject::Region { key }) => Query::Key(key),
-        Some(Subject::Errors | Subject::Breaches | Subject::Hosts | Subject::Counters) => {
-            return None;
-        }
-    })
+        Some(Subject::Errors) => return Request::Reports { hca, breaches: false },
+        Some(Subject::Breaches) => return Request::Reports { hca, breaches: true },
+        Some(Subject::Hosts) => return Request::Hosts,
+        Some(Subject::Counters) => return Request::Counters,
+    };
+    Request::Inspect { hca, query }
 }

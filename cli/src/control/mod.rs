@@ -53,7 +53,7 @@ type Answer = Result<Value, String>;
 
 /// Answers clients for as long as the process lives.
 pub(crate) fn serve(server: Server, listener: UnixListener) -> Result<()> {
-    // Accounts that `--stats` has asked for count as a user that never leaves.
+    // `--stats` needs the per-QP counters too, so it counts as a sampler that never leaves.
     let has_qp_counters = server.inspect(|fabric| {
         fabric.envs().iter().any(|env| env.with_observer(|_: &QpCounters| ()).is_some())
     });
@@ -114,16 +114,13 @@ impl Session {
                     .try_for_each(|hca| fabric.inspect(Some(hca), Query::Device).map(drop))?;
                 fabric.audit(now);
                 let reports = fabric.reports();
-                let all: Vec<&Report> = if breaches {
+                let mut all: Vec<&Report> = if breaches {
                     reports.breaches.iter().collect()
                 } else {
                     reports.errors.iter().collect()
                 };
-                Ok(all
-                    .into_iter()
-                    .filter(|report| hca.as_ref().is_none_or(|hca| *hca == report.hca))
-                    .map(|report| json!(report))
-                    .collect())
+                all.retain(|report| hca.as_ref().is_none_or(|hca| *hca == report.hca));
+                Ok(json!(all))
             }
             Request::Faults { clear, add } => {
                 change_rules(fabric, now, clear, &add).map_err(|error| error.to_string())

@@ -14,6 +14,7 @@ use vhca_abi::{
     limits::MAX_QUEUE_WQES,
 };
 use vhca_faults::Purpose;
+use vhca_wire::Headers;
 
 use super::{describe::describe, steps::Step};
 
@@ -22,7 +23,7 @@ type Qp = (usize, QpNumber);
 
 #[derive(Clone, Copy)]
 pub(super) struct Request {
-    /// No other has it.
+    /// A number that no other request has.
     pub(super) id: u64,
     pub(super) qp: Qp,
     /// The request's count on its QP.
@@ -100,22 +101,15 @@ impl Follower {
                 self.requests += 1;
                 let request = Request { id: self.requests, qp: (hca, qp), index };
                 let queue = self.queues.entry(request.qp).or_default();
-                queue.drain(
-                    ..if index == 0 {
-                        queue.len()
-                    } else {
-                        queue.len().saturating_sub(MAX_QUEUE_WQES as usize)
-                    },
-                );
+                // A WR with the index 0 begins a new send queue.
+                let kept = if index == 0 { 0 } else { MAX_QUEUE_WQES as usize };
+                queue.drain(..queue.len().saturating_sub(kept));
                 queue.push_back(Posted { request, line, psns: (Psn(0), 0) });
                 Some(request)
             }
             Step::Begun { qp, line, first_psn, packets } => {
-                let posted = self
-                    .queues
-                    .get_mut(&(hca, qp))?
-                    .iter_mut()
-                    .find(|posted| posted.line == line)?;
+                let queue = self.queues.get_mut(&(hca, qp))?;
+                let posted = queue.iter_mut().find(|posted| posted.line == line)?;
                 posted.psns = (first_psn, packets);
                 Some(posted.request)
             }
@@ -124,10 +118,7 @@ impl Follower {
                 if !headers.operation.is_request() {
                     return self.by_psn(*self.requesters.get(&own)?, headers.bth.psn);
                 }
-                self.senders.insert(
-                    (headers.lrh.source, headers.lrh.destination, headers.bth.destination),
-                    own,
-                );
+                self.senders.insert(route(&headers), own);
                 self.by_psn(own, headers.bth.psn)
             }
             Step::Received(headers, _) => {
@@ -135,8 +126,7 @@ impl Follower {
                 if !headers.operation.is_request() {
                     return self.by_psn(own, headers.bth.psn);
                 }
-                let sender =
-                    *self.senders.get(&(headers.lrh.source, headers.lrh.destination, own.1))?;
+                let sender = *self.senders.get(&route(&headers))?;
                 self.requesters.insert(own, sender);
                 self.by_psn(sender, headers.bth.psn)
             }
@@ -164,13 +154,13 @@ impl Follower {
     }
 
     fn by_psn(&self, qp: Qp, psn: Psn) -> Option<Request> {
-        let posted = self
-            .queues
-            .get(&qp)?
-            .iter()
-            .find(|Posted { psns: (first, count), .. }| psn.since(*first) < *count)?;
-        Some(posted.request)
+        let has_psn = |Posted { psns: (first, count), .. }: &&Posted| psn.since(*first) < *count;
+        Some(self.queues.get(&qp)?.iter().find(has_psn)?.request)
     }
+}
+
+fn route(headers: &Headers) -> (Lid, Lid, QpNumber) {
+    (headers.lrh.source, headers.lrh.destination, headers.bth.destination)
 }
 
 /// The piece of work that `step` begins, if it does.

@@ -19,20 +19,15 @@ use super::{
 pub(crate) fn trace(server: &Server, outputs: Vec<Output>) -> Result<Observer> {
     let hcas: Vec<_> = server.stats().hcas.into_iter().map(|hca| hca.name).collect();
     let names: Vec<_> = outputs.iter().map(|output| output.path().display().to_string()).collect();
-    let open = |output: Output| {
-        let is_json = output.path().extension().is_some_and(|extension| extension == "json");
-        let file = begin(output)?;
-        Ok(if is_json {
-            Format::Perfetto(Box::new(Perfetto::new(file, &hcas)?))
+    let mut trace = Trace { hcas, ..Trace::default() };
+    for output in outputs {
+        if output.path().extension().is_some_and(|extension| extension == "json") {
+            trace.perfetto_files.push(Perfetto::new(begin(output)?, &trace.hcas)?);
         } else {
-            Format::Text(file)
-        })
-    };
-    let formats = outputs.into_iter().map(open).collect::<Result<_>>()?;
-    let (observer, sender) = Observer::start(
-        Trace { hcas, formats, follower: Follower::default() },
-        names.join(" or ").into(),
-    )?;
+            trace.text_files.push(begin(output)?);
+        }
+    }
+    let (observer, sender) = Observer::start(trace, names.join(" or ").into())?;
     let start = Instant::now();
     server.inspect(|fabric| {
         fabric.trace(|hca| {
@@ -43,14 +38,11 @@ pub(crate) fn trace(server: &Server, outputs: Vec<Output>) -> Result<Observer> {
     Ok(observer)
 }
 
-enum Format {
-    Text(Writer),
-    Perfetto(Box<Perfetto>),
-}
-
+#[derive(Default)]
 struct Trace {
     hcas: Vec<String>,
-    formats: Vec<Format>,
+    text_files: Vec<Writer>,
+    perfetto_files: Vec<Perfetto>,
     follower: Follower,
 }
 
@@ -62,20 +54,15 @@ impl Trace {
                 format!("{}/{}#{index}", self.hcas[hca], qp.0)
             };
             let request = request.map(name);
-            for format in &mut self.formats {
-                match format {
-                    Format::Perfetto(file) => file.write(&line, request.as_deref())?,
-                    Format::Text(file) => {
-                        let qp = qp.map_or("-".into(), |qp| format!("qp{}", qp.0));
-                        let request = request.as_deref().unwrap_or("-");
-                        writeln!(
-                            file,
-                            "{:.6} {} {qp:<5} {request:<14} {kind:<9} {text}",
-                            time.as_secs_f64(),
-                            self.hcas[*hca]
-                        )?;
-                    }
-                }
+            for file in &mut self.perfetto_files {
+                file.write(&line, request.as_deref())?;
+            }
+            for file in &mut self.text_files {
+                let seconds = time.as_secs_f64();
+                let hca = &self.hcas[*hca];
+                let qp = qp.map_or("-".into(), |qp| format!("qp{}", qp.0));
+                let request = request.as_deref().unwrap_or("-");
+                writeln!(file, "{seconds:.6} {hca} {qp:<5} {request:<14} {kind:<9} {text}")?;
             }
         }
         Ok(())
@@ -93,17 +80,12 @@ impl Sink for Trace {
     fn flush(&mut self) -> io::Result<()> {
         self.follower.flush();
         self.write_ready()?;
-        self.formats.iter_mut().try_for_each(|format| match format {
-            Format::Text(file) => file.flush(),
-            Format::Perfetto(file) => file.flush(),
-        })
+        self.text_files.iter_mut().try_for_each(Writer::flush)?;
+        self.perfetto_files.iter_mut().try_for_each(Perfetto::flush)
     }
 
     fn finish(&mut self) -> io::Result<()> {
         self.flush()?;
-        self.formats.iter_mut().try_for_each(|format| match format {
-            Format::Text(_) => Ok(()),
-            Format::Perfetto(file) => file.finish(),
-        })
+        self.perfetto_files.iter_mut().try_for_each(Perfetto::finish)
     }
 }

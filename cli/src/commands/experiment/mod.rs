@@ -82,8 +82,7 @@ fn setting(experiment: &Experiment, key: &str, text: &str) -> Result<u32, String
             names.join(", ")
         ));
     };
-    let least = setting.range.start();
-    let most = setting.range.end();
+    let (least, most) = setting.range.clone().into_inner();
     let value = text.parse().ok().filter(|value| setting.range.contains(value));
     value.ok_or_else(|| {
         format!("`{key}` must be a whole number from {least} to {most}, not `{text}`")
@@ -143,51 +142,42 @@ fn measure(experiment: &Experiment, profile: &Profile, trials: &[Trial]) -> Resu
 fn text(points: &[Point]) -> String {
     let Some(first) = points.first() else { return String::new() };
     let has_published = points.iter().any(|point| point.published.is_some());
-    let row = |variant: &str,
-               settings: Vec<String>,
-               mut figures: Vec<String>,
-               published: [String; 2],
-               limit: String| {
-        figures.splice(1..1, published.into_iter().filter(|_| has_published));
-        [vec![variant.into()], settings, figures, vec![limit]].concat()
-    };
-    let mut rows = vec![row(
-        "variant",
-        first.trial.settings.0.iter().map(|setting| setting.0.into()).collect(),
-        first.outcome.figures.iter().map(|figure| figure.0.into()).collect(),
-        ["published".into(), "error".into()],
-        first.outcome.limit.map(|_| "limit".into()).unwrap_or_default(),
-    )];
-    for Point { trial, outcome, published } in points {
-        let published = published.map(|published| {
-            let mark = if published.used == Use::Fitted { "*" } else { " " };
-            let error = (100.0 * (outcome.figures[0].1 / published.value - 1.0)).round() + 0.0;
-            [format!("{}{mark}", published.value), format!("{error:+}%")]
-        });
-        let cell = |(index, &(name, value)): (usize, &(&str, f64))| match name {
-            _ if index == 0 => rounded(value),
-            "receives" => format!("{value:.0}"),
-            _ => format!("{value:.2}"),
-        };
-        rows.push(row(
-            outcome.variant,
-            trial.settings.0.iter().map(|setting| setting.1.to_string()).collect(),
-            outcome.figures.iter().enumerate().map(cell).collect(),
-            published.unwrap_or_default(),
-            outcome.limit.map(|limit| limit.to_string()).unwrap_or_default(),
-        ));
+    let titles = columns(first, has_published).into_iter().map(|(title, _)| title.into());
+    let mut rows: Vec<Vec<String>> = vec![titles.collect()];
+    for point in points {
+        rows.push(columns(point, has_published).into_iter().map(|(_, cell)| cell).collect());
     }
     let mut text = table(&rows);
     if first.outcome.limit.is_some() {
         text += "\nmops is millions of operations a second. The PCIe transactions are those of one operation.\n";
     }
-    if points
-        .iter()
-        .any(|point| point.published.is_some_and(|published| published.used == Use::Fitted))
-    {
+    if points.iter().filter_map(|point| point.published).any(|it| it.used == Use::Fitted) {
         text += "* The profile is fitted to this figure.\n";
     }
     text
+}
+
+/// The title and the cell of each column in the row of `point`.
+fn columns(point: &Point, has_published: bool) -> Vec<(&'static str, String)> {
+    let Point { trial, outcome, published } = point;
+    let mut columns = vec![("variant", outcome.variant.into())];
+    columns.extend(trial.settings.0.iter().map(|&(name, value)| (name, value.to_string())));
+    let (name, result) = outcome.figures[0];
+    columns.push((name, rounded(result)));
+    if has_published {
+        let cells = published.map(|published| {
+            let mark = if published.used == Use::Fitted { "*" } else { " " };
+            let error = (100.0 * (result / published.value - 1.0)).round() + 0.0;
+            [format!("{}{mark}", published.value), format!("{error:+}%")]
+        });
+        columns.extend(["published", "error"].into_iter().zip(cells.unwrap_or_default()));
+    }
+    for &(name, value) in &outcome.figures[1..] {
+        let decimals = if name == "receives" { 0 } else { 2 };
+        columns.push((name, format!("{value:.decimals$}")));
+    }
+    columns.extend(outcome.limit.map(|limit| ("limit", limit.to_string())));
+    columns
 }
 
 impl Serialize for Point {
