@@ -51,7 +51,7 @@ impl Model {
                 &format!("its HCAs with a node are {count}, not {hcas}"),
             ));
         }
-        let fabric = Fabric::new(&topology, addressing, profile.config(), vhca_server::new_bus)
+        let fabric = Fabric::new(&topology, addressing, profile.config(), vhca_server::new_env)
             .map_err(|error| {
                 let errno = Errno::from_io_error(&error).unwrap_or(Errno::NOMEM);
                 Failure(errno, format!("cannot make a doorbell BAR: {error}"))

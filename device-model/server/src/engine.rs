@@ -85,7 +85,7 @@ impl Engine {
         self.changed.notify_one();
     }
 
-    /// With every page parked, only a trapped access or a timer can bring work.
+    /// With every UAR parked, only a trapped access or a timer can bring work.
     fn sleep(&self, fabric: &mut MutexGuard<'_, Fabric>, now: Time) {
         match fabric.next_deadline() {
             _ if self.stopping.load(Ordering::Relaxed) => {}

@@ -9,31 +9,41 @@ use std::{
 
 use vhca_fabric::{Datagrams, Lan, MAX_FRAME_BYTES};
 
-use crate::Engine;
+use crate::{Engine, Server};
 
 const BUFFER_BYTES: usize = 256 << 10;
 /// QEMU puts its length before each frame.
 const PREFIX_BYTES: usize = size_of::<u32>();
 
 /// Something that carries frames. One thread reads, and another writes.
-pub(crate) trait Cable: Send + Sync + 'static {
+trait Cable: Send + Sync + 'static {
     /// Hands `take` the frames that have come together, until there will be no more.
     fn read(&self, take: impl FnMut(&[&[u8]])) -> io::Result<()>;
     fn write(&self, frames: Datagrams<'_>) -> io::Result<()>;
 }
 
-pub(crate) fn serve(engine: &Arc<Engine>, lan: Lan, listener: UnixListener) -> io::Result<()> {
-    let engine = Arc::clone(engine);
-    let accept = move || {
-        if let Err(error) = listener.incoming().try_for_each(|stream| plug(&engine, lan, stream?)) {
-            tracing::error!("the Ethernet switch takes no more devices: {error}");
-        }
-    };
-    thread::Builder::new().name("vhca-switch".into()).spawn(accept).map(drop)
+impl Server {
+    /// Plugs each of QEMU's `stream` network devices that connects to `listener` into a LAN.
+    pub fn serve_ethernet(&self, lan: Lan, listener: UnixListener) -> io::Result<()> {
+        let engine = Arc::clone(&self.engine);
+        let accept = move || {
+            if let Err(error) =
+                listener.incoming().try_for_each(|stream| plug(&engine, lan, stream?))
+            {
+                tracing::error!("the Ethernet switch takes no more devices: {error}");
+            }
+        };
+        thread::Builder::new().name("vhca-switch".into()).spawn(accept).map(drop)
+    }
+
+    /// Joins the LAN that RoCE runs on to a network of the host's.
+    pub fn plug_tap(&self, tap: TapDevice) -> io::Result<()> {
+        plug(&self.engine, Lan::Data, tap)
+    }
 }
 
 /// Keeps a cable plugged in for as long as it can be read.
-pub(crate) fn plug(engine: &Arc<Engine>, lan: Lan, cable: impl Cable) -> io::Result<()> {
+fn plug(engine: &Arc<Engine>, lan: Lan, cable: impl Cable) -> io::Result<()> {
     let (wake, wakes) = mpsc::sync_channel(1);
     let plug = engine.inspect(|fabric| fabric.plug(lan, Box::new(move || _ = wake.try_send(()))));
     let reading = (Arc::clone(engine), Arc::new(cable));

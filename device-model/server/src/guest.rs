@@ -28,7 +28,7 @@ const MAX_FILES: usize = 512;
 const ANON_INODE_FS_MAGIC: FsWord = 0x0904_1934;
 
 /// Returns an environment whose doorbell BAR is a file that QEMU can map.
-pub fn new_bus() -> io::Result<Env> {
+pub fn new_env() -> io::Result<Env> {
     let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
     let file = File::from(memfd_create("vhca-doorbells", flags)?);
     file.set_len(DOORBELL_BAR_BYTES as u64)?;

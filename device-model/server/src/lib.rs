@@ -13,13 +13,13 @@ mod pacing;
 mod udp;
 mod vfio;
 
-use std::{io, net::UdpSocket, os::unix::net::UnixListener, sync::Arc, thread};
+use std::{io, os::unix::net::UnixListener, sync::Arc, thread};
 
-use vhca_fabric::{Addressing, Fabric, Key, Lan, Stats, Topology};
+use vhca_fabric::{Addressing, Fabric, Stats, Topology};
 use vhca_hca::{Config, Time};
 
 use self::guest::Vectors;
-pub use self::{engine::Engine, ethernet::TapDevice, guest::new_bus};
+pub use self::{engine::Engine, ethernet::TapDevice, guest::new_env};
 
 /// Why a server did not start.
 #[derive(Debug, thiserror::Error)]
@@ -51,7 +51,7 @@ impl Server {
         if listeners.len() != topology.local_hcas().count() {
             return Err(Error::Sockets(topology.local_hcas().count()));
         }
-        let fabric = Fabric::new(topology, addressing, config, new_bus)?;
+        let fabric = Fabric::new(topology, addressing, config, new_env)?;
         let vectors: Arc<[_]> = listeners.iter().map(|_| Vectors::default()).collect();
         let raised = Arc::clone(&vectors);
         let engine = Arc::new(Engine::new(fabric, move |hca, bits| raised[hca].raise(bits)));
@@ -65,21 +65,6 @@ impl Server {
         let runner = Arc::clone(&engine);
         thread::Builder::new().name("vhca-engine".into()).spawn(move || runner.run())?;
         Ok(Self { engine })
-    }
-
-    /// Plugs each of QEMU's `stream` network devices that connects to `listener` into a LAN.
-    pub fn serve_ethernet(&self, lan: Lan, listener: UnixListener) -> io::Result<()> {
-        ethernet::serve(&self.engine, lan, listener)
-    }
-
-    /// Joins the LAN that RoCE runs on to a network of the host's.
-    pub fn plug_tap(&self, tap: TapDevice) -> io::Result<()> {
-        ethernet::plug(&self.engine, Lan::Data, tap)
-    }
-
-    /// Speaks to the topology's other hosts through `socket`, which has this one's address.
-    pub fn join_hosts(&self, socket: UdpSocket, key: Key) -> io::Result<()> {
-        udp::join(&self.engine, socket, key)
     }
 
     /// Does `access`, which must bring the fabric no work, between two of its passes.

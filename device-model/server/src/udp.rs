@@ -23,7 +23,7 @@ use nix::{
 use ring::rand::{self, SystemRandom};
 use vhca_fabric::{Datagrams, Key, Uplink};
 
-use crate::Engine;
+use crate::{Engine, Server};
 
 /// Linux gives an ordinary user no more than `net.core.rmem_max` and `wmem_max`.
 const WANTED_BUFFER_BYTES: usize = 16 << 20;
@@ -33,38 +33,44 @@ const MOST_SEGMENTED_BYTES: usize = 65_000;
 /// The reads whose datagrams the fabric gets at once.
 const READS: usize = 4;
 const READ_BYTES: usize = 1 << 16;
+const NO_WAIT: MsgFlags = MsgFlags::MSG_DONTWAIT;
 
-pub(crate) fn join(engine: &Arc<Engine>, listener: UdpSocket, key: Key) -> io::Result<()> {
-    // The listener was bound without this option, so a second vhca still finds the address in use.
-    setsockopt(&listener, sockopt::ReusePort, &true)?;
-    let mut peers = HashMap::new();
-    let mut buffer_bytes = usize::MAX;
-    for host in engine.inspect(|fabric| fabric.hosts()) {
-        let socket = open_beside(&listener)?;
-        buffer_bytes = buffer_bytes.min(enlarge_buffers(&socket)?);
-        // There may be no route yet. The listener then takes this peer's datagrams.
-        let socket =
-            if socket.connect(host.address).is_ok() { socket } else { listener.try_clone()? };
-        peers.insert(host.address, Peer { socket: Arc::new(socket), too_long: usize::MAX });
-    }
-    enlarge_buffers(&listener)?;
-    // What has come since the listener was bound is out of date.
-    while receive(&listener, &mut [0; 1], MsgFlags::MSG_DONTWAIT).is_ok() {}
+impl Server {
+    /// Speaks to the topology's other hosts through `listener`, which has this host's address.
+    pub fn join_hosts(&self, listener: UdpSocket, key: Key) -> io::Result<()> {
+        // The listener was bound without this option, so a second vhca still finds the address in use.
+        setsockopt(&listener, sockopt::ReusePort, &true)?;
+        let mut peers = HashMap::new();
+        let mut buffer_bytes = usize::MAX;
+        for host in self.inspect(|fabric| fabric.hosts()) {
+            let socket = open_beside(&listener)?;
+            buffer_bytes = buffer_bytes.min(enlarge_buffers(&socket)?);
+            // There may be no route yet. The listener then takes this peer's datagrams.
+            let socket =
+                if socket.connect(host.address).is_ok() { socket } else { listener.try_clone()? };
+            peers.insert(host.address, Peer { socket: Arc::new(socket), too_long: usize::MAX });
+        }
+        enlarge_buffers(&listener)?;
+        // What has come since the listener was bound is out of date.
+        while receive(&listener, &mut [0; 1], NO_WAIT).is_ok() {}
 
-    let mut sockets = vec![Arc::new(listener)];
-    sockets.extend(peers.values().map(|peer| Arc::clone(&peer.socket)));
-    let run = rand::generate(&SystemRandom::new())
-        .map_err(|_| io::Error::other("the system gives no random numbers"))?
-        .expose();
-    let send = Box::new(move |to, batch: Datagrams<'_>| {
-        peers.get_mut(&to).into_iter().for_each(|peer| peer.send(to, batch));
-    });
-    engine.update(|fabric, _| fabric.join_hosts(Uplink { key, run, buffer_bytes, send }));
-    for socket in sockets {
-        let engine = Arc::clone(engine);
-        thread::Builder::new().name("vhca-hosts".into()).spawn(move || read(&engine, &socket))?;
+        let mut sockets = vec![Arc::new(listener)];
+        sockets.extend(peers.values().map(|peer| Arc::clone(&peer.socket)));
+        let run = rand::generate(&SystemRandom::new())
+            .map_err(|_| io::Error::other("the system gives no random numbers"))?
+            .expose();
+        let send = Box::new(move |to, batch: Datagrams<'_>| {
+            peers.get_mut(&to).into_iter().for_each(|peer| peer.send(to, batch));
+        });
+        self.update(|fabric, _| fabric.join_hosts(Uplink { key, run, buffer_bytes, send }));
+        for socket in sockets {
+            let engine = Arc::clone(&self.engine);
+            thread::Builder::new()
+                .name("vhca-hosts".into())
+                .spawn(move || read(&engine, &socket))?;
+        }
+        Ok(())
     }
-    Ok(())
 }
 
 /// Another socket with the address of `listener`.
@@ -99,8 +105,7 @@ fn read(engine: &Engine, socket: &UdpSocket) {
     let (mut buffers, mut arrivals) = (vec![0; READS * READ_BYTES], Vec::new());
     loop {
         for buffer in buffers.chunks_mut(READ_BYTES) {
-            let flags =
-                if arrivals.is_empty() { MsgFlags::empty() } else { MsgFlags::MSG_DONTWAIT };
+            let flags = if arrivals.is_empty() { MsgFlags::empty() } else { NO_WAIT };
             match receive(socket, buffer, flags) {
                 Ok(arrival) => arrivals.push(arrival),
                 Err(_) => break,
@@ -158,7 +163,7 @@ impl Peer {
             (own, lengths) = lengths.split_at(count);
             (run, bytes) = bytes.split_at(own.iter().sum());
             let may_offload = count > 1 && each < self.too_long;
-            match may_offload.then(|| self.send_segmented(to, run, each as u16)) {
+            match may_offload.then(|| self.send_segmented(&to.into(), run, each as u16)) {
                 Some(Err(Errno::EINVAL | Errno::EMSGSIZE | Errno::EIO)) => self.too_long = each,
                 Some(_) => continue,
                 None => {}
@@ -167,30 +172,16 @@ impl Peer {
         }
     }
 
-    fn send_segmented(&self, to: SocketAddr, bytes: &[u8], each: u16) -> nix::Result<usize> {
+    fn send_segmented(&self, to: &SockaddrStorage, bytes: &[u8], each: u16) -> nix::Result<usize> {
         let control = [ControlMessage::UdpGsoSegments(&each)];
-        let to = SockaddrStorage::from(to);
-        sendmsg(
-            self.socket.as_raw_fd(),
-            &[IoSlice::new(bytes)],
-            &control,
-            MsgFlags::MSG_DONTWAIT,
-            Some(&to),
-        )
+        sendmsg(self.socket.as_raw_fd(), &[IoSlice::new(bytes)], &control, NO_WAIT, Some(to))
     }
 
     fn send_each(&self, to: SocketAddr, batch: Datagrams<'_>) -> nix::Result<()> {
         let datagrams: Vec<_> = batch.iter().map(|datagram| [IoSlice::new(datagram)]).collect();
         let addresses = vec![Some(SockaddrStorage::from(to)); datagrams.len()];
         let mut headers = MultiHeaders::preallocate(datagrams.len(), None);
-        sendmmsg(
-            self.socket.as_raw_fd(),
-            &mut headers,
-            &datagrams,
-            addresses,
-            [],
-            MsgFlags::MSG_DONTWAIT,
-        )
-        .map(drop)
+        sendmmsg(self.socket.as_raw_fd(), &mut headers, &datagrams, addresses, [], NO_WAIT)
+            .map(drop)
     }
 }
