@@ -7,13 +7,11 @@ use sha2::{Digest, Sha256};
 
 static FILES: &[(&str, &[u8])] = include!(concat!(env!("OUT_DIR"), "/assets.rs"));
 
-/// The contents of one file.
 pub(crate) fn bytes(path: &str) -> Result<&'static [u8]> {
     let file = FILES.iter().find(|file| file.0 == path);
     Ok(file.with_context(|| format!("this build lacks {path}"))?.1)
 }
 
-/// The text of one file.
 pub(crate) fn text(path: &str) -> Result<&'static str> {
     Ok(str::from_utf8(bytes(path)?)?)
 }

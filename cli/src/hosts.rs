@@ -71,7 +71,6 @@ pub(crate) fn unready(server: &Server) -> Result<Vec<HostStatus>> {
     Ok(hosts)
 }
 
-/// Describes the state of each host.
 pub(crate) fn describe(unready: &[HostStatus]) -> String {
     let one = |host: &HostStatus| {
         let state = match host.phase {

@@ -28,7 +28,6 @@ pub(crate) struct Sources {
 }
 
 impl Sources {
-    /// Whether `folder` is a checkout of vhca.
     pub(crate) fn is_checkout(folder: &Path) -> bool {
         ["driver/Kbuild", "userspace-lib/Makefile", "abi/src/lib.rs"]
             .iter()

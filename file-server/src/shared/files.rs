@@ -111,9 +111,9 @@ impl SharedFolder {
     pub(super) fn write(&mut self, id: u64, range: fuse_write_in, data: &[u8]) -> Reply {
         // No other node may write between the read and the write of a merge.
         let is_mapped = range.write_flags & FUSE_WRITE_CACHE != 0;
-        let turn =
+        let lock =
             if is_mapped { FlockOperation::LockExclusive } else { FlockOperation::LockShared };
-        flock(&self.conflicts, turn).ok();
+        flock(&self.conflicts, lock).ok();
         let written = if is_mapped {
             self.write_back(id, range, data)
         } else {

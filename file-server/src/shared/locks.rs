@@ -43,7 +43,7 @@ struct Wait {
 pub(super) struct Locks {
     /// The locks, by node id and then by owner.
     holders: HashMap<u64, HashMap<u64, Holder>>,
-    /// The lock that each owner waits for.
+    /// The waits, by owner.
     waits: HashMap<u64, Wait>,
 }
 

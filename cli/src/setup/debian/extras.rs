@@ -13,7 +13,6 @@ use crate::{
 /// In the cache, the packages that the user has asked for, one on each line.
 pub(crate) const STAMP: &str = "stamps/extras";
 
-/// The names of such packages.
 pub(crate) struct Extras(pub(crate) BTreeSet<String>);
 
 impl Extras {
