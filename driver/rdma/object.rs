@@ -14,7 +14,12 @@ use core::{marker::PhantomData, ops::Deref, ptr::NonNull};
 
 use kernel::{prelude::*, types::Opaque};
 
-use crate::{bindings as c, callback::Arg, events::Target, registration::Shared};
+use crate::{
+    bindings as c,
+    callback::Arg,
+    events::{TakeFlushEvent, Target},
+    registration::Shared,
+};
 
 /// A C structure, followed by the Rust value that its callbacks need.
 ///
@@ -74,8 +79,17 @@ macro_rules! kind {
 }
 pub(crate) use kind;
 
+/// What lies behind the structure of an object of `D`.
+pub(crate) struct Contents<D, C: Kind<D>> {
+    /// This is dropped first, so a QP's token is valid until the driver has removed the QP's CQEs.
+    pub(crate) data: C::Data,
+    pub(crate) state: C::State,
+    /// The object's name among the device's events, if it gets any.
+    pub(crate) target: Option<Target>,
+}
+
 /// The allocation of an object of `D`.
-pub(crate) type Slot<D, C> = Object<C, (<C as Kind<D>>::State, <C as Kind<D>>::Data)>;
+pub(crate) type Slot<D, C> = Object<C, Contents<D, C>>;
 
 /// Returns what lies behind the device of an object.
 ///
@@ -126,27 +140,34 @@ impl<D, C> Ref<'_, D, C> {
 }
 
 impl<'a, D, C: Kind<D>> Ref<'a, D, C> {
-    fn slot(&self) -> &'a (C::State, C::Data) {
+    fn contents(&self) -> &'a Contents<D, C> {
         // SAFETY: The object is live for `'a` by the invariant, so its slot is initialized.
         unsafe { Slot::<D, C>::get(self.0.as_ptr()) }
     }
 
     /// Returns the driver's value, for as long as the verb runs.
     pub fn get(&self) -> &'a C::Data {
-        &self.slot().1
+        &self.contents().data
     }
 
     pub(crate) fn state(&self) -> &'a C::State {
-        &self.slot().0
+        &self.contents().state
     }
 
-    pub(crate) fn shared(&self) -> &'a Shared<D> {
+    fn shared(&self) -> &'a Shared<D> {
         // SAFETY: The object is live for `'a` by the invariant.
         unsafe { shared_of(self.0.as_ptr()) }
     }
 
     pub(crate) fn device(&self) -> &'a D {
         &self.shared().device
+    }
+
+    /// Ends the object's events. None of its handlers is running when this returns.
+    pub(crate) fn remove_from_events(&self) {
+        if let Some(target) = self.contents().target {
+            self.shared().events.remove(target, self.as_ptr());
+        }
     }
 }
 
@@ -192,12 +213,45 @@ impl<'a, D, C: Kind<D>> New<'a, D, C> {
 
     /// Stores the object's data, after which the object is live if the verb then succeeds.
     pub(crate) fn init(self, state: C::State, data: C::Data) {
+        self.write(state, data, None);
+    }
+
+    /// Stores the object's data, and begins its events. Fails if another object is `target`.
+    ///
+    /// # Safety
+    ///
+    /// The create verb must return the result. `target` must name the kind `C`, and
+    /// `take_flush_event` must be absent or accept a live object of that kind.
+    pub(crate) unsafe fn init_with_events(
+        self,
+        state: C::State,
+        data: C::Data,
+        target: Target,
+        take_flush_event: Option<TakeFlushEvent>,
+    ) -> Result {
+        self.write(state, data, Some(target));
+        // SAFETY: On success the object is live, and `Dying` removes it by the stored target.
+        let added = unsafe { self.shared().events.add(target, self.0, take_flush_event) };
+        // SAFETY: The slot was initialized above, and `ib_core` frees an object whose verb fails.
+        added.inspect_err(|_| unsafe { Slot::<D, C>::drop_data(self.0) })
+    }
+
+    fn write(&self, state: C::State, data: C::Data, target: Option<Target>) {
         // SAFETY: A new object has room for its slot, and no other task uses that.
-        unsafe { Slot::<D, C>::init(self.0, (state, data)) };
+        unsafe {
+            Slot::<D, C>::init(
+                self.0,
+                Contents {
+                    data,
+                    state,
+                    target,
+                },
+            )
+        };
     }
 }
 
-/// The object of a destroy verb. Dropping this drops the object's data.
+/// The object of a destroy verb. Dropping this ends the object's events, and drops its data.
 ///
 /// # Invariants
 ///
@@ -215,16 +269,14 @@ impl<D, C: Kind<D>> Arg for Dying<'_, D, C> {
     }
 }
 
-impl<D, C: Kind<D>> Dying<'_, D, C> {
-    /// Removes the object from its device's events, which must happen before it is dropped.
-    pub(crate) fn remove_from_events(&self, target: impl FnOnce(&C::State) -> Target) {
-        let events = &self.0.shared().events;
-        events.remove(target(self.0.state()), self.0.as_ptr());
-    }
+/// The destroy verb of each kind for which `ib_core` passes a `udata`.
+pub(crate) fn destroy<D, C: Kind<D>>(_: Dying<'_, D, C>, _: *mut c::ib_udata) -> Result {
+    Ok(())
 }
 
 impl<D, C: Kind<D>> Drop for Dying<'_, D, C> {
     fn drop(&mut self) {
+        self.0.remove_from_events();
         // SAFETY: The object's slot is initialized, and this is its last use by the invariant.
         unsafe { Slot::<D, C>::drop_data(self.0.as_ptr()) };
     }

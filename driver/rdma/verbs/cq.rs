@@ -8,7 +8,7 @@ use crate::{
     bindings as c,
     callback::{Arg, Callback},
     events::Target,
-    object::{kind, Dying, New, Slot},
+    object::{destroy, kind, New, Slot},
     Device, Ops, Ref, UcontextRef, Udata,
 };
 
@@ -83,8 +83,7 @@ pub trait CqOps: Device {
     }
 }
 
-// The state is the CQN.
-kind!(ib_cq, CqOps::Cq, u32);
+kind!(ib_cq, CqOps::Cq, ());
 
 pub(super) type CqRef<'a, D> = Ref<'a, D, c::ib_cq>;
 
@@ -99,7 +98,7 @@ impl<D: CqOps> Ops<D> {
             self.table.resize_user_cq = Self::resize_user_cq.to_c_if(D::HAS_RESIZE_USER_CQ);
             self.table.modify_cq = Self::modify_cq.to_c_if(D::HAS_MODIFY_CQ);
             self.table.pre_destroy_cq = Self::pre_destroy_cq.to_c();
-            self.table.destroy_cq = Self::destroy_cq.to_c();
+            self.table.destroy_cq = destroy::<D, c::ib_cq>.to_c();
         }
         self
     }
@@ -113,19 +112,18 @@ impl<D: CqOps> Ops<D> {
         let context = unsafe { Ref::new(udata.ucontext()) }?;
         let init = CqInit::from_c(attr)?;
         let new = cq.shared().device.create_user_cq(context, init, &udata)?;
-        Self::finish_cq(cq, new)
+        // SAFETY: This verb returns the result.
+        unsafe { Self::finish_cq(cq, new) }
     }
 
+    /// # Safety
+    ///
     /// The create verb must return the result.
-    pub(super) fn finish_cq(mut cq: New<'_, D, c::ib_cq>, new: NewCq<D::Cq>) -> Result {
-        let events = &cq.shared().events;
+    pub(super) unsafe fn finish_cq(mut cq: New<'_, D, c::ib_cq>, new: NewCq<D::Cq>) -> Result {
         cq.core().cqe = new.entries.try_into()?;
-        let raw = cq.as_ptr();
-        cq.init(new.cqn, new.cq);
-        // SAFETY: On success the CQ is live, and `destroy_cq` removes it by the stored number.
-        let added = unsafe { events.add(Target::Cq(new.cqn), raw, Some(Self::take_flush_event)) };
-        // SAFETY: The slot was initialized above, and `ib_core` frees a CQ whose creation fails.
-        added.inspect_err(|_| unsafe { Slot::<D, _>::drop_data(raw) })
+        let target = Target::Cq(new.cqn);
+        // SAFETY: The verb returns the result, and both the target and the function are for a CQ.
+        unsafe { cq.init_with_events((), new.cq, target, Some(Self::take_flush_event)) }
     }
 
     /// # Safety
@@ -150,13 +148,7 @@ impl<D: CqOps> Ops<D> {
 
     /// `ib_core` cancels the CQ's work next, so no event may queue that work again.
     fn pre_destroy_cq(cq: CqRef<'_, D>) -> Result {
-        let events = &cq.shared().events;
-        events.remove(Target::Cq(*cq.state()), cq.as_ptr());
-        Ok(())
-    }
-
-    fn destroy_cq(cq: Dying<'_, D, c::ib_cq>, _: *mut c::ib_udata) -> Result {
-        cq.remove_from_events(|&cqn| Target::Cq(cqn));
+        cq.remove_from_events();
         Ok(())
     }
 }

@@ -7,7 +7,7 @@ use kernel::{prelude::*, types::Opaque};
 use crate::{
     bindings as c,
     callback::{Callback, In},
-    object::{kind, Slot},
+    object::{kind, Contents, Slot},
     Ops, Ref, UcontextOps, UcontextRef, Udata,
 };
 
@@ -49,10 +49,14 @@ impl<D: DmOps> Ops<D> {
         // SAFETY: The bundle is that of `DM_ALLOC`, in which the handle is mandatory.
         let handle = unsafe { c::rdma_helper_dm_handle(udata.bundle()) };
         let device = context.device();
-        let dm = device.alloc_dm(&context, handle, attr.length, attr.alignment)?;
+        let data = device.alloc_dm(&context, handle, attr.length, attr.alignment)?;
         let slot = Slot::<D, c::ib_dm> {
             core: Opaque::zeroed(),
-            data: ((), dm),
+            data: Contents {
+                data,
+                state: (),
+                target: None,
+            },
         };
         Ok(KBox::into_raw(KBox::new(slot, GFP_KERNEL)?).cast())
     }

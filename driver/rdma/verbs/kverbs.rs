@@ -135,7 +135,8 @@ impl<D: KverbsOps> Ops<D> {
             return Err(EOPNOTSUPP);
         }
         let new = cq.shared().device.create_cq(CqInit::from_c(attr)?)?;
-        Self::finish_cq(cq, new)
+        // SAFETY: This verb returns the result.
+        unsafe { Self::finish_cq(cq, new) }
     }
 
     fn req_notify_cq(cq: CqRef<'_, D>, flags: c::ib_cq_notify_flags) -> Result<c_int> {

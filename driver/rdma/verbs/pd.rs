@@ -7,7 +7,7 @@ use kernel::prelude::*;
 use crate::{
     bindings as c,
     callback::Callback,
-    object::{kind, Dying, New, Slot},
+    object::{destroy, kind, New, Slot},
     Device, Ops, Ref, Udata,
 };
 
@@ -44,7 +44,7 @@ impl<D: PdOps> Ops<D> {
         // SAFETY: `ib_core` passes these a new PD with its `udata`, and a live one to destroy.
         unsafe {
             self.table.alloc_pd = Self::alloc_pd.to_c();
-            self.table.dealloc_pd = Self::dealloc_pd.to_c();
+            self.table.dealloc_pd = destroy::<D, c::ib_pd>.to_c();
         }
         self
     }
@@ -52,10 +52,6 @@ impl<D: PdOps> Ops<D> {
     fn alloc_pd(pd: New<'_, D, c::ib_pd>, udata: Option<Udata<'_, D>>) -> Result {
         let data = pd.shared().device.alloc_pd(udata.as_ref())?;
         pd.init((), data);
-        Ok(())
-    }
-
-    fn dealloc_pd(_: Dying<'_, D, c::ib_pd>, _: *mut c::ib_udata) -> Result {
         Ok(())
     }
 }
@@ -67,7 +63,7 @@ impl<D: XrcdOps> Ops<D> {
         // SAFETY: `ib_core` passes these a new domain with its `udata`, and a live one to destroy.
         unsafe {
             self.table.alloc_xrcd = Self::alloc_xrcd.to_c();
-            self.table.dealloc_xrcd = Self::dealloc_xrcd.to_c();
+            self.table.dealloc_xrcd = destroy::<D, c::ib_xrcd>.to_c();
         }
         self
     }
@@ -75,10 +71,6 @@ impl<D: XrcdOps> Ops<D> {
     fn alloc_xrcd(xrcd: New<'_, D, c::ib_xrcd>, udata: Option<Udata<'_, D>>) -> Result {
         let data = xrcd.shared().device.alloc_xrcd(udata.as_ref())?;
         xrcd.init((), data);
-        Ok(())
-    }
-
-    fn dealloc_xrcd(_: Dying<'_, D, c::ib_xrcd>, _: *mut c::ib_udata) -> Result {
         Ok(())
     }
 }

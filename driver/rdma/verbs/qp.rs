@@ -10,7 +10,7 @@ use crate::{
     bindings as c,
     callback::{Callback, In, Out},
     events::Target,
-    object::{kind, Dying, New, Slot},
+    object::{destroy, kind, New, Slot},
     CqOps, Ops, PdOps, QpAttr, QpCapacity, QpInit, QpType, Ref, SrqRef, UcontextRef, Udata,
     XrcdRef,
 };
@@ -110,7 +110,6 @@ pub trait QpOps: PdOps + CqOps {
 mod private {
     /// What this crate keeps for a QP.
     pub struct State {
-        pub(super) qpn: u32,
         pub(crate) init: crate::QpInit,
         pub(super) _revoker: Option<super::Revoker>,
     }
@@ -130,7 +129,7 @@ impl<D: QpOps> Ops<D> {
             self.table.create_qp = Self::create_qp.to_c();
             self.table.modify_qp = Self::modify_qp.to_c();
             self.table.query_qp = Self::query_qp.to_c();
-            self.table.destroy_qp = Self::destroy_qp.to_c();
+            self.table.destroy_qp = destroy::<D, c::ib_qp>.to_c();
             self.table.attach_mcast = Self::attach_mcast.to_c_if(D::HAS_ATTACH_MCAST);
             self.table.detach_mcast = Self::detach_mcast.to_c_if(D::HAS_ATTACH_MCAST);
         }
@@ -142,14 +141,14 @@ impl<D: QpOps> Ops<D> {
         attr: &mut c::ib_qp_init_attr,
         udata: Option<Udata<'_, D>>,
     ) -> Result {
-        let shared = qp.shared();
+        let device = &qp.shared().device;
         let mut init = QpInit::from_c(attr)?;
         let mut _revoker = None;
         let new = if init.kind == QpType::XrcTarget {
             crate::no_udata_io(udata.as_ref())?;
             // SAFETY: `ib_core` keeps the objects that the attributes name live during the verb.
             let xrcd = unsafe { Ref::new(attr.xrcd) }?;
-            shared.device.create_xrc_target(xrcd, init)?
+            device.create_xrc_target(xrcd, init)?
         } else {
             let owner = match &udata {
                 // SAFETY: A process creates a QP only through a live ucontext of the same device.
@@ -171,29 +170,21 @@ impl<D: QpOps> Ops<D> {
                     srq: Ref::new(attr.srq).ok(),
                 }
             };
-            shared.device.create_qp(parents, owner, init)?
+            device.create_qp(parents, owner, init)?
         };
         init.capacity = new.capacity;
         attr.cap = c::ib_qp_cap {
             max_rdma_ctxs: attr.cap.max_rdma_ctxs,
             ..new.capacity.to_c()
         };
-        let qpn = new.qpn;
         qp.core().qp_num = match init.kind {
             QpType::Smi => 0,
             QpType::Gsi => 1,
-            _ => qpn,
+            _ => new.qpn,
         };
-        // SAFETY: An event does not use the slot, nothing fails after this, and `destroy_qp`
-        // removes the QP by the stored number.
-        unsafe { shared.events.add(Target::Qp(qpn), qp.as_ptr(), None) }?;
-        let state = private::State {
-            qpn,
-            init,
-            _revoker,
-        };
-        qp.init(state, new.qp);
-        Ok(())
+        let state = private::State { init, _revoker };
+        // SAFETY: This verb returns the result, and the target is a QP.
+        unsafe { qp.init_with_events(state, new.qp, Target::Qp(new.qpn), None) }
     }
 
     fn modify_qp(
@@ -216,11 +207,6 @@ impl<D: QpOps> Ops<D> {
     ) -> Result {
         attr.write(qp.device().query_qp(&qp)?.to_c(&qp.state().init));
         init_attr.write(qp.state().init.to_c());
-        Ok(())
-    }
-
-    fn destroy_qp(qp: Dying<'_, D, c::ib_qp>, _: *mut c::ib_udata) -> Result {
-        qp.remove_from_events(|state| Target::Qp(state.qpn));
         Ok(())
     }
 

@@ -9,7 +9,7 @@ use crate::{
     bindings as c,
     callback::{Callback, Out},
     events::Target,
-    object::{kind, Dying, New, Slot},
+    object::{destroy, kind, New, Slot},
     CqOps, Ops, PdOps, RecvWr, Ref, UcontextRef, Udata, XrcdRef,
 };
 
@@ -89,8 +89,7 @@ pub trait SrqOps: PdOps + CqOps {
     }
 }
 
-// The state is the SRQN.
-kind!(ib_srq, SrqOps::Srq, u32);
+kind!(ib_srq, SrqOps::Srq, ());
 
 /// A reference to an [`SrqOps::Srq`].
 pub type SrqRef<'a, D> = Ref<'a, D, c::ib_srq>;
@@ -105,7 +104,7 @@ impl<D: SrqOps> Ops<D> {
             self.table.create_srq = Self::create_srq.to_c();
             self.table.modify_srq = Self::modify_srq.to_c_if(D::HAS_MODIFY_SRQ);
             self.table.query_srq = Self::query_srq.to_c_if(D::HAS_QUERY_SRQ);
-            self.table.destroy_srq = Self::destroy_srq.to_c();
+            self.table.destroy_srq = destroy::<D, c::ib_srq>.to_c();
             // `ib_post_srq_recv` calls this without a check.
             self.table.post_srq_recv = Self::post_srq_recv.to_c();
         }
@@ -142,12 +141,8 @@ impl<D: SrqOps> Ops<D> {
         let new = pd.device().create_srq(&pd, kind, attr, udata.as_ref())?;
         init.attr = new.attr.to_c();
         srq.core().ext.__bindgen_anon_1.xrc.srq_num = new.srqn;
-        let events = &srq.shared().events;
-        // SAFETY: An event does not use the slot, nothing fails after this, and `destroy_srq`
-        // removes the SRQ by the stored number.
-        unsafe { events.add(Target::Srq(new.srqn), srq.as_ptr(), None) }?;
-        srq.init(new.srqn, new.srq);
-        Ok(())
+        // SAFETY: This verb returns the result, and the target is an SRQ.
+        unsafe { srq.init_with_events((), new.srq, Target::Srq(new.srqn), None) }
     }
 
     /// `ib_core` leaves a field of `attr` uninitialized, so that cannot be a reference.
@@ -170,11 +165,6 @@ impl<D: SrqOps> Ops<D> {
 
     fn query_srq(srq: SrqRef<'_, D>, out: Out<'_, c::ib_srq_attr>) -> Result {
         out.write(srq.device().query_srq(&srq)?.to_c());
-        Ok(())
-    }
-
-    fn destroy_srq(srq: Dying<'_, D, c::ib_srq>, _: *mut c::ib_udata) -> Result {
-        srq.remove_from_events(|&srqn| Target::Srq(srqn));
         Ok(())
     }
 
