@@ -152,7 +152,7 @@ impl<D: Device> Ops<D> {
     }
 
     fn modify_port(
-        ib: Dev<'_, D>,
+        Dev(ib): Dev<'_, D>,
         port: u32,
         mask: c_int,
         to: In<'_, c::ib_port_modify>,
@@ -160,12 +160,7 @@ impl<D: Device> Ops<D> {
         if mask != 0 {
             return Err(EOPNOTSUPP);
         }
-        D::modify_port(
-            &ib.0.device,
-            port,
-            to.set_port_cap_mask,
-            to.clr_port_cap_mask,
-        )
+        D::modify_port(&ib.device, port, to.set_port_cap_mask, to.clr_port_cap_mask)
     }
 
     fn alloc_hw_port_stats(_: Dev<'_, D>, _port: u32) -> *mut c::rdma_hw_stats {

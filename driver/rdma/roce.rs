@@ -5,7 +5,7 @@
 //! Another driver owns that netdev. `ib_core` fills the port's GID table from it, and finds
 //! neighbours through it.
 
-use core::ptr::{self, NonNull};
+use core::ptr;
 
 use kernel::{bindings::net_device, error::to_result, prelude::*, types::Opaque};
 
@@ -28,6 +28,22 @@ pub struct NetdevAttr {
     pub mac: [u8; 6],
     /// InfiniBand's code for the largest MTU whose packets fit a frame, or else for the smallest.
     pub mtu: u8,
+}
+
+impl NetdevAttr {
+    /// # Safety
+    ///
+    /// `netdev` must be alive.
+    unsafe fn of(netdev: *mut net_device) -> Self {
+        Self {
+            // SAFETY: The netdev is alive.
+            is_up: unsafe { c::ib_get_curr_port_state(netdev) } == c::IB_PORT_ACTIVE,
+            // SAFETY: The netdev is alive, and every netdev has room for an Ethernet address.
+            mac: unsafe { *c::rdma_helper_netdev_mac(netdev, false).cast() },
+            // SAFETY: The netdev is alive.
+            mtu: unsafe { c::rdma_helper_netdev_mtu(netdev) }.max(c::IB_MTU_256) as u8,
+        }
+    }
 }
 
 /// The operations of a device whose protocol is [`RoceV2`](crate::Protocol::RoceV2).
@@ -158,10 +174,12 @@ impl<D: RoceOps> Ops<D> {
             return DONE;
         };
         // SAFETY: The device is allocated, by the invariant of `NetdevNotifier`.
-        let current = unsafe { Netdev::of(*device, port) }.map(|current| current.0.as_ptr());
+        let current = unsafe { c::ib_device_get_netdev(*device, port) };
+        // SAFETY: The call has returned null or a reference. Only the address is used from here.
+        unsafe { c::dev_put(current) };
         let next = match event as u32 {
-            c::NETDEV_REGISTER if current.is_none() => netdev,
-            _ if current != Some(netdev) => return DONE,
+            c::NETDEV_REGISTER if current.is_null() => netdev,
+            _ if current != netdev => return DONE,
             c::NETDEV_UNREGISTER => ptr::null_mut(),
             c::NETDEV_UP
             | c::NETDEV_DOWN
@@ -171,49 +189,12 @@ impl<D: RoceOps> Ops<D> {
             _ => return DONE,
         };
         // SAFETY: The device is allocated and has this port, and `next` is null or alive.
-        unsafe { c::ib_device_set_netdev(*device, next, port) };
-        // SAFETY: The device is allocated, by the invariant of `NetdevNotifier`.
-        let attr = unsafe { Netdev::of(*device, port) }.map(|netdev| netdev.attributes());
+        let is_set = unsafe { c::ib_device_set_netdev(*device, next, port) } == 0;
+        // SAFETY: The netdev is alive during its event.
+        let attr = (is_set && next == netdev).then(|| unsafe { NetdevAttr::of(netdev) });
         // SAFETY: The caller of `watch` keeps this a device of `D` while the block is registered.
         let shared = unsafe { Shared::<D>::of(*device) };
         shared.device.set_netdev(port, attr);
         DONE
-    }
-}
-
-/// The netdev of a port.
-///
-/// # Invariants
-///
-/// The value owns a reference to the netdev.
-struct Netdev(NonNull<net_device>);
-
-impl Netdev {
-    /// # Safety
-    ///
-    /// `device` must be allocated.
-    unsafe fn of(device: *mut c::ib_device, port: u32) -> Option<Self> {
-        // SAFETY: The device is allocated, and the function checks the port.
-        // INVARIANT: The function takes a reference.
-        NonNull::new(unsafe { c::ib_device_get_netdev(device, port) }).map(Self)
-    }
-
-    fn attributes(&self) -> NetdevAttr {
-        let netdev = self.0.as_ptr();
-        NetdevAttr {
-            // SAFETY: The netdev is alive, by the invariant.
-            is_up: unsafe { c::ib_get_curr_port_state(netdev) } == c::IB_PORT_ACTIVE,
-            // SAFETY: The netdev is alive, and every netdev has room for an Ethernet address.
-            mac: unsafe { *c::rdma_helper_netdev_mac(netdev, false).cast() },
-            // SAFETY: The netdev is alive, by the invariant.
-            mtu: unsafe { c::rdma_helper_netdev_mtu(netdev) }.max(c::IB_MTU_256) as u8,
-        }
-    }
-}
-
-impl Drop for Netdev {
-    fn drop(&mut self) {
-        // SAFETY: This value owns a reference, by the invariant.
-        unsafe { c::dev_put(self.0.as_ptr()) };
     }
 }

@@ -11,7 +11,7 @@ use kernel::{
 
 use super::{
     cq::CqRef,
-    mr::{allocate, dereg_mr, MrHeader},
+    mr::{allocate, dereg_mr, free, MrHeader},
     pd::PdRef,
     qp::QpRef,
     wr::WrList,
@@ -93,16 +93,7 @@ impl<T> KernelMr<T> {
             pages: Atomic::new(0),
         };
         // SAFETY: `free` accepts an MR whose data is a `Self`.
-        unsafe { allocate(Keyed { object, lkey, rkey }, kind, Self::free) }
-    }
-
-    /// # Safety
-    ///
-    /// `header` must be that of a live MR from [`KernelMr::allocate`], which is not used again.
-    unsafe fn free(header: *mut MrHeader) -> Result {
-        // SAFETY: `allocate` has made the pointer from such a box, and this is its last use.
-        drop(unsafe { KBox::from_raw(header.cast::<Object<MrHeader, Self>>()) });
-        Ok(())
+        unsafe { allocate(Keyed { object, lkey, rkey }, kind, free::<Self>) }
     }
 }
 

@@ -111,6 +111,15 @@ pub(super) unsafe fn allocate<T>(
 
 /// # Safety
 ///
+/// `header` must be that of a live MR from [`allocate`] for `T`, which is not used again.
+pub(super) unsafe fn free<T>(header: *mut MrHeader) -> Result {
+    // SAFETY: `allocate` has made the pointer from such a box, and this is its last use.
+    drop(unsafe { KBox::from_raw(header.cast::<Object<MrHeader, T>>()) });
+    Ok(())
+}
+
+/// # Safety
+///
 /// `mr` must be a live MR from [`allocate`], which is not used again after a success.
 pub(super) unsafe extern "C" fn dereg_mr(mr: *mut c::ib_mr, _: *mut c::ib_udata) -> c_int {
     let header = mr.cast::<MrHeader>();
@@ -241,9 +250,8 @@ impl<D: MrOps> Ops<D> {
         // SAFETY: The header begins with a live MR of a process, which no other verb is using.
         let MrMut(mr) = unsafe { MrMut::<D>::from_raw(header.cast()) };
         pd.device().dereg_mr(mr)?;
-        // SAFETY: `allocate` has made the pointer from such a box, and this is its last use.
-        drop(unsafe { KBox::from_raw(header.cast::<Object<MrHeader, D::Mr>>()) });
-        Ok(())
+        // SAFETY: The MR's data is a `D::Mr`, and `ib_core` does not use it after a success.
+        unsafe { free::<D::Mr>(header) }
     }
 }
 

@@ -5,7 +5,7 @@
 use kernel::{
     bindings::vm_area_struct,
     dma::Coherent,
-    error::{from_result, to_result, VTABLE_DEFAULT_ERROR},
+    error::{to_result, VTABLE_DEFAULT_ERROR},
     page::PAGE_SIZE,
     prelude::*,
     types::Opaque,
@@ -13,7 +13,7 @@ use kernel::{
 
 use crate::{
     bindings as c,
-    callback::{Arg, Callback},
+    callback::Callback,
     object::{kind, Dying, New, Object, Slot},
     Device, Ops, Ref, Udata,
 };
@@ -110,14 +110,15 @@ impl<D: UcontextOps> Ops<D> {
     /// Adds [`UcontextOps`].
     pub fn ucontext(&mut self) -> &mut Self {
         self.table.size_ib_ucontext = size_of::<Slot<D, c::ib_ucontext>>();
-        // SAFETY: `ib_core` passes a new ucontext with its `udata`, or a live one to destroy.
+        // SAFETY: `ib_core` passes a new ucontext with its `udata`, a live one to destroy, and a
+        // live one with a VMA that no other task can use until the verb returns.
         unsafe {
             self.table.alloc_ucontext = Self::alloc_ucontext.to_c();
             self.table.dealloc_ucontext = Self::dealloc_ucontext.to_c();
+            self.table.mmap = Self::mmap.to_c_if(D::HAS_MMAP);
         }
         self.table.query_ucontext = Some(Self::query_ucontext);
         self.table.disassociate_ucontext = Some(Self::disassociate_ucontext);
-        self.table.mmap = D::HAS_MMAP.then_some(Self::mmap);
         self.table.mmap_free = D::HAS_MMAP.then_some(Self::mmap_free);
         self
     }
@@ -138,31 +139,21 @@ impl<D: UcontextOps> Ops<D> {
     /// The presence of this verb tells `ib_core` not to wait for processes when it unregisters.
     extern "C" fn disassociate_ucontext(_: *mut c::ib_ucontext) {}
 
-    /// # Safety
-    ///
-    /// `raw` must be a live ucontext of `D`, and `vma` the area that its process is mapping.
-    unsafe extern "C" fn mmap(raw: *mut c::ib_ucontext, vma: *mut vm_area_struct) -> c_int {
-        // SAFETY: `raw` is a live object of `D`.
-        let context = unsafe { Ref::<D, _>::from_raw(raw) };
-        // SAFETY: `vma` is valid, and no other task can reach it yet.
-        let offset = unsafe { (*vma).vm_pgoff };
-        from_result(|| {
-            let data = context.device().mmap(&context, offset)?;
-            let core = Opaque::zeroed();
-            let object = KBox::new(Entry::<D> { core, data }, GFP_KERNEL)?;
-            // SAFETY: The ucontext is live, and the entry stays in its box until `mmap_free`.
-            to_result(unsafe {
-                c::rdma_user_mmap_entry_insert(raw, object.core.get(), PAGE_SIZE)
-            })?;
-            let entry = KBox::into_raw(object).cast::<c::rdma_user_mmap_entry>();
-            // SAFETY: The insertion has given us a reference to the entry, which keeps its data.
-            let mapping = D::mapping(unsafe { Entry::<D>::get(entry) });
-            // SAFETY: The pointers are those of this verb, and `mapping` borrows from the entry.
-            let outcome = unsafe { mapping.insert(raw, vma, entry) };
-            // SAFETY: This gives up our reference. From now on only mappings keep the entry.
-            unsafe { c::rdma_user_mmap_entry_remove(entry) };
-            outcome.map(|()| 0)
-        })
+    fn mmap(context: UcontextRef<'_, D>, vma: &mut vm_area_struct) -> Result {
+        let raw = context.as_ptr();
+        let data = context.device().mmap(&context, vma.vm_pgoff)?;
+        let core = Opaque::zeroed();
+        let object = KBox::new(Entry::<D> { core, data }, GFP_KERNEL)?;
+        // SAFETY: The ucontext is live, and the entry stays in its box until `mmap_free`.
+        to_result(unsafe { c::rdma_user_mmap_entry_insert(raw, object.core.get(), PAGE_SIZE) })?;
+        let entry = KBox::into_raw(object).cast::<c::rdma_user_mmap_entry>();
+        // SAFETY: The insertion has given us a reference to the entry, which keeps its data.
+        let mapping = D::mapping(unsafe { Entry::<D>::get(entry) });
+        // SAFETY: The pointers are those of this verb, and `mapping` borrows from the entry.
+        let outcome = unsafe { mapping.insert(raw, vma, entry) };
+        // SAFETY: This gives up our reference. From now on only mappings keep the entry.
+        unsafe { c::rdma_user_mmap_entry_remove(entry) };
+        outcome
     }
 
     /// # Safety
