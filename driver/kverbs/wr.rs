@@ -22,21 +22,20 @@ pub(super) type SendWr<'a, 'bound> = rdma::SendWr<'a, Ah, KernelMr<'bound>>;
 /// An address handle. The device keeps nothing for it, since its path is copied into each WQE.
 pub(crate) struct Ah {
     path: Path,
-    /// This is not zero once a MAD has been posted with the AH.
-    has_sent_mad: Atomic<u32>,
+    has_sent_mad: Atomic<bool>,
 }
 
 impl Ah {
     pub(crate) fn new(path: Path) -> Self {
         Self {
             path,
-            has_sent_mad: Atomic::new(0),
+            has_sent_mad: Atomic::new(false),
         }
     }
 
     /// Returns true only when it is first called.
     pub(super) fn take_first_mad(&self) -> bool {
-        self.has_sent_mad.xchg(1, Relaxed) == 0
+        !self.has_sent_mad.xchg(true, Relaxed)
     }
 }
 

@@ -34,8 +34,8 @@ enum Owner<'bound> {
     User {
         buffer: Pin<KBox<Mutex<UserBuffer<'bound>>>>,
         uar: Uar<'bound>,
-        /// This is not zero once the process has been woken because the device is dead.
-        woken: Atomic<u32>,
+        /// The process has been woken because the device is dead.
+        woken: Atomic<bool>,
     },
     Kernel(Arc<KernelCq>),
 }
@@ -140,7 +140,7 @@ impl<'bound> rdma::CqOps for Vhca<'bound> {
         let owner = Owner::User {
             buffer: KBox::pin_init(new_mutex!(buffer), GFP_KERNEL)?,
             uar,
-            woken: Atomic::new(0),
+            woken: Atomic::new(false),
         };
         let entry = IcmEntry::new(&self.hca, |hca| &hca.cqs)?;
         let new = Cq::create(entry, init, pages, request.shape, owner)?;
@@ -180,7 +180,7 @@ impl<'bound> rdma::CqOps for Vhca<'bound> {
     fn take_flush_event(&self, cq: &Self::Cq) -> bool {
         match &cq.owner {
             // The provider does the flushing, and only the device knew whether the CQ was armed.
-            Owner::User { woken, .. } => woken.xchg(1, Relaxed) == 0,
+            Owner::User { woken, .. } => !woken.xchg(true, Relaxed),
             Owner::Kernel(cq) => cq.take_flush_event(),
         }
     }

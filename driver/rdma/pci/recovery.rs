@@ -6,13 +6,15 @@
 //! bind, `rmmod`, and sysfs `remove` and `reset` take that lock too. So each of them comes wholly
 //! before or wholly after a recovery, and finds the driver bound in between.
 
-use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
-
 use kernel::{
     device::{self, Bound},
     pci,
     prelude::*,
-    sync::{aref::ARef, new_mutex, Arc, Mutex},
+    sync::{
+        aref::ARef,
+        atomic::{Atomic, Relaxed},
+        new_mutex, Arc, Mutex,
+    },
     types::Opaque,
 };
 
@@ -51,7 +53,7 @@ impl<'bound, T: Driver> Binding<'bound, T> {
         let device: &device::Device<Bound> = function.as_ref();
         let release = Release {
             device: device.into(),
-            is_bound: AtomicBool::new(true),
+            is_bound: Atomic::new(true),
         };
         let data = State {
             function,
@@ -141,7 +143,7 @@ unsafe extern "C" fn recover<T: Driver>(work: *mut c::work_struct) {
 struct Release {
     device: ARef<device::Device>,
     /// The binding that failed still exists. The device lock guards this.
-    is_bound: AtomicBool,
+    is_bound: Atomic<bool>,
 }
 
 impl Release {

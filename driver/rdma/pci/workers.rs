@@ -2,9 +2,14 @@
 
 //! Threads for a device's work that may sleep for long, such as page faults.
 
-use core::sync::atomic::{AtomicBool, AtomicPtr, Ordering::SeqCst};
-
-use kernel::{prelude::*, sync::Arc, types::Opaque};
+use kernel::{
+    prelude::*,
+    sync::{
+        atomic::{Acquire, Atomic, Full, Release},
+        Arc,
+    },
+    types::Opaque,
+};
 
 use super::Function;
 use crate::{bindings as c, object::Object};
@@ -12,12 +17,11 @@ use crate::{bindings as c, object::Object};
 /// This many pieces of work can be stuck before any other has to wait.
 const WORKERS: usize = 16;
 
-#[derive(Default)]
 struct State {
     /// The work is queued or running.
-    is_busy: AtomicBool,
+    is_busy: Atomic<bool>,
     /// The device for which the work's function was chosen, or null during its probe.
-    device: AtomicPtr<c_void>,
+    device: Atomic<*mut c_void>,
 }
 
 /// Runs [`Function::work`] when asked.
@@ -36,7 +40,7 @@ impl Workers {
     /// Has [`Function::work`] called soon, unless the probe is still running. This does not sleep.
     pub fn wake(&self) {
         let mut workers = self.0.iter();
-        let idle = workers.find(|worker| !worker.data.is_busy.swap(true, SeqCst));
+        let idle = workers.find(|worker| !worker.data.is_busy.xchg(true, Full));
         // With none idle, whichever finishes first must look again.
         for worker in idle.map_or(&self.0[..], core::slice::from_ref) {
             // SAFETY: The work is initialized, by the invariant.
@@ -56,7 +60,10 @@ impl<D: Function> WorkqueueGuard<D> {
         let mut workers = KVec::new();
         for _ in 0..WORKERS {
             let core = Opaque::zeroed();
-            let data = State::default();
+            let data = State {
+                is_busy: Atomic::new(false),
+                device: Atomic::new(core::ptr::null_mut()),
+            };
             let worker = KBox::pin(Object { core, data }, GFP_KERNEL)?;
             // SAFETY: The work is new, and pinned.
             unsafe { c::rdma_helper_init_work(worker.core.get(), Some(run::<D>)) };
@@ -80,7 +87,7 @@ impl<D: Function> WorkqueueGuard<D> {
         let raw = Arc::as_ptr(self.device.insert(device)).cast_mut().cast();
         for worker in &self.workers.0 {
             // INVARIANT: `self` keeps the device, and disables the works before it drops it.
-            worker.data.device.store(raw, SeqCst);
+            worker.data.device.store(raw, Release);
         }
     }
 }
@@ -100,10 +107,10 @@ impl<D> Drop for WorkqueueGuard<D> {
 unsafe extern "C" fn run<D: Function>(work: *mut c::work_struct) {
     // SAFETY: A delayed work begins with its work, and the guard's drop waits for this call.
     let state = unsafe { Object::<c::delayed_work, State>::get(work.cast()) };
-    state.is_busy.store(true, SeqCst);
+    state.is_busy.xchg(true, Full);
     // SAFETY: The work is not disabled yet, so its device is null or a valid `D`, by the invariant.
-    if let Some(device) = unsafe { state.device.load(SeqCst).cast::<D>().as_ref() } {
+    if let Some(device) = unsafe { state.device.load(Acquire).cast::<D>().as_ref() } {
         device.work();
     }
-    state.is_busy.store(false, SeqCst);
+    state.is_busy.store(false, Release);
 }

@@ -2,9 +2,14 @@
 
 //! Queue pairs.
 
-use core::sync::atomic::{AtomicPtr, Ordering::Relaxed};
-
-use kernel::{error::VTABLE_DEFAULT_ERROR, prelude::*, sync::Arc};
+use kernel::{
+    error::VTABLE_DEFAULT_ERROR,
+    prelude::*,
+    sync::{
+        atomic::{Atomic, Relaxed},
+        Arc,
+    },
+};
 
 use crate::{
     bindings as c,
@@ -38,7 +43,7 @@ pub enum QpOwner<'a, D> {
 /// revoked, or if it is reported to a CQ that the QP does not use.
 pub struct QpToken {
     /// The QP, or null once the token has been revoked.
-    qp: Arc<AtomicPtr<c::ib_qp>>,
+    qp: Arc<Atomic<*mut c::ib_qp>>,
     /// The addresses of the QP's two CQs.
     cqs: [usize; 2],
 }
@@ -52,7 +57,7 @@ impl QpToken {
 }
 
 /// Revokes a [`QpToken`] when it is dropped.
-struct Revoker(Arc<AtomicPtr<c::ib_qp>>);
+struct Revoker(Arc<Atomic<*mut c::ib_qp>>);
 
 impl Drop for Revoker {
     fn drop(&mut self) {
@@ -154,7 +159,7 @@ impl<D: QpOps> Ops<D> {
                 // SAFETY: A process creates a QP only through a live ucontext of the same device.
                 Some(udata) => QpOwner::User(unsafe { Ref::new(udata.ucontext()) }?, udata),
                 None => {
-                    let qp = Arc::new(AtomicPtr::new(qp.as_ptr()), GFP_KERNEL)?;
+                    let qp = Arc::new(Atomic::new(qp.as_ptr()), GFP_KERNEL)?;
                     let cqs = [attr.send_cq.addr(), attr.recv_cq.addr()];
                     _revoker = Some(Revoker(qp.clone()));
                     QpOwner::Kernel(QpToken { qp, cqs })
