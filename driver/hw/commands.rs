@@ -56,25 +56,20 @@ impl<'bound> Commands<'bound> {
         if version != DEVICE_ABI_VERSION {
             dev_err!(
                 function,
-                "the device has ABI {}, and this driver needs {}\n",
-                version,
-                DEVICE_ABI_VERSION
+                "the device has ABI {version}, and this driver needs {DEVICE_ABI_VERSION}\n"
             );
             return Err(ENODEV);
         }
         let memory = DmaMemory::new(function, PAGE_BYTES)?;
         let address = memory.address().0;
-        let queue = KBox::pin_init(
-            new_mutex!(Queue {
-                ring: CommandRing::new(memory),
-                stopped: false
-            }),
-            GFP_KERNEL,
-        )?;
+        let queue = Queue {
+            ring: CommandRing::new(memory),
+            stopped: false,
+        };
         let this = Self {
             function,
             registers: Arc::new(registers, GFP_KERNEL)?,
-            queue,
+            queue: KBox::pin_init(new_mutex!(queue), GFP_KERNEL)?,
             uars: UarTable::new(function)?,
         };
         // An earlier kernel may have left the device running, with queues in what is now our
@@ -166,14 +161,8 @@ impl<'bound> Commands<'bound> {
     }
 
     fn stop_after<C: Command>(&self, queue: &mut Queue, error: Error) {
-        self.stop(
-            queue,
-            fmt!(
-                "{} failed with {:?}",
-                C::OPCODE.name().unwrap_or_default(),
-                error
-            ),
-        );
+        let name = C::OPCODE.name().unwrap_or_default();
+        self.stop(queue, fmt!("{name} failed with {error:?}"));
     }
 
     /// Ends all DMA, and tells every process that the device is dead.
@@ -181,16 +170,11 @@ impl<'bound> Commands<'bound> {
         if core::mem::replace(&mut queue.stopped, true) {
             return;
         }
-        let fatal_error = self
-            .registers
-            .try_read32(Register::FAULT.0)
-            .ok()
-            .and_then(|code| FaultCode(code).name());
+        let code = self.read(Register::FAULT).map(FaultCode).ok();
+        let name = code.and_then(|code| code.name()).unwrap_or("no answer");
         dev_err!(
             self.function,
-            "{} (fatal error: {}); stopping the device\n",
-            cause,
-            fatal_error.unwrap_or("no answer")
+            "{cause} (fatal error: {name}); stopping the device\n"
         );
         self.end_dma(Register::RESET);
     }
@@ -219,9 +203,11 @@ impl<'bound> Commands<'bound> {
     }
 
     fn state(&self) -> Result<DeviceState> {
-        self.registers
-            .try_read32(Register::STATE.0)
-            .map(DeviceState)
+        self.read(Register::STATE).map(DeviceState)
+    }
+
+    fn read(&self, register: Register) -> Result<u32> {
+        self.registers.try_read32(register.0)
     }
 
     fn write(&self, register: Register, value: u32) -> Result {

@@ -5,6 +5,7 @@
 use kernel::{
     bitmap::BitmapVec,
     prelude::*,
+    rbtree::{RBTree, RBTreeNode},
     sync::{new_mutex, Arc, Mutex},
 };
 
@@ -26,11 +27,14 @@ pub(crate) struct IcmTable {
 }
 
 struct State {
-    chunks: KVVec<Option<KBox<Chunk>>>,
+    chunks: Chunks,
     in_use: u32,
     next: u32,
     generation: u8,
 }
+
+/// The chunks that are mapped, by their index.
+type Chunks = RBTree<u32, Chunk>;
 
 struct Chunk {
     taken: BitmapVec,
@@ -83,24 +87,17 @@ impl IcmTable {
         if info.entries_per_chunk == 0 || info.entries <= first {
             return Err(EIO);
         }
-        let mut chunks = KVVec::new();
-        for _ in 0..info.entries.div_ceil(info.entries_per_chunk) {
-            chunks.push(None, GFP_KERNEL)?;
-        }
-        let state = KBox::pin_init(
-            new_mutex!(State {
-                chunks,
-                in_use: 0,
-                next: first,
-                generation: 0
-            }),
-            GFP_KERNEL,
-        )?;
+        let state = State {
+            chunks: RBTree::new(),
+            in_use: 0,
+            next: first,
+            generation: 0,
+        };
         Ok(Self {
             kind,
             info,
             first,
-            state,
+            state: KBox::pin_init(new_mutex!(state), GFP_KERNEL)?,
         })
     }
 
@@ -119,11 +116,7 @@ impl IcmTable {
                 state.generation = state.generation.wrapping_add(1);
             }
             let (index, from) = self.place(state.next);
-            let place = state.chunks.get_mut(index as usize).ok_or(EIO)?;
-            let chunk = match place {
-                Some(chunk) => chunk,
-                None => place.insert(self.map_chunk(hca, index)?),
-            };
+            let chunk = self.map_chunk(hca, &mut state.chunks, index)?;
             let first_of_chunk = index * self.info.entries_per_chunk;
             let free = chunk.taken.next_zero_bit(from).unwrap_or(chunk.taken.len());
             state.next = first_of_chunk + free as u32;
@@ -138,16 +131,11 @@ impl IcmTable {
 
     /// Allocates one of the numbers below `first`, which are all in the first chunk.
     fn allocate_reserved(&self, hca: &Hca<'_>, number: u32) -> Result {
+        if number >= self.first.min(self.info.entries_per_chunk) {
+            return Err(EINVAL);
+        }
         let state = &mut *self.state.lock();
-        let place = state
-            .chunks
-            .first_mut()
-            .filter(|_| number < self.first.min(self.info.entries_per_chunk))
-            .ok_or(EINVAL)?;
-        let chunk = match place {
-            Some(chunk) => chunk,
-            None => place.insert(self.map_chunk(hca, 0)?),
-        };
+        let chunk = self.map_chunk(hca, &mut state.chunks, 0)?;
         if chunk.taken.next_zero_bit(number as usize) != Some(number as usize) {
             return Err(EBUSY);
         }
@@ -155,31 +143,34 @@ impl IcmTable {
         Ok(())
     }
 
-    fn map_chunk(&self, hca: &Hca<'_>, chunk: u32) -> Result<KBox<Chunk>> {
-        let memory = DmaMemory::new(hca.function, ICM_CHUNK_BYTES)?;
-        let command = LendChunk {
-            table: self.kind,
-            chunk,
-            address: memory.address(),
-        };
-        let taken = BitmapVec::new(self.info.entries_per_chunk as usize, GFP_KERNEL)?;
-        let chunk = KBox::new(
-            Chunk {
-                taken,
-                _memory: memory,
-            },
-            GFP_KERNEL,
-        )?;
-        hca.commands.run(&command).map(|()| chunk)
+    /// Returns a chunk, and first maps it if it has no number in use.
+    fn map_chunk<'a>(
+        &self,
+        hca: &Hca<'_>,
+        all: &'a mut Chunks,
+        index: u32,
+    ) -> Result<&'a mut Chunk> {
+        if all.get(&index).is_none() {
+            let _memory = DmaMemory::new(hca.function, ICM_CHUNK_BYTES)?;
+            let address = _memory.address();
+            let taken = BitmapVec::new(self.info.entries_per_chunk as usize, GFP_KERNEL)?;
+            let node = RBTreeNode::new(index, Chunk { taken, _memory }, GFP_KERNEL)?;
+            hca.commands.run(&LendChunk {
+                table: self.kind,
+                chunk: index,
+                address,
+            })?;
+            all.insert(node);
+        }
+        all.get_mut(&index).ok_or(EIO)
     }
 
     fn free(&self, hca: &Hca<'_>, number: u32) {
         let state = &mut *self.state.lock();
         let (index, bit) = self.place(number);
-        let Some(place) = state.chunks.get_mut(index as usize) else {
+        let Some(chunk) = state.chunks.get_mut(&index) else {
             return;
         };
-        let Some(chunk) = place else { return };
         chunk.taken.clear_bit(bit);
         state.in_use -= u32::from(number >= self.first);
         if chunk.taken.last_bit().is_none() {
@@ -187,15 +178,13 @@ impl IcmTable {
                 table: self.kind,
                 chunk: index,
             });
-            *place = None;
+            state.chunks.remove(&index);
         }
     }
 
     /// Returns a number's chunk, and its place in that chunk.
     fn place(&self, number: u32) -> (u32, usize) {
-        (
-            number / self.info.entries_per_chunk,
-            (number % self.info.entries_per_chunk) as usize,
-        )
+        let entries = self.info.entries_per_chunk;
+        (number / entries, (number % entries) as usize)
     }
 }

@@ -42,10 +42,6 @@ impl<'bound> MkeyEntry<'bound> {
         Ok(entry)
     }
 
-    fn hca(&self) -> &Hca<'bound> {
-        &self.entry.hca
-    }
-
     /// Returns the entry's mkey, before any bind changes its low byte.
     pub(crate) fn mkey(&self) -> Mkey {
         Mkey::new(self.entry.number, self.entry.generation)
@@ -62,16 +58,15 @@ impl<'bound> MkeyEntry<'bound> {
 
     /// Runs the command that gives the device this mkey.
     pub(crate) fn create(&mut self, command: &impl Command) -> Result {
-        self.hca().commands.run(command)?;
+        self.entry.hca.commands.run(command)?;
         self.is_created = true;
         Ok(())
     }
 
     /// Fails while an MW is bound to the mkey.
     pub(crate) fn try_destroy(&mut self) -> Result {
-        self.hca()
-            .commands
-            .release_unless_busy(&self.destroy_command())?;
+        let command = self.destroy_command();
+        self.entry.hca.commands.release_unless_busy(&command)?;
         self.is_created = false;
         Ok(())
     }
@@ -79,7 +74,7 @@ impl<'bound> MkeyEntry<'bound> {
     /// Takes the mkey from the device. No other object gets its number until this is dropped.
     pub(crate) fn destroy(&mut self) {
         if core::mem::take(&mut self.is_created) {
-            self.hca().commands.release(&self.destroy_command());
+            self.entry.hca.commands.release(&self.destroy_command());
         }
     }
 

@@ -26,7 +26,7 @@ pub(crate) use self::{
 };
 use self::{eq::EventQueues, icm::IcmTable};
 use crate::abi::{
-    command::{ClosePage, ContextKind, DeviceInfo, Features, QueryDevice},
+    command::{ContextKind, DeviceInfo, Features, QueryDevice},
     limits::{FIRST_MKEY, FIRST_QP, FIRST_SRQ},
 };
 
@@ -78,9 +78,6 @@ impl<'bound> Hca<'bound> {
 
 impl Drop for Hca<'_> {
     fn drop(&mut self) {
-        self.commands.release(&ClosePage {
-            page: self.kernel_uar.index,
-            reserved: 0,
-        });
+        self.commands.leave_uar(self.kernel_uar.index);
     }
 }

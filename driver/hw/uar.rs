@@ -35,6 +35,14 @@ impl Commands<'_> {
         self.uars.opened(page);
         Ok((page, status))
     }
+
+    /// Removes a user of a UAR, and closes the UAR if that was the last.
+    pub(super) fn leave_uar(&self, page: UarIndex) {
+        if self.uars.leave(page) {
+            self.release(&ClosePage { page, reserved: 0 });
+            self.uars.free(page);
+        }
+    }
 }
 
 impl<'bound> Uar<'bound> {
@@ -60,13 +68,6 @@ impl<'bound> Uar<'bound> {
 
 impl Drop for Uar<'_> {
     fn drop(&mut self) {
-        let commands = &self.hca.commands;
-        if commands.uars.leave(self.index) {
-            commands.release(&ClosePage {
-                page: self.index,
-                reserved: 0,
-            });
-            commands.uars.free(self.index);
-        }
+        self.hca.commands.leave_uar(self.index);
     }
 }

@@ -47,11 +47,9 @@ impl<'bound> UarTable<'bound> {
     pub(super) fn new(function: &'bound pci::Device<Bound>) -> Result<Self> {
         let mut slots = KVVec::new();
         (0..UARS).try_for_each(|_| slots.push(None, GFP_KERNEL))?;
+        let bar = WriteCombiningBar::new(function, DOORBELL_BAR, c"vhca")?;
         Ok(Self {
-            bar: Arc::new(
-                WriteCombiningBar::new(function, DOORBELL_BAR, c"vhca")?,
-                GFP_KERNEL,
-            )?,
+            bar: Arc::new(bar, GFP_KERNEL)?,
             slots: KBox::pin_init(new_mutex!(slots), GFP_KERNEL)?,
         })
     }
