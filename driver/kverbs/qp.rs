@@ -122,6 +122,7 @@ impl KernelQp {
                 let request = SendRequest {
                     id: wr.wr_id,
                     flags,
+                    immediate: wr.immediate.unwrap_or_default(),
                     ..request
                 };
                 with_sges(wr.sg_list, |sges| queue.post(&request, sges))
@@ -134,13 +135,10 @@ impl KernelQp {
         uar: &KernelUar<'_>,
         mut wrs: impl Iterator<Item = RecvWr<'a>>,
     ) -> Result {
-        self.recv
-            .as_ref()
-            .ok_or(EINVAL)?
-            .lock()
-            .post_list(uar, |queue| {
-                wrs.try_for_each(|wr| with_sges(wr.sg_list, |sges| queue.post(wr.wr_id, sges)))
-            })
+        let recv = self.recv.as_ref().ok_or(EINVAL)?;
+        recv.lock().post_list(uar, |queue| {
+            wrs.try_for_each(|wr| with_sges(wr.sg_list, |sges| queue.post(wr.wr_id, sges)))
+        })
     }
 
     /// Follows the QP into a state that the device has just put it in.

@@ -71,14 +71,8 @@ pub(super) fn flushed_datagram() -> SendRequest {
 
 /// Returns a WR's opcode and operands.
 pub(super) fn request(wr: &SendWr<'_, '_>) -> Result<SendRequest> {
-    let at = |opcode, Remote { addr, rkey }| SendRequest {
-        opcode,
-        immediate: wr.immediate.unwrap_or_default(),
-        remote_key: Mkey(rkey),
-        remote_address: addr,
-        ..Default::default()
-    };
-    let keyed = |opcode, rkey| at(opcode, Remote { addr: 0, rkey });
+    let at = |opcode, Remote { addr, rkey }| SendRequest::new(opcode, Mkey(rkey), addr);
+    let keyed = |opcode, rkey| SendRequest::new(opcode, Mkey(rkey), 0);
     let atomic = |opcode, remote, swap_or_add, compare| SendRequest {
         segment: Segment::Atomic(AtomicOperands {
             swap_or_add,
@@ -94,10 +88,9 @@ pub(super) fn request(wr: &SendWr<'_, '_>) -> Result<SendRequest> {
         Operation::Send(None) => keyed(send, 0),
         // A datagram has its Q_Key in place of an rkey, and its P_Key index in place of an address.
         Operation::Send(Some(ref peer)) => SendRequest {
-            remote_address: peer.pkey_index.into(),
             target: peer.qpn & 0xff_ffff,
             segment: Segment::Datagram(peer.ah.path),
-            ..keyed(send, peer.qkey)
+            ..SendRequest::new(send, Mkey(peer.qkey), peer.pkey_index.into())
         },
         Operation::SendWithInvalidate(rkey) => keyed(SendOpcode::SEND_INVALIDATE, rkey),
         Operation::RdmaWrite(target) => at(write, target),
@@ -108,14 +101,13 @@ pub(super) fn request(wr: &SendWr<'_, '_>) -> Result<SendRequest> {
         Operation::FetchAdd { at, add } => atomic(SendOpcode::FETCH_ADD, at, add, 0),
         Operation::LocalInvalidate(mkey) => keyed(SendOpcode::INVALIDATE, mkey),
         Operation::RegMr(ref fast) => SendRequest {
-            remote_address: fast.iova,
             segment: Segment::Register(Registration {
                 pages: fast.mr.translation(fast.iova, fast.page_size)?,
                 length: fast.length,
                 access: fast.access.into(),
                 reserved: [0; 7],
             }),
-            ..keyed(SendOpcode::REGISTER, fast.key)
+            ..SendRequest::new(SendOpcode::REGISTER, Mkey(fast.key), fast.iova)
         },
     })
 }

@@ -11,7 +11,7 @@ use kernel::{
 };
 use rdma::{CqInit, NewCq, UcontextRef, Udata};
 
-use super::{umem::UserBuffer, Vhca};
+use super::{require_unused, umem::UserBuffer, Vhca};
 use crate::{
     abi::{
         command::{CreateCq, DestroyCq, ModerateCq, ResizeCq},
@@ -131,9 +131,7 @@ impl<'bound> rdma::CqOps for Vhca<'bound> {
         udata: &Udata<'_, Self>,
     ) -> Result<NewCq<Self::Cq>> {
         let request: CqRequest = udata.request()?;
-        if request.reserved != [0; 3] {
-            return Err(EOPNOTSUPP);
-        }
+        require_unused(request.reserved)?;
         let uar = self.find_uar(&context, request.page)?;
         let buffer = self.pin_cq(udata, request.buffer, request.shape, init.entries)?;
         let pages = buffer.translation;
@@ -153,9 +151,7 @@ impl<'bound> rdma::CqOps for Vhca<'bound> {
 
     fn resize_user_cq(&self, cq: &Self::Cq, entries: u32, udata: &Udata<'_, Self>) -> Result<u32> {
         let request: CqResizeRequest = udata.request()?;
-        if request.reserved != [0; 7] {
-            return Err(EOPNOTSUPP);
-        }
+        require_unused(request.reserved)?;
         udata.respond(&())?;
         let new = self.pin_cq(udata, request.buffer, request.shape, entries)?;
         let Owner::User { buffer, .. } = &cq.owner else {

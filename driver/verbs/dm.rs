@@ -60,18 +60,7 @@ impl Drop for Block {
 }
 
 /// A ucontext's blocks, by their handles.
-#[derive(Clone)]
-pub(crate) struct Blocks(Arc<Mutex<RBTree<u32, Arc<Block>>>>);
-
-impl Blocks {
-    pub(crate) fn new() -> Result<Self> {
-        Arc::pin_init(new_mutex!(RBTree::new()), GFP_KERNEL).map(Self)
-    }
-
-    pub(crate) fn find(&self, handle: u32) -> Result<Arc<Block>> {
-        self.0.lock().get(&handle).cloned().ok_or(EINVAL)
-    }
-}
+pub(super) type Blocks = Arc<Mutex<RBTree<u32, Arc<Block>>>>;
 
 /// A handle to a block.
 pub(crate) struct DeviceMemory {
@@ -111,7 +100,6 @@ impl rdma::DmOps for Vhca<'_> {
         let block = Arc::new(block, GFP_KERNEL)?;
         let blocks = context.blocks.clone();
         blocks
-            .0
             .lock()
             .try_create_and_insert(handle, block.clone(), GFP_KERNEL)?;
         Ok(DeviceMemory {
@@ -124,6 +112,6 @@ impl rdma::DmOps for Vhca<'_> {
 
 impl Drop for DeviceMemory {
     fn drop(&mut self) {
-        self.blocks.0.lock().remove(&self.handle);
+        self.blocks.lock().remove(&self.handle);
     }
 }

@@ -53,3 +53,8 @@ impl<'bound> Vhca<'bound> {
         })
     }
 }
+
+/// A field that is reserved, or means nothing for this kind of request, must be zero.
+fn require_unused<T: Default + PartialEq>(field: T) -> Result {
+    (field == T::default()).then_some(()).ok_or(EOPNOTSUPP)
+}

@@ -8,7 +8,7 @@ use kernel::{
 };
 use rdma::{NewSrq, RecvWr, SrqAttr, SrqType, Udata};
 
-use super::{pd::Pd, umem::UserBuffer, Vhca};
+use super::{pd::Pd, require_unused, umem::UserBuffer, Vhca};
 use crate::{
     abi::{
         command::{CreateSrq, DestroySrq, ModifySrq, QuerySrq},
@@ -49,11 +49,6 @@ impl Drop for Srq<'_> {
             reserved: 0,
         });
     }
-}
-
-/// A field that is reserved, or means nothing for this kind of request, must be zero.
-fn require_unused<T: Default + PartialEq>(field: T) -> Result {
-    (field == T::default()).then_some(()).ok_or(EOPNOTSUPP)
 }
 
 fn require_no_tag_list(request: &SrqRequest) -> Result {

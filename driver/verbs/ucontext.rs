@@ -2,7 +2,13 @@
 
 //! The verbs for a ucontext, and for the pages that its processes map.
 
-use kernel::{device::Bound, pci, prelude::*, sync::Arc};
+use kernel::{
+    device::Bound,
+    pci,
+    prelude::*,
+    rbtree::RBTree,
+    sync::{new_mutex, Arc},
+};
 use rdma::{Mapping, Udata};
 
 use super::{
@@ -47,7 +53,7 @@ impl<'bound> rdma::UcontextOps for Vhca<'bound> {
     fn alloc_ucontext(&self, udata: &Udata<'_, Self>) -> Result<Ucontext> {
         rdma::no_udata_io(Some(udata))?;
         Ok(Ucontext {
-            blocks: Blocks::new()?,
+            blocks: Arc::pin_init(new_mutex!(RBTree::new()), GFP_KERNEL)?,
             owner: Arc::new((), GFP_KERNEL)?,
         })
     }
@@ -58,7 +64,8 @@ impl<'bound> rdma::UcontextOps for Vhca<'bound> {
             UserPage::WAKE => Ok(MmapEntry::WakeRegister(self.hca.function)),
             _ if offset >= UserPage::DEVICE_MEMORY.0 => {
                 let place = offset - UserPage::DEVICE_MEMORY.0;
-                let block = context.blocks.find((place / 2).try_into()?)?;
+                let handle = u32::try_from(place / 2)?;
+                let block = context.blocks.lock().get(&handle).cloned().ok_or(EINVAL)?;
                 Ok(match place % 2 {
                     0 => MmapEntry::BlockLength(block),
                     _ => MmapEntry::Block(self.hca.function, block),

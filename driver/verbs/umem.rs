@@ -58,11 +58,7 @@ impl<'bound> Vhca<'bound> {
             local_write: true,
             ..Access::default()
         };
-        self.pin(
-            udata,
-            None,
-            UserRange::new(start, bytes as u64, start),
-            access,
-        )
+        let range = UserRange::new(start, bytes as u64, start);
+        self.pin(udata, None, range, access)
     }
 }
