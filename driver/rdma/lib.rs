@@ -57,6 +57,10 @@
 //! As with [`kernel::dma`], the types cannot check what hardware does. The addresses that a driver
 //! gives to its device and the contents of a [`Completion`] are trusted. In particular a kernel
 //! client takes [`Completion::wr_id`] for a pointer, so a driver must pass on only what was posted.
+//!
+//! An event is trusted not to come before it is due. `ib_core` finishes the handlers of a kernel
+//! client's CQ and of an XRC target QP after the create verb, so [`Events`] must get no completion
+//! for a CQ that has never had a CQE, and no event for a QP that has never been modified.
 
 mod access;
 mod attr;

@@ -61,7 +61,7 @@ impl<'bound> WriteCombiningBar<'bound> {
         if index >= self.words {
             return Err(EINVAL);
         }
-        // SAFETY: By the invariant the word is mapped, and a mapping begins on a page boundary.
+        // SAFETY: By the invariant the word is mapped, and a memory BAR is 16-byte aligned.
         unsafe { self.start.add(index).write_volatile(value.to_le()) };
         Ok(())
     }
