@@ -55,16 +55,16 @@ impl KernelQp {
         token: QpToken,
         init: &QpInit,
     ) -> Result<Self> {
-        if init.capacity.inline_data > 0 {
+        if init.capacity.max_inline_data > 0 {
             return Err(EINVAL);
         }
         let has_recv_queue = parents.srq.is_none();
         let of_recv_queue = |number| if has_recv_queue { number } else { 0 };
         let wanted = QpCapacity {
-            send_wqes: init.capacity.send_wr,
-            recv_wqes: of_recv_queue(init.capacity.recv_wr),
-            send_sges: init.capacity.send_sge,
-            recv_sges: of_recv_queue(init.capacity.recv_sge),
+            send_wqes: init.capacity.max_send_wr,
+            recv_wqes: of_recv_queue(init.capacity.max_recv_wr),
+            send_sges: init.capacity.max_send_sge,
+            recv_sges: of_recv_queue(init.capacity.max_recv_sge),
             inline: 0,
         };
         let number = command.qp;

@@ -76,16 +76,6 @@ pub struct OdpAttr {
     pub xrc: OdpCaps,
 }
 
-/// What a device supports of tag matching (`struct ib_tm_caps`).
-#[derive(Clone, Copy, Default)]
-pub struct TagMatchingAttr {
-    pub rendezvous_on_rc: bool,
-    pub max_rndv_hdr_size: u32,
-    pub max_num_tags: u32,
-    pub max_ops: u32,
-    pub max_sge: u32,
-}
-
 /// The protocol of a device's ports.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub enum Protocol {
@@ -101,18 +91,27 @@ macro_rules! attributes {
         copied { $($($field:ident)+: $type:ty,)+ }
     ) => {
         $(#[$meta])*
-        #[derive(Default)]
+        #[derive(Clone, Copy, Default)]
         pub struct $name {
             $($own)*
             $($(pub $field: $type,)+)+
         }
 
         impl $name {
-            fn copied(&self) -> c::$core {
-                c::$core { $($($field: self.$field.into(),)+)+ ..Default::default() }
+            pub(crate) fn copied_to_c(&self) -> c::$core {
+                let mut core = c::$core::default();
+                $($(core.$field = self.$field.into();)+)+
+                core
             }
         }
     };
+}
+pub(crate) use attributes;
+
+attributes! {
+    /// What a device supports of tag matching (`struct ib_tm_caps`).
+    TagMatchingAttr => ib_tm_caps { pub rendezvous_on_rc: bool, }
+    copied { max_rndv_hdr_size max_num_tags max_ops max_sge: u32, }
 }
 
 attributes! {
@@ -161,7 +160,7 @@ impl DeviceAttr {
         }
     }
 
-    pub(crate) fn to_c(&self) -> c::ib_device_attr {
+    pub(crate) fn to_c(self) -> c::ib_device_attr {
         let when = |condition: bool, bits: u32| if condition { bits } else { 0 };
         let mut attr = c::ib_device_attr {
             sys_image_guid: self.sys_image_guid.to_be(),
@@ -169,16 +168,13 @@ impl DeviceAttr {
             atomic_cap: when(self.has_atomics, c::IB_ATOMIC_HCA),
             tm_caps: c::ib_tm_caps {
                 flags: when(self.tag_matching.rendezvous_on_rc, c::IB_TM_CAP_RNDV_RC),
-                max_rndv_hdr_size: self.tag_matching.max_rndv_hdr_size,
-                max_num_tags: self.tag_matching.max_num_tags,
-                max_ops: self.tag_matching.max_ops,
-                max_sge: self.tag_matching.max_sge,
+                ..self.tag_matching.copied_to_c()
             },
             cq_caps: c::ib_cq_caps {
                 max_cq_moderation_count: self.max_cq_moderation_count,
                 max_cq_moderation_period: self.max_cq_moderation_period,
             },
-            ..self.copied()
+            ..self.copied_to_c()
         };
         if let Some(odp) = self.odp {
             let general = c::IB_ODP_SUPPORT | when(odp.implicit, c::IB_ODP_SUPPORT_IMPLICIT);
@@ -205,8 +201,8 @@ attributes! {
 
 impl PortAttr {
     /// The tables' lengths are the device's, since `ib_core` has sized its caches by those.
-    pub(crate) fn to_c(&self, device: &DeviceAttr) -> c::ib_port_attr {
-        let mut attr = self.copied();
+    pub(crate) fn to_c(self, device: &DeviceAttr) -> c::ib_port_attr {
+        let mut attr = self.copied_to_c();
         attr.gid_tbl_len = device.gid_tbl_len.into();
         attr.pkey_tbl_len = device.max_pkeys;
         attr.set_ip_gids((device.protocol == Protocol::RoceV2).into());

@@ -94,9 +94,9 @@ impl<'bound> Vhca<'bound> {
     /// asks for a device's limits, and a port is of no use without it.
     fn is_within_limits(&self, capacity: &QpCapacity) -> bool {
         let info = &self.hca.info;
-        capacity.send_wr.max(capacity.recv_wr) <= info.max_queue_wqes
-            && capacity.send_sge.max(capacity.recv_sge) <= info.max_sge
-            && capacity.inline_data <= info.max_inline
+        capacity.max_send_wr.max(capacity.max_recv_wr) <= info.max_queue_wqes
+            && capacity.max_send_sge.max(capacity.max_recv_sge) <= info.max_sge
+            && capacity.max_inline_data <= info.max_inline
     }
 }
 

@@ -201,7 +201,7 @@ impl<'bound> rdma::SrqOps for Vhca<'bound> {
         Ok(SrqAttr {
             max_wr: info.shape.wqes(),
             max_sge: info.shape.sges.into(),
-            limit: info.limit,
+            srq_limit: info.limit,
         })
     }
 

@@ -180,7 +180,7 @@ impl<D: QpOps> Ops<D> {
         init.capacity = new.capacity;
         attr.cap = c::ib_qp_cap {
             max_rdma_ctxs: attr.cap.max_rdma_ctxs,
-            ..new.capacity.to_c()
+            ..new.capacity.copied_to_c()
         };
         qp.core().qp_num = match init.kind {
             QpType::Smi => 0,

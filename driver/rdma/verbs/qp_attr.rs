@@ -7,7 +7,7 @@
 
 use kernel::prelude::*;
 
-use crate::{bindings as c, Access, AhAttr};
+use crate::{attr::attributes, bindings as c, Access, AhAttr};
 
 /// A QP's state, as `enum ib_qp_state` numbers it.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -26,27 +26,10 @@ pub enum QpType {
     XrcTarget = c::IB_QPT_XRC_TGT,
 }
 
-/// What a QP's work queues hold.
-#[derive(Clone, Copy)]
-pub struct QpCapacity {
-    pub send_wr: u32,
-    pub recv_wr: u32,
-    pub send_sge: u32,
-    pub recv_sge: u32,
-    pub inline_data: u32,
-}
-
-impl QpCapacity {
-    pub(super) fn to_c(self) -> c::ib_qp_cap {
-        c::ib_qp_cap {
-            max_send_wr: self.send_wr,
-            max_recv_wr: self.recv_wr,
-            max_send_sge: self.send_sge,
-            max_recv_sge: self.recv_sge,
-            max_inline_data: self.inline_data,
-            max_rdma_ctxs: 0,
-        }
-    }
+attributes! {
+    /// What a QP's work queues hold (`struct ib_qp_cap`).
+    QpCapacity => ib_qp_cap {}
+    copied { max_send_wr max_recv_wr max_send_sge max_recv_sge max_inline_data: u32, }
 }
 
 /// What a QP is created with.
@@ -93,7 +76,7 @@ macro_rules! qp_attr {
                     qp_state: self.state.0.into(),
                     cur_qp_state: self.state.0.into(),
                     sq_draining: self.draining.into(),
-                    cap: init.capacity.to_c(),
+                    cap: init.capacity.copied_to_c(),
                     qp_access_flags: self.access.map_or(0, Access::to_c),
                     ah_attr: self.ah_attr.map(|path| path.to_c(port)).unwrap_or_default(),
                     alt_ah_attr: self.alt_ah_attr.map(|path| path.to_c(alternate_port)).unwrap_or_default(),
@@ -162,11 +145,11 @@ impl QpInit {
             .find(|&kind| kind as u32 == attr.qp_type);
         let kind = kind.filter(|_| attr.create_flags == 0).ok_or(EOPNOTSUPP)?;
         let capacity = QpCapacity {
-            send_wr: attr.cap.max_send_wr,
-            recv_wr: attr.cap.max_recv_wr,
-            send_sge: attr.cap.max_send_sge,
-            recv_sge: attr.cap.max_recv_sge,
-            inline_data: attr.cap.max_inline_data,
+            max_send_wr: attr.cap.max_send_wr,
+            max_recv_wr: attr.cap.max_recv_wr,
+            max_send_sge: attr.cap.max_send_sge,
+            max_recv_sge: attr.cap.max_recv_sge,
+            max_inline_data: attr.cap.max_inline_data,
         };
         Ok(Self {
             kind,
@@ -178,7 +161,7 @@ impl QpInit {
 
     pub(super) fn to_c(self) -> c::ib_qp_init_attr {
         c::ib_qp_init_attr {
-            cap: self.capacity.to_c(),
+            cap: self.capacity.copied_to_c(),
             sq_sig_type: if self.signal_all {
                 c::IB_SIGNAL_ALL_WR
             } else {

@@ -6,6 +6,7 @@ use kernel::{error::VTABLE_DEFAULT_ERROR, prelude::*};
 
 use super::wr::WrList;
 use crate::{
+    attr::attributes,
     bindings as c,
     callback::{Callback, Out},
     events::Target,
@@ -13,23 +14,11 @@ use crate::{
     CqOps, Ops, PdOps, RecvWr, Ref, UcontextRef, Udata, XrcdRef,
 };
 
-/// The size and the limit of an SRQ (`struct ib_srq_attr`).
-#[allow(missing_docs)]
-#[derive(Clone, Copy)]
-pub struct SrqAttr {
-    pub max_wr: u32,
-    pub max_sge: u32,
-    pub limit: u32,
-}
-
-impl SrqAttr {
-    fn to_c(self) -> c::ib_srq_attr {
-        c::ib_srq_attr {
-            max_wr: self.max_wr,
-            max_sge: self.max_sge,
-            srq_limit: self.limit,
-        }
-    }
+attributes! {
+    /// The size and the limit of an SRQ (`struct ib_srq_attr`).
+    #[allow(missing_docs)]
+    SrqAttr => ib_srq_attr {}
+    copied { max_wr max_sge srq_limit: u32, }
 }
 
 /// The type of an SRQ, with the objects that the type needs.
@@ -136,10 +125,10 @@ impl<D: SrqOps> Ops<D> {
         let attr = SrqAttr {
             max_wr: init.attr.max_wr,
             max_sge: init.attr.max_sge,
-            limit: init.attr.srq_limit,
+            srq_limit: init.attr.srq_limit,
         };
         let new = pd.device().create_srq(&pd, kind, attr, udata.as_ref())?;
-        init.attr = new.attr.to_c();
+        init.attr = new.attr.copied_to_c();
         srq.core().ext.__bindgen_anon_1.xrc.srq_num = new.srqn;
         // SAFETY: This verb returns the result, and the target is an SRQ.
         unsafe { srq.init_with_events((), new.srq, Target::Srq(new.srqn), None) }
@@ -164,7 +153,7 @@ impl<D: SrqOps> Ops<D> {
     }
 
     fn query_srq(srq: SrqRef<'_, D>, out: Out<'_, c::ib_srq_attr>) -> Result {
-        out.write(srq.device().query_srq(&srq)?.to_c());
+        out.write(srq.device().query_srq(&srq)?.copied_to_c());
         Ok(())
     }
 
