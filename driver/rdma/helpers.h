@@ -39,16 +39,6 @@ static inline enum ib_mtu rdma_helper_netdev_mtu(const struct net_device *netdev
 	return iboe_get_mtu(READ_ONCE(netdev->mtu));
 }
 
-static inline struct ib_udata *rdma_helper_bundle_udata(struct uverbs_attr_bundle *bundle)
-{
-	return &bundle->driver_udata;
-}
-
-static inline struct ib_ucontext *rdma_helper_bundle_ucontext(struct uverbs_attr_bundle *bundle)
-{
-	return bundle->context;
-}
-
 static inline u32 rdma_helper_dm_handle(struct uverbs_attr_bundle *bundle)
 {
 	return uverbs_attr_get_uobject(bundle, UVERBS_ATTR_ALLOC_DM_HANDLE)->id;

@@ -39,7 +39,8 @@ impl<D> Arg for Udata<'_, D> {
 
     unsafe fn from_raw(bundle: *mut c::uverbs_attr_bundle) -> Self {
         // SAFETY: The bundle is valid, and the address of its field is not null.
-        let raw = unsafe { NonNull::new_unchecked(c::rdma_helper_bundle_udata(bundle)) };
+        let raw =
+            unsafe { NonNull::new_unchecked(&raw mut (*bundle).__bindgen_anon_1.hdr.driver_udata) };
         // INVARIANT: `raw` is part of that bundle.
         Self {
             raw,
@@ -66,8 +67,8 @@ impl<D> Udata<'_, D> {
 
     /// Returns the ucontext of the verb. It is live in a verb that creates any other object.
     pub(crate) fn ucontext(&self) -> *mut c::ib_ucontext {
-        // SAFETY: The bundle is valid while its verb runs.
-        unsafe { c::rdma_helper_bundle_ucontext(self.bundle()) }
+        // SAFETY: The bundle is valid while its verb runs, and `hdr` overlays its own fields.
+        unsafe { (*self.bundle()).__bindgen_anon_1.hdr.context }
     }
 
     pub(crate) fn registration_guard(&self) -> Result<RegistrationGuard> {
