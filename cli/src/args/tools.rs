@@ -125,7 +125,7 @@ pub(crate) enum Subject {
     #[command(visible_alias = "srqs")]
     Srq(Queue),
     /// Every MR and MW, or one
-    #[command(visible_alias = "regions")]
+    #[command(visible_aliases = ["regions", "mr"])]
     Region {
         /// The lkey or rkey
         #[arg(value_parser = parse_number)]

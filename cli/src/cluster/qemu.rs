@@ -40,8 +40,8 @@ pub(super) fn of_node(
         options.guest.iommu.then_some("[iommu]"),
         options.guest.gdb.then_some("[gdb]"),
     ];
-    let hosted = plan.device.topology.local_hcas().enumerate();
-    let hcas: Vec<_> = hosted.filter(|&(_, owner)| owner == node).map(|(hca, _)| hca).collect();
+    let local = plan.device.topology.local_hcas().enumerate();
+    let hcas: Vec<_> = local.filter(|&(_, owner)| owner == node).map(|(hca, _)| hca).collect();
     let mut own_lines = Vec::new();
     for line in lines(plan, &sections.into_iter().flatten().collect::<Vec<_>>())? {
         let line = line
