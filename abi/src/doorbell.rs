@@ -20,6 +20,12 @@ pub const STATE_WORD: usize = 0;
 pub const NUMBER_WORD: usize = 1;
 /// The word of a status page that holds the device's most inline bytes.
 pub const INLINE_WORD: usize = 2;
+/// The word of a status page that holds the device's `Diagnostics`.
+pub const DIAGNOSTICS_WORD: usize = 3;
+/// The word of a status page that holds the seed for what `Diagnostics` leaves to software.
+pub const SEED_WORD: usize = 4;
+/// The word of a status page that counts annotations, up to the latest that has been acknowledged.
+pub const ANNOTATED_WORD: usize = 9;
 /// The word of a status page that counts doorbells taken. It has a cache line of its own.
 pub const TAKEN_WORD: usize = 8;
 /// The device updates [`TAKEN_WORD`] when the count is a multiple of this.
@@ -40,6 +46,10 @@ codes! {
         ARM_SOLICITED = 5,
         /// An SRQ has operations on its tags, up to the count `index`.
         TAGS = 6,
+        /// `index` and `queue` each hold three more bytes of an annotation.
+        ANNOTATE = 7,
+        /// The annotation ends, and has `index` bytes. If `queue` is 1, the device acknowledges it.
+        ANNOTATE_END = 8,
     }
 
     /// What the device is doing with a UAR.
@@ -86,6 +96,12 @@ impl Doorbell {
             | (u64::from(self.queue & INDEX_MASK) << 24)
             | (u64::from(count & COUNT_MASK) << 48)
             | (u64::from(self.kind.0) << 60)
+    }
+
+    /// The count that the doorbell in `word` carries.
+    #[inline]
+    pub fn count_in(word: u64) -> u32 {
+        (word >> 48) as u32 & COUNT_MASK
     }
 
     /// The doorbell in `word`, unless the word is empty or left from another count.

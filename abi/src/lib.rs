@@ -14,6 +14,7 @@
 #[macro_use]
 mod macros;
 
+pub mod annotation;
 pub mod command;
 pub mod cqe;
 pub mod doorbell;

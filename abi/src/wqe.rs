@@ -111,7 +111,7 @@ layout! {
     struct Binding[16] {
         /// The MW's length. Zero unbinds an MW of type 1.
         length: u64,
-        /// The MR's lkey.
+        /// The MR's mkey.
         region: Mkey,
         /// What peers may do, as the remote `Access` bits.
         access: Access,
@@ -153,8 +153,8 @@ layout! {
         log_recv_wqes: u8,
         /// The base-2 logarithm of the SGEs in each receive WQE, at most 4.
         log_recv_sges: u8,
-        /// Zero.
-        reserved: u8,
+        /// Zero or, if the buffer includes the two work logs, one more than the base-2 logarithm of the ids in the first.
+        send_ids: u8,
     }
 }
 
@@ -208,7 +208,7 @@ impl QpShape {
         u32::from(self.log_send_lines) <= (MAX_QUEUE_WQES * MAX_WQE_LINES as u32).ilog2()
             && u32::from(self.log_recv_wqes) <= MAX_QUEUE_WQES.ilog2()
             && u32::from(self.log_recv_sges) <= MAX_SGE.ilog2()
-            && self.reserved == 0
+            && u32::from(self.send_ids) <= MAX_QUEUE_WQES.ilog2() + 1
     }
 
     /// The lines in the send queue.
@@ -256,6 +256,56 @@ impl QpShape {
 
     /// The size of the buffer.
     pub fn bytes(&self) -> usize {
+        self.logs()
+            .map_or(self.queues_end(), |[_, recv]| recv.end())
+    }
+
+    /// The send queue's work log and the receive queue's, if the buffer includes them.
+    pub fn logs(&self) -> Option<[LogShape; 2]> {
+        Some(self.logs_for(1 << self.send_ids.checked_sub(1)?))
+    }
+
+    /// The two work logs of a QP that holds `send_wqes` send WRs.
+    pub fn logs_for(&self, send_wqes: u32) -> [LogShape; 2] {
+        let send = LogShape {
+            offset: self.queues_end().next_multiple_of(LINE_BYTES),
+            ids: send_wqes.next_power_of_two(),
+        };
+        let recv = LogShape {
+            offset: send.end(),
+            ids: self.recv_wqes(),
+        };
+        [send, recv]
+    }
+
+    fn queues_end(&self) -> usize {
         self.recv_wqe_offset(0) + self.recv_wqes() as usize * self.recv_sges() * size_of::<Sge>()
+    }
+}
+
+/// The place of a work log, in which software keeps the ids of a work queue's WRs.
+///
+/// The log's first word counts the WRs that have been polled, and its second is software's own.
+#[derive(Clone, Copy, Debug)]
+pub struct LogShape {
+    /// The offset of the log's first word.
+    pub offset: usize,
+    /// The ids that follow the two words, a power of two.
+    pub ids: u32,
+}
+
+impl LogShape {
+    /// The words before the ids.
+    pub const HEADER_WORDS: usize = 2;
+
+    /// The offset of the id of the WR with this running index.
+    #[inline]
+    pub fn id_offset(&self, index: u32) -> usize {
+        self.offset + (Self::HEADER_WORDS + (index & (self.ids - 1)) as usize) * size_of::<u64>()
+    }
+
+    /// The offset at which the log ends.
+    pub fn end(&self) -> usize {
+        self.id_offset(self.ids - 1) + size_of::<u64>()
     }
 }

@@ -88,13 +88,13 @@ layout! {
         reserved: [u8; 7],
     }
 
-    /// Says that entries of an ODP MR's MTT have been cleared.
+    /// Says that entries of an ODP MR's MTT have been cleared, or that a process has given up pages of a pinned MR.
     struct InvalidatePages[24] {
-        /// The first page's place in the MTT.
+        /// The first page, in units of 4096 bytes from the page in which the MR's MTT or its pinned memory begins.
         page: u64,
         /// The pages.
         pages: u64,
-        /// The MR's mkey. Any other than an ODP MR's is ignored.
+        /// The MR's mkey. A pinned MR's counts only with `CHECK` in `Diagnostics`, and any other is ignored.
         key: Mkey,
         /// Zero.
         reserved: u32,

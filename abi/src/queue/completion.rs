@@ -85,6 +85,13 @@ impl<M: Words> CompletionQueue<M> {
         !self.is_written(self.consumer)
     }
 
+    /// The CQEs that the ring holds from the running index `first` on.
+    pub fn written_from(&self, first: u32) -> u32 {
+        (0..self.shape.entries())
+            .take_while(|&ahead| self.is_written(first.wrapping_add(ahead)))
+            .count() as u32
+    }
+
     /// The count of CQEs taken.
     #[inline]
     pub fn consumer(&self) -> u32 {
@@ -95,9 +102,7 @@ impl<M: Words> CompletionQueue<M> {
     /// Their WQEs are freed, because an SRQ outlives its QPs and must get those places back.
     pub fn purge(&mut self, cookie: u32, sources: &mut impl Sources) -> u32 {
         let first = self.consumer;
-        let written = (0..self.shape.entries())
-            .take_while(|&ahead| self.is_written(first.wrapping_add(ahead)))
-            .count() as u32;
+        let written = self.written_from(first);
         // The device may be adding CQEs at the far end, so the survivors move towards it.
         let mut purged = 0;
         for index in (0..written).rev().map(|ahead| first.wrapping_add(ahead)) {

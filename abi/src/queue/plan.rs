@@ -8,9 +8,9 @@ use super::{
         limits::{LINE_BYTES, MAX_INLINE, MAX_QUEUE_WQES, MAX_SGE},
         qp::{Path, Transport},
         words::Words,
-        wqe::{AtomicOperands, QpShape, SendHeader, Sge, INLINE_GAP},
+        wqe::{AtomicOperands, LogShape, QpShape, SendHeader, Sge, INLINE_GAP},
     },
-    work_log, WorkLog,
+    WorkLog,
 };
 
 /// What a QP can hold.
@@ -70,7 +70,7 @@ impl QpPlan {
             log_send_lines: send_lines.ilog2() as u8,
             log_recv_wqes: capacity.recv_wqes.ilog2() as u8,
             log_recv_sges: capacity.recv_sges.ilog2() as u8,
-            reserved: 0,
+            send_ids: 0,
         };
         Some(Self {
             transport,
@@ -79,16 +79,30 @@ impl QpPlan {
         })
     }
 
+    /// The same plan, with its work logs in the buffer, so that the device can name each `wr_id`.
+    pub fn with_visible_logs(mut self) -> Self {
+        self.shape.send_ids = self.logs()[0].ids.ilog2() as u8 + 1;
+        self
+    }
+
+    /// The same plan, with no more capacity than the `wanted` that it was made for.
+    pub fn without_slack(self, wanted: QpCapacity) -> Self {
+        Self {
+            capacity: wanted,
+            ..self
+        }
+    }
+
     /// The size of the whole memory.
     pub fn bytes(&self) -> usize {
-        self.recv_log_offset() + work_log::bytes(self.capacity.recv_wqes)
+        self.logs()[1].end()
     }
 
     /// The send queue's log in `memory`.
     pub fn send_log<M: Words>(&self, memory: M) -> WorkLog<M> {
         WorkLog::new(
             memory,
-            self.send_log_offset(),
+            self.logs()[0],
             self.capacity.send_wqes,
             CqeOpcode::SEND,
         )
@@ -98,18 +112,14 @@ impl QpPlan {
     pub fn recv_log<M: Words>(&self, memory: M) -> WorkLog<M> {
         WorkLog::new(
             memory,
-            self.recv_log_offset(),
+            self.logs()[1],
             self.capacity.recv_wqes,
             CqeOpcode::RECV,
         )
     }
 
-    fn send_log_offset(&self) -> usize {
-        self.shape.bytes().next_multiple_of(LINE_BYTES)
-    }
-
-    fn recv_log_offset(&self) -> usize {
-        self.send_log_offset() + work_log::bytes(self.capacity.send_wqes)
+    fn logs(&self) -> [LogShape; 2] {
+        self.shape.logs_for(self.capacity.send_wqes)
     }
 }
 

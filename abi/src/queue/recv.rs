@@ -2,6 +2,8 @@
 
 //! Posting to a receive queue.
 
+use core::ops::Range;
+
 use super::{
     super::{
         doorbell::{Doorbell, DoorbellKind},
@@ -20,6 +22,7 @@ use super::{
 pub struct RecvQueue<M> {
     log: WorkLog<M>,
     shape: QpShape,
+    max_sges: usize,
     number: QpNumber,
     state: QpState,
     producer: u32,
@@ -31,6 +34,7 @@ impl<M: Words> RecvQueue<M> {
         Self {
             log: plan.recv_log(memory),
             shape: plan.shape,
+            max_sges: plan.capacity.recv_sges as usize,
             number,
             state: QpState::RESET,
             producer: 0,
@@ -40,7 +44,7 @@ impl<M: Words> RecvQueue<M> {
     /// Writes a WQE. The device does not see it before [`WorkQueue::announce`].
     #[inline]
     pub fn post(&mut self, id: u64, scatter: &[Sge]) -> Result<(), PostError> {
-        if scatter.len() > self.shape.recv_sges() {
+        if scatter.len() > self.max_sges {
             return Err(PostError::TooManySges);
         }
         if !self.log.has_room_for(self.producer) {
@@ -51,6 +55,11 @@ impl<M: Words> RecvQueue<M> {
         self.log.record(self.producer, id);
         self.producer = self.producer.wrapping_add(1);
         Ok(())
+    }
+
+    /// The running indices of the WRs that have been written, and not announced.
+    pub fn unannounced(&self) -> Range<u32> {
+        self.log.announced()..self.producer
     }
 
     /// Follows the QP into the state that a `MODIFY_QP` has just given it.

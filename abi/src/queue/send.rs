@@ -5,6 +5,8 @@
 //! The steps of a post are always inlined: a WR then stays in registers, and TCG is spared
 //! the returns, which it emulates slowly.
 
+use core::ops::Range;
+
 use zerocopy::IntoBytes;
 
 use super::{
@@ -14,7 +16,7 @@ use super::{
         limits::{LINE_BYTES, MAX_WQE_LINES},
         qp::{Path, QpState, Transport},
         ring::DeviceGone,
-        words::{Words, WORD_BYTES},
+        words::{load_value, Words, WORD_BYTES},
         wqe::{
             AtomicOperands, Binding, FlushScope, Registration, SendFlags, SendHeader, SendOpcode,
             Sge, INLINE_GAP,
@@ -158,6 +160,39 @@ impl<M: Words> SendQueue<M> {
     pub fn abandon(&mut self) {
         self.next_line = self.announced_line;
         self.next_wqe = self.announced_wqe;
+    }
+
+    /// The running indices of the WRs that have been written, and not announced.
+    pub fn unannounced(&self) -> Range<u32> {
+        self.announced_wqe..self.next_wqe
+    }
+
+    /// The running index of the first line of those WRs.
+    pub fn announced_line(&self) -> u32 {
+        self.announced_line
+    }
+
+    /// The state that the QP was last given.
+    pub fn state(&self) -> QpState {
+        self.state
+    }
+
+    /// Whether any WR of a full queue is signalled. If none is, no completion will ever make room.
+    pub fn has_signalled(&self) -> bool {
+        let mut end = self.next_line;
+        (0..self.plan.capacity.send_wqes).any(|_| {
+            // A WQE's header has its length, so the walk back tries each length in turn.
+            let header = (1..=MAX_WQE_LINES as u8).find_map(|lines| {
+                let line = end.wrapping_sub(lines.into());
+                let offset = self.plan.shape.send_line_offset(line);
+                let header: SendHeader = load_value(self.log.memory(), offset);
+                (header.lines == lines && header.opcode.name().is_some()).then_some(header)
+            });
+            header.is_none_or(|header| {
+                end = end.wrapping_sub(header.lines.into());
+                header.flags.contains(SendFlags::SIGNALLED)
+            })
+        })
     }
 
     /// Whether a WR that is posted now is sure to be flushed.

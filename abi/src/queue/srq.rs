@@ -21,6 +21,8 @@ use super::{
 pub struct SharedRecvQueue<M> {
     memory: M,
     shape: SrqShape,
+    /// The most WQEs in the queue.
+    capacity: u32,
     producer: u32,
 }
 
@@ -30,8 +32,24 @@ impl<M: Words> SharedRecvQueue<M> {
         Self {
             memory,
             shape,
+            capacity: shape.wqes(),
             producer: 0,
         }
+    }
+
+    /// Lets the queue hold no more than `wqes` WQEs.
+    pub fn limit(&mut self, wqes: u32) {
+        self.capacity = self.capacity.min(wqes);
+    }
+
+    /// The most WQEs in the queue.
+    pub fn capacity(&self) -> u32 {
+        self.capacity
+    }
+
+    /// The count of WQEs that have been written.
+    pub fn producer(&self) -> u32 {
+        self.producer
     }
 
     /// The geometry of the buffer.
@@ -46,7 +64,7 @@ impl<M: Words> SharedRecvQueue<M> {
         if scatter.len() > entries {
             return Err(PostError::TooManySges);
         }
-        if self.producer.wrapping_sub(freed) >= self.shape.wqes() {
+        if self.producer.wrapping_sub(freed) >= self.capacity {
             return Err(PostError::Full);
         }
         let wqe = self.shape.wqe_offset(self.producer);
@@ -76,6 +94,7 @@ impl<M: Words> SharedRecvQueue<M> {
         let copy = Self {
             memory,
             shape,
+            capacity: shape.wqes(),
             producer: self.producer,
         };
         copy.publish();

@@ -6,15 +6,11 @@ use super::super::{
     cqe::{Cqe, CqeOpcode, CqeStatus},
     ids::QpNumber,
     words::{Words, WORD_BYTES},
+    wqe::LogShape,
 };
 
 /// One word counts the WRs completed. The next has the QP's number and counts the WRs announced.
-const HEADER_WORDS: usize = 2;
-
-/// The size of a log for `wqes` WRs.
-pub(super) fn bytes(wqes: u32) -> usize {
-    (HEADER_WORDS + wqes as usize) * WORD_BYTES
-}
+const HEADER_WORDS: usize = LogShape::HEADER_WORDS;
 
 /// The ids of a work queue's WRs, and how many have been announced and completed.
 ///
@@ -22,15 +18,18 @@ pub(super) fn bytes(wqes: u32) -> usize {
 pub struct WorkLog<M> {
     memory: M,
     count_word: usize,
+    index_mask: u32,
+    /// The most WRs in progress.
     wqes: u32,
     opcode: CqeOpcode,
 }
 
 impl<M: Words> WorkLog<M> {
-    pub(super) fn new(memory: M, offset: usize, wqes: u32, opcode: CqeOpcode) -> Self {
+    pub(super) fn new(memory: M, shape: LogShape, wqes: u32, opcode: CqeOpcode) -> Self {
         Self {
             memory,
-            count_word: offset / WORD_BYTES,
+            count_word: shape.offset / WORD_BYTES,
+            index_mask: shape.ids - 1,
             wqes,
             opcode,
         }
@@ -69,6 +68,11 @@ impl<M: Words> WorkLog<M> {
         );
     }
 
+    /// The count of WRs that have been announced.
+    pub(super) fn announced(&self) -> u32 {
+        self.memory.load(self.count_word + 1) as u32
+    }
+
     #[inline]
     pub(super) fn memory(&self) -> &M {
         &self.memory
@@ -90,6 +94,6 @@ impl<M: Words> WorkLog<M> {
 
     #[inline]
     fn id_word(&self, wqe_index: u32) -> usize {
-        self.count_word + HEADER_WORDS + (wqe_index & (self.wqes - 1)) as usize
+        self.count_word + HEADER_WORDS + (wqe_index & self.index_mask) as usize
     }
 }

@@ -145,6 +145,22 @@ impl DoorbellReader {
         idle
     }
 
+    /// The count of doorbells taken.
+    pub fn count(&self) -> u32 {
+        self.count
+    }
+
+    /// The place and the count of a doorbell that is not left from the ring's last round. While the
+    /// next doorbell has not rung, there should be none.
+    pub fn find_miscounted(&self, uar: &impl Words) -> Option<(usize, u32)> {
+        (0..RING_ENTRIES).find_map(|ahead| {
+            let count = self.count.wrapping_add(ahead);
+            let word = uar.load(ring_word(count));
+            let is_old = Doorbell::decode(word, count.wrapping_sub(RING_ENTRIES)).is_some();
+            (word != 0 && !is_old).then(|| (ring_word(count), Doorbell::count_in(word)))
+        })
+    }
+
     /// Returns the next doorbell, if it has rung, without taking it.
     #[inline]
     pub fn peek(&self, uar: &impl Words) -> Option<Doorbell> {

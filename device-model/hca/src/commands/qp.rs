@@ -18,7 +18,7 @@ use crate::{
 impl Executor<'_> {
     pub(super) fn create_qp(&mut self, command: &CreateQp) -> Result<(), CommandError> {
         require_zero(&command.reserved)?;
-        require_zero(&[command.pages.reserved, command.shape.reserved])?;
+        require_zero(&command.pages.reserved)?;
         let ports = self.device.chip.transport.node.port_count();
         require(command.qp.special_port().is_none_or(|port| port <= ports), Status::BAD_PARAMETER)?;
         let mtt = &mut self.device.chip.memory.mtt;
