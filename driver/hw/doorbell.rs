@@ -15,7 +15,8 @@ use rdma::pci::WriteCombiningBar;
 
 use super::{commands::Registers, Commands, DmaMemory};
 use crate::abi::{
-    doorbell::{Doorbell, PageState, STATE_WORD},
+    annotation::Diagnostics,
+    doorbell::{Doorbell, PageState, DIAGNOSTICS_WORD, STATE_WORD},
     ids::UarIndex,
     limits::PAGE_BYTES,
     pci::{DeviceState, Register},
@@ -67,6 +68,11 @@ pub(crate) struct KernelUar<'bound> {
 }
 
 impl<'bound> KernelUar<'bound> {
+    /// Returns what the device asks of software, which is the same on every UAR.
+    pub(crate) fn diagnostics(&self) -> Diagnostics {
+        Diagnostics(self.status.load(DIAGNOSTICS_WORD))
+    }
+
     /// Opens a UAR, which its HCA closes when it is dropped.
     pub(crate) fn open(commands: &Commands<'bound>) -> Result<Self> {
         let (index, status) = commands.open_uar(&Arc::new((), GFP_KERNEL)?)?;

@@ -18,6 +18,7 @@
 
 #ifdef CONFIG_INFINIBAND_ON_DEMAND_PAGING
 #include "odp_helpers.h"
+#include "unmap_helpers.h"
 #endif
 
 static inline struct ib_device *rdma_helper_alloc_device(size_t size, struct device *parent)

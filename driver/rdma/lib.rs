@@ -75,8 +75,12 @@ mod registration;
 mod roce;
 mod udata;
 mod umem;
+#[cfg(CONFIG_INFINIBAND_ON_DEMAND_PAGING)]
+mod unmap;
 mod verbs;
 
+#[cfg(CONFIG_INFINIBAND_ON_DEMAND_PAGING)]
+pub use self::unmap::{UnmapNotifier, UnmapOps, Unmapped};
 pub use self::{
     access::Access,
     attr::*,

@@ -10,6 +10,7 @@ mod mr;
 mod pd;
 mod qp;
 mod srq;
+mod stale_pages;
 mod ucontext;
 mod umem;
 

@@ -5,7 +5,7 @@
 use kernel::{prelude::*, sync::Arc};
 use rdma::{Access, AddressSpace, FaultMode, Keyed, MrSource, Sge, Udata, UserRange};
 
-use super::{dm::Block, pd::Pd, umem::UserBuffer, Vhca};
+use super::{dm::Block, pd::Pd, stale_pages::StaleWatch, umem::UserBuffer, Vhca};
 use crate::{
     abi::{
         command::{CreateKey, ReplaceKey},
@@ -21,6 +21,7 @@ pub(crate) struct Mr<'bound> {
     range: UserRange,
     access: Access,
     backing: Backing<'bound>,
+    watch: StaleWatch<'bound>,
     entry: MkeyEntry<'bound>,
 }
 
@@ -110,6 +111,7 @@ impl<'bound> rdma::MrOps for Vhca<'bound> {
         rdma::no_udata_io(Some(udata))?;
         let entry = MkeyEntry::reserve(&self.hca)?;
         let mkey = entry.mkey();
+        let mut watch = None;
         let backing = match source {
             MrSource::Process if access.on_demand => {
                 range = odp_range(range)?;
@@ -120,7 +122,11 @@ impl<'bound> rdma::MrOps for Vhca<'bound> {
                 Backing::Odp(memory, self.page_faults.clone())
             }
             _ if access.on_demand => return Err(EINVAL),
-            MrSource::Process => Backing::Pinned(self.pin_mr(udata, None, range, access)?),
+            MrSource::Process => {
+                let buffer = self.pin_mr(udata, None, range, access)?;
+                watch = self.watch_pages(udata, mkey, range)?;
+                Backing::Pinned(buffer)
+            }
             MrSource::DmaBuf(fd) => Backing::Pinned(self.pin_mr(udata, Some(fd), range, access)?),
             MrSource::Dm(memory) => Backing::Device(memory.block.clone()),
         };
@@ -129,6 +135,7 @@ impl<'bound> rdma::MrOps for Vhca<'bound> {
             range,
             access,
             backing,
+            watch,
             entry,
         };
         mr.entry.create(&command)?;
@@ -157,13 +164,17 @@ impl<'bound> rdma::MrOps for Vhca<'bound> {
         let buffer = new_range
             .map(|range| self.pin_mr(udata, None, range, access))
             .transpose()?;
+        let watch = new_range
+            .map(|range| self.watch_pages(udata, mr.entry.mkey(), range))
+            .transpose()?;
         let pages = buffer.as_ref().unwrap_or(old).translation;
         let region = describe(mr.entry.mkey(), pd, pages, range, access);
         self.hca.commands.run(&ReplaceKey { region })?;
         mr.range = range;
         mr.access = access;
-        if let Some(buffer) = buffer {
+        if let Some((buffer, watch)) = buffer.zip(watch) {
             *old = buffer;
+            mr.watch = watch;
         }
         Ok(())
     }

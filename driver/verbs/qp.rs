@@ -5,7 +5,7 @@
 use kernel::prelude::*;
 use rdma::{NewQp, QpAttr, QpCapacity, QpInit, QpOwner, QpParents, QpType, Udata, XrcdRef};
 
-use super::{require_unused, umem::UserBuffer, Vhca};
+use super::{umem::UserBuffer, Vhca};
 use crate::{
     abi::{
         command::{Attach, CreateQp, DestroyQp, Detach, ModifyQp, QueryQp},
@@ -126,7 +126,6 @@ impl<'bound> rdma::QpOps for Vhca<'bound> {
             match owner {
                 QpOwner::User(context, udata) => {
                     let request: QpRequest = udata.request()?;
-                    require_unused(request.shape.reserved)?;
                     udata.respond(&())?;
                     if !request.shape.is_valid() || !self.is_within_limits(&init.capacity) {
                         return Err(EINVAL);
