@@ -10,6 +10,8 @@
 ZEROCOPY := $(KDIR)/source/rust/zerocopy/src/lib.rs
 DERIVE := --extern zerocopy_derive=$(KDIR)/rust/libzerocopy_derive.so
 RUSTFLAGS := --edition=2021 -Copt-level=3 -Ccodegen-units=1 -Cpanic=abort -L. -L$(KDIR)/rust
+# A stack for `--check` is unwound through the provider's own frames.
+RUSTFLAGS += -Cforce-unwind-tables=yes
 # TCG leaves its translated code at every indirect jump, which costs more than a row of compares.
 RUSTFLAGS += -Cllvm-args=--min-jump-table-entries=64
 LINTED_RUSTC := $(if $(CLIPPY),clippy-driver -Dwarnings,rustc)
@@ -45,9 +47,10 @@ libzerocopy.rlib: $(ZEROCOPY) Makefile
 bindings.rs: bindings.h Makefile $(RDMA_CORE)/include/config.h
 	bindgen $< -o $@ --rust-target 1.85 --with-derive-default --no-layout-tests --no-doc-comments \
 		--no-prepend-enum-name --no-debug '.*' --blocklist-function 'verbs_register_driver_.*' \
-		--allowlist-function '_?verbs_.*|ibv_cmd_.*|ibv_do(nt)?fork_range|m(un)?map|madvise|free|dladdr|__errno_location' \
+		--allowlist-function '_?verbs_.*|ibv_cmd_.*|ibv_do(nt)?fork_range|ibv_query_gid|m(un)?map|madvise|free' \
+		--allowlist-function 'dladdr|backtrace|on_exit|pthread_mutex_(un)?lock|__errno_location' \
 		--allowlist-type 'ibv_.*|verbs_qp_mask' \
-		--allowlist-var 'IBV_.*|VERBS_MATCH_.*|PROT_.*|MAP_.*|MADV_WIPEONFORK|E(BUSY|FAULT|INVAL|IO|NOENT|NOMEM|OPNOTSUPP|PERM)' \
+		--allowlist-var 'IBV_.*|VERBS_MATCH_.*|PROT_.*|MAP_.*|MADV_WIPEONFORK|E[A-Z]+' \
 		--allowlist-type rdma_driver_id -- -I$(RDMA_CORE)/include
 
 .DELETE_ON_ERROR:

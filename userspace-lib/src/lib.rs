@@ -1,11 +1,11 @@
 //! The libibverbs provider for vhca.
 //!
 //! Posting and polling work on rings in the process's memory, through `vhca_abi::queue`. They make
-//! no system call and allocate nothing. `verbs` is the edge to C. It uses `queues`, which is safe
-//! Rust, and both use `sys`.
+//! no system call and allocate nothing, unless they fail or the device checks the program. `verbs`
+//! is the edge to C, and `sys` the edge to the system. `queues`, `explain` and `annotate` are safe Rust.
 //!
-//! Locks are taken in this order: a CQ, a work queue, a UAR. The locks of an object that was
-//! inherited through `fork` are never taken, since a thread of the parent may have held them.
+//! Locks are taken in this order: a CQ, a work queue, an annotator, a UAR. The locks of an object
+//! that was inherited through `fork` are never taken, since a thread of the parent may have held them.
 
 #![deny(unsafe_op_in_unsafe_fn)]
 #![warn(
@@ -16,8 +16,11 @@
     clippy::panic
 )]
 
+mod annotate;
+mod explain;
 mod queues;
 mod sys;
+mod uar;
 mod verbs;
 
 use std::{

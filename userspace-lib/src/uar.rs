@@ -1,9 +1,15 @@
 //! A UAR. Each process has one for each context, and a thread domain may have another.
 
+#![forbid(unsafe_code)]
+
 use std::ffi::c_int;
 
 use vhca_abi::{
-    doorbell::{Doorbell, PageState, INLINE_WORD, NUMBER_WORD, STATE_WORD},
+    annotation::Diagnostics,
+    doorbell::{
+        Doorbell, PageState, ANNOTATED_WORD, DIAGNOSTICS_WORD, INLINE_WORD, NUMBER_WORD, SEED_WORD,
+        STATE_WORD,
+    },
     ids::UarIndex,
     queue::{LatePosts, Uar},
     ring::{DeviceGone, DoorbellWriter, Words},
@@ -39,6 +45,23 @@ impl UserUar {
 
     pub(crate) fn max_inline(&self) -> u32 {
         self.status.load(INLINE_WORD) as u32
+    }
+
+    pub(crate) fn diagnostics(&self) -> Diagnostics {
+        Diagnostics(self.status.load(DIAGNOSTICS_WORD))
+    }
+
+    pub(crate) fn seed(&self) -> u64 {
+        self.status.load(SEED_WORD)
+    }
+
+    /// The count of annotations, up to the latest that the device has acknowledged.
+    pub(crate) fn annotated(&self) -> u32 {
+        self.status.load(ANNOTATED_WORD) as u32
+    }
+
+    pub(crate) fn is_locked(&self) -> bool {
+        self.writer.is_locked()
     }
 }
 

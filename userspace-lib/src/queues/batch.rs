@@ -5,21 +5,21 @@
 
 use vhca_abi::{
     limits::{MAX_INLINE, MAX_SGE},
-    queue::{SendQueue, SendRequest},
+    queue::{PostError, SendQueue, SendRequest},
     wqe::Sge,
 };
 
-use crate::sys::{
-    ffi::{Errno, Result},
-    memory::Memory,
-};
+use super::{BadWr, Flaw, Posted};
+use crate::sys::memory::Memory;
 
 pub(crate) struct Batch {
     request: Option<SendRequest>,
     data: Data,
     list: [Sge; MAX_SGE as usize],
     inline: [u8; MAX_INLINE as usize],
-    outcome: Result,
+    outcome: Posted,
+    /// The WR of the latest batch's first error.
+    pub(crate) bad: BadWr,
 }
 
 #[derive(Clone, Copy)]
@@ -36,20 +36,35 @@ impl Batch {
             list: Default::default(),
             inline: [0; MAX_INLINE as usize],
             outcome: Ok(()),
+            bad: BadWr::default(),
         }
     }
 
-    /// Posts the WR in progress, and begins another.
+    /// Posts the WR in progress, and begins another, which has `wr_id` and `wr_flags`.
     #[inline]
-    pub(crate) fn begin(&mut self, queue: &mut SendQueue<Memory>, request: Result<SendRequest>) {
+    pub(crate) fn begin(
+        &mut self,
+        queue: &mut SendQueue<Memory>,
+        request: Posted<SendRequest>,
+        (wr_id, wr_flags): (u64, u32),
+    ) {
         self.post(queue);
-        self.outcome = self.outcome.and(request.map(|request| self.request = Some(request)));
+        match request {
+            Ok(request) => self.request = Some(request),
+            Err(flaw) if self.outcome.is_ok() => {
+                self.outcome = Err(flaw);
+                self.bad = BadWr { id: Some(wr_id), raw_flags: wr_flags, ..BadWr::default() };
+            }
+            Err(_) => {}
+        }
     }
 
     /// Changes the WR in progress.
     #[inline]
-    pub(crate) fn amend(&mut self, change: impl FnOnce(&mut SendRequest) -> Result) {
-        self.outcome = self.outcome.and(self.request.as_mut().map_or(Err(Errno::INVALID), change));
+    pub(crate) fn amend(&mut self, change: impl FnOnce(&mut SendRequest) -> Posted) {
+        if let Err(flaw) = self.request.as_mut().map_or(Err(Flaw::NoWr), change) {
+            self.fail(flaw, self.data);
+        }
     }
 
     #[inline]
@@ -59,17 +74,21 @@ impl Batch {
                 place.copy_from_slice(list);
                 self.data = Data::List(list.len());
             }
-            _ => self.fail(),
+            _ => self.fail(PostError::TooManySges.into(), Data::List(list.len())),
         }
     }
 
     #[inline]
-    pub(crate) fn set_inline<'a>(&mut self, pieces: impl Iterator<Item = &'a [u8]>) {
+    pub(crate) fn set_inline<'a>(&mut self, mut pieces: impl Iterator<Item = &'a [u8]>) {
         let mut end = 0;
-        for piece in pieces {
+        while let Some(piece) = pieces.next() {
             match self.inline[end..].get_mut(..piece.len()) {
                 Some(place) if self.request.is_some() => place.copy_from_slice(piece),
-                _ => return self.fail(),
+                _ => {
+                    let bytes =
+                        pieces.map(<[u8]>::len).fold(end + piece.len(), usize::saturating_add);
+                    return self.fail(PostError::InlineTooLong.into(), Data::Inline(bytes));
+                }
             }
             end += piece.len();
         }
@@ -78,7 +97,7 @@ impl Batch {
 
     /// Posts the WR in progress. Returns the batch's first error, and forgets it.
     #[inline]
-    pub(crate) fn finish(&mut self, queue: &mut SendQueue<Memory>) -> Result {
+    pub(crate) fn finish(&mut self, queue: &mut SendQueue<Memory>) -> Posted {
         self.post(queue);
         std::mem::replace(&mut self.outcome, Ok(()))
     }
@@ -87,18 +106,31 @@ impl Batch {
     fn post(&mut self, queue: &mut SendQueue<Memory>) {
         let data = std::mem::replace(&mut self.data, Data::List(0));
         if let (Some(request), Ok(())) = (&self.request, self.outcome) {
-            self.outcome = match data {
+            let outcome = match data {
                 Data::List(entries) => queue.post(request, &self.list[..entries]),
                 Data::Inline(end) => {
                     queue.post_inline(request, std::iter::once(&self.inline[..end]))
                 }
+            };
+            if let Err(error) = outcome {
+                self.fail(error.into(), data);
             }
-            .map_err(Errno::from);
         }
         self.request = None;
     }
 
-    fn fail(&mut self) {
-        self.outcome = self.outcome.and(Err(Errno::INVALID));
+    /// Notes an error of the WR in progress, unless the batch has had one.
+    #[cold]
+    fn fail(&mut self, flaw: Flaw, data: Data) {
+        if self.outcome.is_ok() {
+            self.outcome = Err(self.request.map_or(Flaw::NoWr, |_| flaw));
+            let (id, opcode) = self.request.map(|request| (request.id, request.opcode)).unzip();
+            self.bad = match data {
+                Data::List(sges) => BadWr { id, opcode, sges: sges as i64, ..BadWr::default() },
+                Data::Inline(bytes) => {
+                    BadWr { id, opcode, inline_bytes: bytes as u64, ..BadWr::default() }
+                }
+            };
+        }
     }
 }

@@ -1,22 +1,28 @@
 //! A CQ, and its table of work queues.
 
 use std::sync::{
-    atomic::{AtomicU32, Ordering},
+    atomic::{AtomicBool, AtomicU32, Ordering},
     Arc,
 };
 
 use vhca_abi::{
+    annotation::Diagnostics,
     cqe::{CqShape, Cqe},
     doorbell::Doorbell,
     ids::CqNumber,
     queue::{self, Completion, CompletionQueue, PollError, Sources, Uar},
 };
 
-use super::{backlog::Backlog, Domain, UserUar};
-use crate::sys::{
-    ffi::{require, Errno, Result},
-    memory::{Memory, Resource},
-    spin::{Locking, SpinLock},
+use super::{backlog::Backlog, late_arm::LateArm, Domain};
+use crate::{
+    annotate::{note_wait, wait_until},
+    sys::{
+        ffi::{Errno, Result},
+        memory::{Memory, Resource},
+        refusal::{ensure, Outcome},
+        spin::{Locking, SpinLock},
+    },
+    uar::UserUar,
 };
 
 /// A purge of a CQ up to this size moves the CQEs within the ring. A larger CQ uses its backlog.
@@ -27,14 +33,29 @@ pub(super) type Source = queue::Source<Memory, Arc<AtomicU32>>;
 pub(crate) struct UserCq {
     pub(crate) state: SpinLock<PollState>,
     uar: Arc<UserUar>,
-    number: CqNumber,
+    pub(crate) number: CqNumber,
+    /// The count of completion events that the program has got.
+    pub(crate) events: AtomicU32,
+    /// Whether a poll has failed.
+    pub(crate) has_failed: AtomicBool,
+    is_checked: bool,
+    late_arm: Option<LateArm>,
     /// The count of CQEs that the program has taken. It is not in `state`, because programs arm
     /// while they hold that lock.
     consumer: AtomicU32,
-    /// This lock keeps an arm from meeting a resize, which restarts the counts.
-    counting: SpinLock<()>,
+    /// A view of the ring that takes no CQE. Its lock keeps an arm from meeting a resize, which
+    /// restarts the counts.
+    counting: SpinLock<CompletionQueue<Memory>>,
     arrivals: Arc<SpinLock<Arrivals>>,
     domain: Arc<Domain>,
+}
+
+/// What a new CQ uses.
+pub(crate) struct CqParts {
+    pub(crate) domain: Arc<Domain>,
+    pub(crate) uar: Arc<UserUar>,
+    pub(crate) locking: Locking,
+    pub(crate) memory: Memory,
 }
 
 pub(crate) struct PollState {
@@ -108,27 +129,29 @@ impl PollState {
 
 impl UserCq {
     pub(crate) fn new(
-        domain: Arc<Domain>,
-        uar: Arc<UserUar>,
-        locking: Locking,
-        memory: Memory,
+        CqParts { domain, uar, locking, memory }: CqParts,
         shape: CqShape,
         number: CqNumber,
     ) -> Self {
         let arrivals = Arc::new(SpinLock::new(Locking::NEEDED, Arrivals::default()));
         let state = PollState {
             current: Cqe::default(),
-            queue: CompletionQueue::new(memory, shape, number),
+            queue: CompletionQueue::new(memory.clone(), shape, number),
             capacity: shape.entries() as usize,
             backlog: Backlog::default(),
             sources: SourceTable { by_cookie: Vec::new(), arrivals: Arc::clone(&arrivals) },
         };
+        let asks_for = |diagnostics| uar.diagnostics().contains(diagnostics);
         Self {
             state: SpinLock::new(locking, state),
+            is_checked: asks_for(Diagnostics::CHECK),
+            late_arm: asks_for(Diagnostics::LATE_ARM).then(|| LateArm::new(uar.seed(), number)),
             uar,
             number,
+            events: AtomicU32::new(0),
+            has_failed: AtomicBool::new(false),
             consumer: AtomicU32::new(0),
-            counting: SpinLock::new(Locking::NEEDED, ()),
+            counting: SpinLock::new(Locking::NEEDED, CompletionQueue::new(memory, shape, number)),
             arrivals,
             domain,
         }
@@ -153,23 +176,48 @@ impl UserCq {
         }
     }
 
+    /// Tells a checker that this thread has found nothing to poll, or has armed the CQ.
+    #[inline(always)]
+    pub(crate) fn note_wait(&self) {
+        if self.is_checked {
+            note_wait();
+        }
+    }
+
     /// Arming cannot fail, even on a dead device: programs arm first, and then poll for the flushes.
     pub(crate) fn arm(&self, solicited_only: bool) {
-        self.counting.with(|()| {
-            let consumer = self.consumer.load(Ordering::Relaxed);
-            self.uar.ring(Doorbell::arm(self.number, consumer, solicited_only), &[]).ok();
+        self.note_wait();
+        let consumer = || self.consumer.load(Ordering::Relaxed);
+        if let Some(late_arm) = &self.late_arm {
+            wait_until(late_arm.next_wait(), || {
+                self.counting.with(|ring| ring.written_from(consumer())) > 0
+            });
+        }
+        self.counting.with(|ring| {
+            // The verbs promise an event only for a CQE that comes after the arming.
+            let first = consumer();
+            let unpolled = self.late_arm.as_ref().map_or(0, |_| ring.written_from(first));
+            let first = first.wrapping_add(unpolled);
+            self.uar.ring(Doorbell::arm(self.number, first, solicited_only), &[]).ok();
         })
     }
 
     /// Has `command` move the CQ to the buffer at an address, while nobody polls.
-    pub(crate) fn resize(&self, shape: CqShape, command: impl FnOnce(u64) -> Result) -> Result {
+    pub(crate) fn resize(&self, shape: CqShape, command: impl FnOnce(u64) -> Outcome) -> Outcome {
         let memory = self.domain.ring_memory(shape.bytes(), Resource::Cq)?;
         let address = memory.address();
-        let mut queue = CompletionQueue::new(memory, shape, self.number);
+        let [mut queue, mut view] =
+            [memory.clone(), memory].map(|it| CompletionQueue::new(it, shape, self.number));
         self.state.with(|state| {
-            self.counting.with(|()| {
-                require(state.backlog.len() <= shape.entries() as usize, Errno::INVALID)?;
+            self.counting.with(|ring| {
+                let waiting = state.backlog.len();
+                ensure!(
+                    waiting <= shape.entries() as usize,
+                    INVALID,
+                    "the CQ holds {waiting} CQEs"
+                );
                 command(address)?;
+                std::mem::swap(ring, &mut view);
                 std::mem::swap(&mut state.queue, &mut queue);
                 state.capacity = shape.entries() as usize;
                 self.publish(state);

@@ -1,30 +1,32 @@
-//! The provider's UARs, CQs, QPs and SRQs: `vhca_abi::queue` with locks and memory.
+//! The provider's CQs, QPs and SRQs: `vhca_abi::queue` with locks and memory.
 
 #![forbid(unsafe_code)]
 
 mod backlog;
 mod batch;
 mod cq;
+mod flaw;
+mod late_arm;
 mod qp;
 mod srq;
-mod uar;
 
 use std::sync::Arc;
 
-use vhca_abi::queue::PostError;
-
 pub(crate) use self::{
     batch::Batch,
-    cq::{PollState, UserCq},
+    cq::{CqParts, PollState, UserCq},
+    flaw::{BadWr, Flaw, Posted},
     qp::{QpParts, SendSide, UserQp},
-    srq::UserSrq,
-    uar::UserUar,
+    srq::{SrqParts, UserSrq},
 };
-use crate::sys::{
-    ffi::{Errno, Result},
-    memory::{Allocator, Memory, Resource},
-    process::Process,
-    spin::Locking,
+use crate::{
+    sys::{
+        ffi::Result,
+        memory::{Allocator, Memory, Resource},
+        process::Process,
+        spin::Locking,
+    },
+    uar::UserUar,
 };
 
 /// What a queue takes from its protection or parent domain. A domain is busy while a queue has it.
@@ -61,15 +63,5 @@ impl ThreadDomain {
     /// The domain's own UAR, unless that belongs to the parent of this process.
     pub(crate) fn uar(&self) -> Option<&Arc<UserUar>> {
         self.dedicated.as_ref().filter(|_| self.creator.is_current())
-    }
-}
-
-impl From<PostError> for Errno {
-    fn from(error: PostError) -> Self {
-        match error {
-            PostError::Full => Self::NO_MEMORY,
-            PostError::DeviceDead => Self::IO,
-            _ => Self::INVALID,
-        }
     }
 }

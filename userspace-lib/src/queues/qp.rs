@@ -1,32 +1,42 @@
 //! The two work queues of a QP.
 
-use std::sync::Arc;
+use std::sync::{atomic::AtomicU32, Arc};
 
 use vhca_abi::{
+    annotation::ObjectKind,
     ids::QpNumber,
     qp::{QpState, Transport},
-    queue::{QpPlan, RecvQueue, SendQueue, Source, WorkQueue},
+    queue::{QpCapacity, QpPlan, RecvQueue, SendQueue, Source, WorkQueue},
     user::QpRequest,
 };
 
 use super::{
     cq::{Attachment, Cookie},
-    Batch, Domain, UserCq, UserSrq, UserUar,
+    Batch, Domain, Flaw, Posted, UserCq, UserSrq,
 };
-use crate::sys::{
-    ffi::{Errno, Result},
-    memory::{Memory, Resource},
-    spin::SpinLock,
+use crate::{
+    annotate::{Annotator, Object},
+    sys::{
+        memory::{Memory, Resource},
+        refusal::Outcome,
+        spin::SpinLock,
+    },
+    uar::UserUar,
 };
 
 pub(crate) struct UserQp {
     pub(crate) transport: Transport,
     pub(crate) signal_all: bool,
+    pub(crate) capacity: QpCapacity,
+    /// How often the send queue and the receive queue have been found full.
+    pub(crate) overflows: [AtomicU32; 2],
+    number: QpNumber,
+    checker: Option<Arc<Annotator>>,
     pub(crate) send: SpinLock<SendSide>,
     /// A QP that uses an SRQ, or only sends, has no receive queue.
     recv: Option<SpinLock<RecvQueue<Memory>>>,
     /// If the QP's SRQ matches tags, the device uses the send queue and the program may not.
-    may_send: bool,
+    pub(crate) may_send: bool,
     uar: Arc<UserUar>,
     attachments: [Option<Attachment>; 2],
     _domain: Arc<Domain>,
@@ -42,6 +52,7 @@ pub(crate) struct SendSide {
 pub(crate) struct QpParts<'a> {
     pub(crate) domain: &'a Arc<Domain>,
     pub(crate) uar: Arc<UserUar>,
+    pub(crate) checker: Option<Arc<Annotator>>,
     pub(crate) send_cq: &'a Arc<UserCq>,
     pub(crate) recv_cq: Option<&'a Arc<UserCq>>,
     pub(crate) srq: Option<&'a UserSrq>,
@@ -50,11 +61,11 @@ pub(crate) struct QpParts<'a> {
 impl UserQp {
     /// Makes the queues, and has `command` create their QP.
     pub(crate) fn new(
-        QpParts { domain, uar, send_cq, recv_cq, srq }: QpParts<'_>,
+        QpParts { domain, uar, checker, send_cq, recv_cq, srq }: QpParts<'_>,
         plan: &QpPlan,
         signal_all: bool,
-        command: impl FnOnce(QpRequest) -> Result<QpNumber>,
-    ) -> Result<Self> {
+        command: impl FnOnce(QpRequest) -> Outcome<QpNumber>,
+    ) -> Outcome<Self> {
         let memory = domain.ring_memory(plan.bytes(), Resource::Qp)?;
         let send = Cookie::reserve(send_cq);
         let recv = recv_cq.map(Cookie::reserve);
@@ -75,6 +86,10 @@ impl UserQp {
         Ok(Self {
             transport: plan.transport,
             signal_all,
+            capacity: plan.capacity,
+            overflows: Default::default(),
+            number,
+            checker,
             send: SpinLock::new(domain.locking(), SendSide { queue, batch: None }),
             recv: recv_queue.map(|queue| SpinLock::new(domain.locking(), queue)),
             may_send: !srq.is_some_and(UserSrq::matches_tags),
@@ -86,27 +101,51 @@ impl UserQp {
 
     /// Lets `post` write send WQEs, and announces them even if it then fails.
     #[inline]
-    pub(crate) fn post_sends(&self, post: impl FnOnce(&mut SendQueue<Memory>) -> Result) -> Result {
-        self.send.with(|send| send.queue.post_list(&*self.uar, post))
+    pub(crate) fn post_sends(&self, post: impl FnOnce(&mut SendQueue<Memory>) -> Posted) -> Posted {
+        self.send.with(|send| {
+            send.queue.post_list(&*self.uar, |queue| {
+                let outcome = post(queue);
+                self.show_sends(queue);
+                outcome
+            })
+        })
     }
 
     /// Lets `post` write receive WQEs, and announces them even if it then fails.
     #[inline]
-    pub(crate) fn post_recvs(&self, post: impl FnOnce(&mut RecvQueue<Memory>) -> Result) -> Result {
-        self.recv.as_ref().ok_or(Errno::INVALID)?.with(|queue| queue.post_list(&*self.uar, post))
+    pub(crate) fn post_recvs(&self, post: impl FnOnce(&mut RecvQueue<Memory>) -> Posted) -> Posted {
+        self.recv.as_ref().ok_or(Flaw::NoQueue)?.with(|queue| {
+            queue.post_list(&*self.uar, |queue| {
+                let outcome = post(queue);
+                if let Some(checker) = &self.checker {
+                    checker.receives(Object(ObjectKind::QP, self.number.0), queue.unannounced());
+                }
+                outcome
+            })
+        })
     }
 
-    /// Announces all of the batch in this QP's `send` side or, after any error, none of it.
+    /// Announces all of the batch in this QP's `send` side or, after any error or if it is not
+    /// wanted, none of it.
     #[inline]
-    pub(crate) fn end_batch(&self, send: &mut SendSide, wanted: Result) -> Result {
+    pub(crate) fn end_batch(&self, send: &mut SendSide, is_wanted: bool) -> Posted {
         let SendSide { queue, batch } = send;
         let posted = batch.as_mut().map_or(Ok(()), |batch| batch.finish(queue));
-        let outcome = wanted.and(queue.check_open(&*self.uar).map_err(Errno::from)).and(posted);
-        match outcome {
-            Ok(()) => _ = queue.announce(&*self.uar),
-            Err(_) => queue.abandon(),
+        let outcome = queue.check_open(&*self.uar).map_err(Flaw::from).and(posted);
+        if is_wanted && outcome.is_ok() {
+            self.show_sends(queue);
+            _ = queue.announce(&*self.uar);
+        } else {
+            queue.abandon();
         }
         outcome
+    }
+
+    #[inline(always)]
+    fn show_sends(&self, queue: &SendQueue<Memory>) {
+        if let Some(checker) = &self.checker {
+            checker.sends(self.number, queue.unannounced(), queue.announced_line());
+        }
     }
 
     /// Follows the QP into the state that a `MODIFY_QP` has just given it.

@@ -3,6 +3,7 @@
 use std::sync::{atomic::AtomicU32, Arc};
 
 use vhca_abi::{
+    annotation::ObjectKind,
     ids::SrqNumber,
     queue::{Counter, SharedRecvQueue, TagQueue, WorkQueue},
     srq::SrqShape,
@@ -13,15 +14,24 @@ use vhca_abi::{
 
 use super::{
     cq::{Attachment, Cookie, Source},
-    Domain, UserCq, UserUar,
+    Domain, Flaw, Posted, UserCq,
 };
-use crate::sys::{
-    ffi::{require, Errno, Result},
-    memory::{Memory, Resource},
-    spin::SpinLock,
+use crate::{
+    annotate::{Annotator, Object},
+    sys::{
+        ffi::Errno,
+        memory::{Memory, Resource},
+        refusal::{ensure, Outcome},
+        spin::SpinLock,
+    },
+    uar::UserUar,
 };
 
 pub(crate) struct UserSrq {
+    pub(crate) number: SrqNumber,
+    /// How often the queue and the tag list have been found full.
+    pub(crate) overflows: [AtomicU32; 2],
+    checker: Option<Arc<Annotator>>,
     queue: SpinLock<SharedRecvQueue<Memory>>,
     freed: Arc<AtomicU32>,
     tag_list: Option<TagList>,
@@ -29,6 +39,14 @@ pub(crate) struct UserSrq {
     _attachment: Option<Attachment>,
     uar: Arc<UserUar>,
     domain: Arc<Domain>,
+}
+
+/// The objects that a new SRQ uses.
+pub(crate) struct SrqParts<'a> {
+    pub(crate) domain: &'a Arc<Domain>,
+    pub(crate) uar: Arc<UserUar>,
+    pub(crate) checker: Option<Arc<Annotator>>,
+    pub(crate) cq: Option<&'a Arc<UserCq>>,
 }
 
 struct TagList {
@@ -40,13 +58,11 @@ struct TagList {
 impl UserSrq {
     /// Makes the queue, and has `command` create its SRQ.
     pub(crate) fn new(
-        domain: &Arc<Domain>,
-        uar: Arc<UserUar>,
+        SrqParts { domain, uar, checker, cq }: SrqParts<'_>,
         shape: SrqShape,
         tags: TagShape,
-        cq: Option<&Arc<UserCq>>,
-        command: impl FnOnce(SrqRequest) -> Result<SrqNumber>,
-    ) -> Result<Self> {
+        command: impl FnOnce(SrqRequest) -> Outcome<SrqNumber>,
+    ) -> Outcome<Self> {
         let memory = domain.ring_memory(tags.bytes(shape), Resource::Srq)?;
         let cookie = cq.map(Cookie::reserve);
         let list_cookie = cq.filter(|_| tags.matches()).map(Cookie::reserve);
@@ -68,11 +84,31 @@ impl UserSrq {
         });
         let _attachment = cookie.map(|cookie| cookie.attach(Source::Srq(Arc::clone(&freed))));
         let queue = SpinLock::new(domain.locking(), SharedRecvQueue::new(memory, shape));
-        Ok(Self { queue, freed, tag_list, _attachment, uar, domain: Arc::clone(domain) })
+        Ok(Self {
+            number,
+            overflows: Default::default(),
+            checker,
+            queue,
+            freed,
+            tag_list,
+            _attachment,
+            uar,
+            domain: Arc::clone(domain),
+        })
     }
 
     pub(crate) fn matches_tags(&self) -> bool {
         self.tag_list.is_some()
+    }
+
+    /// The most WRs in the queue, and the most SGEs in each.
+    pub(crate) fn capacity(&self) -> (u32, u32) {
+        self.queue.with(|queue| (queue.capacity(), queue.shape().sges.into()))
+    }
+
+    /// Lets the queue hold no more than `wqes` WRs.
+    pub(crate) fn limit(&self, wqes: u32) {
+        self.queue.with(|queue| queue.limit(wqes));
     }
 
     pub(super) fn source(&self) -> Source {
@@ -82,9 +118,9 @@ impl UserSrq {
     /// Lets `post` add operations on the tag list, and announces them even if it then fails.
     pub(crate) fn post_operations(
         &self,
-        post: impl FnOnce(&mut dyn FnMut(TagOperation) -> Result<u32>) -> Result,
-    ) -> Result {
-        let TagList { queue, matched, .. } = self.tag_list.as_ref().ok_or(Errno::INVALID)?;
+        post: impl FnOnce(&mut dyn FnMut(TagOperation) -> Posted<u32>) -> Posted,
+    ) -> Posted {
+        let TagList { queue, matched, .. } = self.tag_list.as_ref().ok_or(Flaw::NoQueue)?;
         queue.with(|queue| {
             queue.post_list(&*self.uar, |queue| {
                 post(&mut |operation| Ok(queue.post(operation, matched.get())?))
@@ -96,32 +132,37 @@ impl UserSrq {
     #[inline]
     pub(crate) fn post(
         &self,
-        post: impl FnOnce(&mut dyn FnMut(u64, &[Sge]) -> Result) -> Result,
-    ) -> Result {
+        post: impl FnOnce(&mut dyn FnMut(u64, &[Sge]) -> Posted) -> Posted,
+    ) -> Posted {
         self.queue.with(|queue| {
             queue.post_list(&*self.uar, |queue| {
-                post(&mut |id, scatter| Ok(queue.post(id, scatter, self.freed.get())?))
+                let first = queue.producer();
+                let outcome =
+                    post(&mut |id, scatter| Ok(queue.post(id, scatter, self.freed.get())?));
+                if let Some(checker) = &self.checker {
+                    checker
+                        .receives(Object(ObjectKind::SRQ, self.number.0), first..queue.producer());
+                }
+                outcome
             })
         })
     }
 
-    /// Has `command` move the queue to a copy with room for `wqes`, while nobody posts. Returns the
-    /// room that the queue then has.
-    pub(crate) fn resize(
-        &self,
-        wqes: u32,
-        command: impl FnOnce(SrqRequest) -> Result,
-    ) -> Result<u32> {
-        require(!self.matches_tags(), Errno::UNSUPPORTED)?;
+    /// Has `command` move the queue to a copy with room for `wqes`, while nobody posts.
+    pub(crate) fn resize(&self, wqes: u32, command: impl FnOnce(SrqRequest) -> Outcome) -> Outcome {
+        ensure!(!self.matches_tags(), UNSUPPORTED, "an SRQ that matches tags cannot be resized");
         let sges = self.queue.with(|queue| queue.shape().sges);
         let shape = SrqShape::holding(wqes, sges.into()).ok_or(Errno::INVALID)?;
         let memory = self.domain.ring_memory(shape.bytes(), Resource::Srq)?;
         let _old = self.queue.with(|queue| {
-            let copy =
-                queue.resized(memory.clone(), shape, self.freed.get()).ok_or(Errno::INVALID)?;
+            let freed = self.freed.get();
+            let copy = queue.resized(memory.clone(), shape, freed).ok_or_else(|| {
+                let posted = queue.producer().wrapping_sub(freed);
+                Errno::INVALID.because(format!("max_wr is {wqes}, and the SRQ holds {posted} WRs"))
+            })?;
             command(SrqRequest { buffer: memory.address(), shape, ..Default::default() })
                 .map(|()| std::mem::replace(queue, copy))
         })?;
-        Ok(shape.wqes())
+        Ok(())
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{ffi::c_int, io, mem::MaybeUninit, ptr, slice};
 
-use super::process::Process;
+use super::{process::Process, refusal::Outcome};
 
 /// Generated at build time.
 #[allow(
@@ -45,20 +45,11 @@ impl Errno {
 
 /// Fails with `otherwise` unless `condition` holds.
 #[inline]
-pub(crate) fn require(condition: bool, otherwise: Errno) -> Result {
+pub(crate) fn require<E>(condition: bool, otherwise: E) -> std::result::Result<(), E> {
     if condition {
         Ok(())
     } else {
         Err(otherwise)
-    }
-}
-
-/// Reads the result of an `ibv_cmd_*` function.
-pub(crate) fn check(status: c_int) -> Result {
-    if status == 0 {
-        Ok(())
-    } else {
-        Err(Errno(status))
     }
 }
 
@@ -142,7 +133,7 @@ impl<C: Default, T> Extended<C, T> {
     }
 
     /// Allocates an object. `make` fills in its core, and may hand that address to the kernel.
-    pub(crate) fn create(make: impl FnOnce(*mut C) -> Result<T>) -> Result<*mut C> {
+    pub(crate) fn create(make: impl FnOnce(*mut C) -> Outcome<T>) -> Outcome<*mut C> {
         let object = Extended { core: C::default(), data: MaybeUninit::<T>::uninit() };
         let created = Box::into_raw(Box::new(Created { object, creator: Process::current()? }));
         match make(created.cast()) {
@@ -151,10 +142,10 @@ impl<C: Default, T> Extended<C, T> {
                 unsafe { (*created).object.data.write(data) };
                 Ok(created.cast())
             }
-            Err(errno) => {
+            Err(refusal) => {
                 // SAFETY: The pointer came from a box just now, and nobody has kept it.
                 drop(unsafe { Box::from_raw(created) });
-                Err(errno)
+                Err(refusal)
             }
         }
     }
@@ -180,7 +171,7 @@ impl<C: Default, T> Extended<C, T> {
     /// # Safety
     ///
     /// `core` must come from [`Extended::create`]. On success it must not be used again.
-    pub(crate) unsafe fn destroy(core: *mut C, command: impl FnOnce(&T) -> Result) -> Result {
+    pub(crate) unsafe fn destroy(core: *mut C, command: impl FnOnce(&T) -> Outcome) -> Outcome {
         // SAFETY: `create` made `core`, and the borrow ends before the object is freed below.
         if let Ok(data) = unsafe { Self::own(core) } {
             command(data)?;

@@ -15,7 +15,10 @@ use vhca_abi::{
     user::UserPage,
 };
 
-use super::ffi::{c, require, Errno, Result};
+use super::{
+    ffi::{c, require, Errno, Result},
+    refusal::Outcome,
+};
 
 pub(crate) const READ_WRITE: u32 = c::PROT_READ | c::PROT_WRITE;
 pub(super) const ANONYMOUS: u32 = c::MAP_PRIVATE | c::MAP_ANONYMOUS;
@@ -91,8 +94,10 @@ impl Allocator {
     pub(crate) unsafe fn new(
         pd: *mut c::ibv_pd,
         attr: &c::ibv_parent_domain_init_attr,
-    ) -> Result<Self> {
-        let (alloc, free) = attr.alloc.zip(attr.free).ok_or(Errno::INVALID)?;
+    ) -> Outcome<Self> {
+        let cause = "comp_mask asks for allocators, and alloc or free is NULL";
+        let (alloc, free) =
+            attr.alloc.zip(attr.free).ok_or_else(|| Errno::INVALID.because(cause))?;
         let has_context = attr.comp_mask & c::IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT != 0;
         Ok(Self {
             alloc,

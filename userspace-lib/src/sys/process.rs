@@ -6,7 +6,7 @@
 //! `_Fork` and `clone`, and unlike `getpid` it takes no system call to read.
 
 use std::{
-    ffi::c_int,
+    ffi::{c_int, c_void},
     iter, ptr,
     sync::atomic::{AtomicBool, AtomicPtr, Ordering},
 };
@@ -64,6 +64,12 @@ fn new_mark() -> Result<&'static AtomicBool> {
     Ok(mark)
 }
 
+/// Has `handler` called with the exit status when this process, or a child that it forks, calls `exit`.
+pub(crate) fn on_exit(handler: extern "C" fn(c_int, *mut c_void)) {
+    // SAFETY: libibverbs never unloads a provider, so the handler stays. It ignores its pointer.
+    unsafe { c::on_exit(Some(handler), ptr::null_mut()) };
+}
+
 /// A value that each process makes for itself. There is no lock, as a child could inherit it held.
 pub(crate) struct PerProcess<T>(AtomicPtr<Generation<T>>);
 
@@ -75,7 +81,7 @@ struct Generation<T> {
 }
 
 impl<T: Send + Sync> PerProcess<T> {
-    pub(crate) fn new() -> Self {
+    pub(crate) const fn new() -> Self {
         Self(AtomicPtr::new(ptr::null_mut()))
     }
 
@@ -94,6 +100,13 @@ impl<T: Send + Sync> PerProcess<T> {
                 drop(unsafe { Box::from_raw(own) });
             }
         }
+    }
+
+    /// This process's value, if it has made one.
+    pub(crate) fn existing(&self) -> Option<&T> {
+        // SAFETY: The pointer is null or comes from a box that only `drop` frees.
+        let newest = unsafe { self.0.load(Ordering::Acquire).as_ref() }?;
+        newest.process.is_current().then_some(&newest.value)
     }
 
     /// The values of this process and of its ancestors.

@@ -49,6 +49,10 @@ impl<T> SpinLock<T> {
         result
     }
 
+    pub(crate) fn is_locked(&self) -> bool {
+        self.locked.load(Ordering::Relaxed)
+    }
+
     /// Takes the lock, for the interfaces of libibverbs that hold it across calls.
     #[inline]
     pub(crate) fn acquire(&self) {

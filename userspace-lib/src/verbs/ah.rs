@@ -2,9 +2,16 @@
 
 use std::ffi::c_int;
 
-use vhca_abi::{qp::Path, user::AhResponse};
+use vhca_abi::{annotation::ObjectKind, qp::Path, user::AhResponse};
 
-use crate::sys::ffi::{c, check, pointer, status, Extended};
+use super::{domains::in_pd, verb::Verb};
+use crate::{
+    explain::address,
+    sys::{
+        ffi::{c, Extended},
+        refusal::{check, Explain},
+    },
+};
 
 pub(crate) type Ah = Extended<c::ibv_ah, Path>;
 
@@ -12,17 +19,26 @@ pub(crate) unsafe extern "C" fn create_ah(
     pd: *mut c::ibv_pd,
     attr: *mut c::ibv_ah_attr,
 ) -> *mut c::ibv_ah {
+    // SAFETY: `pd` is the verb's.
+    let (verb, parents) = unsafe { in_pd(pd, "ibv_create_ah") };
     let mut response = Extended::<c::ib_uverbs_create_ah_resp, AhResponse>::default();
-    pointer(Ah::create(|ah| {
+    let ah = Ah::create(|ah| {
         // SAFETY: `pd` and `attr` are the verb's, `ah` is new, and the size is that of the response.
         check(unsafe {
             c::ibv_cmd_create_ah(pd, ah, attr, response.raw(), size_of_val(&response))
         })?;
+        // SAFETY: The command has filled in the new `ah`.
+        verb.created(ObjectKind::AH, unsafe { (*ah).handle }, parents);
         Ok(response.data.path)
-    }))
+    });
+    // SAFETY: `attr` is the verb's.
+    verb.pointer(ah.explain(|errno| address::vector(verb.device, "", unsafe { &*attr }, errno)))
 }
 
 pub(crate) unsafe extern "C" fn destroy_ah(ah: *mut c::ibv_ah) -> c_int {
+    // SAFETY: `ah` is the verb's, and its context outlives it.
+    let verb =
+        unsafe { Verb::new((*ah).context, "ibv_destroy_ah").on(ObjectKind::AH, (*ah).handle) };
     // SAFETY: `create_ah` made the AH, which is alive during the command and unused after a success.
-    status(unsafe { Ah::destroy(ah, |_| check(c::ibv_cmd_destroy_ah(ah))) })
+    verb.status(unsafe { Ah::destroy(ah, |_| verb.destroyed(check(c::ibv_cmd_destroy_ah(ah)))) })
 }

@@ -15,8 +15,9 @@ use vhca_abi::{
 
 use super::{qp, request};
 use crate::{
-    queues::{Batch, SendSide},
-    sys::ffi::{c, list, status, Errno, Result},
+    explain,
+    queues::{BadWr, Batch, Flaw, Posted, SendSide},
+    sys::ffi::{c, list},
 };
 
 type QpEx = *mut c::ibv_qp_ex;
@@ -103,7 +104,7 @@ pub(crate) fn install(qp: &mut c::ibv_qp_ex) {
 }
 
 unsafe extern "C" fn wr_start(qp: QpEx) {
-    // SAFETY: `install` put this function only into QPs that `create_qp_ex` made.
+    // SAFETY: `install` put this function only into QPs that `qp::fill` made.
     if let Ok(queues) = unsafe { qp::queues(qp.cast()) } {
         queues.send.acquire();
     }
@@ -111,25 +112,47 @@ unsafe extern "C" fn wr_start(qp: QpEx) {
 
 unsafe extern "C" fn wr_complete(qp: QpEx) -> c_int {
     // SAFETY: `ibv_wr_post(3)` allows this call only after `wr_start`, once.
-    status(unsafe { finish(qp, Ok(())) })
+    match unsafe { finish(qp, true) } {
+        Ok(()) => 0,
+        // SAFETY: `install` put this function only into this provider's QPs.
+        Err((flaw, wr)) => unsafe { refuse(qp.cast(), flaw, &wr) },
+    }
+}
+
+/// # Safety
+///
+/// `qp` must be this provider's.
+#[cold]
+unsafe fn refuse(qp: *mut c::ibv_qp, flaw: Flaw, wr: &BadWr) -> c_int {
+    // SAFETY: The caller promises that the QP is this provider's.
+    let (verb, queues) = unsafe { (qp::verb(qp, "ibv_wr_complete"), qp::queues(qp).ok()) };
+    verb.fail_post(flaw, wr, || explain::post::send(queues, flaw, wr))
 }
 
 unsafe extern "C" fn wr_abort(qp: QpEx) {
     // SAFETY: `ibv_wr_post(3)` allows this call only after `wr_start`, once.
-    _ = unsafe { finish(qp, Err(Errno::INVALID)) };
+    _ = unsafe { finish(qp, false) };
 }
 
-/// Announces the whole batch or, after any error, none of it. Releases the lock.
+/// Announces the whole batch or, after any error or if it is not wanted, none of it. Releases the lock.
 ///
 /// # Safety
 ///
 /// `qp` must be this provider's, and this thread must have begun a batch on it with `wr_start`.
 #[inline]
-unsafe fn finish(qp: QpEx, wanted: Result) -> Result {
+unsafe fn finish(qp: QpEx, is_wanted: bool) -> Result<(), (Flaw, BadWr)> {
     // SAFETY: The caller promises that the QP is this provider's.
-    let queues = unsafe { qp::queues(qp.cast()) }?;
-    // SAFETY: `wr_start` has acquired the lock, and `end_batch` takes only the UAR's.
-    let outcome = unsafe { queues.send.held(|send| queues.end_batch(send, wanted)) };
+    let queues = unsafe { qp::queues(qp.cast()) }.map_err(|flaw| (flaw, BadWr::default()))?;
+    let end = |send: &mut SendSide| {
+        queues.end_batch(send, is_wanted).map_err(|flaw| {
+            (
+                flaw,
+                send.batch.as_mut().map(|batch| std::mem::take(&mut batch.bad)).unwrap_or_default(),
+            )
+        })
+    };
+    // SAFETY: `wr_start` has acquired the lock, and `end_batch` takes only those after it.
+    let outcome = unsafe { queues.send.held(end) };
     // SAFETY: This thread still holds the lock.
     unsafe { queues.send.release() };
     outcome
@@ -139,7 +162,7 @@ unsafe fn finish(qp: QpEx, wanted: Result) -> Result {
 ///
 /// `qp` must be this provider's, and this thread must have begun a batch on it with `wr_start`.
 #[inline]
-unsafe fn begin(qp: QpEx, request: Result<SendRequest>) {
+unsafe fn begin(qp: QpEx, request: Posted<SendRequest>) {
     // SAFETY: The caller promises that the QP is this provider's.
     let Ok(queues) = (unsafe { qp::queues(qp.cast()) }) else { return };
     // SAFETY: The QP is alive, and the program changes `wr_id` only while it holds the lock.
@@ -150,7 +173,11 @@ unsafe fn begin(qp: QpEx, request: Result<SendRequest>) {
     let request = request::check_flags(wr_flags).and(request);
     let begin = |SendSide { queue, batch }: &mut SendSide| {
         if let Some(batch) = batch {
-            batch.begin(queue, request.map(|request| SendRequest { id, flags, ..request }));
+            batch.begin(
+                queue,
+                request.map(|request| SendRequest { id, flags, ..request }),
+                (id, wr_flags),
+            );
         }
     };
     // SAFETY: `wr_start` has acquired the lock, and the closure takes none.
@@ -194,8 +221,8 @@ fn atomic(
 }
 
 #[cfg(flush)]
-fn flush(key: u32, address: u64, length: usize, placement: u8, whole: u8) -> Result<SendRequest> {
-    let length = if whole == 0 { length.try_into().map_err(|_| Errno::INVALID)? } else { 0 };
+fn flush(key: u32, address: u64, length: usize, placement: u8, whole: u8) -> Posted<SendRequest> {
+    let length = if whole == 0 { length.try_into().map_err(|_| Flaw::FlushLength)? } else { 0 };
     let scope = vhca_abi::wqe::FlushScope { length, placement, whole, reserved: [0; 10] };
     Ok(SendRequest { segment: Segment::Flush(scope), ..operation(SendOpcode::FLUSH, key, address) })
 }

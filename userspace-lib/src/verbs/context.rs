@@ -6,11 +6,14 @@ use std::{
 };
 
 use super::{
-    ah, cq, device_memory, domains,
+    ah, cq, device_memory, domains, events,
     mappings::{container, Context, Mappings},
-    mr, poll, post, qp, query, srq,
+    mr, poll, post, qp, query, srq, unsupported,
 };
-use crate::sys::ffi::{c, check, pointer};
+use crate::sys::{
+    ffi::{c, pointer},
+    refusal::check,
+};
 
 fn ops() -> c::verbs_context_ops {
     macro_rules! ops {
@@ -31,6 +34,8 @@ fn ops() -> c::verbs_context_ops {
         qp: create_qp create_qp_ex open_qp modify_qp query_qp destroy_qp attach_mcast detach_mcast;
         post: post_send post_recv post_srq_recv post_srq_ops bind_mw;
         poll: poll_cq;
+        events: cq_event async_event;
+        unsupported: alloc_null_mr create_counters create_flow create_wq modify_qp_rate_limit;
     }
 }
 
@@ -56,7 +61,7 @@ pub(crate) unsafe extern "C" fn alloc_context(
         }
     };
     // SAFETY: libibverbs has opened `command_fd` for `device`.
-    unsafe { open(device, command_fd, attach) }
+    unsafe { open(device, command_fd, false, attach) }
 }
 
 /// The importer gets a UAR of its own, so it shares no lock with other processes.
@@ -69,7 +74,7 @@ pub(crate) unsafe extern "C" fn import_context(
         unsafe { c::ibv_cmd_query_context(&raw mut (*context).context, ptr::null_mut()) }
     };
     // SAFETY: libibverbs has found `device` through the open file `command_fd`.
-    unsafe { open(device, command_fd, attach) }
+    unsafe { open(device, command_fd, true, attach) }
 }
 
 /// Makes a context, which `attach` ties to one of the kernel's.
@@ -80,6 +85,7 @@ pub(crate) unsafe extern "C" fn import_context(
 unsafe fn open(
     device: *mut c::ibv_device,
     command_fd: c_int,
+    is_imported: bool,
     attach: impl FnOnce(*mut c::verbs_context) -> c_int,
 ) -> *mut c::verbs_context {
     // SAFETY: The size leaves room for the `verbs_context` at the offset given, which is zero.
@@ -97,7 +103,9 @@ unsafe fn open(
     if context.is_null() {
         return ptr::null_mut();
     }
-    let mappings = check(attach(context)).and_then(|()| Mappings::open(command_fd));
+    let mappings = check(attach(context))
+        .map_err(|refusal| refusal.errno)
+        .and_then(|()| Mappings::open(command_fd, is_imported));
     // SAFETY: The context was allocated above, has no data yet, and is not returned after a failure.
     pointer(mappings.inspect_err(|_| unsafe { release(context) }).map(|mappings| {
         // SAFETY: The allocation has the size of a `Context`, and nobody else has it yet.

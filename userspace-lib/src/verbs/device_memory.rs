@@ -9,12 +9,17 @@ use std::{
     },
 };
 
-use vhca_abi::{ring::Words, user::UserPage};
+use vhca_abi::{annotation::ObjectKind, ring::Words, user::UserPage};
 
-use super::{mappings, mr};
-use crate::sys::{
-    ffi::{c, check, pointer, require, status, Errno, Extended, Result},
-    memory::{mfence, sfence, Memory, READ_WRITE},
+use super::{domains::in_pd, mappings, mr, verb::Verb};
+use crate::{
+    annotate::Parents,
+    explain::{capacity, memory},
+    sys::{
+        ffi::{c, Errno, Extended},
+        memory::{mfence, sfence, Memory, READ_WRITE},
+        refusal::{check, ensure, Explain, Outcome},
+    },
 };
 
 /// Offsets and lengths are multiples of this, as on a card.
@@ -33,7 +38,11 @@ impl Block {
     /// # Safety
     ///
     /// `context` must be an open one of this provider's, and `dm` new.
-    unsafe fn map(context: *mut c::ibv_context, dm: *mut c::verbs_dm, handle: u32) -> Result<Self> {
+    unsafe fn map(
+        context: *mut c::ibv_context,
+        dm: *mut c::verbs_dm,
+        handle: u32,
+    ) -> Outcome<Self> {
         let core = c::ibv_dm {
             context,
             memcpy_to_dm: Some(copy_to),
@@ -59,11 +68,20 @@ impl Block {
         Ok(Self { memory, length })
     }
 
-    fn part(&self, offset: u64, length: usize) -> Result<&[AtomicU32]> {
+    fn part(&self, offset: u64, length: usize) -> Outcome<&[AtomicU32]> {
         let offset = offset as usize;
-        let end =
-            offset.checked_add(length).filter(|&end| end <= self.length).ok_or(Errno::FAULT)?;
-        require((offset | length) % UNIT == 0, Errno::INVALID)?;
+        let end = offset.saturating_add(length);
+        ensure!(
+            end <= self.length,
+            FAULT,
+            "dm_offset is {offset} and length is {length}, and the memory has {} bytes",
+            self.length
+        );
+        ensure!(
+            (offset | length) % UNIT == 0,
+            INVALID,
+            "dm_offset is {offset} and length is {length}, and both must be multiples of {UNIT}"
+        );
         Ok(&self.memory.cells()[offset / UNIT..end / UNIT])
     }
 }
@@ -72,17 +90,37 @@ pub(crate) unsafe extern "C" fn alloc_dm(
     context: *mut c::ibv_context,
     attr: *mut c::ibv_alloc_dm_attr,
 ) -> *mut c::ibv_dm {
+    // SAFETY: `context` and `attr` are the verb's.
+    let (verb, c::ibv_alloc_dm_attr { length, comp_mask, .. }) =
+        unsafe { (Verb::new(context, "ibv_alloc_dm"), *attr) };
     let dm = Dm::create(|dm| {
-        // SAFETY: `attr` is the verb's.
-        require(unsafe { (*attr).comp_mask } == 0, Errno::INVALID)?;
+        ensure!(comp_mask == 0, INVALID, "comp_mask is {comp_mask:#x}, and must be 0");
         // SAFETY: `context` and `attr` are the verb's, and `create` has just allocated `dm`.
         check(unsafe { c::ibv_cmd_alloc_dm(context, attr, dm, ptr::null_mut()) })?;
         // SAFETY: `context` is the verb's, and the command has filled in the new `dm`.
         let block = unsafe { Block::map(context, dm, (*dm).handle) };
         // SAFETY: `dm` has the kernel's handle, and is not used after this failure.
-        block.inspect_err(|_| _ = unsafe { c::ibv_cmd_free_dm(dm) })
+        let block = block.inspect_err(|_| _ = unsafe { c::ibv_cmd_free_dm(dm) })?;
+        // SAFETY: The command has filled in the new `dm`.
+        verb.created(ObjectKind::DM, unsafe { (*dm).handle }, Parents::default());
+        Ok(block)
     });
-    pointer(dm).cast()
+    let is_used_up = |errno| {
+        (errno == Errno::NO_MEMORY)
+            .then(|| format!("length is {length}, and the device has no such room left"))
+    };
+    verb.pointer(
+        dm.explain(|errno| capacity::device_memory(verb.device, length).or(is_used_up(errno))),
+    )
+    .cast()
+}
+
+/// # Safety
+///
+/// `dm` must be one of this provider's, whose context stays open for `'a`.
+unsafe fn verb<'a>(dm: *mut c::ibv_dm, name: &'static str) -> Verb<'a> {
+    // SAFETY: The caller promises device memory that this file has made as a `verbs_dm`.
+    unsafe { Verb::new((*dm).context, name).on(ObjectKind::DM, (*dm.cast::<c::verbs_dm>()).handle) }
 }
 
 #[cfg(import_dm)]
@@ -90,13 +128,25 @@ pub(crate) unsafe extern "C" fn import_dm(
     context: *mut c::ibv_context,
     handle: u32,
 ) -> *mut c::ibv_dm {
+    // SAFETY: `context` is the verb's.
+    let verb = unsafe { Verb::new(context, "ibv_import_dm") };
     // SAFETY: `context` is the verb's, and `dm` is new. The kernel checks the handle.
-    pointer(Dm::create(|dm| unsafe { Block::map(context, dm, handle) })).cast()
+    let dm = Dm::create(|dm| unsafe { Block::map(context, dm, handle) });
+    verb.pointer(
+        dm.explain(|_| Some(format!("the context has no device memory with the handle {handle}"))),
+    )
+    .cast()
 }
 
 pub(crate) unsafe extern "C" fn free_dm(dm: *mut c::ibv_dm) -> c_int {
+    // SAFETY: `dm` is the verb's, and its context outlives it.
+    let verb = unsafe { verb(dm, "ibv_free_dm") };
     // SAFETY: This file made `dm`, which is alive during the command and unused after a success.
-    status(unsafe { Dm::destroy(dm.cast(), |_| check(c::ibv_cmd_free_dm(dm.cast()))) })
+    let outcome =
+        unsafe { Dm::destroy(dm.cast(), |_| verb.destroyed(check(c::ibv_cmd_free_dm(dm.cast())))) };
+    verb.status(
+        outcome.explain(|errno| (errno == Errno::BUSY).then(|| "an MR still uses it".into())),
+    )
 }
 
 #[cfg(import_dm)]
@@ -112,10 +162,16 @@ pub(crate) unsafe extern "C" fn reg_dm_mr(
     length: usize,
     access: c_uint,
 ) -> *mut c::ibv_mr {
+    // SAFETY: `pd` and `dm` are the verb's, so this file made `dm`.
+    let ((verb, parents), block) = unsafe { (in_pd(pd, "ibv_reg_dm_mr"), Dm::data(dm.cast())) };
     // SAFETY: `pd` and `dm` are the verb's, `mr` is new, and the kernel checks the range.
-    mr::new_mr(|mr| unsafe {
+    let mr = mr::new_mr(&verb, parents, |mr| unsafe {
         c::ibv_cmd_reg_dm_mr(pd, dm.cast(), offset, length, access, mr, ptr::null_mut())
-    })
+    });
+    verb.pointer(mr.explain(|_| match access & c::IBV_ACCESS_ZERO_BASED {
+        0 => Some("access lacks IBV_ACCESS_ZERO_BASED".into()),
+        _ => memory::access(access).or_else(|| block.part(offset, length).err()?.cause),
+    }))
 }
 
 unsafe extern "C" fn copy_to(
@@ -125,8 +181,8 @@ unsafe extern "C" fn copy_to(
     length: usize,
 ) -> c_int {
     // SAFETY: `Block::map` put this function only into objects that are a `Dm`.
-    let block = unsafe { Dm::data(dm.cast()) };
-    status(block.part(offset, length).map(|part| {
+    let (verb, block) = unsafe { (verb(dm, "ibv_memcpy_to_dm"), Dm::data(dm.cast())) };
+    verb.status(block.part(offset, length).map(|part| {
         for (index, word) in part.iter().enumerate() {
             // SAFETY: The program gives `length` bytes at `from`, and `part` has `length / 4` cells.
             let value = unsafe { from.cast::<u32>().add(index).read_unaligned() };
@@ -144,8 +200,8 @@ unsafe extern "C" fn copy_from(
     length: usize,
 ) -> c_int {
     // SAFETY: `Block::map` put this function only into objects that are a `Dm`.
-    let block = unsafe { Dm::data(dm.cast()) };
-    status(block.part(offset, length).map(|part| {
+    let (verb, block) = unsafe { (verb(dm, "ibv_memcpy_from_dm"), Dm::data(dm.cast())) };
+    verb.status(block.part(offset, length).map(|part| {
         // A load from write-combining memory could otherwise pass the load of the CQE before it.
         mfence();
         for (index, word) in part.iter().enumerate() {

@@ -1,19 +1,25 @@
-//! What the provider keeps behind a context: the UARs and the device memory that it has mapped.
+//! What the provider keeps behind a context: the UARs and the device memory that it has mapped,
+//! and what it needs for annotations.
 
 use std::{
+    collections::BTreeMap,
     ffi::c_int,
     mem::offset_of,
     sync::{atomic::AtomicU32, Arc, Mutex, MutexGuard, PoisonError, Weak},
 };
 
+use vhca_abi::annotation::Diagnostics;
+
 use crate::{
-    queues::{Domain, UserUar},
+    annotate::Annotator,
+    queues::Domain,
     sys::{
         ffi::{c, Errno, Extended, Result},
         memory::Memory,
         process::PerProcess,
         spin::Locking,
     },
+    uar::UserUar,
 };
 
 /// The most thread domains of a context that have a UAR to themselves, in one process.
@@ -23,6 +29,8 @@ pub(crate) type Context = Extended<c::verbs_context, Mappings>;
 
 pub(crate) struct Mappings {
     command_fd: c_int,
+    is_imported: bool,
+    pub(crate) diagnostics: Diagnostics,
     /// A UAR's count of doorbells is in the memory of one process, so a child needs its own UAR.
     processes: PerProcess<ProcessMappings>,
 }
@@ -30,15 +38,36 @@ pub(crate) struct Mappings {
 struct ProcessMappings {
     /// For the queues that have no dedicated UAR.
     common: Arc<UserUar>,
+    annotator: Arc<Annotator>,
+    /// The count of asynchronous events that the program has got, by the address of their object.
+    async_events: Mutex<BTreeMap<usize, u32>>,
     dedicated: Mutex<Vec<Weak<UserUar>>>,
     blocks: Mutex<Vec<Weak<Memory<AtomicU32>>>>,
 }
 
 impl Mappings {
-    pub(crate) fn open(command_fd: c_int) -> Result<Self> {
-        let mappings = Self { command_fd, processes: PerProcess::new() };
-        mappings.own()?;
-        Ok(mappings)
+    pub(crate) fn open(command_fd: c_int, is_imported: bool) -> Result<Self> {
+        let mappings = Self {
+            command_fd,
+            is_imported,
+            diagnostics: Diagnostics::NONE,
+            processes: PerProcess::new(),
+        };
+        Ok(Self { diagnostics: mappings.own()?.common.diagnostics(), ..mappings })
+    }
+
+    /// This process's annotator, if the device takes annotations.
+    pub(crate) fn annotator(&self) -> Option<&Arc<Annotator>> {
+        let own = self.diagnostics.contains(Diagnostics::ANNOTATIONS).then(|| self.own().ok());
+        Some(&own??.annotator)
+    }
+
+    pub(crate) fn with_async_events<R>(
+        &self,
+        work: impl FnOnce(&mut BTreeMap<usize, u32>) -> R,
+    ) -> Option<R> {
+        let events = &self.processes.existing()?.async_events;
+        Some(work(&mut events.lock().unwrap_or_else(PoisonError::into_inner)))
     }
 
     /// The UAR for a queue that this process creates in `domain`.
@@ -75,7 +104,11 @@ impl Mappings {
     ///
     /// No object of the context may be used afterwards.
     pub(crate) unsafe fn close(self) {
-        // SAFETY: Only the context's queues use its UARs, and the caller promises that they are idle.
+        if let Some(own) = self.processes.existing() {
+            own.annotator.close();
+        }
+        // SAFETY: Only the context's queues and its annotator use its UARs. The caller promises that
+        // the queues are idle, and an annotator does nothing once it is closed, or in a child.
         let close_uar = |uar: &UserUar| uar.pages.iter().for_each(|page| unsafe { page.detach() });
         for mappings in self.processes.all() {
             close_uar(&mappings.common);
@@ -88,7 +121,14 @@ impl Mappings {
     fn own(&self) -> Result<&ProcessMappings> {
         self.processes.get(|| {
             let common = Arc::new(UserUar::open(self.command_fd, Locking::NEEDED)?);
-            Ok(ProcessMappings { common, dedicated: Mutex::default(), blocks: Mutex::default() })
+            let annotator = Annotator::new(Arc::clone(&common), self.is_imported)?;
+            Ok(ProcessMappings {
+                common,
+                annotator,
+                async_events: Mutex::default(),
+                dedicated: Mutex::default(),
+                blocks: Mutex::default(),
+            })
         })
     }
 }

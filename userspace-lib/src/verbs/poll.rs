@@ -2,14 +2,17 @@
 //!
 //! The device's statuses and opcodes have the values of libibverbs'.
 
-use std::ffi::{c_int, c_uint};
+use std::{
+    ffi::{c_int, c_uint},
+    sync::atomic::Ordering,
+};
 
 use vhca_abi::{
     cqe::{Cqe, CqeFlags},
     queue::Completion,
 };
 
-use super::cq::Cq;
+use super::cq::{self, Cq};
 use crate::{
     queues::PollState,
     sys::ffi::{c, status, Errno},
@@ -24,11 +27,14 @@ pub(crate) unsafe extern "C" fn poll_cq(
     most: c_int,
     completions: *mut c::ibv_wc,
 ) -> c_int {
-    // SAFETY: `create_cq_ex` made the CQ.
-    let Ok(cq) = (unsafe { Cq::own(cq.cast()) }) else { return -Errno::INHERITED.0 };
-    cq.state.with(|state| {
+    // SAFETY: `cq::create` made the CQ.
+    let Ok(queue) = (unsafe { Cq::own(cq.cast()) }) else {
+        // SAFETY: `cq` is the verb's.
+        return -unsafe { refuse(cq, "ibv_poll_cq", Errno::INHERITED) };
+    };
+    let polled = queue.state.with(|state| {
         for taken in 0..most {
-            match cq.poll(state) {
+            match queue.poll(state) {
                 // SAFETY: The program's array has room for `most` entries, and `taken` is less.
                 Ok(Completion { id, cqe, .. }) => unsafe {
                     completions.add(taken as usize).write(completion(id, &cqe))
@@ -38,7 +44,29 @@ pub(crate) unsafe extern "C" fn poll_cq(
             }
         }
         most.max(0)
-    })
+    });
+    match polled {
+        0 => queue.note_wait(),
+        // SAFETY: `cq` is the verb's.
+        ..0 => _ = unsafe { refuse(cq, "ibv_poll_cq", Errno(-polled)) },
+        _ => {}
+    }
+    polled
+}
+
+/// Explains the first poll of a CQ that fails. Many programs poll on regardless.
+///
+/// # Safety
+///
+/// `cq` must be this provider's.
+#[cold]
+unsafe fn refuse(cq: *mut c::ibv_cq, name: &'static str, errno: Errno) -> c_int {
+    // SAFETY: `cq::create` has made the CQ, since the caller promises that it is this provider's.
+    let (verb, queue) = unsafe { (cq::verb(cq, name), Cq::data(cq.cast())) };
+    match queue.has_failed.swap(true, Ordering::Relaxed) {
+        false => verb.status(Err(errno.into())),
+        true => errno.0,
+    }
 }
 
 #[inline]
@@ -79,7 +107,7 @@ pub(crate) fn install(cq: &mut c::ibv_cq_ex) {
                 let read: fn(&Cqe) -> $type = $read;
                 // SAFETY: `install` puts this function only into a `Cq`, and the program calls it
                 // only after `start_poll`, which has acquired the lock.
-unsafe { Cq::data(cq).state.held(|state| read(&state.current)) }
+                unsafe { Cq::data(cq).state.held(|state| read(&state.current)) }
             }
             cq.$name = Some($name);
         )+};
@@ -117,16 +145,26 @@ unsafe extern "C" fn read_tm_info(cq: *mut c::ibv_cq_ex, info: *mut c::ibv_wc_tm
 unsafe extern "C" fn start_poll(cq: *mut c::ibv_cq_ex, attr: *mut c::ibv_poll_cq_attr) -> c_int {
     // SAFETY: `attr` is null or the verb's.
     if unsafe { attr.as_ref() }.is_some_and(|attr| attr.comp_mask != 0) {
-        return Errno::INVALID.0;
+        // SAFETY: `install` puts this function only into this provider's CQs.
+        let verb = unsafe { cq::verb(cq.cast(), "ibv_start_poll") };
+        return verb.status(Err(Errno::INVALID.because("comp_mask is not 0")));
     }
-    // SAFETY: `install` puts this function only into a CQ that `create_cq_ex` made.
-    let Ok(queue) = (unsafe { Cq::own(cq) }) else { return Errno::INHERITED.0 };
+    // SAFETY: `install` puts this function only into a CQ that `cq::create` made.
+    let Ok(queue) = (unsafe { Cq::own(cq) }) else {
+        // SAFETY: The CQ is this provider's, as above.
+        return unsafe { refuse(cq.cast(), "ibv_start_poll", Errno::INHERITED) };
+    };
     queue.state.acquire();
     // SAFETY: This thread has just acquired the lock.
     let outcome = unsafe { next_poll(cq) };
     if outcome != 0 {
         // SAFETY: This thread holds the lock, and the program does not end a poll that failed to start.
         unsafe { queue.state.release() };
+        match Errno(outcome) {
+            Errno::EMPTY => queue.note_wait(),
+            // SAFETY: The CQ is this provider's, as above.
+            errno => _ = unsafe { refuse(cq.cast(), "ibv_start_poll", errno) },
+        }
     }
     outcome
 }

@@ -5,17 +5,21 @@ use std::{ffi::c_int, mem::offset_of, ptr};
 use vhca_abi::{
     ids::Mkey,
     memory::WindowType,
-    queue::SendRequest,
+    queue::{PostError, SendRequest},
     tags::{TagFlags, TagOpcode, TagOperation},
-    wqe::Sge,
+    wqe::{SendOpcode, Sge},
 };
 
 use super::{
     qp,
-    request::{bind_request, check_flags, entries, flags, request},
-    srq::Srq,
+    request::{bind_request, check_flags, entries, flags, opcode, request},
+    srq::{self, Srq},
 };
-use crate::sys::ffi::{c, list, require, status, Errno, Result};
+use crate::{
+    explain,
+    queues::{BadWr, Flaw, Posted, UserSrq},
+    sys::ffi::{c, list, require},
+};
 
 // A list from the program is used as a list of the device's SGEs, without a copy.
 const _: () = assert!(
@@ -59,8 +63,37 @@ pub(crate) unsafe extern "C" fn post_send(
             Ok(())
         })
     });
-    // SAFETY: `bad` is null or the program's place for the WR that failed.
-    status(outcome.inspect_err(|_| unsafe { report(bad, next) }))
+    // SAFETY: `qp` and `bad` are the verb's, and `next` is null or a WR of its list.
+    outcome.map_or_else(|flaw| unsafe { refuse_send(qp, flaw, next, bad) }, |()| 0)
+}
+
+/// # Safety
+///
+/// `qp` must be this provider's, `wr` null or a valid WR, and `bad` null or valid for writing.
+#[cold]
+unsafe fn refuse_send(
+    qp: *mut c::ibv_qp,
+    flaw: Flaw,
+    wr: *mut c::ibv_send_wr,
+    bad: *mut *mut c::ibv_send_wr,
+) -> c_int {
+    // SAFETY: The caller promises that `wr` is null or valid, and that `bad` is null or writable.
+    let wr = unsafe { report(bad, wr) }.map_or_else(BadWr::default, |wr| {
+        let is_too_long = flaw == PostError::InlineTooLong.into();
+        // SAFETY: A post that has failed like this has just read the WR's list.
+        let sges = is_too_long.then(|| unsafe { entries(wr.sg_list, wr.num_sge) }.ok()).flatten();
+        BadWr {
+            id: Some(wr.wr_id),
+            opcode: opcode(wr.opcode).ok(),
+            raw_opcode: wr.opcode,
+            raw_flags: wr.send_flags,
+            sges: wr.num_sge.into(),
+            inline_bytes: sges.into_iter().flatten().map(|sge| u64::from(sge.length)).sum(),
+        }
+    });
+    // SAFETY: The caller promises that the QP is this provider's.
+    let (verb, queues) = unsafe { (qp::verb(qp, "ibv_post_send"), qp::queues(qp).ok()) };
+    verb.fail_post(flaw, &wr, || explain::post::send(queues, flaw, &wr))
 }
 
 pub(crate) unsafe extern "C" fn bind_mw(
@@ -68,11 +101,12 @@ pub(crate) unsafe extern "C" fn bind_mw(
     mw: *mut c::ibv_mw,
     bind: *mut c::ibv_mw_bind,
 ) -> c_int {
+    // SAFETY: The program must bind through a QP in the PD of this provider's MW.
+    let (verb, queues) = unsafe { (qp::verb(qp, "ibv_bind_mw"), qp::queues(qp)) };
+    // SAFETY: `bind` is the verb's.
+    let bind = unsafe { &*bind };
     let post = || {
-        // SAFETY: The program must bind through a QP in the PD of this provider's MW.
-        let qp = unsafe { qp::queues(qp) }?;
-        // SAFETY: `bind` is the verb's.
-        let bind = unsafe { &*bind };
+        let qp = queues?;
         check_flags(bind.send_flags)?;
         // SAFETY: `mw` is the verb's, and the MR in `bind_info` is null or valid.
         let request = unsafe {
@@ -84,7 +118,14 @@ pub(crate) unsafe extern "C" fn bind_mw(
         unsafe { (*mw).rkey = request.remote_key.0 };
         Ok(())
     };
-    status(post())
+    let Err(flaw) = post() else { return 0 };
+    let wr = BadWr {
+        id: Some(bind.wr_id),
+        opcode: Some(SendOpcode::BIND),
+        raw_flags: bind.send_flags,
+        ..BadWr::default()
+    };
+    verb.fail_post(flaw, &wr, || explain::post::send(queues.ok(), flaw, &wr))
 }
 
 pub(crate) unsafe extern "C" fn post_recv(
@@ -93,12 +134,15 @@ pub(crate) unsafe extern "C" fn post_recv(
     bad: *mut *mut c::ibv_recv_wr,
 ) -> c_int {
     // SAFETY: libibverbs found this verb through the QP, so this provider made it.
-    let outcome = unsafe { qp::queues(qp) }.and_then(|qp| {
+    let queues = unsafe { qp::queues(qp) };
+    let outcome = queues.and_then(|qp| {
         // SAFETY: `next` is the verb's list of WRs.
         qp.post_recvs(|queue| unsafe { post_each(&mut next, |id, list| Ok(queue.post(id, list)?)) })
     });
-    // SAFETY: `bad` is null or the program's place for the WR that failed.
-    status(outcome.inspect_err(|_| unsafe { report(bad, next) }))
+    let Err(flaw) = outcome else { return 0 };
+    // SAFETY: `qp` and `bad` are the verb's, and `next` is null or a WR of its list.
+    let (verb, wr) = unsafe { (qp::verb(qp, "ibv_post_recv"), bad_receive(report(bad, next))) };
+    verb.fail_post(flaw, &wr, || explain::post::receive(queues.ok(), flaw, &wr))
 }
 
 pub(crate) unsafe extern "C" fn post_srq_recv(
@@ -106,12 +150,15 @@ pub(crate) unsafe extern "C" fn post_srq_recv(
     mut next: *mut c::ibv_recv_wr,
     bad: *mut *mut c::ibv_recv_wr,
 ) -> c_int {
-    // SAFETY: libibverbs found this verb through the SRQ, so `create_srq_ex` made it.
-    let srq = unsafe { Srq::own(srq.cast()) };
+    // SAFETY: libibverbs found this verb through the SRQ, so `srq::create` made it.
+    let queue = unsafe { own_srq(srq) };
     // SAFETY: `next` is the verb's list of WRs.
-    let outcome = srq.and_then(|srq| srq.post(|post| unsafe { post_each(&mut next, post) }));
-    // SAFETY: `bad` is null or the program's place for the WR that failed.
-    status(outcome.inspect_err(|_| unsafe { report(bad, next) }))
+    let outcome = queue.and_then(|srq| srq.post(|post| unsafe { post_each(&mut next, post) }));
+    let Err(flaw) = outcome else { return 0 };
+    // SAFETY: `srq` and `bad` are the verb's, and `next` is null or a WR of its list.
+    let (verb, wr) =
+        unsafe { (srq::verb(srq, "ibv_post_srq_recv"), bad_receive(report(bad, next))) };
+    verb.fail_post(flaw, &wr, || explain::post::shared_receive(queue.ok(), flaw, &wr))
 }
 
 pub(crate) unsafe extern "C" fn post_srq_ops(
@@ -119,8 +166,9 @@ pub(crate) unsafe extern "C" fn post_srq_ops(
     mut next: *mut c::ibv_ops_wr,
     bad: *mut *mut c::ibv_ops_wr,
 ) -> c_int {
-    // SAFETY: libibverbs found this verb through the SRQ, so `create_srq_ex` made it.
-    let outcome = unsafe { Srq::own(srq.cast()) }.and_then(|srq| {
+    // SAFETY: libibverbs found this verb through the SRQ, so `srq::create` made it.
+    let queue = unsafe { own_srq(srq) };
+    let outcome = queue.and_then(|srq| {
         srq.post_operations(|post| {
             // SAFETY: Each WR of the program's list is valid and writable, and the list ends with null.
             while let Some(wr) = unsafe { next.as_mut() } {
@@ -131,16 +179,43 @@ pub(crate) unsafe extern "C" fn post_srq_ops(
             Ok(())
         })
     });
-    // SAFETY: `bad` is null or the program's place for the WR that failed.
-    status(outcome.inspect_err(|_| unsafe { report(bad, next) }))
+    let Err(flaw) = outcome else { return 0 };
+    // SAFETY: `srq` and `bad` are the verb's, and `next` is null or a WR of its list.
+    let (verb, wr) = unsafe { (srq::verb(srq, "ibv_post_srq_ops"), report(bad, next)) };
+    let wr = wr.map_or_else(BadWr::default, |wr| BadWr {
+        id: Some(wr.wr_id),
+        raw_opcode: wr.opcode,
+        raw_flags: wr.flags as u32,
+        sges: wr.tm.add.num_sge.into(),
+        ..BadWr::default()
+    });
+    verb.fail_post(flaw, &wr, || explain::post::tag_operation(queue.ok(), flaw, &wr))
+}
+
+/// # Safety
+///
+/// `srq` must be this provider's, and not be destroyed during `'a`.
+#[inline]
+unsafe fn own_srq<'a>(srq: *mut c::ibv_srq) -> Posted<&'a UserSrq> {
+    // SAFETY: `srq::create` makes every SRQ of this provider, and the caller keeps it alive.
+    unsafe { Srq::own(srq.cast()) }.map_err(|_| Flaw::Inherited)
+}
+
+#[cold]
+fn bad_receive(wr: Option<&c::ibv_recv_wr>) -> BadWr {
+    wr.map_or_else(BadWr::default, |wr| BadWr {
+        id: Some(wr.wr_id),
+        sges: wr.num_sge.into(),
+        ..BadWr::default()
+    })
 }
 
 /// # Safety
 ///
 /// If `wr` adds a tag, its list must be valid.
-unsafe fn tag_operation(wr: &c::ibv_ops_wr) -> Result<TagOperation> {
+unsafe fn tag_operation(wr: &c::ibv_ops_wr) -> Posted<TagOperation> {
     let has = |flag| wr.flags as u32 & flag != 0;
-    require(!has(!(c::IBV_OPS_SIGNALED | c::IBV_OPS_TM_SYNC)), Errno::INVALID)?;
+    require(!has(!(c::IBV_OPS_SIGNALED | c::IBV_OPS_TM_SYNC)), Flaw::Flags)?;
     let common = TagOperation {
         id: wr.wr_id,
         flags: TagFlags::SIGNALLED.when(has(c::IBV_OPS_SIGNALED))
@@ -165,7 +240,8 @@ unsafe fn tag_operation(wr: &c::ibv_ops_wr) -> Result<TagOperation> {
                 .unwrap_or_default(),
             ..common
         },
-        _ => return Err(Errno::INVALID),
+        c::IBV_WR_TAG_ADD => return Err(PostError::TooManySges.into()),
+        _ => return Err(Flaw::Opcode),
     })
 }
 
@@ -177,8 +253,8 @@ unsafe fn tag_operation(wr: &c::ibv_ops_wr) -> Result<TagOperation> {
 #[inline]
 unsafe fn post_each(
     next: &mut *mut c::ibv_recv_wr,
-    mut post: impl FnMut(u64, &[Sge]) -> Result,
-) -> Result {
+    mut post: impl FnMut(u64, &[Sge]) -> Posted,
+) -> Posted {
     // SAFETY: The caller promises that each link of the list is a valid WR, or null.
     while let Some(wr) = unsafe { next.as_ref() } {
         // SAFETY: The caller promises the WR's scatter list.
@@ -188,12 +264,16 @@ unsafe fn post_each(
     Ok(())
 }
 
+/// Tells the program which WR has failed, and returns that WR.
+///
 /// # Safety
 ///
-/// `bad` must be null, or valid for writing.
-unsafe fn report<T>(bad: *mut *mut T, request: *mut T) {
+/// `bad` must be null or valid for writing, and `request` null or valid for `'a`.
+unsafe fn report<'a, T>(bad: *mut *mut T, request: *mut T) -> Option<&'a T> {
     if !bad.is_null() {
         // SAFETY: `bad` is not null, so the caller promises that it is writable.
         unsafe { bad.write(request) };
     }
+    // SAFETY: The caller promises that the WR is null or valid.
+    unsafe { request.as_ref() }
 }

@@ -4,7 +4,14 @@ use std::{ffi::c_int, ptr};
 
 use vhca_abi::user::DeviceResponse;
 
-use crate::sys::ffi::{c, check, status, Errno, Extended, Result};
+use super::verb::Verb;
+use crate::{
+    explain::address,
+    sys::{
+        ffi::{c, Errno, Extended},
+        refusal::{check, Explain, Outcome},
+    },
+};
 
 pub(crate) unsafe extern "C" fn query_device_ex(
     context: *mut c::ibv_context,
@@ -31,7 +38,8 @@ pub(crate) unsafe extern "C" fn query_device_ex(
         let field = unsafe { &mut (*attr).orig_attr.fw_ver };
         field.iter_mut().zip(text.bytes()).for_each(|(to, byte)| *to = byte as _);
     }
-    status
+    // SAFETY: `context` is the verb's.
+    unsafe { Verb::new(context, "ibv_query_device") }.status(check(status))
 }
 
 pub(crate) unsafe extern "C" fn query_port(
@@ -41,7 +49,11 @@ pub(crate) unsafe extern "C" fn query_port(
 ) -> c_int {
     let mut command = c::ibv_query_port::default();
     // SAFETY: `context` and `attr` are the verb's, and the size is that of the command.
-    unsafe { c::ibv_cmd_query_port(context, port, attr, &mut command, size_of_val(&command)) }
+    let status =
+        unsafe { c::ibv_cmd_query_port(context, port, attr, &mut command, size_of_val(&command)) };
+    // SAFETY: `context` is the verb's.
+    let verb = unsafe { Verb::new(context, "ibv_query_port") };
+    verb.status(check(status).explain(|_| address::port(verb.device, "port_num", port)))
 }
 
 pub(crate) unsafe extern "C" fn query_rt_values(
@@ -50,8 +62,12 @@ pub(crate) unsafe extern "C" fn query_rt_values(
 ) -> c_int {
     // SAFETY: `values` is the verb's, and the program leaves it alone during the call.
     let values = unsafe { &mut *values };
+    // SAFETY: `context` is the verb's.
+    let verb = unsafe { Verb::new(context, "ibv_query_rt_values_ex") };
     if values.comp_mask & !c::IBV_VALUES_MASK_RAW_CLOCK != 0 {
-        return Errno::INVALID.0;
+        return verb.status(Err(
+            Errno::INVALID.because("comp_mask may have only IBV_VALUES_MASK_RAW_CLOCK")
+        ));
     }
     if values.comp_mask == 0 {
         return 0;
@@ -59,13 +75,15 @@ pub(crate) unsafe extern "C" fn query_rt_values(
     // SAFETY: libibverbs found this verb through `context`, which stays open during the call.
     let clock = unsafe { read_clock(context) };
     // As with mlx5, all the ticks are in `tv_nsec`.
-    status(clock.map(|ticks| values.raw_clock = c::timespec { tv_sec: 0, tv_nsec: ticks as i64 }))
+    verb.status(
+        clock.map(|ticks| values.raw_clock = c::timespec { tv_sec: 0, tv_nsec: ticks as i64 }),
+    )
 }
 
 /// # Safety
 ///
 /// `context` must be open.
-unsafe fn read_clock(context: *mut c::ibv_context) -> Result<u64> {
+unsafe fn read_clock(context: *mut c::ibv_context) -> Outcome<u64> {
     let mut attr = c::ibv_device_attr_ex::default();
     let mut response = Extended::<c::ib_uverbs_ex_query_device_resp, DeviceResponse>::default();
     let attr_size = size_of_val(&attr);

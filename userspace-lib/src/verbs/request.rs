@@ -12,8 +12,8 @@ use vhca_abi::{
 
 use super::{ah::Ah, mr::Mw};
 use crate::{
-    queues::UserQp,
-    sys::ffi::{c, list, require, Errno, Result},
+    queues::{Flaw, Posted, UserQp},
+    sys::ffi::{c, list, require},
 };
 
 /// QP and SRQ numbers have 24 bits, and adapters ignore the rest.
@@ -23,22 +23,22 @@ pub(crate) const NUMBER_MASK: u32 = 0xff_ffff;
 ///
 /// If `count` is positive, `first` must be null or point to that many SGEs for `'a`.
 #[inline]
-pub(crate) unsafe fn entries<'a>(first: *const c::ibv_sge, count: c_int) -> Result<&'a [Sge]> {
-    let count = usize::try_from(count).map_err(|_| Errno::INVALID)?;
+pub(crate) unsafe fn entries<'a>(first: *const c::ibv_sge, count: c_int) -> Posted<&'a [Sge]> {
+    let count = usize::try_from(count).map_err(|_| Flaw::List)?;
     // SAFETY: The caller promises `count` of `ibv_sge`, whose layout `post` asserts is `Sge`'s.
     let entries = unsafe { list(first.cast(), count) };
     if entries.len() == count {
         Ok(entries)
     } else {
-        Err(Errno::INVALID)
+        Err(Flaw::List)
     }
 }
 
 #[inline]
-pub(crate) fn check_flags(send_flags: c_uint) -> Result {
+pub(crate) fn check_flags(send_flags: c_uint) -> Posted {
     const KNOWN: c_uint =
         c::IBV_SEND_SIGNALED | c::IBV_SEND_SOLICITED | c::IBV_SEND_FENCE | c::IBV_SEND_INLINE;
-    require(send_flags & !KNOWN == 0, Errno::INVALID)
+    require(send_flags & !KNOWN == 0, Flaw::Flags)
 }
 
 #[inline]
@@ -49,13 +49,9 @@ pub(crate) fn flags(qp: &UserQp, send_flags: c_uint) -> SendFlags {
         | SendFlags::FENCE.when(has(c::IBV_SEND_FENCE))
 }
 
-/// # Safety
-///
-/// `wr` must have the members of its unions filled in that its opcode and the QP's type select.
 #[inline]
-pub(crate) unsafe fn request(qp: &UserQp, wr: &c::ibv_send_wr) -> Result<SendRequest> {
-    check_flags(wr.send_flags)?;
-    let opcode = match wr.opcode {
+pub(crate) fn opcode(opcode: c_uint) -> Posted<SendOpcode> {
+    Ok(match opcode {
         c::IBV_WR_SEND => SendOpcode::SEND,
         c::IBV_WR_SEND_WITH_IMM => SendOpcode::SEND_IMMEDIATE,
         c::IBV_WR_SEND_WITH_INV => SendOpcode::SEND_INVALIDATE,
@@ -66,8 +62,17 @@ pub(crate) unsafe fn request(qp: &UserQp, wr: &c::ibv_send_wr) -> Result<SendReq
         c::IBV_WR_ATOMIC_FETCH_AND_ADD => SendOpcode::FETCH_ADD,
         c::IBV_WR_BIND_MW => SendOpcode::BIND,
         c::IBV_WR_LOCAL_INV => SendOpcode::INVALIDATE,
-        _ => return Err(Errno::INVALID),
-    };
+        _ => return Err(Flaw::Opcode),
+    })
+}
+
+/// # Safety
+///
+/// `wr` must have the members of its unions filled in that its opcode and the QP's type select.
+#[inline]
+pub(crate) unsafe fn request(qp: &UserQp, wr: &c::ibv_send_wr) -> Posted<SendRequest> {
+    check_flags(wr.send_flags)?;
+    let opcode = opcode(wr.opcode)?;
     let id = wr.wr_id;
     let flags = flags(qp, wr.send_flags);
     let mut request = SendRequest { id, opcode, flags, ..SendRequest::default() };
@@ -133,8 +138,8 @@ pub(crate) unsafe fn address(
     ah: *mut c::ibv_ah,
     qp: u32,
     qkey: u32,
-) -> Result {
-    require(!ah.is_null(), Errno::INVALID)?;
+) -> Posted {
+    require(!ah.is_null(), Flaw::NoAh)?;
     // SAFETY: The AH is not null, so the caller promises that `create_ah` made it.
     request.segment = Segment::Datagram(*unsafe { Ah::data(ah) });
     request.target = qp & NUMBER_MASK;
@@ -152,7 +157,7 @@ pub(crate) unsafe fn bind_request(
     window_type: WindowType,
     key: u32,
     info: &c::ibv_mw_bind_info,
-) -> Result<SendRequest> {
+) -> Posted<SendRequest> {
     // Programs pass the flags of their MR here, so those that mean nothing for an MW are allowed.
     const KNOWN: c_uint = c::IBV_ACCESS_LOCAL_WRITE
         | c::IBV_ACCESS_REMOTE_WRITE
@@ -163,18 +168,19 @@ pub(crate) unsafe fn bind_request(
         | c::IBV_ACCESS_ON_DEMAND
         | c::IBV_ACCESS_HUGETLB
         | c::IBV_ACCESS_RELAXED_ORDERING;
-    require(!mw.is_null() && info.mw_access_flags & !KNOWN == 0, Errno::INVALID)?;
+    require(!mw.is_null(), Flaw::NoMw)?;
+    require(info.mw_access_flags & !KNOWN == 0, Flaw::MwAccess)?;
     // SAFETY: The MW is not null, so the caller promises that `alloc_mw` made it.
-    unsafe { Mw::own(mw.cast_mut()) }?;
+    unsafe { Mw::own(mw.cast_mut()) }.map_err(|_| Flaw::Inherited)?;
     // SAFETY: The MW is not null, so the caller promises that it is valid.
     let mw = unsafe { &*mw };
-    require(mw.type_ == window_type.0.into(), Errno::INVALID)?;
+    require(mw.type_ == window_type.0.into(), Flaw::MwType)?;
     // SAFETY: The caller promises that the MR is null or valid.
     let mr = unsafe { info.mr.as_ref() };
     let has = |flag| info.mw_access_flags & flag != 0;
     let binding = Binding {
         length: info.length,
-        region: Mkey(mr.map_or(0, |mr| mr.lkey)),
+        region: Mkey(mr.map_or(0, |mr| mr.rkey)),
         access: Access::REMOTE_WRITE.when(has(c::IBV_ACCESS_REMOTE_WRITE))
             | Access::REMOTE_READ.when(has(c::IBV_ACCESS_REMOTE_READ))
             | Access::REMOTE_ATOMIC.when(has(c::IBV_ACCESS_REMOTE_ATOMIC)),
