@@ -10,8 +10,9 @@ use syn::{Item, UseTree};
 
 const TOP: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 /// The root file of each crate that is checked.
-const CRATES: [&str; 9] = [
+const CRATES: [&str; 10] = [
     "device-model/hca/src/lib.rs",
+    "device-model/diagnosis/src/lib.rs",
     "device-model/fabric/src/lib.rs",
     "driver/vhca_main.rs",
     "driver/rdma/lib.rs",

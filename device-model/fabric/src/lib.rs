@@ -23,6 +23,7 @@ pub use self::{
     bridge::{Lan, MAX_FRAME_BYTES, Plug},
     fabric::{
         Fabric,
+        diagnostics::Diagnostics,
         fault_rules::RuleStatus,
         reports::{Report, Reports},
     },

@@ -29,6 +29,8 @@ impl Fatal {
 /// Why a command did not succeed.
 pub(crate) enum CommandError {
     Refused(Status),
+    /// The command is refused, for a cause that its status does not show.
+    Explained(Status, String),
     /// The command is refused, since a reserved field is not zero.
     Reserved,
     Fatal(Fatal),

@@ -1,10 +1,13 @@
 //! A fabric as its owner drives it: each pass polls the doorbells, and gives the QPs their quanta.
 
+mod blame;
+pub(crate) mod diagnostics;
 pub(crate) mod fault_rules;
 pub(crate) mod outside;
 pub(crate) mod reports;
 
 use vhca_abi::ids::Lid;
+use vhca_diagnosis::Diagnosis;
 use vhca_hca::{Config, Env, Hca, Observer, Quantum, Time, TxClass};
 
 use self::{fault_rules::FaultRules, reports::Reports};
@@ -29,6 +32,11 @@ pub struct Fabric {
     short_passes: u8,
     fault_rules: FaultRules,
     reports: Reports,
+    diagnosis: Diagnosis,
+    /// Whether annotations must be acted on before the WQEs that they come with.
+    has_urgent_annotations: bool,
+    /// Whether the adversary keeps every bulk quantum short.
+    interleaves: bool,
 }
 
 impl Fabric {
@@ -43,6 +51,9 @@ impl Fabric {
         let envs = topology.local_hcas().map(|_| env());
         let network = Network::new(topology, addressing, config);
         Ok(Self {
+            diagnosis: Diagnosis::new(network.hcas.len()),
+            has_urgent_annotations: false,
+            interleaves: false,
             envs: envs.collect::<Result<_, E>>()?,
             network,
             short_passes: 0,
@@ -100,6 +111,9 @@ impl Fabric {
         for (hca, env) in self.network.hcas.iter_mut().zip(&self.envs) {
             worked |= hca.poll_doorbells(env, now);
         }
+        if self.has_urgent_annotations {
+            self.collect_if_due(now);
+        }
         while let Some(packet) = self.network.delayed.pop_due(now) {
             self.network.send_late(&self.envs, now, &packet);
             worked = true;
@@ -120,7 +134,7 @@ impl Fabric {
             }
             has_entries |= env.error_log().has_entries();
         }
-        if has_entries {
+        if has_entries | self.network.losses.has_news() {
             self.collect_error_logs(now);
         }
         if self.network.outside.needs_tending() {
@@ -160,6 +174,8 @@ impl Fabric {
         if self.short_passes > 0 {
             self.short_passes -= 1;
             quantum.shorten();
+        } else if self.interleaves {
+            quantum.shorten();
         }
         for index in 0..envs.len() {
             network.give_quantum(envs, now, index, TxClass::Bulk, &mut quantum);
@@ -182,7 +198,7 @@ impl Fabric {
         self.network.hcas.iter().any(Hca::is_polling)
     }
 
-    /// Returns when a timer, a delayed packet, a fault rule or another host next needs a pass.
+    /// Returns when a timer, a delayed packet, a fault rule, the checker or another host next needs a pass.
     pub fn next_deadline(&self) -> Option<Time> {
         self.network
             .hcas
@@ -190,6 +206,7 @@ impl Fabric {
             .filter_map(Hca::next_deadline)
             .chain(self.network.delayed.next_due())
             .chain(self.fault_rules.next_due)
+            .chain(self.diagnosis.next_deadline())
             .chain(self.network.outside.next_deadline())
             .min()
     }

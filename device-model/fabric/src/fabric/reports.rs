@@ -1,17 +1,15 @@
 //! The HCAs' error logs, collected, and completed with what only the fabric knows.
 
-use std::collections::VecDeque;
+use std::{collections::VecDeque, fmt};
 
 use serde::Serialize;
 use serde_json::Value;
-use vhca_abi::{command::PortState, ids::QpNumber};
-use vhca_hca::{Event, LogEntry, Object, PeerQuery, Time};
+use vhca_abi::{annotation::ObjectKind, ids::QpNumber};
+use vhca_diagnosis::{Explanation, Hcas, Process};
+use vhca_hca::{Event, Object, Time};
 
 use super::Fabric;
-use crate::{
-    observe::inspect::{Query, inspect},
-    topology::End,
-};
+use crate::observe::inspect::{Query, inspect};
 
 /// Of errors the latest are kept, and of breaches the first, which tend to cause the others.
 const KEPT: usize = 1000;
@@ -28,7 +26,10 @@ pub struct Report {
     /// For a breach, its rule.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub rule: Option<&'static str>,
-    /// The object that the report is about.
+    /// The process that it concerns, unless that is the kernel or is not known.
+    #[serde(flatten)]
+    pub process: Option<Process>,
+    /// The object or the call that the report is about.
     pub object: String,
     /// What happened, and why.
     pub text: String,
@@ -51,9 +52,11 @@ impl Fabric {
         &self.reports
     }
 
-    /// Looks for breaches that no access has met yet.
+    /// Looks for breaches that no access has met yet, and reports all that has been kept back.
     pub fn audit(&mut self, now: Time) {
         self.network.hcas.iter().zip(&self.envs).for_each(|(hca, env)| hca.audit(env));
+        self.collect_error_logs(now);
+        self.diagnosis.flush();
         self.collect_error_logs(now);
     }
 
@@ -66,6 +69,7 @@ impl Fabric {
         let name = &hca.node().description;
         let mut answer = inspect(hca, &self.envs[index], query)
             .map_err(|problem| format!("{name}: {problem}"))?;
+        self.add_owners(index, query, &mut answer);
         let has_failed = answer.get("failed") == Some(&true.into())
             || answer.get("state").is_some_and(|state| state == "ERROR" || state == "SQE");
         if let Some(qp) = answer.get("qp").and_then(Value::as_u64).filter(|_| has_failed) {
@@ -88,89 +92,76 @@ impl Fabric {
 
     #[cold]
     pub(crate) fn collect_error_logs(&mut self, now: Time) {
-        for index in 0..self.envs.len() {
-            for LogEntry { rule, object, mut text, peer } in
-                self.envs[index].error_log().take_entries()
-            {
-                if let Some(question) = peer {
-                    text = format!("{text}: {}", self.answer(index, &question));
-                }
-                let hca = self.network.hcas[index].node().description.clone();
-                let line = format!(
-                    "{}{object}: {text}",
-                    rule.map(|rule| format!("strict rule {}: ", rule.name())).unwrap_or_default()
-                );
-                self.reports.breach_count += u64::from(rule.is_some());
-                match (rule, object) {
-                    (Some(_), _) if self.reports.breach_count > LOGGED_BREACHES => {}
-                    (Some(_), _) | (_, Object::Device) => tracing::error!("{hca}: {line}"),
-                    _ => tracing::info!("{hca}: {line}"),
-                }
-                self.envs[index].emit(Event::Note(&line));
-                let seconds = now.since(Time::default()).as_micros() as f64 / 1e6;
-                self.reports.keep(Report {
-                    seconds,
-                    hca,
-                    rule: rule.map(|rule| rule.name()),
-                    object: object.to_string(),
-                    text,
-                });
+        self.report_losses();
+        self.diagnosis.collect(&mut Hcas { hcas: &mut self.network.hcas, envs: &self.envs, now });
+        for explanation in self.diagnosis.take_explanations() {
+            let index = explanation.hca;
+            let report = self.complete(now, explanation);
+            self.reports.breach_count += u64::from(report.rule.is_some());
+            let is_fatal = report.object == Object::Device.to_string();
+            match report.rule {
+                Some(_) if self.reports.breach_count > LOGGED_BREACHES => {}
+                rule if rule.is_some() || is_fatal => tracing::error!("{}: {report}", report.hca),
+                _ => tracing::info!("{}: {report}", report.hca),
             }
+            self.envs[index].emit(Event::Note(&report.to_string()));
+            self.reports.keep(report);
         }
     }
 
-    /// Names the netdev, at either end, that keeps a request or its answer from passing.
-    fn blame_netdev(&self, from: End, question: &PeerQuery) -> Option<String> {
-        let network = &self.network;
-        let to = network
-            .by_nickname
-            .iter()
-            .copied()
-            .find(|&end| network.port(end).has_lid(question.to.0));
-        [Some(from), to].into_iter().flatten().filter(|_| !question.was_refused).find_map(|end| {
-            let netdev = network.port(end).netdev();
-            let name = network.name_of(end);
-            if !netdev.is_up {
-                return Some(format!("the netdev of {name} is down, or missing"));
+    /// Ends an explanation's sentence with what the responder and the network know.
+    pub(super) fn complete(&mut self, now: Time, explanation: Explanation) -> Report {
+        let Explanation { hca, rule, process, object, mut text, peer } = explanation;
+        if let Some(question) = peer {
+            text = format!("{text}: {}", self.blame(hca, &question));
+            if let Some(responder) = self.owner_of(question.to.0).filter(|_| question.was_refused) {
+                let hcas = Hcas { hcas: &mut self.network.hcas, envs: &self.envs, now };
+                self.diagnosis.add_key_history(&hcas, responder, question.to.1, &mut text);
             }
-            (netdev.mtu.bytes() < question.longest_payload).then(|| {
-                format!(
-                    "its packets have up to {} bytes of payload, and the active MTU of {name} is {}",
-                    question.longest_payload,
-                    netdev.mtu.bytes()
-                )
-            })
-        })
+        }
+        Report {
+            seconds: now.since(Time::default()).as_micros() as f64 / 1e6,
+            hca: self.network.hcas[hca].node().description.clone(),
+            rule: rule.map(|rule| rule.name()),
+            process: process.as_deref().cloned(),
+            object,
+            text,
+        }
     }
 
-    /// Says why a request of HCA `index` was refused, or not answered.
-    fn answer(&self, index: usize, question: &PeerQuery) -> String {
-        let network = &self.network;
-        let lid = question.to.0;
-        let from = End { node: network.local[index], port: question.port };
-        let mut ends = network.path(from, lid).flatten();
-        let down = ends.find(|&end| network.port(end).state != PortState::ACTIVE);
-        if let Some(cause) = self.blame_netdev(from, question) {
-            return cause;
+    /// Adds the process and its pid to each object in the answer to `query`.
+    fn add_owners(&self, hca: usize, query: Query, answer: &mut Value) {
+        let objects = match answer {
+            Value::Array(objects) => objects.as_mut_slice(),
+            object => std::slice::from_mut(object),
+        };
+        for object in objects {
+            let owner = |kind, number| self.diagnosis.owner(hca, kind, number);
+            let numbered = |kind, field| owner(kind, object[field].as_u64()? as u32);
+            let process = match query {
+                Query::Qp(_) => numbered(ObjectKind::QP, "qp"),
+                Query::Cq(_) => numbered(ObjectKind::CQ, "cq"),
+                Query::Srq(_) => numbered(ObjectKind::SRQ, "srq"),
+                Query::Key(_) => {
+                    let digits = object["key"].as_str().and_then(|key| key.strip_prefix("0x"));
+                    digits.and_then(|it| u32::from_str_radix(it, 16).ok()).and_then(|key| {
+                        owner(ObjectKind::MR, key).or(owner(ObjectKind::MW, key & !0xff))
+                    })
+                }
+                _ => return,
+            };
+            object["process"] = process.map(|process| process.name.as_str()).into();
+            object["pid"] = process.map(|process| process.pid).into();
         }
-        let is_closed = !network.is_ethernet() && self.hosts().is_empty();
-        match (self.owner_of(lid), down.filter(|_| !question.was_refused)) {
-            (None, _) if is_closed => "no HCA of a node has that LID".into(),
-            (_, Some(end)) => format!("the link at {} is not active", network.name_of(end)),
-            (None, _) => {
-                "its side is not known, since it is another device, or on another host".into()
-            }
-            (Some(peer), _) => network.hcas[peer]
-                .explain_to_peer(&self.envs[peer], question)
-                .unwrap_or_else(|| {
-                    if question.was_refused {
-                        "it has since been reset"
-                    } else {
-                        "the packets or their answers were lost on the way"
-                    }
-                    .into()
-                }),
-        }
+    }
+}
+
+/// The line that `--explain` prints after the HCA's name.
+impl fmt::Display for Report {
+    fn fmt(&self, to: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.rule.iter().try_for_each(|rule| write!(to, "strict rule {rule}: "))?;
+        self.process.iter().try_for_each(|process| write!(to, "{process}: "))?;
+        write!(to, "{}: {}", self.object, self.text)
     }
 }
 

@@ -2,6 +2,7 @@
 
 pub(crate) mod addressing;
 pub(crate) mod forwarding;
+pub(crate) mod losses;
 pub(crate) mod names;
 pub(crate) mod netdev;
 pub(crate) mod outside;
@@ -84,6 +85,7 @@ pub(crate) struct Network {
     pub(crate) by_nickname: Vec<End>,
     pub(crate) outside: Outside,
     pub(crate) delayed: DelayLine,
+    pub(crate) losses: losses::Losses,
     pub(crate) dispersion: Option<Dispersion>,
     /// The time of the links' queues, at which all of them are empty.
     pub(crate) queue_clock: u64,
@@ -108,6 +110,7 @@ impl Network {
             addressing: if is_ethernet { Addressing::Preset } else { addressing },
             link_layer: config.link_layer,
             by_nickname: Vec::new(),
+            losses: losses::Losses::default(),
             outside: Outside::default(),
             delayed: DelayLine::default(),
             dispersion: topology.dispersion,

@@ -35,7 +35,7 @@ pub(super) fn details(env: &Env, qp: &QpContext) -> Value {
     let uses = wq.dependencies();
     let sends = (wq.sq.completed..=u32::MAX).zip(wq.peek_send_wqes(env, wq.sq.head));
     let sends: Vec<_> = sends.take(SHOWN).map(|(index, (line, wqe))| {
-        json!({ "request": index, "line": line, "opcode": wqe.header.opcode.name(), "length": wqe.extent() })
+        json!({ "request": index, "wr_id": wq.peek_send_id(env, index), "line": line, "opcode": wqe.header.opcode.name(), "length": wqe.extent() })
     }).collect();
     let posted = wq
         .has_recv_queue()
@@ -71,6 +71,7 @@ pub(super) fn details(env: &Env, qp: &QpContext) -> Value {
             "rnr_retry_limit": attributes.rnr_retry,
             "reads": requester.rd_atomic,
             "read_limit": attributes.requester_reads,
+            "unpolled": wq.unpolled_sends(env),
             "waiting": sends,
         },
         "responder": {
@@ -114,7 +115,9 @@ pub(super) fn describe_send_wqe(env: &Env, wq: &WqContext, line: u32) -> Option<
 /// The receive with the running index `index`.
 pub(super) fn describe_recv_wqe(env: &Env, wq: &WqContext, index: u32) -> Option<Value> {
     let entries = wq.has_recv_queue().then(|| wq.peek_recv_wqe(env, index))??;
-    Some(json!({ "index": index, "list": describe_sges(&entries) }))
+    Some(
+        json!({ "index": index, "wr_id": wq.peek_recv_id(env, index), "list": describe_sges(&entries) }),
+    )
 }
 
 fn segment(wqe: &SendWqe) -> Value {

@@ -96,6 +96,9 @@ impl Network {
             let note = format!("{} with PSN {}: {note}", headers.operation, headers.bth.psn.0);
             envs[index].emit(Event::Note(&note));
         }
+        if matches!(fault, PacketFault::Drop | PacketFault::Corrupt { is_silent: false }) {
+            self.losses.note(from, &headers, note.clone());
+        }
         let late =
             Delayed { from, headers, is_foreign: frame.is_some(), payload: payload.to_vec(), note };
         match fault {

@@ -46,6 +46,7 @@ impl Network {
     #[inline(never)]
     fn send(&mut self, envs: &[Env], now: Time, index: usize, quantum: &Quantum<'_>) {
         let from = End { node: self.local[index], port: quantum.port };
+        self.losses.sender = quantum.qp;
         if let Some(policy) = self.dispersion {
             return self.disperse(envs, now, from, quantum, policy);
         }
@@ -87,6 +88,8 @@ impl Network {
             self.carry_to_many(envs, now, from, batch);
         } else if let Some(to) = self.route(from, load) {
             self.finish(envs, now, [from, to], batch);
+        } else {
+            self.note_unrouted(from, &batch.first());
         }
     }
 

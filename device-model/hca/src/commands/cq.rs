@@ -33,16 +33,20 @@ impl Executor<'_> {
         let context = cqs.get(self.env, command.cq.0)?.ok_or(Status::NO_SUCH_OBJECT)?;
         require(context.users == 0, Status::IN_USE)?;
         self.device.uars.count_queues(context.uar, -1);
-        Ok(cqs.remove(self.env, command.cq.0)?)
+        cqs.remove(self.env, command.cq.0)?;
+        self.device.chip.queues.late_cqes.limit(command.cq, None);
+        Ok(())
     }
 
     pub(super) fn resize_cq(&mut self, command: &ResizeCq) -> Result<(), CommandError> {
         require_zero(&command.pages.reserved)?;
         require_zero(&command.reserved)?;
-        let Chip { queues: Queues { cqs, .. }, memory, .. } = &mut self.device.chip;
+        let Chip { queues: Queues { cqs, late_cqes, .. }, memory, .. } = &mut self.device.chip;
         let context = cqs.get_mut(self.env, command.cq.0)?.ok_or(Status::NO_SUCH_OBJECT)?;
         let buffer = memory.mtt.new_buffer(command.pages);
-        context.resize(self.env, &mut memory.mtt, buffer, command.shape)
+        context.resize(self.env, &mut memory.mtt, buffer, command.shape)?;
+        late_cqes.limit(command.cq, None);
+        Ok(())
     }
 
     pub(super) fn moderate_cq(&mut self, command: &ModerateCq) -> Result<(), CommandError> {

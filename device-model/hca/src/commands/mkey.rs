@@ -24,7 +24,7 @@ impl Executor<'_> {
             .filter(|old| old.is_plain_mr() && old.mkey == new.mkey)
             .ok_or(Status::NO_SUCH_OBJECT)?;
         require(old.bound_mws == 0, Status::IN_USE)?;
-        *old = new;
+        old.replace_with(new);
         Ok(())
     }
 

@@ -1,6 +1,7 @@
 //! The command queue: reading entries, choosing a handler, and answering.
 
 mod cq;
+mod explain;
 mod mkey;
 mod odp;
 mod ports;
@@ -15,6 +16,8 @@ use vhca_abi::command::{
 use vhca_faults::Purpose;
 use zerocopy::IntoBytes;
 
+pub use self::explain::describe_command;
+use self::explain::explain;
 use crate::{
     device::Device,
     env::Env,
@@ -52,6 +55,7 @@ impl Device {
         // later command has reset.
         self.poll_doorbells(env, now)?;
         while self.commands_run != submitted && !self.is_hung {
+            self.land(env, now)?;
             self.run_command(env, now)?;
             self.commands_run = self.commands_run.wrapping_add(1);
         }
@@ -69,62 +73,43 @@ impl Device {
         let object = Object::Command(opcode.name().unwrap_or("of no known kind"));
         env.emit(Event::Command { opcode, body: &command });
         let injected = env.fault_rules.borrow_mut().fails_command(opcode, &command);
-        let status = match &injected {
-            Some((_, status)) => *status,
+        let is_injected = injected.is_some();
+        let (status, cause) = match injected {
+            Some((rule, status)) => (status, Some(format!("the rule `{rule}` fired"))),
             None => Executor { device: self, env, now }.execute(&header, &mut body, object)?,
         };
+        self.land(env, now)?;
         // Observers go first: once the driver sees the status, it may free the object's memory.
-        let is_injected = injected.is_some();
         env.emit(Event::CommandDone { opcode, body: &command, status, is_injected });
 
         if status == Status::OK {
             env.write(Purpose::Command, body_address, &body)?;
         } else {
-            let cause = match injected {
-                Some((rule, _)) => format!("the rule `{rule}` fired"),
-                None => describe_command(opcode, &command),
-            };
-            env.error(object, &format!("{}: {cause}", outcome(status)));
+            env.error(object, &explain(opcode, &command, status, cause));
         }
         self.is_hung = status == Status::PENDING;
         env.publish(Purpose::Command, entry, CommandHeader { status, ..header }.as_bytes())
     }
 }
 
-/// Returns the command in `body`, with the names of its fields.
-pub fn describe_command(opcode: Opcode, body: &[u8]) -> String {
-    let mut text = String::new();
-    // Writing to a string cannot fail.
-    opcode.describe(body, &mut text).ok();
-    text
-}
-
-fn outcome(status: Status) -> String {
-    match (status, status.errno()) {
-        (Status::PENDING, _) => "the command hangs".into(),
-        (_, Some(errno)) => format!("the command failed with errno {errno}"),
-        _ => format!("the command failed with {}", status.name().unwrap_or_default()),
-    }
-}
-
 impl Executor<'_> {
+    /// Returns the command's status, and the cause of a failure if the status does not show it.
     fn execute(
         &mut self,
         header: &CommandHeader,
         body: &mut Body,
         object: Object,
-    ) -> Result<Status, Fatal> {
+    ) -> Result<(Status, Option<String>), Fatal> {
         match require_zero(&header.reserved).and_then(|()| self.dispatch(header.opcode, body)) {
-            Ok(()) => Ok(Status::OK),
-            Err(CommandError::Refused(status)) => Ok(status),
+            Ok(()) => Ok((Status::OK, None)),
+            Err(CommandError::Refused(status)) => Ok((status, None)),
+            Err(CommandError::Explained(status, cause)) => Ok((status, Some(cause))),
             Err(CommandError::Fatal(fatal)) => Err(fatal),
             Err(CommandError::Reserved) => {
-                let text = format!(
-                    "a reserved field of the header, of the command, or after its end is not zero: {}",
-                    describe_command(header.opcode, body)
-                );
-                self.env.breach(StrictRule::ReservedBits, object, &text);
-                Ok(Status::BAD_PARAMETER)
+                let text =
+                    "a reserved field of the header, of the command, or after its end is not zero";
+                self.env.breach(StrictRule::ReservedBits, object, text);
+                Ok((Status::BAD_PARAMETER, Some(text.into())))
             }
         }
     }

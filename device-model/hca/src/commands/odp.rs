@@ -1,9 +1,15 @@
-//! Commands for ODP.
+//! Commands for ODP, and for pages that leave a pinned MR.
 
-use vhca_abi::command::{InvalidatePages, PageFault, ResolveFault, Status, TakeFault};
+use vhca_abi::{
+    annotation::Diagnostics,
+    command::{InvalidatePages, PageFault, ResolveFault, Status, TakeFault},
+};
 
 use super::{Executor, require, require_zero};
-use crate::{fatal::CommandError, observe::Event};
+use crate::{
+    fatal::CommandError,
+    observe::{Event, ProcessEvent},
+};
 
 impl Executor<'_> {
     pub(super) fn take_fault(&mut self, command: &TakeFault) -> Result<PageFault, CommandError> {
@@ -34,11 +40,17 @@ impl Executor<'_> {
         require_zero(&reserved)?;
         let end = page.checked_add(pages).ok_or(Status::BAD_PARAMETER)?;
         let memory = &mut self.device.chip.memory;
-        if let Some(mr) =
-            memory.mkeys.get(self.env, key.index())?.filter(|mr| mr.mkey == key && mr.is_odp())
-        {
+        let Some(mr) = memory.mkeys.get(self.env, key.index())?.filter(|mr| mr.mkey == key) else {
+            return Ok(());
+        };
+        if mr.is_odp() {
             memory.mtt.invalidate(&mr.buffer, page..end);
             self.env.emit(Event::PagesInvalidated(pages as usize));
+        } else if self.env.diagnostics.contains(Diagnostics::CHECK)
+            && let Some(mr) = memory.mkeys.get_mut(self.env, key.index())?
+        {
+            let addresses = mr.watch(page..end);
+            self.env.emit(Event::Process(&ProcessEvent::PagesUnmapped(key, addresses)));
         }
         Ok(())
     }

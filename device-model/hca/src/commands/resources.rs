@@ -49,6 +49,8 @@ impl Executor<'_> {
 
     pub(super) fn close_page(&mut self, command: &ClosePage) -> Result<(), CommandError> {
         require_zero(&command.reserved)?;
-        self.device.uars.close(self.env, command.page)
+        self.device.uars.close(self.env, command.page)?;
+        self.device.annotations.close(self.env, command.page);
+        Ok(())
     }
 }

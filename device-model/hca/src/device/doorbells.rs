@@ -1,11 +1,12 @@
 //! From a doorbell on a UAR to its QP, CQ or SRQ. A queue takes doorbells only from its own UAR.
 
 use vhca_abi::{
+    annotation::Diagnostics,
     doorbell::{Doorbell, DoorbellKind},
     ids::{QpNumber, SrqNumber, UarIndex},
 };
 
-use super::{Device, begin_work};
+use super::{Device, begin_work, late::land};
 use crate::{
     env::Env,
     fatal::Fatal,
@@ -20,15 +21,27 @@ impl Device {
     /// Takes the doorbells that have rung. Returns whether there were any.
     #[inline]
     pub(crate) fn poll_doorbells(&mut self, env: &Env, now: Time) -> Result<bool, Fatal> {
-        let Self { uars, qps, chip, .. } = self;
+        let Self { uars, annotations, qps, chip, .. } = self;
         if !uars.is_polling() {
             return Ok(false);
         }
         uars.poll(env, now, |uar, doorbell, blueflame| {
-            env.emit(Event::Doorbell { uar, doorbell });
             let is_accepted = if doorbell.kind.0 >= DoorbellKind::ARM.0 {
+                match doorbell.kind {
+                    DoorbellKind::ANNOTATE | DoorbellKind::ANNOTATE_END
+                        if env.diagnostics.contains(Diagnostics::ANNOTATIONS) =>
+                    {
+                        annotations.take(env, uar, doorbell);
+                        return Ok(());
+                    }
+                    // The CQE of a tag operation must not pass that of an earlier match.
+                    DoorbellKind::TAGS if env.is_adversarial => land(qps, chip, env, now)?,
+                    _ => {}
+                }
+                env.emit(Event::Doorbell { uar, doorbell });
                 chip.queues.take_doorbell(env, &mut chip.memory.mtt, now, uar, doorbell)?
             } else {
+                env.emit(Event::Doorbell { uar, doorbell });
                 match begin_work(qps, chip, env, now, QpNumber(doorbell.queue))? {
                     Some(mut qp) if qp.context.wq.uar == uar => {
                         qp.take_doorbell(doorbell, &blueflame)?
@@ -63,7 +76,9 @@ fn report_ignored(
         DoorbellKind::TAGS => {
             (Object::Srq(queue), queues.tag_lists.get(SrqNumber(queue)).map(|list| list.uar))
         }
-        _ if kind.name().is_some() => (Object::Qp(queue), qps.peek(env, queue).map(|qp| qp.wq.uar)),
+        DoorbellKind::SEND | DoorbellKind::PUSH | DoorbellKind::FLUSH => {
+            (Object::Qp(queue), qps.peek(env, queue).map(|qp| qp.wq.uar))
+        }
         _ => {
             let text = format!("there is no kind of doorbell {}", kind.0);
             return env.breach(StrictRule::BadDoorbell, Object::Uar(uar.0), &text);

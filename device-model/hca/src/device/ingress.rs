@@ -9,6 +9,7 @@ use crate::{
     link::PacketBatch,
     observe::{DropCause, Event},
     time::Time,
+    transport::explain_drop,
 };
 
 impl Device {
@@ -34,7 +35,7 @@ impl Device {
         if !(own.has_lid(lid) || is_directed)
             || headers.grh.as_ref().is_some_and(|grh| !own.has_gid(grh))
         {
-            env.emit(Event::Dropped(DropCause::Misaddressed, batch.count()));
+            drop_unclaimed(env, DropCause::Misaddressed, batch);
             return Ok(());
         }
         if headers.ethernet().is_some() && !own.carries(batch.longest_payload()) {
@@ -46,7 +47,7 @@ impl Device {
         };
         match qp {
             Some(mut qp) => qp.receive(port, batch)?,
-            None => env.emit(Event::Dropped(DropCause::NoQp, batch.count())),
+            None => drop_unclaimed(env, DropCause::NoQp, batch),
         }
         env.emit(Event::QpDone);
         Ok(())
@@ -109,5 +110,20 @@ impl Device {
             env.emit(Event::Dropped(DropCause::NoGroup, batch.count()));
         }
         Ok(())
+    }
+}
+
+/// Drops packets that reach no QP.
+#[cold]
+fn drop_unclaimed(env: &Env, cause: DropCause, batch: &PacketBatch<'_>) {
+    env.emit(Event::Dropped(cause, batch.count()));
+    let headers = batch.first();
+    let qp = headers.bth.destination;
+    let text = match cause {
+        DropCause::NoQp => "there is no such QP",
+        _ => "its destination LID or GID is not one of this port's",
+    };
+    if qp.special_port().is_none() {
+        explain_drop(env, qp, &headers, None, text, || text.into());
     }
 }

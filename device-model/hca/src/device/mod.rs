@@ -2,6 +2,7 @@
 
 mod doorbells;
 mod ingress;
+mod late;
 
 use vhca_abi::{
     event::EventKind,
@@ -16,7 +17,7 @@ use crate::{
     icm::IcmTable,
     link::Quantum,
     observe::Event,
-    pci::Uars,
+    pci::{Annotations, Uars},
     queues::Queues,
     time::Time,
     transport::{Chip, Qp, QpContext},
@@ -28,6 +29,7 @@ pub(crate) struct Device {
     /// Whether a fault rule has hung a command, so that no more are run.
     pub(crate) is_hung: bool,
     pub(crate) uars: Uars,
+    pub(crate) annotations: Annotations,
     pub(crate) qps: IcmTable<QpContext>,
     pub(crate) chip: Chip,
 }
@@ -41,6 +43,7 @@ impl Device {
             commands_run: 0,
             is_hung: false,
             uars: Uars::new(),
+            annotations: Annotations::default(),
             qps: IcmTable::new(config.caches.qps),
             chip: Chip::new(node, config),
         }
@@ -87,6 +90,9 @@ impl Device {
                 env.emit(Event::QpDone);
             }
         }
+        if env.is_adversarial {
+            self.end_delays(env, now)?;
+        }
         let Queues { cqs, eqs, .. } = &mut self.chip.queues;
         self.chip.transport.node.take_events(|kind, port| eqs.raise(kind, port));
         while let Some(number) = eqs.moderation.next_expired(now) {
@@ -106,7 +112,9 @@ impl Device {
 
     pub(crate) fn next_deadline(&self) -> Option<Time> {
         let Chip { transport, queues, .. } = &self.chip;
-        transport.timers.next_alarm().into_iter().chain(queues.eqs.next_deadline()).min()
+        let deadlines =
+            [transport.timers.next_alarm(), queues.eqs.next_deadline(), self.next_delay_end()];
+        deadlines.into_iter().flatten().min()
     }
 }
 

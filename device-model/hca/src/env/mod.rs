@@ -3,15 +3,17 @@
 //! The HCA's owner keeps the environment, and passes it to each call. So the counters outlive a
 //! reset, and no DMA mapping can change while a packet borrows guest memory.
 
+mod adversary;
 mod dma;
 pub(crate) mod fault_rules;
 
 use std::{cell::RefCell, sync::Arc};
 
-use vhca_abi::pci::VECTORS;
+use vhca_abi::{annotation::Diagnostics, ids::QpNumber, pci::VECTORS};
 use vhca_faults::{DeviceFault, Trigger};
 use vm_memory::MmapRegion;
 
+pub use self::adversary::{Adversary, Awkwardness};
 use self::fault_rules::FaultRules;
 use crate::{
     bus::{AddressSpace, Bus},
@@ -26,6 +28,13 @@ pub struct Env {
     pub(crate) fault_rules: RefCell<FaultRules>,
     /// Whether an observer or a fault rule must see each send WQE as the requester begins it.
     pub(crate) watches_wqes: bool,
+    /// Whether an observer or the adversary must see each doorbell of a send queue.
+    pub(crate) watches_doorbells: bool,
+    /// What the status pages ask of software.
+    pub(crate) diagnostics: Diagnostics,
+    pub(crate) adversary: Adversary,
+    /// A copy of [`Adversary::is_on`], for the fast paths.
+    pub(crate) is_adversarial: bool,
 }
 
 impl Env {
@@ -36,6 +45,35 @@ impl Env {
             observers: Observers::default(),
             fault_rules: RefCell::default(),
             watches_wqes: false,
+            watches_doorbells: false,
+            diagnostics: Diagnostics::NONE,
+            adversary: Adversary::default(),
+            is_adversarial: false,
+        }
+    }
+
+    /// Makes the HCA take annotations, and be as awkward as `adversary` says. With `checks` it asks
+    /// software for what a checker needs. Only UARs that are opened afterwards learn of this.
+    pub fn diagnose(&mut self, checks: bool, adversary: Adversary) {
+        self.diagnostics = Diagnostics::ANNOTATIONS
+            | Diagnostics::CHECK.when(checks)
+            | Diagnostics::EXACT_CAPACITY.when(adversary.has(Awkwardness::Capacity))
+            | Diagnostics::SEPARATE_LKEYS.when(adversary.has(Awkwardness::Keys))
+            | Diagnostics::LATE_ARM.when(adversary.has(Awkwardness::Completion));
+        self.is_adversarial = adversary.is_on();
+        self.adversary = adversary;
+        self.update_fast_paths();
+    }
+
+    /// Returns what the HCA asks of software.
+    pub fn diagnostics(&self) -> Diagnostics {
+        self.diagnostics
+    }
+
+    /// Reports that UC or UD packets of a QP are lost for the reason `text`, unless that is known.
+    pub fn report_loss(&self, qp: QpNumber, text: &str) {
+        if self.error_log().is_new(qp, text) {
+            self.emit(Event::SilentDrop { qp, text, sender: None });
         }
     }
 
@@ -95,7 +133,7 @@ impl Env {
     /// Reports an error, with a sentence that explains it.
     #[cold]
     pub(crate) fn error(&self, object: Object, text: &str) {
-        self.emit(Event::Error { object, text, peer: None });
+        self.emit(Event::Error { object, text, peer: None, request: None });
     }
 
     /// Reports that the driver has broken a rule of the hardware manual.
@@ -122,6 +160,7 @@ impl Env {
     /// Turns off the fast paths that would hide something from an observer or a fault rule.
     fn update_fast_paths(&mut self) {
         let sees_all = self.wants(Detail::Full);
+        self.watches_doorbells = self.wants(Detail::Wqes) || self.is_adversarial;
         let rules = self.fault_rules.get_mut();
         self.bus.memory.set_fast_path(!sees_all && !rules.watches_dma());
         self.watches_wqes = sees_all || rules.watches_wqes();

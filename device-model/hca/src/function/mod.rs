@@ -1,6 +1,7 @@
 //! The PCI function: its states from reset to failure, and all that its owner can ask of it.
 
 mod contexts;
+mod diagnostics;
 mod registers;
 mod stepping;
 mod timed_faults;
@@ -116,7 +117,9 @@ impl Hca {
     /// Returns whether a QP is waiting for a quantum of this class.
     #[inline]
     pub fn wants(&self, class: TxClass) -> bool {
-        self.device().is_some_and(|device| device.chip.transport.scheduler.has(class))
+        self.device().is_some_and(|Device { chip, .. }| {
+            chip.transport.scheduler.has(class) && !chip.memory.late.is_stalling
+        })
     }
 
     /// Makes the QPs wait for a link's flow control, or lets them go on. They still send ACKs.
@@ -187,7 +190,9 @@ impl Hca {
     /// Returns whether any QP is waiting for a quantum.
     #[inline]
     pub fn has_work(&self) -> bool {
-        self.device().is_some_and(|device| device.chip.transport.scheduler.has_any())
+        self.device().is_some_and(|Device { chip, .. }| {
+            chip.transport.scheduler.has_any() && !chip.memory.late.is_stalling
+        })
     }
 
     /// Returns whether any UAR is not parked, so that the HCA must be polled.

@@ -1,6 +1,7 @@
 //! The accesses that trap: configuration space and the register BAR.
 
 use vhca_abi::{
+    annotation::Diagnostics,
     ids::{DmaAddress, UarIndex},
     limits::PAGE_BYTES,
     pci::{DEVICE_ABI_VERSION, FaultCode, Register},
@@ -12,7 +13,7 @@ use crate::{
     device::Device,
     env::Env,
     fatal::Fatal,
-    observe::{Event, Object, StrictRule},
+    observe::{Event, Object, ProcessEvent, StrictRule},
     time::Time,
 };
 
@@ -127,6 +128,9 @@ impl Hca {
 
     fn start(&mut self, env: &Env) {
         env.emit(Event::Started);
+        if env.diagnostics != Diagnostics::NONE {
+            env.emit(Event::Process(&ProcessEvent::DeviceStarted));
+        }
         env.fault_rules.borrow_mut().forget_qps();
         if self.command_address.is_multiple_of(PAGE_BYTES as u64) {
             let device =

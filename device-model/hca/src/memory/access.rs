@@ -1,13 +1,19 @@
 //! Where every lkey and rkey is checked, and where a failed check is put into words.
 
 use vhca_abi::{
-    ids::{PdNumber, QpNumber},
+    ids::{Mkey, PdNumber, QpNumber},
     memory::{Access, WindowType},
     wqe::Sge,
 };
 
 use super::{Memory, mkey::MkeyContext, mtt::Buffer};
-use crate::{env::Env, fatal::Fatal, icm::IcmTable, names::access_names};
+use crate::{
+    env::Env,
+    fatal::Fatal,
+    icm::IcmTable,
+    names::access_names,
+    observe::{Event, ProcessEvent},
+};
 
 /// Why an access to registered memory moved no data.
 #[derive(Clone, Copy)]
@@ -44,9 +50,16 @@ pub(crate) struct SgList<'a> {
     pub(crate) pd: PdNumber,
     /// With a remote right the SGEs hold rkeys, and otherwise lkeys.
     pub(crate) access: Access,
-    /// Only the bytes that a message fills must lie in their MR. Real HCAs treat a receive like
-    /// this, and perftest posts receives that run past the end of their MR.
-    pub(crate) is_recv: bool,
+    /// For a receive, its running index. Only the bytes that a message fills must then lie in their
+    /// MR. Real HCAs treat a receive like this, and perftest posts receives that run past the end of
+    /// their MR.
+    pub(crate) recv_index: Option<u32>,
+}
+
+impl SgList<'_> {
+    fn has_lkeys(&self) -> bool {
+        Access::LOCAL_WRITE.contains(self.access)
+    }
 }
 
 /// The checks of an lkey or rkey, in the order in which they run.
@@ -70,26 +83,55 @@ pub(super) fn check_lkey_or_rkey<'k>(
     sge: &Sge,
 ) -> Result<(&'k Buffer, u64), AccessError> {
     let context = mkeys.get(env, sge.key.index())?.ok_or_else(AccessError::protection)?;
-    Ok((&context.buffer, context.check(list, sge).map_err(|_| AccessError::protection())?))
+    let offset = if context.window_type.0 | context.marks == 0 {
+        context.check_against(context.mkey, true, list, sge).ok()
+    } else {
+        context.check_slowly(env, &{ list }, &{ *sge })
+    };
+    Ok((&context.buffer, offset.ok_or_else(AccessError::protection)?))
 }
 
 impl MkeyContext {
-    #[inline(always)]
+    /// The slow path is for MWs, fast-registration MRs, and MRs with a mark.
+    #[cold]
+    #[inline(never)]
+    fn check_slowly(&self, env: &Env, list: &SgList<'_>, sge: &Sge) -> Option<u64> {
+        let offset = self.check(*list, sge).ok()?;
+        if self.is_watched() {
+            let &SgList { qp, recv_index, .. } = list;
+            env.emit(Event::Process(&ProcessEvent::WatchedAccess { qp, sge: *sge, recv_index }));
+        }
+        Some(offset)
+    }
+
     fn check(&self, list: SgList<'_>, sge: &Sge) -> Result<u64, KeyCheck> {
-        if self.mkey != sge.key {
+        let key = if list.has_lkeys() { self.lkey() } else { self.mkey };
+        let serves = self.is_plain_mr() || self.mw_serves(list.access, list.qp);
+        self.check_against(key, serves, list, sge)
+    }
+
+    /// `key` is the one that the SGE must have, and `serves` the outcome of [`KeyCheck::Mw`].
+    #[inline(always)]
+    fn check_against(
+        &self,
+        key: Mkey,
+        serves: bool,
+        list: SgList<'_>,
+        sge: &Sge,
+    ) -> Result<u64, KeyCheck> {
+        if key != sge.key {
             Err(KeyCheck::Current)
         } else if self.pd != list.pd {
             Err(KeyCheck::Pd)
         } else if !self.access.contains(list.access) {
             Err(KeyCheck::Rights)
-        } else if !(self.is_plain_mr() || self.mw_serves(list.access, list.qp)) {
+        } else if !serves {
             Err(KeyCheck::Mw)
         } else {
             self.offset_of(sge.address, sge.length.into()).ok_or(KeyCheck::Bounds)
         }
     }
 
-    #[cold]
     fn mw_serves(&self, access: Access, qp: QpNumber) -> bool {
         self.window_type == WindowType::FAST
             || (access & Access::REMOTE != Access::NONE
@@ -114,21 +156,31 @@ impl Memory {
         list.sges.iter().find_map(|sge| {
             let reached = sge.length.min(length);
             length -= reached;
-            let sge = Sge { length: if list.is_recv { reached } else { sge.length }, ..*sge };
-            self.explain_sge(env, list, &sge).filter(|_| sge.length > 0)
+            let length = if list.recv_index.is_some() { reached } else { sge.length };
+            (length > 0).then(|| self.explain_sge(env, list, &Sge { length, ..*sge }))?
         })
     }
 
     /// Says which check one SGE fails. No cache or counter changes.
     pub(crate) fn explain_sge(&self, env: &Env, list: SgList<'_>, sge: &Sge) -> Option<String> {
-        let is_local = Access::LOCAL_WRITE.contains(list.access);
-        let key = format!("{} {:#x}", if is_local { "lkey" } else { "rkey" }, sge.key.0);
+        let key = format!("{} {:#x}", if list.has_lkeys() { "lkey" } else { "rkey" }, sge.key.0);
+        let note_missing = || env.emit(Event::MkeyMissing { qp: list.qp, mkey: sge.key });
         let Some(context) = self.mkeys.peek(env, sge.key.index()) else {
+            note_missing();
             return Some(format!("there is no {key}"));
         };
         let MkeyContext { mkey, pd, access, qp, address, length, .. } = context;
         Some(match context.check(list, sge).err()? {
-            KeyCheck::Current => format!("{key} is stale, since that entry is now {:#x}", mkey.0),
+            KeyCheck::Current if sge.key == context.lkey() => {
+                format!("{key} is the MR's lkey, and its rkey is {:#x}", mkey.0)
+            }
+            KeyCheck::Current if sge.key == mkey => {
+                format!("{key} is the MR's rkey, and its lkey is {:#x}", context.lkey().0)
+            }
+            KeyCheck::Current => {
+                note_missing();
+                format!("{key} is stale, since that entry is now {:#x}", mkey.0)
+            }
             KeyCheck::Pd => format!("{key} is of PD {}, and the queue of PD {}", pd.0, list.pd.0),
             _ if !context.is_plain_mr() && length == 0 => {
                 format!("{key} is not bound to any memory")

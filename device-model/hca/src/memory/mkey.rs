@@ -1,6 +1,9 @@
-//! The context of an MR or an MW. One mkey serves as both its lkey and its rkey.
+//! The context of an MR or an MW. Its mkey is its rkey and, but for `--adversarial`, its lkey.
+
+use std::ops::Range;
 
 use vhca_abi::{
+    annotation::LKEY_BIT,
     command::CreateKey,
     ids::{Mkey, PdNumber, QpNumber},
     limits::{FIRST_MKEY, PAGE_BYTES},
@@ -35,15 +38,22 @@ pub struct MkeyContext {
     /// For an MR, the number of MWs that are bound to it.
     pub bound_mws: u32,
     /// For a bound MW, its MR.
-    pub(super) mr: Mkey,
+    pub mr: Mkey,
     /// For a bound MW, the QP that bound it.
     pub(super) qp: QpNumber,
     /// The access rights.
     pub access: Access,
     /// Zero for an MR that a command has registered.
     pub window_type: WindowType,
-    pub(super) reserved: u16,
+    /// What sends every access to the slow path: [`SEPARATE_LKEY`] and [`WATCHED`].
+    pub(super) marks: u8,
+    pub(super) reserved: u8,
 }
+
+/// The MR's lkey is `mkey` with [`LKEY_BIT`] inverted.
+const SEPARATE_LKEY: u8 = 1;
+/// The MR's process has given up some of its pages, so each access is reported.
+const WATCHED: u8 = 2;
 
 impl MkeyContext {
     /// Returns the MR that `command` asks for, unless a value in the command is wrong.
@@ -64,6 +74,35 @@ impl MkeyContext {
     #[inline]
     pub(crate) fn is_plain_mr(&self) -> bool {
         self.window_type == WindowType::default()
+    }
+
+    /// Returns the mkey by which SGEs name the memory.
+    pub fn lkey(&self) -> Mkey {
+        Mkey(self.mkey.0 ^ if self.marks & SEPARATE_LKEY == 0 { 0 } else { LKEY_BIT })
+    }
+
+    pub(crate) fn separate_lkey(&mut self) {
+        self.marks |= SEPARATE_LKEY;
+    }
+
+    /// Becomes the MR `new`, and keeps its lkey.
+    pub(crate) fn replace_with(&mut self, new: Self) {
+        *self = Self { marks: self.marks & SEPARATE_LKEY, ..new };
+    }
+
+    /// Has every access reported from now on. Returns the addresses of the MR's 4096-byte `pages`.
+    pub(crate) fn watch(&mut self, pages: Range<u64>) -> Range<u64> {
+        self.marks |= WATCHED;
+        let before = u64::from(self.buffer.pages.offset) % PAGE_BYTES as u64;
+        let address = |page: u64| {
+            let offset = page.saturating_mul(PAGE_BYTES as u64).saturating_sub(before);
+            self.address.saturating_add(offset.min(self.length))
+        };
+        address(pages.start)..address(pages.end)
+    }
+
+    pub(super) fn is_watched(&self) -> bool {
+        self.marks & WATCHED != 0
     }
 
     /// Returns whether the memory is paged on demand.

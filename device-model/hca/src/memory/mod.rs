@@ -4,13 +4,14 @@
 //! context, and [`mtt`] translates its address. [`transfer`] does both, and moves the data.
 
 mod access;
+mod late_payload;
 mod mkey;
 mod mtt;
 mod mw;
 mod odp;
+mod peek;
 mod transfer;
 
-use self::odp::Odp;
 pub(crate) use self::{
     access::{AccessError, SgList},
     mkey::MAX_MR_BYTES,
@@ -18,6 +19,7 @@ pub(crate) use self::{
     mw::{Binder, MwError},
     odp::{Stage, Verdict},
 };
+use self::{late_payload::LatePayload, odp::Odp};
 pub use self::{mkey::MkeyContext, mtt::Buffer};
 use crate::{config::CacheSizes, icm::IcmTable};
 
@@ -27,6 +29,7 @@ pub(crate) struct Memory {
     pub(crate) mkeys: IcmTable<MkeyContext>,
     pub(crate) mtt: Mtt,
     pub(crate) odp: Odp,
+    pub(crate) late: LatePayload,
 }
 
 impl Memory {
@@ -35,6 +38,7 @@ impl Memory {
             mkeys: IcmTable::new(caches.keys),
             mtt: Mtt::new(caches.translations),
             odp: Odp::default(),
+            late: LatePayload::default(),
         }
     }
 }

@@ -29,7 +29,7 @@ pub struct Buffer {
     pub pages: Translation,
     /// Identifies the buffer's cache entries. An id is never zero and never reused, so nothing has
     /// to be invalidated when a buffer goes away.
-    pub(crate) id: u64,
+    pub id: u64,
 }
 
 /// Memory that is contiguous on the bus.
@@ -70,13 +70,19 @@ impl Buffer {
 
     /// The value at `offset`, for an observer: no cache is used, and nothing is counted.
     pub fn peek<T: FromBytes + IntoBytes>(&self, env: &Env, offset: usize) -> Option<T> {
-        let position = (offset as u64).wrapping_add(self.pages.offset.into());
+        env.bus.memory.peek(self.peek_extent(env, offset as u64)?.address)
+    }
+
+    /// Translates `offset` for an observer, unless its ODP page is not mapped.
+    pub(super) fn peek_extent(&self, env: &Env, offset: u64) -> Option<Extent> {
         let mut page = self.pages.root;
         for level in (0..self.pages.levels).rev() {
-            page = env.bus.memory.peek(entry(page, level, position >> self.pages.page_shift))?;
+            page = env.bus.memory.peek(entry(page, level, self.page_of(offset)))?;
+            if self.pages.paged != 0 && page.0 == 0 {
+                return None;
+            }
         }
-        let mask = (1 << self.pages.page_shift) - 1;
-        env.bus.memory.peek(DmaAddress((page.0 & !mask) | (position & mask)))
+        Some(self.extent(page, offset))
     }
 
     /// Reads `count` SGEs from `offset`, for an observer.

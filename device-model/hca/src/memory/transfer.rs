@@ -145,7 +145,7 @@ impl Memory {
 
     /// Returns as much of `span` as lies in one page and one SGE.
     #[inline(always)]
-    fn locate(
+    pub(super) fn locate(
         &mut self,
         env: &Env,
         list: SgList<'_>,
@@ -170,13 +170,14 @@ impl Memory {
                 continue;
             }
             let needed = length.min(sge.length - offset);
-            let checked = if list.is_recv { offset + needed } else { sge.length };
+            let is_recv = list.recv_index.is_some();
+            let checked = if is_recv { offset + needed } else { sge.length };
             let (buffer, start) =
                 check_lkey_or_rkey(&mut self.mkeys, env, list, &Sge { length: checked, ..*sge })?;
             let position = start.wrapping_add(offset.into());
             let extent = self.mtt.translate_for(env, buffer, position, rights)?;
             // A SEND's length shows only at its end, so each page fault doubles what is mapped.
-            let likely = if list.is_recv { checked } else { checked - offset };
+            let likely = if is_recv { checked } else { checked - offset };
             let unmapped = Unmapped { mkey: sge.key, position, needed, likely };
             return Ok(extent.map(|extent| extent.at_most(needed)).ok_or(unmapped));
         }
@@ -204,7 +205,7 @@ impl Memory {
         self.odp.latest = PageFault {
             page,
             pages: (in_page + u64::from(likely)).div_ceil(PAGE_BYTES as u64) as u32,
-            key: if context.is_plain_mr() { mkey } else { context.mr },
+            key: if context.is_plain_mr() { context.mkey } else { context.mr },
             write: (rights == PageRights::WRITE).into(),
             ..PageFault::default()
         };

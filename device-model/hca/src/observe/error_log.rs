@@ -8,13 +8,15 @@ use std::{
 
 use vhca_abi::{
     cqe::CqeStatus,
-    ids::{Lid, Psn, QpNumber},
+    ids::{Lid, Mac, Mkey, Psn, QpNumber},
 };
 
-use super::event::Event;
+use super::{event::Event, process_event::ProcessEvent};
 
 /// The most entries that wait to be collected. Further ones are lost.
 const MAX_ENTRIES: usize = 1 << 16;
+/// The most causes of silent drops that are explained for one QP number.
+const MAX_DROP_CAUSES: usize = 16;
 
 /// What an entry is about.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -54,8 +56,10 @@ pub enum StrictRule {
     ReservedBits,
     /// A register is accessed with the wrong offset, size or value, or at the wrong time.
     BadRegister,
-    /// A doorbell is of no known kind, or is for a queue of another UAR.
+    /// A doorbell is of no known kind, has the wrong count, or is for a queue of another UAR.
     BadDoorbell,
+    /// A doorbell has rung on a parked UAR, and no write to `WAKE` has followed.
+    MissedWake,
     /// A producer index is past the size of its queue.
     DoorbellOverrun,
     /// An object is destroyed while others use it.
@@ -77,6 +81,7 @@ impl StrictRule {
             Self::ReservedBits => "reserved-bits",
             Self::BadRegister => "bad-register",
             Self::BadDoorbell => "bad-doorbell",
+            Self::MissedWake => "missed-wake",
             Self::DoorbellOverrun => "doorbell-overrun",
             Self::DestroyedInUse => "destroyed-in-use",
             Self::StaleDma => "stale-dma",
@@ -98,6 +103,35 @@ pub struct LogEntry {
     pub text: String,
     /// If the cause lies with the responder, what to ask it for the end of the sentence.
     pub peer: Option<PeerQuery>,
+    /// The WR that has failed.
+    pub request: Option<WrIndex>,
+    /// For a packet that was dropped, the LID and QP that had sent it.
+    pub sender: Option<(Lid, QpNumber)>,
+}
+
+impl LogEntry {
+    /// Returns an error of which nothing more is known.
+    pub fn new(object: Object, text: String) -> Self {
+        Self { rule: None, object, text, peer: None, request: None, sender: None }
+    }
+}
+
+/// A WR of a QP, by its running index in its queue.
+#[derive(Clone, Copy, Debug)]
+pub enum WrIndex {
+    /// A WR of the send queue.
+    Send(u32),
+    /// A WR of the receive queue or the SRQ.
+    Recv(u32),
+}
+
+/// What waits in an [`ErrorLog`]. The two kinds share a queue, since their order matters.
+#[derive(Debug)]
+pub enum LogItem {
+    /// An error or a breach.
+    Entry(LogEntry),
+    /// What helps to explain errors.
+    Process(ProcessEvent),
 }
 
 /// A failed request, described so that its responder can say why it failed. No NAK carries that.
@@ -107,6 +141,8 @@ pub struct PeerQuery {
     pub from: (Lid, QpNumber),
     /// The responder's LID and QP.
     pub to: (Lid, QpNumber),
+    /// On Ethernet, the address to which the requester sends.
+    pub mac: Option<Mac>,
     /// The number of the requester's port.
     pub port: u8,
     /// The oldest PSN with no response.
@@ -121,11 +157,15 @@ pub struct PeerQuery {
 #[derive(Default)]
 pub struct ErrorLog {
     has_entries: Cell<bool>,
-    entries: RefCell<Vec<LogEntry>>,
+    entries: RefCell<Vec<LogItem>>,
     /// The latest [`Event::QpCause`] of each QP.
     causes: RefCell<HashMap<QpNumber, (Option<CqeStatus>, String)>>,
     /// The QPs that have had an error since they were last renewed.
     failed: RefCell<HashSet<QpNumber>>,
+    /// The latest [`Event::MkeyMissing`] of each QP.
+    missing_mkeys: RefCell<HashMap<QpNumber, Mkey>>,
+    /// The causes of silent drops that have been explained for each QP since it was last renewed.
+    drop_causes: RefCell<HashMap<QpNumber, Vec<String>>>,
     /// The latest [`Event::DmaFailed`].
     failed_dma: Cell<Option<(String, bool)>>,
 }
@@ -138,7 +178,7 @@ impl ErrorLog {
     }
 
     /// Takes the entries that have been added since the last call.
-    pub fn take_entries(&self) -> Vec<LogEntry> {
+    pub fn take_entries(&self) -> Vec<LogItem> {
         self.has_entries.set(false);
         self.entries.take()
     }
@@ -150,24 +190,51 @@ impl ErrorLog {
 
     /// Adds a breach of the hardware manual.
     pub fn add_breach(&self, rule: StrictRule, object: Object, text: String) {
-        self.add(LogEntry { rule: Some(rule), object, text, peer: None });
+        self.add(LogItem::Entry(LogEntry { rule: Some(rule), ..LogEntry::new(object, text) }));
+    }
+
+    /// Returns the lkey or rkey that a QP has last used in vain, since the device did not have it.
+    pub fn missing_mkey(&self, qp: QpNumber) -> Option<Mkey> {
+        self.missing_mkeys.borrow().get(&qp).copied()
+    }
+
+    /// Returns whether a silent drop with this cause has yet to be explained for a QP, once.
+    pub(crate) fn is_new(&self, qp: QpNumber, cause: &str) -> bool {
+        let mut by_qp = self.drop_causes.borrow_mut();
+        // A peer can name any of 2^24 QPs that do not exist.
+        if by_qp.len() >= 2 * MAX_ENTRIES && !by_qp.contains_key(&qp) {
+            return false;
+        }
+        let causes = by_qp.entry(qp).or_default();
+        let is_new = causes.len() < MAX_DROP_CAUSES && !causes.iter().any(|known| known == cause);
+        causes.extend(is_new.then(|| cause.into()));
+        is_new
     }
 
     #[inline(always)]
     pub(super) fn record(&self, event: &Event<'_>) {
         match *event {
-            Event::Error { object, text, peer } => {
+            Event::Error { object, text, peer, request } => {
                 if let Object::Qp(qp) = object {
                     self.failed.borrow_mut().insert(QpNumber(qp));
                 }
-                self.add(LogEntry { rule: None, object, text: text.into(), peer: peer.copied() });
+                let entry = LogEntry::new(object, text.into());
+                self.add(LogItem::Entry(LogEntry { peer: peer.copied(), request, ..entry }));
             }
+            Event::SilentDrop { qp, text, sender } => {
+                let entry = LogEntry::new(Object::Qp(qp.0), text.into());
+                self.add(LogItem::Entry(LogEntry { sender: sender.copied(), ..entry }));
+            }
+            Event::MkeyMissing { qp, mkey } => _ = self.missing_mkeys.borrow_mut().insert(qp, mkey),
+            Event::Process(event) => self.add(LogItem::Process(event.clone())),
             Event::QpCause { qp, status, text } => {
                 self.causes.borrow_mut().insert(qp, (status, text.into()));
             }
             Event::QpRenewed(qp) => {
                 self.causes.borrow_mut().remove(&qp);
                 self.failed.borrow_mut().remove(&qp);
+                self.missing_mkeys.borrow_mut().remove(&qp);
+                self.drop_causes.borrow_mut().remove(&qp);
             }
             Event::DmaFailed { text, is_injected } => {
                 self.failed_dma.set(Some((text.into(), is_injected)));
@@ -186,7 +253,7 @@ impl ErrorLog {
         self.failed_dma.take()
     }
 
-    fn add(&self, entry: LogEntry) {
+    fn add(&self, entry: LogItem) {
         let mut entries = self.entries.borrow_mut();
         if entries.len() < MAX_ENTRIES {
             entries.push(entry);

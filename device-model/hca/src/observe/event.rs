@@ -4,7 +4,7 @@ use vhca_abi::{
     command::{Opcode, Status},
     cqe::{Cqe, CqeStatus},
     doorbell::{Doorbell, DoorbellKind},
-    ids::{CqNumber, DmaAddress, Lid, Psn, QpNumber, UarIndex},
+    ids::{CqNumber, DmaAddress, Lid, Mkey, Psn, QpNumber, UarIndex},
     qp::Transport,
     wqe::{SendHeader, Sge},
 };
@@ -13,7 +13,8 @@ use vhca_wire::Syndrome;
 
 use super::{
     counters::{Cache, DropCause},
-    error_log::{Object, PeerQuery, StrictRule},
+    error_log::{Object, PeerQuery, StrictRule, WrIndex},
+    process_event::ProcessEvent,
 };
 use crate::{
     bus::Direction,
@@ -143,7 +144,13 @@ pub enum Event<'a> {
     DeviceFailed,
 
     /// An explanation of an error. With `peer`, the responder knows the rest of the cause.
-    Error { object: Object, text: &'a str, peer: Option<&'a PeerQuery> },
+    Error { object: Object, text: &'a str, peer: Option<&'a PeerQuery>, request: Option<WrIndex> },
+    /// An explanation of a UC or UD message that is lost, of which no CQE tells.
+    SilentDrop { qp: QpNumber, text: &'a str, sender: Option<&'a (Lid, QpNumber)> },
+    /// A QP has used an lkey or rkey that the device does not have, or no longer has.
+    MkeyMissing { qp: QpNumber, mkey: Mkey },
+    /// The device has learned something about a process.
+    Process(&'a ProcessEvent),
     /// The reason why a QP is about to fail. `status` is that of the send WQE to blame, if any is.
     QpCause { qp: QpNumber, status: Option<CqeStatus>, text: &'a str },
     /// A QP was created, reset or recovered, so earlier errors of its number are not its own.

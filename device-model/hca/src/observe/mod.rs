@@ -10,6 +10,7 @@ mod counters;
 mod error_log;
 mod event;
 mod pcie;
+mod process_event;
 mod qp_counters;
 
 use std::{any::Any, cell::RefCell};
@@ -18,9 +19,10 @@ pub use self::{
     counters::{
         Activity, Cache, CacheCounters, Caches, Counter, Counters, DropCause, TransferCounters,
     },
-    error_log::{ErrorLog, LogEntry, Object, PeerQuery, StrictRule},
+    error_log::{ErrorLog, LogEntry, LogItem, Object, PeerQuery, StrictRule, WrIndex},
     event::{Detail, Event, PostedWqe, WirePacket},
     pcie::{PcieHeaders, Traffic},
+    process_event::ProcessEvent,
     qp_counters::QpCounters,
 };
 use crate::bus::AddressSpace;

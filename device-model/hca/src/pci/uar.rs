@@ -7,9 +7,11 @@ use std::{
 };
 
 use vhca_abi::{
+    annotation::Diagnostics,
     command::Status,
     doorbell::{
-        Doorbell, INLINE_WORD, NUMBER_WORD, PageState, RING_ENTRIES, STATE_WORD, TAKEN_WORD,
+        ANNOTATED_WORD, COUNT_MASK, DIAGNOSTICS_WORD, Doorbell, INLINE_WORD, NUMBER_WORD,
+        PageState, RING_ENTRIES, SEED_WORD, STATE_WORD, TAKEN_WORD,
     },
     ids::{DmaAddress, UarIndex},
     limits::PAGE_BYTES,
@@ -24,13 +26,15 @@ use crate::{
     bus::word_at,
     env::Env,
     fatal::{CommandError, Fatal},
-    observe::Event,
+    observe::{Event, Object, StrictRule},
     time::Time,
 };
 
 /// How long a UAR is polled after its last doorbell. This is well above the time for which a host
 /// deschedules a busy vCPU, so that a busy program does not pay for wakes.
 const PARK_AFTER: Duration = Duration::from_millis(50);
+/// Software may be between a doorbell and its wake, or between two stores, for less than this.
+const STUCK_AFTER: Duration = Duration::from_millis(300);
 
 struct Uar {
     reader: DoorbellReader,
@@ -39,6 +43,18 @@ struct Uar {
     queues: u32,
     /// When the UAR last rang, unless it is parked.
     active_at: Option<Time>,
+    /// The count of annotations that have been acknowledged.
+    annotated: u32,
+    /// A doorbell that the device cannot take, as [`Uars::audit`] has last seen it.
+    stuck: Option<StuckDoorbell>,
+}
+
+#[derive(Clone, Copy)]
+struct StuckDoorbell {
+    /// The count of doorbells that had been taken.
+    count: u32,
+    since: Time,
+    is_reported: bool,
 }
 
 pub(crate) struct Uars {
@@ -82,9 +98,15 @@ impl Uars {
         write_status(env, status, TAKEN_WORD, 0)?;
         write_status(env, status, NUMBER_WORD, index.0.into())?;
         write_status(env, status, INLINE_WORD, max_inline.into())?;
+        if env.diagnostics != Diagnostics::NONE {
+            write_status(env, status, DIAGNOSTICS_WORD, env.diagnostics.0)?;
+            write_status(env, status, SEED_WORD, env.adversary.seed())?;
+            write_status(env, status, ANNOTATED_WORD, 0)?;
+        }
         write_status(env, status, STATE_WORD, PageState::PARKED.0)?;
+        let reader = DoorbellReader::default();
         *place =
-            Some(Uar { reader: DoorbellReader::default(), status, queues: 0, active_at: None });
+            Some(Uar { reader, status, queues: 0, active_at: None, annotated: 0, stuck: None });
         Ok(())
     }
 
@@ -169,6 +191,40 @@ impl Uars {
         Ok(any)
     }
 
+    /// Tells a process that the device has acted on its first `count` annotations.
+    pub(crate) fn acknowledge(
+        &mut self,
+        env: &Env,
+        index: UarIndex,
+        count: u32,
+    ) -> Result<(), Fatal> {
+        match self.uar(index) {
+            Some(uar) if count.wrapping_sub(uar.annotated).cast_signed() > 0 => {
+                uar.annotated = count;
+                write_status(env, uar.status, ANNOTATED_WORD, count.into())
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Reports each doorbell that the device can never take, once two audits have seen it.
+    pub(crate) fn audit(&mut self, env: &Env, now: Time) {
+        for (index, uar) in (0..).map(UarIndex).zip(&mut self.uars) {
+            let Some(uar) = uar else { continue };
+            let Some((rule, text)) = uar.find_stuck(&UarMemory::new(env, index)) else {
+                uar.stuck = None;
+                continue;
+            };
+            let count = uar.reader.count();
+            let new = StuckDoorbell { count, since: now, is_reported: false };
+            let stuck = uar.stuck.insert(uar.stuck.filter(|it| it.count == count).unwrap_or(new));
+            if now >= stuck.since + STUCK_AFTER && !std::mem::replace(&mut stuck.is_reported, true)
+            {
+                env.breach(rule, Object::Uar(index.0), &text);
+            }
+        }
+    }
+
     /// Tells every process that the device is dead, as far as their status pages can be reached.
     pub(crate) fn announce_failure(&self, env: &Env) {
         for uar in self.uars.iter().flatten() {
@@ -178,6 +234,25 @@ impl Uars {
 
     fn uar(&mut self, index: UarIndex) -> Option<&mut Uar> {
         self.uars.get_mut(index.0 as usize)?.as_mut()
+    }
+}
+
+impl Uar {
+    fn find_stuck(&self, memory: &UarMemory<'_>) -> Option<(StrictRule, String)> {
+        let count = self.reader.count();
+        if self.reader.peek(memory).is_some() {
+            let text = format!(
+                "doorbell {count} has rung while the UAR is parked, and software has not written the UAR's number to WAKE"
+            );
+            return self.active_at.is_none().then_some((StrictRule::MissedWake, text));
+        }
+        let (entry, found) = self.reader.find_miscounted(memory)?;
+        let text = format!(
+            "entry {entry} of the ring has a doorbell with the count {found}, and the device waits for the count {} in entry {}",
+            count & COUNT_MASK,
+            count % RING_ENTRIES
+        );
+        Some((StrictRule::BadDoorbell, text))
     }
 }
 

@@ -74,7 +74,7 @@ impl<'m> Placement<'_, 'm> {
         ends_message: bool,
     ) -> Result<(), QpError> {
         let list = self.sg_list(sges, Access::LOCAL_WRITE);
-        self.memory.scatter(self.env, list, offset, payload, ends_message).map_err(send_error)
+        self.scatter(list, offset, payload, ends_message).map_err(send_error)
     }
 
     /// Raises the ODP page fault of the access that has just failed, and makes `stage` wait for it.
@@ -136,7 +136,23 @@ impl<'m> Placement<'_, 'm> {
 
     #[inline(always)]
     fn sg_list<'l>(&self, sges: &'l [Sge], access: Access) -> SgList<'l> {
-        SgList { sges, qp: self.qp, pd: self.context.pd, access, is_recv: false }
+        SgList { sges, qp: self.qp, pd: self.context.pd, access, recv_index: None }
+    }
+
+    #[inline(always)]
+    fn scatter(
+        &mut self,
+        list: SgList<'_>,
+        offset: u32,
+        payload: Payload<'_>,
+        ends_message: bool,
+    ) -> Result<(), AccessError> {
+        if self.env.is_adversarial && !self.context.is_privileged() {
+            // The copy is made here, so that the common case keeps both in registers.
+            self.memory.scatter_late(self.env, self.now, &(list, payload), offset, ends_message)
+        } else {
+            self.memory.scatter(self.env, list, offset, payload, ends_message)
+        }
     }
 }
 

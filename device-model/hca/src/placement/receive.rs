@@ -2,6 +2,7 @@
 
 use vhca_abi::{
     cqe::{Cqe, CqeStatus},
+    ids::PdNumber,
     limits::{GRH_BYTES, MAX_SGE},
     memory::Access,
     wqe::Sge,
@@ -107,7 +108,7 @@ impl Placement<'_, '_> {
                 "the message has at least {length} bytes, and the receive has room for {room}"
             );
         }
-        let list = SgList { pd, is_recv: true, ..self.sg_list(&sges, Access::LOCAL_WRITE) };
+        let list = self.as_recv(&sges, pd);
         format!("in the receive, {}", self.explain_list(list, length))
     }
 
@@ -117,7 +118,13 @@ impl Placement<'_, '_> {
         room: &'l mut [Sge; MAX_SGE as usize],
     ) -> Result<SgList<'l>, PlacementError> {
         let (sges, pd) = self.work_queues().read_recv(room)?.ok_or(PlacementError::NoRecvWqe)?;
-        Ok(SgList { pd, is_recv: true, ..self.sg_list(sges, Access::LOCAL_WRITE) })
+        Ok(self.as_recv(sges, pd))
+    }
+
+    #[inline(always)]
+    fn as_recv<'l>(&self, sges: &'l [Sge], pd: PdNumber) -> SgList<'l> {
+        let recv_index = Some(self.context.recv_index());
+        SgList { pd, recv_index, ..self.sg_list(sges, Access::LOCAL_WRITE) }
     }
 
     #[inline]
@@ -128,7 +135,7 @@ impl Placement<'_, '_> {
         payload: Payload<'_>,
         ends_message: bool,
     ) -> Result<(), PlacementError> {
-        match self.memory.scatter(self.env, list, offset, payload, ends_message) {
+        match self.scatter(list, offset, payload, ends_message) {
             Ok(()) => Ok(()),
             Err(error) => Err(PlacementError::Recv(wqe_status(error)?)),
         }

@@ -30,7 +30,7 @@ impl<'m> Placement<'_, 'm> {
         ends_message: bool,
     ) -> Result<(), PlacementError> {
         let list = self.sg_list(slice::from_ref(&target), Access::REMOTE_WRITE);
-        self.memory.scatter(self.env, list, offset, payload, ends_message).map_err(rkey_error)
+        self.scatter(list, offset, payload, ends_message).map_err(rkey_error)
     }
 
     /// Checks the rkey of an RDMA READ, whose response follows later.
@@ -70,6 +70,7 @@ impl<'m> Placement<'_, 'm> {
         operation: AtomicOperation,
     ) -> Result<u64, PlacementError> {
         let list = self.sg_list(slice::from_ref(&target), Access::REMOTE_ATOMIC);
+        self.memory.land_payload(self.env)?;
         self.memory.atomic(self.env, list, operation).map_err(rkey_error)
     }
 
@@ -80,11 +81,12 @@ impl<'m> Placement<'_, 'm> {
         payload: Payload<'_>,
     ) -> Result<bool, PlacementError> {
         let list = self.sg_list(slice::from_ref(&target), Access::REMOTE_WRITE);
+        self.memory.land_payload(self.env)?;
         self.memory.store_word(self.env, list, payload).map_err(rkey_error)
     }
 
-    /// Makes earlier WRITEs to `target`, or to its whole MR, visible. They are in memory already, so
-    /// this is a check and a fence. The inner error says why the rkey does not allow the FLUSH.
+    /// Makes earlier WRITEs to `target`, or to its whole MR, visible. Unless the adversary holds one
+    /// back, this is a check and a fence. The inner error says why the rkey does not allow the FLUSH.
     pub(crate) fn flush(
         &mut self,
         mut target: Sge,
@@ -99,6 +101,7 @@ impl<'m> Placement<'_, 'm> {
             wqe_status(error)?;
             return Ok(Err(self.memory.explain_sge(self.env, list, &target).unwrap_or_default()));
         }
+        self.memory.land_payload(self.env)?;
         fence(Ordering::SeqCst);
         Ok(Ok(()))
     }

@@ -89,6 +89,31 @@ impl CqContext {
         }
     }
 
+    /// Returns whether the CQ has room for one more of at most `entries`. If not, it has overrun.
+    #[inline(always)]
+    pub(crate) fn check_room(
+        &mut self,
+        env: &Env,
+        mtt: &mut Mtt,
+        eqs: &mut EventQueues,
+        entries: u32,
+    ) -> Result<bool, Fatal> {
+        if self.overrun != 0 {
+            return Ok(false);
+        }
+        if self.is_full(entries) {
+            self.consumer = self.read_consumer(env, mtt)?;
+            if self.is_full(entries) {
+                self.report_overrun(env, entries);
+                env.emit(Event::CqOverrun);
+                self.overrun = 1;
+                eqs.raise(EventKind::CQ_ERROR, self.number.0);
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
     /// Adds an entry. Returns false if the CQ has overrun, in which case nothing is overwritten.
     #[inline]
     pub(crate) fn push(
@@ -99,18 +124,8 @@ impl CqContext {
         now: Time,
         mut cqe: Cqe,
     ) -> Result<bool, Fatal> {
-        if self.overrun != 0 {
+        if !self.check_room(env, mtt, eqs, self.shape.entries())? {
             return Ok(false);
-        }
-        if self.is_full() {
-            self.consumer = self.read_consumer(env, mtt)?;
-            if self.is_full() {
-                self.report_overrun(env);
-                env.emit(Event::CqOverrun);
-                self.overrun = 1;
-                eqs.raise(EventKind::CQ_ERROR, self.number.0);
-                return Ok(false);
-            }
         }
         cqe.phase = phase_of(self.producer, self.shape.log_entries);
         cqe.timestamp = now.nanoseconds();
@@ -195,8 +210,7 @@ impl CqContext {
     }
 
     #[cold]
-    fn report_overrun(&self, env: &Env) {
-        let entries = self.shape.entries();
+    fn report_overrun(&self, env: &Env, entries: u32) {
         let Self { producer: written, consumer: taken, .. } = self;
         let text = format!(
             "the CQ overran its {entries} entries: the device has written {written}, and software has taken {taken}"
@@ -226,7 +240,7 @@ impl CqContext {
         eqs.raise_on(self.event_queue, EventKind::COMPLETION, self.number.0);
     }
 
-    fn is_full(&self) -> bool {
-        self.producer.wrapping_sub(self.consumer) >= self.shape.entries()
+    fn is_full(&self, entries: u32) -> bool {
+        self.producer.wrapping_sub(self.consumer) >= entries
     }
 }

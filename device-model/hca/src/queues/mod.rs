@@ -1,6 +1,7 @@
 //! The queues and tables that QPs share: CQs, SRQs, tag lists, multicast groups and the WQE cache.
 
 mod cq;
+mod late_cqes;
 mod multicast;
 mod srq;
 mod tag_list;
@@ -17,7 +18,7 @@ pub use self::{
     srq::SrqContext,
     tag_list::{TagList, TagLists},
 };
-use self::{multicast::MulticastGroups, wqe_cache::WqeCache};
+use self::{late_cqes::LateCqes, multicast::MulticastGroups, wqe_cache::WqeCache};
 pub(crate) use self::{
     multicast::{MAX_GROUP_QPS, MAX_GROUPS},
     srq::{RecvKind, SrqWqe},
@@ -35,6 +36,7 @@ pub(crate) struct Queues {
     pub(crate) multicast: MulticastGroups,
     pub(crate) wqe_cache: WqeCache,
     pub(crate) eqs: EventQueues,
+    pub(crate) late_cqes: LateCqes,
 }
 
 impl Queues {
@@ -46,6 +48,7 @@ impl Queues {
             multicast: MulticastGroups::default(),
             wqe_cache: WqeCache::new(caches.wqe_lines),
             eqs: EventQueues::default(),
+            late_cqes: LateCqes::default(),
         }
     }
 
@@ -61,6 +64,22 @@ impl Queues {
     ) -> Result<bool, Fatal> {
         env.emit(Event::Completion { cq, cqe: &{ cqe } });
         self.cqs.get_mut(env, cq.0)?.ok_or(Fatal::Icm)?.push(env, mtt, &mut self.eqs, now, cqe)
+    }
+
+    /// Writes a CQE that has been held back, to a CQ that may have a limit.
+    pub(crate) fn write_late_cqe(
+        &mut self,
+        env: &Env,
+        mtt: &mut Mtt,
+        now: Time,
+        cq: CqNumber,
+        cqe: Cqe,
+    ) -> Result<bool, Fatal> {
+        if let Some(entries) = self.late_cqes.limit_of(cq) {
+            let context = self.cqs.get_mut(env, cq.0)?.ok_or(Fatal::Icm)?;
+            context.check_room(env, mtt, &mut self.eqs, entries)?;
+        }
+        self.write_cqe(env, mtt, now, cq, cqe)
     }
 
     /// Takes a doorbell for a CQ or a tag list. Returns false if it is ignored.

@@ -165,6 +165,10 @@ pub(super) enum Flag {
     PageWait,
     /// UC or UD packets wait on chip for a page fault to be resolved.
     HoldsPackets,
+    /// The checker keeps the requester from sending.
+    HeldByChecker,
+    /// The adversary keeps the requester from sending.
+    HeldByAdversary,
 }
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
@@ -175,6 +179,11 @@ impl Flags {
     #[inline]
     pub(super) fn has(self, flag: Flag) -> bool {
         self.0 & (1 << flag as u32) != 0
+    }
+
+    #[inline]
+    pub(super) fn has_any<const N: usize>(self, flags: [Flag; N]) -> bool {
+        self.0 & flags.into_iter().fold(0, |mask, flag| mask | (1 << flag as u32)) != 0
     }
 
     /// Sets or clears `flag`, and returns whether it was set.

@@ -4,6 +4,7 @@
 
 use vhca_abi::{
     cqe::CqeStatus,
+    ids::{Lid, QpNumber},
     limits::{GRH_BYTES, LINE_BYTES, MAX_MESSAGE_BYTES},
     memory::Access,
     qp::{QpAttributes, Transport},
@@ -20,8 +21,8 @@ use super::{
 };
 use crate::{
     names::access_names,
-    observe::{Event, Object, PeerQuery, StrictRule},
-    wq::{QpError, SendWqe, WqeError},
+    observe::{Event, Object, PeerQuery, StrictRule, WrIndex},
+    wq::{QpError, SendWqe, WqeError, describe_wr_id},
 };
 
 impl Qp<'_, '_> {
@@ -30,10 +31,18 @@ impl Qp<'_, '_> {
         let cause = self.env.error_log().cause(self.number, None);
         let cause = cause.unwrap_or("the peer answered a request that was never sent".into());
         let mut peer = None;
+        let mut request = None;
         let text = match error {
-            QpError::Send(status) => self.explain_send(status, &mut peer),
+            QpError::Send(status) => {
+                request = Some(WrIndex::Send(self.context.wq.sq.completed));
+                self.explain_send(status, &mut peer)
+            }
             QpError::Recv(status) => {
-                format!("a receive failed with {}: {cause}", status_name(status))
+                let wq = &self.context.wq;
+                request = Some(WrIndex::Recv(wq.recv_index()));
+                let id = wq.oldest_recv_id(self.env).map(|id| format!(" ({})", describe_wr_id(id)));
+                let id = id.unwrap_or_default();
+                format!("a receive{id} failed with {}: {cause}", status_name(status))
             }
             QpError::Async(kind) => {
                 format!("the QP entered the error state with {}: {cause}", event_name(kind))
@@ -47,7 +56,7 @@ impl Qp<'_, '_> {
             QpError::PageFault | QpError::Fatal(_) => return,
         };
         let object = Object::Qp(self.number.0);
-        self.env.emit(Event::Error { object, text: &text, peer: peer.as_ref() });
+        self.env.emit(Event::Error { object, text: &text, peer: peer.as_ref(), request });
     }
 
     /// Says why the oldest send WQE fails. If the responder knows more, this sets `query`.
@@ -55,14 +64,9 @@ impl Qp<'_, '_> {
         let QpContext { wq, attributes, requester, .. } = *self.context;
         let oldest = wq.peek_send_wqes(self.env, wq.sq.head).next();
         let wqe = oldest.map_or_else(|| SendWqe::starting_with(&[0; LINE_BYTES]), |(_, wqe)| wqe);
-        let question = PeerQuery {
-            from: (self.port().lid_with(attributes.path.source_bits), self.number),
-            to: (peer_lid(&attributes.path), attributes.remote_qp),
-            port: attributes.port,
-            psn: requester.unacked_psn,
-            longest_payload: wqe.header.length.min(self.context.mtu().bytes()),
-            was_refused: status != CqeStatus::RETRY_EXCEEDED,
-        };
+        let from = (self.port().lid_with(attributes.path.source_bits), self.number);
+        let was_refused = status != CqeStatus::RETRY_EXCEEDED;
+        let question = PeerQuery { was_refused, ..self.context.ask_peer(from, &wqe) };
         let peer = format!(
             "the responder, QP {} at {},",
             attributes.remote_qp.0,
@@ -90,13 +94,8 @@ impl Qp<'_, '_> {
             }
             _ => format!("on the requester's side, {}", self.explain_wqe(&wqe)),
         };
-        format!(
-            "request {} ({}, {} bytes) failed with {}: {cause}",
-            wq.sq.completed,
-            wqe.header.opcode.name().unwrap_or("no known opcode"),
-            wqe.extent(),
-            status_name(status)
-        )
+        let request = wq.describe_send(self.env, wq.sq.completed, &wqe);
+        format!("{request} failed with {}: {cause}", status_name(status))
     }
 
     /// Says what is wrong with the oldest send WQE, or else with its lkeys.
@@ -117,6 +116,17 @@ impl Qp<'_, '_> {
 
     /// Notes why a request with `length` bytes of payload is rejected.
     pub(super) fn note_rejection(&mut self, error: &RequestError, request: Operation, length: u32) {
+        if let Some(cause) = self.describe_rejection(error, request, length) {
+            self.queues().note_cause(&cause);
+        }
+    }
+
+    pub(super) fn describe_rejection(
+        &mut self,
+        error: &RequestError,
+        request: Operation,
+        length: u32,
+    ) -> Option<String> {
         let (target, right) = match request {
             Operation::ReadRequest(reth) => (reth.into(), Access::REMOTE_READ),
             Operation::Atomic(AtomicEth { address, rkey, .. }) => {
@@ -135,12 +145,12 @@ impl Qp<'_, '_> {
         };
         let end = before.saturating_add(length);
         let QpContext { attributes, wq, .. } = &*self.context;
-        let cause = match *error {
+        Some(match *error {
             // An RNR NAK needs no cause, and the causes of the others have been noted already.
             RequestError::NotReady
             | RequestError::Qp(_)
             | RequestError::Flush
-            | RequestError::Recv(CqeStatus::REMOTE_INVALID_REQUEST) => return,
+            | RequestError::Recv(CqeStatus::REMOTE_INVALID_REQUEST) => return None,
             RequestError::Rkey => self.placement().explain(&[target], right),
             RequestError::Recv(status) => self.placement().explain_recv(status, end),
             RequestError::Invalid(rule) => match rule {
@@ -182,12 +192,25 @@ impl Qp<'_, '_> {
                     wq.xrc_domain.0
                 ),
             },
-        };
-        self.queues().note_cause(&cause);
+        })
     }
 }
 
 impl QpContext {
+    /// Returns the question why the oldest send WQE, `wqe`, has had no response. `from` is this QP.
+    pub fn ask_peer(&self, from: (Lid, QpNumber), wqe: &SendWqe) -> PeerQuery {
+        let QpAttributes { path, remote_qp, port, .. } = self.attributes;
+        PeerQuery {
+            from,
+            to: (peer_lid(&path), remote_qp),
+            mac: path.mac(),
+            port,
+            psn: self.requester.unacked_psn,
+            longest_payload: wqe.header.length.min(self.mtu().bytes()),
+            was_refused: false,
+        }
+    }
+
     /// Says why this QP, as a responder, may have left a request unanswered.
     pub(crate) fn explain_silence(&self, query: &PeerQuery) -> Option<String> {
         let QpAttributes { path, remote_qp, state, recv_psn: first_psn, .. } = self.attributes;

@@ -1,13 +1,9 @@
 //! How a QP fails: the CQE or asynchronous event that says why, and the flush that follows.
 
-use vhca_abi::{cqe::CqeStatus, event::EventKind, qp::QpState};
+use vhca_abi::{cqe::CqeStatus, event::EventKind, ids::CqNumber, qp::QpState};
 
 use super::{context::Flag, qp::Qp};
-use crate::{
-    fatal::Fatal,
-    observe::{Event, Object},
-    wq::QpError,
-};
+use crate::{fatal::Fatal, observe::Event, wq::QpError};
 
 impl Qp<'_, '_> {
     /// Fails the QP if a piece of work has ended with an error.
@@ -50,20 +46,16 @@ impl Qp<'_, '_> {
         self.finish_error()
     }
 
-    /// Enters the error state because software has asked for it.
+    /// Enters the error state because software has asked for it. Every disconnect does that, so it
+    /// is no error, whatever it flushes.
     pub(super) fn enter_error(&mut self) -> Result<(), Fatal> {
-        let flushed_wqes = &self.env.counters().errors.flushed_wqes;
-        let before = flushed_wqes.get();
         self.mark_error()?;
-        self.finish_error()?;
-        let flushed = flushed_wqes.get() - before;
-        if flushed > 0 {
-            let text = format!(
-                "software moved the QP to the error state, which flushed {flushed} requests"
-            );
-            self.env.error(Object::Qp(self.number.0), &text);
-        }
-        Ok(())
+        self.finish_error()
+    }
+
+    /// Fails the QP, since a CQE that the adversary had held back has found its CQ full.
+    pub(crate) fn fail_by_overrun(&mut self, cq: CqNumber) -> Result<(), Fatal> {
+        self.fail(QpError::CqOverrun(cq))
     }
 
     /// Fails the QP with an asynchronous event, because a fault rule has fired.

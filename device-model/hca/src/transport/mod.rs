@@ -9,10 +9,12 @@
 mod apm;
 mod completer;
 mod context;
+mod drops;
 mod explain;
 mod failure;
 mod fast_path;
 mod headers;
+mod hold;
 mod modify;
 mod page_faults;
 mod qp;
@@ -24,5 +26,9 @@ mod responses;
 mod transmit;
 mod unreliable;
 
-pub(crate) use self::qp::{Chip, Qp, TransportUnit};
-pub use self::{context::QpContext, transmit::Role};
+pub use self::{context::QpContext, hold::SendWait, transmit::Role};
+pub(crate) use self::{
+    drops::explain_drop,
+    hold::Hold,
+    qp::{Chip, Qp, TransportUnit},
+};

@@ -15,7 +15,13 @@ use super::{
     context::{Flag, QpContext},
     qp::{Qp, TransportUnit},
 };
-use crate::{fatal::Fatal, link::TxClass, observe::Event, wq::WorkQueues};
+use crate::{
+    fatal::{CommandError, Fatal},
+    link::TxClass,
+    names::bit_names,
+    observe::Event,
+    wq::WorkQueues,
+};
 
 /// Returns the attributes that a transition requires, and the others that it allows. The caller
 /// removes those that the QP's transport lacks.
@@ -43,13 +49,13 @@ fn transition(from: QpState, to: QpState) -> Option<(QpMask, QpMask)> {
     })
 }
 
-/// Whether each attribute that `mask` selects is in range.
-fn in_range(
+/// Returns the first attribute that `mask` selects and that is out of range.
+fn out_of_range(
     mask: QpMask,
     new: &QpAttributes,
     ports: RangeInclusive<u8>,
     unit: &TransportUnit,
-) -> bool {
+) -> Option<QpMask> {
     let TransportUnit { link_layer: link, limits, .. } = *unit;
     [
         (QpMask::ACCESS, Access::ALL.contains(new.access)),
@@ -77,7 +83,7 @@ fn in_range(
         (QpMask::RNR_RETRY, new.rnr_retry < 8),
     ]
     .into_iter()
-    .all(|(attribute, valid)| valid || !mask.contains(attribute))
+    .find_map(|(attribute, valid)| (!valid && mask.contains(attribute)).then_some(attribute))
 }
 
 impl QpContext {
@@ -88,9 +94,16 @@ impl QpContext {
         new: &QpAttributes,
         ports: RangeInclusive<u8>,
         unit: &TransportUnit,
-    ) -> Result<(), Status> {
-        let (required, optional) =
-            transition(self.attributes.state, new.state).ok_or(Status::BAD_TRANSITION)?;
+    ) -> Result<(), CommandError> {
+        let [from, to] = [self.attributes.state, new.state];
+        let refuse = |status, cause: &str| {
+            let [from, to] = [from, to].map(|state| state.name().unwrap_or("no known state"));
+            Err(CommandError::Explained(status, format!("from {from} to {to}, {cause}")))
+        };
+        let names = |mask: QpMask| bit_names(QpMask::CODES, mask.0);
+        let Some((required, optional)) = transition(from, to) else {
+            return refuse(Status::BAD_TRANSITION, "there is no such transition");
+        };
         let own = self.wq.transport.attributes();
         let required = required & own;
         let optional = optional & own;
@@ -99,14 +112,20 @@ impl QpContext {
         let arms = mask.contains(QpMask::MIGRATION) && new.migration != Migration::MIGRATED;
         let lacks_path =
             arms && !mask.contains(QpMask::ALTERNATE) && self.attributes.alternate_port == 0;
-        if too_early
-            || lacks_path
-            || !mask.contains(required)
-            || !(required | optional).contains(mask)
-        {
-            return Err(Status::BAD_TRANSITION);
-        }
-        if in_range(mask, new, ports, unit) { Ok(()) } else { Err(Status::BAD_PARAMETER) }
+        let cause = if too_early {
+            "the send queue has not drained yet".into()
+        } else if lacks_path {
+            "the QP has no alternate path to arm".into()
+        } else if !mask.contains(required) {
+            format!("the mask lacks {}", names(QpMask(required.0 & !mask.0)))
+        } else if !(required | optional).contains(mask) {
+            format!("the mask may have only {}", names(required | optional))
+        } else if let Some(attribute) = out_of_range(mask, new, ports, unit) {
+            return refuse(Status::BAD_PARAMETER, &format!("{} is out of range", names(attribute)));
+        } else {
+            return Ok(());
+        };
+        refuse(Status::BAD_TRANSITION, &cause)
     }
 
     fn set_attributes(&mut self, mask: QpMask, new: &QpAttributes) {
@@ -154,12 +173,18 @@ impl Qp<'_, '_> {
         let number = self.number;
         self.env.emit(Event::QpRenewed(number));
         self.set_timer(None);
+        self.unit_mut().delays.set(number.0, None);
+        self.env.adversary.forget(number);
         self.unit_mut().held_packets.release(number);
         self.placement().abandon();
     }
 
     /// Checks a `MODIFY_QP`, which must change everything or nothing.
-    pub(crate) fn check_modify(&self, mask: QpMask, new: &QpAttributes) -> Result<(), Status> {
+    pub(crate) fn check_modify(
+        &self,
+        mask: QpMask,
+        new: &QpAttributes,
+    ) -> Result<(), CommandError> {
         let unit = self.unit();
         let ports = self.number.special_port().map_or(1..=unit.node.port_count(), |own| own..=own);
         self.context.check_change(mask, new, ports, unit)

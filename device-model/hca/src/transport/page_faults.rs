@@ -76,6 +76,8 @@ impl Qp<'_, '_> {
             *count += 1;
         } else {
             self.drop_packets(DropCause::PageFault, 1);
+            let cause = "too many packets wait for an ODP page fault to be resolved";
+            self.explain_drop(headers, cause, |_| cause.into());
         }
     }
 

@@ -46,6 +46,8 @@ pub(crate) struct TransportUnit {
     pub(crate) scheduler: Scheduler,
     /// Each QP's RNR wait or ACK timeout.
     pub(crate) timers: Timers,
+    /// The end of the adversary's hold on each QP.
+    pub(crate) delays: Timers,
     pub(super) psn_window: u32,
     pub(super) held_packets: HeldPackets,
 }
@@ -59,6 +61,7 @@ impl Chip {
             link_layer: config.link_layer,
             scheduler: Scheduler::default(),
             timers: Timers::default(),
+            delays: Timers::default(),
             psn_window: if is_roce { ROCE_PSN_WINDOW } else { PSN_WINDOW },
             held_packets: HeldPackets::default(),
         };

@@ -21,6 +21,7 @@ impl Qp<'_, '_> {
     pub(crate) fn receive(&mut self, port: u8, batch: &PacketBatch<'_>) -> Result<(), Fatal> {
         if let Err(cause) = self.admit(port, batch) {
             self.drop_packets(cause, batch.count());
+            self.explain_refusal(cause, port, &batch.first());
             return Ok(());
         }
         let mut packets = batch.packets().iter();

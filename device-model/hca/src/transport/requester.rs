@@ -78,10 +78,12 @@ impl<'m> Qp<'_, 'm> {
     #[inline]
     fn end_of_requests(&self) -> u32 {
         let QpContext { requester, flags, wq, .. } = &*self.context;
+        let stops = [Flag::RnrWait, Flag::PageWait, Flag::HeldByChecker, Flag::HeldByAdversary];
         match self.state() {
-            _ if flags.has(Flag::RnrWait) | flags.has(Flag::PageWait) => requester.next.line,
-            QpState::RTS => wq.sq.producer,
-            QpState::SQD => requester.frontier_line,
+            QpState::RTS if !flags.has_any(stops) => wq.sq.producer,
+            _ if flags.has_any([Flag::RnrWait, Flag::PageWait]) => requester.next.line,
+            // As in SQD, a hold lets the requester finish and retry the WQEs that it has begun.
+            QpState::RTS | QpState::SQD => requester.frontier_line,
             _ => requester.next.line,
         }
     }

@@ -52,8 +52,8 @@ impl<'m> Qp<'_, 'm> {
             ) => {
                 let first = self.context.wq.sq.producer;
                 let outcome = self.queues().announce(doorbell, blueflame);
-                if self.env.wants(Detail::Wqes) {
-                    self.report_posted(first);
+                if self.env.watches_doorbells {
+                    self.watch_doorbell(first);
                 }
                 self.settle(outcome)?;
             }
@@ -143,6 +143,16 @@ impl<'m> Qp<'_, 'm> {
             self.complete_send(&wqe.header, CqeStatus::SUCCESS)?;
         }
         Ok(())
+    }
+
+    #[cold]
+    fn watch_doorbell(&mut self, first: u32) {
+        if self.env.wants(Detail::Wqes) {
+            self.report_posted(first);
+        }
+        if self.env.is_adversarial {
+            self.delay_sends(first);
+        }
     }
 
     /// Shows the observers the WQEs that have been announced from the line `first` on.

@@ -1,4 +1,4 @@
-//! UC and UD. Nothing is acknowledged, so a message that cannot be taken is dropped and counted.
+//! UC and UD. Nothing is acknowledged, so a message that cannot be taken is dropped, counted and explained.
 
 use vhca_abi::{
     cqe::{Cqe, CqeFlags, CqeOpcode},
@@ -36,6 +36,10 @@ impl Qp<'_, '_> {
             || self.context.is_between_messages()
         {
             self.drop_packets(DropCause::OutOfSequence, 1);
+            // The rest of a message that has been dropped already needs no explanation.
+            if !self.context.is_between_messages() {
+                self.explain_drop(headers, "gap", |_| "one of its packets is missing".into());
+            }
             self.abandon_message();
             return Ok(());
         }
@@ -59,6 +63,10 @@ impl Qp<'_, '_> {
         let is_smi = self.number.on_wire() == QpNumber(0);
         if !is_smi && deth.qkey != self.context.attributes.qkey {
             self.drop_packets(DropCause::WrongQkey, 1);
+            self.explain_drop(headers, "qkey", |qp| {
+                let own = qp.context.attributes.qkey;
+                format!("its Q_Key is {:#x}, and the QP's is {:#x}", deth.qkey.0, own.0)
+            });
             let port = self.context.attributes.port;
             let violations = &mut self.unit_mut().node.port_mut(port).qkey_violations;
             *violations = violations.saturating_add(1);
@@ -125,6 +133,7 @@ impl Qp<'_, '_> {
             RequestError::NotReady => self.drop_packets(DropCause::NoReceive, 1),
             _ => self.drop_packets(DropCause::InvalidRequest, 1),
         }
+        self.explain_failed(&error, headers, payload.len() as u32);
         self.abandon_message();
         Ok(())
     }

@@ -9,6 +9,7 @@ mod rendezvous;
 mod send_queue;
 mod send_wqe;
 mod tag_matching;
+mod wr_ids;
 
 use vhca_abi::{
     cqe::{Cqe, CqeStatus},
@@ -25,6 +26,7 @@ pub(crate) use self::{
 pub use self::{
     context::WqContext,
     send_wqe::{SendWqe, WqeError},
+    wr_ids::describe_wr_id,
 };
 use crate::{
     env::Env,
@@ -74,6 +76,7 @@ pub(crate) struct WorkQueues<'a> {
 impl WorkQueues<'_> {
     /// Raises an asynchronous event for the QP.
     pub(crate) fn raise(&mut self, kind: EventKind) {
+        self.shared.late_cqes.is_urgent = self.env.is_adversarial;
         self.shared.eqs.raise(kind, self.qp.0);
     }
 
@@ -98,6 +101,7 @@ impl WorkQueues<'_> {
             _ => "",
         };
         let entries = self.shared.cqs.peek(self.env, cq.0).map_or(0, |cq| cq.shape.entries());
+        let entries = self.shared.late_cqes.limit_of(cq).unwrap_or(entries);
         format!("its {role}CQ {} overran ({entries} entries)", cq.0)
     }
 
@@ -113,6 +117,10 @@ impl WorkQueues<'_> {
     #[inline(never)]
     fn write_cqe(&mut self, cq: CqNumber, cqe: Cqe) -> Result<(), QpError> {
         let cqe = Cqe { qp: self.qp, ..cqe };
+        if self.env.is_adversarial && !self.context.is_privileged() {
+            self.shared.late_cqes.push(self.env, self.now, cq, cqe);
+            return Ok(());
+        }
         let has_room = self.shared.write_cqe(self.env, self.mtt, self.now, cq, cqe)?;
         if has_room { Ok(()) } else { Err(QpError::CqOverrun(cq)) }
     }

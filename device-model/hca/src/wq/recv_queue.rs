@@ -59,6 +59,15 @@ impl WorkQueues<'_> {
         }
     }
 
+    /// Returns the SGEs of the receive WQE that has just been found, and may not have been taken.
+    pub(crate) fn peek_next_recv(&self) -> Vec<Sge> {
+        if self.context.uses_srq() {
+            self.context.srq_wqe.sges().to_vec()
+        } else {
+            self.peek_recv().0
+        }
+    }
+
     /// Takes the WQE that has just been found out of the SRQ, if the QP uses one.
     #[inline]
     pub(crate) fn take_srq_wqe(&mut self) -> Result<(), Fatal> {

@@ -132,9 +132,12 @@ impl SendWqe {
             ),
             WqeError::Data => "this opcode takes no SGE and no inline data".into(),
             WqeError::Scope => {
-                format!("a value is out of range in {:?}", self.segment::<FlushScope>())
+                let FlushScope { placement, whole, .. } = self.segment();
+                format!(
+                    "the FLUSH has the placement type {placement} and the level {whole}, and 1 to 3 and 0 to 1 are allowed, with zero in its reserved field"
+                )
             }
-            WqeError::Path => format!("a value is out of range in {:?}", self.segment::<Path>()),
+            WqeError::Path => "a field of the datagram's address vector is out of range".into(),
             WqeError::TooLong => format!("{name} takes at most {} bytes", longest(transport)),
             WqeError::Sum => {
                 format!(

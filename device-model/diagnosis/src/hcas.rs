@@ -1,0 +1,72 @@
+//! The HCAs that a diagnosis looks at.
+
+use vhca_abi::{
+    ids::{Lid, Mkey, QpNumber},
+    wqe::Sge,
+};
+use vhca_hca::{Contexts, Env, Hca, MkeyContext, QpContext, Time};
+use vhca_wire::peer_lid;
+
+/// A fabric's HCAs, lent for one call.
+pub struct Hcas<'a> {
+    /// The HCAs.
+    pub hcas: &'a mut [Hca],
+    /// The environment of each.
+    pub envs: &'a [Env],
+    /// The time of the call.
+    pub now: Time,
+}
+
+/// A QP of the HCA with the index `hca`.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct QpId {
+    pub(crate) hca: usize,
+    pub(crate) number: u32,
+}
+
+impl Hcas<'_> {
+    pub(crate) fn name(&self, hca: usize) -> String {
+        self.hcas[hca].node().description.clone()
+    }
+
+    pub(crate) fn contexts(&self, hca: usize) -> Option<Contexts<'_>> {
+        self.hcas[hca].contexts()
+    }
+
+    pub(crate) fn qp(&self, QpId { hca, number }: QpId) -> Option<QpContext> {
+        self.contexts(hca)?.qps.peek(&self.envs[hca], number)
+    }
+
+    /// Returns the MR or MW that has `key` as its lkey or its rkey.
+    pub(crate) fn mkey(&self, hca: usize, key: Mkey) -> Option<MkeyContext> {
+        let context = self.contexts(hca)?.mkeys.peek(&self.envs[hca], key.index())?;
+        (context.mkey == key || context.lkey() == key).then_some(context)
+    }
+
+    /// Returns the QP to which `qp` is connected, if it is on one of these HCAs.
+    pub(crate) fn peer(&self, qp: &QpContext) -> Option<QpId> {
+        let hca = self.owner_of(peer_lid(&qp.attributes.path))?;
+        Some(QpId { hca, number: qp.attributes.remote_qp.0 })
+    }
+
+    pub(crate) fn owner_of(&self, lid: Lid) -> Option<usize> {
+        let mut nodes = self.hcas.iter().map(Hca::node);
+        nodes.position(|node| (1..=node.port_count()).any(|port| node.port(port).has_lid(lid)))
+    }
+
+    /// Hands `take` the bytes of `sge`, in pieces. Returns `None` if they cannot all be read.
+    pub(crate) fn read(&self, hca: usize, sge: &Sge, take: impl FnMut(&[u8])) -> Option<()> {
+        self.mkey(hca, sge.key)?.peek_bytes(&self.envs[hca], sge, take)
+    }
+
+    /// Returns whether `address` is the same byte under both keys. MRs may have any IOVA, so equal
+    /// addresses alone do not show that.
+    pub(crate) fn is_same_byte(&self, hca: usize, keys: [Mkey; 2], address: u64) -> bool {
+        let [a, b] = keys.map(|key| self.mkey(hca, key)?.identify(&self.envs[hca], address));
+        a.is_some() && a == b
+    }
+
+    pub(crate) fn hold_sends(&mut self, QpId { hca, number }: QpId, is_held: bool) {
+        self.hcas[hca].hold_sends(&self.envs[hca], self.now, QpNumber(number), is_held);
+    }
+}
