@@ -11,6 +11,7 @@ use vhca_server::{Server, TapDevice};
 
 use crate::{
     args::{DeviceOptions, FabricOptions},
+    diagnosis::{Diagnosis, DiagnosisPlan},
     exit::{BadOption, Breached},
     files::Output,
     host::limits,
@@ -31,6 +32,7 @@ pub(crate) struct DevicePlan {
     socket: Option<(UdpSocket, Key)>,
     uplink: Option<TapDevice>,
     is_strict: bool,
+    diagnosis: DiagnosisPlan,
     faults: Vec<Rule>,
     stats: Option<StatsFile>,
     capture: Option<Output>,
@@ -40,6 +42,7 @@ pub(crate) struct DevicePlan {
 /// A running fabric, with the files that it writes.
 pub(crate) struct Device {
     pub(crate) server: Server,
+    pub(crate) diagnosis: Diagnosis,
     faults: Vec<Rule>,
     stats: Option<StatsFile>,
     observers: Vec<Observer>,
@@ -90,6 +93,7 @@ impl DevicePlan {
             uplink: fabric.uplink.as_deref().map(open_tap).transpose()?,
             topology,
             is_strict: probes.strict,
+            diagnosis: DiagnosisPlan::new(&probes.diagnosis)?,
             faults: probes.fault.clone(),
             stats: options.stats.as_deref().map(StatsFile::open).transpose()?,
             capture: probes.capture.as_deref().map(Output::open).transpose()?,
@@ -122,6 +126,7 @@ impl DevicePlan {
             };
             self.faults.iter().try_for_each(check)
         })?;
+        let diagnosis = self.diagnosis.start(&server)?;
         let mut observers = Vec::new();
         if let Some(output) = self.capture.take() {
             observers.push(observers::capture(&server, output, self.config.link_layer)?);
@@ -135,6 +140,7 @@ impl DevicePlan {
         }
         Ok(Device {
             server,
+            diagnosis,
             faults: std::mem::take(&mut self.faults),
             stats: self.stats.take(),
             observers,
@@ -170,13 +176,18 @@ impl Device {
         self.server.update(|fabric, now| fabric.audit(now));
     }
 
-    /// Completes the files. Fails if one cannot be written, or if `--strict` has made a report.
+    /// Completes the files. Fails if one cannot be written, or if `--strict` or `--check` has made a report.
     pub(crate) fn finish(&mut self) -> Result<()> {
         let stats = self.stats.as_mut().map_or(Ok(()), |stats| stats.write(&self.server));
-        self.observers.iter_mut().map(Observer::finish).fold(stats, Result::and)?;
+        let written = self.observers.iter_mut().map(Observer::finish).fold(stats, Result::and);
+        let checked = self.diagnosis.finish();
+        written?;
         match self.server.inspect(|fabric| fabric.reports().breach_count) {
-            0 => Ok(()),
-            count => bail!(Breached(count)),
+            0 => checked,
+            count => {
+                checked.err().into_iter().for_each(|error| say(format_args!("{error:#}")));
+                bail!(Breached(count))
+            }
         }
     }
 }

@@ -10,6 +10,11 @@ pub(crate) struct BadOption(pub(crate) String);
 #[error("--strict has made {0} report{s}", s = if *.0 == 1 { "" } else { "s" })]
 pub(crate) struct Breached(pub(crate) u64);
 
+/// `--check` has found this many different bugs.
+#[derive(Debug, thiserror::Error)]
+#[error("--check has made {0} report{s}", s = if *.0 == 1 { "" } else { "s" })]
+pub(crate) struct Reported(pub(crate) usize);
+
 /// The run took longer than `--timeout` allows.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
@@ -21,6 +26,7 @@ pub(crate) fn status(error: &anyhow::Error) -> u8 {
     match error {
         _ if error.is::<TimedOut>() => 124,
         _ if error.is::<Breached>() => 123,
+        _ if error.is::<Reported>() => 122,
         _ if error.is::<BadOption>() => 2,
         _ => 125,
     }

@@ -8,6 +8,7 @@ mod commands;
 mod control;
 mod credentials;
 mod device;
+mod diagnosis;
 mod exit;
 mod files;
 mod host;

@@ -56,6 +56,11 @@ impl ClusterFile {
         self.path.with_extension("failure")
     }
 
+    /// The file in which a keeper leaves the count of the reports of `--check`, if there are any.
+    pub(crate) fn reported(&self) -> PathBuf {
+        self.path.with_extension("reported")
+    }
+
     fn open(&self) -> Result<File> {
         let file = File::options().create(true).append(true).open(&self.path);
         file.with_context(|| format!("cannot write {}", self.path.display()))
@@ -117,7 +122,7 @@ impl ClusterFile {
     }
 
     pub(crate) fn forget(&self) {
-        [self.log(), self.failure(), self.socket()]
+        [self.log(), self.failure(), self.reported(), self.socket()]
             .iter()
             .for_each(|path| _ = fs::remove_file(path));
     }

@@ -74,6 +74,19 @@ finish() {
     await 3600 is_written_back $!
 }
 
+# Prints the stacks of the first processes that have a verbs device open, as text for the host.
+print_stacks() {
+    local pid
+    find /proc/[0-9]*/fd -lname '/dev/infiniband/uverbs*' 2>/dev/null | cut -d/ -f3 | sort -nu | head -n 16 |
+        while read -r pid; do
+            echo "$(<"/proc/$pid/comm") (pid $pid)"
+            # A thread that sleeps uninterruptibly cannot be traced.
+            timeout -s KILL 10 eu-stack --pid "$pid" --source --inlines --module -n 16 2>/dev/null |
+                sed -n '/^PID /d; s/^\(#[0-9]*\) *0x[0-9a-f]* */  \1 /; s/^TID \(.*\):/thread \1/; s/^/  /p' | head -n 120 | grep . ||
+                echo "  it cannot be traced, and is in the kernel at $(<"/proc/$pid/wchan")"
+        done | sed -u 's/^/| /' >&"$port"
+}
+
 # cli/src/cluster/agent.rs makes the requests. session.sh records the command of `vhca run`.
 serve_requests() {
     local request argument session state
@@ -90,6 +103,7 @@ serve_requests() {
         read -r session state </run/vhca-command || state=none
         case $request in
         signal) [[ $state != running ]] || pkill "-$argument" --session "$session" ;;
+        stacks) print_stacks & await 30 has_ended $! ;;
         finish) finish "$1" && state=finished ;;
         esac
         echo "= $state" >&"$port"

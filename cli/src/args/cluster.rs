@@ -94,7 +94,7 @@ pub(crate) struct ClusterOptions {
         long,
         value_name = "SOCKET,...",
         value_delimiter = ',',
-        conflicts_with_all = ["rxe_nodes", "link", "uplink", "host", "dispersion", "stats", "profile", "context_cache", "explain", "capture", "trace", "fault", "strict"]
+        conflicts_with_all = ["rxe_nodes", "link", "uplink", "host", "dispersion", "stats", "profile", "context_cache", "explain", "capture", "trace", "fault", "strict", "check", "check_ignore", "check_json", "adversarial"]
     )]
     pub(crate) server: Vec<PathBuf>,
     /// Who manages the subnet; with --driver, with --server or on RoCE the default is none

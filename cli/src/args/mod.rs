@@ -46,7 +46,7 @@ pub(crate) enum Command {
     Demo(DeviceAndAccel),
     /// Boot, run COMMAND on node0 in this directory, and shut down
     #[command(
-        after_help = "The exit status is COMMAND's, 123 after a report of --strict, 124 after a time-out, or 125 if vhca itself fails."
+        after_help = "The exit status is COMMAND's, 122 if that is 0 and --check has made a report, 123 after a report of --strict, 124 after a time-out, or 125 if vhca itself fails."
     )]
     Run {
         #[command(flatten)]

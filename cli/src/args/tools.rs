@@ -6,6 +6,7 @@ use clap::{Args, Subcommand, builder::FalseyValueParser, value_parser};
 use serde::{Deserialize, Serialize};
 use tracing_subscriber::filter::LevelFilter;
 use vhca_faults::Rule;
+use vhca_hca::Awkwardness;
 
 use super::{
     Name,
@@ -24,7 +25,7 @@ When:     nth=N, after=N, every=N, count=N, chance=P%, seed=N
 
 #[derive(Args, Clone)]
 pub(crate) struct ProbeOptions {
-    /// Say why, for each request and command that fails
+    /// Say why, for each verb and request that fails, and each QP that hangs or drops a message
     #[arg(long)]
     pub(crate) explain: bool,
     /// The level of the device model's log: error, warn, info (as --explain), or debug
@@ -42,6 +43,27 @@ pub(crate) struct ProbeOptions {
     /// A fault to inject once the boot is over, such as drop=2%; see `vhca fault --help`. Can be repeated
     #[arg(long, value_name = "RULE")]
     pub(crate) fault: Vec<Rule>,
+    #[command(flatten)]
+    pub(crate) diagnosis: DiagnosisOptions,
+}
+
+#[derive(Args, Clone)]
+pub(crate) struct DiagnosisOptions {
+    /// Report the bugs in verbs programs that a fast device hides, and fail if there are any
+    #[arg(long)]
+    pub(crate) check: bool,
+    /// Turn these rules off: buffer-reused, mr-in-use, mr-stale, missing-fence, write-race or leak. Implies --check
+    #[arg(long, value_name = "RULE,...", value_delimiter = ',')]
+    pub(crate) check_ignore: Vec<vhca_diagnosis::Rule>,
+    /// Write the reports to FILE too, as JSON. Implies --check
+    #[arg(long, value_name = "FILE")]
+    pub(crate) check_json: Option<PathBuf>,
+    /// Be as awkward as the specification allows, in every way or in these: late-read, placement, completion, interleave, keys or capacity
+    #[arg(long, value_name = "KIND,...", num_args = 0..=1, require_equals = true, value_delimiter = ',')]
+    pub(crate) adversarial: Option<Vec<Awkwardness>>,
+    /// The seed of the choices of --adversarial [default: a random one, which is printed]
+    #[arg(long, value_name = "N", requires = "adversarial")]
+    pub(crate) seed: Option<u64>,
 }
 
 #[derive(Args, Clone, Default, Serialize, Deserialize)]
@@ -92,7 +114,7 @@ pub(crate) struct InspectOptions {
     /// The cluster's name
     #[arg(long, global = true, env = super::CLUSTER_VARIABLE, default_value = super::USUAL_CLUSTER, value_parser = parse_name)]
     pub(crate) name: String,
-    /// The HCA, such as node1 [default: the first; for errors and breaches, all]
+    /// The HCA, such as node1 [default: the first; for errors, waits and breaches, all]
     #[arg(long, global = true, value_name = "NAME")]
     pub(crate) hca: Option<String>,
     /// Print JSON
@@ -131,8 +153,12 @@ pub(crate) enum Subject {
         #[arg(value_parser = parse_number)]
         key: Option<u32>,
     },
-    /// Why the latest requests and commands failed
+    /// Why the latest verbs, requests and commands failed
     Errors,
+    /// What each QP of each process waits for
+    Waits,
+    /// What --check has reported
+    Reports,
     /// What --strict has reported
     Breaches,
     /// The topology's other hosts

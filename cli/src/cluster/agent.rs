@@ -9,9 +9,11 @@ use std::{
 };
 
 use anyhow::Result;
+use vhca_diagnosis::printable;
 
 /// A guest that floods the port costs at most this many bytes in each poll.
 const MAX_BYTES: usize = 4096;
+const MAX_TEXT_LINES: usize = 2000;
 
 /// A line from the guest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,13 +49,15 @@ pub(super) struct Agent {
     listener: UnixListener,
     port: Option<UnixStream>,
     received: Vec<u8>,
+    /// The lines of text that have come before an answer.
+    pub(super) text: Vec<String>,
 }
 
 impl Agent {
     /// QEMU connects to `listener` when it starts.
     pub(super) fn new(listener: UnixListener) -> Result<Self> {
         listener.set_nonblocking(true)?;
-        Ok(Self { listener, port: None, received: Vec::new() })
+        Ok(Self { listener, port: None, received: Vec::new(), text: Vec::new() })
     }
 
     /// A guest that does not take the request gives no answer, which the caller must expect anyway.
@@ -78,6 +82,9 @@ impl Agent {
             None => self.received.len().saturating_sub(MAX_BYTES),
         };
         let lines: Vec<u8> = self.received.drain(..end).collect();
-        String::from_utf8_lossy(&lines).lines().filter_map(Answer::parse).collect()
+        let lines = String::from_utf8_lossy(&lines);
+        let text = lines.lines().filter_map(|line| line.strip_prefix("| ")).map(printable);
+        self.text.extend(text.take(MAX_TEXT_LINES - self.text.len()));
+        lines.lines().filter_map(Answer::parse).collect()
     }
 }

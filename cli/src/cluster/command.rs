@@ -52,7 +52,7 @@ impl Cluster {
             self.check()?;
             if let Some(timeout) = timeout.filter(|&timeout| start.elapsed() >= timeout) {
                 let problem = format!("timed out after {}", humantime::format_duration(timeout));
-                bail!(TimedOut(self.nodes[0].report(&problem)));
+                bail!(TimedOut(self.nodes[0].report(&problem) + &self.describe_waits()));
             }
             ended()
         })

@@ -16,6 +16,7 @@ mod qemu;
 pub(crate) mod reload;
 mod session;
 pub(crate) mod ssh;
+mod waits;
 
 use std::{
     ffi::OsString,
@@ -171,8 +172,9 @@ impl Cluster {
             let timeout = self.plan.options.timeout.map(|timeout| timeout.saturating_add(margin));
             if let Some(timeout) = timeout.filter(|&timeout| stopwatch.elapsed() >= timeout) {
                 bail!(TimedOut(format!(
-                    "the host {leader} has not finished after {}",
-                    humantime::format_duration(timeout)
+                    "the host {leader} has not finished after {}{}",
+                    humantime::format_duration(timeout),
+                    self.describe_waits()
                 )));
             }
             Ok(hosts::has_finished(&self.device.server, leader).then_some(()))

@@ -98,6 +98,11 @@ impl Node {
         self.last_exchange = self.time();
     }
 
+    /// Takes the text that has come with the answers.
+    pub(super) fn take_text(&mut self) -> Vec<String> {
+        std::mem::take(&mut self.agent.text)
+    }
+
     /// The guest's time since the latest request, or since the guest last answered `Busy`.
     pub(super) fn silence(&mut self) -> Duration {
         self.time() - self.last_exchange

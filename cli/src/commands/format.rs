@@ -1,8 +1,10 @@
 //! A fabric's answers, as text.
 
+use serde::Deserialize;
 use serde_json::Value;
+use vhca_diagnosis::{Finding, Process};
 
-use crate::table::table;
+use crate::{diagnosis::summary, table::table};
 
 /// A line for each report.
 pub(super) fn format_reports(reports: &[Value]) -> String {
@@ -10,12 +12,20 @@ pub(super) fn format_reports(reports: &[Value]) -> String {
         let [hca, object, text] = ["hca", "object", "text"].map(|field| plain(&report[field]));
         let rule =
             report["rule"].as_str().map(|rule| format!("strict rule {rule}: ")).unwrap_or_default();
+        let process = Process::deserialize(report).map(|it| format!("{it}: ")).unwrap_or_default();
         format!(
-            "[{:.3}] {hca}: {rule}{object}: {text}\n",
+            "[{:.3}] {hca}: {rule}{process}{object}: {text}\n",
             report["seconds"].as_f64().unwrap_or_default()
         )
     };
     reports.iter().map(line).collect()
+}
+
+/// The reports of `--check`, each with its count.
+pub(super) fn format_findings(findings: &Value) -> serde_json::Result<String> {
+    let findings = Vec::<Finding>::deserialize(findings)?;
+    let each = findings.iter().map(|finding| format!("{finding}\n{}\n", summary(finding)));
+    Ok(if findings.is_empty() { "none\n".into() } else { each.collect() })
 }
 
 /// A list becomes a table, and an object a line for each field that has a value.

@@ -4,7 +4,7 @@ use anyhow::Result;
 use serde_json::Value;
 use vhca_fabric::Query;
 
-use super::format::{format_reports, format_value};
+use super::format::{format_findings, format_reports, format_value};
 use crate::{
     args::tools::{InspectOptions, Queue, Subject},
     cache::Cache,
@@ -21,7 +21,10 @@ pub(super) fn run(cache: &Cache, options: InspectOptions) -> Result<()> {
         ClusterFile::new(cache, &name)?.connect()?.try_ask(&request)?.map_err(BadOption)?;
     print(&match (&request, answer.as_array()) {
         _ if json => format!("{answer:#}\n"),
-        (Request::Reports { .. }, Some(reports)) if !reports.is_empty() => format_reports(reports),
+        (Request::Findings, _) => format_findings(&answer["reports"])?,
+        (Request::Reports { .. } | Request::Waits { .. }, Some(reports)) if !reports.is_empty() => {
+            format_reports(reports)
+        }
         _ => format_value(&answer, 0),
     })
 }
@@ -41,6 +44,8 @@ fn request(hca: Option<String>, subject: Option<Subject>) -> Request {
         Some(Subject::Region { key }) => Query::Key(key),
         Some(Subject::Errors) => return Request::Reports { hca, breaches: false },
         Some(Subject::Breaches) => return Request::Reports { hca, breaches: true },
+        Some(Subject::Waits) => return Request::Waits { hca },
+        Some(Subject::Reports) => return Request::Findings,
         Some(Subject::Hosts) => return Request::Hosts,
         Some(Subject::Counters) => return Request::Counters,
     };

@@ -20,7 +20,7 @@ use crate::{
     cache::Cache,
     cluster::{self, Cluster, Plan, Session},
     control::Request,
-    exit::Breached,
+    exit::{Breached, Reported},
     named::ClusterFile,
     process::{exit_code, tail},
     progress::say,
@@ -80,12 +80,22 @@ fn keep(cache: &Cache, file: &ClusterFile, options: ClusterOptions) -> Result<()
     set_parent_process_death_signal(None)?;
     cluster.inject_faults()?;
     file.publish(&cluster.server(), Some(cluster.login()))?;
-    let outcome = cluster.keep().inspect(|()| say("the cluster's --timeout passed"));
-    let written = cluster.shut_down(Ok(()));
-    if let Some(error) = written.as_ref().err().filter(|error| !error.is::<Breached>()) {
-        fs::write(file.failure(), format!("{error:#}")).ok();
+    let outcome = cluster.keep().inspect(|()| {
+        format!("the cluster's --timeout passed{}", cluster.describe_waits()).lines().for_each(say);
+    });
+    match cluster.shut_down(Ok(())) {
+        Err(error) => match error.downcast_ref() {
+            Some(Reported(count)) => {
+                outcome.and(Ok(fs::write(file.reported(), count.to_string())?))
+            }
+            None if error.is::<Breached>() => outcome.and(Err(error)),
+            None => {
+                fs::write(file.failure(), format!("{error:#}")).ok();
+                outcome.and(Err(error))
+            }
+        },
+        Ok(()) => outcome,
     }
-    outcome.and(written)
 }
 
 pub(super) fn ssh(cache: &Cache, options: &SshOptions) -> Result<u8> {
@@ -118,11 +128,13 @@ pub(super) fn down(cache: &Cache, name: &str) -> Result<()> {
     let breaches =
         early_answer.or_else(|_| answer.recv()).ok().and_then(Result::ok).unwrap_or_default();
     let failure = fs::read_to_string(file.failure());
+    let reported = fs::read_to_string(file.reported()).ok().and_then(|count| count.parse().ok());
     file.forget();
     if !breaches.is_empty() {
         format_reports(&breaches).lines().for_each(say);
         failure.into_iter().for_each(say);
         bail!(Breached(breaches.len() as u64));
     }
-    failure.map_or(Ok(()), |failure| bail!(failure))
+    failure.map_or(Ok(()), |failure| bail!(failure))?;
+    reported.map_or(Ok(()), |count| bail!(Reported(count)))
 }

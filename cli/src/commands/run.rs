@@ -9,6 +9,7 @@ use crate::{
     args::{ClusterOptions, DeviceAndAccel},
     cache::Cache,
     cluster::{self, Cluster, Plan},
+    exit::Reported,
     files,
     host::{namespaces::why_no_namespaces, resources},
     named::ClusterFile,
@@ -40,7 +41,15 @@ pub(super) fn run(
     adviser.iter().for_each(|adviser| adviser.listen(&server));
     named.iter().try_for_each(|file| file.publish(&server, Some(cluster.login())))?;
     let status = cluster.run();
-    let status = cluster.shut_down(status);
+    let failure = status.as_ref().ok().copied().filter(|&status| status != 0);
+    // The command's own failure says more than the status for a report does.
+    let status = cluster.shut_down(status).or_else(|error| match failure {
+        Some(status) if error.is::<Reported>() => {
+            say(error);
+            Ok(status)
+        }
+        _ => Err(error),
+    });
     named.iter().for_each(ClusterFile::forget);
     // A server that is ended by its time-out has still shown what it does.
     if let Some(adviser) = adviser.filter(|_| signals::check().is_ok()) {

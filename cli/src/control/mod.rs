@@ -24,6 +24,7 @@ use vhca_hca::{QpCounters, Time};
 use vhca_server::Server;
 
 use self::sample::Sample;
+use crate::diagnosis::to_json;
 
 const MAX_REQUEST_BYTES: u64 = 1 << 20;
 const OTHER_VERSION: &str = "the cluster was started by another version of vhca";
@@ -34,6 +35,10 @@ pub(crate) enum Request {
     Sample,
     Hosts,
     Counters,
+    Findings,
+    Waits {
+        hca: Option<String>,
+    },
     Inspect {
         hca: Option<String>,
         query: Query,
@@ -108,19 +113,19 @@ impl Session {
             }
             Request::Hosts => Ok(json!(fabric.hosts())),
             Request::Counters => Ok(json!(fabric.stats())),
+            Request::Findings => to_json(fabric).ok_or("the cluster runs without --check".into()),
+            Request::Waits { hca } => {
+                let waits = fabric.waits(now);
+                of_hca(fabric, hca.as_deref(), &waits)
+            }
             Request::Inspect { hca, query } => fabric.inspect(hca.as_deref(), query),
             Request::Reports { hca, breaches } => {
-                hca.iter()
-                    .try_for_each(|hca| fabric.inspect(Some(hca), Query::Device).map(drop))?;
                 fabric.audit(now);
                 let reports = fabric.reports();
-                let mut all: Vec<&Report> = if breaches {
-                    reports.breaches.iter().collect()
-                } else {
-                    reports.errors.iter().collect()
-                };
-                all.retain(|report| hca.as_ref().is_none_or(|hca| *hca == report.hca));
-                Ok(json!(all))
+                match breaches {
+                    true => of_hca(fabric, hca.as_deref(), &reports.breaches),
+                    false => of_hca(fabric, hca.as_deref(), &reports.errors),
+                }
             }
             Request::Faults { clear, add } => {
                 change_rules(fabric, now, clear, &add).map_err(|error| error.to_string())
@@ -137,6 +142,17 @@ impl Drop for Session {
             }
         });
     }
+}
+
+/// Keeps the reports of the HCA with this name, which must exist, or all.
+fn of_hca<'r>(
+    fabric: &Fabric,
+    hca: Option<&str>,
+    reports: impl IntoIterator<Item = &'r Report>,
+) -> Answer {
+    hca.iter().try_for_each(|hca| fabric.inspect(Some(hca), Query::Device).map(drop))?;
+    let reports = reports.into_iter().filter(|report| hca.is_none_or(|hca| hca == report.hca));
+    Ok(json!(reports.collect::<Vec<_>>()))
 }
 
 fn change_rules(

@@ -45,9 +45,7 @@ impl Sample {
         }
         let errors = &fabric.reports().errors;
         let latest = errors.range(errors.len().saturating_sub(SHOWN_ERRORS)..);
-        sample.latest = latest
-            .map(|report| format!("{}: {}: {}", report.hca, report.object, report.text))
-            .collect();
+        sample.latest = latest.map(|report| format!("{}: {report}", report.hca)).collect();
         sample
     }
 
