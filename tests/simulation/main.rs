@@ -56,6 +56,12 @@ fn random_work_agrees_with_the_model() {
     }
 }
 
+#[test]
+fn the_adversary_agrees_with_the_model() {
+    let tally = seeds::run_all(seeds::chosen(), run::run_adversarial);
+    assert!(tally.get("doorbells.send") > 0);
+}
+
 /// In this seed a receive is scattered over most of the only ODP MR.
 #[test]
 fn a_packet_on_many_pages_arrives_when_thrashing_ends() {

@@ -101,6 +101,8 @@ pub struct Model {
     /// A UC WRITE can land long after it completes, so its target is not used again.
     pub unreliable_writes: Vec<(Span, Vec<u8>)>,
     pub faults: Faults,
+    /// Whether a responder's CQE is visible before its ACK. The specification does not promise it.
+    pub has_prompt_cqes: bool,
 }
 
 impl Model {
@@ -143,7 +145,7 @@ impl Model {
             work.opcode
         );
         for channel in &self.channels {
-            if channel.sender == sender && channel.transport.is_reliable() {
+            if self.has_prompt_cqes && channel.sender == sender && channel.transport.is_reliable() {
                 let awaited = channel.messages.get(channel.arrived);
                 assert!(
                     awaited.is_none_or(|next| next.id > id),

@@ -27,7 +27,15 @@ const THRASHING: u32 = 5_000;
 
 /// Panics if the device and the model disagree.
 pub fn run(seed: u64) -> Tally {
-    let mut world = World::new(seed);
+    play(World::new(seed, false))
+}
+
+/// Does the same under `--adversarial`, which must keep every promise too.
+pub fn run_adversarial(seed: u64) -> Tally {
+    play(World::new(seed, true))
+}
+
+fn play(mut world: World) -> Tally {
     let link = Link::new(world.model.faults, world.rng.fork(), world.peers());
     let wraps = Arc::clone(&link.wraps);
     world.sim.fabric.set_tap(Some(Box::new(link)));

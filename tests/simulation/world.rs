@@ -11,7 +11,8 @@ use vhca_abi::{
     qp::{Path, QpState, Transport},
     queue::QpCapacity,
 };
-use vhca_hca::CacheSize;
+use vhca_fabric::Diagnostics;
+use vhca_hca::{Adversary, Awkwardness, CacheSize};
 use vhca_sim::{Context, Cq, Qp, QpHandle, Settings, Sim, Srq};
 
 use crate::{
@@ -26,6 +27,8 @@ pub const TRANSPORTS: [Transport; 4] =
     [Transport::RC, Transport::XRC_INITIATOR, Transport::UC, Transport::UD];
 const DOMAIN: XrcDomain = XrcDomain(1);
 const UD_MTU: usize = 4096;
+/// A QP with a shorter `timeout` does not wait for an ACK that the adversary holds back.
+const ADVERSARYS_TIMEOUT: u8 = 14;
 
 /// `senders`, `inboxes` and `routes` have the indices of the model's lists.
 pub struct World {
@@ -40,6 +43,7 @@ pub struct World {
     pub routes: Vec<Route>,
     pub last_id: u64,
     processes: Vec<Context>,
+    shortest_timeout: u8,
 }
 
 pub struct Completions {
@@ -113,10 +117,14 @@ pub struct Route {
 }
 
 impl World {
-    pub fn new(seed: u64) -> Self {
+    pub fn new(seed: u64, is_adversarial: bool) -> Self {
         let mut rng = Rng::with_seed(seed);
         let (nodes, cache) = (rng.usize(1..=3), rng.pick(&[1, 1, 2, 2, 4, 4, 8, 512]));
         let mut sim = Sim::new(nodes, CacheSize::new(cache).unwrap()).unwrap();
+        if is_adversarial {
+            let adversary = Adversary::new(&Awkwardness::ALL, seed);
+            sim.fabric.diagnose(&Diagnostics { check: None, adversary });
+        }
         let processes = (0..nodes + rng.usize(..3)).map(|n| sim.open(n % nodes).unwrap()).collect();
         let faults = Faults::random(&mut rng);
         let model = Model {
@@ -126,6 +134,7 @@ impl World {
             channels: Vec::new(),
             unreliable_writes: Vec::new(),
             faults,
+            has_prompt_cqes: !is_adversarial,
         };
         let mut world = Self {
             rng,
@@ -139,6 +148,7 @@ impl World {
             routes: Vec::new(),
             last_id: 0,
             processes,
+            shortest_timeout: if is_adversarial { ADVERSARYS_TIMEOUT } else { 5 },
         };
         world.populate();
         world
@@ -222,7 +232,8 @@ impl World {
             (it.mtu, it.send_psn, it.recv_psn) = (mtu, psns[own], psns[1 - own]);
             it.requester_reads = reads[own];
             it.responder_reads = self.rng.pick(&[reads[1 - own], MAX_READS]);
-            (it.timeout, it.rnr_timer) = (self.rng.u8(5..=14), self.rng.u8(1..=16));
+            (it.timeout, it.rnr_timer) =
+                (self.rng.u8(self.shortest_timeout..=14), self.rng.u8(1..=16));
             self.sim.connect(qp, peer, Settings(it), QpState::RTS).unwrap();
         }
         128 << mtu

@@ -36,8 +36,8 @@ const RESPITE: Duration = Duration::from_millis(1);
 pub(crate) struct LatePayload {
     pieces: Vec<(DmaAddress, Vec<u8>)>,
     bytes: usize,
-    /// The QP of the message, until its end has come.
-    open: Option<QpNumber>,
+    /// The message's QP and next offset, until its end has come. On UC that may never come.
+    open: Option<(QpNumber, u32)>,
     delay: Duration,
     due: Option<Time>,
     respite_until: Time,
@@ -64,7 +64,7 @@ impl Memory {
         offset: u32,
         ends_message: bool,
     ) -> Result<(), AccessError> {
-        if self.late.open != Some(list.qp) {
+        if self.late.open != Some((list.qp, offset)) {
             self.land_payload(env)?;
             let is_flag = ends_message && payload.len() <= WORD_BYTES;
             let may_begin = offset <= GRH_BYTES && !is_flag && now >= self.late.respite_until;
@@ -77,8 +77,8 @@ impl Memory {
         } else if self.late.bytes > MAX_HELD_BYTES {
             self.land_payload(env)?;
         }
-        self.late.open = Some(list.qp);
         let bytes = payload.to_vec();
+        self.late.open = Some((list.qp, offset.wrapping_add(bytes.len() as u32)));
         let mut span = Span { offset, length: bytes.len() as u32 };
         while span.length > 0 {
             let extent = self.locate(env, list, span, PageRights::WRITE)?;
