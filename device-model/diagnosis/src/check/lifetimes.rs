@@ -97,13 +97,22 @@ impl Scene<'_, '_> {
             let bytes = gone.start.max(sge.address)..gone.end.min(end);
             (!bytes.is_empty()).then_some((bytes, *time))
         })?;
-        let (name, post) = match recv_index {
-            Some(index) => ("receive", self.posts.receive(self.hcas, id, index).map(|it| it.1)),
+        let (name, index, post) = match recv_index {
+            Some(index) => {
+                ("receive", Some(index), self.posts.receive(self.hcas, id, index).map(|it| it.1))
+            }
             None => match self.find_user(id, &sge) {
-                Some(request) => (request.name(), Some(request.posting(self.hcas))),
-                None => ("request", None),
+                Some(request) => {
+                    (request.name(), Some(request.index), Some(request.posting(self.hcas)))
+                }
+                None => ("request", None, None),
             },
         };
+        // Each packet of a message is an access of its own.
+        let access = (id, rkey, name, index);
+        if self.posts.last_stale_access.replace(access) == Some(access) {
+            return None;
+        }
         let text = format!(
             "a {name} uses {} of MR {:#x}, whose pages {process} unmapped or replaced {:.1?} earlier; the MR still has the old pages",
             describe_bytes(&bytes),

@@ -7,6 +7,7 @@ use std::{
 
 use vhca_abi::{
     annotation::{Annotation, ObjectKind},
+    ids::Mkey,
     limits::{MAX_QUEUE_WQES, MAX_WQE_LINES},
     qp::QpState,
     wqe::{SendFlags, SendHeader, SendOpcode, Sge},
@@ -185,6 +186,8 @@ pub(super) struct Posts {
     receives: BTreeMap<(usize, ObjectId), Log<Receives>>,
     /// The records in both maps.
     count: usize,
+    /// The QP, the MR, and the kind and index of the WR, of the latest report of `mr-stale`.
+    pub(super) last_stale_access: Option<(QpId, Mkey, &'static str, Option<u32>)>,
 }
 
 impl Posts {
