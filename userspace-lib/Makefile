@@ -48,9 +48,9 @@ bindings.rs: bindings.h Makefile $(RDMA_CORE)/include/config.h
 	bindgen $< -o $@ --rust-target 1.85 --with-derive-default --no-layout-tests --no-doc-comments \
 		--no-prepend-enum-name --no-debug '.*' --blocklist-function 'verbs_register_driver_.*' \
 		--allowlist-function '_?verbs_.*|ibv_cmd_.*|ibv_do(nt)?fork_range|ibv_query_gid|m(un)?map|madvise|free' \
-		--allowlist-function 'dladdr|backtrace|on_exit|pthread_mutex_(un)?lock|__errno_location' \
+		--allowlist-function 'dl(addr|open|sym)|backtrace|getauxval|on_exit|pthread_mutex_(un)?lock|__errno_location' \
 		--allowlist-type 'ibv_.*|verbs_qp_mask' \
-		--allowlist-var 'IBV_.*|VERBS_MATCH_.*|PROT_.*|MAP_.*|MADV_WIPEONFORK|E[A-Z]+' \
+		--allowlist-var 'IBV_.*|VERBS_MATCH_.*|PROT_.*|MAP_.*|MADV_WIPEONFORK|RTLD_NOW|AT_PHDR|E[A-Z]+' \
 		--allowlist-type rdma_driver_id -- -I$(RDMA_CORE)/include
 
 .DELETE_ON_ERROR:

@@ -5,6 +5,7 @@
 #include <errno.h>
 #include <execinfo.h>
 #include <stdlib.h>
+#include <sys/auxv.h>
 #include <sys/mman.h>
 
 #include <infiniband/driver.h>

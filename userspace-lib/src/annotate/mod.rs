@@ -6,6 +6,7 @@ mod exit;
 mod posts;
 mod sampler;
 mod stacks;
+mod symbolizer;
 
 use std::{
     cell::Cell,

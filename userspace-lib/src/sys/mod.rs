@@ -1,6 +1,7 @@
 //! What the provider stands on: libibverbs' declarations, mappings, `fork`, stacks and spin locks.
 
 pub(crate) mod device;
+pub(crate) mod dwarf;
 pub(crate) mod ffi;
 pub(crate) mod memory;
 pub(crate) mod process;

@@ -8,7 +8,7 @@ use std::{
 use super::ffi::c;
 
 /// The frames that tell one stack from another, the provider's own included.
-const FRAMES: usize = 24;
+const FRAMES: usize = 32;
 
 pub(crate) type ReturnAddresses = [usize; FRAMES];
 
@@ -28,20 +28,28 @@ pub(crate) struct Module {
     pub(crate) function: Option<String>,
 }
 
+/// An address in the program's executable, whose path `dladdr` takes from `argv[0]`.
+pub(crate) fn address_in_executable() -> usize {
+    // SAFETY: The call only reads the auxiliary vector.
+    unsafe { c::getauxval(c::AT_PHDR.into()) as usize }
+}
+
 pub(crate) fn module_at(address: usize) -> Option<Module> {
     let mut found = c::Dl_info::default();
     // SAFETY: `dladdr` only looks the address up, and writes only to `found`.
     if unsafe { c::dladdr(ptr::without_provenance(address), &mut found) } == 0 {
         return None;
     }
-    // SAFETY: `dladdr` gives null or a C string, which lasts while the module is loaded. The callers
+    // SAFETY: `dladdr` gives null or C strings, which last while the module is loaded. The callers
     // ask about code that this thread is running, or that the provider links.
-    let text = |name: *const c_char| {
-        (!name.is_null()).then(|| unsafe { CStr::from_ptr(name) }.to_string_lossy().into_owned())
-    };
-    Some(Module {
-        path: text(found.dli_fname)?,
-        base: found.dli_fbase.addr(),
-        function: text(found.dli_sname),
-    })
+    let [path, function] = [found.dli_fname, found.dli_sname].map(|name| unsafe { text(name) });
+    Some(Module { path: path?, base: found.dli_fbase.addr(), function })
+}
+
+/// # Safety
+///
+/// `string` must be null, or a C string.
+pub(super) unsafe fn text(string: *const c_char) -> Option<String> {
+    // SAFETY: The pointer is not null here, so the caller promises a C string.
+    (!string.is_null()).then(|| unsafe { CStr::from_ptr(string) }.to_string_lossy().into_owned())
 }
