@@ -4,8 +4,8 @@
 use std::{env, fmt::LowerHex, fs};
 
 use vhca_abi::{
-    command::*, cqe::*, doorbell::*, event::*, memory::*, pci::*, qp::*, srq::*, tags::*, user::*,
-    wqe::*,
+    annotation::*, command::*, cqe::*, doorbell::*, event::*, memory::*, pci::*, qp::*, srq::*,
+    tags::*, user::*, wqe::*,
 };
 
 const MANUAL: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../Documentation/hardware.md");
@@ -47,10 +47,11 @@ fn the_manuals_tables_are_those_of_the_abi() {
             CreateSrq ModifySrq QuerySrq SrqInfo DestroySrq SrqShape SrqHeader
             SetGid SetNetdev AhResponse DeviceResponse CqRequest CqResizeRequest CqResponse QpRequest SrqRequest
             SrqResponse FlushScope TakeFault PageFault ResolveFault InvalidatePages ClearMemory TagShape
-            TagOperation TagRecord;
+            TagOperation TagRecord Annotation;
         codes: Register DeviceState FaultCode Opcode Status ContextKind PortState Access EventKind CqeOpcode
             CqeStatus CqeFlags QpState QpMask Transport SendOpcode SendFlags DoorbellKind PageState UserPage
             WindowType SrqMask Features Migration LinkLayer PageRights TagOpcode TagFlags
+            Diagnostics AnnotationKind ObjectKind
     };
     let manual = fs::read_to_string(MANUAL).unwrap();
     let mut parts = manual.split(START);

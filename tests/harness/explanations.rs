@@ -2,26 +2,22 @@
 
 use vhca_abi::{
     cqe::CqeStatus,
-    ids::{Mkey, Psn},
+    ids::{Lid, Mac, Mkey, Psn, QpNumber},
+    mad::MAD_BYTES,
     memory::{Access, WindowType},
-    qp::{QpAttributes, QpState, Transport},
+    qp::{Path, QpAttributes, QpMask, QpState, Transport},
     queue::{Segment, SendRequest},
     wqe::{Binding, SendOpcode as Op, Sge},
 };
 use vhca_sim::Settings;
 
-use crate::{datagrams::datagram, pair::*};
+use crate::{datagrams::datagram, pair::*, roce, topologies::pair_on};
 
 /// Checks what the requester's node says of its failure.
 #[track_caller]
 fn assert_says(mut pair: Pair, mistake: impl FnOnce(&mut Pair), facts: &[&str]) {
     mistake(&mut pair);
-    pair.sim.run_for(LONG);
-    let errors = &pair.sim.fabric.reports().errors;
-    let said: String = errors
-        .iter()
-        .map(|error| format!("{}: {}: {}\n", error.hca, error.object, error.text))
-        .collect();
+    let said = pair.explanations().join("\n") + "\n";
     assert!(facts.iter().all(|fact| said.contains(fact)), "expected {facts:?} in:\n{said}");
 }
 
@@ -136,10 +132,14 @@ fn a_receive_says_what_it_lacks() {
 #[test]
 fn silence_is_traced_to_its_cause() {
     type Mistake = fn(&mut Pair);
-    let cases: [(Mistake, &str); 6] = [
+    let cases: [(Mistake, &str); 7] = [
         (|pair| enter(&mut pair.sim, &pair.b.qp, QpState::RESET), "that QP is in RESET"),
         (|pair| pair.inject("link-down=node1"), "the link at switch:2 is not active"),
-        (|pair| pair.inject("drop"), "the packets or their answers were lost on the way"),
+        (|pair| pair.inject("drop"), "its packets were lost, since the rule `drop` fired"),
+        (
+            |pair| pair.inject("drop,from=node1"),
+            "the answers were lost, since the rule `drop,from=node1` fired",
+        ),
         (|pair| pair.inject("fatal,hca=node1"), "its device is not running"),
         (|pair| reconnect_responder(pair, 0, Psn(5000)), "that QP expects PSN 5000"),
         (
@@ -171,7 +171,7 @@ fn reconnect_responder(pair: &mut Pair, peer: usize, psn: Psn) {
 }
 
 #[test]
-fn a_malformed_wqe_a_bind_an_overrun_and_a_flush_are_explained() {
+fn a_malformed_wqe_a_bind_and_an_overrun_are_explained() {
     assert_says(
         Pair::new(),
         |pair| pair.post(1, Op::FETCH_ADD, 0, 4),
@@ -214,16 +214,116 @@ fn a_malformed_wqe_a_bind_an_overrun_and_a_flush_are_explained() {
             "QP 4: the QP entered the error state because its CQ 0 overran (2 entries)",
         ],
     );
-    let flush = |pair: &mut Pair| {
-        (0..2).for_each(|id| pair.post_recv(id, 0, 8));
-        enter(&mut pair.sim, &pair.b.qp, QpState::ERROR);
-        assert_eq!(pair.b.outcomes(), [(0, CqeStatus::FLUSHED), (1, CqeStatus::FLUSHED)]);
+}
+
+#[test]
+fn a_flush_that_software_asks_for_is_no_error() {
+    let mut pair = Pair::new();
+    (0..2).for_each(|id| pair.post_recv(id, 0, 8));
+    enter(&mut pair.sim, &pair.b.qp, QpState::ERROR);
+    assert_eq!(pair.b.outcomes(), [(0, CqeStatus::FLUSHED), (1, CqeStatus::FLUSHED)]);
+    assert_eq!(pair.explanations(), [""; 0]);
+}
+
+#[test]
+fn a_forwarding_loop_is_named() {
+    const CHAIN: &str = "version = 1
+        hca = [{ name = 'node0', node = 0 }, { name = 'node1', node = 1 }]
+        switch = [{ name = 'near', ports = 2 }, { name = 'far', ports = 2 }]
+        link = [
+            { from = 'node0', to = 'near:1' },
+            { from = 'near:2', to = 'far:1' },
+            { from = 'far:2', to = 'node1' },
+        ]";
+    const FAR: Lid = Lid(4);
+    let send_everything_back = |pair: &mut Pair| {
+        let sim = &mut pair.sim;
+        let mut context = sim.open(0).unwrap();
+        context.privileged = true;
+        let mut cq = sim.create_cq(&context, 4).unwrap();
+        sim.choose_next_qp(0, QpNumber(0));
+        let qp = sim.create_qp_of(Transport::UD, &context, &mut cq, CAPACITY, None).unwrap();
+        sim.connect(&qp, &qp, Settings::default(), QpState::RTS).unwrap();
+        let mr = sim.register(&context, MAD_BYTES, 0, Access::ALL).unwrap();
+        // The SMP sets the first block of the linear forwarding table.
+        mr.memory.write(0, &[1, 1, 1, 2]);
+        mr.memory.write(17, &[0x19]);
+        mr.memory.write(64, &[1; 64]);
+        let smp = SendRequest {
+            segment: Segment::Datagram(Path { lid: FAR, ..Path::default() }),
+            ..request(0, Op::SEND, Sge::default())
+        };
+        let list = [mr.sge(0, MAD_BYTES)];
+        End { context, cq, qp, mr }.post(sim, smp, &list);
+        sim.settle();
+        write(pair, |_, _| {});
     };
-    assert_says(
-        Pair::new(),
-        flush,
-        &["node1: QP 4: software moved the QP to the error state, which flushed 2 requests"],
-    );
+    let said = "its packets were lost, since the route has over 64 hops";
+    assert_says(pair_on(CHAIN, Settings::default()), send_everything_back, &[said]);
+}
+
+#[test]
+fn an_address_that_resolves_to_another_mac_is_named() {
+    for macvlan in 0..2 {
+        let resolve_elsewhere = |pair: &mut Pair| {
+            let end = [&pair.b, &pair.a][macvlan];
+            let mut attributes = pair.sim.query(&end.qp).unwrap();
+            attributes.path = attributes.path.through(Mac([2, 0, 0, 0, 0, 9]));
+            enter(&mut pair.sim, &end.qp, QpState::RESET);
+            pair.sim.bring_up(&end.qp, attributes, QpState::RTS).unwrap();
+            write(pair, |_, _| {});
+        };
+        let said = format!(
+            "10.0.0.{} resolves to the MAC address 02:00:00:00:00:09, as on a macvlan, and node{macvlan}:1 takes RoCE packets only for its own",
+            macvlan + 1
+        );
+        assert_says(roce::ends(Transport::RC), resolve_elsewhere, &[&said]);
+    }
+}
+
+#[test]
+fn a_silent_drop_is_explained_once_for_each_cause() {
+    for (transport, what) in [(Transport::UC, "UC message"), (Transport::UD, "datagram")] {
+        let mut pair = Pair::of(transport);
+        let send_thrice = |pair: &mut Pair| {
+            for id in 0..3 {
+                let send = match transport {
+                    Transport::UD => datagram(&mut pair.sim, id, &pair.b),
+                    _ => request(id, Op::SEND, Sge::default()),
+                };
+                pair.post_list(send, &[]);
+                assert_eq!(pair.settle(), [(id, OK)]);
+            }
+        };
+        send_thrice(&mut pair);
+        for rule in ["drop,count=3", "link-down=node1"] {
+            pair.inject(rule);
+            pair.sim.step();
+            send_thrice(&mut pair);
+        }
+        let lost = format!("node0: QP 4: a {what} to LID 2 was lost, since");
+        assert_eq!(
+            pair.explanations(),
+            [
+                format!(
+                    "node1: QP 4: a {what} from QP 4 at LID 1 was dropped: no receive is posted"
+                ),
+                format!("{lost} the rule `drop,count=3` fired"),
+                format!("{lost} the link at switch:2 is not active"),
+            ]
+        );
+    }
+}
+
+#[test]
+fn a_refused_command_names_its_object_and_its_cause() {
+    let skip_a_state = |pair: &mut Pair| {
+        enter(&mut pair.sim, &pair.a.qp, QpState::RESET);
+        let attributes = QpAttributes::default();
+        pair.sim.modify(&pair.a.qp, QpState::INIT, QpMask::PORT, attributes).unwrap_err();
+    };
+    let said = "node0: command MODIFY_QP: the command failed with BAD_TRANSITION for QP 4: from RESET to INIT, the mask lacks ACCESS|PKEY_INDEX\n";
+    assert_says(Pair::new(), skip_a_state, &[said]);
 }
 
 #[test]

@@ -1,5 +1,7 @@
 //! The device, driven by the real ring code over plain memory.
 
+mod adversary;
+mod checker;
 mod commands;
 mod completions;
 mod data;

@@ -229,6 +229,23 @@ impl Pair {
         errors.iter().rfind(|error| error.hca == hca).unwrap().text.clone()
     }
 
+    /// Every line of the error log, once all retries have run out.
+    pub fn explanations(&mut self) -> Vec<String> {
+        self.watch(LONG);
+        let errors = self.sim.fabric.reports().errors.iter();
+        errors.map(|error| format!("{}: {error}", error.hca)).collect()
+    }
+
+    /// Runs for `duration`, and looks for stalls in that time as the command does.
+    pub fn watch(&mut self, duration: Duration) {
+        const LOOKS: u32 = 5;
+        for _ in 0..LOOKS {
+            self.sim.run_for(duration / LOOKS);
+            let now = self.sim.now();
+            self.sim.fabric.watch(now);
+        }
+    }
+
     /// Puts a fault rule in force.
     pub fn inject(&mut self, rule: &str) {
         let now = self.sim.now();

@@ -14,6 +14,8 @@ use vhca_sim::{Memory, Settings, Sim};
 
 use crate::{commands::Raw, pair::*};
 
+const EMPTY_SEND: Doorbell = Doorbell { kind: DoorbellKind::SEND, queue: 4, index: 0 };
+
 fn checked(cache: usize) -> Pair {
     let mut sim = Sim::new(2, CacheSize::new(cache).unwrap()).unwrap();
     sim.fabric.envs().iter_mut().for_each(|env| env.attach(Strict::default()));
@@ -123,6 +125,35 @@ fn bad_doorbell() {
             .ring_doorbell(&other, Doorbell { kind: DoorbellKind::SEND, queue: 4, index: 0 })
             .unwrap();
     });
+}
+
+#[test]
+fn a_doorbell_with_a_wrong_count() {
+    let said = "bad-doorbell: UAR 0: entry 0 of the ring has a doorbell with the count 1, and the device waits for the count 0 in entry 0";
+    assert_reported(said, |pair| {
+        pair.sim.machine(0).uar(pair.a.context.uar).store(0, EMPTY_SEND.encode(1));
+        pair.sim.write_register(0, Register::WAKE, pair.a.context.uar.0);
+        pair.watch(LONG);
+    });
+}
+
+#[test]
+fn missed_wake() {
+    let ring_without_wake = |pair: &mut Pair| {
+        pair.sim.ring_doorbell(&pair.a.context, EMPTY_SEND).unwrap();
+        pair.a.context.take_wake().unwrap()
+    };
+    assert_reported("missed-wake: UAR 0: doorbell 0 has rung while the UAR is parked", |pair| {
+        ring_without_wake(pair);
+        pair.watch(LONG);
+    });
+    // A vCPU may be descheduled between the two stores.
+    let mut pair = checked(1);
+    let uar = ring_without_wake(&mut pair);
+    pair.watch(LONG / 10);
+    pair.sim.write_register(0, Register::WAKE, uar.0);
+    pair.watch(LONG);
+    assert_eq!(breaches(&mut pair), [""; 0]);
 }
 
 #[test]
