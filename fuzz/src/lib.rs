@@ -9,9 +9,10 @@ mod scene;
 
 use arbitrary::{Result, Unstructured};
 use vhca_abi::{
-    command::{BODY_BYTES, ContextKind, Opcode, ProcessMad},
+    annotation::{Annotation, AnnotationKind, ObjectKind},
+    command::{BODY_BYTES, ContextKind, InvalidatePages, Opcode, ProcessMad},
     doorbell::{Doorbell, DoorbellKind},
-    ids::{Lid, Psn, QpNumber},
+    ids::{Lid, Mkey, Psn, QpNumber},
     limits::{ICM_CHUNK_BYTES, PAGE_BYTES},
     mad::MAD_BYTES,
     pci::Register,
@@ -65,7 +66,7 @@ pub fn wqes(input: &[u8]) {
         match input.int_in_range(0..=5)? {
             0 => {
                 let doorbell = Doorbell {
-                    kind: DoorbellKind(input.int_in_range(0..=6)?),
+                    kind: DoorbellKind(input.int_in_range(0..=8)?),
                     queue: input.int_in_range(0..=8)?,
                     index: small_word(input)? as u32,
                 };
@@ -75,6 +76,43 @@ pub fn wqes(input: &[u8]) {
             2 => scribble(&scene.srq.memory, 640, input)?,
             _ => scribble(&queue, end.qp.plan.shape.bytes(), input)?,
         }
+        Ok(())
+    });
+    scene.assert_no_device_stopped();
+}
+
+/// A process's annotations, to a fabric that checks programs. Its device must not stop.
+pub fn annotations(input: &[u8]) {
+    let variety = input.first().map_or(0, |first| first | scene::CHECKED);
+    let input = [&[variety], input].concat();
+    let scene = Scene::play(&input, |scene, input| {
+        let end = input.choose(&scene.ends)?;
+        let (context, queue, bytes) =
+            (end.context.clone(), end.qp.memory.clone(), end.qp.plan.shape.bytes());
+        let numbers = [end.qp.number.0, end.mr.mkey.0, small_word(input)? as u32];
+        let mut header = Annotation::new(
+            AnnotationKind(input.int_in_range(0..=11)?),
+            ObjectKind(*input.choose(&[2, 5, 5, 5, 0, 1, 3, 4, 6, 99])?),
+            *input.choose(&numbers)?,
+        );
+        for word in header.arguments.iter_mut().chain([&mut header.stack]) {
+            *word = small_word(input)? as u32;
+        }
+        let length = input.int_in_range(0..=24)?.min(input.len());
+        let text = input.bytes(length)?;
+        let process = Annotation::new(AnnotationKind::PROCESS, ObjectKind::NONE, 1);
+        for doorbell in process.doorbells(&[], false).chain(header.doorbells(text, length > 9)) {
+            scene.sim.ring_doorbell(&context, doorbell).ok();
+        }
+        if input.ratio(1, 4)? {
+            let (page, pages) = (small_word(input)?, small_word(input)?);
+            let command = InvalidatePages { page, pages, key: Mkey(numbers[1]), reserved: 0 };
+            scene.sim.command(context.node, &command).ok();
+            scribble(&queue, bytes, input)?;
+        }
+        let now = scene.sim.now();
+        scene.sim.fabric.watch(now);
+        scene.sim.fabric.waits(now);
         Ok(())
     });
     scene.assert_no_device_stopped();
@@ -201,8 +239,18 @@ mod tests {
 
     #[test]
     fn each_target_takes_random_input() {
-        for target in [registers, commands, wqes, contexts, packets, mads, rules, frames, datagrams]
-        {
+        for target in [
+            registers,
+            commands,
+            wqes,
+            annotations,
+            contexts,
+            packets,
+            mads,
+            rules,
+            frames,
+            datagrams,
+        ] {
             for seed in 0..100 {
                 let mut input = vec![0; 4 * seed];
                 fastrand::Rng::with_seed(seed as u64).fill(&mut input);

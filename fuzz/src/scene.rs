@@ -20,12 +20,14 @@ use vhca_abi::{
     tags::{TagOpcode, TagOperation, TagShape},
     wqe::{AtomicOperands, SendFlags, SendOpcode},
 };
-use vhca_fabric::{Query, Verdict};
-use vhca_hca::{CacheSize, Config, Event, Payload, Strict, Time};
+use vhca_fabric::{Diagnostics, Query, Verdict};
+use vhca_hca::{Adversary, Awkwardness, CacheSize, Config, Event, Payload, Strict, Time};
 use vhca_sim::{Context, Cq, Mr, OdpMr, Qp, Settings, Sim, Srq};
 use vhca_wire::{Headers, RendezvousHeader, Reth, TagHeader, TagKind};
 
 pub(crate) const MAX_MOVES: usize = 64;
+/// The bit of a scene's variety that turns `--check` on. The next one adds `--adversarial`.
+pub(crate) const CHECKED: u8 = 16;
 const MR_BYTES: usize = 8192;
 const GENERAL_QKEY: QKey = QKey(0x8001_0000);
 const CAPACITY: QpCapacity =
@@ -37,7 +39,7 @@ pub(crate) struct End {
     pub(crate) context: Context,
     pub(crate) qp: Qp,
     cq: Cq,
-    mr: Mr,
+    pub(crate) mr: Mr,
 }
 
 pub(crate) struct Scene {
@@ -76,6 +78,11 @@ impl Scene {
         if variety & 2 != 0 {
             sim.fabric.envs().iter_mut().for_each(|env| env.attach(Strict::default()));
             sim.fabric.trace(|_| |_: Event<'_>| {});
+        }
+        if variety & CHECKED != 0 {
+            let kinds: &[_] = if variety & (CHECKED << 1) == 0 { &[] } else { &Awkwardness::ALL };
+            let adversary = Adversary::new(kinds, 1);
+            sim.fabric.diagnose(&Diagnostics { check: Some(Vec::new()), adversary });
         }
         let for_node_0 = Packets::default();
         sim.fabric.set_tap(Some(Box::new(Watcher(Arc::clone(&for_node_0)))));
@@ -178,7 +185,7 @@ impl Scene {
         let [own, peer] = &mut pair;
         own.post(sim, SendOpcode::READ, peer);
         sim.ring(&mut own.qp).unwrap();
-        (0..8).for_each(|_| _ = sim.step());
+        sim.run_for(Duration::from_millis(100));
         assert_eq!(own.cq.poll().map(|completion| completion.cqe.status), Some(CqeStatus::SUCCESS));
     }
 
