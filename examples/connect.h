@@ -17,7 +17,9 @@
 #include <unistd.h>
 
 #define TCP_PORT "18515"
-#define RIGHTS (IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC)
+#define RIGHTS                                                                       \
+	(IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ | \
+	 IBV_ACCESS_REMOTE_ATOMIC)
 #define NEED(success) ((success) ? (void)0 : err(1, "%s", #success))
 /* For the verbs that return an error number. */
 #define CALL(verb) ((errno = (verb)) ? err(1, "%s", #verb) : (void)0)
