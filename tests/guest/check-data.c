@@ -2,48 +2,14 @@
  * Checks every byte of every operation, and the bytes around it, at every MTU.
  * With no argument it is the responder, and waits on TCP port 18515. With a host it is the requester.
  */
-#include <arpa/inet.h>
-#include <netdb.h>
-#include <netinet/tcp.h>
-#include <unistd.h>
-
-#include "common.h"
+#include "link.h"
 
 enum { GUARD = 16, UNTOUCHED = 0xee };
 enum shape { ONE_ENTRY, MANY_ENTRIES, INLINE };
 
-static int link_fd;
 static bool is_requester;
 static uint8_t expected[MR_BYTES];
 static unsigned cases;
-
-static void open_link(const char *host)
-{
-	struct addrinfo *found, hints = { .ai_flags = AI_PASSIVE, .ai_family = AF_INET,
-					  .ai_socktype = SOCK_STREAM };
-	int on = 1;
-	CHECK(!getaddrinfo(host, "18515", &hints, &found));
-	CHECK((link_fd = socket(AF_INET, SOCK_STREAM, 0)) >= 0);
-	if (host) {
-		CHECK(!connect(link_fd, found->ai_addr, found->ai_addrlen));
-	} else {
-		CHECK(!setsockopt(link_fd, SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on)));
-		CHECK(!bind(link_fd, found->ai_addr, found->ai_addrlen) && !listen(link_fd, 1));
-		CHECK((link_fd = accept(link_fd, NULL, NULL)) >= 0);
-	}
-	CHECK(!setsockopt(link_fd, IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on)));
-}
-
-static void exchange(const void *own, void *peer, ssize_t size)
-{
-	CHECK(write(link_fd, own, size) == size && recv(link_fd, peer, size, MSG_WAITALL) == size);
-}
-
-static void barrier(void)
-{
-	char byte = 0;
-	exchange(&byte, &byte, 1);
-}
 
 /* Cuts a message into uneven entries, some of them empty, with a gap after each. */
 static int lay_out(const struct end *end, struct ibv_sge *list, size_t offset, size_t length,

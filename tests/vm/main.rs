@@ -2,8 +2,10 @@
 //!
 //! `scripts/test` runs these. The ignored ones are slow, and each belongs to a shard.
 
+mod adversarial;
 mod archive;
 mod bench;
+mod checking;
 mod checkpoint;
 mod cluster;
 mod command_line;
@@ -13,6 +15,7 @@ mod docs;
 mod driver;
 mod edit_loop;
 mod ending;
+mod explaining;
 mod faults;
 mod files;
 mod from_nothing;
@@ -90,6 +93,7 @@ fn main() -> ExitCode {
         ("perftest", files::shared_trials()),
         ("perftest", programs::trials(cluster::USUAL_CACHE)),
         ("perftest", verbs::trials(cluster::USUAL_CACHE)),
+        ("perftest", explaining::shared_trials()),
         ("perftest", model::example_trials()),
         ("perftest", driver::trials()),
         // The harness and the simulation have tiny caches too.
@@ -97,6 +101,7 @@ fn main() -> ExitCode {
         ("perftest", slow(verbs::trials(cluster::TINY_CACHE)).collect()),
         ("limits", verbs::slow_trials()),
         ("subnet", subnet::trials()),
+        ("subnet", explaining::managed_trials()),
         ("subnet", rdma_core::trials()),
         ("subnet", recipes::trials()),
         ("roce", roce::trials()),
@@ -105,6 +110,9 @@ fn main() -> ExitCode {
         ("recovery", disturbances::trials()),
         ("recovery", recovery::trials()),
         ("races", disturbances::slow_trials()),
+        ("check", checking::trials()),
+        ("check", adversarial::trials()),
+        ("check", explaining::trials()),
         ("tools", edit_loop::trials()),
         ("tools", tutorial::trials()),
         ("tools", model::trials()),

@@ -134,11 +134,7 @@ pub fn trials(cache: u32) -> Vec<Trial> {
         }
     }
     if cache == USUAL_CACHE {
-        trials.push(trial(cache, "two_nodes::perftest", |cluster| {
-            for (program, options) in MIXED_PERFTEST {
-                perftest(cluster, "node1", program, options);
-            }
-        }));
+        trials.push(trial(cache, "two_nodes::perftest", mixed_perftest));
         trials.extend(crate::slow(TRANSPORTS.map(|(option, programs)| {
             trial(cache, &format!("two_nodes::perftest {option}"), move |cluster| {
                 programs.iter().for_each(|(program, more)| {
@@ -166,6 +162,12 @@ pub fn trials(cache: u32) -> Vec<Trial> {
         assert!(growth("dma.payload.write_bytes") >= 8 * 1000 * 65536);
     }));
     trials
+}
+
+pub fn mixed_perftest(cluster: &Cluster) {
+    for (program, options) in MIXED_PERFTEST {
+        perftest(cluster, "node1", program, options);
+    }
 }
 
 fn perftest(cluster: &Cluster, server: &str, program: &str, options: &str) {

@@ -13,7 +13,11 @@ const INFINIBAND_SKIPS: &str = include_str!("rdma-core-skips/ib.txt");
 pub const ROCE_SKIPS: &str = include_str!("rdma-core-skips/roce.txt");
 
 pub fn trials() -> Vec<Trial> {
-    vec![managed().trial(NAME, |cluster| run_suite(cluster, INFINIBAND_SKIPS))]
+    vec![managed().trial(NAME, run_on_infiniband)]
+}
+
+pub fn run_on_infiniband(cluster: &Cluster) {
+    run_suite(cluster, INFINIBAND_SKIPS);
 }
 
 pub fn run_suite(cluster: &Cluster, own_skips: &str) {

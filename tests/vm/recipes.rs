@@ -32,7 +32,7 @@ pub fn sections() -> impl Iterator<Item = (&'static str, Vec<&'static str>)> {
     })
 }
 
-fn follow(cluster: &Cluster, title: &str, blocks: &[&str]) {
+pub fn follow(cluster: &Cluster, title: &str, blocks: &[&str]) {
     let carried = |cluster: &Cluster| {
         let counters = cluster.counters();
         count(&counters, "port.bytes_sent") + count(&counters, "port.bytes_received")
