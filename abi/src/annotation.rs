@@ -29,6 +29,8 @@ flags! {
         SEPARATE_LKEYS = 8,
         /// Software lets CQEs arrive before it arms a CQ, and asks for no event about those.
         LATE_ARM = 16,
+        /// A send queue may begin its WQEs up to 50 ms late. Software waits for those before it shrinks a CQ.
+        LATE_SENDS = 32,
     }
 }
 
@@ -53,7 +55,7 @@ codes! {
         SENDS = 8,
         /// Receive WQEs have been posted. The arguments are the index of the first, and their count.
         RECEIVES = 9,
-        /// The thread in the third argument waits for a completion or, with a QP as the object, is about to change that QP.
+        /// The thread in the third argument waits for a completion or, with a QP or a CQ as the object, is about to change that.
         WAITING = 10,
     }
 

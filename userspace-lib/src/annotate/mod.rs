@@ -118,10 +118,10 @@ impl Annotator {
         );
     }
 
-    /// Lets the checker look at the WRs that an MR's end, or a change of a QP, would cut short.
+    /// Lets the checker look at the WRs that an MR's end, or a change of a QP or a CQ, would cut short.
     pub(crate) fn before_change(&self, object: Object) {
-        let is_qp = object.0 == ObjectKind::QP;
-        let kind = if is_qp { AnnotationKind::WAITING } else { AnnotationKind::DESTROYING };
+        let is_queue = matches!(object.0, ObjectKind::QP | ObjectKind::CQ);
+        let kind = if is_queue { AnnotationKind::WAITING } else { AnnotationKind::DESTROYING };
         if self.asks_for(Diagnostics::CHECK) {
             self.send(self.about(kind, object), &[], true);
         }

@@ -3,6 +3,8 @@
 use std::{
     ffi::c_int,
     sync::{atomic::Ordering, Arc},
+    thread,
+    time::Duration,
 };
 
 use vhca_abi::{
@@ -186,6 +188,10 @@ pub(crate) unsafe extern "C" fn resize_cq(cq: *mut c::ibv_cq, entries: c_int) ->
         let shape = CqShape::holding(entries as u32).ok_or(Errno::INVALID)?;
         // SAFETY: `create` made the CQ.
         let queue = unsafe { Cq::own(cq.cast()) }?;
+        // SAFETY: `cq` is the verb's.
+        if entries < unsafe { (*cq).cqe } {
+            await_held_sends(&verb);
+        }
         queue.resize(shape, |buffer| {
             let mut command =
                 Extended::command(CqResizeRequest { buffer, shape, reserved: [0; 7] });
@@ -207,6 +213,16 @@ pub(crate) unsafe extern "C" fn resize_cq(cq: *mut c::ibv_cq, entries: c_int) ->
         Ok(())
     };
     verb.status(resize().explain(|_| capacity::cq(verb.device, entries as u32, 0)))
+}
+
+/// A card finishes small sends within the time of a system call. rdma-core's tests count on that
+/// when they shrink a CQ, so a send that the device has held back must not overrun it afterwards.
+fn await_held_sends(verb: &Verb<'_>) {
+    const LONGEST_DELAY: Duration = Duration::from_millis(100);
+    verb.before_change();
+    if verb.asks_for(Diagnostics::LATE_SENDS) {
+        thread::sleep(LONGEST_DELAY);
+    }
 }
 
 pub(crate) unsafe extern "C" fn modify_cq(

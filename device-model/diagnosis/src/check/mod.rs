@@ -84,6 +84,7 @@ impl Checker {
                 Vec::new()
             }
             (AnnotationKind::WAITING, ObjectKind::QP) => vec![qp],
+            (AnnotationKind::WAITING, ObjectKind::CQ) => self.holds.qps_of(context),
             (AnnotationKind::WAITING, _) => {
                 for qp in self.holds.wait(hcas.now, context, header.arguments[2]) {
                     self.check_buffers(

@@ -59,7 +59,10 @@ impl Env {
             | Diagnostics::CHECK.when(checks)
             | Diagnostics::EXACT_CAPACITY.when(adversary.has(Awkwardness::Capacity))
             | Diagnostics::SEPARATE_LKEYS.when(adversary.has(Awkwardness::Keys))
-            | Diagnostics::LATE_ARM.when(adversary.has(Awkwardness::Completion));
+            | Diagnostics::LATE_ARM.when(adversary.has(Awkwardness::Completion))
+            | Diagnostics::LATE_SENDS.when(
+                adversary.has(Awkwardness::LateRead) || adversary.has(Awkwardness::Interleave),
+            );
         self.is_adversarial = adversary.is_on();
         self.adversary = adversary;
         self.update_fast_paths();
