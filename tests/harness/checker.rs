@@ -156,6 +156,15 @@ fn a_qp_that_waits_for_ever_is_explained_once() {
 }
 
 #[test]
+fn a_qp_whose_cq_has_overrun_does_not_wait() {
+    let mut pair = checked(settings(|qp| qp.timeout = 0));
+    pair.sim.resize_cq(&mut pair.a.cq, 2).unwrap();
+    (0..6).for_each(|id| pair.post(id, SendOpcode::WRITE, 0, 8));
+    let lines = pair.explanations();
+    assert!(lines.len() == 2 && lines.iter().all(|line| line.contains("overran")), "{lines:#?}");
+}
+
+#[test]
 fn a_receive_that_comes_soon_is_no_stall() {
     let mut pair = checked(Settings::default());
     for id in 0..10 {

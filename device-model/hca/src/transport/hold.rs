@@ -37,10 +37,12 @@ impl QpContext {
     pub fn send_wait(&self) -> Option<SendWait> {
         let has = |flag| self.flags.has(flag);
         Some(match self.attributes.state {
+            // A QP whose CQ has overrun keeps its WQEs, since it cannot flush them.
+            QpState::ERROR => return None,
             _ if self.wq.sq.head == self.wq.sq.producer => return None,
             _ if has(Flag::PageWait) => SendWait::PageFault,
             _ if self.requester.rnr_retries > 0 && self.requester.retries == 0 => SendWait::Rnr,
-            _ if self.has_begun_oldest() => SendWait::Response,
+            _ if self.has_begun_oldest() && self.wq.transport.is_reliable() => SendWait::Response,
             QpState::SQD => SendWait::Drained,
             _ if has(Flag::HeldByChecker) || has(Flag::HeldByAdversary) => SendWait::Held,
             _ => SendWait::Link,
