@@ -150,6 +150,9 @@ static void creations(void)
 		   "ibv_reg_mr(PD #): EFAULT: access has IBV_ACCESS_LOCAL_WRITE, and the memory at 0x* is read-only");
 	GIVES_NULL(ibv_reg_mr(a.pd, NULL, 64, ALL_RIGHTS), "ibv_reg_mr(PD #): EFAULT: addr is NULL");
 	CHECK(errno == EFAULT);
+	GIVES_NULL(ibv_reg_dmabuf_mr(a.pd, 0, 4096, 0, 99, 0), "ibv_reg_dmabuf_mr(PD #): EBADF: fd is 99, which is not open");
+	/* A healthy program probes for dma-buf support in this way, and gets no line. */
+	CHECK(!ibv_reg_dmabuf_mr(a.pd, 0, 4096, 0, -1, 0) && errno == EBADF);
 
 	GIVES_NULL(ibv_create_cq(a.context, 16, NULL, NULL, 99), "ibv_create_cq(): EINVAL: comp_vector is 99, and * allowed");
 	GIVES_NULL(ibv_create_cq(a.context, 0, NULL, NULL, 0), "ibv_create_cq(): EINVAL: cqe is 0, and 1 to # are allowed");

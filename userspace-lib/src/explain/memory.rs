@@ -1,6 +1,6 @@
 //! Why the kernel refuses to register memory.
 
-use std::{fs, ops::Range};
+use std::{ffi::c_int, fs, ops::Range};
 
 use vhca_abi::limits::PAGE_BYTES;
 
@@ -105,4 +105,14 @@ fn mappings(Range { start: mut next, end }: Range<u64>, flags: u32) -> Option<St
     (next < end)
         .then(|| format!("nothing is mapped at {next:#x}, which is in the range"))
         .or(shared_file)
+}
+
+pub(crate) fn dma_buf(file: c_int, offset: u64, length: usize, errno: Errno) -> Option<String> {
+    match errno.0 as u32 {
+        c::EBADF => Some(format!("fd is {file}, which is not open")),
+        c::EINVAL => Some(format!(
+            "fd {file} must be a dma-buf that has {length} bytes at offset {offset}, and iova must lie in its page as offset does"
+        )),
+        _ => None,
+    }
 }

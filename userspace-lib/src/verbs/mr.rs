@@ -12,7 +12,7 @@ use crate::{
         out_of_range,
     },
     sys::{
-        ffi::{c, list, plain_command, Errno, Extended},
+        ffi::{c, list, plain_command, pointer, Errno, Extended},
         refusal::{check, Explain, Outcome},
     },
 };
@@ -66,15 +66,11 @@ pub(crate) unsafe extern "C" fn reg_dmabuf_mr(
             std::ptr::null_mut(),
         )
     });
-    let cause = |errno: Errno| {
-        match errno.0 as u32 {
-        c::EBADF => Some(format!("fd is {file}, which is not open")),
-        c::EINVAL => Some(format!(
-            "fd {file} must be a dma-buf that has {length} bytes at offset {offset}, and iova must lie in its page as offset does"
-        )),
-        _ => None,
+    // UCX and NCCL probe for the verb in this way, and expect it to fail.
+    if (file, iova) == (-1, 0) {
+        return pointer(mr.map_err(|refusal| refusal.errno));
     }
-    };
+    let cause = |errno| memory::dma_buf(file, offset, length, errno);
     verb.pointer(mr.explain(|errno| memory::access(access as u32).or_else(|| cause(errno))))
 }
 
