@@ -8,6 +8,7 @@ use std::{
     fs::File,
     mem,
     os::fd::IntoRawFd,
+    path::Path,
     ptr,
 };
 
@@ -19,6 +20,7 @@ use super::{
 const TAG_INLINED_SUBROUTINE: c_int = 0x1d;
 const TAG_SUBPROGRAM: c_int = 0x2e;
 const AT_NAME: c_uint = 0x03;
+const AT_COMP_DIR: c_uint = 0x1b;
 const AT_CALL_FILE: c_uint = 0x58;
 const AT_CALL_LINE: c_uint = 0x59;
 const AT_LINKAGE_NAME: c_uint = 0x6e;
@@ -146,6 +148,14 @@ impl DebugInfo {
             // SAFETY: The module is open, and the call gives null or a C string.
             let function = unsafe { text((libdw.dwfl_module_addrname)(self.module, address)) };
             places.push(Place { function, ..place });
+        }
+        // SAFETY: `unit` is null or a DIE of the open module, which nothing else refers to now.
+        let folder = unsafe { unit.as_mut().and_then(|unit| self.string(unit, AT_COMP_DIR)) };
+        // Debian's packages give a relative folder, which their files begin with already.
+        if let Some(folder) = folder.filter(|folder| folder.starts_with('/')) {
+            for file in places.iter_mut().filter_map(|place| place.file.as_mut()) {
+                *file = Path::new(&folder).join(&*file).display().to_string();
+            }
         }
         places
     }
