@@ -34,8 +34,7 @@ pub fn managed_trials() -> Vec<Trial> {
     vec![subnet::managed().trial("a_healthy_program_gets_no_explanation", |cluster| {
         let before = errors(cluster).len();
         roce::rping(cluster, "node1", "node0", "node0-ib");
-        cluster
-            .sh("vhca-pair node1 ib_send_bw -F -R -n 100; vhca-pair node1 ibv_ud_pingpong -n 100");
+        cluster.sh("vhca-pair node1 ib_send_bw -F -n 100; vhca-pair node1 ibv_ud_pingpong -n 100");
         assert_eq!(errors(cluster)[before..], [] as [Value; 0]);
     })]
 }
@@ -68,12 +67,11 @@ fn assert_explained(errors: &[Value], expected: &str) {
 fn a_hang_is_explained_once(cluster: &Cluster) {
     let before = errors(cluster).len();
     let pid = cluster.sh("nice ./check-explained hang >expected & echo $!");
+    let pid: u64 = pid.trim().parse().unwrap();
     eventually("the hang is explained", || errors(cluster).len() > before);
 
     let qps: Vec<Value> = serde_json::from_str(&cluster.vhca("inspect qp --json")).unwrap();
-    let own = qps
-        .iter()
-        .filter(|qp| qp["pid"].to_string() == pid.trim() && qp["process"] == "check-explained");
+    let own = qps.iter().filter(|qp| qp["pid"] == pid && qp["process"] == "check-explained");
     let details = own.map(|qp| cluster.vhca(&format!("inspect qp {} --json", qp["qp"])));
     let details: Vec<Value> = details.map(|text| serde_json::from_str(&text).unwrap()).collect();
     let [stalled, unsignalled] = &details[..] else { panic!("{qps:#?}") };
