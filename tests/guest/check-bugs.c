@@ -310,6 +310,30 @@ static void stale_peers_target(void)
 	barrier();
 }
 
+/* Allocators discard whole huge pages, and punch holes into shared memory. */
+static void stale_after_advice(size_t size, int flags, int advice)
+{
+	open_pair();
+	char *room = mmap(NULL, 2 * size, PROT_READ | PROT_WRITE, flags | MAP_ANONYMOUS, -1, 0);
+	char *start = room + (-(uintptr_t)room & (size - 1));
+	struct ibv_mr *mr = ibv_reg_mr(a.pd, start, size, ALL_RIGHTS);
+
+	CHECK(mr && !madvise(is_mended ? start + PAGE : start, is_mended ? PAGE : size, advice));
+	POSTS(&a, request(&a, IBV_WR_RDMA_WRITE, 0, (&(struct ibv_sge){ (uintptr_t)start, 64, mr->lkey }), 1));
+}
+
+static void stale_huge_page(void)
+{
+	stale_after_advice(2 << 20, MAP_PRIVATE, MADV_DONTNEED);
+	await(&a);
+}
+
+static void stale_hole(void)
+{
+	stale_after_advice(2 * PAGE, MAP_SHARED, MADV_REMOVE);
+	await(&a);
+}
+
 /* missing-fence */
 
 static void unfenced_batch(void)
@@ -534,6 +558,7 @@ int main(int argc, char **argv)
 		NAMED(reuse_after_sleep), NAMED(reuse_in_batch), NAMED(reuse_by_thread), NAMED(reuse_across_nodes),
 		NAMED(deregister_read_sink), NAMED(deregister_shared_receive), NAMED(deregister_by_thread), NAMED(deregister_peers_target),
 		NAMED(stale_read_sink), NAMED(stale_shared_receive), NAMED(stale_by_thread), NAMED(stale_peers_target),
+		NAMED(stale_huge_page), NAMED(stale_hole),
 		NAMED(unfenced_batch), NAMED(unfenced_atomic), NAMED(unfenced_other_qp), NAMED(unfenced_across_nodes),
 		NAMED(race_in_batch), NAMED(race_by_threads), NAMED(race_through_two_mrs), NAMED(race_across_nodes),
 		NAMED(leak_at_exit), NAMED(leak_at_close), NAMED(leak_by_thread), NAMED(leak_in_handler),
