@@ -39,7 +39,7 @@ codes! {
     enum AnnotationKind: u8 {
         /// The UAR belongs to the process whose pid is `number`, and whose name is the text. The first argument is 1 if it has imported its context.
         PROCESS = 1,
-        /// The text is the stack that later annotations call `stack`. Each line has a frame's function, file, line, module and offset, with tabs between.
+        /// The text is the stack that later annotations call `stack`. Each line has a frame's function, file, line, module and offset, with tabs between. If `stack` is zero, the process only says that it begins to look a stack up.
         STACK = 2,
         /// The object has been created or changed. The arguments are its PD, its two CQs and its SRQ, each of which may be `NO_OBJECT`, and then a CQ's entries.
         CREATED = 3,

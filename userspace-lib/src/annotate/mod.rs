@@ -30,6 +30,7 @@ use crate::{
     sys::{
         ffi::{Errno, Result},
         process::Process,
+        symbols::{return_addresses, ReturnAddresses},
     },
     uar::UserUar,
 };
@@ -166,15 +167,25 @@ impl Annotator {
         if !self.asks_for(Diagnostics::CHECK) || IS_ANNOTATING.replace(true) {
             return header;
         }
-        let (stack, new) = self.stacks.current();
+        let addresses = return_addresses();
+        let known = self.stacks.find(&addresses);
         IS_ANNOTATING.set(false);
-        if let Some(new) = new {
-            let header = Annotation::new(AnnotationKind::STACK, ObjectKind::NONE, 0);
-            self.send(Annotation { stack, ..header }, new.text.as_bytes(), false);
-            self.sampler.excuse(new.took);
-            self.stacks.remember(new.addresses, stack);
-        }
-        Annotation { stack, ..header }
+        Annotation { stack: known.unwrap_or_else(|| self.send_stack(addresses)), ..header }
+    }
+
+    /// Puts a new stack into words for the device, and returns its number.
+    fn send_stack(&self, addresses: ReturnAddresses) -> u32 {
+        let header = Annotation::new(AnnotationKind::STACK, ObjectKind::NONE, 0);
+        self.send(header, &[], false);
+        let start = Instant::now();
+        IS_ANNOTATING.set(true);
+        let text = symbolizer::describe(&addresses);
+        IS_ANNOTATING.set(false);
+        let stack = self.stacks.new_number();
+        self.send(Annotation { stack, ..header }, text.as_bytes(), false);
+        self.sampler.excuse(start.elapsed());
+        self.stacks.remember(addresses, stack);
+        stack
     }
 
     fn send(&self, header: Annotation, text: &[u8], wants_ack: bool) {

@@ -68,7 +68,8 @@ pub(crate) fn note_wait() {
             annotator.sampler.charge(|| {
                 let header = annotator.about(AnnotationKind::WAITING, Object::NONE);
                 let arguments = [0, 0, THREAD.with(|it| *it), 0, 0];
-                annotator.send(Annotation { arguments, ..header }, &[], false);
+                // The checker must look at the buffers before the thread can change them again.
+                annotator.send(Annotation { arguments, ..header }, &[], true);
             });
         }
     }

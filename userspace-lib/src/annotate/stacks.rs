@@ -1,4 +1,4 @@
-//! Numbering a process's stacks, and putting each into words once.
+//! Numbering a process's stacks, so that each is put into words only once.
 
 use std::{
     collections::BTreeMap,
@@ -6,11 +6,9 @@ use std::{
         atomic::{AtomicU32, Ordering},
         Mutex, MutexGuard, PoisonError,
     },
-    time::{Duration, Instant},
 };
 
-use super::symbolizer::describe;
-use crate::sys::symbols::{return_addresses, ReturnAddresses};
+use crate::sys::symbols::ReturnAddresses;
 
 /// Further stacks get the number zero, which stands for none.
 const MAX_STACKS: usize = 4096;
@@ -21,28 +19,15 @@ pub(super) struct Stacks {
     last_number: AtomicU32,
 }
 
-/// A stack that the device does not have yet.
-pub(super) struct NewStack {
-    pub(super) addresses: ReturnAddresses,
-    /// The text of its `STACK` annotation.
-    pub(super) text: String,
-    pub(super) took: Duration,
-}
-
 impl Stacks {
-    /// The number of this thread's stack.
-    pub(super) fn current(&self) -> (u32, Option<NewStack>) {
-        let addresses = return_addresses();
+    /// The number of a stack, unless the device has yet to be sent that.
+    pub(super) fn find(&self, addresses: &ReturnAddresses) -> Option<u32> {
         let numbers = self.numbers();
-        match numbers.get(&addresses) {
-            Some(&number) => return (number, None),
-            None if numbers.len() >= MAX_STACKS => return (0, None),
-            None => drop(numbers),
-        }
-        let start = Instant::now();
-        let text = describe(&addresses);
-        let number = self.last_number.fetch_add(1, Ordering::Relaxed) + 1;
-        (number, Some(NewStack { addresses, text, took: start.elapsed() }))
+        numbers.get(addresses).copied().or((numbers.len() >= MAX_STACKS).then_some(0))
+    }
+
+    pub(super) fn new_number(&self) -> u32 {
+        self.last_number.fetch_add(1, Ordering::Relaxed) + 1
     }
 
     /// Lets all threads use a number, once the device has its stack.

@@ -10,6 +10,7 @@ use crate::sys::{
     dwarf::{DebugInfo, Libdw, Place},
     ffi::c,
     process::PerProcess,
+    stack::on_large_stack,
     symbols::{address_in_executable, module_at, Module, ReturnAddresses},
 };
 
@@ -36,8 +37,10 @@ pub(super) fn describe(addresses: &ReturnAddresses) -> String {
     // The byte before a return address is part of the call.
     let calls = addresses.iter().map_while(|address| address.checked_sub(1));
     let calls = calls.filter_map(|address| Some((address, module_at(address)?)));
+    let is_own = |(_, module): &(usize, Module)| Some(module.base) == provider;
     let mut text = String::new();
-    for (address, mut module) in calls.skip_while(|(_, module)| Some(module.base) == provider) {
+    // A sanitizer intercepts `backtrace`, and its frame then comes before the provider's.
+    for (address, mut module) in calls.skip_while(|call| !is_own(call)).skip_while(is_own) {
         if let Some(path) = env::current_exe().ok().filter(|_| Some(module.base) == executable) {
             module.path = path.to_string_lossy().into();
         }
@@ -64,11 +67,9 @@ impl Symbolizer {
     fn places(&mut self, Module { path, base, .. }: &Module, address: usize) -> Option<Vec<Place>> {
         let libdw = self.libdw?;
         let known = self.modules.entry((path.clone(), *base));
-        Some(
-            known
-                .or_insert_with(|| DebugInfo::open(libdw, path, *base))
-                .as_mut()?
-                .places(address as u64),
-        )
+        on_large_stack(|| {
+            let info = known.or_insert_with(|| DebugInfo::open(libdw, path, *base));
+            Some(info.as_mut()?.places(address as u64))
+        })?
     }
 }

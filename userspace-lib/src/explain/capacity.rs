@@ -21,17 +21,18 @@ pub(crate) fn cq(device: Device<'_>, entries: u32, vector: u32) -> Option<String
 
 pub(crate) fn moderation(device: Device<'_>, attr: &c::ibv_modify_cq_attr) -> Option<String> {
     let limits = device.limits()?.cq_mod_caps;
-    out_of_range(
-        "attr_mask",
-        attr.attr_mask,
-        c::IBV_CQ_ATTR_MODERATE.into()..=c::IBV_CQ_ATTR_MODERATE.into(),
-    )
-    .or_else(|| {
-        out_of_range("moderate.cq_count", attr.moderate.cq_count, 0..=limits.max_cq_count.into())
-    })
-    .or_else(|| {
-        out_of_range("moderate.cq_period", attr.moderate.cq_period, 0..=limits.max_cq_period.into())
-    })
+    let mask = attr.attr_mask;
+    if mask != c::IBV_CQ_ATTR_MODERATE {
+        return Some(format!("attr_mask is {mask:#x}, and only IBV_CQ_ATTR_MODERATE is allowed"));
+    }
+    out_of_range("moderate.cq_count", attr.moderate.cq_count, 0..=limits.max_cq_count.into())
+        .or_else(|| {
+            out_of_range(
+                "moderate.cq_period",
+                attr.moderate.cq_period,
+                0..=limits.max_cq_period.into(),
+            )
+        })
 }
 
 pub(crate) fn srq(device: Device<'_>, wrs: u32, sges: u32) -> Option<String> {

@@ -92,7 +92,7 @@ pub(crate) fn errno(errno: Errno) -> String {
 
 pub(crate) fn state(state: u32) -> String {
     let name = u8::try_from(state).ok().and_then(|state| QpState(state).name());
-    name.map_or_else(|| format!("state {state}"), Into::into)
+    name.map_or_else(|| state.to_string(), Into::into)
 }
 
 /// A `wr_id`, in hexadecimal if it looks like a pointer.

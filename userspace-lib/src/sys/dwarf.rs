@@ -177,13 +177,13 @@ impl DebugInfo {
             }
         };
         // SAFETY: The caller promises `unit`, and the call takes null.
-        let mut innermost =
-            scopes(&mut |found| unsafe { (self.libdw.dwarf_getscopes)(unit, address, found) });
+        let mut find = |found| unsafe { (self.libdw.dwarf_getscopes)(unit, address, found) };
+        let mut innermost = scopes(&mut find);
         let Some(innermost) = innermost.first_mut() else { return Vec::new() };
         // The first list goes on at an inlined function's definition, and this one at its caller.
         // SAFETY: libdw has just found this DIE.
-        let mut all =
-            scopes(&mut |found| unsafe { (self.libdw.dwarf_getscopes_die)(innermost, found) });
+        let mut find = |found| unsafe { (self.libdw.dwarf_getscopes_die)(innermost, found) };
+        let mut all = scopes(&mut find);
         // SAFETY: libdw has just found these DIEs.
         let tag = |die: &mut Die| unsafe { (self.libdw.dwarf_tag)(die) };
         all.retain_mut(|die| matches!(tag(die), TAG_SUBPROGRAM | TAG_INLINED_SUBROUTINE));

@@ -8,4 +8,5 @@ pub(crate) mod process;
 pub(crate) mod refusal;
 pub(crate) mod release;
 pub(crate) mod spin;
+pub(crate) mod stack;
 pub(crate) mod symbols;

@@ -138,11 +138,8 @@ unsafe fn fill(
     // SAFETY: With that bit set, the caller promises that the PD is null or valid.
     let domain = unsafe { domains::of_context(wanted.pd, context, "pd") }?;
     // SAFETY: The caller promises that the SRQ is null or valid.
-    ensure!(
-        srq.is_null() || unsafe { (*srq).context } == context,
-        INVALID,
-        "srq is of another context"
-    );
+    let is_own = srq.is_null() || unsafe { (*srq).context } == context;
+    ensure!(is_own, INVALID, "srq is of another context");
     // SAFETY: The caller promises that each CQ which the QP's type uses is null or valid.
     let own_cq = |cq, field| unsafe { cq::of_context(cq, context, field) };
     // SAFETY: An SRQ that is not null has this provider's context, so `srq::create` made it.
@@ -224,8 +221,8 @@ pub(crate) unsafe extern "C" fn modify_qp(
         unsafe { query(qp, &mut current, (c::IBV_QP_STATE | c::IBV_QP_PORT) as c_int, &mut init) }
             .ok()?;
         // SAFETY: `qp` is the verb's, and this field never changes.
-        let change =
-            Change { qp_type: unsafe { (*qp).qp_type }, current: &current, new, mask: mask as u32 };
+        let qp_type = unsafe { (*qp).qp_type };
+        let change = Change { qp_type, current: &current, new, mask: mask as u32 };
         verb.detail = Some(change.states().map(names::state).join(" to "));
         change.explain(verb.device, errno)
     });

@@ -188,8 +188,8 @@ pub(crate) unsafe extern "C" fn query_srq(
 ) -> c_int {
     let mut command = c::ibv_query_srq::default();
     // SAFETY: `srq` and `attr` are the verb's, and the size is that of the command.
-    let outcome =
-        check(unsafe { c::ibv_cmd_query_srq(srq, attr, &mut command, size_of_val(&command)) });
+    let status = unsafe { c::ibv_cmd_query_srq(srq, attr, &mut command, size_of_val(&command)) };
+    let outcome = check(status);
     // SAFETY: `srq` is the verb's, so `create` made it.
     let (verb, queue) = unsafe { (verb(srq, "ibv_query_srq"), Srq::own(srq.cast())) };
     if let (Ok(()), Ok(queue)) = (&outcome, queue) {

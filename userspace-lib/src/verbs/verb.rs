@@ -25,10 +25,10 @@ pub(crate) struct Verb<'a> {
     pub(crate) detail: Option<String>,
 }
 
-impl<'a> Verb<'a> {
+impl Verb<'_> {
     /// # Safety
     ///
-    /// `context` must be one of this provider's, and stay open for `'a`.
+    /// `context` must be one of this provider's, and stay open while the result lives.
     pub(crate) unsafe fn new(context: *mut c::ibv_context, name: &'static str) -> Self {
         // SAFETY: The caller promises that the context is this provider's, and open.
         let (mappings, device) = unsafe { (mappings::of(context), Device::new(context)) };
