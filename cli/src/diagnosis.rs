@@ -122,10 +122,15 @@ pub(crate) fn to_json(fabric: &Fabric) -> Option<Value> {
         .map(|all| json!({ "version": 1, "reports": all.list, "left_out": all.left_out }))
 }
 
-/// Names a finding's rule and first line of the program, and says how often it has been seen.
+/// Names a finding's rule and innermost lines of the program, and says how often it has been seen.
 pub(crate) fn summary(Finding { rule, count, calls, .. }: &Finding) -> String {
-    let frame = calls.first().and_then(|call| call.program_frame());
-    let place = frame.map(|frame| format!(" in {frame}")).unwrap_or_default();
+    // Many programs post through one wrapper, whose caller tells the reports apart.
+    let frames = calls.iter().take(1).flat_map(|call| call.program_frames());
+    let place: String = [" in", ", from"]
+        .iter()
+        .zip(frames)
+        .map(|(word, frame)| format!("{word} {frame}"))
+        .collect();
     let times = if *count == 1 { "once".into() } else { format!("{count} times") };
     format!("check: {rule}{place}, {times}")
 }

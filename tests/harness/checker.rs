@@ -93,6 +93,31 @@ fn a_fence_orders_a_send_after_a_read() {
 }
 
 #[test]
+fn a_read_that_was_not_sampled_may_fill_a_fenced_sends_buffer() {
+    let mut pair = checked(Settings::default());
+    pair.b.mr.memory.write(0, &pattern(1, 64));
+    pair.inject("delay=100%,by=2ms");
+    pair.post(1, SendOpcode::READ, 0, 64);
+    pair.sim.step();
+    post(&mut pair, SendOpcode::WRITE, SendFlags::FENCE);
+    assert_eq!(pair.after(LONG).len(), 2);
+    assert_eq!(found(&pair), []);
+}
+
+#[test]
+fn reading_debug_information_does_not_use_up_a_hold() {
+    let mut pair = checked(Settings::default());
+    post(&mut pair, SendOpcode::READ, SendFlags::NONE);
+    let stack = Annotation::new(AnnotationKind::STACK, ObjectKind::NONE, 0);
+    annotate(&mut pair.sim, &pair.a, stack, "");
+    pair.sim.run_for(Duration::from_secs(2));
+    annotate(&mut pair.sim, &pair.a, Annotation { stack: 1, ..stack }, "main");
+    post(&mut pair, SendOpcode::WRITE, SendFlags::NONE);
+    assert_eq!(found(&pair), [(Rule::MissingFence, 1)]);
+    assert_eq!(pair.after(LONG).len(), 2);
+}
+
+#[test]
 fn a_program_that_never_polls_is_delayed_for_a_bounded_share_of_its_run() {
     const PAUSE: Duration = Duration::from_millis(1);
     const ROUNDS: u32 = 5000;

@@ -16,14 +16,14 @@ use crate::{
 const GALLERY: &str = include_str!("../../examples/bugs/README.md");
 
 /// Each rule, with its programs in `check-bugs.c`.
-const RULES: [(&str, [&str; 4]); 6] = [
+const RULES: [(&str, &[&str]); 6] = [
     (
         "buffer-reused",
-        ["reuse_after_sleep", "reuse_in_batch", "reuse_by_thread", "reuse_across_nodes"],
+        &["reuse_after_sleep", "reuse_in_batch", "reuse_by_thread", "reuse_across_nodes"],
     ),
     (
         "mr-in-use",
-        [
+        &[
             "deregister_read_sink",
             "deregister_shared_receive",
             "deregister_by_thread",
@@ -32,21 +32,28 @@ const RULES: [(&str, [&str; 4]); 6] = [
     ),
     (
         "mr-stale",
-        ["stale_read_sink", "stale_shared_receive", "stale_by_thread", "stale_peers_target"],
+        &[
+            "stale_read_sink",
+            "stale_shared_receive",
+            "stale_by_thread",
+            "stale_peers_target",
+            "stale_huge_page",
+            "stale_hole",
+        ],
     ),
     (
         "missing-fence",
-        ["unfenced_batch", "unfenced_atomic", "unfenced_other_qp", "unfenced_across_nodes"],
+        &["unfenced_batch", "unfenced_atomic", "unfenced_other_qp", "unfenced_across_nodes"],
     ),
     (
         "write-race",
-        ["race_in_batch", "race_by_threads", "race_through_two_mrs", "race_across_nodes"],
+        &["race_in_batch", "race_by_threads", "race_through_two_mrs", "race_across_nodes"],
     ),
-    ("leak", ["leak_at_exit", "leak_at_close", "leak_by_thread", "leak_in_handler"]),
+    ("leak", &["leak_at_exit", "leak_at_close", "leak_by_thread", "leak_in_handler"]),
 ];
 
-/// The rules and processes of the reports on stock software. `Documentation/checking.md` says why each is real.
-const REAL: [(&str, &str); 0] = [];
+/// The programs in `check-correct.c`.
+const CORRECT: &str = "write-behind-rnr write-in-sqd same-pages small-stack";
 
 pub fn trials() -> Vec<Trial> {
     let shape = Shape::new("checked", "--nodes 2 --sm none --check");
@@ -55,19 +62,25 @@ pub fn trials() -> Vec<Trial> {
             .trial(rule, move |cluster| programs.iter().for_each(|name| finds(cluster, rule, name)))
     });
     let gallery = shape.trial("the_gallery_shows_its_reports", gallery);
-    let perftest = shape.trial("perftest", |cluster| on_stock(cluster, programs::mixed_perftest));
+    let correct = shape.trial("correct_programs", |cluster| {
+        let script = format!("for name in {CORRECT}; do ./check-correct $name; done");
+        finds_nothing(cluster, |it| _ = it.sh(&script));
+    });
+    let perftest =
+        shape.trial("perftest", |cluster| finds_nothing(cluster, programs::mixed_perftest));
     let alone =
         crate::on_one_core(trials!("checked": a_report_sets_the_status_of_a_run_that_succeeds));
 
     let stock = Shape::new("checked_stock", "--nodes 3 --check");
-    let suite = stock.trial("rdma_core", |cluster| on_stock(cluster, rdma_core::run_on_infiniband));
+    let suite =
+        stock.trial("rdma_core", |cluster| finds_nothing(cluster, rdma_core::run_on_infiniband));
     let recipes = recipes::sections().map(|(title, blocks)| {
         stock.trial(title, move |cluster| {
-            on_stock(cluster, |it| recipes::follow(it, title, &blocks))
+            finds_nothing(cluster, |it| recipes::follow(it, title, &blocks))
         })
     });
     let slow = crate::slow([perftest, suite].into_iter().chain(recipes));
-    rules.into_iter().chain([gallery]).chain(slow).chain(alone).collect()
+    rules.into_iter().chain([gallery, correct]).chain(slow).chain(alone).collect()
 }
 
 fn reports(cluster: &Cluster) -> Vec<Value> {
@@ -132,14 +145,10 @@ fn gallery(cluster: &Cluster) {
     }
 }
 
-fn on_stock(cluster: &Cluster, run: impl FnOnce(&Cluster)) {
+fn finds_nothing(cluster: &Cluster, run: impl FnOnce(&Cluster)) {
     let before = reports(cluster).len();
     run(cluster);
-    for report in &reports(cluster)[before..] {
-        let names =
-            [&report["rule"], &report["calls"][0]["process"]].map(|it| it.as_str().unwrap());
-        assert!(REAL.contains(&names.into()), "{report:#}");
-    }
+    assert_eq!(reports(cluster)[before..], [] as [Value; 0]);
 }
 
 fn a_report_sets_the_status_of_a_run_that_succeeds() {

@@ -2,6 +2,7 @@
 
 use vhca_abi::{
     ids::{Lid, Mkey, QpNumber},
+    srq::PRODUCER_OFFSET,
     wqe::Sge,
 };
 use vhca_hca::{Contexts, Env, Hca, MkeyContext, QpContext, Time};
@@ -47,6 +48,17 @@ impl Hcas<'_> {
     pub(crate) fn peer(&self, qp: &QpContext) -> Option<QpId> {
         let hca = self.owner_of(peer_lid(&qp.attributes.path))?;
         Some(QpId { hca, number: qp.attributes.remote_qp.0 })
+    }
+
+    /// Returns the count of receives that wait in a QP's receive queue, or in its SRQ.
+    pub(crate) fn posted_receives(&self, hca: usize, qp: &QpContext) -> Option<u32> {
+        let (env, wq) = (&self.envs[hca], &qp.wq);
+        if wq.has_recv_queue() {
+            let producer: u32 = wq.buffer.peek(env, wq.shape.recv_producer_offset())?;
+            return Some(producer.wrapping_sub(wq.rq_consumer));
+        }
+        let srq = self.contexts(hca)?.srqs.peek(env, wq.dependencies().srq?.0)?;
+        Some(srq.buffer.peek::<u32>(env, PRODUCER_OFFSET)?.wrapping_sub(srq.consumer))
     }
 
     pub(crate) fn owner_of(&self, lid: Lid) -> Option<usize> {

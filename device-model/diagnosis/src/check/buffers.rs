@@ -6,6 +6,7 @@ use vhca_abi::wqe::Sge;
 use vhca_hca::QpContext;
 
 use super::{
+    backlog::Backlog,
     findings::{Findings, Part, Rule},
     holds::Holds,
     posts::{Posts, Request, overlap},
@@ -29,15 +30,22 @@ pub(super) struct Scene<'a, 'h> {
 
 impl Scene<'_, '_> {
     /// Checks a WR against the earlier ones, and records it.
-    pub(super) fn admit(&mut self, qp: &QpContext, mut new: Request, is_held: bool) {
+    pub(super) fn admit(
+        &mut self,
+        qp: &QpContext,
+        backlog: &mut Backlog,
+        mut new: Request,
+        is_held: bool,
+    ) {
+        new.is_free = backlog.push(new.header.opcode);
         // The device itself changes a buffer that a READ fills, so that says nothing about the program.
-        if !self.check_fence(qp, &new) {
+        if !self.check_fence(qp, &new) && !backlog.may_fill(new.sources()) {
             let is_watched = is_held && !new.sources().is_empty();
             if is_watched && self.findings.wants(Rule::BufferReused) {
                 new.checksum = new.read_checksum(self.hcas);
                 self.check_repost(qp, &new);
             }
-            if new.is_write() && self.findings.wants(Rule::WriteRace) {
+            if new.is_write() && new.is_free && self.findings.wants(Rule::WriteRace) {
                 self.check_race(qp, &new);
             }
         }
@@ -79,7 +87,7 @@ impl Scene<'_, '_> {
             for old in self.posts.sends(id, &qp).rev().take(COMPARED_REQUESTS) {
                 if let Some(bytes) = self.shared_bytes(old, new) {
                     is_filled = true;
-                    if !is_fenced && old.is_untouched(&qp) {
+                    if !is_fenced && new.is_free && old.is_untouched(&qp) {
                         let (text, parts) = describe_missing_fence(self.hcas, old, new, &bytes);
                         self.findings.add(Rule::MissingFence, text, parts, None);
                         return true;
@@ -111,12 +119,14 @@ impl Scene<'_, '_> {
             others.filter(|(_, qp)| self.hcas.peer(qp).is_some_and(|peer| peer.hca == hca));
         let rivals = others.filter_map(|(id, qp)| {
             let latest = self.posts.sends(id, &qp).rev().take(COMPARED_REQUESTS);
-            latest.filter(|old| old.is_write() && old.is_untouched(&qp)).find_map(|old| {
-                let other = old.remote()?;
-                let bytes = overlap(&other, &target)?;
-                let is_real = self.hcas.is_same_byte(hca, [other.key, target.key], bytes.start);
-                is_real.then_some((old, bytes))
-            })
+            latest.filter(|old| old.is_write() && old.is_free && old.is_untouched(&qp)).find_map(
+                |old| {
+                    let other = old.remote()?;
+                    let bytes = overlap(&other, &target)?;
+                    let is_real = self.hcas.is_same_byte(hca, [other.key, target.key], bytes.start);
+                    is_real.then_some((old, bytes))
+                },
+            )
         });
         let mut rivals = rivals.take(COMPARED_WRITES);
         let (old, bytes) = rivals.find(|(old, bytes)| differ(self.hcas, [old, new], bytes))?;

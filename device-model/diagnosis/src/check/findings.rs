@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, fmt, str::FromStr, sync::Arc};
 use serde::{Deserialize, Serialize};
 use vhca_hca::describe_wr_id;
 
-use crate::guest::{Frame, Process, Stack, program_frame};
+use crate::guest::{Frame, Process, Stack, program_frames};
 
 /// The most different findings that are kept.
 const MAX_FINDINGS: usize = 1000;
@@ -99,9 +99,9 @@ pub struct Call {
 }
 
 impl Call {
-    /// Returns the innermost frame that is the program's own, and not a verb.
-    pub fn program_frame(&self) -> Option<&Frame> {
-        program_frame(&self.stack)
+    /// Returns the frames that are the program's own, and not a verb, innermost first.
+    pub fn program_frames(&self) -> impl Iterator<Item = &Frame> {
+        program_frames(&self.stack)
     }
 }
 

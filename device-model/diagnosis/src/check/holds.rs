@@ -21,6 +21,7 @@ const SHORTEST: Duration = Duration::from_millis(16);
 const LONGEST: Duration = Duration::from_millis(256);
 /// The longest hold never shrinks below this.
 const LONGEST_AT_LAST: Duration = Duration::from_millis(8);
+const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 /// The delay that a process can be given at once. It earns more at one part in [`SHARE`].
 const CREDIT: Duration = Duration::from_secs(1);
 const SHARE: u32 = 8;
@@ -47,11 +48,14 @@ struct Hold {
     latest: Time,
     /// When the poster began to wait for a completion.
     waited: Option<Time>,
+    /// When the process began to read debug information, which must not use up the hold.
+    paused: Option<Time>,
 }
 
 impl Hold {
     fn end(&self) -> Time {
-        if self.waited.is_some() { self.earliest } else { self.latest }
+        let end = if self.waited.is_some() { self.earliest } else { self.latest };
+        if self.paused.is_some() { end + LONGEST_PAUSE } else { end }
     }
 }
 
@@ -90,7 +94,7 @@ impl Holds {
         let shortest = halved(if has_write { SHORTEST_FOR_WRITES } else { SHORTEST }, site.holds);
         site.holds = site.holds.saturating_add(is_new.into());
         let latest = now + halved(LONGEST, site.expiries).max(LONGEST_AT_LAST);
-        let new = Hold { poster, began: now, earliest: now, latest, waited: None };
+        let new = Hold { poster, began: now, earliest: now, latest, waited: None, paused: None };
         let hold = self.holds.entry(qp).or_insert(new);
         hold.poster.thread = poster.thread;
         hold.earliest = hold.earliest.max(hold.began + shortest).min(hold.latest);
@@ -102,6 +106,17 @@ impl Holds {
         let is_its = |hold: &Hold| (hold.poster.context, hold.poster.thread) == (context, thread);
         let holds = self.holds.iter_mut().filter(|(_, hold)| is_its(hold));
         holds.map(|(&qp, hold)| (qp, hold.waited.get_or_insert(now)).0).collect()
+    }
+
+    /// Stops the clock of a context's holds, or lets it run again.
+    pub(super) fn pause(&mut self, now: Time, context: ContextId, is_paused: bool) {
+        for hold in self.holds.values_mut().filter(|hold| hold.poster.context == context) {
+            let since = std::mem::replace(&mut hold.paused, is_paused.then_some(now));
+            let pause = since.map_or(Duration::ZERO, |since| now.since(since));
+            for time in [&mut hold.began, &mut hold.earliest, &mut hold.latest] {
+                *time = *time + pause;
+            }
+        }
     }
 
     /// Ends a hold. Returns whether there was one.

@@ -5,6 +5,7 @@
 //! no completion, flag or message anywhere can depend on that WR. So whatever a program does in
 //! that time is certainly not ordered after it, and a correct program only waits a little longer.
 
+mod backlog;
 mod buffers;
 mod findings;
 mod holds;
@@ -22,6 +23,7 @@ use vhca_hca::{SendWait, Time, WrIndex};
 
 pub use self::findings::{Call, Finding, Findings, Rule};
 use self::{
+    backlog::Backlog,
     buffers::Scene,
     holds::{ContextId, Holds, Poster},
     posts::{Posts, Request, part},
@@ -93,6 +95,10 @@ impl Checker {
                         Some((&caller, "had changed it before it waited for a completion")),
                     );
                 }
+                Vec::new()
+            }
+            (AnnotationKind::STACK, _) => {
+                self.holds.pause(hcas.now, context, header.stack == 0);
                 Vec::new()
             }
             (AnnotationKind::DESTROYING, ObjectKind::MR) => {
@@ -190,8 +196,9 @@ impl Checker {
         if is_held {
             hcas.hold_sends(id, true);
         }
+        let mut backlog = Backlog::of(hcas, id.hca, &qp);
         for request in requests {
-            self.scene(hcas).admit(&qp, request, is_held);
+            self.scene(hcas).admit(&qp, &mut backlog, request, is_held);
         }
     }
 

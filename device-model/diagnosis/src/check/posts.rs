@@ -41,6 +41,8 @@ pub(super) struct Request {
     pub(super) caller: Caller,
     /// The CRC of what the WR sends, if a change of that would be a bug that is not yet reported.
     pub(super) checksum: Option<u32>,
+    /// Whether only the checker keeps the device from beginning the WR.
+    pub(super) is_free: bool,
 }
 
 impl Request {
@@ -220,6 +222,7 @@ impl Posts {
                 wr_id: wq.peek_send_id(env, index),
                 caller: caller.clone(),
                 checksum: None,
+                is_free: false,
             };
             line = line.wrapping_add(header.lines.into());
             Some(request)

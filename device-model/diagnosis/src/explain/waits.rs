@@ -6,7 +6,6 @@ use vhca_abi::{
     annotation::ObjectKind,
     ids::{Psn, QpNumber},
     qp::{QpState, RNR_RETRY_FOREVER},
-    srq::PRODUCER_OFFSET,
     wqe::SendOpcode,
 };
 use vhca_hca::{PeerQuery, QpContext, SendWait};
@@ -178,20 +177,12 @@ fn describe_idle_sends(hcas: &Hcas<'_>, hca: usize, qp: &QpContext) -> String {
     }
 }
 
-fn describe_receives(
-    hcas: &Hcas<'_>,
-    hca: usize,
-    QpContext { wq, .. }: &QpContext,
-) -> Option<String> {
-    let env = &hcas.envs[hca];
-    if wq.has_recv_queue() {
-        let producer: u32 = wq.buffer.peek(env, wq.shape.recv_producer_offset())?;
-        return Some(format!("{} posted", count(producer.wrapping_sub(wq.rq_consumer), "receive")));
-    }
-    let number = wq.dependencies().srq?.0;
-    let srq = hcas.contexts(hca)?.srqs.peek(env, number)?;
-    let posted = srq.buffer.peek::<u32>(env, PRODUCER_OFFSET)?.wrapping_sub(srq.consumer);
-    Some(format!("{} posted in SRQ {number}", count(posted, "receive")))
+fn describe_receives(hcas: &Hcas<'_>, hca: usize, qp: &QpContext) -> Option<String> {
+    let posted = count(hcas.posted_receives(hca, qp)?, "receive");
+    Some(match qp.wq.dependencies().srq {
+        Some(srq) => format!("{posted} posted in SRQ {}", srq.0),
+        None => format!("{posted} posted"),
+    })
 }
 
 fn count(count: u32, noun: &str) -> String {

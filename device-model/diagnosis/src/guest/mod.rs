@@ -20,7 +20,7 @@ use vhca_hca::Time;
 pub use self::stack::{Frame, printable};
 pub(crate) use self::{
     objects::{ObjectId, Origin, list_objects},
-    stack::{Stack, program_frame},
+    stack::{Stack, program_frames},
 };
 
 // A guest can send any annotations, so these bound the memory that they take.
@@ -131,7 +131,7 @@ impl Guest {
         };
         let id = ObjectId::of(header);
         match header.kind {
-            AnnotationKind::STACK if self.stack_bytes < MAX_STACK_BYTES => {
+            AnnotationKind::STACK if header.stack != 0 && self.stack_bytes < MAX_STACK_BYTES => {
                 context.stacks.insert(header.stack, stack::parse(text));
                 context.stack_bytes += text.len() + STACK_OVERHEAD_BYTES;
                 self.stack_bytes += text.len() + STACK_OVERHEAD_BYTES;
@@ -212,7 +212,7 @@ impl Guest {
         let age = now.since(*time);
         let is_mr = key.kind() == ObjectKind::MR;
         let what = if is_mr { "deregistered that MR" } else { "deallocated that MW" };
-        let place = program_frame(stack);
+        let place = program_frames(stack).next();
         Some(match place {
             _ if !is_explicit => {
                 format!("it was of {process}, which closed the device or ended {age:.1?} earlier")

@@ -37,10 +37,10 @@ impl fmt::Display for Frame {
     }
 }
 
-/// Returns the innermost frame that is neither in libibverbs nor one of its inline functions.
-pub(crate) fn program_frame(stack: &[Frame]) -> Option<&Frame> {
+/// Returns the frames that are neither in libibverbs nor its inline functions, innermost first.
+pub(crate) fn program_frames(stack: &[Frame]) -> impl Iterator<Item = &Frame> {
     let has = |field: &Option<String>, part| field.as_ref().is_some_and(|text| text.contains(part));
-    stack.iter().find(|frame| {
+    stack.iter().filter(move |frame| {
         !has(&frame.module, "/libibverbs.so")
             && !has(&frame.file, "infiniband/verbs.h")
             && !frame.function.as_ref().is_some_and(|name| name.starts_with("ibv_"))
