@@ -130,6 +130,8 @@ fn bad_input_is_named() {
         ("run --memory 64M -- true", 2, "at least 256M"),
         ("run --timeout soon -- true", 2, "such as 90s"),
         ("run --context-cache 3 -- true", 2, "power of two"),
+        ("run --adversarial keys -- true", 2, "write --adversarial=keys"),
+        ("run --check-ignore races -- true", 2, "the rules are buffer-reused, "),
         ("run --accel xen -- true", 2, "kvm, tcg"),
         ("run --sm mine -- true", 2, "opensm, none, manual"),
         ("run --nodes 2 --topology pair -- true", 2, "cannot be used with"),

@@ -1,6 +1,6 @@
 //! The options of the tools for developing and breaking things.
 
-use std::{path::PathBuf, time::Duration};
+use std::{ffi::OsString, path::PathBuf, time::Duration};
 
 use clap::{Args, Subcommand, builder::FalseyValueParser, value_parser};
 use serde::{Deserialize, Serialize};
@@ -12,6 +12,7 @@ use super::{
     Name,
     values::{parse_name, parse_number, parse_time},
 };
+use crate::exit::BadOption;
 
 pub(super) const RULES: &str = "\
 Packets:  drop=2%  duplicate=1%  delay=5%,by=1ms  reorder=5%  corrupt=1%[,crc=good]
@@ -64,6 +65,19 @@ pub(crate) struct DiagnosisOptions {
     /// The seed of the choices of --adversarial [default: a random one, which is printed]
     #[arg(long, value_name = "N", requires = "adversarial")]
     pub(crate) seed: Option<u64>,
+}
+
+impl DiagnosisOptions {
+    /// After a space in place of `=`, the parser takes the kinds of `--adversarial` for the command.
+    pub(crate) fn check_spelling(&self, command: &[OsString]) -> Result<(), BadOption> {
+        let is_kinds = |word: &&str| word.split(',').all(|it| it.parse::<Awkwardness>().is_ok());
+        match command.first().and_then(|word| word.to_str()).filter(is_kinds) {
+            Some(kinds) if self.adversarial.as_ref().is_some_and(Vec::is_empty) => {
+                Err(BadOption(format!("write --adversarial={kinds}, with no space")))
+            }
+            _ => Ok(()),
+        }
+    }
 }
 
 #[derive(Args, Clone, Default, Serialize, Deserialize)]

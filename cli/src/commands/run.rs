@@ -32,6 +32,7 @@ pub(super) fn run(
     advise: bool,
     command: &[OsString],
 ) -> Result<u8> {
+    options.machine.device.probes.diagnosis.check_spelling(command)?;
     let _claim = named.as_ref().map(ClusterFile::claim).transpose()?;
     command.first().into_iter().for_each(|program| files::protect(program.as_ref()));
     let adviser = advise.then(|| Adviser::new(&options.machine.device)).transpose()?;
