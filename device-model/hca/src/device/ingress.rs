@@ -9,7 +9,7 @@ use crate::{
     link::PacketBatch,
     observe::{DropCause, Event},
     time::Time,
-    transport::explain_drop,
+    transport::{is_new_drop, report_drop},
 };
 
 impl Device {
@@ -123,7 +123,7 @@ fn drop_unclaimed(env: &Env, cause: DropCause, batch: &PacketBatch<'_>) {
         DropCause::NoQp => "there is no such QP",
         _ => "its destination LID or GID is not one of this port's",
     };
-    if qp.special_port().is_none() {
-        explain_drop(env, qp, &headers, None, text, || text.into());
+    if qp.special_port().is_none() && is_new_drop(env, qp, &headers, text) {
+        report_drop(env, qp, &headers, None, text);
     }
 }

@@ -28,9 +28,12 @@ impl Env {
         address: DmaAddress,
         length: usize,
     ) -> Result<VolatileSlice<'_>, Fatal> {
-        self.fast_path(Purpose::Payload, direction, address, length)
-            .or_else(|| self.map_payload_slowly(direction, address, length))
-            .ok_or(Fatal::Dma(address.0))
+        match self.fast_path(Purpose::Payload, direction, address, length) {
+            Some(memory) => Ok(memory),
+            None => {
+                self.map_payload_slowly(direction, address, length).ok_or(Fatal::Dma(address.0))
+            }
+        }
     }
 
     #[inline]

@@ -83,7 +83,7 @@ pub(super) fn check_lkey_or_rkey<'k>(
     sge: &Sge,
 ) -> Result<(&'k Buffer, u64), AccessError> {
     let context = mkeys.get(env, sge.key.index())?.ok_or_else(AccessError::protection)?;
-    let offset = if context.window_type.0 | context.marks == 0 {
+    let offset = if u16::from_ne_bytes([context.window_type.0, context.marks]) == 0 {
         context.check_against(context.mkey, true, list, sge).ok()
     } else {
         context.check_slowly(env, &{ list }, &{ *sge })

@@ -33,6 +33,17 @@ impl<'m> Placement<'_, 'm> {
         self.scatter(list, offset, payload, ends_message).map_err(rkey_error)
     }
 
+    /// Copies a whole RDMA WRITE at once, for a QP that the adversary leaves alone.
+    #[inline(always)]
+    pub(crate) fn rdma_write_only(
+        &mut self,
+        target: Sge,
+        payload: Payload<'_>,
+    ) -> Result<(), PlacementError> {
+        let list = self.sg_list(slice::from_ref(&target), Access::REMOTE_WRITE);
+        self.memory.scatter(self.env, list, 0, payload, true).map_err(rkey_error)
+    }
+
     /// Checks the rkey of an RDMA READ, whose response follows later.
     #[inline]
     pub(crate) fn check_rkey_for_read(&mut self, target: Sge) -> Result<(), PlacementError> {

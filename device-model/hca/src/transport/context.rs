@@ -169,6 +169,8 @@ pub(super) enum Flag {
     HeldByChecker,
     /// The adversary keeps the requester from sending.
     HeldByAdversary,
+    /// The adversary may place this QP's data late, so a WRITE takes the slow path.
+    PlacesLate,
 }
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]

@@ -13,32 +13,34 @@ use crate::{
     wq::total_length,
 };
 
-/// Explains a UC or UD packet for `qp` that is dropped, unless one with this `kind` of cause has been.
-/// A UC packet does not name its sender, which is `peer`.
+/// Returns whether a dropped packet is a UC or UD one, and the first for `qp` with this `kind` of cause.
 #[cold]
-pub(crate) fn explain_drop(
+pub(crate) fn is_new_drop(env: &Env, qp: QpNumber, headers: &Headers, kind: &str) -> bool {
+    matches!(headers.service, Service::Ud(_) | Service::Uc) && env.error_log().is_new(qp, kind)
+}
+
+/// Explains a UC or UD packet for `qp` that is dropped. A UC packet does not name its sender, which
+/// is `peer`.
+#[cold]
+pub(crate) fn report_drop(
     env: &Env,
     qp: QpNumber,
     headers: &Headers,
     peer: Option<QpNumber>,
-    kind: &str,
-    cause: impl FnOnce() -> String,
+    cause: &str,
 ) {
     let (what, source) = match headers.service {
         Service::Ud(deth) => ("datagram", Some(deth.source)),
-        Service::Uc => ("UC message", peer),
-        _ => return,
+        _ => ("UC message", peer),
     };
-    if env.error_log().is_new(qp, kind) {
-        let port = match headers.grh.filter(|grh| grh.ethernet.is_some()) {
-            Some(grh) => grh.source.ip().to_string(),
-            None => format!("LID {}", headers.lrh.source.0),
-        };
-        let from = source.map_or(port.clone(), |source| format!("QP {} at {port}", source.0));
-        let text = format!("a {what} from {from} was dropped: {}", cause());
-        let sender = source.map(|source| (headers.lrh.source, source));
-        env.emit(Event::SilentDrop { qp, text: &text, sender: sender.as_ref() });
-    }
+    let port = match headers.grh.filter(|grh| grh.ethernet.is_some()) {
+        Some(grh) => grh.source.ip().to_string(),
+        None => format!("LID {}", headers.lrh.source.0),
+    };
+    let from = source.map_or(port.clone(), |source| format!("QP {} at {port}", source.0));
+    let text = format!("a {what} from {from} was dropped: {cause}");
+    let sender = source.map(|source| (headers.lrh.source, source));
+    env.emit(Event::SilentDrop { qp, text: &text, sender: sender.as_ref() });
 }
 
 impl Qp<'_, '_> {
@@ -50,14 +52,15 @@ impl Qp<'_, '_> {
         kind: &str,
         cause: impl FnOnce(&mut Self) -> String,
     ) {
-        if !self.context.wq.is_privileged() {
+        if !self.context.wq.is_privileged() && is_new_drop(self.env, self.number, headers, kind) {
             let peer = Some(self.context.attributes.remote_qp).filter(|peer| peer.0 != 0);
-            explain_drop(self.env, self.number, headers, peer, kind, || cause(self));
+            report_drop(self.env, self.number, headers, peer, &cause(self));
         }
     }
 
     /// Explains packets that [`Qp::receive`] has not admitted on `port`.
     #[cold]
+    #[inline(never)]
     pub(super) fn explain_refusal(&mut self, cause: DropCause, port: u8, headers: &Headers) {
         let attributes = self.context.attributes;
         let text = match cause {

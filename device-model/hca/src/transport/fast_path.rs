@@ -31,7 +31,7 @@ impl Qp<'_, '_> {
         };
         let is_expected = matches!(service, Service::Rc)
             && bth.psn == self.context.responder.expected_psn
-            && !self.context.flags.has(Flag::InGap);
+            && !self.context.flags.has_any([Flag::InGap, Flag::PlacesLate]);
         if !is_expected {
             return None;
         }
@@ -46,7 +46,7 @@ impl Qp<'_, '_> {
         batch: &PacketBatch<'_>,
         packet: &Packet,
     ) -> Result<(), Fatal> {
-        if let Err(error) = self.placement().rdma_write(target, 0, batch.payload(packet), true) {
+        if let Err(error) = self.placement().rdma_write_only(target, batch.payload(packet)) {
             return self.reject_packet(error, batch, packet);
         }
         let wants_ack = batch.headers(packet).bth.ack_request;

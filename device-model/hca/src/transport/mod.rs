@@ -28,7 +28,7 @@ mod unreliable;
 
 pub use self::{context::QpContext, hold::SendWait, transmit::Role};
 pub(crate) use self::{
-    drops::explain_drop,
+    drops::{is_new_drop, report_drop},
     hold::Hold,
     qp::{Chip, Qp, TransportUnit},
 };

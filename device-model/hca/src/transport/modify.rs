@@ -206,6 +206,9 @@ impl Qp<'_, '_> {
             }
             (QpState::ERROR, QpState::ERROR) => self.flush()?,
             (_, QpState::ERROR) => self.enter_error()?,
+            (QpState::INIT, QpState::RTR) => {
+                self.context.flags.replace(Flag::PlacesLate, self.env.is_adversarial);
+            }
             (QpState::SQE, QpState::RTS) => {
                 self.env.emit(Event::QpRenewed(self.number));
                 // The flush has moved the cursors past PSNs that were never used.
