@@ -100,8 +100,10 @@ impl DebugInfo {
     pub(crate) fn open(libdw: &'static Libdw, path: &str, base: usize) -> Option<Self> {
         let (name, file) = (CString::new(path).ok()?, File::open(path).ok()?);
         // SAFETY: The callbacks last for ever, as the session does.
-        let session =
-            Some(unsafe { (libdw.dwfl_begin)(&libdw.callbacks) }).filter(|it| !it.is_null())?;
+        let session = unsafe { (libdw.dwfl_begin)(&libdw.callbacks) };
+        if session.is_null() {
+            return None;
+        }
         // SAFETY: The session is new, copies the names, and takes over the descriptor.
         let module = unsafe {
             let module = (libdw.dwfl_report_elf)(
