@@ -1,4 +1,4 @@
-//! The virtio-fs servers of a node: one for its root, and one for the folder that the nodes share.
+//! The virtio-fs servers of a node: one for its root, and one for the folders that the nodes share.
 //!
 //! virtiofsd cannot serve either. It passes no file lock to the host, so two nodes would not exclude
 //! each other. Without privileges it also keeps a descriptor for every inode that a guest has cached,
@@ -20,6 +20,6 @@ mod transport;
 pub use self::{
     path::Resolution,
     root::Root,
-    shared::{Private, SharedFolder, TEMPORARY_PREFIX},
+    shared::{Private, SharedFolder, Shares, TEMPORARY_PREFIX, share_name},
     transport::serve,
 };

@@ -19,10 +19,8 @@ start_opensm
 [[ $VHCA_LINK == roce ]] || configure_network ethernet
 
 IFS= read -r -d '' workdir </opt/vhca/workdir
-# shellcheck disable=SC2016
-busybox sh -ec 'mkdir -p "$0"; mount -t virtiofs work "$0"' "$workdir"
-# The ordinary user must be able to reach the working directory, and the guest's own /root is closed.
-[[ $workdir != /root/* ]] || busybox chmod go+x /root
+# cli/src/cluster/shares.rs writes the commands.
+busybox sh -e /opt/vhca/mounts
 
 exec {sshd}< <(exec /usr/sbin/sshd -D -e 2>&1)
 while read -r -u "$sshd" line && [[ $line != 'Server listening'* ]]; do echo "$line"; done

@@ -8,6 +8,7 @@ use vhca_fabric::{Addressing, Dispersion};
 use vhca_hca::CacheSize;
 
 use super::{
+    ProjectOptions,
     tools::{GuestOptions, ProbeOptions},
     values::*,
 };
@@ -125,6 +126,8 @@ pub(crate) struct ClusterOptions {
     /// Let the guests reach the host's network
     #[arg(long)]
     pub(crate) host_network: bool,
+    #[command(flatten)]
+    pub(crate) project: ProjectOptions,
     #[command(flatten)]
     pub(crate) machine: DeviceAndAccel,
     #[command(flatten)]

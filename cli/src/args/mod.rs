@@ -2,6 +2,7 @@
 
 mod cluster;
 mod measure;
+mod project;
 pub(crate) mod tools;
 mod values;
 
@@ -13,7 +14,7 @@ use clap::{
 };
 use tracing_subscriber::filter::LevelFilter;
 
-pub(crate) use self::{cluster::*, measure::*};
+pub(crate) use self::{cluster::*, measure::*, project::*};
 use self::{
     tools::{FaultOptions, InspectOptions, TopOptions},
     values::*,
@@ -106,6 +107,8 @@ pub(crate) enum Command {
         /// Let COMMAND reach the host's network
         #[arg(long)]
         host_network: bool,
+        #[command(flatten)]
+        project: ProjectOptions,
         /// The program and its arguments
         #[arg(required = true, trailing_var_arg = true)]
         command: Vec<OsString>,
@@ -209,8 +212,19 @@ pub(crate) struct SetupOptions {
 
 #[derive(Subcommand)]
 pub(crate) enum FileServer {
-    Root { root: PathBuf, boot: PathBuf, settings: PathBuf },
-    Shared { node: u8, owner: u32, folder: PathBuf, private: Vec<PathBuf> },
+    Root {
+        root: PathBuf,
+        boot: PathBuf,
+        settings: PathBuf,
+    },
+    Shared {
+        #[command(flatten)]
+        project: ProjectOptions,
+        node: u8,
+        owner: u32,
+        folder: PathBuf,
+        private: Vec<PathBuf>,
+    },
 }
 
 impl Command {

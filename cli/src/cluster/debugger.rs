@@ -4,7 +4,7 @@ use std::{ffi::OsString, os::unix::process::CommandExt, process::Command};
 
 use anyhow::{Context, Result, ensure};
 
-use super::{ssh::Login, working_directory};
+use super::{shares::working_directory, ssh::Login};
 use crate::{
     cache::Cache,
     process,

@@ -11,7 +11,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use rustix::process::{Signal, set_parent_process_death_signal};
-use vhca_file_server::{Private, Root, SharedFolder};
+use vhca_file_server::{Private, Root, SharedFolder, Shares};
 
 use super::{
     Plan,
@@ -19,7 +19,7 @@ use super::{
     guest_files,
 };
 use crate::{
-    args::FileServer,
+    args::{FileServer, Share},
     files::private_paths,
     process::{Process, own_program, tail},
     setup::{GUEST_UID, OWNERS},
@@ -28,7 +28,7 @@ use crate::{
 /// The file in the cluster's folder in which the servers describe an update that was lost.
 const CONFLICTS: &str = "conflicts";
 
-/// Starts the server of the node's root, and that of the shared folder.
+/// Starts the server of the node's root, and that of the shared folders.
 pub(super) fn start(plan: &Plan, folder: &RunFolder, node: u8, log: &File) -> Result<[Process; 2]> {
     let start = |socket: &str, arguments: Vec<OsString>| {
         let mut command = own_program();
@@ -46,11 +46,14 @@ pub(super) fn start(plan: &Plan, folder: &RunFolder, node: u8, log: &File) -> Re
         guest_files::settings(node).into(),
     ];
 
-    let workdir = plan.workdir.clone().unwrap_or_else(|| folder.path().join("work"));
-    fs::create_dir_all(&workdir)?;
+    let top = plan.shares.as_ref().map_or(folder.path().join("work"), |it| it.top().into());
+    fs::create_dir_all(&top)?;
     let owner = if plan.options.user { GUEST_UID } else { 0 };
     let mut shared = vec!["shared".into(), node.to_string().into(), owner.to_string().into()];
-    shared.push(workdir.into());
+    for share in plan.shares.iter().flat_map(|shares| &shares.list) {
+        shared.extend(["--share".into(), share.to_argument()]);
+    }
+    shared.push(top.into());
     shared.extend(private_paths().into_iter().map(OsString::from));
     Ok([start("root", root)?, start("work", shared)?])
 }
@@ -85,13 +88,18 @@ pub(crate) fn serve(server: FileServer) -> Result<()> {
             let root = Root::new(mounts, &owners).context("cannot open the guests' root")?;
             Ok(vhca_file_server::serve(root, listener, PathBuf::new())?)
         }
-        FileServer::Shared { node, owner, folder, private: paths } => {
+        FileServer::Shared { project, node, owner, folder, private: paths } => {
             let mut private = Private::default();
             paths.iter().try_for_each(|path| private.hide(path))?;
             // Other clusters have their folders beside this one's.
             private.hide_prefix(&env::current_dir()?.join(".."), folder::PREFIX)?;
+            let mut shares = Shares::default();
+            for Share { folder, is_read_only } in &project.share {
+                let added = private.pin(folder).and_then(|_| shares.add(folder, *is_read_only));
+                added.with_context(|| format!("cannot share {}", folder.display()))?;
+            }
             let conflicts = File::options().create(true).append(true).open(CONFLICTS)?;
-            let shared = SharedFolder::new(&folder, owner, private, conflicts)
+            let shared = SharedFolder::new(&folder, shares, owner, private, conflicts)
                 .with_context(|| format!("cannot share {}", folder.display()))?;
             Ok(vhca_file_server::serve(shared, listener, format!("node{node}.locks").into())?)
         }

@@ -13,7 +13,7 @@ use std::{
 
 use anyhow::Result;
 
-use super::{Plan, debugger, folder::RunFolder, network, ssh};
+use super::{Plan, debugger, folder::RunFolder, network, shares, ssh};
 use crate::{
     assets::{self, install},
     setup::{Built, Installation, Interface},
@@ -44,7 +44,11 @@ pub(super) fn write(plan: &Plan, folder: &RunFolder, command: &[OsString]) -> Re
         symlink(target, guest.join("dev").join(link))?;
     }
 
-    let workdir = plan.workdir.as_deref().unwrap_or(OWN_WORKDIR.as_ref());
+    let (workdir, mounts) = match &plan.shares {
+        Some(shares) => (shares.workdir.as_path(), shares.mount_commands()?),
+        None => (OWN_WORKDIR.as_ref(), shares::mount_commands(OWN_WORKDIR.as_ref())?),
+    };
+    install(&guest.join("mounts"), &mounts)?;
     install(&guest.join("workdir"), &[workdir.as_os_str().as_bytes(), b"\0"].concat())?;
     let words = command.iter().map(|argument| [argument.as_bytes(), b"\0"].concat());
     let arguments: Vec<u8> = words.flatten().collect();

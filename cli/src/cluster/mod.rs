@@ -15,6 +15,7 @@ mod plan;
 mod qemu;
 pub(crate) mod reload;
 mod session;
+mod shares;
 pub(crate) mod ssh;
 mod waits;
 
@@ -30,10 +31,7 @@ use vhca_fabric::{Lan, Phase};
 use vhca_server::Server;
 
 use self::{agent::Answer, folder::RunFolder, node::Node, ssh::Login};
-pub(crate) use self::{
-    plan::{Plan, working_directory},
-    session::Session,
-};
+pub(crate) use self::{plan::Plan, session::Session, shares::Shares};
 use crate::{
     device::Device,
     exit::TimedOut,

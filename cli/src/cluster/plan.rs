@@ -1,17 +1,14 @@
 //! What is settled before any node starts.
 
-use std::{
-    env, fs,
-    os::unix::fs::FileTypeExt,
-    path::{Path, PathBuf},
-};
+use std::{fs, os::unix::fs::FileTypeExt, path::PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use bytesize::ByteSize;
 
+use super::Shares;
 use crate::{
     args::{ClusterOptions, Link, SubnetManager, tools::GuestOptions},
-    cache::{CONTENTS, Cache},
+    cache::Cache,
     device::DevicePlan,
     exit::BadOption,
     host::{accel::Accel, limits, resources},
@@ -23,8 +20,8 @@ pub(crate) struct Plan {
     pub(super) options: ClusterOptions,
     pub(super) device: DevicePlan,
     pub(super) accel: Accel,
-    /// The folder that the nodes share, if any.
-    pub(super) workdir: Option<PathBuf>,
+    /// The user's folders that the nodes share, if any.
+    pub(super) shares: Option<Shares>,
     pub(super) installation: Installation,
 }
 
@@ -33,16 +30,15 @@ impl Plan {
     pub(crate) fn new(
         cache: &Cache,
         options: ClusterOptions,
-        workdir: Option<PathBuf>,
+        shares: Option<Shares>,
     ) -> Result<Self> {
-        workdir.iter().try_for_each(|folder| check_outside_cache(folder, cache))?;
-        Self::with(options, workdir, |guest| Setup::new(cache, None).ensure_for(guest))
+        Self::with(options, shares, |guest| Setup::new(cache, None).ensure_for(guest))
     }
 
     /// Like [`Plan::new`], with the set-up that `install` returns.
     pub(crate) fn with(
         mut options: ClusterOptions,
-        workdir: Option<PathBuf>,
+        shares: Option<Shares>,
         install: impl FnOnce(&GuestOptions) -> Result<Installation>,
     ) -> Result<Self> {
         let implying = [
@@ -77,24 +73,12 @@ impl Plan {
         guest.driver = guest.driver.as_deref().map(Sources::check_driver).transpose()?;
         guest.kernel = guest.kernel.as_deref().map(std::path::absolute).transpose()?;
         let installation = install(guest)?;
-        Ok(Self { options, device, accel, workdir, installation })
+        Ok(Self { options, device, accel, shares, installation })
     }
 
     pub(super) fn is_roce(&self) -> bool {
         self.options.machine.device.link == Some(Link::Roce)
     }
-}
-
-/// The file servers hide the cache below the shared folder, but not a folder that is a part of it.
-fn check_outside_cache(folder: &Path, cache: &Cache) -> Result<()> {
-    let Ok(cache) = cache.folder().canonicalize() else { return Ok(()) };
-    let mut parts = CONTENTS.iter().chain(&["clusters", "locks"]);
-    ensure!(
-        folder != cache && !parts.any(|part| folder.starts_with(cache.join(part))),
-        "the guests cannot share {}, since it holds vhca's set-up; run vhca in another directory",
-        folder.display()
-    );
-    Ok(())
 }
 
 /// The sockets of `--server` must be there, one for each HCA.
@@ -110,27 +94,4 @@ fn check_server(sockets: &[PathBuf], hcas: usize) -> Result<()> {
         ensure!(metadata.file_type().is_socket(), "{} is not a socket", socket.display());
     }
     Ok(())
-}
-
-/// The caller's directory, unless it would hide a part of the guest's own system.
-pub(crate) fn working_directory() -> Result<PathBuf> {
-    let folder = env::current_dir().context("cannot find the current directory")?;
-    let hides = [
-        "/usr/bin",
-        "/usr/sbin",
-        "/usr/lib/x86_64-linux-gnu",
-        "/usr/share",
-        "/etc/ssh",
-        "/var/log",
-        "/run/sshd",
-        "/dev/shm",
-        "/opt/vhca/bin",
-    ];
-    let hides_system = hides.iter().any(|system| Path::new(system).starts_with(&folder));
-    ensure!(
-        !hides_system && !folder.starts_with("/proc") && !folder.starts_with("/sys"),
-        "the guests cannot share {}, since it would hide their own; run vhca in another directory",
-        folder.display()
-    );
-    Ok(folder)
 }

@@ -18,7 +18,7 @@ use super::format::format_reports;
 use crate::{
     args::{ClusterOptions, SshOptions},
     cache::Cache,
-    cluster::{self, Cluster, Plan, Session},
+    cluster::{Cluster, Plan, Session, Shares},
     control::Request,
     exit::{Breached, Reported},
     named::ClusterFile,
@@ -67,8 +67,8 @@ fn keep(cache: &Cache, file: &ClusterFile, options: ClusterOptions) -> Result<()
     set_parent_process_death_signal(Some(Signal::TERM))?;
     rustix::process::setsid()?;
     let _claim = file.claim()?;
-    let mut cluster =
-        Cluster::boot(Plan::new(cache, options, Some(cluster::working_directory()?))?, &[])?;
+    let shares = Shares::new(cache, &options.project.share)?;
+    let mut cluster = Cluster::boot(Plan::new(cache, options, Some(shares))?, &[])?;
     say(format_args!(
         "up: {}. `vhca ssh` logs in, and `vhca down` shuts down.",
         cluster.login().names()

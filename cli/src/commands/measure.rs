@@ -3,7 +3,10 @@
 use anyhow::Result;
 
 use crate::{
-    args::{ClusterOptions, DeviceAndAccel, FabricOptions, SubnetManager, tools::GuestOptions},
+    args::{
+        ClusterOptions, DeviceAndAccel, FabricOptions, ProjectOptions, SubnetManager,
+        tools::GuestOptions,
+    },
     cache::Cache,
     cluster::{Cluster, Plan},
 };
@@ -21,6 +24,7 @@ pub(super) fn plain_cluster(machine: DeviceAndAccel) -> ClusterOptions {
         timeout: None,
         user: false,
         host_network: false,
+        project: ProjectOptions::default(),
         guest: GuestOptions::default(),
         machine,
     }

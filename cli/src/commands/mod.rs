@@ -50,8 +50,8 @@ pub(crate) fn dispatch(command: Command) -> Result<u8> {
         Command::Gdb { name, node, arguments } => {
             debugger::attach(cache, &login(name)?, node, &arguments)?
         }
-        Command::Build { host_network, command } => {
-            return run::build(cache, host_network, &command);
+        Command::Build { host_network, project, command } => {
+            return run::build(cache, host_network, project, &command);
         }
         Command::Up { name, cluster, keeper } => {
             // The keeper has no terminal at which to ask.

@@ -6,9 +6,9 @@ use anyhow::Result;
 
 use super::{advice::Adviser, measure::plain_cluster};
 use crate::{
-    args::{ClusterOptions, DeviceAndAccel},
+    args::{ClusterOptions, DeviceAndAccel, ProjectOptions},
     cache::Cache,
-    cluster::{self, Cluster, Plan},
+    cluster::{Cluster, Plan, Shares},
     exit::Reported,
     files,
     host::{namespaces::why_no_namespaces, resources},
@@ -36,8 +36,8 @@ pub(super) fn run(
     let _claim = named.as_ref().map(ClusterFile::claim).transpose()?;
     command.first().into_iter().for_each(|program| files::protect(program.as_ref()));
     let adviser = advise.then(|| Adviser::new(&options.machine.device)).transpose()?;
-    let mut cluster =
-        Cluster::boot(Plan::new(cache, options, Some(cluster::working_directory()?))?, command)?;
+    let shares = Shares::new(cache, &options.project.share)?;
+    let mut cluster = Cluster::boot(Plan::new(cache, options, Some(shares))?, command)?;
     let server = cluster.server();
     adviser.iter().for_each(|adviser| adviser.listen(&server));
     named.iter().try_for_each(|file| file.publish(&server, Some(cluster.login())))?;
@@ -59,8 +59,13 @@ pub(super) fn run(
     status
 }
 
-pub(super) fn build(cache: &Cache, host_network: bool, command: &[OsString]) -> Result<u8> {
-    let folder = cluster::working_directory()?;
+pub(super) fn build(
+    cache: &Cache,
+    host_network: bool,
+    project: ProjectOptions,
+    command: &[OsString],
+) -> Result<u8> {
+    let shares = Shares::new(cache, &project.share)?;
     let installation = Setup::new(cache, None).ensure()?;
     if why_no_namespaces().is_some() {
         say("this machine has no sandbox (see `vhca doctor`), so the command runs in a guest");
@@ -69,10 +74,15 @@ pub(super) fn build(cache: &Cache, host_network: bool, command: &[OsString]) -> 
         let half_mib = (resources::available_memory()?.0 >> 21).clamp(MIN_BUILD_MIB, MAX_BUILD_MIB);
         let memory_mib = 1 << half_mib.ilog2();
         let guest = plain_cluster(DeviceAndAccel::usual()?);
-        let options = ClusterOptions { cpus, memory_mib, host_network, ..guest };
+        let options = ClusterOptions { cpus, memory_mib, host_network, project, ..guest };
         return run(cache, options, None, false, command);
     }
-    let sandbox = Sandbox::read_only(&installation.root)?.working_in(&folder)?.inherit(&["TERM"]);
+    let mut sandbox = Sandbox::read_only(&installation.root)?;
+    for share in &shares.list {
+        let place = if share.is_read_only { Sandbox::showing } else { Sandbox::working_in };
+        sandbox = place(sandbox, &share.folder)?;
+    }
+    let sandbox = sandbox.chdir(&shares.workdir).inherit(&["TERM"]);
     let sandbox = if host_network { sandbox.with_network() } else { sandbox };
     // A shell reports a missing program as users know it, with the status 127.
     let mut shell = sandbox.run("sh");

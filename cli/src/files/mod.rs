@@ -22,6 +22,19 @@ type Identity = (u64, u64);
 /// The files that vhca or its command reads, which no output may replace.
 static INPUTS: Mutex<Vec<(Identity, PathBuf)>> = Mutex::new(Vec::new());
 
+/// The folders that the guests of this run get, outermost first.
+static SHARED: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
+
+/// Has outputs distrust the symlinks in `folder`, as they do those in the working directory.
+pub(crate) fn note_shared(folder: &Path) {
+    SHARED.lock().unwrap_or_else(PoisonError::into_inner).push(folder.into());
+}
+
+fn shared_folders() -> Vec<PathBuf> {
+    let shared = SHARED.lock().unwrap_or_else(PoisonError::into_inner);
+    shared.iter().cloned().chain(std::env::current_dir().ok()).collect()
+}
+
 /// What a guest must not reach, even if the user shares a folder above it.
 pub(crate) fn private_paths() -> Vec<PathBuf> {
     let cache = Cache::locate().map(|cache| cache.folder().into());

@@ -4,7 +4,6 @@
 //! the shared folder. A lock keeps other writers out, on other hosts too.
 
 use std::{
-    env,
     ffi::OsString,
     fs::{File, Metadata, TryLockError},
     io::{self, Write},
@@ -23,7 +22,7 @@ use rustix::{
 };
 use vhca_file_server::{Resolution, TEMPORARY_PREFIX};
 
-use super::{Writer, identity, input_name, private_paths, protect};
+use super::{Writer, identity, input_name, private_paths, protect, shared_folders};
 use crate::{exit::BadOption, key, progress::say, signals, stream::write_timeout};
 
 const ATTEMPTS: usize = 10;
@@ -219,19 +218,19 @@ fn standard_stream(file: &Metadata) -> Option<File> {
     streams.find(|stream| stream.metadata().is_ok_and(|own| identity(&own) == identity(file)))
 }
 
-/// A guest of an earlier run may have made a symlink in the working directory, or in any folder that
+/// A guest of an earlier run may have made a symlink in a shared folder, or in any folder that
 /// was one then. Such a link must not lead an output to where that guest could not write.
 fn check_links(path: &Path, resolution: &Resolution) -> Result<()> {
     let target = &resolution.target;
     let is_private = private_paths()
         .iter()
         .any(|private| Resolution::of(private).is_ok_and(|it| target.starts_with(it.target)));
-    let current = env::current_dir().ok();
+    let shared = shared_folders();
     for link in &resolution.links {
         let parent = link.parent().unwrap_or(link);
-        let folder = match current.as_deref().filter(|current| link.starts_with(current)) {
+        let folder = match shared.iter().find(|folder| link.starts_with(folder)) {
             _ if parent == "/dev" || parent.starts_with("/proc") => continue,
-            Some(current) => current,
+            Some(folder) => folder,
             // The folders of an absolute path are often links, as to a scratch file system.
             None if path.is_absolute() && !path.is_symlink() => continue,
             None => parent,

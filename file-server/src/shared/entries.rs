@@ -12,7 +12,7 @@ use rustix::{
         AtFlags, CWD, FileType, Mode, OFlags, RenameFlags, linkat, mkdirat, mknodat, open, openat,
         renameat_with, symlinkat, unlinkat,
     },
-    io::{Errno, Result},
+    io::{Errno, Result, fcntl_dupfd_cloexec},
 };
 use zerocopy::IntoBytes;
 
@@ -39,6 +39,9 @@ const KERNEL_INTERFACES: [FsType; 7] = [
 
 impl SharedFolder {
     pub(super) fn look_up(&mut self, parent: u64, name: &OsStr) -> Result<fuse_entry_out> {
+        if let Some(share) = self.shares.find(name).filter(|_| parent == FUSE_ROOT_ID) {
+            return self.enter(parent, fcntl_dupfd_cloexec(share, 0)?);
+        }
         let folder = self.inodes.get(parent)?;
         if self.private.hides_entry(folder.identity, name) {
             return Err(Errno::NOENT);
@@ -51,18 +54,20 @@ impl SharedFolder {
     fn enter(&mut self, parent: u64, file: OwnedFd) -> Result<fuse_entry_out> {
         let status = status(&file, "")?;
         let identity = Identity::of(&status);
-        let is_kernel_interface = identity.device != self.inodes.get(parent)?.identity.device
+        let parent = self.inodes.get(parent)?;
+        let is_kernel_interface = identity.device != parent.identity.device
             && fstatfs(&file).is_ok_and(|it| KERNEL_INTERFACES.contains(&it.filesystem_type()));
         if is_kernel_interface || self.private.hides_file(identity) {
             return Err(Errno::ACCESS);
         }
-        let nodeid = self.inodes.remember(file, &status);
+        let is_read_only = self.shares.is_read_only(identity).unwrap_or(parent.is_read_only);
+        let nodeid = self.inodes.remember(file, &status, is_read_only);
         Ok(fuse_entry_out { nodeid, attr: self.attributes(&status), ..Default::default() })
     }
 
     /// The folder `parent`, if the guest may change its entry `name`.
     fn folder_to_change(&self, parent: u64, name: &OsStr) -> Result<&Inode> {
-        let folder = self.inodes.get(parent)?;
+        let folder = self.inodes.get(parent)?.writable()?;
         self.private.check_change(folder.identity, name)?;
         Ok(folder)
     }
@@ -88,7 +93,7 @@ impl SharedFolder {
     }
 
     pub(super) fn make_link(&mut self, parent: u64, link: fuse_link_in, name: &OsStr) -> Reply {
-        let file = self.inodes.get(link.oldnodeid)?;
+        let file = self.inodes.get(link.oldnodeid)?.writable()?;
         let mode = status(file, "")?.stx_mode.into();
         // The new name would outlive the removal of a set-uid program or a device node.
         if without_set_id(mode) != Mode::from_raw_mode(mode)

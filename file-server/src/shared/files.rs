@@ -155,7 +155,7 @@ impl SharedFolder {
 
     /// Changes of the owner succeed and do nothing, since every file seems to be the command's.
     pub(super) fn set_attributes(&mut self, id: u64, new: fuse_setattr_in) -> Result<()> {
-        let inode = self.inodes.get(id)?;
+        let inode = self.inodes.get(id)?.writable()?;
         let has = |field: u32| new.valid & field != 0;
         if has(FATTR_MODE) {
             let mode = match inode.file_type {

@@ -16,6 +16,7 @@ use rustix::{
     io::{Errno, Result},
 };
 
+use super::Shares;
 use crate::attributes::{Identity, file_type, status};
 
 pub(super) const BY_PATH: OFlags = OFlags::PATH.union(OFlags::CLOEXEC);
@@ -26,6 +27,8 @@ pub(super) struct Inode {
     /// Two mounts of one file may differ in their rights.
     mount: u64,
     pub(super) file_type: FileType,
+    /// Whether the guest has found the file in a read-only share.
+    pub(super) is_read_only: bool,
     lookups: u64,
 }
 
@@ -46,22 +49,30 @@ impl Inode {
         if self.file_type != FileType::RegularFile {
             return Err(Errno::PERM);
         }
+        if flags.intersects(OFlags::WRONLY | OFlags::RDWR | OFlags::TRUNC) {
+            self.writable()?;
+        }
         open(path_of(self), flags | OFlags::CLOEXEC, Mode::empty())
+    }
+
+    /// Returns the inode, if the guest may change it.
+    pub(super) fn writable(&self) -> Result<&Self> {
+        if self.is_read_only { Err(Errno::ROFS) } else { Ok(self) }
     }
 }
 
 pub(super) struct Inodes {
     by_id: HashMap<u64, Inode>,
-    ids: HashMap<(Identity, u64), u64>,
+    ids: HashMap<(Identity, u64, bool), u64>,
     last_id: u64,
 }
 
 impl Inodes {
-    pub(super) fn new(folder: &Path) -> io::Result<Self> {
+    pub(super) fn new(folder: &Path, shares: &Shares) -> io::Result<Self> {
         let mut inodes = Self { by_id: HashMap::new(), ids: HashMap::new(), last_id: 0 };
         let top = open(folder, BY_PATH | OFlags::DIRECTORY, Mode::empty())?;
         let status = status(&top, "")?;
-        inodes.remember(top, &status);
+        inodes.remember(top, &status, shares.is_read_only(Identity::of(&status)).unwrap_or(false));
         Ok(inodes)
     }
 
@@ -70,14 +81,15 @@ impl Inodes {
     }
 
     /// Counts a lookup of `file`, and returns its node id.
-    pub(super) fn remember(&mut self, file: OwnedFd, status: &Statx) -> u64 {
+    pub(super) fn remember(&mut self, file: OwnedFd, status: &Statx, is_read_only: bool) -> u64 {
         let identity = Identity::of(status);
         let mount = status.stx_mnt_id;
-        let id = *self.ids.entry((identity, mount)).or_insert_with(|| {
+        let id = *self.ids.entry((identity, mount, is_read_only)).or_insert_with(|| {
             self.last_id += 1;
             self.last_id
         });
-        let new = Inode { file, identity, mount, file_type: file_type(status), lookups: 0 };
+        let new =
+            Inode { file, identity, mount, file_type: file_type(status), is_read_only, lookups: 0 };
         self.by_id.entry(id).or_insert(new).lookups += 1;
         id
     }
@@ -86,7 +98,7 @@ impl Inodes {
         let Some(inode) = self.by_id.get_mut(&id).filter(|_| id != FUSE_ROOT_ID) else { return };
         inode.lookups = inode.lookups.saturating_sub(lookups);
         if inode.lookups == 0 {
-            self.ids.remove(&(inode.identity, inode.mount));
+            self.ids.remove(&(inode.identity, inode.mount, inode.is_read_only));
             self.by_id.remove(&id);
         }
     }

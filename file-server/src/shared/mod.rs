@@ -9,6 +9,7 @@ mod inodes;
 mod locks;
 mod mapped;
 mod private;
+mod shares;
 #[cfg(test)]
 mod tests;
 
@@ -21,8 +22,11 @@ use rustix::{
     thread::{CapabilitySet, capabilities, set_capabilities},
 };
 
-pub use self::private::{Private, TEMPORARY_PREFIX};
 use self::{files::Handles, inodes::Inodes, locks::Locks, mapped::MappedPages};
+pub use self::{
+    private::{Private, TEMPORARY_PREFIX},
+    shares::{Shares, share_name},
+};
 use crate::{
     attributes::{InodeNumbers, status},
     fuse::{self, FileSystem, Reply, Request, empty, reply},
@@ -38,18 +42,25 @@ pub struct SharedFolder {
     conflicts: File,
     numbers: InodeNumbers,
     private: Private,
+    shares: Shares,
     /// The user and group that every file seems to have.
     owner: u32,
 }
 
 impl SharedFolder {
-    /// Shares `folder`, but for what is `private`. In the guest, every file belongs to `owner`.
+    /// Shares `folder` and `shares`, but for what is `private`. In the guest, every file is `owner`'s.
     /// The first update that is lost between mappings is described in `conflicts`.
     ///
     /// This clears the process's umask, since the guest has applied its own, and drops the calling
     /// thread's capabilities other than those for access to files. Without `CAP_FSETID`, Linux clears
     /// the set-uid bit of a file that the guest writes to.
-    pub fn new(folder: &Path, owner: u32, private: Private, conflicts: File) -> io::Result<Self> {
+    pub fn new(
+        folder: &Path,
+        shares: Shares,
+        owner: u32,
+        private: Private,
+        conflicts: File,
+    ) -> io::Result<Self> {
         rustix::process::umask(Mode::empty());
         let mut sets = capabilities(None)?;
         sets.permitted &= CapabilitySet::DAC_OVERRIDE | CapabilitySet::FOWNER;
@@ -57,13 +68,14 @@ impl SharedFolder {
         sets.inheritable = CapabilitySet::empty();
         set_capabilities(None, sets)?;
         Ok(Self {
-            inodes: Inodes::new(folder)?,
+            inodes: Inodes::new(folder, &shares)?,
             handles: Handles::default(),
             locks: Locks::default(),
             mapped: MappedPages::default(),
             conflicts,
             numbers: InodeNumbers::default(),
             private,
+            shares,
             owner,
         })
     }

@@ -60,7 +60,8 @@ impl Private {
         Ok(())
     }
 
-    fn pin(&mut self, path: &Path) -> io::Result<PathBuf> {
+    /// Keeps a guest from putting another file at `path`. Returns where that leads.
+    pub fn pin(&mut self, path: &Path) -> io::Result<PathBuf> {
         let resolution = Resolution::of(path)?;
         self.pinned.extend(resolution.entries.iter().filter_map(|path| entry(path)));
         Ok(resolution.target)

@@ -48,7 +48,10 @@ impl Guest {
     }
 
     fn hiding(folder: &Path, private: Private) -> Self {
-        Self(SharedFolder::new(folder, 0, private, tempfile::tempfile().unwrap()).unwrap())
+        Self(
+            SharedFolder::new(folder, Shares::default(), 0, private, tempfile::tempfile().unwrap())
+                .unwrap(),
+        )
     }
 
     fn create(&mut self, name: &str, mode: u32) -> Result<Open, Errno> {
@@ -314,4 +317,43 @@ fn random_requests_cause_no_panic() {
         }
     }
     assert!(successes > 1000, "{successes}");
+}
+
+#[test]
+fn a_read_only_share_takes_no_change_by_any_way() {
+    let [top, apart] = [(); 2].map(|()| TempDir::new().unwrap());
+    let mut shares = Shares::default();
+    let folders = [top.path().join("data"), apart.path().into(), top.path().join("data/out")];
+    for (folder, is_read_only) in folders.iter().zip([true, true, false]) {
+        fs::create_dir_all(folder).unwrap();
+        fs::write(folder.join("file"), "old").unwrap();
+        shares.add(folder, is_read_only).unwrap();
+    }
+    let conflicts = tempfile::tempfile().unwrap();
+    let mut guest =
+        Guest(SharedFolder::new(top.path(), shares, 0, Private::default(), conflicts).unwrap());
+    assert!(!guest.list().contains("share"));
+    let opening = |flags: i32| fuse_open_in { flags: flags as u32, ..Default::default() };
+    for name in ["data".into(), share_name(1)] {
+        let folder = guest.look_up(TOP, &name).unwrap();
+        let file = guest.look_up(folder, "file").unwrap();
+        let truncation = fuse_setattr_in { valid: FATTR_SIZE, ..Default::default() };
+        let changes = [
+            guest.call(FUSE_OPEN, file, opening(O_RDWR), ""),
+            guest.call(FUSE_OPEN, file, opening(nix::libc::O_TRUNC), ""),
+            guest.call(FUSE_SETATTR, file, truncation, ""),
+            guest.call(FUSE_CREATE, folder, fuse_create_in::default(), "new"),
+            guest.call(FUSE_MKDIR, folder, fuse_mkdir_in::default(), "new"),
+            guest.call(FUSE_UNLINK, folder, (), "file"),
+            guest.call(FUSE_RENAME, folder, fuse_rename_in { newdir: TOP }, "file\0moved"),
+            guest.call(FUSE_LINK, TOP, fuse_link_in { oldnodeid: file }, "alias"),
+        ];
+        assert_eq!(changes.map(Result::err), [Some(Errno::ROFS); 8]);
+        let handle = first(guest.call(FUSE_OPEN, file, opening(0), "").unwrap());
+        assert_eq!(guest.read(file, handle).unwrap(), b"old");
+    }
+    let data = guest.look_up(TOP, "data").unwrap();
+    let out = guest.look_up(data, "out").unwrap();
+    guest.call(FUSE_UNLINK, out, (), "file").unwrap();
+    assert_eq!(guest.look_up(data, &share_name(1)), Err(Errno::NOENT));
 }
