@@ -1,19 +1,36 @@
 # shellcheck shell=bash
 # Every ssh session reads this file, and so begins in the shared working directory.
 
+# Sets the variables of --env.
+vhca_export() {
+    local -a vhca_variables
+    mapfile -d '' vhca_variables </opt/vhca/environment
+    ((${#vhca_variables[@]} == 0)) || export -- "${vhca_variables[@]}"
+}
+
+# Marks a line of vhca's own, which those variables must not disturb.
+vhca_own() {
+    :
+}
+
 # Runs the command of `vhca run`, whose arguments come in a file so that no shell rewrites them.
 vhca_run() {
-    local -a command
+    local -a vhca_command
+    mapfile -d '' vhca_command </opt/vhca/command
+    vhca_supervise /run/vhca-command "${vhca_command[@]}"
+}
+
+# Runs a command, keeps its state in the file $1, and ends what would keep the session open after it.
+vhca_supervise() {
     local status stderr held name
-    mapfile -d '' command </opt/vhca/command
     # vhca passes a signal to the whole session, and this shell must outlive the command.
     trap : HUP INT TERM
     # The shell's own notice of a killed command is not the command's output.
     exec {stderr}>&2 2>/dev/null
-    echo "$$ running" >/run/vhca-command
-    (exec -- "${command[@]}" 2>&"$stderr" {stderr}>&-)
+    echo "$$ running" >"$1"
+    (exec 2>&"$stderr" {stderr}>&- && vhca_export && exec -- "${@:2}")
     status=$?
-    echo "$$ $status" >/run/vhca-command
+    echo "$$ $status" >"$1"
     # ssh waits for everything that holds its streams, but the run is over when the command is.
     for held in /proc/[0-9]*/fd/*; do
         [[ $held != /proc/$$/* ]] || continue
@@ -41,5 +58,9 @@ export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 \
 
 IFS= read -r -d '' vhca_workdir </opt/vhca/workdir
 cd "$vhca_workdir" || exit
-[[ -v SSH_ORIGINAL_COMMAND ]] || exec bash --login
+case ${SSH_ORIGINAL_COMMAND-} in
+vhca_run | 'vhca_own; '*) ;;
+*) vhca_export ;;
+esac
+[[ -v SSH_ORIGINAL_COMMAND ]] || exec /bin/bash --login
 eval "$SSH_ORIGINAL_COMMAND"

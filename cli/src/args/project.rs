@@ -1,6 +1,7 @@
 //! The options that bring a user's project into the guests: its folders, variables and ports.
 
 use std::{
+    env,
     ffi::{OsStr, OsString},
     os::unix::ffi::OsStrExt,
     path::PathBuf,
@@ -16,6 +17,48 @@ pub(crate) struct ProjectOptions {
     /// Share FOLDER too, at the same path, and with :ro only for reading. Can be repeated
     #[arg(long, value_name = "FOLDER[:ro]", value_parser = OsStringValueParser::new().map(Share::parse))]
     pub(crate) share: Vec<Share>,
+    /// Set a variable for COMMAND and every login, by default to its value here. Can be repeated
+    #[arg(long, value_name = "NAME[=VALUE]", value_parser = OsStringValueParser::new().try_map(Variable::parse))]
+    env: Vec<Variable>,
+}
+
+/// A guest's sessions run in bash, which lets nobody set these.
+const FIXED_VARIABLES: [&str; 6] =
+    ["BASHOPTS", "BASH_VERSINFO", "EUID", "PPID", "SHELLOPTS", "UID"];
+
+#[derive(Clone)]
+struct Variable {
+    name: String,
+    value: Option<OsString>,
+}
+
+impl ProjectOptions {
+    /// The variables to set, in order. As with docker, a name that has no value here is left out.
+    pub(crate) fn variables(&self) -> impl Iterator<Item = (&str, OsString)> {
+        self.env.iter().filter_map(|Variable { name, value }| {
+            Some((name.as_str(), value.clone().or_else(|| env::var_os(name))?))
+        })
+    }
+}
+
+impl Variable {
+    fn parse(text: OsString) -> Result<Self, String> {
+        let mut parts = text.as_bytes().splitn(2, |&byte| byte == b'=');
+        let name = String::from_utf8_lossy(parts.next().unwrap_or_default()).into_owned();
+        let is_name = name.starts_with(|first: char| !first.is_ascii_digit())
+            && name.chars().all(|letter| letter.is_ascii_alphanumeric() || letter == '_');
+        if !is_name {
+            return Err(
+                "a name has letters, digits and underscores, and begins with no digit".into()
+            );
+        }
+        if FIXED_VARIABLES.contains(&name.as_str()) {
+            return Err(format!(
+                "the guests' shell lets nobody set {name}; use `-- env {name}=VALUE COMMAND`"
+            ));
+        }
+        Ok(Self { name, value: parts.next().map(|value| OsStr::from_bytes(value).into()) })
+    }
 }
 
 /// A folder of the host that the guests get.

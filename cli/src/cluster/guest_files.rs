@@ -53,6 +53,11 @@ pub(super) fn write(plan: &Plan, folder: &RunFolder, command: &[OsString]) -> Re
     let words = command.iter().map(|argument| [argument.as_bytes(), b"\0"].concat());
     let arguments: Vec<u8> = words.flatten().collect();
     install(&guest.join("command"), &arguments)?;
+    let assigned = plan.options.project.variables();
+    let environment: Vec<u8> = assigned
+        .flat_map(|(name, value)| [name.as_bytes(), b"=", value.as_bytes(), b"\0"].concat())
+        .collect();
+    install(&guest.join("environment"), &environment)?;
 
     let host_key = format!("{FOLDER}/etc/ssh/ssh_host_ed25519_key");
     ssh::make_host_key(root, folder.path(), &host_key)?;

@@ -55,9 +55,9 @@ impl Login {
         self.ssh(node, line, "-T")
     }
 
-    /// Runs a line of shell on `node` as root, with no terminal.
+    /// Runs a line of shell on `node` as root, with no terminal and without the variables of `--env`.
     pub(super) fn as_root(&self, node: u8, line: &str) -> Result<Command> {
-        Self { as_user: false, ..self.clone() }.batch(node, &[line.into()])
+        Self { as_user: false, ..self.clone() }.batch(node, &[format!("vhca_own; {line}").into()])
     }
 
     fn ssh(&self, node: u8, line: &[OsString], terminal: &str) -> Result<Command> {

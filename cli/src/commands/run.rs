@@ -84,8 +84,9 @@ pub(super) fn build(
     }
     let sandbox = sandbox.chdir(&shares.workdir).inherit(&["TERM"]);
     let sandbox = if host_network { sandbox.with_network() } else { sandbox };
+    let sandbox = project.variables().fold(sandbox, |it, (name, value)| it.env(name, value));
     // A shell reports a missing program as users know it, with the status 127.
-    let mut shell = sandbox.run("sh");
+    let mut shell = sandbox.run("/bin/sh");
     shell.args(["-c", r#"exec "$@""#, "vhca build"]).args(command);
     let mut process = Process::foreground(&mut shell)?;
     signals::wait_for(|| process.ended()).map(exit_code)

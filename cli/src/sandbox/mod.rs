@@ -170,8 +170,8 @@ impl Sandbox {
     }
 
     pub(crate) fn env(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
-        // These two variables would act on bubblewrap itself.
-        if name == "PATH" || name == "LD_PRELOAD" {
+        // These variables would act on bubblewrap itself.
+        if name == "PATH" || name.starts_with("LD_") {
             self.command.args(["--setenv", name]).arg(value);
         } else {
             self.command.env(name, value);
