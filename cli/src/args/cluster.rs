@@ -8,7 +8,7 @@ use vhca_fabric::{Addressing, Dispersion};
 use vhca_hca::CacheSize;
 
 use super::{
-    ProjectOptions,
+    Forward, ProjectOptions,
     tools::{GuestOptions, ProbeOptions},
     values::*,
 };
@@ -128,6 +128,9 @@ pub(crate) struct ClusterOptions {
     pub(crate) host_network: bool,
     #[command(flatten)]
     pub(crate) project: ProjectOptions,
+    /// Lead a TCP port of the host's loopback to a node's, such as 8080:node0:80. Can be repeated
+    #[arg(long, value_name = "HOST_PORT:NODE:PORT")]
+    pub(crate) forward: Vec<Forward>,
     #[command(flatten)]
     pub(crate) machine: DeviceAndAccel,
     #[command(flatten)]

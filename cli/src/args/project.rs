@@ -3,14 +3,18 @@
 use std::{
     env,
     ffi::{OsStr, OsString},
+    num::NonZeroU16,
     os::unix::ffi::OsStrExt,
     path::PathBuf,
+    str::FromStr,
 };
 
 use clap::{
     Args,
     builder::{OsStringValueParser, TypedValueParser},
 };
+
+use super::values::parse_node;
 
 #[derive(Args, Clone, Default)]
 pub(crate) struct ProjectOptions {
@@ -81,5 +85,36 @@ impl Share {
         let mut text = self.folder.clone().into_os_string();
         text.push(if self.is_read_only { ":ro" } else { ":rw" });
         text
+    }
+}
+
+pub(crate) const SSH_PORT: u16 = 22;
+
+/// A TCP port of the host's loopback that leads to a node's.
+#[derive(Clone, Copy)]
+pub(crate) struct Forward {
+    pub(crate) host_port: NonZeroU16,
+    pub(crate) node: u8,
+    pub(crate) port: NonZeroU16,
+}
+
+impl FromStr for Forward {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let parse = || {
+            let [host_port, node, port] = *text.split(':').collect::<Vec<_>>() else { return None };
+            let node = parse_node(node).ok()?;
+            Some(Self { host_port: host_port.parse().ok()?, node, port: port.parse().ok()? })
+        };
+        match parse() {
+            None => Err(
+                "expected HOST_PORT:NODE:PORT with ports from 1 to 65535, such as 8080:node0:80",
+            ),
+            Some(forward) if forward.port.get() == SSH_PORT => Err(
+                "a node's ssh server asks for no password, so every user of the host could reach your files; use `vhca ssh`",
+            ),
+            Some(forward) => Ok(forward),
+        }
     }
 }

@@ -8,6 +8,7 @@ mod command;
 pub(crate) mod debugger;
 pub(crate) mod file_servers;
 pub(crate) mod folder;
+mod forwards;
 mod guest_files;
 mod network;
 mod node;
@@ -82,6 +83,9 @@ impl Cluster {
                 cluster.start_nodes(&mut Progress::transient("booting with TCG"))?;
             }
             _ => outcome?,
+        }
+        for (forward, listener) in cluster.plan.listeners.drain(..) {
+            forwards::serve(forward, listener, cluster.folder.path())?;
         }
         cluster.device.server.update(|fabric, _| fabric.set_phase(Phase::Ready));
         Ok(cluster)

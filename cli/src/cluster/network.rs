@@ -1,14 +1,16 @@
-//! The nodes' Ethernet. This network needs no privilege, and opens no port on the host.
+//! The nodes' Ethernet. This network needs no privilege, and QEMU opens no port on the host.
 //!
 //! `eth0` leads to QEMU's user-mode stack, through which the host reaches a node's ssh server.
 //! `eth1` is the management network, for ssh and TCP between nodes. The two are apart because the
 //! user-mode stack resets every TCP connection that it overhears. On RoCE each port has a netdev too.
 //! The netdevs and `eth1` are on the fabric's switches, by way of Unix sockets.
 
+use std::collections::BTreeSet;
+
 use vhca_abi::ids::Mac;
 
 use super::Plan;
-use crate::args::ClusterOptions;
+use crate::args::{ClusterOptions, SSH_PORT};
 
 /// The switches' sockets.
 pub(super) const MANAGEMENT: &str = "management";
@@ -33,17 +35,26 @@ fn rdma_address(node: u8) -> String {
 
 /// The socket in the cluster's folder that leads to a node's ssh server.
 pub(super) fn ssh_socket(node: u8) -> String {
-    format!("node{node}.ssh")
+    port_socket(node, SSH_PORT)
+}
+
+/// The socket in the cluster's folder that leads to a TCP port of a node.
+pub(super) fn port_socket(node: u8, port: u16) -> String {
+    format!("node{node}.port{port}")
 }
 
 /// QEMU's arguments for the backends `host` and `management`, and for the ports' netdevs.
 pub(super) fn qemu_arguments(plan: &Plan, node: u8) -> Vec<String> {
     let restrict = if plan.options.host_network { "off" } else { "on" };
+    let forwards = plan.options.forward.iter().filter(|forward| forward.node == node);
+    let ports: BTreeSet<_> = forwards.map(|forward| forward.port.get()).chain([SSH_PORT]).collect();
     // QEMU takes only an absolute path here.
-    let forward = format!("unix:/proc/self/cwd/{}-{GUEST}:22", ssh_socket(node));
+    let forward =
+        |&port| format!(",hostfwd=unix:/proc/self/cwd/{}-{GUEST}:{port}", port_socket(node, port));
+    let forwards: String = ports.iter().map(forward).collect();
     let stream = |id: &str, socket| format!("stream,id={id},addr.type=unix,addr.path={socket}");
     let mut arguments = vec![
-        ("-netdev", format!("user,id=host,ipv6=off,restrict={restrict},hostfwd={forward}")),
+        ("-netdev", format!("user,id=host,ipv6=off,restrict={restrict}{forwards}")),
         ("-netdev", stream("management", MANAGEMENT)),
     ];
     for (index, mac) in netdevs(plan, node) {

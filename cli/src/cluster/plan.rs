@@ -1,13 +1,13 @@
 //! What is settled before any node starts.
 
-use std::{fs, os::unix::fs::FileTypeExt, path::PathBuf};
+use std::{fs, net::TcpListener, os::unix::fs::FileTypeExt, path::PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use bytesize::ByteSize;
 
-use super::Shares;
+use super::{Shares, forwards};
 use crate::{
-    args::{ClusterOptions, Link, SubnetManager, tools::GuestOptions},
+    args::{ClusterOptions, Forward, Link, SubnetManager, tools::GuestOptions},
     cache::Cache,
     device::DevicePlan,
     exit::BadOption,
@@ -22,6 +22,8 @@ pub(crate) struct Plan {
     pub(super) accel: Accel,
     /// The user's folders that the nodes share, if any.
     pub(super) shares: Option<Shares>,
+    /// The ports of `--forward`, until the nodes have booted.
+    pub(super) listeners: Vec<(Forward, TcpListener)>,
     pub(super) installation: Installation,
 }
 
@@ -63,6 +65,7 @@ impl Plan {
         }
         device.topology.set_foreign_nodes(&options.rxe_nodes);
         check_server(&options.server, device.topology.local_hcas().count())?;
+        let listeners = forwards::bind(&options.forward, &device.topology)?;
         let accel = Accel::choose(options.machine.accel)?;
         resources::require_memory(device.topology.own_nodes().len() as u8, options.memory_mib)?;
         limits::require_ram(
@@ -73,7 +76,7 @@ impl Plan {
         guest.driver = guest.driver.as_deref().map(Sources::check_driver).transpose()?;
         guest.kernel = guest.kernel.as_deref().map(std::path::absolute).transpose()?;
         let installation = install(guest)?;
-        Ok(Self { options, device, accel, shares, installation })
+        Ok(Self { options, device, accel, shares, listeners, installation })
     }
 
     pub(super) fn is_roce(&self) -> bool {

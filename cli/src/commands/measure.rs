@@ -24,6 +24,7 @@ pub(super) fn plain_cluster(machine: DeviceAndAccel) -> ClusterOptions {
         timeout: None,
         user: false,
         host_network: false,
+        forward: Vec::new(),
         project: ProjectOptions::default(),
         guest: GuestOptions::default(),
         machine,
