@@ -4,6 +4,7 @@
 //! valid only while it is locked.
 
 use std::{
+    collections::BTreeMap,
     fs::{self, File, TryLockError},
     os::unix::{
         fs::PermissionsExt,
@@ -34,7 +35,7 @@ pub(crate) struct Record {
     /// The nodes have booted.
     pub(crate) is_ready: bool,
     /// The way to the nodes, which a fabric of `vhca serve` lacks.
-    login: Option<Login>,
+    pub(crate) login: Option<Login>,
 }
 
 pub(crate) struct ClusterFile {
@@ -45,6 +46,21 @@ pub(crate) struct ClusterFile {
 impl ClusterFile {
     pub(crate) fn new(cache: &Cache, name: &str) -> Result<Self> {
         Ok(Self { name: name.into(), path: cache.file_in("clusters", name)? })
+    }
+
+    /// The name and the record of each cluster that has a keeper, by name.
+    pub(crate) fn running(cache: &Cache) -> Result<BTreeMap<String, Record>> {
+        let mut running = BTreeMap::new();
+        let entries = fs::read_dir(cache.folder().join("clusters")).into_iter().flatten().flatten();
+        let names = entries.filter_map(|entry| entry.file_name().into_string().ok());
+        // The other files of a cluster have an extension, which no name has.
+        for name in names.filter(|name| !name.contains('.')) {
+            let file = Self::new(cache, &name)?;
+            if file.is_kept()? {
+                running.extend(file.read().map(|record| (name, record)));
+            }
+        }
+        Ok(running)
     }
 
     pub(crate) fn log(&self) -> PathBuf {
@@ -66,7 +82,7 @@ impl ClusterFile {
         file.with_context(|| format!("cannot write {}", self.path.display()))
     }
 
-    fn is_kept(&self) -> Result<bool> {
+    pub(crate) fn is_kept(&self) -> Result<bool> {
         Ok(self.path.exists()
             && matches!(self.open()?.try_lock_shared(), Err(TryLockError::WouldBlock)))
     }

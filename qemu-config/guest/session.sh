@@ -20,6 +20,31 @@ vhca_run() {
     vhca_supervise /run/vhca-command "${vhca_command[@]}"
 }
 
+# Runs a command of `vhca exec`, after a token $1 that tells its session from the others.
+vhca_exec() {
+    vhca_supervise /dev/null "${@:2}"
+    set -- "$1" $?
+    # ssh ends with 255 for its own failures too, so vhca asks with vhca_confirm.
+    (($2 != 255)) || : >"/dev/shm/vhca-exec-$1"
+    return "$2"
+}
+
+vhca_confirm() {
+    rm "/dev/shm/vhca-exec-$1"
+}
+
+# Gives the session with the token $1 the signal $2. That session may not have begun yet.
+vhca_signal() {
+    local file
+    while ((SECONDS < 10)); do
+        while read -r file; do
+            # Only the session's leader has a pid that is a session's id.
+            pkill "-$2" --session "${file//[^0-9]/}" && return
+        done < <(grep -aslF "SSH_ORIGINAL_COMMAND=vhca_exec $1 " /proc/[0-9]*/environ | sort -t/ -nk3)
+        sleep 0.1
+    done
+}
+
 # Runs a command, keeps its state in the file $1, and ends what would keep the session open after it.
 vhca_supervise() {
     local status stderr held name
@@ -59,7 +84,7 @@ export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 \
 IFS= read -r -d '' vhca_workdir </opt/vhca/workdir
 cd "$vhca_workdir" || exit
 case ${SSH_ORIGINAL_COMMAND-} in
-vhca_run | 'vhca_own; '*) ;;
+vhca_run | 'vhca_exec '* | 'vhca_own; '*) ;;
 *) vhca_export ;;
 esac
 [[ -v SSH_ORIGINAL_COMMAND ]] || exec /bin/bash --login

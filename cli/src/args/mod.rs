@@ -52,7 +52,7 @@ pub(crate) enum Command {
     Run {
         #[command(flatten)]
         cluster: ClusterOptions,
-        /// Let `vhca top`, `inspect`, `fault` and `ssh` find the cluster under this name
+        /// Let `vhca exec`, `inspect`, `fault` and the like find the cluster under this name
         #[arg(long, value_parser = parse_name)]
         name: Option<String>,
         /// At the end, say what would limit COMMAND on the profile's card (or on cib), and what to change
@@ -74,6 +74,37 @@ pub(crate) enum Command {
     },
     /// Open a shell, or run a command, on a node of the running cluster
     Ssh(SshOptions),
+    /// Run COMMAND on one node of the running cluster, or on all
+    #[command(
+        after_help = "The exit status is COMMAND's. On all nodes it is the first that is not 0."
+    )]
+    Exec {
+        #[command(flatten)]
+        name: Name,
+        /// The node, by name or number. With `all`, each line of output names its node [default: the first]
+        #[arg(long, value_name = "NODE|all", value_parser = parse_nodes)]
+        node: Option<Nodes>,
+        /// The program and its arguments, which arrive exactly as given
+        #[arg(required = true, trailing_var_arg = true)]
+        command: Vec<OsString>,
+    },
+    /// List the running clusters
+    List {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Print the console of a node of the running cluster
+    Logs {
+        #[command(flatten)]
+        name: Name,
+        /// The node, by name or number [default: the first]
+        #[arg(value_parser = parse_logged_node)]
+        node: Option<u8>,
+        /// Go on until the cluster ends
+        #[arg(long, short)]
+        follow: bool,
+    },
     /// Shut the running cluster down
     Down(Name),
     /// Show the running cluster's rates, cache hits and errors
@@ -159,6 +190,13 @@ pub(crate) enum Command {
     /// Become PROGRAM, which then dies with PARENT
     #[command(hide = true)]
     Tether { parent: i32, program: OsString, arguments: Vec<OsString> },
+}
+
+/// Where `vhca exec` runs its command.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Nodes {
+    One(u8),
+    All,
 }
 
 #[derive(Args)]

@@ -5,6 +5,8 @@ use std::time::Duration;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use vhca_fabric::Dispersion;
 
+use super::Nodes;
+
 const MIN_MEMORY_MIB: u64 = 256;
 
 pub(super) fn dispersion_parser() -> impl TypedValueParser<Value = Dispersion> {
@@ -65,6 +67,15 @@ pub(super) fn parse_node(text: &str) -> Result<u8, String> {
         "nodes are called node0, node1, and so on; a command comes after the node, or after --"
             .into()
     })
+}
+
+pub(super) fn parse_logged_node(text: &str) -> Result<u8, String> {
+    parse_node(text).map_err(|_| "nodes are called node0, node1, and so on".into())
+}
+
+pub(super) fn parse_nodes(text: &str) -> Result<Nodes, String> {
+    let one = || parse_logged_node(text).map_err(|problem| problem + "; `all` stands for each");
+    if text == "all" { Ok(Nodes::All) } else { one().map(Nodes::One) }
 }
 
 pub(super) fn parse_listed_node(text: &str) -> Result<u8, String> {

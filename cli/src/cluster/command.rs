@@ -14,7 +14,7 @@ use crate::{
 };
 
 /// The time that a command gets after a signal, to write its report and end.
-const GRACE: Duration = Duration::from_secs(10);
+pub(super) const GRACE: Duration = Duration::from_secs(10);
 
 impl Cluster {
     /// Runs the command given at the boot on node0, and returns its exit status.

@@ -6,6 +6,7 @@ mod checkpoint;
 mod clock;
 mod command;
 pub(crate) mod debugger;
+pub(crate) mod exec;
 pub(crate) mod file_servers;
 pub(crate) mod folder;
 mod forwards;
@@ -13,6 +14,7 @@ mod guest_files;
 mod network;
 mod node;
 mod plan;
+mod prefixed;
 mod qemu;
 pub(crate) mod reload;
 mod session;
@@ -50,6 +52,8 @@ const SHUTDOWN_SILENCE: Duration = Duration::from_secs(20);
 
 /// Dropping a cluster ends the nodes, and then removes their folder.
 pub(crate) struct Cluster {
+    /// The connections that `vhca exec` shares.
+    masters: Vec<Process>,
     nodes: Vec<Node>,
     device: Device,
     folder: RunFolder,
@@ -71,8 +75,14 @@ impl Cluster {
         if plan.is_roce() {
             device.server.serve_ethernet(Lan::Data, folder.listen(network::DATA)?)?;
         }
-        let mut cluster =
-            Self { nodes: Vec::new(), device, folder, plan, has_command: !command.is_empty() };
+        let mut cluster = Self {
+            masters: Vec::new(),
+            nodes: Vec::new(),
+            device,
+            folder,
+            plan,
+            has_command: !command.is_empty(),
+        };
         let outcome = cluster.start_nodes(&mut progress);
         let may_fall_back = cluster.plan.options.machine.accel.is_none();
         match outcome.as_ref().err().and_then(|error| error.downcast_ref::<KvmFailed>()) {
@@ -134,6 +144,15 @@ impl Cluster {
             boot: self.plan.installation.boot.clone(),
             has_own_server: !self.plan.options.server.is_empty(),
         }
+    }
+
+    /// Begins to connect to each node, so that `vhca exec` need not.
+    pub(crate) fn open_masters(&mut self) -> Result<()> {
+        let (login, log) = (self.login(), File::create(self.folder.path().join("masters.log"))?);
+        for &node in login.nodes() {
+            self.masters.push(Process::background(&mut login.master(node)?, &log)?);
+        }
+        Ok(())
     }
 
     /// Puts the rules of `--fault` in force.

@@ -3,6 +3,7 @@
 use std::{
     ffi::OsString,
     io::{self, IsTerminal, PipeReader, Read, Write},
+    process::{Command, Stdio},
     sync::{
         Arc,
         atomic::{AtomicUsize, Ordering},
@@ -20,7 +21,7 @@ use rustix::{
     termios::tcgetpgrp,
 };
 
-use super::ssh::Login;
+use super::{prefixed::Prefixed, ssh::Login};
 use crate::{
     process::{Process, exit_code},
     signals,
@@ -46,6 +47,16 @@ impl Session {
     /// Runs a line of shell on `node`, or a shell if `line` is empty. The session has a terminal if
     /// vhca has.
     pub(crate) fn start(login: &Login, node: u8, line: &[OsString]) -> Result<Self> {
+        Self::start_with(login, node, line, login.batch(node, line)?)
+    }
+
+    /// Like [`Session::start`], with the command to use if there is no terminal.
+    pub(super) fn start_with(
+        login: &Login,
+        node: u8,
+        line: &[OsString],
+        mut ssh: Command,
+    ) -> Result<Self> {
         let relayed = Arc::<AtomicUsize>::default();
         // A terminal would mix the two outputs and rewrite line ends, so all three must be one.
         let is_terminal =
@@ -54,7 +65,6 @@ impl Session {
             let ssh = Process::foreground(&mut login.with_terminal(node, line)?)?;
             return Ok(Self { ssh, relays: Vec::new(), relayed });
         }
-        let mut ssh = login.batch(node, line)?;
         let (stdin, to_ssh) = io::pipe()?;
         spawn(move || feed(to_ssh))?;
         let (from_ssh, stderr) = io::pipe()?;
@@ -69,6 +79,18 @@ impl Session {
             stdout
         };
         let ssh = Process::detached(ssh.stdin(stdin).stdout(stdout).stderr(stderr))?;
+        Ok(Self { ssh, relays, relayed })
+    }
+
+    /// Runs `ssh` with no input, and puts the name of `node` before each line of its output.
+    pub(super) fn prefixed(node: u8, mut ssh: Command) -> Result<Self> {
+        let relayed = Arc::<AtomicUsize>::default();
+        let [(from_stdout, stdout), (from_stderr, stderr)] = [io::pipe()?, io::pipe()?];
+        let relays = vec![
+            relay(from_stdout, Prefixed::new(node, Stream::new(io::stdout())), &relayed)?,
+            relay(from_stderr, Prefixed::new(node, Stderr), &relayed)?,
+        ];
+        let ssh = Process::detached(ssh.stdin(Stdio::null()).stdout(stdout).stderr(stderr))?;
         Ok(Self { ssh, relays, relayed })
     }
 
@@ -131,7 +153,7 @@ fn relay(
     spawn(move || {
         loop {
             let length = from.read(&mut buffer)?;
-            match to.write_all(&buffer[..length]) {
+            match if length > 0 { to.write_all(&buffer[..length]) } else { to.flush() } {
                 Err(error) if error.kind() == io::ErrorKind::BrokenPipe => return Ok(()),
                 Ok(()) if length > 0 => relayed.fetch_add(length, Ordering::Relaxed),
                 written => return written,

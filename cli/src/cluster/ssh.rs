@@ -47,12 +47,22 @@ impl Login {
 
     /// Runs a line of shell on `node`, or a shell if `line` is empty, in a terminal.
     pub(super) fn with_terminal(&self, node: u8, line: &[OsString]) -> Result<Command> {
-        self.ssh(node, line, "-t")
+        self.ssh(node, line, &["-t"])
     }
 
     /// Runs a line of shell on `node`, with no terminal.
     pub(super) fn batch(&self, node: u8, line: &[OsString]) -> Result<Command> {
-        self.ssh(node, line, "-T")
+        self.ssh(node, line, &["-T"])
+    }
+
+    /// Like [`Login::batch`], but with no handshake while the node's [`Login::master`] runs.
+    pub(super) fn quick(&self, node: u8, line: &[OsString]) -> Result<Command> {
+        self.ssh(node, line, &["-T", "-S", &master_socket(node)])
+    }
+
+    /// Keeps a connection to `node` open for others to use. Under TCG a handshake takes a second.
+    pub(super) fn master(&self, node: u8) -> Result<Command> {
+        self.ssh(node, &[], &["-N", "-M", "-S", &master_socket(node)])
     }
 
     /// Runs a line of shell on `node` as root, with no terminal and without the variables of `--env`.
@@ -60,22 +70,41 @@ impl Login {
         Self { as_user: false, ..self.clone() }.batch(node, &[format!("vhca_own; {line}").into()])
     }
 
-    fn ssh(&self, node: u8, line: &[OsString], terminal: &str) -> Result<Command> {
+    /// The nodes on this host.
+    pub(crate) fn nodes(&self) -> &[u8] {
+        &self.nodes
+    }
+
+    /// The file that has all that `node` has written to its console.
+    pub(crate) fn console(&self, node: u8) -> Result<PathBuf> {
+        self.check(node).map(|()| self.folder.join(format!("node{node}.console")))
+    }
+
+    fn check(&self, node: u8) -> Result<()> {
         ensure!(
             self.nodes.contains(&node),
             "the cluster has no node{node} on this host; it has {}",
             self.names()
         );
+        Ok(())
+    }
+
+    fn ssh(&self, node: u8, line: &[OsString], options: &[&str]) -> Result<Command> {
+        self.check(node)?;
         let sandbox = PortableSandbox::new(&self.root, &self.folder)?.for_openssh()?;
         let proxy = sandbox.shell_words("nc.openbsd");
         let mut ssh = sandbox.run("ssh");
         ssh.args(["-F", &format!("{}/etc/ssh/any_node", guest_files::FOLDER)]);
-        ssh.args([terminal, "-e", "none", "-o", "BatchMode=yes"]);
+        ssh.args(options).args(["-e", "none", "-o", "BatchMode=yes"]);
         ssh.args(["-o", &format!("ProxyCommand={proxy} -U {}", network::ssh_socket(node))]);
         let user = if self.as_user { GUEST_USER } else { "root" };
         ssh.args(["-l", user, "--", &format!("node{node}")]).args(line);
         Ok(ssh)
     }
+}
+
+fn master_socket(node: u8) -> String {
+    format!("node{node}.master")
 }
 
 /// Writes a new host key for the nodes to `path`, below the cluster's `folder`.

@@ -78,6 +78,7 @@ fn keep(cache: &Cache, file: &ClusterFile, options: ClusterOptions) -> Result<()
     rustix::stdio::dup2_stdout(File::options().write(true).open("/dev/null")?)?;
     rustix::stdio::dup2_stderr(File::create(file.log())?)?;
     set_parent_process_death_signal(None)?;
+    cluster.open_masters()?;
     cluster.inject_faults()?;
     file.publish(&cluster.server(), Some(cluster.login()))?;
     let outcome = cluster.keep().inspect(|()| {

@@ -3,6 +3,7 @@
 mod advice;
 mod bench;
 mod bundle;
+mod clusters;
 mod demo;
 mod doctor;
 mod experiment;
@@ -23,7 +24,7 @@ use anyhow::Result;
 use crate::{
     args::{Command, Name},
     cache::Cache,
-    cluster::{debugger, file_servers, reload},
+    cluster::{debugger, exec, file_servers, reload},
     named::ClusterFile,
     process::tether,
     setup::{Goal, OwnRoot, Setup},
@@ -61,6 +62,11 @@ pub(crate) fn dispatch(command: Command) -> Result<u8> {
             return kept::up(cache, &name.name, cluster, keeper);
         }
         Command::Ssh(options) => return kept::ssh(cache, &options),
+        Command::Exec { name, node, command } => return exec::run(&login(name)?, node, &command),
+        Command::List { json } => clusters::list(cache, json)?,
+        Command::Logs { name, node, follow } => {
+            clusters::logs(&ClusterFile::new(cache, &name.name)?, node, follow)?
+        }
         Command::Doctor { accel } => return doctor::run(cache, accel),
         Command::Down(name) => kept::down(cache, &name.name)?,
         Command::Demo(machine) => demo::run(cache, machine)?,
