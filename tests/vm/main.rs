@@ -30,6 +30,7 @@ mod observing;
 mod outputs;
 mod own_vm;
 mod programs;
+mod project;
 mod rdma_core;
 mod recipes;
 mod recovery;
@@ -121,6 +122,7 @@ fn main() -> ExitCode {
         ("subnet", hosts::trials()),
         ("subnet", topologies::trials()),
         ("host", command_line::trials()),
+        ("host", project::trials()),
         ("host", outputs::trials()),
         ("host", files::trials()),
         ("host", ending::trials()),
