@@ -96,6 +96,9 @@ impl Login {
         let mut ssh = sandbox.run("ssh");
         ssh.args(["-F", &format!("{}/etc/ssh/any_node", guest_files::FOLDER)]);
         ssh.args(options).args(["-e", "none", "-o", "BatchMode=yes"]);
+        // nc does not pass the end of a connection on before it next writes. Silence alone must end
+        // nothing, since a debugger may have stopped the node.
+        ssh.args(["-o", "ServerAliveInterval=3", "-o", "ServerAliveCountMax=2000000000"]);
         ssh.args(["-o", &format!("ProxyCommand={proxy} -U {}", network::ssh_socket(node))]);
         let user = if self.as_user { GUEST_USER } else { "root" };
         ssh.args(["-l", user, "--", &format!("node{node}")]).args(line);
