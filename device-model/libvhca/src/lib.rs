@@ -308,7 +308,7 @@ pub unsafe extern "C" fn vhca_add_fault(
 /// Removes every fault rule, and repairs the links and the HCAs that they have taken away. Call
 /// vhca_poll() afterwards.
 #[unsafe(no_mangle)]
-pub extern "C" fn vhca_clear_fault_rules(fabric: Option<&Handle>) -> c_int {
+pub extern "C" fn vhca_clear_faults(fabric: Option<&Handle>) -> c_int {
     enter(fabric, |model| {
         model.fabric.clear_rules();
         Ok(0)
