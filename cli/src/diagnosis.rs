@@ -59,7 +59,7 @@ impl DiagnosisPlan {
         let watch = move || {
             let mut printed = 0;
             while stop.recv_timeout(WATCH_PERIOD) == Err(RecvTimeoutError::Timeout) {
-                watched.update(|fabric, now| fabric.watch(now));
+                watched.watch();
                 printed += print_from(&watched, printed);
             }
             printed

@@ -108,7 +108,7 @@ impl Engine {
         result
     }
 
-    /// Changes the fabric for arriving traffic. There is too much of that to wake the engine each
+    /// Changes the fabric for arriving traffic, or a periodic look. Those must not wake the engine each
     /// time, as [`Engine::update`] does.
     pub(crate) fn feed<T>(&self, access: impl FnOnce(&mut Fabric, Time) -> T) -> T {
         let _guard = AbortOnPanic;

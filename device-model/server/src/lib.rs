@@ -77,6 +77,11 @@ impl Server {
         self.engine.update(access)
     }
 
+    /// Does [`Fabric::watch`], and leaves an idle engine asleep.
+    pub fn watch(&self) {
+        self.engine.feed(Fabric::watch);
+    }
+
     /// A copy of every counter.
     pub fn stats(&self) -> Stats {
         self.engine.inspect(|fabric| fabric.stats())
