@@ -58,7 +58,7 @@ fn verbs(cluster: &Cluster) {
     with_fault(cluster, "node0", "chosen", "event=QP_ACCESS_ERR,hca=node0");
     assert_eq!(times_fired(cluster), 1);
     let errors = cluster.vhca("inspect errors --hca node0");
-    assert!(errors.contains("(READ, 8 bytes) failed with IBV_WC_GENERAL_ERR: on the requester's side, the rule `fail-request="), "{errors}");
+    assert!(errors.contains("(READ, 8 bytes, wr_id 1) failed with IBV_WC_GENERAL_ERR: on the requester's side, the rule `fail-request="), "{errors}");
 
     let qp: Value = serde_json::from_str(&cluster.vhca("inspect qp 3 --hca node1 --json")).unwrap();
     assert_eq!([&qp["state"], &qp["owner"], &qp["qkey"]], ["RTS", "kernel", "0x80010000"]);
