@@ -31,6 +31,8 @@ flags! {
         LATE_ARM = 16,
         /// A send queue may begin its WQEs up to 50 ms late. Software waits for those before it shrinks a CQ.
         LATE_SENDS = 32,
+        /// Software says which thread posts to each send queue.
+        THREADS = 64,
     }
 }
 
@@ -57,6 +59,10 @@ codes! {
         RECEIVES = 9,
         /// The thread in the third argument waits for a completion or, with a QP or a CQ as the object, is about to change that.
         WAITING = 10,
+        /// The thread in the first argument posts the QP's next send WQEs.
+        THREAD = 11,
+        /// A verb has broken a rule, and has succeeded only because of the device's `Behaviour`. The text says how.
+        TOLERATED = 12,
     }
 
     /// What `number` stands for in an annotation.

@@ -62,6 +62,8 @@ codes! {
         WINDOW_ERROR = 6,
         /// The response does not fit the request.
         BAD_RESPONSE = 7,
+        /// The rkey of the WRITE with immediate data that has taken this receive does not allow the access.
+        LOCAL_ACCESS = 8,
         /// The request is invalid: a right that the QP lacks, a bad length or a bad alignment.
         REMOTE_INVALID_REQUEST = 9,
         /// The rkey does not allow the access.

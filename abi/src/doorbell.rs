@@ -24,6 +24,10 @@ pub const INLINE_WORD: usize = 2;
 pub const DIAGNOSTICS_WORD: usize = 3;
 /// The word of a status page that holds the seed for what `Diagnostics` leaves to software.
 pub const SEED_WORD: usize = 4;
+/// The word of a status page that holds the device's `Behaviour`.
+pub const BEHAVIOUR_WORD: usize = 5;
+/// The word of a status page that holds the most WQEs in a work queue.
+pub const QUEUE_WQES_WORD: usize = 6;
 /// The word of a status page that counts annotations, up to the latest that has been acknowledged.
 pub const ANNOTATED_WORD: usize = 9;
 /// The word of a status page that counts doorbells taken. It has a cache line of its own.
@@ -60,6 +64,8 @@ codes! {
         POLLED = 1,
         /// The device does not look at the UAR until it is woken.
         PARKED = 2,
+        /// The device does not look at the UAR until it is kicked. Only a UAR that was woken with `WAKE_KICKS` has this state.
+        NAPPING = 3,
     }
 }
 

@@ -9,11 +9,13 @@ pub const LINE_BYTES: usize = 64;
 /// The size of a chunk of ICM, the host memory in which the device keeps contexts.
 pub const ICM_CHUNK_BYTES: usize = 32 * 1024;
 /// The most lines in a send WQE.
-pub const MAX_WQE_LINES: usize = 8;
+pub const MAX_WQE_LINES: usize = 16;
 /// The most SGEs in a WQE.
-pub const MAX_SGE: u32 = 16;
-/// The most inline bytes in a send WQE: what is left after a datagram's header.
-pub const MAX_INLINE: u32 = 444;
+pub const MAX_SGE: u32 = 32;
+/// The most inline bytes in a send WQE.
+pub const MAX_INLINE: u32 = 988;
+/// The most inline bytes in the WQE of a datagram, which has a `Path` too.
+pub const MAX_DATAGRAM_INLINE: u32 = 956;
 /// The most WQEs in a send queue, a receive queue or an SRQ.
 pub const MAX_QUEUE_WQES: u32 = 1 << 15;
 /// The most entries in a CQ.
@@ -29,8 +31,8 @@ pub const MAX_REQUESTED_READS: u8 = 128;
 pub const MAX_PORTS: u8 = 2;
 /// The entries in a port's P_Key table.
 pub const PKEYS: usize = 32;
-/// The entries in the GID table of an Ethernet port.
-pub const GIDS: usize = 64;
+/// The most entries in the GID table of an Ethernet port.
+pub const GIDS: usize = 255;
 /// VLAN ids from this one up stand for no VLAN tag.
 pub const NO_VLAN: u16 = 0xfff;
 /// QP numbers below this are QP0 and QP1 of each port in turn.

@@ -31,6 +31,17 @@ pub const DEVICE_MEMORY: DmaAddress = DmaAddress(0xffff_ffff_0000_0000);
 pub const DOORBELL_BAR_BYTES: usize = DEVICE_MEMORY_OFFSET + DEVICE_MEMORY_BYTES;
 /// The MSI-X vectors. Event queue N raises vector N.
 pub const VECTORS: u32 = 16;
+/// Set in a write to [`Register::WAKE`] by software that kicks the device when its UAR is napping.
+pub const WAKE_KICKS: u32 = 1 << 31;
+
+/// The function in the HCA's slot that takes kicks, if there is one.
+pub const KICK_FUNCTION: u8 = 1;
+/// That function's vendor and device ids, which are those of QEMU's ivshmem.
+pub const KICK_IDS: (u16, u16) = (0x1af4, 0x1110);
+/// The BAR of that function that has the kick register.
+pub const KICK_BAR: u32 = 0;
+/// A 32-bit store of zero at this offset in [`KICK_BAR`] is a kick.
+pub const KICK_OFFSET: usize = 12;
 
 codes! {
     /// Offsets in the register BAR. Registers have 32 bits.
@@ -53,7 +64,7 @@ codes! {
         COMMAND_DOORBELL = 0x1c,
         /// Write 1: the same as `RESET`, for a machine that is going down and so may leave objects.
         SHUTDOWN = 0x20,
-        /// Write, 32 or 64 bits: the number of a parked UAR. The register has a page to itself,
+        /// Write, 32 or 64 bits: the number of a parked UAR, and maybe `WAKE_KICKS`. The register has a page to itself,
         /// so that processes can map it.
         WAKE = 0x1000,
         /// The MSI-X table.

@@ -33,7 +33,7 @@ layout! {
     struct SrqShape[2] {
         /// The base-2 logarithm of the WQEs, at most 15.
         log_wqes: u8,
-        /// The SGEs in each WQE, 1 to 16.
+        /// The SGEs in each WQE, 1 to 32.
         sges: u8,
     }
 }

@@ -26,6 +26,8 @@ codes! {
         WAKE = 1,
         /// UAR N, which the context must have opened, is at this offset plus N.
         DOORBELLS = 2,
+        /// The page of the kick register. Mapping it fails if the HCA has none.
+        KICK = 0xf_ffff,
         /// For the device memory with the handle N, a read-only page whose first word is its length is at this offset plus 2 N. The memory itself is at the next.
         DEVICE_MEMORY = 0x10_0000,
     }

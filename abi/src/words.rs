@@ -18,6 +18,14 @@ pub trait Words {
     /// Stores a word, with release ordering.
     fn store(&self, index: usize, value: u64);
 
+    /// Stores words from `first` on, in rising order.
+    #[inline(always)]
+    fn store_all(&self, first: usize, values: &[u64]) {
+        for (index, value) in values.iter().enumerate() {
+            self.store(first + index, *value);
+        }
+    }
+
     /// Orders every earlier store before every later load, to any memory.
     ///
     /// In a guest this must be a real `mfence`. With one possible vCPU, QEMU's TCG drops the

@@ -67,7 +67,7 @@ layout! {
         opcode: SendOpcode,
         /// `SendFlags`.
         flags: SendFlags,
-        /// The WQE's size in 64-byte lines, 1 to 8.
+        /// The WQE's size in 64-byte lines, 1 to 16.
         lines: u8,
         /// The SGEs in the gather list; zero with `INLINE`.
         sge_count: u8,
@@ -147,11 +147,11 @@ layout! {
 
     /// The geometry of a QP's buffer.
     struct QpShape[4] {
-        /// The base-2 logarithm of the send queue's lines, at most 18.
+        /// The base-2 logarithm of the send queue's lines, at most 19.
         log_send_lines: u8,
         /// The base-2 logarithm of the receive queue's WQEs, at most 15.
         log_recv_wqes: u8,
-        /// The base-2 logarithm of the SGEs in each receive WQE, at most 4.
+        /// The base-2 logarithm of the SGEs in each receive WQE, at most 5.
         log_recv_sges: u8,
         /// Zero or, if the buffer includes the two work logs, one more than the base-2 logarithm of the ids in the first.
         send_ids: u8,

@@ -19,6 +19,14 @@ codes! {
         /// SRQ contexts, by SRQ number.
         SRQ = 3,
     }
+
+    /// Whose rules the device, and the software on it, follow where adapters differ.
+    enum Behaviour: u8 {
+        /// Those of this manual.
+        STRICT = 0,
+        /// Those of a ConnectX-5 or later, which lets some mistakes pass.
+        CONNECTX = 1,
+    }
 }
 
 flags! {
@@ -28,6 +36,16 @@ flags! {
         ATOMICS = 1,
         /// SRQs, which XRC needs too. Without them `CREATE_SRQ` fails with `BAD_OPCODE`.
         SHARED_QUEUES = 2,
+    }
+}
+
+flags! {
+    /// Versions of RoCE.
+    enum RoceVersions: u8 {
+        /// RoCEv1: a GRH within Ethernet.
+        V1 = 1,
+        /// RoCEv2: UDP within IP.
+        V2 = 2,
     }
 }
 
@@ -46,8 +64,28 @@ layout! {
         entries_per_chunk: u32,
     }
 
+    /// The card that the device says it is. Texts are ASCII, padded with zeroes.
+    struct Identity[64] {
+        /// The firmware's version: the major number from bit 32, the minor from bit 16, and the patch.
+        firmware: u64,
+        /// The vendor's id.
+        vendor: u32,
+        /// The part's id.
+        part: u16,
+        /// The hardware's revision.
+        revision: u8,
+        /// The `RoceVersions` for which an Ethernet port's GID table has entries.
+        roce: RoceVersions,
+        /// The device's name, up to its number.
+        name: [u8; 16],
+        /// The type of the adapter.
+        hca_type: [u8; 16],
+        /// The board's id.
+        board: [u8; 16],
+    }
+
     /// The device's identity and limits.
-    struct DeviceInfo[152] {
+    struct DeviceInfo[224] {
         /// The node GUID.
         guid: u64,
         /// The longest MR.
@@ -92,6 +130,12 @@ layout! {
         pkeys: u8,
         /// The entries in each port's GID table. On InfiniBand only the first is filled.
         gids: u16,
+        /// An `Identity`.
+        identity: Identity,
+        /// A `Behaviour`.
+        behaviour: Behaviour,
+        /// Zero.
+        reserved: [u8; 7],
     }
 
     /// Asks for the counters that say why traffic is slow or lost.
@@ -134,6 +178,56 @@ layout! {
         page_faults: u64,
         /// `INVALIDATE_PAGES` commands.
         page_invalidations: u64,
+    }
+
+    /// Asks for the counters that a ConnectX has.
+    struct QueryQueueCounters[8] {
+        /// Zero.
+        reserved: u64,
+    }
+
+    /// Counts for the whole device since power-on, with the names and the meanings that mlx5 gives them.
+    struct QueueCounters[160] {
+        /// RDMA WRITEs executed.
+        rx_write_requests: u64,
+        /// RDMA READs executed.
+        rx_read_requests: u64,
+        /// Atomics executed.
+        rx_atomic_requests: u64,
+        /// Packets that found no receive.
+        out_of_buffer: u64,
+        /// Request packets that had been received before.
+        duplicate_request: u64,
+        /// RNR NAKs received.
+        rnr_nak_retry_err: u64,
+        /// NAKs received for a PSN sequence error.
+        packet_seq_err: u64,
+        /// Responses that showed an earlier one to be lost, and began a retry.
+        implied_nak_seq_err: u64,
+        /// ACK timeouts.
+        local_ack_timeout_err: u64,
+        /// Receives that were too short.
+        resp_local_length_error: u64,
+        /// CQEs of receives with an error, which may be a flush.
+        resp_cqe_error: u64,
+        /// CQEs of sends with an error, which may be a flush.
+        req_cqe_error: u64,
+        /// Sends that the responder found invalid.
+        req_remote_invalid_request: u64,
+        /// Sends whose rkey the responder refused.
+        req_remote_access_errors: u64,
+        /// Requests whose rkey this device refused.
+        resp_remote_access_errors: u64,
+        /// Receives flushed.
+        resp_cqe_flush_error: u64,
+        /// Sends flushed.
+        req_cqe_flush_error: u64,
+        /// Sends that ran out of retries.
+        req_transport_retries_exceeded: u64,
+        /// Sends that ran out of RNR retries.
+        req_rnr_retries_exceeded: u64,
+        /// Packets received with a wrong CRC.
+        rx_icrc_encapsulated: u64,
     }
 
     /// Asks for the time.

@@ -73,6 +73,8 @@ commands! {
     SET_GID = 0x07: SetGid => (),
     /// Takes `SetNetdev`, on Ethernet.
     SET_NETDEV = 0x08: SetNetdev => (),
+    /// Takes `QueryQueueCounters`. Replies with `QueueCounters`.
+    QUERY_QUEUE_COUNTERS = 0x09: QueryQueueCounters => QueueCounters,
     /// Takes `LendChunk`: gives the device a zeroed ICM chunk for part of a context table.
     LEND_CHUNK = 0x10: LendChunk => (),
     /// Takes `ReclaimChunk`: takes back an ICM chunk that holds no object.

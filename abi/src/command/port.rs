@@ -69,7 +69,7 @@ layout! {
     }
 
     /// Writes an entry of an Ethernet port's GID table. A reset empties the table.
-    struct SetGid[24] {
+    struct SetGid[32] {
         /// An IPv6 address, or an IPv4 address mapped to one. Zero empties the entry.
         gid: [u8; 16],
         /// The port, from 1.
@@ -78,6 +78,12 @@ layout! {
         index: u16,
         /// The entry's VLAN id. From 4095 up, its frames have no VLAN tag.
         vlan: u16,
+        /// The unicast address with which the entry sends and receives, as a macvlan has. Zero stands for the port's.
+        mac: Mac,
+        /// 1 for RoCEv1, and 0 for RoCEv2.
+        is_v1: u8,
+        /// Zero.
+        reserved: u8,
     }
 
     /// Tells an Ethernet port the state of its netdev. After a reset that counts as up, with the

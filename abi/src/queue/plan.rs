@@ -5,7 +5,7 @@
 use super::{
     super::{
         cqe::CqeOpcode,
-        limits::{LINE_BYTES, MAX_INLINE, MAX_QUEUE_WQES, MAX_SGE},
+        limits::{LINE_BYTES, MAX_DATAGRAM_INLINE, MAX_INLINE, MAX_QUEUE_WQES, MAX_SGE},
         qp::{Path, Transport},
         words::Words,
         wqe::{AtomicOperands, LogShape, QpShape, SendHeader, Sge, INLINE_GAP},
@@ -44,7 +44,7 @@ impl QpPlan {
     pub fn holding(transport: Transport, wanted: QpCapacity) -> Option<Self> {
         if wanted.send_wqes.max(wanted.recv_wqes) > MAX_QUEUE_WQES
             || wanted.send_sges.max(wanted.recv_sges) > MAX_SGE
-            || wanted.inline > MAX_INLINE
+            || wanted.inline > Self::max_inline(transport)
         {
             return None;
         }
@@ -63,7 +63,7 @@ impl QpPlan {
             recv_wqes: wanted.recv_wqes.next_power_of_two(),
             send_sges,
             recv_sges: wanted.recv_sges.next_power_of_two(),
-            inline: MAX_INLINE.min((wqe_lines * LINE_BYTES - inline_offset) as u32),
+            inline: (wqe_lines * LINE_BYTES - inline_offset) as u32,
         };
         let send_lines = (capacity.send_wqes as usize * wqe_lines).next_power_of_two();
         let shape = QpShape {
@@ -77,6 +77,14 @@ impl QpPlan {
             capacity,
             shape,
         })
+    }
+
+    /// The most inline bytes that a WQE of this transport holds.
+    pub fn max_inline(transport: Transport) -> u32 {
+        match transport {
+            Transport::UD => MAX_DATAGRAM_INLINE,
+            _ => MAX_INLINE,
+        }
     }
 
     /// The same plan, with its work logs in the buffer, so that the device can name each `wr_id`.
@@ -138,8 +146,12 @@ mod tests {
     #[test]
     fn the_largest_capacity_has_a_valid_shape() {
         for transport in [Transport::RC, Transport::UD] {
-            let plan = QpPlan::holding(transport, LARGEST).unwrap();
-            assert_eq!(plan.capacity, LARGEST);
+            let largest = QpCapacity {
+                inline: QpPlan::max_inline(transport),
+                ..LARGEST
+            };
+            let plan = QpPlan::holding(transport, largest).unwrap();
+            assert_eq!(plan.capacity, largest);
             assert!(plan.shape.is_valid());
         }
     }

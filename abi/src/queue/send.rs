@@ -120,8 +120,7 @@ impl<M: Words> SendQueue<M> {
         if gather.len() > self.plan.capacity.send_sges as usize {
             return Err(PostError::TooManySges);
         }
-        let mut header = self.begin(request)?;
-        let mut end = header.data_offset();
+        let (mut header, mut end) = self.begin(request)?;
         for sge in gather {
             end = self.write(end, sge.as_bytes());
             header.length = header.length.saturating_add(sge.length);
@@ -141,8 +140,8 @@ impl<M: Words> SendQueue<M> {
         if request.opcode.is_rd_atomic() || request.opcode.is_local() {
             return Err(PostError::InlineNotAllowed);
         }
-        let mut header = self.begin(request)?;
-        let start = self.write(header.data_offset(), &[0; INLINE_GAP]);
+        let (mut header, data_offset) = self.begin(request)?;
+        let start = self.write(data_offset, &[0; INLINE_GAP]);
         let mut end = start;
         for piece in pieces {
             if piece.len() > self.plan.capacity.inline as usize - (end - start) {
@@ -153,6 +152,21 @@ impl<M: Words> SendQueue<M> {
         header.flags = header.flags | SendFlags::INLINE;
         header.length = (end - start) as u32;
         self.commit(request.id, header, end);
+        Ok(())
+    }
+
+    /// Writes a WQE of only a header, with the WR's opcode and flags, and checks neither. This is for
+    /// a WR that the device is to refuse, with a CQE.
+    pub fn post_unchecked(&mut self, request: &SendRequest) -> Result<(), PostError> {
+        if !self.log.has_room_for(self.next_wqe) {
+            return Err(PostError::Full);
+        }
+        let header = SendHeader {
+            opcode: request.opcode,
+            flags: request.flags,
+            ..SendHeader::default()
+        };
+        self.commit(request.id, header, size_of::<SendHeader>());
         Ok(())
     }
 
@@ -234,9 +248,10 @@ impl<M: Words> SendQueue<M> {
         }
     }
 
-    /// Starts the newest WQE with the WR's segment. Returns its header, as yet without data.
+    /// Starts the newest WQE with the WR's segment. Returns its header, as yet without data, and
+    /// where the data goes.
     #[inline(always)]
-    fn begin(&mut self, request: &SendRequest) -> Result<SendHeader, PostError> {
+    fn begin(&mut self, request: &SendRequest) -> Result<(SendHeader, usize), PostError> {
         let opcode = request.opcode;
         let transport = self.plan.transport;
         let is_datagram = transport == Transport::UD;
@@ -271,7 +286,7 @@ impl<M: Words> SendQueue<M> {
             self.write(size_of::<SendHeader>(), segment);
         }
         let options = SendFlags::SIGNALLED | SendFlags::SOLICITED | SendFlags::FENCE;
-        Ok(SendHeader {
+        let header = SendHeader {
             opcode,
             flags: (request.flags & options) | SendFlags::DATAGRAM.when(is_datagram),
             immediate: request.immediate,
@@ -279,11 +294,12 @@ impl<M: Words> SendQueue<M> {
             remote_address: request.remote_address,
             target: request.target,
             ..SendHeader::default()
-        })
+        };
+        Ok((header, size_of::<SendHeader>() + segment.len()))
     }
 
     /// Puts `bytes` into the newest WQE, and returns where they end.
-    #[inline]
+    #[inline(always)]
     fn write(&mut self, offset: usize, bytes: &[u8]) -> usize {
         let end = offset + bytes.len();
         self.newest.as_mut_bytes()[offset..end].copy_from_slice(bytes);
@@ -298,9 +314,7 @@ impl<M: Words> SendQueue<M> {
         self.newest_words = end.div_ceil(WORD_BYTES);
         for line in self.newest[..self.newest_words].chunks(LINE_WORDS) {
             let first = self.plan.shape.send_line_offset(self.next_line) / WORD_BYTES;
-            for (index, word) in line.iter().enumerate() {
-                self.log.memory().store(first + index, *word);
-            }
+            self.log.memory().store_all(first, line);
             self.next_line = self.next_line.wrapping_add(1);
         }
         self.log.record(self.next_wqe, id);

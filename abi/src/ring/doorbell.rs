@@ -4,7 +4,9 @@
 //!
 //! Software stores a doorbell, fences, and loads the UAR's state. The device stores `PARKED`,
 //! fences, and loads the next doorbell. At least one of them sees the other's store, so no doorbell
-//! is left on a parked UAR without a wake.
+//! is left on a parked UAR without a wake. The same holds for `NAPPING` and a kick.
+
+use core::convert::Infallible;
 
 use zerocopy::IntoBytes;
 
@@ -14,6 +16,7 @@ use super::super::{
         TAKEN_INTERVAL, TAKEN_WORD,
     },
     ids::UarIndex,
+    pci::WAKE_KICKS,
     words::{Words, WORD_BYTES},
     wqe::SendHeader,
 };
@@ -25,10 +28,21 @@ const SEQUENCE_SHIFT: usize = 8 * core::mem::offset_of!(SendHeader, sequence);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct DeviceGone;
 
+/// The register that ends a device's nap. Unlike `WAKE`, a store to it waits for no answer.
+pub trait Kick {
+    /// Stores to the register.
+    fn kick(&self);
+}
+
+impl Kick for Infallible {
+    fn kick(&self) {}
+}
+
 /// Software's side of a UAR. Software only ever stores to a UAR, and never loads from it.
-pub struct DoorbellWriter<M> {
+pub struct DoorbellWriter<M, K = Infallible> {
     uar: M,
     wake: M,
+    kick: Option<K>,
     status: M,
     number: UarIndex,
     count: u32,
@@ -39,9 +53,17 @@ pub struct DoorbellWriter<M> {
 impl<M: Words> DoorbellWriter<M> {
     /// A writer for a UAR that has just been opened. `wake` begins with the `WAKE` register.
     pub fn new(number: UarIndex, uar: M, wake: M, status: M) -> Self {
+        Self::with_kick(number, uar, wake, None, status)
+    }
+}
+
+impl<M: Words, K: Kick> DoorbellWriter<M, K> {
+    /// A writer that lets the device nap, if it has a `kick`.
+    pub fn with_kick(number: UarIndex, uar: M, wake: M, kick: Option<K>, status: M) -> Self {
         Self {
             uar,
             wake,
+            kick,
             status,
             number,
             count: 0,
@@ -81,9 +103,7 @@ impl<M: Words> DoorbellWriter<M> {
                 first | (u64::from(self.count & COUNT_MASK) << SEQUENCE_SHIFT),
             );
             self.uar.store_fence();
-            for (index, word) in rest.iter().enumerate() {
-                self.uar.store(slot + 1 + index, *word);
-            }
+            self.uar.store_all(slot + 1, rest);
         }
         // The UAR is write-combining, so the doorbell could otherwise pass the WQE that it announces.
         self.uar.store_fence();
@@ -93,7 +113,11 @@ impl<M: Words> DoorbellWriter<M> {
         self.uar.fence();
         match self.state() {
             PageState::DEAD => return Err(DeviceGone),
-            PageState::PARKED => self.wake.store(0, self.number.0.into()),
+            PageState::PARKED => {
+                let kicks = self.kick.as_ref().map_or(0, |_| WAKE_KICKS);
+                self.wake.store(0, (self.number.0 | kicks).into());
+            }
+            PageState::NAPPING => self.kick.iter().for_each(Kick::kick),
             _ => {}
         }
         Ok(())

@@ -11,7 +11,7 @@ mod event;
 
 pub use self::{
     command::CommandRing,
-    doorbell::{DeviceGone, DoorbellReader, DoorbellWriter},
+    doorbell::{DeviceGone, DoorbellReader, DoorbellWriter, Kick},
     event::EventRing,
 };
 pub use super::words::{Words, WORD_BYTES};
