@@ -32,7 +32,7 @@ pub struct Lrh {
     pub service_level: u8,
 }
 
-/// The global route header, or on Ethernet the IP header.
+/// The global route header, or with RoCEv2 the IP header.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Grh {
     /// The port that the packet is for.
@@ -55,9 +55,9 @@ impl Grh {
     pub fn encode(&self, transport_length: u16) -> [u8; GRH_BYTES as usize] {
         const VERSION: u32 = 6;
         const NEXT_HEADER_BTH: u8 = 0x1b;
-        let (payload_length, next) = match self.ethernet {
-            None => (transport_length, NEXT_HEADER_BTH),
-            Some(_) => (transport_length + frame::UDP_BYTES as u16, frame::PROTOCOL_UDP),
+        let (payload_length, next) = match self.has_udp() {
+            false => (transport_length, NEXT_HEADER_BTH),
+            true => (transport_length + frame::UDP_BYTES as u16, frame::PROTOCOL_UDP),
         };
         if self.is_ipv4() {
             let mut bytes = [0; GRH_BYTES as usize];
@@ -91,6 +91,11 @@ impl Mtu {
     #[inline]
     pub fn from_code(code: u8) -> Option<Self> {
         (1..=5).contains(&code).then(|| Self { shift: code + 7 })
+    }
+
+    /// Returns the MTU of this many bytes.
+    pub fn from_bytes(bytes: u32) -> Option<Self> {
+        (1..=5).filter_map(Self::from_code).find(|mtu| mtu.bytes() == bytes)
     }
 
     /// Returns the MTU with this code, or the largest MTU for an invalid code.

@@ -3,7 +3,10 @@
 use crc::{Algorithm, Crc, Table};
 use vhca_abi::limits::GRH_BYTES;
 
-use crate::frame::{IPV4_BYTES, UDP_BYTES};
+use crate::{
+    Grh,
+    frame::{IPV4_BYTES, UDP_BYTES},
+};
 
 pub(crate) const LRH_BYTES: usize = 8;
 pub(crate) const ICRC_BYTES: usize = 4;
@@ -40,9 +43,13 @@ pub(crate) fn invariant(packet: &[u8], has_grh: bool) -> [u8; ICRC_BYTES] {
     }
 }
 
-/// Returns the ICRC of a RoCE packet, from its IP header on. A masked LRH counts before that.
-pub(crate) fn invariant_on_ethernet(packet: &[u8], is_ipv4: bool) -> [u8; ICRC_BYTES] {
-    let (ip, udp): (&[u8], _) = if is_ipv4 { (&IPV4_MASK, IPV4_BYTES) } else { (&GRH_MASK, GRH) };
+/// Returns the ICRC of a RoCE packet, from its IP header or GRH on. A masked LRH counts before that.
+pub(crate) fn invariant_on_ethernet(packet: &[u8], grh: &Grh) -> [u8; ICRC_BYTES] {
+    if !grh.has_udp() {
+        return masked(&LRH_MASK, packet, &[(0, &GRH_MASK), (GRH, &BTH_MASK)]);
+    }
+    let (ip, udp): (&[u8], _) =
+        if grh.is_ipv4() { (&IPV4_MASK, IPV4_BYTES) } else { (&GRH_MASK, GRH) };
     masked(&LRH_MASK, packet, &[(0, ip), (udp, &UDP_MASK), (udp + UDP_BYTES, &BTH_MASK)])
 }
 

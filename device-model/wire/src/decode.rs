@@ -181,12 +181,16 @@ impl<'a> Reader<'a> {
             ATOMIC_WRITE => Operation::AtomicWrite(self.reth()?),
             READ_RESPONSE..ACKNOWLEDGE => {
                 let rank = code - READ_RESPONSE;
-                (rank != 1).then(|| self.aeth()).transpose()?;
-                Operation::ReadResponse(Position { first: matches!(rank, 0 | 3), last: rank >= 2 })
+                let msn = if rank == 1 { 0 } else { self.aeth()?.msn };
+                Operation::ReadResponse(
+                    Position { first: matches!(rank, 0 | 3), last: rank >= 2 },
+                    msn,
+                )
             }
             ACKNOWLEDGE => Operation::Acknowledge(self.aeth()?),
             ATOMIC_ACKNOWLEDGE => {
-                Operation::AtomicAcknowledge(self.aeth().and_then(|_| self.long())?)
+                let msn = self.aeth()?.msn;
+                Operation::AtomicAcknowledge(self.long()?, msn)
             }
             COMPARE_SWAP | FETCH_ADD => {
                 let address = self.long()?;

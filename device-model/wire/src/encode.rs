@@ -24,9 +24,6 @@ const ACK: u8 = 0x1f;
 pub(crate) const RNR_NAK: u8 = 0x20;
 pub(crate) const NAK: u8 = 0x60;
 
-/// A response to a READ or an atomic does not keep its MSN, which no requester needs.
-const IMPLIED_ACK: Aeth = Aeth { syndrome: Syndrome::Ack, msn: 0 };
-
 impl Headers {
     /// The whole packet, with `payload`.
     pub fn encode(&self, payload: &[u8]) -> Vec<u8> {
@@ -51,7 +48,7 @@ impl Headers {
         bytes.resize(start + length + padding, 0);
         fill(&mut bytes[start..start + length]);
         bytes.extend(match roce {
-            Some((grh, _)) => checksums::invariant_on_ethernet(&bytes[covered..], grh.is_ipv4()),
+            Some((grh, _)) => checksums::invariant_on_ethernet(&bytes[covered..], grh),
             None => checksums::invariant(&bytes[covered..], self.grh.is_some()),
         });
     }
@@ -119,12 +116,12 @@ fn put_operation(bytes: &mut Vec<u8>, operation: Operation) {
             };
             bytes.extend(operands.map(u64::to_be_bytes).as_flattened());
         }
-        Operation::ReadResponse(position) if position.first || position.last => {
-            put_aeth(bytes, IMPLIED_ACK)
+        Operation::ReadResponse(position, msn) if position.first || position.last => {
+            put_aeth(bytes, Aeth { syndrome: Syndrome::Ack, msn })
         }
-        Operation::ReadResponse(_) => {}
-        Operation::AtomicAcknowledge(original) => {
-            put_aeth(bytes, IMPLIED_ACK);
+        Operation::ReadResponse(..) => {}
+        Operation::AtomicAcknowledge(original, msn) => {
+            put_aeth(bytes, Aeth { syndrome: Syndrome::Ack, msn });
             bytes.extend(original.to_be_bytes());
         }
         Operation::Acknowledge(aeth) => put_aeth(bytes, aeth),

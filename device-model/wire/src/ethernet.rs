@@ -30,6 +30,8 @@ pub struct Ethernet {
     pub source: Mac,
     /// The id in its VLAN tag, or `NO_VLAN`. The tag's priority is the service level.
     pub vlan: u16,
+    /// Whether a GRH follows, as in RoCEv1, and not IP and UDP.
+    pub is_v1: bool,
 }
 
 /// The address of the port with this nickname.

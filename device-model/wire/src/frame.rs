@@ -1,4 +1,4 @@
-//! RoCEv2: a packet within UDP, IP and Ethernet.
+//! RoCE: a packet within Ethernet. Version 2 has IP and UDP where version 1 has a GRH.
 
 use alloc::vec::Vec;
 use core::net::Ipv4Addr;
@@ -23,6 +23,7 @@ pub(crate) const UDP_BYTES: usize = 8;
 const TYPE_VLAN: u16 = 0x8100;
 const TYPE_IPV4: u16 = 0x0800;
 const TYPE_IPV6: u16 = 0x86dd;
+const TYPE_ROCE_V1: u16 = 0x8915;
 /// Version 4, with no options.
 const PLAIN_IPV4: u8 = 0x45;
 const DO_NOT_FRAGMENT: u16 = 0x4000;
@@ -32,15 +33,20 @@ const FIRST_SOURCE_PORT: u16 = 0xc000;
 
 impl Grh {
     #[inline]
+    pub(crate) fn has_udp(&self) -> bool {
+        self.ethernet.is_some_and(|ethernet| !ethernet.is_v1)
+    }
+
+    #[inline]
     pub(crate) fn is_ipv4(&self) -> bool {
-        self.ethernet.is_some() && self.destination.ip().is_ipv4()
+        self.has_udp() && self.destination.ip().is_ipv4()
     }
 
     /// On Ethernet, the bytes before the BTH.
     #[inline]
     pub(crate) fn frame_bytes(&self) -> Option<usize> {
         let tag = if self.ethernet?.vlan < NO_VLAN { TAG_BYTES } else { 0 };
-        Some(ETHERNET_BYTES + tag + self.ip_bytes() + UDP_BYTES)
+        Some(ETHERNET_BYTES + tag + self.ip_bytes() + usize::from(self.has_udp()) * UDP_BYTES)
     }
 
     #[inline]
@@ -72,7 +78,7 @@ struct Envelope<'a> {
 }
 
 impl<'a> Envelope<'a> {
-    /// `None` for any frame that is not addressed to RoCE's port.
+    /// `None` for any frame that has neither RoCEv1's type nor RoCEv2's port.
     fn of(frame: &'a [u8]) -> Option<Self> {
         let mut rest = Reader(frame);
         let (destination, source) = (Mac(rest.bytes().ok()?), Mac(rest.bytes().ok()?));
@@ -82,25 +88,26 @@ impl<'a> Envelope<'a> {
             (tag, kind) = (rest.half().ok()?, rest.half().ok()?);
         }
         let datagram = rest.0;
-        let (protocol, udp) = match (kind, datagram) {
+        let is_to_roce_port = |protocol, udp: usize| {
+            protocol == PROTOCOL_UDP
+                && datagram.get(udp + 2..udp + 4) == Some(&ROCE_PORT.to_be_bytes())
+        };
+        let is_roce = match (kind, datagram) {
             // A fragment after the first has no ports.
-            (TYPE_IPV4, &[PLAIN_IPV4, _, _, _, _, _, high, 0, _, protocol, ..])
-                if high % 32 == 0 =>
-            {
-                (protocol, IPV4_BYTES)
+            (TYPE_IPV4, &[PLAIN_IPV4, _, _, _, _, _, high, 0, _, protocol, ..]) => {
+                high % 32 == 0 && is_to_roce_port(protocol, IPV4_BYTES)
             }
-            (TYPE_IPV6, _) => (*datagram.get(6)?, GRH_BYTES as usize),
-            _ => return None,
+            (TYPE_IPV6, _) => is_to_roce_port(*datagram.get(6)?, GRH_BYTES as usize),
+            _ => kind == TYPE_ROCE_V1,
         };
         // A tag with the id 0 has only a priority.
         let vlan = Some(tag & NO_VLAN).filter(|&id| id != 0).unwrap_or(NO_VLAN);
-        (protocol == PROTOCOL_UDP && datagram.get(udp + 2..udp + 4)? == ROCE_PORT.to_be_bytes())
-            .then_some(Self {
-                ethernet: Ethernet { destination, source, vlan },
-                priority: (tag >> 13) as u8,
-                is_ipv4: kind == TYPE_IPV4,
-                datagram,
-            })
+        is_roce.then_some(Self {
+            ethernet: Ethernet { destination, source, vlan, is_v1: kind == TYPE_ROCE_V1 },
+            priority: (tag >> 13) as u8,
+            is_ipv4: kind == TYPE_IPV4,
+            datagram,
+        })
     }
 }
 
@@ -123,10 +130,14 @@ impl Headers {
             let tag = (u16::from(self.lrh.service_level % 8) << 13) | ethernet.vlan;
             bytes.extend([TYPE_VLAN, tag].map(u16::to_be_bytes).as_flattened());
         }
-        bytes.extend(if grh.is_ipv4() { TYPE_IPV4 } else { TYPE_IPV6 }.to_be_bytes());
+        let ip = if grh.is_ipv4() { TYPE_IPV4 } else { TYPE_IPV6 };
+        bytes.extend(if ethernet.is_v1 { TYPE_ROCE_V1 } else { ip }.to_be_bytes());
         let start = bytes.len();
         let length = self.transport_bytes(payload) as u16;
         bytes.extend(&grh.encode(length)[GRH_BYTES as usize - grh.ip_bytes()..]);
+        if ethernet.is_v1 {
+            return start;
+        }
         // Routers spread flows by the source port. The ICRC stands in for UDP's checksum.
         let flow = if grh.flow_label == 0 { self.bth.destination.0 } else { grh.flow_label };
         let source_port = FIRST_SOURCE_PORT | (flow ^ (flow >> 14)) as u16;
@@ -143,21 +154,23 @@ impl Headers {
         let Envelope { ethernet, priority, is_ipv4, datagram } =
             Envelope::of(frame).ok_or(DecodeError::Value)?;
         let mut rest = Reader(datagram);
-        let (grh, udp_length) = if is_ipv4 { read_ipv4(&mut rest)? } else { rest.grh()? };
+        let (grh, length) = if is_ipv4 { read_ipv4(&mut rest)? } else { rest.grh()? };
+        let grh = Grh { ethernet: Some(ethernet), ..grh };
         let ip_bytes = datagram.len() - rest.0.len();
         // A short frame is padded.
-        let whole =
-            datagram.get(..ip_bytes + usize::from(udp_length)).ok_or(DecodeError::Length)?;
+        let whole = datagram.get(..ip_bytes + usize::from(length)).ok_or(DecodeError::Length)?;
         let (body, &icrc) = whole.split_last_chunk::<ICRC_BYTES>().ok_or(DecodeError::Length)?;
-        let transport = body.get(ip_bytes + UDP_BYTES..).ok_or(DecodeError::Length)?;
-        if rest.bytes::<UDP_BYTES>()?[4..6] != udp_length.to_be_bytes() {
+        let has_udp = grh.has_udp();
+        let transport =
+            body.get(ip_bytes + usize::from(has_udp) * UDP_BYTES..).ok_or(DecodeError::Length)?;
+        if has_udp && rest.bytes::<UDP_BYTES>()?[4..6] != length.to_be_bytes() {
             return Err(DecodeError::Length);
         }
-        if icrc != checksums::invariant_on_ethernet(body, is_ipv4) {
+        if icrc != checksums::invariant_on_ethernet(body, &grh) {
             return Err(DecodeError::Checksum);
         }
-        let grh = Grh { ethernet: Some(ethernet), ..grh };
-        if [grh.source, grh.destination].iter().any(|gid| gid.ip().is_ipv4() != is_ipv4) {
+        if has_udp && [grh.source, grh.destination].iter().any(|gid| gid.ip().is_ipv4() != is_ipv4)
+        {
             return Err(DecodeError::Value);
         }
         let lrh = Lrh {

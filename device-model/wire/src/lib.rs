@@ -1,4 +1,4 @@
-//! InfiniBand and RoCEv2 packets.
+//! InfiniBand and RoCE packets.
 //!
 //! A packet's headers are Rust values. It becomes bytes only where it is captured, is damaged or
 //! leaves the process.

@@ -73,9 +73,9 @@ impl Headers {
                 Operation::ReadRequest(_) => READ_REQUEST,
                 Operation::Flush(..) => FLUSH,
                 Operation::AtomicWrite(_) => ATOMIC_WRITE,
-                Operation::ReadResponse(position) => READ_RESPONSE + position.rank(),
+                Operation::ReadResponse(position, _) => READ_RESPONSE + position.rank(),
                 Operation::Acknowledge(_) => ACKNOWLEDGE,
-                Operation::AtomicAcknowledge(_) => ATOMIC_ACKNOWLEDGE,
+                Operation::AtomicAcknowledge(..) => ATOMIC_ACKNOWLEDGE,
                 Operation::Atomic(atomic) => match atomic.operation {
                     AtomicOperation::CompareSwap { .. } => COMPARE_SWAP,
                     AtomicOperation::FetchAdd(_) => FETCH_ADD,
@@ -95,8 +95,8 @@ impl fmt::Display for Operation {
             Self::Atomic(_) => to.write_str("atomic request"),
             Self::Flush(..) => to.write_str("FLUSH"),
             Self::AtomicWrite(_) => to.write_str("atomic WRITE"),
-            Self::ReadResponse(position) => write!(to, "READ response {}", position.name()),
-            Self::AtomicAcknowledge(_) => to.write_str("atomic response"),
+            Self::ReadResponse(position, _) => write!(to, "READ response {}", position.name()),
+            Self::AtomicAcknowledge(..) => to.write_str("atomic response"),
             Self::Acknowledge(aeth) => match aeth.syndrome {
                 Syndrome::Ack => to.write_str("ACK"),
                 Syndrome::ReceiverNotReady(_) => to.write_str("RNR NAK"),

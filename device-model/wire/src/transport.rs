@@ -109,10 +109,11 @@ pub enum Operation {
     Flush(Feth, Reth),
     /// A request to store its 8 bytes of payload at once, which an empty READ response answers.
     AtomicWrite(Reth),
-    /// Part of the answer to a READ. The first and last parts acknowledge what came before.
-    ReadResponse(Position),
-    /// The answer to an atomic: the value that was there before it.
-    AtomicAcknowledge(u64),
+    /// Part of the answer to a READ. The first and last parts acknowledge what came before, and have
+    /// the READ's MSN. In the others that is zero.
+    ReadResponse(Position, u32),
+    /// The answer to an atomic: the value that was there before it, and the atomic's MSN.
+    AtomicAcknowledge(u64, u32),
     /// An ACK or a NAK.
     Acknowledge(Aeth),
 }
@@ -121,7 +122,7 @@ impl Operation {
     /// Whether a requester sends this, rather than a responder.
     #[inline]
     pub fn is_request(&self) -> bool {
-        !matches!(self, Self::ReadResponse(_) | Self::AtomicAcknowledge(_) | Self::Acknowledge(_))
+        !matches!(self, Self::ReadResponse(..) | Self::AtomicAcknowledge(..) | Self::Acknowledge(_))
     }
 
     /// Whether this is the first packet of a SEND or a WRITE.
@@ -153,8 +154,8 @@ impl Operation {
             Self::ReadRequest(_) | Self::AtomicWrite(_) => RETH,
             Self::Flush(..) => FETH + RETH,
             Self::Atomic(_) => ATOMIC_ETH,
-            Self::ReadResponse(position) => usize::from(position.first || position.last) * AETH,
-            Self::AtomicAcknowledge(_) => AETH + ATOMIC_ACK_ETH,
+            Self::ReadResponse(position, _) => usize::from(position.first || position.last) * AETH,
+            Self::AtomicAcknowledge(..) => AETH + ATOMIC_ACK_ETH,
             Self::Acknowledge(_) => AETH,
         }
     }
