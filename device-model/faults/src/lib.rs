@@ -34,11 +34,13 @@ pub struct Rule {
     pub text: String,
     /// The HCA that it is for, if not all.
     pub hca: Option<String>,
-    /// What the rule does, and when.
+    /// What the rule does.
     pub action: Action,
+    /// When the rule begins and ends.
+    pub schedule: Schedule,
 }
 
-/// What a rule does, and when.
+/// What a rule does.
 #[derive(Clone, Debug)]
 pub enum Action {
     /// The rule applies to packets.
@@ -46,7 +48,7 @@ pub enum Action {
     /// The rule applies to something that an HCA does.
     Device(DeviceFault, Trigger),
     /// The rule fires at a set time.
-    Timed(TimedFault, Schedule),
+    Timed(TimedFault),
 }
 
 /// What happens to a packet.
@@ -80,6 +82,8 @@ pub struct PacketFilter {
     pub qp: Option<QpNumber>,
     /// The kind of packet.
     pub kind: Option<PacketKind>,
+    /// Whether `from` and `to` may change places, and only subnet management is spared.
+    pub is_partition: bool,
 }
 
 /// A packet's opcode, whatever its service and its place in a message.
@@ -103,9 +107,9 @@ impl PacketKind {
             Operation::Send { .. } => Self::Send,
             Operation::Write { .. } => Self::Write,
             Operation::ReadRequest(_) | Operation::Flush(..) => Self::Read,
-            Operation::ReadResponse(_) => Self::ReadResponse,
+            Operation::ReadResponse(..) => Self::ReadResponse,
             Operation::Atomic(_) | Operation::AtomicWrite(_) => Self::Atomic,
-            Operation::AtomicAcknowledge(_) => Self::AtomicResponse,
+            Operation::AtomicAcknowledge(..) => Self::AtomicResponse,
             Operation::Acknowledge(aeth) if aeth.syndrome == Syndrome::Ack => Self::Ack,
             Operation::Acknowledge(_) => Self::Nak,
         }
@@ -154,4 +158,30 @@ pub enum TimedFault {
     Remove,
     /// The device raises an event, for this object or for all those of processes.
     Event(EventKind, Option<u32>),
+    /// The node with this number fails.
+    Node(u8, NodeFault),
+}
+
+impl TimedFault {
+    /// Whether the fault lasts until it is undone, and is not over at once.
+    pub fn lasts(&self) -> bool {
+        !matches!(self, Self::Fatal | Self::Event(..))
+    }
+
+    /// Whether no packet gets through once the fault has begun.
+    pub fn cuts_links(&self) -> bool {
+        matches!(
+            self,
+            Self::Link { up: false, .. } | Self::Remove | Self::Node(_, NodeFault::Crash)
+        )
+    }
+}
+
+/// How a node fails.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum NodeFault {
+    /// The node loses its power.
+    Crash,
+    /// The node's CPUs stop, and its HCAs go on.
+    Pause,
 }

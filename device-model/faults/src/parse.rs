@@ -12,14 +12,15 @@ use vhca_abi::{
 };
 
 use crate::{
-    Action, Commands, DeviceFault, EventObject, PacketFault, PacketFilter, PacketKind, Purpose,
-    Rule, RuleError, Schedule, TimedFault, Trigger,
+    Action, Commands, DeviceFault, EventObject, NodeFault, PacketFault, PacketFilter, PacketKind,
+    Purpose, Rule, RuleError, Schedule, TimedFault, Trigger,
     names::{ERRNOS, EVENTS, STATUSES},
     words::{self, Options, Result, Word},
 };
 
-const ACTIONS: &str = "drop, duplicate, delay, reorder, corrupt, link-down, link-up, fail-command, \
-    hang-command, lose-interrupt, fail-dma, fatal, remove, fail-registration, fail-qp, fail-request, event";
+const ACTIONS: &str = "drop, duplicate, delay, reorder, corrupt, partition, link-down, link-up, \
+    crash, pause, fail-command, hang-command, lose-interrupt, fail-dma, fatal, remove, fail-registration, \
+    fail-qp, fail-request, event";
 const PACKET_KINDS: [(&str, PacketKind); 8] = [
     ("send", PacketKind::Send),
     ("write", PacketKind::Write),
@@ -59,12 +60,18 @@ impl FromStr for Rule {
         let text = &one_line(text)?;
         let (word, mut options) = words::split(text)?;
         let action = action(word, &mut options)?;
+        let schedule = match &action {
+            Action::Timed(fault) => schedule(fault, &mut options)?,
+            _ => window(&mut options)?,
+        };
         let hca = match action {
-            Action::Packet(..) | Action::Timed(TimedFault::Link { .. }, _) => None,
+            Action::Packet(..) | Action::Timed(TimedFault::Link { .. } | TimedFault::Node(..)) => {
+                None
+            }
             _ => options.take("hca", Word::name)?,
         };
         options.finish(word.key)?;
-        Ok(Self { text: text.clone(), hca, action })
+        Ok(Self { text: text.clone(), hca, action, schedule })
     }
 }
 
@@ -88,17 +95,15 @@ fn action(word: Word<'_>, options: &mut Options<'_>) -> Result<Action> {
                 options,
             )
         }
+        "partition" => partition(word, options),
         "link-down" | "link-up" => {
-            let up = word.key == "link-up";
-            Ok(Action::Timed(TimedFault::Link { place: word.name()?, up }, schedule(options, !up)?))
+            Ok(Action::Timed(TimedFault::Link { place: word.name()?, up: word.key == "link-up" }))
         }
-        "fatal" => word
-            .bare()
-            .and_then(|()| Ok(Action::Timed(TimedFault::Fatal, schedule(options, false)?))),
-        "remove" => word
-            .bare()
-            .and_then(|()| Ok(Action::Timed(TimedFault::Remove, schedule(options, true)?))),
-        "event" => Ok(Action::Timed(event(word, options)?, schedule(options, false)?)),
+        "crash" => Ok(Action::Timed(TimedFault::Node(word.node()?, NodeFault::Crash))),
+        "pause" => Ok(Action::Timed(TimedFault::Node(word.node()?, NodeFault::Pause))),
+        "fatal" => word.bare().map(|()| Action::Timed(TimedFault::Fatal)),
+        "remove" => word.bare().map(|()| Action::Timed(TimedFault::Remove)),
+        "event" => event(word, options).map(Action::Timed),
         _ => Ok(Action::Device(device_fault(word, options)?, trigger(word, None, options)?)),
     }
 }
@@ -110,8 +115,18 @@ fn on_packets(fault: PacketFault, word: Word<'_>, options: &mut Options<'_>) -> 
         to: options.take("to", Word::name)?,
         qp: options.take("qp", object)?.map(QpNumber),
         kind: options.take("opcode", |word| word.one_of("", PACKET_KINDS))?,
+        is_partition: false,
     };
     Ok(Action::Packet(fault, filter, trigger(word, word.optional(Word::chance)?, options)?))
+}
+
+fn partition(word: Word<'_>, options: &mut Options<'_>) -> Result<Action> {
+    let [to, from] = [Some(word.name()?), options.take("from", Word::name)?];
+    if from.is_none() || from == to {
+        return Err(word.wrong("a partition is between two HCAs, as in partition=node1,from=node0"));
+    }
+    let filter = PacketFilter { from, to, is_partition: true, ..PacketFilter::default() };
+    Ok(Action::Packet(PacketFault::Drop, filter, trigger(word, None, options)?))
 }
 
 fn device_fault(word: Word<'_>, options: &mut Options<'_>) -> Result<DeviceFault> {
@@ -176,7 +191,7 @@ fn trigger(action: Word<'_>, chance: Option<f64>, options: &mut Options<'_>) -> 
         Some(_) => Err(word.wrong("the share is given twice")),
     })?;
     let chance = chance.or(option);
-    let after = options.take("after", |word| word.number(0..=u64::MAX))?;
+    let after = options.take("after", occasions)?;
     let every = options.take("every", positive)?;
     let count = options.take("count", positive)?;
     let nth = options.take("nth", |word| match after.or(every).or(count) {
@@ -198,12 +213,20 @@ fn trigger(action: Word<'_>, chance: Option<f64>, options: &mut Options<'_>) -> 
     })
 }
 
-fn schedule(options: &mut Options<'_>, can_be_undone: bool) -> Result<Schedule> {
+/// The time during which a rule is in force.
+fn window(options: &mut Options<'_>) -> Result<Schedule> {
     let at = options.take("at", Word::time)?.unwrap_or_default();
-    let lasts = if can_be_undone { options.take("for", Word::time)? } else { None };
+    Ok(Schedule { at, count: 1, lasts: options.take("for", Word::time)?, ..Schedule::default() })
+}
+
+fn schedule(fault: &TimedFault, options: &mut Options<'_>) -> Result<Schedule> {
+    let Schedule { at, lasts, .. } = window(options)?;
+    let after = options.take("after", occasions)?;
     let every = options.take("every", |word| match word.time()? {
         period if period < SHORTEST_PERIOD => Err(word.wrong("it must be at least 1ms")),
-        period if lasts >= Some(period) => Err(word.wrong("it must be longer than `for`")),
+        period if fault.lasts() && lasts >= Some(period) => {
+            Err(word.wrong("it must be longer than `for`"))
+        }
         period => Ok(period),
     })?;
     let count = options.take("count", |word| match every {
@@ -211,7 +234,25 @@ fn schedule(options: &mut Options<'_>, can_be_undone: bool) -> Result<Schedule> 
         None => Err(word.wrong("`count` needs `every`, such as every=2s")),
     })?;
     let count = count.unwrap_or(if every.is_some() { u64::MAX } else { 1 });
-    Ok(Schedule { at, every: every.unwrap_or_default(), count, lasts })
+    let schedule = Schedule { at, after, every: every.unwrap_or_default(), count, lasts };
+    match (lasts.filter(|_| !fault.lasts()), every) {
+        (None, _) => Ok(schedule),
+        (Some(time), Some(period)) => {
+            let repeats = time.as_nanos().div_ceil(period.as_nanos()).clamp(1, count.into());
+            Ok(Schedule { count: repeats as u64, lasts: None, ..schedule })
+        }
+        (Some(_), None) => Err(RuleError::new(
+            "for",
+            "this action is over at once, so `for` says how long it repeats, and needs `every`",
+        )),
+    }
+}
+
+fn occasions(word: Word<'_>) -> Result<u64> {
+    word.number(0..=u64::MAX).map_err(|error| match word.time() {
+        Ok(_) => word.wrong("`after` takes a count; a time is given with `at`"),
+        Err(_) => error,
+    })
 }
 
 fn positive(word: Word<'_>) -> Result<u64> {
@@ -273,6 +314,24 @@ mod tests {
     }
 
     #[test]
+    fn every_action_takes_at_for_and_after() {
+        for action in ACTIONS.split(", ") {
+            let rest = match action {
+                "link-down" | "link-up" | "crash" | "pause" => "=node1",
+                "partition" => "=node1,from=node0",
+                "fail-request" => "=GENERAL_ERR",
+                "event" => "=QP_FATAL,every=1s",
+                "fatal" => ",every=1s",
+                _ => "",
+            };
+            let rule: Rule = format!("{action}{rest},at=1s,for=2500ms,after=3").parse().unwrap();
+            let Schedule { at, count, lasts, .. } = rule.schedule;
+            assert_eq!(at.as_secs(), 1);
+            assert!(matches!((count, lasts), (1, Some(_)) | (3, None)), "{action}");
+        }
+    }
+
+    #[test]
     fn a_rule_of_several_lines_is_quoted_on_one() {
         assert_eq!("drop,\r\n\tnth=7\n".parse::<Rule>().unwrap().text, "drop,   nth=7");
     }
@@ -299,6 +358,15 @@ mod tests {
             ("delay,by=5", "`by=5`: expected a time with its unit"),
             ("link-down", "`link-down`: expected a name"),
             ("link-down=a,for=2s,every=1s", "`every=1s`: it must be longer"),
+            ("fatal,for=2s", "needs `every`"),
+            (
+                "crash=node1,after=2s",
+                "`after=2s`: `after` takes a count; a time is given with `at`",
+            ),
+            ("crash", "`crash`: expected a node"),
+            ("pause=switch", "`pause=switch`: expected a node"),
+            ("partition=a", "between two HCAs"),
+            ("partition=a,from=a", "between two HCAs"),
             ("fatal=1", "`fatal=1`: `fatal` takes no value"),
             ("fatal,count=2", "`count=2`: `count` needs `every`"),
             ("fatal,every=0s", "`every=0s`: it must be at least"),

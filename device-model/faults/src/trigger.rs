@@ -25,6 +25,19 @@ pub struct Trigger {
 }
 
 impl Trigger {
+    /// A trigger that lets `occasions` pass, and then always fires.
+    pub fn after(occasions: u64) -> Self {
+        Self {
+            chance: 1.0,
+            after: occasions,
+            every: 1,
+            count: u64::MAX,
+            random: Rng::with_seed(0),
+            seen: 0,
+            firings: Arc::default(),
+        }
+    }
+
     /// Counts an occasion, and returns whether the rule fires for it.
     pub fn fires(&mut self) -> bool {
         self.seen += 1;
@@ -53,11 +66,13 @@ impl Trigger {
     }
 }
 
-/// The times of a rule that goes by the clock, from when it is added.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// The times of a rule, from when it is added. Only a timed rule waits for packets, or repeats.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Schedule {
     /// The first.
     pub at: Duration,
+    /// The packets of its target that must then pass.
+    pub after: Option<u64>,
     /// From each to the next.
     pub every: Duration,
     /// How often the rule fires in all.

@@ -142,6 +142,13 @@ impl<'a> Word<'a> {
             .ok_or_else(|| self.wrong(format!("expected a name, as in {}=node1", self.key)))
     }
 
+    /// A node, by its name or its number.
+    pub(crate) fn node(self) -> Result<u8> {
+        let name = self.value.unwrap_or_default();
+        let number = name.strip_prefix("node").unwrap_or(name).parse();
+        number.map_err(|_| self.wrong(format!("expected a node, as in {}=node1", self.key)))
+    }
+
     /// A number in decimal or, after `0x`, in hexadecimal.
     pub(crate) fn number(self, range: RangeInclusive<u64>) -> Result<u64> {
         let text = self.value.unwrap_or_default();
