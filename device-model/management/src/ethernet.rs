@@ -3,14 +3,27 @@
 use vhca_abi::{
     command::PortState,
     ids::{Lid, Mac},
-    limits::{GIDS, NO_VLAN},
+    limits::NO_VLAN,
     qp::Path,
 };
 use vhca_wire::{Ethernet, Gid, Grh, Lrh, Mtu, mac_of, nickname};
 
 use crate::Port;
 
-const EMPTY: (Gid, u16) = (Gid([0; 16]), NO_VLAN);
+const EMPTY: GidEntry = GidEntry { gid: Gid([0; 16]), vlan: NO_VLAN, mac: None, is_v1: false };
+
+/// An entry of a GID table.
+#[derive(Clone, Copy, Debug)]
+pub struct GidEntry {
+    /// The IP address, or zero if the entry is empty.
+    pub gid: Gid,
+    /// The VLAN id, or `NO_VLAN`.
+    pub vlan: u16,
+    /// The address of the entry's macvlan, which replaces the port's.
+    pub mac: Option<Mac>,
+    /// Whether its packets are RoCEv1.
+    pub is_v1: bool,
+}
 
 /// What the driver has said of a port's netdev. The default restricts nothing.
 #[derive(Clone, Copy, Debug)]
@@ -49,19 +62,21 @@ impl Port {
             && payload_bytes <= self.netdev.mtu.bytes() as usize
     }
 
-    /// Writes an entry of its GID table. Returns false if there is no such entry.
-    pub fn set_gid(&mut self, index: usize, gid: Gid, vlan: u16) -> bool {
-        if index < GIDS {
-            self.gids.resize(self.gids.len().max(index + 1), EMPTY);
-            self.gids[index] = (gid, vlan.min(NO_VLAN));
-        }
-        index < GIDS
+    /// Writes an entry of its GID table.
+    pub fn set_gid(&mut self, index: usize, entry: GidEntry) {
+        self.gids.resize(self.gids.len().max(index + 1), EMPTY);
+        self.gids[index] = GidEntry { vlan: entry.vlan.min(NO_VLAN), ..entry };
     }
 
-    /// The entries of its GID table that are not empty, each with its index and its VLAN.
-    pub fn gids(&self) -> impl Iterator<Item = (usize, Gid, Option<u16>)> {
-        let entries = self.gids.iter().enumerate().filter(|(_, entry)| entry.0 != EMPTY.0);
-        entries.map(|(index, &(gid, vlan))| (index, gid, (vlan < NO_VLAN).then_some(vlan)))
+    /// Whether this is the port's address, or that of an entry of its GID table.
+    #[inline]
+    pub fn has_mac(&self, mac: Mac) -> bool {
+        self.mac() == mac || self.gids().any(|(_, entry)| entry.mac == Some(mac))
+    }
+
+    /// The entries of its GID table that are not empty, each with its index.
+    pub fn gids(&self) -> impl Iterator<Item = (usize, &GidEntry)> {
+        self.gids.iter().enumerate().filter(|(_, entry)| entry.gid != EMPTY.gid)
     }
 
     /// Empties the port's GID table, and forgets its netdev.
@@ -73,7 +88,7 @@ impl Port {
     /// Returns whether the port takes multicast with this VLAN id. Frames with no VLAN tag need no
     /// GID.
     pub fn is_on_vlan(&self, vlan: u16) -> bool {
-        vlan >= NO_VLAN || self.gids().any(|(_, _, own)| own == Some(vlan))
+        vlan >= NO_VLAN || self.gids().any(|(_, entry)| entry.vlan == vlan)
     }
 
     /// Whether a packet with this header is addressed to it.
@@ -81,11 +96,10 @@ impl Port {
     pub fn has_gid(&self, grh: &Grh) -> bool {
         match grh.ethernet {
             None => grh.destination == self.gid(),
-            Some(Ethernet { destination, vlan, .. }) => {
-                destination == self.mac()
-                    && grh.destination != EMPTY.0
-                    && self.gids.contains(&(grh.destination, vlan))
-            }
+            Some(Ethernet { destination, vlan, is_v1, .. }) => self.gids().any(|(_, entry)| {
+                (entry.gid, entry.vlan, entry.is_v1) == (grh.destination, vlan, is_v1)
+                    && entry.mac.unwrap_or(self.mac()) == destination
+            }),
         }
     }
 
@@ -93,15 +107,22 @@ impl Port {
     /// empty, or of the other version of IP, they lead nowhere.
     #[inline]
     pub fn route_through(&self, path: &Path, next_hop: Mac) -> (Lrh, Grh) {
-        let (source, vlan) = self.gids.get(usize::from(path.gid_index)).copied().unwrap_or(EMPTY);
+        let GidEntry { gid: source, vlan, mac, is_v1 } =
+            *self.gids.get(usize::from(path.gid_index)).unwrap_or(&EMPTY);
         let destination = Gid(path.gid);
-        let can_send = source != EMPTY.0 && source.ip().is_ipv4() == destination.ip().is_ipv4();
+        let can_send =
+            source != EMPTY.gid && (is_v1 || source.ip().is_ipv4() == destination.ip().is_ipv4());
         let lrh = Lrh {
             destination: if can_send { nickname(next_hop) } else { Lid(0) },
             source: self.lid,
             service_level: if vlan < NO_VLAN { path.service_level % 8 } else { 0 },
         };
-        let ethernet = Some(Ethernet { destination: next_hop, source: self.mac(), vlan });
+        let ethernet = Some(Ethernet {
+            destination: next_hop,
+            source: mac.unwrap_or(self.mac()),
+            vlan,
+            is_v1,
+        });
         let Path { flow_label, traffic_class, hop_limit, .. } = *path;
         (lrh, Grh { destination, source, flow_label, traffic_class, hop_limit, ethernet })
     }

@@ -21,7 +21,7 @@ mod tables;
 mod traps;
 
 pub use self::{
-    ethernet::Netdev,
+    ethernet::{GidEntry, Netdev},
     mad::Mad,
     node::Node,
     port::{Link, Port, PortCounters, Speed, Width},

@@ -1,7 +1,7 @@
 //! An HCA or a switch, as a member of the subnet.
 
 use vhca_abi::{
-    command::PortState,
+    command::{Identity, PortState},
     event::EventKind,
     mad::{CLASS_PERFORMANCE, is_for_sma_or_pma},
 };
@@ -18,6 +18,8 @@ pub struct Node {
     pub guid: u64,
     /// The node description. The SMA reports the first 64 bytes.
     pub description: String,
+    /// The card that the node says it is, unless that is vhca.
+    pub identity: Option<Identity>,
     /// The forwarding tables, if the node is a switch.
     pub tables: Option<Tables>,
     /// By number. Port 0 is a switch's own, and an HCA's is never used.

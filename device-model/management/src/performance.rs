@@ -8,15 +8,19 @@ use crate::{
 
 const CLASS_PORT_INFO: u16 = 0x01;
 const PORT_COUNTERS: u16 = 0x12;
+const RECEIVE_ERROR_DETAILS: u16 = 0x15;
+const DISCARD_DETAILS: u16 = 0x16;
 const PORT_COUNTERS_EXTENDED: u16 = 0x1d;
 
 const PORT_SELECT: Field = Field(8, 8);
 const COUNTER_SELECT: Field = Field(16, 16);
+/// In the extended attribute, this selects the counters of errors.
+const COUNTER_SELECT_2: Field = Field(32, 32);
 
-/// A counter: its bit of `COUNTER_SELECT`, its field, and where it is kept.
+/// A counter: its bit of `COUNTER_SELECT` or, from 16 up, of `COUNTER_SELECT_2`; its field; and where it is kept.
 type Counter = (u8, Field, fn(&mut PortCounters) -> &mut u64);
 
-/// The other counters are always zero.
+/// The other counters of each attribute are always zero.
 const BASIC: [Counter; 8] = [
     (2, Field(56, 8), |port| &mut port.link_downs),
     (3, Field(64, 16), |port| &mut port.receive_errors),
@@ -27,14 +31,25 @@ const BASIC: [Counter; 8] = [
     (14, Field(256, 32), |port| &mut port.sent_packets),
     (15, Field(288, 32), |port| &mut port.received_packets),
 ];
-const EXTENDED: [Counter; 6] = [
+const EXTENDED: [Counter; 10] = [
     (0, Field(64, 64), |port| &mut port.sent_words),
     (1, Field(128, 64), |port| &mut port.received_words),
     (2, Field(192, 64), |port| &mut port.sent_packets),
     (3, Field(256, 64), |port| &mut port.received_packets),
     (6, Field(448, 64), |port| &mut port.sent_multicast),
     (7, Field(512, 64), |port| &mut port.received_multicast),
+    (18, Field(704, 64), |port| &mut port.link_downs),
+    (19, Field(768, 64), |port| &mut port.receive_errors),
+    (21, Field(896, 64), |port| &mut port.relay_errors),
+    (22, Field(960, 64), |port| &mut port.discards),
 ];
+/// A wrong CRC is a local physical error, and a missing route a DLID mapping error.
+const RECEIVE_ERRORS: [Counter; 2] = [
+    (0, Field(32, 16), |port| &mut port.receive_errors),
+    (3, Field(80, 16), |port| &mut port.relay_errors),
+];
+/// On InfiniBand a port discards only while it is inactive.
+const DISCARDS: [Counter; 1] = [(0, Field(32, 16), |port| &mut port.discards)];
 const SENT_UNICAST: Field = Field(320, 64);
 const RECEIVED_UNICAST: Field = Field(384, 64);
 
@@ -42,19 +57,17 @@ impl Node {
     pub(crate) fn run_pma(&mut self, request: Request, data: &mut [u8]) -> Result<(), Refusal> {
         let counters = match request.attribute {
             CLASS_PORT_INFO if !request.is_set => {
-                const EXTENDED_WIDTH: u16 = 1 << 9;
-                data.fill(0);
-                data[..2].fill(1);
-                Field(16, 16).set(data, EXTENDED_WIDTH);
-                Field(59, 5).set(data, RESPONSE_EXPONENT);
+                describe_class(data);
                 return Ok(());
             }
             PORT_COUNTERS => &BASIC[..],
+            RECEIVE_ERROR_DETAILS => &RECEIVE_ERRORS[..],
+            DISCARD_DETAILS => &DISCARDS[..],
             PORT_COUNTERS_EXTENDED => &EXTENDED[..],
             _ => return Err(Refusal::Unsupported),
         };
         let number = PORT_SELECT.get(data) as u8;
-        let selected = COUNTER_SELECT.get(data);
+        let selected = COUNTER_SELECT.get(data) | (COUNTER_SELECT_2.get(data) << 16);
         valid_if(self.has_port(number.into()))?;
         let port = &mut self.port_mut(number).counters;
         data[4..].fill(0);
@@ -71,4 +84,15 @@ impl Node {
         }
         Ok(())
     }
+}
+
+fn describe_class(data: &mut [u8]) {
+    const EXTENDED_WIDTH: u16 = 1 << 9;
+    const TRANSMIT_WAIT: u16 = 1 << 12;
+    const EXTENDED_ERRORS: u32 = 1 << 1;
+    data.fill(0);
+    data[..2].fill(1);
+    Field(16, 16).set(data, EXTENDED_WIDTH | TRANSMIT_WAIT);
+    Field(32, 27).set(data, EXTENDED_ERRORS);
+    Field(59, 5).set(data, RESPONSE_EXPONENT);
 }

@@ -3,7 +3,7 @@
 use vhca_abi::{command::PortState, event::EventKind, ids::Lid, limits::PKEYS};
 use vhca_wire::{DEFAULT_PKEY, Gid};
 
-use crate::Netdev;
+use crate::{GidEntry, Netdev};
 
 const DEFAULT_PREFIX: u64 = 0xfe80 << 48;
 const FULL_MEMBER: u16 = 0x8000;
@@ -15,7 +15,9 @@ pub enum Width {
     X1 = 1,
     #[default]
     X4 = 2,
+    X8 = 4,
     X12 = 8,
+    X2 = 16,
 }
 
 /// A lane's speed. The values are those of `enum ib_port_speed`.
@@ -28,6 +30,32 @@ pub enum Speed {
     Fdr = 16,
     #[default]
     Edr = 32,
+    Hdr = 64,
+    Ndr = 128,
+}
+
+impl Width {
+    /// Every width, with its name and its lanes. The usual one is first.
+    pub const ALL: [(Self, &str, u32); 5] = [
+        (Self::X4, "4X", 4),
+        (Self::X1, "1X", 1),
+        (Self::X2, "2X", 2),
+        (Self::X8, "8X", 8),
+        (Self::X12, "12X", 12),
+    ];
+}
+
+impl Speed {
+    /// Every speed, with its name and the nominal Gb/s of four lanes.
+    pub const ALL: [(Self, &str, u32); 7] = [
+        (Self::Sdr, "SDR", 10),
+        (Self::Ddr, "DDR", 20),
+        (Self::Qdr, "QDR", 40),
+        (Self::Fdr, "FDR", 56),
+        (Self::Edr, "EDR", 100),
+        (Self::Hdr, "HDR", 200),
+        (Self::Ndr, "NDR", 400),
+    ];
 }
 
 /// The width and speed that a link reports. Its real rate is that at which the host can copy.
@@ -37,6 +65,32 @@ pub struct Link {
     pub width: Width,
     /// The speed of each lane.
     pub speed: Speed,
+}
+
+impl Link {
+    /// Returns the link with this nominal rate in Gb/s, if there is one.
+    pub fn of_rate(gbps: u32) -> Option<Self> {
+        Width::ALL.into_iter().find_map(|(width, _, lanes)| {
+            let (speed, ..) = Speed::ALL.into_iter().find(|speed| speed.2 * lanes == 4 * gbps)?;
+            Some(Self { width, speed })
+        })
+    }
+
+    /// Returns the time for which a byte of data occupies the link.
+    pub fn picoseconds_per_byte(self) -> u64 {
+        let on_one_lane = match self.speed {
+            Speed::Sdr => 4000,
+            Speed::Ddr => 2000,
+            Speed::Qdr => 1000,
+            Speed::Fdr => 587,
+            Speed::Edr => 320,
+            Speed::Hdr => 160,
+            Speed::Ndr => 80,
+        };
+        let lanes =
+            Width::ALL.into_iter().find(|width| width.0 == self.width).map_or(1, |width| width.2);
+        on_one_lane / u64::from(lanes)
+    }
 }
 
 /// The counters that the PMA reports, and can reset.
@@ -86,8 +140,8 @@ pub struct Port {
     pub qkey_violations: u16,
     pub(crate) guid: u64,
     pub(crate) prefix: u64,
-    /// On Ethernet its addresses, each with its VLAN, up to the last entry that has been written.
-    pub(crate) gids: Vec<(Gid, u16)>,
+    /// On Ethernet its GID table, up to the last entry that has been written.
+    pub(crate) gids: Vec<GidEntry>,
     pub(crate) netdev: Netdev,
     pub(crate) capabilities: u32,
     /// The subnet manager has turned it off.

@@ -8,7 +8,7 @@ use vhca_abi::{
 use vhca_wire::{Mtu, mac_of};
 
 use crate::{
-    Port, Speed,
+    Port, Speed, Width,
     mad::{Field, Refusal, valid_if},
 };
 
@@ -42,6 +42,7 @@ const REREGISTER: Field = Field(408, 1);
 const SUBNET_TIMEOUT: Field = Field(411, 5);
 const RESPONSE_TIME: Field = Field(419, 5);
 const ERROR_THRESHOLDS: Field = Field(424, 8);
+const CAPABILITIES_2: Field = Field(480, 16);
 const EXTENDED_SPEED: Field = Field(496, 4);
 const EXTENDED_SPEEDS: [Field; 2] = [Field(500, 4), Field(507, 5)];
 
@@ -51,6 +52,9 @@ const LINK_UP: u8 = 5;
 
 /// Traps, a system image GUID, extended speeds, notices of capabilities, and client reregistration.
 const OWN_CAPABILITIES: u32 = (1 << 3) | (1 << 11) | (1 << 14) | (1 << 22) | (1 << 25);
+const HAS_CAPABILITIES_2: u32 = 1 << 15;
+/// The bits of the second mask for 2X, HDR and NDR.
+const NEWER_LINKS: u16 = (1 << 4) | (1 << 5) | (1 << 10);
 /// IsSM, IsSMDisabled, and the management classes that software can serve.
 const SOFTWARE_CAPABILITIES: u32 = (1 << 1) | (1 << 10) | (0b1_1011 << 16) | (1 << 23);
 /// An answer takes at most 4.096 µs times 2 to this power, since the host may be busy.
@@ -62,7 +66,7 @@ impl Port {
         PortInfo {
             gid: self.gid().0,
             pkeys: self.pkeys,
-            capabilities: OWN_CAPABILITIES | self.capabilities,
+            capabilities: OWN_CAPABILITIES | HAS_CAPABILITIES_2 | self.capabilities,
             lid: self.lid,
             sm_lid: Lid(SM_LID.get(&self.info) as u16),
             pkey_violations: self.pkey_violations,
@@ -160,6 +164,8 @@ impl Port {
         let (speed, extended_speed) = match self.link.speed {
             Speed::Fdr => (Speed::Qdr as u8, 1),
             Speed::Edr => (Speed::Qdr as u8, 2),
+            Speed::Hdr => (Speed::Qdr as u8, 4),
+            Speed::Ndr => (Speed::Qdr as u8, 8),
             older => (older as u8, 0u8),
         };
         let up_to = |bit: u8| (2 * bit).saturating_sub(1);
@@ -170,6 +176,7 @@ impl Port {
         PREFIX.set(data, self.prefix);
         LID.set(data, info.lid.0);
         CAPABILITIES.set(data, info.capabilities);
+        CAPABILITIES_2.set(data, NEWER_LINKS);
         PKEY_VIOLATIONS.set(data, info.pkey_violations);
         QKEY_VIOLATIONS.set(data, info.qkey_violations);
         let lmc = (LMC, info.lmc);
@@ -182,9 +189,10 @@ impl Port {
         {
             field.set(data, value);
         }
-        const NO_8X: u8 = !4;
+        let narrower =
+            Width::X1 as u8 | if self.link.width == Width::X12 { Width::X4 as u8 } else { 0 };
         for (fields, value) in [
-            (WIDTHS, up_to(info.width) & NO_8X),
+            (WIDTHS, info.width | narrower),
             (SPEEDS, up_to(speed)),
             (EXTENDED_SPEEDS, up_to(extended_speed)),
         ] {

@@ -15,6 +15,8 @@ const PORT_INFO: u16 = 0x15;
 const PKEY_TABLE: u16 = 0x16;
 const LINEAR_TABLE: u16 = 0x19;
 const MULTICAST_TABLE: u16 = 0x1b;
+/// opensm and ibnetdiscover ask a Mellanox card for this, to learn whether its link is FDR10.
+const MELLANOX_PORT_INFO: u16 = 0xff90;
 
 impl Node {
     pub(crate) fn run_sma(
@@ -32,6 +34,7 @@ impl Node {
                 data.fill(0);
                 Field(0, 64).set(data, self.port(own).guid);
             }
+            (MELLANOX_PORT_INFO, false, _) if self.identity.is_some() => data.fill(0),
             (PORT_INFO, ..) => return self.port_info(request, hide_m_key, data),
             (PKEY_TABLE, ..) => return self.pkey_table(request, data),
             (SWITCH_INFO, _, Some(tables)) => return tables.switch_info(request, data),
@@ -49,10 +52,11 @@ impl Node {
         let node = (Field(96, 64), self.guid);
         let port_guid = (Field(160, 64), self.port(self.addressed_port(port)).guid);
         let partitions = (Field(224, 16), PKEYS as u64);
-        let device = (Field(240, 16), DEVICE_ID.into());
-        let revision = (Field(256, 32), 1);
+        let device = (Field(240, 16), self.identity.map_or(DEVICE_ID, |card| card.part).into());
+        let revision = (Field(256, 32), self.identity.map_or(1, |card| card.revision).into());
         let local_port = (Field(288, 8), port.into());
-        let vendor = (Field(296, 24), self.guid >> 40);
+        let vendor =
+            (Field(296, 24), self.identity.map_or(self.guid >> 40, |card| card.vendor.into()));
         for (field, value) in
             [system_image, node, port_guid, partitions, device, revision, local_port, vendor]
         {
