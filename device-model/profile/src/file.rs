@@ -24,7 +24,7 @@ fn interpret(
         None => plain(),
     };
     let mut profile = profile.ok_or_else(|| {
-        (base.map(|base| base.span()), r#"`base` must be "default", "cx3" or "cib""#.to_owned())
+        (base.map(|base| base.span()), format!("`base` must be one of {}", Profile::names()))
     })?;
 
     let mut entries = Vec::new();
@@ -39,6 +39,10 @@ fn interpret(
     entries.sort_by_key(|entry| entry.0.start);
     for (place, name, value) in entries {
         profile.set(&name, &spelling(text, value)).map_err(|problem| (Some(place), problem))?;
+        let rest = text.get(value.span().end..).unwrap_or_default().trim_start_matches([' ', '\t']);
+        if rest.starts_with("# assumed") {
+            profile.assume(&name);
+        }
     }
     Ok(profile)
 }

@@ -7,6 +7,7 @@ use vhca_hca::CacheSize;
 
 const MAX_ENTRIES: u32 = CacheSize::MAX as u32;
 const MAX_NS: u32 = 100_000;
+pub(crate) const ALL_KEYS: u64 = (1 << KEYS.len()) - 1;
 
 /// One key of a profile.
 pub struct Key {
@@ -15,6 +16,7 @@ pub struct Key {
     /// What the key stands for.
     pub meaning: &'static str,
     rule: Rule,
+    load: fn(&Profile) -> u32,
     store: fn(&mut Profile, u32),
 }
 
@@ -48,11 +50,15 @@ macro_rules! profile {
     )+) => {
         /// A card and its host.
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-        pub struct Profile { $(#[doc = $doc] pub $table: $Table,)+ }
+        pub struct Profile {
+            $(#[doc = $doc] pub $table: $Table,)+
+            /// A bit for each of [`KEYS`] whose value no measurement of this card supports.
+            pub(crate) assumed: u64,
+        }
 
         impl Profile {
             pub(crate) fn zero() -> Self {
-                Self { $($table: $Table { $($key: Field::of(0),)+ },)+ }
+                Self { $($table: $Table { $($key: Field::of(0),)+ },)+ assumed: ALL_KEYS }
             }
         }
 
@@ -67,6 +73,7 @@ macro_rules! profile {
             name: concat!(stringify!($table), ".", stringify!($key)),
             meaning: $meaning.trim_ascii(),
             rule: { use Rule::*; $rule },
+            load: |profile| profile.$table.$key.into(),
             store: |profile, value| profile.$table.$key = Field::of(value),
         },)+)+];
     };
@@ -81,6 +88,8 @@ profile! {
         gbps: u32 = Number(1..=1600),
         /// A packet's time from one card to another, apart from its length.
         latency_ns: u32 = Number(0..=MAX_NS),
+        /// What RoCE adds to that time.
+        roce_ns: u32 = Number(0..=MAX_NS),
     }
     /// The bus.
     pcie: Pcie {
@@ -95,12 +104,23 @@ profile! {
     units: Units {
         /// The processing units. One serves each QP.
         count: u32 = Number(1..=1024),
-        /// A unit's time to make a request's packet.
+        /// A unit's time to make a request's first packet.
         send_ns: u32 = Number(1..=MAX_NS),
-        /// A unit's time to take a packet.
+        /// A unit's time to take a message's first packet, or an ACK.
         receive_ns: u32 = Number(1..=MAX_NS),
         /// A unit's further time for each DMA of payload, and for each CQE.
         dma_ns: u32 = Number(0..=MAX_NS),
+        /// The reads of WQEs and of the MTT for which a unit can wait at once.
+        overlap: u32 = Number(1..=1024),
+        /// The most bytes of one QP's READ responses that a responder fetches in a PCIe round trip.
+        read_bytes: u32 = Number(256..=1 << 24),
+    }
+    /// The doorbell registers of a verbs context, which its QPs get in the order of their creation.
+    uars: Uars {
+        /// The QPs of a context that get a doorbell register to themselves.
+        own: u32 = Number(0..=1024),
+        /// The doorbell registers, each with a lock, that its other QPs get in turn.
+        shared: u32 = Number(1..=1024),
     }
     /// Atomics at the responder.
     atomics: Atomics {
@@ -140,6 +160,8 @@ profile! {
         mmio_ns: u32 = Number(0..=MAX_NS),
         /// The CPU's time to use a line of memory that is not in its own cache.
         touch_ns: u32 = Number(0..=MAX_NS),
+        /// The time in which a lock's line moves to another core, for each doubling of the cores that want it.
+        handoff_ns: u32 = Number(0..=MAX_NS),
     }
     /// What the card offers.
     limits: Limits {
@@ -150,13 +172,15 @@ profile! {
         /// The most entries in a CQ.
         cq_entries: u32 = PowerOfTwo(1..=MAX_CQ_ENTRIES),
         /// The most SGEs in a WR.
-        gather_entries: u32 = PowerOfTwo(1..=MAX_SGE),
-        /// The most READs and atomics in progress on a QP, each way. With 16, a QP may have 128 of its own.
+        gather_entries: u32 = Number(1..=MAX_SGE),
+        /// The most READs and atomics in progress on a QP, each way. With 16, and without `connectx`, a QP may have 128 of its own.
         reads: u32 = Number(1..=MAX_READS as u32),
         /// Whether the card has atomics.
         atomics: bool = Switch,
         /// Whether the card has SRQs, and so XRC.
         shared_queues: bool = Switch,
+        /// Whether the verbs behave as those of a ConnectX-5 or later.
+        connectx: bool = Switch,
     }
 }
 
@@ -185,6 +209,34 @@ impl Key {
         }
     }
 
+    /// The nearest value that it may have, unless it takes only powers of two.
+    pub fn clamp(&self, value: u32) -> u32 {
+        match &self.rule {
+            Rule::Number(range) | Rule::PowerOfTwo(range) => {
+                value.clamp(*range.start(), *range.end())
+            }
+            Rule::Switch => value.min(1),
+        }
+    }
+
+    /// Its value in a profile. A switch is 0 or 1.
+    pub fn get(&self, profile: &Profile) -> u32 {
+        (self.load)(profile)
+    }
+
+    /// Its value in a profile, as a file has it.
+    pub fn text(&self, profile: &Profile) -> String {
+        match self.rule {
+            Rule::Switch => (self.get(profile) != 0).to_string(),
+            _ => self.get(profile).to_string(),
+        }
+    }
+
+    /// The key of this name.
+    pub fn named(name: &str) -> Option<&'static Self> {
+        KEYS.iter().find(|key| key.name == name)
+    }
+
     fn table(&self) -> &'static str {
         self.name.split_once('.').map_or("", |(table, _)| table)
     }
@@ -192,12 +244,28 @@ impl Key {
 
 impl Profile {
     /// Gives a key the value that `text` spells. The error says what is wrong with either.
+    /// The value no longer counts as assumed.
     pub fn set(&mut self, name: &str, text: &str) -> Result<(), String> {
-        let key = KEYS.iter().find(|key| key.name == name).ok_or_else(|| unknown(name))?;
+        let key = Key::named(name).ok_or_else(|| unknown(name))?;
         let wrong = || format!("`{name}` must be {}, not `{text}`", key.values());
         (key.store)(self, key.parse(text).ok_or_else(wrong)?);
+        self.assumed &= !bit(name);
         Ok(())
     }
+
+    /// Whether the key's value is only carried over from another card, or guessed.
+    pub fn is_assumed(&self, name: &str) -> bool {
+        self.assumed & bit(name) != 0
+    }
+
+    /// Marks the key's value as assumed.
+    pub fn assume(&mut self, name: &str) {
+        self.assumed |= bit(name);
+    }
+}
+
+fn bit(name: &str) -> u64 {
+    KEYS.iter().position(|key| key.name == name).map_or(0, |index| 1 << index)
 }
 
 pub(crate) fn is_table(name: &str) -> bool {

@@ -8,20 +8,23 @@
 mod file;
 mod keys;
 
-use vhca_abi::command::Features;
+use vhca_abi::command::{Behaviour, Features};
 use vhca_format::FileError;
-use vhca_hca::{CacheSizes, Config, PcieHeaders};
+use vhca_hca::{CacheSizes, Config, PcieHeaders, PcieLink};
 use vhca_management::Speed;
 
 pub use self::{
     file::MAX_FILE_BYTES,
-    keys::{Atomics, Caches, Cpu, KEYS, Key, Limits, Link, Pcie, Profile, Units},
+    keys::{Atomics, Caches, Cpu, KEYS, Key, Limits, Link, Pcie, Profile, Uars, Units},
 };
 
 /// The profiles that come with vhca, by name.
-pub const SHIPPED: [(&str, &str); 2] = [
+pub const SHIPPED: [(&str, &str); 5] = [
     ("cx3", include_str!("../../../qemu-config/profiles/cx3.toml")),
     ("cib", include_str!("../../../qemu-config/profiles/cib.toml")),
+    ("cx5", include_str!("../../../qemu-config/profiles/cx5.toml")),
+    ("cx6", include_str!("../../../qemu-config/profiles/cx6.toml")),
+    ("cx7", include_str!("../../../qemu-config/profiles/cx7.toml")),
 ];
 
 impl Profile {
@@ -40,8 +43,14 @@ impl Profile {
         Some(Self {
             link: Link { ports: 1, gbps: 100, ..link },
             caches: Caches { miss_ns, context_bytes, ..Self::blank().caches },
+            assumed: keys::ALL_KEYS,
             ..shipped("cib")?
         })
+    }
+
+    /// The names that [`Profile::named`] knows, for a message.
+    pub fn names() -> String {
+        format!("{} and default", SHIPPED.map(|(name, _)| name).join(", "))
     }
 
     /// Reads a profile's file.
@@ -69,8 +78,13 @@ impl Profile {
                 reads: limits.reads as u8,
                 features: Features::ATOMICS.when(limits.atomics)
                     | Features::SHARED_QUEUES.when(limits.shared_queues),
+                behaviour: if limits.connectx { Behaviour::CONNECTX } else { Behaviour::STRICT },
             },
             pcie: PcieHeaders::of_generation(self.pcie.generation),
+            pcie_link: PcieLink {
+                generation: self.pcie.generation as u8,
+                lanes: self.pcie.lanes as u8,
+            },
             ..Config::default()
         }
     }
@@ -95,6 +109,7 @@ impl Profile {
             reads: reads.into(),
             atomics: true,
             shared_queues: true,
+            connectx: false,
         };
         let mut profile = Self { limits, ..Self::zero() };
         profile.set_caches(Default::default());
@@ -103,21 +118,32 @@ impl Profile {
 }
 
 impl Link {
-    /// What a port calls itself: the fastest 4X link that is no faster than this.
+    /// What a port calls itself: the link of this rate or, if none has it, the fastest 4X link below it.
     pub fn reported(&self) -> vhca_management::Link {
-        let speed = match self.gbps {
-            ..20 => Speed::Sdr,
-            20..40 => Speed::Ddr,
-            40..56 => Speed::Qdr,
-            56..100 => Speed::Fdr,
-            100.. => Speed::Edr,
-        };
-        vhca_management::Link { speed, ..Default::default() }
+        vhca_management::Link::of_rate(self.gbps).unwrap_or_else(|| {
+            let below = Speed::ALL.into_iter().rfind(|&(_, _, gbps)| gbps <= self.gbps);
+            vhca_management::Link {
+                speed: below.map_or(Speed::Sdr, |it| it.0),
+                ..Default::default()
+            }
+        })
     }
 
-    /// What all ports carry each way. Up to QDR ten bits encode eight, and after it 66 encode 64.
-    pub fn bytes_per_ns(&self) -> f64 {
-        let encoding = if self.gbps <= 40 { 8.0 / 10.0 } else { 64.0 / 66.0 };
+    /// Says which rate a port reports, if no link has this one.
+    pub fn inexact_rate(&self) -> Option<u32> {
+        let reported = Speed::ALL.into_iter().find(|it| it.0 == self.reported().speed);
+        reported.map(|it| it.2).filter(|_| vhca_management::Link::of_rate(self.gbps).is_none())
+    }
+
+    /// What all ports carry each way. The nominal rates of QDR and FDR count the line code's bits
+    /// too, and those of EDR, later links and Ethernet do not.
+    pub fn bytes_per_ns(&self, is_roce: bool) -> f64 {
+        let encoding = match self.gbps {
+            _ if is_roce => 1.0,
+            25 | 50 | 100.. => 1.0,
+            ..=40 => 8.0 / 10.0,
+            _ => 64.0 / 66.0,
+        };
         f64::from(self.ports * self.gbps) * encoding / 8.0
     }
 }
