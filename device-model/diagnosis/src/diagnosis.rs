@@ -179,6 +179,9 @@ impl Diagnosis {
                     .push(refusals.explain(hcas, context, guest, caller, header, text));
                 return ack;
             }
+            AnnotationKind::TOLERATED => {
+                self.checker.iter_mut().for_each(|it| it.tolerate(hcas, hca, &caller, text));
+            }
             AnnotationKind::CREATED => make_awkward(hcas, hca, header),
             _ => {}
         }

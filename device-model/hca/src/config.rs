@@ -1,25 +1,40 @@
 //! What differs from one HCA to another.
 
-use std::str::FromStr;
+use std::{str::FromStr, time::Duration};
 
 use vhca_abi::{
-    command::{Features, LinkLayer},
+    command::{Behaviour, Features, Identity, LinkLayer},
     limits,
 };
 
-use crate::observe::PcieHeaders;
+use crate::{identity, observe::PcieHeaders};
 
 /// The parameters of an HCA.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Config {
+    /// The card that it says it is.
+    pub identity: Identity,
     /// The sizes of its caches.
     pub caches: CacheSizes,
     /// The limits and features that it reports.
     pub limits: Limits,
     /// The TLP header sizes with which its PCIe traffic is counted.
     pub pcie: PcieHeaders,
+    /// The link that its configuration space reports.
+    pub pcie_link: PcieLink,
     /// The link layer of its ports.
     pub link_layer: LinkLayer,
+    /// The longest ACK timeout that it waits, whatever a QP asks for.
+    pub max_ack_timeout: Option<Duration>,
+}
+
+/// A PCIe link.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PcieLink {
+    /// The generation, from 1.
+    pub generation: u8,
+    /// The lanes.
+    pub lanes: u8,
 }
 
 /// The entries in each cache.
@@ -54,6 +69,8 @@ pub struct Limits {
     pub reads: u8,
     /// The optional features.
     pub features: Features,
+    /// Whose rules it follows where adapters differ.
+    pub behaviour: Behaviour,
 }
 
 /// One size for all caches: a power of two.
@@ -107,6 +124,20 @@ impl From<CacheSize> for Config {
     }
 }
 
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            identity: identity::OWN,
+            caches: CacheSizes::default(),
+            limits: Limits::default(),
+            pcie: PcieHeaders::default(),
+            pcie_link: PcieLink { generation: 3, lanes: 16 },
+            link_layer: LinkLayer::default(),
+            max_ack_timeout: None,
+        }
+    }
+}
+
 impl Default for CacheSizes {
     fn default() -> Self {
         CacheSize::default().into()
@@ -115,9 +146,10 @@ impl Default for CacheSizes {
 
 impl Limits {
     /// The READs and atomics that a QP itself may have in progress. A lowered limit holds for both
-    /// the requester and the responder.
+    /// the requester and the responder, and so does a ConnectX's.
     pub(crate) fn requested_reads(&self) -> u8 {
-        if self.reads < limits::MAX_READS { self.reads } else { limits::MAX_REQUESTED_READS }
+        let is_symmetric = self.reads < limits::MAX_READS || self.behaviour == Behaviour::CONNECTX;
+        if is_symmetric { self.reads } else { limits::MAX_REQUESTED_READS }
     }
 }
 
@@ -126,10 +158,12 @@ impl Default for Limits {
         Self {
             queue_wqes: limits::MAX_QUEUE_WQES,
             cq_entries: limits::MAX_CQ_ENTRIES,
-            sges: limits::MAX_SGE,
-            inline: limits::MAX_INLINE,
+            // A WQE of eight lines holds these, on every transport.
+            sges: 16,
+            inline: 444,
             reads: limits::MAX_READS,
             features: Features::ALL,
+            behaviour: Behaviour::STRICT,
         }
     }
 }

@@ -16,6 +16,7 @@ mod env;
 mod fatal;
 mod function;
 mod icm;
+pub mod identity;
 mod link;
 mod memory;
 mod names;
@@ -32,17 +33,18 @@ mod wq;
 pub use self::{
     bus::{AddressSpace, Bus, Direction, Payload},
     commands::describe_command,
-    config::{CacheSize, CacheSizeError, CacheSizes, Config, Limits},
-    env::{Adversary, Awkwardness, Env},
+    config::{CacheSize, CacheSizeError, CacheSizes, Config, Limits, PcieLink},
+    env::{Adversary, Awkwardness, Env, Lender},
     function::{Contexts, Hca, OutOfRange, VfioRegion},
     icm::{IcmContext, IcmTable},
-    link::{Packet, PacketBatch, Quantum, TxClass},
+    link::{Agenda, Packet, PacketBatch, Quantum, QueuedBatch, Ticket, TxClass},
     memory::{Buffer, MkeyContext},
     names::{access_names, bit_names},
     observe::{
         Activity, Cache, CacheCounters, Caches, Counter, Counters, Detail, DropCause, ErrorLog,
         Event, LogEntry, LogItem, Object, Observer, Observers, PcieHeaders, PeerQuery, PostedWqe,
-        ProcessEvent, QpCounters, StrictRule, Traffic, TransferCounters, View, WirePacket, WrIndex,
+        ProcessEvent, QpCounters, Request, StrictRule, Traffic, TransferCounters, View, WirePacket,
+        WrIndex,
     },
     queues::{CqContext, SrqContext, TagList, TagLists},
     strict::Strict,

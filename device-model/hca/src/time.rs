@@ -7,7 +7,8 @@ use std::{ops::Add, time::Duration};
 pub struct Time(u64);
 
 impl Time {
-    pub(crate) const NEVER: Self = Self(u64::MAX);
+    /// A time that never comes.
+    pub const NEVER: Self = Self(u64::MAX);
 
     /// The nanoseconds since the start, which is what software sees of the clock.
     #[inline]

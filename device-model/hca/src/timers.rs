@@ -52,21 +52,35 @@ impl Timers {
     /// An object whose timer has run out. The timer is then stopped.
     #[inline(always)]
     pub(crate) fn next_expired(&mut self, now: Time) -> Option<u32> {
-        if now < self.quiet_until { None } else { self.ring_alarms(now) }
+        if self.has_expired(now) { self.stop_first() } else { None }
+    }
+
+    #[inline(always)]
+    pub(crate) fn has_expired(&mut self, now: Time) -> bool {
+        now >= self.quiet_until && self.ring_alarms(now)
     }
 
     #[cold]
-    fn ring_alarms(&mut self, now: Time) -> Option<u32> {
+    fn stop_first(&mut self) -> Option<u32> {
+        let object = self.alarms.pop_first()?.1;
+        self.timers[object as usize] = Timer::default();
+        Some(object)
+    }
+
+    /// Moves on the alarms that ring early. Returns whether the first alarm's timer has run out.
+    #[cold]
+    fn ring_alarms(&mut self, now: Time) -> bool {
         loop {
             self.quiet_until = self.next_alarm().unwrap_or(Time::NEVER);
-            if now < self.quiet_until {
-                return None;
+            let Some(&(_, object)) = self.alarms.first().filter(|first| first.0 <= now) else {
+                return false;
+            };
+            let deadline = self.timers[object as usize].deadline;
+            if deadline.is_some_and(|deadline| deadline <= now) {
+                return true;
             }
-            let object = self.alarms.pop_first()?.1;
-            match std::mem::take(&mut self.timers[object as usize]).deadline {
-                Some(deadline) if deadline <= now => return Some(object),
-                later => self.set(object, later),
-            }
+            self.stop_first();
+            self.set(object, deadline);
         }
     }
 

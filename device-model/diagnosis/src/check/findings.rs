@@ -26,17 +26,20 @@ pub enum Rule {
     WriteRace,
     /// A process closes the device or exits with objects left.
     Leak,
+    /// A verb breaks a rule of the specification, which a ConnectX does not enforce.
+    NonPortable,
 }
 
 impl Rule {
     /// Every rule.
-    pub const ALL: [Self; 6] = [
+    pub const ALL: [Self; 7] = [
         Self::BufferReused,
         Self::MrInUse,
         Self::MrStale,
         Self::MissingFence,
         Self::WriteRace,
         Self::Leak,
+        Self::NonPortable,
     ];
 
     /// Returns the name that reports and `--check-ignore` use.
@@ -48,6 +51,7 @@ impl Rule {
             Self::MissingFence => "missing-fence",
             Self::WriteRace => "write-race",
             Self::Leak => "leak",
+            Self::NonPortable => "non-portable",
         }
     }
 }

@@ -121,6 +121,12 @@ impl Checker {
         None
     }
 
+    /// Reports a verb that has succeeded only because the device behaves as a ConnectX.
+    pub(crate) fn tolerate(&mut self, hcas: &Hcas<'_>, hca: usize, caller: &Caller, text: &str) {
+        let call = part(hcas, hca, caller, "made the call");
+        self.findings.add(Rule::NonPortable, text.into(), vec![call], None);
+    }
+
     /// Checks a WR that has failed.
     pub(crate) fn fail(&mut self, hcas: &Hcas<'_>, qp: QpId, guest: &Guest, request: WrIndex) {
         self.scene(hcas).check_failure(qp, guest, request);

@@ -98,6 +98,11 @@ impl AddressSpace {
         Some(())
     }
 
+    /// Returns the guest's RAM, if the fast path is on.
+    pub(crate) fn ram(&self) -> Option<&Arc<MmapRegion>> {
+        self.ram.as_ref().map(|(_, ram)| ram)
+    }
+
     pub(crate) fn set_fast_path(&mut self, is_on: bool) {
         self.is_watched = !is_on;
         self.find_ram();

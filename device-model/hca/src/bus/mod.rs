@@ -1,6 +1,7 @@
 //! The memory that the HCA can reach: the guest's by DMA, and its own behind the doorbell BAR.
 
 mod address_space;
+mod merger;
 mod payload;
 
 use std::sync::{Arc, atomic::AtomicU64};
@@ -38,8 +39,11 @@ pub(crate) fn word_at<'a>(memory: &'a VolatileSlice<'_>, index: usize) -> Option
     memory.get_atomic_ref(index * size_of::<u64>()).ok()
 }
 
-pub(crate) use self::payload::PayloadSink;
 pub use self::{
     address_space::{AddressSpace, Direction},
     payload::Payload,
+};
+pub(crate) use self::{
+    merger::{Merger, offset_in},
+    payload::PayloadSink,
 };

@@ -79,6 +79,15 @@ impl<'a> Payload<'a> {
         if ends_message { self.copy_last(offset, target) } else { self.copy(offset, target) }
     }
 
+    /// Returns the pieces of the sender's memory, unless the payload is plain bytes.
+    #[inline(always)]
+    pub(super) fn pieces(self) -> Option<&'a [VolatileSlice<'a>]> {
+        match self.source {
+            Source::Pieces(pieces) => Some(pieces),
+            Source::Bytes(_) => None,
+        }
+    }
+
     #[inline(always)]
     fn copy(self, offset: usize, target: VolatileSlice<'_>) {
         match self.source {
@@ -134,13 +143,24 @@ impl<'a> Payload<'a> {
     }
 }
 
-fn copy_pieces(pieces: &[VolatileSlice<'_>], mut skip: usize, mut target: VolatileSlice<'_>) {
+fn copy_pieces(pieces: &[VolatileSlice<'_>], skip: usize, target: VolatileSlice<'_>) {
+    pair_pieces(pieces, skip, target, |source, target| source.copy_to_volatile_slice(target));
+}
+
+/// Hands `copy` each piece from the byte `skip` on, with what is left of `target`, until that is full.
+#[inline(always)]
+pub(super) fn pair_pieces<'s, 't>(
+    pieces: &[VolatileSlice<'s>],
+    mut skip: usize,
+    mut target: VolatileSlice<'t>,
+    mut copy: impl FnMut(VolatileSlice<'s>, VolatileSlice<'t>),
+) {
     for piece in pieces {
         let Ok(source) = piece.offset(skip) else {
             skip -= piece.len();
             continue;
         };
-        source.copy_to_volatile_slice(target);
+        copy(source, target);
         match target.offset(source.len()) {
             Ok(unfilled) if !unfilled.is_empty() => (target, skip) = (unfilled, 0),
             _ => return,

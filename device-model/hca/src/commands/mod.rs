@@ -120,6 +120,7 @@ impl Executor<'_> {
             Opcode::QUERY_PORT => self.call(body, Self::query_port),
             Opcode::QUERY_CLOCK => self.call(body, Self::query_clock),
             Opcode::QUERY_COUNTERS => self.call(body, Self::query_counters),
+            Opcode::QUERY_QUEUE_COUNTERS => self.call(body, Self::query_queue_counters),
             Opcode::MODIFY_PORT => self.call(body, Self::modify_port),
             Opcode::PROCESS_MAD => self.call(body, Self::process_mad),
             Opcode::SET_GID => self.call(body, Self::set_gid),

@@ -6,7 +6,7 @@ use vhca_abi::{
     qp::LinkLayer,
 };
 use vhca_faults::Purpose;
-use vhca_management::{Mad, Netdev, Port};
+use vhca_management::{GidEntry, Mad, Netdev, Port};
 use vhca_wire::{Gid, Mtu};
 
 use super::{Executor, require, require_zero};
@@ -22,10 +22,16 @@ impl Executor<'_> {
 
     pub(super) fn set_gid(
         &mut self,
-        &SetGid { gid, port, index, vlan }: &SetGid,
+        &SetGid { gid, port, index, vlan, mac, is_v1, reserved }: &SetGid,
     ) -> Result<(), CommandError> {
         require(self.is_on_ethernet(), Status::BAD_OPCODE)?;
-        require(self.port(port)?.set_gid(index.into(), Gid(gid), vlan), Status::BAD_PARAMETER)
+        require_zero(&reserved)?;
+        let is_valid = index < self.gid_entries() && is_v1 <= 1 && !mac.is_multicast();
+        let port = self.port(port)?;
+        require(is_valid, Status::BAD_PARAMETER)?;
+        let mac = Some(mac).filter(|&mac| mac != Mac::default());
+        port.set_gid(index.into(), GidEntry { gid: Gid(gid), vlan, mac, is_v1: is_v1 == 1 });
+        Ok(())
     }
 
     pub(super) fn set_netdev(&mut self, command: &SetNetdev) -> Result<(), CommandError> {

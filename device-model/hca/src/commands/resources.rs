@@ -43,8 +43,8 @@ impl Executor<'_> {
 
     pub(super) fn open_page(&mut self, command: &OpenPage) -> Result<(), CommandError> {
         require_zero(&command.reserved)?;
-        let max_inline = self.device.chip.transport.limits.inline;
-        self.device.uars.open(self.env, command.page, command.status, max_inline)
+        let limits = &self.device.chip.transport.limits;
+        self.device.uars.open(self.env, command.page, command.status, limits)
     }
 
     pub(super) fn close_page(&mut self, command: &ClosePage) -> Result<(), CommandError> {

@@ -4,7 +4,10 @@ mod doorbells;
 mod ingress;
 mod late;
 
+use std::sync::Arc;
+
 use vhca_abi::{
+    command::Identity,
     event::EventKind,
     ids::{DmaAddress, QpNumber},
 };
@@ -28,6 +31,7 @@ pub(crate) struct Device {
     pub(crate) commands_run: u32,
     /// Whether a fault rule has hung a command, so that no more are run.
     pub(crate) is_hung: bool,
+    pub(crate) identity: Identity,
     pub(crate) uars: Uars,
     pub(crate) annotations: Annotations,
     pub(crate) qps: IcmTable<QpContext>,
@@ -44,6 +48,7 @@ impl Device {
             is_hung: false,
             uars: Uars::new(),
             annotations: Annotations::default(),
+            identity: config.identity,
             qps: IcmTable::new(config.caches.qps),
             chip: Chip::new(node, config),
         }
@@ -73,6 +78,7 @@ impl Device {
         if let Some(mut qp) = begin_work(&mut self.qps, &mut self.chip, env, now, number)? {
             quantum.port = qp.context.attributes.port;
             quantum.qp = number;
+            quantum.ram = env.bus.memory.ram().map(Arc::as_ref);
             fill(&mut qp, quantum)?;
             env.emit(Event::Sent(quantum));
             env.emit(Event::QpDone);
@@ -80,9 +86,8 @@ impl Device {
         Ok(())
     }
 
-    /// Runs the expired timers, and writes the waiting EQEs. Returns the MSI-X vectors to raise.
     #[inline]
-    pub(crate) fn finish_pass(&mut self, env: &Env, now: Time) -> Result<u32, Fatal> {
+    pub(crate) fn expire_timers(&mut self, env: &Env, now: Time) -> Result<(), Fatal> {
         while let Some(number) = self.chip.transport.timers.next_expired(now).map(QpNumber) {
             env.emit(Event::TimerExpired(number));
             if let Some(mut qp) = begin_work(&mut self.qps, &mut self.chip, env, now, number)? {
@@ -90,6 +95,12 @@ impl Device {
                 env.emit(Event::QpDone);
             }
         }
+        Ok(())
+    }
+
+    /// Writes the waiting EQEs. Returns the MSI-X vectors to raise.
+    #[inline]
+    pub(crate) fn finish_pass(&mut self, env: &Env, now: Time) -> Result<u32, Fatal> {
         if env.is_adversarial {
             self.end_delays(env, now)?;
         }

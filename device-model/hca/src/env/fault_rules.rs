@@ -1,6 +1,6 @@
 //! The fault rules of one HCA. Each query returns the text of the first rule that fires.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
 use vhca_abi::{
     command::{CreateKey, CreateQp, Opcode, Status},
@@ -16,15 +16,23 @@ type WqeId = (u64, u32);
 
 #[derive(Default)]
 pub(crate) struct FaultRules {
-    rules: Vec<(String, DeviceFault, Trigger)>,
+    /// By id, which is by age.
+    rules: BTreeMap<u64, (String, DeviceFault, Trigger)>,
     /// The verdict on the last WQE that each QP has tried to begin. A QP may try a WQE many times,
     /// and the rules must see it once.
     verdicts: HashMap<QpNumber, (WqeId, Option<(String, CqeStatus)>)>,
 }
 
 impl FaultRules {
-    pub(super) fn add(&mut self, text: String, fault: DeviceFault, trigger: Trigger) {
-        self.rules.push((text, fault, trigger));
+    pub(super) fn add(&mut self, id: u64, text: String, fault: DeviceFault, trigger: Trigger) {
+        self.rules.insert(id, (text, fault, trigger));
+    }
+
+    pub(super) fn remove(&mut self, id: u64) {
+        self.rules.remove(&id);
+        if !self.watches_wqes() {
+            self.verdicts.clear();
+        }
     }
 
     /// Forgets the verdicts, since a restarted device uses the same queue ids again.
@@ -33,11 +41,11 @@ impl FaultRules {
     }
 
     pub(super) fn watches_dma(&self) -> bool {
-        self.rules.iter().any(|rule| matches!(rule.1, DeviceFault::FailDma(_)))
+        self.rules.values().any(|rule| matches!(rule.1, DeviceFault::FailDma(_)))
     }
 
     pub(super) fn watches_wqes(&self) -> bool {
-        self.rules.iter().any(|rule| matches!(rule.1, DeviceFault::FailRequest(..)))
+        self.rules.values().any(|rule| matches!(rule.1, DeviceFault::FailRequest(..)))
     }
 
     pub(super) fn fails_dma(&mut self, purpose: Purpose) -> Option<String> {
@@ -103,7 +111,7 @@ impl FaultRules {
     /// Advances the trigger of every rule that `applies`. The first rule that fires decides.
     fn fire<T>(&mut self, applies: impl Fn(DeviceFault) -> Option<T>) -> Option<(String, T)> {
         let mut first = None;
-        for (text, fault, trigger) in &mut self.rules {
+        for (text, fault, trigger) in self.rules.values_mut() {
             if let Some(outcome) = applies(*fault)
                 && trigger.fires()
             {

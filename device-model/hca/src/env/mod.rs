@@ -20,10 +20,25 @@ use crate::{
     observe::{Counters, Detail, ErrorLog, Event, Object, Observer, Observers, StrictRule},
 };
 
+/// Keeps the leases of an HCA whose packets wait in queues.
+///
+/// An ACK shows that a lease has ended. Before the HCA gives memory back to software for any other
+/// reason, it recalls its leases. For a command, a reset or a DMA unmap, its owner must empty the
+/// queues first.
+pub trait Lender: Send {
+    /// Returns when no packet refers to the HCA's memory any more.
+    ///
+    /// If the HCA is receiving a leased batch, it must read no more of that payload. That lease ends
+    /// here too, so that two HCAs cannot wait for each other.
+    fn recall(&self);
+}
+
 /// What one HCA is plugged into.
 pub struct Env {
     /// The memory that the HCA can reach.
     pub bus: Bus,
+    /// Set while the HCA's packets may wait in queues.
+    pub lender: Option<Box<dyn Lender>>,
     observers: Observers,
     pub(crate) fault_rules: RefCell<FaultRules>,
     /// Whether an observer or a fault rule must see each send WQE as the requester begins it.
@@ -42,6 +57,7 @@ impl Env {
     pub fn new(bar: Arc<MmapRegion>) -> Self {
         Self {
             bus: Bus { memory: AddressSpace::default(), bar },
+            lender: None,
             observers: Observers::default(),
             fault_rules: RefCell::default(),
             watches_wqes: false,
@@ -66,6 +82,11 @@ impl Env {
         self.is_adversarial = adversary.is_on();
         self.adversary = adversary;
         self.update_fast_paths();
+    }
+
+    /// Asks each process that opens the device from now on to say which of its threads posts.
+    pub fn ask_for_threads(&mut self) {
+        self.diagnostics = self.diagnostics | Diagnostics::ANNOTATIONS | Diagnostics::THREADS;
     }
 
     /// Returns what the HCA asks of software.
@@ -109,15 +130,15 @@ impl Env {
         self.observers.with(read)
     }
 
-    /// Adds a fault rule, which the user wrote as `text`.
-    pub fn add_fault_rule(&mut self, text: String, fault: DeviceFault, trigger: Trigger) {
-        self.fault_rules.get_mut().add(text, fault, trigger);
+    /// Adds a fault rule, which the user wrote as `text`. If several fire, the lowest id decides.
+    pub fn add_fault_rule(&mut self, id: u64, text: String, fault: DeviceFault, trigger: Trigger) {
+        self.fault_rules.get_mut().add(id, text, fault, trigger);
         self.update_fast_paths();
     }
 
-    /// Removes every fault rule.
-    pub fn clear_fault_rules(&mut self) {
-        self.fault_rules.take();
+    /// Removes the fault rule with this id, if the HCA has it.
+    pub fn remove_fault_rule(&mut self, id: u64) {
+        self.fault_rules.get_mut().remove(id);
         self.update_fast_paths();
     }
 
@@ -131,6 +152,12 @@ impl Env {
     #[inline(always)]
     pub(crate) fn wants(&self, detail: Detail) -> bool {
         self.observers.wants(detail)
+    }
+
+    /// Ends every lease on the HCA's memory. See [`Lender::recall`].
+    #[cold]
+    pub(crate) fn recall_leases(&self) {
+        self.lender.iter().for_each(|lender| lender.recall());
     }
 
     /// Reports an error, with a sentence that explains it.

@@ -19,6 +19,7 @@ use crate::{
     device::Device,
     env::Env,
     fatal::Fatal,
+    identity,
     link::{PacketBatch, Quantum, TxClass},
     observe::{DropCause, Event, Object, StrictRule},
     pci::ConfigSpace,
@@ -48,10 +49,11 @@ enum State {
 
 impl Hca {
     /// An HCA just after power-on. Its caches take no memory until a driver starts it.
-    pub fn new(node: Node, config: Config) -> Self {
+    pub fn new(mut node: Node, config: Config) -> Self {
+        node.identity = (config.identity != identity::OWN).then_some(config.identity);
         Self {
             config,
-            config_space: ConfigSpace::new(),
+            config_space: ConfigSpace::new(config.pcie_link),
             command_address: 0,
             state: State::Ready(node),
             interrupts: 0,
@@ -114,6 +116,17 @@ impl Hca {
         self.device().is_some_and(|device| device.uars.has_doorbell(env))
     }
 
+    /// Returns whether software would answer [`Hca::set_napping`] with a kick after each doorbell.
+    pub fn can_nap(&self, env: &Env) -> bool {
+        self.device().is_none_or(|device| device.uars.can_nap(env))
+    }
+
+    /// Tells software that the owner has stopped polling, or polls again. After it has stopped, the
+    /// owner must look once more with [`Hca::has_doorbell`].
+    pub fn set_napping(&self, env: &Env, is_napping: bool) {
+        self.device().iter().for_each(|device| device.uars.set_napping(env, is_napping));
+    }
+
     /// Returns whether a QP is waiting for a quantum of this class.
     #[inline]
     pub fn wants(&self, class: TxClass) -> bool {
@@ -165,7 +178,20 @@ impl Hca {
         }
     }
 
-    /// Acts on the timers that have run out, and writes the events that are waiting.
+    /// Returns whether [`Hca::expire_timers`] has anything to do.
+    #[inline]
+    pub fn has_expired_timer(&mut self, env: &Env, now: Time) -> bool {
+        self.run(env, |device| Ok(device.chip.transport.timers.has_expired(now))).unwrap_or(false)
+    }
+
+    /// Acts on the QPs' timers that have run out. No packet may be waiting to reach or leave the HCA,
+    /// or a QP would time out only because its answer has not been delivered.
+    #[inline]
+    pub fn expire_timers(&mut self, env: &Env, now: Time) {
+        self.run(env, |device| device.expire_timers(env, now));
+    }
+
+    /// Writes the events that are waiting.
     #[inline]
     pub fn finish_pass(&mut self, env: &Env, now: Time) {
         self.interrupts |= self.run(env, |device| device.finish_pass(env, now)).unwrap_or(0);
@@ -201,7 +227,7 @@ impl Hca {
         self.device().is_some_and(|device| device.uars.is_polling())
     }
 
-    /// Returns when [`Hca::finish_pass`] next has something to do.
+    /// Returns when a timer or a waiting event next needs a pass.
     pub fn next_deadline(&self) -> Option<Time> {
         self.device()?.next_deadline()
     }
@@ -240,6 +266,7 @@ impl Hca {
 
     #[cold]
     fn fail(&mut self, env: &Env, fatal: Fatal) {
+        env.recall_leases();
         let failed_dma =
             env.error_log().take_failed_dma().filter(|_| matches!(fatal, Fatal::Dma(_)));
         if let Some((cause, false)) = &failed_dma {

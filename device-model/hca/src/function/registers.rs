@@ -4,7 +4,7 @@ use vhca_abi::{
     annotation::Diagnostics,
     ids::{DmaAddress, UarIndex},
     limits::PAGE_BYTES,
-    pci::{DEVICE_ABI_VERSION, FaultCode, Register},
+    pci::{DEVICE_ABI_VERSION, FaultCode, Register, WAKE_KICKS},
 };
 
 use super::{Hca, State};
@@ -120,7 +120,8 @@ impl Hca {
             }
             (Register::WAKE, _) => {
                 env.emit(Event::UarWoken);
-                self.run(env, |device| device.uars.wake(env, now, UarIndex(value)));
+                let (index, kicks) = (UarIndex(value & !WAKE_KICKS), value & WAKE_KICKS != 0);
+                self.run(env, |device| device.uars.wake(env, now, index, kicks));
             }
             _ => refuse(env, offset, &format!("a write of {value:#x}")),
         }

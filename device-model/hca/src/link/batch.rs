@@ -2,7 +2,7 @@
 
 use vhca_abi::ids::{Lid, Psn, QpNumber};
 use vhca_wire::{Bth, Grh, Headers, Lrh, Operation, Service};
-use vm_memory::VolatileSlice;
+use vm_memory::{MmapRegion, VolatileSlice};
 
 use crate::bus::Payload;
 
@@ -17,6 +17,7 @@ pub(super) struct Envelope {
 }
 
 /// The rest of a packet's headers, and where its payload is.
+#[derive(Clone, Copy)]
 pub struct Packet {
     psn: Psn,
     solicited: bool,
@@ -44,6 +45,17 @@ impl Packet {
         self.length
     }
 
+    /// Returns the next packet of a run, which differs only in its PSN and its pieces.
+    #[inline(always)]
+    pub(super) fn following(self, start: u32, pieces: u32) -> Self {
+        Self { psn: self.psn.plus(1), start, pieces, ..self }
+    }
+
+    /// Returns the same packet with its payload at `start` in the inline bytes.
+    pub(super) fn inline_at(self, start: usize) -> Self {
+        Self { start: start as u32, pieces: 0, ..self }
+    }
+
     #[inline(always)]
     pub(super) fn new(headers: &Headers, start: u32, pieces: u32, length: u32) -> Self {
         let &Headers { bth: Bth { psn, solicited, ack_request, .. }, service, operation, .. } =
@@ -61,6 +73,8 @@ pub struct PacketBatch<'a> {
     pub(super) envelope: &'a Envelope,
     pub(super) packets: &'a [Packet],
     pub(super) pieces: &'a [VolatileSlice<'a>],
+    /// The sender's RAM, in which most pieces lie.
+    pub(crate) ram: Option<&'a MmapRegion>,
     pub(super) inline: &'a [u8],
     pub(super) wire_bytes: usize,
 }
@@ -76,6 +90,7 @@ impl<'a> PacketBatch<'a> {
             envelope: &Envelope::of(&headers),
             packets: &[Packet::new(&headers, 0, 0, payload.len() as u32)],
             pieces: &[],
+            ram: None,
             inline: payload,
             wire_bytes: headers.wire_bytes(payload.len()),
         })

@@ -10,7 +10,7 @@ use vhca_abi::{
     limits::{MAX_INLINE, MAX_SGE},
 };
 use vhca_wire::{Headers, Operation, Service};
-use vm_memory::VolatileSlice;
+use vm_memory::{MmapRegion, VolatileSlice};
 
 use super::batch::{Envelope, Packet, PacketBatch};
 use crate::bus::PayloadSink;
@@ -22,6 +22,7 @@ const QUANTUM_BYTES: usize = 128 * 1024;
 const SHORT_QUANTUM_BYTES: usize = 16 * 1024;
 /// A packet is at most a page long, so each entry of a gather list gives it at most two pieces.
 const PACKET_PIECES: usize = 2 * MAX_SGE as usize;
+pub(super) const QUANTUM_PIECES: usize = QUANTUM_PACKETS + PACKET_PIECES;
 
 /// The packets that one QP sends in one scheduling quantum. The QP stops when this is full.
 pub struct Quantum<'m> {
@@ -29,10 +30,12 @@ pub struct Quantum<'m> {
     pub port: u8,
     /// The QP that sends them.
     pub qp: QpNumber,
+    /// The sender's RAM.
+    pub(crate) ram: Option<&'m MmapRegion>,
     /// One envelope for a connection, and one for each datagram.
     envelopes: ArrayVec<Envelope, QUANTUM_PACKETS>,
     packets: ArrayVec<Packet, QUANTUM_PACKETS>,
-    pieces: ArrayVec<VolatileSlice<'m>, { QUANTUM_PACKETS + PACKET_PIECES }>,
+    pieces: ArrayVec<VolatileSlice<'m>, QUANTUM_PIECES>,
     inline: ArrayVec<u8, { QUANTUM_PACKETS * MAX_INLINE as usize }>,
     used_bytes: usize,
     limit_bytes: usize,
@@ -53,6 +56,7 @@ impl Default for Quantum<'_> {
         Self {
             port: 0,
             qp: QpNumber(0),
+            ram: None,
             envelopes: ArrayVec::new(),
             packets: ArrayVec::new(),
             pieces: ArrayVec::new(),
@@ -73,7 +77,14 @@ impl<'m> Quantum<'m> {
     pub fn batches(&self) -> impl Iterator<Item = PacketBatch<'_>> {
         let Self { envelopes, packets, pieces, inline, wire_bytes, .. } = self;
         envelopes.iter().enumerate().map(move |(index, envelope)| {
-            let whole = PacketBatch { envelope, packets, pieces, inline, wire_bytes: *wire_bytes };
+            let whole = PacketBatch {
+                envelope,
+                packets,
+                pieces,
+                ram: self.ram,
+                inline,
+                wire_bytes: *wire_bytes,
+            };
             if envelopes.len() == 1 { whole } else { whole.only(&packets[index]) }
         })
     }
@@ -141,6 +152,41 @@ impl<'m> Quantum<'m> {
             return self.push(headers);
         }
         self.add(&headers, start, self.pieces.len() as u32 - start, length);
+    }
+
+    /// Adds up to `most` packets of `length` bytes, with `headers` and consecutive PSNs, for as long as
+    /// `attach` gives the next one its payload. Returns how many it has added.
+    #[inline(always)]
+    pub(crate) fn push_run<E>(
+        &mut self,
+        headers: &Headers,
+        length: u32,
+        most: u32,
+        mut attach: impl FnMut(&mut Self) -> Result<bool, E>,
+    ) -> Result<u32, E> {
+        let mut previous: Option<Packet> = None;
+        let mut count = 0;
+        while count < most && self.has_room() {
+            let PayloadStart(start) = self.begin_payload();
+            if !attach(self)? {
+                break;
+            }
+            let pieces = self.pieces.len() as u32 - start;
+            match &mut previous {
+                Some(packet) => {
+                    *packet = packet.following(start, pieces);
+                    self.packets.push(*packet);
+                }
+                None => {
+                    self.add(headers, start, pieces, length);
+                    previous = self.packets.last().copied();
+                }
+            }
+            count += 1;
+        }
+        let each = self.outer_bytes + headers.transport_bytes(length as usize);
+        self.wire_bytes += each * count.saturating_sub(1) as usize;
+        Ok(count)
     }
 
     /// Adds a packet with no payload.

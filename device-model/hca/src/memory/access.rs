@@ -74,21 +74,34 @@ enum KeyCheck {
     Bounds,
 }
 
-/// Checks the lkey or rkey of one SGE. Returns its buffer, and the SGE's offset there.
+/// An SGE that has passed its checks.
+pub(super) struct Checked<'k> {
+    pub(super) buffer: &'k Buffer,
+    /// The SGE's offset in the buffer.
+    pub(super) offset: u64,
+    /// The bytes from the SGE's start within which another SGE with its key needs no check.
+    pub(super) in_mr: u64,
+}
+
+/// Checks the lkey or rkey of one SGE.
 #[inline(always)]
 pub(super) fn check_lkey_or_rkey<'k>(
     mkeys: &'k mut IcmTable<MkeyContext>,
     env: &Env,
     list: SgList<'_>,
     sge: &Sge,
-) -> Result<(&'k Buffer, u64), AccessError> {
+) -> Result<Checked<'k>, AccessError> {
     let context = mkeys.get(env, sge.key.index())?.ok_or_else(AccessError::protection)?;
-    let offset = if u16::from_ne_bytes([context.window_type.0, context.marks]) == 0 {
+    let is_plain = u16::from_ne_bytes([context.window_type.0, context.marks]) == 0;
+    let offset = if is_plain {
         context.check_against(context.mkey, true, list, sge).ok()
     } else {
         context.check_slowly(env, &{ list }, &{ *sge })
     };
-    Ok((&context.buffer, offset.ok_or_else(AccessError::protection)?))
+    let offset = offset.ok_or_else(AccessError::protection)?;
+    let end = context.address.wrapping_add(context.length);
+    let in_mr = if is_plain { end.wrapping_sub(sge.address) } else { 0 };
+    Ok(Checked { buffer: &context.buffer, offset, in_mr })
 }
 
 impl MkeyContext {

@@ -70,7 +70,14 @@ impl Memory {
             let may_begin = offset <= GRH_BYTES && !is_flag && now >= self.late.respite_until;
             let delay = may_begin.then(|| env.adversary.delay(Awkwardness::Placement, list.qp));
             let Some(delay) = delay.filter(|delay| !delay.is_zero()) else {
-                return self.scatter(env, list, offset, payload, ends_message);
+                return self.scatter(
+                    env,
+                    list,
+                    offset,
+                    payload,
+                    ends_message,
+                    &mut Default::default(),
+                );
             };
             self.late.delay = delay;
             self.late.due.get_or_insert(now + delay);

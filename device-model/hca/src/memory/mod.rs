@@ -10,7 +10,9 @@ mod mtt;
 mod mw;
 mod odp;
 mod peek;
+mod recent_page;
 mod transfer;
+mod walk;
 
 pub(crate) use self::{
     access::{AccessError, SgList},
@@ -18,6 +20,8 @@ pub(crate) use self::{
     mtt::{Extent, Mtt},
     mw::{Binder, MwError},
     odp::{Stage, Verdict},
+    recent_page::RecentPage,
+    walk::Walk,
 };
 use self::{late_payload::LatePayload, odp::Odp};
 pub use self::{mkey::MkeyContext, mtt::Buffer};

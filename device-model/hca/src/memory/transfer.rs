@@ -8,8 +8,9 @@ use vm_memory::VolatileSlice;
 
 use super::{
     Memory,
-    access::{AccessError, SgList, check_lkey_or_rkey},
+    access::{AccessError, Checked, SgList, check_lkey_or_rkey},
     mtt::Extent,
+    recent_page::RecentPage,
 };
 use crate::{
     bus::{Direction, Payload, PayloadSink},
@@ -36,12 +37,14 @@ impl Memory {
         env: &'m Env,
         list: SgList<'_>,
         span: Span,
+        recent: &mut RecentPage,
         sink: &mut impl PayloadSink<'m>,
     ) -> Result<(), AccessError> {
         if span.length > 0 {
-            let extent = self.find(env, list, span, PageRights::READ)?;
+            let extent = self.find(env, list, span, PageRights::READ, recent)?;
             let done = extent.map_or(Ok(0), |extent| attach(env, extent, sink))?;
             if done < span.length {
+                recent.forget();
                 self.gather_rest(env, &{ list }, span.after(done), sink)?;
             }
         }
@@ -73,16 +76,18 @@ impl Memory {
         offset: u32,
         payload: Payload<'_>,
         ends_message: bool,
+        recent: &mut RecentPage,
     ) -> Result<(), AccessError> {
         if payload.is_empty() {
             return Ok(());
         }
         let span = Span { offset, length: payload.len() as u32 };
-        let target = match self.find(env, list, span, PageRights::WRITE)? {
+        let target = match self.find(env, list, span, PageRights::WRITE, recent)? {
             Ok(Extent { address, bytes }) => env.map_payload(Direction::Write, address, bytes)?,
             Err(_) => VolatileSlice::from(&mut [][..]),
         };
         if target.len() < payload.len() {
+            recent.forget();
             // The copy is made here, so that the common case keeps both in registers.
             return self.scatter_rest(env, &(list, target), offset, payload, ends_message);
         }
@@ -152,7 +157,8 @@ impl Memory {
         span: Span,
         rights: PageRights,
     ) -> Result<Extent, AccessError> {
-        self.find(env, list, span, rights)?.or_else(|miss| self.refetch_or_fault(env, miss, rights))
+        self.find(env, list, span, rights, &mut RecentPage::default())?
+            .or_else(|miss| self.refetch_or_fault(env, miss, rights))
     }
 
     /// Checks the SGE in which `span` begins, and translates by the MTT cache alone.
@@ -163,6 +169,7 @@ impl Memory {
         list: SgList<'_>,
         Span { mut offset, length }: Span,
         rights: PageRights,
+        recent: &mut RecentPage,
     ) -> Result<Result<Extent, Unmapped>, AccessError> {
         for sge in list.sges {
             if offset >= sge.length {
@@ -170,12 +177,24 @@ impl Memory {
                 continue;
             }
             let needed = length.min(sge.length - offset);
+            if let Some(start) = recent.find(env, sge) {
+                return Ok(Ok(Extent {
+                    address: start.plus(offset.into()),
+                    bytes: needed as usize,
+                }));
+            }
             let is_recv = list.recv_index.is_some();
             let checked = if is_recv { offset + needed } else { sge.length };
-            let (buffer, start) =
+            let Checked { buffer, offset: start, in_mr } =
                 check_lkey_or_rkey(&mut self.mkeys, env, list, &Sge { length: checked, ..*sge })?;
             let position = start.wrapping_add(offset.into());
             let extent = self.mtt.translate_for(env, buffer, position, rights)?;
+            match extent {
+                Some(extent) if offset == 0 && !is_recv => {
+                    recent.remember(sge, in_mr, buffer, extent)
+                }
+                _ => recent.forget(),
+            }
             // A SEND's length shows only at its end, so each page fault doubles what is mapped.
             let likely = if is_recv { checked } else { checked - offset };
             let unmapped = Unmapped { mkey: sge.key, position, needed, likely };

@@ -5,11 +5,11 @@ use std::cell::Cell;
 use serde::Serialize;
 use vhca_abi::{
     command::{Opcode, Status},
-    cqe::CqeStatus,
+    cqe::{CqeOpcode, CqeStatus},
     doorbell::DoorbellKind,
 };
 use vhca_faults::Purpose;
-use vhca_wire::Syndrome;
+use vhca_wire::{Nak, Syndrome};
 
 use super::event::Event;
 use crate::bus::Direction;
@@ -90,6 +90,12 @@ counters! {
         port: PortCounters,
         /// The reliable transport.
         transport: TransportCounters,
+        /// The peers' requests that have been executed.
+        executed: RequestCounters,
+        /// The CQEs of sends that have an error.
+        failed_sends: FailureCounters,
+        /// The CQEs of receives that have an error.
+        failed_receives: FailureCounters,
         /// ODP.
         paging: PagingCounters,
         /// Tag matching.
@@ -213,6 +219,14 @@ counters! {
         naks_sent: Counter,
         /// NAKs received, other than RNR NAKs.
         naks_received: Counter,
+        /// The NAKs sent for a remote access error.
+        access_naks_sent: Counter,
+        /// The NAKs received for a PSN sequence error.
+        sequence_naks_received: Counter,
+        /// Responses that showed an earlier one to be lost, and began a retry.
+        implied_naks: Counter,
+        /// Request packets that found no receive.
+        out_of_buffer: Counter,
         /// RNR NAKs sent.
         rnr_naks_sent: Counter,
         /// RNR NAKs received.
@@ -225,6 +239,24 @@ counters! {
         resent_packets: Counter,
         /// Request packets that had been received before.
         duplicate_requests: Counter,
+    }
+
+    /// CQEs with an error, by status.
+    FailureCounters {
+        /// All of them.
+        all: Counter,
+        /// Flushes.
+        flushed: Counter,
+        /// Local length errors.
+        local_length: Counter,
+        /// Remote invalid request errors.
+        remote_invalid_request: Counter,
+        /// Remote access errors.
+        remote_access: Counter,
+        /// Retries exceeded.
+        retries: Counter,
+        /// RNR retries exceeded.
+        rnr_retries: Counter,
     }
 
     /// ODP.
@@ -339,6 +371,16 @@ keyed_counters! {
         Wqe => wqe,
     }
 
+    /// Requests that name an rkey.
+    RequestCounters[Request]: Counter {
+        /// RDMA WRITEs.
+        Write => writes,
+        /// RDMA READs.
+        Read => reads,
+        /// Atomics.
+        Atomic => atomics,
+    }
+
     /// Packets dropped, by cause.
     DropCounters[DropCause]: Counter {
         /// The device was not running.
@@ -407,14 +449,15 @@ impl Counters {
             E::Command { .. } => self.commands.count(),
             E::CommandDone { opcode, status: Status::OK, .. } => self.objects.count(opcode),
             E::CommandDone { .. } => errors.commands.count(),
-            E::CqeWritten(status) => {
+            E::CqeWritten(opcode, status) => {
                 self.completions.count();
-                match status {
-                    CqeStatus::SUCCESS => {}
-                    CqeStatus::FLUSHED => errors.flushed_wqes.count(),
-                    _ => errors.failed_wqes.count(),
+                if status != CqeStatus::SUCCESS {
+                    self.count_failure(opcode, status);
                 }
             }
+            E::Executed(request) => self.executed.of(request).count(),
+            E::OutOfBuffer => transport.out_of_buffer.count(),
+            E::ImpliedNak => transport.implied_naks.count(),
             E::Sent(quantum) => {
                 self.port.packets_sent.add(quantum.len());
                 self.port.bytes_sent.add(quantum.wire_bytes());
@@ -426,9 +469,16 @@ impl Counters {
             E::Dropped(cause, packets) => self.dropped.of(cause).add(packets),
             E::AckSent(Syndrome::Ack) => transport.acks_sent.count(),
             E::AckSent(Syndrome::ReceiverNotReady(_)) => transport.rnr_naks_sent.count(),
-            E::AckSent(Syndrome::Nak(_)) => transport.naks_sent.count(),
+            E::AckSent(Syndrome::Nak(nak)) => {
+                transport.naks_sent.count();
+                transport.access_naks_sent.add((nak == Nak::RemoteAccessError).into());
+            }
             E::NakReceived(Syndrome::ReceiverNotReady(_)) => transport.rnr_naks_received.count(),
-            E::NakReceived(_) => transport.naks_received.count(),
+            E::NakReceived(syndrome) => {
+                transport.naks_received.count();
+                let is_sequence = syndrome == Syndrome::Nak(Nak::SequenceError);
+                transport.sequence_naks_received.add(is_sequence.into());
+            }
             E::AckTimeout => transport.timeouts.count(),
             E::PacketResent => transport.resent_packets.count(),
             E::DuplicateRequest => transport.duplicate_requests.count(),
@@ -450,6 +500,24 @@ impl Counters {
             E::CqOverrun => errors.cq_overruns.count(),
             E::EqFull => errors.event_queue_full.count(),
             E::DeviceFailed => errors.faults.count(),
+            _ => {}
+        }
+    }
+
+    #[cold]
+    fn count_failure(&self, opcode: CqeOpcode, status: CqeStatus) {
+        let ErrorCounters { flushed_wqes, failed_wqes, .. } = &self.errors;
+        if status == CqeStatus::FLUSHED { flushed_wqes } else { failed_wqes }.count();
+        let side =
+            if opcode.0 < CqeOpcode::RECV.0 { &self.failed_sends } else { &self.failed_receives };
+        side.all.count();
+        match status {
+            CqeStatus::FLUSHED => side.flushed.count(),
+            CqeStatus::LOCAL_LENGTH => side.local_length.count(),
+            CqeStatus::REMOTE_INVALID_REQUEST => side.remote_invalid_request.count(),
+            CqeStatus::REMOTE_ACCESS => side.remote_access.count(),
+            CqeStatus::RETRY_EXCEEDED => side.retries.count(),
+            CqeStatus::RNR_RETRY_EXCEEDED => side.rnr_retries.count(),
             _ => {}
         }
     }

@@ -2,7 +2,7 @@
 
 use vhca_abi::{
     command::{Opcode, Status},
-    cqe::{Cqe, CqeStatus},
+    cqe::{Cqe, CqeOpcode, CqeStatus},
     doorbell::{Doorbell, DoorbellKind},
     ids::{CqNumber, DmaAddress, Lid, Mkey, Psn, QpNumber, UarIndex},
     qp::Transport,
@@ -12,7 +12,7 @@ use vhca_faults::Purpose;
 use vhca_wire::Syndrome;
 
 use super::{
-    counters::{Cache, DropCause},
+    counters::{Cache, DropCause, Request},
     error_log::{Object, PeerQuery, StrictRule, WrIndex},
     process_event::ProcessEvent,
 };
@@ -90,7 +90,7 @@ pub enum Event<'a> {
     /// The device is about to write a CQE.
     Completion { cq: CqNumber, cqe: &'a Cqe },
     /// That CQE is in its CQ.
-    CqeWritten(CqeStatus),
+    CqeWritten(CqeOpcode, CqeStatus),
 
     /// A QP has sent the packets of a quantum.
     Sent(&'a Quantum<'a>),
@@ -104,6 +104,12 @@ pub enum Event<'a> {
     AckSent(Syndrome),
     /// A requester has received a NAK or an RNR NAK.
     NakReceived(Syndrome),
+    /// A responder has executed a request that names an rkey.
+    Executed(Request),
+    /// An RC or XRC request has found no receive.
+    OutOfBuffer,
+    /// A response has shown an earlier one to be lost.
+    ImpliedNak,
     /// A requester has waited for its ACK timeout in vain.
     AckTimeout,
     /// A requester has sent a packet again.
@@ -175,16 +181,16 @@ pub enum Detail {
 }
 
 impl Event<'_> {
-    /// Returns the level at which observers get this event. Cache events are so frequent that the
+    /// Returns the level at which observers get this event. Some are so frequent that the
     /// test for an observer would show, so observers read them from the counters.
     #[inline(always)]
     pub(crate) fn detail(&self) -> Option<Detail> {
         use Event::*;
         match self {
-            CacheHits(..) | CacheMiss(_) | CacheEviction(_) => None,
+            CacheHits(..) | CacheMiss(_) | CacheEviction(_) | Executed(_) => None,
             Posted(_) => Some(Detail::Wqes),
             Doorbell { .. } | DoorbellAccepted(_) | BlueFlame { .. } => Some(Detail::Full),
-            Dma { .. } | DeviceMemory { .. } | Completion { .. } | CqeWritten(_) => {
+            Dma { .. } | DeviceMemory { .. } | Completion { .. } | CqeWritten(..) => {
                 Some(Detail::Full)
             }
             Scheduled(_) | WqeBegun { .. } | Sent(_) | Received(_) | AckSent(_) => {

@@ -17,7 +17,8 @@ use std::{any::Any, cell::RefCell};
 
 pub use self::{
     counters::{
-        Activity, Cache, CacheCounters, Caches, Counter, Counters, DropCause, TransferCounters,
+        Activity, Cache, CacheCounters, Caches, Counter, Counters, DropCause, Request,
+        TransferCounters,
     },
     error_log::{ErrorLog, LogEntry, LogItem, Object, PeerQuery, StrictRule, WrIndex},
     event::{Detail, Event, PostedWqe, WirePacket},

@@ -2,7 +2,7 @@
 
 use std::{
     cell::Cell,
-    sync::atomic::{Ordering, fence},
+    sync::atomic::{AtomicU64, Ordering, fence},
     time::Duration,
 };
 
@@ -10,8 +10,8 @@ use vhca_abi::{
     annotation::Diagnostics,
     command::Status,
     doorbell::{
-        ANNOTATED_WORD, COUNT_MASK, DIAGNOSTICS_WORD, Doorbell, INLINE_WORD, NUMBER_WORD,
-        PageState, RING_ENTRIES, SEED_WORD, STATE_WORD, TAKEN_WORD,
+        ANNOTATED_WORD, BEHAVIOUR_WORD, COUNT_MASK, DIAGNOSTICS_WORD, Doorbell, INLINE_WORD,
+        NUMBER_WORD, PageState, QUEUE_WQES_WORD, RING_ENTRIES, SEED_WORD, STATE_WORD, TAKEN_WORD,
     },
     ids::{DmaAddress, UarIndex},
     limits::PAGE_BYTES,
@@ -23,7 +23,8 @@ use vm_memory::{VolatileMemory, VolatileSlice};
 use zerocopy::IntoBytes;
 
 use crate::{
-    bus::word_at,
+    bus::{Direction, word_at},
+    config::Limits,
     env::Env,
     fatal::{CommandError, Fatal},
     observe::{Event, Object, StrictRule},
@@ -43,6 +44,8 @@ struct Uar {
     queues: u32,
     /// When the UAR last rang, unless it is parked.
     active_at: Option<Time>,
+    /// Whether the software that woke the UAR kicks the device when that is napping.
+    kicks: bool,
     /// The count of annotations that have been acknowledged.
     annotated: u32,
     /// A doorbell that the device cannot take, as [`Uars::audit`] has last seen it.
@@ -86,7 +89,7 @@ impl Uars {
         env: &Env,
         index: UarIndex,
         status: DmaAddress,
-        max_inline: u32,
+        limits: &Limits,
     ) -> Result<(), CommandError> {
         let place = match self.uars.get_mut(index.0 as usize) {
             Some(Some(_)) => return Err(Status::EXISTS.into()),
@@ -97,7 +100,9 @@ impl Uars {
         (0..PAGE_BYTES / WORD_BYTES).for_each(|word| uar.store(word, 0));
         write_status(env, status, TAKEN_WORD, 0)?;
         write_status(env, status, NUMBER_WORD, index.0.into())?;
-        write_status(env, status, INLINE_WORD, max_inline.into())?;
+        write_status(env, status, INLINE_WORD, limits.inline.into())?;
+        write_status(env, status, QUEUE_WQES_WORD, limits.queue_wqes.into())?;
+        write_status(env, status, BEHAVIOUR_WORD, limits.behaviour.0.into())?;
         if env.diagnostics != Diagnostics::NONE {
             write_status(env, status, DIAGNOSTICS_WORD, env.diagnostics.0)?;
             write_status(env, status, SEED_WORD, env.adversary.seed())?;
@@ -105,8 +110,15 @@ impl Uars {
         }
         write_status(env, status, STATE_WORD, PageState::PARKED.0)?;
         let reader = DoorbellReader::default();
-        *place =
-            Some(Uar { reader, status, queues: 0, active_at: None, annotated: 0, stuck: None });
+        *place = Some(Uar {
+            reader,
+            status,
+            queues: 0,
+            active_at: None,
+            kicks: false,
+            annotated: 0,
+            stuck: None,
+        });
         Ok(())
     }
 
@@ -131,13 +143,21 @@ impl Uars {
         }
     }
 
-    /// Starts polling a UAR. Any process can ask this for any UAR, which only costs polling.
-    pub(crate) fn wake(&mut self, env: &Env, now: Time, index: UarIndex) -> Result<(), Fatal> {
+    /// Starts polling a UAR. Any process can ask this for any UAR. That costs polling, or with a false
+    /// `kicks` makes the UAR's doorbells wait for the end of a nap.
+    pub(crate) fn wake(
+        &mut self,
+        env: &Env,
+        now: Time,
+        index: UarIndex,
+        kicks: bool,
+    ) -> Result<(), Fatal> {
         let Some(uar) = self.uar(index) else {
             env.emit(Event::BadRegisterAccess);
             return Ok(());
         };
         if uar.active_at.replace(now).is_none() {
+            uar.kicks = kicks;
             write_status(env, uar.status, STATE_WORD, PageState::POLLED.0)?;
             self.polled.push(index);
         }
@@ -146,6 +166,27 @@ impl Uars {
 
     pub(crate) fn is_polling(&self) -> bool {
         !self.polled.is_empty()
+    }
+
+    /// Returns whether the software of every polled UAR would kick a napping device.
+    pub(crate) fn can_nap(&self, env: &Env) -> bool {
+        self.polled_uars().all(|uar| uar.kicks && state_word(env, uar, |_| ()).is_some())
+    }
+
+    /// Marks the polled UARs as napping, or as polled again. A driver may have marked one as dead.
+    pub(crate) fn set_napping(&self, env: &Env, is_napping: bool) {
+        let states = [PageState::POLLED.0, PageState::NAPPING.0];
+        let (from, to) = (states[usize::from(!is_napping)], states[usize::from(is_napping)]);
+        for uar in self.polled_uars() {
+            state_word(env, uar, |word| {
+                _ = word.compare_exchange(from, to, Ordering::SeqCst, Ordering::Relaxed);
+            });
+        }
+        fence(Ordering::SeqCst);
+    }
+
+    fn polled_uars(&self) -> impl Iterator<Item = &Uar> {
+        self.polled.iter().filter_map(|index| self.uars.get(index.0 as usize)?.as_ref())
     }
 
     #[inline]
@@ -254,6 +295,13 @@ impl Uar {
         );
         Some((StrictRule::BadDoorbell, text))
     }
+}
+
+/// Hands `access` the state in a UAR's status page. A nap belongs to the host and not to the card, so
+/// no counter, observer or fault rule sees this access.
+fn state_word(env: &Env, uar: &Uar, access: impl FnOnce(&AtomicU64)) -> Option<()> {
+    let page = env.bus.memory.piece(uar.status, PAGE_BYTES, Direction::Write)?;
+    word_at(&page, STATE_WORD).map(access)
 }
 
 fn write_status(env: &Env, status: DmaAddress, word: usize, value: u64) -> Result<(), Fatal> {

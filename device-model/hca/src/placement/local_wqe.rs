@@ -17,6 +17,10 @@ impl Placement<'_, '_> {
     pub(crate) fn run_local_wqe(&mut self, wqe: &SendWqe) -> Result<(), QpError> {
         let SendHeader { opcode, remote_key: mkey, remote_address: address, .. } = wqe.header;
         let binder = self.binder();
+        // A READ response must not show what software writes after it has revoked the rkey.
+        if opcode != SendOpcode::REGISTER {
+            self.env.recall_leases();
+        }
         let outcome = match opcode {
             SendOpcode::BIND => self.memory.bind(self.env, binder, mkey, address, &wqe.segment()),
             SendOpcode::REGISTER if !self.context.is_privileged() => {
@@ -39,6 +43,7 @@ impl Placement<'_, '_> {
 
     /// Invalidates the rkey of a peer's SEND with Invalidate.
     pub(crate) fn invalidate_for_peer(&mut self, rkey: Mkey) -> Result<(), PlacementError> {
+        self.env.recall_leases();
         self.memory.invalidate(self.env, self.binder(), rkey).map_err(|error| match error {
             MwError::Refused(cause) => {
                 let cause = format!("a SEND cannot invalidate its rkey, since {cause}");

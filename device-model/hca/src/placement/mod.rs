@@ -8,14 +8,20 @@ mod receive;
 mod remote;
 
 use vhca_abi::{
-    command::PageFault, cqe::CqeStatus, event::EventKind, ids::QpNumber, memory::Access, wqe::Sge,
+    command::PageFault,
+    cqe::CqeStatus,
+    event::EventKind,
+    ids::{PdNumber, QpNumber},
+    memory::Access,
+    wqe::Sge,
 };
 use vhca_wire::Span;
 
 use crate::{
     bus::{Payload, PayloadSink},
     env::Env,
-    memory::{AccessError, Memory, SgList, Stage, Verdict},
+    fatal::Fatal,
+    memory::{AccessError, Memory, RecentPage, SgList, Stage, Verdict, Walk},
     observe::Event,
     queues::Queues,
     time::Time,
@@ -51,17 +57,36 @@ pub(crate) struct Placement<'a, 'm> {
     pub(crate) now: Time,
 }
 
-impl<'m> Placement<'_, 'm> {
+impl<'a, 'm> Placement<'a, 'm> {
+    /// Begins a run of middle packets at `offset` in `sges`, whose keys must be of `pd` and give
+    /// `access`. Returns `None` if the packets must take the slow path.
+    #[inline(always)]
+    pub(crate) fn walk(
+        self,
+        sges: &[Sge],
+        offset: u32,
+        pd: PdNumber,
+        access: Access,
+    ) -> Result<Option<Walk<'a, 'm>>, Fatal> {
+        let list = SgList { pd, ..self.sg_list(sges, access) };
+        let writes = access == Access::LOCAL_WRITE || access == Access::REMOTE_WRITE;
+        if writes && self.env.is_adversarial {
+            return Ok(None);
+        }
+        self.memory.walk(self.env, list, offset)
+    }
+
     /// Hands `sink` the memory behind `span` of a send WQE's SGEs, after checking their lkeys.
     #[inline(always)]
     pub(crate) fn gather(
         &mut self,
         sges: &[Sge],
         span: Span,
+        recent: &mut RecentPage,
         sink: &mut impl PayloadSink<'m>,
     ) -> Result<(), QpError> {
         let list = self.sg_list(sges, Access::NONE);
-        self.memory.gather(self.env, list, span, sink).map_err(send_error)
+        self.memory.gather(self.env, list, span, recent, sink).map_err(send_error)
     }
 
     /// Copies a response to `offset` in the SGEs of a READ or an atomic, after checking their lkeys.
@@ -151,7 +176,14 @@ impl<'m> Placement<'_, 'm> {
             // The copy is made here, so that the common case keeps both in registers.
             self.memory.scatter_late(self.env, self.now, &(list, payload), offset, ends_message)
         } else {
-            self.memory.scatter(self.env, list, offset, payload, ends_message)
+            self.memory.scatter(
+                self.env,
+                list,
+                offset,
+                payload,
+                ends_message,
+                &mut RecentPage::default(),
+            )
         }
     }
 }

@@ -15,7 +15,7 @@ use vhca_wire::{AtomicOperation, Span};
 use super::{Placement, PlacementError, wqe_status};
 use crate::{
     bus::{Payload, PayloadSink},
-    memory::{AccessError, SgList},
+    memory::{AccessError, RecentPage, SgList},
     wq::QpError,
 };
 
@@ -39,9 +39,10 @@ impl<'m> Placement<'_, 'm> {
         &mut self,
         target: Sge,
         payload: Payload<'_>,
+        recent: &mut RecentPage,
     ) -> Result<(), PlacementError> {
         let list = self.sg_list(slice::from_ref(&target), Access::REMOTE_WRITE);
-        self.memory.scatter(self.env, list, 0, payload, true).map_err(rkey_error)
+        self.memory.scatter(self.env, list, 0, payload, true, recent).map_err(rkey_error)
     }
 
     /// Checks the rkey of an RDMA READ, whose response follows later.
@@ -65,7 +66,9 @@ impl<'m> Placement<'_, 'm> {
         sink: &mut impl PayloadSink<'m>,
     ) -> Result<(), PlacementError> {
         let list = SgList { pd, ..self.sg_list(slice::from_ref(&target), Access::REMOTE_READ) };
-        self.memory.gather(self.env, list, span, sink).map_err(rkey_error)
+        self.memory
+            .gather(self.env, list, span, &mut RecentPage::default(), sink)
+            .map_err(rkey_error)
     }
 
     /// Says why [`Placement::rdma_read`] has failed.

@@ -131,7 +131,7 @@ impl CqContext {
         cqe.timestamp = now.nanoseconds();
         let address = mtt.address(env, &self.buffer, self.shape.entry_offset(self.producer))?;
         env.publish(Purpose::Cqe, address, cqe.as_bytes())?;
-        env.emit(Event::CqeWritten(cqe.status));
+        env.emit(Event::CqeWritten(cqe.opcode, cqe.status));
         self.producer = self.producer.wrapping_add(1);
         self.since_event = self.since_event.saturating_add(1);
 

@@ -3,11 +3,9 @@
 //! The device keeps nothing else about a request in progress. It reads the WQE to send each packet,
 //! and again when the response comes, and either read can miss.
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    ops::Range,
-};
+use std::{collections::BTreeMap, ops::Range};
 
+use rustc_hash::FxHashMap;
 use vhca_abi::{ids::DmaAddress, limits::LINE_BYTES};
 use vhca_faults::Purpose;
 use zerocopy::IntoBytes;
@@ -42,8 +40,9 @@ pub(crate) struct WqeCache {
 
 #[derive(Default)]
 struct Victims {
-    /// With the serial number of each.
-    lines: HashMap<LineId, (u64, Line)>,
+    /// With the serial number of each. The guest does not choose a buffer's id, and the cache's size
+    /// bounds the lines, so a quick hash will do.
+    lines: FxHashMap<LineId, (u64, Line)>,
     order: BTreeMap<u64, LineId>,
     serial: u64,
 }

@@ -29,12 +29,6 @@ use crate::{
 /// to this many times, to about 5 ms, so that a long wait does not keep a host core busy.
 const RNR_DOUBLINGS: u16 = 9;
 
-/// Returns the ACK timeout for a QP's `timeout` attribute, which is 4.096 µs times a power of two.
-#[inline]
-pub(super) fn ack_timeout(exponent: u8) -> Duration {
-    Duration::from_nanos(4096 << (exponent % 32))
-}
-
 /// The kind of a response that carries data.
 #[derive(Clone, Copy)]
 pub(super) struct Response {
@@ -63,10 +57,10 @@ impl Qp<'_, '_> {
         }
         match headers.operation {
             Operation::Acknowledge(aeth) => self.take_syndrome(aeth.syndrome),
-            Operation::ReadResponse(position) => {
+            Operation::ReadResponse(position, _) => {
                 self.take_data(Response { is_atomic: false, is_last: position.last }, payload)
             }
-            Operation::AtomicAcknowledge(original) => {
+            Operation::AtomicAcknowledge(original, _) => {
                 let kind = Response { is_atomic: true, is_last: true };
                 self.take_data(kind, original.as_bytes().into())
             }
@@ -80,12 +74,13 @@ impl Qp<'_, '_> {
     fn drop_past_gap(&mut self, operation: Operation) -> Result<(), QpError> {
         self.drop_packets(DropCause::UnexpectedResponse, 1);
         if !self.context.flags.has(Flag::Resending) {
+            self.env.emit(Event::ImpliedNak);
             return self.retry();
         }
         // Soft-RoCE ends a READ's response before it takes up the retry. It would answer each
         // further retry in full too, until later requests ran out of retries behind that backlog.
         let has_resent = self.context.requester.next.psn != self.context.requester.unacked_psn;
-        if has_resent && matches!(operation, Operation::ReadResponse(_)) {
+        if has_resent && matches!(operation, Operation::ReadResponse(..)) {
             self.restart_ack_timer();
         }
         Ok(())
@@ -360,7 +355,14 @@ impl Qp<'_, '_> {
     pub(super) fn restart_ack_timer(&mut self) {
         let exponent = self.context.attributes.timeout;
         let is_waiting = exponent != 0 && self.context.requester.in_flight() > 0;
-        self.set_timer(is_waiting.then(|| self.now + ack_timeout(exponent)));
+        self.set_timer(is_waiting.then(|| self.now + self.ack_timeout()));
+    }
+
+    /// The ACK timeout, which the QP's `timeout` attribute gives as 4.096 µs times a power of two.
+    #[inline]
+    pub(super) fn ack_timeout(&self) -> Duration {
+        let asked = 4096 << (self.context.attributes.timeout % 32);
+        Duration::from_nanos(self.unit().max_ack_timeout_ns.min(asked))
     }
 
     /// Ends the drain of a QP in SQD, once no message is in progress.

@@ -114,7 +114,9 @@ pub(super) struct ResponderResource {
     /// The packet to send next.
     pub(super) next: u32,
     pub(super) pd: PdNumber,
-    pub(super) is_atomic: u32,
+    pub(super) is_atomic: u8,
+    /// The request's MSN, in little-endian order.
+    pub(super) msn: [u8; 3],
 }
 
 /// The ACK or NAK that the responder has yet to send.
@@ -130,8 +132,10 @@ impl PendingAck {
     pub(super) const INVALID_REQUEST: Self = Self(4);
     pub(super) const ACCESS_ERROR: Self = Self(5);
     pub(super) const OPERATIONAL_ERROR: Self = Self(6);
+    /// An ACK for a SEND that has arrived, and whose invalidation has then failed.
+    pub(super) const LAST_ACK: Self = Self(7);
 
-    /// Returns whether the QP fails once this NAK is sent.
+    /// Returns whether the QP fails once this is sent.
     pub(super) fn is_fatal(self) -> bool {
         self.0 >= Self::INVALID_REQUEST.0
     }

@@ -14,7 +14,6 @@ use vhca_faults::{event_name, status_name};
 use vhca_wire::{AtomicEth, Operation, peer_lid, peer_name};
 
 use super::{
-    completer::ack_timeout,
     context::QpContext,
     qp::Qp,
     responder::{InvalidRequest, RequestError},
@@ -89,7 +88,7 @@ impl Qp<'_, '_> {
                     "{peer} did not acknowledge PSN {} in {} retries with a timeout of {:.1?}",
                     requester.unacked_psn.0,
                     attributes.retry,
-                    ack_timeout(attributes.timeout)
+                    self.ack_timeout()
                 )
             }
             _ => format!("on the requester's side, {}", self.explain_wqe(&wqe)),

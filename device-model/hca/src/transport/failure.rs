@@ -65,6 +65,8 @@ impl Qp<'_, '_> {
     }
 
     fn mark_error(&mut self) -> Result<(), Fatal> {
+        // Software may reuse the buffer of a flushed WQE at once.
+        self.env.recall_leases();
         self.context.attributes.state = QpState::ERROR;
         self.context.flags.replace(Flag::Draining, false);
         self.set_timer(None);

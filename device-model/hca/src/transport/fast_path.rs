@@ -6,19 +6,23 @@
 //! The middle packets of a long WRITE or READ are most of all packets, and a run of them is checked
 //! at once. If that check fails, the slow path takes the packets one by one and reports the error.
 
-use vhca_abi::{ids::Psn, qp::Transport, wqe::Sge};
+use std::sync::Arc;
+
+use vhca_abi::{ids::Psn, memory::Access, qp::Transport, wqe::Sge};
 use vhca_wire::{Headers, Operation, Position, Service};
 
 use super::{completer::Response, context::Flag, qp::Qp};
 use crate::{
+    bus::Merger,
     fatal::Fatal,
     link::{Packet, PacketBatch},
+    memory::RecentPage,
     placement::PlacementError,
-    wq::{QpError, SimpleWqe},
+    wq::SimpleWqe,
 };
 
 const WRITE_MIDDLE: Operation = Operation::Write { reth: None, last: false, immediate: None };
-const READ_MIDDLE: Operation = Operation::ReadResponse(Position::MIDDLE);
+const READ_MIDDLE: Operation = Operation::ReadResponse(Position::MIDDLE, 0);
 
 impl Qp<'_, '_> {
     /// Returns the target of a packet if that is a valid WRITE Only on RC, with the expected PSN.
@@ -45,8 +49,11 @@ impl Qp<'_, '_> {
         target: Sge,
         batch: &PacketBatch<'_>,
         packet: &Packet,
+        recent: &mut RecentPage,
     ) -> Result<(), Fatal> {
-        if let Err(error) = self.placement().rdma_write_only(target, batch.payload(packet)) {
+        if let Err(error) = self.placement().rdma_write_only(target, batch.payload(packet), recent)
+        {
+            recent.forget();
             return self.reject_packet(error, batch, packet);
         }
         let wants_ack = batch.headers(packet).bth.ack_request;
@@ -96,10 +103,7 @@ impl Qp<'_, '_> {
         let Ok((target, span)) = self.check_write(None, false, bytes, run.len() as u32) else {
             return Ok(0);
         };
-        let count = place_each(run, |index, packet| {
-            let offset = span.offset + index * bytes;
-            self.placement().rdma_write(target, offset, batch.payload(packet), false)
-        })?;
+        let count = self.place_run(batch, run, target, span.offset, Access::REMOTE_WRITE)?;
         let wants_ack = run[..count as usize].iter().any(|it| batch.headers(it).bth.ack_request);
         self.accept_packets(Flag::InWrite, count, span.offset + count * bytes, false, wants_ack);
         Ok(count as usize)
@@ -125,15 +129,41 @@ impl Qp<'_, '_> {
         let Ok(end) = self.check_response(&wqe.header, oldest.packet() + last, kind, bytes) else {
             return Ok(0);
         };
-        let count = place_each(run, |index, packet| {
-            let offset = end.offset - (last - index) * bytes;
-            Ok(self.placement().place_response(&wqe.sges, offset, batch.payload(packet), false)?)
-        })?;
+        let offset = end.offset - last * bytes;
+        let count = self.place_run(batch, run, wqe.sges[0], offset, Access::LOCAL_WRITE)?;
         if count > 0 {
             self.advance_within_wqe(oldest.psn.plus(count));
             self.note_progress();
         }
         Ok(count as usize)
+    }
+
+    /// Places packets from `offset` in `target` until one fails, and returns how many it placed. The
+    /// slow path tries a failed packet again, but cannot after a fatal error, which may leave a cache
+    /// half filled.
+    #[inline(always)]
+    fn place_run(
+        &mut self,
+        batch: &PacketBatch<'_>,
+        run: &[Packet],
+        target: Sge,
+        offset: u32,
+        access: Access,
+    ) -> Result<u32, Fatal> {
+        let (env, pd) = (self.env, self.context.wq.pd);
+        if run.is_empty() {
+            return Ok(0);
+        }
+        let Some(mut walk) = self.placement().walk(&[target], offset, pd, access)? else {
+            return Ok(0);
+        };
+        let mut merger = Merger::new(batch.ram, env.bus.memory.ram().map(Arc::as_ref));
+        for (index, packet) in (0..).zip(run) {
+            if !walk.scatter(batch.payload(packet), &mut merger)? {
+                return Ok(index);
+            }
+        }
+        Ok(run.len() as u32)
     }
 }
 
@@ -152,21 +182,4 @@ fn like_packets<'p>(
         has_opcode(operation) && bth.psn == psn.plus(index) && packet.payload_bytes() == bytes
     });
     (&packets[..like.count()], bytes)
-}
-
-/// Places packets until one fails, and returns how many it placed. The slow path tries a failed
-/// packet again, but cannot after a fatal error, which may leave a cache half filled.
-#[inline(always)]
-fn place_each(
-    run: &[Packet],
-    mut place: impl FnMut(u32, &Packet) -> Result<(), PlacementError>,
-) -> Result<u32, Fatal> {
-    for (index, packet) in (0..).zip(run) {
-        match place(index, packet) {
-            Ok(()) => {}
-            Err(PlacementError::Qp(QpError::Fatal(fatal))) => return Err(fatal),
-            Err(_) => return Ok(index),
-        }
-    }
-    Ok(run.len() as u32)
 }

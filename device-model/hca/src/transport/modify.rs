@@ -190,10 +190,25 @@ impl Qp<'_, '_> {
         self.context.check_change(mask, new, ports, unit)
     }
 
+    /// A ConnectX keeps the logarithm of each depth. So a requester may have one READ even with 0.
+    fn round_read_depths(&mut self, mask: QpMask) {
+        let most = self.unit().limits.reads;
+        let QpAttributes { requester_reads, responder_reads, .. } = &mut self.context.attributes;
+        if mask.contains(QpMask::REQUESTER_READS) {
+            *requester_reads = requester_reads.next_power_of_two().min(most);
+        }
+        if mask.contains(QpMask::RESPONDER_READS) && *responder_reads > 0 {
+            *responder_reads = responder_reads.next_power_of_two().min(most);
+        }
+    }
+
     /// Makes a change that [`Qp::check_modify`] has passed.
     pub(crate) fn modify(&mut self, mask: QpMask, new: &QpAttributes) -> Result<(), Fatal> {
         let was_armed = self.context.attributes.migration == Migration::ARMED;
         self.context.set_attributes(mask, new);
+        if self.is_connectx() {
+            self.round_read_depths(mask);
+        }
         if was_armed && self.context.attributes.migration == Migration::MIGRATED {
             self.migrate();
         }

@@ -49,6 +49,7 @@ pub(crate) struct TransportUnit {
     /// The end of the adversary's hold on each QP.
     pub(crate) delays: Timers,
     pub(super) psn_window: u32,
+    pub(super) max_ack_timeout_ns: u64,
     pub(super) held_packets: HeldPackets,
 }
 
@@ -63,6 +64,10 @@ impl Chip {
             timers: Timers::default(),
             delays: Timers::default(),
             psn_window: if is_roce { ROCE_PSN_WINDOW } else { PSN_WINDOW },
+            max_ack_timeout_ns: config
+                .max_ack_timeout
+                .and_then(|time| time.as_nanos().try_into().ok())
+                .unwrap_or(u64::MAX),
             held_packets: HeldPackets::default(),
         };
         Self { queues: Queues::new(&config.caches), memory: Memory::new(&config.caches), transport }

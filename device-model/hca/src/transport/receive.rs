@@ -11,6 +11,7 @@ use crate::{
     bus::Payload,
     fatal::Fatal,
     link::{Packet, PacketBatch},
+    memory::RecentPage,
     observe::DropCause,
     wq::QpError,
 };
@@ -25,13 +26,15 @@ impl Qp<'_, '_> {
             return Ok(());
         }
         let mut packets = batch.packets().iter();
+        let mut recent = RecentPage::default();
         while let Some(packet) = packets.next() {
             // An earlier packet may have failed the QP.
             if self.state() == QpState::ERROR {
                 self.drop_packets(DropCause::NoQp, 1);
             } else if let Some(target) = self.as_write_only(batch, packet) {
-                self.take_write_only(target, batch, packet)?;
+                self.take_write_only(target, batch, packet, &mut recent)?;
             } else {
+                recent.forget();
                 let outcome = self.take_by_slow_path(batch, packet);
                 if outcome.is_ok() {
                     let rest = packets.as_slice();

@@ -4,6 +4,7 @@ use vhca_abi::{
     command::Features,
     cqe::CqeStatus,
     ids::{Psn, QKey, QpNumber, SrqNumber},
+    memory::Access,
     qp::{Path, QpState, Transport},
     wqe::{SendFlags, SendHeader, SendOpcode, Sge},
 };
@@ -16,7 +17,7 @@ use super::{
 };
 use crate::{
     link::{Quantum, TxClass},
-    memory::Stage,
+    memory::{RecentPage, Stage},
     observe::Event,
     queues::Line,
     wq::{QpError, SendWqe, SimpleWqe},
@@ -97,16 +98,19 @@ impl<'m> Qp<'_, 'm> {
         let end = self.end_of_requests();
         let mtu = self.context.mtu();
         // Each packet has these headers, with its own PSN, flags and operation.
-        let template = self.headers(Service::Rc, Psn(0), Operation::ReadResponse(Position::ONLY));
+        let template =
+            self.headers(Service::Rc, Psn(0), Operation::ReadResponse(Position::ONLY, 0));
+        let mut recent = RecentPage::default();
         while self.context.requester.next.line != end && quantum.has_room() {
             let cursor = self.context.requester.next;
-            let line = self.queues().send_line(cursor.line)?;
+            let line = self.queues().send_line_or(cursor.line, || recent.forget())?;
             let goes_on = match SimpleWqe::parse(line, mtu.bytes()) {
                 Some(wqe) if FAST_PATH && cursor.psn == cursor.first_psn => {
-                    self.send_simple_wqe(&wqe, &template, quantum)?
+                    self.send_simple_wqe(&wqe, &template, &mut recent, quantum)?
                 }
                 _ => {
                     let line = *line;
+                    recent.forget();
                     self.send_wqe(&line, &template, quantum)?
                 }
             };
@@ -123,6 +127,7 @@ impl<'m> Qp<'_, 'm> {
         &mut self,
         wqe: &SimpleWqe,
         template: &Headers,
+        recent: &mut RecentPage,
         quantum: &mut Quantum<'m>,
     ) -> Result<bool, QpError> {
         let header = &wqe.header;
@@ -136,7 +141,7 @@ impl<'m> Qp<'_, 'm> {
             quantum.push(packet.headers(read_request(header, 0)));
         } else {
             let span = Span { offset: 0, length: header.length };
-            self.send_payload(&packet, &{ wqe.sges }, span, true, quantum)?;
+            self.send_payload(&packet, &{ wqe.sges }, span, true, recent, quantum)?;
         }
         let after = Cursor::at(cursor.line.wrapping_add(1), cursor.psn.plus(1));
         self.advance(after, after.line);
@@ -189,7 +194,14 @@ impl<'m> Qp<'_, 'm> {
                     |headers| quantum.push_inline(headers, wqe.inline(span)),
                 );
             } else {
-                self.send_payload(&packet, wqe.sges(), span, index == 0, quantum)?;
+                self.send_payload(
+                    &packet,
+                    wqe.sges(),
+                    span,
+                    index == 0,
+                    &mut RecentPage::default(),
+                    quantum,
+                )?;
             }
             self.advance(
                 if last { after } else { Cursor { psn: psn.plus(1), ..first } },
@@ -273,20 +285,28 @@ impl<'m> Qp<'_, 'm> {
             return Ok(());
         }
         let header = &wqe.header;
-        let sges = wqe.sges();
-        let mtu = self.context.mtu();
-        let end = (mtu.packets(header.length) - 1).min(next.packet() + self.psn_window_left());
-        for index in next.packet()..end {
-            if !quantum.has_room() {
-                break;
-            }
-            let psn = next.first_psn.plus(index);
-            let packet = RequestPacket { template, header, psn, last: false, ack: false };
-            let span = Span { offset: index * mtu.bytes(), length: mtu.bytes() };
-            self.send_payload(&packet, sges, span, false, quantum)?;
-            self.context.requester.next.psn = psn.plus(1);
-            self.context.requester.frontier_psn = psn.plus(1);
+        let (mtu, pd) = (self.context.mtu(), self.context.wq.pd);
+        let middles = (mtu.packets(header.length) - 1).saturating_sub(next.packet());
+        let most = middles.min(self.psn_window_left());
+        if most == 0 || !quantum.has_room() {
+            return Ok(());
         }
+        let offset = next.packet() * mtu.bytes();
+        let Some(mut walk) = self.placement().walk(wqe.sges(), offset, pd, Access::NONE)? else {
+            return Ok(());
+        };
+        let mut headers = *template;
+        let packet = RequestPacket { template, header, psn: next.psn, last: false, ack: false };
+        packet.with_message_headers(false, |middle| headers = middle);
+        let count = quantum.push_run(
+            &headers,
+            mtu.bytes(),
+            most,
+            #[inline(always)]
+            |it| walk.gather(mtu.bytes(), it),
+        )?;
+        self.context.requester.next.psn = next.psn.plus(count);
+        self.context.requester.frontier_psn = next.psn.plus(count);
         Ok(())
     }
 
@@ -298,10 +318,11 @@ impl<'m> Qp<'_, 'm> {
         sges: &[Sge],
         span: Span,
         is_first: bool,
+        recent: &mut RecentPage,
         quantum: &mut Quantum<'m>,
     ) -> Result<(), QpError> {
         let start = quantum.begin_payload();
-        self.placement().gather(sges, span, quantum)?;
+        self.placement().gather(sges, span, recent, quantum)?;
         packet.with_message_headers(
             is_first,
             #[inline(always)]

@@ -5,7 +5,7 @@
 //! returns a [`RequestError`], and [`Qp::reject`] chooses the NAK for it.
 
 use vhca_abi::{
-    command::Features,
+    command::{Behaviour, Features},
     cqe::{Cqe, CqeFlags, CqeOpcode, CqeStatus},
     ids::{Lid, Mkey, Psn, QpNumber},
     limits::MAX_MESSAGE_BYTES,
@@ -23,7 +23,7 @@ use super::{
 use crate::{
     bus::Payload,
     link::TxClass,
-    observe::{Detail, DropCause, Event},
+    observe::{Detail, DropCause, Event, Request},
     placement::PlacementError,
     wq::QpError,
 };
@@ -104,6 +104,10 @@ impl Qp<'_, '_> {
         Ok(())
     }
 
+    pub(super) fn is_connectx(&self) -> bool {
+        self.unit().limits.behaviour == Behaviour::CONNECTX
+    }
+
     /// Notes a PSN that is ahead of the expected one. Only the first of a gap gets a NAK.
     #[cold]
     fn note_gap(&mut self, psn: Psn) {
@@ -167,6 +171,9 @@ impl Qp<'_, '_> {
         length: usize,
     ) -> Result<(), QpError> {
         self.note_rejection(&error, request, length as u32);
+        if let RequestError::NotReady = error {
+            self.env.emit(Event::OutOfBuffer);
+        }
         let error = match error {
             RequestError::Qp(QpError::PageFault) => self.responder_page_fault(request),
             other => other,
@@ -175,7 +182,21 @@ impl Qp<'_, '_> {
             RequestError::Qp(error) => return Err(error),
             RequestError::NotReady => PendingAck::RNR_NAK,
             RequestError::Invalid(_) => PendingAck::INVALID_REQUEST,
-            RequestError::Rkey | RequestError::Flush => PendingAck::ACCESS_ERROR,
+            RequestError::Rkey | RequestError::Flush => {
+                // The packet has found its receive before its rkey was checked.
+                let takes_recv =
+                    matches!(request, Operation::Write { immediate: Some(_), last: true, .. });
+                if takes_recv && self.is_connectx() {
+                    self.context.responder.recv_failure = CqeStatus::LOCAL_ACCESS;
+                }
+                PendingAck::ACCESS_ERROR
+            }
+            // A failed invalidation is an error of class J: the message has arrived, and gets no NAK.
+            RequestError::Recv(CqeStatus::REMOTE_INVALID_REQUEST) if self.is_connectx() => {
+                self.accept_packets(Flag::InSend, 1, 0, true, false);
+                self.context.responder.recv_failure = CqeStatus::WINDOW_ERROR;
+                PendingAck::LAST_ACK
+            }
             RequestError::Recv(status) => {
                 self.context.responder.recv_failure = status;
                 if matches!(status, CqeStatus::LOCAL_LENGTH | CqeStatus::REMOTE_INVALID_REQUEST) {
@@ -269,6 +290,7 @@ impl Qp<'_, '_> {
         // IBTA C9-94.
         valid_if(reth.length <= MAX_MESSAGE_BYTES, InvalidRequest::TooLong)?;
         self.placement().check_rkey_for_read(reth.into())?;
+        self.env.emit(Event::Executed(Request::Read));
         self.accept_rd_atomic(ResponderResource {
             source: reth.into(),
             packets: self.context.mtu().packets(reth.length),
@@ -288,6 +310,7 @@ impl Qp<'_, '_> {
         valid_if(address.is_multiple_of(ATOMIC_BYTES.into()), InvalidRequest::Misaligned)?;
         let target = Sge { address, length: ATOMIC_BYTES, key: rkey };
         let original = self.placement().atomic(target, operation)?;
+        self.env.emit(Event::Executed(Request::Atomic));
         self.accept_rd_atomic(ResponderResource {
             source: Sge { address: original, ..Sge::default() },
             packets: 1,
@@ -400,6 +423,9 @@ impl Qp<'_, '_> {
         wants_ack: bool,
     ) {
         self.context.flags.replace(kind, !ends_message);
+        if ends_message && matches!(kind, Flag::InWrite) {
+            self.env.emit(Event::Executed(Request::Write));
+        }
         let responder = &mut self.context.responder;
         responder.received = received;
         responder.expected_psn = responder.expected_psn.plus(packets);

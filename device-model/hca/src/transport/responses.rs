@@ -1,7 +1,9 @@
 //! The responder's answers, in PSN order: READ and atomic responses, then one ACK, NAK or RNR NAK.
 
-use vhca_abi::{cqe::CqeStatus, event::EventKind, ids::Psn, limits::MAX_READS, qp::Transport};
-use vhca_wire::{Aeth, Bth, Headers, Nak, Operation, Position, RnrTimer, Service, Span, Syndrome};
+use vhca_abi::{
+    cqe::CqeStatus, event::EventKind, ids::Psn, limits::MAX_READS, memory::Access, qp::Transport,
+};
+use vhca_wire::{Aeth, Headers, Nak, Operation, Position, RnrTimer, Service, Syndrome};
 
 use super::{
     context::{Flag, PendingAck, QpContext, ResponderResource},
@@ -31,13 +33,14 @@ impl<'m> Qp<'_, 'm> {
     pub(super) fn accept_rd_atomic(&mut self, resource: ResponderResource) {
         let responder = &mut self.context.responder;
         let slot = responder.resources_taken % RESOURCES;
+        // A READ counts in the MSN before its response is sent (IBTA C9-148).
+        responder.msn = responder.msn.wrapping_add(1);
+        let [msn @ .., _] = responder.msn.to_le_bytes();
         responder.resources[slot as usize] =
-            ResponderResource { first_psn: responder.expected_psn, ..resource };
+            ResponderResource { first_psn: responder.expected_psn, msn, ..resource };
         responder.unanswered |= 1 << slot;
         responder.resources_taken = responder.resources_taken.wrapping_add(1);
         responder.expected_psn = responder.expected_psn.plus(resource.packets);
-        // A READ counts in the MSN before its response is sent (IBTA C9-148).
-        responder.msn = responder.msn.wrapping_add(1);
         // The response acknowledges all that came before it.
         responder.pending_ack = PendingAck::NONE;
         self.schedule(TxClass::Latency);
@@ -108,23 +111,24 @@ impl<'m> Qp<'_, 'm> {
         let slot = (index % RESOURCES) as usize;
         let read = self.context.responder.resources[slot];
         let mtu = self.context.mtu();
-        let operation = Operation::ReadResponse(Position::MIDDLE);
-        let template = self.response(read.first_psn, operation);
-        let mut next = read.next;
-        while next < mtu.packets(read.source.length) - 1 && may_go_on(quantum) {
-            let span = Span { offset: next * mtu.bytes(), length: mtu.bytes() };
-            let start = quantum.begin_payload();
-            match self.placement().rdma_read(read.source, read.pd, span, quantum) {
-                Ok(()) => {}
-                Err(PlacementError::Qp(QpError::Fatal(fatal))) => return Err(fatal),
-                Err(_) => break,
-            }
-            let bth = Bth { psn: read.first_psn.plus(next), ..template.bth };
-            quantum.push_gathered(Headers { bth, operation, ..template }, start, span.length);
-            next += 1;
+        let most = (mtu.packets(read.source.length) - 1).saturating_sub(read.next);
+        if most == 0 {
+            return Ok(false);
         }
-        self.context.responder.resources[slot].next = next;
-        Ok(next != read.next)
+        let middle = Operation::ReadResponse(Position::MIDDLE, 0);
+        let headers = self.response(read.first_psn.plus(read.next), middle);
+        let offset = read.next * mtu.bytes();
+        let walk = self.placement().walk(&[read.source], offset, read.pd, Access::REMOTE_READ)?;
+        let Some(mut walk) = walk else { return Ok(false) };
+        let count = quantum.push_run(
+            &headers,
+            mtu.bytes(),
+            most,
+            #[inline(always)]
+            |quantum| Ok::<_, Fatal>(may_go_on(quantum) && walk.gather(mtu.bytes(), quantum)?),
+        )?;
+        self.context.responder.resources[slot].next += count;
+        Ok(count > 0)
     }
 
     /// Sends the next packet of the responder resource with this running index.
@@ -132,19 +136,22 @@ impl<'m> Qp<'_, 'm> {
     fn send_response(&mut self, index: u32, quantum: &mut Quantum<'m>) -> Result<(), QpError> {
         let slot = index % RESOURCES;
         let resource = self.context.responder.resources[slot as usize];
-        let ResponderResource { source, pd, next, .. } = resource;
+        let ResponderResource { source, pd, next, msn: [low, middle, high], .. } = resource;
+        let msn = u32::from_le_bytes([low, middle, high, 0]);
         let psn = resource.first_psn.plus(next);
         let first = next == resource.start;
         let last = next.saturating_add(1) >= resource.packets;
         if resource.is_atomic != 0 {
-            quantum.push(self.response(psn, Operation::AtomicAcknowledge(source.address)));
+            quantum.push(self.response(psn, Operation::AtomicAcknowledge(source.address, msn)));
         } else {
             let span = self.context.mtu().span(source.length, next);
             let start = quantum.begin_payload();
             if let Err(error) = self.placement().rdma_read(source, pd, span, quantum) {
                 return self.interrupt_read(error, index, quantum);
             }
-            let headers = self.response(psn, Operation::ReadResponse(Position { first, last }));
+            let msn = if first || last { msn } else { 0 };
+            let headers =
+                self.response(psn, Operation::ReadResponse(Position { first, last }, msn));
             quantum.push_gathered(headers, start, span.length);
         }
 
@@ -223,6 +230,11 @@ impl<'m> Qp<'_, 'm> {
                 self.send_aeth(psn, Syndrome::Nak(Nak::SequenceError), quantum)
             }
             PendingAck::RNR_NAK => self.send_rnr_nak(psn, quantum),
+            PendingAck::LAST_ACK => {
+                let status = responder.recv_failure;
+                self.send_aeth(psn.previous(), Syndrome::Ack, quantum);
+                return Err(QpError::Recv(status));
+            }
             fatal => return Err(self.send_fatal_nak(fatal, quantum)),
         }
         Ok(())

@@ -80,10 +80,23 @@ impl<'a> WorkQueues<'a> {
 
     /// Returns the announced line with this running index, from the WQE cache.
     #[inline(always)]
-    pub(crate) fn send_line(mut self, index: u32) -> Result<&'a Line, Fatal> {
+    pub(crate) fn send_line(self, index: u32) -> Result<&'a Line, Fatal> {
+        self.send_line_or(index, || {})
+    }
+
+    /// Does the same, and calls `on_miss` before a fetch, which uses the MTT cache.
+    #[inline(always)]
+    pub(crate) fn send_line_or(
+        mut self,
+        index: u32,
+        on_miss: impl FnOnce(),
+    ) -> Result<&'a Line, Fatal> {
         let slot = match self.shared.wqe_cache.find(self.env, &self.context.buffer, index) {
             Some(slot) => slot,
-            None => self.reborrow().fetch_lines(index)?,
+            None => {
+                on_miss();
+                self.reborrow().fetch_lines(index)?
+            }
         };
         Ok(self.shared.wqe_cache.line(slot))
     }
