@@ -1,10 +1,10 @@
 //! What the egress hooks keep: the tap, the fault rules for packets, and the packets that they delay.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::time::Duration;
 
 use vhca_abi::ids::QpNumber;
 use vhca_faults::{PacketFault, PacketKind, Trigger};
-use vhca_hca::{Payload, Time};
+use vhca_hca::{Agenda, Payload, Ticket, Time};
 use vhca_wire::Headers;
 
 use crate::topology::End;
@@ -39,12 +39,26 @@ impl<F: FnMut(&Headers) -> Verdict + Send> Tap for F {
 
 /// A rule for packets, with its names looked up.
 pub(crate) struct PacketRule {
+    pub(crate) id: u64,
     pub(crate) text: String,
-    pub(crate) fault: PacketFault,
+    /// A timed rule that only counts packets, for its `after=`, has none.
+    pub(crate) fault: Option<PacketFault>,
+    /// Whether the rule's firing begins a timed rule.
+    pub(crate) begins_timed_rule: bool,
     pub(crate) trigger: Trigger,
+    pub(crate) packets: Packets,
+}
+
+/// The packets that a rule looks at. What is `None` does not matter.
+#[derive(Default)]
+pub(crate) struct Packets {
     pub(crate) links: Option<Vec<End>>,
-    pub(crate) from: Option<usize>,
-    pub(crate) to: Option<usize>,
+    pub(crate) from: Option<Vec<usize>>,
+    pub(crate) to: Option<Vec<usize>>,
+    /// Whether `from` and `to` may change places.
+    pub(crate) either_way: bool,
+    /// Whether only the subnet manager's and its administrator's packets are spared, and not all MADs.
+    pub(crate) with_services: bool,
     pub(crate) qp: Option<QpNumber>,
     pub(crate) kind: Option<PacketKind>,
 }
@@ -62,46 +76,42 @@ pub(crate) struct Delayed {
 
 #[derive(Default)]
 pub(crate) struct DelayLine {
-    packets: BTreeMap<(Time, u64), Delayed>,
-    pushed: u64,
+    packets: Agenda<Time, Delayed>,
     /// The packets that wait for their port's next packet.
-    held: Vec<(End, (Time, u64))>,
+    held: Vec<(End, Ticket<Time>)>,
 }
 
 impl DelayLine {
     pub(crate) fn push(&mut self, due: Time, packet: Delayed) {
-        self.pushed += 1;
-        if self.packets.len() < MOST_DELAYED {
-            self.packets.insert((due, self.pushed), packet);
-        }
+        self.admit(due, packet);
     }
 
     /// Keeps a packet until [`DelayLine::release`], or at the latest until `due`.
     pub(crate) fn hold(&mut self, due: Time, packet: Delayed) {
-        if self.packets.len() < MOST_DELAYED {
-            self.held.push((packet.from, (due, self.pushed + 1)));
-            self.push(due, packet);
-        }
+        let from = packet.from;
+        let ticket = self.admit(due, packet);
+        self.held.extend(ticket.map(|ticket| (from, ticket)));
+    }
+
+    fn admit(&mut self, due: Time, packet: Delayed) -> Option<Ticket<Time>> {
+        (self.packets.count() < MOST_DELAYED).then(|| self.packets.push(due, packet))
     }
 
     /// Makes the packets due that are held at `from`.
     pub(crate) fn release(&mut self, now: Time, from: End) {
-        for (_, key) in self.held.extract_if(.., |held| held.0 == from) {
-            if let Some(packet) = self.packets.remove(&key) {
-                self.packets.insert((now, key.1), packet);
-            }
+        for (_, ticket) in self.held.extract_if(.., |held| held.0 == from) {
+            self.packets.reschedule(ticket, now);
         }
     }
 
     #[inline]
     pub(crate) fn pop_due(&mut self, now: Time) -> Option<Delayed> {
-        let (key, packet) =
-            self.packets.first_entry().filter(|first| first.key().0 <= now)?.remove_entry();
-        self.held.retain(|held| held.1 != key);
+        let packet = self.packets.pop_due(now)?;
+        self.held.retain(|held| self.packets.has(held.1));
         Some(packet)
     }
 
     pub(crate) fn next_due(&self) -> Option<Time> {
-        self.packets.first_key_value().map(|(&(due, _), _)| due)
+        self.packets.next_due()
     }
 }

@@ -3,12 +3,14 @@
 //! Each QP's quantum is delivered whole before anything else happens. That makes the links
 //! lossless, and no packet that refers to a sender's memory is ever left waiting.
 //!
-//! A packet that leaves the process is copied, and waits in an outbox.
+//! A packet that leaves the process is copied, and waits in an outbox. One for an HCA in another
+//! [`Section`] waits in a queue, with a lease on the sender's memory.
 //!
 //! Not implemented: routers.
 
 #![forbid(unsafe_code)]
 
+mod arbiter;
 mod bridge;
 mod fabric;
 mod hooks;
@@ -16,6 +18,7 @@ mod hosts;
 mod network;
 mod observe;
 mod outbox;
+mod section;
 mod switching;
 mod topology;
 
@@ -25,6 +28,7 @@ pub use self::{
         Fabric,
         diagnostics::Diagnostics,
         fault_rules::RuleStatus,
+        node_faults::{NodeControl, Outage},
         reports::{Report, Reports},
     },
     hooks::{Tap, Verdict},
@@ -33,11 +37,15 @@ pub use self::{
         cipher::{Cipher, Key, Opened, Run, Unreadable},
         datagram::Phase,
     },
-    network::outside::Dropped,
+    network::{
+        flows::{Flow, Volume},
+        outside::Dropped,
+    },
     observe::{
         inspect::Query,
         stats::{HcaStats, LinkStats, QpStats, Stats, SwitchStats},
     },
     outbox::Datagrams,
+    section::{Section, assignment::assign},
     topology::{Addressing, Dispersion, Host, MAX_FILE_BYTES, Topology},
 };

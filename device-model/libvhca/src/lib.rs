@@ -97,7 +97,7 @@ pub extern "C" fn vhca_region_size(region: u32) -> usize {
 /// Makes a fabric with `hcas` HCAs, and stores it in `*fabric`.
 ///
 /// `topology` is the text of a topology file in which that many HCAs have a node, or NULL for one switch.
-/// `profile` is "cx3", "cib" or the text of a profile file, or NULL for the default device.
+/// `profile` is a name such as "cx6", or the text of a profile file, or NULL for the default device.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn vhca_fabric_new(
     hcas: u32,

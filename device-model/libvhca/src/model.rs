@@ -29,7 +29,10 @@ impl Model {
         let profile = match str::from_utf8(profile).ok().and_then(Profile::named) {
             Some(shipped) => shipped,
             None => Profile::parse(profile).map_err(|error| {
-                wrong("profile is not cx3 or cib, and as the text of a file", &error)
+                wrong(
+                    "profile is not the name of a built-in one, and as the text of a file",
+                    &error,
+                )
             })?,
         };
         let topology = match topology {

@@ -103,7 +103,7 @@ impl Fabric {
         [requester, responder].into_iter().flatten().find_map(|qp| {
             let path = qp.attributes.path;
             let mac = path.mac().filter(|&mac| network.current_nickname(mac) == FOREIGN)?;
-            let has_gid = |&end: &End| network.port(end).gids().any(|(_, gid, _)| gid == Gid(path.gid));
+            let has_gid = |&end: &End| network.port(end).gids().any(|(_, entry)| entry.gid == Gid(path.gid));
             let end = network.by_nickname.iter().copied().find(has_gid)?;
             Some(format!(
                 "{} resolves to the MAC address {mac}, as on a macvlan, and {} takes RoCE packets only for its own, {}",

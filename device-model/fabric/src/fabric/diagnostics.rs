@@ -24,7 +24,7 @@ impl Fabric {
             self.diagnosis.check(ignored);
         }
         self.has_urgent_annotations = check.is_some() || adversary.is_on();
-        self.interleaves = adversary.has(Awkwardness::Interleave);
+        self.arbiter.interleaves = adversary.has(Awkwardness::Interleave);
     }
 
     /// Returns what the checker has found, if it runs.

@@ -3,40 +3,35 @@
 mod blame;
 pub(crate) mod diagnostics;
 pub(crate) mod fault_rules;
+pub(crate) mod node_faults;
 pub(crate) mod outside;
 pub(crate) mod reports;
+mod splitting;
 
 use vhca_abi::ids::Lid;
 use vhca_diagnosis::Diagnosis;
-use vhca_hca::{Config, Env, Hca, Observer, Quantum, Time, TxClass};
+use vhca_hca::{Config, Env, Hca, Observer, Time};
 
-use self::{fault_rules::FaultRules, reports::Reports};
+use self::{fault_rules::FaultRules, node_faults::NodeControl, reports::Reports};
 use crate::{
+    arbiter::Arbiter,
     hooks::Tap,
     network::Network,
     observe::stats::Stats,
     topology::{Addressing, Topology},
 };
 
-/// The most quanta of the latency class that each HCA gets in one pass, before the UARs are polled
-/// again.
-const LATENCY_ROUNDS: usize = 8;
-/// After a small message the next is likely to come soon, so this many passes have short bulk
-/// quanta.
-const SHORT_PASSES: u8 = 64;
-
 /// HCAs, their environments, and the network between them.
 pub struct Fabric {
     envs: Vec<Env>,
     network: Network,
-    short_passes: u8,
+    arbiter: Arbiter,
     fault_rules: FaultRules,
+    node_control: Option<Box<dyn NodeControl>>,
     reports: Reports,
     diagnosis: Diagnosis,
     /// Whether annotations must be acted on before the WQEs that they come with.
     has_urgent_annotations: bool,
-    /// Whether the adversary keeps every bulk quantum short.
-    interleaves: bool,
 }
 
 impl Fabric {
@@ -53,11 +48,11 @@ impl Fabric {
         Ok(Self {
             diagnosis: Diagnosis::new(network.hcas.len()),
             has_urgent_annotations: false,
-            interleaves: false,
             envs: envs.collect::<Result<_, E>>()?,
             network,
-            short_passes: 0,
+            arbiter: Arbiter::default(),
             fault_rules: FaultRules::default(),
+            node_control: None,
             reports: Reports::default(),
         })
     }
@@ -105,9 +100,7 @@ impl Fabric {
     /// `interrupt` is called with each HCA's index, and a bit for each vector to raise.
     pub fn poll(&mut self, now: Time, mut interrupt: impl FnMut(usize, u32)) -> bool {
         let mut worked = false;
-        while self.fault_rules.next_due.is_some_and(|due| due <= now) {
-            self.run_due_rule(now);
-        }
+        self.run_due_rules(now);
         for (hca, env) in self.network.hcas.iter_mut().zip(&self.envs) {
             worked |= hca.poll_doorbells(env, now);
         }
@@ -119,7 +112,7 @@ impl Fabric {
             worked = true;
         }
         if self.has_work() {
-            self.give_quanta(now);
+            self.arbiter.give_quanta(&mut self.network, &self.envs, now);
             worked = true;
         }
         self.network.run_management(&self.envs, now);
@@ -127,6 +120,7 @@ impl Fabric {
         // answer it was about to deliver.
         let mut has_entries = false;
         for (index, (hca, env)) in self.network.hcas.iter_mut().zip(&self.envs).enumerate() {
+            hca.expire_timers(env, now);
             hca.finish_pass(env, now);
             match hca.take_interrupts(env) {
                 0 => {}
@@ -140,52 +134,29 @@ impl Fabric {
         if self.network.outside.needs_tending() {
             self.network.tend_outside(now);
         }
+        if !self.network.counted_rules.is_empty() {
+            self.schedule_counted_rules(now);
+        }
         worked
     }
 
-    /// Gives the quanta of the latency class, and then one bulk quantum on each HCA. So a small
-    /// message and its answer wait for at most one bulk quantum of each HCA, and bulk traffic never
-    /// starves.
-    fn give_quanta(&mut self, now: Time) {
-        let network = &mut self.network;
-        let envs = &self.envs;
-        let mut quantum = Quantum::default();
-        for _ in 0..LATENCY_ROUNDS {
-            let mut any = false;
-            let mut filled = false;
-            for index in 0..envs.len() {
-                // If an ACK used up the round, an HCA that is being sent a stream could never send
-                // anything else.
-                while network.give_quantum(envs, now, index, TxClass::Ack, &mut quantum) {
-                    any = true;
-                }
-                if network.give_quantum(envs, now, index, TxClass::Latency, &mut quantum) {
-                    any = true;
-                    filled = filled || !quantum.has_room();
-                    if quantum.is_small() {
-                        self.short_passes = SHORT_PASSES;
-                    }
-                }
-            }
-            if !any || filled {
-                break;
-            }
-        }
-        if self.short_passes > 0 {
-            self.short_passes -= 1;
-            quantum.shorten();
-        } else if self.interleaves {
-            quantum.shorten();
-        }
-        for index in 0..envs.len() {
-            network.give_quantum(envs, now, index, TxClass::Bulk, &mut quantum);
-        }
+    /// Looks at every polled UAR up to `looks` times. Returns whether a doorbell has rung.
+    pub fn watch_doorbells(&self, looks: usize) -> bool {
+        (0..looks).any(|_| self.hcas().any(|(hca, env)| hca.has_doorbell(env)))
     }
 
-    /// Returns when a doorbell has rung, or after `looks` looks at every UAR that is polled.
-    pub fn watch_doorbells(&self, looks: usize) {
-        let hcas = || self.network.hcas.iter().zip(&self.envs);
-        (0..looks).any(|_| hcas().any(|(hca, env)| hca.has_doorbell(env)));
+    /// Whether every doorbell during a nap would come with a kick.
+    pub fn can_nap(&self) -> bool {
+        self.hcas().all(|(hca, env)| hca.can_nap(env))
+    }
+
+    /// Asks software for kicks, or for no more. See [`Hca::set_napping`].
+    pub fn set_napping(&self, is_napping: bool) {
+        self.hcas().for_each(|(hca, env)| hca.set_napping(env, is_napping));
+    }
+
+    fn hcas(&self) -> impl Iterator<Item = (&Hca, &Env)> {
+        self.network.hcas.iter().zip(&self.envs)
     }
 
     /// Whether the next pass has work even if no doorbell rings.
@@ -198,17 +169,21 @@ impl Fabric {
         self.network.hcas.iter().any(Hca::is_polling)
     }
 
-    /// Returns when a timer, a delayed packet, a fault rule, the checker or another host next needs a pass.
+    /// Returns when an HCA's timer or the fabric itself next needs a pass.
     pub fn next_deadline(&self) -> Option<Time> {
-        self.network
-            .hcas
-            .iter()
-            .filter_map(Hca::next_deadline)
-            .chain(self.network.delayed.next_due())
-            .chain(self.fault_rules.next_due)
-            .chain(self.diagnosis.next_deadline())
-            .chain(self.network.outside.next_deadline())
-            .min()
+        let hcas = self.network.hcas.iter().filter_map(Hca::next_deadline);
+        hcas.chain(self.next_own_deadline()).min()
+    }
+
+    /// Returns when a delayed packet, a fault rule, the checker or another host next needs a pass.
+    pub fn next_own_deadline(&self) -> Option<Time> {
+        let deadlines = [
+            self.network.delayed.next_due(),
+            self.fault_rules.next_due(),
+            self.diagnosis.next_deadline(),
+            self.network.outside.next_deadline(),
+        ];
+        deadlines.into_iter().flatten().min()
     }
 
     /// A copy of every counter.

@@ -8,7 +8,7 @@ use vhca_hca::PacketBatch;
 use vhca_management::Node;
 use vhca_wire::{FOREIGN, Headers};
 
-use super::{Cable, Network, NetworkNode, Place};
+use super::{Cable, Network, NetworkNode, Place, flows::Volume};
 use crate::topology::End;
 
 /// Wrong forwarding tables can make a loop, so a packet is dropped after this many links.
@@ -35,6 +35,11 @@ impl Load {
             packets: batch.count() as u64,
             bytes: batch.wire_bytes() as u64,
         }
+    }
+
+    /// Data packets for `lid`, as many as `volume` has.
+    pub(crate) fn sum(lid: Lid, Volume { packets, bytes, .. }: Volume) -> Self {
+        Self { lid, is_smp: false, packets, bytes }
     }
 
     #[inline]

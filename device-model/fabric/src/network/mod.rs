@@ -1,6 +1,7 @@
 //! The nodes and their links.
 
 pub(crate) mod addressing;
+pub(crate) mod flows;
 pub(crate) mod forwarding;
 pub(crate) mod losses;
 pub(crate) mod names;
@@ -71,20 +72,28 @@ pub(crate) struct Network {
     pub(crate) tap: Option<Box<dyn Tap>>,
     pub(crate) wire: Observers,
     pub(crate) packet_rules: Vec<PacketRule>,
+    /// The timed rules whose `after=` has been reached in this pass.
+    pub(crate) counted_rules: Vec<u64>,
     pub(crate) is_traced: bool,
     /// Whether the tap, a capture, a fault rule or a trace must see each packet by itself.
     pub(crate) hooks_see_packets: bool,
-    /// Whether packets leave by the slow path, for the egress hooks or for the checks of an
-    /// Ethernet port.
+    /// Whether packets leave by the slow path, for the egress hooks, for the checks of an
+    /// Ethernet port, or to be metered.
     pub(crate) has_egress_hooks: bool,
     /// Both ends of each cable that a fault rule has pulled.
     pub(crate) cut: HashSet<End>,
+    /// The guest of each HCA of the topology, by its node.
+    pub(crate) guests: Vec<Option<u8>>,
+    /// The nodes whose guest has no power.
+    pub(crate) powered_off: HashSet<usize>,
     pub(crate) addressing: Addressing,
     pub(crate) link_layer: LinkLayer,
     /// On Ethernet, the ports by their nicknames from 1.
     pub(crate) by_nickname: Vec<End>,
     pub(crate) outside: Outside,
     pub(crate) delayed: DelayLine,
+    /// The traffic between HCAs, while it is metered.
+    pub(crate) flows: Option<flows::Flows>,
     pub(crate) losses: losses::Losses,
     pub(crate) dispersion: Option<Dispersion>,
     /// The time of the links' queues, at which all of them are empty.
@@ -103,14 +112,18 @@ impl Network {
             tap: None,
             wire: Observers::default(),
             packet_rules: Vec::new(),
+            counted_rules: Vec::new(),
             is_traced: false,
             hooks_see_packets: false,
             has_egress_hooks: is_ethernet,
             cut: HashSet::new(),
+            guests: topology.hcas.iter().map(|hca| hca.node).collect(),
+            powered_off: HashSet::new(),
             addressing: if is_ethernet { Addressing::Preset } else { addressing },
             link_layer: config.link_layer,
             by_nickname: Vec::new(),
             losses: losses::Losses::default(),
+            flows: None,
             outside: Outside::default(),
             delayed: DelayLine::default(),
             dispersion: topology.dispersion,

@@ -47,6 +47,21 @@ impl Network {
         other.map_or_else(|| Ok(self.local[self.find_hca(name)?]), Ok)
     }
 
+    /// The nodes of the HCAs of a guest, which must be on this host.
+    pub(crate) fn find_guest(&self, guest: u8) -> Result<Vec<usize>, RuleError> {
+        let own: Vec<_> =
+            (0..self.guests.len()).filter(|&it| self.guests[it] == Some(guest)).collect();
+        let name = format!("node{guest}");
+        match own.first().map(|&node_index| &self.nodes[node_index].place) {
+            Some(Place::Remote(..)) => Err(RuleError::elsewhere(name)),
+            Some(_) => Ok(own),
+            None => {
+                let last = self.guests.iter().flatten().max().unwrap_or(&0);
+                Err(RuleError::new(name, format!("there is no such node; the last is node{last}")))
+            }
+        }
+    }
+
     /// The port that `name:port` names, or each linked port of `name`.
     pub(crate) fn find_links(&self, place: &str) -> Result<Vec<End>, RuleError> {
         let (name, port) =

@@ -1,7 +1,7 @@
 //! What an Ethernet port checks before a RoCE packet leaves it, and which port the packet is for.
 //!
-//! Switches forward by nickname, which is the end of a port's permanent MAC address. A port whose
-//! netdev has been given another address keeps its nickname, so that address must be looked up.
+//! Switches forward by nickname, which is the end of a port's permanent MAC address. Any other
+//! address, such as a macvlan's or one that the netdev has been given, must be looked up.
 
 use vhca_abi::ids::{Lid, Mac};
 use vhca_hca::{Hca, PacketBatch};
@@ -46,13 +46,13 @@ impl Network {
     pub(crate) fn current_nickname(&self, mac: Mac) -> Lid {
         let usual = nickname(mac);
         if mac.is_multicast()
-            || self.port_named(usual).is_some_and(|end| self.port(end).mac() == mac)
+            || self.port_named(usual).is_some_and(|end| self.port(end).has_mac(mac))
         {
             return usual;
         }
         let nodes = self.hcas.iter().map(Hca::node);
         let mut ports = nodes.flat_map(|node| (1..=node.port_count()).map(|port| node.port(port)));
-        ports.find(|port| port.mac() == mac).map_or(usual, |port| port.lid)
+        ports.find(|port| port.has_mac(mac)).map_or(usual, |port| port.lid)
     }
 
     fn may_leave(&self, from: End, batch: &PacketBatch<'_>) -> bool {

@@ -42,6 +42,14 @@ impl Network {
         }
     }
 
+    /// Takes the power from an HCA, whose links then go down, or gives it back.
+    pub(crate) fn set_powered(&mut self, node_index: usize, is_powered: bool) {
+        let off = &mut self.powered_off;
+        if if is_powered { off.remove(&node_index) } else { off.insert(node_index) } {
+            self.ends_of(node_index).into_iter().for_each(|end| self.replug(end));
+        }
+    }
+
     /// Trains a link as if its cable had just been plugged in.
     pub(crate) fn replug(&mut self, end: End) {
         if self.train_link(end) && self.addressing == Addressing::Preset {
@@ -52,7 +60,9 @@ impl Network {
     }
 
     pub(crate) fn lets_link_up(&self, end: End) -> bool {
-        self.port(end).is_enabled() && !self.cut.contains(&end)
+        self.port(end).is_enabled()
+            && !self.cut.contains(&end)
+            && !self.powered_off.contains(&end.node)
     }
 
     /// The ends of the link at `end` that are on this host.

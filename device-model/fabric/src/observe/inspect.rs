@@ -8,6 +8,7 @@ use vhca_abi::{
     command::LinkLayer,
     cqe::{Cqe, CqeFlags, CqeStatus, phase_of},
     ids::{Mkey, SrqNumber},
+    limits::NO_VLAN,
     memory::WindowType,
     pci::DEVICE_MEMORY,
     srq::{PRODUCER_OFFSET, SrqHeader},
@@ -95,9 +96,15 @@ fn describe_device(hca: &Hca, env: &Env) -> Value {
         if hca.config().link_layer == LinkLayer::INFINIBAND {
             return json!({ "port": number, "state": port.state.name(), "lid": port.lid.0 });
         }
-        let gids = port
-            .gids()
-            .map(|(index, gid, vlan)| json!({ "index": index, "ip": gid.ip().to_string(), "vlan": vlan }));
+        let gids = port.gids().map(|(index, entry)| {
+            json!({
+                "index": index,
+                "ip": entry.gid.ip().to_string(),
+                "vlan": (entry.vlan < NO_VLAN).then_some(entry.vlan),
+                "mac": entry.mac.unwrap_or(port.mac()).to_string(),
+                "version": if entry.is_v1 { 1 } else { 2 },
+            })
+        });
         json!({
             "port": number,
             "state": port.reported_state().name(),

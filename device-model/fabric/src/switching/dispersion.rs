@@ -4,8 +4,7 @@
 //! quantum, so they decide only the paths and the order of that quantum's packets.
 
 use vhca_abi::{command::PortState, ids::Lid};
-use vhca_hca::{Env, PacketBatch, Quantum, Time};
-use vhca_management::{Link, Speed, Width};
+use vhca_hca::{Agenda, Env, PacketBatch, Quantum, Time};
 use vhca_wire::Service;
 
 use super::egress_hooks::Sender;
@@ -28,7 +27,7 @@ impl Network {
         quantum: &Quantum<'_>,
         policy: Dispersion,
     ) {
-        let mut arrivals = Vec::new();
+        let mut arrivals = Agenda::default();
         for packet in quantum.batches().flat_map(PacketBatch::split) {
             if self.is_ethernet() && !self.passes_unchanged(from, &packet) {
                 self.carry_hooked(envs, now, from, quantum.qp, packet);
@@ -47,14 +46,14 @@ impl Network {
                 && headers.bth.destination.0 > 1
                 && self.hops(from, lid).is_some()
             {
-                let arrival = self.travel(from, Load::of(&packet), policy);
-                arrivals.extend(arrival.map(|(time, to)| (time, to, packet)));
+                if let Some((time, to)) = self.travel(from, Load::of(&packet), policy) {
+                    arrivals.push(time, (to, packet));
+                }
             } else {
                 self.carry(envs, now, from, &packet);
             }
         }
-        arrivals.sort_by_key(|arrival| arrival.0);
-        for (time, to, packet) in arrivals {
+        while let Some((time, (to, packet))) = arrivals.pop() {
             self.queue_clock = time;
             self.deliver(envs, now, [from, to], &packet);
         }
@@ -70,7 +69,7 @@ impl Network {
             }
             let link = self.port(from).link;
             let queue = &mut self.nodes[from.node].cables[usize::from(from.port)].queue;
-            time = time.max(queue.empty_at) + load.bytes * picoseconds_per_byte(link);
+            time = time.max(queue.empty_at) + load.bytes * link.picoseconds_per_byte();
             queue.empty_at = time;
             let routed = self.exit_port(to, load)?;
             from = self.choose(routed, load.lid, policy).unwrap_or(routed);
@@ -111,20 +110,4 @@ impl Network {
         }
         None
     }
-}
-
-fn picoseconds_per_byte(link: Link) -> u64 {
-    let on_one_lane = match link.speed {
-        Speed::Sdr => 4000,
-        Speed::Ddr => 2000,
-        Speed::Qdr => 1000,
-        Speed::Fdr => 587,
-        Speed::Edr => 320,
-    };
-    on_one_lane
-        / match link.width {
-            Width::X1 => 1,
-            Width::X4 => 4,
-            Width::X12 => 12,
-        }
 }

@@ -4,12 +4,11 @@
 use std::time::Duration;
 
 use vhca_abi::ids::QpNumber;
-use vhca_faults::{PacketFault, PacketFilter, PacketKind, RuleError, Trigger};
+use vhca_faults::PacketFault;
 use vhca_hca::{AddressSpace, Detail, Env, Event, PacketBatch, Time, WirePacket};
-use vhca_wire::Headers;
 
 use crate::{
-    hooks::{Delayed, PacketRule, Verdict},
+    hooks::{Delayed, Verdict},
     network::{Network, Place},
     topology::End,
 };
@@ -29,38 +28,14 @@ pub(crate) struct Sender<'a> {
 }
 
 impl Network {
-    pub(crate) fn packet_rule(
-        &self,
-        text: &str,
-        fault: PacketFault,
-        filter: &PacketFilter,
-        trigger: Trigger,
-    ) -> Result<PacketRule, RuleError> {
-        let hca = |name: &Option<String>, may_be_remote| {
-            name.as_ref().map(|name| self.find_end_node(name, may_be_remote)).transpose()
-        };
-        let links = filter.link.as_ref().map(|place| self.find_links(place)).transpose()?;
-        let from = hca(&filter.from, false)?;
-        let to = hca(&filter.to, true)?;
-        Ok(PacketRule {
-            text: text.into(),
-            fault,
-            trigger,
-            links,
-            from,
-            to,
-            qp: filter.qp,
-            kind: filter.kind,
-        })
-    }
-
     /// Makes packets pass one by one through [`Network::run_egress_hooks`] if anything must see them.
     pub(crate) fn update_fast_path(&mut self) {
         self.hooks_see_packets = self.tap.is_some()
             || self.wire.wants(Detail::Coarse)
             || self.is_traced
             || !self.packet_rules.is_empty();
-        self.has_egress_hooks = self.hooks_see_packets || self.is_ethernet();
+        self.has_egress_hooks =
+            self.hooks_see_packets || self.is_ethernet() || self.flows.is_some();
     }
 
     /// Shows a batch of one packet to the hooks. Returns whether the packet goes on at once.
@@ -81,11 +56,13 @@ impl Network {
             Some(Verdict::Delay(delay)) => Some(PacketFault::Delay(delay)),
             Some(Verdict::Duplicate(delay)) => Some(PacketFault::Duplicate(delay)),
         };
-        let fired = self.fire_rules(from, sender, &headers, !payload.is_empty());
-        let Some((fault, rule)) = tapped.map(|fault| (fault, "tap".into())).or(fired.map(|rule| {
-            let rule = &self.packet_rules[rule];
-            (rule.fault, rule.text.clone())
-        })) else {
+        let fired = self.fire_rules(from, sender, &headers, payload);
+        let Some((fault, rule)) =
+            tapped.map(|fault| (fault, "tap".into())).or(fired.and_then(|rule| {
+                let rule = &self.packet_rules[rule];
+                Some((rule.fault?, rule.text.clone()))
+            }))
+        else {
             self.record(from, bytes, None);
             self.delayed.release(now, from);
             return true;
@@ -173,43 +150,5 @@ impl Network {
             .unwrap_or(packet.from);
         self.port_mut(first).counters.receive_errors += 1;
         self.record(packet.from, || bytes, Some(&packet.note));
-    }
-
-    /// Shows a packet to each rule that applies to it. Returns the first rule that fires.
-    fn fire_rules(
-        &mut self,
-        from: End,
-        sender: QpNumber,
-        headers: &Headers,
-        has_payload: bool,
-    ) -> Option<usize> {
-        let mut first = None;
-        for index in 0..self.packet_rules.len() {
-            let needs_payload =
-                matches!(self.packet_rules[index].fault, PacketFault::Corrupt { is_silent: true });
-            if (has_payload || !needs_payload)
-                && self.concerns(&self.packet_rules[index], from, sender, headers)
-                && self.packet_rules[index].trigger.fires()
-            {
-                first = first.or(Some(index));
-            }
-        }
-        first
-    }
-
-    fn concerns(&self, rule: &PacketRule, from: End, sender: QpNumber, headers: &Headers) -> bool {
-        let lid = headers.lrh.destination;
-        let receiver = headers.bth.destination;
-        let has_lid = |node_index| {
-            (1..=self.node(node_index).port_count())
-                .any(|port| self.node(node_index).port(port).has_lid(lid))
-        };
-        rule.qp.map_or(receiver.0 > 1, |qp| qp == receiver || qp == sender.on_wire())
-            && rule.kind.is_none_or(|kind| kind == PacketKind::of(headers.operation))
-            && rule.from.is_none_or(|node_index| node_index == from.node)
-            && rule.to.is_none_or(has_lid)
-            && rule.links.as_ref().is_none_or(|ends| {
-                self.path(from, lid).any(|link| link.iter().any(|end| ends.contains(end)))
-            })
     }
 }

@@ -8,14 +8,16 @@ mod egress_hooks;
 mod flow_control;
 mod frames;
 mod management;
+mod packet_rules;
 mod roce;
 mod tunnels;
 
 use vhca_abi::ids::QpNumber;
-use vhca_hca::{Env, PacketBatch, Quantum, Time, TxClass};
+use vhca_hca::{Env, Hca, PacketBatch, Quantum, Time};
 
 use self::egress_hooks::Sender;
 use crate::{
+    arbiter::Carrier,
     network::{
         Network, Place,
         forwarding::{Load, ends_at},
@@ -23,26 +25,12 @@ use crate::{
     topology::End,
 };
 
-impl Network {
-    /// Gives a quantum on HCA `index`, and delivers it. Returns false if no QP was waiting for one.
+impl Carrier for Network {
     #[inline(always)]
-    pub(crate) fn give_quantum<'m>(
-        &mut self,
-        envs: &'m [Env],
-        now: Time,
-        index: usize,
-        class: TxClass,
-        quantum: &mut Quantum<'m>,
-    ) -> bool {
-        let is_wanted = self.hcas[index].wants(class);
-        if is_wanted {
-            self.hcas[index].transmit(&envs[index], now, class, quantum);
-            self.send(envs, now, index, quantum);
-        }
-        is_wanted
+    fn hca(&mut self, index: usize) -> &mut Hca {
+        &mut self.hcas[index]
     }
 
-    /// Takes the packets of a quantum of HCA `index` to their destinations.
     #[inline(never)]
     fn send(&mut self, envs: &[Env], now: Time, index: usize, quantum: &Quantum<'_>) {
         let from = End { node: self.local[index], port: quantum.port };
@@ -58,7 +46,9 @@ impl Network {
             }
         }
     }
+}
 
+impl Network {
     #[inline(never)]
     pub(crate) fn carry_hooked(
         &mut self,
@@ -70,6 +60,7 @@ impl Network {
     ) {
         self.pass_egress(from, batch, &mut |network, batch| {
             if !network.hooks_see_packets {
+                network.meter(from, &batch);
                 return network.carry(envs, now, from, &batch);
             }
             for packet in batch.split() {

@@ -2,7 +2,7 @@
 
 use vhca_abi::{command::PortState, ids::Mac};
 use vhca_hca::{Env, PacketBatch, Time};
-use vhca_wire::{FOREIGN, Headers, Service, nickname};
+use vhca_wire::{FOREIGN, Headers, Service};
 
 use super::egress_hooks::Sender;
 use crate::{
@@ -14,15 +14,15 @@ use crate::{
 impl Network {
     /// The port on this host that has this address.
     pub(crate) fn own_port(&self, mac: Mac) -> Option<End> {
-        self.port_named(nickname(mac)).filter(|end| !self.is_remote(*end))
+        self.port_named(self.current_nickname(mac)).filter(|end| !self.is_remote(*end))
     }
 
     /// The port that captures and rules take a frame to come from.
     pub(crate) fn sender_of(&self, source: Mac) -> End {
-        self.port_named(nickname(source)).unwrap_or(self.beyond())
+        self.port_named(self.current_nickname(source)).unwrap_or(self.beyond())
     }
 
-    /// Takes a frame for RoCE's UDP port to the HCAs that it is for.
+    /// Takes a RoCE frame to the HCAs that it is for.
     pub(crate) fn take_roce(&mut self, envs: &[Env], now: Time, from: End, frame: &[u8]) {
         let Ok((headers, payload)) = Headers::decode_frame(frame) else {
             self.outside.dropped.damaged += 1;

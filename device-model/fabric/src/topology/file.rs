@@ -220,14 +220,8 @@ impl<'a> Reader<'a> {
     }
 
     fn link(&mut self, entry: &LinkEntry) -> Result<([End; 2], Link), Flaw> {
-        let widths = [("1X", Width::X1), ("4X", Width::X4), ("12X", Width::X12)];
-        let speeds = [
-            ("SDR", Speed::Sdr),
-            ("DDR", Speed::Ddr),
-            ("QDR", Speed::Qdr),
-            ("FDR", Speed::Fdr),
-            ("EDR", Speed::Edr),
-        ];
+        let widths = Width::ALL.map(|(width, name, _)| (name, width));
+        let speeds = Speed::ALL.map(|(speed, name, _)| (name, speed));
         let link = Link {
             width: choose(entry.width.as_ref(), "width", &widths)?,
             speed: choose(entry.speed.as_ref(), "speed", &speeds)?,
