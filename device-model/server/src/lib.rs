@@ -1,15 +1,16 @@
 //! Serves a fabric to QEMU over vfio-user. This is the only part of the device model that has
 //! sockets, threads and a clock.
 //!
-//! Each HCA has a thread that answers its QEMU's trapped accesses. One more thread, the engine,
-//! polls the UARs and moves the packets. Netdevs and the other hosts have threads that read for
-//! them. All share the fabric under one lock.
+//! Each HCA has a thread that answers its QEMU's trapped accesses. The engine's threads poll the
+//! UARs and move the packets. Netdevs and the other hosts have threads that read for them. All but
+//! the engine's reach the fabric under one lock.
 
 mod engine;
 mod ethernet;
 mod guest;
+mod heap;
+mod kicks;
 mod mapping;
-mod pacing;
 mod udp;
 mod vfio;
 
@@ -19,7 +20,11 @@ use vhca_fabric::{Addressing, Fabric, Stats, Topology};
 use vhca_hca::{Config, Time};
 
 use self::guest::Vectors;
-pub use self::{engine::Engine, ethernet::TapDevice, guest::new_env};
+pub use self::{
+    engine::{Engine, Threads},
+    ethernet::TapDevice,
+    guest::new_env,
+};
 
 /// Why a server did not start.
 #[derive(Debug, thiserror::Error)]
@@ -47,14 +52,17 @@ impl Server {
         addressing: Addressing,
         listeners: Vec<UnixListener>,
         config: Config,
+        threads: Threads,
     ) -> Result<Self, Error> {
         if listeners.len() != topology.local_hcas().count() {
             return Err(Error::Sockets(topology.local_hcas().count()));
         }
+        heap::return_freed_memory();
         let fabric = Fabric::new(topology, addressing, config, new_env)?;
         let vectors: Arc<[_]> = listeners.iter().map(|_| Vectors::default()).collect();
         let raised = Arc::clone(&vectors);
-        let engine = Arc::new(Engine::new(fabric, move |hca, bits| raised[hca].raise(bits)));
+        let engine =
+            Arc::new(Engine::new(fabric, threads, move |hca, bits| raised[hca].raise(bits))?);
         for (index, listener) in listeners.into_iter().enumerate() {
             let engine = Arc::clone(&engine);
             let vectors = Arc::clone(&vectors);

@@ -26,7 +26,7 @@ use nix::{
     libc::{BUS_ADRERR, siginfo_t},
     sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, raise, sigaction},
 };
-use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous};
+use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous};
 use vm_memory::{FileOffset, MmapRegion};
 
 /// The end and the client of each [`Mapping`], by its start. No thread touches a mapping while it
@@ -68,6 +68,9 @@ impl Mapping {
         (*PREVIOUS.get_or_init(install_handler))?;
         let size = (range.end - range.start) as usize;
         let memory = map_file(file, range.start, size, writable)?;
+        // SAFETY: The range is the mapping that was just made, and this advice changes no contents.
+        // It lets the mapping use the huge pages that QEMU has asked for. Most hosts give none.
+        _ = unsafe { madvise(memory.as_ptr().cast(), size, Advice::LinuxHugepage) };
         let start = memory.as_ptr().expose_provenance();
         guarded().insert(start, (start + size, Arc::clone(client)));
         Ok(Self { memory: Arc::new(memory), views: Vec::new() })

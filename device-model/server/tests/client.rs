@@ -37,8 +37,14 @@ const MIB: u64 = 1 << 20;
 fn serve() -> TempDir {
     let folder = TempDir::new().unwrap();
     let listeners = vec![UnixListener::bind(folder.path().join("socket")).unwrap()];
-    Server::start(&Topology::star(1).unwrap(), Addressing::Preset, listeners, Default::default())
-        .unwrap();
+    Server::start(
+        &Topology::star(1).unwrap(),
+        Addressing::Preset,
+        listeners,
+        Default::default(),
+        Default::default(),
+    )
+    .unwrap();
     folder
 }
 

@@ -207,7 +207,7 @@ impl<'a> Function<'a> {
         })
     }
 
-    /// DMA happens only under the fabric's lock, so none is in flight when this replies.
+    /// Taking the fabric's lock stops all DMA and ends every lease, so none is left when this replies.
     fn dma_unmap(&mut self, unmap: DmaUnmap) -> Result<Reply<'a>, Errno> {
         let (address, size) = match unmap.flags {
             0 => (unmap.address, unmap.size),
