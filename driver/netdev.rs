@@ -38,12 +38,20 @@ impl rdma::RoceOps for Vhca<'_> {
     }
 
     fn set_gid(&self, port: u32, index: u16, entry: Option<GidEntry>) -> Result {
-        let GidEntry { gid, vlan } = entry.unwrap_or_default();
+        let GidEntry {
+            gid,
+            vlan,
+            mac,
+            is_v1,
+        } = entry.unwrap_or_default();
         let command = SetGid {
             gid,
             port,
             index,
             vlan,
+            mac: Mac(mac),
+            is_v1: is_v1.into(),
+            reserved: 0,
         };
         self.hca.commands.run_if_alive(&command).map(drop)
     }

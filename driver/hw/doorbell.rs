@@ -3,7 +3,9 @@
 //! The UAR that the queues of all kernel clients share.
 
 use kernel::{
+    device::Bound,
     io::Io,
+    pci,
     prelude::*,
     sync::{
         barrier::{mb, Full, Write},
@@ -11,7 +13,7 @@ use kernel::{
     },
 };
 
-use rdma::pci::WriteCombiningBar;
+use rdma::pci::{SiblingPage, WriteCombiningBar};
 
 use super::{commands::Registers, Commands, DmaMemory};
 use crate::abi::{
@@ -19,9 +21,9 @@ use crate::abi::{
     doorbell::{Doorbell, PageState, DIAGNOSTICS_WORD, STATE_WORD},
     ids::UarIndex,
     limits::PAGE_BYTES,
-    pci::{DeviceState, Register},
+    pci::{DeviceState, Register, KICK_BAR, KICK_FUNCTION, KICK_IDS, KICK_OFFSET},
     queue::{self, LatePosts},
-    ring::{DeviceGone, DoorbellWriter, Words, WORD_BYTES},
+    ring::{DeviceGone, DoorbellWriter, Kick, Words, WORD_BYTES},
 };
 
 /// One of the three places that ringing a doorbell touches.
@@ -60,9 +62,34 @@ impl Words for Place<'_> {
     }
 }
 
+/// The page of the kick register, which processes map too.
+#[derive(Clone)]
+pub(crate) struct KickPage(pub(crate) Arc<SiblingPage>);
+
+impl KickPage {
+    /// Returns `None` if the HCA has no kick register. It then polls in place of napping.
+    pub(crate) fn find(function: &pci::Device<Bound>) -> Result<Option<Self>> {
+        match SiblingPage::new(function, KICK_FUNCTION, KICK_IDS, KICK_BAR, c"vhca") {
+            Ok(page) => Ok(Some(Self(Arc::new(page, GFP_KERNEL)?))),
+            Err(error) if error == ENODEV => Ok(None),
+            Err(error) => {
+                dev_warn!(function, "cannot map the kick register: {:?}\n", error);
+                Ok(None)
+            }
+        }
+    }
+}
+
+impl Kick for KickPage {
+    fn kick(&self) {
+        // The offset is within the page, so the store does not fail.
+        let _ = self.0.store32(KICK_OFFSET, 0);
+    }
+}
+
 pub(crate) struct KernelUar<'bound> {
     pub(crate) index: UarIndex,
-    writer: Pin<KBox<SpinLockIrq<DoorbellWriter<Place<'bound>>>>>,
+    writer: Pin<KBox<SpinLockIrq<DoorbellWriter<Place<'bound>, KickPage>>>>,
     registers: Arc<Registers<'bound>>,
     status: Arc<DmaMemory>,
 }
@@ -74,14 +101,15 @@ impl<'bound> KernelUar<'bound> {
     }
 
     /// Opens a UAR, which its HCA closes when it is dropped.
-    pub(crate) fn open(commands: &Commands<'bound>) -> Result<Self> {
+    pub(crate) fn open(commands: &Commands<'bound>, kick: Option<KickPage>) -> Result<Self> {
         let (index, status) = commands.open_uar(&Arc::new((), GFP_KERNEL)?)?;
         let registers = commands.registers.clone();
         let uar = Place::Uar(commands.uars.bar.clone(), index);
-        let writer = DoorbellWriter::new(
+        let writer = DoorbellWriter::with_kick(
             index,
             uar,
             Place::Wake(registers.clone()),
+            kick,
             Place::Status(status.clone()),
         );
         Ok(Self {

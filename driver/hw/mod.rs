@@ -17,7 +17,7 @@ use kernel::{device::Bound, pci, prelude::*};
 pub(crate) use self::{
     commands::{dead_device_error, Commands},
     dma::DmaMemory,
-    doorbell::KernelUar,
+    doorbell::{KernelUar, KickPage},
     eq::completion_eq,
     icm::IcmEntry,
     mkey::MkeyEntry,
@@ -26,7 +26,7 @@ pub(crate) use self::{
 };
 use self::{eq::EventQueues, icm::IcmTable};
 use crate::abi::{
-    command::{ContextKind, DeviceInfo, Features, QueryDevice},
+    command::{Behaviour, ContextKind, DeviceInfo, Features, QueryDevice},
     limits::{FIRST_MKEY, FIRST_QP, FIRST_SRQ},
 };
 
@@ -41,6 +41,7 @@ pub(crate) struct Hca<'bound> {
     pub(crate) mkeys: IcmTable,
     pub(crate) srqs: IcmTable,
     pub(crate) kernel_uar: KernelUar<'bound>,
+    pub(crate) kick: Option<KickPage>,
     pub(crate) eqs: EventQueues,
 }
 
@@ -48,15 +49,17 @@ impl<'bound> Hca<'bound> {
     pub(crate) fn start(function: &'bound pci::Device<Bound>, vectors: usize) -> Result<Self> {
         let commands = Commands::start(function)?;
         let info = commands.run(&QueryDevice::default())?;
-        if info.gids == 0 || info.pkeys == 0 {
+        if info.gids == 0 || info.pkeys == 0 || info.identity.vendor == 0 {
             dev_err!(
                 function,
                 "the device is older than this driver: update vhca on the host\n"
             );
             return Err(ENODEV);
         }
+        let kick = KickPage::find(function)?;
         let hca = Self {
-            kernel_uar: KernelUar::open(&commands)?,
+            kernel_uar: KernelUar::open(&commands, kick.clone())?,
+            kick,
             commands,
             function,
             info,
@@ -68,6 +71,11 @@ impl<'bound> Hca<'bound> {
         };
         hca.eqs.create(&hca.commands)?;
         Ok(hca)
+    }
+
+    /// Whether the verbs are to behave as those of a ConnectX.
+    pub(crate) fn is_connectx(&self) -> bool {
+        self.info.behaviour == Behaviour::CONNECTX
     }
 
     /// Whether the device has SRQs, and with them XRC and tag matching.

@@ -7,7 +7,7 @@
 
 use kernel::{impl_flags, prelude::*};
 
-use crate::{bindings as c, MAD_BYTES};
+use crate::{bindings as c, Board, MAD_BYTES};
 
 /// The name of one of a driver's counters.
 #[repr(transparent)]
@@ -81,7 +81,16 @@ pub struct OdpAttr {
 pub enum Protocol {
     #[default]
     InfiniBand,
+    RoceV1,
     RoceV2,
+    /// Each address has a GID for either version.
+    RoceV1AndV2,
+}
+
+impl Protocol {
+    pub(crate) fn is_roce(self) -> bool {
+        self != Self::InfiniBand
+    }
 }
 
 /// Declares a structure of attributes. Those after `copied` go to the C structure as they are.
@@ -122,6 +131,7 @@ attributes! {
         pub node_guid: u64,
         pub sys_image_guid: u64,
         pub node_desc: Option<[u8; 64]>,
+        pub board: Option<Board>,
         /// A device has at least one port and one completion vector.
         pub phys_port_cnt: u8,
         pub num_comp_vectors: u16,
@@ -154,7 +164,11 @@ impl DeviceAttr {
             gid_tbl_len: self.gid_tbl_len.into(),
             core_cap_flags: match self.protocol {
                 Protocol::InfiniBand => c::RDMA_CORE_PORT_IBA_IB,
+                Protocol::RoceV1 => c::RDMA_CORE_PORT_IBA_ROCE,
                 Protocol::RoceV2 => c::RDMA_CORE_PORT_IBA_ROCE_UDP_ENCAP,
+                Protocol::RoceV1AndV2 => {
+                    c::RDMA_CORE_PORT_IBA_ROCE | c::RDMA_CORE_PORT_IBA_ROCE_UDP_ENCAP
+                }
             },
             max_mad_size: MAD_BYTES as u32,
         }
@@ -205,7 +219,7 @@ impl PortAttr {
         let mut attr = self.copied_to_c();
         attr.gid_tbl_len = device.gid_tbl_len.into();
         attr.pkey_tbl_len = device.max_pkeys;
-        attr.set_ip_gids((device.protocol == Protocol::RoceV2).into());
+        attr.set_ip_gids(device.protocol.is_roce().into());
         attr
     }
 }

@@ -30,6 +30,11 @@ pub trait Device: Send + Sync + Sized {
     /// Adds the groups of verbs that the driver implements.
     fn add_ops(_ops: &mut Ops<Self>) {}
 
+    /// Returns the name of this device, for a driver whose devices differ from [`Device::NAME`].
+    fn name(&self) -> &CStr {
+        Self::NAME
+    }
+
     /// Returns the device's attributes. It is called once, at the registration.
     fn attributes(&self) -> DeviceAttr;
 
@@ -133,7 +138,7 @@ impl<D: Device> Ops<D> {
     fn get_link_layer(Dev(ib): Dev<'_, D>, _port: u32) -> c::rdma_link_layer {
         match ib.attr.protocol {
             Protocol::InfiniBand => c::IB_LINK_LAYER_INFINIBAND,
-            Protocol::RoceV2 => c::IB_LINK_LAYER_ETHERNET,
+            _ => c::IB_LINK_LAYER_ETHERNET,
         }
     }
 

@@ -30,6 +30,41 @@ static inline struct ib_device *rdma_helper_alloc_device(size_t size, struct dev
 	return device;
 }
 
+#define RDMA_HELPER_BOARD_FILES 3
+
+struct rdma_helper_board {
+	struct attribute_group group;
+	struct attribute *list[RDMA_HELPER_BOARD_FILES + 1];
+	struct dev_ext_attribute files[RDMA_HELPER_BOARD_FILES];
+	char texts[RDMA_HELPER_BOARD_FILES][17];
+};
+
+/* Each text has 16 bytes, and need not end with a NUL. The result is for kfree(). */
+static inline struct attribute_group *rdma_helper_alloc_board(const u8 *hca_type, u32 hw_rev,
+							      const u8 *board_id)
+{
+	static const char *const names[] = { "hca_type", "hw_rev", "board_id" };
+	struct rdma_helper_board *board = kzalloc(sizeof(*board), GFP_KERNEL);
+
+	if (!board)
+		return NULL;
+	memcpy(board->texts[0], hca_type, 16);
+	snprintf(board->texts[1], sizeof(board->texts[1]), "%x", hw_rev);
+	memcpy(board->texts[2], board_id, 16);
+	for (int i = 0; i < RDMA_HELPER_BOARD_FILES; i++) {
+		struct dev_ext_attribute *file = &board->files[i];
+
+		sysfs_attr_init(&file->attr.attr);
+		file->attr.attr.name = names[i];
+		file->attr.attr.mode = 0444;
+		file->attr.show = device_show_string;
+		file->var = board->texts[i];
+		board->list[i] = &file->attr.attr;
+	}
+	board->group.attrs = board->list;
+	return &board->group;
+}
+
 static inline const u8 *rdma_helper_netdev_mac(const struct net_device *netdev, bool permanent)
 {
 	return permanent ? netdev->perm_addr : netdev->dev_addr;

@@ -65,6 +65,7 @@
 mod access;
 mod attr;
 mod bindings;
+mod board;
 mod callback;
 mod device;
 mod events;
@@ -84,6 +85,7 @@ pub use self::unmap::{UnmapNotifier, UnmapOps, Unmapped};
 pub use self::{
     access::Access,
     attr::*,
+    board::Board,
     device::{Device, Ops, MAD_BYTES},
     events::{Events, PortEvent, QpEvent, SrqEvent},
     object::Ref,

@@ -11,12 +11,13 @@ use kernel::{
     device::{self, Bound},
     error::to_result,
     prelude::*,
+    str::CString,
     sync::Arc,
 };
 
 use crate::{
-    bindings as c, callback::Arg, events::Target, object::Object, roce::NetdevNotifier, Device,
-    DeviceAttr, Events, Ops, Protocol,
+    bindings as c, board::BoardGroup, callback::Arg, events::Target, object::Object,
+    roce::NetdevNotifier, Device, DeviceAttr, Events, Ops,
 };
 
 /// What lies behind the `ib_device` of a [`Registration<D>`], which is called a *device of `D`*.
@@ -63,6 +64,8 @@ pub struct Registration<D: Device> {
     ib: NonNull<c::ib_device>,
     is_registered: bool,
     netdevs: Option<NetdevNotifier>,
+    /// sysfs uses this until the device is unregistered, which comes before the fields are dropped.
+    board: Option<BoardGroup>,
     _data: PhantomData<*mut D>,
 }
 
@@ -113,11 +116,16 @@ impl<D: Device> Registration<D> {
     ) -> Result<Self> {
         let attr = device.attributes();
         // `ib_core` uses the name as a format string, and divides by the number of vectors.
-        let name = D::NAME.to_bytes();
-        let is_name_valid = !name.strip_suffix(b"%d").unwrap_or(name).contains(&b'%');
+        let name = CString::try_from(device.name())?;
+        let bytes = name.to_bytes();
+        let is_name_valid = !bytes.strip_suffix(b"%d").unwrap_or(bytes).contains(&b'%');
         if !is_name_valid || attr.phys_port_cnt == 0 || attr.num_comp_vectors == 0 {
             return Err(EINVAL);
         }
+        let board = attr
+            .board
+            .map(|board| BoardGroup::new(&board, attr.hw_ver))
+            .transpose()?;
         let size = size_of::<Object<c::ib_device, Shared<D>>>();
         // SAFETY: The size is at least that of an `ib_device`, and `parent` is a valid device.
         let raw = unsafe { c::rdma_helper_alloc_device(size, raw_device(parent)) };
@@ -134,6 +142,7 @@ impl<D: Device> Registration<D> {
             ib,
             is_registered: false,
             netdevs: None,
+            board,
             _data: PhantomData,
         };
 
@@ -146,17 +155,18 @@ impl<D: Device> Registration<D> {
             (*raw).phys_port_cnt = attr.phys_port_cnt.into();
             (*raw).num_comp_vectors = attr.num_comp_vectors.into();
         }
-        let ops = Ops::<D>::new();
+        let mut ops = Ops::<D>::new();
+        ops.table.device_group = this.board.as_ref().map_or(ptr::null(), BoardGroup::as_raw);
         // SAFETY: The table is for a device of `D`, by the invariant of `Ops`, and is copied.
         unsafe { c::ib_set_device_ops(raw, &ops.table) };
         this.shared().events.expect_device(attr.phys_port_cnt)?;
-        if let (Protocol::RoceV2, Some(watch)) = (attr.protocol, ops.watch_netdevs) {
+        if let Some(watch) = ops.watch_netdevs.filter(|_| attr.protocol.is_roce()) {
             // SAFETY: `watch` is for a device of `D`, and the notifier is dropped before it.
             this.netdevs = Some(unsafe { watch(raw) }?);
         }
         // SAFETY: The device is complete, the name has no conversion but a final `%d`, and the
         // caller keeps `dma_device` bound.
-        to_result(unsafe { c::ib_register_device(raw, D::NAME.as_char_ptr(), dma_device) })?;
+        to_result(unsafe { c::ib_register_device(raw, name.as_char_ptr(), dma_device) })?;
         this.is_registered = true;
         // SAFETY: The device is registered, and `drop` removes it from the events before that ends.
         unsafe { this.shared().events.add(Target::Device, raw, None) }?;

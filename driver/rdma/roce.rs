@@ -18,6 +18,10 @@ pub struct GidEntry {
     pub gid: [u8; 16],
     /// The VLAN id, or `0xffff` without one.
     pub vlan: u16,
+    /// The address of the entry's netdev, which for a macvlan is not the port's.
+    pub mac: [u8; 6],
+    /// Whether the entry is for RoCEv1.
+    pub is_v1: bool,
 }
 
 /// The state of a port's netdev.
@@ -46,7 +50,7 @@ impl NetdevAttr {
     }
 }
 
-/// The operations of a device whose protocol is [`RoceV2`](crate::Protocol::RoceV2).
+/// The operations of a device whose [`Protocol`](crate::Protocol) is RoCE.
 pub trait RoceOps: Device {
     /// Returns the permanent address of the port's netdev.
     fn permanent_mac(&self, port: u32) -> Result<[u8; 6]>;
@@ -101,11 +105,17 @@ impl<D: RoceOps> Ops<D> {
     unsafe extern "C" fn add_gid(attr: *const c::ib_gid_attr, _: *mut *mut c_void) -> c_int {
         // SAFETY: `attr` is a valid entry, and every member of a GID is 16 plain bytes.
         let gid = unsafe { (*attr).gid.raw };
-        let mut vlan = 0;
-        // SAFETY: `attr` is a valid entry, and the function accepts null for the MAC address.
-        match unsafe { c::rdma_read_gid_l2_fields(attr, &mut vlan, ptr::null_mut()) } {
+        // SAFETY: `attr` is a valid entry.
+        let is_v1 = unsafe { (*attr).gid_type } == c::IB_GID_TYPE_ROCE;
+        let mut entry = GidEntry {
+            gid,
+            is_v1,
+            ..Default::default()
+        };
+        // SAFETY: `attr` is a valid entry, and `mac` has room for an Ethernet address.
+        match unsafe { c::rdma_read_gid_l2_fields(attr, &mut entry.vlan, entry.mac.as_mut_ptr()) } {
             // SAFETY: `attr` is an entry of a device of `D`.
-            0 => unsafe { Self::set_gid(attr, Some(GidEntry { gid, vlan })) },
+            0 => unsafe { Self::set_gid(attr, Some(entry)) },
             errno => errno,
         }
     }

@@ -4,20 +4,20 @@
 
 use kernel::prelude::*;
 use rdma::{
-    CounterName, DeviceAttr, DeviceCap, DeviceCaps, OdpAttr, OdpCap, Ops, PortAttr, Protocol,
-    TagMatchingAttr, Udata,
+    Board, CounterName, DeviceAttr, DeviceCap, DeviceCaps, OdpAttr, OdpCap, Ops, PortAttr,
+    Protocol, TagMatchingAttr, Udata,
 };
 
-use super::{pd::MAX_DOMAINS, umem::PAGE_SIZES, Vhca};
+use super::{counters, pd::MAX_DOMAINS, umem::PAGE_SIZES, Vhca};
 use crate::{
     abi::{
         command::{
-            DeviceCounters, Features, LinkLayer, ModifyPort, PortInfo, PortState, ProcessMad,
-            QueryClock, QueryCounters, QueryPort,
+            Features, LinkLayer, ModifyPort, PortInfo, PortState, ProcessMad, QueryClock,
+            QueryPort, RoceVersions,
         },
         limits::{MAX_RENDEZVOUS_BYTES, MAX_TAGS},
         mad::{is_for_sma_or_pma, MAD_BYTES},
-        pci::{DEVICE_ABI_VERSION, DEVICE_MEMORY_BYTES},
+        pci::{DEVICE_ID, DEVICE_MEMORY_BYTES},
         ring::{Words, WORD_BYTES},
         user::{DeviceResponse, USER_ABI_VERSION},
     },
@@ -31,14 +31,6 @@ const ACK_DELAY: u8 = 15;
 const CLOCK_KHZ: u64 = 1_000_000;
 /// InfiniBand's code for an MTU of 4096 bytes.
 pub(crate) const MAX_MTU: u8 = 5;
-
-/// Names each field of [`DeviceCounters`], in order, as it is named there.
-macro_rules! counter_names {
-    ($($name:ident)+) => {{
-        let _each_is_named = |DeviceCounters { $($name: _),+ }: DeviceCounters| ();
-        &[$(CounterName::new(kernel::c_str!(stringify!($name)))),+]
-    }};
-}
 
 impl Vhca<'_> {
     /// The ports of a dead device are down. Its clients still query them while they are removed.
@@ -62,9 +54,13 @@ impl Vhca<'_> {
         use DeviceCap::*;
         let mut caps = BadPkeyCounter | BadQkeyCounter | PortActiveEvent | SysImageGuid;
         caps |= MemWindow | MemWindowType2b | MemMgtExtensions;
-        caps |= RcRnrNakGen | FlushGlobal | AtomicWrite;
+        caps |= RcRnrNakGen;
         if self.hca.has_srqs() {
-            caps |= SrqResize | Xrc;
+            caps |= Xrc;
+        }
+        if !self.hca.is_connectx() {
+            caps |= FlushGlobal | AtomicWrite;
+            caps |= self.with_srqs(DeviceCaps::from(SrqResize));
         }
         // `ib_core` takes no alternate path on Ethernet.
         if self.hca.info.link_layer != LinkLayer::ETHERNET {
@@ -80,7 +76,10 @@ impl Vhca<'_> {
         if self.hca.has_srqs() {
             ud |= SrqRecv;
         }
-        let mut rc = ud | Write | Read | Flush | AtomicWrite;
+        let mut rc = ud | Write | Read;
+        if !self.hca.is_connectx() {
+            rc |= Flush | AtomicWrite;
+        }
         if self.hca.info.features.contains(Features::ATOMICS) {
             rc |= Atomic;
         }
@@ -103,32 +102,44 @@ impl Vhca<'_> {
 impl rdma::Device for Vhca<'_> {
     const NAME: &'static CStr = c"vhca_%d";
     const UVERBS_ABI_VERSION: u32 = USER_ABI_VERSION;
-    const COUNTERS: &'static [CounterName] = counter_names!(
-        cache_misses wakes timeouts resent_packets duplicate_requests out_of_sequence naks_sent
-        naks_received rnr_naks_sent rnr_naks_received no_receive failed_wqes flushed_wqes cq_overruns
-        page_faults page_invalidations
-    );
+    const COUNTERS: &'static [CounterName] = counters::NAMES;
 
     fn add_ops(ops: &mut Ops<Self>) {
         ops.ucontext().pd().xrcd().ah().cq().qp().srq();
         ops.mr().mw().dm().odp().kverbs().roce();
     }
 
+    fn name(&self) -> &CStr {
+        match self.hca.info.identity.part {
+            DEVICE_ID => Self::NAME,
+            _ => &self.name,
+        }
+    }
+
     fn attributes(&self) -> DeviceAttr {
         let hca = &self.hca;
         let info = &hca.info;
+        let identity = &info.identity;
+        // The provider of a ConnectX keeps one entry of each CQ and SRQ back.
+        let kept_back = u32::from(hca.is_connectx());
         DeviceAttr {
-            protocol: match info.link_layer {
-                LinkLayer::ETHERNET => Protocol::RoceV2,
+            protocol: match (info.link_layer, identity.roce) {
+                (LinkLayer::ETHERNET, RoceVersions::V1) => Protocol::RoceV1,
+                (LinkLayer::ETHERNET, RoceVersions::V2) => Protocol::RoceV2,
+                (LinkLayer::ETHERNET, _) => Protocol::RoceV1AndV2,
                 _ => Protocol::InfiniBand,
             },
             node_guid: info.guid,
             sys_image_guid: info.guid,
             node_desc: Some(zerocopy::transmute!(info.description)),
-            vendor_id: hca.function.vendor_id().as_raw().into(),
-            vendor_part_id: hca.function.device_id().into(),
-            hw_ver: hca.function.revision_id().into(),
-            fw_ver: u64::from(DEVICE_ABI_VERSION) << 32,
+            vendor_id: identity.vendor,
+            vendor_part_id: identity.part.into(),
+            hw_ver: identity.revision.into(),
+            fw_ver: identity.firmware,
+            board: Some(Board {
+                hca_type: identity.hca_type,
+                board_id: identity.board,
+            }),
             phys_port_cnt: info.ports,
             num_comp_vectors: hca.eqs.completion_vectors() as u16,
             gid_tbl_len: info.gids,
@@ -154,7 +165,7 @@ impl rdma::Device for Vhca<'_> {
             // Only memory limits the number of AHs.
             max_ah: i32::MAX as u32,
             max_cq: hca.cqs.capacity(),
-            max_cqe: info.max_cq_entries,
+            max_cqe: info.max_cq_entries.saturating_sub(kept_back),
             max_cq_moderation_count: u16::MAX,
             max_cq_moderation_period: u16::MAX,
             timestamp_mask: u64::MAX,
@@ -168,7 +179,7 @@ impl rdma::Device for Vhca<'_> {
             max_qp_init_rd_atom: info.max_requested_reads.into(),
             max_res_rd_atom: hca.qps.capacity().saturating_mul(info.max_reads.into()),
             max_srq: self.with_srqs(hca.srqs.capacity()),
-            max_srq_wr: self.with_srqs(info.max_queue_wqes),
+            max_srq_wr: self.with_srqs(info.max_queue_wqes.saturating_sub(kept_back)),
             max_srq_sge: self.with_srqs(info.max_sge),
             max_mcast_grp: info.max_groups,
             max_mcast_qp_attach: info.max_group_qps,
@@ -255,7 +266,6 @@ impl rdma::Device for Vhca<'_> {
     }
 
     fn get_hw_stats(&self, _port: u32, values: &mut [u64]) -> Result {
-        let counters = self.hca.commands.run(&QueryCounters::default())?;
-        counters.write_to(values.as_mut_bytes()).map_err(|_| EINVAL)
+        counters::read(&self.hca.commands, values)
     }
 }

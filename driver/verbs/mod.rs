@@ -2,6 +2,7 @@
 
 //! The verbs: the traits of [`rdma`], implemented with the commands of [`hw`](crate::hw).
 
+mod counters;
 mod cq;
 mod device;
 mod dm;
@@ -16,6 +17,7 @@ mod umem;
 
 use kernel::{
     prelude::*,
+    str::CString,
     sync::{new_mutex, Arc, Mutex},
 };
 use rdma::pci::Workers;
@@ -33,6 +35,8 @@ pub(crate) struct Vhca<'bound> {
     pub(crate) hca: Arc<Hca<'bound>>,
     pub(crate) page_faults: Arc<PageFaults<'bound>>,
     pub(crate) workers: Arc<Workers>,
+    /// The format of the device's name, if it shows another card's identity.
+    name: CString,
     pds: pd::Numbers,
     xrcds: pd::Numbers,
     device_memory: dm::Pool,
@@ -43,7 +47,9 @@ pub(crate) struct Vhca<'bound> {
 impl<'bound> Vhca<'bound> {
     pub(crate) fn new(hca: Hca<'bound>, workers: Arc<Workers>) -> Result<Self> {
         let ports = [PortInfo::default(); MAX_PORTS as usize];
+        let name = CStr::from_bytes_until_nul(&hca.info.identity.name).map_err(|_| EIO)?;
         Ok(Self {
+            name: CString::try_from_fmt(fmt!("{}%d", name.to_str().map_err(|_| EIO)?))?,
             hca: Arc::new(hca, GFP_KERNEL)?,
             page_faults: Arc::new(PageFaults::new()?, GFP_KERNEL)?,
             workers,

@@ -95,7 +95,9 @@ impl<'bound> Vhca<'bound> {
     fn is_within_limits(&self, capacity: &QpCapacity) -> bool {
         let info = &self.hca.info;
         capacity.max_send_wr.max(capacity.max_recv_wr) <= info.max_queue_wqes
-            && capacity.max_send_sge.max(capacity.max_recv_sge) <= info.max_sge
+            && capacity.max_send_sge <= info.max_sge
+            // A receive WQE has room for a power of two.
+            && capacity.max_recv_sge <= info.max_sge.next_power_of_two()
             && capacity.max_inline_data <= info.max_inline
     }
 }

@@ -174,6 +174,9 @@ impl<'bound> rdma::SrqOps for Vhca<'bound> {
             rdma::no_udata_io(udata)?;
             return self.hca.commands.run(&command);
         };
+        if self.hca.is_connectx() {
+            return Err(EINVAL);
+        }
         let (Some(udata), Owner::User(buffer)) = (udata, &srq.owner) else {
             return Err(EOPNOTSUPP);
         };

@@ -22,7 +22,7 @@ use crate::{
         pci::{Register, DEVICE_MEMORY_OFFSET, DOORBELL_BAR, REGISTER_BAR},
         user::UserPage,
     },
-    hw::{Uar, UarOwner},
+    hw::{KickPage, Uar, UarOwner},
 };
 
 pub(crate) struct Ucontext {
@@ -33,6 +33,7 @@ pub(crate) struct Ucontext {
 pub(crate) enum MmapEntry<'bound> {
     StatusPage(Uar<'bound>),
     WakeRegister(&'bound pci::Device<Bound>),
+    KickRegister(KickPage),
     Uar(Uar<'bound>),
     BlockLength(Arc<Block>),
     Block(&'bound pci::Device<Bound>, Arc<Block>),
@@ -62,6 +63,12 @@ impl<'bound> rdma::UcontextOps for Vhca<'bound> {
         match UserPage(offset) {
             UserPage::STATUS => Uar::open(&self.hca, &context.owner).map(MmapEntry::StatusPage),
             UserPage::WAKE => Ok(MmapEntry::WakeRegister(self.hca.function)),
+            UserPage::KICK => self
+                .hca
+                .kick
+                .clone()
+                .map(MmapEntry::KickRegister)
+                .ok_or(ENODEV),
             _ if offset >= UserPage::DEVICE_MEMORY.0 => {
                 let place = offset - UserPage::DEVICE_MEMORY.0;
                 let handle = u32::try_from(place / 2)?;
@@ -90,6 +97,7 @@ impl<'bound> rdma::UcontextOps for Vhca<'bound> {
             MmapEntry::WakeRegister(device) => {
                 in_bar(device, REGISTER_BAR, Register::WAKE.0, PAGE_BYTES)
             }
+            MmapEntry::KickRegister(page) => Mapping::Sibling(&page.0),
             MmapEntry::Uar(uar) => {
                 let offset = uar.index.0 as usize * PAGE_BYTES;
                 in_bar(uar.hca.function, DOORBELL_BAR, offset, PAGE_BYTES)

@@ -8,6 +8,7 @@
 
 mod bar;
 mod recovery;
+mod sibling;
 mod watchdog;
 mod workers;
 
@@ -15,7 +16,7 @@ use core::{marker::PhantomData, ops::RangeInclusive};
 
 use kernel::{
     bindings::{self, pci_dev, pci_driver},
-    device::{Bound, Core, CoreInternal},
+    device::{Bound, Core, CoreInternal, DeviceContext},
     dma::{Device as _, DmaMask},
     driver::{DriverLayout, RegistrationOps},
     error::to_result,
@@ -27,7 +28,7 @@ use kernel::{
     types::Opaque,
 };
 
-pub use self::{bar::WriteCombiningBar, workers::Workers};
+pub use self::{bar::WriteCombiningBar, sibling::SiblingPage, workers::Workers};
 use self::{
     recovery::{Binding, Recovery},
     watchdog::{Handler, Watchdog},
@@ -85,7 +86,7 @@ pub enum Health {
 pub struct Adapter<T>(PhantomData<T>);
 
 /// `Device` is a transparent wrapper, but keeps its accessor to the kernel crate.
-fn as_raw(function: &pci::Device<Bound>) -> *mut pci_dev {
+fn as_raw<C: DeviceContext>(function: &pci::Device<C>) -> *mut pci_dev {
     core::ptr::from_ref(function).cast_mut().cast()
 }
 

@@ -62,6 +62,9 @@ pub enum Mapping<'a> {
         /// the BAR as a `WriteCombiningBar` or not at all.
         write_combining: bool,
     },
+    /// A page of another function in the device's slot, uncached.
+    #[cfg(CONFIG_PCI)]
+    Sibling(&'a crate::pci::SiblingPage),
     /// The first page of coherent memory, for reading only.
     ReadOnly(&'a Coherent<[u64]>),
 }
@@ -96,6 +99,11 @@ impl Mapping<'_> {
                     c::rdma_helper_mmap_io(context, vma, address, size, write_combining, entry)
                 }
             }
+            #[cfg(CONFIG_PCI)]
+            // SAFETY: The pointers are those of this verb, and the entry keeps the page reserved.
+            Self::Sibling(page) => unsafe {
+                c::rdma_helper_mmap_io(context, vma, page.address(), PAGE_SIZE, false, entry)
+            },
             // SAFETY: The pointers are those of this verb. The memory has a whole page, and the
             // mapping keeps the entry, which keeps the memory.
             Self::ReadOnly(memory) if memory.size() >= PAGE_SIZE => unsafe {
