@@ -2,7 +2,7 @@
 //!
 //! Posting and polling work on rings in the process's memory, through `vhca_abi::queue`. They make
 //! no system call and allocate nothing, unless they fail or the device checks the program. `verbs`
-//! is the edge to C, and `sys` the edge to the system. `queues`, `explain` and `annotate` are safe Rust.
+//! is the edge to C, and `sys` the edge to the system. `queues`, `connectx`, `explain` and `annotate` are safe Rust.
 //!
 //! Locks are taken in this order: a CQ, a work queue, an annotator, a UAR. The locks of an object
 //! that was inherited through `fork` are never taken, since a thread of the parent may have held them.
@@ -17,6 +17,7 @@
 )]
 
 mod annotate;
+mod connectx;
 mod explain;
 mod queues;
 mod sys;

@@ -101,9 +101,10 @@ impl Annotator {
         self.diagnostics.contains(diagnostics)
     }
 
-    /// This annotator, if the device checks the program.
-    pub(crate) fn if_checked(self: &Arc<Self>) -> Option<Arc<Self>> {
-        self.asks_for(Diagnostics::CHECK).then(|| Arc::clone(self))
+    /// This annotator, if the device asks for annotations of posts.
+    pub(crate) fn for_posts(self: &Arc<Self>) -> Option<Arc<Self>> {
+        (self.asks_for(Diagnostics::CHECK) || self.asks_for(Diagnostics::THREADS))
+            .then(|| Arc::clone(self))
     }
 
     pub(crate) fn created(&self, object: Object, parents: Parents) {
@@ -144,6 +145,15 @@ impl Annotator {
         };
         // With the wait, the explanation comes out before the program's own message, and its end.
         self.send(header, lines.join("\n").as_bytes(), true);
+    }
+
+    /// Reports a mistake that has not made its verb fail.
+    pub(crate) fn tolerated(&self, object: Object, text: &str) {
+        if self.asks_for(Diagnostics::CHECK) {
+            self.sampler.sample(|| {
+                self.send(self.about(AnnotationKind::TOLERATED, object), text.as_bytes(), true)
+            });
+        }
     }
 
     /// Sends the last annotation. After this the UAR is not used.

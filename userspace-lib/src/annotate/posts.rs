@@ -1,4 +1,4 @@
-//! The annotations of the data path, which only a device that checks the program asks for.
+//! The annotations of the data path, which a device asks for only to check a program or to advise on it.
 
 use std::{
     cell::RefCell,
@@ -10,7 +10,7 @@ use std::{
 };
 
 use vhca_abi::{
-    annotation::{Annotation, AnnotationKind, ObjectKind},
+    annotation::{Annotation, AnnotationKind, Diagnostics, ObjectKind},
     ids::QpNumber,
 };
 
@@ -25,11 +25,21 @@ thread_local! {
 }
 
 impl Annotator {
+    /// Says that this thread posts to a QP, unless it is that QP's `poster` already.
+    #[cold]
+    pub(crate) fn thread(&self, qp: QpNumber, poster: &AtomicU32) {
+        let thread = THREAD.with(|it| *it);
+        if self.asks_for(Diagnostics::THREADS) && poster.swap(thread, Ordering::Relaxed) != thread {
+            let header = Annotation::new(AnnotationKind::THREAD, ObjectKind::QP, qp.0);
+            self.send(Annotation { arguments: [thread, 0, 0, 0, 0], ..header }, &[], false);
+        }
+    }
+
     /// Shows the checker the send WRs that begin at `line`, before their doorbell.
     #[cold]
     pub(crate) fn sends(self: &Arc<Self>, qp: QpNumber, wrs: Range<u32>, line: u32) {
         let count = wrs.end.wrapping_sub(wrs.start);
-        if count > 0 {
+        if count > 0 && self.asks_for(Diagnostics::CHECK) {
             self.sampler.sample(|| {
                 let header = self.about(AnnotationKind::SENDS, Object(ObjectKind::QP, qp.0));
                 let arguments = [wrs.start, count, THREAD.with(|it| *it), line, 0];
@@ -47,7 +57,7 @@ impl Annotator {
     #[cold]
     pub(crate) fn receives(&self, queue: Object, wrs: Range<u32>) {
         let count = wrs.end.wrapping_sub(wrs.start);
-        if count > 0 {
+        if count > 0 && self.asks_for(Diagnostics::CHECK) {
             self.sampler.sample(|| {
                 let header = self.about(AnnotationKind::RECEIVES, queue);
                 self.send(

@@ -138,7 +138,7 @@ fn common(flaw: Flaw, wr: &BadWr) -> String {
         #[cfg(flush)]
         Flaw::FlushLength => format!("a FLUSH of a range can have at most {} bytes", u32::MAX),
         Flaw::NoWr => "an ibv_wr_set_* call has come before the call that begins its WR".into(),
-        Flaw::Opcode | Flaw::Queue(_) => "the queue does not take this WR".into(),
+        Flaw::Opcode | Flaw::AtomicLength | Flaw::Queue(_) => "the queue does not take this WR".into(),
     }
 }
 

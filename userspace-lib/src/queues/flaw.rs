@@ -19,6 +19,8 @@ pub(crate) enum Flaw {
     Opcode,
     /// A flag is unknown.
     Flags,
+    /// An atomic's SGE does not have 8 bytes, which mlx5's provider mends.
+    AtomicLength,
     /// The count of SGEs is negative, or their list is null.
     List,
     /// A datagram has no AH.

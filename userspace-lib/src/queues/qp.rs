@@ -6,7 +6,7 @@ use vhca_abi::{
     annotation::ObjectKind,
     ids::QpNumber,
     qp::{QpState, Transport},
-    queue::{QpCapacity, QpPlan, RecvQueue, SendQueue, Source, WorkQueue},
+    queue::{PostError, QpCapacity, QpPlan, RecvQueue, SendQueue, Source, WorkQueue},
     user::QpRequest,
 };
 
@@ -27,11 +27,14 @@ use crate::{
 pub(crate) struct UserQp {
     pub(crate) transport: Transport,
     pub(crate) signal_all: bool,
+    pub(crate) is_connectx: bool,
     pub(crate) capacity: QpCapacity,
     /// How often the send queue and the receive queue have been found full.
     pub(crate) overflows: [AtomicU32; 2],
     number: QpNumber,
     checker: Option<Arc<Annotator>>,
+    /// The thread that the device takes to be posting sends.
+    poster: AtomicU32,
     pub(crate) send: SpinLock<SendSide>,
     /// A QP that uses an SRQ, or only sends, has no receive queue.
     recv: Option<SpinLock<RecvQueue<Memory>>>,
@@ -86,6 +89,8 @@ impl UserQp {
         Ok(Self {
             transport: plan.transport,
             signal_all,
+            is_connectx: uar.is_connectx(),
+            poster: AtomicU32::new(u32::MAX),
             capacity: plan.capacity,
             overflows: Default::default(),
             number,
@@ -111,18 +116,59 @@ impl UserQp {
         })
     }
 
+    /// Posts as a ConnectX does, which ignores a doorbell before RTS. Such WQEs wait for the next one.
+    pub(crate) fn post_sends_in_any_state(
+        &self,
+        post: impl FnOnce(&mut SendQueue<Memory>) -> Posted,
+    ) -> Posted {
+        match self.send.with(|send| self.is_early(&send.queue)) {
+            true => self.send.with(|send| post(&mut send.queue)),
+            false => self.post_sends(post),
+        }
+    }
+
     /// Lets `post` write receive WQEs, and announces them even if it then fails.
     #[inline]
     pub(crate) fn post_recvs(&self, post: impl FnOnce(&mut RecvQueue<Memory>) -> Posted) -> Posted {
         self.recv.as_ref().ok_or(Flaw::NoQueue)?.with(|queue| {
-            queue.post_list(&*self.uar, |queue| {
-                let outcome = post(queue);
-                if let Some(checker) = &self.checker {
-                    checker.receives(Object(ObjectKind::QP, self.number.0), queue.unannounced());
+            match queue.check_open(&*self.uar) {
+                Err(PostError::BadState) if self.is_connectx => {
+                    self.tolerate(|| {
+                        "the QP is in RESET, and receives can be posted only from INIT on".into()
+                    });
                 }
-                outcome
-            })
+                outcome => outcome?,
+            }
+            let outcome = post(queue);
+            if let Some(checker) = &self.checker {
+                checker.receives(Object(ObjectKind::QP, self.number.0), queue.unannounced());
+            }
+            _ = queue.announce(&*self.uar);
+            outcome
         })
+    }
+
+    /// Tells the checker of a mistake in a post that a ConnectX lets pass.
+    #[cold]
+    pub(crate) fn tolerate(&self, text: impl FnOnce() -> String) {
+        if let Some(checker) = &self.checker {
+            checker.tolerated(Object(ObjectKind::QP, self.number.0), &text());
+        }
+    }
+
+    /// Whether a ConnectX takes a send WR only because it does not look at the QP's state.
+    #[cold]
+    fn is_early(&self, queue: &SendQueue<Memory>) -> bool {
+        let is_early = self.is_connectx
+            && self.may_send
+            && queue.check_open(&*self.uar) == Err(PostError::BadState);
+        if is_early {
+            self.tolerate(|| {
+                let state = queue.state().name().unwrap_or_default();
+                format!("a send is posted in {state}; a ConnectX runs it only with a later one that is posted in RTS")
+            });
+        }
+        is_early
     }
 
     /// Announces all of the batch in this QP's `send` side or, after any error or if it is not
@@ -135,6 +181,8 @@ impl UserQp {
         if is_wanted && outcome.is_ok() {
             self.show_sends(queue);
             _ = queue.announce(&*self.uar);
+        } else if is_wanted && posted.is_ok() && self.is_early(queue) {
+            return Ok(());
         } else {
             queue.abandon();
         }
@@ -144,6 +192,7 @@ impl UserQp {
     #[inline(always)]
     fn show_sends(&self, queue: &SendQueue<Memory>) {
         if let Some(checker) = &self.checker {
+            checker.thread(self.number, &self.poster);
             checker.sends(self.number, queue.unannounced(), queue.announced_line());
         }
     }
@@ -154,7 +203,13 @@ impl UserQp {
             self.attachments.iter().flatten().for_each(Attachment::purge);
         }
         if self.may_send {
-            self.send.with(|send| send.queue.enter(state));
+            self.send.with(|send| {
+                send.queue.enter(state);
+                // What a ConnectX has taken before RTS is flushed too.
+                if state == QpState::ERROR && self.is_connectx {
+                    _ = send.queue.announce(&*self.uar);
+                }
+            });
         }
         if let Some(recv) = &self.recv {
             recv.with(|queue| queue.enter(state));

@@ -222,6 +222,14 @@ impl Words for Memory {
         self.cells()[index].store(value, Ordering::Release);
     }
 
+    /// The bounds are loaded and checked once, and not again after each store.
+    #[inline(always)]
+    fn store_all(&self, first: usize, values: &[u64]) {
+        for (cell, value) in self.cells()[first..][..values.len()].iter().zip(values) {
+            cell.store(*value, Ordering::Release);
+        }
+    }
+
     #[inline]
     fn fence(&self) {
         mfence();

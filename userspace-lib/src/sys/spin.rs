@@ -38,7 +38,7 @@ impl<T> SpinLock<T> {
     }
 
     /// Runs `work`, which must not use this lock, with the lock held.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn with<R>(&self, work: impl FnOnce(&mut T) -> R) -> R {
         self.acquire();
         // SAFETY: This thread has just acquired the lock. If `work` took the lock again it would spin

@@ -6,6 +6,7 @@ use vhca_abi::{annotation::ObjectKind, qp::Path, user::AhResponse};
 
 use super::{domains::in_pd, verb::Verb};
 use crate::{
+    connectx,
     explain::address,
     sys::{
         ffi::{c, Extended},
@@ -21,18 +22,22 @@ pub(crate) unsafe extern "C" fn create_ah(
 ) -> *mut c::ibv_ah {
     // SAFETY: `pd` is the verb's.
     let (verb, parents) = unsafe { in_pd(pd, "ibv_create_ah") };
+    // SAFETY: `attr` is the verb's.
+    let mut attr = unsafe { *attr };
+    if verb.mappings.is_connectx {
+        verb.tolerate(&connectx::cut_ah_attr(&mut attr));
+    }
     let mut response = Extended::<c::ib_uverbs_create_ah_resp, AhResponse>::default();
     let ah = Ah::create(|ah| {
-        // SAFETY: `pd` and `attr` are the verb's, `ah` is new, and the size is that of the response.
+        // SAFETY: `pd` is the verb's, `ah` is new, and the size is that of the response.
         check(unsafe {
-            c::ibv_cmd_create_ah(pd, ah, attr, response.raw(), size_of_val(&response))
+            c::ibv_cmd_create_ah(pd, ah, &mut attr, response.raw(), size_of_val(&response))
         })?;
         // SAFETY: The command has filled in the new `ah`.
         verb.created(ObjectKind::AH, unsafe { (*ah).handle }, parents);
         Ok(response.data.path)
     });
-    // SAFETY: `attr` is the verb's.
-    verb.pointer(ah.explain(|errno| address::vector(verb.device, "", unsafe { &*attr }, errno)))
+    verb.pointer(ah.explain(|errno| address::vector(verb.device, "", &attr, errno)))
 }
 
 pub(crate) unsafe extern "C" fn destroy_ah(ah: *mut c::ibv_ah) -> c_int {

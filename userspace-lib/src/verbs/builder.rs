@@ -22,8 +22,8 @@ use crate::{
 
 type QpEx = *mut c::ibv_qp_ex;
 
-/// The `send_ops_flags` that a QP of this transport can have.
-pub(crate) fn operations(transport: Transport) -> u64 {
+/// The `send_ops_flags` that a QP of this transport can have. A ConnectX has no FLUSH and no atomic WRITE.
+pub(crate) fn operations(transport: Transport, is_connectx: bool) -> u64 {
     [
         (c::IBV_QP_EX_WITH_SEND, SendOpcode::SEND),
         (c::IBV_QP_EX_WITH_SEND_WITH_IMM, SendOpcode::SEND_IMMEDIATE),
@@ -42,6 +42,9 @@ pub(crate) fn operations(transport: Transport) -> u64 {
     ]
     .into_iter()
     .filter(|&(_, opcode)| transport.allows(opcode))
+    .filter(|&(_, opcode)| {
+        !is_connectx || !matches!(opcode, SendOpcode::FLUSH | SendOpcode::ATOMIC_WRITE)
+    })
     .fold(0, |flags, (flag, _)| flags | u64::from(flag))
 }
 
@@ -126,7 +129,7 @@ unsafe extern "C" fn wr_complete(qp: QpEx) -> c_int {
 unsafe fn refuse(qp: *mut c::ibv_qp, flaw: Flaw, wr: &BadWr) -> c_int {
     // SAFETY: The caller promises that the QP is this provider's.
     let (verb, queues) = unsafe { (qp::verb(qp, "ibv_wr_complete"), qp::queues(qp).ok()) };
-    verb.fail_post(flaw, wr, || explain::post::send(queues, flaw, wr))
+    verb.fail_send(flaw, wr, || explain::post::send(queues, flaw, wr))
 }
 
 unsafe extern "C" fn wr_abort(qp: QpEx) {

@@ -106,8 +106,9 @@ unsafe fn create(
         );
         // SAFETY: Both are the arguments of `ibv_create_cq_ex`.
         let (domain, locking) = unsafe { options(context, attr) }?;
-        let shape = CqShape::holding(attr.cqe).ok_or(Errno::INVALID)?;
-        let uar = verb.mappings.uar(&domain)?;
+        let shape = shape(&verb, attr.cqe)?;
+        // One thread may arm the CQ while another posts in its thread domain, whose UAR has no lock.
+        let uar = verb.mappings.common_uar()?;
         let memory = domain.ring_memory(shape.bytes(), Resource::Cq)?;
         let mut command = Extended::command(CqRequest {
             buffer: memory.address(),
@@ -140,8 +141,15 @@ unsafe fn create(
     verb.pointer(cq.explain(|_| capacity::cq(verb.device, attr.cqe, attr.comp_vector)))
 }
 
+/// The shape of a CQ for `entries`. mlx5 adds one, and reports one less than the shape has.
+fn shape(verb: &Verb<'_>, entries: u32) -> Outcome<CqShape> {
+    let spare = u32::from(verb.mappings.is_connectx && entries > 0);
+    Ok(CqShape::holding(entries.saturating_add(spare)).ok_or(Errno::INVALID)?)
+}
+
 /// Annotates a CQ's new size, which is no more than `wanted` if the device asks for that.
 fn grant(verb: &Verb<'_>, number: u32, wanted: u32, granted: &mut c_int) {
+    *granted -= c_int::from(verb.mappings.is_connectx);
     if verb.asks_for(Diagnostics::EXACT_CAPACITY) {
         *granted = wanted as c_int;
     }
@@ -185,7 +193,7 @@ pub(crate) unsafe extern "C" fn resize_cq(cq: *mut c::ibv_cq, entries: c_int) ->
     // SAFETY: `cq` is the verb's.
     let verb = unsafe { verb(cq, "ibv_resize_cq") };
     let resize = || {
-        let shape = CqShape::holding(entries as u32).ok_or(Errno::INVALID)?;
+        let shape = shape(&verb, entries as u32)?;
         // SAFETY: `create` made the CQ.
         let queue = unsafe { Cq::own(cq.cast()) }?;
         // SAFETY: `cq` is the verb's.

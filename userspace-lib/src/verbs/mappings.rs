@@ -31,6 +31,7 @@ pub(crate) struct Mappings {
     command_fd: c_int,
     is_imported: bool,
     pub(crate) diagnostics: Diagnostics,
+    pub(crate) is_connectx: bool,
     /// A UAR's count of doorbells is in the memory of one process, so a child needs its own UAR.
     processes: PerProcess<ProcessMappings>,
 }
@@ -51,9 +52,11 @@ impl Mappings {
             command_fd,
             is_imported,
             diagnostics: Diagnostics::NONE,
+            is_connectx: false,
             processes: PerProcess::new(),
         };
-        Ok(Self { diagnostics: mappings.own()?.common.diagnostics(), ..mappings })
+        let uar = &mappings.own()?.common;
+        Ok(Self { diagnostics: uar.diagnostics(), is_connectx: uar.is_connectx(), ..mappings })
     }
 
     /// This process's annotator, if the device takes annotations.
@@ -74,8 +77,13 @@ impl Mappings {
     pub(crate) fn uar(&self, domain: &Domain) -> Result<Arc<UserUar>> {
         match domain.thread.as_ref().and_then(|thread| thread.uar()) {
             Some(dedicated) => Ok(Arc::clone(dedicated)),
-            None => Ok(Arc::clone(&self.own()?.common)),
+            None => self.common_uar(),
         }
+    }
+
+    /// The UAR that any thread of this process may ring.
+    pub(crate) fn common_uar(&self) -> Result<Arc<UserUar>> {
+        Ok(Arc::clone(&self.own()?.common))
     }
 
     /// A UAR for a new thread domain, unless the context has its share or the device has few left.
@@ -109,7 +117,10 @@ impl Mappings {
         }
         // SAFETY: Only the context's queues and its annotator use its UARs. The caller promises that
         // the queues are idle, and an annotator does nothing once it is closed, or in a child.
-        let close_uar = |uar: &UserUar| uar.pages.iter().for_each(|page| unsafe { page.detach() });
+        let close_uar = |uar: &UserUar| unsafe {
+            uar.pages.iter().for_each(|page| page.detach());
+            uar.kick.iter().for_each(|page| page.0.detach());
+        };
         for mappings in self.processes.all() {
             close_uar(&mappings.common);
             for_each_living(&mappings.dedicated, close_uar);

@@ -16,6 +16,7 @@ mod cq;
 mod device_memory;
 mod domains;
 mod events;
+mod lax_post;
 mod mappings;
 mod mr;
 mod poll;

@@ -5,20 +5,23 @@ use std::{ffi::c_int, mem::offset_of, ptr};
 use vhca_abi::{
     ids::Mkey,
     memory::WindowType,
-    queue::{PostError, SendRequest},
+    queue::{PostError, SendQueue, SendRequest},
     tags::{TagFlags, TagOpcode, TagOperation},
     wqe::{SendOpcode, Sge},
 };
 
 use super::{
-    qp,
-    request::{bind_request, check_flags, entries, flags, opcode, request},
+    lax_post, qp,
+    request::{bind_request, check_flags, entries, flags, opcode, request, simple_request},
     srq::{self, Srq},
 };
 use crate::{
     explain,
-    queues::{BadWr, Flaw, Posted, UserSrq},
-    sys::ffi::{c, list, require},
+    queues::{BadWr, Flaw, Posted, UserQp, UserSrq},
+    sys::{
+        ffi::{c, list, require},
+        memory::Memory,
+    },
 };
 
 // A list from the program is used as a list of the device's SGEs, without a copy.
@@ -41,23 +44,13 @@ pub(crate) unsafe extern "C" fn post_send(
             // SAFETY: Each WR of the program's list is valid, and the list ends with null.
             while let Some(wr) = unsafe { next.as_ref() } {
                 // SAFETY: `ibv_post_send(3)` has the program fill in what the opcode selects.
-                let request = unsafe { request(qp, wr) }?;
-                let has_data = !request.opcode.is_local();
-                let gather =
-                    // SAFETY: A WR whose opcode takes data has `num_sge` SGEs at `sg_list`.
-                    if has_data { unsafe { entries(wr.sg_list, wr.num_sge) }? } else { &[] };
-                if has_data && wr.send_flags & c::IBV_SEND_INLINE != 0 {
-                    // SAFETY: With this flag, each SGE is a readable range of the program's memory.
-                    let bytes = |sge: &Sge| unsafe {
-                        list(
-                            ptr::with_exposed_provenance(sge.address as usize),
-                            sge.length as usize,
-                        )
-                    };
-                    queue.post_inline(&request, gather.iter().map(bytes))?;
-                } else {
-                    queue.post(&request, gather)?;
+                if let Some((request, sge)) = unsafe { simple_request(qp, wr) } {
+                    queue.post(&request, &[sge])?;
+                    next = wr.next;
+                    continue;
                 }
+                // SAFETY: The same holds here.
+                unsafe { write_wr(qp, queue, wr) }?;
                 next = wr.next;
             }
             Ok(())
@@ -67,16 +60,65 @@ pub(crate) unsafe extern "C" fn post_send(
     outcome.map_or_else(|flaw| unsafe { refuse_send(qp, flaw, next, bad) }, |()| 0)
 }
 
+/// Writes the WQE of any WR.
+///
 /// # Safety
 ///
-/// `qp` must be this provider's, `wr` null or a valid WR, and `bad` null or valid for writing.
+/// `wr` must have what its opcode selects filled in, as `ibv_post_send(3)` describes.
+#[inline(always)]
+pub(super) unsafe fn write_wr(
+    qp: &UserQp,
+    queue: &mut SendQueue<Memory>,
+    wr: &c::ibv_send_wr,
+) -> Posted {
+    // SAFETY: The caller promises the members of the WR's unions.
+    let request = unsafe { request(qp, wr) }?;
+    if request.opcode.is_local() {
+        return Ok(queue.post(&request, &[])?);
+    }
+    // SAFETY: A WR whose opcode takes data has `num_sge` SGEs at `sg_list`.
+    let gather = unsafe { entries(wr.sg_list, wr.num_sge) }?;
+    if qp.is_connectx {
+        // mlx5 counts the SGEs of inline data too.
+        require(
+            gather.len() <= qp.capacity.send_sges as usize,
+            Flaw::from(PostError::TooManySges),
+        )?;
+        let is_odd =
+            request.opcode.is_atomic() && matches!(*gather, [sge] if lax_post::is_odd_operand(sge));
+        require(!is_odd, Flaw::AtomicLength)?;
+    }
+    if wr.send_flags & c::IBV_SEND_INLINE == 0 {
+        return Ok(queue.post(&request, gather)?);
+    }
+    // SAFETY: With this flag, each SGE is a readable range of the program's memory.
+    let bytes = |sge: &Sge| unsafe {
+        list(ptr::with_exposed_provenance(sge.address as usize), sge.length as usize)
+    };
+    Ok(queue.post_inline(&request, gather.iter().map(bytes))?)
+}
+
+/// Ends a post that has stopped at `wr`.
+///
+/// # Safety
+///
+/// `qp` must be this provider's, `wr` null or a WR of the verb's list, and `bad` null or valid for writing.
 #[cold]
 unsafe fn refuse_send(
     qp: *mut c::ibv_qp,
-    flaw: Flaw,
-    wr: *mut c::ibv_send_wr,
+    mut flaw: Flaw,
+    mut wr: *mut c::ibv_send_wr,
     bad: *mut *mut c::ibv_send_wr,
 ) -> c_int {
+    // SAFETY: The caller promises that the QP is this provider's.
+    let (verb, queues) = unsafe { (qp::verb(qp, "ibv_post_send"), qp::queues(qp).ok()) };
+    if let Some(queues) = queues.filter(|queues| lax_post::is_tolerated(queues, flaw)) {
+        // SAFETY: The caller promises the rest of the list.
+        match unsafe { lax_post::post(queues, &mut wr) } {
+            Ok(()) => return 0,
+            Err(later) => flaw = later,
+        }
+    }
     // SAFETY: The caller promises that `wr` is null or valid, and that `bad` is null or writable.
     let wr = unsafe { report(bad, wr) }.map_or_else(BadWr::default, |wr| {
         let is_too_long = flaw == PostError::InlineTooLong.into();
@@ -91,9 +133,7 @@ unsafe fn refuse_send(
             inline_bytes: sges.into_iter().flatten().map(|sge| u64::from(sge.length)).sum(),
         }
     });
-    // SAFETY: The caller promises that the QP is this provider's.
-    let (verb, queues) = unsafe { (qp::verb(qp, "ibv_post_send"), qp::queues(qp).ok()) };
-    verb.fail_post(flaw, &wr, || explain::post::send(queues, flaw, &wr))
+    verb.fail_send(flaw, &wr, || explain::post::send(queues, flaw, &wr))
 }
 
 pub(crate) unsafe extern "C" fn bind_mw(

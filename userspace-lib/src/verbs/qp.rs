@@ -18,6 +18,7 @@ use super::{
 };
 use crate::{
     annotate::Parents,
+    connectx,
     explain::{address, capacity, modify_qp::Change, names},
     queues::{Batch, Flaw, Posted, QpParts, UserQp},
     sys::{
@@ -95,7 +96,7 @@ unsafe fn fill(
     qp: *mut c::verbs_qp,
     attr: &mut c::ibv_qp_init_attr_ex,
 ) -> Outcome<Option<UserQp>> {
-    let transport = transport(attr)?;
+    let transport = transport(verb, attr)?;
     let wanted = *attr;
     let has = |bit| wanted.comp_mask & bit != 0;
     let mut run = |mut granted: c::ibv_qp_init_attr_ex, request: QpRequest, parents| {
@@ -152,7 +153,7 @@ unsafe fn fill(
         uar: verb.mappings.uar(domain)?,
         checker: verb.checker(),
     };
-    let (plan, cap) = plan(verb, transport, &wanted.cap, &parts)?;
+    let (plan, cap) = plan(verb, transport, &wanted, &parts)?;
     let max_inline = parts.uar.max_inline();
     let parents = Parents {
         // SAFETY: `of_context` has found that the PD is not null.
@@ -197,8 +198,11 @@ pub(crate) unsafe extern "C" fn modify_qp(
     mask: c_int,
 ) -> c_int {
     // SAFETY: `qp` and `attr` are the verb's, and the program leaves `attr` alone during the call.
-    let (mut verb, new) = unsafe { (verb(qp, "ibv_modify_qp"), &*attr) };
-    let modify = || {
+    let (mut verb, mut new) = unsafe { (verb(qp, "ibv_modify_qp"), *attr) };
+    if verb.mappings.is_connectx {
+        verb.tolerate(&connectx::cut_qp_attr(&mut new, mask as u32));
+    }
+    let mut modify = || {
         // SAFETY: libibverbs found this verb through the QP, so `Qp::create` made it.
         let queues = unsafe { Qp::own(qp.cast()) }?;
         let state = (mask as u32 & c::IBV_QP_STATE != 0).then_some(QpState(new.qp_state as u8));
@@ -207,8 +211,8 @@ pub(crate) unsafe extern "C" fn modify_qp(
         }
         let mut command = c::ibv_modify_qp::default();
         let size = size_of_val(&command);
-        // SAFETY: The QP and the attributes are the verb's, and the size is that of the command.
-        check(unsafe { c::ibv_cmd_modify_qp(qp, attr, mask, &mut command, size) })?;
+        // SAFETY: The QP is the verb's, and the size is that of the command.
+        check(unsafe { c::ibv_cmd_modify_qp(qp, &mut new, mask, &mut command, size) })?;
         if let Some((queues, state)) = queues.as_ref().zip(state) {
             queues.enter(state);
         }
@@ -222,7 +226,7 @@ pub(crate) unsafe extern "C" fn modify_qp(
             .ok()?;
         // SAFETY: `qp` is the verb's, and this field never changes.
         let qp_type = unsafe { (*qp).qp_type };
-        let change = Change { qp_type, current: &current, new, mask: mask as u32 };
+        let change = Change { qp_type, current: &current, new: &new, mask: mask as u32 };
         verb.detail = Some(change.states().map(names::state).join(" to "));
         change.explain(verb.device, errno)
     });

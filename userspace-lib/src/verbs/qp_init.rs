@@ -9,6 +9,7 @@ use vhca_abi::{
 
 use super::{builder, verb::Verb};
 use crate::{
+    connectx::SendWqeRoom,
     explain::{
         capacity,
         names::{bits, name, QP_INIT_MASK, QP_TYPES, SEND_OPS},
@@ -21,7 +22,7 @@ use crate::{
 };
 
 /// Fails for a type, an option or an operation that the device lacks.
-pub(super) fn transport(attr: &c::ibv_qp_init_attr_ex) -> Outcome<Transport> {
+pub(super) fn transport(verb: &Verb<'_>, attr: &c::ibv_qp_init_attr_ex) -> Outcome<Transport> {
     let qp_type = || name(QP_TYPES, attr.qp_type);
     let transport = match attr.qp_type {
         c::IBV_QPT_RC => Transport::RC,
@@ -49,8 +50,8 @@ pub(super) fn transport(attr: &c::ibv_qp_init_attr_ex) -> Outcome<Transport> {
     );
     let flags = if has(c::IBV_QP_INIT_ATTR_CREATE_FLAGS) { attr.create_flags } else { 0 };
     ensure!(flags == 0, UNSUPPORTED, "create_flags is {flags:#x}, and only 0 is allowed");
-    let operations = if has(c::IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) { attr.send_ops_flags } else { 0 };
-    let lacking = operations & !builder::operations(transport);
+    let offered = builder::operations(transport, verb.mappings.is_connectx);
+    let lacking = operations(attr).unwrap_or(0) & !offered;
     ensure!(
         lacking == 0,
         UNSUPPORTED,
@@ -61,13 +62,18 @@ pub(super) fn transport(attr: &c::ibv_qp_init_attr_ex) -> Outcome<Transport> {
     Ok(transport)
 }
 
-/// The memory for a QP of these `parts` that holds `cap`, and what it really holds.
+fn operations(attr: &c::ibv_qp_init_attr_ex) -> Option<u64> {
+    (attr.comp_mask & c::IBV_QP_INIT_ATTR_SEND_OPS_FLAGS != 0).then_some(attr.send_ops_flags)
+}
+
+/// The memory for a QP of these `parts` that holds `attr.cap`, and what it really holds.
 pub(super) fn plan(
     verb: &Verb<'_>,
     transport: Transport,
-    cap: &c::ibv_qp_cap,
+    attr: &c::ibv_qp_init_attr_ex,
     parts: &QpParts<'_>,
 ) -> Outcome<(QpPlan, c::ibv_qp_cap)> {
+    let cap = &attr.cap;
     if parts.srq.is_some_and(UserSrq::matches_tags) {
         ensure!(
             cap.max_send_wr == 0,
@@ -97,11 +103,30 @@ pub(super) fn plan(
         recv_sges: of_recv_queue(cap.max_recv_sge),
         inline: cap.max_inline_data,
     };
-    let max_inline = parts.uar.max_inline();
+    let max_inline = parts.uar.max_inline().min(QpPlan::max_inline(transport));
     let plan = QpPlan::holding(transport, wanted).filter(|_| wanted.inline <= max_inline);
     let mut plan = plan
         .ok_or(Errno::INVALID.into())
         .explain(|_| capacity::qp(verb.device, &to_cap(wanted), max_inline))?;
+    if verb.mappings.is_connectx {
+        let room = SendWqeRoom::of(transport, wanted, operations(attr));
+        let most = parts.uar.max_queue_wqes();
+        ensure!(
+            room.queue_lines <= most.into(),
+            INVALID,
+            "cap.max_send_wr is {}, for which mlx5 needs {} lines of 64 bytes, and a ConnectX's send queue has at most {most}",
+            wanted.send_wqes,
+            room.queue_lines
+        );
+        let granted = QpCapacity {
+            send_wqes: room.wqes,
+            recv_wqes: plan.capacity.recv_wqes * wanted.recv_wqes.min(1),
+            send_sges: wanted.send_sges,
+            recv_sges: plan.capacity.recv_sges,
+            inline: room.inline.min(max_inline),
+        };
+        plan = QpPlan::holding(transport, granted).ok_or(Errno::INVALID)?.without_slack(granted);
+    }
     plan.capacity.inline = plan.capacity.inline.min(max_inline);
     if verb.asks_for(Diagnostics::EXACT_CAPACITY) {
         plan = plan.without_slack(wanted);

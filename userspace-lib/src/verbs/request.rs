@@ -18,6 +18,8 @@ use crate::{
 
 /// QP and SRQ numbers have 24 bits, and adapters ignore the rest.
 pub(crate) const NUMBER_MASK: u32 = 0xff_ffff;
+pub(crate) const KNOWN_FLAGS: c_uint =
+    c::IBV_SEND_SIGNALED | c::IBV_SEND_SOLICITED | c::IBV_SEND_FENCE | c::IBV_SEND_INLINE;
 
 /// # Safety
 ///
@@ -36,9 +38,7 @@ pub(crate) unsafe fn entries<'a>(first: *const c::ibv_sge, count: c_int) -> Post
 
 #[inline]
 pub(crate) fn check_flags(send_flags: c_uint) -> Posted {
-    const KNOWN: c_uint =
-        c::IBV_SEND_SIGNALED | c::IBV_SEND_SOLICITED | c::IBV_SEND_FENCE | c::IBV_SEND_INLINE;
-    require(send_flags & !KNOWN == 0, Flaw::Flags)
+    require(send_flags & !KNOWN_FLAGS == 0, Flaw::Flags)
 }
 
 #[inline]
@@ -64,6 +64,39 @@ pub(crate) fn opcode(opcode: c_uint) -> Posted<SendOpcode> {
         c::IBV_WR_LOCAL_INV => SendOpcode::INVALIDATE,
         _ => return Err(Flaw::Opcode),
     })
+}
+
+/// Recognizes the commonest WR: a SEND, a WRITE or a READ of one SGE, on RC. The compiler reduces its
+/// post to that case, which matters under TCG, where each branch is slow.
+///
+/// # Safety
+///
+/// `wr` must be as for [`request`], with `num_sge` SGEs at `sg_list` unless that is null.
+#[inline(always)]
+pub(crate) unsafe fn simple_request(
+    qp: &UserQp,
+    wr: &c::ibv_send_wr,
+) -> Option<(SendRequest, Sge)> {
+    let opcode = match wr.opcode {
+        c::IBV_WR_RDMA_WRITE => SendOpcode::WRITE,
+        c::IBV_WR_SEND => SendOpcode::SEND,
+        c::IBV_WR_RDMA_READ => SendOpcode::READ,
+        _ => return None,
+    };
+    const OPTIONS: c_uint = c::IBV_SEND_SIGNALED | c::IBV_SEND_SOLICITED | c::IBV_SEND_FENCE;
+    if (wr.num_sge != 1) | (wr.send_flags & !OPTIONS != 0) | (qp.transport != Transport::RC) {
+        return None;
+    }
+    // SAFETY: The caller promises the SGE.
+    let sge = *unsafe { entries(wr.sg_list, 1) }.ok()?.first()?;
+    let flags = flags(qp, wr.send_flags);
+    let mut request = SendRequest { id: wr.wr_id, opcode, flags, ..SendRequest::default() };
+    if opcode != SendOpcode::SEND {
+        // SAFETY: A WRITE and a READ select `rdma`.
+        let rdma = unsafe { &wr.wr.rdma };
+        (request.remote_address, request.remote_key) = (rdma.remote_addr, Mkey(rdma.rkey));
+    }
+    Some((request, sge))
 }
 
 /// # Safety

@@ -107,8 +107,9 @@ unsafe fn create(
                     .because(format!("srq_type is {kind}, which is no type of SRQ")))
             }
         };
-        let shape =
-            SrqShape::holding(wanted.attr.max_wr, wanted.attr.max_sge).ok_or(Errno::INVALID)?;
+        // mlx5 keeps one WQE of each SRQ back.
+        let wrs = wanted.attr.max_wr.saturating_add(verb.mappings.is_connectx.into());
+        let shape = SrqShape::holding(wrs, wanted.attr.max_sge).ok_or(Errno::INVALID)?;
         let parts =
             SrqParts { domain, uar: verb.mappings.uar(domain)?, checker: verb.checker(), cq };
         let queue = UserSrq::new(parts, shape, tags, |request| {
@@ -145,6 +146,8 @@ unsafe fn create(
 fn grant(verb: &Verb<'_>, queue: &UserSrq, wanted: u32) -> u32 {
     if verb.asks_for(Diagnostics::EXACT_CAPACITY) {
         queue.limit(wanted);
+    } else if verb.mappings.is_connectx {
+        queue.limit(queue.capacity().0.saturating_sub(1));
     }
     queue.capacity().0
 }
@@ -173,6 +176,7 @@ pub(crate) unsafe extern "C" fn modify_srq(
         if !has(c::IBV_SRQ_MAX_WR) {
             return run(SrqRequest::default()).explain(|_| bad_limit(queue.capacity().0));
         }
+        ensure!(!verb.mappings.is_connectx, INVALID, "a ConnectX cannot resize an SRQ");
         queue.resize(wanted.max_wr, run).explain(|_| {
             capacity::srq(verb.device, wanted.max_wr, 0).or(bad_limit(wanted.max_wr))
         })?;

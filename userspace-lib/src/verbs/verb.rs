@@ -2,7 +2,10 @@
 
 use std::{ffi::c_int, sync::Arc};
 
-use vhca_abi::annotation::{Diagnostics, ObjectKind};
+use vhca_abi::{
+    annotation::{Diagnostics, ObjectKind},
+    queue::PostError,
+};
 
 use super::mappings::{self, Mappings};
 use crate::{
@@ -44,9 +47,9 @@ impl Verb<'_> {
         self.mappings.diagnostics.contains(diagnostics)
     }
 
-    /// This process's annotator, if the device checks the program.
+    /// This process's annotator, if the device asks for annotations of posts.
     pub(crate) fn checker(&self) -> Option<Arc<Annotator>> {
-        self.mappings.annotator()?.if_checked()
+        self.mappings.annotator()?.for_posts()
     }
 
     pub(crate) fn created(&self, kind: ObjectKind, number: u32, parents: Parents) {
@@ -75,16 +78,47 @@ impl Verb<'_> {
 
     /// The result of a post that has failed at `wr`. There is no explanation if `explain` gives none.
     pub(crate) fn fail_post(
-        mut self,
+        self,
         flaw: Flaw,
         wr: &BadWr,
         explain: impl FnOnce() -> Option<String>,
     ) -> c_int {
-        let errno = Errno::from(flaw);
+        self.fail_at(flaw.into(), wr, explain)
+    }
+
+    /// The same for a send WR. To mlx5, one that is too large for its WQE is like a full queue.
+    pub(crate) fn fail_send(
+        self,
+        flaw: Flaw,
+        wr: &BadWr,
+        explain: impl FnOnce() -> Option<String>,
+    ) -> c_int {
+        let is_too_large =
+            matches!(flaw, Flaw::Queue(PostError::TooManySges | PostError::InlineTooLong));
+        let errno =
+            if is_too_large && self.mappings.is_connectx { Errno::NO_MEMORY } else { flaw.into() };
+        self.fail_at(errno, wr, explain)
+    }
+
+    /// Tells the checker of mistakes in this call that a ConnectX lets pass.
+    pub(crate) fn tolerate(&self, mistakes: &[String]) {
+        // The checker prints one report for each stack, so they must share it.
+        if !mistakes.is_empty() {
+            self.annotate(|annotator| annotator.tolerated(self.object, &mistakes.join("; ")));
+        }
+    }
+
+    fn fail_at(
+        mut self,
+        errno: Errno,
+        wr: &BadWr,
+        explain: impl FnOnce() -> Option<String>,
+    ) -> c_int {
         if let Some(cause) = self.asks_for(Diagnostics::ANNOTATIONS).then(explain).flatten() {
             self.detail = wr.id.map(names::wr_id);
             self.say(&names::errno(errno), &cause, false);
         }
+        errno.set();
         errno.0
     }
 
