@@ -1,6 +1,7 @@
 //! The simulated cluster: its fabric, its virtual clock, and a driver on each node.
 
 mod node;
+mod sections;
 
 use std::{net::Ipv4Addr, time::Duration};
 
@@ -14,8 +15,8 @@ use vhca_abi::{
 use vhca_fabric::{Addressing, Fabric, Topology};
 use vhca_hca::{Config, Counters, Time};
 
-use self::node::Driver;
 pub(crate) use self::node::{COMPLETION_QUEUE, WakeRegister};
+use self::{node::Driver, sections::Sections};
 use crate::{error::Error, machine::Machine};
 
 /// The virtual time that a pass of the fabric takes.
@@ -23,11 +24,12 @@ const PASS: Duration = Duration::from_micros(1);
 
 /// A fabric whose every node has a started driver.
 pub struct Sim {
-    /// The devices.
+    /// The devices. After [`Sim::split`], reach them through [`Sim::whole`].
     pub fabric: Fabric,
     machines: Vec<Machine>,
     drivers: Vec<Driver>,
     now: Time,
+    sections: Sections,
 }
 
 impl Sim {
@@ -52,7 +54,13 @@ impl Sim {
             })
         };
         let fabric = Fabric::new(topology, addressing, config.into(), plug).map_err(Error::host)?;
-        let mut sim = Self { fabric, machines, drivers: Vec::new(), now: Time::default() };
+        let mut sim = Self {
+            fabric,
+            machines,
+            drivers: Vec::new(),
+            now: Time::default(),
+            sections: Sections::default(),
+        };
         for node in 0..topology.local_hcas().count() {
             sim.probe(node).map_err(|status| {
                 Error::Host(format!("the device refused its driver: {status:?}"))
@@ -68,7 +76,7 @@ impl Sim {
 
     /// The LID of a node's first port.
     pub fn lid(&mut self, node: usize) -> Lid {
-        self.fabric.slot(node).0.node().port(1).lid
+        self.whole().slot(node).0.node().port(1).lid
     }
 
     /// Returns `path`, changed to lead to the port with this LID or nickname.
@@ -81,18 +89,19 @@ impl Sim {
     }
 
     fn is_ethernet(&mut self) -> bool {
-        self.fabric.slot(0).0.config().link_layer == LinkLayer::ETHERNET
+        self.whole().slot(0).0.config().link_layer == LinkLayer::ETHERNET
     }
 
     /// On Ethernet, fills the first entry of the GID table of a node's first port.
     fn give_address(&mut self, node: usize) -> Result<(), Status> {
-        let entry = SetGid { gid: gid_of(self.lid(node)), port: 1, index: 0, vlan: NO_VLAN };
+        let entry =
+            SetGid { gid: gid_of(self.lid(node)), port: 1, vlan: NO_VLAN, ..SetGid::default() };
         if self.is_ethernet() { self.command(node, &entry) } else { Ok(()) }
     }
 
     /// A node's counters.
     pub fn counters(&mut self, node: usize) -> &Counters {
-        self.fabric.slot(node).1.counters()
+        self.whole().slot(node).1.counters()
     }
 
     /// Runs one pass of the fabric. Returns whether it had work.
@@ -107,6 +116,11 @@ impl Sim {
 
     pub(crate) fn pass(&mut self) -> bool {
         self.now = self.now + PASS;
+        if self.sections.may_exist()
+            && let Some(has_work) = self.pass_in_sections()
+        {
+            return has_work;
+        }
         let drivers = &mut self.drivers;
         self.fabric.poll(self.now, |node, vectors| drivers[node].interrupt(vectors))
             || self.fabric.has_work()
@@ -120,7 +134,7 @@ impl Sim {
     /// Moves the clock to the fabric's next deadline, but by `longest` at most. Nothing runs.
     pub fn sleep(&mut self, longest: Duration) {
         let end = self.now + longest;
-        self.now = self.fabric.next_deadline().map_or(end, |due| due.min(end)).max(self.now);
+        self.now = self.whole().next_deadline().map_or(end, |due| due.min(end)).max(self.now);
     }
 
     /// Runs for `duration`, with every timer that falls within it.

@@ -70,7 +70,7 @@ impl Sim {
     pub fn probe(&mut self, node: usize) -> Result<(), Status> {
         const CONFIG_COMMAND: usize = 4;
         const MEMORY_AND_BUS_MASTER: u8 = 0b110;
-        let (hca, env) = self.fabric.slot(node);
+        let (hca, env) = self.whole().slot(node);
         hca.write_config(env, CONFIG_COMMAND, &[MEMORY_AND_BUS_MASTER]);
         let queue = self.machine(node).contiguous(PAGE_BYTES);
         self.write_register(node, Register::RESET, 1);
@@ -128,13 +128,14 @@ impl Sim {
 
     /// Writes a register.
     pub fn write_register(&mut self, node: usize, register: Register, value: u32) {
-        let (hca, env) = self.fabric.slot(node);
-        hca.write_register(env, self.now, register.0, &value.to_le_bytes());
+        let now = self.now;
+        let (hca, env) = self.whole().slot(node);
+        hca.write_register(env, now, register.0, &value.to_le_bytes());
     }
 
     /// Reads a register.
     pub fn read_register(&mut self, node: usize, register: Register) -> u32 {
-        let (hca, env) = self.fabric.slot(node);
+        let (hca, env) = self.whole().slot(node);
         let mut value = [0; 4];
         hca.read_register(env, register.0, &mut value);
         u32::from_le_bytes(value)

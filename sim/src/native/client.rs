@@ -4,9 +4,11 @@ use vhca_abi::{
     cqe::CqeStatus,
     limits::PAGE_BYTES,
     memory::{Access, PageRights},
+    pci::Register,
     queue::{PollError, QpCapacity, SendRequest, Uar, WorkQueue},
     wqe::{SendFlags, SendOpcode},
 };
+use vhca_server::Engine;
 
 use crate::{
     driver::Sim,
@@ -59,13 +61,23 @@ pub(super) struct Client {
 
 impl Client {
     pub(super) fn new(sim: &mut Sim, population: Population) -> Result<Self, Error> {
+        Self::between(sim, [0, 1], DEPTH, population)
+    }
+
+    /// A client on the first of two nodes, whose send queues hold `depth` WRs.
+    pub(super) fn between(
+        sim: &mut Sim,
+        [node, peer]: [usize; 2],
+        depth: usize,
+        population: Population,
+    ) -> Result<Self, Error> {
         let Population { active_qps, idle_qps, idle_contexts, buffer_bytes, is_odp } = population;
-        let context = sim.open(0)?;
-        let peer = sim.open(1)?;
+        let context = sim.open(node)?;
+        let peer = sim.open(peer)?;
         let mut cq = sim.create_cq(&context, DEPTH as u32)?;
         let mut peer_cq = sim.create_cq(&peer, 1)?;
         let mut connect = |sim: &mut Sim, context: &Context, cq: &mut Cq| {
-            let capacity = QpCapacity { send_wqes: DEPTH as u32, ..QpCapacity::default() };
+            let capacity = QpCapacity { send_wqes: depth as u32, ..QpCapacity::default() };
             let qp = sim.create_qp(context, cq, capacity)?;
             let other = sim.create_qp(&peer, &mut peer_cq, capacity)?;
             sim.connect_pair(&qp, &other, Settings::largest_mtu())?;
@@ -77,7 +89,7 @@ impl Client {
             connect(sim, &context, &mut cq)?;
         }
         for _ in 0..idle_contexts {
-            let context = sim.open(0)?;
+            let context = sim.open(node)?;
             let mut cq = sim.create_cq(&context, 1)?;
             connect(sim, &context, &mut cq)?;
         }
@@ -106,16 +118,29 @@ impl Client {
         count: usize,
     ) -> Result<(), Error> {
         let ring = &mut self.qps[qp].send;
+        let mut offset = 0;
         for index in 0..count {
-            let target = self.remote.sge(index * bytes, bytes);
+            let target = self.remote.sge(offset, bytes);
             let request = SendRequest {
                 id: qp as u64,
                 flags: SendFlags::SIGNALLED.when(index + 1 == count),
                 ..SendRequest::new(opcode, target.key, target.address)
             };
-            ring.post(&request, &[self.local.sge(index * bytes, bytes)])?;
+            ring.post(&request, &[self.local.sge(offset, bytes)])?;
+            offset = if offset + 2 * bytes > self.buffer_bytes { 0 } else { offset + bytes };
         }
         Ok(ring.announce(&self.context)?)
+    }
+
+    /// Stands in for the wake register's trap, if the client's UAR is parked.
+    #[inline]
+    pub(super) fn wake(&self, engine: &Engine) {
+        if let Some(uar) = self.context.take_wake() {
+            engine.update(|fabric, now| {
+                let (hca, env) = fabric.slot(self.context.node);
+                hca.write_register(env, now, Register::WAKE.0, &uar.0.to_le_bytes());
+            });
+        }
     }
 
     /// The QP of the next completion, if there is one.

@@ -4,17 +4,19 @@
 
 mod client;
 mod cores;
+mod threads;
 
 use std::time::{Duration, Instant};
 
-use vhca_abi::{memory::Access, pci::Register, wqe::SendOpcode};
+use vhca_abi::{memory::Access, wqe::SendOpcode};
 use vhca_hca::Config;
-use vhca_server::Engine;
+use vhca_server::{Engine, Threads};
 
 use self::client::{BATCH, Client, DEPTH};
 pub use self::{
     client::Population,
     cores::{Cores, copy_rate},
+    threads::{EngineStreams, Streams},
 };
 use crate::{driver::Sim, error::Error};
 
@@ -35,7 +37,11 @@ impl Bench {
     pub fn new(cores: Cores, config: Config, population: Population) -> Result<Self, Error> {
         let mut sim = Sim::new(2, config)?;
         let client = Client::new(&mut sim, population)?;
-        Ok(Self { engine: Engine::new(sim.fabric, |_, _| {}), client, cores })
+        Ok(Self {
+            engine: Engine::new(sim.fabric, Threads::ONE, |_, _| {}).map_err(Error::host)?,
+            client,
+            cores,
+        })
     }
 
     /// The small WRITEs a second, in batches of 16 that go to each active QP in turn.
@@ -58,7 +64,7 @@ impl Bench {
         let most_writes = if self.client.qps.len() > WRITER { 2 } else { 0 };
         // Filled now, so that no page fault falls into a measurement.
         let mut times = vec![Duration::MAX; duration.as_nanos() as usize / 100];
-        self.run(|client, wake| {
+        self.run(|client, engine| {
             let start = Instant::now();
             let mut writes = 0;
             let mut count = 0;
@@ -69,7 +75,7 @@ impl Bench {
                     writes += 1;
                 }
                 client.post(READER, SendOpcode::READ, SMALL, 1)?;
-                wake(client);
+                client.wake(engine);
                 while client.wait()? == WRITER {
                     writes -= 1;
                 }
@@ -85,7 +91,7 @@ impl Bench {
 
     /// Keeps [`WINDOW`] batches of WRITEs in progress. Returns the WRITEs a second.
     fn stream(&mut self, duration: Duration, bytes: usize, batch: usize) -> Result<f64, Error> {
-        self.run(|client, wake| {
+        self.run(|client, engine| {
             let start = Instant::now();
             let mut posted = 0;
             let mut qps = (0..client.qps.len()).cycle();
@@ -95,7 +101,7 @@ impl Bench {
                         client.wait()?;
                     }
                     client.post(qp, SendOpcode::WRITE, bytes, batch)?;
-                    wake(client);
+                    client.wake(engine);
                     posted += 1;
                 }
             }
@@ -104,22 +110,14 @@ impl Bench {
         })
     }
 
-    /// Does `work` while the engine runs. `work` gets a stand-in for the wake register's trap.
+    /// Does `work` while the engine runs.
     fn run<T>(
         &mut self,
-        work: impl FnOnce(&mut Client, &dyn Fn(&Client)) -> Result<T, Error>,
+        work: impl FnOnce(&mut Client, &Engine) -> Result<T, Error>,
     ) -> Result<T, Error> {
         let Self { engine, client, cores } = self;
-        let wake = |client: &Client| {
-            if let Some(uar) = client.context.take_wake() {
-                engine.update(|fabric, now| {
-                    let (hca, env) = fabric.slot(0);
-                    hca.write_register(env, now, Register::WAKE.0, &uar.0.to_le_bytes());
-                });
-            }
-        };
         let work = || {
-            let outcome = work(client, &wake);
+            let outcome = work(client, engine);
             engine.stop();
             outcome
         };

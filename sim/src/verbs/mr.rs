@@ -62,6 +62,14 @@ impl Sim {
         Ok(Mr { memory, address: 0, mkey })
     }
 
+    /// Registers `length` new bytes at the start of a page, whose pages follow each other on the bus.
+    pub fn register_contiguous(&mut self, context: &Context, length: usize) -> Result<Mr, Status> {
+        let memory = self.machine(context.node).contiguous(length);
+        let pages = self.machine(context.node).translate(&memory);
+        let mkey = self.create_mr(context, pages, MR_BASE, length as u64, Access::ALL)?;
+        Ok(Mr { memory, address: MR_BASE, mkey })
+    }
+
     /// Registers an MR whose contents do not matter, so that it may be of any size. Returns an
     /// SGE for its start.
     pub fn register_scratch(
