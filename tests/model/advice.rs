@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use proptest::{prelude::*, test_runner::TestRunner};
 use vhca_abi::{
+    annotation::{Annotation, AnnotationKind, ObjectKind},
     command::{ContextKind, CreateKey},
     ids::{DmaAddress, Mkey},
     memory::{Access, Translation},
@@ -31,6 +32,10 @@ struct Program {
     qps: usize,
     signal_interval: usize,
     is_inline: bool,
+    /// The verbs contexts among which the QPs are divided.
+    contexts: usize,
+    /// The threads that take turns to post.
+    threads: usize,
     /// The words of the target, among which each request picks one.
     words: usize,
     has_huge_pages: bool,
@@ -45,6 +50,8 @@ const GOOD: Program = Program {
     qps: 16,
     signal_interval: 16,
     is_inline: true,
+    contexts: 1,
+    threads: 1,
     words: SPAN / 8,
     has_huge_pages: true,
     lag: 1,
@@ -77,25 +84,37 @@ impl Program {
         let profile = Profile::named(self.profile).unwrap();
         let mut sim = Sim::new(2, profile.config()).unwrap();
         Recordings::start(&mut sim.fabric);
-        let contexts = [0, 1].map(|node| sim.open(node).unwrap());
-        let mut cqs = contexts.each_ref().map(|context| sim.create_cq(context, 1024).unwrap());
-        let source = sim.register(&contexts[0], 8, 0, Access::ALL).unwrap().sge(0, 8);
+        let nodes = [0, 1].into_iter().chain(vec![0; self.contexts - 1]);
+        let contexts = Vec::from_iter(nodes.map(|node| sim.open(node).unwrap()));
+        let mut cqs = Vec::from_iter(contexts.iter().map(|it| sim.create_cq(it, 1024).unwrap()));
+        let senders = Vec::from_iter((0..contexts.len()).filter(|&at| at != 1));
         let target = match self.has_huge_pages {
             true => huge_mr(&mut sim, &contexts[1]),
             false => sim.register(&contexts[1], SPAN, 0, Access::ALL).unwrap().sge(0, 0),
         };
         let capacity = QpCapacity { send_wqes: 64, inline: 8, ..Default::default() };
         let mut qps = Vec::new();
-        for _ in 0..self.qps {
-            let [near, far] = [0, 1]
-                .map(|node| sim.create_qp(&contexts[node], &mut cqs[node], capacity).unwrap());
+        let sources = Vec::from_iter(
+            contexts.iter().map(|it| sim.register(it, 8, 0, Access::ALL).unwrap().sge(0, 8)),
+        );
+        for &sender in senders.iter().cycle().take(self.qps) {
+            let [near, far] =
+                [sender, 1].map(|at| sim.create_qp(&contexts[at], &mut cqs[at], capacity).unwrap());
             sim.connect(&near, &far, Settings::default(), QpState::RTS).unwrap();
             sim.connect(&far, &near, Settings::default(), QpState::RTS).unwrap();
-            qps.push((near, 0));
+            qps.push((near, sources[sender], 0));
         }
         let mut random = fastrand::Rng::with_seed(7);
         for round in 1..=REQUESTS / self.batch {
-            let (qp, posted) = &mut qps[round % self.qps];
+            let (qp, source, posted) = &mut qps[round % self.qps];
+            if self.threads > 1 {
+                let poster = Annotation::new(AnnotationKind::THREAD, ObjectKind::QP, qp.number.0);
+                let thread = (round % self.threads) as u32;
+                let poster = Annotation { arguments: [thread, 0, 0, 0, 0], ..poster };
+                for doorbell in poster.doorbells(&[], false) {
+                    sim.ring_doorbell(&contexts[0], doorbell).unwrap();
+                }
+            }
             for _ in 0..self.batch {
                 *posted += 1;
                 let address = target.address + 8 * random.u64(..self.words as u64);
@@ -104,13 +123,13 @@ impl Program {
                     SendRequest { flags, ..request(0, self.opcode, Sge { address, ..target }) };
                 match self.is_inline {
                     true => qp.send.post_inline(&request, [&[0; 8][..]].into_iter()).unwrap(),
-                    false => qp.send.post(&request, &[source]).unwrap(),
+                    false => qp.send.post(&request, &[*source]).unwrap(),
                 }
             }
             sim.ring(qp).unwrap();
             if round % self.lag == 0 {
                 sim.run_for(Duration::from_micros(self.lag as u64));
-                assert!(cqs[0].drain().iter().all(|done| done.cqe.status == OK));
+                assert!(cqs.iter_mut().flat_map(|cq| cq.drain()).all(|done| done.cqe.status == OK));
             }
         }
         let report = Recordings::take(&mut sim.fabric).advise(&profile).unwrap().unwrap();
@@ -200,6 +219,79 @@ fn huge_pages() {
 }
 
 #[test]
+fn keep_fewer_in_progress() {
+    let reads = Program { profile: "cx3", opcode: SendOpcode::READ, is_inline: false, ..GOOD };
+    let (report, _) = Program { batch: 1, contexts: 8, qps: 8, ..reads }.run();
+    assert!(kinds(&report).contains(&"keep fewer in progress"), "{:?}", kinds(&report));
+}
+
+#[test]
+fn give_each_thread_a_qp_and_a_uar() {
+    let crowd = Program { profile: "cx6", batch: 1, threads: 48, qps: 48, ..GOOD };
+    for (program, limit, kind) in [
+        (Program { qps: 1, ..crowd }, Resource::QpLock, "give each thread a QP"),
+        (crowd, Resource::UarLock, "give each thread a UAR"),
+    ] {
+        let (report, _) = program.run();
+        assert_eq!((report.cores, report.now.limit), (48, limit));
+        let given = kinds(&report);
+        assert!(given.contains(&kind) && !given.contains(&"use more QPs"), "{given:?}");
+    }
+    let (report, _) = Program { threads: 8, qps: 8, ..crowd }.run();
+    assert!(!kinds(&report).iter().any(|kind| kind.starts_with("give each")));
+}
+
+#[test]
+fn no_advice_is_slower_on_any_card() {
+    let plain = Program { batch: 1, qps: 1, signal_interval: 1, is_inline: false, ..GOOD };
+    for (profile, _) in vhca_profile::SHIPPED {
+        let (report, _) = Program { profile, ..plain }.run();
+        assert!(!report.advice.is_empty(), "{profile}");
+        for advice in &report.advice {
+            assert!(advice.gain() >= 1.0, "{profile}: {} {}", advice.kind, advice.gain());
+        }
+        assert!(report.together.is_none_or(|all| all.mops > report.now.mops), "{profile}");
+    }
+}
+
+#[test]
+fn advice_names_the_assumed_values_that_it_rests_on() {
+    for (profile, expected) in [("cx5", true), ("cx6", false)] {
+        let (report, _) = Program { profile, qps: 1, ..GOOD }.run();
+        let advice = report.advice.iter().find(|advice| advice.kind == "use more QPs").unwrap();
+        assert_eq!(advice.assumed.contains(&"units.count"), expected);
+    }
+}
+
+/// The report for requests of 1 MiB on one QP.
+fn long_messages(profile: &str, opcode: SendOpcode, mtu: u8) -> Report {
+    let mut pair = Pair::with(settings(|qp| qp.mtu = mtu));
+    Recordings::start(&mut pair.sim.fabric);
+    let mrs = [&pair.a, &pair.b]
+        .map(|end| pair.sim.register(&end.context, 1 << 20, 0, Access::ALL).unwrap());
+    for _ in 0..8 {
+        pair.post_list(request(1, opcode, mrs[1].sge(0, 0)), &[mrs[0].sge(0, 1 << 20)]);
+        assert_eq!(pair.settle(), [(1, OK)]);
+    }
+    let recordings = Recordings::take(&mut pair.sim.fabric);
+    recordings.advise(&Profile::named(profile).unwrap()).unwrap().unwrap()
+}
+
+#[test]
+fn spread_reads() {
+    let report = long_messages("cx7", SendOpcode::READ, 5);
+    assert_eq!((report.now.limit, kinds(&report)), (Resource::ReadWindow, vec!["spread READs"]));
+    assert!(long_messages("cx7", SendOpcode::WRITE, 5).advice.is_empty());
+}
+
+#[test]
+fn raise_the_mtu() {
+    let [small, large] = [1, 5].map(|mtu| long_messages("cx6", SendOpcode::WRITE, mtu));
+    let advice = small.advice.iter().find(|advice| advice.kind == "raise the MTU").unwrap();
+    assert!((advice.after.mops / large.now.mops - 1.0).abs() < 0.01 && large.advice.is_empty());
+}
+
+#[test]
 fn the_report_does_not_depend_on_the_timing() {
     let [(prompt, counters), (late, other_counters)] =
         [1, 128].map(|lag| Program { batch: 1, lag, ..GOOD }.run());
@@ -284,7 +376,8 @@ fn any_requests_can_be_played_even_those_that_fail() {
     let config = ProptestConfig { cases, failure_persistence: None, ..Default::default() };
     let length = prop_oneof![0..600u32, 0..1u32 << 30];
     let post = (0..3usize, 1..=8u8, length, any::<[bool; 4]>(), any::<u64>());
-    let inputs = (prop::collection::vec(post, 1..40), prop::sample::select(vec!["cx3", "cib"]));
+    let inputs =
+        (prop::collection::vec(post, 1..40), prop::sample::select(vec!["cx3", "cib", "cx6"]));
     let outcome = TestRunner::new(config).run(&inputs, |(posts, profile)| {
         let mut sim = Sim::new(2, vhca_hca::Config::default()).unwrap();
         Recordings::start(&mut sim.fabric);

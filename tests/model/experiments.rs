@@ -30,20 +30,20 @@ fn figures(profile: &str, name: &str, chosen: &[(&str, u32)]) -> Vec<f64> {
 /// Also checks the row that the manual has for each figure.
 fn check_published(profile: &str) {
     let manual = include_str!("../../Documentation/calibration.md");
-    let card = Profile::named(profile).unwrap();
     let mut runs = HashMap::new();
     let mut wrong = String::new();
     for point in published::ALL.iter().filter(|point| point.profile == profile) {
         let outcomes = runs
-            .entry((point.experiment, point.settings))
-            .or_insert_with(|| run_on(&card, point.experiment, point.settings));
+            .entry((point.experiment, point.settings, point.changes))
+            .or_insert_with(|| run_on(&point.card().unwrap(), point.experiment, point.settings));
         let ours =
             outcomes.iter().find(|outcome| outcome.variant == point.variant).unwrap().figures[0].1;
         let error = ours / point.value - 1.0;
         let settings: Vec<_> =
             point.settings.iter().map(|(key, value)| format!("{key}={value}")).collect();
+        let mark = if point.changes.is_empty() { "" } else { " †" };
         let row = format!(
-            "| {profile} | `{}` {} | {} | {} | {ours:.*} | {:+}% | {} |",
+            "| {profile} | `{}` {}{mark} | {} | {} | {ours:.*} | {:+}% | {} |",
             point.experiment,
             settings.join(" "),
             point.variant,
@@ -71,8 +71,24 @@ fn cx3_is_within_a_fifth_of_every_published_figure() {
 }
 
 #[test]
-fn at_most_half_of_the_rates_are_fitted() {
-    let rates = || published::ALL.iter().filter(|point| point.experiment != "latency");
+fn cx5_is_within_a_fifth_of_every_published_figure() {
+    check_published("cx5");
+}
+
+#[test]
+fn cx6_is_within_a_fifth_of_every_published_figure() {
+    check_published("cx6");
+}
+
+#[test]
+fn cx7_is_within_a_fifth_of_every_published_figure() {
+    check_published("cx7");
+}
+
+#[test]
+fn at_most_half_of_the_old_cards_rates_are_fitted() {
+    let old = || published::ALL.iter().filter(|point| ["cx3", "cib"].contains(&point.profile));
+    let rates = || old().filter(|point| point.experiment != "latency");
     assert_eq!(
         (rates().count(), rates().filter(|point| point.used == Use::Fitted).count()),
         (38, 19)
@@ -80,14 +96,27 @@ fn at_most_half_of_the_rates_are_fitted() {
 }
 
 #[test]
-fn reads_peak_within_a_factor_of_two_of_the_published_window_and_then_fall() {
+fn reads_peak_at_the_published_window_and_then_fall() {
     for (profile, published) in [("cx3", 16), ("cib", 512)] {
-        let windows = [published / 4, published / 2, published, published * 2];
+        let windows = [published / 2, published, published * 2, published * 4];
         let rates =
             windows.map(|window| figures(profile, "wqe-cache", &[("outstanding", window)])[0]);
-        let peak = rates[1].max(rates[2]);
-        assert!(rates[0] < peak && rates[3] < 0.9 * peak, "{profile}: {rates:?}");
+        let [half, peak, twice, four_times] = rates;
+        assert!(half < peak && twice < peak && four_times < 0.8 * peak, "{profile}: {rates:?}");
     }
+}
+
+#[test]
+fn sharing_costs_on_an_old_card_too() {
+    let [own, uars, qp] = figures("cib", "sharing", &[("cores", 64)])[..] else { panic!() };
+    assert!(qp < uars / 10.0 && uars < own, "{own} {uars} {qp}");
+}
+
+#[test]
+fn a_long_message_takes_its_time_on_the_link() {
+    let us = figures("cx7", "latency", &[("size", 1 << 22)])[0];
+    let on_the_link = f64::from(1 << 22) * 8.0 / 400e3;
+    assert!((1.0..1.1).contains(&(us / on_the_link)), "{us}");
 }
 
 #[test]

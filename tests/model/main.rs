@@ -6,4 +6,5 @@ mod experiments;
 #[expect(dead_code, reason = "the harness uses the rest")]
 #[path = "../harness/pair.rs"]
 mod pair;
+mod perftest;
 mod profiles;

@@ -29,7 +29,9 @@ fn every_shipped_value_is_marked_and_a_copy_of_the_file_is_the_same_card() {
         for line in text.lines().filter(|line| line.contains(" = ") && !line.starts_with("version"))
         {
             assert!(
-                ["# published", "# derived: ", "# fitted: "].iter().any(|mark| line.contains(mark)),
+                ["# published", "# derived: ", "# fitted: ", "# assumed: "]
+                    .iter()
+                    .any(|mark| line.contains(mark)),
                 "{line}"
             );
         }
@@ -37,10 +39,18 @@ fn every_shipped_value_is_marked_and_a_copy_of_the_file_is_the_same_card() {
 }
 
 #[test]
+fn a_value_is_assumed_until_a_file_sets_it() {
+    let own = "version = 1\nbase = 'cx6'\n[caches]\nqps = 500\nwqe_lines = 64 # assumed: a guess";
+    let own = parse(own).unwrap();
+    let keys = ["caches.keys", "caches.qps", "caches.wqe_lines", "units.count"];
+    assert_eq!(keys.map(|key| own.is_assumed(key)), [true, false, true, false]);
+}
+
+#[test]
 fn a_file_changes_its_base_in_any_of_tomls_spellings() {
     let mut expected = Profile::named("cx3").unwrap();
-    expected.pcie.lanes = 16;
-    expected.limits.atomics = false;
+    expected.set("pcie.lanes", "16").unwrap();
+    expected.set("limits.atomics", "false").unwrap();
     for text in [
         "version = 1\nbase = 'cx3'\n[pcie]\nlanes = 16\n[limits]\natomics = false",
         "\u{feff}base = \"cx3\"\r\nversion = 1\r\npcie.lanes = 0x10\r\nlimits = { atomics = false }\r\n",
@@ -72,7 +82,7 @@ fn a_wrong_key_or_value_is_named_with_its_line() {
         ("[pcie.lanes]", "line 2: `pcie.lanes` must be"),
         ("[limits]\natomics = 0", "line 3: `limits.atomics` must be true or false"),
         ("[limits]\nqueue_depth = 100", "line 3: `limits.queue_depth` must be a power of two"),
-        ("[limits]\ninline_bytes = 445", "from 0 to 444"),
+        ("[limits]\ninline_bytes = 989", "from 0 to 988"),
     ] {
         let error = parse(&format!("version = 1\n{text}")).unwrap_err();
         assert!(error.contains(expected), "{text}: {error}");

@@ -15,6 +15,9 @@ pub enum Error {
     /// The settings exceed a limit of the experiment.
     #[error("{0}")]
     TooLarge(&'static str),
+    /// A setting has a value that means nothing.
+    #[error("{0}")]
+    Invalid(&'static str),
     /// The profile lacks a feature that the experiment needs.
     #[error("this profile has no {0}")]
     Lacks(&'static str),

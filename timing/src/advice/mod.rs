@@ -7,9 +7,9 @@ mod changes;
 mod recording;
 mod replay;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
-use vhca_abi::ids::Lid;
+use vhca_abi::{ids::Lid, qp::LinkLayer};
 use vhca_fabric::Fabric;
 use vhca_hca::{Activity, Traffic};
 use vhca_profile::Profile;
@@ -24,13 +24,14 @@ pub struct Recordings {
     hcas: Vec<Recording>,
     /// The HCA that has each LID that a request goes to.
     owners: HashMap<Lid, usize>,
+    is_roce: bool,
 }
 
 /// How a program would fare.
 pub struct Report {
     /// The requests that the program has posted.
     pub requests: u64,
-    /// The UARs that the program has posted through, each of which counts as a core.
+    /// The threads that have posted, each of which counts as a core.
     pub cores: usize,
     /// The prediction for the program as it is.
     pub now: Prediction,
@@ -51,6 +52,8 @@ pub struct Prediction {
     pub limit: Resource,
     /// The share of the time for which that is busy.
     pub busy: f64,
+    /// The profile's assumed keys on which the rate rests: those of the limit, and of each cache that overflows.
+    pub assumed: Vec<&'static str>,
     /// What a request costs on PCIe, on all cards together.
     pub costs: Vec<Cost>,
     activity: Activity,
@@ -81,6 +84,8 @@ pub struct Advice {
     pub action: String,
     /// What shows the need.
     pub evidence: String,
+    /// The profile's assumed keys on which the predictions rest.
+    pub assumed: Vec<&'static str>,
     /// Whether the change pays only once the other changes have been made, so `before` and `after` have those.
     pub needs_the_others: bool,
     /// The prediction without the change.
@@ -89,23 +94,29 @@ pub struct Advice {
     pub after: Prediction,
     /// The counter that the change moves, and that counter's count for each request before and after.
     pub counter: Option<(&'static str, f64, f64)>,
+    least_gain: f64,
 }
 
 impl Recordings {
     /// Has every HCA record its requests from now on.
     pub fn start(fabric: &mut Fabric) {
-        fabric.envs().iter_mut().for_each(|env| env.attach(Recording::default()));
+        for env in fabric.envs() {
+            env.attach(Recording::default());
+            env.ask_for_threads();
+        }
     }
 
     /// Ends the recordings, and takes them.
     pub fn take(fabric: &mut Fabric) -> Self {
+        let is_roce = !fabric.envs().is_empty()
+            && fabric.slot(0).0.config().link_layer == LinkLayer::ETHERNET;
         let taken = fabric.envs().iter_mut().map(|env| env.detach::<Recording>());
         let hcas: Vec<_> = taken.map(Option::unwrap_or_default).collect();
         let requests = hcas.iter().flat_map(|hca| hca.samples.values()).flat_map(Sample::requests);
         let lids: HashSet<_> = requests.map(|request| request.peer.0).collect();
         let owners =
             lids.into_iter().filter_map(|lid| Some((lid, fabric.owner_of(lid)?))).collect();
-        Self { hcas, owners }
+        Self { hcas, owners, is_roce }
     }
 
     /// The report, unless no request has been recorded that could be played.
@@ -114,30 +125,21 @@ impl Recordings {
         let now = replay.predict(&[])?;
         let candidates: Vec<_> =
             changes::ALL.iter().filter_map(|find| find(&replay.workload, &now)).collect();
-        let all: Vec<_> = candidates.iter().collect();
-        let with_all = (all.len() > 1).then(|| replay.predict(&all)).transpose()?;
-
-        let mut advice = Vec::new();
-        let mut taken = Vec::new();
-        for change in &candidates {
-            let mut best = Advice::of(change, now.clone(), replay.predict(&[change])?, false);
-            // Another limit may hide what the change is worth.
-            if let Some(with_all) = &with_all
-                && !best.as_ref().is_some_and(Advice::is_faster)
-            {
-                let others: Vec<_> =
-                    candidates.iter().filter(|other| other.kind != change.kind).collect();
-                let last = Advice::of(change, replay.predict(&others)?, with_all.clone(), true);
-                if best.is_none() || last.as_ref().is_some_and(Advice::is_faster) {
-                    best = last;
-                }
+        let mut trials = Trials { replay: &replay, candidates: &candidates, known: HashMap::new() };
+        let mut chosen: Vec<_> = (0..candidates.len()).collect();
+        // Leaving one change out alters what the others are worth, so they are judged again.
+        let mut advice = loop {
+            let judged = chosen.iter().map(|&change| trials.judge(change, &chosen, &now));
+            let judged = judged.collect::<Result<Vec<_>, _>>()?;
+            let useless = chosen.iter().zip(&judged).filter(|(_, judged)| judged.0.is_none());
+            match useless.min_by(|a, b| a.1.1.total_cmp(&b.1.1)) {
+                Some((&worst, _)) => chosen.retain(|&change| change != worst),
+                None => break Vec::from_iter(judged.into_iter().filter_map(|judged| judged.0)),
             }
-            taken.extend(best.as_ref().map(|_| change));
-            advice.extend(best);
-        }
+        };
         let rank = |advice: &Advice| (!advice.is_faster(), advice.needs_the_others);
         advice.sort_by(|a, b| rank(a).cmp(&rank(b)).then(b.gain().total_cmp(&a.gain())));
-        let together = (taken.len() > 1).then(|| replay.predict(&taken)).transpose()?;
+        let together = (chosen.len() > 1).then(|| trials.predict(&chosen)).transpose()?;
         Ok(Some(Report {
             requests: replay.requests,
             cores: replay.workload.threads.len(),
@@ -148,9 +150,67 @@ impl Recordings {
     }
 }
 
+/// Predictions for sets of candidate changes, which are named by their indices.
+struct Trials<'a> {
+    replay: &'a Replay,
+    candidates: &'a [Change],
+    known: HashMap<Vec<usize>, Prediction>,
+}
+
+impl Trials<'_> {
+    fn predict(&mut self, changes: &[usize]) -> Result<Prediction, Error> {
+        if let Some(known) = self.known.get(changes) {
+            return Ok(known.clone());
+        }
+        let applied: Vec<_> = changes.iter().map(|&change| &self.candidates[change]).collect();
+        let prediction = self.replay.predict(&applied)?;
+        self.known.insert(changes.into(), prediction.clone());
+        Ok(prediction)
+    }
+
+    /// The advice to make one of the `chosen` changes, if that pays, and the factor by which it
+    /// changes the rate after the others.
+    fn judge(
+        &mut self,
+        index: usize,
+        chosen: &[usize],
+        now: &Prediction,
+    ) -> Result<(Option<Advice>, f64), Error> {
+        let change = &self.candidates[index];
+        let others: Vec<_> = chosen.iter().copied().filter(|&other| other != index).collect();
+        let without = if others.is_empty() { now.clone() } else { self.predict(&others)? };
+        let (alone, with_all) = (self.predict(&[index])?, self.predict(chosen)?);
+        let gain = with_all.mops / without.mops;
+        let is_harmless = alone.mops >= now.mops;
+        let profile = &self.replay.workload.cards[0].profile;
+        let first = Advice::of(change, profile, now.clone(), alone, false);
+        // Another limit may hide what the change is worth.
+        let last = Advice::of(change, profile, without, with_all, true)
+            .filter(|it| it.is_faster() || is_harmless);
+        let best = match (first, last) {
+            (Some(first), Some(last)) if !first.is_faster() && last.is_faster() => Some(last),
+            (first, last) => first.or(last),
+        };
+        Ok((
+            best.filter(|best| gain >= 1.0 || (best.is_faster() && gain >= 1.0 - changes::NOISE)),
+            gain,
+        ))
+    }
+}
+
+/// Those of `keys` whose values are assumed, each once.
+fn assumed<'a>(
+    profile: &Profile,
+    keys: impl IntoIterator<Item = &'a &'static str>,
+) -> Vec<&'static str> {
+    let keys = keys.into_iter().copied().filter(|key| profile.is_assumed(key));
+    Vec::from_iter(keys.collect::<BTreeSet<_>>())
+}
+
 impl Advice {
     fn of(
         change: &Change,
+        profile: &Profile,
         before: Prediction,
         after: Prediction,
         needs_the_others: bool,
@@ -160,16 +220,21 @@ impl Advice {
             kind: change.kind,
             action: change.action.clone(),
             evidence: change.evidence.clone(),
+            assumed: assumed(
+                profile,
+                change.keys.iter().chain(&before.assumed).chain(&after.assumed),
+            ),
             needs_the_others,
             before,
             after,
             counter,
+            least_gain: change.least_gain,
         })
     }
 
     /// Whether the change raises the rate. If not, it only saves PCIe transactions.
     pub fn is_faster(&self) -> bool {
-        self.gain() >= 1.0 + changes::LEAST_GAIN
+        self.gain() >= 1.0 + self.least_gain
     }
 
     /// The rate after, over the rate before.
@@ -206,7 +271,20 @@ impl Replay {
         let costs = [cost("mmio", mmio)].into_iter().chain(dma).collect();
         let mops = played * 1e3 / measurement.nanoseconds / self.stretch;
         let (limit, busy) = measurement.limit;
+        let caches = &activity.caches;
+        let overflows = [
+            (&caches.qp, ["caches.qps", "caches.miss_ns"]),
+            (&caches.cq, ["caches.cqs", "caches.miss_ns"]),
+            (&caches.key, ["caches.keys", "caches.miss_ns"]),
+            (&caches.translation, ["caches.translations", "units.overlap"]),
+            (&caches.wqe, ["caches.wqe_lines", "units.overlap"]),
+        ];
+        let overflows = overflows
+            .iter()
+            .filter(|it| it.0.evictions.get() as f64 >= changes::MANY_MISSES * played);
+        let keys = limit.keys().iter().chain(overflows.flat_map(|it| &it.1));
         Ok(Prediction {
+            assumed: assumed(&workload.cards[0].profile, keys),
             mops,
             megabytes: mops * self.mean_length,
             limit,

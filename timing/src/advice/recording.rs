@@ -5,30 +5,36 @@
 use std::collections::{BTreeMap, HashMap};
 
 use vhca_abi::{
+    annotation::AnnotationKind,
     command::{CreateKey, Opcode, Status},
     ids::Mkey,
 };
-use vhca_hca::{Detail, Event, Observer, PostedWqe, View};
+use vhca_hca::{Detail, Event, Observer, PostedWqe, ProcessEvent, View};
 use zerocopy::FromBytes;
 
 /// The requests that are kept or dropped together. A run ends with a doorbell, so it may be longer.
 const RUN_REQUESTS: usize = 1024;
 const MAX_RUNS: usize = 32;
 const MAX_MRS: usize = 1 << 18;
+const MAX_QPS: u32 = 1 << 16;
+/// A process with more threads than this has several of them on each core.
+const MAX_THREADS: u32 = 128;
 
 /// What one HCA has been asked to do.
 #[derive(Clone, Default)]
 pub(super) struct Recording {
-    /// The sample of each UAR.
-    pub(super) samples: BTreeMap<u32, Sample>,
+    /// The sample of each thread, by its UAR and its number.
+    pub(super) samples: BTreeMap<(u32, u32), Sample>,
+    /// The thread that posts to each QP, if its process has said so.
+    posters: HashMap<u32, u32>,
     /// The command that registered the latest MR with each mkey.
     pub(super) mrs: HashMap<Mkey, CreateKey>,
 }
 
-/// Runs of one UAR's requests, spread evenly over all of them.
+/// Runs of one thread's requests, spread evenly over all of them.
 #[derive(Clone, Default)]
 pub(super) struct Sample {
-    /// The requests that the UAR has announced, kept or not.
+    /// The requests that the thread has posted, kept or not.
     pub(super) total: u64,
     /// The runs that were kept, in order. None is empty.
     pub(super) runs: Vec<Vec<PostedWqe>>,
@@ -47,7 +53,13 @@ impl Observer for Recording {
     fn observe(&mut self, event: Event<'_>, _: &View<'_>) {
         match event {
             Event::Posted(wqe) if wqe.is_valid && !wqe.is_privileged => {
-                self.samples.entry(wqe.uar.0).or_default().add(*wqe);
+                let thread = self.posters.get(&wqe.qp.0).copied().unwrap_or(0);
+                self.samples.entry((wqe.uar.0, thread)).or_default().add(*wqe);
+            }
+            Event::Process(ProcessEvent::Annotation { header, .. })
+                if header.kind == AnnotationKind::THREAD =>
+            {
+                self.posters.insert(header.number % MAX_QPS, header.arguments[0] % MAX_THREADS);
             }
             Event::CommandDone {
                 opcode: Opcode::CREATE_KEY | Opcode::REPLACE_KEY,

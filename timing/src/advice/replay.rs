@@ -1,6 +1,6 @@
 //! Turning recordings into a workload for the timing model.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use vhca_abi::{
     ids::{Mkey, QpNumber},
@@ -52,7 +52,7 @@ struct Builder<'a> {
     /// The model's node for each HCA.
     nodes: HashMap<usize, usize>,
     qps: HashMap<Identity, usize>,
-    /// The QPs that earlier threads send on.
+    /// The QPs that the threads of earlier UARs send on.
     taken: HashSet<usize>,
     /// The workload's index and the first address of each MR.
     mrs: HashMap<(usize, Mkey), (usize, u64)>,
@@ -64,7 +64,7 @@ impl Replay {
             request.header.opcode.has_data() && recordings.owners.contains_key(&request.peer.0)
         };
         let samples = recordings.hcas.iter().enumerate().flat_map(|(hca, recording)| {
-            recording.samples.values().map(move |sample| (hca, sample))
+            recording.samples.iter().map(move |(&(uar, _), sample)| ((hca, uar), sample))
         });
         let samples: Vec<_> = samples
             .filter(|(_, sample)| sample.requests().any(|request| is_playable(&request)))
@@ -95,12 +95,16 @@ impl Replay {
         };
         // Small messages keep their order over long stretches, and large ones their mix of sizes.
         let stride = ((4 * MAX_BATCH) as f64 / packets.powi(2)).max(32.0) as usize;
-        for &(hca, sample) in &samples {
-            let quota =
-                (PACKETS as f64 / packets * sample.total as f64 / requests as f64).ceil() as u64;
-            let recorded: Vec<_> =
-                thinned(sample, quota as usize, stride).filter(is_playable).collect();
-            builder.add_thread(hca, &recorded, quota);
+        for threads in samples.chunk_by(|a, b| a.0 == b.0) {
+            let first = builder.workload.threads.len();
+            for &((hca, _), sample) in threads {
+                let quota = (PACKETS as f64 / packets * sample.total as f64 / requests as f64)
+                    .ceil() as u64;
+                let recorded: Vec<_> =
+                    thinned(sample, quota as usize, stride).filter(is_playable).collect();
+                builder.add_thread(hca, &recorded, quota);
+            }
+            builder.end_context(first);
         }
         let stretch = if played_length > 0.0 { mean_length / played_length } else { 1.0 };
         let workload = builder.finish();
@@ -150,9 +154,16 @@ impl Builder<'_> {
         }
         let Some(last) = requests.last_mut() else { return };
         last.ends_batch = true;
-        self.taken.extend(requests.iter().map(|request| request.qp));
         let node = self.node(hca);
         self.workload.threads.push(Thread { quota, ..Thread::new(node, requests, WINDOW) });
+    }
+
+    /// Ends the threads of one UAR, which begin at `first`. Its QPs have one context's doorbell registers.
+    fn end_context(&mut self, first: usize) {
+        let requests = self.workload.threads[first..].iter().flat_map(|thread| &thread.requests);
+        let qps: BTreeSet<_> = requests.map(|request| request.qp).collect();
+        self.workload.share_uars(&Vec::from_iter(qps.iter().copied()));
+        self.taken.extend(qps);
     }
 
     fn request(&mut self, hca: usize, recorded: &PostedWqe) -> Request {
@@ -242,7 +253,7 @@ impl Builder<'_> {
     fn node(&mut self, hca: usize) -> usize {
         let cards = &mut self.workload.cards;
         *self.nodes.entry(hca).or_insert_with(|| {
-            cards.push(Card::real(self.profile));
+            cards.push(Card { is_roce: self.recordings.is_roce, ..Card::real(self.profile) });
             cards.len() - 1
         })
     }

@@ -1,6 +1,6 @@
 //! The rates of small messages, between one real card and ideal peers.
 
-use vhca_abi::{limits::MAX_INLINE, qp::Transport, wqe::SendOpcode};
+use vhca_abi::{limits::MAX_DATAGRAM_INLINE, qp::Transport, wqe::SendOpcode};
 use vhca_profile::Profile;
 
 use super::{CORES, Experiment, Outcome, REQUESTS, Setting, Settings, Sweep, random, variants};
@@ -105,7 +105,7 @@ pub(super) const DEVICE_ATOMICS: Experiment = Experiment {
 };
 
 fn fits_inline(profile: &Profile, settings: &Settings) -> bool {
-    settings.get("size") <= profile.limits.inline_bytes
+    settings.get("size") <= profile.limits.inline_bytes.min(MAX_DATAGRAM_INLINE)
 }
 
 fn by_batch(profile: &Profile, settings: &Settings) -> Result<Vec<Outcome>, Error> {
@@ -131,7 +131,7 @@ fn send(profile: &Profile, settings: &Settings, is_inline: bool) -> Result<Outco
 fn receive(profile: &Profile, settings: &Settings) -> Result<Vec<Outcome>, Error> {
     let cards = [Card::ideal(profile), Card::real(profile)];
     let size = settings.get("size");
-    let workload = datagrams(cards, settings.get("qps"), 1, 16, size, size <= MAX_INLINE);
+    let workload = datagrams(cards, settings.get("qps"), 1, 16, size, size <= MAX_DATAGRAM_INLINE);
     let variant = if size == 0 { "header-only" } else { "payload" };
     Ok(vec![Outcome::rate(profile, &workload.steady(0, REQUESTS)?, &[0]).named(variant)])
 }

@@ -10,6 +10,7 @@ pub mod published;
 mod receive_memory;
 mod rpc;
 mod sequencer;
+mod sharing;
 mod transfers;
 
 use std::ops::RangeInclusive;
@@ -25,12 +26,13 @@ use crate::{
 const REQUESTS: u64 = 30_000;
 
 /// Every experiment.
-pub const ALL: [Experiment; 17] = [
+pub const ALL: [Experiment; 21] = [
     messages::DOORBELL,
     messages::INLINE,
     messages::RECV,
     messages::MULTI_QUEUE,
     caches::WQE_CACHE,
+    sharing::EXPERIMENT,
     caches::MR_CACHE,
     caches::QP_SCALING,
     messages::ATOMICS,
@@ -38,6 +40,9 @@ pub const ALL: [Experiment; 17] = [
     sequencer::EXPERIMENT,
     herd::EXPERIMENT,
     transfers::LATENCY,
+    transfers::BANDWIDTH,
+    transfers::MESSAGE_RATE,
+    transfers::MTU,
     transfers::REGISTRATION,
     odp::EXPERIMENT,
     matching::EXPERIMENT,

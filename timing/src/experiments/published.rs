@@ -1,8 +1,6 @@
 //! Measurements of real cards, to show beside the model's figures. The model never reads them.
 //!
-//! The rates are from Kalia, Kaminsky and Andersen, "Design Guidelines for High Performance RDMA
-//! Systems" (USENIX ATC 2016), and from the rc-swarm data of their rdma_bench repository. The
-//! latencies are from a public perftest log.
+//! Documentation/calibration.md names the source of each.
 
 use vhca_profile::Profile;
 
@@ -32,10 +30,29 @@ pub struct Published {
     pub value: f64,
     /// Whether a profile is fitted to it.
     pub used: Use,
+    /// The keys of the profile in which the measured set-up differed.
+    pub changes: Changes,
+}
+
+/// Keys of a profile, with their values.
+pub type Changes = &'static [(&'static str, &'static str)];
+
+/// SMART's hosts have PCIe 3.0, and its WRITEs are not inline.
+const SMART: Changes = &[("pcie.generation", "3"), ("limits.inline_bytes", "0")];
+/// These two nodes were not back to back.
+const SECOND_SITE: Changes = &[("link.latency_ns", "570")];
+
+impl Published {
+    /// The card and the host that were measured.
+    pub fn card(&self) -> Option<Profile> {
+        let mut profile = Profile::named(self.profile)?;
+        self.changes.iter().try_for_each(|(key, value)| profile.set(key, value)).ok()?;
+        Some(profile)
+    }
 }
 
 macro_rules! published {
-    ($($profile:ident $experiment:literal $variant:literal [$($key:ident = $setting:literal),+] $value:literal $used:ident;)+) => {
+    ($($profile:ident $experiment:literal $variant:literal [$($key:ident = $setting:literal),+] $value:literal $used:ident $($changes:ident)?;)+) => {
         &[$(Published {
             profile: stringify!($profile),
             experiment: $experiment,
@@ -43,6 +60,7 @@ macro_rules! published {
             settings: &[$((stringify!($key), $setting)),+],
             value: $value,
             used: $used,
+            changes: [$($changes,)? &[]][0],
         }),+]
     };
 }
@@ -89,6 +107,66 @@ pub const ALL: &[Published] = published! {
     cx3 "qp-scaling" "read" [qps = 792] 1.2 Fitted;
     cx3 "latency" "write" [size = 2] 0.98 Fitted;
     cx3 "latency" "read" [size = 2] 1.99 Checked;
+    cx6 "wqe-cache" "read" [cores = 12, outstanding = 1, size = 8] 5.1 Fitted SMART;
+    cx6 "wqe-cache" "write" [cores = 12, outstanding = 1, size = 8] 4.99 Fitted SMART;
+    cx6 "wqe-cache" "read" [cores = 12, outstanding = 8, size = 8] 21.8 Fitted SMART;
+    cx6 "wqe-cache" "write" [cores = 12, outstanding = 8, size = 8] 20.3 Fitted SMART;
+    cx6 "wqe-cache" "read" [cores = 12, outstanding = 16, size = 8] 31.1 Fitted SMART;
+    cx6 "wqe-cache" "write" [cores = 12, outstanding = 16, size = 8] 29.5 Fitted SMART;
+    cx6 "wqe-cache" "read" [cores = 12, outstanding = 32, size = 8] 40.4 Fitted SMART;
+    cx6 "wqe-cache" "write" [cores = 12, outstanding = 32, size = 8] 38.7 Fitted SMART;
+    cx6 "wqe-cache" "read" [cores = 48, outstanding = 1, size = 8] 18.5 Fitted SMART;
+    cx6 "wqe-cache" "write" [cores = 48, outstanding = 1, size = 8] 17.4 Fitted SMART;
+    cx6 "wqe-cache" "read" [cores = 48, outstanding = 8, size = 8] 75.5 Fitted SMART;
+    cx6 "wqe-cache" "write" [cores = 48, outstanding = 8, size = 8] 68.6 Fitted SMART;
+    cx6 "wqe-cache" "read" [cores = 48, outstanding = 16, size = 8] 102.5 Fitted SMART;
+    cx6 "wqe-cache" "write" [cores = 48, outstanding = 16, size = 8] 85.8 Fitted SMART;
+    cx6 "wqe-cache" "read" [cores = 48, outstanding = 32, size = 8] 104.0 Fitted SMART;
+    cx6 "wqe-cache" "write" [cores = 48, outstanding = 32, size = 8] 69.9 Fitted SMART;
+    cx6 "wqe-cache" "read" [cores = 72, outstanding = 1, size = 8] 25.8 Fitted SMART;
+    cx6 "wqe-cache" "write" [cores = 72, outstanding = 1, size = 8] 24.1 Fitted SMART;
+    cx6 "wqe-cache" "read" [cores = 72, outstanding = 8, size = 8] 98.6 Fitted SMART;
+    cx6 "wqe-cache" "write" [cores = 72, outstanding = 8, size = 8] 81.6 Fitted SMART;
+    cx6 "wqe-cache" "read" [cores = 72, outstanding = 16, size = 8] 107.1 Fitted SMART;
+    cx6 "wqe-cache" "write" [cores = 72, outstanding = 16, size = 8] 67.0 Fitted SMART;
+    cx6 "wqe-cache" "read" [cores = 72, outstanding = 32, size = 8] 73.2 Fitted SMART;
+    cx6 "wqe-cache" "write" [cores = 72, outstanding = 32, size = 8] 63.6 Fitted SMART;
+    cx6 "wqe-cache" "read" [cores = 96, outstanding = 1, size = 8] 33.0 Fitted SMART;
+    cx6 "wqe-cache" "write" [cores = 96, outstanding = 1, size = 8] 30.2 Fitted SMART;
+    cx6 "wqe-cache" "read" [cores = 96, outstanding = 8, size = 8] 111.0 Fitted SMART;
+    cx6 "wqe-cache" "write" [cores = 96, outstanding = 8, size = 8] 89.5 Fitted SMART;
+    cx6 "wqe-cache" "read" [cores = 96, outstanding = 16, size = 8] 78.1 Fitted SMART;
+    cx6 "wqe-cache" "write" [cores = 96, outstanding = 16, size = 8] 62.8 Fitted SMART;
+    cx6 "wqe-cache" "read" [cores = 96, outstanding = 32, size = 8] 55.2 Fitted SMART;
+    cx6 "wqe-cache" "write" [cores = 96, outstanding = 32, size = 8] 63.1 Fitted SMART;
+    cx6 "sharing" "shared-uars" [cores = 1] 1.92 Fitted SMART;
+    cx6 "sharing" "shared-uars" [cores = 8] 14.8 Fitted SMART;
+    cx6 "sharing" "shared-uars" [cores = 32] 39.1 Fitted SMART;
+    cx6 "sharing" "shared-uars" [cores = 64] 23.0 Fitted SMART;
+    cx6 "sharing" "shared-uars" [cores = 96] 19.2 Fitted SMART;
+    cx6 "sharing" "shared-qp" [cores = 1] 1.9 Fitted SMART;
+    cx6 "sharing" "shared-qp" [cores = 8] 0.58 Fitted SMART;
+    cx6 "sharing" "shared-qp" [cores = 32] 0.34 Fitted SMART;
+    cx6 "sharing" "shared-qp" [cores = 64] 0.26 Fitted SMART;
+    cx6 "sharing" "shared-qp" [cores = 96] 0.26 Fitted SMART;
+    cx6 "bandwidth" "read" [size = 4194304, qps = 1] 184.0 Fitted;
+    cx5 "latency" "write" [size = 2] 0.95 Fitted;
+    cx5 "mtu" "ib" [mtu = 4096] 97.4 Checked;
+    cx5 "latency" "write" [size = 2, roce = 1] 1.10 Fitted;
+    cx5 "latency" "write" [size = 4096, roce = 1] 2.58 Checked;
+    cx5 "mtu" "roce" [mtu = 4096] 96.0 Checked;
+    cx5 "mtu" "roce" [mtu = 1024] 90.5 Checked;
+    cx5 "latency" "write" [size = 2, roce = 1] 1.58 Fitted SECOND_SITE;
+    cx5 "latency" "read" [size = 2, roce = 1] 2.69 Checked SECOND_SITE;
+    cx5 "latency" "atomic" [size = 8, roce = 1] 2.65 Checked SECOND_SITE;
+    cx5 "message-rate" "atomic" [qps = 1, roce = 1] 2.17 Fitted SECOND_SITE;
+    cx7 "latency" "send" [size = 2] 1.27 Fitted;
+    cx7 "bandwidth" "write" [size = 65536, qps = 1] 392.0 Checked;
+    cx7 "bandwidth" "read" [size = 65536, qps = 1] 329.0 Fitted;
+    cx7 "bandwidth" "write" [size = 4194304, qps = 1] 365.0 Checked;
+    cx7 "bandwidth" "read" [size = 4194304, qps = 1] 320.0 Checked;
+    cx7 "bandwidth" "write" [size = 4194304, qps = 2] 392.0 Checked;
+    cx7 "bandwidth" "read" [size = 4194304, qps = 2] 390.0 Checked;
 };
 
 /// The measurement of exactly this card, with exactly these settings.
@@ -104,6 +182,6 @@ pub fn find(
                 .trials(profile, published.settings)
                 .iter()
                 .any(|trial| trial.settings == *settings)
-            && Profile::named(published.profile) == Some(*profile)
+            && published.card() == Some(*profile)
     })
 }

@@ -1,34 +1,92 @@
-//! The time of one transfer between two real cards that have nothing else to do.
+//! One message at a time, and streams of them, between two real cards.
 
-use vhca_abi::{
-    cqe::CqeOpcode,
-    limits::LINE_BYTES,
-    qp::Transport,
-    queue::{QpCapacity, SendRequest},
-    wqe::{SendFlags, SendOpcode, Sge},
-};
 use vhca_profile::Profile;
-use vhca_sim::Qp;
+use vhca_wire::Mtu;
 
-use super::{Experiment, Outcome, Setting, Sweep, variants};
+use super::{Experiment, Outcome, Setting, Settings, Sweep, variants};
 use crate::{
     Error,
-    model::{Card, Core, Data, Duty, Model},
+    model::{
+        Card,
+        transfer::{Way, time},
+    },
+    perftest::{Kind, MAX_BYTES, MAX_QPS, Test, Verb},
 };
 
 /// The most inline bytes of a WQE that goes by BlueFlame.
 const BLUEFLAME_INLINE: u32 = 220;
-/// What the sender of a rendezvous tells the receiver: an address, a length and an rkey.
-const OFFER_BYTES: u32 = size_of::<Sge>() as u32;
+const SIZE: Setting = Setting::new("size", "the bytes of a message", 1..=MAX_BYTES);
+const QPS: Setting = Setting::new("qps", "the QPs that the core posts to in turn", 1..=MAX_QPS);
+const PATH_MTU: Setting = Setting::new("mtu", "the path MTU, a power of two", 256..=4096);
+const ROCE: Setting = Setting::new("roce", "1 for RoCE, and 0 for InfiniBand", 0..=1);
+const USUAL_PATH: [(&str, u32); 2] = [("mtu", 4096), ("roce", 0)];
 
 pub(super) const LATENCY: Experiment = Experiment {
     name: "latency",
-    summary: "A WRITE until its target sees it, and a READ until it completes",
-    settings: &[Setting::new("size", "the bytes of the message", 1..=4096)],
-    sweeps: |_| vec![Sweep::new("size", &[2, 8, 32, 128, 256, 1024, 4096], &[])],
+    summary: "A WRITE or a SEND until its target sees it, and a READ or an atomic until it completes",
+    settings: &[SIZE, PATH_MTU, ROCE],
+    sweeps: |_| {
+        let sizes = [2, 8, 32, 128, 256, 1024, 4096, 1 << 14, 1 << 16, 1 << 18, 1 << 20];
+        vec![Sweep::new("size", &sizes, &USUAL_PATH)]
+    },
     run: |profile, settings| {
-        let ways = [("write", Way::Write), ("read", Way::Read)];
-        variants(ways, |way| time(profile, settings.get("size"), way))
+        variants(verbs(profile, settings), |verb| {
+            let test = Test { inline: BLUEFLAME_INLINE, ..test(verb, Kind::Latency, settings)? };
+            Ok(Outcome::new(&[("us", test.predict(profile, settings.get("size"))?.value)]))
+        })
+    },
+};
+
+pub(super) const BANDWIDTH: Experiment = Experiment {
+    name: "bandwidth",
+    summary: "One core keeps its send queues full, as perftest does",
+    settings: &[SIZE, QPS, PATH_MTU, ROCE],
+    sweeps: |_| {
+        let sizes: Vec<_> = (3..=11).map(|power| 1 << (2 * power)).collect();
+        let with = |setting| [USUAL_PATH[0], USUAL_PATH[1], setting];
+        vec![
+            Sweep::new("size", &sizes, &with(("qps", 1))),
+            Sweep::new("qps", &[1, 2, 3, 4], &with(("size", 1 << 18))),
+        ]
+    },
+    run: |profile, settings| {
+        variants(verbs(profile, settings), |verb| {
+            bandwidth(profile, test(verb, Kind::Bandwidth, settings)?, settings)
+        })
+    },
+};
+
+pub(super) const MESSAGE_RATE: Experiment = Experiment {
+    name: "message-rate",
+    summary: "The same with small messages, which are not inline",
+    sweeps: |_| {
+        vec![Sweep::new("qps", &[1, 2, 4, 8], &[USUAL_PATH[0], USUAL_PATH[1], ("size", 8)])]
+    },
+    run: |profile, settings| {
+        variants(verbs(profile, settings), |verb| {
+            let rate =
+                test(verb, Kind::Bandwidth, settings)?.predict(profile, settings.get("size"))?;
+            Ok(Outcome { limit: rate.limit, ..Outcome::new(&[("mops", rate.value)]) })
+        })
+    },
+    ..BANDWIDTH
+};
+
+pub(super) const MTU: Experiment = Experiment {
+    name: "mtu",
+    summary: "The bandwidth of WRITEs, less the headers of each packet",
+    settings: &[PATH_MTU, SIZE, QPS],
+    sweeps: |_| {
+        vec![Sweep::new("mtu", &[256, 512, 1024, 2048, 4096], &[("size", 1 << 16), ("qps", 1)])]
+    },
+    run: |profile, settings| {
+        variants([("ib", false), ("roce", true)], |is_roce| {
+            bandwidth(
+                profile,
+                Test { is_roce, ..test(Verb::Write, Kind::Bandwidth, settings)? },
+                settings,
+            )
+        })
     },
 };
 
@@ -41,112 +99,34 @@ pub(super) const REGISTRATION: Experiment = Experiment {
     },
     run: |profile, settings| {
         let ways = [("copy", Way::Copy), ("register", Way::Register), ("cached", Way::Cached)];
-        variants(ways, |way| time(profile, settings.get("size"), way))
+        variants(ways, |way| {
+            let us =
+                time(Card::real(profile), way, settings.get("size"), Mtu::MAX, BLUEFLAME_INLINE)?;
+            Ok(Outcome::new(&[("us", us)]))
+        })
     },
 };
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Way {
-    Write,
-    Read,
-    Copy,
-    Register,
-    Cached,
+fn verbs(profile: &Profile, settings: &Settings) -> impl Iterator<Item = (&'static str, Verb)> {
+    let atomic =
+        (settings.get("size") == 8 && profile.limits.atomics).then_some(("atomic", Verb::Atomic));
+    [("write", Verb::Write), ("read", Verb::Read), ("send", Verb::Send)].into_iter().chain(atomic)
 }
 
-struct Side {
-    core: Core,
-    qp: Qp,
-    /// The buffer, which is registered before the transfers.
-    buffer: Sge,
-    /// The most bytes that a WQE carries inline.
-    inline: u32,
-}
-
-/// The time of a transfer, once the caches are warm.
-fn time(profile: &Profile, length: u32, way: Way) -> Result<Outcome, Error> {
-    let mut model = Model::new(&[Card::real(profile); 2])?;
-    let inline = BLUEFLAME_INLINE.min(profile.limits.inline_bytes);
-    let mut side = |node| {
-        let mut core =
-            model.core(node, 8, if way == Way::Write { Duty::Watches } else { Duty::Polls })?;
-        let capacity = QpCapacity { send_wqes: 4, recv_wqes: 4, inline, ..QpCapacity::default() };
-        let qp = model.qp(Transport::RC, capacity, &mut core)?;
-        let start = model.scratch(node, length.max(OFFER_BYTES))?;
-        Ok::<_, Error>(Side { core, qp, buffer: Sge { length, ..start }, inline })
-    };
-    let mut from = side(0)?;
-    let mut to = side(1)?;
-    model.pair(&from.qp, &to.qp)?;
-    // The two sides take turns, so one task can play both.
-    model.finish(async move {
-        let mut start = 0.0;
-        for _ in 0..3 {
-            start = from.core.now();
-            transfer(&mut from, &mut to, way).await?;
-        }
-        Ok(Outcome::new(&[("us", (from.core.now() - start) / 1e3)]))
+fn test(verb: Verb, kind: Kind, settings: &Settings) -> Result<Test, Error> {
+    let mtu = Mtu::from_bytes(settings.get("mtu"))
+        .ok_or(Error::Invalid("`mtu` must be 256, 512, 1024, 2048 or 4096"))?;
+    Ok(Test {
+        mtu,
+        is_roce: settings.get("roce") == 1,
+        qps: settings.get("qps").max(1),
+        ..Test::new(verb, kind)
     })
 }
 
-async fn transfer(from: &mut Side, to: &mut Side, way: Way) -> Result<(), Error> {
-    let length = from.buffer.length;
-    let lines = (from.buffer.length as usize).div_ceil(LINE_BYTES);
-    match way {
-        Way::Write => {
-            from.post(SendOpcode::WRITE, from.buffer, to.buffer).await?;
-            while to.core.notice().await.written.is_none() {}
-            to.core.touch(1);
-        }
-        Way::Read => to.read(to.buffer, from.buffer).await?,
-        Way::Copy => {
-            from.core.touch(lines);
-            from.send(to, length).await?;
-            to.core.touch(lines);
-        }
-        Way::Cached => {
-            from.send(to, OFFER_BYTES).await?;
-            to.read(to.buffer, from.buffer).await?;
-        }
-        Way::Register => {
-            let source = from.core.register(length).await?;
-            from.send(to, OFFER_BYTES).await?;
-            let target = to.core.register(length).await?;
-            to.read(target, source).await?;
-            to.core.deregister(target.key).await?;
-            from.core.deregister(source.key).await?;
-        }
-    }
-    to.core.pay().await;
-    Ok(())
-}
-
-impl Side {
-    async fn post(&mut self, opcode: SendOpcode, local: Sge, remote: Sge) -> Result<(), Error> {
-        let flags = SendFlags::SIGNALLED.when(opcode == SendOpcode::READ);
-        let request = SendRequest { flags, ..SendRequest::new(opcode, remote.key, remote.address) };
-        let is_inline = opcode != SendOpcode::READ && local.length <= self.inline;
-        let bytes = is_inline.then(|| vec![0; local.length as usize]);
-        let data = bytes.as_deref().map_or(Data::At(local), Data::Inline);
-        self.core.post(&mut self.qp.send, &request, data)?;
-        self.core.ring(&mut self.qp.send).await
-    }
-
-    async fn send(&mut self, to: &mut Self, length: u32) -> Result<(), Error> {
-        to.core.post_recv(&mut to.qp.recv, 0, Sge { length, ..to.buffer })?;
-        self.post(SendOpcode::SEND, Sge { length, ..self.buffer }, Sge::default()).await?;
-        to.wait_for(CqeOpcode::RECV).await
-    }
-
-    async fn read(&mut self, local: Sge, remote: Sge) -> Result<(), Error> {
-        self.post(SendOpcode::READ, local, remote).await?;
-        self.wait_for(CqeOpcode::READ).await
-    }
-
-    async fn wait_for(&mut self, opcode: CqeOpcode) -> Result<(), Error> {
-        self.core.notice().await;
-        let is_expected = self.core.completion()?.cqe.opcode == opcode;
-        self.core.pay().await;
-        is_expected.then_some(()).ok_or(Error::Lost)
-    }
+fn bandwidth(profile: &Profile, test: Test, settings: &Settings) -> Result<Outcome, Error> {
+    let size = settings.get("size");
+    let rate = test.predict(profile, size)?;
+    let figures = [("gbps", rate.value * f64::from(size) * 8e-3), ("mops", rate.value)];
+    Ok(Outcome { limit: rate.limit, ..Outcome::new(&figures) })
 }

@@ -2,11 +2,14 @@
 
 use std::{
     cell::{Cell, RefCell},
-    cmp::Reverse,
-    collections::{BinaryHeap, VecDeque},
     future::poll_fn,
     task::Poll,
 };
+
+use vhca_hca::Agenda;
+
+/// Items by the bits of their times. No time is negative, so those are in the order of the times.
+type ByTime<T> = RefCell<Agenda<u64, T>>;
 
 /// The scheduler, which knows which task runs when. A task has one alarm, which whatever it awaits sets at each poll.
 #[derive(Default)]
@@ -15,9 +18,8 @@ pub(super) struct Clock {
     running: Cell<usize>,
     /// The alarm of each task.
     alarms: RefCell<Vec<f64>>,
-    /// An alarm's bits, which are in the order of the times, then a serial number and the task.
-    agenda: RefCell<BinaryHeap<Reverse<(u64, u64, usize)>>>,
-    serial: Cell<u64>,
+    /// The task of each alarm that has been set. One that has been moved since is skipped.
+    agenda: ByTime<usize>,
 }
 
 impl Clock {
@@ -37,7 +39,7 @@ impl Clock {
         let mut agenda = self.agenda.borrow_mut();
         let mut alarms = self.alarms.borrow_mut();
         loop {
-            let Reverse((time, _, task)) = agenda.pop()?;
+            let (time, task) = agenda.pop()?;
             if alarms[task].to_bits() == time {
                 self.now.set(std::mem::replace(&mut alarms[task], f64::INFINITY));
                 self.running.set(task);
@@ -63,15 +65,14 @@ impl Clock {
         let alarm = &mut self.alarms.borrow_mut()[task];
         if time < *alarm {
             *alarm = time;
-            let serial = self.serial.replace(self.serial.get() + 1);
-            self.agenda.borrow_mut().push(Reverse((time.to_bits(), serial, task)));
+            self.agenda.borrow_mut().push(time.to_bits(), task);
         }
     }
 }
 
 /// A queue of items for one task, which gets each at its time. Items of one time keep their order.
 pub(super) struct Mailbox<T> {
-    items: RefCell<VecDeque<(f64, T)>>,
+    items: ByTime<T>,
     waiting: Cell<Option<usize>>,
 }
 
@@ -84,22 +85,18 @@ impl<T> Default for Mailbox<T> {
 impl<T> Mailbox<T> {
     /// The number of items that are there, or on their way.
     pub(super) fn len(&self) -> usize {
-        self.items.borrow().len()
+        self.items.borrow().count()
     }
 
     pub(super) fn send(&self, clock: &Clock, time: f64, item: T) {
-        let mut items = self.items.borrow_mut();
-        let place = items.partition_point(|item| item.0 <= time);
-        items.insert(place, (time, item));
+        self.items.borrow_mut().push(time.to_bits(), item);
         if let Some(task) = self.waiting.get() {
             clock.wake(task, time);
         }
     }
 
     pub(super) fn try_take(&self, clock: &Clock) -> Option<T> {
-        let mut items = self.items.borrow_mut();
-        items.front().filter(|item| item.0 <= clock.now())?;
-        items.pop_front().map(|item| item.1)
+        self.items.borrow_mut().pop_due(clock.now().to_bits())
     }
 
     pub(super) async fn take(&self, clock: &Clock) -> T {
@@ -107,8 +104,8 @@ impl<T> Mailbox<T> {
             let item = self.try_take(clock);
             let task = clock.running.get();
             self.waiting.set(item.is_none().then_some(task));
-            if let (None, Some(next)) = (&item, self.items.borrow().front()) {
-                clock.wake(task, next.0);
+            if let (None, Some(next)) = (&item, self.items.borrow().next_due()) {
+                clock.wake(task, f64::from_bits(next));
             }
             item.map_or(Poll::Pending, Poll::Ready)
         })

@@ -18,7 +18,7 @@ use vhca_sim::{Completion, Cq, Memory, OdpMr, PAGE_SHIFT, Sim, TagList};
 use super::{
     World,
     clock::{Clock, Mailbox},
-    nic::{Job, Nic},
+    nic::{Job, Nic, Ring},
     resource::Server,
 };
 use crate::Error;
@@ -31,7 +31,7 @@ const LINES_TO_PIN: usize = 3;
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Notice {
     pub(crate) completions: u64,
-    /// Where a peer's WRITE of one packet has landed.
+    /// A peer's WRITE has landed: at this address if it has one packet, and otherwise this is zero.
     pub(crate) written: Option<u64>,
     /// A send queue has an ODP page fault.
     pub(crate) is_page_fault: bool,
@@ -58,6 +58,11 @@ pub(super) struct Inbox {
 impl Inbox {
     pub(super) fn new(duty: Duty) -> Rc<Self> {
         Rc::new(Self { duty, notices: Mailbox::default(), last: Cell::new(0.0) })
+    }
+
+    /// Ends the core's wait, with nothing for it to poll.
+    pub(super) fn wake(&self, clock: &Clock) {
+        self.notices.send(clock, clock.now(), Notice::default());
     }
 
     pub(super) fn deliver(&self, clock: &Clock, time: f64, notice: Notice) {
@@ -87,8 +92,13 @@ pub(crate) enum Data<'a> {
     At(Sge),
 }
 
+pub(super) fn take_doorbell(sender: &mut Sender) -> Option<Ring> {
+    sender.take_doorbell().map(|(doorbell, blueflame)| (doorbell, blueflame.to_vec()))
+}
+
 /// A core with a CQ. What it does adds to a debt of time, which it pays whenever it waits.
 pub(crate) struct Core {
+    pub(super) id: usize,
     pub(super) world: Rc<World>,
     pub(super) nic: Rc<Nic>,
     pub(super) cq: Cq,
@@ -120,18 +130,31 @@ impl Core {
 
     /// Announces the WQEs that have been written: one by MMIO, or several by a doorbell.
     pub(crate) async fn ring(&mut self, sender: &mut Sender) -> Result<(), Error> {
-        let Some((doorbell, blueflame)) = sender.take_doorbell() else { return Ok(()) };
+        self.write_doorbell(take_doorbell(sender)).await
+    }
+
+    pub(super) async fn write_doorbell(&mut self, doorbell: Option<Ring>) -> Result<(), Error> {
+        let Some((doorbell, blueflame)) = doorbell else { return Ok(()) };
         let qp = QpNumber(doorbell.queue);
+        let route = self.nic.route(qp)?;
         let card = self.nic.card;
-        let lines = size_of_val(blueflame).div_ceil(LINE_BYTES) as u64;
+        let lines = size_of_val(&blueflame[..]).div_ceil(LINE_BYTES) as u64;
         let traffic = card.config().pcie.mmio((lines == 0).into(), lines);
         let cpu = card.profile.cpu;
-        self.debt += f64::from(cpu.post_ns) + traffic.mmio_writes as f64 * f64::from(cpu.mmio_ns);
-        self.pay().await;
+        self.debt += f64::from(cpu.post_ns);
+        if let Some(uar) = &route.uar {
+            uar.acquire(self).await;
+        }
+        self.debt += traffic.mmio_writes as f64 * f64::from(cpu.mmio_ns);
+        match &route.uar {
+            Some(uar) => uar.release(self).await,
+            None => self.pay().await,
+        }
         let clock = &self.world.clock;
         let done = self.nic.to_device.carry(clock.now(), traffic.bytes_to_device as f64);
-        let job = Job { qp, doorbell: Some((doorbell, blueflame.to_vec())) };
-        self.nic.route(qp)?.unit.jobs.send(clock, done + card.round_trip() / 2.0, job);
+        let job = Job { qp, doorbell: Some((doorbell, blueflame)), pushed: self.nic.pushed.get() };
+        self.nic.pushed.set(job.pushed + lines);
+        route.unit.jobs.send(clock, done + card.round_trip() / 2.0, job);
         clock.sleep_until(done - card.round_trip()).await;
         Ok(())
     }
@@ -202,7 +225,7 @@ impl Core {
         self.touch(LINES_TO_PIN * fault.pages as usize);
         odp.serve(&fault);
         self.command(|sim| sim.resolve_page_fault(node, &fault, false)).await?;
-        let job = Job { qp: fault.qp, doorbell: None };
+        let job = Job::resume(fault.qp);
         self.nic.route(fault.qp)?.unit.jobs.send(&self.world.clock, self.now(), job);
         Ok(())
     }

@@ -11,6 +11,9 @@ mod host;
 mod nic;
 mod player;
 mod resource;
+mod spin_lock;
+mod staging;
+pub(crate) mod transfer;
 mod unit;
 pub(crate) mod workload;
 
@@ -32,6 +35,7 @@ use vhca_abi::{
 };
 use vhca_hca::{Activity, CacheSize};
 use vhca_sim::{Mr, PAGE_SHIFT, Qp, QpParts, Settings, Sim, Srq, TagList};
+use vhca_wire::Mtu;
 
 pub use self::resource::Resource;
 pub(crate) use self::{
@@ -79,6 +83,7 @@ pub(crate) struct Model {
     tasks: Vec<Option<Task>>,
     /// The processing units, by node and number.
     units: HashMap<(usize, u32), Rc<Unit>>,
+    cores: usize,
 }
 
 /// What has happened in a stretch of virtual time.
@@ -107,7 +112,7 @@ impl Model {
                 Pipe { server, ns_per_byte: card.cost(1.0 / bytes_per_ns) }
             };
             let pcie = card.profile.pcie.bytes_per_ns();
-            let link = card.profile.link.bytes_per_ns();
+            let link = card.profile.link.bytes_per_ns(card.is_roce);
             nics.push(Rc::new(Nic {
                 node,
                 card,
@@ -119,11 +124,12 @@ impl Model {
                 locks: RefCell::default(),
                 routes: RefCell::default(),
                 finished: Cell::new(0),
+                pushed: Cell::new(0),
             }));
         }
         let world =
             World { clock: Clock::default(), sim: sim.into(), nics, servers: servers.into() };
-        Ok(Self { world: Rc::new(world), tasks: Vec::new(), units: HashMap::new() })
+        Ok(Self { world: Rc::new(world), tasks: Vec::new(), units: HashMap::new(), cores: 0 })
     }
 
     /// A core, with a CQ of `entries`.
@@ -132,7 +138,8 @@ impl Model {
         let nic = self.world.nics[node].clone();
         let cq = self.sim().create_cq(&nic.context, entries)?;
         let server = world.server(&nic, Resource::Core);
-        Ok(Core { world, nic, cq, inbox: Inbox::new(duty), server, debt: 0.0 })
+        self.cores += 1;
+        Ok(Core { id: self.cores, world, nic, cq, inbox: Inbox::new(duty), server, debt: 0.0 })
     }
 
     /// A QP that completes to `core`.
@@ -175,7 +182,16 @@ impl Model {
         let unit = self.unit(&nic, qp.number.0 % units);
         let mut routes = nic.routes.borrow_mut();
         routes.resize(qp.number.0 as usize, None);
-        routes.push(Some(Route { unit, sender: core.inbox.clone(), receiver }));
+        let [atomics, reads] =
+            [Resource::Lock, Resource::ReadWindow].map(|it| self.world.server(&nic, it));
+        routes.push(Some(Route {
+            unit,
+            sender: core.inbox.clone(),
+            receiver,
+            uar: None,
+            atomics,
+            reads,
+        }));
         Ok(qp)
     }
 
@@ -200,7 +216,13 @@ impl Model {
 
     /// Makes `qp` ready. A UD QP is its own peer.
     pub(crate) fn connect(&mut self, qp: &Qp, peer: &Qp) -> Result<(), Error> {
-        Ok(self.sim().connect(qp, peer, self.settings(qp.context.node), QpState::RTS)?)
+        self.connect_with(qp, peer, Mtu::MAX)
+    }
+
+    pub(crate) fn connect_with(&mut self, qp: &Qp, peer: &Qp, mtu: Mtu) -> Result<(), Error> {
+        let settings =
+            Settings(QpAttributes { mtu: mtu.code(), ..self.settings(qp.context.node).0 });
+        Ok(self.sim().connect(qp, peer, settings, QpState::RTS)?)
     }
 
     /// Makes two QPs ready, each as the other's peer.

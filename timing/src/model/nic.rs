@@ -16,6 +16,7 @@ use super::{
     cost::Cost,
     host::Inbox,
     resource::{Pipe, Server},
+    spin_lock::SpinLock,
     unit::Unit,
 };
 use crate::Error;
@@ -36,6 +37,8 @@ pub(super) struct Nic {
     pub(super) routes: RefCell<Vec<Option<Route>>>,
     /// This node's requests that have taken effect.
     pub(super) finished: Cell<u64>,
+    /// The count of BlueFlame lines that cores have written.
+    pub(super) pushed: Cell<u64>,
 }
 
 /// The unit that serves a QP, and the cores that see its completions.
@@ -44,6 +47,12 @@ pub(super) struct Route {
     pub(super) unit: Rc<Unit>,
     pub(super) sender: Rc<Inbox>,
     pub(super) receiver: Rc<Inbox>,
+    /// The lock of the QP's doorbell register, if other threads ring that too.
+    pub(super) uar: Option<Rc<SpinLock>>,
+    /// The peer's atomics, which run in order.
+    pub(super) atomics: Rc<Server>,
+    /// The payload of the peer's READs.
+    pub(super) reads: Rc<Server>,
 }
 
 /// A packet that owns its payload.
@@ -73,16 +82,33 @@ pub(super) enum Input<'a> {
     Resume(Role),
 }
 
+/// A doorbell, with the words of its BlueFlame WQE.
+pub(super) type Ring = (Doorbell, Vec<u64>);
+
 /// Work for the sending half of a unit.
 pub(super) struct Job {
     pub(super) qp: QpNumber,
     /// None if a response has unblocked the QP.
-    pub(super) doorbell: Option<(Doorbell, Vec<u64>)>,
+    pub(super) doorbell: Option<Ring>,
+    /// [`Nic::pushed`] when the doorbell rang.
+    pub(super) pushed: u64,
+}
+
+impl Job {
+    pub(super) fn resume(qp: QpNumber) -> Self {
+        Self { qp, doorbell: None, pushed: 0 }
+    }
 }
 
 impl Nic {
     pub(super) fn route(&self, qp: QpNumber) -> Result<Route, Error> {
         self.routes.borrow().get(qp.0 as usize).cloned().flatten().ok_or(Error::Lost)
+    }
+
+    /// Whether later BlueFlame WQEs have displaced that of a job while it waited for its unit.
+    pub(super) fn has_lost(&self, job: &Job) -> bool {
+        !self.card.is_ideal
+            && self.pushed.get() - job.pushed > self.card.profile.caches.wqe_lines.into()
     }
 
     /// Has the HCA take the doorbells that have rung.

@@ -15,8 +15,14 @@ pub enum Resource {
     SendUnit,
     /// The half of a processing unit that takes packets.
     ReceiveUnit,
-    /// One of the locks for atomics.
+    /// One of the locks for atomics, or a QP whose atomics run one after another.
     Lock,
+    /// The bytes that a responder fetches at once for one QP's READs.
+    ReadWindow,
+    /// The lock of a QP that several threads post to.
+    QpLock,
+    /// The lock of a doorbell register that several threads ring.
+    UarLock,
     /// One direction of the link.
     Link,
     /// No resource is busy: the program waits for its own requests.
@@ -33,8 +39,27 @@ impl Resource {
             Self::SendUnit => "send_unit",
             Self::ReceiveUnit => "receive_unit",
             Self::Lock => "lock",
+            Self::ReadWindow => "read_window",
+            Self::QpLock => "qp_lock",
+            Self::UarLock => "uar_lock",
             Self::Link => "link",
             Self::Latency => "latency",
+        }
+    }
+
+    /// The keys of a profile that decide the resource's rate.
+    pub fn keys(self) -> &'static [&'static str] {
+        match self {
+            Self::Core => &["cpu.wqe_ns", "cpu.post_ns", "cpu.mmio_ns", "cpu.touch_ns"],
+            Self::PcieToDevice | Self::PcieToHost => &["pcie.generation", "pcie.lanes"],
+            Self::SendUnit => &["units.count", "units.send_ns", "units.dma_ns"],
+            Self::ReceiveUnit => &["units.count", "units.receive_ns", "units.dma_ns"],
+            Self::Lock => &["atomics.locks", "pcie.round_trip_ns"],
+            Self::ReadWindow => &["units.read_bytes", "pcie.round_trip_ns"],
+            Self::QpLock => &["cpu.handoff_ns"],
+            Self::UarLock => &["uars.own", "uars.shared", "cpu.handoff_ns"],
+            Self::Link => &["link.ports", "link.gbps"],
+            Self::Latency => &["link.latency_ns", "pcie.round_trip_ns"],
         }
     }
 }
@@ -48,6 +73,9 @@ impl fmt::Display for Resource {
             Self::SendUnit => "a processing unit, sending",
             Self::ReceiveUnit => "a processing unit, receiving",
             Self::Lock => "an atomic lock",
+            Self::ReadWindow => "one QP's READ responses",
+            Self::QpLock => "a shared QP's lock",
+            Self::UarLock => "a shared UAR's lock",
             Self::Link => "the link",
             Self::Latency => "latency",
         })

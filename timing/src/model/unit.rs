@@ -6,6 +6,7 @@ use std::{
     rc::Rc,
 };
 
+use vhca_abi::doorbell::{Doorbell, DoorbellKind};
 use vhca_hca::{Role, Traffic};
 use vhca_wire::{Operation, Service};
 
@@ -41,19 +42,26 @@ pub(super) struct Worker {
     server: Rc<Server>,
     /// When the worker's latest packet arrives. No later one may pass it.
     last_arrival: Cell<f64>,
+    /// What the current step's results wait for, while the unit goes on to other work.
+    ready_at: Cell<f64>,
 }
 
 impl Worker {
     pub(super) fn new(world: Rc<World>, nic: Rc<Nic>, unit: Rc<Unit>, half: Resource) -> Self {
         let server = world.server(&nic, half);
-        Self { world, nic, unit, server, last_arrival: Cell::new(0.0) }
+        Self { world, nic, unit, server, last_arrival: Cell::new(0.0), ready_at: Cell::new(0.0) }
     }
 
     pub(super) async fn send(self) -> Result<(), Error> {
         let send_ns = self.nic.card.profile.units.send_ns.into();
         loop {
-            let Job { qp, doorbell } = self.unit.jobs.take(&self.world.clock).await;
-            let mut input = match &doorbell {
+            let job = self.unit.jobs.take(&self.world.clock).await;
+            let qp = job.qp;
+            self.ready_at.set(0.0);
+            let mut input = match &job.doorbell {
+                Some((doorbell, _)) if self.nic.has_lost(&job) => {
+                    Input::Doorbell(Doorbell { kind: DoorbellKind::SEND, ..*doorbell }, &[])
+                }
                 Some((doorbell, blueflame)) => Input::Doorbell(*doorbell, blueflame),
                 None => Input::Resume(Role::Requester),
             };
@@ -64,7 +72,7 @@ impl Worker {
                     self.nic.step(&self.world, qp, input)?;
                 self.stall(&cost, cost.has_fetched_wqes && !has_fetched).await;
                 has_fetched |= cost.has_fetched_wqes;
-                self.emit(packets, &cost, send_ns).await?;
+                self.emit(packets, &cost, send_ns, None).await?;
                 self.write(&cost, &self.nic.route(qp)?.sender, None).await;
                 if has_faulted {
                     let notice = Notice { is_page_fault: true, ..Notice::default() };
@@ -89,15 +97,19 @@ impl Worker {
             let operation = packet.headers.operation;
             let route = self.nic.route(qp)?;
             let mut step = self.nic.step(&self.world, qp, Input::Packet(&packet))?;
+            self.ready_at.set(0.0);
             if let Operation::Atomic(atomic) = operation {
-                self.lock(atomic.address, step.cost.payload_writes > 0).await;
+                self.lock(atomic.address, step.cost.payload_writes > 0, &route.atomics).await;
             }
             self.stall(&step.cost, step.cost.has_fetched_wqes).await;
             let search = step.compared_tags as f64 * f64::from(self.nic.card.compare_ns);
-            self.work(f64::from(self.nic.card.profile.units.receive_ns) + search).await;
+            let receive_ns = self.nic.card.profile.units.receive_ns.into();
+            self.work(if is_further(&operation) { 0.0 } else { receive_ns } + search).await;
             let inbox = if operation.is_request() { &route.receiver } else { &route.sender };
             let written = match operation {
-                Operation::Write { reth: Some(reth), last: true, .. } => Some(reth.address),
+                Operation::Write { reth, last: true, .. } => {
+                    Some(reth.map_or(0, |reth| reth.address))
+                }
                 _ => None,
             };
             self.write(&step.cost, inbox, written).await;
@@ -107,10 +119,11 @@ impl Worker {
             let response_ns =
                 if is_fetch { f64::from(self.nic.card.profile.units.send_ns) / 2.0 } else { 0.0 };
             if step.unblocks {
-                self.unit.jobs.send(&self.world.clock, self.now(), Job { qp, doorbell: None });
+                self.unit.jobs.send(&self.world.clock, self.now(), Job::resume(qp));
             }
+            let window = matches!(operation, Operation::ReadRequest(_)).then_some(&*route.reads);
             loop {
-                self.emit(step.packets, &step.cost, response_ns).await?;
+                self.emit(step.packets, &step.cost, response_ns, window).await?;
                 if !step.goes_on {
                     break;
                 }
@@ -127,8 +140,8 @@ impl Worker {
                 self.world.nic_of(headers.lrh.source)?
             }
             Operation::Write { last: true, .. } => self.world.nic_of(headers.lrh.source)?,
-            Operation::ReadResponse(position) if position.last => &self.nic,
-            Operation::AtomicAcknowledge(_) => &self.nic,
+            Operation::ReadResponse(position, _) if position.last => &self.nic,
+            Operation::AtomicAcknowledge(..) => &self.nic,
             _ => return Ok(()),
         };
         requester.finished.set(requester.finished.get() + 1);
@@ -136,7 +149,8 @@ impl Worker {
     }
 
     /// Waits for an address's lock. On host memory it stays taken for the round trip, while the unit goes on.
-    async fn lock(&self, address: u64, is_on_host: bool) {
+    /// The response also waits for the earlier atomics of its `qp`.
+    async fn lock(&self, address: u64, is_on_host: bool, qp: &Server) {
         let card = &self.nic.card;
         let atomics = self.nic.card.profile.atomics;
         let lock = self
@@ -148,6 +162,7 @@ impl Worker {
             .clone();
         let held = card.cost(if is_on_host { card.round_trip() } else { atomics.work_ns.into() });
         self.world.clock.sleep_until(lock.occupy(self.now(), held) - held).await;
+        self.ready_at.set(qp.occupy(self.now(), held) - held);
         self.work(atomics.work_ns.into()).await;
     }
 
@@ -159,17 +174,26 @@ impl Worker {
         let card = &self.nic.card;
         let start = self.now();
         let round_trips = cost.mtt_reads + f64::from(u8::from(waits_for_wqes));
-        let latency = round_trips * card.round_trip()
-            + cost.context_misses * f64::from(card.profile.caches.miss_ns);
+        let wait = round_trips * card.round_trip();
+        let hidden = wait - wait / f64::from(card.profile.units.overlap);
+        let latency = wait - hidden + cost.context_misses * f64::from(card.profile.caches.miss_ns);
         let transferred = self.transfer(cost.blocking, 1.0);
         // The time in PCIe's queue is not the unit's own.
         let own = cost.blocking.bytes_to_device as f64 * self.nic.to_device.ns_per_byte;
         self.world.clock.sleep_until(start.max(transferred - own)).await;
         self.work(own + latency).await;
+        self.ready_at.set(self.ready_at.get().max(self.now() + card.cost(hidden)));
     }
 
-    /// Makes packets, each of which takes `packet_ns` and its share of the reads of payload.
-    async fn emit(&self, packets: Vec<Packet>, cost: &Cost, packet_ns: f64) -> Result<(), Error> {
+    /// Makes packets, each of which takes its share of the reads of payload, and `message_ns` if it begins a message.
+    /// Those of a READ's response go through its QP's `window`.
+    async fn emit(
+        &self,
+        packets: Vec<Packet>,
+        cost: &Cost,
+        message_ns: f64,
+        window: Option<&Server>,
+    ) -> Result<(), Error> {
         let Self { world, nic, .. } = self;
         let share = 1.0 / packets.len() as f64;
         let profile = &nic.card.profile;
@@ -185,17 +209,24 @@ impl Worker {
                 unit.waiting.borrow_mut().push_back(Rc::clone(&credit));
                 credit.take(&world.clock).await;
             }
-            self.work(packet_ns + reads * share * f64::from(profile.units.dma_ns)).await;
+            let message_ns = if is_further(&packet.headers.operation) { 0.0 } else { message_ns };
+            self.work(message_ns + reads * share * f64::from(profile.units.dma_ns)).await;
             let now = self.now();
-            let fetched = self.transfer(cost.payload_reads, share);
+            let mut fetched = self.transfer(cost.payload_reads, share);
+            if let Some(window) = window.filter(|_| reads > 0.0) {
+                let round_trips = packet.payload.len() as f64 / f64::from(profile.units.read_bytes);
+                fetched =
+                    fetched.max(window.occupy(now, nic.card.cost(round_trips * payload_wait)));
+            }
             let mut sent = now;
             let mut latency = 0.0;
             if peer.node != nic.node {
-                let bytes = packet.headers.wire_bytes(packet.payload.len()) as f64;
+                let bytes = nic.card.link_bytes(packet.headers.wire_bytes(packet.payload.len()));
                 sent = nic.link_out.carry(now, bytes).max(peer.link_in.carry(now, bytes));
-                latency = profile.link.latency_ns.into();
+                latency = nic.card.link_latency();
             }
-            let arrival = self.last_arrival.get().max(fetched.max(sent) + payload_wait + latency);
+            let ready = fetched.max(sent).max(self.ready_at.get());
+            let arrival = self.last_arrival.get().max(ready + payload_wait + latency);
             self.last_arrival.set(arrival);
             unit.arrivals.send(&world.clock, arrival, packet);
             self.keep_pace(fetched.max(sent)).await;
@@ -210,7 +241,11 @@ impl Worker {
         self.work(writes as f64 * f64::from(card.profile.units.dma_ns)).await;
         let done = self.transfer(cost.posted, 1.0);
         let notice = Notice { completions: cost.completions, written, is_page_fault: false };
-        inbox.deliver(&self.world.clock, done + card.round_trip() / 2.0, notice);
+        inbox.deliver(
+            &self.world.clock,
+            done.max(self.ready_at.get()) + card.round_trip() / 2.0,
+            notice,
+        );
         self.keep_pace(done).await;
     }
 
@@ -232,5 +267,14 @@ impl Worker {
 
     fn now(&self) -> f64 {
         self.world.clock.now()
+    }
+}
+
+/// Whether a packet continues a message. It then needs no WQE, mkey or receive, and costs a unit only its DMA.
+fn is_further(operation: &Operation) -> bool {
+    match operation {
+        Operation::Send { .. } | Operation::Write { .. } => !operation.begins_message(),
+        Operation::ReadResponse(position, _) => !position.first,
+        _ => false,
     }
 }

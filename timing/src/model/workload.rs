@@ -1,24 +1,16 @@
 //! Programs that only post a fixed list of requests, again and again, as fast as they can.
 
-use std::{cell::RefCell, rc::Rc};
-
-use vhca_abi::{
-    limits::GRH_BYTES,
-    memory::Access,
-    qp::{QpState, Transport},
-    queue::QpCapacity,
-    wqe::{SendOpcode, Sge},
+use std::{
+    cell::RefCell,
+    collections::{BTreeMap, BTreeSet},
+    rc::Rc,
 };
-use vhca_sim::{PAGE_SHIFT, QpHandle};
 
-use super::{
-    Card, Duty, Measurement, Model,
-    player::{Queue, RECEIVES, Runner, Sink},
-};
+use vhca_abi::{qp::Transport, wqe::SendOpcode};
+use vhca_sim::PAGE_SHIFT;
+
+use super::{Card, Measurement};
 use crate::Error;
-
-/// The device reads software's count each time that it has gone round a CQ.
-const LEAST_CQ_ENTRIES: u32 = 256;
 
 #[derive(Clone, Default)]
 pub(crate) struct Workload {
@@ -40,6 +32,15 @@ pub(crate) struct QpSpec {
     pub(crate) mtu: Option<u8>,
     /// The READs in progress, if they are not the most.
     pub(crate) reads: Option<u8>,
+    /// The QP's doorbell register, unless it has one to itself.
+    pub(crate) uar: Option<Uar>,
+}
+
+/// A doorbell register that several QPs have.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Uar {
+    context: usize,
+    register: usize,
 }
 
 #[derive(Clone, Copy)]
@@ -50,7 +51,7 @@ pub(crate) struct MrSpec {
     pub(crate) page_shift: Option<u8>,
 }
 
-/// A core's program. No other thread may use its QPs.
+/// A core's program.
 #[derive(Clone)]
 pub(crate) struct Thread {
     pub(crate) node: usize,
@@ -86,19 +87,7 @@ pub(crate) struct Place {
 
 impl QpSpec {
     pub(crate) fn new(node: usize, transport: Transport, depth: u32, peer: usize) -> Self {
-        Self { node, transport, depth, peer, mtu: None, reads: None }
-    }
-}
-
-impl MrSpec {
-    /// Registers the MR, and returns an SGE for its start.
-    fn register(&self, model: &Model) -> Result<Sge, Error> {
-        let context = &model.world.nics[self.node].context;
-        let mut sim = model.sim();
-        Ok(match self.page_shift {
-            Some(page_shift) => sim.register_scratch(context, self.bytes, page_shift)?,
-            None => sim.register_on_device(context, 0, self.bytes as usize, Access::ALL)?.sge(0, 0),
-        })
+        Self { node, transport, depth, peer, mtu: None, reads: None, uar: None }
     }
 }
 
@@ -108,7 +97,7 @@ impl Request {
         Self { opcode, length, is_signalled: true, ends_batch: true, ..Self::default() }
     }
 
-    fn needs_receive(&self) -> bool {
+    pub(super) fn needs_receive(&self) -> bool {
         self.opcode != SendOpcode::WRITE && !self.opcode.is_rd_atomic()
     }
 }
@@ -136,6 +125,41 @@ impl Workload {
             self.qps.push(QpSpec::new(node, transport, depth, peer));
         }
         pair
+    }
+
+    /// Gives the QPs of one verbs context their doorbell registers, as the card's provider does.
+    pub(crate) fn share_uars(&mut self, qps: &[usize]) {
+        for (nth, &qp) in qps.iter().enumerate() {
+            let uars = self.cards[self.qps[qp].node].profile.uars;
+            let register = nth.checked_sub(uars.own as usize).map(|nth| nth % uars.shared as usize);
+            self.qps[qp].uar = register.map(|register| Uar { context: qps[0], register });
+        }
+    }
+
+    /// The threads that post to each QP.
+    pub(crate) fn posters(&self) -> Vec<BTreeSet<usize>> {
+        let mut posters = vec![BTreeSet::new(); self.qps.len()];
+        for (index, thread) in self.threads.iter().enumerate() {
+            thread.batches().for_each(|batch| _ = posters[batch[0].qp].insert(index));
+        }
+        posters
+    }
+
+    /// The QPs of each doorbell register that more than one QP and more than one thread use.
+    pub(crate) fn contended_uars(&self) -> Vec<Vec<usize>> {
+        let posters = self.posters();
+        let mut users = BTreeMap::<_, Vec<_>>::new();
+        for (index, qp) in
+            self.qps.iter().enumerate().filter(|&(index, _)| !posters[index].is_empty())
+        {
+            qp.uar.into_iter().for_each(|uar| users.entry(uar).or_default().push(index));
+        }
+        let is_contended = |qps: &Vec<usize>| {
+            qps.iter().any(|&qp| {
+                posters[qp] != posters[qps[0]] || (qps.len() > 1 && posters[qp].len() > 1)
+            })
+        };
+        users.into_values().filter(is_contended).collect()
     }
 
     /// Adds an MR of small pages, and returns its start.
@@ -173,94 +197,4 @@ impl Workload {
         };
         pass().and_then(|_| pass())
     }
-
-    fn build(&self) -> Result<(Model, Vec<Runner>), Error> {
-        let mut model = Model::new(&self.cards)?;
-        let needs = self.needs();
-        let mrs: Rc<[_]> =
-            self.mrs.iter().map(|mr| mr.register(&model)).collect::<Result<_, _>>()?;
-        let mut sinks = Vec::new();
-        for node in 0..self.cards.len() {
-            let own = needs.iter().zip(&self.qps).filter(|(_, qp)| qp.node == node);
-            let room =
-                GRH_BYTES + own.filter_map(|(need, _)| need.longest_receive).max().unwrap_or(0);
-            let room = model.scratch(node, room)?;
-            let core = model.core(node, 4 * RECEIVES, Duty::Unseen)?;
-            sinks.push(Sink { core, receivers: Vec::new(), room });
-        }
-        let mut runners = Vec::new();
-        for thread in &self.threads {
-            let longest = thread.batches().map(<[_]>::len).max().unwrap_or(0) as u32;
-            let entries = thread.window.max(longest + 1).max(LEAST_CQ_ENTRIES);
-            runners.push(Runner {
-                core: model.core(thread.node, entries, Duty::Polls)?,
-                thread: Rc::new(thread.clone()),
-                mrs: mrs.clone(),
-                handles: Rc::new([]),
-                queues: Default::default(),
-                signalled: 0,
-            });
-        }
-
-        let mut handles = Vec::new();
-        for (index, (qp, need)) in self.qps.iter().zip(&needs).enumerate() {
-            let sink = &mut sinks[qp.node];
-            let depth = qp.depth.max(need.longest_batch);
-            let capacity = QpCapacity {
-                send_wqes: if need.thread.is_some() { depth } else { 1 },
-                recv_wqes: need.longest_receive.map_or(1, |_| RECEIVES),
-                inline: need.inline,
-                ..QpCapacity::default()
-            };
-            let (core, receiving) = match need.thread {
-                Some(thread) => (&mut runners[thread].core, Some(&mut sink.core)),
-                None => (&mut sink.core, None),
-            };
-            let end = model.qp_with(qp.transport, capacity, core, receiving, None)?;
-            handles.push(QpHandle::from(&end));
-            if let Some(thread) = need.thread {
-                runners[thread]
-                    .queues
-                    .insert(index, Queue::new(end.send, depth, need.longest_batch));
-            }
-            sink.receivers.extend(need.longest_receive.map(|_| end.recv));
-        }
-        for (qp, &handle) in self.qps.iter().zip(&handles) {
-            let mut settings = model.settings(qp.node);
-            settings.0.mtu = qp.mtu.unwrap_or(settings.0.mtu);
-            settings.0.requester_reads =
-                qp.reads.unwrap_or(u8::MAX).clamp(1, settings.0.requester_reads);
-            model.sim().connect(handle, handles[qp.peer], settings, QpState::RTS)?;
-        }
-        let handles: Rc<[_]> = handles.into();
-        runners.iter_mut().for_each(|runner| runner.handles = handles.clone());
-        sinks.into_iter().for_each(|sink| model.spawn(sink.run()));
-        Ok((model, runners))
-    }
-
-    /// What the threads ask of each QP.
-    fn needs(&self) -> Vec<Need> {
-        let mut needs = vec![Need::default(); self.qps.len()];
-        for (index, thread) in self.threads.iter().enumerate() {
-            for (request, batch) in
-                thread.batches().flat_map(|batch| batch.iter().zip(std::iter::repeat(batch.len())))
-            {
-                let need = &mut needs[request.qp];
-                need.thread = Some(index);
-                need.longest_batch = need.longest_batch.max(batch as u32);
-                need.inline = need.inline.max(if request.is_inline { request.length } else { 0 });
-                let longest = &mut needs[request.peer].longest_receive;
-                *longest = (*longest).max(request.needs_receive().then_some(request.length));
-            }
-        }
-        needs
-    }
-}
-
-#[derive(Clone, Copy, Default)]
-struct Need {
-    thread: Option<usize>,
-    longest_batch: u32,
-    inline: u32,
-    longest_receive: Option<u32>,
 }
