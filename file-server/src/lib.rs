@@ -10,6 +10,7 @@
 #![forbid(unsafe_code)]
 
 mod attributes;
+mod foreign;
 mod fuse;
 mod interrupts;
 mod path;
@@ -18,6 +19,7 @@ mod shared;
 mod transport;
 
 pub use self::{
+    foreign::ForeignTree,
     path::Resolution,
     root::Root,
     shared::{Private, SharedFolder, Shares, TEMPORARY_PREFIX, share_name},

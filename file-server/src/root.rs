@@ -1,6 +1,6 @@
 //! A node's root file system, which is read-only.
 //!
-//! The tree does not change while a guest runs. So the guest may cache all of it, and the server
+//! vhca does not change the tree while a guest runs. So the guest may cache all of it, and the server
 //! can know each inode by its path and keep no descriptor.
 
 use std::{
@@ -13,12 +13,13 @@ use std::{
 
 use fuse_abi::linux::{fuse_opcode::*, *};
 use rustix::{
-    fs::{CWD, FileType, Mode, OFlags, Statx, open, readlink},
+    fs::{FileType, Mode, OFlags, Statx, open, readlinkat},
     io::{Errno, Result},
 };
 
 use crate::{
     attributes::{Identity, InodeNumbers, file_type, status},
+    foreign::ForeignTree,
     fuse::{self, FileSystem, Reply, Request, reply},
 };
 
@@ -43,6 +44,8 @@ pub struct Root {
     numbers: InodeNumbers,
     /// The user and the group of each file that does not belong to root, by its path in the guest.
     owners: HashMap<PathBuf, (u32, u32)>,
+    /// A tree of the user's, and its path in the guest.
+    foreign: Option<(PathBuf, ForeignTree)>,
 }
 
 impl Root {
@@ -59,9 +62,40 @@ impl Root {
             ids: HashMap::new(),
             numbers: InodeNumbers::default(),
             owners: owners.split(|&byte| byte == b'\n').filter_map(parse_owner).collect(),
+            foreign: None,
         };
         root.enter("/".into(), Path::new(""))?;
         Ok(root)
+    }
+
+    /// Shows `tree` at the guest's path `place`.
+    pub fn mount_foreign(&mut self, place: PathBuf, tree: ForeignTree) {
+        self.mounts.insert(place.clone(), tree.folder.clone());
+        self.foreign = Some((place, tree));
+    }
+
+    fn tree_at(&self, place: &Path) -> Option<&ForeignTree> {
+        self.foreign.as_ref().filter(|(top, _)| place.starts_with(top)).map(|(_, tree)| tree)
+    }
+
+    /// Opens the guest's `place`, which is the host's `source`, only to learn what it is.
+    fn find(&self, place: &Path, source: &Path) -> Result<OwnedFd> {
+        match self.tree_at(place) {
+            Some(tree) => tree.find(source),
+            None => open(source, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty()),
+        }
+    }
+
+    fn look_up(&mut self, folder: u64, name: &OsStr) -> Result<fuse_entry_out> {
+        let Inode { place, source, .. } = self.inode(folder, Some(FileType::Directory))?;
+        // A folder that is closed to the guest seems empty, so that the guest can mount within it.
+        self.tree_at(place).map_or(Ok(()), |tree| tree.search(source).or(Err(Errno::NOENT)))?;
+        let (place, source) = (place.join(name), source.join(name));
+        // The guest opens files without asking, and would take a refused read for an I/O error.
+        if let Some(tree) = self.tree_at(&place) {
+            tree.check_file(&source)?;
+        }
+        self.enter(place, &source)
     }
 
     /// The inode `id`, which must be of this type. The host would follow a symlink.
@@ -72,8 +106,13 @@ impl Root {
     }
 
     fn open(&self, id: u64, file_type: FileType) -> Result<OwnedFd> {
-        let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-        open(&self.inode(id, Some(file_type))?.source, flags, Mode::empty())
+        let Inode { place, source, .. } = self.inode(id, Some(file_type))?;
+        match self.tree_at(place) {
+            Some(tree) => tree.read(source, file_type),
+            None => {
+                open(source, OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())
+            }
+        }
     }
 
     fn attributes(&mut self, id: u64, status: &Statx) -> Result<fuse_attr> {
@@ -83,7 +122,7 @@ impl Root {
 
     fn enter(&mut self, place: PathBuf, source: &Path) -> Result<fuse_entry_out> {
         let source = self.mounts.get(&place).map_or(source, PathBuf::as_path);
-        let status = status(CWD, source)?;
+        let status = status(self.find(&place, source)?, "")?;
         let next = FUSE_ROOT_ID + self.inodes.len() as u64;
         let nodeid = *self.ids.entry(place.clone()).or_insert(next);
         if nodeid == next {
@@ -117,9 +156,7 @@ impl FileSystem for Root {
         match request.opcode()? {
             FUSE_INIT => fuse::init(request.take()?, FUSE_CACHE_SYMLINKS, 0),
             FUSE_LOOKUP => {
-                let name = request.take_name()?;
-                let parent = self.inode(id, Some(FileType::Directory))?;
-                match self.enter(parent.place.join(name), &parent.source.join(name)) {
+                match self.look_up(id, request.take_name()?) {
                     // An entry with no node id lets the guest cache that the name is missing.
                     Err(Errno::NOENT) => {
                         reply(fuse_entry_out { entry_valid: FOR_EVER, ..Default::default() })
@@ -128,18 +165,22 @@ impl FileSystem for Root {
                 }
             }
             FUSE_GETATTR => {
-                let status = status(CWD, &self.inode(id, None)?.source)?;
+                let Inode { place, source, .. } = self.inode(id, None)?;
+                let status = status(self.find(place, source)?, "")?;
                 let attr = self.attributes(id, &status)?;
                 reply(fuse_attr_out { attr_valid: FOR_EVER, attr, ..Default::default() })
             }
             FUSE_READLINK => {
-                let link = self.inode(id, Some(FileType::Symlink))?;
-                Ok(readlink(&link.source, Vec::new())?.into_bytes())
+                let Inode { place, source, .. } = self.inode(id, Some(FileType::Symlink))?;
+                Ok(readlinkat(self.find(place, source)?, "", Vec::new())?.into_bytes())
             }
             FUSE_READ => fuse::read(self.open(id, FileType::RegularFile)?, request.take()?),
             FUSE_READDIR => {
                 let device = self.inode(id, None)?.device;
-                let folder = self.open(id, FileType::Directory)?;
+                let folder = match self.open(id, FileType::Directory) {
+                    Err(Errno::ACCESS) => return Ok(Vec::new()),
+                    folder => folder?,
+                };
                 fuse::read_folder(folder, request.take()?, |_, inode| {
                     Some(self.numbers.number(Identity { device, inode }))
                 })
