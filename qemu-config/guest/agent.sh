@@ -87,7 +87,7 @@ print_stacks() {
         done | sed -u 's/^/| /' >&"$port"
 }
 
-# cli/src/cluster/agent.rs makes the requests. session.sh records the command of `vhca run`.
+# cli/src/cluster/node/agent.rs makes the requests. session.sh records the command of `vhca run`.
 serve_requests() {
     local request argument session state
     set +eu

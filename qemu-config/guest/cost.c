@@ -5,6 +5,8 @@
  *                 them all. The time is for one QP.
  * cost mib SIZE   registers SIZE MiB of small pages that have been written. The time is the least
  *                 of a few.
+ * cost read PAUSE does 8-byte READs, and sleeps for PAUSE microseconds before each. Prints the median
+ *                 time of a READ, and the 99th percentile.
  */
 #include <infiniband/verbs.h>
 #include <stdio.h>
@@ -12,7 +14,9 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <time.h>
+#include <unistd.h>
 
+#define RIGHTS (IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE)
 #define CHECK(condition) ((condition) ? (void)0 : (perror(#condition), exit(1)))
 
 static double microseconds(void)
@@ -25,7 +29,8 @@ static double microseconds(void)
 static void connect_to(struct ibv_qp *qp, const struct ibv_qp *peer, uint16_t lid)
 {
 	struct ibv_qp_attr attr = {
-		.qp_state = IBV_QPS_INIT, .port_num = 1, .qp_access_flags = IBV_ACCESS_REMOTE_WRITE,
+		.qp_state = IBV_QPS_INIT, .port_num = 1, .qp_access_flags = RIGHTS,
+		.max_rd_atomic = 1, .max_dest_rd_atomic = 1,
 		.path_mtu = IBV_MTU_4096, .dest_qp_num = peer->qp_num,
 		.ah_attr = { .dlid = lid, .port_num = 1 }, .timeout = 18, .retry_cnt = 7,
 	};
@@ -49,7 +54,7 @@ static double life_of_a_qp(struct ibv_pd *pd, int count)
 	struct ibv_cq *cq = ibv_create_cq(context, count, NULL, NULL, 0);
 	struct ibv_qp **qps = calloc(count, sizeof(*qps));
 	CHECK(cq && qps);
-	struct ibv_mr *mr = ibv_reg_mr(pd, words, sizeof(words), IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE);
+	struct ibv_mr *mr = ibv_reg_mr(pd, words, sizeof(words), RIGHTS);
 	CHECK(mr);
 	struct ibv_qp_init_attr init = { .send_cq = cq, .recv_cq = cq, .cap = { 16, 16, 1, 1, 0 },
 					 .qp_type = IBV_QPT_RC, .sq_sig_all = 1 };
@@ -72,6 +77,47 @@ static double life_of_a_qp(struct ibv_pd *pd, int count)
 	return (microseconds() - start) / count;
 }
 
+static int by_value(const void *first, const void *second)
+{
+	double difference = *(const double *)first - *(const double *)second;
+	return (difference > 0) - (difference < 0);
+}
+
+static void print_read_times(struct ibv_pd *pd, int pause)
+{
+	enum { MOST = 20000 };
+	static uint64_t words[16];
+	static double times[MOST];
+	int count = pause ? 200 + 300000 / (pause + 100) : MOST;
+	struct ibv_port_attr port;
+	struct ibv_cq *cq = ibv_create_cq(pd->context, 1, NULL, NULL, 0);
+	struct ibv_mr *mr = ibv_reg_mr(pd, words, sizeof(words), RIGHTS);
+	struct ibv_qp_init_attr init = { .send_cq = cq, .recv_cq = cq, .cap = { 1, 1, 1, 1, 0 },
+					 .qp_type = IBV_QPT_RC, .sq_sig_all = 1 };
+	struct ibv_qp *qp = cq ? ibv_create_qp(pd, &init) : NULL;
+	CHECK(mr && qp && !ibv_query_port(pd->context, 1, &port));
+	connect_to(qp, qp, port.lid);
+	struct ibv_sge target = { (uintptr_t)&words[0], 8, mr->lkey };
+	struct ibv_send_wr read = { .sg_list = &target, .num_sge = 1, .opcode = IBV_WR_RDMA_READ,
+				    .wr.rdma = { (uintptr_t)&words[8], mr->rkey } }, *bad;
+	struct ibv_wc wc;
+
+	for (int i = 0, taken; i < count; i++) {
+		if (pause)
+			usleep(pause);
+		/* The first reading after a sleep is slow, and that is the clock's cost. */
+		microseconds();
+		double start = microseconds();
+		CHECK(!ibv_post_send(qp, &read, &bad));
+		while (!(taken = ibv_poll_cq(cq, 1, &wc)))
+			;
+		times[i] = microseconds() - start;
+		CHECK(taken == 1 && wc.status == IBV_WC_SUCCESS);
+	}
+	qsort(times, count, sizeof(*times), by_value);
+	printf("%.2f %.2f\n", times[count / 2], times[count * 99 / 100]);
+}
+
 static double registration(struct ibv_pd *pd, size_t bytes)
 {
 	void *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -90,14 +136,17 @@ static double registration(struct ibv_pd *pd, size_t bytes)
 
 int main(int argc, char **argv)
 {
-	int amount = argc == 3 ? atoi(argv[2]) : 0;
+	int amount = argc == 3 ? atoi(argv[2]) : -1;
 	struct ibv_device **device = ibv_get_device_list(NULL);
 	while (device && *device && strcmp(ibv_get_device_name(*device), "vhca_0"))
 		device++;
-	CHECK(amount > 0 && device && *device);
+	CHECK(amount >= 0 && device && *device);
 	struct ibv_context *context = ibv_open_device(*device);
 	struct ibv_pd *pd = context ? ibv_alloc_pd(context) : NULL;
 	CHECK(pd);
-	printf("%.1f\n", strcmp(argv[1], "qps") ? registration(pd, (size_t)amount << 20) : life_of_a_qp(pd, amount));
+	if (!strcmp(argv[1], "read"))
+		print_read_times(pd, amount);
+	else
+		printf("%.1f\n", strcmp(argv[1], "qps") ? registration(pd, (size_t)amount << 20) : life_of_a_qp(pd, amount));
 	return 0;
 }

@@ -2,7 +2,7 @@
 # Functions that load the driver and the services on it. They need the variables of /opt/vhca/settings.
 
 load_driver() {
-    local needed
+    local needed devices
     if [[ $VHCA_DRIVER == rxe ]]; then
         modprobe rdma_rxe && rdma link add rxe0 type rxe netdev roce0
         return
@@ -11,7 +11,8 @@ load_driver() {
         ((${#needed[@]} == 0)) || modprobe --all "${needed[@]}"
     fi
     busybox insmod /opt/vhca/vhca.ko
-    if [[ $VHCA_DRIVER == vhca && ! -e /sys/class/infiniband/vhca_0 ]]; then
+    devices=(/sys/class/infiniband/*_0)
+    if [[ $VHCA_DRIVER == vhca && ! -e ${devices[0]} ]]; then
         echo "vhca: the driver did not bring up the device"
         return 1
     fi

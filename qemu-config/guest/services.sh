@@ -19,6 +19,7 @@ start_opensm
 [[ $VHCA_LINK == roce ]] || configure_network ethernet
 
 IFS= read -r -d '' workdir </opt/vhca/workdir
+[[ ! -e /opt/vhca/provider ]] || /opt/vhca/own-root/mount
 # cli/src/cluster/shares.rs writes the commands.
 busybox sh -e /opt/vhca/mounts
 
@@ -31,7 +32,7 @@ busybox cat <&"$sshd" >/var/log/sshd.log &
 . /opt/vhca/agent.sh
 if [[ $VHCA_SM == opensm ]]; then
     # opensm ignores a join that comes during its first sweep, and IPoIB would retry only after 2 s.
-    echo "vhca: waiting for opensm to reach port 1 of vhca_0"
+    echo "vhca: waiting for opensm to reach port 1 of the first HCA"
     ports=(/sys/class/net/ib0/device/infiniband/*/ports/1/state)
     until read -r _ state <"${ports[0]}" && [[ $state == ACTIVE ]]; do pause; done
 fi

@@ -8,6 +8,28 @@ vhca_export() {
     ((${#vhca_variables[@]} == 0)) || export -- "${vhca_variables[@]}"
 }
 
+# Becomes a command of the user's, with those variables, and in the root of --root if there is one.
+vhca_enter() {
+    local -a vhca_variables
+    if [[ ! -e /opt/vhca/provider ]]; then
+        vhca_export && exec -- "$@"
+    fi
+    mapfile -d '' vhca_variables </opt/vhca/environment
+    # shellcheck disable=SC2016 # The root's own shell expands these.
+    exec /opt/vhca/chroot /opt/vhca/root /opt/vhca/busybox env -- "${vhca_variables[@]}" \
+        /bin/sh -c 'cd "$1" && shift && exec "$@"' vhca "$vhca_workdir" "$@"
+}
+
+# Becomes the shell of a login to the root of --root.
+vhca_log_in() {
+    local shell=/bin/bash libraries=/opt/vhca/system/usr/lib/x86_64-linux-gnu
+    # scp needs a server that sees that root, which may have none.
+    [[ ${SSH_ORIGINAL_COMMAND-} != /usr/lib/openssh/sftp-server* ]] ||
+        vhca_enter "$libraries/ld-linux-x86-64.so.2" --library-path "$libraries" /opt/vhca/system/usr/lib/openssh/sftp-server
+    [[ -e /opt/vhca/root$shell || -e /opt/vhca/root/usr$shell ]] || shell=/bin/sh
+    SHELL=$shell vhca_enter "$shell" ${SSH_ORIGINAL_COMMAND+-c "$SSH_ORIGINAL_COMMAND"}
+}
+
 # Marks a line of vhca's own, which those variables must not disturb.
 vhca_own() {
     :
@@ -53,7 +75,7 @@ vhca_supervise() {
     # The shell's own notice of a killed command is not the command's output.
     exec {stderr}>&2 2>/dev/null
     echo "$$ running" >"$1"
-    (exec 2>&"$stderr" {stderr}>&- && vhca_export && exec -- "${@:2}")
+    (exec 2>&"$stderr" {stderr}>&- && vhca_enter "${@:2}")
     status=$?
     echo "$$ $status" >"$1"
     # ssh waits for everything that holds its streams, but the run is over when the command is.
@@ -77,15 +99,18 @@ vhca_supervise() {
 # A plain mpirun uses every node, and the HCA or nothing. Open MPI takes UCX only for cards that it
 # knows, unless it is told otherwise. UCX's strong fence needs a flush that it has only for mlx5.
 export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 \
-    PRTE_MCA_prte_default_hostfile=/opt/vhca/nodes OMPI_MCA_pml=ucx OMPI_MCA_osc=ucx \
+    PRTE_MCA_prte_default_hostfile=/opt/vhca/nodes OMPI_MCA_orte_default_hostfile=/opt/vhca/nodes \
+    OMPI_MCA_pml=ucx OMPI_MCA_osc=ucx \
     OMPI_MCA_btl=self OMPI_MCA_opal_common_ucx_devices=any OMPI_MCA_opal_common_ucx_tls=any \
     UCX_TLS=^tcp UCX_FENCE_MODE=weak
 
+# A node that boots again takes logins before IPoIB is up.
+until [[ -e /run/vhca-command ]]; do sleep 0.1; done
 IFS= read -r -d '' vhca_workdir </opt/vhca/workdir
 cd "$vhca_workdir" || exit
 case ${SSH_ORIGINAL_COMMAND-} in
 vhca_run | 'vhca_exec '* | 'vhca_own; '*) ;;
-*) vhca_export ;;
+*) if [[ -e /opt/vhca/provider ]]; then vhca_log_in; else vhca_export; fi ;;
 esac
 [[ -v SSH_ORIGINAL_COMMAND ]] || exec /bin/bash --login
 eval "$SSH_ORIGINAL_COMMAND"
