@@ -19,13 +19,16 @@ pub(crate) const STAGE: &str = "setup.new";
 pub(crate) const COMMITTED: &str = "setup.swap";
 /// The folder of the kernels that have been saved after their boot.
 pub(crate) const CHECKPOINTS: &str = "checkpoints";
+/// The folder of the archives and images of `--root`, unpacked.
+pub(crate) const ROOTS: &str = "roots";
 /// What set-up makes in the cache, which is what `clean` deletes. The stamps come first, so that
 /// an interrupted `clean` leaves nothing that looks finished.
-pub(crate) const CONTENTS: [&str; 12] = [
+pub(crate) const CONTENTS: [&str; 13] = [
     "stamps",
     COMMITTED,
     STAGE,
     CHECKPOINTS,
+    ROOTS,
     "built",
     "work",
     "rdma-core",

@@ -1,13 +1,13 @@
 //! The device model that the options describe.
 
-use std::{net::UdpSocket, os::unix::net::UnixListener};
+use std::{net::UdpSocket, os::unix::net::UnixListener, path::Path};
 
 use anyhow::{Context, Result, bail};
 use vhca_fabric::{Addressing, Key, Topology};
 use vhca_faults::Rule;
-use vhca_hca::{Config, QpCounters, Strict};
-use vhca_profile::Profile;
-use vhca_server::{Server, TapDevice};
+use vhca_hca::{Config, QpCounters, Strict, identity};
+use vhca_profile::{Link, Profile};
+use vhca_server::{Server, TapDevice, Threads};
 
 use crate::{
     args::{DeviceOptions, FabricOptions},
@@ -17,6 +17,7 @@ use crate::{
     host::limits,
     hosts, key,
     observers::{self, Observer},
+    power::Power,
     profile,
     progress::say,
     signals::Deferral,
@@ -28,6 +29,7 @@ use crate::{
 pub(crate) struct DevicePlan {
     pub(crate) topology: Topology,
     config: Config,
+    threads: Threads,
     /// This host's socket and the key of its tunnels, if the topology has several hosts.
     socket: Option<(UdpSocket, Key)>,
     uplink: Option<TapDevice>,
@@ -51,9 +53,14 @@ pub(crate) struct Device {
 }
 
 impl DeviceOptions {
-    /// The profile, or `otherwise` if none is named, with the size of cache that is asked for.
-    pub(crate) fn profile_or(&self, otherwise: &str) -> Result<Profile> {
-        let mut profile = profile::load(self.profile.as_deref().unwrap_or(otherwise.as_ref()))?;
+    /// The name of the profile, which is that of the identity unless another is given.
+    pub(crate) fn profile_name(&self) -> Option<&Path> {
+        self.profile.as_deref().or(self.identity.as_deref().map(Path::new))
+    }
+
+    /// The profile of this name, with the size of cache that is asked for.
+    pub(crate) fn load_profile(&self, name: &Path) -> Result<Profile> {
+        let mut profile = profile::load(name)?;
         if let Some(size) = self.context_cache {
             profile.set_caches(size);
         }
@@ -62,7 +69,31 @@ impl DeviceOptions {
 
     /// How the HCAs are built.
     pub(crate) fn config(&self) -> Result<Config> {
-        Ok(Config { link_layer: self.link_layer(), ..self.profile_or("default")?.config() })
+        let card =
+            identity::CARDS.into_iter().find(|card| Some(card.0) == self.identity.as_deref());
+        Ok(Config {
+            identity: card.map_or(identity::OWN, |card| card.1),
+            link_layer: self.link_layer(),
+            max_ack_timeout: self.max_ack_timeout,
+            ..self.device_profile()?.config()
+        })
+    }
+
+    /// The link of a port that no topology describes. An identity has its card's, whatever the profile.
+    fn port_link(&self) -> Result<Link> {
+        let card = self.identity.as_deref().and_then(Profile::named);
+        let link = card.unwrap_or(self.device_profile()?).link;
+        if let Some(gbps) = link.inexact_rate() {
+            say(format_args!(
+                "no InfiniBand link has the profile's {} Gb/s, so the ports report {gbps}",
+                link.gbps
+            ));
+        }
+        Ok(link)
+    }
+
+    fn device_profile(&self) -> Result<Profile> {
+        self.load_profile(self.profile_name().unwrap_or("default".as_ref()))
     }
 }
 
@@ -76,7 +107,7 @@ impl DevicePlan {
         let mut topology = topology::load(fabric.topology.as_deref(), nodes)?;
         topology.dispersion = options.dispersion;
         if fabric.topology.is_none() {
-            topology.set_links(options.profile_or("default")?.link.reported());
+            topology.set_links(options.port_link()?.reported());
         }
         limits::require_files(topology.local_hcas().count(), topology.hosts().len())?;
         let open_tap = |name: &str| {
@@ -87,6 +118,7 @@ impl DevicePlan {
         let probes = &options.probes;
         Ok(Self {
             config: options.config()?,
+            threads: options.threads,
             socket: hosts::bind_own_host(&mut topology, fabric.host.as_deref())?
                 .map(|socket| key::load(fabric.key_file.as_deref()).map(|key| (socket, key)))
                 .transpose()?,
@@ -102,12 +134,14 @@ impl DevicePlan {
     }
 
     /// Starts the fabric, which takes over the files. Its fault rules are not yet in force.
+    /// Without `power`, none may crash or pause a node.
     pub(crate) fn start(
         &mut self,
         addressing: Addressing,
         sockets: Vec<UnixListener>,
+        power: Option<Power>,
     ) -> Result<Device> {
-        let server = Server::start(&self.topology, addressing, sockets, self.config)?;
+        let server = Server::start(&self.topology, addressing, sockets, self.config, self.threads)?;
         server.inspect(|fabric| {
             for env in fabric.envs() {
                 if self.stats.is_some() {
@@ -117,6 +151,7 @@ impl DevicePlan {
                     env.attach(Strict::default());
                 }
             }
+            power.into_iter().for_each(|power| fabric.control_nodes(power));
             // Every host is given the same rules.
             self.faults.retain(|rule| !fabric.is_for_another_host(rule));
             let check = |rule: &Rule| {

@@ -17,6 +17,7 @@ mod key;
 mod named;
 mod observers;
 mod plot;
+mod power;
 mod process;
 mod profile;
 mod progress;

@@ -22,8 +22,9 @@ use vhca_server::Server;
 
 use crate::{
     cache::Cache,
-    cluster::{folder::with_short_path, ssh::Login},
+    cluster::{folder::with_short_path, login::Login},
     control::{self, Client},
+    power::Power,
     process::tail,
     signals,
 };
@@ -107,13 +108,14 @@ impl ClusterFile {
     }
 
     /// Lets other commands use the cluster that this process has claimed.
-    pub(crate) fn publish(&self, server: &Server, login: Option<Login>) -> Result<()> {
+    pub(crate) fn publish(&self, server: &Server, nodes: Option<(Login, Power)>) -> Result<()> {
+        let (login, power) = nodes.unzip();
         let socket = self.socket();
         fs::remove_file(&socket).ok();
         let listener = with_short_path(&socket, UnixListener::bind)
             .with_context(|| format!("cannot create {}", socket.display()))?;
         fs::set_permissions(&socket, fs::Permissions::from_mode(0o600))?;
-        control::serve(server.clone(), listener)?;
+        control::serve(server.clone(), power.unwrap_or_default(), listener)?;
         self.write(true, login)
     }
 

@@ -2,10 +2,15 @@
 
 use std::{path::PathBuf, time::Duration};
 
-use clap::{Args, ValueEnum, builder::ArgPredicate, value_parser};
+use clap::{
+    Args, ValueEnum,
+    builder::{ArgPredicate, PossibleValuesParser},
+    value_parser,
+};
 use vhca_abi::command::LinkLayer;
 use vhca_fabric::{Addressing, Dispersion};
-use vhca_hca::CacheSize;
+use vhca_hca::{CacheSize, identity};
+use vhca_server::Threads;
 
 use super::{
     Forward, ProjectOptions,
@@ -52,12 +57,21 @@ pub(crate) struct DeviceOptions {
     /// Keep the device's counters in FILE, as JSON
     #[arg(long, value_name = "FILE")]
     pub(crate) stats: Option<PathBuf>,
-    /// Take the caches and limits of a card: cx3, cib, or a profile file. Nothing is slowed down
+    /// Take the caches and limits of a card: cx3, cib, cx5, cx6, cx7, or a profile file. Nothing is slowed down [default: that of --identity]
     #[arg(long, value_name = "NAME")]
     pub(crate) profile: Option<PathBuf>,
+    /// Show a card's ids, firmware, names, link speed and GID table to the guests
+    #[arg(long, value_name = "CARD", value_parser = PossibleValuesParser::new(identity::CARDS.map(|(name, _)| name)))]
+    pub(crate) identity: Option<String>,
     /// The entries in each of an HCA's caches: a power of two [default: the profile's, or 4096]
     #[arg(long, value_name = "ENTRIES")]
     pub(crate) context_cache: Option<CacheSize>,
+    /// Send a lost packet again after at most TIME, such as 10ms, even if its QP asks for longer
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    pub(crate) max_ack_timeout: Option<Duration>,
+    /// The most threads that run the HCAs: a number, `auto` for the free cores, or `each` for one per HCA
+    #[arg(long, value_name = "N", env = "VHCA_THREADS", default_value = "auto")]
+    pub(crate) threads: Threads,
     #[command(flatten)]
     pub(crate) probes: ProbeOptions,
 }
@@ -95,7 +109,7 @@ pub(crate) struct ClusterOptions {
         long,
         value_name = "SOCKET,...",
         value_delimiter = ',',
-        conflicts_with_all = ["rxe_nodes", "link", "uplink", "host", "dispersion", "stats", "profile", "context_cache", "explain", "capture", "trace", "fault", "strict", "check", "check_ignore", "check_json", "adversarial"]
+        conflicts_with_all = ["rxe_nodes", "link", "uplink", "host", "dispersion", "stats", "profile", "identity", "context_cache", "max_ack_timeout", "threads", "explain", "capture", "trace", "fault", "strict", "check", "check_ignore", "check_json", "adversarial"]
     )]
     pub(crate) server: Vec<PathBuf>,
     /// Who manages the subnet; with --driver, with --server or on RoCE the default is none

@@ -55,9 +55,9 @@ pub(crate) enum Command {
         /// Let `vhca exec`, `inspect`, `fault` and the like find the cluster under this name
         #[arg(long, value_parser = parse_name)]
         name: Option<String>,
-        /// At the end, say what would limit COMMAND on the profile's card (or on cib), and what to change
-        #[arg(long, conflicts_with = "server")]
-        advise: bool,
+        /// At the end, say what would limit COMMAND on each CARD, and what to change [default: the profile, or cx6]
+        #[arg(long, conflicts_with = "server", value_name = "CARD,...", num_args = 0..=1, require_equals = true, value_delimiter = ',')]
+        advise: Option<Vec<PathBuf>>,
         /// The program and its arguments, which arrive exactly as given
         #[arg(required = true, trailing_var_arg = true)]
         command: Vec<OsString>,
@@ -113,7 +113,12 @@ pub(crate) enum Command {
     Inspect(InspectOptions),
     /// Make the running cluster fail; with no rule, list those in force
     #[command(after_help = tools::RULES)]
-    Fault(FaultOptions),
+    Fault {
+        #[command(flatten)]
+        name: Name,
+        #[command(flatten)]
+        options: FaultOptions,
+    },
     /// Rebuild the driver and the provider, and swap them into the running cluster
     Reload {
         #[command(flatten)]
@@ -157,7 +162,7 @@ pub(crate) enum Command {
         root: PathBuf,
         /// Where to write the files, as they lie below / [default: ROOT]
         folder: Option<PathBuf>,
-        /// The source of that rdma-core, as an archive or a folder [default: ROOT's apt fetches it]
+        /// The source of that rdma-core, as an archive or a folder [default: vhca fetches it]
         #[arg(long, value_name = "PATH")]
         source: Option<PathBuf>,
     },
@@ -168,6 +173,9 @@ pub(crate) enum Command {
         /// The accelerator that you mean to ask for
         #[arg(long, env = "VHCA_ACCEL")]
         accel: Option<Accel>,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
     },
     /// Delete everything that set-up made
     Clean,
@@ -176,6 +184,9 @@ pub(crate) enum Command {
     Bench(BenchOptions),
     /// Time a program on a model of a real card, with no VM or set-up
     Experiment(ExperimentOptions),
+    /// Fit a profile to a real card, or show what perftest would measure on one
+    #[command(subcommand)]
+    Profile(ProfileCommand),
     /// Print the script with which a shell completes vhca's commands
     Completions {
         /// The shell
@@ -231,7 +242,7 @@ pub(crate) struct SetupOptions {
     /// The Debian mirror to install from, from now on [default: Debian's]
     #[arg(long, env = "VHCA_MIRROR", hide_env_values = true, value_name = "URL")]
     pub(crate) mirror: Option<String>,
-    /// Also install these: mpi, storage, debug, driver, kernel, or any Debian package
+    /// Also install these: mpi, storage, debug, images, driver, kernel, or any Debian package
     #[arg(long, value_name = "NAME,...", value_delimiter = ',', value_parser = parse_package)]
     pub(crate) with: Vec<String>,
     /// Take the set-up from an archive of --export, which may be a URL
@@ -254,6 +265,11 @@ pub(crate) enum FileServer {
         root: PathBuf,
         boot: PathBuf,
         settings: PathBuf,
+        /// The folder of `--root`
+        #[arg(long)]
+        own: Option<PathBuf>,
+        #[arg(long)]
+        hidden: Vec<PathBuf>,
     },
     Shared {
         #[command(flatten)]

@@ -1,4 +1,4 @@
-//! The options that bring a user's project into the guests: its folders, variables and ports.
+//! The options that bring a user's project into the guests: its root, folders, variables and ports.
 
 use std::{
     env,
@@ -18,6 +18,9 @@ use super::values::parse_node;
 
 #[derive(Args, Clone, Default)]
 pub(crate) struct ProjectOptions {
+    /// Run COMMAND in this root file system, which is never changed. / is the host's own
+    #[arg(long, value_name = "FOLDER|ARCHIVE|docker://IMAGE", value_parser = OsStringValueParser::new().map(RootSource::parse))]
+    pub(crate) root: Option<RootSource>,
     /// Share FOLDER too, at the same path, and with :ro only for reading. Can be repeated
     #[arg(long, value_name = "FOLDER[:ro]", value_parser = OsStringValueParser::new().map(Share::parse))]
     pub(crate) share: Vec<Share>,
@@ -62,6 +65,24 @@ impl Variable {
             ));
         }
         Ok(Self { name, value: parts.next().map(|value| OsStr::from_bytes(value).into()) })
+    }
+}
+
+/// Where the root of `--root` comes from.
+#[derive(Clone)]
+pub(crate) enum RootSource {
+    /// A folder or an archive.
+    Path(PathBuf),
+    /// An image, with its `docker://`.
+    Registry(String),
+}
+
+impl RootSource {
+    fn parse(text: OsString) -> Self {
+        match text.to_str().filter(|text| text.starts_with("docker://")) {
+            Some(reference) => Self::Registry(reference.into()),
+            None => Self::Path(text.into()),
+        }
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::{ffi::OsString, path::PathBuf, time::Duration};
 
-use clap::{Args, Subcommand, builder::FalseyValueParser, value_parser};
+use clap::{Args, Parser, Subcommand, builder::FalseyValueParser, value_parser};
 use serde::{Deserialize, Serialize};
 use tracing_subscriber::filter::LevelFilter;
 use vhca_faults::Rule;
@@ -17,12 +17,13 @@ use crate::exit::BadOption;
 pub(super) const RULES: &str = "\
 Packets:  drop=2%  duplicate=1%  delay=5%,by=1ms  reorder=5%  corrupt=1%[,crc=good]
           chosen by link=NAME[:PORT], from=HCA, to=HCA, qp=N, opcode=write
-Links:    link-down=node1[,for=2s]  link-up=node1
+Links:    link-down=node1[,for=2s]  link-up=node1  partition=node1,from=node0
+Nodes:    crash=node1[,for=5s]  pause=node1,for=5s
 Devices:  fail-command[=CREATE_CQ]  hang-command  lose-interrupt  fail-dma[=wqe]  fatal  remove
 Verbs:    fail-registration=ENOMEM  fail-qp=EIO  fail-request=REM_ACCESS_ERR  event=QP_FATAL
           chosen by hca=NAME
-When:     nth=N, after=N, every=N, count=N, chance=P%, seed=N
-          for link-down, link-up, fatal, remove and event: at=TIME, every=TIME, count=N";
+When:     at=TIME, for=TIME, after=N; and nth=N, every=N, count=N, chance=P%, seed=N, or
+          for link-down, link-up, crash, pause, fatal, remove and event: every=TIME, count=N";
 
 #[derive(Args, Clone)]
 pub(crate) struct ProbeOptions {
@@ -106,21 +107,37 @@ pub(crate) struct TopOptions {
     /// End after this many views
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..))]
     pub(crate) count: Option<u64>,
+    /// Print each view as a line of JSON
+    #[arg(long)]
+    pub(crate) json: bool,
 }
 
 #[derive(Args)]
 pub(crate) struct FaultOptions {
-    #[command(flatten)]
-    pub(crate) name: Name,
     /// The rules to add
     #[arg(value_name = "RULE")]
     pub(crate) rules: Vec<Rule>,
-    /// First remove every rule, bring the links up and put the HCAs back
+    /// First remove the rule with this text, and repair what it has broken. Can be repeated
+    #[arg(long, value_name = "RULE", conflicts_with = "clear")]
+    pub(crate) remove: Vec<Rule>,
+    /// First remove every rule, and repair all
     #[arg(long)]
     pub(crate) clear: bool,
+    /// Then wait until the nodes that are down for a time are back
+    #[arg(long)]
+    pub(crate) wait: bool,
     /// Print the rules in force as JSON
     #[arg(long)]
     pub(crate) json: bool,
+}
+
+/// The command `vhca` of a guest, which acts on that guest's own cluster
+#[derive(Parser)]
+#[command(name = "vhca", no_binary_name = true, bin_name = "vhca")]
+pub(crate) enum GuestCommand {
+    /// Make this cluster fail; with no rule, list those in force
+    #[command(after_help = RULES)]
+    Fault(FaultOptions),
 }
 
 #[derive(Args)]

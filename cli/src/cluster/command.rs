@@ -5,16 +5,17 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use rustix::process::Signal;
 
-use super::{Cluster, agent::Answer, node::Node, session::Session};
+use super::{
+    Cluster,
+    login::{GRACE, Session},
+    node::{Answer, Node},
+};
 use crate::{
     exit::TimedOut,
     progress::say,
     signals::{self, Interrupted, Stopwatch},
     stream::limit_write_timeout,
 };
-
-/// The time that a command gets after a signal, to write its report and end.
-pub(super) const GRACE: Duration = Duration::from_secs(10);
 
 impl Cluster {
     /// Runs the command given at the boot on node0, and returns its exit status.
@@ -30,6 +31,7 @@ impl Cluster {
                 _ => Signal::TERM.as_raw(),
             },
         };
+        self.release_nodes();
         match stop_command(&mut self.nodes[0], &mut session, signal) {
             Ok(Some(status)) if outcome.as_ref().is_err_and(|error| error.is::<TimedOut>()) => {
                 return self.confirm(status);

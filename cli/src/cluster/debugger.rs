@@ -4,7 +4,7 @@ use std::{ffi::OsString, os::unix::process::CommandExt, process::Command};
 
 use anyhow::{Context, Result, ensure};
 
-use super::{shares::working_directory, ssh::Login};
+use super::{login::Login, shares::working_directory};
 use crate::{
     cache::Cache,
     process,

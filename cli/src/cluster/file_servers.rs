@@ -11,7 +11,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use rustix::process::{Signal, set_parent_process_death_signal};
-use vhca_file_server::{Private, Root, SharedFolder, Shares};
+use vhca_file_server::{ForeignTree, Private, Resolution, Root, SharedFolder, Shares};
 
 use super::{
     Plan,
@@ -39,12 +39,19 @@ pub(super) fn start(plan: &Plan, folder: &RunFolder, node: u8, log: &File) -> Re
     };
 
     let installation = &plan.installation;
-    let root = vec![
+    let mut root = vec![
         "root".into(),
         (&installation.root).into(),
         (&installation.boot).into(),
         guest_files::settings(node).into(),
     ];
+    if let Some((_, own)) = &plan.own_root {
+        root.extend(["--own".into(), (&own.folder).into()]);
+        let hidden = own.hidden_folders().into_iter().chain(private_paths());
+        // An unpacked image lies in the cache.
+        let hidden = hidden.filter(|path| !own.folder.starts_with(path));
+        root.extend(hidden.flat_map(|path| ["--hidden".into(), path.into()]));
+    }
 
     let top = plan.shares.as_ref().map_or(folder.path().join("work"), |it| it.top().into());
     fs::create_dir_all(&top)?;
@@ -75,17 +82,25 @@ pub(crate) fn serve(server: FileServer) -> Result<()> {
     rustix::thread::set_name(c"vhca-files")?;
     let listener = io::stdin().as_fd().try_clone_to_owned()?.into();
     match server {
-        FileServer::Root { root, boot, settings } => {
+        FileServer::Root { root, boot, settings, own, hidden } => {
             let guest = Path::new("/opt/vhca");
             let owners = fs::read(root.join(OWNERS))
                 .context("cannot read the owners of the root's files")?;
             let mounts = [
+                (guest.join("busybox"), root.join("usr/bin/busybox")),
                 ("/".into(), root),
-                (guest.into(), guest_files::FOLDER.into()),
+                (guest.into(), folder::GUEST_FOLDER.into()),
                 (guest.join(guest_files::BOOT), boot),
                 (guest.join("settings"), settings),
             ];
-            let root = Root::new(mounts, &owners).context("cannot open the guests' root")?;
+            let mut root = Root::new(mounts, &owners).context("cannot open the guests' root")?;
+            if let Some(folder) = own {
+                let resolve = |path: &PathBuf| Ok(Resolution::of(path)?.target);
+                let hidden = hidden.iter().map(resolve).collect::<io::Result<_>>()?;
+                let is_public_only = folder == Path::new("/");
+                let own = ForeignTree { folder, hidden, is_public_only };
+                root.mount_foreign(guest.join(guest_files::OWN_ROOT), own);
+            }
             Ok(vhca_file_server::serve(root, listener, PathBuf::new())?)
         }
         FileServer::Shared { project, node, owner, folder, private: paths } => {

@@ -18,6 +18,8 @@ use crate::process::CleanupGuard;
 
 /// The start of every such folder's name, by which the file servers hide them from guests.
 pub(super) const PREFIX: &str = "vhca-cluster-";
+/// The folder, within the cluster's, that becomes /opt/vhca.
+pub(super) const GUEST_FOLDER: &str = "guest";
 
 pub(super) struct RunFolder {
     folder: TempDir,

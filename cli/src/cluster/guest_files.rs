@@ -13,25 +13,31 @@ use std::{
 
 use anyhow::Result;
 
-use super::{Plan, debugger, folder::RunFolder, network, shares, ssh};
+use super::{
+    Plan, debugger,
+    folder::{GUEST_FOLDER, RunFolder},
+    login, network, shares,
+};
 use crate::{
     assets::{self, install},
     setup::{Built, Installation, Interface},
 };
 
-/// The folder, within the cluster's, that becomes /opt/vhca.
-pub(super) const FOLDER: &str = "guest";
 /// Where the unpacked kernel and modules appear in /opt/vhca.
 pub(super) const BOOT: &str = "boot";
+/// Where the root of `--root` appears in /opt/vhca, read-only.
+pub(super) const OWN_ROOT: &str = "image";
 /// Where the nodes work if they share no folder of the user's.
 const OWN_WORKDIR: &str = "/work";
 
 pub(super) fn write(plan: &Plan, folder: &RunFolder, command: &[OsString]) -> Result<()> {
-    let guest = folder.path().join(FOLDER);
+    let guest = folder.path().join(GUEST_FOLDER);
     assets::unpack("qemu-config/guest", &guest)?;
     let Installation { root, driver, provider, interface, sources, .. } = &plan.installation;
     write_components(interface, &guest, driver, provider)?;
     fs::write(folder.path().join(debugger::SYMBOLS), &driver.with_symbols)?;
+    // The root's server puts the static busybox here, for the scripts that run in any root.
+    install(&guest.join("busybox"), b"")?;
     // The init copies `dev` and `run` along with `etc`, which spares it five programs.
     for folder in [BOOT, "dev", "dev/pts", "dev/shm", "run/lock", "run/sshd"] {
         let path = guest.join(folder);
@@ -53,14 +59,24 @@ pub(super) fn write(plan: &Plan, folder: &RunFolder, command: &[OsString]) -> Re
     let words = command.iter().map(|argument| [argument.as_bytes(), b"\0"].concat());
     let arguments: Vec<u8> = words.flatten().collect();
     install(&guest.join("command"), &arguments)?;
-    let assigned = plan.options.project.variables();
-    let environment: Vec<u8> = assigned
+    let of_image = plan.own_root.iter().flat_map(|(_, root)| root.variables());
+    let environment: Vec<u8> = of_image
+        .map(|(name, value)| (name, value.into()))
+        .chain(plan.options.project.variables())
         .flat_map(|(name, value)| [name.as_bytes(), b"=", value.as_bytes(), b"\0"].concat())
         .collect();
     install(&guest.join("environment"), &environment)?;
+    if let Some((provider, root)) = &plan.own_root {
+        // The node's overlay of that root is mounted on `root`, and its own system on `system`.
+        for folder in [OWN_ROOT, "root", "system"] {
+            fs::create_dir(guest.join(folder))?;
+        }
+        install(&guest.join("provider").join(&provider.file), &provider.bytes)?;
+        install(&guest.join("provider/settings"), format!("/{}", root.settings()).as_bytes())?;
+    }
 
-    let host_key = format!("{FOLDER}/etc/ssh/ssh_host_ed25519_key");
-    ssh::make_host_key(root, folder.path(), &host_key)?;
+    let host_key = format!("{GUEST_FOLDER}/etc/ssh/ssh_host_ed25519_key");
+    login::make_host_key(root, folder.path(), &host_key)?;
     install(&guest.join("etc/apt/sources.list"), sources.as_bytes())?;
     install(&guest.join("etc/hosts"), network::hosts(&plan.options).as_bytes())?;
     install(&guest.join("etc/resolv.conf"), network::resolver(&plan.options).as_bytes())?;

@@ -1,25 +1,22 @@
 //! A running cluster: the device model in this process, and a QEMU for each node.
 
-mod agent;
 mod boot;
 mod checkpoint;
 mod clock;
 mod command;
 pub(crate) mod debugger;
-pub(crate) mod exec;
 pub(crate) mod file_servers;
 pub(crate) mod folder;
 mod forwards;
 mod guest_files;
+pub(crate) mod login;
 mod network;
 mod node;
 mod plan;
-mod prefixed;
 mod qemu;
 pub(crate) mod reload;
-mod session;
+mod restarts;
 mod shares;
-pub(crate) mod ssh;
 mod waits;
 
 use std::{
@@ -33,13 +30,18 @@ use anyhow::{Context, Result, bail, ensure};
 use vhca_fabric::{Lan, Phase};
 use vhca_server::Server;
 
-use self::{agent::Answer, folder::RunFolder, node::Node, ssh::Login};
-pub(crate) use self::{plan::Plan, session::Session, shares::Shares};
+use self::{
+    folder::RunFolder,
+    login::Login,
+    node::{Answer, FaultPort, Node},
+};
+pub(crate) use self::{login::Session, plan::Plan, shares::Shares};
 use crate::{
     device::Device,
     exit::TimedOut,
     host::accel::{Accel, KvmFailed},
     hosts,
+    power::Power,
     process::{Process, exit_code},
     progress::{Progress, say},
     signals::{self, Stopwatch},
@@ -52,9 +54,9 @@ const SHUTDOWN_SILENCE: Duration = Duration::from_secs(20);
 
 /// Dropping a cluster ends the nodes, and then removes their folder.
 pub(crate) struct Cluster {
-    /// The connections that `vhca exec` shares.
-    masters: Vec<Process>,
+    /// This host's nodes that have power, in order.
     nodes: Vec<Node>,
+    power: Power,
     device: Device,
     folder: RunFolder,
     plan: Plan,
@@ -70,14 +72,22 @@ impl Cluster {
         let sockets = (0..plan.device.topology.local_hcas().count())
             .map(|hca| folder.listen(&format!("hca{hca}")))
             .collect::<Result<_>>()?;
-        let device = plan.device.start(plan.options.sm.addressing(), sockets)?;
+        let power = Power::new(!plan.is_kept);
+        let device =
+            plan.device.start(plan.options.sm.addressing(), sockets, Some(power.clone()))?;
+        let server = plan.options.server.is_empty().then(|| device.server.clone());
+        let port = FaultPort { server, power: power.clone() };
+        for node in plan.device.topology.own_nodes() {
+            port.clone().serve(folder.listen(&format!("node{node}.faults"))?)?;
+        }
+        device.server.serve_kicks(folder.listen("kicks")?)?;
         device.server.serve_ethernet(Lan::Management, folder.listen(network::MANAGEMENT)?)?;
         if plan.is_roce() {
             device.server.serve_ethernet(Lan::Data, folder.listen(network::DATA)?)?;
         }
         let mut cluster = Self {
-            masters: Vec::new(),
             nodes: Vec::new(),
+            power,
             device,
             folder,
             plan,
@@ -120,7 +130,15 @@ impl Cluster {
     ) -> Result<()> {
         self.nodes.clear();
         for number in self.plan.device.topology.own_nodes() {
-            self.nodes.push(Node::start(&self.plan, &self.folder, number, checkpoint)?);
+            fs::remove_file(self.login().console(number)?).ok();
+            self.power.switch_on(number);
+            self.nodes.push(Node::start(
+                &self.plan,
+                &self.folder,
+                &self.power,
+                number,
+                checkpoint,
+            )?);
         }
         self.await_boot(progress, false)
     }
@@ -142,17 +160,13 @@ impl Cluster {
             as_user: self.plan.options.user,
             guest: self.plan.options.guest.clone(),
             boot: self.plan.installation.boot.clone(),
+            has_own_root: self.plan.own_root.is_some(),
             has_own_server: !self.plan.options.server.is_empty(),
         }
     }
 
-    /// Begins to connect to each node, so that `vhca exec` need not.
-    pub(crate) fn open_masters(&mut self) -> Result<()> {
-        let (login, log) = (self.login(), File::create(self.folder.path().join("masters.log"))?);
-        for &node in login.nodes() {
-            self.masters.push(Process::background(&mut login.master(node)?, &log)?);
-        }
-        Ok(())
+    pub(crate) fn power(&self) -> Power {
+        self.power.clone()
     }
 
     /// Puts the rules of `--fault` in force.
@@ -238,8 +252,15 @@ impl Cluster {
         })
     }
 
+    /// Lets the paused nodes run, and ends those that are booting again, since neither would answer.
+    fn release_nodes(&mut self) {
+        self.nodes.retain(|node| node.is_ready);
+        self.nodes.iter().for_each(|node| self.power.release(node.number));
+    }
+
     /// Has each node end its processes and write back what they have stored in the shared folder.
     fn finish_nodes(&mut self) -> Result<()> {
+        self.release_nodes();
         let mut busy: Vec<_> = self.nodes.iter_mut().collect();
         busy.iter_mut().for_each(|node| node.ask("finish"));
         signals::wait_for_clean_up(|| {
@@ -259,6 +280,6 @@ impl Cluster {
     /// Fails if a node has died, and keeps the counters' file current.
     fn check(&mut self) -> Result<()> {
         self.device.refresh_stats();
-        self.nodes.iter_mut().try_for_each(Node::check)
+        self.tend_nodes()
     }
 }

@@ -65,7 +65,7 @@ pub(super) fn qemu_arguments(plan: &Plan, node: u8) -> Vec<String> {
     arguments.into_iter().flat_map(|(option, value)| [option.into(), value]).collect()
 }
 
-fn netdevs(plan: &Plan, node: u8) -> impl Iterator<Item = (usize, Mac)> {
+pub(super) fn netdevs(plan: &Plan, node: u8) -> impl Iterator<Item = (usize, Mac)> {
     plan.device.topology.macs_of(node).enumerate().filter(|_| plan.is_roce())
 }
 

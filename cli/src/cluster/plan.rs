@@ -12,7 +12,7 @@ use crate::{
     device::DevicePlan,
     exit::BadOption,
     host::{accel::Accel, limits, resources},
-    setup::{Installation, Setup, Sources},
+    setup::{Installation, OwnProvider, OwnRoot, Setup, Sources},
     stream::limit_write_timeout,
 };
 
@@ -25,6 +25,10 @@ pub(crate) struct Plan {
     /// The ports of `--forward`, until the nodes have booted.
     pub(super) listeners: Vec<(Forward, TcpListener)>,
     pub(super) installation: Installation,
+    /// The root of `--root`, with its provider.
+    pub(super) own_root: Option<(OwnProvider, OwnRoot)>,
+    /// The cluster is that of `vhca up`, and has no command on node0.
+    pub(super) is_kept: bool,
 }
 
 impl Plan {
@@ -34,7 +38,18 @@ impl Plan {
         options: ClusterOptions,
         shares: Option<Shares>,
     ) -> Result<Self> {
-        Self::with(options, shares, |guest| Setup::new(cache, None).ensure_for(guest))
+        let (setup, source) = (Setup::new(cache, None), options.project.root.clone());
+        let mut own_root = None;
+        let plan = Self::with(options, shares, |guest| {
+            // This may add packages, which cannot be done once the installation is in use.
+            if let Some(source) = &source {
+                let root = setup.open_root(source)?;
+                root.require_shell()?;
+                own_root = Some((setup.provider_for(&root)?, root));
+            }
+            setup.ensure_for(guest)
+        })?;
+        Ok(Self { own_root, ..plan })
     }
 
     /// Like [`Plan::new`], with the set-up that `install` returns.
@@ -76,7 +91,20 @@ impl Plan {
         guest.driver = guest.driver.as_deref().map(Sources::check_driver).transpose()?;
         guest.kernel = guest.kernel.as_deref().map(std::path::absolute).transpose()?;
         let installation = install(guest)?;
-        Ok(Self { options, device, accel, shares, listeners, installation })
+        Ok(Self {
+            options,
+            device,
+            accel,
+            shares,
+            listeners,
+            installation,
+            own_root: None,
+            is_kept: false,
+        })
+    }
+
+    pub(crate) fn kept(self) -> Self {
+        Self { is_kept: true, ..self }
     }
 
     pub(super) fn is_roce(&self) -> bool {

@@ -13,6 +13,10 @@ use crate::{
     setup::INITRAMFS,
 };
 
+/// The PCI slots of the host bridge, and of the virtio devices in `node.args`. QEMU puts the RoCE
+/// ports' netdevs in the next ones, and the HCAs follow those.
+const FIXED_SLOTS: usize = 5;
+
 /// The QEMU of `node`, which boots the kernel unless it has a checkpoint to resume from.
 pub(super) fn of_node(
     plan: &Plan,
@@ -36,12 +40,14 @@ pub(super) fn of_node(
     }
     let sections = [
         Some("[node]"),
+        options.server.is_empty().then_some("[kicks]"),
         checkpoint.map(|_| "[resume]"),
         options.guest.iommu.then_some("[iommu]"),
         options.guest.gdb.then_some("[gdb]"),
     ];
     let local = plan.device.topology.local_hcas().enumerate();
     let hcas: Vec<_> = local.filter(|&(_, owner)| owner == node).map(|(hca, _)| hca).collect();
+    let first_slot = FIXED_SLOTS + network::netdevs(plan, node).count();
     let mut own_lines = Vec::new();
     for line in lines(plan, &sections.into_iter().flatten().collect::<Vec<_>>())? {
         let line = line
@@ -49,7 +55,9 @@ pub(super) fn of_node(
             .replace("{node_hex}", &format!("{node:02x}"))
             .replace("{server}", if options.server.is_empty() { "hca" } else { "server" });
         if line.contains("{hca}") {
-            own_lines.extend(hcas.iter().map(|hca| line.replace("{hca}", &hca.to_string())));
+            own_lines.extend((first_slot..).zip(&hcas).map(|(slot, hca)| {
+                line.replace("{hca}", &hca.to_string()).replace("{slot}", &format!("{slot:x}"))
+            }));
         } else {
             own_lines.push(line);
         }

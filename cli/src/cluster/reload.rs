@@ -9,7 +9,7 @@ use std::{
 
 use anyhow::{Result, ensure};
 
-use super::{debugger, guest_files, ssh::Login};
+use super::{debugger, folder::GUEST_FOLDER, guest_files, login::Login};
 use crate::{
     cache::Cache,
     process::{Process, tail},
@@ -23,6 +23,10 @@ const LINES_ON_FAILURE: usize = 30;
 /// Nothing changes on the nodes unless both the driver and the provider build.
 pub(crate) fn reload(cache: &Cache, login: &Login, source: Option<PathBuf>) -> Result<()> {
     let start = Instant::now();
+    ensure!(
+        !login.has_own_root,
+        "a cluster with --root has a provider of its own, which cannot be reloaded; start it anew"
+    );
     if let Some(source) = &source {
         ensure!(Sources::is_checkout(source), "{} is not a checkout of vhca", source.display());
     }
@@ -39,9 +43,8 @@ pub(crate) fn reload(cache: &Cache, login: &Login, source: Option<PathBuf>) -> R
     let [driver, provider] = setup.build_both(&recipe)?;
 
     // The guests cache what they have read, so the files need a folder that they have never seen.
-    let folder = tempfile::Builder::new()
-        .prefix("reload-")
-        .tempdir_in(login.folder.join(guest_files::FOLDER))?;
+    let folder =
+        tempfile::Builder::new().prefix("reload-").tempdir_in(login.folder.join(GUEST_FOLDER))?;
     guest_files::write_components(&Interface::stock(cache)?, folder.path(), &driver, &provider)?;
     fs::write(login.folder.join(debugger::SYMBOLS), &driver.with_symbols)?;
     let name = folder.path().file_name().unwrap_or_default().display();

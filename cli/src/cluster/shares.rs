@@ -10,7 +10,7 @@ use anyhow::{Context, Result, bail, ensure};
 use vhca_file_server::share_name;
 
 use crate::{
-    args::Share,
+    args::{ProjectOptions, RootSource, Share},
     cache::{CONTENTS, Cache},
     exit::BadOption,
     files,
@@ -37,13 +37,23 @@ pub(crate) struct Shares {
 }
 
 impl Shares {
-    /// Shares the caller's directory, for writing unless `asked` names it, and `asked`.
-    pub(crate) fn new(cache: &Cache, asked: &[Share]) -> Result<Self> {
+    /// Shares the caller's directory, for writing unless `--share` names it, and those of `--share`.
+    pub(crate) fn new(cache: &Cache, project: &ProjectOptions) -> Result<Self> {
         let workdir = working_directory()?;
         check_outside_cache(&workdir, cache, "run vhca in another directory")?;
-        let mut list = asked.iter().map(|it| resolve(it, cache)).collect::<Result<Vec<_>>>()?;
+        let mut list =
+            project.share.iter().map(|it| resolve(it, cache)).collect::<Result<Vec<_>>>()?;
         if list.iter().all(|share| share.folder != workdir) {
             list.push(Share { folder: workdir.clone(), is_read_only: false });
+        }
+        // The folder of `--root` must not change through a shared folder above it.
+        if let Some(RootSource::Path(root)) = &project.root
+            && let Ok(folder) = root.canonicalize()
+            && folder.is_dir()
+            && list.iter().any(|share| folder.starts_with(&share.folder))
+            && list.iter().all(|share| share.folder != folder)
+        {
+            list.push(Share { folder, is_read_only: true });
         }
         list.sort();
         list.dedup();

@@ -19,6 +19,10 @@ impl Cluster {
             queues.push(format!("{more} more queues are left out"));
         }
         let mut text = section("The queues stand so:", &queues);
+        for node in self.nodes.iter().filter(|node| self.power.is_paused(node.number)) {
+            text += &format!("\nA fault rule has paused node{}.", node.number);
+        }
+        self.release_nodes();
         self.nodes.iter_mut().for_each(|node| node.ask("stacks"));
         let mut busy: Vec<_> = self.nodes.iter_mut().collect();
         let answered = signals::wait_for(|| {

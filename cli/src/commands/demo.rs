@@ -6,7 +6,7 @@ use super::measure::{measure_in, plain_cluster};
 use crate::{
     args::{ClusterOptions, DeviceAndAccel},
     cache::Cache,
-    commands::perftest::{Figure, measure},
+    commands::perftest::{Figure, measure, option_for},
     progress::Progress,
     stream::print,
     table::table,
@@ -24,13 +24,16 @@ const TESTS: [(&str, Figure); 8] = [
 ];
 
 pub(super) fn run(cache: &Cache, machine: DeviceAndAccel) -> Result<()> {
+    let identity = machine.device.config()?.identity;
+    let option = option_for(&identity).unwrap_or_default();
+    let device = String::from_utf8_lossy(&identity.name).replace('\0', "");
     let options = ClusterOptions { nodes: 2, ..plain_cluster(machine) };
     let report = measure_in(cache, options, |cluster| {
         let mut progress = Progress::start("running perftest from node0 to node1");
         let mut rows = vec![["perftest".into(), "result".into()]];
         for (program, figure) in TESTS {
             progress.update(|| program.into());
-            let value = measure(cluster, "node1", program, figure)?.value;
+            let value = measure(cluster, "node1", &format!("{program} {option}"), figure)?.value;
             let decimals = match figure {
                 Figure::Latency => 2,
                 Figure::Bandwidth => 0,
@@ -39,7 +42,7 @@ pub(super) fn run(cache: &Cache, machine: DeviceAndAccel) -> Result<()> {
             rows.push([program.into(), format!("{value:.decimals$} {}", figure.unit())]);
         }
         Ok(format!(
-            "Two nodes under {}, RC over vhca_0. Latencies are medians.\n\n{}",
+            "Two nodes under {}, RC over {device}0. Latencies are medians.\n\n{}",
             cluster.accel().name(),
             table(&rows)
         ))

@@ -1,8 +1,7 @@
 //! `vhca doctor`: what is there and what is missing. The command changes nothing.
 
-use std::fmt::Write;
-
 use anyhow::Result;
+use serde_json::{Map, json};
 
 use crate::{
     cache::Cache,
@@ -19,7 +18,7 @@ use crate::{
 };
 
 /// Returns 1 if the host lacks something that a run needs, and otherwise 0.
-pub(super) fn run(cache: &Cache, wanted: Option<Accel>) -> Result<u8> {
+pub(super) fn run(cache: &Cache, wanted: Option<Accel>, as_json: bool) -> Result<u8> {
     let setup = Setup::new(cache, None);
     let no_namespaces = why_no_namespaces();
     let problem = setup.next_task(Goal::Run).and_then(|task| match Missing::find(task) {
@@ -33,6 +32,7 @@ pub(super) fn run(cache: &Cache, wanted: Option<Accel>) -> Result<u8> {
         Some(problem) => format!("{problem}\n`vhca setup --import FILE` needs none of that."),
         None => "has the tools and the rights".into(),
     };
+    let has_sandbox = no_namespaces.is_none();
     let sandbox = no_namespaces.map_or("bubblewrap".into(), |reason| {
         format!(
             "only QEMU's own, so packages cannot be added and drivers not built, because {reason}"
@@ -70,10 +70,25 @@ pub(super) fn run(cache: &Cache, wanted: Option<Accel>) -> Result<u8> {
         };
         facts.push((step.name(), state));
     }
-    let mut report = String::new();
-    for (name, fact) in facts {
-        writeln!(report, "{name:<12} {}", fact.replace('\n', &format!("\n{:13}", "")))?;
-    }
+    let report = if as_json {
+        let facts: Map<_, _> =
+            facts.into_iter().map(|(name, it)| (name.into(), it.into())).collect();
+        let report = json!({
+            "can_run": problem.is_none(),
+            "is_set_up": pending.is_empty(),
+            "has_sandbox": has_sandbox,
+            "accelerator": Accel::choose(wanted).ok().map(|accel| accel.name().to_lowercase()),
+            "cache": cache.folder().to_string_lossy(),
+            "facts": facts,
+        });
+        format!("{report:#}\n")
+    } else {
+        let indent = format!("\n{:13}", "");
+        facts
+            .iter()
+            .map(|(name, it)| format!("{name:<12} {}\n", it.replace('\n', &indent)))
+            .collect()
+    };
     print(&report)?;
     Ok(problem.is_some().into())
 }

@@ -1,28 +1,33 @@
 //! `vhca fault`: changing and listing the rules of a running cluster.
 
-use anyhow::Result;
-use serde_json::Value;
+use std::{env, os::unix::process::CommandExt, path::Path, process::Command};
 
-use super::format::format_value;
+use anyhow::{Context, Result};
+
 use crate::{
-    args::tools::FaultOptions, cache::Cache, control::Request, exit::BadOption, named::ClusterFile,
-    progress::say, stream::print,
+    args::tools::FaultOptions,
+    control::{Request, faults::Outcome},
+    exit::BadOption,
+    named::ClusterFile,
+    progress::say,
+    signals,
+    stream::print,
 };
 
-pub(super) fn run(cache: &Cache, options: FaultOptions) -> Result<()> {
-    let FaultOptions { name, rules, clear, json } = options;
-    let is_listing = rules.is_empty() && !clear;
-    let mut client = ClusterFile::new(cache, &name.name)?.connect()?;
-    let list = Request::Faults { clear: false, add: Vec::new() };
-    let cleared: Vec<Value> = if clear { client.ask(&list)? } else { Vec::new() };
-    let request = Request::Faults { clear, add: rules.into_iter().map(|rule| rule.text).collect() };
-    let in_force: Value = client.try_ask(&request)?.map_err(BadOption)?;
-    for rule in cleared.iter().filter(|rule| rule["strikes"] == 0) {
-        say(format_args!("the fault rule `{}` never fired", rule["rule"].as_str().unwrap_or("")));
+/// In a guest, the script that runs one of the node's own programs.
+const GUESTS_OWN: &str = "/opt/vhca/outside";
+
+pub(super) fn run(file: &ClusterFile, options: &FaultOptions) -> Result<()> {
+    // With `--env PATH`, a guest may find the host's command before its own.
+    if Path::new(GUESTS_OWN).exists() && !file.is_kept()? {
+        let error = Command::new(GUESTS_OWN).arg("vhca").args(env::args_os().skip(1)).exec();
+        return Err(error).context("cannot run the guest's own vhca");
     }
-    match (json, is_listing) {
-        (true, _) => print(&format!("{in_force:#}\n")),
-        (false, true) => print(&format_value(&in_force, 0)),
-        (false, false) => Ok(()),
+    let mut client = file.connect()?;
+    let outcome: Outcome = client.try_ask(&Request::Faults(options.into()))?.map_err(BadOption)?;
+    outcome.warnings().for_each(say);
+    if options.wait {
+        signals::wait_for(|| Ok(client.ask::<bool>(&Request::NodesAreBack)?.then_some(())))?;
     }
+    print(&outcome.output(options))
 }

@@ -67,8 +67,8 @@ fn keep(cache: &Cache, file: &ClusterFile, options: ClusterOptions) -> Result<()
     set_parent_process_death_signal(Some(Signal::TERM))?;
     rustix::process::setsid()?;
     let _claim = file.claim()?;
-    let shares = Shares::new(cache, &options.project.share)?;
-    let mut cluster = Cluster::boot(Plan::new(cache, options, Some(shares))?, &[])?;
+    let shares = Shares::new(cache, &options.project)?;
+    let mut cluster = Cluster::boot(Plan::new(cache, options, Some(shares))?.kept(), &[])?;
     say(format_args!(
         "up: {}. `vhca ssh` logs in, and `vhca down` shuts down.",
         cluster.login().names()
@@ -78,9 +78,8 @@ fn keep(cache: &Cache, file: &ClusterFile, options: ClusterOptions) -> Result<()
     rustix::stdio::dup2_stdout(File::options().write(true).open("/dev/null")?)?;
     rustix::stdio::dup2_stderr(File::create(file.log())?)?;
     set_parent_process_death_signal(None)?;
-    cluster.open_masters()?;
     cluster.inject_faults()?;
-    file.publish(&cluster.server(), Some(cluster.login()))?;
+    file.publish(&cluster.server(), Some((cluster.login(), cluster.power())))?;
     let outcome = cluster.keep().inspect(|()| {
         format!("the cluster's --timeout passed{}", cluster.describe_waits()).lines().for_each(say);
     });

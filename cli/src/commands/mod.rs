@@ -14,6 +14,7 @@ mod inspect;
 mod kept;
 mod measure;
 mod perftest;
+mod profile;
 mod run;
 mod serve;
 mod setup;
@@ -24,7 +25,7 @@ use anyhow::Result;
 use crate::{
     args::{Command, Name},
     cache::Cache,
-    cluster::{debugger, exec, file_servers, reload},
+    cluster::{debugger, file_servers, login::exec, reload},
     named::ClusterFile,
     process::tether,
     setup::{Goal, OwnRoot, Setup},
@@ -42,11 +43,13 @@ pub(crate) fn dispatch(command: Command) -> Result<u8> {
     match command {
         Command::Run { cluster, name, advise, command } => {
             let name = name.or_else(|| cluster.guest.gdb.then(Name::usual));
-            return run::run(cache, cluster, named(name)?, advise, &command);
+            return run::run(cache, cluster, named(name)?, advise.as_deref(), &command);
         }
         Command::Top(options) => top::run(cache, &options)?,
         Command::Inspect(options) => inspect::run(cache, options)?,
-        Command::Fault(options) => fault::run(cache, options)?,
+        Command::Fault { name, options } => {
+            fault::run(&ClusterFile::new(cache, &name.name)?, &options)?
+        }
         Command::Reload { name, source } => reload::reload(cache, &login(name)?, source)?,
         Command::Gdb { name, node, arguments } => {
             debugger::attach(cache, &login(name)?, node, &arguments)?
@@ -67,11 +70,12 @@ pub(crate) fn dispatch(command: Command) -> Result<u8> {
         Command::Logs { name, node, follow } => {
             clusters::logs(&ClusterFile::new(cache, &name.name)?, node, follow)?
         }
-        Command::Doctor { accel } => return doctor::run(cache, accel),
+        Command::Doctor { accel, json } => return doctor::run(cache, accel, json),
         Command::Down(name) => kept::down(cache, &name.name)?,
         Command::Demo(machine) => demo::run(cache, machine)?,
         Command::Bench(options) => bench::run(cache, options)?,
         Command::Experiment(options) => experiment::run(&options)?,
+        Command::Profile(command) => profile::run(command)?,
         Command::Serve(options) => serve::run(named(options.name.clone())?, options)?,
         Command::Bundle { folder } => bundle::write_bundle(cache, &folder)?,
         Command::Provider { root, folder, source } => {

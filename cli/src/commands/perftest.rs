@@ -1,9 +1,10 @@
 //! Running one of perftest's programs in a cluster, and reading its table.
 
-use std::time::Duration;
+use std::{ffi::OsString, time::Duration};
 
 use anyhow::{Result, bail};
 use serde::Serialize;
+use vhca_abi::command::Identity;
 
 use crate::cluster::Cluster;
 
@@ -11,6 +12,23 @@ use crate::cluster::Cluster;
 const TIMEOUT: Duration = Duration::from_secs(180);
 /// perftest times the CPU's clock after a run. If a busy host spoils that, it prints 0 or "inf".
 const ATTEMPTS: usize = 5;
+
+/// The option without which perftest 25.01 takes an mlx5 card's part id to mean that it has mlx5dv.
+pub(super) fn option_for(identity: &Identity) -> Option<&'static str> {
+    identity.name.starts_with(b"mlx5").then_some("--no_ddp")
+}
+
+/// What to say if `command` fails, since perftest's own message does not name the cause.
+pub(super) fn hint(identity: &Identity, command: &[OsString]) -> Option<String> {
+    let line = command.join(" ".as_ref());
+    let line = line.to_string_lossy();
+    let is_test =
+        |word: &str| word.contains("ib_") && (word.ends_with("_bw") || word.ends_with("_lat"));
+    let option = option_for(identity).filter(|option| !line.contains(option))?;
+    line.split_whitespace().any(is_test).then(|| {
+        format!("if perftest has failed to query device capabilities, give it {option}: the HCA has no mlx5dv")
+    })
+}
 
 /// A kind of measurement, which JSON names by its unit.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]

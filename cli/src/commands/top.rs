@@ -7,6 +7,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use serde_json::{Map, Value, json};
 
 use crate::{
     args::tools::TopOptions,
@@ -24,7 +25,43 @@ use crate::{
 const SHOWN_QPS: usize = 16;
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 
+const PORT_FIELDS: [&str; 4] = ["packets_sent", "bytes_sent", "packets_received", "bytes_received"];
+const QP_FIELDS: [&str; 5] = ["doorbells", "bytes_sent", "cqes", "bytes_received", "cache_misses"];
+const CACHES: [&str; 6] = ["qp", "cq", "key", "srq", "translation", "wqe"];
+const ERROR_FIELDS: [&str; 8] = [
+    "resent_packets",
+    "timeouts",
+    "naks_received",
+    "rnr_naks_received",
+    "failed_wqes",
+    "flushed_wqes",
+    "commands",
+    "faults",
+];
+
 impl Sample {
+    /// The growth of the counters, and not their rates, so that a program can add views up.
+    fn json_since(&self, before: &Self) -> String {
+        fn objects(fields: &[impl ToString], rows: &Rows) -> Vec<Map<String, Value>> {
+            let object = |(name, counts): &(String, Vec<u64>)| {
+                let counts =
+                    fields.iter().zip(counts).map(|(field, n)| (field.to_string(), json!(n)));
+                [("name".into(), json!(name))].into_iter().chain(counts).collect()
+            };
+            rows.iter().map(object).collect()
+        }
+        let cache_fields = CACHES.map(|cache| [format!("{cache}_hits"), format!("{cache}_misses")]);
+        let view = json!({
+            "seconds": (self.nanoseconds - before.nanoseconds) as f64 / 1e9,
+            "ports": objects(&PORT_FIELDS, &growth(&self.ports, &before.ports)),
+            "qps": objects(&QP_FIELDS, &growth(&self.qps, &before.qps)),
+            "caches": objects(cache_fields.as_flattened(), &growth(&self.caches, &before.caches)),
+            "errors": objects(&ERROR_FIELDS, &growth(&self.errors, &before.errors)),
+            "latest": self.latest,
+        });
+        format!("{view}\n")
+    }
+
     fn view_since(&self, before: &Self) -> String {
         let seconds = (self.nanoseconds - before.nanoseconds).max(1) as f64 / 1e9;
         // The second and the fourth column count bytes.
@@ -60,7 +97,7 @@ impl Sample {
             section(&ports, &growth(&self.ports, &before.ports), rates),
             section(&queues, &qps, rates),
             section(
-                &["cache hits", "qp", "cq", "key", "srq", "translation", "wqe"],
+                &[&["cache hits"][..], &CACHES].concat(),
                 &growth(&self.caches, &before.caches),
                 |counts| counts.chunks(2).map(share).collect(),
             ),
@@ -108,7 +145,10 @@ pub(super) fn run(cache: &Cache, options: &TopOptions) -> Result<()> {
             0 => "",
             _ => "\n",
         };
-        let view = format!("{lead}{}", now.view_since(&before));
+        let view = match options.json {
+            true => now.json_since(&before),
+            false => format!("{lead}{}", now.view_since(&before)),
+        };
         match Stream::new(io::stdout()).write_all(view.as_bytes()) {
             Err(error) if error.kind() == io::ErrorKind::BrokenPipe => break,
             written => written.context("cannot write the view")?,

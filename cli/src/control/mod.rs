@@ -2,6 +2,7 @@
 //!
 //! Each request and each answer is a line of JSON. Both ends are vhca, so the format can change.
 
+pub(crate) mod faults;
 pub(crate) mod sample;
 
 use std::{
@@ -18,13 +19,12 @@ use std::{
 use anyhow::{Context, Result, anyhow, ensure};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
-use vhca_fabric::{Fabric, Query, Report};
-use vhca_faults::{Rule, RuleError};
-use vhca_hca::{QpCounters, Time};
+use vhca_fabric::{Fabric, Query, Report, Stats};
+use vhca_hca::QpCounters;
 use vhca_server::Server;
 
-use self::sample::Sample;
-use crate::diagnosis::to_json;
+use self::{faults::Change, sample::Sample};
+use crate::{diagnosis::to_json, power::Power};
 
 const MAX_REQUEST_BYTES: u64 = 1 << 20;
 const OTHER_VERSION: &str = "the cluster was started by another version of vhca";
@@ -47,17 +47,23 @@ pub(crate) enum Request {
         hca: Option<String>,
         breaches: bool,
     },
-    /// All the changes are made, or none. The answer lists the rules in force.
-    Faults {
-        clear: bool,
-        add: Vec<String>,
-    },
+    Faults(Change),
+    NodesAreBack,
 }
 
 type Answer = Result<Value, String>;
 
+/// What a client reads as a [`Value`].
+#[derive(Serialize)]
+#[serde(untagged)]
+enum Reply {
+    /// As a `Value`, the counters of many QPs would take tens of MiB, under the fabric's lock.
+    Counters(Stats),
+    Other(Value),
+}
+
 /// Answers clients for as long as the process lives.
-pub(crate) fn serve(server: Server, listener: UnixListener) -> Result<()> {
+pub(crate) fn serve(server: Server, power: Power, listener: UnixListener) -> Result<()> {
     // `--stats` needs the per-QP counters too, so it counts as a sampler that never leaves.
     let has_qp_counters = server.inspect(|fabric| {
         fabric.envs().iter().any(|env| env.with_observer(|_: &QpCounters| ()).is_some())
@@ -72,6 +78,7 @@ pub(crate) fn serve(server: Server, listener: UnixListener) -> Result<()> {
             };
             let mut session = Session {
                 server: server.clone(),
+                power: power.clone(),
                 samplers: Arc::clone(&samplers),
                 is_sampling: false,
             };
@@ -84,6 +91,7 @@ pub(crate) fn serve(server: Server, listener: UnixListener) -> Result<()> {
 
 struct Session {
     server: Server,
+    power: Power,
     samplers: Arc<AtomicUsize>,
     is_sampling: bool,
 }
@@ -101,35 +109,41 @@ impl Session {
         Ok(())
     }
 
-    fn answer(&mut self, request: Request) -> Answer {
-        self.server.clone().update(|fabric, now| match request {
-            Request::Sample => {
-                if !std::mem::replace(&mut self.is_sampling, true)
-                    && self.samplers.fetch_add(1, Ordering::Relaxed) == 0
-                {
-                    fabric.envs().iter_mut().for_each(|env| env.attach(QpCounters::default()));
+    fn answer(&mut self, request: Request) -> Result<Reply, String> {
+        self.server.clone().update(|fabric, now| {
+            let answer = match request {
+                Request::Sample => {
+                    if !std::mem::replace(&mut self.is_sampling, true)
+                        && self.samplers.fetch_add(1, Ordering::Relaxed) == 0
+                    {
+                        fabric.envs().iter_mut().for_each(|env| env.attach(QpCounters::default()));
+                    }
+                    Ok(json!(Sample::take(fabric, now)))
                 }
-                Ok(json!(Sample::take(fabric, now)))
-            }
-            Request::Hosts => Ok(json!(fabric.hosts())),
-            Request::Counters => Ok(json!(fabric.stats())),
-            Request::Findings => to_json(fabric).ok_or("the cluster runs without --check".into()),
-            Request::Waits { hca } => {
-                let waits = fabric.waits(now);
-                of_hca(fabric, hca.as_deref(), &waits)
-            }
-            Request::Inspect { hca, query } => fabric.inspect(hca.as_deref(), query),
-            Request::Reports { hca, breaches } => {
-                fabric.audit(now);
-                let reports = fabric.reports();
-                match breaches {
-                    true => of_hca(fabric, hca.as_deref(), &reports.breaches),
-                    false => of_hca(fabric, hca.as_deref(), &reports.errors),
+                Request::Hosts => Ok(json!(fabric.hosts())),
+                Request::Counters => return Ok(Reply::Counters(fabric.stats())),
+                Request::Findings => {
+                    to_json(fabric).ok_or("the cluster runs without --check".into())
                 }
-            }
-            Request::Faults { clear, add } => {
-                change_rules(fabric, now, clear, &add).map_err(|error| error.to_string())
-            }
+                Request::Waits { hca } => {
+                    let waits = fabric.waits(now);
+                    of_hca(fabric, hca.as_deref(), &waits)
+                }
+                Request::Inspect { hca, query } => fabric.inspect(hca.as_deref(), query),
+                Request::Reports { hca, breaches } => {
+                    fabric.audit(now);
+                    let reports = fabric.reports();
+                    match breaches {
+                        true => of_hca(fabric, hca.as_deref(), &reports.breaches),
+                        false => of_hca(fabric, hca.as_deref(), &reports.errors),
+                    }
+                }
+                Request::Faults(change) => {
+                    change.apply(fabric, now).map(|it| json!(it)).map_err(|error| error.to_string())
+                }
+                Request::NodesAreBack => Ok(json!(self.power.are_all_back())),
+            };
+            answer.map(Reply::Other)
         })
     }
 }
@@ -153,23 +167,6 @@ fn of_hca<'r>(
     hca.iter().try_for_each(|hca| fabric.inspect(Some(hca), Query::Device).map(drop))?;
     let reports = reports.into_iter().filter(|report| hca.is_none_or(|hca| hca == report.hca));
     Ok(json!(reports.collect::<Vec<_>>()))
-}
-
-fn change_rules(
-    fabric: &mut Fabric,
-    now: Time,
-    clear: bool,
-    add: &[String],
-) -> Result<Value, RuleError> {
-    let rules = add.iter().map(|text| text.parse()).collect::<Result<Vec<Rule>, _>>()?;
-    rules
-        .iter()
-        .try_for_each(|rule| fabric.check_rule(rule).and_then(|()| fabric.check_object(rule)))?;
-    if clear {
-        fabric.clear_rules();
-    }
-    rules.into_iter().try_for_each(|rule| fabric.add_rule(now, rule))?;
-    Ok(json!(fabric.rules()))
 }
 
 /// A connection to a running fabric.

@@ -96,6 +96,14 @@ impl Sandbox {
         self
     }
 
+    /// Makes the root's `folder` empty, unless the sandbox has its own there already.
+    pub(crate) fn hiding(mut self, folder: PathBuf) -> Self {
+        if !PRIVATE.iter().any(|name| folder == Path::new("/").join(name)) {
+            self.command.arg("--tmpfs").arg(folder);
+        }
+        self
+    }
+
     /// Binds each entry of the root's `folder` in its place.
     fn mirror(&mut self, folder: &Path) -> Result<()> {
         let source = self.root.join(folder.strip_prefix("/")?);
@@ -128,8 +136,12 @@ impl Sandbox {
     }
 
     fn with_room_for(mut self, folder: &Path) -> Result<Self> {
-        let in_root =
-            |path: &&Path| path.strip_prefix("/").is_ok_and(|path| self.root.join(path).exists());
+        // An image's symlink may lead to a folder of the host's, which must not be shown.
+        let root = self.root.canonicalize()?;
+        let in_root = |path: &&Path| {
+            let place = root.join(path.strip_prefix("/").unwrap_or(path));
+            place.canonicalize().is_ok_and(|place| place.starts_with(&root))
+        };
         let nearest = folder.ancestors().find(in_root).unwrap_or(folder);
         let is_private = PRIVATE.iter().any(|name| folder.starts_with(Path::new("/").join(name)));
         if nearest != folder
@@ -172,10 +184,15 @@ impl Sandbox {
     pub(crate) fn env(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
         // These variables would act on bubblewrap itself.
         if name == "PATH" || name.starts_with("LD_") {
-            self.command.args(["--setenv", name]).arg(value);
-        } else {
-            self.command.env(name, value);
+            return self.public_env(name, value);
         }
+        self.command.env(name, value);
+        self
+    }
+
+    /// Sets a variable that does not act on bubblewrap itself, but that every user can read.
+    pub(crate) fn public_env(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
+        self.command.args(["--setenv", name]).arg(value);
         self
     }
 
@@ -213,6 +230,16 @@ impl Sandbox {
     pub(crate) fn unprivileged(mut self) -> Self {
         self.command.args(["--cap-drop", "ALL", "--new-session"]);
         self.command.args(["--unshare-uts", "--hostname", "vhca"]);
+        self
+    }
+
+    /// Leaves root only its rights over files, so that a stranger's program cannot undo the mounts.
+    pub(crate) fn without_admin(mut self) -> Self {
+        self.command.args(["--cap-drop", "ALL"]);
+        if host::is_root() {
+            let kept = ["CAP_CHOWN", "CAP_DAC_OVERRIDE", "CAP_FOWNER"];
+            self.command.args(kept.iter().flat_map(|capability| ["--cap-add", capability]));
+        }
         self
     }
 

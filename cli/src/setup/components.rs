@@ -16,7 +16,7 @@ use super::{
     debian::Versions,
     job::{CACHE, Job, all_cores},
     own_kernel::OwnKernel,
-    own_root, rdma_core,
+    rdma_core,
     scratch::Scratch,
     sources::Sources,
     toolchain::{self, kernel_variables},
@@ -66,7 +66,8 @@ impl Component {
         let is_driver = self.product == DRIVER.product;
         let kernel = recipe.kernel.filter(|_| is_driver);
         let foreign = recipe.sources.driver.as_ref().filter(|_| is_driver);
-        let rdma_core = if recipe.is_for_own_root { own_root::FOLDER } else { rdma_core::FOLDER };
+        let rdma_core =
+            if recipe.is_for_own_root { rdma_core::OF_OWN_ROOT } else { rdma_core::FOLDER };
         let variety = format!(
             "{toolchain} {:?} {foreign:?} {} {rdma_core}",
             kernel.map(|kernel| &kernel.build),

@@ -85,6 +85,7 @@ impl Setup<'_> {
         debian::remove_tools(&mut job, &self.versions()?)?;
         let stamps = STEPS.map(Step::stamp);
         let products = [Step::Driver, Step::Provider].map(|step| self.product_name(step));
+        let products: Vec<_> = products.into_iter().chain(self.own_providers()).collect();
         let mut entries = Vec::new();
         let extras = Some(EXTRAS_STAMP).filter(|name| stage.cache.path(name).exists());
         for name in stamps.iter().chain(&products).map(String::as_str).chain(FOLDERS).chain(extras)

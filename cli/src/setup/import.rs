@@ -204,7 +204,7 @@ fn damaged(error: io::Error) -> anyhow::Error {
 }
 
 /// Hands the body of `url` to `read`. curl knows the host's proxies and certificates.
-fn download(url: &str, read: impl FnOnce(&mut dyn Read) -> Result<()>) -> Result<()> {
+pub(super) fn download(url: &str, read: impl FnOnce(&mut dyn Read) -> Result<()>) -> Result<()> {
     needs::supply(Task::Download)?;
     // Every user can read a process's arguments, and the URL may have a password.
     let (settings, mut to_curl) = io::pipe()?;

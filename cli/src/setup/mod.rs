@@ -30,7 +30,7 @@ pub(crate) use self::{
     export::Destination,
     job::CACHE,
     own_kernel::OwnKernel,
-    own_root::{OwnRoot, USUAL_SETTINGS},
+    own_root::{OwnProvider, OwnRoot, USUAL_SETTINGS},
     rdma_core::Interface,
     sources::Sources,
     steps::{Goal, Step},

@@ -1,12 +1,12 @@
 //! The headers that a provider needs, which only rdma-core's source has.
 
-use std::{fs, path::Path};
+use std::{fs, ops::RangeInclusive, path::Path};
 
 use anyhow::{Context, Result, ensure};
 
 use super::{
     debian::{Access, Apt, Mirror, Versions},
-    job::Job,
+    job::{CACHE, Job},
     scratch::Scratch,
     stage,
 };
@@ -14,6 +14,8 @@ use crate::{cache::Cache, sandbox::Sandbox};
 
 /// The cache's folder for the root's own rdma-core.
 pub(super) const FOLDER: &str = "rdma-core";
+/// The cache's folder for a root of the user's, with its headers in `build` and its libraries in `libraries`.
+pub(super) const OF_OWN_ROOT: &str = "work/own-root";
 /// Fetches into this folder the source of the libibverbs of the image at `$1`, by that image's
 /// sources and keys.
 const DOWNLOAD: &str = r#"mkdir -p /tmp/apt/sources /tmp/apt/lists/partial
@@ -31,6 +33,13 @@ $apt source --tar-only --download-only "rdma-core=$version""#;
 /// Where a sandbox has the download, or the source that the user has given. Each has its own /run.
 const GIVEN: &str = "/run/given";
 const IMAGE: &str = "/run/image";
+
+/// These releases share one private interface, but for the builders that [`LATER_BUILDERS`] lists,
+/// and for a last argument of `ibv_cmd_reg_dmabuf_mr` that the older ones ignore.
+const ONE_INTERFACE: RangeInclusive<u32> = 36..=56;
+/// The members that have been added to `ibv_qp_ex`, each with its first release. They move the
+/// members of `verbs_qp` that libibverbs reads.
+const LATER_BUILDERS: [(&str, u32); 2] = [("wr_atomic_write", 44), ("wr_flush", 45)];
 
 /// What a provider is built for.
 pub(crate) struct Interface {
@@ -81,6 +90,27 @@ pub(super) fn prepare_stock(
     unpack_download(job, &downloads, FOLDER)?;
     configure(job, FOLDER)?;
     Ok(version)
+}
+
+/// Whether [`derive_from_stock`] can make the headers of `release`.
+pub(super) fn is_like_stock(cache: &Cache, release: u32) -> Result<bool> {
+    let stock = Interface::stock(cache)?.release;
+    Ok(release <= stock && [release, stock].iter().all(|it| ONE_INTERFACE.contains(it)))
+}
+
+/// Makes the headers of an older `release` in the cache's `folder`, from the set-up's own. Most
+/// roots thus need no source, which their distribution may not have or may have replaced.
+pub(super) fn derive_from_stock(job: &mut Job<'_>, release: u32, folder: &str) -> Result<()> {
+    let builder = |job: &Job<'_>| job.builder(&[FOLDER], folder);
+    let stock = format!("{CACHE}/{FOLDER}/build/include");
+    job.run(builder(job)?.run("mkdir").arg("build"))?;
+    job.run(builder(job)?.run("cp").args(["-RL", &stock, "build"]))?;
+    let mut sed = builder(job)?.run("sed");
+    sed.args(["-i", "-e", &format!(r#"s/\(PACKAGE_VERSION\) ".*"/\1 "{release}.0"/"#)]);
+    for (name, _) in LATER_BUILDERS.iter().filter(|(_, first)| release < *first) {
+        sed.args(["-e", &format!(r"/(\*{name})/,/;/d; /^static inline void ibv_{name}(/,/^}}/d")]);
+    }
+    job.run(sed.args(["build/include/config.h", "build/include/infiniband/verbs.h"]))
 }
 
 /// Fetches the source of the rdma-core of `image` into the cache's `folder`.

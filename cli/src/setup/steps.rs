@@ -255,7 +255,7 @@ impl Setup<'_> {
         match step.component() {
             Some(component) => {
                 let built = self.make(&mut job, component, &Recipe::default())?;
-                self.keep(step, &built.stripped)
+                self.keep(&self.product_name(step), &built.stripped)
                     .with_context(|| format!("cannot write {} to the cache", component.product))?;
             }
             None => stage.write(
@@ -268,12 +268,12 @@ impl Setup<'_> {
     }
 
     /// A product has a name of its own, so it displaces nothing and needs no stage.
-    fn keep(&self, step: Step, bytes: &[u8]) -> Result<()> {
+    pub(super) fn keep(&self, name: &str, bytes: &[u8]) -> Result<()> {
         let new = self.cache.file_in("built", "new")?;
         let mut file = fs::File::create(&new)?;
         file.write_all(bytes)?;
         file.sync_all()?;
-        Ok(fs::rename(new, self.cache.folder().join(self.product_name(step)))?)
+        Ok(fs::rename(new, self.cache.folder().join(name))?)
     }
 
     pub(super) fn read_product(&self, step: Step) -> Result<Built> {

@@ -19,7 +19,8 @@ use crate::{
 pub(super) const RUNS: usize = 5;
 /// The runs of `cost.c`, which is slow.
 const FEW_RUNS: usize = 3;
-const TIMEOUT: Duration = Duration::from_secs(300);
+pub(super) const TIMEOUT: Duration = Duration::from_secs(300);
+pub(super) const BUILD_COST: &str = "gcc -O2 -o /tmp/cost /opt/vhca/cost.c -libverbs";
 /// Soft-RoCE on a link of its own, with frames that hold its largest MTU. Its second GID is the
 /// link's IPv4 address.
 const START_SOFT_ROCE: &str = "modprobe -a dummy rdma_rxe && ip link add roce mtu 9000 type dummy \
@@ -89,7 +90,7 @@ pub(super) fn measure(report: &mut Report, cluster: &mut Cluster) -> Result<()> 
     for test in &TESTS {
         run(report, cluster, test, &mut progress)?;
     }
-    cluster.capture("gcc -O2 -o /tmp/cost /opt/vhca/cost.c -libverbs", TIMEOUT)?;
+    cluster.capture(BUILD_COST, TIMEOUT)?;
 
     let [few, many] = costs(cluster, "qps", [1000, 10_000], &mut progress)?;
     report.add("guest.qp_life.1000", "a QP's life among 1,000", Figure::Latency, &few);

@@ -4,8 +4,10 @@ mod guest;
 mod hosts;
 mod native;
 mod plot;
+mod programs;
 mod report;
 mod roce;
+mod threads;
 
 use anyhow::Result;
 
@@ -14,6 +16,7 @@ use super::measure::{measure_in, plain_cluster};
 use crate::{
     args::{BenchOptions, BenchPart, ClusterOptions, DeviceAndAccel},
     cache::Cache,
+    exit::BadOption,
     plot::PlotFile,
     stream::print,
 };
@@ -26,6 +29,12 @@ fn one_node(machine: DeviceAndAccel) -> ClusterOptions {
 }
 
 pub(super) fn run(cache: &Cache, options: BenchOptions) -> Result<()> {
+    if options.machine.device.identity.is_some() {
+        return Err(BadOption(
+            "--identity changes perftest's code paths; bench takes --profile".into(),
+        )
+        .into());
+    }
     let config = options.machine.device.config()?;
     if options.counted {
         return native::be_counted(config);
@@ -36,15 +45,21 @@ pub(super) fn run(cache: &Cache, options: BenchOptions) -> Result<()> {
     if runs(BenchPart::Native) {
         native::measure(&mut report, config)?;
     }
+    if runs(BenchPart::Threads) {
+        threads::measure(&mut report, config)?;
+    }
     if runs(BenchPart::Guest) {
         let work = |cluster: &mut _| guest::measure(&mut report, cluster);
         measure_in(cache, one_node(options.machine.clone()), work)?;
     }
-    // The parts below have two clusters, which cannot share the files of --stats, --capture and --trace.
+    // The parts below have clusters of their own, which cannot share the files of --stats, --capture and --trace.
     let mut machine = options.machine.clone();
     machine.device.stats = None;
     machine.device.probes.capture = None;
     machine.device.probes.trace.clear();
+    if runs(BenchPart::Programs) {
+        programs::measure(&mut report, cache, &machine)?;
+    }
     if runs(BenchPart::Roce) {
         roce::measure(&mut report, cache, &machine)?;
     }

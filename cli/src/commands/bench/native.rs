@@ -36,7 +36,7 @@ pub(super) fn measure(report: &mut Report, config: Config) -> Result<()> {
 }
 
 /// Repeats `round`, after one for warming up. A round returns a value and a 99th percentile for each test.
-fn rounds<const N: usize>(
+pub(super) fn rounds<const N: usize>(
     mut round: impl FnMut() -> Result<[(f64, Option<f64>); N]>,
 ) -> Result<[Runs; N]> {
     let mut all = [(); N].map(|()| Runs::default());

@@ -123,6 +123,7 @@ fn measure(experiment: &Experiment, profile: &Profile, trials: &[Trial]) -> Resu
         let trial = &trials[index];
         match outcomes {
             Err(Error::TooLarge(text)) => limit = Some(text),
+            Err(Error::Invalid(text)) => bail!(BadOption(text.into())),
             outcomes => points.extend(outcomes?.into_iter().map(|outcome| {
                 let published =
                     published::find(profile, experiment, &trial.settings, outcome.variant);
@@ -148,8 +149,14 @@ fn text(points: &[Point]) -> String {
         rows.push(columns(point, has_published).into_iter().map(|(_, cell)| cell).collect());
     }
     let mut text = table(&rows);
-    if first.outcome.limit.is_some() {
-        text += "\nmops is millions of operations a second. The PCIe transactions are those of one operation.\n";
+    let has = |figure| first.outcome.figures.iter().any(|(name, _)| *name == figure);
+    if has("mops") {
+        let pcie = if has("dma_reads") {
+            " The PCIe transactions are those of one operation."
+        } else {
+            ""
+        };
+        text += &format!("\nmops is millions of operations a second.{pcie}\n");
     }
     if points.iter().filter_map(|point| point.published).any(|it| it.used == Use::Fitted) {
         text += "* The profile is fitted to this figure.\n";

@@ -155,6 +155,7 @@ fn panel(
 fn unit(figure: &str) -> &str {
     match figure {
         "mops" => "millions a second",
+        "gbps" => "Gb/s",
         "us" => "µs",
         "mib" => "MiB",
         "contention" => "busiest uplink / mean",

@@ -44,7 +44,7 @@ pub(super) fn run(named: Option<ClusterFile>, mut options: ServeOptions) -> Resu
     };
     let listeners = options.socket.iter().map(&mut create).collect::<Result<_>>()?;
     let ethernet = options.ethernet.as_ref().map(create).transpose()?;
-    let mut device = plan.start(options.sm.addressing(), listeners)?;
+    let mut device = plan.start(options.sm.addressing(), listeners, None)?;
     ethernet.map(|listener| device.server.serve_ethernet(Lan::Data, listener)).transpose()?;
     device.server.update(|fabric, _| fabric.set_phase(Phase::Ready));
     device.inject_faults()?;

@@ -17,7 +17,7 @@ const MAX_TEXT_LINES: usize = 2000;
 
 /// A line from the guest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Answer {
+pub(crate) enum Answer {
     /// The boot is over.
     Ready,
     /// The command of `vhca run` has not started.
@@ -45,30 +45,30 @@ impl Answer {
     }
 }
 
-pub(super) struct Agent {
+pub(crate) struct Agent {
     listener: UnixListener,
     port: Option<UnixStream>,
     received: Vec<u8>,
     /// The lines of text that have come before an answer.
-    pub(super) text: Vec<String>,
+    pub(crate) text: Vec<String>,
 }
 
 impl Agent {
     /// QEMU connects to `listener` when it starts.
-    pub(super) fn new(listener: UnixListener) -> Result<Self> {
+    pub(crate) fn new(listener: UnixListener) -> Result<Self> {
         listener.set_nonblocking(true)?;
         Ok(Self { listener, port: None, received: Vec::new(), text: Vec::new() })
     }
 
     /// A guest that does not take the request gives no answer, which the caller must expect anyway.
-    pub(super) fn send(&mut self, request: &str) {
+    pub(crate) fn send(&mut self, request: &str) {
         if let Some(port) = &mut self.port {
             port.write_all(format!("{request}\n").as_bytes()).ok();
         }
     }
 
     /// The answers that have come since the last call.
-    pub(super) fn answers(&mut self) -> Vec<Answer> {
+    pub(crate) fn answers(&mut self) -> Vec<Answer> {
         if self.port.is_none() {
             let port = self.listener.accept().ok().map(|(port, _)| port);
             self.port = port.filter(|port| port.set_nonblocking(true).is_ok());

@@ -1,4 +1,7 @@
-//! One node: its QEMU, the two processes that serve its files, and its init's serial port.
+//! One boot of a node: its QEMU, the two processes that serve its files, and its init's serial port.
+
+mod agent;
+mod fault_port;
 
 use std::{
     fs::File,
@@ -9,16 +12,12 @@ use std::{
 
 use anyhow::{Result, anyhow, bail};
 
-use super::{
-    Plan,
-    agent::{Agent, Answer},
-    clock::GuestClock,
-    file_servers,
-    folder::RunFolder,
-    qemu,
-};
+use self::agent::Agent;
+pub(crate) use self::{agent::Answer, fault_port::FaultPort};
+use super::{Plan, clock::GuestClock, file_servers, folder::RunFolder, qemu};
 use crate::{
     host::accel::{Accel, KvmFailed},
+    power::Power,
     process::{Process, exit_code, tail},
 };
 
@@ -27,17 +26,31 @@ const CONSOLE_LINES: usize = 60;
 /// A file server ends when its QEMU does, and the sandbox of that QEMU takes a moment longer.
 const QEMU_EXIT: Duration = Duration::from_secs(3);
 
-pub(super) struct Node {
-    pub(super) number: u8,
+/// An end of a node's QEMU that need not end the cluster.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Restart {
+    #[error("node{0} has crashed, by a fault rule")]
+    Crashed(u8),
+    #[error("node{0} has rebooted")]
+    Rebooted(u8),
+}
+
+pub(crate) struct Node {
+    pub(crate) number: u8,
+    /// The ssh connection that `vhca exec` shares.
+    pub(crate) master: Option<Process>,
+    power: Power,
     qemu: Process,
     accel: Accel,
     file_servers: [Process; 2],
     /// When a file server was first seen to have ended.
     file_server_ended: Option<Instant>,
     agent: Agent,
-    pub(super) is_ready: bool,
+    pub(crate) is_ready: bool,
+    /// The cluster has acted on `is_ready`.
+    pub(crate) has_joined: bool,
     /// The latest answer to the latest request.
-    pub(super) answer: Option<Answer>,
+    pub(crate) answer: Option<Answer>,
     clock: GuestClock,
     /// The time of that answer or that request, by `clock`.
     last_exchange: Duration,
@@ -47,9 +60,10 @@ pub(super) struct Node {
 }
 
 impl Node {
-    pub(super) fn start(
+    pub(crate) fn start(
         plan: &Plan,
         folder: &RunFolder,
+        power: &Power,
         number: u8,
         checkpoint: Option<&Path>,
     ) -> Result<Self> {
@@ -58,10 +72,13 @@ impl Node {
         log.set_len(0)?;
         let file_servers = file_servers::start(plan, folder, number, &log)?;
         let agent = Agent::new(folder.listen(&format!("node{number}.agent"))?)?;
+        power.attach(number, folder.listen(&format!("node{number}.monitor"))?)?;
         let qemu =
             Process::background(&mut qemu::of_node(plan, folder, number, checkpoint)?, &log)?;
         Ok(Self {
             number,
+            master: None,
+            power: power.clone(),
             clock: GuestClock::new(qemu.id()),
             qemu,
             accel: plan.accel,
@@ -69,6 +86,7 @@ impl Node {
             file_server_ended: None,
             agent,
             is_ready: false,
+            has_joined: false,
             answer: None,
             last_exchange: Duration::ZERO,
             console: path("console"),
@@ -77,21 +95,21 @@ impl Node {
     }
 
     /// The time that the guest has had to run.
-    pub(super) fn time(&mut self) -> Duration {
+    pub(crate) fn time(&mut self) -> Duration {
         self.clock.now()
     }
 
     /// Whether QEMU has refused the checkpoint, which to it is an incoming migration.
-    pub(super) fn has_failed_to_resume(&self) -> bool {
+    pub(crate) fn has_failed_to_resume(&self) -> bool {
         tail(&self.log, usize::MAX).contains("migration")
     }
 
-    pub(super) fn console_bytes(&self) -> u64 {
+    pub(crate) fn console_bytes(&self) -> u64 {
         self.console.metadata().map_or(0, |console| console.len())
     }
 
     /// Sends a request to the guest's init. [`Node::check`] takes the answers.
-    pub(super) fn ask(&mut self, request: &str) {
+    pub(crate) fn ask(&mut self, request: &str) {
         self.agent.answers();
         self.agent.send(request);
         self.answer = None;
@@ -99,17 +117,17 @@ impl Node {
     }
 
     /// Takes the text that has come with the answers.
-    pub(super) fn take_text(&mut self) -> Vec<String> {
+    pub(crate) fn take_text(&mut self) -> Vec<String> {
         std::mem::take(&mut self.agent.text)
     }
 
     /// The guest's time since the latest request, or since the guest last answered `Busy`.
-    pub(super) fn silence(&mut self) -> Duration {
+    pub(crate) fn silence(&mut self) -> Duration {
         self.time() - self.last_exchange
     }
 
-    /// Takes the guest's answers. Fails if QEMU or a file server has ended.
-    pub(super) fn check(&mut self) -> Result<()> {
+    /// Takes the guest's answers. Fails if QEMU or a file server has ended, maybe with a [`Restart`].
+    pub(crate) fn check(&mut self) -> Result<()> {
         for answer in self.agent.answers() {
             match answer {
                 Answer::Ready => self.is_ready = true,
@@ -118,6 +136,9 @@ impl Node {
             }
         }
         let qemu = self.qemu.ended()?;
+        if self.power.has_crashed(self.number) {
+            bail!(Restart::Crashed(self.number));
+        }
         if self.accel == Accel::Kvm
             && let Some(failure) = KvmFailed::find(&tail(&self.log, usize::MAX), qemu.is_some())
         {
@@ -141,6 +162,9 @@ impl Node {
             let problem = match (self.is_ready, has_panicked) {
                 (false, _) => "failed to boot",
                 (true, true) => "had a kernel panic",
+                (true, false) if self.power.has_reset(self.number) => {
+                    bail!(Restart::Rebooted(self.number))
+                }
                 (true, false) => "has stopped",
             };
             bail!(self.report(&match status.success() {
@@ -152,7 +176,7 @@ impl Node {
     }
 
     /// Says what went wrong with the node, and what it last printed.
-    pub(super) fn report(&self, problem: &str) -> String {
+    pub(crate) fn report(&self, problem: &str) -> String {
         let mut report = format!("node{} {problem}", self.number);
         for (source, path) in [("Its console", &self.console), ("QEMU's log", &self.log)] {
             let end = tail(path, CONSOLE_LINES);

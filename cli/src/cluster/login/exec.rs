@@ -10,7 +10,7 @@ use std::{
 use anyhow::{Result, bail, ensure};
 use rustix::process::Signal;
 
-use super::{Session, command::GRACE, ssh::Login};
+use super::{GRACE, Login, Session};
 use crate::{
     args::Nodes,
     exit::BadOption,
@@ -40,7 +40,20 @@ struct Jobs<'a> {
 /// Returns the command's status, or on several nodes the first that is not zero.
 pub(crate) fn run(login: &Login, nodes: Option<Nodes>, command: &[OsString]) -> Result<u8> {
     let _deferral = Deferral::new();
-    let mut jobs = Jobs::start(login, nodes, command)?;
+    let chosen = match nodes {
+        Some(Nodes::One(node)) => vec![node],
+        Some(Nodes::All) if !login.nodes().is_empty() => login.nodes().into(),
+        _ => vec![login.choose(None)],
+    };
+    // A node that is down fails the whole, but only after the others have run.
+    let (mut up, mut all_were_up) = (Vec::new(), Ok(()));
+    for node in chosen {
+        match login.check_is_up(node) {
+            Ok(()) => up.push(node),
+            Err(error) => std::mem::replace(&mut all_were_up, Err(error)).unwrap_or_else(say),
+        }
+    }
+    let mut jobs = Jobs::start(login, up, nodes == Some(Nodes::All), command)?;
     if let Err(error) = signals::wait_for(|| jobs.have_ended().map(|it| it.then_some(()))) {
         let Some(&Interrupted(signal)) = error.downcast_ref() else { return Err(error) };
         if !jobs.stop(signal.into())? {
@@ -65,11 +78,16 @@ pub(crate) fn run(login: &Login, nodes: Option<Nodes>, command: &[OsString]) -> 
             say(format_args!("the command has ended with status {status} on node{node}"));
         }
     }
-    Ok(failures.first().map_or(0, |failure| failure.1))
+    all_were_up.map(|()| failures.first().map_or(0, |failure| failure.1))
 }
 
 impl<'a> Jobs<'a> {
-    fn start(login: &'a Login, nodes: Option<Nodes>, command: &[OsString]) -> Result<Self> {
+    fn start(
+        login: &'a Login,
+        nodes: Vec<u8>,
+        is_prefixed: bool,
+        command: &[OsString],
+    ) -> Result<Self> {
         let token = fastrand::u64(..);
         let words = shlex::bytes::try_join(command.iter().map(|word| word.as_bytes()))?;
         if words.len() > MAX_COMMAND_BYTES {
@@ -81,18 +99,13 @@ impl<'a> Jobs<'a> {
         let line = [format!("vhca_exec {token}").into(), OsStr::from_bytes(&words).into()];
         let start = |node| {
             let ssh = login.quick(node, &line)?;
-            let session = match nodes {
-                Some(Nodes::All) => Session::prefixed(node, ssh)?,
-                _ => Session::start_with(login, node, &line, ssh)?,
+            let session = match is_prefixed {
+                true => Session::prefixed(node, ssh)?,
+                false => Session::start_with(login, node, &line, ssh)?,
             };
             Ok(Job { node, session, status: None })
         };
-        let chosen = match nodes {
-            Some(Nodes::One(node)) => vec![node],
-            Some(Nodes::All) if !login.nodes().is_empty() => login.nodes().into(),
-            _ => vec![login.choose(None)],
-        };
-        Ok(Self { login, token, list: chosen.into_iter().map(start).collect::<Result<_>>()? })
+        Ok(Self { login, token, list: nodes.into_iter().map(start).collect::<Result<_>>()? })
     }
 
     fn have_ended(&mut self) -> Result<bool> {

@@ -21,7 +21,7 @@ use rustix::{
     termios::tcgetpgrp,
 };
 
-use super::{prefixed::Prefixed, ssh::Login};
+use super::{Login, prefixed::Prefixed};
 use crate::{
     process::{Process, exit_code},
     signals,
@@ -51,7 +51,7 @@ impl Session {
     }
 
     /// Like [`Session::start`], with the command to use if there is no terminal.
-    pub(super) fn start_with(
+    pub(crate) fn start_with(
         login: &Login,
         node: u8,
         line: &[OsString],
@@ -83,7 +83,7 @@ impl Session {
     }
 
     /// Runs `ssh` with no input, and puts the name of `node` before each line of its output.
-    pub(super) fn prefixed(node: u8, mut ssh: Command) -> Result<Self> {
+    pub(crate) fn prefixed(node: u8, mut ssh: Command) -> Result<Self> {
         let relayed = Arc::<AtomicUsize>::default();
         let [(from_stdout, stdout), (from_stderr, stderr)] = [io::pipe()?, io::pipe()?];
         let relays = vec![
@@ -95,12 +95,12 @@ impl Session {
     }
 
     /// The bytes of output that have been passed on.
-    pub(super) fn relayed(&self) -> usize {
+    pub(crate) fn relayed(&self) -> usize {
         self.relayed.load(Ordering::Relaxed)
     }
 
     /// ssh's exit status, once it has ended and all its output has been passed on.
-    pub(super) fn ended(&mut self) -> Result<Option<u8>> {
+    pub(crate) fn ended(&mut self) -> Result<Option<u8>> {
         let status = self.ssh.ended()?.filter(|_| self.relays.iter().all(JoinHandle::is_finished));
         let Some(status) = status else { return Ok(None) };
         for relay in self.relays.drain(..) {

@@ -1,31 +1,43 @@
 //! Logging in to a node from the host, with the root's own ssh.
 
+pub(crate) mod exec;
+mod prefixed;
+mod session;
+
 use std::{
     ffi::OsString,
+    fs,
     path::{Path, PathBuf},
     process::Command,
+    time::Duration,
 };
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::{guest_files, network};
+pub(crate) use self::session::Session;
+use super::{folder::GUEST_FOLDER, network};
 use crate::{args::tools::GuestOptions, process, sandbox::PortableSandbox, setup::GUEST_USER};
+
+/// The time that a command gets after a signal, to write its report and end.
+pub(super) const GRACE: Duration = Duration::from_secs(10);
 
 /// How to reach a cluster's nodes.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Login {
-    pub(super) root: PathBuf,
+    pub(crate) root: PathBuf,
     /// The nodes are plugged into the user's server, and not into this process's fabric.
     pub(crate) has_own_server: bool,
-    pub(super) folder: PathBuf,
+    /// The cluster has been started with `--root`.
+    pub(crate) has_own_root: bool,
+    pub(crate) folder: PathBuf,
     /// The nodes on this host.
-    pub(super) nodes: Vec<u8>,
-    pub(super) as_user: bool,
+    pub(crate) nodes: Vec<u8>,
+    pub(crate) as_user: bool,
     /// The options that the nodes were started with.
-    pub(super) guest: GuestOptions,
+    pub(crate) guest: GuestOptions,
     /// The folder of the nodes' kernel.
-    pub(super) boot: PathBuf,
+    pub(crate) boot: PathBuf,
 }
 
 impl Login {
@@ -46,27 +58,27 @@ impl Login {
     }
 
     /// Runs a line of shell on `node`, or a shell if `line` is empty, in a terminal.
-    pub(super) fn with_terminal(&self, node: u8, line: &[OsString]) -> Result<Command> {
+    pub(crate) fn with_terminal(&self, node: u8, line: &[OsString]) -> Result<Command> {
         self.ssh(node, line, &["-t"])
     }
 
     /// Runs a line of shell on `node`, with no terminal.
-    pub(super) fn batch(&self, node: u8, line: &[OsString]) -> Result<Command> {
+    pub(crate) fn batch(&self, node: u8, line: &[OsString]) -> Result<Command> {
         self.ssh(node, line, &["-T"])
     }
 
     /// Like [`Login::batch`], but with no handshake while the node's [`Login::master`] runs.
-    pub(super) fn quick(&self, node: u8, line: &[OsString]) -> Result<Command> {
+    pub(crate) fn quick(&self, node: u8, line: &[OsString]) -> Result<Command> {
         self.ssh(node, line, &["-T", "-S", &master_socket(node)])
     }
 
     /// Keeps a connection to `node` open for others to use. Under TCG a handshake takes a second.
-    pub(super) fn master(&self, node: u8) -> Result<Command> {
+    pub(crate) fn master(&self, node: u8) -> Result<Command> {
         self.ssh(node, &[], &["-N", "-M", "-S", &master_socket(node)])
     }
 
     /// Runs a line of shell on `node` as root, with no terminal and without the variables of `--env`.
-    pub(super) fn as_root(&self, node: u8, line: &str) -> Result<Command> {
+    pub(crate) fn as_root(&self, node: u8, line: &str) -> Result<Command> {
         Self { as_user: false, ..self.clone() }.batch(node, &[format!("vhca_own; {line}").into()])
     }
 
@@ -80,6 +92,28 @@ impl Login {
         self.check(node).map(|()| self.folder.join(format!("node{node}.console")))
     }
 
+    /// Has logins to `node` refused with the cause, until its [`Login::leftovers`] are removed.
+    pub(crate) fn mark_down(&self, node: u8) -> Result<()> {
+        Ok(fs::write(self.down_file(node), "")?)
+    }
+
+    /// The files that an earlier boot of `node` may have left.
+    pub(crate) fn leftovers(&self, node: u8) -> [PathBuf; 2] {
+        [self.folder.join(master_socket(node)), self.down_file(node)]
+    }
+
+    fn check_is_up(&self, node: u8) -> Result<()> {
+        ensure!(
+            !self.down_file(node).exists(),
+            "node{node} has crashed or rebooted, and is not back; see `vhca fault`, and its --wait and --remove"
+        );
+        Ok(())
+    }
+
+    fn down_file(&self, node: u8) -> PathBuf {
+        self.folder.join(format!("node{node}.down"))
+    }
+
     fn check(&self, node: u8) -> Result<()> {
         ensure!(
             self.nodes.contains(&node),
@@ -91,10 +125,11 @@ impl Login {
 
     fn ssh(&self, node: u8, line: &[OsString], options: &[&str]) -> Result<Command> {
         self.check(node)?;
+        self.check_is_up(node)?;
         let sandbox = PortableSandbox::new(&self.root, &self.folder)?.for_openssh()?;
         let proxy = sandbox.shell_words("nc.openbsd");
         let mut ssh = sandbox.run("ssh");
-        ssh.args(["-F", &format!("{}/etc/ssh/any_node", guest_files::FOLDER)]);
+        ssh.args(["-F", &format!("{GUEST_FOLDER}/etc/ssh/any_node")]);
         ssh.args(options).args(["-e", "none", "-o", "BatchMode=yes"]);
         // nc does not pass the end of a connection on before it next writes. Silence alone must end
         // nothing, since a debugger may have stopped the node.
@@ -111,7 +146,7 @@ fn master_socket(node: u8) -> String {
 }
 
 /// Writes a new host key for the nodes to `path`, below the cluster's `folder`.
-pub(super) fn make_host_key(root: &Path, folder: &Path, path: &str) -> Result<()> {
+pub(crate) fn make_host_key(root: &Path, folder: &Path, path: &str) -> Result<()> {
     let mut keygen = PortableSandbox::new(root, folder)?.for_openssh()?.run("ssh-keygen");
     keygen.args(["-q", "-t", "ed25519", "-N", "", "-C", "vhca", "-f", path]);
     process::output(&mut keygen).map(drop).context("cannot make the nodes' host key")
