@@ -65,5 +65,10 @@ int main(void)
 	if (memcmp(memory[0], memory[1], BYTES))
 		errx(1, "the copy differs");
 	puts("the copy is intact");
+
+	if (ibv_destroy_qp(qp) || ibv_dereg_mr(mr) || ibv_destroy_cq(cq) || ibv_dealloc_pd(pd) ||
+	    ibv_close_device(context))
+		errx(1, "cannot close the device");
+	ibv_free_device_list(devices);
 	return 0;
 }
