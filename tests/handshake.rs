@@ -14,7 +14,8 @@ use vhca_abi::{
         BLUEFLAME_SLOTS, Doorbell, DoorbellKind, PageState, STATE_WORD, blueflame_word, ring_word,
     },
     ids::UarIndex,
-    ring::{DoorbellReader, DoorbellWriter, Words},
+    pci::WAKE_KICKS,
+    ring::{DoorbellReader, DoorbellWriter, Kick, Words},
 };
 
 const UAR: UarIndex = UarIndex(7);
@@ -78,6 +79,30 @@ fn a_doorbell_keeps_its_uar_from_parking_or_wakes_it() {
 #[should_panic = "a doorbell was left on a parked UAR"]
 fn without_the_fence_a_doorbell_is_lost() {
     ring_while_parking(false);
+}
+
+impl Kick for Model {
+    fn kick(&self) {
+        self.store(0, 1);
+    }
+}
+
+#[test]
+fn software_offers_kicks_when_it_wakes_a_uar_and_then_kicks_a_napping_device() {
+    loom::model(|| {
+        let [wake, kick] = [(); 2].map(|()| Model::new([(0, 0)], true));
+        let status = Model::new([(STATE_WORD, PageState::PARKED.0)], true);
+        let (uar, register) = (Model::new([], true), Some(kick.clone()));
+        let mut writer =
+            DoorbellWriter::with_kick(UAR, uar, wake.clone(), register, status.clone());
+        for (state, kicks) in
+            [(PageState::PARKED, 0), (PageState::POLLED, 0), (PageState::NAPPING, 1)]
+        {
+            status.store(STATE_WORD, state.0);
+            writer.ring(DOORBELL).unwrap();
+            assert_eq!((wake.load(0), kick.load(0)), (u64::from(UAR.0 | WAKE_KICKS), kicks));
+        }
+    });
 }
 
 #[test]

@@ -47,11 +47,11 @@ fn the_manuals_tables_are_those_of_the_abi() {
             CreateSrq ModifySrq QuerySrq SrqInfo DestroySrq SrqShape SrqHeader
             SetGid SetNetdev AhResponse DeviceResponse CqRequest CqResizeRequest CqResponse QpRequest SrqRequest
             SrqResponse FlushScope TakeFault PageFault ResolveFault InvalidatePages ClearMemory TagShape
-            TagOperation TagRecord Annotation;
+            TagOperation TagRecord Annotation Identity QueryQueueCounters QueueCounters;
         codes: Register DeviceState FaultCode Opcode Status ContextKind PortState Access EventKind CqeOpcode
             CqeStatus CqeFlags QpState QpMask Transport SendOpcode SendFlags DoorbellKind PageState UserPage
             WindowType SrqMask Features Migration LinkLayer PageRights TagOpcode TagFlags
-            Diagnostics AnnotationKind ObjectKind
+            Diagnostics AnnotationKind ObjectKind Behaviour RoceVersions
     };
     let manual = fs::read_to_string(MANUAL).unwrap();
     let mut parts = manual.split(START);

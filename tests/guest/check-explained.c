@@ -209,7 +209,15 @@ static void deregistered_keys(void)
 /* Posts a SEND that gets RNR NAKs for ever, and four unsignalled WRITEs on another QP. */
 static void stall(void)
 {
+	/* Linux destroys a killed process's newest objects first, and a retry must not find its MR gone. */
 	open_pair();
+	struct ibv_qp *older_than_mrs[] = { a.qp, b.qp };
+	struct ibv_qp_init_attr init[] = { usual_qp(a.cq), usual_qp(b.cq) };
+	use_qp(&a, &b, ibv_create_qp(a.pd, &init[0]));
+	use_qp(&b, &a, ibv_create_qp(b.pd, &init[1]));
+	CHECK(!ibv_destroy_qp(older_than_mrs[0]) && !ibv_destroy_qp(older_than_mrs[1]));
+	reconnect();
+
 	struct ibv_sge word = entry(&a, 0, 8);
 	struct ibv_send_wr unsignalled = request(&b, IBV_WR_RDMA_WRITE, 0, NULL, 0);
 

@@ -124,7 +124,7 @@ fn a_bad_qp_is_refused() {
             (|qp| qp.qp = QpNumber(1 << 24), Status::BAD_PARAMETER),
             (|qp| qp.transport = Transport(9), Status::BAD_PARAMETER),
             (
-                |qp| qp.shape = QpShape { log_recv_sges: 5, ..Default::default() },
+                |qp| qp.shape = QpShape { log_recv_sges: 6, ..Default::default() },
                 Status::BAD_PARAMETER,
             ),
             (
@@ -148,7 +148,7 @@ fn a_bad_srq_is_refused() {
             (|srq| srq.srq = SrqNumber::NONE, Status::BAD_PARAMETER),
             (|srq| srq.srq = SrqNumber(5000), Status::NO_CHUNK),
             (|srq| srq.shape.sges = 0, Status::BAD_PARAMETER),
-            (|srq| srq.shape.sges = 17, Status::BAD_PARAMETER),
+            (|srq| srq.shape.sges = 33, Status::BAD_PARAMETER),
             (|srq| srq.shape.log_wqes = 16, Status::BAD_PARAMETER),
             (|srq| srq.pages.offset = 8, Status::BAD_PARAMETER),
             (|srq| (srq.xrc_domain, srq.cq) = (XrcDomain(1), CqNumber(9)), Status::NO_SUCH_OBJECT),

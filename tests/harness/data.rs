@@ -147,10 +147,10 @@ fn a_request_that_the_queue_cannot_hold_is_refused_and_spoils_no_other() {
     let ring = &mut pair.a.qp.send;
     ring.post_inline(&write, [&b"abc"[..]].into_iter()).unwrap();
     assert_eq!(
-        ring.post_inline(&write, [&[9; 400][..], &[9; 45]].into_iter()),
+        ring.post_inline(&write, [&[9; 900][..], &[9; 89]].into_iter()),
         Err(PostError::InlineTooLong)
     );
-    assert_eq!(ring.post(&write, &[sge; 17]), Err(PostError::TooManySges));
+    assert_eq!(ring.post(&write, &[sge; 33]), Err(PostError::TooManySges));
     assert_eq!(
         ring.post_inline(&SendRequest { opcode: SendOpcode::READ, ..write }, [].into_iter()),
         Err(PostError::InlineNotAllowed)

@@ -4,7 +4,7 @@ use vhca_abi::{
     command::QueryPort,
     cqe::{CqeFlags, CqeStatus as S},
     ids::Mkey,
-    limits::MAX_INLINE,
+    limits::MAX_DATAGRAM_INLINE,
     qp::{Path, QpState, Transport},
     queue::{PostError, Segment, SendRequest},
     wqe::{SendOpcode as Op, Sge},
@@ -95,7 +95,7 @@ fn the_grh_is_delivered_as_it_is_on_the_wire() {
 #[test]
 fn inline_data_of_every_length_follows_the_address() {
     let mut pair = ud();
-    for length in 0..=MAX_INLINE as usize {
+    for length in 0..=MAX_DATAGRAM_INLINE as usize {
         let (request, bytes) = (datagram(&mut pair.sim, 1, &pair.b), pattern(length, length));
         pair.post_recv(7, 0, 1000);
         pair.a.qp.send.post_inline(&request, [bytes.as_slice()].into_iter()).unwrap();

@@ -5,7 +5,7 @@ use std::time::Duration;
 use vhca_abi::{
     command::{ClosePage, Status},
     doorbell::{Doorbell, DoorbellKind, PageState, STATE_WORD},
-    pci::UARS,
+    pci::{Register, UARS, WAKE_KICKS},
     ring::{DeviceGone, Words},
     wqe::SendOpcode,
 };
@@ -127,4 +127,26 @@ fn every_page_opens_and_a_closed_one_is_dead() {
         sim.ring_doorbell(last, Doorbell { kind: DoorbellKind::ARM, queue: 0, index: 0 }),
         Err(DeviceGone)
     );
+}
+
+#[test]
+fn the_device_naps_only_if_the_software_of_every_polled_uar_kicks() {
+    let mut pair = Pair::new();
+    pair.sim.write_register(0, Register::WAKE, pair.a.context.uar.0 | WAKE_KICKS);
+    let counted = serde_json::to_value(pair.sim.fabric.stats()).unwrap();
+    assert!(pair.sim.fabric.can_nap());
+    for (is_napping, state) in [(true, PageState::NAPPING), (false, PageState::POLLED)] {
+        pair.sim.fabric.set_napping(is_napping);
+        assert_eq!(page_state(&pair), state);
+        assert_eq!(pair.b.context.status.load(STATE_WORD), PageState::PARKED.0);
+    }
+    assert_eq!(serde_json::to_value(pair.sim.fabric.stats()).unwrap(), counted);
+
+    // The driver's mark of a dead device stays.
+    pair.a.context.status.store(STATE_WORD, PageState::DEAD.0);
+    [true, false].into_iter().for_each(|is_napping| pair.sim.fabric.set_napping(is_napping));
+    assert_eq!(page_state(&pair), PageState::DEAD);
+
+    pair.sim.write_register(1, Register::WAKE, pair.b.context.uar.0);
+    assert!(!pair.sim.fabric.can_nap());
 }

@@ -27,7 +27,7 @@ fn a_write_is_reported_in_the_order_of_cause_and_effect() {
         Event::WqeBegun { .. } => Some("begun"),
         Event::Sent(_) => Some("sent"),
         Event::Received(_) => Some("ACK"),
-        Event::CqeWritten(_) => Some("CQE"),
+        Event::CqeWritten(..) => Some("CQE"),
         _ => None,
     });
     pair.post(1, Op::WRITE, 0, 8);

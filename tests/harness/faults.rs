@@ -14,8 +14,10 @@ use vhca_abi::{
     qp::{QpState, Transport},
     wqe::SendOpcode as Op,
 };
-use vhca_hca::{Event, WirePacket};
-use vhca_sim::Settings;
+use vhca_fabric::{NodeControl, Outage};
+use vhca_faults::NodeFault;
+use vhca_hca::{Config, Event, WirePacket};
+use vhca_sim::{Settings, Sim};
 use vhca_wire::{DecodeError, Headers};
 
 use crate::{
@@ -288,6 +290,129 @@ fn a_device_fails_or_goes_and_its_logs_say_what_to_flush() {
         pair.sim.probe(0).unwrap();
         assert_still_serving(&mut pair);
     }
+}
+
+/// Whether a WRITE on UC arrives now.
+fn arrives(pair: &mut Pair) -> bool {
+    let before = pair.sim.counters(1).port.packets_received.get();
+    pair.post(1, Op::WRITE, 0, 8);
+    pair.settle();
+    pair.sim.counters(1).port.packets_received.get() > before
+}
+
+#[test]
+fn a_rule_for_packets_or_for_a_device_keeps_to_its_window() {
+    let mut pair = Pair::of(Transport::UC);
+    pair.inject("drop,at=1s,for=1s");
+    pair.inject("fail-command=QUERY_CLOCK,at=2s,for=1s");
+    pair.sim.run_for(Duration::from_millis(500));
+    let seen = [(); 4].map(|()| {
+        let works = (arrives(&mut pair), pair.sim.command(0, &QueryClock::default()).is_ok());
+        pair.sim.run_for(Duration::from_secs(1));
+        works
+    });
+    assert_eq!(seen, [(true, true), (false, true), (true, false), (true, true)]);
+}
+
+#[test]
+fn a_link_goes_down_after_exactly_so_many_packets() {
+    let mut pair = Pair::of(Transport::UC);
+    pair.inject("link-down=node1,after=5,for=1s");
+    pair.sim.run_for(LONG);
+    assert_eq!(pair.sim.fabric.rules()[0].fired, 0);
+    pair.post(1, Op::WRITE, 0, 20 * MTU);
+    pair.sim.run_for(LONG);
+    assert_eq!(pair.sim.counters(1).port.packets_received.get(), 5);
+    assert_eq!(pair.sim.fabric.rules()[0].fired, 1);
+    assert!(arrives(&mut pair));
+}
+
+#[test]
+fn one_rule_is_removed_alone_and_repairs_only_what_no_other_has_broken() {
+    let mut pair = Pair::of(Transport::UC);
+    let rules = ["link-down=node1", "link-down=node1,for=1h", "drop", "link-down=node0,at=1s"];
+    rules.iter().for_each(|rule| pair.inject(rule));
+    pair.sim.settle();
+    assert!(pair.sim.fabric.remove_rule("drop=100%").is_none());
+    for (rule, fired, works) in [(3, 0, false), (2, 1, false), (0, 1, false), (1, 1, true)] {
+        assert_eq!(pair.sim.fabric.remove_rule(rules[rule]).unwrap().fired, fired);
+        pair.sim.run_for(LONG);
+        assert_eq!(arrives(&mut pair), works);
+    }
+}
+
+#[test]
+fn a_partition_parts_two_hcas_both_ways_and_no_others() {
+    for (rule, outcome) in [
+        ("partition=node0,from=node2", CqeStatus::RETRY_EXCEEDED),
+        ("partition=node2,from=node0", CqeStatus::RETRY_EXCEEDED),
+        ("partition=node0,from=node1", OK),
+    ] {
+        let mut pair = Pair::build(3, 64, Settings::default());
+        pair.inject(rule);
+        pair.post(1, Op::WRITE, 0, 8);
+        assert_eq!(pair.after(LONG * 5), [(1, outcome)], "{rule}");
+    }
+}
+
+struct Owner(Arc<Mutex<Vec<(u8, NodeFault, Outage)>>>);
+
+impl NodeControl for Owner {
+    fn set(&self, node: u8, fault: NodeFault, outage: Outage) {
+        self.0.lock().unwrap().push((node, fault, outage));
+    }
+
+    fn objection(&self, _: u8, _: NodeFault) -> Option<&'static str> {
+        None
+    }
+}
+
+#[test]
+fn a_crash_takes_a_nodes_links_down_and_a_pause_does_not() {
+    let mut pair = Pair::of(Transport::UC);
+    let problem = |pair: &Pair, rule: &str| {
+        pair.sim.fabric.check_rule(&rule.parse().unwrap()).unwrap_err().to_string()
+    };
+    assert!(problem(&pair, "crash=node1").contains("only the nodes of `vhca run`"));
+    let told = Arc::default();
+    pair.sim.fabric.control_nodes(Owner(Arc::clone(&told)));
+    assert!(problem(&pair, "pause=2").contains("the last is node1"));
+
+    pair.inject("pause=node1");
+    assert!(arrives(&mut pair));
+    pair.inject("crash=node1,for=1s");
+    pair.inject("link-up=node1");
+    assert!(!arrives(&mut pair));
+    pair.sim.run_for(LONG);
+    assert!(arrives(&mut pair));
+    pair.inject("pause=node1,for=1h");
+    pair.sim.settle();
+    pair.sim.fabric.remove_rule("pause=node1,for=1h");
+    pair.sim.fabric.clear_rules();
+    let [crash, pause] = [NodeFault::Crash, NodeFault::Pause];
+    assert_eq!(
+        *told.lock().unwrap(),
+        [
+            (1, pause, Outage::UntilRemoved),
+            (1, crash, Outage::ForATime),
+            (1, crash, Outage::None),
+            (1, pause, Outage::ForATime),
+            (1, pause, Outage::UntilRemoved),
+            (1, pause, Outage::None)
+        ]
+    );
+}
+
+#[test]
+fn the_cap_shortens_a_long_ack_timeout() {
+    let cap = Duration::from_millis(10);
+    let mut sim = Sim::new(2, Config { max_ack_timeout: Some(cap), ..Config::default() }).unwrap();
+    let (a, b) = connected_ends(&mut sim, [0, 1], settings(|qp| qp.timeout = 19));
+    let mut pair = Pair { sim, a, b };
+    pair.inject("drop,nth=1");
+    pair.post(1, Op::WRITE, 0, 8);
+    assert_eq!([pair.after(cap * 9 / 10), pair.after(cap / 5)], [vec![], vec![(1, OK)]]);
+    assert_eq!(pair.sim.query(&pair.a.qp).unwrap().timeout, 19);
 }
 
 #[test]

@@ -207,7 +207,7 @@ fn multicast_reaches_only_the_ports_that_are_on_its_vlan() {
     let group = Path { gid_index: 1, ..join_group(&mut pair) };
     let entry = |node: u8, vlan| {
         let gid = std::net::Ipv4Addr::new(192, 0, 2, node).to_ipv6_mapped().octets();
-        SetGid { gid, port: 1, index: 1, vlan }
+        SetGid { gid, port: 1, index: 1, vlan, ..SetGid::default() }
     };
     pair.sim.command(0, &entry(0, 7)).unwrap();
     for (vlan, arrives) in [(7, true), (8, false), (NO_VLAN, false)] {
@@ -247,4 +247,61 @@ fn the_device_reports_the_lengths_of_its_ports_tables() {
         let info = sim.command(0, &QueryDevice::default()).unwrap();
         assert_eq!((info.gids, info.pkeys), lengths);
     }
+}
+
+/// Connects the pair through a second entry of each GID table, which `change` completes.
+fn connect_by_second_gids(pair: &mut Pair, change: impl Fn(u8, SetGid) -> SetGid) {
+    let entries = [0, 1].map(|node| {
+        let gid = std::net::Ipv4Addr::new(192, 0, 2, node).to_ipv6_mapped().octets();
+        change(node, SetGid { gid, port: 1, index: 1, vlan: NO_VLAN, ..SetGid::default() })
+    });
+    let numbers = [pair.a.qp.number, pair.b.qp.number];
+    for (node, end) in [&mut pair.a, &mut pair.b].into_iter().enumerate() {
+        pair.sim.command(node, &entries[node]).unwrap();
+        let peer = entries[1 - node];
+        let mac = Some(peer.mac)
+            .filter(|&mac| mac != Mac::default())
+            .unwrap_or(mac_of(Lid(2 - node as u16)));
+        let path =
+            Path { gid: peer.gid, gid_index: 1, hop_limit: 1, ..Path::default() }.through(mac);
+        enter(&mut pair.sim, &end.qp, QpState::RESET);
+        end.qp.enter(QpState::RESET, &mut end.cq);
+        let attributes =
+            QpAttributes { path, remote_qp: numbers[1 - node], ..Settings::default().0 };
+        pair.sim.bring_up(&end.qp, attributes, QpState::RTS).unwrap();
+    }
+}
+
+#[test]
+fn a_macvlans_gid_sends_and_receives_with_its_own_address() {
+    let mut pair = ends(Transport::RC);
+    connect_by_second_gids(&mut pair, |node, it| SetGid {
+        mac: [it.mac, OTHER_MAC][usize::from(node)],
+        ..it
+    });
+    let seen = pair.tap(|_, _| vhca_fabric::Verdict::Pass);
+    assert_eq!(write(&mut pair, 8), OK);
+    let frames: Vec<_> =
+        seen.lock().unwrap().iter().map(|headers| headers.ethernet().unwrap()).collect();
+    assert_eq!((frames[0].destination, frames[1].source), (OTHER_MAC, OTHER_MAC));
+}
+
+#[test]
+fn roce_v1_has_a_grh_in_its_frame_and_reaches_only_a_gid_of_that_version() {
+    let mut pair = ends(Transport::RC);
+    connect_by_second_gids(&mut pair, |_, entry| SetGid { is_v1: 1, ..entry });
+    let seen = pair.tap(|_, _| vhca_fabric::Verdict::Pass);
+    assert_eq!(write(&mut pair, 8), OK);
+    let headers = seen.lock().unwrap()[0];
+    let mut frame = headers.encode(&[5; 8]);
+    assert_eq!(
+        (&frame[12..14], frame[20], frame.len()),
+        (&[0x89, 0x15][..], 0x1b, 14 + 40 + 12 + 16 + 8 + 4)
+    );
+    assert_eq!(Headers::decode_frame(&frame).unwrap(), (headers, &[5; 8][..]));
+    frame[85] ^= 1;
+    assert!(Headers::decode_frame(&frame).is_err());
+
+    connect_by_second_gids(&mut pair, |node, entry| SetGid { is_v1: node, ..entry });
+    assert_eq!(write(&mut pair, 8), LOST);
 }

@@ -8,7 +8,7 @@ use std::{
 use vhca_abi::{
     cqe::CqeStatus,
     ids::{Lid, QpNumber},
-    limits::{MAX_INLINE, MAX_SGE},
+    limits::{MAX_DATAGRAM_INLINE, MAX_INLINE, MAX_SGE},
     memory::Access,
     qp::{QpAttributes, QpMask, QpState, Transport},
     queue::{QpCapacity, Segment, SendRequest},
@@ -27,7 +27,7 @@ pub const CAPACITY: QpCapacity = QpCapacity {
     recv_wqes: 64,
     send_sges: MAX_SGE,
     recv_sges: MAX_SGE,
-    inline: MAX_INLINE,
+    inline: MAX_DATAGRAM_INLINE,
 };
 /// Longer than all the retries of the default settings.
 pub const LONG: Duration = Duration::from_secs(2);
@@ -48,7 +48,10 @@ impl End {
     pub fn of(transport: Transport, sim: &mut Sim, node: usize) -> Self {
         let context = sim.open(node).unwrap();
         let mut cq = sim.create_cq(&context, 256).unwrap();
-        let qp = sim.create_qp_of(transport, &context, &mut cq, CAPACITY, None).unwrap();
+        let inline = if transport == Transport::UD { MAX_DATAGRAM_INLINE } else { MAX_INLINE };
+        let qp = sim
+            .create_qp_of(transport, &context, &mut cq, QpCapacity { inline, ..CAPACITY }, None)
+            .unwrap();
         let mr = sim.register(&context, MR_BYTES, 0, Access::ALL).unwrap();
         Self { context, cq, qp, mr }
     }

@@ -96,7 +96,16 @@ fn a_datagram_needs_the_right_address_and_vlan_and_brings_its_ip_header() {
         let (frames, gids) = (capture(&mut pair.sim), addresses.map(gid));
         for node in 0..2 {
             pair.sim
-                .command(node, &SetGid { gid: gids[node], port: 1, index: 63, vlan: vlans[node] })
+                .command(
+                    node,
+                    &SetGid {
+                        gid: gids[node],
+                        port: 1,
+                        index: 63,
+                        vlan: vlans[node],
+                        ..SetGid::default()
+                    },
+                )
                 .unwrap();
         }
         let path = Path {

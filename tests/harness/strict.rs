@@ -159,12 +159,12 @@ fn missed_wake() {
 #[test]
 fn doorbell_overrun() {
     assert_reported(
-        "doorbell-overrun: QP 4: a doorbell adds 513 lines to the 0 in use, and the send queue has 512",
+        "doorbell-overrun: QP 4: a doorbell adds 1025 lines to the 0 in use, and the send queue has 1024",
         |pair| {
             pair.sim
                 .ring_doorbell(
                     &pair.a.context,
-                    Doorbell { kind: DoorbellKind::SEND, queue: 4, index: 513 },
+                    Doorbell { kind: DoorbellKind::SEND, queue: 4, index: 1025 },
                 )
                 .unwrap();
         },

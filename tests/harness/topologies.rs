@@ -71,7 +71,7 @@ fn a_mistake_is_named_with_its_line() {
         ("[[link]]\nfrom = 'a'\nto = 'b'", "line 7: there is no HCA or switch `b`"),
         ("[[link]]\nfrom = 'a'\nto = 'a:1'", "line 7: `a:1` already has a link"),
         ("[[link]]\nfrom = 'a:0'\nto = 'a'", "line 6: there is no `a:0`"),
-        ("[[link]]\nfrom = 'a'\nto = 'a'\nwidth = '2X'", "line 8: a link's width is one of"),
+        ("[[link]]\nfrom = 'a'\nto = 'a'\nwidth = '3X'", "line 8: a link's width is one of"),
         ("host = 'x'", "line 5: there is no host `x`"),
         ("[[host]]\nname = 'x'\naddress = 'x:1'", "line 7: `x:1` is not one machine's IP address"),
         ("[[host]]\nname = 'x'\naddress = '0.0.0.0:1'", "line 7: `0.0.0.0:1` is not one machine's"),

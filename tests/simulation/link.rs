@@ -40,6 +40,10 @@ impl Faults {
         if rng.one_in(8) { Self::default() } else { Self { lost, repeated, delayed, has_odp } }
     }
 
+    pub fn only_odp(self) -> Self {
+        Self { has_odp: self.has_odp, ..Self::default() }
+    }
+
     pub fn any(self) -> bool {
         self != Self::default()
     }

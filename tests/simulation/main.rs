@@ -62,6 +62,17 @@ fn the_adversary_agrees_with_the_model() {
     assert!(tally.get("doorbells.send") > 0);
 }
 
+#[test]
+fn hcas_in_sections_agree_with_the_model() {
+    let seeds = seeds::chosen();
+    let tally = seeds::run_all(seeds.clone(), run::run_in_sections);
+    println!("seeds {seeds:?}: {tally:#?}");
+    let missing = ["passes of sections", "paging.invalidations", "transport.rnr_naks_received"]
+        .into_iter()
+        .find(|name| tally.get(name) == 0);
+    assert!(seeds.count() < seeds::QUICK || missing.is_none(), "no seed had {missing:?}");
+}
+
 /// In this seed a receive is scattered over most of the only ODP MR.
 #[test]
 fn a_packet_on_many_pages_arrives_when_thrashing_ends() {
@@ -79,8 +90,10 @@ fn tags_match_as_in_mpi() {
 #[test]
 fn a_seed_gives_the_same_run_each_time() {
     for seed in seeds::chosen().take(8) {
-        let [first, second] = [seed; 2].map(|seed| seeds::run_all(seed..=seed, run::run));
-        assert_eq!(first, second, "seed {seed} does not repeat");
+        for run in [run::run, run::run_in_sections] {
+            let [first, second] = [seed; 2].map(|seed| seeds::run_all(seed..=seed, run));
+            assert_eq!(first, second, "seed {seed} does not repeat");
+        }
     }
 }
 

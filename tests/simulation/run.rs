@@ -1,13 +1,17 @@
 //! One seed's run: software acts at random between the fabric's passes, until all is done.
 
 use std::{
-    sync::{Arc, atomic::Ordering},
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
     time::Duration,
 };
 
 use vhca_abi::{
     cqe::CqeOpcode,
     event::EventKind,
+    ids::Lid,
     qp::{QpAttributes, QpMask, QpState},
 };
 use vhca_sim::Completion;
@@ -16,7 +20,7 @@ use crate::{
     link::Link,
     random::Draw,
     tally::Tally,
-    world::{Completions, Pause, Queue, Sender, World},
+    world::{Completions, Mode, Pause, Queue, Sender, World},
 };
 
 /// A run that goes this many passes without a send completing has stalled.
@@ -27,24 +31,36 @@ const THRASHING: u32 = 5_000;
 
 /// Panics if the device and the model disagree.
 pub fn run(seed: u64) -> Tally {
-    play(World::new(seed, false))
+    play(World::new(seed, Mode::Plain))
 }
 
 /// Does the same under `--adversarial`, which must keep every promise too.
 pub fn run_adversarial(seed: u64) -> Tally {
-    play(World::new(seed, true))
+    play(World::new(seed, Mode::Adversarial))
+}
+
+/// Does the same with the HCAs in sections, as on several threads.
+pub fn run_in_sections(seed: u64) -> Tally {
+    let mut world = World::new(seed, Mode::Sections);
+    world.sim.split_at_random(seed);
+    finish(world, &AtomicU64::new(0))
 }
 
 fn play(mut world: World) -> Tally {
     let link = Link::new(world.model.faults, world.rng.fork(), world.peers());
     let wraps = Arc::clone(&link.wraps);
     world.sim.fabric.set_tap(Some(Box::new(link)));
+    finish(world, &wraps)
+}
+
+fn finish(mut world: World, wraps: &AtomicU64) -> Tally {
     world.work();
     world.empty_the_link();
     world.model.finish();
 
-    let World { sim, model, mut tally, .. } = world;
-    sim.fabric.stats().hcas.iter().for_each(|hca| tally.add_counters(&hca.counters));
+    let World { mut sim, model, mut tally, .. } = world;
+    tally.add("passes of sections", sim.section_passes());
+    sim.whole().stats().hcas.iter().for_each(|hca| tally.add_counters(&hca.counters));
     tally.add("PSN wraps", wraps.load(Ordering::Relaxed));
     if !model.faults.any() {
         tally.add("faultless links", 1);
@@ -88,7 +104,7 @@ impl World {
             let is_busy = self.sim.step();
             self.take_events();
             if !is_busy && !self.model.heap.kernel.answer(&mut self.sim) {
-                if self.sim.fabric.next_deadline().is_none() {
+                if self.sim.whole().next_deadline().is_none() {
                     self.poll();
                     return;
                 }
@@ -185,7 +201,8 @@ impl World {
             for completion @ Completion { cqe, .. } in self.cqs[index].cq.drain() {
                 self.tally.record(&cqe);
                 if matches!(cqe.opcode, CqeOpcode::RECV | CqeOpcode::RECV_WRITE) {
-                    self.model.complete_receive((self.sim.lid(node), cqe.qp), completion);
+                    // Asking the fabric for the LID would join its sections.
+                    self.model.complete_receive((Lid(node as u16 + 1), cqe.qp), completion);
                 } else {
                     sends.push((index, self.sender_at(node, cqe.qp.0), completion));
                 }

@@ -6,7 +6,7 @@ use fastrand::Rng;
 use vhca_abi::{
     command::QueryPort,
     ids::{Mkey, Psn, XrcDomain},
-    limits::{GRH_BYTES, MAX_INLINE, MAX_READS, MAX_SGE},
+    limits::{GRH_BYTES, MAX_DATAGRAM_INLINE, MAX_READS, MAX_SGE},
     memory::WindowType,
     qp::{Path, QpState, Transport},
     queue::QpCapacity,
@@ -116,8 +116,17 @@ pub struct Route {
     pub scratch: Span,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Mode {
+    Plain,
+    Adversarial,
+    /// Sections have no tap, so their link is faultless.
+    Sections,
+}
+
 impl World {
-    pub fn new(seed: u64, is_adversarial: bool) -> Self {
+    pub fn new(seed: u64, mode: Mode) -> Self {
+        let is_adversarial = mode == Mode::Adversarial;
         let mut rng = Rng::with_seed(seed);
         let (nodes, cache) = (rng.usize(1..=3), rng.pick(&[1, 1, 2, 2, 4, 4, 8, 512]));
         let mut sim = Sim::new(nodes, CacheSize::new(cache).unwrap()).unwrap();
@@ -127,6 +136,7 @@ impl World {
         }
         let processes = (0..nodes + rng.usize(..3)).map(|n| sim.open(n % nodes).unwrap()).collect();
         let faults = Faults::random(&mut rng);
+        let faults = if mode == Mode::Sections { faults.only_odp() } else { faults };
         let model = Model {
             heap: Heap::new(rng.fork(), faults.has_odp),
             senders: Vec::new(),
@@ -251,7 +261,7 @@ impl World {
             recv_wqes: self.rng.pick(&[1, 2, 4, 16]),
             send_sges: self.rng.pick(&[1, 2, 4, MAX_SGE]),
             recv_sges: self.rng.pick(&[1, 2, 4, MAX_SGE]),
-            inline: self.rng.pick(&[0, 64, MAX_INLINE]),
+            inline: self.rng.pick(&[0, 64, MAX_DATAGRAM_INLINE]),
         };
         let receives = transport != Transport::XRC_INITIATOR;
         let shared = (receives && self.rng.one_in(3)).then(|| self.srq_for(&owner, transport));

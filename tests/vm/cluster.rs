@@ -23,7 +23,8 @@ pub const TINY_CACHE: u32 = 4;
 pub const USUAL_MINUTES: u32 = 6;
 
 /// What the checks on shared clusters need. The root cannot change under a guest.
-pub const PACKAGES: &str = "mpi,storage,debug,fio,kexec-tools,libjson-c-dev,virtiofsd";
+pub const PACKAGES: &str =
+    "mpi,storage,debug,fio,kexec-tools,libjson-c-dev,python3-pytest,virtiofsd";
 
 /// Prints what the kernel has warned of since the last time.
 const KERNEL_WARNINGS: &str = "dmesg --read-clear --level=emerg,alert,crit,err,warn";

@@ -16,7 +16,8 @@ use crate::{
 };
 
 /// These pages have tests of their own.
-const OWN_TESTS: [&str; 3] = ["getting-started.md", "recipes.md", "tutorial.md"];
+const OWN_TESTS: [&str; 5] =
+    ["applications.md", "getting-started.md", "recipes.md", "roots.md", "tutorial.md"];
 /// A command with one of these needs a second terminal, or something that the reader brings. An import
 /// would replace the set-up that the tests use.
 const NEEDS_MORE: [&str; 8] = [

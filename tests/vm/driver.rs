@@ -221,6 +221,7 @@ fn an_idle_device_sleeps_in_little_memory(cluster: &Cluster) {
     thread::sleep(Duration::from_secs(2));
     assert_eq!(activity(), before);
     assert!(fs::read_to_string(engine.join("status")).unwrap().contains("(sleeping)"));
-    assert!(status_field(&process, "RssAnon") < 32 * 1024);
+    let kib = status_field(&process, "RssAnon");
+    assert!(kib < 32 * 1024, "the idle device has {kib} KiB");
     cluster.sh("kill -KILL $(<busy)");
 }

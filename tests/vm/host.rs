@@ -81,6 +81,12 @@ pub fn require(program: &str, package: &str) {
     succeeded(Command::new("sh").args(["-c", script, program, package]).output().unwrap());
 }
 
+/// Lets programs be built on this machine, and run with `--root /`.
+pub fn require_libibverbs() {
+    let script = "test -e /usr/include/infiniband/verbs.h || { apt-get update; apt-get install -y libibverbs-dev; }";
+    succeeded(Command::new("sh").args(["-c", script]).output().unwrap());
+}
+
 /// Makes `root.tar` with the host's mmdebstrap, which takes the host's settings for apt along.
 pub fn bootstrap(folder: &Path, suite: &str, arguments: &[&str]) {
     require("mmdebstrap", "mmdebstrap");

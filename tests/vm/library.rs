@@ -68,7 +68,7 @@ fn perftest_runs_through_libvfio_user() {
         let mut command =
             vhca(folder.path(), &format!("run --timeout 5m --memory 1G {options} -- sh -ec"));
         // libvfio-user takes 16 maps, and an IOMMU makes one for each page.
-        command.env_remove("VHCA_IOMMU").env_remove("VHCA_STRICT");
+        command.env_remove("VHCA_IOMMU").env_remove("VHCA_STRICT").env_remove("VHCA_THREADS");
         command
     };
     assert_failed(run("--server a,b").arg("true").output().unwrap(), 2, &["a socket for each HCA"]);

@@ -3,8 +3,10 @@
 //! `scripts/test` runs these. The ignored ones are slow, and each belongs to a shard.
 
 mod adversarial;
+mod applications;
 mod archive;
 mod bench;
+mod cards;
 mod checking;
 mod checkpoint;
 mod cluster;
@@ -26,8 +28,10 @@ mod library;
 mod mirror;
 mod model;
 mod netdev;
+mod nodes;
 mod observing;
 mod outputs;
+mod outside;
 mod own_vm;
 mod programs;
 mod project;
@@ -35,10 +39,12 @@ mod rdma_core;
 mod recipes;
 mod recovery;
 mod roce;
+mod roots;
 mod set_up;
 mod shell;
 mod shipping;
 mod subnet;
+mod threads;
 mod topologies;
 mod tutorial;
 mod verbs;
@@ -107,6 +113,7 @@ fn main() -> ExitCode {
         ("subnet", recipes::trials()),
         ("roce", roce::trials()),
         ("roce", netdev::trials()),
+        ("cards", cards::trials()),
         ("recovery", faults::trials()),
         ("recovery", disturbances::trials()),
         ("recovery", recovery::trials()),
@@ -121,8 +128,13 @@ fn main() -> ExitCode {
         ("tools", library::trials()),
         ("subnet", hosts::trials()),
         ("subnet", topologies::trials()),
+        ("host", threads::trials()),
         ("host", command_line::trials()),
         ("host", project::trials()),
+        ("projects", roots::trials()),
+        ("projects", nodes::trials()),
+        ("projects", applications::trials()),
+        ("outside", outside::trials()),
         ("host", outputs::trials()),
         ("host", files::trials()),
         ("host", ending::trials()),

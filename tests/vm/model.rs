@@ -68,7 +68,7 @@ pub fn trials() -> Vec<Trial> {
 /// These share the usual cluster of two nodes.
 pub fn example_trials() -> Vec<Trial> {
     vec![crate::cluster::trial(crate::cluster::USUAL_CACHE, "the_examples_run", |cluster| {
-        let programs = ["first-write.c", "overrun.c", "sequencer.c", "poll-or-block.c"];
+        let programs = ["first-write.c", "overrun.c", "peer.c", "sequencer.c", "poll-or-block.c"];
         for file in ["Makefile", "connect.h"].into_iter().chain(programs) {
             fs::copy(format!("{TOP}/examples/{file}"), cluster.folder.path().join(file)).unwrap();
         }

@@ -92,16 +92,16 @@ fn the_innermost_share_decides_and_the_host_enforces_it() {
 }
 
 /// Shuts its cluster down even if a check fails.
-struct Kept<'a>(&'a Path, String);
+pub struct Kept<'a>(pub &'a Path, pub String);
 
 impl Kept<'_> {
-    fn vhca(&self, words: &str) -> Command {
+    pub fn vhca(&self, words: &str) -> Command {
         let mut command = vhca(self.0, words);
         command.env("VHCA_CLUSTER", &self.1);
         command
     }
 
-    fn exec(&self, node: &str, script: &str) -> Command {
+    pub fn exec(&self, node: &str, script: &str) -> Command {
         let mut command = self.vhca(&format!("exec --node {node} -- bash -ec"));
         command.arg(script);
         command
@@ -135,6 +135,16 @@ fn a_kept_cluster_takes_commands_variables_and_connections() {
     assert_eq!(listed["directory"].as_str(), folder.path().to_str());
     let both = kept.exec("0", r#"printf %s "$WORDS"; ssh node1 'printf %s "$WORDS"'"#).output();
     assert_eq!(succeeded(both.unwrap()), AWKWARD.repeat(2));
+
+    let view = succeeded(kept.vhca("top --json --count 1 --interval 10ms").output().unwrap());
+    let view: Value = serde_json::from_str(&view).unwrap();
+    assert_eq!(
+        [&view["ports"][0]["name"], &view["errors"][1]["timeouts"]],
+        [&json!("node0:1"), &json!(0)]
+    );
+    let host = succeeded(kept.vhca("doctor --json").output().unwrap());
+    let host: Value = serde_json::from_str(&host).unwrap();
+    assert_eq!([&host["is_set_up"], &host["cache"]], [&json!(true), &json!(crate::host::cache())]);
 
     passes_everything_through(&kept);
     passes_signals_on(&kept);

@@ -182,7 +182,7 @@ fn each_command(cluster: &Cluster) {
     let with_failure = |script: &str, nth: u32| {
         cluster.vhca(&format!("fault --clear fail-command,hca=node0,nth={nth}"));
         let said = cluster.sh(script);
-        let has_fired = cluster.vhca("fault --json").contains(r#""with_failure": 1"#);
+        let has_fired = cluster.vhca("fault --json").contains(r#""strikes": 1"#);
         cluster.vhca("fault --clear");
         has_fired.then_some(said)
     };

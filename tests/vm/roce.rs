@@ -22,7 +22,7 @@ const LATENCIES: [&str; 4] = ["send_lat", "write_lat", "read_lat", "atomic_lat"]
 /// An ACK timeout. Soft-RoCE answers only when the host runs its guest, and only after the rest of a
 /// READ. On a busy host either outlasts the usual retries.
 const PATIENCE: u8 = 17;
-const INTACT: &str = "982 cases intact\n";
+pub const INTACT: &str = "982 cases intact\n";
 
 pub fn shape() -> Shape {
     Shape::new("roce", "--nodes 3 --rxe-nodes 2")

@@ -18,7 +18,8 @@ use crate::{
 pub fn trials() -> Vec<Trial> {
     let usual =
         crate::without_vm(trials!("shipping": the_scripts_refuse_a_bad_folder_before_they_build));
-    let rare = trials!("shipping": the_packages_are_whole_and_fetch_their_set_up, the_example_project_passes_its_tests);
+    let rare = trials!("shipping": the_packages_are_whole_and_fetch_their_set_up,
+        the_example_project_passes_its_tests, the_example_jobs_fetch_a_release_and_pass);
     usual.into_iter().chain(slow(rare)).collect()
 }
 
@@ -89,6 +90,33 @@ fn the_packages_are_whole_and_fetch_their_set_up() {
     let mut demo = Command::new(usr.join("bin/vhca"));
     assert!(run(demo.arg("demo").env("VHCA_CACHE", "cache")).contains("ib_read_bw"));
     assert_eq!(fs::read_dir(folder.path().join("cache/kernel")).unwrap().count(), 0);
+}
+
+/// Runs the commands of the example's two jobs, each on a machine with no set-up.
+fn the_example_jobs_fetch_a_release_and_pass() {
+    for (job, last) in [
+        (".gitlab-ci.yml", ""),
+        (".github/actions/vhca/action.yml", "PATH=$(cat path):$PATH make test"),
+    ] {
+        let folder = TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+        for file in ["Makefile", "transfer.c"] {
+            fs::copy(format!("{TOP}/examples/project/{file}"), folder.path().join(file)).unwrap();
+        }
+        let text = fs::read_to_string(format!("{TOP}/examples/project/{job}")).unwrap();
+        let indent = |line: &str| line.len() - line.trim_start().len();
+        let blocks = text
+            .split(" |\n")
+            .skip(1)
+            .flat_map(|block| block.lines().take_while(move |line| indent(line) >= indent(block)));
+        let script = blocks.chain([last]).collect::<Vec<_>>().join("\n");
+        let mut bash = Command::new("timeout");
+        bash.args(["15m", "bash", "-ec", &script]).current_dir(&folder).env("HOME", folder.path());
+        bash.env("VHCA_RELEASE", format!("file://{}", RELEASE.display()).replace(' ', "%20"))
+            .env("GITHUB_PATH", "path");
+        let printed =
+            succeeded(bash.env("VHCA_CACHE", folder.path().join("cache")).output().unwrap());
+        assert_eq!(printed.matches("the copy is intact").count(), 2, "{printed}");
+    }
 }
 
 fn the_example_project_passes_its_tests() {
