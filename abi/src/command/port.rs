@@ -60,12 +60,16 @@ layout! {
         mtu: u8,
         /// The nominal link width, in InfiniBand's encoding.
         width: u8,
-        /// The nominal lane speed, as in `enum ib_port_speed`.
+        /// The nominal lane speed, as in `enum ib_port_speed`, but at most NDR.
         speed: u8,
         /// On Ethernet the port's permanent address, which its netdev has too.
         mac: Mac,
+        /// The nominal lane speed, with room for XDR. If this is zero, `speed` holds.
+        extended_speed: u16,
+        /// The data VLs, as the VLCap of InfiniBand's PortInfo encodes them. Zero stands for one.
+        lanes: u8,
         /// Zero.
-        reserved: [u8; 6],
+        reserved: [u8; 3],
     }
 
     /// Writes an entry of an Ethernet port's GID table. A reset empties the table.

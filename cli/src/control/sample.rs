@@ -26,7 +26,7 @@ impl Sample {
         let mut sample = Self { nanoseconds: now.nanoseconds(), ..Self::default() };
         for index in 0..fabric.envs().len() {
             let (hca, env) = fabric.slot(index);
-            let (node, name) = (hca.node(), &hca.node().description);
+            let (node, name) = (hca.node(), &hca.node().name);
             for number in 1..=node.port_count() {
                 let port = &node.port(number).counters;
                 let state = match node.port(number).state.name().unwrap_or_default() {

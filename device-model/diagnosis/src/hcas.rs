@@ -27,7 +27,7 @@ pub(crate) struct QpId {
 
 impl Hcas<'_> {
     pub(crate) fn name(&self, hca: usize) -> String {
-        self.hcas[hca].node().description.clone()
+        self.hcas[hca].node().name.clone()
     }
 
     pub(crate) fn contexts(&self, hca: usize) -> Option<Contexts<'_>> {

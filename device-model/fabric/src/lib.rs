@@ -47,5 +47,5 @@ pub use self::{
     },
     outbox::Datagrams,
     section::{Section, assignment::assign},
-    topology::{Addressing, Dispersion, Host, MAX_FILE_BYTES, Topology},
+    topology::{Addressing, Dispersion, Host, MAX_FILE_BYTES, Topology, subnets::Attachment},
 };

@@ -44,6 +44,11 @@ impl FileError {
     pub fn new(problem: String) -> Self {
         Self { line: None, problem }
     }
+
+    /// A problem on this line, from 1.
+    pub fn on_line(line: usize, problem: String) -> Self {
+        Self { line: Some(line), problem }
+    }
 }
 
 impl Format {
@@ -53,22 +58,26 @@ impl Format {
         bytes: &[u8],
         interpret: impl FnOnce(Document<'_>) -> Result<T, Flaw>,
     ) -> Result<T, FileError> {
-        let line = |at: usize| 1 + bytes.iter().take(at).filter(|&&byte| byte == b'\n').count();
-        self.open(bytes).and_then(interpret).map_err(|(place, problem)| FileError {
-            line: place.map(|place| line(place.start)),
+        self.open(self.text(bytes)?).and_then(interpret).map_err(|(place, problem)| FileError {
+            line: place.map(|place| line_at(bytes, place.start)),
             problem,
         })
     }
 
-    fn open<'a>(&self, bytes: &'a [u8]) -> Result<Document<'a>, Flaw> {
-        let Self { name, version, max_bytes } = *self;
+    /// Checks a file's size and encoding.
+    pub fn text<'a>(&self, bytes: &'a [u8]) -> Result<&'a str, FileError> {
+        let Self { name, max_bytes, .. } = *self;
         if bytes.len() > max_bytes {
-            return Err((None, format!("a {name} has at most {} MiB", max_bytes >> 20)));
+            return Err(FileError::new(format!("a {name} has at most {} MiB", max_bytes >> 20)));
         }
-        let text = str::from_utf8(bytes).map_err(|error| {
-            let place = error.valid_up_to()..bytes.len();
-            (Some(place), "this is not UTF-8; save the file as that".to_owned())
-        })?;
+        str::from_utf8(bytes).map_err(|error| {
+            let problem = "this is not UTF-8; save the file as that".into();
+            FileError::on_line(line_at(bytes, error.valid_up_to()), problem)
+        })
+    }
+
+    fn open<'a>(&self, text: &'a str) -> Result<Document<'a>, Flaw> {
+        let version = self.version;
         let mut top = DeTable::parse(text).map_err(|error| syntax_flaw(text, error))?;
         // The version comes first, so that a later format is named as such, whatever else it has.
         let Some(value) = top.get_mut().remove("version") else {
@@ -81,6 +90,11 @@ impl Format {
         }
         Ok(Document { text, top })
     }
+}
+
+/// Returns the line, from 1, that has the byte at `offset`.
+pub fn line_at(bytes: &[u8], offset: usize) -> usize {
+    1 + bytes.iter().take(offset).filter(|&&byte| byte == b'\n').count()
 }
 
 /// Describes what the TOML parser has found wrong.

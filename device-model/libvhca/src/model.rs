@@ -42,8 +42,12 @@ impl Model {
                 star
             }),
         };
-        let topology =
+        let mut topology =
             topology.map_err(|error| wrong("topology's text or count of HCAs", &error))?;
+        if topology.nodes() == 0 {
+            let count = hcas.try_into().unwrap_or(u8::MAX);
+            topology.place_by_count(count).map_err(|problem| wrong("count of HCAs", &problem))?;
+        }
         if !topology.hosts().is_empty() {
             return Err(wrong("topology", &"it spans hosts, which only the vhca command can do"));
         }

@@ -1,28 +1,57 @@
-//! An HCA or a switch, as a member of the subnet.
+//! An HCA, a switch or a router, as a member of the subnet.
 
 use vhca_abi::{
     command::{Identity, PortState},
     event::EventKind,
+    ids::Lid,
     mad::{CLASS_PERFORMANCE, is_for_sma_or_pma},
 };
+use vhca_wire::Gid;
 
-use crate::{Mad, Netdev, Port, Tables, traps::Trap};
+use crate::{Link, Mad, Netdev, Port, Tables, traps::Trap};
 
-/// What an HCA adds to its GUID for each port after the first.
-const PORT_GUID_STEP: u64 = 1 << 16;
+/// The bit of the capability mask that promises trap 259.
+const REPORTS_BAD_PKEYS: u32 = 1 << 21;
 
-/// An HCA or a switch.
+/// The values are InfiniBand's.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[expect(missing_docs, reason = "the names are the specification's")]
+pub enum NodeType {
+    #[default]
+    Hca = 1,
+    Switch = 2,
+    Router = 3,
+}
+
+/// The product that NodeInfo names.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Model {
+    /// The vendor's OUI.
+    pub vendor: u32,
+    /// The device id.
+    pub device: u16,
+}
+
+/// An HCA, a switch or a router.
 #[derive(Clone, Debug, Default)]
 pub struct Node {
-    /// The node GUID, which is the first port's GUID too.
-    pub guid: u64,
+    /// What the node is.
+    pub node_type: NodeType,
+    /// What vhca's messages and rules call the node.
+    pub name: String,
     /// The node description. The SMA reports the first 64 bytes.
     pub description: String,
+    /// The node GUID.
+    pub guid: u64,
+    /// The GUID that the nodes of one chassis have in common.
+    pub system_guid: u64,
+    /// The product that the node stands for in a copy of a real fabric.
+    pub model: Option<Model>,
     /// The card that the node says it is, unless that is vhca.
     pub identity: Option<Identity>,
     /// The forwarding tables, if the node is a switch.
     pub tables: Option<Tables>,
-    /// By number. Port 0 is a switch's own, and an HCA's is never used.
+    /// By number. Port 0 is a switch's own, and that of any other node is never used.
     ports: Vec<Port>,
     /// A port may have events for software.
     has_events: bool,
@@ -31,21 +60,23 @@ pub struct Node {
     /// The traps that wait to be sent, each with its port.
     pub(crate) traps: Vec<(u8, Trap)>,
     pub(crate) traps_sent: u64,
+    /// Until this time, in nanoseconds, the node sends no further trap about bad packets.
+    pub(crate) quiet_until: u64,
+    pub(crate) has_partitions: bool,
 }
 
 impl Node {
-    /// An HCA whose ports are down.
-    pub fn hca(guid: u64, description: String, ports: u8) -> Self {
-        let ports = (0..=ports)
-            .map(|port| Port::new(guid + PORT_GUID_STEP * u64::from(port.saturating_sub(1))));
-        Self { guid, description, ports: ports.collect(), ..Self::default() }
-    }
-
-    /// A switch whose ports are down.
-    pub fn switch(guid: u64, description: String, ports: u8) -> Self {
-        let mut ports = vec![Port::new(guid); usize::from(ports) + 1];
-        ports[0].state = PortState::ACTIVE;
-        Self { guid, description, ports, tables: Some(Tables::default()), ..Self::default() }
+    /// A node whose ports are down. They have these GUIDs, from port 1.
+    pub fn new(node_type: NodeType, guid: u64, port_guids: impl Iterator<Item = u64>) -> Self {
+        let mut ports: Vec<_> = [guid].into_iter().chain(port_guids).map(Port::new).collect();
+        let is_switch = node_type == NodeType::Switch;
+        if is_switch {
+            ports[0].guid = ports.last().map_or(guid, |port| port.guid);
+            ports[0].state = PortState::ACTIVE;
+            ports[0].capabilities = REPORTS_BAD_PKEYS;
+        }
+        let tables = is_switch.then(Tables::default);
+        Self { node_type, guid, system_guid: guid, ports, tables, ..Self::default() }
     }
 
     /// The ports that can have a link.
@@ -78,11 +109,32 @@ impl Node {
         if self.tables.is_some() { 0 } else { port }
     }
 
-    /// Returns the node type, in InfiniBand's encoding.
-    pub(crate) fn node_type(&self) -> u8 {
-        let channel_adapter = 1;
-        let switch = 2;
-        if self.tables.is_some() { switch } else { channel_adapter }
+    /// Returns whether one of the node's ports is the one of [`Port::is_reached`].
+    pub fn is_reached(&self, sender: &Port, lid: Lid, gid: Option<Gid>) -> bool {
+        self.ports[1..].iter().any(|port| port.is_reached(sender, lid, gid))
+    }
+
+    /// Returns whether a manager has ever changed one of the node's P_Key tables.
+    pub fn has_partitions(&self) -> bool {
+        self.has_partitions
+    }
+
+    /// Counts a packet that has arrived on `port` with a wrong CRC. Too many among the good ones are
+    /// a link integrity error.
+    pub fn count_bad_packet(&mut self, number: u8) {
+        let port = self.port_mut(number);
+        let received = port.counters.received_packets;
+        let last = std::mem::replace(&mut port.last_bad_packet, received);
+        let good = received.wrapping_sub(last).saturating_sub(1);
+        port.marginal_errors = port.marginal_errors.saturating_sub(good) + 1;
+        port.counters.receive_errors += 1;
+        port.counters.details.physical_errors += 1;
+        if port.marginal_errors > port.physical_error_threshold() {
+            port.marginal_errors = 0;
+            port.counters.integrity_errors += 1;
+            port.counters.link_recoveries += 1;
+            self.raise(self.addressed_port(number), Trap::LinkIntegrity { port: number });
+        }
     }
 
     /// Changes a port's capabilities that stand for software. Returns false if another is named.
@@ -106,12 +158,13 @@ impl Node {
         std::array::from_fn(|index| self.description.as_bytes().get(index).copied().unwrap_or(0))
     }
 
-    /// Takes a port's link down, and then brings it up if `up`.
-    pub fn train(&mut self, port: u8, up: bool) {
+    /// Takes a port's link down, and then brings it up as `link`, if there is one.
+    pub fn train(&mut self, port: u8, link: Option<Link>) {
         let port = self.port_mut(port);
         port.counters.link_downs += u64::from(port.state != PortState::DOWN);
         port.retraining = false;
-        port.enter(if up { PortState::INIT } else { PortState::DOWN });
+        port.link = link.unwrap_or(port.link);
+        port.enter(if link.is_some() { PortState::INIT } else { PortState::DOWN });
         if let Some(tables) = &mut self.tables {
             tables.port_state_change = true;
             self.raise(0, Trap::LinkChange);

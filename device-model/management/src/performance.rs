@@ -14,74 +14,92 @@ const PORT_COUNTERS_EXTENDED: u16 = 0x1d;
 
 const PORT_SELECT: Field = Field(8, 8);
 const COUNTER_SELECT: Field = Field(16, 16);
-/// In the extended attribute, this selects the counters of errors.
-const COUNTER_SELECT_2: Field = Field(32, 32);
+/// The selection goes on in these fields of the basic and of the extended attribute.
+const BASIC_SELECT_2: Field = Field(144, 8);
+const EXTENDED_SELECT_2: Field = Field(32, 32);
 
-/// A counter: its bit of `COUNTER_SELECT` or, from 16 up, of `COUNTER_SELECT_2`; its field; and where it is kept.
+/// A counter: its bit of `COUNTER_SELECT` or, from 16 up, of the second selection; its field; and where it is kept.
 type Counter = (u8, Field, fn(&mut PortCounters) -> &mut u64);
 
 /// The other counters of each attribute are always zero.
-const BASIC: [Counter; 8] = [
+const BASIC: [Counter; 14] = [
+    (0, Field(32, 16), |port| &mut port.symbol_errors),
+    (1, Field(48, 8), |port| &mut port.link_recoveries),
     (2, Field(56, 8), |port| &mut port.link_downs),
     (3, Field(64, 16), |port| &mut port.receive_errors),
     (5, Field(96, 16), |port| &mut port.relay_errors),
     (6, Field(112, 16), |port| &mut port.discards),
+    (7, Field(128, 8), |port| &mut port.send_constraint_errors),
+    (8, Field(136, 8), |port| &mut port.receive_constraint_errors),
+    (9, Field(152, 4), |port| &mut port.integrity_errors),
     (12, Field(192, 32), |port| &mut port.sent_words),
     (13, Field(224, 32), |port| &mut port.received_words),
     (14, Field(256, 32), |port| &mut port.sent_packets),
     (15, Field(288, 32), |port| &mut port.received_packets),
+    (16, Field(320, 32), |port| &mut port.wait_ticks),
 ];
-const EXTENDED: [Counter; 10] = [
+const EXTENDED: [Counter; 16] = [
     (0, Field(64, 64), |port| &mut port.sent_words),
     (1, Field(128, 64), |port| &mut port.received_words),
     (2, Field(192, 64), |port| &mut port.sent_packets),
     (3, Field(256, 64), |port| &mut port.received_packets),
     (6, Field(448, 64), |port| &mut port.sent_multicast),
     (7, Field(512, 64), |port| &mut port.received_multicast),
+    (16, Field(576, 64), |port| &mut port.symbol_errors),
+    (17, Field(640, 64), |port| &mut port.link_recoveries),
     (18, Field(704, 64), |port| &mut port.link_downs),
     (19, Field(768, 64), |port| &mut port.receive_errors),
     (21, Field(896, 64), |port| &mut port.relay_errors),
     (22, Field(960, 64), |port| &mut port.discards),
+    (23, Field(1024, 64), |port| &mut port.send_constraint_errors),
+    (24, Field(1088, 64), |port| &mut port.receive_constraint_errors),
+    (25, Field(1152, 64), |port| &mut port.integrity_errors),
+    (28, Field(1344, 64), |port| &mut port.wait_ticks),
 ];
-/// A wrong CRC is a local physical error, and a missing route a DLID mapping error.
 const RECEIVE_ERRORS: [Counter; 2] = [
-    (0, Field(32, 16), |port| &mut port.receive_errors),
-    (3, Field(80, 16), |port| &mut port.relay_errors),
+    (0, Field(32, 16), |port| &mut port.details.physical_errors),
+    (3, Field(80, 16), |port| &mut port.details.lid_mapping_errors),
 ];
-/// On InfiniBand a port discards only while it is inactive.
-const DISCARDS: [Counter; 1] = [(0, Field(32, 16), |port| &mut port.discards)];
-const SENT_UNICAST: Field = Field(320, 64);
-const RECEIVED_UNICAST: Field = Field(384, 64);
+const DISCARDS: [Counter; 2] = [
+    (0, Field(32, 16), |port| &mut port.details.inactive_discards),
+    (3, Field(80, 16), |port| &mut port.details.lifetime_discards),
+];
+/// The bits and fields of the unicast packets sent and received. The fast path does not count those.
+const UNICAST: [(u8, Field); 2] = [(4, Field(320, 64)), (5, Field(384, 64))];
 
 impl Node {
     pub(crate) fn run_pma(&mut self, request: Request, data: &mut [u8]) -> Result<(), Refusal> {
-        let counters = match request.attribute {
+        let (counters, second_select) = match request.attribute {
             CLASS_PORT_INFO if !request.is_set => {
                 describe_class(data);
                 return Ok(());
             }
-            PORT_COUNTERS => &BASIC[..],
-            RECEIVE_ERROR_DETAILS => &RECEIVE_ERRORS[..],
-            DISCARD_DETAILS => &DISCARDS[..],
-            PORT_COUNTERS_EXTENDED => &EXTENDED[..],
+            PORT_COUNTERS => (&BASIC[..], BASIC_SELECT_2.get(data)),
+            RECEIVE_ERROR_DETAILS => (&RECEIVE_ERRORS[..], 0),
+            DISCARD_DETAILS => (&DISCARDS[..], 0),
+            PORT_COUNTERS_EXTENDED => (&EXTENDED[..], EXTENDED_SELECT_2.get(data)),
             _ => return Err(Refusal::Unsupported),
         };
         let number = PORT_SELECT.get(data) as u8;
-        let selected = COUNTER_SELECT.get(data) | (COUNTER_SELECT_2.get(data) << 16);
+        let selected = COUNTER_SELECT.get(data) | (second_select << 16);
+        let is_reset = |bit: u8| request.is_set && (selected >> bit) & 1 == 1;
         valid_if(self.has_port(number.into()))?;
         let port = &mut self.port_mut(number).counters;
+        let mut unicast = port.unicast();
         data[4..].fill(0);
         for &(bit, field, counter) in counters {
-            if request.is_set && (selected >> bit) & 1 == 1 {
+            if is_reset(bit) {
                 *counter(port) = 0;
             }
             field.saturate(data, *counter(port));
         }
         if request.attribute == PORT_COUNTERS_EXTENDED {
-            SENT_UNICAST.set(data, port.sent_packets.saturating_sub(port.sent_multicast));
-            RECEIVED_UNICAST
-                .set(data, port.received_packets.saturating_sub(port.received_multicast));
+            for (count, (bit, field)) in unicast.iter_mut().zip(UNICAST) {
+                *count *= u64::from(!is_reset(bit));
+                field.set(data, *count);
+            }
         }
+        port.set_unicast(unicast);
         Ok(())
     }
 }

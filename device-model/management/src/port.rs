@@ -1,125 +1,16 @@
 //! A port: its link, its state, its addresses and its counters.
 
 use vhca_abi::{command::PortState, event::EventKind, ids::Lid, limits::PKEYS};
-use vhca_wire::{DEFAULT_PKEY, Gid};
+use vhca_wire::Gid;
 
-use crate::{GidEntry, Netdev};
+use crate::{
+    GidEntry, Link, Netdev, PortCounters, lanes::LaneTables, link::Modes, partitions::FIRST_PKEYS,
+};
 
-const DEFAULT_PREFIX: u64 = 0xfe80 << 48;
-const FULL_MEMBER: u16 = 0x8000;
+/// The link-local prefix, which a subnet has unless its manager sets another.
+pub const DEFAULT_PREFIX: u64 = 0xfe80 << 48;
 
-/// A link's lanes. The values are InfiniBand's.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[expect(missing_docs, reason = "the names are the specification's")]
-pub enum Width {
-    X1 = 1,
-    #[default]
-    X4 = 2,
-    X8 = 4,
-    X12 = 8,
-    X2 = 16,
-}
-
-/// A lane's speed. The values are those of `enum ib_port_speed`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[expect(missing_docs, reason = "the names are the specification's")]
-pub enum Speed {
-    Sdr = 1,
-    Ddr = 2,
-    Qdr = 4,
-    Fdr = 16,
-    #[default]
-    Edr = 32,
-    Hdr = 64,
-    Ndr = 128,
-}
-
-impl Width {
-    /// Every width, with its name and its lanes. The usual one is first.
-    pub const ALL: [(Self, &str, u32); 5] = [
-        (Self::X4, "4X", 4),
-        (Self::X1, "1X", 1),
-        (Self::X2, "2X", 2),
-        (Self::X8, "8X", 8),
-        (Self::X12, "12X", 12),
-    ];
-}
-
-impl Speed {
-    /// Every speed, with its name and the nominal Gb/s of four lanes.
-    pub const ALL: [(Self, &str, u32); 7] = [
-        (Self::Sdr, "SDR", 10),
-        (Self::Ddr, "DDR", 20),
-        (Self::Qdr, "QDR", 40),
-        (Self::Fdr, "FDR", 56),
-        (Self::Edr, "EDR", 100),
-        (Self::Hdr, "HDR", 200),
-        (Self::Ndr, "NDR", 400),
-    ];
-}
-
-/// The width and speed that a link reports. Its real rate is that at which the host can copy.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Link {
-    /// The number of lanes.
-    pub width: Width,
-    /// The speed of each lane.
-    pub speed: Speed,
-}
-
-impl Link {
-    /// Returns the link with this nominal rate in Gb/s, if there is one.
-    pub fn of_rate(gbps: u32) -> Option<Self> {
-        Width::ALL.into_iter().find_map(|(width, _, lanes)| {
-            let (speed, ..) = Speed::ALL.into_iter().find(|speed| speed.2 * lanes == 4 * gbps)?;
-            Some(Self { width, speed })
-        })
-    }
-
-    /// Returns the time for which a byte of data occupies the link.
-    pub fn picoseconds_per_byte(self) -> u64 {
-        let on_one_lane = match self.speed {
-            Speed::Sdr => 4000,
-            Speed::Ddr => 2000,
-            Speed::Qdr => 1000,
-            Speed::Fdr => 587,
-            Speed::Edr => 320,
-            Speed::Hdr => 160,
-            Speed::Ndr => 80,
-        };
-        let lanes =
-            Width::ALL.into_iter().find(|width| width.0 == self.width).map_or(1, |width| width.2);
-        on_one_lane / u64::from(lanes)
-    }
-}
-
-/// The counters that the PMA reports, and can reset.
-#[derive(Clone, Debug, Default)]
-pub struct PortCounters {
-    /// The words of 4 bytes sent on the link.
-    pub sent_words: u64,
-    /// The words received.
-    pub received_words: u64,
-    /// The packets sent.
-    pub sent_packets: u64,
-    /// The packets received.
-    pub received_packets: u64,
-    /// The multicast packets sent.
-    pub sent_multicast: u64,
-    /// The multicast packets received.
-    pub received_multicast: u64,
-    /// The packets that could not leave or enter, since the port was not active. On Ethernet
-    /// also those longer than its MTU, or sent from an empty entry of its GID table.
-    pub discards: u64,
-    /// The packets received for which a switch had no route.
-    pub relay_errors: u64,
-    /// The packets received with a wrong CRC.
-    pub receive_errors: u64,
-    /// The times that the link went down.
-    pub link_downs: u64,
-}
-
-/// A port of an HCA or a switch. Of a switch's, only port 0 has addresses.
+/// A port of an HCA, a switch or a router. Of a switch's, only port 0 has addresses.
 #[derive(Clone, Debug)]
 pub struct Port {
     /// The logical state.
@@ -130,7 +21,7 @@ pub struct Port {
     pub lmc: u8,
     /// The P_Key table.
     pub pkeys: [u16; PKEYS],
-    /// The width and speed of the link.
+    /// The width and speed to which the link has last trained.
     pub link: Link,
     /// The PMA's counters.
     pub counters: PortCounters,
@@ -138,8 +29,17 @@ pub struct Port {
     pub pkey_violations: u16,
     /// The datagrams dropped for a wrong Q_Key.
     pub qkey_violations: u16,
-    pub(crate) guid: u64,
-    pub(crate) prefix: u64,
+    /// The port GUID.
+    pub guid: u64,
+    /// The subnet prefix.
+    pub prefix: u64,
+    pub(crate) supported: Modes,
+    pub(crate) enabled: Modes,
+    pub(crate) lane_tables: Option<Box<LaneTables>>,
+    /// Each bad packet adds one to this, and each good one takes one away.
+    pub(crate) marginal_errors: u64,
+    /// The count of received packets at the last bad one.
+    pub(crate) last_bad_packet: u64,
     /// On Ethernet its GID table, up to the last entry that has been written.
     pub(crate) gids: Vec<GidEntry>,
     pub(crate) netdev: Netdev,
@@ -156,19 +56,22 @@ pub struct Port {
 
 impl Port {
     pub(crate) fn new(guid: u64) -> Self {
-        let mut pkeys = [0; PKEYS];
-        pkeys[0] = DEFAULT_PKEY;
         let mut port = Self {
             state: PortState::DOWN,
             lid: Lid(0),
             lmc: 0,
-            pkeys,
+            pkeys: FIRST_PKEYS,
             link: Link::default(),
             counters: PortCounters::default(),
             pkey_violations: 0,
             qkey_violations: 0,
             guid,
             prefix: DEFAULT_PREFIX,
+            supported: Modes::up_to(Link::default()),
+            enabled: Modes::up_to(Link::default()),
+            lane_tables: None,
+            marginal_errors: 0,
+            last_bad_packet: 0,
             gids: Vec::new(),
             netdev: Netdev::default(),
             capabilities: 0,
@@ -179,6 +82,25 @@ impl Port {
         };
         port.reset_info();
         port
+    }
+
+    /// Makes the port one that supports `best`, and all below it.
+    pub fn set_best_link(&mut self, best: Link) {
+        self.link = best;
+        self.supported = Modes::up_to(best);
+        self.enabled = self.supported;
+    }
+
+    /// Returns the best link that this port and `other` have enabled, and that a cable of the quality
+    /// `cable` carries.
+    pub fn agree_with(&self, other: &Self, cable: Link) -> Option<Link> {
+        self.enabled.agree(other.enabled, cable)
+    }
+
+    /// Returns whether this is the port that `sender` reaches with this DLID and this DGID. A LID
+    /// means something only in the sender's subnet.
+    pub fn is_reached(&self, sender: &Self, lid: Lid, gid: Option<Gid>) -> bool {
+        if self.prefix == sender.prefix { self.has_lid(lid) } else { gid == Some(self.gid()) }
     }
 
     /// Returns the port's GID on InfiniBand.
@@ -203,26 +125,6 @@ impl Port {
     #[inline]
     pub fn path_bits(&self, lid: Lid) -> u8 {
         (lid.0 & ((1 << self.lmc) - 1)) as u8
-    }
-
-    /// Returns entry `index` of the P_Key table, or the P_Key of no partition.
-    #[inline]
-    pub fn pkey(&self, index: u16) -> u16 {
-        self.pkeys.get(usize::from(index)).copied().unwrap_or(0)
-    }
-
-    /// Whether entry `index` takes a packet with `pkey`. Two limited members cannot talk.
-    #[inline]
-    pub fn admits(&self, index: u16, pkey: u16) -> bool {
-        let own = self.pkey(index);
-        (own ^ pkey) & !FULL_MEMBER == 0
-            && own & !FULL_MEMBER != 0
-            && (own | pkey) & FULL_MEMBER != 0
-    }
-
-    /// The first entry that takes a packet with `pkey`.
-    pub fn find_pkey(&self, pkey: u16) -> Option<u16> {
-        (0..PKEYS as u16).find(|&index| self.admits(index, pkey))
     }
 
     /// Returns whether the port lets its link come up.

@@ -8,8 +8,9 @@ use vhca_abi::{
 use vhca_wire::{Mtu, mac_of};
 
 use crate::{
-    Port, Speed, Width,
+    Port, Speed,
     mad::{Field, Refusal, valid_if},
+    partitions::ENFORCEMENT,
 };
 
 const M_KEY: Field = Field(0, 64);
@@ -19,21 +20,14 @@ const SM_LID: Field = Field(144, 16);
 const CAPABILITIES: Field = Field(160, 32);
 const M_KEY_LEASE: Field = Field(208, 16);
 const LOCAL_PORT: Field = Field(224, 8);
-const WIDTHS: [Field; 2] = [Field(232, 8), Field(240, 8)];
-const WIDTH: Field = Field(248, 8);
-const SPEEDS: [Field; 2] = [Field(256, 4), Field(284, 4)];
 const STATE: Field = Field(260, 4);
 const PHYSICAL_STATE: Field = Field(264, 4);
 const LINK_DOWN_STATE: Field = Field(268, 4);
 const M_KEY_PROTECTION: Field = Field(272, 2);
 const LMC: Field = Field(277, 3);
-const SPEED: Field = Field(280, 4);
 const NEIGHBOUR_MTU: Field = Field(288, 4);
 const SM_SERVICE_LEVEL: Field = Field(292, 4);
-const LANES: [Field; 2] = [Field(296, 4), Field(344, 4)];
-const VL_HIGH_LIMIT: Field = Field(304, 8);
 const MTU: Field = Field(332, 4);
-const HEAD_OF_QUEUE: Field = Field(336, 8);
 const M_KEY_VIOLATIONS: Field = Field(352, 16);
 const PKEY_VIOLATIONS: Field = Field(368, 16);
 const QKEY_VIOLATIONS: Field = Field(384, 16);
@@ -41,20 +35,20 @@ const GUIDS: Field = Field(400, 8);
 const REREGISTER: Field = Field(408, 1);
 const SUBNET_TIMEOUT: Field = Field(411, 5);
 const RESPONSE_TIME: Field = Field(419, 5);
-const ERROR_THRESHOLDS: Field = Field(424, 8);
+const PHYSICAL_ERROR_THRESHOLD: Field = Field(424, 4);
+const OVERRUN_THRESHOLD: Field = Field(428, 4);
 const CAPABILITIES_2: Field = Field(480, 16);
-const EXTENDED_SPEED: Field = Field(496, 4);
-const EXTENDED_SPEEDS: [Field; 2] = [Field(500, 4), Field(507, 5)];
 
 const POLLING: u8 = 2;
 const DISABLED: u8 = 3;
 const LINK_UP: u8 = 5;
 
-/// Traps, a system image GUID, extended speeds, notices of capabilities, and client reregistration.
-const OWN_CAPABILITIES: u32 = (1 << 3) | (1 << 11) | (1 << 14) | (1 << 22) | (1 << 25);
+/// Traps, SL mapping, a system image GUID, extended speeds, notices of capabilities, and client
+/// reregistration.
+const OWN_CAPABILITIES: u32 = (1 << 3) | (1 << 6) | (1 << 11) | (1 << 14) | (1 << 22) | (1 << 25);
 const HAS_CAPABILITIES_2: u32 = 1 << 15;
-/// The bits of the second mask for 2X, HDR and NDR.
-const NEWER_LINKS: u16 = (1 << 4) | (1 << 5) | (1 << 10);
+/// The bits of the second mask for 2X, HDR, NDR, the second field of extended speeds, and XDR.
+const NEWER_LINKS: u16 = (1 << 4) | (1 << 5) | (1 << 10) | (1 << 11) | (1 << 12);
 /// IsSM, IsSMDisabled, and the management classes that software can serve.
 const SOFTWARE_CAPABILITIES: u32 = (1 << 1) | (1 << 10) | (0b1_1011 << 16) | (1 << 23);
 /// An answer takes at most 4.096 µs times 2 to this power, since the host may be busy.
@@ -81,8 +75,10 @@ impl Port {
             },
             state: self.reported_state(),
             mtu: NEIGHBOUR_MTU.get(&self.info) as u8,
-            width: self.link.width as u8,
-            speed: self.link.speed as u8,
+            width: self.link.width.bit(),
+            speed: self.link.speed.min(Speed::Ndr).bit() as u8,
+            extended_speed: self.link.speed.bit(),
+            lanes: self.lane_capability(),
             ..PortInfo::default()
         }
     }
@@ -97,6 +93,7 @@ impl Port {
             state,
             width,
             speed,
+            extended_speed,
             ..
         } = self.describe();
         PortInfo {
@@ -109,6 +106,7 @@ impl Port {
             mtu: self.netdev.mtu.code(),
             width,
             speed,
+            extended_speed,
             mac: mac_of(self.lid),
             ..PortInfo::default()
         }
@@ -132,11 +130,15 @@ impl Port {
         for field in [NEIGHBOUR_MTU, MTU] {
             field.set(&mut self.info, Mtu::MAX.code());
         }
-        for field in LANES.into_iter().chain([GUIDS]) {
-            field.set(&mut self.info, 1u8);
-        }
+        self.reset_lane_info();
+        GUIDS.set(&mut self.info, 1u8);
+        PHYSICAL_ERROR_THRESHOLD.saturate(&mut self.info, u64::MAX);
         LINK_DOWN_STATE.set(&mut self.info, POLLING);
         RESPONSE_TIME.set(&mut self.info, RESPONSE_EXPONENT);
+    }
+
+    pub(crate) fn physical_error_threshold(&self) -> u64 {
+        PHYSICAL_ERROR_THRESHOLD.get(&self.info)
     }
 
     pub(crate) fn m_key(&self) -> u64 {
@@ -161,14 +163,6 @@ impl Port {
 
     pub(crate) fn read_info(&self, local_port: u8, hide_m_key: bool, data: &mut [u8]) {
         let info = self.describe();
-        let (speed, extended_speed) = match self.link.speed {
-            Speed::Fdr => (Speed::Qdr as u8, 1),
-            Speed::Edr => (Speed::Qdr as u8, 2),
-            Speed::Hdr => (Speed::Qdr as u8, 4),
-            Speed::Ndr => (Speed::Qdr as u8, 8),
-            older => (older as u8, 0u8),
-        };
-        let up_to = |bit: u8| (2 * bit).saturating_sub(1);
         data.copy_from_slice(&self.info);
         if hide_m_key {
             M_KEY.set(data, 0u8);
@@ -179,28 +173,14 @@ impl Port {
         CAPABILITIES_2.set(data, NEWER_LINKS);
         PKEY_VIOLATIONS.set(data, info.pkey_violations);
         QKEY_VIOLATIONS.set(data, info.qkey_violations);
-        let lmc = (LMC, info.lmc);
-        let state = (STATE, info.state.0);
-        let link = [(WIDTH, info.width), (SPEED, speed), (EXTENDED_SPEED, extended_speed)];
-        for (field, value) in
-            [lmc, state, (LOCAL_PORT, local_port), (PHYSICAL_STATE, info.physical_state)]
-                .into_iter()
-                .chain(link)
-        {
-            field.set(data, value);
-        }
-        let narrower =
-            Width::X1 as u8 | if self.link.width == Width::X12 { Width::X4 as u8 } else { 0 };
-        for (fields, value) in [
-            (WIDTHS, info.width | narrower),
-            (SPEEDS, up_to(speed)),
-            (EXTENDED_SPEEDS, up_to(extended_speed)),
-        ] {
-            fields.iter().for_each(|field| field.set(data, value));
-        }
+        LMC.set(data, info.lmc);
+        STATE.set(data, info.state.0);
+        LOCAL_PORT.set(data, local_port);
+        PHYSICAL_STATE.set(data, info.physical_state);
+        self.read_link_info(data);
     }
 
-    /// Changes everything or nothing. The link's width and speed are the topology's, and stay.
+    /// Changes everything or nothing.
     pub(crate) fn write_info(&mut self, has_addresses: bool, data: &[u8]) -> Result<(), Refusal> {
         let state = PortState(STATE.get(data) as u8);
         let physical = PHYSICAL_STATE.get(data) as u8;
@@ -213,14 +193,20 @@ impl Port {
             _ => false,
         })?;
         valid_if(matches!(physical, 0 | POLLING | DISABLED) && mtu <= Mtu::MAX.code())?;
+        Self::check_lane_info(data)?;
+        let enabled = self.enabled_by(data)?;
         if has_addresses {
             valid_if(lid.0 < Lid::FIRST_MULTICAST.0)?;
             self.write_addresses(lid, data);
+        } else {
+            self.keep(data, &ENFORCEMENT);
         }
+        self.enabled = enabled;
+        self.write_lane_info(data);
         if mtu != 0 {
             NEIGHBOUR_MTU.set(&mut self.info, mtu);
         }
-        self.keep(data, &[VL_HIGH_LIMIT, HEAD_OF_QUEUE, ERROR_THRESHOLDS]);
+        self.keep(data, &[PHYSICAL_ERROR_THRESHOLD, OVERRUN_THRESHOLD]);
         if physical != 0 {
             self.disabled = physical == DISABLED;
         }
@@ -264,7 +250,7 @@ impl Port {
         changes.into_iter().filter(|change| change.1).for_each(|change| self.report(change.0));
     }
 
-    fn keep(&mut self, data: &[u8], fields: &[Field]) {
+    pub(crate) fn keep(&mut self, data: &[u8], fields: &[Field]) {
         fields.iter().for_each(|field| field.set(&mut self.info, field.get(data)));
     }
 }

@@ -1,9 +1,9 @@
 //! The SMA, which answers the subnet manager.
 
-use vhca_abi::{event::EventKind, limits::PKEYS, pci::DEVICE_ID};
+use vhca_abi::{limits::PKEYS, pci::DEVICE_ID};
 
 use crate::{
-    Node,
+    Model, Node,
     mad::{Field, Refusal, Request, valid_if},
 };
 
@@ -13,6 +13,8 @@ const SWITCH_INFO: u16 = 0x12;
 const GUID_INFO: u16 = 0x14;
 const PORT_INFO: u16 = 0x15;
 const PKEY_TABLE: u16 = 0x16;
+const LANE_MAP: u16 = 0x17;
+const ARBITRATION_TABLE: u16 = 0x18;
 const LINEAR_TABLE: u16 = 0x19;
 const MULTICAST_TABLE: u16 = 0x1b;
 /// opensm and ibnetdiscover ask a Mellanox card for this, to learn whether its link is FDR10.
@@ -34,7 +36,13 @@ impl Node {
                 data.fill(0);
                 Field(0, 64).set(data, self.port(own).guid);
             }
-            (MELLANOX_PORT_INFO, false, _) if self.identity.is_some() => data.fill(0),
+            (MELLANOX_PORT_INFO, ..) => {
+                return self
+                    .port_mut(self.named_port(request)?)
+                    .mellanox_info(request.is_set, data);
+            }
+            (LANE_MAP, ..) => return self.lane_map(request, data),
+            (ARBITRATION_TABLE, ..) => return self.arbitration_table(request, data),
             (PORT_INFO, ..) => return self.port_info(request, hide_m_key, data),
             (PKEY_TABLE, ..) => return self.pkey_table(request, data),
             (SWITCH_INFO, _, Some(tables)) => return tables.switch_info(request, data),
@@ -47,21 +55,28 @@ impl Node {
 
     fn node_info(&self, port: u8, data: &mut [u8]) {
         data.fill(0);
-        data[..4].copy_from_slice(&[1, 1, self.node_type(), self.port_count()]);
-        let system_image = (Field(32, 64), self.guid);
-        let node = (Field(96, 64), self.guid);
-        let port_guid = (Field(160, 64), self.port(self.addressed_port(port)).guid);
-        let partitions = (Field(224, 16), PKEYS as u64);
-        let device = (Field(240, 16), self.identity.map_or(DEVICE_ID, |card| card.part).into());
-        let revision = (Field(256, 32), self.identity.map_or(1, |card| card.revision).into());
-        let local_port = (Field(288, 8), port.into());
-        let vendor =
-            (Field(296, 24), self.identity.map_or(self.guid >> 40, |card| card.vendor.into()));
-        for (field, value) in
-            [system_image, node, port_guid, partitions, device, revision, local_port, vendor]
-        {
-            field.set(data, value);
-        }
+        data[..4].copy_from_slice(&[1, 1, self.node_type as u8, self.port_count()]);
+        let own = Model { vendor: (self.guid >> 40) as u32, device: DEVICE_ID };
+        let card = self.identity.map(|card| Model { vendor: card.vendor, device: card.part });
+        let model = card.or(self.model).unwrap_or(own);
+        Field(32, 64).set(data, self.system_guid);
+        Field(96, 64).set(data, self.guid);
+        Field(160, 64).set(data, self.port(self.addressed_port(port)).guid);
+        Field(224, 16).set(data, PKEYS as u64);
+        Field(240, 16).set(data, model.device);
+        Field(256, 32).set(data, self.identity.map_or(1, |card| card.revision));
+        Field(288, 8).set(data, port);
+        Field(296, 24).set(data, model.vendor);
+    }
+
+    /// The port that the modifier of a PortInfo names.
+    fn named_port(&self, request: Request) -> Result<u8, Refusal> {
+        // The top bit only says that the manager knows of extended speeds.
+        let number = match request.modifier & !(1 << 31) {
+            0 => self.addressed_port(request.port).into(),
+            number => number,
+        };
+        valid_if(self.has_port(number)).map(|()| number as u8)
     }
 
     fn port_info(
@@ -70,35 +85,11 @@ impl Node {
         hide_m_key: bool,
         data: &mut [u8],
     ) -> Result<(), Refusal> {
-        // The top bit only says that the manager knows of extended speeds.
-        let number = match request.modifier & !(1 << 31) {
-            0 => self.addressed_port(request.port).into(),
-            number => number,
-        };
-        valid_if(self.has_port(number))?;
-        let has_addresses = self.addressed_port(number as u8) == number as u8;
-        let port = self.port_mut(number as u8);
+        let number = self.named_port(request)?;
+        let has_addresses = self.addressed_port(number) == number;
+        let port = self.port_mut(number);
         let outcome = if request.is_set { port.write_info(has_addresses, data) } else { Ok(()) };
         port.read_info(request.port, hide_m_key, data);
         outcome
-    }
-
-    /// The whole table is one block, and a switch has it only for port 0.
-    fn pkey_table(&mut self, request: Request, data: &mut [u8]) -> Result<(), Refusal> {
-        let port_bits = if self.tables.is_some() { 0 } else { 0xffff_0000 };
-        valid_if(request.modifier & !port_bits == 0)?;
-        let port = self.port_mut(self.addressed_port(request.port));
-        let (entries, _) = data.as_chunks_mut::<2>();
-        let before = port.pkeys;
-        for (pkey, bytes) in port.pkeys.iter_mut().zip(entries) {
-            if request.is_set {
-                *pkey = u16::from_be_bytes(*bytes);
-            }
-            *bytes = pkey.to_be_bytes();
-        }
-        if port.pkeys != before {
-            port.report(EventKind::PKEY_CHANGE);
-        }
-        Ok(())
     }
 }

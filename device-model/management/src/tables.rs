@@ -1,6 +1,6 @@
 //! A switch's forwarding tables, and the SwitchInfo attribute.
 
-use vhca_abi::ids::Lid;
+use vhca_abi::{ids::Lid, limits::PKEYS};
 
 use crate::mad::{Field, Refusal, Request, valid_if};
 
@@ -13,6 +13,8 @@ const MULTICAST_CAPACITY: Field = Field(32, 16);
 const LINEAR_TOP: Field = Field(48, 16);
 const LIFETIME: Field = Field(88, 5);
 const PORT_STATE_CHANGE: Field = Field(93, 1);
+const PARTITION_CAPACITY: Field = Field(112, 16);
+const ENFORCES_BOTH_WAYS: Field = Field(128, 2);
 
 /// A set of ports, in pieces of 16.
 type PortMask = [u16; 16];
@@ -61,6 +63,8 @@ impl Tables {
         data.fill(0);
         LINEAR_CAPACITY.set(data, LINEAR_ENTRIES as u64);
         MULTICAST_CAPACITY.set(data, MULTICAST_ENTRIES as u64);
+        PARTITION_CAPACITY.set(data, PKEYS as u64);
+        ENFORCES_BOTH_WAYS.set(data, 0b11u8);
         LINEAR_TOP.set(data, self.top);
         LIFETIME.set(data, self.lifetime);
         PORT_STATE_CHANGE.set(data, self.port_state_change);
@@ -103,7 +107,8 @@ impl Tables {
     }
 }
 
-fn grown<T: Clone>(table: &mut Vec<T>, index: usize, empty: T) -> &mut T {
+/// Returns an entry of a table, which grows to have it.
+pub(crate) fn grown<T: Clone>(table: &mut Vec<T>, index: usize, empty: T) -> &mut T {
     table.resize(table.len().max(index + 1), empty);
     &mut table[index]
 }

@@ -1,36 +1,92 @@
 //! What a node tells its subnet manager unasked. Each trap is sent once.
 
 use vhca_abi::{
+    command::PortInfo,
     ids::{Psn, QKey, QpNumber},
     mad::{CLASS_SUBNET, MAD_BYTES},
 };
 use vhca_wire::{Bth, DEFAULT_PKEY, Deth, Headers, Lrh, Operation, Position, Service};
 
-use crate::{Exit, Mad, Node, Packet, mad::Field};
+use crate::{Exit, Label, Mad, Node, Packet, mad::Field};
 
 const METHOD_TRAP: u8 = 0x05;
 const NOTICE: u16 = 0x02;
 
-/// The values are the traps' numbers.
+/// A node reports bad packets at most this often, in nanoseconds, since a stream of them would
+/// otherwise swamp the manager.
+const QUIET_TIME: u64 = 1_000_000_000;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Trap {
-    LinkChange = 128,
-    CapabilityChange = 144,
+    LinkChange,
+    LinkIntegrity { port: u8 },
+    CapabilityChange,
+    BadPkeyAtSwitch { port: u8, label: Label },
+}
+
+impl Trap {
+    fn number(self) -> u16 {
+        match self {
+            Self::LinkChange => 128,
+            Self::LinkIntegrity { .. } => 129,
+            Self::CapabilityChange => 144,
+            Self::BadPkeyAtSwitch { .. } => 259,
+        }
+    }
+
+    /// Writes the notice's type and details.
+    fn describe(self, info: &PortInfo, notice: &mut [u8]) {
+        const URGENT: u8 = 0x81;
+        const SECURITY: u8 = 0x82;
+        const INFORMATION: u8 = 0x84;
+        let (kind, issuer) = match self {
+            Self::LinkChange => (URGENT, Field(80, 16)),
+            Self::LinkIntegrity { port } => {
+                Field(112, 8).set(notice, port);
+                (URGENT, Field(96, 16))
+            }
+            Self::CapabilityChange => {
+                Field(128, 32).set(notice, info.capabilities);
+                (INFORMATION, Field(96, 16))
+            }
+            Self::BadPkeyAtSwitch { port, label } => {
+                let has_lids_pkey_and_service_level = 0b1111u8;
+                Field(80, 16).set(notice, has_lids_pkey_and_service_level);
+                Field(96, 16).set(notice, label.source.0);
+                Field(112, 16).set(notice, label.destination.0);
+                Field(128, 16).set(notice, label.pkey);
+                Field(144, 4).set(notice, label.service_level);
+                Field(480, 8).set(notice, port);
+                (SECURITY, Field(464, 16))
+            }
+        };
+        notice[0] = kind;
+        issuer.set(notice, info.lid.0);
+    }
 }
 
 impl Node {
-    /// Notes a trap for the manager of `port`, if that has one.
+    /// Notes a trap for the manager of `port`, if that has one and no trap of this kind waits.
     pub(crate) fn raise(&mut self, port: u8, trap: Trap) {
-        if self.port(port).describe().sm_lid.0 != 0 && !self.traps.contains(&(port, trap)) {
+        let is_alike =
+            |waiting: &(u8, Trap)| (waiting.0, waiting.1.number()) == (port, trap.number());
+        if !self.traps.iter().any(is_alike) && self.port(port).describe().sm_lid.0 != 0 {
             self.traps.push((port, trap));
         }
     }
 
-    /// A trap that is waiting to be sent.
-    #[inline]
-    pub fn next_trap(&mut self) -> Option<Packet> {
-        let (port, trap) = self.traps.pop()?;
-        Some(self.trap_packet(port, trap))
+    /// A trap that is waiting to be sent. The time is in nanoseconds from any fixed start.
+    pub fn next_trap(&mut self, now: u64) -> Option<Packet> {
+        loop {
+            let (port, trap) = self.traps.pop()?;
+            if matches!(trap, Trap::LinkIntegrity { .. } | Trap::BadPkeyAtSwitch { .. }) {
+                if now < self.quiet_until {
+                    continue;
+                }
+                self.quiet_until = now.saturating_add(QUIET_TIME);
+            }
+            return Some(self.trap_packet(port, trap));
+        }
     }
 
     #[cold]
@@ -44,21 +100,10 @@ impl Node {
         Mad::M_KEY.set(&mut mad.0, self.port(port).m_key());
 
         let notice = &mut mad.0[Mad::DATA..];
-        let generic_urgent = 0x81;
-        let generic_information = 0x84;
-        let (kind, subject) = match trap {
-            Trap::LinkChange => (generic_urgent, Field(80, 16)),
-            Trap::CapabilityChange => {
-                Field(128, 32).set(notice, info.capabilities);
-                (generic_information, Field(96, 16))
-            }
-        };
-        notice[..4].copy_from_slice(&[kind, 0, 0, self.node_type()]);
-        for (field, value) in
-            [(Field(32, 16), trap as u16), (Field(48, 16), info.lid.0), (subject, info.lid.0)]
-        {
-            field.set(notice, value);
-        }
+        Field(8, 24).set(notice, self.node_type as u8);
+        Field(32, 16).set(notice, trap.number());
+        Field(48, 16).set(notice, info.lid.0);
+        trap.describe(&info, notice);
         let headers = Headers {
             lrh: Lrh {
                 source: info.lid,

@@ -121,18 +121,17 @@ impl Link {
     /// What a port calls itself: the link of this rate or, if none has it, the fastest 4X link below it.
     pub fn reported(&self) -> vhca_management::Link {
         vhca_management::Link::of_rate(self.gbps).unwrap_or_else(|| {
-            let below = Speed::ALL.into_iter().rfind(|&(_, _, gbps)| gbps <= self.gbps);
-            vhca_management::Link {
-                speed: below.map_or(Speed::Sdr, |it| it.0),
-                ..Default::default()
-            }
+            let below = Speed::ALL
+                .into_iter()
+                .rfind(|&it| it != Speed::Fdr10 && it.nominal_gbps() <= self.gbps);
+            vhca_management::Link { speed: below.unwrap_or(Speed::Sdr), ..Default::default() }
         })
     }
 
     /// Says which rate a port reports, if no link has this one.
     pub fn inexact_rate(&self) -> Option<u32> {
-        let reported = Speed::ALL.into_iter().find(|it| it.0 == self.reported().speed);
-        reported.map(|it| it.2).filter(|_| vhca_management::Link::of_rate(self.gbps).is_none())
+        let is_inexact = vhca_management::Link::of_rate(self.gbps).is_none();
+        is_inexact.then(|| self.reported().speed.nominal_gbps())
     }
 
     /// What all ports carry each way. The nominal rates of QDR and FDR count the line code's bits

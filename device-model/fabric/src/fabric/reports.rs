@@ -66,7 +66,7 @@ impl Fabric {
             .map_or(Ok(0), |name| self.network.find_hca(name))
             .map_err(|error| error.to_string())?;
         let hca = self.network.hcas.get(index).ok_or("this process runs no HCA")?;
-        let name = &hca.node().description;
+        let name = &hca.node().name;
         let mut answer = inspect(hca, &self.envs[index], query)
             .map_err(|problem| format!("{name}: {problem}"))?;
         self.add_owners(index, query, &mut answer);
@@ -121,7 +121,7 @@ impl Fabric {
         }
         Report {
             seconds: now.since(Time::default()).as_micros() as f64 / 1e6,
-            hca: self.network.hcas[hca].node().description.clone(),
+            hca: self.network.hcas[hca].node().name.clone(),
             rule: rule.map(|rule| rule.name()),
             process: process.as_deref().cloned(),
             object,

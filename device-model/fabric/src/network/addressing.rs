@@ -1,69 +1,66 @@
 //! The LIDs and routes that a fabric gives itself when it has no subnet manager.
 
-use std::collections::VecDeque;
-
 use vhca_abi::{command::PortState, ids::Lid};
 
 use super::Network;
-use crate::topology::End;
+use crate::topology::{End, Topology, reach::distances};
 
 impl Network {
-    /// Numbers the HCAs' linked ports and then the switches, and routes each by a shortest path.
-    /// On Ethernet every port of an HCA needs an address, and no switch does.
-    pub(crate) fn preset_addresses(&mut self) {
+    /// Numbers the HCAs' linked ports, then the switches and the routers' ports, and routes each by a
+    /// shortest path. On Ethernet every port of an HCA needs an address, and no switch does.
+    pub(crate) fn preset_addresses(&mut self, topology: &Topology) {
         let mut lids = (1..).map(Lid);
         // By switch: the LIDs that end there, each with its port.
-        let mut ending = vec![Vec::new(); self.nodes.len()];
-        for node_index in 0..self.nodes.len() {
-            let links: Vec<_> = self.links(node_index).collect();
-            links.iter().for_each(|&(port, _)| {
-                self.node_mut(node_index).port_mut(port).enter(PortState::ACTIVE)
-            });
-            let addressed: Vec<_> = match (self.is_switch(node_index), self.is_ethernet()) {
-                (true, false) => vec![(0, Some(End { node: node_index, port: 0 }))],
-                (false, true) if node_index != self.beyond().node => {
+        let mut ending = vec![Vec::new(); self.members.len()];
+        for node_index in 0..self.members.len() {
+            let linked = self.ends_of(node_index);
+            for port in 0..=self.node(node_index).port_count() {
+                let end = End { node: node_index, port };
+                let subnet =
+                    self.subnets.of(end).or(self.subnets.first_of(node_index).map(|it| it.1));
+                let prefix = subnet.and_then(|subnet| self.subnets.list[subnet].prefix);
+                let port = self.port_mut(end);
+                port.lid = Lid(0);
+                port.prefix = prefix.unwrap_or(port.prefix);
+            }
+            linked.iter().for_each(|&end| self.port_mut(end).enter(PortState::ACTIVE));
+            let addressed = match (self.is_switch(node_index), self.is_ethernet()) {
+                (true, false) => vec![End { node: node_index, port: 0 }],
+                (true, true) => Vec::new(),
+                (false, false) => linked,
+                (false, true) => {
                     let ports = (1..=self.node(node_index).port_count())
                         .map(|port| End { node: node_index, port });
                     self.by_nickname.extend(ports.clone());
-                    ports.map(|end| (end.port, self.peer(end))).collect()
-                }
-                (_, true) => Vec::new(),
-                (false, false) => {
-                    links.into_iter().map(|(port, peer)| (port, Some(peer))).collect()
+                    ports.collect()
                 }
             };
-            for ((port, last_hop), lid) in addressed.into_iter().zip(&mut lids) {
-                self.node_mut(node_index).port_mut(port).lid = lid;
+            for (end, lid) in addressed.into_iter().zip(&mut lids) {
+                self.port_mut(end).lid = lid;
+                let last_hop = if end.port == 0 { Some(end) } else { self.peer(end) };
                 last_hop.into_iter().for_each(|hop| ending[hop.node].push((lid, hop.port)));
             }
         }
-        for (last, lids) in ending.iter().enumerate() {
-            if self.is_switch(last) {
-                self.route_to(last, lids);
+        let neighbours = topology.neighbouring_switches();
+        let switches: Vec<_> = (0..ending.len()).filter(|&it| self.is_switch(it)).collect();
+        for &last in &switches {
+            let distances = distances(&neighbours, [last]);
+            for &switch in switches.iter().filter(|&&switch| distances[switch].is_some()) {
+                self.add_routes(switch, &ending[last], &distances);
             }
         }
     }
 
-    fn route_to(&mut self, last: usize, lids: &[(Lid, u8)]) {
-        let mut distances = vec![usize::MAX; self.nodes.len()];
-        distances[last] = 0;
-        let mut waiting = VecDeque::from([last]);
-        while let Some(switch) = waiting.pop_front() {
-            let mut nearer = Vec::new();
-            for (port, peer) in self.links(switch).filter(|link| self.is_switch(link.1.node)) {
-                if distances[peer.node] == usize::MAX {
-                    distances[peer.node] = distances[switch] + 1;
-                    waiting.push_back(peer.node);
-                } else if distances[peer.node] < distances[switch] {
-                    nearer.push(port);
-                }
-            }
-            if let Some(tables) = &mut self.node_mut(switch).tables {
-                for &(lid, own_port) in lids {
-                    // The LIDs are spread over equal paths.
-                    let choice = usize::from(lid.0).checked_rem(nearer.len());
-                    tables.set_route(lid, choice.map_or(own_port, |choice| nearer[choice]));
-                }
+    /// Gives `switch` routes to LIDs that end at the switch from which `distances` count.
+    fn add_routes(&mut self, switch: usize, lids: &[(Lid, u8)], distances: &[Option<usize>]) {
+        let is_nearer =
+            |peer: End| distances[peer.node].is_some() && distances[peer.node] < distances[switch];
+        let nearer: Vec<_> = self.links(switch).filter(|link| is_nearer(link.1)).collect();
+        if let Some(tables) = &mut self.node_mut(switch).tables {
+            for &(lid, own_port) in lids {
+                // The LIDs are spread over equal paths.
+                let choice = usize::from(lid.0).checked_rem(nearer.len());
+                tables.set_route(lid, choice.map_or(own_port, |choice| nearer[choice].0));
             }
         }
     }

@@ -81,7 +81,7 @@ impl Hop<'_> {
         let cable = self.cables.get_mut(usize::from(port))?;
         let port = self.node.port_mut(port);
         if cable.peer.is_none() || !load.passes(port.state, PortState::ACTIVE) {
-            port.counters.discards += load.packets;
+            port.counters.count_inactive(load.packets);
             return None;
         }
         port.counters.sent_packets += load.packets;
@@ -96,7 +96,7 @@ impl Hop<'_> {
     fn take(&mut self, port: u8, load: Load) -> Option<()> {
         let port = self.node.port_mut(port);
         if !load.passes(port.state, PortState::ARMED) {
-            port.counters.discards += load.packets;
+            port.counters.count_inactive(load.packets);
             return None;
         }
         port.counters.received_packets += load.packets;
@@ -112,7 +112,7 @@ impl Hop<'_> {
         if exit.is_some() {
             *self.forwarded += load.packets;
         } else {
-            self.node.port_mut(port).counters.relay_errors += load.packets;
+            self.node.port_mut(port).counters.count_unrouted(load.packets);
             *self.no_route += load.packets;
         }
         exit

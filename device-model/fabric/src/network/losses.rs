@@ -82,7 +82,7 @@ impl Network {
             (Some(end), _) => format!("the link at {} is not active", self.name_of(end)),
             _ if links.len() == MAX_HOPS => format!("the route has over {MAX_HOPS} hops"),
             (_, Some([_, end])) => {
-                format!("`{}` has no route to LID {}", self.node(end.node).description, lid.0)
+                format!("`{}` has no route to LID {}", self.node(end.node).name, lid.0)
             }
             (_, None) => format!("{} has no cable", self.name_of(from)),
         };

@@ -13,19 +13,14 @@ use std::collections::HashSet;
 
 use vhca_abi::command::{LinkLayer, PortState};
 use vhca_hca::{Config, Hca, Observers};
-use vhca_management::{Node, Port};
+use vhca_management::{Node, NodeType, Port};
 
 use self::outside::Outside;
 use crate::{
     hooks::{DelayLine, PacketRule, Tap},
     hosts::Hosts,
-    topology::{Addressing, Dispersion, End, Topology},
+    topology::{Addressing, Dispersion, End, Topology, member::Member, subnets::Subnets},
 };
-
-/// A locally administered EUI-64 that spells "vhca". An HCA's place, from 1, is added to it.
-/// The first byte must not be 2: Linux's SRP target listens on the GUID, and those ids are reserved.
-const HCA_GUIDS: u64 = 0x7668_6361_0000_0000;
-const SWITCH_GUIDS: u64 = HCA_GUIDS + (1 << 20);
 
 pub(crate) struct NetworkNode {
     pub(crate) place: Place,
@@ -57,7 +52,7 @@ pub(crate) struct Queue {
 pub(crate) enum Place {
     /// The index of an HCA that has a guest.
     Local(usize),
-    /// A switch, or an HCA that only answers management, or whose guest has a device of its own.
+    /// A switch, a router, or an HCA that only answers management, or whose guest has a device of its own.
     Passive(Node),
     /// A placeholder for a node on another host, with the tunnel that leads there. It has no
     /// forwarding tables, and its ports take everything.
@@ -82,8 +77,9 @@ pub(crate) struct Network {
     pub(crate) has_egress_hooks: bool,
     /// Both ends of each cable that a fault rule has pulled.
     pub(crate) cut: HashSet<End>,
-    /// The guest of each HCA of the topology, by its node.
-    pub(crate) guests: Vec<Option<u8>>,
+    /// What the topology says of each node but the last.
+    pub(crate) members: Vec<Member>,
+    pub(crate) subnets: Subnets,
     /// The nodes whose guest has no power.
     pub(crate) powered_off: HashSet<usize>,
     pub(crate) addressing: Addressing,
@@ -117,7 +113,8 @@ impl Network {
             hooks_see_packets: false,
             has_egress_hooks: is_ethernet,
             cut: HashSet::new(),
-            guests: topology.hcas.iter().map(|hca| hca.node).collect(),
+            members: topology.members.clone(),
+            subnets: topology.subnets.clone(),
             powered_off: HashSet::new(),
             addressing: if is_ethernet { Addressing::Preset } else { addressing },
             link_layer: config.link_layer,
@@ -130,32 +127,29 @@ impl Network {
             queue_clock: 0,
             retrained: Vec::new(),
         };
-        for (number, hca) in (1..).zip(&topology.hcas) {
-            let node = Node::hca(HCA_GUIDS + number, hca.name.clone(), hca.ports);
-            let place = if topology.is_local(hca) {
+        for member in &topology.members {
+            let place = if topology.is_local(member) {
                 network.local.push(network.nodes.len());
-                network.hcas.push(Hca::new(node, config));
+                network.hcas.push(Hca::new(member.build(), config));
                 Place::Local(network.hcas.len() - 1)
             } else {
-                Place::Passive(node)
+                Place::Passive(member.build())
             };
-            network.add(place, hca.ports);
+            network.add(place, member.ports);
         }
-        for (number, switch) in (1..).zip(&topology.switches) {
-            let node = Node::switch(SWITCH_GUIDS + number, switch.name.clone(), switch.ports);
-            network.add(Place::Passive(node), switch.ports);
-        }
-        network.add(Place::Passive(Node::hca(0, "outside".into(), 1)), 1);
+        let mut outside = Node::new(NodeType::Hca, 0, std::iter::once(0));
+        outside.name = "outside".into();
+        network.add(Place::Passive(outside), 1);
         for &([a, b], link) in &topology.links {
             for (end, peer) in [(a, b), (b, a)] {
-                network.nodes[end.node].cables[usize::from(end.port)].peer = Some(peer);
+                network.cable_mut(end).peer = Some(peer);
                 let node = network.node_mut(end.node);
-                node.port_mut(end.port).link = link;
-                node.train(end.port, true);
+                node.port_mut(end.port).set_best_link(link);
+                node.train(end.port, Some(link));
             }
         }
         if network.addressing == Addressing::Preset {
-            network.preset_addresses();
+            network.preset_addresses(topology);
         }
         network.leave_to_other_hosts(topology);
         network
@@ -165,7 +159,7 @@ impl Network {
     fn leave_to_other_hosts(&mut self, topology: &Topology) {
         self.outside.hosts = Hosts::new(topology);
         let tunnels: Vec<_> =
-            topology.members().map(|member| Hosts::tunnel_to(topology, member.host)).collect();
+            topology.members.iter().map(|member| Hosts::tunnel_to(topology, member.host)).collect();
         for (node_index, &tunnel) in tunnels.iter().enumerate() {
             let Some(tunnel) = tunnel else { continue };
             let mut node = std::mem::take(self.node_mut(node_index));
@@ -173,7 +167,7 @@ impl Network {
             (1..=node.port_count()).for_each(|port| node.port_mut(port).state = PortState::ACTIVE);
             self.nodes[node_index].place = Place::Remote(node, tunnel);
         }
-        for (own, far) in topology.links.iter().flat_map(|&([a, b], _)| [(a, b), (b, a)]) {
+        for [own, far] in topology.directions() {
             if let (None, Some(tunnel)) = (tunnels[own.node], tunnels[far.node]) {
                 self.outside.hosts.add_link(tunnel, own, far);
                 self.port_mut(own).enter(PortState::DOWN);
@@ -236,6 +230,14 @@ impl Network {
         self.nodes[end.node].cables.get(usize::from(end.port))?.peer
     }
 
+    pub(crate) fn cable(&self, end: End) -> &Cable {
+        &self.nodes[end.node].cables[usize::from(end.port)]
+    }
+
+    pub(crate) fn cable_mut(&mut self, end: End) -> &mut Cable {
+        &mut self.nodes[end.node].cables[usize::from(end.port)]
+    }
+
     /// The port that stands for all that is outside the topology.
     pub(crate) fn beyond(&self) -> End {
         End { node: self.nodes.len() - 1, port: 1 }
@@ -243,6 +245,6 @@ impl Network {
 
     /// A port, as `name:port`.
     pub(crate) fn name_of(&self, end: End) -> String {
-        format!("{}:{}", self.node(end.node).description, end.port)
+        format!("{}:{}", self.node(end.node).name, end.port)
     }
 }

@@ -1,6 +1,7 @@
 //! Links that come up and go down.
 
 use vhca_abi::command::PortState;
+use vhca_management::Link;
 
 use super::{Network, Place};
 use crate::topology::{Addressing, End};
@@ -16,7 +17,8 @@ impl Network {
     /// Takes the link at `end` down, and then up if it can be. Returns whether it is up.
     pub(crate) fn train_link(&mut self, end: End) -> bool {
         let ends = [Some(end), self.peer(end)];
-        let mut up = ends[1].is_some();
+        let link = ends[1].and_then(|peer| self.port(end).agree_with(self.port(peer), Link::BEST));
+        let mut up = link.is_some();
         for end in ends.into_iter().flatten() {
             up &= match self.nodes[end.node].place {
                 Place::Remote(_, tunnel) => self.outside.hosts.train(tunnel, end),
@@ -24,7 +26,7 @@ impl Network {
             };
         }
         for end in self.own_ends(end) {
-            self.node_mut(end.node).train(end.port, up);
+            self.node_mut(end.node).train(end.port, link.filter(|_| up));
             self.retrained.push(end.node);
         }
         up

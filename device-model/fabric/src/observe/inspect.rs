@@ -114,7 +114,7 @@ fn describe_device(hca: &Hca, env: &Env) -> Value {
         })
     });
     json!({
-        "hca": node.description,
+        "hca": node.name,
         "guid": hex(node.guid),
         "state": if hca.is_removed() { Some("REMOVED") } else { state.name() },
         "fault": fault.name(),

@@ -97,7 +97,7 @@ pub struct LinkStats {
 
 impl Stats {
     pub(crate) fn new(network: &Network, envs: &[Env]) -> Self {
-        let name = |node_index| network.node(node_index).description.clone();
+        let name = |node_index| network.node(node_index).name.clone();
         let links = |node_index: usize| {
             let links = network.links(node_index).map(|(port, peer)| {
                 let Cable { packets, bytes, .. } =

@@ -69,7 +69,8 @@ impl Network {
             }
             let link = self.port(from).link;
             let queue = &mut self.nodes[from.node].cables[usize::from(from.port)].queue;
-            time = time.max(queue.empty_at) + load.bytes * link.picoseconds_per_byte();
+            time =
+                time.max(queue.empty_at) + (load.bytes as f64 * link.picoseconds_per_byte()) as u64;
             queue.empty_at = time;
             let routed = self.exit_port(to, load)?;
             from = self.choose(routed, load.lid, policy).unwrap_or(routed);

@@ -30,7 +30,7 @@ impl Network {
 
     #[cold]
     fn send_traps(&mut self, envs: &[Env], now: Time, node_index: usize) {
-        while let Some(trap) = self.node_mut(node_index).next_trap() {
+        while let Some(trap) = self.node_mut(node_index).next_trap(now.nanoseconds()) {
             if let Some(to) = self.send_own(End { node: node_index, port: 0 }, &trap) {
                 self.manage(envs, now, to, trap.headers, trap.mad.0.as_slice().into());
             }

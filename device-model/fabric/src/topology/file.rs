@@ -1,26 +1,23 @@
-//! Reading a topology file.
+//! Reading a topology in TOML.
 
 use std::{collections::HashMap, net::SocketAddr};
 
 use serde::Deserialize;
 use toml::{Spanned, de::Deserializer};
-use vhca_abi::limits::MAX_PORTS;
-use vhca_format::{Document, FileError, Flaw, Format, toml_flaw};
-use vhca_management::{Link, Speed, Width};
+use vhca_abi::{ids::Lid, limits::MAX_PORTS};
+use vhca_format::{Document, FileError, Flaw, Format, line_at, toml_flaw};
+use vhca_management::{Link, Model, NodeType, Speed, Width};
 
 use super::{
-    End, Host, MAX_FILE_BYTES, MAX_SWITCH_PORTS, Member, Topology, reach::MAX_ROUTE_LINKS,
+    End, Host, MAX_FILE_BYTES, MAX_NODE_HCAS, MAX_NODES, Member, Topology, max_members,
+    member::{MAX_NAME_BYTES, max_ports, noun, parse_guid, shared_guid},
 };
 
-const FORMAT: Format = Format { name: "topology", version: 1, max_bytes: MAX_FILE_BYTES };
-const MAX_HCAS: usize = 4096;
-const MAX_SWITCHES: usize = 512;
+pub(super) const FORMAT: Format =
+    Format { name: "topology", version: 1, max_bytes: MAX_FILE_BYTES };
 const MAX_HOSTS: usize = 128;
 /// The states of this many links fit one datagram that no network needs to fragment.
 const MAX_SHARED_LINKS: usize = 1000;
-const MAX_NODES: u8 = 128;
-const MAX_NODE_HCAS: usize = 8;
-const MAX_NAME_BYTES: usize = 64;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -28,9 +25,11 @@ struct File {
     #[serde(default)]
     host: Vec<Spanned<HostEntry>>,
     #[serde(default)]
-    hca: Vec<Spanned<HcaEntry>>,
+    hca: Vec<Spanned<MemberEntry>>,
     #[serde(default)]
-    switch: Vec<Spanned<SwitchEntry>>,
+    switch: Vec<Spanned<MemberEntry>>,
+    #[serde(default)]
+    router: Vec<Spanned<MemberEntry>>,
     #[serde(default)]
     link: Vec<LinkEntry>,
 }
@@ -44,19 +43,19 @@ struct HostEntry {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct HcaEntry {
+struct MemberEntry {
     name: Spanned<String>,
     ports: Option<Spanned<i64>>,
     node: Option<Spanned<i64>>,
     host: Option<Spanned<String>>,
-}
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct SwitchEntry {
-    name: Spanned<String>,
-    ports: Spanned<i64>,
-    host: Option<Spanned<String>>,
+    prefix: Option<Spanned<String>>,
+    description: Option<Spanned<String>>,
+    guid: Option<Spanned<String>>,
+    system_guid: Option<Spanned<String>>,
+    port_guids: Option<Spanned<Vec<Spanned<String>>>>,
+    lids: Option<Spanned<Vec<u16>>>,
+    vendor: Option<Spanned<u32>>,
+    device: Option<u16>,
 }
 
 #[derive(Deserialize)]
@@ -72,46 +71,56 @@ fn flaw<T, V>(at: &Spanned<V>, problem: String) -> Result<T, Flaw> {
     Err((Some(at.span()), problem))
 }
 
-pub(super) fn read(bytes: &[u8]) -> Result<Topology, FileError> {
-    FORMAT.read(bytes, interpret)
+pub(super) fn read(text: &str) -> Result<Topology, FileError> {
+    if !text.contains("version") && !text.contains("[[") && !text.trim().is_empty() {
+        return Err(FileError::new(
+            "this is neither TOML that begins with `version = 1`, nor the output of ibnetdiscover, nor a file of ibsim's".into(),
+        ));
+    }
+    FORMAT.read(text.as_bytes(), interpret)
 }
 
 fn interpret(document: Document<'_>) -> Result<Topology, Flaw> {
     let file = File::deserialize(Deserializer::from(document.top)).map_err(toml_flaw)?;
-    if let Some(extra) = file.hca.get(MAX_HCAS) {
-        return flaw(extra, format!("a topology has at most {MAX_HCAS} HCAs"));
-    }
-    if let Some(extra) = file.switch.get(MAX_SWITCHES) {
-        return flaw(extra, format!("a topology has at most {MAX_SWITCHES} switches"));
-    }
     if let Some(extra) = file.host.get(MAX_HOSTS) {
         return flaw(extra, format!("a topology has at most {MAX_HOSTS} hosts"));
     }
     let mut reader = Reader::default();
     file.host.iter().try_for_each(|host| reader.host(host.get_ref()))?;
-    let hcas = file.hca.iter().map(|hca| reader.hca(hca.get_ref())).collect::<Result<_, _>>()?;
-    let switches = file
-        .switch
-        .iter()
-        .map(|switch| reader.switch(switch.get_ref()))
-        .collect::<Result<_, _>>()?;
-    let links = file.link.iter().map(|link| reader.link(link)).collect::<Result<_, _>>()?;
-    let topology = Topology {
-        dispersion: None,
-        hcas,
-        switches,
-        links,
-        hosts: reader.hosts,
-        own_host: 0,
-        foreign_nodes: Vec::new(),
-    };
-    if let Some(([first, second], links)) = topology.overlong_route() {
-        let problem = format!(
-            "a route has at most {MAX_ROUTE_LINKS} links, and the shortest from `{first}` to `{second}` has {links}"
-        );
-        return Err((None, problem));
+    let lists = [
+        (NodeType::Hca, &file.hca),
+        (NodeType::Switch, &file.switch),
+        (NodeType::Router, &file.router),
+    ];
+    let mut members = Vec::new();
+    for (node_type, entries) in lists {
+        let (most, plural) = max_members(node_type);
+        if let Some(extra) = entries.get(most) {
+            return flaw(extra, format!("a topology has at most {most} {plural}"));
+        }
+        for (earlier, entry) in entries.iter().enumerate() {
+            members.push(reader.member(node_type, earlier, entry)?);
+        }
     }
-    match (0..topology.nodes().max(1)).find(|node| !reader.node_hcas.contains_key(node)) {
+    let entries: Vec<_> = lists.into_iter().flat_map(|(_, entries)| entries).collect();
+    if let Some((guid, [first, second])) = shared_guid(&members) {
+        let line = line_at(document.text.as_bytes(), entries[first].span().start);
+        return flaw(
+            entries[second],
+            format!("`{}` on line {line} has the GUID {guid:#018x} too", members[first].name),
+        );
+    }
+    let links = file.link.iter().map(|link| reader.link(link)).collect::<Result<_, _>>()?;
+    let mut topology =
+        Topology::new(members, links).or_else(|(index, problem)| flaw(entries[index], problem))?;
+    topology.hosts = reader.hosts;
+    if let Some(router) =
+        file.router.first().filter(|_| topology.is_routed() && !topology.hosts.is_empty())
+    {
+        return flaw(router, "a topology with several subnets cannot span hosts".into());
+    }
+    topology.check_routes().map_err(|problem| (None, problem))?;
+    match (0..topology.nodes()).find(|node| !reader.node_hcas.contains_key(node)) {
         Some(node) => {
             Err((None, format!("no HCA has `node = {node}`; the VMs are numbered from 0")))
         }
@@ -164,64 +173,57 @@ impl<'a> Reader<'a> {
         Ok(())
     }
 
-    fn hca(&mut self, entry: &'a HcaEntry) -> Result<Member, Flaw> {
-        let ports = entry
-            .ports
-            .as_ref()
-            .map_or(Ok(1), |ports| number(ports, "an HCA's ports", 1, MAX_PORTS))?;
-        let mut hca = self.member(&entry.name, ports, entry.host.as_ref())?;
-        if let Some(written) = &entry.node {
-            let node = *hca.node.insert(number(written, "a node's number", 0, MAX_NODES - 1)?);
-            let (host, hcas) = self.node_hcas.entry(node).or_insert((hca.host, 0));
-            if *host != hca.host {
-                return flaw(
-                    written,
-                    format!(
-                        "node {node} already has an HCA on the host `{}`",
-                        self.hosts[*host].name
-                    ),
-                );
-            }
-            *hcas += 1;
-            if *hcas > MAX_NODE_HCAS {
-                return flaw(written, format!("a node has at most {MAX_NODE_HCAS} HCAs"));
-            }
-        }
-        Ok(hca)
-    }
-
-    fn switch(&mut self, entry: &'a SwitchEntry) -> Result<Member, Flaw> {
-        self.member(
-            &entry.name,
-            number(&entry.ports, "a switch's ports", 1, MAX_SWITCH_PORTS)?,
-            entry.host.as_ref(),
-        )
-    }
-
     fn member(
         &mut self,
-        written: &'a Spanned<String>,
-        ports: u8,
-        host: Option<&Spanned<String>>,
+        node_type: NodeType,
+        earlier: usize,
+        spanned: &'a Spanned<MemberEntry>,
     ) -> Result<Member, Flaw> {
-        check_name(written)?;
-        let find = |host: &Spanned<String>| {
-            let index = self.hosts.iter().position(|known| known.name == *host.get_ref());
-            index.map_or_else(|| flaw(host, format!("there is no host `{}`", host.get_ref())), Ok)
+        let entry = spanned.get_ref();
+        check_name(&entry.name)?;
+        let most = if entry.node.is_some() { MAX_PORTS } else { max_ports(node_type) };
+        let ports = match (&entry.ports, node_type) {
+            (Some(ports), _) => number(ports, &format!("{}'s ports", noun(node_type)), 1, most)?,
+            (None, NodeType::Hca) => 1,
+            (None, NodeType::Router) => 2,
+            (None, NodeType::Switch) => return flaw(spanned, "missing field `ports`".into()),
         };
-        let name = written.get_ref();
-        let host = host.map_or(Ok(0), find)?;
-        self.places.push(host);
-        let node_index = (self.nodes.len(), vec![false; ports.into()]);
-        if self.nodes.insert(name, node_index).is_some() {
-            return flaw(written, format!("the name `{name}` is used twice"));
+        let name = entry.name.get_ref();
+        let mut member = Member::new(node_type, earlier, name, ports);
+        if let Some(host) = &entry.host {
+            let index = self.hosts.iter().position(|known| known.name == *host.get_ref());
+            member.host = index
+                .map_or_else(|| flaw(host, format!("there is no host `{}`", host.get_ref())), Ok)?;
         }
-        Ok(Member { name: name.clone(), ports, node: None, host })
+        self.places.push(member.host);
+        if self.nodes.insert(name, (self.nodes.len(), vec![false; ports.into()])).is_some() {
+            return flaw(&entry.name, format!("the name `{name}` is used twice"));
+        }
+        member.node = entry.node.as_ref().map(|node| self.guest(node, &member)).transpose()?;
+        identify(&mut member, entry)?;
+        Ok(member)
+    }
+
+    fn guest(&mut self, written: &Spanned<i64>, hca: &Member) -> Result<u8, Flaw> {
+        if hca.node_type != NodeType::Hca {
+            return flaw(written, "only an HCA has a `node`".into());
+        }
+        let node = number(written, "a node's number", 0, MAX_NODES - 1)?;
+        let (host, hcas) = self.node_hcas.entry(node).or_insert((hca.host, 0));
+        if *host != hca.host {
+            let host = &self.hosts[*host].name;
+            return flaw(written, format!("node {node} already has an HCA on the host `{host}`"));
+        }
+        *hcas += 1;
+        if *hcas > MAX_NODE_HCAS {
+            return flaw(written, format!("a node has at most {MAX_NODE_HCAS} HCAs"));
+        }
+        Ok(node)
     }
 
     fn link(&mut self, entry: &LinkEntry) -> Result<([End; 2], Link), Flaw> {
-        let widths = Width::ALL.map(|(width, name, _)| (name, width));
-        let speeds = Speed::ALL.map(|(speed, name, _)| (name, speed));
+        let widths = Width::ALL.map(|width| (width.name(), width));
+        let speeds = Speed::ALL.map(|speed| (speed.name(), speed));
         let link = Link {
             width: choose(entry.width.as_ref(), "width", &widths)?,
             speed: choose(entry.speed.as_ref(), "speed", &speeds)?,
@@ -266,6 +268,73 @@ impl<'a> Reader<'a> {
             ),
         }
     }
+}
+
+/// Gives `member` the ids and addresses that its entry has.
+fn identify(member: &mut Member, entry: &MemberEntry) -> Result<(), Flaw> {
+    if let Some(written) = &entry.description {
+        let description = written.get_ref();
+        if description.len() > MAX_NAME_BYTES || description.contains(char::is_control) {
+            return flaw(
+                written,
+                format!(
+                    "a description has at most {MAX_NAME_BYTES} bytes, and no control character"
+                ),
+            );
+        }
+        member.description.clone_from(description);
+    }
+    if let Some(written) = &entry.guid {
+        member.set_guid(hexadecimal(written, "GUID")?);
+    }
+    if let Some(written) = &entry.system_guid {
+        member.system_guid = hexadecimal(written, "GUID")?;
+    }
+    if let Some(written) = &entry.port_guids {
+        let guids = for_each_port(written, member)?.iter().map(|it| hexadecimal(it, "GUID"));
+        member.port_guids = guids.collect::<Result<_, _>>()?;
+    }
+    if let Some(written) = &entry.lids {
+        member.lids = for_each_port(written, member)?.iter().copied().map(Lid).collect();
+        if member.lids.iter().any(|lid| lid.0 >= Lid::FIRST_MULTICAST.0) {
+            return flaw(written, format!("a port's LID is below {}", Lid::FIRST_MULTICAST.0));
+        }
+    }
+    if let Some(written) = entry.vendor.as_ref().filter(|vendor| *vendor.get_ref() >> 24 != 0) {
+        return flaw(written, "a vendor's id has 24 bits".into());
+    }
+    if entry.vendor.is_some() || entry.device.is_some() {
+        let vendor = entry.vendor.as_ref().map_or(0, |vendor| *vendor.get_ref());
+        member.model = Some(Model { vendor, device: entry.device.unwrap_or(0) });
+    }
+    match &entry.prefix {
+        Some(written) if !member.is_switch() => {
+            return flaw(written, "only a switch has a `prefix`".into());
+        }
+        Some(written) => member.prefix = Some(hexadecimal(written, "prefix")?),
+        None => {}
+    }
+    Ok(())
+}
+
+fn for_each_port<'a, T>(written: &'a Spanned<Vec<T>>, member: &Member) -> Result<&'a [T], Flaw> {
+    match (written.get_ref().len(), member.lids.len()) {
+        (given, needed) if given == needed => Ok(written.get_ref()),
+        (given, needed) => flaw(
+            written,
+            format!(
+                "a list has an entry for each port, or one for a switch, which makes {needed} and not {given}"
+            ),
+        ),
+    }
+}
+
+fn hexadecimal(written: &Spanned<String>, what: &str) -> Result<u64, Flaw> {
+    let value = parse_guid(written.get_ref()).filter(|&value| value != 0);
+    value.map_or_else(
+        || flaw(written, format!("a {what} is 0x and up to 16 hexadecimal digits, not all zero")),
+        Ok,
+    )
 }
 
 fn check_name(written: &Spanned<String>) -> Result<(), Flaw> {

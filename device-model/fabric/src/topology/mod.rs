@@ -1,26 +1,48 @@
 //! What a fabric is made of.
 
+mod dump;
 mod file;
-mod reach;
+pub(crate) mod member;
+mod placement;
+pub(crate) mod reach;
+pub(crate) mod subnets;
+mod writer;
 
 use std::net::SocketAddr;
 
 use vhca_abi::ids::{Lid, Mac};
 use vhca_format::FileError;
-use vhca_management::Link;
+use vhca_management::{Link, NodeType};
 use vhca_wire::mac_of;
 
-/// The longest topology file.
-pub const MAX_FILE_BYTES: usize = 4 << 20;
-const MAX_SWITCH_PORTS: u8 = 254;
+use self::{member::Member, subnets::Subnets};
 
-/// HCAs, switches and links that have been checked.
-#[derive(Clone, Debug)]
+/// The longest topology file.
+pub const MAX_FILE_BYTES: usize = 32 << 20;
+const MAX_NODES: u8 = 128;
+const MAX_NODE_HCAS: usize = 8;
+
+/// Returns the most members of a type, with the word for them.
+fn max_members(node_type: NodeType) -> (usize, &'static str) {
+    match node_type {
+        NodeType::Hca => (20_000, "HCAs"),
+        NodeType::Switch => (4096, "switches"),
+        NodeType::Router => (256, "routers"),
+    }
+}
+
+/// HCAs, switches, routers and links that have been checked.
+#[derive(Clone, Debug, Default)]
 pub struct Topology {
     /// How the switches spread packets over equal paths, if they do.
     pub dispersion: Option<Dispersion>,
-    pub(crate) hcas: Vec<Member>,
-    pub(crate) switches: Vec<Member>,
+    /// What was doubtful in a dump, and how it has been read.
+    pub warnings: Vec<String>,
+    /// The HCAs, then the switches, then the routers.
+    pub(crate) members: Vec<Member>,
+    pub(crate) subnets: Subnets,
+    /// The member on which a dump was taken.
+    origin: Option<usize>,
     pub(crate) links: Vec<([End; 2], Link)>,
     /// There are none if all is on one machine.
     pub(crate) hosts: Vec<Host>,
@@ -30,9 +52,9 @@ pub struct Topology {
     foreign_nodes: Vec<u8>,
 }
 
-/// A port of a node. The nodes are the topology's HCAs, then its switches, and last one that stands
-/// for all that is outside the topology.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+/// A port of a node. The nodes are the topology's members, and last one that stands for all that is
+/// outside the topology.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct End {
     pub(crate) node: usize,
     pub(crate) port: u8,
@@ -52,7 +74,7 @@ pub enum Dispersion {
 pub enum Addressing {
     /// The fabric, at once. The HCAs' linked ports get the LIDs from 1, and are active.
     Preset,
-    /// A subnet manager. Until then the ports have no LID, and are in INIT.
+    /// A subnet manager. Until then the ports are in INIT, with no LID but what the topology gives.
     Managed,
 }
 
@@ -65,43 +87,41 @@ pub struct Host {
     pub address: SocketAddr,
 }
 
-#[derive(Clone, Debug)]
-pub(crate) struct Member {
-    pub(crate) name: String,
-    pub(crate) ports: u8,
-    /// The guest that an HCA is plugged into.
-    pub(crate) node: Option<u8>,
-    pub(crate) host: usize,
-}
-
 impl Topology {
     /// Returns one switch, with an HCA for each of `nodes` guests.
     pub fn star(nodes: usize) -> Result<Self, FileError> {
-        let Some(ports) =
-            u8::try_from(nodes).ok().filter(|ports| (1..=MAX_SWITCH_PORTS).contains(ports))
+        let most = member::max_ports(NodeType::Switch);
+        let Some(ports) = u8::try_from(nodes).ok().filter(|ports| (1..=most).contains(ports))
         else {
-            return Err(FileError::new(format!(
-                "a switch takes 1 to {MAX_SWITCH_PORTS} HCAs, not {nodes}"
-            )));
+            return Err(FileError::new(format!("a switch takes 1 to {most} HCAs, not {nodes}")));
         };
+        let hca = |node: u8| Member {
+            node: Some(node),
+            ..Member::new(NodeType::Hca, node.into(), &format!("node{node}"), 1)
+        };
+        let switch = Member::new(NodeType::Switch, 0, "switch", ports);
         let link =
             |port: u8| [End { node: usize::from(port - 1), port: 1 }, End { node: nodes, port }];
-        Ok(Self {
-            dispersion: None,
-            hcas: (0..ports)
-                .map(|node| Member {
-                    name: format!("node{node}"),
-                    ports: 1,
-                    node: Some(node),
-                    host: 0,
-                })
-                .collect(),
-            switches: vec![Member { name: "switch".into(), ports, node: None, host: 0 }],
-            links: (1..=ports).map(|port| (link(port), Link::default())).collect(),
-            hosts: Vec::new(),
-            own_host: 0,
-            foreign_nodes: Vec::new(),
-        })
+        let links = (1..=ports).map(|port| (link(port), Link::default())).collect();
+        Self::new((0..ports).map(hca).chain([switch]).collect(), links)
+            .map_err(|(_, problem)| FileError::new(problem))
+    }
+
+    /// Fails with the index of the member that is to blame, and the cause.
+    fn new(members: Vec<Member>, links: Vec<([End; 2], Link)>) -> Result<Self, (usize, String)> {
+        let mut lids = 0;
+        for (index, member) in members.iter().enumerate() {
+            lids += member.lids.len();
+            if lids >= Lid::FIRST_MULTICAST.0.into() {
+                return Err((
+                    index,
+                    format!("a topology has fewer than {lids} ports that need a LID"),
+                ));
+            }
+        }
+        let mut topology = Self { members, links, ..Self::default() };
+        topology.subnets = Subnets::new(&topology)?;
+        Ok(topology)
     }
 
     /// Makes every link of this kind.
@@ -109,14 +129,15 @@ impl Topology {
         self.links.iter_mut().for_each(|entry| entry.1 = link);
     }
 
-    /// Reads a topology file.
+    /// Reads TOML, the output of ibnetdiscover, or a file of ibsim's. The result may have no guest.
     pub fn parse(bytes: &[u8]) -> Result<Self, FileError> {
-        file::read(bytes)
+        let text = file::FORMAT.text(bytes)?;
+        if dump::is_dump(text) { dump::read(text) } else { file::read(text) }
     }
 
     /// For each HCA that this process runs for a guest, that guest's number.
     pub fn local_hcas(&self) -> impl Iterator<Item = u8> {
-        self.hcas.iter().filter(|hca| self.is_local(hca)).filter_map(|hca| hca.node)
+        self.members.iter().filter(|hca| self.is_local(hca)).filter_map(|hca| hca.node)
     }
 
     pub(crate) fn is_local(&self, hca: &Member) -> bool {
@@ -132,7 +153,7 @@ impl Topology {
     /// On Ethernet, the addresses of a guest's ports.
     pub fn macs_of(&self, node: u8) -> impl Iterator<Item = Mac> {
         let owners =
-            self.hcas.iter().flat_map(|hca| std::iter::repeat_n(hca.node, hca.ports.into()));
+            self.members.iter().flat_map(|hca| std::iter::repeat_n(hca.node, hca.ports.into()));
         (1..).zip(owners).filter(move |port| port.1 == Some(node)).map(|port| mac_of(Lid(port.0)))
     }
 
@@ -148,31 +169,42 @@ impl Topology {
 
     /// The host that has a guest, if there are hosts.
     pub fn host_of(&self, node: u8) -> Option<&Host> {
-        self.hosts.get(self.hcas.iter().find(|hca| hca.node == Some(node))?.host)
+        self.hosts.get(self.members.iter().find(|hca| hca.node == Some(node))?.host)
     }
 
     /// The guests of this process's host.
     pub fn own_nodes(&self) -> Vec<u8> {
         let is_own = |&node: &u8| {
-            self.hcas.iter().any(|hca| (hca.node, hca.host) == (Some(node), self.own_host))
+            self.members.iter().any(|hca| (hca.node, hca.host) == (Some(node), self.own_host))
         };
         (0..self.nodes()).filter(is_own).collect()
     }
 
-    /// Returns the HCAs and then the switches, as the nodes are numbered.
-    pub(crate) fn members(&self) -> impl Iterator<Item = &Member> {
-        self.hcas.iter().chain(&self.switches)
+    /// Returns each link twice, once from each end.
+    pub(crate) fn directions(&self) -> impl Iterator<Item = [End; 2]> {
+        self.links.iter().flat_map(|&([a, b], _)| [[a, b], [b, a]])
+    }
+
+    /// Returns the other end of each link, by node and port.
+    fn peers(&self) -> Vec<Vec<Option<End>>> {
+        let mut peers: Vec<_> =
+            self.members.iter().map(|it| vec![None; usize::from(it.ports) + 1]).collect();
+        self.directions()
+            .for_each(|[from, to]| peers[from.node][usize::from(from.port)] = Some(to));
+        peers
+    }
+
+    fn ports_of(&self, node: usize) -> impl Iterator<Item = End> {
+        (1..=self.members[node].ports).map(move |port| End { node, port })
     }
 
     /// Returns a digest of all that the hosts must agree on, which leaves out the file's layout.
     pub(crate) fn digest(&self) -> u32 {
-        crc32fast::hash(
-            format!("{:?}", (&self.hosts, &self.hcas, &self.switches, &self.links)).as_bytes(),
-        )
+        crc32fast::hash(format!("{:?}", (&self.hosts, &self.members, &self.links)).as_bytes())
     }
 
     /// The number of guests, on all hosts.
     pub fn nodes(&self) -> u8 {
-        self.hcas.iter().filter_map(|hca| hca.node).max().map_or(0, |last| last + 1)
+        self.members.iter().filter_map(|hca| hca.node).max().map_or(0, |last| last + 1)
     }
 }
