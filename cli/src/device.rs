@@ -98,13 +98,13 @@ impl DeviceOptions {
 }
 
 impl DevicePlan {
-    /// Without a topology, the fabric is one switch with `nodes` HCAs.
+    /// The fabric has `nodes` guests, unless `fabric` or its topology says otherwise.
     pub(crate) fn new(
         options: &DeviceOptions,
         fabric: &FabricOptions,
         nodes: usize,
     ) -> Result<Self> {
-        let mut topology = topology::load(fabric.topology.as_deref(), nodes)?;
+        let mut topology = topology::load(fabric, nodes)?;
         topology.dispersion = options.dispersion;
         if fabric.topology.is_none() {
             topology.set_links(options.port_link()?.reported());

@@ -1,6 +1,8 @@
 # shellcheck shell=bash
 # Functions that load the driver and the services on it. They need the variables of /opt/vhca/settings.
 
+ipoib=/sys/class/net/ib$((VHCA_PORT - 1))
+
 load_driver() {
     local needed devices
     if [[ $VHCA_DRIVER == rxe ]]; then
@@ -24,7 +26,13 @@ configure_network() {
 }
 
 start_opensm() {
-    [[ $VHCA_SM/$VHCA_NODE != opensm/0 ]] || opensm --daemon --pidfile /run/opensm.pid >/dev/null
+    [[ $VHCA_SM/$VHCA_IS_MANAGER == opensm/1 ]] || return 0
+    local gid gids=(/sys/class/infiniband/*/ports/"$VHCA_PORT"/gids/0)
+    read -r gid <"${gids[0]}"
+    gid=${gid//:/}
+    # A site's configuration names the port and the log of its own machine.
+    opensm --daemon --pidfile /run/opensm.pid --guid "0x${gid:16}" --log_file /var/log/opensm.log \
+        ${VHCA_PREFIX:+--subnet_prefix "$VHCA_PREFIX"} >/dev/null
 }
 
 # opensm cannot open a device again, and spins once its own has gone.
@@ -36,14 +44,14 @@ stop_opensm() {
     : >/run/opensm.pid
 } 2>/dev/null
 
-# A device that has been reset, or whose driver has been loaded again, comes back with a new ib0.
+# A device that has been reset, or whose driver has been loaded again, comes back with a new IPoIB interface.
 restore_subnet_after_resets() {
     local known index
     set +e
     trap - ERR
-    read -r known </sys/class/net/ib0/ifindex
+    read -r known <"$ipoib/ifindex"
     ip -oneline monitor link | while read -r; do
-        read -r index 2>/dev/null </sys/class/net/ib0/ifindex || index=
+        read -r index 2>/dev/null <"$ipoib/ifindex" || index=
         [[ $index != "$known" ]] || continue
         known=$index
         stop_opensm

@@ -32,17 +32,23 @@ busybox cat <&"$sshd" >/var/log/sshd.log &
 . /opt/vhca/agent.sh
 if [[ $VHCA_SM == opensm ]]; then
     # opensm ignores a join that comes during its first sweep, and IPoIB would retry only after 2 s.
-    echo "vhca: waiting for opensm to reach port 1 of the first HCA"
-    ports=(/sys/class/net/ib0/device/infiniband/*/ports/1/state)
+    echo "vhca: waiting for opensm to reach port $VHCA_PORT of the first HCA"
+    ports=("$ipoib"/device/infiniband/*/ports/"$VHCA_PORT"/state)
     until read -r _ state <"${ports[0]}" && [[ $state == ACTIVE ]]; do pause; done
+    # opensm would go on without the partitions that it cannot read.
+    if [[ -e /etc/opensm/partitions.conf ]] && grep -s 'PARSE ERROR' /var/log/opensm.log; then
+        echo "vhca: opensm cannot read the partitions"
+        false
+    fi
 fi
 if [[ $VHCA_SM != none ]]; then
     configure_network ipoib
     restore_subnet_after_resets {port}>&- &
 fi
 if [[ $VHCA_SM == opensm ]]; then
-    # IPoIB has a carrier once the manager has let it join its group.
-    until read -r carrier </sys/class/net/ib0/carrier && ((carrier)); do pause; done
+    # IPoIB has a carrier once the manager has let it join its group. A site's files or a slow link may forbid that.
+    patience=$((SECONDS + 10))
+    until read -r carrier <"$ipoib/carrier" && ((carrier || !VHCA_EXPECTS_IPOIB && SECONDS > patience)); do pause; done
 fi
 echo "vhca: ready"
 serve_requests "$workdir"

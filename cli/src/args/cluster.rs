@@ -1,6 +1,6 @@
 //! The options that describe a fabric and its nodes.
 
-use std::{path::PathBuf, time::Duration};
+use std::{path::PathBuf, str::FromStr, time::Duration};
 
 use clap::{
     Args, ValueEnum,
@@ -20,11 +20,33 @@ use super::{
 use crate::{exit::BadOption, host::accel::Accel};
 
 /// The management network has addresses for this many nodes.
-const MAX_NODES: i64 = 128;
+const MAX_NODES: u8 = 128;
+
+/// The HCAs that get a VM.
+#[derive(Clone)]
+pub(crate) enum NodeChoice {
+    Count(u8),
+    Names(Vec<String>),
+}
+
+impl FromStr for NodeChoice {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        if text.bytes().all(|byte| byte.is_ascii_digit()) {
+            let count = text.parse().ok().filter(|count| (1..=MAX_NODES).contains(count));
+            return count.map(Self::Count).ok_or(format!("{text} is not in 1..={MAX_NODES}"));
+        }
+        Ok(Self::Names(text.split(',').map(|name| name.trim().into()).collect()))
+    }
+}
 
 #[derive(Args, Clone, Default)]
 pub(crate) struct FabricOptions {
-    /// A topology file, or pair, star, fat-tree or three-hosts. The topology sets the number of nodes [default: one switch]
+    /// The number of nodes, or the topology's HCAs or hosts that get one [default: the topology's, or 1]
+    #[arg(long, value_name = "N|NAME,...")]
+    pub(crate) nodes: Option<NodeChoice>,
+    /// A topology in TOML, a dump of ibnetdiscover's or ibsim's, or pair, star, fat-tree, cluster, ring, two-subnets or three-hosts [default: one switch]
     #[arg(long, value_name = "FILE")]
     pub(crate) topology: Option<PathBuf>,
     /// Which of the topology's hosts this is [default: the one whose address is this machine's]
@@ -96,8 +118,8 @@ impl DeviceAndAccel {
 
 #[derive(Args, Clone)]
 pub(crate) struct ClusterOptions {
-    /// The number of nodes, each with one HCA on one switch
-    #[arg(long, default_value_t = 1, value_name = "N", conflicts_with = "topology", value_parser = value_parser!(u8).range(1..=MAX_NODES))]
+    /// The number of nodes, once `fabric` has been read. Until then, the number if that names none.
+    #[arg(skip = 1u8)]
     pub(crate) nodes: u8,
     #[command(flatten)]
     pub(crate) fabric: FabricOptions,
@@ -125,6 +147,12 @@ pub(crate) struct ClusterOptions {
         ])
     )]
     pub(crate) sm: SubnetManager,
+    /// Give opensm this configuration, and the files that it names and that lie beside it
+    #[arg(long, value_name = "FILE")]
+    pub(crate) opensm_conf: Option<PathBuf>,
+    /// Give opensm this partitions.conf
+    #[arg(long, value_name = "FILE")]
+    pub(crate) partitions: Option<PathBuf>,
     /// The vCPUs of each node
     #[arg(long, default_value_t = 1, value_name = "N", value_parser = value_parser!(u8).range(1..))]
     pub(crate) cpus: u8,

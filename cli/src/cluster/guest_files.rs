@@ -16,7 +16,7 @@ use anyhow::Result;
 use super::{
     Plan, debugger,
     folder::{GUEST_FOLDER, RunFolder},
-    login, network, shares,
+    login, network, opensm, shares,
 };
 use crate::{
     assets::{self, install},
@@ -80,6 +80,9 @@ pub(super) fn write(plan: &Plan, folder: &RunFolder, command: &[OsString]) -> Re
     install(&guest.join("etc/apt/sources.list"), sources.as_bytes())?;
     install(&guest.join("etc/hosts"), network::hosts(&plan.options).as_bytes())?;
     install(&guest.join("etc/resolv.conf"), network::resolver(&plan.options).as_bytes())?;
+    for (name, text) in &plan.opensm_files {
+        install(&guest.join(opensm::FOLDER).join(name), text.as_bytes())?;
+    }
     // Any host of the fabric may have an uplink, and a login needs no password.
     if plan.options.fabric.uplink.is_some()
         || (plan.is_roce() && !plan.device.topology.hosts().is_empty())
@@ -95,7 +98,7 @@ pub(super) fn write(plan: &Plan, folder: &RunFolder, command: &[OsString]) -> Re
     for node in 0..plan.options.nodes {
         install(&folder.path().join(settings(node)), variables(plan, node).as_bytes())?;
         let ethernet = network::ethernet_commands(plan, node);
-        let ipoib = network::ipoib_commands(node);
+        let ipoib = network::ipoib_commands(plan, node);
         install(&guest.join(format!("network/node{node}.ethernet")), ethernet.as_bytes())?;
         install(&guest.join(format!("network/node{node}.ipoib")), ipoib.as_bytes())?;
     }
@@ -116,7 +119,8 @@ fn variables(plan: &Plan, node: u8) -> String {
     };
     let link = if plan.is_roce() { "roce" } else { "ib" };
     let sm = plan.options.sm.name();
-    format!("export VHCA_DRIVER={driver} VHCA_LINK={link} VHCA_NODE={node} VHCA_SM={sm}\n")
+    let subnet = opensm::variables(&plan.options, &plan.device.topology, node);
+    format!("export VHCA_DRIVER={driver} VHCA_LINK={link} VHCA_NODE={node} VHCA_SM={sm} {subnet}\n")
 }
 
 /// Puts a driver and a provider into `folder`, under the names that they have in the guest.

@@ -12,6 +12,7 @@ mod guest_files;
 pub(crate) mod login;
 mod network;
 mod node;
+mod opensm;
 mod plan;
 mod qemu;
 pub(crate) mod reload;

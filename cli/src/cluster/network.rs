@@ -85,9 +85,10 @@ pub(super) fn ethernet_commands(plan: &Plan, node: u8) -> String {
     commands
 }
 
-/// The lines of shell that bring up a node's `ib0`.
-pub(super) fn ipoib_commands(node: u8) -> String {
-    link_commands("ib0", &rdma_address(node))
+/// The lines of shell that bring up IPoIB on a node's first port that has a link.
+pub(super) fn ipoib_commands(plan: &Plan, node: u8) -> String {
+    let port = plan.device.topology.attachment(node).map_or(1, |attachment| attachment.port);
+    link_commands(&format!("ib{}", port - 1), &rdma_address(node))
 }
 
 fn link_commands(link: &str, address: &str) -> String {

@@ -1,11 +1,11 @@
 //! What is settled before any node starts.
 
-use std::{fs, net::TcpListener, os::unix::fs::FileTypeExt, path::PathBuf};
+use std::{collections::BTreeMap, fs, net::TcpListener, os::unix::fs::FileTypeExt, path::PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use bytesize::ByteSize;
 
-use super::{Shares, forwards};
+use super::{Shares, forwards, opensm};
 use crate::{
     args::{ClusterOptions, Forward, Link, SubnetManager, tools::GuestOptions},
     cache::Cache,
@@ -20,6 +20,8 @@ pub(crate) struct Plan {
     pub(super) options: ClusterOptions,
     pub(super) device: DevicePlan,
     pub(super) accel: Accel,
+    /// The text of each of opensm's files, by its name.
+    pub(super) opensm_files: BTreeMap<String, String>,
     /// The user's folders that the nodes share, if any.
     pub(super) shares: Option<Shares>,
     /// The ports of `--forward`, until the nodes have booted.
@@ -66,11 +68,10 @@ impl Plan {
         options.timeout.into_iter().for_each(limit_write_timeout);
         let mut device =
             DevicePlan::new(&options.machine.device, &options.fabric, options.nodes.into())?;
-        if let (SubnetManager::Opensm, Some(hca)) = (options.sm, device.topology.out_of_reach()) {
-            bail!(
-                "opensm on node0 could not reach port 1 of the HCA `{hca}`; link it, or use --sm none or manual"
-            );
+        if options.sm == SubnetManager::Opensm {
+            opensm::check_reach(&device.topology)?;
         }
+        let opensm_files = opensm::files(&options, &device.topology)?;
         options.nodes = device.topology.nodes();
         if let Some(node) = options.rxe_nodes.iter().find(|&&node| node >= options.nodes) {
             let last = options.nodes - 1;
@@ -95,6 +96,7 @@ impl Plan {
             options,
             device,
             accel,
+            opensm_files,
             shares,
             listeners,
             installation,

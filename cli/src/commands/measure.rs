@@ -19,6 +19,8 @@ pub(super) fn plain_cluster(machine: DeviceAndAccel) -> ClusterOptions {
         rxe_nodes: Vec::new(),
         server: Vec::new(),
         sm: SubnetManager::None,
+        opensm_conf: None,
+        partitions: None,
         cpus: 1,
         memory_mib: 1024,
         timeout: None,

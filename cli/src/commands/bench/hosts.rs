@@ -42,6 +42,7 @@ pub(super) fn measure(report: &mut Report, cache: &Cache, machine: &DeviceAndAcc
     let host = |name: &str| {
         let mut options = plain_cluster(machine.clone());
         options.fabric = FabricOptions {
+            nodes: None,
             topology: Some(path.clone()),
             host: Some(name.into()),
             uplink: None,
