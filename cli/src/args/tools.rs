@@ -9,7 +9,7 @@ use vhca_faults::Rule;
 use vhca_hca::Awkwardness;
 
 use super::{
-    Name,
+    Name, NodeChoice,
     values::{parse_name, parse_number, parse_time},
 };
 use crate::exit::BadOption;
@@ -18,12 +18,15 @@ pub(super) const RULES: &str = "\
 Packets:  drop=2%  duplicate=1%  delay=5%,by=1ms  reorder=5%  corrupt=1%[,crc=good]
           chosen by link=NAME[:PORT], from=HCA, to=HCA, qp=N, opcode=write
 Links:    link-down=node1[,for=2s]  link-up=node1  partition=node1,from=node0
+Cables:   symbol-errors=1e-9|100/s|1%,link=leaf0:3  train-down=leaf0:3[,width=1X][,speed=QDR]
+Traffic:  traffic=uniform|permutation|shift|incast, from HCAs with no VM, under --pace
+          chosen by from=NAME, to=NAME, load=50%, sl=N, and by=N for shift
 Nodes:    crash=node1[,for=5s]  pause=node1,for=5s
 Devices:  fail-command[=CREATE_CQ]  hang-command  lose-interrupt  fail-dma[=wqe]  fatal  remove
 Verbs:    fail-registration=ENOMEM  fail-qp=EIO  fail-request=REM_ACCESS_ERR  event=QP_FATAL
           chosen by hca=NAME
 When:     at=TIME, for=TIME, after=N; and nth=N, every=N, count=N, chance=P%, seed=N, or
-          for link-down, link-up, crash, pause, fatal, remove and event: every=TIME, count=N";
+          for link-down, link-up, cables, traffic, nodes, fatal, remove and event: every=TIME, count=N";
 
 #[derive(Args, Clone)]
 pub(crate) struct ProbeOptions {
@@ -110,6 +113,29 @@ pub(crate) struct TopOptions {
     /// Print each view as a line of JSON
     #[arg(long)]
     pub(crate) json: bool,
+}
+
+#[derive(Args)]
+pub(crate) struct TopologyOptions {
+    /// A topology in TOML, a dump of ibnetdiscover's or ibsim's, or the name of a built-in one
+    pub(crate) file: Option<PathBuf>,
+    /// Put nodes on the fabric, as `vhca run` does
+    #[arg(long, value_name = "N|NAME,...", requires = "file")]
+    pub(crate) nodes: Option<NodeChoice>,
+    /// Print the fabric as TOML, in place of the summary
+    #[arg(long, requires = "file", conflicts_with = "json")]
+    pub(crate) toml: bool,
+    /// Print the summary as JSON
+    #[arg(long)]
+    pub(crate) json: bool,
+    /// Draw the fabric, as SVG
+    #[arg(long, value_name = "FILE")]
+    pub(crate) plot: Option<PathBuf>,
+    #[command(flatten)]
+    pub(crate) name: Name,
+    /// How long to measure the running cluster's load
+    #[arg(long, default_value = "1s", value_name = "TIME", value_parser = parse_time, conflicts_with = "file")]
+    pub(crate) interval: Duration,
 }
 
 #[derive(Args)]

@@ -4,6 +4,7 @@
 
 #![forbid(unsafe_code)]
 
+mod links;
 mod names;
 mod parse;
 mod purpose;
@@ -18,9 +19,11 @@ use vhca_abi::{
     event::EventKind,
     ids::QpNumber,
 };
+use vhca_management::Link;
 use vhca_wire::{Operation, Syndrome};
 
 pub use self::{
+    links::{ErrorRate, Pattern, Traffic},
     names::{EventObject, event_name, event_object, status_name},
     purpose::Purpose,
     trigger::{Schedule, Trigger},
@@ -143,7 +146,7 @@ pub enum Commands {
 }
 
 /// What happens at a certain time.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum TimedFault {
     /// The link at `name:port`, or all of `name`'s, go down or come up.
     Link {
@@ -152,6 +155,24 @@ pub enum TimedFault {
         /// Which way.
         up: bool,
     },
+    /// The cables at `place` spoil symbols.
+    SymbolErrors {
+        /// The node or the port whose cables are bad.
+        place: String,
+        /// How often.
+        rate: ErrorRate,
+        /// The seed of the choice of packets.
+        seed: u64,
+    },
+    /// The links at `place` train again, to no more than `best`.
+    TrainDown {
+        /// The node or the port whose cables are bad.
+        place: String,
+        /// The best link that the cables carry.
+        best: Link,
+    },
+    /// HCAs with no guest send packets.
+    Traffic(Traffic),
     /// The device fails.
     Fatal,
     /// The device is pulled out.
@@ -163,6 +184,16 @@ pub enum TimedFault {
 }
 
 impl TimedFault {
+    /// The node or the port whose links the fault is for, if it is for links.
+    pub fn place(&self) -> Option<&str> {
+        match self {
+            Self::Link { place, .. }
+            | Self::SymbolErrors { place, .. }
+            | Self::TrainDown { place, .. } => Some(place),
+            _ => None,
+        }
+    }
+
     /// Whether the fault lasts until it is undone, and is not over at once.
     pub fn lasts(&self) -> bool {
         !matches!(self, Self::Fatal | Self::Event(..))

@@ -13,13 +13,13 @@ use vhca_abi::{
 
 use crate::{
     Action, Commands, DeviceFault, EventObject, NodeFault, PacketFault, PacketFilter, PacketKind,
-    Purpose, Rule, RuleError, Schedule, TimedFault, Trigger,
+    Purpose, Rule, RuleError, Schedule, TimedFault, Trigger, links,
     names::{ERRNOS, EVENTS, STATUSES},
     words::{self, Options, Result, Word},
 };
 
 const ACTIONS: &str = "drop, duplicate, delay, reorder, corrupt, partition, link-down, link-up, \
-    crash, pause, fail-command, hang-command, lose-interrupt, fail-dma, fatal, remove, fail-registration, \
+    symbol-errors, train-down, traffic, crash, pause, fail-command, hang-command, lose-interrupt, fail-dma, fatal, remove, fail-registration, \
     fail-qp, fail-request, event";
 const PACKET_KINDS: [(&str, PacketKind); 8] = [
     ("send", PacketKind::Send),
@@ -65,10 +65,11 @@ impl FromStr for Rule {
             _ => window(&mut options)?,
         };
         let hca = match action {
-            Action::Packet(..) | Action::Timed(TimedFault::Link { .. } | TimedFault::Node(..)) => {
-                None
+            Action::Device(..)
+            | Action::Timed(TimedFault::Fatal | TimedFault::Remove | TimedFault::Event(..)) => {
+                options.take("hca", Word::name)?
             }
-            _ => options.take("hca", Word::name)?,
+            _ => None,
         };
         options.finish(word.key)?;
         Ok(Self { text: text.clone(), hca, action, schedule })
@@ -99,6 +100,9 @@ fn action(word: Word<'_>, options: &mut Options<'_>) -> Result<Action> {
         "link-down" | "link-up" => {
             Ok(Action::Timed(TimedFault::Link { place: word.name()?, up: word.key == "link-up" }))
         }
+        "symbol-errors" => links::symbol_errors(word, options).map(Action::Timed),
+        "train-down" => links::train_down(word, options).map(Action::Timed),
+        "traffic" => links::traffic(word, options).map(Action::Timed),
         "crash" => Ok(Action::Timed(TimedFault::Node(word.node()?, NodeFault::Crash))),
         "pause" => Ok(Action::Timed(TimedFault::Node(word.node()?, NodeFault::Pause))),
         "fatal" => word.bare().map(|()| Action::Timed(TimedFault::Fatal)),
@@ -317,7 +321,9 @@ mod tests {
     fn every_action_takes_at_for_and_after() {
         for action in ACTIONS.split(", ") {
             let rest = match action {
-                "link-down" | "link-up" | "crash" | "pause" => "=node1",
+                "link-down" | "link-up" | "train-down" | "crash" | "pause" => "=node1",
+                "symbol-errors" => "=1e-9,link=node1",
+                "traffic" => "=uniform",
                 "partition" => "=node1,from=node0",
                 "fail-request" => "=GENERAL_ERR",
                 "event" => "=QP_FATAL,every=1s",
@@ -358,6 +364,13 @@ mod tests {
             ("delay,by=5", "`by=5`: expected a time with its unit"),
             ("link-down", "`link-down`: expected a name"),
             ("link-down=a,for=2s,every=1s", "`every=1s`: it must be longer"),
+            ("symbol-errors=100,link=a", "`symbol-errors=100`: expected a bit error rate"),
+            ("symbol-errors=NaN/s,link=a", "expected a bit error rate"),
+            ("symbol-errors=1%", "name the cable"),
+            ("train-down=a,width=3X", "`width=3X`: expected one of 1X,"),
+            ("traffic=incast", "name the receiver"),
+            ("traffic=uniform,load=0%", "more than 0%"),
+            ("traffic=uniform,by=2", "`by=2`: `traffic` has no such option"),
             ("fatal,for=2s", "needs `every`"),
             (
                 "crash=node1,after=2s",

@@ -132,6 +132,11 @@ impl<'a> Word<'a> {
         self.value.map(|_| read(self)).transpose()
     }
 
+    /// The value as it is written, which is empty if there is none.
+    pub(crate) fn text_value(self) -> &'a str {
+        self.value.unwrap_or_default()
+    }
+
     pub(crate) fn bare(self) -> Result<()> {
         self.value.map_or(Ok(()), |_| Err(self.wrong(format!("`{}` takes no value", self.key))))
     }
@@ -144,14 +149,14 @@ impl<'a> Word<'a> {
 
     /// A node, by its name or its number.
     pub(crate) fn node(self) -> Result<u8> {
-        let name = self.value.unwrap_or_default();
+        let name = self.text_value();
         let number = name.strip_prefix("node").unwrap_or(name).parse();
         number.map_err(|_| self.wrong(format!("expected a node, as in {}=node1", self.key)))
     }
 
     /// A number in decimal or, after `0x`, in hexadecimal.
     pub(crate) fn number(self, range: RangeInclusive<u64>) -> Result<u64> {
-        let text = self.value.unwrap_or_default();
+        let text = self.text_value();
         let number = text
             .strip_prefix("0x")
             .map_or_else(|| text.parse(), |digits| u64::from_str_radix(digits, 16));
@@ -177,7 +182,7 @@ impl<'a> Word<'a> {
     }
 
     pub(crate) fn time(self) -> Result<Duration> {
-        match humantime::parse_duration(self.value.unwrap_or_default()) {
+        match humantime::parse_duration(self.text_value()) {
             Ok(time) if time.as_secs() <= MAX_YEARS * YEAR_SECONDS => Ok(time),
             Ok(_) => Err(self.wrong(format!("a time is at most {MAX_YEARS} years"))),
             Err(humantime::DurationError::NumberOverflow) => {
@@ -194,7 +199,7 @@ impl<'a> Word<'a> {
         prefix: &str,
         choices: impl IntoIterator<Item = (&'static str, T)>,
     ) -> Result<T> {
-        let wanted = self.value.unwrap_or_default().to_ascii_uppercase();
+        let wanted = self.text_value().to_ascii_uppercase();
         let wanted = wanted.strip_prefix(prefix).unwrap_or(&wanted);
         let mut names = Vec::new();
         for (name, choice) in choices {
