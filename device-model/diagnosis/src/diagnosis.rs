@@ -115,7 +115,7 @@ impl Diagnosis {
         // Kernel clients, such as IPoIB, expect to lose datagrams.
         let sender = entry
             .sender
-            .and_then(|(lid, qp)| hcas.qp(QpId { hca: hcas.owner_of(lid)?, number: qp.0 }));
+            .and_then(|(lid, qp)| hcas.qp(QpId { hca: hcas.owner_of(hca, lid)?, number: qp.0 }));
         if sender.is_some_and(|qp| qp.wq.is_privileged()) {
             return;
         }

@@ -2,11 +2,12 @@
 
 use vhca_abi::{
     ids::{Lid, Mkey, QpNumber},
+    qp::QpAttributes,
     srq::PRODUCER_OFFSET,
     wqe::Sge,
 };
 use vhca_hca::{Contexts, Env, Hca, MkeyContext, QpContext, Time};
-use vhca_wire::peer_lid;
+use vhca_wire::{peer_gid, peer_lid};
 
 /// A fabric's HCAs, lent for one call.
 pub struct Hcas<'a> {
@@ -44,10 +45,12 @@ impl Hcas<'_> {
         (context.mkey == key || context.lkey() == key).then_some(context)
     }
 
-    /// Returns the QP to which `qp` is connected, if it is on one of these HCAs.
-    pub(crate) fn peer(&self, qp: &QpContext) -> Option<QpId> {
-        let hca = self.owner_of(peer_lid(&qp.attributes.path))?;
-        Some(QpId { hca, number: qp.attributes.remote_qp.0 })
+    /// Returns the QP to which `qp` of the HCA `own` is connected, if it is on one of these HCAs.
+    pub(crate) fn peer(&self, own: usize, qp: &QpContext) -> Option<QpId> {
+        let QpAttributes { path, port, remote_qp, .. } = &qp.attributes;
+        let sender = self.hcas[own].node().port(*port);
+        let is_peer = |hca: &Hca| hca.node().is_reached(sender, peer_lid(path), peer_gid(path));
+        Some(QpId { hca: self.hcas.iter().position(is_peer)?, number: remote_qp.0 })
     }
 
     /// Returns the count of receives that wait in a QP's receive queue, or in its SRQ.
@@ -61,9 +64,13 @@ impl Hcas<'_> {
         Some(srq.buffer.peek::<u32>(env, PRODUCER_OFFSET)?.wrapping_sub(srq.consumer))
     }
 
-    pub(crate) fn owner_of(&self, lid: Lid) -> Option<usize> {
-        let mut nodes = self.hcas.iter().map(Hca::node);
-        nodes.position(|node| (1..=node.port_count()).any(|port| node.port(port).has_lid(lid)))
+    /// Returns the HCA that has `lid` in a subnet of the HCA `own`.
+    pub(crate) fn owner_of(&self, own: usize, lid: Lid) -> Option<usize> {
+        let own = self.hcas[own].node();
+        let is_owner = |hca: &Hca| {
+            (1..=own.port_count()).any(|port| hca.node().is_reached(own.port(port), lid, None))
+        };
+        self.hcas.iter().position(is_owner)
     }
 
     /// Hands `take` the bytes of `sge`, in pieces. Returns `None` if they cannot all be read.

@@ -26,6 +26,8 @@ pub struct Config {
     pub link_layer: LinkLayer,
     /// The longest ACK timeout that it waits, whatever a QP asks for.
     pub max_ack_timeout: Option<Duration>,
+    /// The shortest ACK timeout, unless the longest is less.
+    pub min_ack_timeout: Duration,
 }
 
 /// A PCIe link.
@@ -134,6 +136,7 @@ impl Default for Config {
             pcie_link: PcieLink { generation: 3, lanes: 16 },
             link_layer: LinkLayer::default(),
             max_ack_timeout: None,
+            min_ack_timeout: Duration::ZERO,
         }
     }
 }

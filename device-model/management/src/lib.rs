@@ -16,6 +16,7 @@ mod link_info;
 mod mad;
 mod node;
 mod partitions;
+mod paths;
 mod performance;
 mod port;
 mod port_info;
@@ -32,6 +33,7 @@ pub use self::{
     mad::Mad,
     node::{Model, Node, NodeType},
     partitions::{Direction, Label},
+    paths::PathRecord,
     port::{DEFAULT_PREFIX, Port},
     routing::{Disposal, Exit, Packet},
     tables::Tables,

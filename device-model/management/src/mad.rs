@@ -58,6 +58,9 @@ pub(crate) struct Request {
 
 impl Mad {
     pub(crate) const IS_RETURNING: Field = Field(32, 1);
+    pub(crate) const STATUS: Field = Field(32, 16);
+    pub(crate) const TRANSACTION: Field = Field(64, 64);
+    pub(crate) const ATTRIBUTE: Field = Field(128, 16);
     pub(crate) const M_KEY: Field = Field(192, 64);
     pub(crate) const DATA: usize = 64;
 
@@ -75,7 +78,7 @@ impl Mad {
     ) {
         const GET_RESPONSE: u8 = 0x81;
         let request = Request {
-            attribute: Field(128, 16).get(&self.0) as u16,
+            attribute: Self::ATTRIBUTE.get(&self.0) as u16,
             modifier: Field(160, 32).get(&self.0) as u32,
             is_set: self.0[3] == METHOD_SET,
             port,
@@ -85,7 +88,7 @@ impl Mad {
             _ => Err(Refusal::BadVersion),
         };
         self.0[3] = GET_RESPONSE;
-        Field(32, 16).set(&mut self.0, outcome.map_or_else(|refusal| refusal as u16, |()| 0));
+        Self::STATUS.set(&mut self.0, outcome.map_or_else(|refusal| refusal as u16, |()| 0));
         let is_directed = self.class() == CLASS_DIRECTED;
         Self::IS_RETURNING.set(&mut self.0, is_directed);
     }

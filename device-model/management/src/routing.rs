@@ -10,7 +10,7 @@ use vhca_wire::{Bth, Deth, Grh, Headers, Lrh, Service};
 use crate::{Mad, Node, mad::Field};
 
 /// The Q_Key of every GSI QP.
-const GSI_QKEY: QKey = QKey(0x8001_0000);
+pub(crate) const GSI_QKEY: QKey = QKey(0x8001_0000);
 
 const HOP_POINTER: usize = 6;
 const HOP_COUNT: usize = 7;

@@ -7,7 +7,7 @@ use vhca_abi::{
 };
 use vhca_wire::{Bth, DEFAULT_PKEY, Deth, Headers, Lrh, Operation, Position, Service};
 
-use crate::{Exit, Label, Mad, Node, Packet, mad::Field};
+use crate::{Exit, Label, Mad, Node, Packet, Port, mad::Field};
 
 const METHOD_TRAP: u8 = 0x05;
 const NOTICE: u16 = 0x02;
@@ -70,7 +70,7 @@ impl Node {
     pub(crate) fn raise(&mut self, port: u8, trap: Trap) {
         let is_alike =
             |waiting: &(u8, Trap)| (waiting.0, waiting.1.number()) == (port, trap.number());
-        if !self.traps.iter().any(is_alike) && self.port(port).describe().sm_lid.0 != 0 {
+        if !self.traps.iter().any(is_alike) && self.port(port).has_manager() {
             self.traps.push((port, trap));
         }
     }
@@ -95,8 +95,8 @@ impl Node {
         let mut mad = Mad([0; MAD_BYTES]);
         mad.0[..4].copy_from_slice(&[1, CLASS_SUBNET, 1, METHOD_TRAP]);
         self.traps_sent += 1;
-        Field(64, 64).set(&mut mad.0, self.traps_sent);
-        Field(128, 16).set(&mut mad.0, NOTICE);
+        Mad::TRANSACTION.set(&mut mad.0, self.traps_sent);
+        Mad::ATTRIBUTE.set(&mut mad.0, NOTICE);
         Mad::M_KEY.set(&mut mad.0, self.port(port).m_key());
 
         let notice = &mut mad.0[Mad::DATA..];
@@ -104,7 +104,21 @@ impl Node {
         Field(32, 16).set(notice, trap.number());
         Field(48, 16).set(notice, info.lid.0);
         trap.describe(&info, notice);
-        let headers = Headers {
+        let headers = self.port(port).headers_to_manager(QpNumber(0), QKey(0), DEFAULT_PKEY);
+        Packet { exit: if port == 0 { Exit::Routed } else { Exit::Port(port) }, headers, mad }
+    }
+}
+
+impl Port {
+    /// Returns whether a subnet manager has given the port its own LID.
+    pub fn has_manager(&self) -> bool {
+        self.describe().sm_lid.0 != 0
+    }
+
+    /// Returns the headers of a MAD from the SMI or the GSI to the same QP of the manager.
+    pub(crate) fn headers_to_manager(&self, qp: QpNumber, qkey: QKey, pkey: u16) -> Headers {
+        let info = self.describe();
+        Headers {
             lrh: Lrh {
                 source: info.lid,
                 destination: info.sm_lid,
@@ -112,20 +126,19 @@ impl Node {
             },
             grh: None,
             bth: Bth {
-                destination: QpNumber(0),
+                destination: qp,
                 psn: Psn(0),
-                pkey: DEFAULT_PKEY,
+                pkey,
                 migrated: true,
                 solicited: false,
                 ack_request: false,
             },
-            service: Service::Ud(Deth { qkey: QKey(0), source: QpNumber(0) }),
+            service: Service::Ud(Deth { qkey, source: qp }),
             operation: Operation::Send {
                 position: Position { first: true, last: true },
                 immediate: None,
                 invalidate: None,
             },
-        };
-        Packet { exit: if port == 0 { Exit::Routed } else { Exit::Port(port) }, headers, mad }
+        }
     }
 }

@@ -14,6 +14,16 @@ pub const DEFAULT_PKEY: u16 = 0xffff;
 pub struct Gid(pub [u8; 16]);
 
 impl Gid {
+    /// The subnet prefix.
+    pub fn prefix(self) -> u64 {
+        (u128::from_be_bytes(self.0) >> 64) as u64
+    }
+
+    /// The port GUID.
+    pub fn guid(self) -> u64 {
+        u128::from_be_bytes(self.0) as u64
+    }
+
     /// The address that it stands for on Ethernet.
     #[inline]
     pub fn ip(self) -> IpAddr {

@@ -35,6 +35,14 @@ impl Headers {
         bytes
     }
 
+    /// Moves an InfiniBand data packet that [`Headers::encode`] has made to the VL that `lane_for` gives its SL.
+    pub fn assign_lane(packet: &mut [u8], lane_for: impl FnOnce(u8) -> u8) {
+        if let Some((covered @ [0, _, ..], vcrc)) = packet.split_last_chunk_mut() {
+            covered[0] = lane_for(covered[1] >> 4) << 4;
+            *vcrc = checksums::variant(covered);
+        }
+    }
+
     /// Appends the packet up to its ICRC. `fill` writes its payload, of `length` bytes.
     pub fn append(&self, bytes: &mut Vec<u8>, length: usize, fill: impl FnOnce(&mut [u8])) {
         let roce = self.grh.as_ref().zip(self.ethernet());

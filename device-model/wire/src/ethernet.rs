@@ -58,6 +58,11 @@ pub fn peer_lid(path: &Path) -> Lid {
     path.mac().map_or(path.lid, nickname)
 }
 
+/// The GID to which a path on InfiniBand leads, if its packets have a GRH.
+pub fn peer_gid(path: &Path) -> Option<Gid> {
+    (path.global != 0 && path.mac().is_none()).then_some(Gid(path.gid))
+}
+
 /// What users call the other end of a path.
 pub fn peer_name(path: &Path) -> String {
     path.mac().map_or_else(|| format!("LID {}", path.lid.0), |_| Gid(path.gid).ip().to_string())

@@ -22,7 +22,7 @@ use vhca_abi::limits::GRH_BYTES;
 
 pub use address::{DEFAULT_PKEY, Gid, Grh, Lrh, Mtu, Span};
 pub use decode::DecodeError;
-pub use ethernet::{Ethernet, FOREIGN, mac_of, nickname, peer_lid, peer_name};
+pub use ethernet::{Ethernet, FOREIGN, mac_of, nickname, peer_gid, peer_lid, peer_name};
 pub use frame::is_roce;
 pub use tags::{RendezvousHeader, TagHeader, TagKind};
 pub use transport::{

@@ -24,7 +24,7 @@ pub(super) struct Backlog {
 impl Backlog {
     pub(super) fn of(hcas: &Hcas<'_>, hca: usize, qp: &QpContext) -> Self {
         let mut backlog =
-            Self { sinks: Some(Vec::new()), spare_receives: spare_receives(hcas, qp) };
+            Self { sinks: Some(Vec::new()), spare_receives: spare_receives(hcas, hca, qp) };
         let mut wqes = qp.wq.peek_send_wqes(&hcas.envs[hca], qp.wq.sq.head);
         for (_, wqe) in wqes.by_ref().take(MAX_WQES) {
             backlog.push(wqe.header.opcode);
@@ -58,8 +58,8 @@ impl Backlog {
     }
 }
 
-fn spare_receives(hcas: &Hcas<'_>, qp: &QpContext) -> Option<u32> {
-    let peer = hcas.peer(qp).and_then(|id| Some((id.hca, hcas.qp(id)?)));
+fn spare_receives(hcas: &Hcas<'_>, hca: usize, qp: &QpContext) -> Option<u32> {
+    let peer = hcas.peer(hca, qp).and_then(|id| Some((id.hca, hcas.qp(id)?)));
     match peer {
         _ if qp.attributes.state != QpState::RTS => None,
         _ if !qp.wq.transport.is_reliable() => Some(u32::MAX),

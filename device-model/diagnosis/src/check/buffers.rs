@@ -112,11 +112,11 @@ impl Scene<'_, '_> {
 
     fn check_race(&mut self, own: &QpContext, new: &Request) -> Option<()> {
         let target = new.remote()?;
-        let hca = self.hcas.peer(own)?.hca;
+        let hca = self.hcas.peer(new.qp.hca, own)?.hca;
         let others = self.holds.qps().filter(|&id| id != new.qp);
         let others = others.filter_map(|id| Some((id, self.hcas.qp(id)?)));
-        let others =
-            others.filter(|(_, qp)| self.hcas.peer(qp).is_some_and(|peer| peer.hca == hca));
+        let others = others
+            .filter(|(id, qp)| self.hcas.peer(id.hca, qp).is_some_and(|peer| peer.hca == hca));
         let rivals = others.filter_map(|(id, qp)| {
             let latest = self.posts.sends(id, &qp).rev().take(COMPARED_REQUESTS);
             latest.filter(|old| old.is_write() && old.is_free && old.is_untouched(&qp)).find_map(

@@ -36,7 +36,7 @@ impl Scene<'_, '_> {
         };
         let mut users = Vec::new();
         for (id, qp) in self.holds.qps().filter_map(|id| Some((id, self.hcas.qp(id)?))) {
-            let is_peer = self.hcas.peer(&qp).is_some_and(|peer| peer.hca == hca);
+            let is_peer = self.hcas.peer(id.hca, &qp).is_some_and(|peer| peer.hca == hca);
             let mut pending = self.posts.sends(id, &qp).filter(|request| request.is_pending(&qp));
             let user = pending.find_map(|request| {
                 let is_local = id.hca == hca && request.sges.iter().any(|it| it.key == mr.lkey());
@@ -132,7 +132,7 @@ impl Scene<'_, '_> {
         };
         let qp = self.hcas.qp(id)?;
         begun(id, qp).find(|request| request.sges.iter().any(is_part)).or_else(|| {
-            let peer = self.hcas.peer(&qp)?;
+            let peer = self.hcas.peer(id.hca, &qp)?;
             begun(peer, self.hcas.qp(peer)?).find(|it| it.remote().as_ref().is_some_and(is_part))
         })
     }

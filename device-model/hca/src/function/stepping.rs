@@ -17,6 +17,19 @@ impl Hca {
         self.run(env, |device| Ok(device.chip.transport.scheduler.next(class)))?
     }
 
+    /// Lets a QP that [`Hca::take_waiting`] has returned wait for its quantum again.
+    pub fn put_back(&mut self, env: &Env, number: QpNumber, class: TxClass) {
+        self.run(env, |device| {
+            device.chip.transport.scheduler.request(number, class);
+            Ok(())
+        });
+    }
+
+    /// Returns the QP to which [`Hca::transmit`] would give the next quantum of this class.
+    pub fn next_waiting(&self, class: TxClass) -> Option<QpNumber> {
+        self.device().filter(|_| self.wants(class))?.chip.transport.scheduler.peek(class)
+    }
+
     /// Gives a quantum to one QP, for one role. The packets are as those of [`Hca::transmit`].
     pub fn transmit_as<'m>(
         &mut self,

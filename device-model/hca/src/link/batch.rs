@@ -156,6 +156,12 @@ impl<'a> PacketBatch<'a> {
         carry(PacketBatch { envelope: &Envelope { lrh, ..*self.envelope }, ..*self });
     }
 
+    /// Hands `carry` the same packets, with the LRH and the GRH of `route`.
+    pub fn with_route(&self, route: &Headers, carry: impl FnOnce(PacketBatch<'_>)) {
+        let envelope = &Envelope { lrh: route.lrh, grh: route.grh, ..*self.envelope };
+        carry(PacketBatch { envelope, ..*self });
+    }
+
     /// Returns each packet as a batch of its own.
     pub fn split(self) -> impl Iterator<Item = Self> {
         self.packets.iter().map(move |packet| self.only(packet))

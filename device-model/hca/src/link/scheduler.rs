@@ -54,6 +54,10 @@ impl Scheduler {
         Some(qp)
     }
 
+    pub(crate) fn peek(&self, class: TxClass) -> Option<QpNumber> {
+        self.queues[class as usize].front().copied()
+    }
+
     #[inline]
     pub(crate) fn has(&self, class: TxClass) -> bool {
         !self.queues[class as usize].is_empty() && (class == TxClass::Ack || !self.is_held)

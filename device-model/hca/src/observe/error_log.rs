@@ -10,6 +10,7 @@ use vhca_abi::{
     cqe::CqeStatus,
     ids::{Lid, Mac, Mkey, Psn, QpNumber},
 };
+use vhca_wire::Gid;
 
 use super::{event::Event, process_event::ProcessEvent};
 
@@ -141,6 +142,8 @@ pub struct PeerQuery {
     pub from: (Lid, QpNumber),
     /// The responder's LID and QP.
     pub to: (Lid, QpNumber),
+    /// On InfiniBand, the responder's GID if the requests have a GRH.
+    pub gid: Option<Gid>,
     /// On Ethernet, the address to which the requester sends.
     pub mac: Option<Mac>,
     /// The number of the requester's port.

@@ -361,8 +361,9 @@ impl Qp<'_, '_> {
     /// The ACK timeout, which the QP's `timeout` attribute gives as 4.096 µs times a power of two.
     #[inline]
     pub(super) fn ack_timeout(&self) -> Duration {
-        let asked = 4096 << (self.context.attributes.timeout % 32);
-        Duration::from_nanos(self.unit().max_ack_timeout_ns.min(asked))
+        Duration::from_nanos(
+            self.unit().ack_timeouts[usize::from(self.context.attributes.timeout % 32)],
+        )
     }
 
     /// Ends the drain of a QP in SQD, once no message is in progress.

@@ -11,7 +11,7 @@ use vhca_abi::{
     wqe::Sge,
 };
 use vhca_faults::{event_name, status_name};
-use vhca_wire::{AtomicEth, Operation, peer_lid, peer_name};
+use vhca_wire::{AtomicEth, Operation, peer_gid, peer_lid, peer_name};
 
 use super::{
     context::QpContext,
@@ -202,6 +202,7 @@ impl QpContext {
         PeerQuery {
             from,
             to: (peer_lid(&path), remote_qp),
+            gid: peer_gid(&path),
             mac: path.mac(),
             port,
             psn: self.requester.unacked_psn,
@@ -215,11 +216,14 @@ impl QpContext {
         let QpAttributes { path, remote_qp, state, recv_psn: first_psn, .. } = self.attributes;
         let (lid, qp) = query.from;
         let expected = self.responder.expected_psn;
+        // The LIDs of a path between subnets are those of routers.
+        let is_routed =
+            peer_gid(&path).zip(query.gid).is_some_and(|(a, b)| a.prefix() != b.prefix());
         Some(if !self.is_connected() {
             format!("that QP is in {}", state.name().unwrap_or_default())
         } else if !self.wq.transport.is_reliable() {
             format!("that QP is {}", self.wq.transport.name().unwrap_or_default())
-        } else if (peer_lid(&path), remote_qp) != query.from {
+        } else if remote_qp != qp || (peer_lid(&path) != lid && !is_routed) {
             let own = path.mac().map_or_else(|| format!(" at LID {}", lid.0), |_| String::new());
             let peer = peer_name(&path);
             format!(

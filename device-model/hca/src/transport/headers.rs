@@ -4,7 +4,7 @@ use vhca_abi::{
     ids::{Lid, Psn, QpNumber},
     qp::{Migration, Path},
 };
-use vhca_wire::{Bth, Gid, Grh, Headers, Lrh, Operation, Service};
+use vhca_wire::{Bth, Gid, Grh, Headers, Lrh, Operation, Service, peer_gid};
 
 use super::qp::Qp;
 
@@ -66,7 +66,17 @@ impl Qp<'_, '_> {
             return source.0 == path.gid;
         }
         let difference = headers.lrh.source.0 ^ path.lid.0;
-        difference == 0 || difference >> self.port().lmc == 0
+        difference == 0
+            || difference >> self.port().lmc == 0
+            || self.is_routed_from(headers.grh.map(|grh| grh.source), path)
+    }
+
+    /// A peer in another subnet is known by its GID, since its packets may come by way of any router.
+    #[cold]
+    fn is_routed_from(&self, source: Option<Gid>, path: &Path) -> bool {
+        source.is_some_and(|source| {
+            Some(source) == peer_gid(path) && source.prefix() != self.port().prefix
+        })
     }
 
     /// Returns the entry of the P_Key table that admits a packet. The GSI QP is in every partition

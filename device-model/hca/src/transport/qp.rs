@@ -1,5 +1,7 @@
 //! A QP while the device works for it, and the parts of the chip that it may use.
 
+use std::time::Duration;
+
 use vhca_abi::{
     event::EventKind,
     ids::QpNumber,
@@ -49,7 +51,8 @@ pub(crate) struct TransportUnit {
     /// The end of the adversary's hold on each QP.
     pub(crate) delays: Timers,
     pub(super) psn_window: u32,
-    pub(super) max_ack_timeout_ns: u64,
+    /// The nanoseconds that each value of a QP's `timeout` attribute stands for.
+    pub(super) ack_timeouts: [u64; 32],
     pub(super) held_packets: HeldPackets,
 }
 
@@ -64,10 +67,13 @@ impl Chip {
             timers: Timers::default(),
             delays: Timers::default(),
             psn_window: if is_roce { ROCE_PSN_WINDOW } else { PSN_WINDOW },
-            max_ack_timeout_ns: config
-                .max_ack_timeout
-                .and_then(|time| time.as_nanos().try_into().ok())
-                .unwrap_or(u64::MAX),
+            ack_timeouts: std::array::from_fn(|exponent| {
+                let time = Duration::from_nanos(4096 << exponent).max(config.min_ack_timeout);
+                time.min(config.max_ack_timeout.unwrap_or(time))
+                    .as_nanos()
+                    .try_into()
+                    .unwrap_or(u64::MAX)
+            }),
             held_packets: HeldPackets::default(),
         };
         Self { queues: Queues::new(&config.caches), memory: Memory::new(&config.caches), transport }
