@@ -1,12 +1,11 @@
-//! A subnet: HCAs, switches and the links between them. Like the HCA, it has no I/O and no clock.
+//! A fabric: HCAs, switches, routers and the links between them. Like the HCA, it has no I/O and no clock.
 //!
 //! Each QP's quantum is delivered whole before anything else happens. That makes the links
 //! lossless, and no packet that refers to a sender's memory is ever left waiting.
 //!
 //! A packet that leaves the process is copied, and waits in an outbox. One for an HCA in another
-//! [`Section`] waits in a queue, with a lease on the sender's memory.
-//!
-//! Not implemented: routers.
+//! [`Section`] waits in a queue, with a lease on the sender's memory. On paced links every packet is
+//! a copy, and waits in the buffers of the ports on its way.
 
 #![forbid(unsafe_code)]
 
@@ -18,6 +17,7 @@ mod hosts;
 mod network;
 mod observe;
 mod outbox;
+mod pace;
 mod section;
 mod switching;
 mod topology;
@@ -44,8 +44,12 @@ pub use self::{
     observe::{
         inspect::Query,
         stats::{HcaStats, LinkStats, QpStats, Stats, SwitchStats},
+        survey::{Role, Survey, SurveyedLink, SurveyedNode, SurveyedPort},
     },
     outbox::Datagrams,
     section::{Section, assignment::assign},
-    topology::{Addressing, Dispersion, Host, MAX_FILE_BYTES, Topology, subnets::Attachment},
+    topology::{
+        Addressing, Dispersion, Host, MAX_FILE_BYTES, Topology, reach::distances,
+        subnets::Attachment,
+    },
 };

@@ -5,21 +5,37 @@ use vhca_abi::{
     ids::{Lid, QpNumber},
 };
 use vhca_hca::{PeerQuery, QpContext};
+use vhca_management::NodeType;
 use vhca_wire::{FOREIGN, Gid};
 
 use super::Fabric;
 use crate::{network::losses::Loss, topology::End};
 
 impl Fabric {
+    /// Returns the index of the HCA that a request of HCA `index` is for.
+    pub(super) fn responder_of(&self, index: usize, question: &PeerQuery) -> Option<usize> {
+        let hcas = &self.network.hcas;
+        let sender = hcas[index].node().port(question.port);
+        hcas.iter().position(|hca| hca.node().is_reached(sender, question.to.0, question.gid))
+    }
+
     /// Says why a request of HCA `index` was refused, or not answered.
     pub(super) fn blame(&self, index: usize, question: &PeerQuery) -> String {
         let network = &self.network;
         let (lid, _) = question.to;
         let from = End { node: network.local[index], port: question.port };
-        let peer = self.owner_of(lid);
+        let peer = self.responder_of(index, question);
         let is_closed = !network.is_ethernet() && self.hosts().is_empty();
         if peer.is_none() && is_closed {
-            return "no HCA of a node has that LID".into();
+            let is_router =
+                |&[_, end]: &[End; 2]| network.node(end.node).node_type == NodeType::Router;
+            let loss = network.losses.cause(question.to, question.psn);
+            return match loss
+                .filter(|_| network.path(from, lid).last().is_some_and(|link| is_router(&link)))
+            {
+                Some(cause) => format!("its packets were lost, since {cause}"),
+                None => "no HCA of a node has that LID".into(),
+            };
         }
         let obstacle = || {
             let mut ends = network.path(from, lid).flatten();
@@ -38,6 +54,15 @@ impl Fabric {
             false => obstacle()
                 .or_else(|| loss(question.to, "its packets"))
                 .or_else(|| loss(question.from, "the answers"))
+                .or_else(|| {
+                    loss(
+                        (
+                            self.qp_context(peer?, question.to.1)?.attributes.path.lid,
+                            question.from.1,
+                        ),
+                        "the answers",
+                    )
+                })
                 .or_else(responder),
         };
         cause.unwrap_or_else(|| {

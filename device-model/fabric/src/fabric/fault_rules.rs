@@ -1,6 +1,6 @@
 //! A fabric's fault rules: adding and removing them, and beginning and ending each at its time.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
 use serde::{Deserialize, Serialize};
 use vhca_faults::{Action, PacketFault, Rule, RuleError, TimedFault, Trigger};
@@ -9,8 +9,11 @@ use vhca_hca::{Agenda, Time};
 use super::{Fabric, node_faults::Outage};
 use crate::{
     hooks::{PacketRule, Packets},
-    topology::Addressing,
+    topology::{Addressing, End},
 };
+
+/// The symbol errors of an idle link are counted this often.
+const TICK: Duration = Duration::from_millis(50);
 
 /// A rule that is in force.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -37,6 +40,8 @@ struct Entry {
     fired: u64,
     /// Whether a timed rule has fired, and has not been undone.
     is_in_effect: bool,
+    /// Whether a [`Step::Tick`] is scheduled.
+    is_ticking: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -47,6 +52,8 @@ enum Step {
     Fire,
     /// The rule's `for=` is over.
     End,
+    /// A bad cable has had time to spoil symbols.
+    Tick,
 }
 
 impl Fabric {
@@ -54,8 +61,13 @@ impl Fabric {
     pub fn check_rule(&self, rule: &Rule) -> Result<(), RuleError> {
         match &rule.action {
             Action::Packet(_, filter, _) => self.network.find_packets(filter).map(drop),
-            Action::Timed(TimedFault::Link { place, .. }) => {
-                self.network.find_links(place).map(drop)
+            Action::Timed(
+                TimedFault::Link { place, .. }
+                | TimedFault::SymbolErrors { place, .. }
+                | TimedFault::TrainDown { place, .. },
+            ) => self.network.find_links(place).map(drop),
+            Action::Timed(TimedFault::Traffic(traffic)) => {
+                self.network.plan_traffic(traffic).map(drop)
             }
             Action::Timed(TimedFault::Node(node, fault)) => self.check_node_fault(*node, *fault),
             _ => self.hcas_of(rule).map(drop),
@@ -91,7 +103,9 @@ impl Fabric {
         self.check_rule(&rule)?;
         let (id, at) = (self.fault_rules.next_id, rule.schedule.at);
         self.fault_rules.next_id += 1;
-        self.fault_rules.rules.insert(id, Entry { rule, fired: 0, is_in_effect: false });
+        self.fault_rules
+            .rules
+            .insert(id, Entry { rule, fired: 0, is_in_effect: false, is_ticking: false });
         if at.is_zero() {
             self.begin_rule(now, id);
         } else {
@@ -140,7 +154,17 @@ impl Fabric {
             Step::Begin => self.begin_rule(now, id),
             Step::Fire => self.fire_rule(now, id),
             Step::End => self.end_rule(now, id),
+            Step::Tick => self.tick_rule(now, id),
         }
+    }
+
+    fn tick_rule(&mut self, now: Time, id: u64) {
+        let Some(entry) = self.fault_rules.rules.get_mut(&id) else { return };
+        entry.is_ticking = entry.is_in_effect;
+        if entry.is_ticking {
+            self.fault_rules.schedule(now + TICK, id, Step::Tick);
+        }
+        self.network.count_symbol_errors(now);
     }
 
     /// Has the next pass fire the timed rules whose packets have passed.
@@ -189,12 +213,11 @@ impl Fabric {
     /// The packets that the `after=` of a timed rule counts.
     fn packets_of_target(&self, fault: &TimedFault, hcas: Vec<usize>) -> Packets {
         let nodes = match fault {
-            TimedFault::Link { up: true, .. } => return Packets::default(),
-            TimedFault::Link { place, .. } => {
-                return Packets {
-                    links: self.network.find_links(place).ok(),
-                    ..Packets::default()
-                };
+            TimedFault::Link { up: true, .. } | TimedFault::Traffic(_) => {
+                return Packets::default();
+            }
+            _ if fault.place().is_some() => {
+                return Packets { links: Some(self.links_of(fault)), ..Packets::default() };
             }
             TimedFault::Node(node, _) => self.network.find_guest(*node).unwrap_or_default(),
             _ => hcas.into_iter().map(|hca| self.network.local[hca]).collect(),
@@ -207,6 +230,10 @@ impl Fabric {
         entry.fired += 1;
         entry.is_in_effect = true;
         let (rule, fired) = (entry.rule.clone(), entry.fired);
+        let is_noise = matches!(rule.action, Action::Timed(TimedFault::SymbolErrors { .. }));
+        if is_noise && !std::mem::replace(&mut entry.is_ticking, true) {
+            self.fault_rules.schedule(now + TICK, id, Step::Tick);
+        }
         if let Some(lasts) = rule.schedule.lasts {
             self.fault_rules.schedule(now + lasts, id, Step::End);
         }
@@ -215,6 +242,7 @@ impl Fabric {
         }
         self.network.remove_packet_rule(id);
         self.set_timed_fault(now, &rule, true);
+        self.network.count_symbol_errors(now);
     }
 
     fn end_rule(&mut self, now: Time, id: u64) {
@@ -222,6 +250,7 @@ impl Fabric {
         let Some(entry) = self.fault_rules.rules.get_mut(&id) else { return };
         entry.is_in_effect = false;
         let rule = entry.rule.clone();
+        self.network.count_symbol_errors(now);
         self.set_timed_fault(now, &rule, false);
     }
 
@@ -246,11 +275,18 @@ impl Fabric {
     fn set_timed_fault(&mut self, now: Time, rule: &Rule, is_on: bool) {
         let Action::Timed(fault) = &rule.action else { return };
         let hcas = self.hcas_of(rule).unwrap_or_default().into_iter();
+        let ends = self.links_of(fault).into_iter();
         match *fault {
-            TimedFault::Link { ref place, up } => {
-                let ends = self.network.find_links(place).unwrap_or_default();
-                ends.into_iter().for_each(|end| self.network.set_cut(end, is_on != up));
+            TimedFault::Link { up, .. } => {
+                ends.for_each(|end| self.network.set_cut(end, is_on != up))
             }
+            TimedFault::SymbolErrors { rate, seed, .. } => {
+                ends.for_each(|end| self.network.set_noise(end, rate, seed, is_on))
+            }
+            TimedFault::TrainDown { best, .. } => {
+                ends.for_each(|end| self.network.set_link_limit(end, best, is_on))
+            }
+            TimedFault::Traffic(ref traffic) => self.network.set_traffic(now, traffic, is_on),
             TimedFault::Node(node, fault) => {
                 let outage = rule.schedule.lasts.map_or(Outage::UntilRemoved, |_| Outage::ForATime);
                 self.set_node_fault(node, fault, if is_on { outage } else { Outage::None });
@@ -267,6 +303,10 @@ impl Fabric {
                 hcas.for_each(|hca| self.network.hcas[hca].fail_by_rule(&self.envs[hca]));
             }
         }
+    }
+
+    fn links_of(&self, fault: &TimedFault) -> Vec<End> {
+        fault.place().and_then(|place| self.network.find_links(place).ok()).unwrap_or_default()
     }
 
     fn hcas_of(&self, rule: &Rule) -> Result<Vec<usize>, RuleError> {

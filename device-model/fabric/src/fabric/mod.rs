@@ -17,7 +17,7 @@ use crate::{
     arbiter::Arbiter,
     hooks::Tap,
     network::Network,
-    observe::stats::Stats,
+    observe::{stats::Stats, survey::Survey},
     topology::{Addressing, Topology},
 };
 
@@ -111,7 +111,9 @@ impl Fabric {
             self.network.send_late(&self.envs, now, &packet);
             worked = true;
         }
-        if self.has_work() {
+        if self.network.pace.factor.is_some() {
+            worked |= self.network.run_paced(&self.envs, now);
+        } else if self.has_work() {
             self.arbiter.give_quanta(&mut self.network, &self.envs, now);
             worked = true;
         }
@@ -175,15 +177,21 @@ impl Fabric {
         hcas.chain(self.next_own_deadline()).min()
     }
 
-    /// Returns when a delayed packet, a fault rule, the checker or another host next needs a pass.
+    /// Returns when a delayed or paced packet, a fault rule, the checker or another host next needs a pass.
     pub fn next_own_deadline(&self) -> Option<Time> {
         let deadlines = [
             self.network.delayed.next_due(),
             self.fault_rules.next_due(),
+            self.network.pace.next_deadline(),
             self.diagnosis.next_deadline(),
             self.network.outside.next_deadline(),
         ];
         deadlines.into_iter().flatten().min()
+    }
+
+    /// The nodes and links as they are now, with each port's load and errors.
+    pub fn survey(&self) -> Survey {
+        Survey::of_network(&self.network)
     }
 
     /// A copy of every counter.

@@ -114,7 +114,9 @@ impl Fabric {
         let Explanation { hca, rule, process, object, mut text, peer } = explanation;
         if let Some(question) = peer {
             text = format!("{text}: {}", self.blame(hca, &question));
-            if let Some(responder) = self.owner_of(question.to.0).filter(|_| question.was_refused) {
+            if let Some(responder) =
+                self.responder_of(hca, &question).filter(|_| question.was_refused)
+            {
                 let hcas = Hcas { hcas: &mut self.network.hcas, envs: &self.envs, now };
                 self.diagnosis.add_key_history(&hcas, responder, question.to.1, &mut text);
             }

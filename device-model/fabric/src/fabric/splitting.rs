@@ -36,6 +36,9 @@ impl Fabric {
         let network = &self.network;
         !(network.hooks_see_packets
             || network.dispersion.is_some()
+            || network.pace.factor.is_some()
+            || network.checks_hops()
+            || !network.routers.is_empty()
             || network.delayed.next_due().is_some()
             || network.outside.needs_tending()
             || self.has_urgent_annotations)

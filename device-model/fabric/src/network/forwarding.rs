@@ -1,4 +1,6 @@
 //! Carrying packets from port to port, as the switches' tables say, and counting them on the way.
+//!
+//! This is the fast path. `hops` has the slow one, with the checks that are usually off.
 
 use vhca_abi::{
     command::PortState,
@@ -6,7 +8,7 @@ use vhca_abi::{
 };
 use vhca_hca::PacketBatch;
 use vhca_management::Node;
-use vhca_wire::{FOREIGN, Headers};
+use vhca_wire::Headers;
 
 use super::{Cable, Network, NetworkNode, Place, flows::Volume};
 use crate::topology::End;
@@ -20,8 +22,9 @@ const VCRC_BYTES: u64 = 2;
 #[derive(Clone, Copy)]
 pub(crate) struct Load {
     pub(crate) lid: Lid,
-    is_smp: bool,
-    packets: u64,
+    /// The destination QP. Switches treat the SMI's and the GSI's packets apart.
+    qp: QpNumber,
+    pub(crate) packets: u64,
     pub(crate) bytes: u64,
 }
 
@@ -31,7 +34,7 @@ impl Load {
         let headers = batch.first();
         Self {
             lid: headers.lrh.destination,
-            is_smp: is_smp(&headers),
+            qp: headers.bth.destination,
             packets: batch.count() as u64,
             bytes: batch.wire_bytes() as u64,
         }
@@ -39,7 +42,15 @@ impl Load {
 
     /// Data packets for `lid`, as many as `volume` has.
     pub(crate) fn sum(lid: Lid, Volume { packets, bytes, .. }: Volume) -> Self {
-        Self { lid, is_smp: false, packets, bytes }
+        Self { lid, qp: QpNumber::MULTICAST, packets, bytes }
+    }
+
+    pub(super) fn is_smp(self) -> bool {
+        self.qp == QpNumber(0)
+    }
+
+    pub(crate) fn is_mad(self) -> bool {
+        self.qp.0 <= 1
     }
 
     #[inline]
@@ -50,7 +61,7 @@ impl Load {
     /// Whether a port in `state` carries the load. SMPs need only INIT, and data needs `for_data`.
     #[inline]
     fn passes(self, state: PortState, for_data: PortState) -> bool {
-        state.0 >= for_data.0 || (self.is_smp && state.0 >= PortState::INIT.0)
+        state.0 >= for_data.0 || (self.is_smp() && state.0 >= PortState::INIT.0)
     }
 }
 
@@ -67,7 +78,7 @@ pub(crate) fn ends_at(node: &Node, load: Load) -> bool {
 }
 
 /// The parts of a node that one hop needs, so that the hop looks the node up once.
-struct Hop<'a> {
+pub(super) struct Hop<'a> {
     node: &'a mut Node,
     cables: &'a mut [Cable],
     forwarded: &'a mut u64,
@@ -77,7 +88,7 @@ struct Hop<'a> {
 impl Hop<'_> {
     /// Returns the other end of the link, if the port's state lets the load leave.
     #[inline(always)]
-    fn send(&mut self, port: u8, load: Load) -> Option<End> {
+    pub(super) fn send(&mut self, port: u8, load: Load) -> Option<End> {
         let cable = self.cables.get_mut(usize::from(port))?;
         let port = self.node.port_mut(port);
         if cable.peer.is_none() || !load.passes(port.state, PortState::ACTIVE) {
@@ -93,7 +104,7 @@ impl Hop<'_> {
 
     /// Returns `None` if the port's state does not let the load in.
     #[inline(always)]
-    fn take(&mut self, port: u8, load: Load) -> Option<()> {
+    pub(super) fn take(&mut self, port: u8, load: Load) -> Option<()> {
         let port = self.node.port_mut(port);
         if !load.passes(port.state, PortState::ARMED) {
             port.counters.count_inactive(load.packets);
@@ -141,65 +152,13 @@ impl Network {
         None
     }
 
-    /// Returns the port by which a switch forwards packets that have arrived at `at`.
+    /// Returns the port by which a switch forwards unicast packets that have arrived at `at`.
     pub(crate) fn exit_port(&mut self, at: End, load: Load) -> Option<End> {
         Some(End { port: self.hop(at.node).relay(at.port, load)?, ..at })
     }
 
-    /// Sends packets over one link, if the states of both ports allow that.
-    pub(crate) fn cross(&mut self, from: End, load: Load) -> Option<End> {
-        self.leave(from, load).filter(|&to| self.admit(to, load))
-    }
-
-    /// Sends packets out of a port. Returns the other end of its link, if they could leave.
-    pub(crate) fn leave(&mut self, from: End, load: Load) -> Option<End> {
-        let to = self.hop(from.node).send(from.port, load)?;
-        self.port_mut(from).counters.sent_multicast += self.multicast(load);
-        Some(to)
-    }
-
-    /// Lets packets in at a port, if its state allows that.
-    pub(crate) fn admit(&mut self, to: End, load: Load) -> bool {
-        let is_in = self.hop(to.node).take(to.port, load).is_some();
-        let multicast = self.multicast(load) * u64::from(is_in);
-        self.port_mut(to).counters.received_multicast += multicast;
-        is_in
-    }
-
-    fn multicast(&self, load: Load) -> u64 {
-        let is_group = load.lid.is_multicast() && !(self.is_ethernet() && load.lid == FOREIGN);
-        if is_group { load.packets } else { 0 }
-    }
-
-    /// The ports at which multicast packets end that have come in at `first`. No switch copies them
-    /// twice, even if the tables have a loop.
-    #[cold]
-    pub(crate) fn flood(&mut self, first: Option<End>, load: Load) -> Vec<End> {
-        let mut reached = Vec::new();
-        let mut entries = Vec::from_iter(first);
-        let mut passed = Vec::new();
-        while let Some(at) = entries.pop() {
-            let node = self.node(at.node);
-            match &node.tables {
-                None => reached.push(at),
-                Some(_) if passed.contains(&at.node) => {}
-                Some(tables) => {
-                    passed.push(at.node);
-                    let ports: Vec<_> = (1..=node.port_count())
-                        .filter(|&port| port != at.port && tables.floods(load.lid, port))
-                        .collect();
-                    self.nodes[at.node].forwarded += ports.len() as u64 * load.packets;
-                    entries.extend(
-                        ports.into_iter().filter_map(|port| self.cross(End { port, ..at }, load)),
-                    );
-                }
-            }
-        }
-        reached
-    }
-
     #[inline(always)]
-    fn hop(&mut self, node_index: usize) -> Hop<'_> {
+    pub(super) fn hop(&mut self, node_index: usize) -> Hop<'_> {
         let NetworkNode { place, cables, forwarded, no_route } = &mut self.nodes[node_index];
         let node = match place {
             Place::Local(index) => self.hcas[*index].node_mut(),

@@ -14,6 +14,23 @@ use crate::topology::End;
 /// The most destinations that are remembered. A guest can send to any.
 const MAX_DESTINATIONS: usize = 1 << 16;
 
+/// Why a port has discarded a packet.
+#[derive(Clone, Copy)]
+pub(crate) enum Discard {
+    Inactive(End),
+    NoCable(End),
+    NoRoute(End),
+    Loop,
+    Partition(End),
+    SymbolError(End),
+    NoLane(End),
+    Expired(End),
+    Overflow(End),
+    NoGrh(End),
+    HopLimit(End),
+    UnknownGid(End),
+}
+
 /// A UC or UD packet that has been lost.
 pub(crate) struct Loss {
     /// The node and the QP that have sent it.
@@ -31,6 +48,8 @@ pub(crate) struct Losses {
     news: Vec<Loss>,
     /// The QP whose quantum is being delivered. A UC packet does not name it.
     pub(crate) sender: QpNumber,
+    /// Beyond a router, the port that has sent the packet in hand, and the DLID that it had there.
+    pub(crate) origin: Option<(End, Lid)>,
 }
 
 impl Losses {
@@ -53,7 +72,7 @@ impl Losses {
 
     /// Notes that a packet which has left by `from` is lost, since `cause`.
     pub(crate) fn note(&mut self, from: End, headers: &Headers, cause: String) {
-        let lid = headers.lrh.destination;
+        let (from, lid) = self.origin.unwrap_or((from, headers.lrh.destination));
         let qp = match headers.service {
             Service::Ud(deth) => deth.source,
             Service::Uc => self.sender,
@@ -71,20 +90,57 @@ impl Losses {
 }
 
 impl Network {
-    /// Notes why unicast packets from `from` have found no way to their port.
+    /// Notes why unicast packets from `from` have found no way to their port on the fast path.
     #[cold]
     pub(crate) fn note_unrouted(&mut self, from: End, headers: &Headers) {
-        let lid = headers.lrh.destination;
-        let links: Vec<_> = self.path(from, lid).collect();
+        let links: Vec<_> = self.path(from, headers.lrh.destination).collect();
         let mut ends = [from].into_iter().chain(links.iter().flatten().copied());
-        let down = ends.find(|&end| self.port(end).state != PortState::ACTIVE);
-        let cause = match (down, links.last()) {
-            (Some(end), _) => format!("the link at {} is not active", self.name_of(end)),
-            _ if links.len() == MAX_HOPS => format!("the route has over {MAX_HOPS} hops"),
-            (_, Some([_, end])) => {
-                format!("`{}` has no route to LID {}", self.node(end.node).name, lid.0)
+        let discard =
+            match (ends.find(|&end| self.port(end).state != PortState::ACTIVE), links.last()) {
+                (Some(end), _) => Discard::Inactive(end),
+                _ if links.len() == MAX_HOPS => Discard::Loop,
+                (_, Some(&[_, end])) => Discard::NoRoute(end),
+                (_, None) => Discard::NoCable(from),
+            };
+        self.note_discard(from, headers, discard);
+    }
+
+    /// Notes that packets which have left by `from` are lost.
+    #[cold]
+    pub(crate) fn note_discard(&mut self, from: End, headers: &Headers, discard: Discard) {
+        let port = |end: End| self.name_of(end);
+        let node = |end: End| &self.node(end.node).name;
+        let cause = match discard {
+            Discard::Inactive(at) => format!("the link at {} is not active", port(at)),
+            Discard::NoCable(at) => format!("{} has no cable", port(at)),
+            Discard::NoRoute(at) => {
+                format!("`{}` has no route to LID {}", node(at), headers.lrh.destination.0)
             }
-            (_, None) => format!("{} has no cable", self.name_of(from)),
+            Discard::Loop => format!("the route has over {MAX_HOPS} hops"),
+            Discard::Partition(at) => {
+                format!(
+                    "{} enforces partitions, and its table does not admit the P_Key {:#06x}",
+                    port(at),
+                    headers.bth.pkey
+                )
+            }
+            Discard::SymbolError(at) => format!("the cable at {} has symbol errors", port(at)),
+            Discard::NoLane(at) => {
+                format!("{} maps SL {} to no data VL", port(at), headers.lrh.service_level)
+            }
+            Discard::Expired(at) => {
+                format!("the head-of-queue lifetime ran out at {}, as in a credit loop", port(at))
+            }
+            Discard::Overflow(at) => format!("the send queue of {} is stalled and full", port(at)),
+            Discard::NoGrh(at) => {
+                format!("the router `{}` forwards only packets with a GRH", node(at))
+            }
+            Discard::HopLimit(at) => {
+                format!("the GRH's hop limit ran out at the router `{}`", node(at))
+            }
+            Discard::UnknownGid(at) => {
+                format!("the router `{}` has no route to the DGID", node(at))
+            }
         };
         self.losses.note(from, headers, cause);
     }

@@ -1,24 +1,28 @@
 //! The nodes and their links.
 
 pub(crate) mod addressing;
+mod cable_faults;
 pub(crate) mod flows;
 pub(crate) mod forwarding;
+pub(crate) mod hops;
 pub(crate) mod losses;
 pub(crate) mod names;
 pub(crate) mod netdev;
 pub(crate) mod outside;
+mod routers;
 pub(crate) mod training;
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 
 use vhca_abi::command::{LinkLayer, PortState};
 use vhca_hca::{Config, Hca, Observers};
 use vhca_management::{Node, NodeType, Port};
 
-use self::outside::Outside;
+use self::{cable_faults::CableFaults, outside::Outside, routers::Routers};
 use crate::{
     hooks::{DelayLine, PacketRule, Tap},
     hosts::Hosts,
+    pace::{self, Pace},
     topology::{Addressing, Dispersion, End, Topology, member::Member, subnets::Subnets},
 };
 
@@ -73,7 +77,7 @@ pub(crate) struct Network {
     /// Whether the tap, a capture, a fault rule or a trace must see each packet by itself.
     pub(crate) hooks_see_packets: bool,
     /// Whether packets leave by the slow path, for the egress hooks, for the checks of an
-    /// Ethernet port, or to be metered.
+    /// Ethernet port or of each hop, or to be metered or paced.
     pub(crate) has_egress_hooks: bool,
     /// Both ends of each cable that a fault rule has pulled.
     pub(crate) cut: HashSet<End>,
@@ -94,8 +98,13 @@ pub(crate) struct Network {
     pub(crate) dispersion: Option<Dispersion>,
     /// The time of the links' queues, at which all of them are empty.
     pub(crate) queue_clock: u64,
-    /// The nodes whose links have changed in this pass.
-    pub(crate) retrained: Vec<usize>,
+    /// The nodes that may have raised a trap in this pass.
+    pub(crate) may_have_traps: BTreeSet<usize>,
+    /// Whether a manager has changed a P_Key table, so that a switch may have a packet to refuse.
+    pub(crate) has_partitions: bool,
+    pub(crate) cable_faults: CableFaults,
+    pub(crate) routers: Routers,
+    pub(crate) pace: Pace,
 }
 
 impl Network {
@@ -111,7 +120,7 @@ impl Network {
             counted_rules: Vec::new(),
             is_traced: false,
             hooks_see_packets: false,
-            has_egress_hooks: is_ethernet,
+            has_egress_hooks: false,
             cut: HashSet::new(),
             members: topology.members.clone(),
             subnets: topology.subnets.clone(),
@@ -125,10 +134,16 @@ impl Network {
             delayed: DelayLine::default(),
             dispersion: topology.dispersion,
             queue_clock: 0,
-            retrained: Vec::new(),
+            may_have_traps: BTreeSet::new(),
+            has_partitions: false,
+            cable_faults: CableFaults::default(),
+            routers: Routers::new(topology),
+            pace: Pace::new(topology),
         };
-        for member in &topology.members {
+        for (index, member) in topology.members.iter().enumerate() {
             let place = if topology.is_local(member) {
+                let config =
+                    Config { min_ack_timeout: pace::min_ack_timeout(topology, index), ..config };
                 network.local.push(network.nodes.len());
                 network.hcas.push(Hca::new(member.build(), config));
                 Place::Local(network.hcas.len() - 1)
@@ -152,6 +167,7 @@ impl Network {
             network.preset_addresses(topology);
         }
         network.leave_to_other_hosts(topology);
+        network.update_fast_path();
         network
     }
 

@@ -7,8 +7,17 @@ use super::{Network, Place};
 use crate::topology::{Addressing, End};
 
 impl Network {
+    /// Acts on what a manager has set at a node.
     #[cold]
-    pub(crate) fn retrain(&mut self, node_index: usize) {
+    pub(crate) fn apply_settings(&mut self, node_index: usize) {
+        let node = self.node(node_index);
+        if !node.needs_fabric() {
+            return;
+        }
+        if node.has_partitions() && !std::mem::replace(&mut self.has_partitions, true) {
+            self.update_fast_path();
+        }
+        self.pace.traffic.doubt_paths();
         while let Some(port) = self.node_mut(node_index).next_retraining() {
             self.train_link(End { node: node_index, port });
         }
@@ -17,7 +26,7 @@ impl Network {
     /// Takes the link at `end` down, and then up if it can be. Returns whether it is up.
     pub(crate) fn train_link(&mut self, end: End) -> bool {
         let ends = [Some(end), self.peer(end)];
-        let link = ends[1].and_then(|peer| self.port(end).agree_with(self.port(peer), Link::BEST));
+        let link = self.agreed_link(end);
         let mut up = link.is_some();
         for end in ends.into_iter().flatten() {
             up &= match self.nodes[end.node].place {
@@ -27,9 +36,15 @@ impl Network {
         }
         for end in self.own_ends(end) {
             self.node_mut(end.node).train(end.port, link.filter(|_| up));
-            self.retrained.push(end.node);
+            self.may_have_traps.insert(end.node);
         }
         up
+    }
+
+    /// Returns the link to which the cable at `end` would train, if there is one that both ports allow.
+    pub(super) fn agreed_link(&self, end: End) -> Option<Link> {
+        let peer = self.peer(end)?;
+        self.port(end).agree_with(self.port(peer), self.cable_faults.quality([end, peer]))
     }
 
     /// Pulls a cable, or plugs it in again.

@@ -3,6 +3,7 @@
 pub(crate) mod inspect;
 mod inspect_qp;
 pub(crate) mod stats;
+pub(crate) mod survey;
 
 use std::fmt::LowerHex;
 

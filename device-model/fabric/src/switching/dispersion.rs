@@ -9,10 +9,7 @@ use vhca_wire::Service;
 
 use super::egress_hooks::Sender;
 use crate::{
-    network::{
-        Network,
-        forwarding::{Load, MAX_HOPS},
-    },
+    network::{Network, forwarding::MAX_HOPS, hops::Labelled, losses::Discard},
     topology::{Dispersion, End},
 };
 
@@ -46,11 +43,12 @@ impl Network {
                 && headers.bth.destination.0 > 1
                 && self.hops(from, lid).is_some()
             {
-                if let Some((time, to)) = self.travel(from, Load::of(&packet), policy) {
-                    arrivals.push(time, (to, packet));
+                match self.travel(from, Labelled::of(&packet), policy) {
+                    Ok((time, to)) => _ = arrivals.push(time, (to, packet)),
+                    Err(discard) => self.note_discard(from, &headers, discard),
                 }
             } else {
-                self.carry(envs, now, from, &packet);
+                self.forward(envs, now, from, &packet);
             }
         }
         while let Some((time, (to, packet))) = arrivals.pop() {
@@ -59,20 +57,26 @@ impl Network {
         }
     }
 
-    fn travel(&mut self, mut from: End, load: Load, policy: Dispersion) -> Option<(u64, End)> {
+    fn travel(
+        &mut self,
+        mut from: End,
+        packets: Labelled,
+        policy: Dispersion,
+    ) -> Result<(u64, End), Discard> {
+        let load = packets.load;
         let mut time = self.queue_clock;
         // Each step leaves fewer hops, so this ends.
         loop {
-            let to = self.cross(from, load)?;
+            let to = self.cross(from, packets)?;
             if !self.is_switch(to.node) {
-                return Some((time, to));
+                return Ok((time, to));
             }
             let link = self.port(from).link;
-            let queue = &mut self.nodes[from.node].cables[usize::from(from.port)].queue;
+            let queue = &mut self.cable_mut(from).queue;
             time =
                 time.max(queue.empty_at) + (load.bytes as f64 * link.picoseconds_per_byte()) as u64;
             queue.empty_at = time;
-            let routed = self.exit_port(to, load)?;
+            let routed = self.exit_port(to, load).ok_or(Discard::NoRoute(to))?;
             from = self.choose(routed, load.lid, policy).unwrap_or(routed);
         }
     }

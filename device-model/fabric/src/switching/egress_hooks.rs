@@ -6,10 +6,11 @@ use std::time::Duration;
 use vhca_abi::ids::QpNumber;
 use vhca_faults::PacketFault;
 use vhca_hca::{AddressSpace, Detail, Env, Event, PacketBatch, Time, WirePacket};
+use vhca_wire::Headers;
 
 use crate::{
     hooks::{Delayed, Verdict},
-    network::{Network, Place},
+    network::{Network, Place, hops::Labelled},
     topology::End,
 };
 
@@ -33,9 +34,13 @@ impl Network {
         self.hooks_see_packets = self.tap.is_some()
             || self.wire.wants(Detail::Coarse)
             || self.is_traced
+            || self.cable_faults.has_noise()
             || !self.packet_rules.is_empty();
-        self.has_egress_hooks =
-            self.hooks_see_packets || self.is_ethernet() || self.flows.is_some();
+        self.has_egress_hooks = self.hooks_see_packets
+            || self.is_ethernet()
+            || self.flows.is_some()
+            || self.checks_hops()
+            || self.pace.factor.is_some();
     }
 
     /// Shows a batch of one packet to the hooks. Returns whether the packet goes on at once.
@@ -89,7 +94,8 @@ impl Network {
             PacketFault::Corrupt { is_silent } => {
                 let bit =
                     fired.map_or(0, |rule| self.packet_rules[rule].trigger.choose(usize::MAX));
-                self.corrupt(envs, now, late, bit, is_silent);
+                let cables = fired.and_then(|rule| self.packet_rules[rule].packets.links.clone());
+                self.corrupt(envs, now, late, bit, is_silent, &cables.unwrap_or_default());
             }
         }
         matches!(fault, PacketFault::Duplicate(_))
@@ -103,7 +109,7 @@ impl Network {
             if packet.is_foreign {
                 self.deliver_foreign(envs, now, batch)
             } else {
-                self.carry(envs, now, packet.from, batch)
+                self.forward(envs, now, packet.from, batch)
             }
         });
     }
@@ -116,8 +122,13 @@ impl Network {
         note: Option<&str>,
     ) {
         if self.wire.wants(Detail::Coarse) {
-            let packet =
-                WirePacket { port: self.name_of(from), bytes: bytes(), note: note.map(Into::into) };
+            let mut bytes = bytes();
+            if !self.is_ethernet() {
+                Headers::assign_lane(&mut bytes, |level| {
+                    self.port(from).lane_for(0, level).unwrap_or(0)
+                });
+            }
+            let packet = WirePacket { port: self.name_of(from), bytes, note: note.map(Into::into) };
             self.wire.emit(&AddressSpace::default(), Event::OnWire(&packet));
         }
     }
@@ -130,6 +141,7 @@ impl Network {
         mut packet: Delayed,
         bit: usize,
         is_silent: bool,
+        cables: &[End],
     ) {
         let length = packet.payload.len();
         let mask = 1 << (bit % 8);
@@ -142,13 +154,25 @@ impl Network {
         let crcs = packet.headers.ethernet().map_or(ICRC_BYTES + VCRC_BYTES, |_| ICRC_BYTES);
         let payload_start = bytes.len() - crcs - length.next_multiple_of(4);
         bytes[payload_start + place.unwrap_or(0)] ^= mask;
-        // The first port that takes the packet finds its CRC wrong.
-        let is_loopback = self.port(packet.from).has_lid(packet.headers.lrh.destination);
-        let first = self
-            .peer(packet.from)
-            .filter(|&peer| !is_loopback && !self.is_remote(peer))
-            .unwrap_or(packet.from);
-        self.port_mut(first).counters.receive_errors += 1;
         self.record(packet.from, || bytes, Some(&packet.note));
+        self.carry_to_bad_cable(&packet, cables);
+    }
+
+    /// Takes a packet over the first of `cables` on its path, or else over its sender's, and counts it
+    /// as bad there. Each switch checks the CRC before it forwards, so no later port sees it.
+    fn carry_to_bad_cable(&mut self, packet: &Delayed, cables: &[End]) {
+        let path = self.whole_path(packet.from, &packet.headers);
+        let bad =
+            path.iter().position(|link| link.iter().any(|end| cables.contains(end))).unwrap_or(0);
+        let packets = PacketBatch::with_one(packet.headers, &packet.payload, Labelled::of);
+        let mut blamed = packet.from;
+        for &[from, to] in path.iter().take(bad + 1) {
+            if self.cross(from, packets).is_err() {
+                return;
+            }
+            // The packet never reaches another host's counters, so this end of the cable stands in.
+            blamed = if self.is_remote(to) { from } else { to };
+        }
+        self.count_bad_packet(blamed);
     }
 }

@@ -19,11 +19,18 @@ impl Network {
     pub(crate) fn run_management(&mut self, envs: &[Env], now: Time) {
         for index in 0..self.local.len() {
             if self.hcas[index].node().needs_fabric() {
-                self.retrain(self.local[index]);
+                self.apply_settings(self.local[index]);
                 self.send_traps(envs, now, self.local[index]);
             }
         }
-        while let Some(node_index) = self.retrained.pop() {
+        if !self.may_have_traps.is_empty() {
+            self.send_all_traps(envs, now);
+        }
+    }
+
+    #[cold]
+    fn send_all_traps(&mut self, envs: &[Env], now: Time) {
+        while let Some(node_index) = self.may_have_traps.pop_last() {
             self.send_traps(envs, now, node_index);
         }
     }
@@ -65,12 +72,12 @@ impl Network {
         let nobody = self.beyond();
         // There and back by a directed route takes a step at each switch.
         for _ in 0..=2 * MAX_HOPS {
-            let is_remote = self.is_remote(at);
+            let is_passing = self.is_remote(at) || self.is_in_transit(at, &headers);
             let node = self.node_mut(at.node);
             let lid = headers.lrh.destination;
             let is_addressed = node.port(node.addressed_port(at.port)).has_lid(lid)
                 || (lid == Lid::PERMISSIVE && is_smp(&headers));
-            let packet = match if is_addressed && !is_remote {
+            let packet = match if is_addressed && !is_passing {
                 node.take_mad(at.port, &headers, mad)
             } else {
                 Disposal::ForSoftware
@@ -87,7 +94,7 @@ impl Network {
             mad = packet.mad;
             let next = self.send_own(at, &packet);
             // The answer has left, so the link that it used may now go down.
-            self.retrain(at.node);
+            self.apply_settings(at.node);
             let Some(next) = next else { return };
             at = next;
         }

@@ -10,6 +10,7 @@ mod frames;
 mod management;
 mod packet_rules;
 mod roce;
+mod routing;
 mod tunnels;
 
 use vhca_abi::ids::QpNumber;
@@ -21,6 +22,7 @@ use crate::{
     network::{
         Network, Place,
         forwarding::{Load, ends_at},
+        hops::Labelled,
     },
     topology::End,
 };
@@ -61,14 +63,31 @@ impl Network {
         self.pass_egress(from, batch, &mut |network, batch| {
             if !network.hooks_see_packets {
                 network.meter(from, &batch);
-                return network.carry(envs, now, from, &batch);
+                return network.forward(envs, now, from, &batch);
             }
             for packet in batch.split() {
                 if network.run_egress_hooks(envs, now, Sender { from, qp, frame: None }, &packet) {
-                    network.carry(envs, now, from, &packet);
+                    network.forward(envs, now, from, &packet);
                 }
             }
         });
+    }
+
+    /// Does what [`Network::carry`] does, with the pace and the checks that are on.
+    pub(crate) fn forward(&mut self, envs: &[Env], now: Time, from: End, batch: &PacketBatch<'_>) {
+        let load = Load::of(batch);
+        if self.port(from).has_lid(load.lid) {
+            self.carry(envs, now, from, batch);
+        } else if self.pace.factor.is_some() && !load.is_mad() {
+            self.send_paced(envs, now, from, batch);
+        } else if self.checks_hops() && !load.lid.is_multicast() {
+            match self.route_by_hops(from, Labelled::of(batch)) {
+                Ok(to) => self.finish(envs, now, [from, to], batch),
+                Err(discard) => self.note_discard(from, &batch.first(), discard),
+            }
+        } else {
+            self.carry(envs, now, from, batch);
+        }
     }
 
     /// Takes packets that an HCA sends to every port that they are for.
@@ -89,8 +108,8 @@ impl Network {
         if self.is_ethernet() {
             return self.broadcast(envs, now, from, batch);
         }
-        let first = self.cross(from, Load::of(batch));
-        for to in [from].into_iter().chain(self.flood(first, Load::of(batch))) {
+        let first = self.cross(from, Labelled::of(batch)).ok();
+        for to in [from].into_iter().chain(self.flood(first, Labelled::of(batch))) {
             self.deliver(envs, now, [from, to], batch);
         }
     }
@@ -103,17 +122,19 @@ impl Network {
         [far, at]: [End; 2],
         batch: &PacketBatch<'_>,
     ) {
-        let load = Load::of(batch);
-        if !self.admit(at, load) {
+        let packets @ Labelled { load, .. } = Labelled::of(batch);
+        if self.admit(at, packets).is_err() {
             return;
         }
         if load.lid.is_multicast() {
-            for to in self.flood(Some(at), load) {
+            for to in self.flood(Some(at), packets) {
                 self.deliver(envs, now, [far, to], batch);
             }
         } else if ends_at(self.node(at.node), load) {
             self.finish(envs, now, [far, at], batch);
-        } else if let Some(to) = self.exit_port(at, load).and_then(|exit| self.route(exit, load)) {
+        } else if let Some(to) =
+            self.exit_port(at, load).and_then(|exit| self.route_by_hops(exit, packets).ok())
+        {
             self.finish(envs, now, [far, to], batch);
         }
     }
@@ -141,7 +162,7 @@ impl Network {
             Place::Local(index) => self.hcas[index].receive(&envs[index], now, to.port, batch),
             Place::Remote(_, tunnel) => self.send_to_remote(now, [from, to], tunnel, batch),
             Place::Passive(_) if self.is_ethernet() => self.send_frames(now, from, batch),
-            Place::Passive(_) => {}
+            Place::Passive(_) => self.deliver_to_passive(envs, now, [from, to], batch),
         }
     }
 }

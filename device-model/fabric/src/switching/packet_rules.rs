@@ -69,18 +69,17 @@ impl Network {
     }
 
     fn has_route(&self, packets: &Packets, from: End, headers: &Headers) -> bool {
-        let lid = headers.lrh.destination;
-        let has_lid = |&node_index: &usize| {
-            let node = self.node(node_index);
-            (1..=node.port_count()).any(|port| node.port(port).has_lid(lid))
+        let gid = headers.grh.map(|grh| grh.destination);
+        let is_receiver = |&node_index: &usize| {
+            self.node(node_index).is_reached(self.port(from), headers.lrh.destination, gid)
         };
         let goes = |senders: &Option<Vec<usize>>, receivers: &Option<Vec<usize>>| {
             senders.as_ref().is_none_or(|senders| senders.contains(&from.node))
-                && receivers.as_ref().is_none_or(|receivers| receivers.iter().any(has_lid))
+                && receivers.as_ref().is_none_or(|receivers| receivers.iter().any(is_receiver))
         };
         (goes(&packets.from, &packets.to) || packets.either_way && goes(&packets.to, &packets.from))
             && packets.links.as_ref().is_none_or(|ends| {
-                self.path(from, lid).any(|link| link.iter().any(|end| ends.contains(end)))
+                self.whole_path(from, headers).as_flattened().iter().any(|end| ends.contains(end))
             })
     }
 }

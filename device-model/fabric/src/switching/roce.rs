@@ -7,7 +7,7 @@ use vhca_wire::{FOREIGN, Headers, Service};
 use super::egress_hooks::Sender;
 use crate::{
     bridge::Lan,
-    network::{Network, Place, forwarding::Load},
+    network::{Network, Place, hops::Labelled},
     topology::End,
 };
 
@@ -48,15 +48,15 @@ impl Network {
 
     /// Hands packets from the Ethernet switch straight to the ports that they are for.
     pub(crate) fn deliver_foreign(&mut self, envs: &[Env], now: Time, batch: &PacketBatch<'_>) {
-        let load = Load::of(batch);
-        let ports = match self.port_named(load.lid) {
+        let packets = Labelled::of(batch);
+        let ports = match self.port_named(packets.load.lid) {
             Some(port) => vec![port],
             None => self.local.iter().flat_map(|&node_index| self.ends_of(node_index)).collect(),
         };
         for to in ports {
             if let Place::Local(index) = self.nodes[to.node].place
                 && self.port(to).state == PortState::ACTIVE
-                && self.admit(to, load)
+                && self.admit(to, packets).is_ok()
             {
                 self.hcas[index].receive(&envs[index], now, to.port, batch);
             }
@@ -72,10 +72,10 @@ impl Network {
         from: End,
         batch: &PacketBatch<'_>,
     ) {
-        let load = Load::of(batch);
-        if self.leave(from, load).is_some() {
+        let packets = Labelled::of(batch);
+        if self.leave(from, packets).is_ok() {
             self.send_frames(now, from, batch);
-            if load.lid != FOREIGN {
+            if packets.load.lid != FOREIGN {
                 self.deliver_foreign(envs, now, batch);
             }
         }

@@ -36,6 +36,8 @@ fn max_members(node_type: NodeType) -> (usize, &'static str) {
 pub struct Topology {
     /// How the switches spread packets over equal paths, if they do.
     pub dispersion: Option<Dispersion>,
+    /// The share of its rate that each link carries, unless links are as fast as the host.
+    pub pace: Option<f64>,
     /// What was doubtful in a dump, and how it has been read.
     pub warnings: Vec<String>,
     /// The HCAs, then the switches, then the routers.
@@ -194,7 +196,7 @@ impl Topology {
         peers
     }
 
-    fn ports_of(&self, node: usize) -> impl Iterator<Item = End> {
+    pub(crate) fn ports_of(&self, node: usize) -> impl Iterator<Item = End> {
         (1..=self.members[node].ports).map(move |port| End { node, port })
     }
 

@@ -8,7 +8,7 @@ use super::Topology;
 const MAX_ROUTE_LINKS: usize = 63;
 
 /// Returns for each node the fewest links from one of `starts`, given each node's neighbours.
-pub(crate) fn distances(
+pub fn distances(
     neighbours: &[Vec<usize>],
     starts: impl IntoIterator<Item = usize>,
 ) -> Vec<Option<usize>> {

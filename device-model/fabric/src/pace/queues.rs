@@ -1,0 +1,149 @@
+//! What a port that sends keeps: a queue and credits for each VL.
+
+use std::{collections::VecDeque, time::Duration};
+
+use vhca_abi::ids::{Lid, QpNumber};
+use vhca_hca::Time;
+use vhca_wire::Headers;
+
+use super::{Pace, arbitration::Arbiter};
+use crate::{network::hops::Labelled, topology::End};
+
+/// The unit of credits and of arbitration weights.
+pub(super) const BLOCK_BYTES: u64 = 64;
+/// The buffer for each VL of a port holds eight packets of the largest MTU.
+const BUFFER_BLOCKS: u32 = 8 * 66;
+
+/// A VL of a port that sends.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct LaneId {
+    pub(super) end: End,
+    pub(super) lane: u8,
+}
+
+/// A packet on its way.
+#[derive(Clone)]
+pub(super) struct Transit {
+    pub(super) packet: Labelled,
+    /// The lane over which it has come, and whose credits it holds.
+    pub(super) holder: Option<LaneId>,
+    pub(super) hops: usize,
+    pub(super) contents: Contents,
+}
+
+#[derive(Clone)]
+pub(super) enum Contents {
+    Guest(Box<GuestPacket>),
+    /// The packet is only load. Until it leaves its first port, it has the id of its source.
+    Synthetic(Option<u64>),
+}
+
+#[derive(Clone)]
+pub(super) struct GuestPacket {
+    pub(super) from: End,
+    pub(super) qp: QpNumber,
+    /// The DLID with which it was sent, which a router changes.
+    pub(super) first_lid: Lid,
+    pub(super) headers: Headers,
+    pub(super) payload: Vec<u8>,
+}
+
+#[derive(Default)]
+pub(super) struct Egress {
+    pub(super) on_wire: Option<(u8, Transit)>,
+    /// By VL, up to the highest that has been used.
+    pub(super) lanes: Vec<Lane>,
+    pub(super) arbiter: Arbiter,
+    /// The time since which the port has had a packet, and could send none.
+    pub(super) blocked_since: Option<Time>,
+    /// The time for which it was blocked before that.
+    pub(super) blocked_for: Duration,
+    /// Whether an `Event::Watch` is scheduled.
+    pub(super) is_watched: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Lane {
+    /// A queue for each input that has packets. They take turns, and none is empty.
+    inputs: VecDeque<VecDeque<Transit>>,
+    pub(super) bytes: u64,
+    /// The blocks of the peer's buffer that are in use.
+    pub(super) used_blocks: u32,
+    /// The time since which the next packet has been that.
+    pub(super) head_since: Time,
+    /// The time at which the head was last found to be slow, but not deadlocked.
+    pub(super) excused_at: Time,
+    pub(super) expired_in_a_row: u8,
+    pub(super) stalled_until: Time,
+}
+
+impl Transit {
+    pub(super) fn blocks(&self) -> u32 {
+        self.packet.load.bytes.div_ceil(BLOCK_BYTES) as u32
+    }
+}
+
+impl Egress {
+    pub(super) fn has_packets(&self) -> bool {
+        self.lanes.iter().any(|lane| !lane.is_empty())
+    }
+
+    pub(super) fn waited(&self, clock: Time) -> Duration {
+        self.blocked_for + self.blocked_since.map_or(Duration::ZERO, |since| clock.since(since))
+    }
+}
+
+impl Lane {
+    pub(super) fn is_empty(&self) -> bool {
+        self.inputs.is_empty()
+    }
+
+    pub(super) fn push(&mut self, clock: Time, transit: Transit) {
+        if self.is_empty() {
+            self.head_since = clock;
+        }
+        self.bytes += transit.packet.load.bytes;
+        match self.inputs.iter_mut().find(|queue| queue[0].holder == transit.holder) {
+            Some(queue) => queue.push_back(transit),
+            None => self.inputs.push_back([transit].into()),
+        }
+    }
+
+    pub(super) fn pop(&mut self, clock: Time) -> Option<Transit> {
+        let mut queue = self.inputs.pop_front()?;
+        let transit = queue.pop_front()?;
+        if !queue.is_empty() {
+            self.inputs.push_back(queue);
+        }
+        self.head_since = clock;
+        self.bytes -= transit.packet.load.bytes;
+        Some(transit)
+    }
+
+    /// Returns the blocks of the next packet, if there is one and the peer has room for it.
+    pub(super) fn ready_blocks(&self) -> Option<u32> {
+        Some(self.inputs.front()?[0].blocks())
+            .filter(|blocks| self.used_blocks + blocks <= BUFFER_BLOCKS)
+    }
+
+    /// Returns whether a packet here holds credits of `holder`.
+    pub(super) fn holds(&self, holder: LaneId) -> bool {
+        self.inputs.iter().any(|queue| queue[0].holder == Some(holder))
+    }
+}
+
+impl Pace {
+    pub(super) fn egress(&self, end: End) -> &Egress {
+        &self.ports[end.node][usize::from(end.port)]
+    }
+
+    pub(super) fn egress_mut(&mut self, end: End) -> &mut Egress {
+        &mut self.ports[end.node][usize::from(end.port)]
+    }
+
+    pub(super) fn lane_mut(&mut self, LaneId { end, lane }: LaneId) -> &mut Lane {
+        let lanes = &mut self.egress_mut(end).lanes;
+        lanes.resize_with(lanes.len().max(usize::from(lane) + 1), Lane::default);
+        &mut lanes[usize::from(lane)]
+    }
+}
