@@ -3,6 +3,7 @@
 use std::{net::UdpSocket, os::unix::net::UnixListener, path::Path};
 
 use anyhow::{Context, Result, bail};
+use vhca_abi::command::LinkLayer;
 use vhca_fabric::{Addressing, Key, Topology};
 use vhca_faults::Rule;
 use vhca_hca::{Config, QpCounters, Strict, identity};
@@ -106,6 +107,14 @@ impl DevicePlan {
     ) -> Result<Self> {
         let mut topology = topology::load(fabric, nodes)?;
         topology.dispersion = options.dispersion;
+        topology.pace = fabric.pace;
+        let is_roce = options.link_layer() == LinkLayer::ETHERNET;
+        if fabric.pace.is_some() && (is_roce || !topology.hosts().is_empty()) {
+            bail!(BadOption("--pace is for an InfiniBand fabric on one host".into()));
+        }
+        if is_roce && topology.is_routed() {
+            bail!(BadOption("the topology's routers are for InfiniBand, not RoCE".into()));
+        }
         if fabric.topology.is_none() {
             topology.set_links(options.port_link()?.reported());
         }

@@ -49,6 +49,9 @@ pub(crate) struct FabricOptions {
     /// A topology in TOML, a dump of ibnetdiscover's or ibsim's, or pair, star, fat-tree, cluster, ring, two-subnets or three-hosts [default: one switch]
     #[arg(long, value_name = "FILE")]
     pub(crate) topology: Option<PathBuf>,
+    /// Make each link carry its rate times FACTOR, such as 0.001, with buffers, credits and virtual lanes
+    #[arg(long, value_name = "FACTOR", conflicts_with = "dispersion", value_parser = parse_pace)]
+    pub(crate) pace: Option<f64>,
     /// Which of the topology's hosts this is [default: the one whose address is this machine's]
     #[arg(long, value_name = "NAME", requires = "topology")]
     pub(crate) host: Option<String>,
@@ -131,7 +134,7 @@ pub(crate) struct ClusterOptions {
         long,
         value_name = "SOCKET,...",
         value_delimiter = ',',
-        conflicts_with_all = ["rxe_nodes", "link", "uplink", "host", "dispersion", "stats", "profile", "identity", "context_cache", "max_ack_timeout", "threads", "explain", "capture", "trace", "fault", "strict", "check", "check_ignore", "check_json", "adversarial"]
+        conflicts_with_all = ["rxe_nodes", "link", "uplink", "host", "pace", "dispersion", "stats", "profile", "identity", "context_cache", "max_ack_timeout", "threads", "explain", "capture", "trace", "fault", "strict", "check", "check_ignore", "check_json", "adversarial"]
     )]
     pub(crate) server: Vec<PathBuf>,
     /// Who manages the subnet; with --driver, with --server or on RoCE the default is none

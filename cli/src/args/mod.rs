@@ -16,7 +16,7 @@ use tracing_subscriber::filter::LevelFilter;
 
 pub(crate) use self::{cluster::*, measure::*, project::*};
 use self::{
-    tools::{FaultOptions, InspectOptions, TopOptions},
+    tools::{FaultOptions, InspectOptions, TopOptions, TopologyOptions},
     values::*,
 };
 use crate::{exit::BadOption, host::accel::Accel};
@@ -109,6 +109,8 @@ pub(crate) enum Command {
     Down(Name),
     /// Show the running cluster's rates, cache hits and errors
     Top(TopOptions),
+    /// Check, summarise, convert or draw a fabric; with no FILE, the running cluster's with its load and errors
+    Topology(TopologyOptions),
     /// Print what a device of the running cluster holds, or why something failed
     Inspect(InspectOptions),
     /// Make the running cluster fail; with no rule, list those in force

@@ -40,6 +40,15 @@ pub(super) fn parse_memory(text: &str) -> Result<u64, String> {
     }
 }
 
+/// Reads a factor such as 0.001, 1e-3 or 1/1000.
+pub(super) fn parse_pace(text: &str) -> Result<f64, String> {
+    let (dividend, divisor) = text.split_once('/').unwrap_or((text, "1"));
+    let factor =
+        dividend.trim().parse::<f64>().and_then(|it| Ok(it / divisor.trim().parse::<f64>()?));
+    let factor = factor.ok().filter(|factor| (1e-9..=1.0).contains(factor));
+    factor.ok_or("expected a factor from 1e-9 to 1, such as 0.001 or 1/1000".into())
+}
+
 /// Reads a time. A bare number is seconds.
 pub(super) fn parse_time(text: &str) -> Result<Duration, String> {
     let time =

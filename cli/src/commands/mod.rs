@@ -19,6 +19,7 @@ mod run;
 mod serve;
 mod setup;
 mod top;
+mod topology;
 
 use anyhow::Result;
 
@@ -46,6 +47,7 @@ pub(crate) fn dispatch(command: Command) -> Result<u8> {
             return run::run(cache, cluster, named(name)?, advise.as_deref(), &command);
         }
         Command::Top(options) => top::run(cache, &options)?,
+        Command::Topology(options) => topology::run(cache, &options)?,
         Command::Inspect(options) => inspect::run(cache, options)?,
         Command::Fault { name, options } => {
             fault::run(&ClusterFile::new(cache, &name.name)?, &options)?

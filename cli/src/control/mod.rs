@@ -1,4 +1,4 @@
-//! The socket by which `vhca top`, `inspect` and `fault` reach a running fabric.
+//! The socket by which `vhca top`, `topology`, `inspect` and `fault` reach a running fabric.
 //!
 //! Each request and each answer is a line of JSON. Both ends are vhca, so the format can change.
 
@@ -19,7 +19,7 @@ use std::{
 use anyhow::{Context, Result, anyhow, ensure};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
-use vhca_fabric::{Fabric, Query, Report, Stats};
+use vhca_fabric::{Fabric, Query, Report, Stats, Survey};
 use vhca_hca::QpCounters;
 use vhca_server::Server;
 
@@ -35,6 +35,7 @@ pub(crate) enum Request {
     Sample,
     Hosts,
     Counters,
+    Survey,
     Findings,
     Waits {
         hca: Option<String>,
@@ -59,6 +60,7 @@ type Answer = Result<Value, String>;
 enum Reply {
     /// As a `Value`, the counters of many QPs would take tens of MiB, under the fabric's lock.
     Counters(Stats),
+    Survey(Survey),
     Other(Value),
 }
 
@@ -122,6 +124,7 @@ impl Session {
                 }
                 Request::Hosts => Ok(json!(fabric.hosts())),
                 Request::Counters => return Ok(Reply::Counters(fabric.stats())),
+                Request::Survey => return Ok(Reply::Survey(fabric.survey())),
                 Request::Findings => {
                     to_json(fabric).ok_or("the cluster runs without --check".into())
                 }

@@ -42,11 +42,10 @@ pub(super) fn measure(report: &mut Report, cache: &Cache, machine: &DeviceAndAcc
     let host = |name: &str| {
         let mut options = plain_cluster(machine.clone());
         options.fabric = FabricOptions {
-            nodes: None,
             topology: Some(path.clone()),
             host: Some(name.into()),
-            uplink: None,
             key_file: Some(folder.path().join("key")),
+            ..FabricOptions::default()
         };
         options
     };
