@@ -17,7 +17,6 @@ mod hosts;
 mod network;
 mod observe;
 mod outbox;
-mod pace;
 mod section;
 mod switching;
 mod topology;

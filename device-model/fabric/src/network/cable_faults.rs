@@ -23,7 +23,7 @@ struct Noise {
     rate: ErrorRate,
     random: Rng,
     counted_until: Option<Time>,
-    /// The part of an error that has not been counted yet.
+    /// The errors that are due and have not been counted. Spoiled packets can put the count ahead.
     owed: f64,
 }
 
@@ -76,18 +76,22 @@ impl Network {
         let bits = 8.0 * load.bytes as f64;
         let seconds = bits / self.bits_per_second(to);
         let sources = self.cable_faults.noise.get_mut(&to).filter(|_| !load.is_mad());
-        let cause = sources.into_iter().flatten().find_map(|Noise { rate, random, .. }| {
-            let chance = match *rate {
-                ErrorRate::PerPacket(share) => share,
+        let is_spoiled = sources.into_iter().flatten().any(|noise| {
+            let chance = match noise.rate {
+                ErrorRate::PerPacket(share) => return noise.random.f64() < share,
                 ErrorRate::PerBit(rate) => -(-rate * bits).exp_m1(),
                 ErrorRate::PerSecond(rate) => -(-rate * seconds).exp_m1(),
             };
-            (random.f64() < chance).then_some(*rate)
+            // This error is one of those that the clock would count.
+            let is_hit = noise.random.f64() < chance;
+            noise.owed -= f64::from(is_hit);
+            is_hit
         });
-        // The other rates count their symbols by the clock.
-        self.port_mut(to).counters.symbol_errors +=
-            u64::from(matches!(cause, Some(ErrorRate::PerPacket(_))));
-        cause.inspect(|_| self.count_bad_packet(to)).is_some()
+        if is_spoiled {
+            self.port_mut(to).counters.symbol_errors += 1;
+            self.count_bad_packet(to);
+        }
+        is_spoiled
     }
 
     /// Counts a packet with a wrong CRC at the port that has received it.
@@ -112,7 +116,7 @@ impl Network {
                 let count = &mut self.port_mut(end).counters.symbol_errors;
                 // This leaves room for the errors that are added one by one.
                 *count = count.saturating_add(noise.owed as u64).min(u64::MAX / 2);
-                noise.owed = noise.owed.fract();
+                noise.owed -= noise.owed.floor().max(0.0);
             }
         }
         self.cable_faults.noise = all;

@@ -9,6 +9,7 @@ pub(crate) mod losses;
 pub(crate) mod names;
 pub(crate) mod netdev;
 pub(crate) mod outside;
+mod pace;
 mod routers;
 pub(crate) mod training;
 
@@ -18,11 +19,10 @@ use vhca_abi::command::{LinkLayer, PortState};
 use vhca_hca::{Config, Hca, Observers};
 use vhca_management::{Node, NodeType, Port};
 
-use self::{cable_faults::CableFaults, outside::Outside, routers::Routers};
+use self::{cable_faults::CableFaults, outside::Outside, pace::Pace, routers::Routers};
 use crate::{
     hooks::{DelayLine, PacketRule, Tap},
     hosts::Hosts,
-    pace::{self, Pace},
     topology::{Addressing, Dispersion, End, Topology, member::Member, subnets::Subnets},
 };
 

@@ -13,9 +13,10 @@ pub(super) fn description(text: &str) -> String {
     text
 }
 
-/// A managed switch of Mellanox's describes itself as `MF0;HOST:MODEL/SLOT`.
+/// A managed switch of Mellanox's describes itself as `MF0;HOST:MODEL/SLOT`, and its router adds `/RT`.
 fn host_of_switch(label: &str) -> Option<String> {
-    Some(label.strip_prefix("MF0;")?.split_once(':')?.0.into())
+    let (host, model) = label.strip_prefix("MF0;")?.split_once(':')?;
+    Some(if model.ends_with("/RT") { format!("{host}/RT") } else { host.into() })
 }
 
 fn without_colons(label: &str) -> Option<String> {

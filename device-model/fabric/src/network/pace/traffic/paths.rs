@@ -10,8 +10,10 @@ use vhca_management::{Mad, PathRecord, Port};
 
 use super::{Sources, pattern::MAX_RECEIVERS};
 use crate::{
-    network::Network,
-    pace::{Event, Pace},
+    network::{
+        Network,
+        pace::{Event, Pace},
+    },
     topology::{Addressing, End},
 };
 
@@ -106,7 +108,7 @@ impl Pace {
 }
 
 impl Network {
-    pub(in crate::pace) fn ask_for_paths(&mut self, envs: &[Env], now: Time) {
+    pub(in crate::network::pace) fn ask_for_paths(&mut self, envs: &[Env], now: Time) {
         let clock = self.pace.clock;
         let sources = &mut self.pace.traffic;
         if sources.doubts_paths && clock.since(sources.reviewed_at) > PATIENCE / 4 {

@@ -64,8 +64,9 @@ pub(super) struct Egress {
 
 #[derive(Default)]
 pub(super) struct Lane {
-    /// A queue for each input that has packets. They take turns, and none is empty.
-    inputs: VecDeque<VecDeque<Transit>>,
+    /// First come, first served. Every input has as many credits, so those that are congested get
+    /// equal shares.
+    packets: VecDeque<Transit>,
     pub(super) bytes: u64,
     /// The blocks of the peer's buffer that are in use.
     pub(super) used_blocks: u32,
@@ -95,7 +96,7 @@ impl Egress {
 
 impl Lane {
     pub(super) fn is_empty(&self) -> bool {
-        self.inputs.is_empty()
+        self.packets.is_empty()
     }
 
     pub(super) fn push(&mut self, clock: Time, transit: Transit) {
@@ -103,18 +104,11 @@ impl Lane {
             self.head_since = clock;
         }
         self.bytes += transit.packet.load.bytes;
-        match self.inputs.iter_mut().find(|queue| queue[0].holder == transit.holder) {
-            Some(queue) => queue.push_back(transit),
-            None => self.inputs.push_back([transit].into()),
-        }
+        self.packets.push_back(transit);
     }
 
     pub(super) fn pop(&mut self, clock: Time) -> Option<Transit> {
-        let mut queue = self.inputs.pop_front()?;
-        let transit = queue.pop_front()?;
-        if !queue.is_empty() {
-            self.inputs.push_back(queue);
-        }
+        let transit = self.packets.pop_front()?;
         self.head_since = clock;
         self.bytes -= transit.packet.load.bytes;
         Some(transit)
@@ -122,13 +116,13 @@ impl Lane {
 
     /// Returns the blocks of the next packet, if there is one and the peer has room for it.
     pub(super) fn ready_blocks(&self) -> Option<u32> {
-        Some(self.inputs.front()?[0].blocks())
+        Some(self.packets.front()?.blocks())
             .filter(|blocks| self.used_blocks + blocks <= BUFFER_BLOCKS)
     }
 
     /// Returns whether a packet here holds credits of `holder`.
     pub(super) fn holds(&self, holder: LaneId) -> bool {
-        self.inputs.iter().any(|queue| queue[0].holder == Some(holder))
+        self.packets.iter().any(|transit| transit.holder == Some(holder))
     }
 }
 
