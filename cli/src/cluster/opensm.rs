@@ -80,6 +80,8 @@ pub(super) fn files(
     if topology.is_routed() {
         // Any router of a subnet finds the way to any other.
         files.insert("prefix-routes.conf".into(), "* *\n".into());
+        // opensm reads its routes only if it has a configuration.
+        files.insert("opensm.conf".into(), String::new());
     }
     if let Some(path) = &options.partitions {
         files.insert(PARTITIONS.into(), read(path)?);

@@ -9,9 +9,9 @@ use super::shape::{Shape, directions};
 /// In a fabric with more HCAs, those of one switch share a box, but for those with a guest.
 const MOST_DRAWN_HCAS: usize = 200;
 const COLUMN: f64 = 22.0;
-const LEAST_WIDTH: f64 = 720.0;
-/// The room for a name above the top row, and below the bottom one.
-pub(super) const MARGIN: f64 = 200.0;
+const LEAST_WIDTH: f64 = 800.0;
+/// The room for names below the bottom row. Less is above the top one.
+const MARGIN: f64 = 180.0;
 const CHARACTER: f64 = 6.5;
 
 /// A box in the picture.
@@ -41,12 +41,17 @@ impl Layout {
         let mut neighbours = vec![Vec::new(); survey.nodes.len()];
         directions(survey).for_each(|(_, from, to)| neighbours[from].push(to));
         let mut rows = rows(survey, shape, &neighbours);
+        let switches = rows.get(&1).map_or(0, Vec::len);
         let columns = rows.values().map(Vec::len).max().unwrap_or(0);
-        let width = LEAST_WIDTH.max(COLUMN * columns as f64);
+        let width = LEAST_WIDTH.max(COLUMN * columns as f64).max(3.0 * COLUMN * switches as f64);
         let gap = (width / 12.0).clamp(130.0, 1200.0);
-        let height = 1.5 * MARGIN + gap * rows.len().saturating_sub(1) as f64;
-        let mut layout =
-            Self { spots: Vec::new(), spot_of: vec![None; survey.nodes.len()], width, height };
+        let height = 1.7 * MARGIN + gap * rows.len().saturating_sub(1) as f64;
+        let mut layout = Self {
+            spots: Vec::new(),
+            spot_of: vec![None; survey.nodes.len()],
+            width: width + MARGIN / 2.0,
+            height,
+        };
         // The leaves come first, in the order of their names. Each other box goes near the nodes that it
         // is linked to.
         let mut order: Vec<_> = rows.keys().copied().enumerate().collect();

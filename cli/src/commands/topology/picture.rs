@@ -97,7 +97,7 @@ pub(super) fn draw(survey: &Survey, shape: &Shape, loads: Option<&Loads>) -> Str
         let (text, ..) = look.style();
         document.append(look.stroke(format!("M{x} 12h20")));
         document.append(Text::new(text).set("x", x + 24.0).set("y", 16));
-        x += 28.0 + width_of(text);
+        x += 34.0 + width_of(text);
     }
     format!("{document}\n")
 }
@@ -173,7 +173,7 @@ fn node(survey: &Survey, &Spot { ref nodes, x, y, room }: &Spot) -> Group {
         .set("rx", 3)
         .set("fill", fill)
         .set("stroke", "#555");
-    let text = Text::new(&label);
+    let text = Text::new(if fits { label.clone() } else { shortened(&label) });
     let text = match (fits, first.role) {
         (true, _) => {
             text.set("text-anchor", "middle").set("x", x.round()).set("y", (y + 4.0).round())
@@ -184,4 +184,14 @@ fn node(survey: &Survey, &Spot { ref nodes, x, y, room }: &Spot) -> Group {
         _ => text.set("transform", format!("translate({x:.0} {:.0}) rotate(-30)", y - 14.0)),
     };
     Group::new().add(Title::new(label)).add(frame).add(text)
+}
+
+/// Leaves out the middle of a long label. The names of one product's chips differ at their ends.
+fn shortened(label: &str) -> String {
+    const KEPT: usize = 11;
+    let characters: Vec<_> = label.chars().collect();
+    match characters.len().checked_sub(KEPT).filter(|&end| end > KEPT + 1) {
+        Some(end) => characters[..KEPT].iter().chain(&['…']).chain(&characters[end..]).collect(),
+        None => label.into(),
+    }
 }

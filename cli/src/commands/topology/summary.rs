@@ -160,7 +160,7 @@ impl Activity {
             }
         }
         // Ports that are about as busy stay in the topology's order.
-        ports.sort_by_key(|port| -(100.0 * (port.load.load + port.load.blocked)).round() as i64);
+        ports.sort_by_key(|port| -(100.0 * port.load.load).round() as i64);
         let down = survey.links.iter().filter(|link| link.is_down);
         Self {
             delivered_gbps,
@@ -245,17 +245,25 @@ impl fmt::Display for Summary {
 impl fmt::Display for Activity {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(formatter, "\nThe HCAs receive {} Gb/s in all.", rounded(self.delivered_gbps))?;
-        let busy = self.ports.iter().filter(|port| port.load.gbps > 0.0 || port.load.blocked > 0.0);
-        let busy = busy.map(|ActivePort { port, peer, load, .. }| {
+        let row = |ActivePort { port, peer, load, .. }: &ActivePort| {
             [
                 port.clone(),
                 peer.clone(),
-                rounded(load.gbps),
+                format!("{:.1}", load.gbps),
                 percent(load.load),
                 percent(load.blocked),
             ]
-        });
-        list(formatter, ["busiest port", "sends to", "Gb/s", "load", "blocked"], busy)?;
+        };
+        let busy = self.ports.iter().filter(|port| port.load.gbps > 0.0);
+        list(formatter, ["busiest port", "sends to", "Gb/s", "load", "blocked"], busy.map(row))?;
+        let mut blocked: Vec<_> =
+            self.ports.iter().filter(|port| port.load.blocked >= 0.01).collect();
+        blocked.sort_by_key(|port| -(100.0 * port.load.blocked).round() as i64);
+        list(
+            formatter,
+            ["blocked port", "sends to", "Gb/s", "load", "blocked"],
+            blocked.into_iter().map(row),
+        )?;
         let errors = self.ports.iter().flat_map(|it| {
             it.errors.iter().map(|(name, count)| {
                 [it.port.clone(), it.peer.clone(), name.clone(), count.to_string()]
