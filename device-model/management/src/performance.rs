@@ -80,7 +80,11 @@ impl Node {
             PORT_COUNTERS_EXTENDED => (&EXTENDED[..], EXTENDED_SELECT_2.get(data)),
             _ => return Err(Refusal::Unsupported),
         };
-        let number = PORT_SELECT.get(data) as u8;
+        // Only a switch has a port 0. perfquery asks for that if it is given a LID alone.
+        let number = match PORT_SELECT.get(data) as u8 {
+            0 => self.addressed_port(request.port),
+            number => number,
+        };
         let selected = COUNTER_SELECT.get(data) | (second_select << 16);
         let is_reset = |bit: u8| request.is_set && (selected >> bit) & 1 == 1;
         valid_if(self.has_port(number.into()))?;
