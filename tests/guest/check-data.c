@@ -73,7 +73,7 @@ static void check_move(struct end *end, enum ibv_wr_opcode opcode, enum shape sh
 		struct ibv_wc wc = expect(end, cases, IBV_WC_SUCCESS);
 		CHECK(wc.opcode == (is_send ? IBV_WC_RECV : IBV_WC_RECV_RDMA_WITH_IMM));
 		CHECK(wc.byte_len == length);
-		CHECK(end->is_roce || (wc.slid == end->peer.lid && wc.sl == 3));
+		CHECK(end->is_roce || (wc.slid == end->last_hop && wc.sl == 3));
 		/* Soft-RoCE reports the IP header of a connection's packets too. */
 		if (end->is_roce)
 			wc.wc_flags &= ~IBV_WC_GRH;

@@ -1,6 +1,7 @@
 /* What the guest's test programs share. They use only stock libibverbs. */
 #pragma once
 
+#include <arpa/inet.h>
 #include <errno.h>
 #include <infiniband/verbs.h>
 #include <poll.h>
@@ -38,7 +39,6 @@ struct address {
 	uint64_t memory;
 	uint32_t rkey, qp;
 	uint16_t lid;
-	/* The GID, on Ethernet. */
 	union ibv_gid gid;
 };
 
@@ -51,6 +51,8 @@ struct end {
 	struct ibv_mr *mr;
 	uint8_t *memory;
 	struct address own, peer;
+	/* The SLID of the peer's packets, which in another subnet is a router's. */
+	uint16_t last_hop;
 	bool is_roce;
 };
 
@@ -91,7 +93,7 @@ static inline struct end open_end(void)
 	CHECK((end.mr = ibv_reg_mr(end.pd, end.memory, MR_BYTES, ALL_RIGHTS | IBV_ACCESS_MW_BIND)));
 	end.own = (struct address){ (uintptr_t)end.memory, end.mr->rkey, end.qp->qp_num, port.lid, { { 0 } } };
 	end.is_roce = port.link_layer == IBV_LINK_LAYER_ETHERNET;
-	CHECK(!end.is_roce || !ibv_query_gid(end.context, 1, gid_index(), &end.own.gid));
+	CHECK(!ibv_query_gid(end.context, 1, end.is_roce ? gid_index() : 0, &end.own.gid));
 	return end;
 }
 
@@ -105,6 +107,19 @@ static inline uint8_t ack_timeout(void)
 {
 	const char *exponent = getenv("ACK_TIMEOUT");
 	return exponent ? atoi(exponent) : 18;
+}
+
+/* The SA knows the router that leads to a peer in another subnet. */
+static inline struct ibv_ah_attr routed_path(const struct end *end)
+{
+	char own[INET6_ADDRSTRLEN], peer[INET6_ADDRSTRLEN], command[256];
+	unsigned lid;
+	snprintf(command, sizeof(command), "saquery -p --sgid-to-dgid %s-%s | sed -n 's/.*dlid\\.*//p'",
+		 inet_ntop(AF_INET6, &end->own.gid, own, sizeof(own)),
+		 inet_ntop(AF_INET6, &end->peer.gid, peer, sizeof(peer)));
+	FILE *answer = popen(command, "r");
+	CHECK(answer && fscanf(answer, "%u", &lid) == 1 && !pclose(answer));
+	return (struct ibv_ah_attr){ { end->peer.gid, 0, 0, 64, 0 }, lid, .sl = 3, .is_global = 1, .port_num = 1 };
 }
 
 /* Takes the QP from any state to RTS. Its PSNs wrap within the first few packets. */
@@ -131,6 +146,10 @@ static inline void connect_end(struct end *end, enum ibv_mtu mtu)
 	attr.ah_attr.is_global = end->is_roce;
 	if (end->is_roce)
 		attr.ah_attr.grh = (struct ibv_global_route){ end->peer.gid, 0, gid_index(), 64, 0 };
+	else if (end->peer.gid.global.subnet_prefix &&
+		 end->peer.gid.global.subnet_prefix != end->own.gid.global.subnet_prefix)
+		attr.ah_attr = routed_path(end);
+	end->last_hop = attr.ah_attr.dlid;
 	if (end->qp->qp_type == IBV_QPT_UC)
 		own &= ~reliable;
 	if (end->qp->qp_type == IBV_QPT_UD)

@@ -1,6 +1,7 @@
 //! The device, driven by the real ring code over plain memory.
 
 mod adversary;
+mod cables;
 mod checker;
 mod commands;
 mod completions;
@@ -10,6 +11,7 @@ mod datagrams;
 mod device_memory;
 mod dispersion;
 mod doorbells;
+mod dumps;
 mod errors;
 mod events;
 mod explanations;
@@ -22,16 +24,19 @@ mod hostile;
 mod hosts;
 mod inspection;
 mod management;
+mod manager;
 mod migration;
 mod multicast;
 mod mws;
 mod netdev;
 mod odp;
+mod pace;
 mod pair;
 mod pci;
 mod queue_layer;
 mod retries;
 mod roce;
+mod routers;
 mod sections;
 mod shared;
 mod states;

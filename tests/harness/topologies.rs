@@ -92,6 +92,18 @@ fn a_mistake_is_named_with_its_line() {
             ),
             "line 13: node 0 already has an HCA on the host `x`",
         ),
+        ("guid = '12'", "line 5: a GUID is 0x and up to 16"),
+        (
+            "guid = '0x1'\n[[hca]]\nname = 'b'\nguid = '0x01'",
+            "line 6: `a` on line 2 has the GUID 0x0000000000000001 too",
+        ),
+        (
+            "lids = [1, 2]",
+            "line 5: a list has an entry for each port, or one for a switch, which makes 1 and not 2",
+        ),
+        ("lids = [49152]", "line 5: a port's LID is below 49152"),
+        ("prefix = '0x1'", "line 5: only a switch has a `prefix`"),
+        ("[[router]]\nname = 'r'\nnode = 1", "line 7: only an HCA has a `node`"),
         ("[[link", "line 5: "),
     ] {
         let problem = problem(format!("version = 1\n[[hca]]\nname = 'a'\nnode = 0\n{mistake}"));
@@ -108,9 +120,9 @@ fn the_size_limits_are_exact() {
         let idle: String = (1..hcas).map(|hca| format!("[[hca]]\nname = 'h{hca}'\n")).collect();
         format!("version = 1\n[[hca]]\nname = 'a'\nnode = 0\n{idle}")
     };
-    assert_eq!(Topology::parse(file(4096).as_bytes()).unwrap().nodes(), 1);
-    assert_eq!(problem(file(4097)), "line 8195: a topology has at most 4096 HCAs");
-    assert_eq!(problem(vec![b'#'; MAX_FILE_BYTES + 1]), "a topology has at most 4 MiB");
+    assert_eq!(Topology::parse(file(20_000).as_bytes()).unwrap().nodes(), 1);
+    assert_eq!(problem(file(20_001)), "line 40003: a topology has at most 20000 HCAs");
+    assert_eq!(problem(vec![b'#'; MAX_FILE_BYTES + 1]), "a topology has at most 32 MiB");
 }
 
 #[test]

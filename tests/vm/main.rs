@@ -47,6 +47,7 @@ mod subnet;
 mod threads;
 mod topologies;
 mod tutorial;
+mod twin;
 mod verbs;
 
 use std::{process::ExitCode, time::Instant};
@@ -128,6 +129,7 @@ fn main() -> ExitCode {
         ("tools", library::trials()),
         ("subnet", hosts::trials()),
         ("subnet", topologies::trials()),
+        ("twin", twin::trials()),
         ("host", threads::trials()),
         ("host", command_line::trials()),
         ("host", project::trials()),

@@ -44,7 +44,7 @@ fn loads(stats: &Value, ports: [usize; 2]) -> [u64; 2] {
 fn both_ports_and_every_lmc_address_carry_traffic(cluster: &Cluster) {
     // The two nodes get different partitions as their second entries.
     let start = "printf '%s\n' 'Default=0x7fff: ALL=full;' 'A=0x1: 0x7668636100000001=full;' 'B=0x2: 0x7668636100000002=full;' >partitions
-        opensm --once --lmc 1 --Pconfig partitions >/dev/null; ssh node1 ibstat";
+        opensm --once --lmc 1 --Pconfig partitions --part_enforce off >/dev/null; ssh node1 ibstat";
     assert_says(
         cluster,
         start,
@@ -76,6 +76,11 @@ fn a_wrong_pkey_is_dropped_and_counted(cluster: &Cluster) {
         "ssh node1 ibv_devinfo -v -i 1",
         &[&format!("bad_pkey_cntr: {dropped:#x} ")],
     );
+    // By default opensm has the last switch drop the packets first.
+    let enforced =
+        format!("opensm --once --lmc 1 --Pconfig partitions >/dev/null; {script}; ! ibqueryerrors");
+    assert_says(cluster, &enforced, &["Failed status 12", "PortXmitConstraintErrors"]);
+    assert_eq!(count(&cluster.stats()["hcas"][1], "dropped.wrong_pkey"), dropped);
 }
 
 fn a_rewritten_entry_moves_traffic(cluster: &Cluster) {
