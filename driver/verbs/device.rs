@@ -212,7 +212,7 @@ impl rdma::Device for Vhca<'_> {
             active_mtu: port.mtu,
             active_width: port.width,
             active_speed: port.extended_speed.max(port.speed.into()),
-            max_vl_num: port.lanes.max(1),
+            max_vl_num: port.vl_cap.max(1),
             max_msg_sz: self.hca.info.max_message_bytes,
             bad_pkey_cntr: port.pkey_violations.into(),
             qkey_viol_cntr: port.qkey_violations.into(),

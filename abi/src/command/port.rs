@@ -67,7 +67,7 @@ layout! {
         /// The nominal lane speed, with room for XDR. If this is zero, `speed` holds.
         extended_speed: u16,
         /// The data VLs, as the VLCap of InfiniBand's PortInfo encodes them. Zero stands for one.
-        lanes: u8,
+        vl_cap: u8,
         /// Zero.
         reserved: [u8; 3],
     }

@@ -34,7 +34,7 @@ pub struct PortCounters {
     pub send_constraint_errors: u64,
     /// The packets that a switch did not let in, for their P_Key.
     pub receive_constraint_errors: u64,
-    /// The ticks in which the port had a packet to send, and sent none. In a tick, each lane can
+    /// The ticks in which the port had a packet to send, and sent none. In a tick, each physical lane can
     /// carry a byte.
     pub wait_ticks: u64,
     pub(crate) details: Details,

@@ -23,8 +23,8 @@ const OPERATIONAL: Field = Field(344, 4);
 const ALL_LANES: u8 = DATA_LANES.ilog2() as u8 + 1;
 /// A port starts with what opensm gives a link between switches, so that a deadlock ends even if
 /// the fabric has no manager.
-const FIRST_LIFETIME: u8 = 18;
-const FIRST_STALL_COUNT: u8 = 7;
+const DEFAULT_LIFETIME: u8 = 18;
+const DEFAULT_STALL_COUNT: u8 = 7;
 /// A greater exponent makes the lifetime infinite.
 const LONGEST_LIFETIME: u64 = 19;
 
@@ -108,8 +108,8 @@ impl Port {
     pub(crate) fn reset_lane_info(&mut self) {
         CAPABILITY.set(&mut self.info, ALL_LANES);
         OPERATIONAL.set(&mut self.info, ALL_LANES);
-        LIFETIME.set(&mut self.info, FIRST_LIFETIME);
-        STALL_COUNT.set(&mut self.info, FIRST_STALL_COUNT);
+        LIFETIME.set(&mut self.info, DEFAULT_LIFETIME);
+        STALL_COUNT.set(&mut self.info, DEFAULT_STALL_COUNT);
         for field in TABLE_CAPACITIES {
             field.set(&mut self.info, ARBITRATION_ENTRIES as u8);
         }

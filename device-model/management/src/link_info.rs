@@ -1,10 +1,6 @@
 //! The fields of PortInfo, and Mellanox's extension of it, that describe a link's widths and speeds.
 
-use crate::{
-    Port, Speed,
-    link::Modes,
-    mad::{Field, Refusal, valid_if},
-};
+use crate::{Port, Speed, link::Modes, mad::Field};
 
 /// The three fields for a set of widths or speeds.
 struct Fields {
@@ -15,8 +11,6 @@ struct Fields {
 
 const WIDTH: Fields =
     Fields { supported: Field(240, 8), enabled: Field(232, 8), active: Field(248, 8) };
-/// A manager writes this to enable all that is supported.
-const ALL_WIDTHS: u8 = 255;
 
 /// The speeds that share their fields. The first has bit 0 of each.
 struct Generation {
@@ -73,16 +67,16 @@ impl Generation {
     }
 
     /// Returns `speeds`, with the change that `data` asks for.
-    fn write(&self, supported: Modes, speeds: u16, data: &[u8]) -> Result<u16, Refusal> {
+    fn write(&self, supported: Modes, speeds: u16, data: &[u8]) -> u16 {
         let supported = self.value(supported.speeds);
         let enabled = match self.fields.enabled.get(data) as u16 {
             value if Some(value) == self.none => 0,
-            0 => return Ok(speeds),
             value if value == self.all => supported,
-            value => valid_if(value & supported != 0).map(|()| value & supported)?,
+            value if value & supported != 0 => value & supported,
+            _ => return speeds,
         };
         let others = speeds - self.value(speeds) * self.first.bit();
-        Ok(others + enabled * self.first.bit())
+        others + enabled * self.first.bit()
     }
 }
 
@@ -104,31 +98,30 @@ impl Port {
     }
 
     /// Returns the modes that a PortInfo enables. They take effect when the link next trains.
-    pub(crate) fn enabled_by(&self, data: &[u8]) -> Result<Modes, Refusal> {
-        let widths = match WIDTH.enabled.get(data) as u8 {
+    ///
+    /// A value with no supported mode changes nothing, and is no error. The real port may support more
+    /// than its link shows, and opensm's `force_link_*` values come in the Set that arms the port.
+    pub(crate) fn enabled_by(&self, data: &[u8]) -> Modes {
+        let widths = match WIDTH.enabled.get(data) as u8 & self.supported.widths {
             0 => self.enabled.widths,
-            ALL_WIDTHS => self.supported.widths,
-            widths => widths & self.supported.widths,
+            widths => widths,
         };
-        valid_if(widths != 0)?;
         let write = |speeds, generation: Generation| generation.write(self.supported, speeds, data);
-        let mut speeds =
-            [BASE, EXTENDED, EXTENDED_2].into_iter().try_fold(self.enabled.speeds, write)?;
+        let mut speeds = [BASE, EXTENDED, EXTENDED_2].into_iter().fold(self.enabled.speeds, write);
         // XDR's field has no value for "none". It is on only while NDR, which it builds on, is.
         if speeds & Speed::Ndr.bit() == 0 {
             speeds &= !Speed::Xdr.bit();
         } else if EXTENDED.fields.enabled.get(data) == EXTENDED.all.into() {
             speeds |= self.supported.speeds & Speed::Xdr.bit();
         }
-        Ok(Modes { widths, speeds })
+        Modes { widths, speeds }
     }
 
-    pub(crate) fn mellanox_info(&mut self, is_set: bool, data: &mut [u8]) -> Result<(), Refusal> {
+    pub(crate) fn mellanox_info(&mut self, is_set: bool, data: &mut [u8]) {
         if is_set && MELLANOX_STATE_CHANGE.get(data) == 1 {
-            self.enabled.speeds = MELLANOX.write(self.supported, self.enabled.speeds, data)?;
+            self.enabled.speeds = MELLANOX.write(self.supported, self.enabled.speeds, data);
         }
         data.fill(0);
         MELLANOX.read(self, data);
-        Ok(())
     }
 }

@@ -109,7 +109,7 @@ impl Node {
         if self.tables.is_some() { 0 } else { port }
     }
 
-    /// Returns whether one of the node's ports is the one of [`Port::is_reached`].
+    /// Returns whether `sender` reaches one of the node's ports with this DLID and this DGID.
     pub fn is_reached(&self, sender: &Port, lid: Lid, gid: Option<Gid>) -> bool {
         self.ports[1..].iter().any(|port| port.is_reached(sender, lid, gid))
     }

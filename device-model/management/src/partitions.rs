@@ -15,7 +15,7 @@ const ENFORCES_OUTBOUND: Field = Field(349, 1);
 pub(crate) const ENFORCEMENT: [Field; 2] = [ENFORCES_INBOUND, ENFORCES_OUTBOUND];
 
 /// A port's table until a manager writes it.
-pub(crate) const FIRST_PKEYS: [u16; PKEYS] = {
+pub(crate) const DEFAULT_PKEYS: [u16; PKEYS] = {
     let mut pkeys = [0; PKEYS];
     pkeys[0] = DEFAULT_PKEY;
     pkeys

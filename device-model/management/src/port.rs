@@ -4,7 +4,7 @@ use vhca_abi::{command::PortState, event::EventKind, ids::Lid, limits::PKEYS};
 use vhca_wire::Gid;
 
 use crate::{
-    GidEntry, Link, Netdev, PortCounters, lanes::LaneTables, link::Modes, partitions::FIRST_PKEYS,
+    GidEntry, Link, Netdev, PortCounters, lanes::LaneTables, link::Modes, partitions::DEFAULT_PKEYS,
 };
 
 /// The link-local prefix, which a subnet has unless its manager sets another.
@@ -60,7 +60,7 @@ impl Port {
             state: PortState::DOWN,
             lid: Lid(0),
             lmc: 0,
-            pkeys: FIRST_PKEYS,
+            pkeys: DEFAULT_PKEYS,
             link: Link::default(),
             counters: PortCounters::default(),
             pkey_violations: 0,

@@ -78,7 +78,7 @@ impl Port {
             width: self.link.width.bit(),
             speed: self.link.speed.min(Speed::Ndr).bit() as u8,
             extended_speed: self.link.speed.bit(),
-            lanes: self.lane_capability(),
+            vl_cap: self.lane_capability(),
             ..PortInfo::default()
         }
     }
@@ -194,14 +194,13 @@ impl Port {
         })?;
         valid_if(matches!(physical, 0 | POLLING | DISABLED) && mtu <= Mtu::MAX.code())?;
         Self::check_lane_info(data)?;
-        let enabled = self.enabled_by(data)?;
         if has_addresses {
             valid_if(lid.0 < Lid::FIRST_MULTICAST.0)?;
             self.write_addresses(lid, data);
         } else {
             self.keep(data, &ENFORCEMENT);
         }
-        self.enabled = enabled;
+        self.enabled = self.enabled_by(data);
         self.write_lane_info(data);
         if mtu != 0 {
             NEIGHBOUR_MTU.set(&mut self.info, mtu);

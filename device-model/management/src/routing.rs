@@ -84,7 +84,12 @@ impl Node {
         let Lrh { source, destination, service_level } = request.lrh;
         let headers = Headers {
             lrh: Lrh { source: destination, destination: source, service_level },
-            grh: request.grh.map(|grh| Grh { source: own.gid(), destination: grh.source, ..grh }),
+            grh: request.grh.map(|grh| Grh {
+                source: own.gid(),
+                destination: grh.source,
+                hop_limit: u8::MAX,
+                ..grh
+            }),
             bth: Bth { destination: deth.source, pkey, ..request.bth },
             service: Service::Ud(Deth { source: request.bth.destination, ..deth }),
             ..*request

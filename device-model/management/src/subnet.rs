@@ -37,9 +37,7 @@ impl Node {
                 Field(0, 64).set(data, self.port(own).guid);
             }
             (MELLANOX_PORT_INFO, ..) => {
-                return self
-                    .port_mut(self.named_port(request)?)
-                    .mellanox_info(request.is_set, data);
+                self.port_mut(self.named_port(request)?).mellanox_info(request.is_set, data);
             }
             (LANE_MAP, ..) => return self.lane_map(request, data),
             (ARBITRATION_TABLE, ..) => return self.arbitration_table(request, data),

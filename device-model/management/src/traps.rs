@@ -110,7 +110,7 @@ impl Node {
 }
 
 impl Port {
-    /// Returns whether a subnet manager has given the port its own LID.
+    /// Returns whether the port's MasterSMLID is set.
     pub fn has_manager(&self) -> bool {
         self.describe().sm_lid.0 != 0
     }
