@@ -184,7 +184,7 @@ fn nodes_go_on_hcas_by_count_or_by_name() {
         [0, 2].map(|node| site.attachment(node).map(|it| (it.port, it.is_manager))),
         [Some((1, true)), Some((2, false))]
     );
-    assert!(site.place_by_count(9).unwrap_err().ends_with("the fabric has 8"));
+    assert!(site.place_by_count(9).unwrap_err().ends_with("only 8 qualify"));
 
     let mut place = |names: &[&str]| {
         site.place_by_names(&names.iter().map(|&it| it.into()).collect::<Vec<_>>())
@@ -219,7 +219,14 @@ fn a_rule_names_a_port_by_name_description_guid_or_node() {
     ] {
         assert_eq!(check(place), Ok(()));
     }
-    assert!(check("localhost HCA-1").unwrap_err().contains("it stands for several"));
+    assert!(check("localhost HCA-1").unwrap_err().contains("several HCAs or switches match"));
+
+    let mut hosts = read(&SITE.replace("store01", "node00").replace("store02", "node0"));
+    hosts.place_by_count(1).unwrap();
+    let sim = Sim::with_topology(&hosts, Addressing::Managed, CacheSize::default()).unwrap();
+    let check =
+        |place| sim.fabric.check_rule(&format!("link-down={place}").parse().unwrap()).is_ok();
+    assert_eq!(["node00:2", "node00:1", "node0"].map(check), [true, false, false]);
 }
 
 #[test]

@@ -7,6 +7,7 @@ use vhca_abi::{
     ids::{Lid, QpNumber},
     qp::{Path, QpState, Transport},
     queue::{Segment, SendRequest},
+    wqe::SendOpcode,
 };
 use vhca_fabric::{Addressing, Topology};
 use vhca_hca::CacheSize;
@@ -110,6 +111,32 @@ fn a_full_lane_holds_up_no_other_of_its_hca_and_the_qps_of_one_lane_take_turns()
     let mut free = [(); 3].map(|()| flow(&mut sim, [0, COLD], 1));
     assert_near(shares(&mut sim, ["a0:1", "east:2"]), [1.0, 0.75]);
     assert_eq!(free.each_mut().map(|flow| flow.0.outcomes().len()), [7; 3]);
+}
+
+#[test]
+fn hundreds_of_qps_share_a_link_and_send_nothing_twice() {
+    let mut sim = paced(FAT_TREE);
+    let mut flows: Vec<_> =
+        (0..400).map(|_| connected_ends(&mut sim, [0, 1], Settings::largest_mtu())).collect();
+    for (a, b) in &mut flows {
+        let list = [a.mr.sge(0, 32 << 10)];
+        a.post(&mut sim, request(1, SendOpcode::WRITE, b.mr.sge(0, 32 << 10)), &list);
+    }
+    sim.run_for(2 * SECOND);
+    assert!(flows.iter_mut().all(|flow| flow.0.outcomes() == [(1, OK)]));
+    assert_eq!(sim.counters(0).transport.resent_packets.get(), 0);
+}
+
+#[test]
+fn a_qp_that_is_stuck_on_a_lane_with_no_weight_works_again_on_another() {
+    let mut sim = paced(FAT_TREE);
+    Manager::new(&mut sim).set(&mut sim, 1, ARBITRATION, 1 << 16, &[0, 64]);
+    let (a, b) = flow(&mut sim, [0, 1], 1);
+    let mut pair = Pair { sim, a, b };
+    assert_eq!(pair.after(SECOND / 5), []);
+    pair.connect();
+    pair.post(1, SendOpcode::WRITE, 0, 8);
+    assert_eq!(pair.after(SECOND / 5), [(1, OK)]);
 }
 
 #[test]

@@ -99,7 +99,7 @@ fn a_mistake_is_named_with_its_line() {
         ),
         (
             "lids = [1, 2]",
-            "line 5: a list has an entry for each port, or one for a switch, which makes 1 and not 2",
+            "line 5: expected 1 entries, one for each port or one for a switch, but found 2",
         ),
         ("lids = [49152]", "line 5: a port's LID is below 49152"),
         ("prefix = '0x1'", "line 5: only a switch has a `prefix`"),

@@ -134,7 +134,7 @@ fn bad_input_is_named() {
         ("run --check-ignore races -- true", 2, "the rules are buffer-reused, "),
         ("run --accel xen -- true", 2, "kvm, tcg"),
         ("run --sm mine -- true", 2, "opensm, none, manual"),
-        ("run --nodes 3 --topology pair -- true", 2, "and the fabric has 2"),
+        ("run --nodes 3 --topology pair -- true", 2, "and only 2 qualify"),
         ("run --nodes node7 -- true", 2, "--nodes takes a number, or with --topology"),
         (
             "run --nodes host99 --topology cluster -- true",

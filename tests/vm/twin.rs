@@ -159,7 +159,7 @@ fn ten_thousand_hcas_are_discovered_again() {
     fs::write(folder.path().join("dump"), &dump).unwrap();
     cluster::shut_down();
     let cluster = Cluster::boot(Shape::new("huge", "--topology dump --nodes 2 --sm none"), folder);
-    assert_same(&cluster.sh_within(20, "ibnetdiscover"), &dump, r"^#.*|lid \d+");
+    assert_same(&cluster.sh_within(20, "modprobe ib_umad; ibnetdiscover"), &dump, r"^#.*|lid \d+");
     assert_says(&cluster, "vhca-pair node1 ib_write_bw -F -n 20", &["65536 20 "]);
     assert!(status_field(&cluster.device_process(), "RssAnon") < 512 * 1024);
 }

@@ -66,6 +66,8 @@ pub(crate) struct Packets {
 /// A packet that arrives later. It owns its bytes, since its WQE may have completed by then.
 pub(crate) struct Delayed {
     pub(crate) from: End,
+    /// The QP that has sent it.
+    pub(crate) qp: QpNumber,
     pub(crate) headers: Headers,
     /// Whether the packet has come from the Ethernet switch.
     pub(crate) is_foreign: bool,

@@ -60,7 +60,11 @@ impl Network {
         let limits = &mut self.cable_faults.limits;
         limits.retain(|&limit| limit != (end, best));
         limits.extend(is_on.then_some((end, best)));
-        if self.agreed_link(end) != Some(self.port(end).link) {
+        if self
+            .own_ends(end)
+            .into_iter()
+            .any(|own| self.agreed_link(own) != Some(self.port(own).link))
+        {
             self.replug(end);
         }
     }

@@ -131,7 +131,9 @@ impl Network {
             Discard::Expired(at) => {
                 format!("the head-of-queue lifetime ran out at {}, as in a credit loop", port(at))
             }
-            Discard::Overflow(at) => format!("the send queue of {} is stalled and full", port(at)),
+            Discard::Overflow(at) => {
+                format!("a VL of {} is stalled, and its transmit queue is full", port(at))
+            }
             Discard::NoGrh(at) => {
                 format!("the router `{}` forwards only packets with a GRH", node(at))
             }

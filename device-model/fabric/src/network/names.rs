@@ -21,7 +21,7 @@ impl Network {
             let names = some_of(found.iter().map(|&it| self.members[it].name.as_str()));
             return Err(RuleError::new(
                 name,
-                format!("it stands for several; name one of {names}"),
+                format!("several HCAs or switches match this name; choose one of {names}"),
             ));
         }
         Ok(found.first().copied())

@@ -7,7 +7,7 @@ use std::collections::{HashMap, VecDeque};
 use vhca_management::NodeType;
 use vhca_wire::{Grh, Headers, Lrh};
 
-use super::{Network, losses::Discard};
+use super::{Network, forwarding::is_smp, losses::Discard};
 use crate::topology::{End, Topology};
 
 #[derive(Default)]
@@ -64,10 +64,11 @@ impl Routers {
 }
 
 impl Network {
-    /// Returns whether packets that have reached `at` are for a router to forward.
+    /// Returns whether packets that have reached `at` are for a router to forward. SMPs stay in their subnet.
     pub(crate) fn is_in_transit(&self, at: End, headers: &Headers) -> bool {
         let port = self.port(at);
         self.node(at.node).node_type == NodeType::Router
+            && !is_smp(headers)
             && port.has_lid(headers.lrh.destination)
             && headers
                 .grh

@@ -17,7 +17,7 @@ impl Network {
         if node.has_partitions() && !std::mem::replace(&mut self.has_partitions, true) {
             self.update_fast_path();
         }
-        self.pace.traffic.doubt_paths();
+        self.pace.traffic.invalidate_paths();
         while let Some(port) = self.node_mut(node_index).next_retraining() {
             self.train_link(End { node: node_index, port });
         }

@@ -81,8 +81,14 @@ impl Network {
         if matches!(fault, PacketFault::Drop | PacketFault::Corrupt { is_silent: false }) {
             self.losses.note(from, &headers, note.clone());
         }
-        let late =
-            Delayed { from, headers, is_foreign: frame.is_some(), payload: payload.to_vec(), note };
+        let late = Delayed {
+            from,
+            qp: sender,
+            headers,
+            is_foreign: frame.is_some(),
+            payload: payload.to_vec(),
+            note,
+        };
         match fault {
             PacketFault::Drop => self.record(from, bytes, Some(&late.note)),
             PacketFault::Delay(delay) => self.delayed.push(now + delay, late),
@@ -105,6 +111,7 @@ impl Network {
     #[cold]
     pub(crate) fn send_late(&mut self, envs: &[Env], now: Time, packet: &Delayed) {
         self.record(packet.from, || packet.headers.encode(&packet.payload), Some(&packet.note));
+        self.losses.sender = packet.qp;
         PacketBatch::with_one(packet.headers, &packet.payload, |batch| {
             if packet.is_foreign {
                 self.deliver_foreign(envs, now, batch)

@@ -323,7 +323,7 @@ fn for_each_port<'a, T>(written: &'a Spanned<Vec<T>>, member: &Member) -> Result
         (given, needed) => flaw(
             written,
             format!(
-                "a list has an entry for each port, or one for a switch, which makes {needed} and not {given}"
+                "expected {needed} entries, one for each port or one for a switch, but found {given}"
             ),
         ),
     }

@@ -124,10 +124,12 @@ pub(super) fn parse_guid(text: &str) -> Option<u64> {
 /// a GUID, as a description, and as a host name.
 pub(crate) fn find(members: &[Member], wanted: &str) -> Vec<usize> {
     let guest = wanted.strip_prefix("node").and_then(|number| number.parse().ok());
+    let guest = guest.filter(|guest| format!("node{guest}") == wanted);
     let guid = parse_guid(wanted);
     let ways: [&dyn Fn(&Member) -> bool; 5] = [
         &|it| it.name == wanted,
-        &|it| guest.is_some() && it.node == guest,
+        // A host may have the name of a guest that is elsewhere. Both are found, and the user must choose.
+        &|it| guest.is_some() && (it.node == guest || it.host_name() == Some(wanted)),
         &|it| guid.is_some_and(|guid| it.guid == guid || it.port_guids.contains(&guid)),
         &|it| it.description.trim() == wanted.trim(),
         &|it| it.host_name() == Some(wanted),

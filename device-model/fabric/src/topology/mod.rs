@@ -117,7 +117,7 @@ impl Topology {
             if lids >= Lid::FIRST_MULTICAST.0.into() {
                 return Err((
                     index,
-                    format!("a topology has fewer than {lids} ports that need a LID"),
+                    format!("at most {} ports can have a LID", Lid::FIRST_MULTICAST.0 - 1),
                 ));
             }
         }
@@ -154,9 +154,15 @@ impl Topology {
 
     /// On Ethernet, the addresses of a guest's ports.
     pub fn macs_of(&self, node: u8) -> impl Iterator<Item = Mac> {
-        let owners =
-            self.members.iter().flat_map(|hca| std::iter::repeat_n(hca.node, hca.ports.into()));
-        (1..).zip(owners).filter(move |port| port.1 == Some(node)).map(|port| mac_of(Lid(port.0)))
+        let owners = self
+            .members
+            .iter()
+            .filter(|it| it.node_type == NodeType::Hca)
+            .flat_map(|hca| std::iter::repeat_n(hca.node, hca.ports.into()));
+        (1..=u16::MAX)
+            .zip(owners)
+            .filter(move |port| port.1 == Some(node))
+            .map(|port| mac_of(Lid(port.0)))
     }
 
     /// The machines that it spans.

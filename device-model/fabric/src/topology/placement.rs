@@ -49,7 +49,7 @@ impl Topology {
         }
         if ranked.len() < count.into() {
             return Err(format!(
-                "a node needs an HCA with a link and at most {MAX_PORTS} ports, and the fabric has {}",
+                "a node needs an HCA with a link and at most {MAX_PORTS} ports, and only {} qualify",
                 ranked.len()
             ));
         }

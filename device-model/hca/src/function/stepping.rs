@@ -1,6 +1,9 @@
 //! For an owner that decides itself which QP works when, as a timing model does.
 
-use vhca_abi::ids::QpNumber;
+use vhca_abi::{
+    ids::QpNumber,
+    qp::{Path, Transport},
+};
 
 use super::Hca;
 use crate::{
@@ -8,7 +11,7 @@ use crate::{
     env::Env,
     link::{Quantum, TxClass},
     time::Time,
-    transport::Role,
+    transport::{QpContext, Role},
 };
 
 impl Hca {
@@ -17,12 +20,23 @@ impl Hca {
         self.run(env, |device| Ok(device.chip.transport.scheduler.next(class)))?
     }
 
-    /// Lets a QP that [`Hca::take_waiting`] has returned wait for its quantum again.
-    pub fn put_back(&mut self, env: &Env, number: QpNumber, class: TxClass) {
+    /// Makes a QP that [`Hca::take_waiting`] has returned the first of the bulk class, unless it waits again.
+    pub fn put_back(&mut self, env: &Env, number: QpNumber) {
         self.run(env, |device| {
-            device.chip.transport.scheduler.request(number, class);
+            device.chip.transport.scheduler.request_first(number, TxClass::Bulk);
             Ok(())
         });
+    }
+
+    /// Returns the port and the path of a QP's next packet.
+    pub fn next_path(&self, env: &Env, number: QpNumber) -> Option<(u8, Path)> {
+        let QpContext { wq, attributes, requester, .. } =
+            self.contexts()?.qps.peek(env, number.0)?;
+        let path = match wq.transport {
+            Transport::UD => wq.peek_send_wqes(env, requester.next.line).next()?.1.segment(),
+            _ => attributes.path,
+        };
+        Some((attributes.port, path))
     }
 
     /// Returns the QP to which [`Hca::transmit`] would give the next quantum of this class.

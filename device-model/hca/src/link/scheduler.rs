@@ -54,6 +54,14 @@ impl Scheduler {
         Some(qp)
     }
 
+    /// Does what [`Scheduler::request`] does, but ahead of the QPs that wait.
+    pub(crate) fn request_first(&mut self, qp: QpNumber, class: TxClass) {
+        let before = self.queues[class as usize].len();
+        self.request(qp, class);
+        let queue = &mut self.queues[class as usize];
+        queue.rotate_right(queue.len() - before);
+    }
+
     pub(crate) fn peek(&self, class: TxClass) -> Option<QpNumber> {
         self.queues[class as usize].front().copied()
     }

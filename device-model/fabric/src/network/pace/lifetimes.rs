@@ -67,10 +67,10 @@ impl Network {
         let slowed = lifetime.div_f64(self.pace.factor.unwrap_or(1.0));
         let clock = self.pace.clock;
         let lane = self.pace.lane_mut(id);
-        if lane.is_empty() || clock.since(lane.head_since.max(lane.excused_at)) < lifetime {
+        if lane.is_empty() || clock.since(lane.head_since.max(lane.checked_at)) < lifetime {
             return;
         }
-        lane.excused_at = clock;
+        lane.checked_at = clock;
         if clock.since(lane.head_since) < slowed && !self.is_deadlocked(id) {
             return;
         }
@@ -105,12 +105,16 @@ impl Network {
             }
             for end in self.peer(id.end).into_iter().flat_map(|peer| self.ends_of(peer.node)) {
                 let egress = self.pace.egress(end);
-                if egress.on_wire.as_ref().is_some_and(|(_, transit)| transit.holder == Some(id)) {
+                if egress
+                    .on_wire
+                    .as_ref()
+                    .is_some_and(|(_, transit)| transit.credit_owner == Some(id))
+                {
                     return false;
                 }
-                let holders = (0..).zip(&egress.lanes).filter(|(_, lane)| lane.holds(id));
+                let awaited = (0..).zip(&egress.lanes).filter(|(_, lane)| lane.holds(id));
                 waiting.extend(
-                    holders.map(|(lane, _)| LaneId { end, lane }).filter(|&next| seen.insert(next)),
+                    awaited.map(|(lane, _)| LaneId { end, lane }).filter(|&next| seen.insert(next)),
                 );
             }
         }

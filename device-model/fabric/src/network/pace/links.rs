@@ -1,6 +1,6 @@
 //! A packet's way over paced links: into a queue, onto the wire, and into the next node.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use vhca_abi::command::PortState;
 use vhca_hca::{Env, PacketBatch, Time};
@@ -19,7 +19,7 @@ use crate::{
     topology::End,
 };
 
-/// Credits bound a switch's queues. ACKs, and the first quanta of new QPs, could fill an HCA's without end.
+/// Credits bound a switch's queues. ACKs wait for no room, and could fill an HCA's without end.
 const MAX_QUEUED_BYTES: u64 = 64 << 20;
 
 /// Returns the time for which `bytes` occupy a link.
@@ -34,19 +34,16 @@ impl Network {
         time_on(self.port(end).link, bytes, self.pace.factor.unwrap_or(1.0))
     }
 
-    /// Queues a packet at `exit`, having entered that switch at the port `input`. Returns its lane.
-    pub(super) fn enqueue(&mut self, exit: End, input: u8, transit: Transit) -> Option<LaneId> {
-        let lane = match self.choose_lane(exit, input, transit.packet.label.service_level) {
-            Ok(lane) => lane,
-            Err(discard) => {
-                self.discard(transit, discard);
-                return None;
+    /// Queues a packet at `exit`, having entered that switch at the port `input`.
+    pub(super) fn enqueue(&mut self, exit: End, input: u8, transit: Transit) {
+        match self.choose_lane(exit, input, transit.packet.label.service_level) {
+            Ok(lane) => {
+                let clock = self.pace.clock;
+                self.pace.lane_mut(lane).push(clock, transit);
+                self.start_sending(exit);
             }
-        };
-        let clock = self.pace.clock;
-        self.pace.lane_mut(lane).push(clock, transit);
-        self.start_sending(exit);
-        Some(lane)
+            Err(discard) => self.discard(transit, discard),
+        }
     }
 
     /// Returns the lane that takes a packet, or counts the packet as discarded.
@@ -76,7 +73,7 @@ impl Network {
 
     /// Puts a port's next packet on the wire, if that is free and a lane has credits.
     pub(super) fn start_sending(&mut self, end: End) {
-        // The port and its queues belong to different fields, but are reached through `self`.
+        // The queues are moved out, so that the port can be borrowed beside them.
         let mut egress = std::mem::take(self.pace.egress_mut(end));
         let Egress { on_wire, lanes, arbiter, .. } = &mut egress;
         let ready = |lane: u8| lanes.get(usize::from(lane))?.ready_blocks();
@@ -104,8 +101,8 @@ impl Network {
 
     pub(super) fn finish_sending(&mut self, envs: &[Env], now: Time, end: End) {
         let Some((lane, mut transit)) = self.pace.egress_mut(end).on_wire.take() else { return };
-        self.return_credits(&transit);
-        transit.holder = Some(LaneId { end, lane });
+        self.return_credits(&mut transit);
+        transit.credit_owner = Some(LaneId { end, lane });
         transit.hops += 1;
         match self.cross(end, transit.packet) {
             Ok(at) => self.arrive(envs, now, at, transit),
@@ -118,7 +115,7 @@ impl Network {
         let load = transit.packet.load;
         if !self.is_switch(at.node) || ends_at(self.node(at.node), load) {
             match self.cross_router(at, &mut transit) {
-                Some(Ok(exit)) => _ = self.enqueue(exit, 0, transit),
+                Some(Ok(exit)) => self.enqueue(exit, 0, transit),
                 Some(Err(discard)) => self.discard(transit, discard),
                 None => self.consume(envs, now, at, transit),
             }
@@ -126,19 +123,15 @@ impl Network {
             self.nodes[at.node].no_route += 1;
             self.discard(transit, Discard::Loop);
         } else if load.lid.is_multicast() {
-            // Each copy holds credits, so a loop in the tables cannot multiply packets without end.
+            transit.copies = Some(Arc::new(()));
             for exit in self.replicate(at, load) {
-                transit
-                    .holder
-                    .into_iter()
-                    .for_each(|id| self.pace.lane_mut(id).used_blocks += transit.blocks());
                 self.pace.guest_packets += 1;
                 self.enqueue(exit, at.port, transit.clone());
             }
             self.retire(&mut transit);
         } else {
             match self.exit_port(at, load) {
-                Some(exit) => _ = self.enqueue(exit, at.port, transit),
+                Some(exit) => self.enqueue(exit, at.port, transit),
                 None => self.discard(transit, Discard::NoRoute(at)),
             }
         }
@@ -189,10 +182,11 @@ impl Network {
         self.return_credits(transit);
     }
 
-    fn return_credits(&mut self, transit: &Transit) {
-        if let Some(holder) = transit.holder {
-            self.pace.lane_mut(holder).used_blocks -= transit.blocks();
-            self.start_sending(holder.end);
+    fn return_credits(&mut self, transit: &mut Transit) {
+        let is_last = transit.copies.take().is_none_or(|copies| Arc::into_inner(copies).is_some());
+        if let Some(credit_owner) = transit.credit_owner.filter(|_| is_last) {
+            self.pace.lane_mut(credit_owner).used_blocks -= transit.blocks();
+            self.start_sending(credit_owner.end);
         }
     }
 }

@@ -130,6 +130,7 @@ impl Network {
     pub(crate) fn run_paced(&mut self, envs: &[Env], now: Time) -> bool {
         let target = self.pace.target(now);
         let mut worked = false;
+        self.pace.senders.begin_pass();
         for _ in 0..EVENTS_PER_PASS {
             let due = self.pace.events.next_due().map_or(target, |due| due.min(target));
             self.pace.clock = self.pace.clock.max(due);

@@ -1,6 +1,6 @@
 //! What a port that sends keeps: a queue and credits for each VL.
 
-use std::{collections::VecDeque, time::Duration};
+use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use vhca_abi::ids::{Lid, QpNumber};
 use vhca_hca::Time;
@@ -26,7 +26,9 @@ pub(super) struct LaneId {
 pub(super) struct Transit {
     pub(super) packet: Labelled,
     /// The lane over which it has come, and whose credits it holds.
-    pub(super) holder: Option<LaneId>,
+    pub(super) credit_owner: Option<LaneId>,
+    /// The copies of a multicast packet in one switch share this. The last to leave returns the credits.
+    pub(super) copies: Option<Arc<()>>,
     pub(super) hops: usize,
     pub(super) contents: Contents,
 }
@@ -70,10 +72,10 @@ pub(super) struct Lane {
     pub(super) bytes: u64,
     /// The blocks of the peer's buffer that are in use.
     pub(super) used_blocks: u32,
-    /// The time since which the next packet has been that.
+    /// The time at which the first packet reached the head of the queue.
     pub(super) head_since: Time,
-    /// The time at which the head was last found to be slow, but not deadlocked.
-    pub(super) excused_at: Time,
+    /// The time at which the lane was last checked for a deadlock.
+    pub(super) checked_at: Time,
     pub(super) expired_in_a_row: u8,
     pub(super) stalled_until: Time,
 }
@@ -120,9 +122,9 @@ impl Lane {
             .filter(|blocks| self.used_blocks + blocks <= BUFFER_BLOCKS)
     }
 
-    /// Returns whether a packet here holds credits of `holder`.
-    pub(super) fn holds(&self, holder: LaneId) -> bool {
-        self.packets.iter().any(|transit| transit.holder == Some(holder))
+    /// Returns whether a packet here holds credits of `credit_owner`.
+    pub(super) fn holds(&self, credit_owner: LaneId) -> bool {
+        self.packets.iter().any(|transit| transit.credit_owner == Some(credit_owner))
     }
 }
 

@@ -81,7 +81,9 @@ pub(super) fn read(text: &str) -> Result<Topology, FileError> {
     topology.warnings =
         doubts.iter().take(MAX_WARNINGS).map(|it| quote(text, &it.lines, &it.problem)).collect();
     if doubts.len() > MAX_WARNINGS {
-        topology.warnings.push(format!("{} more places are doubtful", doubts.len() - MAX_WARNINGS));
+        topology
+            .warnings
+            .push(format!("{} more warnings are not shown", doubts.len() - MAX_WARNINGS));
     }
     Ok(topology)
 }
@@ -197,7 +199,7 @@ fn settle_rate(
     if has_rates && !is_printed && width.is_none() && speed.is_none() {
         return Err(Conflict::of(
             lines,
-            "this link has no width and speed, as others do, so its line may be cut short or wrapped",
+            "this link has no width and speed, although the other links have them, so its line may be cut short or wrapped",
         ));
     }
     if is_printed && (width.is_none() || speed.is_none()) {

@@ -15,6 +15,10 @@ use crate::topology::{
     member::{Member, max_ports, noun},
 };
 
+/// No dump has the GUID of a port with no link. It gets vhca's own plus this, since the dump may have
+/// been taken from vhca.
+const UNLINKED_GUID_OFFSET: u64 = 1 << 24;
+
 pub(super) struct Draft<'a> {
     /// The line of its record, or else of its first mention.
     pub(super) line: usize,
@@ -175,7 +179,6 @@ impl Draft<'_> {
 
     /// Returns the member, as yet without a name. `has_link` tells of each port.
     pub(super) fn member(&self, earlier: usize, has_link: impl Fn(u8) -> bool) -> Member {
-        // No dump has the GUID of a port without a link, so those keep vhca's own.
         let mut member = Member::new(self.node_type, earlier, "", self.ports);
         member.description = names::description(self.description.unwrap_or(self.id));
         member.guid = self.guid;
@@ -188,7 +191,7 @@ impl Draft<'_> {
                 Some(&(known, _)) => *guid = known,
                 None if is_switch => *guid = self.guid,
                 None if has_link(place + 1) => *guid = self.guid.wrapping_add(1 + u64::from(place)),
-                None => {}
+                None => *guid += UNLINKED_GUID_OFFSET,
             }
         }
         member

@@ -38,7 +38,7 @@ pub(crate) struct Sources {
     /// Whether an `Event::Ask` is scheduled.
     is_asking: bool,
     /// Whether a manager has set something since the paths were last marked as stale.
-    doubts_paths: bool,
+    are_paths_stale: bool,
     reviewed_at: Time,
 }
 
@@ -113,7 +113,13 @@ impl Network {
         self.enqueue(
             port,
             0,
-            Transit { packet: Labelled { load, label }, holder: None, hops: 0, contents },
+            Transit {
+                packet: Labelled { load, label },
+                credit_owner: None,
+                copies: None,
+                hops: 0,
+                contents,
+            },
         );
         self.schedule_source(id);
     }
