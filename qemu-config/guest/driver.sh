@@ -30,9 +30,7 @@ start_opensm() {
     local gid gids=(/sys/class/infiniband/*/ports/"$VHCA_PORT"/gids/0)
     read -r gid <"${gids[0]}"
     gid=${gid//:/}
-    # A site's configuration names the port and the log of its own machine.
-    opensm --daemon --pidfile /run/opensm.pid --guid "0x${gid:16}" --log_file /var/log/opensm.log \
-        ${VHCA_PREFIX:+--subnet_prefix "$VHCA_PREFIX"} >/dev/null
+    opensm --daemon --pidfile /run/opensm.pid --guid "0x${gid:16}" ${VHCA_PREFIX:+--subnet_prefix "$VHCA_PREFIX"} >/dev/null
 }
 
 # opensm cannot open a device again, and spins once its own has gone.

@@ -35,9 +35,9 @@ if [[ $VHCA_SM == opensm ]]; then
     echo "vhca: waiting for opensm to reach port $VHCA_PORT of the first HCA"
     ports=("$ipoib"/device/infiniband/*/ports/"$VHCA_PORT"/state)
     until read -r _ state <"${ports[0]}" && [[ $state == ACTIVE ]]; do pause; done
-    # opensm would go on without the partitions that it cannot read.
-    if [[ -e /etc/opensm/partitions.conf ]] && grep -s 'PARSE ERROR' /var/log/opensm.log; then
-        echo "vhca: opensm cannot read the partitions"
+    # opensm would go on without a file that it cannot read.
+    if ((!VHCA_EXPECTS_IPOIB)) && grep -s 'PARSE ERROR' /var/log/opensm.log; then
+        echo "vhca: opensm cannot read one of its files"
         false
     fi
 fi

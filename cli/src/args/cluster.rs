@@ -121,7 +121,7 @@ impl DeviceAndAccel {
 
 #[derive(Args, Clone)]
 pub(crate) struct ClusterOptions {
-    /// The number of nodes, once `fabric` has been read. Until then, the number if that names none.
+    /// The number of nodes, once `fabric` has been read. Until then, it holds the default.
     #[arg(skip = 1u8)]
     pub(crate) nodes: u8,
     #[command(flatten)]

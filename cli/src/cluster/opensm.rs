@@ -18,7 +18,8 @@ const PARTITIONS: &str = "partitions.conf";
 /// The forwarding tables of a large fabric, as `lfts_file` has them, are the longest.
 const MAX_FILE_MIB: usize = 256;
 /// The options that name a file which opensm needs, once they are set.
-const NEEDED_FILES: [&str; 12] = [
+const NEEDED_FILES: [&str; 13] = [
+    "dimn_ports_file",
     "root_guid_file",
     "cn_guid_file",
     "io_guid_file",
@@ -32,7 +33,7 @@ const NEEDED_FILES: [&str; 12] = [
     "node_name_map_name",
     "sa_db_file",
 ];
-/// The options that have a default, and whose file need not exist.
+/// The options that have a default in `/etc`, where their file need not exist.
 const OPTIONAL_FILES: [&str; 4] =
     ["partition_config_file", "qos_policy_file", "prefix_routes_file", "torus_config"];
 const ENGINES: [&str; 13] = [
@@ -118,7 +119,11 @@ fn read(path: &Path) -> Result<String> {
 fn adapt(line: &str, path: &Path, files: &mut BTreeMap<String, String>) -> Result<String> {
     let setting = line.split('#').next().unwrap_or_default().trim();
     let (key, value) = setting.split_once(char::is_whitespace).unwrap_or_default();
-    let value = value.trim().trim_matches('"');
+    let value = value.trim().trim_matches(['"', '\'']);
+    if matches!(key, "guid" | "log_file") {
+        // These name the port and the log of the site's own machine.
+        return Ok(String::new());
+    }
     if key == "routing_engine" {
         for engine in value.split([',', ' ']).filter(|it| !it.is_empty() && !ENGINES.contains(it)) {
             say(format_args!(
@@ -139,7 +144,7 @@ fn adapt(line: &str, path: &Path, files: &mut BTreeMap<String, String>) -> Resul
     let beside = path.with_file_name(Path::new(value).file_name().unwrap_or_default());
     if beside.is_file() && !(name == PARTITIONS && files.contains_key(name)) {
         files.insert(name.into(), read(&beside)?);
-    } else if is_needed {
+    } else if is_needed || !(value.starts_with("/etc/") || files.contains_key(name)) {
         bail!("{} names {value} as its {key}; put a copy at {}", path.display(), beside.display());
     }
     Ok(format!("{key} /{FOLDER}/{name}\n"))
