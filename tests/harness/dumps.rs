@@ -143,6 +143,12 @@ fn what_is_doubtful_is_read_with_a_warning() {
     let disagreeing = read(&SITE.replacen("4xXDR", "1xXDR", 1));
     let [warning] = &disagreeing.warnings[..] else { panic!() };
     assert!(warning.contains("disagree, so it is taken as 1X XDR") && warning.lines().count() == 3);
+    let warning = |text: &str| read(text).warnings.concat();
+    assert!(warning(&SITE.replace("xNDR", "xGDR")).contains("speed is not known"));
+    assert!(warning(&SITE.replacen("lid 21 ", "lid 99 ", 1)).contains("one port two LIDs"));
+    assert!(warning(&SITE.replace("lid 21 ", "lid 11 ")).contains("two ports have the LID 11"));
+    let start = REPORT.lines().take(REPORT.lines().count() - 100).collect::<Vec<_>>().join("\n");
+    assert!(warning(&start).contains("from one end only"));
     assert!(read(&SITE.replace("2xHDR", "2x???")).warnings[0].contains("taken as 2X EDR"));
 }
 
@@ -178,10 +184,11 @@ fn nodes_go_on_hcas_by_count_or_by_name() {
     site.place_by_count(4).unwrap();
     assert_eq!(
         nodes(&site),
-        ["gpu01 mlx5_0", "login01 mlx5_0", "store01 HCA-1", "H-0002c90300b00040"]
+        ["gpu01 mlx5_0", "ancient HCA-1", "gpu01 mlx5_1", "H-0002c90300b00040"]
     );
+    site.place_by_names(&["gpu01 mlx5_0".into(), "store01".into()]).unwrap();
     assert_eq!(
-        [0, 2].map(|node| site.attachment(node).map(|it| (it.port, it.is_manager))),
+        [0, 1].map(|node| site.attachment(node).map(|it| (it.port, it.is_manager))),
         [Some((1, true)), Some((2, false))]
     );
     assert!(site.place_by_count(9).unwrap_err().ends_with("only 8 qualify"));

@@ -125,7 +125,8 @@ pub(super) fn parse_guid(text: &str) -> Option<u64> {
 pub(crate) fn find(members: &[Member], wanted: &str) -> Vec<usize> {
     let guest = wanted.strip_prefix("node").and_then(|number| number.parse().ok());
     let guest = guest.filter(|guest| format!("node{guest}") == wanted);
-    let guid = parse_guid(wanted);
+    let guid =
+        parse_guid(wanted).or(u64::from_str_radix(wanted, 16).ok().filter(|_| wanted.len() > 12));
     let ways: [&dyn Fn(&Member) -> bool; 5] = [
         &|it| it.name == wanted,
         // A host may have the name of a guest that is elsewhere. Both are found, and the user must choose.

@@ -88,8 +88,17 @@ impl Topology {
         found.retain(|&index| self.members[index].node_type == NodeType::Hca);
         let hcas = || found.iter().map(|&index| &self.members[index]);
         let Some(first) = hcas().next() else {
-            let known = self.members.iter().filter(|it| it.is_in_host()).map(|it| it.name.as_str());
-            return Err(format!("there is no HCA `{name}`; there are {}", some_of(known)));
+            let mut known: Vec<_> = self
+                .members
+                .iter()
+                .filter(|it| it.is_in_host())
+                .map(|it| it.name.as_str())
+                .collect();
+            known.sort_by_key(|known| !known.contains(name));
+            return Err(format!(
+                "there is no HCA `{name}`; there are {}",
+                some_of(known.into_iter())
+            ));
         };
         let is_one_host = |other: &super::Member| {
             other.description != first.description && other.host == first.host

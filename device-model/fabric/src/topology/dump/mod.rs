@@ -5,7 +5,7 @@ mod nodes;
 mod records;
 mod syntax;
 
-use std::collections::{BTreeMap, btree_map::Entry};
+use std::collections::{BTreeMap, HashMap, btree_map::Entry};
 
 use vhca_format::FileError;
 use vhca_management::{Link, Model, NodeType, Speed};
@@ -104,7 +104,9 @@ fn assemble(records: &Records<'_>, doubts: &mut Vec<Conflict>) -> Result<Topolog
     }
 
     let mut order: Vec<_> = (0..drafts.len()).collect();
-    order.sort_by_key(|&index| drafts[index].node_type);
+    order.sort_by_cached_key(|&index| {
+        (drafts[index].node_type, names::sort_key(&drafts[index].label()))
+    });
     let mut places = vec![0; drafts.len()];
     let mut members = Vec::new();
     for group in order.chunk_by(|&a, &b| drafts[a].node_type == drafts[b].node_type) {
@@ -128,9 +130,11 @@ fn assemble(records: &Records<'_>, doubts: &mut Vec<Conflict>) -> Result<Topolog
 
     let has_rates = records.claims.iter().any(|claim| claim.rate.is_printed);
     let mut links = Vec::new();
+    let mut one_sided = Vec::new();
     for (&end, wire) in wires.iter().filter(|(end, wire)| **end < wire.peer) {
         let both = [*wire, wires[&wire.peer]];
         let ends = [end, wire.peer];
+        one_sided.extend(both.iter().any(|wire| !wire.is_own).then_some(wire.line));
         for (draft, wire) in ends.map(|end| &drafts[end.node]).into_iter().zip(both) {
             if !wire.is_own && draft.record.is_some() && read_id(draft.id).is_some() {
                 let problem = "a link ends at a port that its node's record lacks, so the file may be cut short";
@@ -143,6 +147,31 @@ fn assemble(records: &Records<'_>, doubts: &mut Vec<Conflict>) -> Result<Topolog
             ends.iter().for_each(|end| assume_fdr10_model(&mut members[end.node]));
         }
         links.push((ends, link));
+    }
+    if let Some(&line) = one_sided.first().filter(|_| records.records.is_empty()) {
+        let problem = format!(
+            "{} links are reported from one end only, so the file may be cut short",
+            one_sided.len()
+        );
+        doubts.push(Conflict::of([line], problem));
+    }
+    doubts.extend(drafts.iter().filter_map(|draft| {
+        draft.lid_conflict.map(|lines| {
+            Conflict::of(lines, "the lines give one port two LIDs, and the first holds")
+        })
+    }));
+    let mut owners = HashMap::new();
+    for (index, lid) in members
+        .iter()
+        .enumerate()
+        .flat_map(|(index, it)| it.lids.iter().map(move |lid| (index, lid.0)))
+    {
+        if let Some(first) = owners.insert(lid, index).filter(|_| lid != 0) {
+            doubts.push(Conflict::of(
+                [first, index].map(line_of),
+                format!("two ports have the LID {lid}, so opensm will change one"),
+            ));
+        }
     }
     let origin = members.iter().position(|member| Some(member.guid) == records.origin);
     let topology = Topology::new(members, links)
@@ -205,9 +234,7 @@ fn settle_rate(
     if is_printed && (width.is_none() || speed.is_none()) {
         doubts.push(Conflict::of(
             lines,
-            format!(
-                "ibnetdiscover did not know this link's width or speed, so it is taken as {link}"
-            ),
+            format!("this link's width or speed is not known, so it is taken as {link}"),
         ));
     } else if a.is_printed && b.is_printed && (a.width, a.speed) != (b.width, b.speed) {
         // A link can retrain between the queries of its two ends.

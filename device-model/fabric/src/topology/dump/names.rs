@@ -13,6 +13,13 @@ pub(super) fn description(text: &str) -> String {
     text
 }
 
+/// Returns a key by which `mlx5_9` sorts before `mlx5_10`. A dump has the order of discovery, and a
+/// host's HCAs and a traffic pattern's senders should have that of their names.
+pub(super) fn sort_key(label: &str) -> Vec<(usize, Vec<u8>)> {
+    let runs = label.as_bytes().chunk_by(|a, b| a.is_ascii_digit() == b.is_ascii_digit());
+    runs.map(|run| (if run[0].is_ascii_digit() { run.len() } else { 0 }, run.into())).collect()
+}
+
 /// A managed switch of Mellanox's describes itself as `MF0;HOST:MODEL/SLOT`, and its router adds `/RT`.
 fn host_of_switch(label: &str) -> Option<String> {
     let (host, model) = label.strip_prefix("MF0;")?.split_once(':')?;

@@ -32,7 +32,9 @@ pub(super) struct Draft<'a> {
     alias: Option<&'a str>,
     /// By port, each with its line.
     port_guids: BTreeMap<u8, (u64, usize)>,
-    lids: BTreeMap<u8, Lid>,
+    lids: BTreeMap<u8, (Lid, usize)>,
+    /// Two lines that give one of its ports different LIDs.
+    pub(super) lid_conflict: Option<[usize; 2]>,
 }
 
 #[derive(Default)]
@@ -101,6 +103,7 @@ impl<'a> Drafts<'a> {
             alias: None,
             port_guids: BTreeMap::new(),
             lids: BTreeMap::new(),
+            lid_conflict: None,
         });
         Ok(self.list.len() - 1)
     }
@@ -157,7 +160,10 @@ impl Draft<'_> {
 
     fn note_addresses(&mut self, line: usize, mention: &Mention<'_>) -> Result<(), Conflict> {
         let place = self.place_of(mention.port);
-        mention.lid.into_iter().for_each(|lid| _ = self.lids.entry(place).or_insert(lid));
+        if let Some(lid) = mention.lid {
+            let (known, first) = *self.lids.entry(place).or_insert((lid, line));
+            self.lid_conflict = self.lid_conflict.or((known != lid).then_some([first, line]));
+        }
         let Some(guid) = mention.port_guid.filter(|&guid| guid != 0) else { return Ok(()) };
         match *self.port_guids.entry(place).or_insert((guid, line)) {
             (known, first) if known != guid => {
@@ -186,7 +192,7 @@ impl Draft<'_> {
         member.model = self.record.and_then(|record| record.model);
         let is_switch = member.is_switch();
         for (place, (guid, lid)) in (0..).zip(member.port_guids.iter_mut().zip(&mut member.lids)) {
-            *lid = self.lids.get(&place).copied().unwrap_or_default();
+            *lid = self.lids.get(&place).map_or(Lid(0), |&(lid, _)| lid);
             match self.port_guids.get(&place) {
                 Some(&(known, _)) => *guid = known,
                 None if is_switch => *guid = self.guid,

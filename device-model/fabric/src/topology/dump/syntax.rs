@@ -276,8 +276,9 @@ fn report(mut cursor: Cursor<'_>) -> Option<Line<'_>> {
 fn printed_rate(width: &str, speed: &str) -> Option<Rate> {
     let known_width = Width::ALL.into_iter().find(|it| it.name().eq_ignore_ascii_case(width));
     let known_speed = Speed::ALL.into_iter().find(|it| it.name() == speed);
-    let is_rate =
-        (known_width.is_some() || width == "??") && (known_speed.is_some() || speed == "???");
+    let is_width =
+        width == "??" || width.strip_suffix('x').is_some_and(|lanes| lanes.parse::<u8>().is_ok());
+    let is_rate = is_width && (speed == "???" || speed.contains("DR"));
     is_rate.then_some(Rate { width: known_width, speed: known_speed, is_printed: true })
 }
 
