@@ -14,7 +14,7 @@ use vhca_fabric::Survey;
 use self::{load::Loads, shape::Shape, summary::Summary};
 use crate::{
     args::tools::TopologyOptions, cache::Cache, control::Request, named::ClusterFile,
-    plot::PlotFile, signals, stream::print, topology,
+    plot::PlotFile, progress::say, signals, stream::print, topology,
 };
 
 pub(super) fn run(cache: &Cache, options: &TopologyOptions) -> Result<()> {
@@ -45,6 +45,7 @@ fn measure(cache: &Cache, options: &TopologyOptions) -> Result<(Survey, Loads)> 
     let start = Instant::now();
     signals::wait_for(|| Ok((start.elapsed() >= options.interval).then_some(())))?;
     let after: Survey = client.ask(&Request::Survey)?;
+    after.warnings.iter().for_each(|warning| say(format_args!("{warning}")));
     let loads = Loads::between(&before, &after, start.elapsed());
     Ok((after, loads))
 }

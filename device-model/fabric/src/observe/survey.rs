@@ -18,6 +18,8 @@ pub struct Survey {
     pub links: Vec<SurveyedLink>,
     /// Under a pace, the seconds in which links at their full rate would have done as much.
     pub link_seconds: Option<f64>,
+    /// Why the load may not be what the user expects.
+    pub warnings: Vec<String>,
 }
 
 /// What a node does in its fabric.
@@ -109,7 +111,12 @@ impl Topology {
     pub fn survey(&self) -> Survey {
         let links =
             self.links.iter().map(|&(ends, link)| SurveyedLink::new(ends, link, &self.subnets));
-        Survey { nodes: nodes(&self.members), links: links.collect(), link_seconds: None }
+        Survey {
+            nodes: nodes(&self.members),
+            links: links.collect(),
+            link_seconds: None,
+            warnings: Vec::new(),
+        }
     }
 }
 
@@ -135,6 +142,7 @@ impl Survey {
             nodes: nodes(&network.members),
             links: links.collect(),
             link_seconds: network.pace.link_seconds(),
+            warnings: network.pace.warnings(),
         }
     }
 }

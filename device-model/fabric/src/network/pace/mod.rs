@@ -34,6 +34,9 @@ const EVENTS_PER_PASS: usize = 512;
 const LONGEST_LAG: Duration = Duration::from_millis(250);
 /// The user is told once this much has been lost.
 const NOTABLE_SLIP: Duration = Duration::from_secs(1);
+const FALLS_BEHIND: &str =
+    "this host cannot keep up with --pace, so all links run slower; give a smaller factor";
+const NO_PATH: &str = "of the traffic's flows send nothing, since the SA has no path for them, as between limited members of a partition";
 /// While no guest waits for a packet, events may gather for this long.
 const SLACK: Duration = Duration::from_millis(1);
 /// An ACK timeout lasts at least as long as the HCA's link needs for this many bytes.
@@ -113,13 +116,18 @@ impl Pace {
         self.events.push(self.clock + wait, event);
     }
 
+    /// Returns what the user should know of the figures.
+    pub(crate) fn warnings(&self) -> Vec<String> {
+        let slip = (self.slip >= NOTABLE_SLIP).then(|| FALLS_BEHIND.into());
+        let refused = self.traffic.refused_flows();
+        slip.into_iter().chain((refused > 0).then(|| format!("{refused} {NO_PATH}"))).collect()
+    }
+
     fn limit_lag(&mut self, target: Time) {
         let before = self.slip;
         self.slip += target.since(self.clock).saturating_sub(LONGEST_LAG);
         if before < NOTABLE_SLIP && self.slip >= NOTABLE_SLIP {
-            tracing::warn!(
-                "this host cannot keep up with --pace, so all links run slower; give a smaller factor"
-            );
+            tracing::warn!("{FALLS_BEHIND}");
         }
     }
 }

@@ -40,6 +40,8 @@ pub(crate) struct Sources {
     /// Whether a manager has set something since the paths were last marked as stale.
     are_paths_stale: bool,
     reviewed_at: Time,
+    /// Whether the user has been told of a flow with no path.
+    has_warned: bool,
 }
 
 struct Source {

@@ -13,7 +13,7 @@ use super::{Sources, pattern::MAX_RECEIVERS};
 use crate::{
     network::{
         Network,
-        pace::{Event, Pace},
+        pace::{Event, NO_PATH, Pace},
     },
     topology::{Addressing, End},
 };
@@ -75,8 +75,17 @@ impl Sources {
             .flows
             .get_mut(transaction as usize % MAX_RECEIVERS)
             .filter(|flow| flow.path.is_stale)?;
+        if record.is_none() && !std::mem::replace(&mut self.has_warned, true) {
+            tracing::warn!("some {NO_PATH}");
+        }
         flow.path = Path { state: PathState::Answered(record), is_stale: false };
         Some(())
+    }
+
+    /// Returns the number of flows for which the SA has no path.
+    pub(in crate::network::pace) fn refused_flows(&self) -> usize {
+        let flows = self.by_id.values().flat_map(|source| &source.flows);
+        flows.filter(|flow| matches!(flow.path.state, PathState::Answered(None))).count()
     }
 
     /// Marks the paths as stale, and queues their queries. Every source's first flow comes first.

@@ -56,7 +56,7 @@ impl Network {
         if plan.is_empty() {
             return Err(RuleError::new(
                 "traffic",
-                "no HCA without a VM has another HCA of its subnet to send to",
+                "no HCA without a VM would send to an HCA other than itself",
             ));
         }
         Ok(plan)
