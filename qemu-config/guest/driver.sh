@@ -33,6 +33,14 @@ start_opensm() {
     opensm --daemon --pidfile /run/opensm.pid --guid "0x${gid:16}" ${VHCA_PREFIX:+--subnet_prefix "$VHCA_PREFIX"} >/dev/null
 }
 
+# With a site's files, opensm may go on without one that it cannot parse, or never bring the subnet up.
+check_opensm() {
+    if ((!VHCA_EXPECTS_IPOIB)) && grep -s -m 1 -B 3 -e 'PARSE ERROR' -e 'No routing engine able' /var/log/opensm.log; then
+        echo "vhca: opensm cannot work with the files of --opensm-conf or --partitions"
+        busybox poweroff -f
+    fi
+}
+
 # opensm cannot open a device again, and spins once its own has gone.
 stop_opensm() {
     local id name

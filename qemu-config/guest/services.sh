@@ -34,12 +34,8 @@ if [[ $VHCA_SM == opensm ]]; then
     # opensm ignores a join that comes during its first sweep, and IPoIB would retry only after 2 s.
     echo "vhca: waiting for opensm to reach port $VHCA_PORT of the first HCA"
     ports=("$ipoib"/device/infiniband/*/ports/"$VHCA_PORT"/state)
-    until read -r _ state <"${ports[0]}" && [[ $state == ACTIVE ]]; do pause; done
-    # opensm would go on without a file that it cannot read.
-    if ((!VHCA_EXPECTS_IPOIB)) && grep -s 'PARSE ERROR' /var/log/opensm.log; then
-        echo "vhca: opensm cannot read one of its files"
-        false
-    fi
+    until read -r _ state <"${ports[0]}" && [[ $state == ACTIVE ]]; do check_opensm; pause; done
+    check_opensm
 fi
 if [[ $VHCA_SM != none ]]; then
     configure_network ipoib

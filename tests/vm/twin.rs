@@ -34,7 +34,7 @@ pub fn trials() -> Vec<Trial> {
         a_real_report_is_discovered_again,
         ten_thousand_hcas_are_discovered_again,
         a_ring_deadlocks_under_minhop_and_under_no_safe_engine,
-        partitions_that_opensm_cannot_read_fail_the_boot,
+        files_that_opensm_cannot_use_fail_the_boot,
     )));
     trials.push(crate::trial("twin::data_crosses_a_router", routed));
     trials
@@ -164,15 +164,25 @@ fn ten_thousand_hcas_are_discovered_again() {
     assert!(status_field(&cluster.device_process(), "RssAnon") < 512 * 1024);
 }
 
-fn partitions_that_opensm_cannot_read_fail_the_boot() {
-    let folder = folder_with(&[("parts", "Default=0x7fff,ipoib: ALL=full;\nBlue 0x42\n")]);
-    let output =
-        vhca(folder.path(), "run --partitions parts --timeout 1m -- true").output().unwrap();
-    assert!(
-        !output.status.success() && text(&output.stderr).contains("PARSE ERROR: line 2"),
-        "{}",
-        text(&output.stderr)
-    );
+fn files_that_opensm_cannot_use_fail_the_boot() {
+    let folder = folder_with(&[
+        ("parts", "Default=0x7fff,ipoib: ALL=full;\nBlue 0x42\n"),
+        ("conf", "routing_engine ftree,no_fallback"),
+    ]);
+    for (option, cause) in [
+        ("--partitions parts", "PARSE ERROR: line 2"),
+        ("--opensm-conf conf", "No routing engine able"),
+    ] {
+        let output =
+            vhca(folder.path(), &format!("run --topology ring {option} --timeout 1m -- true"))
+                .output()
+                .unwrap();
+        let said = text(&output.stderr);
+        assert!(
+            output.status.code() == Some(125) && said.contains(cause) && !said.contains("panic"),
+            "{said}"
+        );
+    }
 }
 
 /// Runs `vhca topology` until `is_reached` holds of its summary, which it returns.
@@ -278,19 +288,16 @@ fn a_ring_deadlocks_under_minhop_and_under_no_safe_engine() {
         for host in 0 1 2 3 4; do perfquery -x $(saquery -L host$host) | grep PortRcvPkts; done
         for switch in 0 1 2 3 4; do perfquery -D $(saquery -L switch$switch) 2; done
         ibqueryerrors -s PortXmitWait || true";
+    let counts = Regex::new(r"PortRcvPkts:\.*(\d+)").unwrap();
+    let discards = Regex::new(r"HOQLifetimeLimitDiscards:\.*[1-9]").unwrap();
     for engine in ["minhop", "updn", "lash", "dfsssp", "nue"] {
         let configuration =
             format!("routing_engine {engine},no_fallback\nqos TRUE\nroot_guid_file roots");
         let folder = folder_with(&[("conf", &configuration), ("roots", "0x7668636100100001")]);
         let output = run(folder.path(), "--topology ring --pace 0.001 --opensm-conf conf", script);
-        let counts = Regex::new(r"PortRcvPkts:\.*(\d+)").unwrap();
         let flows =
             counts.captures_iter(&output).filter(|it| it[1].parse::<u64>().unwrap() > 5000).count();
-        let outcome = (
-            flows,
-            Regex::new(r"HOQLifetimeLimitDiscards:\.*[1-9]").unwrap().is_match(&output),
-            output.contains(" 0 ports have errors"),
-        );
+        let outcome = (flows, discards.is_match(&output), output.contains(" 0 ports have errors"));
         assert_eq!(
             outcome,
             if engine == "minhop" { (0, true, false) } else { (5, false, true) },
