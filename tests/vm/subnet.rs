@@ -28,6 +28,9 @@ pub fn trials() -> Vec<Trial> {
         managed().trial("the_diagnostics_give_right_answers", diagnostics),
         managed().trial("port_counters_follow_the_traffic", port_counters),
         managed().trial("mckey", mckey),
+        managed().trial("vhca_pair_connects_by_rdma_cm", |cluster| {
+            assert_says(cluster, "vhca-pair node1 ib_write_bw -R -F -n 320", &["65536 320 "])
+        }),
         managed().trial("ipoib_carries_large_pings_and_tcp_in_both_modes", ipoib),
         managed().trial("opensm_routes_around_a_link_that_is_down", link_down),
     ];
