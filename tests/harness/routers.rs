@@ -81,7 +81,8 @@ fn a_datagram_arrives_from_the_last_router_with_its_senders_gid() {
 
 #[test]
 fn a_packet_that_no_router_may_forward_is_explained() {
-    let cases: [(fn(&mut Path), &str); 3] = [
+    type Change = fn(&mut Path);
+    let cases: [(Change, &str); 3] = [
         (|path| path.hop_limit = 2, "the GRH's hop limit ran out at the router `r1`"),
         (|path| path.global = 0, "the router `r0` forwards only packets with a GRH"),
         (|path| path.gid[7] = 9, "the router `r0` has no route to the DGID"),

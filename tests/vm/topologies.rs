@@ -76,9 +76,10 @@ fn a_wrong_pkey_is_dropped_and_counted(cluster: &Cluster) {
         "ssh node1 ibv_devinfo -v -i 1",
         &[&format!("bad_pkey_cntr: {dropped:#x} ")],
     );
-    // By default opensm has the last switch drop the packets first.
-    let enforced =
-        format!("opensm --once --lmc 1 --Pconfig partitions >/dev/null; {script}; ! ibqueryerrors");
+    // By default opensm has the last switch drop the packets first. No SA is left to ask for SLs.
+    let enforced = format!(
+        "opensm --once --lmc 1 --Pconfig partitions >/dev/null; {script}; ! ibqueryerrors --skip-sl"
+    );
     assert_says(cluster, &enforced, &["Failed status 12", "PortXmitConstraintErrors"]);
     assert_eq!(count(&cluster.stats()["hcas"][1], "dropped.wrong_pkey"), dropped);
 }
