@@ -151,7 +151,7 @@ fn bad_input_is_named() {
         ("run --topology two-subnets --nodes 1 -- true", 125, "the subnet of `node1` has no node"),
         ("run --partitions absent -- true", 125, "cannot read absent"),
         ("run --sm none --opensm-conf absent -- true", 2, "are for opensm"),
-        ("run --topology ring -- true", 125, "cannot read the topology ring"),
+        ("run --topology torus -- true", 125, "cannot read the topology torus"),
         ("run --topology /etc/passwd -- true", 125, "/etc/passwd: line 1: "),
         ("serve --topology pair --socket one", 2, "2 HCAs"),
         ("setup --mirror my.mirror/debian", 125, "`my.mirror/debian` is not an http or https URL"),
