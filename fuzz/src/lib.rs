@@ -4,6 +4,7 @@
 #![forbid(unsafe_code)]
 #![expect(clippy::unwrap_used, reason = "a panic is how a target reports a find")]
 
+mod iwarp;
 mod outside;
 mod scene;
 
@@ -21,8 +22,11 @@ use vhca_hca::PacketBatch;
 use vhca_sim::Memory;
 use vhca_wire::Headers;
 
-pub use self::outside::{datagrams, frames};
 use self::scene::Scene;
+pub use self::{
+    iwarp::fpdus,
+    outside::{datagrams, frames},
+};
 
 /// Accesses to the registers and to configuration space.
 pub fn registers(input: &[u8]) {
@@ -250,6 +254,7 @@ mod tests {
             rules,
             frames,
             datagrams,
+            fpdus,
         ] {
             for seed in 0..100 {
                 let mut input = vec![0; 4 * seed];

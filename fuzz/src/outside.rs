@@ -146,7 +146,7 @@ fn as_packet(model: &[u8], packet: &[u8], link_layer: LinkLayer) -> Vec<u8> {
     [&[packet_kind], &model[1..header_bytes], &packet[..packet.len() - vcrc_bytes]].concat()
 }
 
-fn damage(bytes: &mut Vec<u8>, input: &mut Unstructured<'_>) -> Result<()> {
+pub(crate) fn damage(bytes: &mut Vec<u8>, input: &mut Unstructured<'_>) -> Result<()> {
     for _ in 0..input.int_in_range(0..=4)? {
         let place = input.choose_index(bytes.len().min(112))?;
         bytes[place] = input.arbitrary()?;

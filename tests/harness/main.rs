@@ -23,6 +23,7 @@ mod flush;
 mod hostile;
 mod hosts;
 mod inspection;
+mod iwarp;
 mod management;
 mod manager;
 mod migration;
