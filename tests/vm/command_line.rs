@@ -152,7 +152,7 @@ fn bad_input_is_named() {
         ("run --partitions absent -- true", 125, "cannot read absent"),
         ("run --sm none --opensm-conf absent -- true", 2, "are for opensm"),
         ("run --topology torus -- true", 125, "cannot read the topology torus"),
-        ("run --topology /etc/passwd -- true", 125, "/etc/passwd: line 1: "),
+        ("run --topology /etc/passwd -- true", 125, "/etc/passwd: this is neither TOML"),
         ("serve --topology pair --socket one", 2, "2 HCAs"),
         ("setup --mirror my.mirror/debian", 125, "`my.mirror/debian` is not an http or https URL"),
         ("setup --import /etc/passwd", 125, "cannot import /etc/passwd: it is not an archive"),
