@@ -11,3 +11,13 @@ pub(crate) fn return_freed_memory() {
         unsafe { nix::libc::mallopt(threshold, 512 << 10) };
     }
 }
+
+/// Returns the free pages in the middle of the arenas, which the thresholds do not reach. One block
+/// that is still in use would otherwise hold all that a guest's destroyed objects had below it.
+pub(crate) fn trim() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: `malloc_trim` takes only a number, and locks the allocator itself.
+    unsafe {
+        nix::libc::malloc_trim(0)
+    };
+}

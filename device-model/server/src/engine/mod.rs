@@ -155,7 +155,13 @@ impl Engine {
                 continue;
             }
             if !whole.fabric.is_polling() {
-                self.sleep(&mut whole, now, None);
+                match thread.pacer.until_trim(now) {
+                    Some(Duration::ZERO) => {
+                        MutexGuard::unlocked(&mut whole, crate::heap::trim);
+                        thread.pacer.trimmed();
+                    }
+                    longest => self.sleep(&mut whole, now, longest),
+                }
             } else if let Pace::Nap(length) = thread.pace(now) {
                 if whole.fabric.can_nap() {
                     self.sleep(&mut whole, now, Some(thread.pacer.wait_for_kick(now, length)));

@@ -35,6 +35,8 @@ const LONGEST_NAP: Duration = Duration::from_micros(200);
 /// A nap that a kick will end needs a timer only to park idle UARs. One that is further off than the
 /// host's next tick is not programmed into the hardware, which on a virtual host costs a VM exit.
 const KICKED_NAP: Duration = Duration::from_millis(12);
+/// Trimming the heap takes system calls, so it waits until the engine has been idle for this long.
+const IDLE_BEFORE_TRIM: Duration = Duration::from_secs(1);
 
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Pace {
@@ -57,6 +59,8 @@ pub(crate) struct Pacer {
     naps: u32,
     /// The last work came after a nap.
     was_woken: bool,
+    /// The last work before the heap was last trimmed.
+    trimmed_after: Time,
 }
 
 impl Pacer {
@@ -103,6 +107,16 @@ impl Pacer {
         let nap = LONGEST_NAP.min(SHORTEST_NAP + NAP_GROWTH * self.naps);
         self.naps = self.naps.saturating_add(1);
         Pace::Nap(nap)
+    }
+
+    /// Returns how long it is until the heap should be trimmed, if there has been work since it was.
+    pub(crate) fn until_trim(&self, now: Time) -> Option<Duration> {
+        (self.trimmed_after != self.last_work)
+            .then(|| IDLE_BEFORE_TRIM.saturating_sub(now.since(self.last_work)))
+    }
+
+    pub(crate) fn trimmed(&mut self) {
+        self.trimmed_after = self.last_work;
     }
 
     /// Returns how long to wait in place of `nap`, when a doorbell would come with a kick. While a
