@@ -69,6 +69,12 @@ impl Cause {
         let [class, code] = self.0.to_be_bytes();
         Self(u16::from_be_bytes([class.rotate_left(4), code]))
     }
+
+    /// Returns what a peer most likely means: siw's reading counts only where the RFC's has no sense.
+    pub fn as_meant(self) -> Self {
+        let readings = [self, self.as_meant_by_siw()];
+        readings.into_iter().find(|cause| cause.text().is_some()).unwrap_or(self)
+    }
 }
 
 impl fmt::Display for Cause {
