@@ -60,6 +60,8 @@ codes! {
         PATH_MIGRATION_ERROR = 20,
         /// A QP has an ODP page fault. `TAKE_FAULT` says for which page.
         PAGE_FAULT = 21,
+        /// An RNIC has CM events, which `TAKE_CM_EVENT` gives until there are none.
+        CM = 22,
     }
 }
 

@@ -22,6 +22,10 @@ ids! {
     CqNumber(u32);
     /// A shared receive queue.
     SrqNumber(u32);
+    /// An RNIC's listener. The device chooses the number.
+    ListenerNumber(u32);
+    /// An RNIC's connection. The device chooses the number, and does not soon use it again.
+    ConnectionNumber(u32);
     /// An XRC domain. The driver chooses the number; the device only compares it.
     XrcDomain(u32);
     /// What a datagram must carry to be taken by a QP.

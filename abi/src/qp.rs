@@ -19,6 +19,8 @@ codes! {
         INFINIBAND = 0,
         /// Ethernet, over which packets travel as RoCEv2.
         ETHERNET = 1,
+        /// Ethernet, over which messages travel as iWARP. The device is an RNIC.
+        IWARP = 2,
     }
 
     /// A QP's state. The values are those of `enum ibv_qp_state`.
@@ -61,6 +63,8 @@ codes! {
         XRC_INITIATOR = 4,
         /// The end of an extended reliable connection that executes requests, with the SRQ that each names.
         XRC_TARGET = 5,
+        /// An RDMAP stream over TCP. An RNIC has no other transport, and only an RNIC has this one.
+        IWARP = 6,
     }
 }
 
@@ -184,6 +188,14 @@ layout! {
     }
 }
 
+impl LinkLayer {
+    /// Whether the ports have MAC addresses and netdevs.
+    #[inline]
+    pub fn is_ethernet(self) -> bool {
+        self != Self::INFINIBAND
+    }
+}
+
 impl Transport {
     /// Whether requests are acknowledged and retried.
     #[inline]
@@ -202,6 +214,7 @@ impl Transport {
         match self {
             Self::UD => common | M::QKEY,
             Self::UC => connected,
+            Self::IWARP => M::ACCESS | M::PORT,
             Self::XRC_INITIATOR => connected | requester,
             Self::XRC_TARGET => connected | responder,
             _ => connected | requester | responder,
@@ -216,6 +229,7 @@ impl Transport {
             Self::UC if opcode.is_local() => return true,
             Self::UC => SendOpcode::WRITE_IMMEDIATE,
             Self::UD => SendOpcode::SEND_IMMEDIATE,
+            Self::IWARP => return opcode.is_of_iwarp(),
             _ => return false,
         };
         (SendOpcode::SEND.0..=last.0).contains(&opcode.0)

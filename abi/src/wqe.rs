@@ -57,6 +57,8 @@ flags! {
         INLINE = 8,
         /// A `Path` follows the header. Every WQE of a UD QP has this, and no other.
         DATAGRAM = 16,
+        /// Invalidate the SGE's fast-registration MR once the data is in place. Only for a READ on iWARP.
+        INVALIDATE_SINK = 32,
     }
 }
 
@@ -177,6 +179,16 @@ impl SendOpcode {
         !self.is_local() && !matches!(self, Self::FLUSH | Self::ATOMIC_WRITE)
     }
 
+    /// Whether RFC 5040 has this. It has no immediate data, and no atomics.
+    #[inline]
+    pub fn is_of_iwarp(self) -> bool {
+        self.is_local()
+            || matches!(
+                self,
+                Self::SEND | Self::SEND_INVALIDATE | Self::WRITE | Self::READ
+            )
+    }
+
     /// Whether the device does this by itself, with no packet: a bind, an invalidation or a registration.
     #[inline]
     pub fn is_local(self) -> bool {
@@ -252,6 +264,12 @@ impl QpShape {
     #[inline]
     pub fn error_flag_offset(&self) -> usize {
         self.recv_producer_offset() + LINE_BYTES
+    }
+
+    /// The offset of the word that the device sets when an iWARP QP is connected.
+    #[inline]
+    pub fn connected_flag_offset(&self) -> usize {
+        self.error_flag_offset() + size_of::<u64>()
     }
 
     /// The size of the buffer.

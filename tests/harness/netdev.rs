@@ -22,7 +22,8 @@ use crate::{
     roce::{Side, capture, ends, frames_for, roce},
 };
 
-const UP: SetNetdev = SetNetdev { port: 1, mac: Mac([0; 6]), up: 1, mtu: 5, reserved: 0 };
+const UP: SetNetdev =
+    SetNetdev { port: 1, mac: Mac([0; 6]), up: 1, mtu: 5, ip_mtu: 0, reserved: 0 };
 const DOWN: SetNetdev = SetNetdev { up: 0, ..UP };
 /// Its MTU is 512 bytes, which is half of the default path MTU.
 const NARROW: SetNetdev = SetNetdev { mtu: 2, ..UP };

@@ -2,6 +2,7 @@
 
 //! Commands: what the driver asks of the device. Each is a type that names its reply.
 
+mod connection;
 mod cq;
 mod device;
 mod mkey;
@@ -11,9 +12,9 @@ mod srq;
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-pub use self::{cq::*, device::*, mkey::*, port::*, qp::*, srq::*};
+pub use self::{connection::*, cq::*, device::*, mkey::*, port::*, qp::*, srq::*};
 pub use super::qp::LinkLayer;
-use super::{limits::PAGE_BYTES, qp::QpAttributes};
+use super::{limits::PAGE_BYTES, qp::QpAttributes, words::WORD_BYTES};
 
 /// The size of an entry of the command queue: a header, then the command or its reply.
 pub const ENTRY_BYTES: usize = 256;
@@ -42,6 +43,8 @@ macro_rules! commands {
             const OPCODE: Opcode = Opcode::$opcode;
             type Reply = $reply;
         })+
+        // Software moves a command and its reply by whole words.
+        $(const _: () = assert!((size_of::<$command>() | size_of::<$reply>()) & (WORD_BYTES - 1) == 0);)+
 
         impl Opcode {
             /// Writes the command in `body` with the names of its fields.
@@ -129,6 +132,18 @@ commands! {
     QUERY_SRQ = 0x72: QuerySrq => SrqInfo,
     /// Takes `DestroySrq`, for an SRQ with which no QP was created.
     DESTROY_SRQ = 0x73: DestroySrq => (),
+    /// Takes `Listen`, on iWARP. Replies with `Listening`.
+    LISTEN = 0x80: Listen => Listening,
+    /// Takes `Unlisten`, on iWARP.
+    UNLISTEN = 0x81: Unlisten => (),
+    /// Takes `Connect`, on iWARP. Replies with `Connecting`.
+    CONNECT = 0x82: Connect => Connecting,
+    /// Takes `Accept`, on iWARP. Replies with `Accepted`.
+    ACCEPT = 0x83: Accept => Accepted,
+    /// Takes `Reject`, on iWARP.
+    REJECT = 0x84: Reject => (),
+    /// Takes `TakeCmEvent`, on iWARP. Replies with the oldest `CmEvent` that has not been taken.
+    TAKE_CM_EVENT = 0x85: TakeCmEvent => CmEvent,
 }
 
 codes! {
@@ -144,7 +159,7 @@ codes! {
         BAD_PARAMETER = 3,
         /// The command names an object that does not exist.
         NO_SUCH_OBJECT = 4,
-        /// The number for the new object is taken.
+        /// The number for the new object is taken, or its TCP endpoints are.
         EXISTS = 5,
         /// Other objects depend on this one.
         IN_USE = 6,
@@ -152,7 +167,7 @@ codes! {
         NO_CHUNK = 7,
         /// The QP cannot make this transition with these attributes.
         BAD_TRANSITION = 8,
-        /// The multicast table or that group is full, or 256 SRQs match tags already.
+        /// The multicast table or that group is full, 256 SRQs match tags already, or there is no room for a listener or a connection.
         FULL = 9,
         /// A fault rule has refused the command. The bits below this one are the errno that the rule chose.
         ERRNO = 0x8000,

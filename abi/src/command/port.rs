@@ -101,8 +101,10 @@ layout! {
         up: u8,
         /// The largest MTU whose packets fit the netdev's frames, encoded as in `QpAttributes`.
         mtu: u8,
+        /// The netdev's own MTU, from which an RNIC takes the MSS of new connections. Zero stands for 1500.
+        ip_mtu: u16,
         /// Zero.
-        reserved: u32,
+        reserved: u16,
     }
 
     /// Changes the capabilities that a port reports for software, such as IsSM.

@@ -16,7 +16,7 @@ use super::{
         limits::{LINE_BYTES, MAX_WQE_LINES},
         qp::{Path, QpState, Transport},
         ring::DeviceGone,
-        words::{load_value, Words, WORD_BYTES},
+        words::{load_value, store_value, Words, WORD_BYTES},
         wqe::{
             AtomicOperands, Binding, FlushScope, Registration, SendFlags, SendHeader, SendOpcode,
             Sge, INLINE_GAP,
@@ -245,7 +245,15 @@ impl<M: Words> SendQueue<M> {
             self.announced_wqe = 0;
             self.abandon();
             self.log.reset();
+            let flag = self.plan.shape.connected_flag_offset();
+            store_value(self.log.memory(), flag, &0u64);
         }
+    }
+
+    /// Whether the device has moved an iWARP QP to RTS. No `MODIFY_QP` tells software of that.
+    #[inline(never)]
+    fn is_connected(&self) -> bool {
+        load_value::<u64>(self.log.memory(), self.plan.shape.connected_flag_offset()) != 0
     }
 
     /// Starts the newest WQE with the WR's segment. Returns its header, as yet without data, and
@@ -285,7 +293,10 @@ impl<M: Words> SendQueue<M> {
         if !segment.is_empty() {
             self.write(size_of::<SendHeader>(), segment);
         }
-        let options = SendFlags::SIGNALLED | SendFlags::SOLICITED | SendFlags::FENCE;
+        let options = SendFlags::SIGNALLED
+            | SendFlags::SOLICITED
+            | SendFlags::FENCE
+            | SendFlags::INVALIDATE_SINK;
         let header = SendHeader {
             opcode,
             flags: (request.flags & options) | SendFlags::DATAGRAM.when(is_datagram),
@@ -326,7 +337,9 @@ impl<M: Words> WorkQueue for SendQueue<M> {
     /// Every QP of a dead device counts as in the error state, which a `MODIFY_QP` can no longer set.
     #[inline]
     fn is_open(&self, is_dead: bool) -> bool {
-        is_dead || matches!(self.state, QpState::RTS | QpState::SQD | QpState::ERROR)
+        is_dead
+            || matches!(self.state, QpState::RTS | QpState::SQD | QpState::ERROR)
+            || self.is_connected()
     }
 
     #[inline]

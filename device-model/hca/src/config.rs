@@ -148,6 +148,15 @@ impl Default for CacheSizes {
 }
 
 impl Limits {
+    /// The same limits, without what the link's transport lacks. No ConnectX is an RNIC.
+    pub(crate) fn on(self, link_layer: LinkLayer) -> Self {
+        if link_layer != LinkLayer::IWARP {
+            return self;
+        }
+        let features = self.features & Features::SHARED_QUEUES;
+        Self { features, behaviour: Behaviour::STRICT, ..self }
+    }
+
     /// The READs and atomics that a QP itself may have in progress. A lowered limit holds for both
     /// the requester and the responder, and so does a ConnectX's.
     pub(crate) fn requested_reads(&self) -> u8 {

@@ -24,6 +24,7 @@ mod observe;
 mod pci;
 mod placement;
 mod queues;
+mod rnic;
 mod strict;
 mod time;
 mod timers;
@@ -47,6 +48,7 @@ pub use self::{
         WrIndex,
     },
     queues::{CqContext, SrqContext, TagList, TagLists},
+    rnic::FrameSource,
     strict::Strict,
     time::Time,
     transport::{QpContext, Role, SendWait},

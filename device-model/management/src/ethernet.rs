@@ -25,7 +25,7 @@ pub struct GidEntry {
     pub is_v1: bool,
 }
 
-/// What the driver has said of a port's netdev. The default restricts nothing.
+/// What the driver has said of a port's netdev. The default restricts no RoCE packet.
 #[derive(Clone, Copy, Debug)]
 pub struct Netdev {
     /// Whether the netdev exists, and is up.
@@ -34,11 +34,13 @@ pub struct Netdev {
     pub mac: Option<Mac>,
     /// The largest MTU whose packets fit its frames.
     pub mtu: Mtu,
+    /// The longest IP packet.
+    pub ip_mtu: u16,
 }
 
 impl Default for Netdev {
     fn default() -> Self {
-        Self { is_up: true, mac: None, mtu: Mtu::MAX }
+        Self { is_up: true, mac: None, mtu: Mtu::MAX, ip_mtu: 1500 }
     }
 }
 

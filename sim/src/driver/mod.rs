@@ -81,22 +81,22 @@ impl Sim {
 
     /// Returns `path`, changed to lead to the port with this LID or nickname.
     pub fn path_to(&mut self, lid: Lid, path: Path) -> Path {
-        if self.is_ethernet() {
+        if self.is_roce() {
             Path { gid: gid_of(lid), ..path }.through(vhca_wire::mac_of(lid))
         } else {
             Path { lid, ..path }
         }
     }
 
-    fn is_ethernet(&mut self) -> bool {
+    fn is_roce(&mut self) -> bool {
         self.whole().slot(0).0.config().link_layer == LinkLayer::ETHERNET
     }
 
-    /// On Ethernet, fills the first entry of the GID table of a node's first port.
+    /// On RoCE, fills the first entry of the GID table of a node's first port.
     fn give_address(&mut self, node: usize) -> Result<(), Status> {
         let entry =
             SetGid { gid: gid_of(self.lid(node)), port: 1, vlan: NO_VLAN, ..SetGid::default() };
-        if self.is_ethernet() { self.command(node, &entry) } else { Ok(()) }
+        if self.is_roce() { self.command(node, &entry) } else { Ok(()) }
     }
 
     /// A node's counters.

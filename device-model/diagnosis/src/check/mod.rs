@@ -168,7 +168,9 @@ impl Checker {
         }
         let is_busy = |hcas: &Hcas<'_>, qp| {
             let wait = hcas.qp(qp).and_then(|qp| qp.send_wait());
-            wait.is_some_and(|wait| !matches!(wait, SendWait::Rnr | SendWait::Drained))
+            wait.is_some_and(|wait| {
+                !matches!(wait, SendWait::Rnr | SendWait::Drained | SendWait::FirstFpdu)
+            })
         };
         self.drains.retain(|&Drain { context: (hca, uar), ack, ref qps, until }| {
             let waits = hcas.now < until && qps.iter().any(|&qp| is_busy(hcas, qp));

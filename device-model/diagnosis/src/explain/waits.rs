@@ -81,6 +81,8 @@ fn is_endless(qp: &QpContext, wait: SendWait) -> bool {
         SendWait::Rnr => qp.attributes.rnr_retry == RNR_RETRY_FOREVER,
         SendWait::Response => !(1..LONG_TIMEOUT).contains(&qp.attributes.timeout),
         SendWait::Drained => true,
+        // The RNIC itself explains a first send that waits, and TCP gives up on a silent peer.
+        SendWait::Stream | SendWait::FirstFpdu => false,
         SendWait::Held | SendWait::PageFault | SendWait::Link => false,
     }
 }
@@ -159,6 +161,8 @@ fn describe_send_wait(
             };
             format!("has had no answer from {responder} and {timeout}")
         }
+        SendWait::Stream => format!("has had no answer from {}", peer_name(&attributes.path)),
+        SendWait::FirstFpdu => "waits for the active side to send first, as iWARP requires".into(),
         SendWait::Drained => "waits for the QP to be moved from SQD to RTS".into(),
         SendWait::PageFault => "waits for the driver to resolve a page fault".into(),
         SendWait::Held => "is being delayed by --check or --adversarial".into(),

@@ -167,3 +167,11 @@ pub(super) fn pair_pieces<'s, 't>(
         }
     }
 }
+
+/// A buffer takes a copy of each piece, and shrinks to what is still to be filled.
+impl<'m> PayloadSink<'m> for &mut [u8] {
+    fn attach(&mut self, piece: VolatileSlice<'m>) -> Option<()> {
+        piece.copy_to(self.split_off_mut(..piece.len())?);
+        Some(())
+    }
+}

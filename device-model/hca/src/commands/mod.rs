@@ -1,5 +1,6 @@
 //! The command queue: reading entries, choosing a handler, and answering.
 
+mod connection;
 mod cq;
 mod explain;
 mod mkey;
@@ -152,6 +153,12 @@ impl Executor<'_> {
             Opcode::MODIFY_SRQ => self.call(body, Self::modify_srq),
             Opcode::QUERY_SRQ => self.call(body, Self::query_srq),
             Opcode::DESTROY_SRQ => self.call(body, Self::destroy_srq),
+            Opcode::LISTEN => self.call(body, Self::listen),
+            Opcode::UNLISTEN => self.call(body, Self::unlisten),
+            Opcode::CONNECT => self.call(body, Self::connect),
+            Opcode::ACCEPT => self.call(body, Self::accept),
+            Opcode::REJECT => self.call(body, Self::reject),
+            Opcode::TAKE_CM_EVENT => self.call(body, Self::take_cm_event),
             _ => Err(Status::BAD_OPCODE.into()),
         }
     }

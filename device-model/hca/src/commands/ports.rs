@@ -24,7 +24,7 @@ impl Executor<'_> {
         &mut self,
         &SetGid { gid, port, index, vlan, mac, is_v1, reserved }: &SetGid,
     ) -> Result<(), CommandError> {
-        require(self.is_on_ethernet(), Status::BAD_OPCODE)?;
+        require(self.device.chip.transport.link_layer == LinkLayer::ETHERNET, Status::BAD_OPCODE)?;
         require_zero(&reserved)?;
         let is_valid = index < self.gid_entries() && is_v1 <= 1 && !mac.is_multicast();
         let port = self.port(port)?;
@@ -43,6 +43,7 @@ impl Executor<'_> {
             is_up: command.up == 1,
             mac: Some(command.mac).filter(|&mac| mac != Mac::default()),
             mtu: Mtu::from_code(command.mtu).ok_or(Status::BAD_PARAMETER)?,
+            ip_mtu: if command.ip_mtu == 0 { Netdev::default().ip_mtu } else { command.ip_mtu },
         };
         self.device.chip.transport.node.set_netdev(command.port as u8, netdev);
         Ok(())
@@ -66,10 +67,10 @@ impl Executor<'_> {
     }
 
     pub(super) fn is_on_ethernet(&self) -> bool {
-        self.device.chip.transport.link_layer == LinkLayer::ETHERNET
+        self.device.chip.transport.link_layer.is_ethernet()
     }
 
-    fn port(&mut self, number: u32) -> Result<&mut Port, CommandError> {
+    pub(super) fn port(&mut self, number: u32) -> Result<&mut Port, CommandError> {
         let node = &mut self.device.chip.transport.node;
         require(node.has_port(number), Status::NO_SUCH_OBJECT)?;
         Ok(node.port_mut(number as u8))

@@ -3,7 +3,7 @@
 use vhca_abi::{
     command::{Attach, CreateQp, DestroyQp, Detach, ModifyQp, QueryQp, Status},
     ids::{Lid, XrcDomain},
-    qp::{LinkLayer, QpAttributes, Transport},
+    qp::{LinkLayer, QpAttributes, QpState, Transport},
 };
 use vhca_wire::Gid;
 
@@ -21,6 +21,8 @@ impl Executor<'_> {
         require_zero(&command.pages.reserved)?;
         let ports = self.device.chip.transport.node.port_count();
         require(command.qp.special_port().is_none_or(|port| port <= ports), Status::BAD_PARAMETER)?;
+        let is_iwarp = command.transport == Transport::IWARP;
+        require(is_iwarp == self.device.rnic.is_some(), Status::BAD_PARAMETER)?;
         let mtt = &mut self.device.chip.memory.mtt;
         let mut context = QpContext::new(command, mtt).ok_or(Status::BAD_PARAMETER)?;
         let Dependencies { cqs, srq, .. } = context.wq.dependencies();
@@ -52,7 +54,11 @@ impl Executor<'_> {
         let mut qp =
             self.device.qp(self.env, self.now, command.qp)?.ok_or(Status::NO_SUCH_OBJECT)?;
         qp.check_modify(command.mask, &command.attributes)?;
-        Ok(qp.modify(command.mask, &command.attributes)?)
+        qp.modify(command.mask, &command.attributes)?;
+        if matches!(qp.state(), QpState::ERROR | QpState::RESET) {
+            self.disconnect(command.qp);
+        }
+        Ok(())
     }
 
     pub(super) fn query_qp(&mut self, command: &QueryQp) -> Result<QpAttributes, CommandError> {
@@ -67,6 +73,7 @@ impl Executor<'_> {
             self.device.qp(self.env, self.now, command.qp)?.ok_or(Status::NO_SUCH_OBJECT)?;
         let dependencies = qp.context.wq.dependencies();
         qp.release();
+        self.disconnect(command.qp);
         self.device.chip.queues.multicast.forget(command.qp);
         self.device.qps.remove(self.env, command.qp.0)?;
         Ok(self.count_users(dependencies, -1)?)

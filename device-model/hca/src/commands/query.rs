@@ -63,6 +63,7 @@ impl Executor<'_> {
 
     pub(super) fn gid_entries(&self) -> u16 {
         match self.is_on_ethernet() {
+            _ if self.device.rnic.is_some() => 1,
             false => INFINIBAND_GIDS,
             true if self.device.identity == identity::OWN => OWN_ETHERNET_GIDS,
             true => limits::GIDS as u16,

@@ -7,7 +7,7 @@ mod late;
 use std::sync::Arc;
 
 use vhca_abi::{
-    command::Identity,
+    command::{Identity, LinkLayer},
     event::EventKind,
     ids::{DmaAddress, QpNumber},
 };
@@ -22,6 +22,7 @@ use crate::{
     observe::Event,
     pci::{Annotations, Uars},
     queues::Queues,
+    rnic::{Host, Rnic},
     time::Time,
     transport::{Chip, Qp, QpContext},
 };
@@ -36,6 +37,8 @@ pub(crate) struct Device {
     pub(crate) annotations: Annotations,
     pub(crate) qps: IcmTable<QpContext>,
     pub(crate) chip: Chip,
+    /// On iWARP, the connections. They take the QPs from the scheduler, and no quanta are given.
+    pub(crate) rnic: Option<Box<Rnic>>,
 }
 
 impl Device {
@@ -51,6 +54,7 @@ impl Device {
             identity: config.identity,
             qps: IcmTable::new(config.caches.qps),
             chip: Chip::new(node, config),
+            rnic: (config.link_layer == LinkLayer::IWARP).then(Box::default),
         }
     }
 
@@ -62,6 +66,16 @@ impl Device {
         number: QpNumber,
     ) -> Result<Option<Qp<'a, 'm>>, Fatal> {
         Qp::find(&mut self.qps, &mut self.chip, env, now, number)
+    }
+
+    /// On iWARP, returns the connections and the rest of the device.
+    pub(crate) fn rnic<'a>(
+        &'a mut self,
+        env: &'a Env,
+        now: Time,
+    ) -> Option<(&'a mut Rnic, Host<'a>)> {
+        let Self { rnic, qps, chip, .. } = self;
+        Some((rnic.as_deref_mut()?, Host { qps, chip, env, now }))
     }
 
     /// Gives a quantum to the QP `number`, which `fill` uses.
@@ -123,8 +137,12 @@ impl Device {
 
     pub(crate) fn next_deadline(&self) -> Option<Time> {
         let Chip { transport, queues, .. } = &self.chip;
-        let deadlines =
-            [transport.timers.next_alarm(), queues.eqs.next_deadline(), self.next_delay_end()];
+        let deadlines = [
+            transport.timers.next_alarm(),
+            queues.eqs.next_deadline(),
+            self.next_delay_end(),
+            self.rnic.as_deref().and_then(Rnic::next_deadline),
+        ];
         deadlines.into_iter().flatten().min()
     }
 }

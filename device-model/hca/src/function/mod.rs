@@ -2,6 +2,7 @@
 
 mod contexts;
 mod diagnostics;
+mod frames;
 mod registers;
 mod stepping;
 mod timed_faults;
@@ -23,6 +24,7 @@ use crate::{
     link::{PacketBatch, Quantum, TxClass},
     observe::{DropCause, Event, Object, StrictRule},
     pci::ConfigSpace,
+    rnic::Rnic,
     time::Time,
 };
 
@@ -213,11 +215,12 @@ impl Hca {
         }
     }
 
-    /// Returns whether any QP is waiting for a quantum.
+    /// Returns whether any QP is waiting for a quantum, or an RNIC for [`Hca::transmit_frames`].
     #[inline]
     pub fn has_work(&self) -> bool {
-        self.device().is_some_and(|Device { chip, .. }| {
-            chip.transport.scheduler.has_any() && !chip.memory.late.is_stalling
+        self.device().is_some_and(|Device { chip, rnic, .. }| {
+            (chip.transport.scheduler.has_any() || rnic.as_deref().is_some_and(Rnic::has_work))
+                && !chip.memory.late.is_stalling
         })
     }
 

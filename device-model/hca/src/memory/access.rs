@@ -64,7 +64,7 @@ impl SgList<'_> {
 
 /// The checks of an lkey or rkey, in the order in which they run.
 #[derive(Clone, Copy)]
-enum KeyCheck {
+pub(crate) enum KeyCheck {
     /// The mkey's low byte must be the current one.
     Current,
     Pd,
@@ -216,5 +216,11 @@ impl Memory {
                 sge.length, sge.address
             ),
         })
+    }
+
+    /// Returns the first check that one SGE fails.
+    pub(crate) fn failed_check(&self, env: &Env, list: SgList<'_>, sge: &Sge) -> Option<KeyCheck> {
+        let context = self.mkeys.peek(env, sge.key.index());
+        context.map_or(Some(KeyCheck::Current), |context| context.check(list, sge).err())
     }
 }

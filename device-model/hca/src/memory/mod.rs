@@ -15,7 +15,7 @@ mod transfer;
 mod walk;
 
 pub(crate) use self::{
-    access::{AccessError, SgList},
+    access::{AccessError, KeyCheck, SgList},
     mkey::MAX_MR_BYTES,
     mtt::{Extent, Mtt},
     mw::{Binder, MwError},

@@ -9,6 +9,7 @@ use vhca_abi::{
     doorbell::DoorbellKind,
 };
 use vhca_faults::Purpose;
+use vhca_iwarp::Cause;
 use vhca_wire::{Nak, Syndrome};
 
 use super::event::Event;
@@ -100,6 +101,8 @@ counters! {
         paging: PagingCounters,
         /// Tag matching.
         tags: TagCounters,
+        /// iWARP's connections.
+        iwarp: IwarpCounters,
         /// Message data in device memory, which takes no DMA.
         device_memory: DeviceMemoryCounters,
         /// Packets dropped, by cause.
@@ -209,6 +212,18 @@ counters! {
         packets_received: Counter,
         /// The bytes received, with headers and CRCs.
         bytes_received: Counter,
+    }
+
+    /// iWARP's connections. TCP's retransmissions count as `resent_packets`.
+    IwarpCounters {
+        /// The connections that have been established.
+        connections: Counter,
+        /// Terminate messages sent.
+        terminates_sent: Counter,
+        /// Terminate messages received.
+        terminates_received: Counter,
+        /// FPDUs received with a wrong CRC.
+        crc_errors: Counter,
     }
 
     /// The reliable transport.
@@ -466,6 +481,20 @@ impl Counters {
                 self.port.packets_received.add(batch.count());
                 self.port.bytes_received.add(batch.wire_bytes());
             }
+            E::FrameSent(bytes) => {
+                self.port.packets_sent.count();
+                self.port.bytes_sent.add(bytes);
+            }
+            E::FrameReceived(bytes) => {
+                self.port.packets_received.count();
+                self.port.bytes_received.add(bytes);
+            }
+            E::Connected => self.iwarp.connections.count(),
+            E::TerminateSent(cause) => {
+                self.iwarp.terminates_sent.count();
+                self.iwarp.crc_errors.add((cause == Cause::BAD_CRC).into());
+            }
+            E::TerminateReceived => self.iwarp.terminates_received.count(),
             E::Dropped(cause, packets) => self.dropped.of(cause).add(packets),
             E::AckSent(Syndrome::Ack) => transport.acks_sent.count(),
             E::AckSent(Syndrome::ReceiverNotReady(_)) => transport.rnr_naks_sent.count(),

@@ -9,6 +9,7 @@ use vhca_abi::{
     wqe::{SendHeader, Sge},
 };
 use vhca_faults::Purpose;
+use vhca_iwarp::Cause;
 use vhca_wire::Syndrome;
 
 use super::{
@@ -96,6 +97,16 @@ pub enum Event<'a> {
     Sent(&'a Quantum<'a>),
     /// A port has received packets.
     Received(&'a PacketBatch<'a>),
+    /// An RNIC has sent a frame of this many bytes.
+    FrameSent(usize),
+    /// An RNIC has received a frame of this many bytes.
+    FrameReceived(usize),
+    /// An RNIC has moved a QP to RTS.
+    Connected,
+    /// An RNIC has sent a Terminate message.
+    TerminateSent(Cause),
+    /// An RNIC has received a Terminate message.
+    TerminateReceived,
     /// The device has dropped this many packets.
     Dropped(DropCause, usize),
     /// A packet leaves a port of an HCA or a switch, after any fault rule. The fabric reports this.
@@ -188,6 +199,7 @@ impl Event<'_> {
         use Event::*;
         match self {
             CacheHits(..) | CacheMiss(_) | CacheEviction(_) | Executed(_) => None,
+            FrameSent(_) | FrameReceived(_) => None,
             Posted(_) => Some(Detail::Wqes),
             Doorbell { .. } | DoorbellAccepted(_) | BlueFlame { .. } => Some(Detail::Full),
             Dma { .. } | DeviceMemory { .. } | Completion { .. } | CqeWritten(..) => {

@@ -33,12 +33,23 @@ impl Placement<'_, '_> {
             SendOpcode::INVALIDATE => self.memory.invalidate(self.env, binder, mkey),
             _ => return Err(QpError::Send(CqeStatus::LOCAL_QP_OPERATION)),
         };
-        outcome.map_err(|error| match error {
+        outcome.map_err(|error| self.window_error(error))
+    }
+
+    /// Invalidates the MR in which a READ has placed its data.
+    pub(crate) fn invalidate_sink(&mut self, lkey: Mkey) -> Result<(), QpError> {
+        self.memory
+            .invalidate(self.env, self.binder(), lkey)
+            .map_err(|error| self.window_error(error))
+    }
+
+    fn window_error(&mut self, error: MwError) -> QpError {
+        match error {
             MwError::Refused(cause) => {
                 self.work_queues().send_error(CqeStatus::WINDOW_ERROR, &cause)
             }
             MwError::Fatal(fatal) => fatal.into(),
-        })
+        }
     }
 
     /// Invalidates the rkey of a peer's SEND with Invalidate.

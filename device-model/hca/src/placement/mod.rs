@@ -21,7 +21,8 @@ use crate::{
     bus::{Payload, PayloadSink},
     env::Env,
     fatal::Fatal,
-    memory::{AccessError, Memory, RecentPage, SgList, Stage, Verdict, Walk},
+    memory::{AccessError, KeyCheck, Memory, RecentPage, SgList, Stage, Verdict, Walk},
+    names::access_names,
     observe::Event,
     queues::Queues,
     time::Time,
@@ -100,6 +101,27 @@ impl<'a, 'm> Placement<'a, 'm> {
     ) -> Result<(), QpError> {
         let list = self.sg_list(sges, Access::LOCAL_WRITE);
         self.scatter(list, offset, payload, ends_message).map_err(send_error)
+    }
+
+    /// Checks the lkey of a READ's one SGE, which on iWARP the peer writes by a tagged message.
+    pub(crate) fn check_sink(&mut self, sink: Sge) -> Result<(), QpError> {
+        let list = self.sg_list(&[], Access::LOCAL_WRITE);
+        self.memory.check(self.env, list, &sink).map_err(send_error)?;
+        let mr = self.memory.mkeys.get(self.env, sink.key.index())?;
+        if mr.is_some_and(|mr| mr.access.contains(Access::REMOTE_WRITE)) {
+            return Ok(());
+        }
+        let cause = format!(
+            "the MR of lkey {:#x} lacks {}, which iWARP needs for the sink of a READ, though InfiniBand does not",
+            sink.key.0,
+            access_names(Access::REMOTE_WRITE)
+        );
+        Err(self.work_queues().send_error(CqeStatus::LOCAL_PROTECTION, &cause))
+    }
+
+    /// Returns the first check that an rkey fails for `target`.
+    pub(crate) fn failed_check(&self, target: Sge, access: Access) -> Option<KeyCheck> {
+        self.memory.failed_check(self.env, self.sg_list(&[], access), &target)
     }
 
     /// Raises the ODP page fault of the access that has just failed, and makes `stage` wait for it.

@@ -153,7 +153,7 @@ pub(super) enum Flag {
     Draining,
     /// Software wants `SQ_DRAINED` when those messages are done.
     DrainEvent,
-    /// The QP has received a packet while in RTR.
+    /// The QP has received a packet while in RTR. On iWARP, the QP may send FPDUs.
     Established,
     /// The responder has NAKed the expected PSN, and drops later PSNs in silence.
     InGap,

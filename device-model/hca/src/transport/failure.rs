@@ -1,14 +1,19 @@
 //! How a QP fails: the CQE or asynchronous event that says why, and the flush that follows.
 
-use vhca_abi::{cqe::CqeStatus, event::EventKind, ids::CqNumber, qp::QpState};
+use vhca_abi::{
+    cqe::CqeStatus,
+    event::EventKind,
+    ids::CqNumber,
+    qp::{QpState, Transport},
+};
 
 use super::{context::Flag, qp::Qp};
-use crate::{fatal::Fatal, observe::Event, wq::QpError};
+use crate::{fatal::Fatal, link::TxClass, observe::Event, wq::QpError};
 
 impl Qp<'_, '_> {
     /// Fails the QP if a piece of work has ended with an error.
     #[inline]
-    pub(super) fn settle(&mut self, outcome: Result<(), QpError>) -> Result<(), Fatal> {
+    pub(crate) fn settle(&mut self, outcome: Result<(), QpError>) -> Result<(), Fatal> {
         outcome.or_else(|error| self.fail(error))
     }
 
@@ -48,7 +53,7 @@ impl Qp<'_, '_> {
 
     /// Enters the error state because software has asked for it. Every disconnect does that, so it
     /// is no error, whatever it flushes.
-    pub(super) fn enter_error(&mut self) -> Result<(), Fatal> {
+    pub(crate) fn enter_error(&mut self) -> Result<(), Fatal> {
         self.mark_error()?;
         self.finish_error()
     }
@@ -70,6 +75,10 @@ impl Qp<'_, '_> {
         self.context.attributes.state = QpState::ERROR;
         self.context.flags.replace(Flag::Draining, false);
         self.set_timer(None);
+        if self.transport() == Transport::IWARP {
+            // The RNIC then finds the QP failed, and closes its connection.
+            self.schedule(TxClass::Ack);
+        }
         self.queues().set_error_flag()
     }
 

@@ -1,6 +1,6 @@
 //! Keeping a send queue from its WQEs for a while, as a busy card may, and saying what it waits for.
 
-use vhca_abi::qp::QpState;
+use vhca_abi::qp::{QpState, Transport};
 
 use super::{
     context::{Flag, QpContext},
@@ -28,6 +28,10 @@ pub enum SendWait {
     Drained,
     /// The WQE has been sent, and has had no response.
     Response,
+    /// On iWARP, TCP has not had the WQE's bytes acknowledged, or a READ has had no response.
+    Stream,
+    /// On iWARP, the passive side waits for the active side to send first.
+    FirstFpdu,
     /// The link takes no packets, or other QPs have it.
     Link,
 }
@@ -36,10 +40,13 @@ impl QpContext {
     /// Returns what the oldest send WQE waits for, if there is one.
     pub fn send_wait(&self) -> Option<SendWait> {
         let has = |flag| self.flags.has(flag);
+        let is_iwarp = self.wq.transport == Transport::IWARP;
         Some(match self.attributes.state {
             // A QP whose CQ has overrun keeps its WQEs, since it cannot flush them.
             QpState::ERROR => return None,
             _ if self.wq.sq.head == self.wq.sq.producer => return None,
+            _ if is_iwarp && self.has_begun_oldest() => SendWait::Stream,
+            _ if is_iwarp && !has(Flag::Established) => SendWait::FirstFpdu,
             _ if has(Flag::PageWait) => SendWait::PageFault,
             _ if self.requester.rnr_retries > 0 && self.requester.retries == 0 => SendWait::Rnr,
             _ if self.has_begun_oldest() && self.wq.transport.is_reliable() => SendWait::Response,

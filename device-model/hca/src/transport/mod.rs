@@ -3,6 +3,7 @@
 //! The files are named for the roles of the specification. The requester sends requests, and the
 //! completer takes their responses. The responder executes requests, and `responses` answers them.
 //! RC and XRC use all four. UC and UD have no responses, and `unreliable` takes their packets.
+//! An iWARP QP shares only the context, the doorbells and the ways to fail; `iwarp` has its states.
 //!
 //! The transport reaches WQEs only through [`WorkQueues`], and memory only through [`Placement`].
 
@@ -15,6 +16,7 @@ mod failure;
 mod fast_path;
 mod headers;
 mod hold;
+mod iwarp;
 mod modify;
 mod page_faults;
 mod qp;

@@ -7,7 +7,7 @@ use vhca_abi::{
     ids::Psn,
     limits::PKEYS,
     memory::Access,
-    qp::{Migration, QpAttributes, QpMask, QpState},
+    qp::{Migration, QpAttributes, QpMask, QpState, Transport},
 };
 use vhca_wire::Mtu;
 
@@ -185,6 +185,9 @@ impl Qp<'_, '_> {
         mask: QpMask,
         new: &QpAttributes,
     ) -> Result<(), CommandError> {
+        if self.transport() == Transport::IWARP {
+            return self.check_iwarp_change(mask, new);
+        }
         let unit = self.unit();
         let ports = self.number.special_port().map_or(1..=unit.node.port_count(), |own| own..=own);
         self.context.check_change(mask, new, ports, unit)
@@ -204,6 +207,14 @@ impl Qp<'_, '_> {
 
     /// Makes a change that [`Qp::check_modify`] has passed.
     pub(crate) fn modify(&mut self, mask: QpMask, new: &QpAttributes) -> Result<(), Fatal> {
+        // An RNIC ignores InfiniBand's attributes. It has no SQD either: rdma_cm disconnects by that.
+        let (mask, new) = match (self.transport(), new.state) {
+            (Transport::IWARP, QpState::SQD) => {
+                (QpMask::NONE, &QpAttributes { state: QpState::ERROR, ..*new })
+            }
+            (Transport::IWARP, _) => (mask & Transport::IWARP.attributes(), new),
+            _ => (mask, new),
+        };
         let was_armed = self.context.attributes.migration == Migration::ARMED;
         self.context.set_attributes(mask, new);
         if self.is_connectx() {

@@ -61,7 +61,7 @@ impl Chip {
         let is_roce = config.link_layer == LinkLayer::ETHERNET;
         let transport = TransportUnit {
             node,
-            limits: config.limits,
+            limits: config.limits.on(config.link_layer),
             link_layer: config.link_layer,
             scheduler: Scheduler::default(),
             timers: Timers::default(),
@@ -86,8 +86,8 @@ pub(crate) struct Qp<'a, 'm> {
     pub(crate) context: &'a mut QpContext,
     /// This is private to this file, so the transport gets no more of the chip than the methods below give.
     chip: &'a mut Chip,
-    pub(super) env: &'m Env,
-    pub(super) now: Time,
+    pub(crate) env: &'m Env,
+    pub(crate) now: Time,
 }
 
 impl<'a, 'm> Qp<'a, 'm> {
@@ -104,14 +104,14 @@ impl<'a, 'm> Qp<'a, 'm> {
     }
 
     #[inline(always)]
-    pub(super) fn queues(&mut self) -> WorkQueues<'_> {
+    pub(crate) fn queues(&mut self) -> WorkQueues<'_> {
         let Self { number: qp, env, now, .. } = *self;
         let Chip { queues: shared, memory, .. } = self.chip;
         WorkQueues { qp, context: &mut self.context.wq, shared, mtt: &mut memory.mtt, env, now }
     }
 
     #[inline(always)]
-    pub(super) fn placement(&mut self) -> Placement<'_, 'm> {
+    pub(crate) fn placement(&mut self) -> Placement<'_, 'm> {
         let Self { number: qp, env, now, .. } = *self;
         let Chip { queues, memory, .. } = self.chip;
         Placement { qp, context: &mut self.context.wq, queues, memory, env, now }
@@ -160,7 +160,7 @@ impl<'a, 'm> Qp<'a, 'm> {
     }
 
     #[inline]
-    pub(super) fn state(&self) -> QpState {
+    pub(crate) fn state(&self) -> QpState {
         self.context.attributes.state
     }
 }

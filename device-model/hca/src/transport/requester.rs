@@ -256,7 +256,7 @@ impl<'m> Qp<'_, 'm> {
 
     /// Shows a WQE to the observers, and a new one to the fault rules, which may fail it.
     #[cold]
-    fn report_begun(&mut self, header: &SendHeader) -> Result<(), QpError> {
+    pub(super) fn report_begun(&mut self, header: &SendHeader) -> Result<(), QpError> {
         let QpContext { wq, requester, .. } = &*self.context;
         let qp = self.number;
         let Cursor { line, first_psn, .. } = requester.next;

@@ -6,6 +6,7 @@ use vhca_abi::{
     limits::LINE_BYTES,
     wqe::{SendFlags, SendHeader, SendOpcode},
 };
+use vhca_faults::Purpose;
 use zerocopy::IntoBytes;
 
 use super::{
@@ -183,6 +184,13 @@ impl<'a> WorkQueues<'a> {
         let SendHeader { opcode, flags, length, .. } = *header;
         (status != CqeStatus::SUCCESS || flags.contains(SendFlags::SIGNALLED))
             .then_some(SendCompletion { opcode, status, length, wqe_index })
+    }
+
+    /// Sets the flag that lets software post sends to an iWARP QP.
+    pub(crate) fn set_connected_flag(&mut self) -> Result<(), Fatal> {
+        let offset = self.context.shape.connected_flag_offset();
+        let flag = self.mtt.address(self.env, &self.context.buffer, offset)?;
+        self.env.publish(Purpose::Record, flag, 1u64.as_bytes())
     }
 
     /// Writes the CQE of a retired send WQE.

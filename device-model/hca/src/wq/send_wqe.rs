@@ -165,7 +165,12 @@ fn check(
     let is_datagram = transport == Transport::UD;
     let has_target = is_datagram || transport == Transport::XRC_INITIATOR;
     require(transport.allows(opcode), WqeError::Opcode)?;
-    require(SendFlags::ALL.contains(flags) && header.reserved == 0, WqeError::Reserved)?;
+    let has_sink = transport == Transport::IWARP && opcode == SendOpcode::READ;
+    let is_sink_sound = has_sink || !flags.contains(SendFlags::INVALIDATE_SINK);
+    require(
+        SendFlags::ALL.contains(flags) && is_sink_sound && header.reserved == 0,
+        WqeError::Reserved,
+    )?;
     require(flags.contains(SendFlags::DATAGRAM) == is_datagram, WqeError::Datagram)?;
     require(header.target < if has_target { 1 << 24 } else { 1 }, WqeError::Target)?;
     require(u32::from(lines) == lines_of(header, announced), WqeError::Lines)?;
