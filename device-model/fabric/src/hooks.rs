@@ -9,8 +9,10 @@ use vhca_wire::Headers;
 
 use crate::topology::End;
 
-/// The most packets that are delayed at once, which take up to 280 MiB. Further ones are lost.
+/// The most packets that are delayed at once, which take up to 280 MiB, or 570 on iWARP. Further ones are lost.
 const MOST_DELAYED: usize = 1 << 16;
+/// A reordered packet goes on after this long, if no other comes to pass it.
+const LONGEST_HOLD: Duration = Duration::from_millis(1);
 
 /// What happens to a packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -76,26 +78,40 @@ pub(crate) struct Delayed {
     pub(crate) note: String,
 }
 
-#[derive(Default)]
-pub(crate) struct DelayLine {
-    packets: Agenda<Time, Delayed>,
+/// A TCP segment to or from an RNIC, which arrives later.
+pub(crate) struct DelayedSegment {
+    pub(crate) from: End,
+    /// Whether the segment has come from the Ethernet switch.
+    pub(crate) is_foreign: bool,
+    pub(crate) frame: Vec<u8>,
+    /// The reason for the delay.
+    pub(crate) note: String,
+}
+
+pub(crate) struct DelayLine<P> {
+    packets: Agenda<Time, P>,
     /// The packets that wait for their port's next packet.
     held: Vec<(End, Ticket<Time>)>,
 }
 
-impl DelayLine {
-    pub(crate) fn push(&mut self, due: Time, packet: Delayed) {
+impl<P> Default for DelayLine<P> {
+    fn default() -> Self {
+        Self { packets: Agenda::default(), held: Vec::new() }
+    }
+}
+
+impl<P> DelayLine<P> {
+    pub(crate) fn push(&mut self, due: Time, packet: P) {
         self.admit(due, packet);
     }
 
-    /// Keeps a packet until [`DelayLine::release`], or at the latest until `due`.
-    pub(crate) fn hold(&mut self, due: Time, packet: Delayed) {
-        let from = packet.from;
-        let ticket = self.admit(due, packet);
+    /// Keeps a packet until [`DelayLine::release`], or until no other has come to pass it.
+    pub(crate) fn hold(&mut self, now: Time, from: End, packet: P) {
+        let ticket = self.admit(now + LONGEST_HOLD, packet);
         self.held.extend(ticket.map(|ticket| (from, ticket)));
     }
 
-    fn admit(&mut self, due: Time, packet: Delayed) -> Option<Ticket<Time>> {
+    fn admit(&mut self, due: Time, packet: P) -> Option<Ticket<Time>> {
         (self.packets.count() < MOST_DELAYED).then(|| self.packets.push(due, packet))
     }
 
@@ -107,7 +123,7 @@ impl DelayLine {
     }
 
     #[inline]
-    pub(crate) fn pop_due(&mut self, now: Time) -> Option<Delayed> {
+    pub(crate) fn pop_due(&mut self, now: Time) -> Option<P> {
         let packet = self.packets.pop_due(now)?;
         self.held.retain(|held| self.packets.has(held.1));
         Some(packet)

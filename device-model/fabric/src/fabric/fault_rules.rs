@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use serde::{Deserialize, Serialize};
-use vhca_faults::{Action, PacketFault, Rule, RuleError, TimedFault, Trigger};
+use vhca_faults::{Action, PacketFault, PacketKind, Rule, RuleError, TimedFault, Trigger};
 use vhca_hca::{Agenda, Time};
 
 use super::{Fabric, node_faults::Outage};
@@ -60,6 +60,13 @@ impl Fabric {
     /// Fails if a name in `rule` is not in this fabric.
     pub fn check_rule(&self, rule: &Rule) -> Result<(), RuleError> {
         match &rule.action {
+            Action::Packet(_, filter, _)
+                if self.network.is_iwarp()
+                    && filter.kind.is_some_and(|it| it != PacketKind::Ack) =>
+            {
+                let cause = "on iWARP a rule sees TCP segments, so the only kind is `ack`";
+                Err(RuleError::new(&rule.text, cause))
+            }
             Action::Packet(_, filter, _) => self.network.find_packets(filter).map(drop),
             Action::Timed(
                 TimedFault::Link { place, .. }
@@ -130,6 +137,7 @@ impl Fabric {
             self.forget_rule(id);
         }
         self.network.delayed = Default::default();
+        self.network.delayed_segments = Default::default();
         // The end of a `link-up` leaves its link down.
         let mut cut: Vec<_> = self.network.cut.iter().copied().collect();
         cut.sort_by_key(|end| (end.node, end.port));

@@ -113,6 +113,8 @@ impl Fabric {
         }
         if self.network.pace.factor.is_some() {
             worked |= self.network.run_paced(&self.envs, now);
+        } else if self.network.is_iwarp() {
+            worked |= self.network.run_rnics(&self.envs, now);
         } else if self.has_work() {
             self.arbiter.give_quanta(&mut self.network, &self.envs, now);
             worked = true;
@@ -181,6 +183,7 @@ impl Fabric {
     pub fn next_own_deadline(&self) -> Option<Time> {
         let deadlines = [
             self.network.delayed.next_due(),
+            self.network.delayed_segments.next_due(),
             self.fault_rules.next_due(),
             self.network.pace.next_deadline(),
             self.diagnosis.next_deadline(),

@@ -35,6 +35,7 @@ impl Fabric {
     pub fn can_split(&self) -> bool {
         let network = &self.network;
         !(network.hooks_see_packets
+            || network.is_iwarp()
             || network.dispersion.is_some()
             || network.pace.factor.is_some()
             || network.checks_hops()

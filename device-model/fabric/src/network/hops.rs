@@ -1,11 +1,13 @@
 //! The slow path from port to port, on which switches enforce partitions and cables can be bad.
 
+use vhca_abi::ids::Lid;
 use vhca_hca::PacketBatch;
 use vhca_management::{Direction, Label};
-use vhca_wire::{FOREIGN, Headers};
+use vhca_wire::{DEFAULT_PKEY, FOREIGN, Headers};
 
 use super::{
     Network,
+    flows::Volume,
     forwarding::{Load, MAX_HOPS, ends_at},
     losses::Discard,
 };
@@ -21,6 +23,13 @@ pub(crate) struct Labelled {
 impl Labelled {
     pub(crate) fn of(batch: &PacketBatch<'_>) -> Self {
         Self { load: Load::of(batch), label: label_of(&batch.first()) }
+    }
+
+    /// An Ethernet frame of this many bytes, between the ports with these nicknames.
+    pub(crate) fn of_frame(source: Lid, destination: Lid, bytes: usize) -> Self {
+        let volume = Volume { packets: 1, bytes: bytes as u64, ..Volume::default() };
+        let label = Label { source, destination, pkey: DEFAULT_PKEY, service_level: 0 };
+        Self { load: Load::sum(destination, volume), label }
     }
 
     /// Gives the packets the LIDs of `headers`, as a router does.

@@ -16,12 +16,13 @@ pub(crate) mod training;
 use std::collections::{BTreeSet, HashSet};
 
 use vhca_abi::command::{LinkLayer, PortState};
-use vhca_hca::{Config, Hca, Observers};
+use vhca_hca::{Config, FrameSource, Hca, Observers};
+use vhca_iwarp::Frames;
 use vhca_management::{Node, NodeType, Port};
 
 use self::{cable_faults::CableFaults, outside::Outside, pace::Pace, routers::Routers};
 use crate::{
-    hooks::{DelayLine, PacketRule, Tap},
+    hooks::{DelayLine, Delayed, DelayedSegment, PacketRule, Tap},
     hosts::Hosts,
     topology::{Addressing, Dispersion, End, Topology, member::Member, subnets::Subnets},
 };
@@ -91,7 +92,10 @@ pub(crate) struct Network {
     /// On Ethernet, the ports by their nicknames from 1.
     pub(crate) by_nickname: Vec<End>,
     pub(crate) outside: Outside,
-    pub(crate) delayed: DelayLine,
+    pub(crate) delayed: DelayLine<Delayed>,
+    pub(crate) delayed_segments: DelayLine<DelayedSegment>,
+    /// Room for what an RNIC sends in one turn.
+    pub(crate) frames: Frames<FrameSource>,
     /// The traffic between HCAs, while it is metered.
     pub(crate) flows: Option<flows::Flows>,
     pub(crate) losses: losses::Losses,
@@ -109,7 +113,7 @@ pub(crate) struct Network {
 
 impl Network {
     pub(crate) fn new(topology: &Topology, addressing: Addressing, config: Config) -> Self {
-        let is_ethernet = config.link_layer == LinkLayer::ETHERNET;
+        let is_ethernet = config.link_layer.is_ethernet();
         let mut network = Self {
             hcas: Vec::new(),
             local: Vec::new(),
@@ -132,6 +136,8 @@ impl Network {
             flows: None,
             outside: Outside::default(),
             delayed: DelayLine::default(),
+            delayed_segments: DelayLine::default(),
+            frames: Frames::default(),
             dispersion: topology.dispersion,
             queue_clock: 0,
             may_have_traps: BTreeSet::new(),
@@ -193,7 +199,12 @@ impl Network {
 
     #[inline]
     pub(crate) fn is_ethernet(&self) -> bool {
-        self.link_layer == LinkLayer::ETHERNET
+        self.link_layer.is_ethernet()
+    }
+
+    #[inline]
+    pub(crate) fn is_iwarp(&self) -> bool {
+        self.link_layer == LinkLayer::IWARP
     }
 
     #[inline]

@@ -1,8 +1,6 @@
 //! The egress hooks, which stand between a sender and its link: the tap, the fault rules and the
 //! capture.
 
-use std::time::Duration;
-
 use vhca_abi::ids::QpNumber;
 use vhca_faults::PacketFault;
 use vhca_hca::{AddressSpace, Detail, Env, Event, PacketBatch, Time, WirePacket};
@@ -14,8 +12,6 @@ use crate::{
     topology::End,
 };
 
-/// A reordered packet goes on after this long, if no other comes to pass it.
-const LONGEST_HOLD: Duration = Duration::from_millis(1);
 const ICRC_BYTES: usize = 4;
 const VCRC_BYTES: usize = 2;
 
@@ -92,7 +88,7 @@ impl Network {
         match fault {
             PacketFault::Drop => self.record(from, bytes, Some(&late.note)),
             PacketFault::Delay(delay) => self.delayed.push(now + delay, late),
-            PacketFault::Reorder => self.delayed.hold(now + LONGEST_HOLD, late),
+            PacketFault::Reorder => self.delayed.hold(now, from, late),
             PacketFault::Duplicate(delay) => {
                 self.record(from, bytes, None);
                 self.delayed.push(now + delay, late);

@@ -35,7 +35,12 @@ impl Network {
             end.is_some_and(|end| matches!(self.nodes[end.node].place, Place::Local(_)))
         });
         self.outside.bridge.learn((lan, source), entry, is_from_port_netdev);
-        if lan == Lan::Data {
+        if lan == Lan::Data && self.is_iwarp() {
+            if self.take_segment(envs, now, entry, frame) {
+                return;
+            }
+            self.record(self.sender_of(source), || frame.into(), None);
+        } else if lan == Lan::Data {
             let sender = self.sender_of(source);
             if is_roce(frame) && (is_for_hca || destination.is_multicast()) {
                 self.take_roce(envs, now, sender, frame);

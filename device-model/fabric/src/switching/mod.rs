@@ -7,6 +7,7 @@ mod dispersion;
 mod egress_hooks;
 mod flow_control;
 mod frames;
+mod iwarp;
 mod management;
 mod packet_rules;
 mod roce;

@@ -1,9 +1,9 @@
 //! The fault rules for packets: which packets each one looks at.
 
-use vhca_abi::ids::QpNumber;
+use vhca_abi::ids::{Lid, QpNumber};
 use vhca_faults::{PacketFault, PacketFilter, PacketKind, RuleError};
 use vhca_hca::Payload;
-use vhca_wire::Headers;
+use vhca_wire::{Gid, Headers};
 
 use crate::{
     hooks::{PacketRule, Packets},
@@ -50,13 +50,38 @@ impl Network {
         headers: &Headers,
         payload: Payload<'_>,
     ) -> Option<usize> {
+        let to = (headers.lrh.destination, headers.grh.map(|grh| grh.destination));
+        self.fire_rules_that(!payload.is_empty(), |network, packets| {
+            packets.has_kind(sender, headers, payload)
+                && network.has_route(packets, from, to, || network.whole_path(from, headers))
+        })
+    }
+
+    /// Does the same for a TCP segment to the port with the nickname `to`, between the QPs `qps`.
+    pub(super) fn fire_rules_for_segment(
+        &mut self,
+        from: End,
+        to: Lid,
+        qps: [QpNumber; 2],
+        has_payload: bool,
+    ) -> Option<usize> {
+        self.fire_rules_that(has_payload, |network, packets| {
+            packets.qp.is_none_or(|qp| qps.contains(&qp))
+                && packets.kind.is_none_or(|kind| kind == PacketKind::Ack && !has_payload)
+                && network.has_route(packets, from, (to, None), || network.path(from, to).collect())
+        })
+    }
+
+    fn fire_rules_that(
+        &mut self,
+        has_payload: bool,
+        applies: impl Fn(&Self, &Packets) -> bool,
+    ) -> Option<usize> {
         let mut first = None;
         for index in 0..self.packet_rules.len() {
             let PacketRule { fault, packets, .. } = &self.packet_rules[index];
             let needs_payload = *fault == Some(PacketFault::Corrupt { is_silent: true });
-            let applies = !(needs_payload && payload.is_empty())
-                && packets.has_kind(sender, headers, payload)
-                && self.has_route(packets, from, headers);
+            let applies = (has_payload || !needs_payload) && applies(self, packets);
             let rule = &mut self.packet_rules[index];
             if applies && rule.trigger.fires() {
                 first = first.or(rule.fault.map(|_| index));
@@ -68,19 +93,24 @@ impl Network {
         first
     }
 
-    fn has_route(&self, packets: &Packets, from: End, headers: &Headers) -> bool {
-        let gid = headers.grh.map(|grh| grh.destination);
-        let is_receiver = |&node_index: &usize| {
-            self.node(node_index).is_reached(self.port(from), headers.lrh.destination, gid)
-        };
+    fn has_route(
+        &self,
+        packets: &Packets,
+        from: End,
+        (lid, gid): (Lid, Option<Gid>),
+        path: impl FnOnce() -> Vec<[End; 2]>,
+    ) -> bool {
+        let is_receiver =
+            |&node_index: &usize| self.node(node_index).is_reached(self.port(from), lid, gid);
         let goes = |senders: &Option<Vec<usize>>, receivers: &Option<Vec<usize>>| {
             senders.as_ref().is_none_or(|senders| senders.contains(&from.node))
                 && receivers.as_ref().is_none_or(|receivers| receivers.iter().any(is_receiver))
         };
         (goes(&packets.from, &packets.to) || packets.either_way && goes(&packets.to, &packets.from))
-            && packets.links.as_ref().is_none_or(|ends| {
-                self.whole_path(from, headers).as_flattened().iter().any(|end| ends.contains(end))
-            })
+            && packets
+                .links
+                .as_ref()
+                .is_none_or(|ends| path().as_flattened().iter().any(|end| ends.contains(end)))
     }
 }
 
