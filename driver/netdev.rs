@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! RoCE: telling the device about each port's netdev and GID table.
+//! Telling the device about each Ethernet port's netdev, and on RoCE its GID table.
 
 use kernel::prelude::*;
 use rdma::{GidEntry, NetdevAttr};
@@ -18,25 +18,41 @@ const NO_NETDEV: NetdevAttr = NetdevAttr {
     is_up: false,
     mac: [0; 6],
     mtu: MAX_MTU,
+    ip_mtu: 0,
 };
 
-impl rdma::RoceOps for Vhca<'_> {
+impl rdma::NetdevOps for Vhca<'_> {
     fn permanent_mac(&self, port: u32) -> Result<[u8; 6]> {
         Ok(self.port_info(port)?.mac.0)
     }
 
     fn set_netdev(&self, port: u32, netdev: Option<NetdevAttr>) {
-        let NetdevAttr { is_up, mac, mtu } = netdev.unwrap_or(NO_NETDEV);
+        let NetdevAttr {
+            is_up,
+            mac,
+            mtu,
+            ip_mtu,
+        } = netdev.unwrap_or(NO_NETDEV);
         // A device that refuses would go on sending through a port that should be down.
         self.hca.commands.insist(&SetNetdev {
             port,
             mac: Mac(mac),
             up: is_up.into(),
             mtu,
+            ip_mtu: ip_mtu.try_into().unwrap_or(u16::MAX),
             reserved: 0,
         });
     }
 
+    /// The recovery unregisters the device, and its new probe waits for the netdev.
+    fn lose_netdev(&self, port: u32) {
+        self.hca
+            .commands
+            .give_up(fmt!("the netdev of port {port} is gone"));
+    }
+}
+
+impl rdma::RoceOps for Vhca<'_> {
     fn set_gid(&self, port: u32, index: u16, entry: Option<GidEntry>) -> Result {
         let GidEntry {
             gid,

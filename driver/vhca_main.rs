@@ -4,12 +4,13 @@
 //!
 //! The driver pins memory, creates queues and passes on events. Processes post and poll without it.
 //! All of it is safe Rust, on the abstractions of the crate [`rdma`]. Imports run one way:
-//! [`netdev`] uses [`verbs`], that uses [`odp`] and [`kverbs`], and all of them use [`hw`].
+//! [`netdev`] and [`iwarp`] use [`verbs`], that uses [`odp`] and [`kverbs`], and all of them use [`hw`].
 //!
 //! Locks are taken in this order: a queue's buffer, an ICM table or an ODP MR's tree, then an
 //! interval of such an MR, memory reclaim, the command queue, the UAR table. In an interrupt an EQ
 //! comes before [`rdma::Events`]. On the data path of kernel clients a CQ or a work queue comes
-//! before the kernel's UAR.
+//! before the kernel's UAR. On iWARP the CM mailbox comes before [`rdma::Connections`], and that
+//! before memory reclaim.
 
 #![forbid(unsafe_code)]
 
@@ -21,6 +22,7 @@ compile_error!("vhca needs a kernel with CONFIG_INFINIBAND_ON_DEMAND_PAGING");
 #[path = "../abi/src/lib.rs"]
 mod abi;
 mod hw;
+mod iwarp;
 mod kverbs;
 mod netdev;
 mod odp;
@@ -69,13 +71,18 @@ impl rdma::pci::Function for Vhca<'_> {
     }
 
     fn work(&self) {
-        self.page_faults.serve(&self.hca.commands);
+        if self.hca.is_iwarp() {
+            self.serve_cm_events();
+        } else {
+            self.page_faults.serve(&self.hca.commands);
+        }
     }
 
     fn check_health(&self) -> Health {
         if self.hca.commands.check_alive() {
             Health::Alive
         } else {
+            self.connections.abandon();
             Health::Dead
         }
     }

@@ -47,6 +47,18 @@ impl DmaMemory {
         DmaAddress(self.0.dma_address())
     }
 
+    /// Fills the start of the memory, which must have room.
+    pub(crate) fn write<const WORDS: usize>(&self, words: [u64; WORDS]) {
+        (0..)
+            .zip(words)
+            .for_each(|(index, word)| self.store(index, word));
+    }
+
+    /// Reads the start of the memory, which must be that long.
+    pub(crate) fn read<const WORDS: usize>(&self) -> [u64; WORDS] {
+        core::array::from_fn(|index| self.load(index))
+    }
+
     pub(crate) fn read_only_mapping(&self) -> Mapping<'_> {
         Mapping::ReadOnly(&self.0)
     }

@@ -94,7 +94,7 @@ impl EventQueues {
                 EventKind::REREGISTER => port_event(PortEvent::Reregister),
                 EventKind::PATH_MIGRATED => qp_event(QpEvent::PathMigrated),
                 EventKind::PATH_MIGRATION_ERROR => qp_event(QpEvent::PathMigrationError),
-                EventKind::PAGE_FAULT => workers.wake(),
+                EventKind::PAGE_FAULT | EventKind::CM => workers.wake(),
                 EventKind::DEVICE_FATAL => health = Health::Dead,
                 // A later device may have more kinds of event.
                 _ => {}

@@ -26,7 +26,7 @@ pub(crate) use self::{
 };
 use self::{eq::EventQueues, icm::IcmTable};
 use crate::abi::{
-    command::{Behaviour, ContextKind, DeviceInfo, Features, QueryDevice},
+    command::{Behaviour, ContextKind, DeviceInfo, Features, LinkLayer, QueryDevice},
     limits::{FIRST_MKEY, FIRST_QP, FIRST_SRQ},
 };
 
@@ -78,7 +78,17 @@ impl<'bound> Hca<'bound> {
         self.info.behaviour == Behaviour::CONNECTX
     }
 
-    /// Whether the device has SRQs, and with them XRC and tag matching.
+    /// Whether the device is an RNIC.
+    pub(crate) fn is_iwarp(&self) -> bool {
+        self.info.link_layer == LinkLayer::IWARP
+    }
+
+    /// Whether the device has XRC and tag matching.
+    pub(crate) fn has_xrc(&self) -> bool {
+        self.has_srqs() && !self.is_iwarp()
+    }
+
+    /// Whether the device has SRQs.
     pub(crate) fn has_srqs(&self) -> bool {
         self.info.features.contains(Features::SHARED_QUEUES)
     }

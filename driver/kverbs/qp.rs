@@ -116,7 +116,8 @@ impl KernelQp {
                     }
                     _ => request(&wr)?,
                 };
-                let flags = SendFlags::SIGNALLED.when(wr.signaled || self.signal_all)
+                let flags = request.flags
+                    | SendFlags::SIGNALLED.when(wr.signaled || self.signal_all)
                     | SendFlags::SOLICITED.when(wr.solicited)
                     | SendFlags::FENCE.when(wr.fence);
                 let request = SendRequest {

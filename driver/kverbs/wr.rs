@@ -14,7 +14,7 @@ use crate::abi::{
     limits::MAX_SGE,
     qp::Path,
     queue::{PostError, Segment, SendRequest},
-    wqe::{AtomicOperands, Registration, SendOpcode, Sge},
+    wqe::{AtomicOperands, Registration, SendFlags, SendOpcode, Sge},
 };
 
 pub(super) type SendWr<'a, 'bound> = rdma::SendWr<'a, Ah, KernelMr<'bound>>;
@@ -95,6 +95,10 @@ pub(super) fn request(wr: &SendWr<'_, '_>) -> Result<SendRequest> {
         Operation::SendWithInvalidate(rkey) => keyed(SendOpcode::SEND_INVALIDATE, rkey),
         Operation::RdmaWrite(target) => at(write, target),
         Operation::RdmaRead(source) => at(SendOpcode::READ, source),
+        Operation::RdmaReadWithInvalidate(source) => SendRequest {
+            flags: SendFlags::INVALIDATE_SINK,
+            ..at(SendOpcode::READ, source)
+        },
         Operation::CompareSwap { at, compare, swap } => {
             atomic(SendOpcode::COMPARE_SWAP, at, swap, compare)
         }

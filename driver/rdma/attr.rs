@@ -85,11 +85,13 @@ pub enum Protocol {
     RoceV2,
     /// Each address has a GID for either version.
     RoceV1AndV2,
+    /// The device is an RNIC. It needs [`IwarpOps`](crate::IwarpOps), and has no P_Key table.
+    Iwarp,
 }
 
 impl Protocol {
     pub(crate) fn is_roce(self) -> bool {
-        self != Self::InfiniBand
+        !matches!(self, Self::InfiniBand | Self::Iwarp)
     }
 }
 
@@ -169,8 +171,12 @@ impl DeviceAttr {
                 Protocol::RoceV1AndV2 => {
                     c::RDMA_CORE_PORT_IBA_ROCE | c::RDMA_CORE_PORT_IBA_ROCE_UDP_ENCAP
                 }
+                Protocol::Iwarp => c::RDMA_CORE_PORT_IWARP,
             },
-            max_mad_size: MAD_BYTES as u32,
+            max_mad_size: match self.protocol {
+                Protocol::Iwarp => 0,
+                _ => MAD_BYTES as u32,
+            },
         }
     }
 

@@ -49,7 +49,7 @@ macro_rules! unchanged {
         }
     )+};
 }
-unchanged!((), u16, u32, u64, i32, *const T where T, *mut T where T);
+unchanged!((), u8, u16, u32, u64, i32, *const T where T, *mut T where T);
 
 /// The pointer must be to a valid value, which nothing writes.
 impl<T> Arg for &T {

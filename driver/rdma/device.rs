@@ -9,8 +9,8 @@ use kernel::{error::VTABLE_DEFAULT_ERROR, module::this_module, prelude::*, str::
 use crate::{
     bindings as c,
     callback::{Callback, In, Out},
+    netdev::WatchNetdevs,
     registration::{Dev, Shared},
-    roce::WatchNetdevs,
     CounterName, DeviceAttr, PortAttr, Protocol, Udata,
 };
 
@@ -46,7 +46,7 @@ pub trait Device: Send + Sync + Sized {
     /// Returns the state of a port.
     fn query_port(&self, port: u32) -> Result<PortAttr>;
 
-    /// Returns an entry of an InfiniBand port's GID table.
+    /// Returns an entry of the GID table of an InfiniBand or iWARP port.
     fn query_gid(&self, _port: u32, _index: u16) -> Result<[u8; 16]> {
         build_error!(VTABLE_DEFAULT_ERROR)
     }
@@ -207,7 +207,7 @@ impl<D: Device> Ops<D> {
     ) -> c_int {
         // SAFETY: `device` is a device of `D`.
         let device = &unsafe { Shared::<D>::of(device) }.device;
-        // SAFETY: `request` is readable, and has the `max_mad_size` that the port has declared.
+        // SAFETY: `request` is readable, and is a whole `ib_mad`.
         let mut mad = unsafe { request.cast::<[u8; MAD_BYTES]>().read() };
         let result = match device.process_mad(port, &mut mad) {
             Ok(true) => {

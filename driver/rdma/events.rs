@@ -252,7 +252,8 @@ impl Events {
         }
     }
 
-    fn with<T>(&self, target: Target, report: impl FnOnce(*mut T)) {
+    /// Runs `report` on an object while its entry is locked.
+    pub(crate) fn with<T>(&self, target: Target, report: impl FnOnce(*mut T)) {
         if let Some(entry) = self.state.lock().targets.get(&target) {
             report(entry.object.as_ptr().cast());
         }

@@ -16,6 +16,7 @@
 #include <rdma/iter.h>
 #include <rdma/uverbs_ioctl.h>
 
+#include "iwarp/helpers.h"
 #ifdef CONFIG_INFINIBAND_ON_DEMAND_PAGING
 #include "odp_helpers.h"
 #include "unmap_helpers.h"
@@ -70,9 +71,15 @@ static inline const u8 *rdma_helper_netdev_mac(const struct net_device *netdev, 
 	return permanent ? netdev->perm_addr : netdev->dev_addr;
 }
 
-static inline enum ib_mtu rdma_helper_netdev_mtu(const struct net_device *netdev)
+static inline u32 rdma_helper_netdev_mtu(const struct net_device *netdev)
 {
-	return iboe_get_mtu(READ_ONCE(netdev->mtu));
+	return READ_ONCE(netdev->mtu);
+}
+
+/* NETDEV_UNREGISTER also comes when a netdev changes its namespace, and when a notifier goes. */
+static inline bool rdma_helper_netdev_is_leaving(const struct net_device *netdev)
+{
+	return netdev->reg_state != NETREG_REGISTERED;
 }
 
 static inline u32 rdma_helper_dm_handle(struct uverbs_attr_bundle *bundle)

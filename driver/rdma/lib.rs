@@ -69,6 +69,8 @@ mod board;
 mod callback;
 mod device;
 mod events;
+mod iwarp;
+mod netdev;
 mod object;
 #[cfg(CONFIG_PCI)]
 pub mod pci;
@@ -88,9 +90,11 @@ pub use self::{
     board::Board,
     device::{Device, Ops, MAD_BYTES},
     events::{Events, PortEvent, QpEvent, SrqEvent},
+    iwarp::{ConnectRequest, Connections, Depths, IwarpOps, Route},
+    netdev::{NetdevAttr, NetdevOps},
     object::Ref,
     registration::Registration,
-    roce::{GidEntry, NetdevAttr, RoceOps},
+    roce::{GidEntry, RoceOps},
     udata::{no_udata_io, Udata},
     umem::{Umem, UserRange},
     verbs::*,

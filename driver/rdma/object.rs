@@ -8,7 +8,8 @@
 //!   the [`Ops`](crate::Ops) of `D`, zeroed it and set its `device`, and no other task knows it.
 //! - An object of `D` is *live* from the success of that verb until its destroy verb drops the
 //!   data. `ib_core` keeps each object that it passes to a verb live until the verb returns, and
-//!   runs no other verb on an object beside its destroy verb.
+//!   runs no other verb on an object beside its destroy verb. `iw_cm` does, on a QP that it holds,
+//!   and that destroy verb waits for it.
 
 use core::{marker::PhantomData, ops::Deref, ptr::NonNull};
 
@@ -154,7 +155,7 @@ impl<'a, D, C: Kind<D>> Ref<'a, D, C> {
         &self.contents().state
     }
 
-    fn shared(&self) -> &'a Shared<D> {
+    pub(crate) fn shared(&self) -> &'a Shared<D> {
         // SAFETY: The object is live for `'a` by the invariant.
         unsafe { shared_of(self.0.as_ptr()) }
     }
@@ -256,7 +257,7 @@ impl<'a, D, C: Kind<D>> New<'a, D, C> {
 /// # Invariants
 ///
 /// Nothing uses the object once this value has been dropped.
-pub(crate) struct Dying<'a, D, C: Kind<D>>(Ref<'a, D, C>);
+pub(crate) struct Dying<'a, D, C: Kind<D>>(pub(crate) Ref<'a, D, C>);
 
 /// The pointer must be to a live object of `D`, which the caller does not use again.
 impl<D, C: Kind<D>> Arg for Dying<'_, D, C> {

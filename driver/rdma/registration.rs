@@ -16,8 +16,8 @@ use kernel::{
 };
 
 use crate::{
-    bindings as c, board::BoardGroup, callback::Arg, events::Target, object::Object,
-    roce::NetdevNotifier, Device, DeviceAttr, Events, Ops,
+    bindings as c, board::BoardGroup, callback::Arg, events::Target, netdev::NetdevNotifier,
+    object::Object, Device, DeviceAttr, Events, Ops, Protocol,
 };
 
 /// What lies behind the `ib_device` of a [`Registration<D>`], which is called a *device of `D`*.
@@ -146,23 +146,40 @@ impl<D: Device> Registration<D> {
             _data: PhantomData,
         };
 
-        let attr = &this.shared().attr;
+        let attr = this.shared().attr;
+        let is_rnic = attr.protocol == Protocol::Iwarp;
         // SAFETY: The device is allocated, and no other task knows it yet.
         unsafe {
-            (*raw).node_type = c::RDMA_NODE_IB_CA as u8;
+            (*raw).node_type = if is_rnic {
+                c::RDMA_NODE_RNIC
+            } else {
+                c::RDMA_NODE_IB_CA
+            } as u8;
+            // An RNIC's TCP ports are reserved here, and not by the port mapper.
+            (*raw).iw_driver_flags = c::IW_F_NO_PORT_MAP;
             (*raw).node_guid = attr.node_guid.to_be();
             (*raw).node_desc = attr.node_desc.unwrap_or([0; 64]);
             (*raw).phys_port_cnt = attr.phys_port_cnt.into();
             (*raw).num_comp_vectors = attr.num_comp_vectors.into();
         }
         let mut ops = Ops::<D>::new();
+        if is_rnic && (ops.table.iw_connect.is_none() || ops.table.create_qp.is_none()) {
+            return Err(EINVAL);
+        }
         ops.table.device_group = this.board.as_ref().map_or(ptr::null(), BoardGroup::as_raw);
         // SAFETY: The table is for a device of `D`, by the invariant of `Ops`, and is copied.
         unsafe { c::ib_set_device_ops(raw, &ops.table) };
         this.shared().events.expect_device(attr.phys_port_cnt)?;
-        if let Some(watch) = ops.watch_netdevs.filter(|_| attr.protocol.is_roce()) {
+        if let Some(watch) = ops
+            .watch_netdevs
+            .filter(|_| attr.protocol != Protocol::InfiniBand)
+        {
             // SAFETY: `watch` is for a device of `D`, and the notifier is dropped before it.
             this.netdevs = Some(unsafe { watch(raw) }?);
+        }
+        // `ib_core` cannot query an RNIC's port without its netdev, whose driver may come later.
+        if is_rnic && !(1..=attr.phys_port_cnt).all(|port| this.has_netdev(port)) {
+            return Err(EPROBE_DEFER);
         }
         // SAFETY: The device is complete, the name has no conversion but a final `%d`, and the
         // caller keeps `dma_device` bound.
@@ -172,6 +189,14 @@ impl<D: Device> Registration<D> {
         unsafe { this.shared().events.add(Target::Device, raw, None) }?;
         this.shared().events.replay_port_events();
         Ok(this)
+    }
+
+    fn has_netdev(&self, port: u8) -> bool {
+        // SAFETY: The device is allocated, by the invariant, and the call checks the port.
+        let netdev = unsafe { c::ib_device_get_netdev(self.ib.as_ptr(), port.into()) };
+        // SAFETY: The call has returned null or a reference.
+        unsafe { c::dev_put(netdev) };
+        !netdev.is_null()
     }
 
     fn shared(&self) -> &Shared<D> {

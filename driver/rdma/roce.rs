@@ -1,15 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! RoCE ports, each of which is paired with the netdev that has its permanent MAC address.
-//!
-//! Another driver owns that netdev. `ib_core` fills the port's GID table from it, and finds
-//! neighbours through it.
+//! The GID tables of RoCE ports, which `ib_core` fills from their netdevs.
 
-use core::ptr;
+use kernel::prelude::*;
 
-use kernel::{bindings::net_device, error::to_result, prelude::*, types::Opaque};
-
-use crate::{bindings as c, callback::Return, object::Object, registration::Shared, Device, Ops};
+use crate::{bindings as c, callback::Return, registration::Shared, NetdevOps, Ops};
 
 /// An entry of a RoCE port's GID table.
 #[derive(Default)]
@@ -24,80 +19,19 @@ pub struct GidEntry {
     pub is_v1: bool,
 }
 
-/// The state of a port's netdev.
-pub struct NetdevAttr {
-    /// The netdev is running, and has a carrier.
-    pub is_up: bool,
-    /// The current MAC address.
-    pub mac: [u8; 6],
-    /// InfiniBand's code for the largest MTU whose packets fit a frame, or else for the smallest.
-    pub mtu: u8,
-}
-
-impl NetdevAttr {
-    /// # Safety
-    ///
-    /// `netdev` must be alive.
-    unsafe fn of(netdev: *mut net_device) -> Self {
-        Self {
-            // SAFETY: The netdev is alive.
-            is_up: unsafe { c::ib_get_curr_port_state(netdev) } == c::IB_PORT_ACTIVE,
-            // SAFETY: The netdev is alive, and every netdev has room for an Ethernet address.
-            mac: unsafe { *c::rdma_helper_netdev_mac(netdev, false).cast() },
-            // SAFETY: The netdev is alive.
-            mtu: unsafe { c::rdma_helper_netdev_mtu(netdev) }.max(c::IB_MTU_256) as u8,
-        }
-    }
-}
-
 /// The operations of a device whose [`Protocol`](crate::Protocol) is RoCE.
-pub trait RoceOps: Device {
-    /// Returns the permanent address of the port's netdev.
-    fn permanent_mac(&self, port: u32) -> Result<[u8; 6]>;
-
-    /// Tells the driver of each change to a port's netdev, under the RTNL lock. The driver raises
-    /// the port's events, since only it knows whether the port has a link too.
-    fn set_netdev(&self, port: u32, netdev: Option<NetdevAttr>);
-
+pub trait RoceOps: NetdevOps {
     /// Fills or empties an entry of a port's GID table.
     fn set_gid(&self, port: u32, index: u16, entry: Option<GidEntry>) -> Result;
 }
 
-/// [`Ops::watch`] for some driver.
-pub(crate) type WatchNetdevs = unsafe fn(*mut c::ib_device) -> Result<NetdevNotifier>;
-
-struct Ports {
-    device: *mut c::ib_device,
-    /// The permanent address of each port, beginning with port 1.
-    macs: KVec<[u8; 6]>,
-}
-
-/// Pairs ports with netdevs as those come and go, and unpairs them all when it is dropped.
-///
-/// # Invariants
-///
-/// The notifier is registered, and its device is allocated.
-pub(crate) struct NetdevNotifier(Pin<KBox<Object<c::notifier_block, Ports>>>);
-
-impl Drop for NetdevNotifier {
-    fn drop(&mut self) {
-        // SAFETY: The notifier is registered, by the invariant.
-        unsafe { c::unregister_netdevice_notifier(self.0.core.get()) };
-    }
-}
-
 impl<D: RoceOps> Ops<D> {
-    /// Adds [`RoceOps`]. They are not used on InfiniBand.
+    /// Adds [`RoceOps`]. They are used only on RoCE.
     pub fn roce(&mut self) -> &mut Self {
         self.table.add_gid = Some(Self::add_gid);
         self.table.del_gid = Some(Self::del_gid);
-        self.table.report_port_event = Some(Self::report_port_event);
-        self.watch_netdevs = Some(Self::watch);
-        self
+        self.netdevs()
     }
-
-    /// Without this, `ib_core` reports a port as active whenever its netdev comes up.
-    extern "C" fn report_port_event(_: *mut c::ib_device, _: *mut net_device, _event: c_ulong) {}
 
     /// # Safety
     ///
@@ -139,72 +73,5 @@ impl<D: RoceOps> Ops<D> {
                 .set_gid((*attr).port_num, (*attr).index, entry)
                 .into_raw()
         }
-    }
-
-    /// # Safety
-    ///
-    /// `device` must be a device of `D` until the result has been dropped.
-    unsafe fn watch(device: *mut c::ib_device) -> Result<NetdevNotifier> {
-        // SAFETY: `device` is a device of `D`.
-        let shared = unsafe { Shared::<D>::of(device) };
-        let mut macs = KVec::new();
-        for port in 1..=shared.attr.phys_port_cnt.into() {
-            macs.push(shared.device.permanent_mac(port)?, GFP_KERNEL)?;
-            // A port whose netdev does not exist gets no notification.
-            shared.device.set_netdev(port, None);
-        }
-        let core = Opaque::new(c::notifier_block {
-            notifier_call: Some(Self::notify),
-            ..Default::default()
-        });
-        let data = Ports { device, macs };
-        let object = KBox::pin(Object { core, data }, GFP_KERNEL)?;
-        // SAFETY: The block is pinned, and the result unregisters it before it is freed.
-        to_result(unsafe { c::register_netdevice_notifier(object.core.get()) })?;
-        // INVARIANT: The block has just been registered, and the caller keeps the device.
-        Ok(NetdevNotifier(object))
-    }
-
-    /// # Safety
-    ///
-    /// `block` must be one that [`Ops::watch`] has registered, and `info` that of a netdev's event.
-    unsafe extern "C" fn notify(
-        block: *mut c::notifier_block,
-        event: c_ulong,
-        info: *mut c_void,
-    ) -> c_int {
-        const DONE: c_int = 0;
-        // SAFETY: `watch` has put `Ports` behind the block, and they stay until it is unregistered.
-        let Ports { device, macs } = unsafe { Object::get(block) };
-        // SAFETY: `info` is that of a netdev's event.
-        let netdev = unsafe { c::netdev_notifier_info_to_dev(info.cast()) };
-        // SAFETY: The netdev is alive during its event, and has room for an Ethernet address.
-        let mac: [u8; 6] = unsafe { *c::rdma_helper_netdev_mac(netdev, true).cast() };
-        let Some((port, _)) = (1..).zip(macs).find(|(_, known)| **known == mac) else {
-            return DONE;
-        };
-        // SAFETY: The device is allocated, by the invariant of `NetdevNotifier`.
-        let current = unsafe { c::ib_device_get_netdev(*device, port) };
-        // SAFETY: The call has returned null or a reference. Only the address is used from here.
-        unsafe { c::dev_put(current) };
-        let next = match event as u32 {
-            c::NETDEV_REGISTER if current.is_null() => netdev,
-            _ if current != netdev => return DONE,
-            c::NETDEV_UNREGISTER => ptr::null_mut(),
-            c::NETDEV_UP
-            | c::NETDEV_DOWN
-            | c::NETDEV_CHANGE
-            | c::NETDEV_CHANGEMTU
-            | c::NETDEV_CHANGEADDR => netdev,
-            _ => return DONE,
-        };
-        // SAFETY: The device is allocated and has this port, and `next` is null or alive.
-        let is_set = unsafe { c::ib_device_set_netdev(*device, next, port) } == 0;
-        // SAFETY: The netdev is alive during its event.
-        let attr = (is_set && next == netdev).then(|| unsafe { NetdevAttr::of(netdev) });
-        // SAFETY: The caller of `watch` keeps this a device of `D` while the block is registered.
-        let shared = unsafe { Shared::<D>::of(*device) };
-        shared.device.set_netdev(port, attr);
-        DONE
     }
 }

@@ -18,7 +18,7 @@ use crate::{
         limits::{MAX_RENDEZVOUS_BYTES, MAX_TAGS},
         mad::{is_for_sma_or_pma, MAD_BYTES},
         pci::{DEVICE_ID, DEVICE_MEMORY_BYTES},
-        ring::{Words, WORD_BYTES},
+        ring::WORD_BYTES,
         user::{DeviceResponse, USER_ABI_VERSION},
     },
     hw::DmaMemory,
@@ -29,6 +29,7 @@ use crate::{
 const ACK_DELAY: u8 = 15;
 /// The device's clock counts nanoseconds.
 const CLOCK_KHZ: u64 = 1_000_000;
+const MAD_WORDS: usize = MAD_BYTES / WORD_BYTES;
 /// InfiniBand's code for an MTU of 4096 bytes.
 pub(crate) const MAX_MTU: u8 = 5;
 
@@ -52,9 +53,12 @@ impl Vhca<'_> {
 
     fn caps(&self) -> DeviceCaps {
         use DeviceCap::*;
-        let mut caps = BadPkeyCounter | BadQkeyCounter | PortActiveEvent | SysImageGuid;
+        let mut caps = PortActiveEvent | SysImageGuid;
         caps |= MemWindow | MemWindowType2b | MemMgtExtensions;
-        caps |= RcRnrNakGen;
+        if self.hca.is_iwarp() {
+            return caps | self.with_srqs(DeviceCaps::from(SrqResize));
+        }
+        caps |= BadPkeyCounter | BadQkeyCounter | RcRnrNakGen;
         if self.hca.has_srqs() {
             caps |= Xrc;
         }
@@ -106,7 +110,7 @@ impl rdma::Device for Vhca<'_> {
 
     fn add_ops(ops: &mut Ops<Self>) {
         ops.ucontext().pd().xrcd().ah().cq().qp().srq();
-        ops.mr().mw().dm().odp().kverbs().roce();
+        ops.mr().mw().dm().odp().kverbs().roce().iwarp();
     }
 
     fn name(&self) -> &CStr {
@@ -122,8 +126,9 @@ impl rdma::Device for Vhca<'_> {
         let identity = &info.identity;
         // The provider of a ConnectX keeps one entry of each CQ and SRQ back.
         let kept_back = u32::from(hca.is_connectx());
-        DeviceAttr {
+        let attr = DeviceAttr {
             protocol: match (info.link_layer, identity.roce) {
+                (LinkLayer::IWARP, _) => Protocol::Iwarp,
                 (LinkLayer::ETHERNET, RoceVersions::V1) => Protocol::RoceV1,
                 (LinkLayer::ETHERNET, RoceVersions::V2) => Protocol::RoceV2,
                 (LinkLayer::ETHERNET, _) => Protocol::RoceV1AndV2,
@@ -185,6 +190,22 @@ impl rdma::Device for Vhca<'_> {
             max_mcast_qp_attach: info.max_group_qps,
             max_total_mcast_qp_attach: info.max_groups.saturating_mul(info.max_group_qps),
             local_ca_ack_delay: ACK_DELAY,
+        };
+        if !hca.is_iwarp() {
+            return attr;
+        }
+        // TCP cannot make a peer wait for a page fault, and a READ's sink is one STag.
+        DeviceAttr {
+            odp: None,
+            tag_matching: TagMatchingAttr::default(),
+            max_sge_rd: 1,
+            max_pkeys: 0,
+            max_ah: 0,
+            max_mcast_grp: 0,
+            max_mcast_qp_attach: 0,
+            max_total_mcast_qp_attach: 0,
+            local_ca_ack_delay: 0,
+            ..attr
         }
     }
 
@@ -219,9 +240,13 @@ impl rdma::Device for Vhca<'_> {
         })
     }
 
-    /// On InfiniBand only the first GID is assigned.
+    /// On InfiniBand only the first GID is assigned. On iWARP that begins with the MAC address.
     fn query_gid(&self, port: u32, index: u16) -> Result<[u8; 16]> {
         match index {
+            0 if self.hca.is_iwarp() => {
+                let mac = self.port_info(port)?.mac.0;
+                Ok(core::array::from_fn(|at| mac.get(at).copied().unwrap_or(0)))
+            }
             0 => Ok(self.port_info(port)?.gid),
             _ if index < self.hca.info.gids => Ok([0; 16]),
             _ => Err(EINVAL),
@@ -251,17 +276,13 @@ impl rdma::Device for Vhca<'_> {
             return Ok(false);
         }
         let mailbox = DmaMemory::new(self.hca.function, MAD_BYTES)?;
-        let mut words: [u64; MAD_BYTES / WORD_BYTES] = zerocopy::transmute!(*mad);
-        for (index, word) in words.into_iter().enumerate() {
-            mailbox.store(index, word);
-        }
+        mailbox.write::<MAD_WORDS>(zerocopy::transmute!(*mad));
         self.hca.commands.run(&ProcessMad {
             address: mailbox.address(),
             port,
             reserved: 0,
         })?;
-        words = core::array::from_fn(|index| mailbox.load(index));
-        *mad = zerocopy::transmute!(words);
+        *mad = zerocopy::transmute!(mailbox.read::<MAD_WORDS>());
         Ok(true)
     }
 

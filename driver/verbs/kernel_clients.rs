@@ -16,6 +16,9 @@ impl rdma::AhOps for Vhca<'_> {
 
     fn create_ah(&self, attr: AhAttr, udata: Option<&Udata<'_, Self>>) -> Result<Ah> {
         udata.map_or(Ok(()), Udata::request::<()>)?;
+        if self.hca.is_iwarp() {
+            return Err(EOPNOTSUPP);
+        }
         let path = Path::from(attr);
         if !path.is_valid(self.hca.info.link_layer) {
             return Err(EINVAL);

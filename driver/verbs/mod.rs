@@ -20,21 +20,27 @@ use kernel::{
     str::CString,
     sync::{new_mutex, Arc, Mutex},
 };
-use rdma::pci::Workers;
+use rdma::{pci::Workers, Connections};
 
 pub(crate) use self::device::MAX_MTU;
 
 use crate::{
     abi::{command::PortInfo, limits::MAX_PORTS},
-    hw::Hca,
+    hw::{DmaMemory, Hca},
     odp::PageFaults,
 };
+
+/// A mailbox has room for any private data.
+pub(crate) const MAILBOX_BYTES: usize = 256;
 
 /// The device, as `ib_core` knows it.
 pub(crate) struct Vhca<'bound> {
     pub(crate) hca: Arc<Hca<'bound>>,
     pub(crate) page_faults: Arc<PageFaults<'bound>>,
     pub(crate) workers: Arc<Workers>,
+    pub(crate) connections: Connections,
+    /// The room for a CM event's private data. Its lock keeps the events in order.
+    pub(crate) cm_mailbox: Pin<KBox<Mutex<DmaMemory>>>,
     /// The format of the device's name, if it shows another card's identity.
     name: CString,
     pds: pd::Numbers,
@@ -48,11 +54,14 @@ impl<'bound> Vhca<'bound> {
     pub(crate) fn new(hca: Hca<'bound>, workers: Arc<Workers>) -> Result<Self> {
         let ports = [PortInfo::default(); MAX_PORTS as usize];
         let name = CStr::from_bytes_until_nul(&hca.info.identity.name).map_err(|_| EIO)?;
+        let mailbox = DmaMemory::new(hca.function, MAILBOX_BYTES)?;
         Ok(Self {
             name: CString::try_from_fmt(fmt!("{}%d", name.to_str().map_err(|_| EIO)?))?,
             hca: Arc::new(hca, GFP_KERNEL)?,
             page_faults: Arc::new(PageFaults::new()?, GFP_KERNEL)?,
             workers,
+            connections: Connections::new()?,
+            cm_mailbox: KBox::pin_init(new_mutex!(mailbox), GFP_KERNEL)?,
             pds: pd::Numbers::new()?,
             xrcds: pd::Numbers::new()?,
             device_memory: dm::Pool::new()?,

@@ -73,7 +73,7 @@ impl rdma::XrcdOps for Vhca<'_> {
 
     fn alloc_xrcd(&self, udata: Option<&Udata<'_, Self>>) -> Result<Xrcd> {
         rdma::no_udata_io(udata)?;
-        if !self.hca.has_srqs() {
+        if !self.hca.has_xrc() {
             return Err(EOPNOTSUPP);
         }
         self.xrcds.allocate().map(Xrcd)

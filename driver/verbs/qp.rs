@@ -18,7 +18,7 @@ use crate::{
 };
 
 pub(crate) struct Qp<'bound> {
-    number: QpNumber,
+    pub(crate) number: QpNumber,
     /// The queues are dropped before the number is freed, since their cookies derive from it.
     queues: Queues<'bound>,
     entry: IcmEntry<'bound>,
@@ -59,12 +59,16 @@ impl<'bound> Vhca<'bound> {
         init: QpInit,
         prepare: impl FnOnce(&mut CreateQp) -> Result<Queues<'bound>>,
     ) -> Result<NewQp<Qp<'bound>>> {
+        if self.hca.is_iwarp() && init.kind != QpType::Rc {
+            return Err(EOPNOTSUPP);
+        }
         let entry = match init.kind {
             QpType::Smi => IcmEntry::special_qp(&self.hca, QpNumber::special(init.port, 0)),
             QpType::Gsi => IcmEntry::special_qp(&self.hca, QpNumber::special(init.port, 1)),
             _ => IcmEntry::new(&self.hca, |hca| &hca.qps),
         }?;
         let transport = match init.kind {
+            QpType::Rc if self.hca.is_iwarp() => Transport::IWARP,
             QpType::Rc => Transport::RC,
             QpType::Uc => Transport::UC,
             QpType::Ud | QpType::Smi | QpType::Gsi => Transport::UD,
@@ -117,7 +121,7 @@ impl<'bound> rdma::QpOps for Vhca<'bound> {
         if parents.recv_cq.is_none() && init.kind != QpType::XrcInitiator {
             return Err(EINVAL);
         }
-        if init.kind == QpType::XrcInitiator && !self.hca.has_srqs() {
+        if init.kind == QpType::XrcInitiator && !self.hca.has_xrc() {
             return Err(EOPNOTSUPP);
         }
         self.new_qp(init, |command| {
@@ -210,13 +214,24 @@ impl<'bound> rdma::QpOps for Vhca<'bound> {
             alternate_timeout: change.alt_timeout.unwrap_or_default(),
             ..Default::default()
         };
-        let answer = self.hca.commands.run_if_alive(&ModifyQp {
+        let command = ModifyQp {
             qp: qp.number,
             mask,
             attributes,
-        })?;
+        };
+        // `iw_cm` and the QP's destruction would wait for ever for a connection that does not end.
+        let answer = if self.hca.is_iwarp() && state == QpState::ERROR {
+            self.hca.commands.insist(&ModifyQp {
+                mask: QpMask::NONE,
+                ..command
+            })
+        } else {
+            self.hca.commands.run_if_alive(&command)?
+        };
         // Clients of a dead device must still be able to drain their queues.
-        if answer.is_none() && !matches!(state, QpState::ERROR | QpState::RESET) {
+        let is_disconnect = self.hca.is_iwarp() && state == QpState::SQD;
+        if answer.is_none() && !(is_disconnect || matches!(state, QpState::ERROR | QpState::RESET))
+        {
             return Err(EIO);
         }
         if let Queues::Kernel(queues) = &qp.queues {

@@ -88,7 +88,7 @@ impl<'bound> rdma::SrqOps for Vhca<'bound> {
         attr: SrqAttr,
         udata: Option<&Udata<'_, Self>>,
     ) -> Result<NewSrq<Self::Srq>> {
-        if !self.hca.has_srqs() {
+        if !self.hca.has_srqs() || !(self.hca.has_xrc() || matches!(kind, SrqType::Basic)) {
             return Err(EOPNOTSUPP);
         }
         let mut request = SrqRequest::default();

@@ -11,13 +11,14 @@ use kernel::{
     },
 };
 
+use super::qp_hold::Holds;
 use crate::{
     bindings as c,
     callback::{Callback, In, Out},
     events::Target,
-    object::{destroy, kind, New, Slot},
-    CqOps, Ops, PdOps, QpAttr, QpCapacity, QpInit, QpType, Ref, SrqRef, UcontextRef, Udata,
-    XrcdRef,
+    object::{kind, Dying, New, Slot},
+    CqOps, Ops, PdOps, Protocol, QpAttr, QpCapacity, QpInit, QpType, Ref, SrqRef, UcontextRef,
+    Udata, XrcdRef,
 };
 
 /// The objects that a QP with work queues is made from.
@@ -95,7 +96,7 @@ pub trait QpOps: PdOps + CqOps {
         Err(EOPNOTSUPP)
     }
 
-    /// Sets the attributes that are present. `ib_modify_qp_is_ok` has accepted them.
+    /// Sets the attributes that are present. Except on iWARP, `ib_modify_qp_is_ok` has accepted them.
     fn modify_qp(&self, qp: &Self::Qp, change: &QpAttr, udata: Option<&Udata<'_, Self>>) -> Result;
 
     /// Returns the current attributes.
@@ -117,6 +118,8 @@ mod private {
     pub struct State {
         pub(crate) init: crate::QpInit,
         pub(super) _revoker: Option<super::Revoker>,
+        /// Only an iWARP QP can be held.
+        pub(crate) holds: Option<super::Arc<super::Holds>>,
     }
 }
 
@@ -134,7 +137,7 @@ impl<D: QpOps> Ops<D> {
             self.table.create_qp = Self::create_qp.to_c();
             self.table.modify_qp = Self::modify_qp.to_c();
             self.table.query_qp = Self::query_qp.to_c();
-            self.table.destroy_qp = destroy::<D, c::ib_qp>.to_c();
+            self.table.destroy_qp = Self::destroy_qp.to_c();
             self.table.attach_mcast = Self::attach_mcast.to_c_if(D::HAS_ATTACH_MCAST);
             self.table.detach_mcast = Self::detach_mcast.to_c_if(D::HAS_ATTACH_MCAST);
         }
@@ -149,6 +152,8 @@ impl<D: QpOps> Ops<D> {
         let device = &qp.shared().device;
         let mut init = QpInit::from_c(attr)?;
         let mut _revoker = None;
+        let is_iwarp = qp.shared().attr.protocol == Protocol::Iwarp;
+        let holds = is_iwarp.then(Holds::new).transpose()?;
         let new = if init.kind == QpType::XrcTarget {
             crate::no_udata_io(udata.as_ref())?;
             // SAFETY: `ib_core` keeps the objects that the attributes name live during the verb.
@@ -187,9 +192,22 @@ impl<D: QpOps> Ops<D> {
             QpType::Gsi => 1,
             _ => new.qpn,
         };
-        let state = private::State { init, _revoker };
+        let state = private::State {
+            init,
+            _revoker,
+            holds,
+        };
         // SAFETY: This verb returns the result, and the target is a QP.
         unsafe { qp.init_with_events(state, new.qp, Target::Qp(new.qpn), None) }
+    }
+
+    fn destroy_qp(qp: Dying<'_, D, c::ib_qp>, _: *mut c::ib_udata) -> Result {
+        let qp = &qp.0;
+        if let Some(holds) = &qp.state().holds {
+            qp.remove_from_events();
+            holds.wait(|| _ = qp.device().modify_qp(qp, &QpAttr::to_error(), None));
+        }
+        Ok(())
     }
 
     fn modify_qp(
@@ -200,7 +218,10 @@ impl<D: QpOps> Ops<D> {
     ) -> Result {
         // The driver is asked for the state, since a device can move a QP to the error state.
         let current = qp.device().query_qp(&qp)?.state;
-        let change = QpAttr::from_c(&attr, mask as u32, qp.state().init.kind, current)?;
+        // `ib_core`'s table of transitions is InfiniBand's.
+        let kind =
+            Some(qp.state().init.kind).filter(|_| qp.shared().attr.protocol != Protocol::Iwarp);
+        let change = QpAttr::from_c(&attr, mask as u32, kind, current)?;
         qp.device().modify_qp(&qp, &change, udata.as_ref())
     }
 

@@ -57,7 +57,7 @@ macro_rules! qp_attr {
 
         impl QpAttr {
             /// Returns the change that `attr` and `mask` ask of a QP in the state `current`.
-            pub(super) fn from_c(attr: &c::ib_qp_attr, mask: u32, kind: QpType, current: QpState) -> Result<Self> {
+            pub(super) fn from_c(attr: &c::ib_qp_attr, mask: u32, kind: Option<QpType>, current: QpState) -> Result<Self> {
                 let has = |bit| mask & bit != 0;
                 Ok(Self {
                     state: next_state(attr, mask, kind, current)?,
@@ -67,6 +67,18 @@ macro_rules! qp_attr {
                     alt_ah_attr: has(c::IB_QP_ALT_PATH).then(|| AhAttr::from_c(&attr.alt_ah_attr)),
                     $($field: has(c::$mask).then(|| <$type>::try_from(attr.$field)).transpose()?,)+
                 })
+            }
+
+            /// Returns the change that only moves a QP to the error state.
+            pub(super) fn to_error() -> Self {
+                Self {
+                    state: QpState(c::IB_QPS_ERR as u8),
+                    draining: false,
+                    access: None,
+                    ah_attr: None,
+                    alt_ah_attr: None,
+                    $($field: None,)+
+                }
             }
 
             pub(super) fn to_c(&self, init: &QpInit) -> c::ib_qp_attr {
@@ -109,8 +121,13 @@ qp_attr! {
     alt_timeout: u8 = IB_QP_ALT_PATH,
 }
 
-/// Checks a change against ib_core's table, and against what [`QpAttr`] can express.
-fn next_state(attr: &c::ib_qp_attr, mask: u32, kind: QpType, current: QpState) -> Result<QpState> {
+/// Checks a change against ib_core's table for `kind`, if any, and against what [`QpAttr`] can express.
+fn next_state(
+    attr: &c::ib_qp_attr,
+    mask: u32,
+    kind: Option<QpType>,
+    current: QpState,
+) -> Result<QpState> {
     let has = |bit| mask & bit != 0;
     if has(c::IB_QP_ACCESS_FLAGS) && attr.qp_access_flags as u32 & !c::IB_ACCESS_SUPPORTED != 0 {
         return Err(EOPNOTSUPP);
@@ -127,7 +144,8 @@ fn next_state(attr: &c::ib_qp_attr, mask: u32, kind: QpType, current: QpState) -
         return Err(EINVAL);
     }
     // SAFETY: Both states and the type are within the table that the function indexes with them.
-    if !unsafe { c::ib_modify_qp_is_ok(current, next, kind as u32, mask) } {
+    let is_ok = |kind| unsafe { c::ib_modify_qp_is_ok(current, next, kind as u32, mask) };
+    if !kind.is_none_or(is_ok) {
         return Err(EINVAL);
     }
     if has(c::IB_QP_RATE_LIMIT) {

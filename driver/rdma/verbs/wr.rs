@@ -58,6 +58,8 @@ pub enum Operation<'a, Ah, Mr> {
     SendWithInvalidate(u32),
     RdmaWrite(Remote),
     RdmaRead(Remote),
+    /// An RDMA READ, after which the MR of its first SGE is invalidated.
+    RdmaReadWithInvalidate(Remote),
     CompareSwap {
         at: Remote,
         compare: u64,
@@ -208,11 +210,17 @@ unsafe fn operation<'a, D: KverbsOps + 'a>(
         }
         c::IB_WR_SEND | c::IB_WR_SEND_WITH_IMM => Operation::Send(None),
         c::IB_WR_SEND_WITH_INV => Operation::SendWithInvalidate(invalidate_rkey),
-        c::IB_WR_RDMA_WRITE | c::IB_WR_RDMA_WRITE_WITH_IMM | c::IB_WR_RDMA_READ => {
+        c::IB_WR_RDMA_WRITE
+        | c::IB_WR_RDMA_WRITE_WITH_IMM
+        | c::IB_WR_RDMA_READ
+        | c::IB_WR_RDMA_READ_WITH_INV => {
             // SAFETY: A WR with one of these opcodes is part of an `ib_rdma_wr`.
             let rdma = unsafe { whole.cast::<c::ib_rdma_wr>().read_unaligned() };
             match wr.opcode {
                 c::IB_WR_RDMA_READ => Operation::RdmaRead(remote(rdma.remote_addr, rdma.rkey)),
+                c::IB_WR_RDMA_READ_WITH_INV => {
+                    Operation::RdmaReadWithInvalidate(remote(rdma.remote_addr, rdma.rkey))
+                }
                 _ => Operation::RdmaWrite(remote(rdma.remote_addr, rdma.rkey)),
             }
         }
