@@ -44,6 +44,9 @@ impl Change<'_> {
         if errno == Errno::IO {
             return None;
         }
+        if device.is_iwarp() {
+            return self.explain_on_iwarp(device);
+        }
         self.explain_mask()
             .or_else(|| self.explain_paths(device, errno))
             .or_else(|| self.explain_values(device, errno))
@@ -51,6 +54,22 @@ impl Change<'_> {
 
     fn has(&self, bit: u32) -> bool {
         self.mask & bit != 0
+    }
+
+    fn explain_on_iwarp(&self, device: Device<'_>) -> Option<String> {
+        let port = || {
+            self.has(c::IBV_QP_PORT)
+                .then(|| address::port(device, "port_num", self.new.port_num))?
+        };
+        port().or_else(|| match self.states() {
+            [c::IBV_QPS_RTS | c::IBV_QPS_ERR, c::IBV_QPS_INIT | c::IBV_QPS_RTR] => {
+                Some("an iWARP QP that has been connected must go to RESET first".into())
+            }
+            [_, c::IBV_QPS_RTS] | [_, c::IBV_QPS_RTR] => Some(
+                "iWARP connects only through rdma_cm, and not by LIDs, GIDs and QP numbers as InfiniBand can; perftest needs -R".into(),
+            ),
+            _ => None,
+        })
     }
 
     fn explain_mask(&self) -> Option<String> {

@@ -27,6 +27,10 @@ pub(crate) fn send(qp: Option<&UserQp>, flaw: Flaw, wr: &BadWr) -> Option<String
         Flaw::Queue(PostError::BadState) if !qp.may_send => {
             "the QP's SRQ matches tags, so only the device sends on it".into()
         }
+        Flaw::Queue(PostError::BadState) if qp.transport == Transport::IWARP => {
+            "the QP is not connected, and on iWARP only rdma_connect and rdma_accept move it to RTS"
+                .into()
+        }
         Flaw::Queue(PostError::BadState) => {
             let now = qp.send.with(|send| send.queue.state());
             format!(
@@ -58,7 +62,7 @@ pub(crate) fn send(qp: Option<&UserQp>, flaw: Flaw, wr: &BadWr) -> Option<String
             format!(
                 "opcode is {}, and {} allows only {}",
                 opcode(),
-                qp.transport.name().unwrap_or_default(),
+                qp.transport.name().unwrap_or_default().replace("IWARP", "iWARP"),
                 allowed.map(|known| known.1).collect::<Vec<_>>().join(", ")
             )
         }

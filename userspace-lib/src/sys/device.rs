@@ -51,6 +51,11 @@ impl Device<'_> {
         Some(gid_bytes(gid)).filter(|bytes| status == 0 && *bytes != [0; 16])
     }
 
+    pub(crate) fn is_iwarp(self) -> bool {
+        // SAFETY: The context is open and so has its device, whose transport never changes.
+        unsafe { (*(*self.0).device).transport_type == c::IBV_TRANSPORT_IWARP }
+    }
+
     pub(crate) fn completion_vectors(self) -> u32 {
         // SAFETY: The context is open, and this field never changes.
         unsafe { (*self.0).num_comp_vectors as u32 }

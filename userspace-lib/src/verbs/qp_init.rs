@@ -25,6 +25,11 @@ use crate::{
 pub(super) fn transport(verb: &Verb<'_>, attr: &c::ibv_qp_init_attr_ex) -> Outcome<Transport> {
     let qp_type = || name(QP_TYPES, attr.qp_type);
     let transport = match attr.qp_type {
+        c::IBV_QPT_RC if verb.device.is_iwarp() => Transport::IWARP,
+        _ if verb.device.is_iwarp() => {
+            let cause = format!("qp_type is {}, and iWARP has only IBV_QPT_RC", qp_type());
+            return Err(Errno::UNSUPPORTED.because(cause));
+        }
         c::IBV_QPT_RC => Transport::RC,
         c::IBV_QPT_UC => Transport::UC,
         c::IBV_QPT_UD => Transport::UD,
@@ -57,7 +62,7 @@ pub(super) fn transport(verb: &Verb<'_>, attr: &c::ibv_qp_init_attr_ex) -> Outco
         UNSUPPORTED,
         "send_ops_flags has {}, which the device lacks for {}",
         bits(SEND_OPS, lacking),
-        qp_type()
+        if transport == Transport::IWARP { "iWARP".into() } else { qp_type() }
     );
     Ok(transport)
 }
