@@ -108,12 +108,22 @@ impl DevicePlan {
         let mut topology = topology::load(fabric, nodes)?;
         topology.dispersion = options.dispersion;
         topology.pace = fabric.pace;
-        let is_roce = options.link_layer() == LinkLayer::ETHERNET;
-        if fabric.pace.is_some() && (is_roce || !topology.hosts().is_empty()) {
+        let is_ethernet = options.link_layer().is_ethernet();
+        if fabric.pace.is_some() && (is_ethernet || !topology.hosts().is_empty()) {
             bail!(BadOption("--pace is for an InfiniBand fabric on one host".into()));
         }
-        if is_roce && topology.is_routed() {
-            bail!(BadOption("the topology's routers are for InfiniBand, not RoCE".into()));
+        let foreign = [
+            ("--dispersion", options.dispersion.is_some()),
+            ("--identity", options.identity.is_some()),
+            ("--max-ack-timeout", options.max_ack_timeout.is_some()),
+        ];
+        if let Some((option, _)) = foreign.iter().find(|option| option.1)
+            && options.link_layer() == LinkLayer::IWARP
+        {
+            bail!(BadOption(format!("{option} is for InfiniBand and RoCE, not iWARP")));
+        }
+        if is_ethernet && topology.is_routed() {
+            bail!(BadOption("the topology's routers are for InfiniBand, not Ethernet".into()));
         }
         if fabric.topology.is_none() {
             topology.set_links(options.port_link()?.reported());

@@ -3,18 +3,31 @@
 
 ipoib=/sys/class/net/ib$((VHCA_PORT - 1))
 
+# Loads the module in the file $1, after those that it needs.
+insert_module() {
+    local needed
+    IFS=, read -r -a needed <<<"$(modinfo -F depends "$1")"
+    ((${#needed[@]} == 0)) || modprobe --all "${needed[@]}"
+    busybox insmod "$1"
+}
+
 load_driver() {
-    local needed devices
+    local devices
     if [[ $VHCA_DRIVER == rxe ]]; then
         modprobe rdma_rxe && rdma link add rxe0 type rxe netdev roce0
         return
+    elif [[ $VHCA_DRIVER == siw ]]; then
+        # The kernel of --kernel must have its own.
+        if [[ -e /opt/vhca/siw.ko ]]; then insert_module /opt/vhca/siw.ko; else modprobe siw; fi &&
+            rdma link add siw0 type siw netdev iwarp0
+        return
     elif [[ $VHCA_DRIVER == own ]]; then
-        IFS=, read -r -a needed <<<"$(modinfo -F depends /opt/vhca/vhca.ko)"
-        ((${#needed[@]} == 0)) || modprobe --all "${needed[@]}"
+        insert_module /opt/vhca/vhca.ko
+        return
     fi
     busybox insmod /opt/vhca/vhca.ko
     devices=(/sys/class/infiniband/*_0)
-    if [[ $VHCA_DRIVER == vhca && ! -e ${devices[0]} ]]; then
+    if [[ ! -e ${devices[0]} ]]; then
         echo "vhca: the driver did not bring up the device"
         return 1
     fi

@@ -6,7 +6,7 @@ export PATH=/usr/sbin:/usr/bin
 
 # shellcheck source=qemu-config/guest/driver.sh
 . /opt/vhca/driver.sh
-if [[ $VHCA_LINK == roce ]]; then
+if [[ $VHCA_LINK != ib ]]; then
     # ib_core then finds every address at once, so the GID table is whole and always in one order.
     for setting in /proc/sys/net/ipv6/conf/eth*/accept_dad; do echo 0 >"$setting"; done
     configure_network ethernet
@@ -16,7 +16,7 @@ load_driver
 ulimit -l unlimited -n 65536
 # opensm waits for much of the time, so the rest of the boot goes on beside it.
 start_opensm
-[[ $VHCA_LINK == roce ]] || configure_network ethernet
+[[ $VHCA_LINK != ib ]] || configure_network ethernet
 
 IFS= read -r -d '' workdir </opt/vhca/workdir
 [[ ! -e /opt/vhca/provider ]] || /opt/vhca/own-root/mount

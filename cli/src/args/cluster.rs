@@ -55,7 +55,7 @@ pub(crate) struct FabricOptions {
     /// Which of the topology's hosts this is [default: the one whose address is this machine's]
     #[arg(long, value_name = "NAME", requires = "topology")]
     pub(crate) host: Option<String>,
-    /// Join the Ethernet to this TAP device of the host's. Implies --link roce
+    /// Join the Ethernet to this TAP device of the host's. Makes roce the default --link
     #[arg(long, value_name = "TAP")]
     pub(crate) uplink: Option<String>,
     /// The hosts' key file, in place of the user's.
@@ -69,6 +69,20 @@ pub(crate) enum Link {
     Ib,
     /// RoCEv2, on Ethernet
     Roce,
+    /// iWARP, on TCP on Ethernet
+    Iwarp,
+}
+
+impl Link {
+    pub(crate) const ON_ETHERNET: &[Self] = &[Self::Roce, Self::Iwarp];
+
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Ib => "ib",
+            Self::Roce => "roce",
+            Self::Iwarp => "iwarp",
+        }
+    }
 }
 
 #[derive(Args, Clone)]
@@ -129,15 +143,18 @@ pub(crate) struct ClusterOptions {
     /// Give these nodes stock Soft-RoCE, as rxe0, in place of the HCA. Implies --link roce
     #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = parse_listed_node)]
     pub(crate) rxe_nodes: Vec<u8>,
+    /// Give these nodes Linux's siw, as siw0, in place of the HCA. Implies --link iwarp
+    #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = parse_listed_node, conflicts_with = "rxe_nodes")]
+    pub(crate) siw_nodes: Vec<u8>,
     /// Plug the nodes into a vfio-user server of yours, in place of vhca's device: a socket for each HCA
     #[arg(
         long,
         value_name = "SOCKET,...",
         value_delimiter = ',',
-        conflicts_with_all = ["rxe_nodes", "link", "uplink", "host", "pace", "dispersion", "stats", "profile", "identity", "context_cache", "max_ack_timeout", "threads", "explain", "capture", "trace", "fault", "strict", "check", "check_ignore", "check_json", "adversarial"]
+        conflicts_with_all = ["rxe_nodes", "siw_nodes", "link", "uplink", "host", "pace", "dispersion", "stats", "profile", "identity", "context_cache", "max_ack_timeout", "threads", "explain", "capture", "trace", "fault", "strict", "check", "check_ignore", "check_json", "adversarial"]
     )]
     pub(crate) server: Vec<PathBuf>,
-    /// Who manages the subnet; with --driver, with --server or on RoCE the default is none
+    /// Who manages the subnet; with --driver, with --server or on Ethernet the default is none
     #[arg(
         long,
         default_value = "opensm",
@@ -145,6 +162,8 @@ pub(crate) struct ClusterOptions {
             ("driver", ArgPredicate::IsPresent, "none"),
             ("server", ArgPredicate::IsPresent, "none"),
             ("link", "roce".into(), "none"),
+            ("link", "iwarp".into(), "none"),
+            ("siw_nodes", ArgPredicate::IsPresent, "none"),
             ("rxe_nodes", ArgPredicate::IsPresent, "none"),
             ("uplink", ArgPredicate::IsPresent, "none"),
         ])
@@ -194,23 +213,31 @@ pub(crate) enum SubnetManager {
 
 impl DeviceOptions {
     pub(crate) fn link_layer(&self) -> LinkLayer {
-        if self.link == Some(Link::Roce) { LinkLayer::ETHERNET } else { LinkLayer::INFINIBAND }
+        match self.link {
+            None | Some(Link::Ib) => LinkLayer::INFINIBAND,
+            Some(Link::Roce) => LinkLayer::ETHERNET,
+            Some(Link::Iwarp) => LinkLayer::IWARP,
+        }
     }
 
-    /// Chooses RoCE if one of the `implying` options has been given.
+    /// Chooses the link. `implying` has options, whether each is given, and the links that it is for.
     pub(crate) fn settle_link(
         &mut self,
         sm: SubnetManager,
-        implying: [(&str, bool); 2],
+        implying: &[(&str, bool, &[Link])],
     ) -> Result<(), BadOption> {
-        if let Some((option, _)) = implying.iter().find(|option| option.1)
-            && self.link.replace(Link::Roce) == Some(Link::Ib)
-        {
-            return Err(BadOption(format!("{option} is for --link roce, not ib")));
+        for &(option, _, links) in implying.iter().filter(|option| option.1) {
+            self.link = self.link.or(links.first().copied());
+            if let Some(link) = self.link.filter(|link| !links.contains(link)) {
+                let names: Vec<_> = links.iter().map(|link| link.name()).collect();
+                let (names, link) = (names.join(" or "), link.name());
+                return Err(BadOption(format!("{option} is for --link {names}, not {link}")));
+            }
         }
-        if self.link == Some(Link::Roce) && sm != SubnetManager::None {
+        if self.link_layer().is_ethernet() && sm != SubnetManager::None {
+            let name = if self.link == Some(Link::Iwarp) { "iWARP" } else { "RoCE" };
             return Err(BadOption(format!(
-                "--sm {} is for InfiniBand: RoCE has no subnet manager",
+                "--sm {} is for InfiniBand: {name} has no subnet manager",
                 sm.name()
             )));
         }

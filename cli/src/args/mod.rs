@@ -301,7 +301,7 @@ pub(crate) struct ServeOptions {
     /// A vfio-user socket to create, one for each HCA
     #[arg(long, required_unless_present = "topology", num_args = 1.., value_name = "PATH")]
     pub(crate) socket: Vec<PathBuf>,
-    /// A socket to create for QEMU's `stream` network devices. Implies --link roce
+    /// A socket to create for QEMU's `stream` network devices. Makes roce the default --link
     #[arg(long, value_name = "PATH")]
     pub(crate) ethernet: Option<PathBuf>,
     /// The guest's RAM in the printed arguments, such as 512M or 4G

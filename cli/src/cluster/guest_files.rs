@@ -33,8 +33,11 @@ const OWN_WORKDIR: &str = "/work";
 pub(super) fn write(plan: &Plan, folder: &RunFolder, command: &[OsString]) -> Result<()> {
     let guest = folder.path().join(GUEST_FOLDER);
     assets::unpack("qemu-config/guest", &guest)?;
-    let Installation { root, driver, provider, interface, sources, .. } = &plan.installation;
+    let Installation { root, driver, provider, siw, interface, sources, .. } = &plan.installation;
     write_components(interface, &guest, driver, provider)?;
+    if let Some(siw) = siw.as_ref().filter(|_| !plan.options.siw_nodes.is_empty()) {
+        install(&guest.join("siw.ko"), &siw.stripped)?;
+    }
     fs::write(folder.path().join(debugger::SYMBOLS), &driver.with_symbols)?;
     // The root's server puts the static busybox here, for the scripts that run in any root.
     install(&guest.join("busybox"), b"")?;
@@ -85,7 +88,7 @@ pub(super) fn write(plan: &Plan, folder: &RunFolder, command: &[OsString]) -> Re
     }
     // Any host of the fabric may have an uplink, and a login needs no password.
     if plan.options.fabric.uplink.is_some()
-        || (plan.is_roce() && !plan.device.topology.hosts().is_empty())
+        || (plan.is_ethernet() && !plan.device.topology.hosts().is_empty())
     {
         let mut config =
             fs::File::options().append(true).open(guest.join("etc/ssh/sshd_config"))?;
@@ -114,10 +117,11 @@ pub(super) fn settings(node: u8) -> String {
 fn variables(plan: &Plan, node: u8) -> String {
     let driver = match plan.options.guest.driver {
         _ if plan.options.rxe_nodes.contains(&node) => "rxe",
+        _ if plan.options.siw_nodes.contains(&node) => "siw",
         Some(_) => "own",
         None => "vhca",
     };
-    let link = if plan.is_roce() { "roce" } else { "ib" };
+    let link = plan.link().name();
     let sm = plan.options.sm.name();
     let subnet = opensm::variables(&plan.options, &plan.device.topology, node);
     format!("export VHCA_DRIVER={driver} VHCA_LINK={link} VHCA_NODE={node} VHCA_SM={sm} {subnet}\n")

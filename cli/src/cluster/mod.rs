@@ -83,7 +83,7 @@ impl Cluster {
         }
         device.server.serve_kicks(folder.listen("kicks")?)?;
         device.server.serve_ethernet(Lan::Management, folder.listen(network::MANAGEMENT)?)?;
-        if plan.is_roce() {
+        if plan.is_ethernet() {
             device.server.serve_ethernet(Lan::Data, folder.listen(network::DATA)?)?;
         }
         let mut cluster = Self {

@@ -2,7 +2,7 @@
 //!
 //! `eth0` leads to QEMU's user-mode stack, through which the host reaches a node's ssh server.
 //! `eth1` is the management network, for ssh and TCP between nodes. The two are apart because the
-//! user-mode stack resets every TCP connection that it overhears. On RoCE each port has a netdev too.
+//! user-mode stack resets every TCP connection that it overhears. On Ethernet each port has a netdev too.
 //! The netdevs and `eth1` are on the fabric's switches, by way of Unix sockets.
 
 use std::collections::BTreeSet;
@@ -10,13 +10,15 @@ use std::collections::BTreeSet;
 use vhca_abi::ids::Mac;
 
 use super::Plan;
-use crate::args::{ClusterOptions, SSH_PORT};
+use crate::args::{ClusterOptions, Link, SSH_PORT};
 
 /// The switches' sockets.
 pub(super) const MANAGEMENT: &str = "management";
 pub(super) const DATA: &str = "ethernet";
-/// A netdev's frames have room for the largest path MTU, with every header.
-const NETDEV_MTU: u32 = 4200;
+/// A netdev's frames have room for RoCE's largest path MTU, with every header.
+const ROCE_MTU: u32 = 4200;
+/// iWARP's netdevs have the usual jumbo frames.
+const IWARP_MTU: u32 = 9000;
 /// The addresses that QEMU's user-mode stack expects.
 const GUEST: &str = "10.0.2.15";
 const GATEWAY: &str = "10.0.2.2";
@@ -28,7 +30,7 @@ fn address(node: u8) -> String {
     format!("10.0.3.{}", 100 + u32::from(node))
 }
 
-/// The address of `ib0`, or on RoCE of the first port's netdev.
+/// The address of `ib0`, or on Ethernet of the first port's netdev.
 fn rdma_address(node: u8) -> String {
     format!("10.0.4.{}", 100 + u32::from(node))
 }
@@ -66,18 +68,21 @@ pub(super) fn qemu_arguments(plan: &Plan, node: u8) -> Vec<String> {
 }
 
 pub(super) fn netdevs(plan: &Plan, node: u8) -> impl Iterator<Item = (usize, Mac)> {
-    plan.device.topology.macs_of(node).enumerate().filter(|_| plan.is_roce())
+    plan.device.topology.macs_of(node).enumerate().filter(|_| plan.is_ethernet())
 }
 
 /// The lines of shell that bring up a node's Ethernet interfaces.
 pub(super) fn ethernet_commands(plan: &Plan, node: u8) -> String {
     let mut commands = String::from("ip link set lo up\n");
     let mut links = vec![("eth0", GUEST.into()), ("eth1", address(node))];
+    let name = plan.link().name();
+    let mtu = if plan.link() == Link::Iwarp { IWARP_MTU } else { ROCE_MTU };
     for (index, _) in netdevs(plan, node) {
-        commands += &format!("ip link set eth{} name roce{index}\n", links.len() + index);
-        commands += &format!("ip link set roce{index} mtu {NETDEV_MTU} up\n");
+        commands += &format!("ip link set eth{} name {name}{index}\n", links.len() + index);
+        commands += &format!("ip link set {name}{index} mtu {mtu} up\n");
     }
-    links.extend(plan.is_roce().then(|| ("roce0", rdma_address(node))));
+    let first = format!("{name}0");
+    links.extend(plan.is_ethernet().then(|| (first.as_str(), rdma_address(node))));
     commands.extend(links.iter().map(|(link, address)| link_commands(link, address)));
     if plan.options.host_network {
         commands += &format!("ip route add default via {GATEWAY}\n");

@@ -61,10 +61,11 @@ impl Plan {
         install: impl FnOnce(&GuestOptions) -> Result<Installation>,
     ) -> Result<Self> {
         let implying = [
-            ("--rxe-nodes", !options.rxe_nodes.is_empty()),
-            ("--uplink", options.fabric.uplink.is_some()),
+            ("--rxe-nodes", !options.rxe_nodes.is_empty(), &[Link::Roce][..]),
+            ("--siw-nodes", !options.siw_nodes.is_empty(), &[Link::Iwarp]),
+            ("--uplink", options.fabric.uplink.is_some(), Link::ON_ETHERNET),
         ];
-        options.machine.device.settle_link(options.sm, implying)?;
+        options.machine.device.settle_link(options.sm, &implying)?;
         options.timeout.into_iter().for_each(limit_write_timeout);
         let mut device =
             DevicePlan::new(&options.machine.device, &options.fabric, options.nodes.into())?;
@@ -73,13 +74,17 @@ impl Plan {
         }
         let opensm_files = opensm::files(&options, &device.topology)?;
         options.nodes = device.topology.nodes();
-        if let Some(node) = options.rxe_nodes.iter().find(|&&node| node >= options.nodes) {
+        let (option, foreign_nodes) = match &options.siw_nodes[..] {
+            [] => ("--rxe-nodes", &options.rxe_nodes[..]),
+            nodes => ("--siw-nodes", nodes),
+        };
+        if let Some(node) = foreign_nodes.iter().find(|&&node| node >= options.nodes) {
             let last = options.nodes - 1;
             bail!(BadOption(format!(
-                "--rxe-nodes: there is no node{node}, since the last is node{last}; see --nodes"
+                "{option}: there is no node{node}, since the last is node{last}; see --nodes"
             )));
         }
-        device.topology.set_foreign_nodes(&options.rxe_nodes);
+        device.topology.set_foreign_nodes(foreign_nodes);
         check_server(&options.server, device.topology.local_hcas().count())?;
         let listeners = forwards::bind(&options.forward, &device.topology)?;
         let accel = Accel::choose(options.machine.accel)?;
@@ -109,8 +114,12 @@ impl Plan {
         Self { is_kept: true, ..self }
     }
 
-    pub(super) fn is_roce(&self) -> bool {
-        self.options.machine.device.link == Some(Link::Roce)
+    pub(super) fn link(&self) -> Link {
+        self.options.machine.device.link.unwrap_or(Link::Ib)
+    }
+
+    pub(super) fn is_ethernet(&self) -> bool {
+        self.link() != Link::Ib
     }
 }
 

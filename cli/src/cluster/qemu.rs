@@ -126,7 +126,7 @@ fn lines(plan: &Plan, sections: &[&str]) -> Result<Vec<String>> {
 /// The modules that a guest loads before the driver. Each must be in `boot_modules` of `debian.toml`.
 fn first_modules(plan: &Plan) -> String {
     let more = match plan.options.sm {
-        SubnetManager::None if plan.is_roce() => ",rdma_ucm",
+        SubnetManager::None if plan.is_ethernet() => ",rdma_ucm",
         SubnetManager::None => "",
         SubnetManager::Opensm | SubnetManager::Manual => ",ib_umad,rdma_ucm,ib_ipoib",
     };

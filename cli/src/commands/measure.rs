@@ -17,6 +17,7 @@ pub(super) fn plain_cluster(machine: DeviceAndAccel) -> ClusterOptions {
         nodes: 1,
         fabric: FabricOptions::default(),
         rxe_nodes: Vec::new(),
+        siw_nodes: Vec::new(),
         server: Vec::new(),
         sm: SubnetManager::None,
         opensm_conf: None,

@@ -2,14 +2,14 @@
 
 use std::{ffi::OsString, path::PathBuf};
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 
 use super::{advice::Adviser, measure::plain_cluster, perftest};
 use crate::{
-    args::{ClusterOptions, DeviceAndAccel, ProjectOptions},
+    args::{ClusterOptions, DeviceAndAccel, Link, ProjectOptions},
     cache::Cache,
     cluster::{Cluster, Plan, Shares},
-    exit::Reported,
+    exit::{BadOption, Reported},
     files,
     host::{namespaces::why_no_namespaces, resources},
     named::ClusterFile,
@@ -35,6 +35,11 @@ pub(super) fn run(
     options.machine.device.probes.diagnosis.check_spelling(command)?;
     let _claim = named.as_ref().map(ClusterFile::claim).transpose()?;
     command.first().into_iter().for_each(|program| files::protect(program.as_ref()));
+    let is_iwarp =
+        options.machine.device.link == Some(Link::Iwarp) || !options.siw_nodes.is_empty();
+    if is_iwarp && advise.is_some() {
+        bail!(BadOption("--advise is for InfiniBand and RoCE: the timing model has no TCP".into()));
+    }
     let adviser =
         advise.map(|cards| Adviser::new(&options.machine.device, cards, command)).transpose()?;
     let hint = perftest::hint(&options.machine.device.config()?.identity, command);

@@ -30,7 +30,7 @@ pub(crate) fn capture(server: &Server, output: Output, link_layer: LinkLayer) ->
     let mut sink = Capture {
         file: PcapNgWriter::new(begin(output)?)?,
         ports: HashMap::new(),
-        is_ethernet: link_layer == LinkLayer::ETHERNET,
+        is_ethernet: link_layer.is_ethernet(),
     };
     // Wireshark refuses a file with no interface.
     sink.interface(format!("{}:1", server.stats().hcas.first().map_or("", |hca| &hca.name)))?;

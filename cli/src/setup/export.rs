@@ -84,7 +84,8 @@ impl Setup<'_> {
         let mut job = Job::start(&stage.cache, "export", "choosing the files to export")?;
         debian::remove_tools(&mut job, &self.versions()?)?;
         let stamps = STEPS.map(Step::stamp);
-        let products = [Step::Driver, Step::Provider].map(|step| self.product_name(step));
+        let products =
+            [Step::Driver, Step::Provider, Step::Siw].map(|step| self.product_name(step));
         let products: Vec<_> = products.into_iter().chain(self.own_providers()).collect();
         let mut entries = Vec::new();
         let extras = Some(EXTRAS_STAMP).filter(|name| stage.cache.path(name).exists());

@@ -13,6 +13,7 @@ mod own_kernel;
 mod own_root;
 mod rdma_core;
 mod scratch;
+mod siw;
 mod sources;
 mod stage;
 mod steps;
@@ -60,6 +61,8 @@ pub(crate) struct Installation {
     pub(crate) boot: PathBuf,
     pub(crate) driver: Built,
     pub(crate) provider: Built,
+    /// Linux's siw, unless the kernel is the user's and so must have its own.
+    pub(crate) siw: Option<Built>,
     pub(crate) interface: Interface,
     /// The folder for checkpoints of that kernel, and a digest of all that they depend on.
     pub(crate) checkpoints: PathBuf,
@@ -121,7 +124,7 @@ impl<'a> Setup<'a> {
     pub(crate) fn next_archive(&self) -> Option<OsString> {
         let pending = self.pending(Goal::Run);
         // A set-up that has the tools builds a new driver itself, and so keeps the user's packages.
-        let can_build = pending.iter().all(|step| matches!(step, Step::Driver | Step::Provider));
+        let can_build = pending.iter().all(|step| step.product().is_some());
         let has_mirror = self.mirror().ok() != Some(Mirror::DEBIAN);
         import::default_archive(has_mirror).filter(|_| !can_build)
     }
@@ -187,6 +190,7 @@ impl<'a> Setup<'a> {
             driver.as_ref().map_or_else(|| kernel.require_rust(&rustc), |_| Ok(()))?;
             let _alone = self.cache.lock(Claim::SetUp)?;
             installation.boot = kernel.boot_folder(self.cache)?;
+            installation.siw = None;
         }
         let sources = Sources { checkout: None, driver: driver.clone() };
         installation.driver =
@@ -204,6 +208,7 @@ impl<'a> Setup<'a> {
             digest: assets::digest(&[], &format!("{:?} {versions}", self.key(Step::Boot))),
             driver: self.read_product(Step::Driver)?,
             provider: self.read_product(Step::Provider)?,
+            siw: Some(self.read_product(Step::Siw)?),
             interface: Interface::stock(self.cache)?,
             sources: Mirror::choose(self.cache, None)?.sources(self.cache, "arch=amd64")?,
             _in_use: in_use,

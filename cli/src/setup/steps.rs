@@ -14,7 +14,7 @@ use super::{
     components::{Component, DRIVER, PROVIDER},
     debian::{self, Config, EXTRAS_STAMP, Versions},
     job::Job,
-    rdma_core,
+    rdma_core, siw,
     stage::{self, Stage},
     toolchain,
 };
@@ -34,6 +34,7 @@ pub(crate) enum Step {
     Kernel,
     Driver,
     Provider,
+    Siw,
 }
 
 /// What a command needs of the set-up.
@@ -48,7 +49,7 @@ pub(crate) enum Goal {
 }
 
 impl Step {
-    pub(crate) const ALL: [Self; 8] = [
+    pub(crate) const ALL: [Self; 9] = [
         Self::Root,
         Self::Packages,
         Self::Boot,
@@ -57,6 +58,7 @@ impl Step {
         Self::Kernel,
         Self::Driver,
         Self::Provider,
+        Self::Siw,
     ];
 
     pub(crate) fn name(self) -> &'static str {
@@ -78,6 +80,7 @@ impl Step {
             Self::Kernel => ("kernel", "building the kernel's Rust crates", 200),
             Self::Driver => ("driver", "building the driver", 50),
             Self::Provider => ("provider", "building the provider", 50),
+            Self::Siw => ("siw", "building Linux's siw", 20),
         }
     }
 
@@ -96,6 +99,12 @@ impl Step {
         matches!(self, Self::Root | Self::Packages | Self::Boot | Self::Tools)
     }
 
+    /// The file that the step builds, if it is kept under a digest.
+    pub(super) fn product(self) -> Option<&'static str> {
+        let of_component = self.component().map(|component| component.product);
+        of_component.or((self == Self::Siw).then_some(siw::PRODUCT))
+    }
+
     fn component(self) -> Option<&'static Component> {
         match self {
             Self::Driver => Some(&DRIVER),
@@ -109,7 +118,7 @@ impl Setup<'_> {
     /// What a step noted when it finished, if it is up to date.
     pub(crate) fn record(&self, step: Step) -> Option<String> {
         let key = self.key(step)?;
-        if step.component().is_some() {
+        if step.product().is_some() {
             return self.cache.path(&self.product_name(step)).exists().then_some(key);
         }
         self.stamp_of(step).filter(|(old_key, _)| *old_key == key).map(|(_, record)| record)
@@ -152,6 +161,7 @@ impl Setup<'_> {
             }
             Step::Kernel => digest(&[toolchain::SCRIPT], &["rustc", "bindgen"]),
             Step::Driver => digest(DRIVER.sources, &["rustc", "bindgen"]),
+            Step::Siw => digest(&[], &[]),
             Step::Provider => digest(PROVIDER.sources, &["rustc", "bindgen", "rdma-core"]),
         }
     }
@@ -160,7 +170,7 @@ impl Setup<'_> {
     pub(crate) fn pending(&self, goal: Goal) -> Vec<Step> {
         let mut steps = Vec::from(Step::ALL);
         steps.retain(|&step| self.record(step).is_none());
-        let builds = goal == Goal::Build || steps.iter().any(|step| step.component().is_some());
+        let builds = goal == Goal::Build || steps.iter().any(|step| step.product().is_some());
         steps.retain(|step| match step {
             Step::Root => true,
             _ if goal == Goal::Apt => false,
@@ -250,13 +260,16 @@ impl Setup<'_> {
                 versions.kernel
             }
             Step::Kernel => toolchain::build_kernel_crates(&mut job, &self.versions()?)?,
-            Step::Driver | Step::Provider => String::new(),
+            Step::Driver | Step::Provider | Step::Siw => String::new(),
         };
-        match step.component() {
-            Some(component) => {
-                let built = self.make(&mut job, component, &Recipe::default())?;
-                self.keep(&self.product_name(step), &built.stripped)
-                    .with_context(|| format!("cannot write {} to the cache", component.product))?;
+        match step.product() {
+            Some(product) => {
+                let bytes = match step.component() {
+                    Some(component) => self.make(&mut job, component, &Recipe::default())?.stripped,
+                    None => siw::build(&mut job, &self.versions()?)?,
+                };
+                self.keep(&self.product_name(step), &bytes)
+                    .with_context(|| format!("cannot write {product} to the cache"))?;
             }
             None => stage.write(
                 &step.stamp(),
@@ -281,9 +294,9 @@ impl Setup<'_> {
         Ok(Built { stripped, with_symbols: Vec::new() })
     }
 
-    /// Where in the cache the file is that the step `Driver` or `Provider` builds.
+    /// Where in the cache the file is that the step `Driver`, `Provider` or `Siw` builds.
     pub(super) fn product_name(&self, step: Step) -> String {
-        let product = step.component().map_or("", |component| component.product);
+        let product = step.product().unwrap_or_default();
         format!("built/{}-{product}", self.key(step).unwrap_or_default())
     }
 }

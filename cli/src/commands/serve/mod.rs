@@ -11,11 +11,10 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 use rustix::fs::Mode;
-use vhca_abi::command::LinkLayer;
 use vhca_fabric::{Lan, Phase};
 
 use crate::{
-    args::ServeOptions,
+    args::{Link, ServeOptions},
     device::DevicePlan,
     exit::BadOption,
     named::ClusterFile,
@@ -29,7 +28,8 @@ pub(super) fn run(named: Option<ClusterFile>, mut options: ServeOptions) -> Resu
     let _claim = named.as_ref().map(ClusterFile::claim).transpose()?;
     let implying =
         [("--ethernet", options.ethernet.is_some()), ("--uplink", options.fabric.uplink.is_some())];
-    options.device.settle_link(options.sm, implying)?;
+    let implying = implying.map(|(option, is_given)| (option, is_given, Link::ON_ETHERNET));
+    options.device.settle_link(options.sm, &implying)?;
     let mut plan = DevicePlan::new(&options.device, &options.fabric, options.socket.len())?;
     check_sockets(&options, plan.topology.local_hcas().count())?;
     let arguments = qemu::arguments(&options, &plan.topology)?;
@@ -57,7 +57,7 @@ pub(super) fn run(named: Option<ClusterFile>, mut options: ServeOptions) -> Resu
         };
         say(format_args!("serving the HCA {}{address} on {}", hca.name, path.display()));
     }
-    if options.device.link_layer() == LinkLayer::ETHERNET && options.ethernet.is_none() {
+    if options.device.link_layer().is_ethernet() && options.ethernet.is_none() {
         say("without --ethernet the guests' network devices cannot join this fabric");
     }
     say("give each guest's QEMU one of these lines");
