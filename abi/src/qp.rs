@@ -203,6 +203,15 @@ impl Transport {
         !matches!(self, Self::UC | Self::UD)
     }
 
+    /// The state of a new QP. Programs expect INIT of an RNIC.
+    pub fn first_state(self) -> QpState {
+        if self == Self::IWARP {
+            QpState::INIT
+        } else {
+            QpState::RESET
+        }
+    }
+
     /// The attributes that a QP of this transport has.
     pub fn attributes(self) -> QpMask {
         use QpMask as M;

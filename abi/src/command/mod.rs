@@ -112,7 +112,7 @@ commands! {
     RESIZE_CQ = 0x52: ResizeCq => (),
     /// Takes `ModerateCq`.
     MODERATE_CQ = 0x53: ModerateCq => (),
-    /// Takes `CreateQp`. The QP begins in RESET.
+    /// Takes `CreateQp`. The QP begins in RESET, or on iWARP in INIT.
     CREATE_QP = 0x60: CreateQp => (),
     /// Takes `ModifyQp`. The command changes everything or nothing.
     MODIFY_QP = 0x61: ModifyQp => (),

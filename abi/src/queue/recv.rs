@@ -36,7 +36,7 @@ impl<M: Words> RecvQueue<M> {
             shape: plan.shape,
             max_sges: plan.capacity.recv_sges as usize,
             number,
-            state: QpState::RESET,
+            state: plan.transport.first_state(),
             producer: 0,
         }
     }

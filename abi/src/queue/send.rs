@@ -104,7 +104,7 @@ impl<M: Words> SendQueue<M> {
             log: plan.send_log(memory),
             plan: *plan,
             number,
-            state: QpState::RESET,
+            state: plan.transport.first_state(),
             next_line: 0,
             next_wqe: 0,
             announced_line: 0,

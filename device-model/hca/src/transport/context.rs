@@ -218,7 +218,8 @@ impl IcmContext for QpContext {
 impl QpContext {
     /// Returns the context that `command` asks for, unless a value in the command is wrong.
     pub(crate) fn new(command: &CreateQp, mtt: &mut Mtt) -> Option<Self> {
-        let context = Self { wq: WqContext::new(command, mtt)?, ..Self::new_zeroed() };
+        let mut context = Self { wq: WqContext::new(command, mtt)?, ..Self::new_zeroed() };
+        context.attributes.state = command.transport.first_state();
         let may_be_smi_or_gsi = command.transport == Transport::UD && context.wq.is_privileged();
         ((command.qp.0 >= FIRST_QP || may_be_smi_or_gsi) && context.is_sane()).then_some(context)
     }

@@ -28,7 +28,7 @@ pub enum SendWait {
     Drained,
     /// The WQE has been sent, and has had no response.
     Response,
-    /// On iWARP, TCP has not had the WQE's bytes acknowledged, or a READ has had no response.
+    /// On iWARP, TCP has no room for the WQE's bytes, or a READ has had no response.
     Stream,
     /// On iWARP, the passive side waits for the active side to send first.
     FirstFpdu,
@@ -45,8 +45,8 @@ impl QpContext {
             // A QP whose CQ has overrun keeps its WQEs, since it cannot flush them.
             QpState::ERROR => return None,
             _ if self.wq.sq.head == self.wq.sq.producer => return None,
-            _ if is_iwarp && self.has_begun_oldest() => SendWait::Stream,
             _ if is_iwarp && !has(Flag::Established) => SendWait::FirstFpdu,
+            _ if is_iwarp && self.has_begun_oldest() => SendWait::Stream,
             _ if has(Flag::PageWait) => SendWait::PageFault,
             _ if self.requester.rnr_retries > 0 && self.requester.retries == 0 => SendWait::Rnr,
             _ if self.has_begun_oldest() && self.wq.transport.is_reliable() => SendWait::Response,

@@ -53,7 +53,6 @@ pub struct Tcp {
     handle: SocketHandle,
     egress: Egress,
     mss: u16,
-    written: u64,
     expects_data: bool,
     /// Since when the peer has owed an answer, and has sent nothing.
     waits_since: Option<Duration>,
@@ -107,7 +106,6 @@ impl Tcp {
             sockets,
             egress,
             mss: mtu - (ip_header + TCP_HEADER_LEN) as u16,
-            written: 0,
             expects_data: false,
             waits_since: None,
             failure: TcpEnd::Refused,
@@ -194,19 +192,7 @@ impl Tcp {
 
     /// Appends `bytes` to the stream if they fit [`Tcp::room`], and returns whether they did.
     pub fn write(&mut self, bytes: &[u8]) -> bool {
-        let fits = bytes.len() <= self.room() && self.socket_mut().send_slice(bytes).is_ok();
-        self.written += if fits { bytes.len() as u64 } else { 0 };
-        fits
-    }
-
-    /// The count of bytes written.
-    pub fn written(&self) -> u64 {
-        self.written
-    }
-
-    /// The count of bytes that the peer has acknowledged.
-    pub fn acknowledged(&self) -> u64 {
-        self.written - self.socket().send_queue() as u64
+        bytes.len() <= self.room() && self.socket_mut().send_slice(bytes).is_ok()
     }
 
     /// Shows `take` the next of the peer's bytes, if any have come. What it leaves stays for later.

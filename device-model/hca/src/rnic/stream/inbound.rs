@@ -10,7 +10,7 @@ use vhca_abi::{
 };
 use vhca_iwarp::{Cause, Message, ReadRequest, Receiver, Segment, TaggedBuffer, Tcp};
 
-use super::{Awaits, Breakdown, InFlight, Stream, outbound::FirstSend};
+use super::{Breakdown, InFlight, Stream, outbound::FirstSend};
 use crate::{
     memory::KeyCheck,
     observe::{Event, Request},
@@ -26,14 +26,11 @@ impl Stream {
         tcp: &mut Tcp,
         receiver: &mut Receiver,
     ) -> Result<(), Breakdown> {
-        let acknowledged = tcp.acknowledged();
-        self.complete(qp, acknowledged)?;
         let mut take = |bytes: &mut &[u8]| -> Result<(), Breakdown> {
             while let Some(segment) =
                 receiver.segment(bytes).map_err(|cause| malformed(qp, cause))?
             {
                 self.take_segment(qp, &segment)?;
-                self.complete(qp, acknowledged)?;
             }
             Ok(())
         };
@@ -56,10 +53,15 @@ impl Stream {
             Message::ReadResponse(sink) => self.take_read_response(qp, segment, sink),
             Message::Terminate(cause) => {
                 qp.env.emit(Event::TerminateReceived);
-                qp.queues().note_cause(&format!(
-                    "the peer has sent a Terminate, since {}; on iWARP a SEND or a WRITE that the peer refuses may have completed already",
-                    cause.as_meant()
-                ));
+                let text = match cause.as_meant() {
+                    Cause::RDMAP_LOCAL => {
+                        "the peer has sent a Terminate, since its own QP has failed".into()
+                    }
+                    cause => format!(
+                        "the peer has sent a Terminate, since {cause}; on iWARP a SEND or a WRITE completes even if the peer then refuses it"
+                    ),
+                };
+                qp.queues().note_cause(&text);
                 Err(Breakdown(QpError::Async(EventKind::QP_FATAL), None))
             }
         }
@@ -93,8 +95,7 @@ impl Stream {
         segment: &Segment<'_>,
         at: TaggedBuffer,
     ) -> Result<(), Breakdown> {
-        let Some(&InFlight { header, awaits: Awaits::Response(sink) }) = self.in_flight.front()
-        else {
+        let Some(&InFlight { header, sink: Some(sink) }) = self.in_flight.front() else {
             let text = "the peer has answered a READ that was never sent";
             return Err(refuse(qp, EventKind::QP_INVALID_REQUEST, Cause::UNEXPECTED_OPCODE, text));
         };
@@ -120,6 +121,7 @@ impl Stream {
             self.reads -= 1;
             self.response_bytes = 0;
             qp.complete_wqe(&header)?;
+            self.complete(qp)?;
         }
         Ok(())
     }

@@ -1,7 +1,8 @@
 //! An RDMAP stream: a connected QP's messages, in both directions.
 //!
-//! A SEND or a WRITE completes when TCP has had its last byte acknowledged. The peer may still
-//! refuse it, and then says so in a Terminate message, which no WQE is blamed for.
+//! A SEND or a WRITE completes once TCP has a copy of its last byte, as with siw. Waiting for the
+//! ACK would let a peer's delayed ACK hold it up for 40 ms. The peer may still refuse the message,
+//! and then says so in a Terminate, for which no WQE is blamed.
 
 mod inbound;
 mod outbound;
@@ -32,14 +33,8 @@ impl<E: Into<QpError>> From<E> for Breakdown {
 /// A WQE that TCP has been given all of, and that has not completed.
 struct InFlight {
     header: SendHeader,
-    awaits: Awaits,
-}
-
-enum Awaits {
-    /// The peer must acknowledge this many bytes of the TCP stream.
-    Ack(u64),
-    /// A READ response must fill this sink.
-    Response(Sge),
+    /// For a READ, what its response must fill. Any other WQE only waits for the READs before it.
+    sink: Option<Sge>,
 }
 
 pub(super) struct Stream {
@@ -106,11 +101,9 @@ impl Stream {
         qp.settle(Err(error))
     }
 
-    /// Completes the WQEs that need nothing more, once `acknowledged` bytes have been delivered.
-    fn complete(&mut self, qp: &mut Qp<'_, '_>, acknowledged: u64) -> Result<(), QpError> {
-        while let Some(&InFlight { header, awaits: Awaits::Ack(end) }) = self.in_flight.front()
-            && end <= acknowledged
-        {
+    /// Completes the WQEs before the oldest READ.
+    fn complete(&mut self, qp: &mut Qp<'_, '_>) -> Result<(), QpError> {
+        while let Some(&InFlight { header, sink: None }) = self.in_flight.front() {
             self.in_flight.pop_front();
             qp.complete_wqe(&header)?;
         }

@@ -11,7 +11,7 @@ use vhca_abi::{
 use vhca_iwarp::{Message, ReadRequest, TaggedBuffer, Tcp};
 use vhca_wire::Span;
 
-use super::{Awaits, Breakdown, InFlight, Stream, inbound::refuse_access};
+use super::{Breakdown, InFlight, Stream, inbound::refuse_access};
 use crate::{
     memory::RecentPage,
     time::Time,
@@ -97,7 +97,6 @@ impl Stream {
                 }
             }
         }
-        self.complete(qp, tcp.acknowledged())?;
         match self.failure {
             Some(status) if self.in_flight.is_empty() => Err(QpError::Send(status).into()),
             _ => Ok(()),
@@ -144,9 +143,9 @@ impl Stream {
         }
         qp.begin_wqe(&header)?;
         if header.opcode.is_local() {
-            // Earlier payload has been copied already, so this need not wait for ACKs.
             qp.placement().run_local_wqe(&wqe)?;
-            self.in_flight.push_back(InFlight { header, awaits: Awaits::Ack(0) });
+            self.in_flight.push_back(InFlight { header, sink: None });
+            self.complete(qp)?;
         } else {
             self.outgoing = Some(Outgoing::of_wqe(wqe));
         }
@@ -198,14 +197,11 @@ impl Stream {
         tcp.write(&self.fpdu);
         match &outgoing.source {
             _ if !is_last => self.outgoing = Some(outgoing),
-            Source::Wqe(wqe) if wqe.header.opcode == SendOpcode::READ => {
-                self.reads += 1;
-                let awaits = Awaits::Response(sink_of(wqe));
-                self.in_flight.push_back(InFlight { header: wqe.header, awaits });
-            }
             Source::Wqe(wqe) => {
-                let awaits = Awaits::Ack(tcp.written());
-                self.in_flight.push_back(InFlight { header: wqe.header, awaits });
+                let sink = (wqe.header.opcode == SendOpcode::READ).then(|| sink_of(wqe));
+                self.reads += usize::from(sink.is_some());
+                self.in_flight.push_back(InFlight { header: wqe.header, sink });
+                self.complete(qp)?;
             }
             Source::Read(_) => {}
         }
