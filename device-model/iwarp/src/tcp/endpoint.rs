@@ -54,6 +54,7 @@ pub struct Tcp {
     egress: Egress,
     mss: u16,
     expects_data: bool,
+    is_closing: bool,
     /// Since when the peer has owed an answer, and has sent nothing.
     waits_since: Option<Duration>,
     /// What it would mean if the socket were found closed.
@@ -107,6 +108,7 @@ impl Tcp {
             egress,
             mss: mtu - (ip_header + TCP_HEADER_LEN) as u16,
             expects_data: false,
+            is_closing: false,
             waits_since: None,
             failure: TcpEnd::Refused,
         })
@@ -151,6 +153,9 @@ impl Tcp {
     /// Adds the frames that are due to `output`. Returns how many segments have been sent again
     /// since the last call.
     pub fn transmit<L: Copy>(&mut self, now: Duration, output: &mut Frames<L>, label: L) -> usize {
+        if self.is_closing && self.socket().send_queue() == 0 {
+            self.socket_mut().close();
+        }
         let socket = self.socket();
         let is_settled = matches!(socket.state(), State::Established | State::CloseWait);
         let waits =
@@ -217,9 +222,10 @@ impl Tcp {
         }
     }
 
-    /// Sends a FIN after all that has been written.
+    /// Sends a FIN once all that has been written is acknowledged. siw drops the data that reaches
+    /// it together with a FIN.
     pub fn close(&mut self) {
-        self.socket_mut().close();
+        self.is_closing = true;
     }
 
     /// Sends a RST, and nothing else.
