@@ -2,7 +2,7 @@
 
 //! Telling the device about each Ethernet port's netdev, and on RoCE its GID table.
 
-use kernel::prelude::*;
+use kernel::{prelude::*, sync::atomic::Relaxed};
 use rdma::{GidEntry, NetdevAttr};
 
 use crate::{
@@ -46,9 +46,8 @@ impl rdma::NetdevOps for Vhca<'_> {
 
     /// The recovery unregisters the device, and its new probe waits for the netdev.
     fn lose_netdev(&self, port: u32) {
-        self.hca
-            .commands
-            .give_up(fmt!("the netdev of port {port} is gone"));
+        dev_info!(self.hca.function, "the netdev of port {port} is gone\n");
+        self.has_lost_netdev.store(true, Relaxed);
     }
 }
 

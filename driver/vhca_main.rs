@@ -30,7 +30,12 @@ mod verbs;
 
 use core::ops::RangeInclusive;
 
-use kernel::{device::Bound, pci, prelude::*, sync::Arc};
+use kernel::{
+    device::Bound,
+    pci,
+    prelude::*,
+    sync::{atomic::Relaxed, Arc},
+};
 use rdma::pci::{Health, Workers};
 
 use crate::{hw::Hca, verbs::Vhca};
@@ -79,11 +84,13 @@ impl rdma::pci::Function for Vhca<'_> {
     }
 
     fn check_health(&self) -> Health {
-        if self.hca.commands.check_alive() {
-            Health::Alive
-        } else {
+        if !self.hca.commands.check_alive() {
             self.connections.abandon();
             Health::Dead
+        } else if self.has_lost_netdev.load(Relaxed) {
+            Health::Stale
+        } else {
+            Health::Alive
         }
     }
 

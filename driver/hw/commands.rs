@@ -114,11 +114,6 @@ impl<'bound> Commands<'bound> {
         !queue.stopped
     }
 
-    /// Stops a device that cannot go on. The watchdog then finds it dead.
-    pub(crate) fn give_up(&self, cause: core::fmt::Arguments<'_>) {
-        self.stop(&mut self.queue.lock(), cause);
-    }
-
     /// Runs a command that takes memory back from the device. The caller frees that memory whatever
     /// happens, so a device that refuses is stopped.
     pub(crate) fn release<C: Command>(&self, command: &C) {

@@ -18,7 +18,7 @@ mod umem;
 use kernel::{
     prelude::*,
     str::CString,
-    sync::{new_mutex, Arc, Mutex},
+    sync::{atomic::Atomic, new_mutex, Arc, Mutex},
 };
 use rdma::{pci::Workers, Connections};
 
@@ -41,6 +41,8 @@ pub(crate) struct Vhca<'bound> {
     pub(crate) connections: Connections,
     /// The room for a CM event's private data. Its lock keeps the events in order.
     pub(crate) cm_mailbox: Pin<KBox<Mutex<DmaMemory>>>,
+    /// An RNIC cannot stay registered without its netdev.
+    pub(crate) has_lost_netdev: Atomic<bool>,
     /// The format of the device's name, if it shows another card's identity.
     name: CString,
     pds: pd::Numbers,
@@ -62,6 +64,7 @@ impl<'bound> Vhca<'bound> {
             workers,
             connections: Connections::new()?,
             cm_mailbox: KBox::pin_init(new_mutex!(mailbox), GFP_KERNEL)?,
+            has_lost_netdev: Atomic::new(false),
             pds: pd::Numbers::new()?,
             xrcds: pd::Numbers::new()?,
             device_memory: dm::Pool::new()?,

@@ -78,6 +78,8 @@ pub trait Function: Device {
 pub enum Health {
     /// The device works.
     Alive,
+    /// The device works, but must be removed in good order and probed again.
+    Stale,
     /// The device has had a fatal error, or does not answer.
     Dead,
 }

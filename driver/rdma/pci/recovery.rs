@@ -54,6 +54,7 @@ impl<'bound, T: Driver> Binding<'bound, T> {
         let release = Release {
             device: device.into(),
             is_bound: Atomic::new(true),
+            is_deferred: Atomic::new(false),
         };
         let data = State {
             function,
@@ -131,7 +132,11 @@ unsafe extern "C" fn recover<T: Driver>(work: *mut c::work_struct) {
     match unsafe { Instance::start::<T>(state.function, Recovery(work)) } {
         Ok(instance) => *state.instance.lock() = Some(instance),
         Err(error) => {
-            dev_err!(state.function, "recovery failed with {:?}\n", error);
+            if error == EPROBE_DEFER {
+                state.release.is_deferred.store(true, Relaxed);
+            } else {
+                dev_err!(state.function, "recovery failed with {:?}\n", error);
+            }
             Release::start(state.release.clone());
         }
     }
@@ -144,6 +149,8 @@ struct Release {
     device: ARef<device::Device>,
     /// The binding that failed still exists. The device lock guards this.
     is_bound: Atomic<bool>,
+    /// The probe waits for another device, so the driver core must try it again.
+    is_deferred: Atomic<bool>,
 }
 
 impl Release {
@@ -170,7 +177,11 @@ impl Release {
         let is_bound = this.is_bound.load(Relaxed);
         // SAFETY: This thread has just taken the lock.
         unsafe { c::device_unlock(device) };
-        if is_bound {
+        if is_bound && this.is_deferred.load(Relaxed) {
+            // The driver core logs a probe that fails.
+            // SAFETY: `this` holds a reference to the device, whose lock this thread does not hold.
+            _ = unsafe { c::device_reprobe(device) };
+        } else if is_bound {
             // SAFETY: `this` holds a reference to the device, whose lock this thread does not hold.
             unsafe { kernel::bindings::device_release_driver(device) };
         }

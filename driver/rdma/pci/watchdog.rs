@@ -24,7 +24,8 @@ const FLUSH_INTERVAL_MS: c_uint = 4;
 
 const PROBING: u32 = 0;
 const WATCHING: u32 = 1;
-const DEAD: u32 = 2;
+const STALE: u32 = 2;
+const DEAD: u32 = 3;
 
 struct State<D> {
     device: Arc<D>,
@@ -127,7 +128,10 @@ unsafe extern "C" fn watch<D: Function>(work: *mut c::work_struct) {
     let state: &State<D> = unsafe { Object::get(work) };
     let State { device, events, .. } = state;
     let interval = match device.check_health() {
-        Health::Alive => {
+        health @ (Health::Alive | Health::Stale) => {
+            if health == Health::Stale && state.phase.cmpxchg(WATCHING, STALE, Relaxed).is_ok() {
+                state.recovery.request();
+            }
             // This makes up for a lost interrupt.
             let poll = |vector| _ = device.interrupt(vector, events);
             without_softirqs(|| (0..state.vectors).for_each(poll));
