@@ -12,6 +12,7 @@ mod driver;
 mod error;
 mod machine;
 pub mod native;
+mod relay;
 mod verbs;
 
 pub use vhca_abi::queue::Completion;
@@ -20,5 +21,6 @@ pub use self::{
     driver::Sim,
     error::Error,
     machine::{HUGE_PAGE_SHIFT, Machine, Memory, PAGE_SHIFT},
+    relay::{Relay, TcpSegment},
     verbs::*,
 };

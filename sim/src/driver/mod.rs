@@ -150,7 +150,7 @@ impl Sim {
 }
 
 /// The IPv4 address of the port with this nickname.
-fn gid_of(nickname: Lid) -> [u8; 16] {
+pub(crate) fn gid_of(nickname: Lid) -> [u8; 16] {
     let [high, low] = nickname.0.to_be_bytes();
     Ipv4Addr::new(10, 0, high, low).to_ipv6_mapped().octets()
 }

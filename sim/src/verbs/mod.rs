@@ -1,5 +1,6 @@
 //! The verbs, as methods of [`Sim`](crate::Sim), and the objects that they create.
 
+mod cm;
 mod context;
 mod cq;
 mod mr;
@@ -8,6 +9,7 @@ mod qp;
 mod srq;
 
 pub use self::{
+    cm::{Destination, Terms},
     context::Context,
     cq::Cq,
     mr::Mr,
