@@ -7,12 +7,12 @@ use std::{
     time::Duration,
 };
 
-use vhca_abi::command::PortState;
+use vhca_abi::{command::PortState, qp::Transport};
 use vhca_fabric::{Addressing, Cipher, Datagrams, Dropped, Key, Lan, Phase, Topology, Uplink};
 use vhca_hca::Config;
-use vhca_sim::Sim;
+use vhca_sim::{Sim, Terms};
 
-use crate::{pair::*, roce::roce};
+use crate::{pair::*, rnic::iwarp, roce::roce};
 
 const FILE: &str = "version = 1
     host = [{ name = 'a', address = '192.0.2.0:1' }, { name = 'b', address = '192.0.2.1:1' }, { name = 'c', address = '192.0.2.2:1' }]
@@ -172,6 +172,23 @@ fn a_slow_host_behind_another_loses_nothing_and_nothing_is_sent_twice() {
         assert_eq!(hosts.sims[0].counters(0).transport.resent_packets.get(), 0);
         assert!(hosts.sims[1].fabric.stats().switches[0].forwarded > 20 * 256);
     }
+}
+
+#[test]
+fn an_iwarp_connection_crosses_two_tunnels_that_lose_datagrams() {
+    let mut hosts = Hosts::new(iwarp());
+    let [mut a, c] = [0, 2].map(|host| End::of(Transport::IWARP, &mut hosts.sims[host], 0));
+    let (_, destination) = hosts.sims[2].listen(0, 4420).unwrap();
+    hosts.sims[0].request_connection(&a.qp, destination, Terms::default()).unwrap();
+    hosts.run(10);
+    let (request, _) = hosts.sims[2].take_cm_event(0).unwrap();
+    hosts.sims[2].accept(&c.qp, request.connection, Terms::default()).unwrap();
+    hosts.run(10);
+    a.stream_to(&mut hosts.sims[0], &c, 4);
+    let mut random = fastrand::Rng::with_seed(1);
+    hosts.run_with(3000, |_, _| random.u8(..100) > 0);
+    a.assert_streamed(&c, 4);
+    assert!(hosts.sims[0].counters(0).transport.resent_packets.get() > 0);
 }
 
 #[test]

@@ -36,6 +36,7 @@ mod pair;
 mod pci;
 mod queue_layer;
 mod retries;
+mod rnic;
 mod roce;
 mod routers;
 mod sections;
