@@ -3,6 +3,7 @@
 //! `SEEDS=10000` runs that many seeds in place of the quick share, and `SEED=N` replays one.
 
 mod heap;
+mod iwarp;
 mod kernel;
 mod link;
 mod matching;
@@ -88,9 +89,26 @@ fn tags_match_as_in_mpi() {
 }
 
 #[test]
+fn iwarp_carries_random_work_over_a_bad_network() {
+    let seeds = seeds::chosen();
+    let tally = seeds::run_all(seeds.clone(), iwarp::run);
+    let missing = iwarp::EXERCISED.iter().find(|name| tally.get(name) == 0);
+    assert!(seeds.count() < seeds::QUICK || missing.is_none(), "no seed had {missing:?}");
+}
+
+/// Each seed takes over a thousand runs, so this test has few.
+#[test]
+fn iwarp_carries_random_work_wherever_tcp_splits_it() {
+    let (first, last) = seeds::chosen().into_inner();
+    let tally = seeds::run_all(first..=first + (last - first) / 500, iwarp::run_with_every_split);
+    // The other offsets are between two segments already.
+    assert!(tally.get("split segments") > tally.get("offsets") * 9 / 10, "{tally:?}");
+}
+
+#[test]
 fn a_seed_gives_the_same_run_each_time() {
     for seed in seeds::chosen().take(8) {
-        for run in [run::run, run::run_in_sections] {
+        for run in [run::run, run::run_in_sections, iwarp::run] {
             let [first, second] = [seed; 2].map(|seed| seeds::run_all(seed..=seed, run));
             assert_eq!(first, second, "seed {seed} does not repeat");
         }
