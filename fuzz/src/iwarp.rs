@@ -51,7 +51,7 @@ fn write(stream: &mut Vec<u8>, input: &mut Unstructured<'_>) -> Result<()> {
 }
 
 /// Writes the CRC where the length field now puts it, or hardly any damage would get past it.
-fn reseal(fpdu: &mut Vec<u8>) {
+pub(crate) fn reseal(fpdu: &mut Vec<u8>) {
     let length = fpdu.first_chunk().map_or(0, |field| u16::from_be_bytes(*field));
     fpdu.resize((usize::from(length) + 2).next_multiple_of(4), 0);
     fpdu.extend(crc32c::crc32c(fpdu).to_le_bytes());

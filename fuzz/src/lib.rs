@@ -7,6 +7,7 @@
 mod iwarp;
 mod outside;
 mod scene;
+mod segments;
 
 use arbitrary::{Result, Unstructured};
 use vhca_abi::{
@@ -26,6 +27,7 @@ use self::scene::Scene;
 pub use self::{
     iwarp::fpdus,
     outside::{datagrams, frames},
+    segments::segments,
 };
 
 /// Accesses to the registers and to configuration space.
@@ -255,6 +257,7 @@ mod tests {
             frames,
             datagrams,
             fpdus,
+            segments,
         ] {
             for seed in 0..100 {
                 let mut input = vec![0; 4 * seed];
