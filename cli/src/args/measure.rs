@@ -82,6 +82,8 @@ pub(crate) enum BenchPart {
     Programs,
     /// Stock perftest on RoCE, beside InfiniBand
     Roce,
+    /// Stock perftest on iWARP, beside siw
+    Iwarp,
     /// Two nodes with a UDP tunnel between them, beside iperf3
     Hosts,
 }

@@ -2,6 +2,7 @@
 
 mod guest;
 mod hosts;
+mod iwarp;
 mod native;
 mod plot;
 mod programs;
@@ -62,6 +63,9 @@ pub(super) fn run(cache: &Cache, options: BenchOptions) -> Result<()> {
     }
     if runs(BenchPart::Roce) {
         roce::measure(&mut report, cache, &machine)?;
+    }
+    if runs(BenchPart::Iwarp) {
+        iwarp::measure(&mut report, cache, &machine)?;
     }
     if runs(BenchPart::Hosts) {
         hosts::measure(&mut report, cache, &machine)?;
