@@ -58,7 +58,7 @@ static GUEST_PROGRAMS: LazyLock<PathBuf> = LazyLock::new(|| {
     fs::remove_dir_all(&folder).ok();
     fs::create_dir_all(&folder).unwrap();
     copy_files(&Path::new(TOP).join("tests/guest"), &folder);
-    let build = "make -j $(nproc) CFLAGS='-g -O2 -Wall -Wextra -Werror' LDLIBS=-libverbs $(basename -s .c *.c)";
+    let build = "make -j $(nproc) CFLAGS='-g -O2 -Wall -Wextra -Werror' LDLIBS='-libverbs -lrdmacm' $(basename -s .c *.c)";
     succeeded(vhca(&folder, "build -- sh -ec").arg(build).output().unwrap());
     folder
 });

@@ -66,7 +66,7 @@ fn an_installed_command_sets_up_despite_interruptions() {
         .map(|child| child.wait_with_output().unwrap());
     let said = text(&first.stderr) + &text(&second.stderr);
     assert!(succeeded(first).contains("ib_read_bw") && second.status.success(), "{said}");
-    assert!(said.contains("waiting for another") && !said.contains("[1/8]"), "{said}");
+    assert!(said.contains("waiting for another") && !said.contains("[1/9]"), "{said}");
     assert_eq!(said.matches("building the driver ...").count(), 1, "{said}");
 
     succeeded(installed("clean").output().unwrap());

@@ -160,6 +160,11 @@ fn hosts_that_differ_refuse_each_other() {
 }
 
 fn two_hosts_carry_every_byte() {
+    assert_eq!(on_two_hosts("--sm none", "vhca-pair node1 ./check-data"), "982 cases intact\n");
+}
+
+/// Runs a script on the first of two hosts, and returns what it prints.
+pub fn on_two_hosts(options: &str, script: &str) -> String {
     cluster::shut_down();
     let folder = cluster::guest_programs();
     let [a, b, _] = free_addresses();
@@ -171,10 +176,12 @@ fn two_hosts_carry_every_byte() {
     );
     fs::write(folder.path().join("hosts.toml"), topology).unwrap();
     let mut hosts = ["a", "b"].map(|host| {
-        let options = format!("--topology hosts.toml --host {host} --sm none");
-        Stopping(run(folder.path(), &options, "vhca-pair node1 ./check-data").spawn().unwrap())
+        let options = format!("--topology hosts.toml --host {host} {options}");
+        Stopping(run(folder.path(), &options, script).spawn().unwrap())
     });
-    assert_eq!(hosts.each_mut().map(|host| succeeded(host.output())), ["982 cases intact\n", ""]);
+    let [first, second] = hosts.each_mut().map(|host| succeeded(host.output()));
+    assert_eq!(second, "");
+    first
 }
 
 fn three_hosts_on_loopback_run_mpi_and_one_returns() {

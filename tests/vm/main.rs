@@ -23,6 +23,7 @@ mod files;
 mod from_nothing;
 mod host;
 mod hosts;
+mod iwarp;
 mod kvm;
 mod library;
 mod mirror;
@@ -114,6 +115,7 @@ fn main() -> ExitCode {
         ("subnet", recipes::trials()),
         ("roce", roce::trials()),
         ("roce", netdev::trials()),
+        ("iwarp", iwarp::trials()),
         ("cards", cards::trials()),
         ("recovery", faults::trials()),
         ("recovery", disturbances::trials()),

@@ -237,7 +237,7 @@ fn the_old_set_up_outlasts_the_mirror_and_every_update_that_fails() {
     fs::write(fresh.cache().join("root/var/lib/dpkg/status"), "").unwrap();
     kill_at(&fresh, setup, "taking the newest packages");
 
-    for step in ["installing QEMU", "[3/8]", "[5/8]", "[6/8]", "[7/8]"] {
+    for step in ["installing QEMU", "[3/9]", "[5/9]", "[6/9]", "[7/9]"] {
         kill_at(&machine, mirror.vhca(&machine, "setup --update"), step);
         assert_old_boots(step);
     }
@@ -256,7 +256,7 @@ fn the_old_set_up_outlasts_the_mirror_and_every_update_that_fails() {
     assert_old_boots("updates that do not build or boot");
 
     mirror.publish("/live", FUTURE, renumber(&rdma_core));
-    for step in ["[4/8]", "[8/8]", "booting a node"] {
+    for step in ["[4/9]", "[9/9]", "booting a node"] {
         kill_at(&machine, mirror.vhca(&machine, "setup --update"), step);
         assert_old_boots(step);
     }

@@ -48,7 +48,9 @@ pub fn trials() -> Vec<Trial> {
             every_byte(cluster, "", cluster::USUAL_MINUTES)
         }),
         shape.trial("soft_roce_and_we_survive_a_loss_of_1_percent", loss),
-        shape.trial("nvme_over_fabrics_works_with_soft_roce", storage),
+        shape.trial("nvme_over_fabrics_works_with_soft_roce", |cluster| {
+            storage(cluster, &BOTH_WAYS)
+        }),
         shape
             .trial(rdma_core::NAME, |cluster| rdma_core::run_suite(cluster, rdma_core::ROCE_SKIPS)),
     ];
@@ -183,9 +185,10 @@ fn loss(cluster: &Cluster) {
     cluster.vhca("fault --clear");
 }
 
-fn storage(cluster: &Cluster) {
+/// Runs the recipe for NVMe over Fabrics between each client and its server.
+pub fn storage(cluster: &Cluster, ways: &[(&str, &str)]) {
     let (_, blocks) = recipes::sections().find(|recipe| recipe.0 == "NVMe over Fabrics").unwrap();
-    for (from, to) in BOTH_WAYS {
+    for (from, to) in ways {
         let address = to.replace("node", "10.0.4.10");
         let blocks: Vec<_> = blocks
             .iter()
