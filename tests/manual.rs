@@ -47,11 +47,13 @@ fn the_manuals_tables_are_those_of_the_abi() {
             CreateSrq ModifySrq QuerySrq SrqInfo DestroySrq SrqShape SrqHeader
             SetGid SetNetdev AhResponse DeviceResponse CqRequest CqResizeRequest CqResponse QpRequest SrqRequest
             SrqResponse FlushScope TakeFault PageFault ResolveFault InvalidatePages ClearMemory TagShape
-            TagOperation TagRecord Annotation Identity QueryQueueCounters QueueCounters;
+            TagOperation TagRecord Annotation Identity QueryQueueCounters QueueCounters
+            Endpoint ReadDepths Offer Listen Listening Unlisten Connect Connecting Accept Accepted Reject
+            TakeCmEvent CmEvent;
         codes: Register DeviceState FaultCode Opcode Status ContextKind PortState Access EventKind CqeOpcode
             CqeStatus CqeFlags QpState QpMask Transport SendOpcode SendFlags DoorbellKind PageState UserPage
             WindowType SrqMask Features Migration LinkLayer PageRights TagOpcode TagFlags
-            Diagnostics AnnotationKind ObjectKind Behaviour RoceVersions
+            Diagnostics AnnotationKind ObjectKind Behaviour RoceVersions CmEventKind
     };
     let manual = fs::read_to_string(MANUAL).unwrap();
     let mut parts = manual.split(START);

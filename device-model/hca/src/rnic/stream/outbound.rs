@@ -27,7 +27,7 @@ const RESERVE: usize = 256;
 const GRACE: Duration = Duration::from_millis(200);
 
 /// The passive side's first send. RFC 5044 forbids it before an FPDU has come, but stock programs
-/// such as `ib_write_lat` post it, and most RNICs send it. So it is explained, and goes late.
+/// such as `ib_write_lat` post it, and siw sends it. So it is explained, and goes late.
 pub(super) enum FirstSend {
     NotPosted,
     WaitsUntil(Time),
