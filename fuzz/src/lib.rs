@@ -8,6 +8,7 @@ mod iwarp;
 mod outside;
 mod scene;
 mod segments;
+mod tcp;
 
 use arbitrary::{Result, Unstructured};
 use vhca_abi::{
@@ -28,6 +29,7 @@ pub use self::{
     iwarp::fpdus,
     outside::{datagrams, frames},
     segments::segments,
+    tcp::tcp,
 };
 
 /// Accesses to the registers and to configuration space.
@@ -258,6 +260,7 @@ mod tests {
             datagrams,
             fpdus,
             segments,
+            tcp,
         ] {
             for seed in 0..100 {
                 let mut input = vec![0; 4 * seed];
