@@ -238,6 +238,8 @@ fn errno(status: Status) -> Error {
         Status::BAD_PARAMETER | Status::BAD_TRANSITION | Status::NO_SUCH_OBJECT => EINVAL,
         Status::IN_USE => EBUSY,
         Status::FULL => ENOMEM,
+        // The driver chooses the numbers of all other objects, so only TCP endpoints can clash.
+        Status::EXISTS => Error::from_errno(-(kernel::bindings::EADDRINUSE as i32)),
         _ => status
             .errno()
             .filter(|errno| (1..=MAX_ERRNO).contains(errno))

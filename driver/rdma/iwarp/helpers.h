@@ -58,7 +58,7 @@ static inline int rdma_helper_reserve_port(struct iw_cm_id *id, u16 port, void *
 	sk_net_refcnt_upgrade(socket->sk);
 	socket->sk->sk_bound_dev_if = netdev->ifindex;
 	socket->sk->sk_ipv6only = rdma_helper_cm_is_v6_only(id);
-	/* A socket in TIME_WAIT may share the port, but no later socket may. */
+	/* A socket in TIME_WAIT may share the port, but none may listen on it from now on. */
 	socket->sk->sk_reuse = SK_CAN_REUSE;
 	in6->sin6_port = htons(port);
 	error = kernel_bind(socket, (void *)&address, rdma_addr_size((struct sockaddr *)&address));

@@ -195,3 +195,51 @@ fn a_send_that_has_completed_arrives_though_its_qp_is_destroyed() {
     );
     assert_eq!(cm_events(&mut pair.sim, 1), [Cm::CLOSED]);
 }
+
+/// Returns a pair that has connected through the relay to a listener that stays.
+fn relayed_to_a_listener() -> (Pair, Relay, Destination) {
+    let mut pair = unconnected();
+    let relay = Relay::new(&mut pair.sim);
+    let destination = Destination { next_hop: Relay::MAC, ..pair.sim.listen(1, PORT).unwrap().1 };
+    pair.sim.request_connection(&pair.a.qp, destination, Terms::default()).unwrap();
+    relay.settle(&mut pair.sim);
+    let (request, _) = pair.sim.take_cm_event(1).unwrap();
+    pair.sim.accept(&pair.b.qp, request.connection, Terms::default()).unwrap();
+    relay.settle(&mut pair.sim);
+    (pair, relay, destination)
+}
+
+fn carry_for_a_second(sim: &mut Sim, relay: Relay) {
+    for _ in 0..100 {
+        sim.run_for(Duration::from_millis(10));
+        relay.settle(sim);
+    }
+}
+
+#[test]
+fn a_port_cannot_be_used_again_until_its_last_sends_are_delivered() {
+    let (mut pair, relay, destination) = relayed_to_a_listener();
+    pair.post_recv(1, 0, 8);
+    pair.post(2, Op::SEND, 0, 8);
+    relay.settle_with(&mut pair.sim, |_| false);
+    enter(&mut pair.sim, &pair.a.qp, QpState::RESET);
+    let early = pair.sim.request_connection(&pair.a.qp, destination, Terms::default());
+    assert_eq!(early, Err(Status::EXISTS));
+
+    carry_for_a_second(&mut pair.sim, relay);
+    assert_eq!(pair.b.outcomes(), [(1, OK)]);
+    pair.sim.request_connection(&pair.a.qp, destination, Terms::default()).unwrap();
+    carry_for_a_second(&mut pair.sim, relay);
+    assert_eq!(cm_events(&mut pair.sim, 1), [Cm::CLOSED, Cm::REQUEST]);
+}
+
+#[test]
+fn a_peer_that_has_restarted_can_connect_from_its_old_port() {
+    let (mut pair, relay, destination) = relayed_to_a_listener();
+    pair.sim.probe(0).unwrap();
+    let new = End::of(Transport::IWARP, &mut pair.sim, 0);
+    assert_eq!(new.qp.number, pair.a.qp.number);
+    pair.sim.request_connection(&new.qp, destination, Terms::default()).unwrap();
+    carry_for_a_second(&mut pair.sim, relay);
+    assert_eq!(cm_events(&mut pair.sim, 1), [Cm::CLOSED, Cm::REQUEST]);
+}

@@ -75,8 +75,18 @@ impl Rnic {
         self.require_unconnected(host, qp)?;
         let tcp = Tcp::connect(route, host.mtu(port), host.seed()).ok_or(Status::BAD_PARAMETER)?;
         let phase = Phase::connecting(qp, terms);
-        let number =
-            self.table.insert(|number| Connection::new(number, port, tcp, phase, host.now))?;
+        let inserted =
+            self.table.insert(|number| Connection::new(number, port, tcp, phase, host.now));
+        let number = inserted.map_err(|status| {
+            let cause = match status {
+                Status::FULL => format!("the RNIC has its {MAX_CONNECTIONS} connections already"),
+                _ => format!(
+                    "a connection from {} to {} is open, or still delivers its last sends",
+                    route.local, route.remote
+                ),
+            };
+            CommandError::Explained(status, cause)
+        })?;
         self.table.bind(qp, number);
         // The netdev would refuse the SYN, but drops what comes from its own address.
         if route.next_hop == route.own_mac

@@ -44,7 +44,9 @@ fn slot(number: ConnectionNumber) -> u32 {
 }
 
 impl Table {
-    /// Adds the connection that `new` makes for a free number. It replaces a closing one on its route.
+    /// Adds the connection that `new` makes for a free number.
+    ///
+    /// It replaces a closing one on its route, unless that still has data to deliver.
     pub(super) fn insert(
         &mut self,
         new: impl FnOnce(ConnectionNumber) -> Connection,
@@ -56,7 +58,9 @@ impl Table {
         let connection = new(number);
         let (port, route) = (connection.port, *connection.tcp.route());
         match self.on_route(port, &route) {
-            Some(old) if old.is_closing() => self.remove(old.number),
+            Some(old) if old.is_closing() && !old.tcp.has_unacknowledged() => {
+                self.remove(old.number)
+            }
             Some(_) => return Err(Status::EXISTS),
             None => {}
         }

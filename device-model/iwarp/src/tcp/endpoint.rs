@@ -55,6 +55,8 @@ pub struct Tcp {
     mss: u16,
     expects_data: bool,
     is_closing: bool,
+    /// The last frame was a SYN, so the peer may have forgotten this open connection.
+    is_in_doubt: bool,
     /// Since when the peer has owed an answer, and has sent nothing.
     waits_since: Option<Duration>,
     /// What it would mean if the socket were found closed.
@@ -109,6 +111,7 @@ impl Tcp {
             mss: mtu - (ip_header + TCP_HEADER_LEN) as u16,
             expects_data: false,
             is_closing: false,
+            is_in_doubt: false,
             waits_since: None,
             failure: TcpEnd::Refused,
         })
@@ -132,7 +135,11 @@ impl Tcp {
         output: &mut Frames<L>,
         label: L,
     ) {
-        self.socket_mut().set_keep_alive(None);
+        // smoltcp only drops such a SYN. A keep-alive stands for the challenge ACK of RFC 5961,
+        // which a peer that has restarted answers with a RST.
+        self.is_in_doubt = frame.is_opening() && self.socket().may_send();
+        let probes = self.is_in_doubt.then(|| (PROBE_INTERVAL * CLOCK_RATE).into());
+        self.socket_mut().set_keep_alive(probes);
         let expects_syn = matches!(self.socket().state(), State::Listen | State::SynSent);
         let mut phy = Phy { input: Some(frame.packet), egress: &mut self.egress, output, label };
         self.interface.poll_ingress_single(instant(now), &mut phy, &mut self.sockets);
@@ -153,13 +160,13 @@ impl Tcp {
     /// Adds the frames that are due to `output`. Returns how many segments have been sent again
     /// since the last call.
     pub fn transmit<L: Copy>(&mut self, now: Duration, output: &mut Frames<L>, label: L) -> usize {
-        if self.is_closing && self.socket().send_queue() == 0 {
+        if self.is_closing && !self.has_unacknowledged() {
             self.socket_mut().close();
         }
         let socket = self.socket();
         let is_settled = matches!(socket.state(), State::Established | State::CloseWait);
-        let waits =
-            socket.is_active() && (socket.send_queue() > 0 || !is_settled || self.expects_data);
+        let is_owed = self.has_unacknowledged() || self.expects_data || self.is_in_doubt;
+        let waits = socket.is_active() && (is_owed || !is_settled);
         self.waits_since = self.waits_since.or(Some(now)).filter(|_| waits);
         let mut phy = Phy { input: None, egress: &mut self.egress, output, label };
         while self.interface.poll_egress(instant(now), &mut phy, &mut self.sockets)
@@ -193,6 +200,11 @@ impl Tcp {
     pub fn room(&self) -> usize {
         let socket = self.socket();
         if socket.may_send() { socket.send_capacity() - socket.send_queue() } else { 0 }
+    }
+
+    /// Whether the peer has yet to acknowledge bytes that have been written.
+    pub fn has_unacknowledged(&self) -> bool {
+        self.socket().is_active() && self.socket().send_queue() > 0
     }
 
     /// Appends `bytes` to the stream if they fit [`Tcp::room`], and returns whether they did.
