@@ -145,6 +145,8 @@ fn a_stranger_with_no_network_runs_the_demo() {
     let machine = Machine::new(&[&STRANGER]);
     let demo = machine.vhca("demo").env("VHCA_ARCHIVE", &*ARCHIVE).output();
     assert!(succeeded(demo.unwrap()).contains("ib_read_bw"));
+    let siw = machine.vhca("run --siw-nodes 0 --memory 512M --timeout 2m -- ibv_devices").output();
+    assert!(succeeded(siw.unwrap()).contains("siw0"));
     assert!(
         succeeded(machine.vhca("doctor").output().unwrap()).contains("sandbox      bubblewrap")
     );
