@@ -180,7 +180,7 @@ impl Release {
         if is_bound && this.is_deferred.load(Relaxed) {
             // The driver core logs a probe that fails.
             // SAFETY: `this` holds a reference to the device, whose lock this thread does not hold.
-            _ = unsafe { c::device_reprobe(device) };
+            unsafe { c::device_reprobe(device) };
         } else if is_bound {
             // SAFETY: `this` holds a reference to the device, whose lock this thread does not hold.
             unsafe { kernel::bindings::device_release_driver(device) };
