@@ -173,7 +173,7 @@ fn bad_input_is_named() {
         ("run --rxe-nodes 0,x -- true", 2, "such as 1 or 1,2"),
         ("run --siw-nodes 1 -- true", 2, "there is no node1"),
         ("run --siw-nodes 0 --link roce -- true", 2, "--siw-nodes is for --link iwarp"),
-        ("run --link iwarp --pace 2 -- true", 2, "iWARP"),
+        ("run --link iwarp --max-ack-timeout 10ms -- true", 2, "iWARP"),
         ("run --rxe-nodes 0 --link ib -- true", 2, "--rxe-nodes is for --link roce"),
         ("run --link roce --sm opensm -- true", 2, "RoCE has no subnet manager"),
         ("run --uplink no-such-tap -- true", 125, "cannot open the TAP device no-such-tap"),

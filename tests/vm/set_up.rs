@@ -81,7 +81,7 @@ fn a_mirror_that_fails_costs_no_set_up_and_leaks_no_password() {
         .args(["-rl", &password, "logs", "stamps", "root/etc", "apt/mirror", "apt/sources.list"])
         .current_dir(cache());
     assert_eq!(text(&search.output().unwrap().stdout), "");
-    assert!(before.len() == 8 && doctor() == before && !cache().join("setup.new").exists());
+    assert!(before.len() == 9 && doctor() == before && !cache().join("setup.new").exists());
     succeeded(vhca(folder.path(), "build -- gcc --version").output().unwrap());
 }
 
