@@ -256,7 +256,7 @@ fn the_old_set_up_outlasts_the_mirror_and_every_update_that_fails() {
     assert_old_boots("updates that do not build or boot");
 
     mirror.publish("/live", FUTURE, renumber(&rdma_core));
-    for step in ["[4/9]", "[9/9]", "booting a node"] {
+    for step in ["[4/9]", "[8/9]", "booting a node"] {
         kill_at(&machine, mirror.vhca(&machine, "setup --update"), step);
         assert_old_boots(step);
     }
